@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(jax_blockscale LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+
+function(find_python_package name folder)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+  if(failed)
+    message(FATAL_ERROR "The build needs the Python package ${name}: see [build-system] in pyproject.toml.")
+  endif()
+  set(${folder} "${found}" PARENT_SCOPE)
+endfunction()
+
+nanobind_add_module(_jax_blockscale NOMINSIZE cc/module.cc cc/cpu/matmul.cc cc/cpu/matmul_handler.cc)
+find_python_package(jaxlib JAXLIB)
+target_include_directories(_jax_blockscale PRIVATE "${PROJECT_SOURCE_DIR}")
+target_include_directories(_jax_blockscale SYSTEM PRIVATE "${JAXLIB}/include")
+target_compile_options(_jax_blockscale PRIVATE -Wall -Wextra -Wno-psabi)
+
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  find_python_package(nvidia.cu13 CUDA_RUNTIME)
+  target_sources(_jax_blockscale PRIVATE cc/launcher/driver.cc cc/launcher/launcher.cc)
+  target_include_directories(_jax_blockscale SYSTEM PRIVATE "${CUDA_RUNTIME}/include")
+  target_compile_definitions(_jax_blockscale PRIVATE JBS_CUDA_LAUNCHER)
+  target_link_libraries(_jax_blockscale PRIVATE ${CMAKE_DL_LIBS})
+endif()
+
+install(TARGETS _jax_blockscale LIBRARY DESTINATION .)
+install(DIRECTORY cc/kernels DESTINATION jax_blockscale/backends/cuda)

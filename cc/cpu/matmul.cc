@@ -1,0 +1,165 @@
+#include "cc/cpu/matmul.h"
+
+#include <algorithm>
+#include <cstring>
+
+// The helpers must be inlined into each clone to be compiled for its instruction set.
+#define JBS_INLINE inline __attribute__((always_inline))
+#if defined(__x86_64__) && defined(__GLIBC__)
+#define JBS_CLONED __attribute__((target_clones("arch=x86-64-v3", "default")))
+#else
+#define JBS_CLONED
+#endif
+
+namespace jbs::cpu {
+namespace {
+
+constexpr int kLanes = 8;
+using Floats = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes), aligned(1), may_alias));
+
+constexpr int64_t kTaskTokens = 96;
+constexpr int kPanelChannels = 4;
+constexpr int64_t kPanelTiles = 16;
+constexpr int kBlockTokens = 3;  // with kPanelChannels, twelve sums: what AVX2's registers hold
+
+// A few decoded channels, small enough to stay in L1. A tile's 64 values are in fragment order: four
+// registers' worth of 16, in which value i belongs to MMA slice i % 4.
+using Panel = float[kPanelChannels][kPanelTiles * kTileDepth];
+
+// Stores `scales` times the E2M1 codes whose signs are at bit 31 and magnitudes at bits 24 to 22.
+JBS_INLINE void StoreE2m1(float* to, const Words& placed, const Floats& scales) {
+  constexpr uint32_t kHalf = 126u << 23;
+  const Words magnitude = placed & 0x01c00000;
+  const Words bits = magnitude >= 0x00800000 ? magnitude + kHalf : Words(magnitude != 0) & kHalf;
+  *reinterpret_cast<Floats*>(to) = Floats(bits | (placed & 0x80000000)) * scales;
+}
+
+// The same bit moves as decode_e2m1 in cc/kernels/common/decoders.cuh.
+JBS_INLINE void DecodeE2m1(const uint8_t* codes, const Floats (&scales)[2], float* const (&rows)[2]) {
+  for (int lane = 0; lane < 16; lane += kLanes) {
+    const Words word = *reinterpret_cast<const Words*>(codes + 4 * lane);
+    const Words rotated = word >> 6 | word << 26;
+    const Words pairs[4] = {word, rotated, rotated << 3, (word & 0x001b001b) * 0x4108};
+    for (int i = 0; i < 4; ++i) {
+      float* to = rows[i % 2] + i / 2 * 32 + lane;
+      StoreE2m1(to, pairs[i] << 16, scales[i % 2]);
+      StoreE2m1(to + 16, pairs[i], scales[i % 2]);
+    }
+  }
+}
+
+template <int kBits>
+JBS_INLINE void DecodeByTable(const uint8_t* codes, const float* values, const Floats (&scales)[2],
+                              float* const (&rows)[2]) {
+  for (int lane = 0; lane < 16; ++lane) {
+    uint64_t eight = 0;
+    std::memcpy(&eight, codes + lane * kBits, kBits);
+    for (int i = 0; i < 8; ++i) {
+      const int row = i / 2 % 2;
+      rows[row][i / 4 * 32 + i % 2 * 16 + lane] = values[eight >> (i * kBits) & ((1 << kBits) - 1)] * scales[row][lane % 4];
+    }
+  }
+}
+
+// Decodes `channel`, which is even, and its neighbour.
+JBS_INLINE void DecodePair(const Matmul& m, int64_t batch, int64_t channel, int64_t k_tile, float* const (&rows)[2]) {
+  const int64_t tile_row = batch * m.channel_tiles() + channel / kTileChannels;
+  const uint8_t* tile = m.tiles + (tile_row * m.k_tiles + k_tile) * m.tile_bytes();
+  const int64_t pair = channel % kTileChannels / 2;
+
+  Floats scales[2];
+  for (int row = 0; row < 2; ++row) {
+    if (m.tile_scales == 0) {
+      const int64_t scale_row = batch * m.channels + std::min(channel + row, m.channels - 1);
+      scales[row] = Floats{} + m.float_scales[scale_row * m.float_scales_per_row + k_tile / m.tiles_per_float_scale];
+      continue;
+    }
+    const uint8_t* bytes = tile + m.code_bytes() + pair * 2 * m.tile_scales + 2 * row;
+    const auto scale = [&](int slice) {
+      const int block = slice * m.tile_scales / 4;
+      return m.scale_values[bytes[block / 2 * 4 + block % 2]];
+    };
+    const float a = scale(0), b = scale(1), c = scale(2), d = scale(3);
+    scales[row] = Floats{a, b, c, d, a, b, c, d};
+  }
+
+  const uint8_t* codes = tile + pair * 2 * kTileDepth * m.element_bits / 8;
+  if (m.element_bits == 4) {
+    DecodeE2m1(codes, scales, rows);
+  } else if (m.element_bits == 6) {
+    DecodeByTable<6>(codes, m.code_values, scales, rows);
+  } else {
+    DecodeByTable<8>(codes, m.code_values, scales, rows);
+  }
+}
+
+template <int kTokens>
+JBS_INLINE void AddProducts(const float* x, int64_t x_stride, const Panel& panel, int64_t depth,
+                            float (*totals)[kPanelChannels]) {
+  Floats sums[kTokens][kPanelChannels] = {};
+  for (int64_t k = 0; k < depth; k += kLanes) {
+    for (int channel = 0; channel < kPanelChannels; ++channel) {
+      const Floats weights = *reinterpret_cast<const Floats*>(panel[channel] + k);
+      for (int token = 0; token < kTokens; ++token) {
+        sums[token][channel] += weights * *reinterpret_cast<const Floats*>(x + token * x_stride + k);
+      }
+    }
+  }
+  for (int token = 0; token < kTokens; ++token) {
+    for (int channel = 0; channel < kPanelChannels; ++channel) {
+      const Floats s = sums[token][channel];
+      totals[token][channel] += ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
+    }
+  }
+}
+
+JBS_CLONED void MultiplyPanels(const Matmul& m, int64_t batch, int64_t first_token, int64_t tokens, int64_t channel,
+                               float (*totals)[kPanelChannels]) {
+  const int64_t x_stride = m.k_tiles * kTileDepth;
+  const float* x = m.x + ((m.x_is_batched ? batch : 0) * m.tokens + first_token) * x_stride;
+  alignas(64) Panel panel;
+  for (int64_t first_tile = 0; first_tile < m.k_tiles; first_tile += kPanelTiles, x += kPanelTiles * kTileDepth) {
+    const int64_t tiles = std::min(kPanelTiles, m.k_tiles - first_tile);
+    for (int64_t tile = 0; tile < tiles; ++tile) {
+      for (int row = 0; row < kPanelChannels; row += 2) {
+        DecodePair(m, batch, channel + row, first_tile + tile,
+                   {panel[row] + tile * kTileDepth, panel[row + 1] + tile * kTileDepth});
+      }
+    }
+    int64_t token = 0;
+    for (; token + kBlockTokens <= tokens; token += kBlockTokens) {
+      AddProducts<kBlockTokens>(x + token * x_stride, x_stride, panel, tiles * kTileDepth, totals + token);
+    }
+    for (; token < tokens; ++token) {
+      AddProducts<1>(x + token * x_stride, x_stride, panel, tiles * kTileDepth, totals + token);
+    }
+  }
+}
+
+int64_t TokenBlocks(const Matmul& m) { return (m.tokens + kTaskTokens - 1) / kTaskTokens; }
+
+}  // namespace
+
+int64_t Matmul::tasks() const { return batch * TokenBlocks(*this) * channel_tiles(); }
+
+void Matmul::Run(int64_t task) const {
+  const int64_t matrix = task / channel_tiles() / TokenBlocks(*this);
+  const int64_t first_token = task / channel_tiles() % TokenBlocks(*this) * kTaskTokens;
+  const int64_t task_tokens = std::min(kTaskTokens, tokens - first_token);
+  const int64_t first_channel = task % channel_tiles() * kTileChannels;
+  const float* scales = row_scales + matrix * channel_tiles() * kTileChannels;
+
+  for (int64_t base = first_channel; base < std::min(first_channel + kTileChannels, channels); base += kPanelChannels) {
+    float totals[kTaskTokens][kPanelChannels] = {};
+    MultiplyPanels(*this, matrix, first_token, task_tokens, base, totals);
+    for (int64_t token = 0; token < task_tokens; ++token) {
+      float* row = out + (matrix * tokens + first_token + token) * channels;
+      for (int64_t channel = base; channel < std::min(base + kPanelChannels, channels); ++channel) {
+        row[channel] = totals[token][channel - base] * scales[channel] + bias[matrix * channels + channel];
+      }
+    }
+  }
+}
+
+}  // namespace jbs::cpu

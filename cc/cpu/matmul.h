@@ -1,0 +1,37 @@
+// Float32 activations times a prepared weight of any format. jax_blockscale/array/tiling.py defines the
+// layout; the values of codes and scale bytes arrive as tables, so no format is named here.
+#pragma once
+
+#include <cstdint>
+
+namespace jbs::cpu {
+
+constexpr int64_t kTileChannels = 64;
+constexpr int64_t kTileDepth = 64;
+
+struct Matmul {
+  int64_t batch, tokens, channels, k_tiles;
+  bool x_is_batched;  // else one x meets every weight
+  int element_bits;
+  int tile_scales;  // scale bytes per channel in a tile; 0 where the scales are floats
+  int64_t float_scales_per_row, tiles_per_float_scale;
+
+  const float* x;  // [batch or 1, tokens, k_tiles * 64], each 64 in fragment order
+  const uint8_t* tiles;
+  const float* float_scales;  // [batch, channels, float_scales_per_row]
+  const float* row_scales;    // [batch, channel_tiles() * 64]
+  const float* code_values;   // [1 << element_bits]
+  const float* scale_values;  // [256]
+  const float* bias;          // [batch, channels]
+  float* out;                 // [batch, tokens, channels]
+
+  int64_t channel_tiles() const { return (channels + kTileChannels - 1) / kTileChannels; }
+  int64_t code_bytes() const { return kTileChannels * kTileDepth * element_bits / 8; }
+  int64_t tile_bytes() const { return code_bytes() + kTileChannels * tile_scales; }
+
+  // Tasks write disjoint outputs, and each sums in a fixed order: the thread count changes no bit.
+  int64_t tasks() const;
+  void Run(int64_t task) const;
+};
+
+}  // namespace jbs::cpu

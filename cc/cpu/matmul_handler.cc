@@ -1,0 +1,100 @@
+#include "cc/cpu/matmul_handler.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <string>
+
+#include "cc/cpu/matmul.h"
+#include "cc/cpu/parallel.h"
+#include "cc/errors.h"
+
+namespace jbs::cpu {
+namespace {
+
+namespace ffi = xla::ffi;
+
+template <size_t kRank>
+using Floats = ffi::Buffer<ffi::F32, kRank>;
+using Tiles = ffi::Buffer<ffi::U8, 4>;
+
+// Below this many products a thread, waking it costs more than it saves.
+constexpr int64_t kProductsPerThread = 1 << 17;
+
+ffi::Error CheckShape(const std::string& name, ffi::Span<const int64_t> shape, std::initializer_list<int64_t> needed) {
+  if (std::equal(shape.begin(), shape.end(), needed.begin(), needed.end())) return ffi::Error::Success();
+  std::string sizes;
+  for (const int64_t size : needed) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
+  return ffi::Error::InvalidArgument(name + " must have shape [" + sizes + "]");
+}
+
+ffi::Error Check(const Matmul& m, const Floats<3>& x, const Tiles& tiles, const Floats<3>& float_scales,
+                 const Floats<2>& row_scales, const Floats<1>& code_values, const Floats<1>& scale_values,
+                 const Floats<2>& bias) {
+  if (m.element_bits != 4 && m.element_bits != 6 && m.element_bits != 8) {
+    return ffi::Error::InvalidArgument("element_bits must be 4, 6 or 8");
+  }
+  if (m.tile_scales != 0 && m.tile_scales != 2 && m.tile_scales != 4) {
+    return ffi::Error::InvalidArgument("tile_scales must be 0, 2 or 4");
+  }
+  if (m.tiles_per_float_scale < 1) return ffi::Error::InvalidArgument("tiles_per_float_scale must be positive");
+  const int64_t floats_per_row = m.tile_scales == 0 ? (m.k_tiles - 1) / m.tiles_per_float_scale + 1 : 0;
+  JBS_RETURN_IF_ERROR(CheckShape("x", x.dimensions(), {m.x_is_batched ? m.batch : 1, m.tokens, m.k_tiles * kTileDepth}));
+  JBS_RETURN_IF_ERROR(CheckShape("tiles", tiles.dimensions(), {m.batch, m.channel_tiles(), m.k_tiles, m.tile_bytes()}));
+  JBS_RETURN_IF_ERROR(CheckShape("float_scales", float_scales.dimensions(), {m.batch, m.channels, floats_per_row}));
+  JBS_RETURN_IF_ERROR(CheckShape("row_scales", row_scales.dimensions(), {m.batch, m.channel_tiles() * kTileChannels}));
+  JBS_RETURN_IF_ERROR(CheckShape("code_values", code_values.dimensions(), {1 << m.element_bits}));
+  JBS_RETURN_IF_ERROR(CheckShape("scale_values", scale_values.dimensions(), {256}));
+  return CheckShape("bias", bias.dimensions(), {m.batch, m.channels});
+}
+
+ffi::Future Execute(ffi::ThreadPool pool, Floats<3> x, Tiles tiles, Floats<3> float_scales, Floats<2> row_scales,
+                    Floats<1> code_values, Floats<1> scale_values, Floats<2> bias, ffi::Result<Floats<3>> out,
+                    int32_t element_bits, int32_t tile_scales, int64_t tiles_per_float_scale) {
+  const Matmul matmul{.batch = out->dimensions()[0],
+                      .tokens = out->dimensions()[1],
+                      .channels = out->dimensions()[2],
+                      .k_tiles = tiles.dimensions()[2],
+                      .x_is_batched = x.dimensions()[0] != 1,
+                      .element_bits = element_bits,
+                      .tile_scales = tile_scales,
+                      .float_scales_per_row = float_scales.dimensions()[2],
+                      .tiles_per_float_scale = tiles_per_float_scale,
+                      .x = x.typed_data(),
+                      .tiles = tiles.typed_data(),
+                      .float_scales = float_scales.typed_data(),
+                      .row_scales = row_scales.typed_data(),
+                      .code_values = code_values.typed_data(),
+                      .scale_values = scale_values.typed_data(),
+                      .bias = bias.typed_data(),
+                      .out = out->typed_data()};
+  if (const ffi::Error error = Check(matmul, x, tiles, float_scales, row_scales, code_values, scale_values, bias);
+      error.failure()) {
+    ffi::Promise refused;
+    ffi::Future future(refused);
+    refused.SetError(error);
+    return future;
+  }
+  const int64_t products = out->element_count() * matmul.k_tiles * kTileDepth;
+  return ParallelFor(pool, matmul.tasks(), products / kProductsPerThread, [matmul](int64_t task) { matmul.Run(task); });
+}
+
+auto Bind() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<Floats<3>>()
+      .Arg<Tiles>()
+      .Arg<Floats<3>>()
+      .Arg<Floats<2>>()
+      .Arg<Floats<1>>()
+      .Arg<Floats<1>>()
+      .Arg<Floats<2>>()
+      .Ret<Floats<3>>()
+      .Attr<int32_t>("element_bits")
+      .Attr<int32_t>("tile_scales")
+      .Attr<int64_t>("tiles_per_float_scale");
+}
+
+}  // namespace
+}  // namespace jbs::cpu
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCpuMatmul, jbs::cpu::Execute, jbs::cpu::Bind());

@@ -1,0 +1,33 @@
+// What a matmul kernel is built for, and what it is called with.
+#pragma once
+
+#include "common/decoders.cuh"
+
+namespace jbs::sm90 {
+
+// Mirrors Config in jax_blockscale/backends/cuda/sm90/config.py, which explains each field.
+struct Config {
+  int tokens, channel_groups, group_tiles, k_groups, depth, split_k, multicast, stages;
+
+  constexpr int consumers() const { return channel_groups * k_groups; }
+  constexpr int channel_tiles() const { return channel_groups * group_tiles; }
+  constexpr int stage_tiles() const { return k_groups * depth; }
+  constexpr int parts() const { return k_groups * split_k; }
+  constexpr int cluster() const { return split_k * multicast; }
+};
+
+struct Problem {
+  int batch, tokens, channels, k_tiles;
+  int x_is_batched;  // else one x meets every weight
+  int band;          // token blocks that the persistent schedule keeps in L2 together
+
+  int channel_tiles() const { return ceil_div(channels, kTileChannels); }
+};
+
+// One block's share of the product.
+struct Work {
+  int batch, token, channel_tile;
+  int first_step, end_step;  // a step is one pipeline stage of K
+};
+
+}  // namespace jbs::sm90

@@ -1,0 +1,78 @@
+// A ring of shared-memory stages between one producer thread and the consumer warps.
+//
+// The producer waits on a stage's `empty` barrier and starts copies that complete its `full` barrier.
+// Consumers wait on `full`, and each warp arrives on `empty` when it is done with the stage. Where
+// `kBlocks` blocks multicast into each other's rings, a stage is empty once all of them have released it.
+#pragma once
+
+#include "sm90/ptx.cuh"
+
+namespace jbs::sm90 {
+
+template <class Payload, int kStages, int kBlocks>
+struct Pipeline {
+  static_assert(kStages >= 2, "consumers hold a stage while they wait for the next");
+
+  struct Stages {
+    Payload payloads[kStages];
+  };
+
+  struct Barriers {
+    Barrier full[kStages], empty[kStages];
+
+    void init(int consumer_warps) {
+#pragma unroll
+      for (int stage = 0; stage < kStages; ++stage) {
+        full[stage].init(1);
+        empty[stage].init(consumer_warps * kBlocks);
+      }
+    }
+  };
+
+  struct Cursor {
+    int stage;
+    u32 parity;
+
+    void advance() {
+      if (++stage == kStages) stage = 0, parity ^= 1;
+    }
+  };
+
+  struct Producer {
+    Stages& stages;
+    Barriers& barriers;
+    Cursor cursor{0, 1};  // a fresh barrier passes a wait for odd parity, so the ring starts empty
+
+    // `start_copies(payload, barrier)` must bring exactly `bytes` into this block.
+    void produce(int bytes, auto start_copies) {
+      barriers.empty[cursor.stage].wait(cursor.parity);
+      barriers.full[cursor.stage].arrive_expecting(bytes);
+      start_copies(stages.payloads[cursor.stage], barriers.full[cursor.stage]);
+      cursor.advance();
+    }
+  };
+
+  // MMAs go on reading a stage after the loop has moved to the next, so releasing is a step of its own.
+  struct Consumer {
+    Stages& stages;
+    Barriers& barriers;
+    Cursor cursor{0, 0};
+    int oldest = 0;
+
+    const Payload& acquire() {
+      barriers.full[cursor.stage].wait(cursor.parity);
+      const Payload& payload = stages.payloads[cursor.stage];
+      cursor.advance();
+      return payload;
+    }
+
+    void release_oldest() {
+      if (const int lane = threadIdx.x % 32; lane < kBlocks) {
+        kBlocks == 1 ? barriers.empty[oldest].arrive() : barriers.empty[oldest].arrive_in_block(lane);
+      }
+      if (++oldest == kStages) oldest = 0;
+    }
+  };
+};
+
+}  // namespace jbs::sm90

@@ -1,0 +1,94 @@
+// Named wrappers for the Hopper instructions that the kernels use.
+#pragma once
+
+#include "common/numerics.cuh"
+
+namespace jbs::sm90 {
+
+constexpr int kWarpgroupThreads = 128;
+
+inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Where `pointer`'s twin lies in the shared memory of block `rank` of this cluster.
+inline u32 cluster_address(const void* pointer, int rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// The shuffle tells the compiler that a warp agrees on the value, which keeps it in uniform registers.
+inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / kWarpgroupThreads, 0); }
+inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+inline int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }
+
+// True in one thread of a converged warp.
+inline bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Barrier 0 is __syncthreads().
+inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Orders only barrier initialisation, not ordinary writes.
+inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+template <int kRegisters>
+inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// An mbarrier. A phase ends when all arrivals and all expected bytes are in.
+struct Barrier {
+  u64 state;
+
+  void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  void arrive_in_block(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
+  }
+  void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}" ::"r"(
+            shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+  // Also acquires what other blocks of the cluster wrote.
+  void wait_for_cluster(u32 parity) {
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+        "@!done bra retry;}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Makes this thread's shared-memory writes visible to the copy engine.
+inline void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Stores to the twin of `slot` in block `rank`, and counts the bytes on the twin of `barrier`.
+inline void send(float4* slot, float4 value, Barrier& barrier, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   cluster_address(slot, rank)),
+               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(cluster_address(&barrier, rank))
+               : "memory");
+}
+
+}  // namespace jbs::sm90

@@ -1,0 +1,179 @@
+#include "cc/launcher/launcher.h"
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cc/errors.h"
+#include "cc/launcher/driver.h"
+
+namespace jbs {
+
+namespace ffi = xla::ffi;
+
+struct Launch {
+  std::string_view name, cubin, digest;
+  int64_t threads, shared_bytes;
+  ffi::Span<const int64_t> grid, buffer_bytes, tensor_maps;
+  ffi::Span<const int32_t> scalars;
+};
+
+}  // namespace jbs
+
+XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jbs::Launch, StructMember<std::string_view>("name"),
+                                      StructMember<std::string_view>("cubin"), StructMember<std::string_view>("digest"),
+                                      StructMember<int64_t>("threads"), StructMember<int64_t>("shared_bytes"),
+                                      StructMember<Span<const int64_t>>("grid"),
+                                      StructMember<Span<const int64_t>>("buffer_bytes"),
+                                      StructMember<Span<const int64_t>>("tensor_maps"),
+                                      StructMember<Span<const int32_t>>("scalars"));
+
+namespace jbs {
+namespace {
+
+constexpr int kMaxRank = 5;
+
+// One row of the `tensor_maps` attribute. Dimensions are innermost first; strides are in bytes.
+struct TensorMapPlan {
+  int64_t buffer, element_bytes, rank, sizes[kMaxRank], strides[kMaxRank], box[kMaxRank];
+};
+
+// Runs `body(driver, context)` with the stream's context current, whichever thread this is.
+template <class Body>
+ffi::Error InContext(CUstream stream, Body body) {
+  const auto loaded = Driver::Get();
+  if (loaded.has_error()) return loaded.error();
+  const Driver& driver = **loaded;
+  CUcontext context;
+  JBS_RETURN_IF_ERROR(driver.Check(driver.cuStreamGetCtx(stream, &context), "find the stream's context"));
+  JBS_RETURN_IF_ERROR(driver.Check(driver.cuCtxPushCurrent(context), "enter the stream's context"));
+  const ffi::Error outcome = body(driver, context);
+  driver.cuCtxPopCurrent(&context);
+  return outcome;
+}
+
+// The kernels loaded on one device. They are never unloaded: a captured graph may hold them.
+class LoadedKernels {
+ public:
+  static LoadedKernels& Of(CUcontext context) {
+    static std::mutex mutex;
+    static auto& by_context = *new std::map<CUcontext, LoadedKernels>;
+    const std::lock_guard lock(mutex);
+    return by_context[context];
+  }
+
+  ffi::Error Find(const Driver& driver, const Launch& launch, CUfunction& function) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = by_digest_.find(launch.digest); found != by_digest_.end()) {
+      function = found->second;
+      return ffi::Error::Success();
+    }
+    CUmodule module;
+    const std::string name(launch.name), image(launch.cubin);  // the attribute's bytes may be unaligned
+    JBS_RETURN_IF_ERROR(driver.Check(driver.cuModuleLoadData(&module, image.data()), "load " + name + " on this GPU"));
+    JBS_RETURN_IF_ERROR(driver.Check(driver.cuModuleGetFunction(&function, module, name.c_str()), "find " + name));
+    JBS_RETURN_IF_ERROR(driver.Check(
+        driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes),
+        "reserve shared memory for " + name));
+    by_digest_.emplace(launch.digest, function);
+    return ffi::Error::Success();
+  }
+
+ private:
+  // Loading can wait for the device, and so for a collective on another: each device has its own lock.
+  std::mutex mutex_;
+  std::map<std::string, CUfunction, std::less<>> by_digest_;
+};
+
+ffi::Error CollectBuffers(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Span<const int64_t> planned,
+                          std::vector<void*>& pointers) {
+  if (operands.size() + results.size() != planned.size()) {
+    return ffi::Error::InvalidArgument("the kernel was planned for " + std::to_string(planned.size()) + " buffers");
+  }
+  for (size_t i = 0; i < planned.size(); ++i) {
+    const ffi::AnyBuffer buffer = i < operands.size() ? *operands.get<ffi::AnyBuffer>(i)
+                                                      : **results.get<ffi::AnyBuffer>(i - operands.size());
+    if (static_cast<int64_t>(buffer.size_bytes()) != planned[i]) {
+      return ffi::Error::InvalidArgument("buffer " + std::to_string(i) + " has " + std::to_string(buffer.size_bytes()) +
+                                         " bytes, but the kernel was planned for " + std::to_string(planned[i]));
+    }
+    pointers.push_back(buffer.untyped_data());
+  }
+  return ffi::Error::Success();
+}
+
+ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::vector<void*>& pointers,
+                  CUtensorMap& map) {
+  if (static_cast<size_t>(plan.buffer) >= pointers.size() || plan.element_bytes < 1 || plan.element_bytes > 2) {
+    return ffi::Error::InvalidArgument("a tensor map needs a buffer of one- or two-byte elements");
+  }
+  cuuint64_t sizes[kMaxRank], strides[kMaxRank];
+  cuuint32_t box[kMaxRank], steps[kMaxRank];
+  for (int i = 0; i < kMaxRank; ++i) {
+    sizes[i] = plan.sizes[i], strides[i] = plan.strides[i], box[i] = plan.box[i], steps[i] = 1;
+  }
+  const auto type = plan.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  // The driver takes no stride for the innermost dimension.
+  return driver.Check(driver.cuTensorMapEncodeTiled(&map, type, plan.rank, pointers[plan.buffer], sizes, strides + 1,
+                                                    box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                      "encode a tensor map");
+}
+
+// Loading synchronises the device, which must not happen while a graph is captured or a collective waits.
+ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, Launch launch) {
+  return InContext(stream, [&](const Driver& driver, CUcontext context) {
+    CUfunction function;
+    return LoadedKernels::Of(context).Find(driver, launch, function);
+  });
+}
+
+ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, Launch launch) {
+  constexpr size_t kPlanWords = sizeof(TensorMapPlan) / sizeof(int64_t);
+  if (launch.grid.size() != 3 || launch.tensor_maps.size() % kPlanWords != 0) {
+    return ffi::Error::InvalidArgument("malformed launch plan");
+  }
+  std::vector<void*> pointers;
+  JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, launch.buffer_bytes, pointers));
+
+  return InContext(stream, [&](const Driver& driver, CUcontext context) {
+    CUfunction function;
+    JBS_RETURN_IF_ERROR(LoadedKernels::Of(context).Find(driver, launch, function));
+
+    std::vector<void*> parameters;
+    std::vector<CUtensorMap> maps(launch.tensor_maps.size() / kPlanWords);
+    const auto* plans = reinterpret_cast<const TensorMapPlan*>(launch.tensor_maps.begin());
+    for (size_t i = 0; i < maps.size(); ++i) {
+      JBS_RETURN_IF_ERROR(Encode(driver, plans[i], pointers, maps[i]));
+      parameters.push_back(&maps[i]);
+    }
+    for (void*& pointer : pointers) parameters.push_back(&pointer);
+    parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
+
+    return driver.Check(driver.cuLaunchKernel(function, launch.grid[0], launch.grid[1], launch.grid[2], launch.threads,
+                                              1, 1, launch.shared_bytes, stream, parameters.data(), nullptr),
+                        "launch a kernel");
+  });
+}
+
+template <ffi::ExecutionStage kStage>
+auto Bind() {
+  return ffi::Ffi::Bind<kStage>()
+      .template Ctx<ffi::PlatformStream<CUstream>>()
+      .RemainingArgs()
+      .RemainingRets()
+      .template Attrs<Launch>();
+}
+
+}  // namespace
+}  // namespace jbs
+
+// XLA wants the same traits on every stage.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCudaInitialize, jbs::Initialize, jbs::Bind<xla::ffi::ExecutionStage::kInitialize>(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCudaExecute, jbs::Execute, jbs::Bind<xla::ffi::ExecutionStage::kExecute>(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});

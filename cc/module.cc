@@ -1,0 +1,28 @@
+// Hands the FFI handlers to Python, which registers them with JAX.
+#include <nanobind/nanobind.h>
+
+#include "cc/cpu/matmul_handler.h"
+#ifdef JBS_CUDA_LAUNCHER
+#include "cc/launcher/launcher.h"
+#endif
+
+namespace nb = nanobind;
+
+namespace {
+
+nb::capsule Capsule(XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_cast<void*>(handler)); }
+
+}  // namespace
+
+NB_MODULE(_jax_blockscale, module) {
+  module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  module.attr("cpu_matmul") = Capsule(JbsCpuMatmul);
+#ifdef JBS_CUDA_LAUNCHER
+  nb::dict stages;
+  stages["initialize"] = Capsule(JbsCudaInitialize);
+  stages["execute"] = Capsule(JbsCudaExecute);
+  module.attr("cuda_launcher") = stages;
+#else
+  module.attr("cuda_launcher") = nb::none();
+#endif
+}

@@ -1,0 +1,29 @@
+"""Matmul on block-scaled weights (MXFP4, NVFP4, MXFP8, block FP8) in JAX, without expanding them.
+
+The names below are the public API. Every submodule is private.
+"""
+
+from jax_blockscale.array.from_packed import from_packed
+from jax_blockscale.array.pad import pad
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import Format
+from jax_blockscale.ops.explain import explain
+from jax_blockscale.ops.matmul import matmul
+from jax_blockscale.ops.prepare import prepare, unprepare
+from jax_blockscale.ops.quantize import dequantize, fake_quantize, quantize
+from jax_blockscale.ops.report import KernelReport
+
+__all__ = [
+    "Format",
+    "KernelReport",
+    "QuantizedArray",
+    "dequantize",
+    "explain",
+    "fake_quantize",
+    "from_packed",
+    "matmul",
+    "pad",
+    "prepare",
+    "quantize",
+    "unprepare",
+]

@@ -1,0 +1,101 @@
+"""Wraps bytes that something else quantized."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_blockscale import checks
+from jax_blockscale.array import tensor_scale as tensor_scales
+from jax_blockscale.array.packed import Packed, pack_codes, pad_to, unpack_codes
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import SPECS, Format, Scale, Spec, as_format
+
+
+def from_packed(
+    data: ArrayLike,
+    scales: ArrayLike,
+    format: Format | str,
+    *,
+    tensor_scale: ArrayLike | None = None,
+    length: int | None = None,
+    dtype: DTypeLike = jnp.bfloat16,
+) -> QuantizedArray:
+    """Builds an array, blocked along its last axis, from element and scale bytes. They are kept as they are.
+
+    Args:
+        data: `[..., rows, bytes]` uint8, or one element an entry in the format's own dtype. FP4 has the
+            even element in the low nibble; FP6 has four codes in three bytes, little-endian.
+        scales: `[..., rows, blocks]`, or `[..., ceil(rows / 128), blocks]` for `fp8_128x128`. E8M0 and
+            E4M3 scales are uint8 or their own dtype; float scales are any float dtype, or E8M0.
+        format: a `Format` or its name.
+        tensor_scale: `nvfp4`'s multiplier: a scalar, one for each matrix or one for each row. Default 1.
+        length: the length of the last axis, if it ends inside the last block of `data`.
+        dtype: what `dequantize` returns by default.
+
+    >>> q = from_packed(np.full((1, 16), 0x21, np.uint8), np.full((1, 1), 128, np.uint8), "mxfp4")
+    >>> q.shape
+    (1, 32)
+    """
+    format = as_format(format)
+    spec, bits = SPECS[format], SPECS[format].element.bits
+    dtype = checks.float_dtype(dtype, "dtype")
+    tensor_scales.refuse_unless_used(tensor_scale, format)
+
+    data, held = _as_bytes(data, format)
+    length = held if length is None else checks.integer(length, "length")
+    if not 0 <= length <= held <= spec.capacity(length):
+        raise ValueError(f"length={length} must end in the last block of data, which holds {held} {format} elements")
+    if data.shape[-1] * 8 != length * bits or length != spec.capacity(length):
+        data = _fill_last_block(data, spec, length)
+
+    scales = _as_scales(scales, format)
+    rows_shape = data.shape[:-1]
+    if scales.shape != (needed := spec.scales_shape((*rows_shape, length))):
+        raise ValueError(f"scales has shape {scales.shape}, but {format} {(*rows_shape, length)} needs {needed}")
+
+    per_row = None
+    if spec.scale is Scale.E4M3:
+        per_row = tensor_scales.per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
+    return QuantizedArray._wrap(Packed(data, scales, per_row), format, length=length, axis=-1, dtype=dtype)
+
+
+def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:
+    """The data as packed uint8, and how many elements a row of it holds."""
+    spec = SPECS[format]
+    element, dtype = spec.element, getattr(data, "dtype", type(data).__name__)
+    if dtype not in (np.uint8, element.dtype):
+        raise TypeError(f"data for {format} must be uint8 or {element.dtype}, not {dtype}")
+    if data.ndim < (needed := 1 if spec.block_rows == 1 else 2):
+        raise ValueError(f"data for {format} needs at least {needed} axes, but its shape is {data.shape}")
+    if dtype == np.uint8:
+        return jnp.asarray(data), data.shape[-1] * 8 // element.bits
+
+    if isinstance(data, np.ndarray):
+        codes = jnp.asarray(data.view(np.uint8))
+    else:
+        codes = lax.bitcast_convert_type(data, jnp.uint4 if element.bits == 4 else jnp.uint8).astype(jnp.uint8)
+    return pack_codes(pad_to(codes, spec.capacity(data.shape[-1])), element.bits), data.shape[-1]
+
+
+def _as_scales(scales: Any, format: Format) -> jax.Array:
+    scales, scale = checks.array(scales, "scales"), SPECS[format].scale
+    if scale is not Scale.FLOAT32:
+        if scales.dtype not in (np.uint8, scale.value):
+            raise TypeError(f"scales for {format} must be uint8 or {scale.value}, not {scales.dtype}")
+        return lax.bitcast_convert_type(scales, jnp.uint8)
+    if scales.dtype not in (*checks.FLOAT_DTYPES, Scale.E8M0.value):
+        raise TypeError(f"scales for {format} must be float32, bfloat16, float16 or E8M0, not {scales.dtype}")
+    return scales.astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "length"))
+def _fill_last_block(data: jax.Array, spec: Spec, length: int) -> jax.Array:
+    """Zeroes what lies past `length`, where a stale NaN code would otherwise reach a product."""
+    bits, capacity = spec.element.bits, spec.capacity(length)
+    codes = unpack_codes(pad_to(data, capacity * bits // 8), bits)
+    return pack_codes(pad_to(codes[..., :length], capacity), bits)

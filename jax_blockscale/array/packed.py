@@ -1,0 +1,57 @@
+"""The packed layout: what checkpoints hold, with the blocked axis last."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+
+class Packed(NamedTuple):
+    data: jax.Array  # uint8 [..., rows, bytes], whole blocks
+    scales: jax.Array  # [..., rows, blocks]: uint8 for E8M0 and E4M3, else float32
+    tensor_scale: jax.Array | None  # float32 [..., rows], for nvfp4
+
+
+def split_last(x: jax.Array, *trailing: int) -> jax.Array:
+    """Splits the last axis, ending in `trailing`. Unlike a reshape with -1, it takes empty arrays."""
+    count = x.shape[-1]
+    for size in trailing:
+        count //= size
+    return x.reshape(*x.shape[:-1], count, *trailing)
+
+
+def merge_last(x: jax.Array, axes: int = 2) -> jax.Array:
+    return jax.lax.collapse(x, x.ndim - axes)
+
+
+def pad_to(x: jax.Array, *trailing_shape: int, value: int = 0) -> jax.Array:
+    """Grows the last axes of `x`, at their ends."""
+    shape = (*x.shape[: x.ndim - len(trailing_shape)], *trailing_shape)
+    if shape == x.shape:
+        return x
+    return jnp.pad(x, [(0, new - old) for new, old in zip(shape, x.shape, strict=True)], constant_values=value)
+
+
+def pack_codes(codes: jax.Array, bits: int) -> jax.Array:
+    """One uint8 code an element to a little-endian stream of `bits`-bit codes."""
+    if bits == 8:
+        return codes
+    if bits == 4:
+        even, odd = jnp.unstack(split_last(codes, 2), axis=-1)
+        return even | odd << 4
+    a, b, c, d = jnp.unstack(split_last(codes, 4), axis=-1)
+    return merge_last(jnp.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=-1))
+
+
+def unpack_codes(data: jax.Array, bits: int) -> jax.Array:
+    if bits == 8:
+        return data
+    if bits == 4:
+        return merge_last(jnp.stack([data & 0xF, data >> 4], axis=-1))
+    a, b, c = jnp.unstack(split_last(data, 3), axis=-1)
+    return merge_last(jnp.stack([a, a >> 6 | b << 2, b >> 4 | c << 4, c >> 2], axis=-1) & 0x3F)
+
+
+def scales_by_row(scales: jax.Array, block_rows: int, rows: int) -> jax.Array:
+    """Gives each row its own copy of the scales that `block_rows` rows share."""
+    return scales if block_rows == 1 else jnp.repeat(scales, block_rows, axis=-2)[..., :rows, :]

@@ -1,0 +1,29 @@
+"""Zero padding without requantizing."""
+
+from collections.abc import Sequence
+
+from jax_blockscale import checks
+from jax_blockscale.array.packed import Packed, pad_to
+from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.formats import SPECS, Scale
+
+
+def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
+    """Grows `q` to `shape` with zeros at the end of each axis. Exact; a prepared array stays prepared."""
+    q = check_quantized(q)
+    if not isinstance(shape, Sequence):
+        raise TypeError(f"shape must be a sequence of integers, not {shape!r}")
+    shape = tuple(checks.integer(size, "each size in shape") for size in shape)
+    if len(shape) != q.ndim or any(new < old for new, old in zip(shape, q.shape, strict=True)):
+        raise ValueError(f"shape={shape} must be at least q.shape={q.shape} on each of its axes")
+
+    spec, length = SPECS[q.format], shape[q.axis]
+    rows_shape = shape[:-1] if q.axis == -1 else (*shape[:-2], shape[-1])
+    data, scales, tensor_scale = q.to_packed()
+    packed = Packed(
+        pad_to(data, *rows_shape, spec.capacity(length) * spec.element.bits // 8),
+        pad_to(scales, *spec.scales_shape((*rows_shape, length)), value=int(spec.scale is Scale.FLOAT32)),
+        None if tensor_scale is None else pad_to(tensor_scale, *rows_shape, value=1),
+    )
+    padded = QuantizedArray._wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
+    return padded._prepared() if q._is_prepared else padded

@@ -1,0 +1,32 @@
+"""The shapes in which callers may give a tensor scale."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale import checks
+from jax_blockscale.formats import SPECS, Format, Scale
+
+
+def refuse_unless_used(tensor_scale: Any, format: Format) -> None:
+    if tensor_scale is not None and SPECS[format].scale is not Scale.E4M3:
+        raise ValueError(f"tensor_scale is for nvfp4 only, but the format is {format}")
+
+
+def per_row(tensor_scale: Any, rows_shape: tuple[int, ...]) -> jax.Array:
+    """Spreads a scalar, one value a matrix or one value a row over `rows_shape`, which is [..., rows]."""
+    scale = checks.array(tensor_scale, "tensor_scale").astype(jnp.float32)
+    given = scale.shape
+    if scale.size == 1:
+        scale = scale.reshape((1,) * len(rows_shape))
+    elif scale.ndim == len(rows_shape) - 1:
+        scale = scale[..., None]
+    elif scale.ndim == len(rows_shape) + 1 and given[-1] == 1:
+        scale = scale[..., 0]
+    if scale.ndim != len(rows_shape) or any(n not in (1, m) for n, m in zip(scale.shape, rows_shape, strict=True)):
+        raise ValueError(
+            f"tensor_scale has shape {given}; give a scalar, one for each matrix {rows_shape[:-1]} "
+            f"or one for each row {rows_shape}"
+        )
+    return jnp.broadcast_to(scale, rows_shape)

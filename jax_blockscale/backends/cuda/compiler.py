@@ -1,0 +1,78 @@
+"""Compiles CUDA C++ to a cubin with NVRTC. It needs no GPU and no toolkit."""
+
+import functools
+import hashlib
+import pathlib
+from typing import Any, NamedTuple
+
+from jax_blockscale.backends.cuda import cache
+
+_OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # includes ptxas's account of registers and spills
+
+
+def unavailable() -> str | None:
+    try:
+        _version()
+    except (ImportError, RuntimeError) as error:
+        return f"NVRTC is missing ({error}); install jax_blockscale with its cuda extra"
+    return None
+
+
+@functools.cache
+def cubin(source: str, architecture: str) -> bytes:
+    """`build`, through the disk cache."""
+    key = hashlib.sha256(repr((source, architecture, _headers(), _OPTIONS, _version())).encode()).hexdigest()
+    if (cached := cache.read(key)) is None:
+        cache.write(key, cached := build(source, architecture).cubin)
+    return cached
+
+
+def build(source: str, architecture: str) -> Compiled:
+    nvrtc = _nvrtc()
+    names, texts = zip(*_headers().items(), strict=True)
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
+    try:
+        options = [option.encode() for option in (f"--gpu-architecture={architecture}", *_OPTIONS)]
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0").decode()
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"NVRTC could not compile a kernel for {architecture}:\n{log}\n{source}")
+        return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _nvrtc() -> Any:
+    from cuda.bindings import nvrtc  # an optional dependency
+
+    return nvrtc
+
+
+@functools.cache
+def _version() -> tuple[int, ...]:
+    return _checked(_nvrtc().nvrtcVersion())
+
+
+@functools.cache
+def _headers() -> dict[bytes, bytes]:
+    """The device headers by include path: from the wheel, or from the checkout that this file is in."""
+    here = pathlib.Path(__file__).resolve().parent
+    root = here / "kernels" if (here / "kernels").is_dir() else here.parents[2] / "cc" / "kernels"
+    return {path.relative_to(root).as_posix().encode(): path.read_bytes() for path in sorted(root.rglob("*.cuh"))}
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(*_checked(get_size(program)))
+    _checked(get(program, buffer))
+    return bytes(buffer)
+
+
+def _checked(outcome: tuple[Any, ...]) -> tuple[Any, ...]:
+    if outcome[0] != _nvrtc().nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"NVRTC failed with {outcome[0].name}")
+    return outcome[1:]

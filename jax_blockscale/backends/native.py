@@ -1,0 +1,32 @@
+"""Loads the compiled extension and registers its handlers with JAX."""
+
+import pathlib
+import re
+
+import _jax_blockscale as extension
+import jax
+
+CPU_MATMUL = "jax_blockscale_cpu_matmul_v1"
+CUDA_LAUNCH = "jax_blockscale_cuda_launch_v1"
+HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
+
+
+def _jaxlib_ffi_version() -> tuple[int, ...]:
+    header = pathlib.Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
+def _register() -> None:
+    # A handler that is newer than jaxlib would stop JAX's whole CPU back end from starting.
+    if extension.ffi_version > (available := _jaxlib_ffi_version()):
+        raise ImportError(
+            f"jax_blockscale was built for XLA FFI {extension.ffi_version}, but this jaxlib has {available}; "
+            "upgrade jax, or reinstall jax_blockscale without --no-build-isolation"
+        )
+    jax.ffi.register_ffi_target(CPU_MATMUL, extension.cpu_matmul, platform="cpu")
+    if HAS_CUDA_LAUNCHER:
+        jax.ffi.register_ffi_target(CUDA_LAUNCH, extension.cuda_launcher, platform="CUDA")
+
+
+# On import, since a program from the compilation cache needs the handlers without being lowered.
+_register()

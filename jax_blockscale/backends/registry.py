@@ -1,0 +1,72 @@
+"""Which back ends exist, and which one runs."""
+
+import functools
+import warnings
+
+import jax
+
+from jax_blockscale.backends.cpu import Cpu
+from jax_blockscale.backends.cuda.sm90.backend import Sm90
+from jax_blockscale.backends.interface import Backend
+
+REFERENCE = "reference"
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Cpu(), Sm90())}  # the best first
+NATIVE_PLATFORMS = ("cpu", "cuda", "rocm")  # where running the reference by default deserves a warning
+_NAMES = (REFERENCE, "cpu", "sm80", "sm90", "sm100", "sm120", "gfx950")
+
+
+def check_known(name: object, argument: str) -> None:
+    if name is not None and name not in _NAMES:
+        raise ValueError(f"{argument}={name!r} must be None or one of {', '.join(_NAMES)}")
+
+
+def check_built(name: object, argument: str) -> None:
+    check_known(name, argument)
+    if name not in (None, REFERENCE, *BACKENDS):
+        raise ValueError(f"{argument}={name!r} has no kernels in this version; use {', '.join(BACKENDS)} or {REFERENCE}")
+
+
+def platform_of(target: str | None) -> str:
+    if target in BACKENDS:
+        return BACKENDS[target].platform
+    device = jax.config.jax_default_device
+    platform = device if isinstance(device, str) else getattr(device, "platform", None) or jax.default_backend()
+    if platform != "gpu":
+        return platform
+    return "rocm" if "rocm" in jax.devices("gpu")[0].client.platform_version else "cuda"
+
+
+def choose(named: str | None, platform: str, target: str | None) -> tuple[Backend | None, str | None]:
+    """A back end, or None for the reference; and the reason, if that was not what was wanted.
+
+    `target` names a back end whose hardware is assumed to be present.
+    """
+    if (named or target) == REFERENCE:
+        return None, None
+    if named is not None:
+        backend = BACKENDS[named]
+        if backend.platform != platform:
+            raise ValueError(f"implementation={named!r} runs on {backend.platform}, but the platform is {platform}")
+        if reason := backend.unavailable(assume_hardware=target == named):
+            raise ValueError(f"implementation={named!r} cannot run here: {reason}")
+        return backend, None
+    if target is not None:
+        return choose(target, platform, target)
+
+    reasons = []
+    for backend in BACKENDS.values():
+        if backend.platform == platform:
+            if not (reason := backend.unavailable(assume_hardware=False)):
+                return backend, None
+            reasons.append(reason)
+    return None, "; ".join(reasons) or (f"there are no {platform} kernels" if platform in NATIVE_PLATFORMS else None)
+
+
+@functools.cache
+def warn_of_fallback(reason: str) -> None:
+    warnings.warn(
+        f"jax_blockscale is running its plain-JAX reference, which expands the weight in memory: {reason}. "
+        'Pass implementation="reference" to accept that.',
+        RuntimeWarning,
+        stacklevel=2,
+    )

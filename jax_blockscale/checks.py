@@ -1,0 +1,38 @@
+"""Argument checks that several public functions share."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+FLOAT_DTYPES = tuple(np.dtype(dtype) for dtype in (jnp.bfloat16, jnp.float16, jnp.float32))
+
+
+def float_dtype(dtype: Any, argument: str) -> np.dtype:
+    try:
+        known = np.dtype(dtype)
+    except TypeError:
+        known = None
+    if known is None or known not in FLOAT_DTYPES:
+        raise TypeError(f"{argument} must be bfloat16, float16 or float32, not {dtype if known is None else known}")
+    return known
+
+
+def array(value: Any, argument: str) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int) and not hasattr(value, "__jax_array__"):
+        raise TypeError(f"{argument} must be an array, not {type(value).__name__}")
+    return jnp.asarray(value)
+
+
+def float_array(value: Any, argument: str) -> jax.Array:
+    converted = array(value, argument)
+    float_dtype(converted.dtype, f"the dtype of {argument}")
+    return converted
+
+
+def integer(value: Any, argument: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{argument} must be an integer, not {value!r}")
+    return operator.index(value)

@@ -1,0 +1,139 @@
+"""The one table of formats."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoding:
+    """How a code of at most eight bits stands for a number."""
+
+    dtype: np.dtype
+    bits: int
+    mantissa_bits: int
+    min_exponent: int  # of the smallest normal value
+    largest: float
+
+    @classmethod
+    def floating(cls, dtype: Any) -> Encoding:
+        info = ml_dtypes.finfo(dtype)
+        return cls(np.dtype(dtype), info.bits, info.nmant, info.minexp, float(info.max))
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype.kind == "i"
+
+    @property
+    def max_exponent(self) -> int:
+        return math.floor(math.log2(self.largest))
+
+    @property
+    def values(self) -> np.ndarray:
+        """The float32 value of every code."""
+        values = np.arange(1 << self.bits, dtype=np.uint8).view(self.dtype).astype(np.float32)
+        return values / (1 << self.mantissa_bits) if self.is_integer else values
+
+
+E2M1 = Encoding.floating(ml_dtypes.float4_e2m1fn)
+E2M3 = Encoding.floating(ml_dtypes.float6_e2m3fn)
+E3M2 = Encoding.floating(ml_dtypes.float6_e3m2fn)
+E4M3 = Encoding.floating(ml_dtypes.float8_e4m3fn)
+E5M2 = Encoding.floating(ml_dtypes.float8_e5m2)
+INT8 = Encoding(np.dtype(np.int8), bits=8, mantissa_bits=6, min_exponent=0, largest=127 / 64)
+
+E8M0_BIAS = 127
+E8M0_NAN = 0xFF
+E4M3_NAN = 0x7F
+
+
+class Scale(enum.Enum):
+    """The type of a block's scale, by its dtype."""
+
+    E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+    E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)  # times a float32 tensor scale
+    FLOAT32 = np.dtype(np.float32)
+
+    @property
+    def rules(self) -> tuple[str, ...]:
+        """The ways to choose it, the default first."""
+        if self is Scale.E8M0:
+            return ("rceil", "floor", "even", "mse")
+        return ("nearest", "mse") if self is Scale.E4M3 else ("nearest",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    element: Encoding
+    scale: Scale
+    block: int | None  # None: a whole row
+    block_rows: int = 1
+
+    def blocks(self, length: int) -> int:
+        return 1 if self.block is None else -(-length // self.block)
+
+    def block_length(self, length: int) -> int:
+        return length if self.block is None else self.block
+
+    def capacity(self, length: int) -> int:
+        """`length` rounded up to whole blocks."""
+        return self.blocks(length) * self.block_length(length)
+
+    def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """For an array of `shape`, blocked along its last axis."""
+        if self.block_rows == 1:
+            return (*shape[:-1], self.blocks(shape[-1]))
+        return (*shape[:-2], -(-shape[-2] // self.block_rows), self.blocks(shape[-1]))
+
+
+class Format(enum.StrEnum):
+    """A block-scaled format. `Format(name)` takes any letter case, and a member equals its name.
+
+    >>> Format("MXFP8") is Format.MXFP8_E4M3
+    True
+    """
+
+    MXFP4 = "mxfp4"
+    MXFP6_E2M3 = "mxfp6_e2m3"
+    MXFP6_E3M2 = "mxfp6_e3m2"
+    MXFP8_E4M3 = "mxfp8_e4m3"
+    MXFP8_E5M2 = "mxfp8_e5m2"
+    MXINT8 = "mxint8"
+    NVFP4 = "nvfp4"
+    FP8_1X128 = "fp8_1x128"
+    FP8_128X128 = "fp8_128x128"
+    FP8_ROW = "fp8_row"
+    MXFP6 = MXFP6_E2M3
+    MXFP8 = MXFP8_E4M3
+
+    @classmethod
+    def _missing_(cls, value: object) -> Format:
+        return as_format(value)
+
+
+SPECS = {
+    Format.MXFP4: Spec(E2M1, Scale.E8M0, 32),
+    Format.MXFP6_E2M3: Spec(E2M3, Scale.E8M0, 32),
+    Format.MXFP6_E3M2: Spec(E3M2, Scale.E8M0, 32),
+    Format.MXFP8_E4M3: Spec(E4M3, Scale.E8M0, 32),
+    Format.MXFP8_E5M2: Spec(E5M2, Scale.E8M0, 32),
+    Format.MXINT8: Spec(INT8, Scale.E8M0, 32),
+    Format.NVFP4: Spec(E2M1, Scale.E4M3, 16),
+    Format.FP8_1X128: Spec(E4M3, Scale.FLOAT32, 128),
+    Format.FP8_128X128: Spec(E4M3, Scale.FLOAT32, 128, block_rows=128),
+    Format.FP8_ROW: Spec(E4M3, Scale.FLOAT32, None),
+}
+
+
+def as_format(format: object, argument: str = "format") -> Format:
+    if isinstance(format, str) and format.upper() in Format.__members__:
+        return Format[format.upper()]
+    names = ", ".join(name.lower() for name in Format.__members__)
+    error = ValueError if isinstance(format, str) else TypeError
+    raise error(f"{argument}={format!r} is not a format; use one of {names}")

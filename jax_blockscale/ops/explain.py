@@ -1,0 +1,45 @@
+"""`explain`: which kernels a function would run."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+
+from jax_blockscale.backends import registry
+from jax_blockscale.ops.primitive import Operation, Site
+from jax_blockscale.ops.report import KernelReport, Reports
+
+
+def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> list[KernelReport]:
+    """Reports, in order, how each of this package's operations in `fn(*args)` would run. Nothing is run.
+
+    Args:
+        fn: any function that `jax.jit` can trace.
+        *args: its arguments, or `jax.ShapeDtypeStruct`s in their place.
+        target: "sm90", "cpu" or "reference" to plan and compile for that back end, whether or not its
+            hardware is present. By default, the default device.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> w = jbs.quantize(jnp.ones((64, 8)), "nvfp4", axis=0)
+    >>> [report.implementation for report in explain(jbs.matmul, jnp.ones((1, 64)), w, target="cpu")]
+    ['cpu']
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function, not {type(fn).__name__}")
+    registry.check_built(target, "target")
+    reports = Reports()
+    site = Site(registry.platform_of(target), reports.append, target)
+    for equation in _equations(jax.make_jaxpr(fn)(*args).jaxpr):
+        if operation := Operation.by_primitive.get(equation.primitive):
+            operands = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]  # type: ignore[attr-defined]
+            jax.eval_shape(functools.partial(operation.implement, **equation.params, site=site), *operands)
+    return reports
+
+
+def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner)

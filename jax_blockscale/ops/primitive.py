@@ -1,0 +1,94 @@
+"""Derives a JAX primitive, with all its rules, from an operation's shape and its implementation."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from jax_blockscale._compat import match_varying_axes
+from jax_blockscale.backends import registry
+from jax_blockscale.ops.report import KernelReport
+
+
+@dataclasses.dataclass(frozen=True)
+class Site:
+    """Where an operation is being compiled."""
+
+    platform: str
+    # Set by `explain`: where reports go, and the back end whose hardware to assume.
+    observe: Callable[[KernelReport], None] | None = None
+    target: str | None = None
+
+    def report(self, report: KernelReport) -> None:
+        if self.observe is not None:
+            self.observe(report)
+
+
+class Operation:
+    """A primitive over pytree operands, with one array as its result.
+
+    Every leaf of every operand starts with the same number of batch axes, which broadcast. So `vmap` adds
+    an axis of size one to an operand that is not mapped, and never copies it.
+
+    `result(*operands, options)` gives the result's shape and dtype.
+    `implement(*operands, options, site)` computes it in JAX, custom calls included.
+    """
+
+    by_primitive: ClassVar[dict[Primitive, Operation]] = {}
+
+    def __init__(
+        self, name: str, result: Callable[..., jax.ShapeDtypeStruct], implement: Callable[..., jax.Array]
+    ) -> None:
+        self._name, self._result, self._implement = name, result, implement
+        self._primitive = primitive = Primitive(f"jbs_{name}")
+        self.by_primitive[primitive] = self
+
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._refuse_derivative
+        for platform in (None, *registry.NATIVE_PLATFORMS):
+            lowering = functools.partial(self.implement, site=Site(platform or "other"))
+            mlir.register_lowering(primitive, mlir.lower_fun(lowering, multiple_results=False), platform=platform)
+
+    def __call__(self, *operands: Any, options: Hashable) -> jax.Array:
+        leaves, tree = jax.tree.flatten(operands)
+        return self._primitive.bind(*match_varying_axes(*leaves), tree=tree, options=options)
+
+    def implement(self, *leaves: jax.Array, tree: Any, options: Hashable, site: Site) -> jax.Array:
+        return self._implement(*tree.unflatten(leaves), options, site)
+
+    def _run_eagerly(self, *leaves: jax.Array, **params: Any) -> jax.Array:
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(self._primitive.bind, **params))(*leaves)
+
+    def _abstract_eval(self, *avals: Any, tree: Any, options: Hashable) -> Any:
+        result = self._result(*tree.unflatten(avals), options)
+        if any(axis is not None for aval in avals for axis in aval.sharding.spec):
+            raise ValueError(f"{self._name} does not take operands sharded over explicit mesh axes; use shard_map")
+        # Updating an operand's type keeps its varying axes, so `shard_map` still catches a missing `psum`.
+        replicated = avals[0].sharding.update(spec=PartitionSpec())
+        return avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=replicated)
+
+    def _batch(
+        self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, options: Hashable
+    ) -> tuple[jax.Array, int]:
+        leading = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
+        return self(*map(_with_one_batch_size, tree.unflatten(leading)), options=options), 0
+
+    def _refuse_derivative(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(f"{self._name} cannot be differentiated; multiply by dequantize(w) or fake_quantize(w) instead")
+
+
+def _with_one_batch_size(operand: Any) -> Any:
+    """For an operand of which only some leaves are mapped."""
+    size = jnp.broadcast_shapes(*(leaf.shape[:1] for leaf in jax.tree.leaves(operand)))
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, size + leaf.shape[1:]), operand)

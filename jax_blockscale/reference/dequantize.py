@@ -1,0 +1,61 @@
+"""Decoding, as plain JAX."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.array.exponents import power_of_two, row_lift
+from jax_blockscale.array.packed import Packed, merge_last, scales_by_row, unpack_codes
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import E4M3, E8M0_BIAS, E8M0_NAN, SPECS, Format, Scale
+from jax_blockscale.reference import elements, exact
+
+
+def dequantize(q: QuantizedArray) -> jax.Array:
+    """The float32 values of `q`, each rounded once."""
+    packed = q.to_packed()
+    values = _block_scaled(q, packed, lift=0)
+    if packed.tensor_scale is not None:
+        values *= packed.tensor_scale[..., None]
+    return values if q.axis == -1 else values.mT
+
+
+def factor(q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
+    """`q` as values that are safe to multiply, times a float32 scale for each line along the blocked axis.
+
+    The values leave out the tensor scale, and any power of two that would make them subnormal.
+    """
+    packed, spec = q.to_packed(), SPECS[q.format]
+    is_mx = spec.scale is Scale.E8M0
+    lift = (row_lift(packed.scales, spec.element) if is_mx else jnp.zeros(packed.data.shape[:-1], jnp.int32))[..., None]
+    values = _block_scaled(q, packed, lift).astype(factored_dtype(q.format))
+    scale = power_of_two(-lift) if packed.tensor_scale is None else packed.tensor_scale[..., None]
+    return (values, scale) if q.axis == -1 else (values.mT, scale.mT)
+
+
+def factored_dtype(format: Format) -> np.dtype:
+    """A code times a scale byte is exact in bfloat16."""
+    return np.dtype(jnp.float32 if SPECS[format].scale is Scale.FLOAT32 else jnp.bfloat16)
+
+
+def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int) -> jax.Array:
+    """Codes times block scales, with the blocked axis last."""
+    spec, length = SPECS[q.format], q.shape[q.axis]
+    codes = unpack_codes(packed.data, spec.element.bits)
+    values = elements.decode(codes, spec.element)
+    values = values.reshape(*codes.shape[:-1], spec.blocks(length), spec.block_length(length))
+
+    if spec.scale is Scale.E8M0:
+        values = _times_two_to(values, (packed.scales.astype(jnp.int32) - E8M0_BIAS + lift)[..., None])
+        values = jnp.where(packed.scales[..., None] == E8M0_NAN, jnp.nan, values)
+    elif spec.scale is Scale.E4M3:
+        values *= elements.decode(packed.scales, E4M3)[..., None]
+    else:
+        values *= scales_by_row(packed.scales, spec.block_rows, codes.shape[-2] if codes.ndim > 1 else 1)[..., None]
+    return merge_last(values)[..., :length]
+
+
+def _times_two_to(values: jax.Array, power: jax.Array) -> jax.Array:
+    bits = exact.to_bits(values)
+    scaled = exact.Magnitude.of(bits).times_two_to(power).bits() | (bits & ~exact.MAGNITUDE)
+    return jnp.where(jnp.isfinite(values), exact.from_bits(scaled), values)

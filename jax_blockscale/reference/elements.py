@@ -1,0 +1,38 @@
+"""Rounding to codes, and back. JAX's own narrow casts neither saturate nor survive XLA's simplifier."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array.exponents import exponent_of, power_of_two
+from jax_blockscale.formats import Encoding
+
+
+def round_magnitude(magnitude: jax.Array, encoding: Encoding, noise: jax.Array | None = None) -> jax.Array:
+    """The int32 code of a non-negative float32: nearest with ties to even, or stochastic by uniform `noise`."""
+    magnitude = jnp.minimum(magnitude, encoding.largest)
+    exponent = jnp.maximum(exponent_of(magnitude), encoding.min_exponent)
+    steps = magnitude * power_of_two(encoding.mantissa_bits - exponent)
+    rounded = jnp.round(steps) if noise is None else jnp.floor(steps) + (steps - jnp.floor(steps) > noise)
+    # A mantissa that rounds up to the next power of two carries into the exponent.
+    return ((exponent - encoding.min_exponent) << encoding.mantissa_bits) + rounded.astype(jnp.int32)
+
+
+def with_sign(code: jax.Array, negative: jax.Array, encoding: Encoding) -> jax.Array:
+    flipped = -code & 0xFF if encoding.is_integer else code | 1 << (encoding.bits - 1)
+    return jnp.where(negative, flipped, code).astype(jnp.uint8)
+
+
+def decode(codes: jax.Array, encoding: Encoding) -> jax.Array:
+    """The float32 values of `codes`. Arithmetic, since a table look-up is slow on accelerators."""
+    if encoding.is_integer:
+        return lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.int8) * np.float32(2.0**-encoding.mantissa_bits)
+    sign_bit, codes = 1 << (encoding.bits - 1), codes.astype(jnp.int32)
+    magnitude = codes & (sign_bit - 1)
+    binade = jnp.maximum((magnitude >> encoding.mantissa_bits) - 1, 0)
+    steps = (magnitude - (binade << encoding.mantissa_bits)).astype(jnp.float32)
+    values = steps * power_of_two(binade + encoding.min_exponent - encoding.mantissa_bits)
+    for code in np.flatnonzero(~np.isfinite(encoding.values[:sign_bit])):
+        values = jnp.where(magnitude == int(code), encoding.values[code], values)
+    return jnp.where(codes >= sign_bit, -values, values)

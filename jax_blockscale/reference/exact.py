@@ -1,0 +1,78 @@
+"""Float32 arithmetic on integers, which gives the same bits on every platform.
+
+XLA's own does not: CPUs flush subnormals, GPUs divide approximately, and a division by a constant becomes
+a product with its reciprocal.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+MAGNITUDE = 0x7FFFFFFF
+INFINITY = 0x7F800000
+SMALLEST_NORMAL = 0x00800000
+_QUOTIENT_BITS = 18
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    """The float32 bits of `x`, as int32. Magnitudes order as their bits do, with NaN above infinity."""
+    if x.dtype == jnp.bfloat16:  # a cast would let XLA skip the rounding that made `x`
+        return lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32) << 16
+    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+class Magnitude(NamedTuple):
+    """`mantissa * 2^(exponent - 23)`, with bit 23 of the mantissa set unless it is zero."""
+
+    mantissa: jax.Array
+    exponent: jax.Array
+
+    @classmethod
+    def of(cls, bits: jax.Array) -> Magnitude:
+        field = (bits & MAGNITUDE) >> 23
+        mantissa = (bits & 0x7FFFFF) | jnp.where(field > 0, SMALLEST_NORMAL, 0).astype(jnp.int32)
+        shift = lax.clz(mantissa) - 8
+        return cls(mantissa << shift, jnp.maximum(field, 1) - 127 - shift)
+
+    def times_two_to(self, power: jax.Array | int) -> Magnitude:
+        return Magnitude(self.mantissa, self.exponent + power)
+
+    def bits(self) -> jax.Array:
+        """Overflows to infinity; a subnormal result is truncated."""
+        field = jnp.minimum(self.exponent + 127, 255)
+        normal = jnp.minimum(((field - 1) << 23) + (self.mantissa & 0x7FFFFF), INFINITY - SMALLEST_NORMAL)
+        subnormal = self.mantissa >> jnp.clip(1 - field, 0, 31)
+        return jnp.where((field > 0) & (self.mantissa > 0), normal + SMALLEST_NORMAL, subnormal)
+
+
+def quotient(x: Magnitude, divisor: Magnitude, factor: jax.Array | float = 1.0) -> jax.Array:
+    """`x / (divisor * factor)`, for a positive `factor` of at most four significant bits.
+
+    The result is cut to about 18 bits and made odd if inexact, so rounding it to a few bits rounds once.
+    """
+    small = Magnitude.of(to_bits(jnp.asarray(factor, jnp.float32)))
+    denominator = divisor.mantissa * (small.mantissa >> 20)
+    shift = _QUOTIENT_BITS + 4
+    estimate = (x.mantissa.astype(jnp.float32) * 2.0**shift / denominator.astype(jnp.float32)).astype(jnp.int32)
+    # Both products wrap, but the estimate is within one, so their difference fits.
+    remainder = (x.mantissa << shift) - estimate * denominator
+    floor = estimate - (remainder < 0) + (remainder >= denominator)
+    inexact = (remainder != 0) & (jnp.abs(remainder) != denominator)
+    power = x.exponent - divisor.exponent - small.exponent + 3 - shift
+    return from_bits(Magnitude.of(to_bits(floor | inexact)).times_two_to(power).bits())
+
+
+def divide_by_constant(x: Magnitude, constant: float) -> jax.Array:
+    """The bits of the correctly rounded `x / constant`, whose odd factor must be below 32."""
+    twos = int(math.log2(int(constant) & -int(constant)))
+    whole, remainder = jnp.divmod(x.mantissa << 7, int(constant) >> twos)
+    return Magnitude.of(to_bits(whole | (remainder != 0))).times_two_to(x.exponent - 30 - twos).bits()

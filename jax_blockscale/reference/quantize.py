@@ -1,0 +1,130 @@
+"""Quantizing, as plain JAX: the definition that every back end matches byte for byte."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.array.packed import Packed, merge_last, pack_codes, pad_to, scales_by_row
+from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Encoding, Scale, Spec
+from jax_blockscale.reference import elements, exact
+from jax_blockscale.reference.exact import Magnitude
+
+# The E4M3 scale bytes that "mse" tries, from the nearest. Seven up puts the block's largest on 3, not 6.
+_E4M3_CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6, 7)
+
+
+def quantize(
+    x: jax.Array, spec: Spec, rule: str, tensor_scale: jax.Array | str | None, key: jax.Array | None
+) -> Packed:
+    """Blocks the last axis. `tensor_scale` is [..., rows], "row", or None for one a matrix."""
+    *rows_shape, length = x.shape
+    bits = exact.to_bits(pad_to(x, spec.capacity(length)))
+    bits = bits.reshape(*rows_shape, spec.blocks(length), spec.block_length(length))
+    amax = jnp.max(bits & exact.MAGNITUDE, axis=-1, keepdims=True, initial=0)
+    blocks, row_scales = Magnitude.of(bits), None
+
+    if spec.scale is Scale.E8M0:
+        scales, scaled, finite = _scale_e8m0(blocks, amax, spec.element, rule)
+    elif spec.scale is Scale.E4M3:
+        row_scales = _tensor_scale(amax[..., 0], spec.element, tensor_scale)
+        scales, scaled, finite = _scale_e4m3(blocks, amax, row_scales[..., None, None], spec.element, rule)
+    else:
+        scales, scaled, finite = _scale_float32(blocks, amax, spec)
+
+    noise = None if key is None else jax.random.uniform(key, scaled.shape, jnp.float32)
+    codes = elements.with_sign(elements.round_magnitude(scaled, spec.element, noise), bits < 0, spec.element)
+    return Packed(pack_codes(merge_last(jnp.where(finite, codes, 0)), spec.element.bits), scales[..., 0], row_scales)
+
+
+# Each of these returns the scales, the magnitudes over them, and which blocks are finite.
+_Scaled = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def _scale_e8m0(blocks: Magnitude, amax: jax.Array, element: Encoding, rule: str) -> _Scaled:
+    def over(exponent: jax.Array) -> jax.Array:
+        return exact.from_bits(blocks.times_two_to(-exponent).bits())
+
+    def in_range(exponent: jax.Array) -> jax.Array:
+        return jnp.clip(exponent, -E8M0_BIAS, E8M0_BIAS)
+
+    top = Magnitude.of(amax)
+    exponent = top.exponent - element.max_exponent
+    if rule == "even":
+        exponent += top.mantissa >= (1 << 24) - (1 << (22 - element.mantissa_bits))
+    elif rule != "floor":
+        exponent += top.mantissa > int(element.largest * 2.0 ** (23 - element.max_exponent))
+    exponent = in_range(exponent)
+    if rule == "mse":
+        lower = in_range(exponent - 1)
+        exponent = _least_error([exponent, lower], over, lambda e: jnp.where(e == exponent, 1.0, 0.5), element)
+
+    finite = amax < exact.INFINITY
+    return jnp.where(finite, exponent + E8M0_BIAS, E8M0_NAN).astype(jnp.uint8), over(exponent), finite
+
+
+def _scale_e4m3(blocks: Magnitude, amax: jax.Array, row_scales: jax.Array, element: Encoding, rule: str) -> _Scaled:
+    row_bits = exact.to_bits(row_scales)
+    row_scale = Magnitude.of(row_bits)
+
+    def over(byte: jax.Array) -> jax.Array:
+        return exact.quotient(blocks, row_scale, elements.decode(byte, E4M3))
+
+    def in_range(byte: jax.Array) -> jax.Array:
+        """A scale of zero would lose values that the smallest one keeps."""
+        return jnp.clip(byte, 1, E4M3_NAN - 1)
+
+    byte = in_range(elements.round_magnitude(exact.quotient(Magnitude.of(amax), row_scale, element.largest), E4M3))
+    if rule == "mse":
+        candidates = [in_range(byte + offset) for offset in _E4M3_CANDIDATES]
+        byte = _least_error(candidates, over, lambda byte: elements.decode(byte, E4M3), element)
+
+    finite = (amax < exact.INFINITY) & (row_bits > 0) & (row_bits < exact.INFINITY)
+    return jnp.where(finite, byte * (amax > 0), E4M3_NAN).astype(jnp.uint8), over(byte), finite
+
+
+def _scale_float32(blocks: Magnitude, amax: jax.Array, spec: Spec) -> _Scaled:
+    rows = amax.shape[-3] if spec.block_rows > 1 else 1
+    if spec.block_rows > 1:
+        groups = -(-rows // spec.block_rows)
+        amax = pad_to(amax, groups * spec.block_rows, *amax.shape[-2:])
+        amax = amax.reshape(*amax.shape[:-3], groups, spec.block_rows, *amax.shape[-2:]).max(axis=-3)
+    scales = jnp.where(amax < exact.INFINITY, _float_scale(amax, spec.element.largest), jnp.nan)
+    by_row = scales_by_row(scales[..., 0], spec.block_rows, rows)[..., None]
+    return scales, exact.quotient(blocks, Magnitude.of(exact.to_bits(by_row))), jnp.isfinite(by_row)
+
+
+def _tensor_scale(amax: jax.Array, element: Encoding, given: jax.Array | str | None) -> jax.Array:
+    if given is not None and not isinstance(given, str):
+        return given
+    axes = -1 if given == "row" or amax.ndim == 1 else (-2, -1)
+    top = jnp.max(amax, axis=axes, keepdims=True, initial=0, where=amax < exact.INFINITY)[..., 0]
+    return jnp.broadcast_to(_float_scale(top, element.largest * E4M3.largest), amax.shape[:-1])
+
+
+def _float_scale(amax: jax.Array, largest: float) -> jax.Array:
+    """`amax / largest`, but never subnormal, and one where there are only zeros."""
+    bits = jnp.maximum(exact.divide_by_constant(Magnitude.of(amax), largest), exact.SMALLEST_NORMAL)
+    return jnp.where(amax > 0, exact.from_bits(bits), np.float32(1))
+
+
+def _least_error(
+    candidates: Sequence[jax.Array],
+    over: Callable[[jax.Array], jax.Array],
+    size: Callable[[jax.Array], jax.Array],
+    element: Encoding,
+) -> jax.Array:
+    """Each block's first candidate scale with the least squared error."""
+
+    def error(candidate: jax.Array) -> jax.Array:
+        scaled = over(candidate)
+        miss = (scaled - elements.decode(elements.round_magnitude(scaled, element), element)) * size(candidate)
+        # Masking stops a fused multiply-add, and halving fixes the order of the sum.
+        squares = exact.from_bits(exact.to_bits(miss * miss) & ~1)
+        while squares.shape[-1] > 1:
+            squares = jnp.add(*jnp.split(squares, 2, axis=-1))
+        return squares
+
+    stacked = jnp.stack(candidates)
+    return jnp.take_along_axis(stacked, jnp.argmin(jax.lax.map(error, stacked), axis=0, keepdims=True), axis=0)[0]

@@ -1,0 +1,37 @@
+import os
+
+# Before JAX starts: several CPU devices for pmap, and a GPU that parallel workers can share.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import numpy as np
+import pytest
+
+from jax_blockscale.backends.cuda.device import local_gpu
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (local_gpu() is None or local_gpu().capability != (9, 0)):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_BLOCKSCALE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(params=["reference", "cpu", pytest.param("sm90", marks=pytest.mark.gpu)])
+def implementation(request):
+    """Each back end, with its device as the default."""
+    with jax.default_device(jax.devices("cpu")[0] if request.param == "cpu" else jax.devices()[0]):
+        yield request.param

@@ -1,0 +1,141 @@
+"""The formats in NumPy float64, written from their specifications. It shares no code with the package."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import jax_blockscale as jbs
+
+
+def minifloat(exponent_bits, mantissa_bits, specials=None):
+    """The value of every code: sign, exponent, mantissa."""
+    exponent, mantissa = np.divmod(np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits)
+    bias = 2 ** (exponent_bits - 1) - 1
+    values = ((exponent > 0) + mantissa / 2**mantissa_bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
+    for code, value in (specials or {}).items():
+        values[code] = value
+    return np.concatenate([values, -values])
+
+
+E2M1 = minifloat(2, 1)
+E4M3 = minifloat(4, 3, {0x7F: np.nan})
+E5M2 = minifloat(5, 2, {0x7C: np.inf, 0x7D: np.nan, 0x7E: np.nan, 0x7F: np.nan})
+E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan)
+INT8 = np.concatenate([np.arange(128), np.arange(-128, 0)]) / 64
+
+
+class Definition(NamedTuple):
+    values: np.ndarray
+    block: int | None
+    scale_values: np.ndarray | None  # None: float32 scales
+    block_rows: int = 1
+
+    @property
+    def bits(self):
+        return int(np.log2(len(self.values)))
+
+    @property
+    def grid(self):
+        """The finite non-negative values, in the order of their codes."""
+        positive = self.values[: len(self.values) // 2]
+        return positive[np.isfinite(positive)]
+
+
+FORMATS = {
+    "mxfp4": Definition(E2M1, 32, E8M0),
+    "mxfp6_e2m3": Definition(minifloat(2, 3), 32, E8M0),
+    "mxfp6_e3m2": Definition(minifloat(3, 2), 32, E8M0),
+    "mxfp8_e4m3": Definition(E4M3, 32, E8M0),
+    "mxfp8_e5m2": Definition(E5M2, 32, E8M0),
+    "mxint8": Definition(INT8, 32, E8M0),
+    "nvfp4": Definition(E2M1, 16, E4M3),
+    "fp8_1x128": Definition(E4M3, 128, None),
+    "fp8_128x128": Definition(E4M3, 128, None, block_rows=128),
+    "fp8_row": Definition(E4M3, None, None),
+}
+MX = [name for name in FORMATS if name.startswith("mx")]
+FP4 = ["mxfp4", "nvfp4"]
+
+
+def pack(codes, bits):
+    stream = np.unpackbits(np.asarray(codes, np.uint8)[..., None], axis=-1, count=bits, bitorder="little")
+    return np.packbits(stream.reshape(*stream.shape[:-2], stream.shape[-2] * bits), axis=-1, bitorder="little")
+
+
+def unpack(data, bits):
+    stream = np.unpackbits(np.asarray(data), axis=-1, bitorder="little")
+    stream = stream.reshape(*stream.shape[:-1], stream.shape[-1] // bits, bits)
+    return np.packbits(stream, axis=-1, bitorder="little")[..., 0]
+
+
+def element_scales(q):
+    """The whole multiplier of each element, with the blocked axis last."""
+    definition, length = FORMATS[q.format], q.shape[q.axis]
+    data, scales, tensor_scale = (None if leaf is None else np.asarray(leaf) for leaf in q.to_packed())
+    scales = scales.astype(np.float64) if definition.scale_values is None else definition.scale_values[scales]
+    if definition.block_rows > 1:
+        scales = scales.repeat(definition.block_rows, axis=-2)[..., : data.shape[-2], :]
+    scales = scales.repeat(definition.block or length, axis=-1)[..., :length]
+    return scales if tensor_scale is None else scales * tensor_scale[..., None]
+
+
+def values(q):
+    """The float64 value of a plain or quantized array."""
+    if not isinstance(q, jbs.QuantizedArray):
+        return np.asarray(q).astype(np.float64)
+    definition = FORMATS[q.format]
+    codes = unpack(q.to_packed().data, definition.bits)[..., : q.shape[q.axis]]
+    with np.errstate(invalid="ignore"):
+        decoded = definition.values[codes] * element_scales(q)
+    return decoded if q.axis == -1 else decoded.swapaxes(-1, -2)
+
+
+def round_to_grid(x, grid):
+    """Nearest, ties to the even code, saturating."""
+    magnitude = np.minimum(np.abs(x), grid[-1])
+    above = np.clip(np.searchsorted(grid, magnitude), 1, len(grid) - 1)
+    middle = (grid[above - 1] + grid[above]) / 2
+    up = (magnitude > middle) | ((magnitude == middle) & (above % 2 == 0))
+    return np.copysign(grid[above - 1 + up], x)
+
+
+def random_quantized(rng, format, shape, axis=-1):
+    """Random finite codes under varied scales: what no quantizer would choose, but a file may hold."""
+    definition = FORMATS[format]
+    *rows, length = shape if axis == -1 else (*shape[:-2], shape[-1], shape[-2])
+    blocks = 1 if definition.block is None else -(-length // definition.block)
+    finite = np.flatnonzero(np.isfinite(definition.values)).astype(np.uint8)
+    codes = rng.choice(finite, (*rows, blocks * (definition.block or length)))
+    scale_shape = (*rows, blocks) if definition.block_rows == 1 else (*rows[:-1], -(-rows[-1] // 128), blocks)
+    tensor_scale = None
+    if format == "nvfp4":
+        scales = (rng.integers(0x20, 0x50, scale_shape) | rng.integers(0, 2, scale_shape) << 7).astype(np.uint8)
+        tensor_scale = rng.uniform(0.01, 0.1, rows).astype(np.float32)
+    elif definition.scale_values is None:
+        scales = rng.uniform(0.001, 0.01, scale_shape).astype(np.float32)
+    else:
+        scales = (rng.integers(124, 132, scale_shape) - int(np.log2(definition.grid[-1]))).astype(np.uint8)
+    q = jbs.from_packed(pack(codes, definition.bits), scales, format, tensor_scale=tensor_scale, length=length)
+    return q if axis == -1 else q.mT
+
+
+def assert_product(result, x, w, bias=None):
+    """Each element is within the documented bound of the float64 product, before the output's rounding."""
+    x, w, bias = values(x), values(w), 0.0 if bias is None else values(bias)
+    exact = x @ w + bias
+    assert result.shape == np.shape(exact)
+    bound = max(2.0**-14, x.shape[-1] * 2.0**-26) * (np.abs(x) @ np.abs(w)) + 2.0**-24 * np.abs(exact)
+    mantissa_bits, smallest = {"bfloat16": (7, 2.0**-133), "float16": (10, 2.0**-24), "float32": (23, 0)}[result.dtype.name]
+    bound = bound + (np.abs(exact) + bound) * 2.0 ** -(mantissa_bits + 1) + smallest / 2
+    got = values(result)
+    right = np.where(np.isnan(exact), np.isnan(got), np.abs(got - exact) <= bound)
+    first = tuple(np.argwhere(~right)[0]) if not right.all() else None
+    assert first is None, f"{(~right).sum()} of {right.size} wrong; at {first}, {got[first]} for {exact[first]}"
+
+
+def assert_same_bytes(a, b):
+    assert (a.format, a.shape, a.axis, a.dtype) == (b.format, b.shape, b.axis, b.dtype)
+    for left, right in zip(a.to_packed(), b.to_packed(), strict=True):
+        assert (left is None) == (right is None)
+        if left is not None:
+            np.testing.assert_array_equal(left, right, strict=True)

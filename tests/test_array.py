@@ -1,0 +1,141 @@
+import copy
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import jax_blockscale as jbs
+
+
+def test_format_names():
+    assert jbs.Format("MxFp8") is jbs.Format.MXFP8_E4M3
+    assert jbs.Format("mxfp6") == "mxfp6_e2m3"
+    assert set(jbs.Format) == set(oracle.FORMATS)
+
+
+def test_attributes_and_views(rng):
+    q = oracle.random_quantized(rng, "mxfp4", (5, 64))
+    assert (q.shape, q.ndim, q.size, q.axis, q.nbytes, len(q)) == ((5, 64), 2, 320, -1, 5 * 34, 5)
+    assert repr(q) == "QuantizedArray(mxfp4, shape=(5, 64), axis=-1, dtype=bfloat16, nbytes=170)"
+    assert (q.T.shape, q.T.axis, q.T.mT.axis) == ((64, 5), -2, -1)
+    assert q.T.to_packed().data is q.to_packed().data
+    assert "mxfp4" in repr(jax.tree.map(lambda _: "label", q))
+    assert jax.eval_shape(jbs.prepare, q).nbytes == 64 * 34 + 64 * 4
+
+
+def test_bit_order():
+    one = np.full((1, 1), 127, np.uint8)
+    assert jbs.dequantize(jbs.from_packed(np.full((1, 16), 0x21, np.uint8), one, "mxfp4"))[0, :2].tolist() == [0.5, 1]
+    codes = np.frombuffer((1 | 2 << 6 | 3 << 12 | 0x24 << 18).to_bytes(24, "little"), np.uint8)
+    assert jbs.dequantize(jbs.from_packed(codes[None], one, "mxfp6"))[0, :4].tolist() == [0.125, 0.25, 0.375, -0.5]
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_packed_round_trip(rng, format):
+    q = jbs.quantize(rng.standard_normal((2, 3, 70)).astype(np.float16), format)
+    data, scales, tensor_scale = q.to_packed()
+    oracle.assert_same_bytes(jbs.from_packed(data, scales, format, tensor_scale=tensor_scale, length=70, dtype=q.dtype), q)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
+@pytest.mark.parametrize(
+    ("format", "element", "scale", "blocks"),
+    [
+        ("mxfp4", jnp.float4_e2m1fn, jnp.float8_e8m0fnu, 2),
+        ("nvfp4", jnp.float4_e2m1fn, jnp.float8_e4m3fn, 3),
+        ("mxfp8_e5m2", jnp.float8_e5m2, jnp.float8_e8m0fnu, 2),
+        ("fp8_1x128", jnp.float8_e4m3fn, jnp.float8_e8m0fnu, 1),
+    ],
+)
+def test_from_packed_takes_narrow_dtypes(rng, convert, format, element, scale, blocks):
+    values = rng.choice([-6, -1.5, 0, 0.5, 3], (3, 37))
+    q = jbs.from_packed(convert(values.astype(element)), convert(np.full((3, blocks), 0.25).astype(scale)), format)
+    np.testing.assert_array_equal(oracle.values(q), values / 4)
+
+
+def test_from_packed_clears_what_lies_past_the_length():
+    q = jbs.from_packed(np.full((1, 32), 0xFF, np.uint8), np.full((1, 1), 127, np.uint8), "mxfp8", length=3)
+    assert q.to_packed().data[0].tolist() == [0xFF] * 3 + [0] * 29
+
+
+@pytest.mark.parametrize("given", [np.float32(2), np.full(3, 2.0), np.full((3, 5), 2.0), np.full((3, 1, 1), 2.0)])
+def test_tensor_scale_is_a_multiplier_stored_per_row(given):
+    q = jbs.from_packed(np.full((3, 5, 8), 0x77, np.uint8), np.full((3, 5, 1), 0x7E, np.uint8), "nvfp4", tensor_scale=given / 2688)
+    assert q.to_packed().tensor_scale.shape == (3, 5)
+    assert (jbs.dequantize(q) == 2).all()
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_prepare_keeps_any_bytes(rng, format):
+    like = oracle.random_quantized(rng, format, (2, 131, 200)).to_packed()
+    data, scales = (np.frombuffer(rng.bytes(leaf.nbytes), leaf.dtype).reshape(leaf.shape) for leaf in like[:2])
+    q = jbs.from_packed(data, scales, format, tensor_scale=like.tensor_scale, length=200).mT
+    prepared = jbs.prepare(q)
+    oracle.assert_same_bytes(prepared, q)
+    restored = jbs.unprepare({"w": prepared, "step": 3})
+    assert jax.tree.structure(restored) == jax.tree.structure({"w": q, "step": 3})
+    oracle.assert_same_bytes(restored["w"], q)
+    assert all(a is b for a, b in zip(jax.tree.leaves(jbs.prepare(prepared)), jax.tree.leaves(prepared), strict=True))
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_prepare_adds_only_a_float_a_row(format):
+    q = jax.eval_shape(lambda: jbs.quantize(jnp.zeros((4, 5760, 2880)), format))
+    assert jax.eval_shape(jbs.prepare, q).nbytes == q.nbytes + 4 * 5760 * 4
+
+
+def test_prepared_leaves_name_their_layout(rng):
+    paths = jax.tree.leaves_with_path(jbs.prepare(oracle.random_quantized(rng, "nvfp4", (4, 16))))
+    assert [jax.tree_util.keystr(path) for path, _ in paths] == [".tiles_v1", ".row_scales_v1", ".float_scales_v1"]
+
+
+def test_pickles_are_packed_and_copies_are_not(rng):
+    q = oracle.random_quantized(rng, "nvfp4", (40, 7), axis=-2)
+    restored = pickle.loads(pickle.dumps(jbs.prepare(q)))
+    assert jax.tree.structure(restored) == jax.tree.structure(q)
+    oracle.assert_same_bytes(restored, q)
+    assert "prepared" in repr(copy.deepcopy(jbs.prepare(q)))
+
+
+IDS = np.array([2, 0, 2])
+ALL = slice(None)
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
+@pytest.mark.parametrize("form", [jbs.unprepare, jbs.prepare])
+def test_indexing(rng, format, form):
+    q = form(oracle.random_quantized(rng, format, (3, 260, 40)))
+    by_row = [1, -1, IDS, None, (0, 5), (ALL, slice(3, 200, 2)), (IDS, IDS), (1, IDS[None]), (..., 7, ALL)]
+    by_column = [1, (..., 5), (ALL, ALL, slice(128, None)), (..., IDS), (2, ..., -1), (None, IDS > 0)]
+    for array, indices in ((q, by_row), (q.mT, by_column)):
+        for index in indices:
+            np.testing.assert_array_equal(oracle.values(array[index]), oracle.values(array)[index], strict=True)
+    assert [layer.shape for layer in q] == [(260, 40)] * 3
+
+
+def test_unaligned_slices_of_square_blocks_become_row_blocks(rng):
+    q = oracle.random_quantized(rng, "fp8_128x128", (300, 40))
+    assert (q[128:].format, q[:256].format, q[1:].format, q[:100].format) == ("fp8_128x128",) * 2 + ("fp8_1x128",) * 2
+
+
+def test_traced_row_lookup(rng):
+    q = oracle.random_quantized(rng, "mxfp4", (9, 64))
+    looked_up = jax.jit(lambda q, ids: jbs.dequantize(q[ids]))(q, IDS)
+    np.testing.assert_array_equal(oracle.values(looked_up), oracle.values(q)[IDS])
+
+
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_pad(rng, format):
+    q = oracle.random_quantized(rng, format, (2, 37, 5), axis=-2)
+    padded = jbs.pad(q, (3, 140, 130))
+    np.testing.assert_array_equal(oracle.values(padded), np.pad(oracle.values(q), [(0, 1), (0, 103), (0, 125)]))
+
+
+def test_pad_keeps_an_array_prepared(rng):
+    q = oracle.random_quantized(rng, "nvfp4", (5, 37))
+    padded = jbs.pad(jbs.prepare(q), (70, 70))
+    assert "prepared" in repr(padded)
+    oracle.assert_same_bytes(padded, jbs.pad(q, (70, 70)))

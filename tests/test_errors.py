@@ -1,0 +1,100 @@
+"""Bad input is refused while tracing, with a message that names it."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.backends import native
+
+X = np.ones((4, 64), jnp.bfloat16)
+DATA, SCALES = np.zeros((8, 32), np.uint8), np.zeros((8, 2), np.uint8)
+
+
+def w(format="mxfp4", shape=(64, 8)):
+    return jbs.quantize(jnp.ones(shape), format, axis=-2)
+
+
+CASES = [
+    (lambda: jbs.quantize(X, "fp4"), ValueError, "format='fp4'.*mxfp4"),
+    (lambda: jbs.quantize(X, 4), TypeError, "format=4"),
+    (lambda: jbs.quantize(X.astype(np.int32), "mxfp4"), TypeError, "dtype of x.*int32"),
+    (lambda: jbs.quantize(w(), "mxfp4"), TypeError, "x must be an array"),
+    (lambda: jbs.quantize(1.0, "mxfp4"), ValueError, "at least 1 axes"),
+    (lambda: jbs.quantize(X[0], "fp8_128x128"), ValueError, "at least 2 axes"),
+    (lambda: jbs.quantize(X[None], "mxfp4", axis=0), ValueError, "axis=0.*last two"),
+    (lambda: jbs.quantize(X, "mxfp4", axis=2), ValueError, "axis=2"),
+    (lambda: jbs.quantize(X, "mxfp4", axis=0.5), TypeError, "axis"),
+    (lambda: jbs.quantize(X, "nvfp4", scale_rule="floor"), ValueError, "scale_rule='floor'.*nearest"),
+    (lambda: jbs.quantize(X, "mxfp4", tensor_scale=1.0), ValueError, "nvfp4 only"),
+    (lambda: jbs.quantize(X, "nvfp4", tensor_scale="column"), ValueError, "tensor_scale='column'"),
+    (lambda: jbs.quantize(X, "nvfp4", tensor_scale=0.0), ValueError, "positive"),
+    (lambda: jbs.quantize(X, "nvfp4", tensor_scale=np.ones(3)), ValueError, r"tensor_scale has shape \(3,\)"),
+    (lambda: jbs.quantize(X, "nvfp4", key=0), TypeError, "key"),
+    (lambda: jbs.dequantize(X), TypeError, "q must be a QuantizedArray"),
+    (lambda: jbs.dequantize(w(), jnp.int8), TypeError, "dtype.*int8"),
+    (lambda: jbs.from_packed(DATA.astype(np.int32), SCALES, "mxfp4"), TypeError, "data.*int32"),
+    (lambda: jbs.from_packed(DATA, SCALES.astype(np.float32), "mxfp4"), TypeError, "scales.*float32"),
+    (lambda: jbs.from_packed(DATA, SCALES, "fp8_row"), TypeError, "scales.*uint8"),
+    (lambda: jbs.from_packed(DATA, SCALES, "nvfp4"), ValueError, r"scales has shape \(8, 2\).*\(8, 4\)"),
+    (lambda: jbs.from_packed(DATA, SCALES, "mxfp4", length=65), ValueError, "length=65"),
+    (lambda: jbs.from_packed(DATA, SCALES, "mxfp4", length=32), ValueError, "length=32"),
+    (lambda: jbs.prepare(X), TypeError, "QuantizedArray"),
+    (lambda: jbs.prepare(w().T[0]), ValueError, "two axes"),
+    (lambda: jbs.prepare(w(), target="sm70"), ValueError, "target='sm70'"),
+    (lambda: jbs.prepare(w(), input_format="int3"), ValueError, "input_format='int3'"),
+    (lambda: jbs.pad(w(), (32, 8)), ValueError, r"shape=\(32, 8\)"),
+    (lambda: w()[:32], IndexError, "blocked"),
+    (lambda: w(shape=(2, 64, 8))[0, :, np.arange(2)], IndexError, "one axis at a time"),
+    (lambda: w()[0, 0, 0], IndexError, "too many"),
+    (lambda: w(shape=(2, 64, 8)).T, ValueError, "mT"),
+    (lambda: np.asarray(w()), TypeError, "dequantize"),
+    (lambda: jax.vmap(jbs.dequantize)(w()), ValueError, "can be mapped"),
+    (lambda: jbs.matmul(X[:, :32], w()), ValueError, "K = 32.*K = 64"),
+    (lambda: jbs.matmul(X[:, :8], w().T), ValueError, "w.*blocked along axis -1.*mT"),
+    (lambda: jbs.matmul(np.stack([X] * 3), w(shape=(2, 64, 8))), ValueError, "batch axes"),
+    (lambda: jbs.matmul(1.0, w()), ValueError, "x must have at least one axis"),
+    (lambda: jbs.matmul(X.astype(np.int8), w()), TypeError, "dtype of x"),
+    (lambda: jbs.matmul(X, w(), bias=np.ones(7, np.float32)), ValueError, r"bias has shape \(7,\)"),
+    (lambda: jbs.matmul(X, w(), out_dtype=jnp.int32), TypeError, "out_dtype"),
+    (lambda: jbs.matmul(X, w(), precision="exact"), ValueError, "precision='exact'"),
+    (lambda: jbs.matmul(X, w(), split_k=0), ValueError, "split_k=0"),
+    (lambda: jbs.matmul(X, w(), split_k=True), TypeError, "split_k"),
+    (lambda: jbs.matmul(X, w(), split_k=9, implementation="sm90"), ValueError, "split_k=9"),
+    (lambda: jbs.matmul(X, w(), implementation="fast"), ValueError, "implementation='fast'"),
+    (lambda: jbs.matmul(X, w(), implementation="sm100"), ValueError, "no kernels"),
+    (lambda: jbs.matmul(X, w("mxfp8"), implementation="sm90"), ValueError, "not bfloat16 by mxfp8"),
+    (lambda: jbs.matmul(X, X.T, implementation="cpu"), ValueError, "neither operand is quantized"),
+    (lambda: jbs.explain(jbs.matmul, X, w(), target="h100"), ValueError, "target='h100'"),
+]
+
+
+@pytest.mark.parametrize(("call", "error", "message"), CASES, ids=[message for *_, message in CASES])
+def test_refused_while_tracing(call, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(call)
+
+
+def test_a_named_implementation_never_falls_back():
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="runs on cuda"):
+        jbs.matmul(X, w(), implementation="sm90")
+
+
+@pytest.mark.parametrize("short", ["x", "tiles", "row_scales", "code_values", "scale_values", "bias"])
+def test_the_cpu_handler_checks_its_buffers(short):
+    shapes = {
+        "x": (1, 2, 64),
+        "tiles": (1, 1, 1, 2176),
+        "float_scales": (1, 8, 0),
+        "row_scales": (1, 64),
+        "code_values": (16,),
+        "scale_values": (256,),
+        "bias": (1, 8),
+    }
+    shapes[short] = (*shapes[short][:-1], shapes[short][-1] - 1)
+    buffers = [np.zeros(shape, np.uint8 if name == "tiles" else np.float32) for name, shape in shapes.items()]
+    call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct((1, 2, 8), jnp.float32))
+    options = {"element_bits": np.int32(4), "tile_scales": np.int32(2), "tiles_per_float_scale": np.int64(1)}
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match=f"{short} must have shape"):
+        call(*buffers, **options).block_until_ready()

@@ -1,0 +1,191 @@
+"""The contract of matmul, on every back end, against float64."""
+
+import concurrent.futures
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import jax_blockscale as jbs
+
+fp4 = pytest.mark.parametrize("format", oracle.FP4)
+
+
+@pytest.fixture
+def matmul(implementation):
+    return functools.partial(jbs.matmul, implementation=implementation)
+
+
+def normal(rng, *shape, dtype=jnp.bfloat16):
+    return jnp.asarray(rng.standard_normal(shape).astype(dtype))
+
+
+def weight(rng, format, *shape):
+    return oracle.random_quantized(rng, format, shape, axis=-2)
+
+
+def uniform_weight(format, k, n, code, scale, **options):
+    definition = oracle.FORMATS[format]
+    scales = np.broadcast_to(scale, (n, -(-k // definition.block)))
+    return jbs.from_packed(oracle.pack(np.full((n, k), code), definition.bits), scales, format, **options).T
+
+
+def needs_kernel_for(implementation, format, dtype=jnp.bfloat16):
+    if implementation == "sm90" and (format not in oracle.FP4 or dtype != jnp.bfloat16):
+        pytest.skip("the sm90 kernel multiplies bfloat16 by FP4")
+
+
+@fp4
+@pytest.mark.parametrize(
+    ("m", "n", "k"),
+    [(1, 1, 1), (1, 576, 1536), (3, 65, 33), (17, 130, 2880), (70, 255, 200), (129, 320, 1100), (700, 1000, 72)],
+)
+def test_sizes(rng, matmul, format, m, n, k):
+    x, w, bias = normal(rng, m, k), jbs.prepare(weight(rng, format, k, n)), normal(rng, n)
+    oracle.assert_product(matmul(x, w, bias=bias, out_dtype=jnp.float32), x, w, bias)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
+@pytest.mark.parametrize("format", oracle.FORMATS)
+def test_weight_formats(rng, implementation, matmul, format, dtype):
+    needs_kernel_for(implementation, format, dtype)
+    x, w = normal(rng, 7, 300, dtype=dtype), weight(rng, format, 300, 150)
+    result = matmul(x, w, out_dtype=jnp.float32, precision="highest")
+    oracle.assert_product(result, x, w)
+    np.testing.assert_array_equal(matmul(x, jbs.prepare(w), out_dtype=jnp.float32, precision="highest"), result)
+
+
+@pytest.mark.parametrize(
+    ("x_format", "w_format"),
+    [("mxfp8", "mxfp4"), ("nvfp4", "nvfp4"), ("mxint8", "nvfp4"), ("fp8_1x128", "fp8_128x128"), ("mxfp4", None)],
+)
+def test_quantized_activations(rng, implementation, matmul, x_format, w_format):
+    needs_kernel_for(implementation, w_format or x_format)
+    x, bias = jbs.quantize(normal(rng, 9, 200), x_format), normal(rng, 70)
+    w = normal(rng, 200, 70) if w_format is None else weight(rng, w_format, 200, 70)
+    oracle.assert_product(matmul(x, w, bias=bias, out_dtype=jnp.float32), x, w, bias)
+
+
+def test_plain_operands_and_the_operator(rng):
+    x, plain, w = normal(rng, 5, 64), normal(rng, 64, 3, dtype=jnp.float32), weight(rng, "mxfp4", 64, 3)
+    oracle.assert_product(jbs.matmul(x, plain), x, plain)
+    oracle.assert_product(x @ w, x, w)
+    oracle.assert_product(np.asarray(x) @ w, x, w)
+    oracle.assert_product(w.T @ x.T, w.T, x.T)
+
+
+@pytest.mark.parametrize("out_dtype", [None, jnp.float16, jnp.float32])
+@pytest.mark.parametrize("bias_dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+def test_dtypes(rng, matmul, out_dtype, bias_dtype):
+    x, w, bias = normal(rng, 20, 128), weight(rng, "nvfp4", 128, 72), normal(rng, 72, dtype=bias_dtype)
+    result = matmul(x, w, bias=bias, out_dtype=out_dtype)
+    assert result.dtype == (out_dtype or x.dtype)
+    oracle.assert_product(result, x, w, bias)
+
+
+@pytest.mark.parametrize(
+    ("x_shape", "w_shape", "bias_shape"),
+    [
+        ((96,), (96, 10), (10,)),
+        ((4, 96), (96,), (4,)),
+        ((96,), (96,), ()),
+        ((96,), (3, 96, 10), (3, 10)),
+        ((2, 3, 4, 96), (96, 10), (4, 1)),
+        ((4, 96), (3, 96, 10), (3, 1, 10)),
+        ((3, 4, 96), (3, 96, 10), (10,)),
+        ((2, 1, 4, 96), (3, 96, 10), (2, 3, 4, 10)),
+        ((2, 1, 5, 4, 96), (2, 3, 1, 96, 10), (1,)),
+    ],
+)
+def test_broadcasting(rng, matmul, x_shape, w_shape, bias_shape):
+    x, bias = normal(rng, *x_shape), normal(rng, *bias_shape)
+    w = oracle.random_quantized(rng, "nvfp4", w_shape, axis=-min(2, len(w_shape)))
+    oracle.assert_product(matmul(x, w, bias=bias), x, w, bias)
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(0, 4, 32), (3, 0, 32), (3, 4, 0)])
+def test_empty_operands(rng, matmul, m, n, k):
+    x, w, bias = normal(rng, m, k), jbs.prepare(weight(rng, "mxfp4", k, n)), normal(rng, n)
+    oracle.assert_product(matmul(x, w, bias=bias), x, w, bias)
+
+
+@pytest.mark.parametrize("split_k", [1, 2, 3, 5, 8])
+@pytest.mark.parametrize(("m", "k"), [(5, 2112), (150, 64)])
+def test_forced_split_k(rng, matmul, split_k, m, k):
+    x, w, bias = normal(rng, m, k), weight(rng, "mxfp4", k, 200), normal(rng, 200)
+    oracle.assert_product(matmul(x, w, bias=bias, split_k=split_k, out_dtype=jnp.float32), x, w, bias)
+
+
+def test_threads_get_the_same_bits(rng, matmul):
+    device = jax.config.jax_default_device
+    x, w = jax.device_put((normal(rng, 16, 4096), jbs.prepare(weight(rng, "nvfp4", 4096, 512))), device)
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda _: np.asarray(matmul(x, w, out_dtype=jnp.float32)), range(64)))
+    oracle.assert_product(results[0], x, w)
+    assert all((result == results[0]).all() for result in results)
+
+
+@fp4
+def test_every_code_under_every_scale(matmul, format):
+    """An identity picks out each weight, so each must be exact."""
+    scales = np.arange(256, dtype=np.uint8)[:, None].repeat(32 // oracle.FORMATS[format].block, axis=1)
+    w = jbs.from_packed(oracle.pack(np.tile(np.arange(32) % 16, (256, 1)), 4), scales, format).T
+    # Products are normal floats: large activations meet the small scales, and small ones the large.
+    for size, columns in ((2.0**10, slice(0, 128)), (2.0**-10, slice(128, 256))):
+        result = matmul(jnp.eye(32, dtype=jnp.bfloat16) * size, w, out_dtype=jnp.float32)
+        np.testing.assert_array_equal(result[:, columns], size * oracle.values(w)[:, columns])
+
+
+@pytest.mark.parametrize(("format", "code", "size"), [("mxfp8_e4m3", 0x78, 2.0**112), ("mxfp4", 6, 2.0**118)])
+def test_extreme_scale_bytes(implementation, matmul, format, code, size):
+    needs_kernel_for(implementation, format)
+    w = uniform_weight(format, 128, 2, code, np.array([[0], [255]], np.uint8))
+    np.testing.assert_array_equal(oracle.values(matmul(jnp.full((1, 128), size, jnp.bfloat16), w)), [[1, np.nan]])
+
+
+@pytest.mark.parametrize("top", [100, 127, 200, 254])
+def test_a_block_far_below_its_rows_largest(matmul, top):
+    w = uniform_weight("mxfp4", 96, 1, 1, np.array([top, top - 100, 0], np.uint8))
+    x = jnp.zeros((2, 96), jnp.bfloat16).at[0, 0].set(1).at[1, 32].set(16)
+    np.testing.assert_array_equal(matmul(x, w, out_dtype=jnp.float32)[:, 0], [2.0 ** (top - 128), 2.0 ** (top - 224)])
+
+
+@fp4
+def test_nan_reaches_only_its_row_and_column(rng, matmul, format):
+    x, plain = normal(rng, 9, 100).at[2, 99].set(jnp.nan), normal(rng, 100, 70).at[50, 3].set(jnp.inf)
+    w = jbs.quantize(plain, format, axis=0)
+    result = matmul(x, w)
+    assert jnp.isnan(result).sum() == 9 + 70 - 1
+    oracle.assert_product(result, x, w)
+
+
+def test_each_channel_keeps_its_tensor_scale(matmul):
+    w = uniform_weight("nvfp4", 64, 4, 2, np.uint8(0x38), tensor_scale=np.array([1.0, 2, 1, 2]))
+    assert matmul(jnp.ones((1, 64), jnp.bfloat16), w).tolist() == [[64, 128, 64, 128]]
+
+
+def test_subnormal_e4m3_scales(matmul):
+    assert matmul(jnp.ones((1, 64), jnp.bfloat16), uniform_weight("nvfp4", 64, 1, 7, np.uint8(1))).item() == 0.75
+
+
+def test_float_scales_are_not_rounded(implementation, matmul):
+    needs_kernel_for(implementation, "fp8_1x128")
+    w = uniform_weight("fp8_1x128", 128, 1, 0x38, np.float32(1.003))
+    assert matmul(jnp.ones((1, 128), jnp.bfloat16), w, out_dtype=jnp.float32).item() == pytest.approx(128.384, rel=1e-6)
+
+
+@pytest.mark.parametrize("m", [1, 3, 33])
+def test_stale_memory_is_not_read(matmul, m):
+    for size in (2**10, 2**14, 2**22):
+        jnp.full(size, 0xFF, jnp.uint8).block_until_ready().delete()
+    assert (matmul(jnp.ones((m, 48), jnp.bfloat16), uniform_weight("nvfp4", 48, 5, 2, np.uint8(0x38))) == 48).all()
+
+
+@pytest.mark.parametrize(("format", "one"), [("mxfp4", 2), ("mxfp8_e4m3", 0x38)])
+def test_long_sums(implementation, matmul, format, one):
+    needs_kernel_for(implementation, format)
+    w = uniform_weight(format, 65536, 2, one, np.uint8(127))
+    assert (matmul(w.T, w, out_dtype=jnp.float32) == 65536).all()
