@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Before JAX starts: several CPU devices for pmap, and a GPU that parallel workers can share.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
@@ -16,6 +17,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (local_gpu() is None or local_gpu().capability != (9, 0)):
         pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("nvrtc") and sys.platform != "linux":
+        pytest.skip("needs NVRTC, which the test extra installs on Linux only")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -125,7 +125,9 @@ def assert_product(result, x, w, bias=None):
     exact = x @ w + bias
     assert result.shape == np.shape(exact)
     bound = max(2.0**-14, x.shape[-1] * 2.0**-26) * (np.abs(x) @ np.abs(w)) + 2.0**-24 * np.abs(exact)
-    mantissa_bits, smallest = {"bfloat16": (7, 2.0**-133), "float16": (10, 2.0**-24), "float32": (23, 0)}[result.dtype.name]
+    mantissa_bits, smallest = {"bfloat16": (7, 2.0**-133), "float16": (10, 2.0**-24), "float32": (23, 0)}[
+        result.dtype.name
+    ]
     bound = bound + (np.abs(exact) + bound) * 2.0 ** -(mantissa_bits + 1) + smallest / 2
     got = values(result)
     right = np.where(np.isnan(exact), np.isnan(got), np.abs(got - exact) <= bound)

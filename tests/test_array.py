@@ -37,7 +37,9 @@ def test_bit_order():
 def test_packed_round_trip(rng, format):
     q = jbs.quantize(rng.standard_normal((2, 3, 70)).astype(np.float16), format)
     data, scales, tensor_scale = q.to_packed()
-    oracle.assert_same_bytes(jbs.from_packed(data, scales, format, tensor_scale=tensor_scale, length=70, dtype=q.dtype), q)
+    oracle.assert_same_bytes(
+        jbs.from_packed(data, scales, format, tensor_scale=tensor_scale, length=70, dtype=q.dtype), q
+    )
 
 
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray])
@@ -63,7 +65,9 @@ def test_from_packed_clears_what_lies_past_the_length():
 
 @pytest.mark.parametrize("given", [np.float32(2), np.full(3, 2.0), np.full((3, 5), 2.0), np.full((3, 1, 1), 2.0)])
 def test_tensor_scale_is_a_multiplier_stored_per_row(given):
-    q = jbs.from_packed(np.full((3, 5, 8), 0x77, np.uint8), np.full((3, 5, 1), 0x7E, np.uint8), "nvfp4", tensor_scale=given / 2688)
+    q = jbs.from_packed(
+        np.full((3, 5, 8), 0x77, np.uint8), np.full((3, 5, 1), 0x7E, np.uint8), "nvfp4", tensor_scale=given / 2688
+    )
     assert q.to_packed().tensor_scale.shape == (3, 5)
     assert (jbs.dequantize(q) == 2).all()
 

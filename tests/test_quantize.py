@@ -151,7 +151,9 @@ def test_nan_and_inf_spoil_only_their_block(rng, format):
         spoiled[first : first + definition.block_rows, : definition.block] = True
     if format == "fp8_row":
         spoiled[[0, 128]] = True
-    np.testing.assert_array_equal(jbs.fake_quantize(x, format), np.where(spoiled, np.nan, jbs.fake_quantize(clean, format)))
+    np.testing.assert_array_equal(
+        jbs.fake_quantize(x, format), np.where(spoiled, np.nan, jbs.fake_quantize(clean, format))
+    )
 
 
 @pytest.mark.parametrize("format", oracle.FORMATS)
@@ -222,5 +224,7 @@ def test_a_bad_traced_tensor_scale_gives_nan():
 )
 def test_gpu_and_cpu_write_the_same_bytes(rng, format, rule):
     x = (rng.standard_t(3, (8, 256, 256)) * 2.0 ** rng.integers(-140, 100, (8, 1, 1))).astype(np.float32)
-    on_cpu, on_gpu = (jbs.quantize(jax.device_put(x, jax.devices(p)[0]), format, scale_rule=rule) for p in ("cpu", "cuda"))
+    on_cpu, on_gpu = (
+        jbs.quantize(jax.device_put(x, jax.devices(p)[0]), format, scale_rule=rule) for p in ("cpu", "cuda")
+    )
     oracle.assert_same_bytes(on_cpu, on_gpu)

@@ -52,7 +52,7 @@ def test_vmap_over_a_tensor_scale(rng, layer):
     oracle.assert_product(result, x, jax.vmap(rescaled)(factors), bias)
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.nvrtc)])
 @pytest.mark.parametrize("axes", [(0, None, None), (None, None, 0), (0, None, 0)], ids=str)
 def test_vmap_hands_a_shared_weight_to_one_call(rng, platform, axes):
     x, w, bias = (value if axis == 0 else value[0] for value, axis in zip(operands(rng, (7,)), axes, strict=True))
@@ -80,7 +80,9 @@ def test_pmap(rng, implementation, layer, weight_axis):
     devices = devices_of(implementation)
     x, w, bias = operands(rng, (len(devices),))
     w = w if weight_axis == 0 else w[0]
-    oracle.assert_product(jax.pmap(layer, in_axes=(0, weight_axis, 0), devices=devices)(x, w, bias), x, w, bias[:, None])
+    oracle.assert_product(
+        jax.pmap(layer, in_axes=(0, weight_axis, 0), devices=devices)(x, w, bias), x, w, bias[:, None]
+    )
 
 
 def test_disabled_jit(rng, layer):

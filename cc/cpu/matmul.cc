@@ -57,7 +57,8 @@ JBS_INLINE void DecodeByTable(const uint8_t* codes, const float* values, const F
     std::memcpy(&eight, codes + lane * kBits, kBits);
     for (int i = 0; i < 8; ++i) {
       const int row = i / 2 % 2;
-      rows[row][i / 4 * 32 + i % 2 * 16 + lane] = values[eight >> (i * kBits) & ((1 << kBits) - 1)] * scales[row][lane % 4];
+      rows[row][i / 4 * 32 + i % 2 * 16 + lane] =
+          values[eight >> (i * kBits) & ((1 << kBits) - 1)] * scales[row][lane % 4];
     }
   }
 }

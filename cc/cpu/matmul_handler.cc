@@ -38,7 +38,8 @@ ffi::Error Check(const Matmul& m, const Floats<3>& x, const Tiles& tiles, const 
   }
   if (m.tiles_per_float_scale < 1) return ffi::Error::InvalidArgument("tiles_per_float_scale must be positive");
   const int64_t floats_per_row = m.tile_scales == 0 ? (m.k_tiles - 1) / m.tiles_per_float_scale + 1 : 0;
-  JBS_RETURN_IF_ERROR(CheckShape("x", x.dimensions(), {m.x_is_batched ? m.batch : 1, m.tokens, m.k_tiles * kTileDepth}));
+  JBS_RETURN_IF_ERROR(
+      CheckShape("x", x.dimensions(), {m.x_is_batched ? m.batch : 1, m.tokens, m.k_tiles * kTileDepth}));
   JBS_RETURN_IF_ERROR(CheckShape("tiles", tiles.dimensions(), {m.batch, m.channel_tiles(), m.k_tiles, m.tile_bytes()}));
   JBS_RETURN_IF_ERROR(CheckShape("float_scales", float_scales.dimensions(), {m.batch, m.channels, floats_per_row}));
   JBS_RETURN_IF_ERROR(CheckShape("row_scales", row_scales.dimensions(), {m.batch, m.channel_tiles() * kTileChannels}));

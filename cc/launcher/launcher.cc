@@ -94,8 +94,8 @@ ffi::Error CollectBuffers(ffi::RemainingArgs operands, ffi::RemainingRets result
     return ffi::Error::InvalidArgument("the kernel was planned for " + std::to_string(planned.size()) + " buffers");
   }
   for (size_t i = 0; i < planned.size(); ++i) {
-    const ffi::AnyBuffer buffer = i < operands.size() ? *operands.get<ffi::AnyBuffer>(i)
-                                                      : **results.get<ffi::AnyBuffer>(i - operands.size());
+    const ffi::AnyBuffer buffer =
+        i < operands.size() ? *operands.get<ffi::AnyBuffer>(i) : **results.get<ffi::AnyBuffer>(i - operands.size());
     if (static_cast<int64_t>(buffer.size_bytes()) != planned[i]) {
       return ffi::Error::InvalidArgument("buffer " + std::to_string(i) + " has " + std::to_string(buffer.size_bytes()) +
                                          " bytes, but the kernel was planned for " + std::to_string(planned[i]));
@@ -117,11 +117,11 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
   }
   const auto type = plan.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   // The driver takes no stride for the innermost dimension.
-  return driver.Check(driver.cuTensorMapEncodeTiled(&map, type, plan.rank, pointers[plan.buffer], sizes, strides + 1,
-                                                    box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                                                    CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                      "encode a tensor map");
+  return driver.Check(
+      driver.cuTensorMapEncodeTiled(&map, type, plan.rank, pointers[plan.buffer], sizes, strides + 1, box, steps,
+                                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "encode a tensor map");
 }
 
 // Loading synchronises the device, which must not happen while a graph is captured or a collective waits.

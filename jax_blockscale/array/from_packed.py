@@ -46,22 +46,21 @@ def from_packed(
     dtype = checks.float_dtype(dtype, "dtype")
     tensor_scales.refuse_unless_used(tensor_scale, format)
 
-    data, held = _as_bytes(data, format)
+    codes, held = _as_bytes(data, format)
     length = held if length is None else checks.integer(length, "length")
     if not 0 <= length <= held <= spec.capacity(length):
         raise ValueError(f"length={length} must end in the last block of data, which holds {held} {format} elements")
-    if data.shape[-1] * 8 != length * bits or length != spec.capacity(length):
-        data = _fill_last_block(data, spec, length)
+    if codes.shape[-1] * 8 != length * bits or length != spec.capacity(length):
+        codes = _fill_last_block(codes, spec, length)
 
-    scales = _as_scales(scales, format)
-    rows_shape = data.shape[:-1]
-    if scales.shape != (needed := spec.scales_shape((*rows_shape, length))):
-        raise ValueError(f"scales has shape {scales.shape}, but {format} {(*rows_shape, length)} needs {needed}")
+    block_scales, rows_shape = _as_scales(scales, format), codes.shape[:-1]
+    if block_scales.shape != (needed := spec.scales_shape((*rows_shape, length))):
+        raise ValueError(f"scales has shape {block_scales.shape}, but {format} {(*rows_shape, length)} needs {needed}")
 
     per_row = None
     if spec.scale is Scale.E4M3:
         per_row = tensor_scales.per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
-    return QuantizedArray._wrap(Packed(data, scales, per_row), format, length=length, axis=-1, dtype=dtype)
+    return QuantizedArray._wrap(Packed(codes, block_scales, per_row), format, length=length, axis=-1, dtype=dtype)
 
 
 def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:

@@ -78,6 +78,7 @@ def tile(packed: Packed, spec: Spec) -> Tiled:
     if spec.scale is Scale.E8M0:
         stored, row_scales = _store_e8m0(packed.scales, spec)
     elif spec.scale is Scale.E4M3:
+        assert packed.tensor_scale is not None
         stored, codes = packed.scales, _flip_signs(codes, packed.scales, spec)
         row_scales = jnp.where((stored & 0x7F == E4M3_NAN).any(axis=-1), jnp.nan, packed.tensor_scale)
     else:

@@ -23,7 +23,9 @@ def check_known(name: object, argument: str) -> None:
 def check_built(name: object, argument: str) -> None:
     check_known(name, argument)
     if name not in (None, REFERENCE, *BACKENDS):
-        raise ValueError(f"{argument}={name!r} has no kernels in this version; use {', '.join(BACKENDS)} or {REFERENCE}")
+        raise ValueError(
+            f"{argument}={name!r} has no kernels in this version; use {', '.join(BACKENDS)} or {REFERENCE}"
+        )
 
 
 def platform_of(target: str | None) -> str:

@@ -68,8 +68,7 @@ def multiply(x: Operand, w: Operand, bias: jax.Array | None, options: MatmulOpti
         bias = jnp.expand_dims(_with_rank(bias, len(shape)), dropped)
     x, w = _with_rank(x, rank), _with_rank(w[None].mT if w.ndim == 1 else w, rank)
 
-    if options.implementation is not None:
-        matmul_lowering.check_named(x, w, options)
+    matmul_lowering.check_named(x, w, options)
     x, w = (lax.stop_gradient(operand) if isinstance(operand, QuantizedArray) else operand for operand in (x, w))
     return _matmul(x, w, bias, options=options).reshape(shape)
 

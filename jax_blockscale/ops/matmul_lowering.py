@@ -21,9 +21,9 @@ Operand = jax.Array | QuantizedArray
 
 def check_named(x: Operand, w: Operand, options: MatmulOptions) -> None:
     """Raises, while tracing, if the named implementation has no kernel for these operands."""
-    if options.implementation not in (None, registry.REFERENCE):
-        if reason := _refusal(registry.BACKENDS[options.implementation], x, w, options):
-            raise ValueError(f"implementation={options.implementation!r} cannot run this matmul: {reason}")
+    backend = registry.BACKENDS.get(options.implementation or "")
+    if backend is not None and (reason := _refusal(backend, x, w, options)):
+        raise ValueError(f"implementation={backend.name!r} cannot run this matmul: {reason}")
 
 
 def implement(x: Operand, w: Operand, bias: jax.Array | None, options: MatmulOptions, site: Site) -> jax.Array:

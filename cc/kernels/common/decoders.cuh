@@ -26,7 +26,8 @@ inline Fragment decode_e2m1(u32 word, u32 scales) {
   const u32 rotated = __funnelshift_r(word, word, 6);
   const u32 even = both_low(scales), odd = both_high(scales);
   return {multiply_bf16x2(word & kInPlace, even), multiply_bf16x2(rotated & kInPlace, odd),
-          multiply_bf16x2((rotated << 3) & kInPlace, even), multiply_bf16x2(((word & kScattered) * kGather) & kInPlace, odd)};
+          multiply_bf16x2((rotated << 3) & kInPlace, even),
+          multiply_bf16x2(((word & kScattered) * kGather) & kInPlace, odd)};
 }
 
 template <int kBlock>

@@ -76,6 +76,18 @@ inline u32 both_high(u32 word) {
   return word;
 }
 
+template <int kValue>
+struct Index {
+  constexpr operator int() const { return kValue; }
+};
+
+// A loop whose index is a constant from the start. `#pragma unroll` can come too late to keep an array
+// that it indexes in registers.
+template <int kCount>
+__forceinline__ void static_for(auto body) {
+  if constexpr (kCount > 0) static_for<kCount - 1>(body), body(Index<kCount - 1>{});
+}
+
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 }  // namespace jbs

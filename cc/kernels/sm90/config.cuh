@@ -7,13 +7,12 @@ namespace jbs::sm90 {
 
 // Mirrors Config in jax_blockscale/backends/cuda/sm90/config.py, which explains each field.
 struct Config {
-  int tokens, channel_groups, group_tiles, k_groups, depth, split_k, multicast, stages;
+  int tokens, channel_groups, group_tiles, k_groups, depth, split_k, stages;
 
   constexpr int consumers() const { return channel_groups * k_groups; }
   constexpr int channel_tiles() const { return channel_groups * group_tiles; }
   constexpr int stage_tiles() const { return k_groups * depth; }
   constexpr int parts() const { return k_groups * split_k; }
-  constexpr int cluster() const { return split_k * multicast; }
 };
 
 struct Problem {

@@ -17,7 +17,7 @@ struct Mainloop {
     ActivationTile<C.tokens> activations[C.stage_tiles()];
     Tile weights[C.channel_tiles()][C.stage_tiles()];
   };
-  using Ring = Pipeline<Stage, C.stages, C.multicast>;
+  using Ring = Pipeline<Stage, C.stages>;
 
   static void load(typename Ring::Producer& ring, const TensorMap& x, const Tile* tiles, const Problem& problem,
                    const Work& work) {
@@ -34,13 +34,13 @@ struct Mainloop {
       ring.produce(sizeof(Stage::activations) + sizeof(Stage::weights), [&](Stage& stage, Barrier& barrier) {
         const int k_tile = step * C.stage_tiles();
         load_weights(stage, rows, k_tile, problem.k_tiles, barrier, policy);
-        load_activations(stage, x, {0, work.token, k_tile, work.batch * problem.x_is_batched}, barrier);
+        x.load(stage.activations, {0, work.token, k_tile, work.batch * problem.x_is_batched}, barrier);
       });
     }
   }
 
-  static void multiply(typename Ring::Consumer& ring, Accumulator<C.tokens> (&sums)[C.group_tiles], const Work& work,
-                       int channel_group, int k_group) {
+  __forceinline__ static void multiply(typename Ring::Consumer& ring, Accumulator<C.tokens> (&sums)[C.group_tiles],
+                                       const Work& work, int channel_group, int k_group) {
 #pragma unroll
     for (auto& tile_sums : sums) tile_sums = {}, pin(tile_sums);
     if (work.first_step == work.end_step) return;
@@ -49,26 +49,28 @@ struct Mainloop {
     for (int step = work.first_step; step < work.end_step; ++step) {
       const Stage& stage = ring.acquire();
       const Descriptor activations(&stage.activations[k_group * C.depth]);
-      typename Tile::Share shares[kShares];
+      const auto load_share = [&](int i) {
+        const Tile* row = stage.weights[channel_group * C.group_tiles + i % C.group_tiles];
+        return row[k_group * C.depth + i / C.group_tiles].share(warpgroup_thread());
+      };
+      typename Tile::Share next = load_share(0);
+      static_for<kShares>([&](auto i) {
+        const typename Tile::Share share = next;
+        if constexpr (i + 1 < kShares) next = load_share(i + 1);
 #pragma unroll
-      for (int i = 0; i < kShares; ++i) {
-        shares[i] = stage.weights[channel_group * C.group_tiles + i % C.group_tiles][k_group * C.depth + i / C.group_tiles]
-                        .share(warpgroup_thread());
-      }
-#pragma unroll
-      for (int first = 0; first < kShares * kTileSlices; first += kGroupSlices) {
-        const int i = first / kTileSlices;
-        multiply_slices(sums[i % C.group_tiles], shares[i], activations, i / C.group_tiles, first % kTileSlices);
-        // One group stays in flight, so the first wait of a step retires the previous step.
-        wait_for_mma_groups<1>();
-        if (first == 0 && step != work.first_step) ring.release_oldest();
-      }
+        for (int slice = 0; slice < kTileSlices; slice += kGroupSlices) {
+          multiply_slices(sums[i % C.group_tiles], share, activations, i / C.group_tiles, slice);
+          // One group stays in flight, so the first wait of a step retires the previous step.
+          wait_for_mma_groups<1>();
+          if (i == 0 && slice == 0) ring.release_previous(/*exists=*/step != work.first_step);
+        }
+      });
     }
 
     wait_for_mma_groups<0>();
 #pragma unroll
     for (auto& tile_sums : sums) pin(tile_sums);
-    ring.release_oldest();
+    ring.release_current();
   }
 
  private:
@@ -76,8 +78,8 @@ struct Mainloop {
   // Groups of MMAs alternate between two sets of operand registers, so a step needs an even number.
   static constexpr int kGroupSlices = kShares % 2 == 0 ? kTileSlices : kTileSlices / 2;
 
-  static void multiply_slices(Accumulator<C.tokens>& sums, const typename Tile::Share& share, Descriptor activations,
-                              int k_tile, int first_slice) {
+  __forceinline__ static void multiply_slices(Accumulator<C.tokens>& sums, const typename Tile::Share& share,
+                                              Descriptor activations, int k_tile, int first_slice) {
     Fragment weights[kGroupSlices];
 #pragma unroll
     for (int i = 0; i < kGroupSlices; ++i) weights[i] = Decoder::decode(share, first_slice + i), pin(weights[i]);
@@ -108,15 +110,6 @@ struct Mainloop {
         load_bytes(&stage.weights[i][k], rows[i] + min(k_tile + k, k_tiles - 1), sizeof(Tile), barrier, policy);
       }
     }
-  }
-
-  // Each block of a multicast fetches its piece for all: some of the tiles, or some tokens of the only one.
-  static void load_activations(Stage& stage, const TensorMap& x, int4 at, Barrier& barrier) {
-    static_assert(C.stage_tiles() == 1 ? C.tokens % (8 * C.multicast) == 0 : C.stage_tiles() % C.multicast == 0);
-    const int rank = blockIdx.x % C.multicast;
-    const int token = C.stage_tiles() == 1 ? rank * C.tokens / C.multicast : 0;
-    const int k_tile = rank * C.stage_tiles() / C.multicast;
-    x.load<C.multicast>(stage.activations[k_tile].rows[token], {at.x, at.y + token, at.z + k_tile, at.w}, barrier);
   }
 };
 

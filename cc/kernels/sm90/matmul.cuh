@@ -1,7 +1,7 @@
 // out = x @ w + bias on Hopper, assembled from a scheduler, a pipeline, a mainloop, an epilogue and a writer.
 //
-// The first warpgroups of a block are consumers. The last is the producer, of which one thread works; it
-// runs ahead of the consumers, into the next output tile, as far as the ring allows.
+// A block is some consumer warpgroups and then the producer, of which one thread works. It runs ahead of the
+// consumers, into the next output tile, as far as the ring allows.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -14,9 +14,12 @@ namespace jbs::sm90 {
 
 template <Config C, class Scheduler, class Mainloop, class Epilogue, class Writer>
 struct Matmul {
-  static_assert(C.split_k == 1 || C.multicast == 1, "a cluster either splits K or shares activations");
-
-  static constexpr int kThreads = (C.consumers() + 1) * kWarpgroupThreads;
+  // A thread starts with an equal share of the SM's registers. Where its sums need more, consumers take most
+  // of the producer's, which must then be a whole warpgroup.
+  static constexpr bool kMovesRegisters = C.group_tiles * C.tokens > 128;
+  static constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+  static_assert(!kMovesRegisters || C.consumers() == 2);
+  static constexpr int kThreads = C.consumers() * kWarpgroupThreads + (kMovesRegisters ? kWarpgroupThreads : 32);
 
   using Ring = typename Mainloop::Ring;
   using Sums = Accumulator<C.tokens>;
@@ -29,8 +32,8 @@ struct Matmul {
   };
 
   template <class Bias, class Output>
-  static void run(const TensorMap& x, const TensorMap& out_map, const typename Mainloop::Tile* tiles,
-                  const float* row_scales, const Bias* bias, Output* out, const Problem& problem) {
+  __forceinline__ static void run(const TensorMap& x, const TensorMap& out_map, const typename Mainloop::Tile* tiles,
+                                  const float* row_scales, const Bias* bias, Output* out, const Problem& problem) {
     extern __shared__ __align__(1024) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const bool is_producer_warp = warp_index() == C.consumers() * 4;
@@ -42,9 +45,8 @@ struct Matmul {
       fence_barrier_init();
     }
     __syncthreads();
-    // No block may signal another before that one's barriers exist. Split-K does so only at the end.
-    if constexpr (C.cluster() > 1) cluster_arrive();
-    if constexpr (C.multicast > 1) cluster_wait();
+    // No block may send to another before that one's barriers exist. The matching wait is after the mainloop.
+    if constexpr (C.split_k > 1) cluster_arrive();
 
     if (const int group = warpgroup_index(); group == C.consumers()) {
       if constexpr (kMovesRegisters) shrink_registers<kProducerRegisters>();
@@ -56,23 +58,12 @@ struct Matmul {
       if constexpr (kMovesRegisters) grow_registers<kConsumerRegisters>();
       consume(shared, Writer{shared.staging, out_map, out, problem}, row_scales, bias, problem, group);
     }
-
-    // A block must outlive its neighbour's last release of a stage.
-    if constexpr (C.multicast > 1) cluster_arrive(), cluster_wait();
   }
 
  private:
-  // Every thread starts with an equal share of the SM's registers. Consumers with many sums take most of
-  // the producer's.
-  static constexpr int kEqualRegisters = 65536 / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = C.consumers() == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters =
-      (kEqualRegisters + (kEqualRegisters - kProducerRegisters) / C.consumers()) / 8 * 8;
-  static constexpr bool kMovesRegisters = C.consumers() > 1 && C.group_tiles * C.tokens / 2 + 64 > kEqualRegisters;
-
   template <class Bias>
-  static void consume(Shared& shared, const Writer& writer, const float* row_scales, const Bias* bias,
-                      const Problem& problem, int group) {
+  __forceinline__ static void consume(Shared& shared, const Writer& writer, const float* row_scales, const Bias* bias,
+                                      const Problem& problem, int group) {
     const int channel_group = group / C.k_groups, k_group = group % C.k_groups;
     typename Ring::Consumer ring{shared.stages, shared.barriers};
 
@@ -81,9 +72,9 @@ struct Matmul {
 #pragma unroll
       for (int tile = 0; tile < C.group_tiles; ++tile) {
         const int channel = (work.channel_tile + channel_group * C.group_tiles + tile) * kTileChannels;
-        epilogues[tile] = Epilogue(row_scales + u64(work.batch) * problem.channel_tiles() * kTileChannels,
-                                   bias + u64(work.batch) * problem.channels, channel + Sums::even_channel(),
-                                   problem.channels);
+        epilogues[tile] =
+            Epilogue(row_scales + u64(work.batch) * problem.channel_tiles() * kTileChannels,
+                     bias + u64(work.batch) * problem.channels, channel + Sums::even_channel(), problem.channels);
       }
 
       Sums sums[C.group_tiles];

@@ -1,15 +1,14 @@
 // A ring of shared-memory stages between one producer thread and the consumer warps.
 //
 // The producer waits on a stage's `empty` barrier and starts copies that complete its `full` barrier.
-// Consumers wait on `full`, and each warp arrives on `empty` when it is done with the stage. Where
-// `kBlocks` blocks multicast into each other's rings, a stage is empty once all of them have released it.
+// Consumers wait on `full`, and each warp arrives on `empty` when it is done with the stage.
 #pragma once
 
 #include "sm90/ptx.cuh"
 
 namespace jbs::sm90 {
 
-template <class Payload, int kStages, int kBlocks>
+template <class Payload, int kStages>
 struct Pipeline {
   static_assert(kStages >= 2, "consumers hold a stage while they wait for the next");
 
@@ -24,7 +23,7 @@ struct Pipeline {
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) {
         full[stage].init(1);
-        empty[stage].init(consumer_warps * kBlocks);
+        empty[stage].init(consumer_warps);
       }
     }
   };
@@ -57,20 +56,20 @@ struct Pipeline {
     Stages& stages;
     Barriers& barriers;
     Cursor cursor{0, 0};
-    int oldest = 0;
+    int current = 0, previous = 0;
 
     const Payload& acquire() {
       barriers.full[cursor.stage].wait(cursor.parity);
-      const Payload& payload = stages.payloads[cursor.stage];
+      previous = current, current = cursor.stage;
       cursor.advance();
-      return payload;
+      return stages.payloads[current];
     }
 
-    void release_oldest() {
-      if (const int lane = threadIdx.x % 32; lane < kBlocks) {
-        kBlocks == 1 ? barriers.empty[oldest].arrive() : barriers.empty[oldest].arrive_in_block(lane);
-      }
-      if (++oldest == kStages) oldest = 0;
+    void release_previous(bool exists) { release(previous, exists); }
+    void release_current() { release(current, true); }
+
+    void release(int stage, bool exists) {
+      if (exists && threadIdx.x % 32 == 0) barriers.empty[stage].arrive();
     }
   };
 };

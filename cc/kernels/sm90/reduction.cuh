@@ -30,8 +30,8 @@ struct Reduction {
   };
 
   // Calls `finish(tile, quad, total)` for each quad that this warpgroup owns.
-  static void reduce(Inbox& inbox, const Sums (&sums)[C.group_tiles], int channel_group, int k_group, int split_rank,
-                     auto finish) {
+  __forceinline__ static void reduce(Inbox& inbox, const Sums (&sums)[C.group_tiles], int channel_group, int k_group,
+                                     int split_rank, auto finish) {
     const int part = k_group * C.split_k + split_rank;
     const auto own = [&](int quad) { return sums[quad / Sums::kQuads].quad(quad % Sums::kQuads); };
     const auto slot = [&](int quad, int sender) {
@@ -88,7 +88,7 @@ struct Reduction<C> {
     void init() {}
   };
 
-  static void reduce(Inbox&, const Sums (&sums)[C.group_tiles], int, int, int, auto finish) {
+  __forceinline__ static void reduce(Inbox&, const Sums (&sums)[C.group_tiles], int, int, int, auto finish) {
 #pragma unroll
     for (int tile = 0; tile < C.group_tiles; ++tile) {
 #pragma unroll

@@ -8,7 +8,7 @@ namespace jbs::sm90 {
 // One output tile for each cluster, whose blocks take a range of K each. The grid is (channel blocks
 // times split_k, token blocks, batch), which spares short kernels any division before their first load.
 template <Config C>
-struct SplitKScheduler {
+struct GridScheduler {
   static int split_rank() { return blockIdx.x % C.split_k; }
 
   static void for_each(const Problem& problem, auto visit) {
@@ -22,8 +22,7 @@ struct SplitKScheduler {
 };
 
 // A block for each SM, striding over the output tiles. Tiles are numbered down a band of token blocks
-// first, so that the band's activations stay in L2 while the weights stream past. The blocks of a cluster
-// take neighbouring channels of the same tokens, and so always have the same number of tiles.
+// first, so that the band's activations stay in L2 while the weights stream past.
 template <Config C>
 struct PersistentScheduler {
   static_assert(C.parts() == 1, "the reduction's inbox is used once");
@@ -32,16 +31,15 @@ struct PersistentScheduler {
 
   static void for_each(const Problem& problem, auto visit) {
     const u32 token_blocks = ceil_div(problem.tokens, C.tokens);
-    const u32 columns = ceil_div(problem.channel_tiles(), C.channel_tiles() * C.multicast);
+    const u32 columns = ceil_div(problem.channel_tiles(), C.channel_tiles());
     const u32 per_batch = token_blocks * columns, per_band = problem.band * columns;
-    for (u32 tile = blockIdx.x / C.multicast; tile < problem.batch * per_batch; tile += gridDim.x / C.multicast) {
+    for (u32 tile = blockIdx.x; tile < problem.batch * per_batch; tile += gridDim.x) {
       const u32 in_batch = tile % per_batch, in_band = in_batch % per_band;
       const u32 band_start = in_batch / per_band * problem.band;
       const u32 height = min(u32(problem.band), token_blocks - band_start);
-      const u32 channel_block = in_band / height * C.multicast + blockIdx.x % C.multicast;
       visit(Work{.batch = int(tile / per_batch),
                  .token = int((band_start + in_band % height) * C.tokens),
-                 .channel_tile = int(channel_block * C.channel_tiles()),
+                 .channel_tile = int(in_band / height * C.channel_tiles()),
                  .first_step = 0,
                  .end_step = ceil_div(problem.k_tiles, C.stage_tiles())});
     }

@@ -23,8 +23,8 @@ struct DirectWriter {
   const Problem& problem;
 
   void write(const Work& work, int channel_group, auto produce) const {
-    const int channel = (work.channel_tile + channel_group * C.group_tiles) * kTileChannels +
-                        Accumulator<C.tokens>::even_channel();
+    const int channel =
+        (work.channel_tile + channel_group * C.group_tiles) * kTileChannels + Accumulator<C.tokens>::even_channel();
     Output* origin = out + (u64(work.batch) * problem.tokens + work.token) * problem.channels + channel;
     const int tokens_left = problem.tokens - work.token, channels_left = problem.channels - channel;
     produce([&](int tile, int token, Pair<float> result) {

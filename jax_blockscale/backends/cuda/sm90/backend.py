@@ -83,12 +83,8 @@ class _Matmul:
             *([] if p.bias_dtype is None else [p.batch * p.channels * p.bias_dtype.itemsize]),
         ]
 
-        # Each block of a multicast fetches some of a stage's tiles, or some tokens of its only one.
-        piece = (tile.tokens, tile.stage_tiles // tile.multicast)
-        if tile.stage_tiles == 1:
-            piece = (tile.tokens // tile.multicast, 1)
         sizes, strides = (tiling.TILE_DEPTH, p.tokens, p.k_tiles, x_batch), (1, row, tiling.TILE_DEPTH, p.tokens * row)
-        maps = [TensorMap(0, 2, sizes, strides, (tiling.TILE_DEPTH, *piece, 1))]
+        maps = [TensorMap(0, 2, sizes, strides, (tiling.TILE_DEPTH, tile.tokens, tile.stage_tiles, 1))]
         if tile.staged_store:
             out_strides, box = (1, p.channels, p.tokens * p.channels), (tiling.TILE_ROWS, tile.tokens, 1)
             maps.append(TensorMap(len(operand_bytes), 2, p.out_shape[::-1], out_strides, box))
@@ -107,10 +103,7 @@ class _Matmul:
         )
 
     def _grid(self) -> tuple[int, int, int]:
-        p, tile = self.problem, self.tile
-        columns = ceil_div(p.channel_tiles, tile.channel_tiles * tile.multicast)
-        token_blocks = ceil_div(p.tokens, tile.tokens)
-        if not tile.is_persistent:
-            return (columns * tile.cluster, token_blocks, p.batch)
-        clusters = min(columns * token_blocks * p.batch, self.gpu.multiprocessors // tile.cluster)
-        return (clusters * tile.cluster, 1, 1)
+        columns, token_blocks, batch = self.tile.output_tiles(self.problem)
+        if self.tile.persistent:
+            return (min(columns * token_blocks * batch, self.gpu.multiprocessors), 1, 1)
+        return (columns * self.tile.split_k, token_blocks, batch)

@@ -1,10 +1,9 @@
 """The shape of one Hopper matmul kernel, and what follows from it."""
 
-from __future__ import annotations
-
 import dataclasses
 
 from jax_blockscale.array.tiling import TILE_DEPTH, TILE_ROWS
+from jax_blockscale.backends.interface import MatmulProblem
 
 WARPGROUP_THREADS = 128
 MAX_SPLIT_K = 8  # the largest portable cluster
@@ -29,8 +28,8 @@ class Config:
     k_groups: int  # warpgroups that share the same outputs and take turns along K
     depth: int  # 64-deep tiles that a warpgroup takes from each stage
     split_k: int = 1  # blocks of a cluster that share the same outputs
-    multicast: int = 1  # blocks of a cluster that share the same activations
-    stages: int = 2
+    stages: int = 2  # of the ring in shared memory
+    persistent: bool = False  # a block takes many output tiles; only where nothing is split
     staged_store: bool = False  # write through shared memory and the copy engine
 
     @property
@@ -39,7 +38,8 @@ class Config:
 
     @property
     def threads(self) -> int:
-        return (self.consumers + 1) * WARPGROUP_THREADS
+        moves_registers = self.group_tiles * self.tokens > 128
+        return self.consumers * WARPGROUP_THREADS + (WARPGROUP_THREADS if moves_registers else 32)
 
     @property
     def channel_tiles(self) -> int:
@@ -58,13 +58,9 @@ class Config:
         """Partial sums of each output."""
         return self.k_groups * self.split_k
 
-    @property
-    def cluster(self) -> int:
-        return self.split_k * self.multicast
-
-    @property
-    def is_persistent(self) -> bool:
-        return self.parts == 1
+    def output_tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
+        """How many there are along the channels, the tokens and the batch."""
+        return ceil_div(problem.channels, self.channels), ceil_div(problem.tokens, self.tokens), problem.batch
 
     def stage_bytes(self, tile_bytes: int) -> int:
         return _round_up(self.stage_tiles * (self.tokens * _ROW_BYTES + self.channel_tiles * tile_bytes), 1024)
@@ -79,9 +75,3 @@ class Config:
             slots = owners * ceil_div(quads, self.parts) * (self.parts - 1) * WARPGROUP_THREADS
             inbox = 16 * slots + _round_up(8 * self.consumers, 16)
         return _round_up(self.stages * (self.stage_bytes(tile_bytes) + 16) + staging + inbox, 1024)
-
-    def with_most_stages(self, tile_bytes: int, shared_bytes: int, limit: int) -> Config | None:
-        """The deepest ring of at most `limit` stages that fits, if any does."""
-        deepest = min(limit, shared_bytes // self.stage_bytes(tile_bytes))
-        rings = (dataclasses.replace(self, stages=stages) for stages in range(deepest, 1, -1))
-        return next((ring for ring in rings if ring.shared_bytes(tile_bytes) <= shared_bytes), None)

@@ -21,10 +21,11 @@ def matmul_source(problem: MatmulProblem, config: Config) -> str:
     bias = "NoBias" if problem.bias_dtype is None else problem.bias_dtype.name
     even_channels = str(problem.channels % 2 == 0).lower()
     writer = f"StagedWriter<C, {output}>" if c.staged_store else f"DirectWriter<C, {output}, {even_channels}>"
+    cluster = f"__cluster_dims__({c.split_k})" if c.split_k > 1 else ""
     parameters = [
         "const __grid_constant__ TensorMap x",
         *(["const __grid_constant__ TensorMap out_map"] if c.staged_store else []),
-        "const void*",
+        "const bfloat16* /* x, which its tensor map reaches */",
         "const Decoder::Tile* tiles",
         "const float* row_scales",
         *([] if problem.bias_dtype is None else ["const Bias* bias"]),
@@ -37,18 +38,17 @@ def matmul_source(problem: MatmulProblem, config: Config) -> str:
 namespace jbs::sm90 {{
 {_mma(c.tokens)}
 constexpr Config C{{.tokens = {c.tokens}, .channel_groups = {c.channel_groups}, .group_tiles = {c.group_tiles},
-                   .k_groups = {c.k_groups}, .depth = {c.depth}, .split_k = {c.split_k},
-                   .multicast = {c.multicast}, .stages = {c.stages}}};
+                   .k_groups = {c.k_groups}, .depth = {c.depth}, .split_k = {c.split_k}, .stages = {c.stages}}};
 using Decoder = {DECODERS[problem.format]};
 using Bias = {bias};
-using Scheduler = {"PersistentScheduler" if c.is_persistent else "SplitKScheduler"}<C>;
+using Scheduler = {"PersistentScheduler" if c.persistent else "GridScheduler"}<C>;
 using Kernel = Matmul<C, Scheduler, Mainloop<C, Decoder>, ScaleAndBias<Decoder, Bias>, {writer}>;
 
 static_assert(Kernel::kThreads == {c.threads});
 static_assert(sizeof(Decoder::Tile) == {tiling.tile_bytes(SPECS[problem.format])});
 static_assert(sizeof(Kernel::Shared) == {c.shared_bytes(tiling.tile_bytes(SPECS[problem.format]))});
 
-extern "C" __global__ __launch_bounds__(Kernel::kThreads, 1) {f"__cluster_dims__({c.cluster})" * (c.cluster > 1)}
+extern "C" __global__ __launch_bounds__(Kernel::kThreads, 1) {cluster}
 void {kernel_name(problem, c)}({", ".join(parameters)}) {{
   Kernel::run<Bias>(x, {"out_map" if c.staged_store else "x"}, tiles, row_scales,
                     {"nullptr" if problem.bias_dtype is None else "bias"}, out, problem);
@@ -65,7 +65,7 @@ def _mma(tokens: int) -> str:
     inputs = ", ".join(f'"r"(weights.pairs[{i}])' for i in range(4))
     return f"""\
 template <>
-inline void mma(Accumulator<{tokens}>& sums, const Fragment& weights, u64 activations) {{
+__forceinline__ void mma(Accumulator<{tokens}>& sums, const Fragment& weights, u64 activations) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.bf16.bf16"
                " {{{sums}}}, {{{weights}}}, %{count + 4}, 1, 1, 1, 0;"
                : {outputs}

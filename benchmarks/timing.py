@@ -1,0 +1,103 @@
+"""Time per call inside a graph, for JAX and PyTorch alike."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+Key = TypeVar("Key")
+
+STANDARD_SHAPES = ((8192, 8192), (28672, 4096), (4096, 4096))  # (N, K)
+STANDARD_TOKENS = (1, 16, 64, 128, 256, 1024, 8192)
+
+# Weights cycled through for each graph: many times L2, so that every call reads its own from memory.
+_CYCLED_BYTES = 560e6
+
+
+@dataclasses.dataclass
+class Graph:
+    """Several calls, each on its own copy of the weight, which the GPU runs one after another."""
+
+    calls: int
+    launch: Callable[[], None]
+    wait: Callable[[], Any]
+    first_output: Callable[[], Any]
+
+    def seconds(self, launches: int) -> float:
+        """Per call. Launches queue up, so the host's share is hidden."""
+        start = time.perf_counter()
+        for _ in range(launches):
+            self.launch()
+        self.wait()
+        return (time.perf_counter() - start) / (launches * self.calls)
+
+
+def weight_copies(weight_bytes: int, tokens: int = 1) -> int:
+    """Long calls need fewer: their activations and outputs clear L2 too."""
+    return max(4, math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 512)))
+
+
+def jax_graph(product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, weights: Sequence[Any]) -> Graph:
+    product = jax.jit(product)
+
+    def chain(_: Any, x: jax.Array, weights: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+        outputs = jax.lax.optimization_barrier([product(x, w) for w in weights])
+        # One small kernel, which is timed too, keeps every call alive.
+        return outputs[0], jnp.concatenate([output[0, :1] for output in outputs[1:]])
+
+    # Donated results keep their addresses, so XLA replays the graph without updating it.
+    shape = product.eval_shape(x, weights[0])
+    results = (jnp.zeros(shape.shape, shape.dtype), jnp.zeros(len(weights) - 1, shape.dtype))
+    compiled = jax.jit(chain, donate_argnums=0, keep_unused=True).lower(results, x, weights).compile()
+
+    def launch() -> None:
+        nonlocal results
+        results = compiled(results, x, weights)
+
+    return Graph(len(weights), launch, lambda: jax.block_until_ready(results), lambda: results[0])
+
+
+def torch_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
+    import torch
+
+    product(x, weights[0])
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        outputs = [product(x, w) for w in weights]
+    # The graph holds addresses only, so the closure keeps the operands alive.
+    held = (outputs, x, weights)
+    return Graph(len(weights), graph.replay, torch.cuda.synchronize, lambda: held[0][0])
+
+
+def microseconds(graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: float = 0.1) -> dict[Key, float]:
+    """The median over rounds in which the graphs take turns, so that all meet the same clocks and heat.
+
+    Bursts are long, since starting and ending one can cost the host a millisecond.
+    """
+    launches = {}
+    for key, graph in graphs.items():
+        graph.seconds(2)
+        launches[key] = math.ceil(burst_seconds / (graph.seconds(10) * graph.calls))
+    samples: dict[Key, list[float]] = {key: [] for key in graphs}
+    keys = list(graphs)
+    for turn in range(rounds):
+        # Rotating the order keeps any one from always following the hottest.
+        for key in keys[turn % len(keys) :] + keys[: turn % len(keys)]:
+            samples[key].append(graphs[key].seconds(launches[key]))
+    return {key: statistics.median(seconds) * 1e6 for key, seconds in samples.items()}
+
+
+def kernel_microseconds(graph: Graph) -> float:
+    """CUPTI's time for all the kernels of a call. CUPTI slows later launches, so use it last."""
+    import torch
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.seconds(2)
+    on_device = (event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return sum(event.device_time for event in on_device) / (2 * graph.calls)

@@ -1,0 +1,160 @@
+"""A Llama-style language model in plain JAX, whose linear layers go through `jbs.matmul`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import pathlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors.flax import load_file
+
+import jax_blockscale as jbs
+
+Layer = dict[str, Any]  # a checkpoint's names to norm weights and [N, K] matrices, plain or quantized
+Cache = tuple[jax.Array, jax.Array]  # keys and values, [capacity, kv heads, head size]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope_theta: float
+    norm_epsilon: float
+    end_tokens: tuple[int, ...]
+
+    @classmethod
+    def read(cls, path: pathlib.Path) -> Config:
+        config = json.loads(path.read_text(encoding="utf-8-sig"))
+        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+        expected = {"model_type": "llama", "hidden_act": "silu", "rope_type": "default", "type": "default"}
+        expected_off = {"attention_bias": False, "mlp_bias": False, "quantization_config": None}
+        for name, value in (expected | expected_off).items():
+            if (found := (config | rope).get(name, value)) != value:
+                raise ValueError(f"{path} has {name}={found!r}; this example needs {value!r}")
+        heads = config["num_attention_heads"]
+        return cls(
+            layers=config["num_hidden_layers"],
+            heads=heads,
+            kv_heads=config.get("num_key_value_heads", heads),
+            head_size=config.get("head_dim") or config["hidden_size"] // heads,
+            rope_theta=(config | rope).get("rope_theta", 10000.0),
+            norm_epsilon=config["rms_norm_eps"],
+            end_tokens=tuple(np.ravel(config.get("eos_token_id") or []).tolist()),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Model:
+    config: Config
+    embedding: jax.Array
+    # A list, not a stack: scanning over a stack would copy each weight before its kernel reads it.
+    layers: list[Layer]
+    norm: jax.Array
+    head: jax.Array
+
+    @classmethod
+    def load(cls, folder: pathlib.Path) -> Model:
+        config = Config.read(folder / "config.json")
+        files = sorted(folder.glob("*.safetensors"))
+        if not files:
+            raise ValueError(f"{folder} has no .safetensors file")
+        tensors = {name: value.astype(jnp.bfloat16) for file in files for name, value in load_file(file).items()}
+
+        def layer(prefix: str) -> Layer:
+            return {name.split(".")[-2]: value for name, value in tensors.items() if name.startswith(prefix)}
+
+        embedding = tensors["model.embed_tokens.weight"]
+        layers = [layer(f"model.layers.{index}.") for index in range(config.layers)]
+        return cls(config, embedding, layers, tensors["model.norm.weight"], tensors.get("lm_head.weight", embedding))
+
+    def quantized(self, format: str, progress: Callable[[Sequence[Layer]], Iterable[Layer]] = iter) -> Model:
+        """Quantizes the layers' matrices. The embedding and the head stay as they are."""
+
+        def convert(weight: jax.Array) -> Any:
+            return jbs.prepare(jbs.quantize(weight, format)) if weight.ndim == 2 else weight
+
+        return dataclasses.replace(self, layers=[jax.tree.map(convert, layer) for layer in progress(self.layers)])
+
+    @property
+    def linear_bytes(self) -> int:
+        return sum(weight.nbytes for layer in self.layers for weight in layer.values() if weight.ndim == 2)
+
+    def empty_cache(self, capacity: int) -> Cache:
+        shape = (capacity, self.config.kv_heads, self.config.head_size)
+        return jnp.zeros(shape), jnp.zeros(shape)
+
+    def logits(self, tokens: np.ndarray, caches: list[Cache], position: int) -> jax.Array:
+        """For `tokens`, which start at `position`. Updates `caches`."""
+        hidden = self.embedding[tokens].astype(jnp.float32)
+        for index, layer in enumerate(self.layers):
+            hidden, caches[index] = decoder_layer(self.config, layer, hidden, caches[index], position)
+        return _head(self.config, self.norm, self.head, hidden)
+
+    def generate(self, prompt: Sequence[int], limit: int) -> Iterator[int]:
+        """The likeliest next token, up to `limit` times."""
+        caches = [self.empty_cache(len(prompt) + limit) for _ in self.layers]
+        tokens, position = np.array(prompt), 0
+        for _ in range(limit):
+            token = int(self.logits(tokens, caches, position)[-1].argmax())
+            if token in self.config.end_tokens:
+                return
+            yield token
+            tokens, position = np.array([token]), position + len(tokens)
+
+    def perplexity(self, sequences: Iterable[np.ndarray]) -> float:
+        losses = []
+        for tokens in sequences:
+            logits = self.logits(tokens, [self.empty_cache(len(tokens)) for _ in self.layers], 0)
+            losses.append(np.asarray(_losses(logits, tokens)))
+        return float(np.exp(np.concatenate(losses).mean()))
+
+
+@functools.partial(jax.jit, static_argnames="config", donate_argnames="cache")
+def decoder_layer(
+    config: Config, layer: Layer, hidden: jax.Array, cache: Cache, position: int
+) -> tuple[jax.Array, Cache]:
+    positions = position + jnp.arange(len(hidden))
+    x = _rms_norm(config, hidden, layer["input_layernorm"])
+    query, key, value = (_linear(x, layer[f"{name}_proj"]).reshape(len(x), -1, config.head_size) for name in "qkv")
+    keys = jax.lax.dynamic_update_slice_in_dim(cache[0], _rotate(config, key, positions), position, axis=0)
+    values = jax.lax.dynamic_update_slice_in_dim(cache[1], value, position, axis=0)
+    visible = jnp.arange(len(keys))[None, :] <= positions[:, None]
+    attended = jax.nn.dot_product_attention(_rotate(config, query, positions), keys, values, mask=visible[None])
+    hidden += _linear(attended.reshape(len(x), -1), layer["o_proj"])
+
+    x = _rms_norm(config, hidden, layer["post_attention_layernorm"])
+    gated = jax.nn.silu(_linear(x, layer["gate_proj"])) * _linear(x, layer["up_proj"])
+    return hidden + _linear(gated, layer["down_proj"]), (keys, values)
+
+
+def _linear(x: jax.Array, weight: Any) -> jax.Array:
+    return jbs.matmul(x.astype(jnp.bfloat16), weight.T, out_dtype=jnp.float32)
+
+
+def _rms_norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + config.norm_epsilon) * weight[None]
+
+
+def _rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
+    frequencies = config.rope_theta ** -(jnp.arange(0, config.head_size, 2) / config.head_size)
+    angles = jnp.outer(positions, frequencies)[:, None]
+    (first, second), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def _head(config: Config, norm: jax.Array, head: jax.Array, hidden: jax.Array) -> jax.Array:
+    return _linear(_rms_norm(config, hidden, norm), head)
+
+
+@jax.jit
+def _losses(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits[:-1]), tokens[1:, None], axis=-1)[:, 0]

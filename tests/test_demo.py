@@ -1,0 +1,63 @@
+"""The main job: a real model on packed weights, on the GPU where there is one."""
+
+import os
+import pathlib
+import re
+import subprocess
+import sys
+
+import demo
+import llama
+import numpy as np
+import pytest
+
+TOKENS = np.load(pathlib.Path(__file__).parent / "fixtures/smollm2_tokens.npy")
+
+
+def run_demo(*arguments, **environment):
+    command = [sys.executable, demo.__file__, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        return demo.download(demo.DEFAULT_MODEL)
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"cannot download {demo.DEFAULT_MODEL}: {error!r}")
+
+
+@pytest.mark.model
+@pytest.mark.filterwarnings("ignore:jax_blockscale is running its plain-JAX reference")  # MXFP8 on a GPU
+@pytest.mark.parametrize(("format", "torchao"), [(None, 11.62), ("mxfp8", 11.83), ("nvfp4", 13.79), ("mxfp4", 17.24)])
+def test_perplexity_agrees_with_torchao(folder, format, torchao):
+    model = llama.Model.load(folder)
+    model = model if format is None else model.quantized(format)
+    assert model.perplexity(TOKENS) == pytest.approx(torchao, rel=0.015)
+
+
+@pytest.mark.model
+def test_the_demo_answers_and_reports(folder):
+    result = run_demo(folder, "--prompt", "What is the capital of France?", "--tokens", 12, "--sequences", 1)
+    assert result.returncode == 0, result.stderr
+    assert "Paris" in result.stdout
+    assert re.search(r"212\.3 MB +60\.\d MB \(71% saved\)", result.stdout)
+    assert re.search(r"Perplexity +\d+\.\d\d +\d+\.\d\d", result.stdout)
+    assert re.search(r"Kernel: (cpu|sm90) \(210 matmuls", result.stdout)
+
+
+def test_without_a_network_it_says_so_and_runs_the_built_in_example(tmp_path):
+    result = run_demo(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert "Could not download" in result.stdout
+    assert re.search(r"Error of the output +- +9\.\d%", result.stdout)
+
+
+def test_a_folder_that_holds_no_usable_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    result = run_demo(tmp_path)
+    assert result.returncode == 1
+    assert "model_type='gpt2'" in result.stderr
+    assert "Traceback" not in result.stderr

@@ -1,0 +1,84 @@
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.sm90 import backend
+
+
+def activations(m, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct((m, 4096), dtype)
+
+
+def weight(format="mxfp4", *leading):
+    return jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((*leading, 4096, 4096)), format, axis=-2)))
+
+
+def lower_for_cuda(*operands, **options):
+    return jax.jit(lambda x, w: jbs.matmul(x, w, **options)).trace(*operands).lower(lowering_platforms=("cuda",))
+
+
+@pytest.fixture
+def fresh_warnings():
+    registry.warn_of_fallback.cache_clear()
+    jax.clear_caches()
+
+
+@pytest.mark.nvrtc
+def test_sm90_needs_no_gpu():
+    def layer(x, w):
+        return jbs.matmul(x, w, bias=jnp.ones(4096))
+
+    (decode,), (prefill,) = (jbs.explain(layer, activations(m), weight(), target="sm90") for m in (1, 8192))
+    assert (decode.op, decode.implementation, decode.fused) == ("matmul", "sm90", ("bias",))
+    assert (decode.config["tokens"], decode.config["prepared"], decode.config["persistent"]) == (8, True, False)
+    assert prefill.config["persistent"]
+
+
+def test_the_default_is_what_would_run(implementation):
+    named = "reference" if implementation == "reference" else None
+    (report,) = jbs.explain(lambda x, w: jbs.matmul(x, w, implementation=named), activations(1), weight())
+    assert report.implementation == implementation
+
+
+def test_it_looks_inside_transformations_and_prints_a_table():
+    def model(x, layers, head):
+        x, _ = jax.lax.scan(lambda x, w: (jax.vmap(lambda row: row @ w)(x), None), x, layers)
+        return jax.jit(jbs.matmul)(x, head), jbs.matmul(x, x.T)
+
+    assert str(jbs.explain(model, activations(3), weight("nvfp4", 2), weight("mxfp8"), target="cpu")).splitlines() == [
+        "op      implementation  fused  config",
+        "matmul  cpu             -      x=bfloat16[3,1,4096] w=nvfp4[1,4096,4096] prepared=True",
+        "matmul  cpu             -      x=bfloat16[3,4096] w=mxfp8_e4m3[4096,4096] prepared=True",
+        "matmul  reference       -      x=bfloat16[3,4096] w=bfloat16[4096,3] reason=neither operand is quantized",
+    ]
+
+
+@pytest.mark.nvrtc
+@pytest.mark.usefixtures("fresh_warnings")
+def test_a_gpu_falling_back_says_why_once():
+    (report,) = jbs.explain(jbs.matmul, activations(1, jnp.float32), weight(), target="sm90")
+    assert report.implementation == "reference"
+    assert "not float32 by mxfp4" in report.config["reason"]
+    with pytest.warns(RuntimeWarning, match="not float32 by mxfp4"):
+        lower_for_cuda(activations(1, jnp.float32), weight())
+    assert "custom_call" not in lower_for_cuda(activations(2, jnp.float32), weight()).as_text()
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+@pytest.mark.parametrize(
+    ("module", "name", "value", "reason"),
+    [
+        (backend, "local_gpu", Gpu("A100", (8, 0), 108, 163 << 10), "A100 is not a Hopper GPU"),
+        (compiler, "unavailable", "NVRTC is missing", "NVRTC is missing"),
+    ],
+)
+def test_a_gpu_without_a_kernel(monkeypatch, module, name, value, reason):
+    monkeypatch.setattr(module, name, lambda: value)
+    with pytest.warns(RuntimeWarning, match=reason):
+        lower_for_cuda(activations(1), weight())
+    with pytest.raises(ValueError, match=reason):
+        lower_for_cuda(activations(1), weight(), implementation="sm90")

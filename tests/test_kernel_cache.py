@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from jax_blockscale.backends.cuda import cache, compiler
+
+pytestmark = pytest.mark.nvrtc
+
+SOURCE = 'extern "C" __global__ void nothing() {}'
+EXPLAIN = """
+import sys, jax, jax.numpy as jnp, jax_blockscale as jbs
+from jax_blockscale.backends.cuda import compiler
+if sys.argv[1] == "cached":
+    compiler.build = None
+w = jax.eval_shape(lambda: jbs.quantize(jnp.ones((4096, 4096)), "mxfp4", axis=0))
+jbs.explain(jbs.matmul, jax.ShapeDtypeStruct((int(sys.argv[2]), 4096), jnp.bfloat16), w, target="sm90")
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_BLOCKSCALE_CACHE_DIR", str(tmp_path / "kernels"))
+    return tmp_path / "kernels"
+
+
+def cubin(architecture="sm_90a"):
+    compiler.cubin.cache_clear()
+    return compiler.cubin(SOURCE, architecture)
+
+
+def test_a_second_process_compiles_nothing(folder):
+    for arguments in (["fresh", "1"], ["cached", "3"]):
+        subprocess.run(
+            [sys.executable, "-c", EXPLAIN, *arguments], check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"}
+        )
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_the_key_covers_headers_and_architecture(folder, monkeypatch):
+    cubin(), cubin("sm_80")
+    headers = compiler._headers() | {b"extra.cuh": b"// changed"}
+    monkeypatch.setattr(compiler, "_headers", lambda: headers)
+    cubin()
+    assert len(list(folder.iterdir())) == 3
+
+
+@pytest.mark.parametrize("damage", [lambda entry: b"", lambda entry: entry[:-1], lambda entry: entry[:-1] + b"\x55"])
+def test_a_damaged_entry_is_replaced(folder, damage):
+    expected = cubin()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cubin() == expected
+    assert cache.read(entry.name) == expected
+
+
+def test_an_unwritable_cache_only_warns(folder):
+    folder.write_text("a file is in the way")
+    with pytest.warns(RuntimeWarning, match="JAX_BLOCKSCALE_CACHE_DIR"):
+        assert cubin().startswith(b"\x7fELF")

@@ -1,0 +1,100 @@
+"""What only a Hopper GPU can check, beyond the contract."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+import sm90_variants
+
+import jax_blockscale as jbs
+from jax_blockscale.backends.cuda import launch
+from jax_blockscale.backends.cuda.sm90 import candidates
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.ops.matmul import multiply
+
+pytestmark = pytest.mark.gpu
+
+
+def normal(rng, *shape):
+    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.bfloat16))
+
+
+def forced(config, out_dtype):
+    return MatmulOptions(np.dtype(out_dtype), implementation="sm90", config=config)
+
+
+@pytest.mark.parametrize("shape", candidates.SHAPES, ids=sm90_variants.name)
+@pytest.mark.parametrize("format", oracle.FP4)
+def test_every_tile_shape(rng, format, shape):
+    """Each axis ends inside a tile, K wraps every ring, and persistent blocks get several tiles."""
+    for config in sm90_variants.schedules(format, shape):
+        batch, k = (24, 1160) if config.persistent else (2, 4200)
+        x, bias = normal(rng, batch, 2 * shape.tokens + 3, k), normal(rng, batch, 1, 328)
+        w = jbs.prepare(oracle.random_quantized(rng, format, (batch, 328, k))).mT
+        result = multiply(x, w, bias, forced(config, jnp.bfloat16 if config.staged_store else jnp.float32))
+        oracle.assert_product(result, x, w, bias)
+
+
+@pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16])
+def test_several_bands_of_tokens(rng, out_dtype):
+    x, w = normal(rng, 2500, 8192), jbs.prepare(oracle.random_quantized(rng, "nvfp4", (2056, 8192))).T
+    assert jbs.explain(jbs.matmul, x, w)[0].config["staged_store"]
+    oracle.assert_product(jbs.matmul(x, w, out_dtype=out_dtype), x, w)
+
+
+@pytest.mark.parametrize(("m", "split_k"), [(1, None), (64, 2), (100, 5), (4096, None)])
+def test_repeats_give_the_same_bits(rng, m, split_k):
+    x, w = normal(rng, m, 4096), jbs.prepare(oracle.random_quantized(rng, "mxfp4", (4096, 4096))).T
+    first = jbs.matmul(x, w, split_k=split_k)
+    assert all((jbs.matmul(x, w, split_k=split_k) == first).all() for _ in range(100))
+
+
+def test_offsets_past_32_bits(rng):
+    """The last of 257 experts lies past 2^32 bytes, and its rows of the result past 2^31 elements."""
+    last = jbs.prepare(oracle.random_quantized(rng, "mxfp4", (8192, 4096))).T
+    experts = jax.tree.map(lambda leaf: jnp.zeros((257, *leaf.shape), leaf.dtype).at[-1].set(leaf), last)
+    x = normal(rng, 1024, 4096)
+    oracle.assert_product(jbs.matmul(x, experts)[-1, -8:], x[-8:], last)
+
+
+@pytest.mark.parametrize("m", [1, 8192])
+def test_a_prepared_weight_is_not_copied_or_expanded(m):
+    w = jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((4096, 4096)), "nvfp4", axis=0)))
+    compiled = jax.jit(jbs.matmul).lower(jax.ShapeDtypeStruct((m, 4096), jnp.bfloat16), w).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes == 0
+
+
+def test_the_launcher_checks_buffer_sizes(rng, monkeypatch):
+    call = launch.Launch.__call__
+    monkeypatch.setattr(launch.Launch, "__call__", lambda self, x, *rest: call(self, x[:, :1], *rest))
+    options = dataclasses.replace(forced(candidates.SHAPES[0], jnp.bfloat16), split_k=1)
+    with pytest.raises(Exception, match="buffer 0 has 128 bytes, but the kernel was planned for 256"):
+        multiply(
+            normal(rng, 2, 64), oracle.random_quantized(rng, "mxfp4", (8, 64)).T, None, options
+        ).block_until_ready()
+
+
+CHAIN = """
+import jax, jax.numpy as jnp, jax_blockscale as jbs
+w = jbs.prepare(jbs.quantize(2 * jnp.eye(256), "mxfp4", axis=0))
+@jax.jit
+def chain(x, w):
+    for _ in range(8):
+        x = jbs.matmul(x, w, implementation="sm90")
+    return x
+results = [chain(jnp.full((4, 256), i, jnp.bfloat16), w) for i in range(5)]
+assert all((y == 256 * i).all() for i, y in enumerate(results))
+"""
+
+
+def test_calls_are_captured_in_a_cuda_graph(tmp_path):
+    environment = os.environ | {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_module_re=jit_chain"}
+    subprocess.run([sys.executable, "-c", CHAIN], env=environment, check=True)
+    (thunks,) = tmp_path.glob("*jit_chain*thunk_sequence_after_thunk_passes*")
+    assert "command_buffer" in thunks.read_text().lower().replace("commandbuffer", "command_buffer")
