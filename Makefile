@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Further requirements for pip, such as jax==0.10.2.
+PINS ?=
+# Passed on to the demo, pytest or the benchmark.
+ARGS ?=
+
+BIN := $(VENV)/bin
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/* cc/launcher/*)
+
+.PHONY: demo test lint benchmark bazel
+
+demo: $(VENV)/demo.installed
+	$(BIN)/python examples/demo.py $(ARGS)
+
+test: $(VENV)/test.installed
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: $(VENV)/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	find cc -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
+
+benchmark: $(VENV)/benchmark.installed
+	$(BIN)/python -m benchmarks.matmul $(ARGS)
+
+# An environment without the package, so that the test can only find the extension that Bazel built.
+bazel:
+	$(PYTHON) -m venv build/bazel-venv
+	build/bazel-venv/bin/pip install --quiet jax==0.10.2 nanobind 'nvidia-cuda-runtime==13.0.*' pytest
+	PYTHON_BIN_PATH="$(CURDIR)/build/bazel-venv/bin/python" bazel --batch test //:matmul_test
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/%.installed: $(NATIVE) | $(BIN)/pip
+	@echo "Installing into $(VENV) and building the extension: a minute or two, once."
+	$(BIN)/pip install --quiet --editable '.[$*$(GPU)]' $(PINS)
+	@touch $@
