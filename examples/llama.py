@@ -73,7 +73,9 @@ class Model:
 
         embedding = tensors["model.embed_tokens.weight"]
         layers = [layer(f"model.layers.{index}.") for index in range(config.layers)]
-        return cls(config, embedding, layers, tensors["model.norm.weight"], tensors.get("lm_head.weight", embedding))
+        # On a CPU, XLA would widen a bfloat16 head again for every token.
+        head = tensors.get("lm_head.weight", embedding).astype(jnp.float32)
+        return cls(config, embedding, layers, tensors["model.norm.weight"], head)
 
     def quantized(self, format: str, progress: Callable[[Sequence[Layer]], Iterable[Layer]] = iter) -> Model:
         """Quantizes the layers' matrices. The embedding and the head stay as they are."""

@@ -43,7 +43,7 @@ def test_the_demo_answers_and_reports(folder):
     result = run_demo(folder, "--prompt", "What is the capital of France?", "--tokens", 12, "--sequences", 1)
     assert result.returncode == 0, result.stderr
     assert "Paris" in result.stdout
-    assert re.search(r"212\.3 MB +60\.\d MB \(71% saved\)", result.stdout)
+    assert re.search(r"212\.3 MB +61\.0 MB \(71% saved\)", result.stdout)
     assert re.search(r"Perplexity +\d+\.\d\d +\d+\.\d\d", result.stdout)
     assert re.search(r"Kernel: (cpu|sm90) \(210 matmuls", result.stdout)
 

@@ -27,7 +27,8 @@ def with_sign(code: jax.Array, negative: jax.Array, encoding: Encoding) -> jax.A
 def decode(codes: jax.Array, encoding: Encoding) -> jax.Array:
     """The float32 values of `codes`. Arithmetic, since a table look-up is slow on accelerators."""
     if encoding.is_integer:
-        return lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.int8) * np.float32(2.0**-encoding.mantissa_bits)
+        signed = lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.int8)
+        return signed.astype(jnp.float32) * 2.0**-encoding.mantissa_bits
     sign_bit, codes = 1 << (encoding.bits - 1), codes.astype(jnp.int32)
     magnitude = codes & (sign_bit - 1)
     binade = jnp.maximum((magnitude >> encoding.mantissa_bits) - 1, 0)

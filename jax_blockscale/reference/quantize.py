@@ -15,6 +15,7 @@ from jax_blockscale.reference.exact import Magnitude
 _E4M3_CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6, 7)
 
 
+@jax.numpy_dtype_promotion("standard")
 def quantize(
     x: jax.Array, spec: Spec, rule: str, tensor_scale: jax.Array | str | None, key: jax.Array | None
 ) -> Packed:
