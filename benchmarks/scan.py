@@ -21,8 +21,8 @@ def through_stack(x: jax.Array, stack: jbs.QuantizedArray, unroll: bool = False)
     return jax.lax.scan(lambda x, w: (jbs.matmul(x, w), None), x, stack, unroll=unroll)[0]
 
 
-def graph(model: Callable[..., jax.Array], x: jax.Array, weights: Any, **options: Any) -> tuple[timing.Graph, int]:
-    compiled = jax.jit(model).lower(x, weights).compile(compiler_options=options or None)
+def graph(model: Callable[..., jax.Array], x: jax.Array, weights: Any) -> tuple[timing.Graph, int]:
+    compiled = jax.jit(model).lower(x, weights).compile()
     outputs = [x]
 
     def launch() -> None:
@@ -41,7 +41,6 @@ def main() -> None:
         "list": graph(through_list, x, list(stack)),
         "scan": graph(through_stack, x, stack),
         "scan, unrolled": graph(functools.partial(through_stack, unroll=True), x, stack),
-        "scan, dynamic slice fusion": graph(through_stack, x, stack, xla_gpu_enable_dynamic_slice_fusion=True),
     }
     times = timing.microseconds({name: timed for name, (timed, _) in ways.items()}, rounds=3)
     print(f"{jax.devices()[0].device_kind}: {LAYERS} MXFP4 layers of {SIZE} x {SIZE}, M = 1")

@@ -16,7 +16,7 @@ STANDARD_SHAPES = ((8192, 8192), (28672, 4096), (4096, 4096))  # (N, K)
 STANDARD_TOKENS = (1, 16, 64, 128, 256, 1024, 8192)
 
 # Weights cycled through for each graph: many times L2, so that every call reads its own from memory.
-_CYCLED_BYTES = 560e6
+_CYCLED_BYTES = 1.5e9
 
 
 @dataclasses.dataclass
@@ -39,7 +39,7 @@ class Graph:
 
 def weight_copies(weight_bytes: int, tokens: int = 1) -> int:
     """Long calls need fewer: their activations and outputs clear L2 too."""
-    return max(4, math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 512)))
+    return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 256)), 4), 64)
 
 
 def jax_graph(product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, weights: Sequence[Any]) -> Graph:

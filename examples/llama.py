@@ -55,7 +55,6 @@ class Config:
 class Model:
     config: Config
     embedding: jax.Array
-    # A list, not a stack: scanning over a stack would copy each weight before its kernel reads it.
     layers: list[Layer]
     norm: jax.Array
     head: jax.Array

@@ -44,8 +44,9 @@ def test_every_tile_shape(rng, format, shape):
 @pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16])
 def test_several_bands_of_tokens(rng, out_dtype):
     x, w = normal(rng, 2500, 8192), jbs.prepare(oracle.random_quantized(rng, "nvfp4", (2056, 8192))).T
-    assert jbs.explain(jbs.matmul, x, w)[0].config["staged_store"]
-    oracle.assert_product(jbs.matmul(x, w, out_dtype=out_dtype), x, w)
+    persistent = sm90_variants.schedules("nvfp4", candidates.SHAPES[-1])[-1]
+    assert persistent.staged_store
+    oracle.assert_product(multiply(x, w, None, forced(persistent, out_dtype)), x, w)
 
 
 @pytest.mark.parametrize(("m", "split_k"), [(1, None), (64, 2), (100, 5), (4096, None)])
@@ -68,6 +69,24 @@ def test_a_prepared_weight_is_not_copied_or_expanded(m):
     w = jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((4096, 4096)), "nvfp4", axis=0)))
     compiled = jax.jit(jbs.matmul).lower(jax.ShapeDtypeStruct((m, 4096), jnp.bfloat16), w).compile()
     assert compiled.memory_analysis().temp_size_in_bytes == 0
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="older XLA may copy the slices")
+def test_scan_reads_stacked_weights_in_place(rng):
+    up, down = (
+        jbs.prepare(oracle.random_quantized(rng, "nvfp4", shape)).mT for shape in ((3, 2880, 1024), (3, 1024, 2880))
+    )
+
+    def step(x, layer):
+        hidden = jbs.matmul(x, layer[0], bias=layer[1])
+        y = jbs.matmul(jnp.tanh(hidden), layer[2])
+        return y, (x, hidden)
+
+    x, bias = normal(rng, 2, 1024), normal(rng, 3, 2880)
+    compiled = jax.jit(lambda x, layers: jax.lax.scan(step, x, layers)[1]).lower(x, (up, bias, down)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < up[0].nbytes / 10
+    inputs, hidden = compiled(x, (up, bias, down))
+    oracle.assert_product(hidden, inputs, up, bias[:, None])
 
 
 def test_the_launcher_checks_buffer_sizes(rng, monkeypatch):

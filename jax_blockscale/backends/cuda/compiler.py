@@ -1,5 +1,6 @@
 """Compiles CUDA C++ to a cubin with NVRTC. It needs no GPU and no toolkit."""
 
+import ctypes
 import functools
 import hashlib
 import pathlib
@@ -18,7 +19,7 @@ class Compiled(NamedTuple):
 def unavailable() -> str | None:
     try:
         _version()
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         return f"NVRTC is missing ({error}); install jax_blockscale with its cuda extra"
     return None
 
@@ -47,9 +48,15 @@ def build(source: str, architecture: str) -> Compiled:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+@functools.cache
 def _nvrtc() -> Any:
-    from cuda.bindings import nvrtc  # an optional dependency
+    from cuda import pathfinder  # optional dependencies
+    from cuda.bindings import nvrtc
 
+    # NVRTC opens its built-ins by bare name. Where JAX's plugin has loaded it from a wheel, that finds nothing.
+    if library := pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path:
+        for builtins in pathlib.Path(library).parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
     return nvrtc
 
 
