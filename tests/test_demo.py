@@ -61,3 +61,9 @@ def test_a_folder_that_holds_no_usable_model(tmp_path):
     assert result.returncode == 1
     assert "model_type='gpt2'" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_the_readme_example_runs(capsys):
+    readme = (pathlib.Path(__file__).parents[1] / "README.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL).group(1), {})
+    assert "w=nvfp4[4096,1024] prepared=True" in capsys.readouterr().out

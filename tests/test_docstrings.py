@@ -1,0 +1,14 @@
+import doctest
+import sys
+
+import pytest
+
+import jax_blockscale as jbs
+
+
+@pytest.mark.filterwarnings("ignore:jax_blockscale is running its plain-JAX reference")  # GPUs other than Hopper
+@pytest.mark.parametrize("public", [jbs.Format, jbs.explain, jbs.from_packed, jbs.matmul, jbs.quantize])
+def test_examples_in_docstrings(public):
+    outcome = doctest.testmod(sys.modules[public.__module__])
+    assert outcome.attempted > 0
+    assert outcome.failed == 0
