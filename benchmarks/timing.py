@@ -17,11 +17,14 @@ STANDARD_TOKENS = (1, 16, 64, 128, 256, 1024, 8192)
 
 # Weights cycled through for each graph: many times L2, so that every call reads its own from memory.
 _CYCLED_BYTES = 1.5e9
+# JAX spends up to 2 us of host time on each array that it is passed, which can outlast the shortest kernels. So
+# small weights stop at this many copies, still over eight times L2, and the graph goes through them several times.
+_MAX_COPIES, _PASSES = 48, 4
 
 
 @dataclasses.dataclass
 class Graph:
-    """Several calls, each on its own copy of the weight, which the GPU runs one after another."""
+    """Several calls, cycling through copies of the weight, which the GPU runs one after another."""
 
     calls: int
     launch: Callable[[], None]
@@ -39,27 +42,38 @@ class Graph:
 
 def weight_copies(weight_bytes: int, tokens: int = 1) -> int:
     """Long calls need fewer: their activations and outputs clear L2 too."""
-    return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 256)), 4), 64)
+    return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 256)), 4), _MAX_COPIES)
+
+
+def _passes(weights: Sequence[Any]) -> int:
+    return _PASSES if len(weights) == _MAX_COPIES else 1
 
 
 def jax_graph(product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, weights: Sequence[Any]) -> Graph:
     product = jax.jit(product)
+    inputs = [jnp.copy(x) for _ in range(_passes(weights))]  # distinct, or XLA would merge the passes
+    calls = len(inputs) * len(weights)
 
-    def chain(_: Any, x: jax.Array, weights: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-        outputs = jax.lax.optimization_barrier([product(x, w) for w in weights])
+    def chain(_: Any, inputs: Sequence[jax.Array], weights: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+        outputs: list[jax.Array] = []
+        for x in inputs:
+            # The barrier keeps a weight's uses a whole pass apart.
+            x, outputs = jax.lax.optimization_barrier((x, outputs))
+            outputs += [product(x, w) for w in weights]
+        outputs = jax.lax.optimization_barrier(outputs)
         # One small kernel, which is timed too, keeps every call alive.
         return outputs[0], jnp.concatenate([output[0, :1] for output in outputs[1:]])
 
     # Donated results keep their addresses, so XLA replays the graph without updating it.
     shape = product.eval_shape(x, weights[0])
-    results = (jnp.zeros(shape.shape, shape.dtype), jnp.zeros(len(weights) - 1, shape.dtype))
-    compiled = jax.jit(chain, donate_argnums=0, keep_unused=True).lower(results, x, weights).compile()
+    results = (jnp.zeros(shape.shape, shape.dtype), jnp.zeros(calls - 1, shape.dtype))
+    compiled = jax.jit(chain, donate_argnums=0, keep_unused=True).lower(results, inputs, weights).compile()
 
     def launch() -> None:
         nonlocal results
-        results = compiled(results, x, weights)
+        results = compiled(results, inputs, weights)
 
-    return Graph(len(weights), launch, lambda: jax.block_until_ready(results), lambda: results[0])
+    return Graph(calls, launch, lambda: jax.block_until_ready(results), lambda: results[0])
 
 
 def torch_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
@@ -69,10 +83,10 @@ def torch_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[An
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = [product(x, w) for w in weights]
+        outputs = [product(x, w) for _ in range(_passes(weights)) for w in weights]
     # The graph holds addresses only, so the closure keeps the operands alive.
     held = (outputs, x, weights)
-    return Graph(len(weights), graph.replay, torch.cuda.synchronize, lambda: held[0][0])
+    return Graph(len(outputs), graph.replay, torch.cuda.synchronize, lambda: held[0][0])
 
 
 def microseconds(graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: float = 0.1) -> dict[Key, float]:
