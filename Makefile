@@ -21,10 +21,11 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find cc -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
+	find cc tests/host -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul $(ARGS)
+	$(BIN)/python -m benchmarks.epilogue $(ARGS)
 
 # An environment without the package, so that the test can only find the extension that Bazel built.
 bazel:

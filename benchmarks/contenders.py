@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -21,20 +22,30 @@ class Contender(Protocol):
     def graph(self, x: jax.Array) -> timing.Graph: ...
 
 
+class _Copies:
+    """Enough of one weight to overflow L2."""
+
+    def __init__(self, make: Callable[[], Any], weight_bytes: int) -> None:
+        self._weight_bytes = weight_bytes
+        self.all = [make() for _ in range(timing.weight_copies(weight_bytes))]
+
+    def cycled_with(self, x: jax.Array) -> list[Any]:
+        return self.all[: timing.weight_copies(self._weight_bytes, len(x))]
+
+
 class _InJax:
     values: torch.Tensor
 
     def __init__(self, weight: Any, weight_bytes: int, values: jax.Array) -> None:
-        self.values, self._weight_bytes = torch.from_dlpack(values), weight_bytes
-        self._copies = [jax.tree.map(jnp.copy, weight) for _ in range(timing.weight_copies(weight_bytes))]
+        self.values = torch.from_dlpack(values)
+        self._copies = _Copies(lambda: jax.tree.map(jnp.copy, weight), weight_bytes)
         self._graphs: dict[int, timing.Graph] = {}
 
     def product(self, x: jax.Array, weight: Any) -> jax.Array:
         raise NotImplementedError
 
     def compile(self, x: jax.Array) -> None:
-        copies = self._copies[: timing.weight_copies(self._weight_bytes, len(x))]
-        self._graphs[len(x)] = timing.jax_graph(self.product, x, copies)
+        self._graphs[len(x)] = timing.jax_graph(self.product, x, self._copies.cycled_with(x))
 
     def graph(self, x: jax.Array) -> timing.Graph:
         return self._graphs[len(x)]
@@ -72,14 +83,13 @@ class Cublas:
 
     def __init__(self, weight: jax.Array) -> None:
         self.values = torch.from_dlpack(weight)
-        self._copies = [self.values.clone() for _ in range(timing.weight_copies(weight.nbytes))]
+        self._copies = _Copies(self.values.clone, weight.nbytes)
 
     def compile(self, x: jax.Array) -> None:
         pass
 
     def graph(self, x: jax.Array) -> timing.Graph:
-        copies = self._copies[: timing.weight_copies(self.values.nbytes, len(x))]
-        return timing.torch_graph(torch.nn.functional.linear, torch.from_dlpack(x), copies)
+        return timing.torch_graph(torch.nn.functional.linear, torch.from_dlpack(x), self._copies.cycled_with(x))
 
 
 _HUMMING_FORMATS = {
@@ -97,25 +107,23 @@ class Humming:
         layer.load_from_unquantized(torch.from_dlpack(weight))
         self.values = layer.weight_schema.dequant_tensors(layer.state_dict())
         layer.transform()
-        self._weight_bytes = sum(parameter.nbytes for parameter in layer.parameters())
-        self._copies = [copy.deepcopy(layer) for _ in range(timing.weight_copies(self._weight_bytes))]
+        self._config = layer.humming_config
+        self._copies = _Copies(lambda: copy.deepcopy(layer), sum(parameter.nbytes for parameter in layer.parameters()))
 
     def compile(self, x: jax.Array) -> None:
         from humming.kernel.humming import HummingKernel
 
-        HummingKernel.prepare_kernels(self._copies[0].humming_config.to_str(), None, self._tuning(len(x)))
+        HummingKernel.prepare_kernels(self._config.to_str(), None, self._tuning(len(x)))
 
     def graph(self, x: jax.Array) -> timing.Graph:
         product = functools.partial(self._product, tuning=self._tuning(len(x)))
-        return timing.torch_graph(
-            product, torch.from_dlpack(x), self._copies[: timing.weight_copies(self._weight_bytes, len(x))]
-        )
+        return timing.torch_graph(product, torch.from_dlpack(x), self._copies.cycled_with(x))
 
     def _tuning(self, tokens: int) -> dict[str, Any]:
         """Humming's own choice for this M. Left to itself it would first compile its choice for every M."""
         from humming.tune import get_heuristics_config
 
-        return dict(get_heuristics_config(self._copies[0].humming_config, shape_m=tokens))
+        return dict(get_heuristics_config(self._config, shape_m=tokens))
 
     @staticmethod
     def _product(x: torch.Tensor, layer: Any, tuning: dict[str, Any]) -> torch.Tensor:

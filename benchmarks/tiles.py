@@ -3,11 +3,10 @@
 import argparse
 import concurrent.futures
 import dataclasses
-import functools
 import json
 import pathlib
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -21,21 +20,19 @@ from jax_blockscale.backends.cuda.sm90 import cost
 from jax_blockscale.backends.cuda.sm90.backend import planning_gpu
 from jax_blockscale.backends.cuda.sm90.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.config import Config
-from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
+from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.matmul import multiply
 
-OPTIONS = MatmulOptions(np.dtype(jnp.bfloat16), implementation="sm90")
+BFLOAT16 = np.dtype(jnp.bfloat16)
+OPTIONS = MatmulOptions(implementation="sm90")
 MAX_CALLS = 16
 
 
 def best_guesses(problem: MatmulProblem, count: int) -> list[Config]:
     gpu = planning_gpu()
     return sorted(candidates(problem, gpu), key=lambda config: cost.cycles(problem, config, gpu))[:count]
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def random_weight(format: jbs.Format, n: int, k: int) -> jbs.QuantizedArray:
-    return jbs.prepare(jbs.quantize(jax.random.normal(jax.random.key(0), (n, k), jnp.bfloat16), format)).T
 
 
 def kernel_microseconds(graphs: dict[Config, timing.Graph], rounds: int = 3) -> dict[Config, float]:
@@ -54,25 +51,26 @@ def kernel_microseconds(graphs: dict[Config, timing.Graph], rounds: int = 3) -> 
     return {config: statistics.median(values) for config, values in samples.items()}
 
 
-def measure(
-    problems: Iterable[MatmulProblem], configs: Callable[[MatmulProblem], list[Config]]
-) -> Iterator[tuple[MatmulProblem, dict[Config, float]]]:
+def measure(problems: Sequence[MatmulProblem], guesses: int) -> Iterator[tuple[MatmulProblem, dict[Config, float]]]:
     def copies(format: jbs.Format, n: int, k: int) -> list[jbs.QuantizedArray]:
-        weight = random_weight(format, n, k)
+        weight = timing.random_weight(format, n, k)
         return [jax.tree.map(jnp.copy, weight) for _ in range(min(MAX_CALLS, timing.weight_copies(2 * weight.nbytes)))]
 
     def graph(problem: MatmulProblem, config: Config) -> timing.Graph:
         options = dataclasses.replace(OPTIONS, config=config)
         x = jnp.asarray(noise[: problem.tokens * problem.depth].reshape(problem.tokens, problem.depth))
         stack = weights[problem.format, problem.channels, problem.depth].result()
-        return timing.jax_graph(lambda x, w: multiply(x, w, None, options), x, stack[: 4 if len(x) > 1024 else None])
+        return timing.jax_graph(
+            lambda x, w: multiply(x, w, None, None, Ending(BFLOAT16), options), x, stack[: 4 if len(x) > 1024 else None]
+        )
 
-    problems = list(problems)
     noise = np.random.default_rng(0).standard_normal(max(p.tokens * p.depth for p in problems), np.float32)
     noise = noise.astype(jnp.bfloat16)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         weights = {key: pool.submit(copies, *key) for key in {(p.format, p.channels, p.depth) for p in problems}}
-        jobs: dict[MatmulProblem, Any] = {p: {c: pool.submit(graph, p, c) for c in configs(p)} for p in problems}
+        jobs: dict[MatmulProblem, Any] = {
+            p: {c: pool.submit(graph, p, c) for c in best_guesses(p, guesses)} for p in problems
+        }
     for problem, graphs in jobs.items():
         yield problem, kernel_microseconds({config: job.result() for config, job in graphs.items()})
 
@@ -87,8 +85,11 @@ def main() -> None:
 
     sizes = [tuple(map(int, size.split(","))) for size in arguments.sizes]
     sizes = sizes or [(m, n, k) for n, k in timing.STANDARD_SHAPES for m in timing.STANDARD_TOKENS]
-    problems = [MatmulProblem(arguments.format, 1, m, n, k, False, None, OPTIONS) for m, n, k in sizes]
-    for problem, times in measure(problems, functools.partial(best_guesses, count=arguments.guesses)):
+    problems = [
+        MatmulProblem(arguments.format, k, False, None, EpilogueProblem(Program.cast(BFLOAT16), (m, n)), OPTIONS)
+        for m, n, k in sizes
+    ]
+    for problem, times in measure(problems, arguments.guesses):
         size, chosen = (problem.tokens, problem.channels, problem.depth), next(iter(times.values()))
         print(f"{size}: chosen {chosen:.2f} us, {chosen / min(times.values()) - 1:.0%} over the fastest", flush=True)
         if arguments.out:

@@ -1,7 +1,9 @@
 """Time per call inside a graph, for JAX and PyTorch alike."""
 
 import dataclasses
+import functools
 import math
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +11,8 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+
+import jax_blockscale as jbs
 
 Key = TypeVar("Key")
 
@@ -40,6 +44,11 @@ class Graph:
         return (time.perf_counter() - start) / (launches * self.calls)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def random_weight(format: str, n: int, k: int) -> jbs.QuantizedArray:
+    return jbs.prepare(jbs.quantize(jax.random.normal(jax.random.key(0), (n, k), jnp.bfloat16) * k**-0.5, format)).T
+
+
 def weight_copies(weight_bytes: int, tokens: int = 1) -> int:
     """Long calls need fewer: their activations and outputs clear L2 too."""
     return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 256)), 4), _MAX_COPIES)
@@ -49,24 +58,24 @@ def _passes(weights: Sequence[Any]) -> int:
     return _PASSES if len(weights) == _MAX_COPIES else 1
 
 
-def jax_graph(product: Callable[[jax.Array, Any], jax.Array], x: jax.Array, weights: Sequence[Any]) -> Graph:
+def jax_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
     product = jax.jit(product)
-    inputs = [jnp.copy(x) for _ in range(_passes(weights))]  # distinct, or XLA would merge the passes
+    inputs = [jax.tree.map(jnp.copy, x) for _ in range(_passes(weights))]  # distinct, or XLA would merge the passes
     calls = len(inputs) * len(weights)
 
-    def chain(_: Any, inputs: Sequence[jax.Array], weights: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-        outputs: list[jax.Array] = []
+    def chain(_: Any, inputs: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, jax.Array]:
+        outputs: list[Any] = []
         for x in inputs:
             # The barrier keeps a weight's uses a whole pass apart.
             x, outputs = jax.lax.optimization_barrier((x, outputs))
             outputs += [product(x, w) for w in weights]
         outputs = jax.lax.optimization_barrier(outputs)
         # One small kernel, which is timed too, keeps every call alive.
-        return outputs[0], jnp.concatenate([output[0, :1] for output in outputs[1:]])
+        return outputs[0], jnp.concatenate([jax.tree.leaves(output)[0][0, :1] for output in outputs[1:]])
 
     # Donated results keep their addresses, so XLA replays the graph without updating it.
-    shape = product.eval_shape(x, weights[0])
-    results = (jnp.zeros(shape.shape, shape.dtype), jnp.zeros(calls - 1, shape.dtype))
+    first = jax.tree.map(jnp.zeros_like, product.eval_shape(x, weights[0]))
+    results = (first, jnp.zeros(calls - 1, jax.tree.leaves(first)[0].dtype))
     compiled = jax.jit(chain, donate_argnums=0, keep_unused=True).lower(results, inputs, weights).compile()
 
     def launch() -> None:
@@ -99,10 +108,10 @@ def microseconds(graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: fl
         graph.seconds(2)
         launches[key] = math.ceil(burst_seconds / (graph.seconds(10) * graph.calls))
     samples: dict[Key, list[float]] = {key: [] for key in graphs}
-    keys = list(graphs)
-    for turn in range(rounds):
-        # Rotating the order keeps any one from always following the hottest.
-        for key in keys[turn % len(keys) :] + keys[: turn % len(keys)]:
+    order = random.Random(0)
+    for _ in range(rounds):
+        # Shuffling keeps any one from always following the hottest.
+        for key in order.sample(list(graphs), len(graphs)):
             samples[key].append(graphs[key].seconds(launches[key]))
     return {key: statistics.median(seconds) * 1e6 for key, seconds in samples.items()}
 

@@ -4,9 +4,12 @@ The names below are the public API. Every submodule is private.
 """
 
 from jax_blockscale.array.from_packed import from_packed
+from jax_blockscale.array.join import concatenate, interleave, stack
 from jax_blockscale.array.pad import pad
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
+from jax_blockscale.ops.activations import geglu, swiglu
+from jax_blockscale.ops.epilogue import apply_epilogue
 from jax_blockscale.ops.explain import explain
 from jax_blockscale.ops.matmul import matmul
 from jax_blockscale.ops.prepare import prepare, unprepare
@@ -17,13 +20,19 @@ __all__ = [
     "Format",
     "KernelReport",
     "QuantizedArray",
+    "apply_epilogue",
+    "concatenate",
     "dequantize",
     "explain",
     "fake_quantize",
     "from_packed",
+    "geglu",
+    "interleave",
     "matmul",
     "pad",
     "prepare",
     "quantize",
+    "stack",
+    "swiglu",
     "unprepare",
 ]

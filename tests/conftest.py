@@ -8,7 +8,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import pytest
+from host_backend import Host
 
+from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda.device import local_gpu
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -38,3 +40,22 @@ def implementation(request):
     """Each back end, with its device as the default."""
     with jax.default_device(jax.devices("cpu")[0] if request.param == "cpu" else jax.devices()[0]):
         yield request.param
+
+
+def _as_default(name, monkeypatch):
+    monkeypatch.setitem(registry.BACKENDS, Host.name, Host())
+    monkeypatch.setattr(registry, "_NAMES", (*registry._NAMES, Host.name))
+    with jax.default_device(jax.devices("cpu")[0] if name in ("cpu", "host") else jax.devices()[0]):
+        yield name
+
+
+@pytest.fixture(params=["reference", "cpu", "host", pytest.param("sm90", marks=pytest.mark.gpu)])
+def epilogue_backend(request, monkeypatch):
+    """As `implementation`, and the host build of the GPU's generated code."""
+    yield from _as_default(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["host", pytest.param("sm90", marks=pytest.mark.gpu)])
+def generated_backend(request, monkeypatch):
+    """The back ends that run generated C++."""
+    yield from _as_default(request.param, monkeypatch)

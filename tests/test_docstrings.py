@@ -7,7 +7,19 @@ import jax_blockscale as jbs
 
 
 @pytest.mark.filterwarnings("ignore:jax_blockscale is running its plain-JAX reference")  # GPUs other than Hopper
-@pytest.mark.parametrize("public", [jbs.Format, jbs.explain, jbs.from_packed, jbs.matmul, jbs.quantize])
+@pytest.mark.parametrize(
+    "public",
+    [
+        jbs.Format,
+        jbs.explain,
+        jbs.from_packed,
+        jbs.matmul,
+        jbs.quantize,
+        jbs.apply_epilogue,
+        jbs.interleave,
+        jbs.swiglu,
+    ],
+)
 def test_examples_in_docstrings(public):
     outcome = doctest.testmod(sys.modules[public.__module__])
     assert outcome.attempted > 0

@@ -1,32 +1,29 @@
 """What only a Hopper GPU can check, beyond the contract."""
 
-import dataclasses
+import itertools
 import os
 import subprocess
 import sys
 
+import epilogue_cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
 import sm90_variants
+from epilogue_cases import assert_close, eighths
+from sm90_variants import forced
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import launch
 from jax_blockscale.backends.cuda.sm90 import candidates
-from jax_blockscale.backends.interface import MatmulOptions
-from jax_blockscale.ops.matmul import multiply
 
 pytestmark = pytest.mark.gpu
 
 
 def normal(rng, *shape):
     return jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.bfloat16))
-
-
-def forced(config, out_dtype):
-    return MatmulOptions(np.dtype(out_dtype), implementation="sm90", config=config)
 
 
 @pytest.mark.parametrize("shape", candidates.SHAPES, ids=sm90_variants.name)
@@ -37,16 +34,44 @@ def test_every_tile_shape(rng, format, shape):
         batch, k = (24, 1160) if config.persistent else (2, 4200)
         x, bias = normal(rng, batch, 2 * shape.tokens + 3, k), normal(rng, batch, 1, 328)
         w = jbs.prepare(oracle.random_quantized(rng, format, (batch, 328, k))).mT
-        result = multiply(x, w, bias, forced(config, jnp.bfloat16 if config.staged_store else jnp.float32))
+        result = forced(config, x, w, bias, out_dtype=jnp.bfloat16 if config.staged_store else jnp.float32)
         oracle.assert_product(result, x, w, bias)
 
 
-@pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16])
+@pytest.mark.parametrize("shape", candidates.SHAPES, ids=sm90_variants.name)
+def test_every_reader_and_writer_on_every_tile_shape(rng, shape):
+    """There are inner and edge tiles. The schedules take the operands' types and the formats in turn."""
+    turn = candidates.SHAPES.index(shape)
+    dtypes = itertools.islice(itertools.cycle([jnp.bfloat16, jnp.float32, jnp.int8]), turn, None)
+    formats = itertools.islice(itertools.cycle([*oracle.MX, "nvfp4", "fp8_1x128"]), turn, None)
+    for config, dtype, format in zip(sm90_variants.schedules("mxfp4", shape), dtypes, formats, strict=False):
+        batch, m, n = 24 if config.persistent else 2, 2 * shape.tokens + 2 + turn % 2, 352
+        x, w, y = epilogue_cases.operands(rng, (batch, m, 600), (batch, 600, n))
+        full, half = eighths(rng, batch, m, n, dtype=dtype), eighths(rng, 1, m, n // 2, dtype=dtype)
+        row, column = eighths(rng, batch, m, 1), eighths(rng, 1, 1, n)
+
+        def epilogue(y, full=full, half=half, row=row, column=column):
+            return y * column + full, y[..., ::2] * row - y[..., 1::2] * half
+
+        first, second = epilogue(y, *map(oracle.values, (full, half, row, column)))
+        out_dtype = jnp.float32 if dtype == jnp.float32 else jnp.float16
+        results = forced(config, x, w, None, lambda y, epilogue=epilogue: (*epilogue(y), y.mT), out_dtype)
+        assert_close(results, (first, second, y.mT), error=0.0)
+
+        scale = 0.01 if format == "nvfp4" else None
+        results = forced(config, x, w, None, epilogue, jnp.float32, format, scale)
+        for result, exact in zip(results, (first, second), strict=True):
+            # The sign of a zero depends on the order of a sum.
+            expected = jbs.quantize(exact.astype(np.float32), format, tensor_scale=scale)
+            np.testing.assert_array_equal(oracle.values(result), oracle.values(expected))
+
+
+@pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 def test_several_bands_of_tokens(rng, out_dtype):
     x, w = normal(rng, 2500, 8192), jbs.prepare(oracle.random_quantized(rng, "nvfp4", (2056, 8192))).T
     persistent = sm90_variants.schedules("nvfp4", candidates.SHAPES[-1])[-1]
     assert persistent.staged_store
-    oracle.assert_product(multiply(x, w, None, forced(persistent, out_dtype)), x, w)
+    oracle.assert_product(forced(persistent, x, w, out_dtype=out_dtype), x, w)
 
 
 @pytest.mark.parametrize(("m", "split_k"), [(1, None), (64, 2), (100, 5), (4096, None)])
@@ -54,6 +79,18 @@ def test_repeats_give_the_same_bits(rng, m, split_k):
     x, w = normal(rng, m, 4096), jbs.prepare(oracle.random_quantized(rng, "mxfp4", (4096, 4096))).T
     first = jbs.matmul(x, w, split_k=split_k)
     assert all((jbs.matmul(x, w, split_k=split_k) == first).all() for _ in range(100))
+
+
+def test_the_coarse_tanh_keeps_the_promise():
+    """It serves 16-bit results only, so the error is taken inside the kernel."""
+    y = np.linspace(-10, 10, 1 << 22, dtype=np.float32)
+    tanh, gelu = np.tanh(y.astype(np.float64)).astype(np.float32), epilogue_cases.gelu(y.astype(np.float64))
+
+    def errors(y):
+        return jnp.tanh(y) + -tanh, (jax.nn.gelu(y) - gelu.astype(np.float32)) / np.maximum(1, gelu).astype(np.float32)
+
+    for error in jbs.apply_epilogue(errors, y, out_dtype=jnp.bfloat16, implementation="sm90"):
+        assert jnp.abs(error).max() < 8e-6
 
 
 def test_offsets_past_32_bits(rng):
@@ -92,10 +129,9 @@ def test_scan_reads_stacked_weights_in_place(rng):
 def test_the_launcher_checks_buffer_sizes(rng, monkeypatch):
     call = launch.Launch.__call__
     monkeypatch.setattr(launch.Launch, "__call__", lambda self, x, *rest: call(self, x[:, :1], *rest))
-    options = dataclasses.replace(forced(candidates.SHAPES[0], jnp.bfloat16), split_k=1)
     with pytest.raises(Exception, match="buffer 0 has 128 bytes, but the kernel was planned for 256"):
-        multiply(
-            normal(rng, 2, 64), oracle.random_quantized(rng, "mxfp4", (8, 64)).T, None, options
+        forced(
+            candidates.SHAPES[0], normal(rng, 2, 64), oracle.random_quantized(rng, "mxfp4", (8, 64)).T
         ).block_until_ready()
 
 

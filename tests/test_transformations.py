@@ -58,7 +58,7 @@ def test_vmap_hands_a_shared_weight_to_one_call(rng, platform, axes):
     x, w, bias = (value if axis == 0 else value[0] for value, axis in zip(operands(rng, (7,)), axes, strict=True))
     mapped = jax.jit(jax.vmap(lambda x, w, bias: jbs.matmul(x, w, bias=bias), axes))
     text = mapped.trace(x, w, bias).lower(lowering_platforms=(platform,)).as_text()
-    assert text.count("custom_call @jax_blockscale") == 1
+    assert sum("custom_call @jax_blockscale" in line and "2304xui8" in line for line in text.splitlines()) == 1
     assert "7x2x2x2304xui8" not in text
     assert "1x2x2x2304xui8" in text
 

@@ -107,19 +107,24 @@ ffi::Error CollectBuffers(ffi::RemainingArgs operands, ffi::RemainingRets result
 
 ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::vector<void*>& pointers,
                   CUtensorMap& map) {
-  if (static_cast<size_t>(plan.buffer) >= pointers.size() || plan.element_bytes < 1 || plan.element_bytes > 2) {
-    return ffi::Error::InvalidArgument("a tensor map needs a buffer of one- or two-byte elements");
+  static const std::map<int64_t, CUtensorMapDataType> kTypes = {
+      {1, CU_TENSOR_MAP_DATA_TYPE_UINT8}, {2, CU_TENSOR_MAP_DATA_TYPE_UINT16}, {4, CU_TENSOR_MAP_DATA_TYPE_UINT32}};
+  static const std::map<int64_t, CUtensorMapSwizzle> kSwizzles = {
+      {32, CU_TENSOR_MAP_SWIZZLE_32B}, {64, CU_TENSOR_MAP_SWIZZLE_64B}, {128, CU_TENSOR_MAP_SWIZZLE_128B}};
+  const auto type = kTypes.find(plan.element_bytes);
+  const auto swizzle = kSwizzles.find(plan.box[0] * plan.element_bytes);
+  if (static_cast<size_t>(plan.buffer) >= pointers.size() || type == kTypes.end() || swizzle == kSwizzles.end()) {
+    return ffi::Error::InvalidArgument("a tensor map needs a buffer, elements of 1 to 4 bytes, and rows of 32 to 128");
   }
   cuuint64_t sizes[kMaxRank], strides[kMaxRank];
   cuuint32_t box[kMaxRank], steps[kMaxRank];
   for (int i = 0; i < kMaxRank; ++i) {
     sizes[i] = plan.sizes[i], strides[i] = plan.strides[i], box[i] = plan.box[i], steps[i] = 1;
   }
-  const auto type = plan.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   // The driver takes no stride for the innermost dimension.
   return driver.Check(
-      driver.cuTensorMapEncodeTiled(&map, type, plan.rank, pointers[plan.buffer], sizes, strides + 1, box, steps,
-                                    CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      driver.cuTensorMapEncodeTiled(&map, type->second, plan.rank, pointers[plan.buffer], sizes, strides + 1, box,
+                                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle->second,
                                     CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "encode a tensor map");
 }

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_blockscale import checks
 from jax_blockscale.formats import SPECS, Format, Scale
@@ -14,9 +15,24 @@ def refuse_unless_used(tensor_scale: Any, format: Format) -> None:
         raise ValueError(f"tensor_scale is for nvfp4 only, but the format is {format}")
 
 
-def per_row(tensor_scale: Any, rows_shape: tuple[int, ...]) -> jax.Array:
+def is_given(tensor_scale: Any) -> bool:
+    return tensor_scale is not None and not isinstance(tensor_scale, str)
+
+
+def check_choice(tensor_scale: Any, argument: str = "tensor_scale") -> None:
+    """For quantizing: None, "row", or values to divide by."""
+    if isinstance(tensor_scale, str) and tensor_scale != "row":
+        raise ValueError(f'{argument}={tensor_scale!r} must be "row", a number, an array or None')
+    if is_given(tensor_scale) and not isinstance(tensor_scale, jax.core.Tracer):
+        checks.array(tensor_scale, argument)
+        values = np.asarray(tensor_scale, np.float32)
+        if not np.all((values > 0) & np.isfinite(values)):
+            raise ValueError(f"{argument} must be positive and finite, not {tensor_scale}")
+
+
+def per_row(tensor_scale: Any, rows_shape: tuple[int, ...], argument: str = "tensor_scale") -> jax.Array:
     """Spreads a scalar, one value a matrix or one value a row over `rows_shape`, which is [..., rows]."""
-    scale = checks.array(tensor_scale, "tensor_scale").astype(jnp.float32)
+    scale = checks.array(tensor_scale, argument).astype(jnp.float32)
     given = scale.shape
     if scale.size == 1:
         scale = scale.reshape((1,) * len(rows_shape))
@@ -26,7 +42,7 @@ def per_row(tensor_scale: Any, rows_shape: tuple[int, ...]) -> jax.Array:
         scale = scale[..., 0]
     if scale.ndim != len(rows_shape) or any(n not in (1, m) for n, m in zip(scale.shape, rows_shape, strict=True)):
         raise ValueError(
-            f"tensor_scale has shape {given}; give a scalar, one for each matrix {rows_shape[:-1]} "
+            f"{argument} has shape {given}; give a scalar, one for each matrix {rows_shape[:-1]} "
             f"or one for each row {rows_shape}"
         )
     return jnp.broadcast_to(scale, rows_shape)

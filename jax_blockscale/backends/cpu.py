@@ -1,7 +1,7 @@
 """The threaded C++ kernel in cc/cpu, for every format and type of activation."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,13 +11,15 @@ import numpy as np
 from jax_blockscale.array import tiling
 from jax_blockscale.array.packed import pad_to, scales_by_row
 from jax_blockscale.backends import native
-from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
+from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.fusion.evaluate import evaluate
 
 
 class Cpu:
     name = "cpu"
     platform = "cpu"
+    has_epilogues = False
 
     def unavailable(self, assume_hardware: bool) -> None:
         return None
@@ -28,6 +30,12 @@ class Cpu:
     def matmul(self, problem: MatmulProblem) -> "_Matmul":
         return _Matmul(problem)
 
+    def fusion_refusal(self, problem: MatmulProblem) -> str:
+        return "on a CPU, XLA runs the epilogue after the product"
+
+    def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
+        return evaluate(problem.program, y, operands, problem.shape)
+
 
 @dataclasses.dataclass(frozen=True)
 class _Matmul:
@@ -37,7 +45,9 @@ class _Matmul:
     def config(self) -> Mapping[str, Any]:
         return {}
 
-    def __call__(self, x: jax.Array, weight: tiling.Tiled, bias: jax.Array | None) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, weight: tiling.Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
+    ) -> Any:
         batch, _, channels = self.problem.out_shape
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
         float_scales = jnp.zeros((batch, channels, 0), jnp.float32)
@@ -58,4 +68,6 @@ class _Matmul:
             tile_scales=np.int32(tiling.scales_per_tile(spec)),
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // tiling.TILE_DEPTH)),
         )
-        return out.astype(self.problem.options.out_dtype)
+        epilogue = self.problem.epilogue
+        order = (*epilogue.batch_axes, *epilogue.token_axes, len(epilogue.shape) - 1)
+        return [out.reshape([epilogue.shape[axis] for axis in order]).transpose(np.argsort(order))]

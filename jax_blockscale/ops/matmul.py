@@ -1,6 +1,7 @@
 """`matmul`: its checks, and its primitive."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,9 +13,14 @@ from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops import matmul_lowering
+from jax_blockscale.ops.ending import Ending
+from jax_blockscale.ops.epilogue import Epilogue, Product, run
+from jax_blockscale.ops.epilogue_lowering import whole_shape
 from jax_blockscale.ops.matmul_lowering import Operand
-from jax_blockscale.ops.primitive import Operation
+from jax_blockscale.ops.primitive import Operation, with_rank
 
 
 def matmul(
@@ -22,18 +28,26 @@ def matmul(
     w: ArrayLike | QuantizedArray,
     *,
     bias: ArrayLike | None = None,
+    epilogue: Epilogue | None = None,
     out_dtype: DTypeLike | None = None,
+    out_format: Format | str | None = None,
+    out_tensor_scale: ArrayLike | str | None = None,
     precision: str | lax.Precision | None = None,
     split_k: int | None = None,
     implementation: str | None = None,
-) -> jax.Array:
-    """`x @ w + bias`, summed in float32. Shapes and broadcasting are those of `jnp.matmul`.
+) -> Any:
+    """`epilogue(x @ w + bias)`, in float32. Shapes and broadcasting are those of `jnp.matmul`.
 
     Args:
         x: `[..., M, K]`, plain or quantized along K.
         w: `[..., K, N]`, plain or quantized along K. It is fastest after `prepare`.
-        bias: anything that broadcasts to the result. One value a column is added inside the kernel.
-        out_dtype: bfloat16, float16 or float32; by default `x.dtype`.
+        bias: anything that broadcasts to the product.
+        epilogue: any JAX function of the whole product. It may close over arrays and return several. What is
+            element-wise runs inside a GPU's kernel, and the rest after it; `explain` tells which.
+        out_dtype: what floating-point results are cast to: bfloat16, float16 or float32; by default `x.dtype`.
+        out_format: quantizes those results along their last axis instead, as `quantize` would their float32
+            values. They become `QuantizedArray`s whose `dtype` is `out_dtype`.
+        out_tensor_scale: `quantize`'s `tensor_scale`, for "nvfp4". Giving values saves a second pass.
         precision: "highest" promises the tighter error bound for every type of `x`.
         split_k: how many blocks of a GPU kernel share each sum; None chooses. CPUs never split a sum.
         implementation: "sm90", "cpu" or "reference"; None takes the best. A named one that cannot run raises.
@@ -42,6 +56,8 @@ def matmul(
     >>> w = jbs.prepare(jbs.quantize(jnp.ones((64, 2)), "mxfp4", axis=0))
     >>> matmul(jnp.ones((1, 64), jnp.bfloat16), w, bias=jnp.array([0.0, 1.0]))
     Array([[64, 65]], dtype=bfloat16)
+    >>> matmul(jnp.ones((1, 64), jnp.bfloat16), w, epilogue=jbs.swiglu, out_format="mxfp8")
+    QuantizedArray(mxfp8_e4m3, shape=(1, 1), axis=-1, dtype=bfloat16, nbytes=33)
     """
     x, w = _operand(x, "x", contracted=-1), _operand(w, "w", contracted=-2)
     bias = None if bias is None else checks.float_array(bias, "bias")
@@ -50,35 +66,65 @@ def matmul(
     if split_k is not None and checks.integer(split_k, "split_k") < 1:
         raise ValueError(f"split_k={split_k} must be at least 1, or None")
     registry.check_built(implementation, "implementation")
-    out_dtype = x.dtype if out_dtype is None else checks.float_dtype(out_dtype, "out_dtype")
-    return multiply(x, w, bias, MatmulOptions(out_dtype, None if split_k is None else int(split_k), implementation))
+    ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
+    options = MatmulOptions(None if split_k is None else int(split_k), implementation)
+    return multiply(x, w, bias, epilogue, ending, options)
 
 
-@functools.partial(jax.jit, static_argnames="options")
-def multiply(x: Operand, w: Operand, bias: jax.Array | None, options: MatmulOptions) -> jax.Array:
-    """Brings the operands to one rank and binds the primitive."""
+def multiply(
+    x: Operand, w: Operand, bias: jax.Array | None, epilogue: Epilogue | None, ending: Ending, options: MatmulOptions
+) -> Any:
+    """`matmul` on checked arguments."""
     shape = _result_shape(x.shape, w.shape)
     if bias is not None and not _broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
+    kernel = functools.partial(_bind, x, w, bias, options=options)
+    if epilogue is None and ending.format is None:  # nothing to trace
+        return kernel((), Program.cast(ending.dtype))[0].reshape(shape)
+    product = Product(kernel, (x, w, bias), _with_dropped_axes(shape, x, w), _dropped_axes(x, w))
+    return run(epilogue, product, ending, options.implementation)
 
-    # A vector is a matrix of one row or column, which the result then drops.
-    dropped = [axis for axis, operand in ((-2, x), (-1, w)) if operand.ndim == 1]
-    rank = len(shape) + len(dropped)
+
+@functools.partial(jax.jit, static_argnames=("program", "options"))
+def _bind(
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    operands: Sequence[jax.Array],
+    program: Program,
+    options: MatmulOptions,
+) -> Any:
+    """Brings all operands to one rank and binds the primitive."""
+    dropped, kept = _dropped_axes(x, w), len(_result_shape(x.shape, w.shape))
     if bias is not None:
-        bias = jnp.expand_dims(_with_rank(bias, len(shape)), dropped)
-    x, w = _with_rank(x, rank), _with_rank(w[None].mT if w.ndim == 1 else w, rank)
+        bias = jnp.expand_dims(with_rank(bias, kept), dropped)
+    w = w[None].mT if w.ndim == 1 else w
+    x, w, *operands = (with_rank(operand, kept + len(dropped)) for operand in (x, w, *operands))
 
     matmul_lowering.check_named(x, w, options)
     x, w = (lax.stop_gradient(operand) if isinstance(operand, QuantizedArray) else operand for operand in (x, w))
-    return _matmul(x, w, bias, options=options).reshape(shape)
+    return _matmul(x, w, bias, *operands, program=program, options=options)
 
 
-def _result(x: Operand, w: Operand, bias: jax.Array | None, options: MatmulOptions) -> jax.ShapeDtypeStruct:
-    shape = jnp.broadcast_shapes(_result_shape(x.shape, w.shape), () if bias is None else bias.shape)
-    return jax.ShapeDtypeStruct(shape, options.out_dtype)
+def _result(
+    x: Operand, w: Operand, bias: jax.Array | None, *operands: jax.Array, program: Program, options: MatmulOptions
+) -> Any:
+    return program.result_types(whole_shape(_result_shape(x.shape, w.shape), jax.tree.leaves((bias, operands))))
 
 
-_matmul = Operation("matmul", _result, matmul_lowering.implement)
+_matmul = Operation(
+    "matmul", _result, matmul_lowering.implement, instead="multiply by dequantize(w) or fake_quantize(w)"
+)
+
+
+def _dropped_axes(x: Operand, w: Operand) -> list[int]:
+    """A vector is a matrix of one row or column, which the result then drops."""
+    return [axis for axis, operand in ((-2, x), (-1, w)) if operand.ndim == 1]
+
+
+def _with_dropped_axes(shape: tuple[int, ...], x: Operand, w: Operand) -> tuple[int, ...]:
+    dropped, sizes = _dropped_axes(x, w), iter(shape)
+    return tuple(1 if axis in dropped else next(sizes) for axis in range(-len(shape) - len(dropped), 0))
 
 
 def _operand(value: Any, argument: str, contracted: int) -> Operand:
@@ -105,7 +151,3 @@ def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
 
 def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
     return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False))
-
-
-def _with_rank(operand: Any, rank: int) -> Any:
-    return jax.tree.map(lambda leaf: leaf.reshape((1,) * (rank - operand.ndim) + leaf.shape), operand)

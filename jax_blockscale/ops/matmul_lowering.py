@@ -2,15 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.interface import Backend, MatmulOptions, MatmulProblem
+from jax_blockscale.backends.interface import Backend, EpilogueProblem, MatmulKernel, MatmulOptions, MatmulProblem
+from jax_blockscale.fusion.program import FLOAT32, Program
+from jax_blockscale.ops import epilogue_lowering
+from jax_blockscale.ops.epilogue_lowering import describe, whole_shape
 from jax_blockscale.ops.primitive import Site
 from jax_blockscale.ops.report import KernelReport
 from jax_blockscale.reference import matmul as reference
@@ -26,23 +29,91 @@ def check_named(x: Operand, w: Operand, options: MatmulOptions) -> None:
         raise ValueError(f"implementation={backend.name!r} cannot run this matmul: {reason}")
 
 
-def implement(x: Operand, w: Operand, bias: jax.Array | None, options: MatmulOptions, site: Site) -> jax.Array:
-    """The operands have one rank, and `bias` broadcasts with their product."""
-    backend = _choose(x, w, options, site)
+def implement(
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    *operands: jax.Array,
+    program: Program,
+    options: MatmulOptions,
+    site: Site,
+) -> Any:
+    """All operands have one rank, and broadcast."""
+    backend = _choose(x, w, program, options, site)
+    # A kernel adds a bias that goes with the weight's columns. Any other is one more step of the program.
+    is_plain_by_packed = isinstance(w, QuantizedArray) and not isinstance(x, QuantizedArray)
+    if bias is not None and not (backend and is_plain_by_packed and _is_per_channel(bias, w)):
+        program, operands, bias = program.preceded_by("add", bias, "bias"), (*operands, bias), None
     if backend is None:
-        return _finish(reference.matmul(x, w), bias, options)
-    if isinstance(w, QuantizedArray) and not isinstance(x, QuantizedArray) and _is_per_channel(bias, w):
-        return _run_kernel(backend, x, w, bias, options, site)
+        return epilogue_lowering.apply(None, reference.matmul(x, w), operands, program)
 
-    wide = dataclasses.replace(options, out_dtype=np.dtype(np.float32))
-    if not isinstance(w, QuantizedArray):
-        assert isinstance(x, QuantizedArray)
-        return _finish(_run_kernel(backend, w.mT, x.mT, None, wide, site).mT, bias, options)
-    values, scale = factor(x) if isinstance(x, QuantizedArray) else (x, 1.0)
-    return _finish(_run_kernel(backend, values, w, None, wide, site) * scale, bias, options)
+    described = {"x": describe(x), "w": describe(w)}
+    if is_swapped := not isinstance(w, QuantizedArray):
+        x, w = w.mT, x.mT
+    assert isinstance(w, QuantizedArray)
+    if isinstance(x, QuantizedArray):
+        x, scale = factor(x)
+        program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
+
+    call = _Call(x, w, bias, options)
+    obstacle: str | None
+    if is_swapped:
+        obstacle = "the kernel computes the transposed product"
+    elif whole_shape(call.shape, operands) != call.shape:
+        obstacle = "one product serves several mapped operands"
+    else:
+        obstacle = backend.fusion_refusal(call.problem(program, operands))
+
+    in_kernel = (Program.cast(FLOAT32), ()) if obstacle else (program, operands)
+    kernel = backend.matmul(call.problem(*in_kernel))
+    fused = ("bias",) * (bias is not None) + in_kernel[0].names
+    outside = [f"{', '.join(program.names)}: {obstacle}"] if obstacle and program.names else []
+    config = {**described, "prepared": w._is_prepared, **kernel.config}
+    site.report(KernelReport("matmul", backend.name, fused, config, (*outside, *program.outside)))
+
+    results = call.run(kernel, in_kernel[1])
+    if not obstacle:
+        return results
+    return epilogue_lowering.apply(backend, results[0].mT if is_swapped else results[0], operands, program)
 
 
-def _choose(x: Operand, w: Operand, options: MatmulOptions, site: Site) -> Backend | None:
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved."""
+
+    x: jax.Array
+    w: QuantizedArray
+    bias: jax.Array | None
+    options: MatmulOptions
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*jnp.broadcast_shapes(self.x.shape[:-2], self.w.shape[:-2]), self.x.shape[-2], self.w.shape[-1])
+
+    @property
+    def batch_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, size in enumerate(self.w.shape[:-2]) if size != 1)
+
+    @property
+    def x_is_batched(self) -> bool:
+        return any(self.x.shape[axis] != 1 for axis in self.batch_axes)
+
+    def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
+        epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, operands)
+        bias_dtype = None if self.bias is None else self.bias.dtype
+        return MatmulProblem(self.w.format, self.w.shape[-2], self.x_is_batched, bias_dtype, epilogue, self.options)
+
+    def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
+        *w_batch, k, n = self.w.shape
+        batch, axes = math.prod(w_batch), self.batch_axes
+        x = jnp.broadcast_to(self.x, (*self.shape[:-1], k)) if self.x_is_batched else self.x
+        x = jnp.moveaxis(x, axes, range(len(axes))).reshape(batch if self.x_is_batched else 1, -1, k)
+        weight = jax.tree.map(lambda leaf: leaf.reshape(batch, *leaf.shape[len(w_batch) :]), self.w)
+        bias = None if self.bias is None else jnp.broadcast_to(self.bias, (*w_batch, 1, n)).reshape(batch, n)
+        return kernel(x, weight._to_tiled(), bias, operands)
+
+
+def _choose(x: Operand, w: Operand, program: Program, options: MatmulOptions, site: Site) -> Backend | None:
     """The back end whose kernel runs this product, or None for the reference."""
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
     if backend is not None and (reason := _refusal(backend, x, w, options)):
@@ -53,8 +124,8 @@ def _choose(x: Operand, w: Operand, options: MatmulOptions, site: Site) -> Backe
     if 0 in (*x.shape, *w.shape):
         backend, reason = None, "an operand is empty"
     if backend is None:
-        config = {"x": _describe(x), "w": _describe(w)} | ({"reason": reason} if reason else {})
-        site.report(KernelReport("matmul", registry.REFERENCE, (), config))
+        config = {"x": describe(x), "w": describe(w)} | ({"reason": reason} if reason else {})
+        site.report(KernelReport("matmul", registry.REFERENCE, (), config, program.outside))
     return backend
 
 
@@ -66,43 +137,6 @@ def _refusal(backend: Backend, x: Operand, w: Operand, options: MatmulOptions) -
     return backend.refusal(dtype, weight.format, options)
 
 
-def _is_per_channel(bias: jax.Array | None, w: QuantizedArray) -> bool:
+def _is_per_channel(bias: jax.Array, w: Operand) -> bool:
     """Whether `bias` varies only where the weight does."""
-    return bias is None or all(n in (1, m) for n, m in zip(bias.shape, (*w.shape[:-2], 1, w.shape[-1]), strict=True))
-
-
-def _run_kernel(
-    backend: Backend, x: jax.Array, w: QuantizedArray, bias: jax.Array | None, options: MatmulOptions, site: Site
-) -> jax.Array:
-    """Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved."""
-    *w_batch, k, n = w.shape
-    own = [axis for axis, size in enumerate(w_batch) if size != 1]
-    order = [*own, *(axis for axis in range(x.ndim) if axis not in own)]
-    own_shape = tuple(w_batch[axis] for axis in own)
-    batch = math.prod(own_shape)
-
-    arranged = x.transpose(order)
-    rows_shape = arranged.shape[len(own) : -1]
-    if math.prod(arranged.shape[: len(own)]) != 1:
-        arranged = jnp.broadcast_to(arranged, (*own_shape, *rows_shape, k))
-    arranged = arranged.reshape(-1, math.prod(rows_shape), k)
-    weight = jax.tree.map(lambda leaf: leaf.reshape(batch, *leaf.shape[len(w_batch) :]), w)
-    if bias is not None:
-        bias = jnp.broadcast_to(bias, (*w_batch, 1, n)).reshape(batch, n)
-
-    bias_dtype = None if bias is None else bias.dtype
-    problem = MatmulProblem(w.format, batch, arranged.shape[1], n, k, arranged.shape[0] > 1, bias_dtype, options)
-    kernel = backend.matmul(problem)
-    config = {"x": _describe(x), "w": _describe(w), "prepared": w._is_prepared, **kernel.config}
-    site.report(KernelReport("matmul", backend.name, () if bias is None else ("bias",), config))
-    out = kernel(arranged, weight._to_tiled(), bias)
-    return out.reshape(*own_shape, *rows_shape, n).transpose(np.argsort(order))
-
-
-def _finish(sums: jax.Array, bias: jax.Array | None, options: MatmulOptions) -> jax.Array:
-    return (sums if bias is None else sums + bias.astype(jnp.float32)).astype(options.out_dtype)
-
-
-def _describe(operand: Any) -> str:
-    kind = operand.format if isinstance(operand, QuantizedArray) else operand.dtype
-    return f"{kind}[{','.join(map(str, operand.shape))}]"
+    return all(n in (1, m) for n, m in zip(bias.shape, (*w.shape[:-2], 1, w.shape[-1]), strict=True))

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
@@ -33,59 +34,73 @@ class Site:
 
 
 class Operation:
-    """A primitive over pytree operands, with one array as its result.
+    """A primitive with pytrees as its operands and its result.
 
     Every leaf of every operand starts with the same number of batch axes, which broadcast. So `vmap` adds
     an axis of size one to an operand that is not mapped, and never copies it.
 
-    `result(*operands, options)` gives the result's shape and dtype.
-    `implement(*operands, options, site)` computes it in JAX, custom calls included.
+    `result(*operands, **options)` gives the result's shapes and dtypes.
+    `implement(*operands, **options, site)` computes it in JAX, custom calls included.
+    `instead` tells a caller who wants a derivative what to do.
     """
 
     by_primitive: ClassVar[dict[Primitive, Operation]] = {}
 
-    def __init__(
-        self, name: str, result: Callable[..., jax.ShapeDtypeStruct], implement: Callable[..., jax.Array]
-    ) -> None:
-        self._name, self._result, self._implement = name, result, implement
+    def __init__(self, name: str, result: Callable[..., Any], implement: Callable[..., Any], instead: str) -> None:
+        self._name, self._result, self._implement, self._instead = name, result, implement, instead
         self._primitive = primitive = Primitive(f"jbs_{name}")
         self.by_primitive[primitive] = self
 
+        primitive.multiple_results = True
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._refuse_derivative
         for platform in (None, *registry.NATIVE_PLATFORMS):
             lowering = functools.partial(self.implement, site=Site(platform or "other"))
-            mlir.register_lowering(primitive, mlir.lower_fun(lowering, multiple_results=False), platform=platform)
+            mlir.register_lowering(primitive, mlir.lower_fun(lowering, multiple_results=True), platform=platform)
 
-    def __call__(self, *operands: Any, options: Hashable) -> jax.Array:
+    def __call__(self, *operands: Any, **options: Hashable) -> Any:
         leaves, tree = jax.tree.flatten(operands)
-        return self._primitive.bind(*match_varying_axes(*leaves), tree=tree, options=options)
+        results = self._primitive.bind(*match_varying_axes(*leaves), tree=tree, **options)
+        return jax.tree.unflatten(jax.tree.structure(self._result(*operands, **options)), results)
 
-    def implement(self, *leaves: jax.Array, tree: Any, options: Hashable, site: Site) -> jax.Array:
-        return self._implement(*tree.unflatten(leaves), options, site)
+    def implement(self, *leaves: jax.Array, tree: Any, site: Site, **options: Hashable) -> list[jax.Array]:
+        return jax.tree.leaves(self._implement(*tree.unflatten(leaves), **options, site=site))
 
-    def _run_eagerly(self, *leaves: jax.Array, **params: Any) -> jax.Array:
+    def _run_eagerly(self, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):
             return jax.jit(functools.partial(self._primitive.bind, **params))(*leaves)
 
-    def _abstract_eval(self, *avals: Any, tree: Any, options: Hashable) -> Any:
-        result = self._result(*tree.unflatten(avals), options)
+    def _abstract_eval(self, *avals: Any, tree: Any, **options: Hashable) -> list[Any]:
+        results = jax.tree.leaves(self._result(*tree.unflatten(avals), **options))
         if any(axis is not None for aval in avals for axis in aval.sharding.spec):
             raise ValueError(f"{self._name} does not take operands sharded over explicit mesh axes; use shard_map")
-        # Updating an operand's type keeps its varying axes, so `shard_map` still catches a missing `psum`.
-        replicated = avals[0].sharding.update(spec=PartitionSpec())
-        return avals[0].update(shape=result.shape, dtype=result.dtype, weak_type=False, sharding=replicated)
+        return [_like(avals[0], result.shape, result.dtype) for result in results]
 
     def _batch(
-        self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, options: Hashable
-    ) -> tuple[jax.Array, int]:
+        self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, **options: Hashable
+    ) -> tuple[list[jax.Array], list[int]]:
         leading = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
-        return self(*map(_with_one_batch_size, tree.unflatten(leading)), options=options), 0
+        results = jax.tree.leaves(self(*map(_with_one_batch_size, tree.unflatten(leading)), **options))
+        return results, [0] * len(results)
 
     def _refuse_derivative(self, *_: Any, **__: Any) -> NoReturn:
-        raise TypeError(f"{self._name} cannot be differentiated; multiply by dequantize(w) or fake_quantize(w) instead")
+        raise TypeError(f"{self._name} cannot be differentiated; {self._instead} instead")
+
+
+def result_type(operands: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """The type that an operation on `operands` gives a result."""
+    return _like(jax.typeof(match_varying_axes(*jax.tree.leaves(operands))[0]), shape, dtype)
+
+
+def with_rank(operand: Any, rank: int) -> Any:
+    return jax.tree.map(lambda leaf: leaf.reshape((1,) * (rank - operand.ndim) + leaf.shape), operand)
+
+
+def _like(aval: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """Updating an operand's type keeps its varying axes, so `shard_map` still catches a missing `psum`."""
+    return aval.update(shape=shape, dtype=dtype, weak_type=False, sharding=aval.sharding.update(spec=PartitionSpec()))
 
 
 def _with_one_batch_size(operand: Any) -> Any:

@@ -52,7 +52,9 @@ def quantize(
     if rule not in spec.scale.rules:
         raise ValueError(f"scale_rule={scale_rule!r} does not apply to {format}; use {' or '.join(spec.scale.rules)}")
     tensor_scales.refuse_unless_used(tensor_scale, format)
-    given = _given_tensor_scale(tensor_scale, x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1]))
+    tensor_scales.check_choice(tensor_scale)
+    rows_shape = x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1])
+    given = tensor_scales.per_row(tensor_scale, rows_shape) if tensor_scales.is_given(tensor_scale) else None
     _check_key(key)
 
     packed = _quantize(format, from_end, rule, isinstance(tensor_scale, str), x, given, key)
@@ -71,19 +73,6 @@ def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Arr
     if isinstance(options.get("tensor_scale"), jax.core.Tracer):
         options["tensor_scale"] = lax.stop_gradient(options["tensor_scale"])
     return _straight_through(x, dequantize(quantize(lax.stop_gradient(x), format, **options)))
-
-
-def _given_tensor_scale(tensor_scale: Any, rows_shape: tuple[int, ...]) -> jax.Array | None:
-    if isinstance(tensor_scale, str) and tensor_scale != "row":
-        raise ValueError(f'tensor_scale={tensor_scale!r} must be "row", a number, an array or None')
-    if tensor_scale is None or isinstance(tensor_scale, str):
-        return None
-    per_row = tensor_scales.per_row(tensor_scale, rows_shape)
-    if not isinstance(tensor_scale, jax.core.Tracer):
-        values = np.asarray(tensor_scale, np.float32)
-        if not np.all((values > 0) & np.isfinite(values)):
-            raise ValueError(f"tensor_scale must be positive and finite, not {tensor_scale}")
-    return per_row
 
 
 def _check_key(key: Any) -> None:

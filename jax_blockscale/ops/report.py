@@ -13,6 +13,7 @@ class KernelReport:
     implementation: str
     fused: tuple[str, ...]  # what runs inside the kernel besides the product
     config: Mapping[str, Any]
+    outside: tuple[str, ...] = ()  # what of an epilogue runs after the kernel, each as "operations: reason"
 
 
 class Reports(list[KernelReport]):
@@ -24,4 +25,6 @@ class Reports(list[KernelReport]):
             config = " ".join(f"{name}={value}" for name, value in report.config.items())
             rows.append((report.op, report.implementation, ", ".join(report.fused) or "-", config))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        head, *lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        notes = ("".join(f"\n  outside: {note}" for note in report.outside) for report in self)
+        return "\n".join([head, *(line + note for line, note in zip(lines, notes, strict=True))])

@@ -1,5 +1,6 @@
 """Quantizing, as plain JAX: the definition that every back end matches byte for byte."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -20,10 +21,7 @@ def quantize(
     x: jax.Array, spec: Spec, rule: str, tensor_scale: jax.Array | str | None, key: jax.Array | None
 ) -> Packed:
     """Blocks the last axis. `tensor_scale` is [..., rows], "row", or None for one a matrix."""
-    *rows_shape, length = x.shape
-    bits = exact.to_bits(pad_to(x, spec.capacity(length)))
-    bits = bits.reshape(*rows_shape, spec.blocks(length), spec.block_length(length))
-    amax = jnp.max(bits & exact.MAGNITUDE, axis=-1, keepdims=True, initial=0)
+    bits, amax = _blocks(x, spec)
     blocks, row_scales = Magnitude.of(bits), None
 
     if spec.scale is Scale.E8M0:
@@ -37,6 +35,21 @@ def quantize(
     noise = None if key is None else jax.random.uniform(key, scaled.shape, jnp.float32)
     codes = elements.with_sign(elements.round_magnitude(scaled, spec.element, noise), bits < 0, spec.element)
     return Packed(pack_codes(merge_last(jnp.where(finite, codes, 0)), spec.element.bits), scales[..., 0], row_scales)
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "choice"))
+@jax.numpy_dtype_promotion("standard")
+def default_tensor_scale(x: jax.Array, spec: Spec, choice: str | None) -> jax.Array:
+    """What `quantize` takes for each row, given "row" or None."""
+    return _tensor_scale(_blocks(x, spec)[1][..., 0], spec.element, choice)
+
+
+def _blocks(x: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
+    """The bits of each block's values, and of its largest magnitude."""
+    *rows_shape, length = x.shape
+    bits = exact.to_bits(pad_to(x, spec.capacity(length)))
+    bits = bits.reshape(*rows_shape, spec.blocks(length), spec.block_length(length))
+    return bits, jnp.max(bits & exact.MAGNITUDE, axis=-1, keepdims=True, initial=0)
 
 
 # Each of these returns the scales, the magnitudes over them, and which blocks are finite.

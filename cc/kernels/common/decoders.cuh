@@ -18,6 +18,22 @@ struct Fragment {
   u32 pairs[4];
 };
 
+// Two bfloat16 products. Subnormal inputs are honoured.
+inline u32 multiply_bf16x2(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+// One half of a word in both halves. Written like this, ptxas folds it into the product's operand.
+inline u32 both_low(u32 word) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
+  return word;
+}
+inline u32 both_high(u32 word) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(word));
+  return word;
+}
+
 // Eight E2M1 codes to bfloat16. A code's sign at bit 15 and its magnitude at bits 8 to 6 read as its
 // value times 2^-126, so the scales must carry a large power of two. Three codes of each half word reach
 // that place by shifts; one product gathers the scattered bits of the fourth.

@@ -1,12 +1,21 @@
-// Scalar types and conversions. NVRTC is given no toolkit headers, so they are spelled out here.
+// The types that arrays hold, named as NumPy names them. Floats are computed on as float32: `widen` and
+// `narrow` convert as JAX's casts do.
 #pragma once
+
+#include "common/intrinsics.cuh"
+#include "common/meta.cuh"
 
 namespace jbs {
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
+using int8 = signed char;
+using int16 = short;
+using int32 = int;
+using int64 = long long;
+using uint8 = u8;
+using uint16 = u16;
+using uint32 = u32;
+using uint64 = u64;
+using float32 = float;
 
 struct bfloat16 {
   u16 bits;
@@ -14,80 +23,56 @@ struct bfloat16 {
 struct float16 {
   u16 bits;
 };
-using float32 = float;
-
-template <class A, class B>
-constexpr bool kSame = false;
-template <class A>
-constexpr bool kSame<A, A> = true;
-
-// Two neighbouring values, loaded and stored as one access.
-template <class T>
-struct alignas(2 * sizeof(T)) Pair {
-  T even, odd;
+struct float8_e4m3fn {
+  u8 bits;
+};
+struct float8_e5m2 {
+  u8 bits;
 };
 
-inline float widen(float32 value) { return value; }
-inline float widen(bfloat16 value) { return __uint_as_float(u32(value.bits) << 16); }
-inline float widen(float16 value) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(value.bits));
-  return wide;
+constexpr u32 kSignBit = 0x80000000, kInfinityBits = 0x7f800000, kNanBits = 0x7fc00000;
+
+inline u32 to_bits(float value) { return __builtin_bit_cast(u32, value); }
+inline float from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+
+template <class T>
+inline T widen(T value) {
+  return value;
+}
+inline float widen(bfloat16 value) { return from_bits(u32(value.bits) << 16); }
+inline float widen(float16 value) { return widen_f16(value.bits); }
+inline float widen(float8_e5m2 value) { return widen_f16(value.bits << 8); }
+inline float widen(float8_e4m3fn value) {
+  const int magnitude = value.bits & 0x7f;
+  return magnitude == 0x7f ? from_bits(kNanBits) : 256.f * widen_f16((value.bits & 0x80) << 8 | magnitude << 7);
 }
 
 template <class T>
-inline Pair<T> narrow(Pair<float> pair) {
-  if constexpr (kSame<T, float32>) {
-    return pair;
+using Wide = decltype(widen(T{}));
+
+template <class T>
+inline T narrow(Wide<T> value) {
+  if constexpr (kSame<T, bfloat16>) {
+    return {u16(round_to_bf16x2(value, 0))};
+  } else if constexpr (kSame<T, float16>) {
+    return {u16(round_to_f16x2(value, 0))};
+  } else if constexpr (kSame<T, float8_e4m3fn>) {  // overflows to NaN
+    return {u8(saturate_to_e4m3x2(value, 0) + (fabsf(value) > 464.f))};
+  } else if constexpr (kSame<T, float8_e5m2>) {  // overflows to infinity
+    return {u8(saturate_to_e5m2x2(value, 0) + (fabsf(value) >= 61440.f))};
   } else {
-    u32 bits;
-    if constexpr (kSame<T, bfloat16>) {
-      asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair.odd), "f"(pair.even));
-    } else {
-      asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(pair.odd), "f"(pair.even));
-    }
-    return __builtin_bit_cast(Pair<T>, bits);
+    return value;
   }
 }
 
-// One access: the compiler may split a plain copy of the struct.
+// The nearest value that T holds.
 template <class T>
-inline void store(Pair<T>* to, Pair<T> pair) {
-  if constexpr (sizeof(pair) == sizeof(u32)) {
-    *reinterpret_cast<u32*>(to) = __builtin_bit_cast(u32, pair);
+inline Wide<T> round_to(Wide<T> value) {
+  if constexpr (kSame<T, bfloat16>) {
+    return from_bits(round_to_bf16x2(0, value));
   } else {
-    *reinterpret_cast<float2*>(to) = __builtin_bit_cast(float2, pair);
+    return widen(narrow<T>(value));
   }
 }
-
-// Two bfloat16 products. Subnormal inputs are honoured.
-inline u32 multiply_bf16x2(u32 a, u32 b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
-// One half of a word in both halves. Written like this, ptxas folds it into the product's operand.
-inline u32 both_low(u32 word) {
-  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
-  return word;
-}
-inline u32 both_high(u32 word) {
-  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(word));
-  return word;
-}
-
-template <int kValue>
-struct Index {
-  constexpr operator int() const { return kValue; }
-};
-
-// A loop whose index is a constant from the start. `#pragma unroll` can come too late to keep an array
-// that it indexes in registers.
-template <int kCount>
-__forceinline__ void static_for(auto body) {
-  if constexpr (kCount > 0) static_for<kCount - 1>(body), body(Index<kCount - 1>{});
-}
-
-constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 }  // namespace jbs

@@ -1,7 +1,7 @@
 // Deterministic split-K. Several warpgroups, in one block or across a cluster, each hold a part of the
 // same sums. Quad q belongs to part q % parts: the others send their values to its inbox, and it adds
-// them in a fixed order. Values stay with the same thread index throughout, so the epilogue and the
-// writer see ordinary fragments.
+// them in a fixed order. Values stay with the same thread index throughout, so the epilogue sees
+// ordinary fragments.
 //
 // A block leaves only after its inbox is full, so no sender ever writes to a block that has gone.
 #pragma once
@@ -14,13 +14,12 @@ namespace jbs::sm90 {
 template <Config C>
 struct Reduction {
   using Sums = Accumulator<C.tokens>;
-  static constexpr int kParts = C.parts();
-  static constexpr int kQuads = C.group_tiles * Sums::kQuads;
+  static constexpr int kParts = C.parts(), kQuads = C.quads();
   // With fewer quads than parts, only some warpgroups own any.
-  static constexpr int kOwners = ceil_div(kQuads < kParts ? kQuads : kParts, C.split_k);
+  static constexpr int kOwners = ceil_div(smaller(kQuads, kParts), C.split_k);
 
   struct Inbox {
-    float4 slots[C.channel_groups][kOwners][ceil_div(kQuads, kParts)][kParts - 1][kWarpgroupThreads];
+    float4 slots[C.channel_groups][kOwners][C.owned_quads()][C.group_tiles][kParts - 1][kWarpgroupThreads];
     Barrier filled[C.consumers()];
 
     void init() {
@@ -29,51 +28,45 @@ struct Reduction {
     }
   };
 
-  // Calls `finish(tile, quad, total)` for each quad that this warpgroup owns.
-  __forceinline__ static void reduce(Inbox& inbox, const Sums (&sums)[C.group_tiles], int channel_group, int k_group,
-                                     int split_rank, auto finish) {
-    const int part = k_group * C.split_k + split_rank;
-    const auto own = [&](int quad) { return sums[quad / Sums::kQuads].quad(quad % Sums::kQuads); };
-    const auto slot = [&](int quad, int sender) {
-      return &inbox.slots[channel_group][quad % kParts / C.split_k][quad / kParts][sender][warpgroup_thread()];
-    };
+  __forceinline__ static Totals<C> reduce(Inbox& inbox, const Sums (&sums)[C.group_tiles], int channel_group,
+                                          int part) {
+    const int k_group = part / C.split_k, owned = ceil_div(kQuads - part, kParts);
+    auto& slots = inbox.slots[channel_group];
     Barrier* filled = &inbox.filled[channel_group * C.k_groups];
 
     if constexpr (C.split_k > 1) {
-      const int owned = ceil_div(kQuads - part, kParts);
-      if (warpgroup_thread() == 0) filled[k_group].arrive_expecting(owned * sizeof(inbox.slots[0][0][0]));
+      if (warpgroup_thread() == 0) filled[k_group].arrive_expecting(owned * sizeof(slots[0][0]));
     }
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const int owner = quad % kParts;
-      if (owner == part) continue;
-      float4* to = slot(quad, part - (part > owner));
-      if constexpr (C.split_k > 1) {
-        send(to, own(quad), filled[owner / C.split_k], owner % C.split_k);
+    Totals<C> totals{};
+    static_for<kQuads * C.group_tiles>([&](auto i) {
+      const int quad = i / C.group_tiles, tile = i % C.group_tiles, owner = quad % kParts;
+      const float4 own = sums[tile].quad(quad);
+      float4* to = &slots[owner / C.split_k][quad / kParts][tile][part - (part > owner)][warpgroup_thread()];
+      if (owner == part) {
+        totals.quads[quad / kParts][tile] = own;
+      } else if constexpr (C.split_k > 1) {
+        send(to, own, filled[owner / C.split_k], owner % C.split_k);
       } else {
-        *to = own(quad);
+        *to = own;
       }
-    }
+    });
     if constexpr (C.split_k > 1) {
       filled[k_group].wait_for_cluster(0);
     } else {
       sync_threads(1 + channel_group, C.k_groups * kWarpgroupThreads);
     }
 
+    static_for<C.owned_quads() * C.group_tiles>([&](auto i) {
+      const int quad = i / C.group_tiles, tile = i % C.group_tiles;
+      if (quad >= kQuads / kParts && quad >= owned) return;
+      float4& total = totals.quads[quad][tile];
 #pragma unroll
-    for (int owner = 0; owner < kParts; ++owner) {
-      if (owner != part) continue;
-#pragma unroll
-      for (int quad = owner; quad < kQuads; quad += kParts) {
-        float4 total = own(quad);
-#pragma unroll
-        for (int sender = 0; sender < kParts - 1; ++sender) {
-          const float4 other = *slot(quad, sender);
-          total = {total.x + other.x, total.y + other.y, total.z + other.z, total.w + other.w};
-        }
-        finish(quad / Sums::kQuads, quad % Sums::kQuads, total);
+      for (int sender = 0; sender < kParts - 1; ++sender) {
+        const float4 other = slots[k_group][quad][tile][sender][warpgroup_thread()];
+        total = {total.x + other.x, total.y + other.y, total.z + other.z, total.w + other.w};
       }
-    }
+    });
+    return totals;
   }
 };
 
@@ -81,19 +74,17 @@ struct Reduction {
 template <Config C>
   requires(C.parts() == 1)
 struct Reduction<C> {
-  using Sums = Accumulator<C.tokens>;
-
   struct Inbox {
     u64 unused[2];
     void init() {}
   };
 
-  __forceinline__ static void reduce(Inbox&, const Sums (&sums)[C.group_tiles], int, int, int, auto finish) {
-#pragma unroll
-    for (int tile = 0; tile < C.group_tiles; ++tile) {
-#pragma unroll
-      for (int quad = 0; quad < Sums::kQuads; ++quad) finish(tile, quad, sums[tile].quad(quad));
-    }
+  __forceinline__ static Totals<C> reduce(Inbox&, const Accumulator<C.tokens> (&sums)[C.group_tiles], int, int) {
+    Totals<C> totals;
+    static_for<C.quads() * C.group_tiles>([&](auto i) {
+      totals.quads[i / C.group_tiles][i % C.group_tiles] = sums[i % C.group_tiles].quad(i / C.group_tiles);
+    });
+    return totals;
   }
 };
 

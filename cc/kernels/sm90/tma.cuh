@@ -39,6 +39,14 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
+  void load(void* to, int3 at, Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::
+            "r"(shared_address(to)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&barrier))
+        : "memory");
+  }
+
   void store(const void* from, int3 at) const {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(this),
                  "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(from))

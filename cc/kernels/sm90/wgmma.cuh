@@ -1,21 +1,22 @@
 // The warpgroup MMA, with weights as its register operand and tokens as its N.
 #pragma once
 
-#include "common/decoders.cuh"
+#include "sm90/config.cuh"
 #include "sm90/ptx.cuh"
 
 namespace jbs::sm90 {
+
+// This thread's first channel of a tile, and its first token of a quad.
+inline int even_channel() { return warpgroup_thread() / 4 * 2; }
+inline int first_token() { return threadIdx.x % 4 * 2; }
 
 // One thread's sums of a 64-channel tile. They come in quads: its two channels at two neighbouring
 // tokens, one quad for every eight tokens.
 template <int kTokens>
 struct Accumulator {
-  static constexpr int kQuads = kTokens / 8;
+  static constexpr int kQuads = kTokens / kQuadTokens;
 
   float values[4 * kQuads];
-
-  static int even_channel() { return warpgroup_thread() / 4 * 2; }
-  static int first_token(int quad) { return 8 * quad + threadIdx.x % 4 * 2; }
 
   // {even channel, odd channel} at the first token, then at the second.
   float4 quad(int index) const {

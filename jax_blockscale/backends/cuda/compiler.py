@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from jax_blockscale.backends.cuda import cache
 
-_OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--ptxas-options=--verbose")
+# A contraction of its own could make one epilogue round differently in two kernels.
+_OPTIONS = ("--std=c++20", "--fmad=false", "--device-as-default-execution-space", "--ptxas-options=--verbose")
 
 
 class Compiled(NamedTuple):

@@ -1,6 +1,6 @@
 """The Python side of the generic launcher in cc/launcher.
 
-A kernel's parameters are its tensor maps by value, a pointer for each operand and for the result, and
+A kernel's parameters are its tensor maps by value, a pointer for each operand and for each result, and
 one struct of int32 scalars.
 """
 
@@ -8,31 +8,81 @@ import dataclasses
 import hashlib
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jax_blockscale.backends import native
 
+# Kernels' coordinates are int32, and may run a tile past the edge.
+MAX_SIZE = 2**31 - 4096
 _MAX_RANK = 5
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorMap:
-    """A view of one buffer for the copy engine, with the 128-byte swizzle. Axes are innermost first."""
+    """A view of one buffer for the copy engine, swizzled over a row of its box. Axes are innermost first."""
 
-    buffer: int  # counting the operands and then the result
+    buffer: str  # the name of its parameter
     element_bytes: int
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     box: tuple[int, ...]
 
-    def encode(self) -> list[int]:
+    def encode(self, buffers: Sequence[str]) -> list[int]:
         """As `TensorMapPlan` in launcher.cc."""
         unused = [0] * (_MAX_RANK - len(self.sizes))
         strides = [stride * self.element_bytes for stride in self.strides]
         fields = (*self.sizes, *unused, *strides, *unused, *self.box, *unused)
-        return [self.buffer, self.element_bytes, len(self.sizes), *fields]
+        return [buffers.index(self.buffer), self.element_bytes, len(self.sizes), *fields]
+
+
+class Parameters:
+    """Collects a kernel's parameters, for its source and its launch alike. Each method returns a C++ name."""
+
+    def __init__(self) -> None:
+        self.tensor_maps: dict[str, TensorMap] = {}
+        self.operands: dict[str, jax.ShapeDtypeStruct] = {}
+        self.results: dict[str, jax.ShapeDtypeStruct] = {}
+        self.words: list[int] = []
+        self._members: list[str] = []
+
+    def tensor_map(self, view: TensorMap) -> str:
+        self.tensor_maps[name := f"map{len(self.tensor_maps)}"] = view
+        return name
+
+    def operand(self, array: Any) -> str:
+        self.operands[name := f"operand{len(self.operands)}"] = jax.ShapeDtypeStruct(array.shape, array.dtype)
+        return name
+
+    def result(self, array: Any) -> str:
+        self.results[name := f"result{len(self.results)}"] = array
+        return name
+
+    def scalars(self, type: str, words: Sequence[int]) -> str:
+        """A struct of int32s."""
+        self.words += words
+        name = f"member{len(self._members)}"
+        self._members.append(f"{type} {name};")
+        return f"scalars.{name}"
+
+    @property
+    def scalars_struct(self) -> str:
+        return (
+            f"struct Scalars {{ {' '.join(self._members)} }};\nstatic_assert(sizeof(Scalars) == {4 * len(self.words)});"
+        )
+
+    @property
+    def declaration(self) -> str:
+        return ", ".join(
+            [
+                *(f"const __grid_constant__ TensorMap {name}" for name in self.tensor_maps),
+                *(f"const {array.dtype.name}* {name}" for name, array in self.operands.items()),
+                *(f"{array.dtype.name}* {name}" for name, array in self.results.items()),
+                "const __grid_constant__ Scalars scalars",
+            ]
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +92,11 @@ class Launch:
     grid: tuple[int, int, int]
     threads: int
     shared_bytes: int
-    operand_bytes: Sequence[int]  # what the kernel will assume; the launcher refuses anything else
-    result: jax.ShapeDtypeStruct
-    tensor_maps: Sequence[TensorMap]
-    scalars: Sequence[int]
+    parameters: Parameters  # the launcher refuses buffers of any other size
 
-    def __call__(self, *operands: jax.Array) -> jax.Array:
-        result_bytes = math.prod(self.result.shape) * self.result.dtype.itemsize
-        return jax.ffi.ffi_call(native.CUDA_LAUNCH, self.result)(
+    def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:
+        buffers, maps = self.parameters.operands | self.parameters.results, self.parameters.tensor_maps.values()
+        results = jax.ffi.ffi_call(native.CUDA_LAUNCH, list(self.parameters.results.values()))(
             *operands,
             name=self.name,
             cubin=self.cubin,
@@ -57,7 +104,10 @@ class Launch:
             threads=np.int64(self.threads),
             shared_bytes=np.int64(self.shared_bytes),
             grid=np.array(self.grid, np.int64),
-            buffer_bytes=np.array([*self.operand_bytes, result_bytes], np.int64),
-            tensor_maps=np.array([word for view in self.tensor_maps for word in view.encode()], np.int64),
-            scalars=np.array(self.scalars, np.int32),
+            buffer_bytes=np.array([math.prod(x.shape) * x.dtype.itemsize for x in buffers.values()], np.int64),
+            tensor_maps=np.array([word for view in maps for word in view.encode(list(buffers))], np.int64),
+            scalars=np.array(self.parameters.words, np.int32),
         )
+        # Without it, XLA runs the kernel twice, once on a copy of the weight, where a `scan` both stacks a result
+        # and goes on to use it.
+        return jax.lax.optimization_barrier(results)

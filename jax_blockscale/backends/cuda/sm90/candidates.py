@@ -30,14 +30,12 @@ _MAX_GRID_YZ = 65535
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     tile_bytes, forced = tiling.tile_bytes(SPECS[problem.format]), problem.options.split_k
-    # The copy engine stores 16-bit values, in rows that are a multiple of 16 bytes.
-    can_stage = problem.options.out_dtype.itemsize == 2 and problem.channels % 8 == 0
     for shape in SHAPES:
         tiles = shape.output_tiles(problem)
         for split_k in range(1, MAX_SPLIT_K + 1) if forced is None else [forced]:
             persistent = shape.k_groups * split_k == 1 and math.prod(tiles) > gpu.multiprocessors
             if persistent or max(tiles[1:]) <= _MAX_GRID_YZ:
-                config = schedule(shape, split_k, persistent, persistent and can_stage, tile_bytes, gpu.shared_bytes)
+                config = schedule(shape, split_k, persistent, persistent, tile_bytes, gpu.shared_bytes)
                 if config is not None:
                     yield config
 

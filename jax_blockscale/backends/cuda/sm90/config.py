@@ -6,6 +6,7 @@ from jax_blockscale.array.tiling import TILE_DEPTH, TILE_ROWS
 from jax_blockscale.backends.interface import MatmulProblem
 
 WARPGROUP_THREADS = 128
+QUAD_TOKENS = 8
 MAX_SPLIT_K = 8  # the largest portable cluster
 _ROW_BYTES = 2 * TILE_DEPTH  # one token's 16-bit values in a tile
 
@@ -14,7 +15,7 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def _round_up(size: int, multiple: int) -> int:
+def round_up(size: int, multiple: int) -> int:
     return ceil_div(size, multiple) * multiple
 
 
@@ -30,7 +31,11 @@ class Config:
     split_k: int = 1  # blocks of a cluster that share the same outputs
     stages: int = 2  # of the ring in shared memory
     persistent: bool = False  # a block takes many output tiles; only where nothing is split
-    staged_store: bool = False  # write through shared memory and the copy engine
+    staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
+    # The epilogue's plan sets these.
+    chunk_quads: int = 1  # quads of tokens that a warpgroup finishes at a time
+    stage_chunks: int = 1  # chunks whose operands share a stage
+    unrolls_chunks: bool = False  # on inner tiles
 
     @property
     def consumers(self) -> int:
@@ -38,8 +43,7 @@ class Config:
 
     @property
     def threads(self) -> int:
-        moves_registers = self.group_tiles * self.tokens > 128
-        return self.consumers * WARPGROUP_THREADS + (WARPGROUP_THREADS if moves_registers else 32)
+        return self.consumers * WARPGROUP_THREADS + (WARPGROUP_THREADS if self.moves_registers else 32)
 
     @property
     def channel_tiles(self) -> int:
@@ -58,20 +62,35 @@ class Config:
         """Partial sums of each output."""
         return self.k_groups * self.split_k
 
+    @property
+    def quads(self) -> int:
+        return self.tokens // QUAD_TOKENS
+
+    @property
+    def owned_quads(self) -> int:
+        """That one warpgroup finishes."""
+        return ceil_div(self.quads, self.parts)
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether consumers take most of the producer's."""
+        return self.group_tiles * self.tokens > 128
+
+    def chunk_tokens(self, count: int = 1) -> int:
+        return min(count * self.chunk_quads * self.parts, self.quads) * QUAD_TOKENS
+
     def output_tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
         """How many there are along the channels, the tokens and the batch."""
         return ceil_div(problem.channels, self.channels), ceil_div(problem.tokens, self.tokens), problem.batch
 
     def stage_bytes(self, tile_bytes: int) -> int:
-        return _round_up(self.stage_tiles * (self.tokens * _ROW_BYTES + self.channel_tiles * tile_bytes), 1024)
+        return round_up(self.stage_tiles * (self.tokens * _ROW_BYTES + self.channel_tiles * tile_bytes), 1024)
 
-    def shared_bytes(self, tile_bytes: int) -> int:
+    def shared_bytes(self, tile_bytes: int, writer_bytes: int = 0) -> int:
         """`sizeof(Matmul::Shared)`, which the generated source asserts."""
-        staging = self.channel_tiles * self.tokens * _ROW_BYTES if self.staged_store else 16
         inbox = 16
         if self.parts > 1:
-            quads = self.group_tiles * self.tokens // 8
-            owners = self.channel_groups * ceil_div(min(quads, self.parts), self.split_k)
-            slots = owners * ceil_div(quads, self.parts) * (self.parts - 1) * WARPGROUP_THREADS
-            inbox = 16 * slots + _round_up(8 * self.consumers, 16)
-        return _round_up(self.stages * (self.stage_bytes(tile_bytes) + 16) + staging + inbox, 1024)
+            owners = self.channel_groups * ceil_div(min(self.quads, self.parts), self.split_k)
+            slots = owners * self.owned_quads * self.group_tiles * (self.parts - 1) * WARPGROUP_THREADS
+            inbox = 16 * slots + round_up(8 * self.consumers, 16)
+        return round_up(self.stages * (self.stage_bytes(tile_bytes) + 16) + max(writer_bytes, 16) + inbox, 1024)

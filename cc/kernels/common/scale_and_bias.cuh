@@ -1,7 +1,7 @@
-// The epilogue: from a thread's float32 sums to its results, two neighbouring channels at a time.
+// From a thread's float32 sums to `x @ w + bias`, two neighbouring channels at a time.
 #pragma once
 
-#include "common/numerics.cuh"
+#include "common/vector.cuh"
 
 namespace jbs {
 
@@ -20,17 +20,19 @@ class ScaleAndBias {
     if constexpr (kHasBias) bias_ = {bias[even], bias[odd]};
   }
 
-  Pair<float> operator()(Pair<float> sums) const {
-    const Pair<float> scale{scale_.even * Decoder::kSumScale, scale_.odd * Decoder::kSumScale};
-    if constexpr (kHasBias) {
-      return {fmaf(sums.even, scale.even, widen(bias_.even)), fmaf(sums.odd, scale.odd, widen(bias_.odd))};
-    } else {
-      return {sums.even * scale.even, sums.odd * scale.odd};
-    }
-  }
+  Pair<float> operator()(float even_sum, float odd_sum) const { return {apply(even_sum, 0), apply(odd_sum, 1)}; }
 
  private:
   static constexpr bool kHasBias = !kSame<Bias, NoBias>;
+
+  float apply(float sum, int channel) const {
+    const float scale = scale_[channel] * Decoder::kSumScale;
+    if constexpr (kHasBias) {
+      return fmaf(sum, scale, widen(bias_[channel]));
+    } else {
+      return sum * scale;
+    }
+  }
 
   Pair<float> scale_;
   Pair<Bias> bias_;

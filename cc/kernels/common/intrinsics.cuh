@@ -1,0 +1,90 @@
+// The single instructions that the portable headers are written on. Tests build those headers for the
+// host by replacing this file.
+#pragma once
+
+namespace jbs {
+
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// Two values rounded to nearest, the first in the low half.
+inline u32 round_to_bf16x2(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+inline u32 round_to_f16x2(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+inline u16 saturate_to_e4m3x2(float low, float high) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+inline u16 saturate_to_e5m2x2(float low, float high) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+inline float widen_f16(u16 bits) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+  return wide;
+}
+
+// Unlike fmaxf and fminf, these keep a NaN.
+inline float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+inline float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// Within two units in the last place. The first two flush subnormals.
+inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float fast_divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// PTX promises 11 bits. Hopper's is within 8e-6, and a GPU test holds it to that; other GPUs do without it.
+#if __CUDA_ARCH__ == 900
+#define JBS_HAS_FAST_TANH
+inline float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+// Has the address worked out here. A guarded access is then one predicated instruction, and not a branch.
+template <class T>
+inline T* settled(T* pointer) {
+  asm volatile("" ::"l"(pointer));
+  return pointer;
+}
+
+// The largest value among `kLanes` neighbouring lanes. The whole warp must call it.
+template <int kLanes>
+inline float max_of_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = max_or_nan(value, __shfl_xor_sync(~0u, value, distance));
+  }
+  return value;
+}
+
+}  // namespace jbs

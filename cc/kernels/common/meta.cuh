@@ -1,0 +1,60 @@
+// The little of the standard library that kernels need. NVRTC is given no headers but these.
+#pragma once
+
+namespace jbs {
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+constexpr int smaller(int a, int b) { return a < b ? a : b; }
+constexpr int larger(int a, int b) { return a > b ? a : b; }
+
+template <int kValue>
+struct Index {
+  static constexpr int value = kValue;
+  constexpr operator int() const { return kValue; }
+};
+
+// A loop whose index is a constant from the start. `#pragma unroll` can come too late to keep an array
+// that it indexes in registers.
+template <int kCount>
+__forceinline__ void static_for(auto body) {
+  if constexpr (kCount > 0) static_for<kCount - 1>(body), body(Index<kCount - 1>{});
+}
+
+template <class... Items>
+struct Tuple {
+  auto apply(auto function, const auto&... items) const { return function(items...); }
+  void for_each(auto) {}
+};
+
+template <class First, class... Rest>
+struct Tuple<First, Rest...> {
+  First first;
+  Tuple<Rest...> rest;
+
+  Tuple() = default;
+  Tuple(First first, Rest... rest) : first(first), rest(rest...) {}
+
+  // `function(earlier..., items...)`
+  auto apply(auto function, const auto&... earlier) const { return rest.apply(function, earlier..., first); }
+  void for_each(auto visit) { visit(first), rest.for_each(visit); }
+
+  template <int kIndex>
+  auto& operator[](Index<kIndex>) {
+    if constexpr (kIndex == 0) {
+      return first;
+    } else {
+      return rest[Index<kIndex - 1>{}];
+    }
+  }
+};
+
+template <class... Items>
+Tuple(Items...) -> Tuple<Items...>;
+
+}  // namespace jbs

@@ -1,0 +1,53 @@
+// The part of an output tile that one warpgroup finishes.
+//
+// It owns every `parts`-th quad of tokens, in each of its channel tiles. It goes through them in chunks
+// of `chunk_quads` slots, and a thread has two channels at two tokens of each slot and tile.
+#pragma once
+
+#include "common/arrays.cuh"
+#include "sm90/config.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jbs::sm90 {
+
+// One thread's two channels at one token.
+struct Place {
+  int chunk, slot, tile;
+  int token;  // of the quad's eight
+};
+
+template <Config C>
+struct Patch {
+  const Problem& problem;
+  const Work& work;
+  int channel_group, part;
+  bool is_inner;  // pass a constant
+
+  // Channels and tokens count from the start of the block's tile.
+  int first_channel(int tile = 0) const { return (channel_group * C.group_tiles + tile) * kTileChannels; }
+  int quad(int chunk, int slot) const { return part + (chunk * C.chunk_quads + slot) * C.parts(); }
+  bool owns(int chunk, int slot) const { return C.quads() % C.parts() == 0 || quad(chunk, slot) < C.quads(); }
+
+  Site site(Place place) const { return site(place, first_channel(place.tile) + even_channel()); }
+
+  Site site(Place place, int channel) const {
+    Site site{work.batch, work.token + kQuadTokens * quad(place.chunk, place.slot) + place.token,
+              work.channel_tile * kTileChannels + channel, Site::kNoEdge};
+    if (!is_inner) site.room = site.token < problem.tokens ? problem.channels - site.channel : Site::kOutside;
+    if (!owns(place.chunk, place.slot)) site.room = Site::kOutside;
+    return site;
+  }
+
+  // For what does not vary by token.
+  Site top_site(int tile) const {
+    const int channel = work.channel_tile * kTileChannels + first_channel(tile) + even_channel();
+    return {work.batch, work.token, channel, problem.channels - channel};
+  }
+
+  bool touches_edge() const {
+    return work.token + C.tokens > problem.tokens ||
+           (work.channel_tile + C.channel_tiles()) * kTileChannels > problem.channels;
+  }
+};
+
+}  // namespace jbs::sm90

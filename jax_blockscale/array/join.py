@@ -1,0 +1,131 @@
+"""`concatenate`, `stack` and `interleave`: joining arrays without requantizing."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale import checks
+from jax_blockscale.array.packed import Packed, scales_by_row
+from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.formats import SPECS, Format
+
+_BLOCK_FP8 = {Format.FP8_1X128, Format.FP8_128X128}
+
+
+def concatenate(qs: Sequence[QuantizedArray], axis: int = 0) -> QuantizedArray:
+    """Joins arrays of one format along `axis`, exactly. The result is prepared if they all are.
+
+    Along the blocked axis, all but the last must end on a whole block, and `nvfp4` rows must agree in their
+    tensor scale: a traced one that does not gives NaN. Joining inside an `fp8_128x128` block gives `fp8_1x128`.
+    """
+    qs = _alike(qs, "qs")
+    first, axis = qs[0], checks.integer(axis, "axis")
+    if not -first.ndim <= axis < first.ndim:
+        raise ValueError(f"axis={axis} is out of range for shape {first.shape}")
+    axis = axis % first.ndim - first.ndim
+    _check_shapes(qs, free_axis=axis)
+
+    if axis == first.axis:
+        return _concatenate_blocks(qs)
+    stored_axis = min(axis, -2)
+    cuts_blocks = stored_axis == -2 and any(q.shape[axis] % SPECS[q.format].block_rows for q in qs[:-1])
+    return _join(qs, lambda leaves: jnp.concatenate(leaves, first.ndim + stored_axis), cuts_blocks)
+
+
+def stack(qs: Sequence[QuantizedArray]) -> QuantizedArray:
+    """Stacks arrays of one format and shape along a new first axis, exactly, as for `scan` or experts."""
+    qs = _alike(qs, "qs")
+    _check_shapes(qs)
+    if len({jax.tree.structure(q) for q in qs}) == 1:
+        return jax.tree.map(lambda *leaves: jnp.stack(leaves), *qs)
+    return _join(qs, jnp.stack, cuts_blocks=False)
+
+
+def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
+    """Alternates the output channels of two weights, exactly: `a` gives the even ones, as `swiglu`'s gate.
+
+    Output channels are the one of the last two axes that is not blocked. `fp8_128x128` gives `fp8_1x128`.
+
+    >>> import jax_blockscale as jbs
+    >>> gate, up = (jbs.quantize(jnp.full((32, 2), value), "mxfp4", axis=0) for value in (1.0, 2.0))
+    >>> jbs.dequantize(interleave(gate, up))[0]
+    Array([1., 2., 1., 2.], dtype=float32)
+    """
+    qs = _alike([check_quantized(a, "a"), check_quantized(b, "b")], "a and b")
+    _check_shapes(qs)
+    if a.ndim < 2:
+        raise ValueError(f"a and b need at least two axes to be interleaved, but their shape is {a.shape}")
+    rows = a.ndim - 2
+    return _join(qs, lambda leaves: jax.lax.collapse(jnp.stack(leaves, rows + 1), rows, rows + 2), cuts_blocks=True)
+
+
+def _alike(qs: Sequence[QuantizedArray], argument: str) -> Sequence[QuantizedArray]:
+    if not isinstance(qs, Sequence):
+        raise TypeError(f"{argument} must be a list or tuple of QuantizedArrays, not {type(qs).__name__}")
+    if not qs:
+        raise ValueError(f"{argument} must hold at least one array")
+    formats = {check_quantized(q, f"each of {argument}").format for q in qs}
+    if len(formats) > 1 and formats != _BLOCK_FP8:
+        raise ValueError(f"{argument} must have one format, not {' and '.join(sorted(formats))}")
+    if len({q.axis for q in qs}) > 1:
+        raise ValueError(f"{argument} must be blocked along one axis, not {[q.axis for q in qs]}; mT swaps it")
+    return qs
+
+
+def _check_shapes(qs: Sequence[QuantizedArray], free_axis: int | None = None) -> None:
+    def fixed(q: QuantizedArray) -> tuple[int | None, ...]:
+        return tuple(None if axis == free_axis else size for axis, size in enumerate(q.shape, -q.ndim))
+
+    if len({*map(fixed, qs)}) > 1:
+        but = "" if free_axis is None else f" but for axis {free_axis}"
+        raise ValueError(f"the arrays must have one shape{but}, not {[q.shape for q in qs]}")
+
+
+def _join(
+    qs: Sequence[QuantizedArray], join: Callable[[Sequence[jax.Array]], jax.Array], cuts_blocks: bool
+) -> QuantizedArray:
+    """Along an axis that every leaf has."""
+    format, parts = _in_one_format(qs, cuts_blocks)
+    return _like(qs, jax.tree.map(lambda *leaves: join(leaves), *parts), format, qs[0].shape[qs[0].axis])
+
+
+def _concatenate_blocks(qs: Sequence[QuantizedArray]) -> QuantizedArray:
+    format, parts = _in_one_format(qs, cuts_blocks=False)
+    block, lengths = SPECS[format].block, [q.shape[q.axis] for q in qs]
+    if block is not None and any(length % block for length in lengths[:-1]):
+        raise ValueError(f"lengths {lengths} along the blocked axis would cut blocks of {block}; pad all but the last")
+    data = jnp.concatenate([part.data for part in parts], axis=-1)
+    if block is None:
+        scales = _common([part.scales for part in parts], "scale")
+    else:
+        scales = jnp.concatenate([part.scales for part in parts], axis=-1)
+    tensor_scales = [part.tensor_scale for part in parts if part.tensor_scale is not None]
+    tensor_scale = _common(tensor_scales, "tensor_scale") if tensor_scales else None
+    return _like(qs, Packed(data, scales, tensor_scale), format, sum(lengths))
+
+
+def _common(row_scales: Sequence[jax.Array], name: str) -> jax.Array:
+    """A row has one such scale, so its parts must agree."""
+    stacked = jnp.stack(row_scales)
+    agree = ((stacked == stacked[:1]) | jnp.isnan(stacked[:1]) & jnp.isnan(stacked)).all(axis=0)
+    if not isinstance(agree, jax.core.Tracer) and not np.all(agree):
+        raise ValueError(f"along the blocked axis, the arrays must have the same {name} in each row; requantize them")
+    return jnp.where(agree, stacked[0], jnp.nan)
+
+
+def _in_one_format(qs: Sequence[QuantizedArray], cuts_blocks: bool) -> tuple[Format, list[Packed]]:
+    formats, parts = {q.format for q in qs}, [q.to_packed() for q in qs]
+    if Format.FP8_128X128 not in formats or (len(formats) == 1 and not cuts_blocks):
+        return qs[0].format, parts
+    return Format.FP8_1X128, [
+        part._replace(scales=scales_by_row(part.scales, SPECS[q.format].block_rows, part.data.shape[-2]))
+        for q, part in zip(qs, parts, strict=True)
+    ]
+
+
+def _like(qs: Sequence[QuantizedArray], packed: Packed, format: Format, length: int) -> QuantizedArray:
+    dtype = np.dtype(jnp.result_type(*(q.dtype for q in qs)))
+    joined = QuantizedArray._wrap(packed, format, length=length, axis=qs[0].axis, dtype=dtype)
+    return joined._prepared() if all(q._is_prepared for q in qs) else joined

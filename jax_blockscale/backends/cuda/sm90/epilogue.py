@@ -1,0 +1,139 @@
+"""Chooses an epilogue's readers and writers, and fits them into a kernel's shared memory.
+
+The tile shape and the split of K are settled before, without regard to the epilogue. So a product has the
+same bits whatever follows it, and a quantized result those of the float32 one.
+"""
+
+import dataclasses
+import enum
+
+import numpy as np
+
+from jax_blockscale.array import tiling
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.backends.cuda import arrays
+from jax_blockscale.backends.cuda.arrays import Input, Output
+from jax_blockscale.backends.cuda.sm90.config import QUAD_TOKENS, Config, ceil_div, round_up
+from jax_blockscale.backends.cuda.views import TOKEN, View
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import SPECS
+from jax_blockscale.fusion import functor
+
+# For each element. A longer functor would take seconds to compile unrolled, and gain little.
+_MAX_UNROLLED_INSTRUCTIONS = 24
+# A writer that goes straight to memory holds an address for each token of a chunk.
+_MAX_ADDRESSED_QUADS = 4
+# The ring gives way to a writer down to this depth: to one that is only faster, and to one that is needed.
+_STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
+
+
+class Reader(enum.StrEnum):
+    HELD = "HeldReader"
+    DIRECT = "DirectReader"
+    STAGED = "StagedReader"
+
+
+class Writer(enum.StrEnum):
+    DIRECT = "DirectWriter"
+    TRANSPOSING = "TransposingWriter"
+    STAGED = "StagedWriter"
+    QUANTIZING = "QuantizingWriter"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    config: Config
+    readers: tuple[tuple[Reader, Input], ...]
+    writers: tuple[tuple[Writer, Output], ...]
+    shared_bytes: int
+
+
+def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | None:
+    """None if this tile cannot quantize the results."""
+    inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
+    if any(output.spec and config.channel_groups % _team_groups(config, output) for output in outputs):
+        return None
+    tile_bytes = tiling.tile_bytes(SPECS[problem.format])
+    is_short = functor.instructions(problem.epilogue.program) <= _MAX_UNROLLED_INSTRUCTIONS
+    # A chunk's values are in registers beside all the sums, and four consumers have few to spare.
+    most_quads = 8 // config.group_tiles if config.moves_registers else 2 if config.consumers == 4 else 4
+    chunkings = (
+        dataclasses.replace(config, chunk_quads=quads, stage_chunks=chunks, unrolls_chunks=is_short)
+        for quads in _divisors(config.owned_quads)
+        if quads <= most_quads
+        for chunks in _divisors(config.owned_quads // quads)
+    )
+    # Among those that stage the most operands: the largest chunk, and then the fewest stages.
+    plans = filter(None, (_fit(chunking, inputs, outputs, tile_bytes, shared_limit) for chunking in chunkings))
+    return max(plans, key=lambda plan: sum(kind is Reader.STAGED for kind, _ in plan.readers), default=None)
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]
+
+
+def _fit(config: Config, inputs: list[Input], outputs: list[Output], tile_bytes: int, shared_limit: int) -> Plan | None:
+    def fits(writer_bytes: int, stages: int) -> bool:
+        shallow = dataclasses.replace(config, stages=min(stages, config.stages))
+        return shallow.shared_bytes(tile_bytes, writer_bytes) <= shared_limit
+
+    writer_bytes = sum(_quantizing_bytes(config, output) for output in outputs if output.spec)
+    if not fits(writer_bytes, _STAGES_WITH_QUANTIZING):
+        return None
+    writers = []
+    for output in outputs:
+        kind = _unstaged_writer(output)
+        if config.staged_store and not isinstance(output.type, Packed) and _can_copy(output.view, output.type.dtype):
+            staging = _tiles_bytes(config, config.tokens, output.span, output.type.dtype.itemsize)
+            if fits(writer_bytes + staging, _STAGES_WITH_STAGING):
+                kind, writer_bytes = Writer.STAGED, writer_bytes + staging
+        if kind in (Writer.DIRECT, Writer.TRANSPOSING) and config.chunk_quads > _MAX_ADDRESSED_QUADS:
+            return None
+        writers.append((kind, output))
+
+    stages = next(stages for stages in range(config.stages, 0, -1) if fits(writer_bytes, stages))
+    config = dataclasses.replace(config, stages=stages)
+    readers = _readers(config, inputs, room=config.stage_bytes(tile_bytes))
+    return Plan(config, readers, tuple(writers), config.shared_bytes(tile_bytes, writer_bytes))
+
+
+def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Reader, Input], ...]:
+    """Staged operands share the `room` of one stage."""
+    readers = []
+    for input in inputs:
+        kind = Reader.DIRECT if input.operand is None or input.view.varies_by_token else Reader.HELD
+        if input.operand is not None and _can_copy(input.view, input.dtype):
+            staged = _tiles_bytes(
+                config, config.chunk_tokens(config.stage_chunks), input.view.span, input.dtype.itemsize
+            )
+            if staged <= room:
+                kind, room = Reader.STAGED, room - staged
+        readers.append((kind, input))
+    return tuple(readers)
+
+
+def _unstaged_writer(output: Output) -> Writer:
+    if output.spec:
+        return Writer.QUANTIZING
+    last = output.view.axes[-1]
+    return Writer.TRANSPOSING if last.source == TOKEN and last.divisor == 1 and last.size % 2 == 0 else Writer.DIRECT
+
+
+def _can_copy(view: View, dtype: np.dtype) -> bool:
+    """The copy engine takes rows that are a multiple of 16 bytes."""
+    return view.is_row_major and dtype.itemsize <= 4 and view.axes[-1].size * dtype.itemsize % 16 == 0
+
+
+def _tiles_bytes(config: Config, tokens: int, span: int, element_bytes: int) -> int:
+    return round_up(config.channels // span * tokens * element_bytes, 1024)
+
+
+def _team_groups(config: Config, output: Output) -> int:
+    return ceil_div(output.view.span, config.group_tiles * tiling.TILE_ROWS)
+
+
+def _quantizing_bytes(config: Config, output: Output) -> int:
+    """`QuantizingWriter::kSharedBytes`."""
+    groups = _team_groups(config, output)
+    columns = groups * config.group_tiles * tiling.TILE_ROWS // output.span
+    return round_up(config.consumers // groups * 2 * config.chunk_quads * QUAD_TOKENS * (columns + 4) * 4, 1024)

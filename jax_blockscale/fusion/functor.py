@@ -1,0 +1,115 @@
+"""Writes a program as a C++ functor on one token's pair of neighbouring channels.
+
+Only numbered names and entries of `operations` reach the source: no text, and no value, of the caller's.
+"""
+
+import collections
+
+import numpy as np
+
+from jax_blockscale.fusion.operations import ELEMENTWISE, FLOATS, HALVES, NARROW_FLOATS
+from jax_blockscale.fusion.program import ALL_COLUMNS, FLOAT32, ONE_COLUMN, Program, Step
+
+
+def lanes(span: int) -> int:
+    """How many elements a value has for each pair of channels."""
+    return 2 if span == ONE_COLUMN else 1
+
+
+def input_steps(program: Program) -> list[Step]:
+    """What `Functor::apply` takes after the product, in order."""
+    return [step for step in program.steps if step.op in ("operand", "coordinate")]
+
+
+def instructions(program: Program) -> float:
+    """Roughly, for each element of the product."""
+    steps = (step for step in program.steps if step.op in ELEMENTWISE and step.span != ALL_COLUMNS)
+    return sum(ELEMENTWISE[step.op].instructions / step.span for step in steps)
+
+
+def source(program: Program) -> str:
+    """`Functor::apply` returns a `Tuple` of `Vector`s, which writers still have to narrow."""
+    writer = _Writer(program)
+    parameters = ["Pair<float> in0"] + [
+        f"Vector<{step.dtype.name}, {lanes(step.span)}> in{index}"
+        for index, step in enumerate(program.steps)
+        if step.op in ("operand", "coordinate")
+    ]
+    results = []
+    for result in program.results:
+        step, dtype = program.steps[result.step], FLOAT32 if result.format else result.dtype
+        values = ", ".join(writer.name(result.step, lane) for lane in range(lanes(step.span)))
+        results.append(f"Vector<{_wide(dtype)}, {lanes(step.span)}>{{{values}}}")
+    statements = "".join(f"    {statement}\n" for statement in writer.statements())
+    return f"""\
+struct Functor {{
+  __forceinline__ static auto apply({", ".join(parameters)}) {{
+{statements}    return Tuple{{{", ".join(results)}}};
+  }}
+}};
+"""
+
+
+def _wide(dtype: np.dtype) -> str:
+    return "float" if dtype in FLOATS else dtype.name
+
+
+class _Writer:
+    """Writes a statement for each lane of each step whose name has been asked for."""
+
+    def __init__(self, program: Program) -> None:
+        self._steps = program.steps
+        used = [*(i for step in program.steps for i in step.inputs), *(result.step for result in program.results)]
+        self._uses = collections.Counter(used)
+        is_16_bit = all(result.format is None and result.dtype in HALVES for result in program.results)
+        self._plus_tanh = "op::plus_coarse_tanh" if is_16_bit else "op::plus_tanh"
+        self._wanted: set[tuple[int, int]] = set()
+
+    def name(self, index: int, lane: int) -> str:
+        lane = min(lane, lanes(self._steps[index].span) - 1)
+        self._wanted.add((index, lane))
+        return f"v{index}_{lane}"
+
+    def statements(self) -> list[str]:
+        backwards = [
+            f"const {_wide(self._steps[index].dtype)} v{index}_{lane} = {self._expression(index, lane)};"
+            for index in reversed(range(len(self._steps)))
+            for lane in (1, 0)
+            if (index, lane) in self._wanted
+        ]
+        return backwards[::-1]
+
+    def _expression(self, index: int, lane: int) -> str:
+        step = self._steps[index]
+        match step.op, step.parameter:
+            case "product" | "operand" | "coordinate", _:
+                return f"widen(in{index}[{lane}])"
+            case "slice", int(parity):
+                return self.name(step.inputs[0], parity)
+        if contracted := self._contracted(step, lane):
+            return contracted
+
+        inputs = [self.name(i, lane) for i in step.inputs]
+        template = "op::convert<{wide}>({0})" if step.op == "cast" else ELEMENTWISE[step.op].source
+        types = {
+            "type": step.dtype.name,
+            "wide": _wide(step.dtype),
+            "input_type": self._steps[step.inputs[0]].dtype.name,
+        }
+        expression = template.format(*inputs, all=", ".join(inputs), parameter=step.parameter, **types)
+        return f"round_to<{step.dtype.name}>({expression})" if step.dtype in NARROW_FLOATS else expression
+
+    def _contracted(self, step: Step, lane: int) -> str | None:
+        """An addition and one of its inputs as one operation.
+
+        The compiler may not contract by itself, since it would choose differently from kernel to kernel,
+        and a quantized result must come from the very bits that a float32 one has.
+        """
+        if step.op != "add" or step.dtype != FLOAT32:
+            return None
+        for inner_index, other in (step.inputs, step.inputs[::-1]):
+            inner = self._steps[inner_index]
+            if self._uses[inner_index] == 1 and inner.op in ("mul", "tanh"):
+                inputs, offset = ", ".join(self.name(i, lane) for i in inner.inputs), self.name(other, lane)
+                return f"fmaf({inputs}, {offset})" if inner.op == "mul" else f"{self._plus_tanh}({offset}, {inputs})"
+        return None

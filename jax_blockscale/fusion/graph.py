@@ -1,0 +1,112 @@
+"""A traced function as a flat list of equations, any part of which can be run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn, Literal
+
+from jax_blockscale._compat import NamedAxisEffect
+
+# Calls that matter to differentiation only, and the parameter that holds their body. They fuse whole or not at
+# all, so that one which stays outside keeps its rule.
+_ANNOTATED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    aval: Any
+    producer: Equation | None = None  # None for the argument and for constants
+    body_result: Value | None = None  # the same value inside an annotated call
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.aval.shape)
+
+
+@dataclasses.dataclass(eq=False)
+class Equation:
+    source: JaxprEqn
+    position: int
+    inputs: list[Value]
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.source.primitive.name
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.source.params
+
+    @property
+    def has_effects(self) -> bool:
+        return any(not isinstance(effect, NamedAxisEffect) for effect in self.source.effects)
+
+
+class Graph:
+    """`function` of one array, with every `jit` inlined. `known` holds the values that have been computed."""
+
+    def __init__(self, function: Callable[[jax.Array], Any], aval: Any) -> None:
+        # JAX caches traces by function, and this one may close over something that has since changed.
+        traced, shapes = jax.make_jaxpr(lambda y: function(y), return_shape=True)(aval)
+        self.equations: list[Equation] = []
+        self.known: dict[Value, Any] = {}
+        self.argument = Value(aval)
+        self.results = self._inline(traced, [self.argument])
+        self.result_tree = jax.tree.structure(shapes)
+        self._drop_unused()
+
+    def needed_for(self, targets: Iterable[Value], given: Container[Value], *, effects: bool) -> list[Equation]:
+        """The equations that lead from the `given` values to the targets and, if asked, to every effect."""
+        wanted, needed = set(targets), []
+        for equation in reversed(self.equations):
+            missing = (value for value in equation.outputs if value not in given and value not in self.known)
+            if (effects and equation.has_effects) or not wanted.isdisjoint(missing):
+                needed.append(equation)
+                wanted.update(equation.inputs)
+        return needed[::-1]
+
+    def run(self, equations: Iterable[Equation]) -> None:
+        for equation in equations:
+            primitive, inputs = equation.source.primitive, [self.known[value] for value in equation.inputs]
+            with equation.source.ctx.manager:
+                outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+            self.known.update(zip(equation.outputs, outputs if primitive.multiple_results else [outputs], strict=True))
+
+    def _drop_unused(self) -> None:
+        wanted, kept = set(self.results), []
+        for equation in reversed(self.equations):
+            if equation.has_effects or not wanted.isdisjoint(equation.outputs):
+                kept.append(equation)
+                wanted.update(equation.inputs, (value.body_result for value in equation.outputs if value.body_result))
+        self.equations = kept[::-1]
+
+    def _inline(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+        values = {var: self._constant(var.aval, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
+        values.update(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(atom: Any) -> Value:
+            return self._constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+        for source in jaxpr.eqns:
+            values.update(zip(source.outvars, self._add(source, [*map(read, source.invars)]), strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def _add(self, source: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        if source.primitive.name == "jit":
+            return self._inline(source.params["jaxpr"], inputs)
+        body = None if source.effects else _ANNOTATED_CALLS.get(source.primitive.name)
+        inner = self._inline(source.params[body], inputs) if body else [None] * len(source.outvars)
+        equation = Equation(source, len(self.equations), inputs)
+        equation.outputs = [Value(var.aval, equation, same) for var, same in zip(source.outvars, inner, strict=True)]
+        self.equations.append(equation)
+        return equation.outputs
+
+    def _constant(self, aval: Any, array: Any) -> Value:
+        self.known[value := Value(aval)] = array
+        return value

@@ -1,0 +1,101 @@
+"""The fused part of an epilogue: element-wise steps on the product and its operands.
+
+The product is `[..., M, N]`. Operands have its rank and broadcast with it. Axes count from the end, so a
+program stays the same under `vmap`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.formats import SPECS, Format, Scale
+
+FLOAT32 = np.dtype(np.float32)
+
+# A value's span is how many of the product's columns one of its elements stands for.
+ALL_COLUMNS, ONE_COLUMN, COLUMN_PAIR = 0, 1, 2
+
+
+class Step(NamedTuple):
+    """An entry of `operations.ELEMENTWISE`, or one of these, by their parameter:
+
+    product     none: it is the first step
+    operand     its index
+    coordinate  the axis along which it counts, in int32; None for an axis of size one
+    slice       0 for the even columns of its input, 1 for the odd
+    cast        none: it converts to `dtype`
+    """
+
+    op: str
+    inputs: tuple[int, ...]
+    dtype: np.dtype
+    span: int
+    parameter: Hashable = None
+
+
+PRODUCT = Step("product", (), FLOAT32, ONE_COLUMN)
+
+
+class Operand(NamedTuple):
+    span: int
+    transposed: bool = False  # its last two axes are swapped
+
+
+class Result(NamedTuple):
+    step: int
+    dtype: np.dtype
+    transposed: bool = False
+    format: Format | None = None  # one whose blocks lie within a row
+    tensor_scale: int | None = None  # an operand with one value a row
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    operands: tuple[Operand, ...]
+    results: tuple[Result, ...]
+    # For `explain`: what it does, and what of the same epilogue runs after it and why.
+    names: tuple[str, ...] = ()
+    outside: tuple[str, ...] = ()
+
+    @classmethod
+    def cast(cls, dtype: np.dtype) -> Program:
+        return cls((PRODUCT,), (), (Result(0, dtype),))
+
+    @property
+    def only_casts(self) -> bool:
+        return len(self.steps) == 1 and all(r.format is None and not r.transposed for r in self.results)
+
+    def preceded_by(self, op: str, operand: jax.Array, name: str) -> Program:
+        """The same, on `op(product, operand)`. The operand becomes the last."""
+        span = ALL_COLUMNS if operand.shape[-1] == 1 else ONE_COLUMN
+        first = (
+            PRODUCT,
+            Step("operand", (), operand.dtype, span, len(self.operands)),
+            Step("cast", (1,), FLOAT32, span),
+            Step(op, (0, 2), FLOAT32, ONE_COLUMN),
+        )
+        shift = len(first) - 1
+        rest = (step._replace(inputs=tuple(i + shift for i in step.inputs)) for step in self.steps[1:])
+        results = tuple(result._replace(step=result.step + shift) for result in self.results)
+        return Program((*first, *rest), (*self.operands, Operand(span)), results, (name, *self.names), self.outside)
+
+    def result_types(self, shape: tuple[int, ...]) -> list[jax.ShapeDtypeStruct | Packed]:
+        """For a product of `shape`. A quantized result lacks its tensor scale."""
+        return [self._result_type(result, shape) for result in self.results]
+
+    def _result_type(self, result: Result, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct | Packed:
+        *batch, rows, columns = *shape[:-1], shape[-1] // self.steps[result.step].span
+        if result.format is None:
+            matrix = (columns, rows) if result.transposed else (rows, columns)
+            return jax.ShapeDtypeStruct((*batch, *matrix), result.dtype)
+        spec = SPECS[result.format]
+        data = jax.ShapeDtypeStruct((*batch, rows, spec.capacity(columns) * spec.element.bits // 8), np.uint8)
+        scale_dtype = np.float32 if spec.scale is Scale.FLOAT32 else np.uint8
+        return Packed(data, jax.ShapeDtypeStruct((*batch, rows, spec.blocks(columns)), scale_dtype), None)  # type: ignore[arg-type]

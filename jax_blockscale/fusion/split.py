@@ -1,0 +1,157 @@
+"""Splits an epilogue into what runs before a kernel, inside it and after it."""
+
+import collections
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.fusion import labels as labelling
+from jax_blockscale.fusion.builder import Builder, Leaf, Unfusable
+from jax_blockscale.fusion.graph import Equation, Graph, Value
+from jax_blockscale.fusion.labels import COLUMN, PARITY, Labels
+from jax_blockscale.fusion.program import Operand, Program, Result
+
+_MOVES = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "split", "unstack", "rev")
+_UNNAMED = ("product", "operand", "coordinate")
+
+
+class Stored(NamedTuple):
+    """What becomes of one of the program's results."""
+
+    shape: tuple[int, ...]  # as the epilogue has it
+    is_final: bool  # the epilogue returns it
+    is_only_moved: bool  # no arithmetic follows, so it may be cast early
+    ends_in_columns: bool
+
+
+class Split:
+    """Traces `epilogue` on a value of type `aval`, whose axes are the `labels` of a product of `rank` axes.
+
+    A kernel is to run `program` on `operands`, once they have that rank, and `finish` does the rest.
+    """
+
+    def __init__(self, epilogue: Callable[[jax.Array], Any], aval: Any, labels: Labels, rank: int) -> None:
+        self._graph = graph = Graph(epilogue, aval)
+        self._builder = Builder(graph.argument, labels, rank)
+        self._rank, self._fused = rank, self._builder.fused
+        reasons = self._fuse_what_can_be()
+
+        self._final = [value for value in dict.fromkeys(graph.results) if value in self._fused]
+        self._remainder, self._handed_on = self._cut([value for value in graph.results if value not in self._fused])
+        outside = _by_reason({equation: reasons[equation] for equation in self._remainder if equation in reasons})
+        self.program, self.operands = self._assemble([*self._final, *self._handed_on], outside)
+        self.stored = [self._describe(value, is_final=True) for value in self._final]
+        self.stored += [self._describe(value, is_final=False) for value in self._handed_on]
+
+    @property
+    def distinct_results(self) -> list[Any]:
+        """The types of what the epilogue returns."""
+        return [value.aval for value in dict.fromkeys(self._graph.results)]
+
+    def finish(self, results: Sequence[Any], end: Callable[[Any], Any]) -> Any:
+        """What the epilogue returns, with `end` applied to each leaf. `results` have their `stored` shapes."""
+        final = dict(zip(self._final, results[: len(self._final)], strict=True))
+        self._graph.known.update(zip(self._handed_on, results[len(self._final) :], strict=True))
+        self._graph.run(self._remainder)
+        values = self._graph.known | final
+        return jax.tree.unflatten(self._graph.result_tree, [end(values[value]) for value in self._graph.results])
+
+    def _fuse_what_can_be(self) -> dict[Equation, str]:
+        """Returns why each equation that depends on the product would run after the kernel, if it came to that."""
+        reasons: dict[Equation, str] = {}
+        blockers: dict[Value, str] = {}  # values that only exist after the kernel, and the operation to blame
+        for equation in self._graph.equations:
+            inner = [value.body_result for value in equation.outputs if value.body_result is not None]
+            blocker = next((blockers[value] for value in (*equation.inputs, *inner) if value in blockers), None)
+            if blocker is None and not equation.has_effects and self._fused.keys().isdisjoint(equation.inputs):
+                continue
+            try:
+                if blocker is not None:
+                    raise Unfusable(f"it follows {blocker}")
+                self._fuse(equation, inner)
+                reasons[equation] = "computing it later is cheaper than storing it too"
+            except Unfusable as refusal:
+                reasons[equation] = str(refusal)
+                blockers.update(dict.fromkeys(equation.outputs, blocker or equation.name))
+        return reasons
+
+    def _fuse(self, equation: Equation, inner: list[Value]) -> None:
+        if equation.has_effects:
+            raise Unfusable("it has side effects")
+        if inner and all(value in self._fused for value in inner):
+            self._fused.update(zip(equation.outputs, [self._fused[value] for value in inner], strict=True))
+        else:
+            self._builder.fuse(equation)
+
+    def _cut(self, targets: list[Value]) -> tuple[list[Equation], list[Value]]:
+        """The equations after the kernel, and what it hands them: the latest single value that will do."""
+        available = set(self._fused)
+        while True:
+            remainder = self._graph.needed_for(targets, available, effects=True)
+            handed_on = {value for equation in remainder for value in equation.inputs if value in available}
+            if len(handed_on) <= 1:
+                return remainder, list(handed_on)
+            available.remove(max(handed_on, key=lambda value: value.producer.position if value.producer else -1))
+
+    def _assemble(self, stored: list[Value], outside: tuple[str, ...]) -> tuple[Program, list[Any]]:
+        """Keeps the steps and operands that `stored` needs."""
+        all_steps, live = self._builder.steps, {0, *(self._fused[value].step for value in stored)}
+        for index in reversed(range(len(all_steps))):
+            if index in live:
+                live.update(all_steps[index].inputs)
+        renumbered = {old: new for new, old in enumerate(sorted(live))}
+
+        steps, leaves, operands = [], [], []
+        for step in (all_steps[index] for index in renumbered):
+            if step.op == "operand":
+                assert isinstance(step.parameter, int)
+                leaves.append(self._builder.leaves[step.parameter])
+                operands.append(Operand(step.span, labelling.is_transposed(leaves[-1].labels)))
+                step = step._replace(parameter=len(operands) - 1)
+            steps.append(step._replace(inputs=tuple(renumbered[i] for i in step.inputs)))
+
+        fused = [self._fused[value] for value in stored]
+        results = [Result(renumbered[i], all_steps[i].dtype, labelling.is_transposed(labels)) for i, labels in fused]
+        names = [step.op for step in steps if step.op not in _UNNAMED] + ["transpose" for r in results if r.transposed]
+        program = Program(tuple(steps), tuple(operands), tuple(results), tuple(dict.fromkeys(names)), outside)
+        self._graph.run(self._graph.needed_for((leaf.value for leaf in leaves), (), effects=False))
+        return program, [self._arrange(leaf) for leaf in leaves]
+
+    def _arrange(self, leaf: Leaf) -> Any:
+        """Its axes in storage order. Leading ones are left off, since an eager reshape would copy."""
+        array, order = self._graph.known[leaf.value], labelling.storage_order(leaf.labels, self._rank)
+        if not isinstance(array, jax.Array):
+            array = np.asarray(array, leaf.value.aval.dtype)
+        sizes = dict(zip(leaf.labels, leaf.value.shape, strict=True))
+        if not labelling.is_in_storage_order(leaf.labels, self._rank):
+            array = jnp.transpose(
+                array, np.argsort([-1 if x is None else order.index(x) for x in leaf.labels]).tolist()
+            )
+        shape = [sizes.get(axis, 1) for axis in order]
+        while len(shape) > array.ndim and shape[0] == 1:
+            del shape[0]
+        return array.reshape(shape)
+
+    def _describe(self, value: Value, is_final: bool) -> Stored:
+        labels = self._fused[value].labels
+        ends_in_columns = labels[-1:] == (COLUMN,) or (labels[-1:] == (None,) and not {COLUMN, PARITY} & {*labels})
+        return Stored(value.shape, is_final, is_final or self._is_only_moved([value]), ends_in_columns)
+
+    def _is_only_moved(self, values: Iterable[Value]) -> bool:
+        reached = set(values)
+        for equation in self._remainder:
+            if not reached.isdisjoint(equation.inputs):
+                if equation.name not in _MOVES:
+                    return False
+                reached.update(equation.outputs)
+        return True
+
+
+def _by_reason(reasons: dict[Equation, str]) -> tuple[str, ...]:
+    names: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for equation, reason in reasons.items():
+        names[reason][equation.name] = None
+    return tuple(f"{', '.join(operations)}: {reason}" for reason, operations in names.items())

@@ -1,0 +1,44 @@
+"""Gated activations on interleaved columns, as `interleave` lays two weights out."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_blockscale import checks
+
+
+def swiglu(
+    y: ArrayLike, *, alpha: ArrayLike = 1.0, limit: ArrayLike | None = None, offset: ArrayLike = 0.0
+) -> jax.Array:
+    """`g * sigmoid(alpha * g) * (u + offset)`, where g is the even columns of `y` and u the odd ones.
+
+    With `limit`, g is first clipped from above and u on both sides. gpt-oss has alpha 1.702, limit 7 and offset 1.
+
+    >>> swiglu(jnp.array([100.0, 2.0, 0.0, 5.0]))
+    Array([200.,   0.], dtype=float32)
+    """
+    gate, up = _gate_and_up(y, limit, offset)
+    return gate * jax.nn.sigmoid(gate if _is_plain(alpha, 1) else alpha * gate) * up
+
+
+def geglu(
+    y: ArrayLike, *, approximate: bool = True, limit: ArrayLike | None = None, offset: ArrayLike = 0.0
+) -> jax.Array:
+    """`jax.nn.gelu(g, approximate) * (u + offset)`, with g, u and `limit` as in `swiglu`."""
+    gate, up = _gate_and_up(y, limit, offset)
+    return jax.nn.gelu(gate, approximate) * up
+
+
+def _gate_and_up(y: ArrayLike, limit: ArrayLike | None, offset: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    y = checks.array(y, "y")
+    if y.ndim == 0 or y.shape[-1] % 2:
+        raise ValueError(f"y must have an even number of columns, gate and up in turn, but its shape is {y.shape}")
+    gate, up = y[..., 0::2], y[..., 1::2]
+    if limit is not None:
+        gate, up = jnp.minimum(gate, limit), jnp.clip(up, jnp.negative(limit), limit)
+    return gate, up if _is_plain(offset, 0) else up + offset
+
+
+def _is_plain(argument: ArrayLike, number: int) -> bool:
+    """Kernels take every constant as an operand, so one that changes nothing is best left out here."""
+    return isinstance(argument, int | float) and argument == number

@@ -1,0 +1,104 @@
+"""How an epilogue's results end: cast to `out_dtype`, or quantized to `out_format`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale import checks
+from jax_blockscale.array import tensor_scale as tensor_scales
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import SPECS, Format, Scale, as_format
+from jax_blockscale.fusion.program import ALL_COLUMNS, Operand, Program
+from jax_blockscale.fusion.split import Split, Stored
+
+
+def is_float(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ending:
+    """It applies to floating-point results. Integers and booleans stay as they are."""
+
+    dtype: np.dtype
+    format: Format | None = None
+    tensor_scale: Any = None
+
+    @classmethod
+    def checked(cls, default_dtype: np.dtype, out_dtype: Any, out_format: Any, out_tensor_scale: Any) -> Ending:
+        dtype = default_dtype if out_dtype is None else checks.float_dtype(out_dtype, "out_dtype")
+        format = None if out_format is None else as_format(out_format, "out_format")
+        if out_tensor_scale is not None and (format is None or SPECS[format].scale is not Scale.E4M3):
+            raise ValueError(f'out_tensor_scale is for out_format="nvfp4" only, but out_format is {format}')
+        tensor_scales.check_choice(out_tensor_scale, "out_tensor_scale")
+        return cls(dtype, format, out_tensor_scale)
+
+    @property
+    def blocks_span_tiles(self) -> bool:
+        return self.format is not None and (SPECS[self.format].block is None or SPECS[self.format].block_rows > 1)
+
+    @property
+    def lacks_tensor_scale(self) -> bool:
+        is_needed = self.format is not None and SPECS[self.format].scale is Scale.E4M3
+        return is_needed and not tensor_scales.is_given(self.tensor_scale)
+
+    def add_to(self, split: Split, rows_shape: tuple[int, ...]) -> tuple[Program, list[Any]]:
+        """The program with as much of this as a kernel can do, and its operands. The product has `rows_shape`."""
+        program, arrays = split.program, list(split.operands)
+        operands, results = list(program.operands), list(program.results)
+        for index, (result, stored) in enumerate(zip(program.results, split.stored, strict=True)):
+            if is_float(result.dtype) and self.format is None and stored.is_only_moved:
+                results[index] = result._replace(dtype=self.dtype)
+            elif is_float(result.dtype) and self._quantizes_in_kernel(stored):
+                scale = self._scale_by_row(stored)
+                results[index] = result._replace(
+                    format=self.format, tensor_scale=None if scale is None else len(arrays)
+                )
+                if scale is not None:
+                    operands.append(Operand(ALL_COLUMNS))
+                    arrays.append(scale.reshape(*rows_shape, 1))
+
+        names, outside, quantized = program.names, program.outside, sum(r.format is not None for r in results)
+        if quantized:
+            names += (f"quantize {self.format}",)
+        if self.format is not None and quantized < sum(is_float(leaf.dtype) for leaf in split.distinct_results):
+            outside += (f"quantize {self.format}: {self._reason_for_second_pass()}",)
+        return Program(program.steps, tuple(operands), tuple(results), names, outside), arrays
+
+    def restore(self, results: Sequence[jax.Array | Packed], stored: Sequence[Stored]) -> list[Any]:
+        """A kernel's results, in the shapes that the epilogue gave them."""
+
+        def restored(result: jax.Array | Packed, stored: Stored) -> jax.Array | QuantizedArray:
+            if not isinstance(result, Packed):
+                return result.reshape(stored.shape)
+            data, scales = (leaf.reshape(*stored.shape[:-1], leaf.shape[-1]) for leaf in result[:2])
+            return self.wrap(Packed(data, scales, self._scale_by_row(stored)), stored.shape[-1])
+
+        return [*map(restored, results, stored)]
+
+    def wrap(self, packed: Packed, length: int) -> QuantizedArray:
+        assert self.format is not None
+        return QuantizedArray._wrap(packed, self.format, length=length, axis=-1, dtype=self.dtype)
+
+    def _quantizes_in_kernel(self, stored: Stored) -> bool:
+        needs_second_pass = self.blocks_span_tiles or self.lacks_tensor_scale
+        return self.format is not None and stored.is_final and stored.ends_in_columns and not needs_second_pass
+
+    def _reason_for_second_pass(self) -> str:
+        if self.blocks_span_tiles:
+            return "its blocks span many tiles"
+        if self.lacks_tensor_scale:
+            return "its tensor scale needs every value first; give out_tensor_scale"
+        return "its blocks do not run along the kernel's columns"
+
+    def _scale_by_row(self, stored: Stored) -> jax.Array | None:
+        if self.tensor_scale is None:
+            return None
+        return tensor_scales.per_row(self.tensor_scale, stored.shape[:-1], "out_tensor_scale")

@@ -1,0 +1,61 @@
+"""A back end for tests: the CPU's product, and then the GPU's generated epilogue kernel built for the host."""
+
+import ctypes
+import functools
+import os
+import pathlib
+import subprocess
+import tempfile
+
+import jax
+import numpy as np
+
+from jax_blockscale.backends.cpu import Cpu
+from jax_blockscale.backends.cuda import apply
+
+HERE = pathlib.Path(__file__).parent
+GUARD = 64
+
+
+@functools.cache
+def build(text):
+    includes = [f"-I{HERE / 'host'}", f"-I{HERE.parent / 'cc' / 'kernels'}"]
+    options = ["-std=c++20", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w", "-xc++", "-"]
+    with tempfile.TemporaryDirectory() as folder:
+        command = [os.environ.get("CXX", "c++"), *includes, *options, "-o", f"{folder}/kernel.so"]
+        subprocess.run(command, input=text.encode(), check=True)
+        return ctypes.CDLL(f"{folder}/kernel.so").run
+
+
+def poisoned(array):
+    """Aligned memory for `array`, with a margin on each side."""
+    memory = np.full(array.size * array.dtype.itemsize + 3 * GUARD, 0xFF, np.uint8)
+    start = -memory.ctypes.data % GUARD
+    return memory[start : start + len(memory) - GUARD]
+
+
+class Host(Cpu):
+    name = "host"
+    has_epilogues = True
+
+    def apply_epilogue(self, problem, y, operands):
+        text, parameters, blocks = apply.source(problem, y)
+        arrays = [*parameters.operands.values(), *parameters.results.values()]
+        pointers = ", ".join(f"({array.dtype.name}*)buffers[{i}]" for i, array in enumerate(arrays))
+        run = build(f"""{text}
+extern "C" void run(unsigned blocks, void** buffers, const jbs::Scalars* scalars) {{
+  using namespace jbs;
+  run_grid(blocks, [&] {{ {apply.NAME}({pointers}, *scalars); }});
+}}""")
+
+        def call(*inputs):
+            memory = [poisoned(array) for array in arrays]
+            views = [m[GUARD:-GUARD].view(a.dtype).reshape(a.shape) for m, a in zip(memory, arrays, strict=True)]
+            for view, values in zip(views, inputs, strict=False):
+                view[...] = np.asarray(values)
+            buffers = (ctypes.c_void_p * len(views))(*(view.ctypes.data for view in views))
+            run(blocks, buffers, (ctypes.c_int32 * len(parameters.words))(*parameters.words))
+            assert all((m[:GUARD] == 0xFF).all() and (m[-GUARD:] == 0xFF).all() for m in memory)
+            return views[len(inputs) :]
+
+        return problem.unflatten(jax.pure_callback(call, list(parameters.results.values()), y, *operands))
