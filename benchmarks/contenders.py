@@ -27,10 +27,10 @@ class _Copies:
 
     def __init__(self, make: Callable[[], Any], weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
-        self.all = [make() for _ in range(timing.weight_copies(weight_bytes))]
+        self._all = [make() for _ in range(timing.weight_copies(weight_bytes))]
 
     def cycled_with(self, x: jax.Array) -> list[Any]:
-        return self.all[: timing.weight_copies(self._weight_bytes, len(x))]
+        return self._all[: timing.weight_copies(self._weight_bytes, len(x))]
 
 
 class _InJax:

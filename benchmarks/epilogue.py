@@ -59,11 +59,12 @@ class Cell:
         else:
             self._inputs, self._weights = (x, bias, []), [(w, [jnp.copy(residual)]) for w in copies]
 
-    def graph(self, run: Callable[..., Any]) -> timing.Graph:
+    def graph(self, work: str, way: str) -> timing.Graph:
         def call(inputs: Any, weight: Any) -> Any:
-            return run(inputs[0], weight[0], inputs[1], *inputs[2], *weight[1])
+            return layer(work, way, inputs[0], weight[0], inputs[1], *inputs[2], *weight[1])
 
-        return timing.jax_graph(call, self._inputs, self._weights)
+        # XLA is slow to compile a long chain of its own quantizer. Sixteen weights still overflow L2.
+        return timing.jax_graph(call, self._inputs, self._weights[: 16 if way == "xla" else None])
 
     def relative_error(self, work: str, graph: timing.Graph) -> float:
         graph.seconds(1)
@@ -87,7 +88,7 @@ def measure_shape(format: str, n: int, k: int) -> list[dict[str, Any]]:
     copies, rows = weights(format, n, k), []
     with concurrent.futures.ThreadPoolExecutor() as pool:
         cells = list(pool.map(functools.partial(Cell, copies=copies), TOKENS))
-        jobs = [{name: pool.submit(cell.graph, functools.partial(layer, *name)) for name in names} for cell in cells]
+        jobs = [{name: pool.submit(cell.graph, *name) for name in names} for cell in cells]
     for m, cell, cell_jobs in zip(TOKENS, cells, jobs, strict=True):
         graphs = {name: job.result() for name, job in cell_jobs.items()}
         for (work, way), graph in graphs.items():

@@ -82,3 +82,6 @@ def test_a_gpu_without_a_kernel(monkeypatch, module, name, value, reason):
         lower_for_cuda(activations(1), weight())
     with pytest.raises(ValueError, match=reason):
         lower_for_cuda(activations(1), weight(), implementation="sm90")
+    registry.warn_of_fallback.cache_clear()
+    with pytest.warns(RuntimeWarning, match=reason):
+        jax.jit(lambda y: jbs.apply_epilogue(jnp.tanh, y)).trace(activations(1)).lower(lowering_platforms=("cuda",))

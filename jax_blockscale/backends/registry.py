@@ -67,7 +67,7 @@ def choose(named: str | None, platform: str, target: str | None) -> tuple[Backen
 @functools.cache
 def warn_of_fallback(reason: str) -> None:
     warnings.warn(
-        f"jax_blockscale is running its plain-JAX reference, which expands the weight in memory: {reason}. "
+        f"jax_blockscale is running its plain-JAX reference, which expands any quantized weight in memory: {reason}. "
         'Pass implementation="reference" to accept that.',
         RuntimeWarning,
         stacklevel=2,

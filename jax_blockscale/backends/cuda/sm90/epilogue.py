@@ -54,9 +54,13 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | No
     if any(output.spec and config.channel_groups % _team_groups(config, output) for output in outputs):
         return None
     tile_bytes = tiling.tile_bytes(SPECS[problem.format])
-    is_short = functor.instructions(problem.epilogue.program) <= _MAX_UNROLLED_INSTRUCTIONS
     # A chunk's values are in registers beside all the sums, and four consumers have few to spare.
-    most_quads = 8 // config.group_tiles if config.moves_registers else 2 if config.consumers == 4 else 4
+    if config.consumers == 4:
+        most_quads, most_instructions = 2, 0
+    else:
+        most_quads = 8 // config.group_tiles if config.moves_registers else 4
+        most_instructions = _MAX_UNROLLED_INSTRUCTIONS
+    is_short = functor.instructions(problem.epilogue.program) <= most_instructions
     chunkings = (
         dataclasses.replace(config, chunk_quads=quads, stage_chunks=chunks, unrolls_chunks=is_short)
         for quads in _divisors(config.owned_quads)
