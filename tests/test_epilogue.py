@@ -160,6 +160,11 @@ def test_more_operands_than_a_kernel_takes(run):
     assert_close(apply(lambda y: functools.reduce(lambda y, i: y + i / 8, range(100), y)), y + 4950 / 8)
 
 
+def test_a_long_chain_on_an_operand(rng, run):
+    (y, apply), operand = run(2, 4), eighths(rng, 2, 4)
+    assert_close(apply(lambda y: y + functools.reduce(lambda a, _: -a, range(501), operand)), y - f64(operand))
+
+
 @pytest.mark.parametrize(("x_shape", "w_index"), [((40,), ()), ((3, 40), (..., 0)), ((40,), (..., 0))], ids=str)
 def test_vectors(rng, matmul, x_shape, w_index):
     x, w, y = operands(rng, x_shape, (40, 6))

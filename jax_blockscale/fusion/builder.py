@@ -16,6 +16,8 @@ from jax_blockscale.fusion.program import ALL_COLUMNS, COLUMN_PAIR, ONE_COLUMN, 
 
 # Each takes registers, and a level of the C++ compiler's template recursion.
 MAX_OPERANDS = 64
+# A longer chain of operations on operands is cut, and its start computed first: following it is recursive.
+_MAX_DEPTH = 64
 
 _CAST = "convert_element_type"
 
@@ -41,7 +43,7 @@ class Builder:
         self.steps = [PRODUCT]
         self.leaves: list[Leaf] = []
         self.fused = {product: Fused(0, labelling.fitted(labels, product.shape))}
-        self._rank = rank
+        self._rank, self._depth = rank, 0
         self._pulled: dict[tuple[Value, Labels, int], int] = {}
 
     def fuse(self, equation: Equation) -> None:
@@ -131,7 +133,9 @@ class Builder:
             return self.fused[value].step
         key = (value, labels, span if COLUMN in labels else ALL_COLUMNS)
         if key not in self._pulled:
-            self._pulled[key] = self._follow(*key)
+            self._depth += 1
+            self._pulled[key] = self._follow(*key) if self._depth < _MAX_DEPTH else self._read(*key)
+            self._depth -= 1
         return self._pulled[key]
 
     def _follow(self, value: Value, labels: Labels, span: int) -> int:
