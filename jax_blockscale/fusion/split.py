@@ -27,6 +27,11 @@ class Stored(NamedTuple):
     ends_in_columns: bool
 
 
+class _Note(NamedTuple):
+    operation: str
+    reason: str
+
+
 class Split:
     """Traces `epilogue` on a value of type `aval`, whose axes are the `labels` of a product of `rank` axes.
 
@@ -37,11 +42,11 @@ class Split:
         self._graph = graph = Graph(epilogue, aval)
         self._builder = Builder(graph.argument, labels, rank)
         self._rank, self._fused = rank, self._builder.fused
-        reasons = self._fuse_what_can_be()
+        notes = self._fuse_what_can_be()
 
         self._final = [value for value in dict.fromkeys(graph.results) if value in self._fused]
         self._remainder, self._handed_on = self._cut([value for value in graph.results if value not in self._fused])
-        outside = _by_reason({equation: reasons[equation] for equation in self._remainder if equation in reasons})
+        outside = _by_reason(notes[equation] for equation in self._remainder if equation in notes)
         self.program, self.operands = self._assemble([*self._final, *self._handed_on], outside)
         self.stored = [self._describe(value, is_final=True) for value in self._final]
         self.stored += [self._describe(value, is_final=False) for value in self._handed_on]
@@ -59,24 +64,30 @@ class Split:
         values = self._graph.known | final
         return jax.tree.unflatten(self._graph.result_tree, [end(values[value]) for value in self._graph.results])
 
-    def _fuse_what_can_be(self) -> dict[Equation, str]:
+    def _fuse_what_can_be(self) -> dict[Equation, _Note]:
         """Returns why each equation that depends on the product would run after the kernel, if it came to that."""
-        reasons: dict[Equation, str] = {}
-        blockers: dict[Value, str] = {}  # values that only exist after the kernel, and the operation to blame
+        notes: dict[Equation, _Note] = {}
+        blockers: dict[Value, _Note] = {}  # values that only exist after the kernel, and the first cause
         for equation in self._graph.equations:
             inner = [value.body_result for value in equation.outputs if value.body_result is not None]
-            blocker = next((blockers[value] for value in (*equation.inputs, *inner) if value in blockers), None)
-            if blocker is None and not equation.has_effects and self._fused.keys().isdisjoint(equation.inputs):
+            earlier = next((blockers[value] for value in equation.inputs if value in blockers), None)
+            if earlier is None and not equation.has_effects and self._fused.keys().isdisjoint(equation.inputs):
                 continue
-            try:
-                if blocker is not None:
-                    raise Unfusable(f"it follows {blocker}")
-                self._fuse(equation, inner)
-                reasons[equation] = "computing it later is cheaper than storing it too"
-            except Unfusable as refusal:
-                reasons[equation] = str(refusal)
-                blockers.update(dict.fromkeys(equation.outputs, blocker or equation.name))
-        return reasons
+            within = next((blockers[value] for value in inner if value in blockers), None)
+            if blocker := earlier or within or self._refusal(equation, inner):
+                blockers.update(dict.fromkeys(equation.outputs, blocker))
+                notes[equation] = _Note(equation.name, f"it follows {earlier.operation}") if earlier else blocker
+            else:
+                notes[equation] = _Note(equation.name, "computing it later is cheaper than storing it too")
+        return notes
+
+    def _refusal(self, equation: Equation, inner: list[Value]) -> _Note | None:
+        """Fuses the equation, or tells why not."""
+        try:
+            self._fuse(equation, inner)
+        except Unfusable as refusal:
+            return _Note(equation.name, str(refusal))
+        return None
 
     def _fuse(self, equation: Equation, inner: list[Value]) -> None:
         if equation.has_effects:
@@ -150,8 +161,8 @@ class Split:
         return True
 
 
-def _by_reason(reasons: dict[Equation, str]) -> tuple[str, ...]:
+def _by_reason(notes: Iterable[_Note]) -> tuple[str, ...]:
     names: dict[str, dict[str, None]] = collections.defaultdict(dict)
-    for equation, reason in reasons.items():
-        names[reason][equation.name] = None
+    for operation, reason in notes:
+        names[reason][operation] = None
     return tuple(f"{', '.join(operations)}: {reason}" for reason, operations in names.items())
