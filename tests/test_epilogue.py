@@ -234,6 +234,16 @@ def test_pmap_with_collectives(rng, implementation):
     assert_close(result, (own, np.broadcast_to(np.maximum(y, 0).sum(0), y.shape)))
 
 
+def test_apply_epilogue_under_pmap(rng, implementation):
+    devices = jax.devices("cpu") if implementation == "cpu" else jax.devices()
+    y, residual = eighths(rng, len(devices), 5, 16), eighths(rng, 5, 8)
+
+    def apply(y, residual):
+        return jbs.apply_epilogue(lambda y: jbs.swiglu(y) + residual, y, implementation=implementation)
+
+    assert_close(jax.pmap(apply, in_axes=(0, None), devices=devices)(y, residual), swiglu(f64(y)) + f64(residual))
+
+
 def test_scan(rng, matmul):
     x, w, y = operands(rng, (4, 32), (3, 32, 32))
 

@@ -16,9 +16,9 @@ def lanes(span: int) -> int:
     return 2 if span == ONE_COLUMN else 1
 
 
-def input_steps(program: Program) -> list[Step]:
-    """What `Functor::apply` takes after the product, in order."""
-    return [step for step in program.steps if step.op in ("operand", "coordinate")]
+def input_steps(program: Program) -> dict[int, Step]:
+    """What `Functor::apply` takes after the product, in order and by index."""
+    return {index: step for index, step in enumerate(program.steps) if step.op in ("operand", "coordinate")}
 
 
 def instructions(program: Program) -> float:
@@ -31,9 +31,7 @@ def source(program: Program) -> str:
     """`Functor::apply` returns a `Tuple` of `Vector`s, which writers still have to narrow."""
     writer = _Writer(program)
     parameters = ["Pair<float> in0"] + [
-        f"Vector<{step.dtype.name}, {lanes(step.span)}> in{index}"
-        for index, step in enumerate(program.steps)
-        if step.op in ("operand", "coordinate")
+        f"Vector<{step.dtype.name}, {lanes(step.span)}> in{index}" for index, step in input_steps(program).items()
     ]
     results = []
     for result in program.results:

@@ -62,7 +62,8 @@ class Split:
         self._graph.known.update(zip(self._handed_on, results[len(self._final) :], strict=True))
         self._graph.run(self._remainder)
         values = self._graph.known | final
-        return jax.tree.unflatten(self._graph.result_tree, [end(values[value]) for value in self._graph.results])
+        ended = {value: end(values[value]) for value in dict.fromkeys(self._graph.results)}
+        return jax.tree.unflatten(self._graph.result_tree, [ended[value] for value in self._graph.results])
 
     def _fuse_what_can_be(self) -> dict[Equation, _Note]:
         """Returns why each equation that depends on the product would run after the kernel, if it came to that."""
@@ -149,10 +150,10 @@ class Split:
     def _describe(self, value: Value, is_final: bool) -> Stored:
         labels = self._fused[value].labels
         ends_in_columns = labels[-1:] == (COLUMN,) or (labels[-1:] == (None,) and not {COLUMN, PARITY} & {*labels})
-        return Stored(value.shape, is_final, is_final or self._is_only_moved([value]), ends_in_columns)
+        return Stored(value.shape, is_final, is_final or self._is_only_moved(value), ends_in_columns)
 
-    def _is_only_moved(self, values: Iterable[Value]) -> bool:
-        reached = set(values)
+    def _is_only_moved(self, value: Value) -> bool:
+        reached = {value}
         for equation in self._remainder:
             if not reached.isdisjoint(equation.inputs):
                 if equation.name not in _MOVES:

@@ -22,8 +22,7 @@ def whole_shape(shape: tuple[int, ...], operands: Sequence[jax.Array]) -> tuple[
 
 def implement(y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None, site: Site) -> Any:
     backend, reason = registry.choose(implementation, site.platform, site.target)
-    if reason and site.observe is None:
-        registry.warn_of_fallback(reason)
+    site.warn_of_fallback(reason)
     if backend is None or not backend.has_epilogues or 0 in whole_shape(y.shape, operands) or program.only_casts:
         backend = None
     name, fused = (registry.REFERENCE, ()) if backend is None else (backend.name, program.names)

@@ -118,9 +118,8 @@ def _choose(x: Operand, w: Operand, program: Program, options: MatmulOptions, si
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
     if backend is not None and (reason := _refusal(backend, x, w, options)):
         backend = None
-    is_packed = isinstance(x, QuantizedArray) or isinstance(w, QuantizedArray)
-    if reason and is_packed and site.observe is None:
-        registry.warn_of_fallback(reason)
+    if isinstance(x, QuantizedArray) or isinstance(w, QuantizedArray):
+        site.warn_of_fallback(reason)
     if 0 in (*x.shape, *w.shape):
         backend, reason = None, "an operand is empty"
     if backend is None:

@@ -32,6 +32,11 @@ class Site:
         if self.observe is not None:
             self.observe(report)
 
+    def warn_of_fallback(self, reason: str | None) -> None:
+        """`explain` runs nothing, so it does not warn."""
+        if reason and self.observe is None:
+            registry.warn_of_fallback(reason)
+
 
 class Operation:
     """A primitive with pytrees as its operands and its result.

@@ -49,7 +49,7 @@ def inputs(problem: EpilogueProblem) -> list[Input]:
             return _operand(problem, step.parameter)
         return Input(views.of_coordinate(problem, step.parameter, step.span), step.dtype, None)
 
-    return [of(step) for step in functor.input_steps(problem.program)]
+    return [of(step) for step in functor.input_steps(problem.program).values()]
 
 
 def outputs(problem: EpilogueProblem) -> list[Output]:

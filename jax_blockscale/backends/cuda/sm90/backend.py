@@ -1,6 +1,7 @@
 """The Hopper back end: plans a launch for the kernel that the cost model picks."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -44,10 +45,14 @@ class Sm90:
         return None
 
     def fusion_refusal(self, problem: MatmulProblem) -> str | None:
-        return None if _plan(problem) else "the tile that suits this product cannot hold the quantized blocks"
+        return (
+            None
+            if _plan(problem, planning_gpu())
+            else "the tile that suits this product cannot hold the quantized blocks"
+        )
 
     def matmul(self, problem: MatmulProblem) -> "_Matmul":
-        plan = _plan(problem)
+        plan = _plan(problem, planning_gpu())
         assert plan is not None
         return _Matmul(problem, plan)
 
@@ -60,10 +65,10 @@ def planning_gpu() -> Gpu:
     return gpu if gpu is not None and gpu.capability == NOMINAL_GPU.capability else NOMINAL_GPU
 
 
-def _plan(problem: MatmulProblem) -> epilogue.Plan | None:
+@functools.lru_cache(maxsize=16)  # lowering asks whether a problem fuses, and then for its kernel
+def _plan(problem: MatmulProblem, gpu: Gpu) -> epilogue.Plan | None:
     if max(*problem.out_shape, problem.depth) > MAX_SIZE:
         raise ValueError(f"the sm90 kernel takes sizes up to {MAX_SIZE}; split this {problem.out_shape} product")
-    gpu = planning_gpu()
     return epilogue.plan(problem, problem.options.config or cost.choose(problem, gpu), gpu.shared_bytes)
 
 
