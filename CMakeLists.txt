@@ -18,9 +18,14 @@ function(find_python_package name folder)
   set(${folder} "${found}" PARENT_SCOPE)
 endfunction()
 
-nanobind_add_module(_jax_blockscale NOMINSIZE cc/module.cc cc/cpu/matmul.cc cc/cpu/matmul_handler.cc)
+# These share the GPU's portable headers, and must round as the GPU does.
+set(CONVERSIONS cc/cpu/conversion.cc cc/cpu/tiles_handlers.cc)
+set_source_files_properties(${CONVERSIONS} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing")
+
+nanobind_add_module(_jax_blockscale NOMINSIZE cc/module.cc cc/cpu/matmul.cc cc/cpu/matmul_handler.cc
+                    cc/cpu/conversion_handlers.cc ${CONVERSIONS})
 find_python_package(jaxlib JAXLIB)
-target_include_directories(_jax_blockscale PRIVATE "${PROJECT_SOURCE_DIR}")
+target_include_directories(_jax_blockscale PRIVATE "${PROJECT_SOURCE_DIR}" cc/host cc/kernels)
 target_include_directories(_jax_blockscale SYSTEM PRIVATE "${JAXLIB}/include")
 target_compile_options(_jax_blockscale PRIVATE -Wall -Wextra -Wno-psabi)
 

@@ -7,7 +7,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/* cc/launcher/*)
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
 
 .PHONY: demo test lint benchmark bazel
 

@@ -1,7 +1,7 @@
 // Hands the FFI handlers to Python, which registers them with JAX.
 #include <nanobind/nanobind.h>
 
-#include "cc/cpu/matmul_handler.h"
+#include "cc/cpu/handlers.h"
 #ifdef JBS_CUDA_LAUNCHER
 #include "cc/launcher/launcher.h"
 #endif
@@ -17,6 +17,10 @@ nb::capsule Capsule(XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_c
 NB_MODULE(_jax_blockscale, module) {
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("cpu_matmul") = Capsule(JbsCpuMatmul);
+  module.attr("cpu_quantize") = Capsule(JbsCpuQuantize);
+  module.attr("cpu_dequantize") = Capsule(JbsCpuDequantize);
+  module.attr("cpu_to_tiles") = Capsule(JbsCpuToTiles);
+  module.attr("cpu_from_tiles") = Capsule(JbsCpuFromTiles);
 #ifdef JBS_CUDA_LAUNCHER
   nb::dict stages;
   stages["initialize"] = Capsule(JbsCudaInitialize);

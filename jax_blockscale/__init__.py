@@ -15,6 +15,7 @@ from jax_blockscale.ops.matmul import matmul
 from jax_blockscale.ops.prepare import prepare, unprepare
 from jax_blockscale.ops.quantize import dequantize, fake_quantize, quantize
 from jax_blockscale.ops.report import KernelReport
+from jax_blockscale.ops.scaled_matmul import scaled_matmul
 
 __all__ = [
     "Format",
@@ -32,6 +33,7 @@ __all__ = [
     "pad",
     "prepare",
     "quantize",
+    "scaled_matmul",
     "stack",
     "swiglu",
     "unprepare",

@@ -35,6 +35,12 @@ class Encoding:
         return math.floor(math.log2(self.largest))
 
     @property
+    def fields(self) -> tuple[int, ...]:
+        """Of `Encoding` in cc/kernels/common/codes.cuh."""
+        mantissa = int(np.float32(self.largest).view(np.uint32)) & 0x7FFFFF
+        return (self.bits, self.mantissa_bits, self.min_exponent, self.max_exponent, mantissa, int(self.is_integer))
+
+    @property
     def values(self) -> np.ndarray:
         """The float32 value of every code."""
         values = np.arange(1 << self.bits, dtype=np.uint8).view(self.dtype).astype(np.float32)
@@ -51,6 +57,9 @@ INT8 = Encoding(np.dtype(np.int8), bits=8, mantissa_bits=6, min_exponent=0, larg
 E8M0_BIAS = 127
 E8M0_NAN = 0xFF
 E4M3_NAN = 0x7F
+
+
+RULES = ("rceil", "floor", "even", "nearest", "mse")
 
 
 class Scale(enum.Enum):

@@ -59,3 +59,9 @@ def epilogue_backend(request, monkeypatch):
 def generated_backend(request, monkeypatch):
     """The back ends that run generated C++."""
     yield from _as_default(request.param, monkeypatch)
+
+
+@pytest.fixture
+def kernel_backend(request, monkeypatch):
+    """The back end that a test's parameters name."""
+    yield from _as_default(request.param, monkeypatch)

@@ -1,4 +1,4 @@
-"""A back end for tests: the CPU's product, and then the GPU's generated epilogue kernel built for the host."""
+"""A back end for tests: the CPU's product, and the GPU's portable kernels built for the host."""
 
 import ctypes
 import functools
@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jax_blockscale.backends.cpu import Cpu
-from jax_blockscale.backends.cuda import apply
+from jax_blockscale.backends.cuda.portable import Portable
 
 HERE = pathlib.Path(__file__).parent
 GUARD = 64
@@ -34,18 +34,17 @@ def poisoned(array):
     return memory[start : start + len(memory) - GUARD]
 
 
-class Host(Cpu):
+class Host(Portable, Cpu):
     name = "host"
-    has_epilogues = True
 
-    def apply_epilogue(self, problem, y, operands):
-        text, parameters, blocks = apply.source(problem, y)
+    def launch(self, kernel, *operands):
+        parameters = kernel.parameters
         arrays = [*parameters.operands.values(), *parameters.results.values()]
         pointers = ", ".join(f"({array.dtype.name}*)buffers[{i}]" for i, array in enumerate(arrays))
-        run = build(f"""{text}
+        run = build(f"""{kernel.source}
 extern "C" void run(unsigned blocks, void** buffers, const jbs::Scalars* scalars) {{
   using namespace jbs;
-  run_grid(blocks, [&] {{ {apply.NAME}({pointers}, *scalars); }});
+  run_grid(blocks, {kernel.threads}, [&] {{ {kernel.name}({pointers}, *scalars); }});
 }}""")
 
         def call(*inputs):
@@ -54,8 +53,8 @@ extern "C" void run(unsigned blocks, void** buffers, const jbs::Scalars* scalars
             for view, values in zip(views, inputs, strict=False):
                 view[...] = np.asarray(values)
             buffers = (ctypes.c_void_p * len(views))(*(view.ctypes.data for view in views))
-            run(blocks, buffers, (ctypes.c_int32 * len(parameters.words))(*parameters.words))
+            run(kernel.blocks, buffers, (ctypes.c_int32 * len(parameters.words))(*parameters.words))
             assert all((m[:GUARD] == 0xFF).all() and (m[-GUARD:] == 0xFF).all() for m in memory)
             return views[len(inputs) :]
 
-        return problem.unflatten(jax.pure_callback(call, list(parameters.results.values()), y, *operands))
+        return jax.pure_callback(call, list(parameters.results.values()), *operands)

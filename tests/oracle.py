@@ -55,6 +55,13 @@ FORMATS = {
 }
 MX = [name for name in FORMATS if name.startswith("mx")]
 FP4 = ["mxfp4", "nvfp4"]
+_SUB_BYTE, _MXFP8 = ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"], ["mxfp8_e4m3", "mxfp8_e5m2"]
+# Activations and weights that meet on Hopper's 8-bit tensor cores.
+FP8_PAIRS = [
+    *(("fp8_1x128", w) for w in ["fp8_128x128", "fp8_1x128", *_SUB_BYTE]),
+    *(("fp8_row", w) for w in ["fp8_row", *_SUB_BYTE]),
+    *((x, w) for x in _MXFP8 for w in [*_MXFP8, *_SUB_BYTE]),
+]
 
 
 def pack(codes, bits):
@@ -119,12 +126,19 @@ def random_quantized(rng, format, shape, axis=-1):
     return q if axis == -1 else q.mT
 
 
-def assert_product(result, x, w, bias=None):
-    """Each element is within the documented bound of the float64 product, before the output's rounding."""
+def assert_product(result, x, w, bias=None, *, is_tight=True):
+    """Each element is within a documented bound of the float64 product, before the output's rounding."""
+    both_quantized = isinstance(x, jbs.QuantizedArray) and isinstance(w, jbs.QuantizedArray)
     x, w, bias = values(x), values(w), 0.0 if bias is None else values(bias)
     exact = x @ w + bias
     assert result.shape == np.shape(exact)
-    bound = max(2.0**-14, x.shape[-1] * 2.0**-26) * (np.abs(x) @ np.abs(w)) + 2.0**-24 * np.abs(exact)
+    x, w = np.abs(x), np.abs(w)
+    bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
+    if both_quantized and not is_tight:
+        # An eighth of the promise, which on a long K would hide a missing tile.
+        moved = (x + 2.0**-14 * x.max(-1, keepdims=True)) @ (w + 2.0**-14 * w.max(-2, keepdims=True))
+        bound = bound / 8 + moved - x @ w
+    bound = bound + 2.0**-24 * np.abs(exact)
     mantissa_bits, smallest = {"bfloat16": (7, 2.0**-133), "float16": (10, 2.0**-24), "float32": (23, 0)}[
         result.dtype.name
     ]

@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 
 import jax
@@ -72,17 +73,24 @@ def test_tensor_scale_is_a_multiplier_stored_per_row(given):
     assert (jbs.dequantize(q) == 2).all()
 
 
-@pytest.mark.parametrize("format", oracle.FORMATS)
-def test_prepare_keeps_any_bytes(rng, format):
+@pytest.mark.parametrize(
+    ("format", "input_format"),
+    [*((name, None) for name in oracle.FORMATS), *{w: x for x, w in oracle.FP8_PAIRS}.items()],
+)
+def test_prepare_keeps_any_bytes(rng, format, input_format):
     like = oracle.random_quantized(rng, format, (2, 131, 200)).to_packed()
     data, scales = (np.frombuffer(rng.bytes(leaf.nbytes), leaf.dtype).reshape(leaf.shape) for leaf in like[:2])
     q = jbs.from_packed(data, scales, format, tensor_scale=like.tensor_scale, length=200).mT
-    prepared = jbs.prepare(q)
+    prepare = functools.partial(jbs.prepare, input_format=input_format, target="sm90")
+    prepared = prepare(q)
     oracle.assert_same_bytes(prepared, q)
     restored = jbs.unprepare({"w": prepared, "step": 3})
     assert jax.tree.structure(restored) == jax.tree.structure({"w": q, "step": 3})
     oracle.assert_same_bytes(restored["w"], q)
-    assert all(a is b for a, b in zip(jax.tree.leaves(jbs.prepare(prepared)), jax.tree.leaves(prepared), strict=True))
+    assert all(a is b for a, b in zip(jax.tree.leaves(prepare(prepared)), jax.tree.leaves(prepared), strict=True))
+    if input_format:
+        for a, b in zip(jax.tree.leaves(jbs.prepare(prepared)), jax.tree.leaves(jbs.prepare(q)), strict=True):
+            assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
 
 
 @pytest.mark.parametrize("format", oracle.FORMATS)
@@ -91,9 +99,11 @@ def test_prepare_adds_only_a_float_a_row(format):
     assert jax.eval_shape(jbs.prepare, q).nbytes == q.nbytes + 4 * 5760 * 4
 
 
-def test_prepared_leaves_name_their_layout(rng):
-    paths = jax.tree.leaves_with_path(jbs.prepare(oracle.random_quantized(rng, "nvfp4", (4, 16))))
-    assert [jax.tree_util.keystr(path) for path, _ in paths] == [".tiles_v1", ".row_scales_v1", ".float_scales_v1"]
+@pytest.mark.parametrize(("input_format", "layout"), [(None, "bf16_v2"), ("mxfp8", "fp8_v2"), ("nvfp4", "bf16_v2")])
+def test_prepared_leaves_name_their_layout(rng, input_format, layout):
+    q = jbs.prepare(oracle.random_quantized(rng, "mxfp4", (4, 16)), input_format=input_format, target="sm90")
+    names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)]
+    assert names == [f".tiles_{layout}", f".row_scales_{layout}"]
 
 
 def test_pickles_are_packed_and_copies_are_not(rng):

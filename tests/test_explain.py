@@ -1,5 +1,8 @@
+import functools
+
 import jax
 import jax.numpy as jnp
+import oracle
 import pytest
 
 import jax_blockscale as jbs
@@ -57,15 +60,18 @@ def test_it_looks_inside_transformations_and_prints_a_table():
     ]
 
 
-@pytest.mark.nvrtc
-@pytest.mark.usefixtures("fresh_warnings")
-def test_a_gpu_falling_back_says_why_once():
-    (report,) = jbs.explain(jbs.matmul, activations(1, jnp.float32), weight(), target="sm90")
-    assert report.implementation == "reference"
-    assert "not float32 by mxfp4" in report.config["reason"]
-    with pytest.warns(RuntimeWarning, match="not float32 by mxfp4"):
-        lower_for_cuda(activations(1, jnp.float32), weight())
-    assert "custom_call" not in lower_for_cuda(activations(2, jnp.float32), weight()).as_text()
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_which_tensor_cores_each_pair_uses(monkeypatch, precision):
+    monkeypatch.setattr(compiler, "unavailable", lambda: None)
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
+    for x_format, w_format in [*oracle.FP8_PAIRS[::4], ("nvfp4", "nvfp4"), ("mxfp8", "nvfp4"), ("fp8_row", "mxfp8")]:
+        w = jax.eval_shape(functools.partial(jbs.prepare, input_format=x_format, target="sm90"), weight(w_format))
+        product = functools.partial(jbs.matmul, input_format=x_format, precision=precision)
+        quantizing, report = jbs.explain(product, activations(16), w, target="sm90")
+        is_pair = (x_format, w_format) in oracle.FP8_PAIRS
+        assert (quantizing.op, quantizing.implementation, report.implementation) == ("quantize", "sm90", "sm90")
+        assert report.config["tensor_cores"] == ("fp8" if is_pair and not precision else "bf16")
+        assert report.config["prepared"] == (not (is_pair and precision))
 
 
 @pytest.mark.usefixtures("fresh_warnings")
@@ -80,6 +86,7 @@ def test_a_gpu_without_a_kernel(monkeypatch, module, name, value, reason):
     monkeypatch.setattr(module, name, lambda: value)
     with pytest.warns(RuntimeWarning, match=reason):
         lower_for_cuda(activations(1), weight())
+    assert "custom_call" not in lower_for_cuda(activations(2), weight()).as_text()  # and no second warning
     with pytest.raises(ValueError, match=reason):
         lower_for_cuda(activations(1), weight(), implementation="sm90")
     registry.warn_of_fallback.cache_clear()

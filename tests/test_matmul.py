@@ -33,11 +33,6 @@ def uniform_weight(format, k, n, code, scale, **options):
     return jbs.from_packed(oracle.pack(np.full((n, k), code), definition.bits), scales, format, **options).T
 
 
-def needs_kernel_for(implementation, format, dtype=jnp.bfloat16):
-    if implementation == "sm90" and (format not in oracle.FP4 or dtype != jnp.bfloat16):
-        pytest.skip("the sm90 kernel multiplies bfloat16 by FP4")
-
-
 @fp4
 @pytest.mark.parametrize(
     ("m", "n", "k"),
@@ -50,23 +45,44 @@ def test_sizes(rng, matmul, format, m, n, k):
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])
 @pytest.mark.parametrize("format", oracle.FORMATS)
-def test_weight_formats(rng, implementation, matmul, format, dtype):
-    needs_kernel_for(implementation, format, dtype)
+def test_weight_formats(rng, matmul, format, dtype):
     x, w = normal(rng, 7, 300, dtype=dtype), weight(rng, format, 300, 150)
     result = matmul(x, w, out_dtype=jnp.float32, precision="highest")
     oracle.assert_product(result, x, w)
     np.testing.assert_array_equal(matmul(x, jbs.prepare(w), out_dtype=jnp.float32, precision="highest"), result)
 
 
+@pytest.mark.parametrize("precision", [None, "highest"])
+@pytest.mark.parametrize(("dtype", "format"), [(jnp.float16, "mxfp6"), (jnp.float32, "fp8_128x128")])
+def test_wide_activations(rng, matmul, dtype, format, precision):
+    """The largest float32 would round to infinity in bfloat16."""
+    x = normal(rng, 70, 300, dtype=dtype).at[0].set(0).at[0, 5].set(jnp.finfo(dtype).max)
+    w = jbs.quantize(normal(rng, 300, 150) / 16, format, axis=0)
+    oracle.assert_product(matmul(x, w, out_dtype=jnp.float32, precision=precision), x, w, is_tight=bool(precision))
+
+
 @pytest.mark.parametrize(
     ("x_format", "w_format"),
     [("mxfp8", "mxfp4"), ("nvfp4", "nvfp4"), ("mxint8", "nvfp4"), ("fp8_1x128", "fp8_128x128"), ("mxfp4", None)],
 )
-def test_quantized_activations(rng, implementation, matmul, x_format, w_format):
-    needs_kernel_for(implementation, w_format or x_format)
+def test_quantized_activations(rng, matmul, x_format, w_format):
     x, bias = jbs.quantize(normal(rng, 9, 200), x_format), normal(rng, 70)
     w = normal(rng, 200, 70) if w_format is None else weight(rng, w_format, 200, 70)
-    oracle.assert_product(matmul(x, w, bias=bias, out_dtype=jnp.float32), x, w, bias)
+    oracle.assert_product(matmul(x, w, bias=bias, out_dtype=jnp.float32, precision="highest"), x, w, bias)
+
+
+@pytest.mark.parametrize(
+    ("x_format", "w_format"), [("fp8_1x128", "mxfp4"), ("mxfp8", "mxfp8_e4m3"), ("nvfp4", "nvfp4"), ("fp8_row", None)]
+)
+def test_input_format_quantizes_each_row_of_x(rng, implementation, matmul, x_format, w_format):
+    x = normal(rng, 2, 9, 200) * 2.0 ** rng.integers(-9, 9, (2, 9, 1)).astype(jnp.bfloat16)
+    w = plain = normal(rng, 200, 70) if w_format is None else weight(rng, w_format, 200, 70)
+    if w_format is not None:
+        w = jbs.prepare(w, input_format=x_format, target=implementation)
+    q = jbs.quantize(x, x_format, tensor_scale="row" if x_format == "nvfp4" else None)
+    result = matmul(x, w, input_format=x_format, out_dtype=jnp.float32)
+    oracle.assert_product(result, q, plain, is_tight=False)
+    np.testing.assert_array_equal(result, matmul(q, plain, out_dtype=jnp.float32))
 
 
 def test_plain_operands_and_the_operator(rng):
@@ -128,20 +144,21 @@ def test_threads_get_the_same_bits(rng, matmul):
     assert all((result == results[0]).all() for result in results)
 
 
-@fp4
+@pytest.mark.parametrize("format", [*oracle.MX, "nvfp4"])
 def test_every_code_under_every_scale(matmul, format):
     """An identity picks out each weight, so each must be exact."""
-    scales = np.arange(256, dtype=np.uint8)[:, None].repeat(32 // oracle.FORMATS[format].block, axis=1)
-    w = jbs.from_packed(oracle.pack(np.tile(np.arange(32) % 16, (256, 1)), 4), scales, format).T
+    definition = oracle.FORMATS[format]
+    scales = np.arange(256, dtype=np.uint8)[:, None].repeat(256 // definition.block, axis=1)
+    codes = np.resize(np.flatnonzero(np.isfinite(definition.values)), 256)
+    w = jbs.from_packed(oracle.pack(np.tile(codes, (256, 1)), definition.bits), scales, format).T
     # Products are normal floats: large activations meet the small scales, and small ones the large.
-    for size, columns in ((2.0**10, slice(0, 128)), (2.0**-10, slice(128, 256))):
-        result = matmul(jnp.eye(32, dtype=jnp.bfloat16) * size, w, out_dtype=jnp.float32)
+    for size, columns in ((2.0**20, slice(0, 128)), (2.0**-20, slice(128, 256))):
+        result = matmul(jnp.eye(256, dtype=jnp.bfloat16) * size, w, out_dtype=jnp.float32)
         np.testing.assert_array_equal(result[:, columns], size * oracle.values(w)[:, columns])
 
 
 @pytest.mark.parametrize(("format", "code", "size"), [("mxfp8_e4m3", 0x78, 2.0**112), ("mxfp4", 6, 2.0**118)])
-def test_extreme_scale_bytes(implementation, matmul, format, code, size):
-    needs_kernel_for(implementation, format)
+def test_extreme_scale_bytes(matmul, format, code, size):
     w = uniform_weight(format, 128, 2, code, np.array([[0], [255]], np.uint8))
     np.testing.assert_array_equal(oracle.values(matmul(jnp.full((1, 128), size, jnp.bfloat16), w)), [[1, np.nan]])
 
@@ -153,7 +170,7 @@ def test_a_block_far_below_its_rows_largest(matmul, top):
     np.testing.assert_array_equal(matmul(x, w, out_dtype=jnp.float32)[:, 0], [2.0 ** (top - 128), 2.0 ** (top - 224)])
 
 
-@fp4
+@pytest.mark.parametrize("format", [*oracle.FP4, "mxfp8", "fp8_1x128"])
 def test_nan_reaches_only_its_row_and_column(rng, matmul, format):
     x, plain = normal(rng, 9, 100).at[2, 99].set(jnp.nan), normal(rng, 100, 70).at[50, 3].set(jnp.inf)
     w = jbs.quantize(plain, format, axis=0)
@@ -171,8 +188,7 @@ def test_subnormal_e4m3_scales(matmul):
     assert matmul(jnp.ones((1, 64), jnp.bfloat16), uniform_weight("nvfp4", 64, 1, 7, np.uint8(1))).item() == 0.75
 
 
-def test_float_scales_are_not_rounded(implementation, matmul):
-    needs_kernel_for(implementation, "fp8_1x128")
+def test_float_scales_are_not_rounded(matmul):
     w = uniform_weight("fp8_1x128", 128, 1, 0x38, np.float32(1.003))
     assert matmul(jnp.ones((1, 128), jnp.bfloat16), w, out_dtype=jnp.float32).item() == pytest.approx(128.384, rel=1e-6)
 
@@ -184,8 +200,10 @@ def test_stale_memory_is_not_read(matmul, m):
     assert (matmul(jnp.ones((m, 48), jnp.bfloat16), uniform_weight("nvfp4", 48, 5, 2, np.uint8(0x38))) == 48).all()
 
 
-@pytest.mark.parametrize(("format", "one"), [("mxfp4", 2), ("mxfp8_e4m3", 0x38)])
-def test_long_sums(implementation, matmul, format, one):
-    needs_kernel_for(implementation, format)
-    w = uniform_weight(format, 65536, 2, one, np.uint8(127))
-    assert (matmul(w.T, w, out_dtype=jnp.float32) == 65536).all()
+@pytest.mark.parametrize("precision", [None, "highest"])
+@pytest.mark.parametrize(
+    ("format", "one", "scale"), [("mxfp4", 2, 127), ("mxfp8_e4m3", 0x38, 127), ("fp8_1x128", 0x38, 1)]
+)
+def test_long_sums(matmul, format, one, scale, precision):
+    w = uniform_weight(format, 65536, 2, one, np.uint8(scale) if format in oracle.MX else np.float32(scale))
+    assert (matmul(w.T, w, out_dtype=jnp.float32, precision=precision, split_k=1) == 65536).all()

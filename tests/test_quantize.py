@@ -216,15 +216,3 @@ def test_differentiating_through_quantize_is_refused(format):
 def test_a_bad_traced_tensor_scale_gives_nan():
     result = jax.jit(lambda scale: jbs.fake_quantize(jnp.ones(16), "nvfp4", tensor_scale=scale))(0.0)
     assert jnp.isnan(result).all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("format", "rule"), [*((name, None) for name in oracle.FORMATS), ("nvfp4", "mse"), ("mxfp4", "mse")]
-)
-def test_gpu_and_cpu_write_the_same_bytes(rng, format, rule):
-    x = (rng.standard_t(3, (8, 256, 256)) * 2.0 ** rng.integers(-140, 100, (8, 1, 1))).astype(np.float32)
-    on_cpu, on_gpu = (
-        jbs.quantize(jax.device_put(x, jax.devices(p)[0]), format, scale_rule=rule) for p in ("cpu", "cuda")
-    )
-    oracle.assert_same_bytes(on_cpu, on_gpu)

@@ -3,13 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-// The helpers must be inlined into each clone to be compiled for its instruction set.
-#define JBS_INLINE inline __attribute__((always_inline))
-#if defined(__x86_64__) && defined(__GLIBC__)
-#define JBS_CLONED __attribute__((target_clones("arch=x86-64-v3", "default")))
-#else
-#define JBS_CLONED
-#endif
+#include "cc/cpu/clones.h"
 
 namespace jbs::cpu {
 namespace {
@@ -49,16 +43,30 @@ JBS_INLINE void DecodeE2m1(const uint8_t* codes, const Floats (&scales)[2], floa
   }
 }
 
+// Four codes, a byte each: {even, even, odd, odd} channels at two neighbours.
 template <int kBits>
-JBS_INLINE void DecodeByTable(const uint8_t* codes, const float* values, const Floats (&scales)[2],
+JBS_INLINE uint32_t Quartet(const uint8_t* tile, int64_t pair, int lane, int index) {
+  uint32_t words[3];
+  if constexpr (kBits == 8) {
+    std::memcpy(words, tile + pair / 8 * 1024 + index * 128 + pair % 8 * 16 + lane * 4, 4);
+    return words[0];
+  }
+  std::memcpy(words, tile + pair * 96 + lane * 24 + index / 4 * 12, 12);
+  if (index % 4 < 3) return words[index % 4] >> 2 & 0x3f3f3f3f;
+  return (words[0] & 0x03030303) | (words[1] & 0x03030303) << 2 | (words[2] & 0x03030303) << 4;
+}
+
+template <int kBits>
+JBS_INLINE void DecodeByTable(const uint8_t* tile, int64_t pair, const float* values, const Floats (&scales)[2],
                               float* const (&rows)[2]) {
-  for (int lane = 0; lane < 16; ++lane) {
-    uint64_t eight = 0;
-    std::memcpy(&eight, codes + lane * kBits, kBits);
-    for (int i = 0; i < 8; ++i) {
-      const int row = i / 2 % 2;
-      rows[row][i / 4 * 32 + i % 2 * 16 + lane] =
-          values[eight >> (i * kBits) & ((1 << kBits) - 1)] * scales[row][lane % 4];
+  for (int lane = 0; lane < 4; ++lane) {
+#pragma GCC unroll 8
+    for (int index = 0; index < 8; ++index) {
+      const uint32_t codes = Quartet<kBits>(tile, pair, lane, index);
+      const int slice = index / 2, half = index % 2;
+      for (int i = 0; i < 4; ++i) {
+        rows[i / 2][half * 32 + i % 2 * 16 + lane * 4 + slice] = values[codes >> 8 * i & 0xff] * scales[i / 2][slice];
+      }
     }
   }
 }
@@ -69,7 +77,7 @@ JBS_INLINE void DecodePair(const Matmul& m, int64_t batch, int64_t channel, int6
   const uint8_t* tile = m.tiles + (tile_row * m.k_tiles + k_tile) * m.tile_bytes();
   const int64_t pair = channel % kTileChannels / 2;
 
-  Floats scales[2];
+  Floats scales[2] = {};
   for (int row = 0; row < 2; ++row) {
     if (m.tile_scales == 0) {
       const int64_t scale_row = batch * m.channels + std::min(channel + row, m.channels - 1);
@@ -85,13 +93,12 @@ JBS_INLINE void DecodePair(const Matmul& m, int64_t batch, int64_t channel, int6
     scales[row] = Floats{a, b, c, d, a, b, c, d};
   }
 
-  const uint8_t* codes = tile + pair * 2 * kTileDepth * m.element_bits / 8;
   if (m.element_bits == 4) {
-    DecodeE2m1(codes, scales, rows);
+    DecodeE2m1(tile + pair * kTileDepth, scales, rows);
   } else if (m.element_bits == 6) {
-    DecodeByTable<6>(codes, m.code_values, scales, rows);
+    DecodeByTable<6>(tile, pair, m.code_values, scales, rows);
   } else {
-    DecodeByTable<8>(codes, m.code_values, scales, rows);
+    DecodeByTable<8>(tile, pair, m.code_values, scales, rows);
   }
 }
 

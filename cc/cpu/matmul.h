@@ -1,5 +1,5 @@
-// Float32 activations times a prepared weight of any format. jax_blockscale/array/tiling.py defines the
-// layout; the values of codes and scale bytes arrive as tables, so no format is named here.
+// Float32 activations times a prepared weight of any format. jax_blockscale/array/layouts.py defines the
+// bfloat16 layout; the values of codes and scale bytes arrive as tables, so no format is named here.
 #pragma once
 
 #include <cstdint>

@@ -1,9 +1,4 @@
-#include "cc/cpu/matmul_handler.h"
-
-#include <algorithm>
-#include <initializer_list>
-#include <string>
-
+#include "cc/cpu/handlers.h"
 #include "cc/cpu/matmul.h"
 #include "cc/cpu/parallel.h"
 #include "cc/errors.h"
@@ -19,13 +14,6 @@ using Tiles = ffi::Buffer<ffi::U8, 4>;
 
 // Below this many products a thread, waking it costs more than it saves.
 constexpr int64_t kProductsPerThread = 1 << 17;
-
-ffi::Error CheckShape(const std::string& name, ffi::Span<const int64_t> shape, std::initializer_list<int64_t> needed) {
-  if (std::equal(shape.begin(), shape.end(), needed.begin(), needed.end())) return ffi::Error::Success();
-  std::string sizes;
-  for (const int64_t size : needed) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
-  return ffi::Error::InvalidArgument(name + " must have shape [" + sizes + "]");
-}
 
 ffi::Error Check(const Matmul& m, const Floats<3>& x, const Tiles& tiles, const Floats<3>& float_scales,
                  const Floats<2>& row_scales, const Floats<1>& code_values, const Floats<1>& scale_values,
@@ -70,10 +58,7 @@ ffi::Future Execute(ffi::ThreadPool pool, Floats<3> x, Tiles tiles, Floats<3> fl
                       .out = out->typed_data()};
   if (const ffi::Error error = Check(matmul, x, tiles, float_scales, row_scales, code_values, scale_values, bias);
       error.failure()) {
-    ffi::Promise refused;
-    ffi::Future future(refused);
-    refused.SetError(error);
-    return future;
+    return Refuse(error);
   }
   const int64_t products = out->element_count() * matmul.k_tiles * kTileDepth;
   return ParallelFor(pool, matmul.tasks(), products / kProductsPerThread, [matmul](int64_t task) { matmul.Run(task); });

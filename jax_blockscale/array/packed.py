@@ -1,15 +1,28 @@
 """The packed layout: what checkpoints hold, with the blocked axis last."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from jax_blockscale.formats import Scale, Spec
 
 
 class Packed(NamedTuple):
     data: jax.Array  # uint8 [..., rows, bytes], whole blocks
     scales: jax.Array  # [..., rows, blocks]: uint8 for E8M0 and E4M3, else float32
     tensor_scale: jax.Array | None  # float32 [..., rows], for nvfp4
+
+
+def packed_types(spec: Spec, shape: tuple[int, ...]) -> Packed:
+    """The leaves of an array of `shape`, as `ShapeDtypeStruct`s."""
+    *rows, length = shape
+    leaves: list[Any] = [
+        jax.ShapeDtypeStruct((*rows, spec.capacity(length) * spec.element.bits // 8), jnp.uint8),
+        jax.ShapeDtypeStruct(spec.scales_shape(shape), jnp.float32 if spec.scale is Scale.FLOAT32 else jnp.uint8),
+        jax.ShapeDtypeStruct(tuple(rows), jnp.float32) if spec.scale is Scale.E4M3 else None,
+    ]
+    return Packed(*leaves)
 
 
 def split_last(x: jax.Array, *trailing: int) -> jax.Array:

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jax_blockscale.array import indexing, tiling
+from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.tiling import Tiled
 from jax_blockscale.formats import SPECS, Format
@@ -25,6 +26,7 @@ class _Static:
     # Unused rows and elements at the end of the storage. Sizes themselves come from the leaves, so they
     # stay right under `vmap` and `scan`.
     padding: tuple[int, int]
+    layout: Layout | None = None  # if it is prepared
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -92,9 +94,9 @@ class QuantizedArray:
 
     def to_packed(self) -> Packed:
         """`(data, scales, tensor_scale)` with the blocked axis last, as `from_packed` takes them."""
-        if isinstance(self._storage, Packed):
-            return self._storage
-        return tiling.untile(self._storage, SPECS[self.format], *self._stored_shape[-2:])
+        packed = self._unprepared()._storage
+        assert isinstance(packed, Packed)
+        return packed
 
     def __getitem__(self, index: Any) -> QuantizedArray:
         """Indexes any axis but the blocked one."""
@@ -149,21 +151,23 @@ class QuantizedArray:
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedArray:
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[type, _Static]]:
-        keys = _LEAF_KEYS[type(self._storage)]
-        return list(zip(keys, self._storage, strict=True)), (type(self._storage), self._static)
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Static]:
+        return list(zip(_LEAF_KEYS[self._layout], self._storage, strict=True)), self._static
 
-    def tree_flatten(self) -> tuple[Packed | Tiled, tuple[type, _Static]]:
-        return self._storage, (type(self._storage), self._static)
+    def tree_flatten(self) -> tuple[Packed | Tiled, _Static]:
+        return self._storage, self._static
 
     @classmethod
-    def tree_unflatten(cls, structure: tuple[type, _Static], leaves: Iterable[Any]) -> QuantizedArray:
-        storage_type, static = structure
-        return cls(storage_type(*leaves), static)
+    def tree_unflatten(cls, static: _Static, leaves: Iterable[Any]) -> QuantizedArray:
+        return cls(Packed(*leaves) if static.layout is None else Tiled(*leaves), static)
+
+    @property
+    def _layout(self) -> Layout | None:
+        return self._static.layout
 
     @property
     def _is_prepared(self) -> bool:
-        return isinstance(self._storage, Tiled)
+        return self._layout is not None
 
     @property
     def _stored_shape(self) -> tuple[int, ...]:
@@ -175,28 +179,37 @@ class QuantizedArray:
             raise ValueError(f"only the axes before the last two of this {self.format} array can be mapped over")
         if self._is_prepared:
             *leading, row_tiles, k_tiles, _ = shape
-            return (*leading, row_tiles * tiling.TILE_ROWS - unused_rows, k_tiles * tiling.TILE_DEPTH - unused_length)
+            return (*leading, row_tiles * TILE_ROWS - unused_rows, k_tiles * TILE_DEPTH - unused_length)
         return (*shape[:-1], shape[-1] * 8 // spec.element.bits - unused_length)
 
-    def _to_tiled(self) -> Tiled:
-        return self._storage if isinstance(self._storage, Tiled) else tiling.tile(self._storage, SPECS[self.format])
-
-    def _prepared(self) -> QuantizedArray:
+    def _prepared(self, layout: Layout | None, arrange: tiling.ToTiles = tiling.to_tiles) -> QuantizedArray:
+        """In `layout`, or packed for None."""
+        if layout == self._layout:
+            return self
+        if layout is None:
+            return self._unprepared()
         *_, rows, length = self._stored_shape
-        tiled = self._to_tiled()
-        padding = (-rows % tiling.TILE_ROWS, tiled.tiles.shape[-2] * tiling.TILE_DEPTH - length)
-        return self._replace(tiled, padding=padding)
+        tiled = tiling.tile(self.to_packed(), SPECS[self.format], layout, arrange)
+        padding = (-rows % TILE_ROWS, tiled.tiles.shape[-2] * TILE_DEPTH - length)
+        return self._replace(tiled, padding=padding, layout=layout)
 
-    def _unprepared(self) -> QuantizedArray:
-        return self._wrap(self.to_packed(), self.format, length=self.shape[self.axis], axis=self.axis, dtype=self.dtype)
+    def _unprepared(self, arrange: tiling.FromTiles = tiling.from_tiles) -> QuantizedArray:
+        if self._layout is None:
+            return self
+        *_, rows, length = self._stored_shape
+        packed = tiling.untile(self._storage, SPECS[self.format], self._layout, rows, length, arrange)
+        return self._wrap(packed, self.format, length=length, axis=self.axis, dtype=self.dtype)
 
     def _replace(self, storage: Packed | Tiled, **changes: Any) -> QuantizedArray:
         return QuantizedArray(storage, dataclasses.replace(self._static, **changes))
 
 
-_LEAF_KEYS = {
-    Packed: [jax.tree_util.GetAttrKey(name) for name in Packed._fields],
-    Tiled: [jax.tree_util.GetAttrKey(f"{name}_v{tiling.VERSION}") for name in Tiled._fields],
+_LEAF_KEYS: dict[Layout | None, list[Any]] = {
+    None: [jax.tree_util.GetAttrKey(name) for name in Packed._fields],
+    **{
+        layout: [jax.tree_util.GetAttrKey(f"{name}_{layout}_v{tiling.VERSION}") for name in Tiled._fields]
+        for layout in Layout
+    },
 }
 
 

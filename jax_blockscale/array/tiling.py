@@ -1,19 +1,17 @@
-"""The prepared layout: 64 x 64 tiles in the order in which a warpgroup feeds them to its tensor cores.
+"""The prepared form: 64 x 64 tiles in the order in which a warpgroup feeds them to its tensor cores.
 
 Tiles are small, so that any shard or expert is padded little, and a row of tiles is contiguous, so that
-a kernel fetches any number of them in one copy. Each holds its codes and then its scale bytes.
+a kernel fetches any number of them in one copy. Each holds its codes, as layouts.py orders them, and then its
+scale bytes, as [channel pair 32][block pair][channel 2][block 2].
 
-Codes   [channel pair 32][lane 4][slice 4][half 2][channel 2][neighbour 2]
-        at k = 16 slice + 8 half + 2 lane + neighbour. A (pair, lane) is one thread, and the last three
-        axes are its share of one MMA. Eight FP4 codes make a word, their bits placed by `_E2M1_BITS`.
-Scales  [channel pair 32][block pair][channel 2][block 2]
-
-An element's value is its code times its stored scale times its row's `row_scales`, which is NaN if any
-of the row's scale bytes is. So FP4 tiles always decode to finite values.
+Each row also has a float32 scale for what the tensor cores' operands cannot hold. It is NaN if any of the row's codes
+or scale bytes is not finite, so decoders need not care about those.
 """
 
 import functools
+import itertools
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -21,31 +19,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blockscale.array.exponents import exponent_of, power_of_two, row_lift
-from jax_blockscale.array.packed import Packed, merge_last, pack_codes, pad_to, split_last, unpack_codes
+from jax_blockscale.array import exponents, layouts
+from jax_blockscale.array.exponents import exponent_of, power_of_two
+from jax_blockscale.array.layouts import PIECE_WORDS, TILE_DEPTH, TILE_ROWS, Layout, Move, Shuffle
+from jax_blockscale.array.packed import Packed, merge_last, pad_to, split_last
 from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Scale, Spec
 
-# Raise it with any change to the layout: it is in the leaves' names, so stale checkpoints are refused.
-VERSION = 1
-TILE_ROWS = 64
-TILE_DEPTH = 64
-
-# Stored E8M0 bytes are raised by this much: FP4 codes reach the multiplier as their value times 2^-126.
-_STORED_BIAS = 126
-# For each (half, channel), where the first neighbour's mantissa, two exponent bits and sign lie in the
-# word. The second neighbour's lie 16 bits on. `decode_e2m1` in cc/kernels/common/decoders.cuh undoes it.
-_E2M1_BITS = ((6, 7, 8, 15), (12, 13, 14, 21), (9, 10, 11, 18), (3, 4, 0, 1))
-_WORD_BITS = [[(bit + 16 * neighbour) % 32 for bit in bits] for bits in _E2M1_BITS for neighbour in range(2)]
-
-# How a tile's (channel, k) splits into axes, and the order in which those axes are stored.
-_CODE_AXES, _CODE_ORDER = (32, 2, 4, 2, 4, 2), (0, 4, 2, 3, 1, 5)
-_SCALE_ORDER = (0, 2, 1, 3)
+# Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
+VERSION = 2
+_STRIPS = TILE_ROWS // 2
 
 
 class Tiled(NamedTuple):
     tiles: jax.Array  # uint8 [..., row tiles, k tiles, bytes]
     row_scales: jax.Array  # float32 [..., row tiles * 64]
     float_scales: jax.Array | None  # the packed form's float32 scales or tensor scale, untouched
+
+
+# Between a tiled array's bytes and its codes and scale bytes by row, padded to whole tiles. Back ends have their own.
+ToTiles = Callable[[jax.Array, jax.Array, Shuffle], jax.Array]
+FromTiles = Callable[[jax.Array, Shuffle], tuple[jax.Array, jax.Array]]
 
 
 def scales_per_tile(spec: Spec) -> int:
@@ -58,10 +51,11 @@ def tile_bytes(spec: Spec) -> int:
 
 
 def stored_scale_values(spec: Spec) -> np.ndarray:
-    """What each stored scale byte multiplies by."""
+    """What each stored scale byte of the bfloat16 layout multiplies by."""
     if spec.scale is Scale.E4M3:
         return np.abs(E4M3.values)
-    return np.exp2(np.arange(256.0) - E8M0_BIAS - _STORED_BIAS).astype(np.float32)
+    with np.errstate(over="ignore"):
+        return np.exp2(np.arange(256.0) - E8M0_BIAS - exponents.decoding_bias(spec.element)).astype(np.float32)
 
 
 def in_fragment_order(x: jax.Array) -> jax.Array:
@@ -69,93 +63,127 @@ def in_fragment_order(x: jax.Array) -> jax.Array:
     return merge_last(jnp.einsum("...shln->...hnls", split_last(x, 4, 2, 4, 2)), 5)
 
 
-@functools.partial(jax.jit, static_argnames="spec")
-def tile(packed: Packed, spec: Spec) -> Tiled:
-    codes = unpack_codes(packed.data, spec.element.bits)
-    rows, k_tiles = -(-codes.shape[-2] // TILE_ROWS) * TILE_ROWS, -(-codes.shape[-1] // TILE_DEPTH)
+def tiles_shape(data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> tuple[int, ...]:
+    *leading, rows, row_bytes = data.shape
+    k_tiles = row_bytes // (2 * shuffle.words)
+    return (*leading, rows // TILE_ROWS, k_tiles, TILE_ROWS * (row_bytes + stored.shape[-1]) // k_tiles)
 
-    stored, float_scales = None, packed.tensor_scale
-    if spec.scale is Scale.E8M0:
-        stored, row_scales = _store_e8m0(packed.scales, spec)
-    elif spec.scale is Scale.E4M3:
-        assert packed.tensor_scale is not None
-        stored, codes = packed.scales, _flip_signs(codes, packed.scales, spec)
-        row_scales = jnp.where((stored & 0x7F == E4M3_NAN).any(axis=-1), jnp.nan, packed.tensor_scale)
+
+def rows_shapes(tiles: jax.Array, shuffle: Shuffle) -> list[tuple[int, ...]]:
+    """Of the codes and of the scale bytes."""
+    *leading, row_tiles, k_tiles, size = tiles.shape
+    widths = (2 * shuffle.words, size // TILE_ROWS - 2 * shuffle.words)
+    return [(*leading, row_tiles * TILE_ROWS, k_tiles * width) for width in widths]
+
+
+def to_tiles(data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
+    *leading, row_tiles, k_tiles, _ = tiles_shape(data, stored, shuffle)
+
+    def strips(x: jax.Array, piece: int) -> jax.Array:
+        x = x.reshape(*leading, row_tiles, _STRIPS, 2, k_tiles, x.shape[-1] // k_tiles // piece, piece)
+        return merge_last(jnp.einsum("...sckpb->...kspcb", x), 3)
+
+    words = _move(lax.bitcast_convert_type(split_last(strips(data, 2 * shuffle.words), 4), jnp.uint32), shuffle)
+    pieces = split_last(merge_last(words), shuffle.interleaved, shuffle.words // PIECE_WORDS, PIECE_WORDS)
+    codes = merge_last(lax.bitcast_convert_type(pieces.swapaxes(-3, -2), jnp.uint8), 5)
+    return jnp.concatenate([codes, merge_last(strips(stored, 2))], axis=-1)
+
+
+def from_tiles(tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+    codes, stored = jnp.split(tiles, [4 * _STRIPS * shuffle.words], axis=-1)
+    pieces = split_last(codes, shuffle.words // PIECE_WORDS, shuffle.interleaved, PIECE_WORDS, 4).swapaxes(-4, -3)
+    words = _move(split_last(merge_last(lax.bitcast_convert_type(pieces, jnp.uint32), 4), shuffle.words), shuffle)
+
+    def rows(x: jax.Array, piece: int, shape: tuple[int, ...]) -> jax.Array:
+        x = x.reshape(*x.shape[:-1], _STRIPS, x.shape[-1] // TILE_ROWS // piece, 2, piece)
+        return jnp.einsum("...kspcb->...sckpb", x).reshape(shape)
+
+    data_shape, stored_shape = rows_shapes(tiles, shuffle)
+    data = merge_last(lax.bitcast_convert_type(words, jnp.uint8), 3)
+    return rows(data, 2 * shuffle.words, data_shape), rows(stored, 2, stored_shape)
+
+
+def _move(words: jax.Array, shuffle: Shuffle) -> jax.Array:
+    """Each round makes one move into every word."""
+    by_word = (list(moves) for _, moves in itertools.groupby(shuffle.moves, lambda move: move.to))
+
+    def moved(moves: tuple[Move, ...]) -> jax.Array:
+        _, origin, rotation, mask = np.array(moves, np.uint32).T
+        source = jnp.stack([words[..., int(index)] for index in origin], axis=-1)
+        left, right, mask = (lax.broadcast_to_rank(x, words.ndim) for x in (rotation, -rotation % 32, mask))
+        return (source << left | source >> right) & mask
+
+    return functools.reduce(operator.or_, map(moved, itertools.zip_longest(*by_word, fillvalue=Move(0, 0, 0, 0))))
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "layout", "arrange"))
+def tile(packed: Packed, spec: Spec, layout: Layout, arrange: ToTiles = to_tiles) -> Tiled:
+    data, scales, tensor_scale = packed
+    bits, row_scales = spec.element.bits, _row_scales(packed, spec, layout)
+    if spec.scale is Scale.FLOAT32:
+        stored = data[..., :0]
     else:
-        row_scales, float_scales = jnp.ones(codes.shape[:-1], jnp.float32), packed.scales
+        stored = _recode_e8m0(scales, row_scales, spec, layout, storing=True) if spec.scale is Scale.E8M0 else scales
+    if spec.scale is Scale.E4M3:
+        data = _flip_signs(data, scales, spec)
 
-    ordered = _to_tiles(pad_to(codes, rows, k_tiles * TILE_DEPTH), _CODE_AXES, _CODE_ORDER)
-    tiles = _scatter_e2m1(ordered) if spec.element.bits == 4 else pack_codes(ordered, spec.element.bits)
-    if stored is not None:
-        stored = pad_to(stored, rows, k_tiles * scales_per_tile(spec))
-        tiles = jnp.concatenate([tiles, _to_tiles(stored, _scale_axes(spec), _SCALE_ORDER)], axis=-1)
-    return Tiled(tiles, pad_to(row_scales, rows), float_scales)
+    row_tiles, k_tiles = -(-data.shape[-2] // TILE_ROWS), -(-data.shape[-1] * 8 // bits // TILE_DEPTH)
+    data = pad_to(data, row_tiles * TILE_ROWS, k_tiles * TILE_DEPTH * bits // 8)
+    stored = pad_to(stored, row_tiles * TILE_ROWS, k_tiles * scales_per_tile(spec))
+    if data.size:
+        tiles = arrange(data, stored, layouts.shuffle(bits, layout, to_tiles=True))
+    else:
+        tiles = data.reshape(*data.shape[:-2], row_tiles, k_tiles, tile_bytes(spec))
+    float_scales = scales if spec.scale is Scale.FLOAT32 else tensor_scale
+    return Tiled(tiles, pad_to(row_scales, row_tiles * TILE_ROWS), float_scales)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "rows", "length"))
-def untile(tiled: Tiled, spec: Spec, rows: int, length: int) -> Packed:
-    data, stored = jnp.split(tiled.tiles, [TILE_ROWS * TILE_DEPTH * spec.element.bits // 8], axis=-1)
-    ordered = _gather_e2m1(data) if spec.element.bits == 4 else unpack_codes(data, spec.element.bits)
-    codes = _from_tiles(ordered, _CODE_AXES, _CODE_ORDER)[..., :rows, : spec.capacity(length)]
+@functools.partial(jax.jit, static_argnames=("spec", "layout", "rows", "length", "arrange"))
+def untile(tiled: Tiled, spec: Spec, layout: Layout, rows: int, length: int, arrange: FromTiles = from_tiles) -> Packed:
+    shuffle = layouts.shuffle(spec.element.bits, layout, to_tiles=False)
+    data, stored = (arrange if tiled.tiles.size else from_tiles)(tiled.tiles, shuffle)
+    data = data[..., :rows, : spec.capacity(length) * spec.element.bits // 8]
     if spec.scale is Scale.FLOAT32:
         assert tiled.float_scales is not None
-        return Packed(codes, tiled.float_scales, None)
+        return Packed(data, tiled.float_scales, None)
 
-    scales = _from_tiles(stored, _scale_axes(spec), _SCALE_ORDER)[..., :rows, : spec.blocks(length)]
+    stored = stored[..., :rows, : spec.blocks(length)]
     if spec.scale is Scale.E8M0:
-        scales = scales - _e8m0_offset(tiled.row_scales[..., :rows])
-    else:
-        codes = _flip_signs(codes, scales, spec)
-    return Packed(pack_codes(codes, spec.element.bits), scales, tiled.float_scales)
+        return Packed(data, _recode_e8m0(stored, tiled.row_scales[..., :rows], spec, layout, storing=False), None)
+    return Packed(_flip_signs(data, stored, spec), stored, tiled.float_scales)
 
 
-def _store_e8m0(scales: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
-    row_scales = jnp.where((scales == E8M0_NAN).any(axis=-1), jnp.nan, power_of_two(-row_lift(scales, spec.element)))
-    return scales + _e8m0_offset(row_scales), row_scales
+def _row_scales(packed: Packed, spec: Spec, layout: Layout) -> jax.Array:
+    data, scales, tensor_scale = packed
+    is_nan = jnp.zeros(data.shape[:-1], bool)
+    if (not_finite := np.flatnonzero(~np.isfinite(spec.element.values))).size:
+        is_nan = jnp.max(data & 0x7F, axis=-1, initial=0) >= int(not_finite[0])
+
+    if spec.scale is Scale.FLOAT32:
+        return jnp.where(is_nan, np.float32(np.nan), scales[..., 0] if spec.block is None else np.float32(1))
+    if spec.scale is Scale.E4M3:
+        assert tensor_scale is not None
+        return jnp.where((scales & 0x7F == E4M3_NAN).any(axis=-1), jnp.nan, tensor_scale)
+    is_bf16 = layout is Layout.BF16
+    exponent = -exponents.row_lift(scales, spec.element) if is_bf16 else exponents.e4m3_exponent(packed, spec)
+    return jnp.where(is_nan | (scales == E8M0_NAN).any(axis=-1), jnp.nan, power_of_two(exponent))
 
 
-def _e8m0_offset(row_scales: jax.Array) -> jax.Array:
-    """A NaN row has no exponent to record an offset in, and its products do not matter."""
-    return jnp.where(jnp.isnan(row_scales), 0, _STORED_BIAS - exponent_of(row_scales)).astype(jnp.uint8)[..., None]
+def _recode_e8m0(scales: jax.Array, row_scales: jax.Array, spec: Spec, layout: Layout, storing: bool) -> jax.Array:
+    """Between a block's scale byte and the one that its decoder takes."""
+
+    def by_row(byte: jax.Array) -> jax.Array:
+        """A NaN row has no exponent to record this in, and its products do not matter."""
+        return jnp.where(jnp.isnan(row_scales), 0, byte).astype(jnp.uint8)[..., None]
+
+    if layout is Layout.BF16:  # the exponent of a bfloat16 multiplier
+        offset = by_row(exponents.decoding_bias(spec.element) - exponent_of(row_scales))
+        return scales + offset if storing else scales - offset
+    if spec.element.bits == 4:  # how far it lies below the row's largest
+        return by_row(exponent_of(row_scales) + E8M0_BIAS + exponents.E2M1_TO_E4M3) - scales
+    return scales
 
 
-def _flip_signs(codes: jax.Array, scales: jax.Array, spec: Spec) -> jax.Array:
-    """Moves negative scales' signs into their codes, or back. Kernels ignore a stored scale's sign bit."""
-    return codes ^ jnp.repeat(scales >> 7 << 3, spec.block_length(codes.shape[-1]), axis=-1)
-
-
-def _scale_axes(spec: Spec) -> tuple[int, ...]:
-    return (TILE_ROWS // 2, 2, scales_per_tile(spec) // 2, 2)
-
-
-def _to_tiles(x: jax.Array, axes: tuple[int, ...], order: tuple[int, ...]) -> jax.Array:
-    """[..., rows, columns] to [..., row tiles, column tiles, entries]. The first two `axes` split rows."""
-    *leading, rows, columns = x.shape
-    x = x.reshape(*leading, rows // TILE_ROWS, TILE_ROWS, columns // (width := int(np.prod(axes[2:]))), width)
-    x = split_last(merge_last(x.swapaxes(-3, -2)), *axes[1:])
-    return merge_last(_permute_last(x, order), len(axes))
-
-
-def _from_tiles(x: jax.Array, axes: tuple[int, ...], order: tuple[int, ...]) -> jax.Array:
-    *leading, row_tiles, column_tiles, entries = x.shape
-    x = _permute_last(x.reshape(*x.shape[:-1], *(axes[i] for i in order)), tuple(np.argsort(order)))
-    x = x.reshape(*leading, row_tiles, column_tiles, TILE_ROWS, width := entries // TILE_ROWS)
-    return x.swapaxes(-3, -2).reshape(*leading, row_tiles * TILE_ROWS, column_tiles * width)
-
-
-def _permute_last(x: jax.Array, order: tuple[int, ...]) -> jax.Array:
-    first = x.ndim - len(order)
-    return x.transpose(*range(first), *(first + i for i in order))
-
-
-def _scatter_e2m1(codes: jax.Array) -> jax.Array:
-    eight = jnp.unstack(split_last(codes, 8).astype(jnp.uint32), axis=-1)
-    placed = ((code >> i & 1) << to for code, bits in zip(eight, _WORD_BITS, strict=True) for i, to in enumerate(bits))
-    return merge_last(lax.bitcast_convert_type(functools.reduce(operator.or_, placed), jnp.uint8))
-
-
-def _gather_e2m1(data: jax.Array) -> jax.Array:
-    words = lax.bitcast_convert_type(split_last(data, 4), jnp.uint32)[..., None]
-    positions = np.array(_WORD_BITS, np.uint32).T
-    bits = ((words >> lax.broadcast_to_rank(at, words.ndim) & 1) << i for i, at in enumerate(positions))
-    return merge_last(functools.reduce(operator.or_, bits).astype(jnp.uint8))
+def _flip_signs(data: jax.Array, scales: jax.Array, spec: Spec) -> jax.Array:
+    """Moves negative scales' signs into their E2M1 codes, or back. Kernels ignore a stored scale's sign bit."""
+    return merge_last(split_last(data, spec.block_length(0) // 2) ^ ((scales >> 7) * np.uint8(0x88))[..., None])

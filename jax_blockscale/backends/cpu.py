@@ -1,4 +1,4 @@
-"""The threaded C++ kernel in cc/cpu, for every format and type of activation."""
+"""The threaded C++ kernels in cc/cpu, for every format and type of activation."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.array import tiling
-from jax_blockscale.array.packed import pad_to, scales_by_row
+from jax_blockscale.array.layouts import TILE_DEPTH, Layout, Shuffle
+from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
+from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.backends.interface import Conversion, EpilogueProblem, MatmulOptions, MatmulProblem
+from jax_blockscale.formats import RULES, SPECS, Format, Scale
 from jax_blockscale.fusion.evaluate import evaluate
 
 
@@ -24,8 +26,11 @@ class Cpu:
     def unavailable(self, assume_hardware: bool) -> None:
         return None
 
-    def refusal(self, x_dtype: np.dtype, format: Format, options: MatmulOptions) -> None:
+    def check(self, options: MatmulOptions) -> None:
         return None
+
+    def layout(self, x_format: Format | None, format: Format) -> Layout:
+        return Layout.BF16
 
     def matmul(self, problem: MatmulProblem) -> "_Matmul":
         return _Matmul(problem)
@@ -35,6 +40,49 @@ class Cpu:
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
         return evaluate(problem.program, y, operands, problem.shape)
+
+    def quantize(
+        self, conversion: Conversion, rule: str, x: jax.Array, tensor_scale: jax.Array | None, seeds: jax.Array | None
+    ) -> Packed:
+        call = jax.ffi.ffi_call(native.CPU_QUANTIZE, conversion.packed_types[:2])
+        optional = (_or_empty(tensor_scale, jnp.float32), _or_empty(seeds, jnp.uint32))
+        data, scales = call(x, *optional, rule=np.int32(RULES.index(rule)), **_format_attributes(conversion))
+        return Packed(data, scales, tensor_scale)
+
+    def dequantize(self, conversion: Conversion, packed: Packed) -> jax.Array:
+        call = jax.ffi.ffi_call(native.CPU_DEQUANTIZE, conversion.plain_type)
+        return call(
+            packed.data, packed.scales, _or_empty(packed.tensor_scale, jnp.float32), **_format_attributes(conversion)
+        )
+
+    def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
+        tiles = jax.ShapeDtypeStruct(tiling.tiles_shape(data, stored, shuffle), jnp.uint8)
+        return jax.ffi.ffi_call(native.CPU_TO_TILES, tiles)(data, stored, **_shuffle_attributes(shuffle))
+
+    def from_tiles(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+        types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in tiling.rows_shapes(tiles, shuffle)]
+        data, stored = jax.ffi.ffi_call(native.CPU_FROM_TILES, types)(tiles, **_shuffle_attributes(shuffle))
+        return data, stored
+
+
+def _or_empty(array: jax.Array | None, dtype: jax.typing.DTypeLike) -> jax.Array:
+    return jnp.zeros(0, dtype) if array is None else array
+
+
+def _format_attributes(conversion: Conversion) -> dict[str, Any]:
+    spec = conversion.spec
+    format = {
+        "scale": np.int32(list(Scale).index(spec.scale)),
+        "block": np.int64(spec.block_length(conversion.length)),
+        "block_rows": np.int64(spec.block_rows),
+        "is_transposed": conversion.is_transposed,
+    }
+    return {"format": format, "encoding": np.array(spec.element.fields, np.int32)}
+
+
+def _shuffle_attributes(shuffle: Shuffle) -> dict[str, Any]:
+    moves = np.array(shuffle.moves, np.uint32).ravel()
+    return {"words": np.int32(shuffle.words), "interleaved": np.int32(shuffle.interleaved), "moves": moves}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,18 +94,21 @@ class _Matmul:
         return {}
 
     def __call__(
-        self, x: jax.Array, weight: tiling.Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
+        self, x: jax.Array | QuantizedArray, weight: tiling.Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
     ) -> Any:
+        assert not isinstance(x, QuantizedArray)
         batch, _, channels = self.problem.out_shape
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
         float_scales = jnp.zeros((batch, channels, 0), jnp.float32)
         if spec.scale is Scale.FLOAT32:
             assert weight.float_scales is not None
             float_scales = scales_by_row(weight.float_scales, spec.block_rows, channels)
+        if spec.block is None:  # its row scales hold them
+            float_scales = jnp.ones_like(float_scales)
 
         call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct(self.problem.out_shape, jnp.float32))
         out = call(
-            tiling.in_fragment_order(pad_to(x.astype(jnp.float32), k_tiles * tiling.TILE_DEPTH)),
+            tiling.in_fragment_order(pad_to(x.astype(jnp.float32), k_tiles * TILE_DEPTH)),
             weight.tiles,
             float_scales,
             weight.row_scales,
@@ -66,7 +117,7 @@ class _Matmul:
             jnp.zeros((batch, channels), jnp.float32) if bias is None else bias.astype(jnp.float32),
             element_bits=np.int32(spec.element.bits),
             tile_scales=np.int32(tiling.scales_per_tile(spec)),
-            tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // tiling.TILE_DEPTH)),
+            tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_DEPTH)),
         )
         epilogue = self.problem.epilogue
         order = (*epilogue.batch_axes, *epilogue.token_axes, len(epilogue.shape) - 1)

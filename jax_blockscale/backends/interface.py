@@ -9,8 +9,11 @@ from typing import Any, Protocol, Self
 import jax
 import numpy as np
 
-from jax_blockscale.array.tiling import TILE_DEPTH, TILE_ROWS, Tiled
-from jax_blockscale.formats import Format
+from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout, Shuffle
+from jax_blockscale.array.packed import Packed, packed_types
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.tiling import Tiled
+from jax_blockscale.formats import Format, Spec
 from jax_blockscale.fusion.program import Program
 
 
@@ -19,6 +22,8 @@ class MatmulOptions:
     split_k: int | None = None
     implementation: str | None = None
     config: Any = None  # a back end's own tile choice, forced by tests and benchmarks
+    input_format: Format | None = None
+    is_highest: bool = False  # precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +66,7 @@ class EpilogueProblem:
 class MatmulProblem:
     """`epilogue([batch or 1, tokens, depth] @ [batch, depth, channels] + [batch, channels])`, none of them empty."""
 
+    x_type: np.dtype | Format  # a format only where the weight has the FP8 layout
     format: Format
     depth: int
     x_is_batched: bool
@@ -93,12 +99,35 @@ class MatmulProblem:
         return (self.batch, self.tokens, self.channels)
 
 
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    """Between `batch` plain matrices and packed ones of `rows` by `length`, none of them empty."""
+
+    spec: Spec
+    dtype: np.dtype  # of the plain ones
+    batch: int
+    rows: int
+    length: int
+    is_transposed: bool  # the plain ones are `length` by `rows`
+
+    @property
+    def plain_type(self) -> jax.ShapeDtypeStruct:
+        matrix = (self.length, self.rows) if self.is_transposed else (self.rows, self.length)
+        return jax.ShapeDtypeStruct((self.batch, *matrix), self.dtype)
+
+    @property
+    def packed_types(self) -> Packed:
+        return packed_types(self.spec, (self.batch, self.rows, self.length))
+
+
 class MatmulKernel(Protocol):
     @property
     def config(self) -> Mapping[str, Any]:
         """What `explain` shows."""
 
-    def __call__(self, x: jax.Array, weight: Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]) -> Any:
+    def __call__(
+        self, x: jax.Array | QuantizedArray, weight: Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
+    ) -> Any:
         """The program's results, with the axes of the epilogue's `shape`."""
 
 
@@ -110,8 +139,11 @@ class Backend(Protocol):
     def unavailable(self, assume_hardware: bool) -> str | None:
         """Why it cannot run here at all, if so."""
 
-    def refusal(self, x_dtype: np.dtype, format: Format, options: MatmulOptions) -> str | None:
-        """Why it has no kernel for these operands, if so."""
+    def check(self, options: MatmulOptions) -> None:
+        """Raises if it cannot do as they ask."""
+
+    def layout(self, x_format: Format | None, format: Format) -> Layout:
+        """The one in which it reads a weight of `format`, at the default precision."""
 
     def fusion_refusal(self, problem: MatmulProblem) -> str | None:
         """Why the epilogue has to run after the product, if so."""
@@ -119,3 +151,14 @@ class Backend(Protocol):
     def matmul(self, problem: MatmulProblem) -> MatmulKernel: ...
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any: ...
+
+    def quantize(
+        self, conversion: Conversion, rule: str, x: jax.Array, tensor_scale: jax.Array | None, seeds: jax.Array | None
+    ) -> Packed:
+        """As the reference's, but given any tensor scale for each row."""
+
+    def dequantize(self, conversion: Conversion, packed: Packed) -> jax.Array: ...
+
+    def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array: ...
+
+    def from_tiles(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]: ...

@@ -6,7 +6,11 @@ import re
 import _jax_blockscale as extension
 import jax
 
-CPU_MATMUL = "jax_blockscale_cpu_matmul_v1"
+CPU_MATMUL = "jax_blockscale_cpu_matmul_v2"
+CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
+CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v1"
+CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
+CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
 CUDA_LAUNCH = "jax_blockscale_cuda_launch_v1"
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
 
@@ -24,6 +28,10 @@ def _register() -> None:
             "upgrade jax, or reinstall jax_blockscale without --no-build-isolation"
         )
     jax.ffi.register_ffi_target(CPU_MATMUL, extension.cpu_matmul, platform="cpu")
+    jax.ffi.register_ffi_target(CPU_QUANTIZE, extension.cpu_quantize, platform="cpu")
+    jax.ffi.register_ffi_target(CPU_DEQUANTIZE, extension.cpu_dequantize, platform="cpu")
+    jax.ffi.register_ffi_target(CPU_TO_TILES, extension.cpu_to_tiles, platform="cpu")
+    jax.ffi.register_ffi_target(CPU_FROM_TILES, extension.cpu_from_tiles, platform="cpu")
     if HAS_CUDA_LAUNCHER:
         jax.ffi.register_ffi_target(CUDA_LAUNCH, extension.cuda_launcher, platform="CUDA")
 

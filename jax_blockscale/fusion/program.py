@@ -13,8 +13,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jax_blockscale.array.packed import Packed
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.array.packed import Packed, packed_types
+from jax_blockscale.formats import SPECS, Format
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -95,7 +95,4 @@ class Program:
         if result.format is None:
             matrix = (columns, rows) if result.transposed else (rows, columns)
             return jax.ShapeDtypeStruct((*batch, *matrix), result.dtype)
-        spec = SPECS[result.format]
-        data = jax.ShapeDtypeStruct((*batch, rows, spec.capacity(columns) * spec.element.bits // 8), np.uint8)
-        scale_dtype = np.float32 if spec.scale is Scale.FLOAT32 else np.uint8
-        return Packed(data, jax.ShapeDtypeStruct((*batch, rows, spec.blocks(columns)), scale_dtype), None)  # type: ignore[arg-type]
+        return packed_types(SPECS[result.format], (*batch, rows, columns))._replace(tensor_scale=None)

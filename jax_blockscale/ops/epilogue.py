@@ -19,7 +19,6 @@ from jax_blockscale.ops import epilogue_lowering
 from jax_blockscale.ops.ending import Ending, is_float
 from jax_blockscale.ops.primitive import Operation, result_type, with_rank
 from jax_blockscale.ops.quantize import quantize
-from jax_blockscale.reference.quantize import default_tensor_scale
 
 Epilogue = Callable[[jax.Array], Any]
 
@@ -91,11 +90,8 @@ def _end(leaf: Any, ending: Ending, implementation: str | None) -> jax.Array | Q
     if leaf.ndim < (1 if spec.block_rows == 1 else 2):
         raise ValueError(f"a result of shape {leaf.shape} has too few axes for out_format={ending.format}")
     leaf = leaf if leaf.dtype in checks.FLOAT_DTYPES else leaf.astype(FLOAT32)
-    if ending.blocks_span_tiles:
-        return ending.wrap(quantize(leaf, ending.format).to_packed(), leaf.shape[-1])
-    if ending.lacks_tensor_scale:
-        ending = dataclasses.replace(ending, tensor_scale=default_tensor_scale(leaf, spec, ending.tensor_scale))
-    return _apply(None, leaf, ending, implementation)
+    q = quantize(leaf, ending.format, tensor_scale=ending.tensor_scale, implementation=implementation)
+    return ending.wrap(q.to_packed(), leaf.shape[-1])
 
 
 def _apply(epilogue: Epilogue | None, y: jax.Array, ending: Ending, implementation: str | None) -> Any:

@@ -13,7 +13,7 @@ from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import MatmulOptions
-from jax_blockscale.formats import Format
+from jax_blockscale.formats import Format, as_format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops import matmul_lowering
 from jax_blockscale.ops.ending import Ending
@@ -29,6 +29,7 @@ def matmul(
     *,
     bias: ArrayLike | None = None,
     epilogue: Epilogue | None = None,
+    input_format: Format | str | None = None,
     out_dtype: DTypeLike | None = None,
     out_format: Format | str | None = None,
     out_tensor_scale: ArrayLike | str | None = None,
@@ -44,6 +45,8 @@ def matmul(
         bias: anything that broadcasts to the product.
         epilogue: any JAX function of the whole product. It may close over arrays and return several. What is
             element-wise runs inside a GPU's kernel, and the rest after it; `explain` tells which.
+        input_format: quantizes a plain `x` along K first, by the format's default rule and with any tensor scale
+            taken for each row. Some pairs of formats then run on 8-bit tensor cores: tell `prepare` too.
         out_dtype: what floating-point results are cast to: bfloat16, float16 or float32; by default `x.dtype`.
         out_format: quantizes those results along their last axis instead, as `quantize` would their float32
             values. They become `QuantizedArray`s whose `dtype` is `out_dtype`.
@@ -66,8 +69,14 @@ def matmul(
     if split_k is not None and checks.integer(split_k, "split_k") < 1:
         raise ValueError(f"split_k={split_k} must be at least 1, or None")
     registry.check_built(implementation, "implementation")
+    input_format = _format_to_take(x, input_format)
     ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
-    options = MatmulOptions(None if split_k is None else int(split_k), implementation)
+    options = MatmulOptions(
+        None if split_k is None else int(split_k),
+        implementation,
+        input_format=input_format,
+        is_highest=precision in ("highest", lax.Precision.HIGHEST),
+    )
     return multiply(x, w, bias, epilogue, ending, options)
 
 
@@ -137,6 +146,15 @@ def _operand(value: Any, argument: str, contracted: int) -> Operand:
             f"{contracted}; pass {argument}.mT if it is stored transposed, or quantize it with axis={contracted}"
         )
     return operand
+
+
+def _format_to_take(x: Operand, input_format: Format | str | None) -> Format | None:
+    format = None if input_format is None else as_format(input_format, "input_format")
+    if not isinstance(x, QuantizedArray):
+        return format
+    if format not in (None, x.format):
+        raise ValueError(f"input_format={format} is for a plain x, but x is already {x.format}; leave it out")
+    return None
 
 
 def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Reduces any matmul to the one that kernels run: plain `[B or 1, M, K]` by prepared `[B, K, N]`."""
+"""Reduces any matmul to the one that kernels run: `[B or 1, M, K]` by prepared `[B, K, N]`."""
 
 import dataclasses
 import math
@@ -8,25 +8,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_blockscale.array.layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, EpilogueProblem, MatmulKernel, MatmulOptions, MatmulProblem
 from jax_blockscale.fusion.program import FLOAT32, Program
-from jax_blockscale.ops import epilogue_lowering
+from jax_blockscale.ops import conversion_lowering, epilogue_lowering
 from jax_blockscale.ops.epilogue_lowering import describe, whole_shape
 from jax_blockscale.ops.primitive import Site
 from jax_blockscale.ops.report import KernelReport
 from jax_blockscale.reference import matmul as reference
-from jax_blockscale.reference.dequantize import factor, factored_dtype
+from jax_blockscale.reference.dequantize import factor
 
 Operand = jax.Array | QuantizedArray
+
+_ALL_PLAIN = "neither operand is quantized"
 
 
 def check_named(x: Operand, w: Operand, options: MatmulOptions) -> None:
     """Raises, while tracing, if the named implementation has no kernel for these operands."""
-    backend = registry.BACKENDS.get(options.implementation or "")
-    if backend is not None and (reason := _refusal(backend, x, w, options)):
-        raise ValueError(f"implementation={backend.name!r} cannot run this matmul: {reason}")
+    if (backend := registry.BACKENDS.get(options.implementation or "")) is not None:
+        backend.check(options)
+        if not _has_quantized(x, w, options):
+            raise ValueError(f"implementation={backend.name!r} cannot run this matmul: {_ALL_PLAIN}")
 
 
 def implement(
@@ -40,9 +44,13 @@ def implement(
 ) -> Any:
     """All operands have one rank, and broadcast."""
     backend = _choose(x, w, program, options, site)
-    # A kernel adds a bias that goes with the weight's columns. Any other is one more step of the program.
-    is_plain_by_packed = isinstance(w, QuantizedArray) and not isinstance(x, QuantizedArray)
-    if bias is not None and not (backend and is_plain_by_packed and _is_per_channel(bias, w)):
+    if options.input_format is not None:
+        assert not isinstance(x, QuantizedArray)
+        x = conversion_lowering.quantize(backend, x, options.input_format, tensor_scale="row")
+    layout = _layout(backend, x, w, options)
+    # A kernel adds a bias that goes with the weight's columns, unless a scale of x is left to apply first.
+    is_finished = isinstance(w, QuantizedArray) and (layout is Layout.FP8 or not isinstance(x, QuantizedArray))
+    if bias is not None and not (backend and is_finished and _is_per_channel(bias, w)):
         program, operands, bias = program.preceded_by("add", bias, "bias"), (*operands, bias), None
     if backend is None:
         return epilogue_lowering.apply(None, reference.matmul(x, w), operands, program)
@@ -52,8 +60,11 @@ def implement(
         x, w = w.mT, x.mT
     assert isinstance(w, QuantizedArray)
     if isinstance(x, QuantizedArray):
+        x = conversion_lowering.lay_out(backend, x, None)
+    if isinstance(x, QuantizedArray) and layout is Layout.BF16:
         x, scale = factor(x)
         program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
+    was_prepared, w = w._layout == layout, conversion_lowering.lay_out(backend, w, layout)
 
     call = _Call(x, w, bias, options)
     obstacle: str | None
@@ -68,7 +79,7 @@ def implement(
     kernel = backend.matmul(call.problem(*in_kernel))
     fused = ("bias",) * (bias is not None) + in_kernel[0].names
     outside = [f"{', '.join(program.names)}: {obstacle}"] if obstacle and program.names else []
-    config = {**described, "prepared": w._is_prepared, **kernel.config}
+    config = {**described, "prepared": was_prepared, **kernel.config}
     site.report(KernelReport("matmul", backend.name, fused, config, (*outside, *program.outside)))
 
     results = call.run(kernel, in_kernel[1])
@@ -81,7 +92,7 @@ def implement(
 class _Call:
     """Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved."""
 
-    x: jax.Array
+    x: Operand  # quantized only for 8-bit tensor cores
     w: QuantizedArray
     bias: jax.Array | None
     options: MatmulOptions
@@ -101,39 +112,51 @@ class _Call:
     def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
         epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, operands)
         bias_dtype = None if self.bias is None else self.bias.dtype
-        return MatmulProblem(self.w.format, self.w.shape[-2], self.x_is_batched, bias_dtype, epilogue, self.options)
+        x_type = self.x.format if isinstance(self.x, QuantizedArray) else self.x.dtype
+        depth = self.w.shape[-2]
+        return MatmulProblem(x_type, self.w.format, depth, self.x_is_batched, bias_dtype, epilogue, self.options)
 
     def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
-        *w_batch, k, n = self.w.shape
-        batch, axes = math.prod(w_batch), self.batch_axes
-        x = jnp.broadcast_to(self.x, (*self.shape[:-1], k)) if self.x_is_batched else self.x
-        x = jnp.moveaxis(x, axes, range(len(axes))).reshape(batch if self.x_is_batched else 1, -1, k)
+        *w_batch, _, n = self.w.shape
+        batch, x = math.prod(w_batch), jax.tree.map(self._as_tokens, self.x)
         weight = jax.tree.map(lambda leaf: leaf.reshape(batch, *leaf.shape[len(w_batch) :]), self.w)
         bias = None if self.bias is None else jnp.broadcast_to(self.bias, (*w_batch, 1, n)).reshape(batch, n)
-        return kernel(x, weight._to_tiled(), bias, operands)
+        return kernel(x, weight._storage, bias, operands)
+
+    def _as_tokens(self, leaf: jax.Array) -> jax.Array:
+        """`[batch or 1, tokens, last]`, for x or any leaf of it."""
+        leaf = jnp.broadcast_to(leaf, (*self.shape[:-1], leaf.shape[-1])) if self.x_is_batched else leaf
+        batch = math.prod(self.w.shape[:-2]) if self.x_is_batched else 1
+        return jnp.moveaxis(leaf, self.batch_axes, range(len(self.batch_axes))).reshape(batch, -1, leaf.shape[-1])
 
 
 def _choose(x: Operand, w: Operand, program: Program, options: MatmulOptions, site: Site) -> Backend | None:
     """The back end whose kernel runs this product, or None for the reference."""
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
-    if backend is not None and (reason := _refusal(backend, x, w, options)):
-        backend = None
-    if isinstance(x, QuantizedArray) or isinstance(w, QuantizedArray):
+    if _has_quantized(x, w, options):
         site.warn_of_fallback(reason)
+    elif backend is not None:
+        backend, reason = None, _ALL_PLAIN
+    if backend is not None:
+        backend.check(options)
     if 0 in (*x.shape, *w.shape):
         backend, reason = None, "an operand is empty"
     if backend is None:
         config = {"x": describe(x), "w": describe(w)} | ({"reason": reason} if reason else {})
         site.report(KernelReport("matmul", registry.REFERENCE, (), config, program.outside))
+    elif options.input_format is not None:
+        site.report(KernelReport("quantize", backend.name, (), {"x": describe(x), "format": options.input_format}))
     return backend
 
 
-def _refusal(backend: Backend, x: Operand, w: Operand, options: MatmulOptions) -> str | None:
-    activations, weight = (x, w) if isinstance(w, QuantizedArray) else (w, x)
-    if not isinstance(weight, QuantizedArray):
-        return "neither operand is quantized"
-    dtype = factored_dtype(activations.format) if isinstance(activations, QuantizedArray) else activations.dtype
-    return backend.refusal(dtype, weight.format, options)
+def _has_quantized(x: Operand, w: Operand, options: MatmulOptions) -> bool:
+    return isinstance(x, QuantizedArray) or isinstance(w, QuantizedArray) or options.input_format is not None
+
+
+def _layout(backend: Backend | None, x: Operand, w: Operand, options: MatmulOptions) -> Layout:
+    if backend and isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray) and not options.is_highest:
+        return backend.layout(x.format, w.format)
+    return Layout.BF16
 
 
 def _is_per_channel(bias: jax.Array, w: Operand) -> bool:

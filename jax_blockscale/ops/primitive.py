@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from jax_blockscale._compat import match_varying_axes
+from jax_blockscale._compat import is_partitioned, match_varying_axes
 from jax_blockscale.backends import registry
 from jax_blockscale.ops.report import KernelReport
 
@@ -27,6 +27,7 @@ class Site:
     # Set by `explain`: where reports go, and the back end whose hardware to assume.
     observe: Callable[[KernelReport], None] | None = None
     target: str | None = None
+    is_partitioned: bool = False  # by XLA, over several devices
 
     def report(self, report: KernelReport) -> None:
         if self.observe is not None:
@@ -62,8 +63,7 @@ class Operation:
         batching.primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._refuse_derivative
         for platform in (None, *registry.NATIVE_PLATFORMS):
-            lowering = functools.partial(self.implement, site=Site(platform or "other"))
-            mlir.register_lowering(primitive, mlir.lower_fun(lowering, multiple_results=True), platform=platform)
+            mlir.register_lowering(primitive, functools.partial(self._lower, platform or "other"), platform=platform)
 
     def __call__(self, *operands: Any, **options: Hashable) -> Any:
         leaves, tree = jax.tree.flatten(operands)
@@ -72,6 +72,10 @@ class Operation:
 
     def implement(self, *leaves: jax.Array, tree: Any, site: Site, **options: Hashable) -> list[jax.Array]:
         return jax.tree.leaves(self._implement(*tree.unflatten(leaves), **options, site=site))
+
+    def _lower(self, platform: str, context: mlir.LoweringRuleContext, *leaves: Any, **params: Any) -> Any:
+        implement = functools.partial(self.implement, site=Site(platform, is_partitioned=is_partitioned(context)))
+        return mlir.lower_fun(implement, multiple_results=True)(context, *leaves, **params)
 
     def _run_eagerly(self, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):

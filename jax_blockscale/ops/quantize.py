@@ -1,20 +1,22 @@
 """`quantize`, `dequantize` and `fake_quantize`."""
 
 import functools
-from typing import Any, NoReturn
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale.array import tensor_scale as tensor_scales
-from jax_blockscale.array.packed import Packed
+from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
-from jax_blockscale.reference import dequantize as reference_dequantize
-from jax_blockscale.reference import quantize as reference_quantize
+from jax_blockscale.ops import conversion_lowering
+from jax_blockscale.ops.primitive import Operation, Site, with_rank
 
 
 def quantize(
@@ -25,6 +27,7 @@ def quantize(
     scale_rule: str | None = None,
     tensor_scale: ArrayLike | str | None = None,
     key: jax.Array | None = None,
+    implementation: str | None = None,
 ) -> QuantizedArray:
     """Quantizes `x` in blocks along `axis`, which is one of the last two and may have any length.
 
@@ -36,6 +39,7 @@ def quantize(
             (default) or "mse".
         tensor_scale: `nvfp4`'s multiplier. By default amax / 2688 of each matrix; "row" for one a row; or given.
         key: a PRNG key, to round stochastically and not to the nearest.
+        implementation: "sm90", "cpu" or "reference"; None takes the best. All write the same bytes.
 
     >>> quantize(np.ones((64, 8), np.float32), "mxfp4", axis=0)
     QuantizedArray(mxfp4, shape=(64, 8), axis=-2, dtype=float32, nbytes=272)
@@ -56,15 +60,17 @@ def quantize(
     rows_shape = x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1])
     given = tensor_scales.per_row(tensor_scale, rows_shape) if tensor_scales.is_given(tensor_scale) else None
     _check_key(key)
+    registry.check_built(implementation, "implementation")
+    return _bind_quantize(
+        x, given, key, _Options(format, from_end, rule, isinstance(tensor_scale, str), implementation)
+    )
 
-    packed = _quantize(format, from_end, rule, isinstance(tensor_scale, str), x, given, key)
-    return QuantizedArray._wrap(packed, format, length=x.shape[from_end], axis=from_end, dtype=x.dtype)
 
-
-def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None) -> jax.Array:
+def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None, *, implementation: str | None = None) -> jax.Array:
     """The values of `q` as a plain array, by default of the dtype that it was made from."""
     q = check_quantized(q)
-    return _dequantize(q, q.dtype if dtype is None else checks.float_dtype(dtype, "dtype"))
+    registry.check_built(implementation, "implementation")
+    return _bind_dequantize(q, q.dtype if dtype is None else checks.float_dtype(dtype, "dtype"), implementation)
 
 
 def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Array:
@@ -72,7 +78,8 @@ def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Arr
     x = checks.float_array(x, "x")
     if isinstance(options.get("tensor_scale"), jax.core.Tracer):
         options["tensor_scale"] = lax.stop_gradient(options["tensor_scale"])
-    return _straight_through(x, dequantize(quantize(lax.stop_gradient(x), format, **options)))
+    q = quantize(lax.stop_gradient(x), format, **options)
+    return _straight_through(x, dequantize(q, implementation=options.get("implementation")))
 
 
 def _check_key(key: Any) -> None:
@@ -82,22 +89,66 @@ def _check_key(key: Any) -> None:
         raise TypeError(f"key must come from jax.random.key, not be {key!r}")
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2, 3))
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def _quantize(
-    format: Format, axis: int, rule: str, by_row: bool, x: jax.Array, given: jax.Array | None, key: jax.Array | None
-) -> Packed:
-    return reference_quantize.quantize(x if axis == -1 else x.mT, SPECS[format], rule, "row" if by_row else given, key)
+class _Options(NamedTuple):
+    format: Format
+    axis: int
+    rule: str
+    scales_each_row: bool  # where no tensor scale is given
+    implementation: str | None
 
 
-@_quantize.defjvp
-def _refuse_derivative(*_: Any) -> NoReturn:
-    raise TypeError("quantize has no derivative; use fake_quantize to pass it straight through, or stop_gradient")
+@functools.partial(jax.jit, static_argnames="options")
+def _bind_quantize(x: jax.Array, given: jax.Array | None, key: jax.Array | None, options: _Options) -> QuantizedArray:
+    """A vector is a matrix of one row."""
+    matrices = with_rank(x, max(x.ndim, 2))
+    rows = _blocked_last(matrices.shape, options.axis)[:-1]
+    seeds = None if key is None else jax.random.bits(key, (*rows, 2), jnp.uint32)
+    q = _quantize(matrices, None if given is None else given.reshape(rows), seeds, options=options)
+    return q if x.ndim > 1 else jax.tree.map(lambda leaf: leaf[0], q)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-    return reference_dequantize.dequantize(lax.stop_gradient(q)).astype(dtype)
+def _blocked_last(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return shape if axis == -1 else (*shape[:-2], shape[-1], shape[-2])
+
+
+def _batch_shape(x: jax.Array, *others: jax.Array | None) -> tuple[int, ...]:
+    return jnp.broadcast_shapes(*(leaf.shape[: x.ndim - 2] for leaf in (x, *others) if leaf is not None))
+
+
+def _quantized_type(x: jax.Array, given: jax.Array | None, seeds: jax.Array | None, options: _Options) -> Any:
+    shape = _blocked_last((*_batch_shape(x, given, seeds), *x.shape[-2:]), options.axis)
+    packed = packed_types(SPECS[options.format], shape)
+    return QuantizedArray._wrap(packed, options.format, length=shape[-1], axis=options.axis, dtype=x.dtype)
+
+
+def _implement_quantize(x: jax.Array, *others: jax.Array | None, options: _Options, site: Site) -> QuantizedArray:
+    format, axis, rule, scales_each_row, implementation = options
+    batch = _batch_shape(x, *others)
+    x, given, seeds = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :]), (x, *others))
+    backend = conversion_lowering.choose("quantize", x, implementation, site, format=format, axis=axis, rule=rule)
+    return conversion_lowering.quantize(backend, x, format, axis, rule, "row" if scales_each_row else given, seeds)
+
+
+_quantize = Operation(
+    "quantize", _quantized_type, _implement_quantize, instead="pass the gradient straight through with fake_quantize"
+)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "implementation"))
+def _bind_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None) -> jax.Array:
+    matrices = with_rank(lax.stop_gradient(q), max(q.ndim, 2))
+    return _dequantize(matrices, dtype=dtype, implementation=implementation).reshape(q.shape)
+
+
+def _dequantized_type(q: QuantizedArray, dtype: np.dtype, implementation: str | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(q.shape, dtype)
+
+
+def _implement_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None, site: Site) -> jax.Array:
+    return conversion_lowering.dequantize(conversion_lowering.choose("dequantize", q, implementation, site), q, dtype)
+
+
+_dequantize = Operation("dequantize", _dequantized_type, _implement_dequantize, instead="use fake_quantize")
 
 
 @jax.custom_jvp

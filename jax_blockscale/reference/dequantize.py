@@ -46,16 +46,10 @@ def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int) -> j
     values = values.reshape(*codes.shape[:-1], spec.blocks(length), spec.block_length(length))
 
     if spec.scale is Scale.E8M0:
-        values = _times_two_to(values, (packed.scales.astype(jnp.int32) - E8M0_BIAS + lift)[..., None])
+        values = exact.times_two_to(values, (packed.scales.astype(jnp.int32) - E8M0_BIAS + lift)[..., None])
         values = jnp.where(packed.scales[..., None] == E8M0_NAN, jnp.nan, values)
     elif spec.scale is Scale.E4M3:
         values *= elements.decode(packed.scales, E4M3)[..., None]
     else:
         values *= scales_by_row(packed.scales, spec.block_rows, codes.shape[-2] if codes.ndim > 1 else 1)[..., None]
     return merge_last(values)[..., :length]
-
-
-def _times_two_to(values: jax.Array, power: jax.Array) -> jax.Array:
-    bits = exact.to_bits(values)
-    scaled = exact.Magnitude.of(bits).times_two_to(power).bits() | (bits & ~exact.MAGNITUDE)
-    return jnp.where(jnp.isfinite(values), exact.from_bits(scaled), values)

@@ -19,6 +19,18 @@ def round_magnitude(magnitude: jax.Array, encoding: Encoding, noise: jax.Array |
     return ((exponent - encoding.min_exponent) << encoding.mantissa_bits) + rounded.astype(jnp.int32)
 
 
+def noise(seeds: jax.Array, length: int) -> jax.Array:
+    """Uniform in (0, 1), for `length` columns of rows that each have two uint32 `seeds`.
+
+    It is a hash, with MurmurHash3's multipliers, that a kernel works out in a few instructions.
+    """
+    columns = lax.broadcasted_iota(jnp.uint32, (*seeds.shape[:-1], length), seeds.ndim - 1)
+    hashed = columns * np.uint32(0x9E3779B9) + seeds[..., :1]
+    hashed = (hashed ^ hashed >> 16) * np.uint32(0x85EBCA6B)
+    hashed = (hashed ^ hashed >> 13 ^ seeds[..., 1:]) * np.uint32(0xC2B2AE35)
+    return (hashed >> 8 | 1).astype(jnp.float32) * 2.0**-24
+
+
 def with_sign(code: jax.Array, negative: jax.Array, encoding: Encoding) -> jax.Array:
     flipped = -code & 0xFF if encoding.is_integer else code | 1 << (encoding.bits - 1)
     return jnp.where(negative, flipped, code).astype(jnp.uint8)

@@ -54,10 +54,16 @@ class Magnitude(NamedTuple):
         return jnp.where((field > 0) & (self.mantissa > 0), normal + SMALLEST_NORMAL, subnormal)
 
 
+def times_two_to(values: jax.Array, power: jax.Array) -> jax.Array:
+    bits = to_bits(values)
+    scaled = Magnitude.of(bits).times_two_to(power).bits() | (bits & ~MAGNITUDE)
+    return jnp.where(jnp.isfinite(values), from_bits(scaled), values)
+
+
 def quotient(x: Magnitude, divisor: Magnitude, factor: jax.Array | float = 1.0) -> jax.Array:
     """`x / (divisor * factor)`, for a positive `factor` of at most four significant bits.
 
-    The result is cut to about 18 bits and made odd if inexact, so rounding it to a few bits rounds once.
+    The result is cut to 16 bits and made odd if inexact, so rounding it to a few bits rounds once. It is at most 2^16.
     """
     small = Magnitude.of(to_bits(jnp.asarray(factor, jnp.float32)))
     denominator = divisor.mantissa * (small.mantissa >> 20)
@@ -68,7 +74,8 @@ def quotient(x: Magnitude, divisor: Magnitude, factor: jax.Array | float = 1.0) 
     floor = estimate - (remainder < 0) + (remainder >= denominator)
     inexact = (remainder != 0) & (jnp.abs(remainder) != denominator)
     power = x.exponent - divisor.exponent - small.exponent + 3 - shift
-    return from_bits(Magnitude.of(to_bits(floor | inexact)).times_two_to(power).bits())
+    bits = jnp.minimum(Magnitude.of(to_bits(floor | inexact)).times_two_to(power).bits(), (127 + 16) << 23)
+    return from_bits(bits & ~0xFF | (bits & 0xFF != 0))
 
 
 def divide_by_constant(x: Magnitude, constant: float) -> jax.Array:

@@ -1,6 +1,5 @@
 """Quantizing, as plain JAX: the definition that every back end matches byte for byte."""
 
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -18,9 +17,12 @@ _E4M3_CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6, 7)
 
 @jax.numpy_dtype_promotion("standard")
 def quantize(
-    x: jax.Array, spec: Spec, rule: str, tensor_scale: jax.Array | str | None, key: jax.Array | None
+    x: jax.Array, spec: Spec, rule: str, tensor_scale: jax.Array | str | None, seeds: jax.Array | None
 ) -> Packed:
-    """Blocks the last axis. `tensor_scale` is [..., rows], "row", or None for one a matrix."""
+    """Blocks the last axis. `tensor_scale` is [..., rows], "row", or None for one a matrix.
+
+    With `seeds`, which are [..., rows, 2], it rounds stochastically.
+    """
     bits, amax = _blocks(x, spec)
     blocks, row_scales = Magnitude.of(bits), None
 
@@ -32,16 +34,20 @@ def quantize(
     else:
         scales, scaled, finite = _scale_float32(blocks, amax, spec)
 
-    noise = None if key is None else jax.random.uniform(key, scaled.shape, jnp.float32)
+    noise = None if seeds is None else elements.noise(seeds, spec.capacity(x.shape[-1])).reshape(scaled.shape)
     codes = elements.with_sign(elements.round_magnitude(scaled, spec.element, noise), bits < 0, spec.element)
     return Packed(pack_codes(merge_last(jnp.where(finite, codes, 0)), spec.element.bits), scales[..., 0], row_scales)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "choice"))
 @jax.numpy_dtype_promotion("standard")
 def default_tensor_scale(x: jax.Array, spec: Spec, choice: str | None) -> jax.Array:
     """What `quantize` takes for each row, given "row" or None."""
     return _tensor_scale(_blocks(x, spec)[1][..., 0], spec.element, choice)
+
+
+def row_amax(x: jax.Array) -> jax.Array:
+    """The largest magnitude in each row, or NaN."""
+    return exact.from_bits(jnp.max(exact.to_bits(x) & exact.MAGNITUDE, axis=-1, initial=0))
 
 
 def _blocks(x: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
@@ -133,7 +139,8 @@ def _least_error(
 
     def error(candidate: jax.Array) -> jax.Array:
         scaled = over(candidate)
-        miss = (scaled - elements.decode(elements.round_magnitude(scaled, element), element)) * size(candidate)
+        miss = scaled - elements.decode(elements.round_magnitude(scaled, element), element)
+        miss = jnp.where(jnp.abs(miss) < 2.0**-20, 0, miss) * size(candidate)  # so no square is subnormal
         # Masking stops a fused multiply-add, and halving fixes the order of the sum.
         squares = exact.from_bits(exact.to_bits(miss * miss) & ~1)
         while squares.shape[-1] > 1:

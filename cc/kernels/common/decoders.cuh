@@ -1,21 +1,19 @@
-// Decoders turn a prepared weight tile into bfloat16 MMA operands, in registers.
+// Decoders that turn a tile of the bfloat16 layout into MMA operands, in registers.
 //
-// A tile is 64 channels by 64 of K: its codes in thread order, then its scales by channel. Thread t of
-// 128 owns channels 2 (t / 4) and 2 (t / 4) + 1. jax_blockscale/array/tiling.py writes this layout.
+// A code's sign and magnitude, put at their places in a bfloat16, read as its value times a tiny power of two,
+// subnormal codes included. One product with a scale that carries the inverse finishes it.
 #pragma once
 
-#include "common/numerics.cuh"
+#include "common/codes.cuh"
+#include "common/tiles.cuh"
 
 namespace jbs {
 
-constexpr int kTileChannels = 64;
-constexpr int kTileDepth = 64;
-constexpr int kSliceDepth = 16;  // K of one MMA
-constexpr int kTileSlices = kTileDepth / kSliceDepth;
-
-// One thread's share of a 64 x 16 operand: {even channel, odd channel} at k, then the same at k + 8.
-struct Fragment {
-  u32 pairs[4];
+// `decode(share, slice)` gives one MMA's operand. The true sums are `kSumScale` times those of its values.
+struct Bf16Decoder {
+  using Activation = bfloat16;
+  static constexpr int kSlices = 4;
+  static constexpr float kSumScale = 1.f;
 };
 
 // Two bfloat16 products. Subnormal inputs are honoured.
@@ -23,6 +21,12 @@ inline u32 multiply_bf16x2(u32 a, u32 b) {
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
+inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+constexpr u32 two_to_bf16x2(int exponent) { return ((127 + exponent) << 7) * 0x10001; }
 
 // One half of a word in both halves. Written like this, ptxas folds it into the product's operand.
 inline u32 both_low(u32 word) {
@@ -34,9 +38,10 @@ inline u32 both_high(u32 word) {
   return word;
 }
 
-// Eight E2M1 codes to bfloat16. A code's sign at bit 15 and its magnitude at bits 8 to 6 read as its
-// value times 2^-126, so the scales must carry a large power of two. Three codes of each half word reach
-// that place by shifts; one product gathers the scattered bits of the fourth.
+// The {even, odd} channels' multipliers. MX scale bytes are stored as bfloat16 exponents.
+inline u32 mx_scales(u32 bytes, int slice) { return (slice < 2 ? bytes << 7 : bytes >> 1) & 0x7f807f80; }
+
+// Three E2M1 codes of each half word reach their place by shifts; one product gathers the scattered bits of the fourth.
 inline Fragment decode_e2m1(u32 word, u32 scales) {
   constexpr u32 kInPlace = 0x81c081c0, kScattered = 0x001b001b, kGather = 0x4108;
   const u32 rotated = __funnelshift_r(word, word, 6);
@@ -46,49 +51,66 @@ inline Fragment decode_e2m1(u32 word, u32 scales) {
           multiply_bf16x2(((word & kScattered) * kGather) & kInPlace, odd)};
 }
 
-template <int kBlock>
-struct alignas(16) E2m1Tile {
-  struct alignas(16) Codes {
-    u32 words[kTileSlices];
-  };
-  struct alignas(2 * kTileDepth / kBlock) Scales {
-    u32 words[kTileDepth / kBlock / 2];
-  };
-  struct Share {
-    Codes codes;
-    Scales scales;
-  };
+// For six and eight bits. A float is sign-extended, so that one shift places its magnitude and leaves a sign on top.
+template <Encoding E>
+inline Fragment decode_bytes(const auto& share, int slice, u32 scales) {
+  Fragment fragment;
+  static_for<4>([&](int i) {
+    const u32 quartet = share.quartet(2 * slice + i / 2), scale = i % 2 == 0 ? both_low(scales) : both_high(scales);
+    if constexpr (E.is_integer) {
+      // Any byte reads as itself times 2^-133. So add 128 as an integer, and take it away as a float.
+      const u32 raised = permute_bytes(quartet ^ 0x80808080, 0, i % 2 == 0 ? 0x4140 : 0x4342);
+      fragment[i] = multiply_add_bf16x2(raised, scale, multiply_bf16x2(0x80808080, scale));
+    } else {
+      constexpr int kLowestBit = 7 - E.mantissa_bits;
+      constexpr u32 kInPlace = (0x8000u | ((1 << (E.bits - 1)) - 1) << kLowestBit) * 0x10001;
+      const u32 extended = permute_bytes(quartet, 0, i % 2 == 0 ? 0x9180 : 0xb3a2);
+      fragment[i] = multiply_bf16x2(extended << (kLowestBit - (8 - E.bits)) & kInPlace, scale);
+    }
+  });
+  return fragment;
+}
 
-  Codes codes[128];
-  Scales scales[kTileChannels / 2];
+template <Encoding E>
+struct MxDecoder : Bf16Decoder {
+  using Tile = jbs::Tile<E.bits, 1>;
 
-  Share share(int thread) const { return {codes[thread], scales[thread / 4]}; }
-};
-
-// The stored scale bytes are bfloat16 exponents that include the 2^126.
-struct Mxfp4Decoder {
-  using Tile = E2m1Tile<32>;
-  static constexpr float kSumScale = 1.f;
-
-  static Fragment decode(const Tile::Share& share, int slice) {
-    const u32 bytes = share.scales.words[0];
-    return decode_e2m1(share.codes.words[slice], (slice < 2 ? bytes << 7 : bytes >> 1) & 0x7f807f80);
+  static Fragment decode(const typename Tile::Share& share, int slice) {
+    const u32 scales = mx_scales(share.scales[0], slice);
+    if constexpr (E.bits == 4) {
+      return decode_e2m1(share.codes[slice], scales);
+    } else {
+      return decode_bytes<E>(share, slice, scales);
+    }
   }
 };
 
-// A scale's sign is already folded into its codes, and a NaN into the row scale.
-struct Nvfp4Decoder {
-  using Tile = E2m1Tile<16>;
+// A scale's sign is already folded into its codes.
+template <Encoding E>
+struct Nvfp4Decoder : Bf16Decoder {
+  using Tile = jbs::Tile<E.bits, 2>;
   // 448 * 2^126 overflows bfloat16, so the scales carry 2^118 and the sum gets the rest.
   static constexpr float kSumScale = 256.f;
 
-  static Fragment decode(const Tile::Share& share, int slice) {
-    constexpr u32 kTwoTo119 = ((127 + 119) << 7) * 0x10001;
-    const u32 bytes = share.scales.words[slice / 2];
+  static Fragment decode(const typename Tile::Share& share, int slice) {
+    constexpr u32 kTwoTo119 = two_to_bf16x2(119);
+    const u32 bytes = share.scales[slice / 2];
     // In place, E4M3 reads as its value times 2^-120. Products, unlike an exponent add, keep zero and
     // subnormal scales right.
     const u32 tiny = (slice % 2 == 0 ? bytes << 4 : bytes >> 4) & 0x07f007f0;
-    return decode_e2m1(share.codes.words[slice], multiply_bf16x2(multiply_bf16x2(tiny, kTwoTo119), kTwoTo119));
+    return decode_e2m1(share.codes[slice], multiply_bf16x2(multiply_bf16x2(tiny, kTwoTo119), kTwoTo119));
+  }
+};
+
+// For formats with float32 scales, which multiply the sums.
+template <Encoding E>
+struct UnscaledDecoder : Bf16Decoder {
+  using Tile = jbs::Tile<E.bits, 0>;
+  // The largest code comes out near one, so that sums have the range of the activations.
+  static constexpr float kSumScale = 1 << E.max_exponent;
+
+  static Fragment decode(const typename Tile::Share& share, int slice) {
+    return decode_bytes<E>(share, slice, two_to_bf16x2(126 + E.min_exponent - E.max_exponent));
   }
 };
 

@@ -1,5 +1,4 @@
-// The single instructions that the portable headers are written on. Tests build those headers for the
-// host by replacing this file.
+// The single instructions that the portable headers are written on. cc/host has the same for CPUs.
 #pragma once
 
 namespace jbs {
@@ -85,6 +84,15 @@ inline float max_of_lanes(float value) {
     value = max_or_nan(value, __shfl_xor_sync(~0u, value, distance));
   }
   return value;
+}
+
+// The largest value in a block, of a power of two of warps. All its threads must call it, and only once.
+template <int kThreads>
+inline float max_of_block(float value) {
+  __shared__ float by_warp[kThreads / 32];
+  by_warp[threadIdx.x / 32] = max_of_lanes<32>(value);
+  __syncthreads();
+  return max_of_lanes<kThreads / 32>(by_warp[threadIdx.x % (kThreads / 32)]);
 }
 
 }  // namespace jbs

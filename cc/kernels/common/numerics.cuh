@@ -26,6 +26,9 @@ struct float16 {
 struct float8_e4m3fn {
   u8 bits;
 };
+struct float8_e8m0fnu {
+  u8 bits;
+};
 struct float8_e5m2 {
   u8 bits;
 };
@@ -41,6 +44,9 @@ inline T widen(T value) {
 }
 inline float widen(bfloat16 value) { return from_bits(u32(value.bits) << 16); }
 inline float widen(float16 value) { return widen_f16(value.bits); }
+inline float widen(float8_e8m0fnu value) {
+  return from_bits(value.bits == 0 || value.bits == 0xff ? value.bits << 23 | 0x400000 : value.bits << 23);
+}
 inline float widen(float8_e5m2 value) { return widen_f16(value.bits << 8); }
 inline float widen(float8_e4m3fn value) {
   const int magnitude = value.bits & 0x7f;

@@ -8,7 +8,7 @@ namespace jbs {
 struct NoBias {};
 
 // Construct it before the mainloop, which then hides its loads.
-template <class Decoder, class Bias>
+template <class Mainloop, class Bias>
 class ScaleAndBias {
  public:
   ScaleAndBias() = default;
@@ -16,7 +16,7 @@ class ScaleAndBias {
   // Channels past the edge read the last one's values; the writer drops their results.
   ScaleAndBias(const float* row_scales, const Bias* bias, int even_channel, int channels) {
     const int even = min(even_channel, channels - 1), odd = min(even_channel + 1, channels - 1);
-    scale_ = {__ldg(row_scales + even), __ldg(row_scales + odd)};
+    if constexpr (!Mainloop::kScalesRows) scale_ = {__ldg(row_scales + even), __ldg(row_scales + odd)};
     if constexpr (kHasBias) bias_ = {bias[even], bias[odd]};
   }
 
@@ -26,7 +26,7 @@ class ScaleAndBias {
   static constexpr bool kHasBias = !kSame<Bias, NoBias>;
 
   float apply(float sum, int channel) const {
-    const float scale = scale_[channel] * Decoder::kSumScale;
+    const float scale = Mainloop::kScalesRows ? 1.f : scale_[channel] * Mainloop::kSumScale;
     if constexpr (kHasBias) {
       return fmaf(sum, scale, widen(bias_[channel]));
     } else {

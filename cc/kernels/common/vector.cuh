@@ -48,6 +48,19 @@ inline void store_vector(void* to, V vector) {
 }
 
 template <class T, int kCount>
+inline Vector<Wide<T>, kCount> widen(const Vector<T, kCount>& narrow) {
+  Vector<Wide<T>, kCount> wide;
+  if constexpr (kSame<T, bfloat16> && kCount % 2 == 0) {
+    const auto words = __builtin_bit_cast(Vector<u32, kCount / 2>, narrow);
+    static_for<kCount>(
+        [&](int i) { wide[i] = from_bits(i % 2 == 0 ? words[i / 2] << 16 : words[i / 2] & 0xffff0000); });
+  } else {
+    static_for<kCount>([&](int i) { wide[i] = widen(narrow[i]); });
+  }
+  return wide;
+}
+
+template <class T, int kCount>
 inline Vector<T, kCount> narrow(Vector<Wide<T>, kCount> wide) {
   if constexpr ((kSame<T, bfloat16> || kSame<T, float16>) && kCount % 2 == 0) {
     Vector<u32, kCount / 2> words;

@@ -8,11 +8,11 @@
 
 namespace jbs::sm90 {
 
-template <Config C, class Decoder, class Bias, class Functor, class Readers, class Writers>
+template <Config C, class Mainloop, class Bias, class Functor, class Readers, class Writers>
 struct Epilogue;
 
-template <Config C, class Decoder, class Bias, class Functor, class... Readers, class... Writers>
-struct Epilogue<C, Decoder, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>> {
+template <Config C, class Mainloop, class Bias, class Functor, class... Readers, class... Writers>
+struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>> {
   static_assert(C.owned_quads() % C.chunk_quads == 0 && C.chunks() % C.stage_chunks == 0);
 
   static constexpr int kStagedBytes = (0 + ... + Readers::kStagedBytes);
@@ -22,7 +22,7 @@ struct Epilogue<C, Decoder, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>>
   const Bias* bias;
   Tuple<Readers...> readers;
   Tuple<Writers...> writers;
-  ScaleAndBias<Decoder, Bias> scalings[C.group_tiles];
+  ScaleAndBias<Mainloop, Bias> scalings[C.group_tiles];
 
   void prefetch() {
     readers.for_each([](const auto& reader) { reader.prefetch(); });

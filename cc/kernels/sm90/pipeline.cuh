@@ -1,14 +1,15 @@
-// A ring of shared-memory stages between one producer thread and the consumer warps.
+// A ring of shared-memory stages between the producer warp and the consumer warps.
 //
 // The producer waits on a stage's `empty` barrier and starts copies that complete its `full` barrier.
-// Consumers wait on `full`, and each warp arrives on `empty` when it is done with the stage.
+// Consumers wait on `full`, and each warp arrives on `empty` when it is done with the stage. Where
+// `kBlocks` of a cluster copy into each other, it arrives in all of them.
 #pragma once
 
 #include "sm90/ptx.cuh"
 
 namespace jbs::sm90 {
 
-template <class Payload, int kStages>
+template <class Payload, int kStages, int kBlocks>
 struct Pipeline {
   static_assert(kStages >= 2, "consumers hold a stage while they wait for the next");
 
@@ -23,7 +24,7 @@ struct Pipeline {
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) {
         full[stage].init(1);
-        empty[stage].init(consumer_warps);
+        empty[stage].init(consumer_warps * kBlocks);
       }
     }
   };
@@ -42,11 +43,14 @@ struct Pipeline {
     Barriers& barriers;
     Cursor cursor{0, 1};  // a fresh barrier passes a wait for odd parity, so the ring starts empty
 
-    // `start_copies(payload, barrier)` must bring exactly `bytes` into this block.
-    void produce(int bytes, auto start_copies) {
+    // One thread runs `start_copies(payload, barrier)`, which must bring exactly `bytes` into this block. Before
+    // that, the whole warp runs any `start_small_copies`.
+    __forceinline__ void produce(int bytes, auto start_copies, auto... start_small_copies) {
+      Payload& payload = stages.payloads[cursor.stage];
+      Barrier& full = barriers.full[cursor.stage];
       barriers.empty[cursor.stage].wait(cursor.parity);
-      barriers.full[cursor.stage].arrive_expecting(bytes);
-      start_copies(stages.payloads[cursor.stage], barriers.full[cursor.stage]);
+      (start_small_copies(payload, full), ...);
+      if (elect_one()) full.arrive_expecting(bytes), start_copies(payload, full);
       cursor.advance();
     }
   };
@@ -69,7 +73,8 @@ struct Pipeline {
     void release_current() { release(current, true); }
 
     void release(int stage, bool exists) {
-      if (exists && threadIdx.x % 32 == 0) barriers.empty[stage].arrive();
+      if (!exists || threadIdx.x % 32 >= kBlocks) return;
+      kBlocks == 1 ? barriers.empty[stage].arrive() : barriers.empty[stage].arrive_in(threadIdx.x % 32);
     }
   };
 };

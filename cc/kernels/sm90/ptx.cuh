@@ -1,13 +1,11 @@
 // Named wrappers for the Hopper instructions that the kernels use.
 #pragma once
 
-#include "common/numerics.cuh"
+#include "common/tiles.cuh"
 
 namespace jbs::sm90 {
 
 constexpr int kWarpgroupThreads = 128;
-
-inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Where `pointer`'s twin lies in the shared memory of block `rank` of this cluster.
 inline u32 cluster_address(const void* pointer, int rank) {
@@ -58,6 +56,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
+  // On the twin in block `rank` of this cluster.
+  void arrive_in(int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
+  }
+  // The phase also waits for this warp's `copy_float`s. Call it before the phase's last arrival.
+  void expect_copies_of_warp() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    __syncwarp();
+  }
   void wait(u32 parity) {
     asm volatile(
         "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}" ::"r"(
@@ -74,6 +81,13 @@ struct Barrier {
         : "memory");
   }
 };
+
+// From global to shared memory, asynchronously.
+inline void copy_float(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 

@@ -17,12 +17,22 @@ struct CachePolicy {
   }
 };
 
+// To the same place, and the same barrier, in each of a cluster's `kBlocks`; or in this block alone.
+template <int kBlocks>
 inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier, CachePolicy policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(to)),
-      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy.bits)
-      : "memory");
+  if constexpr (kBlocks == 1) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
+            "r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(policy.bits)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], [%1], %2, [%3], "
+        "%4;" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "h"(u16((1 << kBlocks) - 1))
+        : "memory");
+  }
 }
 
 // Coordinates are innermost first. Loads read zeros outside the tensor, and stores drop what lies there.

@@ -1,4 +1,4 @@
-// The warpgroup MMA, with weights as its register operand and tokens as its N.
+// The warpgroup MMA, with weights as its A operand and tokens as its N.
 #pragma once
 
 #include "sm90/config.cuh"
@@ -24,34 +24,42 @@ struct Accumulator {
   }
 };
 
+constexpr int kSliceBytes = 32;  // of a row, along K, in one MMA
+
 // A tile of activations as the copy engine lays it out: a 128-byte row per token, swizzled.
 template <int kTokens>
 struct alignas(1024) ActivationTile {
-  bfloat16 rows[kTokens][kTileDepth];
+  u8 rows[kTokens][128];
 };
 
-// Names activations in shared memory to the MMA.
+// Names an operand in shared memory to the MMA.
 struct Descriptor {
   u32 start;  // in units of 16 bytes
 
   explicit Descriptor(const void* tile) : start((shared_address(tile) & 0x3ffff) >> 4) {}
 
-  u64 at(int byte_offset) const {
+  // For activation tiles.
+  u64 swizzled(int byte_offset) const {
     constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = u64(1024 >> 4) << 32;
     return kSwizzle128 | kEightRowsApart | (start + (byte_offset >> 4));
   }
+
+  // For a weight tile of bytes, whose 128-byte matrices of 8 rows by 16 of K run along K first.
+  u64 in_pieces(int slice) const {
+    constexpr u64 kEightRowsApart = u64(512 >> 4) << 32;
+    constexpr u32 kSixteenOfKApart = 128 >> 4 << 16;
+    return kEightRowsApart | (start + (kSixteenOfKApart + (slice * 256 >> 4)));
+  }
 };
 
-// Adds weights times activations to `sums`, asynchronously. The instruction lists every register, so
-// the source generator writes the specialisation.
-template <int kTokens>
-void mma(Accumulator<kTokens>& sums, const Fragment& weights, u64 activations);
+// `mma<kAdds>(sums, weights, activations)` sets `sums` to weights times activations, or adds that, asynchronously.
+// The weights are a Fragment or a descriptor. The instruction lists every register, so the source generator writes it.
 
 // The compiler does not know that MMAs use their registers late. Pinning keeps it from moving other uses
 // of those registers across a fence or a wait, which would make ptxas serialise the MMAs.
 inline void pin(Fragment& fragment) {
 #pragma unroll
-  for (u32& pair : fragment.pairs) asm volatile("" : "+r"(pair)::"memory");
+  for (u32& word : fragment.values) asm volatile("" : "+r"(word)::"memory");
 }
 template <int kTokens>
 inline void pin(Accumulator<kTokens>& sums) {

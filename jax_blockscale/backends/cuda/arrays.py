@@ -10,7 +10,7 @@ from jax_blockscale.backends.cuda import views
 from jax_blockscale.backends.cuda.launch import Parameters
 from jax_blockscale.backends.cuda.views import View
 from jax_blockscale.backends.interface import EpilogueProblem
-from jax_blockscale.formats import SPECS, Encoding, Scale, Spec
+from jax_blockscale.formats import SPECS, Encoding, Spec
 from jax_blockscale.fusion import functor
 from jax_blockscale.fusion.program import Step
 
@@ -90,22 +90,22 @@ class Declarations:
         if not isinstance(output.type, Packed):
             return self.array("Output", self._parameters.result(output.type), output.type.dtype, output.view)
         assert output.spec is not None
-        element = _encoding(output.spec.element)
+        spec, tensor_scale = output.spec, Object("NoTensorScale", "")
         if output.tensor_scale is not None:
             tensor_scale = self.input(output.tensor_scale)
-            scale = Object(f"E4m3Scale<{element}, {tensor_scale.type}>", str(tensor_scale))
-        else:
-            scale = Object(f"{'E8m0Scale' if output.spec.scale is Scale.E8M0 else 'Float32Scale'}<{element}>", "")
         data, scales = (self._parameters.result(leaf) for leaf in (output.type.data, output.type.scales))
-        type = f"QuantizedOutput<{element}, {output.spec.block}, {scale.type}, {output.view.type}>"
-        return Object(type, f"{data}, {scales}, {self.view(output.view)}, {{{scale.members}}}")
+        format = f"{encoding(spec.element)}, {spec.block}, {spec.scale.value.name}, {rule(spec.scale.rules[0])}"
+        type = f"QuantizedOutput<{format}, {output.view.type}, {tensor_scale.type}>"
+        return Object(type, f"{data}, {scales}, {self.view(output.view)}, {{{tensor_scale.members}}}")
 
     def array(self, template: str, pointer: str, dtype: np.dtype, view: View) -> Object:
         is_packed = str(view.is_packed(self._channels)).lower()
         return Object(f"{template}<{dtype.name}, {view.type}, {is_packed}>", f"{pointer}, {self.view(view)}")
 
 
-def _encoding(element: Encoding) -> str:
-    mantissa = int(np.float32(element.largest).view(np.uint32)) & 0x7FFFFF
-    fields = (element.bits, element.mantissa_bits, element.min_exponent, element.max_exponent, hex(mantissa))
-    return f"Encoding{{{', '.join(map(str, fields))}, {str(element.is_integer).lower()}}}"
+def encoding(element: Encoding) -> str:
+    return f"Encoding{{{', '.join(map(str, element.fields))}}}"
+
+
+def rule(name: str) -> str:
+    return f"Rule::k{name.capitalize()}"

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jax_blockscale.backends import native
+from jax_blockscale.backends.cuda import compiler
 
 # Kernels' coordinates are int32, and may run a tile past the edge.
 MAX_SIZE = 2**31 - 4096
@@ -83,6 +84,41 @@ class Parameters:
                 "const __grid_constant__ Scalars scalars",
             ]
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One that runs on any NVIDIA GPU, as a row of blocks with no dynamic shared memory."""
+
+    name: str
+    headers: Sequence[str]
+    body: str
+    blocks: int
+    threads: int
+    parameters: Parameters
+    preamble: str = ""
+
+    def __post_init__(self) -> None:
+        if self.blocks > MAX_SIZE:
+            raise ValueError(f"{self.name} takes up to {MAX_SIZE} blocks, not {self.blocks}; split the array")
+
+    @property
+    def source(self) -> str:
+        includes = "".join(f'#include "{header}"\n' for header in self.headers)
+        return f"""{includes}
+namespace jbs {{
+{self.preamble}
+{self.parameters.scalars_struct}
+
+extern "C" __global__ __launch_bounds__({self.threads}) void {self.name}({self.parameters.declaration}) {{
+  {self.body}
+}}
+}}
+"""
+
+    def launch(self, architecture: str, *operands: jax.Array) -> Sequence[jax.Array]:
+        cubin = compiler.cubin(self.source, architecture)
+        return Launch(self.name, cubin, (self.blocks, 1, 1), self.threads, 0, self.parameters)(*operands)
 
 
 @dataclasses.dataclass(frozen=True)

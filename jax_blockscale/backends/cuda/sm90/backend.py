@@ -6,28 +6,29 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from jax_blockscale.array import tiling
-from jax_blockscale.array.packed import pad_to
+from jax_blockscale.array.layouts import Layout
+from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
-from jax_blockscale.backends.cuda import apply, compiler
+from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
-from jax_blockscale.backends.cuda.launch import MAX_SIZE, Launch
+from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Launch
+from jax_blockscale.backends.cuda.portable import Portable
 from jax_blockscale.backends.cuda.sm90 import cost, epilogue, source
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
+from jax_blockscale.backends.cuda.sm90.mainloop import FP8_PAIRS, Mainloop, Scaling
+from jax_blockscale.backends.cuda.sm90.operands import as_bfloat16, as_e4m3
+from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
 
 # What to plan for when compiling without the hardware.
 NOMINAL_GPU = Gpu("H100 SXM", (9, 0), multiprocessors=132, shared_bytes=227 * 1024)
 
 
-class Sm90:
+class Sm90(Portable):
     name = "sm90"
     platform = "cuda"
-    has_epilogues = True
 
     def unavailable(self, assume_hardware: bool) -> str | None:
         gpu = local_gpu()
@@ -37,12 +38,12 @@ class Sm90:
             return "this build has no CUDA launcher"
         return compiler.unavailable()
 
-    def refusal(self, x_dtype: np.dtype, format: Format, options: MatmulOptions) -> str | None:
-        if x_dtype != jnp.bfloat16 or format not in source.DECODERS:
-            return f"the sm90 kernel multiplies bfloat16 by {' or '.join(source.DECODERS)}, not {x_dtype} by {format}"
+    def check(self, options: MatmulOptions) -> None:
         if (options.split_k or 1) > MAX_SPLIT_K:
             raise ValueError(f"split_k={options.split_k} is more than the {MAX_SPLIT_K} that the sm90 kernel takes")
-        return None
+
+    def layout(self, x_format: Format | None, format: Format) -> Layout:
+        return Layout.FP8 if x_format is not None and format in FP8_PAIRS.get(x_format, ()) else Layout.BF16
 
     def fusion_refusal(self, problem: MatmulProblem) -> str | None:
         return (
@@ -56,8 +57,8 @@ class Sm90:
         assert plan is not None
         return _Matmul(problem, plan)
 
-    def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
-        return apply.run(problem, y, operands, source.ARCHITECTURE)
+    def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]:
+        return kernel.launch(source.ARCHITECTURE, *operands)
 
 
 def planning_gpu() -> Gpu:
@@ -82,22 +83,32 @@ class _Matmul:
         readers, writers = (
             [kind.name.lower() for kind, _ in parts] for parts in (self.plan.readers, self.plan.writers)
         )
-        return {**dataclasses.asdict(self.plan.config), "grid": self._grid(), "readers": readers, "writers": writers}
+        tile, cores = dataclasses.asdict(self.plan.config), str(Mainloop.of(self.problem).layout)
+        return {"tensor_cores": cores, **tile, "grid": self._grid(), "readers": readers, "writers": writers}
 
     def __call__(
-        self, x: jax.Array, weight: tiling.Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
+        self, x: jax.Array | QuantizedArray, weight: tiling.Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
     ) -> Any:
         problem, tile = self.problem, self.plan.config
         text, parameters = source.matmul_source(problem, self.plan)
         name, cubin = source.kernel_name(problem, tile), compiler.cubin(text, source.ARCHITECTURE)
         launch = Launch(name, cubin, self._grid(), tile.threads, self.plan.shared_bytes, parameters)
-        x = pad_to(x, problem.k_tiles * tiling.TILE_DEPTH)
-        results = launch(x, weight.tiles, weight.row_scales, *([] if bias is None else [bias]), *operands)
+        loop = Mainloop.of(problem)
+        scales: list[jax.Array] = []
+        if isinstance(x, QuantizedArray):
+            x, *scales = as_e4m3(x)
+        else:
+            x = as_bfloat16(x, loop.terms)
+        if weight.float_scales is not None and loop.w_scaling is not Scaling.ROW:
+            scales.append(weight.float_scales)
+        scales = [array.mT if source.scales_by_group(problem) else array for array in scales]
+        results = launch(x, weight.tiles, weight.row_scales, *scales, *([] if bias is None else [bias]), *operands)
         return problem.epilogue.unflatten(results)
 
     def _grid(self) -> tuple[int, int, int]:
         tile = self.plan.config
         columns, token_blocks, batch = tile.output_tiles(self.problem)
         if tile.persistent:
-            return (min(columns * token_blocks * batch, planning_gpu().multiprocessors), 1, 1)
+            blocks = min(columns * token_blocks * batch, planning_gpu().multiprocessors)
+            return (blocks - blocks % tile.cluster_blocks, 1, 1)
         return (columns * tile.split_k, token_blocks, batch)

@@ -5,11 +5,10 @@ import functools
 import math
 from collections.abc import Iterator
 
-from jax_blockscale.array import tiling
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K, Config, ceil_div
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS
 
 SHAPES = (
     *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32)),
@@ -21,6 +20,15 @@ SHAPES = (
     *(Config(tokens, channel_groups=4, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64)),
     *(Config(tokens, channel_groups=2, group_tiles=2, k_groups=1, depth=1) for tokens in (96, 128)),
 )
+# For the mainloop with a second accumulator, whose stages hold whole groups of K.
+PROMOTING_SHAPES = (
+    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32)),
+    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=2, depth=2) for tokens in (8, 16, 32, 48, 64, 96, 128)),
+    *(Config(tokens, channel_groups=2, group_tiles=1, k_groups=1, depth=2) for tokens in (48, 64, 96, 128, 160, 192)),
+    *(Config(tokens, channel_groups=3, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64)),
+    *(Config(tokens, channel_groups=4, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32)),
+    *(Config(tokens, channel_groups=2, group_tiles=2, k_groups=1, depth=2) for tokens in (48, 64, 96, 128)),
+)
 
 # Enough requests to cover the latency of memory. A deeper ring is slower.
 _WEIGHT_BYTES_IN_FLIGHT = 64 * 1024
@@ -28,28 +36,39 @@ _MAX_STAGES = 7
 _MAX_GRID_YZ = 65535
 
 
+@functools.cache
+def shapes(loop: Mainloop) -> tuple[Config, ...]:
+    if not loop.promotes:
+        return SHAPES
+    held = loop.x_scaling is Scaling.GROUP
+    return tuple(
+        dataclasses.replace(shape, promotes=True, held_quads=held * (shape.quads if shape.tokens <= 128 else 0))
+        for shape in PROMOTING_SHAPES
+    )
+
+
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
-    tile_bytes, forced = tiling.tile_bytes(SPECS[problem.format]), problem.options.split_k
-    for shape in SHAPES:
+    loop, forced = Mainloop.of(problem), problem.options.split_k
+    for shape in shapes(loop):
         tiles = shape.output_tiles(problem)
         for split_k in range(1, MAX_SPLIT_K + 1) if forced is None else [forced]:
             persistent = shape.k_groups * split_k == 1 and math.prod(tiles) > gpu.multiprocessors
             if persistent or max(tiles[1:]) <= _MAX_GRID_YZ:
-                config = schedule(shape, split_k, persistent, persistent, tile_bytes, gpu.shared_bytes)
+                config = schedule(shape, split_k, persistent, persistent, loop, gpu.shared_bytes)
                 if config is not None:
                     yield config
 
 
 @functools.cache
 def schedule(
-    shape: Config, split_k: int, persistent: bool, staged_store: bool, tile_bytes: int, shared_bytes: int
+    shape: Config, split_k: int, persistent: bool, staged_store: bool, loop: Mainloop, shared_bytes: int
 ) -> Config | None:
     """`shape` with the deepest useful ring that fits in shared memory, if any does."""
-    in_flight = ceil_div(_WEIGHT_BYTES_IN_FLIGHT, shape.channel_tiles * shape.stage_tiles * tile_bytes)
+    in_flight = ceil_div(_WEIGHT_BYTES_IN_FLIGHT, shape.channel_tiles * shape.stage_tiles * loop.tile_bytes)
     for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1):
         config = dataclasses.replace(
             shape, split_k=split_k, stages=stages, persistent=persistent, staged_store=staged_store
         )
-        if config.shared_bytes(tile_bytes) <= shared_bytes:
+        if config.shared_bytes(loop.stage_bytes(config)) <= shared_bytes:
             return config
     return None

@@ -2,13 +2,12 @@
 
 import dataclasses
 
-from jax_blockscale.array.tiling import TILE_DEPTH, TILE_ROWS
+from jax_blockscale.array.layouts import TILE_ROWS
 from jax_blockscale.backends.interface import MatmulProblem
 
 WARPGROUP_THREADS = 128
 QUAD_TOKENS = 8
 MAX_SPLIT_K = 8  # the largest portable cluster
-_ROW_BYTES = 2 * TILE_DEPTH  # one token's 16-bit values in a tile
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -32,6 +31,9 @@ class Config:
     stages: int = 2  # of the ring in shared memory
     persistent: bool = False  # a block takes many output tiles; only where nothing is split
     staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
+    cluster_blocks: int = 1  # persistent blocks that take neighbouring tokens and fetch each weight once for all
+    promotes: bool = False  # there is a second accumulator, of one tile
+    held_quads: int = 0  # whose token scales stay in registers for all of a warpgroup's tiles
     # The epilogue's plan sets these.
     chunk_quads: int = 1  # quads of tokens that a warpgroup finishes at a time
     stage_chunks: int = 1  # chunks whose operands share a stage
@@ -74,23 +76,21 @@ class Config:
     @property
     def moves_registers(self) -> bool:
         """Whether consumers take most of the producer's."""
-        return self.group_tiles * self.tokens > 128
+        return self.consumers == 2 and (self.group_tiles + self.promotes) * self.tokens > 128
 
     def chunk_tokens(self, count: int = 1) -> int:
         return min(count * self.chunk_quads * self.parts, self.quads) * QUAD_TOKENS
 
     def output_tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
         """How many there are along the channels, the tokens and the batch."""
-        return ceil_div(problem.channels, self.channels), ceil_div(problem.tokens, self.tokens), problem.batch
+        token_blocks = round_up(ceil_div(problem.tokens, self.tokens), self.cluster_blocks)
+        return ceil_div(problem.channels, self.channels), token_blocks, problem.batch
 
-    def stage_bytes(self, tile_bytes: int) -> int:
-        return round_up(self.stage_tiles * (self.tokens * _ROW_BYTES + self.channel_tiles * tile_bytes), 1024)
-
-    def shared_bytes(self, tile_bytes: int, writer_bytes: int = 0) -> int:
+    def shared_bytes(self, stage_bytes: int, writer_bytes: int = 0) -> int:
         """`sizeof(Matmul::Shared)`, which the generated source asserts."""
         inbox = 16
         if self.parts > 1:
             owners = self.channel_groups * ceil_div(min(self.quads, self.parts), self.split_k)
             slots = owners * self.owned_quads * self.group_tiles * (self.parts - 1) * WARPGROUP_THREADS
             inbox = 16 * slots + round_up(8 * self.consumers, 16)
-        return round_up(self.stages * (self.stage_bytes(tile_bytes) + 16) + max(writer_bytes, 16) + inbox, 1024)
+        return round_up(self.stages * (stage_bytes + 16) + max(writer_bytes, 16) + inbox, 1024)

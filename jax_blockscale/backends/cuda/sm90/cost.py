@@ -5,12 +5,12 @@ The constants are a least-squares fit to timings from `python -m benchmarks.tile
 
 import math
 
-from jax_blockscale.array import tiling
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.config import Config, ceil_div
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import Format
 
 # A warp's cycles to decode and issue one MMA, without and for each token.
 _ISSUE = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}
@@ -35,19 +35,19 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
-    tile_bytes, tokens = tiling.tile_bytes(SPECS[problem.format]), config.tokens
-    issue = _ISSUE[problem.format] + _ISSUE_PER_TOKEN * tokens
+    loop, tokens = Mainloop.of(problem), config.tokens
+    issue = _ISSUE.get(problem.format, 32) + _ISSUE_PER_TOKEN * tokens
     if config.consumers == 2 and tokens <= 32:
         issue += _ISSUE_WITH_TWO_WARPS
     mmas = 4 * config.channel_tiles * config.stage_tiles
-    step = mmas * max(issue, _TENSOR_CORE_PER_TOKEN * tokens) + _PER_SHARED_BYTE * config.stage_bytes(tile_bytes)
+    step = mmas * max(issue, _TENSOR_CORE_PER_TOKEN * tokens) + _PER_SHARED_BYTE * loop.stage_bytes(config)
     steps = ceil_div(ceil_div(problem.k_tiles, config.stage_tiles), config.split_k)
     finish = tokens * config.channel_tiles * (_STORE + _ADD_PART * (config.parts - 1)) / config.split_k
     finish += _JOIN_CLUSTER * (config.split_k > 1)
 
     waves = ceil_div(math.prod(config.output_tiles(problem)), _clusters_at_once(config.split_k, gpu))
     computing = waves * (steps * step + finish) + _FILL_RING * (1 if config.persistent else waves)
-    weight_bytes = problem.batch * problem.channel_tiles * problem.k_tiles * tile_bytes
+    weight_bytes = problem.batch * problem.channel_tiles * problem.k_tiles * loop.tile_bytes
     fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
     return (computing**_OVERLAP + fetching**_OVERLAP) ** (1 / _OVERLAP)
 

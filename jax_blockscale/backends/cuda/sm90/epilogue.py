@@ -9,14 +9,14 @@ import enum
 
 import numpy as np
 
-from jax_blockscale.array import tiling
+from jax_blockscale.array.layouts import TILE_ROWS
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.arrays import Input, Output
 from jax_blockscale.backends.cuda.sm90.config import QUAD_TOKENS, Config, ceil_div, round_up
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop
 from jax_blockscale.backends.cuda.views import TOKEN, View
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion import functor
 
 # For each element. A longer functor would take seconds to compile unrolled, and gain little.
@@ -53,7 +53,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | No
     inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
     if any(output.spec and config.channel_groups % _team_groups(config, output) for output in outputs):
         return None
-    tile_bytes = tiling.tile_bytes(SPECS[problem.format])
+    stage_bytes = Mainloop.of(problem).stage_bytes(config)
     # A chunk's values are in registers beside all the sums, and four consumers have few to spare.
     if config.consumers == 4:
         most_quads, most_instructions = 2, 0
@@ -68,7 +68,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | No
         for chunks in _divisors(config.owned_quads // quads)
     )
     # Among those that stage the most operands: the largest chunk, and then the fewest stages.
-    plans = filter(None, (_fit(chunking, inputs, outputs, tile_bytes, shared_limit) for chunking in chunkings))
+    plans = filter(None, (_fit(chunking, inputs, outputs, stage_bytes, shared_limit) for chunking in chunkings))
     return max(plans, key=lambda plan: sum(kind is Reader.STAGED for kind, _ in plan.readers), default=None)
 
 
@@ -76,10 +76,12 @@ def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]
 
 
-def _fit(config: Config, inputs: list[Input], outputs: list[Output], tile_bytes: int, shared_limit: int) -> Plan | None:
+def _fit(
+    config: Config, inputs: list[Input], outputs: list[Output], stage_bytes: int, shared_limit: int
+) -> Plan | None:
     def fits(writer_bytes: int, stages: int) -> bool:
         shallow = dataclasses.replace(config, stages=min(stages, config.stages))
-        return shallow.shared_bytes(tile_bytes, writer_bytes) <= shared_limit
+        return shallow.shared_bytes(stage_bytes, writer_bytes) <= shared_limit
 
     writer_bytes = sum(_quantizing_bytes(config, output) for output in outputs if output.spec)
     if not fits(writer_bytes, _STAGES_WITH_QUANTIZING):
@@ -97,8 +99,8 @@ def _fit(config: Config, inputs: list[Input], outputs: list[Output], tile_bytes:
 
     stages = next(stages for stages in range(config.stages, 0, -1) if fits(writer_bytes, stages))
     config = dataclasses.replace(config, stages=stages)
-    readers = _readers(config, inputs, room=config.stage_bytes(tile_bytes))
-    return Plan(config, readers, tuple(writers), config.shared_bytes(tile_bytes, writer_bytes))
+    readers = _readers(config, inputs, room=stage_bytes)
+    return Plan(config, readers, tuple(writers), config.shared_bytes(stage_bytes, writer_bytes))
 
 
 def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Reader, Input], ...]:
@@ -133,11 +135,11 @@ def _tiles_bytes(config: Config, tokens: int, span: int, element_bytes: int) -> 
 
 
 def _team_groups(config: Config, output: Output) -> int:
-    return ceil_div(output.view.span, config.group_tiles * tiling.TILE_ROWS)
+    return ceil_div(output.view.span, config.group_tiles * TILE_ROWS)
 
 
 def _quantizing_bytes(config: Config, output: Output) -> int:
     """`QuantizingWriter::kSharedBytes`."""
     groups = _team_groups(config, output)
-    columns = groups * config.group_tiles * tiling.TILE_ROWS // output.span
+    columns = groups * config.group_tiles * TILE_ROWS // output.span
     return round_up(config.consumers // groups * 2 * config.chunk_quads * QUAD_TOKENS * (columns + 4) * 4, 1024)

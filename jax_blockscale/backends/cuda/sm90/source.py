@@ -4,85 +4,115 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.array import tiling
+from jax_blockscale.array.layouts import TILE_ROWS, Layout
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.arrays import Input, Object, Output
 from jax_blockscale.backends.cuda.launch import Parameters, TensorMap
 from jax_blockscale.backends.cuda.sm90.config import Config, ceil_div
 from jax_blockscale.backends.cuda.sm90.epilogue import Plan, Reader, Writer
+from jax_blockscale.backends.cuda.sm90.mainloop import GROUP_DEPTH, Mainloop, Scaling
 from jax_blockscale.backends.cuda.views import BATCH, View
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion import functor
 
 ARCHITECTURE = "sm_90a"
-DECODERS = {Format.MXFP4: "Mxfp4Decoder", Format.NVFP4: "Nvfp4Decoder"}
+_CONFIG_FIELDS = (
+    *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "split_k", "cluster_blocks", "stages"),
+    *("held_quads", "chunk_quads", "stage_chunks", "moves_registers", "unrolls_chunks"),
+)
+_PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
 _BAND_BYTES = 16 << 20
 
 
+# From here on, scales are worth transposing first: a gather down the rows takes the kernel more time than that.
+_TRANSPOSING_TOKENS = 2048
+
+
 def kernel_name(problem: MatmulProblem, config: Config) -> str:
-    return f"jbs_matmul_{problem.format}_{config.tokens}x{config.channels}"
+    return f"jbs_matmul_{Mainloop.of(problem).layout}_{problem.format}_{config.tokens}x{config.channels}"
+
+
+def scales_by_group(problem: MatmulProblem) -> bool:
+    """Whether the kernel takes float32 scales as [batch, groups, rows]."""
+    return problem.tokens >= _TRANSPOSING_TOKENS
 
 
 def matmul_source(problem: MatmulProblem, plan: Plan) -> tuple[str, Parameters]:
     """The problem's sizes are parameters. Only their alignment reaches the source."""
-    c, tile_bytes, parameters = plan.config, tiling.tile_bytes(SPECS[problem.format]), Parameters()
-    x, tiles, row_scales, bias, sizes = _declare_product(parameters, problem, c)
+    c, loop, parameters = plan.config, Mainloop.of(problem), Parameters()
+    loader, row_scales, bias, sizes = _declare_product(parameters, problem, c)
     parts = _Parts(parameters, arrays.Declarations(parameters, problem.epilogue, channels=2), c)
     readers, writers = [parts.reader(*each) for each in plan.readers], [parts.writer(*each) for each in plan.writers]
-    cluster = f"__cluster_dims__({c.split_k})" if c.split_k > 1 else ""
+    cluster = f"__cluster_dims__({c.split_k * c.cluster_blocks})" if c.split_k * c.cluster_blocks > 1 else ""
     text = f"""\
 #include "common/operations.cuh"
 #include "common/quantizer.cuh"
 #include "sm90/matmul.cuh"
+#include "sm90/{"promoting" if loop.promotes else "mainloop"}.cuh"
 
 namespace jbs::sm90 {{
-{_mma(c.tokens)}
+{_mma(c.tokens, loop)}
 {functor.source(problem.epilogue.program)}
-constexpr Config C{{.tokens = {c.tokens}, .channel_groups = {c.channel_groups}, .group_tiles = {c.group_tiles},
-                   .k_groups = {c.k_groups}, .depth = {c.depth}, .split_k = {c.split_k}, .stages = {c.stages},
-                   .chunk_quads = {c.chunk_quads}, .stage_chunks = {c.stage_chunks},
-                   .unrolls_chunks = {str(c.unrolls_chunks).lower()}}};
-using Decoder = {DECODERS[problem.format]};
+constexpr Config C{{{", ".join(f".{field} = {int(getattr(c, field))}" for field in _CONFIG_FIELDS)}}};
+using Decoder = {loop.decoder}<{arrays.encoding(SPECS[problem.format].element)}>;
+using Load = Loader<C, Decoder, {loop.terms}, Scaling::{loop.x_scaling}, Scaling::{loop.w_scaling}>;
+using Loop = {"PromotingMainloop" if loop.promotes else "Mainloop"}<C, Load>;
 using Bias = {"NoBias" if problem.bias_dtype is None else problem.bias_dtype.name};
 using Readers = Tuple<{", ".join(reader.type for reader in readers)}>;
 using Writers = Tuple<{", ".join(writer.type for writer in writers)}>;
 using Scheduler = {"PersistentScheduler" if c.persistent else "GridScheduler"}<C>;
-using Kernel = Matmul<C, Scheduler, Mainloop<C, Decoder>, Epilogue<C, Decoder, Bias, Functor, Readers, Writers>>;
+using Kernel = Matmul<C, Scheduler, Load, Loop, Epilogue<C, Loop, Bias, Functor, Readers, Writers>>;
 
 {parameters.scalars_struct}
 static_assert(Kernel::kThreads == {c.threads});
-static_assert(sizeof(Decoder::Tile) == {tile_bytes});
+static_assert(sizeof(Decoder::Tile) == {loop.tile_bytes});
 static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});
 
 extern "C" __global__ __launch_bounds__(Kernel::kThreads, 1) {cluster}
 void {kernel_name(problem, c)}({parameters.declaration}) {{
   const Readers readers{{{", ".join(map(str, readers))}}};
   const Writers writers{{{", ".join(map(str, writers))}}};
-  const auto* tiles = reinterpret_cast<const Decoder::Tile*>({tiles});
-  Kernel::run({x}, tiles, {{{row_scales}, {bias}, readers, writers}}, {sizes});
+  Kernel::run({{{loader}}}, {{{row_scales}, {bias}, readers, writers}}, {sizes});
 }}
 }}
 """
     return text, parameters
 
 
-def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -> tuple[str, str, str, str, str]:
+def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -> tuple[str, str, str, str]:
+    """The members of the loader; the row scales; the bias; and the sizes."""
+
     def operand(dtype: jax.typing.DTypeLike, *shape: int) -> str:
         return parameters.operand(jax.ShapeDtypeStruct(shape, dtype))
 
-    x_batch, depth, row = p.batch if p.x_is_batched else 1, tiling.TILE_DEPTH, p.k_tiles * tiling.TILE_DEPTH
-    x = operand(jnp.bfloat16, x_batch, p.tokens, row)
-    tiles = operand(jnp.uint8, p.batch, p.channel_tiles, p.k_tiles, tiling.tile_bytes(SPECS[p.format]))
-    row_scales = operand(jnp.float32, p.batch, p.channel_tiles * tiling.TILE_ROWS)
+    def scales(batch: int, rows: int, groups: int) -> str:
+        shape, strides = ((groups, rows), (1, rows)) if scales_by_group(p) else ((rows, groups), (groups, 1))
+        data = operand(jnp.float32, batch, *shape)
+        return f"{{{data}, {parameters.scalars('Scales::Shape', (rows, groups, *strides))}}}"
+
+    loop, x_batch, groups = Mainloop.of(p), p.batch if p.x_is_batched else 1, ceil_div(p.depth, GROUP_DEPTH)
+    dtype = np.dtype(jnp.uint8 if loop.layout is Layout.FP8 else jnp.bfloat16)
+    panel, panels = _PANEL_BYTES // dtype.itemsize, ceil_div(p.k_tiles * loop.token_bytes, _PANEL_BYTES)
+    x = operand(dtype, x_batch, p.tokens, row := panels * panel)
+    tiles = operand(jnp.uint8, p.batch, p.channel_tiles, p.k_tiles, loop.tile_bytes)
+    row_scales = operand(jnp.float32, p.batch, p.channel_tiles * TILE_ROWS)
+    x_scales = w_scales = "{}"
+    if loop.x_scaling is not Scaling.NONE:
+        x_scales = scales(x_batch, p.tokens, 1 if loop.x_scaling is Scaling.ROW else groups)
+    if loop.w_scaling is not Scaling.ROW:
+        w_scales = scales(p.batch, ceil_div(p.channels, SPECS[p.format].block_rows), groups)
     bias = "nullptr" if p.bias_dtype is None else operand(p.bias_dtype, p.batch, p.channels)
 
-    sizes, strides = (depth, p.tokens, p.k_tiles, x_batch), (1, row, depth, p.tokens * row)
-    x_map = parameters.tensor_map(TensorMap(x, 2, sizes, strides, (depth, config.tokens, config.stage_tiles, 1)))
-    band = max(1, min(_BAND_BYTES // (config.tokens * row * 2), ceil_div(p.tokens, config.tokens)))
+    sizes, strides = (panel, p.tokens, panels, x_batch), (1, row, panel, p.tokens * row)
+    box = (panel, config.tokens, config.stage_tiles * loop.token_bytes // _PANEL_BYTES, 1)
+    x_map = parameters.tensor_map(TensorMap(x, dtype.itemsize, sizes, strides, box))
+    cluster_tokens = config.tokens * config.cluster_blocks
+    band = max(1, min(_BAND_BYTES // (cluster_tokens * panels * _PANEL_BYTES), ceil_div(p.tokens, cluster_tokens)))
     problem = parameters.scalars("Problem", (p.batch, p.tokens, p.channels, p.k_tiles, p.x_is_batched, band))
-    return x_map, tiles, row_scales, bias, problem
+    loader = f"&{x_map}, reinterpret_cast<const Decoder::Tile*>({tiles}), {row_scales}, {x_scales}, {w_scales}"
+    return loader, row_scales, bias, problem
 
 
 class _Parts:
@@ -120,23 +150,26 @@ class _Parts:
     def _tensor_map(self, buffer: str, view: View, dtype: np.dtype, box_tokens: int) -> str:
         """Its box is one panel of a `SwizzledTile`."""
         columns, tokens, batch = [*(axis.size for axis in reversed(view.axes)), 1][:3]
-        box = (min(tiling.TILE_ROWS // view.span, 128 // dtype.itemsize), box_tokens, 1)
+        box = (min(TILE_ROWS // view.span, 128 // dtype.itemsize), box_tokens, 1)
         strides = (1, columns, tokens * columns)
         return self._parameters.tensor_map(TensorMap(buffer, dtype.itemsize, (columns, tokens, batch), strides, box))
 
 
-def _mma(tokens: int) -> str:
-    count = tokens // 2
+def _mma(tokens: int, loop: Mainloop) -> str:
+    count, is_fp8 = tokens // 2, loop.layout is Layout.FP8
     sums = ", ".join(f"%{i}" for i in range(count))
-    weights = ", ".join(f"%{count + i}" for i in range(4))
     outputs = ", ".join(f'"+f"(sums.values[{i}])' for i in range(count))
-    inputs = ", ".join(f'"r"(weights.pairs[{i}])' for i in range(4))
+    if loop.is_in_place:
+        type, weights, inputs = "u64", f"%{count + 2}", '"l"(weights)'
+    else:
+        type, weights = "const Fragment&", f"{{{', '.join(f'%{count + 2 + i}' for i in range(4))}}}"
+        inputs = ", ".join(f'"r"(weights[{i}])' for i in range(4))
     return f"""\
-template <>
-__forceinline__ void mma(Accumulator<{tokens}>& sums, const Fragment& weights, u64 activations) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}k16.f32.bf16.bf16"
-               " {{{sums}}}, {{{weights}}}, %{count + 4}, 1, 1, 1, 0;"
+template <bool kAdds>
+__forceinline__ void mma(Accumulator<{tokens}>& sums, {type} weights, u64 activations) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}{"k32.f32.e4m3.e4m3" if is_fp8 else "k16.f32.bf16.bf16"}"
+               " {{{sums}}}, {weights}, %{count}, %{count + 1}, 1, 1{"" if is_fp8 else ", 0"};"
                : {outputs}
-               : {inputs}, "l"(activations));
+               : "l"(activations), "n"(int(kAdds)), {inputs});
 }}
 """

@@ -1,0 +1,37 @@
+// Between plain matrices and packed ones of any format, whose description arrives as numbers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace jbs::cpu {
+
+enum class Dtype { kBfloat16, kFloat16, kFloat32 };
+// In the order of Scale in jax_blockscale/formats.py.
+enum class ScaleType { kE8m0, kE4m3, kFloat32 };
+
+struct Conversion {
+  std::array<int, 6> encoding;  // the fields of Encoding in cc/kernels/common/codes.cuh
+  ScaleType scale_type;
+  int64_t block, block_rows;
+  Dtype dtype;
+  int64_t batch, rows, length;
+  bool is_transposed;
+
+  void* plain;                 // [batch, rows, length], or [batch, length, rows]
+  uint8_t* data;               // [batch, rows, row_bytes()]
+  void* scales;                // [batch, scale_rows(), blocks()]
+  const float* tensor_scales;  // [batch, rows], for E4M3 scales
+
+  int64_t blocks() const { return (length + block - 1) / block; }
+  int64_t scale_rows() const { return (rows + block_rows - 1) / block_rows; }
+  int64_t row_bytes() const { return blocks() * block * encoding[0] / 8; }
+
+  // Each takes a band of rows.
+  int64_t tasks() const;
+  // With `seeds`, which are [batch, rows, 2], it rounds stochastically.
+  void Quantize(int64_t task, int rule, const uint32_t* seeds) const;
+  void Dequantize(int64_t task) const;
+};
+
+}  // namespace jbs::cpu

@@ -1,0 +1,112 @@
+// Quantizing as a kernel of its own, along either axis.
+#pragma once
+
+#include "common/blocks.cuh"
+#include "common/runs.cuh"
+
+namespace jbs {
+
+// `row_values` holds tensor scales, or where a block is a whole row, its largest magnitude. Without `seeds` it rounds
+// to nearest. Either may be nullptr.
+template <Sweep S, class Scale, Rule kRule, class T>
+class Quantize {
+  static_assert(kRule != Rule::kMse || S.run == S.block);
+  static_assert(S.block_rows == 1 || (S.block_rows == S.rows && S.block == kSweepLength));
+
+ public:
+  // No thread leaves early, since lanes exchange their largest values.
+  __forceinline__ static void run(const T* x, auto row_values, auto seeds, u8* data, StoredScale<Scale>* scales,
+                                  const Matrices& m) {
+    const Corner corner = corner_of<S>(m, blockIdx.x);
+    const int row = corner.row + threadIdx.x / S.row_threads();
+    const int column = corner.column + threadIdx.x % S.row_threads() * S.run;
+    const u64 row_index = u64(corner.matrix) * m.rows + smaller(row, m.rows - 1);
+
+    float row_value = 1;
+    if constexpr (!kSame<decltype(row_values), decltype(nullptr)>) row_value = row_values[row_index];
+    const Run values = S.is_transposed ? load_across(x, m, corner) : load_along(x, m, corner.matrix, row, column);
+    const float amax = S.block == 0 ? row_value : block_amax(values);
+    const auto scale = choose_scale(Scale{}, S.element, kRule, amax, values, row_value);
+    if (row >= m.rows || column >= m.capacity) return;
+
+    const auto codes = encode_run(S.element, scale, values, rounding(seeds, row_index, column));
+    store_codes<S.element.bits>(data + codes_offset<S>(m, corner.matrix, row, column), codes, scale.is_finite);
+    if (row % S.block_rows == 0 && (S.block == 0 ? column : column % larger(S.block, 1)) == 0) {
+      scales[scale_offset<S>(m, corner.matrix, row, column)] = scale.stored;
+    }
+  }
+
+ private:
+  using Run = Vector<float, S.run>;
+  static constexpr int kPiece = 16 / sizeof(T);
+  using Piece = Vector<T, kPiece>;
+
+  static ToNearest rounding(decltype(nullptr), u64, int) { return {}; }
+  static Stochastically rounding(const u32* seeds, u64 row, u32 column) {
+    return {column, seeds[2 * row], seeds[2 * row + 1]};
+  }
+
+  // Zeros past the first `room` elements.
+  static Piece load_piece(const T* from, int room) {
+    if constexpr (S.is_aligned) {
+      uint4 words{};
+      if (room > 0) words = *reinterpret_cast<const uint4*>(from);
+      return __builtin_bit_cast(Piece, words);
+    } else {
+      Piece piece{};
+      static_for<kPiece>([&](int i) {
+        if (i < room) piece[i] = from[i];
+      });
+      return piece;
+    }
+  }
+
+  __forceinline__ static Run load_along(const T* x, const Matrices& m, u32 matrix, int row, int column) {
+    const T* from = x + plain_offset<S>(m, matrix, row, column);
+    const int room = row < m.rows ? m.length - column : 0;
+    Run values;
+    static_for<S.run / kPiece>([&](int i) {
+      const auto wide = widen(load_piece(from + i * kPiece, room - i * kPiece));
+      static_for<kPiece>([&](int j) { values[i * kPiece + j] = wide[j]; });
+    });
+    return values;
+  }
+
+  // The block turns its part round in shared memory. The skew puts a row's runs in different banks.
+  __forceinline__ static Run load_across(const T* x, const Matrices& m, Corner corner) {
+    struct alignas(16) Band {
+      T lines[S.run][S.rows];
+      u8 skew[S.run];
+    };
+    __shared__ Band bands[S.row_threads()];
+
+    constexpr int kLinePieces = S.rows / kPiece, kLinesAtOnce = S.threads() / kLinePieces;
+    const int first_line = threadIdx.x / kLinePieces, row = threadIdx.x % kLinePieces * kPiece;
+    const T* from = x + plain_offset<S>(m, corner.matrix, corner.row + row, corner.column + first_line);
+    Piece pieces[S.run / kPiece];
+    static_for<S.run / kPiece>([&](int i) {
+      const bool exists = corner.column + first_line + i * kLinesAtOnce < m.length;
+      pieces[i] = load_piece(from + u64(m.rows) * (i * kLinesAtOnce), exists ? m.rows - corner.row - row : 0);
+    });
+    static_for<S.run / kPiece>([&](int i) {
+      const u32 line = first_line + i * kLinesAtOnce;
+      store_vector(&bands[line / S.run].lines[line % S.run][row], pieces[i]);
+    });
+    __syncthreads();
+
+    Run values;
+    const Band& band = bands[threadIdx.x % S.row_threads()];
+    static_for<S.run>([&](int i) { values[i] = widen(band.lines[i][threadIdx.x / S.row_threads()]); });
+    return values;
+  }
+
+  __forceinline__ static float block_amax(const Run& values) {
+    if constexpr (S.block_rows == 1) {
+      return max_of_lanes<larger(S.block / S.run, 1)>(largest_magnitude(values));
+    } else {
+      return max_of_block<S.threads()>(largest_magnitude(values));
+    }
+  }
+};
+
+}  // namespace jbs

@@ -1,0 +1,130 @@
+// What a stage of the ring holds, and how the producer warp fills it.
+#pragma once
+
+#include "sm90/config.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/tma.cuh"
+#include "sm90/wgmma.cuh"
+
+namespace jbs::sm90 {
+
+constexpr int kGroupTiles = 2;  // K that shares a float32 scale: a group, of 128
+
+// What shares one float32 scale of an operand. Mirrors Scaling in jax_blockscale/backends/cuda/sm90/mainloop.py.
+enum class Scaling { kNone, kRow, kGroup, kBlock };
+
+// [batch, rows, groups], with the last two in either order. A row of `kBlock` scales stands for 128.
+struct Scales {
+  struct Shape {
+    int rows, groups, row_stride, group_stride;
+  };
+
+  const float* data;
+  Shape shape;
+
+  // Scales have no alignment that the copy engine could use. Past an edge any will do.
+  template <int kGroups, int kRows>
+  void gather(float* to, int batch, int first_row, int first_group) const {
+    const float* matrix = data + u64(batch) * shape.rows * shape.groups;
+#pragma unroll 4
+    for (u32 i = threadIdx.x % 32; i < kGroups * kRows; i += 32) {
+      const int row = min(first_row + int(i % kRows), shape.rows - 1);
+      const int group = min(first_group + int(i / kRows), shape.groups - 1);
+      copy_float(to + i, matrix + u64(row) * shape.row_stride + u64(group) * shape.group_stride);
+    }
+  }
+};
+
+// An array that may be empty.
+template <int kCount>
+struct Floats : Vector<float, kCount> {};
+template <>
+struct Floats<0> {};
+
+// Each activation is the sum of `kTerms` values, whose tiles alternate along K.
+template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_>
+struct Loader {
+  using Decoder = Decoder_;
+  using Tile = typename Decoder::Tile;
+  static constexpr int kTerms = kTerms_;
+  static constexpr Scaling kX = kX_, kW = kW_;
+
+  static constexpr int kActivationBytes = sizeof(typename Decoder::Activation);
+  static constexpr int kActivationTiles = C.stage_tiles() * kTerms * kActivationBytes / 2;
+  static constexpr int kGroups = C.stage_tiles() / kGroupTiles;
+  static constexpr int kTokenScales = kX == Scaling::kNone ? 0 : C.tokens * (kX == Scaling::kRow ? 1 : kGroups);
+  // The weight's row scales do not pass through the ring.
+  static constexpr int kWeightRows = kW == Scaling::kGroup   ? C.channel_tiles() * kTileChannels
+                                     : kW == Scaling::kBlock ? C.channel_tiles() / 2 + C.channel_tiles() % 2
+                                                             : 0;
+
+  struct Stage {
+    ActivationTile<C.tokens> activations[kActivationTiles];
+    Tile weights[C.channel_tiles()][C.stage_tiles()];
+    [[no_unique_address]] Floats<kTokenScales + kGroups * kWeightRows> scales;  // [group][token], then [group][row]
+  };
+  using Ring = Pipeline<Stage, C.stages, C.cluster_blocks>;
+
+  // From the start of a stage's activations, where the MMA finds a slice of one tile of K.
+  static constexpr int activation_offset(int k_tile, int slice, int term) {
+    const int byte = (k_tile * kTerms + term) * kTileDepth * kActivationBytes + slice * kSliceBytes;
+    return byte / 128 * sizeof(ActivationTile<C.tokens>) + byte % 128;
+  }
+
+  const TensorMap* x;
+  const Tile* tiles;
+  const float* row_scales;
+  Scales x_scales, w_scales;
+
+  __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {
+    const CachePolicy policy = CachePolicy::choose(/*read_once=*/problem.tokens <= C.tokens);
+    const int x_batch = work.batch * problem.x_is_batched;
+    const Tile* rows[kOwnRows];
+    static_for<kOwnRows>([&](int i) {
+      // Past the last channel any tile will do: the writer drops those results.
+      const int row = min(work.channel_tile + first_own_row() + i, problem.channel_tiles() - 1);
+      rows[i] = tiles + (u64(work.batch) * problem.channel_tiles() + row) * problem.k_tiles;
+    });
+#pragma unroll 1
+    for (int step = work.first_step; step < work.end_step; ++step) {
+      const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
+        load_weights(stage, rows, step * C.stage_tiles(), problem.k_tiles, barrier, policy);
+        x->load(stage.activations, {0, work.token, step * kActivationTiles, x_batch}, barrier);
+      };
+      const auto copy_scales = [&](Stage& stage, Barrier& barrier) {
+        if constexpr (kTokenScales > 0) {
+          x_scales.gather<kTokenScales / C.tokens, C.tokens>(&stage.scales[0], x_batch, work.token, step * kGroups);
+        }
+        if constexpr (kWeightRows > 0) {
+          const int row = kW == Scaling::kBlock ? work.channel_tile / 2 : work.channel_tile * kTileChannels;
+          w_scales.gather<kGroups, kWeightRows>(&stage.scales[kTokenScales], work.batch, row, step * kGroups);
+        }
+        if constexpr (kTokenScales + kWeightRows > 0) barrier.expect_copies_of_warp();
+      };
+      ring.produce(sizeof(Stage::activations) + sizeof(Stage::weights), copy_tiles, copy_scales);
+    }
+  }
+
+ private:
+  // Blocks that share a weight each fetch a part of it for all.
+  static_assert(C.channel_tiles() % C.cluster_blocks == 0);
+  static constexpr int kOwnRows = C.channel_tiles() / C.cluster_blocks;
+  static int first_own_row() { return blockIdx.x % C.cluster_blocks * kOwnRows; }
+
+  static void load_weights(Stage& stage, const Tile* const (&rows)[kOwnRows], int k_tile, int k_tiles, Barrier& barrier,
+                           CachePolicy policy) {
+    const auto load_rows = [&](int to, int from, int count) {
+      static_for<kOwnRows>([&](int i) {
+        load_bytes<C.cluster_blocks>(&stage.weights[first_own_row() + i][to], rows[i] + from, count * sizeof(Tile),
+                                     barrier, policy);
+      });
+    };
+    if (k_tile + C.stage_tiles() <= k_tiles) return load_rows(0, k_tile, C.stage_tiles());
+    // Past the end of K the activations are zero, but stale shared memory could decode to infinity. A prepared
+    // tile does so only in a row that is NaN anyway, so the last one is repeated.
+#pragma unroll 1
+    for (int k = 0; k < C.stage_tiles(); ++k) load_rows(k, min(k_tile + k, k_tiles - 1), 1);
+  }
+};
+
+}  // namespace jbs::sm90

@@ -1,0 +1,75 @@
+"""Where each bit of a prepared tile's codes lies. cc/kernels/common/tiles.cuh reads them.
+
+A tile is 32 strips. A strip is two neighbouring channels by 64 of K, and feeds four threads of a warpgroup, its
+lanes. Laying it out only moves bits, so one list of moves defines it for JAX and for every native kernel.
+"""
+
+import collections
+import enum
+import functools
+import itertools
+from typing import NamedTuple
+
+TILE_ROWS = 64
+TILE_DEPTH = 64
+PIECE_WORDS = 4
+
+# For each (half, channel), where the first neighbour's mantissa, two exponent bits and sign lie in a word of
+# eight E2M1 codes. The second neighbour's lie 16 bits on. `decode_e2m1` in cc/kernels/common/decoders.cuh undoes it.
+_E2M1_BITS = (((6, 7, 8, 15), (12, 13, 14, 21)), ((9, 10, 11, 18), (3, 4, 0, 1)))
+
+
+class Layout(enum.StrEnum):
+    """By the tensor cores that read it, which give a thread different elements of K."""
+
+    BF16 = "bf16"  # k = 16 slice + 8 half + 2 lane + neighbour
+    FP8 = "fp8"  # k = 32 slice + 16 half + 4 lane + neighbour
+
+
+class Move(NamedTuple):
+    """`result[to] |= rotate_left(source[origin], rotation) & mask`, on 32-bit words."""
+
+    to: int
+    origin: int
+    rotation: int
+    mask: int
+
+
+class Shuffle(NamedTuple):
+    """Between a strip's packed words, the even channel's and then the odd one's, and its words in a tile."""
+
+    words: int
+    moves: tuple[Move, ...]
+    # This many strips take turns in a tile, a 16-byte piece each. Eight pieces are one matrix of `ldmatrix` or wgmma.
+    interleaved: int
+
+
+@functools.cache
+def shuffle(bits: int, layout: Layout, to_tiles: bool) -> Shuffle:
+    masks: dict[tuple[int, int, int], int] = collections.defaultdict(int)
+    for packed, (channel, k, bit) in enumerate(itertools.product(range(2), range(TILE_DEPTH), range(bits))):
+        tiled = _position(bits, layout, channel, k, bit)
+        to, origin = (tiled, packed) if to_tiles else (packed, tiled)
+        masks[to // 32, origin // 32, (to - origin) % 32] |= 1 << to % 32
+    moves = tuple(Move(*key, mask) for key, mask in sorted(masks.items()))
+    return Shuffle(2 * TILE_DEPTH * bits // 32, moves, interleaved=8 if bits == 8 else 1)
+
+
+def _position(bits: int, layout: Layout, channel: int, k: int, bit: int) -> int:
+    """In the strip. A lane's 32 codes are eight quartets: what one word holds once each is a byte."""
+    if layout is Layout.BF16:
+        slice, half, lane, neighbour = k // 16, k // 8 % 2, k // 2 % 4, k % 2
+        quartet, byte = 2 * slice + half, 2 * channel + neighbour
+        if bits == 4:
+            return 32 * (4 * lane + slice) + (_E2M1_BITS[half][channel][bit] + 16 * neighbour) % 32
+    else:
+        half, lane = k // 16 % 2, k // 4 % 4
+        quartet, byte = 4 * channel + k // 16, k % 4
+        if bits == 4:  # magnitudes are `prmt` selectors, and a sign lies at or one nibble below its byte's top
+            in_word = 8 * byte + 7 - 4 * half if bit == 3 else 16 * half + 4 * byte + bit
+            return 32 * (4 * lane + quartet // 2) + in_word
+    if bits == 8:
+        return 32 * (4 * quartet + lane) + 8 * byte + bit
+    # Three quartets take the top six bits of three words' bytes, and the fourth the two bits that each has left.
+    word, in_byte = (quartet % 4, 2 + bit) if quartet % 4 < 3 else divmod(bit, 2)
+    return 32 * (6 * lane + 3 * (quartet // 4) + word) + 8 * byte + in_byte

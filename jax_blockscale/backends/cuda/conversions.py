@@ -1,0 +1,98 @@
+"""Plans and writes the kernels that quantize, dequantize and lay out, which run on any NVIDIA GPU."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array.layouts import PIECE_WORDS, TILE_ROWS, Shuffle
+from jax_blockscale.backends.cuda import arrays
+from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.backends.interface import Conversion
+
+_SWEEP_LENGTH = 128
+_LONGEST_RUN = 32
+# Below this many values the time is that of one thread's run, not of memory.
+_SMALL_VALUES = 1 << 21
+_SHUFFLE_THREADS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """A block takes `rows` by 128 of the blocked axis, and each thread `run` neighbouring values of a row."""
+
+    conversion: Conversion
+    run: int
+    rows: int
+
+    def kernel(self, name: str, call: str, operands: list[Any], results: list[Any]) -> Kernel:
+        """`call` takes the operands, of which any may be None, then the results and then the sizes."""
+        c, parameters = self.conversion, Parameters()
+        if max(c.rows, c.length) > MAX_SIZE:
+            raise ValueError(f"{name} takes up to {MAX_SIZE} rows and columns; split this {c.plain_type.shape} array")
+        row_sweeps, length_sweeps = -(-c.rows // self.rows), -(-c.length // _SWEEP_LENGTH)
+        sizes = (c.rows, c.length, capacity(c), c.spec.blocks(c.length), row_sweeps, length_sweeps)
+        arguments = [
+            *("nullptr" if operand is None else parameters.operand(operand) for operand in operands),
+            *map(parameters.result, results),
+            parameters.scalars("Matrices", sizes),
+        ]
+        is_aligned = c.plain_type.shape[-1] % 8 == 0  # so every line starts on 16 bytes
+        fields = (c.spec.block or 0, c.spec.block_rows, self.run, self.rows, int(c.is_transposed), int(is_aligned))
+        preamble = f"constexpr Sweep S{{{arrays.encoding(c.spec.element)}, {', '.join(map(str, fields))}}};"
+        blocks, threads = c.batch * row_sweeps * length_sweeps, self.rows * _SWEEP_LENGTH // self.run
+        body = f"{call}({', '.join(arguments)});"
+        return Kernel(f"jbs_{name}", [f"common/{name}.cuh"], body, blocks, threads, parameters, preamble)
+
+
+def capacity(conversion: Conversion) -> int:
+    """Codes in a row, as the kernels have it: where a block is a whole row, that is padded to whole runs."""
+    spec, length = conversion.spec, conversion.length
+    return -(-length // _LONGEST_RUN) * _LONGEST_RUN if spec.block is None else spec.capacity(length)
+
+
+def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any) -> Kernel:
+    spec = conversion.spec
+    is_small = math.prod(conversion.plain_type.shape) < _SMALL_VALUES
+    if is_small and not conversion.is_transposed and spec.block_rows == 1 and rule != "mse":
+        sweep = Sweep(conversion, run=8, rows=8)
+    else:  # 64 rows of float32 fill a static shared array
+        sweep = Sweep(conversion, run=min(spec.block or _LONGEST_RUN, _LONGEST_RUN), rows=max(spec.block_rows, 64))
+    data_shape = (conversion.batch, conversion.rows, capacity(conversion) * spec.element.bits // 8)
+    results = [jax.ShapeDtypeStruct(data_shape, jnp.uint8), conversion.packed_types.scales]
+    call = f"Quantize<S, {spec.scale.value.name}, {arrays.rule(rule)}, {conversion.dtype.name}>::run"
+    return sweep.kernel("quantize", call, [conversion.plain_type, row_values, seeds], results)
+
+
+def dequantize(conversion: Conversion, data: Any) -> Kernel:
+    sweep = Sweep(conversion, run=32, rows=64) if conversion.is_transposed else Sweep(conversion, run=8, rows=16)
+    call = f"dequantize<S, {conversion.spec.scale.value.name}>"
+    return sweep.kernel("dequantize", call, [data, *conversion.packed_types[1:]], [conversion.plain_type])
+
+
+def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_tiles: bool) -> Kernel:
+    """It neither takes nor gives `stored` where there are no scale bytes."""
+    parameters, k_tiles = Parameters(), tiles.shape[-2]
+    by_rows, by_tiles = (parameters.operand, parameters.result) if to_tiles else (parameters.result, parameters.operand)
+    pointers = (by_rows(data), by_rows(stored) if stored.shape[-1] else "nullptr", by_tiles(tiles))
+    count = math.prod(tiles.shape[:-1])
+    sizes = parameters.scalars("Pair<u32>", (count, k_tiles))
+
+    def word(array: str, index: int) -> str:
+        return f"{array}[{index // PIECE_WORDS}][{index % PIECE_WORDS}]"
+
+    moves = "".join(
+        f"    {word('result', to)} |= rotate_left({word('source', origin)}, {rotation}) & {mask:#x};\n"
+        for to, origin, rotation, mask in plan.moves
+    )
+    shape = f"{{{plan.words}, {stored.shape[-1] // k_tiles}, {plan.interleaved}}}"
+    body = f"""const u64 strip = u64(blockIdx.x) * {_SHUFFLE_THREADS} + threadIdx.x;
+  if (strip / kTileStrips >= {sizes}[0]) return;
+  shuffle_strip<{int(to_tiles)}>({shape}, {sizes}[1], strip, {", ".join(f"(u8*){name}" for name in pointers)},
+                   [](const auto& source, auto& result) {{
+{moves}  }});"""
+    blocks = -(-count * (TILE_ROWS // 2) // _SHUFFLE_THREADS)
+    name = "jbs_to_tiles" if to_tiles else "jbs_from_tiles"
+    return Kernel(name, ["common/strips.cuh"], body, blocks, _SHUFFLE_THREADS, parameters)

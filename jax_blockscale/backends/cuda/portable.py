@@ -1,0 +1,50 @@
+"""What every NVIDIA back end has in common: all operations but the products."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array import tiling
+from jax_blockscale.array.layouts import Shuffle
+from jax_blockscale.array.packed import Packed, pad_to
+from jax_blockscale.backends.cuda import apply, conversions
+from jax_blockscale.backends.cuda.launch import Kernel
+from jax_blockscale.backends.interface import Conversion, EpilogueProblem
+from jax_blockscale.reference.quantize import row_amax
+
+
+class Portable(abc.ABC):
+    has_epilogues = True
+
+    @abc.abstractmethod
+    def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]: ...
+
+    def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
+        return problem.unflatten(self.launch(apply.kernel(problem, y), y, *operands))
+
+    def quantize(
+        self, conversion: Conversion, rule: str, x: jax.Array, tensor_scale: jax.Array | None, seeds: jax.Array | None
+    ) -> Packed:
+        row_values = (
+            row_amax(x.mT if conversion.is_transposed else x) if conversion.spec.block is None else tensor_scale
+        )
+        kernel = conversions.quantize(conversion, rule, row_values, seeds)
+        data, scales = self.launch(kernel, *jax.tree.leaves((x, row_values, seeds)))
+        return Packed(data[..., : conversion.packed_types.data.shape[-1]], scales, tensor_scale)
+
+    def dequantize(self, conversion: Conversion, packed: Packed) -> jax.Array:
+        data = pad_to(packed.data, conversions.capacity(conversion) * conversion.spec.element.bits // 8)
+        return self.launch(conversions.dequantize(conversion, data), data, *jax.tree.leaves(packed[1:]))[0]
+
+    def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
+        tiles = jax.ShapeDtypeStruct(tiling.tiles_shape(data, stored, shuffle), jnp.uint8)
+        kernel = conversions.shuffle(shuffle, data, stored, tiles, to_tiles=True)
+        return self.launch(kernel, data, *([stored] if stored.size else []))[0]
+
+    def from_tiles(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+        types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in tiling.rows_shapes(tiles, shuffle)]
+        data, *stored = self.launch(conversions.shuffle(shuffle, types[0], types[1], tiles, to_tiles=False), tiles)
+        return data, stored[0] if stored else data[..., :0]

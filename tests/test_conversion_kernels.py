@@ -1,0 +1,98 @@
+"""The kernels of quantize, dequantize and prepare write the very bytes of the reference."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.array.layouts import Layout
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.cuda import conversions
+from jax_blockscale.ops import conversion_lowering
+
+DTYPES = [jnp.bfloat16, jnp.float32, jnp.float16]
+OTHER_RULES = {**dict.fromkeys(oracle.MX, ("floor", "even", "mse")), "nvfp4": ("mse",)}
+EVERY_CASE = [
+    (format, rule, axis, is_stochastic)
+    for format in oracle.FORMATS
+    for rule in (None, *OTHER_RULES.get(format, ()))
+    for axis in (-1, -2)
+    for is_stochastic in (False, True)
+]
+
+
+def with_backends(cases, stride):
+    """Where compiling is all the cost, only a GPU's many host cores take every case."""
+    on_cpus = [(name, turn) for i, name in enumerate(["cpu", "host"]) for turn in range(i, len(cases), stride)]
+    return [
+        *(pytest.param(name, turn, *cases[turn]) for name, turn in on_cpus),
+        *(pytest.param("sm90", turn, *case, marks=pytest.mark.gpu) for turn, case in enumerate(cases)),
+    ]
+
+
+def hard_values(rng, shape, dtype):
+    """Heavy tails over the whole range of `dtype`, with ties, zeros, and one NaN and one infinity."""
+    info = jnp.finfo(dtype)
+    exponents = np.linspace(info.minexp - 6, info.maxexp - 9, shape[0]).round()[:, None, None]
+    x = np.where(rng.random(shape) < 0.3, rng.integers(-64, 65, shape) / 16, rng.standard_t(3, shape).clip(-99, 99))
+    x = x * 2.0**exponents
+    x[1, :32, :32], x[2, 0, 0], x[2, -1, -1], x[-1, 1, 1] = 0, np.nan, -np.inf, info.max
+    return x.astype(dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel_backend", "turn", "format", "rule", "axis", "is_stochastic"),
+    with_backends(EVERY_CASE, 7),
+    indirect=["kernel_backend"],
+)
+def test_quantize(rng, monkeypatch, kernel_backend, turn, format, rule, axis, is_stochastic):
+    if turn // 4 % 2:
+        monkeypatch.setattr(conversions, "_SMALL_VALUES", 0)
+    x = hard_values(rng, (5, 136, 264) if turn % 5 else (5, 131, 261), DTYPES[turn % 3])
+    options = {"axis": axis, "scale_rule": rule, "key": jax.random.key(turn) if is_stochastic else None}
+    oracle.assert_same_bytes(
+        *(jbs.quantize(x, format, implementation=name, **options) for name in (kernel_backend, "reference"))
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel_backend", "turn", "format", "dtype", "axis"),
+    with_backends(list(itertools.product(oracle.FORMATS, DTYPES, (-1, -2))), 7),
+    indirect=["kernel_backend"],
+)
+def test_dequantize(rng, kernel_backend, turn, format, dtype, axis):
+    x = hard_values(rng, (5, 136, 264) if turn % 5 else (5, 131, 261), jnp.float32)
+    q = jbs.quantize(x, format, axis=axis)
+    result, expected = (jbs.dequantize(q, dtype, implementation=name) for name in (kernel_backend, "reference"))
+    np.testing.assert_array_equal(oracle.values(result), oracle.values(expected))
+
+
+LAYOUTS = [
+    *((name, Layout.BF16) for name in oracle.FORMATS),
+    *dict.fromkeys((w, Layout.FP8) for _, w in oracle.FP8_PAIRS),
+]
+
+
+@pytest.mark.parametrize(
+    ("kernel_backend", "turn", "format", "layout"), with_backends(LAYOUTS, 5), indirect=["kernel_backend"]
+)
+def test_prepare(rng, kernel_backend, turn, format, layout):
+    q, backend = oracle.random_quantized(rng, format, (2, 131, 200 + turn)), registry.BACKENDS[kernel_backend]
+    result, expected = (
+        jax.jit(conversion_lowering.lay_out, static_argnums=(0, 2))(b, q, layout) for b in (backend, None)
+    )
+    for leaves in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(*leaves, strict=True)
+    oracle.assert_same_bytes(conversion_lowering.lay_out(backend, result, None), q)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("axis", [0, 1])
+def test_offsets_past_32_bits(rng, axis):
+    corner = rng.standard_normal((128, 128)).astype(jnp.bfloat16)
+    q = jbs.quantize(jnp.zeros((1 << 16, 33 << 10), jnp.bfloat16).at[-128:, -128:].set(corner), "mxfp4", axis=axis)
+    np.testing.assert_array_equal(jbs.dequantize(q)[-128:, -128:], jbs.fake_quantize(corner, "mxfp4", axis=axis))
