@@ -1,5 +1,6 @@
-"""Turns a run of benchmarks.matmul into a table and a plot."""
+"""Turns a run of benchmarks.race into tables and a plot."""
 
+import json
 import pathlib
 import statistics
 from collections.abc import Iterable, Sequence
@@ -7,62 +8,54 @@ from typing import Any
 
 from benchmarks.timing import STANDARD_SHAPES, STANDARD_TOKENS
 
-FORMATS = ("mxfp4", "nvfp4")
+_HEAD = ("M", *map(str, STANDARD_TOKENS))
 
 
 class Run:
-    def __init__(self, run: dict[str, Any]) -> None:
-        self.cells = {(cell["contender"], cell["m"], (cell["n"], cell["k"])): cell for cell in run["cells"]}
-        self.contenders = list(dict.fromkeys(cell["contender"] for cell in run["cells"]))
-        self.setting = ", ".join([run["gpu"], *(f"{name} {version}" for name, version in run["versions"].items())])
+    def __init__(self, results: dict[str, Any]) -> None:
+        self.results = results
+        self.cells = {(cell["contender"], cell["m"], (cell["n"], cell["k"])): cell for cell in results["cells"]}
+        self.contenders = list(dict.fromkeys(cell["contender"] for cell in results["cells"]))
+        self.setting = ", ".join([results["gpu"], *map(" ".join, results["versions"].items())])
 
     def speedups(self, contender: str, peer: str, m: int) -> list[float]:
-        return [self.cells[peer, m, shape]["us"] / self.cells[contender, m, shape]["us"] for shape in STANDARD_SHAPES]
-
-    def mean_speedups(self, contender: str, peer: str) -> list[float]:
-        return [statistics.geometric_mean(self.speedups(contender, peer, m)) for m in STANDARD_TOKENS]
-
-
-def write(results: dict[str, Any], folder: pathlib.Path) -> str:
-    run = Run(results)
-    text = _markdown(run)
-    (folder / "matmul.md").write_text(text)
-    _plot(run, folder / "matmul.png")
-    return text
+        """For each shape at which both ran."""
+        pairs = ([self.cells.get((name, m, shape)) for name in (peer, contender)] for shape in STANDARD_SHAPES)
+        return [theirs["us"] / ours["us"] for theirs, ours in pairs if theirs and ours]
 
 
-def _markdown(run: Run) -> str:
-    ratios = []
-    for format in FORMATS:
-        ours, humming = f"ours {format}", f"humming {format}"
-        for peer in (humming, "cublas bf16", f"scaled_dot {format}"):
-            if peer in run.contenders:
-                ratios.append([f"{ours} over {peer}", *(f"{ratio:.2f}" for ratio in run.mean_speedups(ours, peer))])
-        worst = (min(run.speedups(ours, humming, m)) for m in STANDARD_TOKENS)
-        ratios.append([f"{ours} over {humming}, worst shape", *(f"{ratio:.2f}" for ratio in worst)])
+def write(run: Run, name: str, title: str, comparisons: Iterable[tuple[str, str]], folder: pathlib.Path) -> str:
+    def ratio(contender: str, peer: str, m: int) -> str:
+        speedups = run.speedups(contender, peer, m)
+        return f"{statistics.geometric_mean(speedups):.2f} ({min(speedups):.2f})" if speedups else ""
 
+    def time(contender: str, m: int, shape: tuple[int, int]) -> str:
+        cell = run.cells.get((contender, m, shape))
+        return "{us:.1f} ({kernel_us:.1f})".format(**cell) if cell else ""
+
+    ran = (pair for pair in comparisons if set(pair) <= set(run.contenders))
     parts = [
-        "# Matmul timings",
-        f"{run.setting}. Written by `python -m benchmarks.matmul`; see [the method](../performance.md#method).",
-        "## Speed-up, as a geometric mean over the three shapes",
-        _table(ratios),
+        f"# {title}",
+        f"{run.setting}. Written by `python -m benchmarks.{name}`; see [the method](../performance.md#method).",
+        "## Speed-up, as a geometric mean over the three shapes, and in brackets at the worst",
+        table(_HEAD, ([" over ".join(pair), *(ratio(*pair, m) for m in STANDARD_TOKENS)] for pair in ran)),
         "## Microseconds per call in a graph, and in brackets in its kernels",
     ]
     for shape in STANDARD_SHAPES:
-        rows = (
-            [name, *("{us:.1f} ({kernel_us:.1f})".format(**run.cells[name, m, shape]) for m in STANDARD_TOKENS)]
-            for name in run.contenders
-        )
-        parts += [f"N = {shape[0]}, K = {shape[1]}", _table(rows)]
-    return "\n\n".join(parts) + "\n"
+        rows = ([contender, *(time(contender, m, shape) for m in STANDARD_TOKENS)] for contender in run.contenders)
+        parts += [f"N = {shape[0]}, K = {shape[1]}", table(_HEAD, rows)]
+    text = "\n\n".join(parts) + "\n"
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / f"{name}.json").write_text(json.dumps(run.results) + "\n")
+    (folder / f"{name}.md").write_text(text)
+    return text
 
 
-def _table(rows: Iterable[Sequence[str]]) -> str:
-    head = [["M", *map(str, STANDARD_TOKENS)], ["---", *["--:"] * len(STANDARD_TOKENS)]]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [*head, *rows])
+def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---", *["--:"] * (len(head) - 1)], *rows])
 
 
-def _plot(run: Run, path: pathlib.Path) -> None:
+def plot(run: Run, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7.5, 4), layout="constrained")
@@ -70,7 +63,7 @@ def _plot(run: Run, path: pathlib.Path) -> None:
     colours = {"ours": "tab:blue", "humming": "tab:orange", "cublas": "black", "scaled_dot": "tab:green"}
     for name in run.contenders:
         who, format = name.split()
-        speedups = run.mean_speedups(name, "cublas bf16")
+        speedups = [statistics.geometric_mean(run.speedups(name, "cublas bf16", m)) for m in STANDARD_TOKENS]
         axes.plot(
             list(map(str, STANDARD_TOKENS)),
             speedups,

@@ -44,9 +44,10 @@ class Graph:
         return (time.perf_counter() - start) / (launches * self.calls)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def random_weight(format: str, n: int, k: int) -> jbs.QuantizedArray:
-    return jbs.prepare(jbs.quantize(jax.random.normal(jax.random.key(0), (n, k), jnp.bfloat16) * k**-0.5, format)).T
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def random_weight(format: str, n: int, k: int, input_format: str | None = None) -> jbs.QuantizedArray:
+    weight = jax.random.normal(jax.random.key(0), (n, k), jnp.bfloat16) * k**-0.5
+    return jbs.prepare(jbs.quantize(weight, format), input_format=input_format).T
 
 
 def weight_copies(weight_bytes: int, tokens: int = 1) -> int:
@@ -68,7 +69,8 @@ def jax_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]
         for x in inputs:
             # The barrier keeps a weight's uses a whole pass apart.
             x, outputs = jax.lax.optimization_barrier((x, outputs))
-            outputs += [product(x, w) for w in weights]
+            # This one stops XLA from sharing between calls any work on x alone, such as quantizing it.
+            outputs += [product(*jax.lax.optimization_barrier((x, w))) for w in weights]
         outputs = jax.lax.optimization_barrier(outputs)
         # One small kernel, which is timed too, keeps every call alive.
         return outputs[0], jnp.concatenate([jax.tree.leaves(output)[0][0, :1] for output in outputs[1:]])

@@ -126,27 +126,36 @@ def random_quantized(rng, format, shape, axis=-1):
     return q if axis == -1 else q.mT
 
 
+class Product:
+    """The float64 product, and a documented bound on each element's error before the output's rounding."""
+
+    def __init__(self, x, w, bias=None, *, is_tight=True):
+        both_quantized = isinstance(x, jbs.QuantizedArray) and isinstance(w, jbs.QuantizedArray)
+        x, w, bias = values(x), values(w), 0.0 if bias is None else values(bias)
+        self.exact = x @ w + bias
+        x, w = np.abs(x), np.abs(w)
+        bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
+        if both_quantized and not is_tight:
+            # An eighth of the promise, which on a long K would hide a missing tile.
+            moved = (x + 2.0**-14 * x.max(-1, keepdims=True)) @ (w + 2.0**-14 * w.max(-2, keepdims=True))
+            bound = bound / 8 + moved - x @ w
+        self.bound = bound + 2.0**-24 * np.abs(self.exact)
+
+    def assert_is(self, result, note=""):
+        exact, got = self.exact, values(result)
+        assert result.shape == np.shape(exact)
+        mantissa_bits, smallest = _ROUNDINGS[result.dtype.name]
+        bound = self.bound + (np.abs(exact) + self.bound) * 2.0 ** -(mantissa_bits + 1) + smallest / 2
+        right = np.where(np.isnan(exact), np.isnan(got), np.abs(got - exact) <= bound)
+        at = tuple(np.argwhere(~right)[0]) if not right.all() else None
+        assert at is None, f"{(~right).sum()} of {right.size} wrong; at {at}, {got[at]} for {exact[at]}. {note}"
+
+
+_ROUNDINGS = {"bfloat16": (7, 2.0**-133), "float16": (10, 2.0**-24), "float32": (23, 0)}
+
+
 def assert_product(result, x, w, bias=None, *, is_tight=True):
-    """Each element is within a documented bound of the float64 product, before the output's rounding."""
-    both_quantized = isinstance(x, jbs.QuantizedArray) and isinstance(w, jbs.QuantizedArray)
-    x, w, bias = values(x), values(w), 0.0 if bias is None else values(bias)
-    exact = x @ w + bias
-    assert result.shape == np.shape(exact)
-    x, w = np.abs(x), np.abs(w)
-    bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
-    if both_quantized and not is_tight:
-        # An eighth of the promise, which on a long K would hide a missing tile.
-        moved = (x + 2.0**-14 * x.max(-1, keepdims=True)) @ (w + 2.0**-14 * w.max(-2, keepdims=True))
-        bound = bound / 8 + moved - x @ w
-    bound = bound + 2.0**-24 * np.abs(exact)
-    mantissa_bits, smallest = {"bfloat16": (7, 2.0**-133), "float16": (10, 2.0**-24), "float32": (23, 0)}[
-        result.dtype.name
-    ]
-    bound = bound + (np.abs(exact) + bound) * 2.0 ** -(mantissa_bits + 1) + smallest / 2
-    got = values(result)
-    right = np.where(np.isnan(exact), np.isnan(got), np.abs(got - exact) <= bound)
-    first = tuple(np.argwhere(~right)[0]) if not right.all() else None
-    assert first is None, f"{(~right).sum()} of {right.size} wrong; at {first}, {got[first]} for {exact[first]}"
+    Product(x, w, bias, is_tight=is_tight).assert_is(result)
 
 
 def assert_same_bytes(a, b):

@@ -1,40 +1,86 @@
 """The Hopper kernels that tests build and run."""
 
+import dataclasses
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracle
 
 import jax_blockscale as jbs
-from jax_blockscale.array import tiling
 from jax_blockscale.backends.cuda.sm90 import candidates
 from jax_blockscale.backends.cuda.sm90.backend import NOMINAL_GPU
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulOptions
-from jax_blockscale.formats import SPECS
+from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.matmul import multiply
+
+
+class Pair(NamedTuple):
+    """A dtype or format of activations, and a format of weights."""
+
+    x: str
+    w: str
+
+    def __str__(self):
+        return f"{self.x}-{self.w}"
+
+    @property
+    def input_format(self):
+        return self.x if self.x in oracle.FORMATS else None
+
+    @property
+    def loop(self):
+        if self.input_format:
+            return Mainloop(Format(self.w), Scaling.of(SPECS[self.x]))
+        return Mainloop(Format(self.w), terms=1 if self.x == "bfloat16" else 2)
+
+    @property
+    def shapes(self):
+        return candidates.shapes(self.loop)
+
+    def activations(self, x):
+        return jbs.quantize(x, self.x) if self.input_format else x.astype(self.x)
+
+    def prepare(self, w):
+        return jbs.prepare(w, input_format=self.input_format, target="sm90")
+
+    def schedules(self, shape):
+        """Every scheduler and writer for `shape`. The shapes take the larger splits in turn."""
+        options = [{"split_k": split_k} for split_k in (1, 2, 3 + self.shapes.index(shape) % (MAX_SPLIT_K - 2))]
+        if shape.k_groups == 1:
+            options += [{"persistent": True}, {"persistent": True, "staged_store": True}]
+        if shape.k_groups == 1 and shape.channel_tiles % 2 == 0:
+            options += [{"persistent": True, "staged_store": True, "cluster_blocks": 2}]
+        configs = (dataclasses.replace(shape, **each) for each in options)
+        return list(filter(None, (candidates.with_ring(c, self.loop, NOMINAL_GPU.shared_bytes) for c in configs)))
+
+
+FP4_PAIRS = [Pair("bfloat16", w) for w in oracle.FP4]
+# One for each mainloop and decoder.
+PAIRS = list(
+    {
+        pair.loop: pair
+        for pair in (
+            *(Pair(x, w) for x in ("bfloat16", "float32") for w in oracle.FORMATS),
+            *map(Pair._make, oracle.FP8_PAIRS[::-1]),
+        )
+    }.values()
+)
 
 
 def name(shape):
     return f"{shape.tokens}x{shape.channels}-k{shape.k_groups}"
 
 
-def schedules(format, shape):
-    """Every scheduler and writer for `shape`. The shapes take the larger splits in turn."""
-    larger_split = 3 + candidates.SHAPES.index(shape) % (MAX_SPLIT_K - 2)
-    options = [(1, False, False), (2, False, False), (larger_split, False, False)]
-    if shape.k_groups == 1:
-        options += [(1, True, False), (1, True, True)]
-    fitted = (
-        candidates.schedule(shape, *o, tiling.tile_bytes(SPECS[format]), NOMINAL_GPU.shared_bytes) for o in options
-    )
-    return [config for config in fitted if config is not None]
-
-
 def forced(config, x, w, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, out_tensor_scale=None):
-    """`matmul` on this very kernel."""
+    """`matmul` on this very kernel. Plain activations keep all their bits."""
     ending = Ending.checked(np.dtype(out_dtype), None, out_format, out_tensor_scale)
-    return multiply(x, w, bias, epilogue, ending, MatmulOptions(implementation="sm90", config=config))
+    options = MatmulOptions(implementation="sm90", config=config, is_highest=not isinstance(x, jbs.QuantizedArray))
+    return multiply(x, w, bias, epilogue, ending, options)
 
 
 def gelu_and_residual(config, x, w, bias, residual, **options):

@@ -67,7 +67,9 @@ def test_quantize(rng, monkeypatch, kernel_backend, turn, format, rule, axis, is
 def test_dequantize(rng, kernel_backend, turn, format, dtype, axis):
     x = hard_values(rng, (5, 136, 264) if turn % 5 else (5, 131, 261), jnp.float32)
     q = jbs.quantize(x, format, axis=axis)
-    result, expected = (jbs.dequantize(q, dtype, implementation=name) for name in (kernel_backend, "reference"))
+    with np.errstate(over="ignore"):
+        expected = oracle.values(q).astype(np.float32).astype(dtype)
+    result = jbs.dequantize(q, dtype, implementation=kernel_backend)
     np.testing.assert_array_equal(oracle.values(result), oracle.values(expected))
 
 

@@ -13,7 +13,7 @@ import oracle
 import pytest
 import sm90_variants
 from epilogue_cases import assert_close, eighths
-from sm90_variants import forced
+from sm90_variants import Pair, forced
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import launch
@@ -22,31 +22,49 @@ from jax_blockscale.backends.cuda.sm90 import candidates
 pytestmark = pytest.mark.gpu
 
 
-def normal(rng, *shape):
-    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.bfloat16))
+def normal(rng, *shape, dtype=jnp.bfloat16):
+    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(dtype))
 
 
-@pytest.mark.parametrize("shape", candidates.SHAPES, ids=sm90_variants.name)
-@pytest.mark.parametrize("format", oracle.FP4)
-def test_every_tile_shape(rng, format, shape):
+def varied(rng, *shape):
+    """Neighbouring blocks and rows differ in scale."""
+    scales = 2 ** rng.uniform(-2, 2, (*shape[:-1], shape[-1] // 32 + 1)).repeat(32, -1)[..., : shape[-1]]
+    return jnp.asarray((rng.standard_normal(shape, np.float32) * scales).astype(jnp.bfloat16))
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("pair", sm90_variants.PAIRS, ids=str)
+def test_every_tile_shape(rng, pair, persistent):
     """Each axis ends inside a tile, K wraps every ring, and persistent blocks get several tiles."""
-    for config in sm90_variants.schedules(format, shape):
-        batch, k = (24, 1160) if config.persistent else (2, 4200)
-        x, bias = normal(rng, batch, 2 * shape.tokens + 3, k), normal(rng, batch, 1, 328)
-        w = jbs.prepare(oracle.random_quantized(rng, format, (batch, 328, k))).mT
-        result = forced(config, x, w, bias, out_dtype=jnp.bfloat16 if config.staged_store else jnp.float32)
-        oracle.assert_product(result, x, w, bias)
+    batch, k = (36, 1160) if persistent else (2, 4200)
+    x = pair.activations(varied(rng, batch, 259, k) if pair.input_format else normal(rng, batch, 259, k, dtype=pair.x))
+    w, bias = pair.prepare(oracle.random_quantized(rng, pair.w, (batch, 328, k))).mT, normal(rng, batch, 1, 328)
+    product = oracle.Product(x, w, bias, is_tight=not pair.input_format)
+    for turn, shape in enumerate(pair.shapes, sm90_variants.PAIRS.index(pair)):
+        configs = [config for config in pair.schedules(shape) if config.persistent == persistent]
+        for config in configs[turn % max(len(configs), 1) :][:1]:
+            product.assert_is(
+                forced(config, x, w, bias, None, "bfloat16" if config.staged_store else "float32"), config
+            )
 
 
-@pytest.mark.parametrize("shape", candidates.SHAPES, ids=sm90_variants.name)
-def test_every_reader_and_writer_on_every_tile_shape(rng, shape):
+@pytest.mark.parametrize(
+    ("pair", "shape"),
+    [
+        pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}")
+        for pair in (Pair("bfloat16", "mxfp4"), Pair("mxfp8_e4m3", "mxfp4"))
+        for shape in pair.shapes
+    ],
+)
+def test_every_reader_and_writer_on_every_tile_shape(rng, pair, shape):
     """There are inner and edge tiles. The schedules take the operands' types and the formats in turn."""
-    turn = candidates.SHAPES.index(shape)
+    turn = pair.shapes.index(shape)
     dtypes = itertools.islice(itertools.cycle([jnp.bfloat16, jnp.float32, jnp.int8]), turn, None)
     formats = itertools.islice(itertools.cycle([*oracle.MX, "nvfp4", "fp8_1x128"]), turn, None)
-    for config, dtype, format in zip(sm90_variants.schedules("mxfp4", shape), dtypes, formats, strict=False):
+    for config, dtype, format in zip(pair.schedules(shape), dtypes, formats, strict=False):
         batch, m, n = 24 if config.persistent else 2, 2 * shape.tokens + 2 + turn % 2, 352
         x, w, y = epilogue_cases.operands(rng, (batch, m, 600), (batch, 600, n))
+        x = pair.activations(x)
         full, half = eighths(rng, batch, m, n, dtype=dtype), eighths(rng, 1, m, n // 2, dtype=dtype)
         row, column = eighths(rng, batch, m, 1), eighths(rng, 1, 1, n)
 
@@ -69,14 +87,22 @@ def test_every_reader_and_writer_on_every_tile_shape(rng, shape):
 @pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 def test_several_bands_of_tokens(rng, out_dtype):
     x, w = normal(rng, 2500, 8192), jbs.prepare(oracle.random_quantized(rng, "nvfp4", (2056, 8192))).T
-    persistent = sm90_variants.schedules("nvfp4", candidates.SHAPES[-1])[-1]
+    persistent = Pair("bfloat16", "nvfp4").schedules(candidates.SHAPES[-1])[-1]
     assert persistent.staged_store
     oracle.assert_product(forced(persistent, x, w, out_dtype=out_dtype), x, w)
 
 
+@pytest.mark.parametrize("pair", [Pair("fp8_1x128", "fp8_1x128"), Pair("fp8_1x128", "fp8_128x128")], ids=str)
+def test_scales_that_are_transposed_first(rng, pair):
+    x, w = pair.activations(varied(rng, 2, 2051, 700)), oracle.random_quantized(rng, pair.w, (2, 520, 700)).mT
+    oracle.assert_product(jbs.matmul(x, w), x, w, is_tight=False)
+
+
 @pytest.mark.parametrize(("m", "split_k"), [(1, None), (64, 2), (100, 5), (4096, None)])
-def test_repeats_give_the_same_bits(rng, m, split_k):
-    x, w = normal(rng, m, 4096), jbs.prepare(oracle.random_quantized(rng, "mxfp4", (4096, 4096))).T
+@pytest.mark.parametrize("pair", [Pair("bfloat16", "mxfp4"), Pair("fp8_1x128", "fp8_128x128")], ids=str)
+def test_repeats_give_the_same_bits(rng, pair, m, split_k):
+    x = pair.activations(varied(rng, m, 4096))
+    w = pair.prepare(oracle.random_quantized(rng, pair.w, (4096, 4096))).T
     first = jbs.matmul(x, w, split_k=split_k)
     assert all((jbs.matmul(x, w, split_k=split_k) == first).all() for _ in range(100))
 

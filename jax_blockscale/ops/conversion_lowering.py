@@ -15,6 +15,7 @@ from jax_blockscale.ops.epilogue_lowering import describe
 from jax_blockscale.ops.primitive import Site
 from jax_blockscale.ops.report import KernelReport
 from jax_blockscale.reference import dequantize as reference_dequantize
+from jax_blockscale.reference import exact
 from jax_blockscale.reference import quantize as reference_quantize
 
 
@@ -41,7 +42,7 @@ def quantize(
     seeds: jax.Array | None = None,
 ) -> QuantizedArray:
     """`x` has two axes or more. `tensor_scale` and `seeds` are as the reference takes them."""
-    spec, by_rows = SPECS[format], x if axis == -1 else x.mT
+    spec, by_rows = SPECS[format], x if axis == -1 else exact.transpose(x)
     rule, (*leading, rows, length) = rule or spec.scale.rules[0], by_rows.shape
     if backend is None:
         packed = reference_quantize.quantize(by_rows, spec, rule, tensor_scale, seeds)

@@ -26,6 +26,11 @@ def to_bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
 
 
+def transpose(x: jax.Array) -> jax.Array:
+    """`x.mT`. CPUs move bfloat16 by way of float32, and flush subnormals as they do."""
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").mT, x.dtype)
+
+
 def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 

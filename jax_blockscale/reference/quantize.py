@@ -53,7 +53,7 @@ def row_amax(x: jax.Array) -> jax.Array:
 def _blocks(x: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
     """The bits of each block's values, and of its largest magnitude."""
     *rows_shape, length = x.shape
-    bits = exact.to_bits(pad_to(x, spec.capacity(length)))
+    bits = pad_to(exact.to_bits(x), spec.capacity(length))
     bits = bits.reshape(*rows_shape, spec.blocks(length), spec.block_length(length))
     return bits, jnp.max(bits & exact.MAGNITUDE, axis=-1, keepdims=True, initial=0)
 

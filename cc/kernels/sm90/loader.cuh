@@ -27,10 +27,11 @@ struct Scales {
   void gather(float* to, int batch, int first_row, int first_group) const {
     const float* matrix = data + u64(batch) * shape.rows * shape.groups;
 #pragma unroll 4
-    for (u32 i = threadIdx.x % 32; i < kGroups * kRows; i += 32) {
-      const int row = min(first_row + int(i % kRows), shape.rows - 1);
-      const int group = min(first_group + int(i / kRows), shape.groups - 1);
-      copy_float(to + i, matrix + u64(row) * shape.row_stride + u64(group) * shape.group_stride);
+    for (int first = 0; first < kGroups * kRows; first += 32) {
+      const u32 i = first + threadIdx.x % 32;
+      const u32 row = min(first_row + int(i % kRows), shape.rows - 1);
+      const u32 group = min(first_group + int(i / kRows), shape.groups - 1);
+      if (i < kGroups * kRows) copy_float(to + i, matrix + (row * shape.row_stride + group * shape.group_stride));
     }
   }
 };
@@ -79,11 +80,11 @@ struct Loader {
   __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/problem.tokens <= C.tokens);
     const int x_batch = work.batch * problem.x_is_batched;
-    const Tile* rows[kOwnRows];
+    u32 rows[kOwnRows];  // their first tiles; no card holds 2^32
     static_for<kOwnRows>([&](int i) {
       // Past the last channel any tile will do: the writer drops those results.
       const int row = min(work.channel_tile + first_own_row() + i, problem.channel_tiles() - 1);
-      rows[i] = tiles + (u64(work.batch) * problem.channel_tiles() + row) * problem.k_tiles;
+      rows[i] = (u32(work.batch) * problem.channel_tiles() + row) * problem.k_tiles;
     });
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
@@ -111,12 +112,12 @@ struct Loader {
   static constexpr int kOwnRows = C.channel_tiles() / C.cluster_blocks;
   static int first_own_row() { return blockIdx.x % C.cluster_blocks * kOwnRows; }
 
-  static void load_weights(Stage& stage, const Tile* const (&rows)[kOwnRows], int k_tile, int k_tiles, Barrier& barrier,
-                           CachePolicy policy) {
+  void load_weights(Stage& stage, const u32 (&rows)[kOwnRows], int k_tile, int k_tiles, Barrier& barrier,
+                    CachePolicy policy) const {
     const auto load_rows = [&](int to, int from, int count) {
       static_for<kOwnRows>([&](int i) {
-        load_bytes<C.cluster_blocks>(&stage.weights[first_own_row() + i][to], rows[i] + from, count * sizeof(Tile),
-                                     barrier, policy);
+        load_bytes<C.cluster_blocks>(&stage.weights[first_own_row() + i][to], &tiles[rows[i] + from],
+                                     count * sizeof(Tile), barrier, policy);
       });
     };
     if (k_tile + C.stage_tiles() <= k_tiles) return load_rows(0, k_tile, C.stage_tiles());

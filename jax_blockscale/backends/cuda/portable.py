@@ -13,6 +13,7 @@ from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.backends.cuda import apply, conversions
 from jax_blockscale.backends.cuda.launch import Kernel
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem
+from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import row_amax
 
 
@@ -29,7 +30,9 @@ class Portable(abc.ABC):
         self, conversion: Conversion, rule: str, x: jax.Array, tensor_scale: jax.Array | None, seeds: jax.Array | None
     ) -> Packed:
         row_values = (
-            row_amax(x.mT if conversion.is_transposed else x) if conversion.spec.block is None else tensor_scale
+            row_amax(exact.transpose(x) if conversion.is_transposed else x)
+            if conversion.spec.block is None
+            else tensor_scale
         )
         kernel = conversions.quantize(conversion, rule, row_values, seeds)
         data, scales = self.launch(kernel, *jax.tree.leaves((x, row_values, seeds)))

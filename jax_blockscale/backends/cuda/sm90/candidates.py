@@ -54,21 +54,14 @@ def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
         for split_k in range(1, MAX_SPLIT_K + 1) if forced is None else [forced]:
             persistent = shape.k_groups * split_k == 1 and math.prod(tiles) > gpu.multiprocessors
             if persistent or max(tiles[1:]) <= _MAX_GRID_YZ:
-                config = schedule(shape, split_k, persistent, persistent, loop, gpu.shared_bytes)
-                if config is not None:
+                scheduled = dataclasses.replace(shape, split_k=split_k, persistent=persistent, staged_store=persistent)
+                if config := with_ring(scheduled, loop, gpu.shared_bytes):
                     yield config
 
 
 @functools.cache
-def schedule(
-    shape: Config, split_k: int, persistent: bool, staged_store: bool, loop: Mainloop, shared_bytes: int
-) -> Config | None:
-    """`shape` with the deepest useful ring that fits in shared memory, if any does."""
-    in_flight = ceil_div(_WEIGHT_BYTES_IN_FLIGHT, shape.channel_tiles * shape.stage_tiles * loop.tile_bytes)
-    for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1):
-        config = dataclasses.replace(
-            shape, split_k=split_k, stages=stages, persistent=persistent, staged_store=staged_store
-        )
-        if config.shared_bytes(loop.stage_bytes(config)) <= shared_bytes:
-            return config
-    return None
+def with_ring(config: Config, loop: Mainloop, shared_bytes: int) -> Config | None:
+    """With the deepest useful ring that fits in shared memory, if any does."""
+    in_flight = ceil_div(_WEIGHT_BYTES_IN_FLIGHT, config.channel_tiles * config.stage_tiles * loop.tile_bytes)
+    rings = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1))
+    return next((ring for ring in rings if ring.shared_bytes(loop.stage_bytes(ring)) <= shared_bytes), None)

@@ -1,0 +1,69 @@
+"""Checks and times quantize on 8192 x 8192 bfloat16, as a share of the card's read bandwidth. Writes quantize.md."""
+
+import argparse
+import concurrent.futures
+import functools
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import torch
+
+import jax_blockscale as jbs
+from benchmarks import report, timing
+
+SIZE, COPIES = 8192, 8
+
+
+def read_graphs(array: jax.Array) -> dict[str, timing.Graph]:
+    """Reductions that only read."""
+    return {
+        "xla": timing.jax_graph(lambda _, x: x.max().reshape(1, 1), (), [array, array + 1]),
+        "torch": timing.torch_graph(lambda _, x: x.sum(), (), [torch.from_dlpack(array)] * 2),
+    }
+
+
+def quantize_graph(format: jbs.Format, axis: int, inputs: list[jax.Array]) -> timing.Graph:
+    quantize = functools.partial(jbs.quantize, format=format, axis=axis)
+    graph = timing.jax_graph(lambda _, x: quantize(x, implementation="sm90"), (), inputs)
+    graph.seconds(1)
+    expected = quantize(inputs[0], implementation="reference")
+    if not jax.tree.all(jax.tree.map(jnp.array_equal, graph.first_output(), expected)):
+        raise SystemExit(f"wrong bytes for {format} along axis {axis}")
+    return graph
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    folder = parser.parse_args().out
+
+    inputs = [jax.random.normal(jax.random.key(seed), (SIZE, SIZE), jnp.bfloat16) for seed in range(COPIES)]
+    cases = [(format, axis) for format in jbs.Format for axis in (1, 0)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        graphs = dict(zip(cases, pool.map(lambda case: quantize_graph(*case, inputs), cases), strict=True))
+    large = jax.random.uniform(jax.random.key(0), (1 << 29,))
+    readers = read_graphs(large)
+    times = timing.microseconds({**graphs, **readers}, rounds=3)
+    bytes_per_us = large.nbytes / min(times[name] for name in readers)
+
+    def cell(format: jbs.Format, axis: int) -> str:
+        moved, us = inputs[0].nbytes + graphs[format, axis].first_output().nbytes, times[format, axis]
+        return f"{us:.1f} ({moved / us / bytes_per_us:.0%})"
+
+    text = f"""\
+# Quantizing 8192 x 8192 bfloat16
+
+{torch.cuda.get_device_name()}, jax {jax.__version__}. Written by `python -m benchmarks.quantize`. Microseconds per call
+in a graph, and in brackets the bytes of input and result over that time, as a share of the
+{bytes_per_us / 1e6:.2f} TB/s at which the faster of XLA and PyTorch reads 2 GiB.
+
+{report.table(["format", "axis=1", "axis=0"], ([format, cell(format, 1), cell(format, 0)] for format in jbs.Format))}
+"""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "quantize.md").write_text(text)
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
