@@ -15,7 +15,7 @@ namespace jbs {
   X(cuCtxPushCurrent)           \
   X(cuFuncSetAttribute)         \
   X(cuGetErrorString)           \
-  X(cuLaunchKernel)             \
+  X(cuLaunchKernelEx)           \
   X(cuModuleGetFunction)        \
   X(cuModuleLoadData)           \
   X(cuStreamGetCtx)             \

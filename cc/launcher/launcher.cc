@@ -1,5 +1,6 @@
 #include "cc/launcher/launcher.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <mutex>
@@ -14,25 +15,27 @@ namespace jbs {
 
 namespace ffi = xla::ffi;
 
+namespace {
+
+// One of a call's kernels. The names of its attributes end in its place in the order.
 struct Launch {
   std::string_view name, cubin, digest;
   int64_t threads, shared_bytes;
-  ffi::Span<const int64_t> grid, buffer_bytes, tensor_maps;
+  ffi::Span<const int64_t> grid, tensor_maps;
+  ffi::Span<const int64_t> buffers;  // which of the call's it takes
   ffi::Span<const int32_t> scalars;
+
+  bool Read(ffi::Dictionary attributes, size_t index) {
+    const auto read = [&](const char* key, auto& member) {
+      const auto value = attributes.get<std::decay_t<decltype(member)>>(key + std::to_string(index));
+      if (value.has_value()) member = *value;
+      return value.has_value();
+    };
+    return read("name", name) && read("cubin", cubin) && read("digest", digest) && read("threads", threads) &&
+           read("shared_bytes", shared_bytes) && read("grid", grid) && read("tensor_maps", tensor_maps) &&
+           read("buffers", buffers) && read("scalars", scalars);
+  }
 };
-
-}  // namespace jbs
-
-XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jbs::Launch, StructMember<std::string_view>("name"),
-                                      StructMember<std::string_view>("cubin"), StructMember<std::string_view>("digest"),
-                                      StructMember<int64_t>("threads"), StructMember<int64_t>("shared_bytes"),
-                                      StructMember<Span<const int64_t>>("grid"),
-                                      StructMember<Span<const int64_t>>("buffer_bytes"),
-                                      StructMember<Span<const int64_t>>("tensor_maps"),
-                                      StructMember<Span<const int32_t>>("scalars"));
-
-namespace jbs {
-namespace {
 
 constexpr int kMaxRank = 5;
 
@@ -129,49 +132,92 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
       "encode a tensor map");
 }
 
-// Loading synchronises the device, which must not happen while a graph is captured or a collective waits.
-ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, Launch launch) {
+// Each kernel of a call may start while the one before it runs, and must itself wait for that one's results.
+struct Order {
+  bool is_first, is_last;
+
+  std::vector<CUlaunchAttribute> Attributes() const {
+    std::vector<CUlaunchAttribute> attributes;
+    if (!is_first && !getenv("NOPDL")) {
+      attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+      attributes.back().value.programmaticStreamSerializationAllowed = 1;
+    }
+    if (!is_last && !getenv("NOCARVE")) {  // an SM can set aside shared memory for the next only when it is idle
+      attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+      attributes.back().value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+    }
+    return attributes;
+  }
+};
+
+ffi::Error Malformed() { return ffi::Error::InvalidArgument("malformed launch plan"); }
+
+// Runs `visit(driver, launch, function, order)` on each of a call's kernels.
+template <class Visit>
+ffi::Error ForEachKernel(CUstream stream, ffi::Dictionary attributes, Visit visit) {
+  const auto count = attributes.get<int64_t>("kernels");
+  if (count.has_error()) return Malformed();
   return InContext(stream, [&](const Driver& driver, CUcontext context) {
-    CUfunction function;
-    return LoadedKernels::Of(context).Find(driver, launch, function);
+    for (int64_t index = 0; index < *count; ++index) {
+      Launch launch;
+      if (!launch.Read(attributes, index)) return Malformed();
+      CUfunction function;
+      JBS_RETURN_IF_ERROR(LoadedKernels::Of(context).Find(driver, launch, function));
+      JBS_RETURN_IF_ERROR(visit(driver, launch, function, Order{index == 0, index + 1 == *count}));
+    }
+    return ffi::Error::Success();
   });
 }
 
-ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, Launch launch) {
+ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function, const std::vector<void*>& buffers,
+                 CUstream stream, Order order) {
   constexpr size_t kPlanWords = sizeof(TensorMapPlan) / sizeof(int64_t);
-  if (launch.grid.size() != 3 || launch.tensor_maps.size() % kPlanWords != 0) {
-    return ffi::Error::InvalidArgument("malformed launch plan");
+  const auto exists = [&](size_t index) { return index < buffers.size(); };
+  if (launch.grid.size() != 3 || launch.tensor_maps.size() % kPlanWords != 0 ||
+      !std::all_of(launch.buffers.begin(), launch.buffers.end(), exists)) {
+    return Malformed();
   }
-  std::vector<void*> pointers;
-  JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, launch.buffer_bytes, pointers));
+  std::vector<void*> pointers, parameters;
+  for (const int64_t index : launch.buffers) pointers.push_back(buffers[index]);
 
-  return InContext(stream, [&](const Driver& driver, CUcontext context) {
-    CUfunction function;
-    JBS_RETURN_IF_ERROR(LoadedKernels::Of(context).Find(driver, launch, function));
+  std::vector<CUtensorMap> maps(launch.tensor_maps.size() / kPlanWords);
+  const auto* plans = reinterpret_cast<const TensorMapPlan*>(launch.tensor_maps.begin());
+  for (size_t i = 0; i < maps.size(); ++i) {
+    JBS_RETURN_IF_ERROR(Encode(driver, plans[i], pointers, maps[i]));
+    parameters.push_back(&maps[i]);
+  }
+  for (void*& pointer : pointers) parameters.push_back(&pointer);
+  parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
 
-    std::vector<void*> parameters;
-    std::vector<CUtensorMap> maps(launch.tensor_maps.size() / kPlanWords);
-    const auto* plans = reinterpret_cast<const TensorMapPlan*>(launch.tensor_maps.begin());
-    for (size_t i = 0; i < maps.size(); ++i) {
-      JBS_RETURN_IF_ERROR(Encode(driver, plans[i], pointers, maps[i]));
-      parameters.push_back(&maps[i]);
-    }
-    for (void*& pointer : pointers) parameters.push_back(&pointer);
-    parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
+  std::vector<CUlaunchAttribute> attributes = order.Attributes();
+  CUlaunchConfig config{};
+  config.gridDimX = launch.grid[0], config.gridDimY = launch.grid[1], config.gridDimZ = launch.grid[2];
+  config.blockDimX = launch.threads, config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = launch.shared_bytes, config.hStream = stream;
+  config.attrs = attributes.data(), config.numAttrs = attributes.size();
+  return driver.Check(driver.cuLaunchKernelEx(&config, function, parameters.data(), nullptr), "launch a kernel");
+}
 
-    return driver.Check(driver.cuLaunchKernel(function, launch.grid[0], launch.grid[1], launch.grid[2], launch.threads,
-                                              1, 1, launch.shared_bytes, stream, parameters.data(), nullptr),
-                        "launch a kernel");
-  });
+// Loading synchronises the device, which must not happen while a graph is captured or a collective waits.
+ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
+  return ForEachKernel(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
+}
+
+ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  const auto planned = attributes.get<ffi::Span<const int64_t>>("buffer_bytes");
+  if (planned.has_error()) return Malformed();
+  std::vector<void*> buffers;
+  JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, *planned, buffers));
+  return ForEachKernel(stream, attributes,
+                       [&](const Driver& driver, const Launch& launch, CUfunction function, Order order) {
+                         return Start(driver, launch, function, buffers, stream, order);
+                       });
 }
 
 template <ffi::ExecutionStage kStage>
 auto Bind() {
-  return ffi::Ffi::Bind<kStage>()
-      .template Ctx<ffi::PlatformStream<CUstream>>()
-      .RemainingArgs()
-      .RemainingRets()
-      .template Attrs<Launch>();
+  return ffi::Ffi::Bind<kStage>().template Ctx<ffi::PlatformStream<CUstream>>().RemainingArgs().RemainingRets().Attrs();
 }
 
 }  // namespace

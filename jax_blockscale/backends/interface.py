@@ -128,7 +128,7 @@ class MatmulKernel(Protocol):
     def __call__(
         self, x: jax.Array | QuantizedArray, weight: Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
     ) -> Any:
-        """The program's results, with the axes of the epilogue's `shape`."""
+        """The program's results, with the axes of the epilogue's `shape`. A plain x is quantized as asked."""
 
 
 class Backend(Protocol):

@@ -12,6 +12,7 @@ from jax_blockscale.array.layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, EpilogueProblem, MatmulKernel, MatmulOptions, MatmulProblem
+from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops import conversion_lowering, epilogue_lowering
 from jax_blockscale.ops.epilogue_lowering import describe, whole_shape
@@ -44,10 +45,10 @@ def implement(
 ) -> Any:
     """All operands have one rank, and broadcast."""
     backend = _choose(x, w, program, options, site)
-    if options.input_format is not None:
+    layout = _layout(backend, x, w, options)
+    if options.input_format is not None and layout is Layout.BF16:
         assert not isinstance(x, QuantizedArray)
         x = conversion_lowering.quantize(backend, x, options.input_format, tensor_scale="row")
-    layout = _layout(backend, x, w, options)
     # A kernel adds a bias that goes with the weight's columns, unless a scale of x is left to apply first.
     is_finished = isinstance(w, QuantizedArray) and (layout is Layout.FP8 or not isinstance(x, QuantizedArray))
     if bias is not None and not (backend and is_finished and _is_per_channel(bias, w)):
@@ -66,7 +67,7 @@ def implement(
         program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
     was_prepared, w = w._layout == layout, conversion_lowering.lay_out(backend, w, layout)
 
-    call = _Call(x, w, bias, options)
+    call = _Call(x, _format_of(x, options) if layout is Layout.FP8 else None, w, bias, options)
     obstacle: str | None
     if is_swapped:
         obstacle = "the kernel computes the transposed product"
@@ -92,7 +93,8 @@ def implement(
 class _Call:
     """Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved."""
 
-    x: Operand  # quantized only for 8-bit tensor cores
+    x: Operand
+    x_format: Format | None  # for 8-bit tensor cores; the kernel quantizes x if it is still plain
     w: QuantizedArray
     bias: jax.Array | None
     options: MatmulOptions
@@ -112,8 +114,7 @@ class _Call:
     def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
         epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, operands)
         bias_dtype = None if self.bias is None else self.bias.dtype
-        x_type = self.x.format if isinstance(self.x, QuantizedArray) else self.x.dtype
-        depth = self.w.shape[-2]
+        x_type, depth = self.x_format or self.x.dtype, self.w.shape[-2]
         return MatmulProblem(x_type, self.w.format, depth, self.x_is_batched, bias_dtype, epilogue, self.options)
 
     def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
@@ -154,9 +155,13 @@ def _has_quantized(x: Operand, w: Operand, options: MatmulOptions) -> bool:
 
 
 def _layout(backend: Backend | None, x: Operand, w: Operand, options: MatmulOptions) -> Layout:
-    if backend and isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray) and not options.is_highest:
-        return backend.layout(x.format, w.format)
+    if backend and isinstance(w, QuantizedArray) and not options.is_highest:
+        return backend.layout(_format_of(x, options), w.format)
     return Layout.BF16
+
+
+def _format_of(x: Operand, options: MatmulOptions) -> Format | None:
+    return x.format if isinstance(x, QuantizedArray) else options.input_format
 
 
 def _is_per_channel(bias: jax.Array, w: Operand) -> bool:

@@ -18,6 +18,12 @@ struct Fp8Decoder {
   }
 };
 
+// E4M3 under float32 scales needs no decoding: the MMA reads it from shared memory.
+template <Encoding E>
+struct InPlaceDecoder : Fp8Decoder {
+  using Tile = jbs::Tile<E.bits, 0>;
+};
+
 template <Encoding E>
 struct FoldingDecoder : Fp8Decoder {
   using Tile = jbs::Tile<E.bits, 1>;
@@ -68,6 +74,7 @@ struct FoldingDecoder<E> : Fp8Decoder {
   }
 
  private:
+  static constexpr u32 kSigns = 0x80808080;
   static constexpr u32 kTop[2] = {0x6c686000, 0x7c787470};  // 0, 32, 64, 96, 128, 192, 256, 384
 
   __forceinline__ static Fragments look_up(const typename Tile::Share& share, auto table_at) {
@@ -76,8 +83,9 @@ struct FoldingDecoder<E> : Fp8Decoder {
       const int channel = i % 2, block = i / 2;
       const Pair<u32> table = table_at(scale_byte(share.scales[0], channel, block));
       const u32 codes = share.codes[2 * channel + block], magnitudes = codes & 0x77777777;
-      fragments[block][channel] = permute_bytes(table[0], table[1], magnitudes) | (codes & 0x80808080);
-      fragments[block][2 + channel] = permute_bytes(table[0], table[1], magnitudes >> 16) | (codes << 4 & 0x80808080);
+      fragments[block][channel] = select_bits(kSigns, codes, permute_bytes(table[0], table[1], magnitudes));
+      fragments[block][2 + channel] =
+          select_bits(kSigns, codes << 4, permute_bytes(table[0], table[1], magnitudes >> 16));
     });
     return fragments;
   }

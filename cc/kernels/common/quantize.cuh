@@ -36,12 +36,32 @@ class Quantize {
     }
   }
 
+  // Where a block is a whole row and lies along memory, one block of threads reads it twice, the second time from
+  // cache.
+  __forceinline__ static void run_rows(const T* x, decltype(nullptr), auto seeds, u8* data, StoredScale<Scale>* scales,
+                                       const Matrices& m) {
+    const u32 matrix = blockIdx.x / m.rows, row = blockIdx.x % m.rows;
+    float amax = 0;
+#pragma unroll 4
+    for (u32 column = threadIdx.x * S.run; column < m.length; column += S.threads() * S.run) {
+      amax = max_or_nan(amax, largest_magnitude(load_along(x, m, matrix, row, column)));
+    }
+    const auto scale = choose_scale(Scale{}, S.element, kRule, max_of_block<S.threads()>(amax), Run{}, 1.f);
+    if (threadIdx.x == 0) scales[blockIdx.x] = scale.stored;
+#pragma unroll 2
+    for (u32 column = threadIdx.x * S.run; column < m.capacity; column += S.threads() * S.run) {
+      const Run values = load_along(x, m, matrix, row, column);
+      const auto codes = encode_run(S.element, scale, values, rounding(seeds, blockIdx.x, column));
+      store_codes<S.element.bits>(data + codes_offset<S>(m, matrix, row, column), codes, scale.is_finite);
+    }
+  }
+
  private:
   using Run = Vector<float, S.run>;
   static constexpr int kPiece = 16 / sizeof(T);
   using Piece = Vector<T, kPiece>;
 
-  static ToNearest rounding(decltype(nullptr), u64, int) { return {}; }
+  static ToNearest rounding(decltype(nullptr), u64, u32) { return {}; }
   static Stochastically rounding(const u32* seeds, u64 row, u32 column) {
     return {column, seeds[2 * row], seeds[2 * row + 1]};
   }

@@ -13,7 +13,7 @@ constexpr int kSweepLength = 128;
 struct Sweep {
   Encoding element;
   int block, block_rows, run, rows;
-  bool is_transposed, is_aligned;
+  bool is_transposed, is_aligned, scales_by_block;
 
   constexpr int row_threads() const { return kSweepLength / run; }
   constexpr int threads() const { return rows * row_threads(); }
@@ -54,6 +54,7 @@ inline u64 codes_offset(const Matrices& m, u32 matrix, int row, int column) {
 
 template <Sweep S>
 inline u64 scale_offset(const Matrices& m, u32 matrix, int row, int column) {
+  if (S.scales_by_block) return (u64(matrix) * m.blocks + S.block_of(column)) * m.rows + row;
   return (u64(matrix) * ceil_div(m.rows, S.block_rows) + u32(row) / S.block_rows) * m.blocks + S.block_of(column);
 }
 

@@ -36,11 +36,18 @@ struct Scales {
   }
 };
 
-// An array that may be empty.
-template <int kCount>
-struct Floats : Vector<float, kCount> {};
-template <>
-struct Floats<0> {};
+// Scales are [group][token], then [group][row]. NVRTC miscompiles an empty member, so that case stands apart.
+template <class Activations, class Weights, int kScales>
+struct StageOf {
+  Activations activations;
+  Weights weights;
+  float scales[kScales];
+};
+template <class Activations, class Weights>
+struct StageOf<Activations, Weights, 0> {
+  Activations activations;
+  Weights weights;
+};
 
 // Each activation is the sum of `kTerms` values, whose tiles alternate along K.
 template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_>
@@ -59,12 +66,15 @@ struct Loader {
                                      : kW == Scaling::kBlock ? C.channel_tiles() / 2 + C.channel_tiles() % 2
                                                              : 0;
 
-  struct Stage {
-    ActivationTile<C.tokens> activations[kActivationTiles];
-    Tile weights[C.channel_tiles()][C.stage_tiles()];
-    [[no_unique_address]] Floats<kTokenScales + kGroups * kWeightRows> scales;  // [group][token], then [group][row]
-  };
+  using Stage = StageOf<ActivationTile<C.tokens>[kActivationTiles], Tile[C.channel_tiles() * C.stage_tiles()],
+                        kTokenScales + kGroups * kWeightRows>;
   using Ring = Pipeline<Stage, C.stages, C.cluster_blocks>;
+
+  // A transposed MMA reads two neighbouring channel tiles as one.
+  static constexpr int weight_index(int channel_tile, int k_tile) {
+    constexpr int kJoined = C.transposes ? 2 : 1;
+    return (channel_tile / kJoined * C.stage_tiles() + k_tile) * kJoined + channel_tile % kJoined;
+  }
 
   // From the start of a stage's activations, where the MMA finds a slice of one tile of K.
   static constexpr int activation_offset(int k_tile, int slice, int term) {
@@ -80,12 +90,8 @@ struct Loader {
   __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/problem.tokens <= C.tokens);
     const int x_batch = work.batch * problem.x_is_batched;
-    u32 rows[kOwnRows];  // their first tiles; no card holds 2^32
-    static_for<kOwnRows>([&](int i) {
-      // Past the last channel any tile will do: the writer drops those results.
-      const int row = min(work.channel_tile + first_own_row() + i, problem.channel_tiles() - 1);
-      rows[i] = (u32(work.batch) * problem.channel_tiles() + row) * problem.k_tiles;
-    });
+    u32 rows[kOwnRows];
+    static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
@@ -106,24 +112,39 @@ struct Loader {
     }
   }
 
+  // Something to do while the activations are still being written.
+  void prefetch_weights(const Problem& problem, const Work& work) const {
+    const int first = work.first_step * C.stage_tiles();
+    const int end = min(min(work.end_step, work.first_step + C.stages) * C.stage_tiles(), problem.k_tiles);
+    if (work.token > 0 || end <= first) return;
+    static_for<kOwnRows>(
+        [&](int i) { prefetch_bytes(&tiles[first_tile(problem, work, i) + first], (end - first) * sizeof(Tile)); });
+  }
+
  private:
   // Blocks that share a weight each fetch a part of it for all.
   static_assert(C.channel_tiles() % C.cluster_blocks == 0);
   static constexpr int kOwnRows = C.channel_tiles() / C.cluster_blocks;
   static int first_own_row() { return blockIdx.x % C.cluster_blocks * kOwnRows; }
 
+  // No card holds 2^32 tiles. Past the last channel any will do: the writer drops those results.
+  static u32 first_tile(const Problem& problem, const Work& work, int own_row) {
+    const int row = min(work.channel_tile + first_own_row() + own_row, problem.channel_tiles() - 1);
+    return (u32(work.batch) * problem.channel_tiles() + row) * problem.k_tiles;
+  }
+
   void load_weights(Stage& stage, const u32 (&rows)[kOwnRows], int k_tile, int k_tiles, Barrier& barrier,
                     CachePolicy policy) const {
     const auto load_rows = [&](int to, int from, int count) {
       static_for<kOwnRows>([&](int i) {
-        load_bytes<C.cluster_blocks>(&stage.weights[first_own_row() + i][to], &tiles[rows[i] + from],
+        load_bytes<C.cluster_blocks>(&stage.weights[weight_index(first_own_row() + i, to)], &tiles[rows[i] + from],
                                      count * sizeof(Tile), barrier, policy);
       });
     };
-    if (k_tile + C.stage_tiles() <= k_tiles) return load_rows(0, k_tile, C.stage_tiles());
+    if (!C.transposes && k_tile + C.stage_tiles() <= k_tiles) return load_rows(0, k_tile, C.stage_tiles());
     // Past the end of K the activations are zero, but stale shared memory could decode to infinity. A prepared
     // tile does so only in a row that is NaN anyway, so the last one is repeated.
-#pragma unroll 1
+#pragma unroll(C.transposes ? C.stage_tiles() : 1)
     for (int k = 0; k < C.stage_tiles(); ++k) load_rows(k, min(k_tile + k, k_tiles - 1), 1);
   }
 };

@@ -27,8 +27,9 @@ struct Mainloop {
       const auto& stage = ring.acquire();
       const Descriptor activations(&stage.activations[k_group * C.depth * Loader::kTerms]);
       const auto load_share = [&](int i) {
-        const auto* row = stage.weights[channel_group * C.group_tiles + i % C.group_tiles];
-        return row[k_group * C.depth + i / C.group_tiles].share(warpgroup_thread());
+        const int tile = channel_group * C.group_tiles + i % C.group_tiles;
+        return stage.weights[Loader::weight_index(tile, k_group * C.depth + i / C.group_tiles)].share(
+            warpgroup_thread());
       };
       Share next = load_share(0);
       static_for<kShares>([&](auto i) {

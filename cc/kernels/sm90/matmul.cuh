@@ -15,9 +15,9 @@ template <Config C, class Scheduler, class Loader, class Mainloop, class Epilogu
 struct Matmul {
   // A thread starts with an equal share of the SM's registers. Where its sums need more, consumers take most
   // of the producer's, which must then be a whole warpgroup.
-  static constexpr int kProducerRegisters = C.held_quads > 0 ? 24 : 40,
-                       kConsumerRegisters = 252 - kProducerRegisters / 2;
-  static_assert(!C.moves_registers || C.consumers() == 2);
+  static constexpr int kEqualShare = 512 / (C.consumers() + 1) / 8 * 8;
+  static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : C.mode > 0 ? 24 : 40;
+  static constexpr int kConsumerRegisters = kEqualShare + (kEqualShare - kProducerRegisters) / C.consumers();
   static constexpr int kThreads = C.consumers() * kWarpgroupThreads + (C.moves_registers ? kWarpgroupThreads : 32);
 
   using Ring = typename Loader::Ring;
@@ -29,6 +29,8 @@ struct Matmul {
     typename Ring::Barriers barriers;
   };
 
+  // If it `kFollows` a kernel that writes its activations, it starts before that one ends.
+  template <bool kFollows>
   __forceinline__ static void run(const Loader& loader, Epilogue epilogue, const Problem& problem) {
     extern __shared__ __align__(1024) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -50,7 +52,10 @@ struct Matmul {
       if (is_producer_warp) {
         typename Ring::Producer ring{shared.stages, shared.barriers};
         if (elect_one()) epilogue.prefetch();
+        bool waits = kFollows;
         Scheduler::for_each(problem, [&](const Work& work) {
+          if (waits && elect_one()) loader.prefetch_weights(problem, work);
+          if (waits) wait_for_previous_kernel(), waits = false;
           loader.load(ring, problem, work);
           epilogue.load(ring, work);
         });

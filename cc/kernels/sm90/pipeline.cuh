@@ -73,8 +73,9 @@ struct Pipeline {
     void release_current() { release(current, true); }
 
     void release(int stage, bool exists) {
-      if (!exists || threadIdx.x % 32 >= kBlocks) return;
-      kBlocks == 1 ? barriers.empty[stage].arrive() : barriers.empty[stage].arrive_in(threadIdx.x % 32);
+      const bool arrives = exists && threadIdx.x % 32 < kBlocks;
+      Barrier& empty = barriers.empty[stage];
+      kBlocks == 1 ? empty.arrive_if(arrives) : empty.arrive_in_if(arrives, threadIdx.x % kBlocks);
     }
   };
 };

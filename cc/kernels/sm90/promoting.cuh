@@ -11,11 +11,15 @@
 
 namespace jbs::sm90 {
 
-// E4M3 under float32 scales needs no decoding: the MMA reads it from shared memory.
-template <Encoding E>
-struct InPlaceDecoder : Fp8Decoder {
-  using Tile = jbs::Tile<E.bits, 0>;
-};
+template <bool kFirst, class First, class Second>
+auto choose_type() {
+  if constexpr (kFirst)
+    return First{};
+  else
+    return Second{};
+}
+template <bool kFirst, class First, class Second>
+using Choice = decltype(choose_type<kFirst, First, Second>());
 
 template <Config C, class Loader>
 class PromotingMainloop {
@@ -23,7 +27,7 @@ class PromotingMainloop {
   using Stage = typename Loader::Stage;
   using Sums = Accumulator<C.tokens>;
   static constexpr Scaling kX = Loader::kX, kW = Loader::kW;
-  static_assert(C.depth % kGroupTiles == 0);
+  static_assert(C.depth == kGroupTiles);
 
  public:
   static constexpr float kSumScale = 1.f;
@@ -37,18 +41,49 @@ class PromotingMainloop {
     if (work.first_step == work.end_step) return;
 
     PromotingMainloop self(loader, problem, work, channel_group, k_group);
+    const Stage* stage = &ring.acquire();
+    if constexpr (C.mode > 0) self.fetch(*stage, 0);
+    if constexpr (C.mode == 1 || C.mode == 2) self.decode(0, 0);
+    if constexpr (C.mode == 2) self.decode(0, 1);
 #pragma unroll 1
     for (int step = work.first_step;;) {
-      const Stage& stage = ring.acquire();
-      self.multiply_stage(stage, sums);
       const bool is_last = ++step == work.end_step;
-      if (is_last) self.scale_rows(stage, sums);
-      // Not before the scales are used: an arrival can overtake their loads.
-#pragma unroll
-      for (auto& tile_sums : sums) pin(tile_sums);
-      __syncwarp(), ring.release_current();
+      const Stage* next = stage;
+      static_for<C.group_tiles>([&](auto tile) {
+        constexpr int kNext = (tile.value + 1) % C.group_tiles;
+        constexpr bool kAhead = C.mode > 0 || kNext > 0;
+        if constexpr (C.mode == 0 && tile == 0) self.fetch(*stage, 0), self.decode(0, 0);
+        if constexpr (C.mode == 3) self.decode(tile, 0), self.decode(tile, 1);
+        self.template start<0>(*stage);
+        if constexpr (C.mode < 2) self.decode(tile, 1);
+        self.template start<1>(*stage);
+        if (C.mode > 0 && kNext == 0 && !is_last) next = &ring.acquire();
+        if constexpr (kAhead) self.fetch(*next, kNext);
+        if constexpr (kAhead && C.mode < 2) {
+          if constexpr (!kIsInPlace) wait_for_mma_groups<1>();
+          self.decode(kNext, 0);
+        }
+        if constexpr (C.mode == 2) {
+          const auto a = self.operands(kNext, 0), b = self.operands(kNext, 1);
+          self.template promote<tile.value>(*stage, sums[tile]);
+          self.weights_[0] = a, self.weights_[1] = b;
+          for (auto& half : self.weights_) static_for<Decoder::kSlices>([&](int slice) { pin(half[slice]); });
+        } else {
+          self.template promote<tile.value>(*stage, sums[tile]);
+        }
+      });
       if (is_last) break;
+      // Not before the scales are used: an arrival can overtake their loads.
+      __syncwarp();
+      if constexpr (C.mode > 0)
+        ring.release_previous(true), stage = next;
+      else
+        ring.release_current(), stage = &ring.acquire();
     }
+    self.scale_rows(*stage, sums);
+#pragma unroll
+    for (auto& tile_sums : sums) pin(tile_sums);
+    __syncwarp(), ring.release_current();
   }
 
  private:
@@ -76,81 +111,65 @@ class PromotingMainloop {
     }
   }
 
-  // Tiles are visited by group of K, then by channel, then by half of the group.
-  struct Visit {
-    int group, tile, half;
-
-    constexpr Visit(int index)
-        : group(index / kGroupTiles / C.group_tiles),
-          tile(index / kGroupTiles % C.group_tiles),
-          half(index % kGroupTiles) {}
-    constexpr int k_tile() const { return group * kGroupTiles + half; }
-  };
-
-  __forceinline__ void multiply_stage(const Stage& stage, Sums (&sums)[C.group_tiles]) {
-    constexpr int kVisits = C.group_tiles * C.depth;
-    const Descriptor activations(&stage.activations[k_group_ * (Loader::kActivationTiles / C.k_groups)]);
-    Pair<float> held[larger(kHeldQuads, 1)];
-    auto weights = operands(stage, 0);
-    static_for<kVisits>([&](auto index) {
-      constexpr Visit at(index.value);
-      begin_mma_group();
-      static_for<Decoder::kSlices * Loader::kTerms>([&](auto i) {
-        const int slice = i / Loader::kTerms,
-                  offset = Loader::activation_offset(at.k_tile(), slice, i % Loader::kTerms);
-        mma<(at.half > 0 || i.value > 0)>(partial_, weights[slice], activations.swizzled(offset));
-      });
-      commit_mma_group();
-
-      if constexpr (index + 1 < kVisits) {
-        if constexpr (at.half > 0 && !kIsInPlace) wait_for_mma_groups<1>();  // frees the first half's registers
-        weights = operands(stage, index + 1);
-      }
-      if constexpr (at.half + 1 == kGroupTiles) {
-        const int group = k_group_ * (C.depth / kGroupTiles) + at.group;
-        const Pair<float> channels = channel_scales(stage, group, at.tile);
-        if constexpr (at.tile == 0) {
-          static_for<kHeldQuads>([&](int quad) { held[quad] = token_scales(stage, group, quad, channels); });
-          if (kDamps && is_damped_) [[unlikely]] {
-            asm volatile("");
-            static_for<kHeldQuads>(
-                [&](int quad) { held[quad] = {held[quad][0] * kDamping, held[quad][1] * kDamping}; });
-          }
-        }
-        wait_for_mma_groups<0>();
-        pin(partial_);
-        static_for<C.quads()>([&](auto quad) {
-          Pair<float> tokens =
-              quad < kHeldQuads ? held[smaller(quad, kHeldQuads)] : token_scales(stage, group, quad, channels);
-          if (kDamps && quad >= kHeldQuads && is_damped_) tokens = {tokens[0] * kDamping, tokens[1] * kDamping};
-          static_for<4>([&](int i) {
-            const float scale =
-                kW == Scaling::kGroup || kX == Scaling::kNone ? tokens[i % 2] * channels[i / 2] : tokens[i % 2];
-            float& sum = sums[at.tile].values[4 * quad + i];
-            sum = fmaf(partial_.values[4 * quad + i], scale, sum);
-          });
-        });
-        pin(sums[at.tile]);
+  // A group of K is two tiles, its halves.
+  __forceinline__ void fetch(const Stage& stage, int tile) {
+    static_for<kGroupTiles>([&](int half) {
+      const auto& weights = stage.weights[Loader::weight_index(first_tile_ + tile, k_group_ * C.depth + half)];
+      if constexpr (kIsInPlace) {
+        weights_[half] = {Descriptor(&weights).in_pieces(0), Descriptor(&weights).in_pieces(1)};
+      } else {
+        shares_[half] = weights.share(warpgroup_thread());
       }
     });
   }
 
-  __forceinline__ auto operands(const Stage& stage, Visit at) const {
-    const auto& tile = stage.weights[first_tile_ + at.tile][k_group_ * C.depth + at.k_tile()];
-    if constexpr (kIsInPlace) {
-      const Descriptor weights(&tile);
-      return Pair<u64>{weights.in_pieces(0), weights.in_pieces(1)};
+  __forceinline__ auto operands(int tile, int half) const {
+    Vector<Fragment, Decoder::kSlices> fragments;
+    if constexpr (kFolds) {
+      fragments = decoders_[tile].decode(shares_[half]);
     } else {
-      const auto share = tile.share(warpgroup_thread());
-      Vector<Fragment, Decoder::kSlices> fragments;
-      if constexpr (kFolds) {
-        fragments = decoders_[at.tile].decode(share);
-      } else {
-        static_for<Decoder::kSlices>([&](int slice) { fragments[slice] = Decoder::decode(share, slice); });
-      }
-      static_for<Decoder::kSlices>([&](int slice) { pin(fragments[slice]); });
-      return fragments;
+      static_for<Decoder::kSlices>([&](int slice) { fragments[slice] = Decoder::decode(shares_[half], slice); });
     }
+    static_for<Decoder::kSlices>([&](int slice) { pin(fragments[slice]); });
+    return fragments;
+  }
+  __forceinline__ void decode(int tile, int half) {
+    if constexpr (!kIsInPlace) weights_[half] = operands(tile, half);
+  }
+
+  template <int kHalf>
+  __forceinline__ void start(const Stage& stage) {
+    const Descriptor activations(&stage.activations[k_group_ * (Loader::kActivationTiles / C.k_groups)]);
+    if (kHalf == 0 || (C.mode < 2 && !kIsInPlace)) begin_mma_group();
+    static_for<Decoder::kSlices * Loader::kTerms>([&](auto i) {
+      const int slice = i / Loader::kTerms, offset = Loader::activation_offset(kHalf, slice, i % Loader::kTerms);
+      mma<(kHalf > 0 || i.value > 0)>(partial_, weights_[kHalf][slice], activations.swizzled(offset));
+    });
+    if (kHalf == 1 || (C.mode < 2 && !kIsInPlace)) commit_mma_group();
+  }
+
+  template <int kTile>
+  __forceinline__ void promote(const Stage& stage, Sums& sums) {
+    const Pair<float> channels = channel_scales(stage, k_group_, kTile);
+    if constexpr (kTile == 0) {
+      static_for<kHeldQuads>([&](int quad) { held_[quad] = token_scales(stage, k_group_, quad, channels); });
+    }
+    wait_for_mma_groups<0>();
+    pin(partial_);
+    if (kDamps && is_damped_) [[unlikely]] {
+      asm volatile("");
+      for (float& value : partial_.values) value *= kDamping;
+    }
+    static_for<C.quads()>([&](auto quad) {
+      const Pair<float> tokens =
+          quad < kHeldQuads ? held_[smaller(quad, kHeldQuads)] : token_scales(stage, k_group_, quad, channels);
+      static_for<4>([&](int i) {
+        const float scale =
+            kW == Scaling::kGroup || kX == Scaling::kNone ? tokens[i % 2] * channels[i / 2] : tokens[i % 2];
+        sums.values[4 * quad + i] = fmaf(partial_.values[4 * quad + i], scale, sums.values[4 * quad + i]);
+      });
+    });
+    pin(sums);
   }
 
   // Of this thread's two channels. A warpgroup's tiles lie in one block.
@@ -200,6 +219,9 @@ class PromotingMainloop {
   int first_tile_, k_group_;
   bool is_damped_;
   Decoder decoders_[C.group_tiles];
+  typename Decoder::Tile::Share shares_[kGroupTiles];
+  Vector<Choice<kIsInPlace, u64, Fragment>, Decoder::kSlices> weights_[kGroupTiles];
+  Pair<float> held_[larger(kHeldQuads, 1)];
   Sums partial_;
 };
 

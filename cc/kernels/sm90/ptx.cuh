@@ -51,14 +51,17 @@ struct Barrier {
   void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  void arrive() { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory"); }
+  // A branch here could merge with a loop's, and cost that loop its uniform registers.
+  void arrive_if(bool condition) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(this)), "r"(int(condition)) : "memory");
+  }
   void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
   // On the twin in block `rank` of this cluster.
-  void arrive_in(int rank) {
-    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(cluster_address(this, rank)) : "memory");
+  void arrive_in_if(bool condition, int rank) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(cluster_address(this, rank)), "r"(int(condition)) : "memory");
   }
   // The phase also waits for this warp's `copy_float`s. Call it before the phase's last arrival.
   void expect_copies_of_warp() {
@@ -86,6 +89,11 @@ struct Barrier {
 inline void copy_float(float* to, const float* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
 }
+
+// Where a launch lets two kernels overlap, the second starts once every block of the first has allowed it, and sees
+// the first one's writes only after waiting.
+inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 

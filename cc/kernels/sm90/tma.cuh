@@ -35,6 +35,11 @@ inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier, 
   }
 }
 
+// Into L2.
+inline void prefetch_bytes(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 // Coordinates are innermost first. Loads read zeros outside the tensor, and stores drop what lies there.
 struct alignas(64) TensorMap {
   u8 opaque[128];

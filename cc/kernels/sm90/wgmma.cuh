@@ -45,10 +45,10 @@ struct Descriptor {
   }
 
   // For a weight tile of bytes, whose 128-byte matrices of 8 rows by 16 of K run along K first.
-  u64 in_pieces(int slice) const {
+  u64 in_pieces(int slice, int byte_offset = 0) const {
     constexpr u64 kEightRowsApart = u64(512 >> 4) << 32;
     constexpr u32 kSixteenOfKApart = 128 >> 4 << 16;
-    return kEightRowsApart | (start + (kSixteenOfKApart + (slice * 256 >> 4)));
+    return kEightRowsApart | (start + (kSixteenOfKApart + ((slice * 256 + byte_offset) >> 4)));
   }
 };
 

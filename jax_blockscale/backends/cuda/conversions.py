@@ -15,7 +15,7 @@ from jax_blockscale.backends.interface import Conversion
 _SWEEP_LENGTH = 128
 _LONGEST_RUN = 32
 # Below this many values the time is that of one thread's run, not of memory.
-_SMALL_VALUES = 1 << 21
+_SMALL_VALUES = 1 << 22
 _SHUFFLE_THREADS = 128
 
 
@@ -26,6 +26,11 @@ class Sweep:
     conversion: Conversion
     run: int
     rows: int
+    for_mma: bool = False  # rows are padded to whole groups of 128, and scales are [batch, blocks, rows]
+
+    @property
+    def capacity(self) -> int:
+        return capacity(self.conversion, _SWEEP_LENGTH if self.for_mma else _LONGEST_RUN)
 
     def kernel(self, name: str, call: str, operands: list[Any], results: list[Any]) -> Kernel:
         """`call` takes the operands, of which any may be None, then the results and then the sizes."""
@@ -33,37 +38,46 @@ class Sweep:
         if max(c.rows, c.length) > MAX_SIZE:
             raise ValueError(f"{name} takes up to {MAX_SIZE} rows and columns; split this {c.plain_type.shape} array")
         row_sweeps, length_sweeps = -(-c.rows // self.rows), -(-c.length // _SWEEP_LENGTH)
-        sizes = (c.rows, c.length, capacity(c), c.spec.blocks(c.length), row_sweeps, length_sweeps)
+        sizes = (c.rows, c.length, self.capacity, c.spec.blocks(c.length), row_sweeps, length_sweeps)
         arguments = [
             *("nullptr" if operand is None else parameters.operand(operand) for operand in operands),
             *map(parameters.result, results),
             parameters.scalars("Matrices", sizes),
         ]
         is_aligned = c.plain_type.shape[-1] % 8 == 0  # so every line starts on 16 bytes
-        fields = (c.spec.block or 0, c.spec.block_rows, self.run, self.rows, int(c.is_transposed), int(is_aligned))
-        preamble = f"constexpr Sweep S{{{arrays.encoding(c.spec.element)}, {', '.join(map(str, fields))}}};"
+        fields = (c.spec.block or 0, c.spec.block_rows, self.run, self.rows, c.is_transposed, is_aligned, self.for_mma)
+        preamble = (
+            f"constexpr Sweep S{{{arrays.encoding(c.spec.element)}, {', '.join(str(int(field)) for field in fields)}}};"
+        )
         blocks, threads = c.batch * row_sweeps * length_sweeps, self.rows * _SWEEP_LENGTH // self.run
         body = f"{call}({', '.join(arguments)});"
         return Kernel(f"jbs_{name}", [f"common/{name}.cuh"], body, blocks, threads, parameters, preamble)
 
 
-def capacity(conversion: Conversion) -> int:
+def capacity(conversion: Conversion, run: int = _LONGEST_RUN) -> int:
     """Codes in a row, as the kernels have it: where a block is a whole row, that is padded to whole runs."""
     spec, length = conversion.spec, conversion.length
-    return -(-length // _LONGEST_RUN) * _LONGEST_RUN if spec.block is None else spec.capacity(length)
+    return -(-length // run) * run if spec.block is None else spec.capacity(length)
 
 
-def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any) -> Kernel:
-    spec = conversion.spec
-    is_small = math.prod(conversion.plain_type.shape) < _SMALL_VALUES
-    if is_small and not conversion.is_transposed and spec.block_rows == 1 and rule != "mse":
-        sweep = Sweep(conversion, run=8, rows=8)
+def needs_row_amax(conversion: Conversion) -> bool:
+    """Whether `quantize` must be given each row's largest magnitude."""
+    return conversion.spec.block is None and conversion.is_transposed
+
+
+def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for_mma: bool = False) -> Kernel:
+    c, spec = conversion, conversion.spec
+    is_small, by_rows = math.prod(c.plain_type.shape) < _SMALL_VALUES, spec.block is None and not c.is_transposed
+    if by_rows:
+        sweep = Sweep(c, 16, 32, for_mma)
+    elif is_small and not c.is_transposed and spec.block_rows == 1 and rule != "mse":
+        sweep = Sweep(c, 8, 8, for_mma)
     else:  # 64 rows of float32 fill a static shared array
-        sweep = Sweep(conversion, run=min(spec.block or _LONGEST_RUN, _LONGEST_RUN), rows=max(spec.block_rows, 64))
-    data_shape = (conversion.batch, conversion.rows, capacity(conversion) * spec.element.bits // 8)
-    results = [jax.ShapeDtypeStruct(data_shape, jnp.uint8), conversion.packed_types.scales]
-    call = f"Quantize<S, {spec.scale.value.name}, {arrays.rule(rule)}, {conversion.dtype.name}>::run"
-    return sweep.kernel("quantize", call, [conversion.plain_type, row_values, seeds], results)
+        sweep = Sweep(c, min(spec.block or _LONGEST_RUN, _LONGEST_RUN), max(spec.block_rows, 64), for_mma)
+    data = jax.ShapeDtypeStruct((c.batch, c.rows, sweep.capacity * spec.element.bits // 8), jnp.uint8)
+    call = f"Quantize<S, {spec.scale.value.name}, {arrays.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
+    kernel = sweep.kernel("quantize", call, [c.plain_type, row_values, seeds], [data, c.packed_types.scales])
+    return dataclasses.replace(kernel, blocks=c.batch * c.rows) if by_rows else kernel
 
 
 def dequantize(conversion: Conversion, data: Any) -> Kernel:

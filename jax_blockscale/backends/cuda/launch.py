@@ -116,9 +116,9 @@ extern "C" __global__ __launch_bounds__({self.threads}) void {self.name}({self.p
 }}
 """
 
-    def launch(self, architecture: str, *operands: jax.Array) -> Sequence[jax.Array]:
+    def compiled(self, architecture: str) -> "Launch":
         cubin = compiler.cubin(self.source, architecture)
-        return Launch(self.name, cubin, (self.blocks, 1, 1), self.threads, 0, self.parameters)(*operands)
+        return Launch(self.name, cubin, (self.blocks, 1, 1), self.threads, 0, self.parameters)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,19 +131,41 @@ class Launch:
     parameters: Parameters  # the launcher refuses buffers of any other size
 
     def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:
-        buffers, maps = self.parameters.operands | self.parameters.results, self.parameters.tensor_maps.values()
-        results = jax.ffi.ffi_call(native.CUDA_LAUNCH, list(self.parameters.results.values()))(
-            *operands,
-            name=self.name,
-            cubin=self.cubin,
-            digest=hashlib.sha256(self.cubin).hexdigest(),
-            threads=np.int64(self.threads),
-            shared_bytes=np.int64(self.shared_bytes),
-            grid=np.array(self.grid, np.int64),
-            buffer_bytes=np.array([math.prod(x.shape) * x.dtype.itemsize for x in buffers.values()], np.int64),
-            tensor_maps=np.array([word for view in maps for word in view.encode(list(buffers))], np.int64),
-            scalars=np.array(self.parameters.words, np.int32),
-        )
-        # Without it, XLA runs the kernel twice, once on a copy of the weight, where a `scan` both stacks a result
-        # and goes on to use it.
-        return jax.lax.optimization_barrier(results)
+        return chain([self], operands)
+
+    def _attributes(self, buffers: Sequence[int]) -> dict[str, Any]:
+        """As `Launch` in launcher.cc."""
+        names, maps = [*self.parameters.operands, *self.parameters.results], self.parameters.tensor_maps.values()
+        return {
+            "name": self.name,
+            "cubin": self.cubin,
+            "digest": hashlib.sha256(self.cubin).hexdigest(),
+            "threads": np.int64(self.threads),
+            "shared_bytes": np.int64(self.shared_bytes),
+            "grid": np.array(self.grid, np.int64),
+            "tensor_maps": np.array([word for view in maps for word in view.encode(names)], np.int64),
+            "buffers": np.array(buffers, np.int64),
+            "scalars": np.array(self.parameters.words, np.int32),
+        }
+
+
+def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """Runs them in one call, where each may start before the one before it ends, and gives the last one's results.
+
+    Each takes the results of the one before it, and then what it still needs from `operands`.
+    """
+    unused, outputs = iter(range(len(operands))), range(0)
+    attributes: dict[str, Any] = {"kernels": np.int64(len(launches))}
+    planned, results = dict[int, jax.ShapeDtypeStruct](), list[jax.ShapeDtypeStruct]()
+    for order, launch in enumerate(launches):
+        takes, gives = list(launch.parameters.operands.values()), list(launch.parameters.results.values())
+        inputs, first = [*outputs, *(next(unused) for _ in takes[len(outputs) :])], len(operands) + len(results)
+        outputs = range(first, first + len(gives))
+        attributes |= {f"{key}{order}": value for key, value in launch._attributes([*inputs, *outputs]).items()}
+        planned |= dict(zip([*inputs, *outputs], takes + gives, strict=True))
+        results += gives
+    sizes = np.array([math.prod(x.shape) * x.dtype.itemsize for _, x in sorted(planned.items())], np.int64)
+    buffers = jax.ffi.ffi_call(native.CUDA_LAUNCH, results)(*operands, buffer_bytes=sizes, **attributes)
+    # Without it, XLA runs the kernel twice, once on a copy of the weight, where a `scan` both stacks a result
+    # and goes on to use it.
+    return jax.lax.optimization_barrier(buffers[-len(outputs) :])

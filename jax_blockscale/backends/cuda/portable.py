@@ -29,11 +29,7 @@ class Portable(abc.ABC):
     def quantize(
         self, conversion: Conversion, rule: str, x: jax.Array, tensor_scale: jax.Array | None, seeds: jax.Array | None
     ) -> Packed:
-        row_values = (
-            row_amax(exact.transpose(x) if conversion.is_transposed else x)
-            if conversion.spec.block is None
-            else tensor_scale
-        )
+        row_values = row_amax(exact.transpose(x)) if conversions.needs_row_amax(conversion) else tensor_scale
         kernel = conversions.quantize(conversion, rule, row_values, seeds)
         data, scales = self.launch(kernel, *jax.tree.leaves((x, row_values, seeds)))
         return Packed(data[..., : conversion.packed_types.data.shape[-1]], scales, tensor_scale)

@@ -13,7 +13,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
-from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Launch
+from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Launch, chain
 from jax_blockscale.backends.cuda.portable import Portable
 from jax_blockscale.backends.cuda.sm90 import cost, epilogue, source
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
@@ -58,7 +58,7 @@ class Sm90(Portable):
         return _Matmul(problem, plan)
 
     def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]:
-        return kernel.launch(source.ARCHITECTURE, *operands)
+        return kernel.compiled(source.ARCHITECTURE)(*operands)
 
 
 def planning_gpu() -> Gpu:
@@ -92,18 +92,18 @@ class _Matmul:
         problem, tile = self.problem, self.plan.config
         text, parameters = source.matmul_source(problem, self.plan)
         name, cubin = source.kernel_name(problem, tile), compiler.cubin(text, source.ARCHITECTURE)
-        launch = Launch(name, cubin, self._grid(), tile.threads, self.plan.shared_bytes, parameters)
+        launches = [Launch(name, cubin, self._grid(), tile.threads, self.plan.shared_bytes, parameters)]
         loop = Mainloop.of(problem)
-        scales: list[jax.Array] = []
-        if isinstance(x, QuantizedArray):
-            x, *scales = as_e4m3(x)
+        if loop.layout is Layout.FP8:
+            prologue, inputs = as_e4m3(x, problem)
+            launches[:0] = [prologue.compiled(source.ARCHITECTURE)] if prologue else []
         else:
-            x = as_bfloat16(x, loop.terms)
+            assert not isinstance(x, QuantizedArray)
+            inputs = [as_bfloat16(x, loop.terms)]
+        inputs += [weight.tiles, weight.row_scales]
         if weight.float_scales is not None and loop.w_scaling is not Scaling.ROW:
-            scales.append(weight.float_scales)
-        scales = [array.mT if source.scales_by_group(problem) else array for array in scales]
-        results = launch(x, weight.tiles, weight.row_scales, *scales, *([] if bias is None else [bias]), *operands)
-        return problem.epilogue.unflatten(results)
+            inputs.append(weight.float_scales.mT if source.w_scales_by_group(problem) else weight.float_scales)
+        return problem.epilogue.unflatten(chain(launches, [*inputs, *([] if bias is None else [bias]), *operands]))
 
     def _grid(self) -> tuple[int, int, int]:
         tile = self.plan.config

@@ -33,6 +33,8 @@ class Config:
     staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
     cluster_blocks: int = 1  # persistent blocks that take neighbouring tokens and fetch each weight once for all
     promotes: bool = False  # there is a second accumulator, of one tile
+    transposes: bool = False  # tokens are the MMA's rows
+    mode: int = 0
     held_quads: int = 0  # whose token scales stay in registers for all of a warpgroup's tiles
     # The epilogue's plan sets these.
     chunk_quads: int = 1  # quads of tokens that a warpgroup finishes at a time
@@ -76,7 +78,7 @@ class Config:
     @property
     def moves_registers(self) -> bool:
         """Whether consumers take most of the producer's."""
-        return self.consumers == 2 and (self.group_tiles + self.promotes) * self.tokens > 128
+        return (self.group_tiles + self.promotes) * self.tokens > (64 if self.consumers == 4 else 128)
 
     def chunk_tokens(self, count: int = 1) -> int:
         return min(count * self.chunk_quads * self.parts, self.quads) * QUAD_TOKENS

@@ -58,7 +58,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | No
     if config.consumers == 4:
         most_quads, most_instructions = 2, 0
     else:
-        most_quads = 8 // config.group_tiles if config.moves_registers else 4
+        most_quads = 8 // config.group_tiles if config.moves_registers and config.consumers == 2 else 4
         most_instructions = _MAX_UNROLLED_INSTRUCTIONS
     is_short = functor.instructions(problem.epilogue.program) <= most_instructions
     chunkings = (

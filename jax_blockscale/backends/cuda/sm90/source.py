@@ -13,13 +13,13 @@ from jax_blockscale.backends.cuda.sm90.epilogue import Plan, Reader, Writer
 from jax_blockscale.backends.cuda.sm90.mainloop import GROUP_DEPTH, Mainloop, Scaling
 from jax_blockscale.backends.cuda.views import BATCH, View
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS
+from jax_blockscale.formats import SPECS, Format, Scale
 from jax_blockscale.fusion import functor
 
 ARCHITECTURE = "sm_90a"
 _CONFIG_FIELDS = (
     *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "split_k", "cluster_blocks", "stages"),
-    *("held_quads", "chunk_quads", "stage_chunks", "moves_registers", "unrolls_chunks"),
+    *("held_quads", "chunk_quads", "stage_chunks", "mode", "transposes", "moves_registers", "unrolls_chunks"),
 )
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
@@ -27,16 +27,26 @@ _BAND_BYTES = 16 << 20
 
 
 # From here on, scales are worth transposing first: a gather down the rows takes the kernel more time than that.
-_TRANSPOSING_TOKENS = 2048
+_TRANSPOSING_TOKENS = 1024
 
 
 def kernel_name(problem: MatmulProblem, config: Config) -> str:
     return f"jbs_matmul_{Mainloop.of(problem).layout}_{problem.format}_{config.tokens}x{config.channels}"
 
 
-def scales_by_group(problem: MatmulProblem) -> bool:
-    """Whether the kernel takes float32 scales as [batch, groups, rows]."""
-    return problem.tokens >= _TRANSPOSING_TOKENS
+def has_prologue(problem: MatmulProblem) -> bool:
+    """Whether a kernel in the same call writes the activations, to quantize them or to fold their scale bytes."""
+    x = problem.x_type
+    return isinstance(x, Format) and (problem.options.input_format is not None or SPECS[x].scale is Scale.E8M0)
+
+
+def x_scales_by_group(problem: MatmulProblem) -> bool:
+    """Whether the kernel takes them as [batch, groups, tokens]."""
+    return has_prologue(problem) or problem.tokens >= _TRANSPOSING_TOKENS
+
+
+def w_scales_by_group(problem: MatmulProblem) -> bool:
+    return Mainloop.of(problem).w_scaling is Scaling.GROUP and problem.tokens >= _TRANSPOSING_TOKENS
 
 
 def matmul_source(problem: MatmulProblem, plan: Plan) -> tuple[str, Parameters]:
@@ -46,19 +56,22 @@ def matmul_source(problem: MatmulProblem, plan: Plan) -> tuple[str, Parameters]:
     parts = _Parts(parameters, arrays.Declarations(parameters, problem.epilogue, channels=2), c)
     readers, writers = [parts.reader(*each) for each in plan.readers], [parts.writer(*each) for each in plan.writers]
     cluster = f"__cluster_dims__({c.split_k * c.cluster_blocks})" if c.split_k * c.cluster_blocks > 1 else ""
+    header, mainloop = ("promoting", "PromotingMainloop") if loop.promotes else ("mainloop", "Mainloop")
+    if c.transposes:
+        header, mainloop = "transposed", "TransposedMainloop"
     text = f"""\
 #include "common/operations.cuh"
 #include "common/quantizer.cuh"
 #include "sm90/matmul.cuh"
-#include "sm90/{"promoting" if loop.promotes else "mainloop"}.cuh"
+#include "sm90/{header}.cuh"
 
 namespace jbs::sm90 {{
-{_mma(c.tokens, loop)}
+{_mma(c.channels // c.channel_groups if c.transposes else c.tokens, loop)}
 {functor.source(problem.epilogue.program)}
 constexpr Config C{{{", ".join(f".{field} = {int(getattr(c, field))}" for field in _CONFIG_FIELDS)}}};
 using Decoder = {loop.decoder}<{arrays.encoding(SPECS[problem.format].element)}>;
 using Load = Loader<C, Decoder, {loop.terms}, Scaling::{loop.x_scaling}, Scaling::{loop.w_scaling}>;
-using Loop = {"PromotingMainloop" if loop.promotes else "Mainloop"}<C, Load>;
+using Loop = {mainloop}<C, Load>;
 using Bias = {"NoBias" if problem.bias_dtype is None else problem.bias_dtype.name};
 using Readers = Tuple<{", ".join(reader.type for reader in readers)}>;
 using Writers = Tuple<{", ".join(writer.type for writer in writers)}>;
@@ -74,7 +87,7 @@ extern "C" __global__ __launch_bounds__(Kernel::kThreads, 1) {cluster}
 void {kernel_name(problem, c)}({parameters.declaration}) {{
   const Readers readers{{{", ".join(map(str, readers))}}};
   const Writers writers{{{", ".join(map(str, writers))}}};
-  Kernel::run({{{loader}}}, {{{row_scales}, {bias}, readers, writers}}, {sizes});
+  Kernel::run<{int(has_prologue(problem))}>({{{loader}}}, {{{row_scales}, {bias}, readers, writers}}, {sizes});
 }}
 }}
 """
@@ -87,8 +100,8 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
     def operand(dtype: jax.typing.DTypeLike, *shape: int) -> str:
         return parameters.operand(jax.ShapeDtypeStruct(shape, dtype))
 
-    def scales(batch: int, rows: int, groups: int) -> str:
-        shape, strides = ((groups, rows), (1, rows)) if scales_by_group(p) else ((rows, groups), (groups, 1))
+    def scales(batch: int, rows: int, groups: int, by_group: bool) -> str:
+        shape, strides = ((groups, rows), (1, rows)) if by_group else ((rows, groups), (groups, 1))
         data = operand(jnp.float32, batch, *shape)
         return f"{{{data}, {parameters.scalars('Scales::Shape', (rows, groups, *strides))}}}"
 
@@ -96,13 +109,13 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
     dtype = np.dtype(jnp.uint8 if loop.layout is Layout.FP8 else jnp.bfloat16)
     panel, panels = _PANEL_BYTES // dtype.itemsize, ceil_div(p.k_tiles * loop.token_bytes, _PANEL_BYTES)
     x = operand(dtype, x_batch, p.tokens, row := panels * panel)
-    tiles = operand(jnp.uint8, p.batch, p.channel_tiles, p.k_tiles, loop.tile_bytes)
-    row_scales = operand(jnp.float32, p.batch, p.channel_tiles * TILE_ROWS)
     x_scales = w_scales = "{}"
     if loop.x_scaling is not Scaling.NONE:
-        x_scales = scales(x_batch, p.tokens, 1 if loop.x_scaling is Scaling.ROW else groups)
+        x_scales = scales(x_batch, p.tokens, 1 if loop.x_scaling is Scaling.ROW else groups, x_scales_by_group(p))
+    tiles = operand(jnp.uint8, p.batch, p.channel_tiles, p.k_tiles, loop.tile_bytes)
+    row_scales = operand(jnp.float32, p.batch, p.channel_tiles * TILE_ROWS)
     if loop.w_scaling is not Scaling.ROW:
-        w_scales = scales(p.batch, ceil_div(p.channels, SPECS[p.format].block_rows), groups)
+        w_scales = scales(p.batch, ceil_div(p.channels, SPECS[p.format].block_rows), groups, w_scales_by_group(p))
     bias = "nullptr" if p.bias_dtype is None else operand(p.bias_dtype, p.batch, p.channels)
 
     sizes, strides = (panel, p.tokens, panels, x_batch), (1, row, panel, p.tokens * row)

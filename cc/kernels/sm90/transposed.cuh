@@ -1,0 +1,110 @@
+// The mainloop for many tokens of block FP8. As in promoting.cuh, each group of K is summed from zero and then scaled.
+//
+// Shared memory's bandwidth limits these kernels, and with tokens as the MMA's N, fetching each thread's 32 token
+// scales adds a quarter to the traffic. Here tokens are the MMA's rows, so a thread needs two. The sums are turned
+// round once, at the end.
+#pragma once
+
+#include "common/fp8_decoders.cuh"
+#include "sm90/loader.cuh"
+
+namespace jbs::sm90 {
+
+template <Config C, class Loader>
+class TransposedMainloop {
+  static constexpr int kRows = 64, kColumns = 128;  // of one MMA
+  static constexpr int kBands = C.tokens / kRows;
+  static_assert(C.tokens % kRows == 0 && C.group_tiles * kTileChannels == kColumns && C.depth == kGroupTiles);
+  static_assert(Loader::kX == Scaling::kGroup && Loader::kW == Scaling::kBlock);
+
+  using Stage = typename Loader::Stage;
+  using Tile = typename Loader::Tile;
+  using Band = Accumulator<kColumns>;
+
+ public:
+  static constexpr float kSumScale = 1.f;
+  static constexpr bool kScalesRows = false;
+
+  __forceinline__ static void multiply(const Loader&, typename Loader::Ring::Consumer& ring,
+                                       Accumulator<C.tokens> (&sums)[C.group_tiles], const Problem&, const Work& work,
+                                       int channel_group, int k_group) {
+#pragma unroll
+    for (auto& tile_sums : sums) tile_sums = {};
+    if (work.first_step == work.end_step) return;
+
+    const int first_tile = Loader::weight_index(channel_group * C.group_tiles, k_group * C.depth);
+    Band bands[kBands] = {}, partial;
+    const Stage* stage;
+#pragma unroll 1
+    for (int step = work.first_step;;) {
+      stage = &ring.acquire();
+      const float block_scale = stage->scales[Loader::kTokenScales + k_group * Loader::kWeightRows + channel_group];
+      static_for<kBands>([&](int band) {
+        const int token = band * kRows;
+        const float* scales = &stage->scales[k_group * C.tokens + token + first_row()];
+        add_group(bands[band], partial, Descriptor(stage->activations[k_group].rows[token]),
+                  Descriptor(&stage->weights[first_tile]), {scales[0] * block_scale, scales[8] * block_scale});
+      });
+      if (++step == work.end_step) break;
+      __syncwarp(), ring.release_current();
+    }
+
+    // No other warpgroup reads these weights, so their place is free.
+    turn(bands, sums, (float*)&stage->weights[first_tile], channel_group * C.k_groups + k_group);
+    fence_for_copy_engine();
+    __syncwarp(), ring.release_current();
+  }
+
+ private:
+  // A thread has this row of a band, and the one eight on.
+  static int first_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
+
+  __forceinline__ static void add_group(Band& band, Band& partial, Descriptor activations, Descriptor weights, Pair<float> scales) {
+    pin(partial);
+    begin_mma_group();
+    static_for<2 * kGroupTiles>([&](auto slice) {
+      mma<(slice.value > 0)>(partial, activations.swizzled(slice * kSliceBytes),
+                             weights.in_pieces(slice % 2, slice / 2 * C.group_tiles * sizeof(Tile)));
+    });
+    commit_mma_group();
+    wait_for_mma_groups<0>();
+    pin(partial);
+    static_for<kColumns / 2>(
+        [&](int i) { band.values[i] = fmaf(partial.values[i], scales[i / 2 % 2], band.values[i]); });
+    pin(band);
+  }
+
+  // In each round every warp hands over one quad of tokens, through a buffer of [32 tokens][128 channels].
+  __forceinline__ static void turn(const Band (&bands)[kBands], Accumulator<C.tokens> (&sums)[C.group_tiles],
+                                   float* buffer, int consumer) {
+    const auto at = [&](int token, int channel) {
+      const int skew = (token / 2 * 8 + token % 2 * 16) % 32;  // spares both sides any bank conflict
+      return &buffer[token * kColumns + channel / 32 * 32 + (channel % 32 ^ skew)];
+    };
+    const int token = warpgroup_thread() / 4, lane = threadIdx.x % 4;
+    static_for<2 * kBands>([&](int round) {
+      const int band = round / 2, half = round % 2;
+      sync_warpgroup(consumer);
+      // A tile's rows alternate by eights between its even channels and its odd ones.
+      static_for<kColumns / 16>([&](int i) {
+        const float* values = &bands[band].values[8 * i + 2 * half];
+        store_vector(at(token, 16 * i + 4 * lane), Vector<float, 4>{values[0], values[4], values[1], values[5]});
+      });
+      sync_warpgroup(consumer);
+      static_for<16>([&](int i) {
+        const int warp = i / 4, tile = i / 2 % 2, second = i % 2, quad = 8 * band + 2 * warp + half;
+        const auto pair = load_vector<Pair<float>>(at(first_token() + second, even_channel()) +
+                                                   warp * kQuadTokens * kColumns + tile * kTileChannels);
+        sums[tile].values[4 * quad + second] = pair[0], sums[tile].values[4 * quad + 2 + second] = pair[1];
+      });
+    });
+#pragma unroll
+    for (auto& tile_sums : sums) pin(tile_sums);
+  }
+
+  // Barriers up to 12 are the reduction's and the writers'.
+  static void sync_warpgroup(int consumer) { sync_threads(13 + consumer, kWarpgroupThreads); }
+  static_assert(C.consumers() <= 3);
+};
+
+}  // namespace jbs::sm90
