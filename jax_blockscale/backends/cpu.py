@@ -16,6 +16,8 @@ from jax_blockscale.backends import native
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import RULES, SPECS, Format, Scale
 from jax_blockscale.fusion.evaluate import evaluate
+from jax_blockscale.reference import exact
+from jax_blockscale.reference.quantize import default_tensor_scale
 
 
 class Cpu:
@@ -42,8 +44,17 @@ class Cpu:
         return evaluate(problem.program, y, operands, problem.shape)
 
     def quantize(
-        self, conversion: Conversion, rule: str, x: jax.Array, tensor_scale: jax.Array | None, seeds: jax.Array | None
+        self,
+        conversion: Conversion,
+        rule: str,
+        x: jax.Array,
+        tensor_scale: jax.Array | str | None,
+        seeds: jax.Array | None,
     ) -> Packed:
+        if conversion.spec.scale is Scale.E4M3 and not isinstance(tensor_scale, jax.Array):
+            by_rows = exact.transpose(x) if conversion.is_transposed else x
+            tensor_scale = default_tensor_scale(by_rows, conversion.spec, tensor_scale)
+        assert not isinstance(tensor_scale, str)
         call = jax.ffi.ffi_call(native.CPU_QUANTIZE, conversion.packed_types[:2])
         optional = (_or_empty(tensor_scale, jnp.float32), _or_empty(seeds, jnp.uint32))
         data, scales = call(x, *optional, rule=np.int32(RULES.index(rule)), **_format_attributes(conversion))

@@ -153,9 +153,14 @@ class Backend(Protocol):
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any: ...
 
     def quantize(
-        self, conversion: Conversion, rule: str, x: jax.Array, tensor_scale: jax.Array | None, seeds: jax.Array | None
+        self,
+        conversion: Conversion,
+        rule: str,
+        x: jax.Array,
+        tensor_scale: jax.Array | str | None,
+        seeds: jax.Array | None,
     ) -> Packed:
-        """As the reference's, but given any tensor scale for each row."""
+        """As the reference's. Only a format that has a tensor scale is given one."""
 
     def dequantize(self, conversion: Conversion, packed: Packed) -> jax.Array: ...
 

@@ -47,12 +47,9 @@ def quantize(
     if backend is None:
         packed = reference_quantize.quantize(by_rows, spec, rule, tensor_scale, seeds)
     else:
-        if spec.scale is not Scale.E4M3:
-            tensor_scale = None
-        elif tensor_scale is None or isinstance(tensor_scale, str):
-            tensor_scale = reference_quantize.default_tensor_scale(by_rows, spec, tensor_scale)
         conversion = Conversion(spec, x.dtype, math.prod(leading), rows, length, is_transposed=axis == -2)
-        packed = backend.quantize(conversion, rule, *_with_one_leading_axis((x, tensor_scale, seeds), leading))
+        inputs = (x, tensor_scale if spec.scale is Scale.E4M3 else None, seeds)
+        packed = backend.quantize(conversion, rule, *_with_one_leading_axis(inputs, leading))
         packed = jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), packed)
     return QuantizedArray._wrap(packed, format, length=length, axis=axis, dtype=x.dtype)
 
@@ -75,4 +72,7 @@ def lay_out(backend: Backend | None, q: QuantizedArray, layout: Layout | None) -
 
 
 def _with_one_leading_axis(tree: Any, leading: list[int]) -> Any:
-    return jax.tree.map(lambda leaf: leaf.reshape(math.prod(leading), *leaf.shape[len(leading) :]), tree)
+    def merged(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, str) else leaf.reshape(math.prod(leading), *leaf.shape[len(leading) :])
+
+    return jax.tree.map(merged, tree)

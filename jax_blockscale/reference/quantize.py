@@ -29,7 +29,7 @@ def quantize(
     if spec.scale is Scale.E8M0:
         scales, scaled, finite = _scale_e8m0(blocks, amax, spec.element, rule)
     elif spec.scale is Scale.E4M3:
-        row_scales = _tensor_scale(amax[..., 0], spec.element, tensor_scale)
+        row_scales = choose_tensor_scale(amax[..., 0], spec.element, tensor_scale)
         scales, scaled, finite = _scale_e4m3(blocks, amax, row_scales[..., None, None], spec.element, rule)
     else:
         scales, scaled, finite = _scale_float32(blocks, amax, spec)
@@ -42,12 +42,7 @@ def quantize(
 @jax.numpy_dtype_promotion("standard")
 def default_tensor_scale(x: jax.Array, spec: Spec, choice: str | None) -> jax.Array:
     """What `quantize` takes for each row, given "row" or None."""
-    return _tensor_scale(_blocks(x, spec)[1][..., 0], spec.element, choice)
-
-
-def row_amax(x: jax.Array) -> jax.Array:
-    """The largest magnitude in each row, or NaN."""
-    return exact.from_bits(jnp.max(exact.to_bits(x) & exact.MAGNITUDE, axis=-1, initial=0))
+    return choose_tensor_scale(_blocks(x, spec)[1][..., 0], spec.element, choice)
 
 
 def _blocks(x: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
@@ -115,7 +110,9 @@ def _scale_float32(blocks: Magnitude, amax: jax.Array, spec: Spec) -> _Scaled:
     return scales, exact.quotient(blocks, Magnitude.of(exact.to_bits(by_row))), jnp.isfinite(by_row)
 
 
-def _tensor_scale(amax: jax.Array, element: Encoding, given: jax.Array | str | None) -> jax.Array:
+@jax.numpy_dtype_promotion("standard")
+def choose_tensor_scale(amax: jax.Array, element: Encoding, given: jax.Array | str | None) -> jax.Array:
+    """From the bits of the largest magnitudes, which are [..., rows, any number]."""
     if given is not None and not isinstance(given, str):
         return given
     axes = -1 if given == "row" or amax.ndim == 1 else (-2, -1)

@@ -67,6 +67,10 @@ inline float widen_f16(u16 bits) {
 inline float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline float min_or_nan(float a, float b) { return a < b || a != a ? a : b; }
 
+inline float nudge(float value, float remainder) {
+  return __builtin_bit_cast(float, __builtin_bit_cast(u32, value) + (remainder > 0) - (remainder < 0));
+}
+
 inline float fast_reciprocal(float x) { return 1 / x; }
 
 }  // namespace jbs

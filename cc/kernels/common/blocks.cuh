@@ -18,6 +18,7 @@ struct PowerOfTwoDivisor {
 };
 
 // Divides by `scale * factor`, alike on all hardware. `factor` has at most four significant bits.
+template <bool kMayOverflow = true>
 class ExactDivisor {
  public:
   ExactDivisor(float scale, float factor)
@@ -30,9 +31,9 @@ class ExactDivisor {
   // rounding this to a few bits rounds the exact quotient.
   float for_rounding(float value) const {
     const float magnitude = fabsf(value) * boost_;
-    const u32 near = (to_bits(fminf(magnitude * reciprocal_, kLimit)) + 0x80) & ~0xffu;
-    const int remainder = to_bits(fmaf(-from_bits(near) * factor_, scale_, magnitude));
-    return from_bits((near + larger(smaller(remainder, 1), -1)) | (to_bits(value) & kSignBit));
+    const float estimate = magnitude * reciprocal_;
+    const float near = from_bits((to_bits(kMayOverflow ? fminf(estimate, kLimit) : estimate) + 0x80) & ~0xffu);
+    return copysignf(nudge(near, fmaf(-near * factor_, scale_, magnitude)), value);
   }
 
   // The quotient cut to 16 bits, with the last bit set if that is not exact.
@@ -105,13 +106,14 @@ __forceinline__ auto choose_scale(float8_e4m3fn, Encoding e, Rule rule, float am
     if (error < least) least = error, byte = candidate;
   }
   const bool is_finite = to_bits(amax) < kInfinityBits && to_bits(tensor_scale) - 1 < kInfinityBits - 1;
-  return BlockScale<u8, ExactDivisor>{u8(is_finite ? byte * (amax > 0) : 0x7f), is_finite, {tensor_scale, value(byte)}};
+  return BlockScale<u8, ExactDivisor<>>{
+      u8(is_finite ? byte * (amax > 0) : 0x7f), is_finite, {tensor_scale, value(byte)}};
 }
 
 __forceinline__ auto choose_scale(float32, Encoding e, Rule, float amax, const auto&, float) {
   const float scale = amax > 0 ? fmaxf(amax / e.largest(), 0x1p-126f) : 1.f;
   const bool is_finite = to_bits(amax) < kInfinityBits;
-  return BlockScale<float, ExactDivisor>{is_finite ? scale : from_bits(kNanBits), is_finite, {scale, 1.f}};
+  return BlockScale<float, ExactDivisor<false>>{is_finite ? scale : from_bits(kNanBits), is_finite, {scale, 1.f}};
 }
 
 // How scales of a type lie in memory.

@@ -23,6 +23,8 @@ struct Encoding {
 
 constexpr Encoding kE4m3{8, 3, -6, 8, 0x600000, false};
 
+constexpr u32 two_to_bf16x2(int exponent) { return ((127 + exponent) << 7) * 0x10001; }
+
 // Adding this rounds a small number to a whole one, which the sum's low bits then hold.
 constexpr float kRounder = 0x1p23f;
 

@@ -16,18 +16,6 @@ struct Bf16Decoder {
   static constexpr float kSumScale = 1.f;
 };
 
-// Two bfloat16 products. Subnormal inputs are honoured.
-inline u32 multiply_bf16x2(u32 a, u32 b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
-  return a;
-}
-
-constexpr u32 two_to_bf16x2(int exponent) { return ((127 + exponent) << 7) * 0x10001; }
-
 // One half of a word in both halves. Written like this, ptxas folds it into the product's operand.
 inline u32 both_low(u32 word) {
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));

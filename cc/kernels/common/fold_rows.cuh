@@ -6,11 +6,6 @@
 
 namespace jbs {
 
-inline u32 max_u16x2(u32 a, u32 b) {
-  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
-
 struct FoldedRows {
   int blocks, folded_blocks;  // of 32 codes in a row; the result is padded with zeros
 };

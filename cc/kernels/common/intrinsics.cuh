@@ -46,6 +46,24 @@ inline float min_or_nan(float a, float b) {
   return a;
 }
 
+inline u32 max_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
+inline u32 min_u16x2(u32 a, u32 b) { return __vminu2(a, b); }
+
+// Subnormal inputs are honoured.
+inline u32 multiply_bf16x2(u32 a, u32 b) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+
+// A non-negative value's neighbour on the side of a much smaller `remainder`, or itself for zero.
+inline float nudge(float value, float remainder) {
+  return __fmaf_rd(remainder, 0x1p-126f, __fmaf_ru(remainder, 0x1p-126f, value));
+}
+
 // Within two units in the last place. The first two flush subnormals.
 inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -1,7 +1,7 @@
 // Quantizing as a kernel of its own, along either axis.
 #pragma once
 
-#include "common/blocks.cuh"
+#include "common/pairs.cuh"
 #include "common/runs.cuh"
 
 namespace jbs {
@@ -26,10 +26,10 @@ class Quantize {
     if constexpr (!kSame<decltype(row_values), decltype(nullptr)>) row_value = row_values[row_index];
     const Run values = S.is_transposed ? load_across(x, m, corner) : load_along(x, m, corner.matrix, row, column);
     const float amax = S.block == 0 ? row_value : block_amax(values);
-    const auto scale = choose_scale(Scale{}, S.element, kRule, amax, values, row_value);
+    const auto scale = choose_scale(Scale{}, S.element, kRule, amax, widen(values), row_value);
     if (row >= m.rows || column >= m.capacity) return;
 
-    const auto codes = encode_run(S.element, scale, values, rounding(seeds, row_index, column));
+    const auto codes = encode(scale, values, rounding(seeds, row_index, column));
     store_codes<S.element.bits>(data + codes_offset<S>(m, corner.matrix, row, column), codes, scale.is_finite);
     if (row % S.block_rows == 0 && (S.block == 0 ? column : column % larger(S.block, 1)) == 0) {
       scales[scale_offset<S>(m, corner.matrix, row, column)] = scale.stored;
@@ -46,24 +46,46 @@ class Quantize {
     for (u32 column = threadIdx.x * S.run; column < m.length; column += S.threads() * S.run) {
       amax = max_or_nan(amax, largest_magnitude(load_along(x, m, matrix, row, column)));
     }
-    const auto scale = choose_scale(Scale{}, S.element, kRule, max_of_block<S.threads()>(amax), Run{}, 1.f);
+    const auto scale =
+        choose_scale(Scale{}, S.element, kRule, max_of_block<S.threads()>(amax), Vector<float, 1>{}, 1.f);
     if (threadIdx.x == 0) scales[blockIdx.x] = scale.stored;
 #pragma unroll 2
     for (u32 column = threadIdx.x * S.run; column < m.capacity; column += S.threads() * S.run) {
       const Run values = load_along(x, m, matrix, row, column);
-      const auto codes = encode_run(S.element, scale, values, rounding(seeds, blockIdx.x, column));
+      const auto codes = encode(scale, values, rounding(seeds, blockIdx.x, column));
       store_codes<S.element.bits>(data + codes_offset<S>(m, matrix, row, column), codes, scale.is_finite);
     }
   }
 
+  // A first pass, for what spans more than a block's part. `tops` is [batch, parts of a row, rows]: the largest
+  // magnitude in each, leaving out blocks that are not finite unless a block is the whole row.
+  __forceinline__ static void find_tops(const T* x, float* tops, const Matrices& m) {
+    const Corner corner = corner_of<S>(m, blockIdx.x);
+    const int row = corner.row + threadIdx.x / S.row_threads(), offset = threadIdx.x % S.row_threads() * S.run;
+    const float amax = block_amax(S.is_transposed ? load_across(x, m, corner)
+                                                  : load_along(x, m, corner.matrix, row, corner.column + offset));
+    const float top = max_of_lanes<S.row_threads()>(S.block == 0 || to_bits(amax) < kInfinityBits ? amax : 0);
+    const u64 part = u64(corner.matrix) * m.length_sweeps + corner.column / kSweepLength;
+    if (offset == 0 && row < m.rows) tops[part * m.rows + row] = top;
+  }
+
  private:
-  using Run = Vector<float, S.run>;
+  using Run = Vector<T, S.run>;
   static constexpr int kPiece = 16 / sizeof(T);
   using Piece = Vector<T, kPiece>;
 
   static ToNearest rounding(decltype(nullptr), u64, u32) { return {}; }
   static Stochastically rounding(const u32* seeds, u64 row, u32 column) {
     return {column, seeds[2 * row], seeds[2 * row + 1]};
+  }
+
+  __forceinline__ static auto encode(const auto& scale, const Run& values, auto round) {
+    if constexpr (kSame<T, bfloat16> && kSame<Scale, float8_e8m0fnu> && kSame<decltype(round), ToNearest> &&
+                  S.element.bits < 8) {
+      return encode_pairs(S.element, scale.divide, values);
+    } else {
+      return encode_run(S.element, scale, widen(values), round);
+    }
   }
 
   // Zeros past the first `room` elements.
@@ -84,12 +106,9 @@ class Quantize {
   __forceinline__ static Run load_along(const T* x, const Matrices& m, u32 matrix, int row, int column) {
     const T* from = x + plain_offset<S>(m, matrix, row, column);
     const int room = row < m.rows ? m.length - column : 0;
-    Run values;
-    static_for<S.run / kPiece>([&](int i) {
-      const auto wide = widen(load_piece(from + i * kPiece, room - i * kPiece));
-      static_for<kPiece>([&](int j) { values[i * kPiece + j] = wide[j]; });
-    });
-    return values;
+    Vector<Piece, S.run / kPiece> pieces;
+    static_for<S.run / kPiece>([&](int i) { pieces[i] = load_piece(from + i * kPiece, room - i * kPiece); });
+    return __builtin_bit_cast(Run, pieces);
   }
 
   // The block turns its part round in shared memory. The skew puts a row's runs in different banks.
@@ -116,7 +135,7 @@ class Quantize {
 
     Run values;
     const Band& band = bands[threadIdx.x % S.row_threads()];
-    static_for<S.run>([&](int i) { values[i] = widen(band.lines[i][threadIdx.x / S.row_threads()]); });
+    static_for<S.run>([&](int i) { values[i] = band.lines[i][threadIdx.x / S.row_threads()]; });
     return values;
   }
 

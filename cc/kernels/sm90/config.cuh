@@ -9,9 +9,9 @@ constexpr int kQuadTokens = 8;
 
 // Mirrors Config in jax_blockscale/backends/cuda/sm90/config.py, which explains each field.
 struct Config {
-  int tokens, channel_groups, group_tiles, k_groups, depth, split_k, cluster_blocks, stages, held_quads, chunk_quads,
-      stage_chunks, mode;
-  bool transposes, moves_registers, unrolls_chunks;
+  int tokens, channel_groups, group_tiles, k_groups, depth, split_k, cluster_blocks, stages, bands, chunk_quads,
+      stage_chunks;
+  bool looks_ahead, transposes, moves_registers, unrolls_chunks;
 
   constexpr int consumers() const { return channel_groups * k_groups; }
   constexpr int channel_tiles() const { return channel_groups * group_tiles; }

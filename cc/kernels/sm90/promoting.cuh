@@ -11,16 +11,6 @@
 
 namespace jbs::sm90 {
 
-template <bool kFirst, class First, class Second>
-auto choose_type() {
-  if constexpr (kFirst)
-    return First{};
-  else
-    return Second{};
-}
-template <bool kFirst, class First, class Second>
-using Choice = decltype(choose_type<kFirst, First, Second>());
-
 template <Config C, class Loader>
 class PromotingMainloop {
   using Decoder = typename Loader::Decoder;
@@ -42,56 +32,41 @@ class PromotingMainloop {
 
     PromotingMainloop self(loader, problem, work, channel_group, k_group);
     const Stage* stage = &ring.acquire();
-    if constexpr (C.mode > 0) self.fetch(*stage, 0);
-    if constexpr (C.mode == 1 || C.mode == 2) self.decode(0, 0);
-    if constexpr (C.mode == 2) self.decode(0, 1);
+    if constexpr (C.looks_ahead) self.open(*stage, 0);
 #pragma unroll 1
     for (int step = work.first_step;;) {
       const bool is_last = ++step == work.end_step;
       const Stage* next = stage;
+      if constexpr (!C.looks_ahead) self.open(*stage, 0);
       static_for<C.group_tiles>([&](auto tile) {
-        constexpr int kNext = (tile.value + 1) % C.group_tiles;
-        constexpr bool kAhead = C.mode > 0 || kNext > 0;
-        if constexpr (C.mode == 0 && tile == 0) self.fetch(*stage, 0), self.decode(0, 0);
-        if constexpr (C.mode == 3) self.decode(tile, 0), self.decode(tile, 1);
-        self.template start<0>(*stage);
-        if constexpr (C.mode < 2) self.decode(tile, 1);
-        self.template start<1>(*stage);
-        if (C.mode > 0 && kNext == 0 && !is_last) next = &ring.acquire();
-        if constexpr (kAhead) self.fetch(*next, kNext);
-        if constexpr (kAhead && C.mode < 2) {
-          if constexpr (!kIsInPlace) wait_for_mma_groups<1>();
-          self.decode(kNext, 0);
-        }
-        if constexpr (C.mode == 2) {
-          const auto a = self.operands(kNext, 0), b = self.operands(kNext, 1);
-          self.template promote<tile.value>(*stage, sums[tile]);
-          self.weights_[0] = a, self.weights_[1] = b;
-          for (auto& half : self.weights_) static_for<Decoder::kSlices>([&](int slice) { pin(half[slice]); });
-        } else {
-          self.template promote<tile.value>(*stage, sums[tile]);
-        }
+        self.multiply_tile(*stage, tile, sums[tile], [&] {
+          if (tile + 1 < C.group_tiles) {
+            self.open(*stage, tile + 1);
+          } else if (C.looks_ahead) {
+            if (!is_last) next = &ring.acquire();
+            self.open(*next, 0);
+          }
+        });
       });
       if (is_last) break;
-      // Not before the scales are used: an arrival can overtake their loads.
       __syncwarp();
-      if constexpr (C.mode > 0)
-        ring.release_previous(true), stage = next;
-      else
+      if constexpr (C.looks_ahead) {
+        ring.release_previous(/*exists=*/true), stage = next;
+      } else {
         ring.release_current(), stage = &ring.acquire();
+      }
     }
     self.scale_rows(*stage, sums);
+    // Not before the scales are used: an arrival can overtake their loads.
 #pragma unroll
     for (auto& tile_sums : sums) pin(tile_sums);
     __syncwarp(), ring.release_current();
   }
 
  private:
+  static constexpr int kBandQuads = C.quads() / C.bands;
   static constexpr bool kIsInPlace = kSame<Decoder, InPlaceDecoder<kE4m3>>;
   static constexpr bool kFolds = Decoder::kSlices == 2 && !kIsInPlace;
-  // Token scales cost as much shared-memory traffic as the activations, so a warpgroup's tiles share what fits in
-  // registers. Those are also fetched while the MMAs run.
-  static constexpr int kHeldQuads = kX == Scaling::kGroup ? smaller(C.held_quads, C.quads()) : 0;
   // Folded weights are near 2^8 whatever their size. Where that is tiny, large activations would overflow the sums.
   static constexpr bool kDamps = kFolds && kX == Scaling::kGroup;
   static constexpr float kDamping = 0x1p-32f;
@@ -99,82 +74,100 @@ class PromotingMainloop {
   __forceinline__ PromotingMainloop(const Loader& loader, const Problem& problem, const Work& work, int channel_group,
                                     int k_group)
       : loader_(loader), problem_(problem), work_(work), first_tile_(channel_group * C.group_tiles), k_group_(k_group) {
-    is_damped_ = kDamps;
     if constexpr (kFolds) {
-      static_for<C.group_tiles>([&](int tile) {
-        const Pair<float> scales = row_scales(tile);
-        decoders_[tile] = Decoder(scales);
-        is_damped_ &= !(fmaxf(scales[0], scales[1]) >= kDamping);
-      });
+      static_for<C.group_tiles>([&](auto tile) { decoders_[tile] = Decoder(row_scales(tile)); });
     } else {
       prefetch_to_l1(row_scales_address(0));
     }
+    // A branch that lanes could disagree on would cost the loop its uniform registers.
+    if constexpr (kDamps)
+      is_damped_ = __any_sync(~0u, damping(row_scales(0)) * damping(row_scales(C.group_tiles - 1)) < 1);
   }
 
-  // A group of K is two tiles, its halves.
-  __forceinline__ void fetch(const Stage& stage, int tile) {
-    static_for<kGroupTiles>([&](int half) {
-      const auto& weights = stage.weights[Loader::weight_index(first_tile_ + tile, k_group_ * C.depth + half)];
-      if constexpr (kIsInPlace) {
-        weights_[half] = {Descriptor(&weights).in_pieces(0), Descriptor(&weights).in_pieces(1)};
-      } else {
-        shares_[half] = weights.share(warpgroup_thread());
-      }
+  static float damping(Pair<float> row_scales) {
+    return fmaxf(row_scales[0], row_scales[1]) < kDamping ? kDamping : 1.f;
+  }
+
+  // Each half of a group is decoded while MMAs that use the other run. `open_next` comes under the last of them.
+  __forceinline__ void multiply_tile(const Stage& stage, int tile, Sums& sums, auto open_next) {
+    static_for<C.bands>([&](auto band) {
+      start<0>(stage, tile, band);
+      if constexpr (band == 0) decode(tile, 1);
+      start<1>(stage, tile, band);
+      if constexpr (band + 1 == C.bands) open_next();
+      promote(stage, tile, band, sums);
     });
   }
 
-  __forceinline__ auto operands(int tile, int half) const {
-    Vector<Fragment, Decoder::kSlices> fragments;
-    if constexpr (kFolds) {
-      fragments = decoders_[tile].decode(shares_[half]);
-    } else {
-      static_for<Decoder::kSlices>([&](int slice) { fragments[slice] = Decoder::decode(shares_[half], slice); });
+  // Loads a group of one channel tile, and decodes its first half.
+  __forceinline__ void open(const Stage& stage, int tile) {
+    if constexpr (!kIsInPlace) {
+      static_for<kGroupTiles>([&](int half) { shares_[half] = weights(stage, tile, half).share(warpgroup_thread()); });
+      wait_for_mma_groups<1>();
+      decode(tile, 0);
     }
-    static_for<Decoder::kSlices>([&](int slice) { pin(fragments[slice]); });
-    return fragments;
   }
+
+  __forceinline__ const auto& weights(const Stage& stage, int tile, int half) const {
+    return stage.weights[Loader::weight_index(first_tile_ + tile, k_group_ * C.depth + half)];
+  }
+
   __forceinline__ void decode(int tile, int half) {
-    if constexpr (!kIsInPlace) weights_[half] = operands(tile, half);
+    if constexpr (kFolds) {
+      fragments_[half] = decoders_[tile].decode(shares_[half]);
+    } else if constexpr (!kIsInPlace) {
+      static_for<Decoder::kSlices>([&](int slice) { fragments_[half][slice] = Decoder::decode(shares_[half], slice); });
+    }
+    if constexpr (!kIsInPlace) static_for<Decoder::kSlices>([&](int slice) { pin(fragments_[half][slice]); });
   }
 
   template <int kHalf>
-  __forceinline__ void start(const Stage& stage) {
-    const Descriptor activations(&stage.activations[k_group_ * (Loader::kActivationTiles / C.k_groups)]);
-    if (kHalf == 0 || (C.mode < 2 && !kIsInPlace)) begin_mma_group();
+  __forceinline__ void start(const Stage& stage, int tile, int band) {
+    const auto& first = stage.activations[k_group_ * (Loader::kActivationTiles / C.k_groups)];
+    const Descriptor activations(&first);
+    if (kHalf == 0 || !kIsInPlace) begin_mma_group();
     static_for<Decoder::kSlices * Loader::kTerms>([&](auto i) {
-      const int slice = i / Loader::kTerms, offset = Loader::activation_offset(kHalf, slice, i % Loader::kTerms);
-      mma<(kHalf > 0 || i.value > 0)>(partial_, weights_[kHalf][slice], activations.swizzled(offset));
+      constexpr bool kAdds = kHalf > 0 || i.value > 0;
+      const int slice = i / Loader::kTerms, rows = band * kBandQuads * kQuadTokens * sizeof(first.rows[0]);
+      const u64 tokens = activations.swizzled(rows + Loader::activation_offset(kHalf, slice, i % Loader::kTerms));
+      if constexpr (kIsInPlace) {
+        mma<kAdds>(partial_, Descriptor(&weights(stage, tile, kHalf)).in_pieces(slice), tokens);
+      } else {
+        mma<kAdds>(partial_, fragments_[kHalf][slice], tokens);
+      }
     });
-    if (kHalf == 1 || (C.mode < 2 && !kIsInPlace)) commit_mma_group();
+    if (kHalf == 1 || !kIsInPlace) commit_mma_group();
   }
 
-  template <int kTile>
-  __forceinline__ void promote(const Stage& stage, Sums& sums) {
-    const Pair<float> channels = channel_scales(stage, k_group_, kTile);
-    if constexpr (kTile == 0) {
-      static_for<kHeldQuads>([&](int quad) { held_[quad] = token_scales(stage, k_group_, quad, channels); });
-    }
+  __forceinline__ void promote(const Stage& stage, int tile, auto band, Sums& sums) {
+    // A few token scales are fetched while the MMAs run. Many would hold up the sums.
+    constexpr int kEarlyQuads = C.tokens <= 32 || (C.tokens <= 64 && C.consumers() == 2) ? kBandQuads : 0;
+    const Pair<float> channels = channel_scales(stage, tile);
+    Pair<float> tokens[kBandQuads];
+    const auto fetch = [&](auto quad) { tokens[quad] = token_scales(stage, band * kBandQuads + quad, channels); };
+    static_for<kEarlyQuads>(fetch);
     wait_for_mma_groups<0>();
     pin(partial_);
     if (kDamps && is_damped_) [[unlikely]] {
       asm volatile("");
-      for (float& value : partial_.values) value *= kDamping;
+      const float factor = damping(row_scales(tile));
+      static_for<4 * kBandQuads>([&](int i) { partial_.values[i] *= factor; });
     }
-    static_for<C.quads()>([&](auto quad) {
-      const Pair<float> tokens =
-          quad < kHeldQuads ? held_[smaller(quad, kHeldQuads)] : token_scales(stage, k_group_, quad, channels);
+    static_for<kBandQuads>([&](auto quad) {
+      if (quad >= kEarlyQuads) fetch(quad);
       static_for<4>([&](int i) {
-        const float scale =
-            kW == Scaling::kGroup || kX == Scaling::kNone ? tokens[i % 2] * channels[i / 2] : tokens[i % 2];
-        sums.values[4 * quad + i] = fmaf(partial_.values[4 * quad + i], scale, sums.values[4 * quad + i]);
+        const float token = tokens[quad][i % 2];
+        const float scale = kW == Scaling::kGroup || kX == Scaling::kNone ? token * channels[i / 2] : token;
+        float& sum = sums.values[4 * (band * kBandQuads + quad) + i];
+        sum = fmaf(partial_.values[4 * quad + i], scale, sum);
       });
     });
     pin(sums);
   }
 
   // Of this thread's two channels. A warpgroup's tiles lie in one block.
-  Pair<float> channel_scales(const Stage& stage, int group, int tile) const {
-    const int first = Loader::kTokenScales + group * Loader::kWeightRows;
+  __forceinline__ Pair<float> channel_scales(const Stage& stage, int tile) const {
+    const int first = Loader::kTokenScales + k_group_ * Loader::kWeightRows;
     Pair<float> pair{1.f, 1.f};
     if constexpr (kW == Scaling::kGroup) {
       pair = load_vector<Pair<float>>(&stage.scales[first + (first_tile_ + tile) * kTileChannels + even_channel()]);
@@ -185,18 +178,18 @@ class PromotingMainloop {
   }
 
   // Of this thread's two tokens of a quad, times the weight's scale if all its channels share one.
-  static Pair<float> token_scales(const Stage& stage, int group, int quad, Pair<float> channels) {
+  __forceinline__ Pair<float> token_scales(const Stage& stage, int quad, Pair<float> channels) const {
     if constexpr (kX != Scaling::kGroup) return {1.f, 1.f};
-    const auto pair = load_vector<Pair<float>>(&stage.scales[group * C.tokens + quad * kQuadTokens + first_token()]);
+    const auto pair = load_vector<Pair<float>>(&stage.scales[k_group_ * C.tokens + quad * kQuadTokens + first_token()]);
     return kW == Scaling::kBlock ? Pair<float>{pair[0] * channels[0], pair[1] * channels[0]} : pair;
   }
 
   // The two rows' scales meet first: either alone could take a sum out of float32's range.
   __forceinline__ void scale_rows(const Stage& stage, Sums (&sums)[C.group_tiles]) const {
-    static_for<C.group_tiles>([&](int tile) {
+    static_for<C.group_tiles>([&](auto tile) {
       Pair<float> channels = row_scales(tile);
-      if (kDamps && is_damped_) channels = {channels[0] / kDamping, channels[1] / kDamping};
-      static_for<C.quads()>([&](int quad) {
+      if (kDamps && damping(channels) < 1) channels = {channels[0] / kDamping, channels[1] / kDamping};
+      static_for<C.quads()>([&](auto quad) {
         Pair<float> tokens{1.f, 1.f};
         if constexpr (kX == Scaling::kRow) {
           tokens = load_vector<Pair<float>>(&stage.scales[quad * kQuadTokens + first_token()]);
@@ -220,9 +213,8 @@ class PromotingMainloop {
   bool is_damped_;
   Decoder decoders_[C.group_tiles];
   typename Decoder::Tile::Share shares_[kGroupTiles];
-  Vector<Choice<kIsInPlace, u64, Fragment>, Decoder::kSlices> weights_[kGroupTiles];
-  Pair<float> held_[larger(kHeldQuads, 1)];
-  Sums partial_;
+  Vector<Fragment, Decoder::kSlices> fragments_[kGroupTiles];
+  Accumulator<C.tokens / C.bands> partial_;
 };
 
 }  // namespace jbs::sm90

@@ -53,7 +53,10 @@ struct Barrier {
   }
   // A branch here could merge with a loop's, and cost that loop its uniform registers.
   void arrive_if(bool condition) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(this)), "r"(int(condition)) : "memory");
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(this)),
+        "r"(int(condition))
+        : "memory");
   }
   void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
@@ -61,7 +64,10 @@ struct Barrier {
   }
   // On the twin in block `rank` of this cluster.
   void arrive_in_if(bool condition, int rank) {
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(cluster_address(this, rank)), "r"(int(condition)) : "memory");
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+                     cluster_address(this, rank)),
+                 "r"(int(condition))
+                 : "memory");
   }
   // The phase also waits for this warp's `copy_float`s. Call it before the phase's last arrival.
   void expect_copies_of_warp() {

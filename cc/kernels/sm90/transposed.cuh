@@ -59,7 +59,8 @@ class TransposedMainloop {
   // A thread has this row of a band, and the one eight on.
   static int first_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
 
-  __forceinline__ static void add_group(Band& band, Band& partial, Descriptor activations, Descriptor weights, Pair<float> scales) {
+  __forceinline__ static void add_group(Band& band, Band& partial, Descriptor activations, Descriptor weights,
+                                        Pair<float> scales) {
     pin(partial);
     begin_mma_group();
     static_for<2 * kGroupTiles>([&](auto slice) {

@@ -62,9 +62,8 @@ inline void pin(Fragment& fragment) {
   for (u32& word : fragment.values) asm volatile("" : "+r"(word)::"memory");
 }
 template <int kTokens>
-inline void pin(Accumulator<kTokens>& sums) {
-#pragma unroll
-  for (float& value : sums.values) asm volatile("" : "+f"(value)::"memory");
+__forceinline__ void pin(Accumulator<kTokens>& sums) {
+  static_for<kTokens / 2>([&](int i) { asm volatile("" : "+f"(sums.values[i])::"memory"); });
 }
 
 inline void begin_mma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -65,6 +65,14 @@ def needs_row_amax(conversion: Conversion) -> bool:
     return conversion.spec.block is None and conversion.is_transposed
 
 
+def tops(conversion: Conversion) -> Kernel:
+    """The first pass of a format whose scales depend on whole rows."""
+    c, spec = conversion, conversion.spec
+    result = jax.ShapeDtypeStruct((c.batch, -(-c.length // _SWEEP_LENGTH), c.rows), jnp.float32)
+    call = f"Quantize<S, {spec.scale.value.name}, Rule::kNearest, {c.dtype.name}>::find_tops"
+    return Sweep(c, spec.block or _LONGEST_RUN, 64).kernel("quantize", call, [c.plain_type], [result])
+
+
 def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for_mma: bool = False) -> Kernel:
     c, spec = conversion, conversion.spec
     is_small, by_rows = math.prod(c.plain_type.shape) < _SMALL_VALUES, spec.block is None and not c.is_transposed

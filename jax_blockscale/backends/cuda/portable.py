@@ -13,8 +13,9 @@ from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.backends.cuda import apply, conversions
 from jax_blockscale.backends.cuda.launch import Kernel
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem
+from jax_blockscale.formats import Scale
 from jax_blockscale.reference import exact
-from jax_blockscale.reference.quantize import row_amax
+from jax_blockscale.reference.quantize import choose_tensor_scale
 
 
 class Portable(abc.ABC):
@@ -27,9 +28,24 @@ class Portable(abc.ABC):
         return problem.unflatten(self.launch(apply.kernel(problem, y), y, *operands))
 
     def quantize(
-        self, conversion: Conversion, rule: str, x: jax.Array, tensor_scale: jax.Array | None, seeds: jax.Array | None
+        self,
+        conversion: Conversion,
+        rule: str,
+        x: jax.Array,
+        tensor_scale: jax.Array | str | None,
+        seeds: jax.Array | None,
     ) -> Packed:
-        row_values = row_amax(exact.transpose(x)) if conversions.needs_row_amax(conversion) else tensor_scale
+        def tops() -> jax.Array:
+            return exact.to_bits(self.launch(conversions.tops(conversion), x)[0])
+
+        if conversion.spec.scale is Scale.E4M3 and not isinstance(tensor_scale, jax.Array):
+            tensor_scale = choose_tensor_scale(tops().mT, conversion.spec.element, tensor_scale)
+        assert not isinstance(tensor_scale, str)
+        row_values = (
+            exact.from_bits((tops() & exact.MAGNITUDE).max(axis=1))
+            if conversions.needs_row_amax(conversion)
+            else tensor_scale
+        )
         kernel = conversions.quantize(conversion, rule, row_values, seeds)
         data, scales = self.launch(kernel, *jax.tree.leaves((x, row_values, seeds)))
         return Packed(data[..., : conversion.packed_types.data.shape[-1]], scales, tensor_scale)

@@ -30,6 +30,20 @@ inline float fast_reciprocal(float x) {
 }
 inline float fast_divide(float a, float b) { return a / b; }
 
+inline u32 by_halves(auto operation, auto... words) {
+  return operation((words & 0xffff)...) | operation((words >> 16)...) << 16;
+}
+inline u32 max_u16x2(u32 a, u32 b) {
+  return by_halves([](u32 x, u32 y) { return x > y ? x : y; }, a, b);
+}
+inline u32 min_u16x2(u32 a, u32 b) {
+  return by_halves([](u32 x, u32 y) { return x < y ? x : y; }, a, b);
+}
+inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+  return by_halves([](auto... x) { return round_to_bf16x2(fmaf(__builtin_bit_cast(float, x << 16)...), 0); }, a, b, c);
+}
+inline u32 multiply_bf16x2(u32 a, u32 b) { return multiply_add_bf16x2(a, b, 0x80008000); }
+
 inline auto settled(auto* pointer) { return pointer; }
 
 // Threads run one after another, each as far as the first meeting that the others have not reached. The block then

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K, Config, ceil_div
-from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop
 from jax_blockscale.backends.interface import MatmulProblem
 
 SHAPES = (
@@ -40,11 +40,7 @@ _MAX_GRID_YZ = 65535
 def shapes(loop: Mainloop) -> tuple[Config, ...]:
     if not loop.promotes:
         return SHAPES
-    held = loop.x_scaling is Scaling.GROUP
-    return tuple(
-        dataclasses.replace(shape, promotes=True, held_quads=held * (shape.quads if shape.tokens <= 128 else 0))
-        for shape in PROMOTING_SHAPES
-    )
+    return tuple(dataclasses.replace(shape, promotes=True) for shape in PROMOTING_SHAPES)
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:

@@ -32,10 +32,10 @@ class Config:
     persistent: bool = False  # a block takes many output tiles; only where nothing is split
     staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
     cluster_blocks: int = 1  # persistent blocks that take neighbouring tokens and fetch each weight once for all
-    promotes: bool = False  # there is a second accumulator, of one tile
+    promotes: bool = False  # there is a second accumulator, for one MMA's results. The next three need one.
+    bands: int = 1  # MMAs that share out the tokens, and one decoding of the weights
+    looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs
     transposes: bool = False  # tokens are the MMA's rows
-    mode: int = 0
-    held_quads: int = 0  # whose token scales stay in registers for all of a warpgroup's tiles
     # The epilogue's plan sets these.
     chunk_quads: int = 1  # quads of tokens that a warpgroup finishes at a time
     stage_chunks: int = 1  # chunks whose operands share a stage
@@ -67,6 +67,10 @@ class Config:
         return self.k_groups * self.split_k
 
     @property
+    def mma_columns(self) -> int:
+        return self.group_tiles * TILE_ROWS if self.transposes else self.tokens // self.bands
+
+    @property
     def quads(self) -> int:
         return self.tokens // QUAD_TOKENS
 
@@ -78,7 +82,7 @@ class Config:
     @property
     def moves_registers(self) -> bool:
         """Whether consumers take most of the producer's."""
-        return (self.group_tiles + self.promotes) * self.tokens > (64 if self.consumers == 4 else 128)
+        return self.group_tiles * self.tokens + self.promotes * self.mma_columns > (64 if self.consumers == 4 else 128)
 
     def chunk_tokens(self, count: int = 1) -> int:
         return min(count * self.chunk_quads * self.parts, self.quads) * QUAD_TOKENS

@@ -24,6 +24,7 @@ _MAX_UNROLLED_INSTRUCTIONS = 24
 # A writer that goes straight to memory holds an address for each token of a chunk.
 _MAX_ADDRESSED_QUADS = 4
 # The ring gives way to a writer down to this depth: to one that is only faster, and to one that is needed.
+# The first is one less with a second accumulator, where stages hold more of K.
 _STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
 
 
@@ -91,7 +92,7 @@ def _fit(
         kind = _unstaged_writer(output)
         if config.staged_store and not isinstance(output.type, Packed) and _can_copy(output.view, output.type.dtype):
             staging = _tiles_bytes(config, config.tokens, output.span, output.type.dtype.itemsize)
-            if fits(writer_bytes + staging, _STAGES_WITH_STAGING):
+            if fits(writer_bytes + staging, _STAGES_WITH_STAGING - config.promotes):
                 kind, writer_bytes = Writer.STAGED, writer_bytes + staging
         if kind in (Writer.DIRECT, Writer.TRANSPOSING) and config.chunk_quads > _MAX_ADDRESSED_QUADS:
             return None

@@ -19,7 +19,7 @@ from jax_blockscale.fusion import functor
 ARCHITECTURE = "sm_90a"
 _CONFIG_FIELDS = (
     *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "split_k", "cluster_blocks", "stages"),
-    *("held_quads", "chunk_quads", "stage_chunks", "mode", "transposes", "moves_registers", "unrolls_chunks"),
+    *("bands", "chunk_quads", "stage_chunks", "looks_ahead", "transposes", "moves_registers", "unrolls_chunks"),
 )
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
@@ -27,7 +27,7 @@ _BAND_BYTES = 16 << 20
 
 
 # From here on, scales are worth transposing first: a gather down the rows takes the kernel more time than that.
-_TRANSPOSING_TOKENS = 1024
+_TRANSPOSING_TOKENS = 2048
 
 
 def kernel_name(problem: MatmulProblem, config: Config) -> str:
@@ -66,7 +66,7 @@ def matmul_source(problem: MatmulProblem, plan: Plan) -> tuple[str, Parameters]:
 #include "sm90/{header}.cuh"
 
 namespace jbs::sm90 {{
-{_mma(c.channels // c.channel_groups if c.transposes else c.tokens, loop)}
+{_mma(c.mma_columns, loop)}
 {functor.source(problem.epilogue.program)}
 constexpr Config C{{{", ".join(f".{field} = {int(getattr(c, field))}" for field in _CONFIG_FIELDS)}}};
 using Decoder = {loop.decoder}<{arrays.encoding(SPECS[problem.format].element)}>;
