@@ -53,7 +53,7 @@ class Pair(NamedTuple):
         options = [{"split_k": split_k} for split_k in (1, 2, 3 + self.shapes.index(shape) % (MAX_SPLIT_K - 2))]
         if shape.k_groups == 1:
             options += [{"persistent": True}, {"persistent": True, "staged_store": True}]
-        if shape.k_groups == 1 and shape.channel_tiles % 2 == 0:
+        if shape.group_tiles == 2 and self.loop.is_in_place:
             options += [{"persistent": True, "staged_store": True, "cluster_blocks": 2}]
         configs = (dataclasses.replace(shape, **each) for each in options)
         return list(filter(None, (candidates.with_ring(c, self.loop, NOMINAL_GPU.shared_bytes) for c in configs)))

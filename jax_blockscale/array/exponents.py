@@ -19,8 +19,8 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
 
 
 def exponent_of(x: jax.Array) -> jax.Array:
-    """For non-negative float32; zero and subnormals give -127."""
-    return (lax.bitcast_convert_type(x, jnp.int32) >> 23) - 127
+    """For float32; zero and subnormals give -127."""
+    return (lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF) - 127
 
 
 def decoding_bias(element: Encoding) -> int:
@@ -46,7 +46,7 @@ def e4m3_exponent(packed: Packed, spec: Spec) -> jax.Array:
     """
     element, block = spec.element, spec.block_length(0)
     if element.bits == 4:
-        is_used = (split_last(packed.data, block // 2) & 0x77).max(axis=-1) > 0
+        is_used = _uses_e2m1(packed, spec)
         above_scale: jax.Array | int = -E2M1_TO_E4M3
     else:
         magnitudes = unpack_codes(packed.data, element.bits) & ((1 << element.bits - 1) - 1)
@@ -58,3 +58,14 @@ def e4m3_exponent(packed: Packed, spec: Spec) -> jax.Array:
     top = jnp.max(packed.scales.astype(jnp.int32) - E8M0_BIAS + above_scale, axis=-1, initial=-126, where=is_used)
     # Only E5M2 can still overflow at 127, with values far beyond float32's. Its row's scale is then infinite.
     return jnp.minimum(top, 127 + (element.max_exponent > E4M3.max_exponent))
+
+
+def has_subnormal_e2m1(packed: Packed, spec: Spec, row_exponent: jax.Array) -> jax.Array:
+    """Whether any of a row's blocks lies so far below it that E4M3 holds a half only as a subnormal."""
+    exponent_of_half = packed.scales.astype(jnp.int32) - E8M0_BIAS - 1 - row_exponent[..., None]
+    return (_uses_e2m1(packed, spec) & (exponent_of_half < E4M3.min_exponent)).any(axis=-1)
+
+
+def _uses_e2m1(packed: Packed, spec: Spec) -> jax.Array:
+    """Whether each block has any code but zero."""
+    return (split_last(packed.data, spec.block_length(0) // 2) & 0x77).max(axis=-1) > 0

@@ -166,7 +166,10 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout) -> jax.Array:
         return jnp.where((scales & 0x7F == E4M3_NAN).any(axis=-1), jnp.nan, tensor_scale)
     is_bf16 = layout is Layout.BF16
     exponent = -exponents.row_lift(scales, spec.element) if is_bf16 else exponents.e4m3_exponent(packed, spec)
-    return jnp.where(is_nan | (scales == E8M0_NAN).any(axis=-1), jnp.nan, power_of_two(exponent))
+    size = power_of_two(exponent)
+    if not is_bf16 and spec.element.bits == 4:  # the sign marks rows that need the slower decoder
+        size = jnp.where(exponents.has_subnormal_e2m1(packed, spec, exponent), -size, size)
+    return jnp.where(is_nan | (scales == E8M0_NAN).any(axis=-1), jnp.nan, size)
 
 
 def _recode_e8m0(scales: jax.Array, row_scales: jax.Array, spec: Spec, layout: Layout, storing: bool) -> jax.Array:

@@ -13,7 +13,7 @@ constexpr int kSweepLength = 128;
 struct Sweep {
   Encoding element;
   int block, block_rows, run, rows;
-  bool is_transposed, is_aligned, scales_by_block;
+  bool is_transposed, is_aligned, scales_by_block, across;
 
   constexpr int row_threads() const { return kSweepLength / run; }
   constexpr int threads() const { return rows * row_threads(); }
@@ -35,10 +35,9 @@ struct Corner {
 // Blocks that run together are neighbours in the plain array.
 template <Sweep S>
 inline Corner corner_of(const Matrices& m, u32 block) {
-  const u32 inner = S.is_transposed ? m.row_sweeps : m.length_sweeps, outer = m.row_sweeps + m.length_sweeps - inner;
+  const u32 inner = S.across ? m.row_sweeps : m.length_sweeps, outer = m.row_sweeps + m.length_sweeps - inner;
   const int along = block % inner, across = block / inner % outer;
-  return {block / inner / outer, (S.is_transposed ? along : across) * S.rows,
-          (S.is_transposed ? across : along) * kSweepLength};
+  return {block / inner / outer, (S.across ? along : across) * S.rows, (S.across ? across : along) * kSweepLength};
 }
 
 template <Sweep S>

@@ -33,8 +33,8 @@ struct Pipeline {
     int stage;
     u32 parity;
 
-    void advance() {
-      if (++stage == kStages) stage = 0, parity ^= 1;
+    void advance(int steps = 1) {
+      if ((stage += steps) == kStages) stage = 0, parity ^= 1;
     }
   };
 
@@ -59,18 +59,19 @@ struct Pipeline {
   struct Consumer {
     Stages& stages;
     Barriers& barriers;
-    Cursor cursor{0, 0};
-    int current = 0, previous = 0;
+    Cursor cursor{kStages - 1, 1};
+    int previous = 0;
 
-    const Payload& acquire() {
+    // Unless it `advances`, it gives the current stage again, which spares a loop's last turn a branch.
+    const Payload& acquire(bool advances = true) {
+      previous = cursor.stage;
+      cursor.advance(advances);
       barriers.full[cursor.stage].wait(cursor.parity);
-      previous = current, current = cursor.stage;
-      cursor.advance();
-      return stages.payloads[current];
+      return stages.payloads[cursor.stage];
     }
 
     void release_previous(bool exists) { release(previous, exists); }
-    void release_current() { release(current, true); }
+    void release_current(bool is_done = true) { release(cursor.stage, is_done); }
 
     void release(int stage, bool exists) {
       const bool arrives = exists && threadIdx.x % 32 < kBlocks;

@@ -15,6 +15,7 @@ template <Config C, class Loader>
 class PromotingMainloop {
   using Decoder = typename Loader::Decoder;
   using Stage = typename Loader::Stage;
+  using Ring = typename Loader::Ring::Consumer;
   using Sums = Accumulator<C.tokens>;
   static constexpr Scaling kX = Loader::kX, kW = Loader::kW;
   static_assert(C.depth == kGroupTiles);
@@ -23,40 +24,22 @@ class PromotingMainloop {
   static constexpr float kSumScale = 1.f;
   static constexpr bool kScalesRows = true;
 
-  __forceinline__ static void multiply(const Loader& loader, typename Loader::Ring::Consumer& ring,
-                                       Sums (&sums)[C.group_tiles], const Problem& problem, const Work& work,
-                                       int channel_group, int k_group) {
+  __forceinline__ static void multiply(const Loader& loader, Ring& ring, Sums (&sums)[C.group_tiles],
+                                       const Problem& problem, const Work& work, int channel_group, int k_group) {
 #pragma unroll
     for (auto& tile_sums : sums) tile_sums = {};
     if (work.first_step == work.end_step) return;
 
     PromotingMainloop self(loader, problem, work, channel_group, k_group);
-    const Stage* stage = &ring.acquire();
-    if constexpr (C.looks_ahead) self.open(*stage, 0);
+    int step = work.first_step;
+    // As alternatives, the two loops would spill.
 #pragma unroll 1
-    for (int step = work.first_step;;) {
-      const bool is_last = ++step == work.end_step;
-      const Stage* next = stage;
-      if constexpr (!C.looks_ahead) self.open(*stage, 0);
-      static_for<C.group_tiles>([&](auto tile) {
-        self.multiply_tile(*stage, tile, sums[tile], [&] {
-          if (tile + 1 < C.group_tiles) {
-            self.open(*stage, tile + 1);
-          } else if (C.looks_ahead) {
-            if (!is_last) next = &ring.acquire();
-            self.open(*next, 0);
-          }
-        });
-      });
-      if (is_last) break;
-      __syncwarp();
-      if constexpr (C.looks_ahead) {
-        ring.release_previous(/*exists=*/true), stage = next;
-      } else {
-        ring.release_current(), stage = &ring.acquire();
-      }
+    for (const int end = self.needs_care() ? work.end_step : step; step < end; ++step) {
+      self.add_carefully(ring.acquire(), sums);
+      __syncwarp(), ring.release_current(/*is_done=*/step + 1 < end);
     }
-    self.scale_rows(*stage, sums);
+    if (step < work.end_step) self.add_steps(ring, sums);
+    self.scale_rows(ring.acquire(/*advances=*/false), sums);
     // Not before the scales are used: an arrival can overtake their loads.
 #pragma unroll
     for (auto& tile_sums : sums) pin(tile_sums);
@@ -64,7 +47,7 @@ class PromotingMainloop {
   }
 
  private:
-  static constexpr int kBandQuads = C.quads() / C.bands;
+  static constexpr int kBandQuads = C.quads() / C.bands, kLast = C.group_tiles * C.bands - 1;
   static constexpr bool kIsInPlace = kSame<Decoder, InPlaceDecoder<kE4m3>>;
   static constexpr bool kFolds = Decoder::kSlices == 2 && !kIsInPlace;
   // Folded weights are near 2^8 whatever their size. Where that is tiny, large activations would overflow the sums.
@@ -75,36 +58,73 @@ class PromotingMainloop {
                                     int k_group)
       : loader_(loader), problem_(problem), work_(work), first_tile_(channel_group * C.group_tiles), k_group_(k_group) {
     if constexpr (kFolds) {
-      static_for<C.group_tiles>([&](auto tile) { decoders_[tile] = Decoder(row_scales(tile)); });
+      static_for<C.group_tiles>([&](int tile) { decoders_[tile] = Decoder(row_scales(tile)); });
     } else {
-      prefetch_to_l1(row_scales_address(0));
+      prefetch_to_l1(row_scales_address(0, warpgroup_thread() / 4));
     }
-    // A branch that lanes could disagree on would cost the loop its uniform registers.
-    if constexpr (kDamps)
-      is_damped_ = __any_sync(~0u, damping(row_scales(0)) * damping(row_scales(C.group_tiles - 1)) < 1);
   }
 
   static float damping(Pair<float> row_scales) {
-    return fmaxf(row_scales[0], row_scales[1]) < kDamping ? kDamping : 1.f;
+    return kDamps && fmaxf(row_scales[0], row_scales[1]) < kDamping ? kDamping : 1.f;
   }
 
-  // Each half of a group is decoded while MMAs that use the other run. `open_next` comes under the last of them.
-  __forceinline__ void multiply_tile(const Stage& stage, int tile, Sums& sums, auto open_next) {
-    static_for<C.bands>([&](auto band) {
-      start<0>(stage, tile, band);
-      if constexpr (band == 0) decode(tile, 1);
-      start<1>(stage, tile, band);
-      if constexpr (band + 1 == C.bands) open_next();
-      promote(stage, tile, band, sums);
+  // Rows that trained weights hardly ever have take a loop of their own: even untaken, branches cost a tenth of the
+  // time. Each warp looks at all of the warpgroup's rows, so that they agree.
+  __forceinline__ bool needs_care() const {
+    bool is_rare = false;
+    if constexpr (kFolds) {
+      if (!kDamps && !Decoder::kHasDeepRows) return false;
+      static_for<C.group_tiles>([&](int tile) {
+        const auto scales = load_vector<Pair<float>>(row_scales_address(tile, threadIdx.x % 32));
+        is_rare |= (fminf(scales[0], scales[1]) < 0) | (damping(scales) < 1);
+      });
+      is_rare = __any_sync(~0u, is_rare);
+    }
+    return is_rare;
+  }
+
+  // Each half of a group is decoded while MMAs that use the other run. A step's last MMAs are awaited in the next turn
+  // of the loop: within one turn, ptxas would move that wait ahead of the decoding.
+  __forceinline__ void add_steps(Ring& ring, Sums (&sums)[C.group_tiles]) {
+    const Stage *stage = nullptr, *next = nullptr;
+    if constexpr (C.looks_ahead) next = &ring.acquire(), fetch(*next, 0), decode(0, 0);
+#pragma unroll 1
+    for (int step = work_.first_step; step < work_.end_step; ++step) {
+      if (step > work_.first_step) {
+        promote<kLast>(*stage, sums);
+        __syncwarp(), C.looks_ahead ? ring.release_previous(/*exists=*/true) : ring.release_current();
+      }
+      stage = C.looks_ahead ? next : &ring.acquire();
+      if constexpr (!C.looks_ahead) fetch(*stage, 0), decode(0, 0);
+      static_for<kLast + 1>([&](auto i) {
+        constexpr int kTile = i.value / C.bands, kBand = i.value % C.bands, kNextTile = (kTile + 1) % C.group_tiles;
+        constexpr bool kPrepares = !kIsInPlace && (C.looks_ahead || kNextTile > 0);
+        start<0>(*stage, kTile, kBand);
+        if constexpr (kBand == 0) decode(kTile, 1);
+        start<1>(*stage, kTile, kBand);
+        if constexpr (kPrepares && kBand == 0) {
+          if constexpr (kNextTile == 0) next = &ring.acquire(/*advances=*/step + 1 < work_.end_step);
+          fetch(kNextTile == 0 ? *next : *stage, kNextTile);
+        }
+        if constexpr (kPrepares && kBand + 1 == C.bands) wait_for_mma_groups<1>(), decode(kNextTile, 0);
+        if constexpr (i.value < kLast) promote<i.value>(*stage, sums);
+      });
+    }
+    promote<kLast>(*stage, sums);
+  }
+
+  __forceinline__ void add_carefully(const Stage& stage, Sums (&sums)[C.group_tiles]) {
+    static_for<kLast + 1>([&](auto i) {
+      constexpr int kTile = i.value / C.bands, kBand = i.value % C.bands;
+      if constexpr (kBand == 0) fetch(stage, kTile), decode<true>(kTile, 0), decode<true>(kTile, 1);
+      start<0>(stage, kTile, kBand), start<1>(stage, kTile, kBand);
+      promote<i.value>(stage, sums, damping(row_scales(kTile)));
     });
   }
 
-  // Loads a group of one channel tile, and decodes its first half.
-  __forceinline__ void open(const Stage& stage, int tile) {
+  __forceinline__ void fetch(const Stage& stage, int tile) {
     if constexpr (!kIsInPlace) {
       static_for<kGroupTiles>([&](int half) { shares_[half] = weights(stage, tile, half).share(warpgroup_thread()); });
-      wait_for_mma_groups<1>();
-      decode(tile, 0);
     }
   }
 
@@ -112,9 +132,10 @@ class PromotingMainloop {
     return stage.weights[Loader::weight_index(first_tile_ + tile, k_group_ * C.depth + half)];
   }
 
+  template <bool kIsDeep = false>
   __forceinline__ void decode(int tile, int half) {
     if constexpr (kFolds) {
-      fragments_[half] = decoders_[tile].decode(shares_[half]);
+      fragments_[half] = decoders_[tile].template decode<kIsDeep>(shares_[half]);
     } else if constexpr (!kIsInPlace) {
       static_for<Decoder::kSlices>([&](int slice) { fragments_[half][slice] = Decoder::decode(shares_[half], slice); });
     }
@@ -139,26 +160,24 @@ class PromotingMainloop {
     if (kHalf == 1 || !kIsInPlace) commit_mma_group();
   }
 
-  __forceinline__ void promote(const Stage& stage, int tile, auto band, Sums& sums) {
+  template <int kIndex>
+  __forceinline__ void promote(const Stage& stage, Sums (&tiles)[C.group_tiles], float factor = 1.f) {
+    constexpr int kTile = kIndex / C.bands, kBand = kIndex % C.bands;
+    Sums& sums = tiles[kTile];
     // A few token scales are fetched while the MMAs run. Many would hold up the sums.
-    constexpr int kEarlyQuads = C.tokens <= 32 || (C.tokens <= 64 && C.consumers() == 2) ? kBandQuads : 0;
-    const Pair<float> channels = channel_scales(stage, tile);
+    constexpr int kEarlyQuads = C.tokens <= 32 || (C.tokens <= 64 && C.consumers() == 2) ? kBandQuads : C.early;
+    const Pair<float> channels = channel_scales(stage, kTile);
     Pair<float> tokens[kBandQuads];
-    const auto fetch = [&](auto quad) { tokens[quad] = token_scales(stage, band * kBandQuads + quad, channels); };
+    const auto fetch = [&](auto quad) { tokens[quad] = token_scales(stage, kBand * kBandQuads + quad, channels); };
     static_for<kEarlyQuads>(fetch);
     wait_for_mma_groups<0>();
     pin(partial_);
-    if (kDamps && is_damped_) [[unlikely]] {
-      asm volatile("");
-      const float factor = damping(row_scales(tile));
-      static_for<4 * kBandQuads>([&](int i) { partial_.values[i] *= factor; });
-    }
     static_for<kBandQuads>([&](auto quad) {
       if (quad >= kEarlyQuads) fetch(quad);
       static_for<4>([&](int i) {
-        const float token = tokens[quad][i % 2];
+        const float token = tokens[quad][i % 2] * factor;
         const float scale = kW == Scaling::kGroup || kX == Scaling::kNone ? token * channels[i / 2] : token;
-        float& sum = sums.values[4 * (band * kBandQuads + quad) + i];
+        float& sum = sums.values[4 * (kBand * kBandQuads + quad) + i];
         sum = fmaf(partial_.values[4 * quad + i], scale, sum);
       });
     });
@@ -188,7 +207,7 @@ class PromotingMainloop {
   __forceinline__ void scale_rows(const Stage& stage, Sums (&sums)[C.group_tiles]) const {
     static_for<C.group_tiles>([&](auto tile) {
       Pair<float> channels = row_scales(tile);
-      if (kDamps && damping(channels) < 1) channels = {channels[0] / kDamping, channels[1] / kDamping};
+      if (damping(channels) < 1) channels = {channels[0] / kDamping, channels[1] / kDamping};
       static_for<C.quads()>([&](auto quad) {
         Pair<float> tokens{1.f, 1.f};
         if constexpr (kX == Scaling::kRow) {
@@ -199,18 +218,19 @@ class PromotingMainloop {
     });
   }
 
-  const float* row_scales_address(int tile) const {
+  const float* row_scales_address(int tile, int pair) const {
     const int row_tile = min(work_.channel_tile + first_tile_ + tile, problem_.channel_tiles() - 1);
-    return loader_.row_scales + (u64(work_.batch) * problem_.channel_tiles() + row_tile) * kTileChannels +
-           even_channel();
+    return loader_.row_scales + (u64(work_.batch) * problem_.channel_tiles() + row_tile) * kTileChannels + 2 * pair;
   }
-  Pair<float> row_scales(int tile) const { return load_vector<Pair<float>>(row_scales_address(tile)); }
+  Pair<float> row_scales(int tile) const {
+    const auto scales = load_vector<Pair<float>>(row_scales_address(tile, warpgroup_thread() / 4));
+    return kFolds ? Pair<float>{fabsf(scales[0]), fabsf(scales[1])} : scales;
+  }
 
   const Loader& loader_;
   const Problem& problem_;
   const Work& work_;
   int first_tile_, k_group_;
-  bool is_damped_;
   Decoder decoders_[C.group_tiles];
   typename Decoder::Tile::Share shares_[kGroupTiles];
   Vector<Fragment, Decoder::kSlices> fragments_[kGroupTiles];

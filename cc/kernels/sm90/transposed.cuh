@@ -34,19 +34,24 @@ class TransposedMainloop {
 
     const int first_tile = Loader::weight_index(channel_group * C.group_tiles, k_group * C.depth);
     Band bands[kBands] = {}, partial;
-    const Stage* stage;
+    const Stage* stage = &ring.acquire();
+    Pair<float> scales = band_scales(*stage, 0, channel_group, k_group);
 #pragma unroll 1
-    for (int step = work.first_step;;) {
-      stage = &ring.acquire();
-      const float block_scale = stage->scales[Loader::kTokenScales + k_group * Loader::kWeightRows + channel_group];
+    for (int step = work.first_step; step < work.end_step; ++step) {
+      const bool has_next = step + 1 < work.end_step;
       static_for<kBands>([&](int band) {
-        const int token = band * kRows;
-        const float* scales = &stage->scales[k_group * C.tokens + token + first_row()];
-        add_group(bands[band], partial, Descriptor(stage->activations[k_group].rows[token]),
-                  Descriptor(&stage->weights[first_tile]), {scales[0] * block_scale, scales[8] * block_scale});
+        start(partial, Descriptor(stage->activations[k_group].rows[band * kRows]),
+              Descriptor(&stage->weights[first_tile]));
+        if (band + 1 == kBands) stage = &ring.acquire(has_next);
+        const Pair<float> next_scales = band_scales(*stage, (band + 1) % kBands, channel_group, k_group);
+        wait_for_mma_groups<0>();
+        pin(partial);
+        if (band + 1 == kBands) __syncwarp(), ring.release_previous(has_next);
+        float* values = bands[band].values;
+        static_for<kColumns / 2>([&](int i) { values[i] = fmaf(partial.values[i], scales[i / 2 % 2], values[i]); });
+        pin(bands[band]);
+        scales = next_scales;
       });
-      if (++step == work.end_step) break;
-      __syncwarp(), ring.release_current();
     }
 
     // No other warpgroup reads these weights, so their place is free.
@@ -59,8 +64,13 @@ class TransposedMainloop {
   // A thread has this row of a band, and the one eight on.
   static int first_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
 
-  __forceinline__ static void add_group(Band& band, Band& partial, Descriptor activations, Descriptor weights,
-                                        Pair<float> scales) {
+  static Pair<float> band_scales(const Stage& stage, int band, int channel_group, int k_group) {
+    const float block = stage.scales[Loader::kTokenScales + k_group * Loader::kWeightRows + channel_group];
+    const float* tokens = &stage.scales[k_group * C.tokens + band * kRows + first_row()];
+    return {tokens[0] * block, tokens[8] * block};
+  }
+
+  __forceinline__ static void start(Band& partial, Descriptor activations, Descriptor weights) {
     pin(partial);
     begin_mma_group();
     static_for<2 * kGroupTiles>([&](auto slice) {
@@ -68,11 +78,6 @@ class TransposedMainloop {
                              weights.in_pieces(slice % 2, slice / 2 * C.group_tiles * sizeof(Tile)));
     });
     commit_mma_group();
-    wait_for_mma_groups<0>();
-    pin(partial);
-    static_for<kColumns / 2>(
-        [&](int i) { band.values[i] = fmaf(partial.values[i], scales[i / 2 % 2], band.values[i]); });
-    pin(band);
   }
 
   // In each round every warp hands over one quad of tokens, through a buffer of [32 tokens][128 channels].

@@ -12,6 +12,7 @@ from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.backends.interface import Conversion
 
+KNOB: dict[str, int] = {}
 _SWEEP_LENGTH = 128
 _LONGEST_RUN = 32
 # Below this many values the time is that of one thread's run, not of memory.
@@ -45,7 +46,16 @@ class Sweep:
             parameters.scalars("Matrices", sizes),
         ]
         is_aligned = c.plain_type.shape[-1] % 8 == 0  # so every line starts on 16 bytes
-        fields = (c.spec.block or 0, c.spec.block_rows, self.run, self.rows, c.is_transposed, is_aligned, self.for_mma)
+        fields = (
+            c.spec.block or 0,
+            c.spec.block_rows,
+            self.run,
+            self.rows,
+            c.is_transposed,
+            is_aligned,
+            self.for_mma,
+            c.is_transposed and KNOB.get("across", 1),
+        )
         preamble = (
             f"constexpr Sweep S{{{arrays.encoding(c.spec.element)}, {', '.join(str(int(field)) for field in fields)}}};"
         )
@@ -82,6 +92,7 @@ def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for
         sweep = Sweep(c, 8, 8, for_mma)
     else:  # 64 rows of float32 fill a static shared array
         sweep = Sweep(c, min(spec.block or _LONGEST_RUN, _LONGEST_RUN), max(spec.block_rows, 64), for_mma)
+    sweep = dataclasses.replace(sweep, run=KNOB.get("run", sweep.run), rows=KNOB.get("rows", sweep.rows))
     data = jax.ShapeDtypeStruct((c.batch, c.rows, sweep.capacity * spec.element.bits // 8), jnp.uint8)
     call = f"Quantize<S, {spec.scale.value.name}, {arrays.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
     kernel = sweep.kernel("quantize", call, [c.plain_type, row_values, seeds], [data, c.packed_types.scales])

@@ -5,9 +5,10 @@ import functools
 import math
 from collections.abc import Iterator
 
+from jax_blockscale.array.layouts import Layout
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K, Config, ceil_div
-from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulProblem
 
 SHAPES = (
@@ -20,14 +21,14 @@ SHAPES = (
     *(Config(tokens, channel_groups=4, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64)),
     *(Config(tokens, channel_groups=2, group_tiles=2, k_groups=1, depth=1) for tokens in (96, 128)),
 )
-# For the mainloop with a second accumulator, whose stages hold whole groups of K.
-PROMOTING_SHAPES = (
-    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32)),
+# For the mainloops with a second accumulator, whose stages hold whole groups of K.
+_PROMOTING_SHAPES = (
+    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32, 64)),
     *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=2, depth=2) for tokens in (8, 16, 32, 48, 64, 96, 128)),
-    *(Config(tokens, channel_groups=2, group_tiles=1, k_groups=1, depth=2) for tokens in (48, 64, 96, 128, 160, 192)),
+    *(Config(tokens, channel_groups=2, group_tiles=1, k_groups=1, depth=2) for tokens in (48, 64, 96, 128, 192, 256)),
     *(Config(tokens, channel_groups=3, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64)),
-    *(Config(tokens, channel_groups=4, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32)),
-    *(Config(tokens, channel_groups=2, group_tiles=2, k_groups=1, depth=2) for tokens in (48, 64, 96, 128)),
+    *(Config(tokens, channel_groups=4, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64)),
+    *(Config(tokens, channel_groups=2, group_tiles=2, k_groups=1, depth=2) for tokens in (64, 128)),
 )
 
 # Enough requests to cover the latency of memory. A deeper ring is slower.
@@ -40,19 +41,38 @@ _MAX_GRID_YZ = 65535
 def shapes(loop: Mainloop) -> tuple[Config, ...]:
     if not loop.promotes:
         return SHAPES
-    return tuple(dataclasses.replace(shape, promotes=True) for shape in PROMOTING_SHAPES)
+    # Weights decoded to bfloat16 take twice the registers.
+    is_bf16 = loop.layout is Layout.BF16
+    return tuple(
+        dataclasses.replace(
+            shape,
+            promotes=True,
+            bands=2 if shape.tokens > (128 if is_bf16 else 192) else 1,
+            looks_ahead=not loop.is_in_place and shape.consumers == 2 and shape.tokens >= 64,
+            transposes=shape.group_tiles == 2 and loop.is_in_place and loop.w_scaling is Scaling.BLOCK,
+        )
+        for shape in _PROMOTING_SHAPES
+        if not is_bf16 or shape.tokens * shape.group_tiles < 256
+    )
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
-    loop, forced = Mainloop.of(problem), problem.options.split_k
+    loop = Mainloop.of(problem)
     for shape in shapes(loop):
-        tiles = shape.output_tiles(problem)
-        for split_k in range(1, MAX_SPLIT_K + 1) if forced is None else [forced]:
-            persistent = shape.k_groups * split_k == 1 and math.prod(tiles) > gpu.multiprocessors
-            if persistent or max(tiles[1:]) <= _MAX_GRID_YZ:
-                scheduled = dataclasses.replace(shape, split_k=split_k, persistent=persistent, staged_store=persistent)
-                if config := with_ring(scheduled, loop, gpu.shared_bytes):
-                    yield config
+        yield from filter(None, (with_ring(c, loop, gpu.shared_bytes) for c in _schedules(shape, loop, problem, gpu)))
+
+
+def _schedules(shape: Config, loop: Mainloop, problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
+    tiles, forced = shape.output_tiles(problem), problem.options.split_k
+    for split_k in range(1, MAX_SPLIT_K + 1) if forced is None else [forced]:
+        is_whole = shape.k_groups * split_k == 1
+        if is_whole and math.prod(tiles) > gpu.multiprocessors:
+            yield dataclasses.replace(shape, persistent=True, staged_store=True)
+        elif max(tiles[1:]) <= _MAX_GRID_YZ:
+            yield dataclasses.replace(shape, split_k=split_k)
+        # With no decoding, the largest tiles wait for L2.
+        if is_whole and loop.is_in_place and shape.group_tiles == 2 and tiles[1] > 1:
+            yield dataclasses.replace(shape, persistent=True, staged_store=True, cluster_blocks=2)
 
 
 @functools.cache
