@@ -163,6 +163,16 @@ def test_extreme_scale_bytes(matmul, format, code, size):
     np.testing.assert_array_equal(oracle.values(matmul(jnp.full((1, 128), size, jnp.bfloat16), w)), [[1, np.nan]])
 
 
+@pytest.mark.parametrize(
+    ("x_format", "format", "code", "size"),
+    [("mxfp8", "mxfp8_e4m3", 0x78, 2.0**112), ("fp8_1x128", "mxfp4", 6, 2.0**118), ("fp8_row", "mxfp4", 6, 2.0**118)],
+)
+def test_extreme_scale_bytes_with_quantized_activations(matmul, x_format, format, code, size):
+    w = uniform_weight(format, 128, 2, code, np.array([[0], [255]], np.uint8))
+    result = matmul(jnp.full((1, 128), size, jnp.bfloat16), w, input_format=x_format)
+    np.testing.assert_array_equal(oracle.values(result), [[1, np.nan]])
+
+
 @pytest.mark.parametrize("top", [100, 127, 200, 254])
 def test_a_block_far_below_its_rows_largest(matmul, top):
     w = uniform_weight("mxfp4", 96, 1, 1, np.array([top, top - 100, 0], np.uint8))
@@ -188,9 +198,10 @@ def test_subnormal_e4m3_scales(matmul):
     assert matmul(jnp.ones((1, 64), jnp.bfloat16), uniform_weight("nvfp4", 64, 1, 7, np.uint8(1))).item() == 0.75
 
 
-def test_float_scales_are_not_rounded(matmul):
-    w = uniform_weight("fp8_1x128", 128, 1, 0x38, np.float32(1.003))
-    assert matmul(jnp.ones((1, 128), jnp.bfloat16), w, out_dtype=jnp.float32).item() == pytest.approx(128.384, rel=1e-6)
+@pytest.mark.parametrize("input_format", [None, "fp8_1x128"])
+def test_float_scales_are_not_rounded(matmul, input_format):
+    x, w = jnp.ones((1, 128), jnp.bfloat16), uniform_weight("fp8_1x128", 128, 1, 0x38, np.float32(1.003))
+    assert matmul(x, w, input_format=input_format, out_dtype=jnp.float32).item() == pytest.approx(128.384, rel=1e-6)
 
 
 @pytest.mark.parametrize("m", [1, 3, 33])

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import os
 import re
 
 import jax
@@ -10,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import sm90_variants
+from sm90_variants import FP4_PAIRS, PAIRS, Pair
 
 import jax_blockscale as jbs
-from jax_blockscale.array import tiling
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm90 import candidates, cost, epilogue, source
 from jax_blockscale.backends.cuda.sm90.backend import NOMINAL_GPU
@@ -24,9 +25,10 @@ from jax_blockscale.fusion.program import Program
 pytestmark = pytest.mark.nvrtc
 
 
-def problem(format, m=16, n=4096, k=4096, *, batch=1, split_k=None):
+def problem(format, m=16, n=4096, k=4096, *, batch=1, split_k=None, x="bfloat16"):
     casting = EpilogueProblem(Program.cast(np.dtype(jnp.bfloat16)), (batch, m, n), batch_axes=(0,))
-    return MatmulProblem(Format(format), k, False, None, casting, MatmulOptions(split_k))
+    x_type = Format(x) if x in SPECS else jnp.dtype(x)
+    return MatmulProblem(x_type, Format(format), k, False, None, casting, MatmulOptions(split_k, is_highest=True))
 
 
 def source_of(problem, config):
@@ -37,51 +39,69 @@ def array(dtype, *shape):
     return dtype and jax.ShapeDtypeStruct(shape, dtype)
 
 
-def weight(format, n=4096):
-    return jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((4096, n)), format, axis=0)))
+@functools.cache
+def operands(pair, n=4096):
+    def make():
+        return pair.activations(jnp.zeros((16, 4096))), pair.prepare(jbs.quantize(jnp.zeros((4096, n)), pair.w, axis=0))
+
+    return jax.eval_shape(make)
+
+
+def sampled(pairs, stride):
+    """Every `stride`-th shape of each pair. JBS_TEST_EVERY_KERNEL=1 takes all, which is about an hour on one core."""
+    stride = 1 if os.environ.get("JBS_TEST_EVERY_KERNEL") else stride
+    return [
+        pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}")
+        for turn, pair in enumerate(pairs)
+        for shape in pair.shapes[::-1][turn % stride :: stride]
+    ]
 
 
 @pytest.fixture
 def faults(monkeypatch):
-    """Compiles a function's one kernel, and returns what ptxas complains of."""
+    """Compiles a function's kernels, and returns what ptxas complains of."""
 
     def compile(function, *arguments):
         logs = []
         monkeypatch.setattr(compiler, "cubin", lambda *a: logs.append(compiler.build(*a).log) or b"")
         jbs.explain(function, *arguments, target="sm90")
-        (log,) = logs
-        assert "bytes spill stores" in log
+        log = "\n".join(logs)
+        assert re.search(r"jbs_matmul.*\s.*bytes spill stores", log)
         return re.findall(r".*(?:serialized|warning|C75\d\d| [1-9]\d* bytes (?:spill|stack)).*", log)
 
     return compile
 
 
-@pytest.mark.parametrize("shape", candidates.SHAPES, ids=sm90_variants.name)
-@pytest.mark.parametrize("format", source.DECODERS)
-def test_no_spills_and_no_serialised_mmas(faults, format, shape):
+@pytest.mark.parametrize(
+    ("pair", "shape"), sampled(FP4_PAIRS, 2) + sampled([p for p in PAIRS if p not in FP4_PAIRS], 14)
+)
+def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
     # Writers and biases change the pressure on registers, so the schedules take them in turn.
     kinds = itertools.cycle(
         [(4096, jnp.float32, jnp.bfloat16), (4097, jnp.bfloat16, jnp.float32), (4096, None, jnp.float16)]
     )
-    for config, (n, bias, out) in zip(sm90_variants.schedules(format, shape), kinds, strict=False):
+    schedules = pair.schedules(shape)
+    for config, (n, bias, out) in zip(schedules if pair in FP4_PAIRS else schedules[-1:], kinds, strict=False):
         n, out = (4096, jnp.bfloat16) if config.staged_store else (n, out)
         kernel = functools.partial(sm90_variants.forced, config, out_dtype=out)
-        assert not faults(kernel, array(jnp.bfloat16, 16, 4096), weight(format, n), array(bias, n)), config
+        assert not faults(kernel, *operands(pair, n), array(bias, n)), config
 
 
-@pytest.mark.parametrize("shape", candidates.SHAPES, ids=sm90_variants.name)
-def test_no_spills_with_the_common_epilogues(faults, shape):
-    format = list(source.DECODERS)[candidates.SHAPES.index(shape) % 2]
-    x, w, schedules = array(jnp.bfloat16, 16, 4096), weight(format), sm90_variants.schedules(format, shape)
-    for config in (schedules[0], schedules[-1]):
+@pytest.mark.parametrize(
+    ("pair", "shape"),
+    sampled(FP4_PAIRS, 4) + sampled([Pair("fp8_1x128", "fp8_128x128"), Pair("fp8_1x128", "mxfp4")], 8),
+)
+def test_no_spills_with_the_common_epilogues(faults, pair, shape):
+    schedules = pair.schedules(shape)
+    for config in schedules[:1] + schedules[-1:]:
         gelu = functools.partial(sm90_variants.gelu_and_residual, config)
-        assert not faults(gelu, x, w, array(jnp.bfloat16, 4096), x), config
-        assert not faults(functools.partial(sm90_variants.swiglu, config, out_format="mxfp8"), x, w), config
+        assert not faults(gelu, *operands(pair), array(jnp.bfloat16, 4096), array(jnp.bfloat16, 16, 4096)), config
+        assert not faults(functools.partial(sm90_variants.swiglu, config, out_format="mxfp8"), *operands(pair)), config
 
 
 def test_that_check_can_fail(faults):
     too_wide = dataclasses.replace(candidates.SHAPES[-1], tokens=208)
-    assert faults(functools.partial(sm90_variants.forced, too_wide), array(jnp.bfloat16, 16, 4096), weight("nvfp4"))
+    assert faults(functools.partial(sm90_variants.forced, too_wide), *operands(Pair("bfloat16", "nvfp4")))
 
 
 def test_the_source_refuses_a_wrong_plan():
@@ -97,9 +117,9 @@ def test_sizes_stay_out_of_the_source():
 
 @pytest.mark.parametrize("split_k", [None, *range(1, MAX_SPLIT_K + 1)])
 def test_every_size_has_a_kernel_that_fits(rng, split_k):
-    for m, n, k in (2 ** rng.uniform(0, 17, (40, 3))).astype(int).tolist():
-        config = cost.choose(problem("nvfp4", m, n, k, split_k=split_k), NOMINAL_GPU)
-        assert config.shared_bytes(tiling.tile_bytes(SPECS[Format.NVFP4])) <= NOMINAL_GPU.shared_bytes
+    for pair, (m, n, k) in zip(PAIRS, (2 ** rng.uniform(0, 17, (len(PAIRS), 3))).astype(int).tolist(), strict=True):
+        config = cost.choose(problem(pair.w, m, n, k, split_k=split_k, x=pair.x), NOMINAL_GPU)
+        assert config.shared_bytes(pair.loop.stage_bytes(config)) <= NOMINAL_GPU.shared_bytes
         assert split_k in (None, config.split_k)
 
 

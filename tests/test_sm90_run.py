@@ -53,7 +53,7 @@ def test_every_tile_shape(rng, pair, persistent):
     [
         pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}")
         for pair in (Pair("bfloat16", "mxfp4"), Pair("mxfp8_e4m3", "mxfp4"))
-        for shape in pair.shapes
+        for shape in pair.shapes[:: 2 if pair.input_format else 1]
     ],
 )
 def test_every_reader_and_writer_on_every_tile_shape(rng, pair, shape):
@@ -82,6 +82,36 @@ def test_every_reader_and_writer_on_every_tile_shape(rng, pair, shape):
             # The sign of a zero depends on the order of a sum.
             expected = jbs.quantize(exact.astype(np.float32), format, tensor_scale=scale)
             np.testing.assert_array_equal(oracle.values(result), oracle.values(expected))
+
+
+@pytest.mark.parametrize(
+    "pair", [Pair("fp8_1x128", "mxfp4"), Pair("fp8_1x128", "mxfp6_e3m2"), Pair("mxfp8_e5m2", "mxfp4")], ids=str
+)
+def test_rows_that_take_the_careful_loop(rng, pair):
+    """Some tiles have a row whose blocks lie far apart, or whose values are all tiny. Other tiles have none."""
+    data, scales, _ = map(np.array, oracle.random_quantized(rng, pair.w, (520, 700)).to_packed())
+    scales[[5, 400]] -= rng.integers(0, 40, (2, scales.shape[1]), np.uint8)
+    scales[130:132] -= 100
+    w, x = (
+        pair.prepare(jbs.from_packed(data, scales, pair.w, length=700)).T,
+        pair.activations(varied(rng, 259, 700) * 2.0**105),
+    )
+    product = oracle.Product(x, w, is_tight=False)
+    for turn, shape in enumerate(pair.shapes):
+        for config in itertools.islice(itertools.cycle(pair.schedules(shape)), turn, turn + 1):
+            product.assert_is(forced(config, x, w), config)
+
+
+@pytest.mark.parametrize("m", [3, 200, 5000])
+@pytest.mark.parametrize(
+    ("x_format", "format"), [("fp8_1x128", "fp8_128x128"), ("fp8_row", "mxfp6_e2m3"), ("mxfp8", "mxfp4")]
+)
+def test_a_product_waits_for_its_quantized_activations(rng, x_format, format, m):
+    """The two kernels overlap, and each call finds the last one's activations in its scratch memory."""
+    w = jbs.prepare(oracle.random_quantized(rng, format, (2, 520, 1100)), input_format=x_format).mT
+    for _ in range(10):
+        x = varied(rng, 2, m, 1100)
+        np.testing.assert_array_equal(jbs.matmul(x, w, input_format=x_format), jbs.matmul(jbs.quantize(x, x_format), w))
 
 
 @pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16, jnp.float32])

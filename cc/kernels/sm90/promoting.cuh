@@ -40,9 +40,7 @@ class PromotingMainloop {
     }
     if (step < work.end_step) self.add_steps(ring, sums);
     self.scale_rows(ring.acquire(/*advances=*/false), sums);
-    // Not before the scales are used: an arrival can overtake their loads.
-#pragma unroll
-    for (auto& tile_sums : sums) pin(tile_sums);
+    if constexpr (kX == Scaling::kRow) __threadfence_block();  // an arrival can overtake the loads of those scales
     __syncwarp(), ring.release_current();
   }
 
