@@ -51,7 +51,7 @@ def hard_values(rng, shape, dtype):
 )
 def test_quantize(rng, monkeypatch, kernel_backend, turn, format, rule, axis, is_stochastic):
     if turn // 4 % 2:
-        monkeypatch.setattr(conversions, "_SMALL_VALUES", 0)
+        monkeypatch.setattr(conversions, "_BUSY_THREADS", 0)
     x = hard_values(rng, (5, 136, 264) if turn % 5 else (5, 131, 261), DTYPES[turn % 3])
     options = {"axis": axis, "scale_rule": rule, "key": jax.random.key(turn) if is_stochastic else None}
     oracle.assert_same_bytes(

@@ -99,6 +99,40 @@ def test_no_spills_with_the_common_epilogues(faults, pair, shape):
         assert not faults(functools.partial(sm90_variants.swiglu, config, out_format="mxfp8"), *operands(pair)), config
 
 
+@pytest.mark.parametrize("pair", PAIRS[::3] + PAIRS[-4:], ids=str)
+def test_every_operand_has_the_size_that_was_planned(monkeypatch, pair):
+    """Otherwise only the launcher, on a GPU, would say so."""
+    sizes = []
+
+    def ffi_call(_, results):
+        def call(*operands, buffer_bytes, **_):
+            sizes.append(([x.size * x.dtype.itemsize for x in (*operands, *results)], buffer_bytes.tolist()))
+            return [jnp.zeros(result.shape, result.dtype) for result in results]
+
+        return call
+
+    for m, k, input_format in ((3, 300, pair.input_format), (2051, 330, None)):
+        x = array(jnp.float32, m, k) if input_format else jax.eval_shape(pair.activations, array(jnp.float32, m, k))
+        w = jax.eval_shape(lambda w: jbs.quantize(w, pair.w, axis=0), array(jnp.float32, k, 130))
+        precision = None if pair.input_format else "highest"
+        with monkeypatch.context() as patch:
+            patch.setattr(compiler, "cubin", lambda *_: b"")
+            patch.setattr(jax.ffi, "ffi_call", ffi_call)
+            jbs.explain(
+                functools.partial(jbs.matmul, input_format=input_format, precision=precision), x, w, target="sm90"
+            )
+    given, planned = zip(*sizes, strict=True)
+    assert given == planned
+
+
+@pytest.mark.parametrize(
+    "pair", [Pair("fp8_1x128", "mxfp4"), Pair("mxfp8_e5m2", "mxfp8_e5m2"), Pair("fp8_row", "mxfp6_e2m3")], ids=str
+)
+def test_no_spills_in_the_kernels_around_a_large_product(faults, pair):
+    product = functools.partial(jbs.matmul, input_format=pair.input_format)
+    assert not faults(product, array(jnp.bfloat16, 8192, 4096), operands(pair)[1])
+
+
 def test_that_check_can_fail(faults):
     too_wide = dataclasses.replace(candidates.SHAPES[-1], tokens=208)
     assert faults(functools.partial(sm90_variants.forced, too_wide), *operands(Pair("bfloat16", "nvfp4")))

@@ -17,7 +17,7 @@ from sm90_variants import Pair, forced
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import launch
-from jax_blockscale.backends.cuda.sm90 import candidates
+from jax_blockscale.backends.cuda.sm90 import backend, candidates
 
 pytestmark = pytest.mark.gpu
 
@@ -102,6 +102,29 @@ def test_rows_that_take_the_careful_loop(rng, pair):
             product.assert_is(forced(config, x, w), config)
 
 
+@pytest.mark.parametrize("k", [700, 1024])
+@pytest.mark.parametrize(
+    "pair",
+    [
+        Pair("fp8_1x128", "mxfp4"),
+        Pair("fp8_1x128", "mxfp6_e2m3"),
+        Pair("fp8_row", "mxfp6_e3m2"),
+        Pair("mxfp8_e4m3", "mxfp8_e5m2"),
+        Pair("mxfp8_e4m3", "mxfp8_e4m3"),
+    ],
+    ids=str,
+)
+def test_weights_that_are_expanded_first(rng, pair, k):
+    """One row's blocks lie far apart, a block of 128 rows is tiny, and a row is NaN."""
+    data, scales, _ = map(np.array, oracle.random_quantized(rng, pair.w, (2, 330, k)).to_packed())
+    scales[0, 5] -= rng.integers(0, 40, scales.shape[-1], np.uint8)
+    scales[1, 128:256], scales[1, 300, 1] = scales[1, 128:256] - 90, 255
+    w = pair.prepare(jbs.from_packed(data, scales, pair.w, length=k)).mT
+    x, bias = pair.activations(varied(rng, 2, 2051, k) * 2.0**110), normal(rng, 330)
+    assert jbs.explain(jbs.matmul, x, w)[0].config["expands"]
+    oracle.assert_product(jbs.matmul(x, w, bias=bias), x, w, bias, is_tight=False)
+
+
 @pytest.mark.parametrize("m", [3, 200, 5000])
 @pytest.mark.parametrize(
     ("x_format", "format"), [("fp8_1x128", "fp8_128x128"), ("fp8_row", "mxfp6_e2m3"), ("mxfp8", "mxfp4")]
@@ -183,8 +206,9 @@ def test_scan_reads_stacked_weights_in_place(rng):
 
 
 def test_the_launcher_checks_buffer_sizes(rng, monkeypatch):
-    call = launch.Launch.__call__
-    monkeypatch.setattr(launch.Launch, "__call__", lambda self, x, *rest: call(self, x[:, :1], *rest))
+    monkeypatch.setattr(
+        backend, "chain", lambda launches, arrays: launch.chain(launches, [arrays[0][:, :1], *arrays[1:]])
+    )
     with pytest.raises(Exception, match="buffer 0 has 128 bytes, but the kernel was planned for 256"):
         forced(
             candidates.SHAPES[0], normal(rng, 2, 64), oracle.random_quantized(rng, "mxfp4", (8, 64)).T

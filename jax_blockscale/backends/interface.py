@@ -13,7 +13,7 @@ from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tiling import Tiled
-from jax_blockscale.formats import Format, Spec
+from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
 
 
@@ -92,7 +92,7 @@ class MatmulProblem:
 
     @property
     def k_tiles(self) -> int:
-        return -(-self.depth // TILE_DEPTH)
+        return -(-SPECS[self.format].capacity(self.depth) // TILE_DEPTH)
 
     @property
     def out_shape(self) -> tuple[int, int, int]:

@@ -13,7 +13,7 @@ constexpr int kSweepLength = 128;
 struct Sweep {
   Encoding element;
   int block, block_rows, run, rows;
-  bool is_transposed, is_aligned, scales_by_block, across;
+  bool is_transposed, is_aligned, scales_by_block;
 
   constexpr int row_threads() const { return kSweepLength / run; }
   constexpr int threads() const { return rows * row_threads(); }
@@ -32,12 +32,12 @@ struct Corner {
   int row, column;
 };
 
-// Blocks that run together are neighbours in the plain array.
+// Blocks that run together are neighbours in the packed array.
 template <Sweep S>
 inline Corner corner_of(const Matrices& m, u32 block) {
-  const u32 inner = S.across ? m.row_sweeps : m.length_sweeps, outer = m.row_sweeps + m.length_sweeps - inner;
-  const int along = block % inner, across = block / inner % outer;
-  return {block / inner / outer, (S.across ? along : across) * S.rows, (S.across ? across : along) * kSweepLength};
+  const u32 row_sweep = block / m.length_sweeps;
+  return {row_sweep / m.row_sweeps, int(row_sweep % m.row_sweeps * S.rows),
+          int(block % m.length_sweeps * kSweepLength)};
 }
 
 template <Sweep S>

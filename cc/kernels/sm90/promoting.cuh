@@ -163,7 +163,7 @@ class PromotingMainloop {
     constexpr int kTile = kIndex / C.bands, kBand = kIndex % C.bands;
     Sums& sums = tiles[kTile];
     // A few token scales are fetched while the MMAs run. Many would hold up the sums.
-    constexpr int kEarlyQuads = C.tokens <= 32 || (C.tokens <= 64 && C.consumers() == 2) ? kBandQuads : C.early;
+    constexpr int kEarlyQuads = C.tokens <= 32 || (C.tokens <= 64 && C.consumers() == 2) ? kBandQuads : 4;
     const Pair<float> channels = channel_scales(stage, kTile);
     Pair<float> tokens[kBandQuads];
     const auto fetch = [&](auto quad) { tokens[quad] = token_scales(stage, kBand * kBandQuads + quad, channels); };

@@ -11,12 +11,12 @@ from jax_blockscale.array.layouts import PIECE_WORDS, TILE_ROWS, Shuffle
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.backends.interface import Conversion
+from jax_blockscale.formats import Scale
 
-KNOB: dict[str, int] = {}
 _SWEEP_LENGTH = 128
 _LONGEST_RUN = 32
-# Below this many values the time is that of one thread's run, not of memory.
-_SMALL_VALUES = 1 << 22
+# Small arrays take shorter runs, to keep this many threads busy.
+_BUSY_THREADS = 1 << 16
 _SHUFFLE_THREADS = 128
 
 
@@ -46,16 +46,8 @@ class Sweep:
             parameters.scalars("Matrices", sizes),
         ]
         is_aligned = c.plain_type.shape[-1] % 8 == 0  # so every line starts on 16 bytes
-        fields = (
-            c.spec.block or 0,
-            c.spec.block_rows,
-            self.run,
-            self.rows,
-            c.is_transposed,
-            is_aligned,
-            self.for_mma,
-            c.is_transposed and KNOB.get("across", 1),
-        )
+        shape = (c.spec.block or 0, c.spec.block_rows, self.run, self.rows)
+        fields = (*shape, c.is_transposed, is_aligned, self.for_mma)
         preamble = (
             f"constexpr Sweep S{{{arrays.encoding(c.spec.element)}, {', '.join(str(int(field)) for field in fields)}}};"
         )
@@ -85,14 +77,16 @@ def tops(conversion: Conversion) -> Kernel:
 
 def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for_mma: bool = False) -> Kernel:
     c, spec = conversion, conversion.spec
-    is_small, by_rows = math.prod(c.plain_type.shape) < _SMALL_VALUES, spec.block is None and not c.is_transposed
+    by_rows, run = spec.block is None and not c.is_transposed, min(spec.block or _LONGEST_RUN, _LONGEST_RUN)
     if by_rows:
         sweep = Sweep(c, 16, 32, for_mma)
-    elif is_small and not c.is_transposed and spec.block_rows == 1 and rule != "mse":
-        sweep = Sweep(c, 8, 8, for_mma)
-    else:  # 64 rows of float32 fill a static shared array
-        sweep = Sweep(c, min(spec.block or _LONGEST_RUN, _LONGEST_RUN), max(spec.block_rows, 64), for_mma)
-    sweep = dataclasses.replace(sweep, run=KNOB.get("run", sweep.run), rows=KNOB.get("rows", sweep.rows))
+    elif c.is_transposed or spec.block_rows > 1 or rule == "mse":  # 64 rows of float32 fill a static shared array
+        sweep = Sweep(c, run, max(spec.block_rows, 64), for_mma)
+    else:  # only a division is worth spreading over 32 values, whose codes then take two stores
+        run = run if spec.scale is Scale.FLOAT32 else 16
+        while run > 8 and math.prod(c.plain_type.shape) < run * _BUSY_THREADS:
+            run //= 2
+        sweep = Sweep(c, run, run, for_mma)
     data = jax.ShapeDtypeStruct((c.batch, c.rows, sweep.capacity * spec.element.bits // 8), jnp.uint8)
     call = f"Quantize<S, {spec.scale.value.name}, {arrays.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
     kernel = sweep.kernel("quantize", call, [c.plain_type, row_values, seeds], [data, c.packed_types.scales])

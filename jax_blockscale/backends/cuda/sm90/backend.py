@@ -15,7 +15,7 @@ from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
 from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Launch, chain
 from jax_blockscale.backends.cuda.portable import Portable
-from jax_blockscale.backends.cuda.sm90 import cost, epilogue, source
+from jax_blockscale.backends.cuda.sm90 import cost, epilogue, expansion, source
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
 from jax_blockscale.backends.cuda.sm90.mainloop import FP8_PAIRS, Mainloop, Scaling
 from jax_blockscale.backends.cuda.sm90.operands import as_bfloat16, as_e4m3
@@ -46,16 +46,14 @@ class Sm90(Portable):
         return Layout.FP8 if x_format is not None and format in FP8_PAIRS.get(x_format, ()) else Layout.BF16
 
     def fusion_refusal(self, problem: MatmulProblem) -> str | None:
-        return (
-            None
-            if _plan(problem, planning_gpu())
-            else "the tile that suits this product cannot hold the quantized blocks"
-        )
+        plan = _plan(expansion.after_expansion(problem), planning_gpu())
+        return None if plan else "the tile that suits this product cannot hold the quantized blocks"
 
     def matmul(self, problem: MatmulProblem) -> "_Matmul":
-        plan = _plan(problem, planning_gpu())
+        product = expansion.after_expansion(problem)
+        plan = _plan(product, planning_gpu())
         assert plan is not None
-        return _Matmul(problem, plan)
+        return _Matmul(problem.format, product, plan)
 
     def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]:
         return kernel.compiled(source.ARCHITECTURE)(*operands)
@@ -75,6 +73,7 @@ def _plan(problem: MatmulProblem, gpu: Gpu) -> epilogue.Plan | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Matmul:
+    format: Format  # of the weight as it comes, which is expanded if the problem has another
     problem: MatmulProblem
     plan: epilogue.Plan
 
@@ -84,7 +83,8 @@ class _Matmul:
             [kind.name.lower() for kind, _ in parts] for parts in (self.plan.readers, self.plan.writers)
         )
         tile, cores = dataclasses.asdict(self.plan.config), str(Mainloop.of(self.problem).layout)
-        return {"tensor_cores": cores, **tile, "grid": self._grid(), "readers": readers, "writers": writers}
+        route = {"tensor_cores": cores, "expands": self.format is not self.problem.format}
+        return {**route, **tile, "grid": self._grid(), "readers": readers, "writers": writers}
 
     def __call__(
         self, x: jax.Array | QuantizedArray, weight: tiling.Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
@@ -100,6 +100,8 @@ class _Matmul:
         else:
             assert not isinstance(x, QuantizedArray)
             inputs = [as_bfloat16(x, loop.terms)]
+        if self.format is not problem.format:
+            weight = expansion.expand(weight, self.format, problem)
         inputs += [weight.tiles, weight.row_scales]
         if weight.float_scales is not None and loop.w_scaling is not Scaling.ROW:
             inputs.append(weight.float_scales.mT if source.w_scales_by_group(problem) else weight.float_scales)

@@ -10,6 +10,7 @@ from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K, Config, ceil_div
 from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import Format
 
 SHAPES = (
     *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32)),
@@ -41,7 +42,6 @@ _MAX_GRID_YZ = 65535
 def shapes(loop: Mainloop) -> tuple[Config, ...]:
     if not loop.promotes:
         return SHAPES
-    # Weights decoded to bfloat16 take twice the registers.
     is_bf16 = loop.layout is Layout.BF16
     return tuple(
         dataclasses.replace(
@@ -52,8 +52,17 @@ def shapes(loop: Mainloop) -> tuple[Config, ...]:
             transposes=shape.group_tiles == 2 and loop.is_in_place and loop.w_scaling is Scaling.BLOCK,
         )
         for shape in _PROMOTING_SHAPES
-        if not is_bf16 or shape.tokens * shape.group_tiles < 256
+        if _has_registers(shape, loop)
     )
+
+
+def _has_registers(shape: Config, loop: Mainloop) -> bool:
+    """For the decoder, beside two accumulators."""
+    if loop.is_in_place or (loop.layout is Layout.FP8 and loop.format is Format.MXFP4):
+        return True
+    if loop.layout is Layout.FP8 and loop.format is Format.MXFP8_E5M2:
+        return shape.tokens * shape.group_tiles <= 128
+    return shape.tokens * shape.group_tiles < 256 or (loop.layout is Layout.FP8 and shape.group_tiles == 1)
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:

@@ -33,7 +33,6 @@ class Config:
     staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
     cluster_blocks: int = 1  # persistent blocks that take neighbouring tokens and fetch each weight once for all
     promotes: bool = False  # there is a second accumulator, for one MMA's results. The next three need one.
-    early: int = 0
     bands: int = 1  # MMAs that share out the tokens, and one decoding of the weights
     looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs
     transposes: bool = False  # tokens are the MMA's rows

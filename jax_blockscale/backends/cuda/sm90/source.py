@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.array.layouts import TILE_ROWS, Layout
+from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.arrays import Input, Object, Output
 from jax_blockscale.backends.cuda.launch import Parameters, TensorMap
@@ -23,7 +23,6 @@ _CONFIG_FIELDS = (
         "bands",
         "chunk_quads",
         "stage_chunks",
-        "early",
         "looks_ahead",
         "transposes",
         "moves_registers",
@@ -116,7 +115,10 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
 
     loop, x_batch, groups = Mainloop.of(p), p.batch if p.x_is_batched else 1, ceil_div(p.depth, GROUP_DEPTH)
     dtype = np.dtype(jnp.uint8 if loop.layout is Layout.FP8 else jnp.bfloat16)
-    panel, panels = _PANEL_BYTES // dtype.itemsize, ceil_div(p.k_tiles * loop.token_bytes, _PANEL_BYTES)
+    panel, panels = (
+        _PANEL_BYTES // dtype.itemsize,
+        ceil_div(ceil_div(p.depth, TILE_DEPTH) * loop.token_bytes, _PANEL_BYTES),
+    )
     x = operand(dtype, x_batch, p.tokens, row := panels * panel)
     x_scales = w_scales = "{}"
     if loop.x_scaling is not Scaling.NONE:
