@@ -14,6 +14,7 @@ from benchmarks.contenders import Contender
 
 # Rounding the output to bfloat16 alone gives 0.0017.
 MAX_RELATIVE_ERROR = 0.01
+_AT_POWER_LIMIT = 1024  # tokens
 
 
 class Entry(NamedTuple):
@@ -46,7 +47,9 @@ def _measure_shape(n: int, k: int, entries: Mapping[str, Entry]) -> Iterator[tup
         errors = {name: _relative_error(graph, field[name].expected(x)) for name, graph in graphs.items()}
         if wrong := {name: error for name, error in errors.items() if not error < MAX_RELATIVE_ERROR}:
             raise SystemExit(f"wrong results at M={m}, N={n}, K={k}: {wrong}")
-        times = timing.microseconds(graphs)
+        times = (
+            timing.microseconds(graphs, 4, 0.15, settles=True) if m >= _AT_POWER_LIMIT else timing.microseconds(graphs)
+        )
         print(f"N={n} K={k} M={m}:", ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
         for name, graph in graphs.items():
             cell = {"contender": name, "m": m, "n": n, "k": k}

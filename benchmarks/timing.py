@@ -100,10 +100,13 @@ def torch_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[An
     return Graph(len(outputs), graph.replay, torch.cuda.synchronize, lambda: held[0][0])
 
 
-def microseconds(graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: float = 0.1) -> dict[Key, float]:
+def microseconds(
+    graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: float = 0.1, settles: bool = False
+) -> dict[Key, float]:
     """The median over rounds in which the graphs take turns, so that all meet the same clocks and heat.
 
-    Bursts are long, since starting and ending one can cost the host a millisecond.
+    Bursts are long, since starting and ending one can cost the host a millisecond. At the power limit the clock
+    takes about a burst to follow the load; with `settles`, an untimed one comes before each.
     """
     launches = {}
     for key, graph in graphs.items():
@@ -114,6 +117,8 @@ def microseconds(graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: fl
     for _ in range(rounds):
         # Shuffling keeps any one from always following the hottest.
         for key in order.sample(list(graphs), len(graphs)):
+            if settles:
+                graphs[key].seconds(launches[key])
             samples[key].append(graphs[key].seconds(launches[key]))
     return {key: statistics.median(seconds) * 1e6 for key, seconds in samples.items()}
 

@@ -52,13 +52,15 @@ def shapes(loop: Mainloop) -> tuple[Config, ...]:
             transposes=shape.group_tiles == 2 and loop.is_in_place and loop.w_scaling is Scaling.BLOCK,
         )
         for shape in _PROMOTING_SHAPES
-        if _has_registers(shape, loop)
+        if _suits(shape, loop)
     )
 
 
-def _has_registers(shape: Config, loop: Mainloop) -> bool:
-    """For the decoder, beside two accumulators."""
-    if loop.is_in_place or (loop.layout is Layout.FP8 and loop.format is Format.MXFP4):
+def _suits(shape: Config, loop: Mainloop) -> bool:
+    """The longer decoders lack the registers for the largest shapes."""
+    if loop.is_in_place:
+        return shape.tokens < 256  # only a decoder gains from bands
+    if loop.layout is Layout.FP8 and loop.format is Format.MXFP4:
         return True
     if loop.layout is Layout.FP8 and loop.format is Format.MXFP8_E5M2:
         return shape.tokens * shape.group_tiles <= 128

@@ -1,29 +1,59 @@
 """Picks a kernel by estimating each candidate's time, in clock cycles.
 
-The constants are a least-squares fit to timings from `python -m benchmarks.tiles` on an H100.
+The constants are a fit to timings from `python -m benchmarks.tiles`: on an H100 for the mainloop with one accumulator,
+and on an H200 for those with two.
 """
 
 import math
+from typing import NamedTuple
 
+from jax_blockscale.array.layouts import Layout
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.config import Config, ceil_div
-from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format
 
-# A warp's cycles to decode and issue one MMA, without and for each token.
-_ISSUE = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}
+
+class _Overheads(NamedTuple):
+    fill_ring: float
+    store: float  # this and the next are for each token of each 64-channel tile that a block finishes
+    add_part: float
+    join_cluster: float
+
+
+class _Group(NamedTuple):
+    """A warp's cycles for one group of K of one channel tile."""
+
+    decode: float
+    per_token: float
+    latency: float  # that only other warps can hide
+
+
+# With one accumulator. A warp's cycles to decode and issue one MMA, without and for each token.
+_ISSUE, _ISSUE_OF_BYTES = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}, 34.0
 _ISSUE_PER_TOKEN = 0.27
 _ISSUE_WITH_TWO_WARPS = 2.4  # more, where MMAs are too short for two warps to hide each other's waits
 _TENSOR_CORE_PER_TOKEN = 0.5
 _PER_SHARED_BYTE = 1 / 500
-_FILL_RING = 1050
-# For each token of each 64-channel tile that a block finishes.
-_STORE, _ADD_PART = 6.6, 13
-_JOIN_CLUSTER = 1080
+_OVERHEADS = _Overheads(1050, 6.6, 13, 1080)
+
+# With two.
+_IN_PLACE = _Group(53.7, 2.38, 102)
+_TRANSPOSED = _Group(19, 1.18, 229)
+_FOLDED_FP4 = _Group(160, 1.22, 376)
+_FOLDED = _Group(249, 2.76, 415)
+_TO_BFLOAT16 = _Group(214, 5.01, 436)
+_TOKEN_SCALE = 1.45
+_LATENCY_PER_TOKEN = 3.61
+_TURN = 8.76  # as `store`
+_L2_BYTES_PER_CYCLE = 4870
+_BLOCKS_TO_FILL_L2 = 79.4
+_PROMOTING_OVERHEADS = _Overheads(2570, 2.17, 13.9, 839)
+
 _MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
-# Computing and fetching overlap, but not perfectly: the two times combine as a norm of this order.
+# Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 5
 
 
@@ -35,21 +65,56 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
-    loop, tokens = Mainloop.of(problem), config.tokens
-    issue = _ISSUE.get(problem.format, 32) + _ISSUE_PER_TOKEN * tokens
-    if config.consumers == 2 and tokens <= 32:
-        issue += _ISSUE_WITH_TWO_WARPS
-    mmas = 4 * config.channel_tiles * config.stage_tiles
-    step = mmas * max(issue, _TENSOR_CORE_PER_TOKEN * tokens) + _PER_SHARED_BYTE * loop.stage_bytes(config)
+    loop, tiles = Mainloop.of(problem), math.prod(config.output_tiles(problem))
+    if config.promotes:
+        step, fixed = (
+            _promoting_step(loop, config, min(tiles * config.split_k, gpu.multiprocessors)),
+            _PROMOTING_OVERHEADS,
+        )
+    else:
+        step, fixed = _step(loop, config), _OVERHEADS
     steps = ceil_div(ceil_div(problem.k_tiles, config.stage_tiles), config.split_k)
-    finish = tokens * config.channel_tiles * (_STORE + _ADD_PART * (config.parts - 1)) / config.split_k
-    finish += _JOIN_CLUSTER * (config.split_k > 1)
+    per_token = (fixed.store + fixed.add_part * (config.parts - 1)) / config.split_k + _TURN * config.transposes
+    finish = config.tokens * config.channel_tiles * per_token + fixed.join_cluster * (config.split_k > 1)
 
-    waves = ceil_div(math.prod(config.output_tiles(problem)), _clusters_at_once(config.split_k, gpu))
-    computing = waves * (steps * step + finish) + _FILL_RING * (1 if config.persistent else waves)
+    waves = ceil_div(tiles, _clusters_at_once(config.split_k, gpu))
+    computing = waves * (steps * step + finish) + fixed.fill_ring * (1 if config.persistent else waves)
     weight_bytes = problem.batch * problem.channel_tiles * problem.k_tiles * loop.tile_bytes
     fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
-    return (computing**_OVERLAP + fetching**_OVERLAP) ** (1 / _OVERLAP)
+    return _overlapped(computing, fetching)
+
+
+def _step(loop: Mainloop, config: Config) -> float:
+    issue = _ISSUE.get(loop.format, _ISSUE_OF_BYTES) + _ISSUE_PER_TOKEN * config.tokens * loop.terms
+    if config.consumers == 2 and config.tokens <= 32:
+        issue += _ISSUE_WITH_TWO_WARPS
+    mmas, multiplying = (
+        4 * config.channel_tiles * config.stage_tiles,
+        _TENSOR_CORE_PER_TOKEN * config.tokens * loop.terms,
+    )
+    return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * loop.stage_bytes(config)
+
+
+def _promoting_step(loop: Mainloop, config: Config, blocks: int) -> float:
+    if loop.is_in_place:
+        cost = _TRANSPOSED if config.transposes else _IN_PLACE
+    elif loop.layout is Layout.FP8:
+        cost = _FOLDED_FP4 if loop.format is Format.MXFP4 else _FOLDED
+    else:
+        cost = _TO_BFLOAT16
+    per_token = cost.per_token * loop.terms + _TOKEN_SCALE * (loop.x_scaling is Scaling.GROUP and not config.transposes)
+    issuing = config.channel_tiles * config.k_groups * (cost.decode + per_token * config.tokens)
+    waiting = config.group_tiles * (cost.latency + _LATENCY_PER_TOKEN * config.tokens)
+    shared_weights = config.channel_tiles * config.stage_tiles * loop.tile_bytes * (1 - 1 / config.cluster_blocks)
+    return _overlapped(
+        issuing,
+        waiting,
+        max(blocks, _BLOCKS_TO_FILL_L2) * (loop.stage_bytes(config) - shared_weights) / _L2_BYTES_PER_CYCLE,
+    )
+
+
+def _overlapped(*times: float) -> float:
+    return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
 
 
 def _clusters_at_once(size: int, gpu: Gpu) -> int:
