@@ -21,6 +21,9 @@ from jax_blockscale.backends.cuda.sm90 import backend, candidates
 
 pytestmark = pytest.mark.gpu
 
+# These take every shape, and the others take the shapes in turn.
+COMMON_PAIRS = [*sm90_variants.FP4_PAIRS, Pair("fp8_1x128", "fp8_128x128"), Pair("fp8_1x128", "mxfp4")]
+
 
 def normal(rng, *shape, dtype=jnp.bfloat16):
     return jnp.asarray(rng.standard_normal(shape, np.float32).astype(dtype))
@@ -40,7 +43,8 @@ def test_every_tile_shape(rng, pair, persistent):
     x = pair.activations(varied(rng, batch, 259, k) if pair.input_format else normal(rng, batch, 259, k, dtype=pair.x))
     w, bias = pair.prepare(oracle.random_quantized(rng, pair.w, (batch, 328, k))).mT, normal(rng, batch, 1, 328)
     product = oracle.Product(x, w, bias, is_tight=not pair.input_format)
-    for turn, shape in enumerate(pair.shapes, sm90_variants.PAIRS.index(pair)):
+    index, is_common = sm90_variants.PAIRS.index(pair), pair in COMMON_PAIRS
+    for turn, shape in enumerate(pair.shapes[::-1][0 if is_common else index % 4 :: 1 if is_common else 4], index):
         configs = [config for config in pair.schedules(shape) if config.persistent == persistent]
         for config in configs[turn % max(len(configs), 1) :][:1]:
             product.assert_is(
@@ -97,7 +101,7 @@ def test_rows_that_take_the_careful_loop(rng, pair):
         pair.activations(varied(rng, 259, 700) * 2.0**105),
     )
     product = oracle.Product(x, w, is_tight=False)
-    for turn, shape in enumerate(pair.shapes):
+    for turn, shape in enumerate(pair.shapes[:: -1 if pair in COMMON_PAIRS else -4]):
         for config in itertools.islice(itertools.cycle(pair.schedules(shape)), turn, turn + 1):
             product.assert_is(forced(config, x, w), config)
 

@@ -94,11 +94,11 @@ struct Nvfp4Decoder : Bf16Decoder {
 template <Encoding E>
 struct UnscaledDecoder : Bf16Decoder {
   using Tile = jbs::Tile<E.bits, 0>;
-  // The largest code comes out near one, so that sums have the range of the activations.
-  static constexpr float kSumScale = 1 << E.max_exponent;
+  // The largest code comes out just under one, so that sums have the range of the activations.
+  static constexpr float kSumScale = 2 << E.max_exponent;
 
   static Fragment decode(const typename Tile::Share& share, int slice) {
-    return decode_bytes<E>(share, slice, two_to_bf16x2(126 + E.min_exponent - E.max_exponent));
+    return decode_bytes<E>(share, slice, two_to_bf16x2(125 + E.min_exponent - E.max_exponent));
   }
 };
 

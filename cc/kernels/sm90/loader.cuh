@@ -92,11 +92,13 @@ struct Loader {
     const int x_batch = work.batch * problem.x_is_batched;
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
+    const bool leads = u32(work.token) / (C.tokens * C.cluster_blocks) % 4 == 0;
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
         load_weights(stage, rows, step * C.stage_tiles(), problem.k_tiles, barrier, policy);
         x->load(stage.activations, {0, work.token, step * kActivationTiles, x_batch}, barrier);
+        if (C.prefetch > 0 && leads) prefetch_weights(rows, step + C.prefetch, problem, work);
       };
       const auto copy_scales = [&](Stage& stage, Barrier& barrier) {
         if constexpr (kTokenScales > 0) {
@@ -131,6 +133,12 @@ struct Loader {
   static u32 first_tile(const Problem& problem, const Work& work, int own_row) {
     const int row = min(work.channel_tile + first_own_row() + own_row, problem.channel_tiles() - 1);
     return (u32(work.batch) * problem.channel_tiles() + row) * problem.k_tiles;
+  }
+
+  void prefetch_weights(const u32 (&rows)[kOwnRows], int step, const Problem& problem, const Work& work) const {
+    const int k_tile = step * C.stage_tiles();
+    if (step >= work.end_step || k_tile + C.stage_tiles() > problem.k_tiles) return;
+    static_for<kOwnRows>([&](int i) { prefetch_bytes(&tiles[rows[i] + k_tile], C.stage_tiles() * sizeof(Tile)); });
   }
 
   void load_weights(Stage& stage, const u32 (&rows)[kOwnRows], int k_tile, int k_tiles, Barrier& barrier,

@@ -63,11 +63,12 @@ class PromotingMainloop {
   }
 
   static float damping(Pair<float> row_scales) {
-    return kDamps && fmaxf(row_scales[0], row_scales[1]) < kDamping ? kDamping : 1.f;
+    const float top = fmaxf(row_scales[0], row_scales[1]);  // zero past the last channel
+    return kDamps && top > 0 && top < kDamping ? kDamping : 1.f;
   }
 
-  // Rows that trained weights hardly ever have take a loop of their own: even untaken, branches cost a tenth of the
-  // time. Each warp looks at all of the warpgroup's rows, so that they agree.
+  // Rows that trained weights hardly ever have take a loop of their own, since branches around rare code slow the
+  // usual one. Each warp looks at all of the warpgroup's rows, so that they agree.
   __forceinline__ bool needs_care() const {
     bool is_rare = false;
     if constexpr (kFolds) {

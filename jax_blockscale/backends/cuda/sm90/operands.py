@@ -41,7 +41,7 @@ def as_e4m3(x: jax.Array | QuantizedArray, problem: MatmulProblem) -> tuple[Kern
     if isinstance(x, QuantizedArray):
         data, scales, _ = x.to_packed()
     else:
-        conversion = Conversion(spec, x.dtype, *x.shape, is_transposed=False)
+        conversion = Conversion(spec, x.dtype, len(x), problem.tokens, problem.depth, is_transposed=False)
         kernel = conversions.quantize(conversion, spec.scale.rules[0], None, None, spec.scale is Scale.FLOAT32)
         if spec.scale is Scale.FLOAT32:
             return _as_prologue(kernel), [x]

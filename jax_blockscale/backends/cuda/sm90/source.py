@@ -23,6 +23,7 @@ _CONFIG_FIELDS = (
         "bands",
         "chunk_quads",
         "stage_chunks",
+        "prefetch",
         "looks_ahead",
         "transposes",
         "moves_registers",
@@ -163,7 +164,9 @@ class _Parts:
             return Object(f"{kind}<C, {dtype.name}, {view.type}>", f"{{}}, {pointer}, {self._declare.view(view)}")
         # A block that goes on to another tile stores once, since each store takes a barrier. A block's only tile
         # leaves chunk by chunk, while the rest is computed.
-        tokens = self._config.tokens if self._config.persistent else self._config.chunk_tokens()
+        tokens = (
+            self._config.tokens if self._config.persistent and not self._config.chunked else self._config.chunk_tokens()
+        )
         map = self._tensor_map(pointer, view, dtype, tokens)
         return Object(f"{kind}<C, {dtype.name}, {view.span}, {tokens}>", f"{{}}, &{map}")
 
