@@ -54,7 +54,10 @@ class Pair(NamedTuple):
         if shape.k_groups == 1:
             options += [{"persistent": True}, {"persistent": True, "staged_store": True}]
         if shape.group_tiles == 2 and self.loop.is_in_place:
-            options += [{"persistent": True, "staged_store": True, "cluster_blocks": 2}]
+            options += [
+                {"persistent": True, "staged_store": True, "cluster_blocks": 2, "stores_chunks": chunks}
+                for chunks in (True, False)
+            ]
         configs = (dataclasses.replace(shape, **each) for each in options)
         return list(filter(None, (candidates.with_ring(c, self.loop, NOMINAL_GPU.shared_bytes) for c in configs)))
 

@@ -10,7 +10,7 @@ constexpr int kQuadTokens = 8;
 // Mirrors Config in jax_blockscale/backends/cuda/sm90/config.py, which explains each field.
 struct Config {
   int tokens, channel_groups, group_tiles, k_groups, depth, split_k, cluster_blocks, stages, bands, chunk_quads,
-      stage_chunks, prefetch;
+      stage_chunks;
   bool looks_ahead, transposes, moves_registers, unrolls_chunks;
 
   constexpr int consumers() const { return channel_groups * k_groups; }

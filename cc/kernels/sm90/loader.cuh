@@ -92,13 +92,13 @@ struct Loader {
     const int x_batch = work.batch * problem.x_is_batched;
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
-    const bool leads = u32(work.token) / (C.tokens * C.cluster_blocks) % 4 == 0;
+    const bool leads = u32(work.token) / (C.tokens * C.cluster_blocks) % 4 == 0;  // others share its weights
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
         load_weights(stage, rows, step * C.stage_tiles(), problem.k_tiles, barrier, policy);
         x->load(stage.activations, {0, work.token, step * kActivationTiles, x_batch}, barrier);
-        if (C.prefetch > 0 && leads) prefetch_weights(rows, step + C.prefetch, problem, work);
+        if (kPrefetches && leads) prefetch_step(rows, step + C.stages + 1, problem, work);
       };
       const auto copy_scales = [&](Stage& stage, Barrier& barrier) {
         if constexpr (kTokenScales > 0) {
@@ -124,6 +124,9 @@ struct Loader {
   }
 
  private:
+  // The ring of a large FP8 tile is too shallow to cover the latency of memory, but not that of L2.
+  static constexpr bool kPrefetches = kX != Scaling::kNone && C.tokens * C.channel_tiles() >= 512 && C.stages <= 3;
+
   // Blocks that share a weight each fetch a part of it for all.
   static_assert(C.channel_tiles() % C.cluster_blocks == 0);
   static constexpr int kOwnRows = C.channel_tiles() / C.cluster_blocks;
@@ -135,7 +138,7 @@ struct Loader {
     return (u32(work.batch) * problem.channel_tiles() + row) * problem.k_tiles;
   }
 
-  void prefetch_weights(const u32 (&rows)[kOwnRows], int step, const Problem& problem, const Work& work) const {
+  void prefetch_step(const u32 (&rows)[kOwnRows], int step, const Problem& problem, const Work& work) const {
     const int k_tile = step * C.stage_tiles();
     if (step >= work.end_step || k_tile + C.stage_tiles() > problem.k_tiles) return;
     static_for<kOwnRows>([&](int i) { prefetch_bytes(&tiles[rows[i] + k_tile], C.stage_tiles() * sizeof(Tile)); });

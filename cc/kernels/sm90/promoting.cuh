@@ -63,8 +63,7 @@ class PromotingMainloop {
   }
 
   static float damping(Pair<float> row_scales) {
-    const float top = fmaxf(row_scales[0], row_scales[1]);  // zero past the last channel
-    return kDamps && top > 0 && top < kDamping ? kDamping : 1.f;
+    return kDamps && fmaxf(row_scales[0], row_scales[1]) < kDamping ? kDamping : 1.f;
   }
 
   // Rows that trained weights hardly ever have take a loop of their own, since branches around rare code slow the

@@ -83,7 +83,8 @@ def _schedules(shape: Config, loop: Mainloop, problem: MatmulProblem, gpu: Gpu) 
             yield dataclasses.replace(shape, split_k=split_k)
         # With no decoding, the largest tiles wait for L2.
         if is_whole and loop.is_in_place and shape.group_tiles == 2 and tiles[1] > 1:
-            yield dataclasses.replace(shape, persistent=True, staged_store=True, cluster_blocks=2)
+            paired = dataclasses.replace(shape, persistent=True, staged_store=True, cluster_blocks=2)
+            yield dataclasses.replace(paired, stores_chunks=math.prod(tiles) <= gpu.multiprocessors)
 
 
 @functools.cache

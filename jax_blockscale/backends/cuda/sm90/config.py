@@ -31,9 +31,8 @@ class Config:
     stages: int = 2  # of the ring in shared memory
     persistent: bool = False  # a block takes many output tiles; only where nothing is split
     staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
+    stores_chunks: bool = False  # as each is finished: sooner for a block's only tile, but at a barrier each
     cluster_blocks: int = 1  # persistent blocks that take neighbouring tokens and fetch each weight once for all
-    prefetch: int = 0
-    chunked: bool = False
     promotes: bool = False  # there is a second accumulator, for one MMA's results. The next three need one.
     bands: int = 1  # MMAs that share out the tokens, and one decoding of the weights
     looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs

@@ -18,8 +18,9 @@ from jax_blockscale.formats import Format
 
 class _Overheads(NamedTuple):
     fill_ring: float
-    store: float  # this and the next are for each token of each 64-channel tile that a block finishes
+    store: float  # this and the next two are for each token of each 64-channel tile that a block finishes
     add_part: float
+    send_part: float  # to another block
     join_cluster: float
 
 
@@ -37,20 +38,20 @@ _ISSUE_PER_TOKEN = 0.27
 _ISSUE_WITH_TWO_WARPS = 2.4  # more, where MMAs are too short for two warps to hide each other's waits
 _TENSOR_CORE_PER_TOKEN = 0.5
 _PER_SHARED_BYTE = 1 / 500
-_OVERHEADS = _Overheads(1050, 6.6, 13, 1080)
+_OVERHEADS = _Overheads(1050, 6.6, 13, 0, 1080)
 
 # With two.
-_IN_PLACE = _Group(53.7, 2.38, 102)
-_TRANSPOSED = _Group(19, 1.18, 229)
-_FOLDED_FP4 = _Group(160, 1.22, 376)
-_FOLDED = _Group(249, 2.76, 415)
-_TO_BFLOAT16 = _Group(214, 5.01, 436)
-_TOKEN_SCALE = 1.45
-_LATENCY_PER_TOKEN = 3.61
-_TURN = 8.76  # as `store`
-_L2_BYTES_PER_CYCLE = 4870
-_BLOCKS_TO_FILL_L2 = 79.4
-_PROMOTING_OVERHEADS = _Overheads(2570, 2.17, 13.9, 839)
+_IN_PLACE = _Group(46.6, 2.13, 54)
+_TRANSPOSED = _Group(18.8, 0.932, 192)
+_FOLDED_FP4 = _Group(202, 1.46, 397)
+_FOLDED = _Group(230, 2.63, 418)
+_TO_BFLOAT16 = _Group(200, 4.9, 422)
+_TOKEN_SCALE = 1.35
+_LATENCY_PER_TOKEN = 3.97
+_TURN = 3.57  # as `store`
+_L2_BYTES_PER_CYCLE = 5290
+_BLOCKS_TO_FILL_L2 = 81.2
+_PROMOTING_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487)
 
 _MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
 # Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
@@ -74,7 +75,8 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     else:
         step, fixed = _step(loop, config), _OVERHEADS
     steps = ceil_div(ceil_div(problem.k_tiles, config.stage_tiles), config.split_k)
-    per_token = (fixed.store + fixed.add_part * (config.parts - 1)) / config.split_k + _TURN * config.transposes
+    adding = fixed.add_part * (config.parts - 1) + fixed.send_part * (config.split_k - 1)
+    per_token = (fixed.store + adding) / config.split_k + _TURN * config.transposes
     finish = config.tokens * config.channel_tiles * per_token + fixed.join_cluster * (config.split_k > 1)
 
     waves = ceil_div(tiles, _clusters_at_once(config.split_k, gpu))

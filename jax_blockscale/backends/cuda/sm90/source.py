@@ -23,7 +23,6 @@ _CONFIG_FIELDS = (
         "bands",
         "chunk_quads",
         "stage_chunks",
-        "prefetch",
         "looks_ahead",
         "transposes",
         "moves_registers",
@@ -33,8 +32,6 @@ _CONFIG_FIELDS = (
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
 _BAND_BYTES = 16 << 20
-
-
 # From here on, scales are worth transposing first: a gather down the rows takes the kernel more time than that.
 _TRANSPOSING_TOKENS = 2048
 
@@ -162,11 +159,7 @@ class _Parts:
         pointer, dtype, view = self._parameters.result(output.type), output.type.dtype, output.view
         if kind is Writer.TRANSPOSING:
             return Object(f"{kind}<C, {dtype.name}, {view.type}>", f"{{}}, {pointer}, {self._declare.view(view)}")
-        # A block that goes on to another tile stores once, since each store takes a barrier. A block's only tile
-        # leaves chunk by chunk, while the rest is computed.
-        tokens = (
-            self._config.tokens if self._config.persistent and not self._config.chunked else self._config.chunk_tokens()
-        )
+        tokens = self._config.chunk_tokens() if self._config.stores_chunks else self._config.tokens
         map = self._tensor_map(pointer, view, dtype, tokens)
         return Object(f"{kind}<C, {dtype.name}, {view.span}, {tokens}>", f"{{}}, &{map}")
 
