@@ -25,6 +25,8 @@ lint: $(VENV)/lint.installed
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul $(ARGS)
+	$(BIN)/python -m benchmarks.formats $(ARGS)
+	$(BIN)/python -m benchmarks.quantize $(ARGS)
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)
 
 # An environment without the package, so that the test can only find the extension that Bazel built.

@@ -41,7 +41,7 @@ def main() -> None:
     inputs = [jax.random.normal(jax.random.key(seed), (SIZE, SIZE), jnp.bfloat16) for seed in range(COPIES)]
     cases = [(format, axis) for format in jbs.Format for axis in (1, 0)]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        graphs = dict(zip(cases, pool.map(lambda case: quantize_graph(*case, inputs), cases), strict=True))
+        graphs = dict(zip(cases, pool.map(lambda case: quantize_graph(case[0], case[1], inputs), cases), strict=True))
     large = jax.random.uniform(jax.random.key(0), (1 << 29,))
     readers = read_graphs(large)
     times = timing.microseconds({**graphs, **readers}, rounds=3)

@@ -61,7 +61,7 @@ def measure(problems: Sequence[MatmulProblem], guesses: int) -> Iterator[tuple[M
 
     def graph(problem: MatmulProblem, config: Config) -> timing.Graph:
         options = dataclasses.replace(OPTIONS, config=config)
-        x = jnp.asarray(noise[: problem.tokens * problem.depth].reshape(problem.tokens, problem.depth))
+        x: Any = jnp.asarray(noise[: problem.tokens * problem.depth].reshape(problem.tokens, problem.depth))
         x = jbs.quantize(x, problem.x_type) if isinstance(problem.x_type, jbs.Format) else x
         stack = weights[weight_of(problem)].result()[: 4 if len(x) > 1024 else None]
         return timing.jax_graph(lambda x, w: multiply(x, w, None, None, Ending(BFLOAT16), options), x, stack)

@@ -29,6 +29,7 @@ class Config:
     rope_theta: float
     norm_epsilon: float
     end_tokens: tuple[int, ...]
+    input_format: str | None = None  # of the activations of the layers' matrices
 
     @classmethod
     def read(cls, path: pathlib.Path) -> Config:
@@ -76,13 +77,21 @@ class Model:
         head = tensors.get("lm_head.weight", embedding).astype(jnp.float32)
         return cls(config, embedding, layers, tensors["model.norm.weight"], head)
 
-    def quantized(self, format: str, progress: Callable[[Sequence[Layer]], Iterable[Layer]] = iter) -> Model:
+    def quantized(
+        self,
+        format: str,
+        progress: Callable[[Sequence[Layer]], Iterable[Layer]] = iter,
+        input_format: str | None = None,
+    ) -> Model:
         """Quantizes the layers' matrices. The embedding and the head stay as they are."""
 
         def convert(weight: jax.Array) -> Any:
-            return jbs.prepare(jbs.quantize(weight, format)) if weight.ndim == 2 else weight
+            return jbs.prepare(jbs.quantize(weight, format), input_format=input_format) if weight.ndim == 2 else weight
 
-        return dataclasses.replace(self, layers=[jax.tree.map(convert, layer) for layer in progress(self.layers)])
+        layers = [jax.tree.map(convert, layer) for layer in progress(self.layers)]
+        return dataclasses.replace(
+            self, config=dataclasses.replace(self.config, input_format=input_format), layers=layers
+        )
 
     @property
     def linear_bytes(self) -> int:
@@ -122,22 +131,22 @@ class Model:
 def decoder_layer(
     config: Config, layer: Layer, hidden: jax.Array, cache: Cache, position: int
 ) -> tuple[jax.Array, Cache]:
-    positions = position + jnp.arange(len(hidden))
+    positions, linear = position + jnp.arange(len(hidden)), functools.partial(_linear, input_format=config.input_format)
     x = _rms_norm(config, hidden, layer["input_layernorm"])
-    query, key, value = (_linear(x, layer[f"{name}_proj"]).reshape(len(x), -1, config.head_size) for name in "qkv")
+    query, key, value = (linear(x, layer[f"{name}_proj"]).reshape(len(x), -1, config.head_size) for name in "qkv")
     keys = jax.lax.dynamic_update_slice_in_dim(cache[0], _rotate(config, key, positions), position, axis=0)
     values = jax.lax.dynamic_update_slice_in_dim(cache[1], value, position, axis=0)
     visible = jnp.arange(len(keys))[None, :] <= positions[:, None]
     attended = jax.nn.dot_product_attention(_rotate(config, query, positions), keys, values, mask=visible[None])
-    hidden += _linear(attended.reshape(len(x), -1), layer["o_proj"])
+    hidden += linear(attended.reshape(len(x), -1), layer["o_proj"])
 
     x = _rms_norm(config, hidden, layer["post_attention_layernorm"])
-    gated = jax.nn.silu(_linear(x, layer["gate_proj"])) * _linear(x, layer["up_proj"])
-    return hidden + _linear(gated, layer["down_proj"]), (keys, values)
+    gated = jax.nn.silu(linear(x, layer["gate_proj"])) * linear(x, layer["up_proj"])
+    return hidden + linear(gated, layer["down_proj"]), (keys, values)
 
 
-def _linear(x: jax.Array, weight: Any) -> jax.Array:
-    return jbs.matmul(x.astype(jnp.bfloat16), weight.T, out_dtype=jnp.float32)
+def _linear(x: jax.Array, weight: Any, input_format: str | None = None) -> jax.Array:
+    return jbs.matmul(x.astype(jnp.bfloat16), weight.T, input_format=input_format, out_dtype=jnp.float32)
 
 
 def _rms_norm(config: Config, x: jax.Array, weight: jax.Array) -> jax.Array:

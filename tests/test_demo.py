@@ -30,7 +30,6 @@ def folder():
 
 
 @pytest.mark.model
-@pytest.mark.filterwarnings("ignore:jax_blockscale is running its plain-JAX reference")  # MXFP8 on a GPU
 @pytest.mark.parametrize(("format", "torchao"), [(None, 11.62), ("mxfp8", 11.83), ("nvfp4", 13.79), ("mxfp4", 17.24)])
 def test_perplexity_agrees_with_torchao(folder, format, torchao):
     model = llama.Model.load(folder)
