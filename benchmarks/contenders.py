@@ -97,7 +97,10 @@ class ScaledDot(_InJax):
         return (x, None) if self.input_format is None else self._operand(jbs.quantize(x, self.input_format))
 
     def product(self, x: Any, weight: Any) -> jax.Array:
-        options = {"dimension_numbers": (((1,), (1,)), ((), ())), "preferred_element_type": jnp.bfloat16}
+        options: dict[str, Any] = {
+            "dimension_numbers": (((1,), (1,)), ((), ())),
+            "preferred_element_type": jnp.bfloat16,
+        }
         return lax.scaled_dot(x[0], weight[0], lhs_scale=x[1], rhs_scale=weight[1], **options)
 
     @staticmethod

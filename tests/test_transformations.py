@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
+from jax_blockscale.backends import registry
 
 
 @pytest.fixture
@@ -102,6 +103,16 @@ def test_shard_map_tracks_varying_axes(rng, mesh):
     oracle.assert_product(jax.jit(sharded(out_specs=P("rows")))(x, w), x, w)
     with pytest.raises(ValueError, match="out_specs"):
         sharded(out_specs=P())(x, w)
+
+
+def test_a_partitioned_array_is_quantized_where_it_lies(rng, mesh):
+    x = rng.standard_normal((8, 64), np.float32)
+    sharded = jax.device_put(x, NamedSharding(mesh, P("rows")))
+    registry.warn_of_fallback.cache_clear()
+    with pytest.warns(RuntimeWarning, match="quantize is partitioned"):
+        compiled = jax.jit(lambda x: jbs.quantize(x, "mxfp4")).lower(sharded).compile()
+    assert "all-gather" not in compiled.as_text()
+    oracle.assert_same_bytes(compiled(sharded), jbs.quantize(x, "mxfp4"))
 
 
 def test_automatically_sharded_operands_give_the_right_answer(rng, mesh):

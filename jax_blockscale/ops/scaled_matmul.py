@@ -64,7 +64,7 @@ def _operand(given: Any, given_scales: Any, argument: str) -> jax.Array | Quanti
     if blocks == 0 or depth % blocks:
         raise ValueError(f"{argument}_scales has {blocks} blocks, which must divide K = {depth}")
     if (format := _format_of(elements, scales)) is not None:
-        return from_packed(given, scales, format)
+        return from_packed(given, scales, format)  # as given: NumPy can view FP6 as bytes, and XLA cannot
     return _expanded(elements, scales) if depth else elements.astype(jnp.float32)
 
 

@@ -1,4 +1,4 @@
-"""The kernels that may run a product. CI compiles every shape, and refuses spills and serialised MMAs."""
+"""The kernels that may run a product. tests/test_sm90_build.py refuses spills and serialised MMAs."""
 
 import dataclasses
 import functools
