@@ -138,11 +138,11 @@ struct Order {
 
   std::vector<CUlaunchAttribute> Attributes() const {
     std::vector<CUlaunchAttribute> attributes;
-    if (!is_first && !getenv("NOPDL")) {
+    if (!is_first) {
       attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
       attributes.back().value.programmaticStreamSerializationAllowed = 1;
     }
-    if (!is_last && !getenv("NOCARVE")) {  // an SM can set aside shared memory for the next only when it is idle
+    if (!is_last) {  // an SM can set aside shared memory for the next only when it is idle
       attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
       attributes.back().value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
     }
