@@ -41,7 +41,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
-    print(report.write(report.Run(race.run(ENTRIES)), "formats", "Six and eight bits", COMPARISONS, folder))
+    print(
+        report.write(report.Run(race.run(ENTRIES, settles=True)), "formats", "Six and eight bits", COMPARISONS, folder)
+    )
 
 
 if __name__ == "__main__":

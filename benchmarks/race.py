@@ -22,10 +22,11 @@ class Entry(NamedTuple):
     tokens: Sequence[int] = timing.STANDARD_TOKENS
 
 
-def run(entries: Mapping[str, Entry]) -> dict[str, Any]:
+def run(entries: Mapping[str, Entry], settles: bool = False) -> dict[str, Any]:
+    """With `settles`, large products wait for the clock to follow their load, which close races need."""
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         raise SystemExit("this benchmark needs a Hopper GPU")
-    measured = [pair for n, k in timing.STANDARD_SHAPES for pair in _measure_shape(n, k, entries)]
+    measured = [pair for n, k in timing.STANDARD_SHAPES for pair in _measure_shape(n, k, entries, settles)]
     return {
         "gpu": torch.cuda.get_device_name(),
         "versions": {name: importlib.metadata.version(name) for name in ("jax", "torch", "humming-kernels")},
@@ -33,7 +34,9 @@ def run(entries: Mapping[str, Entry]) -> dict[str, Any]:
     }
 
 
-def _measure_shape(n: int, k: int, entries: Mapping[str, Entry]) -> Iterator[tuple[dict[str, Any], timing.Graph]]:
+def _measure_shape(
+    n: int, k: int, entries: Mapping[str, Entry], settles: bool
+) -> Iterator[tuple[dict[str, Any], timing.Graph]]:
     weight = jax.random.normal(jax.random.key(0), (n, k), jnp.bfloat16) * k**-0.5
     tokens = sorted({m for entry in entries.values() for m in entry.tokens})
     activations = {m: jax.random.normal(jax.random.key(m), (m, k), jnp.bfloat16) for m in tokens}
@@ -48,7 +51,9 @@ def _measure_shape(n: int, k: int, entries: Mapping[str, Entry]) -> Iterator[tup
         if wrong := {name: error for name, error in errors.items() if not error < MAX_RELATIVE_ERROR}:
             raise SystemExit(f"wrong results at M={m}, N={n}, K={k}: {wrong}")
         times = (
-            timing.microseconds(graphs, 4, 0.15, settles=True) if m >= _AT_POWER_LIMIT else timing.microseconds(graphs)
+            timing.microseconds(graphs, 4, 0.15, settles=True)
+            if settles and m >= _AT_POWER_LIMIT
+            else timing.microseconds(graphs)
         )
         print(f"N={n} K={k} M={m}:", ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
         for name, graph in graphs.items():

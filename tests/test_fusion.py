@@ -62,8 +62,8 @@ def test_it_says_what_stays_outside_and_why(epilogue, note):
 @pytest.mark.parametrize(
     ("options", "note", "ops"),
     [
-        ({"out_format": "nvfp4"}, "give out_tensor_scale", ["matmul", "apply_epilogue"]),
-        ({"out_format": "fp8_row"}, "its blocks span many tiles", ["matmul"]),
+        ({"out_format": "nvfp4"}, "give out_tensor_scale", ["matmul", "quantize"]),
+        ({"out_format": "fp8_row"}, "its blocks span many tiles", ["matmul", "quantize"]),
         ({"out_format": "fp8_1x128"}, "cannot hold the quantized blocks", ["matmul"]),
     ],
 )

@@ -24,8 +24,9 @@ inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
 
 // The bits of `ones` where `mask` is set and of `zeros` elsewhere. Written out, it takes two instructions.
 inline u32 select_bits(u32 mask, u32 ones, u32 zeros) {
-  asm("lop3.b32 %0, %1, %0, %2, 0xca;" : "+r"(ones) : "r"(mask), "r"(zeros));
-  return ones;
+  u32 bits;  // tied to an input, it can cost a copy that serialises MMAs
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(ones), "r"(zeros));
+  return bits;
 }
 
 // `kScaleWords` of scale bytes for each pair of channels: {even, even, odd, odd} at two neighbouring blocks.

@@ -18,8 +18,7 @@ struct Mainloop {
   __forceinline__ static void multiply(const Loader&, typename Loader::Ring::Consumer& ring,
                                        Accumulator<C.tokens> (&sums)[C.group_tiles], const Problem&, const Work& work,
                                        int channel_group, int k_group) {
-#pragma unroll
-    for (auto& tile_sums : sums) tile_sums = {}, pin(tile_sums);
+    static_for<C.group_tiles>([&](int tile) { sums[tile] = {}, pin(sums[tile]); });
     if (work.first_step == work.end_step) return;
 
 #pragma unroll 1
@@ -46,8 +45,7 @@ struct Mainloop {
     }
 
     wait_for_mma_groups<0>();
-#pragma unroll
-    for (auto& tile_sums : sums) pin(tile_sums);
+    static_for<C.group_tiles>([&](int tile) { pin(sums[tile]); });
     ring.release_current();
   }
 

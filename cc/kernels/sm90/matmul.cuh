@@ -16,7 +16,7 @@ struct Matmul {
   // A thread starts with an equal share of the SM's registers. Where its sums need more, consumers take most
   // of the producer's, which must then be a whole warpgroup.
   static constexpr int kEqualShare = 512 / (C.consumers() + 1) / 8 * 8;
-  static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : C.looks_ahead ? 24 : 40;
+  static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : C.looks_ahead || C.transposes ? 24 : 40;
   static constexpr int kConsumerRegisters = kEqualShare + (kEqualShare - kProducerRegisters) / C.consumers();
   static constexpr int kThreads = C.consumers() * kWarpgroupThreads + (C.moves_registers ? kWarpgroupThreads : 32);
 

@@ -26,8 +26,7 @@ class PromotingMainloop {
 
   __forceinline__ static void multiply(const Loader& loader, Ring& ring, Sums (&sums)[C.group_tiles],
                                        const Problem& problem, const Work& work, int channel_group, int k_group) {
-#pragma unroll
-    for (auto& tile_sums : sums) tile_sums = {};
+    static_for<C.group_tiles>([&](int tile) { sums[tile] = {}; });
     if (work.first_step == work.end_step) return;
 
     PromotingMainloop self(loader, problem, work, channel_group, k_group);
@@ -162,8 +161,11 @@ class PromotingMainloop {
   __forceinline__ void promote(const Stage& stage, Sums (&tiles)[C.group_tiles], float factor = 1.f) {
     constexpr int kTile = kIndex / C.bands, kBand = kIndex % C.bands;
     Sums& sums = tiles[kTile];
-    // A few token scales are fetched while the MMAs run. Many would hold up the sums.
-    constexpr int kEarlyQuads = C.tokens <= 32 || (C.tokens <= 64 && C.consumers() == 2) ? kBandQuads : 4;
+    // A few token scales are fetched while the MMAs run, where registers allow. Many would hold up the sums.
+    constexpr bool kIsFull = C.tokens * C.group_tiles >= (C.consumers() == 4 ? 64 : 256);
+    constexpr int kEarlyQuads = kIsFull                                ? 0
+                                : C.tokens <= 64 && C.consumers() == 2 ? kBandQuads
+                                                                       : smaller(kBandQuads, 4);
     const Pair<float> channels = channel_scales(stage, kTile);
     Pair<float> tokens[kBandQuads];
     const auto fetch = [&](auto quad) { tokens[quad] = token_scales(stage, kBand * kBandQuads + quad, channels); };

@@ -28,8 +28,7 @@ class TransposedMainloop {
   __forceinline__ static void multiply(const Loader&, typename Loader::Ring::Consumer& ring,
                                        Accumulator<C.tokens> (&sums)[C.group_tiles], const Problem&, const Work& work,
                                        int channel_group, int k_group) {
-#pragma unroll
-    for (auto& tile_sums : sums) tile_sums = {};
+    static_for<C.group_tiles>([&](int tile) { sums[tile] = {}; });
     if (work.first_step == work.end_step) return;
 
     const int first_tile = Loader::weight_index(channel_group * C.group_tiles, k_group * C.depth);
@@ -104,8 +103,7 @@ class TransposedMainloop {
         sums[tile].values[4 * quad + second] = pair[0], sums[tile].values[4 * quad + 2 + second] = pair[1];
       });
     });
-#pragma unroll
-    for (auto& tile_sums : sums) pin(tile_sums);
+    static_for<C.group_tiles>([&](int tile) { pin(sums[tile]); });
   }
 
   // Barriers up to 12 are the reduction's and the writers'.

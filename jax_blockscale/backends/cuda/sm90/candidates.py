@@ -58,6 +58,8 @@ def shapes(loop: Mainloop) -> tuple[Config, ...]:
 
 def _suits(shape: Config, loop: Mainloop) -> bool:
     """The longer decoders lack the registers for the largest shapes."""
+    if loop.terms > 1 and shape.consumers == 4:
+        return shape.tokens <= 32
     if loop.is_in_place:
         return shape.tokens < 256  # only a decoder gains from bands
     if loop.layout is Layout.FP8 and loop.format is Format.MXFP4:
@@ -90,6 +92,13 @@ def _schedules(shape: Config, loop: Mainloop, problem: MatmulProblem, gpu: Gpu) 
 @functools.cache
 def with_ring(config: Config, loop: Mainloop, shared_bytes: int) -> Config | None:
     """With the deepest useful ring that fits in shared memory, if any does."""
+    if (
+        config.promotes
+        and not loop.is_in_place
+        and config.parts > 1
+        and (config.group_tiles, config.tokens) == (2, 128)
+    ):
+        return None  # it has no registers left to add parts in
     in_flight = ceil_div(_WEIGHT_BYTES_IN_FLIGHT, config.channel_tiles * config.stage_tiles * loop.tile_bytes)
     rings = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1))
     return next((ring for ring in rings if ring.shared_bytes(loop.stage_bytes(ring)) <= shared_bytes), None)

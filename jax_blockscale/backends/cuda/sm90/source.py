@@ -19,15 +19,7 @@ from jax_blockscale.fusion import functor
 ARCHITECTURE = "sm_90a"
 _CONFIG_FIELDS = (
     *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "split_k", "cluster_blocks", "stages"),
-    *(
-        "bands",
-        "chunk_quads",
-        "stage_chunks",
-        "looks_ahead",
-        "transposes",
-        "moves_registers",
-        "unrolls_chunks",
-    ),
+    *("bands", "chunk_quads", "stage_chunks", "looks_ahead", "transposes", "moves_registers", "unrolls_chunks"),
 )
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
