@@ -48,7 +48,7 @@ def operands(pair, n=4096):
 
 
 def sampled(pairs, stride):
-    """Every `stride`-th shape of each pair. JBS_TEST_EVERY_KERNEL=1 takes all, which is about an hour on one core."""
+    """Every `stride`-th shape of each pair. JBS_TEST_EVERY_KERNEL=1 takes all."""
     stride = 1 if os.environ.get("JBS_TEST_EVERY_KERNEL") else stride
     return [
         pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}")
