@@ -1,7 +1,7 @@
 """Picks a kernel by estimating each candidate's time, in clock cycles.
 
-The constants are a fit to timings from `python -m benchmarks.tiles`: on an H100 for the mainloop with one accumulator,
-and on an H200 for those with two.
+The constants are a fit to kernel times: on an H100 for the mainloop with one accumulator, and on an H200 for those with
+two. `python -m benchmarks.tiles --out` collects such times.
 """
 
 import math
