@@ -12,8 +12,10 @@ from jax_blockscale.ops.activations import geglu, swiglu
 from jax_blockscale.ops.epilogue import apply_epilogue
 from jax_blockscale.ops.explain import explain
 from jax_blockscale.ops.matmul import matmul
+from jax_blockscale.ops.moe import moe
 from jax_blockscale.ops.prepare import prepare, unprepare
 from jax_blockscale.ops.quantize import dequantize, fake_quantize, quantize
+from jax_blockscale.ops.ragged_dot import ragged_dot
 from jax_blockscale.ops.report import KernelReport
 from jax_blockscale.ops.scaled_matmul import scaled_matmul
 
@@ -30,9 +32,11 @@ __all__ = [
     "geglu",
     "interleave",
     "matmul",
+    "moe",
     "pad",
     "prepare",
     "quantize",
+    "ragged_dot",
     "scaled_matmul",
     "stack",
     "swiglu",

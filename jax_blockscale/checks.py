@@ -32,6 +32,22 @@ def float_array(value: Any, argument: str) -> jax.Array:
     return converted
 
 
+def index_array(value: Any, argument: str) -> jax.Array:
+    """As int32. Values beyond its range saturate, where a cast would wrap them into range."""
+    limits = np.iinfo(np.int32)
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = min(max(value, limits.min), limits.max)
+    if isinstance(value, list | tuple):
+        value = np.asarray(value) if value else np.zeros(0, np.int32)
+    if not isinstance(value, np.ndarray | np.generic):
+        value = array(value, argument)
+    if not jnp.issubdtype(value.dtype, jnp.integer):
+        raise TypeError(f"{argument} must hold integers, not {value.dtype}")
+    if not np.can_cast(value.dtype, np.int32):
+        value = value.clip(max(limits.min, np.iinfo(value.dtype).min), limits.max)
+    return jnp.asarray(value.astype(np.int32))
+
+
 def integer(value: Any, argument: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} must be an integer, not {value!r}")

@@ -36,6 +36,7 @@ def poisoned(array):
 
 class Host(Portable, Cpu):
     name = "host"
+    dispatch = Cpu.dispatch  # its atomics would count again each time a host thread starts over
 
     def launch(self, kernel, *operands):
         parameters = kernel.parameters

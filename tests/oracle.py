@@ -126,20 +126,23 @@ def random_quantized(rng, format, shape, axis=-1):
     return q if axis == -1 else q.mT
 
 
+def _bounded(x, w, bias, is_tight, both_quantized):
+    exact, x, w = x @ w + bias, np.abs(x), np.abs(w)
+    bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
+    if both_quantized and not is_tight:
+        # An eighth of the promise, which on a long K would hide a missing tile.
+        moved = (x + 2.0**-14 * x.max(-1, keepdims=True)) @ (w + 2.0**-14 * w.max(-2, keepdims=True))
+        bound = bound / 8 + moved - x @ w
+    return exact, bound + 2.0**-24 * np.abs(exact)
+
+
 class Product:
     """The float64 product, and a documented bound on each element's error before the output's rounding."""
 
     def __init__(self, x, w, bias=None, *, is_tight=True):
         both_quantized = isinstance(x, jbs.QuantizedArray) and isinstance(w, jbs.QuantizedArray)
-        x, w, bias = values(x), values(w), 0.0 if bias is None else values(bias)
-        self.exact = x @ w + bias
-        x, w = np.abs(x), np.abs(w)
-        bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
-        if both_quantized and not is_tight:
-            # An eighth of the promise, which on a long K would hide a missing tile.
-            moved = (x + 2.0**-14 * x.max(-1, keepdims=True)) @ (w + 2.0**-14 * w.max(-2, keepdims=True))
-            bound = bound / 8 + moved - x @ w
-        self.bound = bound + 2.0**-24 * np.abs(self.exact)
+        bias = 0.0 if bias is None else values(bias)
+        self.exact, self.bound = _bounded(values(x), values(w), bias, is_tight, both_quantized)
 
     def assert_is(self, result, note=""):
         exact, got = self.exact, values(result)
@@ -149,6 +152,28 @@ class Product:
         right = np.where(np.isnan(exact), np.isnan(got), np.abs(got - exact) <= bound)
         at = tuple(np.argwhere(~right)[0]) if not right.all() else None
         assert at is None, f"{(~right).sum()} of {right.size} wrong; at {at}, {got[at]} for {exact[at]}. {note}"
+
+
+def experts_of_rows(sizes, rows, experts, offset=0):
+    """Each row's local expert, or -1."""
+    groups = [group for group, size in enumerate(np.asarray(sizes).tolist()) for _ in range(min(size, rows))]
+    return np.array(
+        [g - offset if 0 <= g - offset < experts else -1 for g in groups[:rows]] + [-1] * (rows - len(groups)), int
+    )
+
+
+class RaggedProduct(Product):
+    """Rows in no group must be exactly zero."""
+
+    def __init__(self, x, w, sizes, bias=None, offset=0, *, is_tight=True):
+        experts = experts_of_rows(sizes, x.shape[0], len(w), offset)
+        both_quantized = isinstance(x, jbs.QuantizedArray) and isinstance(w, jbs.QuantizedArray)
+        x, w = values(x), values(w)
+        bias = np.broadcast_to(0.0 if bias is None else values(bias), (len(w), w.shape[-1]))
+        self.exact, self.bound = np.zeros((2, len(x), w.shape[-1]))
+        for expert in set(experts) - {-1}:
+            rows = experts == expert
+            self.exact[rows], self.bound[rows] = _bounded(x[rows], w[expert], bias[expert], is_tight, both_quantized)
 
 
 _ROUNDINGS = {"bfloat16": (7, 2.0**-133), "float16": (10, 2.0**-24), "float32": (23, 0)}

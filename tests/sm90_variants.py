@@ -15,8 +15,10 @@ from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
 from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.ops import ragged_dot
 from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.matmul import multiply
+from jax_blockscale.ops.ragged_call import RaggedCall
 
 
 class Pair(NamedTuple):
@@ -61,6 +63,15 @@ class Pair(NamedTuple):
         configs = (dataclasses.replace(shape, **each) for each in options)
         return list(filter(None, (candidates.with_ring(c, self.loop, NOMINAL_GPU.shared_bytes) for c in configs)))
 
+    @property
+    def ragged_shapes(self):
+        return candidates.ragged_shapes(self.loop)
+
+    def ragged_schedules(self, shape):
+        """The last is unsplit."""
+        configs = candidates.ragged_schedules(shape, (2 + self.ragged_shapes.index(shape) % (MAX_SPLIT_K - 1), 1))
+        return list(filter(None, (candidates.with_ring(c, self.loop, NOMINAL_GPU.shared_bytes) for c in configs)))
+
 
 FP4_PAIRS = [Pair("bfloat16", w) for w in oracle.FP4]
 # One for each mainloop and decoder.
@@ -84,6 +95,12 @@ def forced(config, x, w, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_f
     ending = Ending.checked(np.dtype(out_dtype), None, out_format, out_tensor_scale)
     options = MatmulOptions(implementation="sm90", config=config, is_highest=not isinstance(x, jbs.QuantizedArray))
     return multiply(x, w, bias, epilogue, ending, options)
+
+
+def forced_ragged(config, x, w, sizes, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, offset=0):
+    options = MatmulOptions(implementation="sm90", config=config, is_highest=not isinstance(x, jbs.QuantizedArray))
+    call = RaggedCall(x, w, bias, options, sizes, jnp.int32(offset))
+    return ragged_dot.multiply(call, epilogue, Ending.checked(np.dtype(out_dtype), None, out_format, None))
 
 
 def gelu_and_residual(config, x, w, bias, residual, **options):

@@ -66,7 +66,7 @@ def faults(monkeypatch):
         monkeypatch.setattr(compiler, "cubin", lambda *a: logs.append(compiler.build(*a).log) or b"")
         jbs.explain(function, *arguments, target="sm90")
         log = "\n".join(logs)
-        assert re.search(r"jbs_matmul.*\s.*bytes spill stores", log)
+        assert re.search(r"jbs_(matmul|ragged_dot).*\s.*bytes spill stores", log)
         return re.findall(r".*(?:serialized|warning|C75\d\d| [1-9]\d* bytes (?:spill|stack)).*", log)
 
     return compile

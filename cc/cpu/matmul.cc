@@ -72,15 +72,15 @@ JBS_INLINE void DecodeByTable(const uint8_t* tile, int64_t pair, const float* va
 }
 
 // Decodes `channel`, which is even, and its neighbour.
-JBS_INLINE void DecodePair(const Matmul& m, int64_t batch, int64_t channel, int64_t k_tile, float* const (&rows)[2]) {
-  const int64_t tile_row = batch * m.channel_tiles() + channel / kTileChannels;
+JBS_INLINE void DecodePair(const Matmul& m, int64_t matrix, int64_t channel, int64_t k_tile, float* const (&rows)[2]) {
+  const int64_t tile_row = matrix * m.channel_tiles() + channel / kTileChannels;
   const uint8_t* tile = m.tiles + (tile_row * m.k_tiles + k_tile) * m.tile_bytes();
   const int64_t pair = channel % kTileChannels / 2;
 
   Floats scales[2] = {};
   for (int row = 0; row < 2; ++row) {
     if (m.tile_scales == 0) {
-      const int64_t scale_row = batch * m.channels + std::min(channel + row, m.channels - 1);
+      const int64_t scale_row = matrix * m.channels + std::min(channel + row, m.channels - 1);
       scales[row] = Floats{} + m.float_scales[scale_row * m.float_scales_per_row + k_tile / m.tiles_per_float_scale];
       continue;
     }
@@ -122,49 +122,62 @@ JBS_INLINE void AddProducts(const float* x, int64_t x_stride, const Panel& panel
   }
 }
 
-JBS_CLONED void MultiplyPanels(const Matmul& m, int64_t batch, int64_t first_token, int64_t tokens, int64_t channel,
+JBS_CLONED void MultiplyPanels(const Matmul& m, const TokenBlock& block, int64_t channel,
                                float (*totals)[kPanelChannels]) {
   const int64_t x_stride = m.k_tiles * kTileDepth;
-  const float* x = m.x + ((m.x_is_batched ? batch : 0) * m.tokens + first_token) * x_stride;
+  const float* x = m.x + ((m.x_is_batched ? block.batch : 0) * m.tokens + block.first_token) * x_stride;
   alignas(64) Panel panel;
   for (int64_t first_tile = 0; first_tile < m.k_tiles; first_tile += kPanelTiles, x += kPanelTiles * kTileDepth) {
     const int64_t tiles = std::min(kPanelTiles, m.k_tiles - first_tile);
     for (int64_t tile = 0; tile < tiles; ++tile) {
       for (int row = 0; row < kPanelChannels; row += 2) {
-        DecodePair(m, batch, channel + row, first_tile + tile,
+        DecodePair(m, block.matrix, channel + row, first_tile + tile,
                    {panel[row] + tile * kTileDepth, panel[row + 1] + tile * kTileDepth});
       }
     }
     int64_t token = 0;
-    for (; token + kBlockTokens <= tokens; token += kBlockTokens) {
+    for (; token + kBlockTokens <= block.tokens; token += kBlockTokens) {
       AddProducts<kBlockTokens>(x + token * x_stride, x_stride, panel, tiles * kTileDepth, totals + token);
     }
-    for (; token < tokens; ++token) {
+    for (; token < block.tokens; ++token) {
       AddProducts<1>(x + token * x_stride, x_stride, panel, tiles * kTileDepth, totals + token);
     }
   }
 }
 
-int64_t TokenBlocks(const Matmul& m) { return (m.tokens + kTaskTokens - 1) / kTaskTokens; }
-
 }  // namespace
 
-int64_t Matmul::tasks() const { return batch * TokenBlocks(*this) * channel_tiles(); }
+std::vector<TokenBlock> Matmul::Blocks() const {
+  std::vector<TokenBlock> blocks;
+  for (int64_t index = 0; index < batch; ++index) {
+    const auto add = [&](int64_t matrix, int64_t token, int64_t end) {
+      for (; token < end; token += kTaskTokens)
+        blocks.push_back({index, matrix, token, std::min(kTaskTokens, end - token)});
+    };
+    const int32_t* bound = bounds + index * (runs + 1);
+    for (int64_t run = 0; run < runs; ++run) add(first_matrices[index] + run, bound[run], bound[run + 1]);
+    add(TokenBlock::kNoMatrix, 0, bound[0]);
+    add(TokenBlock::kNoMatrix, bound[runs], tokens);
+  }
+  return blocks;
+}
 
-void Matmul::Run(int64_t task) const {
-  const int64_t matrix = task / channel_tiles() / TokenBlocks(*this);
-  const int64_t first_token = task / channel_tiles() % TokenBlocks(*this) * kTaskTokens;
-  const int64_t task_tokens = std::min(kTaskTokens, tokens - first_token);
-  const int64_t first_channel = task % channel_tiles() * kTileChannels;
-  const float* scales = row_scales + matrix * channel_tiles() * kTileChannels;
+void Matmul::Run(const TokenBlock& block, int64_t channel_tile) const {
+  const int64_t first = channel_tile * kTileChannels, end = std::min(first + kTileChannels, channels);
+  const auto row = [&](int64_t token) { return out + (block.batch * tokens + block.first_token + token) * channels; };
+  if (block.matrix == TokenBlock::kNoMatrix) {
+    for (int64_t token = 0; token < block.tokens; ++token) std::fill(row(token) + first, row(token) + end, 0.f);
+    return;
+  }
 
-  for (int64_t base = first_channel; base < std::min(first_channel + kTileChannels, channels); base += kPanelChannels) {
+  const float *scales = row_scales + block.matrix * channel_tiles() * kTileChannels,
+              *biases = bias + block.matrix * channels;
+  for (int64_t base = first; base < end; base += kPanelChannels) {
     float totals[kTaskTokens][kPanelChannels] = {};
-    MultiplyPanels(*this, matrix, first_token, task_tokens, base, totals);
-    for (int64_t token = 0; token < task_tokens; ++token) {
-      float* row = out + (matrix * tokens + first_token + token) * channels;
-      for (int64_t channel = base; channel < std::min(base + kPanelChannels, channels); ++channel) {
-        row[channel] = totals[token][channel - base] * scales[channel] + bias[matrix * channels + channel];
+    MultiplyPanels(*this, block, base, totals);
+    for (int64_t token = 0; token < block.tokens; ++token) {
+      for (int64_t channel = base; channel < std::min(base + kPanelChannels, end); ++channel) {
+        row(token)[channel] = totals[token][channel - base] * scales[channel] + biases[channel];
       }
     }
   }

@@ -10,6 +10,8 @@ namespace ffi = xla::ffi;
 
 template <size_t kRank>
 using Floats = ffi::Buffer<ffi::F32, kRank>;
+template <size_t kRank>
+using Integers = ffi::Buffer<ffi::S32, kRank>;
 using Tiles = ffi::Buffer<ffi::U8, 4>;
 
 // Below this many products a thread, waking it costs more than it saves.
@@ -28,18 +30,36 @@ ffi::Error Check(const Matmul& m, const Floats<3>& x, const Tiles& tiles, const 
   const int64_t floats_per_row = m.tile_scales == 0 ? (m.k_tiles - 1) / m.tiles_per_float_scale + 1 : 0;
   JBS_RETURN_IF_ERROR(
       CheckShape("x", x.dimensions(), {m.x_is_batched ? m.batch : 1, m.tokens, m.k_tiles * kTileDepth}));
-  JBS_RETURN_IF_ERROR(CheckShape("tiles", tiles.dimensions(), {m.batch, m.channel_tiles(), m.k_tiles, m.tile_bytes()}));
-  JBS_RETURN_IF_ERROR(CheckShape("float_scales", float_scales.dimensions(), {m.batch, m.channels, floats_per_row}));
-  JBS_RETURN_IF_ERROR(CheckShape("row_scales", row_scales.dimensions(), {m.batch, m.channel_tiles() * kTileChannels}));
+  JBS_RETURN_IF_ERROR(
+      CheckShape("tiles", tiles.dimensions(), {m.matrices, m.channel_tiles(), m.k_tiles, m.tile_bytes()}));
+  JBS_RETURN_IF_ERROR(CheckShape("float_scales", float_scales.dimensions(), {m.matrices, m.channels, floats_per_row}));
+  JBS_RETURN_IF_ERROR(
+      CheckShape("row_scales", row_scales.dimensions(), {m.matrices, m.channel_tiles() * kTileChannels}));
   JBS_RETURN_IF_ERROR(CheckShape("code_values", code_values.dimensions(), {1 << m.element_bits}));
   JBS_RETURN_IF_ERROR(CheckShape("scale_values", scale_values.dimensions(), {256}));
-  return CheckShape("bias", bias.dimensions(), {m.batch, m.channels});
+  return CheckShape("bias", bias.dimensions(), {m.matrices, m.channels});
+}
+
+ffi::Error CheckRuns(const Matmul& m, const Integers<2>& bounds, const Integers<1>& first_matrices) {
+  JBS_RETURN_IF_ERROR(CheckShape("bounds", bounds.dimensions(), {m.batch, std::max<int64_t>(m.runs, 1) + 1}));
+  JBS_RETURN_IF_ERROR(CheckShape("first_matrices", first_matrices.dimensions(), {m.batch}));
+  for (int64_t index = 0; index < m.batch; ++index) {
+    const int32_t *bound = m.bounds + index * (m.runs + 1), first = m.first_matrices[index];
+    if (bound[0] < 0 || !std::is_sorted(bound, bound + m.runs + 1) || bound[m.runs] > m.tokens || first < 0 ||
+        first + m.runs > m.matrices) {
+      return ffi::Error::InvalidArgument("runs must lie in order within the tokens, and meet matrices that exist");
+    }
+  }
+  return ffi::Error::Success();
 }
 
 ffi::Future Execute(ffi::ThreadPool pool, Floats<3> x, Tiles tiles, Floats<3> float_scales, Floats<2> row_scales,
-                    Floats<1> code_values, Floats<1> scale_values, Floats<2> bias, ffi::Result<Floats<3>> out,
-                    int32_t element_bits, int32_t tile_scales, int64_t tiles_per_float_scale) {
+                    Floats<1> code_values, Floats<1> scale_values, Floats<2> bias, Integers<2> bounds,
+                    Integers<1> first_matrices, ffi::Result<Floats<3>> out, int32_t element_bits, int32_t tile_scales,
+                    int64_t tiles_per_float_scale) {
   const Matmul matmul{.batch = out->dimensions()[0],
+                      .matrices = tiles.dimensions()[0],
+                      .runs = bounds.dimensions()[1] - 1,
                       .tokens = out->dimensions()[1],
                       .channels = out->dimensions()[2],
                       .k_tiles = tiles.dimensions()[2],
@@ -55,13 +75,20 @@ ffi::Future Execute(ffi::ThreadPool pool, Floats<3> x, Tiles tiles, Floats<3> fl
                       .code_values = code_values.typed_data(),
                       .scale_values = scale_values.typed_data(),
                       .bias = bias.typed_data(),
+                      .bounds = bounds.typed_data(),
+                      .first_matrices = first_matrices.typed_data(),
                       .out = out->typed_data()};
   if (const ffi::Error error = Check(matmul, x, tiles, float_scales, row_scales, code_values, scale_values, bias);
       error.failure()) {
     return Refuse(error);
   }
+  if (const ffi::Error error = CheckRuns(matmul, bounds, first_matrices); error.failure()) return Refuse(error);
+
+  const auto blocks = std::make_shared<const std::vector<TokenBlock>>(matmul.Blocks());
+  const int64_t columns = matmul.channel_tiles();
   const int64_t products = out->element_count() * matmul.k_tiles * kTileDepth;
-  return ParallelFor(pool, matmul.tasks(), products / kProductsPerThread, [matmul](int64_t task) { matmul.Run(task); });
+  return ParallelFor(pool, blocks->size() * columns, products / kProductsPerThread,
+                     [=](int64_t task) { matmul.Run((*blocks)[task / columns], task % columns); });
 }
 
 auto Bind() {
@@ -74,6 +101,8 @@ auto Bind() {
       .Arg<Floats<1>>()
       .Arg<Floats<1>>()
       .Arg<Floats<2>>()
+      .Arg<Integers<2>>()
+      .Arg<Integers<1>>()
       .Ret<Floats<3>>()
       .Attr<int32_t>("element_bits")
       .Attr<int32_t>("tile_scales")

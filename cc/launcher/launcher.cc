@@ -39,9 +39,9 @@ struct Launch {
 
 constexpr int kMaxRank = 5;
 
-// One row of the `tensor_maps` attribute. Dimensions are innermost first; strides are in bytes.
+// One row of the `tensor_maps` attribute. Dimensions are innermost first; the start and strides are in bytes.
 struct TensorMapPlan {
-  int64_t buffer, element_bytes, rank, sizes[kMaxRank], strides[kMaxRank], box[kMaxRank];
+  int64_t buffer, start, element_bytes, rank, sizes[kMaxRank], strides[kMaxRank], box[kMaxRank];
 };
 
 // Runs `body(driver, context)` with the stream's context current, whichever thread this is.
@@ -124,11 +124,12 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
   for (int i = 0; i < kMaxRank; ++i) {
     sizes[i] = plan.sizes[i], strides[i] = plan.strides[i], box[i] = plan.box[i], steps[i] = 1;
   }
+  void* start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(pointers[plan.buffer]) + plan.start);
   // The driver takes no stride for the innermost dimension.
   return driver.Check(
-      driver.cuTensorMapEncodeTiled(&map, type->second, plan.rank, pointers[plan.buffer], sizes, strides + 1, box,
-                                    steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle->second,
-                                    CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      driver.cuTensorMapEncodeTiled(&map, type->second, plan.rank, start, sizes, strides + 1, box, steps,
+                                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle->second, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
       "encode a tensor map");
 }
 
@@ -182,10 +183,8 @@ ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function
 
   std::vector<CUtensorMap> maps(launch.tensor_maps.size() / kPlanWords);
   const auto* plans = reinterpret_cast<const TensorMapPlan*>(launch.tensor_maps.begin());
-  for (size_t i = 0; i < maps.size(); ++i) {
-    JBS_RETURN_IF_ERROR(Encode(driver, plans[i], pointers, maps[i]));
-    parameters.push_back(&maps[i]);
-  }
+  for (size_t i = 0; i < maps.size(); ++i) JBS_RETURN_IF_ERROR(Encode(driver, plans[i], pointers, maps[i]));
+  if (!maps.empty()) parameters.push_back(maps.data());
   for (void*& pointer : pointers) parameters.push_back(&pointer);
   parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
 

@@ -16,7 +16,8 @@ from jax_blockscale.backends import native
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import RULES, SPECS, Format, Scale
 from jax_blockscale.fusion.evaluate import evaluate
-from jax_blockscale.reference import exact
+from jax_blockscale.reference import exact, routing
+from jax_blockscale.reference.groups import Groups, bounds
 from jax_blockscale.reference.quantize import default_tensor_scale
 
 
@@ -42,6 +43,12 @@ class Cpu:
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
         return evaluate(problem.program, y, operands, problem.shape)
+
+    def dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> routing.Dispatched:
+        return routing.dispatch(x, ids, offsets, experts)
+
+    def combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
+        return routing.combine(rows, places, weights, dtype)
 
     def quantize(
         self,
@@ -105,12 +112,17 @@ class _Matmul:
         return {}
 
     def __call__(
-        self, x: jax.Array | QuantizedArray, weight: tiling.Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
+        self,
+        x: jax.Array | QuantizedArray,
+        weight: tiling.Tiled,
+        bias: jax.Array | None,
+        groups: Groups | None,
+        operands: Sequence[jax.Array],
     ) -> Any:
         assert not isinstance(x, QuantizedArray)
-        batch, _, channels = self.problem.out_shape
+        matrices, channels = self.problem.matrices, self.problem.channels
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
-        float_scales = jnp.zeros((batch, channels, 0), jnp.float32)
+        float_scales = jnp.zeros((matrices, channels, 0), jnp.float32)
         if spec.scale is Scale.FLOAT32:
             assert weight.float_scales is not None
             float_scales = scales_by_row(weight.float_scales, spec.block_rows, channels)
@@ -125,7 +137,8 @@ class _Matmul:
             weight.row_scales,
             spec.element.values,
             tiling.stored_scale_values(spec),
-            jnp.zeros((batch, channels), jnp.float32) if bias is None else bias.astype(jnp.float32),
+            jnp.zeros((matrices, channels), jnp.float32) if bias is None else bias.astype(jnp.float32),
+            *self._runs(groups),
             element_bits=np.int32(spec.element.bits),
             tile_scales=np.int32(tiling.scales_per_tile(spec)),
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_DEPTH)),
@@ -133,3 +146,11 @@ class _Matmul:
         epilogue = self.problem.epilogue
         order = (*epilogue.batch_axes, *epilogue.token_axes, len(epilogue.shape) - 1)
         return [out.reshape([epilogue.shape[axis] for axis in order]).transpose(np.argsort(order))]
+
+    def _runs(self, groups: Groups | None) -> tuple[jax.Array, jax.Array]:
+        """The bounds of the runs of tokens in each of the batch, and the matrix that the first run meets."""
+        batch, tokens, _ = self.problem.out_shape
+        if groups is None or self.problem.ragged is None:
+            return jnp.tile(jnp.array([[0, tokens]], jnp.int32), (batch, 1)), jnp.arange(batch, dtype=jnp.int32)
+        experts = self.problem.ragged.experts
+        return bounds(groups.sizes, groups.offsets, experts, tokens), groups.stacks * experts

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import jax
 import numpy as np
@@ -15,6 +15,8 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tiling import Tiled
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
+from jax_blockscale.reference.groups import Groups
+from jax_blockscale.reference.routing import Dispatched
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,9 +64,18 @@ class EpilogueProblem:
         return jax.tree.unflatten(jax.tree.structure(self.program.result_types(self.shape)), buffers)
 
 
+class Raggedness(NamedTuple):
+    groups: int  # that share out the tokens
+    experts: int  # in a stack
+    stacks: int
+
+
 @dataclasses.dataclass(frozen=True)
 class MatmulProblem:
-    """`epilogue([batch or 1, tokens, depth] @ [batch, depth, channels] + [batch, channels])`, none of them empty."""
+    """`epilogue([batch or 1, tokens, depth] @ [matrices, depth, channels] + [matrices, channels])`, none of them empty.
+
+    Each of the batch has a matrix, unless it is `ragged`. Then `Groups` give each token one, or results of zero.
+    """
 
     x_type: np.dtype | Format  # a format only where the weight has the FP8 layout
     format: Format
@@ -73,6 +84,11 @@ class MatmulProblem:
     bias_dtype: np.dtype | None
     epilogue: EpilogueProblem
     options: MatmulOptions
+    ragged: Raggedness | None = None
+
+    @property
+    def matrices(self) -> int:
+        return self.ragged.stacks * self.ragged.experts if self.ragged else self.batch
 
     @functools.cached_property
     def batch(self) -> int:
@@ -126,7 +142,12 @@ class MatmulKernel(Protocol):
         """What `explain` shows."""
 
     def __call__(
-        self, x: jax.Array | QuantizedArray, weight: Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
+        self,
+        x: jax.Array | QuantizedArray,
+        weight: Tiled,
+        bias: jax.Array | None,
+        groups: Groups | None,
+        operands: Sequence[jax.Array],
     ) -> Any:
         """The program's results, with the axes of the epilogue's `shape`. A plain x is quantized as asked."""
 
@@ -134,7 +155,7 @@ class MatmulKernel(Protocol):
 class Backend(Protocol):
     name: str
     platform: str
-    has_epilogues: bool  # in kernels of its own, and not by way of XLA
+    has_epilogues: bool  # and routing, in kernels of its own and not by way of XLA
 
     def unavailable(self, assume_hardware: bool) -> str | None:
         """Why it cannot run here at all, if so."""
@@ -151,6 +172,11 @@ class Backend(Protocol):
     def matmul(self, problem: MatmulProblem) -> MatmulKernel: ...
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any: ...
+
+    def dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Dispatched:
+        """This and `combine` are as the reference's, for arrays that are not empty."""
+
+    def combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array: ...
 
     def quantize(
         self,

@@ -6,12 +6,12 @@ import re
 import _jax_blockscale as extension
 import jax
 
-CPU_MATMUL = "jax_blockscale_cpu_matmul_v2"
+CPU_MATMUL = "jax_blockscale_cpu_matmul_v3"
 CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
 CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v1"
 CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
 CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
-CUDA_LAUNCH = "jax_blockscale_cuda_launch_v1"
+CUDA_LAUNCH = "jax_blockscale_cuda_launch_v2"
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
 
 

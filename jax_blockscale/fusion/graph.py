@@ -14,6 +14,7 @@ from jax_blockscale._compat import NamedAxisEffect
 # Calls that matter to differentiation only, and the parameter that holds their body. They fuse whole or not at
 # all, so that one which stays outside keeps its rule.
 _ANNOTATED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
+_MOVES = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "split", "unstack", "rev")
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +42,10 @@ class Equation:
     @property
     def params(self) -> dict[str, Any]:
         return self.source.params
+
+    @property
+    def only_moves(self) -> bool:
+        return self.name in _MOVES
 
     @property
     def has_effects(self) -> bool:

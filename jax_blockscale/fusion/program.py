@@ -86,6 +86,20 @@ class Program:
         results = tuple(result._replace(step=result.step + shift) for result in self.results)
         return Program((*first, *rest), (*self.operands, Operand(span)), results, (name, *self.names), self.outside)
 
+    def masked(self) -> Program:
+        """The same, with zeros in some rows. It takes two more operands: which rows to keep, and a boolean False."""
+        steps, first = list(self.steps), len(self.operands)
+        steps += [Step("operand", (), np.dtype(bool), ALL_COLUMNS, first + i) for i in range(2)]
+        keeps, false = len(steps) - 2, len(steps) - 1
+        results = []
+        for result in self.results:
+            _, _, dtype, span, _ = steps[result.step]
+            steps.append(Step("cast", (false,), dtype, ALL_COLUMNS))
+            steps.append(Step("select_n", (keeps, len(steps) - 1, result.step), dtype, span))
+            results.append(result._replace(step=len(steps) - 1))
+        operands = (*self.operands, Operand(ALL_COLUMNS), Operand(ALL_COLUMNS))
+        return dataclasses.replace(self, steps=tuple(steps), operands=operands, results=tuple(results))
+
     def result_types(self, shape: tuple[int, ...]) -> list[jax.ShapeDtypeStruct | Packed]:
         """For a product of `shape`. A quantized result lacks its tensor scale."""
         return [self._result_type(result, shape) for result in self.results]

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.fusion import labels as labelling
+from jax_blockscale.fusion import rows
 from jax_blockscale.fusion.builder import Builder, Leaf, Unfusable
 from jax_blockscale.fusion.graph import Equation, Graph, Value
-from jax_blockscale.fusion.labels import COLUMN, PARITY, Labels
+from jax_blockscale.fusion.labels import COLUMN, PARITY, ROW, Labels
 from jax_blockscale.fusion.program import Operand, Program, Result
 
-_MOVES = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "split", "unstack", "rev")
 _UNNAMED = ("product", "operand", "coordinate")
 
 
@@ -56,11 +56,20 @@ class Split:
         """The types of what the epilogue returns."""
         return [value.aval for value in dict.fromkeys(self._graph.results)]
 
-    def finish(self, results: Sequence[Any], end: Callable[[Any], Any]) -> Any:
-        """What the epilogue returns, with `end` applied to each leaf. `results` have their `stored` shapes."""
+    def finish(
+        self, results: Sequence[Any], end: Callable[[Any], Any], kept_rows: Callable[[], jax.Array] | None
+    ) -> Any:
+        """What the epilogue returns, with `end` applied to each leaf. `results` have their `stored` shapes.
+
+        Where only some rows are kept, the others are zero in `results`, and so again in what is computed from them.
+        """
         final = dict(zip(self._final, results[: len(self._final)], strict=True))
         self._graph.known.update(zip(self._handed_on, results[len(self._final) :], strict=True))
-        self._graph.run(self._remainder)
+        if kept_rows is None:
+            self._graph.run(self._remainder)
+        else:
+            axes = {value: labels.index(ROW) for value, (_, labels) in self._fused.items() if ROW in labels}
+            rows.run_masked(self._graph, self._remainder, axes, kept_rows)
         values = self._graph.known | final
         ended = {value: end(values[value]) for value in dict.fromkeys(self._graph.results)}
         return jax.tree.unflatten(self._graph.result_tree, [ended[value] for value in self._graph.results])
@@ -156,7 +165,7 @@ class Split:
         reached = {value}
         for equation in self._remainder:
             if not reached.isdisjoint(equation.inputs):
-                if equation.name not in _MOVES:
+                if not equation.only_moves:
                     return False
                 reached.update(equation.outputs)
         return True

@@ -52,6 +52,7 @@ class Product:
     inputs: Any  # the arrays that it is made from
     shape: tuple[int, ...]  # as the kernel has it: [..., M, N]
     dropped: Sequence[int]  # axes of size one, from the end, that the epilogue does not see
+    kept_rows: Callable[[], jax.Array] | None = None  # of a ragged product: all others are zero in every result
 
 
 def run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
@@ -64,7 +65,8 @@ def run(epilogue: Epilogue | None, product: Product, ending: Ending, implementat
 
     program, operands = ending.add_to(split, product.shape[:-1])
     results = product.kernel(operands, program) if program.results else []
-    return split.finish(ending.restore(results, split.stored), lambda leaf: _end(leaf, ending, implementation))
+    end = functools.partial(_end, ending=ending, implementation=implementation)
+    return split.finish(ending.restore(results, split.stored), end, product.kept_rows)
 
 
 def _returning_arrays(epilogue: Epilogue | None) -> Epilogue:

@@ -11,16 +11,15 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import MatmulOptions
-from jax_blockscale.formats import Format, as_format
+from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
-from jax_blockscale.ops import matmul_lowering
+from jax_blockscale.ops import arguments, matmul_lowering
+from jax_blockscale.ops.call import Call, Operand
 from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.epilogue import Epilogue, Product, run
 from jax_blockscale.ops.epilogue_lowering import whole_shape
-from jax_blockscale.ops.matmul_lowering import Operand
-from jax_blockscale.ops.primitive import Operation, with_rank
+from jax_blockscale.ops.primitive import Operation, Site, with_rank
 
 
 def matmul(
@@ -62,21 +61,10 @@ def matmul(
     >>> matmul(jnp.ones((1, 64), jnp.bfloat16), w, epilogue=jbs.swiglu, out_format="mxfp8")
     QuantizedArray(mxfp8_e4m3, shape=(1, 1), axis=-1, dtype=bfloat16, nbytes=33)
     """
-    x, w = _operand(x, "x", contracted=-1), _operand(w, "w", contracted=-2)
+    x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
     bias = None if bias is None else checks.float_array(bias, "bias")
-    if precision not in (None, "default", "high", "highest", *lax.Precision):
-        raise ValueError(f'precision={precision!r} must be None, "default", "high", "highest" or a lax.Precision')
-    if split_k is not None and checks.integer(split_k, "split_k") < 1:
-        raise ValueError(f"split_k={split_k} must be at least 1, or None")
-    registry.check_built(implementation, "implementation")
-    input_format = _format_to_take(x, input_format)
+    options = arguments.options(x, input_format, precision, split_k, implementation)
     ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
-    options = MatmulOptions(
-        None if split_k is None else int(split_k),
-        implementation,
-        input_format=input_format,
-        is_highest=precision in ("highest", lax.Precision.HIGHEST),
-    )
     return multiply(x, w, bias, epilogue, ending, options)
 
 
@@ -85,7 +73,7 @@ def multiply(
 ) -> Any:
     """`matmul` on checked arguments."""
     shape = _result_shape(x.shape, w.shape)
-    if bias is not None and not _broadcasts_to(bias.shape, shape):
+    if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
     kernel = functools.partial(_bind, x, w, bias, options=options)
     if epilogue is None and ending.format is None:  # nothing to trace
@@ -110,9 +98,8 @@ def _bind(
     w = w[None].mT if w.ndim == 1 else w
     x, w, *operands = (with_rank(operand, kept + len(dropped)) for operand in (x, w, *operands))
 
-    matmul_lowering.check_named(x, w, options)
-    x, w = (lax.stop_gradient(operand) if isinstance(operand, QuantizedArray) else operand for operand in (x, w))
-    return _matmul(x, w, bias, *operands, program=program, options=options)
+    matmul_lowering.check_named(Call(x, w, bias, options))
+    return _matmul(*map(arguments.as_constant, (x, w)), bias, *operands, program=program, options=options)
 
 
 def _result(
@@ -121,9 +108,19 @@ def _result(
     return program.result_types(whole_shape(_result_shape(x.shape, w.shape), jax.tree.leaves((bias, operands))))
 
 
-_matmul = Operation(
-    "matmul", _result, matmul_lowering.implement, instead="multiply by dequantize(w) or fake_quantize(w)"
-)
+def _implement(
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    *operands: jax.Array,
+    program: Program,
+    options: MatmulOptions,
+    site: Site,
+) -> Any:
+    return matmul_lowering.implement(Call(x, w, bias, options), operands, program, site)
+
+
+_matmul = Operation("matmul", _result, _implement, instead="multiply by dequantize(w) or fake_quantize(w)")
 
 
 def _dropped_axes(x: Operand, w: Operand) -> list[int]:
@@ -136,27 +133,6 @@ def _with_dropped_axes(shape: tuple[int, ...], x: Operand, w: Operand) -> tuple[
     return tuple(1 if axis in dropped else next(sizes) for axis in range(-len(shape) - len(dropped), 0))
 
 
-def _operand(value: Any, argument: str, contracted: int) -> Operand:
-    operand = value if isinstance(value, QuantizedArray) else checks.float_array(value, argument)
-    if operand.ndim == 0:
-        raise ValueError(f"{argument} must have at least one axis, but it is a scalar")
-    if isinstance(operand, QuantizedArray) and operand.ndim > 1 and operand.axis != contracted:
-        raise ValueError(
-            f"{argument} of shape {operand.shape} is blocked along axis {operand.axis}, but matmul contracts axis "
-            f"{contracted}; pass {argument}.mT if it is stored transposed, or quantize it with axis={contracted}"
-        )
-    return operand
-
-
-def _format_to_take(x: Operand, input_format: Format | str | None) -> Format | None:
-    format = None if input_format is None else as_format(input_format, "input_format")
-    if not isinstance(x, QuantizedArray):
-        return format
-    if format not in (None, x.format):
-        raise ValueError(f"input_format={format} is for a plain x, but x is already {x.format}; leave it out")
-    return None
-
-
 def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
     if x[-1] != (k := w[-2] if len(w) > 1 else w[0]):
         raise ValueError(f"x of shape {x} has K = {x[-1]}, but w of shape {w} has K = {k}")
@@ -165,7 +141,3 @@ def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         raise ValueError(f"the batch axes of x {x} and w {w} do not broadcast") from None
     return (*batch, *x[-2:-1], *w[1:][-1:])
-
-
-def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
-    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False))

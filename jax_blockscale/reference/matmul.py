@@ -1,9 +1,14 @@
-"""Matmul as plain JAX. It expands quantized operands in memory, and runs on any platform."""
+"""Products as plain JAX. They expand quantized operands in memory, and run on any platform."""
+
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.reference import groups as grouping
 from jax_blockscale.reference.dequantize import factor
 
 
@@ -11,8 +16,23 @@ def matmul(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray) -> jax.
     """The float32 product of `[..., M, K]` and `[..., K, N]`."""
     x_values, x_scale = factor(x) if isinstance(x, QuantizedArray) else (x, 1.0)
     w_values, w_scale = factor(w) if isinstance(w, QuantizedArray) else (w, 1.0)
-    if x_values.dtype == w_values.dtype == jnp.bfloat16:  # products of bfloat16 are exact already
-        sums = jnp.matmul(x_values, w_values, preferred_element_type=jnp.float32)
-    else:
-        sums = jnp.matmul(x_values.astype(jnp.float32), w_values.astype(jnp.float32), precision="highest")
-    return sums * w_scale * x_scale
+    return _in_float32(jnp.matmul, x_values, w_values) * w_scale * x_scale
+
+
+def ragged_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, bounds: jax.Array) -> jax.Array:
+    """The float32 product of `[M, K]` and `[E, K, N]`. Rows outside `bounds` hold anything."""
+    if 0 in (*x.shape, *w.shape):
+        return jnp.zeros((x.shape[0], w.shape[-1]), jnp.float32)
+    x_values, x_scale = factor(x) if isinstance(x, QuantizedArray) else (x, 1.0)
+    w_values, w_scale = factor(w) if isinstance(w, QuantizedArray) else (w, 1.0)
+    # XLA may multiply every expert by zeros for the rows of the others, which would spread one's NaN to all.
+    is_finite = jnp.isfinite(w_values)
+    w_values, w_scale = jnp.where(is_finite, w_values, 0), jnp.where(is_finite.all(1, keepdims=True), w_scale, jnp.nan)
+    sums = _in_float32(lax.ragged_dot, jnp.roll(x_values, -bounds[0], axis=0), w_values, jnp.diff(bounds))
+    return jnp.roll(sums, bounds[0], axis=0) * w_scale[grouping.expert_of_rows(bounds, len(sums)), 0] * x_scale
+
+
+def _in_float32(product: Callable[..., jax.Array], x: jax.Array, w: jax.Array, *rest: Any) -> jax.Array:
+    if x.dtype == w.dtype == jnp.bfloat16:  # products of bfloat16 are exact already
+        return product(x, w, *rest, preferred_element_type=jnp.float32)
+    return product(x.astype(jnp.float32), w.astype(jnp.float32), *rest, precision=lax.Precision.HIGHEST)

@@ -94,6 +94,18 @@ inline T* settled(T* pointer) {
   return pointer;
 }
 
+// Lane l gets column l / 4 of matrix l % 4. Each is 8 by 8 16-bit values in shared memory, whose rows are at
+// `row(matrix, index)`. The whole warp must call it.
+inline uint4 load_column(auto row) {
+  const int lane = threadIdx.x % 32;
+  uint4 column;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(column.x), "=r"(column.y), "=r"(column.z), "=r"(column.w)
+               : "r"(u32(__cvta_generic_to_shared(row(lane / 2 % 4, lane / 8 * 2 + lane % 2))))
+               : "memory");
+  return column;
+}
+
 // The largest value among `kLanes` neighbouring lanes. The whole warp must call it.
 template <int kLanes>
 inline float max_of_lanes(float value) {

@@ -19,11 +19,18 @@ struct Index {
   constexpr operator int() const { return kValue; }
 };
 
+template <int kCount, int... kLater>
+struct Indices : Indices<kCount - 1, kCount - 1, kLater...> {};
+template <int... kAll>
+struct Indices<0, kAll...> {
+  __forceinline__ static void for_each(auto& body) { (body(Index<kAll>{}), ...); }
+};
+
 // A loop whose index is a constant from the start. `#pragma unroll` can come too late to keep an array
 // that it indexes in registers.
 template <int kCount>
 __forceinline__ void static_for(auto body) {
-  if constexpr (kCount > 0) static_for<kCount - 1>(body), body(Index<kCount - 1>{});
+  Indices<kCount>::for_each(body);
 }
 
 template <class... Items>

@@ -111,10 +111,12 @@ class Quantize {
     return __builtin_bit_cast(Run, pieces);
   }
 
-  // The block turns its part round in shared memory. The skew puts a row's runs in different banks.
+  // The block turns its part round in shared memory. The padding puts a row's runs, and neighbouring lines, in
+  // different banks.
   __forceinline__ static Run load_across(const T* x, const Matrices& m, Corner corner) {
+    constexpr bool kLoadsMatrices = sizeof(T) == 2 && S.row_threads() == 4;
     struct alignas(16) Band {
-      T lines[S.run][S.rows];
+      T lines[S.run][S.rows + kPiece * kLoadsMatrices];
       u8 skew[S.run];
     };
     __shared__ Band bands[S.row_threads()];
@@ -133,10 +135,20 @@ class Quantize {
     });
     __syncthreads();
 
-    Run values;
-    const Band& band = bands[threadIdx.x % S.row_threads()];
-    static_for<S.run>([&](int i) { values[i] = band.lines[i][threadIdx.x / S.row_threads()]; });
-    return values;
+    if constexpr (kLoadsMatrices) {
+      static_for<S.run / kPiece>([&](int i) {
+        const auto line = [&](int band, int index) {
+          return &bands[band].lines[kPiece * i + index][threadIdx.x / 32 * 8];
+        };
+        pieces[i] = __builtin_bit_cast(Piece, load_column(line));
+      });
+      return __builtin_bit_cast(Run, pieces);
+    } else {
+      Run values;
+      const Band& band = bands[threadIdx.x % S.row_threads()];
+      static_for<S.run>([&](int i) { values[i] = band.lines[i][threadIdx.x / S.row_threads()]; });
+      return values;
+    }
   }
 
   __forceinline__ static float block_amax(const Run& values) {

@@ -10,13 +10,27 @@ constexpr int kQuadTokens = 8;
 // Mirrors Config in jax_blockscale/backends/cuda/sm90/config.py, which explains each field.
 struct Config {
   int tokens, channel_groups, group_tiles, k_groups, depth, split_k, cluster_blocks, stages, bands, chunk_quads,
-      stage_chunks;
+      stage_chunks, grain;
   bool looks_ahead, transposes, moves_registers, unrolls_chunks;
 
   constexpr int consumers() const { return channel_groups * k_groups; }
   constexpr int channel_tiles() const { return channel_groups * group_tiles; }
   constexpr int stage_tiles() const { return k_groups * depth; }
   constexpr int parts() const { return k_groups * split_k; }
+
+  // The numbers of tokens that its MMAs can take, and the first of them that holds `count`.
+  constexpr bool is_ragged() const { return grain > 0; }
+  constexpr int widths() const { return is_ragged() ? tokens / grain + 1 : 1; }
+  constexpr int width(int index) const { return !is_ragged() ? tokens : index == 0 ? grain / 2 : index * grain; }
+  constexpr int width_index(int count) const {
+    return widths() == 1 || count <= grain / 2 ? 0 : ceil_div(count, grain);
+  }
+
+  constexpr Config narrowed(int width) const {
+    Config narrow = *this;
+    narrow.tokens = width, narrow.bands = ceil_div(width * bands, tokens);
+    return narrow;
+  }
 
   constexpr int quads() const { return tokens / kQuadTokens; }
   constexpr int owned_quads() const { return ceil_div(quads(), parts()); }
@@ -43,8 +57,12 @@ struct Totals {
 
 // One block's share of the product.
 struct Work {
-  int batch, token, channel_tile;
+  int batch, matrix;     // of the activations and results, and of the weights and biases
+  int token, end_token;  // the tile's first, and the first that it must not write
+  int channel_tile;
   int first_step, end_step;  // a step is one pipeline stage of K
+  int turn, turns;           // among the tiles that multiply by the same weights
+  bool is_void;              // its tokens are in no group, so its results are zero
 };
 
 }  // namespace jbs::sm90

@@ -49,9 +49,9 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
   // Before the mainloop, which then hides these loads.
   __forceinline__ void open(const Patch<C>& patch) {
     const Problem& problem = patch.problem;
-    const u64 batch = patch.work.batch;
+    const u64 matrix = patch.work.matrix;
     static_for<C.group_tiles>([&](int tile) {
-      scalings[tile] = {row_scales + batch * problem.channel_tiles() * kTileChannels, bias + batch * problem.channels,
+      scalings[tile] = {row_scales + matrix * problem.channel_tiles() * kTileChannels, bias + matrix * problem.channels,
                         patch.top_site(tile).channel, problem.channels};
     });
     readers.for_each([&](auto& reader) { reader.open(patch); });
@@ -90,7 +90,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
       Chunk<Pair<float>> products;
       pick_products(totals, chunk, products);
       if (kStagedBytes > 0 && chunk % C.stage_chunks == 0) staged = (u8*)&ring.acquire();
-      if (patch.owns(chunk, 0)) finish_chunk(patch, chunk, products, staged);
+      if (!patch.skips(chunk)) finish_chunk(patch, chunk, products, staged);
       // Not before the operands are used: an arrival can overtake loads that are queued behind stores.
       if (kStagedBytes > 0 && (chunk + 1) % C.stage_chunks == 0) __syncwarp(), ring.release_current();
     }
@@ -110,6 +110,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
             [&](const auto&... values) { return Functor::apply(products[place.slot][place.tile][token], values...); });
       };
       auto first = apply(0), second = apply(1);
+      if (patch.work.is_void) first = {}, second = {};
       static_for<sizeof...(Writers)>([&](auto i) { writers[i].put(patch, place, first[i], second[i]); });
     });
     writers.for_each([&](auto& writer) { writer.flush(patch, chunk); });

@@ -54,7 +54,7 @@ template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_>
 struct Loader {
   using Decoder = Decoder_;
   using Tile = typename Decoder::Tile;
-  static constexpr int kTerms = kTerms_;
+  static constexpr int kTerms = kTerms_, kTokens = C.tokens;
   static constexpr Scaling kX = kX_, kW = kW_;
 
   static constexpr int kActivationBytes = sizeof(typename Decoder::Activation);
@@ -76,28 +76,35 @@ struct Loader {
     return (channel_tile / kJoined * C.stage_tiles() + k_tile) * kJoined + channel_tile % kJoined;
   }
 
-  // From the start of a stage's activations, where the MMA finds a slice of one tile of K.
-  static constexpr int activation_offset(int k_tile, int slice, int term) {
-    const int byte = (k_tile * kTerms + term) * kTileDepth * kActivationBytes + slice * kSliceBytes;
-    return byte / 128 * sizeof(ActivationTile<C.tokens>) + byte % 128;
+  // A warpgroup's tiles of activations. Those narrower than a stage has room for lie closer together.
+  static const u8* activations(const Stage& stage, int width, int k_group) {
+    return reinterpret_cast<const u8*>(stage.activations) +
+           k_group * (kActivationTiles / C.k_groups) * width * kPanelBytes;
   }
 
-  const TensorMap* x;
+  // From their start, where the MMA finds a slice of one tile of K.
+  static constexpr int activation_offset(int width, int k_tile, int slice, int term) {
+    const int byte = (k_tile * kTerms + term) * kTileDepth * kActivationBytes + slice * kSliceBytes;
+    return byte / kPanelBytes * width * kPanelBytes + byte % kPanelBytes;
+  }
+
+  const TensorMap* x;  // one for each width
   const Tile* tiles;
   const float* row_scales;
   Scales x_scales, w_scales;
 
   __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {
-    const CachePolicy policy = CachePolicy::choose(/*read_once=*/problem.tokens <= C.tokens);
+    const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.turns == 1 && C.cluster_blocks == 1);
     const int x_batch = work.batch * problem.x_is_batched;
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
-    const bool leads = u32(work.token) / (C.tokens * C.cluster_blocks) % 4 == 0;  // others share its weights
+    const bool leads = u32(work.turn) % 4 == 0;
+    const int width_index = C.width_index(work.end_token - work.token);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
         load_weights(stage, rows, step * C.stage_tiles(), problem.k_tiles, barrier, policy);
-        x->load(stage.activations, {0, work.token, step * kActivationTiles, x_batch}, barrier);
+        x[width_index].load(stage.activations, {0, work.token, step * kActivationTiles, x_batch}, barrier);
         if (kPrefetches && leads) prefetch_step(rows, step + C.stages + 1, problem, work);
       };
       const auto copy_scales = [&](Stage& stage, Barrier& barrier) {
@@ -106,24 +113,25 @@ struct Loader {
         }
         if constexpr (kWeightRows > 0) {
           const int row = kW == Scaling::kBlock ? work.channel_tile / 2 : work.channel_tile * kTileChannels;
-          w_scales.gather<kGroups, kWeightRows>(&stage.scales[kTokenScales], work.batch, row, step * kGroups);
+          w_scales.gather<kGroups, kWeightRows>(&stage.scales[kTokenScales], work.matrix, row, step * kGroups);
         }
         if constexpr (kTokenScales + kWeightRows > 0) barrier.expect_copies_of_warp();
       };
-      ring.produce(sizeof(Stage::activations) + sizeof(Stage::weights), copy_tiles, copy_scales);
+      ring.produce(C.width(width_index) * kTokenBytes + sizeof(Stage::weights), copy_tiles, copy_scales);
     }
   }
 
-  // Something to do while the activations are still being written.
+  // Something to do while the first loads have to wait.
   void prefetch_weights(const Problem& problem, const Work& work) const {
     const int first = work.first_step * C.stage_tiles();
     const int end = min(min(work.end_step, work.first_step + C.stages) * C.stage_tiles(), problem.k_tiles);
-    if (work.token > 0 || end <= first) return;
+    if (work.turn > 0 || end <= first) return;
     static_for<kOwnRows>(
         [&](int i) { prefetch_bytes(&tiles[first_tile(problem, work, i) + first], (end - first) * sizeof(Tile)); });
   }
 
  private:
+  static constexpr int kTokenBytes = sizeof(Stage::activations) / C.tokens;
   // The ring of a large FP8 tile is too shallow to cover the latency of memory, but not that of L2.
   static constexpr bool kPrefetches = kX != Scaling::kNone && C.tokens * C.channel_tiles() >= 512 && C.stages <= 3;
 
@@ -135,7 +143,7 @@ struct Loader {
   // No card holds 2^32 tiles. Past the last channel any will do: the writer drops those results.
   static u32 first_tile(const Problem& problem, const Work& work, int own_row) {
     const int row = min(work.channel_tile + first_own_row() + own_row, problem.channel_tiles() - 1);
-    return (u32(work.batch) * problem.channel_tiles() + row) * problem.k_tiles;
+    return (u32(work.matrix) * problem.channel_tiles() + row) * problem.k_tiles;
   }
 
   void prefetch_step(const u32 (&rows)[kOwnRows], int step, const Problem& problem, const Work& work) const {

@@ -28,12 +28,17 @@ struct Patch {
   int quad(int chunk, int slot) const { return part + (chunk * C.chunk_quads + slot) * C.parts(); }
   bool owns(int chunk, int slot) const { return C.quads() % C.parts() == 0 || quad(chunk, slot) < C.quads(); }
 
+  // Only a ragged product has many chunks past the last token.
+  bool skips(int chunk) const {
+    return !owns(chunk, 0) || (C.is_ragged() && work.token + kQuadTokens * quad(chunk, 0) >= work.end_token);
+  }
+
   Site site(Place place) const { return site(place, first_channel(place.tile) + even_channel()); }
 
   Site site(Place place, int channel) const {
     Site site{work.batch, work.token + kQuadTokens * quad(place.chunk, place.slot) + place.token,
               work.channel_tile * kTileChannels + channel, Site::kNoEdge};
-    if (!is_inner) site.room = site.token < problem.tokens ? problem.channels - site.channel : Site::kOutside;
+    if (!is_inner) site.room = site.token < work.end_token ? problem.channels - site.channel : Site::kOutside;
     if (!owns(place.chunk, place.slot)) site.room = Site::kOutside;
     return site;
   }
@@ -45,7 +50,7 @@ struct Patch {
   }
 
   bool touches_edge() const {
-    return work.token + C.tokens > problem.tokens ||
+    return work.token + C.tokens > work.end_token ||
            (work.channel_tile + C.channel_tiles()) * kTileChannels > problem.channels;
   }
 };

@@ -27,20 +27,28 @@ class PromotingMainloop {
   __forceinline__ static void multiply(const Loader& loader, Ring& ring, Sums (&sums)[C.group_tiles],
                                        const Problem& problem, const Work& work, int channel_group, int k_group) {
     static_for<C.group_tiles>([&](int tile) { sums[tile] = {}; });
-    if (work.first_step == work.end_step) return;
+    if (work.first_step >= work.end_step) return;
 
     PromotingMainloop self(loader, problem, work, channel_group, k_group);
     int step = work.first_step;
     // As alternatives, the two loops would spill.
+    if constexpr (C.tokens == Loader::kTokens) {
 #pragma unroll 1
-    for (const int end = self.needs_care() ? work.end_step : step; step < end; ++step) {
-      self.add_carefully(ring.acquire(), sums);
-      __syncwarp(), ring.release_current(/*is_done=*/step + 1 < end);
+      for (const int end = self.needs_care() ? work.end_step : step; step < end; ++step) {
+        self.add_carefully(ring.acquire(), sums);
+        __syncwarp(), ring.release_current(/*is_done=*/step + 1 < end);
+      }
     }
     if (step < work.end_step) self.add_steps(ring, sums);
     self.scale_rows(ring.acquire(/*advances=*/false), sums);
     if constexpr (kX == Scaling::kRow) __threadfence_block();  // an arrival can overtake the loads of those scales
     __syncwarp(), ring.release_current();
+  }
+
+  // A ragged kernel has the loop for rare rows only once.
+  __forceinline__ static bool needs_widest(const Loader& loader, const Problem& problem, const Work& work,
+                                           int channel_group) {
+    return PromotingMainloop(loader, problem, work, channel_group, 0).needs_care();
   }
 
  private:
@@ -84,6 +92,7 @@ class PromotingMainloop {
   // of the loop: within one turn, ptxas would move that wait ahead of the decoding.
   __forceinline__ void add_steps(Ring& ring, Sums (&sums)[C.group_tiles]) {
     const Stage *stage = nullptr, *next = nullptr;
+    if constexpr (C.is_ragged()) partial_ = {}, pin(partial_);  // see `decodes_in`
     if constexpr (C.looks_ahead) next = &ring.acquire(), fetch(*next, 0), decode(0, 0);
 #pragma unroll 1
     for (int step = work_.first_step; step < work_.end_step; ++step) {
@@ -97,7 +106,7 @@ class PromotingMainloop {
         constexpr int kTile = i.value / C.bands, kBand = i.value % C.bands, kNextTile = (kTile + 1) % C.group_tiles;
         constexpr bool kPrepares = !kIsInPlace && (C.looks_ahead || kNextTile > 0);
         start<0>(*stage, kTile, kBand);
-        if constexpr (kBand == 0) decode(kTile, 1);
+        if (kBand == 0 && (kNextTile > 0 || decodes_in<C>(step, problem_))) decode(kTile, 1);
         start<1>(*stage, kTile, kBand);
         if constexpr (kPrepares && kBand == 0) {
           if constexpr (kNextTile == 0) next = &ring.acquire(/*advances=*/step + 1 < work_.end_step);
@@ -114,7 +123,8 @@ class PromotingMainloop {
     static_for<kLast + 1>([&](auto i) {
       constexpr int kTile = i.value / C.bands, kBand = i.value % C.bands;
       if constexpr (kBand == 0) fetch(stage, kTile), decode<true>(kTile, 0), decode<true>(kTile, 1);
-      start<0>(stage, kTile, kBand), start<1>(stage, kTile, kBand);
+      const int width = C.width(C.width_index(work_.end_token - work_.token));
+      start<0>(stage, kTile, kBand, width), start<1>(stage, kTile, kBand, width);
       promote<i.value>(stage, sums, damping(row_scales(kTile)));
     });
   }
@@ -132,26 +142,27 @@ class PromotingMainloop {
   template <bool kIsDeep = false>
   __forceinline__ void decode(int tile, int half) {
     if constexpr (kFolds) {
-      fragments_[half] = decoders_[tile].template decode<kIsDeep>(shares_[half]);
+      fragments_[tile][half] = decoders_[tile].template decode<kIsDeep>(shares_[half]);
     } else if constexpr (!kIsInPlace) {
-      static_for<Decoder::kSlices>([&](int slice) { fragments_[half][slice] = Decoder::decode(shares_[half], slice); });
+      static_for<Decoder::kSlices>(
+          [&](int slice) { fragments_[tile][half][slice] = Decoder::decode(shares_[half], slice); });
     }
-    if constexpr (!kIsInPlace) static_for<Decoder::kSlices>([&](int slice) { pin(fragments_[half][slice]); });
+    if constexpr (!kIsInPlace) static_for<Decoder::kSlices>([&](int slice) { pin(fragments_[tile][half][slice]); });
   }
 
   template <int kHalf>
-  __forceinline__ void start(const Stage& stage, int tile, int band) {
-    const auto& first = stage.activations[k_group_ * (Loader::kActivationTiles / C.k_groups)];
-    const Descriptor activations(&first);
+  __forceinline__ void start(const Stage& stage, int tile, int band, int width = C.tokens) {
+    const Descriptor activations(Loader::activations(stage, width, k_group_));
     if (kHalf == 0 || !kIsInPlace) begin_mma_group();
     static_for<Decoder::kSlices * Loader::kTerms>([&](auto i) {
       constexpr bool kAdds = kHalf > 0 || i.value > 0;
-      const int slice = i / Loader::kTerms, rows = band * kBandQuads * kQuadTokens * sizeof(first.rows[0]);
-      const u64 tokens = activations.swizzled(rows + Loader::activation_offset(kHalf, slice, i % Loader::kTerms));
+      const int slice = i / Loader::kTerms, rows = band * kBandQuads * kQuadTokens * kPanelBytes;
+      const int offset = Loader::activation_offset(width, kHalf, slice, i % Loader::kTerms);
+      const u64 tokens = activations.swizzled(rows + offset);
       if constexpr (kIsInPlace) {
         mma<kAdds>(partial_, Descriptor(&weights(stage, tile, kHalf)).in_pieces(slice), tokens);
       } else {
-        mma<kAdds>(partial_, fragments_[kHalf][slice], tokens);
+        mma<kAdds>(partial_, fragments_[tile][kHalf][slice], tokens);
       }
     });
     if (kHalf == 1 || !kIsInPlace) commit_mma_group();
@@ -199,7 +210,8 @@ class PromotingMainloop {
   // Of this thread's two tokens of a quad, times the weight's scale if all its channels share one.
   __forceinline__ Pair<float> token_scales(const Stage& stage, int quad, Pair<float> channels) const {
     if constexpr (kX != Scaling::kGroup) return {1.f, 1.f};
-    const auto pair = load_vector<Pair<float>>(&stage.scales[k_group_ * C.tokens + quad * kQuadTokens + first_token()]);
+    const int token = quad * kQuadTokens + first_token();
+    const auto pair = load_vector<Pair<float>>(&stage.scales[k_group_ * Loader::kTokens + token]);
     return kW == Scaling::kBlock ? Pair<float>{pair[0] * channels[0], pair[1] * channels[0]} : pair;
   }
 
@@ -220,7 +232,7 @@ class PromotingMainloop {
 
   const float* row_scales_address(int tile, int pair) const {
     const int row_tile = min(work_.channel_tile + first_tile_ + tile, problem_.channel_tiles() - 1);
-    return loader_.row_scales + (u64(work_.batch) * problem_.channel_tiles() + row_tile) * kTileChannels + 2 * pair;
+    return loader_.row_scales + (u64(work_.matrix) * problem_.channel_tiles() + row_tile) * kTileChannels + 2 * pair;
   }
   Pair<float> row_scales(int tile) const {
     const auto scales = load_vector<Pair<float>>(row_scales_address(tile, warpgroup_thread() / 4));
@@ -233,7 +245,7 @@ class PromotingMainloop {
   int first_tile_, k_group_;
   Decoder decoders_[C.group_tiles];
   typename Decoder::Tile::Share shares_[kGroupTiles];
-  Vector<Fragment, Decoder::kSlices> fragments_[kGroupTiles];
+  Vector<Fragment, Decoder::kSlices> fragments_[C.group_tiles][kGroupTiles] = {};
   Accumulator<C.tokens / C.bands> partial_;
 };
 

@@ -14,9 +14,16 @@ inline u32 cluster_address(const void* pointer, int rank) {
   return address;
 }
 
-// The shuffle tells the compiler that a warp agrees on the value, which keeps it in uniform registers.
-inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / kWarpgroupThreads, 0); }
-inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
+// For a value that a warp agrees on. Telling the compiler so keeps it in uniform registers.
+template <class T>
+inline T uniform(const T& value) {
+  auto words = __builtin_bit_cast(Vector<u32, sizeof(T) / 4>, value);
+  static_for<sizeof(T) / 4>([&](int i) { words[i] = __shfl_sync(~0u, words[i], 0); });
+  return __builtin_bit_cast(T, words);
+}
+
+inline int warpgroup_index() { return uniform(threadIdx.x / kWarpgroupThreads); }
+inline int warp_index() { return uniform(threadIdx.x / 32); }
 inline int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }
 
 // True in one thread of a converged warp.

@@ -70,6 +70,14 @@ struct alignas(64) TensorMap {
   }
 };
 
+// A kernel's parameter.
+template <int kCount>
+struct TensorMaps {
+  TensorMap maps[kCount];
+
+  const TensorMap& operator[](int index) const { return maps[index]; }
+};
+
 // Returns when all but this thread's latest `kPending` stores have read their shared memory.
 template <int kPending>
 inline void wait_for_store_reads() {

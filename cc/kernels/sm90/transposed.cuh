@@ -29,17 +29,18 @@ class TransposedMainloop {
                                        Accumulator<C.tokens> (&sums)[C.group_tiles], const Problem&, const Work& work,
                                        int channel_group, int k_group) {
     static_for<C.group_tiles>([&](int tile) { sums[tile] = {}; });
-    if (work.first_step == work.end_step) return;
+    if (work.first_step >= work.end_step) return;
 
     const int first_tile = Loader::weight_index(channel_group * C.group_tiles, k_group * C.depth);
     Band bands[kBands] = {}, partial;
+    if constexpr (C.is_ragged()) partial = {};  // see `decodes_in`
     const Stage* stage = &ring.acquire();
     Pair<float> scales = band_scales(*stage, 0, channel_group, k_group);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const bool has_next = step + 1 < work.end_step;
       static_for<kBands>([&](int band) {
-        start(partial, Descriptor(stage->activations[k_group].rows[band * kRows]),
+        start(partial, Descriptor(Loader::activations(*stage, C.tokens, k_group) + band * kRows * kPanelBytes),
               Descriptor(&stage->weights[first_tile]));
         if (band + 1 == kBands) stage = &ring.acquire(has_next);
         const Pair<float> next_scales = band_scales(*stage, (band + 1) % kBands, channel_group, k_group);
@@ -65,7 +66,7 @@ class TransposedMainloop {
 
   static Pair<float> band_scales(const Stage& stage, int band, int channel_group, int k_group) {
     const float block = stage.scales[Loader::kTokenScales + k_group * Loader::kWeightRows + channel_group];
-    const float* tokens = &stage.scales[k_group * C.tokens + band * kRows + first_row()];
+    const float* tokens = &stage.scales[k_group * Loader::kTokens + band * kRows + first_row()];
     return {tokens[0] * block, tokens[8] * block};
   }
 

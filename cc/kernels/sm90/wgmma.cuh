@@ -25,11 +25,12 @@ struct Accumulator {
 };
 
 constexpr int kSliceBytes = 32;  // of a row, along K, in one MMA
+constexpr int kPanelBytes = 128;
 
-// A tile of activations as the copy engine lays it out: a 128-byte row per token, swizzled.
+// A tile of activations as the copy engine lays it out: a row for each token, swizzled.
 template <int kTokens>
 struct alignas(1024) ActivationTile {
-  u8 rows[kTokens][128];
+  u8 rows[kTokens][kPanelBytes];
 };
 
 // Names an operand in shared memory to the MMA.
@@ -64,6 +65,14 @@ inline void pin(Fragment& fragment) {
 template <int kTokens>
 __forceinline__ void pin(Accumulator<kTokens>& sums) {
   static_for<kTokens / 2>([&](int i) { asm volatile("" : "+f"(sums.values[i])::"memory"); });
+}
+
+// Always true, though the compiler cannot tell. ptxas holds the registers of fragments that are in flight over the end
+// of a loop from the very start of the kernel, so a ragged kernel's many loops would each take their own. It does not
+// if they are set before the loop and then decoded only under this condition.
+template <Config C>
+inline bool decodes_in(int step, const Problem& problem) {
+  return !C.is_ragged() || C.parts() > 1 || step < problem.k_tiles;
 }
 
 inline void begin_mma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -75,17 +75,27 @@ struct StagedWriter : Writer {
   }
 
   void flush(const Patch<C>& patch, int chunk) {
-    const int token = (chunk + 1) * C.chunk_tokens() - kStoreTokens;
-    if (token < 0) return;
+    const Work& work = patch.work;
+    const int token = chunk * C.chunk_tokens() / kStoreTokens * kStoreTokens;
+    const bool is_last = chunk + 1 == C.chunks() || patch.skips(chunk + 1);
+    if (kStoreTokens > C.chunk_tokens() && !is_last) return;
     fence_for_copy_engine();
     sync_team(patch.channel_group, 1);
     if (warpgroup_thread() != 0) return;
-    const Work& work = patch.work;
     static_for<C.group_tiles * Tile::kPanels>([&](int box) {
       const int channel = work.channel_tile * kTileChannels + patch.first_channel();
       map->store(tile(patch, box / Tile::kPanels).panels[box % Tile::kPanels][token / kQuadTokens],
-                 {channel / kSpan + box * Tile::kPanelColumns, work.token + token, work.batch});
+                 coordinates(patch, channel / kSpan + box * Tile::kPanelColumns, token));
     });
+  }
+
+  // A ragged tile must stop at its group's end, and the copy engine clips only at the end of an axis. So there the
+  // axes are the column, the row in a window of C.tokens rows, and the row at which that window ends.
+  static int3 coordinates(const Patch<C>& patch, int column, int token) {
+    const Work& work = patch.work;
+    if constexpr (!C.is_ragged()) return {column, work.token + token, work.batch};
+    return {column, C.tokens - (work.end_token - work.token) + token,
+            work.batch * patch.problem.tokens + work.end_token};
   }
 
   // The shared memory must outlive the stores that read it.

@@ -1,6 +1,6 @@
 """The Python side of the generic launcher in cc/launcher.
 
-A kernel's parameters are its tensor maps by value, a pointer for each operand and for each result, and
+A kernel's parameters are an array of its tensor maps, a pointer for each operand and for each result, and
 one struct of int32 scalars.
 """
 
@@ -30,13 +30,20 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
     box: tuple[int, ...]
+    start: int = 0  # in elements; it may lie before the buffer
 
     def encode(self, buffers: Sequence[str]) -> list[int]:
         """As `TensorMapPlan` in launcher.cc."""
         unused = [0] * (_MAX_RANK - len(self.sizes))
         strides = [stride * self.element_bytes for stride in self.strides]
         fields = (*self.sizes, *unused, *strides, *unused, *self.box, *unused)
-        return [buffers.index(self.buffer), self.element_bytes, len(self.sizes), *fields]
+        return [
+            buffers.index(self.buffer),
+            self.start * self.element_bytes,
+            self.element_bytes,
+            len(self.sizes),
+            *fields,
+        ]
 
 
 class Parameters:
@@ -50,7 +57,7 @@ class Parameters:
         self._members: list[str] = []
 
     def tensor_map(self, view: TensorMap) -> str:
-        self.tensor_maps[name := f"map{len(self.tensor_maps)}"] = view
+        self.tensor_maps[name := f"maps[{len(self.tensor_maps)}]"] = view
         return name
 
     def operand(self, array: Any) -> str:
@@ -78,7 +85,7 @@ class Parameters:
     def declaration(self) -> str:
         return ", ".join(
             [
-                *(f"const __grid_constant__ TensorMap {name}" for name in self.tensor_maps),
+                *[f"const __grid_constant__ TensorMaps<{len(self.tensor_maps)}> maps"] * bool(self.tensor_maps),
                 *(f"const {array.dtype.name}* {name}" for name, array in self.operands.items()),
                 *(f"{array.dtype.name}* {name}" for name, array in self.results.items()),
                 "const __grid_constant__ Scalars scalars",

@@ -6,16 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_blockscale.array import tiling
 from jax_blockscale.array.layouts import Shuffle
 from jax_blockscale.array.packed import Packed, pad_to
-from jax_blockscale.backends.cuda import apply, conversions
+from jax_blockscale.backends.cuda import apply, conversions, routing
 from jax_blockscale.backends.cuda.launch import Kernel
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem
 from jax_blockscale.formats import Scale
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import choose_tensor_scale
+from jax_blockscale.reference.routing import Dispatched
 
 
 class Portable(abc.ABC):
@@ -26,6 +28,12 @@ class Portable(abc.ABC):
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
         return problem.unflatten(self.launch(apply.kernel(problem, y), y, *operands))
+
+    def dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Dispatched:
+        return Dispatched(*self.launch(routing.dispatch(x, ids, offsets, experts), x, ids, offsets))
+
+    def combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
+        return self.launch(routing.combine(rows, places, weights, dtype), rows, places, weights)[0]
 
     def quantize(
         self,

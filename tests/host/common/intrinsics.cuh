@@ -46,6 +46,12 @@ inline u32 multiply_bf16x2(u32 a, u32 b) { return multiply_add_bf16x2(a, b, 0x80
 
 inline auto settled(auto* pointer) { return pointer; }
 
+inline uint4 load_column(auto row) {
+  u16 column[8];
+  for (int i = 0; i < 8; ++i) column[i] = __builtin_bit_cast(u16, row(threadIdx.x % 4, i)[threadIdx.x % 32 / 4]);
+  return __builtin_bit_cast(uint4, column);
+}
+
 // Threads run one after another, each as far as the first meeting that the others have not reached. The block then
 // starts again, until all get through.
 static thread_local std::vector<std::vector<float>> brought;

@@ -21,6 +21,7 @@ from jax_blockscale.backends.cuda.sm90.mainloop import FP8_PAIRS, Mainloop, Scal
 from jax_blockscale.backends.cuda.sm90.operands import as_bfloat16, as_e4m3
 from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
+from jax_blockscale.reference.groups import Groups
 
 # What to plan for when compiling without the hardware.
 NOMINAL_GPU = Gpu("H100 SXM", (9, 0), multiprocessors=132, shared_bytes=227 * 1024)
@@ -66,7 +67,8 @@ def planning_gpu() -> Gpu:
 
 @functools.lru_cache(maxsize=16)  # lowering asks whether a problem fuses, and then for its kernel
 def _plan(problem: MatmulProblem, gpu: Gpu) -> epilogue.Plan | None:
-    if max(*problem.out_shape, problem.depth) > MAX_SIZE:
+    rows = problem.batch * problem.tokens if problem.ragged else 0
+    if max(*problem.out_shape, problem.depth, rows) > MAX_SIZE:
         raise ValueError(f"the sm90 kernel takes sizes up to {MAX_SIZE}; split this {problem.out_shape} product")
     return epilogue.plan(problem, problem.options.config or cost.choose(problem, gpu), gpu.shared_bytes)
 
@@ -87,7 +89,12 @@ class _Matmul:
         return {**route, **tile, "grid": self._grid(), "readers": readers, "writers": writers}
 
     def __call__(
-        self, x: jax.Array | QuantizedArray, weight: tiling.Tiled, bias: jax.Array | None, operands: Sequence[jax.Array]
+        self,
+        x: jax.Array | QuantizedArray,
+        weight: tiling.Tiled,
+        bias: jax.Array | None,
+        groups: Groups | None,
+        operands: Sequence[jax.Array],
     ) -> Any:
         problem, tile = self.problem, self.plan.config
         text, parameters = source.matmul_source(problem, self.plan)
@@ -105,7 +112,7 @@ class _Matmul:
         inputs += [weight.tiles, weight.row_scales]
         if weight.float_scales is not None and loop.w_scaling is not Scaling.ROW:
             inputs.append(weight.float_scales.mT if source.w_scales_by_group(problem) else weight.float_scales)
-        return problem.epilogue.unflatten(chain(launches, [*inputs, *([] if bias is None else [bias]), *operands]))
+        return problem.epilogue.unflatten(chain(launches, [*inputs, *jax.tree.leaves((bias, groups)), *operands]))
 
     def _grid(self) -> tuple[int, int, int]:
         tile = self.plan.config
@@ -113,4 +120,6 @@ class _Matmul:
         if tile.persistent:
             blocks = min(columns * token_blocks * batch, planning_gpu().multiprocessors)
             return (blocks - blocks % tile.cluster_blocks, 1, 1)
+        if tile.is_ragged:
+            return (columns * token_blocks * batch * tile.split_k, 1, 1)
         return (columns * tile.split_k, token_blocks, batch)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from jax_blockscale.array.layouts import Layout
 from jax_blockscale.backends.cuda.device import Gpu
@@ -69,15 +69,31 @@ def _suits(shape: Config, loop: Mainloop) -> bool:
     return shape.tokens * shape.group_tiles < 256 or (loop.layout is Layout.FP8 and shape.group_tiles == 1)
 
 
+@functools.cache
+def ragged_shapes(loop: Mainloop) -> tuple[Config, ...]:
+    def grain(shape: Config) -> int:
+        return 128 if shape.transposes else 16 if shape.tokens <= 128 else 32
+
+    return tuple(dataclasses.replace(shape, grain=grain(shape)) for shape in shapes(loop))
+
+
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
-    loop = Mainloop.of(problem)
-    for shape in shapes(loop):
-        yield from filter(None, (with_ring(c, loop, gpu.shared_bytes) for c in _schedules(shape, loop, problem, gpu)))
+    loop, forced = Mainloop.of(problem), problem.options.split_k
+    splits = range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
+    for shape in ragged_shapes(loop) if problem.ragged else shapes(loop):
+        schedules = ragged_schedules(shape, splits) if problem.ragged else _schedules(shape, splits, problem, gpu)
+        yield from filter(None, (with_ring(config, loop, gpu.shared_bytes) for config in schedules))
 
 
-def _schedules(shape: Config, loop: Mainloop, problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
-    tiles, forced = shape.output_tiles(problem), problem.options.split_k
-    for split_k in range(1, MAX_SPLIT_K + 1) if forced is None else [forced]:
+def ragged_schedules(shape: Config, splits: Iterable[int]) -> Iterator[Config]:
+    for split_k in splits:
+        is_whole = shape.k_groups * split_k == 1
+        yield dataclasses.replace(shape, split_k=split_k, persistent=is_whole, staged_store=is_whole)
+
+
+def _schedules(shape: Config, splits: Iterable[int], problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
+    loop, tiles = Mainloop.of(problem), shape.output_tiles(problem)
+    for split_k in splits:
         is_whole = shape.k_groups * split_k == 1
         if is_whole and math.prod(tiles) > gpu.multiprocessors:
             yield dataclasses.replace(shape, persistent=True, staged_store=True)

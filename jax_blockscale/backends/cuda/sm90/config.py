@@ -37,6 +37,7 @@ class Config:
     bands: int = 1  # MMAs that share out the tokens, and one decoding of the weights
     looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs
     transposes: bool = False  # tokens are the MMA's rows
+    grain: int = 0  # for a ragged product: a tile's MMAs take half this many tokens, or a multiple
     # The epilogue's plan sets these.
     chunk_quads: int = 1  # quads of tokens that a warpgroup finishes at a time
     stage_chunks: int = 1  # chunks whose operands share a stage
@@ -48,7 +49,8 @@ class Config:
 
     @property
     def threads(self) -> int:
-        return self.consumers * WARPGROUP_THREADS + (WARPGROUP_THREADS if self.moves_registers else 32)
+        producer_warps = 4 if self.moves_registers else 1 + self.is_ragged
+        return self.consumers * WARPGROUP_THREADS + 32 * producer_warps
 
     @property
     def channel_tiles(self) -> int:
@@ -72,6 +74,18 @@ class Config:
         return self.group_tiles * TILE_ROWS if self.transposes else self.tokens // self.bands
 
     @property
+    def is_ragged(self) -> bool:
+        return self.grain > 0
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """The numbers of tokens that a tile's MMAs can take."""
+        return (self.grain // 2, *range(self.grain, self.tokens + 1, self.grain)) if self.is_ragged else (self.tokens,)
+
+    def narrowed(self, width: int) -> "Config":
+        return dataclasses.replace(self, tokens=width, bands=ceil_div(width * self.bands, self.tokens))
+
+    @property
     def quads(self) -> int:
         return self.tokens // QUAD_TOKENS
 
@@ -89,8 +103,11 @@ class Config:
         return min(count * self.chunk_quads * self.parts, self.quads) * QUAD_TOKENS
 
     def output_tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
-        """How many there are along the channels, the tokens and the batch."""
+        """How many there are along the channels, the tokens and the batch. A ragged product may have fewer."""
         token_blocks = round_up(ceil_div(problem.tokens, self.tokens), self.cluster_blocks)
+        if problem.ragged:
+            runs = min(problem.ragged.experts + 2, problem.tokens)  # two are the tokens in no group
+            token_blocks = runs + (problem.tokens - runs) // self.tokens
         return ceil_div(problem.channels, self.channels), token_blocks, problem.batch
 
     def shared_bytes(self, stage_bytes: int, writer_bytes: int = 0) -> int:
@@ -100,4 +117,5 @@ class Config:
             owners = self.channel_groups * ceil_div(min(self.quads, self.parts), self.split_k)
             slots = owners * self.owned_quads * self.group_tiles * (self.parts - 1) * WARPGROUP_THREADS
             inbox = 16 * slots + round_up(8 * self.consumers, 16)
-        return round_up(self.stages * (stage_bytes + 16) + max(writer_bytes, 16) + inbox, 1024)
+        queue = 176 if self.is_ragged else 16
+        return round_up(self.stages * (stage_bytes + 16) + max(writer_bytes, 16) + inbox + queue, 1024)

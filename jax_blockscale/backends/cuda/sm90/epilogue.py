@@ -89,7 +89,7 @@ def _fit(
         return None
     writers = []
     for output in outputs:
-        kind = _unstaged_writer(output)
+        kind = _unstaged_writer(config, output)
         if config.staged_store and not isinstance(output.type, Packed) and _can_copy(output.view, output.type.dtype):
             staging = _tiles_bytes(config, config.tokens, output.span, output.type.dtype.itemsize)
             if fits(writer_bytes + staging, _STAGES_WITH_STAGING - config.promotes):
@@ -119,11 +119,12 @@ def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Read
     return tuple(readers)
 
 
-def _unstaged_writer(output: Output) -> Writer:
+def _unstaged_writer(config: Config, output: Output) -> Writer:
     if output.spec:
         return Writer.QUANTIZING
     last = output.view.axes[-1]
-    return Writer.TRANSPOSING if last.source == TOKEN and last.divisor == 1 and last.size % 2 == 0 else Writer.DIRECT
+    pairs_tokens = last.source == TOKEN and last.divisor == 1 and last.size % 2 == 0 and not config.is_ragged
+    return Writer.TRANSPOSING if pairs_tokens else Writer.DIRECT
 
 
 def _can_copy(view: View, dtype: np.dtype) -> bool:

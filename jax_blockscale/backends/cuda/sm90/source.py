@@ -1,5 +1,7 @@
 """Writes the few lines of CUDA C++ that pick a kernel's parts from cc/kernels/sm90."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,7 +21,16 @@ from jax_blockscale.fusion import functor
 ARCHITECTURE = "sm_90a"
 _CONFIG_FIELDS = (
     *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "split_k", "cluster_blocks", "stages"),
-    *("bands", "chunk_quads", "stage_chunks", "looks_ahead", "transposes", "moves_registers", "unrolls_chunks"),
+    *(
+        "bands",
+        "chunk_quads",
+        "stage_chunks",
+        "grain",
+        "looks_ahead",
+        "transposes",
+        "moves_registers",
+        "unrolls_chunks",
+    ),
 )
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
@@ -29,7 +40,8 @@ _TRANSPOSING_TOKENS = 2048
 
 
 def kernel_name(problem: MatmulProblem, config: Config) -> str:
-    return f"jbs_matmul_{Mainloop.of(problem).layout}_{problem.format}_{config.tokens}x{config.channels}"
+    op = "ragged_dot" if problem.ragged else "matmul"
+    return f"jbs_{op}_{Mainloop.of(problem).layout}_{problem.format}_{config.tokens}x{config.channels}"
 
 
 def has_prologue(problem: MatmulProblem) -> bool:
@@ -51,30 +63,33 @@ def matmul_source(problem: MatmulProblem, plan: Plan) -> tuple[str, Parameters]:
     """The problem's sizes are parameters. Only their alignment reaches the source."""
     c, loop, parameters = plan.config, Mainloop.of(problem), Parameters()
     loader, row_scales, bias, sizes = _declare_product(parameters, problem, c)
+    scheduler = _declare_scheduler(parameters, problem, c)
     parts = _Parts(parameters, arrays.Declarations(parameters, problem.epilogue, channels=2), c)
     readers, writers = [parts.reader(*each) for each in plan.readers], [parts.writer(*each) for each in plan.writers]
     cluster = f"__cluster_dims__({c.split_k * c.cluster_blocks})" if c.split_k * c.cluster_blocks > 1 else ""
     header, mainloop = ("promoting", "PromotingMainloop") if loop.promotes else ("mainloop", "Mainloop")
     if c.transposes:
         header, mainloop = "transposed", "TransposedMainloop"
+    mmas = "".join(_mma(columns, loop) for columns in sorted({c.narrowed(width).mma_columns for width in c.widths}))
     text = f"""\
 #include "common/operations.cuh"
 #include "common/quantizer.cuh"
 #include "sm90/matmul.cuh"
+#include "sm90/narrowing.cuh"
+#include "sm90/ragged.cuh"
 #include "sm90/{header}.cuh"
 
 namespace jbs::sm90 {{
-{_mma(c.mma_columns, loop)}
+{mmas}
 {functor.source(problem.epilogue.program)}
 constexpr Config C{{{", ".join(f".{field} = {int(getattr(c, field))}" for field in _CONFIG_FIELDS)}}};
 using Decoder = {loop.decoder}<{arrays.encoding(SPECS[problem.format].element)}>;
 using Load = Loader<C, Decoder, {loop.terms}, Scaling::{loop.x_scaling}, Scaling::{loop.w_scaling}>;
-using Loop = {mainloop}<C, Load>;
+using Loop = {f"Narrowing<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}<C, Load>"};
 using Bias = {"NoBias" if problem.bias_dtype is None else problem.bias_dtype.name};
 using Readers = Tuple<{", ".join(reader.type for reader in readers)}>;
 using Writers = Tuple<{", ".join(writer.type for writer in writers)}>;
-using Scheduler = {"PersistentScheduler" if c.persistent else "GridScheduler"}<C>;
-using Kernel = Matmul<C, Scheduler, Load, Loop, Epilogue<C, Loop, Bias, Functor, Readers, Writers>>;
+using Kernel = Matmul<C, {scheduler.type}, Load, Loop, Epilogue<C, Loop, Bias, Functor, Readers, Writers>>;
 
 {parameters.scalars_struct}
 static_assert(Kernel::kThreads == {c.threads});
@@ -85,7 +100,8 @@ extern "C" __global__ __launch_bounds__(Kernel::kThreads, 1) {cluster}
 void {kernel_name(problem, c)}({parameters.declaration}) {{
   const Readers readers{{{", ".join(map(str, readers))}}};
   const Writers writers{{{", ".join(map(str, writers))}}};
-  Kernel::run<{int(has_prologue(problem))}>({{{loader}}}, {{{row_scales}, {bias}, readers, writers}}, {sizes});
+  const Load loader{{{loader}}};
+  Kernel::run<{int(has_prologue(problem))}>({scheduler}, loader, {{{row_scales}, {bias}, readers, writers}}, {sizes});
 }}
 }}
 """
@@ -113,20 +129,29 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
     x_scales = w_scales = "{}"
     if loop.x_scaling is not Scaling.NONE:
         x_scales = scales(x_batch, p.tokens, 1 if loop.x_scaling is Scaling.ROW else groups, x_scales_by_group(p))
-    tiles = operand(jnp.uint8, p.batch, p.channel_tiles, p.k_tiles, loop.tile_bytes)
-    row_scales = operand(jnp.float32, p.batch, p.channel_tiles * TILE_ROWS)
+    tiles = operand(jnp.uint8, p.matrices, p.channel_tiles, p.k_tiles, loop.tile_bytes)
+    row_scales = operand(jnp.float32, p.matrices, p.channel_tiles * TILE_ROWS)
     if loop.w_scaling is not Scaling.ROW:
-        w_scales = scales(p.batch, ceil_div(p.channels, SPECS[p.format].block_rows), groups, w_scales_by_group(p))
-    bias = "nullptr" if p.bias_dtype is None else operand(p.bias_dtype, p.batch, p.channels)
+        w_scales = scales(p.matrices, ceil_div(p.channels, SPECS[p.format].block_rows), groups, w_scales_by_group(p))
+    bias = "nullptr" if p.bias_dtype is None else operand(p.bias_dtype, p.matrices, p.channels)
 
     sizes, strides = (panel, p.tokens, panels, x_batch), (1, row, panel, p.tokens * row)
-    box = (panel, config.tokens, config.stage_tiles * loop.token_bytes // _PANEL_BYTES, 1)
-    x_map = parameters.tensor_map(TensorMap(x, dtype.itemsize, sizes, strides, box))
+    boxes = ((panel, width, config.stage_tiles * loop.token_bytes // _PANEL_BYTES, 1) for width in config.widths)
+    x_map, *_ = (parameters.tensor_map(TensorMap(x, dtype.itemsize, sizes, strides, box)) for box in boxes)
     cluster_tokens = config.tokens * config.cluster_blocks
     band = max(1, min(_BAND_BYTES // (cluster_tokens * panels * _PANEL_BYTES), ceil_div(p.tokens, cluster_tokens)))
     problem = parameters.scalars("Problem", (p.batch, p.tokens, p.channels, p.k_tiles, p.x_is_batched, band))
     loader = f"&{x_map}, reinterpret_cast<const Decoder::Tile*>({tiles}), {row_scales}, {x_scales}, {w_scales}"
     return loader, row_scales, bias, problem
+
+
+def _declare_scheduler(parameters: Parameters, p: MatmulProblem, config: Config) -> Object:
+    if p.ragged is None:
+        return Object("PersistentScheduler<C>" if config.persistent else "GridScheduler<C>", "")
+    shapes = ((p.batch, p.ragged.groups), (p.batch,), (p.batch,))
+    members = [parameters.operand(jax.ShapeDtypeStruct(shape, jnp.int32)) for shape in shapes]
+    members.append(parameters.scalars("Groups::Counts", (p.ragged.groups, p.ragged.experts)))
+    return Object("RaggedScheduler<C>", f"{{{', '.join(members)}}}")
 
 
 class _Parts:
@@ -141,7 +166,9 @@ class _Parts:
         assert input.operand is not None
         is_batched = str(input.view.axes[0].source == BATCH).lower()
         tokens = self._config.chunk_tokens(self._config.stage_chunks)
-        map = self._tensor_map(self._declare.operands[input.operand], input.view, input.dtype, tokens)
+        map = self._parameters.tensor_map(
+            _by_panels(self._declare.operands[input.operand], input.view, input.dtype, tokens)
+        )
         return Object(f"{kind}<C, {input.dtype.name}, {input.view.span}, {is_batched}>", f"{{}}, &{map}")
 
     def writer(self, kind: Writer, output: Output) -> Object:
@@ -152,19 +179,29 @@ class _Parts:
         if kind is Writer.TRANSPOSING:
             return Object(f"{kind}<C, {dtype.name}, {view.type}>", f"{{}}, {pointer}, {self._declare.view(view)}")
         tokens = self._config.chunk_tokens() if self._config.stores_chunks else self._config.tokens
-        map = self._tensor_map(pointer, view, dtype, tokens)
+        panels = _by_panels(pointer, view, dtype, tokens)
+        map = self._parameters.tensor_map(
+            _by_windows(panels, self._config.tokens) if self._config.is_ragged else panels
+        )
         return Object(f"{kind}<C, {dtype.name}, {view.span}, {tokens}>", f"{{}}, &{map}")
 
     @staticmethod
     def _around(kind: Reader | Writer, array: Object) -> Object:
         return Object(f"{kind}<C, {array.type}>", f"{{}}, {{{array.members}}}")
 
-    def _tensor_map(self, buffer: str, view: View, dtype: np.dtype, box_tokens: int) -> str:
-        """Its box is one panel of a `SwizzledTile`."""
-        columns, tokens, batch = [*(axis.size for axis in reversed(view.axes)), 1][:3]
-        box = (min(TILE_ROWS // view.span, 128 // dtype.itemsize), box_tokens, 1)
-        strides = (1, columns, tokens * columns)
-        return self._parameters.tensor_map(TensorMap(buffer, dtype.itemsize, (columns, tokens, batch), strides, box))
+
+def _by_panels(buffer: str, view: View, dtype: np.dtype, box_tokens: int) -> TensorMap:
+    """Its box is one panel of a `SwizzledTile`."""
+    columns, tokens, batch = [*(axis.size for axis in reversed(view.axes)), 1][:3]
+    box = (min(TILE_ROWS // view.span, 128 // dtype.itemsize), box_tokens, 1)
+    return TensorMap(buffer, dtype.itemsize, (columns, tokens, batch), (1, columns, tokens * columns), box)
+
+
+def _by_windows(map: TensorMap, rows: int) -> TensorMap:
+    """For `StagedWriter::coordinates`: every run of that many rows, by the row at which it ends."""
+    columns, tokens, batch = map.sizes
+    sizes = (columns, rows, batch * tokens + 1)
+    return dataclasses.replace(map, sizes=sizes, strides=(1, columns, columns), start=-rows * columns)
 
 
 def _mma(tokens: int, loop: Mainloop) -> str:

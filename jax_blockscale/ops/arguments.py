@@ -1,0 +1,55 @@
+"""Checks of the arguments that the products share."""
+
+from typing import Any
+
+from jax import lax
+
+from jax_blockscale import checks
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.formats import Format, as_format
+from jax_blockscale.ops.call import Operand
+
+
+def operand(value: Any, argument: str, contracted: int) -> Operand:
+    checked = value if isinstance(value, QuantizedArray) else checks.float_array(value, argument)
+    if checked.ndim == 0:
+        raise ValueError(f"{argument} must have at least one axis, but it is a scalar")
+    if isinstance(checked, QuantizedArray) and checked.ndim > 1 and checked.axis != contracted:
+        raise ValueError(
+            f"{argument} of shape {checked.shape} is blocked along axis {checked.axis}, but the product contracts axis "
+            f"{contracted}; pass {argument}.mT if it is stored transposed, or quantize it with axis={contracted}"
+        )
+    return checked
+
+
+def options(x: Operand, input_format: Any, precision: Any, split_k: Any, implementation: Any) -> MatmulOptions:
+    if precision not in (None, "default", "high", "highest", *lax.Precision):
+        raise ValueError(f'precision={precision!r} must be None, "default", "high", "highest" or a lax.Precision')
+    if split_k is not None and checks.integer(split_k, "split_k") < 1:
+        raise ValueError(f"split_k={split_k} must be at least 1, or None")
+    registry.check_built(implementation, "implementation")
+    return MatmulOptions(
+        None if split_k is None else int(split_k),
+        implementation,
+        input_format=_format_to_take(x, input_format),
+        is_highest=precision in ("highest", lax.Precision.HIGHEST),
+    )
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False))
+
+
+def as_constant(value: Operand) -> Operand:
+    return lax.stop_gradient(value) if isinstance(value, QuantizedArray) else value
+
+
+def _format_to_take(x: Operand, input_format: Format | str | None) -> Format | None:
+    format = None if input_format is None else as_format(input_format, "input_format")
+    if not isinstance(x, QuantizedArray):
+        return format
+    if format not in (None, x.format):
+        raise ValueError(f"input_format={format} is for a plain x, but x is already {x.format}; leave it out")
+    return None

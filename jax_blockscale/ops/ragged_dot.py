@@ -1,0 +1,142 @@
+"""`ragged_dot`: its checks, and its primitive."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_blockscale import checks
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops import arguments, matmul_lowering
+from jax_blockscale.ops.call import Operand
+from jax_blockscale.ops.ending import Ending
+from jax_blockscale.ops.epilogue import Epilogue, Product, run
+from jax_blockscale.ops.epilogue_lowering import whole_shape
+from jax_blockscale.ops.primitive import Operation, Site, with_rank
+from jax_blockscale.ops.ragged_call import RaggedCall
+from jax_blockscale.reference import groups as grouping
+
+
+def ragged_dot(
+    x: ArrayLike | QuantizedArray,
+    w: ArrayLike | QuantizedArray,
+    group_sizes: ArrayLike | Sequence[int],
+    *,
+    group_offset: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    epilogue: Epilogue | None = None,
+    input_format: Format | str | None = None,
+    out_dtype: DTypeLike | None = None,
+    out_format: Format | str | None = None,
+    out_tensor_scale: ArrayLike | str | None = None,
+    precision: str | lax.Precision | None = None,
+    split_k: int | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """`matmul` in which each group of rows has a weight and a bias of its own, as in `lax.ragged_dot`.
+
+    Rows that belong to no local group are zero, whatever `x`, `bias` and `epilogue` hold.
+
+    Args:
+        x: `[M, K]`, with the groups one after another.
+        w: `[E, K, N]`: the local experts. It is fastest after `prepare`.
+        group_sizes: `[E]` integers, or with `group_offset`, those of all groups. They may be traced. A negative size
+            counts as zero, and groups are cut off at row M.
+        group_offset: the group that `w[0]` belongs to: an integer, or an array of one.
+        bias: `[E, N]`, or anything that broadcasts to that.
+
+    The other arguments are `matmul`'s.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> w = jbs.quantize(jnp.stack([jnp.ones((32, 1)), jnp.full((32, 1), 2.0)]), "mxfp4", axis=1)
+    >>> ragged_dot(jnp.ones((4, 32)), w, jnp.array([1, 2]))[:, 0]
+    Array([32., 64., 64.,  0.], dtype=float32)
+    """
+    x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
+    if x.ndim != 2 or w.ndim != 3 or x.shape[-1] != w.shape[-2]:
+        raise ValueError(f"x must be [M, K] and w [E, K, N], but their shapes are {x.shape} and {w.shape}")
+    sizes = checks.index_array(group_sizes, "group_sizes")
+    if sizes.ndim != 1 or len(sizes) < len(w) or (group_offset is None and len(sizes) > len(w)):
+        raise ValueError(
+            f"group_sizes has shape {sizes.shape}, but w has {len(w)} experts; give a size for each, or those of all "
+            "groups with a group_offset"
+        )
+    options = arguments.options(x, input_format, precision, split_k, implementation)
+    ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
+    bias = None if bias is None else checked_bias(bias, (len(w), w.shape[-1]), "bias")
+    return multiply(RaggedCall(x, w, bias, options, sizes, checked_offset(group_offset)), epilogue, ending)
+
+
+def checked_bias(bias: ArrayLike, shape: tuple[int, int], argument: str) -> jax.Array:
+    bias = checks.float_array(bias, argument)
+    if not arguments.broadcasts_to(bias.shape, shape):
+        raise ValueError(f"{argument} has shape {bias.shape}, which does not broadcast to [experts, columns] = {shape}")
+    return bias
+
+
+def checked_offset(group_offset: ArrayLike | None) -> jax.Array:
+    offset = checks.index_array(np.int32(0) if group_offset is None else group_offset, "group_offset")
+    if offset.shape not in ((), (1,)):
+        raise ValueError(f"group_offset must be one integer, but its shape is {offset.shape}")
+    return offset.reshape(())
+
+
+def multiply(call: RaggedCall, epilogue: Epilogue | None, ending: Ending) -> Any:
+    """`ragged_dot` on checked arguments."""
+    inputs, rows = (call.x, call.w, call.bias, call.sizes, call.offset), call.x.shape[0]
+    kernel = functools.partial(_bind, *inputs, options=call.options)
+    if epilogue is None and ending.format is None:  # nothing to trace
+        return kernel((), Program.cast(ending.dtype))[0]
+
+    def kept_rows() -> jax.Array:
+        return grouping.is_in_a_group(grouping.bounds(call.sizes, call.offset, len(call.w), rows), rows)
+
+    return run(epilogue, Product(kernel, inputs, call.shape, (), kept_rows), ending, call.options.implementation)
+
+
+@functools.partial(jax.jit, static_argnames=("program", "options"))
+def _bind(
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    sizes: jax.Array,
+    offset: jax.Array,
+    operands: Sequence[jax.Array],
+    program: Program,
+    options: MatmulOptions,
+) -> Any:
+    matmul_lowering.check_named(RaggedCall(x, w, bias, options, sizes, offset))
+    bias, *operands = (with_rank(array, 2) for array in (bias, *operands))
+    x, w = map(arguments.as_constant, (x, w))
+    return _ragged_dot(x, w, bias, sizes, offset, *operands, program=program, options=options)
+
+
+def _result(
+    x: Operand, w: Operand, bias: Any, sizes: Any, offset: Any, *operands: Any, program: Program, options: MatmulOptions
+) -> Any:
+    shape = RaggedCall(x, w, bias, options, sizes, offset).shape
+    return program.result_types(whole_shape(shape, jax.tree.leaves((bias, operands))))
+
+
+def _implement(
+    x: Operand,
+    w: Operand,
+    bias: Any,
+    sizes: Any,
+    offset: Any,
+    *operands: Any,
+    program: Program,
+    options: MatmulOptions,
+    site: Site,
+) -> Any:
+    return matmul_lowering.implement(RaggedCall(x, w, bias, options, sizes, offset), operands, program, site)
+
+
+_ragged_dot = Operation("ragged_dot", _result, _implement, instead="use lax.ragged_dot on dequantize(w)")

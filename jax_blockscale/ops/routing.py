@@ -1,0 +1,57 @@
+"""The primitives that take tokens to their experts and back. reference/routing.py defines them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.backends import registry
+from jax_blockscale.ops.epilogue_lowering import describe
+from jax_blockscale.ops.primitive import Operation, Site
+from jax_blockscale.ops.report import KernelReport
+from jax_blockscale.reference import routing as reference
+from jax_blockscale.reference.routing import Dispatched
+
+
+def _dispatched(x: Any, ids: Any, offset: Any, *, experts: int, implementation: str | None) -> Any:
+    batch, (tokens, top_k) = _batch((x, ids, offset), offset.ndim), ids.shape[-2:]
+    return Dispatched._make(
+        jax.ShapeDtypeStruct((*batch, *shape), dtype)
+        for shape, dtype in (
+            ((tokens * top_k, x.shape[-1]), x.dtype),
+            ((experts,), jnp.int32),
+            ((tokens, top_k), jnp.int32),
+        )
+    )
+
+
+def _combined(rows: Any, places: Any, weights: Any, *, dtype: np.dtype, implementation: str | None) -> Any:
+    batch = _batch((rows, places, weights), rows.ndim - 2)
+    return jax.ShapeDtypeStruct((*batch, places.shape[-2], rows.shape[-1]), dtype)
+
+
+def _implement(op: str, *arrays: jax.Array, implementation: str | None, site: Site, **options: Any) -> Any:
+    backend, _ = registry.choose(implementation, site.platform, site.target)  # the products warn of a fallback
+    if not all(array.size for array in arrays) or options.get("experts") == 0:
+        backend = None
+    name = backend.name if backend and backend.has_epilogues else registry.REFERENCE
+    site.report(KernelReport(op, name, (), {"x": describe(arrays[0])}))
+
+    rank = arrays[0].ndim - 2
+    batch = _batch(arrays, rank)
+    stacked = (jnp.broadcast_to(x, batch + x.shape[rank:]).reshape(math.prod(batch), *x.shape[rank:]) for x in arrays)
+    results = getattr(backend or reference, op)(*stacked, **options)
+    return jax.tree.map(lambda result: result.reshape(batch + result.shape[1:]), results)
+
+
+def _batch(arrays: Sequence[Any], rank: int) -> tuple[int, ...]:
+    return tuple(jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays)))
+
+
+_INSTEAD = "write the layer with lax.ragged_dot on dequantized weights"
+dispatch = Operation("dispatch", _dispatched, functools.partial(_implement, "dispatch"), _INSTEAD)
+combine = Operation("combine", _combined, functools.partial(_implement, "combine"), _INSTEAD)
