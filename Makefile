@@ -26,6 +26,7 @@ lint: $(VENV)/lint.installed
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul $(ARGS)
 	$(BIN)/python -m benchmarks.formats $(ARGS)
+	$(BIN)/python -m benchmarks.moe $(ARGS)
 	$(BIN)/python -m benchmarks.quantize $(ARGS)
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)
 

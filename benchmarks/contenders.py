@@ -144,7 +144,7 @@ class CublasBlockFp8(Contender):
         return torch._scaled_mm(x[0], weight[0], x[1], weight[1], out_dtype=torch.bfloat16)
 
 
-_HUMMING_FORMATS: dict[str | None, dict[str, Any] | None] = {
+HUMMING_FORMATS: dict[str | None, dict[str, Any] | None] = {
     "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
     "mxfp8": {"dtype": "float8e4m3", "group_size": 32, "scale_dtype": "float8e8m0"},
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
@@ -159,7 +159,7 @@ class Humming(Contender):
     def __init__(self, weight: jax.Array, format: str, input_format: str | None = None) -> None:
         from humming.layer import HummingLayer
 
-        weights, inputs = (copy.copy(_HUMMING_FORMATS[each]) for each in (format, input_format))
+        weights, inputs = (copy.copy(HUMMING_FORMATS[each]) for each in (format, input_format))
         layer = HummingLayer(*weight.shape, weight_config=weights, input_config=inputs, torch_dtype=torch.bfloat16)
         layer.cuda().load_from_unquantized(torch.from_dlpack(weight))
         self.input_format, self.values = input_format, layer.weight_schema.dequant_tensors(layer.state_dict())

@@ -59,10 +59,9 @@ def _passes(weights: Sequence[Any]) -> int:
     return _PASSES if len(weights) == _MAX_COPIES else 1
 
 
-def jax_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
+@functools.cache  # so that graphs that differ only in their data are compiled once
+def _chain(product: Callable[[Any, Any], Any]) -> Any:
     product = jax.jit(product)
-    inputs = [jax.tree.map(jnp.copy, x) for _ in range(_passes(weights))]  # distinct, or XLA would merge the passes
-    calls = len(inputs) * len(weights)
 
     def chain(_: Any, inputs: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, jax.Array]:
         outputs: list[Any] = []
@@ -75,10 +74,16 @@ def jax_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]
         # One small kernel, which is timed too, keeps every call alive.
         return outputs[0], jnp.concatenate([jax.tree.leaves(output)[0][0, :1] for output in outputs[1:]])
 
+    return jax.jit(chain, donate_argnums=0, keep_unused=True)
+
+
+def jax_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
+    inputs = [jax.tree.map(jnp.copy, x) for _ in range(_passes(weights))]  # distinct, or XLA would merge the passes
+    calls = len(inputs) * len(weights)
     # Donated results keep their addresses, so XLA replays the graph without updating it.
-    first = jax.tree.map(jnp.zeros_like, product.eval_shape(x, weights[0]))
+    first = jax.tree.map(jnp.zeros_like, jax.eval_shape(product, x, weights[0]))
     results = (first, jnp.zeros(calls - 1, jax.tree.leaves(first)[0].dtype))
-    compiled = jax.jit(chain, donate_argnums=0, keep_unused=True).lower(results, inputs, weights).compile()
+    compiled = _chain(product).lower(results, inputs, weights).compile()
 
     def launch() -> None:
         nonlocal results

@@ -124,7 +124,7 @@ class Quantize {
     constexpr int kLinePieces = S.rows / kPiece, kLinesAtOnce = S.threads() / kLinePieces;
     const int first_line = threadIdx.x / kLinePieces, row = threadIdx.x % kLinePieces * kPiece;
     const T* from = x + plain_offset<S>(m, corner.matrix, corner.row + row, corner.column + first_line);
-    Piece pieces[S.run / kPiece];
+    Vector<Piece, S.run / kPiece> pieces;
     static_for<S.run / kPiece>([&](int i) {
       const bool exists = corner.column + first_line + i * kLinesAtOnce < m.length;
       pieces[i] = load_piece(from + u64(m.rows) * (i * kLinesAtOnce), exists ? m.rows - corner.row - row : 0);

@@ -20,6 +20,16 @@ class ScaleAndBias {
     if constexpr (kHasBias) bias_ = {bias[even], bias[odd]};
   }
 
+  // The whole warp must call it.
+  ScaleAndBias of_lane(int lane) const {
+    ScaleAndBias other;
+    static_for<2>([&](int i) {
+      other.scale_[i] = __shfl_sync(~0u, scale_[i], lane);
+      if constexpr (kHasBias) other.bias_[i] = narrow<Bias>(__shfl_sync(~0u, widen(bias_[i]), lane));
+    });
+    return other;
+  }
+
   Pair<float> operator()(float even_sum, float odd_sum) const { return {apply(even_sum, 0), apply(odd_sum, 1)}; }
 
  private:

@@ -11,7 +11,7 @@ constexpr int kQuadTokens = 8;
 struct Config {
   int tokens, channel_groups, group_tiles, k_groups, depth, split_k, cluster_blocks, stages, bands, chunk_quads,
       stage_chunks, grain;
-  bool looks_ahead, transposes, moves_registers, unrolls_chunks;
+  bool looks_ahead, transposes, moves_registers, unrolls_chunks, skips_turn;
 
   constexpr int consumers() const { return channel_groups * k_groups; }
   constexpr int channel_tiles() const { return channel_groups * group_tiles; }

@@ -48,12 +48,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
 
   // Before the mainloop, which then hides these loads.
   __forceinline__ void open(const Patch<C>& patch) {
-    const Problem& problem = patch.problem;
-    const u64 matrix = patch.work.matrix;
-    static_for<C.group_tiles>([&](int tile) {
-      scalings[tile] = {row_scales + matrix * problem.channel_tiles() * kTileChannels, bias + matrix * problem.channels,
-                        patch.top_site(tile).channel, problem.channels};
-    });
+    static_for<C.group_tiles>([&](int tile) { scalings[tile] = scaling_at(patch, patch.top_site(tile).channel); });
     readers.for_each([&](auto& reader) { reader.open(patch); });
   }
 
@@ -68,6 +63,14 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
 
   void drain() {
     writers.for_each([](auto& writer) { writer.drain(); });
+  }
+
+ protected:
+  ScaleAndBias<Mainloop, Bias> scaling_at(const Patch<C>& patch, int even_channel) const {
+    const Problem& problem = patch.problem;
+    const u64 matrix = patch.work.matrix;
+    return {row_scales + matrix * problem.channel_tiles() * kTileChannels, bias + matrix * problem.channels,
+            even_channel, problem.channels};
   }
 
  private:

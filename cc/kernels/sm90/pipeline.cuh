@@ -43,15 +43,14 @@ struct Pipeline {
     Barriers& barriers;
     Cursor cursor{0, 1};  // a fresh barrier passes a wait for odd parity, so the ring starts empty
 
-    // One thread runs `start_copies(payload, barrier)`, which must bring exactly `bytes` into this block. Then the
-    // whole warp runs any `start_small_copies`. Bytes may land before they are expected: the phase awaits the arrival.
+    // One thread runs `start_copies(payload, barrier)`, which must bring exactly `bytes` into this block. Before
+    // that, the whole warp runs any `start_small_copies`.
     __forceinline__ void produce(int bytes, auto start_copies, auto... start_small_copies) {
       Payload& payload = stages.payloads[cursor.stage];
       Barrier& full = barriers.full[cursor.stage];
       barriers.empty[cursor.stage].wait(cursor.parity);
-      if (elect_one()) start_copies(payload, full);
       (start_small_copies(payload, full), ...);
-      if (elect_one()) full.arrive_expecting(bytes);
+      if (elect_one()) full.arrive_expecting(bytes), start_copies(payload, full);
       cursor.advance();
     }
 

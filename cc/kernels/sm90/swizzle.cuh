@@ -18,9 +18,9 @@ struct SwizzledTile {
 
   u8 panels[kPanels][kTokens / kQuadTokens][kQuadTokens * kPanelBytes];
 
-  // Where this thread's elements lie.
-  u8* at(int quad, int token) {
-    const u32 byte = warpgroup_thread() / 4 * sizeof(Elements), in_quad = token * kPanelBytes + byte % kPanelBytes;
+  // Where a pair of channels' elements lie: by default, this thread's.
+  u8* at(int quad, int token, int pair = warpgroup_thread() / 4) {
+    const u32 byte = pair * sizeof(Elements), in_quad = token * kPanelBytes + byte % kPanelBytes;
     return &panels[byte / kPanelBytes][quad][in_quad ^ (in_quad / 128 * 16)];
   }
 };

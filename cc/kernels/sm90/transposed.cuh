@@ -2,7 +2,7 @@
 //
 // Shared memory's bandwidth limits these kernels, and with tokens as the MMA's N, fetching each thread's 32 token
 // scales adds a quarter to the traffic. Here tokens are the MMA's rows, so a thread needs two. The sums are turned
-// round once, at the end.
+// round once, at the end, unless unturned.cuh takes them as they are.
 #pragma once
 
 #include "common/fp8_decoders.cuh"
@@ -54,16 +54,17 @@ class TransposedMainloop {
       });
     }
 
-    // No other warpgroup reads these weights, so their place is free.
-    turn(bands, sums, (float*)&stage->weights[first_tile], channel_group * C.k_groups + k_group);
-    fence_for_copy_engine();
+    if constexpr (C.skips_turn) {
+      static_for<kBands * kColumns / 2>(
+          [&](int i) { sums[i / 32 % 2].values[i / 64 * 32 + i % 32] = bands[i / 64].values[i % 64]; });
+    } else {  // no other warpgroup reads these weights, so their place is free
+      turn(bands, sums, (float*)&stage->weights[first_tile], channel_group * C.k_groups + k_group);
+      fence_for_copy_engine();
+    }
     __syncwarp(), ring.release_current();
   }
 
  private:
-  // A thread has this row of a band, and the one eight on.
-  static int first_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
-
   static Pair<float> band_scales(const Stage& stage, int band, int channel_group, int k_group) {
     const float block = stage.scales[Loader::kTokenScales + k_group * Loader::kWeightRows + channel_group];
     const float* tokens = &stage.scales[k_group * Loader::kTokens + band * kRows + first_row()];

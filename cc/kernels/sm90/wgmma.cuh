@@ -9,6 +9,8 @@ namespace jbs::sm90 {
 // This thread's first channel of a tile, and its first token of a quad.
 inline int even_channel() { return warpgroup_thread() / 4 * 2; }
 inline int first_token() { return threadIdx.x % 4 * 2; }
+// Where tokens are the MMA's rows, it has this one and the one eight on.
+inline int first_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
 
 // One thread's sums of a 64-channel tile. They come in quads: its two channels at two neighbouring
 // tokens, one quad for every eight tokens.

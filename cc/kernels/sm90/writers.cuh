@@ -57,6 +57,7 @@ template <Config C, class T, int kSpan, int kStoreTokens>
 struct StagedWriter : Writer {
   static_assert(C.parts() == 1, "a warpgroup must own whole tiles");
 
+  using Element = T;
   using Tile = SwizzledTile<T, kSpan, C.tokens>;
   static constexpr bool kChecksEdges = false;
   static constexpr int kSharedBytes = round_up(C.channel_tiles() * sizeof(Tile), 1024);

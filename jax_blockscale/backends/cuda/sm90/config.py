@@ -42,6 +42,7 @@ class Config:
     chunk_quads: int = 1  # quads of tokens that a warpgroup finishes at a time
     stage_chunks: int = 1  # chunks whose operands share a stage
     unrolls_chunks: bool = False  # on inner tiles
+    skips_turn: bool = False  # it takes a transposed mainloop's sums as they are
 
     @property
     def consumers(self) -> int:

@@ -70,7 +70,18 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | No
     )
     # Among those that stage the most operands: the largest chunk, and then the fewest stages.
     plans = filter(None, (_fit(chunking, inputs, outputs, stage_bytes, shared_limit) for chunking in chunkings))
-    return max(plans, key=lambda plan: sum(kind is Reader.STAGED for kind, _ in plan.readers), default=None)
+    best = max(plans, key=lambda plan: sum(kind is Reader.STAGED for kind, _ in plan.readers), default=None)
+    return _unturned(best) if best and config.transposes and is_short else best
+
+
+def _unturned(plan: Plan) -> Plan:
+    """With the epilogue of cc/kernels/sm90/unturned.cuh, where that will do."""
+    (kind, output), *others = plan.writers
+    if plan.readers or others or kind is not Writer.STAGED or output.span != 1:
+        return plan
+    assert not isinstance(output.type, Packed)
+    config = dataclasses.replace(plan.config, skips_turn=True, chunk_quads=8, stage_chunks=1)
+    return dataclasses.replace(plan, config=config) if output.type.dtype.itemsize == 2 else plan
 
 
 def _divisors(number: int) -> list[int]:

@@ -21,16 +21,8 @@ from jax_blockscale.fusion import functor
 ARCHITECTURE = "sm_90a"
 _CONFIG_FIELDS = (
     *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "split_k", "cluster_blocks", "stages"),
-    *(
-        "bands",
-        "chunk_quads",
-        "stage_chunks",
-        "grain",
-        "looks_ahead",
-        "transposes",
-        "moves_registers",
-        "unrolls_chunks",
-    ),
+    *("bands", "chunk_quads", "stage_chunks", "grain"),
+    *("looks_ahead", "transposes", "moves_registers", "unrolls_chunks", "skips_turn"),
 )
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
@@ -77,6 +69,7 @@ def matmul_source(problem: MatmulProblem, plan: Plan) -> tuple[str, Parameters]:
 #include "sm90/matmul.cuh"
 #include "sm90/narrowing.cuh"
 #include "sm90/ragged.cuh"
+#include "sm90/unturned.cuh"
 #include "sm90/{header}.cuh"
 
 namespace jbs::sm90 {{
@@ -89,7 +82,8 @@ using Loop = {f"Narrowing<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}
 using Bias = {"NoBias" if problem.bias_dtype is None else problem.bias_dtype.name};
 using Readers = Tuple<{", ".join(reader.type for reader in readers)}>;
 using Writers = Tuple<{", ".join(writer.type for writer in writers)}>;
-using Kernel = Matmul<C, {scheduler.type}, Load, Loop, Epilogue<C, Loop, Bias, Functor, Readers, Writers>>;
+using Finish = {"UnturnedEpilogue" if c.skips_turn else "Epilogue"}<C, Loop, Bias, Functor, Readers, Writers>;
+using Kernel = Matmul<C, {scheduler.type}, Load, Loop, Finish>;
 
 {parameters.scalars_struct}
 static_assert(Kernel::kThreads == {c.threads});
@@ -101,7 +95,8 @@ void {kernel_name(problem, c)}({parameters.declaration}) {{
   const Readers readers{{{", ".join(map(str, readers))}}};
   const Writers writers{{{", ".join(map(str, writers))}}};
   const Load loader{{{loader}}};
-  Kernel::run<{int(has_prologue(problem))}>({scheduler}, loader, {{{row_scales}, {bias}, readers, writers}}, {sizes});
+  const Finish epilogue{{{row_scales}, {bias}, readers, writers}};
+  Kernel::run<{int(has_prologue(problem))}>({scheduler}, loader, epilogue, {sizes});
 }}
 }}
 """
