@@ -28,6 +28,7 @@ def shapes_of(pairs, stride):
         pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}")
         for turn, pair in enumerate(pairs)
         for shape in pair.ragged_shapes[turn % stride :: stride]
+        if pair.ragged_schedules(shape)
     ]
 
 

@@ -14,9 +14,11 @@ struct Fp8Decoder {
   static constexpr bool kHasDeepRows = false;
   using Fragments = Vector<Fragment, kSlices>;
 
+  // Dot products pick these out on the multiplier, since the unit for permutes and shifts limits decoding.
   static int scale_byte(u32 bytes, int channel, int block) {
-    return permute_bytes(bytes, 0, 0x4440 + 2 * channel + block);
+    return __dp4a(bytes, 1u << 8 * (2 * channel + block), 0u);
   }
+  static u32 high_half(u32 word) { return __dp2a_lo(word, 0x100u, 0u); }
 };
 
 // E4M3 under float32 scales needs no decoding: the MMA reads it from shared memory.
@@ -70,7 +72,7 @@ struct FoldingDecoder<E> : Fp8Decoder {
       const u32 codes = share.codes[2 * channel + block], magnitudes = codes & 0x77777777;
       fragments[block][channel] = select_bits(kSigns, codes, permute_bytes(table[0], table[1], magnitudes));
       fragments[block][2 + channel] =
-          select_bits(kSigns, codes << 4, permute_bytes(table[0], table[1], magnitudes >> 16));
+          select_bits(kSigns, codes << 4, permute_bytes(table[0], table[1], high_half(magnitudes)));
     });
     return fragments;
   }

@@ -51,21 +51,31 @@ struct alignas(16) Tile {
 
   u32 words[128 * kBits + kTileChannels / 2 * kScaleWords];
 
+  // Where a thread's share lies, in bytes.
+  struct Seat {
+    u32 codes, scales;
+
+    Seat(u32 thread)
+        : codes(kBits == 8 ? thread / 32 * 1024 + thread % 32 * 16 : 4 * kBits * thread),
+          scales(4 * (128 * kBits + thread / 4 * kScaleWords)) {}
+  };
+
   // Whole warps must call it.
-  Share share(int thread) const {
+  Share share(Seat seat) const {
+    const u8* bytes = reinterpret_cast<const u8*>(words);
     Share share{};
     if constexpr (kBits == 8) {
       static_for<2>([&](int half) {
         u32* to = &share.codes[4 * half];
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(shared_address(&words[thread / 32 * 256 + half * 128 + thread % 32 * 4]))
+                     : "r"(shared_address(bytes + seat.codes + half * 512))
                      : "memory");
       });
     } else {
-      share.codes = load_vector<Codes>(&words[thread * kBits]);
+      share.codes = load_vector<Codes>(bytes + seat.codes);
     }
-    if constexpr (kScaleWords > 0) share.scales = load_vector<Scales>(&words[128 * kBits + thread / 4 * kScaleWords]);
+    if constexpr (kScaleWords > 0) share.scales = load_vector<Scales>(bytes + seat.scales);
     return share;
   }
 };

@@ -20,10 +20,13 @@ struct Config {
 
   // The numbers of tokens that its MMAs can take, and the first of them that holds `count`.
   constexpr bool is_ragged() const { return grain > 0; }
-  constexpr int widths() const { return is_ragged() ? tokens / grain + 1 : 1; }
-  constexpr int width(int index) const { return !is_ragged() ? tokens : index == 0 ? grain / 2 : index * grain; }
+  constexpr int halves() const { return grain > kQuadTokens; }
+  constexpr int widths() const { return is_ragged() ? halves() + tokens / grain : 1; }
+  constexpr int width(int index) const {
+    return is_ragged() ? larger((index + 1 - halves()) * grain, grain / 2) : tokens;
+  }
   constexpr int width_index(int count) const {
-    return widths() == 1 || count <= grain / 2 ? 0 : ceil_div(count, grain);
+    return widths() == 1 || count <= width(0) ? 0 : ceil_div(count, grain) - 1 + halves();
   }
 
   constexpr Config narrowed(int width) const {

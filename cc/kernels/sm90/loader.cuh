@@ -22,17 +22,23 @@ struct Scales {
   const float* data;
   Shape shape;
 
-  // Scales have no alignment that the copy engine could use. Past an edge any will do.
+  // Scales have no alignment that the copy engine could use. Rows from `end_row` on keep what they held, since their
+  // results are dropped. Past the last group any will do.
   template <int kGroups, int kRows>
-  void gather(float* to, int batch, int first_row, int first_group) const {
+  void gather(float* to, int batch, int first_row, int end_row, int first_group) const {
+    constexpr int kLanes = smaller(kRows, 32), kGroupsAtOnce = 32 % kLanes == 0 ? smaller(32 / kLanes, kGroups) : 1;
+    const u32 lane = threadIdx.x % 32, row = kGroupsAtOnce > 1 ? lane % kLanes : lane;
+    const u32 own_group = kGroupsAtOnce > 1 ? lane / kLanes : 0;
+    const int rows = own_group < kGroupsAtOnce ? min(end_row - first_row, kRows) - row : 0;
     const float* matrix = data + u64(batch) * shape.rows * shape.groups;
-#pragma unroll 4
-    for (int first = 0; first < kGroups * kRows; first += 32) {
-      const u32 i = first + threadIdx.x % 32;
-      const u32 row = min(first_row + int(i % kRows), shape.rows - 1);
-      const u32 group = min(first_group + int(i / kRows), shape.groups - 1);
-      if (i < kGroups * kRows) copy_float(to + i, matrix + (row * shape.row_stride + group * shape.group_stride));
-    }
+    static_for<kGroups / kGroupsAtOnce>([&](int turn) {
+      const u32 group = turn * kGroupsAtOnce + own_group;
+      const u32 first =
+          (first_row + row) * shape.row_stride + min(first_group + group, shape.groups - 1) * shape.group_stride;
+      static_for<ceil_div(kRows, 32)>([&](int i) {
+        copy_float_if(32 * i < rows, to + group * kRows + row + 32 * i, matrix + (first + 32 * i * shape.row_stride));
+      });
+    });
   }
 };
 
@@ -96,6 +102,7 @@ struct Loader {
   __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.turns == 1 && C.cluster_blocks == 1);
     const int x_batch = work.batch * problem.x_is_batched;
+    prefetch_row_scales(problem, work);
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
     const bool leads = u32(work.turn) % 4 == 0;
@@ -109,11 +116,13 @@ struct Loader {
       };
       const auto copy_scales = [&](Stage& stage, Barrier& barrier) {
         if constexpr (kTokenScales > 0) {
-          x_scales.gather<kTokenScales / C.tokens, C.tokens>(&stage.scales[0], x_batch, work.token, step * kGroups);
+          x_scales.gather<kTokenScales / C.tokens, C.tokens>(&stage.scales[0], x_batch, work.token, work.end_token,
+                                                             step * kGroups);
         }
         if constexpr (kWeightRows > 0) {
           const int row = kW == Scaling::kBlock ? work.channel_tile / 2 : work.channel_tile * kTileChannels;
-          w_scales.gather<kGroups, kWeightRows>(&stage.scales[kTokenScales], work.matrix, row, step * kGroups);
+          w_scales.gather<kGroups, kWeightRows>(&stage.scales[kTokenScales], work.matrix, row, w_scales.shape.rows,
+                                                step * kGroups);
         }
         if constexpr (kTokenScales + kWeightRows > 0) barrier.expect_copies_of_warp();
       };
@@ -144,6 +153,13 @@ struct Loader {
   static u32 first_tile(const Problem& problem, const Work& work, int own_row) {
     const int row = min(work.channel_tile + first_own_row() + own_row, problem.channel_tiles() - 1);
     return (u32(work.matrix) * problem.channel_tiles() + row) * problem.k_tiles;
+  }
+
+  // Some mainloops cannot start without them.
+  void prefetch_row_scales(const Problem& problem, const Work& work) const {
+    const int lane = threadIdx.x % 32,
+              tile = min(work.channel_tile + lane / 8 % C.channel_tiles(), problem.channel_tiles() - 1);
+    prefetch_to_l1(row_scales + (u64(work.matrix) * problem.channel_tiles() + tile) * kTileChannels + lane % 8 * 8);
   }
 
   void prefetch_step(const u32 (&rows)[kOwnRows], int step, const Problem& problem, const Work& work) const {

@@ -91,6 +91,7 @@ class PromotingMainloop {
   // Each half of a group is decoded while MMAs that use the other run. A step's last MMAs are awaited in the next turn
   // of the loop: within one turn, ptxas would move that wait ahead of the decoding.
   __forceinline__ void add_steps(Ring& ring, Sums (&sums)[C.group_tiles]) {
+    if constexpr (C.tokens * C.group_tiles <= 128) hold(seat_.codes), hold(seat_.scales), hold(token_bytes_);
     const Stage *stage = nullptr, *next = nullptr;
     if constexpr (C.is_ragged()) partial_ = {}, pin(partial_);  // see `decodes_in`
     if constexpr (C.looks_ahead) next = &ring.acquire(), fetch(*next, 0), decode(0, 0);
@@ -131,7 +132,7 @@ class PromotingMainloop {
 
   __forceinline__ void fetch(const Stage& stage, int tile) {
     if constexpr (!kIsInPlace) {
-      static_for<kGroupTiles>([&](int half) { shares_[half] = weights(stage, tile, half).share(warpgroup_thread()); });
+      static_for<kGroupTiles>([&](int half) { shares_[half] = weights(stage, tile, half).share(seat_); });
     }
   }
 
@@ -210,8 +211,8 @@ class PromotingMainloop {
   // Of this thread's two tokens of a quad, times the weight's scale if all its channels share one.
   __forceinline__ Pair<float> token_scales(const Stage& stage, int quad, Pair<float> channels) const {
     if constexpr (kX != Scaling::kGroup) return {1.f, 1.f};
-    const int token = quad * kQuadTokens + first_token();
-    const auto pair = load_vector<Pair<float>>(&stage.scales[k_group_ * Loader::kTokens + token]);
+    const float* of_quad = &stage.scales[k_group_ * Loader::kTokens + quad * kQuadTokens];
+    const auto pair = load_vector<Pair<float>>(reinterpret_cast<const u8*>(of_quad) + token_bytes_);
     return kW == Scaling::kBlock ? Pair<float>{pair[0] * channels[0], pair[1] * channels[0]} : pair;
   }
 
@@ -243,6 +244,8 @@ class PromotingMainloop {
   const Problem& problem_;
   const Work& work_;
   int first_tile_, k_group_;
+  typename Decoder::Tile::Seat seat_ = warpgroup_thread();
+  u32 token_bytes_ = first_token() * sizeof(float);
   Decoder decoders_[C.group_tiles];
   typename Decoder::Tile::Share shares_[kGroupTiles];
   Vector<Fragment, Decoder::kSlices> fragments_[C.group_tiles][kGroupTiles] = {};

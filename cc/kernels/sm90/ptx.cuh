@@ -26,6 +26,9 @@ inline int warpgroup_index() { return uniform(threadIdx.x / kWarpgroupThreads); 
 inline int warp_index() { return uniform(threadIdx.x / 32); }
 inline int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }
 
+// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
+inline void hold(u32& value) { asm volatile("" : "+r"(value)); }
+
 // True in one thread of a converged warp.
 inline bool elect_one() {
   u32 elected;
@@ -76,7 +79,7 @@ struct Barrier {
                  "r"(int(condition))
                  : "memory");
   }
-  // The phase also waits for this warp's `copy_float`s. Call it before the phase's last arrival.
+  // The phase also waits for this warp's `copy_float_if`s. Call it before the phase's last arrival.
   void expect_copies_of_warp() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     __syncwarp();
@@ -99,8 +102,11 @@ struct Barrier {
 };
 
 // From global to shared memory, asynchronously.
-inline void copy_float(float* to, const float* from) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+inline void copy_float_if(bool condition, float* to, const float* from) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(shared_address(to)),
+      "l"(from), "r"(int(condition))
+      : "memory");
 }
 
 // Where a launch lets two kernels overlap, the second starts once every block of the first has allowed it, and sees

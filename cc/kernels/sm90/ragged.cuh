@@ -47,17 +47,18 @@ class RaggedScheduler {
 
   // The scheduling warp's part. Each lane takes one of 32 groups at a time.
   __forceinline__ void fill(Queue& queue, const Problem& problem) const {
-    Dealer dealer{{queue.stages, queue.barriers}, problem, blockIdx.x / C.split_k};
+    const u32 clusters = clusters_to_use(problem), cluster = blockIdx.x / C.split_k;
+    Dealer dealer{{queue.stages, queue.barriers}, problem, clusters, cluster};
     const int lane = threadIdx.x % 32, count = groups.counts.groups, experts = groups.counts.experts;
 #pragma unroll 1
-    for (int batch = 0; batch < problem.batch; ++batch) {
-      const int offset = max(min(groups.offsets[batch], count), -experts), end_group = min(offset + experts, count);
+    for (int batch = 0; batch < problem.batch && cluster < clusters; ++batch) {
+      const int offset = offset_of(batch), end_group = min(offset + experts, count);
       const int first_matrix = groups.stacks[batch] * experts - offset;
       u32 local_start = 0, local_end = 0;
 #pragma unroll 1
       for (int first = 0; first < end_group; first += 32) {
         const int group = first + lane;
-        const u32 size = group < end_group ? max(groups.sizes[u64(batch) * count + group], 0) : 0;
+        const u32 size = group < end_group ? size_of(batch, group) : 0;
         const u32 end = min(local_end + running_sum(size, problem.tokens), problem.tokens);
         const u32 before = __shfl_up_sync(~0u, end, 1), start = lane == 0 ? local_end : before;
         local_start = max(local_start, __reduce_max_sync(~0u, group < offset ? end : 0));
@@ -90,18 +91,40 @@ class RaggedScheduler {
   }
 
  private:
+  static u32 columns_of(const Problem& problem) { return ceil_div(problem.channel_tiles(), C.channel_tiles()); }
+  int offset_of(int batch) const {
+    return max(min(groups.offsets[batch], groups.counts.groups), -groups.counts.experts);
+  }
+  u32 size_of(int batch, int group) const { return max(groups.sizes[u64(batch) * groups.counts.groups + group], 0); }
+
+  // For narrow tiles, as few as take no more rounds than all would: a last round with idle SMs leaves memory idle too.
+  // Any number gives the same results, so this ignores groups that are cut off, and counts only a lone product.
+  u32 clusters_to_use(const Problem& problem) const {
+    if (C.parts() > 1 || C.tokens > 32 || problem.batch > 1) return gridDim.x / C.split_k;
+    const int offset = offset_of(0), end_group = min(offset + groups.counts.experts, groups.counts.groups);
+    u32 blocks = 0;
+#pragma unroll 4
+    for (int group = max(offset, 0) + threadIdx.x % 32; group < end_group; group += 32) {
+      blocks += (size_of(0, group) + C.tokens - 1) / C.tokens;
+    }
+    const u32 tiles = min(__reduce_add_sync(~0u, blocks), 1 << 12) * min(columns_of(problem), 1 << 12);
+    const u32 rounds = (tiles + gridDim.x - 1) / gridDim.x;
+    return rounds > 1 ? (tiles + rounds - 1) / rounds : gridDim.x;
+  }
+
   struct Dealer {
     typename Ring::Producer ring;
     const Problem& problem;
+    u32 clusters;
     u32 skipped;  // tiles that go to other clusters before the next of this one's
 
     // Each lane brings the tokens of one group.
     __forceinline__ void deal(int batch, int matrix, u32 start, u32 end) {
-      const u32 columns = ceil_div(problem.channel_tiles(), C.channel_tiles());
+      const u32 columns = columns_of(problem);
       const u32 blocks = (end - start + C.tokens - 1) / C.tokens, end_tile = running_sum(blocks * columns);
       const u32 tiles = __reduce_max_sync(~0u, end_tile);
 #pragma unroll 1
-      for (; skipped < tiles; skipped += gridDim.x / C.split_k) {
+      for (; skipped < tiles; skipped += clusters) {
         const u32 tile = skipped - (end_tile - blocks * columns);
         const Banded at(tile, blocks, columns, problem.band);
         // A group's tiles are as equal as can be, so that no cluster's stride meets only the full ones.

@@ -31,28 +31,53 @@ _PROMOTING_SHAPES = (
     *(Config(tokens, channel_groups=4, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64)),
     *(Config(tokens, channel_groups=2, group_tiles=2, k_groups=1, depth=2) for tokens in (64, 128)),
 )
+# For ragged products: with any decoder, and then by whether it leaves registers for larger tiles.
+_RAGGED_SHAPES = (
+    Config(8, channel_groups=1, group_tiles=1, k_groups=4, depth=2, grain=8),
+    Config(64, channel_groups=1, group_tiles=1, k_groups=2, depth=2, grain=16),
+    Config(8, channel_groups=3, group_tiles=1, k_groups=1, depth=2, grain=8),
+)
+_HEAVY_RAGGED_SHAPES = (
+    Config(32, channel_groups=3, group_tiles=1, k_groups=1, depth=2, grain=16),
+    Config(64, channel_groups=2, group_tiles=1, k_groups=1, depth=2, grain=16),
+    Config(128, channel_groups=2, group_tiles=1, k_groups=1, depth=2, grain=32),
+)
+_LIGHT_RAGGED_SHAPES = (
+    Config(32, channel_groups=3, group_tiles=2, k_groups=1, depth=2, grain=8),
+    Config(96, channel_groups=4, group_tiles=1, k_groups=1, depth=2, grain=16),
+    Config(128, channel_groups=2, group_tiles=2, k_groups=1, depth=1, grain=16),
+    Config(192, channel_groups=3, group_tiles=1, k_groups=1, depth=1, grain=16),
+)
+_LIGHT_PROMOTING_RAGGED_SHAPES = (
+    Config(32, channel_groups=3, group_tiles=2, k_groups=1, depth=2, grain=8),
+    Config(64, channel_groups=3, group_tiles=2, k_groups=1, depth=2, grain=8),
+    Config(128, channel_groups=2, group_tiles=2, k_groups=1, depth=2, grain=16),
+    Config(192, channel_groups=2, group_tiles=1, k_groups=1, depth=2, grain=16),
+)
 
 # Enough requests to cover the latency of memory. A deeper ring is slower.
-_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024
+_WEIGHT_BYTES_IN_FLIGHT, _RAGGED_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024, 96 * 1024
 _MAX_STAGES = 7
 _MAX_GRID_YZ = 65535
 
 
 @functools.cache
 def shapes(loop: Mainloop) -> tuple[Config, ...]:
-    if not loop.promotes:
-        return SHAPES
-    is_bf16 = loop.layout is Layout.BF16
-    return tuple(
-        dataclasses.replace(
-            shape,
-            promotes=True,
-            bands=2 if shape.tokens > (128 if is_bf16 else 192) else 1,
-            looks_ahead=not loop.is_in_place and shape.consumers == 2 and shape.tokens >= 64,
-            transposes=shape.group_tiles == 2 and loop.is_in_place and loop.w_scaling is Scaling.BLOCK,
-        )
-        for shape in _PROMOTING_SHAPES
-        if _suits(shape, loop)
+    return (
+        tuple(_promoting(shape, loop) for shape in _PROMOTING_SHAPES if _suits(shape, loop))
+        if loop.promotes
+        else SHAPES
+    )
+
+
+def _promoting(shape: Config, loop: Mainloop) -> Config:
+    is_wide = shape.tokens >= 64
+    return dataclasses.replace(
+        shape,
+        promotes=True,
+        bands=2 if shape.tokens > (128 if loop.layout is Layout.BF16 else 192) else 1,
+        looks_ahead=not loop.is_in_place and (shape.group_tiles == 2 or (is_wide and shape.consumers == 2)),
+        transposes=is_wide and shape.group_tiles == 2 and loop.is_in_place and loop.w_scaling is Scaling.BLOCK,
     )
 
 
@@ -71,10 +96,13 @@ def _suits(shape: Config, loop: Mainloop) -> bool:
 
 @functools.cache
 def ragged_shapes(loop: Mainloop) -> tuple[Config, ...]:
-    def grain(shape: Config) -> int:
-        return 128 if shape.transposes else 16 if shape.tokens <= 128 else 32
-
-    return tuple(dataclasses.replace(shape, grain=grain(shape)) for shape in shapes(loop))
+    """Few will do, since each holds a mainloop for every width up to its own."""
+    is_light = loop.is_in_place or (loop.format in (Format.MXFP4, Format.NVFP4) and loop.terms == 1)
+    if not loop.promotes:
+        return (*_RAGGED_SHAPES, *(_LIGHT_RAGGED_SHAPES if is_light else _HEAVY_RAGGED_SHAPES))
+    listed = (*_RAGGED_SHAPES, *(_LIGHT_PROMOTING_RAGGED_SHAPES if is_light else _HEAVY_RAGGED_SHAPES))
+    promoting = (_promoting(shape, loop) for shape in listed)
+    return tuple(dataclasses.replace(shape, grain=128) if shape.transposes else shape for shape in promoting)
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
@@ -115,6 +143,7 @@ def with_ring(config: Config, loop: Mainloop, shared_bytes: int) -> Config | Non
         and (config.group_tiles, config.tokens) == (2, 128)
     ):
         return None  # it has no registers left to add parts in
-    in_flight = ceil_div(_WEIGHT_BYTES_IN_FLIGHT, config.channel_tiles * config.stage_tiles * loop.tile_bytes)
+    wanted = _RAGGED_WEIGHT_BYTES_IN_FLIGHT if config.is_ragged and config.persistent else _WEIGHT_BYTES_IN_FLIGHT
+    in_flight = ceil_div(wanted, config.channel_tiles * config.stage_tiles * loop.tile_bytes)
     rings = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1))
     return next((ring for ring in rings if ring.shared_bytes(loop.stage_bytes(ring)) <= shared_bytes), None)

@@ -37,7 +37,7 @@ class Config:
     bands: int = 1  # MMAs that share out the tokens, and one decoding of the weights
     looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs
     transposes: bool = False  # tokens are the MMA's rows
-    grain: int = 0  # for a ragged product: a tile's MMAs take half this many tokens, or a multiple
+    grain: int = 0  # for a ragged product: a tile's MMAs take a multiple of this many tokens, or half
     # The epilogue's plan sets these.
     chunk_quads: int = 1  # quads of tokens that a warpgroup finishes at a time
     stage_chunks: int = 1  # chunks whose operands share a stage
@@ -81,7 +81,9 @@ class Config:
     @property
     def widths(self) -> tuple[int, ...]:
         """The numbers of tokens that a tile's MMAs can take."""
-        return (self.grain // 2, *range(self.grain, self.tokens + 1, self.grain)) if self.is_ragged else (self.tokens,)
+        if not self.is_ragged:
+            return (self.tokens,)
+        return (*[self.grain // 2] * (self.grain > QUAD_TOKENS), *range(self.grain, self.tokens + 1, self.grain))
 
     def narrowed(self, width: int) -> "Config":
         return dataclasses.replace(self, tokens=width, bands=ceil_div(width * self.bands, self.tokens))

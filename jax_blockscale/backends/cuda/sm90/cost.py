@@ -4,6 +4,7 @@ The constants are a fit to kernel times: on an H100 for the mainloop with one ac
 two. `python -m benchmarks.tiles --out` collects such times.
 """
 
+import collections
 import math
 from typing import NamedTuple
 
@@ -56,6 +57,10 @@ _PROMOTING_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487)
 _MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
 # Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 5
+# A narrow tile of a wide kernel has short steps, in which a warpgroup's fixed cost and the ring's depth both show.
+_RAGGED_STEP, _LOADED_LATENCY = 60, 3500
+# Group sizes are not known when a kernel is chosen. These, over their mean, stand for a mildly uneven router.
+_POPULARITIES = (0.4, 0.6, 0.75, 0.9, 1.05, 1.2, 1.35, 1.75)
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
@@ -66,24 +71,50 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
-    loop, tiles = Mainloop.of(problem), math.prod(config.output_tiles(problem))
-    if config.promotes:
-        step, fixed = (
-            _promoting_step(loop, config, min(tiles * config.split_k, gpu.multiprocessors)),
-            _PROMOTING_OVERHEADS,
-        )
-    else:
-        step, fixed = _step(loop, config), _OVERHEADS
+    loop, fixed = Mainloop.of(problem), _PROMOTING_OVERHEADS if config.promotes else _OVERHEADS
+    by_width, matrices = _ragged_tiles(problem, config) if problem.ragged else _dense_tiles(problem, config)
+    tiles = sum(by_width.values())
+    blocks = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
     steps = ceil_div(ceil_div(problem.k_tiles, config.stage_tiles), config.split_k)
+    step = sum(count * _any_step(loop, config.narrowed(width), blocks) for width, count in by_width.items()) / tiles
     adding = fixed.add_part * (config.parts - 1) + fixed.send_part * (config.split_k - 1)
     per_token = (fixed.store + adding) / config.split_k + _TURN * config.transposes
-    finish = config.tokens * config.channel_tiles * per_token + fixed.join_cluster * (config.split_k > 1)
+    tokens = sum(width * count for width, count in by_width.items()) / tiles if config.parts == 1 else config.tokens
+    finish = tokens * config.channel_tiles * per_token + fixed.join_cluster * (config.split_k > 1)
 
-    waves = ceil_div(tiles, _clusters_at_once(config.split_k, gpu))
+    waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
     computing = waves * (steps * step + finish) + fixed.fill_ring * (1 if config.persistent else waves)
-    weight_bytes = problem.batch * problem.channel_tiles * problem.k_tiles * loop.tile_bytes
+    weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * loop.tile_bytes
     fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
     return _overlapped(computing, fetching)
+
+
+def _dense_tiles(problem: MatmulProblem, config: Config) -> tuple[dict[int, float], float]:
+    """How many output tiles there are of each width, and how many matrices they read."""
+    return {config.tokens: math.prod(config.output_tiles(problem))}, problem.batch
+
+
+def _ragged_tiles(problem: MatmulProblem, config: Config) -> tuple[dict[int, float], float]:
+    """The same, as expected when each token picks a group at random."""
+    assert problem.ragged is not None
+    groups, experts, _ = problem.ragged
+    by_width, matrices = collections.defaultdict[int, float](float), 0.0
+    for popularity in _POPULARITIES:
+        mean = popularity * problem.tokens / groups
+        is_used = -math.expm1(-mean)
+        size, count = min(mean / is_used, problem.tokens), is_used * problem.batch * experts / len(_POPULARITIES)
+        blocks = math.ceil(size / config.tokens)
+        width = next(width for width in config.widths if width * blocks >= size)
+        by_width[width] += count * blocks * ceil_div(problem.channels, config.channels)
+        matrices += count
+    return by_width, matrices
+
+
+def _any_step(loop: Mainloop, config: Config, blocks: int) -> float:
+    step = _promoting_step(loop, config, blocks) if config.promotes else _step(loop, config)
+    if not config.is_ragged:
+        return step
+    return _overlapped(step + _RAGGED_STEP * config.consumers, _LOADED_LATENCY / (config.stages - 1))
 
 
 def _step(loop: Mainloop, config: Config) -> float:

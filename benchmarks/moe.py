@@ -1,0 +1,148 @@
+"""Checks and times ragged_dot beside Humming's grouped GEMM, and gpt-oss's expert layer. Writes moe.json and moe.md."""
+
+import argparse
+import concurrent.futures
+import functools
+import importlib.metadata
+import itertools
+import json
+import pathlib
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from benchmarks import report, timing
+from benchmarks.experts import TOP_K, WIDTH, Humming, Layer, Ours, plain_moe, routings
+
+EXPERTS, TOKENS, ROUTINGS = (32, 128), (1, 16, 64, 256, 1024, 8192), ("uniform", "skewed")
+MODES = {"bf16": None, "fp8": "fp8_1x128"}
+# Humming is often much faster with its weight padded, so both ways run.
+PADDINGS: dict[str, dict[str, int]] = {
+    "humming": {},
+    "humming padded": {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128},
+}
+# Against bfloat16 products of the same weight values. Quantizing activations to FP8 alone gives 0.027 a product.
+MAX_RELATIVE_ERRORS = {"bf16": 0.01, "fp8": 0.06}
+
+
+def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[dict[str, Any]]:
+    layer = Layer.random(experts)
+    ours = {mode: Ours(layer, format) for mode, format in MODES.items()}
+    peers = {(mode, name): Humming(layer, MODES[mode], **PADDINGS[name]) for mode in MODES for name in PADDINGS}
+
+    def graphs(tokens: int, routing: str, mode: str) -> dict[str, timing.Graph]:
+        drawn, own = routings(experts, tokens, routing == "skewed"), ours[mode]
+        return {
+            "ragged_dot": own.graph(own.ragged_dot, _normal(tokens * TOP_K), drawn),
+            "both products": own.graph(own.both_products, _normal(tokens * TOP_K), drawn),
+            "moe": own.graph(own.moe, _normal(tokens), drawn),
+        }
+
+    def plain(tokens: int, routing: str) -> timing.Graph:
+        drawn = routings(experts, tokens, routing == "skewed")[:2]
+        return timing.jax_graph(plain_moe, _normal(tokens), [(layer, each) for each in drawn])
+
+    cases = [(tokens, routing) for routing in ROUTINGS for tokens in TOKENS[::-1]]
+    plains = {case: pool.submit(plain, *case) for case in cases}
+    jobs = {(*case, mode): pool.submit(graphs, *case, mode) for case in cases for mode in MODES}
+    for job in [pool.submit(peer.compile, tokens * TOP_K) for peer in peers.values() for tokens in TOKENS]:
+        job.result()
+    concurrent.futures.wait([*plains.values(), *jobs.values()])
+
+    for tokens, routing in sorted(cases):
+        rows, drawn = _normal(tokens * TOP_K), routings(experts, tokens, routing == "skewed")
+        cell, whole = {"experts": experts, "tokens": tokens, "routing": routing}, plains[tokens, routing].result()
+        calls = max(1, round(0.02 / whole.seconds(1)))
+        yield cell | {"mode": "bf16", "contender": "lax.ragged_dot layer", "us": round(1e6 * whole.seconds(calls), 1)}
+
+        product = _by_expert(rows, layer.gate_up, drawn[0].sizes)
+        for mode in MODES:
+            field = jobs[tokens, routing, mode].result() | {n: peers[mode, n].graph(rows, drawn) for n in PADDINGS}
+            _check(field, dict.fromkeys(["ragged_dot", *PADDINGS], product) | {"moe": whole.first_output()}, mode)
+            times = timing.microseconds(field, 3, 0.06 if tokens >= 1024 else 0.03, settles=tokens >= 1024)
+            print(cell, mode, ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
+            yield from (cell | {"mode": mode, "contender": name, "us": round(us, 1)} for name, us in times.items())
+
+
+def _normal(rows: int) -> jax.Array:
+    return jax.random.normal(jax.random.key(rows), (rows, WIDTH), jnp.bfloat16)
+
+
+def _by_expert(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> torch.Tensor:
+    groups = zip(torch.from_dlpack(rows).split(sizes.tolist()), torch.from_dlpack(weights), strict=True)
+    return torch.cat([group @ weight for group, weight in groups])
+
+
+def _check(field: Mapping[str, timing.Graph], expected: Mapping[str, Any], mode: str) -> None:
+    for name, values in expected.items():
+        field[name].seconds(1)
+        got, wanted = (torch.from_dlpack(array).float() for array in (field[name].first_output(), values))
+        if not (error := float((got - wanted).norm() / wanted.norm())) < MAX_RELATIVE_ERRORS[mode]:
+            raise SystemExit(f"{name} with {mode} activations is off by {error:.3f} for a result of {tuple(got.shape)}")
+
+
+def page(results: dict[str, Any]) -> str:
+    us = {
+        tuple(cell[key] for key in ("mode", "contender", "experts", "routing", "tokens")): cell["us"]
+        for cell in results["cells"]
+    }
+    setting = ", ".join([results["gpu"], *map(" ".join, results["versions"].items())])
+
+    def speedup(mode: str, *case: Any) -> float:
+        return float(min(us[mode, name, *case] for name in PADDINGS) / us[mode, "ragged_dot", *case])
+
+    def grouped(mode: str, *case: Any) -> str:
+        peers = ", ".join(str(us[mode, name, *case]) for name in PADDINGS)
+        return f"**{speedup(mode, *case):.2f}** ({us[mode, 'ragged_dot', *case]}; {peers})"
+
+    def layer(mode: str, *case: Any) -> str:
+        whole, products = us[mode, "moe", *case], us[mode, "both products", *case]
+        return f"{whole} ({whole - products:+.1f}, {whole / products - 1:+.0%})"
+
+    def table(cell: Any) -> str:
+        rows = ([f"{e}, {r}", *(cell(e, r, tokens) for tokens in TOKENS)] for e in EXPERTS for r in ROUTINGS)
+        return report.table(["experts, routing; tokens", *map(str, TOKENS)], rows)
+
+    parts = [
+        "# Mixture of experts",
+        f"{setting}. Written by `python -m benchmarks.moe`; see [the method](../performance.md#experts).",
+        "## `ragged_dot`",
+        "Speed-up over the faster Humming, and in brackets microseconds: ours; Humming's unpadded, padded.",
+    ]
+    for mode in MODES:
+        speedups = [speedup(mode, *case) for case in itertools.product(EXPERTS, ROUTINGS, TOKENS)]
+        summary = f"geometric mean {statistics.geometric_mean(speedups):.2f}, worst {min(speedups):.2f}"
+        parts += [f"{mode} activations: {summary}.", table(functools.partial(grouped, mode))]
+    parts += [
+        "## The whole layer",
+        "Microseconds, and in brackets what `moe` adds to its two `ragged_dot` calls alone.",
+    ]
+    for mode in MODES:
+        parts += [f"`moe`, {mode} activations:", table(functools.partial(layer, mode))]
+    parts += [
+        "In bfloat16 with `lax.ragged_dot`:",
+        table(lambda *case: f"{us['bf16', 'lax.ragged_dot layer', *case]:.0f}"),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    folder = parser.parse_args().out
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        cells = [cell for experts in EXPERTS for cell in measure(experts, pool)]
+    versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "humming-kernels")}
+    results = {"gpu": torch.cuda.get_device_name(), "versions": versions, "cells": cells}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "moe.json").write_text(json.dumps(results) + "\n")
+    (folder / "moe.md").write_text(text := page(results))
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
