@@ -19,7 +19,7 @@ from benchmarks.contenders import HUMMING_FORMATS
 
 WIDTH, TOP_K = 2880, 4  # the hidden size is the width too
 ACTIVATION = functools.partial(jbs.swiglu, alpha=1.702, limit=7.0, offset=1.0)
-_COPIES = 8  # one token's experts in each come to five times L2
+_CYCLED_EXPERTS = 256  # in copies of a layer, so that even one token's calls read theirs from memory
 
 
 class Routing(NamedTuple):
@@ -31,7 +31,7 @@ class Routing(NamedTuple):
 def routings(experts: int, tokens: int, is_skewed: bool) -> list[Routing]:
     """One for each call of a graph. Skewed, an expert's odds are the inverse of its rank in a random order."""
     rng, drawn = np.random.default_rng(tokens), []
-    for _ in range(_COPIES * 4 if tokens == 1 else _COPIES if tokens < 8192 else 4):
+    for _ in range(32 if tokens == 1 else 8 if tokens < 8192 else 4):
         logits = rng.gumbel(size=(tokens, experts)) - is_skewed * np.log(1 + rng.permutation(experts))
         ids = np.argsort(-logits)[:, :TOP_K].astype(np.int32)
         weights = rng.dirichlet([1] * TOP_K, tokens).astype(np.float32)
@@ -49,8 +49,11 @@ class Layer(NamedTuple):
     def random(cls, experts: int) -> "Layer":
         """In bfloat16, of values that MXFP4 holds."""
         shapes = ((WIDTH, 2 * WIDTH), (WIDTH, WIDTH), (2 * WIDTH,), (WIDTH,))
-        *weights, first, second = (_normal((experts, *shape)) for shape in shapes)
-        return cls(*(jbs.dequantize(jbs.quantize(w, "mxfp4", axis=1)) for w in weights), first, second)
+        return cls._make(_normal((experts, *shape)) for shape in shapes).quantized(jbs.dequantize)
+
+    def quantized(self, finish: Callable[[jbs.QuantizedArray], Any]) -> "Layer":
+        gate_up, down = (finish(jbs.quantize(w, "mxfp4", axis=1)) for w in (self.gate_up, self.down))
+        return self._replace(gate_up=gate_up, down=down)
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -66,9 +69,8 @@ class Ours:
     """With an `input_format`, every timed call quantizes its activations."""
 
     def __init__(self, layer: Layer, input_format: str | None) -> None:
-        weights = (jbs.prepare(jbs.quantize(w, "mxfp4", axis=1), input_format=input_format) for w in layer[:2])
-        packed = Layer(*weights, *layer[2:])
-        self.copies = [jax.tree.map(jnp.copy, packed) for _ in range(_COPIES)]
+        packed = layer.quantized(functools.partial(jbs.prepare, input_format=input_format))
+        self.copies = [jax.tree.map(jnp.copy, packed) for _ in range(_CYCLED_EXPERTS // len(layer.down))]
         self._options: dict[str, Any] = {"input_format": input_format, "implementation": "sm90"}
 
     def graph(self, product: Callable[[Any, Any], Any], x: jax.Array, routings: Sequence[Routing]) -> timing.Graph:
@@ -122,7 +124,9 @@ class Humming:
             )
         packed.load_from_unquantized(weight)
         packed.transform()
-        self._config, self._copies = packed.humming_config, [copy.deepcopy(packed) for _ in range(_COPIES)]
+        self._config = packed.humming_config
+        self._copies = [copy.deepcopy(packed) for _ in range(_CYCLED_EXPERTS // len(weight))]
+        torch.cuda.empty_cache()  # lax.ragged_dot needs the room
 
     def compile(self, rows: int) -> None:
         from humming.kernel.humming import HummingKernel

@@ -49,9 +49,9 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[dict[st
     cases = [(tokens, routing) for routing in ROUTINGS for tokens in TOKENS[::-1]]
     plains = {case: pool.submit(plain, *case) for case in cases}
     jobs = {(*case, mode): pool.submit(graphs, *case, mode) for case in cases for mode in MODES}
-    for job in [pool.submit(peer.compile, tokens * TOP_K) for peer in peers.values() for tokens in TOKENS]:
+    compiling = [pool.submit(peer.compile, tokens * TOP_K) for peer in peers.values() for tokens in TOKENS]
+    for job in (*compiling, *plains.values(), *jobs.values()):
         job.result()
-    concurrent.futures.wait([*plains.values(), *jobs.values()])
 
     for tokens, routing in sorted(cases):
         rows, drawn = _normal(tokens * TOP_K), routings(experts, tokens, routing == "skewed")

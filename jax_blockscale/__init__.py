@@ -1,4 +1,4 @@
-"""Matmul on block-scaled weights (MXFP4, NVFP4, MXFP8, block FP8) in JAX, without expanding them.
+"""Matmul and experts on block-scaled weights (MXFP4, NVFP4, MXFP8, block FP8) in JAX, without expanding them.
 
 The names below are the public API. Every submodule is private.
 """

@@ -38,7 +38,8 @@ def index_array(value: Any, argument: str) -> jax.Array:
     if isinstance(value, int) and not isinstance(value, bool):
         value = min(max(value, limits.min), limits.max)
     if isinstance(value, list | tuple):
-        value = np.asarray(value) if value else np.zeros(0, np.int32)
+        is_traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+        value = jnp.asarray(value) if is_traced else np.asarray(value, None if value else np.int32)
     if not isinstance(value, np.ndarray | np.generic):
         value = array(value, argument)
     if not jnp.issubdtype(value.dtype, jnp.integer):

@@ -16,6 +16,15 @@ def w(format="mxfp4", shape=(64, 8)):
     return jbs.quantize(jnp.ones(shape), format, axis=-2)
 
 
+def experts(k=64, n=8):
+    return w(shape=(2, k, n))
+
+
+def moe(**changes):
+    layer = {"x": X, "gate_up": experts(), "down": experts(4, 5), "expert_ids": np.zeros((4, 2), np.int32)}
+    return jbs.moe(**layer | {"expert_weights": X[:, :2]} | changes)
+
+
 CASES = [
     (lambda: jbs.quantize(X, "fp4"), ValueError, "format='fp4'.*mxfp4"),
     (lambda: jbs.quantize(X, 4), TypeError, "format=4"),
@@ -77,6 +86,22 @@ CASES = [
     (lambda: jbs.matmul(X, w(shape=(64, 7)), epilogue=jbs.swiglu), ValueError, "even number of columns"),
     (lambda: jbs.apply_epilogue(jnp.tanh, w()), TypeError, "y must be an array"),
     (lambda: jbs.apply_epilogue(jnp.tanh, X, out_dtype=jnp.int8), TypeError, "out_dtype must be .* not int8"),
+    (lambda: jbs.ragged_dot(X, w(), [4]), ValueError, r"w \[E, K, N\].*\(64, 8\)"),
+    (lambda: jbs.ragged_dot(X[None], experts(), [2, 2]), ValueError, r"x must be \[M, K\]"),
+    (lambda: jbs.ragged_dot(X, experts(), [2.0, 2.0]), TypeError, "group_sizes must hold integers"),
+    (lambda: jbs.ragged_dot(X, experts(), [1, 1, 2]), ValueError, "2 experts.*with a group_offset"),
+    (lambda: jbs.ragged_dot(X, experts(), [4], group_offset=0), ValueError, r"group_sizes has shape \(1,\)"),
+    (lambda: jbs.ragged_dot(X, experts(), [2, 2], group_offset=[0, 1]), ValueError, "group_offset must be one"),
+    (lambda: jbs.ragged_dot(X, experts(), [2, 2], bias=X[:, :8]), ValueError, r"bias has shape \(4, 8\).*experts"),
+    (lambda: jbs.ragged_dot(X, X.reshape(2, 64, 2), [2, 2], implementation="cpu"), ValueError, "w is not quantized"),
+    (lambda: moe(expert_ids=np.zeros((3, 2), np.int32)), ValueError, "expert_ids and expert_weights must be"),
+    (lambda: moe(expert_ids=X[:, :2]), TypeError, "expert_ids must hold integers"),
+    (lambda: moe(down=experts(8, 5)), ValueError, r"need one of shape \(2, 64, 16\)"),
+    (lambda: moe(gate_up=(experts(), experts())), ValueError, r"need a pair of shape \(2, 64, 4\)"),
+    (lambda: moe(gate_up=[experts()] * 3), ValueError, "one array or a pair"),
+    (lambda: moe(gate_up=experts().mT), ValueError, "gate_up.mT"),
+    (lambda: moe(down_bias=X[0, :4]), ValueError, "down_bias has shape"),
+    (lambda: moe(activation=jax.nn.relu), ValueError, r"activation must turn \(8, 8\)"),
     (lambda: jbs.concatenate([]), ValueError, "at least one array"),
     (lambda: jbs.concatenate(w()), TypeError, "list or tuple"),
     (lambda: jbs.concatenate([w(), X]), TypeError, "each of qs"),
@@ -101,20 +126,33 @@ def test_a_named_implementation_never_falls_back():
         jbs.matmul(X, w(), implementation="sm90")
 
 
-@pytest.mark.parametrize("short", ["x", "tiles", "row_scales", "code_values", "scale_values", "bias"])
-def test_the_cpu_handler_checks_its_buffers(short):
-    shapes = {
-        "x": (1, 2, 64),
-        "tiles": (1, 1, 1, 2176),
-        "float_scales": (1, 8, 0),
-        "row_scales": (1, 64),
-        "code_values": (16,),
-        "scale_values": (256,),
-        "bias": (1, 8),
+def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0):
+    buffers = {
+        "x": np.zeros((1, 2, 64), np.float32),
+        "tiles": np.zeros((1, 1, 1, 2176), np.uint8),
+        "float_scales": np.zeros((1, 8, 0), np.float32),
+        "row_scales": np.zeros((1, 64), np.float32),
+        "code_values": np.zeros(16, np.float32),
+        "scale_values": np.zeros(256, np.float32),
+        "bias": np.zeros((1, 8), np.float32),
+        "bounds": np.array([bounds], np.int32),
+        "first_matrices": np.array([first_matrix], np.int32),
     }
-    shapes[short] = (*shapes[short][:-1], shapes[short][-1] - 1)
-    buffers = [np.zeros(shape, np.uint8 if name == "tiles" else np.float32) for name, shape in shapes.items()]
     call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct((1, 2, 8), jnp.float32))
     options = {"element_bits": np.int32(4), "tile_scales": np.int32(2), "tiles_per_float_scale": np.int64(1)}
-    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match=f"{short} must have shape"):
-        call(*buffers, **options).block_until_ready()
+    with jax.default_device(jax.devices("cpu")[0]):
+        call(*(x[..., :-1] if name == short else x for name, x in buffers.items()), **options).block_until_ready()
+
+
+@pytest.mark.parametrize("short", ["x", "tiles", "row_scales", "code_values", "scale_values", "bias", "bounds"])
+def test_the_cpu_handler_checks_its_buffers(short):
+    with pytest.raises(Exception, match=f"{short} must have shape"):
+        call_cpu_matmul(short)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "first_matrix"), [((0, 3), 0), ((-1, 2), 0), ((2, 1), 0), ((0, 2), 1), ((0, 2), -1)]
+)
+def test_the_cpu_handler_checks_its_runs(bounds, first_matrix):
+    with pytest.raises(Exception, match="runs must lie in order"):
+        call_cpu_matmul(None, bounds, first_matrix)

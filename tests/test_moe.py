@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
 
@@ -141,6 +142,23 @@ def test_a_sharded_hidden_size_adds_the_down_bias_once(rng, implementation):
         return local.run(axis_name="hidden", implementation=implementation)
 
     layer.assert_gives(jax.vmap(shard, axis_name="hidden")(gate_ups, downs, biases)[0])
+
+
+def test_experts_sharded_in_shard_map(rng):
+    layer, mesh = Layer.random(rng, experts=4), jax.sharding.Mesh(jax.devices("cpu")[:2], "experts")
+    specs = Layer._make(P("experts") if name.startswith(("gate_up", "down")) else P() for name in Layer._fields)
+
+    def shard(local):
+        return jax.lax.psum(local.run(group_offset=2 * jax.lax.axis_index("experts")), "experts")
+
+    sharded = jax.jit(jax.shard_map(shard, mesh=mesh, in_specs=(specs,), out_specs=P()))
+    layer.assert_gives(sharded(jax.tree.map(np.asarray, layer)))
+
+
+def test_a_gradient_is_refused(rng):
+    layer = Layer.random(rng)
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda x: layer._replace(x=x).run().sum())(layer.x)
 
 
 @pytest.mark.nvrtc

@@ -18,7 +18,7 @@ from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm90 import candidates, cost, epilogue, source
 from jax_blockscale.backends.cuda.sm90.backend import NOMINAL_GPU
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
+from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem, Raggedness
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import Program
 
@@ -118,9 +118,13 @@ def test_every_operand_has_the_size_that_was_planned(monkeypatch, pair):
         with monkeypatch.context() as patch:
             patch.setattr(compiler, "cubin", lambda *_: b"")
             patch.setattr(jax.ffi, "ffi_call", ffi_call)
-            jbs.explain(
-                functools.partial(jbs.matmul, input_format=input_format, precision=precision), x, w, target="sm90"
+            options = {"input_format": input_format, "precision": precision}
+            jbs.explain(functools.partial(jbs.matmul, **options), x, w, target="sm90")
+            experts = jax.tree.map(lambda leaf: array(leaf.dtype, 2, 3, *leaf.shape), w)
+            ragged = functools.partial(
+                jbs.ragged_dot, group_sizes=[1] * 5, group_offset=1, bias=jnp.ones(130), **options
             )
+            jbs.explain(jax.vmap(ragged, (None, 0)), x, experts, target="sm90")
     given, planned = zip(*sizes, strict=True)
     assert given == planned
 
@@ -131,6 +135,23 @@ def test_every_operand_has_the_size_that_was_planned(monkeypatch, pair):
 def test_no_spills_in_the_kernels_around_a_large_product(faults, pair):
     product = functools.partial(jbs.matmul, input_format=pair.input_format)
     assert not faults(product, array(jnp.bfloat16, 8192, 4096), operands(pair)[1])
+
+
+def ragged_samples():
+    """The narrow shapes of the common pairs, which compile quickly, and some of the others'."""
+    every = [(pair, shape) for pair in PAIRS for shape in pair.ragged_shapes if pair.ragged_schedules(shape)]
+    common = [(pair, shape) for pair, shape in every if str(pair) in ("bfloat16-mxfp4", "fp8_1x128-mxfp4")]
+    some = [*(case for case in common if case[1].group_tiles == 2 and case[1].tokens <= 64), *every[3::25]]
+    cases = every if os.environ.get("JBS_TEST_EVERY_KERNEL") else some
+    return [pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}") for pair, shape in cases]
+
+
+@pytest.mark.parametrize(("pair", "shape"), ragged_samples())
+def test_no_spills_in_ragged_kernels(faults, pair, shape):
+    x, w = operands(pair)
+    w = jax.tree.map(lambda leaf: array(leaf.dtype, 4, *leaf.shape), w)
+    kernel = functools.partial(sm90_variants.forced_ragged, pair.ragged_schedules(shape)[-1])
+    assert not faults(kernel, x, w, array(jnp.int32, 4), array(jnp.bfloat16, 4, 4096))
 
 
 def test_that_check_can_fail(faults):
@@ -155,6 +176,17 @@ def test_every_size_has_a_kernel_that_fits(rng, split_k):
         config = cost.choose(problem(pair.w, m, n, k, split_k=split_k, x=pair.x), NOMINAL_GPU)
         assert config.shared_bytes(pair.loop.stage_bytes(config)) <= NOMINAL_GPU.shared_bytes
         assert split_k in (None, config.split_k)
+
+
+def test_every_ragged_size_has_a_kernel(rng):
+    for turn, (pair, sizes) in enumerate(
+        zip(PAIRS, (2 ** rng.uniform(0, 15, (len(PAIRS), 4))).astype(int).tolist(), strict=True)
+    ):
+        *mnk, experts = sizes
+        dense = problem(pair.w, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, x=pair.x)
+        config = cost.choose(dataclasses.replace(dense, ragged=Raggedness(experts, experts, 1)), NOMINAL_GPU)
+        assert config.is_ragged
+        assert dense.options.split_k in (None, config.split_k)
 
 
 def test_a_batch_past_the_grid_limit_is_persistent():

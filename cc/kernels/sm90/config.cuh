@@ -68,4 +68,15 @@ struct Work {
   bool is_void;              // its tokens are in no group, so its results are zero
 };
 
+// The copy engine's coordinates for a tile's first token. A ragged tile must stop at its group's end, and the engine
+// clips only at the end of an axis. So there a "matrix" is any window of `height` rows, numbered by where it ends.
+struct FirstRow {
+  int row, matrix;
+};
+template <Config C>
+inline FirstRow first_row_of(const Problem& problem, const Work& work, int batch, int height) {
+  if constexpr (!C.is_ragged()) return {work.token, batch};
+  return {height - (work.end_token - work.token), batch * problem.tokens + work.end_token};
+}
+
 }  // namespace jbs::sm90

@@ -102,16 +102,17 @@ struct Loader {
   __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.turns == 1 && C.cluster_blocks == 1);
     const int x_batch = work.batch * problem.x_is_batched;
-    prefetch_row_scales(problem, work);
+    if constexpr (kX != Scaling::kNone) prefetch_row_scales(problem, work);
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
     const bool leads = u32(work.turn) % 4 == 0;
     const int width_index = C.width_index(work.end_token - work.token);
+    const FirstRow at = first_row_of<C>(problem, work, x_batch, C.width(width_index));
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
         load_weights(stage, rows, step * C.stage_tiles(), problem.k_tiles, barrier, policy);
-        x[width_index].load(stage.activations, {0, work.token, step * kActivationTiles, x_batch}, barrier);
+        x[width_index].load(stage.activations, {0, at.row, step * kActivationTiles, at.matrix}, barrier);
         if (kPrefetches && leads) prefetch_step(rows, step + C.stages + 1, problem, work);
       };
       const auto copy_scales = [&](Stage& stage, Barrier& barrier) {
@@ -130,13 +131,11 @@ struct Loader {
     }
   }
 
-  // Something to do while the first loads have to wait.
+  // Something to do while the first loads have to wait. More than a step would hold those up.
   void prefetch_weights(const Problem& problem, const Work& work) const {
-    const int first = work.first_step * C.stage_tiles();
-    const int end = min(min(work.end_step, work.first_step + C.stages) * C.stage_tiles(), problem.k_tiles);
-    if (work.turn > 0 || end <= first) return;
-    static_for<kOwnRows>(
-        [&](int i) { prefetch_bytes(&tiles[first_tile(problem, work, i) + first], (end - first) * sizeof(Tile)); });
+    u32 rows[kOwnRows];
+    static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
+    if (work.turn == 0) prefetch_step(rows, work.first_step, problem, work);
   }
 
  private:
@@ -155,7 +154,7 @@ struct Loader {
     return (u32(work.matrix) * problem.channel_tiles() + row) * problem.k_tiles;
   }
 
-  // Some mainloops cannot start without them.
+  // A mainloop that folds them into the weights cannot start without them.
   void prefetch_row_scales(const Problem& problem, const Work& work) const {
     const int lane = threadIdx.x % 32,
               tile = min(work.channel_tile + lane / 8 % C.channel_tiles(), problem.channel_tiles() - 1);

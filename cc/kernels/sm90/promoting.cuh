@@ -179,15 +179,17 @@ class PromotingMainloop {
                                 : C.tokens <= 64 && C.consumers() == 2 ? kBandQuads
                                                                        : smaller(kBandQuads, 4);
     const Pair<float> channels = channel_scales(stage, kTile);
-    Pair<float> tokens[kBandQuads];
-    const auto fetch = [&](auto quad) { tokens[quad] = token_scales(stage, kBand * kBandQuads + quad, channels); };
+    constexpr bool kHasThem = kTile > 0 && C.tokens <= 64;  // from the first tile
+    const auto fetch = [&](auto quad) {
+      if (!kHasThem) tokens_[quad] = token_scales(stage, kBand * kBandQuads + quad, channels);
+    };
     static_for<kEarlyQuads>(fetch);
     wait_for_mma_groups<0>();
     pin(partial_);
     static_for<kBandQuads>([&](auto quad) {
       if (quad >= kEarlyQuads) fetch(quad);
       static_for<4>([&](int i) {
-        const float token = tokens[quad][i % 2] * factor;
+        const float token = tokens_[quad][i % 2] * factor;
         const float scale = kW == Scaling::kGroup || kX == Scaling::kNone ? token * channels[i / 2] : token;
         float& sum = sums.values[4 * (kBand * kBandQuads + quad) + i];
         sum = fmaf(partial_.values[4 * quad + i], scale, sum);
@@ -246,6 +248,7 @@ class PromotingMainloop {
   int first_tile_, k_group_;
   typename Decoder::Tile::Seat seat_ = warpgroup_thread();
   u32 token_bytes_ = first_token() * sizeof(float);
+  Pair<float> tokens_[kBandQuads] = {};
   Decoder decoders_[C.group_tiles];
   typename Decoder::Tile::Share shares_[kGroupTiles];
   Vector<Fragment, Decoder::kSlices> fragments_[C.group_tiles][kGroupTiles] = {};

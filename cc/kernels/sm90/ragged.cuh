@@ -126,15 +126,16 @@ class RaggedScheduler {
 #pragma unroll 1
       for (; skipped < tiles; skipped += clusters) {
         const u32 tile = skipped - (end_tile - blocks * columns);
-        const Banded at(tile, blocks, columns, problem.band);
+        const bool is_own = tile < blocks * columns;
+        const Banded at(is_own ? tile : 0, max(blocks, 1u), columns, problem.band);
         // A group's tiles are as equal as can be, so that no cluster's stride meets only the full ones.
         constexpr u32 kGrain = smaller(C.grain, C.tokens);
         const u32 grains = (end - start + kGrain - 1) / kGrain, each = grains / max(blocks, 1u);
         const auto edge = [&](u32 block) {
           return int(min(start + kGrain * (block * each + min(block, grains - blocks * each)), end));
         };
-        ring.put(tile < blocks * columns, {batch, matrix, edge(at.token_block), edge(at.token_block + 1),
-                                           int(at.column * C.channel_tiles()), int(at.token_block), int(blocks)});
+        ring.put(is_own, {batch, matrix, edge(at.token_block), edge(at.token_block + 1),
+                          int(at.column * C.channel_tiles()), int(at.token_block), int(blocks)});
       }
       skipped -= tiles;
     }

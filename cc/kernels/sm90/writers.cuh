@@ -83,20 +83,12 @@ struct StagedWriter : Writer {
     fence_for_copy_engine();
     sync_team(patch.channel_group, 1);
     if (warpgroup_thread() != 0) return;
+    const FirstRow at = first_row_of<C>(patch.problem, work, work.batch, C.tokens);
     static_for<C.group_tiles * Tile::kPanels>([&](int box) {
       const int channel = work.channel_tile * kTileChannels + patch.first_channel();
       map->store(tile(patch, box / Tile::kPanels).panels[box % Tile::kPanels][token / kQuadTokens],
-                 coordinates(patch, channel / kSpan + box * Tile::kPanelColumns, token));
+                 {channel / kSpan + box * Tile::kPanelColumns, at.row + token, at.matrix});
     });
-  }
-
-  // A ragged tile must stop at its group's end, and the copy engine clips only at the end of an axis. So there the
-  // axes are the column, the row in a window of C.tokens rows, and the row at which that window ends.
-  static int3 coordinates(const Patch<C>& patch, int column, int token) {
-    const Work& work = patch.work;
-    if constexpr (!C.is_ragged()) return {column, work.token + token, work.batch};
-    return {column, C.tokens - (work.end_token - work.token) + token,
-            work.batch * patch.problem.tokens + work.end_token};
   }
 
   // The shared memory must outlive the stores that read it.

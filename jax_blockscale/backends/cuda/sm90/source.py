@@ -132,7 +132,8 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
 
     sizes, strides = (panel, p.tokens, panels, x_batch), (1, row, panel, p.tokens * row)
     boxes = ((panel, width, config.stage_tiles * loop.token_bytes // _PANEL_BYTES, 1) for width in config.widths)
-    x_map, *_ = (parameters.tensor_map(TensorMap(x, dtype.itemsize, sizes, strides, box)) for box in boxes)
+    maps = (TensorMap(x, dtype.itemsize, sizes, strides, box) for box in boxes)
+    x_map, *_ = (parameters.tensor_map(_by_windows(map, map.box[1]) if p.ragged else map) for map in maps)
     cluster_tokens = config.tokens * config.cluster_blocks
     band = max(1, min(_BAND_BYTES // (cluster_tokens * panels * _PANEL_BYTES), ceil_div(p.tokens, cluster_tokens)))
     problem = parameters.scalars("Problem", (p.batch, p.tokens, p.channels, p.k_tiles, p.x_is_batched, band))
@@ -192,11 +193,11 @@ def _by_panels(buffer: str, view: View, dtype: np.dtype, box_tokens: int) -> Ten
     return TensorMap(buffer, dtype.itemsize, (columns, tokens, batch), (1, columns, tokens * columns), box)
 
 
-def _by_windows(map: TensorMap, rows: int) -> TensorMap:
-    """For `StagedWriter::coordinates`: every run of that many rows, by the row at which it ends."""
-    columns, tokens, batch = map.sizes
-    sizes = (columns, rows, batch * tokens + 1)
-    return dataclasses.replace(map, sizes=sizes, strides=(1, columns, columns), start=-rows * columns)
+def _by_windows(map: TensorMap, height: int) -> TensorMap:
+    """For `first_row_of` in config.cuh, from a map whose second axis is the tokens and whose last is the batch."""
+    (columns, tokens, *middle, batch), row = map.sizes, map.strides[1]
+    sizes = (columns, height, *middle, batch * tokens + 1)
+    return dataclasses.replace(map, sizes=sizes, strides=(*map.strides[:-1], row), start=-height * row)
 
 
 def _mma(tokens: int, loop: Mainloop) -> str:
