@@ -49,8 +49,8 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[dict[st
     cases = [(tokens, routing) for routing in ROUTINGS for tokens in TOKENS[::-1]]
     plains = {case: pool.submit(plain, *case) for case in cases}
     jobs = {(*case, mode): pool.submit(graphs, *case, mode) for case in cases for mode in MODES}
-    compiling = [pool.submit(peer.compile, tokens * TOP_K) for peer in peers.values() for tokens in TOKENS]
-    for job in (*compiling, *plains.values(), *jobs.values()):
+    compiling: list[Any] = [pool.submit(peer.compile, tokens * TOP_K) for peer in peers.values() for tokens in TOKENS]
+    for job in [*compiling, *plains.values(), *jobs.values()]:
         job.result()
 
     for tokens, routing in sorted(cases):

@@ -58,6 +58,9 @@ class PromotingMainloop {
   // Folded weights are near 2^8 whatever their size. Where that is tiny, large activations would overflow the sums.
   static constexpr bool kDamps = kFolds && kX == Scaling::kGroup;
   static constexpr float kDamping = 0x1p-32f;
+  // Whether the sums leave no registers to spare, and whether they leave plenty.
+  static constexpr bool kIsFull = C.tokens * C.group_tiles >= (C.consumers() == 4 ? 64 : 256);
+  static constexpr bool kIsRoomy = !kIsFull && C.tokens * C.group_tiles <= 128;
 
   __forceinline__ PromotingMainloop(const Loader& loader, const Problem& problem, const Work& work, int channel_group,
                                     int k_group)
@@ -91,7 +94,7 @@ class PromotingMainloop {
   // Each half of a group is decoded while MMAs that use the other run. A step's last MMAs are awaited in the next turn
   // of the loop: within one turn, ptxas would move that wait ahead of the decoding.
   __forceinline__ void add_steps(Ring& ring, Sums (&sums)[C.group_tiles]) {
-    if constexpr (C.tokens * C.group_tiles <= 128) hold(seat_.codes), hold(seat_.scales), hold(token_bytes_);
+    if constexpr (kIsRoomy) hold(seat_.codes), hold(seat_.scales), hold(token_bytes_);
     const Stage *stage = nullptr, *next = nullptr;
     if constexpr (C.is_ragged()) partial_ = {}, pin(partial_);  // see `decodes_in`
     if constexpr (C.looks_ahead) next = &ring.acquire(), fetch(*next, 0), decode(0, 0);
@@ -174,7 +177,6 @@ class PromotingMainloop {
     constexpr int kTile = kIndex / C.bands, kBand = kIndex % C.bands;
     Sums& sums = tiles[kTile];
     // A few token scales are fetched while the MMAs run, where registers allow. Many would hold up the sums.
-    constexpr bool kIsFull = C.tokens * C.group_tiles >= (C.consumers() == 4 ? 64 : 256);
     constexpr int kEarlyQuads = kIsFull                                ? 0
                                 : C.tokens <= 64 && C.consumers() == 2 ? kBandQuads
                                                                        : smaller(kBandQuads, 4);
