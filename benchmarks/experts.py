@@ -31,7 +31,7 @@ class Routing(NamedTuple):
 def routings(experts: int, tokens: int, is_skewed: bool) -> list[Routing]:
     """One for each call of a graph. Skewed, an expert's odds are the inverse of its rank in a random order."""
     rng, drawn = np.random.default_rng(tokens), []
-    for _ in range(32 if tokens == 1 else 8 if tokens < 8192 else 4):
+    for _ in range(timing.MAX_COPIES if tokens == 1 else 8 if tokens < 8192 else 4):
         logits = rng.gumbel(size=(tokens, experts)) - is_skewed * np.log(1 + rng.permutation(experts))
         ids = np.argsort(-logits)[:, :TOP_K].astype(np.int32)
         weights = rng.dirichlet([1] * TOP_K, tokens).astype(np.float32)

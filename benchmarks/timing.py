@@ -23,7 +23,7 @@ STANDARD_TOKENS = (1, 16, 64, 128, 256, 1024, 8192)
 _CYCLED_BYTES = 1.5e9
 # JAX spends up to 2 us of host time on each array that it is passed, which can outlast the shortest kernels. So
 # small weights stop at this many copies, still over eight times L2, and the graph goes through them several times.
-_MAX_COPIES, _PASSES = 48, 4
+MAX_COPIES, _PASSES = 48, 4
 
 
 @dataclasses.dataclass
@@ -52,11 +52,11 @@ def random_weight(format: str, n: int, k: int, input_format: str | None = None) 
 
 def weight_copies(weight_bytes: int, tokens: int = 1) -> int:
     """Long calls need fewer: their activations and outputs clear L2 too."""
-    return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 256)), 4), _MAX_COPIES)
+    return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 256)), 4), MAX_COPIES)
 
 
 def _passes(weights: Sequence[Any]) -> int:
-    return _PASSES if len(weights) == _MAX_COPIES else 1
+    return _PASSES if len(weights) == MAX_COPIES else 1
 
 
 @functools.cache  # so that graphs that differ only in their data are compiled once

@@ -161,7 +161,12 @@ __forceinline__ void store_codes(u8* to, const Vector<u32, kQuartets>& quartets,
     if constexpr (kShift + 4 * kBits > 32) words[kWord + 1] += quartets[i] >> (32 - kShift);
   });
   if (!is_finite) words = {};
-  if constexpr (kBytes % 4 == 0) {
+  if constexpr (kBytes == 24) {  // sixteen of them are aligned, at one end or the other
+    const bool is_late = reinterpret_cast<u64>(to) % 16 != 0;
+    const auto word = [&](int i) { return is_late ? words[(i + 2) % 6] : words[i]; };
+    store_vector(to + 8 * is_late, Vector<u32, 4>{word(0), word(1), word(2), word(3)});
+    store_vector(to + 16 * !is_late, Pair<u32>{word(4), word(5)});
+  } else if constexpr (kBytes % 4 == 0) {
     store_vector(to, words);
   } else {
     using Piece = Word<Vector<u8, kBytes>>;
