@@ -116,6 +116,10 @@ EPILOGUES = {
         ),
         (keep(softmax(y)).T, keep(softmax(y)).reshape(2, -1), keep(softmax(y)).T, keep(y + 2).max(1)),
     ),
+    "folded rows": lambda y, r, keep: (
+        lambda y: (jax.nn.softmax(y.reshape(8, 9, 72)), jax.nn.softmax(y.reshape(144, 36)).T),
+        (keep(softmax(y)).reshape(8, 9, 72), keep(softmax(y.reshape(144, 36)).reshape(72, 72)).reshape(144, 36).T),
+    ),
     "across rows": lambda y, r, keep: (lambda y: (y + 1).mean(0), keep(y + 1).mean(0)),
     "moved": lambda y, r, keep: (lambda y: (y + 1)[::-1], keep(y + 1)[::-1]),
 }
@@ -131,6 +135,13 @@ def test_epilogues_leave_zeros_outside_the_groups(rng, epilogue_backend, name):
     epilogue, expected = EPILOGUES[name](product, residual, lambda y: np.where(is_kept, y, np.zeros_like(y)))
     options = {"bias": bias, "epilogue": epilogue, "out_dtype": jnp.float32, "implementation": epilogue_backend}
     assert_close(jbs.ragged_dot(x, w, sizes, group_offset=1, **options), expected)
+
+
+@pytest.mark.parametrize("size", [0, 1])
+def test_an_unfused_epilogue_on_a_lone_row(rng, size):
+    x, w, _ = operands(rng, m=1, experts=1)
+    result = jbs.ragged_dot(x, w, [size], epilogue=jax.nn.softmax, out_dtype=jnp.float32)
+    assert result.sum() == pytest.approx(size)
 
 
 @pytest.mark.parametrize("out_format", ["mxfp8", "fp8_1x128", "nvfp4"])

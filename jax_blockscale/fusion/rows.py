@@ -1,32 +1,32 @@
-"""Follows a ragged product's rows through the unfused part of an epilogue, to zero those that are in no group."""
+"""Follows a ragged product's rows through the unfused part of an epilogue, to zero those that are in no group.
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+A value that has the rows could be reshaped to `[outer, rows, anything]`, so `outer` says where they lie.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_blockscale.fusion.graph import Equation, Graph, Value
 
 
-def run_masked(
-    graph: Graph, equations: Sequence[Equation], row_axes: Mapping[Value, int], kept_rows: Callable[[], jax.Array]
-) -> None:
+def run_masked(graph: Graph, equations: Sequence[Equation], outers: Mapping[Value, int], keeps: jax.Array) -> None:
     """Runs the equations. Each result is masked where it was last computed, if it still had the rows there."""
-    axes, keeps = dict(row_axes), functools.cache(kept_rows)
+    outers, rows = dict(outers), len(keeps)
     last_computed = set(map(_before_moves, graph.results))
     for equation in equations:
         graph.run([equation])
-        for output in equation.outputs:
-            found = (_row_axis(equation, value, axes[value], output) for value in equation.inputs if value in axes)
-            if (axis := next((axis for axis in found if axis is not None), None)) is None:
+        inputs = [value for value in equation.inputs if value in outers]
+        for output in (value for value in equation.outputs if 0 not in value.shape):
+            if not (outer := next(filter(None, (_follow(equation, x, outers[x], rows, output) for x in inputs)), None)):
                 continue
-            axes[output] = axis
+            outers[output] = outer
             if output in last_computed:
-                value = graph.known[output]
-                mask = lax.broadcast_in_dim(keeps(), output.shape, (axis,))
-                graph.known[output] = jnp.where(mask, value, jnp.zeros_like(value))
+                by_rows = graph.known[output].reshape(outer, rows, -1)
+                masked = jnp.where(keeps[None, :, None], by_rows, jnp.zeros_like(by_rows))
+                graph.known[output] = masked.reshape(output.shape)
 
 
 def _before_moves(value: Value) -> Value:
@@ -35,22 +35,34 @@ def _before_moves(value: Value) -> Value:
     return value
 
 
-def _row_axis(equation: Equation, input: Value, axis: int, output: Value) -> int | None:
-    """Where `input`'s rows, along `axis`, lie in `output`. Unless an operation says otherwise, they stay put."""
-    rows, params = input.shape[axis], equation.params
-    gone = params["dimensions"] if equation.name == "squeeze" else params.get("axes", ())
-    if equation.name == "dot_general":
-        (gone, _), _ = params["dimension_numbers"]
-        if input is not equation.inputs[0]:
-            return None
-    if axis in gone:
+def _follow(equation: Equation, input: Value, outer: int, rows: int, output: Value) -> int | None:
+    """`output`'s `outer`, or None if it has lost the rows."""
+    if equation.name in ("reshape", "squeeze") or rows == 1:
+        return outer
+    # The axes that the rows have a part in.
+    sizes = [math.prod(input.shape[:axis]) for axis in range(len(input.shape) + 1)]
+    first = max(axis for axis, size in enumerate(sizes) if outer % size == 0)
+    end = min(axis for axis, size in enumerate(sizes) if size % (outer * rows) == 0)
+    if (start := _moved(equation, input, first)) is None or output.shape[start:][: end - first] != input.shape[
+        first:end
+    ]:
         return None
-    if equation.name == "transpose":
-        axis = params["permutation"].index(axis)
-    elif equation.name == "broadcast_in_dim":
-        axis = params["broadcast_dimensions"][axis]
-    elif equation.name == "stack":
-        axis += params["axis"] <= axis
-    else:
-        axis -= sum(isinstance(other, int) and other < axis for other in gone)
-    return axis if output.shape[axis : axis + 1] == (rows,) else None
+    are_in_order = all(_moved(equation, input, axis) == start + axis - first for axis in range(first, end))
+    return math.prod(output.shape[:start]) * outer // sizes[first] if are_in_order else None
+
+
+def _moved(equation: Equation, input: Value, axis: int) -> int | None:
+    """Where an axis of `input` lies in the output. Unless the operation says otherwise, it stays put."""
+    params, gone = equation.params, equation.params.get("axes", ())
+    match equation.name:
+        case "transpose":
+            return int(params["permutation"].index(axis))
+        case "broadcast_in_dim":
+            return int(params["broadcast_dimensions"][axis])
+        case "stack":
+            return int(axis + (params["axis"] <= axis))
+        case "dot_general" if input is not equation.inputs[0]:
+            return None
+        case "dot_general":
+            (gone, _), _ = params["dimension_numbers"]
+    return None if axis in gone else axis - sum(isinstance(other, int) and other < axis for other in gone)

@@ -1,6 +1,7 @@
 """Splits an epilogue into what runs before a kernel, inside it and after it."""
 
 import collections
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -65,11 +66,15 @@ class Split:
         """
         final = dict(zip(self._final, results[: len(self._final)], strict=True))
         self._graph.known.update(zip(self._handed_on, results[len(self._final) :], strict=True))
-        if kept_rows is None:
+        if kept_rows is None or not self._remainder:
             self._graph.run(self._remainder)
         else:
-            axes = {value: labels.index(ROW) for value, (_, labels) in self._fused.items() if ROW in labels}
-            rows.run_masked(self._graph, self._remainder, axes, kept_rows)
+            outers = {
+                value: math.prod(value.shape[: labels.index(ROW) if ROW in labels else 0])  # a lone row has no label
+                for value, (_, labels) in self._fused.items()
+                if 0 not in value.shape
+            }
+            rows.run_masked(self._graph, self._remainder, outers, kept_rows())
         values = self._graph.known | final
         ended = {value: end(values[value]) for value in dict.fromkeys(self._graph.results)}
         return jax.tree.unflatten(self._graph.result_tree, [ended[value] for value in self._graph.results])

@@ -18,13 +18,15 @@ struct Config {
   constexpr int stage_tiles() const { return k_groups * depth; }
   constexpr int parts() const { return k_groups * split_k; }
 
-  // The numbers of tokens that its MMAs can take, and the first of them that holds `count`.
   constexpr bool is_ragged() const { return grain > 0; }
+
+  // A width is a number of tokens that its MMAs can take: half a grain if that is whole quads, and each multiple.
   constexpr int halves() const { return grain > kQuadTokens; }
   constexpr int widths() const { return is_ragged() ? halves() + tokens / grain : 1; }
   constexpr int width(int index) const {
     return is_ragged() ? larger((index + 1 - halves()) * grain, grain / 2) : tokens;
   }
+  // Of the first that holds `count`.
   constexpr int width_index(int count) const {
     return widths() == 1 || count <= width(0) ? 0 : ceil_div(count, grain) - 1 + halves();
   }

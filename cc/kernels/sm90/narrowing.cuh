@@ -21,7 +21,7 @@ class Narrowing {
       if (Widest::needs_widest(loader, problem, work, channel_group)) index = C.widths() - 1;
     }
     static_for<C.widths()>([&](auto candidate) __attribute__((always_inline)) {
-      if (min(u32(index), C.widths() - 1u) != candidate) return;
+      if (min(u32(index), C.widths() - 1u) != candidate) return;  // tells the compiler that one of them runs
       constexpr int kWidth = C.width(candidate.value);
       Accumulator<kWidth> narrow[C.group_tiles];
       Loop<C.narrowed(kWidth), Loader>::multiply(loader, ring, narrow, problem, work, channel_group, k_group);

@@ -63,11 +63,9 @@ _MAX_GRID_YZ = 65535
 
 @functools.cache
 def shapes(loop: Mainloop) -> tuple[Config, ...]:
-    return (
-        tuple(_promoting(shape, loop) for shape in _PROMOTING_SHAPES if _suits(shape, loop))
-        if loop.promotes
-        else SHAPES
-    )
+    if not loop.promotes:
+        return SHAPES
+    return tuple(_promoting(shape, loop) for shape in _PROMOTING_SHAPES if _suits(shape, loop))
 
 
 def _promoting(shape: Config, loop: Mainloop) -> Config:
