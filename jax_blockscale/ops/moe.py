@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends import registry
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import FLOAT32
 from jax_blockscale.ops import arguments, routing
@@ -76,7 +77,7 @@ def moe(
     biases = _first_biases(gate_up_bias, len(firsts), down)
     if down_bias is not None:
         down_bias = checked_bias(down_bias, (len(down), down.shape[-1]), "down_bias")
-    arguments.options(x, input_format, precision, None, implementation)
+    registry.check_built(implementation, "implementation")
 
     tokens = math.prod(x.shape[:-1])
     flat_x, ids, weights = (array.reshape(tokens, array.shape[-1]) for array in (x, ids, weights))

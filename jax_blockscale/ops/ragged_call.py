@@ -48,8 +48,12 @@ class RaggedCall(Call):
         experts = grouping.expert_of_rows(self._bounds(), self.x.shape[-2])
         return jnp.take_along_axis(self.bias, experts[..., None], axis=-2)
 
+    def kept_rows(self) -> jax.Array:
+        """`[..., M]`: which are in a local group."""
+        return grouping.is_in_a_group(self._bounds(), self.x.shape[-2])
+
     def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
-        keeps = grouping.is_in_a_group(self._bounds(), self.x.shape[-2])[..., None]
+        keeps = self.kept_rows()[..., None]
         return program.masked(), (*operands, keeps, jnp.zeros((1,) * keeps.ndim, bool))
 
     def reference(self) -> jax.Array:

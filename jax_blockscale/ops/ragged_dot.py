@@ -21,7 +21,6 @@ from jax_blockscale.ops.epilogue import Epilogue, Product, run
 from jax_blockscale.ops.epilogue_lowering import whole_shape
 from jax_blockscale.ops.primitive import Operation, Site, with_rank
 from jax_blockscale.ops.ragged_call import RaggedCall
-from jax_blockscale.reference import groups as grouping
 
 
 def ragged_dot(
@@ -90,15 +89,11 @@ def checked_offset(group_offset: ArrayLike | None) -> jax.Array:
 
 def multiply(call: RaggedCall, epilogue: Epilogue | None, ending: Ending) -> Any:
     """`ragged_dot` on checked arguments."""
-    inputs, rows = (call.x, call.w, call.bias, call.sizes, call.offset), call.x.shape[0]
+    inputs = (call.x, call.w, call.bias, call.sizes, call.offset)
     kernel = functools.partial(_bind, *inputs, options=call.options)
     if epilogue is None and ending.format is None:  # nothing to trace
         return kernel((), Program.cast(ending.dtype))[0]
-
-    def kept_rows() -> jax.Array:
-        return grouping.is_in_a_group(grouping.bounds(call.sizes, call.offset, len(call.w), rows), rows)
-
-    return run(epilogue, Product(kernel, inputs, call.shape, (), kept_rows), ending, call.options.implementation)
+    return run(epilogue, Product(kernel, inputs, call.shape, (), call.kept_rows), ending, call.options.implementation)
 
 
 @functools.partial(jax.jit, static_argnames=("program", "options"))

@@ -28,7 +28,7 @@ class Dispatch {
     places += batch * choices + self.first_choice;
 
     const Piece* from = static_cast<const Piece*>(x) + (batch * d.tokens + first) * d.row_pieces;
-    if (threadIdx.x < tokens * d.row_pieces) asm volatile("prefetch.global.L1 [%0];" ::"l"(from + threadIdx.x));
+    if (threadIdx.x < tokens * d.row_pieces) prefetch_to_l1(from + threadIdx.x);
     self.count();
     if (threadIdx.x < 32) self.find_starts(first == 0 ? sizes + batch * d.experts : nullptr), self.place(places);
     __syncthreads();

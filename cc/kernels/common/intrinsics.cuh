@@ -94,6 +94,8 @@ inline T* settled(T* pointer) {
   return pointer;
 }
 
+inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
 // Lane l gets column l / 4 of matrix l % 4. Each is 8 by 8 16-bit values in shared memory, whose rows are at
 // `row(matrix, index)`. The whole warp must call it.
 inline uint4 load_column(auto row) {

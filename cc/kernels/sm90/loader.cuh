@@ -105,7 +105,7 @@ struct Loader {
     if constexpr (kX != Scaling::kNone) prefetch_row_scales(problem, work);
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
-    const bool leads = u32(work.turn) % 4 == 0;
+    const bool leads = u32(work.turn) % 4 == 0;  // others share its weights
     const int width_index = C.width_index(work.end_token - work.token);
     const FirstRow at = first_row_of<C>(problem, work, x_batch, C.width(width_index));
 #pragma unroll 1

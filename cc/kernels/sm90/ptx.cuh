@@ -114,8 +114,6 @@ inline void copy_float_if(bool condition, float* to, const float* from) {
 inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
-
 inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
 // Makes this thread's shared-memory writes visible to the copy engine.
