@@ -17,6 +17,7 @@ nb::capsule Capsule(XLA_FFI_Handler* handler) { return nb::capsule(reinterpret_c
 NB_MODULE(_jax_blockscale, module) {
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("cpu_matmul") = Capsule(JbsCpuMatmul);
+  module.attr("cpu_attention") = Capsule(JbsCpuAttention);
   module.attr("cpu_quantize") = Capsule(JbsCpuQuantize);
   module.attr("cpu_dequantize") = Capsule(JbsCpuDequantize);
   module.attr("cpu_to_tiles") = Capsule(JbsCpuToTiles);

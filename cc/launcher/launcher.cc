@@ -21,6 +21,7 @@ namespace {
 struct Launch {
   std::string_view name, cubin, digest;
   int64_t threads, shared_bytes;
+  bool makes_room;
   ffi::Span<const int64_t> grid, tensor_maps;
   ffi::Span<const int64_t> buffers;  // which of the call's it takes
   ffi::Span<const int32_t> scalars;
@@ -33,7 +34,7 @@ struct Launch {
     };
     return read("name", name) && read("cubin", cubin) && read("digest", digest) && read("threads", threads) &&
            read("shared_bytes", shared_bytes) && read("grid", grid) && read("tensor_maps", tensor_maps) &&
-           read("buffers", buffers) && read("scalars", scalars);
+           read("makes_room", makes_room) && read("buffers", buffers) && read("scalars", scalars);
   }
 };
 
@@ -134,26 +135,22 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
 }
 
 // Each kernel of a call may start while the one before it runs, and must itself wait for that one's results.
-struct Order {
-  bool is_first, is_last;
-
-  std::vector<CUlaunchAttribute> Attributes() const {
-    std::vector<CUlaunchAttribute> attributes;
-    if (!is_first) {
-      attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-      attributes.back().value.programmaticStreamSerializationAllowed = 1;
-    }
-    if (!is_last) {  // an SM can set aside shared memory for the next only when it is idle
-      attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-      attributes.back().value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
-    }
-    return attributes;
+std::vector<CUlaunchAttribute> Attributes(const Launch& launch, bool is_first) {
+  std::vector<CUlaunchAttribute> attributes;
+  if (!is_first) {
+    attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes.back().value.programmaticStreamSerializationAllowed = 1;
   }
-};
+  if (launch.makes_room) {  // an SM can set aside shared memory for the next only when it is idle
+    attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+    attributes.back().value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+  }
+  return attributes;
+}
 
 ffi::Error Malformed() { return ffi::Error::InvalidArgument("malformed launch plan"); }
 
-// Runs `visit(driver, launch, function, order)` on each of a call's kernels.
+// Runs `visit(driver, launch, function, is_first)` on each of a call's kernels.
 template <class Visit>
 ffi::Error ForEachKernel(CUstream stream, ffi::Dictionary attributes, Visit visit) {
   const auto count = attributes.get<int64_t>("kernels");
@@ -164,14 +161,14 @@ ffi::Error ForEachKernel(CUstream stream, ffi::Dictionary attributes, Visit visi
       if (!launch.Read(attributes, index)) return Malformed();
       CUfunction function;
       JBS_RETURN_IF_ERROR(LoadedKernels::Of(context).Find(driver, launch, function));
-      JBS_RETURN_IF_ERROR(visit(driver, launch, function, Order{index == 0, index + 1 == *count}));
+      JBS_RETURN_IF_ERROR(visit(driver, launch, function, index == 0));
     }
     return ffi::Error::Success();
   });
 }
 
 ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function, const std::vector<void*>& buffers,
-                 CUstream stream, Order order) {
+                 CUstream stream, bool is_first) {
   constexpr size_t kPlanWords = sizeof(TensorMapPlan) / sizeof(int64_t);
   const auto exists = [&](size_t index) { return index < buffers.size(); };
   if (launch.grid.size() != 3 || launch.tensor_maps.size() % kPlanWords != 0 ||
@@ -188,7 +185,7 @@ ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function
   for (void*& pointer : pointers) parameters.push_back(&pointer);
   parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
 
-  std::vector<CUlaunchAttribute> attributes = order.Attributes();
+  std::vector<CUlaunchAttribute> attributes = Attributes(launch, is_first);
   CUlaunchConfig config{};
   config.gridDimX = launch.grid[0], config.gridDimY = launch.grid[1], config.gridDimZ = launch.grid[2];
   config.blockDimX = launch.threads, config.blockDimY = config.blockDimZ = 1;
@@ -209,8 +206,8 @@ ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingR
   std::vector<void*> buffers;
   JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, *planned, buffers));
   return ForEachKernel(stream, attributes,
-                       [&](const Driver& driver, const Launch& launch, CUfunction function, Order order) {
-                         return Start(driver, launch, function, buffers, stream, order);
+                       [&](const Driver& driver, const Launch& launch, CUfunction function, bool is_first) {
+                         return Start(driver, launch, function, buffers, stream, is_first);
                        });
 }
 

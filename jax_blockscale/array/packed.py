@@ -37,7 +37,7 @@ def merge_last(x: jax.Array, axes: int = 2) -> jax.Array:
     return jax.lax.collapse(x, x.ndim - axes)
 
 
-def pad_to(x: jax.Array, *trailing_shape: int, value: int = 0) -> jax.Array:
+def pad_to(x: jax.Array, *trailing_shape: int, value: float = 0) -> jax.Array:
     """Grows the last axes of `x`, at their ends."""
     shape = (*x.shape[: x.ndim - len(trailing_shape)], *trailing_shape)
     if shape == x.shape:

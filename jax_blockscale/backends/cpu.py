@@ -13,10 +13,12 @@ from jax_blockscale.array.layouts import TILE_DEPTH, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
+from jax_blockscale.backends.cpu_attention import CpuAttention
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import RULES, SPECS, Format, Scale
 from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.reference import exact, routing
+from jax_blockscale.reference.attention.call import Call, Options
 from jax_blockscale.reference.groups import Groups, bounds
 from jax_blockscale.reference.quantize import default_tensor_scale
 
@@ -40,6 +42,12 @@ class Cpu:
 
     def fusion_refusal(self, problem: MatmulProblem) -> str:
         return "on a CPU, XLA runs the epilogue after the product"
+
+    def attention_refusal(self, call: Call, options: Options) -> None:
+        return None
+
+    def attention(self, call: Call, options: Options) -> CpuAttention:
+        return CpuAttention(call, options)
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
         return evaluate(problem.program, y, operands, problem.shape)

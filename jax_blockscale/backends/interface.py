@@ -15,6 +15,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tiling import Tiled
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
+from jax_blockscale.reference.attention.call import Attended, Call, Options
 from jax_blockscale.reference.groups import Groups
 from jax_blockscale.reference.routing import Dispatched
 
@@ -152,6 +153,14 @@ class MatmulKernel(Protocol):
         """The program's results, with the axes of the epilogue's `shape`. A plain x is quantized as asked."""
 
 
+class AttentionKernel(Protocol):
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """What `explain` shows."""
+
+    def __call__(self) -> Attended: ...
+
+
 class Backend(Protocol):
     name: str
     platform: str
@@ -170,6 +179,12 @@ class Backend(Protocol):
         """Why the epilogue has to run after the product, if so."""
 
     def matmul(self, problem: MatmulProblem) -> MatmulKernel: ...
+
+    def attention_refusal(self, call: Call, options: Options) -> str | None:
+        """Why it has no kernel for this, if so."""
+
+    def attention(self, call: Call, options: Options) -> AttentionKernel:
+        """For a call that has queries and keys, of which none are prepared."""
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any: ...
 

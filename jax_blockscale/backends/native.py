@@ -7,11 +7,12 @@ import _jax_blockscale as extension
 import jax
 
 CPU_MATMUL = "jax_blockscale_cpu_matmul_v3"
+CPU_ATTENTION = "jax_blockscale_cpu_attention_v1"
 CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
 CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v1"
 CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
 CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
-CUDA_LAUNCH = "jax_blockscale_cuda_launch_v2"
+CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
 
 
@@ -28,6 +29,7 @@ def _register() -> None:
             "upgrade jax, or reinstall jax_blockscale without --no-build-isolation"
         )
     jax.ffi.register_ffi_target(CPU_MATMUL, extension.cpu_matmul, platform="cpu")
+    jax.ffi.register_ffi_target(CPU_ATTENTION, extension.cpu_attention, platform="cpu")
     jax.ffi.register_ffi_target(CPU_QUANTIZE, extension.cpu_quantize, platform="cpu")
     jax.ffi.register_ffi_target(CPU_DEQUANTIZE, extension.cpu_dequantize, platform="cpu")
     jax.ffi.register_ffi_target(CPU_TO_TILES, extension.cpu_to_tiles, platform="cpu")

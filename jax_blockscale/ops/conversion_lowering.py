@@ -19,12 +19,17 @@ from jax_blockscale.reference import exact
 from jax_blockscale.reference import quantize as reference_quantize
 
 
-def choose(op: str, operand: Any, implementation: str | None, site: Site, **config: Any) -> Backend | None:
+def unpartitioned(op: str, implementation: str | None, site: Site) -> Backend | None:
     backend, reason = registry.choose(implementation, site.platform, site.target)
     if backend is not None and implementation is None and site.is_partitioned:
         # XLA would gather the whole operand onto every device for a kernel, but can partition plain JAX.
         backend, reason = None, f"{op} is partitioned over several devices outside shard_map"
     site.warn_of_fallback(reason)
+    return backend
+
+
+def choose(op: str, operand: Any, implementation: str | None, site: Site, **config: Any) -> Backend | None:
+    backend = unpartitioned(op, implementation, site)
     backend = backend if math.prod(operand.shape) else None
     site.report(
         KernelReport(op, backend.name if backend else registry.REFERENCE, (), {"x": describe(operand), **config})

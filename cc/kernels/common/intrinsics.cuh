@@ -36,6 +36,20 @@ inline float widen_f16(u16 bits) {
   return wide;
 }
 
+// The two in one half of a word, as float16s.
+inline u32 widen_e4m3x2(u32 codes, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"(halves[half]));
+  return codes;
+}
+
+// Two integers, each clamped to a byte, below the low half of `higher`.
+inline u32 pack_bytes(int low, int high, u32 higher) {
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(higher) : "r"(high), "r"(low));
+  return higher;
+}
+
 // Unlike fmaxf and fminf, these keep a NaN.
 inline float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));

@@ -8,6 +8,17 @@ constexpr bool kSame = false;
 template <class A>
 constexpr bool kSame<A, A> = true;
 
+template <bool kCondition, class IfTrue, class IfFalse>
+struct Choice {
+  using Type = IfTrue;
+};
+template <class IfTrue, class IfFalse>
+struct Choice<false, IfTrue, IfFalse> {
+  using Type = IfFalse;
+};
+template <bool kCondition, class IfTrue, class IfFalse>
+using Conditional = typename Choice<kCondition, IfTrue, IfFalse>::Type;
+
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }

@@ -11,8 +11,6 @@ namespace jbs::sm90 {
 
 template <class Payload, int kStages, int kBlocks>
 struct Pipeline {
-  static_assert(kStages >= 2, "consumers hold a stage while they wait for the next");
-
   struct Stages {
     Payload payloads[kStages];
   };
@@ -20,10 +18,10 @@ struct Pipeline {
   struct Barriers {
     Barrier full[kStages], empty[kStages];
 
-    void init(int consumer_warps) {
+    void init(int consumer_warps, int producer_warps = 1) {
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) {
-        full[stage].init(1);
+        full[stage].init(producer_warps);
         empty[stage].init(consumer_warps * kBlocks);
       }
     }
@@ -54,7 +52,17 @@ struct Pipeline {
       cursor.advance();
     }
 
-    // Or else the one lane that `has_it` writes the payload.
+    // Or else each of the producer's warps runs `write_share(payload)`.
+    __forceinline__ void write(auto write_share) {
+      barriers.empty[cursor.stage].wait(cursor.parity);
+      write_share(stages.payloads[cursor.stage]);
+      fence_for_copy_engine();
+      __syncwarp();
+      barriers.full[cursor.stage].arrive_if(threadIdx.x % 32 == 0);
+      cursor.advance();
+    }
+
+    // Or the one lane that `has_it` writes the payload.
     void put(bool has_it, const Payload& payload) {
       barriers.empty[cursor.stage].wait(cursor.parity);
       __syncwarp();
@@ -79,7 +87,10 @@ struct Pipeline {
       return stages.payloads[cursor.stage];
     }
 
-    void release_previous(bool exists) { release(previous, exists); }
+    void release_previous(bool exists) {
+      static_assert(kStages >= 2, "the consumer holds a stage while it waits for the next");
+      release(previous, exists);
+    }
     void release_current(bool is_done = true) { release(cursor.stage, is_done); }
 
     void release(int stage, bool exists) {

@@ -1,6 +1,7 @@
 // Named wrappers for the Hopper instructions that the kernels use.
 #pragma once
 
+#include "common/chain.cuh"
 #include "common/tiles.cuh"
 
 namespace jbs::sm90 {
@@ -39,6 +40,11 @@ inline bool elect_one() {
 // Barrier 0 is __syncthreads().
 inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts toward that barrier, without waiting.
+inline void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Orders only barrier initialisation, not ordinary writes.
@@ -109,14 +115,9 @@ inline void copy_float_if(bool condition, float* to, const float* from) {
       : "memory");
 }
 
-// Where a launch lets two kernels overlap, the second starts once every block of the first has allowed it, and sees
-// the first one's writes only after waiting.
-inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-
 inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Makes this thread's shared-memory writes visible to the copy engine.
+// Makes this thread's shared-memory writes visible to the copy engine and to MMAs.
 inline void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Stores to the twin of `slot` in block `rank`, and counts the bytes on the twin of `barrier`.

@@ -14,11 +14,11 @@ inline int first_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 
 
 // One thread's sums of a 64-channel tile. They come in quads: its two channels at two neighbouring
 // tokens, one quad for every eight tokens.
-template <int kTokens>
+template <int kTokens, class T = float>
 struct Accumulator {
   static constexpr int kQuads = kTokens / kQuadTokens;
 
-  float values[4 * kQuads];
+  T values[4 * kQuads];
 
   // {even channel, odd channel} at the first token, then at the second.
   float4 quad(int index) const {
@@ -47,9 +47,13 @@ struct Descriptor {
     return kSwizzle128 | kEightRowsApart | (start + (byte_offset >> 4));
   }
 
-  // For a weight tile of bytes, whose 128-byte matrices of 8 rows by 16 of K run along K first.
+  // For 16-bit panels whose rows are K, from `row` on.
+  u64 across_panels(int row, int panel_bytes) const { return swizzled(row * kPanelBytes) | panel_bytes >> 4 << 16; }
+
+  // For a tile of bytes, whose 128-byte matrices of 8 rows by 16 of K run along K first.
+  template <int kDepth = kTileDepth>
   u64 in_pieces(int slice, int byte_offset = 0) const {
-    constexpr u64 kEightRowsApart = u64(512 >> 4) << 32;
+    constexpr u64 kEightRowsApart = u64(8 * kDepth >> 4) << 32;
     constexpr u32 kSixteenOfKApart = 128 >> 4 << 16;
     return kEightRowsApart | (start + (kSixteenOfKApart + ((slice * 256 + byte_offset) >> 4)));
   }
@@ -64,9 +68,11 @@ inline void pin(Fragment& fragment) {
 #pragma unroll
   for (u32& word : fragment.values) asm volatile("" : "+r"(word)::"memory");
 }
-template <int kTokens>
-__forceinline__ void pin(Accumulator<kTokens>& sums) {
-  static_for<kTokens / 2>([&](int i) { asm volatile("" : "+f"(sums.values[i])::"memory"); });
+inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <int kTokens, class T>
+__forceinline__ void pin(Accumulator<kTokens, T>& sums) {
+  static_for<kTokens / 2>([&](int i) { pin(sums.values[i]); });
 }
 
 // Always true, though the compiler cannot tell. ptxas holds the registers of fragments that are in flight over the end

@@ -95,7 +95,7 @@ class Parameters:
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """One that runs on any NVIDIA GPU, as a row of blocks with no dynamic shared memory."""
+    """One that runs as a row of blocks."""
 
     name: str
     headers: Sequence[str]
@@ -104,6 +104,8 @@ class Kernel:
     threads: int
     parameters: Parameters
     preamble: str = ""
+    resident_blocks: int | None = None  # that an SM must have the registers for
+    shared_bytes: int = 0  # dynamic
 
     def __post_init__(self) -> None:
         if self.blocks > MAX_SIZE:
@@ -112,20 +114,23 @@ class Kernel:
     @property
     def source(self) -> str:
         includes = "".join(f'#include "{header}"\n' for header in self.headers)
+        bounds = f"{self.threads}, {self.resident_blocks}" if self.resident_blocks else self.threads
         return f"""{includes}
 namespace jbs {{
 {self.preamble}
 {self.parameters.scalars_struct}
 
-extern "C" __global__ __launch_bounds__({self.threads}) void {self.name}({self.parameters.declaration}) {{
+extern "C" __global__ __launch_bounds__({bounds}) void {self.name}({self.parameters.declaration}) {{
   {self.body}
 }}
 }}
 """
 
-    def compiled(self, architecture: str) -> "Launch":
+    def compiled(self, architecture: str, makes_room: bool = False) -> "Launch":
         cubin = compiler.cubin(self.source, architecture)
-        return Launch(self.name, cubin, (self.blocks, 1, 1), self.threads, 0, self.parameters)
+        return Launch(
+            self.name, cubin, (self.blocks, 1, 1), self.threads, self.shared_bytes, self.parameters, makes_room
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +141,7 @@ class Launch:
     threads: int
     shared_bytes: int
     parameters: Parameters  # the launcher refuses buffers of any other size
+    makes_room: bool = False  # gives up L1, so that the next of a chain can have its shared memory beside this one
 
     def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return chain([self], operands)
@@ -149,6 +155,7 @@ class Launch:
             "digest": hashlib.sha256(self.cubin).hexdigest(),
             "threads": np.int64(self.threads),
             "shared_bytes": np.int64(self.shared_bytes),
+            "makes_room": self.makes_room,
             "grid": np.array(self.grid, np.int64),
             "tensor_maps": np.array([word for view in maps for word in view.encode(names)], np.int64),
             "buffers": np.array(buffers, np.int64),

@@ -12,15 +12,18 @@ from jax_blockscale.array.layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda.attention import problem as attention_problem
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
 from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Launch, chain
 from jax_blockscale.backends.cuda.portable import Portable
 from jax_blockscale.backends.cuda.sm90 import cost, epilogue, expansion, source
+from jax_blockscale.backends.cuda.sm90.attention import Attention
 from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
 from jax_blockscale.backends.cuda.sm90.mainloop import FP8_PAIRS, Mainloop, Scaling
 from jax_blockscale.backends.cuda.sm90.operands import as_bfloat16, as_e4m3
 from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
+from jax_blockscale.reference.attention.call import Call, Options
 from jax_blockscale.reference.groups import Groups
 
 # What to plan for when compiling without the hardware.
@@ -55,6 +58,12 @@ class Sm90(Portable):
         plan = _plan(product, planning_gpu())
         assert plan is not None
         return _Matmul(problem.format, product, plan)
+
+    def attention_refusal(self, call: Call, options: Options) -> str | None:
+        return attention_problem.refusal(call, options)
+
+    def attention(self, call: Call, options: Options) -> Attention:
+        return Attention.plan(attention_problem.Problem.of(call, options), planning_gpu())
 
     def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]:
         return kernel.compiled(source.ARCHITECTURE)(*operands)
@@ -103,7 +112,7 @@ class _Matmul:
         loop = Mainloop.of(problem)
         if loop.layout is Layout.FP8:
             prologue, inputs = as_e4m3(x, problem)
-            launches[:0] = [prologue.compiled(source.ARCHITECTURE)] if prologue else []
+            launches[:0] = [prologue.compiled(source.ARCHITECTURE, makes_room=True)] if prologue else []
         else:
             assert not isinstance(x, QuantizedArray)
             inputs = [as_bfloat16(x, loop.terms)]

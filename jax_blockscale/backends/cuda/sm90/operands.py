@@ -52,7 +52,7 @@ def as_e4m3(x: jax.Array | QuantizedArray, problem: MatmulProblem) -> tuple[Kern
 
 
 def _as_prologue(kernel: Kernel) -> Kernel:
-    body = f"sm90::allow_next_kernel();\n  {kernel.body}"
+    body = f"allow_next_kernel();\n  {kernel.body}"
     return dataclasses.replace(kernel, headers=[*kernel.headers, "sm90/ptx.cuh"], body=body)
 
 

@@ -10,6 +10,7 @@ from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.arrays import Input, Object, Output
 from jax_blockscale.backends.cuda.launch import Parameters, TensorMap
+from jax_blockscale.backends.cuda.sm90 import mma
 from jax_blockscale.backends.cuda.sm90.config import Config, ceil_div
 from jax_blockscale.backends.cuda.sm90.epilogue import Plan, Reader, Writer
 from jax_blockscale.backends.cuda.sm90.mainloop import GROUP_DEPTH, Mainloop, Scaling
@@ -201,20 +202,5 @@ def _by_windows(map: TensorMap, height: int) -> TensorMap:
 
 
 def _mma(tokens: int, loop: Mainloop) -> str:
-    count, is_fp8 = tokens // 2, loop.layout is Layout.FP8
-    sums = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+f"(sums.values[{i}])' for i in range(count))
-    if loop.is_in_place:
-        type, weights, inputs = "u64", f"%{count + 2}", '"l"(weights)'
-    else:
-        type, weights = "const Fragment&", f"{{{', '.join(f'%{count + 2 + i}' for i in range(4))}}}"
-        inputs = ", ".join(f'"r"(weights[{i}])' for i in range(4))
-    return f"""\
-template <bool kAdds>
-__forceinline__ void mma(Accumulator<{tokens}>& sums, {type} weights, u64 activations) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{tokens}{"k32.f32.e4m3.e4m3" if is_fp8 else "k16.f32.bf16.bf16"}"
-               " {{{sums}}}, {weights}, %{count}, %{count + 1}, 1, 1{"" if is_fp8 else ", 0"};"
-               : {outputs}
-               : "l"(activations), "n"(int(kAdds)), {inputs});
-}}
-"""
+    types = "f32.e4m3.e4m3" if loop.layout is Layout.FP8 else "f32.bf16.bf16"
+    return mma.source("mma", tokens, types, from_registers=not loop.is_in_place)

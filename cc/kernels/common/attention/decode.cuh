@@ -1,0 +1,246 @@
+// Attention for a few queries, which is bound by reading the keys and values.
+//
+// A block takes some queries of the heads that share a key head, and one split of the keys. Its warps take steps of
+// those in turn, from global memory straight into MMA operands, and meet only at the end. Keys are the MMA's 16 rows
+// and queries its 8 columns. Channels may be in any order, so a thread reads whole runs of them.
+#pragma once
+
+#include "common/attention/merge.cuh"
+#include "common/attention/rows.cuh"
+#include "common/mma.cuh"
+
+namespace jbs::attention {
+
+// Mirrors Config in jax_blockscale/backends/cuda/attention/decode.py.
+struct Decoding {
+  int warps, slabs, query_tiles;  // a slab is 16 keys, and a tile 8 queries' heads
+  bool is_split;
+};
+
+template <Decoding D, class T, Features F, class Bias, class Keys, class Values>
+class Decoder {
+  static constexpr int kHeadSize = F.head_size, kStep = 16 * D.slabs, kLines = 8 * D.query_tiles;
+  static constexpr int kSlices = kHeadSize / 16;
+
+  // What a thread reads of a row that `kLanes` share: 16 bytes at a time, where that is whole blocks or within one.
+  template <class Rows, int kLanes>
+  struct Share {
+    static constexpr int kRun = smaller(kHeadSize / kLanes, Rows::kBits == 6 ? 16 : 128 / Rows::kBits);
+    static constexpr int kRuns = kHeadSize / kLanes / kRun;
+
+    typename Rows::template Run<kRun> runs[kRuns];
+
+    static int column(int lane, int run) { return (run * kLanes + lane) * kRun; }
+    void load(const Rows& rows, u32 row, int lane) {
+      static_for<kRuns>([&](int run) { runs[run] = rows.template load<kRun>(row, column(lane, run)); });
+    }
+  };
+  using KeyShare = Share<Keys, 4>;
+  using ValueShare = Share<Values, 8>;
+  using Logits = Vector<float, 4>[D.slabs][D.query_tiles];
+
+ public:
+  __forceinline__ Decoder(const Problem<F, Bias>& problem, const Keys& keys, const Values& values, int splits)
+      : problem_(problem), keys_(keys), values_(values), splits_(splits) {
+    const u32 chunks = ceil_div(problem.sizes.queries * F.group(), kLines), heads = blockIdx.x / chunks;
+    first_line_ = blockIdx.x % chunks * kLines, kv_head_ = heads % F.kv_heads;
+    split_ = heads / F.kv_heads % splits;
+    sequence_ = problem.sequence(heads / F.kv_heads / splits);
+  }
+
+  // If it is split, `out` holds parts.
+  __forceinline__ void run(const T* query, auto* out, float* log_sum_exp) {
+    if constexpr (D.is_split) allow_next_kernel();
+    constexpr int kStride = kStep * D.warps;
+    const Span span = own_keys();
+    const auto place = [&](int first) { return problem_.place(sequence_, span.nearest(first + lane())); };
+
+    int first = span.start + threadIdx.x / 32 * kStep;
+    Place next = place(first);
+    load_queries(query);
+    u32 rows = problem_.key_row(next, kv_head_);
+    next = place(first + kStride);
+    load_keys(rows), load_values(rows);
+    // Each load is started as soon as its registers are free.
+    for (; first < span.end; first += kStride) {
+      Logits logits;
+      multiply_keys(logits, first);
+      rows = problem_.key_row(next, kv_head_);
+      next = place(first + 2 * kStride);
+      load_keys(rows);
+      follow_tops(logits);
+      multiply_values(logits);
+      load_values(rows);
+    }
+    gather(out, log_sum_exp);
+  }
+
+ private:
+  static int lane() { return threadIdx.x % 32; }
+  static int mma_row() { return lane() / 4; }
+  static int quad_lane() { return lane() % 4; }
+  int query_of(int line) const { return (first_line_ + line) / F.group(); }
+  int head_of(int line) const { return kv_head_ * F.group() + (first_line_ + line) % F.group(); }
+
+  // Splits are whole steps, so only the last has a step that its queries' own spans must cut.
+  Span own_keys() const {
+    const Span all = problem_.span(sequence_, query_of(0), query_of(kLines - 1) - query_of(0) + 1);
+    const u32 steps = ceil_div(max(all.end - all.start, 0), kStep), each = steps / splits_, spare = steps % splits_;
+    const auto edge = [&](u32 split) { return all.start + int(split * each + min(split, spare)) * kStep; };
+    return {edge(split_), min(edge(split_ + 1), all.end)};
+  }
+
+  __forceinline__ void load_queries(const T* query) {
+    using Queries = PlainRows<T, kHeadSize, kHeadSize>;
+    constexpr int kRun = KeyShare::kRun;
+    static_for<D.query_tiles>([&](int tile) {
+      const int line = 8 * tile + mma_row();
+      const u32 row = problem_.query_row(sequence_, min(query_of(line), problem_.sizes.queries - 1), head_of(line));
+      static_for<KeyShare::kRuns>([&](int index) {
+        const auto run = Queries{query}.template load<kRun>(row, KeyShare::column(quad_lane(), index));
+        static_for<kRun / 2>([&](int pair) {
+          const int i = first_of_pair<Keys>(pair);
+          queries_[tile][index * kRun / 4 + pair / 2][pair % 2] = Queries::pair(run, i, run, i + Keys::kApart);
+        });
+      });
+    });
+  }
+
+  // Each lane has the row of one key of the step.
+  __forceinline__ void load_keys(u32 rows) {
+    static_for<2 * D.slabs>([&](int i) {
+      const u32 row = __shfl_sync(~0u, rows, 8 * i + mma_row());
+      key_shares_[i].load(keys_, row, quad_lane());
+    });
+    key_scales_ = keys_.row_scale(rows);
+    __syncwarp();
+  }
+
+  __forceinline__ void load_values(u32 rows) {
+    static_for<4 * D.slabs>([&](int i) {
+      const u32 row = __shfl_sync(~0u, rows, i / 2 * 8 + 2 * quad_lane() + i % 2);
+      value_shares_[i].load(values_, row, mma_row());
+    });
+    value_scales_ = values_.row_scale(rows);
+  }
+
+  // A thread's four logits are two lines' for one key, and then for the key eight on.
+  __forceinline__ void multiply_keys(Logits& logits, int first) const {
+    static_for<D.slabs * D.query_tiles>([&](int i) { logits[i % D.slabs][i / D.slabs] = {}; });
+    static_for<kSlices * D.slabs>([&](int step) {
+      const int slab = step % D.slabs, slice = step / D.slabs;
+      Vector<u32, 4> operand;
+      static_for<4>([&](int n) {
+        const int pair = 2 * slice + n / 2, i = first_of_pair<Keys>(pair % (KeyShare::kRun / 2));
+        const auto& run = key_shares_[2 * slab + n % 2].runs[pair / (KeyShare::kRun / 2)];
+        operand[n] = Keys::pair(run, i, run, i + Keys::kApart);
+      });
+      static_for<D.query_tiles>([&](int tile) { mma<T>(logits[slab][tile], operand, queries_[tile][slice]); });
+    });
+    static_for<2 * D.slabs>([&](int eighth) {
+      const int key = 8 * eighth + mma_row();
+      const float scale = problem_.sizes.scale * (Keys::kHasRowScales ? __shfl_sync(~0u, key_scales_, key) : 1);
+      static_for<2 * D.query_tiles>([&](int i) {
+        const auto line = problem_.line(sequence_, query_of(own_line(i)), head_of(own_line(i)));
+        float& logit = logits[eighth / 2][i / 2][eighth % 2 * 2 + i % 2];
+        logit = line.sees(first + key) ? line.rewritten(logit * scale, first + key) : kHidden;
+      });
+    });
+  }
+
+  static int own_line(int i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
+
+  __forceinline__ void follow_tops(const Logits& logits) {
+    float largest[2 * D.query_tiles];
+    bool is_passed = false;
+    static_for<2 * D.query_tiles>([&](int i) {
+      largest[i] = kLowest;
+      static_for<2 * D.slabs>([&](int n) { largest[i] = fmaxf(largest[i], logits[n / 2][i / 2][n % 2 * 2 + i % 2]); });
+      is_passed |= tops_[i].is_passed_by(largest[i]);
+    });
+    if (!__any_sync(~0u, is_passed)) return;
+    static_for<2 * D.query_tiles>([&](int i) {
+      static_for<3>([&](int level) { largest[i] = fmaxf(largest[i], __shfl_xor_sync(~0u, largest[i], 4 << level)); });
+      const float factor = tops_[i].raise(largest[i]);
+      sums_[i] *= factor;
+      static_for<2 * kSlices>([&](int n) { out_[i / 2][n / 2][n % 2 * 2 + i % 2] *= factor; });
+    });
+  }
+
+  __forceinline__ void multiply_values(const Logits& logits) {
+    static_for<D.slabs>([&](int slab) {
+      Pair<u32> weights[D.query_tiles];
+      static_for<2>([&](int half) {
+        const float scale =
+            Values::kHasRowScales ? __shfl_sync(~0u, value_scales_, 16 * slab + 8 * half + mma_row()) : 1;
+        static_for<D.query_tiles>([&](int tile) {
+          Pair<float> terms;
+          static_for<2>([&](int i) {
+            const float term = fast_exp2(logits[slab][tile][2 * half + i] - tops_[2 * tile + i].value);
+            sums_[2 * tile + i] += term, terms[i] = term * scale;
+          });
+          weights[tile][half] = transposed(__builtin_bit_cast(u32, narrow<T>(terms)));
+        });
+      });
+      static_for<kSlices>([&](int slice) {
+        Vector<u32, 4> operand;
+        static_for<4>([&](int n) {
+          const int channel = 2 * slice + n % 2, run = channel / ValueShare::kRun, i = channel % ValueShare::kRun;
+          const ValueShare* two_keys = &value_shares_[4 * slab + n / 2 * 2];
+          operand[n] = Values::pair(two_keys[0].runs[run], i, two_keys[1].runs[run], i);
+        });
+        static_for<D.query_tiles>([&](int tile) { mma<T>(out_[tile][slice], operand, weights[tile]); });
+      });
+    });
+  }
+
+  __forceinline__ void gather(auto* out, float* log_sum_exp) {
+    __shared__ Part<kHeadSize> by_warp[D.warps][kLines];
+    static_for<2 * D.query_tiles>([&](int i) {
+      Partial partial{tops_[i].value, sums_[i]};
+      static_for<3>([&](int level) { partial.sum += __shfl_xor_sync(~0u, partial.sum, 4 << level); });
+      static_for<kSlices / 2>([&](int quad) {
+        static_for<4>([&](int n) { partial.out[n] = out_[i / 2][2 * quad + n / 2][n % 2 * 2 + i % 2]; });
+        const int column = ValueShare::column(mma_row(), 4 * quad / ValueShare::kRun) + 4 * quad % ValueShare::kRun;
+        by_warp[threadIdx.x / 32][own_line(i)].write(column / 4, partial);
+      });
+    });
+    __syncthreads();
+
+    const int lines = min(problem_.sizes.queries * F.group() - first_line_, kLines);
+    for (int index = threadIdx.x; index < lines * kHeadSize / 4; index += 32 * D.warps) {
+      const int line = index / (kHeadSize / 4), quad = index % (kHeadSize / 4);
+      Partial whole = by_warp[0][line].read(quad);
+      static_for<D.warps - 1>([&](int warp) { whole.add(by_warp[warp + 1][line].read(quad)); });
+      const u32 row = problem_.query_row(sequence_, query_of(line), head_of(line));
+      if constexpr (D.is_split) {
+        reinterpret_cast<Part<kHeadSize>*>(out)[u64(row) * splits_ + split_].write(quad, whole);
+      } else {
+        finish(problem_, sequence_, row, quad, whole, out, log_sum_exp);
+      }
+    }
+  }
+
+  const Problem<F, Bias>& problem_;
+  const Keys keys_;
+  const Values values_;
+  Sequence sequence_;
+  int splits_, split_, kv_head_, first_line_;
+
+  Pair<u32> queries_[D.query_tiles][kSlices];
+  KeyShare key_shares_[2 * D.slabs];
+  ValueShare value_shares_[4 * D.slabs];
+  float key_scales_, value_scales_;
+
+  Top<8> tops_[2 * D.query_tiles];
+  float sums_[2 * D.query_tiles] = {};
+  Vector<float, 4> out_[D.query_tiles][kSlices] = {};
+};
+
+template <Decoding D, Features F, class Bias, class T, class Keys, class Values>
+__forceinline__ void decode(const Problem<F, Bias>& problem, const T* query, const Keys& keys, const Values& values,
+                            int splits, auto* out, float* log_sum_exp) {
+  Decoder<D, T, F, Bias, Keys, Values>(problem, keys, values, splits).run(query, out, log_sum_exp);
+}
+
+}  // namespace jbs::attention

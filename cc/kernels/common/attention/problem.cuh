@@ -1,0 +1,183 @@
+// Which keys a query sees, where they lie, and what becomes of its logits, as jax_blockscale/reference/attention
+// defines. Kernels keep logits in units of log2.
+#pragma once
+
+#include "common/chain.cuh"
+#include "common/warp.cuh"
+
+namespace jbs::attention {
+
+constexpr float kLog2E = 1.44269504f;
+constexpr float kHidden = -__builtin_bit_cast(float, kInfinityBits);
+// A largest logit starts here, since the difference of two hidden ones would be NaN.
+constexpr float kLowest = -0x1p127f;
+
+// What a kernel is compiled for. This and Sizes mirror jax_blockscale/backends/cuda/attention/problem.py.
+struct Features {
+  int heads, kv_heads, head_size;
+  int page_size;  // or zero, without a page table
+  bool is_cache, is_ring, has_cap, has_bias, has_mask, has_segments, has_positive_scale;
+
+  constexpr int group() const { return heads / kv_heads; }
+  // Otherwise the largest product is the largest logit.
+  constexpr bool rewrites_logits() const { return has_cap || has_bias || !has_positive_scale; }
+};
+
+// Of [batch, heads, queries, keys]. Shorter axes repeat.
+struct DenseShape {
+  int batch, heads, queries, keys;
+
+  u64 line(u32 sequence, int head, int query) const {
+    return ((u64(sequence % batch) * heads + min(head, heads - 1)) * queries + min(query, queries - 1)) * keys;
+  }
+  int column(int key) const { return min(u32(key), keys - 1); }
+};
+
+struct Sizes {
+  int batch, queries, keys, pages, table_width, left, right;
+  float scale, cap, inverse_cap;  // in units of log2
+  DenseShape bias, mask, sinks;
+};
+
+struct Sequence {
+  int index, queries, keys;
+  int offset;  // the position of its first query
+  bool is_lost;
+};
+
+struct Span {
+  int start, end;
+
+  bool has(int key) const { return u32(key - start) < u32(max(end - start, 0)); }
+  bool covers(int first, int count) const { return start <= first && first + count <= end; }
+  // A slot outside may hold NaN, so a key that will be hidden is read from inside.
+  int nearest(int key) const { return max(min(max(key, start), end - 1), 0); }
+};
+
+// Where a key lies. The page is as the table gave it, so that nothing waits for that load until the row is needed.
+struct Place {
+  u32 page, slot;
+};
+
+// Absent arrays are null.
+template <Features F, class Bias>
+struct Problem {
+  const Sizes& sizes;
+  const Bias* bias;
+  const bool* mask;
+  const float* sinks;
+  const int *query_segments, *key_segments, *query_lengths, *key_lengths, *page_table, *held;
+
+  Sequence sequence(int index) const {
+    const int queries = query_lengths ? min(max(__ldg(&query_lengths[index]), 0), sizes.queries) : sizes.queries;
+    const int given = key_lengths ? max(__ldg(&key_lengths[index]), 0) : sizes.keys;
+    const int keys = F.is_ring ? given : min(given, sizes.keys);
+    if constexpr (!F.is_cache) return {index, queries, keys, 0, false};
+    const int offset = keys - queries;
+    const bool is_lost = max(offset - sizes.left, 0) < __ldg(&held[2 * index]) || given > __ldg(&held[2 * index + 1]);
+    return {index, queries, keys, offset, is_lost};
+  }
+
+  // The keys that any of `count` queries sees.
+  Span span(const Sequence& sequence, int first_query, int count = 1) const {
+    const int end = min(min(first_query + count, sequence.queries) + sequence.offset + sizes.right, sequence.keys);
+    return {max(first_query + sequence.offset - sizes.left, 0), first_query < sequence.queries ? max(end, 0) : 0};
+  }
+
+  Place place(const Sequence& sequence, u32 key) const {
+    const u32 slot = F.is_ring ? key % sizes.keys : key;
+    if constexpr (F.page_size == 0) {
+      return {u32(sequence.index) % sizes.pages, slot};
+    } else {
+      return {u32(__ldg(&page_table[u64(sequence.index) * sizes.table_width + slot / F.page_size])),
+              slot % F.page_size};
+    }
+  }
+
+  u32 key_row(Place place, int kv_head) const {
+    if constexpr (!F.is_cache) return (place.page * sizes.keys + place.slot) * F.kv_heads + kv_head;
+    if constexpr (F.page_size == 0) return (place.page * F.kv_heads + kv_head) * sizes.keys + place.slot;
+    return (min(place.page, sizes.pages - 1) * F.kv_heads + kv_head) * F.page_size + place.slot;
+  }
+
+  u32 query_row(const Sequence& sequence, int query, int head) const {
+    return (u32(sequence.index) * sizes.queries + query) * F.heads + head;
+  }
+
+  // One head of one query. Its methods take any key, even one outside the arrays.
+  struct Line {
+    const Sizes& sizes;
+    Span span;
+    const Bias* bias;
+    const bool* mask;
+    const int* key_segments;
+    int segment;
+
+    float rewritten(float logit, int key) const {
+      if constexpr (F.has_cap) logit = sizes.cap * precise_tanh(logit * sizes.inverse_cap);
+      if constexpr (F.has_bias) logit = fmaf(widen(bias[sizes.bias.column(key)]), kLog2E, logit);
+      return logit;
+    }
+
+    bool sees(int key) const {
+      bool sees = span.has(key);
+      if constexpr (F.has_mask) sees &= mask[sizes.mask.column(key)];
+      if constexpr (F.has_segments) sees &= __ldg(&key_segments[min(u32(key), sizes.keys - 1)]) == segment;
+      return sees;
+    }
+
+    bool sees_all(int first, int count) const { return !F.has_mask && !F.has_segments && span.covers(first, count); }
+  };
+
+  Line line(const Sequence& sequence, int query, int head) const {
+    const u64 index = sequence.index;
+    return {sizes,
+            span(sequence, query),
+            F.has_bias ? bias + sizes.bias.line(index, head, query) : nullptr,
+            F.has_mask ? mask + sizes.mask.line(index, head, query) : nullptr,
+            F.has_segments ? key_segments + index * sizes.keys : nullptr,
+            F.has_segments ? query_segments[index * sizes.queries + min(query, sizes.queries - 1)] : 0};
+  }
+
+  // The end of a softmax whose terms, relative to `top`, came to `sum`.
+  struct Normaliser {
+    float factor, log_sum_exp;
+    bool is_empty;
+
+    float operator()(float value) const { return is_empty ? 0 : value * factor; }
+  };
+
+  Normaliser normaliser(const Sequence& sequence, int head, float top, float sum) const {
+    const float sink = sinks ? __ldg(&sinks[sizes.sinks.line(sequence.index, head, 0)]) * kLog2E : kHidden;
+    const float largest = fmaxf(top, sink), kept = fast_exp2(top - largest);
+    const float total = sequence.is_lost ? from_bits(kNanBits) : fmaf(sum, kept, fast_exp2(sink - largest));
+    return {kept * fast_reciprocal(total), (largest + __log2f(total)) * (1 / kLog2E), sum == 0 && !sequence.is_lost};
+  }
+
+ private:
+  static float precise_tanh(float x) {
+#ifdef JBS_HAS_FAST_TANH
+    return fast_tanh(x);
+#else
+    return tanhf(x);
+#endif
+  }
+};
+
+// The logit that a softmax's terms are relative to. It may lag `kSlack` behind the largest so far, so that sums
+// seldom need rescaling.
+template <int kSlack>
+struct Top {
+  float value = kLowest;
+
+  bool is_passed_by(float logit) const { return logit > value + kSlack; }
+
+  // Returns the factor for the sums so far.
+  float raise(float logit) {
+    const float earlier = value;
+    value = fmaxf(value, logit);
+    return fast_exp2(earlier - value);
+  }
+};
+
+}  // namespace jbs::attention

@@ -1,0 +1,10 @@
+// Where a launch lets two kernels overlap, the second starts once every block of the first has allowed it, and sees
+// the first one's writes only after waiting.
+#pragma once
+
+namespace jbs {
+
+inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace jbs

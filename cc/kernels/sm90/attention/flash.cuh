@@ -1,0 +1,123 @@
+// Flash attention on Hopper, assembled from a scheduler, a loader, and the products for a type of operand.
+//
+// A block is consumer warpgroups of 64 queries each, and then the producer, which runs ahead into the next work. A
+// consumer starts one tile's logits and the previous tile's values together, and does the softmax of the first while
+// the second runs. Consumers take turns at starting, so that the tensor cores have one's MMAs during another's softmax.
+#pragma once
+
+#include "sm90/attention/work.cuh"
+
+namespace jbs::attention {
+
+template <Flash C, class Products, class Loader>
+class FlashAttention {
+  static constexpr int kEqualShare = 512 / (C.consumers + 1) / 8 * 8;
+  static constexpr int kConsumerRegisters = kEqualShare + (kEqualShare - C.producer_registers) / C.consumers;
+
+ public:
+  using Shared = Rings<C, Products>;
+
+  template <Features F, class Bias, class Out>
+  __forceinline__ static void run(const Scheduler<C, F, Bias>& scheduler, const Loader& loader, Out* out,
+                                  float* log_sum_exp) {
+    extern __shared__ __align__(1024) u8 memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    if (threadIdx.x == 0) shared.init(Loader::kWarps), fence_barrier_init();
+    __syncthreads();
+
+    if (const int group = warpgroup_index(); group == C.consumers) {
+      shrink_registers<C.producer_registers>();
+      if (warp_index() % 4 < Loader::kWarps) produce(shared, scheduler, loader);
+    } else {
+      grow_registers<kConsumerRegisters>();
+      consume(shared, scheduler, group, out, log_sum_exp);
+    }
+  }
+
+ private:
+  // In the order of use, but for the queries: their one stage is the last to come free.
+  __forceinline__ static void produce(Shared& shared, const auto& scheduler, const Loader& loader) {
+    typename Shared::Queries::Producer queries{shared.queries, shared.query_barriers};
+    typename Shared::Keys::Producer keys{shared.keys, shared.key_barriers};
+    typename Shared::Values::Producer values{shared.values, shared.value_barriers};
+    loader.start();
+    scheduler.template for_each<Products::kAlignsTiles>([&](const Work& work) __attribute__((always_inline)) {
+#pragma unroll 1
+      for (int tile = 0, key = work.last_tile; tile <= work.tiles; ++tile, key -= C.keys) {
+        if (tile < work.tiles) loader.load_keys(keys, scheduler.problem, work, key);
+        if (tile > 0) loader.load_values(values, scheduler.problem, work, key + C.keys);
+        if (tile == 0 && warp_index() % 4 == 0) loader.load_queries(queries, work);
+      }
+    });
+  }
+
+  struct Turns {
+    int group;
+
+    void wait() const {
+      if constexpr (C.takes_turns) sync_threads(1 + group, 2 * kWarpgroupThreads);
+    }
+    void pass() const {
+      if constexpr (C.takes_turns) arrive_at(1 + (group + 1) % C.consumers, 2 * kWarpgroupThreads);
+    }
+  };
+
+  template <Features F, class Bias, class Out>
+  __forceinline__ static void consume(Shared& shared, const Scheduler<C, F, Bias>& scheduler, int group, Out* out,
+                                      float* log_sum_exp) {
+    typename Shared::Queries::Consumer queries{shared.queries, shared.query_barriers};
+    typename Shared::Keys::Consumer keys{shared.keys, shared.key_barriers};
+    typename Shared::Values::Consumer values{shared.values, shared.value_barriers};
+    const auto& problem = scheduler.problem;
+    const Turns turns{group};
+    if (group == C.consumers - 1) turns.pass();
+
+    scheduler.template for_each<Products::kAlignsTiles>([&](const Work& work) __attribute__((always_inline)) {
+      const int query = work.first_query + 64 * group + first_row();
+      const typename Problem<F, Bias>::Line lines[] = {problem.line(work.sequence, query, work.head),
+                                                       problem.line(work.sequence, query + 8, work.head)};
+      Products products(queries.acquire(), group);
+      products.start_logits(keys.acquire());
+      wait_for_mma_groups<0>();
+      products.finish_logits(keys);
+      products.stage(lines, work.last_tile);
+      products.cast();
+      const auto* key_tile = &keys.acquire(work.tiles > 1);
+
+#pragma unroll 1
+      for (int left = work.tiles - 1, key = work.last_tile - C.keys; left > 0; --left, key -= C.keys) {
+        const auto& value_tile = values.acquire();
+        turns.wait();
+        products.start_logits(*key_tile);
+        products.start_values(value_tile);
+        turns.pass();
+        wait_for_mma_groups<1>();
+        products.finish_logits(keys);
+        products.stage(lines, key);
+        // This loop on a barrier also keeps ptxas from moving the next wait ahead of the softmax.
+        key_tile = &keys.acquire(left > 1);
+        wait_for_mma_groups<0>();
+        products.finish_values(values);
+        products.cast();
+      }
+      queries.release_current();
+      products.start_values(values.acquire());
+      wait_for_mma_groups<0>();
+      products.finish_values(values);
+
+      static_for<2>([&](auto half) __attribute__((always_inline)) {
+        const bool exists = query + 8 * half < problem.sizes.queries;
+        const u32 row = problem.query_row(work.sequence, query + 8 * half, work.head);
+        const auto normalise = problem.normaliser(work.sequence, work.head, products.top(half), products.sum(half));
+        Out* own = out + u64(row) * F.head_size + work.part * C.channels + threadIdx.x % 4 * 8;
+        static_for<C.channels / 32>([&](int index) {
+          const Vector<Out, 8> run = products.template eight_channels<Out>(half, index, normalise);
+          if (exists) store_vector(own + 32 * index, run);
+        });
+        if (exists && work.part == 0 && threadIdx.x % 4 == 0) log_sum_exp[row] = normalise.log_sum_exp;
+      });
+    });
+  }
+};
+
+}  // namespace jbs::attention

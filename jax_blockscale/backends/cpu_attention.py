@@ -1,0 +1,70 @@
+"""Calls the threaded attention kernel in cc/cpu."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.array.packed import scales_by_row
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends import native
+from jax_blockscale.formats import SPECS, Scale
+from jax_blockscale.reference.attention.attend import operands
+from jax_blockscale.reference.attention.call import Attended, Call, Options, Rows, View, kv_heads
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuAttention:
+    call: Call
+    options: Options
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return {}
+
+    def __call__(self) -> Attended:
+        call, options = self.call, self.options
+        shape, dtype, view = call.query.shape, call.query.dtype, View.of(call, options)
+        if options.is_fp8:  # XLA rounds the operands, and the kernel the probabilities
+            query, key, value = operands(call, options, view)
+            call = call._replace(query=query, key=key, value=value)
+            view = View.of(call, options)
+
+        (key_block, keys), (value_block, values) = _described(call.key), _described(call.value)
+        results = jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
+        page_size = call.key.shape[2 if options.is_cache else 1]
+        out, log_sum_exp = jax.ffi.ffi_call(native.CPU_ATTENTION, results)(
+            call.query.astype(jnp.float32),
+            *(_or_empty(x, 2, jnp.int32) for x in (view.pages, view.slots, view.starts, view.ends)),
+            *(_or_empty(x, 2, jnp.int32) for x in (call.query_segments, call.key_segments)),
+            _or_empty(call.bias, 4, jnp.float32),
+            _or_empty(None if call.sinks is None else call.sinks[..., None, None], 4, jnp.float32),
+            _or_empty(call.mask, 4, bool),
+            *keys,
+            *values,
+            store=np.array([len(call.key), kv_heads(call, options), page_size], np.int64),
+            blocks=np.array([key_block, value_block], np.int64),
+            scale=np.float32(options.scale),
+            soft_cap=np.float32(options.soft_cap or 0),
+            is_head_major=options.is_cache,
+            rounds_probabilities=options.is_fp8,
+        )
+        return view.poison(Attended(out.astype(dtype), log_sum_exp))
+
+
+def _or_empty(array: jax.Array | None, rank: int, dtype: jax.typing.DTypeLike) -> jax.Array:
+    return jnp.zeros((0,) * rank, dtype) if array is None else array.astype(dtype)
+
+
+def _described(rows: Rows) -> tuple[int, list[Any]]:
+    """The block size, and the operands that `Describe` in attention_handler.cc takes."""
+    absent = np.zeros(0, np.float32)
+    if not isinstance(rows, QuantizedArray):
+        return 0, [rows, *[absent] * 4]
+    spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
+    bytes = absent if spec.scale is Scale.FLOAT32 else np.arange(256, dtype=np.uint8).view(spec.scale.value)
+    scales, row_scales = scales_by_row(scales, spec.block_rows, rows.shape[-2]), _or_empty(tensor_scale, 1, jnp.float32)
+    return spec.block_length(rows.shape[-1]), [data, scales, row_scales, spec.element.values, bytes.astype(np.float32)]

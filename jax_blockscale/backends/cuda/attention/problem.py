@@ -1,0 +1,158 @@
+"""An attention call as the C++ objects of cc/kernels/common/attention."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.cuda import arrays
+from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.formats import SPECS
+from jax_blockscale.reference.attention.call import (
+    ROW_MULTIPLE,
+    UNBOUNDED,
+    Attended,
+    Call,
+    Options,
+    Rows,
+    key_count,
+    kv_heads,
+)
+
+HEAD_SIZES = (64, 128, 256)
+_LOG2_E = 1 / math.log(2)
+
+
+def refusal(call: Call, options: Options) -> str | None:
+    if call.query.shape[-1] > HEAD_SIZES[-1]:
+        return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {call.query.shape[-1]}"
+    rows = max(math.prod(x.shape[:-1]) for x in (call.query, call.key))
+    if rows > MAX_SIZE or max(call.query.shape[1], key_count(call, options)) >= UNBOUNDED // 2:
+        return f"the GPU's attention kernels take up to {MAX_SIZE} heads of all tokens, and {UNBOUNDED // 2} tokens"
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A call whose query is padded to a head size that kernels have, and whose keys and values to whole runs."""
+
+    call: Call
+    options: Options
+    result: jax.ShapeDtypeStruct  # as the caller wants it
+
+    @classmethod
+    def of(cls, call: Call, options: Options) -> "Problem":
+        operands, size = (call.query, call.key, call.value), call.query.shape[-1]
+        is_half = all(not isinstance(x, QuantizedArray) and x.dtype == jnp.float16 for x in operands)
+        dtype = None if options.is_fp8 else jnp.float16 if is_half else jnp.bfloat16
+        query = pad_to(call.query.astype(dtype or call.query.dtype), next(n for n in HEAD_SIZES if n >= size))
+        key, value = (_in_whole_runs(rows, dtype) for rows in operands[1:])
+        return cls(
+            call._replace(query=query, key=key, value=value),
+            options,
+            jax.ShapeDtypeStruct(call.query.shape, call.query.dtype),
+        )
+
+    @property
+    def batch(self) -> int:
+        return self.call.query.shape[0]
+
+    @property
+    def queries(self) -> int:
+        return self.call.query.shape[1]
+
+    @property
+    def heads(self) -> int:
+        return self.call.query.shape[2]
+
+    @property
+    def head_size(self) -> int:
+        return self.call.query.shape[3]
+
+    @property
+    def keys(self) -> int:
+        return key_count(self.call, self.options)
+
+    @property
+    def kv_heads(self) -> int:
+        return kv_heads(self.call, self.options)
+
+    def visible_keys(self, queries: int) -> int:
+        """The most that so many neighbouring queries see."""
+        return max(min(self.keys, self.options.left + self.options.right + queries), 1)
+
+    def attended(self, out: jax.Array, log_sum_exp: jax.Array) -> Attended:
+        return Attended(out[..., : self.result.shape[-1]], log_sum_exp)
+
+
+class Stage(NamedTuple):
+    """One of the kernels of a call."""
+
+    kernel: Kernel
+    arrays: list[jax.Array]  # besides the results of the stage before
+
+
+class Declarations:
+    """One kernel's parameters, and the arrays to pass for them. Each method returns C++."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._problem, self.parameters = problem, Parameters()
+        self.arrays: list[jax.Array] = []
+
+    @property
+    def features(self) -> str:
+        p = self._problem
+        call, options = p.call, p.options
+        page_size = 0 if call.page_table is None else call.key.shape[2]
+        present = (x is not None for x in (options.soft_cap, call.bias, call.mask, call.key_segments))
+        fields = (p.heads, p.kv_heads, p.head_size, page_size, options.is_cache, options.is_ring, *present)
+        return f"""using namespace attention;
+constexpr Features F{{{", ".join(str(int(field)) for field in (*fields, np.float32(options.scale) > 0))}}};
+using Bias = {"float32" if call.bias is None else call.bias.dtype.name};"""
+
+    def array(self, array: jax.Array | None) -> str:
+        if array is None:
+            return "nullptr"
+        self.arrays.append(array)
+        return self.parameters.operand(array)
+
+    def problem(self) -> str:
+        p = self._problem
+        call, options, cap = p.call, p.options, (p.options.soft_cap or 1) * _LOG2_E
+        table_width = 0 if call.page_table is None else call.page_table.shape[1]
+        sizes = [p.batch, p.queries, p.keys, len(call.key), table_width, options.left, options.right]
+        sizes += np.array([options.scale * _LOG2_E, cap, 1 / cap], np.float32).view(np.int32).tolist()
+        for dense in (call.bias, call.mask, call.sinks):
+            sizes += (*(() if dense is None else dense.shape), 1, 1, 1, 1)[:4]
+        members = (self.parameters.scalars("Sizes", sizes), *map(self.array, call[3:]))
+        return f"attention::Problem<F, Bias>{{{', '.join(members)}}}"
+
+    def rows(self, rows: Rows) -> arrays.Object:
+        size = self._problem.head_size
+        if not isinstance(rows, QuantizedArray):
+            return arrays.Object(f"PlainRows<{rows.dtype.name}, {rows.shape[-1]}, {size}>", self.array(rows))
+        spec, packed, length = SPECS[rows.format], rows.to_packed(), rows.shape[-1]
+        shape = (length, packed.data.shape[-1], spec.block_length(length), packed.scales.shape[-1])
+        packing = f"Packing{{{arrays.encoding(spec.element)}, {', '.join(map(str, shape))}}}"
+        members = ", ".join(map(self.array, packed))
+        return arrays.Object(f"PackedRows<{packing}, {spec.scale.value.name}, {size}>", members)
+
+    def results(self) -> str:
+        shape, dtype = self._problem.call.query.shape, self._problem.result.dtype
+        types = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
+        return ", ".join(map(self.parameters.result, types))
+
+
+def _in_whole_runs(rows: Rows, dtype: Any) -> Rows:
+    length = rows.shape[-1] + -rows.shape[-1] % ROW_MULTIPLE
+    if not isinstance(rows, QuantizedArray):
+        return pad_to(rows.astype(dtype or rows.dtype), length)
+    spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
+    scales = pad_to(scales_by_row(scales, spec.block_rows, rows.shape[-2]), spec.blocks(length))
+    packed = Packed(pad_to(data, spec.capacity(length) * spec.element.bits // 8), scales, tensor_scale)
+    return QuantizedArray._wrap(packed, rows.format, length=length, axis=-1, dtype=rows.dtype)

@@ -1,0 +1,50 @@
+"""Chooses between Hopper's two attention kernels, and launches it."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from jax_blockscale.backends.cuda.attention import decode
+from jax_blockscale.backends.cuda.attention.problem import Problem
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.launch import chain
+from jax_blockscale.backends.cuda.sm90 import flash, source
+from jax_blockscale.reference.attention.call import Attended
+
+# An SM's time for a key in one block of the decode kernel, over that in one piece of the flash kernel's work.
+_DECODE_COST = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    problem: Problem
+    shape: decode.Config | flash.Config
+    gpu: Gpu
+
+    @classmethod
+    def plan(cls, problem: Problem, gpu: Gpu) -> "Attention":
+        return cls(problem, problem.options.config or _choose(problem, gpu), gpu)
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return {
+            "kernel": "flash" if isinstance(self.shape, flash.Config) else "decode",
+            **dataclasses.asdict(self.shape),
+        }
+
+    def __call__(self) -> Attended:
+        if isinstance(self.shape, flash.Config):
+            stages = flash.stages(self.problem, self.shape, self.gpu)
+        else:
+            stages = decode.stages(self.problem, self.shape)
+        launches = [stage.kernel.compiled(source.ARCHITECTURE) for stage in stages]
+        return self.problem.attended(*chain(launches, [array for stage in stages for array in stage.arrays]))
+
+
+def _choose(problem: Problem, gpu: Gpu) -> decode.Config | flash.Config:
+    """The flash kernel does not split the keys, so with little work it leaves SMs idle."""
+    many, few = flash.choose(problem), decode.choose(problem, gpu)
+    flash_time = max(flash.work_count(problem, many), gpu.multiprocessors) * problem.visible_keys(many.queries)
+    decode_time = _DECODE_COST * decode.blocks(problem, few) / few.splits * problem.visible_keys(1)
+    is_few = problem.queries < many.queries and decode_time < flash_time
+    return few if is_few and not problem.options.is_fp8 else many

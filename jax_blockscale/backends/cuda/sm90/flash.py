@@ -1,0 +1,133 @@
+"""Plans and writes the flash attention kernel of cc/kernels/sm90/attention."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_blockscale.array.packed import split_last
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.cuda.attention.eight_bit import Rounded
+from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.launch import Kernel, TensorMap
+from jax_blockscale.backends.cuda.sm90 import mma
+from jax_blockscale.backends.cuda.sm90.config import ceil_div
+from jax_blockscale.reference.attention.call import UNBOUNDED
+
+_PANEL_CHANNELS = 64
+_BARRIER_BYTES = 1024  # with the padding after them
+_SEGMENT_TILE = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    consumers: int  # warpgroups, of 64 queries each
+    keys: int  # in a tile
+    channels: int  # of the result, in one piece of work
+    stages: int  # of keys, and as many of values
+    producer_registers: int
+    takes_turns: bool
+
+    @property
+    def queries(self) -> int:
+        return 64 * self.consumers
+
+
+def choose(problem: Problem) -> Config:
+    size = problem.head_size
+    if problem.options.is_fp8:  # two accumulators of 256 channels would not fit
+        return Config(2, 128, min(size, 128), 3, 24, takes_turns=True)
+    return Config(2, 64 if size == 256 else 128, size, 2, 88 if _gathers(problem) else 24, takes_turns=True)
+
+
+def work_count(problem: Problem, c: Config) -> int:
+    return problem.batch * problem.heads * (problem.head_size // c.channels) * ceil_div(problem.queries, c.queries)
+
+
+def stages(problem: Problem, c: Config, gpu: Gpu) -> list[Stage]:
+    d, size, earlier = Declarations(problem), problem.head_size, []
+    if problem.options.is_fp8:
+        rounded = Rounded(problem, c.queries, c.channels)
+        earlier, (query_bytes, *tile_bytes) = rounded.stages(), rounded.tile_bytes
+        loader = f"RoundedLoader<C, F>{{{rounded.declare(d.parameters, d.parameters.operand)}}}"
+        products, key_types, value_types, columns = (
+            "EightBitProducts<C, F>",
+            "s32.s8.s8",
+            "f32.e4m3.e4m3",
+            c.channels + 8,
+        )
+    else:
+        loader, dtype = _wide_loader(d, problem, c), problem.call.query.dtype
+        query_bytes, tile_bytes = 2 * size * c.queries, [2 * size * c.keys] * 2
+        key_types = value_types = "f32.f16.f16" if dtype == jnp.float16 else "f32.bf16.bf16"
+        products, columns = f"WideProducts<C, F, {dtype.name}>", c.channels
+
+    work, options = work_count(problem, c), problem.options
+    pairs = options.left == UNBOUNDED and options.right < UNBOUNDED and work >= 2 * gpu.multiprocessors
+    shared_bytes = query_bytes + c.stages * sum(tile_bytes) + _BARRIER_BYTES
+    preamble = f"""{d.features}
+constexpr Flash C{{{", ".join(str(int(field)) for field in dataclasses.astuple(c))}}};
+namespace sm90 {{
+{mma.source("multiply_keys", c.keys, key_types, from_registers=False)}
+{mma.source("multiply_values", columns, value_types, from_registers=True, transposes=not options.is_fp8)}
+}}"""
+    spans = f"(const Pair<int>*){d.array(_segment_spans(problem, c.queries))}"
+    body = f"""const auto loader = {loader};
+  const auto problem = {d.problem()};
+  using Kernel = FlashAttention<C, {products}, decltype(loader)>;
+  static_assert(sizeof(Kernel::Shared) <= {shared_bytes});
+  Kernel::run<F, Bias>({{problem, {spans}, {d.parameters.scalars("int", [int(pairs)])}}}, loader, {d.results()});"""
+    kernel = Kernel(
+        "jbs_flash_fp8" if options.is_fp8 else "jbs_flash",
+        ["sm90/attention/flash.cuh", "sm90/attention/loaders.cuh"],
+        body,
+        min(work, gpu.multiprocessors),
+        128 * (c.consumers + 1),
+        d.parameters,
+        preamble,
+        resident_blocks=1,
+        shared_bytes=shared_bytes,
+    )
+    return [*earlier, Stage(kernel, d.arrays)]
+
+
+def _gathers(problem: Problem) -> bool:
+    call = problem.call
+    is_packed = any(isinstance(rows, QuantizedArray) for rows in (call.key, call.value))
+    return is_packed or call.page_table is not None or problem.options.is_ring
+
+
+def _wide_loader(d: Declarations, problem: Problem, c: Config) -> str:
+    def tensor_map(array: jax.Array, rows: int, is_head_major: bool) -> str:
+        sequences, outer, inner, length = array.shape
+        axes = [(inner, length), (outer, inner * length)]
+        (heads, head_stride), (tokens, token_stride) = axes[::-1] if is_head_major else axes
+        sizes, strides = (length, heads, tokens, sequences), (1, head_stride, token_stride, outer * inner * length)
+        return d.parameters.tensor_map(TensorMap(d.array(array), 2, sizes, strides, (_PANEL_CHANNELS, 1, rows, 1)))
+
+    call = problem.call
+    queries = tensor_map(call.query, c.queries, is_head_major=False)
+    if _gathers(problem):
+        keys, values = d.rows(call.key), d.rows(call.value)
+        return f"GatheringLoader<C, F, {keys.type}, {values.type}>{{{queries}, {keys}, {values}}}"
+    maps = (tensor_map(jnp.asarray(rows), c.keys, problem.options.is_cache) for rows in (call.key, call.value))
+    return f"CopyingLoader<F>{{{queries}, {', '.join(maps)}}}"
+
+
+def _segment_spans(problem: Problem, tile_queries: int) -> jax.Array | None:
+    """For each tile of queries, from the first to the last run of keys whose range of ids meets its own."""
+    queries, keys = problem.call.query_segments, problem.call.key_segments
+    if queries is None or keys is None:
+        return None
+
+    def ranges(ids: jax.Array, tile: int) -> tuple[jax.Array, jax.Array]:
+        tiles = split_last(jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % tile)), mode="edge"), tile)
+        return tiles.min(axis=-1), tiles.max(axis=-1)
+
+    (least, greatest), (key_least, key_greatest) = ranges(queries, tile_queries), ranges(keys, _SEGMENT_TILE)
+    meets = (least[..., None] <= key_greatest[:, None]) & (key_least[:, None] <= greatest[..., None])
+    starts = lax.broadcasted_iota(jnp.int32, meets.shape, 2) * _SEGMENT_TILE
+    first, end = jnp.where(meets, starts, problem.keys).min(axis=-1), (meets * (starts + _SEGMENT_TILE)).max(axis=-1)
+    return jnp.stack([first, end], axis=-1)

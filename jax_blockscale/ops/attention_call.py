@@ -1,0 +1,119 @@
+"""The attention primitive, and its derivative."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends import registry
+from jax_blockscale.ops import arguments, conversion_lowering
+from jax_blockscale.ops.epilogue_lowering import describe
+from jax_blockscale.ops.primitive import Operation, Site
+from jax_blockscale.ops.report import KernelReport
+from jax_blockscale.reference.attention import attend as reference
+from jax_blockscale.reference.attention.call import Attended, Call, Options, key_count
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def attend(call: Call, options: Options) -> Attended:
+    return _differentiable(
+        options, call._replace(key=arguments.as_constant(call.key), value=arguments.as_constant(call.value))
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _differentiable(options: Options, call: Call) -> Attended:
+    return _attention(*call, options=options)
+
+
+def _derivative(options: Options, primals: tuple[Call], tangents: tuple[Call]) -> tuple[Attended, Attended]:
+    """That of the unrounded reference, so it passes straight through `compute="fp8"`."""
+    (call,), (tangent,) = primals, tangents
+    moving = {
+        name: direction
+        for name, direction in tangent._asdict().items()
+        if not isinstance(direction, SymbolicZero | QuantizedArray | None) and direction.dtype != jax.dtypes.float0
+    }
+    precision = lax.Precision.HIGHEST if call.query.dtype == jnp.float32 else lax.Precision.DEFAULT
+
+    def recompute(arrays: dict[str, Any]) -> Attended:
+        return reference.attend(call._replace(**arrays), dataclasses.replace(options, is_fp8=False), precision)
+
+    _, change = jax.jvp(recompute, ({name: getattr(call, name) for name in moving},), (moving,))
+    return _differentiable(options, call), change
+
+
+_differentiable.defjvp(_derivative, symbolic_zeros=True)
+
+
+def _mapped_shape(call: Call) -> tuple[int, ...]:
+    """The axes that `vmap` has put in front."""
+    return tuple(jnp.broadcast_shapes(*(leaf.shape[: call.query.ndim - 4] for leaf in jax.tree.leaves(call))))
+
+
+def _attended_type(*operands: Any, options: Options) -> Any:
+    call = Call(*operands)
+    shape = (*_mapped_shape(call), *call.query.shape[-4:])
+    return Attended._make((jax.ShapeDtypeStruct(shape, call.query.dtype), jax.ShapeDtypeStruct(shape[:-1], "float32")))
+
+
+def _implement(*operands: Any, options: Options, site: Site) -> Attended:
+    call = _with_one_batch_axis(Call(*operands))
+    backend = conversion_lowering.unpartitioned("attention", options.implementation, site)
+    if not call.query.size or not key_count(call, options):
+        backend = None
+    if backend and (refusal := backend.attention_refusal(call, options)):
+        if options.implementation is not None:
+            raise ValueError(f"implementation={options.implementation!r} cannot run this: {refusal}")
+        site.warn_of_fallback(refusal)
+        backend = None
+
+    config = {name: describe(getattr(call, name)) for name in ("query", "key", "value")}
+    config["compute"] = "fp8" if options.is_fp8 else "default"
+    if backend is None:
+        site.report(KernelReport("attention", registry.REFERENCE, (), config))
+        attended = reference.attend(call, options)
+    else:
+        key, value = (
+            conversion_lowering.lay_out(backend, rows, None) if isinstance(rows, QuantizedArray) else rows
+            for rows in (call.key, call.value)
+        )
+        kernel = backend.attention(call._replace(key=key, value=value), options)
+        site.report(KernelReport("attention", backend.name, (), {**config, **kernel.config}))
+        attended = kernel()
+    types = _attended_type(*operands, options=options)
+    return jax.tree.map(lambda result, type: result.reshape(type.shape), attended, types)
+
+
+def _with_one_batch_axis(call: Call) -> Call:
+    """Large operands that no `vmap` maps are left to repeat, and not copied."""
+    mapped, batch = _mapped_shape(call), call.query.shape[-4]
+    rank = len(mapped)
+
+    def is_shared(operand: Any) -> bool:
+        return all(math.prod(leaf.shape[:rank]) == 1 for leaf in jax.tree.leaves(operand))
+
+    def merged(operand: Any, entries: int = batch, may_repeat: bool = False) -> Any:
+        def of_leaf(leaf: jax.Array) -> jax.Array:
+            if may_repeat and is_shared(operand):
+                return leaf.reshape(leaf.shape[rank:])
+            return lax.collapse(jnp.broadcast_to(leaf, (*mapped, entries, *leaf.shape[rank + 1 :])), 0, rank + 1)
+
+        return jax.tree.map(of_leaf, operand)
+
+    pages, table = call.key.shape[rank], merged(call.page_table)
+    if table is not None and not is_shared((call.key, call.value)):
+        table = table.clip(0, pages - 1) + (jnp.arange(len(table)) // batch * pages)[:, None]
+    key, value = merged((call.key, call.value), pages, may_repeat=True)
+    repeating = {name: merged(getattr(call, name), may_repeat=True) for name in ("bias", "mask", "sinks")}
+    special = {"key": key, "value": value, "page_table": table, **repeating}
+    return Call(**{name: special[name] if name in special else merged(x) for name, x in call._asdict().items()})
+
+
+_attention = Operation("attention", _attended_type, _implement, instead="call dot_product_attention")

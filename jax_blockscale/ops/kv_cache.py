@@ -1,0 +1,274 @@
+"""`KVCache`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_blockscale import checks
+from jax_blockscale.array.packed import packed_types, pad_to, scales_by_row
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends import registry
+from jax_blockscale.formats import SPECS, Format, Scale, as_format
+from jax_blockscale.ops import attention
+from jax_blockscale.ops.attention_call import attend
+from jax_blockscale.ops.quantize import quantize
+from jax_blockscale.reference.attention.call import ROW_MULTIPLE, UNBOUNDED, Call, Options, Rows, locate
+
+_LONGEST = 2**31 - 2**16  # lengths stop here, so that positions in a kernel's last tile stay int32
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["lengths", "page_table", "_keys", "_values", "_held"],
+    meta_fields=["format", "capacity", "head_dim", "window"],
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class KVCache:
+    """The keys and values of a batch of sequences, in a block-scaled format. It is a pytree, made by `create`.
+
+    >>> cache = KVCache.create(batch=1, capacity=8, kv_heads=1, head_dim=2, format="mxfp4")
+    >>> cache = cache.append(jnp.zeros((1, 2, 1, 2)), jnp.array([[[[1.0, 2.0]], [[3.0, 6.0]]]]))
+    >>> cache.attend(jnp.ones((1, 1, 1, 2)))
+    Array([[[[2., 4.]]]], dtype=float32)
+    """
+
+    lengths: jax.Array  # [batch]: tokens appended, whether or not they fitted
+    page_table: jax.Array | None  # [batch, pages for the capacity]
+    _keys: Rows  # these three are as in `Call`
+    _values: Rows
+    _held: jax.Array
+    format: Format | None
+    capacity: int
+    head_dim: int
+    window: int | None
+
+    @classmethod
+    def create(
+        cls,
+        batch: int,
+        capacity: int,
+        kv_heads: int,
+        head_dim: int,
+        format: Format | str | None,
+        *,
+        window: int | None = None,
+        page_size: int | None = None,
+        num_pages: int | None = None,
+    ) -> KVCache:
+        """An empty cache.
+
+        Args:
+            batch: how many sequences it has.
+            capacity: the most tokens that one holds.
+            kv_heads: how many heads a token has.
+            head_dim: their size.
+            format: a `Format` or its name; None stores bfloat16.
+            window: how many keys a query sees, its own included. The cache is then a ring, whose `capacity` must cover
+                the window and one append.
+            page_size: stores tokens in a pool of pages of this many, which `page_table` maps.
+            num_pages: the size of the pool; by default, enough for every sequence. Each starts with an equal share,
+                and -1 in the rest of its table.
+        """
+        sizes = {"batch": batch, "capacity": capacity, "kv_heads": kv_heads, "head_dim": head_dim}
+        options = {"window": window, "page_size": page_size, "num_pages": num_pages}
+        batch, capacity, kv_heads, head_dim = (_size(size, name) for name, size in sizes.items())
+        window, page_size, num_pages = (None if size is None else _size(size, name) for name, size in options.items())
+        format = None if format is None else as_format(format)
+        if window is not None and window > capacity:
+            raise ValueError(f"window={window} needs a capacity of at least that, not {capacity}")
+        if num_pages is not None and page_size is None:
+            raise ValueError(f"num_pages={num_pages} needs a page_size")
+
+        pages, table = batch, None
+        if page_size is not None:
+            columns = jnp.arange(-(-capacity // page_size), dtype=jnp.int32)[None]
+            pages = num_pages or batch * columns.size
+            share = min(pages // batch, columns.size)
+            table = jnp.where(columns < share, jnp.arange(batch, dtype=jnp.int32)[:, None] * share + columns, -1)
+        shape = (pages, kv_heads, page_size or capacity, head_dim + -head_dim % ROW_MULTIPLE)
+        stores = _zeros(shape, format), _zeros(shape, format), jnp.zeros((batch, 2), jnp.int32)
+        return cls(jnp.zeros(batch, jnp.int32), table, *stores, format, capacity, head_dim, window)
+
+    @property
+    def kv_heads(self) -> int:
+        return self._keys.shape[-3]
+
+    @property
+    def page_size(self) -> int | None:
+        return None if self.page_table is None else self._keys.shape[-2]
+
+    @property
+    def num_pages(self) -> int | None:
+        return None if self.page_table is None else self._keys.shape[-4]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its keys and values take."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((self._keys, self._values)))
+
+    def append(
+        self, key: ArrayLike, value: ArrayLike, lengths: ArrayLike | None = None, *, implementation: str | None = None
+    ) -> KVCache:
+        """Quantizes and adds `[batch, T, kv_heads, head_dim]` tokens: all T, or each sequence's first `lengths`.
+
+        It works in place where `jit` is given the cache as a donated argument. Tokens that do not fit are not stored,
+        and their sequence attends to NaN until `replace` shortens it.
+        """
+        key, value, batch = checks.float_array(key, "key"), checks.float_array(value, "value"), self._batch()
+        if key.shape != value.shape or (*key.shape[:1], *key.shape[2:]) != (batch, self.kv_heads, self.head_dim):
+            raise ValueError(
+                f"key and value must both be [{batch}, T, {self.kv_heads}, {self.head_dim}], but their shapes are "
+                f"{key.shape} and {value.shape}"
+            )
+        registry.check_built(implementation, "implementation")
+        counts = attention.checked_lengths(lengths, "lengths", batch)
+        return _append(self, _without_derivative((key, value)), counts, implementation)
+
+    def attend(
+        self,
+        query: ArrayLike,
+        *,
+        query_lengths: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        logits_soft_cap: float | None = None,
+        implementation: str | None = None,
+    ) -> jax.Array:
+        """Causal attention for `[batch, T, heads, head_dim]` queries, which are the last tokens appended.
+
+        With `query_lengths`, only each sequence's first so many are, and the rest give zeros. The other arguments are
+        those of `dot_product_attention`.
+        """
+        query = checks.float_array(query, "query")
+        attention.check_query(query, self._batch(), self.kv_heads, self.head_dim)
+        registry.check_built(implementation, "implementation")
+        query, factor = attention.with_scale(query, scale)
+        call = Call(
+            query,
+            self._keys,
+            self._values,
+            sinks=attention.checked_sinks(sinks, query.shape[2]),
+            query_lengths=attention.checked_lengths(query_lengths, "query_lengths", len(query)),
+            key_lengths=self.lengths,
+            page_table=self.page_table,
+            held=self._held,
+        )
+        left, cap = UNBOUNDED if self.window is None else self.window - 1, attention.checked_cap(logits_soft_cap)
+        return attend(call, Options(factor, left, 0, cap, capacity=self.capacity, implementation=implementation)).out
+
+    def replace(self, *, lengths: ArrayLike | None = None, page_table: ArrayLike | None = None) -> KVCache:
+        """The same storage with other lengths or pages: to reuse a slot, drop tokens, or share a prefix.
+
+        A table entry that is not in the pool, such as -1, ends its sequence's room.
+        """
+        cache, given = self, attention.checked_lengths(lengths, "lengths", self._batch())
+        if page_table is not None:
+            if self.page_table is None:
+                raise ValueError("page_table needs a cache that was created with a page_size")
+            if (table := checks.index_array(page_table, "page_table")).shape != self.page_table.shape:
+                raise ValueError(f"page_table must have the shape {self.page_table.shape}, not {table.shape}")
+            cache = dataclasses.replace(self, page_table=table)
+        return cache._resized(self.lengths if given is None else given.clip(0, _LONGEST))
+
+    def __repr__(self) -> str:
+        try:
+            sizes = {"batch": self.lengths.shape[-1], "kv_heads": self.kv_heads, "page_size": self.page_size}
+            sizes["nbytes"] = self.nbytes
+        except (AttributeError, IndexError, TypeError):  # tree operations put anything in the leaves
+            sizes = {}
+        sizes = {"capacity": self.capacity, "head_dim": self.head_dim, "window": self.window, **sizes}
+        told = ", ".join(f"{name}={size}" for name, size in sizes.items() if size is not None)
+        return f"KVCache({self.format or 'bfloat16'}, {told})"
+
+    def _batch(self) -> int:
+        if self.lengths.ndim != 1:
+            raise ValueError(f"this is a stack of caches, with lengths {self.lengths.shape}; use vmap or scan over it")
+        return len(self.lengths)
+
+    def _room(self) -> jax.Array:
+        """The length up to which each sequence can store its tokens."""
+        slots = jnp.full_like(self.lengths, self.capacity)
+        if self.page_table is not None:
+            pages, _, page_size, _ = self._keys.shape
+            firsts = jnp.arange(self.page_table.shape[1], dtype=jnp.int32)[None] * page_size
+            slots = jnp.where((self.page_table < 0) | (self.page_table >= pages), firsts, self.capacity).min(axis=1)
+        return slots if self.window is None else jnp.where(slots == self.capacity, _LONGEST - 1, slots)
+
+    def _resized(self, lengths: jax.Array) -> KVCache:
+        """A sequence that has lost tokens holds no later ones."""
+        first, end = self._held[:, 0], self._held[:, 1]
+        end = jnp.minimum(jnp.where(end < self.lengths, end, lengths), jnp.minimum(lengths, self._room()))
+        if self.window is not None:
+            first = first.clip(lengths - self.capacity, lengths)
+        return dataclasses.replace(self, lengths=lengths, _held=jnp.stack([first, end], axis=1))
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def _append(
+    cache: KVCache, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None, implementation: str | None
+) -> KVCache:
+    (pages, heads, page_size, width), count = cache._keys.shape, tokens[0].shape[1]
+    added = jnp.minimum(count if counts is None else counts.clip(0, count), _LONGEST - cache.lengths)
+    resized = cache._resized(cache.lengths + added)
+    positions = cache.lengths[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
+    is_stored = (resized._held[:, :1] <= positions) & (positions < resized._held[:, 1:])
+    page, slot = locate(cache.page_table, positions % cache.capacity, pages, page_size)
+    # Indexing the heads too spares XLA a transposed copy of the store.
+    index = (jnp.where(is_stored, page, pages)[..., None], jnp.arange(heads)[None, None], slot[..., None])
+
+    def stored(store: Rows, x: jax.Array) -> Any:
+        rows = _encoded(pad_to(x, width), cache.format, implementation)
+        leaves = [old.at[index].set(new, mode="drop") for old, new in zip(jax.tree.leaves(store), rows, strict=True)]
+        return jax.tree.unflatten(jax.tree.structure(store), leaves)
+
+    return dataclasses.replace(resized, _keys=stored(cache._keys, tokens[0]), _values=stored(cache._values, tokens[1]))
+
+
+def _size(value: Any, argument: str) -> int:
+    if not 0 < (size := checks.integer(value, argument)) < UNBOUNDED:
+        raise ValueError(f"{argument}={size} must be from 1 to {UNBOUNDED - 1}")
+    return size
+
+
+def _stored_format(format: Format, width: int) -> Format:
+    """One with the same values, in which each token's head has scales of its own and no unused codes."""
+    spec = SPECS[format]
+    if spec.scale is not Scale.FLOAT32:
+        return format
+    return Format.FP8_ROW if spec.blocks(width) == 1 else Format.FP8_1X128
+
+
+def _zeros(shape: tuple[int, ...], format: Format | None) -> Rows:
+    if format is None:
+        return jnp.zeros(shape, jnp.bfloat16)
+    format = _stored_format(format, shape[-1])
+    packed = jax.tree.map(jnp.zeros_like, packed_types(SPECS[format], shape))
+    return QuantizedArray._wrap(packed, format, length=shape[-1], axis=-1, dtype=jnp.dtype(jnp.bfloat16))
+
+
+def _encoded(x: jax.Array, format: Format | None, implementation: str | None) -> list[jax.Array]:
+    """The leaves of `x` in the stored format."""
+    if format is None:
+        return [x.astype(jnp.bfloat16)]
+    spec = SPECS[format]
+    tensor_scale = "row" if spec.scale is Scale.E4M3 else None
+    data, scales, row_scales = quantize(x, format, tensor_scale=tensor_scale, implementation=implementation).to_packed()
+    if _stored_format(format, x.shape[-1]) is Format.FP8_ROW:
+        data = data[..., : x.shape[-1]]
+    return jax.tree.leaves((data, scales_by_row(scales, spec.block_rows, x.shape[-2]), row_scales))
+
+
+@jax.custom_jvp
+def _without_derivative(tokens: Any) -> Any:
+    return tokens
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: Any) -> NoReturn:
+    raise TypeError("append cannot be differentiated; use dot_product_attention, with fake_quantize, instead")

@@ -1,0 +1,116 @@
+"""What an attention call consists of, which keys each query sees, and where they lie."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array.quantized import QuantizedArray
+
+Rows = jax.Array | QuantizedArray
+
+# A window this wide hides nothing, and adding it to a position does not overflow.
+UNBOUNDED = 2**30 - 1
+ROW_MULTIPLE = 32  # of channels, to which a cache pads its heads so that kernels can read them as they are
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    scale: float
+    left: int = UNBOUNDED  # how many keys a query sees on each side of its own position
+    right: int = UNBOUNDED
+    soft_cap: float | None = None
+    is_fp8: bool = False
+    capacity: int | None = None  # of a cache, whose queries are its sequences' last tokens
+    implementation: str | None = None
+    config: Any = None  # a back end's own choice of kernel, forced by tests and benchmarks
+
+    @property
+    def is_cache(self) -> bool:
+        return self.capacity is not None
+
+    @property
+    def is_ring(self) -> bool:
+        return self.is_cache and self.left != UNBOUNDED
+
+
+class Call(NamedTuple):
+    """For B sequences of T queries with N heads, and S keys with K heads.
+
+    `key`, `value`, `bias`, `mask` and `sinks` may have fewer than B entries, and then repeat. A cache's keys and
+    values are `[pages, K, page size, H or more]`; without a table, each sequence has one page.
+    """
+
+    query: jax.Array  # [B, T, N, H]
+    key: Rows  # [B, S, K, H]
+    value: Rows
+    bias: jax.Array | None = None  # [B, N, T, S], where any may be 1
+    mask: jax.Array | None = None
+    sinks: jax.Array | None = None  # float32 [B, N]
+    query_segments: jax.Array | None = None  # [B, T]
+    key_segments: jax.Array | None = None  # [B, S]
+    query_lengths: jax.Array | None = None  # [B]
+    key_lengths: jax.Array | None = None
+    page_table: jax.Array | None = None  # [B, pages]
+    held: jax.Array | None = None  # [B, 2]: the first position that a cache still holds, and the end of them
+
+
+class Attended(NamedTuple):
+    out: jax.Array  # as the query
+    log_sum_exp: jax.Array  # float32 [B, T, N]
+
+
+def key_count(call: Call, options: Options) -> int:
+    return call.key.shape[1] if options.capacity is None else options.capacity
+
+
+def kv_heads(call: Call, options: Options) -> int:
+    return call.key.shape[1 if options.is_cache else 2]
+
+
+def locate(page_table: jax.Array | None, slots: jax.Array, pages: int, page_size: int) -> tuple[jax.Array, jax.Array]:
+    """The pages of `[B, any]` slots, and their places in them."""
+    if page_table is None:
+        return jnp.broadcast_to(jnp.arange(len(slots))[:, None] % pages, slots.shape), slots
+    return jnp.take_along_axis(page_table, slots // page_size, axis=1, mode="clip"), slots % page_size
+
+
+class View(NamedTuple):
+    """Each sequence's S keys in order, from the oldest that there is room for."""
+
+    pages: jax.Array  # [B, S]
+    slots: jax.Array
+    lengths: jax.Array  # [B]
+    starts: jax.Array  # [B, T]: a query sees the keys from here up to its end
+    ends: jax.Array
+    is_lost: jax.Array  # [B]: a query needs a key that the cache does not hold
+
+    @classmethod
+    def of(cls, call: Call, options: Options) -> "View":
+        (batch, queries), keys = call.query.shape[:2], key_count(call, options)
+        query_lengths = _lengths(call.query_lengths, batch).clip(0, queries)
+        lengths = _lengths(call.key_lengths, batch).clip(0, None if options.is_ring else keys)
+        oldest = jnp.maximum(lengths - keys, 0)
+        offsets = lengths - query_lengths if options.is_cache else jnp.zeros_like(lengths)
+
+        positions = (offsets - oldest)[:, None] + jnp.arange(queries)[None]
+        ends = jnp.minimum(positions + options.right + 1, (lengths - oldest)[:, None])
+        ends = jnp.where(jnp.arange(queries)[None] < query_lengths[:, None], ends, 0)
+        slots = (oldest[:, None] % max(keys, 1) + jnp.arange(keys)[None]) % max(keys, 1)
+        pages, slots = locate(call.page_table, slots, len(call.key), call.key.shape[2])
+
+        is_lost = jnp.zeros(batch, bool)
+        if call.held is not None and call.key_lengths is not None:
+            needed = jnp.maximum(offsets - options.left, 0)
+            is_lost = (needed < call.held[:, 0]) | (call.key_lengths > call.held[:, 1])
+        starts = jnp.maximum(positions - options.left, 0)
+        return cls(pages.clip(0, len(call.key) - 1), slots, lengths - oldest, starts, ends, is_lost)
+
+    def poison(self, attended: Attended) -> Attended:
+        """NaN for the sequences that are lost."""
+        return Attended._make(jnp.where(self.is_lost.reshape(-1, *[1] * (x.ndim - 1)), jnp.nan, x) for x in attended)
+
+
+def _lengths(given: jax.Array | None, batch: int) -> jax.Array:
+    return jnp.full(batch, UNBOUNDED) if given is None else given

@@ -1,0 +1,64 @@
+"""What `compute="fp8"` rounds, and how. The results are float32 again."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_blockscale.array.packed import merge_last, pad_to, split_last
+from jax_blockscale.formats import E4M3
+from jax_blockscale.reference import elements
+
+TILE_KEYS = 128  # that share a scale
+SAMPLES = 32  # keys whose mean is taken out. Any shift gives the same softmax, so a sample will do.
+_INT8_MAX = 127
+_TOP_CODE, _TOP_VALUE = 120, 256  # in E4M3, of a tile's largest probability
+
+
+def round_operands(
+    query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Keys and values past `lengths` must be zero. The query and key gain a channel, which puts the mean back."""
+    odd = 2 * jnp.arange(SAMPLES)[None] + 1
+    whole, part = jnp.divmod(lengths[:, None], 2 * SAMPLES)
+    samples = jnp.take_along_axis(key, (odd * whole + odd * part // (2 * SAMPLES))[..., None, None], axis=1)
+    mean = samples.mean(axis=1, keepdims=True)
+    centred = jnp.where((jnp.arange(key.shape[1])[None] < lengths[:, None])[..., None, None], key - mean, 0)
+    shift = (query * jnp.repeat(mean, query.shape[2] // key.shape[2], axis=2)).sum(axis=-1, keepdims=True)
+
+    query_scale = _scale(_row_tops(query)[..., None], _INT8_MAX)
+    key_scale, value_scale = _scale(_tile_tops(centred), _INT8_MAX), _scale(_tile_tops(value), E4M3.largest)
+    value_codes = elements.with_sign(elements.round_magnitude(jnp.abs(value / value_scale), E4M3), value < 0, E4M3)
+    return (
+        jnp.concatenate([jnp.round(query / query_scale) * query_scale, shift], axis=-1),
+        jnp.concatenate([jnp.round(centred / key_scale) * key_scale, jnp.ones_like(key[..., :1])], axis=-1),
+        elements.decode(value_codes, E4M3) * value_scale,
+    )
+
+
+def exp(logits: jax.Array) -> jax.Array:
+    """E4M3 codes step by eighths of a binade, so a logit's distance from its tile's largest gives one directly."""
+    keys = logits.shape[-1]
+    tiles = split_last(pad_to(logits, keys + -keys % TILE_KEYS, value=-math.inf), TILE_KEYS)
+    tops = jnp.maximum(tiles.max(axis=-1, keepdims=True), jnp.finfo(jnp.float32).min)
+    codes = jnp.maximum(_TOP_CODE + jnp.floor((tiles - tops) * (8 / math.log(2))), 0)
+    terms = merge_last(elements.decode(codes.astype(jnp.uint8), E4M3) * (jnp.exp(tops) / _TOP_VALUE))
+    return jnp.where(jnp.isnan(logits), jnp.nan, terms[..., :keys])
+
+
+def _row_tops(x: jax.Array) -> jax.Array:
+    """Infinite for a NaN, which XLA's maximum may drop."""
+    return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(axis=-1)
+
+
+def _tile_tops(x: jax.Array) -> jax.Array:
+    """For each key and head, the largest magnitude in its tile."""
+    keys = x.shape[1]
+    tiles = split_last(pad_to(_row_tops(x).mT, keys + -keys % TILE_KEYS), TILE_KEYS)
+    return jnp.repeat(tiles.max(axis=-1), TILE_KEYS, axis=-1)[..., :keys].mT[..., None]
+
+
+def _scale(top: jax.Array, largest: float) -> jax.Array:
+    """NaN unless `top` is finite."""
+    return lax.select(jnp.isfinite(top), jnp.maximum(top / largest, 2.0**-100), jnp.full_like(top, jnp.nan))
