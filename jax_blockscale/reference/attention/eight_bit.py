@@ -13,6 +13,8 @@ from jax_blockscale.reference import elements
 TILE_KEYS = 128  # that share a scale
 SAMPLES = 32  # keys whose mean is taken out. Any shift gives the same softmax, so a sample will do.
 _INT8_MAX = 127
+# Varies the scales of tiles of values, so that a value that recurs does not round the same way each time.
+_HEADROOM_STRIDE = 39
 _TOP_CODE, _TOP_VALUE = 120, 256  # in E4M3, of a tile's largest probability
 
 
@@ -28,7 +30,8 @@ def round_operands(
     shift = (query * jnp.repeat(mean, query.shape[2] // key.shape[2], axis=2)).sum(axis=-1, keepdims=True)
 
     query_scale = _scale(_row_tops(query)[..., None], _INT8_MAX)
-    key_scale, value_scale = _scale(_tile_tops(centred), _INT8_MAX), _scale(_tile_tops(value), E4M3.largest)
+    headroom = 1 + jnp.arange(key.shape[1])[None, :, None, None] // TILE_KEYS * _HEADROOM_STRIDE % 64 / 64
+    key_scale, value_scale = _scale(_tile_tops(centred), _INT8_MAX), _scale(_tile_tops(value) * headroom, E4M3.largest)
     value_codes = elements.with_sign(elements.round_magnitude(jnp.abs(value / value_scale), E4M3), value < 0, E4M3)
     return (
         jnp.concatenate([jnp.round(query / query_scale) * query_scale, shift], axis=-1),

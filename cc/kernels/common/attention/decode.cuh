@@ -20,7 +20,7 @@ struct Decoding {
 template <Decoding D, class T, Features F, class Bias, class Keys, class Values>
 class Decoder {
   static constexpr int kHeadSize = F.head_size, kStep = 16 * D.slabs, kLines = 8 * D.query_tiles;
-  static constexpr int kSlices = kHeadSize / 16;
+  static constexpr int kSlices = kHeadSize / 16, kKeyRows = F.is_cache ? 1 : F.kv_heads;
 
   // What a thread reads of a row that `kLanes` share: 16 bytes at a time, where that is whole blocks or within one.
   template <class Rows, int kLanes>
@@ -31,7 +31,7 @@ class Decoder {
     typename Rows::template Run<kRun> runs[kRuns];
 
     static int column(int lane, int run) { return (run * kLanes + lane) * kRun; }
-    void load(const Rows& rows, u32 row, int lane) {
+    void load(const Rows& rows, Row row, int lane) {
       static_for<kRuns>([&](int run) { runs[run] = rows.template load<kRun>(row, column(lane, run)); });
     }
   };
@@ -56,21 +56,21 @@ class Decoder {
     const auto place = [&](int first) { return problem_.place(sequence_, span.nearest(first + lane())); };
 
     int first = span.start + threadIdx.x / 32 * kStep;
-    Place next = place(first);
+    Step step = step_at(place(first));
+    Place next = place(first + kStride);
+    load_keys(step), load_values(step);
     load_queries(query);
-    u32 rows = problem_.key_row(next, kv_head_);
-    next = place(first + kStride);
-    load_keys(rows), load_values(rows);
+    __syncthreads();
     // Each load is started as soon as its registers are free.
     for (; first < span.end; first += kStride) {
       Logits logits;
       multiply_keys(logits, first);
-      rows = problem_.key_row(next, kv_head_);
+      step = step_at(next);
       next = place(first + 2 * kStride);
-      load_keys(rows);
+      load_keys(step);
       follow_tops(logits);
       multiply_values(logits);
-      load_values(rows);
+      load_values(step);
     }
     gather(out, log_sum_exp);
   }
@@ -90,43 +90,63 @@ class Decoder {
     return {edge(split_), min(edge(split_ + 1), all.end)};
   }
 
-  __forceinline__ void load_queries(const T* query) {
+  // A lane's operands for two slices, with channels in the order of the keys'. Registers are better spent on loads.
+  static Vector<u32, 4>& queries(int tile, int two_slices) {
+    __shared__ Vector<u32, 4> operands[D.query_tiles][kSlices / 2][32];
+    return operands[tile][two_slices][lane()];
+  }
+
+  __forceinline__ void load_queries(const T* query) const {
     using Queries = PlainRows<T, kHeadSize, kHeadSize>;
     constexpr int kRun = KeyShare::kRun;
-    static_for<D.query_tiles>([&](int tile) {
-      const int line = 8 * tile + mma_row();
+    for (int task = threadIdx.x / 32; task < D.query_tiles * KeyShare::kRuns; task += D.warps) {
+      const int tile = task / KeyShare::kRuns, index = task % KeyShare::kRuns, line = 8 * tile + mma_row();
       const u32 row = problem_.query_row(sequence_, min(query_of(line), problem_.sizes.queries - 1), head_of(line));
-      static_for<KeyShare::kRuns>([&](int index) {
-        const auto run = Queries{query}.template load<kRun>(row, KeyShare::column(quad_lane(), index));
-        static_for<kRun / 2>([&](int pair) {
-          const int i = first_of_pair<Keys>(pair);
-          queries_[tile][index * kRun / 4 + pair / 2][pair % 2] = Queries::pair(run, i, run, i + Keys::kApart);
-        });
+      const auto run = Queries{query}.template load<kRun>(row, KeyShare::column(quad_lane(), index));
+      static_for<kRun / 2>([&](int pair) {
+        const int i = first_of_pair<Keys>(pair);
+        queries(tile, index * kRun / 8 + pair / 4)[pair % 4] = Queries::pair(run, i, run, i + Keys::kApart);
       });
-    });
+    }
   }
 
-  // Each lane has the row of one key of the step.
-  __forceinline__ void load_keys(u32 rows) {
-    static_for<2 * D.slabs>([&](int i) {
-      const u32 row = __shfl_sync(~0u, rows, 8 * i + mma_row());
-      key_shares_[i].load(keys_, row, quad_lane());
-    });
-    key_scales_ = keys_.row_scale(rows);
-    __syncwarp();
+  // Each lane has the row of one key. In most steps they are evenly spaced, and a thread needs one address.
+  struct Step {
+    u32 rows, first_row;
+    bool is_even;
+  };
+
+  Step step_at(Place place) const {
+    const u32 rows = problem_.key_row(place, kv_head_), first_row = __shfl_sync(~0u, rows, 0);
+    return {rows, first_row, bool(__all_sync(~0u, lane() >= kStep || rows == first_row + lane() * kKeyRows))};
   }
 
-  __forceinline__ void load_values(u32 rows) {
-    static_for<4 * D.slabs>([&](int i) {
-      const u32 row = __shfl_sync(~0u, rows, i / 2 * 8 + 2 * quad_lane() + i % 2);
-      value_shares_[i].load(values_, row, mma_row());
-    });
-    value_scales_ = values_.row_scale(rows);
+  // Share i is of the key `own + further(i)`.
+  template <class Own, int kCount>
+  __forceinline__ static void load(Own (&shares)[kCount], const auto& from, const Step& step, int own, auto further,
+                                   int lane) {
+    if (step.is_even) {
+      static_for<kCount>(
+          [&](int i) { shares[i].load(from, {step.first_row + own * kKeyRows, further(i) * kKeyRows}, lane); });
+    } else {
+      static_for<kCount>([&](int i) { shares[i].load(from, __shfl_sync(~0u, step.rows, own + further(i)), lane); });
+    }
+  }
+
+  __forceinline__ void load_keys(const Step& step) {
+    key_scales_ = keys_.row_scale(step.rows);
+    load(key_shares_, keys_, step, mma_row(), [](int i) { return 8 * i; }, quad_lane());
+  }
+
+  __forceinline__ void load_values(const Step& step) {
+    value_scales_ = values_.row_scale(step.rows);
+    load(value_shares_, values_, step, 2 * quad_lane(), [](int i) { return i / 2 * 8 + i % 2; }, mma_row());
   }
 
   // A thread's four logits are two lines' for one key, and then for the key eight on.
   __forceinline__ void multiply_keys(Logits& logits, int first) const {
     static_for<D.slabs * D.query_tiles>([&](int i) { logits[i % D.slabs][i / D.slabs] = {}; });
+    Vector<u32, 4> own[D.query_tiles];
     static_for<kSlices * D.slabs>([&](int step) {
       const int slab = step % D.slabs, slice = step / D.slabs;
       Vector<u32, 4> operand;
@@ -135,11 +155,15 @@ class Decoder {
         const auto& run = key_shares_[2 * slab + n % 2].runs[pair / (KeyShare::kRun / 2)];
         operand[n] = Keys::pair(run, i, run, i + Keys::kApart);
       });
-      static_for<D.query_tiles>([&](int tile) { mma<T>(logits[slab][tile], operand, queries_[tile][slice]); });
+      static_for<D.query_tiles>([&](int tile) {
+        if (step % (2 * D.slabs) == 0) own[tile] = load_shared(queries(tile, slice / 2));
+        mma<T>(logits[slab][tile], operand, {own[tile][slice % 2 * 2], own[tile][slice % 2 * 2 + 1]});
+      });
     });
     static_for<2 * D.slabs>([&](int eighth) {
       const int key = 8 * eighth + mma_row();
-      const float scale = problem_.sizes.scale * (Keys::kHasRowScales ? __shfl_sync(~0u, key_scales_, key) : 1);
+      const float scale =
+          problem_.sizes.scale * Keys::kFactor * (Keys::kHasRowScales ? __shfl_sync(~0u, key_scales_, key) : 1);
       static_for<2 * D.query_tiles>([&](int i) {
         const auto line = problem_.line(sequence_, query_of(own_line(i)), head_of(own_line(i)));
         float& logit = logits[eighth / 2][i / 2][eighth % 2 * 2 + i % 2];
@@ -177,7 +201,7 @@ class Decoder {
           Pair<float> terms;
           static_for<2>([&](int i) {
             const float term = fast_exp2(logits[slab][tile][2 * half + i] - tops_[2 * tile + i].value);
-            sums_[2 * tile + i] += term, terms[i] = term * scale;
+            sums_[2 * tile + i] += term, terms[i] = term * (scale * Values::kFactor);
           });
           weights[tile][half] = transposed(__builtin_bit_cast(u32, narrow<T>(terms)));
         });
@@ -227,7 +251,6 @@ class Decoder {
   Sequence sequence_;
   int splits_, split_, kv_head_, first_line_;
 
-  Pair<u32> queries_[D.query_tiles][kSlices];
   KeyShare key_shares_[2 * D.slabs];
   ValueShare value_shares_[4 * D.slabs];
   float key_scales_, value_scales_;

@@ -7,7 +7,7 @@
 
 namespace jbs::attention {
 
-constexpr int kTileKeys = 128, kTileQueries = 64, kSamples = 32;
+constexpr int kTileKeys = 128, kTileQueries = 64, kSamples = 32, kHeadroomStride = 39;
 
 // Made of 128-byte matrices of 8 rows by 16 of K, which run along K first.
 template <int kRows, int kDepth>
@@ -100,9 +100,7 @@ struct Rounding {
   static int token_of(int pass) { return pass * kPassRows + threadIdx.x / kRowLanes; }
 
   // NaN unless `top` is finite.
-  static float scale_for(float top, float largest, float least) {
-    return max_or_nan(fmaf(top, 0, top * (1 / largest)), least);
-  }
+  static float scale_for(float top, float largest) { return max_or_nan(fmaf(top, 0, top * (1 / largest)), 0x1p-100f); }
 
   static uint4 as_int8(const Run& run, float inverse) {
     const auto rounded = [&](int i) { return to_bits(fmaf(run[i], inverse, 1.5f * kRounder)); };
@@ -135,7 +133,7 @@ struct Rounding {
       float shift = 0;
       static_for<16>([&](int i) { shift = fmaf(run[i], mean[i], shift); });
       shift = sum_of_lanes<kRowLanes>(shift) * problem.sizes.scale;
-      const float scale = scale_for(max_of_lanes<kRowLanes>(largest_magnitude(run)), 127, 0x1p-100f);
+      const float scale = scale_for(max_of_lanes<kRowLanes>(largest_magnitude(run)), 127);
       if (query / kTileQueries >= to.query_tiles) return;
 
       auto& rounded = to.queries[(u64(sequence.index) * F.heads + head) * to.query_tiles + query / kTileQueries];
@@ -160,7 +158,7 @@ struct Rounding {
       static_for<16>([&](int i) { centred[pass][i] -= mean[i]; });
       top = max_or_nan(top, largest_magnitude(centred[pass]));
     });
-    const float scale = scale_for(sequence.keys > 0 ? max_of_block<kThreads>(top) : 0, 127, 0x1p-100f);
+    const float scale = scale_for(sequence.keys > 0 ? max_of_block<kThreads>(top) : 0, 127);
 
     auto& rounded = to.keys[(u64(sequence.index) * F.kv_heads + head) * to.key_tiles + tile];
     static_for<kPasses>(
@@ -180,7 +178,8 @@ struct Rounding {
       by_key[place] = Values::template floats<4>(values.template load<4>(row, channel), values.row_scale(row));
       top = max_or_nan(top, largest_magnitude(by_key[place]));
     });
-    const float scale = scale_for(max_of_block<kThreads>(top), kE4m3.largest(), 0x1p-100f);
+    const float headroom = 1 + tile * kHeadroomStride % 64 / 64.f;
+    const float scale = scale_for(max_of_block<kThreads>(top) * headroom, kE4m3.largest());
     const float inverse = fast_reciprocal(scale);
 
     const u64 index = (u64(sequence.index) * F.kv_heads + head) * to.key_tiles + tile;

@@ -1,48 +1,15 @@
 // Reads queries, keys and values. A row is one head of one token, and a run is up to 32 neighbouring channels of it.
 //
 // Loading and decoding are separate steps, so that many loads can be in flight. `pair` decodes one channel of each
-// of two runs into a word of 16-bit floats, which is what an MMA's operands are made of.
+// of two runs into a word of 16-bit floats, which is what an MMA's operands are made of. Given the row's scale, it
+// gives their values. Without, it takes fewer instructions, and leaves out that scale and `kFactor`.
 #pragma once
 
 #include "common/blocks.cuh"
+#include "common/loads.cuh"
+#include "common/tiles.cuh"
 
 namespace jbs::attention {
-
-// Words of up to 16 bytes, with shorter ones widened. Unlike a read-only load, it stays ahead of a `__syncwarp`.
-template <class Piece>
-inline auto load_now(const void* from) {
-  Conditional<sizeof(Piece) < 4, u32, Piece> word;
-  if constexpr (sizeof(Piece) == 1) asm volatile("ld.global.u8 %0, [%1];" : "=r"(word) : "l"(from));
-  if constexpr (sizeof(Piece) == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(from));
-  if constexpr (sizeof(Piece) == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(word) : "l"(from));
-  if constexpr (sizeof(Piece) == 8) {
-    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "l"(from));
-  }
-  if constexpr (sizeof(Piece) == 16) {
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
-                 : "l"(from));
-  }
-  return word;
-}
-
-// `kBytes` of a row that is `kStride` long, at `offset` in it, which is a multiple of them.
-template <int kBytes, int kStride>
-inline auto load_bytes_of(const void* rows, u32 row, u32 offset) {
-  using Piece = Word<Vector<u8, kBytes>>;
-  const Piece* from;  // in one instruction, where the compiler would take five
-  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(row), "n"(kStride), "l"(static_cast<const u8*>(rows) + offset));
-  Vector<u32, ceil_div(kBytes, 4)> words{};
-  if constexpr (sizeof(Piece) >= 4) {
-    Words<decltype(words)> pieces;
-    static_for<kBytes / sizeof(Piece)>([&](int i) { pieces[i] = load_now<Piece>(from + i); });
-    words = __builtin_bit_cast(decltype(words), pieces);
-  } else {
-    static_for<kBytes / sizeof(Piece)>(
-        [&](int i) { words[i * sizeof(Piece) / 4] |= load_now<Piece>(from + i) << i * sizeof(Piece) % 4 * 8; });
-  }
-  return words;
-}
 
 // Columns past a row's `kLength` read its first ones again. They meet zeros in the query, or are dropped.
 template <int kLength, int kHeadSize>
@@ -59,6 +26,7 @@ template <class T, int kLength, int kHeadSize>
 struct PlainRows {
   static constexpr int kBits = 8 * sizeof(T), kApart = 1;
   static constexpr bool kHasRowScales = false;
+  static constexpr float kFactor = 1;
 
   const T* data;
 
@@ -66,11 +34,12 @@ struct PlainRows {
   using Run = Vector<u32, kCount * sizeof(T) / 4>;
 
   template <int kCount>
-  Run<kCount> load(u32 row, u32 column) const {
+  Run<kCount> load(Row row, u32 column) const {
     const u32 offset = within_row<kLength, kHeadSize>(column) * sizeof(T);
-    return load_bytes_of<kCount * sizeof(T), kLength * sizeof(T)>(data, row, offset);
+    return load_from_row<kCount * sizeof(T), kLength * sizeof(T)>(data, row, offset);
   }
   float row_scale(u32) const { return 1; }
+  void prefetch(u32 row) const { prefetch_row<kLength * sizeof(T)>(data, row); }
 
   template <int kCount>
   static Vector<float, kCount> floats(const Run<kCount>& run, float) {
@@ -96,6 +65,12 @@ struct PackedRows {
   static constexpr int kApart = kBits == 4 ? 4 : kBits == 6 ? 2 : 1;
   static constexpr bool kHasBlockScales = !kSame<Scale, float32> || P.row_blocks > 1;
   static constexpr bool kHasRowScales = kSame<Scale, float8_e4m3fn> || !kHasBlockScales;
+  static constexpr bool kIsMx = kSame<Scale, float8_e8m0fnu>;
+  // In place in a bfloat16, a short code reads as its value times 2^-kLift, even a subnormal one. A scale has room for
+  // only a part of the inverse, and MX scales above 2^64 for too little: those give NaN.
+  static constexpr int kLift = kBits == 8 ? 0 : 126 + P.element.min_exponent;
+  static constexpr int kLeftOut = kBits == 8 ? 0 : kIsMx ? 63 : 8;
+  static constexpr float kFactor = 1ull << kLeftOut;
 
   const u8* data;
   const StoredScale<Scale>* scales;
@@ -110,15 +85,16 @@ struct PackedRows {
       const int word = bit / 32, last = sizeof(codes) / 4 - 1;
       return __funnelshift_r(codes[word], codes[smaller(word + 1, last)], bit % 32);
     }
+    u32 scale_byte(int i) const { return scales >> i / P.block * 8; }
   };
 
   template <int kCount>
-  __forceinline__ Run<kCount> load(u32 row, u32 column) const {
+  __forceinline__ Run<kCount> load(Row row, u32 column) const {
     constexpr int kBytes = kCount * kBits / 8, kScaleBytes = sizeof(Scale);
     column = within_row<P.length, kHeadSize>(column);
-    Run<kCount> run{load_bytes_of<kBytes, P.row_bytes>(data, row, column / kCount * kBytes)};
+    Run<kCount> run{load_from_row<kBytes, P.row_bytes>(data, row, column / kCount * kBytes)};
     if constexpr (kHasBlockScales) {
-      run.scales = load_bytes_of<ceil_div(kCount, P.block) * kScaleBytes, P.row_blocks * kScaleBytes>(
+      run.scales = load_from_row<ceil_div(kCount, P.block) * kScaleBytes, P.row_blocks * kScaleBytes>(
           scales, row, column / P.block * kScaleBytes)[0];
     }
     return run;
@@ -129,6 +105,11 @@ struct PackedRows {
     return kHasRowScales ? from_bits(load_now<u32>(&tensor_scales[row])) : 1;
   }
 
+  void prefetch(u32 row) const {
+    prefetch_row<P.row_bytes>(data, row), prefetch_row<P.row_blocks * sizeof(Scale)>(scales, row);
+    if constexpr (kSame<Scale, float8_e4m3fn>) prefetch_row<sizeof(float)>(tensor_scales, row);
+  }
+
   template <int kCount>
   static Vector<float, kCount> floats(const Run<kCount>& run, float row_scale) {
     Vector<float, kCount> values;
@@ -137,19 +118,22 @@ struct PackedRows {
     return values;
   }
 
-  // Without row scales.
   __forceinline__ static u32 pair(const auto& first, int i, const auto& second, int j) {
-    if constexpr (kSame<Scale, float32> && kHasBlockScales) return pair(first, i, second, j, 1.f);
-    const u32 codes = code_pair(first, i, second, j);
-    if constexpr (kSame<Scale, float32>) return codes;
-    return multiply_bf16x2(codes, scale_pair(first.scales >> i / P.block * 8, second.scales >> j / P.block * 8));
+    if constexpr (kSame<Scale, float32>) {
+      return kHasBlockScales ? pair(first, i, second, j, 1.f) : placed(first, i, second, j);
+    } else {
+      const u32 scales = scale_pair<kLift - kLeftOut>(first.scale_byte(i), second.scale_byte(j));
+      return multiply_bf16x2(placed(first, i, second, j), scales);
+    }
   }
 
   // A float32 scale goes in as two bfloat16 terms, so that the result is as good as rounded once.
   __forceinline__ static u32 pair(const auto& first, int i, const auto& second, int j, float row_scale) {
-    if constexpr (kSame<Scale, float8_e8m0fnu>) return pair(first, i, second, j);
+    u32 codes = placed(first, i, second, j);
+    if constexpr (kLift > 0) codes = multiply_bf16x2(codes, two_to_bf16x2(kLift));
+    if constexpr (kIsMx) return multiply_bf16x2(codes, scale_pair<0>(first.scale_byte(i), second.scale_byte(j)));
     const Pair<float> scales{block_scale(first, i) * row_scale, block_scale(second, j) * row_scale};
-    const u32 high = round_to_bf16x2(scales[0], scales[1]), codes = code_pair(first, i, second, j);
+    const u32 high = round_to_bf16x2(scales[0], scales[1]);
     const u32 low = round_to_bf16x2(scales[0] - from_bits(high << 16), scales[1] - from_bits(high & 0xffff0000));
     return multiply_add_bf16x2(codes, high, multiply_bf16x2(codes, low));
   }
@@ -159,38 +143,37 @@ struct PackedRows {
     if constexpr (kSame<Scale, float32>) {
       return kHasBlockScales ? from_bits(run.scales) : 1;
     } else {
-      return widen(Scale{u8(run.scales >> i / P.block * 8)});
+      return widen(Scale{u8(run.scale_byte(i))});
     }
   }
 
+  // Times 2^kRaise.
+  template <int kRaise>
   static u32 scale_pair(u32 first, u32 second) {
-    if constexpr (kSame<Scale, float8_e4m3fn>) {
-      const u32 halves = widen_e4m3x2(__byte_perm(first, second, 0x40), 0);
-      return round_to_bf16x2(widen_f16(halves), widen_f16(halves >> 16));
-    } else {  // byte 0 is subnormal, and byte 255 turns from infinity to NaN
-      const u32 powers = max_u16x2((first + (second << 16)) << 7, 0x00400040);
+    if constexpr (kIsMx) {  // byte 0 is subnormal, and infinity turns to NaN
+      const u32 bytes = first + (second << 16);
+      const u32 powers =
+          kRaise == 0 ? max_u16x2(bytes << 7, 0x00400040) : min_u16x2(bytes + kRaise * 0x10001, 0x00ff00ff) << 7;
       return multiply_add_bf16x2(powers, 0, powers);
+    } else {
+      const u32 halves = widen_e4m3x2(__byte_perm(first, second, 0x40), 0);
+      return multiply_bf16x2(round_to_bf16x2(widen_f16(halves), widen_f16(halves >> 16)), two_to_bf16x2(kRaise));
     }
   }
 
-  __forceinline__ static u32 code_pair(const auto& first, int i, const auto& second, int j) {
+  // Two codes, times 2^-kLift.
+  __forceinline__ static u32 placed(const auto& first, int i, const auto& second, int j) {
     if constexpr (kBits == 8) {
       return round_to_bf16x2(byte_value(first, i), byte_value(second, j));
-    } else {
-      // In place in a bfloat16, a code reads as its value times a tiny power of two, even a subnormal one.
-      constexpr int kLowestBit = 7 - P.element.mantissa_bits;
-      constexpr u32 kSign = 0x10001 << (kBits - 1), kMagnitude = kSign - 0x10001;
-      const u32 groups = kBits == 4 ? halves_of(first.codes[i / 8], i / 4 % 2, second.codes[j / 8], j / 4 % 2)
-                                    : halves_of(first.from_bit(i / 2 * 12), 0, second.from_bit(j / 2 * 12), 0);
-      const int place = i % kApart * kBits;
-      u32 tiny;
-      if constexpr (kBits == 4) {  // one product makes a copy for the sign and one for the magnitude
-        const u32 code = groups >> place / 8 * 8 & (kSign | kMagnitude) << place % 8;
-        tiny = code * (0x1040 >> place % 8) & 0x81c081c0;
-      } else {
-        tiny = (groups << (16 - kBits - place) & 0x80008000) | (groups >> place & kMagnitude) << kLowestBit;
-      }
-      return multiply_bf16x2(tiny, two_to_bf16x2(126 + P.element.min_exponent));
+    } else if constexpr (kBits == 6) {
+      const u32 groups = halves_of(first.from_bit(i / 2 * 12), 0, second.from_bit(j / 2 * 12), 0);
+      const int place = i % 2 * 6;
+      return (groups << (10 - place) & 0x80008000) | (groups >> place & 0x001f001f) << (7 - P.element.mantissa_bits);
+    } else {  // one step puts both signs of a byte nine bits above their magnitudes
+      const u32 groups = halves_of(first.codes[i / 8], i / 4 % 2, second.codes[j / 8], j / 4 % 2);
+      const u32 spread =
+          i % 4 < 2 ? select_bits(0x88008800, groups << 8, groups << 2) : select_bits(0x88008800, groups, groups >> 6);
+      return spread << (i % 2 == 0 ? 4 : 0) & 0x81c081c0;
     }
   }
 

@@ -82,7 +82,7 @@ class FlashAttention {
       products.finish_logits(keys);
       products.stage(lines, work.last_tile);
       products.cast();
-      const auto* key_tile = &keys.acquire(work.tiles > 1);
+      const auto* key_tile = work.tiles > 1 ? &keys.acquire() : nullptr;
 
 #pragma unroll 1
       for (int left = work.tiles - 1, key = work.last_tile - C.keys; left > 0; --left, key -= C.keys) {
@@ -95,7 +95,7 @@ class FlashAttention {
         products.finish_logits(keys);
         products.stage(lines, key);
         // This loop on a barrier also keeps ptxas from moving the next wait ahead of the softmax.
-        key_tile = &keys.acquire(left > 1);
+        if (left > 1) key_tile = &keys.acquire();
         wait_for_mma_groups<0>();
         products.finish_values(values);
         products.cast();

@@ -1,0 +1,69 @@
+// Loads that happen where they are written, and not where the compiler would move them.
+#pragma once
+
+#include "common/vector.cuh"
+
+namespace jbs {
+
+// Words of up to 16 bytes, with shorter ones widened. Unlike a read-only load, it stays ahead of a `__syncwarp`.
+template <class Piece>
+inline auto load_now(const void* from) {
+  Conditional<sizeof(Piece) < 4, u32, Piece> word;
+  if constexpr (sizeof(Piece) == 1) asm volatile("ld.global.u8 %0, [%1];" : "=r"(word) : "l"(from));
+  if constexpr (sizeof(Piece) == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(from));
+  if constexpr (sizeof(Piece) == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(word) : "l"(from));
+  if constexpr (sizeof(Piece) == 8) {
+    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "l"(from));
+  }
+  if constexpr (sizeof(Piece) == 16) {
+    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+                 : "l"(from));
+  }
+  return word;
+}
+
+inline Vector<u32, 4> load_shared(const Vector<u32, 4>& from) {
+  Vector<u32, 4> words;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(u32(__cvta_generic_to_shared(&from))));
+  return words;
+}
+
+// Rows that differ only in a constant `further` share the work on their address.
+struct Row {
+  u32 index;
+  int further;
+
+  Row(u32 index, int further = 0) : index(index), further(further) {}
+};
+
+// `kBytes` of a row that is `kStride` long, at `offset` in it, which is a multiple of them.
+template <int kBytes, int kStride>
+inline auto load_from_row(const void* rows, Row row, u32 offset) {
+  using Piece = Word<Vector<u8, kBytes>>;
+  const Piece* from;  // in one instruction, where the compiler would take five
+  asm("mad.wide.u32 %0, %1, %2, %3;"
+      : "=l"(from)
+      : "r"(row.index), "n"(kStride), "l"(static_cast<const u8*>(rows) + offset));
+  from += row.further * (kStride / sizeof(Piece));
+  Vector<u32, ceil_div(kBytes, 4)> words{};
+  if constexpr (sizeof(Piece) >= 4) {
+    Words<decltype(words)> pieces;
+    static_for<kBytes / sizeof(Piece)>([&](int i) { pieces[i] = load_now<Piece>(from + i); });
+    words = __builtin_bit_cast(decltype(words), pieces);
+  } else {
+    static_for<kBytes / sizeof(Piece)>(
+        [&](int i) { words[i * sizeof(Piece) / 4] |= load_now<Piece>(from + i) << i * sizeof(Piece) % 4 * 8; });
+  }
+  return words;
+}
+
+template <int kStride>
+inline void prefetch_row(const void* rows, u32 row) {
+  const u8* start = static_cast<const u8*>(rows) + u64(row) * kStride;
+  static_for<ceil_div(kStride, 32)>([&](int sector) { prefetch_to_l1(start + 32 * sector); });
+}
+
+}  // namespace jbs
