@@ -27,6 +27,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul $(ARGS)
 	$(BIN)/python -m benchmarks.formats $(ARGS)
 	$(BIN)/python -m benchmarks.moe $(ARGS)
+	$(BIN)/python -m benchmarks.attention $(ARGS)
 	$(BIN)/python -m benchmarks.quantize $(ARGS)
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)
 

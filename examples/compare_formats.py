@@ -1,4 +1,4 @@
-"""Prints a model's perplexity with its linear layers in each format."""
+"""Prints a model's perplexity with its linear layers, and then its attention, in each format."""
 
 import argparse
 import pathlib
@@ -28,6 +28,8 @@ def main() -> None:
     for input_format, format in (*((None, format) for format in jbs.Format), *PAIRS):
         perplexity = model.quantized(format, input_format=input_format).perplexity(tokens)
         print(f"{input_format or 'bfloat16':<10} x {format:<12} {perplexity:.2f}", flush=True)
+    for option, choice in (("prompt_compute", "fp8"), *(("cache_format", format) for format in jbs.Format)):
+        print(f"{option:<14} {choice:<12} {model.configured(**{option: choice}).perplexity(tokens):.2f}", flush=True)
 
 
 if __name__ == "__main__":

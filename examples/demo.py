@@ -60,8 +60,8 @@ def show_generation(model: llama.Model, tokenizer: Tokenizer, prompt: str, limit
 
 def kernels_in_use(model: llama.Model) -> str:
     step = functools.partial(llama.decoder_layer, model.config)
-    reports = jbs.explain(step, model.layers[0], jnp.zeros((1, len(model.norm))), model.empty_cache(1), 0)
-    counts = collections.Counter(report.implementation for report in reports)
+    reports = jbs.explain(step, model.layers[0], jnp.zeros((1, len(model.norm))), model.empty_cache(1))
+    counts = collections.Counter(report.implementation for report in reports if report.op == "matmul")
     return ", ".join(f"{name} ({count * len(model.layers)} matmuls a token)" for name, count in counts.items())
 
 

@@ -1,4 +1,4 @@
-"""A Llama-style language model in plain JAX, whose linear layers go through `jbs.matmul`."""
+"""A Llama-style language model in plain JAX, with this package's linear layers and attention."""
 
 from __future__ import annotations
 
@@ -17,7 +17,6 @@ from safetensors.flax import load_file
 import jax_blockscale as jbs
 
 Layer = dict[str, Any]  # a checkpoint's names to norm weights and [N, K] matrices, plain or quantized
-Cache = tuple[jax.Array, jax.Array]  # keys and values, [capacity, kv heads, head size]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +29,8 @@ class Config:
     norm_epsilon: float
     end_tokens: tuple[int, ...]
     input_format: str | None = None  # of the activations of the layers' matrices
+    cache_format: str | None = None
+    prompt_compute: str | None = None  # of the attention within a prompt, which then does not read the cache
 
     @classmethod
     def read(cls, path: pathlib.Path) -> Config:
@@ -89,60 +90,60 @@ class Model:
             return jbs.prepare(jbs.quantize(weight, format), input_format=input_format) if weight.ndim == 2 else weight
 
         layers = [jax.tree.map(convert, layer) for layer in progress(self.layers)]
-        return dataclasses.replace(
-            self, config=dataclasses.replace(self.config, input_format=input_format), layers=layers
-        )
+        return dataclasses.replace(self.configured(input_format=input_format), layers=layers)
+
+    def configured(self, **changes: Any) -> Model:
+        return dataclasses.replace(self, config=dataclasses.replace(self.config, **changes))
 
     @property
     def linear_bytes(self) -> int:
         return sum(weight.nbytes for layer in self.layers for weight in layer.values() if weight.ndim == 2)
 
-    def empty_cache(self, capacity: int) -> Cache:
-        shape = (capacity, self.config.kv_heads, self.config.head_size)
-        return jnp.zeros(shape), jnp.zeros(shape)
+    def empty_cache(self, capacity: int) -> jbs.KVCache:
+        return jbs.KVCache.create(1, capacity, self.config.kv_heads, self.config.head_size, self.config.cache_format)
 
-    def logits(self, tokens: np.ndarray, caches: list[Cache], position: int) -> jax.Array:
-        """For `tokens`, which start at `position`. Updates `caches`."""
+    def logits(self, tokens: np.ndarray, caches: list[jbs.KVCache]) -> jax.Array:
+        """For a prompt, or for the one token that follows those in `caches`, which it updates."""
         hidden = self.embedding[tokens].astype(jnp.float32)
         for index, layer in enumerate(self.layers):
-            hidden, caches[index] = decoder_layer(self.config, layer, hidden, caches[index], position)
+            hidden, caches[index] = decoder_layer(self.config, layer, hidden, caches[index])
         return _head(self.config, self.norm, self.head, hidden)
 
     def generate(self, prompt: Sequence[int], limit: int) -> Iterator[int]:
         """The likeliest next token, up to `limit` times."""
         caches = [self.empty_cache(len(prompt) + limit) for _ in self.layers]
-        tokens, position = np.array(prompt), 0
+        tokens = np.array(prompt)
         for _ in range(limit):
-            token = int(self.logits(tokens, caches, position)[-1].argmax())
+            token = int(self.logits(tokens, caches)[-1].argmax())
             if token in self.config.end_tokens:
                 return
             yield token
-            tokens, position = np.array([token]), position + len(tokens)
+            tokens = np.array([token])
 
     def perplexity(self, sequences: Iterable[np.ndarray]) -> float:
         losses = []
         for tokens in sequences:
-            logits = self.logits(tokens, [self.empty_cache(len(tokens)) for _ in self.layers], 0)
+            logits = self.logits(tokens, [self.empty_cache(len(tokens)) for _ in self.layers])
             losses.append(np.asarray(_losses(logits, tokens)))
         return float(np.exp(np.concatenate(losses).mean()))
 
 
 @functools.partial(jax.jit, static_argnames="config", donate_argnames="cache")
-def decoder_layer(
-    config: Config, layer: Layer, hidden: jax.Array, cache: Cache, position: int
-) -> tuple[jax.Array, Cache]:
-    positions, linear = position + jnp.arange(len(hidden)), functools.partial(_linear, input_format=config.input_format)
-    x = _rms_norm(config, hidden, layer["input_layernorm"])
+def decoder_layer(config: Config, layer: Layer, hidden: jax.Array, cache: jbs.KVCache) -> tuple[jax.Array, jbs.KVCache]:
+    linear = functools.partial(_linear, input_format=config.input_format)
+    x, positions = _rms_norm(config, hidden, layer["input_layernorm"]), cache.lengths + jnp.arange(len(hidden))
     query, key, value = (linear(x, layer[f"{name}_proj"]).reshape(len(x), -1, config.head_size) for name in "qkv")
-    keys = jax.lax.dynamic_update_slice_in_dim(cache[0], _rotate(config, key, positions), position, axis=0)
-    values = jax.lax.dynamic_update_slice_in_dim(cache[1], value, position, axis=0)
-    visible = jnp.arange(len(keys))[None, :] <= positions[:, None]
-    attended = jax.nn.dot_product_attention(_rotate(config, query, positions), keys, values, mask=visible[None])
+    query, key = _rotate(config, query, positions), _rotate(config, key, positions)
+    cache = cache.append(key[None], value[None])
+    if config.prompt_compute and len(x) > 1:
+        attended = jbs.dot_product_attention(query, key, value, is_causal=True, compute=config.prompt_compute)
+    else:
+        attended = cache.attend(query[None])
     hidden += linear(attended.reshape(len(x), -1), layer["o_proj"])
 
     x = _rms_norm(config, hidden, layer["post_attention_layernorm"])
     gated = jax.nn.silu(linear(x, layer["gate_proj"])) * linear(x, layer["up_proj"])
-    return hidden + linear(gated, layer["down_proj"]), (keys, values)
+    return hidden + linear(gated, layer["down_proj"]), cache
 
 
 def _linear(x: jax.Array, weight: Any, input_format: str | None = None) -> jax.Array:

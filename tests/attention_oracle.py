@@ -17,6 +17,25 @@ def normal(rng, *shape, dtype=jnp.bfloat16, format=None):
     return x if format is None else jbs.quantize(x, format)
 
 
+def qkv(rng, batch, queries, keys, heads, kv_heads, size, dtype=jnp.bfloat16, format=None):
+    key, value = (normal(rng, batch, keys, kv_heads, size, dtype=dtype, format=format) for _ in range(2))
+    return normal(rng, batch, queries, heads, size, dtype=dtype), key, value
+
+
+def every_option(rng, queries, keys):
+    return {
+        "bias": normal(rng, 1, 4, queries, keys),
+        "mask": rng.random((2, 1, queries, keys)) < 0.8,
+        "sinks": normal(rng, 4),
+        "scale": -0.2,
+        "logits_soft_cap": 3.0,
+        "local_window_size": (150, 170),
+        "segment_ids": (rng.integers(2, size=(2, queries)), rng.integers(2, size=(2, keys))),
+        "query_seq_lengths": [queries, queries // 2],
+        "key_value_seq_lengths": [keys - 9, keys],
+    }
+
+
 def precision(implementation):
     return BFLOAT16 if implementation == "sm90" else EXACT
 

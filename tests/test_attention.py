@@ -2,13 +2,15 @@
 
 import functools
 import math
+import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from attention_oracle import EIGHT_BITS, Attention, normal, precision
+from attention_oracle import EIGHT_BITS, Attention, every_option, normal, precision, qkv
 
 import jax_blockscale as jbs
 
@@ -24,25 +26,6 @@ def check(implementation, *operands, compute=None, **options):
     expected.check(out, EIGHT_BITS if compute else precision(implementation))
     rounding, tolerance = float(jnp.finfo(out.dtype).eps), 0.2 if compute else 4 * precision(implementation)
     np.testing.assert_allclose(oracle.values(residual), expected.log_sum_exp, rtol=rounding, atol=tolerance)
-
-
-def qkv(rng, batch, queries, keys, heads, kv_heads, size, dtype=jnp.bfloat16, format=None):
-    key, value = (normal(rng, batch, keys, kv_heads, size, dtype=dtype, format=format) for _ in range(2))
-    return normal(rng, batch, queries, heads, size, dtype=dtype), key, value
-
-
-def every_option(rng, queries, keys):
-    return {
-        "bias": normal(rng, 1, 4, queries, keys),
-        "mask": rng.random((2, 1, queries, keys)) < 0.8,
-        "sinks": normal(rng, 4),
-        "scale": -0.2,
-        "logits_soft_cap": 3.0,
-        "local_window_size": (150, 170),
-        "segment_ids": (rng.integers(2, size=(2, queries)), rng.integers(2, size=(2, keys))),
-        "query_seq_lengths": [queries, queries // 2],
-        "key_value_seq_lengths": [keys - 9, keys],
-    }
 
 
 @pytest.mark.parametrize(
@@ -147,6 +130,21 @@ def test_the_error_of_eight_bits(rng, implementation, offset):
     assert 0.02 < Attention.of(query, key, value).relative_error(out) < 0.06
 
 
+def test_values_that_recur_do_not_round_alike(rng, implementation):
+    """JAX draws bfloat16 normals from 128 values, whose rounding errors would not average out over the keys."""
+    query, key, _ = qkv(rng, 1, 16, 8192, 1, 1, 128)
+    value = jax.random.normal(jax.random.key(0), key.shape, jnp.bfloat16)
+    out = jbs.dot_product_attention(query, key, value, compute="fp8", implementation=implementation)
+    assert Attention.of(query, key, value).relative_error(out) < 0.06
+
+
+def test_eight_bits_on_a_real_model(implementation):
+    activations = np.load(pathlib.Path(__file__).parent / "fixtures/smollm2_attention.npy").view(jnp.bfloat16)
+    operands = np.split(activations[None], [3, 4], axis=2)
+    out = jbs.dot_product_attention(*operands, is_causal=True, compute="fp8", implementation=implementation)
+    assert Attention.of(*operands, is_causal=True).relative_error(out) < 0.06
+
+
 def test_back_ends_round_to_eight_bits_alike(rng, implementation):
     attend = functools.partial(
         jbs.dot_product_attention, *qkv(rng, 1, 256, 1024, 2, 1, 128, jnp.float32), compute="fp8"
@@ -178,3 +176,34 @@ class TestKnownFaults:
 
     def test_a_sink_counts_once(self, implementation, compute):
         assert (self.attend(implementation, compute, np.zeros(4096), sinks=jnp.log(jnp.full(1, 4096.0))) == 0.5).all()
+
+
+X = np.ones((2, 3, 4, 8), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"query": X[0, 0]}, ValueError, "must be [B, tokens, heads, H]"),
+        ({"query": X[:, :, :3]}, ValueError, "query must be [2, T, a multiple of 4, 8]"),
+        ({"query": X.astype(np.int32)}, TypeError, "the dtype of query"),
+        ({"value": X[:, :2]}, ValueError, "key and value must have one shape"),
+        ({"bias": np.ones((3, 2))}, ValueError, "bias must broadcast to [B, N, T, S] = (2, 4, 3, 3)"),
+        ({"mask": np.ones(3)}, TypeError, "mask must hold booleans"),
+        ({"scale": "1"}, TypeError, "scale must be a number"),
+        ({"logits_soft_cap": 0}, ValueError, "must be positive"),
+        ({"local_window_size": (1, 2, 3)}, ValueError, "a pair of left and right"),
+        ({"sinks": np.ones(2)}, ValueError, "a logit for each query head"),
+        ({"segment_ids": np.ones((2, 4), int)}, ValueError, "segment_ids must be (2, 3)"),
+        ({"key_value_seq_lengths": [1.0, 2.0]}, TypeError, "must hold integers"),
+        ({"compute": "int8"}, ValueError, 'must be None or "fp8"'),
+    ],
+)
+def test_errors(changes, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        jbs.dot_product_attention(**{"query": X, "key": X, "value": X, **changes})
+
+
+def test_keys_blocked_along_the_heads_are_refused():
+    with pytest.raises(ValueError, match="quantize it with axis=-1"):
+        jbs.dot_product_attention(X, jbs.quantize(X, "mxfp8", axis=-2), X)

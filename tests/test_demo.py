@@ -38,6 +38,14 @@ def test_perplexity_agrees_with_torchao(folder, format, torchao):
 
 
 @pytest.mark.model
+def test_perplexity_with_eight_bit_attention(folder):
+    model = llama.Model.load(folder)
+    exact, rounded = (model.configured(prompt_compute=each).perplexity(TOKENS[:2]) for each in (None, "fp8"))
+    assert rounded != exact
+    assert rounded < 1.02 * exact
+
+
+@pytest.mark.model
 def test_the_demo_answers_and_reports(folder):
     result = run_demo(folder, "--prompt", "What is the capital of France?", "--tokens", 12, "--sequences", 1)
     assert result.returncode == 0, result.stderr

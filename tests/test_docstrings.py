@@ -11,6 +11,8 @@ import jax_blockscale as jbs
     "public",
     [
         jbs.Format,
+        jbs.KVCache,
+        jbs.dot_product_attention,
         jbs.explain,
         jbs.from_packed,
         jbs.matmul,

@@ -5,18 +5,20 @@
 
 namespace jbs {
 
-// Words of up to 16 bytes, with shorter ones widened. Unlike a read-only load, it stays ahead of a `__syncwarp`.
+// A word of up to 16 bytes, widened if it is under four. Long ones are taken to be read once, and stay out of L1.
 template <class Piece>
 inline auto load_now(const void* from) {
   Conditional<sizeof(Piece) < 4, u32, Piece> word;
-  if constexpr (sizeof(Piece) == 1) asm volatile("ld.global.u8 %0, [%1];" : "=r"(word) : "l"(from));
-  if constexpr (sizeof(Piece) == 2) asm volatile("ld.global.u16 %0, [%1];" : "=r"(word) : "l"(from));
-  if constexpr (sizeof(Piece) == 4) asm volatile("ld.global.u32 %0, [%1];" : "=r"(word) : "l"(from));
+  if constexpr (sizeof(Piece) == 1) asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(word) : "l"(from));
+  if constexpr (sizeof(Piece) == 2) asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(word) : "l"(from));
+  if constexpr (sizeof(Piece) == 4) asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(word) : "l"(from));
   if constexpr (sizeof(Piece) == 8) {
-    asm volatile("ld.global.v2.u32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "l"(from));
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(word.x), "=r"(word.y)
+                 : "l"(from));
   }
   if constexpr (sizeof(Piece) == 16) {
-    asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
                  : "l"(from));
   }
@@ -58,12 +60,6 @@ inline auto load_from_row(const void* rows, Row row, u32 offset) {
         [&](int i) { words[i * sizeof(Piece) / 4] |= load_now<Piece>(from + i) << i * sizeof(Piece) % 4 * 8; });
   }
   return words;
-}
-
-template <int kStride>
-inline void prefetch_row(const void* rows, u32 row) {
-  const u8* start = static_cast<const u8*>(rows) + u64(row) * kStride;
-  static_for<ceil_div(kStride, 32)>([&](int sector) { prefetch_to_l1(start + 32 * sector); });
 }
 
 }  // namespace jbs

@@ -164,9 +164,10 @@ class Launch:
 
 
 def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Runs them in one call, where each may start before the one before it ends, and gives the last one's results.
+    """Runs them in one call, where each may start before the one before it ends, and gives the latest results.
 
-    Each takes the results of the one before it, and then what it still needs from `operands`.
+    Each takes the results of the one before it, and then what it still needs from `operands`. One that has no
+    results of its own may go on writing those.
     """
     unused, outputs = iter(range(len(operands))), range(0)
     attributes: dict[str, Any] = {"kernels": np.int64(len(launches))}
@@ -174,10 +175,10 @@ def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence
     for order, launch in enumerate(launches):
         takes, gives = list(launch.parameters.operands.values()), list(launch.parameters.results.values())
         inputs, first = [*outputs, *(next(unused) for _ in takes[len(outputs) :])], len(operands) + len(results)
-        outputs = range(first, first + len(gives))
-        attributes |= {f"{key}{order}": value for key, value in launch._attributes([*inputs, *outputs]).items()}
-        planned |= dict(zip([*inputs, *outputs], takes + gives, strict=True))
-        results += gives
+        own = range(first, first + len(gives))
+        attributes |= {f"{key}{order}": value for key, value in launch._attributes([*inputs, *own]).items()}
+        planned |= dict(zip([*inputs, *own], takes + gives, strict=True))
+        results, outputs = results + gives, own or outputs
     sizes = np.array([math.prod(x.shape) * x.dtype.itemsize for _, x in sorted(planned.items())], np.int64)
     buffers = jax.ffi.ffi_call(native.CUDA_LAUNCH, results)(*operands, buffer_bytes=sizes, **attributes)
     # Without it, XLA runs the kernel twice, once on a copy of the weight, where a `scan` both stacks a result

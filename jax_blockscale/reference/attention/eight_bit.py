@@ -30,7 +30,8 @@ def round_operands(
     shift = (query * jnp.repeat(mean, query.shape[2] // key.shape[2], axis=2)).sum(axis=-1, keepdims=True)
 
     query_scale = _scale(_row_tops(query)[..., None], _INT8_MAX)
-    headroom = 1 + jnp.arange(key.shape[1])[None, :, None, None] // TILE_KEYS * _HEADROOM_STRIDE % 64 / 64
+    tiles = jnp.arange(key.shape[1], dtype=jnp.int32)[None, :, None, None] // TILE_KEYS
+    headroom = 1 + (tiles * _HEADROOM_STRIDE % 64).astype(jnp.float32) / 64
     key_scale, value_scale = _scale(_tile_tops(centred), _INT8_MAX), _scale(_tile_tops(value) * headroom, E4M3.largest)
     value_codes = elements.with_sign(elements.round_magnitude(jnp.abs(value / value_scale), E4M3), value < 0, E4M3)
     return (

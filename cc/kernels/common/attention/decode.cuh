@@ -1,8 +1,8 @@
 // Attention for a few queries, which is bound by reading the keys and values.
 //
-// A block takes some queries of the heads that share a key head, and one split of the keys. Its warps take steps of
-// those in turn, from global memory straight into MMA operands, and meet only at the end. Keys are the MMA's 16 rows
-// and queries its 8 columns. Channels may be in any order, so a thread reads whole runs of them.
+// A block takes some queries of the heads that share a key head, and one split of the batch's keys. Its warps take
+// steps of those in turn, from global memory straight into MMA operands, and meet only at the end. Keys are the MMA's
+// 16 rows and queries its 8 columns. Channels may be in any order, so a thread reads whole runs of them.
 #pragma once
 
 #include "common/attention/merge.cuh"
@@ -14,7 +14,6 @@ namespace jbs::attention {
 // Mirrors Config in jax_blockscale/backends/cuda/attention/decode.py.
 struct Decoding {
   int warps, slabs, query_tiles;  // a slab is 16 keys, and a tile 8 queries' heads
-  bool is_split;
 };
 
 template <Decoding D, class T, Features F, class Bias, class Keys, class Values>
@@ -40,19 +39,19 @@ class Decoder {
   using Logits = Vector<float, 4>[D.slabs][D.query_tiles];
 
  public:
-  __forceinline__ Decoder(const Problem<F, Bias>& problem, const Keys& keys, const Values& values, int splits)
-      : problem_(problem), keys_(keys), values_(values), splits_(splits) {
-    const u32 chunks = ceil_div(problem.sizes.queries * F.group(), kLines), heads = blockIdx.x / chunks;
-    first_line_ = blockIdx.x % chunks * kLines, kv_head_ = heads % F.kv_heads;
-    split_ = heads / F.kv_heads % splits;
-    sequence_ = problem.sequence(heads / F.kv_heads / splits);
-  }
+  // It takes the lines from `first_line` on, which count each query's heads of `kv_head` in turn.
+  __forceinline__ Decoder(const Problem<F, Bias>& problem, const Keys& keys, const Values& values,
+                          const Sequence& sequence, int kv_head, int first_line)
+      : problem_(problem),
+        keys_(keys),
+        values_(values),
+        sequence_(sequence),
+        kv_head_(kv_head),
+        first_line_(first_line) {}
 
-  // If it is split, `out` holds parts.
-  __forceinline__ void run(const T* query, auto* out, float* log_sum_exp) {
-    if constexpr (D.is_split) allow_next_kernel();
+  // Calls `write(query, head, quad, partial)` with its results over `span`.
+  __forceinline__ void run(const T* query, Span span, auto write) {
     constexpr int kStride = kStep * D.warps;
-    const Span span = own_keys();
     const auto place = [&](int first) { return problem_.place(sequence_, span.nearest(first + lane())); };
 
     int first = span.start + threadIdx.x / 32 * kStep;
@@ -72,7 +71,7 @@ class Decoder {
       multiply_values(logits);
       load_values(step);
     }
-    gather(out, log_sum_exp);
+    gather(write);
   }
 
  private:
@@ -81,14 +80,6 @@ class Decoder {
   static int quad_lane() { return lane() % 4; }
   int query_of(int line) const { return (first_line_ + line) / F.group(); }
   int head_of(int line) const { return kv_head_ * F.group() + (first_line_ + line) % F.group(); }
-
-  // Splits are whole steps, so only the last has a step that its queries' own spans must cut.
-  Span own_keys() const {
-    const Span all = problem_.span(sequence_, query_of(0), query_of(kLines - 1) - query_of(0) + 1);
-    const u32 steps = ceil_div(max(all.end - all.start, 0), kStep), each = steps / splits_, spare = steps % splits_;
-    const auto edge = [&](u32 split) { return all.start + int(split * each + min(split, spare)) * kStep; };
-    return {edge(split_), min(edge(split_ + 1), all.end)};
-  }
 
   // A lane's operands for two slices, with channels in the order of the keys'. Registers are better spent on loads.
   static Vector<u32, 4>& queries(int tile, int two_slices) {
@@ -167,7 +158,8 @@ class Decoder {
       static_for<2 * D.query_tiles>([&](int i) {
         const auto line = problem_.line(sequence_, query_of(own_line(i)), head_of(own_line(i)));
         float& logit = logits[eighth / 2][i / 2][eighth % 2 * 2 + i % 2];
-        logit = line.sees(first + key) ? line.rewritten(logit * scale, first + key) : kHidden;
+        logit =
+            line.sees(first + key, line.segment_of(first + key)) ? line.rewritten(logit * scale, first + key) : kHidden;
       });
     });
   }
@@ -218,7 +210,7 @@ class Decoder {
     });
   }
 
-  __forceinline__ void gather(auto* out, float* log_sum_exp) {
+  __forceinline__ void gather(auto write) {
     __shared__ Part<kHeadSize> by_warp[D.warps][kLines];
     static_for<2 * D.query_tiles>([&](int i) {
       Partial partial{tops_[i].value, sums_[i]};
@@ -236,20 +228,15 @@ class Decoder {
       const int line = index / (kHeadSize / 4), quad = index % (kHeadSize / 4);
       Partial whole = by_warp[0][line].read(quad);
       static_for<D.warps - 1>([&](int warp) { whole.add(by_warp[warp + 1][line].read(quad)); });
-      const u32 row = problem_.query_row(sequence_, query_of(line), head_of(line));
-      if constexpr (D.is_split) {
-        reinterpret_cast<Part<kHeadSize>*>(out)[u64(row) * splits_ + split_].write(quad, whole);
-      } else {
-        finish(problem_, sequence_, row, quad, whole, out, log_sum_exp);
-      }
+      write(query_of(line), head_of(line), quad, whole);
     }
   }
 
   const Problem<F, Bias>& problem_;
   const Keys keys_;
   const Values values_;
-  Sequence sequence_;
-  int splits_, split_, kv_head_, first_line_;
+  const Sequence sequence_;
+  const int kv_head_, first_line_;
 
   KeyShare key_shares_[2 * D.slabs];
   ValueShare value_shares_[4 * D.slabs];
@@ -260,10 +247,34 @@ class Decoder {
   Vector<float, 4> out_[D.query_tiles][kSlices] = {};
 };
 
+// Where `parts` is nullptr, each sequence is a split. Otherwise `merge` must follow, for those that were cut.
 template <Decoding D, Features F, class Bias, class T, class Keys, class Values>
 __forceinline__ void decode(const Problem<F, Bias>& problem, const T* query, const Keys& keys, const Values& values,
-                            int splits, auto* out, float* log_sum_exp) {
-  Decoder<D, T, F, Bias, Keys, Values>(problem, keys, values, splits).run(query, out, log_sum_exp);
+                            int splits, auto* out, float* log_sum_exp, auto parts, Cut* cuts) {
+  constexpr int kLines = 8 * D.query_tiles;
+  constexpr bool kCuts = !kSame<decltype(parts), decltype(nullptr)>;
+  const u32 chunks = ceil_div(problem.sizes.queries * F.group(), kLines), split_blocks = chunks * F.kv_heads;
+  const u32 split = blockIdx.x / split_blocks, own = blockIdx.x % split_blocks;
+
+  const auto attend = [&](const Piece& piece) __attribute__((always_inline)) {
+    Decoder<D, T, F, Bias, Keys, Values> decoder(problem, keys, values, piece.sequence, own / chunks,
+                                                 own % chunks * kLines);
+    decoder.run(query, piece.keys, [&](int token, int head, int quad, const Partial& partial) {
+      if (piece.starts && piece.ends) {
+        finish(problem, piece.sequence, token * F.heads + head, quad, partial, out, log_sum_exp);
+      } else if constexpr (kCuts) {
+        parts[(part_index(split, piece.starts) * problem.sizes.queries + token) * F.heads + head].write(quad, partial);
+      }
+    });
+  };
+  if constexpr (kCuts) {
+    allow_next_kernel();
+    Splits<16 * D.slabs * D.warps, F, Bias>{problem, splits}.for_each_piece(
+        split, own == 0 && threadIdx.x == 0 ? cuts : nullptr, attend);
+  } else {
+    const Sequence sequence = problem.sequence(split);
+    attend({sequence, problem.span(sequence, 0, problem.sizes.queries), true, true});
+  }
 }
 
 }  // namespace jbs::attention

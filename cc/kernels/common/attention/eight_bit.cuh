@@ -95,6 +95,7 @@ struct Rounding {
 
  private:
   using Run = Vector<float, 16>;
+  static constexpr u32 kOnes = 0x38383838;
 
   static int piece() { return threadIdx.x % kRowLanes; }
   static int token_of(int pass) { return pass * kPassRows + threadIdx.x / kRowLanes; }
@@ -191,7 +192,6 @@ struct Rounding {
       const auto four = [&](int n) { return two(n) | two(n + 2) << 16; };
       rounded.codes.at(Tile::row_of(channel % kChannels + i), slab) = {four(0), four(4), four(8), four(12)};
     });
-    constexpr u32 kOnes = 0x38383838;
     if (channel % kChannels < 32) rounded.codes.at(kChannels + channel % 32 / 4, slab) = {kOnes, kOnes, kOnes, kOnes};
     if (channel % kChannels == 0 && slab == 0) rounded.scale = scale;
   }

@@ -1,7 +1,7 @@
 // Joins softmaxes over parts of the keys, in a fixed order.
 #pragma once
 
-#include "common/attention/problem.cuh"
+#include "common/attention/splits.cuh"
 
 namespace jbs::attention {
 
@@ -34,35 +34,44 @@ struct Part {
   }
 };
 
+// `line` counts the heads of the sequence's queries.
 template <Features F, class Bias, class Out>
-inline void finish(const Problem<F, Bias>& problem, const Sequence& sequence, u32 row, int quad, Partial whole,
+inline void finish(const Problem<F, Bias>& problem, const Sequence& sequence, u32 line, int quad, Partial whole,
                    Out* out, float* log_sum_exp) {
-  const auto normalise = problem.normaliser(sequence, row % F.heads, whole.top, whole.sum);
+  const u32 row = problem.query_row(sequence, 0, 0) + line;
+  const auto normalise = problem.normaliser(sequence, line % F.heads, whole.top, whole.sum);
   static_for<4>([&](int i) { whole.out[i] = normalise(whole.out[i]); });
   store_vector(out + u64(row) * F.head_size + 4 * quad, narrow<Out>(whole.out));
   if (quad == 0) log_sum_exp[row] = normalise.log_sum_exp;
 }
 
-// A block takes one query's head. `parts` is [rows, splits].
-template <int kThreads, Features F, class Bias, class Out>
-__forceinline__ void merge(const void* parts, const Problem<F, Bias>& problem, int splits, Out* out,
-                           float* log_sum_exp) {
-  constexpr int kQuads = F.head_size / 4, kTeams = kThreads / kQuads;
+// A block takes one line of one cut.
+template <int kThreads, Features F, class Bias>
+__forceinline__ void merge(const Problem<F, Bias>& problem, auto* out, float* log_sum_exp,
+                           const Part<F.head_size>* parts, const Cut* cuts) {
+  constexpr int kQuads = F.head_size / 4, kTeams = kThreads / kQuads, kInFlight = 5;
   __shared__ Part<F.head_size> by_team[kTeams];
   const int quad = threadIdx.x % kQuads, team = threadIdx.x / kQuads;
-  const Sequence sequence = problem.sequence(blockIdx.x / F.heads / problem.sizes.queries);
-  const auto* own = static_cast<const Part<F.head_size>*>(parts) + u64(blockIdx.x) * splits;
+  const u32 lines = problem.sizes.queries * F.heads, line = blockIdx.x % lines;
 
   wait_for_previous_kernel();
+  const Cut cut = cuts[blockIdx.x / lines];
+  if (cut.splits <= 1) return;
+  const Sequence sequence = problem.sequence(cut.sequence);
   Partial whole;
-#pragma unroll 4
-  for (int split = team; split < splits; split += kTeams) whole.add(own[split].read(quad));
+  for (int first = team; first < cut.splits; first += kInFlight * kTeams) {
+    Partial loaded[kInFlight];
+    static_for<kInFlight>([&](int n) {
+      const int i = first + n * kTeams;
+      if (i < cut.splits) loaded[n] = parts[part_index(cut.first_split + i, i == 0) * lines + line].read(quad);
+    });
+    static_for<kInFlight>([&](int n) { whole.add(loaded[n]); });
+  }
   by_team[team].write(quad, whole);
   __syncthreads();
   if (team > 0) return;
-#pragma unroll 4
-  for (int other = 1; other < min(kTeams, splits); ++other) whole.add(by_team[other].read(quad));
-  finish(problem, sequence, blockIdx.x, quad, whole, out, log_sum_exp);
+  static_for<kTeams - 1>([&](int other) { whole.add(by_team[other + 1].read(quad)); });
+  finish(problem, sequence, line, quad, whole, out, log_sum_exp);
 }
 
 }  // namespace jbs::attention

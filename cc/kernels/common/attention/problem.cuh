@@ -119,14 +119,13 @@ struct Problem {
       return logit;
     }
 
-    bool sees(int key) const {
-      bool sees = span.has(key);
+    int segment_of(int key) const { return F.has_segments ? __ldg(&key_segments[min(u32(key), sizes.keys - 1)]) : 0; }
+
+    bool sees(int key, int key_segment) const {
+      bool sees = span.has(key) && key_segment == segment;
       if constexpr (F.has_mask) sees &= mask[sizes.mask.column(key)];
-      if constexpr (F.has_segments) sees &= __ldg(&key_segments[min(u32(key), sizes.keys - 1)]) == segment;
       return sees;
     }
-
-    bool sees_all(int first, int count) const { return !F.has_mask && !F.has_segments && span.covers(first, count); }
   };
 
   Line line(const Sequence& sequence, int query, int head) const {

@@ -39,7 +39,6 @@ struct PlainRows {
     return load_from_row<kCount * sizeof(T), kLength * sizeof(T)>(data, row, offset);
   }
   float row_scale(u32) const { return 1; }
-  void prefetch(u32 row) const { prefetch_row<kLength * sizeof(T)>(data, row); }
 
   template <int kCount>
   static Vector<float, kCount> floats(const Run<kCount>& run, float) {
@@ -103,11 +102,6 @@ struct PackedRows {
   float row_scale(u32 row) const {
     if constexpr (!kHasBlockScales) return from_bits(load_now<u32>(&scales[row]));
     return kHasRowScales ? from_bits(load_now<u32>(&tensor_scales[row])) : 1;
-  }
-
-  void prefetch(u32 row) const {
-    prefetch_row<P.row_bytes>(data, row), prefetch_row<P.row_blocks * sizeof(Scale)>(scales, row);
-    if constexpr (kSame<Scale, float8_e4m3fn>) prefetch_row<sizeof(float)>(tensor_scales, row);
   }
 
   template <int kCount>

@@ -94,8 +94,8 @@ class FlashAttention {
         wait_for_mma_groups<1>();
         products.finish_logits(keys);
         products.stage(lines, key);
-        // This loop on a barrier also keeps ptxas from moving the next wait ahead of the softmax.
-        if (left > 1) key_tile = &keys.acquire();
+        // A branch that needs the softmax keeps ptxas from moving the next wait ahead of it.
+        if (__all_sync(~0u, left > 1 && products.has_staged())) key_tile = &keys.acquire();
         wait_for_mma_groups<0>();
         products.finish_values(values);
         products.cast();

@@ -59,25 +59,21 @@ struct GatheringLoader {
 
   template <class Rows>
   __forceinline__ static void gather(const Rows& from, auto& ring, const auto& problem, const Work& work, int key) {
-    const int lane = threadIdx.x % 32, first = warpgroup_thread() / 32 * kWarpRows, run_index = lane % kRowLanes;
-    const auto rows_at = [&](int tile) {
-      return problem.key_row(problem.place(work.sequence, work.span.nearest(tile + first + lane)),
-                             work.head / F.group());
-    };
-    const u32 rows = rows_at(key);
-    const auto own = [&](auto by_lane, int pass) {
-      return __shfl_sync(~0u, by_lane, pass * kPassRows + lane / kRowLanes);
-    };
+    const int lane = threadIdx.x % 32, first = warpgroup_thread() / 32 * kWarpRows;
+    // Eight neighbouring lanes take one panel of two rows, and so store to different banks.
+    const int run = lane % 4 + lane / 8 % (kRowLanes / 4) * 4, row = lane / 4 % 2 + lane / (2 * kRowLanes) * 2;
+    const Place place = problem.place(work.sequence, work.span.nearest(key + first + lane));
+    const u32 rows = problem.key_row(place, work.head / F.group());
+    const auto own = [&](auto by_lane, int pass) { return __shfl_sync(~0u, by_lane, pass * kPassRows + row); };
 
     typename Rows::template Run<16> runs[kPasses];
-    static_for<kPasses>([&](int pass) { runs[pass] = from.template load<16>(own(rows, pass), 16 * run_index); });
+    static_for<kPasses>([&](int pass) { runs[pass] = from.template load<16>(own(rows, pass), 16 * run); });
     const float row_scales = from.row_scale(rows);
-    from.prefetch(rows_at(key - C.keys));
     ring.write([&](auto& tile) __attribute__((always_inline)) {
       static_for<kPasses>([&](int pass) {
         const float row_scale = Rows::kHasRowScales ? own(row_scales, pass) : 1;
         static_for<2>([&](int half) {
-          void* piece = tile.piece(first + pass * kPassRows + lane / kRowLanes, 2 * run_index + half);
+          void* piece = tile.piece(first + pass * kPassRows + row, 2 * run + half);
           store_vector(piece, in_order<Rows>(runs[pass], 8 * half, row_scale));
         });
       });

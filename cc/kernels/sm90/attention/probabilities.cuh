@@ -17,12 +17,28 @@ __forceinline__ void for_each_logit(const auto& lines, int first_key, auto visit
   static_for<kKeys / 2>([&](int i) { visit(i, lines[half_of(i)], own + i / 4 * 8 + i % 2); });
 }
 
-// Only tiles at the edge of some line pay for this.
-template <int kKeys, class T>
+// Only tiles at the edge of some line or segment pay for this.
+template <Features F, int kKeys, class T>
 __forceinline__ void hide(T (&logits)[kKeys / 2], const auto& lines, int first_key, T hidden) {
-  if (__all_sync(~0u, lines[0].sees_all(first_key, kKeys) && lines[1].sees_all(first_key, kKeys))) return;
-  for_each_logit<kKeys>(lines, first_key,
-                        [&](int i, const auto& line, int key) { logits[i] = line.sees(key) ? logits[i] : hidden; });
+  bool sees_all = !F.has_mask && lines[0].span.covers(first_key, kKeys) && lines[1].span.covers(first_key, kKeys);
+  int segments[ceil_div(kKeys, 32)];  // of the keys, spread over the lanes
+  if constexpr (F.has_segments) {
+    const int common = __shfl_sync(~0u, lines[0].segment, 0);
+    sees_all &= lines[0].segment == common && lines[1].segment == common;
+    static_for<ceil_div(kKeys, 32)>([&](int i) {
+      segments[i] = lines[0].segment_of(first_key + 32 * i + threadIdx.x % 32);
+      sees_all &= segments[i] == common;
+    });
+  }
+  if (__all_sync(~0u, sees_all)) return;
+  static_for<kKeys / 4>([&](int n) {
+    const int column = n / 2 * 8 + n % 2 + first_token();
+    const int segment = F.has_segments ? __shfl_sync(~0u, segments[n / 8], column) : 0;
+    static_for<2>([&](int half) {
+      T& logit = logits[n / 2 * 4 + 2 * half + n % 2];
+      logit = lines[half].sees(first_key + column, segment) ? logit : hidden;
+    });
+  });
 }
 
 // In bfloat16 or float16, relative to each line's top.
@@ -45,7 +61,7 @@ struct Probabilities {
       });
       scale = 1;
     }
-    hide<kKeys>(logits, lines, first_key, kHidden);
+    hide<F, kKeys>(logits, lines, first_key, kHidden);
 
     Vector<float, 4> largest{logits[0], logits[1], logits[2], logits[3]};
     static_for<kKeys / 2 - 4>([&](int i) { largest[i % 4] = fmaxf(largest[i % 4], logits[i + 4]); });
@@ -100,7 +116,7 @@ struct Probabilities<F, kKeys, float8_e4m3fn> {
   __forceinline__ void stage_integers(const auto& lines, int first_key, Pair<float> scales) {
     constexpr int kBelowAll = -(1 << 23);
     auto& products = staged.values;
-    hide<kKeys>(products, lines, first_key, -(1 << 30));
+    hide<F, kKeys>(products, lines, first_key, -(1 << 30));
 
     Vector<int, 4> largest{kBelowAll, kBelowAll, kBelowAll, kBelowAll};
     static_for<kKeys / 4>(
@@ -124,7 +140,7 @@ struct Probabilities<F, kKeys, float8_e4m3fn> {
     for_each_logit<kKeys>(lines, first_key, [&](int i, const auto& line, int key) {
       logits[i] = line.rewritten(fmaf(staged.values[i], scales[half_of(i)], shifts[half_of(i)]), key);
     });
-    hide<kKeys>(logits, lines, first_key, kHidden);
+    hide<F, kKeys>(logits, lines, first_key, kHidden);
 
     staged_tops = {kLowest, kLowest};
     static_for<kKeys / 2>([&](int i) { staged_tops[half_of(i)] = max_or_nan(staged_tops[half_of(i)], logits[i]); });

@@ -41,9 +41,9 @@ class WideProducts {
   }
 
   __forceinline__ void finish_logits(auto& ring) { pin(p_.staged), ring.release_current(); }
-  __forceinline__ void stage(const auto& lines, int first_key) {
-    p_.stage(lines, first_key), pin(p_.staged), pin(p_.sums[0]), pin(p_.sums[1]);
-  }
+  __forceinline__ void stage(const auto& lines, int first_key) { p_.stage(lines, first_key), pin(p_.staged); }
+  // Always true, though the compiler cannot tell.
+  bool has_staged() const { return p_.sums[0] + p_.sums[1] != -1; }
 
   __forceinline__ void cast() {
     p_.cast();
@@ -120,6 +120,7 @@ class EightBitProducts {
   __forceinline__ void stage(const auto& lines, int first_key) {
     p_.stage(lines, first_key, {scales_[0] * key_scale_, scales_[1] * key_scale_}, shifts_), pin(p_.staged);
   }
+  bool has_staged() const { return true; }
 
   __forceinline__ void cast() {
     p_.cast();

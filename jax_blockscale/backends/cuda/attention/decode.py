@@ -1,7 +1,7 @@
 """Plans and writes the kernels for attention with few queries."""
 
 import dataclasses
-import math
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,10 @@ from jax_blockscale.backends.cuda.launch import Kernel
 from jax_blockscale.formats import SPECS
 
 _HEADERS = ["common/attention/decode.cuh"]
-_MERGE_THREADS = 512
+_MERGE_THREADS = 256
 _SM_REGISTERS = 1 << 16
-_LEAST_STEPS = 2  # for a warp, below which splitting costs more than it spreads
+_UNCUT_ROUNDS = 4  # of a block's steps, which take about as long as a second kernel
+_LEAST_USE = 0.9  # of the SMs, over all waves of blocks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,43 +25,54 @@ class Config:
     slabs: int  # of 16 keys, in a warp's step
     query_tiles: int  # of 8 queries' heads, in a block
     resident_blocks: int  # on an SM, which sets a thread's registers
-    splits: int  # of a sequence's keys
+    splits: int  # of the whole batch's keys; zero leaves each sequence whole
 
 
 def choose(problem: Problem, gpu: Gpu) -> Config:
     size, call = problem.head_size, problem.call
     tiles = 2 if problem.queries * problem.heads // problem.kv_heads > 8 and size < 256 else 1
+    warps = 8 if tiles * size <= 128 else 4  # their results must fit in static shared memory
     bits = sum(SPECS[x.format].element.bits if isinstance(x, QuantizedArray) else 16 for x in (call.key, call.value))
     slab_registers = size * bits // 64
     slabs = 2 if slab_registers <= 16 else 1
-    registers = slabs * slab_registers + tiles * size * 3 // 8 + 48
-    config = Config(4, slabs, tiles, min(max(_SM_REGISTERS // (128 * registers), 2), 4), splits=1)
-    most = problem.visible_keys(problem.queries) // (_LEAST_STEPS * 16 * slabs * config.warps)
-    splits = gpu.multiprocessors * config.resident_blocks // blocks(problem, config)
-    return dataclasses.replace(config, splits=max(min(splits, most), 1))
+    registers = max(slabs * slab_registers + tiles * (size // 4 + 16) + 48, 128)
+    if warps == 8 and registers > 128:
+        warps = 4
+    config = Config(warps, slabs, tiles, max(_SM_REGISTERS // (32 * warps * registers), 2), splits=0)
+    if problem.visible_keys(problem.queries) <= _UNCUT_ROUNDS * 16 * slabs * warps:
+        return config
+    slots, each = gpu.multiprocessors * config.resident_blocks, split_blocks(problem, config)
+    waves = next(n for n in itertools.count(1) if n * slots // each * each >= _LEAST_USE * n * slots)
+    return dataclasses.replace(config, splits=waves * slots // each)
 
 
-def blocks(problem: Problem, config: Config) -> int:
-    lines = problem.queries * problem.heads // problem.kv_heads
-    return problem.batch * problem.kv_heads * config.splits * -(-lines // (8 * config.query_tiles))
+def split_blocks(problem: Problem, config: Config) -> int:
+    return problem.kv_heads * -(-problem.queries * problem.heads // problem.kv_heads // (8 * config.query_tiles))
 
 
 def stages(problem: Problem, c: Config) -> list[Stage]:
-    d, call, rows = Declarations(problem), problem.call, math.prod(problem.call.query.shape[:-1])
-    parts = jax.ShapeDtypeStruct((rows, c.splits, problem.head_size + 4), jnp.float32)  # as Part in merge.cuh
+    d, call, lines = Declarations(problem), problem.call, problem.queries * problem.heads
+    # As Part in merge.cuh and Cut in splits.cuh.
+    parts = jax.ShapeDtypeStruct((2 * c.splits, lines, problem.head_size + 4), jnp.float32)
+    cuts = jax.ShapeDtypeStruct((min(problem.batch, c.splits), 4), jnp.int32)
+
     operands = f"{d.problem()}, {d.array(call.query)}, {d.rows(call.key)}, {d.rows(call.value)}"
-    results = f"{d.parameters.result(parts)}, nullptr" if c.splits > 1 else d.results()
-    shape = f"Decoding{{{c.warps}, {c.slabs}, {c.query_tiles}, {int(c.splits > 1)}}}"
-    body = f"decode<{shape}>({operands}, {d.parameters.scalars('int', [c.splits])}, {results});"
-    kernel = Kernel(
-        "jbs_decode", _HEADERS, body, blocks(problem, c), 32 * c.warps, d.parameters, d.features, c.resident_blocks
-    )
-    if c.splits == 1:
+    operands += f", {d.parameters.scalars('int', [c.splits])}, {d.results()}"
+    scratch = _scratch(d.parameters.result(parts), d.parameters.result(cuts)) if c.splits else "nullptr, nullptr"
+    body = f"decode<Decoding{{{c.warps}, {c.slabs}, {c.query_tiles}}}>({operands}, {scratch});"
+    blocks = (c.splits or problem.batch) * split_blocks(problem, c)
+    kernel = Kernel("jbs_decode", _HEADERS, body, blocks, 32 * c.warps, d.parameters, d.features, c.resident_blocks)
+    if not c.splits:
         return [Stage(kernel, d.arrays)]
 
     m = Declarations(problem)
-    arguments = f"{m.parameters.operand(parts)}, {m.problem()}, {m.parameters.scalars('int', [c.splits])}"
+    out, log_sum_exp, *scratches = map(m.parameters.operand, d.parameters.results.values())
+    results = f"({problem.result.dtype.name}*){out}, (float*){log_sum_exp}"  # which it finishes in place
     body = f"""static_assert(sizeof(Part<F.head_size>) == {4 * parts.shape[-1]});
-  merge<{_MERGE_THREADS}>({arguments}, {m.results()});"""
-    merge = Kernel("jbs_merge", _HEADERS, body, rows, _MERGE_THREADS, m.parameters, m.features)
+  merge<{_MERGE_THREADS}>({m.problem()}, {results}, {_scratch(*scratches)});"""
+    merge = Kernel("jbs_merge", _HEADERS, body, cuts.shape[0] * lines, _MERGE_THREADS, m.parameters, m.features)
     return [Stage(kernel, d.arrays), Stage(merge, m.arrays)]
+
+
+def _scratch(parts: str, cuts: str) -> str:
+    return f"(Part<F.head_size>*){parts}, (Cut*){cuts}"

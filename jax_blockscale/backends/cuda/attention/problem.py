@@ -31,7 +31,7 @@ _LOG2_E = 1 / math.log(2)
 def refusal(call: Call, options: Options) -> str | None:
     if call.query.shape[-1] > HEAD_SIZES[-1]:
         return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {call.query.shape[-1]}"
-    rows = max(math.prod(x.shape[:-1]) for x in (call.query, call.key))
+    rows = max(*(math.prod(x.shape[:-1]) for x in (call.query, call.key)), len(call.query) * key_count(call, options))
     if rows > MAX_SIZE or max(call.query.shape[1], key_count(call, options)) >= UNBOUNDED // 2:
         return f"the GPU's attention kernels take up to {MAX_SIZE} heads of all tokens, and {UNBOUNDED // 2} tokens"
     return None

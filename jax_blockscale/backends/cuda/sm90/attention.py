@@ -38,13 +38,13 @@ class Attention:
         else:
             stages = decode.stages(self.problem, self.shape)
         launches = [stage.kernel.compiled(source.ARCHITECTURE) for stage in stages]
-        return self.problem.attended(*chain(launches, [array for stage in stages for array in stage.arrays]))
+        return self.problem.attended(*chain(launches, [array for stage in stages for array in stage.arrays])[:2])
 
 
 def _choose(problem: Problem, gpu: Gpu) -> decode.Config | flash.Config:
     """The flash kernel does not split the keys, so with little work it leaves SMs idle."""
     many, few = flash.choose(problem), decode.choose(problem, gpu)
     flash_time = max(flash.work_count(problem, many), gpu.multiprocessors) * problem.visible_keys(many.queries)
-    decode_time = _DECODE_COST * decode.blocks(problem, few) / few.splits * problem.visible_keys(1)
+    decode_time = _DECODE_COST * problem.batch * decode.split_blocks(problem, few) * problem.visible_keys(1)
     is_few = problem.queries < many.queries and decode_time < flash_time
     return few if is_few and not problem.options.is_fp8 else many

@@ -28,6 +28,8 @@ from jax_blockscale.reference.groups import Groups
 
 # What to plan for when compiling without the hardware.
 NOMINAL_GPU = Gpu("H100 SXM", (9, 0), multiprocessors=132, shared_bytes=227 * 1024)
+# From this many activations, a prologue gains more from its L1 than the product does from starting beside it.
+_LONG_PROLOGUE = 1 << 24
 
 
 class Sm90(Portable):
@@ -112,7 +114,8 @@ class _Matmul:
         loop = Mainloop.of(problem)
         if loop.layout is Layout.FP8:
             prologue, inputs = as_e4m3(x, problem)
-            launches[:0] = [prologue.compiled(source.ARCHITECTURE, makes_room=True)] if prologue else []
+            makes_room = problem.batch * problem.tokens * problem.depth < _LONG_PROLOGUE
+            launches[:0] = [prologue.compiled(source.ARCHITECTURE, makes_room)] if prologue else []
         else:
             assert not isinstance(x, QuantizedArray)
             inputs = [as_bfloat16(x, loop.terms)]

@@ -19,6 +19,7 @@ from jax_blockscale.reference.attention.call import UNBOUNDED
 _PANEL_CHANNELS = 64
 _BARRIER_BYTES = 1024  # with the padding after them
 _SEGMENT_TILE = 128
+_LONG = 2048  # keys
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,10 +37,16 @@ class Config:
 
 
 def choose(problem: Problem) -> Config:
-    size = problem.head_size
-    if problem.options.is_fp8:  # two accumulators of 256 channels would not fit
-        return Config(2, 128, min(size, 128), 3, 24, takes_turns=True)
-    return Config(2, 64 if size == 256 else 128, size, 2, 88 if _gathers(problem) else 24, takes_turns=True)
+    size, options, call = problem.head_size, problem.options, problem.call
+    if options.is_fp8:  # two accumulators of 256 channels would not fit
+        return Config(2, 128, min(size, 128), 3, 24, takes_turns=False)
+    if _gathers(problem) or size == 256:
+        return Config(2, 64 if size == 256 else 128, size, 2, 88 if _gathers(problem) else 24, takes_turns=True)
+    # Larger tiles need long sequences to pay, and leave no registers for dense operands.
+    is_large = problem.visible_keys(1) >= _LONG and all(x is None for x in (call.bias, call.mask, call.key_segments))
+    if is_large and size == 64:
+        return Config(3, 128, size, 2, 32, takes_turns=True)
+    return Config(2, 176 if is_large and options.right == UNBOUNDED else 128, size, 2, 24, takes_turns=False)
 
 
 def work_count(problem: Problem, c: Config) -> int:

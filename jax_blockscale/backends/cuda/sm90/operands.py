@@ -53,7 +53,7 @@ def as_e4m3(x: jax.Array | QuantizedArray, problem: MatmulProblem) -> tuple[Kern
 
 def _as_prologue(kernel: Kernel) -> Kernel:
     body = f"allow_next_kernel();\n  {kernel.body}"
-    return dataclasses.replace(kernel, headers=[*kernel.headers, "sm90/ptx.cuh"], body=body)
+    return dataclasses.replace(kernel, headers=[*kernel.headers, "common/chain.cuh"], body=body)
 
 
 def _fold(data: jax.Array, scales: jax.Array, spec: Spec, depth: int) -> Kernel:

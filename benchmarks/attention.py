@@ -1,0 +1,154 @@
+"""Checks and times attention beside cuDNN's in bfloat16. Writes attention.json and attention.md."""
+
+import argparse
+import concurrent.futures
+import functools
+import json
+import pathlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src.lib import cuda_versions
+
+import jax_blockscale as jbs
+from benchmarks import report, timing
+
+HEAD_SIZES = (128, 64)
+PREFILL_TOKENS, PREFILL_WIDTH = 16384, 2048  # in a batch, and over all heads
+DECODE_HEADS, DECODE_KV_HEADS, PAGE_SIZE = 32, 8, 64
+CACHE_FORMATS = ("mxfp8", "mxfp4", "nvfp4")
+_PREFILL_COPIES, _DECODE_COPIES = 2, 8
+# Against cuDNN on the values that the contender holds.
+MAX_RELATIVE_ERROR, MAX_FP8_ERROR = 0.01, 0.06
+
+
+class Entry(NamedTuple):
+    graph: timing.Graph
+    expected: jax.Array
+    max_error: float = MAX_RELATIVE_ERROR
+
+
+Field = dict[str, Callable[[], Entry]]
+
+
+def prefill(size: int, tokens: int, is_causal: bool) -> Field:
+    query, *both = (_normal(seed, (PREFILL_TOKENS // tokens, tokens, PREFILL_WIDTH // size, size)) for seed in range(3))
+    cudnn = functools.partial(_cudnn, is_causal=is_causal)
+
+    def ours(format: str | None = None, compute: str | None = None) -> Entry:
+        def attend(query: jax.Array, both: Any) -> Any:
+            return jbs.dot_product_attention(query, *both, is_causal=is_causal, compute=compute, implementation="sm90")
+
+        held = [jbs.quantize(x, format) for x in both] if format else both
+        graph, expected = _graph(attend, query, held, _PREFILL_COPIES), cudnn(query, [*map(_plain, held)])
+        return Entry(graph, expected, MAX_FP8_ERROR if compute else MAX_RELATIVE_ERROR)
+
+    return {
+        "cuDNN": lambda: Entry(_graph(cudnn, query, both, _PREFILL_COPIES), cudnn(query, both)),
+        "bf16": ours,
+        "fp8": functools.partial(ours, compute="fp8"),
+        "mxfp4 keys and values": functools.partial(ours, "mxfp4"),
+    }
+
+
+def decode(size: int, batch: int, tokens: int, is_uneven: bool) -> Field:
+    """Uneven lengths are the inverse of a sequence's rank, in a random order."""
+    query, rng = _normal(0, (batch, 1, DECODE_HEADS, size)), np.random.default_rng(0)
+    both = [_normal(seed, (batch, tokens, DECODE_KV_HEADS, size)) for seed in (1, 2)]
+    lengths = jnp.asarray(tokens // (1 + rng.permutation(batch)), jnp.int32) if is_uneven else None
+    cudnn = functools.partial(_cudnn, key_value_seq_lengths=lengths)
+    table = rng.permutation(batch * tokens // PAGE_SIZE).reshape(batch, -1)
+
+    def ours(format: str | None, page_size: int | None = None) -> Entry:
+        cache = jbs.KVCache.create(batch, tokens, DECODE_KV_HEADS, size, format, page_size=page_size)
+        cache = (cache.replace(page_table=table) if page_size else cache).append(both[0], both[1], lengths)
+        scale = "row" if format == "nvfp4" else None
+        held = [jbs.dequantize(jbs.quantize(x, format, tensor_scale=scale)) if format else x for x in both]
+        graph = _graph(lambda query, cache: cache.attend(query, implementation="sm90"), query, cache, _DECODE_COPIES)
+        return Entry(graph, cudnn(query, held))
+
+    return {
+        "cuDNN": lambda: Entry(_graph(cudnn, query, both, _DECODE_COPIES), cudnn(query, both)),
+        "bf16": functools.partial(ours, None),
+        **{format: functools.partial(ours, format) for format in CACHE_FORMATS},
+        **{f"{format}, paged": functools.partial(ours, format, PAGE_SIZE) for format in CACHE_FORMATS},
+    }
+
+
+def cases() -> Iterator[tuple[str, str, Callable[[], Field]]]:
+    for size in HEAD_SIZES:
+        for tokens in 8192, 16384:
+            for is_causal in False, True:
+                name = f"{size}; {PREFILL_TOKENS // tokens} x {tokens}{', causal' * is_causal}"
+                yield "Prefill", name, functools.partial(prefill, size, tokens, is_causal)
+        for batch, tokens, is_uneven in (32, 8192, False), (1, 131072, False), (16, 32768, True):
+            name = f"{size}; {batch} x {'up to ' * is_uneven}{tokens}"
+            yield "Decode", name, functools.partial(decode, size, batch, tokens, is_uneven)
+
+
+def measure(work: str, case: str, field: Field, pool: concurrent.futures.Executor) -> Iterator[dict[str, Any]]:
+    entries = dict(zip(field, pool.map(lambda make: make(), field.values()), strict=True))
+    graphs, is_long = {name: entry.graph for name, entry in entries.items()}, work == "Prefill"
+    times = timing.microseconds(graphs, 3, 0.1, settles=True) if is_long else timing.microseconds(graphs, 5, 0.05)
+    print(work, case, ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
+    for name, (graph, expected, max_error) in entries.items():
+        got, wanted = (x.astype(jnp.float32).ravel() for x in (graph.first_output(), expected))
+        if not (error := float(jnp.linalg.norm(got - wanted) / jnp.linalg.norm(wanted))) < max_error:
+            raise SystemExit(f"{name} is off by {error:.3f} in {work} {case}")
+        yield {"work": work, "case": case, "contender": name, "us": round(times[name], 1), "error": round(error, 4)}
+
+
+def _normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
+    """Drawn in bfloat16, they would take only 128 values."""
+    return jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16)
+
+
+def _plain(x: Any) -> Any:
+    return jbs.dequantize(x) if isinstance(x, jbs.QuantizedArray) else x
+
+
+def _cudnn(query: jax.Array, both: Any, **options: Any) -> Any:
+    return jax.nn.dot_product_attention(query, *both, **options, implementation="cudnn")
+
+
+def _graph(attend: Callable[[Any, Any], Any], query: jax.Array, held: Any, copies: int) -> timing.Graph:
+    each = [jax.tree.map(jnp.copy, held) for _ in range(copies)]
+    return timing.jax_graph(lambda *operands: attend(*operands).reshape(-1, query.shape[-1]), query, each)
+
+
+def page(results: dict[str, Any]) -> str:
+    setting = ", ".join([results["gpu"], *map(" ".join, results["versions"].items())])
+    parts = [
+        "# Attention",
+        f"{setting}. Written by `python -m benchmarks.attention`; see [the method](../performance.md#attention).",
+        "Speed-up over cuDNN in bfloat16, and in brackets microseconds.",
+    ]
+    for work in dict.fromkeys(cell["work"] for cell in results["cells"]):
+        rows: dict[str, dict[str, float]] = {}
+        for cell in filter(lambda cell: cell["work"] == work, results["cells"]):
+            rows.setdefault(cell["case"], {})[cell["contender"]] = cell["us"]
+        head = ["head size; batch x tokens", *next(iter(rows.values()))]
+        lines = ([case, *(f"**{row['cuDNN'] / us:.2f}** ({us})" for us in row.values())] for case, row in rows.items())
+        parts += [f"## {work}", report.table(head, lines)]
+    return "\n\n".join(parts) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    folder = parser.parse_args().out
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        cells = [cell for work, case, field in cases() for cell in measure(work, case, field(), pool)]
+    versions = {"jax": jax.__version__, "cuDNN": str(cuda_versions and cuda_versions.cudnn_get_version())}
+    results = {"gpu": jax.devices()[0].device_kind, "versions": versions, "cells": cells}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "attention.json").write_text(json.dumps(results) + "\n")
+    (folder / "attention.md").write_text(text := page(results))
+    print(text)
+
+
+if __name__ == "__main__":
+    main()
