@@ -120,7 +120,7 @@ def test_memory_is_linear_in_the_length(attend):
         both = jax.value_and_grad(lambda *operands: attend(*operands, is_causal=True).sum(), (0, 1, 2))
         return jax.jit(both).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch(32768) < min(4.5 * scratch(8192), 32768**2 / 4)
+    assert scratch(131072) < min(4.5 * scratch(32768), 131072**2 / 16)
 
 
 def test_64_bit_mode(rng, implementation, attend):

@@ -5,23 +5,29 @@
 
 namespace jbs {
 
-// A word of up to 16 bytes, widened if it is under four. Long ones are taken to be read once, and stay out of L1.
-template <class Piece>
+// A word of up to 16 bytes, widened if it is under four. Those that `kAreReadOnce` stay out of L1; the others stay
+// ahead of a `__syncwarp`.
+template <class Piece, bool kAreReadOnce = false>
 inline auto load_now(const void* from) {
   Conditional<sizeof(Piece) < 4, u32, Piece> word;
-  if constexpr (sizeof(Piece) == 1) asm volatile("ld.global.nc.u8 %0, [%1];" : "=r"(word) : "l"(from));
-  if constexpr (sizeof(Piece) == 2) asm volatile("ld.global.nc.u16 %0, [%1];" : "=r"(word) : "l"(from));
-  if constexpr (sizeof(Piece) == 4) asm volatile("ld.global.nc.u32 %0, [%1];" : "=r"(word) : "l"(from));
-  if constexpr (sizeof(Piece) == 8) {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];"
-                 : "=r"(word.x), "=r"(word.y)
-                 : "l"(from));
+#define JBS_LOAD(shorts, longs)                                                                     \
+  if constexpr (sizeof(Piece) == 1) asm volatile(shorts ".u8 %0, [%1];" : "=r"(word) : "l"(from));  \
+  if constexpr (sizeof(Piece) == 2) asm volatile(shorts ".u16 %0, [%1];" : "=r"(word) : "l"(from)); \
+  if constexpr (sizeof(Piece) == 4) asm volatile(shorts ".u32 %0, [%1];" : "=r"(word) : "l"(from)); \
+  if constexpr (sizeof(Piece) == 8) {                                                               \
+    asm volatile(longs ".v2.u32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "l"(from));         \
+  }                                                                                                 \
+  if constexpr (sizeof(Piece) == 16) {                                                              \
+    asm volatile(longs ".v4.u32 {%0, %1, %2, %3}, [%4];"                                            \
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)                           \
+                 : "l"(from));                                                                      \
   }
-  if constexpr (sizeof(Piece) == 16) {
-    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
-                 : "l"(from));
+  if constexpr (kAreReadOnce) {  // short ones share their sectors with other loads
+    JBS_LOAD("ld.global.nc", "ld.global.nc.L1::no_allocate.L2::128B")
+  } else {
+    JBS_LOAD("ld.global", "ld.global")
   }
+#undef JBS_LOAD
   return word;
 }
 
@@ -41,23 +47,23 @@ struct Row {
   Row(u32 index, int further = 0) : index(index), further(further) {}
 };
 
-// `kBytes` of a row that is `kStride` long, at `offset` in it, which is a multiple of them.
-template <int kBytes, int kStride>
-inline auto load_from_row(const void* rows, Row row, u32 offset) {
+// Run number `run` of a row of `kRuns`, each of `kBytes`. The array has under 2^32 runs, so that a thread need not hold
+// an address of its own.
+template <int kBytes, int kRuns, bool kAreReadOnce>
+inline auto load_from_row(const void* rows, Row row, u32 run) {
   using Piece = Word<Vector<u8, kBytes>>;
-  const Piece* from;  // in one instruction, where the compiler would take five
-  asm("mad.wide.u32 %0, %1, %2, %3;"
-      : "=l"(from)
-      : "r"(row.index), "n"(kStride), "l"(static_cast<const u8*>(rows) + offset));
-  from += row.further * (kStride / sizeof(Piece));
+  const Piece* from;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(row.index * kRuns + run), "n"(kBytes), "l"(rows));
+  from += row.further * kRuns * (kBytes / sizeof(Piece));
   Vector<u32, ceil_div(kBytes, 4)> words{};
   if constexpr (sizeof(Piece) >= 4) {
     Words<decltype(words)> pieces;
-    static_for<kBytes / sizeof(Piece)>([&](int i) { pieces[i] = load_now<Piece>(from + i); });
+    static_for<kBytes / sizeof(Piece)>([&](int i) { pieces[i] = load_now<Piece, kAreReadOnce>(from + i); });
     words = __builtin_bit_cast(decltype(words), pieces);
   } else {
-    static_for<kBytes / sizeof(Piece)>(
-        [&](int i) { words[i * sizeof(Piece) / 4] |= load_now<Piece>(from + i) << i * sizeof(Piece) % 4 * 8; });
+    static_for<kBytes / sizeof(Piece)>([&](int i) {
+      words[i * sizeof(Piece) / 4] |= load_now<Piece, kAreReadOnce>(from + i) << i * sizeof(Piece) % 4 * 8;
+    });
   }
   return words;
 }

@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_blockscale.array.packed import merge_last, pad_to, split_last
@@ -13,8 +14,8 @@ from jax_blockscale.reference import elements
 TILE_KEYS = 128  # that share a scale
 SAMPLES = 32  # keys whose mean is taken out. Any shift gives the same softmax, so a sample will do.
 _INT8_MAX = 127
-# Varies the scales of tiles of values, so that a value that recurs does not round the same way each time.
-_HEADROOM_STRIDE = 39
+# What tiles' largest values become, in turn, so that a value that recurs does not round the same way each time.
+_VALUE_TOPS = np.array([448, 416, 384, 352, 320, 288, 256, 240], np.float32)
 _TOP_CODE, _TOP_VALUE = 120, 256  # in E4M3, of a tile's largest probability
 
 
@@ -30,9 +31,9 @@ def round_operands(
     shift = (query * jnp.repeat(mean, query.shape[2] // key.shape[2], axis=2)).sum(axis=-1, keepdims=True)
 
     query_scale = _scale(_row_tops(query)[..., None], _INT8_MAX)
-    tiles = jnp.arange(key.shape[1], dtype=jnp.int32)[None, :, None, None] // TILE_KEYS
-    headroom = 1 + (tiles * _HEADROOM_STRIDE % 64).astype(jnp.float32) / 64
-    key_scale, value_scale = _scale(_tile_tops(centred), _INT8_MAX), _scale(_tile_tops(value) * headroom, E4M3.largest)
+    turns = jnp.arange(key.shape[1])[None, :, None, None] // TILE_KEYS % len(_VALUE_TOPS)
+    key_scale = _scale(_tile_tops(centred), _INT8_MAX)
+    value_scale = _scale(_tile_tops(value), jnp.asarray(_VALUE_TOPS)[turns])
     value_codes = elements.with_sign(elements.round_magnitude(jnp.abs(value / value_scale), E4M3), value < 0, E4M3)
     return (
         jnp.concatenate([jnp.round(query / query_scale) * query_scale, shift], axis=-1),
@@ -63,6 +64,6 @@ def _tile_tops(x: jax.Array) -> jax.Array:
     return jnp.repeat(tiles.max(axis=-1), TILE_KEYS, axis=-1)[..., :keys].mT[..., None]
 
 
-def _scale(top: jax.Array, largest: float) -> jax.Array:
+def _scale(top: jax.Array, largest: jax.Array | float) -> jax.Array:
     """NaN unless `top` is finite."""
     return lax.select(jnp.isfinite(top), jnp.maximum(top / largest, 2.0**-100), jnp.full_like(top, jnp.nan))

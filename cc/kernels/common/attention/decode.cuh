@@ -31,7 +31,7 @@ class Decoder {
 
     static int column(int lane, int run) { return (run * kLanes + lane) * kRun; }
     void load(const Rows& rows, Row row, int lane) {
-      static_for<kRuns>([&](int run) { runs[run] = rows.template load<kRun>(row, column(lane, run)); });
+      static_for<kRuns>([&](int run) { runs[run] = rows.template load<kRun, true>(row, column(lane, run)); });
     }
   };
   using KeyShare = Share<Keys, 4>;
@@ -54,6 +54,7 @@ class Decoder {
     constexpr int kStride = kStep * D.warps;
     const auto place = [&](int first) { return problem_.place(sequence_, span.nearest(first + lane())); };
 
+    const Span open = problem_.common_span(sequence_);
     int first = span.start + threadIdx.x / 32 * kStep;
     Step step = step_at(place(first));
     Place next = place(first + kStride);
@@ -63,7 +64,8 @@ class Decoder {
     // Each load is started as soon as its registers are free.
     for (; first < span.end; first += kStride) {
       Logits logits;
-      multiply_keys(logits, first);
+      multiply_keys(logits);
+      adjust(logits, first, open.covers(first, kStep));
       step = step_at(next);
       next = place(first + 2 * kStride);
       load_keys(step);
@@ -135,7 +137,7 @@ class Decoder {
   }
 
   // A thread's four logits are two lines' for one key, and then for the key eight on.
-  __forceinline__ void multiply_keys(Logits& logits, int first) const {
+  __forceinline__ void multiply_keys(Logits& logits) const {
     static_for<D.slabs * D.query_tiles>([&](int i) { logits[i % D.slabs][i / D.slabs] = {}; });
     Vector<u32, 4> own[D.query_tiles];
     static_for<kSlices * D.slabs>([&](int step) {
@@ -151,16 +153,27 @@ class Decoder {
         mma<T>(logits[slab][tile], operand, {own[tile][slice % 2 * 2], own[tile][slice % 2 * 2 + 1]});
       });
     });
-    static_for<2 * D.slabs>([&](int eighth) {
-      const int key = 8 * eighth + mma_row();
-      const float scale =
-          problem_.sizes.scale * Keys::kFactor * (Keys::kHasRowScales ? __shfl_sync(~0u, key_scales_, key) : 1);
-      static_for<2 * D.query_tiles>([&](int i) {
-        const auto line = problem_.line(sequence_, query_of(own_line(i)), head_of(own_line(i)));
+  }
+
+  __forceinline__ void adjust(Logits& logits, int first, bool is_open) const {
+    const auto each = [&](auto change) {
+      static_for<4 * D.slabs * D.query_tiles>([&](int n) {
+        const int eighth = n / (2 * D.query_tiles), i = n % (2 * D.query_tiles);
         float& logit = logits[eighth / 2][i / 2][eighth % 2 * 2 + i % 2];
-        logit =
-            line.sees(first + key, line.segment_of(first + key)) ? line.rewritten(logit * scale, first + key) : kHidden;
+        logit = change(logit, problem_.line(sequence_, query_of(own_line(i)), head_of(own_line(i))), eighth);
       });
+    };
+    float scales[2 * D.slabs];
+    static_for<2 * D.slabs>([&](int eighth) {
+      const float own = problem_.sizes.scale * Keys::kFactor * key_scales_;
+      scales[eighth] = Keys::kHasRowScales ? __shfl_sync(~0u, own, 8 * eighth + mma_row()) : own;
+    });
+    const auto key = [&](int eighth) { return first + 8 * eighth + mma_row(); };
+    each(
+        [&](float logit, const auto& line, int eighth) { return line.rewritten(logit * scales[eighth], key(eighth)); });
+    if (is_open && !F.has_mask && !F.has_segments) return;
+    each([&](float logit, const auto& line, int eighth) {
+      return line.sees(key(eighth), line.segment_of(key(eighth))) ? logit : kHidden;
     });
   }
 
@@ -187,13 +200,13 @@ class Decoder {
     static_for<D.slabs>([&](int slab) {
       Pair<u32> weights[D.query_tiles];
       static_for<2>([&](int half) {
-        const float scale =
-            Values::kHasRowScales ? __shfl_sync(~0u, value_scales_, 16 * slab + 8 * half + mma_row()) : 1;
+        const float own = value_scales_ * Values::kFactor;
+        const float scale = Values::kHasRowScales ? __shfl_sync(~0u, own, 16 * slab + 8 * half + mma_row()) : own;
         static_for<D.query_tiles>([&](int tile) {
           Pair<float> terms;
           static_for<2>([&](int i) {
             const float term = fast_exp2(logits[slab][tile][2 * half + i] - tops_[2 * tile + i].value);
-            sums_[2 * tile + i] += term, terms[i] = term * (scale * Values::kFactor);
+            sums_[2 * tile + i] += term, terms[i] = term * scale;
           });
           weights[tile][half] = transposed(__builtin_bit_cast(u32, narrow<T>(terms)));
         });
@@ -226,8 +239,9 @@ class Decoder {
     const int lines = min(problem_.sizes.queries * F.group() - first_line_, kLines);
     for (int index = threadIdx.x; index < lines * kHeadSize / 4; index += 32 * D.warps) {
       const int line = index / (kHeadSize / 4), quad = index % (kHeadSize / 4);
-      Partial whole = by_warp[0][line].read(quad);
-      static_for<D.warps - 1>([&](int warp) { whole.add(by_warp[warp + 1][line].read(quad)); });
+      Partial whole = by_warp[0][line].read(quad), others[D.warps - 1];
+      static_for<D.warps - 1>([&](int warp) { others[warp] = by_warp[warp + 1][line].read(quad); });
+      whole.add(others);
       write(query_of(line), head_of(line), quad, whole);
     }
   }
@@ -250,7 +264,7 @@ class Decoder {
 // Where `parts` is nullptr, each sequence is a split. Otherwise `merge` must follow, for those that were cut.
 template <Decoding D, Features F, class Bias, class T, class Keys, class Values>
 __forceinline__ void decode(const Problem<F, Bias>& problem, const T* query, const Keys& keys, const Values& values,
-                            int splits, auto* out, float* log_sum_exp, auto parts, Cut* cuts) {
+                            int splits, auto* out, float* log_sum_exp, auto parts) {
   constexpr int kLines = 8 * D.query_tiles;
   constexpr bool kCuts = !kSame<decltype(parts), decltype(nullptr)>;
   const u32 chunks = ceil_div(problem.sizes.queries * F.group(), kLines), split_blocks = chunks * F.kv_heads;
@@ -269,8 +283,7 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, const T* query, con
   };
   if constexpr (kCuts) {
     allow_next_kernel();
-    Splits<16 * D.slabs * D.warps, F, Bias>{problem, splits}.for_each_piece(
-        split, own == 0 && threadIdx.x == 0 ? cuts : nullptr, attend);
+    Splits<16 * D.slabs, D.warps, F, Bias>(problem, splits).for_each_piece(split, attend);
   } else {
     const Sequence sequence = problem.sequence(split);
     attend({sequence, problem.span(sequence, 0, problem.sizes.queries), true, true});

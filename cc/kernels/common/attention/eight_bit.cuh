@@ -7,7 +7,7 @@
 
 namespace jbs::attention {
 
-constexpr int kTileKeys = 128, kTileQueries = 64, kSamples = 32, kHeadroomStride = 39;
+constexpr int kTileKeys = 128, kTileQueries = 64, kSamples = 32;
 
 // Made of 128-byte matrices of 8 rows by 16 of K, which run along K first.
 template <int kRows, int kDepth>
@@ -179,8 +179,7 @@ struct Rounding {
       by_key[place] = Values::template floats<4>(values.template load<4>(row, channel), values.row_scale(row));
       top = max_or_nan(top, largest_magnitude(by_key[place]));
     });
-    const float headroom = 1 + tile * kHeadroomStride % 64 / 64.f;
-    const float scale = scale_for(max_of_block<kThreads>(top) * headroom, kE4m3.largest());
+    const float scale = scale_for(max_of_block<kThreads>(top), widen(float8_e4m3fn{u8(0x7e - tile % 8)}));
     const float inverse = fast_reciprocal(scale);
 
     const u64 index = (u64(sequence.index) * F.kv_heads + head) * to.key_tiles + tile;

@@ -10,10 +10,18 @@ struct Partial {
   float top = kLowest, sum = 0;
   Vector<float, 4> out{};
 
-  void add(const Partial& other) {
-    const float larger = fmaxf(top, other.top), kept = fast_exp2(top - larger), added = fast_exp2(other.top - larger);
-    top = larger, sum = fmaf(sum, kept, other.sum * added);
-    static_for<4>([&](int i) { out[i] = fmaf(out[i], kept, other.out[i] * added); });
+  template <int kCount>
+  __forceinline__ void add(const Partial (&others)[kCount]) {
+    float largest = top;
+    static_for<kCount>([&](int n) { largest = fmaxf(largest, others[n].top); });
+    const float kept = fast_exp2(top - largest);
+    top = largest, sum *= kept;
+    static_for<4>([&](int i) { out[i] *= kept; });
+    static_for<kCount>([&](int n) {
+      const float weight = fast_exp2(others[n].top - largest);
+      sum = fmaf(others[n].sum, weight, sum);
+      static_for<4>([&](int i) { out[i] = fmaf(others[n].out[i], weight, out[i]); });
+    });
   }
 };
 
@@ -46,18 +54,19 @@ inline void finish(const Problem<F, Bias>& problem, const Sequence& sequence, u3
 }
 
 // A block takes one line of one cut.
-template <int kThreads, Features F, class Bias>
-__forceinline__ void merge(const Problem<F, Bias>& problem, auto* out, float* log_sum_exp,
-                           const Part<F.head_size>* parts, const Cut* cuts) {
+template <int kThreads, int kStep, int kWarps, Features F, class Bias>
+__forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* out, float* log_sum_exp,
+                           const Part<F.head_size>* parts) {
   constexpr int kQuads = F.head_size / 4, kTeams = kThreads / kQuads, kInFlight = 5;
   __shared__ Part<F.head_size> by_team[kTeams];
   const int quad = threadIdx.x % kQuads, team = threadIdx.x / kQuads;
   const u32 lines = problem.sizes.queries * F.heads, line = blockIdx.x % lines;
 
-  wait_for_previous_kernel();
-  const Cut cut = cuts[blockIdx.x / lines];
-  if (cut.splits <= 1) return;
+  const Cut cut = Splits<kStep, kWarps, F, Bias>(problem, splits).cut(blockIdx.x / lines);
   const Sequence sequence = problem.sequence(cut.sequence);
+  // Some block must wait in any case, since what follows the call waits only for this kernel.
+  if (cut.splits > 1 || blockIdx.x == 0) wait_for_previous_kernel();
+  if (cut.splits <= 1) return;
   Partial whole;
   for (int first = team; first < cut.splits; first += kInFlight * kTeams) {
     Partial loaded[kInFlight];
@@ -65,12 +74,14 @@ __forceinline__ void merge(const Problem<F, Bias>& problem, auto* out, float* lo
       const int i = first + n * kTeams;
       if (i < cut.splits) loaded[n] = parts[part_index(cut.first_split + i, i == 0) * lines + line].read(quad);
     });
-    static_for<kInFlight>([&](int n) { whole.add(loaded[n]); });
+    whole.add(loaded);
   }
   by_team[team].write(quad, whole);
   __syncthreads();
   if (team > 0) return;
-  static_for<kTeams - 1>([&](int other) { whole.add(by_team[other + 1].read(quad)); });
+  Partial others[kTeams - 1];
+  static_for<kTeams - 1>([&](int i) { others[i] = by_team[i + 1].read(quad); });
+  whole.add(others);
   finish(problem, sequence, line, quad, whole, out, log_sum_exp);
 }
 

@@ -84,6 +84,11 @@ struct Problem {
     return {max(first_query + sequence.offset - sizes.left, 0), first_query < sequence.queries ? max(end, 0) : 0};
   }
 
+  // The keys that every query sees.
+  Span common_span(const Sequence& sequence) const {
+    return {span(sequence, sizes.queries - 1).start, sequence.queries == sizes.queries ? span(sequence, 0).end : 0};
+  }
+
   Place place(const Sequence& sequence, u32 key) const {
     const u32 slot = F.is_ring ? key % sizes.keys : key;
     if constexpr (F.page_size == 0) {

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "common/blocks.cuh"
+#include "common/decoders.cuh"
 #include "common/loads.cuh"
-#include "common/tiles.cuh"
 
 namespace jbs::attention {
 
@@ -33,10 +33,10 @@ struct PlainRows {
   template <int kCount>
   using Run = Vector<u32, kCount * sizeof(T) / 4>;
 
-  template <int kCount>
+  template <int kCount, bool kIsReadOnce = false>
   Run<kCount> load(Row row, u32 column) const {
-    const u32 offset = within_row<kLength, kHeadSize>(column) * sizeof(T);
-    return load_from_row<kCount * sizeof(T), kLength * sizeof(T)>(data, row, offset);
+    const u32 run = within_row<kLength, kHeadSize>(column) / kCount;
+    return load_from_row<kCount * sizeof(T), kLength / kCount, kIsReadOnce>(data, row, run);
   }
   float row_scale(u32) const { return 1; }
 
@@ -87,14 +87,14 @@ struct PackedRows {
     u32 scale_byte(int i) const { return scales >> i / P.block * 8; }
   };
 
-  template <int kCount>
+  template <int kCount, bool kIsReadOnce = false>
   __forceinline__ Run<kCount> load(Row row, u32 column) const {
-    constexpr int kBytes = kCount * kBits / 8, kScaleBytes = sizeof(Scale);
+    constexpr int kBytes = kCount * kBits / 8, kBlocks = ceil_div(kCount, P.block);
     column = within_row<P.length, kHeadSize>(column);
-    Run<kCount> run{load_from_row<kBytes, P.row_bytes>(data, row, column / kCount * kBytes)};
+    Run<kCount> run{load_from_row<kBytes, P.row_bytes / kBytes, kIsReadOnce>(data, row, column / kCount)};
     if constexpr (kHasBlockScales) {
-      run.scales = load_from_row<ceil_div(kCount, P.block) * kScaleBytes, P.row_blocks * kScaleBytes>(
-          scales, row, column / P.block * kScaleBytes)[0];
+      run.scales = load_from_row<kBlocks * sizeof(Scale), P.row_blocks / kBlocks, kIsReadOnce>(
+          scales, row, column / (kBlocks * P.block))[0];
     }
     return run;
   }
@@ -115,17 +115,23 @@ struct PackedRows {
   __forceinline__ static u32 pair(const auto& first, int i, const auto& second, int j) {
     if constexpr (kSame<Scale, float32>) {
       return kHasBlockScales ? pair(first, i, second, j, 1.f) : placed(first, i, second, j);
-    } else {
-      const u32 scales = scale_pair<kLift - kLeftOut>(first.scale_byte(i), second.scale_byte(j));
-      return multiply_bf16x2(placed(first, i, second, j), scales);
     }
+    u32 scales;
+    if constexpr (kIsMx) {
+      scales = mx_pair<kLift - kLeftOut>(first.scale_byte(i), second.scale_byte(j));
+    } else if (&first == &second) {  // one conversion serves both of a run's blocks
+      scales = i < P.block ? both_low(e4m3_pair(first.scales)) : both_high(e4m3_pair(first.scales));
+    } else {
+      scales = e4m3_pair(__byte_perm(first.scale_byte(i), second.scale_byte(j), 0x40));
+    }
+    return multiply_bf16x2(placed(first, i, second, j), scales);
   }
 
   // A float32 scale goes in as two bfloat16 terms, so that the result is as good as rounded once.
   __forceinline__ static u32 pair(const auto& first, int i, const auto& second, int j, float row_scale) {
     u32 codes = placed(first, i, second, j);
     if constexpr (kLift > 0) codes = multiply_bf16x2(codes, two_to_bf16x2(kLift));
-    if constexpr (kIsMx) return multiply_bf16x2(codes, scale_pair<0>(first.scale_byte(i), second.scale_byte(j)));
+    if constexpr (kIsMx) return multiply_bf16x2(codes, mx_pair<0>(first.scale_byte(i), second.scale_byte(j)));
     const Pair<float> scales{block_scale(first, i) * row_scale, block_scale(second, j) * row_scale};
     const u32 high = round_to_bf16x2(scales[0], scales[1]);
     const u32 low = round_to_bf16x2(scales[0] - from_bits(high << 16), scales[1] - from_bits(high & 0xffff0000));
@@ -137,22 +143,23 @@ struct PackedRows {
     if constexpr (kSame<Scale, float32>) {
       return kHasBlockScales ? from_bits(run.scales) : 1;
     } else {
-      return widen(Scale{u8(run.scale_byte(i))});
+      return kIsMx ? widen(Scale{u8(run.scale_byte(i))}) : widen_f16(widen_e4m3x2(run.scale_byte(i), 0));
     }
   }
 
-  // Times 2^kRaise.
+  // Times 2^kRaise. Byte 0 is subnormal, and infinity turns to NaN.
   template <int kRaise>
-  static u32 scale_pair(u32 first, u32 second) {
-    if constexpr (kIsMx) {  // byte 0 is subnormal, and infinity turns to NaN
-      const u32 bytes = first + (second << 16);
-      const u32 powers =
-          kRaise == 0 ? max_u16x2(bytes << 7, 0x00400040) : min_u16x2(bytes + kRaise * 0x10001, 0x00ff00ff) << 7;
-      return multiply_add_bf16x2(powers, 0, powers);
-    } else {
-      const u32 halves = widen_e4m3x2(__byte_perm(first, second, 0x40), 0);
-      return multiply_bf16x2(round_to_bf16x2(widen_f16(halves), widen_f16(halves >> 16)), two_to_bf16x2(kRaise));
-    }
+  static u32 mx_pair(u32 first, u32 second) {
+    const u32 bytes = first + (second << 16);
+    const u32 powers =
+        kRaise == 0 ? max_u16x2(bytes << 7, 0x00400040) : min_u16x2(bytes + kRaise * 0x10001, 0x00ff00ff) << 7;
+    return multiply_add_bf16x2(powers, 0, powers);
+  }
+
+  static u32 e4m3_pair(u32 bytes) {
+    const u32 halves = widen_e4m3x2(bytes, 0);
+    return multiply_bf16x2(round_to_bf16x2(widen_f16(halves), widen_f16(halves >> 16)),
+                           two_to_bf16x2(kLift - kLeftOut));
   }
 
   // Two codes, times 2^-kLift.

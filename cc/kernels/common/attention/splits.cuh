@@ -13,68 +13,80 @@ struct Piece {
   bool starts, ends;
 };
 
-// The splits that a sequence lies in. There is one for each sequence, or if that is fewer, for the last sequence that
-// starts in each split.
-struct alignas(16) Cut {
+// The splits that a sequence lies in.
+struct Cut {
   int sequence, first_split, splits;
 };
 
 // Of a piece that is not a whole sequence, among two for each split.
 inline u32 part_index(u32 split, bool starts) { return 2 * split + starts; }
 
-// Cuts fall between rounds of `kRound` keys. Each warp works them out for itself.
-template <int kRound, Features F, class Bias>
-struct Splits {
-  const Problem<F, Bias>& problem;
-  int count;
-
-  // `cuts` must be null in all but one thread for each split.
-  __forceinline__ void for_each_piece(u32 split, Cut* cuts, auto visit) const {
-    const int batch = problem.sizes.batch;
-    u32 total = 0, longest = 0;
-    for (int first = 0; first < batch; first += 32) {
-      const u32 cost = lane_cost(first, 0);
+// Costs are in steps of `kStep` keys, which `kWarps` share. Each warp works the cuts out for itself.
+template <int kStep, int kWarps, Features F, class Bias>
+class Splits {
+ public:
+  __forceinline__ Splits(const Problem<F, Bias>& problem, int count) : problem_(problem), count_(count) {
+    int total = 0, longest = 0;
+    for (int first = 0; first < problem.sizes.batch; first += 32) {
+      const int cost = lane_cost(first);
       total += __reduce_add_sync(~0u, cost), longest = max(longest, __reduce_max_sync(~0u, cost));
     }
-    u32 quota = max((total + count - 1) / count, kLeastQuota), least = 0;
+    quota_ = max(ceil_div(total, count), 2 * kWarps);
     // Sequences that are nearly a split each are not worth cutting.
-    if (batch <= count && longest <= quota + quota / 8) quota = least = longest;
+    if (problem.sizes.batch <= count && longest <= quota_ + quota_ / 8) quota_ = least_cost_ = longest;
+  }
 
-    // `start` is where sequence `index` starts, relative to this split.
-    int index = 0, start = -split * quota;
-    for (int passed = 32; passed == 32 && index < batch; index += passed) {
-      const u32 cost = lane_cost(index, least);
-      const bool is_before = start + int(running_sum(cost)) <= 0;
-      passed = __popc(__ballot_sync(~0u, is_before));
-      start += __reduce_add_sync(~0u, is_before ? cost : 0);
-    }
-
-    if (cuts != nullptr && batch > count) cuts[split] = {};
-    for (; index < batch && start < int(quota); ++index) {
-      const Sequence sequence = problem.sequence(index);
+  __forceinline__ void for_each_piece(int split, auto visit) const {
+    auto [index, start] = seek(split * quota_, problem_.sizes.batch);
+    for (start -= split * quota_; index < problem_.sizes.batch && start < quota_; ++index) {
+      const Sequence sequence = problem_.sequence(index);
       const Span all = span_of(sequence);
-      const int end = start + max(cost_of(all), least), skipped = max(-start - 1, 0),
-                taken = min(end, int(quota)) - start - 1;
-      if (cuts != nullptr && start >= 0)
-        cuts[batch > count ? split : index] = {index, int(split), ceil_div(end, quota)};
-      const Span keys{all.start + skipped * kRound, all.start + min(taken * kRound, all.end - all.start)};
-      const Piece piece{sequence, keys, start >= 0, end <= int(quota)};
+      const int end = start + cost_of(all);
+      const auto key_at = [&](int cost) { return min(max(cost - start - kWarps, 0) * kStep, all.end - all.start); };
+      const Piece piece{
+          sequence, {all.start + key_at(0), all.start + key_at(min(end, quota_))}, start >= 0, end <= quota_};
       start = end;
       visit(piece);
     }
   }
 
- private:
-  static constexpr u32 kLeastQuota = 3;
-
-  Span span_of(const Sequence& sequence) const { return problem.span(sequence, 0, problem.sizes.queries); }
-  // Starting a sequence costs as much as a round, which also gives an empty one a split.
-  static u32 cost_of(Span span) { return 1 + ceil_div(max(span.end - span.start, 0), kRound); }
-
-  u32 lane_cost(int first, u32 least) const {
-    const int index = first + threadIdx.x % 32;
-    return index < problem.sizes.batch ? max(cost_of(span_of(problem.sequence(index))), least) : 0;
+  // There is a slot for each sequence, or if that is fewer, for the last sequence that starts in each split. One that
+  // holds none gives no splits.
+  __forceinline__ Cut cut(int slot) const {
+    const int batch = problem_.sizes.batch;
+    const auto [index, start] = batch <= count_ ? seek(count_ * quota_, slot) : seek((slot + 1) * quota_ - 1, batch);
+    if (index == batch || (batch > count_ && start < slot * quota_)) return {};
+    return {index, start / quota_, ceil_div(start % quota_ + cost_of(span_of(problem_.sequence(index))), quota_)};
   }
+
+ private:
+  struct Start {
+    int index, cost;
+  };
+
+  // The sequence in which `cost` falls, or else number `last`.
+  __forceinline__ Start seek(int cost, int last) const {
+    Start start{};
+    for (int passed = 32; passed == 32; start.index += passed) {
+      const int own = lane_cost(start.index), end = start.cost + running_sum(own);
+      const bool is_before = end <= cost && start.index + int(threadIdx.x % 32) < last;
+      passed = __popc(__ballot_sync(~0u, is_before));
+      start.cost += __reduce_add_sync(~0u, is_before ? own : 0);
+    }
+    return start;
+  }
+
+  Span span_of(const Sequence& sequence) const { return problem_.span(sequence, 0, problem_.sizes.queries); }
+  // Starting a sequence costs a step of every warp, which also gives an empty one a split.
+  int cost_of(Span span) const { return max(kWarps + ceil_div(max(span.end - span.start, 0), kStep), least_cost_); }
+
+  int lane_cost(int first) const {
+    const int index = first + threadIdx.x % 32;
+    return index < problem_.sizes.batch ? cost_of(span_of(problem_.sequence(index))) : 0;
+  }
+
+  const Problem<F, Bias>& problem_;
+  int count_, quota_, least_cost_ = 0;
 };
 
 }  // namespace jbs::attention

@@ -35,20 +35,17 @@ class FlashAttention {
   }
 
  private:
-  // In the order of use, but for the queries: their one stage is the last to come free.
   __forceinline__ static void produce(Shared& shared, const auto& scheduler, const Loader& loader) {
-    typename Shared::Queries::Producer queries{shared.queries, shared.query_barriers};
-    typename Shared::Keys::Producer keys{shared.keys, shared.key_barriers};
-    typename Shared::Values::Producer values{shared.values, shared.value_barriers};
+    struct {
+      typename Shared::Queries::Producer queries;
+      typename Shared::Keys::Producer keys;
+      typename Shared::Values::Producer values;
+    } rings{{shared.queries, shared.query_barriers},
+            {shared.keys, shared.key_barriers},
+            {shared.values, shared.value_barriers}};
     loader.start();
-    scheduler.template for_each<Products::kAlignsTiles>([&](const Work& work) __attribute__((always_inline)) {
-#pragma unroll 1
-      for (int tile = 0, key = work.last_tile; tile <= work.tiles; ++tile, key -= C.keys) {
-        if (tile < work.tiles) loader.load_keys(keys, scheduler.problem, work, key);
-        if (tile > 0) loader.load_values(values, scheduler.problem, work, key + C.keys);
-        if (tile == 0 && warp_index() % 4 == 0) loader.load_queries(queries, work);
-      }
-    });
+    scheduler.template for_each<Products::kAlignsTiles>(
+        [&](const Work& work) __attribute__((always_inline)) { loader.load(rings, scheduler.problem, work); });
   }
 
   struct Turns {

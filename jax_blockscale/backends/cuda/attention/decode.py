@@ -35,7 +35,7 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
     bits = sum(SPECS[x.format].element.bits if isinstance(x, QuantizedArray) else 16 for x in (call.key, call.value))
     slab_registers = size * bits // 64
     slabs = 2 if slab_registers <= 16 else 1
-    registers = max(slabs * slab_registers + tiles * (size // 4 + 16) + 48, 128)
+    registers = max(slabs * slab_registers + tiles * (size // 4 + 8) + 56, 128)
     if warps == 8 and registers > 128:
         warps = 4
     config = Config(warps, slabs, tiles, max(_SM_REGISTERS // (32 * warps * registers), 2), splits=0)
@@ -52,27 +52,23 @@ def split_blocks(problem: Problem, config: Config) -> int:
 
 def stages(problem: Problem, c: Config) -> list[Stage]:
     d, call, lines = Declarations(problem), problem.call, problem.queries * problem.heads
-    # As Part in merge.cuh and Cut in splits.cuh.
-    parts = jax.ShapeDtypeStruct((2 * c.splits, lines, problem.head_size + 4), jnp.float32)
-    cuts = jax.ShapeDtypeStruct((min(problem.batch, c.splits), 4), jnp.int32)
-
-    operands = f"{d.problem()}, {d.array(call.query)}, {d.rows(call.key)}, {d.rows(call.value)}"
-    operands += f", {d.parameters.scalars('int', [c.splits])}, {d.results()}"
-    scratch = _scratch(d.parameters.result(parts), d.parameters.result(cuts)) if c.splits else "nullptr, nullptr"
-    body = f"decode<Decoding{{{c.warps}, {c.slabs}, {c.query_tiles}}}>({operands}, {scratch});"
+    parts = jax.ShapeDtypeStruct((2 * c.splits, lines, problem.head_size + 4), jnp.float32)  # as Part in merge.cuh
+    arguments = (
+        *(d.problem(), d.array(call.query), str(d.rows(call.key)), str(d.rows(call.value))),
+        *(d.parameters.scalars("int", [c.splits]), d.results()),
+        f"(Part<F.head_size>*){d.parameters.result(parts)}" if c.splits else "nullptr",
+    )
+    body = f"decode<Decoding{{{c.warps}, {c.slabs}, {c.query_tiles}}}>({', '.join(arguments)});"
     blocks = (c.splits or problem.batch) * split_blocks(problem, c)
     kernel = Kernel("jbs_decode", _HEADERS, body, blocks, 32 * c.warps, d.parameters, d.features, c.resident_blocks)
     if not c.splits:
         return [Stage(kernel, d.arrays)]
 
     m = Declarations(problem)
-    out, log_sum_exp, *scratches = map(m.parameters.operand, d.parameters.results.values())
-    results = f"({problem.result.dtype.name}*){out}, (float*){log_sum_exp}"  # which it finishes in place
+    out, log_sum_exp, given = map(m.parameters.operand, d.parameters.results.values())  # it finishes them in place
     body = f"""static_assert(sizeof(Part<F.head_size>) == {4 * parts.shape[-1]});
-  merge<{_MERGE_THREADS}>({m.problem()}, {results}, {_scratch(*scratches)});"""
-    merge = Kernel("jbs_merge", _HEADERS, body, cuts.shape[0] * lines, _MERGE_THREADS, m.parameters, m.features)
+  merge<{_MERGE_THREADS}, {16 * c.slabs}, {c.warps}>({m.problem()}, {m.parameters.scalars("int", [c.splits])},
+      ({problem.result.dtype.name}*){out}, (float*){log_sum_exp}, (const Part<F.head_size>*){given});"""
+    blocks = min(problem.batch, c.splits) * lines
+    merge = Kernel("jbs_merge", _HEADERS, body, blocks, _MERGE_THREADS, m.parameters, m.features)
     return [Stage(kernel, d.arrays), Stage(merge, m.arrays)]
-
-
-def _scratch(parts: str, cuts: str) -> str:
-    return f"(Part<F.head_size>*){parts}, (Cut*){cuts}"

@@ -15,7 +15,6 @@ from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.formats import SPECS
 from jax_blockscale.reference.attention.call import (
     ROW_MULTIPLE,
-    UNBOUNDED,
     Attended,
     Call,
     Options,
@@ -25,15 +24,20 @@ from jax_blockscale.reference.attention.call import (
 )
 
 HEAD_SIZES = (64, 128, 256)
+_MAX_TOKENS, _MAX_ROWS = 2**29, 2**26  # a row has up to 64 runs, which kernels count in 32 bits
 _LOG2_E = 1 / math.log(2)
 
 
 def refusal(call: Call, options: Options) -> str | None:
     if call.query.shape[-1] > HEAD_SIZES[-1]:
         return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {call.query.shape[-1]}"
-    rows = max(*(math.prod(x.shape[:-1]) for x in (call.query, call.key)), len(call.query) * key_count(call, options))
-    if rows > MAX_SIZE or max(call.query.shape[1], key_count(call, options)) >= UNBOUNDED // 2:
-        return f"the GPU's attention kernels take up to {MAX_SIZE} heads of all tokens, and {UNBOUNDED // 2} tokens"
+    (batch, queries, *_), keys = call.query.shape, key_count(call, options)
+    rows = max(math.prod(x.shape[:-1]) for x in (call.query, call.key))
+    if rows > _MAX_ROWS or batch * keys > MAX_SIZE or max(queries, keys) > _MAX_TOKENS:
+        return (
+            f"the GPU's attention kernels take up to {_MAX_TOKENS} tokens in a sequence, {MAX_SIZE} keys in a batch, "
+            f"and {_MAX_ROWS} heads of all tokens in an array"
+        )
     return None
 
 

@@ -40,8 +40,10 @@ def choose(problem: Problem) -> Config:
     size, options, call = problem.head_size, problem.options, problem.call
     if options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(2, 128, min(size, 128), 3, 24, takes_turns=False)
-    if _gathers(problem) or size == 256:
-        return Config(2, 64 if size == 256 else 128, size, 2, 88 if _gathers(problem) else 24, takes_turns=True)
+    if size == 256:
+        return Config(2, 64, size, 2, 88 if _gathers(problem) else 24, takes_turns=True)
+    if _gathers(problem):
+        return Config(2, 128, size, 3, 104, takes_turns=True)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
     is_large = problem.visible_keys(1) >= _LONG and all(x is None for x in (call.bias, call.mask, call.key_segments))
     if is_large and size == 64:
@@ -88,7 +90,7 @@ namespace sm90 {{
   Kernel::run<F, Bias>({{problem, {spans}, {d.parameters.scalars("int", [int(pairs)])}}}, loader, {d.results()});"""
     kernel = Kernel(
         "jbs_flash_fp8" if options.is_fp8 else "jbs_flash",
-        ["sm90/attention/flash.cuh", "sm90/attention/loaders.cuh"],
+        ["sm90/attention/flash.cuh", "sm90/attention/gathering.cuh"],
         body,
         min(work, gpu.multiprocessors),
         128 * (c.consumers + 1),
@@ -120,7 +122,7 @@ def _wide_loader(d: Declarations, problem: Problem, c: Config) -> str:
         keys, values = d.rows(call.key), d.rows(call.value)
         return f"GatheringLoader<C, F, {keys.type}, {values.type}>{{{queries}, {keys}, {values}}}"
     maps = (tensor_map(jnp.asarray(rows), c.keys, problem.options.is_cache) for rows in (call.key, call.value))
-    return f"CopyingLoader<F>{{{queries}, {', '.join(maps)}}}"
+    return f"CopyingLoader<C, F>{{{queries}, {', '.join(maps)}}}"
 
 
 def _segment_spans(problem: Problem, tile_queries: int) -> jax.Array | None:
