@@ -31,6 +31,13 @@ inline auto load_now(const void* from) {
   return word;
 }
 
+// ptxas has a warp wait for all its loads together. So the next must not start until the last have arrived, or nothing
+// could be computed while they are in flight. Adding this to their row sees to that. `size` is any that is not known
+// at compile time.
+inline u32 zero_after(const auto& loaded, u32 size) {
+  return __builtin_bit_cast(Vector<u32, sizeof(loaded) / 4>, loaded)[0] & size >> 31;
+}
+
 inline Vector<u32, 4> load_shared(const Vector<u32, 4>& from) {
   Vector<u32, 4> words;
   asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"

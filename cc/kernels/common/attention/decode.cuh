@@ -58,20 +58,19 @@ class Decoder {
     int first = span.start + threadIdx.x / 32 * kStep;
     Step step = step_at(place(first));
     Place next = place(first + kStride);
-    load_keys(step), load_values(step);
+    load_keys(step);
     load_queries(query);
     __syncthreads();
-    // Each load is started as soon as its registers are free.
     for (; first < span.end; first += kStride) {
+      load_values(after(key_shares_[0], step));
       Logits logits;
       multiply_keys(logits);
       adjust(logits, first, open.covers(first, kStep));
       step = step_at(next);
+      load_keys(after(value_shares_[0], step));
       next = place(first + 2 * kStride);
-      load_keys(step);
       follow_tops(logits);
       multiply_values(logits);
-      load_values(step);
     }
     gather(write);
   }
@@ -112,6 +111,11 @@ class Decoder {
   Step step_at(Place place) const {
     const u32 rows = problem_.key_row(place, kv_head_), first_row = __shfl_sync(~0u, rows, 0);
     return {rows, first_row, bool(__all_sync(~0u, lane() >= kStep || rows == first_row + lane() * kKeyRows))};
+  }
+
+  Step after(const auto& loaded, Step step) const {
+    const u32 zero = zero_after(loaded, problem_.sizes.batch);
+    return {step.rows + zero, step.first_row + zero, step.is_even};
   }
 
   // Share i is of the key `own + further(i)`.

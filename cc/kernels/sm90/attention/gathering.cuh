@@ -22,24 +22,25 @@ struct GatheringLoader {
       return problem.place(work.sequence, work.span.nearest(tile + warp_row() + threadIdx.x % 32));
     };
     u32 rows = problem.key_row(place(work.last_tile), work.head / F.group());
+    const auto after = [&](const auto& half) { return rows + zero_after(half.runs[0], problem.sizes.batch); };
     Half<Keys> early_keys(keys, rows, 0);
 #pragma unroll 1
     for (int tile = 0, key = work.last_tile; tile < work.tiles; ++tile, key -= C.keys) {
       const Place next = place(key - C.keys);
       Half<Values> early_values;
       rings.keys.write([&](auto& panels) __attribute__((always_inline)) {
-        const Half<Keys> late(keys, rows, 1);
+        const Half<Keys> late(keys, after(early_keys), 1);
         early_keys.store(panels, 0);
-        early_values = {values, rows, 0};
+        early_values = {values, after(late), 0};
         late.store(panels, 1);
       });
       if (tile == 0 && warp_index() % kWarps == 0)
         copy_panels(rings.queries, queries, work.head, work.first_query, work.sequence.index);
       rings.values.write([&](auto& panels) __attribute__((always_inline)) {
-        const Half<Values> late(values, rows, 1);
+        const Half<Values> late(values, after(early_values), 1);
         early_values.store(panels, 0);
         rows = problem.key_row(next, work.head / F.group());
-        early_keys = {keys, rows, 0};
+        early_keys = {keys, after(late), 0};
         late.store(panels, 1);
       });
     }
