@@ -22,6 +22,7 @@ struct GatheringLoader {
       return problem.place(work.sequence, work.span.nearest(tile + warp_row() + threadIdx.x % 32));
     };
     u32 rows = problem.key_row(place(work.last_tile), work.head / F.group());
+    // Of the two halves, only the early ones' loads share a wait.
     const auto after = [&](const auto& half) { return rows + zero_after(half.runs[0], problem.sizes.batch); };
     Half<Keys> early_keys(keys, rows, 0);
 #pragma unroll 1
@@ -31,7 +32,7 @@ struct GatheringLoader {
       rings.keys.write([&](auto& panels) __attribute__((always_inline)) {
         const Half<Keys> late(keys, after(early_keys), 1);
         early_keys.store(panels, 0);
-        early_values = {values, after(late), 0};
+        early_values = {values, rows, 0};
         late.store(panels, 1);
       });
       if (tile == 0 && warp_index() % kWarps == 0)
@@ -40,7 +41,7 @@ struct GatheringLoader {
         const Half<Values> late(values, after(early_values), 1);
         early_values.store(panels, 0);
         rows = problem.key_row(next, work.head / F.group());
-        early_keys = {keys, after(late), 0};
+        early_keys = {keys, rows, 0};
         late.store(panels, 1);
       });
     }
