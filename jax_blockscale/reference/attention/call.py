@@ -1,7 +1,7 @@
 """What an attention call consists of, which keys each query sees, and where they lie."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,6 @@ class Options:
     is_fp8: bool = False
     capacity: int | None = None  # of a cache, whose queries are its sequences' last tokens
     implementation: str | None = None
-    config: Any = None  # a back end's own choice of kernel, forced by tests and benchmarks
 
     @property
     def is_cache(self) -> bool:

@@ -2,7 +2,7 @@
 //
 // A block is consumer warpgroups of 64 queries each, and then the producer, which runs ahead into the next work. A
 // consumer starts one tile's logits and the previous tile's values together, and does the softmax of the first while
-// the second runs. Consumers take turns at starting, so that the tensor cores have one's MMAs during another's softmax.
+// the second runs. Consumers may take turns at starting, so that one's MMAs fall in another's softmax.
 #pragma once
 
 #include "sm90/attention/work.cuh"
@@ -59,9 +59,8 @@ class FlashAttention {
     }
   };
 
-  template <Features F, class Bias, class Out>
-  __forceinline__ static void consume(Shared& shared, const Scheduler<C, F, Bias>& scheduler, int group, Out* out,
-                                      float* log_sum_exp) {
+  template <class Out>
+  __forceinline__ static void consume(Shared& shared, const auto& scheduler, int group, Out* out, float* log_sum_exp) {
     typename Shared::Queries::Consumer queries{shared.queries, shared.query_barriers};
     typename Shared::Keys::Consumer keys{shared.keys, shared.key_barriers};
     typename Shared::Values::Consumer values{shared.values, shared.value_barriers};
@@ -71,8 +70,8 @@ class FlashAttention {
 
     scheduler.template for_each<Products::kAlignsTiles>([&](const Work& work) __attribute__((always_inline)) {
       const int query = work.first_query + 64 * group + first_row();
-      const typename Problem<F, Bias>::Line lines[] = {problem.line(work.sequence, query, work.head),
-                                                       problem.line(work.sequence, query + 8, work.head)};
+      const auto line = [&](int half) { return problem.line(work.sequence, query + 8 * half, work.head); };
+      const decltype(line(0)) lines[] = {line(0), line(1)};
       Products products(queries.acquire(), group);
       products.start_logits(keys.acquire());
       wait_for_mma_groups<0>();
@@ -106,7 +105,7 @@ class FlashAttention {
         const bool exists = query + 8 * half < problem.sizes.queries;
         const u32 row = problem.query_row(work.sequence, query + 8 * half, work.head);
         const auto normalise = problem.normaliser(work.sequence, work.head, products.top(half), products.sum(half));
-        Out* own = out + u64(row) * F.head_size + work.part * C.channels + threadIdx.x % 4 * 8;
+        Out* own = out + (u64(row) * scheduler.kParts + work.part) * C.channels + threadIdx.x % 4 * 8;
         static_for<C.channels / 32>([&](int index) {
           const Vector<Out, 8> run = products.template eight_channels<Out>(half, index, normalise);
           if (exists) store_vector(own + 32 * index, run);

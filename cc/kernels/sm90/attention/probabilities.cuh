@@ -21,7 +21,7 @@ __forceinline__ void for_each_logit(const auto& lines, int first_key, auto visit
 template <Features F, int kKeys, class T>
 __forceinline__ void hide(T (&logits)[kKeys / 2], const auto& lines, int first_key, T hidden) {
   bool sees_all = !F.has_mask && lines[0].span.covers(first_key, kKeys) && lines[1].span.covers(first_key, kKeys);
-  int segments[ceil_div(kKeys, 32)];  // of the keys, spread over the lanes
+  int segments[ceil_div(kKeys, 32)] = {};  // of the keys, spread over the lanes
   if constexpr (F.has_segments) {
     const int common = __shfl_sync(~0u, lines[0].segment, 0);
     sees_all &= lines[0].segment == common && lines[1].segment == common;

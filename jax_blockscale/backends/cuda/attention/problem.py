@@ -116,7 +116,7 @@ class Declarations:
         present = (x is not None for x in (options.soft_cap, call.bias, call.mask, call.key_segments))
         fields = (p.heads, p.kv_heads, p.head_size, page_size, options.is_cache, options.is_ring, *present)
         return f"""using namespace attention;
-constexpr Features F{{{", ".join(str(int(field)) for field in (*fields, np.float32(options.scale) > 0))}}};
+constexpr Features F{{{", ".join(str(int(field)) for field in (*fields, bool(np.float32(options.scale) > 0)))}}};
 using Bias = {"float32" if call.bias is None else call.bias.dtype.name};"""
 
     def array(self, array: jax.Array | None) -> str:

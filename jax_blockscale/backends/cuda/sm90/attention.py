@@ -23,7 +23,7 @@ class Attention:
 
     @classmethod
     def plan(cls, problem: Problem, gpu: Gpu) -> "Attention":
-        return cls(problem, problem.options.config or _choose(problem, gpu), gpu)
+        return cls(problem, _choose(problem, gpu), gpu)
 
     @property
     def config(self) -> Mapping[str, Any]:
