@@ -91,8 +91,8 @@ def cases() -> Iterator[tuple[str, str, Callable[[], Field]]]:
 
 def measure(work: str, case: str, field: Field, pool: concurrent.futures.Executor) -> Iterator[dict[str, Any]]:
     entries = dict(zip(field, pool.map(lambda make: make(), field.values()), strict=True))
-    graphs, is_long = {name: entry.graph for name, entry in entries.items()}, work == "Prefill"
-    times = timing.microseconds(graphs, 3, 0.1, settles=True) if is_long else timing.microseconds(graphs, 5, 0.05)
+    graphs = {name: entry.graph for name, entry in entries.items()}
+    times = timing.microseconds(graphs, 3 if work == "Prefill" else 5, 0.1, settles=True)
     print(work, case, ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
     for name, (graph, expected, max_error) in entries.items():
         got, wanted = (x.astype(jnp.float32).ravel() for x in (graph.first_output(), expected))
@@ -142,7 +142,8 @@ def main() -> None:
     folder = parser.parse_args().out
     with concurrent.futures.ThreadPoolExecutor() as pool:
         cells = [cell for work, case, field in cases() for cell in measure(work, case, field(), pool)]
-    versions = {"jax": jax.__version__, "cuDNN": str(cuda_versions and cuda_versions.cudnn_get_version())}
+    cudnn = cuda_versions.cudnn_get_version() if cuda_versions else 0
+    versions = {"jax": jax.__version__, "cuDNN": f"{cudnn // 10000}.{cudnn // 100 % 100}"}
     results = {"gpu": jax.devices()[0].device_kind, "versions": versions, "cells": cells}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "attention.json").write_text(json.dumps(results) + "\n")

@@ -29,7 +29,8 @@ PADDINGS: dict[str, dict[str, int]] = {
 MAX_RELATIVE_ERRORS = {"bf16": 0.01, "fp8": 0.06}
 
 
-def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[dict[str, Any]]:
+def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[tuple[dict[str, Any], timing.Graph | None]]:
+    """Each cell, and its graph if its kernels are to be timed too."""
     layer = Layer.random(experts)
     ours = {mode: Ours(layer, format) for mode, format in MODES.items()}
     peers = {(mode, name): Humming(layer, MODES[mode], **PADDINGS[name]) for mode in MODES for name in PADDINGS}
@@ -57,7 +58,8 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[dict[st
         rows, drawn = _normal(tokens * TOP_K), routings(experts, tokens, routing == "skewed")
         cell, whole = {"experts": experts, "tokens": tokens, "routing": routing}, plains[tokens, routing].result()
         calls = max(1, round(0.02 / whole.seconds(1)))
-        yield cell | {"mode": "bf16", "contender": "lax.ragged_dot layer", "us": round(1e6 * whole.seconds(calls), 1)}
+        us = 1e6 * whole.seconds(calls)
+        yield cell | {"mode": "bf16", "contender": "lax.ragged_dot layer", "us": round(us, 1)}, None
 
         product = _by_expert(rows, layer.gate_up, drawn[0].sizes)
         for mode in MODES:
@@ -65,7 +67,9 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[dict[st
             _check(field, dict.fromkeys(["ragged_dot", *PADDINGS], product) | {"moe": whole.first_output()}, mode)
             times = timing.microseconds(field, 3, 0.06 if tokens >= 1024 else 0.03, settles=tokens >= 1024)
             print(cell, mode, ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
-            yield from (cell | {"mode": mode, "contender": name, "us": round(us, 1)} for name, us in times.items())
+            for name, us in times.items():
+                is_short = tokens == 1 and name in ("moe", "both products")
+                yield cell | {"mode": mode, "contender": name, "us": round(us, 1)}, field[name] if is_short else None
 
 
 def _normal(rows: int) -> jax.Array:
@@ -86,10 +90,9 @@ def _check(field: Mapping[str, timing.Graph], expected: Mapping[str, Any], mode:
 
 
 def page(results: dict[str, Any]) -> str:
-    us = {
-        tuple(cell[key] for key in ("mode", "contender", "experts", "routing", "tokens")): cell["us"]
-        for cell in results["cells"]
-    }
+    keys = ("mode", "contender", "experts", "routing", "tokens")
+    cells = {tuple(cell[key] for key in keys): cell for cell in results["cells"]}
+    us = {key: cell["us"] for key, cell in cells.items()}
     setting = ", ".join([results["gpu"], *map(" ".join, results["versions"].items())])
 
     def speedup(mode: str, *case: Any) -> float:
@@ -99,8 +102,8 @@ def page(results: dict[str, Any]) -> str:
         peers = ", ".join(str(us[mode, name, *case]) for name in PADDINGS)
         return f"**{speedup(mode, *case):.2f}** ({us[mode, 'ragged_dot', *case]}; {peers})"
 
-    def layer(mode: str, *case: Any) -> str:
-        whole, products = us[mode, "moe", *case], us[mode, "both products", *case]
+    def layer(mode: str, *case: Any, measure: str = "us") -> str:
+        whole, products = (cells[mode, name, *case][measure] for name in ("moe", "both products"))
         return f"{whole} ({whole - products:+.1f}, {whole / products - 1:+.0%})"
 
     def table(cell: Any) -> str:
@@ -123,7 +126,12 @@ def page(results: dict[str, Any]) -> str:
     ]
     for mode in MODES:
         parts += [f"`moe`, {mode} activations:", table(functools.partial(layer, mode))]
+    in_kernels = (
+        [f"{e}, {r}", *(layer(mode, e, r, 1, measure="kernel_us") for mode in MODES)] for e in EXPERTS for r in ROUTINGS
+    )
     parts += [
+        "With one token, in its kernels alone:",
+        report.table(["experts, routing; activations", *MODES], in_kernels),
         "In bfloat16 with `lax.ragged_dot`:",
         table(lambda *case: f"{us['bf16', 'lax.ragged_dot layer', *case]:.0f}"),
     ]
@@ -135,7 +143,9 @@ def main() -> None:
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        cells = [cell for experts in EXPERTS for cell in measure(experts, pool)]
+        # The most first, which needs the memory that kept graphs hold.
+        measured = [pair for experts in EXPERTS[::-1] for pair in measure(experts, pool)]
+    cells = [cell | ({"kernel_us": round(timing.kernel_microseconds(g), 1)} if g else {}) for cell, g in measured]
     versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "humming-kernels")}
     results = {"gpu": torch.cuda.get_device_name(), "versions": versions, "cells": cells}
     folder.mkdir(parents=True, exist_ok=True)
