@@ -3,7 +3,6 @@
 import argparse
 import concurrent.futures
 import functools
-import json
 import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -145,10 +144,7 @@ def main() -> None:
     cudnn = cuda_versions.cudnn_get_version() if cuda_versions else 0
     versions = {"jax": jax.__version__, "cuDNN": f"{cudnn // 10000}.{cudnn // 100 % 100}"}
     results = {"gpu": jax.devices()[0].device_kind, "versions": versions, "cells": cells}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "attention.json").write_text(json.dumps(results) + "\n")
-    (folder / "attention.md").write_text(text := page(results))
-    print(text)
+    print(report.save(folder, "attention", results, page(results)))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import concurrent.futures
 import functools
 import importlib.metadata
 import itertools
-import json
 import pathlib
 import statistics
 from collections.abc import Iterator, Mapping
@@ -148,10 +147,7 @@ def main() -> None:
     cells = [cell | ({"kernel_us": round(timing.kernel_microseconds(g), 1)} if g else {}) for cell, g in measured]
     versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "humming-kernels")}
     results = {"gpu": torch.cuda.get_device_name(), "versions": versions, "cells": cells}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "moe.json").write_text(json.dumps(results) + "\n")
-    (folder / "moe.md").write_text(text := page(results))
-    print(text)
+    print(report.save(folder, "moe", results, page(results)))
 
 
 if __name__ == "__main__":

@@ -44,11 +44,14 @@ def write(run: Run, name: str, title: str, comparisons: Iterable[tuple[str, str]
     for shape in STANDARD_SHAPES:
         rows = ([contender, *(time(contender, m, shape) for m in STANDARD_TOKENS)] for contender in run.contenders)
         parts += [f"N = {shape[0]}, K = {shape[1]}", table(_HEAD, rows)]
-    text = "\n\n".join(parts) + "\n"
+    return save(folder, name, run.results, "\n\n".join(parts) + "\n")
+
+
+def save(folder: pathlib.Path, name: str, results: dict[str, Any], page: str) -> str:
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.json").write_text(json.dumps(run.results) + "\n")
-    (folder / f"{name}.md").write_text(text)
-    return text
+    (folder / f"{name}.json").write_text(json.dumps(results) + "\n")
+    (folder / f"{name}.md").write_text(page)
+    return page
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

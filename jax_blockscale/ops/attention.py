@@ -174,7 +174,8 @@ def _dense(array: jax.Array, argument: str, shape: tuple[int, ...]) -> jax.Array
 def _segments(ids: Any, batch: int, queries: int, keys: int) -> tuple[jax.Array | None, jax.Array | None]:
     if ids is None:
         return None, None
-    sides = [checks.index_array(side, "segment_ids") for side in (ids if isinstance(ids, tuple) else (ids, ids))]
+    is_pair = isinstance(ids, tuple) or (isinstance(ids, list) and any(np.ndim(side) == 2 for side in ids))
+    sides = [checks.index_array(side, "segment_ids") for side in (ids if is_pair else (ids, ids))]
     shapes = [side.shape[1:] if side.ndim == 2 and len(side) in (1, batch) else side.shape for side in sides]
     if shapes != [(queries,), (keys,)]:
         raise ValueError(

@@ -5,8 +5,7 @@
 
 namespace jbs::attention {
 
-// Each warp decodes a quarter of a tile's rows, in two halves, and loads each half
-// while it decodes the one before.
+// Each warp decodes a quarter of a tile's rows, in two halves, and loads each while it decodes the one before.
 template <Flash C, Features F, class Keys, class Values>
 struct GatheringLoader {
   static constexpr int kWarps = 4;
@@ -22,7 +21,7 @@ struct GatheringLoader {
       return problem.place(work.sequence, work.span.nearest(tile + warp_row() + threadIdx.x % 32));
     };
     u32 rows = problem.key_row(place(work.last_tile), work.head / F.group());
-    // Of the two halves, only the early ones' loads share a wait.
+    // Nothing need follow a late half: ptxas gives loads that are used nearby a wait of their own.
     const auto after = [&](const auto& half) { return rows + zero_after(half.runs[0], problem.sizes.batch); };
     Half<Keys> early_keys(keys, rows, 0);
 #pragma unroll 1
@@ -35,8 +34,9 @@ struct GatheringLoader {
         early_values = {values, rows, 0};
         late.store(panels, 1);
       });
-      if (tile == 0 && warp_index() % kWarps == 0)
+      if (tile == 0 && warp_index() % kWarps == 0) {
         copy_panels(rings.queries, queries, work.head, work.first_query, work.sequence.index);
+      }
       rings.values.write([&](auto& panels) __attribute__((always_inline)) {
         const Half<Values> late(values, after(early_values), 1);
         early_values.store(panels, 0);
