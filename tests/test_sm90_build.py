@@ -73,7 +73,7 @@ def faults(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("pair", "shape"), sampled(FP4_PAIRS, 4) + sampled([p for p in PAIRS if p not in FP4_PAIRS], 14)
+    ("pair", "shape"), sampled(FP4_PAIRS, 8) + sampled([p for p in PAIRS if p not in FP4_PAIRS], 14)
 )
 def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
     # Writers and biases change the pressure on registers, so the schedules take them in turn.
@@ -89,7 +89,7 @@ def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
 
 @pytest.mark.parametrize(
     ("pair", "shape"),
-    sampled(FP4_PAIRS, 8) + sampled([Pair("fp8_1x128", "fp8_128x128"), Pair("fp8_1x128", "mxfp4")], 8),
+    sampled(FP4_PAIRS, 16) + sampled([Pair("fp8_1x128", "fp8_128x128"), Pair("fp8_1x128", "mxfp4")], 8),
 )
 def test_no_spills_with_the_common_epilogues(faults, pair, shape):
     schedules = pair.schedules(shape)
