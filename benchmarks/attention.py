@@ -1,7 +1,6 @@
 """Checks and times attention beside cuDNN's in bfloat16. Writes attention.json and attention.md."""
 
 import argparse
-import concurrent.futures
 import functools
 import pathlib
 from collections.abc import Callable, Iterator
@@ -88,8 +87,8 @@ def cases() -> Iterator[tuple[str, str, Callable[[], Field]]]:
             yield "Decode", name, functools.partial(decode, size, batch, tokens, is_uneven)
 
 
-def measure(work: str, case: str, field: Field, pool: concurrent.futures.Executor) -> Iterator[dict[str, Any]]:
-    entries = dict(zip(field, pool.map(lambda make: make(), field.values()), strict=True))
+def measure(work: str, case: str, field: Field) -> Iterator[dict[str, Any]]:
+    entries = {name: make() for name, make in field.items()}
     graphs = {name: entry.graph for name, entry in entries.items()}
     times = timing.microseconds(graphs, 3 if work == "Prefill" else 5, 0.1, settles=True)
     print(work, case, ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
@@ -139,8 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        cells = [cell for work, case, field in cases() for cell in measure(work, case, field(), pool)]
+    cells = [cell for work, case, field in cases() for cell in measure(work, case, field())]
     cudnn = cuda_versions.cudnn_get_version() if cuda_versions else 0
     versions = {"jax": jax.__version__, "cuDNN": f"{cudnn // 10000}.{cudnn // 100 % 100}"}
     results = {"gpu": jax.devices()[0].device_kind, "versions": versions, "cells": cells}

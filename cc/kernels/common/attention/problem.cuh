@@ -12,6 +12,9 @@ constexpr float kHidden = -__builtin_bit_cast(float, kInfinityBits);
 // A largest logit starts here, since the difference of two hidden ones would be NaN.
 constexpr float kLowest = -0x1p127f;
 
+// As in jax_blockscale/ops/kv_cache.py. Nearer the end of int, a loop over keys would overflow and never end.
+constexpr int kLongest = 0x7fff0000;
+
 // What a kernel is compiled for. This and Sizes mirror jax_blockscale/backends/cuda/attention/problem.py.
 struct Features {
   int heads, kv_heads, head_size;
@@ -71,7 +74,7 @@ struct Problem {
   Sequence sequence(int index) const {
     const int queries = query_lengths ? min(max(__ldg(&query_lengths[index]), 0), sizes.queries) : sizes.queries;
     const int given = key_lengths ? max(__ldg(&key_lengths[index]), 0) : sizes.keys;
-    const int keys = F.is_ring ? given : min(given, sizes.keys);
+    const int keys = min(given, F.is_ring ? kLongest : sizes.keys);
     if constexpr (!F.is_cache) return {index, queries, keys, 0, false};
     const int offset = keys - queries;
     const bool is_lost = max(offset - sizes.left, 0) < __ldg(&held[2 * index]) || given > __ldg(&held[2 * index + 1]);
