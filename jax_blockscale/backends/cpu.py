@@ -71,14 +71,17 @@ class Cpu:
             tensor_scale = default_tensor_scale(by_rows, conversion.spec, tensor_scale)
         assert not isinstance(tensor_scale, str)
         call = jax.ffi.ffi_call(native.CPU_QUANTIZE, conversion.packed_types[:2])
-        optional = (_or_empty(tensor_scale, jnp.float32), _or_empty(seeds, jnp.uint32))
+        optional = (native.or_empty(tensor_scale, jnp.float32), native.or_empty(seeds, jnp.uint32))
         data, scales = call(x, *optional, rule=np.int32(RULES.index(rule)), **_format_attributes(conversion))
         return Packed(data, scales, tensor_scale)
 
     def dequantize(self, conversion: Conversion, packed: Packed) -> jax.Array:
         call = jax.ffi.ffi_call(native.CPU_DEQUANTIZE, conversion.plain_type)
         return call(
-            packed.data, packed.scales, _or_empty(packed.tensor_scale, jnp.float32), **_format_attributes(conversion)
+            packed.data,
+            packed.scales,
+            native.or_empty(packed.tensor_scale, jnp.float32),
+            **_format_attributes(conversion),
         )
 
     def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
@@ -89,10 +92,6 @@ class Cpu:
         types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in tiling.rows_shapes(tiles, shuffle)]
         data, stored = jax.ffi.ffi_call(native.CPU_FROM_TILES, types)(tiles, **_shuffle_attributes(shuffle))
         return data, stored
-
-
-def _or_empty(array: jax.Array | None, dtype: jax.typing.DTypeLike) -> jax.Array:
-    return jnp.zeros(0, dtype) if array is None else array
 
 
 def _format_attributes(conversion: Conversion) -> dict[str, Any]:

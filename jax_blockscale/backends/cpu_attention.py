@@ -38,11 +38,11 @@ class CpuAttention:
         page_size = call.key.shape[2 if options.is_cache else 1]
         out, log_sum_exp = jax.ffi.ffi_call(native.CPU_ATTENTION, results)(
             call.query.astype(jnp.float32),
-            *(_or_empty(x, 2, jnp.int32) for x in (view.pages, view.slots, view.starts, view.ends)),
-            *(_or_empty(x, 2, jnp.int32) for x in (call.query_segments, call.key_segments)),
-            _or_empty(call.bias, 4, jnp.float32),
-            _or_empty(None if call.sinks is None else call.sinks[..., None, None], 4, jnp.float32),
-            _or_empty(call.mask, 4, bool),
+            *(native.or_empty(x, jnp.int32, rank=2) for x in (view.pages, view.slots, view.starts, view.ends)),
+            *(native.or_empty(x, jnp.int32, rank=2) for x in (call.query_segments, call.key_segments)),
+            native.or_empty(call.bias, jnp.float32, rank=4),
+            native.or_empty(None if call.sinks is None else call.sinks[..., None, None], jnp.float32, rank=4),
+            native.or_empty(call.mask, bool, rank=4),
             *keys,
             *values,
             store=np.array([len(call.key), kv_heads(call, options), page_size], np.int64),
@@ -55,10 +55,6 @@ class CpuAttention:
         return view.poison(Attended(out.astype(dtype), log_sum_exp))
 
 
-def _or_empty(array: jax.Array | None, rank: int, dtype: jax.typing.DTypeLike) -> jax.Array:
-    return jnp.zeros((0,) * rank, dtype) if array is None else array.astype(dtype)
-
-
 def _described(rows: Rows) -> tuple[int, list[Any]]:
     """The block size, and the operands that `Describe` in attention_handler.cc takes."""
     absent = np.zeros(0, np.float32)
@@ -66,5 +62,8 @@ def _described(rows: Rows) -> tuple[int, list[Any]]:
         return 0, [rows, *[absent] * 4]
     spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
     bytes = absent if spec.scale is Scale.FLOAT32 else np.arange(256, dtype=np.uint8).view(spec.scale.value)
-    scales, row_scales = scales_by_row(scales, spec.block_rows, rows.shape[-2]), _or_empty(tensor_scale, 1, jnp.float32)
+    scales, row_scales = (
+        scales_by_row(scales, spec.block_rows, rows.shape[-2]),
+        native.or_empty(tensor_scale, jnp.float32),
+    )
     return spec.block_length(rows.shape[-1]), [data, scales, row_scales, spec.element.values, bytes.astype(np.float32)]

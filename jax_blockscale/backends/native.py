@@ -5,6 +5,7 @@ import re
 
 import _jax_blockscale as extension
 import jax
+import jax.numpy as jnp
 
 CPU_MATMUL = "jax_blockscale_cpu_matmul_v3"
 CPU_ATTENTION = "jax_blockscale_cpu_attention_v1"
@@ -14,6 +15,11 @@ CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
 CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
 CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
+
+
+def or_empty(array: jax.Array | None, dtype: jax.typing.DTypeLike, rank: int = 1) -> jax.Array:
+    """An optional operand, as the CPU's handlers take it."""
+    return jnp.zeros((0,) * rank, dtype) if array is None else array.astype(dtype)
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:

@@ -31,13 +31,11 @@ class Config:
 def choose(problem: Problem, gpu: Gpu) -> Config:
     size, call = problem.head_size, problem.call
     tiles = 2 if problem.queries * problem.heads // problem.kv_heads > 8 and size < 256 else 1
-    warps = 8 if tiles * size <= 128 else 4  # their results must fit in static shared memory
     bits = sum(SPECS[x.format].element.bits if isinstance(x, QuantizedArray) else 16 for x in (call.key, call.value))
     slab_registers = size * bits // 64
     slabs = 2 if slab_registers <= 16 else 1
     registers = max(slabs * slab_registers + tiles * (size // 4 + 8) + 56, 128)
-    if warps == 8 and registers > 128:
-        warps = 4
+    warps = 8 if registers == 128 else 4  # eight warps' results then fit in static shared memory too
     config = Config(warps, slabs, tiles, max(_SM_REGISTERS // (32 * warps * registers), 2), splits=0)
     if problem.visible_keys(problem.queries) <= _UNCUT_ROUNDS * 16 * slabs * warps:
         return config
