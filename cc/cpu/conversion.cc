@@ -15,7 +15,7 @@ constexpr int64_t kBandRows = 32;
 int64_t BandRows(const Conversion& c) { return std::max(kBandRows, c.block_rows); }
 int64_t Bands(const Conversion& c) { return (c.rows + BandRows(c) - 1) / BandRows(c); }
 
-// A run is a whole block of a format with scale bytes, and a part of one with float32 scales.
+// A run is a block's whole row in a format with scale bytes, and a part of one with float32 scales.
 template <class Scale>
 class Band {
  public:
@@ -38,7 +38,7 @@ class Band {
       static_cast<StoredScale<Scale>*>(c_.scales)[ScaleIndex(first_row, block)] = scale.stored;
 
       ForEachRun(first_row, block, [&](int64_t row, int64_t column) {
-        if (kSame<Scale, float32>) run = Load(row, column);
+        if (kSame<Scale, float32> || c_.block_rows > 1) run = Load(row, column);
         if (seeds == nullptr) return StoreCodes(row, column, encode_run(element_, scale, run, ToNearest{}), scale);
         const uint32_t* seed = seeds + 2 * (matrix_ * c_.rows + row);
         StoreCodes(row, column, encode_run(element_, scale, run, Stochastically{u32(column), seed[0], seed[1]}), scale);

@@ -37,9 +37,10 @@ ffi::Error Describe(const Format& format, Encoding encoding, ffi::AnyBuffer plai
   }
   const ScaleType scale_type = ScaleType(format.scale);
   const int bits = encoding.size() == c.encoding.size() ? encoding[0] : 0;
+  const bool is_square = scale_type == ScaleType::kE4m3 && format.block_rows == 16;
   const bool is_known = scale_type == ScaleType::kFloat32
                             ? bits == 8 && format.block > 0 && (format.block_rows == 1 || format.block_rows == 128)
-                            : (bits == 4 || bits == 6 || bits == 8) && format.block_rows == 1 &&
+                            : (bits == 4 || bits == 6 || bits == 8) && (format.block_rows == 1 || is_square) &&
                                   format.block == (scale_type == ScaleType::kE8m0 ? 32 : 16);
   if (!is_known || scales.element_type() != (scale_type == ScaleType::kFloat32 ? ffi::F32 : ffi::U8)) {
     return ffi::Error::InvalidArgument("the attributes and the scales' type describe no format");

@@ -20,7 +20,7 @@ from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.reference import exact, routing
 from jax_blockscale.reference.attention.call import Call, Options
 from jax_blockscale.reference.groups import Groups, bounds
-from jax_blockscale.reference.quantize import default_tensor_scale
+from jax_blockscale.reference.quantize import check_shared_scales, default_tensor_scale
 
 
 class Cpu:
@@ -66,6 +66,7 @@ class Cpu:
         tensor_scale: jax.Array | str | None,
         seeds: jax.Array | None,
     ) -> Packed:
+        check_shared_scales(conversion.spec, rule, tensor_scale)
         if conversion.spec.scale is Scale.E4M3 and not isinstance(tensor_scale, jax.Array):
             by_rows = exact.transpose(x) if conversion.is_transposed else x
             tensor_scale = default_tensor_scale(by_rows, conversion.spec, tensor_scale)

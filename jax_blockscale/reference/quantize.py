@@ -21,8 +21,9 @@ def quantize(
 ) -> Packed:
     """Blocks the last axis. `tensor_scale` is [..., rows], "row", or None for one a matrix.
 
-    With `seeds`, which are [..., rows, 2], it rounds stochastically.
+    With `seeds`, which are [..., rows, 2], it rounds stochastically. Rows that share blocks need equal tensor scales.
     """
+    check_shared_scales(spec, rule, tensor_scale)
     bits, amax = _blocks(x, spec)
     blocks, row_scales = Magnitude.of(bits), None
 
@@ -32,11 +33,19 @@ def quantize(
         row_scales = choose_tensor_scale(amax[..., 0], spec.element, tensor_scale)
         scales, scaled, finite = _scale_e4m3(blocks, amax, row_scales[..., None, None], spec.element, rule)
     else:
-        scales, scaled, finite = _scale_float32(blocks, amax, spec)
+        scales, scaled, finite = _scale_float32(blocks, amax, spec.element)
+    scales = scales[..., 0] if spec.block_rows == 1 else scales[..., :: spec.block_rows, :, 0]
 
     noise = None if seeds is None else elements.noise(seeds, spec.capacity(x.shape[-1])).reshape(scaled.shape)
     codes = elements.with_sign(elements.round_magnitude(scaled, spec.element, noise), bits < 0, spec.element)
-    return Packed(pack_codes(merge_last(jnp.where(finite, codes, 0)), spec.element.bits), scales[..., 0], row_scales)
+    return Packed(pack_codes(merge_last(jnp.where(finite, codes, 0)), spec.element.bits), scales, row_scales)
+
+
+def check_shared_scales(spec: Spec, rule: str, tensor_scale: jax.Array | str | None) -> None:
+    """Either choice would give the rows of one block different scales."""
+    is_by_row = rule == "mse" or (spec.scale is Scale.E4M3 and isinstance(tensor_scale, str))
+    if spec.block_rows > 1 and is_by_row:
+        raise ValueError(f"blocks of {spec.block_rows} rows take neither scale_rule='mse' nor tensor_scale='row'")
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -46,11 +55,16 @@ def default_tensor_scale(x: jax.Array, spec: Spec, choice: str | None) -> jax.Ar
 
 
 def _blocks(x: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
-    """The bits of each block's values, and of its largest magnitude."""
+    """The bits of each block's values, and of its largest magnitude, which is repeated in each of its rows."""
     *rows_shape, length = x.shape
     bits = pad_to(exact.to_bits(x), spec.capacity(length))
     bits = bits.reshape(*rows_shape, spec.blocks(length), spec.block_length(length))
-    return bits, jnp.max(bits & exact.MAGNITUDE, axis=-1, keepdims=True, initial=0)
+    amax = jnp.max(bits & exact.MAGNITUDE, axis=-1, initial=0)
+    if spec.block_rows > 1:
+        *leading, groups, blocks = spec.scales_shape(x.shape)
+        grouped = pad_to(amax, groups * spec.block_rows, blocks).reshape(*leading, groups, spec.block_rows, blocks)
+        amax = scales_by_row(grouped.max(axis=-2), spec.block_rows, rows_shape[-1])
+    return bits, amax[..., None]
 
 
 # Each of these returns the scales, the magnitudes over them, and which blocks are finite.
@@ -99,15 +113,9 @@ def _scale_e4m3(blocks: Magnitude, amax: jax.Array, row_scales: jax.Array, eleme
     return jnp.where(finite, byte * (amax > 0), E4M3_NAN).astype(jnp.uint8), over(byte), finite
 
 
-def _scale_float32(blocks: Magnitude, amax: jax.Array, spec: Spec) -> _Scaled:
-    rows = amax.shape[-3] if spec.block_rows > 1 else 1
-    if spec.block_rows > 1:
-        groups = -(-rows // spec.block_rows)
-        amax = pad_to(amax, groups * spec.block_rows, *amax.shape[-2:])
-        amax = amax.reshape(*amax.shape[:-3], groups, spec.block_rows, *amax.shape[-2:]).max(axis=-3)
-    scales = jnp.where(amax < exact.INFINITY, _float_scale(amax, spec.element.largest), jnp.nan)
-    by_row = scales_by_row(scales[..., 0], spec.block_rows, rows)[..., None]
-    return scales, exact.quotient(blocks, Magnitude.of(exact.to_bits(by_row))), jnp.isfinite(by_row)
+def _scale_float32(blocks: Magnitude, amax: jax.Array, element: Encoding) -> _Scaled:
+    scales = jnp.where(amax < exact.INFINITY, _float_scale(amax, element.largest), jnp.nan)
+    return scales, exact.quotient(blocks, Magnitude.of(exact.to_bits(scales))), jnp.isfinite(scales)
 
 
 @jax.numpy_dtype_promotion("standard")

@@ -10,8 +10,9 @@ namespace jbs {
 // to nearest. Either may be nullptr.
 template <Sweep S, class Scale, Rule kRule, class T>
 class Quantize {
-  static_assert(kRule != Rule::kMse || S.run == S.block);
-  static_assert(S.block_rows == 1 || (S.block_rows == S.rows && S.block == kSweepLength));
+  static constexpr bool kSweepsOneBlock = S.block_rows == S.rows && S.block == kSweepLength;
+  static_assert(kRule != Rule::kMse || (S.run == S.block && S.block_rows == 1));
+  static_assert(S.block_rows == 1 || kSweepsOneBlock || (S.run == S.block && S.rows % S.block_rows == 0));
 
  public:
   // No thread leaves early, since lanes exchange their largest values.
@@ -154,8 +155,16 @@ class Quantize {
   __forceinline__ static float block_amax(const Run& values) {
     if constexpr (S.block_rows == 1) {
       return max_of_lanes<larger(S.block / S.run, 1)>(largest_magnitude(values));
-    } else {
+    } else if constexpr (kSweepsOneBlock) {
       return max_of_block<S.threads()>(largest_magnitude(values));
+    } else {  // a block's rows lie in several warps
+      __shared__ float of_runs[S.rows][S.row_threads()];
+      const u32 row = threadIdx.x / S.row_threads(), block = threadIdx.x % S.row_threads();
+      of_runs[row][block] = largest_magnitude(values);
+      __syncthreads();
+      float amax = 0;
+      static_for<S.block_rows>([&](int i) { amax = max_or_nan(amax, of_runs[row - row % S.block_rows + i][block]); });
+      return amax;
     }
   }
 };

@@ -16,7 +16,7 @@ from jax_blockscale.backends.cuda.launch import Kernel
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem
 from jax_blockscale.formats import Scale
 from jax_blockscale.reference import exact
-from jax_blockscale.reference.quantize import choose_tensor_scale
+from jax_blockscale.reference.quantize import check_shared_scales, choose_tensor_scale
 from jax_blockscale.reference.routing import Dispatched
 
 
@@ -46,6 +46,7 @@ class Portable(abc.ABC):
         def tops() -> jax.Array:
             return exact.to_bits(self.launch(conversions.tops(conversion), x)[0])
 
+        check_shared_scales(conversion.spec, rule, tensor_scale)
         if conversion.spec.scale is Scale.E4M3 and not isinstance(tensor_scale, jax.Array):
             tensor_scale = choose_tensor_scale(tops().mT, conversion.spec.element, tensor_scale)
         assert not isinstance(tensor_scale, str)
