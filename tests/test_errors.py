@@ -126,7 +126,7 @@ def test_a_named_implementation_never_falls_back():
         jbs.matmul(X, w(), implementation="sm90")
 
 
-def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0):
+def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0, span=(0, 1)):
     buffers = {
         "x": np.zeros((1, 2, 64), np.float32),
         "tiles": np.zeros((1, 1, 1, 2176), np.uint8),
@@ -137,6 +137,7 @@ def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0):
         "bias": np.zeros((1, 8), np.float32),
         "bounds": np.array([bounds], np.int32),
         "first_matrices": np.array([first_matrix], np.int32),
+        "spans": np.array([span], np.int32),
     }
     call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct((1, 2, 8), jnp.float32))
     options = {"element_bits": np.int32(4), "tile_scales": np.int32(2), "tiles_per_float_scale": np.int64(1)}
@@ -144,7 +145,9 @@ def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0):
         call(*(x[..., :-1] if name == short else x for name, x in buffers.items()), **options).block_until_ready()
 
 
-@pytest.mark.parametrize("short", ["x", "tiles", "row_scales", "code_values", "scale_values", "bias", "bounds"])
+@pytest.mark.parametrize(
+    "short", ["x", "tiles", "row_scales", "code_values", "scale_values", "bias", "bounds", "spans"]
+)
 def test_the_cpu_handler_checks_its_buffers(short):
     with pytest.raises(Exception, match=f"{short} must have shape"):
         call_cpu_matmul(short)
@@ -156,3 +159,9 @@ def test_the_cpu_handler_checks_its_buffers(short):
 def test_the_cpu_handler_checks_its_runs(bounds, first_matrix):
     with pytest.raises(Exception, match="runs must lie in order"):
         call_cpu_matmul(None, bounds, first_matrix)
+
+
+@pytest.mark.parametrize("span", [(-1, 1), (1, 0), (0, 2)])
+def test_the_cpu_handler_checks_its_spans(span):
+    with pytest.raises(Exception, match="spans must lie in order"):
+        call_cpu_matmul(span=span)

@@ -125,10 +125,12 @@ JBS_INLINE void AddProducts(const float* x, int64_t x_stride, const Panel& panel
 JBS_CLONED void MultiplyPanels(const Matmul& m, const TokenBlock& block, int64_t channel,
                                float (*totals)[kPanelChannels]) {
   const int64_t x_stride = m.k_tiles * kTileDepth;
-  const float* x = m.x + ((m.x_is_batched ? block.batch : 0) * m.tokens + block.first_token) * x_stride;
+  const float* rows = m.x + ((m.x_is_batched ? block.batch : 0) * m.tokens + block.first_token) * x_stride;
+  const int64_t end_tile = m.end_k_tile(block.batch);
   alignas(64) Panel panel;
-  for (int64_t first_tile = 0; first_tile < m.k_tiles; first_tile += kPanelTiles, x += kPanelTiles * kTileDepth) {
-    const int64_t tiles = std::min(kPanelTiles, m.k_tiles - first_tile);
+  for (int64_t first_tile = m.first_k_tile(block.batch); first_tile < end_tile; first_tile += kPanelTiles) {
+    const float* x = rows + first_tile * kTileDepth;
+    const int64_t tiles = std::min(kPanelTiles, end_tile - first_tile);
     for (int64_t tile = 0; tile < tiles; ++tile) {
       for (int row = 0; row < kPanelChannels; row += 2) {
         DecodePair(m, block.matrix, channel + row, first_tile + tile,
@@ -165,7 +167,8 @@ std::vector<TokenBlock> Matmul::Blocks() const {
 void Matmul::Run(const TokenBlock& block, int64_t channel_tile) const {
   const int64_t first = channel_tile * kTileChannels, end = std::min(first + kTileChannels, channels);
   const auto row = [&](int64_t token) { return out + (block.batch * tokens + block.first_token + token) * channels; };
-  if (block.matrix == TokenBlock::kNoMatrix) {
+  // An empty sum is zero even under a row scale of NaN.
+  if (block.matrix == TokenBlock::kNoMatrix || first_k_tile(block.batch) == end_k_tile(block.batch)) {
     for (int64_t token = 0; token < block.tokens; ++token) std::fill(row(token) + first, row(token) + end, 0.f);
     return;
   }

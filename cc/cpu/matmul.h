@@ -33,9 +33,12 @@ struct Matmul {
   const float* bias;              // [matrices, channels]
   const int32_t* bounds;          // [batch, runs + 1], rising. Tokens outside them give zeros.
   const int32_t* first_matrices;  // [batch]: what the first run meets. Each other meets the next.
+  const int32_t* spans;           // [batch, 2]: the tiles of K at which it starts and ends. An empty one gives zeros.
   float* out;                     // [batch, tokens, channels]
 
   int64_t channel_tiles() const { return (channels + kTileChannels - 1) / kTileChannels; }
+  int64_t first_k_tile(int64_t index) const { return spans[2 * index]; }
+  int64_t end_k_tile(int64_t index) const { return spans[2 * index + 1]; }
   int64_t code_bytes() const { return kTileChannels * kTileDepth * element_bits / 8; }
   int64_t tile_bytes() const { return code_bytes() + kTileChannels * tile_scales; }
 

@@ -53,10 +53,20 @@ ffi::Error CheckRuns(const Matmul& m, const Integers<2>& bounds, const Integers<
   return ffi::Error::Success();
 }
 
+ffi::Error CheckSpans(const Matmul& m, const Integers<2>& spans) {
+  JBS_RETURN_IF_ERROR(CheckShape("spans", spans.dimensions(), {m.batch, 2}));
+  for (int64_t index = 0; index < m.batch; ++index) {
+    if (m.first_k_tile(index) < 0 || m.end_k_tile(index) < m.first_k_tile(index) || m.end_k_tile(index) > m.k_tiles) {
+      return ffi::Error::InvalidArgument("spans must lie in order within the tiles of K");
+    }
+  }
+  return ffi::Error::Success();
+}
+
 ffi::Future Execute(ffi::ThreadPool pool, Floats<3> x, Tiles tiles, Floats<3> float_scales, Floats<2> row_scales,
                     Floats<1> code_values, Floats<1> scale_values, Floats<2> bias, Integers<2> bounds,
-                    Integers<1> first_matrices, ffi::Result<Floats<3>> out, int32_t element_bits, int32_t tile_scales,
-                    int64_t tiles_per_float_scale) {
+                    Integers<1> first_matrices, Integers<2> spans, ffi::Result<Floats<3>> out, int32_t element_bits,
+                    int32_t tile_scales, int64_t tiles_per_float_scale) {
   const Matmul matmul{.batch = out->dimensions()[0],
                       .matrices = tiles.dimensions()[0],
                       .runs = bounds.dimensions()[1] - 1,
@@ -77,16 +87,22 @@ ffi::Future Execute(ffi::ThreadPool pool, Floats<3> x, Tiles tiles, Floats<3> fl
                       .bias = bias.typed_data(),
                       .bounds = bounds.typed_data(),
                       .first_matrices = first_matrices.typed_data(),
+                      .spans = spans.typed_data(),
                       .out = out->typed_data()};
   if (const ffi::Error error = Check(matmul, x, tiles, float_scales, row_scales, code_values, scale_values, bias);
       error.failure()) {
     return Refuse(error);
   }
   if (const ffi::Error error = CheckRuns(matmul, bounds, first_matrices); error.failure()) return Refuse(error);
+  if (const ffi::Error error = CheckSpans(matmul, spans); error.failure()) return Refuse(error);
 
   const auto blocks = std::make_shared<const std::vector<TokenBlock>>(matmul.Blocks());
   const int64_t columns = matmul.channel_tiles();
-  const int64_t products = out->element_count() * matmul.k_tiles * kTileDepth;
+  int64_t depth = 0;
+  for (int64_t index = 0; index < matmul.batch; ++index) {
+    depth += (matmul.end_k_tile(index) - matmul.first_k_tile(index)) * kTileDepth;
+  }
+  const int64_t products = matmul.tokens * matmul.channels * depth;
   return ParallelFor(pool, blocks->size() * columns, products / kProductsPerThread,
                      [=](int64_t task) { matmul.Run((*blocks)[task / columns], task % columns); });
 }
@@ -103,6 +119,7 @@ auto Bind() {
       .Arg<Floats<2>>()
       .Arg<Integers<2>>()
       .Arg<Integers<1>>()
+      .Arg<Integers<2>>()
       .Ret<Floats<3>>()
       .Attr<int32_t>("element_bits")
       .Attr<int32_t>("tile_scales")

@@ -20,6 +20,7 @@ from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.reference import exact, routing
 from jax_blockscale.reference.attention.call import Call, Options
 from jax_blockscale.reference.groups import Groups, bounds
+from jax_blockscale.reference.matmul import Segments
 from jax_blockscale.reference.quantize import check_shared_scales, default_tensor_scale
 
 
@@ -124,7 +125,7 @@ class _Matmul:
         x: jax.Array | QuantizedArray,
         weight: tiling.Tiled,
         bias: jax.Array | None,
-        groups: Groups | None,
+        groups: Groups | Segments | None,
         operands: Sequence[jax.Array],
     ) -> Any:
         assert not isinstance(x, QuantizedArray)
@@ -147,6 +148,7 @@ class _Matmul:
             tiling.stored_scale_values(spec),
             jnp.zeros((matrices, channels), jnp.float32) if bias is None else bias.astype(jnp.float32),
             *self._runs(groups),
+            self._spans(groups),
             element_bits=np.int32(spec.element.bits),
             tile_scales=np.int32(tiling.scales_per_tile(spec)),
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_DEPTH)),
@@ -155,10 +157,17 @@ class _Matmul:
         order = (*epilogue.batch_axes, *epilogue.token_axes, len(epilogue.shape) - 1)
         return [out.reshape([epilogue.shape[axis] for axis in order]).transpose(np.argsort(order))]
 
-    def _runs(self, groups: Groups | None) -> tuple[jax.Array, jax.Array]:
+    def _runs(self, groups: Groups | Segments | None) -> tuple[jax.Array, jax.Array]:
         """The bounds of the runs of tokens in each of the batch, and the matrix that the first run meets."""
         batch, tokens, _ = self.problem.out_shape
-        if groups is None or self.problem.ragged is None:
-            return jnp.tile(jnp.array([[0, tokens]], jnp.int32), (batch, 1)), jnp.arange(batch, dtype=jnp.int32)
+        if not isinstance(groups, Groups) or self.problem.ragged is None:
+            matrices = jnp.zeros(batch, jnp.int32) if self.problem.is_segmented else jnp.arange(batch, dtype=jnp.int32)
+            return jnp.tile(jnp.array([[0, tokens]], jnp.int32), (batch, 1)), matrices
         experts = self.problem.ragged.experts
         return bounds(groups.sizes, groups.offsets, experts, tokens), groups.stacks * experts
+
+    def _spans(self, groups: Groups | Segments | None) -> jax.Array:
+        """The tiles of K at which each of the batch starts and ends."""
+        if isinstance(groups, Segments):
+            return groups.spans(self.problem.depth) // TILE_DEPTH
+        return jnp.tile(jnp.array([[0, self.problem.k_tiles]], jnp.int32), (self.problem.batch, 1))

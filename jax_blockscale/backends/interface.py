@@ -17,6 +17,7 @@ from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.reference.attention.call import Attended, Call, Options
 from jax_blockscale.reference.groups import Groups
+from jax_blockscale.reference.matmul import Segments
 from jax_blockscale.reference.routing import Dispatched
 
 
@@ -76,6 +77,8 @@ class MatmulProblem:
     """`epilogue([batch or 1, tokens, depth] @ [matrices, depth, channels] + [matrices, channels])`, none of them empty.
 
     Each of the batch has a matrix, unless it is `ragged`. Then `Groups` give each token one, or results of zero.
+    If it `is_segmented`, the batch shares one x and one matrix, and `Segments` give each its range of the depth. An
+    empty range has results of zero.
     """
 
     x_type: np.dtype | Format  # a format only where the weight has the FP8 layout
@@ -86,9 +89,12 @@ class MatmulProblem:
     epilogue: EpilogueProblem
     options: MatmulOptions
     ragged: Raggedness | None = None
+    is_segmented: bool = False
 
     @property
     def matrices(self) -> int:
+        if self.is_segmented:
+            return 1
         return self.ragged.stacks * self.ragged.experts if self.ragged else self.batch
 
     @functools.cached_property
@@ -110,6 +116,11 @@ class MatmulProblem:
     @property
     def k_tiles(self) -> int:
         return -(-SPECS[self.format].capacity(self.depth) // TILE_DEPTH)
+
+    @property
+    def mean_k_tiles(self) -> int:
+        """That one result sums over."""
+        return -(-self.k_tiles // self.batch) if self.is_segmented else self.k_tiles
 
     @property
     def out_shape(self) -> tuple[int, int, int]:
@@ -147,7 +158,7 @@ class MatmulKernel(Protocol):
         x: jax.Array | QuantizedArray,
         weight: Tiled,
         bias: jax.Array | None,
-        groups: Groups | None,
+        groups: Groups | Segments | None,
         operands: Sequence[jax.Array],
     ) -> Any:
         """The program's results, with the axes of the epilogue's `shape`. A plain x is quantized as asked."""

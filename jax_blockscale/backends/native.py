@@ -7,7 +7,7 @@ import _jax_blockscale as extension
 import jax
 import jax.numpy as jnp
 
-CPU_MATMUL = "jax_blockscale_cpu_matmul_v3"
+CPU_MATMUL = "jax_blockscale_cpu_matmul_v4"
 CPU_ATTENTION = "jax_blockscale_cpu_attention_v1"
 CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
 CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v1"

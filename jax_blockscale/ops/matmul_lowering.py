@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+from jax import lax
 
 from jax_blockscale.array.layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
@@ -57,6 +58,7 @@ def _on_kernel(
         x = conversion_lowering.lay_out(backend, x, None)
     if isinstance(x, QuantizedArray) and layout is Layout.BF16:
         x, scale = factor(x)
+        scale = lax.broadcast_to_rank(scale, len(call.shape))
         program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
     call = replace(call, x=x, w=conversion_lowering.lay_out(backend, w, layout))
 

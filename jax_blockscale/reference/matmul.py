@@ -1,7 +1,7 @@
 """Products as plain JAX. They expand quantized operands in memory, and run on any platform."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,19 @@ from jax import lax
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.reference import groups as grouping
 from jax_blockscale.reference.dequantize import factor
+
+SEGMENT_GRAIN = 128  # a whole number of any format's blocks, and of the stages of a kernel that takes segments
+
+
+class Segments(NamedTuple):
+    """The ranges of K that each give a product of their own."""
+
+    bounds: jax.Array  # int32 [segments + 1]
+
+    def spans(self, depth: int) -> jax.Array:
+        """`[segments, 2]`: starts and ends, within `depth`, in order, and rounded down to whole grains."""
+        bounds = jnp.clip(self.bounds, 0, depth) // SEGMENT_GRAIN * SEGMENT_GRAIN
+        return jnp.stack([bounds[:-1], jnp.maximum(bounds[:-1], bounds[1:])], axis=-1)
 
 
 def matmul(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray) -> jax.Array:
@@ -30,6 +43,22 @@ def ragged_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, bou
     w_values, w_scale = jnp.where(is_finite, w_values, 0), jnp.where(is_finite.all(1, keepdims=True), w_scale, jnp.nan)
     sums = _in_float32(lax.ragged_dot, jnp.roll(x_values, -bounds[0], axis=0), w_values, jnp.diff(bounds))
     return jnp.roll(sums, bounds[0], axis=0) * w_scale[grouping.expert_of_rows(bounds, len(sums)), 0] * x_scale
+
+
+def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, segments: Segments) -> jax.Array:
+    """The float32 products of `[M, K]` and `[K, N]` over each segment. An empty one is NaN where a tensor scale is."""
+    x_values, x_scale = factor(x) if isinstance(x, QuantizedArray) else (x, 1.0)
+    w_values, w_scale = factor(w) if isinstance(w, QuantizedArray) else (w, 1.0)
+    k = jnp.arange(x.shape[-1], dtype=jnp.int32)
+
+    def product(span: jax.Array) -> jax.Array:
+        # Both are masked, since zero times another segment's NaN is NaN.
+        is_inside = (span[0] <= k) & (k < span[1])
+        masked = jnp.where(is_inside[None], x_values, 0), jnp.where(is_inside[:, None], w_values, 0)
+        return _in_float32(jnp.matmul, *masked) * w_scale * x_scale
+
+    products: jax.Array = lax.map(product, segments.spans(len(k)))
+    return products
 
 
 def _in_float32(product: Callable[..., jax.Array], x: jax.Array, w: jax.Array, *rest: Any) -> jax.Array:

@@ -67,7 +67,7 @@ struct Work {
   int channel_tile;
   int first_step, end_step;  // a step is one pipeline stage of K
   int turn, turns;           // among the tiles that multiply by the same weights
-  bool is_void;              // its tokens are in no group, so its results are zero
+  bool is_void;              // its tokens are in no group, or its segment is empty, so its results are zero
 };
 
 // The copy engine's coordinates for a tile's first token. A ragged tile must stop at its group's end, and the engine

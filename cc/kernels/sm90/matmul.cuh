@@ -56,7 +56,7 @@ struct Matmul {
     if (const int group = warpgroup_index(); group == C.consumers()) {
       if constexpr (C.moves_registers) shrink_registers<kProducerRegisters>();
       if (producer_warp == 0) {
-        produce<kFollows>(shared, loader, epilogue, problem);
+        produce<kFollows>(shared, scheduler, loader, epilogue, problem);
       } else if constexpr (C.is_ragged()) {
         if (producer_warp == 1) scheduler.fill(shared.queue, problem);
       } else if constexpr (C.cluster_blocks > 1) {
@@ -64,7 +64,7 @@ struct Matmul {
       }
     } else {
       if constexpr (C.moves_registers) grow_registers<kConsumerRegisters>();
-      consume(shared, loader, epilogue, problem, group);
+      consume(shared, scheduler, loader, epilogue, problem, group);
     }
     // Nor may a block leave while another still arrives on its barriers.
     if constexpr (C.cluster_blocks > 1) cluster_arrive(), cluster_wait();
@@ -72,12 +72,12 @@ struct Matmul {
 
  private:
   template <bool kFollows>
-  __forceinline__ static void produce(Shared& shared, const Loader& loader, Epilogue& epilogue,
-                                      const Problem& problem) {
+  __forceinline__ static void produce(Shared& shared, const Scheduler& scheduler, const Loader& loader,
+                                      Epilogue& epilogue, const Problem& problem) {
     typename Ring::Producer ring{shared.stages, shared.barriers};
     if (elect_one()) epilogue.prefetch();
     bool waits = kFollows || C.cluster_blocks > 1;
-    Scheduler::for_each(shared.queue, problem, [&](const Work& work) {
+    scheduler.for_each(shared.queue, problem, [&](const Work& work) {
       if (waits) {
         if (elect_one()) loader.prefetch_weights(problem, work);
         if constexpr (C.cluster_blocks > 1) cluster_wait();
@@ -89,15 +89,15 @@ struct Matmul {
     });
   }
 
-  __forceinline__ static void consume(Shared& shared, const Loader& loader, Epilogue& epilogue, const Problem& problem,
-                                      int group) {
+  __forceinline__ static void consume(Shared& shared, const Scheduler& scheduler, const Loader& loader,
+                                      Epilogue& epilogue, const Problem& problem, int group) {
     const int channel_group = group / C.k_groups, k_group = group % C.k_groups;
     const int part = k_group * C.split_k + Split<C>::rank();
     typename Ring::Consumer ring{shared.stages, shared.barriers};
     epilogue.attach(shared.for_writers);
     if constexpr (C.cluster_blocks > 1) cluster_wait();
 
-    Scheduler::for_each(shared.queue, problem, [&](const Work& work) __attribute__((always_inline)) {
+    scheduler.for_each(shared.queue, problem, [&](const Work& work) __attribute__((always_inline)) {
       const Patch<C> patch{problem, work, channel_group, part};
       epilogue.open(patch);
 

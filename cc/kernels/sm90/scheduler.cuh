@@ -78,4 +78,31 @@ struct PersistentScheduler {
   }
 };
 
+// The same, where the batch shares one x and one matrix, and each of it sums over a range of K that only the GPU knows.
+// Mirrors Segments in jax_blockscale/reference/matmul.py.
+template <Config C>
+struct SegmentedScheduler {
+  static constexpr int kGrainTiles = 2;
+  static_assert(kGrainTiles % C.stage_tiles() == 0, "a stage cannot stop at a segment's end");
+
+  using Queue = NoQueue;
+
+  const int32* bounds;  // [batch + 1]
+
+  __forceinline__ void for_each(Queue& queue, const Problem& problem, auto visit) const {
+    PersistentScheduler<C>::for_each(queue, problem, [&](Work work) __attribute__((always_inline)) {
+      work.matrix = 0;
+      work.first_step = step_at(problem, work.batch), work.end_step = step_at(problem, work.batch + 1);
+      work.is_void = work.first_step >= work.end_step;
+      visit(work);
+    });
+  }
+
+ private:
+  int step_at(const Problem& problem, int index) const {
+    const u32 k_tile = min(max(__ldg(bounds + index), 0) / kTileDepth, problem.k_tiles);
+    return k_tile / kGrainTiles * (kGrainTiles / C.stage_tiles());
+  }
+};
+
 }  // namespace jbs::sm90

@@ -25,6 +25,7 @@ from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.reference.attention.call import Call, Options
 from jax_blockscale.reference.groups import Groups
+from jax_blockscale.reference.matmul import Segments
 
 # What to plan for when compiling without the hardware.
 NOMINAL_GPU = Gpu("H100 SXM", (9, 0), multiprocessors=132, shared_bytes=227 * 1024)
@@ -104,7 +105,7 @@ class _Matmul:
         x: jax.Array | QuantizedArray,
         weight: tiling.Tiled,
         bias: jax.Array | None,
-        groups: Groups | None,
+        groups: Groups | Segments | None,
         operands: Sequence[jax.Array],
     ) -> Any:
         problem, tile = self.problem, self.plan.config
@@ -114,7 +115,8 @@ class _Matmul:
         loop = Mainloop.of(problem)
         if loop.layout is Layout.FP8:
             prologue, inputs = as_e4m3(x, problem)
-            makes_room = problem.batch * problem.tokens * problem.depth < _LONG_PROLOGUE
+            x_batch = 1 if problem.is_segmented else problem.batch
+            makes_room = x_batch * problem.tokens * problem.depth < _LONG_PROLOGUE
             launches[:0] = [prologue.compiled(source.ARCHITECTURE, makes_room)] if prologue else []
         else:
             assert not isinstance(x, QuantizedArray)

@@ -75,7 +75,7 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     by_width, matrices = _ragged_tiles(problem, config) if problem.ragged else _dense_tiles(problem, config)
     tiles = sum(by_width.values())
     blocks = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
-    steps = ceil_div(ceil_div(problem.k_tiles, config.stage_tiles), config.split_k)
+    steps = ceil_div(ceil_div(problem.mean_k_tiles, config.stage_tiles), config.split_k)
     step = sum(count * _any_step(loop, config.narrowed(width), blocks) for width, count in by_width.items()) / tiles
     adding = fixed.add_part * (config.parts - 1) + fixed.send_part * (config.split_k - 1)
     per_token = (fixed.store + adding) / config.split_k + _TURN * config.transposes
@@ -91,7 +91,7 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
 
 def _dense_tiles(problem: MatmulProblem, config: Config) -> tuple[dict[int, float], float]:
     """How many output tiles there are of each width, and how many matrices they read."""
-    return {config.tokens: math.prod(config.output_tiles(problem))}, problem.batch
+    return {config.tokens: math.prod(config.output_tiles(problem))}, problem.matrices
 
 
 def _ragged_tiles(problem: MatmulProblem, config: Config) -> tuple[dict[int, float], float]:

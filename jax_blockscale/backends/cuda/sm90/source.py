@@ -33,7 +33,7 @@ _TRANSPOSING_TOKENS = 2048
 
 
 def kernel_name(problem: MatmulProblem, config: Config) -> str:
-    op = "ragged_dot" if problem.ragged else "matmul"
+    op = "ragged_dot" if problem.ragged else "segmented_dot" if problem.is_segmented else "matmul"
     return f"jbs_{op}_{Mainloop.of(problem).layout}_{problem.format}_{config.tokens}x{config.channels}"
 
 
@@ -136,13 +136,17 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
     maps = (TensorMap(x, dtype.itemsize, sizes, strides, box) for box in boxes)
     x_map, *_ = (parameters.tensor_map(_by_windows(map, map.box[1]) if p.ragged else map) for map in maps)
     cluster_tokens = config.tokens * config.cluster_blocks
-    band = max(1, min(_BAND_BYTES // (cluster_tokens * panels * _PANEL_BYTES), ceil_div(p.tokens, cluster_tokens)))
+    token_bytes = ceil_div(panels * p.mean_k_tiles, p.k_tiles) * _PANEL_BYTES
+    band = max(1, min(_BAND_BYTES // (cluster_tokens * token_bytes), ceil_div(p.tokens, cluster_tokens)))
     problem = parameters.scalars("Problem", (p.batch, p.tokens, p.channels, p.k_tiles, p.x_is_batched, band))
     loader = f"&{x_map}, reinterpret_cast<const Decoder::Tile*>({tiles}), {row_scales}, {x_scales}, {w_scales}"
     return loader, row_scales, bias, problem
 
 
 def _declare_scheduler(parameters: Parameters, p: MatmulProblem, config: Config) -> Object:
+    if p.is_segmented:
+        assert config.persistent
+        return Object("SegmentedScheduler<C>", parameters.operand(jax.ShapeDtypeStruct((p.batch + 1,), jnp.int32)))
     if p.ragged is None:
         return Object("PersistentScheduler<C>" if config.persistent else "GridScheduler<C>", "")
     shapes = ((p.batch, p.ragged.groups), (p.batch,), (p.batch,))

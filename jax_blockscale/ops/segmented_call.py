@@ -1,0 +1,64 @@
+"""A segmented product's operands, and how they become a kernel's."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.interface import MatmulKernel, MatmulProblem
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.call import Call
+from jax_blockscale.reference import matmul as reference
+from jax_blockscale.reference.matmul import SEGMENT_GRAIN, Segments
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentedCall(Call):
+    """`[M, K]` by `[K, N]`, summed over each of E ranges of K, to `[E, M, N]`: a ragged product's weight gradient.
+
+    K and the bounds are multiples of 128, and there is no bias. An empty range gives zeros. A prepared row has one
+    multiplier for all of K, so a kernel may spread one range's NaN to the same row or column of any other that is not
+    empty. The same goes for the rounding of MX blocks on FP8 tensor cores, which follows the whole row's largest value.
+    """
+
+    op: ClassVar[str] = "segmented_dot"
+
+    bounds: jax.Array  # int32 [E + 1]
+
+    def __post_init__(self) -> None:
+        assert self.x.ndim == self.w.ndim == 2
+        assert self.x.shape[-1] % SEGMENT_GRAIN == 0
+        assert self.bias is None
+
+    @property
+    def refusal(self) -> str | None:
+        return None if isinstance(self.w, QuantizedArray) else "w is not quantized"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.bounds.shape[0] - 1, self.x.shape[0], self.w.shape[1])
+
+    @property
+    def batch_axes(self) -> tuple[int, ...]:
+        return (0,)
+
+    def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
+        keeps = jnp.diff(Segments(self.bounds).spans(self.x.shape[-1]))[..., None] > 0
+        return program.masked(), (*operands, keeps, jnp.zeros((1,) * keeps.ndim, bool))
+
+    def reference(self) -> jax.Array:
+        return reference.segmented_dot(self.x, self.w, Segments(self.bounds))
+
+    def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
+        return dataclasses.replace(super().problem(program, operands), is_segmented=True)
+
+    def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
+        x, weight = jax.tree.map(lambda leaf: leaf[None], (self.x, self.w))
+        return kernel(x, weight._storage, None, Segments(self.bounds), operands)
+
+    @property
+    def _x_is_batched(self) -> bool:
+        return False

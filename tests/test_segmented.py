@@ -1,0 +1,126 @@
+"""Products over ranges of K, which are the weight gradients of ragged products."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import oracle
+import pytest
+from sm90_variants import Pair, name
+
+import jax_blockscale as jbs
+from jax_blockscale.backends.cuda.sm90 import cost
+from jax_blockscale.backends.cuda.sm90.backend import NOMINAL_GPU
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops import matmul_lowering
+from jax_blockscale.ops.primitive import Site
+from jax_blockscale.ops.segmented_call import SegmentedCall
+
+FORMATS = ["mxfp8_e4m3", "fp8_1x128", "nvfp4", "mxfp4"]
+# Empty segments at both ends and between; one longer than a CPU's panel; and some of K in none.
+DEPTH, BOUNDS = 1792, (128, 128, 256, 1408, 1408, 1664, 1664)
+
+
+@functools.partial(jax.jit, static_argnames=("implementation", "dtype", "input_format", "config"))
+def segmented(x, w, bounds, implementation, dtype=jnp.float32, input_format=None, config=None):
+    options = MatmulOptions(None, implementation, config, input_format and Format(input_format))
+    site = Site("cuda" if implementation == "sm90" else "cpu")
+    call = SegmentedCall(x, w, None, options, jnp.asarray(bounds, jnp.int32))
+    (result,) = matmul_lowering.implement(call, (), Program.cast(np.dtype(dtype)), site)
+    return result
+
+
+class SegmentedProduct(oracle.Product):
+    def __init__(self, x, w, bounds, implementation):
+        is_tight = implementation != "sm90" or (x.format, w.format) not in oracle.FP8_PAIRS
+        x, w = oracle.values(x), oracle.values(w)
+        self.exact, self.bound = np.zeros((2, len(bounds) - 1, len(x), w.shape[1]))
+        for i in np.flatnonzero(np.diff(bounds) > 0):
+            k = slice(bounds[i], bounds[i + 1])
+            self.exact[i], self.bound[i] = oracle._bounded(x[:, k], w[k], 0.0, is_tight, both_quantized=True)
+
+
+def operands(rng, format, m=37, n=70, k=DEPTH):
+    return oracle.random_quantized(rng, format, (m, k)), oracle.random_quantized(rng, format, (k, n), axis=-2)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_segment_is_a_product(rng, implementation, format):
+    x, w = operands(rng, format)
+    SegmentedProduct(x, w, BOUNDS, implementation).assert_is(segmented(x, w, BOUNDS, implementation))
+
+
+@pytest.mark.parametrize("format", ["nvfp4", *(pytest.param(f, marks=pytest.mark.gpu) for f in FORMATS[:2])])
+def test_plain_activations_are_quantized(rng, implementation, format):
+    x, w = rng.standard_normal((37, DEPTH)).astype(jnp.bfloat16), operands(rng, format)[1]
+    rounded = jbs.quantize(x, format, **({"tensor_scale": "row"} if format == "nvfp4" else {}))
+    result = segmented(x, w, BOUNDS, implementation, jnp.bfloat16, format)
+    SegmentedProduct(rounded, w, BOUNDS, implementation).assert_is(result)
+
+
+def test_bad_bounds_are_clamped(rng, implementation):
+    x, w = operands(rng, "mxfp8_e4m3")
+    bounds, clamped = (-(2**31), -128, 300, 128, 1700, 2**31 - 1, 0), (0, 0, 256, 128, 1664, DEPTH, 0)
+    SegmentedProduct(x, w, clamped, implementation).assert_is(segmented(x, w, bounds, implementation))
+
+
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "nvfp4"])
+def test_an_empty_segment_is_zero_beside_nans(rng, implementation, format):
+    def with_nan(q):
+        data, scales, tensor_scale = (None if leaf is None else np.array(leaf) for leaf in q.to_packed())
+        scales[1] = 0xFF
+        if tensor_scale is not None:
+            tensor_scale[2] = np.nan
+        return jbs.from_packed(data, scales, format, tensor_scale=tensor_scale)
+
+    x, w = operands(rng, format)
+    x, w = with_nan(x), with_nan(w).mT
+    SegmentedProduct(x, w, BOUNDS, implementation).assert_is(segmented(x, w, BOUNDS, implementation))
+
+
+def test_every_size_has_a_persistent_kernel(rng):
+    for format in FORMATS:
+        for experts, m, n, groups in (2 ** rng.uniform(0, 13, (4, 4))).astype(int).tolist():
+            w = jax.eval_shape(functools.partial(jbs.quantize, format=format, axis=0), array(128 * groups, n))
+            call = SegmentedCall(array(m, 128 * groups), w, None, MatmulOptions(split_k=2), array(experts + 1))
+            problem = call.problem(Program.cast(np.dtype(jnp.float32)), ())
+            if (format, format) in oracle.FP8_PAIRS:
+                problem = dataclasses.replace(problem, x_type=Format(format))
+            config = cost.choose(problem, NOMINAL_GPU)
+            assert (config.persistent, config.parts) == (True, 1)
+
+
+def array(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+def every_kernel():
+    for format in FORMATS:
+        pair = Pair(format if (format, format) in oracle.FP8_PAIRS else "bfloat16", format)
+        for shape in pair.shapes:
+            for config in pair.schedules(shape):
+                if config.staged_store and not config.stores_chunks and config.tokens in (8, 64, 128, 192, 256):
+                    yield pytest.param(format, config, id=f"{format}-{name(shape)}-{config.cluster_blocks}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "config"), list(every_kernel()))
+def test_each_tile_shape(rng, format, config):
+    """With more tiles than SMs, so that a block meets empty segments between others."""
+    bounds = 128 * np.cumsum([0, *rng.integers(0, 4, 24)])
+    x, w = operands(rng, format, 2 * config.tokens + 3, 2 * config.channels + 8, int(bounds[-1]))
+    result = segmented(x, w, bounds, "sm90", jnp.bfloat16, config=config)
+    SegmentedProduct(x, w, bounds, "sm90").assert_is(result)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("bounds", [BOUNDS, (0, DEPTH)], ids=["many", "one"])
+def test_many_rows(rng, format, bounds):
+    """These expand an MX weight first, or transpose float32 scales."""
+    x, w = operands(rng, format, 2056, 264)
+    SegmentedProduct(x, w, bounds, "sm90").assert_is(segmented(x, w, bounds, "sm90"))
