@@ -1,6 +1,5 @@
 """Products over ranges of K, which are the weight gradients of ragged products."""
 
-import dataclasses
 import functools
 
 import jax
@@ -11,8 +10,6 @@ import pytest
 from sm90_variants import Pair, name
 
 import jax_blockscale as jbs
-from jax_blockscale.backends.cuda.sm90 import cost
-from jax_blockscale.backends.cuda.sm90.backend import NOMINAL_GPU
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
@@ -54,12 +51,16 @@ def test_each_segment_is_a_product(rng, implementation, format):
     SegmentedProduct(x, w, BOUNDS, implementation).assert_is(segmented(x, w, BOUNDS, implementation))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", *(pytest.param(f, marks=pytest.mark.gpu) for f in FORMATS[:2])])
-def test_plain_activations_are_quantized(rng, implementation, format):
+@pytest.mark.parametrize(
+    ("kernel_backend", "format"),
+    [("cpu", "fp8_1x128"), *(pytest.param("sm90", format, marks=pytest.mark.gpu) for format in FORMATS)],
+    indirect=["kernel_backend"],
+)
+def test_plain_activations_are_quantized(rng, kernel_backend, format):
     x, w = rng.standard_normal((37, DEPTH)).astype(jnp.bfloat16), operands(rng, format)[1]
     rounded = jbs.quantize(x, format, **({"tensor_scale": "row"} if format == "nvfp4" else {}))
-    result = segmented(x, w, BOUNDS, implementation, jnp.bfloat16, format)
-    SegmentedProduct(rounded, w, BOUNDS, implementation).assert_is(result)
+    result = segmented(x, w, BOUNDS, kernel_backend, jnp.bfloat16, format)
+    SegmentedProduct(rounded, w, BOUNDS, kernel_backend).assert_is(result)
 
 
 def test_bad_bounds_are_clamped(rng, implementation):
@@ -80,22 +81,6 @@ def test_an_empty_segment_is_zero_beside_nans(rng, implementation, format):
     x, w = operands(rng, format)
     x, w = with_nan(x), with_nan(w).mT
     SegmentedProduct(x, w, BOUNDS, implementation).assert_is(segmented(x, w, BOUNDS, implementation))
-
-
-def test_every_size_has_a_persistent_kernel(rng):
-    for format in FORMATS:
-        for experts, m, n, groups in (2 ** rng.uniform(0, 13, (4, 4))).astype(int).tolist():
-            w = jax.eval_shape(functools.partial(jbs.quantize, format=format, axis=0), array(128 * groups, n))
-            call = SegmentedCall(array(m, 128 * groups), w, None, MatmulOptions(split_k=2), array(experts + 1))
-            problem = call.problem(Program.cast(np.dtype(jnp.float32)), ())
-            if (format, format) in oracle.FP8_PAIRS:
-                problem = dataclasses.replace(problem, x_type=Format(format))
-            config = cost.choose(problem, NOMINAL_GPU)
-            assert (config.persistent, config.parts) == (True, 1)
-
-
-def array(*shape):
-    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
 
 
 def every_kernel():

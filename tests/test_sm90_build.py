@@ -21,6 +21,9 @@ from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem, Raggedness
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops import matmul_lowering
+from jax_blockscale.ops.primitive import Site
+from jax_blockscale.ops.segmented_call import SegmentedCall
 
 pytestmark = pytest.mark.nvrtc
 
@@ -66,7 +69,7 @@ def faults(monkeypatch):
         monkeypatch.setattr(compiler, "cubin", lambda *a: logs.append(compiler.build(*a).log) or b"")
         jbs.explain(function, *arguments, target="sm90")
         log = "\n".join(logs)
-        assert re.search(r"jbs_(matmul|ragged_dot).*\s.*bytes spill stores", log)
+        assert re.search(r"jbs_(matmul|ragged_dot|segmented_dot).*\s.*bytes spill stores", log)
         return re.findall(r".*(?:serialized|warning|C75\d\d| [1-9]\d* bytes (?:spill|stack)).*", log)
 
     return compile
@@ -154,6 +157,15 @@ def test_no_spills_in_ragged_kernels(faults, pair, shape):
     assert not faults(kernel, x, w, array(jnp.int32, 4), array(jnp.bfloat16, 4, 4096))
 
 
+def test_no_spills_in_a_segmented_kernel(faults):
+    def gradients(x, w, bounds):
+        call = SegmentedCall(x, w, None, MatmulOptions(input_format=Format.FP8_1X128), bounds)
+        return matmul_lowering.implement(call, (), Program.cast(np.dtype(jnp.bfloat16)), Site("cuda", target="sm90"))
+
+    w = operands(Pair("fp8_1x128", "fp8_1x128"))[1]
+    assert not faults(gradients, array(jnp.bfloat16, 1024, 4096), w, array(jnp.int32, 9))
+
+
 def test_that_check_can_fail(faults):
     too_wide = dataclasses.replace(candidates.SHAPES[-1], tokens=208)
     assert faults(functools.partial(sm90_variants.forced, too_wide), *operands(Pair("bfloat16", "nvfp4")))
@@ -187,6 +199,16 @@ def test_every_ragged_size_has_a_kernel(rng):
         config = cost.choose(dataclasses.replace(dense, ragged=Raggedness(experts, experts, 1)), NOMINAL_GPU)
         assert config.is_ragged
         assert dense.options.split_k in (None, config.split_k)
+
+
+def test_every_segmented_size_has_a_kernel(rng):
+    for pair, (*mnk, segments) in zip(
+        PAIRS, (2 ** rng.uniform(0, 15, (len(PAIRS), 4))).astype(int).tolist(), strict=True
+    ):
+        dense = problem(pair.w, *mnk, batch=segments, split_k=2, x=pair.x)
+        config = cost.choose(dataclasses.replace(dense, is_segmented=True), NOMINAL_GPU)
+        assert config.persistent
+        assert config.stage_tiles <= 2
 
 
 def test_a_batch_past_the_grid_limit_is_persistent():
