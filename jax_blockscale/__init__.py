@@ -7,17 +7,22 @@ from jax_blockscale.array.from_packed import from_packed
 from jax_blockscale.array.join import concatenate, interleave, stack
 from jax_blockscale.array.pad import pad
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.export import export_checks
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.activations import geglu, swiglu
 from jax_blockscale.ops.attention import dot_product_attention
+from jax_blockscale.ops.dot_general import make_dot_general
 from jax_blockscale.ops.epilogue import apply_epilogue
 from jax_blockscale.ops.explain import explain
 from jax_blockscale.ops.kv_cache import KVCache
 from jax_blockscale.ops.matmul import matmul
 from jax_blockscale.ops.moe import moe
+from jax_blockscale.ops.placement import device_put, partition_specs
 from jax_blockscale.ops.prepare import prepare, unprepare
 from jax_blockscale.ops.quantize import dequantize, fake_quantize, quantize
 from jax_blockscale.ops.ragged_dot import ragged_dot
+from jax_blockscale.ops.recipe import Recipe
+from jax_blockscale.ops.reduce_scatter import matmul_reduce_scatter
 from jax_blockscale.ops.report import KernelReport
 from jax_blockscale.ops.scaled_matmul import scaled_matmul
 
@@ -26,18 +31,24 @@ __all__ = [
     "KVCache",
     "KernelReport",
     "QuantizedArray",
+    "Recipe",
     "apply_epilogue",
     "concatenate",
     "dequantize",
+    "device_put",
     "dot_product_attention",
     "explain",
+    "export_checks",
     "fake_quantize",
     "from_packed",
     "geglu",
     "interleave",
+    "make_dot_general",
     "matmul",
+    "matmul_reduce_scatter",
     "moe",
     "pad",
+    "partition_specs",
     "prepare",
     "quantize",
     "ragged_dot",

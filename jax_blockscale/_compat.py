@@ -2,16 +2,30 @@
 
 from typing import Any
 
+from jax._src import dispatch
 from jax._src.core import NamedAxisEffect
 from jax._src.core import auto_insert_reshard as match_varying_axes
-from jax._src.sharding_impls import SPMDAxisContext
+from jax._src.sharding_impls import SPMDAxisContext, parse_flatten_op_sharding
+from jax.extend.core import Primitive
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-__all__ = ["NamedAxisEffect", "is_partitioned", "match_varying_axes"]
+__all__ = ["NamedAxisEffect", "allow_custom_partitioning", "match_varying_axes", "mesh_of_lowering", "spec_of"]
 
 
-def is_partitioned(lowering_context: Any) -> bool:
-    """Whether XLA will still split what is being lowered over several devices."""
-    axes = lowering_context.module_context.axis_context
+def allow_custom_partitioning(primitive: Primitive) -> None:
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def mesh_of_lowering(context: Any, visible: AbstractMesh) -> AbstractMesh:
+    """The mesh on which an operation will run. The one that is `visible` in its types may be empty."""
+    axes = context.module_context.axis_context
     if isinstance(axes, SPMDAxisContext):
-        return any(size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
-    return getattr(axes, "num_devices", 1) > 1
+        mesh = axes.mesh.abstract_mesh
+        return mesh.update_axis_types(dict.fromkeys(axes.manual_axes, AxisType.Manual))
+    devices = getattr(axes, "num_devices", 1)
+    meshes = (visible, getattr(axes, "abstract_mesh", None), AbstractMesh((devices,), ("devices",)))
+    return next(mesh for mesh in meshes if mesh is not None and not mesh.empty and mesh.size == devices)
+
+
+def spec_of(sharding: Any, rank: int, mesh: AbstractMesh) -> PartitionSpec:
+    return parse_flatten_op_sharding(sharding._to_xla_hlo_sharding(rank), mesh)[0]

@@ -53,3 +53,10 @@ def integer(value: Any, argument: str) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{argument} must be an integer, not {value!r}")
     return operator.index(value)
+
+
+def key(value: Any) -> None:
+    dtype = getattr(value, "dtype", None)
+    is_key = dtype is not None and (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32)
+    if value is not None and not is_key:
+        raise TypeError(f"key must come from jax.random.key, not be {value!r}")

@@ -1,8 +1,8 @@
 import os
 import sys
 
-# Before JAX starts: several CPU devices for pmap, and a GPU that parallel workers can share.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+# Before JAX starts: several CPU devices for meshes, and a GPU that parallel workers can share.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax

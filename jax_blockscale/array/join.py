@@ -128,4 +128,4 @@ def _in_one_format(qs: Sequence[QuantizedArray], cuts_blocks: bool) -> tuple[For
 def _like(qs: Sequence[QuantizedArray], packed: Packed, format: Format, length: int) -> QuantizedArray:
     dtype = np.dtype(jnp.result_type(*(q.dtype for q in qs)))
     joined = QuantizedArray._wrap(packed, format, length=length, axis=qs[0].axis, dtype=dtype)
-    return joined._prepared(qs[0]._layout if all(q._is_prepared for q in qs) else None)
+    return joined._as(qs[0]._layout if all(q._is_prepared for q in qs) else None)

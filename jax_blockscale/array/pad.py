@@ -26,4 +26,4 @@ def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
         None if tensor_scale is None else pad_to(tensor_scale, *rows_shape, value=1),
     )
     padded = QuantizedArray._wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
-    return padded._prepared(q._layout)
+    return padded._as(q._layout)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,8 +14,11 @@ import numpy as np
 from jax_blockscale.array import indexing, tiling
 from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout
 from jax_blockscale.array.packed import Packed, scales_by_row
+from jax_blockscale.array.parts import Parts
 from jax_blockscale.array.tiling import Tiled
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import SPECS, Format, Scale
+
+Label = TypeVar("Label")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +26,9 @@ class _Static:
     format: Format
     axis: int
     dtype: np.dtype
-    # Unused rows and elements at the end of the storage. Sizes themselves come from the leaves, so they
-    # stay right under `vmap` and `scan`.
-    padding: tuple[int, int]
+    # Sizes themselves come from the leaves, so they stay right under `vmap`, `scan` and `shard_map`.
+    row_parts: Parts
+    length_parts: Parts
     layout: Layout | None = None  # if it is prepared
 
 
@@ -44,7 +47,9 @@ class QuantizedArray:
 
     @classmethod
     def _wrap(cls, packed: Packed, format: Format, *, length: int, axis: int, dtype: np.dtype) -> QuantizedArray:
-        return cls(packed, _Static(format, axis, dtype, (0, SPECS[format].capacity(length) - length)))
+        spec = SPECS[format]
+        rows = Parts(1) if spec.block_rows == 1 else Parts.of(packed.data.shape[-2], spec.block_rows)
+        return cls(packed, _Static(format, axis, dtype, rows, Parts.of(length, spec.block or 1)))
 
     @property
     def format(self) -> Format:
@@ -94,7 +99,7 @@ class QuantizedArray:
 
     def to_packed(self) -> Packed:
         """`(data, scales, tensor_scale)` with the blocked axis last, as `from_packed` takes them."""
-        packed = self._unprepared()._storage
+        packed = self._as(None)._storage
         assert isinstance(packed, Packed)
         return packed
 
@@ -172,32 +177,83 @@ class QuantizedArray:
     @property
     def _stored_shape(self) -> tuple[int, ...]:
         """The shape with the blocked axis last."""
-        spec, (unused_rows, unused_length) = SPECS[self.format], self._static.padding
-        shape = self._storage[0].shape
+        spec, shape, static = SPECS[self.format], self._storage[0].shape, self._static
         needs_rows = self.axis == -2 or spec.block_rows > 1
         if len(shape) < (3 if self._is_prepared else 1 + needs_rows):
             raise ValueError(f"only the axes before the last two of this {self.format} array can be mapped over")
         if self._is_prepared:
             *leading, row_tiles, k_tiles, _ = shape
-            return (*leading, row_tiles * TILE_ROWS - unused_rows, k_tiles * TILE_DEPTH - unused_length)
-        return (*shape[:-1], shape[-1] * 8 // spec.element.bits - unused_length)
+            rows = self._unpadded(row_tiles * TILE_ROWS, static.row_parts, spec.block_rows, TILE_ROWS)
+            return (*leading, rows, self._unpadded(k_tiles * TILE_DEPTH, static.length_parts, spec.block or 1))
+        if spec.block_rows > 1:
+            self._unpadded(shape[-2], static.row_parts, spec.block_rows, 1)
+        return (*shape[:-1], self._unpadded(shape[-1] * 8 // spec.element.bits, static.length_parts, spec.block or 1))
 
-    def _prepared(self, layout: Layout | None, arrange: tiling.ToTiles = tiling.to_tiles) -> QuantizedArray:
-        """In `layout`, or packed for None."""
-        if layout == self._layout:
-            return self
-        if layout is None:
-            return self._unprepared()
-        *_, rows, length = self._stored_shape
-        tiled = tiling.tile(self.to_packed(), SPECS[self.format], layout, arrange)
-        padding = (-rows % TILE_ROWS, tiled.tiles.shape[-2] * TILE_DEPTH - length)
-        return self._replace(tiled, padding=padding, layout=layout)
+    def _unpadded(self, stored: int, parts: Parts, block: int, multiple: int | None = None) -> int:
+        """Rows are padded to a `multiple` that may be less than their grain."""
+        if parts.size is None:
+            size, is_whole = stored, stored % parts.grain == 0
+        else:
+            count, rest = divmod(stored, parts.size + -parts.size % (multiple or parts.grain))
+            size, is_whole = count * parts.size, rest == 0 and (count == 1 or parts.size % block == 0)
+        if not is_whole:
+            raise ValueError(
+                f"the leaves of this {self.format} array have been cut or joined inside a block or a tile; pad it so "
+                f"that each shard has a multiple of {block}, and shard it with device_put or partition_specs"
+            )
+        return size
+
+    @property
+    def _counts(self) -> tuple[int, int]:
+        """Of the parts of its rows and of their length, each padded on its own."""
+        *_, rows, length = (1, *self._stored_shape)
+        return self._static.row_parts.count(rows), self._static.length_parts.count(length)
+
+    @property
+    def _pieces(self) -> tuple[int, ...]:
+        """Each axis may be cut into any number of shards that divides this, as the leaves stand."""
+        *leading, rows, length = (1, *self._stored_shape)
+        last = self._static.row_parts.pieces(rows), self._static.length_parts.pieces(length)
+        return (*leading, *(last if self.axis == -1 else last[::-1]))[1:]
+
+    def _by_leaf(self, labels: Sequence[Label | None]) -> list[tuple[Label | None, ...]]:
+        """Given a label for each of its axes, those of each leaf's axes."""
+        *rows, length = labels if self.axis == -1 else (*labels[:-2], labels[-1], labels[-2])
+        spec, whole = SPECS[self.format], (*rows, length)
+        scales = whole if spec.block else (*rows, None)
+        if not self._is_prepared:
+            return [whole, scales, tuple(rows)][: 2 + (spec.scale is Scale.E4M3)]
+        float_scales = {Scale.E8M0: [], Scale.E4M3: [tuple(rows)], Scale.FLOAT32: [scales]}[spec.scale]
+        return [(*whole, None), tuple(rows), *float_scales]
+
+    def _as(self, layout: Layout | None) -> QuantizedArray:
+        """In `layout`, or packed for None, wherever its shards lie."""
+        from jax_blockscale.ops.prepare import lay_out
+
+        return self if layout == self._layout else lay_out(self, layout)
+
+    def _prepared(
+        self,
+        layout: Layout,
+        counts: tuple[int, int] = (1, 1),
+        arrange: tiling.ToTiles = tiling.to_tiles,
+        across: tuple[Hashable, ...] = (),
+    ) -> QuantizedArray:
+        """Of a packed array. The arguments are `tiling.tile`'s."""
+        assert isinstance(self._storage, Packed)
+        spec, (*_, rows, length) = SPECS[self.format], self._stored_shape
+        return self._replace(
+            tiling.tile(self._storage, spec, layout, counts, arrange, across),
+            row_parts=Parts.of(rows, math.lcm(spec.block_rows, TILE_ROWS), counts[0]),
+            length_parts=Parts.of(length, math.lcm(spec.block or 1, TILE_DEPTH), counts[1]),
+            layout=layout,
+        )
 
     def _unprepared(self, arrange: tiling.FromTiles = tiling.from_tiles) -> QuantizedArray:
         if self._layout is None:
             return self
         *_, rows, length = self._stored_shape
-        packed = tiling.untile(self._storage, SPECS[self.format], self._layout, rows, length, arrange)
+        packed = tiling.untile(self._storage, SPECS[self.format], self._layout, (rows, length), self._counts, arrange)
         return self._wrap(packed, self.format, length=length, axis=self.axis, dtype=self.dtype)
 
     def _replace(self, storage: Packed | Tiled, **changes: Any) -> QuantizedArray:

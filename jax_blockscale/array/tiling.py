@@ -11,7 +11,7 @@ or scale bytes is not finite, so decoders need not care about those.
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import jax
@@ -22,7 +22,8 @@ from jax import lax
 from jax_blockscale.array import exponents, layouts
 from jax_blockscale.array.exponents import exponent_of, power_of_two
 from jax_blockscale.array.layouts import PIECE_WORDS, TILE_DEPTH, TILE_ROWS, Layout, Move, Shuffle
-from jax_blockscale.array.packed import Packed, merge_last, pad_to, split_last
+from jax_blockscale.array.packed import Packed, merge_last, split_last
+from jax_blockscale.array.parts import resize_parts
 from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Scale, Spec
 
 # Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
@@ -116,10 +117,18 @@ def _move(words: jax.Array, shuffle: Shuffle) -> jax.Array:
     return functools.reduce(operator.or_, map(moved, itertools.zip_longest(*by_word, fillvalue=Move(0, 0, 0, 0))))
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "layout", "arrange"))
-def tile(packed: Packed, spec: Spec, layout: Layout, arrange: ToTiles = to_tiles) -> Tiled:
+@functools.partial(jax.jit, static_argnames=("spec", "layout", "counts", "arrange", "across"))
+def tile(
+    packed: Packed,
+    spec: Spec,
+    layout: Layout,
+    counts: tuple[int, int] = (1, 1),
+    arrange: ToTiles = to_tiles,
+    across: tuple[Hashable, ...] = (),
+) -> Tiled:
+    """Pads each of `counts` parts of the rows and of their length. A row goes on `across` these mesh axes."""
     data, scales, tensor_scale = packed
-    bits, row_scales = spec.element.bits, _row_scales(packed, spec, layout)
+    bits, row_scales = spec.element.bits, _row_scales(packed, spec, layout, across)
     if spec.scale is Scale.FLOAT32:
         stored = data[..., :0]
     else:
@@ -127,49 +136,63 @@ def tile(packed: Packed, spec: Spec, layout: Layout, arrange: ToTiles = to_tiles
     if spec.scale is Scale.E4M3:
         data = _flip_signs(data, scales, spec)
 
-    row_tiles, k_tiles = -(-data.shape[-2] // TILE_ROWS), -(-data.shape[-1] * 8 // bits // TILE_DEPTH)
-    data = pad_to(data, row_tiles * TILE_ROWS, k_tiles * TILE_DEPTH * bits // 8)
-    stored = pad_to(stored, row_tiles * TILE_ROWS, k_tiles * scales_per_tile(spec))
+    rows, length = data.shape[-2] // counts[0], data.shape[-1] * 8 // bits // counts[1]
+    rows, k_tiles = rows + -rows % TILE_ROWS, -(-length // TILE_DEPTH)
+    data = _resized(data, counts, rows, k_tiles * TILE_DEPTH * bits // 8)
+    stored = _resized(stored, counts, rows, k_tiles * scales_per_tile(spec))
     if data.size:
         tiles = arrange(data, stored, layouts.shuffle(bits, layout, to_tiles=True))
     else:
-        tiles = data.reshape(*data.shape[:-2], row_tiles, k_tiles, tile_bytes(spec))
+        tiles = data.reshape(*data.shape[:-2], data.shape[-2] // TILE_ROWS, counts[1] * k_tiles, tile_bytes(spec))
     float_scales = scales if spec.scale is Scale.FLOAT32 else tensor_scale
-    return Tiled(tiles, pad_to(row_scales, row_tiles * TILE_ROWS), float_scales)
+    return Tiled(tiles, resize_parts(row_scales, -1, counts[0], rows), float_scales)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "layout", "rows", "length", "arrange"))
-def untile(tiled: Tiled, spec: Spec, layout: Layout, rows: int, length: int, arrange: FromTiles = from_tiles) -> Packed:
+@functools.partial(jax.jit, static_argnames=("spec", "layout", "shape", "counts", "arrange"))
+def untile(
+    tiled: Tiled, spec: Spec, layout: Layout, shape: tuple[int, int], counts: tuple[int, int], arrange: FromTiles
+) -> Packed:
+    rows, length = shape[0] // counts[0], shape[1] // counts[1]
     shuffle = layouts.shuffle(spec.element.bits, layout, to_tiles=False)
     data, stored = (arrange if tiled.tiles.size else from_tiles)(tiled.tiles, shuffle)
-    data = data[..., :rows, : spec.capacity(length) * spec.element.bits // 8]
+    data = _resized(data, counts, rows, spec.capacity(length) * spec.element.bits // 8)
     if spec.scale is Scale.FLOAT32:
         assert tiled.float_scales is not None
         return Packed(data, tiled.float_scales, None)
 
-    stored = stored[..., :rows, : spec.blocks(length)]
+    stored = _resized(stored, counts, rows, spec.blocks(length))
     if spec.scale is Scale.E8M0:
-        return Packed(data, _recode_e8m0(stored, tiled.row_scales[..., :rows], spec, layout, storing=False), None)
+        row_scales = resize_parts(tiled.row_scales, -1, counts[0], rows)
+        return Packed(data, _recode_e8m0(stored, row_scales, spec, layout, storing=False), None)
     return Packed(_flip_signs(data, stored, spec), stored, tiled.float_scales)
 
 
-def _row_scales(packed: Packed, spec: Spec, layout: Layout) -> jax.Array:
+def _resized(x: jax.Array, counts: tuple[int, int], rows: int, length: int) -> jax.Array:
+    return resize_parts(resize_parts(x, -1, counts[1], length), -2, counts[0], rows)
+
+
+def _row_scales(packed: Packed, spec: Spec, layout: Layout, across: tuple[Hashable, ...]) -> jax.Array:
+    def of_whole_row(x: jax.Array) -> jax.Array:
+        return lax.pmax(x.astype(jnp.int32), across).astype(x.dtype) if across else x
+
     data, scales, tensor_scale = packed
     is_nan = jnp.zeros(data.shape[:-1], bool)
     if (not_finite := np.flatnonzero(~np.isfinite(spec.element.values))).size:
         is_nan = jnp.max(data & 0x7F, axis=-1, initial=0) >= int(not_finite[0])
 
     if spec.scale is Scale.FLOAT32:
-        return jnp.where(is_nan, np.float32(np.nan), scales[..., 0] if spec.block is None else np.float32(1))
-    if spec.scale is Scale.E4M3:
+        size = scales[..., 0] if spec.block is None else jnp.ones(is_nan.shape, jnp.float32)
+    elif spec.scale is Scale.E4M3:
         assert tensor_scale is not None
-        return jnp.where((scales & 0x7F == E4M3_NAN).any(axis=-1), jnp.nan, tensor_scale)
-    is_bf16 = layout is Layout.BF16
-    exponent = -exponents.row_lift(scales, spec.element) if is_bf16 else exponents.e4m3_exponent(packed, spec)
-    size = power_of_two(exponent)
-    if not is_bf16 and spec.element.bits == 4:  # the sign marks rows that need the slower decoder
-        size = jnp.where(exponents.has_subnormal_e2m1(packed, spec, exponent), -size, size)
-    return jnp.where(is_nan | (scales == E8M0_NAN).any(axis=-1), jnp.nan, size)
+        size, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
+    else:
+        is_bf16 = layout is Layout.BF16
+        exponent = -exponents.row_lift(scales, spec.element) if is_bf16 else exponents.e4m3_exponent(packed, spec)
+        exponent = of_whole_row(exponent)
+        size, is_nan = power_of_two(exponent), is_nan | (scales == E8M0_NAN).any(axis=-1)
+        if not is_bf16 and spec.element.bits == 4:  # the sign marks rows that need the slower decoder
+            size = jnp.where(of_whole_row(exponents.has_subnormal_e2m1(packed, spec, exponent)), -size, size)
+    return jnp.where(of_whole_row(is_nan), np.float32(np.nan), size)
 
 
 def _recode_e8m0(scales: jax.Array, row_scales: jax.Array, spec: Spec, layout: Layout, storing: bool) -> jax.Array:

@@ -14,6 +14,7 @@ CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v1"
 CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
 CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
 CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"
+TARGETS = (CPU_MATMUL, CPU_ATTENTION, CPU_QUANTIZE, CPU_DEQUANTIZE, CPU_TO_TILES, CPU_FROM_TILES, CUDA_LAUNCH)
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
 
 

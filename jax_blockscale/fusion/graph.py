@@ -48,8 +48,21 @@ class Equation:
         return self.name in _MOVES
 
     @property
+    def has_own_derivative(self) -> bool:
+        return self.name in (*_ANNOTATED_CALLS, "stop_gradient")
+
+    @property
     def has_effects(self) -> bool:
         return any(not isinstance(effect, NamedAxisEffect) for effect in self.source.effects)
+
+
+def run(equations: Iterable[Equation], known: dict[Value, Any]) -> None:
+    """Adds their outputs to what is `known`."""
+    for equation in equations:
+        primitive, inputs = equation.source.primitive, [known[value] for value in equation.inputs]
+        with equation.source.ctx.manager:
+            outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+        known.update(zip(equation.outputs, outputs if primitive.multiple_results else [outputs], strict=True))
 
 
 class Graph:
@@ -63,24 +76,21 @@ class Graph:
         self.argument = Value(aval)
         self.results = self._inline(traced, [self.argument])
         self.result_tree = jax.tree.structure(shapes)
+        self.constants = dict(self.known)
         self._drop_unused()
 
     def needed_for(self, targets: Iterable[Value], given: Container[Value], *, effects: bool) -> list[Equation]:
         """The equations that lead from the `given` values to the targets and, if asked, to every effect."""
         wanted, needed = set(targets), []
         for equation in reversed(self.equations):
-            missing = (value for value in equation.outputs if value not in given and value not in self.known)
+            missing = (value for value in equation.outputs if value not in given)
             if (effects and equation.has_effects) or not wanted.isdisjoint(missing):
                 needed.append(equation)
                 wanted.update(equation.inputs)
         return needed[::-1]
 
     def run(self, equations: Iterable[Equation]) -> None:
-        for equation in equations:
-            primitive, inputs = equation.source.primitive, [self.known[value] for value in equation.inputs]
-            with equation.source.ctx.manager:
-                outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-            self.known.update(zip(equation.outputs, outputs if primitive.multiple_results else [outputs], strict=True))
+        run(equations, self.known)
 
     def _drop_unused(self) -> None:
         wanted, kept = set(self.results), []

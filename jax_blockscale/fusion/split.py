@@ -15,6 +15,7 @@ from jax_blockscale.fusion.builder import Builder, Leaf, Unfusable
 from jax_blockscale.fusion.graph import Equation, Graph, Value
 from jax_blockscale.fusion.labels import COLUMN, PARITY, ROW, Labels
 from jax_blockscale.fusion.program import Operand, Program, Result
+from jax_blockscale.fusion.replay import Replay
 
 _UNNAMED = ("product", "operand", "coordinate")
 
@@ -22,10 +23,14 @@ _UNNAMED = ("product", "operand", "coordinate")
 class Stored(NamedTuple):
     """What becomes of one of the program's results."""
 
-    shape: tuple[int, ...]  # as the epilogue has it
+    aval: Any  # as the epilogue has it
     is_final: bool  # the epilogue returns it
     is_only_moved: bool  # no arithmetic follows, so it may be cast early
     ends_in_columns: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.aval.shape)
 
 
 class _Note(NamedTuple):
@@ -56,6 +61,22 @@ class Split:
     def distinct_results(self) -> list[Any]:
         """The types of what the epilogue returns."""
         return [value.aval for value in dict.fromkeys(self._graph.results)]
+
+    @property
+    def is_all_in_program(self) -> bool:
+        """Whether the program has the epilogue's values, and its derivatives too."""
+        has_rules = any(equation.has_own_derivative for equation in self._graph.equations)
+        return not has_rules and not self._remainder and len(self._final) == len(self._graph.results)
+
+    def replay(self) -> tuple[Replay, list[jax.Array]]:
+        """What computes the `stored` values, and the tracers to give it."""
+        graph, stored = self._graph, [*self._final, *self._handed_on]
+        equations = graph.needed_for(stored, (), effects=False)
+        read = {x: graph.constants[x] for equation in equations for x in equation.inputs if x in graph.constants}
+        traced = {value: array for value, array in read.items() if isinstance(array, jax.core.Tracer)}
+        constants = {value: array for value, array in read.items() if value not in traced}
+        results = [(value, self._fused[value].labels) for value in stored]
+        return Replay(equations, (graph.argument, *traced), constants, results), list(traced.values())
 
     def finish(
         self, results: Sequence[Any], end: Callable[[Any], Any], kept_rows: Callable[[], jax.Array] | None
@@ -164,7 +185,7 @@ class Split:
     def _describe(self, value: Value, is_final: bool) -> Stored:
         labels = self._fused[value].labels
         ends_in_columns = labels[-1:] == (COLUMN,) or (labels[-1:] == (None,) and not {COLUMN, PARITY} & {*labels})
-        return Stored(value.shape, is_final, is_final or self._is_only_moved(value), ends_in_columns)
+        return Stored(value.aval, is_final, is_final or self._is_only_moved(value), ends_in_columns)
 
     def _is_only_moved(self, value: Value) -> bool:
         reached = {value}

@@ -2,7 +2,9 @@
 
 from typing import Any
 
+import jax
 from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
@@ -10,6 +12,8 @@ from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.ops.call import Operand
+from jax_blockscale.sharding import types
+from jax_blockscale.sharding.axes import Cuts, mesh_axes
 
 
 def operand(value: Any, argument: str, contracted: int) -> Operand:
@@ -36,6 +40,24 @@ def options(x: Operand, input_format: Any, precision: Any, split_k: Any, impleme
         input_format=_format_to_take(x, input_format),
         is_highest=precision in ("highest", lax.Precision.HIGHEST),
     )
+
+
+def out_cuts(out_sharding: Any, rank: int, operands: Any) -> Cuts | None:
+    if out_sharding is None:
+        return None
+    spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, not {type(out_sharding).__name__}")
+    if spec.unreduced or spec.reduced or len(spec) > rank:
+        raise ValueError(f"out_sharding={spec} must only say how the product's {rank} axes are sharded")
+    cuts = mesh_axes(spec, rank)
+    explicit = types.sizes_of(types.mesh_of([*map(jax.typeof, jax.tree.leaves(operands))]), AxisType.Explicit)
+    if any(axis not in explicit for cut in cuts for axis in cut):
+        raise ValueError(
+            f"out_sharding={spec} may name only the mesh's explicit axes, {tuple(explicit)}; for automatic ones, apply "
+            "lax.with_sharding_constraint to the result"
+        )
+    return cuts
 
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

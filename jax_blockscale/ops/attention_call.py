@@ -8,23 +8,46 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.ops import arguments, conversion_lowering
 from jax_blockscale.ops.epilogue_lowering import describe
+from jax_blockscale.ops.per_shard import per_shard
 from jax_blockscale.ops.primitive import Operation, Site
 from jax_blockscale.ops.report import KernelReport
+from jax_blockscale.ops.tangents import jvp_of_moving
 from jax_blockscale.reference.attention import attend as reference
 from jax_blockscale.reference.attention.call import Attended, Call, Options, key_count
+from jax_blockscale.sharding.axes import Axes
+from jax_blockscale.sharding.shards import Shards
 
 
 @functools.partial(jax.jit, static_argnames="options")
 def attend(call: Call, options: Options) -> Attended:
-    return _differentiable(
-        options, call._replace(key=arguments.as_constant(call.key), value=arguments.as_constant(call.value))
-    )
+    """Sequences and heads may be sharded."""
+    call = call._replace(key=arguments.as_constant(call.key), value=arguments.as_constant(call.value))
+    heads_axis = 1 if options.is_cache else 2
+    rows = f"{'b' if call.page_table is None else '_'} g _ _" if options.is_cache else "b _ g _"
+    names = Call._make(["b _ n _", rows, rows, "b n _ _", "b n _ _", "b n", "b _", "b _", "b", "b", "b _", "b _"])
+
+    def local(shards: Shards, call: Call) -> Attended:
+        return _differentiable(options, _with_own_kv_heads(call, shards, heads_axis))
+
+    result = _attended_type(*call, options=options)
+    axes = Axes.of((call, names), (result, Attended._make(["b _ n _", "b _ n"])), "b n g", follows=(("g", "n"),))
+    return per_shard(local, (call,), result, axes)
+
+
+def _with_own_kv_heads(call: Call, shards: Shards, axis: int) -> Call:
+    """Where the keys' heads cannot be cut as the queries' are, each shard has them all, and picks."""
+    heads, kv_heads = call.query.shape[2], call.key.shape[axis]
+    if kv_heads == 1 or shards.count("g") == shards.count("n"):
+        return call
+    group = heads * shards.count("n") // kv_heads
+    picks = (shards.index("n") * heads + jnp.arange(0, heads, math.gcd(heads, group))) // group
+    key, value = (rows[(slice(None),) * axis + (picks,)] for rows in (call.key, call.value))
+    return call._replace(key=key, value=value)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -34,19 +57,14 @@ def _differentiable(options: Options, call: Call) -> Attended:
 
 def _derivative(options: Options, primals: tuple[Call], tangents: tuple[Call]) -> tuple[Attended, Attended]:
     """That of the unrounded reference, so it passes straight through `compute="fp8"`."""
-    (call,), (tangent,) = primals, tangents
-    moving = {
-        name: direction
-        for name, direction in tangent._asdict().items()
-        if not isinstance(direction, SymbolicZero | QuantizedArray | None) and direction.dtype != jax.dtypes.float0
-    }
+    (call,) = primals
     precision = lax.Precision.HIGHEST if call.query.dtype == jnp.float32 else lax.Precision.DEFAULT
 
-    def recompute(arrays: dict[str, Any]) -> Attended:
-        return reference.attend(call._replace(**arrays), dataclasses.replace(options, is_fp8=False), precision)
+    def recompute(call: Call) -> Attended:
+        call = call._replace(key=arguments.as_constant(call.key), value=arguments.as_constant(call.value))
+        return reference.attend(call, dataclasses.replace(options, is_fp8=False), precision)
 
-    _, change = jax.jvp(recompute, ({name: getattr(call, name) for name in moving},), (moving,))
-    return _differentiable(options, call), change
+    return _differentiable(options, call), jvp_of_moving(recompute, primals, tangents)[1]
 
 
 _differentiable.defjvp(_derivative, symbolic_zeros=True)
@@ -65,7 +83,8 @@ def _attended_type(*operands: Any, options: Options) -> Any:
 
 def _implement(*operands: Any, options: Options, site: Site) -> Attended:
     call = _with_one_batch_axis(Call(*operands))
-    backend = conversion_lowering.unpartitioned("attention", options.implementation, site)
+    backend, reason = registry.choose(options.implementation, site.platform, site.target)
+    site.warn_of_fallback(reason)
     if not call.query.size or not key_count(call, options):
         backend = None
     if backend and (refusal := backend.attention_refusal(call, options)):
@@ -116,4 +135,4 @@ def _with_one_batch_axis(call: Call) -> Call:
     return Call(**{name: special[name] if name in special else merged(x) for name, x in call._asdict().items()})
 
 
-_attention = Operation("attention", _attended_type, _implement, instead="call dot_product_attention")
+_attention = Operation("attention", _attended_type, _implement)

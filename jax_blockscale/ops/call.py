@@ -1,9 +1,10 @@
 """A product's operands, and how they become a kernel's."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,12 @@ from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.reference import matmul as reference
 from jax_blockscale.reference.groups import Groups
+from jax_blockscale.sharding.shards import Shards
 
 Operand = jax.Array | QuantizedArray
 
 
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["x", "w", "bias"], meta_fields=["options"])
 @dataclasses.dataclass(frozen=True)
 class Call:
     """`x @ w + bias`, all of one rank.
@@ -26,6 +29,7 @@ class Call:
     """
 
     op: ClassVar[str] = "matmul"
+    _axis_names: ClassVar[dict[str, Any]] = {"x": "m k", "w": "k n", "bias": "m n"}
 
     x: Operand
     w: Operand
@@ -54,6 +58,15 @@ class Call:
         """Whether it varies only by matrix and column."""
         assert self.bias is not None
         return all(n in (1, m) for n, m in zip(self.bias.shape, self._bias_shape, strict=True))
+
+    @property
+    def axis_names(self) -> Any:
+        """The same tree, for `Axes.of`."""
+        return dataclasses.replace(self, **self._axis_names)
+
+    def on_shard(self, shards: Shards) -> Self:
+        """Its operands are those of one shard already."""
+        return self
 
     def bias_by_element(self) -> jax.Array:
         """In a shape that broadcasts with the product."""

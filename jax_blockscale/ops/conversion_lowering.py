@@ -1,13 +1,19 @@
 """Quantizes, dequantizes and lays out on a back end's kernels, or for None, in plain JAX."""
 
+import dataclasses
 import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from jax_blockscale.array import tiling
 from jax_blockscale.array.layouts import Layout
+from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.tensor_scale import is_given
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, Conversion
 from jax_blockscale.formats import SPECS, Format, Scale
@@ -17,19 +23,12 @@ from jax_blockscale.ops.report import KernelReport
 from jax_blockscale.reference import dequantize as reference_dequantize
 from jax_blockscale.reference import exact
 from jax_blockscale.reference import quantize as reference_quantize
-
-
-def unpartitioned(op: str, implementation: str | None, site: Site) -> Backend | None:
-    backend, reason = registry.choose(implementation, site.platform, site.target)
-    if backend is not None and implementation is None and site.is_partitioned:
-        # XLA would gather the whole operand onto every device for a kernel, but can partition plain JAX.
-        backend, reason = None, f"{op} is partitioned over several devices outside shard_map"
-    site.warn_of_fallback(reason)
-    return backend
+from jax_blockscale.sharding.axes import MeshAxes
 
 
 def choose(op: str, operand: Any, implementation: str | None, site: Site, **config: Any) -> Backend | None:
-    backend = unpartitioned(op, implementation, site)
+    backend, reason = registry.choose(implementation, site.platform, site.target)
+    site.warn_of_fallback(reason)
     backend = backend if math.prod(operand.shape) else None
     site.report(
         KernelReport(op, backend.name if backend else registry.REFERENCE, (), {"x": describe(operand), **config})
@@ -45,9 +44,11 @@ def quantize(
     rule: str | None = None,
     tensor_scale: jax.Array | str | None = None,
     seeds: jax.Array | None = None,
+    has_square_blocks: bool = False,
 ) -> QuantizedArray:
     """`x` has two axes or more. `tensor_scale` and `seeds` are as the reference takes them."""
     spec, by_rows = SPECS[format], x if axis == -1 else exact.transpose(x)
+    spec = dataclasses.replace(spec, block_rows=spec.block_length(1)) if has_square_blocks else spec
     rule, (*leading, rows, length) = rule or spec.scale.rules[0], by_rows.shape
     if backend is None:
         packed = reference_quantize.quantize(by_rows, spec, rule, tensor_scale, seeds)
@@ -56,7 +57,44 @@ def quantize(
         inputs = (x, tensor_scale if spec.scale is Scale.E4M3 else None, seeds)
         packed = backend.quantize(conversion, rule, *_with_one_leading_axis(inputs, leading))
         packed = jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), packed)
+    if has_square_blocks:
+        packed = packed._replace(scales=scales_by_row(packed.scales, spec.block_rows, rows))
     return QuantizedArray._wrap(packed, format, length=length, axis=axis, dtype=x.dtype)
+
+
+def quantize_shard(
+    backend: Backend | None,
+    x: jax.Array,
+    format: Format,
+    across: tuple[MeshAxes, MeshAxes],
+    axis: int = -1,
+    tensor_scale: jax.Array | str | None = None,
+    **options: Any,
+) -> QuantizedArray:
+    """Its part of what `quantize` gives for the whole, whose rows and whose length go on `across` these mesh axes."""
+    spec, (other_rows, same_rows) = SPECS[format], across
+
+    def largest(bits: jax.Array, over: MeshAxes) -> jax.Array:
+        return lax.pmax(bits.max(axis=-1, keepdims=True), over)
+
+    if (
+        spec.scale is Scale.E4M3
+        and not is_given(tensor_scale)
+        and (over := same_rows + other_rows * (not tensor_scale))
+    ):
+        amax = reference_quantize.block_maxima(x if axis == -1 else x.mT, spec)
+        amax = largest(jnp.where(amax < exact.INFINITY, amax, 0), same_rows)
+        amax = amax if tensor_scale else jnp.broadcast_to(largest(amax.mT, over), amax.shape)
+        tensor_scale = reference_quantize.choose_tensor_scale(amax, spec.element, "row")
+    if spec.block is not None or not same_rows:
+        return quantize(backend, x, format, axis, tensor_scale=tensor_scale, **options)
+
+    # One more element, the whole row's largest, gives the shard the whole row's scale.
+    bits = exact.to_bits(x if axis == -1 else x.mT)
+    extended = exact.from_bits(jnp.concatenate([bits, largest(bits & exact.MAGNITUDE, same_rows)], axis=-1))
+    data, scales, _ = quantize(backend, extended, format, **options).to_packed()
+    packed = Packed(data[..., :-1], scales, None)
+    return QuantizedArray._wrap(packed, format, length=bits.shape[-1], axis=axis, dtype=x.dtype)
 
 
 def dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
@@ -69,11 +107,20 @@ def dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) -> j
     return backend.dequantize(conversion, _with_one_leading_axis(packed, leading)).reshape(q.shape)
 
 
-def lay_out(backend: Backend | None, q: QuantizedArray, layout: Layout | None) -> QuantizedArray:
-    """In `layout`, or packed for None."""
-    if backend is None or layout == q._layout:
-        return q._prepared(layout)
-    return q._unprepared(backend.from_tiles)._prepared(layout, backend.to_tiles)
+def lay_out(
+    backend: Backend | None,
+    q: QuantizedArray,
+    layout: Layout | None,
+    counts: tuple[int, int] = (1, 1),
+    across: MeshAxes = (),
+) -> QuantizedArray:
+    """In `layout`, or packed for None. `counts` and `across` are `tiling.tile`'s."""
+    if layout == q._layout and counts == q._counts:
+        return q
+    packed = q._unprepared(backend.from_tiles if backend else tiling.from_tiles)
+    if layout is None:
+        return packed
+    return packed._prepared(layout, counts, backend.to_tiles if backend else tiling.to_tiles, across)
 
 
 def _with_one_leading_axis(tree: Any, leading: list[int]) -> Any:

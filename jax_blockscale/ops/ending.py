@@ -17,6 +17,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format, Scale, as_format
 from jax_blockscale.fusion.program import ALL_COLUMNS, Operand, Program
 from jax_blockscale.fusion.split import Split, Stored
+from jax_blockscale.sharding.types import sharded_as
 
 
 def is_float(dtype: Any) -> bool:
@@ -77,7 +78,7 @@ class Ending:
 
         def restored(result: jax.Array | Packed, stored: Stored) -> jax.Array | QuantizedArray:
             if not isinstance(result, Packed):
-                return result.reshape(stored.shape)
+                return sharded_as(result.reshape(stored.shape), stored.aval)
             data, scales = (leaf.reshape(*stored.shape[:-1], leaf.shape[-1]) for leaf in result[:2])
             return self.wrap(Packed(data, scales, self._scale_by_row(stored)), stored.shape[-1])
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
+from jax_blockscale._compat import match_varying_axes
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format
@@ -17,8 +18,11 @@ from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.fusion.split import Split
 from jax_blockscale.ops import epilogue_lowering
 from jax_blockscale.ops.ending import Ending, is_float
-from jax_blockscale.ops.primitive import Operation, result_type, with_rank
+from jax_blockscale.ops.primitive import Operation, with_rank
 from jax_blockscale.ops.quantize import quantize
+from jax_blockscale.ops.tangents import jvp_of_moving
+from jax_blockscale.sharding.axes import Axes
+from jax_blockscale.sharding.types import sharded_as
 
 Epilogue = Callable[[jax.Array], Any]
 
@@ -48,25 +52,53 @@ def apply_epilogue(
 class Product:
     """What an epilogue is applied to."""
 
-    kernel: Callable[[Sequence[Any], Program], Sequence[Any]]  # runs a program, given its operands
-    inputs: Any  # the arrays that it is made from
+    inputs: Any  # the arrays that it is made from. The functions take them, and close over no tracer.
+    kernel: Callable[[Any, Sequence[Any], Program], Sequence[Any]]  # runs a program, given its operands
+    unfused: Callable[[Any], jax.Array]  # the product alone, in float32, as the epilogue sees it
     shape: tuple[int, ...]  # as the kernel has it: [..., M, N]
     dropped: Sequence[int]  # axes of size one, from the end, that the epilogue does not see
-    kept_rows: Callable[[], jax.Array] | None = None  # of a ragged product: all others are zero in every result
+    kept_rows: Callable[[Any], jax.Array] | None = None  # of a ragged product: others are zero in every result
+
+
+def check_callable(epilogue: Any) -> None:
+    if epilogue is not None and not callable(epilogue):
+        raise TypeError(f"epilogue must be a function of the product, or None, not {type(epilogue).__name__}")
 
 
 def run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
-    if epilogue is not None and not callable(epilogue):
-        raise TypeError(f"epilogue must be a function of the product, or None, not {type(epilogue).__name__}")
+    check_callable(epilogue)
     rank = len(product.shape)
     labels = tuple(axis for axis in range(-rank, 0) if axis not in product.dropped)
-    aval = result_type(product.inputs, tuple(product.shape[axis] for axis in labels), FLOAT32)
+    (aval,) = jax.make_jaxpr(lambda: product.unfused(product.inputs))().out_avals
     split = Split(_returning_arrays(epilogue), aval, labels, rank)
 
     program, operands = ending.add_to(split, product.shape[:-1])
-    results = product.kernel(operands, program) if program.results else []
+    if any(result.format for result in program.results):
+        results = ending.restore(product.kernel(product.inputs, operands, program), split.stored)
+    else:
+        results = _differentiable(product, split, program, operands) if program.results else []
     end = functools.partial(_end, ending=ending, implementation=implementation)
-    return split.finish(ending.restore(results, split.stored), end, product.kept_rows)
+    return split.finish(results, end, product.kept_rows and functools.partial(product.kept_rows, product.inputs))
+
+
+def _differentiable(product: Product, split: Split, program: Program, operands: list[Any]) -> list[jax.Array]:
+    """The program's results. Under differentiation the epilogue runs as plain JAX, after the product."""
+    kernel, unfused, kept_rows = product.kernel, product.unfused, product.kept_rows
+    avals, (replay, traced) = [stored.aval for stored in split.stored], split.replay()
+
+    @jax.custom_jvp
+    def fused(inputs: Any, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
+        results = zip(kernel(inputs, operands, program), avals, strict=True)
+        return [sharded_as(result.reshape(aval.shape), aval) for result, aval in results]
+
+    def replayed(inputs: Any, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
+        y = unfused(inputs)
+        values = zip(replay(y, traced, kept_rows(inputs) if kept_rows else None), program.results, strict=True)
+        # All of a kernel's results vary over the manual axes that any operand does.
+        return [match_varying_axes(value.astype(result.dtype), y, *operands)[0] for value, result in values]
+
+    fused.defjvp(functools.partial(jvp_of_moving, replayed), symbolic_zeros=True)
+    return fused(product.inputs, operands, traced)
 
 
 def _returning_arrays(epilogue: Epilogue | None) -> Epilogue:
@@ -98,8 +130,9 @@ def _end(leaf: Any, ending: Ending, implementation: str | None) -> jax.Array | Q
 
 def _apply(epilogue: Epilogue | None, y: jax.Array, ending: Ending, implementation: str | None) -> Any:
     dropped = range(-2, -y.ndim)
-    kernel = functools.partial(_bind, y, implementation=implementation)
-    return run(epilogue, Product(kernel, y, (1,) * len(dropped) + y.shape, dropped), ending, implementation)
+    kernel = functools.partial(_bind, implementation=implementation)
+    product = Product(y, kernel, lambda y: y.astype(FLOAT32), (1,) * len(dropped) + y.shape, dropped)
+    return run(epilogue, product, ending, implementation)
 
 
 @functools.partial(jax.jit, static_argnames=("program", "implementation"))
@@ -112,4 +145,12 @@ def _result(y: jax.Array, *operands: jax.Array, program: Program, implementation
     return program.result_types(epilogue_lowering.whole_shape(y.shape, operands))
 
 
-_apply_epilogue = Operation("apply_epilogue", _result, epilogue_lowering.implement, instead="call the function itself")
+def _axes(result: Any, y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None) -> Axes:
+    operand_names, result_names = epilogue_lowering.axis_names(program)
+    limits = {"n": epilogue_lowering.column_pieces(program, y.shape[-1])}
+    return Axes.of(([y, *operands], ["m n", *operand_names]), (result, result_names), "m n", limits)
+
+
+_apply_epilogue = Operation(
+    "apply_epilogue", _result, epilogue_lowering.implement, _axes, instead="leave out_format out and use fake_quantize"
+)

@@ -31,11 +31,16 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
     registry.check_built(target, "target")
     reports = Reports()
     site = Site(registry.platform_of(target), reports.append, target)
-    for equation in _equations(jax.make_jaxpr(fn)(*args).jaxpr):
-        if operation := Operation.by_primitive.get(equation.primitive):
-            operands = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]  # type: ignore[attr-defined]
-            jax.eval_shape(functools.partial(operation.implement, **equation.params, site=site), *operands)
+    _visit(jax.make_jaxpr(fn)(*args).jaxpr, site)
     return reports
+
+
+def _visit(jaxpr: Any, site: Site) -> None:
+    for equation in _equations(jaxpr):
+        if operation := Operation.by_primitive.get(equation.primitive):
+            operands = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]
+            implement = functools.partial(operation.implement, **equation.params, site=site)
+            _visit(jax.make_jaxpr(implement)(*operands).jaxpr, site)
 
 
 def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:

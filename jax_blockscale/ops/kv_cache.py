@@ -17,8 +17,11 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, Scale, as_format
 from jax_blockscale.ops import attention
 from jax_blockscale.ops.attention_call import attend
+from jax_blockscale.ops.per_shard import per_shard
 from jax_blockscale.ops.quantize import quantize
 from jax_blockscale.reference.attention.call import ROW_MULTIPLE, UNBOUNDED, Call, Options, Rows, locate
+from jax_blockscale.sharding.axes import Axes
+from jax_blockscale.sharding.shards import Shards
 
 _LONGEST = 2**31 - 2**16  # lengths stop here, so that positions in a kernel's last tile stay int32
 
@@ -213,21 +216,34 @@ class KVCache:
 def _append(
     cache: KVCache, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None, implementation: str | None
 ) -> KVCache:
-    (pages, heads, page_size, width), count = cache._keys.shape, tokens[0].shape[1]
+    width, count = cache._keys.shape[-1], tokens[0].shape[1]
     added = jnp.minimum(count if counts is None else counts.clip(0, count), _LONGEST - cache.lengths)
     resized = cache._resized(cache.lengths + added)
     positions = cache.lengths[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
     is_stored = (resized._held[:, :1] <= positions) & (positions < resized._held[:, 1:])
-    page, slot = locate(cache.page_table, positions % cache.capacity, pages, page_size)
-    # Indexing the heads too spares XLA a transposed copy of the store.
-    index = (jnp.where(is_stored, page, pages)[..., None], jnp.arange(heads)[None, None], slot[..., None])
+
+    def written(old: jax.Array, new: jax.Array) -> jax.Array:
+        """Every shard of the batch has a whole pool of pages, and so writes all the sequences' tokens."""
+        batch, channels = "b" if cache.page_table is None else "_", " _" * (old.ndim - 3)
+        operands = (old, new, positions % cache.capacity, is_stored, cache.page_table)
+        names = (f"{batch} g _{channels}", f"{batch} _ g{channels}", *[f"{batch} _"] * 3)
+        return per_shard(_write, operands, old, Axes.of((operands, names), (old, names[0]), "b g"))
 
     def stored(store: Rows, x: jax.Array) -> Any:
         rows = _encoded(pad_to(x, width), cache.format, implementation)
-        leaves = [old.at[index].set(new, mode="drop") for old, new in zip(jax.tree.leaves(store), rows, strict=True)]
-        return jax.tree.unflatten(jax.tree.structure(store), leaves)
+        return jax.tree.unflatten(jax.tree.structure(store), map(written, jax.tree.leaves(store), rows))
 
     return dataclasses.replace(resized, _keys=stored(cache._keys, tokens[0]), _values=stored(cache._values, tokens[1]))
+
+
+def _write(
+    _: Shards, old: jax.Array, new: jax.Array, slots: jax.Array, is_stored: jax.Array, page_table: jax.Array | None
+) -> jax.Array:
+    pages, heads, page_size = old.shape[:3]
+    page, slot = locate(page_table, slots, pages, page_size)
+    # Indexing the heads too spares XLA a transposed copy of the store.
+    index = (jnp.where(is_stored, page, pages)[..., None], jnp.arange(heads)[None, None], slot[..., None])
+    return old.at[index].set(new, mode="drop")
 
 
 def _size(value: Any, argument: str) -> int:

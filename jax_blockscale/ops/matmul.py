@@ -1,4 +1,4 @@
-"""`matmul`: its checks, and its primitive."""
+"""`matmul`: its checks, and its broadcasting."""
 
 import functools
 from collections.abc import Sequence
@@ -6,20 +6,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
-from jax_blockscale.fusion.program import Program
+from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops import arguments, matmul_lowering
 from jax_blockscale.ops.call import Call, Operand
+from jax_blockscale.ops.derivatives import differentiable_product
 from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.epilogue import Epilogue, Product, run
-from jax_blockscale.ops.epilogue_lowering import whole_shape
-from jax_blockscale.ops.primitive import Operation, Site, with_rank
+from jax_blockscale.ops.primitive import with_rank
+from jax_blockscale.ops.recipe import Recipe, Training
+from jax_blockscale.sharding.axes import Cuts
+from jax_blockscale.sharding.types import with_cuts
 
 
 def matmul(
@@ -32,8 +37,11 @@ def matmul(
     out_dtype: DTypeLike | None = None,
     out_format: Format | str | None = None,
     out_tensor_scale: ArrayLike | str | None = None,
+    recipe: Recipe | str | None = None,
+    key: jax.Array | None = None,
     precision: str | lax.Precision | None = None,
     split_k: int | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> Any:
     """`epilogue(x @ w + bias)`, in float32. Shapes and broadcasting are those of `jnp.matmul`.
@@ -50,8 +58,13 @@ def matmul(
         out_format: quantizes those results along their last axis instead, as `quantize` would their float32
             values. They become `QuantizedArray`s whose `dtype` is `out_dtype`.
         out_tensor_scale: `quantize`'s `tensor_scale`, for "nvfp4". Giving values saves a second pass.
+        recipe: "mxfp8", "fp8", "nvfp4", "mxfp4" or a `Recipe`. It quantizes two plain operands for training, in the
+            product and in both its gradients.
+        key: for a recipe that rounds stochastically. It should differ by step and by layer.
         precision: "highest" promises the tighter error bound for every type of `x`.
         split_k: how many blocks of a GPU kernel share each sum; None chooses. CPUs never split a sum.
+        out_sharding: how the product lies over explicit mesh axes when the epilogue sees it. A sum over shards of K
+            is replicated by default.
         implementation: "sm90", "cpu" or "reference"; None takes the best. A named one that cannot run raises.
 
     >>> import jax_blockscale as jbs
@@ -65,62 +78,58 @@ def matmul(
     bias = None if bias is None else checks.float_array(bias, "bias")
     options = arguments.options(x, input_format, precision, split_k, implementation)
     ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
-    return multiply(x, w, bias, epilogue, ending, options)
+    training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
+    cuts = arguments.out_cuts(out_sharding, len(result_shape(x.shape, w.shape)), (x, w))
+    return multiply(x, w, bias, epilogue, ending, options, training, cuts)
 
 
 def multiply(
-    x: Operand, w: Operand, bias: jax.Array | None, epilogue: Epilogue | None, ending: Ending, options: MatmulOptions
+    x: Operand,
+    w: Operand,
+    bias: jax.Array | None,
+    epilogue: Epilogue | None,
+    ending: Ending,
+    options: MatmulOptions,
+    training: Training | None = None,
+    cuts: Cuts | None = None,
 ) -> Any:
     """`matmul` on checked arguments."""
-    shape = _result_shape(x.shape, w.shape)
+    shape, inputs = result_shape(x.shape, w.shape), (Call(x, w, bias, options), training)
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
-    kernel = functools.partial(_bind, x, w, bias, options=options)
     if epilogue is None and ending.format is None:  # nothing to trace
-        return kernel((), Program.cast(ending.dtype))[0].reshape(shape)
-    product = Product(kernel, (x, w, bias), _with_dropped_axes(shape, x, w), _dropped_axes(x, w))
+        return _alone(inputs, ending.dtype, cuts)
+    kernel, unfused = functools.partial(_bind, cuts=cuts), functools.partial(_alone, dtype=FLOAT32, cuts=cuts)
+    product = Product(inputs, kernel, unfused, _with_dropped_axes(shape, x, w, 1), _dropped_axes(x, w))
     return run(epilogue, product, ending, options.implementation)
 
 
-@functools.partial(jax.jit, static_argnames=("program", "options"))
+def _alone(inputs: tuple[Call, Training | None], dtype: np.dtype, cuts: Cuts | None) -> jax.Array:
+    call, _ = inputs
+    y = _bind(inputs, (), Program.cast(dtype), cuts)[0].reshape(result_shape(call.x.shape, call.w.shape))
+    return y if cuts is None else with_cuts(y, cuts)
+
+
+@functools.partial(jax.jit, static_argnames=("program", "cuts"))
 def _bind(
-    x: Operand,
-    w: Operand,
-    bias: jax.Array | None,
-    operands: Sequence[jax.Array],
-    program: Program,
-    options: MatmulOptions,
+    inputs: tuple[Call, Training | None], operands: Sequence[jax.Array], program: Program, cuts: Cuts | None
 ) -> Any:
     """Brings all operands to one rank and binds the primitive."""
-    dropped, kept = _dropped_axes(x, w), len(_result_shape(x.shape, w.shape))
+    call, training = inputs
+    x, w, bias = call.x, call.w, call.bias
+    dropped, kept = _dropped_axes(x, w), len(result_shape(x.shape, w.shape))
+    cuts, rank = () if cuts is None else _with_dropped_axes(cuts, x, w, ()), kept + len(dropped)
     if bias is not None:
         bias = jnp.expand_dims(with_rank(bias, kept), dropped)
     w = w[None].mT if w.ndim == 1 else w
-    x, w, *operands = (with_rank(operand, kept + len(dropped)) for operand in (x, w, *operands))
+    x, w, *operands = (with_rank(operand, rank) for operand in (x, w, *operands))
 
-    matmul_lowering.check_named(Call(x, w, bias, options))
-    return _matmul(*map(arguments.as_constant, (x, w)), bias, *operands, program=program, options=options)
-
-
-def _result(
-    x: Operand, w: Operand, bias: jax.Array | None, *operands: jax.Array, program: Program, options: MatmulOptions
-) -> Any:
-    return program.result_types(whole_shape(_result_shape(x.shape, w.shape), jax.tree.leaves((bias, operands))))
-
-
-def _implement(
-    x: Operand,
-    w: Operand,
-    bias: jax.Array | None,
-    *operands: jax.Array,
-    program: Program,
-    options: MatmulOptions,
-    site: Site,
-) -> Any:
-    return matmul_lowering.implement(Call(x, w, bias, options), operands, program, site)
-
-
-_matmul = Operation("matmul", _result, _implement, instead="multiply by dequantize(w) or fake_quantize(w)")
+    call = Call(x, w, bias, call.options)
+    if training is None:
+        matmul_lowering.check_named(call)
+    return differentiable_product(
+        call, jax.tree.map(lambda seed: with_rank(seed, rank - 1), training), operands, program, cuts
+    )
 
 
 def _dropped_axes(x: Operand, w: Operand) -> list[int]:
@@ -128,12 +137,12 @@ def _dropped_axes(x: Operand, w: Operand) -> list[int]:
     return [axis for axis, operand in ((-2, x), (-1, w)) if operand.ndim == 1]
 
 
-def _with_dropped_axes(shape: tuple[int, ...], x: Operand, w: Operand) -> tuple[int, ...]:
-    dropped, sizes = _dropped_axes(x, w), iter(shape)
-    return tuple(1 if axis in dropped else next(sizes) for axis in range(-len(shape) - len(dropped), 0))
+def _with_dropped_axes(items: Sequence[Any], x: Operand, w: Operand, filler: Any) -> tuple[Any, ...]:
+    dropped, remaining = _dropped_axes(x, w), iter(items)
+    return tuple(filler if axis in dropped else next(remaining) for axis in range(-len(items) - len(dropped), 0))
 
 
-def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
+def result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
     if x[-1] != (k := w[-2] if len(w) > 1 else w[0]):
         raise ValueError(f"x of shape {x} has K = {x[-1]}, but w of shape {w} has K = {k}")
     try:

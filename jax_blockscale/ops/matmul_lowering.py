@@ -74,7 +74,7 @@ def _on_kernel(
     kernel = backend.matmul(call.problem(*in_kernel))
     fused = ("bias",) * (call.bias is not None) + in_kernel[0].names
     outside = [f"{', '.join(program.names)}: {obstacle}"] if obstacle and program.names else []
-    config = {**described, "prepared": w._layout == layout, **kernel.config}
+    config = {**described, "prepared": w._layout == layout and w._counts == (1, 1), **kernel.config}
     site.report(KernelReport(call.op, backend.name, fused, config, (*outside, *program.outside)))
 
     results = call.run(kernel, in_kernel[1])

@@ -1,7 +1,5 @@
-"""`moe`: a layer of gated experts, made of `ragged_dot` and the routing primitives."""
+"""`moe`, a layer of gated experts, and its checks."""
 
-import functools
-import math
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -12,13 +10,14 @@ from jax.typing import ArrayLike
 
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends import registry
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import FLOAT32
-from jax_blockscale.ops import arguments, routing
+from jax_blockscale.ops import arguments, experts
 from jax_blockscale.ops.activations import swiglu
 from jax_blockscale.ops.call import Operand
-from jax_blockscale.ops.ragged_dot import checked_bias, checked_offset, ragged_dot
+from jax_blockscale.ops.primitive import with_rank
+from jax_blockscale.ops.ragged_dot import checked_bias, checked_offset
+from jax_blockscale.ops.recipe import Recipe, Training
 
 Weight = ArrayLike | QuantizedArray
 
@@ -34,6 +33,8 @@ def moe(
     gate_up_bias: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     down_bias: ArrayLike | None = None,
     input_format: Format | str | None = None,
+    recipe: Recipe | str | None = None,
+    key: jax.Array | None = None,
     group_offset: ArrayLike | None = None,
     axis_name: Hashable | None = None,
     precision: str | lax.Precision | None = None,
@@ -54,6 +55,8 @@ def moe(
         gate_up_bias: `[E, 2H]` interleaved, or a pair of `[E, H]`.
         down_bias: `[E, N]`. It is added before the expert's weight applies.
         input_format: quantizes the activations of both products. Tell `prepare` too.
+        recipe: trains plain weights, as in `matmul`.
+        key: as in `matmul`.
         group_offset: the id of the first local expert.
         axis_name: a mapped axis over which H is sharded. The result is summed over it, with `down_bias` once.
         precision: as in `matmul`.
@@ -77,28 +80,18 @@ def moe(
     biases = _first_biases(gate_up_bias, len(firsts), down)
     if down_bias is not None:
         down_bias = checked_bias(down_bias, (len(down), down.shape[-1]), "down_bias")
-    registry.check_built(implementation, "implementation")
-
-    tokens = math.prod(x.shape[:-1])
-    flat_x, ids, weights = (array.reshape(tokens, array.shape[-1]) for array in (x, ids, weights))
-    offset = checked_offset(group_offset)
-    rows, sizes, places = routing.dispatch(flat_x, ids, offset, experts=len(down), implementation=implementation)
-    product = functools.partial(
-        ragged_dot, group_sizes=sizes, input_format=input_format, precision=precision, implementation=implementation
-    )
-
-    # A pair takes a product each, since interleaving the weights here would read every expert.
-    gate = product(rows, firsts[0], bias=biases[0], out_dtype=FLOAT32) if len(firsts) == 2 else None
-    hidden = product(rows, firsts[-1], bias=biases[-1], epilogue=functools.partial(_activate, activation, gate))
+    options = arguments.options(x, input_format, precision, None, implementation)
+    operands = {"x": x, "gate_up": firsts[0], "up": firsts[-1], "down": down}
+    training = Training.checked(recipe, key, operands, input_format)
 
     if axis_name is not None and down_bias is not None:
         down_bias = jnp.where(lax.axis_index(axis_name) == 0, down_bias, 0)
-    dtype = x.dtype if axis_name is None else FLOAT32  # shards' parts are rounded only once they are summed
-    results = product(hidden, down, bias=down_bias, out_dtype=dtype)
-    out: jax.Array = routing.combine(results, places, weights, dtype=dtype, implementation=implementation)
-    if axis_name is not None:
-        out = lax.psum(out, axis_name).astype(x.dtype)
-    return out.reshape(*x.shape[:-1], down.shape[-1])
+    offset = checked_offset(group_offset)
+    layer = experts.Layer(x, ids, weights, firsts, biases, down, with_rank(down_bias, 2), offset, training)
+    if axis_name is None:
+        return experts.run(layer, activation, options, x.dtype)
+    # Shards' parts are rounded only once they are summed.
+    return lax.psum(experts.run(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
 
 
 def _checked_weights(x: jax.Array, gate_up: Any, down: Any) -> tuple[list[Operand], Operand]:
@@ -124,22 +117,10 @@ def _first_biases(bias: Any, count: int, down: Operand) -> list[jax.Array | None
     checked = [jnp.broadcast_to(checked_bias(part, shape, "gate_up_bias"), shape) for part in parts]
     if len(checked) == count:
         return [*checked]
-    return [_interleaved(*checked)] if count == 1 else [checked[0][:, 0::2], checked[0][:, 1::2]]
+    return [experts.interleaved(*checked)] if count == 1 else [checked[0][:, 0::2], checked[0][:, 1::2]]
 
 
 def _one_or_pair(value: Any, argument: str) -> list[Any]:
     if isinstance(value, tuple | list) and len(value) != 2:
         raise ValueError(f"{argument} must be one array or a pair of gate and up, not {len(value)} arrays")
     return list(value) if isinstance(value, tuple | list) else [value]
-
-
-def _interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
-    return lax.collapse(jnp.stack([gate, up], axis=-1), 1)
-
-
-def _activate(activation: Callable[[jax.Array], jax.Array], gate: jax.Array | None, y: jax.Array) -> jax.Array:
-    y = y if gate is None else _interleaved(gate, y)
-    hidden, wanted = activation(y), (y.shape[0], y.shape[1] // 2)
-    if getattr(hidden, "shape", None) != wanted:
-        raise ValueError(f"activation must turn {y.shape} into one array of shape {wanted}, but it gave {hidden}")
-    return hidden

@@ -9,9 +9,11 @@ from jax import lax
 from jax_blockscale.array.layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.backends import registry
-from jax_blockscale.formats import Format, as_format
+from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops import conversion_lowering
-from jax_blockscale.ops.primitive import Operation, Site
+from jax_blockscale.ops.primitive import Operation, Site, is_quantized
+from jax_blockscale.ops.quantize import conversion_axes
+from jax_blockscale.sharding.types import may_be_sharded
 
 Tree = TypeVar("Tree")
 
@@ -22,7 +24,7 @@ def prepare(
     """The same values in the layout that the kernels read. Lossless and idempotent.
 
     Do it once, outside `jit`: `matmul` lays a weight out again on every call if it is unprepared, or prepared for
-    other tensor cores.
+    other tensor cores. Shard it first: each shard is then padded on its own.
 
     Args:
         q: a weight of at least two axes.
@@ -37,31 +39,56 @@ def prepare(
     registry.check_known(target, "target")
     reader = registry.BACKENDS.get(target) if target else registry.choose(None, registry.platform_of(None), None)[0]
     layout = Layout.BF16 if reader is None else reader.layout(input_format, q.format)
-    return q if layout == q._layout else _bind(q, layout, target if target == registry.REFERENCE else None)
+    return lay_out(q, layout, target if target == registry.REFERENCE else None)
 
 
 def unprepare(tree: Tree) -> Tree:
     """Puts every `QuantizedArray` in `tree` back in the packed layout, with its original bytes."""
-
-    def is_quantized(node: object) -> bool:
-        return isinstance(node, QuantizedArray)
-
-    return jax.tree.map(lambda node: node._unprepared() if is_quantized(node) else node, tree, is_leaf=is_quantized)
+    return jax.tree.map(lambda node: node._as(None) if is_quantized(node) else node, tree, is_leaf=is_quantized)
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "implementation"))
-def _bind(q: QuantizedArray, layout: Layout, implementation: str | None) -> QuantizedArray:
-    return _prepare(lax.stop_gradient(q), layout=layout, implementation=implementation)
+def lay_out(
+    q: QuantizedArray, layout: Layout | None, implementation: str | None = None, counts: tuple[int, int] | None = None
+) -> QuantizedArray:
+    """Pads each of `counts` parts of the rows and of their length on its own; by default, each shard."""
+    if layout == q._layout and counts in (None, q._counts):
+        return q
+    if layout is None and not may_be_sharded(q):
+        return q._unprepared()
+    return _bind(q, layout, (1, 1) if layout is None else counts or _shard_counts(q), implementation)
 
 
-def _result(q: QuantizedArray, layout: Layout, implementation: str | None) -> Any:
+def _shard_counts(q: QuantizedArray) -> tuple[int, int]:
+    """Under `jit` only explicit axes show. A cut inside a block does not count."""
+    leaf, rank, spec = q._storage[0], q.ndim, SPECS[q.format]
+    sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
+    local = leaf.shape if sharding is None or not leaf.size else sharding.shard_shape(leaf.shape)
+    shards = (
+        whole // part if part else 1 for whole, part in zip(leaf.shape[rank - 2 :], local[rank - 2 :], strict=True)
+    )
+    sides = zip(shards, q._counts, q._stored_shape[-2:], (spec.block_rows, spec.block or 1), strict=False)
+    rows, length = (max(count, own) if size % (count * block) == 0 else own for count, own, size, block in sides)
+    return rows, length
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "counts", "implementation"))
+def _bind(q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None) -> Any:
+    counts = _result(q, layout, counts, implementation)._counts  # parts that need no padding are as one
+    return _prepare(lax.stop_gradient(q), layout=layout, counts=counts, implementation=implementation)
+
+
+def _result(q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None) -> Any:
     types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), q)
-    return jax.eval_shape(lambda q: q._prepared(layout), types)
+    return jax.eval_shape(lambda q: conversion_lowering.lay_out(None, q, layout, counts), types)
 
 
-def _implement(q: QuantizedArray, layout: Layout, implementation: str | None, site: Site) -> QuantizedArray:
-    backend = conversion_lowering.choose("prepare", q, implementation, site, tensor_cores=layout)
-    return conversion_lowering.lay_out(backend, q, layout)
+def _implement(
+    q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None, site: Site
+) -> QuantizedArray:
+    shards, op = site.shards, "unprepare" if layout is None else "prepare"
+    backend = conversion_lowering.choose(op, q, implementation, site, tensor_cores=layout)
+    own = max(counts[0] // shards.count("rows"), 1), max(counts[1] // shards.count("length"), 1)
+    return conversion_lowering.lay_out(backend, q, layout, own, shards.axes("length"))
 
 
-_prepare = Operation("prepare", _result, _implement, instead="use fake_quantize")
+_prepare = Operation("prepare", _result, _implement, conversion_axes)

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
+from jax_blockscale._compat import match_varying_axes
 from jax_blockscale.array import tensor_scale as tensor_scales
 from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
@@ -17,6 +18,9 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops import conversion_lowering
 from jax_blockscale.ops.primitive import Operation, Site, with_rank
+from jax_blockscale.reference import elements
+from jax_blockscale.sharding.axes import Axes, whole_blocks
+from jax_blockscale.sharding.types import sharded_as, varying_axes
 
 
 def quantize(
@@ -59,10 +63,10 @@ def quantize(
     tensor_scales.check_choice(tensor_scale)
     rows_shape = x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1])
     given = tensor_scales.per_row(tensor_scale, rows_shape) if tensor_scales.is_given(tensor_scale) else None
-    _check_key(key)
+    checks.key(key)
     registry.check_built(implementation, "implementation")
-    return _bind_quantize(
-        x, given, key, _Options(format, from_end, rule, isinstance(tensor_scale, str), implementation)
+    return bind_quantize(
+        x, given, key, QuantizeOptions(format, from_end, rule, isinstance(tensor_scale, str), implementation)
     )
 
 
@@ -79,30 +83,34 @@ def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Arr
     if isinstance(options.get("tensor_scale"), jax.core.Tracer):
         options["tensor_scale"] = lax.stop_gradient(options["tensor_scale"])
     q = quantize(lax.stop_gradient(x), format, **options)
-    return _straight_through(x, dequantize(q, implementation=options.get("implementation")))
+    value = dequantize(q, implementation=options.get("implementation"))
+    return _straight_through(*match_varying_axes(x, sharded_as(value, jax.typeof(x))))
 
 
-def _check_key(key: Any) -> None:
-    dtype = getattr(key, "dtype", None)
-    is_key = dtype is not None and (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32)
-    if key is not None and not is_key:
-        raise TypeError(f"key must come from jax.random.key, not be {key!r}")
+def key_for_shard(key: jax.Array, arrays: Any) -> jax.Array:
+    """In `shard_map`, shards that hold different values must not draw the same numbers."""
+    for axis in sorted(varying_axes(arrays) - varying_axes(key), key=str):
+        key = jax.random.fold_in(key, lax.axis_index(axis))
+    return key
 
 
-class _Options(NamedTuple):
+class QuantizeOptions(NamedTuple):
     format: Format
     axis: int
     rule: str
     scales_each_row: bool  # where no tensor scale is given
     implementation: str | None
+    has_square_blocks: bool = False
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def _bind_quantize(x: jax.Array, given: jax.Array | None, key: jax.Array | None, options: _Options) -> QuantizedArray:
+def bind_quantize(
+    x: jax.Array, given: jax.Array | None, key: jax.Array | None, options: QuantizeOptions
+) -> QuantizedArray:
     """A vector is a matrix of one row."""
     matrices = with_rank(x, max(x.ndim, 2))
     rows = _blocked_last(matrices.shape, options.axis)[:-1]
-    seeds = None if key is None else jax.random.bits(key, (*rows, 2), jnp.uint32)
+    seeds = None if key is None else jax.random.bits(key_for_shard(key, x), (*rows, 2), jnp.uint32)
     q = _quantize(matrices, None if given is None else given.reshape(rows), seeds, options=options)
     return q if x.ndim > 1 else jax.tree.map(lambda leaf: leaf[0], q)
 
@@ -115,22 +123,43 @@ def _batch_shape(x: jax.Array, *others: jax.Array | None) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(leaf.shape[: x.ndim - 2] for leaf in (x, *others) if leaf is not None))
 
 
-def _quantized_type(x: jax.Array, given: jax.Array | None, seeds: jax.Array | None, options: _Options) -> Any:
+def _quantized_type(x: jax.Array, given: jax.Array | None, seeds: jax.Array | None, options: QuantizeOptions) -> Any:
     shape = _blocked_last((*_batch_shape(x, given, seeds), *x.shape[-2:]), options.axis)
     packed = packed_types(SPECS[options.format], shape)
     return QuantizedArray._wrap(packed, options.format, length=shape[-1], axis=options.axis, dtype=x.dtype)
 
 
-def _implement_quantize(x: jax.Array, *others: jax.Array | None, options: _Options, site: Site) -> QuantizedArray:
-    format, axis, rule, scales_each_row, implementation = options
+def _implement_quantize(
+    x: jax.Array, *others: jax.Array | None, options: QuantizeOptions, site: Site
+) -> QuantizedArray:
+    format, axis, rule, scales_each_row, implementation, has_square_blocks = options
     batch = _batch_shape(x, *others)
     x, given, seeds = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :]), (x, *others))
     backend = conversion_lowering.choose("quantize", x, implementation, site, format=format, axis=axis, rule=rule)
-    return conversion_lowering.quantize(backend, x, format, axis, rule, "row" if scales_each_row else given, seeds)
+    if seeds is not None and site.shards.axes("length"):
+        seeds = elements.seeds_from_column(seeds, site.shards.index("length") * x.shape[axis])
+    across, tensor_scale = (site.shards.axes("rows"), site.shards.axes("length")), "row" if scales_each_row else given
+    return conversion_lowering.quantize_shard(
+        backend, x, format, across, axis, tensor_scale, rule=rule, seeds=seeds, has_square_blocks=has_square_blocks
+    )
+
+
+def matrix_names(axis: int) -> str:
+    return "rows length" if axis == -1 else "length rows"
+
+
+def _quantize_axes(q: QuantizedArray, *operands: Any, options: QuantizeOptions) -> Axes:
+    names, block_rows = matrix_names(q.axis), SPECS[q.format].block_length(1) if options.has_square_blocks else 1
+    limits = {"rows": whole_blocks(q._stored_shape[-2], block_rows)}
+    return Axes.of((operands, (names, "rows", "rows _")), (q, names), "rows length", limits)
 
 
 _quantize = Operation(
-    "quantize", _quantized_type, _implement_quantize, instead="pass the gradient straight through with fake_quantize"
+    "quantize",
+    _quantized_type,
+    _implement_quantize,
+    _quantize_axes,
+    instead="pass the gradient straight through with fake_quantize",
 )
 
 
@@ -148,7 +177,11 @@ def _implement_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: st
     return conversion_lowering.dequantize(conversion_lowering.choose("dequantize", q, implementation, site), q, dtype)
 
 
-_dequantize = Operation("dequantize", _dequantized_type, _implement_dequantize, instead="use fake_quantize")
+def conversion_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:
+    return Axes.of((q, matrix_names(q.axis)), (result, matrix_names(q.axis)), "rows length")
+
+
+_dequantize = Operation("dequantize", _dequantized_type, _implement_dequantize, conversion_axes)
 
 
 @jax.custom_jvp

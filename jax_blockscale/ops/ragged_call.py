@@ -1,9 +1,10 @@
 """A ragged product's operands, and how they become a kernel's."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +18,18 @@ from jax_blockscale.ops.call import Call, Operand
 from jax_blockscale.reference import groups as grouping
 from jax_blockscale.reference import matmul as reference
 from jax_blockscale.reference.groups import Groups
+from jax_blockscale.sharding.shards import Shards
 
 
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["x", "w", "bias", "sizes", "offset"], meta_fields=["options"]
+)
 @dataclasses.dataclass(frozen=True)
 class RaggedCall(Call):
     """`[..., M, K]` by `[..., E, K, N]`, plus `[..., E or 1, N or 1]`. The leading axes come from `vmap`."""
 
     op: ClassVar[str] = "ragged_dot"
+    _axis_names: ClassVar[dict[str, Any]] = {"x": "m k", "w": "e k n", "bias": "e n", "sizes": "_", "offset": ""}
 
     sizes: jax.Array  # [..., groups]
     offset: jax.Array  # [...]
@@ -41,6 +47,25 @@ class RaggedCall(Call):
     def batch_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, size in enumerate(self.shape[:-2]) if size != 1)
 
+    def on_shard(self, shards: Shards) -> Self:
+        if not shards.axes("e", "m"):
+            return self
+        bounds = self.shard_bounds(shards, self.w.shape[-3])
+        # The rows before the first local expert's are a group of their own.
+        return dataclasses.replace(self, sizes=jnp.diff(bounds, prepend=0), offset=jnp.ones_like(self.offset))
+
+    def shard_bounds(self, shards: Shards, experts: int) -> jax.Array:
+        """Of a shard's `experts`, among its own rows."""
+        rows, first = self.x.shape[-2], shards.index("e") * experts
+        whole = grouping.bounds(self.sizes, self.offset, experts * shards.count("e"), rows * shards.count("m"))
+        return jnp.clip(lax.dynamic_slice_in_dim(whole, first, experts + 1, -1) - shards.index("m") * rows, 0, rows)
+
+    def kept_after_sum(self, shards: Shards, rows: int) -> jax.Array:
+        """`kept_rows` of all the shards' experts, for the `rows` that the sum leaves this shard."""
+        after = shards.after_sum
+        whole = grouping.bounds(self.sizes, self.offset, self.w.shape[-3] * shards.count("e"), rows * after.count("m"))
+        return grouping.is_in_a_group(whole - after.index("m") * rows, rows)
+
     def bias_by_element(self) -> jax.Array:
         assert self.bias is not None
         if self.bias.shape[-2] <= 1:
@@ -53,8 +78,7 @@ class RaggedCall(Call):
         return grouping.is_in_a_group(self._bounds(), self.x.shape[-2])
 
     def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
-        keeps = self.kept_rows()[..., None]
-        return program.masked(), (*operands, keeps, jnp.zeros((1,) * keeps.ndim, bool))
+        return masked(program, operands, self.kept_rows())
 
     def reference(self) -> jax.Array:
         leading, groups, experts, rows = self.offset.ndim, self._groups(), self.w.shape[-3], self.x.shape[-2]
@@ -95,3 +119,8 @@ class RaggedCall(Call):
         """For each of the batch, its place in an operand with these leading axes."""
         places = np.arange(math.prod(leading), dtype=np.int32).reshape(leading)
         return jnp.asarray(np.broadcast_to(places, self.shape[:-2]).ravel())
+
+
+def masked(program: Program, operands: Sequence[jax.Array], keeps: jax.Array) -> tuple[Program, Sequence[jax.Array]]:
+    """With zeros in all but the rows that it `keeps`."""
+    return program.masked(), (*operands, keeps[..., None], jnp.zeros((1,) * (keeps.ndim + 1), bool))

@@ -1,5 +1,6 @@
-"""`ragged_dot`: its checks, and its primitive."""
+"""`ragged_dot` and its checks."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -7,20 +8,22 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
-from jax_blockscale.fusion.program import Program
+from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops import arguments, matmul_lowering
-from jax_blockscale.ops.call import Operand
+from jax_blockscale.ops.derivatives import differentiable_product
 from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.epilogue import Epilogue, Product, run
-from jax_blockscale.ops.epilogue_lowering import whole_shape
-from jax_blockscale.ops.primitive import Operation, Site, with_rank
+from jax_blockscale.ops.primitive import with_rank
 from jax_blockscale.ops.ragged_call import RaggedCall
+from jax_blockscale.ops.recipe import Recipe, Training
+from jax_blockscale.sharding.axes import Cuts
+from jax_blockscale.sharding.types import gathered, with_cuts
 
 
 def ragged_dot(
@@ -35,8 +38,11 @@ def ragged_dot(
     out_dtype: DTypeLike | None = None,
     out_format: Format | str | None = None,
     out_tensor_scale: ArrayLike | str | None = None,
+    recipe: Recipe | str | None = None,
+    key: jax.Array | None = None,
     precision: str | lax.Precision | None = None,
     split_k: int | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> Any:
     """`matmul` in which each group of rows has a weight and a bias of its own, as in `lax.ragged_dot`.
@@ -70,7 +76,9 @@ def ragged_dot(
     options = arguments.options(x, input_format, precision, split_k, implementation)
     ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     bias = None if bias is None else checked_bias(bias, (len(w), w.shape[-1]), "bias")
-    return multiply(RaggedCall(x, w, bias, options, sizes, checked_offset(group_offset)), epilogue, ending)
+    call = RaggedCall(x, w, bias, options, gathered(sizes), checked_offset(group_offset))
+    training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
+    return multiply(call, epilogue, ending, training, arguments.out_cuts(out_sharding, 2, (x, w)))
 
 
 def checked_bias(bias: ArrayLike, shape: tuple[int, int], argument: str) -> jax.Array:
@@ -87,51 +95,32 @@ def checked_offset(group_offset: ArrayLike | None) -> jax.Array:
     return offset.reshape(())
 
 
-def multiply(call: RaggedCall, epilogue: Epilogue | None, ending: Ending) -> Any:
+def multiply(
+    call: RaggedCall,
+    epilogue: Epilogue | None,
+    ending: Ending,
+    training: Training | None = None,
+    cuts: Cuts | None = None,
+) -> Any:
     """`ragged_dot` on checked arguments."""
-    inputs = (call.x, call.w, call.bias, call.sizes, call.offset)
-    kernel = functools.partial(_bind, *inputs, options=call.options)
     if epilogue is None and ending.format is None:  # nothing to trace
-        return kernel((), Program.cast(ending.dtype))[0]
-    return run(epilogue, Product(kernel, inputs, call.shape, (), call.kept_rows), ending, call.options.implementation)
+        return _alone((call, training), ending.dtype, cuts)
+    kernel, unfused = functools.partial(_bind, cuts=cuts), functools.partial(_alone, dtype=FLOAT32, cuts=cuts)
+    product = Product((call, training), kernel, unfused, call.shape, (), lambda inputs: inputs[0].kept_rows())
+    return run(epilogue, product, ending, call.options.implementation)
 
 
-@functools.partial(jax.jit, static_argnames=("program", "options"))
+def _alone(inputs: tuple[RaggedCall, Training | None], dtype: np.dtype, cuts: Cuts | None) -> jax.Array:
+    (y,) = _bind(inputs, (), Program.cast(dtype), cuts)
+    return y if cuts is None else with_cuts(y, cuts)
+
+
+@functools.partial(jax.jit, static_argnames=("program", "cuts"))
 def _bind(
-    x: Operand,
-    w: Operand,
-    bias: jax.Array | None,
-    sizes: jax.Array,
-    offset: jax.Array,
-    operands: Sequence[jax.Array],
-    program: Program,
-    options: MatmulOptions,
+    inputs: tuple[RaggedCall, Training | None], operands: Sequence[jax.Array], program: Program, cuts: Cuts | None
 ) -> Any:
-    matmul_lowering.check_named(RaggedCall(x, w, bias, options, sizes, offset))
-    bias, *operands = (with_rank(array, 2) for array in (bias, *operands))
-    x, w = map(arguments.as_constant, (x, w))
-    return _ragged_dot(x, w, bias, sizes, offset, *operands, program=program, options=options)
-
-
-def _result(
-    x: Operand, w: Operand, bias: Any, sizes: Any, offset: Any, *operands: Any, program: Program, options: MatmulOptions
-) -> Any:
-    shape = RaggedCall(x, w, bias, options, sizes, offset).shape
-    return program.result_types(whole_shape(shape, jax.tree.leaves((bias, operands))))
-
-
-def _implement(
-    x: Operand,
-    w: Operand,
-    bias: Any,
-    sizes: Any,
-    offset: Any,
-    *operands: Any,
-    program: Program,
-    options: MatmulOptions,
-    site: Site,
-) -> Any:
-    return matmul_lowering.implement(RaggedCall(x, w, bias, options, sizes, offset), operands, program, site)
-
-
-_ragged_dot = Operation("ragged_dot", _result, _implement, instead="use lax.ragged_dot on dequantize(w)")
+    call, training = inputs
+    if training is None:
+        matmul_lowering.check_named(call)
+    bias, *operands = (with_rank(array, 2) for array in (call.bias, *operands))
+    return differentiable_product(dataclasses.replace(call, bias=bias), training, operands, program, cuts or ())

@@ -13,8 +13,44 @@ from jax_blockscale.backends import registry
 from jax_blockscale.ops.epilogue_lowering import describe
 from jax_blockscale.ops.primitive import Operation, Site
 from jax_blockscale.ops.report import KernelReport
+from jax_blockscale.ops.tangents import jvp_of_moving
 from jax_blockscale.reference import routing as reference
 from jax_blockscale.reference.routing import Dispatched
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def dispatch(x: jax.Array, ids: jax.Array, offset: jax.Array, experts: int, implementation: str | None) -> Dispatched:
+    return _dispatch(x, ids, offset, experts=experts, implementation=implementation)
+
+
+@dispatch.defjvp
+def _dispatch_jvp(experts: int, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    rows, sizes, places = result = dispatch(*primals, experts, implementation)
+    copies = jnp.broadcast_to(tangents[0][:, None], (*places.shape, rows.shape[-1]))
+    moved = jnp.zeros_like(rows).at[_distinct(places)].add(copies, unique_indices=True, mode="drop")
+    return result, Dispatched._make((moved, *(np.zeros(x.shape, jax.float0) for x in (sizes, places))))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def combine(
+    rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype, implementation: str | None
+) -> jax.Array:
+    return _combine(rows, places, weights, dtype=dtype, implementation=implementation)
+
+
+@functools.partial(combine.defjvp, symbolic_zeros=True)
+def _combine_jvp(dtype: np.dtype, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def plainly(rows: jax.Array, places: jax.Array, weights: jax.Array) -> jax.Array:
+        picked = rows.at[_distinct(places)].get(unique_indices=True, mode="fill", fill_value=0)
+        weights = jnp.where(places >= 0, weights, 0).astype(jnp.float32)
+        return (picked.astype(jnp.float32) * weights[..., None]).sum(axis=1).astype(dtype)
+
+    return combine(*primals, dtype, implementation), jvp_of_moving(plainly, primals, tangents)[1]
+
+
+def _distinct(places: jax.Array) -> jax.Array:
+    """Choices of no local expert lie past the end. No index repeats, so a transpose needs no atomic sum."""
+    return jnp.where(places >= 0, places, places.size + jnp.arange(places.size).reshape(places.shape))
 
 
 def _dispatched(x: Any, ids: Any, offset: Any, *, experts: int, implementation: str | None) -> Any:
@@ -52,6 +88,5 @@ def _batch(arrays: Sequence[Any], rank: int) -> tuple[int, ...]:
     return tuple(jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays)))
 
 
-_INSTEAD = "write the layer with lax.ragged_dot on dequantized weights"
-dispatch = Operation("dispatch", _dispatched, functools.partial(_implement, "dispatch"), _INSTEAD)
-combine = Operation("combine", _combined, functools.partial(_implement, "combine"), _INSTEAD)
+_dispatch = Operation("dispatch", _dispatched, functools.partial(_implement, "dispatch"))
+_combine = Operation("combine", _combined, functools.partial(_implement, "combine"))

@@ -8,6 +8,8 @@ from jax import lax
 from jax_blockscale.array.exponents import exponent_of, power_of_two
 from jax_blockscale.formats import Encoding
 
+_COLUMN_STEP = np.uint32(0x9E3779B9)
+
 
 def round_magnitude(magnitude: jax.Array, encoding: Encoding, noise: jax.Array | None = None) -> jax.Array:
     """The int32 code of a non-negative float32: nearest with ties to even, or stochastic by uniform `noise`."""
@@ -25,10 +27,15 @@ def noise(seeds: jax.Array, length: int) -> jax.Array:
     It is a hash, with MurmurHash3's multipliers, that a kernel works out in a few instructions.
     """
     columns = lax.broadcasted_iota(jnp.uint32, (*seeds.shape[:-1], length), seeds.ndim - 1)
-    hashed = columns * np.uint32(0x9E3779B9) + seeds[..., :1]
+    hashed = columns * _COLUMN_STEP + seeds[..., :1]
     hashed = (hashed ^ hashed >> 16) * np.uint32(0x85EBCA6B)
     hashed = (hashed ^ hashed >> 13 ^ seeds[..., 1:]) * np.uint32(0xC2B2AE35)
     return (hashed >> 8 | 1).astype(jnp.float32) * 2.0**-24
+
+
+def seeds_from_column(seeds: jax.Array, column: jax.Array | int) -> jax.Array:
+    """Those whose noise starts at `column` of these."""
+    return seeds.at[..., 0].add(jnp.asarray(column, jnp.uint32) * _COLUMN_STEP)
 
 
 def with_sign(code: jax.Array, negative: jax.Array, encoding: Encoding) -> jax.Array:

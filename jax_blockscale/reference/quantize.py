@@ -51,7 +51,12 @@ def check_shared_scales(spec: Spec, rule: str, tensor_scale: jax.Array | str | N
 @jax.numpy_dtype_promotion("standard")
 def default_tensor_scale(x: jax.Array, spec: Spec, choice: str | None) -> jax.Array:
     """What `quantize` takes for each row, given "row" or None."""
-    return choose_tensor_scale(_blocks(x, spec)[1][..., 0], spec.element, choice)
+    return choose_tensor_scale(block_maxima(x, spec), spec.element, choice)
+
+
+def block_maxima(x: jax.Array, spec: Spec) -> jax.Array:
+    """The bits of each block's largest magnitude."""
+    return _blocks(x, spec)[1][..., 0]
 
 
 def _blocks(x: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:

@@ -1,0 +1,65 @@
+"""What `jax.export` needs: leave to use the custom calls, and a serialized form of the pytrees."""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_blockscale.array import tiling
+from jax_blockscale.array.layouts import Layout
+from jax_blockscale.array.parts import Parts
+from jax_blockscale.array.quantized import QuantizedArray, _Static
+from jax_blockscale.backends import native
+from jax_blockscale.formats import Format
+from jax_blockscale.ops.kv_cache import KVCache
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts this package's kernels.
+
+    Whoever runs the result must import `jax_blockscale`. A kernel's name carries the version of its interface, so a
+    program is never run by a kernel that would misread it.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> x, w = jnp.ones((1, 32)), jbs.quantize(jnp.ones((32, 1)), "mxfp4", axis=0)
+    >>> exported = jax.export.export(jax.jit(jbs.matmul), disabled_checks=export_checks())(x, w)
+    >>> jax.export.deserialize(exported.serialize()).call(x, w)
+    Array([[32.]], dtype=float32)
+    """
+    return [jax.export.DisabledSafetyCheck.custom_call(target) for target in native.TARGETS]
+
+
+def _serialize_array(static: _Static) -> bytes:
+    layout = static.layout and [static.layout, tiling.VERSION]
+    fields = [static.format, static.axis, static.dtype.name, static.row_parts, static.length_parts, layout]
+    return json.dumps(fields).encode()
+
+
+def _deserialize_array(data: bytes) -> _Static:
+    format, axis, dtype, rows, length, layout = json.loads(data)
+    if layout and layout[1] != tiling.VERSION:
+        raise ValueError(
+            f"this program takes arrays prepared in layout {layout[1]}, not {tiling.VERSION}; export it again"
+        )
+    return _Static(Format(format), axis, np.dtype(dtype), Parts(*rows), Parts(*length), layout and Layout(layout[0]))
+
+
+def _deserialize_cache(data: bytes) -> tuple[Any, ...]:
+    format, *sizes = json.loads(data)
+    return (format and Format(format), *sizes)
+
+
+jax.export.register_pytree_node_serialization(
+    QuantizedArray,
+    serialized_name="jax_blockscale.QuantizedArray.v1",
+    serialize_auxdata=_serialize_array,
+    deserialize_auxdata=_deserialize_array,
+)
+jax.export.register_pytree_node_serialization(
+    KVCache,
+    serialized_name="jax_blockscale.KVCache.v1",
+    serialize_auxdata=lambda fields: json.dumps(fields).encode(),
+    deserialize_auxdata=_deserialize_cache,
+    from_children=lambda fields, children: KVCache(*children, *fields),
+)

@@ -1,0 +1,124 @@
+"""`device_put` and `partition_specs`: shardings of a quantized array's own axes, for its leaves."""
+
+import dataclasses
+import math
+from typing import Any, TypeVar
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import SPECS
+from jax_blockscale.ops.kv_cache import KVCache
+from jax_blockscale.ops.prepare import lay_out
+from jax_blockscale.sharding.axes import Cuts, mesh_axes
+
+Placed = TypeVar("Placed")
+
+
+def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
+    """A tree like `q` with a spec for each leaf, as `shard_map` and `jit` take it. A sharding gives shardings.
+
+    Args:
+        q: a `QuantizedArray`, a `KVCache` or a plain array. Its leaves may be `jax.ShapeDtypeStruct`s.
+        spec: of `q.shape`; for a cache, of `[batch, tokens, kv_heads, head_dim]`.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> w = jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
+    >>> [tuple(leaf) for leaf in jax.tree.leaves(partition_specs(w, jax.P("model", None)))]
+    [(None, 'model'), (None, 'model')]
+    """
+    if not isinstance(spec, PartitionSpec | NamedSharding):
+        raise TypeError(f"spec must be a PartitionSpec or a NamedSharding, not {type(spec).__name__}")
+    if isinstance(q, KVCache):
+        return _of_cache(q, spec)
+    cuts = _cuts(spec, _rank(q))
+    if not isinstance(q, QuantizedArray):
+        return spec
+    if counts := _counts(spec, cuts):
+        _check_blocks(q, counts)
+        if not _fits(q, counts):
+            raise ValueError(
+                f"{_spec_of(spec)} would cut the tiles of this prepared {q.format} array of shape {q.shape}; shard it "
+                "with device_put, which pads each shard, and take the specs of the result"
+            )
+    return jax.tree.unflatten(jax.tree.structure(q), [_like(spec, leaf) for leaf in q._by_leaf(cuts)])
+
+
+def device_put(q: Placed, sharding: Any) -> Placed:
+    """`jax.device_put`, for a sharding of `q.shape`, or for a cache, of `[batch, tokens, kv_heads, head_dim]`.
+
+    Every shard must hold whole blocks. A prepared array is laid out again where its shards need other padding.
+    """
+    if not isinstance(sharding, PartitionSpec | NamedSharding):
+        if isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated:
+            raise TypeError(f"sharding must be a NamedSharding, a PartitionSpec or a device, not {sharding}")
+        return jax.device_put(q, sharding)
+    placed: Any = q
+    if isinstance(q, QuantizedArray) and q._is_prepared and (counts := _counts(sharding, _cuts(sharding, q.ndim))):
+        rows, length = counts[-2:] if q.axis == -1 else counts[:-3:-1]
+        if not _fits(q, counts) or q._counts[0] not in (1, rows) or q._counts[1] not in (1, length):
+            _check_blocks(q, counts)
+            placed = lay_out(device_put(q._as(None), sharding), q._layout, counts=(rows, length))
+    return jax.device_put(placed, partition_specs(placed, sharding))
+
+
+def _rank(q: Any) -> int:
+    if not hasattr(q, "ndim"):
+        raise TypeError(f"q must be a QuantizedArray, a KVCache or an array, not {type(q).__name__}")
+    return int(q.ndim)
+
+
+def _spec_of(spec: PartitionSpec | NamedSharding) -> PartitionSpec:
+    return spec.spec if isinstance(spec, NamedSharding) else spec
+
+
+def _cuts(spec: PartitionSpec | NamedSharding, rank: int) -> Cuts:
+    if len(_spec_of(spec)) > rank:
+        raise ValueError(f"{_spec_of(spec)} has more entries than the array's {rank} axes")
+    return mesh_axes(_spec_of(spec), rank)
+
+
+def _like(spec: PartitionSpec | NamedSharding, cuts: Any) -> PartitionSpec | NamedSharding:
+    own = PartitionSpec(*(cut or None for cut in cuts))
+    return spec.update(spec=own) if isinstance(spec, NamedSharding) else own
+
+
+def _counts(spec: PartitionSpec | NamedSharding, cuts: Cuts) -> list[int]:
+    """Of each axis's shards; none if the mesh is unknown."""
+    sizes = (spec.mesh if isinstance(spec, NamedSharding) else jax.sharding.get_abstract_mesh()).shape
+    is_known = all(axis in sizes for cut in cuts for axis in cut)
+    return [math.prod(sizes[axis] for axis in cut) for cut in cuts] if is_known else []
+
+
+def _fits(q: QuantizedArray, counts: list[int]) -> bool:
+    return all(pieces % count == 0 for pieces, count in zip(q._pieces, counts, strict=True))
+
+
+def _check_blocks(q: QuantizedArray, counts: list[int]) -> None:
+    spec, blocks = SPECS[q.format], [1] * max(q.ndim, 2)
+    blocks[q.axis], blocks[-3 - q.axis] = spec.block or 1, spec.block_rows
+    multiples = [count * block if count > 1 else 1 for count, block in zip(counts, blocks[-q.ndim :], strict=True)]
+    padded = tuple(size + -size % multiple for size, multiple in zip(q.shape, multiples, strict=True))
+    if padded != q.shape:
+        raise ValueError(
+            f"this {q.format} array of shape {q.shape} does not divide into {tuple(counts)} shards of whole blocks; "
+            f"pad it first, with pad(q, {padded}), and what it is multiplied by likewise"
+        )
+
+
+def _of_cache(cache: KVCache, spec: PartitionSpec | NamedSharding) -> KVCache:
+    *stack, batch, tokens, heads, channels = _cuts(spec, cache.lengths.ndim + 3)
+    if tokens or channels:
+        raise ValueError(f"a cache is sharded by batch and kv_heads only, but {_spec_of(spec)} cuts other axes")
+    # Any sequence may use any page of a pool.
+    store = _like(spec, (*stack, batch if cache.page_table is None else (), heads, (), ()))
+    by_sequence: Any = _like(spec, (*stack, batch))
+    return dataclasses.replace(
+        cache,
+        lengths=by_sequence,
+        page_table=None if cache.page_table is None else by_sequence,
+        _keys=partition_specs(cache._keys, store),
+        _values=partition_specs(cache._values, store),
+        _held=by_sequence,
+    )

@@ -1,0 +1,29 @@
+"""Helpers for derivative rules, in which most inputs stand still."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad
+
+
+def is_moving(tangent: Any) -> bool:
+    return hasattr(tangent, "dtype") and not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.float0
+
+
+def with_replaced(items: Sequence[Any], indices: Iterable[int], values: Iterable[Any]) -> list[Any]:
+    replaced = dict(zip(indices, values, strict=True))
+    return [replaced.get(index, item) for index, item in enumerate(items)]
+
+
+def jvp_of_moving(function: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+    """`jax.jvp` for tangents with symbolic zeros, for which nothing is computed."""
+    leaves, tree = jax.tree.flatten(primals)
+    directions = tree.flatten_up_to(tangents)
+    moving = [index for index, direction in enumerate(directions) if is_moving(direction)]
+
+    def of_moving(*values: jax.Array) -> Any:
+        return function(*tree.unflatten(with_replaced(leaves, moving, values)))
+
+    return jax.jvp(of_moving, [leaves[i] for i in moving], [directions[i] for i in moving])

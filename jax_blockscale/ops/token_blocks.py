@@ -1,0 +1,45 @@
+"""What a weight gradient does along the tokens before its operands are quantized."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array.packed import pad_to
+from jax_blockscale.reference import groups as grouping
+from jax_blockscale.reference.matmul import SEGMENT_GRAIN
+
+_SIGNS = 0x5B4F_8C2D  # drawn once. Changing them changes every run that uses `hadamard`.
+
+
+def mixed(x: jax.Array, size: int) -> jax.Array:
+    """Each `size` rows times a random-sign Hadamard matrix H, in float32. `H.T @ H` is `size` times the identity."""
+    *batch, rows, columns = x.shape
+    blocks = -(-rows // size)
+    signs = [[(-1) ** ((i & j).bit_count() + (_SIGNS >> j & 1)) for j in range(size)] for i in range(size)]
+    x = pad_to(x, blocks * size, columns).reshape(*batch, blocks, size, columns)
+    options = {"precision": lax.Precision.HIGHEST, "preferred_element_type": jnp.float32}
+    return jnp.einsum("ij,...jc->...ic", np.array(signs, x.dtype), x, **options).reshape(*batch, blocks * size, columns)
+
+
+def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """Moves each group's rows to the start of a block, with zeros between. Returns the new bounds too."""
+    rows, sizes = len(arrays[0]), jnp.diff(bounds)
+    room = (rows + len(sizes) * (SEGMENT_GRAIN - 1)) // SEGMENT_GRAIN * SEGMENT_GRAIN
+    padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_GRAIN, include_initial=True)
+    group = grouping.expert_of_rows(padded, room)
+    within = jnp.arange(room, dtype=jnp.int32) - padded[group]
+    sources = jnp.where(within < sizes[group], bounds[group] + within, rows)
+    return [x.at[sources].get(mode="fill", fill_value=0) for x in arrays], padded
+
+
+def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
+    """`[E, K, N]` in float32, unquantized. Rows in no group may hold anything."""
+    keeps = grouping.is_in_a_group(bounds, len(x))[:, None]
+    dtype = jnp.bfloat16 if x.dtype == cotangent.dtype == jnp.bfloat16 else jnp.float32
+    x, cotangent = (jnp.roll(jnp.where(keeps, each, 0), -bounds[0], axis=0).astype(dtype) for each in (x, cotangent))
+    dimensions = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    precision = None if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+    return lax.ragged_dot_general(x, cotangent, jnp.diff(bounds), dimensions, precision, jnp.float32)

@@ -1,0 +1,130 @@
+"""The primitive for a product's weight gradient, which contracts the tokens. derivatives.py has its rules."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.fusion.program import FLOAT32, Program
+from jax_blockscale.ops import conversion_lowering, matmul_lowering, token_blocks
+from jax_blockscale.ops.call import Call
+from jax_blockscale.ops.primitive import Operation, Site
+from jax_blockscale.ops.ragged_call import RaggedCall
+from jax_blockscale.ops.recipe import Training
+from jax_blockscale.ops.segmented_call import SegmentedCall
+from jax_blockscale.sharding.axes import Axes, Cuts, with_batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """The one whose gradient is wanted. `vmap` may put more axes in front of it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    cuts: Cuts
+
+
+def _result(call: Call, cotangent: jax.Array, training: Training | None, weight: Weight) -> jax.ShapeDtypeStruct:
+    added = cotangent.ndim + isinstance(call, RaggedCall) - len(weight.shape)
+    mapped = jnp.broadcast_shapes(*(leaf.shape[:added] for leaf in jax.tree.leaves((call, cotangent, training))))
+    return jax.ShapeDtypeStruct((*mapped, *weight.shape), weight.dtype)
+
+
+def _axes(result: Any, call: Call, cotangent: jax.Array, training: Training | None, weight: Weight) -> Axes:
+    own = call.axis_names
+    names = (own, "m n", training and training.axis_names)
+    axes = Axes.of(((call, cotangent, training), names), (result, own.w), "m n k e", scatters=True)
+    return axes.wanting(with_batch(own.w, len(weight.cuts)), weight.cuts)
+
+
+def _implement(call: Call, cotangent: jax.Array, training: Training | None, weight: Weight, site: Site) -> jax.Array:
+    shards, rank = site.shards, cotangent.ndim - 2
+    whole_batch = _result(call, cotangent, training, weight).shape[:rank]
+    first_own = rank + 2 + isinstance(call, RaggedCall) - len(weight.shape)
+    shared = [axis for axis in range(first_own, rank) if whole_batch[axis] == 1]  # batch axes that have one weight
+    batch_names = with_batch("", rank)
+    summed = shards.axes("m", *(batch_names[axis] for axis in shared))
+    dtype = FLOAT32 if summed else weight.dtype
+
+    x = call.x
+    if isinstance(x, QuantizedArray):
+        backend = conversion_lowering.choose("dequantize", x, call.options.implementation, site)
+        x = conversion_lowering.dequantize(backend, x, cotangent.dtype)
+    training = training and training.with_stream(shards.place())
+    contraction = _Contraction(call, training, site)
+    if isinstance(call, RaggedCall):
+        bounds = call.shard_bounds(shards, weight.shape[-3] // shards.count("e"))
+        partial = contraction.of_batch_of_groups(x, cotangent, bounds, FLOAT32 if shared else dtype)
+        partial = partial.sum(axis=shared, keepdims=True)
+    else:
+        partial = contraction.of_all(_as_tokens(x, cotangent, shared), _as_tokens(cotangent, x, shared), dtype)
+
+    batch = (1 if axis in shared else size for axis, size in enumerate(whole_batch))
+    partial = jnp.broadcast_to(partial, (*batch, *partial.shape[rank:]))
+    return shards.sum(partial, with_batch(call.axis_names.w, partial.ndim), summed).astype(weight.dtype)
+
+
+def _as_tokens(x: jax.Array, other: jax.Array, shared: list[int]) -> jax.Array:
+    """Moves the `shared` batch axes into the rows, and leaves ones in their place."""
+    batch = [
+        max(size, other.shape[axis]) if axis in shared and size else size for axis, size in enumerate(x.shape[:-2])
+    ]
+    x = jnp.broadcast_to(x, (*batch, *x.shape[-2:]))
+    tokens = math.prod(x.shape[axis] for axis in (*shared, -2))
+    kept = (1 if axis in shared else size for axis, size in enumerate(batch))
+    return jnp.moveaxis(x, shared, range(-2 - len(shared), -2)).reshape(*kept, tokens, x.shape[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Contraction:
+    """`x.mT @ cotangent`."""
+
+    call: Call
+    training: Training | None
+    site: Site
+
+    def of_all(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
+        operands = (x.mT, cotangent) if self.training is None else self._quantized(x, cotangent)
+        return self._run(Call(*operands, None, self.call.options), dtype)
+
+    def of_batch_of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
+        rank = x.ndim - 2
+        batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in (x, cotangent, bounds)))
+        shape = (*batch, bounds.shape[-1] - 1, x.shape[-1], cotangent.shape[-1])
+        if 0 in (*shape, x.shape[-2]):
+            return jnp.zeros(shape, dtype)
+        if rank == 0:
+            return self._of_groups(x, cotangent, bounds, dtype)
+        stacks = [lax.collapse(jnp.broadcast_to(a, batch + a.shape[rank:]), 0, rank) for a in (x, cotangent, bounds)]
+        return lax.map(lambda each: self._of_groups(each[0], each[1], each[2], dtype), stacks).reshape(shape)
+
+    def _of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
+        if self.training is None:
+            return token_blocks.contract_groups(x, cotangent, bounds).astype(dtype)
+        (x, cotangent), bounds = token_blocks.restart_at_groups((x, cotangent), bounds)
+        return self._run(SegmentedCall(*self._quantized(x, cotangent), None, self.call.options, bounds), dtype)
+
+    def _quantized(self, x: jax.Array, cotangent: jax.Array) -> tuple[QuantizedArray, QuantizedArray]:
+        training = self.training
+        assert training is not None
+        if training.recipe.hadamard:
+            size = min(SPECS[Format(training.recipe.gradients)].block or 32, 32)
+            x, cotangent = token_blocks.mixed(x, size), token_blocks.mixed(cotangent, size) / size
+        implementation = self.call.options.implementation
+        return (
+            training.quantized(x, "activations", -2, implementation).mT,
+            training.quantized(cotangent, "gradients", -2, implementation, training.key()),
+        )
+
+    def _run(self, call: Call, dtype: np.dtype) -> jax.Array:
+        return matmul_lowering.implement(call, (), Program.cast(dtype), self.site)[0]
+
+
+# Its operands are a call whose `w` and `bias` are None, the product's cotangent, and a `Training` or None.
+weight_gradient = Operation("weight_gradient", _result, _implement, _axes)

@@ -1,0 +1,118 @@
+"""Names for the axes of an operation's operands and results, which say how it may be cut into shards."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.array.quantized import QuantizedArray
+
+Names = tuple[str | None, ...]  # of an array's axes; None for one that is never cut
+MeshAxes = tuple[Hashable, ...]  # over which one axis is cut
+Cuts = Sequence[MeshAxes]  # of each of an array's axes
+
+
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """Axes of one name are cut alike. Results are summed over the names that they lack."""
+
+    operands: tuple[Names, ...]  # for each leaf
+    results: tuple[Names, ...]
+    # Each name that may be cut, with a number that its count of shards must divide. Where two ask for the same mesh
+    # axis, the first gets it and the other is gathered.
+    pieces: tuple[tuple[str, int], ...]
+    late: int = 0  # so many of the last operands meet the results after their sum
+    scatters: bool = False  # whether the sum may leave each device just its shard
+    wanted: tuple[tuple[str, MeshAxes], ...] = ()  # of the results
+    follows: tuple[tuple[str, str], ...] = ()  # the first is cut as the second is, or else not at all
+
+    @classmethod
+    def of(
+        cls,
+        operands: tuple[Any, Any],
+        results: tuple[Any, Any],
+        order: str,
+        limits: Mapping[str, int] | None = None,
+        **options: Any,
+    ) -> Axes:
+        """From pairs of a pytree and a like one of strings, such as "m k", that name each array's last axes.
+
+        Any axes before those are batch axes. An axis of size one broadcasts, and a name not in `order` is never cut.
+        """
+        pieces = dict.fromkeys(order.split(), 0) | dict(limits or {})
+        sides: list[list[Names]] = [[], []]
+        for side, (tree, names) in zip(sides, (operands, results), strict=True):
+            for node, last in _pairs(tree, names):
+                side += _names_by_leaf(node, last, pieces)
+        batch = sorted((name for name in pieces if name.startswith(_BATCH)), reverse=True)
+        used = {name for side in sides for names in side for name in names}
+        ordered = tuple((name, pieces[name]) for name in (*batch, *order.split()) if name in used)
+        kept = {name for name, _ in ordered}
+        of_operands, of_results = (tuple(_only(names, kept) for names in side) for side in sides)
+        return cls(of_operands, of_results, ordered, **options)
+
+    @classmethod
+    def uncut(cls, operands: Any, results: Any) -> Axes:
+        of_operands, of_results = (
+            tuple((None,) * x.ndim for x in jax.tree.leaves(tree)) for tree in (operands, results)
+        )
+        return cls(of_operands, of_results, ())
+
+    def wanting(self, names: Names, cuts: Cuts) -> Axes:
+        """For a result with these names."""
+        known = dict(self.pieces)
+        return dataclasses.replace(self, wanted=tuple(pair for pair in by_name([names], [cuts]) if pair[0] in known))
+
+
+_BATCH = "batch"
+
+
+def with_batch(last: str, rank: int) -> tuple[str, ...]:
+    """Batch axes count from the innermost, so that `vmap` renames none."""
+    names = last.split()
+    return (*(f"{_BATCH}{axis}" for axis in reversed(range(rank - len(names)))), *names)[-rank:] if rank else ()
+
+
+def whole_blocks(size: int, block: int) -> int:
+    """The pieces of an axis that may be cut only between blocks."""
+    return 1 if size % block else size // block
+
+
+def mesh_axes(spec: Sequence[Any], rank: int) -> tuple[MeshAxes, ...]:
+    """Of each axis, from a `PartitionSpec`."""
+    entries = (*spec, *[None] * (rank - len(spec)))
+    return tuple(() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries)
+
+
+def by_name(names: Sequence[Names], cuts: Sequence[Cuts]) -> list[tuple[str, MeshAxes]]:
+    """The cuts that some arrays have."""
+    pairs = (pair for each in zip(names, cuts, strict=True) for pair in zip(*each, strict=True))
+    return [(name, cut) for name, cut in pairs if name is not None and cut]
+
+
+def _pairs(tree: Any, names: Any) -> Iterator[tuple[Any, str]]:
+    nodes, structure = jax.tree.flatten(tree, lambda node: node is None or isinstance(node, QuantizedArray | Packed))
+    return ((node, last) for node, last in zip(nodes, structure.flatten_up_to(names), strict=True) if node is not None)
+
+
+def _names_by_leaf(node: Any, last: str, pieces: dict[str, int]) -> list[Names]:
+    """Also narrows `pieces` to what this array allows."""
+    if isinstance(node, Packed):
+        return [names for leaf in jax.tree.leaves(node) for names in _names_by_leaf(leaf, last, pieces)]
+    names = tuple(
+        None if size == 1 else name for name, size in zip(with_batch(last, node.ndim), node.shape, strict=True)
+    )
+    is_quantized = isinstance(node, QuantizedArray)
+    for name, most in zip(names, node._pieces if is_quantized else node.shape, strict=True):
+        if name is not None:
+            pieces[name] = math.gcd(pieces.get(name, 0), most or 1)
+    return node._by_leaf(names) if is_quantized else [names]
+
+
+def _only(names: Names, kept: set[str]) -> Names:
+    return tuple(name if name in kept else None for name in names)

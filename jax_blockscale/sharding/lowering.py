@@ -1,0 +1,74 @@
+"""Lowers an operation so that each device runs it on its own shards."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jax_blockscale import _compat
+from jax_blockscale.sharding import types
+from jax_blockscale.sharding.axes import Axes, Cuts, Names, mesh_axes
+from jax_blockscale.sharding.shards import Shards
+
+Function = Callable[..., Sequence[jax.Array]]
+
+
+def on_shards(context: Any, axes: Axes, local: Callable[[Shards], Function], whole: Function) -> Function:
+    """`local` computes a shard. `whole` gives the results' types, and is never run on more than one device."""
+    mesh = _compat.mesh_of_lowering(context, types.mesh_of(context.avals_in))
+    if any(size > 1 for size in types.sizes_of(mesh, AxisType.Auto).values()):
+        return _automatic(mesh, axes, local, whole)
+    if any(size > 1 for size in types.sizes_of(mesh, AxisType.Explicit).values()):
+        return _explicit(mesh, axes, local, types.explicit_shards(axes, context.avals_in))
+    return local(Shards())
+
+
+def _explicit(mesh: Any, axes: Axes, local: Callable[[Shards], Function], shards: Shards) -> Function:
+    """Unlike `custom_partitioning`, `shard_map` embeds no address, so the program can be cached and exported."""
+    specs = shards.operand_specs(axes)
+    mapped = jax.shard_map(
+        lambda *leaves: tuple(local(shards)(*leaves)),
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=shards.result_specs(axes),
+        axis_names=set(types.sizes_of(mesh, AxisType.Auto, AxisType.Explicit)),
+        check_vma=False,
+    )
+    return lambda *leaves: mapped(*jax.sharding.reshard(leaves, tuple(NamedSharding(mesh, spec) for spec in specs)))
+
+
+def _automatic(mesh: Any, axes: Axes, local: Callable[[Shards], Function], whole: Function) -> Function:
+    """XLA tells how the operands lie only while it compiles."""
+    mesh = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names)
+
+    def cuts(array: Any) -> Cuts:
+        spec = PartitionSpec()
+        with contextlib.suppress(NotImplementedError, ValueError):  # a cut that is not along whole mesh axes
+            spec = _compat.spec_of(array.sharding, array.ndim, mesh)
+        return mesh_axes(spec, array.ndim)
+
+    def partition(_: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
+        shards = Shards.choose(axes, dict(mesh.shape), [*map(cuts, operands)], [*map(cuts, results)])
+        result_shardings = [NamedSharding(mesh, spec) for spec in shards.result_specs(axes)]
+        operand_shardings = tuple(NamedSharding(mesh, spec) for spec in shards.operand_specs(axes))
+        return mesh, local(shards), result_shardings, operand_shardings
+
+    partitioned = custom_partitioning(lambda *leaves: list(whole(*leaves)))
+    partitioned.def_partition(partition, decode_shardings=False, sharding_rule=_rule(axes))
+    return partitioned
+
+
+def _rule(axes: Axes) -> SdyShardingRule:
+    """Along which axes shardings spread between the operands and the results."""
+    count = len(axes.operands)
+    uncut = {name for name, pieces in axes.pieces if pieces == 1}
+
+    def factors(array: int, names: Names) -> list[str]:
+        return [f"own{array}_{axis}" if name is None or name in uncut else name for axis, name in enumerate(names)]
+
+    arrays = [factors(*each) for each in enumerate((*axes.operands, *axes.results))]
+    mappings = tuple(ArrayMapping(*each) for each in arrays)
+    return SdyShardingRule(mappings[:count], mappings[count:])
