@@ -126,12 +126,18 @@ def random_quantized(rng, format, shape, axis=-1):
     return q if axis == -1 else q.mT
 
 
-def _bounded(x, w, bias, is_tight, both_quantized):
+def row_tops(x, w):
+    """The largest magnitudes along K."""
+    return np.abs(x).max(-1, keepdims=True), np.abs(w).max(-2, keepdims=True)
+
+
+def _bounded(x, w, bias, is_tight, both_quantized, tops=None):
     exact, x, w = x @ w + bias, np.abs(x), np.abs(w)
     bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
     if both_quantized and not is_tight:
         # An eighth of the promise, which on a long K would hide a missing tile.
-        moved = (x + 2.0**-14 * x.max(-1, keepdims=True)) @ (w + 2.0**-14 * w.max(-2, keepdims=True))
+        x_top, w_top = tops or row_tops(x, w)
+        moved = (x + 2.0**-14 * x_top) @ (w + 2.0**-14 * w_top)
         bound = bound / 8 + moved - x @ w
     return exact, bound + 2.0**-24 * np.abs(exact)
 

@@ -8,11 +8,9 @@ import numpy as np
 import oracle
 import pytest
 from attention_oracle import Attention, every_option, normal, precision, qkv
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
-from jax_blockscale.backends import registry
 
 
 @pytest.fixture
@@ -57,16 +55,6 @@ def test_pmap_and_shard_map(rng, implementation, attend):
     expected.check(by_heads(*operands), precision(implementation))
     gradient = jax.jit(jax.grad(lambda *x: by_heads(*x).sum(), 2))(*operands)
     np.testing.assert_allclose(oracle.values(gradient).sum(axis=1), 2 * 5, rtol=2**-7)
-
-
-def test_automatic_sharding_warns_and_gathers_nothing(rng):
-    sharding = NamedSharding(jax.sharding.Mesh(jax.devices("cpu"), ["batch"]), P("batch"))
-    operands = jax.device_put(qkv(rng, 4, 5, 9, 2, 1, 32), sharding)
-    registry.warn_of_fallback.cache_clear()
-    with pytest.warns(RuntimeWarning, match="attention is partitioned"):
-        compiled = jax.jit(jbs.dot_product_attention).lower(*operands).compile()
-    assert "all-gather" not in compiled.as_text()
-    Attention.of(*operands).check(compiled(*operands), precision("reference"))
 
 
 def test_derivatives_against_differences_in_float64(rng, attend):

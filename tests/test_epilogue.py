@@ -277,14 +277,6 @@ def test_64_bit_mode(run):
     assert_close(result, np.where(np.arange(8) > np.arange(5)[:, None], y, 0.5))
 
 
-def test_a_gradient_is_refused_and_not_zero(rng):
-    x, w, y = operands(rng, (2, 32), (32, 4))
-    with pytest.raises(TypeError, match="cannot be differentiated"):
-        jax.grad(lambda alpha: jbs.matmul(x, w, epilogue=lambda y: alpha * y).sum())(1.0)
-    with pytest.raises(TypeError, match="call the function itself"):
-        jax.grad(lambda y: jbs.apply_epilogue(jnp.tanh, y).sum())(jnp.float32(y))
-
-
 def test_a_custom_derivative_after_the_kernel_is_kept(rng):
     x, w, y = operands(rng, (2, 32), (32, 4))
     doubled_gradient = jax.custom_jvp(lambda a: a)

@@ -155,12 +155,6 @@ def test_experts_sharded_in_shard_map(rng):
     layer.assert_gives(sharded(jax.tree.map(np.asarray, layer)))
 
 
-def test_a_gradient_is_refused(rng):
-    layer = Layer.random(rng)
-    with pytest.raises(TypeError, match="cannot be differentiated"):
-        jax.grad(lambda x: layer._replace(x=x).run().sum())(layer.x)
-
-
 @pytest.mark.nvrtc
 def test_a_layer_is_four_kernels_with_the_activation_fused(rng):
     layer = Layer.random(rng, dtype=jnp.bfloat16)

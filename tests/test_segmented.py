@@ -32,13 +32,16 @@ def segmented(x, w, bounds, implementation, dtype=jnp.float32, input_format=None
 
 
 class SegmentedProduct(oracle.Product):
+    """An MX element on FP8 tensor cores moves with the largest of its whole row, and not of its segment."""
+
     def __init__(self, x, w, bounds, implementation):
         is_tight = implementation != "sm90" or (x.format, w.format) not in oracle.FP8_PAIRS
-        x, w = oracle.values(x), oracle.values(w)
+        is_mx, x, w = x.format in oracle.MX, oracle.values(x), oracle.values(w)
+        tops = oracle.row_tops(x, w) if is_mx else None
         self.exact, self.bound = np.zeros((2, len(bounds) - 1, len(x), w.shape[1]))
         for i in np.flatnonzero(np.diff(bounds) > 0):
             k = slice(bounds[i], bounds[i + 1])
-            self.exact[i], self.bound[i] = oracle._bounded(x[:, k], w[k], 0.0, is_tight, both_quantized=True)
+            self.exact[i], self.bound[i] = oracle._bounded(x[:, k], w[k], 0.0, is_tight, True, tops)
 
 
 def operands(rng, format, m=37, n=70, k=DEPTH):

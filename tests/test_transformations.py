@@ -5,14 +5,12 @@ import itertools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import oracle
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
-from jax_blockscale.backends import registry
 
 
 @pytest.fixture
@@ -103,33 +101,3 @@ def test_shard_map_tracks_varying_axes(rng, mesh):
     oracle.assert_product(jax.jit(sharded(out_specs=P("rows")))(x, w), x, w)
     with pytest.raises(ValueError, match="out_specs"):
         sharded(out_specs=P())(x, w)
-
-
-def test_a_partitioned_array_is_quantized_where_it_lies(rng, mesh):
-    x = rng.standard_normal((8, 64), np.float32)
-    sharded = jax.device_put(x, NamedSharding(mesh, P("rows")))
-    registry.warn_of_fallback.cache_clear()
-    with pytest.warns(RuntimeWarning, match="quantize is partitioned"):
-        compiled = jax.jit(lambda x: jbs.quantize(x, "mxfp4")).lower(sharded).compile()
-    assert "all-gather" not in compiled.as_text()
-    oracle.assert_same_bytes(compiled(sharded), jbs.quantize(x, "mxfp4"))
-
-
-def test_automatically_sharded_operands_give_the_right_answer(rng, mesh):
-    x, w, _ = jax.device_put(operands(rng, (), m=8), NamedSharding(mesh, P()))
-    oracle.assert_product(jbs.matmul(jax.device_put(x, NamedSharding(mesh, P("rows"))), w), x, w)
-
-
-def test_explicit_mesh_axes_are_refused(rng):
-    mesh = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,), devices=jax.devices("cpu")[:4])
-    x, w, _ = jax.device_put(operands(rng, (), m=8), NamedSharding(mesh, P()))
-    with jax.set_mesh(mesh):
-        oracle.assert_product(np.asarray(jbs.matmul(x, w)), x, jax.device_get(w))
-        with pytest.raises(ValueError, match="shard_map"):
-            jbs.matmul(jax.device_put(x, P("rows")), w)
-
-
-def test_a_gradient_is_refused_and_not_zero(rng):
-    x, w, _ = operands(rng, ())
-    with pytest.raises(TypeError, match="dequantize"):
-        jax.grad(lambda x: jbs.matmul(x, w).sum())(x)

@@ -83,8 +83,8 @@ def quantize_shard(
         and (over := same_rows + other_rows * (not tensor_scale))
     ):
         amax = reference_quantize.block_maxima(x if axis == -1 else x.mT, spec)
-        amax = largest(jnp.where(amax < exact.INFINITY, amax, 0), same_rows)
-        amax = amax if tensor_scale else jnp.broadcast_to(largest(amax.mT, over), amax.shape)
+        amax = jnp.where(amax < exact.INFINITY, amax, 0).max(axis=-1, keepdims=True)
+        amax = jnp.broadcast_to(largest(amax if tensor_scale else amax.mT, over), amax.shape)
         tensor_scale = reference_quantize.choose_tensor_scale(amax, spec.element, "row")
     if spec.block is not None or not same_rows:
         return quantize(backend, x, format, axis, tensor_scale=tensor_scale, **options)

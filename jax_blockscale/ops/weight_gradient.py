@@ -56,8 +56,9 @@ def _implement(call: Call, cotangent: jax.Array, training: Training | None, weig
     if isinstance(x, QuantizedArray):
         backend = conversion_lowering.choose("dequantize", x, call.options.implementation, site)
         x = conversion_lowering.dequantize(backend, x, cotangent.dtype)
-    training = training and training.with_stream(shards.place())
-    contraction = _Contraction(call, training, site)
+    for seed in jax.tree.leaves(training):  # `vmap` may map the key alone
+        cotangent = jnp.broadcast_to(cotangent, jnp.broadcast_shapes(cotangent.shape, (*seed.shape[:-1], 1, 1)))
+    contraction = _Contraction(call, training and training.with_stream(shards.place()), site)
     if isinstance(call, RaggedCall):
         bounds = call.shard_bounds(shards, weight.shape[-3] // shards.count("e"))
         partial = contraction.of_batch_of_groups(x, cotangent, bounds, FLOAT32 if shared else dtype)
@@ -102,7 +103,13 @@ class _Contraction:
         if rank == 0:
             return self._of_groups(x, cotangent, bounds, dtype)
         stacks = [lax.collapse(jnp.broadcast_to(a, batch + a.shape[rank:]), 0, rank) for a in (x, cotangent, bounds)]
-        return lax.map(lambda each: self._of_groups(each[0], each[1], each[2], dtype), stacks).reshape(shape)
+
+        def of_one(each: Any) -> jax.Array:
+            index, (x, cotangent, bounds) = each
+            own = dataclasses.replace(self, training=self.training and self.training.with_stream(index))
+            return own._of_groups(x, cotangent, bounds, dtype)
+
+        return lax.map(of_one, (jnp.arange(math.prod(batch)), stacks)).reshape(shape)
 
     def _of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         if self.training is None:
