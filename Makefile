@@ -2,17 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further requirements for pip, such as jax==0.10.2.
 PINS ?=
-# Passed on to the demo, pytest or the benchmark.
+# Passed on to an example, pytest or the benchmark.
 ARGS ?=
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
 
-.PHONY: demo test lint benchmark bazel
+.PHONY: demo train test lint benchmark bazel
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py $(ARGS)
+
+train: $(VENV)/train.installed
+	$(BIN)/python examples/train.py $(ARGS)
 
 test: $(VENV)/test.installed
 	$(BIN)/pytest -n 2 $(ARGS)
@@ -30,6 +33,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.attention $(ARGS)
 	$(BIN)/python -m benchmarks.quantize $(ARGS)
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)
+	$(BIN)/python -m benchmarks.training $(ARGS)
 
 # An environment without the package, so that the test can only find the extension that Bazel built.
 bazel:

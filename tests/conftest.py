@@ -6,6 +6,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
+import meshes
 import numpy as np
 import pytest
 from host_backend import Host
@@ -40,6 +41,17 @@ def implementation(request):
     """Each back end, with its device as the default."""
     with jax.default_device(jax.devices("cpu")[0] if request.param == "cpu" else jax.devices()[0]):
         yield request.param
+
+
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(params=["auto", "explicit"])
+def mesh(request):
+    return meshes.make(request.param)
 
 
 def _as_default(name, monkeypatch):

@@ -57,3 +57,11 @@ def assert_as_on_one_device(result, function, arrays, tolerance=1e-5):
         assert (type(got), got.shape, got.dtype) == (type(expected), expected.shape, expected.dtype)
         got, expected = oracle.values(got), oracle.values(expected)
         np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+def check(mesh, function, arrays, specs, counts, tolerance=1e-5, **options):
+    """`counts` of each collective, or None for any."""
+    outcome = run(mesh, function, arrays, specs, **options)
+    assert_as_on_one_device(outcome.result, function, arrays, tolerance)
+    assert counts is None or outcome.counts == counts, outcome.collectives
+    return outcome

@@ -10,21 +10,14 @@ import oracle
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from meshes import check
 
 import jax_blockscale as jbs
 
 BOTH = ("data", "model")
 
 
-@pytest.fixture(autouse=True)
-def on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
-@pytest.fixture(params=["auto", "explicit"])
-def mesh(request):
-    return meshes.make(request.param)
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 def normal(rng, *shape):
@@ -34,13 +27,6 @@ def normal(rng, *shape):
 def weight(rng, *shape, format="mxfp4", prepared=True):
     w = oracle.random_quantized(rng, format, shape, axis=-2)
     return jbs.prepare(w) if prepared else w
-
-
-def check(mesh, function, arrays, specs, counts, tolerance=1e-5, **options):
-    run = meshes.run(mesh, function, arrays, specs, **options)
-    meshes.assert_as_on_one_device(run.result, function, arrays, tolerance)
-    assert counts is None or run.counts == counts
-    return run
 
 
 def layer(x, w, bias, residual):
@@ -240,12 +226,15 @@ def test_a_shard_has_its_own_shape_in_shard_map(rng):
         jax.jit(mapped(shard))(x, w)
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_in_a_partly_manual_shard_map(rng, kind):
-    mesh, arrays = meshes.make(kind), (normal(rng, 4, 256), weight(rng, 256, 256))
-    manual = jax.shard_map(jbs.matmul, mesh=mesh, in_specs=(P("data"), P()), out_specs=P("data"), axis_names={"data"})
-    run = meshes.run(mesh, manual, arrays, (P("data", "model"), P("model")))
-    meshes.assert_as_on_one_device(run.result, jbs.matmul, arrays)
+@pytest.mark.parametrize(("manual", "other"), [BOTH, BOTH[::-1]])
+def test_in_a_partly_manual_shard_map(rng, mesh, manual, other):
+    def product(x, w):
+        return jbs.matmul(x, w, bias=jnp.ones(256))
+
+    arrays = (normal(rng, 4, 256), weight(rng, 256, 256))
+    mapped = jax.shard_map(product, mesh=mesh, in_specs=(P(manual), P()), out_specs=P(manual), axis_names={manual})
+    run = meshes.run(mesh, mapped, arrays, (P(manual, other), P(other)))
+    meshes.assert_as_on_one_device(run.result, product, arrays)
     assert run.counts == {"all-reduce": 1}
 
 

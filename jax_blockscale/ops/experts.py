@@ -118,7 +118,9 @@ def _on_shards(layer: Layer, scalars: list[Any], program: Program, options: Matm
     names = Layer._make([*[f"{tokens} _"] * 3, ["e _ h"] * count, ["e h"] * count, "e h _", "e _", "", training])
     limits = {"h": whole_blocks(layer.down.shape[1], _hidden_block(layer, options))}
     axes = Axes.of((operands, (names, ["_ _"] * len(scalars))), (result, f"{tokens} _"), f"e {tokens} h", limits)
-    axes = dataclasses.replace(axes, scatters=True).wanting(axes.results[0], types.cuts_of(jax.typeof(layer.x)))
+    axes = dataclasses.replace(axes, scatters=True, stays="e").wanting(
+        axes.results[0], types.cuts_of(jax.typeof(layer.x))
+    )
     return per_shard(local, operands, result, axes)
 
 

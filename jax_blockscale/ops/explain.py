@@ -38,7 +38,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
 def _visit(jaxpr: Any, site: Site) -> None:
     for equation in _equations(jaxpr):
         if operation := Operation.by_primitive.get(equation.primitive):
-            operands = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]
+            operands = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]  # type: ignore[attr-defined]
             implement = functools.partial(operation.implement, **equation.params, site=site)
             _visit(jax.make_jaxpr(implement)(*operands).jaxpr, site)
 

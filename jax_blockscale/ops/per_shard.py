@@ -30,11 +30,13 @@ def per_shard(function: Callable[..., Any], operands: tuple[Any, ...], results: 
     result_types, result_tree = jax.tree.flatten(results)
 
     def on_leaves(shards: Shards, *leaves: jax.Array) -> Leaves:
-        return jax.tree.leaves(function(shards, *tree.unflatten(leaves)))
+        return jax.tree.leaves(function(shards, *jax.tree.unflatten(tree, leaves)))
 
     local = _Local(on_leaves, _plain(result_types), axes)
     is_direct = not types.may_be_sharded(leaves)
-    return result_tree.unflatten(local.cast(Shards(), *leaves) if is_direct else _per_shard(*leaves, local=local))
+    return jax.tree.unflatten(
+        result_tree, local.cast(Shards(), *leaves) if is_direct else _per_shard(*leaves, local=local)
+    )
 
 
 @dataclasses.dataclass(frozen=True)

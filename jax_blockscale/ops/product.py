@@ -1,6 +1,5 @@
 """The primitives of `matmul` and `ragged_dot`, and what each shard does for them. derivatives.py has their rules."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -46,7 +45,7 @@ def _axes(result: Any, call: Call, training: Training | None, *operands: Any, pr
     operand_names, result_names = epilogue_lowering.axis_names(program)
     names = (call.axis_names, training and training.axis_names, *operand_names)
     axes = Axes.of(((call, training, *operands), names), (result, result_names), "e m n k", limits)
-    return replace(axes, late=len(operands), scatters=True).wanting(with_batch("m n", len(cuts)), cuts)
+    return replace(axes, late=len(operands), scatters=True, stays="e").wanting(with_batch("m n", len(cuts)), cuts)
 
 
 def _implement(
@@ -84,7 +83,7 @@ def _for_partial_sum(call: Call, site: Site) -> Call:
     shards, options = site.shards, call.options
     if call.bias is not None:
         call = replace(call, bias=jnp.where(shards.index("k") == 0, call.bias, 0))
-    if options.input_format is not None and shards.axes("k") and math.prod(call.x.shape):
+    if options.input_format is not None and shards.axes("k") and call.x.size:
         assert not isinstance(call.x, QuantizedArray)
         backend, _ = registry.choose(options.implementation, site.platform, site.target)
         across = (shards.axes("m"), shards.axes("k"))

@@ -121,6 +121,6 @@ class RaggedCall(Call):
         return jnp.asarray(np.broadcast_to(places, self.shape[:-2]).ravel())
 
 
-def masked(program: Program, operands: Sequence[jax.Array], keeps: jax.Array) -> tuple[Program, Sequence[jax.Array]]:
+def masked(program: Program, operands: Sequence[jax.Array], keeps: jax.Array) -> tuple[Program, tuple[jax.Array, ...]]:
     """With zeros in all but the rows that it `keeps`."""
     return program.masked(), (*operands, keeps[..., None], jnp.zeros((1,) * (keeps.ndim + 1), bool))

@@ -123,8 +123,9 @@ class Training:
 
     def with_stream(self, *purposes: jax.Array | int) -> Training:
         """For another product, which is to draw other numbers."""
-        key = self.key(*purposes)
-        return jax.tree.map(lambda seed: jax.lax.broadcast_to_rank(jax.random.key_data(key), seed.ndim), self)
+        if self.seed is None or (key := self.key(*purposes)) is None:
+            return self
+        return dataclasses.replace(self, seed=jax.lax.broadcast_to_rank(jax.random.key_data(key), self.seed.ndim))
 
     def quantized(
         self, x: jax.Array, role: str, axis: int, implementation: str | None, key: jax.Array | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import zero_from_primal
 
 from jax_blockscale.backends import registry
 from jax_blockscale.ops.epilogue_lowering import describe
@@ -23,12 +24,12 @@ def dispatch(x: jax.Array, ids: jax.Array, offset: jax.Array, experts: int, impl
     return _dispatch(x, ids, offset, experts=experts, implementation=implementation)
 
 
-@dispatch.defjvp
+@functools.partial(dispatch.defjvp, symbolic_zeros=True)
 def _dispatch_jvp(experts: int, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
     rows, sizes, places = result = dispatch(*primals, experts, implementation)
     copies = jnp.broadcast_to(tangents[0][:, None], (*places.shape, rows.shape[-1]))
     moved = jnp.zeros_like(rows).at[_distinct(places)].add(copies, unique_indices=True, mode="drop")
-    return result, Dispatched._make((moved, *(np.zeros(x.shape, jax.float0) for x in (sizes, places))))
+    return result, Dispatched._make((moved, *(zero_from_primal(x, symbolic_zeros=True) for x in (sizes, places))))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))

@@ -11,6 +11,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.interface import MatmulKernel, MatmulProblem
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.call import Call
+from jax_blockscale.ops.ragged_call import masked
 from jax_blockscale.reference import matmul as reference
 from jax_blockscale.reference.matmul import SEGMENT_GRAIN, Segments
 
@@ -46,8 +47,8 @@ class SegmentedCall(Call):
         return (0,)
 
     def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
-        keeps = jnp.diff(Segments(self.bounds).spans(self.x.shape[-1]))[..., None] > 0
-        return program.masked(), (*operands, keeps, jnp.zeros((1,) * keeps.ndim, bool))
+        keeps = jnp.diff(Segments(self.bounds).spans(self.x.shape[-1])) > 0
+        return masked(program, operands, keeps)
 
     def reference(self) -> jax.Array:
         return reference.segmented_dot(self.x, self.w, Segments(self.bounds))

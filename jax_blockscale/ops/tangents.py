@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad
 
 
@@ -20,10 +20,15 @@ def with_replaced(items: Sequence[Any], indices: Iterable[int], values: Iterable
 def jvp_of_moving(function: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
     """`jax.jvp` for tangents with symbolic zeros, for which nothing is computed."""
     leaves, tree = jax.tree.flatten(primals)
-    directions = tree.flatten_up_to(tangents)
+    directions = jax.tree.leaves(tangents)
     moving = [index for index, direction in enumerate(directions) if is_moving(direction)]
 
     def of_moving(*values: jax.Array) -> Any:
-        return function(*tree.unflatten(with_replaced(leaves, moving, values)))
+        return function(*jax.tree.unflatten(tree, with_replaced(leaves, moving, values)))
 
-    return jax.jvp(of_moving, [leaves[i] for i in moving], [directions[i] for i in moving])
+    def typed(result: jax.Array, change: Any) -> Any:
+        """`jax.jvp` forgets the varying axes of an integer's tangent."""
+        return change if is_moving(change) else zero_from_primal(result, symbolic_zeros=True)
+
+    results, changes = jax.jvp(of_moving, [leaves[i] for i in moving], [directions[i] for i in moving])
+    return results, jax.tree.map(typed, results, changes)

@@ -91,8 +91,8 @@ class _Contraction:
     site: Site
 
     def of_all(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        operands = (x.mT, cotangent) if self.training is None else self._quantized(x, cotangent)
-        return self._run(Call(*operands, None, self.call.options), dtype)
+        left, right = (x.mT, cotangent) if self.training is None else self._quantized(x, cotangent)
+        return self._run(Call(left, right, None, self.call.options), dtype)
 
     def of_batch_of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         rank = x.ndim - 2

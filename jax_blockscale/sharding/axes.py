@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
 
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
@@ -26,6 +27,7 @@ class Axes:
     # Each name that may be cut, with a number that its count of shards must divide. Where two ask for the same mesh
     # axis, the first gets it and the other is gathered.
     pieces: tuple[tuple[str, int], ...]
+    stays: str | None = None  # a name that keeps its cut, however the results are wanted
     late: int = 0  # so many of the last operands meet the results after their sum
     scatters: bool = False  # whether the sum may leave each device just its shard
     wanted: tuple[tuple[str, MeshAxes], ...] = ()  # of the results
@@ -83,8 +85,8 @@ def whole_blocks(size: int, block: int) -> int:
     return 1 if size % block else size // block
 
 
-def mesh_axes(spec: Sequence[Any], rank: int) -> tuple[MeshAxes, ...]:
-    """Of each axis, from a `PartitionSpec`."""
+def mesh_axes(spec: PartitionSpec, rank: int) -> tuple[MeshAxes, ...]:
+    """Of each axis of an array."""
     entries = (*spec, *[None] * (rank - len(spec)))
     return tuple(() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries)
 
@@ -96,8 +98,11 @@ def by_name(names: Sequence[Names], cuts: Sequence[Cuts]) -> list[tuple[str, Mes
 
 
 def _pairs(tree: Any, names: Any) -> Iterator[tuple[Any, str]]:
-    nodes, structure = jax.tree.flatten(tree, lambda node: node is None or isinstance(node, QuantizedArray | Packed))
-    return ((node, last) for node, last in zip(nodes, structure.flatten_up_to(names), strict=True) if node is not None)
+    def is_array(node: Any) -> bool:
+        return node is None or isinstance(node, QuantizedArray | Packed)
+
+    pairs = zip(jax.tree.leaves(tree, is_array), jax.tree.leaves(names, is_array), strict=True)
+    return ((node, last) for node, last in pairs if node is not None)
 
 
 def _names_by_leaf(node: Any, last: str, pieces: dict[str, int]) -> list[Names]:

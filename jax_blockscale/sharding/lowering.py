@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jax_blockscale import _compat
 from jax_blockscale.sharding import types
@@ -41,20 +41,30 @@ def _explicit(mesh: Any, axes: Axes, local: Callable[[Shards], Function], shards
 
 
 def _automatic(mesh: Any, axes: Axes, local: Callable[[Shards], Function], whole: Function) -> Function:
-    """XLA tells how the operands lie only while it compiles."""
-    mesh = jax.sharding.AbstractMesh(mesh.axis_sizes, mesh.axis_names)
+    """XLA tells how the operands lie only while it compiles.
+
+    It leaves manual axes out of the shardings, but collectives count the devices of the whole mesh.
+    """
+    sizes = types.sizes_of(mesh, AxisType.Auto, AxisType.Explicit)
+    remaining = AbstractMesh(tuple(sizes.values()), tuple(name for name in mesh.axis_names if name in sizes))
+    manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
 
     def cuts(array: Any) -> Cuts:
         spec = PartitionSpec()
         with contextlib.suppress(NotImplementedError, ValueError):  # a cut that is not along whole mesh axes
-            spec = _compat.spec_of(array.sharding, array.ndim, mesh)
+            spec = _compat.spec_of(array.sharding, array.ndim, remaining)
         return mesh_axes(spec, array.ndim)
 
     def partition(_: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
-        shards = Shards.choose(axes, dict(mesh.shape), [*map(cuts, operands)], [*map(cuts, results)])
-        result_shardings = [NamedSharding(mesh, spec) for spec in shards.result_specs(axes)]
-        operand_shardings = tuple(NamedSharding(mesh, spec) for spec in shards.operand_specs(axes))
-        return mesh, local(shards), result_shardings, operand_shardings
+        shards = Shards.choose(axes, sizes, [*map(cuts, operands)], [*map(cuts, results)])
+
+        def on_shard(*leaves: jax.Array) -> Sequence[jax.Array]:
+            with jax.sharding.use_abstract_mesh(manual):  # or the caller's mesh would apply
+                return local(shards)(*leaves)
+
+        result_shardings = [NamedSharding(remaining, spec) for spec in shards.result_specs(axes)]
+        operand_shardings = tuple(NamedSharding(remaining, spec) for spec in shards.operand_specs(axes))
+        return manual, on_shard, result_shardings, operand_shardings
 
     partitioned = custom_partitioning(lambda *leaves: list(whole(*leaves)))
     partitioned.def_partition(partition, decode_shardings=False, sharding_rule=_rule(axes))

@@ -39,7 +39,7 @@ class Shards:
                 taken = taken[:-1]
             return taken
 
-        for proposals in ([each for each in present if each in wanted], present, wanted, late):
+        for proposals in ([each for each in present if each in wanted or each[0] == axes.stays], present, wanted, late):
             for name, asked in sorted(proposals, key=lambda each: list(pieces).index(followers.get(each[0], each[0]))):
                 if not cuts.get(name := followers.get(name, name)):
                     cuts[name] = fitting(name, asked, sizes.keys() - {axis for cut in cuts.values() for axis in cut})
