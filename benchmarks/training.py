@@ -18,53 +18,67 @@ SIZE = 8192
 RAGGED = (32768, 16, 2048, 4096)
 
 
-def passes(layer: Callable[..., jax.Array], inputs: tuple[jax.Array, jax.Array], w: jax.Array) -> Any:
-    x, cotangent = inputs
+Layer = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def passes(layer: Layer, x: jax.Array, w: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, ...]:
     y, pull_back = jax.vjp(layer, x, w)
     return (y, *pull_back(cotangent))
 
 
-def measure(layers: dict[str, Any], tokens: int, w_shape: tuple[int, ...]) -> dict[str, dict[str, float]]:
-    """Microseconds, and the largest relative error among the three results."""
-    shapes = [(tokens, w_shape[-2]), (tokens, w_shape[-1]), w_shape, w_shape]
-    x, cotangent, *weights = (
-        jax.random.normal(jax.random.key(i), shape, jnp.bfloat16) for i, shape in enumerate(shapes)
-    )
-    graphs = {
-        name: timing.jax_graph(functools.partial(passes, f), (x, cotangent), weights) for name, f in layers.items()
+def graph(layer: Layer, arrays: list[jax.Array]) -> timing.Graph:
+    """One call, since it takes milliseconds and its operands are many times L2. All three results are written."""
+    step = jax.jit(functools.partial(passes, layer))
+    results = step(*arrays)
+
+    def launch() -> None:
+        nonlocal results
+        results = step(*arrays)
+
+    return timing.Graph(1, launch, lambda: jax.block_until_ready(results), lambda: results)
+
+
+@jax.jit
+def relative_error(got: tuple[jax.Array, ...], exact: tuple[jax.Array, ...]) -> jax.Array:
+    pairs = [(a.astype(jnp.float32), b.astype(jnp.float32)) for a, b in zip(got, exact, strict=True)]
+    return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs]).max()
+
+
+def measure(peer: Layer, exact: Layer, ours: dict[str, Layer], tokens: int, w_shape: tuple[int, ...]) -> dict[str, Any]:
+    shapes = [(tokens, w_shape[-2]), w_shape, (tokens, w_shape[-1])]
+    arrays = [jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) for seed, shape in enumerate(shapes)]
+    graphs = {name: graph(layer, arrays) for name, layer in {"bf16": peer, **ours}.items()}
+    expected = graph(exact, arrays).first_output()
+    errors = {name: float(relative_error(graphs[name].first_output(), expected)) for name in ours}
+    return {"us": timing.microseconds(graphs, settles=True), "errors": errors}
+
+
+def dense() -> dict[str, Any]:
+    ours: dict[str, Layer] = {
+        name: functools.partial(jbs.matmul, recipe=name, key=jax.random.key(0)) for name in RECIPES
     }
-    times = timing.microseconds(graphs, settles=True)
-
-    @jax.jit
-    def error(got: Any, expected: Any) -> jax.Array:
-        pairs = [(a.astype(jnp.float32), b.astype(jnp.float32)) for a, b in zip(got, expected, strict=True)]
-        return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs]).max()
-
-    exact = graphs["bf16"].first_output()
-    return {
-        name: {"us": times[name], "error": float(error(graph.first_output(), exact))} for name, graph in graphs.items()
-    }
+    return measure(jnp.matmul, jnp.matmul, ours, SIZE, (SIZE, SIZE))
 
 
-def dense() -> dict[str, dict[str, float]]:
-    layers = {name: functools.partial(jbs.matmul, recipe=name, key=jax.random.key(0)) for name in RECIPES}
-    return measure({"bf16": jnp.matmul, **layers}, SIZE, (SIZE, SIZE))
-
-
-def ragged() -> dict[str, dict[str, float]]:
-    tokens, experts, *matrix = RAGGED
+def ragged() -> dict[str, Any]:
+    """`lax.ragged_dot` multiplies every row by every expert, so the peer is given equal groups, as a batch."""
+    tokens, experts, depth, columns = RAGGED
     sizes = jnp.bincount(jax.random.randint(jax.random.key(0), (tokens,), 0, experts), length=experts)
-    layers = {name: functools.partial(jbs.ragged_dot, group_sizes=sizes, recipe=name) for name in RECIPES[:2]}
-    return measure(
-        {"bf16": functools.partial(jax.lax.ragged_dot, group_sizes=sizes), **layers}, tokens, (experts, *matrix)
-    )
+
+    def batched(x: jax.Array, w: jax.Array) -> jax.Array:
+        return (x.reshape(experts, -1, depth) @ w).reshape(tokens, columns)
+
+    ours: dict[str, Layer] = {
+        name: functools.partial(jbs.ragged_dot, group_sizes=sizes, recipe=name) for name in RECIPES[:2]
+    }
+    return measure(batched, functools.partial(jax.lax.ragged_dot, group_sizes=sizes), ours, tokens, RAGGED[1:])
 
 
 def page(results: dict[str, Any]) -> str:
-    def table(cells: dict[str, dict[str, float]]) -> str:
+    def table(run: dict[str, Any]) -> str:
+        errors = {name: f"{error:.3f}" for name, error in run["errors"].items()}
         rows = (
-            [name, f"{cell['us']:.0f}", f"{cells['bf16']['us'] / cell['us']:.2f}", f"{cell['error']:.3f}"]
-            for name, cell in cells.items()
+            [name, f"{us:.0f}", f"{run['us']['bf16'] / us:.2f}", errors.get(name, "")] for name, us in run["us"].items()
         )
         return report.table(("recipe", "microseconds", "speed-up", "relative error"), rows)
 
@@ -75,7 +89,9 @@ def page(results: dict[str, Any]) -> str:
         "operands. The error is the largest of the three results', in the Frobenius norm, on normal random values.",
         f"## `matmul`, {SIZE} x {SIZE} x {SIZE}, against `jnp.matmul`",
         table(results["dense"]),
-        "## `ragged_dot`, {} rows over {} experts of {} x {}, against `lax.ragged_dot`".format(*RAGGED),
+        "## `ragged_dot`, {} rows over {} experts of {} x {}, against a batched `jnp.matmul` on equal groups".format(
+            *RAGGED
+        ),
         table(results["ragged"]),
     ]
     return "\n\n".join(parts) + "\n"

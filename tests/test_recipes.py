@@ -114,7 +114,7 @@ def test_bias_epilogue_and_forward_mode_pass_straight_through(rng):
     x, w, bias = (normal(rng, *shape, dtype=np.float32) / 8 for shape in ((4, 32), (32, 8), (8,)))
 
     def layer(x, w, bias):
-        return jbs.matmul(x, w, bias=bias, epilogue=jnp.sin, recipe="mxfp8")
+        return jbs.matmul(x, w, bias=bias, epilogue=jnp.sin, recipe="mxfp8", precision="highest")
 
     y, tangent = jax.jit(lambda *x: jax.jvp(layer, x, x))(x, w, bias)
     product = oracle.Product(jbs.quantize(x, "mxfp8"), jbs.quantize(w, "mxfp8", axis=0), bias).exact
