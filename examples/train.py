@@ -1,6 +1,6 @@
 """Trains a small byte-level transformer with each recipe, and plots the losses beside bfloat16's.
 
-Every run has the same start and the same batches. The defaults are for a GPU; on a CPU, try --width 64 --steps 200.
+Every run has the same start and the same batches. The defaults are for a GPU; on a CPU, try --width 64 --layers 2 --steps 200.
 """
 
 import argparse
@@ -27,8 +27,8 @@ HELD_OUT_BATCHES = 16
 class Size(NamedTuple):
     width: int = 256
     layers: int = 4
-    context: int = 256
-    batch: int = 64
+    context: int = 128
+    batch: int = 32
     steps: int = 1500
 
 
@@ -61,7 +61,8 @@ def normalized(x: jax.Array) -> jax.Array:
 
 
 def rotated(x: jax.Array) -> jax.Array:
-    """Rotary positions, on `[batch, tokens, heads, channels]`."""
+    """Rotary positions, on `[batch, tokens, heads, channels]`. Normalizing first keeps runs from drifting apart."""
+    x = normalized(x.astype(jnp.float32))
     angles = np.arange(x.shape[1])[None, :, None, None] * 1e4 ** -np.linspace(0, 1, HEAD_DIM // 2, endpoint=False)
     (first, second), cos, sin = jnp.split(x, 2, axis=-1), np.cos(angles), np.sin(angles)
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
@@ -90,7 +91,7 @@ def loss(weights: dict[str, Any], text: jax.Array, key: jax.Array, recipe: str) 
 
 def train(recipe: str, size: Size, text: np.ndarray, held_out: np.ndarray) -> dict[int, float]:
     """The loss on held-out text, in nats a byte, by step."""
-    schedule = optax.warmup_cosine_decay_schedule(0, 2e-3, size.steps // 15, size.steps)
+    schedule = optax.warmup_cosine_decay_schedule(0, 1e-3, size.steps // 15, size.steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95, weight_decay=0.1))
 
     def batch_loss(weights: Any, text: jax.Array, index: jax.Array) -> jax.Array:

@@ -12,6 +12,10 @@ import jax_blockscale as jbs
     [
         jbs.Format,
         jbs.KVCache,
+        jbs.Recipe,
+        jbs.export_checks,
+        jbs.make_dot_general,
+        jbs.partition_specs,
         jbs.dot_product_attention,
         jbs.explain,
         jbs.from_packed,
