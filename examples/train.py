@@ -1,6 +1,7 @@
 """Trains a small byte-level transformer with each recipe, and plots the losses beside bfloat16's.
 
-Every run has the same start and the same batches. The defaults are for a GPU; on a CPU, try --width 64 --layers 2 --steps 200.
+Every run has the same start and the same batches.
+The defaults are for a GPU; on a CPU, try --width 64 --layers 2 --steps 200.
 """
 
 import argparse

@@ -197,18 +197,19 @@ def test_nestings(rng, nesting, is_ragged):
     assert_agrees(NESTINGS[nesting], ours, plain, *arrays)
 
 
-def test_ragged_rows_in_no_group_may_hold_anything(rng, implementation):
+def test_ragged_rows_in_no_group_may_hold_anything(rng):
     w, sizes = oracle.random_quantized(rng, "mxfp4", (3, 40, 6), axis=-2), np.array([2, 0, 5])
     x, cotangent = normal(rng, 9, 40), normal(rng, 9, 6)
     x[7:] = cotangent[7:] = np.nan
 
+    @jax.jit
     def pulled_back(w):
-        _, pull_back = jax.vjp(lambda *x: jbs.ragged_dot(*x, sizes, implementation=None), x, w)
-        return pull_back(jnp.asarray(cotangent))
+        return jax.vjp(lambda *x: jbs.ragged_dot(*x, sizes), x, w)[1](cotangent)
 
-    oracle.RaggedProduct(cotangent, oracle.values(w).mT, sizes).assert_is(jax.jit(lambda w: pulled_back(w)[0])(w))
-    for expert, rows in enumerate((slice(2), slice(0), slice(2, 7))) if implementation == "cpu" else ():
-        oracle.assert_product(pulled_back(jbs.dequantize(w, jnp.float32))[1][expert], x[rows].T, cotangent[rows])
+    oracle.RaggedProduct(cotangent, oracle.values(w).mT, sizes).assert_is(pulled_back(w)[0])
+    _, gradient = pulled_back(jbs.dequantize(w, jnp.float32))
+    for expert, rows in enumerate((slice(2), slice(0), slice(2, 7))):
+        oracle.assert_product(gradient[expert], x[rows].T, cotangent[rows])
 
 
 @pytest.mark.parametrize("recipe", [None, "mxfp8"])

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from scipy.linalg import hadamard
 
 import jax_blockscale as jbs
 
@@ -49,7 +48,8 @@ def along_tokens(x, recipe, divisor=False):
         return x
     size = oracle.FORMATS[recipe.gradients].block
     x = np.pad(oracle.values(x), [(0, -len(x) % size), (0, 0)]).reshape(-1, size, x.shape[1])
-    matrix = hadamard(size) * [1 - 2 * (SIGNS >> column & 1) for column in range(size)]
+    hadamard = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * int(np.log2(size)))
+    matrix = hadamard * [1 - 2 * (SIGNS >> column & 1) for column in range(size)]
     return (matrix @ x / (size if divisor else 1)).reshape(-1, x.shape[2]).astype(np.float32)
 
 
@@ -132,7 +132,7 @@ def test_zero_and_tiny_blocks_have_finite_gradients(name):
     assert not any(zeros.any() for zeros in (y[1], y[0, 0], dx[0]))
 
 
-def test_moe_trains_under_scan_and_checkpoint(rng, implementation):
+def test_moe_trains_under_scan_and_checkpoint(rng):
     x, ids, weights = normal(rng, 40, 32, dtype=np.float32), rng.integers(0, 3, (40, 2)), np.full((40, 2), 0.5, "f4")
     stacks = [rng.standard_normal((2, 3, 32, n), np.float32) / 32 for n in (64, 32)]
 
@@ -142,7 +142,7 @@ def test_moe_trains_under_scan_and_checkpoint(rng, implementation):
 
         return jax.jit(jax.grad(lambda w: (jax.lax.scan(jax.checkpoint(layer), x, w)[0] ** 2).sum()))(stacks)
 
-    for got, unquantized in zip(gradients(recipe="mxfp8", implementation=implementation), gradients(), strict=True):
+    for got, unquantized in zip(gradients(recipe="mxfp8"), gradients(), strict=True):
         assert 0.01 < np.linalg.norm(got - unquantized) / np.linalg.norm(unquantized) < 0.15
 
 

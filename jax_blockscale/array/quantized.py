@@ -227,10 +227,10 @@ class QuantizedArray:
         return [(*whole, None), tuple(rows), *float_scales]
 
     def _as(self, layout: Layout | None) -> QuantizedArray:
-        """In `layout`, or packed for None, wherever its shards lie."""
-        from jax_blockscale.ops.prepare import lay_out
+        """In `layout`, or packed for None, wherever its shards lie. The next two take it as it stands, in plain JAX."""
+        from jax_blockscale.ops.prepare import lay_out  # ops imports this module
 
-        return self if layout == self._layout else lay_out(self, layout)
+        return self if layout == self._layout else lay_out(self, layout, "reference")
 
     def _prepared(
         self,

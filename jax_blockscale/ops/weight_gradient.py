@@ -45,11 +45,11 @@ def _axes(result: Any, call: Call, cotangent: jax.Array, training: Training | No
 
 def _implement(call: Call, cotangent: jax.Array, training: Training | None, weight: Weight, site: Site) -> jax.Array:
     shards, rank = site.shards, cotangent.ndim - 2
-    whole_batch = _result(call, cotangent, training, weight).shape[:rank]
-    first_own = rank + 2 + isinstance(call, RaggedCall) - len(weight.shape)
-    shared = [axis for axis in range(first_own, rank) if whole_batch[axis] == 1]  # batch axes that have one weight
-    batch_names = with_batch("", rank)
-    summed = shards.axes("m", *(batch_names[axis] for axis in shared))
+    names = with_batch(call.axis_names.w, rank + 2 + isinstance(call, RaggedCall))
+    mapped = len(names) - len(weight.shape)
+    # The batch axes that have one weight.
+    shared = [axis for axis in range(mapped, rank) if weight.shape[axis - mapped] == 1]
+    summed = shards.axes("m", *(names[axis] for axis in shared))
     dtype = FLOAT32 if summed else weight.dtype
 
     x = call.x
@@ -64,21 +64,14 @@ def _implement(call: Call, cotangent: jax.Array, training: Training | None, weig
         partial = contraction.of_batch_of_groups(x, cotangent, bounds, FLOAT32 if shared else dtype)
         partial = partial.sum(axis=shared, keepdims=True)
     else:
-        partial = contraction.of_all(_as_tokens(x, cotangent, shared), _as_tokens(cotangent, x, shared), dtype)
-
-    batch = (1 if axis in shared else size for axis, size in enumerate(whole_batch))
-    partial = jnp.broadcast_to(partial, (*batch, *partial.shape[rank:]))
-    return shards.sum(partial, with_batch(call.axis_names.w, partial.ndim), summed).astype(weight.dtype)
+        partial = contraction.of_all(_as_tokens(x, shared), _as_tokens(cotangent, shared), dtype)
+    return shards.sum(partial, names, summed).astype(weight.dtype)
 
 
-def _as_tokens(x: jax.Array, other: jax.Array, shared: list[int]) -> jax.Array:
+def _as_tokens(x: jax.Array, shared: list[int]) -> jax.Array:
     """Moves the `shared` batch axes into the rows, and leaves ones in their place."""
-    batch = [
-        max(size, other.shape[axis]) if axis in shared and size else size for axis, size in enumerate(x.shape[:-2])
-    ]
-    x = jnp.broadcast_to(x, (*batch, *x.shape[-2:]))
     tokens = math.prod(x.shape[axis] for axis in (*shared, -2))
-    kept = (1 if axis in shared else size for axis, size in enumerate(batch))
+    kept = (1 if axis in shared else size for axis, size in enumerate(x.shape[:-2]))
     return jnp.moveaxis(x, shared, range(-2 - len(shared), -2)).reshape(*kept, tokens, x.shape[-1])
 
 

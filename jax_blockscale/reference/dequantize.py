@@ -13,7 +13,7 @@ from jax_blockscale.reference import elements, exact
 
 def dequantize(q: QuantizedArray) -> jax.Array:
     """The float32 values of `q`, each rounded once."""
-    packed = q.to_packed()
+    packed = q._unprepared().to_packed()
     values = _block_scaled(q, packed, lift=0)
     if packed.tensor_scale is not None:
         values *= packed.tensor_scale[..., None]
@@ -25,7 +25,7 @@ def factor(q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
 
     The values leave out the tensor scale, and any power of two that would make them subnormal.
     """
-    packed, spec = q.to_packed(), SPECS[q.format]
+    packed, spec = q._unprepared().to_packed(), SPECS[q.format]
     is_mx = spec.scale is Scale.E8M0
     lift = (row_lift(packed.scales, spec.element) if is_mx else jnp.zeros(packed.data.shape[:-1], jnp.int32))[..., None]
     values = _block_scaled(q, packed, lift).astype(factored_dtype(q.format))
