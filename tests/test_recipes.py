@@ -110,6 +110,15 @@ def test_stochastic_gradients_are_unbiased_and_follow_the_key(rng, name):
         ).all()
 
 
+def test_the_gradient_of_a_map_over_keys_alone():
+    def total(x, w):
+        return jax.vmap(lambda key: jbs.matmul(x, w, recipe="mxfp4", key=key))(jax.random.split(KEY, 3)).sum()
+
+    dx, dw = jax.jit(jax.grad(total, (0, 1)))(jnp.ones((32, 32)), jnp.ones((32, 32)))
+    np.testing.assert_array_equal(dx, np.full((32, 32), 96))
+    np.testing.assert_allclose(dw.mean(), 96, rtol=0.1)
+
+
 def test_bias_epilogue_and_forward_mode_pass_straight_through(rng):
     x, w, bias = (normal(rng, *shape, dtype=np.float32) / 8 for shape in ((4, 32), (32, 8), (8,)))
 

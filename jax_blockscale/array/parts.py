@@ -21,10 +21,6 @@ class Parts(NamedTuple):
     def of(cls, size: int, grain: int, count: int = 1) -> Parts:
         return cls(grain, size // count if size // count % grain else None)
 
-    @property
-    def padded_size(self) -> int:
-        return self.grain if self.size is None else self.size + -self.size % self.grain
-
     def pieces(self, size: int) -> int:
         """An axis of `size` may be cut into any number of shards that divides this."""
         return size // (self.size or self.grain)

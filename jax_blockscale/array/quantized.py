@@ -227,7 +227,7 @@ class QuantizedArray:
         return [(*whole, None), tuple(rows), *float_scales]
 
     def _as(self, layout: Layout | None) -> QuantizedArray:
-        """In `layout`, or packed for None, wherever its shards lie. The next two take it as it stands, in plain JAX."""
+        """In `layout`, or packed for None, wherever its shards lie."""
         from jax_blockscale.ops.prepare import lay_out  # ops imports this module
 
         return self if layout == self._layout else lay_out(self, layout, "reference")
@@ -239,7 +239,7 @@ class QuantizedArray:
         arrange: tiling.ToTiles = tiling.to_tiles,
         across: tuple[Hashable, ...] = (),
     ) -> QuantizedArray:
-        """Of a packed array. The arguments are `tiling.tile`'s."""
+        """Of a packed array on one device, or one shard. The arguments are `tiling.tile`'s."""
         assert isinstance(self._storage, Packed)
         spec, (*_, rows, length) = SPECS[self.format], self._stored_shape
         return self._replace(

@@ -16,7 +16,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tensor_scale import is_given
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, Conversion
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format, Scale, Spec
 from jax_blockscale.ops.epilogue_lowering import describe
 from jax_blockscale.ops.primitive import Site
 from jax_blockscale.ops.report import KernelReport
@@ -72,29 +72,33 @@ def quantize_shard(
     **options: Any,
 ) -> QuantizedArray:
     """Its part of what `quantize` gives for the whole, whose rows and whose length go on `across` these mesh axes."""
-    spec, (other_rows, same_rows) = SPECS[format], across
+    spec, (row_axes, length_axes), by_rows = SPECS[format], across, x if axis == -1 else exact.transpose(x)
+    if spec.block is None and length_axes:
+        packed = _with_whole_rows_scales(backend, by_rows, format, length_axes, **options)
+        return QuantizedArray._wrap(packed, format, length=by_rows.shape[-1], axis=axis, dtype=x.dtype)
+    if spec.scale is Scale.E4M3 and not is_given(tensor_scale):
+        is_by_row = tensor_scale is not None
+        if spanned := length_axes if is_by_row else length_axes + row_axes:
+            tensor_scale = _shared_tensor_scale(by_rows, spec, is_by_row, spanned)
+    return quantize(backend, x, format, axis, tensor_scale=tensor_scale, **options)
 
-    def largest(bits: jax.Array, over: MeshAxes) -> jax.Array:
-        return lax.pmax(bits.max(axis=-1, keepdims=True), over)
 
-    if (
-        spec.scale is Scale.E4M3
-        and not is_given(tensor_scale)
-        and (over := same_rows + other_rows * (not tensor_scale))
-    ):
-        amax = reference_quantize.block_maxima(x if axis == -1 else x.mT, spec)
-        amax = jnp.where(amax < exact.INFINITY, amax, 0).max(axis=-1, keepdims=True)
-        amax = jnp.broadcast_to(largest(amax if tensor_scale else amax.mT, over), amax.shape)
-        tensor_scale = reference_quantize.choose_tensor_scale(amax, spec.element, "row")
-    if spec.block is not None or not same_rows:
-        return quantize(backend, x, format, axis, tensor_scale=tensor_scale, **options)
+def _shared_tensor_scale(x: jax.Array, spec: Spec, is_by_row: bool, spanned: MeshAxes) -> jax.Array:
+    amax = reference_quantize.block_maxima(x, spec)
+    top = jnp.max(amax, axis=-1 if is_by_row else (-2, -1), keepdims=True, initial=0, where=amax < exact.INFINITY)
+    top = jnp.broadcast_to(lax.pmax(top, spanned), (*x.shape[:-1], 1))
+    return reference_quantize.choose_tensor_scale(top, spec.element, "row")
 
-    # One more element, the whole row's largest, gives the shard the whole row's scale.
-    bits = exact.to_bits(x if axis == -1 else x.mT)
-    extended = exact.from_bits(jnp.concatenate([bits, largest(bits & exact.MAGNITUDE, same_rows)], axis=-1))
+
+def _with_whole_rows_scales(
+    backend: Backend | None, x: jax.Array, format: Format, spanned: MeshAxes, **options: Any
+) -> Packed:
+    """One more element, the whole row's largest, gives a shard that row's scale."""
+    bits = exact.to_bits(x)
+    top = lax.pmax((bits & exact.MAGNITUDE).max(axis=-1, keepdims=True), spanned)
+    extended = exact.from_bits(jnp.concatenate([bits, top], axis=-1))
     data, scales, _ = quantize(backend, extended, format, **options).to_packed()
-    packed = Packed(data[..., :-1], scales, None)
-    return QuantizedArray._wrap(packed, format, length=bits.shape[-1], axis=axis, dtype=x.dtype)
+    return Packed(data[..., :-1], scales, None)
 
 
 def dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) -> jax.Array:

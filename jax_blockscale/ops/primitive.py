@@ -114,10 +114,12 @@ class Operation:
 
     def _batch(
         self, leaves: Sequence[jax.Array], axes: Sequence[int | None], *, tree: Any, **options: Hashable
-    ) -> tuple[list[jax.Array], list[int]]:
+    ) -> tuple[list[jax.Array], Sequence[int | None]]:
         leading = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(leaves, axes, strict=True)]
         operands = jax.tree.map(_with_one_batch_size, tree.unflatten(leading), is_leaf=is_quantized)
         results = jax.tree.leaves(self(*operands, **options))
+        if not any(axis is not None and len(x) == len(results[0]) for x, axis in zip(leading, axes, strict=True)):
+            return [result[0] for result in results], [None] * len(results)  # no mapped operand bears on them
         return results, [0] * len(results)
 
     def _refuse_derivative(self, *_: Any, **__: Any) -> NoReturn:

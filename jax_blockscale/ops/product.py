@@ -43,7 +43,8 @@ def _axes(result: Any, call: Call, training: Training | None, *operands: Any, pr
         spec = SPECS[call.options.input_format]
         limits |= {"m": whole_blocks(rows, spec.block_rows), "k": whole_blocks(depth, spec.block or 1)}
     operand_names, result_names = epilogue_lowering.axis_names(program)
-    names = (call.axis_names, training and training.axis_names, *operand_names)
+    # No axis of the seed is cut: the result may lack its batch axes.
+    names = (call.axis_names, jax.tree.map(lambda seed: "_ " * seed.ndim, training), *operand_names)
     axes = Axes.of(((call, training, *operands), names), (result, result_names), "e m n k", limits)
     return replace(axes, late=len(operands), scatters=True, stays="e").wanting(with_batch("m n", len(cuts)), cuts)
 

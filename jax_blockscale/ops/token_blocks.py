@@ -20,8 +20,9 @@ def mixed(x: jax.Array, size: int) -> jax.Array:
     blocks = -(-rows // size)
     signs = [[(-1) ** ((i & j).bit_count() + (_SIGNS >> j & 1)) for j in range(size)] for i in range(size)]
     x = pad_to(x, blocks * size, columns).reshape(*batch, blocks, size, columns)
-    options = {"precision": lax.Precision.HIGHEST, "preferred_element_type": jnp.float32}
-    return jnp.einsum("ij,...jc->...ic", np.array(signs, x.dtype), x, **options).reshape(*batch, blocks * size, columns)
+    matrix = np.array(signs, x.dtype)
+    x = jnp.einsum("ij,...jc->...ic", matrix, x, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+    return x.reshape(*batch, blocks * size, columns)
 
 
 def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[list[jax.Array], jax.Array]:

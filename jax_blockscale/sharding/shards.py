@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_blockscale.sharding.axes import Axes, Cuts, MeshAxes, Names, by_name
+
+Requests = Sequence[tuple[str, MeshAxes]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,34 +31,9 @@ class Shards:
         early = len(operands) - axes.late
         present = by_name(axes.operands[:early], operands[:early])
         wanted = [*axes.wanted, *by_name(axes.results[: len(results)], results)]
-        late = by_name(axes.operands[early:], operands[early:])
-        pieces, followers = dict(axes.pieces), dict(axes.follows)
-        cuts: dict[str | None, MeshAxes] = {}
-
-        def fitting(name: str, asked: MeshAxes, free: Iterable[Hashable], count: int = 1) -> MeshAxes:
-            taken = tuple(axis for axis in asked if axis in free)
-            while pieces[name] % (count * math.prod(sizes[axis] for axis in taken)):
-                taken = taken[:-1]
-            return taken
-
-        for proposals in ([each for each in present if each in wanted or each[0] == axes.stays], present, wanted, late):
-            for name, asked in sorted(proposals, key=lambda each: list(pieces).index(followers.get(each[0], each[0]))):
-                if not cuts.get(name := followers.get(name, name)):
-                    cuts[name] = fitting(name, asked, sizes.keys() - {axis for cut in cuts.values() for axis in cut})
-        for name, leader in followers.items():
-            if name in pieces and fitting(name, cuts.get(leader, ()), sizes) == cuts.get(leader):
-                cuts[name] = cuts[leader]
-
-        kept = {name for names in axes.results for name in names}
-        summed = {axis for name, cut in cuts.items() if name not in kept for axis in cut}
-        scattered: dict[str | None, MeshAxes] = {}
-        for name, asked in wanted if axes.scatters else ():
-            own = cuts.get(name, ())
-            is_in_sum = not axes.late or any(name in names for names in axes.operands[:early])
-            if is_in_sum and name not in scattered and asked[: len(own)] == own:
-                scattered[name] = fitting(name, asked[len(own) :], summed, math.prod(sizes[axis] for axis in own))
-                summed -= {*scattered[name]}
-        return cls(sizes, cuts, scattered)
+        settled = [(name, cut) for name, cut in present if (name, cut) in wanted or name == axes.stays]
+        cuts = _granted(axes, sizes, [settled, present, wanted, by_name(axes.operands[early:], operands[early:])])
+        return cls(sizes, cuts, _scattered(axes, sizes, cuts, wanted) if axes.scatters else {})
 
     @property
     def after_sum(self) -> Shards:
@@ -101,3 +78,42 @@ class Shards:
 
     def _spec(self, names: Names) -> PartitionSpec:
         return PartitionSpec(*(self.axes(name) or None for name in names))
+
+
+def _granted(axes: Axes, sizes: Mapping[Hashable, int], rounds: Iterable[Requests]) -> dict[str | None, MeshAxes]:
+    """Each name gets what is still free of the first cut that it can have."""
+    pieces, leaders, free = dict(axes.pieces), dict(axes.follows), set(sizes)
+    cuts: dict[str | None, MeshAxes] = {}
+    for requests in rounds:
+        for name in pieces:
+            for asked in (cut for asker, cut in requests if leaders.get(asker, asker) == name):
+                cuts[name] = cuts.get(name) or _fitting(asked, free, pieces[name], sizes)
+                free -= {*cuts[name]}
+    for name, leader in axes.follows:
+        if name in pieces and (cut := cuts.get(leader, ())) == _fitting(cut, sizes, pieces[name], sizes):
+            cuts[name] = cut
+    return cuts
+
+
+def _scattered(
+    axes: Axes, sizes: Mapping[Hashable, int], cuts: Mapping[str | None, MeshAxes], wanted: Requests
+) -> dict[str | None, MeshAxes]:
+    """The mesh axes of a sum, shared out among the results' axes that want them."""
+    kept = {name for names in axes.results for name in names}
+    in_sum = {name for names in axes.operands[: -axes.late] for name in names} if axes.late else kept
+    free = {axis for name, cut in cuts.items() if name not in kept for axis in cut}
+    scattered: dict[str | None, MeshAxes] = {}
+    for name, asked in wanted:
+        own = cuts.get(name, ())
+        if name in in_sum and name not in scattered and asked[: len(own)] == own:
+            pieces = dict(axes.pieces)[name] // math.prod(sizes[axis] for axis in own)
+            scattered[name] = _fitting(asked[len(own) :], free, pieces, sizes)
+            free -= {*scattered[name]}
+    return scattered
+
+
+def _fitting(asked: MeshAxes, free: Container[Hashable], pieces: int, sizes: Mapping[Hashable, int]) -> MeshAxes:
+    taken = tuple(axis for axis in asked if axis in free)
+    while pieces % math.prod(sizes[axis] for axis in taken):
+        taken = taken[:-1]
+    return taken
