@@ -30,7 +30,14 @@ def folder():
 
 
 @pytest.mark.model
-@pytest.mark.parametrize(("format", "torchao"), [(None, 11.62), ("mxfp8", 11.83), ("nvfp4", 13.79), ("mxfp4", 17.24)])
+@pytest.mark.parametrize(
+    ("format", "torchao"),
+    [
+        (None, 11.62),
+        ("nvfp4", 13.79),
+        *(pytest.param(*case, marks=pytest.mark.thorough) for case in [("mxfp8", 11.83), ("mxfp4", 17.24)]),
+    ],
+)
 def test_perplexity_agrees_with_torchao(folder, format, torchao):
     model = llama.Model.load(folder)
     model = model if format is None else model.quantized(format)

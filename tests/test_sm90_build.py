@@ -50,6 +50,12 @@ def operands(pair, n=4096):
     return jax.eval_shape(make)
 
 
+def thinned(cases):
+    """CI takes two in three."""
+    marks = [(), (), pytest.mark.thorough]
+    return [pytest.param(*case.values, id=case.id, marks=marks[index % 3]) for index, case in enumerate(cases)]
+
+
 def sampled(pairs, stride):
     """Every `stride`-th shape of each pair. JBS_TEST_EVERY_KERNEL=1 takes all."""
     stride = 1 if os.environ.get("JBS_TEST_EVERY_KERNEL") else stride
@@ -76,7 +82,7 @@ def faults(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("pair", "shape"), sampled(FP4_PAIRS, 8) + sampled([p for p in PAIRS if p not in FP4_PAIRS], 14)
+    ("pair", "shape"), thinned(sampled(FP4_PAIRS, 8) + sampled([p for p in PAIRS if p not in FP4_PAIRS], 14))
 )
 def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
     # Writers and biases change the pressure on registers, so the schedules take them in turn.
@@ -92,7 +98,7 @@ def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
 
 @pytest.mark.parametrize(
     ("pair", "shape"),
-    sampled(FP4_PAIRS, 16) + sampled([Pair("fp8_1x128", "fp8_128x128"), Pair("fp8_1x128", "mxfp4")], 8),
+    thinned(sampled(FP4_PAIRS, 16) + sampled([Pair("fp8_1x128", "fp8_128x128"), Pair("fp8_1x128", "mxfp4")], 8)),
 )
 def test_no_spills_with_the_common_epilogues(faults, pair, shape):
     schedules = pair.schedules(shape)
@@ -149,7 +155,7 @@ def ragged_samples():
     return [pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}") for pair, shape in cases]
 
 
-@pytest.mark.parametrize(("pair", "shape"), ragged_samples())
+@pytest.mark.parametrize(("pair", "shape"), thinned(ragged_samples()))
 def test_no_spills_in_ragged_kernels(faults, pair, shape):
     x, w = operands(pair)
     w = jax.tree.map(lambda leaf: array(leaf.dtype, 4, *leaf.shape), w)
