@@ -33,9 +33,11 @@ def folder():
 @pytest.mark.parametrize(
     ("format", "torchao"),
     [
-        (None, 11.62),
         ("nvfp4", 13.79),
-        *(pytest.param(*case, marks=pytest.mark.thorough) for case in [("mxfp8", 11.83), ("mxfp4", 17.24)]),
+        *(
+            pytest.param(*case, marks=pytest.mark.thorough)
+            for case in [(None, 11.62), ("mxfp8", 11.83), ("mxfp4", 17.24)]
+        ),
     ],
 )
 def test_perplexity_agrees_with_torchao(folder, format, torchao):

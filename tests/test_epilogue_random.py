@@ -9,8 +9,8 @@ from random_epilogues import RandomEpilogue
 
 import jax_blockscale as jbs
 
-MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.thorough) for seed in range(16, 40)]
-pytestmark = pytest.mark.parametrize("seed", [*range(16), *MORE_SEEDS])
+MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.thorough) for seed in range(10, 40)]
+pytestmark = pytest.mark.parametrize("seed", [*range(10), *MORE_SEEDS])
 
 
 def case(rng, seed):

@@ -58,7 +58,7 @@ def test_tensor_scales(rng, epilogue_backend, choice):
     oracle.assert_same_bytes(*both(y, traced))
 
 
-@pytest.mark.parametrize(("m", "n"), [(1, 2), (19, 330), (300, 1024)])
+@pytest.mark.parametrize(("m", "n"), [(1, 2), (19, 330), pytest.param(300, 1024, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_after_a_product(rng, implementation, format, m, n):
     x, w = jnp.asarray(rng.standard_normal((m, 520)), jnp.bfloat16), oracle.random_quantized(rng, "nvfp4", (n, 520)).T

@@ -71,7 +71,7 @@ def test_the_three_products(rng, implementation, name):
     check(dw, by_rows(x.T, recipe.activations), by_rows(cotangent.T, recipe.gradients).mT)
 
 
-@pytest.mark.parametrize("name", ["mxfp8", "fp8", "mxfp4"])
+@pytest.mark.parametrize("name", ["mxfp8", pytest.param("fp8", marks=pytest.mark.thorough), "mxfp4"])
 def test_ragged_token_blocks_restart_at_each_group(rng, implementation, name):
     recipe, sizes = nearest(name), [5, 131, 0, 40]
     x, w, cotangent = normal(rng, 180, 72), normal(rng, 3, 72, 40), normal(rng, 180, 40)
