@@ -61,7 +61,6 @@ def _derivative(options: Options, primals: tuple[Call], tangents: tuple[Call]) -
     precision = lax.Precision.HIGHEST if call.query.dtype == jnp.float32 else lax.Precision.DEFAULT
 
     def recompute(call: Call) -> Attended:
-        call = call._replace(key=arguments.as_constant(call.key), value=arguments.as_constant(call.value))
         return reference.attend(call, dataclasses.replace(options, is_fp8=False), precision)
 
     return _differentiable(options, call), jvp_of_moving(recompute, primals, tangents)[1]

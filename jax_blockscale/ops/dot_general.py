@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale.ops import arguments
 from jax_blockscale.ops.matmul import matmul
 from jax_blockscale.ops.recipe import Recipe, as_recipe, check_key
+from jax_blockscale.sharding.axes import as_spec
 from jax_blockscale.sharding.types import with_cuts
 
 
@@ -51,7 +51,7 @@ def make_dot_general(recipe: Recipe | str, *, key: jax.Array | None = None) -> C
         cuts, spec = arguments.out_cuts(out_sharding, len(shape), (lhs, rhs)), None
         if cuts is not None:  # of the weight's free axes, only the first can stay sharded while they are merged
             merged = (*cuts[:kept], *[()] * (x.ndim - 1 - kept), *(cuts[kept : kept + 1] or [()]))
-            spec = PartitionSpec(*(cut or None for cut in merged))
+            spec = as_spec(merged)
         if isinstance(precision, tuple | list):
             precision = "highest" if {"highest", lax.Precision.HIGHEST} & {*precision} else None
         dtype = jnp.result_type(lhs, rhs) if preferred_element_type is None else preferred_element_type

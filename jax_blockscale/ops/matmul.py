@@ -79,7 +79,7 @@ def matmul(
     options = arguments.options(x, input_format, precision, split_k, implementation)
     ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
-    cuts = arguments.out_cuts(out_sharding, len(result_shape(x.shape, w.shape)), (x, w))
+    cuts = arguments.out_cuts(out_sharding, len(_result_shape(x.shape, w.shape)), (x, w))
     return multiply(x, w, bias, epilogue, ending, options, training, cuts)
 
 
@@ -94,7 +94,7 @@ def multiply(
     cuts: Cuts | None = None,
 ) -> Any:
     """`matmul` on checked arguments."""
-    shape, inputs = result_shape(x.shape, w.shape), (Call(x, w, bias, options), training)
+    shape, inputs = _result_shape(x.shape, w.shape), (Call(x, w, bias, options), training)
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
     if epilogue is None and ending.format is None:  # nothing to trace
@@ -106,7 +106,7 @@ def multiply(
 
 def _alone(inputs: tuple[Call, Training | None], dtype: np.dtype, cuts: Cuts | None) -> jax.Array:
     call, _ = inputs
-    y = _bind(inputs, (), Program.cast(dtype), cuts)[0].reshape(result_shape(call.x.shape, call.w.shape))
+    y = _bind(inputs, (), Program.cast(dtype), cuts)[0].reshape(_result_shape(call.x.shape, call.w.shape))
     return y if cuts is None else with_cuts(y, cuts)
 
 
@@ -117,7 +117,7 @@ def _bind(
     """Brings all operands to one rank and binds the primitive."""
     call, training = inputs
     x, w, bias = call.x, call.w, call.bias
-    dropped, kept = _dropped_axes(x, w), len(result_shape(x.shape, w.shape))
+    dropped, kept = _dropped_axes(x, w), len(_result_shape(x.shape, w.shape))
     cuts, rank = () if cuts is None else _with_dropped_axes(cuts, x, w, ()), kept + len(dropped)
     if bias is not None:
         bias = jnp.expand_dims(with_rank(bias, kept), dropped)
@@ -142,7 +142,7 @@ def _with_dropped_axes(items: Sequence[Any], x: Operand, w: Operand, filler: Any
     return tuple(filler if axis in dropped else next(remaining) for axis in range(-len(items) - len(dropped), 0))
 
 
-def result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
+def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
     if x[-1] != (k := w[-2] if len(w) > 1 else w[0]):
         raise ValueError(f"x of shape {x} has K = {x[-1]}, but w of shape {w} has K = {k}")
     try:

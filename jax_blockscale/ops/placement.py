@@ -11,7 +11,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS
 from jax_blockscale.ops.kv_cache import KVCache
 from jax_blockscale.ops.prepare import lay_out
-from jax_blockscale.sharding.axes import Cuts, mesh_axes
+from jax_blockscale.sharding.axes import Cuts, as_spec, mesh_axes
 
 Placed = TypeVar("Placed")
 
@@ -80,7 +80,7 @@ def _cuts(spec: PartitionSpec | NamedSharding, rank: int) -> Cuts:
 
 
 def _like(spec: PartitionSpec | NamedSharding, cuts: Any) -> PartitionSpec | NamedSharding:
-    own = PartitionSpec(*(cut or None for cut in cuts))
+    own = as_spec(cuts)
     return spec.update(spec=own) if isinstance(spec, NamedSharding) else own
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -89,6 +89,10 @@ def mesh_axes(spec: PartitionSpec, rank: int) -> tuple[MeshAxes, ...]:
     """Of each axis of an array."""
     entries = (*spec, *[None] * (rank - len(spec)))
     return tuple(() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries)
+
+
+def as_spec(cuts: Iterable[MeshAxes | None]) -> PartitionSpec:
+    return PartitionSpec(*(cut or None for cut in cuts))
 
 
 def by_name(names: Sequence[Names], cuts: Sequence[Cuts]) -> list[tuple[str, MeshAxes]]:

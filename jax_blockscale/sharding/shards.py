@@ -10,7 +10,7 @@ import jax
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from jax_blockscale.sharding.axes import Axes, Cuts, MeshAxes, Names, by_name
+from jax_blockscale.sharding.axes import Axes, Cuts, MeshAxes, Names, as_spec, by_name
 
 Requests = Sequence[tuple[str, MeshAxes]]
 
@@ -77,7 +77,7 @@ class Shards:
         return tuple(map(self.after_sum._spec, axes.results))
 
     def _spec(self, names: Names) -> PartitionSpec:
-        return PartitionSpec(*(self.axes(name) or None for name in names))
+        return as_spec(map(self.axes, names))
 
 
 def _granted(axes: Axes, sizes: Mapping[Hashable, int], rounds: Iterable[Requests]) -> dict[str | None, MeshAxes]:

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding
 
-from jax_blockscale.sharding.axes import Axes, Cuts, MeshAxes, mesh_axes
+from jax_blockscale.sharding.axes import Axes, Cuts, MeshAxes, as_spec, mesh_axes
 from jax_blockscale.sharding.shards import Shards
 
 
@@ -45,7 +45,7 @@ def varying_axes(tree: Any) -> set[Hashable]:
 def with_cuts(x: jax.Array, cuts: Cuts) -> jax.Array:
     if cuts_of(aval := jax.typeof(x)) == tuple(cuts):
         return x
-    return jax.sharding.reshard(x, NamedSharding(mesh_of([aval]), PartitionSpec(*(cut or None for cut in cuts))))
+    return jax.sharding.reshard(x, NamedSharding(mesh_of([aval]), as_spec(cuts)))
 
 
 def sharded_as(x: jax.Array, aval: Any) -> jax.Array:
