@@ -1,12 +1,14 @@
 """Matmul, experts and attention on block-scaled arrays (MXFP4, NVFP4, MXFP8, block FP8) in JAX, without expanding them.
 
-The names below are the public API. Every submodule is private.
+The names below are the public API, with the Flax layers in `jax_blockscale.nnx` and `jax_blockscale.linen`. Those two
+need Flax, so they are imported on demand: `from jax_blockscale import nnx`. Every other submodule is private.
 """
 
 from jax_blockscale.array.from_packed import from_packed
 from jax_blockscale.array.join import concatenate, interleave, stack
 from jax_blockscale.array.pad import pad
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.checkpoints.load import load
 from jax_blockscale.export import export_checks
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.activations import geglu, swiglu
@@ -43,6 +45,7 @@ __all__ = [
     "from_packed",
     "geglu",
     "interleave",
+    "load",
     "make_dot_general",
     "matmul",
     "matmul_reduce_scatter",

@@ -1,0 +1,126 @@
+"""A checkpoint's tensors as `load` returns them, checked from the headers and not yet read."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jax_blockscale import checks
+from jax_blockscale.array.packed import Packed, packed_types
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.checkpoints.stored import Stored
+from jax_blockscale.formats import SPECS, Format, Scale
+
+UINT8, INT8 = np.dtype(np.uint8), np.dtype(np.int8)
+_SCALE_DTYPES = {
+    Scale.E8M0: (UINT8, Scale.E8M0.value),
+    Scale.E4M3: (Scale.E4M3.value, UINT8),
+    Scale.FLOAT32: (*checks.FLOAT_DTYPES, Scale.E8M0.value),
+}
+
+
+class Entry(NamedTuple):
+    type: Any  # a `ShapeDtypeStruct`, or a `QuantizedArray` of them
+    read: Callable[[], Any]  # the same of NumPy arrays
+    has_one_tensor_scale: bool = False
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.type, QuantizedArray)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.type))
+
+
+class TensorScale(NamedTuple):
+    read: Callable[[], np.ndarray]  # float32 multipliers that broadcast to [..., rows]
+    is_single: bool
+
+    @classmethod
+    def constant(cls, value: Any) -> "TensorScale":
+        return cls(lambda: np.asarray(value, np.float32), is_single=True)
+
+    @classmethod
+    def stored(cls, tensor: Stored, rows_shape: tuple[int, ...], *, is_divisor: bool = False) -> "TensorScale":
+        _check_dtype(tensor, checks.FLOAT_DTYPES, Format.NVFP4)
+        spread = _over_rows(tensor, rows_shape)
+
+        def read() -> np.ndarray:
+            values = spread.read().astype(np.float32)
+            if is_divisor and not np.all(np.isfinite(values) & (values > 0)):
+                raise ValueError(f"{tensor.name} is a divisor, so it must be positive and finite, not {values.ravel()}")
+            return 1 / values if is_divisor else values
+
+        return cls(read, tensor.size == 1)
+
+
+def plain(tensor: Stored) -> Entry:
+    return Entry(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype), tensor.read)
+
+
+def quantized_type(format: Format, shape: tuple[int, ...], dtype: np.dtype, axis: int = -1) -> QuantizedArray:
+    """`shape` has the blocked axis last."""
+    return QuantizedArray._wrap(packed_types(SPECS[format], shape), format, length=shape[-1], axis=axis, dtype=dtype)
+
+
+def quantized(
+    type: QuantizedArray, read: Callable[[], tuple[np.ndarray, np.ndarray]], tensor_scale: TensorScale | None
+) -> Entry:
+    """`read` gives the elements' bytes, which may end inside a block, and the scales as they are stored."""
+    leaves = type.to_packed()
+
+    def read_all() -> QuantizedArray:
+        data, scales = read()
+        if missing := leaves.data.shape[-1] - data.shape[-1]:
+            data = np.pad(data.view(UINT8), [(0, 0)] * (data.ndim - 1) + [(0, missing)])
+        scales = scales.view(UINT8) if leaves.scales.dtype == UINT8 else scales.astype(np.float32)
+        by_row = None if tensor_scale is None else np.broadcast_to(tensor_scale.read(), data.shape[:-1])
+        arrays: tuple[Any, ...] = data.view(UINT8), np.broadcast_to(scales, leaves.scales.shape), by_row
+        return type._replace(Packed(*arrays))
+
+    return Entry(type, read_all, tensor_scale is not None and tensor_scale.is_single)
+
+
+def from_stored(type: QuantizedArray, data: Stored, scales: Stored, tensor_scale: TensorScale | None = None) -> Entry:
+    format, spec, shape = type.format, SPECS[type.format], type._stored_shape
+    _check_dtype(data, (spec.element.dtype,) if spec.element.bits == 8 else (UINT8, INT8), format)
+    _check_dtype(scales, _SCALE_DTYPES[spec.scale], format)
+    _check_shape(data, data_shape(type), type)
+    if spec.block is None:
+        scales = _over_rows(scales, shape[:-1])
+        scales = scales.reshaped((*scales.shape, 1))
+    else:
+        _check_shape(scales, spec.scales_shape(shape), type)
+    return quantized(type, lambda: (data.read(), scales.read()), tensor_scale)
+
+
+def data_shape(type: QuantizedArray) -> tuple[int, ...]:
+    """Of its elements' bytes in a file, which does not pad the last block."""
+    *rows, length = type._stored_shape
+    return (*rows, -(-length * SPECS[type.format].element.bits // 8))
+
+
+def _over_rows(tensor: Stored, rows_shape: tuple[int, ...]) -> Stored:
+    """One value, one a matrix or one a row, with as many axes as `rows_shape`."""
+    rank = len(rows_shape)
+    for known in range(rank + 1):
+        leading = rows_shape[:known]
+        if tensor.shape[:known] == leading and tensor.size == math.prod(leading):
+            return tensor.reshaped(leading + (1,) * (rank - known))
+    raise ValueError(
+        f"{tensor.name} has shape {tensor.shape}, which is not one value, one a matrix or one for each row {rows_shape}"
+    )
+
+
+def _check_dtype(tensor: Stored, dtypes: tuple[np.dtype, ...], format: Format) -> None:
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{tensor.name} is {tensor.dtype}, but {format} needs {' or '.join(map(str, dtypes))}")
+
+
+def _check_shape(tensor: Stored, shape: tuple[int, ...], type: QuantizedArray) -> None:
+    if tensor.shape != shape:
+        after = " once transposed" if tensor.is_transposed else ""
+        raise ValueError(f"{tensor.name} has shape {tensor.shape}{after}, but {type.format} {type.shape} needs {shape}")

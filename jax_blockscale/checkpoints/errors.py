@@ -1,0 +1,13 @@
+"""Says which tensor or file an error is about."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def about(subject: object) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{subject}: {error}") from error

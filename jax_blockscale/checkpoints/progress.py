@@ -1,0 +1,24 @@
+"""A progress bar on stderr."""
+
+import contextlib
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
+
+from jax_blockscale.checkpoints.extras import require
+
+
+@contextlib.contextmanager
+def progress_bar(label: str, nbytes: int, show: bool | None = None) -> Iterator[Callable[[int], None]]:
+    """Gives a function that advances it by some bytes. By default it shows on a terminal, if rich is installed."""
+    if show is None:
+        show = sys.stderr is not None and sys.stderr.isatty() and importlib.util.find_spec("rich") is not None
+    if not show:
+        yield lambda _: None
+        return
+    rich = require("rich.progress", "a progress bar")
+    console = require("rich.console", "a progress bar").Console(stderr=True)
+    columns = label, rich.BarColumn(), rich.DownloadColumn(), rich.TimeRemainingColumn(elapsed_when_finished=True)
+    with rich.Progress(*columns, console=console, redirect_stdout=False) as bar:
+        task = bar.add_task(label, total=nbytes)
+        yield lambda done: bar.advance(task, done)

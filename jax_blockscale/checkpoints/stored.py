@@ -1,0 +1,56 @@
+"""Where a tensor's bytes lie in a file."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    name: str
+    path: Path
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    is_transposed: bool = False  # the file has the last two axes of `shape` the other way round
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def transposed(self) -> Stored:
+        return dataclasses.replace(self, shape=swap_last_two(self.shape), is_transposed=not self.is_transposed)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Stored:
+        assert math.prod(shape) == self.size
+        return dataclasses.replace(self, shape=shape)
+
+    def read(self) -> np.ndarray:
+        """Not a memory map, which a CPU array would alias and so keep resident and tied to the file."""
+        flat = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
+        if flat.size != self.nbytes:
+            raise ValueError(f"{self.path} was cut short inside {self.name} while it was being read")
+        if self.is_transposed:
+            return flat.view(self.dtype).reshape(swap_last_two(self.shape)).mT
+        return flat.view(self.dtype).reshape(self.shape)
+
+
+def swap_last_two(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2])
+
+
+def by_name(tensors: Iterable[Stored]) -> dict[str, Stored]:
+    named: dict[str, Stored] = {}
+    for tensor in tensors:
+        if (first := named.setdefault(tensor.name, tensor)) is not tensor:
+            raise ValueError(f"{tensor.name} is stored twice, in {first.path.name} and in {tensor.path.name}")
+    return named
