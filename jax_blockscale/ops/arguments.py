@@ -42,6 +42,14 @@ def options(x: Operand, input_format: Any, precision: Any, split_k: Any, impleme
     )
 
 
+def one_precision(precision: Any) -> Any:
+    """`lax.dot_general` and Flax also take a pair, and "float32" for the highest."""
+    each = precision if isinstance(precision, tuple | list) else (precision,)
+    if any(one in ("highest", "float32", lax.Precision.HIGHEST) for one in each):
+        return "highest"
+    return None if len(each) > 1 else precision
+
+
 def out_cuts(out_sharding: Any, rank: int, operands: Any) -> Cuts | None:
     if out_sharding is None:
         return None

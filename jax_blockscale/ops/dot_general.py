@@ -1,6 +1,6 @@
 """`make_dot_general`."""
 
-import math
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale.ops import arguments
+from jax_blockscale.ops.contraction import Fold
 from jax_blockscale.ops.matmul import matmul
 from jax_blockscale.ops.recipe import Recipe, as_recipe, check_key
-from jax_blockscale.sharding.axes import as_spec
-from jax_blockscale.sharding.types import with_cuts
 
 
 def make_dot_general(recipe: Recipe | str, *, key: jax.Array | None = None) -> Callable[..., jax.Array]:
@@ -44,30 +43,13 @@ def make_dot_general(recipe: Recipe | str, *, key: jax.Array | None = None) -> C
     ) -> jax.Array:
         lhs, rhs = checks.float_array(lhs, "lhs"), checks.float_array(rhs, "rhs")
         shapes = (jax.ShapeDtypeStruct(side.shape, jnp.float32) for side in (lhs, rhs))
-        shape = jax.eval_shape(lambda a, b: lax.dot_general(a, b, dimension_numbers), *shapes).shape
-        x, w = _as_matrices(lhs, rhs, dimension_numbers)
-
-        kept = lhs.ndim - len(dimension_numbers[0][0])
-        cuts, spec = arguments.out_cuts(out_sharding, len(shape), (lhs, rhs)), None
-        if cuts is not None:  # of the weight's free axes, only the first can stay sharded while they are merged
-            merged = (*cuts[:kept], *[()] * (x.ndim - 1 - kept), *(cuts[kept : kept + 1] or [()]))
-            spec = as_spec(merged)
-        if isinstance(precision, tuple | list):
-            precision = "highest" if {"highest", lax.Precision.HIGHEST} & {*precision} else None
+        jax.eval_shape(lambda a, b: lax.dot_general(a, b, dimension_numbers), *shapes)  # for its checks
+        (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
+        fold = Fold(rhs.shape, tuple(rhs_contracted), tuple(rhs_batch))
         dtype = jnp.result_type(lhs, rhs) if preferred_element_type is None else preferred_element_type
-        y = matmul(x, w, recipe=recipe, key=key, out_dtype=dtype, precision=precision, out_sharding=spec).reshape(shape)
-        return y if cuts is None else with_cuts(y, cuts)
+        multiply = functools.partial(
+            matmul, recipe=recipe, key=key, out_dtype=dtype, precision=arguments.one_precision(precision)
+        )
+        return fold.contract(multiply, lhs, fold.matrix(rhs), lhs_contracted, lhs_batch, out_sharding=out_sharding)
 
     return dot_general
-
-
-def _as_matrices(lhs: jax.Array, rhs: jax.Array, numbers: lax.DotDimensionNumbers) -> tuple[jax.Array, jax.Array]:
-    """`[batch..., free..., K]` and `[batch..., ones..., K, N]`. The tokens stay apart, as they may be sharded."""
-    (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = numbers
-    lhs_free = [axis for axis in range(lhs.ndim) if axis not in (*lhs_contracted, *lhs_batch)]
-    rhs_free = [axis for axis in range(rhs.ndim) if axis not in (*rhs_contracted, *rhs_batch)]
-    batch, tokens = ([lhs.shape[axis] for axis in axes] for axes in (lhs_batch, lhs_free))
-    depth, columns = (math.prod(rhs.shape[axis] for axis in axes) for axes in (rhs_contracted, rhs_free))
-    x = lhs.transpose(*lhs_batch, *lhs_free, *lhs_contracted).reshape(*batch, *(tokens or [1]), depth)
-    w = rhs.transpose(*rhs_batch, *rhs_contracted, *rhs_free).reshape(*batch, depth, columns)
-    return x, jnp.expand_dims(w, range(len(batch), x.ndim - 2))

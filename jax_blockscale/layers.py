@@ -1,0 +1,70 @@
+"""What the NNX and Linen layers share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import Format, as_format
+from jax_blockscale.ops import arguments
+from jax_blockscale.ops.call import Operand
+from jax_blockscale.ops.epilogue import Epilogue, check_callable
+from jax_blockscale.ops.prepare import prepare
+from jax_blockscale.ops.quantize import quantize
+from jax_blockscale.ops.recipe import Recipe, as_recipe
+
+ROUNDING = "rounding"  # the stream of random keys for recipes that round stochastically
+
+
+class Formats(NamedTuple):
+    format: Format | None
+    input_format: Format | None
+    recipe: Recipe | None
+
+    @classmethod
+    def checked(cls, format: Any, input_format: Any, recipe: Any) -> "Formats":
+        if recipe is not None and (format is not None or input_format is not None):
+            raise ValueError("recipe trains plain weights and chooses every format; leave format and input_format out")
+        return cls(
+            None if format is None else as_format(format),
+            None if input_format is None else as_format(input_format, "input_format"),
+            None if recipe is None else as_recipe(recipe),
+        )
+
+
+def needs_key(recipe: Recipe | None) -> bool:
+    return recipe is not None and recipe.stochastic_gradients
+
+
+def stored(kernel: Operand, format: Format | None, input_format: Format | None) -> Operand:
+    """A `[..., K, N]` kernel as a layer holds it."""
+    if not isinstance(kernel, QuantizedArray):
+        return kernel if format is None else stored(quantize(kernel, format, axis=-2), format, input_format)
+    if format not in (None, kernel.format):
+        raise ValueError(f"format={format} would round a kernel that is {kernel.format} already; leave it out")
+    arguments.operand(kernel, "kernel", contracted=-2)
+    return prepare(kernel, input_format=input_format)
+
+
+def promoted(promote: Callable[[tuple[Any, ...]], Any], x: jax.Array, *weights: Operand | None) -> tuple[Any, ...]:
+    """Flax's promotion: the result's dtype, `x` and the weights. A quantized one counts as its `dtype`, and stays."""
+    is_quantized = [isinstance(weight, QuantizedArray) for weight in weights]
+    stand_ins = (jnp.zeros((), w.dtype) if isinstance(w, QuantizedArray) else w for w in weights)
+    cast, *others = promote((x, *stand_ins))
+    # Widening adds nothing to bfloat16, and would cost it the fastest kernels.
+    keeps_input = any(is_quantized) and x.dtype == jnp.bfloat16 and cast.dtype == jnp.float32
+    kept = (weight if stays else other for weight, other, stays in zip(weights, others, is_quantized, strict=True))
+    return cast.dtype, x if keeps_input else cast, *kept
+
+
+def composed(first: Epilogue | None, second: Epilogue | None) -> Epilogue | None:
+    check_callable(first)
+    check_callable(second)
+    return first or second if first is None or second is None else lambda y: second(first(y))
+
+
+def giving(weight: Operand | None) -> Callable[..., Any]:
+    """An initializer."""
+    return lambda *_: weight

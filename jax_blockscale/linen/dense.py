@@ -1,0 +1,83 @@
+"""`Dense`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import linen
+
+from jax_blockscale import checks, layers
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import Format
+from jax_blockscale.ops import arguments
+from jax_blockscale.ops.epilogue import Epilogue
+from jax_blockscale.ops.matmul import matmul
+from jax_blockscale.ops.recipe import Recipe
+
+
+class Dense(linen.Dense):
+    """`flax.linen.Dense` on `matmul`, with its bias and an epilogue fused. It takes no `dot_general`.
+
+    Attributes:
+        format: for serving: the kernel is a prepared `QuantizedArray` in the collection "quantized", where optimizers
+            and `jax.grad` of "params" do not meet it.
+        input_format: quantizes the inputs too, as in `matmul`.
+        recipe: for training: the kernel stays plain. A recipe that rounds stochastically draws its keys from the
+            stream "rounding", or else from "params".
+        epilogue: a function of the float32 product and bias, as in `matmul`.
+
+    >>> import jax.numpy as jnp
+    >>> variables = Dense(8, format="mxfp4").init(jax.random.key(0), jnp.ones((2, 64)))
+    >>> variables["quantized"]["kernel"].shape, list(variables["params"])
+    ((64, 8), ['bias'])
+    """
+
+    format: Format | str | None = None
+    input_format: Format | str | None = None
+    recipe: Recipe | str | None = None
+    epilogue: Epilogue | None = None
+
+    @linen.compact
+    def __call__(self, inputs: jax.Array, *, epilogue: Epilogue | None = None) -> Any:
+        """`epilogue` follows the layer's own, and may close over arrays such as a residual."""
+        format, input_format, recipe = layers.Formats.checked(self.format, self.input_format, self.recipe)
+        if self.dot_general is not None or self.dot_general_cls is not None:
+            raise TypeError("this layer multiplies by matmul, and takes no dot_general; give it a recipe instead")
+        x = checks.array(inputs, "inputs")
+        shape = (x.shape[-1], self.features)
+        if format is None:
+            kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
+        else:
+            kernel = self.variable("quantized", "kernel", self._quantized_kernel, shape, format, input_format).value
+            if not isinstance(kernel, QuantizedArray) or (kernel.format, kernel.shape) != (format, shape):
+                raise ValueError(
+                    f"the kernel of {'/'.join(self.path) or 'Dense'} must be {format} {shape}, not {kernel}"
+                )
+        bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype) if self.use_bias else None
+
+        dtype, x, kernel, bias = layers.promoted(
+            lambda each: self.promote_dtype(*each, dtype=self.dtype), x, kernel, bias
+        )
+        return matmul(
+            x,
+            kernel,
+            bias=bias,
+            epilogue=layers.composed(self.epilogue, epilogue),
+            input_format=input_format,
+            out_dtype=dtype,
+            recipe=recipe,
+            key=self.make_rng(layers.ROUNDING) if layers.needs_key(recipe) else None,
+            precision=arguments.one_precision(self.precision),
+        )
+
+    @linen.nowrap
+    def _quantized_kernel(self, shape: tuple[int, int], format: Format, input_format: Format | None) -> Any:
+        kernel = self.kernel_init(self.make_rng("params"), shape, self.param_dtype)
+        if not isinstance(kernel, linen.Partitioned):
+            return layers.stored(kernel, format, input_format)
+        q = layers.stored(kernel.unbox(), format, input_format)
+        assert isinstance(q, QuantizedArray)
+        # The leaves have axes of their own, so each gets its own annotation.
+        leaves, tree = jax.tree.flatten(q)
+        names = q._by_leaf((*kernel.names, None, None)[:2])
+        return tree.unflatten(dataclasses.replace(kernel, value=x, names=n) for x, n in zip(leaves, names, strict=True))

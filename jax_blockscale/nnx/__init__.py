@@ -1,0 +1,9 @@
+"""Flax NNX layers on block-scaled weights. The names below are public, and every submodule is private."""
+
+from jax_blockscale.nnx.attention import MultiHeadAttention
+from jax_blockscale.nnx.convert import quantize_model
+from jax_blockscale.nnx.experts import Experts
+from jax_blockscale.nnx.linear import Linear
+from jax_blockscale.nnx.variables import QuantizedParam
+
+__all__ = ["Experts", "Linear", "MultiHeadAttention", "QuantizedParam", "quantize_model"]

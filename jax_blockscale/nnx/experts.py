@@ -1,0 +1,153 @@
+"""`Experts`."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_blockscale import layers
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import Format
+from jax_blockscale.nnx.layer import Layer
+from jax_blockscale.ops import arguments
+from jax_blockscale.ops.activations import swiglu
+from jax_blockscale.ops.contraction import Fold
+from jax_blockscale.ops.epilogue import Epilogue, apply_epilogue
+from jax_blockscale.ops.moe import moe
+from jax_blockscale.ops.recipe import Recipe
+
+_EACH_LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
+_NONE: Mapping[str, Any] = MappingProxyType({})
+
+
+class Experts(Layer):
+    """Gated experts on `moe`. The router is the caller's.
+
+    Its kernels are `gate_up`, `[num_experts, in_features, 2 * hidden_features]` with gate and up interleaved, and
+    `down`, `[num_experts, hidden_features, out_features]`.
+
+    Args:
+        out_features: by default `in_features`.
+        activation: from gate and up to the hidden values. It is the first product's epilogue.
+        epilogue: a function of the weighted sum.
+        kernel_init: for `gate_up`, and unless `out_kernel_init` is given, for `down`. Each `out_` argument is `down`'s.
+
+    The other arguments are as in `Linear`.
+
+    >>> layer = Experts(4, 32, 64, format="mxfp4", rngs=nnx.Rngs(0))
+    >>> layer(jnp.ones((3, 32)), jnp.array([[0, 1], [1, 2], [2, 3]]), jnp.full((3, 2), 0.5)).shape
+    (3, 32)
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        in_features: int,
+        hidden_features: int,
+        out_features: int | None = None,
+        *,
+        activation: Callable[[jax.Array], jax.Array] = swiglu,
+        format: Format | str | None = None,
+        input_format: Format | str | None = None,
+        recipe: Recipe | str | None = None,
+        epilogue: Epilogue | None = None,
+        use_bias: bool = True,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: Any = None,
+        kernel_init: nnx.Initializer = _EACH_LECUN_NORMAL,
+        out_kernel_init: nnx.Initializer | None = None,
+        bias_init: nnx.Initializer = nnx.initializers.zeros,
+        out_bias_init: nnx.Initializer | None = None,
+        promote_dtype: Callable[..., Any] = dtypes.promote_dtype,
+        rngs: nnx.Rngs,
+        kernel_metadata: Mapping[str, Any] = _NONE,
+        out_kernel_metadata: Mapping[str, Any] = _NONE,
+        bias_metadata: Mapping[str, Any] = _NONE,
+        out_bias_metadata: Mapping[str, Any] = _NONE,
+    ) -> None:
+        formats = layers.Formats.checked(format, input_format, recipe)
+        self.num_experts, self.in_features, self.hidden_features = num_experts, in_features, hidden_features
+        self.out_features = in_features if out_features is None else out_features
+        self.activation, self.use_bias, self.precision = activation, use_bias, precision
+        self.dtype, self.param_dtype, self.promote_dtype = dtype, param_dtype, promote_dtype
+
+        def param(init: nnx.Initializer, shape: tuple[int, ...], metadata: Mapping[str, Any]) -> nnx.Param:
+            return nnx.Param(init(rngs.params(), shape, param_dtype), **metadata)
+
+        first, second = (fold.shape for fold in self._folds().values())
+        self.gate_up = param(kernel_init, first, kernel_metadata)
+        self.down = param(out_kernel_init or kernel_init, second, out_kernel_metadata)
+        self.gate_up_bias = param(bias_init, first[::2], bias_metadata) if use_bias else nnx.data(None)
+        self.down_bias = (
+            param(out_bias_init or bias_init, second[::2], out_bias_metadata) if use_bias else nnx.data(None)
+        )
+        self._configure(formats, epilogue, rngs)
+
+    @classmethod
+    def from_weights(
+        cls,
+        gate_up: jax.Array | QuantizedArray,
+        down: jax.Array | QuantizedArray,
+        gate_up_bias: jax.Array | None = None,
+        down_bias: jax.Array | None = None,
+        *,
+        activation: Callable[[jax.Array], jax.Array] = swiglu,
+        format: Format | str | None = None,
+        input_format: Format | str | None = None,
+        epilogue: Epilogue | None = None,
+        dtype: DTypeLike | None = None,
+    ) -> Self:
+        """A layer that holds these weights, plain or quantized, sharded as they are. A checkpoint's are `weight.mT`."""
+        gate_up, down = (
+            arguments.operand(gate_up, "gate_up", contracted=-2),
+            arguments.operand(down, "down", contracted=-2),
+        )
+        if gate_up.ndim != 3 or down.ndim != 3 or gate_up.shape[::2] != (len(down), 2 * down.shape[1]):
+            raise ValueError(f"gate_up must be [E, K, 2H] and down [E, H, N], not {gate_up.shape} and {down.shape}")
+        if (gate_up_bias is None) != (down_bias is None):
+            raise ValueError("give both gate_up_bias and down_bias, or neither")
+        return cls(
+            *gate_up.shape[:2],
+            *down.shape[1:],
+            activation=activation,
+            format=format,
+            input_format=input_format,
+            epilogue=epilogue,
+            use_bias=down_bias is not None,
+            dtype=dtype,
+            param_dtype=down.dtype,
+            kernel_init=layers.giving(gate_up),
+            out_kernel_init=layers.giving(down),
+            bias_init=layers.giving(gate_up_bias),
+            out_bias_init=layers.giving(down_bias),
+            rngs=nnx.Rngs(0),
+        )
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        expert_ids: ArrayLike,
+        expert_weights: ArrayLike,
+        *,
+        epilogue: Epilogue | None = None,
+        key: jax.Array | None = None,
+    ) -> Any:
+        """The ids and weights are `[..., top_k]`. `epilogue` and `key` are as in `Linear`."""
+        variables = self.gate_up, self.down, self.gate_up_bias, self.down_bias
+        dtype, x, gate_up, down, gate_up_bias, down_bias = self._promoted(inputs, *variables)
+        options = {"activation": self.activation, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
+        y = moe(x, gate_up, down, expert_ids, expert_weights, **options, **self._product_options(key))
+        epilogue = layers.composed(self.epilogue, epilogue)
+        return y.astype(dtype) if epilogue is None else apply_epilogue(epilogue, y, out_dtype=dtype)
+
+    def _folds(self) -> Mapping[str, Fold]:
+        return {
+            "gate_up": Fold((self.num_experts, self.in_features, 2 * self.hidden_features), (1,), (0,)),
+            "down": Fold((self.num_experts, self.hidden_features, self.out_features), (1,), (0,)),
+        }

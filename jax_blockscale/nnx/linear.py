@@ -1,0 +1,110 @@
+"""`Linear`."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jax_blockscale import checks, layers
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import Format
+from jax_blockscale.nnx.layer import Layer
+from jax_blockscale.ops import arguments
+from jax_blockscale.ops.contraction import Fold
+from jax_blockscale.ops.epilogue import Epilogue
+from jax_blockscale.ops.matmul import matmul
+from jax_blockscale.ops.recipe import Recipe
+
+
+class Linear(Layer, nnx.Linear):
+    """`flax.nnx.Linear` on `matmul`, with its bias and an epilogue fused.
+
+    Args:
+        format: for serving: the kernel is quantized, prepared and frozen.
+        input_format: quantizes the inputs too, as in `matmul`.
+        recipe: for training: the kernel stays a plain `nnx.Param`. A recipe that rounds stochastically draws its keys
+            from the stream "rounding" of `rngs`, or else from "params".
+        epilogue: a function of the float32 product and bias, as in `matmul`.
+        **options: those of `flax.nnx.Linear`, but for `dot_general`.
+
+    >>> import jax.numpy as jnp
+    >>> layer = Linear(64, 8, format="mxfp4", epilogue=jax.nn.relu, rngs=nnx.Rngs(0))
+    >>> layer.kernel.format, layer(jnp.ones((2, 64))).shape
+    (<Format.MXFP4: 'mxfp4'>, (2, 8))
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        format: Format | str | None = None,
+        input_format: Format | str | None = None,
+        recipe: Recipe | str | None = None,
+        epilogue: Epilogue | None = None,
+        rngs: nnx.Rngs,
+        **options: Any,
+    ) -> None:
+        formats = layers.Formats.checked(format, input_format, recipe)
+        if "dot_general" in options:
+            raise TypeError("this layer multiplies by matmul, and takes no dot_general; give it a recipe instead")
+        super().__init__(in_features, out_features, rngs=rngs, **options)
+        self._configure(formats, epilogue, rngs)
+
+    @classmethod
+    def from_weights(
+        cls,
+        kernel: jax.Array | QuantizedArray,
+        bias: jax.Array | None = None,
+        *,
+        format: Format | str | None = None,
+        input_format: Format | str | None = None,
+        epilogue: Epilogue | None = None,
+        dtype: DTypeLike | None = None,
+        preferred_element_type: DTypeLike | None = None,
+    ) -> Self:
+        """A layer around a `[K, N]` kernel, plain or quantized, sharded as it is. A checkpoint's is `weight.T`."""
+        kernel = arguments.operand(kernel, "kernel", contracted=-2)
+        bias = None if bias is None else checks.float_array(bias, "bias")
+        if kernel.ndim != 2 or (bias is not None and bias.shape != kernel.shape[1:]):
+            raise ValueError(
+                f"kernel must be [K, N] and bias [N], not {kernel.shape} and {getattr(bias, 'shape', None)}"
+            )
+        return cls(
+            *kernel.shape,
+            format=format,
+            input_format=input_format,
+            epilogue=epilogue,
+            use_bias=bias is not None,
+            dtype=dtype,
+            param_dtype=kernel.dtype,
+            preferred_element_type=preferred_element_type,
+            kernel_init=layers.giving(kernel),
+            bias_init=layers.giving(bias),
+            rngs=nnx.Rngs(0),
+        )
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        out_sharding: Any = None,
+        *,
+        epilogue: Epilogue | None = None,
+        key: jax.Array | None = None,
+    ) -> Any:
+        """`epilogue` follows the layer's own, and may close over arrays such as a residual. `key` replaces its draw."""
+        dtype, x, kernel, bias = self._promoted(inputs, self.kernel, self.bias)
+        return matmul(
+            x,
+            kernel,
+            bias=bias,
+            epilogue=layers.composed(self.epilogue, epilogue),
+            out_dtype=self.preferred_element_type or dtype,
+            out_sharding=out_sharding,
+            **self._product_options(key),
+        )
+
+    def _folds(self) -> Mapping[str, Fold]:
+        return {"kernel": Fold((self.in_features, self.out_features), contracted=(0,))}
