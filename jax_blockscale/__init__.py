@@ -9,10 +9,12 @@ from jax_blockscale.array.join import concatenate, interleave, stack
 from jax_blockscale.array.pad import pad
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.load import load
+from jax_blockscale.checkpoints.save import save
 from jax_blockscale.export import export_checks
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.activations import geglu, swiglu
 from jax_blockscale.ops.attention import dot_product_attention
+from jax_blockscale.ops.attention_fn import make_attention_fn
 from jax_blockscale.ops.dot_general import make_dot_general
 from jax_blockscale.ops.epilogue import apply_epilogue
 from jax_blockscale.ops.explain import explain
@@ -46,6 +48,7 @@ __all__ = [
     "geglu",
     "interleave",
     "load",
+    "make_attention_fn",
     "make_dot_general",
     "matmul",
     "matmul_reduce_scatter",
@@ -55,6 +58,7 @@ __all__ = [
     "prepare",
     "quantize",
     "ragged_dot",
+    "save",
     "scaled_matmul",
     "stack",
     "swiglu",

@@ -8,7 +8,7 @@ from jax_blockscale.checkpoints.entries import Entry
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.safetensors_file import read_header
 from jax_blockscale.checkpoints.schemes import Scheme
-from jax_blockscale.checkpoints.stored import by_name
+from jax_blockscale.checkpoints.stored import Stored, by_name
 
 
 def contents(path: Path) -> dict[str, Entry]:
@@ -38,7 +38,7 @@ def _of_files(paths: list[Path], folder: Path, index: dict[str, str]) -> dict[st
         raise ValueError(f"the index puts {min(missing)} in {folder / index[min(missing)]}, which does not hold it")
 
     found: dict[str, Entry] = {}
-    foreign = {}
+    foreign: dict[str, Stored] = {}
     for path, header in headers.items():
         if manifest.describes(header):
             with about(path):

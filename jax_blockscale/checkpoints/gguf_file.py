@@ -78,8 +78,10 @@ def _quantized(tensor: Stored, kind: str, rest: dict[str, Stored]) -> Entry:
     def read() -> tuple[np.ndarray, np.ndarray]:
         groups = tensor.read().reshape(-1, count * (1 + block // 2))
         scales = groups[:, :count].reshape(*rows, blocks).copy()
-        if format is Format.NVFP4:  # GGUF's scales have no sign, and its NaN code stands for zero
-            scales = np.where(scales == E4M3_NAN, 0, scales & 0x7F)
+        if format is Format.NVFP4:
+            if np.any(scales > E4M3_NAN):
+                raise ValueError("a block's scale has its sign bit set, but GGUF's NVFP4 scales are unsigned")
+            scales[scales == E4M3_NAN] = 0  # as GGUF decodes it
         return _in_pair_order(groups[:, count:], block).reshape(*rows, blocks * block // 2), scales
 
     multiplier = rest.pop(f"{tensor.name.removesuffix('.weight')}.scale", None)

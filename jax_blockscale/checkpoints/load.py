@@ -44,7 +44,7 @@ def load(
     """
     if not (shardings is None or isinstance(shardings, Sharding | Mapping) or callable(shardings)):
         raise TypeError(f"shardings must be a Sharding, a mapping from names or a function, not {shardings!r}")
-    entries = contents(local_path(source))
+    entries = contents(local_path(source, progress=progress))
     sharding_of = _as_function(shardings, entries)
     placements = {}
     for name, entry in entries.items():
@@ -86,7 +86,7 @@ def _put(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
     if sharding is None:
         return jax.device_put(array)
     # Unlike `device_put`, this does not gather the processes' copies to compare them.
-    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index], array.dtype)  # type: ignore[index]
+    return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index], array.dtype)
 
 
 def _as_jax_holds_it(array: np.ndarray) -> np.ndarray:

@@ -1,26 +1,26 @@
 """What `save` records in a file's metadata, so that the file describes itself."""
 
-import dataclasses
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jax_blockscale import checks
+from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints import entries
 from jax_blockscale.checkpoints.entries import Entry, TensorScale
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.safetensors_file import Header
 from jax_blockscale.checkpoints.stored import Stored, by_name
-from jax_blockscale.formats import Format
+from jax_blockscale.formats import SPECS, Format, Scale
 
 VERSION = 1
 _VERSION_KEY, _RECORDS_KEY = "jax_blockscale.version", "jax_blockscale.quantized"
 
 
-@dataclasses.dataclass
-class Record:
+class Record(NamedTuple):
     """Of one quantized array. Stored files hold these fields by name: changing one needs a new version."""
 
     format: str
@@ -32,6 +32,26 @@ class Record:
     tensor_scale: str | None = None
     # The bits of the multiplier in hexadecimal, where `tensor_scale` holds its reciprocal, which is rounded.
     multiplier: str | None = None
+    has_block_axis: bool = False  # `data` is [..., rows, blocks, bytes], as gpt-oss has it
+
+    def array_type(self) -> QuantizedArray:
+        shape = tuple(checks.integer(size, "each size") for size in self.shape)
+        if self.axis not in (-1, -2)[: len(shape)]:
+            raise ValueError(f"axis {self.axis} is not one of the last two of {shape}")
+        return entries.quantized_type(Format(self.format), shape, checks.float_dtype(self.dtype, "dtype"), self.axis)
+
+    def types(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """Of its tensors in the file."""
+        spec, (*rows, nbytes) = SPECS[Format(self.format)], entries.data_shape(self.array_type())
+        data = (*rows, nbytes // 16, 16) if self.has_block_axis else (*rows, nbytes)
+        scales_dtype = np.uint8 if spec.scale is Scale.E8M0 else spec.scale.value
+        types = {
+            self.data: jax.ShapeDtypeStruct(data, spec.element.dtype if spec.element.bits == 8 else np.uint8),
+            self.scales: jax.ShapeDtypeStruct(spec.scales_shape(self.shape), scales_dtype),
+        }
+        if self.tensor_scale is not None:
+            types[self.tensor_scale] = jax.ShapeDtypeStruct(rows if self.multiplier is None else (1,), np.float32)
+        return types
 
 
 def as_bits(multiplier: Any) -> str:
@@ -40,7 +60,7 @@ def as_bits(multiplier: Any) -> str:
 
 def metadata(records: Mapping[str, Record]) -> dict[str, str]:
     fields = {
-        name: {key: value for key, value in vars(record).items() if value is not None}
+        name: {key: value for key, value in record._asdict().items() if value not in (None, False)}
         for name, record in records.items()
     }
     # transformers refuses a file whose metadata does not name a framework that it knows.
@@ -75,15 +95,11 @@ def _entry(record: Record, rest: dict[str, Stored]) -> Entry:
             raise ValueError(f"{name or 'its tensor scale'} is missing")
         return rest.pop(name)
 
-    shape = tuple(checks.integer(size, "each size") for size in record.shape)
-    if record.axis not in (-1, -2)[: len(shape)]:
-        raise ValueError(f"axis {record.axis} is not one of the last two of {shape}")
-    type = entries.quantized_type(Format(record.format), shape, checks.float_dtype(record.dtype, "dtype"), record.axis)
-    data, tensor_scale = take(record.data), None
-    if len(data.shape) > len(shape):  # gpt-oss gives each block's bytes an axis
-        data = data.reshaped((*data.shape[:-2], data.shape[-2] * data.shape[-1]))
+    type, data, tensor_scale = record.array_type(), take(record.data), None
+    if record.has_block_axis:
+        data = data.with_last_two_merged()
     if type.format is Format.NVFP4:
-        tensor_scale = TensorScale.stored(take(record.tensor_scale), shape[:-1])
+        tensor_scale = TensorScale.stored(take(record.tensor_scale), type._stored_shape[:-1])
         if record.multiplier is not None:
             tensor_scale = TensorScale.constant(np.frombuffer(bytes.fromhex(record.multiplier), ">f4").item())
     return entries.from_stored(type, data, take(record.scales), tensor_scale)

@@ -11,9 +11,9 @@ from jax_blockscale.checkpoints.schemes import Scheme
 from jax_blockscale.checkpoints.stored import Stored
 from jax_blockscale.formats import SPECS, Format
 
-_BLOCKS = re.compile(r"(?P<key>.+)(?P<separator>[_.])blocks")
-_WEIGHT = re.compile(r"(?P<prefix>(.*\.)?)weight(_packed)?")
-_SCALE = re.compile(r"(.*[._])?weight_(scale|scale_2|scale_inv|global_scale)")
+_BLOCKS = re.compile(r"(?P<key>.+)(?P<separator>[_.])blocks", re.DOTALL)
+_WEIGHT = re.compile(r"(?P<prefix>(.*\.)?)weight(_packed)?", re.DOTALL)
+_SCALE = re.compile(r"(.*[._])?weight_(scale|scale_2|scale_inv|global_scale)", re.DOTALL)
 # What changes a layer's result, but has no place in a `QuantizedArray`.
 _UNAPPLIED = (
     "pre_quant_scale",
@@ -67,7 +67,7 @@ def _blocks(data: Stored, rest: dict[str, Stored], scheme: Scheme) -> tuple[str,
         raise ValueError(f"its scales, {scales_name}, are missing")
     *rows, blocks, _ = data.shape
     type = entries.quantized_type(Format.MXFP4, (*rows, blocks * 32), scheme.dtype)
-    return match["key"], entries.from_stored(type, data.reshaped((*rows, blocks * 16)), rest.pop(scales_name))
+    return match["key"], entries.from_stored(type, data.with_last_two_merged(), rest.pop(scales_name))
 
 
 def _weight(data: Stored, rest: dict[str, Stored], scheme: Scheme) -> tuple[str, Entry] | None:

@@ -8,11 +8,15 @@ from collections.abc import Callable, Iterator
 from jax_blockscale.checkpoints.extras import require
 
 
+def is_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
 @contextlib.contextmanager
 def progress_bar(label: str, nbytes: int, show: bool | None = None) -> Iterator[Callable[[int], None]]:
     """Gives a function that advances it by some bytes. By default it shows on a terminal, if rich is installed."""
     if show is None:
-        show = sys.stderr is not None and sys.stderr.isatty() and importlib.util.find_spec("rich") is not None
+        show = is_terminal() and importlib.util.find_spec("rich") is not None
     if not show:
         yield lambda _: None
         return

@@ -6,6 +6,7 @@ what is all in memory at once.
 
 import json
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -61,6 +62,13 @@ def read_header(path: Path) -> Header:
         if end != size:
             raise ValueError(f"{size - end} bytes follow the last tensor")
     return Header(tensors, metadata)
+
+
+def copy_header(file: BinaryIO, path: Path) -> None:
+    """Into a file of the same size, whose tensors are a hole that takes no space."""
+    prefix = file.read(_LENGTH_BYTES)
+    path.write_bytes(prefix + file.read(min(int.from_bytes(prefix, "little"), _LONGEST_HEADER)))
+    os.truncate(path, file.seek(0, os.SEEK_END))
 
 
 def _parse(file: BinaryIO, size: int) -> dict[str, Any]:

@@ -11,8 +11,9 @@ import numpy as np
 
 from jax_blockscale import checks
 from jax_blockscale.checkpoints import files
+from jax_blockscale.checkpoints.conventions import COMPRESSED_FORMATS
 from jax_blockscale.checkpoints.stored import Stored
-from jax_blockscale.formats import Format
+from jax_blockscale.formats import SPECS, Format, Scale
 
 Settings = dict[str, Any]
 
@@ -31,11 +32,10 @@ _FORMATS: dict[tuple[str, Any], Format] = {
 }
 _COMPRESSED_ELEMENTS = {4: "fp4", 6: "fp6_e2m3", 8: "fp8_e4m3"}
 # The elements and group size that a name implies, where the config does not spell them out.
-_COMPRESSED_FORMATS = {
-    "nvfp4-pack-quantized": {"num_bits": 4, "group_size": 16},
-    "mxfp4-pack-quantized": {"num_bits": 4, "group_size": 32},
-    "mxfp6-pack-quantized": {"num_bits": 6, "group_size": 32},
-    "mxfp8-quantized": {"num_bits": 8, "group_size": 32},
+_COMPRESSED_DEFAULTS = {
+    name: {"num_bits": SPECS[format].element.bits, "group_size": SPECS[format].block}
+    for format, name in COMPRESSED_FORMATS.items()
+    if SPECS[format].scale is not Scale.FLOAT32
 }
 _MODELOPT_ALGORITHMS: dict[str, tuple[str, int | None]] = {
     **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8", "nvfp4_awq", "nvfp4_svd"), ("fp4", 16)),
@@ -150,8 +150,8 @@ def _groups_of(module: str, groups: list[Settings]) -> list[Settings]:
 
 
 def _compressed_group(group: Settings, settings: Settings) -> Format:
-    implied = _COMPRESSED_FORMATS.get(_word(group, "format") or _word(settings, "format"), {})
-    weights = implied | {key: value for key, value in _section(group, "weights").items() if value is not None}
+    implied = _COMPRESSED_DEFAULTS.get(_word(group, "format") or _word(settings, "format"), {})
+    weights: Settings = implied | {key: value for key, value in _section(group, "weights").items() if value is not None}
     kind, bits = _word(weights, "type", "float" if implied else "int"), weights.get("num_bits", 8)
     if not weights.get("symmetric", True):
         raise ValueError(f"asymmetric {kind}{bits} weights are an unknown scheme")

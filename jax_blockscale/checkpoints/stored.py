@@ -34,6 +34,9 @@ class Stored:
         assert math.prod(shape) == self.size
         return dataclasses.replace(self, shape=shape)
 
+    def with_last_two_merged(self) -> Stored:
+        return self.reshaped((*self.shape[:-2], math.prod(self.shape[-2:])))
+
     def read(self) -> np.ndarray:
         """Not a memory map, which a CPU array would alias and so keep resident and tied to the file."""
         flat = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)

@@ -1,0 +1,82 @@
+"""Writes and reads checkpoints with the safetensors and gguf packages, as other tools do."""
+
+import json
+import pathlib
+import shutil
+
+import gguf
+import ml_dtypes
+import numpy as np
+import oracle
+import safetensors
+import safetensors.numpy
+
+import jax_blockscale as jbs
+
+FIXTURES = pathlib.Path(__file__).parent / "fixtures" / "checkpoints"
+E4M3, E8M0, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
+_DTYPES = {"U8": np.uint8, "F32": np.float32, "BF16": BF16, "F8_E4M3": E4M3}
+
+
+def write(folder, tensors, scheme=None, file="model.safetensors", **config):
+    folder.mkdir(exist_ok=True)
+    safetensors.numpy.save_file({name: np.array(x, order="C") for name, x in tensors.items()}, folder / file)
+    if scheme or config:
+        (folder / "config.json").write_text(json.dumps({"quantization_config": scheme, **config}))
+    return folder
+
+
+def write_shards(folder, tensors, count=2):
+    """Deals the tensors out in order of name, so that scales lie apart from their elements."""
+    index = {name: f"model-{i % count + 1:05}-of-{count:05}.safetensors" for i, name in enumerate(sorted(tensors))}
+    for file in set(index.values()):
+        write(folder, {name: tensors[name] for name in index if index[name] == file}, file=file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    return folder
+
+
+def write_gguf(path, tensors, **options):
+    """A tensor is an array, or its blocks' bytes and the name of their type."""
+    writer = gguf.GGUFWriter(path, "llama", **options)
+    for name, tensor in tensors.items():
+        data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, data, raw_dtype=kind and gguf.GGMLQuantizationType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def read(folder):
+    return {
+        name: np.frombuffer(tensor["data"], _DTYPES[tensor["dtype"]]).reshape(tensor["shape"])
+        for name, tensor in safetensors.deserialize((folder / "model.safetensors").read_bytes())
+    }
+
+
+def config(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def copy(fixture, tmp_path):
+    return shutil.copytree(FIXTURES / fixture, tmp_path / fixture)
+
+
+def edit_header(path, edit):
+    """`edit` changes the parsed header in place."""
+    contents = path.read_bytes()
+    end = 8 + int.from_bytes(contents[:8], "little")
+    edit(header := json.loads(contents[8:end]))
+    text = json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + contents[end:])
+
+
+def assert_same(got, expected):
+    assert got.keys() == expected.keys()
+    for name, tensor in expected.items():
+        if isinstance(tensor, jbs.QuantizedArray):
+            oracle.assert_same_bytes(got[name], tensor)
+        else:
+            assert (got[name].dtype, got[name].shape) == (tensor.dtype, tensor.shape), name
+            assert np.asarray(got[name]).tobytes() == np.asarray(tensor).tobytes(), name
