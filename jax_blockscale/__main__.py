@@ -1,0 +1,8 @@
+"""`python -m jax_blockscale` is the `jax-blockscale` command."""
+
+import sys
+
+from jax_blockscale.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,90 @@
+"""The `jax-blockscale` command: its arguments and exit codes."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from jax_blockscale.cli import info, inspect, quantize
+from jax_blockscale.cli.text import printable
+from jax_blockscale.formats import RULES, SPECS, Format
+
+_FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
+_SOURCE = "a folder, a .safetensors or .gguf file, or a hub id"
+_EXAMPLES = """examples:
+  jax-blockscale info
+  jax-blockscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4 --format nvfp4
+  jax-blockscale inspect smollm2-nvfp4
+
+exit codes: 0 done, 1 failed, 2 wrong arguments, 130 interrupted"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    options = vars(parser.parse_args(arguments))
+    if (rule := options.get("scale_rule")) and rule not in (rules := SPECS[options["format"]].scale.rules):
+        parser.error(f"--scale-rule {rule} does not apply to {options['format']}; use {' or '.join(rules)}")
+    try:
+        options.pop("run")(**options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `head`; Python would flush into the closed pipe again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (ImportError, MemoryError, OSError, TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
+        message = " ".join(str(error).split()) or type(error).__name__
+        print(f"{parser.prog}: error: {printable(message)}", file=sys.stderr)
+        return _FAILED
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "jax-blockscale",
+        description="Inspect and quantize checkpoints in block-scaled formats.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    summary = "show versions, devices, the kernels in use and what to install"
+    commands.add_parser("info", help=summary, description=f"{summary.capitalize()}.").set_defaults(run=info.run)
+
+    command = commands.add_parser(
+        "inspect",
+        help="list a checkpoint's tensors, formats and sizes",
+        description="List a checkpoint's tensors as load would return them. Only the headers are read and checked.",
+    )
+    command.set_defaults(run=inspect.run)
+    command.add_argument("source", help=_SOURCE)
+    command.add_argument("--summary", action="store_true", help="show only the totals for each format")
+
+    command = commands.add_parser(
+        "quantize",
+        help="write a quantized copy of a checkpoint, and show each layer's error",
+        description="Quantize a checkpoint one tensor at a time, along each weight's last axis, and copy its config "
+        "and tokenizer. By default it takes every matrix named *.weight and every quantized tensor, except "
+        "embeddings, heads, routers and norms.",
+    )
+    command.set_defaults(run=quantize.run)
+    command.add_argument("source", help=_SOURCE)
+    command.add_argument("destination", type=Path, help="the folder to write")
+    names = [name.lower() for name in Format.__members__]
+    command.add_argument("-f", "--format", required=True, type=_format, help=f"one of {', '.join(names)}")
+    command.add_argument("--scale-rule", choices=RULES, help="how to choose a block's scale; mse is slower and closer")
+    for option, effect in ("--include", "take just the tensors"), ("--exclude", "leave alone the tensors"):
+        help = f"{effect} whose whole names match, as in '*.mlp.*'; may be repeated"
+        command.add_argument(option, action="append", default=[], metavar="PATTERN", help=help)
+    command.add_argument("--overwrite", action="store_true", help="replace files in a destination that is not empty")
+    return parser
+
+
+def _format(name: str) -> Format:
+    try:
+        return Format(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("format=")) from error

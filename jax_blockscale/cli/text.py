@@ -1,0 +1,28 @@
+"""Plain text for a terminal or a pipe: one line for each row, however long, so that `grep` can find it."""
+
+from collections.abc import Sequence
+
+
+def printable(text: object) -> str:
+    """Names come from files, and may hold a terminal's escape sequences."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text))
+
+
+def print_table(rows: Sequence[Sequence[object]], alignment: str) -> None:
+    """`alignment` has < or > for each column."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        line = "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True))
+        print(line.rstrip())
+
+
+def size(nbytes: int) -> str:
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= scale:
+            return f"{nbytes / scale:.1f} {unit}"
+    return f"{nbytes} B"
+
+
+def shape(sizes: Sequence[int]) -> str:
+    return " x ".join(map(str, sizes)) or "scalar"
