@@ -195,6 +195,7 @@ def test_pickle(samples):
     files.assert_same(pickle.loads(pickle.dumps(tensors)), tensors)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # its own uses of jax
 def test_orbax(tmp_path, samples):
     import orbax.checkpoint as ocp  # slow to import
 
