@@ -53,6 +53,8 @@ extern "C" void run(unsigned blocks, void** buffers, const jbs::Scalars* scalars
             views = [m[GUARD:-GUARD].view(a.dtype).reshape(a.shape) for m, a in zip(memory, arrays, strict=True)]
             for view, values in zip(views, inputs, strict=False):
                 view[...] = np.asarray(values)
+            for operand, result in parameters.aliases.items():
+                views[len(inputs) + result][...] = views[operand]
             buffers = (ctypes.c_void_p * len(views))(*(view.ctypes.data for view in views))
             run(kernel.blocks, buffers, (ctypes.c_int32 * len(parameters.words))(*parameters.words))
             assert all((m[:GUARD] == 0xFF).all() and (m[-GUARD:] == 0xFF).all() for m in memory)

@@ -19,6 +19,7 @@ from jax_blockscale.formats import RULES, SPECS, Format, Scale
 from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.reference import exact, routing
 from jax_blockscale.reference.attention.call import Call, Options
+from jax_blockscale.reference.attention.store import Store
 from jax_blockscale.reference.groups import Groups, bounds
 from jax_blockscale.reference.matmul import Segments
 from jax_blockscale.reference.quantize import check_shared_scales, default_tensor_scale
@@ -49,6 +50,9 @@ class Cpu:
 
     def attention(self, call: Call, options: Options) -> CpuAttention:
         return CpuAttention(call, options)
+
+    def append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Store | None:
+        return None
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
         return evaluate(problem.program, y, operands, problem.shape)

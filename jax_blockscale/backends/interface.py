@@ -16,6 +16,7 @@ from jax_blockscale.array.tiling import Tiled
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.reference.attention.call import Attended, Call, Options
+from jax_blockscale.reference.attention.store import Store
 from jax_blockscale.reference.groups import Groups
 from jax_blockscale.reference.matmul import Segments
 from jax_blockscale.reference.routing import Dispatched
@@ -196,6 +197,9 @@ class Backend(Protocol):
 
     def attention(self, call: Call, options: Options) -> AttentionKernel:
         """For a call that has queries and keys, of which none are prepared."""
+
+    def append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Store | None:
+        """The store with these keys and values in it, or None if it has no kernel for them."""
 
     def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any: ...
 

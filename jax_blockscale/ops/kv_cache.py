@@ -11,19 +11,15 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_blockscale import checks
-from jax_blockscale.array.packed import packed_types, pad_to, scales_by_row
+from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
-from jax_blockscale.formats import SPECS, Format, Scale, as_format
+from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops import attention
+from jax_blockscale.ops.append import append, stored_format
 from jax_blockscale.ops.attention_call import attend
-from jax_blockscale.ops.per_shard import per_shard
-from jax_blockscale.ops.quantize import quantize
-from jax_blockscale.reference.attention.call import ROW_MULTIPLE, UNBOUNDED, Call, Options, Rows, locate
-from jax_blockscale.sharding.axes import Axes
-from jax_blockscale.sharding.shards import Shards
-
-_LONGEST = 2**31 - 2**16  # lengths stop here, so that positions in a kernel's last tile stay int32
+from jax_blockscale.reference.attention.call import ROW_MULTIPLE, UNBOUNDED, Call, Options, Rows
+from jax_blockscale.reference.attention.store import LONGEST, Store
 
 
 @functools.partial(
@@ -131,7 +127,7 @@ class KVCache:
             )
         registry.check_built(implementation, "implementation")
         counts = attention.checked_lengths(lengths, "lengths", batch)
-        return _append(self, _without_derivative((key, value)), counts, implementation)
+        return self._holding(append(self._store(), _without_derivative((key, value)), counts, implementation))
 
     def attend(
         self,
@@ -177,7 +173,7 @@ class KVCache:
             if (table := checks.index_array(page_table, "page_table")).shape != self.page_table.shape:
                 raise ValueError(f"page_table must have the shape {self.page_table.shape}, not {table.shape}")
             cache = dataclasses.replace(self, page_table=table)
-        return cache._resized(self.lengths if given is None else given.clip(0, _LONGEST))
+        return cache._holding(cache._store().resized(self.lengths if given is None else given.clip(0, LONGEST)))
 
     def __repr__(self) -> str:
         try:
@@ -194,56 +190,14 @@ class KVCache:
             raise ValueError(f"this is a stack of caches, with lengths {self.lengths.shape}; use vmap or scan over it")
         return len(self.lengths)
 
-    def _room(self) -> jax.Array:
-        """The length up to which each sequence can store its tokens."""
-        slots = jnp.full_like(self.lengths, self.capacity)
-        if self.page_table is not None:
-            pages, _, page_size, _ = self._keys.shape
-            firsts = jnp.arange(self.page_table.shape[1], dtype=jnp.int32)[None] * page_size
-            slots = jnp.where((self.page_table < 0) | (self.page_table >= pages), firsts, self.capacity).min(axis=1)
-        return slots if self.window is None else jnp.where(slots == self.capacity, _LONGEST - 1, slots)
+    def _store(self) -> Store:
+        arrays = self.lengths, self._held, self._keys, self._values, self.page_table
+        return Store(*arrays, self.format, self.capacity, is_ring=self.window is not None)
 
-    def _resized(self, lengths: jax.Array) -> KVCache:
-        """A sequence that has lost tokens holds no later ones."""
-        first, end = self._held[:, 0], self._held[:, 1]
-        end = jnp.minimum(jnp.where(end < self.lengths, end, lengths), jnp.minimum(lengths, self._room()))
-        if self.window is not None:
-            first = first.clip(lengths - self.capacity, lengths)
-        return dataclasses.replace(self, lengths=lengths, _held=jnp.stack([first, end], axis=1))
-
-
-@functools.partial(jax.jit, static_argnames="implementation")
-def _append(
-    cache: KVCache, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None, implementation: str | None
-) -> KVCache:
-    width, count = cache._keys.shape[-1], tokens[0].shape[1]
-    added = jnp.minimum(count if counts is None else counts.clip(0, count), _LONGEST - cache.lengths)
-    resized = cache._resized(cache.lengths + added)
-    positions = cache.lengths[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
-    is_stored = (resized._held[:, :1] <= positions) & (positions < resized._held[:, 1:])
-
-    def written(old: jax.Array, new: jax.Array) -> jax.Array:
-        """Every shard of the batch has a whole pool of pages, and so writes all the sequences' tokens."""
-        batch, channels = "b" if cache.page_table is None else "_", " _" * (old.ndim - 3)
-        operands = (old, new, positions % cache.capacity, is_stored, cache.page_table)
-        names = (f"{batch} g _{channels}", f"{batch} _ g{channels}", *[f"{batch} _"] * 3)
-        return per_shard(_write, operands, old, Axes.of((operands, names), (old, names[0]), "b g"))
-
-    def stored(store: Rows, x: jax.Array) -> Any:
-        rows = _encoded(pad_to(x, width), cache.format, implementation)
-        return jax.tree.unflatten(jax.tree.structure(store), map(written, jax.tree.leaves(store), rows))
-
-    return dataclasses.replace(resized, _keys=stored(cache._keys, tokens[0]), _values=stored(cache._values, tokens[1]))
-
-
-def _write(
-    _: Shards, old: jax.Array, new: jax.Array, slots: jax.Array, is_stored: jax.Array, page_table: jax.Array | None
-) -> jax.Array:
-    pages, heads, page_size = old.shape[:3]
-    page, slot = locate(page_table, slots, pages, page_size)
-    # Indexing the heads too spares XLA a transposed copy of the store.
-    index = (jnp.where(is_stored, page, pages)[..., None], jnp.arange(heads)[None, None], slot[..., None])
-    return old.at[index].set(new, mode="drop")
+    def _holding(self, store: Store) -> KVCache:
+        return dataclasses.replace(
+            self, lengths=store.lengths, _held=store.held, _keys=store.keys, _values=store.values
+        )
 
 
 def _size(value: Any, argument: str) -> int:
@@ -252,32 +206,12 @@ def _size(value: Any, argument: str) -> int:
     return size
 
 
-def _stored_format(format: Format, width: int) -> Format:
-    """One with the same values, in which each token's head has scales of its own and no unused codes."""
-    spec = SPECS[format]
-    if spec.scale is not Scale.FLOAT32:
-        return format
-    return Format.FP8_ROW if spec.blocks(width) == 1 else Format.FP8_1X128
-
-
 def _zeros(shape: tuple[int, ...], format: Format | None) -> Rows:
     if format is None:
         return jnp.zeros(shape, jnp.bfloat16)
-    format = _stored_format(format, shape[-1])
+    format = stored_format(format, shape[-1])
     packed = jax.tree.map(jnp.zeros_like, packed_types(SPECS[format], shape))
     return QuantizedArray._wrap(packed, format, length=shape[-1], axis=-1, dtype=jnp.dtype(jnp.bfloat16))
-
-
-def _encoded(x: jax.Array, format: Format | None, implementation: str | None) -> list[jax.Array]:
-    """The leaves of `x` in the stored format."""
-    if format is None:
-        return [x.astype(jnp.bfloat16)]
-    spec = SPECS[format]
-    tensor_scale = "row" if spec.scale is Scale.E4M3 else None
-    data, scales, row_scales = quantize(x, format, tensor_scale=tensor_scale, implementation=implementation).to_packed()
-    if _stored_format(format, x.shape[-1]) is Format.FP8_ROW:
-        data = data[..., : x.shape[-1]]
-    return jax.tree.leaves((data, scales_by_row(scales, spec.block_rows, x.shape[-2]), row_scales))
 
 
 @jax.custom_jvp

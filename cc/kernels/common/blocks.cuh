@@ -110,8 +110,11 @@ __forceinline__ auto choose_scale(float8_e4m3fn, Encoding e, Rule rule, float am
       u8(is_finite ? byte * (amax > 0) : 0x7f), is_finite, {tensor_scale, value(byte)}};
 }
 
+// Never subnormal, and one where there are only zeros.
+inline float float_scale(float amax, float largest) { return amax > 0 ? fmaxf(amax / largest, 0x1p-126f) : 1.f; }
+
 __forceinline__ auto choose_scale(float32, Encoding e, Rule, float amax, const auto&, float) {
-  const float scale = amax > 0 ? fmaxf(amax / e.largest(), 0x1p-126f) : 1.f;
+  const float scale = float_scale(amax, e.largest());
   const bool is_finite = to_bits(amax) < kInfinityBits;
   return BlockScale<float, ExactDivisor<false>>{is_finite ? scale : from_bits(kNanBits), is_finite, {scale, 1.f}};
 }

@@ -94,13 +94,17 @@ class Declarations:
         if output.tensor_scale is not None:
             tensor_scale = self.input(output.tensor_scale)
         data, scales = (self._parameters.result(leaf) for leaf in (output.type.data, output.type.scales))
-        format = f"{encoding(spec.element)}, {spec.block}, {spec.scale.value.name}, {rule(spec.scale.rules[0])}"
-        type = f"QuantizedOutput<{format}, {output.view.type}, {tensor_scale.type}>"
+        type = f"QuantizedOutput<{default_quantizing(spec)}, {output.view.type}, {tensor_scale.type}>"
         return Object(type, f"{data}, {scales}, {self.view(output.view)}, {{{tensor_scale.members}}}")
 
     def array(self, template: str, pointer: str, dtype: np.dtype, view: View) -> Object:
         is_packed = str(view.is_packed(self._channels)).lower()
         return Object(f"{template}<{dtype.name}, {view.type}, {is_packed}>", f"{pointer}, {self.view(view)}")
+
+
+def default_quantizing(spec: Spec) -> str:
+    """Template arguments: the element, the block or else zero, the scale and the rule."""
+    return f"{encoding(spec.element)}, {spec.block or 0}, {spec.scale.value.name}, {rule(spec.scale.rules[0])}"
 
 
 def encoding(element: Encoding) -> str:

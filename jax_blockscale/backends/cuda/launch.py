@@ -53,6 +53,7 @@ class Parameters:
         self.tensor_maps: dict[str, TensorMap] = {}
         self.operands: dict[str, jax.ShapeDtypeStruct] = {}
         self.results: dict[str, jax.ShapeDtypeStruct] = {}
+        self.aliases: dict[int, int] = {}  # from operands to the results that share their buffers
         self.words: list[int] = []
         self._members: list[str] = []
 
@@ -67,6 +68,11 @@ class Parameters:
     def result(self, array: Any) -> str:
         self.results[name := f"result{len(self.results)}"] = array
         return name
+
+    def updated(self, array: Any) -> tuple[str, str]:
+        """An operand, and the result that is written over it in place."""
+        self.aliases[len(self.operands)] = len(self.results)
+        return self.operand(array), self.result(jax.ShapeDtypeStruct(array.shape, array.dtype))
 
     def scalars(self, type: str, words: Sequence[int]) -> str:
         """A struct of int32s."""
@@ -172,15 +178,18 @@ def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence
     unused, outputs = iter(range(len(operands))), range(0)
     attributes: dict[str, Any] = {"kernels": np.int64(len(launches))}
     planned, results = dict[int, jax.ShapeDtypeStruct](), list[jax.ShapeDtypeStruct]()
+    aliases = dict[int, int]()
     for order, launch in enumerate(launches):
         takes, gives = list(launch.parameters.operands.values()), list(launch.parameters.results.values())
         inputs, first = [*outputs, *(next(unused) for _ in takes[len(outputs) :])], len(operands) + len(results)
         own = range(first, first + len(gives))
         attributes |= {f"{key}{order}": value for key, value in launch._attributes([*inputs, *own]).items()}
         planned |= dict(zip([*inputs, *own], takes + gives, strict=True))
+        aliases |= {inputs[operand]: len(results) + result for operand, result in launch.parameters.aliases.items()}
         results, outputs = results + gives, own or outputs
     sizes = np.array([math.prod(x.shape) * x.dtype.itemsize for _, x in sorted(planned.items())], np.int64)
-    buffers = jax.ffi.ffi_call(native.CUDA_LAUNCH, results)(*operands, buffer_bytes=sizes, **attributes)
+    call = jax.ffi.ffi_call(native.CUDA_LAUNCH, results, input_output_aliases=aliases)
+    buffers = call(*operands, buffer_bytes=sizes, **attributes)
     # Without it, XLA runs the kernel twice, once on a copy of the weight, where a `scan` both stacks a result
     # and goes on to use it.
     return jax.lax.optimization_barrier(buffers[-len(outputs) :])

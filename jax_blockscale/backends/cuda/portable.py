@@ -12,10 +12,12 @@ from jax_blockscale.array import tiling
 from jax_blockscale.array.layouts import Shuffle
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.backends.cuda import apply, conversions, routing
+from jax_blockscale.backends.cuda.attention import append
 from jax_blockscale.backends.cuda.launch import Kernel
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem
 from jax_blockscale.formats import Scale
 from jax_blockscale.reference import exact
+from jax_blockscale.reference.attention.store import Store
 from jax_blockscale.reference.quantize import check_shared_scales, choose_tensor_scale
 from jax_blockscale.reference.routing import Dispatched
 
@@ -34,6 +36,13 @@ class Portable(abc.ABC):
 
     def combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
         return self.launch(routing.combine(rows, places, weights, dtype), rows, places, weights)[0]
+
+    def append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Store | None:
+        if not append.suits(store, tokens[0]):
+            return None
+        key, value = (pad_to(x, append.width(store.keys)) for x in tokens)
+        results = self.launch(append.kernel(store, key, value, counts), *jax.tree.leaves((store, key, value, counts)))
+        return jax.tree.unflatten(jax.tree.structure(store), (*results, *jax.tree.leaves(store.page_table)))
 
     def quantize(
         self,

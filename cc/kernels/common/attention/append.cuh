@@ -1,0 +1,121 @@
+// Quantizes a few tokens into a cache, and updates its lengths, all in place. A block takes a sequence, a few
+// neighbouring lanes each head of a token, and a thread a run of its channels.
+#pragma once
+
+#include "common/blocks.cuh"
+
+namespace jbs {
+
+constexpr int kAppendRun = 8;
+
+struct Appending {
+  int tokens, heads;
+  int capacity, room, longest;  // a ring's room is more than its capacity
+  int pages, page_size, table_columns;
+};
+
+// Each pair is one buffer.
+struct Ledger {
+  const int32* lengths;
+  int32* new_lengths;
+  const int32* held;
+  int32* new_held;
+};
+
+// Where a thread's run belongs, if it is kept.
+struct HeadSite {
+  u64 row;
+  int channel;
+  bool is_kept;
+};
+
+template <int kWidth_>
+struct PlainHeads {
+  static constexpr int kWidth = kWidth_;
+  bfloat16* data;
+
+  template <int>
+  void store(HeadSite site, const Vector<float, kAppendRun>& run) const {
+    if (site.is_kept) store_vector(data + site.row * kWidth + site.channel, narrow<bfloat16>(run));
+  }
+};
+
+// A `kBlock` of zero is a whole head.
+template <int kWidth_, Encoding E, int kBlock, class Scale, Rule kRule>
+struct QuantizedHeads {
+  static constexpr int kWidth = kWidth_, kBlockWidth = kBlock == 0 ? kWidth : kBlock;
+  u8* data;
+  StoredScale<Scale>* scales;
+  float* tensor_scales;
+
+  // The whole warp must call it.
+  template <int kLanes>
+  void store(HeadSite site, const Vector<float, kAppendRun>& run) const {
+    const float amax = max_of_lanes<kBlock == 0 ? kLanes : kBlock / kAppendRun>(largest_magnitude(run));
+    float tensor_scale = 1;
+    if constexpr (kSame<Scale, float8_e4m3fn>) {
+      const float top = max_of_lanes<kLanes>(to_bits(amax) < kInfinityBits ? amax : 0);
+      tensor_scale = float_scale(top, E.largest() * widen(float8_e4m3fn{0x7e}));
+      if (site.is_kept && site.channel == 0) tensor_scales[site.row] = tensor_scale;
+    }
+    if (!site.is_kept) return;
+    const auto scale = choose_scale(Scale{}, E, kRule, amax, run, tensor_scale);
+    const u64 element = site.row * kWidth + site.channel;
+    store_codes<E.bits>(data + element / 8 * E.bits, encode_run(E, scale, run, ToNearest{}), scale.is_finite);
+    if (site.channel % kBlockWidth == 0) scales[element / kBlockWidth] = scale.stored;
+  }
+};
+
+// Without a `table` each sequence has one page, and without `counts` it takes every token. The rules are those of
+// Store in jax_blockscale/reference/attention/store.py.
+template <int kLanes, int kThreads, class Heads>
+__forceinline__ void append(Ledger ledger, Heads keys, Heads values, const int32* table, const auto* key,
+                            const auto* value, const int32* counts, const Appending& a) {
+  const u64 sequence = blockIdx.x;
+  const int rows = a.tokens * a.heads, channel = threadIdx.x % kLanes * kAppendRun;
+  const auto load = [&]<class T>(const T* from, int row) {
+    Vector<T, kAppendRun> run{};
+    if (row < rows && channel < Heads::kWidth) {
+      run = load_vector<decltype(run)>(from + (sequence * rows + row) * Heads::kWidth + channel);
+    }
+    return run;
+  };
+  // These do not wait for the lengths.
+  auto next_key = load(key, threadIdx.x / kLanes);
+  auto next_value = load(value, threadIdx.x / kLanes);
+
+  const auto slot_of = [&](int position) { return u32(position) % a.capacity; };
+  const auto page_of = [&](int position) {
+    return table ? u32(table[sequence * a.table_columns + slot_of(position) / a.page_size]) : u32(sequence);
+  };
+  const int start = ledger.lengths[sequence],
+            count = counts ? larger(smaller(counts[sequence], a.tokens), 0) : a.tokens;
+  const int length = start + smaller(count, a.longest - start);
+  const int first = larger(ledger.held[2 * sequence], a.room > a.capacity ? length - a.capacity : 0);
+  // What was held had room, so only the new tokens' pages can end it.
+  int end = ledger.held[2 * sequence + 1];
+  if (end == start) {
+    while (end < smaller(length, a.room) && page_of(end) < a.pages) ++end;
+  }
+
+  for (int pass = 0; pass < rows; pass += kThreads / kLanes) {
+    const int row = pass + threadIdx.x / kLanes, position = start + row / a.heads;
+    const auto key_run = widen(next_key), value_run = widen(next_value);
+    next_key = load(key, row + kThreads / kLanes), next_value = load(value, row + kThreads / kLanes);
+
+    HeadSite site{0, channel, first <= position && position < end && channel < Heads::kWidth};
+    if (site.is_kept) {
+      site.row = (u64(page_of(position)) * a.heads + row % a.heads) * a.page_size + slot_of(position) % a.page_size;
+    }
+    keys.template store<kLanes>(site, key_run);
+    values.template store<kLanes>(site, value_run);
+  }
+
+  __syncthreads();  // every thread has read the ledger
+  if (threadIdx.x == 0) {
+    ledger.new_lengths[sequence] = length;
+    ledger.new_held[2 * sequence] = first, ledger.new_held[2 * sequence + 1] = end;
+  }
+}
+
+}  // namespace jbs

@@ -1,0 +1,63 @@
+"""The kernel that appends a few tokens leaves the very cache that `quantize` and a scatter do."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_blockscale as jbs
+
+THOROUGH = pytest.mark.thorough
+
+
+def awkward(rng, shape, dtype):
+    x = rng.standard_normal(shape) * 2.0 ** rng.integers(-140, 120, (*shape[:-1], 1))
+    x[rng.random(shape[:-1]) < 0.1] = 0
+    x[rng.random(shape) < 0.002] = rng.choice([np.nan, np.inf])
+    with np.errstate(over="ignore"):
+        return jnp.asarray(x.astype(dtype))
+
+
+@pytest.mark.parametrize(
+    ("format", "size", "dtype", "options"),
+    [
+        (None, 40, jnp.float32, {"window": 3}),
+        ("nvfp4", 96, jnp.bfloat16, {"page_size": 2, "num_pages": 8}),
+        ("mxfp8", 128, jnp.float32, {"page_size": 4, "window": 5, "num_pages": 5}),
+        pytest.param("fp8_1x128", 160, jnp.bfloat16, {}, marks=THOROUGH),
+        pytest.param("fp8_row", 200, jnp.float16, {"page_size": 3}, marks=THOROUGH),
+        pytest.param("mxfp6", 32, jnp.bfloat16, {"window": 7}, marks=THOROUGH),
+        pytest.param("mxfp4", 64, jnp.bfloat16, {}, marks=THOROUGH),
+        pytest.param("mxint8", 256, jnp.float32, {}, marks=THOROUGH),
+    ],
+)
+@pytest.mark.parametrize(("tokens", "has_counts"), [(9, True), pytest.param(1, False, marks=THOROUGH)])
+def test_as_the_reference(rng, generated_backend, format, size, dtype, options, tokens, has_counts):
+    def step(implementation):
+        return jax.jit(functools.partial(jbs.KVCache.append, implementation=implementation), donate_argnums=0)
+
+    cache, expected = (jbs.KVCache.create(3, 7, 3, size, format, **options) for _ in range(2))
+    if cache.page_table is not None:  # the last sequence is short of pages, and the others' are out of order
+        table = np.full(cache.page_table.size, -1)
+        table[: cache.num_pages] = rng.permutation(cache.num_pages)
+        cache, expected = (each.replace(page_table=table.reshape(3, -1)) for each in (cache, expected))
+    ours, reference = step(generated_backend), step("reference")
+    for turn in range(10):
+        key, value = (awkward(rng, (3, tokens, 3, size), dtype) for _ in range(2))
+        counts = rng.choice([-1, 0, 1, 2, 3, 20], 3) if has_counts else None
+        cache, expected = ours(cache, key, value, counts), reference(expected, key, value, counts)
+        for got, wanted in zip(jax.tree.leaves(cache), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_array_equal(np.asarray(got, np.float64), np.asarray(wanted, np.float64))
+        if turn % 4 == 3 and has_counts:
+            lengths = rng.integers(0, np.asarray(cache.lengths) + 2)
+            cache, expected = (each.replace(lengths=lengths) for each in (cache, expected))
+    assert [report.op for report in jbs.explain(ours, cache, key, value)] == ["append"]
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(("tokens", "ops"), [(16, ["append"]), (17, ["quantize", "quantize"])])
+def test_only_a_short_append_takes_it(tokens, ops):
+    cache, x = jbs.KVCache.create(2, 32, 8, 128, "nvfp4"), jnp.ones((2, tokens, 8, 128))
+    assert [report.op for report in jbs.explain(jbs.KVCache.append, cache, x, x, target="sm90")] == ops
