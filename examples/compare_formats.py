@@ -1,6 +1,7 @@
 """Prints a model's perplexity with its linear layers, and then its attention, in each format."""
 
 import argparse
+import functools
 import pathlib
 
 import demo
@@ -23,13 +24,15 @@ PAIRS = (
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    model, tokens = llama.Model.load(demo.download(demo.DEFAULT_MODEL)), np.load(TOKENS)
-    print(f"{'bfloat16':<10} x {'bfloat16':<12} {model.perplexity(tokens):.2f}", flush=True)
-    for input_format, format in (*((None, format) for format in jbs.Format), *PAIRS):
-        perplexity = model.quantized(format, input_format=input_format).perplexity(tokens)
-        print(f"{input_format or 'bfloat16':<10} x {format:<12} {perplexity:.2f}", flush=True)
-    for option, choice in (("prompt_compute", "fp8"), *(("cache_format", format) for format in jbs.Format)):
-        print(f"{option:<14} {choice:<12} {model.configured(**{option: choice}).perplexity(tokens):.2f}", flush=True)
+    load, tokens = functools.partial(llama.load, demo.DEFAULT_MODEL), np.load(TOKENS)
+    for input_format, format in (*((None, format) for format in (None, *jbs.Format)), *PAIRS):
+        perplexity = load(format=format, input_format=input_format).perplexity(tokens)
+        print(f"{input_format or 'bfloat16':<10} x {format or 'bfloat16':<12} {perplexity:.2f}", flush=True)
+    model = load()
+    for format in jbs.Format:
+        print(f"{'cache':<12} {format:<12} {model.perplexity(tokens, format):.2f}", flush=True)
+    model.set_attributes(compute="fp8")
+    print(f"{'compute':<12} {'fp8':<12} {model.perplexity(tokens):.2f}")
 
 
 if __name__ == "__main__":

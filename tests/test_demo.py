@@ -10,6 +10,7 @@ import demo
 import llama
 import numpy as np
 import pytest
+from config import file_of
 
 TOKENS = np.load(pathlib.Path(__file__).parent / "fixtures/smollm2_tokens.npy")
 
@@ -20,13 +21,14 @@ def run_demo(*arguments, **environment):
 
 
 @pytest.fixture(scope="module")
-def folder():
+def source():
     try:
-        return demo.download(demo.DEFAULT_MODEL)
+        file_of(demo.DEFAULT_MODEL, "model.safetensors")
     except OSError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(f"cannot download {demo.DEFAULT_MODEL}: {error!r}")
+    return demo.DEFAULT_MODEL
 
 
 @pytest.mark.model
@@ -40,28 +42,28 @@ def folder():
         ),
     ],
 )
-def test_perplexity_agrees_with_torchao(folder, format, torchao):
-    model = llama.Model.load(folder)
-    model = model if format is None else model.quantized(format)
-    assert model.perplexity(TOKENS) == pytest.approx(torchao, rel=0.015)
+def test_perplexity_agrees_with_torchao(source, format, torchao):
+    assert llama.load(source, format=format).perplexity(TOKENS) == pytest.approx(torchao, rel=0.015)
 
 
 @pytest.mark.model
-def test_perplexity_with_eight_bit_attention(folder):
-    model = llama.Model.load(folder)
-    exact, rounded = (model.configured(prompt_compute=each).perplexity(TOKENS[:2]) for each in (None, "fp8"))
+def test_perplexity_with_eight_bit_attention(source):
+    model = llama.load(source)
+    exact = model.perplexity(TOKENS[:2])
+    model.set_attributes(compute="fp8")
+    rounded = model.perplexity(TOKENS[:2])
     assert rounded != exact
     assert rounded < 1.02 * exact
 
 
 @pytest.mark.model
-def test_the_demo_answers_and_reports(folder):
-    result = run_demo(folder, "--prompt", "What is the capital of France?", "--tokens", 12, "--sequences", 1)
+def test_the_demo_answers_and_reports(source):
+    result = run_demo(source, "--prompt", "What is the capital of France?", "--tokens", 12, "--sequences", 1)
     assert result.returncode == 0, result.stderr
     assert "Paris" in result.stdout
     assert re.search(r"212\.3 MB +61\.0 MB \(71% saved\)", result.stdout)
     assert re.search(r"Perplexity +\d+\.\d\d +\d+\.\d\d", result.stdout)
-    assert re.search(r"Kernel: (cpu|sm90) \(210 matmuls", result.stdout)
+    assert re.search(r"Kernel: (cpu|sm90) \(120 matmuls", result.stdout)
 
 
 def test_without_a_network_it_says_so_and_runs_the_built_in_example(tmp_path):

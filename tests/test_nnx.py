@@ -287,7 +287,7 @@ class TestMultiHeadAttention:
             nnx.eval_shape(lambda: self.make(**options)(jnp.ones((1, 2, 64)), **arguments))
 
 
-def test_flax_s_own_layers_take_our_functions(rng):
+def test_flax_s_own_layers_take_our_functions(rng, on_cpu):  # on a GPU, Flax's attention ignores its precision
     def run(**options):
         layer = nnx.MultiHeadAttention(2, 32, decode=False, precision="highest", rngs=nnx.Rngs(0), **options)
         return nnx.jit(lambda layer: layer(x, is_causal=True))(layer)

@@ -80,4 +80,5 @@ class Dense(linen.Dense):
         # The leaves have axes of their own, so each gets its own annotation.
         leaves, tree = jax.tree.flatten(q)
         names = q._by_leaf((*kernel.names, None, None)[:2])
-        return tree.unflatten(dataclasses.replace(kernel, value=x, names=n) for x, n in zip(leaves, names, strict=True))
+        boxes = (dataclasses.replace(kernel, value=x, names=own) for x, own in zip(leaves, names, strict=True))
+        return jax.tree.unflatten(tree, boxes)

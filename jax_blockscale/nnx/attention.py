@@ -128,7 +128,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         counts = None if lengths is None else checks.index_array(lengths, "lengths").ravel()
         starts = self._cache().lengths.reshape(*query.shape[:-3], 1) if decodes else 0
         query, key = (self._rotated(x, input_positions, starts) for x in (query, key))
-        options = {"sinks": None if self.sinks is None else self.sinks[...], "logits_soft_cap": self.logits_soft_cap}
+        sinks = None if self.sinks is None else self.sinks[...]
+        options: dict[str, Any] = {"sinks": sinks, "logits_soft_cap": self.logits_soft_cap}
         if decodes:
             if mask is not None:
                 raise ValueError("decoding takes no mask: it is causal, and lengths says which tokens are padding")

@@ -57,12 +57,12 @@ def quantize_model(
 def adopt(module: Any, formats: layers.Formats, rngs: nnx.Rngs | None = None) -> None:
     """Makes one of Flax's layers one of ours, in place."""
     epilogue = module.epilogue if isinstance(module, Layer) else None
-    object.__setattr__(module, "__class__", _counterpart(type(module)))
+    object.__setattr__(module, "__class__", _counterpart(module.__class__))
     module._configure(formats, epilogue, rngs)
 
 
 @functools.cache
-def _counterpart(cls: type) -> type:
+def _counterpart(cls: Any) -> type:
     """A subclass keeps its own methods, whose `super()` then reaches ours."""
     if issubclass(cls, Layer):
         return cls

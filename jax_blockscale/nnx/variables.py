@@ -24,7 +24,7 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
         is_eager = nnx.using_eager_sharding() if eager_sharding is None else eager_sharding
         mesh = self.get_metadata("mesh", None) or jax.sharding.get_abstract_mesh()
         if is_eager and self.get_metadata("out_sharding", None) and not mesh.empty:
-            spec = get_var_pspec(self)
+            spec: Any = get_var_pspec(self)
             sharding = spec if isinstance(mesh, AbstractMesh) else NamedSharding(mesh, spec)
             value = device_put(value, sharding)
             if mesh.are_all_axes_auto:  # under jit, device_put only pads the shards

@@ -98,8 +98,15 @@ def _result(store: Store, *_: Any, **__: Any) -> Store:
 def _axes(result: Store, store: Store, tokens: Tokens, counts: jax.Array | None, **_: Any) -> Axes:
     """Shards of the heads all work out the same lengths."""
     b = _batch_name(store)
-    fields: dict[str, Any] = {"lengths": b, "held": f"{b} _", "page_table": f"{b} _"}
-    names = dataclasses.replace(store, **fields, **dict.fromkeys(("keys", "values"), f"{b} g _ _"))
+    rows, by_sequence = f"{b} g _ _", f"{b} _"
+    fields: dict[str, Any] = {
+        "held": by_sequence,
+        "page_table": by_sequence,
+        "keys": rows,
+        "values": rows,
+        "lengths": b,
+    }
+    names = dataclasses.replace(store, **fields)
     return Axes.of(((store, tokens, counts), (names, (f"{b} _ g _",) * 2, b)), (result, names), "b g")
 
 

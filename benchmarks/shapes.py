@@ -1,0 +1,85 @@
+"""Real models' configurations, and random checkpoints that fit them."""
+
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_blockscale as jbs
+
+LLAMA_3_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+}
+GPT_OSS_120B = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "layer_types": ["sliding_attention", "full_attention"] * 18,
+    "rope_theta": 150000.0,
+    "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
+    "rms_norm_eps": 1e-5,
+}
+
+
+def random_checkpoint(settings: dict[str, Any]) -> dict[str, Any]:
+    """As `load` would give it."""
+    width, hidden, vocabulary = settings["hidden_size"], settings["intermediate_size"], settings["vocab_size"]
+    queries, keys = (settings[f"num_{kind}_heads"] * settings["head_dim"] for kind in ("attention", "key_value"))
+    matrices = {"self_attn.q_proj": (queries, width), "self_attn.o_proj": (width, queries)}
+    matrices |= {f"self_attn.{name}_proj": (keys, width) for name in "kv"}
+    if experts := settings.get("num_local_experts"):
+        matrices["mlp.router"] = (experts, width)
+    else:
+        matrices |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width), "mlp.down_proj": (width, hidden)}
+
+    seeds, ones = itertools.count(), functools.partial(jnp.ones, dtype=jnp.bfloat16)
+    tensors = {
+        "model.embed_tokens.weight": _normal(next(seeds), (vocabulary, width), 1.0),
+        "model.norm.weight": ones(width),
+        "lm_head.weight": _normal(next(seeds), (vocabulary, width), width**-0.5),
+    }
+    for index in range(settings["num_hidden_layers"]):
+        layer = {f"{name}.weight": _normal(next(seeds), shape, shape[1] ** -0.5) for name, shape in matrices.items()}
+        layer |= {f"{name}_layernorm.weight": ones(width) for name in ("input", "post_attention")}
+        if experts:
+            layer |= {f"{name}.bias": _normal(next(seeds), shape[:1], 0.01) for name, shape in matrices.items()}
+            layer["self_attn.sinks"] = ones(settings["num_attention_heads"])
+            for name, shape in (("gate_up", (experts, 2 * hidden, width)), ("down", (experts, width, hidden))):
+                layer[f"mlp.experts.{name}_proj"] = _mxfp4(next(seeds), shape)
+                layer[f"mlp.experts.{name}_proj_bias"] = _normal(next(seeds), shape[:2], 0.01)
+        tensors |= {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}
+    return tensors
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _normal(seed: int, shape: tuple[int, ...], deviation: float) -> jax.Array:
+    return (deviation * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _mxfp4(seed: int, shape: tuple[int, int, int]) -> jbs.QuantizedArray:
+    """An expert at a time, so that the stack is never held unquantized."""
+
+    def expert(index: jax.Array) -> jbs.QuantizedArray:
+        return jbs.quantize(_normal(seed * shape[0] + index, shape[1:], shape[2] ** -0.5), "mxfp4")
+
+    return jax.lax.map(expert, jnp.arange(shape[0]))
