@@ -9,10 +9,13 @@ BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
 
-.PHONY: demo train test lint benchmark bazel
+.PHONY: demo lora train test lint benchmark bazel
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py $(ARGS)
+
+lora: $(VENV)/demo.installed
+	$(BIN)/python examples/lora.py $(ARGS)
 
 train: $(VENV)/train.installed
 	$(BIN)/python examples/train.py $(ARGS)
@@ -34,6 +37,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.quantize $(ARGS)
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)
 	$(BIN)/python -m benchmarks.training $(ARGS)
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 # An environment without the package, so that the test can only find the extension that Bazel built.
 bazel:

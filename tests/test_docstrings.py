@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import jax_blockscale as jbs
+from jax_blockscale.linen import Dense
 
 
 @pytest.mark.filterwarnings("ignore:jax_blockscale is running its plain-JAX reference")  # GPUs other than Hopper
@@ -14,7 +15,9 @@ import jax_blockscale as jbs
         jbs.KVCache,
         jbs.Recipe,
         jbs.export_checks,
+        jbs.make_attention_fn,
         jbs.make_dot_general,
+        Dense,
         jbs.partition_specs,
         jbs.dot_product_attention,
         jbs.explain,
