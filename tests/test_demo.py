@@ -81,7 +81,23 @@ def test_a_folder_that_holds_no_usable_model(tmp_path):
     assert "Traceback" not in result.stderr
 
 
+def examples_in(page):
+    return re.findall(r"```python\n(.*?)```", (pathlib.Path(__file__).parents[1] / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.thorough
+def test_the_flax_page_runs():
+    exec("\n".join(examples_in("docs/flax.md")), names := {})
+    assert (names["y"].shape, names["attention"].cache.lengths.tolist()) == ((16, 512), [21])
+
+
+@pytest.mark.model
+@pytest.mark.thorough
+def test_the_readme_generates_text(source, capsys):
+    exec(examples_in("README.md")[1], {})
+    assert "Paris" in capsys.readouterr().out
+
+
 def test_the_readme_example_runs(capsys):
-    readme = (pathlib.Path(__file__).parents[1] / "README.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", readme, re.DOTALL).group(1), {})
+    exec(examples_in("README.md")[0], {})
     assert "w=nvfp4[4096,1024] prepared=True" in capsys.readouterr().out

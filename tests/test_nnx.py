@@ -206,6 +206,10 @@ class TestExperts:
         assert (served.recipe, served.format) == (None, "mxfp4")
         oracle.assert_same_bytes(served.down.get_value(), jbs.quantize(layer.down[...], "mxfp4", axis=1))
 
+    def test_from_weights_quantizes_nothing_unasked(self):
+        layer = qnn.Experts.from_weights(jbs.quantize(jnp.ones((3, 64, 64)), "mxfp4", axis=1), jnp.ones((3, 32, 8)))
+        assert (type(layer.gate_up), type(layer.down)) == (qnn.QuantizedParam, nnx.Param)
+
     def test_from_weights_checks_its_shapes(self):
         with pytest.raises(ValueError, match=r"\[E, K, 2H\]"):
             qnn.Experts.from_weights(jnp.ones((2, 8, 4)), jnp.ones((2, 4, 8)))

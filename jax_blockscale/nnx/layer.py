@@ -9,6 +9,7 @@ from jax.sharding import NamedSharding
 
 from jax_blockscale import checks, layers
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import Format
 from jax_blockscale.nnx.variables import QuantizedParam
 from jax_blockscale.ops import arguments
 from jax_blockscale.ops.call import Operand
@@ -36,22 +37,23 @@ class Layer(nnx.Module):
             assert rngs is not None
             stream = rngs[layers.ROUNDING if layers.ROUNDING in rngs else "params"].fork()
         self.rounding = nnx.data(stream)
-        for name, fold in self._folds().items():
-            self._store(name, fold)
+        found = [self._store(name, fold) for name, fold in self._folds().items()]
+        self.format = next(filter(None, found), None)
 
-    def _store(self, name: str, fold: Fold) -> None:
+    def _store(self, name: str, fold: Fold) -> Format | None:
+        """Gives the kernel's format."""
         variable = getattr(self, name)
         kernel = variable.get_value()
         if not isinstance(kernel, QuantizedArray):
             if self.format is None:
-                return
+                return None
             if kernel.shape[-len(fold.shape) :] != fold.shape:
                 raise ValueError(f"{name} has shape {kernel.shape}; only axes before its {fold.shape} can be stacked")
             kernel = fold.matrix(kernel)
         kernel = layers.stored(kernel, self.format, self.input_format)
         assert isinstance(kernel, QuantizedArray)
         setattr(self, name, QuantizedParam(kernel, **_folded_metadata(variable.get_metadata(), fold)))
-        self.format = kernel.format
+        return kernel.format
 
     def _promoted(self, inputs: jax.Array, *variables: nnx.Variable | None) -> tuple[Any, ...]:
         weights: list[Operand | None] = [None if variable is None else variable.get_value() for variable in variables]
