@@ -22,8 +22,8 @@ endfunction()
 set(CONVERSIONS cc/cpu/conversion.cc cc/cpu/tiles_handlers.cc)
 set_source_files_properties(${CONVERSIONS} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing")
 
-nanobind_add_module(_jax_blockscale NOMINSIZE cc/module.cc cc/cpu/matmul.cc cc/cpu/matmul_handler.cc
-                    cc/cpu/attention.cc cc/cpu/attention_handler.cc cc/cpu/conversion_handlers.cc ${CONVERSIONS})
+file(GLOB CPU_SOURCES CONFIGURE_DEPENDS cc/cpu/*.cc cc/cpu/levels/*.cc)
+nanobind_add_module(_jax_blockscale NOMINSIZE cc/module.cc ${CPU_SOURCES})
 find_python_package(jaxlib JAXLIB)
 target_include_directories(_jax_blockscale PRIVATE "${PROJECT_SOURCE_DIR}" cc/host cc/kernels)
 target_include_directories(_jax_blockscale SYSTEM PRIVATE "${JAXLIB}/include")

@@ -7,9 +7,9 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
+NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/*.* cc/cpu/*/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
 
-.PHONY: demo lora train test lint benchmark bazel
+.PHONY: demo lora train test lint benchmark neon bazel
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -27,7 +27,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find cc tests/host -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
+	find cc tests/host tests/*.cc -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul $(ARGS)
@@ -38,6 +38,16 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
+
+# The CPU kernels for 64-bit Arm, in an emulator.
+ARM_CXX ?= aarch64-linux-gnu-g++
+QEMU ?= qemu-aarch64
+neon:
+	mkdir -p build
+	$(ARM_CXX) -std=c++20 -O2 -Wall -Wno-psabi -fno-strict-aliasing -static -I. -Icc/host -Icc/kernels -o build/cpu_levels \
+	  tests/cpu_levels.cc cc/cpu/conversion.cc cc/cpu/levels.cc cc/cpu/matmul.cc cc/cpu/levels/neon.cc cc/cpu/levels/portable.cc
+	$(QEMU) -cpu max build/cpu_levels
+	$(QEMU) -cpu cortex-a72 build/cpu_levels
 
 # An environment without the package, so that the test can only find the extension that Bazel built.
 bazel:

@@ -115,8 +115,8 @@ def microseconds(
     """
     launches = {}
     for key, graph in graphs.items():
-        graph.seconds(2)
-        launches[key] = math.ceil(burst_seconds / (graph.seconds(10) * graph.calls))
+        is_long = graph.seconds(2) * graph.calls > burst_seconds
+        launches[key] = 1 if is_long else math.ceil(burst_seconds / (graph.seconds(10) * graph.calls))
     samples: dict[Key, list[float]] = {key: [] for key in graphs}
     order = random.Random(0)
     for _ in range(rounds):

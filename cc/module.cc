@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include "cc/cpu/handlers.h"
+#include "cc/cpu/levels.h"
 #ifdef JBS_CUDA_LAUNCHER
 #include "cc/launcher/launcher.h"
 #endif
@@ -22,6 +23,11 @@ NB_MODULE(_jax_blockscale, module) {
   module.attr("cpu_dequantize") = Capsule(JbsCpuDequantize);
   module.attr("cpu_to_tiles") = Capsule(JbsCpuToTiles);
   module.attr("cpu_from_tiles") = Capsule(JbsCpuFromTiles);
+  nb::list levels;
+  for (const jbs::cpu::Level* level : jbs::cpu::SupportedLevels()) levels.append(level->name);
+  module.attr("cpu_levels") = levels;
+  module.def("cpu_level", [] { return jbs::cpu::ActiveLevel().name; });
+  module.def("set_cpu_level", [](const char* name) { return jbs::cpu::SetLevel(name); });
 #ifdef JBS_CUDA_LAUNCHER
   nb::dict stages;
   stages["initialize"] = Capsule(JbsCudaInitialize);

@@ -1,3 +1,4 @@
+import inspect
 import os
 import sys
 
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 from host_backend import Host
 
-from jax_blockscale.backends import registry
+from jax_blockscale.backends import native, registry
 from jax_blockscale.backends.cuda.device import local_gpu
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -22,6 +23,24 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":
         pytest.skip("needs NVRTC, which the test extra installs on Linux only")
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs such a test on the other levels first. In one process they share what it compiles."""
+    arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
+    backends = (pyfuncitem.funcargs.get(name) for name in ("implementation", "kernel_backend"))
+    if not (pyfuncitem.get_closest_marker("every_cpu_level") and "cpu" in backends):
+        return
+    active = native.cpu_level()
+    for level in set(native.CPU_LEVELS) - {active}:
+        native.set_cpu_level(level)
+        try:
+            pyfuncitem.obj(**arguments)
+        except Exception as error:
+            error.add_note(f"on the CPU level {level}")
+            raise
+        finally:
+            native.set_cpu_level(active)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,8 @@ from attention_oracle import EIGHT_BITS, Attention, every_option, normal, precis
 
 import jax_blockscale as jbs
 
+pytestmark = pytest.mark.every_cpu_level
+
 COMPUTES = pytest.mark.parametrize("compute", [None, "fp8"])
 
 

@@ -14,6 +14,8 @@ from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda import conversions
 from jax_blockscale.ops import conversion_lowering
 
+pytestmark = pytest.mark.every_cpu_level
+
 DTYPES = [jnp.bfloat16, jnp.float32, jnp.float16]
 OTHER_RULES = {**dict.fromkeys(oracle.MX, ("floor", "even", "mse")), "nvfp4": ("mse",)}
 EVERY_CASE = [
@@ -76,6 +78,7 @@ def test_dequantize(rng, kernel_backend, turn, format, dtype, axis):
 LAYOUTS = [
     *((name, Layout.BF16) for name in oracle.FORMATS),
     *dict.fromkeys((w, Layout.FP8) for _, w in oracle.FP8_PAIRS),
+    *((name, Layout.LANES) for name in oracle.FORMATS),
 ]
 
 

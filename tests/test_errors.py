@@ -7,6 +7,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.backends import native
+from jax_blockscale.formats import E2M1
 
 X = np.ones((4, 64), jnp.bfloat16)
 DATA, SCALES = np.zeros((8, 32), np.uint8), np.zeros((8, 2), np.uint8)
@@ -128,26 +129,25 @@ def test_a_named_implementation_never_falls_back():
 
 def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0, span=(0, 1)):
     buffers = {
-        "x": np.zeros((1, 2, 64), np.float32),
+        "x": np.zeros((1, 2, 64), np.uint8),
+        "x_scales": np.zeros((1, 2, 2), np.uint8),
         "tiles": np.zeros((1, 1, 1, 2176), np.uint8),
         "float_scales": np.zeros((1, 8, 0), np.float32),
         "row_scales": np.zeros((1, 64), np.float32),
-        "code_values": np.zeros(16, np.float32),
-        "scale_values": np.zeros(256, np.float32),
         "bias": np.zeros((1, 8), np.float32),
         "bounds": np.array([bounds], np.int32),
         "first_matrices": np.array([first_matrix], np.int32),
         "spans": np.array([span], np.int32),
     }
     call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct((1, 2, 8), jnp.float32))
-    options = {"element_bits": np.int32(4), "tile_scales": np.int32(2), "tiles_per_float_scale": np.int64(1)}
+    options = {"encoding": np.array(E2M1.fields, np.int32), "scale": np.int32(0), "tiles_per_float_scale": np.int64(1)}
     with jax.default_device(jax.devices("cpu")[0]):
-        call(*(x[..., :-1] if name == short else x for name, x in buffers.items()), **options).block_until_ready()
+        if short is not None:
+            buffers[short] = buffers[short][:, :-1] if short == "x" else buffers[short][..., :-1]
+        call(*buffers.values(), **options).block_until_ready()
 
 
-@pytest.mark.parametrize(
-    "short", ["x", "tiles", "row_scales", "code_values", "scale_values", "bias", "bounds", "spans"]
-)
+@pytest.mark.parametrize("short", ["x", "x_scales", "tiles", "row_scales", "bias", "bounds", "spans"])
 def test_the_cpu_handler_checks_its_buffers(short):
     with pytest.raises(Exception, match=f"{short} must have shape"):
         call_cpu_matmul(short)

@@ -6,7 +6,7 @@ import oracle
 import pytest
 
 import jax_blockscale as jbs
-from jax_blockscale.backends import registry
+from jax_blockscale.backends import native, registry
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90 import backend
@@ -16,8 +16,10 @@ def activations(m, dtype=jnp.bfloat16):
     return jax.ShapeDtypeStruct((m, 4096), dtype)
 
 
-def weight(format="mxfp4", *leading):
-    return jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((*leading, 4096, 4096)), format, axis=-2)))
+def weight(format="mxfp4", *leading, target="sm90"):
+    return jax.eval_shape(
+        lambda: jbs.prepare(jbs.quantize(jnp.zeros((*leading, 4096, 4096)), format, axis=-2), target=target)
+    )
 
 
 def lower_for_cuda(*operands, **options):
@@ -52,10 +54,11 @@ def test_it_looks_inside_transformations_and_prints_a_table():
         x, _ = jax.lax.scan(lambda x, w: (jax.vmap(lambda row: row @ w)(x), None), x, layers)
         return jax.jit(jbs.matmul)(x, head), jbs.matmul(x, x.T)
 
-    assert str(jbs.explain(model, activations(3), weight("nvfp4", 2), weight("mxfp8"), target="cpu")).splitlines() == [
+    weights, level = (weight("nvfp4", 2, target="cpu"), weight("mxfp8", target="cpu")), native.cpu_level()
+    assert str(jbs.explain(model, activations(3), *weights, target="cpu")).splitlines() == [
         "op      implementation  fused  config",
-        "matmul  cpu             -      x=bfloat16[3,1,4096] w=nvfp4[1,4096,4096] prepared=True",
-        "matmul  cpu             -      x=bfloat16[3,4096] w=mxfp8_e4m3[4096,4096] prepared=True",
+        f"matmul  cpu             -      x=bfloat16[3,1,4096] w=nvfp4[1,4096,4096] prepared=True level={level}",
+        f"matmul  cpu             -      x=bfloat16[3,4096] w=mxfp8_e4m3[4096,4096] prepared=True level={level}",
         "matmul  reference       -      x=bfloat16[3,4096] w=bfloat16[4096,3] reason=neither operand is quantized",
     ]
 

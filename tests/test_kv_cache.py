@@ -13,6 +13,8 @@ from attention_oracle import Attention, normal, precision
 
 import jax_blockscale as jbs
 
+pytestmark = pytest.mark.every_cpu_level
+
 
 class Recorded:
     """A cache, and beside it every token that each sequence has had."""

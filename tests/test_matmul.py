@@ -11,6 +11,8 @@ import pytest
 
 import jax_blockscale as jbs
 
+pytestmark = pytest.mark.every_cpu_level
+
 fp4 = pytest.mark.parametrize("format", oracle.FP4)
 
 
@@ -83,6 +85,34 @@ def test_input_format_quantizes_each_row_of_x(rng, implementation, matmul, x_for
     result = matmul(x, w, input_format=x_format, out_dtype=jnp.float32)
     oracle.assert_product(result, q, plain, is_tight=False)
     np.testing.assert_array_equal(result, matmul(q, plain, out_dtype=jnp.float32))
+
+
+@fp4
+@pytest.mark.parametrize(("m", "n", "k"), [(1, 70, 200), (37, 130, 1100)])
+def test_mxint8_activations(rng, matmul, format, m, n, k):
+    x, w, bias = oracle.random_quantized(rng, "mxint8", (m, k)), weight(rng, format, k, n), normal(rng, n)
+    oracle.assert_product(matmul(x, w, bias=bias, out_dtype=jnp.float32), x, w, bias)
+    plain = normal(rng, m, k).at[m // 2, 3].set(jnp.nan if m > 1 else 1)
+    result = matmul(plain, w, input_format="mxint8", out_dtype=jnp.float32)
+    oracle.assert_product(result, jbs.quantize(plain, "mxint8"), w)
+
+
+@pytest.mark.parametrize(("x_scale", "w_scale"), [(0, 254), (254, 0), (127, 127)])
+def test_the_largest_mxint8_products_under_extreme_scales(matmul, x_scale, w_scale):
+    x, w = (
+        uniform_weight("mxint8", 128, 1, 0x80, np.uint8(x_scale)).T,
+        uniform_weight("mxfp4", 128, 2, 7, np.uint8(w_scale)),
+    )
+    assert matmul(x, w, out_dtype=jnp.float32).tolist() == [[-2 * 6 * 128] * 2]
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp6_e3m2", "mxfp8_e5m2", "mxint8", "fp8_128x128"])
+@pytest.mark.parametrize("m", [1, pytest.param(2, marks=pytest.mark.thorough)])
+def test_a_token_or_two(rng, matmul, format, m):
+    w = jbs.prepare(weight(rng, format, 300, 150))
+    for size in (1.0, 2.0**-60, 2.0**70):
+        x = normal(rng, m, 300) * size
+        oracle.assert_product(matmul(x, w, out_dtype=jnp.float32), x, w)
 
 
 def test_plain_operands_and_the_operator(rng):
@@ -165,7 +195,12 @@ def test_extreme_scale_bytes(matmul, format, code, size):
 
 @pytest.mark.parametrize(
     ("x_format", "format", "code", "size"),
-    [("mxfp8", "mxfp8_e4m3", 0x78, 2.0**112), ("fp8_1x128", "mxfp4", 6, 2.0**118), ("fp8_row", "mxfp4", 6, 2.0**118)],
+    [
+        ("mxfp8", "mxfp8_e4m3", 0x78, 2.0**112),
+        ("mxint8", "mxfp4", 6, 2.0**118),
+        ("fp8_1x128", "mxfp4", 6, 2.0**118),
+        ("fp8_row", "mxfp4", 6, 2.0**118),
+    ],
 )
 def test_extreme_scale_bytes_with_quantized_activations(matmul, x_format, format, code, size):
     w = uniform_weight(format, 128, 2, code, np.array([[0], [255]], np.uint8))

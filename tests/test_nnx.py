@@ -44,6 +44,8 @@ class TestLinear:
     @pytest.mark.nvrtc
     def test_bias_and_both_epilogues_run_in_one_kernel_on_bfloat16(self, rng):
         layer, x = linear(epilogue=jax.nn.relu), normal(rng, 3, 64)
+        assert layer.kernel.get_value()._is_prepared
+        layer.kernel.set_value(jbs.prepare(layer.kernel.get_value(), target="sm90"))
         (report,) = jbs.explain(lambda layer, x: layer(x, epilogue=lambda y: y + x), layer, x, target="sm90")
         assert {"bias", "max", "add"} <= set(report.fused)
         assert (report.config["x"], report.config["prepared"]) == ("bfloat16[3,64]", True)

@@ -8,6 +8,8 @@ import pytest
 
 import jax_blockscale as jbs
 
+pytestmark = pytest.mark.every_cpu_level
+
 TORCHAO = dict(np.load(pathlib.Path(__file__).parent / "fixtures/quantize.npz"))
 
 

@@ -12,6 +12,8 @@ from epilogue_cases import assert_close, eighths
 
 import jax_blockscale as jbs
 
+pytestmark = pytest.mark.every_cpu_level
+
 MOST = 2**31 - 1
 
 

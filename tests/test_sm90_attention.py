@@ -25,7 +25,7 @@ def array(*shape, dtype=jnp.bfloat16, format=None):
 def build(monkeypatch):
     """Compiles a function's kernels and checks its buffers. Gives the report, and the most bytes that any spills."""
 
-    def ffi_call(_, results):
+    def ffi_call(_, results, input_output_aliases):
         def call(*operands, buffer_bytes, **_):
             assert [x.size * x.dtype.itemsize for x in (*operands, *results)] == buffer_bytes.tolist()
             return [jnp.zeros(result.shape, result.dtype) for result in results]

@@ -113,7 +113,7 @@ def test_every_operand_has_the_size_that_was_planned(monkeypatch, pair):
     """Otherwise only the launcher, on a GPU, would say so."""
     sizes = []
 
-    def ffi_call(_, results):
+    def ffi_call(_, results, input_output_aliases):
         def call(*operands, buffer_bytes, **_):
             sizes.append(([x.size * x.dtype.itemsize for x in (*operands, *results)], buffer_bytes.tolist()))
             return [jnp.zeros(result.shape, result.dtype) for result in results]

@@ -14,6 +14,8 @@ from jax_blockscale.backends.interface import Conversion
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.reference import quantize as reference
 
+pytestmark = pytest.mark.every_cpu_level
+
 SPEC = dataclasses.replace(SPECS[Format.NVFP4], block_rows=16)
 GPU = pytest.mark.gpu
 # Rows and lengths that end inside a block and inside a kernel's sweep, with and without aligned lines.

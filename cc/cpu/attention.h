@@ -5,23 +5,11 @@
 #include <array>
 #include <cstdint>
 
-#include "cc/cpu/conversion.h"
+#include "cc/cpu/rows.h"
 
 namespace jbs::cpu {
 
-// A head of one token is a row.
-struct Rows {
-  const uint8_t* data;
-  int64_t row_bytes;
-  Dtype dtype;  // unless there are codes
-
-  const float* code_values;  // null for plain rows
-  int code_bits;
-  const void* scales;
-  const float* scale_values;  // of scale bytes; null for float32 scales
-  int64_t block, blocks;
-  const float* tensor_scales;  // or null
-};
+constexpr int kTaskLanes = 64;  // each a head of a query
 
 // [batch, heads, queries, keys], of which any axis may be shorter, and then repeats. `data` may be null.
 template <class T>
@@ -42,8 +30,8 @@ struct Attention {
   bool rounds_probabilities;
 
   const float* query;  // [batch, queries, heads, depth]
-  Rows key, value;
-  int64_t page_size;  // the stores are [pages, kv_heads, page_size] rows, or else [pages, page_size, kv_heads]
+  Rows key, value;     // a head of one token is a row
+  int64_t page_size;   // the stores are [pages, kv_heads, page_size] rows, or else [pages, page_size, kv_heads]
   bool is_head_major;
   const int32_t *pages, *slots;  // [batch, keys]
   const int32_t *starts, *ends;  // [batch, queries]
@@ -55,8 +43,8 @@ struct Attention {
   float* log_sum_exp;  // [batch, queries, heads]
 
   // Each takes some queries of the heads that share a key head.
-  int64_t tasks() const;
-  void Run(int64_t task) const;
+  int64_t lane_blocks() const { return (queries * (heads / kv_heads) + kTaskLanes - 1) / kTaskLanes; }
+  int64_t tasks() const { return batch * kv_heads * lane_blocks(); }
 };
 
 }  // namespace jbs::cpu

@@ -1,6 +1,7 @@
 // Optional operands and attributes are empty where they are absent.
 #include "cc/cpu/attention.h"
 #include "cc/cpu/handlers.h"
+#include "cc/cpu/levels.h"
 #include "cc/cpu/parallel.h"
 #include "cc/errors.h"
 
@@ -11,42 +12,37 @@ namespace ffi = xla::ffi;
 namespace {
 
 using Indices = ffi::Buffer<ffi::S32, 2>;
+using Numbers = ffi::Span<const int32_t>;
 using Floats = ffi::Buffer<ffi::F32>;
 
 // Below this many multiplications a thread, waking it costs more than it saves.
 constexpr int64_t kProductsPerThread = 1 << 16;
 
-template <class Buffer>
-auto DataOrNull(const Buffer& buffer) {
-  return buffer.element_count() == 0 ? nullptr : buffer.typed_data();
-}
-
-// Five operands from `first` on: the data, the scales, the tensor scales, and the values of codes and of scale bytes.
-ffi::Error Describe(ffi::RemainingArgs operands, size_t first, int64_t block, int64_t length, const Attention& a,
+// `format` is the block, the type of scale and the element's fields, or empty. There are three operands from `first`
+// on: the data, the scales and the tensor scales.
+ffi::Error Describe(ffi::RemainingArgs operands, size_t first, Numbers format, int64_t length, const Attention& a,
                     int64_t pages, Rows& rows) {
   const auto data = operands.get<ffi::AnyBuffer>(first), scales = operands.get<ffi::AnyBuffer>(first + 1);
-  const auto tensor_scales = operands.get<Floats>(first + 2), codes = operands.get<Floats>(first + 3),
-             bytes = operands.get<Floats>(first + 4);
-  if (!data || !scales || !tensor_scales || !codes || !bytes) return ffi::Error::InvalidArgument("malformed rows");
+  const auto tensor_scales = operands.get<Floats>(first + 2);
+  if (!data || !scales || !tensor_scales) return ffi::Error::InvalidArgument("malformed rows");
 
-  const ffi::DataType dtype = data->element_type();
-  const size_t count = pages * a.kv_heads * a.page_size, values = codes->element_count();
+  const size_t count = pages * a.kv_heads * a.page_size;
+  const bool is_plain = format.size() < 2;
   rows = {.data = static_cast<const uint8_t*>(data->untyped_data()),
           .row_bytes = int64_t(data->size_bytes() / count),
-          .dtype = dtype == ffi::BF16 ? Dtype::kBfloat16 : (dtype == ffi::F16 ? Dtype::kFloat16 : Dtype::kFloat32),
-          .code_values = DataOrNull(*codes),
-          .code_bits = values == 16 ? 4 : (values == 64 ? 6 : (values == 256 ? 8 : 0)),
+          .dtype = DtypeOf(*data).value_or(Dtype::kFloat32),
+          .element = is_plain ? Encoding{} : EncodingOf({format.begin() + 2, format.size() - 2}),
+          .scale_type = ScaleType(is_plain ? 0 : format[1]),
           .scales = scales->untyped_data(),
-          .scale_values = DataOrNull(*bytes),
-          .block = block,
+          .block = is_plain ? 0 : format[0],
           .blocks = int64_t(scales->element_count() / count),
           .tensor_scales = DataOrNull(*tensor_scales)};
-  const bool has_bytes = scales->element_type() == ffi::U8 && bytes->element_count() == 256;
-  const bool has_floats = scales->element_type() == ffi::F32 && bytes->element_count() == 0;
-  const bool fits = values == 0 ? rows.row_bytes >= length * (rows.dtype == Dtype::kFloat32 ? 4 : 2)
-                                : rows.code_bits != 0 && 8 * rows.row_bytes >= length * rows.code_bits &&
-                                      rows.blocks * block >= length && (has_bytes || has_floats) &&
-                                      (rows.tensor_scales == nullptr || tensor_scales->element_count() == count);
+  const bool has_scales = scales->element_type() == (rows.scale_type == ScaleType::kFloat32 ? ffi::F32 : ffi::U8) &&
+                          rows.blocks * rows.block >= length && (rows.blocks == 1 || rows.block % kRun == 0) &&
+                          (rows.tensor_scales == nullptr || tensor_scales->element_count() == count);
+  const int64_t codes = rows.element.bits == 6 ? round_up(length, 4) : length;
+  const bool fits = is_plain ? rows.row_bytes >= length * BytesOf(rows.dtype)
+                             : rows.element.bits != 0 && 8 * rows.row_bytes >= codes * rows.element.bits && has_scales;
   return fits ? ffi::Error::Success()
               : ffi::Error::InvalidArgument("keys or values are smaller than their format needs");
 }
@@ -70,13 +66,12 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
                    Indices ends, Indices query_segments, Indices key_segments, ffi::Buffer<ffi::F32, 4> bias,
                    ffi::Buffer<ffi::F32, 4> sinks, ffi::Buffer<ffi::PRED, 4> mask, ffi::RemainingArgs rows,
                    ffi::ResultBuffer<ffi::F32, 4> out, ffi::ResultBuffer<ffi::F32, 3> log_sum_exp,
-                   ffi::Span<const int64_t> store, ffi::Span<const int64_t> blocks, float scale, float soft_cap,
-                   bool is_head_major, bool rounds_probabilities) {
+                   ffi::Span<const int64_t> store, Numbers key_format, Numbers value_format, float scale,
+                   float soft_cap, bool is_head_major, bool rounds_probabilities) {
   Attention a;
   const auto describe = [&] {
     const auto shape = query.dimensions();
-    if (store.size() != 3 || blocks.size() != 2 || std::min({store[0], store[1], store[2]}) < 1 ||
-        shape[2] % store[1] != 0) {
+    if (store.size() != 3 || std::min({store[0], store[1], store[2]}) < 1 || shape[2] % store[1] != 0) {
       return ffi::Error::InvalidArgument("store must be the pages, a divisor of the heads, and the page size");
     }
     a.batch = shape[0], a.queries = shape[1], a.heads = shape[2], a.depth = shape[3];
@@ -101,12 +96,12 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
     JBS_RETURN_IF_ERROR(Describe(bias, a.keys, a.bias));
     JBS_RETURN_IF_ERROR(Describe(mask, a.keys, a.mask));
     JBS_RETURN_IF_ERROR(Describe(sinks, 1, a.sinks));
-    JBS_RETURN_IF_ERROR(Describe(rows, 0, blocks[0], a.depth, a, store[0], a.key));
-    return Describe(rows, 5, blocks[1], a.width, a, store[0], a.value);
+    JBS_RETURN_IF_ERROR(Describe(rows, 0, key_format, a.depth, a, store[0], a.key));
+    return Describe(rows, 3, value_format, a.width, a, store[0], a.value);
   };
   if (const ffi::Error error = describe(); error.failure()) return Refuse(error);
   return ParallelFor(pool, a.tasks(), query.element_count() * a.keys / kProductsPerThread,
-                     [=](int64_t task) { a.Run(task); });
+                     [a, attend = ActiveLevel().attend](int64_t task) { attend(a, task); });
 }
 
 auto Bind() {
@@ -126,7 +121,8 @@ auto Bind() {
       .Ret<ffi::Buffer<ffi::F32, 4>>()
       .Ret<ffi::Buffer<ffi::F32, 3>>()
       .Attr<ffi::Span<const int64_t>>("store")
-      .Attr<ffi::Span<const int64_t>>("blocks")
+      .Attr<Numbers>("key_format")
+      .Attr<Numbers>("value_format")
       .Attr<float>("scale")
       .Attr<float>("soft_cap")
       .Attr<bool>("is_head_major")

@@ -1,17 +1,14 @@
 // Between plain matrices and packed ones of any format, whose description arrives as numbers.
 #pragma once
 
-#include <array>
 #include <cstdint>
+
+#include "cc/cpu/rows.h"
 
 namespace jbs::cpu {
 
-enum class Dtype { kBfloat16, kFloat16, kFloat32 };
-// In the order of Scale in jax_blockscale/formats.py.
-enum class ScaleType { kE8m0, kE4m3, kFloat32 };
-
 struct Conversion {
-  std::array<int, 6> encoding;  // the fields of Encoding in cc/kernels/common/codes.cuh
+  Encoding element;
   ScaleType scale_type;
   int64_t block, block_rows;
   Dtype dtype;
@@ -25,7 +22,12 @@ struct Conversion {
 
   int64_t blocks() const { return (length + block - 1) / block; }
   int64_t scale_rows() const { return (rows + block_rows - 1) / block_rows; }
-  int64_t row_bytes() const { return blocks() * block * encoding[0] / 8; }
+  int64_t row_bytes() const { return blocks() * block * element.bits / 8; }
+  Rows packed_rows() const {
+    return {data,    row_bytes(), dtype,
+            element, scale_type,  scales,
+            block,   blocks(),    scale_type == ScaleType::kE4m3 ? tensor_scales : nullptr};
+  }
 
   // Each takes a band of rows.
   int64_t tasks() const;

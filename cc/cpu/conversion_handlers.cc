@@ -21,7 +21,7 @@ XLA_FFI_REGISTER_STRUCT_ATTR_DECODING(jbs::cpu::Format, StructMember<int32_t>("s
 namespace jbs::cpu {
 namespace {
 
-using Encoding = ffi::Span<const int32_t>;
+using Fields = ffi::Span<const int32_t>;
 using Codes = ffi::Buffer<ffi::U8, 3>;
 using TensorScales = ffi::Buffer<ffi::F32>;
 using Seeds = ffi::Buffer<ffi::U32>;
@@ -29,28 +29,29 @@ using Seeds = ffi::Buffer<ffi::U32>;
 // Below this many values a thread, waking it costs more than it saves.
 constexpr int64_t kValuesPerThread = 1 << 13;
 
-ffi::Error Describe(const Format& format, Encoding encoding, ffi::AnyBuffer plain, const Codes& data,
+ffi::Error Describe(const Format& format, Fields encoding, ffi::AnyBuffer plain, const Codes& data,
                     ffi::AnyBuffer scales, const TensorScales& tensor_scales, Conversion& c) {
-  const ffi::DataType dtype = plain.element_type();
-  if (plain.dimensions().size() != 3 || (dtype != ffi::BF16 && dtype != ffi::F16 && dtype != ffi::F32)) {
+  if (plain.dimensions().size() != 3 || !DtypeOf(plain)) {
     return ffi::Error::InvalidArgument("the plain array must be bfloat16, float16 or float32, with three axes");
   }
   const ScaleType scale_type = ScaleType(format.scale);
-  const int bits = encoding.size() == c.encoding.size() ? encoding[0] : 0;
+  const int bits = EncodingOf(encoding).bits;
   const bool is_square = scale_type == ScaleType::kE4m3 && format.block_rows == 16;
-  const bool is_known = scale_type == ScaleType::kFloat32
-                            ? bits == 8 && format.block > 0 && (format.block_rows == 1 || format.block_rows == 128)
-                            : (bits == 4 || bits == 6 || bits == 8) && (format.block_rows == 1 || is_square) &&
-                                  format.block == (scale_type == ScaleType::kE8m0 ? 32 : 16);
+  const bool is_row = format.block > 0 && format.block == plain.dimensions()[format.is_transposed ? 1 : 2];
+  const bool is_known =
+      scale_type == ScaleType::kFloat32
+          ? bits == 8 && (format.block == 128 || is_row) && (format.block_rows == 1 || format.block_rows == 128)
+          : bits != 0 && (format.block_rows == 1 || is_square) &&
+                format.block == (scale_type == ScaleType::kE8m0 ? 32 : 16);
   if (!is_known || scales.element_type() != (scale_type == ScaleType::kFloat32 ? ffi::F32 : ffi::U8)) {
     return ffi::Error::InvalidArgument("the attributes and the scales' type describe no format");
   }
 
-  c = {.encoding = {},
+  c = {.element = EncodingOf(encoding),
        .scale_type = scale_type,
        .block = format.block,
        .block_rows = format.block_rows,
-       .dtype = dtype == ffi::BF16 ? Dtype::kBfloat16 : (dtype == ffi::F16 ? Dtype::kFloat16 : Dtype::kFloat32),
+       .dtype = *DtypeOf(plain),
        .batch = plain.dimensions()[0],
        .rows = plain.dimensions()[format.is_transposed ? 2 : 1],
        .length = plain.dimensions()[format.is_transposed ? 1 : 2],
@@ -59,7 +60,6 @@ ffi::Error Describe(const Format& format, Encoding encoding, ffi::AnyBuffer plai
        .data = data.typed_data(),
        .scales = scales.untyped_data(),
        .tensor_scales = tensor_scales.typed_data()};
-  std::copy(encoding.begin(), encoding.end(), c.encoding.begin());
   JBS_RETURN_IF_ERROR(CheckShape("data", data.dimensions(), {c.batch, c.rows, c.row_bytes()}));
   JBS_RETURN_IF_ERROR(CheckShape("scales", scales.dimensions(), {c.batch, c.scale_rows(), c.blocks()}));
   if (scale_type != ScaleType::kE4m3) return ffi::Error::Success();
@@ -67,10 +67,10 @@ ffi::Error Describe(const Format& format, Encoding encoding, ffi::AnyBuffer plai
 }
 
 ffi::Future Quantize(ffi::ThreadPool pool, ffi::AnyBuffer plain, TensorScales tensor_scales, Seeds seeds,
-                     ffi::Result<Codes> data, ffi::Result<ffi::AnyBuffer> scales, Format format, Encoding encoding,
+                     ffi::Result<Codes> data, ffi::Result<ffi::AnyBuffer> scales, Format format, Fields encoding,
                      int32_t rule) {
   Conversion c;
-  const uint32_t* given = seeds.element_count() == 0 ? nullptr : seeds.typed_data();
+  const uint32_t* given = DataOrNull(seeds);
   ffi::Error error = Describe(format, encoding, plain, *data, *scales, tensor_scales, c);
   if (error.success() && given != nullptr) error = CheckShape("seeds", seeds.dimensions(), {c.batch, c.rows, 2});
   if (error.failure()) return Refuse(error);
@@ -79,7 +79,7 @@ ffi::Future Quantize(ffi::ThreadPool pool, ffi::AnyBuffer plain, TensorScales te
 }
 
 ffi::Future Dequantize(ffi::ThreadPool pool, Codes data, ffi::AnyBuffer scales, TensorScales tensor_scales,
-                       ffi::Result<ffi::AnyBuffer> plain, Format format, Encoding encoding) {
+                       ffi::Result<ffi::AnyBuffer> plain, Format format, Fields encoding) {
   Conversion c;
   if (const ffi::Error error = Describe(format, encoding, *plain, data, scales, tensor_scales, c); error.failure()) {
     return Refuse(error);
@@ -97,7 +97,7 @@ auto BindQuantize() {
       .Ret<Codes>()
       .Ret<ffi::AnyBuffer>()
       .Attr<Format>("format")
-      .Attr<Encoding>("encoding")
+      .Attr<Fields>("encoding")
       .Attr<int32_t>("rule");
 }
 
@@ -109,7 +109,7 @@ auto BindDequantize() {
       .Arg<TensorScales>()
       .Ret<ffi::AnyBuffer>()
       .Attr<Format>("format")
-      .Attr<Encoding>("encoding");
+      .Attr<Fields>("encoding");
 }
 
 }  // namespace

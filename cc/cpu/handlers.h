@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <initializer_list>
+#include <optional>
 #include <string>
 
+#include "cc/cpu/rows.h"
 #include "xla/ffi/api/ffi.h"
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuMatmul);
@@ -22,6 +24,25 @@ inline xla::ffi::Error CheckShape(const std::string& name, xla::ffi::Span<const 
   std::string sizes;
   for (const int64_t size : needed) sizes += (sizes.empty() ? "" : ", ") + std::to_string(size);
   return xla::ffi::Error::InvalidArgument(name + " must have shape [" + sizes + "]");
+}
+
+// From `Encoding.fields` in jax_blockscale/formats.py. Anything else gives one of no bits.
+inline Encoding EncodingOf(xla::ffi::Span<const int32_t> fields) {
+  if (fields.size() != 6 || (fields[0] != 4 && fields[0] != 6 && fields[0] != 8)) return {};
+  return {fields[0], fields[1], fields[2], fields[3], fields[4], fields[5] != 0};
+}
+
+inline std::optional<Dtype> DtypeOf(const xla::ffi::AnyBuffer& buffer) {
+  if (buffer.element_type() == xla::ffi::BF16) return Dtype::kBfloat16;
+  if (buffer.element_type() == xla::ffi::F16) return Dtype::kFloat16;
+  if (buffer.element_type() == xla::ffi::F32) return Dtype::kFloat32;
+  return std::nullopt;
+}
+
+// An optional operand is empty where it is absent.
+template <class Buffer>
+auto DataOrNull(const Buffer& buffer) {
+  return buffer.element_count() == 0 ? nullptr : buffer.typed_data();
 }
 
 inline xla::ffi::Future Refuse(const xla::ffi::Error& error) {

@@ -30,8 +30,9 @@ ffi::Future Shuffle(ffi::ThreadPool& pool, const Bytes& data, const Bytes& scale
   const auto* first = reinterpret_cast<const Move*>(fields.begin());
   const std::vector<Move> moves(first, first + fields.size() / 4);
   const auto is_inside = [&](Move move) { return std::max(move.to, move.origin) < u32(words) && move.rotation < 32; };
-  const bool is_known = (words == 16 || words == 24 || words == 32) && (interleaved == 1 || interleaved == 8) &&
-                        shape.scale_bytes % 2 == 0 && std::all_of(moves.begin(), moves.end(), is_inside);
+  const bool is_known = (words == 16 || words == 24 || words == 32) && interleaved > 0 &&
+                        kTileStrips % interleaved == 0 && shape.scale_bytes % 2 == 0 &&
+                        std::all_of(moves.begin(), moves.end(), is_inside);
   if (!is_known || int64_t(data.element_count()) != count * kTileStrips * 4 * words ||
       int64_t(scales.element_count()) != count * kTileStrips * 2 * shape.scale_bytes) {
     return Refuse(ffi::Error::InvalidArgument("the rows, the tiles and the moves do not fit each other"));

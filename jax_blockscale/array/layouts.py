@@ -1,7 +1,8 @@
-"""Where each bit of a prepared tile's codes lies. cc/kernels/common/tiles.cuh reads them.
+"""Where each bit of a prepared tile's codes lies. cc/kernels/common/tiles.cuh and cc/cpu/kernels/decoders.h read them.
 
-A tile is 32 strips. A strip is two neighbouring channels by 64 of K, and feeds four threads of a warpgroup, its
-lanes. Laying it out only moves bits, so one list of moves defines it for JAX and for every native kernel.
+A tile is 32 strips. A strip is two neighbouring channels by 64 of K, and feeds four lanes: threads of a
+warpgroup, or words of a CPU's vector. Laying it out only moves bits, so one list of moves defines it for JAX and for
+every native kernel.
 """
 
 import collections
@@ -20,10 +21,11 @@ _E2M1_BITS = (((6, 7, 8, 15), (12, 13, 14, 21)), ((9, 10, 11, 18), (3, 4, 0, 1))
 
 
 class Layout(enum.StrEnum):
-    """By the tensor cores that read it, which give a thread different elements of K."""
+    """By the tensor cores or vectors that read it, which give a lane different elements of K."""
 
     BF16 = "bf16"  # k = 16 slice + 8 half + 2 lane + neighbour
     FP8 = "fp8"  # k = 32 slice + 16 half + 4 lane + neighbour
+    LANES = "lanes"  # for CPUs: k = 32 side + 4 quartet + neighbour, in lane 2 channel + side
 
 
 class Move(NamedTuple):
@@ -52,11 +54,18 @@ def shuffle(bits: int, layout: Layout, to_tiles: bool) -> Shuffle:
         to, origin = (tiled, packed) if to_tiles else (packed, tiled)
         masks[to // 32, origin // 32, (to - origin) % 32] |= 1 << to % 32
     moves = tuple(Move(*key, mask) for key, mask in sorted(masks.items()))
-    return Shuffle(2 * TILE_DEPTH * bits // 32, moves, interleaved=8 if bits == 8 else 1)
+    interleaved = TILE_ROWS // 2 if layout is Layout.LANES else 8 if bits == 8 else 1
+    return Shuffle(2 * TILE_DEPTH * bits // 32, moves, interleaved)
 
 
 def _position(bits: int, layout: Layout, channel: int, k: int, bit: int) -> int:
     """In the strip. A lane's 32 codes are eight quartets: what one word holds once each is a byte."""
+    if layout is Layout.LANES:  # a piece has a word of each lane
+        lane, quartet, byte = 2 * channel + k // 32, k // 4 % 8, k % 4
+        piece, in_byte = {4: (quartet // 2, 4 * (quartet % 2) + bit), 6: _six_bits(quartet, bit), 8: (quartet, bit)}[
+            bits
+        ]
+        return 32 * (PIECE_WORDS * piece + lane) + 8 * byte + in_byte
     if layout is Layout.BF16:
         slice, half, lane, neighbour = k // 16, k // 8 % 2, k // 2 % 4, k % 2
         quartet, byte = 2 * slice + half, 2 * channel + neighbour
@@ -70,6 +79,14 @@ def _position(bits: int, layout: Layout, channel: int, k: int, bit: int) -> int:
             return 32 * (4 * lane + quartet // 2) + in_word
     if bits == 8:
         return 32 * (4 * quartet + lane) + 8 * byte + bit
-    # Three quartets take the top six bits of three words' bytes, and the fourth the two bits that each has left.
+    word, in_byte = _six_bits(quartet, bit)
+    return 32 * (6 * lane + word) + 8 * byte + in_byte
+
+
+def _six_bits(quartet: int, bit: int) -> tuple[int, int]:
+    """A lane's word, and the place in a byte of it.
+
+    Three quartets take the top six bits of three words' bytes, and the fourth the two bits that each has left.
+    """
     word, in_byte = (quartet % 4, 2 + bit) if quartet % 4 < 3 else divmod(bit, 2)
-    return 32 * (6 * lane + 3 * (quartet // 4) + word) + 8 * byte + in_byte
+    return 3 * (quartet // 4) + word, in_byte

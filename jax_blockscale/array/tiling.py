@@ -24,7 +24,7 @@ from jax_blockscale.array.exponents import exponent_of, power_of_two
 from jax_blockscale.array.layouts import PIECE_WORDS, TILE_DEPTH, TILE_ROWS, Layout, Move, Shuffle
 from jax_blockscale.array.packed import Packed, merge_last, split_last
 from jax_blockscale.array.parts import resize_parts
-from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Scale, Spec
+from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Scale, Spec
 
 # Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
 VERSION = 2
@@ -49,19 +49,6 @@ def scales_per_tile(spec: Spec) -> int:
 
 def tile_bytes(spec: Spec) -> int:
     return TILE_ROWS * (TILE_DEPTH * spec.element.bits // 8 + scales_per_tile(spec))
-
-
-def stored_scale_values(spec: Spec) -> np.ndarray:
-    """What each stored scale byte of the bfloat16 layout multiplies by."""
-    if spec.scale is Scale.E4M3:
-        return np.abs(E4M3.values)
-    with np.errstate(over="ignore"):
-        return np.exp2(np.arange(256.0) - E8M0_BIAS - exponents.decoding_bias(spec.element)).astype(np.float32)
-
-
-def in_fragment_order(x: jax.Array) -> jax.Array:
-    """Reorders each 64 of the last axis to [half][neighbour][lane][slice], as tiles decode on a CPU."""
-    return merge_last(jnp.einsum("...shln->...hnls", split_last(x, 4, 2, 4, 2)), 5)
 
 
 def tiles_shape(data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> tuple[int, ...]:
@@ -186,11 +173,11 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, across: tuple[Hashab
         assert tensor_scale is not None
         size, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
     else:
-        is_bf16 = layout is Layout.BF16
-        exponent = -exponents.row_lift(scales, spec.element) if is_bf16 else exponents.e4m3_exponent(packed, spec)
+        is_fp8 = layout is Layout.FP8
+        exponent = exponents.e4m3_exponent(packed, spec) if is_fp8 else -exponents.row_lift(scales, spec.element)
         exponent = of_whole_row(exponent)
         size, is_nan = power_of_two(exponent), is_nan | (scales == E8M0_NAN).any(axis=-1)
-        if not is_bf16 and spec.element.bits == 4:  # the sign marks rows that need the slower decoder
+        if is_fp8 and spec.element.bits == 4:  # the sign marks rows that need the slower decoder
             size = jnp.where(of_whole_row(exponents.has_subnormal_e2m1(packed, spec, exponent)), -size, size)
     return jnp.where(of_whole_row(is_nan), np.float32(np.nan), size)
 
@@ -202,7 +189,7 @@ def _recode_e8m0(scales: jax.Array, row_scales: jax.Array, spec: Spec, layout: L
         """A NaN row has no exponent to record this in, and its products do not matter."""
         return jnp.where(jnp.isnan(row_scales), 0, byte).astype(jnp.uint8)[..., None]
 
-    if layout is Layout.BF16:  # the exponent of a bfloat16 multiplier
+    if layout is not Layout.FP8:  # the exponent of a bfloat16 multiplier
         offset = by_row(exponents.decoding_bias(spec.element) - exponent_of(row_scales))
         return scales + offset if storing else scales - offset
     if spec.element.bits == 4:  # how far it lies below the row's largest

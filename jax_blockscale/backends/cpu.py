@@ -10,12 +10,12 @@ import numpy as np
 
 from jax_blockscale.array import tiling
 from jax_blockscale.array.layouts import TILE_DEPTH, Layout, Shuffle
-from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
+from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cpu_attention import CpuAttention
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem, MatmulOptions, MatmulProblem
-from jax_blockscale.formats import RULES, SPECS, Format, Scale
+from jax_blockscale.formats import E2M1, RULES, SPECS, Format, Scale
 from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.reference import exact, routing
 from jax_blockscale.reference.attention.call import Call, Options
@@ -37,10 +37,13 @@ class Cpu:
         return None
 
     def layout(self, x_format: Format | None, format: Format) -> Layout:
-        return Layout.BF16
+        return Layout.LANES
+
+    def takes_quantized(self, x_format: Format, format: Format) -> bool:
+        return x_format is Format.MXINT8 and SPECS[format].element is E2M1
 
     def matmul(self, problem: MatmulProblem) -> "_Matmul":
-        return _Matmul(problem)
+        return _Matmul(self, problem)
 
     def fusion_refusal(self, problem: MatmulProblem) -> str:
         return "on a CPU, XLA runs the epilogue after the product"
@@ -118,11 +121,12 @@ def _shuffle_attributes(shuffle: Shuffle) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class _Matmul:
+    backend: Cpu
     problem: MatmulProblem
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return {}
+        return {"level": native.cpu_level()}
 
     def __call__(
         self,
@@ -132,7 +136,6 @@ class _Matmul:
         groups: Groups | Segments | None,
         operands: Sequence[jax.Array],
     ) -> Any:
-        assert not isinstance(x, QuantizedArray)
         matrices, channels = self.problem.matrices, self.problem.channels
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
         float_scales = jnp.zeros((matrices, channels, 0), jnp.float32)
@@ -144,22 +147,30 @@ class _Matmul:
 
         call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct(self.problem.out_shape, jnp.float32))
         out = call(
-            tiling.in_fragment_order(pad_to(x.astype(jnp.float32), k_tiles * TILE_DEPTH)),
+            *self._activations(x),
             weight.tiles,
             float_scales,
             weight.row_scales,
-            spec.element.values,
-            tiling.stored_scale_values(spec),
-            jnp.zeros((matrices, channels), jnp.float32) if bias is None else bias.astype(jnp.float32),
+            native.or_empty(bias, jnp.float32, rank=2),
             *self._runs(groups),
             self._spans(groups),
-            element_bits=np.int32(spec.element.bits),
-            tile_scales=np.int32(tiling.scales_per_tile(spec)),
+            encoding=np.array(spec.element.fields, np.int32),
+            scale=np.int32(list(Scale).index(spec.scale)),
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_DEPTH)),
         )
         epilogue = self.problem.epilogue
         order = (*epilogue.batch_axes, *epilogue.token_axes, len(epilogue.shape) - 1)
         return [out.reshape([epilogue.shape[axis] for axis in order]).transpose(np.argsort(order))]
+
+    def _activations(self, x: jax.Array | QuantizedArray) -> tuple[jax.Array, jax.Array]:
+        """Plain values and no scales, or mxint8 codes and their scales."""
+        if isinstance(x, QuantizedArray):
+            return x.to_packed()[:2]
+        if (format := self.problem.options.input_format) is None:
+            return x, native.or_empty(None, jnp.uint8, rank=3)
+        spec, (batch, tokens, depth) = SPECS[format], x.shape
+        conversion = Conversion(spec, x.dtype, batch, tokens, depth, is_transposed=False)
+        return self.backend.quantize(conversion, spec.scale.rules[0], x, None, None)[:2]
 
     def _runs(self, groups: Groups | Segments | None) -> tuple[jax.Array, jax.Array]:
         """The bounds of the runs of tokens in each of the batch, and the matrix that the first run meets."""

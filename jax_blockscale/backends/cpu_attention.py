@@ -23,7 +23,7 @@ class CpuAttention:
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return {}
+        return {"level": native.cpu_level()}
 
     def __call__(self) -> Attended:
         call, options = self.call, self.options
@@ -33,7 +33,7 @@ class CpuAttention:
             call = call._replace(query=query, key=key, value=value)
             view = View.of(call, options)
 
-        (key_block, keys), (value_block, values) = _described(call.key), _described(call.value)
+        (key_format, keys), (value_format, values) = _described(call.key), _described(call.value)
         results = jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
         page_size = call.key.shape[2 if options.is_cache else 1]
         out, log_sum_exp = jax.ffi.ffi_call(native.CPU_ATTENTION, results)(
@@ -46,7 +46,8 @@ class CpuAttention:
             *keys,
             *values,
             store=np.array([len(call.key), kv_heads(call, options), page_size], np.int64),
-            blocks=np.array([key_block, value_block], np.int64),
+            key_format=key_format,
+            value_format=value_format,
             scale=np.float32(options.scale),
             soft_cap=np.float32(options.soft_cap or 0),
             is_head_major=options.is_cache,
@@ -55,15 +56,13 @@ class CpuAttention:
         return view.poison(Attended(out.astype(dtype), log_sum_exp))
 
 
-def _described(rows: Rows) -> tuple[int, list[Any]]:
-    """The block size, and the operands that `Describe` in attention_handler.cc takes."""
-    absent = np.zeros(0, np.float32)
+def _described(rows: Rows) -> tuple[np.ndarray, list[jax.Array]]:
+    """The format and the operands that `Describe` in attention_handler.cc takes."""
     if not isinstance(rows, QuantizedArray):
-        return 0, [rows, *[absent] * 4]
+        return np.zeros(1, np.int32), [rows, *[native.or_empty(None, jnp.float32)] * 2]
     spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
-    bytes = absent if spec.scale is Scale.FLOAT32 else np.arange(256, dtype=np.uint8).view(spec.scale.value)
-    scales, row_scales = (
-        scales_by_row(scales, spec.block_rows, rows.shape[-2]),
-        native.or_empty(tensor_scale, jnp.float32),
+    format = np.array(
+        [spec.block_length(rows.shape[-1]), list(Scale).index(spec.scale), *spec.element.fields], np.int32
     )
-    return spec.block_length(rows.shape[-1]), [data, scales, row_scales, spec.element.values, bytes.astype(np.float32)]
+    scales = scales_by_row(scales, spec.block_rows, rows.shape[-2])
+    return format, [data, scales, native.or_empty(tensor_scale, jnp.float32)]

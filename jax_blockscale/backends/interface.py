@@ -82,7 +82,7 @@ class MatmulProblem:
     empty range has results of zero.
     """
 
-    x_type: np.dtype | Format  # a format only where the weight has the FP8 layout
+    x_type: np.dtype | Format  # a format only where the back end `takes_quantized`
     format: Format
     depth: int
     x_is_batched: bool
@@ -186,6 +186,9 @@ class Backend(Protocol):
 
     def layout(self, x_format: Format | None, format: Format) -> Layout:
         """The one in which it reads a weight of `format`, at the default precision."""
+
+    def takes_quantized(self, x_format: Format, format: Format) -> bool:
+        """Whether, at the default precision, it multiplies such activations as they are, and not expanded."""
 
     def fusion_refusal(self, problem: MatmulProblem) -> str | None:
         """Why the epilogue has to run after the product, if so."""

@@ -1,5 +1,6 @@
 """Loads the compiled extension and registers its handlers with JAX."""
 
+import os
 import pathlib
 import re
 
@@ -7,20 +8,31 @@ import _jax_blockscale as extension
 import jax
 import jax.numpy as jnp
 
-CPU_MATMUL = "jax_blockscale_cpu_matmul_v4"
-CPU_ATTENTION = "jax_blockscale_cpu_attention_v1"
+CPU_MATMUL = "jax_blockscale_cpu_matmul_v5"
+CPU_ATTENTION = "jax_blockscale_cpu_attention_v2"
 CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
 CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v1"
 CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
 CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
 CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"
 TARGETS = (CPU_MATMUL, CPU_ATTENTION, CPU_QUANTIZE, CPU_DEQUANTIZE, CPU_TO_TILES, CPU_FROM_TILES, CUDA_LAUNCH)
+CPU_LEVELS: tuple[str, ...] = tuple(extension.cpu_levels)  # of the instruction set, from the plainest
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
 
 
 def or_empty(array: jax.Array | None, dtype: jax.typing.DTypeLike, rank: int = 1) -> jax.Array:
     """An optional operand, as the CPU's handlers take it."""
     return jnp.zeros((0,) * rank, dtype) if array is None else array.astype(dtype)
+
+
+def cpu_level() -> str:
+    return str(extension.cpu_level())
+
+
+def set_cpu_level(name: str) -> None:
+    """It also holds for programs that are compiled already."""
+    if not extension.set_cpu_level(name.lower()):
+        raise ValueError(f"JAX_BLOCKSCALE_CPU_LEVEL={name!r} must be one that this CPU has: {', '.join(CPU_LEVELS)}")
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:
@@ -47,3 +59,5 @@ def _register() -> None:
 
 # On import, since a program from the compilation cache needs the handlers without being lowered.
 _register()
+if _level := os.environ.get("JAX_BLOCKSCALE_CPU_LEVEL"):
+    set_cpu_level(_level)

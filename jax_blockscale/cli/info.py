@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
-from jax_blockscale.backends import registry
+from jax_blockscale.backends import native, registry
 from jax_blockscale.backends.cuda import cache, compiler
 from jax_blockscale.cli.text import print_table
 
@@ -30,6 +30,7 @@ def run() -> None:
         *((name, version or "not installed") for name, version in versions.items()),
         ("devices", ", ".join(f"{count} x {kind}" for kind, count in devices.items())),
         ("kernels", f"{kernels}: {reason}" if reason else kernels),
+        ("CPU level", f"{native.cpu_level()}, of {', '.join(native.CPU_LEVELS)}"),
         *([("kernel cache", str(cache.folder()))] if default == "cuda" else []),
         *(("to install", f"pip install 'jax-blockscale[{extra}]' for {use}") for extra, use in _missing(default)),
     ]

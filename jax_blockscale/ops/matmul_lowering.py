@@ -7,7 +7,6 @@ from typing import Any
 import jax
 from jax import lax
 
-from jax_blockscale.array.layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend
@@ -30,33 +29,32 @@ def check_named(call: Call) -> None:
 
 def implement(call: Call, operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
     backend = _choose(call, program, site)
-    layout = _layout(backend, call)
-    if (format := call.options.input_format) is not None and layout is Layout.BF16:
+    takes_quantized = _takes_quantized(backend, call)
+    if (format := call.options.input_format) is not None and not takes_quantized:
         assert not isinstance(call.x, QuantizedArray)
         x = conversion_lowering.quantize(backend, call.x, format, tensor_scale="row")
         call = replace(call, x=x, options=replace(call.options, input_format=None))
     # A kernel adds a bias that goes with the weight's columns, unless a scale of x is left to apply first.
-    is_finished = isinstance(call.w, QuantizedArray) and (layout is Layout.FP8 or call.x_format is None)
+    is_finished = isinstance(call.w, QuantizedArray) and (takes_quantized or call.x_format is None)
     if call.bias is not None and not (backend and is_finished and call.bias_goes_with_weight):
         bias, call = call.bias_by_element(), replace(call, bias=None)
         program, operands = program.preceded_by("add", bias, "bias"), (*operands, bias)
     if backend is None:
         program, operands = call.outside_kernel(program, operands)
         return epilogue_lowering.apply(None, call.reference(), operands, program)
-    return _on_kernel(backend, layout, call, operands, program, site)
+    return _on_kernel(backend, call, operands, program, site)
 
 
-def _on_kernel(
-    backend: Backend, layout: Layout, call: Call, operands: Sequence[jax.Array], program: Program, site: Site
-) -> Any:
-    x, w = call.x, call.w
+def _on_kernel(backend: Backend, call: Call, operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
+    x, w, takes_quantized = call.x, call.w, _takes_quantized(backend, call)
     described = {"x": describe(x), "w": describe(w)}
     if is_swapped := not isinstance(w, QuantizedArray):
         x, w = w.mT, x.mT
     assert isinstance(w, QuantizedArray)
+    layout = backend.layout(call.x_format if takes_quantized else None, w.format)
     if isinstance(x, QuantizedArray):
         x = conversion_lowering.lay_out(backend, x, None)
-    if isinstance(x, QuantizedArray) and layout is Layout.BF16:
+    if isinstance(x, QuantizedArray) and not takes_quantized:
         x, scale = factor(x)
         scale = lax.broadcast_to_rank(scale, len(call.shape))
         program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
@@ -105,7 +103,7 @@ def _choose(call: Call, program: Program, site: Site) -> Backend | None:
     return backend
 
 
-def _layout(backend: Backend | None, call: Call) -> Layout:
-    if backend and isinstance(call.w, QuantizedArray) and not call.options.is_highest:
-        return backend.layout(call.x_format, call.w.format)
-    return Layout.BF16
+def _takes_quantized(backend: Backend | None, call: Call) -> bool:
+    if backend is None or call.x_format is None or not isinstance(call.w, QuantizedArray) or call.options.is_highest:
+        return False
+    return backend.takes_quantized(call.x_format, call.w.format)

@@ -50,7 +50,10 @@ class Sm90(Portable):
             raise ValueError(f"split_k={options.split_k} is more than the {MAX_SPLIT_K} that the sm90 kernel takes")
 
     def layout(self, x_format: Format | None, format: Format) -> Layout:
-        return Layout.FP8 if x_format is not None and format in FP8_PAIRS.get(x_format, ()) else Layout.BF16
+        return Layout.FP8 if x_format is not None and self.takes_quantized(x_format, format) else Layout.BF16
+
+    def takes_quantized(self, x_format: Format, format: Format) -> bool:
+        return format in FP8_PAIRS.get(x_format, ())
 
     def fusion_refusal(self, problem: MatmulProblem) -> str | None:
         plan = _plan(expansion.after_expansion(problem), planning_gpu())

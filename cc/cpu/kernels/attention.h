@@ -1,29 +1,13 @@
-#include "cc/cpu/attention.h"
-
-#include <algorithm>
-#include <limits>
-#include <vector>
-
-#include "cc/cpu/clones.h"
-#include "common/codes.cuh"
-
-namespace jbs::cpu {
-namespace {
-
-// A query's head is a lane, so the softmax never works across a vector.
-constexpr int kLanes = 8, kTaskLanes = 64;
-using Floats = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
-using Ints = int32_t __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+// Attention. A query's head is a lane, so the softmax never works across a vector.
 
 constexpr int kTileKeys = 128;  // as TILE_KEYS in jax_blockscale/reference/attention/eight_bit.py
 constexpr float kHidden = -std::numeric_limits<float>::infinity(), kLowest = std::numeric_limits<float>::lowest();
 constexpr float kLog2E = 1.44269504f;
 
-int64_t LaneBlocks(const Attention& a) { return (a.queries * (a.heads / a.kv_heads) + kTaskLanes - 1) / kTaskLanes; }
-Floats& At(float* values) { return *reinterpret_cast<Floats*>(values); }
+JBS_INLINE Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
 
 // For x up to zero. It keeps a NaN.
-Floats Exp(const Floats& x) {
+JBS_INLINE Floats Exp(Floats x) {
   const Floats power = x * kLog2E, rounded = power + 1.5f * kRounder,
                rest = (power - (rounded - 1.5f * kRounder)) / kLog2E;
   Floats series = {};
@@ -32,7 +16,7 @@ Floats Exp(const Floats& x) {
 }
 
 // As `exp` in eight_bit.py, for x relative to its tile's largest.
-Floats RoundedExp(const Floats& x) {
+JBS_INLINE Floats RoundedExp(Floats x) {
   const Floats steps = x * (8 * kLog2E), near = steps > -120 ? steps : -120;
   const Ints whole = __builtin_convertvector(near, Ints);
   const Ints codes = 120 + whole + (__builtin_convertvector(whole, Floats) > near);
@@ -42,49 +26,21 @@ Floats RoundedExp(const Floats& x) {
 
 // `out[i][lane] = sum over j of left[i * i_step + j * j_step] * right[j][lane]`, for whole eights of i.
 template <int kVectors>
-void MultiplyLanes(const float* left, int64_t i_step, int64_t j_step, float* right, float* out, int64_t is,
+void MultiplyLanes(const float* left, int64_t i_step, int64_t j_step, const float* right, float* out, int64_t is,
                    int64_t js) {
   constexpr int kRows = 8 / kVectors;
   for (int64_t i = 0; i < is; i += kRows) {
     Floats sums[kRows][kVectors] = {};
     for (int64_t j = 0; j < js; ++j) {
-      static_for<8>([&](int n) {
+      JBS_UNROLL for (int n = 0; n < 8; ++n) {
         const int row = n / kVectors, vector = n % kVectors;
-        sums[row][vector] += left[(i + row) * i_step + j * j_step] * At(right + j * kTaskLanes + vector * kLanes);
-      });
+        sums[row][vector] +=
+            left[(i + row) * i_step + j * j_step] * LoadFloats(right + j * kTaskLanes + vector * kLanes);
+      }
     }
-    static_for<8>([&](int n) {
-      At(out + (i + n / kVectors) * kTaskLanes + n % kVectors * kLanes) = sums[n / kVectors][n % kVectors];
-    });
-  }
-}
-
-template <int kBits>
-void DecodeCodes(const Rows& rows, int64_t row, int64_t length, float* to) {
-  const u8* codes = rows.data + row * rows.row_bytes;
-  const float tensor_scale = rows.tensor_scales == nullptr ? 1 : rows.tensor_scales[row];
-  for (int64_t i = 0, block = row * rows.blocks; i < length; ++block) {
-    const float scale = rows.scale_values == nullptr ? static_cast<const float*>(rows.scales)[block]
-                                                     : rows.scale_values[static_cast<const u8*>(rows.scales)[block]];
-    for (const int64_t end = std::min(i + rows.block, length); i < end; ++i) {
-      to[i] = rows.code_values[code_at(codes, i, kBits) % (1 << kBits)] * scale * tensor_scale;
+    JBS_UNROLL for (int n = 0; n < 8; ++n) {
+      Store(out + (i + n / kVectors) * kTaskLanes + n % kVectors * kLanes, sums[n / kVectors][n % kVectors]);
     }
-  }
-}
-
-void Decode(const Rows& rows, int64_t row, int64_t length, float* to) {
-  const auto widen_all = [&]<class T>(T) {
-    const T* from = reinterpret_cast<const T*>(rows.data + row * rows.row_bytes);
-    std::transform(from, from + length, to, [](T value) { return widen(value); });
-  };
-  if (rows.code_values != nullptr) {
-    if (rows.code_bits == 4) DecodeCodes<4>(rows, row, length, to);
-    if (rows.code_bits == 6) DecodeCodes<6>(rows, row, length, to);
-    if (rows.code_bits == 8) DecodeCodes<8>(rows, row, length, to);
-  } else {
-    if (rows.dtype == Dtype::kBfloat16) widen_all(bfloat16{});
-    if (rows.dtype == Dtype::kFloat16) widen_all(float16{});
-    if (rows.dtype == Dtype::kFloat32) widen_all(float32{});
   }
 }
 
@@ -93,16 +49,17 @@ class Task {
   Task(const Attention& a, int64_t task)
       : a_(a),
         group_(a.heads / a.kv_heads),
-        batch_(task / LaneBlocks(a) / a.kv_heads),
-        kv_head_(task / LaneBlocks(a) % a.kv_heads),
-        first_lane_(task % LaneBlocks(a) * kTaskLanes),
+        batch_(task / a.lane_blocks() / a.kv_heads),
+        kv_head_(task / a.lane_blocks() % a.kv_heads),
+        first_lane_(task % a.lane_blocks() * kTaskLanes),
         lanes_(std::min<int64_t>(kTaskLanes, a.queries * group_ - first_lane_)),
-        stride_(round_up(std::max(a.depth, a.width), 8)),
+        stride_(round_up(std::max(a.depth, a.width), kRun)),
         queries_(a.depth * kTaskLanes),
         decoded_(kTileKeys * stride_),
         logits_(kTileKeys * kTaskLanes),
         product_(stride_ * kTaskLanes),
-        out_(stride_ * kTaskLanes) {}
+        out_(stride_ * kTaskLanes),
+        codes_(stride_) {}
 
   void Run() {
     int64_t start = a_.keys, end = 0;
@@ -137,11 +94,11 @@ class Task {
       const int64_t page = a_.pages[batch_ * a_.keys + key], slot = a_.slots[batch_ * a_.keys + key];
       const int64_t row = a_.is_head_major ? (page * a_.kv_heads + kv_head_) * a_.page_size + slot
                                            : (page * a_.page_size + slot) * a_.kv_heads + kv_head_;
-      Decode(rows, row, length, &decoded_[(key - first) * stride_]);
+      DecodeRow(rows, {row, row, 0, length}, &decoded_[(key - first) * stride_], codes_.data());
     }
   }
 
-  void Multiply(int64_t i_step, int64_t j_step, std::vector<float>& right, std::vector<float>& out, int64_t is,
+  void Multiply(int64_t i_step, int64_t j_step, const std::vector<float>& right, std::vector<float>& out, int64_t is,
                 int64_t js) const {
     int lane = 0;
     for (; lane + kLanes < lanes_; lane += 2 * kLanes) {
@@ -178,22 +135,23 @@ class Task {
 
   // Relative to the tile's own largest logit.
   void Exponentiate(int lane, int64_t keys) {
-    const auto logits = [&](int64_t key) -> Floats& { return At(&logits_[key * kTaskLanes + lane]); };
+    float* logits = &logits_[lane];
     Floats top = Floats{} + kLowest, sum = {};
-    for (int64_t key = 0; key < keys; ++key) top = logits(key) > top ? logits(key) : top;
-    for (int64_t key = 0; key < keys; ++key) {
-      sum += logits(key) = a_.rounds_probabilities ? RoundedExp(logits(key) - top) : Exp(logits(key) - top);
+    for (int64_t key = 0; key < keys; ++key) top = Larger(LoadFloats(logits + key * kTaskLanes), top);
+    for (int64_t key = 0; key < keys; ++key, logits += kTaskLanes) {
+      const Floats below = LoadFloats(logits) - top, power = a_.rounds_probabilities ? RoundedExp(below) : Exp(below);
+      Store(logits, power), sum += power;
     }
-    At(tile_tops_ + lane) = top, At(tile_sums_ + lane) = sum;
+    Store(tile_tops_ + lane, top), Store(tile_sums_ + lane, sum);
   }
 
   void Accumulate(int lane) {
-    const Floats earlier = At(tops_ + lane), own = At(tile_tops_ + lane), top = own > earlier ? own : earlier;
+    const Floats earlier = LoadFloats(tops_ + lane), own = LoadFloats(tile_tops_ + lane), top = Larger(own, earlier);
     const Floats kept = Exp(earlier - top), added = Exp(own - top);
-    At(tops_ + lane) = top;
-    At(sums_ + lane) = At(sums_ + lane) * kept + At(tile_sums_ + lane) * added;
+    Store(tops_ + lane, top);
+    Store(sums_ + lane, LoadFloats(sums_ + lane) * kept + LoadFloats(tile_sums_ + lane) * added);
     for (int64_t i = lane; i < a_.width * kTaskLanes; i += kTaskLanes) {
-      At(&out_[i]) = At(&out_[i]) * kept + At(&product_[i]) * added;
+      Store(&out_[i], LoadFloats(&out_[i]) * kept + LoadFloats(&product_[i]) * added);
     }
   }
 
@@ -210,15 +168,8 @@ class Task {
   const Attention& a_;
   const int64_t group_, batch_, kv_head_, first_lane_, lanes_, stride_;
   std::vector<float> queries_, decoded_, logits_, product_, out_;  // all but `decoded_` have lanes innermost
+  std::vector<uint8_t> codes_;
   float tops_[kTaskLanes], sums_[kTaskLanes] = {}, tile_tops_[kTaskLanes], tile_sums_[kTaskLanes];
 };
 
-JBS_CLONED_WHOLE void RunTask(const Attention& attention, int64_t task) { Task(attention, task).Run(); }
-
-}  // namespace
-
-int64_t Attention::tasks() const { return batch * kv_heads * LaneBlocks(*this); }
-
-void Attention::Run(int64_t task) const { RunTask(*this, task); }
-
-}  // namespace jbs::cpu
+void Attend(const Attention& attention, int64_t task) { Task(attention, task).Run(); }

@@ -1,0 +1,131 @@
+"""Checks and times the CPU's matmul beside XLA's unquantized one, with cold caches. Writes cpu.md."""
+
+import argparse
+import functools
+import os
+import pathlib
+import platform
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_blockscale as jbs
+from benchmarks import report, timing
+from jax_blockscale.backends import native
+
+SIZE, TOKENS = 8192, (1, 16, 512)
+LONG = 100  # tokens
+CYCLED_BYTES = 1e9  # several times the largest last-level cache
+OURS = (("mxint8", "mxfp4"), ("mxint8", "nvfp4"), (None, "mxfp4"), (None, "nvfp4"), (None, "mxfp8"))
+# XLA's reductions differ in speed, and the fastest counts.
+READS = (jnp.sum, lambda w: w @ jnp.ones(SIZE), lambda w: jax.lax.bitcast_convert_type(w, jnp.int32).max(axis=1))
+
+
+def copies(array: Any) -> list[Any]:
+    return [jax.tree.map(jnp.copy, array) for _ in range(int(-(-CYCLED_BYTES // array.nbytes)))]
+
+
+def graph(product: Callable[..., jax.Array], x: jax.Array, weights: Sequence[Any]) -> timing.Graph:
+    """Layers in one `jit`, each fed by the one before. A long product clears the caches by itself, so one will do."""
+    weights = weights[: 1 if len(x) >= LONG else None]
+    chain = jax.jit(functools.partial(functools.reduce, product)).lower(weights, x).compile()
+
+    def launch() -> None:
+        chain(weights, x).block_until_ready()
+
+    return timing.Graph(len(weights), launch, lambda: None, lambda: product(x, weights[0]))
+
+
+def reading(reduce: Callable[[jax.Array], jax.Array], weights: Sequence[jax.Array]) -> timing.Graph:
+    return graph(lambda total, w: total + reduce(w).max(), jnp.zeros(1), weights)
+
+
+def check(name: str, result: jax.Array, x: Any, w: jbs.QuantizedArray) -> None:
+    """A few columns, against float64."""
+    x = np.asarray(jbs.dequantize(x, jnp.float32) if isinstance(x, jbs.QuantizedArray) else x, np.float64)
+    columns = np.asarray(jbs.dequantize(w[:, -100:], jnp.float32), np.float64)
+    exact = x @ columns
+    if (
+        np.abs(np.asarray(result[:, -100:], np.float64) - exact)
+        > 2**-13 * np.abs(x) @ np.abs(columns) + 2**-8 * np.abs(exact)
+    ).any():
+        raise SystemExit(f"{name} is wrong")
+
+
+def measure() -> dict[str, Any]:
+    weight = jnp.asarray(np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32)) * SIZE**-0.5
+    plain = {"float32": copies(weight), "bfloat16": copies(weight.astype(jnp.bfloat16))}
+    packed = {
+        format: copies(jbs.prepare(jbs.quantize(weight, format)).T) for format in dict.fromkeys(f for _, f in OURS)
+    }
+    readers = {f"read {index}": reading(reduce, plain["float32"]) for index, reduce in enumerate(READS)}
+    cells, bandwidth = [], 0.0
+    for tokens in TOKENS:
+        x = (weight[:tokens] * SIZE**0.5).astype(jnp.bfloat16)
+        graphs = {f"XLA {dtype}": graph(jnp.matmul, x.astype(dtype), each) for dtype, each in plain.items()}
+        sizes = {f"XLA {dtype}": each[0].nbytes for dtype, each in plain.items()}
+        for input_format, format in OURS:
+            name, weights = f"{input_format or 'bfloat16'} x {format}", packed[format]
+            graphs[name] = graph(functools.partial(jbs.matmul, input_format=input_format), x, weights)
+            check(name, graphs[name].first_output(), jbs.quantize(x, input_format) if input_format else x, weights[0])
+            sizes[name] = weights[0].nbytes
+        times = timing.microseconds(graphs | (readers if tokens == 1 else {}), rounds=5, settles=tokens < LONG)
+        bandwidth = bandwidth or weight.nbytes / min(times[name] for name in readers) * 1e6
+        cells += [{"contender": name, "m": tokens, "us": times[name], "bytes": sizes[name]} for name in graphs]
+    return {
+        "cpu": cpu_name(),
+        "level": native.cpu_level(),
+        "jax": jax.__version__,
+        "bandwidth": bandwidth,
+        "cells": cells,
+    }
+
+
+def cpu_name() -> str:
+    info = pathlib.Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return f"{found[1] if found else platform.processor()}, {len(os.sched_getaffinity(0))} cores"
+
+
+def page(results: dict[str, Any]) -> str:
+    cells = {(cell["contender"], cell["m"]): cell for cell in results["cells"]}
+
+    def row(name: str) -> list[str]:
+        peers = (min(cells[f"XLA {dtype}", m]["us"] for dtype in ("float32", "bfloat16")) for m in TOKENS)
+        times = [cells[name, m]["us"] for m in TOKENS]
+        share = cells[name, 1]["bytes"] / times[0] * 1e6 / results["bandwidth"]
+        return [
+            name,
+            f"{share:.0%}",
+            *(f"**{peer / us:.2f}** ({us / 1e3:.2f})" for peer, us in zip(peers, times, strict=True)),
+        ]
+
+    head = ["activations x weights", "bandwidth at M = 1", *(f"M = {m}" for m in TOKENS)]
+    return f"""\
+# Matmul on a CPU
+
+{results["cpu"]}, level {results["level"]}, jax {results["jax"]}. Written by `python -m benchmarks.cpu`; see
+[the method](../performance.md#cpus).
+
+N = K = {SIZE}. Speed-up over the faster of XLA's two products, and in brackets milliseconds. Bandwidth is the weight's
+bytes over the time, as a share of the {results["bandwidth"] / 1e9:.1f} GB/s at which XLA reads at its fastest.
+
+{report.table(head, map(row, dict.fromkeys(name for name, _ in cells)))}
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    folder = parser.parse_args().out
+    with jax.default_device(jax.devices("cpu")[0]):
+        results = measure()
+    print(report.save(folder, "cpu", results, page(results)))
+
+
+if __name__ == "__main__":
+    main()

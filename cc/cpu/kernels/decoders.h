@@ -1,0 +1,136 @@
+// From a tile's codes and scale bytes to floats. A vector takes `kLanes` neighbouring lanes of the tile.
+
+// Codes with a sign, an exponent and a mantissa.
+class Minifloat {
+ public:
+  explicit Minifloat(Encoding e)
+      : exponent_bits_(e.bits - 1 - e.mantissa_bits),
+        magnitude_mask_(((1u << (e.bits - 1)) - 1) << (32 - e.bits)),
+        rebias_((126 + e.min_exponent) << 23),
+        smallest_normal_(from_bits((127 + e.min_exponent) << 23)) {}
+
+  // Of the code at the top of each word. Read as a normal number, a subnormal one lies above its line to zero.
+  JBS_INLINE Floats Magnitude(Words top) const {
+    const Floats normal = Floats(((top & magnitude_mask_) >> (8 - exponent_bits_)) + rebias_);
+    const Floats subnormal = 2 * normal - smallest_normal_;
+    return subnormal < normal ? subnormal : normal;
+  }
+  JBS_INLINE Floats operator()(Words top) const { return Floats(Words(Magnitude(top)) | (top & kSignBit)); }
+
+ private:
+  int exponent_bits_;
+  uint32_t magnitude_mask_, rebias_;
+  float smallest_normal_;
+};
+
+JBS_INLINE Words Nibbles(const uint8_t* codes, int quartet) {
+  return LoadWords(codes + quartet / 2 * kPieceBytes) >> 4 * (quartet % 2) & 0x0f0f0f0f;
+}
+
+// A signed byte of each word, times 2^24.
+JBS_INLINE Floats ByteAtTop(Words bytes, int byte) {
+  const uint32_t picks = byte << 24 | 0x808080, next = 4 << 24;
+  const bool saves_a_step = kLooksUpInOneStep && (byte == 1 || byte == 2);
+  const Words top = saves_a_step ? LookUp(bytes, Repeated(picks, picks + next, picks + 2 * next, picks + 3 * next))
+                                 : (byte == 0 ? bytes << 24 : bytes << (24 - 8 * byte) & 0xff000000);
+  return __builtin_convertvector(Ints(top), Floats);
+}
+
+// A decoder's `Quartet` gives four bytes in each lane, and its `Value` one of those, `kGain` times too large.
+#ifndef JBS_HAS_OWN_FP4_DECODER
+struct Fp4Decoder {
+  static constexpr int kBits = 4;
+  static constexpr float kGain = 0x1p25f;
+
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
+    return LookUp(Repeated(0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc), Nibbles(codes, quartet));  // doubled
+  }
+  JBS_INLINE Floats Value(Words quartet, int byte) const { return ByteAtTop(quartet, byte); }
+};
+#endif
+
+struct Int8Decoder {
+  static constexpr int kBits = 8;
+  static constexpr float kGain = 0x1p30f;
+
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const { return LoadWords(codes + quartet * kPieceBytes); }
+  JBS_INLINE Floats Value(Words quartet, int byte) const { return ByteAtTop(quartet, byte); }
+};
+
+template <int kBits_>
+struct MinifloatDecoder {
+  static constexpr int kBits = kBits_;
+  static constexpr float kGain = 1;
+  Minifloat decode;
+
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
+    if (kBits == 8) return LoadWords(codes + quartet * kPieceBytes);
+    const uint8_t* three = codes + quartet / 4 * 3 * kPieceBytes;
+    if (quartet % 4 < 3) return LoadWords(three + quartet % 4 * kPieceBytes);
+    Words spare_bits{};
+    JBS_UNROLL for (int i = 0; i < 3; ++i) spare_bits |= (LoadWords(three + i * kPieceBytes) & 0x03030303)
+                                                         << (2 + 2 * i);
+    return spare_bits;
+  }
+  JBS_INLINE Floats Value(Words quartet, int byte) const { return decode(quartet << (24 - 8 * byte)); }
+};
+
+template <class Visit>
+JBS_INLINE void WithDecoder(Encoding e, Visit visit) {
+  if (e.bits == 4) return visit(Fp4Decoder{});
+  if (e.is_integer) return visit(Int8Decoder{});
+  if (e.bits == 6) return visit(MinifloatDecoder<6>{Minifloat(e)});
+  visit(MinifloatDecoder<8>{Minifloat(e)});
+}
+
+// For each half of a side.
+struct Scales {
+  Floats halves[2];
+};
+
+// Scale bytes that are not finite have made their row's scale NaN, so nothing here looks for them.
+JBS_INLINE Scales LoadE8m0Scales(const uint8_t* bytes, int lane, int bias) {
+  const Ints exponent = Ints(LoadWidenedBytes(bytes + lane)) - bias;
+  const Floats scale = Floats((exponent > 0 ? exponent : 0) << 23);
+  return {scale, scale};
+}
+
+// They lie by side and then by channel.
+JBS_INLINE Scales LoadE4m3Scales(const uint8_t* bytes, int lane) {
+  const Words by_side = LoadWidenedHalves(bytes + 2 * lane);
+  const Words both = LookUp(by_side, Repeated(0x03020100, 0x0b0a0908, 0x07060504, 0x0f0e0d0c));
+  const Minifloat decode(kE4m3);
+  return {decode.Magnitude(both << 24), decode.Magnitude(both << 16)};
+}
+
+// The scales of a tile's lanes, from `first` up to `end`.
+struct TileScales {
+  float halves[2][kTileLanes];
+
+  void Load(const StripProduct& p, int64_t index, int first, int end) {
+    const WeightFormat& format = p.format;
+    if (format.scale_type == ScaleType::kFloat32) {
+      const float* column = p.float_scales + index / format.tiles_per_float_scale;
+      for (int lane = first; lane < end; lane += 2) {
+        const float scale = column[std::min(lane / 2, p.channels - 1) * format.float_scales_per_row];
+        halves[0][lane] = halves[0][lane + 1] = halves[1][lane] = halves[1][lane + 1] = scale;
+      }
+      return;
+    }
+    const uint8_t* bytes = p.Tile(index) + format.code_bytes();
+    const bool is_e8m0 = format.scale_type == ScaleType::kE8m0;
+    for (int lane = first, bias = format.scale_bias(); lane < end; lane += kLanes) {
+      const Scales scales = is_e8m0 ? LoadE8m0Scales(bytes, lane, bias) : LoadE4m3Scales(bytes, lane);
+      Store(halves[0] + lane, scales.halves[0]), Store(halves[1] + lane, scales.halves[1]);
+    }
+  }
+};
+
+// A tile is read across its pieces, which a CPU does not foresee. So whoever takes `kCount` lanes of one asks for as
+// large a share of a later one, counting the most scales that it may have.
+template <int kBits, int kCount>
+JBS_INLINE void Prefetch(const uint8_t* later, int lane) {
+  constexpr int kLaneBytes = 4 * kBits + 2;
+  JBS_UNROLL for (int offset = 0; offset < kCount * kLaneBytes; offset += 64)
+      __builtin_prefetch(later + lane * kLaneBytes + offset);
+}

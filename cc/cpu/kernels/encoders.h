@@ -1,0 +1,97 @@
+// Encodes rows in the packed layout, to the very bytes of cc/kernels/common/blocks.cuh.
+
+void FindTops(const float* values, int64_t runs, int32_t* tops) {
+  for (int64_t run = 0; run < runs; ++run, values += kRun) {
+    int32_t top = 0;
+    JBS_PRAGMA(GCC unroll 1)
+    for (int i = 0; i < kRun; ++i) top = std::max<int32_t>(top, to_bits(values[i]) & ~kSignBit);
+    tops[run] = top;
+  }
+}
+
+// Cut to 16 bits, with the last bit set if that is not exact. Rounding it again then rounds the exact quotient. No
+// quotient by 28 bits is so near a float that a double could mistake it for one.
+JBS_INLINE void Divide(float* magnitudes, double divisor) {
+  JBS_PRAGMA(GCC unroll 1) for (int i = 0; i < kRun; ++i) {
+    const double quotient = magnitudes[i] / divisor;
+    const uint64_t bits = __builtin_bit_cast(uint64_t, quotient), rest = bits & ((1ull << 37) - 1);
+    const uint64_t is_inexact = (rest + (1ull << 37) - 1) >> 37;
+    magnitudes[i] = __builtin_bit_cast(double, (bits - rest) | is_inexact << 29);
+  }
+}
+
+// As `noise_at`.
+JBS_INLINE Floats Noise(uint32_t column, const uint32_t* seeds) {
+  static constexpr uint32_t kPlaces[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Words hash = (LoadWords(kPlaces) + column) * 0x9e3779b9 + seeds[0];
+  hash = (hash ^ hash >> 16) * 0x85ebca6b;
+  hash = (hash ^ hash >> 13 ^ seeds[1]) * 0xc2b2ae35;
+  return Floats(hash >> 9 | to_bits(1.f)) - (1.f - 0x1p-24f);
+}
+
+// The codes of magnitudes, without their signs.
+JBS_INLINE Words Codes(Floats magnitudes, const Rounding& rounding, uint32_t column) {
+  const Encoding e = rounding.element;
+  magnitudes = magnitudes < e.largest() ? magnitudes : e.largest();
+  const Ints exponent = Ints(magnitudes) >> 23,
+             binade = exponent > e.min_exponent + 127 ? exponent : e.min_exponent + 127;
+  const Floats steps = magnitudes * Floats((254 + e.mantissa_bits - binade) << 23);
+  const Ints below = (binade - e.min_exponent - 127) << e.mantissa_bits;
+  if (rounding.seeds == nullptr) return Words(below + Ints(steps + kRounder)) - to_bits(kRounder);
+  const Ints whole = __builtin_convertvector(steps, Ints);
+  return Words(below + whole - (steps - __builtin_convertvector(whole, Floats) > Noise(column, rounding.seeds)));
+}
+
+// From a code in each word to a little-endian stream.
+JBS_INLINE void Squeeze(const float* __restrict words, int bits, int64_t length, uint8_t* __restrict to) {
+  if (bits == 8) {
+    for (int64_t i = 0; i < length; ++i) to[i] = to_bits(words[i]);
+  } else if (bits == 4) {
+    for (int64_t i = 0; i < length / 2; ++i) to[i] = to_bits(words[2 * i]) | to_bits(words[2 * i + 1]) << 4;
+  } else {
+    for (int64_t i = 0; i < length; i += 4, to += 3) {
+      uint32_t four = 0;
+      JBS_UNROLL for (int j = 0; j < 4; ++j) four |= to_bits(words[i + j]) << 6 * j;
+      to[0] = four, to[1] = four >> 8, to[2] = four >> 16;
+    }
+  }
+}
+
+void EncodeRow(float* values, int64_t runs, const RunScale* scales, const Rounding& given, uint8_t* codes) {
+  const Rounding rounding = given;  // which no store can then change
+  const Encoding e = rounding.element;
+  for (int64_t start = 0; start < runs * kRun; start += kRun) {
+    const RunScale scale = scales[start / kRun];
+    float* run = values + start;
+    float magnitudes[kRun];
+    JBS_UNROLL for (int i = 0; i < kRun; i += kLanes) {
+      Store(magnitudes + i, Floats(LoadWords(run + i) & ~kSignBit) * (scale.inverse != 0 ? scale.inverse : 1));
+    }
+    if (scale.inverse == 0) Divide(magnitudes, scale.divisor);
+    JBS_UNROLL for (int i = 0; i < kRun; i += kLanes) {
+      const Words code = Codes(LoadFloats(magnitudes + i), rounding, rounding.start + start + i);
+      const Words is_negative = Words(Ints(LoadWords(run + i)) >> 31);
+      const Words with_sign =
+          e.is_integer ? (code ^ is_negative) - is_negative : code | (is_negative & 1 << (e.bits - 1));
+      Store(run + i, Floats(with_sign & (scale.is_finite ? 0xff : 0)));
+    }
+  }
+  Squeeze(values, e.bits, runs * kRun, codes);
+}
+
+template <class T>
+JBS_INLINE void NarrowAs(const float* values, int64_t length, void* to) {
+  for (int64_t i = 0; i < length; ++i) static_cast<T*>(to)[i] = narrow<T>(values[i]);
+}
+
+void NarrowRow(const float* values, int64_t length, Dtype dtype, void* to) {
+  // As `narrow`, in integers alone, which become vectors.
+  for (int64_t i = 0; dtype == Dtype::kBfloat16 && i < length; ++i) {
+    const uint32_t bits = to_bits(values[i]), rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    static_cast<uint16_t*>(to)[i] = (bits & ~kSignBit) > kInfinityBits ? 0x7fff : rounded;
+  }
+  if (dtype == Dtype::kFloat16) NarrowAs<float16>(values, length, to);
+  if (dtype == Dtype::kFloat32) NarrowAs<float32>(values, length, to);
+}
+
+constexpr RowKernels kRowKernels{DecodeRow, NarrowRow, FindTops, EncodeRow};

@@ -1,0 +1,56 @@
+// Decodes rows that are plain or in the packed layout.
+
+// Puts each code at the top of a byte.
+JBS_INLINE void Spread(const uint8_t* __restrict codes, int bits, int64_t length, uint8_t* __restrict to) {
+  if (bits == 8) {
+    std::memcpy(to, codes, length);
+  } else if (bits == 4) {
+    for (int64_t i = 0; i < (length + 1) / 2; ++i) to[2 * i] = codes[i] << 4, to[2 * i + 1] = codes[i];
+  } else {
+    for (int64_t i = 0; i < length; i += 4, codes += 3) {
+      const uint32_t four = codes[0] | codes[1] << 8 | codes[2] << 16;
+      JBS_UNROLL for (int j = 0; j < 4; ++j) to[i + j] = four >> 6 * j << 2;
+    }
+  }
+}
+
+JBS_INLINE float BlockScale(const Rows& rows, int64_t block) {
+  if (rows.scale_type == ScaleType::kFloat32) return static_cast<const float*>(rows.scales)[block];
+  const uint8_t byte = static_cast<const uint8_t*>(rows.scales)[block];
+  return rows.scale_type == ScaleType::kE8m0 ? widen(float8_e8m0fnu{byte}) : widen(float8_e4m3fn{byte});
+}
+
+template <class T>
+JBS_INLINE void WidenRow(const uint8_t* row, int64_t length, float* to) {
+  for (int64_t i = 0; i < length; ++i) to[i] = widen(reinterpret_cast<const T*>(row)[i]);
+}
+
+void DecodeRow(const Rows& rows, RowPart part, float* to, uint8_t* scratch) {
+  const uint8_t* data = rows.data + part.row * rows.row_bytes;
+  const Encoding e = rows.element;
+  if (e.bits == 0) {
+    data += part.start * BytesOf(rows.dtype);
+    if (rows.dtype == Dtype::kBfloat16) WidenRow<bfloat16>(data, part.length, to);
+    if (rows.dtype == Dtype::kFloat16) WidenRow<float16>(data, part.length, to);
+    if (rows.dtype == Dtype::kFloat32) WidenRow<float32>(data, part.length, to);
+    return;
+  }
+
+  Spread(data + part.start * e.bits / 8, e.bits, part.length, scratch);
+  const Minifloat decode(e);
+  const float tensor_scale = rows.tensor_scales == nullptr ? 1 : rows.tensor_scales[part.row];
+  for (int64_t i = 0, block = part.start / rows.block; i < part.length; ++block) {
+    const float scale = BlockScale(rows, part.scale_row * rows.blocks + block);
+    for (const int64_t end = std::min((block + 1) * rows.block - part.start, part.length); i < end; i += kLanes) {
+      const Words top = LoadWidenedBytes(scratch + i) << 24;
+      Floats values = e.is_integer ? ByteAtTop(top, 3) * (1 / Int8Decoder::kGain) : decode(top);
+      if (e.is_fp8()) {  // past the largest, only E5M2's next power of two is infinity
+        const Floats size = decode.Magnitude(top);
+        values = size > e.largest()
+                     ? values * (size == 0x1p16f ? from_bits(kInfinityBits) : from_bits(kNanBits) + Floats{})
+                     : values;
+      }
+      Store(to + i, values * scale * tensor_scale);
+    }
+  }
+}

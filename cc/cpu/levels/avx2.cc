@@ -1,0 +1,36 @@
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cc/cpu/kernels/prelude.h"
+
+namespace jbs::cpu {
+namespace {
+
+JBS_BEGIN_TARGET("avx2,fma,bmi2")
+constexpr int kBytes = 32, kRegisters = 16;
+constexpr bool kLooksUpInOneStep = true;
+#include "cc/cpu/kernels/vectors.h"
+
+Words LookUp(Words table, Words indices) { return Words(_mm256_shuffle_epi8(__m256i(table), __m256i(indices))); }
+Words LoadWidenedBytes(const uint8_t* from) { return Words(_mm256_cvtepu8_epi32(_mm_loadu_si64(from))); }
+Words LoadWidenedHalves(const uint8_t* from) {
+  return Words(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
+// Eight such products fit sixteen bits.
+JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+  __m256i pairs{};
+  JBS_UNROLL for (int i = 0; i < 4; ++i) pairs =
+      _mm256_add_epi16(pairs, _mm256_maddubs_epi16(__m256i(weights[i]), __m256i(x[i])));
+  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+#include "cc/cpu/kernels/all.h"
+JBS_END_TARGET
+
+}  // namespace
+
+const Level kAvx2{"avx2", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
+
+}  // namespace jbs::cpu
+#endif

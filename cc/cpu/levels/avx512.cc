@@ -1,0 +1,89 @@
+// AVX-512, alone and with its instructions for bytes (VNNI) and for bfloat16.
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cc/cpu/kernels/prelude.h"
+
+namespace jbs::cpu {
+namespace {
+
+JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl")
+constexpr int kBytes = 64, kRegisters = 32;
+constexpr bool kLooksUpInOneStep = true;
+#include "cc/cpu/kernels/vectors.h"
+
+Words LookUp(Words table, Words indices) { return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
+Words LoadWidenedBytes(const uint8_t* from) { return Words(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_epi8(from))); }
+Words LoadWidenedHalves(const uint8_t* from) {
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_epi8(from)));
+}
+
+// Eight such products fit sixteen bits.
+JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+  __m512i pairs{};
+  JBS_UNROLL for (int i = 0; i < 4; ++i) pairs =
+      _mm512_add_epi16(pairs, _mm512_maddubs_epi16(__m512i(weights[i]), __m512i(x[i])));
+  return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+}
+
+// One register holds all sixteen values, and a look-up heeds only the lowest four bits of its index.
+#define JBS_HAS_OWN_FP4_DECODER
+struct Fp4Decoder {
+  static constexpr int kBits = 4;
+  static constexpr float kGain = 1;
+
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
+    return LoadWords(codes + quartet / 2 * kPieceBytes) >> 4 * (quartet % 2);
+  }
+  JBS_INLINE Floats Value(Words quartet, int byte) const {
+    const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(quartet >> 8 * byte), values);
+  }
+};
+
+#include "cc/cpu/kernels/all.h"
+JBS_END_TARGET
+
+JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+namespace vnni {
+
+JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+  JBS_UNROLL for (int i = 0; i < 4; ++i) sums =
+      Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights[i]), __m512i(x[i])));
+  return sums;
+}
+
+#include "cc/cpu/kernels/integers.h"
+
+}  // namespace vnni
+JBS_END_TARGET
+
+JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+namespace bf16 {
+
+// A code times a scale byte is exact in bfloat16, so the low half of its float is zero.
+struct Step {
+  using Tile = Bfloat16Tile;
+  static constexpr int kDepth = 2;
+
+  JBS_INLINE static Words Join(const Floats* values) { return Words(values[0]) >> 16 | Words(values[1]); }
+  JBS_INLINE static Floats MultiplyAdd(Words a, Words b, Floats sum) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+};
+
+#include "cc/cpu/kernels/panels.h"
+
+void Multiply(const StripProduct& p) { MultiplyByPanels<Step>(p); }
+
+}  // namespace bf16
+JBS_END_TARGET
+
+}  // namespace
+
+const Level kAvx512{"avx512", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
+const Level kAvx512Vnni{"avx512_vnni", MultiplyFloats, vnni::MultiplyIntegers, nullptr, Attend, kRowKernels};
+const Level kAvx512Bf16{"avx512_bf16", MultiplyFloats, vnni::MultiplyIntegers, bf16::Multiply, Attend, kRowKernels};
+
+}  // namespace jbs::cpu
+#endif
