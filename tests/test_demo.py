@@ -47,6 +47,7 @@ def test_perplexity_agrees_with_torchao(source, format, torchao):
 
 
 @pytest.mark.model
+@pytest.mark.thorough
 def test_perplexity_with_eight_bit_attention(source):
     model = llama.load(source)
     exact = model.perplexity(TOKENS[:2])

@@ -28,8 +28,17 @@ std::vector<const Level*> Detect() {
   return levels;
 }
 
+const Level* Best() {
+  const Level* last = SupportedLevels().back();
+#ifdef __x86_64__
+  // Intel's bfloat16 instruction is slower than the two multiplications that it stands for.
+  if (last == &kAvx512Bf16 && __builtin_cpu_is("intel")) return &kAvx512Vnni;
+#endif
+  return last;
+}
+
 std::atomic<const Level*>& Active() {
-  static std::atomic<const Level*> level = SupportedLevels().back();
+  static std::atomic<const Level*> level = Best();
   return level;
 }
 
