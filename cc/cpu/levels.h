@@ -40,7 +40,9 @@ extern const Level kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kNeon, k
   JBS_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define JBS_END_TARGET JBS_PRAGMA(clang attribute pop)
 #else
-#define JBS_BEGIN_TARGET(features) JBS_PRAGMA(GCC push_options) JBS_PRAGMA(GCC target(features))
+#define JBS_BEGIN_TARGET(features) \
+  JBS_PRAGMA(GCC push_options)     \
+  JBS_PRAGMA(GCC target(features))
 #define JBS_END_TARGET JBS_PRAGMA(GCC pop_options)
 #endif
 

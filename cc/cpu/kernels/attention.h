@@ -32,13 +32,15 @@ void MultiplyLanes(const float* left, int64_t i_step, int64_t j_step, const floa
   for (int64_t i = 0; i < is; i += kRows) {
     Floats sums[kRows][kVectors] = {};
     for (int64_t j = 0; j < js; ++j) {
-      JBS_UNROLL for (int n = 0; n < 8; ++n) {
+      JBS_UNROLL
+      for (int n = 0; n < 8; ++n) {
         const int row = n / kVectors, vector = n % kVectors;
         sums[row][vector] +=
             left[(i + row) * i_step + j * j_step] * LoadFloats(right + j * kTaskLanes + vector * kLanes);
       }
     }
-    JBS_UNROLL for (int n = 0; n < 8; ++n) {
+    JBS_UNROLL
+    for (int n = 0; n < 8; ++n) {
       Store(out + (i + n / kVectors) * kTaskLanes + n % kVectors * kLanes, sums[n / kVectors][n % kVectors]);
     }
   }

@@ -68,8 +68,8 @@ struct MinifloatDecoder {
     const uint8_t* three = codes + quartet / 4 * 3 * kPieceBytes;
     if (quartet % 4 < 3) return LoadWords(three + quartet % 4 * kPieceBytes);
     Words spare_bits{};
-    JBS_UNROLL for (int i = 0; i < 3; ++i) spare_bits |= (LoadWords(three + i * kPieceBytes) & 0x03030303)
-                                                         << (2 + 2 * i);
+    JBS_UNROLL
+    for (int i = 0; i < 3; ++i) spare_bits |= (LoadWords(three + i * kPieceBytes) & 0x03030303) << (2 + 2 * i);
     return spare_bits;
   }
   JBS_INLINE Floats Value(Words quartet, int byte) const { return decode(quartet << (24 - 8 * byte)); }
@@ -131,6 +131,7 @@ struct TileScales {
 template <int kBits, int kCount>
 JBS_INLINE void Prefetch(const uint8_t* later, int lane) {
   constexpr int kLaneBytes = 4 * kBits + 2;
-  JBS_UNROLL for (int offset = 0; offset < kCount * kLaneBytes; offset += 64)
-      __builtin_prefetch(later + lane * kLaneBytes + offset);
+  JBS_UNROLL
+  for (int offset = 0; offset < kCount * kLaneBytes; offset += 64)
+    __builtin_prefetch(later + lane * kLaneBytes + offset);
 }

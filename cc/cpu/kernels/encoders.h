@@ -12,7 +12,8 @@ void FindTops(const float* values, int64_t runs, int32_t* tops) {
 // Cut to 16 bits, with the last bit set if that is not exact. Rounding it again then rounds the exact quotient. No
 // quotient by 28 bits is so near a float that a double could mistake it for one.
 JBS_INLINE void Divide(float* magnitudes, double divisor) {
-  JBS_PRAGMA(GCC unroll 1) for (int i = 0; i < kRun; ++i) {
+  JBS_PRAGMA(GCC unroll 1)
+  for (int i = 0; i < kRun; ++i) {
     const double quotient = magnitudes[i] / divisor;
     const uint64_t bits = __builtin_bit_cast(uint64_t, quotient), rest = bits & ((1ull << 37) - 1);
     const uint64_t is_inexact = (rest + (1ull << 37) - 1) >> 37;
@@ -51,7 +52,8 @@ JBS_INLINE void Squeeze(const float* __restrict words, int bits, int64_t length,
   } else {
     for (int64_t i = 0; i < length; i += 4, to += 3) {
       uint32_t four = 0;
-      JBS_UNROLL for (int j = 0; j < 4; ++j) four |= to_bits(words[i + j]) << 6 * j;
+      JBS_UNROLL
+      for (int j = 0; j < 4; ++j) four |= to_bits(words[i + j]) << 6 * j;
       to[0] = four, to[1] = four >> 8, to[2] = four >> 16;
     }
   }
@@ -64,11 +66,13 @@ void EncodeRow(float* values, int64_t runs, const RunScale* scales, const Roundi
     const RunScale scale = scales[start / kRun];
     float* run = values + start;
     float magnitudes[kRun];
-    JBS_UNROLL for (int i = 0; i < kRun; i += kLanes) {
+    JBS_UNROLL
+    for (int i = 0; i < kRun; i += kLanes) {
       Store(magnitudes + i, Floats(LoadWords(run + i) & ~kSignBit) * (scale.inverse != 0 ? scale.inverse : 1));
     }
     if (scale.inverse == 0) Divide(magnitudes, scale.divisor);
-    JBS_UNROLL for (int i = 0; i < kRun; i += kLanes) {
+    JBS_UNROLL
+    for (int i = 0; i < kRun; i += kLanes) {
       const Words code = Codes(LoadFloats(magnitudes + i), rounding, rounding.start + start + i);
       const Words is_negative = Words(Ints(LoadWords(run + i)) >> 31);
       const Words with_sign =

@@ -22,21 +22,28 @@ void MultiplyDirectly(const StripProduct p, const Decoder decoder, int64_t token
       Floats sums[kTokens][kVectors] = {};
       for (int half = 0; half < 2; ++half) {
         const uint8_t* codes = tile + half * Decoder::kBits / 2 * kPieceBytes + 4 * lane;
-        JBS_UNROLL for (int k = 0; k < kSideDepth / 2; k += 4) {
+        JBS_UNROLL
+        for (int k = 0; k < kSideDepth / 2; k += 4) {
           Words quartets[kVectors];
-          JBS_UNROLL for (int v = 0; v < kVectors; ++v) quartets[v] = decoder.Quartet(codes + v * kBytes, k / 4);
-          JBS_UNROLL for (int byte = 0; byte < 4; ++byte) {
-            JBS_UNROLL for (int v = 0; v < kVectors; ++v) {
+          JBS_UNROLL
+          for (int v = 0; v < kVectors; ++v) quartets[v] = decoder.Quartet(codes + v * kBytes, k / 4);
+          JBS_UNROLL
+          for (int byte = 0; byte < 4; ++byte) {
+            JBS_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
               const Floats value = decoder.Value(quartets[v], byte);
-              JBS_UNROLL for (int row = 0; row < kTokens; ++row) {
+              JBS_UNROLL
+              for (int row = 0; row < kTokens; ++row) {
                 sums[row][v] += value * Floats(BroadcastPair(x[row].values[half * kSideDepth / 2 + k + byte]));
               }
             }
           }
         }
         if (half == 0 && p.format.scale_type != ScaleType::kE4m3) continue;  // the other half has the same scale
-        JBS_UNROLL for (int row = 0; row < kTokens; ++row) {
-          JBS_UNROLL for (int v = 0; v < kVectors; ++v) {
+        JBS_UNROLL
+        for (int row = 0; row < kTokens; ++row) {
+          JBS_UNROLL
+          for (int v = 0; v < kVectors; ++v) {
             float* to = p.sums[token + row] + lane + v * kLanes;
             Store(to, LoadFloats(to) + sums[row][v] * LoadFloats(scales.halves[half] + lane + v * kLanes));
             sums[row][v] = Floats{};

@@ -14,24 +14,28 @@ void MultiplyIntegerTiles(const StripProduct p) {
       Prefetch<4, kVectors * kLanes>(p.Tile(index + 2), lane);
       Words weights[kVectors][kQuartets];
       Scales scales[kVectors];
-      JBS_UNROLL for (int v = 0; v < kVectors; ++v) {
+      JBS_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
         scales[v] = kHalvesShareScale ? LoadE8m0Scales(bytes, lane + v * kLanes, p.format.scale_bias())
                                       : LoadE4m3Scales(bytes, lane + v * kLanes);
-        JBS_UNROLL for (int i = 0; i < kQuartets; ++i) weights[v][i] =
-            LookUp(table, Nibbles(tile + 4 * lane + v * kBytes, i));
+        JBS_UNROLL
+        for (int i = 0; i < kQuartets; ++i) weights[v][i] = LookUp(table, Nibbles(tile + 4 * lane + v * kBytes, i));
       }
 
       const IntegerTile* x = p.X<IntegerTile>(index, 0);
       for (int64_t token = 0; token < (kIsOneToken ? 1 : p.tokens); ++token, ++x) {
         Ints dots[kVectors][2];
-        JBS_UNROLL for (int half = 0; half < 2; ++half) {
+        JBS_UNROLL
+        for (int half = 0; half < 2; ++half) {
           Words codes[4];
-          JBS_UNROLL for (int i = 0; i < 4; ++i) codes[i] = BroadcastPair(x->codes[4 * half + i]);
+          JBS_UNROLL
+          for (int i = 0; i < 4; ++i) codes[i] = BroadcastPair(x->codes[4 * half + i]);
           const Ints correction = Ints(BroadcastPair(x->corrections[half]));
-          JBS_UNROLL for (int v = 0; v < kVectors; ++v) dots[v][half] =
-              AddDots(correction, weights[v] + 4 * half, codes);
+          JBS_UNROLL
+          for (int v = 0; v < kVectors; ++v) dots[v][half] = AddDots(correction, weights[v] + 4 * half, codes);
         }
-        JBS_UNROLL for (int v = 0; v < kVectors; ++v) {
+        JBS_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
           const Floats* halves = scales[v].halves;
           const Floats sum = kHalvesShareScale ? __builtin_convertvector(dots[v][0] + dots[v][1], Floats) * halves[0]
                                                : __builtin_convertvector(dots[v][0], Floats) * halves[0] +

@@ -23,14 +23,17 @@ struct Panel {
       TileScales scales;
       scales.Load(p, first_tile + i, lane, lane + kPanelVectors * kLanes);
       for (int vector = 0; vector < kPanelVectors; ++vector) {
-        JBS_UNROLL for (int index = 0; index < kQuartets; ++index) {
+        JBS_UNROLL
+        for (int index = 0; index < kQuartets; ++index) {
           const Words quartet = decoder.Quartet(tile + 4 * lane + vector * kBytes, index);
           Floats values[4];
-          JBS_UNROLL for (int byte = 0; byte < 4; ++byte) {
+          JBS_UNROLL
+          for (int byte = 0; byte < 4; ++byte) {
             values[byte] = decoder.Value(quartet, byte) * (1 / Decoder::kGain) *
                            LoadFloats(scales.halves[index / 4] + lane + vector * kLanes);
           }
-          JBS_UNROLL for (int k = 0; k < 4; k += Step::kDepth) {
+          JBS_UNROLL
+          for (int k = 0; k < 4; k += Step::kDepth) {
             weights[i][(4 * index + k) / Step::kDepth][vector] = Step::Join(values + k);
           }
         }
@@ -43,17 +46,22 @@ struct Panel {
     Floats sums[kTokens][kPanelVectors] = {};
     for (int64_t i = 0; i < tiles; ++i) {
       const auto* x = p.X<typename Step::Tile>(first_tile + i, token);
-      JBS_PRAGMA(GCC unroll 4) for (int step = 0; step < kSteps; ++step) {
-        JBS_UNROLL for (int row = 0; row < kTokens; ++row) {
+      JBS_PRAGMA(GCC unroll 4)
+      for (int step = 0; step < kSteps; ++step) {
+        JBS_UNROLL
+        for (int row = 0; row < kTokens; ++row) {
           const Words pair = BroadcastPair(x[row].values[step]);
-          JBS_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+          JBS_UNROLL
+          for (int vector = 0; vector < kPanelVectors; ++vector) {
             sums[row][vector] = Step::MultiplyAdd(weights[i][step][vector], pair, sums[row][vector]);
           }
         }
       }
     }
-    JBS_UNROLL for (int row = 0; row < kTokens; ++row) {
-      JBS_UNROLL for (int vector = 0; vector < kPanelVectors; ++vector) {
+    JBS_UNROLL
+    for (int row = 0; row < kTokens; ++row) {
+      JBS_UNROLL
+      for (int vector = 0; vector < kPanelVectors; ++vector) {
         float* to = p.sums[token + row] + lane + vector * kLanes;
         Store(to, LoadFloats(to) + sums[row][vector]);
       }

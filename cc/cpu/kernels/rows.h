@@ -9,7 +9,8 @@ JBS_INLINE void Spread(const uint8_t* __restrict codes, int bits, int64_t length
   } else {
     for (int64_t i = 0; i < length; i += 4, codes += 3) {
       const uint32_t four = codes[0] | codes[1] << 8 | codes[2] << 16;
-      JBS_UNROLL for (int j = 0; j < 4; ++j) to[i + j] = four >> 6 * j << 2;
+      JBS_UNROLL
+      for (int j = 0; j < 4; ++j) to[i + j] = four >> 6 * j << 2;
     }
   }
 }

@@ -22,7 +22,8 @@ Words LoadWidenedHalves(const uint8_t* from) { return Words(vmovl_u16(vreinterpr
 // Eight such products fit sixteen bits.
 JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
   int16x8_t low{}, high{};
-  JBS_UNROLL for (int i = 0; i < 4; ++i) {
+  JBS_UNROLL
+  for (int i = 0; i < 4; ++i) {
     low = vmlal_s8(low, vget_low_s8(int8x16_t(weights[i])), vget_low_s8(int8x16_t(x[i])));
     high = vmlal_high_s8(high, int8x16_t(weights[i]), int8x16_t(x[i]));
   }
@@ -39,8 +40,8 @@ JBS_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 namespace dot {
 
 JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
-  JBS_UNROLL for (int i = 0; i < 4; ++i) sums =
-      Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights[i]), int8x16_t(x[i])));
+  JBS_UNROLL
+  for (int i = 0; i < 4; ++i) sums = Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights[i]), int8x16_t(x[i])));
   return sums;
 }
 

@@ -24,7 +24,8 @@ Words LoadWidenedHalves(const uint8_t* from) {
 JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
   using Shorts = int16_t __attribute__((vector_size(kBytes)));
   Shorts pairs{};
-  JBS_UNROLL for (int i = 0; i < 4; ++i) {
+  JBS_UNROLL
+  for (int i = 0; i < 4; ++i) {
     pairs += (Shorts(weights[i]) & 0xff) * (Shorts(x[i] << 8 & 0xff00ff00) >> 8) +
              (Shorts(weights[i]) >> 8) * (Shorts(x[i]) >> 8);
   }
