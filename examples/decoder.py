@@ -94,11 +94,8 @@ class Decoder(nnx.Module):
             layer = weights.under(f"model.layers.{index}")
             self.blocks.append(Block(config, layer, window, make_mlp(config, layer.under("mlp"))))
         self.norm = RMSNorm(config, weights.under("model.norm"))
-        head = (
-            self.embedding[...]
-            if config.ties_head and "lm_head.weight" not in weights
-            else weights.take("lm_head.weight")
-        )
+        is_tied = config.ties_head and "lm_head.weight" not in weights
+        head = self.embedding[...] if is_tied else weights.take("lm_head.weight")
         # On a CPU, XLA would widen a bfloat16 head again for every token.
         dtype = jnp.float32 if jax.default_backend() == "cpu" else weights.dtype
         kernel = head.T if isinstance(head, jbs.QuantizedArray) else head.T.astype(dtype)

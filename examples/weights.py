@@ -40,15 +40,13 @@ class Weights:
             return weight
         return weight.astype(self.dtype) if self.format is None else jbs.quantize(weight, self.format)
 
-    def linear(
-        self, *names: str, interleaved: bool = False, out_dtype: DTypeLike = jnp.float32, **options: Any
-    ) -> Linear:
+    def linear(self, *names: str, interleaved: bool = False, out_dtype: DTypeLike = jnp.float32) -> Linear:
         """One layer for all of `names`, with their outputs side by side or else interleaved."""
         join = _interleave if interleaved else _concatenate
         kernel = join([self.matrix(f"{name}.weight") for name in names]).T
         bias = join([self.take(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in self else None
         return Linear.from_weights(
-            kernel, bias, input_format=self.input_format, dtype=self.dtype, preferred_element_type=out_dtype, **options
+            kernel, bias, input_format=self.input_format, dtype=self.dtype, preferred_element_type=out_dtype
         )
 
     def plain(self) -> "Weights":

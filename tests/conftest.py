@@ -1,3 +1,4 @@
+import collections
 import inspect
 import os
 import sys
@@ -23,6 +24,23 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":
         pytest.skip("needs NVRTC, which the test extra installs on Linux only")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Where a test compiles anew for each of many cases, half of them are `thorough`."""
+    groups = collections.defaultdict(list)
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        backends = tuple(value for value in values if isinstance(value, str) and value in ("reference", "host"))
+        if (backends or item.get_closest_marker("nvrtc")) and not item.get_closest_marker("thorough"):
+            groups[item.nodeid.partition("[")[0], backends].append(item)
+    for cases in groups.values():
+        for index, item in enumerate(cases):
+            if (
+                len(cases) >= 6 and index.bit_count() % 2
+            ):  # every other one would miss a value of a two-valued parameter
+                item.add_marker(pytest.mark.thorough)
 
 
 def pytest_pyfunc_call(pyfuncitem):

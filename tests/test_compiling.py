@@ -14,7 +14,7 @@ import sys, jax, jax.numpy as jnp, jax_blockscale as jbs
 from jax_blockscale.backends.cuda import compiler
 if sys.argv[1] == "cached":
     compiler.build = None
-w = jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.ones((4096, 4096)), "mxfp4", axis=0)))
+w = jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.ones((4096, 4096)), "mxfp4", axis=0), target="sm90"))
 jbs.explain(jbs.matmul, jax.ShapeDtypeStruct((int(sys.argv[2]), 4096), jnp.bfloat16), w, target="sm90")
 """
 

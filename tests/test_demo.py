@@ -32,16 +32,8 @@ def source():
 
 
 @pytest.mark.model
-@pytest.mark.parametrize(
-    ("format", "torchao"),
-    [
-        ("nvfp4", 13.79),
-        *(
-            pytest.param(*case, marks=pytest.mark.thorough)
-            for case in [(None, 11.62), ("mxfp8", 11.83), ("mxfp4", 17.24)]
-        ),
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("format", "torchao"), [("nvfp4", 13.79), (None, 11.62), ("mxfp8", 11.83), ("mxfp4", 17.24)])
 def test_perplexity_agrees_with_torchao(source, format, torchao):
     assert llama.load(source, format=format).perplexity(TOKENS) == pytest.approx(torchao, rel=0.015)
 

@@ -14,7 +14,7 @@ from jax_blockscale.backends.cuda import compiler
 
 M, K, N = 24, 128, 256
 X = jax.ShapeDtypeStruct((M, K), jnp.bfloat16)
-W = jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((K, N)), "mxfp4", axis=0)))
+W = jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((K, N)), "mxfp4", axis=0), target="sm90"))
 
 pytestmark = pytest.mark.nvrtc
 

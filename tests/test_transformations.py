@@ -55,6 +55,7 @@ def test_vmap_over_a_tensor_scale(rng, layer):
 @pytest.mark.parametrize("axes", [(0, None, None), (None, None, 0), (0, None, 0)], ids=str)
 def test_vmap_hands_a_shared_weight_to_one_call(rng, platform, axes):
     x, w, bias = (value if axis == 0 else value[0] for value, axis in zip(operands(rng, (7,)), axes, strict=True))
+    w = jbs.prepare(w, target={"cpu": "cpu", "cuda": "sm90"}[platform])
     mapped = jax.jit(jax.vmap(lambda x, w, bias: jbs.matmul(x, w, bias=bias), axes))
     text = mapped.trace(x, w, bias).lower(lowering_platforms=(platform,)).as_text()
     assert sum("custom_call @jax_blockscale" in line and "2304xui8" in line for line in text.splitlines()) == 1
