@@ -47,7 +47,7 @@ def pytest_pyfunc_call(pyfuncitem):
     """Runs such a test on the other levels first. In one process they share what it compiles."""
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     backends = (pyfuncitem.funcargs.get(name) for name in ("implementation", "kernel_backend"))
-    if not (pyfuncitem.get_closest_marker("every_cpu_level") and "cpu" in backends):
+    if not (pyfuncitem.get_closest_marker("every_level") and "cpu" in backends):
         return
     active = native.cpu_level()
     for level in set(native.CPU_LEVELS) - {active}:

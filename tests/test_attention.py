@@ -14,7 +14,7 @@ from attention_oracle import EIGHT_BITS, Attention, every_option, normal, precis
 
 import jax_blockscale as jbs
 
-pytestmark = pytest.mark.every_cpu_level
+pytestmark = pytest.mark.every_level
 
 COMPUTES = pytest.mark.parametrize("compute", [None, "fp8"])
 

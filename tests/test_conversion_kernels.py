@@ -14,7 +14,7 @@ from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda import conversions
 from jax_blockscale.ops import conversion_lowering
 
-pytestmark = pytest.mark.every_cpu_level
+pytestmark = pytest.mark.every_level
 
 DTYPES = [jnp.bfloat16, jnp.float32, jnp.float16]
 OTHER_RULES = {**dict.fromkeys(oracle.MX, ("floor", "even", "mse")), "nvfp4": ("mse",)}

@@ -13,7 +13,7 @@ from attention_oracle import Attention, normal, precision
 
 import jax_blockscale as jbs
 
-pytestmark = pytest.mark.every_cpu_level
+pytestmark = pytest.mark.every_level
 
 
 class Recorded:

@@ -11,7 +11,7 @@ import pytest
 
 import jax_blockscale as jbs
 
-pytestmark = pytest.mark.every_cpu_level
+pytestmark = pytest.mark.every_level
 
 fp4 = pytest.mark.parametrize("format", oracle.FP4)
 

@@ -8,7 +8,7 @@ import pytest
 
 import jax_blockscale as jbs
 
-pytestmark = pytest.mark.every_cpu_level
+pytestmark = pytest.mark.every_level
 
 TORCHAO = dict(np.load(pathlib.Path(__file__).parent / "fixtures/quantize.npz"))
 

@@ -12,7 +12,7 @@ from epilogue_cases import assert_close, eighths
 
 import jax_blockscale as jbs
 
-pytestmark = pytest.mark.every_cpu_level
+pytestmark = pytest.mark.every_level
 
 MOST = 2**31 - 1
 

@@ -17,7 +17,7 @@ from jax_blockscale.ops import matmul_lowering
 from jax_blockscale.ops.primitive import Site
 from jax_blockscale.ops.segmented_call import SegmentedCall
 
-pytestmark = pytest.mark.every_cpu_level
+pytestmark = pytest.mark.every_level
 
 FORMATS = ["mxfp8_e4m3", "fp8_1x128", "nvfp4", "mxfp4"]
 # Empty segments at both ends and between; one longer than a CPU's panel; and some of K in none.

@@ -14,7 +14,7 @@ from jax_blockscale.backends.interface import Conversion
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.reference import quantize as reference
 
-pytestmark = pytest.mark.every_cpu_level
+pytestmark = pytest.mark.every_level
 
 SPEC = dataclasses.replace(SPECS[Format.NVFP4], block_rows=16)
 GPU = pytest.mark.gpu
