@@ -70,6 +70,11 @@ class Scale(enum.Enum):
     FLOAT32 = np.dtype(np.float32)
 
     @property
+    def number(self) -> int:
+        """Of `ScaleType` in cc/cpu/rows.h."""
+        return list(Scale).index(self)
+
+    @property
     def rules(self) -> tuple[str, ...]:
         """The ways to choose it, the default first."""
         if self is Scale.E8M0:

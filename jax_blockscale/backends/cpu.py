@@ -106,7 +106,7 @@ class Cpu:
 def _format_attributes(conversion: Conversion) -> dict[str, Any]:
     spec = conversion.spec
     format = {
-        "scale": np.int32(list(Scale).index(spec.scale)),
+        "scale": np.int32(spec.scale.number),
         "block": np.int64(spec.block_length(conversion.length)),
         "block_rows": np.int64(spec.block_rows),
         "is_transposed": conversion.is_transposed,
@@ -155,7 +155,7 @@ class _Matmul:
             *self._runs(groups),
             self._spans(groups),
             encoding=np.array(spec.element.fields, np.int32),
-            scale=np.int32(list(Scale).index(spec.scale)),
+            scale=np.int32(spec.scale.number),
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_DEPTH)),
         )
         epilogue = self.problem.epilogue

@@ -11,7 +11,7 @@ import numpy as np
 from jax_blockscale.array.packed import scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
-from jax_blockscale.formats import SPECS, Scale
+from jax_blockscale.formats import SPECS
 from jax_blockscale.reference.attention.attend import operands
 from jax_blockscale.reference.attention.call import Attended, Call, Options, Rows, View, kv_heads
 
@@ -61,8 +61,6 @@ def _described(rows: Rows) -> tuple[np.ndarray, list[jax.Array]]:
     if not isinstance(rows, QuantizedArray):
         return np.zeros(1, np.int32), [rows, *[native.or_empty(None, jnp.float32)] * 2]
     spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
-    format = np.array(
-        [spec.block_length(rows.shape[-1]), list(Scale).index(spec.scale), *spec.element.fields], np.int32
-    )
+    format = np.array([spec.block_length(rows.shape[-1]), spec.scale.number, *spec.element.fields], np.int32)
     scales = scales_by_row(scales, spec.block_rows, rows.shape[-2])
     return format, [data, scales, native.or_empty(tensor_scale, jnp.float32)]
