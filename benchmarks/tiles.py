@@ -17,7 +17,7 @@ from jax.experimental.mosaic.gpu import profiler
 import jax_blockscale as jbs
 from benchmarks import timing
 from jax_blockscale.backends.cuda.sm90 import cost
-from jax_blockscale.backends.cuda.sm90.backend import planning_gpu
+from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.config import Config
 from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
@@ -31,7 +31,7 @@ MAX_CALLS = 16
 
 
 def best_guesses(problem: MatmulProblem, count: int) -> list[Config]:
-    gpu = planning_gpu()
+    gpu = Sm90().gpu
     return sorted(candidates(problem, gpu), key=lambda config: cost.cycles(problem, config, gpu))[:count]
 
 

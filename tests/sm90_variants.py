@@ -9,9 +9,9 @@ import numpy as np
 import oracle
 
 import jax_blockscale as jbs
+from jax_blockscale.backends.cuda.matmul.tiling import MAX_SPLIT_K
 from jax_blockscale.backends.cuda.sm90 import candidates
-from jax_blockscale.backends.cuda.sm90.backend import NOMINAL_GPU
-from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
+from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import SPECS, Format
@@ -61,7 +61,7 @@ class Pair(NamedTuple):
                 for chunks in (True, False)
             ]
         configs = (dataclasses.replace(shape, **each) for each in options)
-        return list(filter(None, (candidates.with_ring(c, self.loop, NOMINAL_GPU.shared_bytes) for c in configs)))
+        return list(filter(None, (candidates.with_ring(c, self.loop, Sm90.nominal_gpu.shared_bytes) for c in configs)))
 
     @property
     def ragged_shapes(self):
@@ -70,7 +70,7 @@ class Pair(NamedTuple):
     def ragged_schedules(self, shape):
         """The last is unsplit."""
         configs = candidates.ragged_schedules(shape, (2 + self.ragged_shapes.index(shape) % (MAX_SPLIT_K - 1), 1))
-        return list(filter(None, (candidates.with_ring(c, self.loop, NOMINAL_GPU.shared_bytes) for c in configs)))
+        return list(filter(None, (candidates.with_ring(c, self.loop, Sm90.nominal_gpu.shared_bytes) for c in configs)))
 
 
 FP4_PAIRS = [Pair("bfloat16", w) for w in oracle.FP4]

@@ -15,9 +15,9 @@ from sm90_variants import FP4_PAIRS, PAIRS, Pair
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda.matmul.tiling import MAX_SPLIT_K
 from jax_blockscale.backends.cuda.sm90 import candidates, cost, epilogue, source
-from jax_blockscale.backends.cuda.sm90.backend import NOMINAL_GPU
-from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
+from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem, Raggedness
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import Program
@@ -35,7 +35,7 @@ def problem(format, m=16, n=4096, k=4096, *, batch=1, split_k=None, x="bfloat16"
 
 
 def source_of(problem, config):
-    return source.matmul_source(problem, epilogue.plan(problem, config, NOMINAL_GPU.shared_bytes))[0]
+    return source.matmul_source(problem, epilogue.plan(problem, config, Sm90.nominal_gpu.shared_bytes))[0]
 
 
 def array(dtype, *shape):
@@ -191,8 +191,8 @@ def test_sizes_stay_out_of_the_source():
 @pytest.mark.parametrize("split_k", [None, *range(1, MAX_SPLIT_K + 1)])
 def test_every_size_has_a_kernel_that_fits(rng, split_k):
     for pair, (m, n, k) in zip(PAIRS, (2 ** rng.uniform(0, 17, (len(PAIRS), 3))).astype(int).tolist(), strict=True):
-        config = cost.choose(problem(pair.w, m, n, k, split_k=split_k, x=pair.x), NOMINAL_GPU)
-        assert config.shared_bytes(pair.loop.stage_bytes(config)) <= NOMINAL_GPU.shared_bytes
+        config = cost.choose(problem(pair.w, m, n, k, split_k=split_k, x=pair.x), Sm90.nominal_gpu)
+        assert config.shared_bytes(pair.loop.stage_bytes(config)) <= Sm90.nominal_gpu.shared_bytes
         assert split_k in (None, config.split_k)
 
 
@@ -202,7 +202,7 @@ def test_every_ragged_size_has_a_kernel(rng):
     ):
         *mnk, experts = sizes
         dense = problem(pair.w, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, x=pair.x)
-        config = cost.choose(dataclasses.replace(dense, ragged=Raggedness(experts, experts, 1)), NOMINAL_GPU)
+        config = cost.choose(dataclasses.replace(dense, ragged=Raggedness(experts, experts, 1)), Sm90.nominal_gpu)
         assert config.is_ragged
         assert dense.options.split_k in (None, config.split_k)
 
@@ -212,12 +212,12 @@ def test_every_segmented_size_has_a_kernel(rng):
         PAIRS, (2 ** rng.uniform(0, 15, (len(PAIRS), 4))).astype(int).tolist(), strict=True
     ):
         dense = problem(pair.w, *mnk, batch=segments, split_k=2, x=pair.x)
-        config = cost.choose(dataclasses.replace(dense, is_segmented=True), NOMINAL_GPU)
+        config = cost.choose(dataclasses.replace(dense, is_segmented=True), Sm90.nominal_gpu)
         assert config.persistent
         assert config.stage_tiles <= 2
 
 
 def test_a_batch_past_the_grid_limit_is_persistent():
-    assert cost.choose(problem("mxfp4", 1, 64, 64, batch=70_000), NOMINAL_GPU).persistent
+    assert cost.choose(problem("mxfp4", 1, 64, 64, batch=70_000), Sm90.nominal_gpu).persistent
     with pytest.raises(ValueError, match="split_k=2"):
-        cost.choose(problem("mxfp4", 1, 64, 64, batch=70_000, split_k=2), NOMINAL_GPU)
+        cost.choose(problem("mxfp4", 1, 64, 64, batch=70_000, split_k=2), Sm90.nominal_gpu)

@@ -21,7 +21,7 @@ namespace {
 struct Launch {
   std::string_view name, cubin, digest;
   int64_t threads, shared_bytes;
-  bool makes_room;
+  bool makes_room, can_overlap;
   ffi::Span<const int64_t> grid, tensor_maps;
   ffi::Span<const int64_t> buffers;  // which of the call's it takes
   ffi::Span<const int32_t> scalars;
@@ -34,7 +34,8 @@ struct Launch {
     };
     return read("name", name) && read("cubin", cubin) && read("digest", digest) && read("threads", threads) &&
            read("shared_bytes", shared_bytes) && read("grid", grid) && read("tensor_maps", tensor_maps) &&
-           read("makes_room", makes_room) && read("buffers", buffers) && read("scalars", scalars);
+           read("makes_room", makes_room) && read("can_overlap", can_overlap) && read("buffers", buffers) &&
+           read("scalars", scalars);
   }
 };
 
@@ -134,10 +135,11 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
       "encode a tensor map");
 }
 
-// Each kernel of a call may start while the one before it runs, and must itself wait for that one's results.
+// From Hopper on, each kernel of a call may start while the one before it runs, and must itself wait for that one's
+// results.
 std::vector<CUlaunchAttribute> Attributes(const Launch& launch, bool is_first) {
   std::vector<CUlaunchAttribute> attributes;
-  if (!is_first) {
+  if (launch.can_overlap && !is_first) {
     attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes.back().value.programmaticStreamSerializationAllowed = 1;
   }

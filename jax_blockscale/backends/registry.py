@@ -6,11 +6,12 @@ import warnings
 import jax
 
 from jax_blockscale.backends.cpu import Cpu
+from jax_blockscale.backends.cuda.sm80.backend import Sm80
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.interface import Backend
 
 REFERENCE = "reference"
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Cpu(), Sm90())}  # the best first
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Cpu(), Sm90(), Sm80())}  # the best first
 NATIVE_PLATFORMS = ("cpu", "cuda", "rocm")  # where running the reference by default deserves a warning
 _NAMES = (REFERENCE, "cpu", "sm80", "sm90", "sm100", "sm120", "gfx950")
 
@@ -61,7 +62,9 @@ def choose(named: str | None, platform: str, target: str | None) -> tuple[Backen
             if not (reason := backend.unavailable(assume_hardware=False)):
                 return backend, None
             reasons.append(reason)
-    return None, "; ".join(reasons) or (f"there are no {platform} kernels" if platform in NATIVE_PLATFORMS else None)
+    if reasons:
+        return None, reasons[-1]  # the back end that asks the least
+    return None, f"there are no {platform} kernels" if platform in NATIVE_PLATFORMS else None
 
 
 @functools.cache

@@ -4,7 +4,12 @@
 
 namespace jbs {
 
+#if __CUDA_ARCH__ >= 900
 inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else  // kernels never overlap
+inline void allow_next_kernel() {}
+inline void wait_for_previous_kernel() {}
+#endif
 
 }  // namespace jbs

@@ -1,12 +1,9 @@
 // The single instructions that the portable headers are written on. cc/host has the same for CPUs.
 #pragma once
 
-namespace jbs {
+#include "common/bits.cuh"
 
-using u8 = unsigned char;
-using u16 = unsigned short;
-using u32 = unsigned int;
-using u64 = unsigned long long;
+namespace jbs {
 
 // Two values rounded to nearest, the first in the low half.
 inline u32 round_to_bf16x2(float low, float high) {
@@ -19,6 +16,14 @@ inline u32 round_to_f16x2(float low, float high) {
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
 }
+
+inline float widen_f16(u16 bits) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+  return wide;
+}
+
+#if __CUDA_ARCH__ >= 890
 inline u16 saturate_to_e4m3x2(float low, float high) {
   u16 bits;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
@@ -30,12 +35,6 @@ inline u16 saturate_to_e5m2x2(float low, float high) {
   return bits;
 }
 
-inline float widen_f16(u16 bits) {
-  float wide;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
-  return wide;
-}
-
 // The two in one half of a word, as float16s.
 inline u32 widen_e4m3x2(u32 codes, int half) {
   u16 halves[2];
@@ -43,6 +42,18 @@ inline u32 widen_e4m3x2(u32 codes, int half) {
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"(halves[half]));
   return codes;
 }
+#else
+inline u16 saturate_to_e4m3x2(float low, float high) { return nearest_e4m3(low) | nearest_e4m3(high) << 8; }
+inline u16 saturate_to_e5m2x2(float low, float high) { return nearest_e5m2(low) | nearest_e5m2(high) << 8; }
+
+// In place in a float16, a code reads as its value over 256. The carry out of NaN's code completes its exponent.
+inline u32 widen_e4m3x2(u32 codes, int half) {
+  const u32 tops = __byte_perm(codes, 0, half == 0 ? 0x1404 : 0x3424), magnitudes = tops >> 1 & 0x3f803f80;
+  u32 halves = (tops & 0x80008000) | magnitudes | (magnitudes + 0x00800080 & 0x40004000);
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x5c005c00));
+  return halves;
+}
+#endif
 
 // Two integers, each clamped to a byte, below the low half of `higher`.
 inline u32 pack_bytes(int low, int high, u32 higher) {
@@ -64,13 +75,17 @@ inline u32 max_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
 inline u32 min_u16x2(u32 a, u32 b) { return __vminu2(a, b); }
 
 // Subnormal inputs are honoured.
-inline u32 multiply_bf16x2(u32 a, u32 b) {
-  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  return a;
-}
 inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
+}
+inline u32 multiply_bf16x2(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return multiply_add_bf16x2(a, b, 0x80008000);  // only adding -0 keeps the sign of a zero
+#endif
 }
 
 // A non-negative value's neighbour on the side of a much smaller `remainder`, or itself for zero.

@@ -5,9 +5,11 @@
 // consumers, into the next output tile, as far as the ring allows. In a ragged product the warp after it schedules.
 #pragma once
 
-#include "sm90/epilogue.cuh"
+#include "common/matmul/epilogue.cuh"
+#include "sm90/readers.cuh"
 #include "sm90/reduction.cuh"
 #include "sm90/scheduler.cuh"
+#include "sm90/writers.cuh"
 
 namespace jbs::sm90 {
 

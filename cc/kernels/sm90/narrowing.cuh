@@ -1,6 +1,7 @@
-// A tile of a ragged product has anything from one token to all. This runs the narrowest mainloop that holds them.
+// Runs the narrowest mainloop that holds a ragged tile's tokens.
 #pragma once
 
+#include "common/matmul/narrowing.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jbs::sm90 {
@@ -20,15 +21,8 @@ class Narrowing {
     if constexpr (requires { &Widest::needs_widest; }) {
       if (Widest::needs_widest(loader, problem, work, channel_group)) index = C.widths() - 1;
     }
-    static_for<C.widths()>([&](auto candidate) __attribute__((always_inline)) {
-      if (min(u32(index), C.widths() - 1u) != candidate) return;  // tells the compiler that one of them runs
-      constexpr int kWidth = C.width(candidate.value);
-      Accumulator<kWidth> narrow[C.group_tiles];
-      Loop<C.narrowed(kWidth), Loader>::multiply(loader, ring, narrow, problem, work, channel_group, k_group);
-      static_for<C.group_tiles>([&](int tile) {
-        sums[tile] = {};
-        static_for<kWidth / 2>([&](int i) { sums[tile].values[i] = narrow[tile].values[i]; });
-      });
+    multiply_narrowed<C>(index, sums, [&](auto width, auto& narrow) __attribute__((always_inline)) {
+      Loop<C.narrowed(width.value), Loader>::multiply(loader, ring, narrow, problem, work, channel_group, k_group);
     });
   }
 };

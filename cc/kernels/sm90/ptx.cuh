@@ -2,11 +2,10 @@
 #pragma once
 
 #include "common/chain.cuh"
-#include "common/tiles.cuh"
+#include "common/copies.cuh"
+#include "common/warpgroup.cuh"
 
 namespace jbs::sm90 {
-
-constexpr int kWarpgroupThreads = 128;
 
 // Where `pointer`'s twin lies in the shared memory of block `rank` of this cluster.
 inline u32 cluster_address(const void* pointer, int rank) {
@@ -14,18 +13,6 @@ inline u32 cluster_address(const void* pointer, int rank) {
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
-
-// For a value that a warp agrees on. Telling the compiler so keeps it in uniform registers.
-template <class T>
-inline T uniform(const T& value) {
-  auto words = __builtin_bit_cast(Vector<u32, sizeof(T) / 4>, value);
-  static_for<sizeof(T) / 4>([&](int i) { words[i] = __shfl_sync(~0u, words[i], 0); });
-  return __builtin_bit_cast(T, words);
-}
-
-inline int warpgroup_index() { return uniform(threadIdx.x / kWarpgroupThreads); }
-inline int warp_index() { return uniform(threadIdx.x / 32); }
-inline int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }
 
 // Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
 inline void hold(u32& value) { asm volatile("" : "+r"(value)); }
@@ -37,12 +24,7 @@ inline bool elect_one() {
   return elected;
 }
 
-// Barrier 0 is __syncthreads().
-inline void sync_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
-}
-
-// Counts toward that barrier, without waiting.
+// Counts toward a barrier of `sync_threads`, without waiting.
 inline void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -106,14 +88,6 @@ struct Barrier {
         : "memory");
   }
 };
-
-// From global to shared memory, asynchronously.
-inline void copy_float_if(bool condition, float* to, const float* from) {
-  asm volatile(
-      "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(shared_address(to)),
-      "l"(from), "r"(int(condition))
-      : "memory");
-}
 
 inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 

@@ -70,7 +70,6 @@ struct Reduction {
   }
 };
 
-// Nothing is split: the warpgroup owns all of its sums.
 template <Config C>
   requires(C.parts() == 1)
 struct Reduction<C> {
@@ -80,11 +79,7 @@ struct Reduction<C> {
   };
 
   __forceinline__ static Totals<C> reduce(Inbox&, const Accumulator<C.tokens> (&sums)[C.group_tiles], int, int) {
-    Totals<C> totals;
-    static_for<C.quads() * C.group_tiles>([&](auto i) {
-      totals.quads[i / C.group_tiles][i % C.group_tiles] = sums[i % C.group_tiles].quad(i / C.group_tiles);
-    });
-    return totals;
+    return Totals<C>::of_whole(sums);
   }
 };
 

@@ -4,7 +4,8 @@
 // A chunk is a band of 64 tokens. Of every 16 channels, a thread has four neighbours at two tokens.
 #pragma once
 
-#include "sm90/epilogue.cuh"
+#include "common/matmul/epilogue.cuh"
+#include "sm90/writers.cuh"
 
 namespace jbs::sm90 {
 

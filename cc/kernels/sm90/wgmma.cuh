@@ -6,35 +6,6 @@
 
 namespace jbs::sm90 {
 
-// This thread's first channel of a tile, and its first token of a quad.
-inline int even_channel() { return warpgroup_thread() / 4 * 2; }
-inline int first_token() { return threadIdx.x % 4 * 2; }
-// Where tokens are the MMA's rows, it has this one and the one eight on.
-inline int first_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
-
-// One thread's sums of a 64-channel tile. They come in quads: its two channels at two neighbouring
-// tokens, one quad for every eight tokens.
-template <int kTokens, class T = float>
-struct Accumulator {
-  static constexpr int kQuads = kTokens / kQuadTokens;
-
-  T values[4 * kQuads];
-
-  // {even channel, odd channel} at the first token, then at the second.
-  float4 quad(int index) const {
-    return {values[4 * index], values[4 * index + 2], values[4 * index + 1], values[4 * index + 3]};
-  }
-};
-
-constexpr int kSliceBytes = 32;  // of a row, along K, in one MMA
-constexpr int kPanelBytes = 128;
-
-// A tile of activations as the copy engine lays it out: a row for each token, swizzled.
-template <int kTokens>
-struct alignas(1024) ActivationTile {
-  u8 rows[kTokens][kPanelBytes];
-};
-
 // Names an operand in shared memory to the MMA.
 struct Descriptor {
   u32 start;  // in units of 16 bytes

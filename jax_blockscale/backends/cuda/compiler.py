@@ -26,6 +26,18 @@ def unavailable() -> str | None:
 
 
 @functools.cache
+def refusal(architecture: str) -> str | None:
+    if generation(architecture) in _checked(_nvrtc().nvrtcGetSupportedArchs())[0]:
+        return None
+    return "NVRTC {}.{} cannot compile for {}; upgrade it".format(*_version(), architecture)
+
+
+def generation(architecture: str) -> int:
+    """90 for sm_90a."""
+    return int(architecture.removeprefix("sm_").removesuffix("a"))
+
+
+@functools.cache
 def cubin(source: str, architecture: str) -> bytes:
     """`build`, through the disk cache."""
     key = hashlib.sha256(repr((source, architecture, _headers(), _OPTIONS, _version())).encode()).hexdigest()

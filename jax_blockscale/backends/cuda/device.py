@@ -5,6 +5,8 @@ import functools
 
 import jax
 
+_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
@@ -12,6 +14,10 @@ class Gpu:
     capability: tuple[int, int]
     multiprocessors: int
     shared_bytes: int  # the most that one block may have
+
+    def shared_bytes_among(self, blocks: int) -> int:
+        """The most that each may have, if so many are to share an SM."""
+        return (self.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from jax_blockscale.backends.cuda import compiler
 # Kernels' coordinates are int32, and may run a tile past the edge.
 MAX_SIZE = 2**31 - 4096
 _MAX_RANK = 5
+_FIRST_TO_OVERLAP = 90  # as in common/chain.cuh
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,9 +135,8 @@ extern "C" __global__ __launch_bounds__({bounds}) void {self.name}({self.paramet
 
     def compiled(self, architecture: str, makes_room: bool = False) -> "Launch":
         cubin = compiler.cubin(self.source, architecture)
-        return Launch(
-            self.name, cubin, (self.blocks, 1, 1), self.threads, self.shared_bytes, self.parameters, makes_room
-        )
+        grid, can_overlap = (self.blocks, 1, 1), compiler.generation(architecture) >= _FIRST_TO_OVERLAP
+        return Launch(self.name, cubin, grid, self.threads, self.shared_bytes, self.parameters, can_overlap, makes_room)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +147,7 @@ class Launch:
     threads: int
     shared_bytes: int
     parameters: Parameters  # the launcher refuses buffers of any other size
+    can_overlap: bool  # with the one before it in a chain
     makes_room: bool = False  # gives up L1, so that the next of a chain can have its shared memory beside this one
 
     def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:
@@ -161,6 +162,7 @@ class Launch:
             "digest": hashlib.sha256(self.cubin).hexdigest(),
             "threads": np.int64(self.threads),
             "shared_bytes": np.int64(self.shared_bytes),
+            "can_overlap": self.can_overlap,
             "makes_room": self.makes_room,
             "grid": np.array(self.grid, np.int64),
             "tensor_maps": np.array([word for view in maps for word in view.encode(names)], np.int64),
@@ -170,7 +172,7 @@ class Launch:
 
 
 def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    """Runs them in one call, where each may start before the one before it ends, and gives the latest results.
+    """Runs them in one call, and gives the latest results. From Hopper on, each may start before the last one ends.
 
     Each takes the results of the one before it, and then what it still needs from `operands`. One that has no
     results of its own may go on writing those.

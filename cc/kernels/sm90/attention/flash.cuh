@@ -5,7 +5,7 @@
 // the second runs. Consumers may take turns at starting, so that one's MMAs fall in another's softmax.
 #pragma once
 
-#include "sm90/attention/work.cuh"
+#include "sm90/attention/rings.cuh"
 
 namespace jbs::attention {
 
@@ -100,18 +100,7 @@ class FlashAttention {
       products.start_values(values.acquire());
       wait_for_mma_groups<0>();
       products.finish_values(values);
-
-      static_for<2>([&](auto half) __attribute__((always_inline)) {
-        const bool exists = query + 8 * half < problem.sizes.queries;
-        const u32 row = problem.query_row(work.sequence, query + 8 * half, work.head);
-        const auto normalise = problem.normaliser(work.sequence, work.head, products.top(half), products.sum(half));
-        Out* own = out + (u64(row) * scheduler.kParts + work.part) * C.channels + threadIdx.x % 4 * 8;
-        static_for<C.channels / 32>([&](int index) {
-          const Vector<Out, 8> run = products.template eight_channels<Out>(half, index, normalise);
-          if (exists) store_vector(own + 32 * index, run);
-        });
-        if (exists && work.part == 0 && threadIdx.x % 4 == 0) log_sum_exp[row] = normalise.log_sum_exp;
-      });
+      scheduler.write(work, query, products.softmax, out, log_sum_exp);
     });
   }
 };

@@ -10,44 +10,35 @@ import jax
 from jax_blockscale.array import tiling
 from jax_blockscale.array.layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends import native
 from jax_blockscale.backends.cuda import compiler
-from jax_blockscale.backends.cuda.attention import problem as attention_problem
-from jax_blockscale.backends.cuda.device import Gpu, local_gpu
-from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Launch, chain
-from jax_blockscale.backends.cuda.portable import Portable
-from jax_blockscale.backends.cuda.sm90 import cost, epilogue, expansion, source
-from jax_blockscale.backends.cuda.sm90.attention import Attention
-from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K
+from jax_blockscale.backends.cuda.attention.plan import Attention
+from jax_blockscale.backends.cuda.attention.problem import Problem
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.launch import Launch, chain
+from jax_blockscale.backends.cuda.matmul.epilogue import Plan
+from jax_blockscale.backends.cuda.matmul.operands import as_bfloat16
+from jax_blockscale.backends.cuda.nvidia import UNFUSED, Nvidia
+from jax_blockscale.backends.cuda.sm90 import cost, epilogue, expansion, flash, source
+from jax_blockscale.backends.cuda.sm90.config import Config
 from jax_blockscale.backends.cuda.sm90.mainloop import FP8_PAIRS, Mainloop, Scaling
-from jax_blockscale.backends.cuda.sm90.operands import as_bfloat16, as_e4m3
-from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
+from jax_blockscale.backends.cuda.sm90.operands import as_e4m3
+from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.reference.attention.call import Call, Options
 from jax_blockscale.reference.groups import Groups
 from jax_blockscale.reference.matmul import Segments
 
-# What to plan for when compiling without the hardware.
-NOMINAL_GPU = Gpu("H100 SXM", (9, 0), multiprocessors=132, shared_bytes=227 * 1024)
 # From this many activations, a prologue gains more from its L1 than the product does from starting beside it.
 _LONG_PROLOGUE = 1 << 24
 
 
-class Sm90(Portable):
+class Sm90(Nvidia):
     name = "sm90"
-    platform = "cuda"
+    nominal_gpu = Gpu("H100 SXM", (9, 0), multiprocessors=132, shared_bytes=227 * 1024)
+    architecture = source.ARCHITECTURE
 
-    def unavailable(self, assume_hardware: bool) -> str | None:
-        gpu = local_gpu()
-        if not assume_hardware and gpu is not None and gpu.capability != NOMINAL_GPU.capability:
-            return f"{gpu.name} is not a Hopper GPU"
-        if not assume_hardware and not native.HAS_CUDA_LAUNCHER:
-            return "this build has no CUDA launcher"
-        return compiler.unavailable()
-
-    def check(self, options: MatmulOptions) -> None:
-        if (options.split_k or 1) > MAX_SPLIT_K:
-            raise ValueError(f"split_k={options.split_k} is more than the {MAX_SPLIT_K} that the sm90 kernel takes")
+    def gpu_refusal(self, gpu: Gpu) -> str | None:
+        return None if gpu.capability == self.nominal_gpu.capability else f"{gpu.name} is not a Hopper GPU"
 
     def layout(self, x_format: Format | None, format: Format) -> Layout:
         return Layout.FP8 if x_format is not None and self.takes_quantized(x_format, format) else Layout.BF16
@@ -56,35 +47,23 @@ class Sm90(Portable):
         return format in FP8_PAIRS.get(x_format, ())
 
     def fusion_refusal(self, problem: MatmulProblem) -> str | None:
-        plan = _plan(expansion.after_expansion(problem), planning_gpu())
-        return None if plan else "the tile that suits this product cannot hold the quantized blocks"
+        self._check_sizes(problem)
+        return None if _plan(expansion.after_expansion(problem), self.gpu) else UNFUSED
 
     def matmul(self, problem: MatmulProblem) -> "_Matmul":
+        self._check_sizes(problem)
         product = expansion.after_expansion(problem)
-        plan = _plan(product, planning_gpu())
+        plan = _plan(product, self.gpu)
         assert plan is not None
-        return _Matmul(problem.format, product, plan)
-
-    def attention_refusal(self, call: Call, options: Options) -> str | None:
-        return attention_problem.refusal(call, options)
+        return _Matmul(problem.format, product, plan, self.gpu)
 
     def attention(self, call: Call, options: Options) -> Attention:
-        return Attention.plan(attention_problem.Problem.of(call, options), planning_gpu())
-
-    def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]:
-        return kernel.compiled(source.ARCHITECTURE)(*operands)
-
-
-def planning_gpu() -> Gpu:
-    gpu = local_gpu()
-    return gpu if gpu is not None and gpu.capability == NOMINAL_GPU.capability else NOMINAL_GPU
+        problem = Problem.of(call, options)
+        return Attention.plan(problem, flash.choose(problem), self.gpu, self.architecture)
 
 
 @functools.lru_cache(maxsize=16)  # lowering asks whether a problem fuses, and then for its kernel
-def _plan(problem: MatmulProblem, gpu: Gpu) -> epilogue.Plan | None:
-    rows = problem.batch * problem.tokens if problem.ragged else 0
-    if max(*problem.out_shape, problem.depth, rows) > MAX_SIZE:
-        raise ValueError(f"the sm90 kernel takes sizes up to {MAX_SIZE}; split this {problem.out_shape} product")
+def _plan(problem: MatmulProblem, gpu: Gpu) -> Plan[Config] | None:
     return epilogue.plan(problem, problem.options.config or cost.choose(problem, gpu), gpu.shared_bytes)
 
 
@@ -92,16 +71,13 @@ def _plan(problem: MatmulProblem, gpu: Gpu) -> epilogue.Plan | None:
 class _Matmul:
     format: Format  # of the weight as it comes, which is expanded if the problem has another
     problem: MatmulProblem
-    plan: epilogue.Plan
+    plan: Plan[Config]
+    gpu: Gpu
 
     @property
     def config(self) -> Mapping[str, Any]:
-        readers, writers = (
-            [kind.name.lower() for kind, _ in parts] for parts in (self.plan.readers, self.plan.writers)
-        )
-        tile, cores = dataclasses.asdict(self.plan.config), str(Mainloop.of(self.problem).layout)
-        route = {"tensor_cores": cores, "expands": self.format is not self.problem.format}
-        return {**route, **tile, "grid": self._grid(), "readers": readers, "writers": writers}
+        cores, expands = str(Mainloop.of(self.problem).layout), self.format is not self.problem.format
+        return {"tensor_cores": cores, "expands": expands, **self.plan.report, "grid": self._grid()}
 
     def __call__(
         self,
@@ -114,7 +90,9 @@ class _Matmul:
         problem, tile = self.problem, self.plan.config
         text, parameters = source.matmul_source(problem, self.plan)
         name, cubin = source.kernel_name(problem, tile), compiler.cubin(text, source.ARCHITECTURE)
-        launches = [Launch(name, cubin, self._grid(), tile.threads, self.plan.shared_bytes, parameters)]
+        launches = [
+            Launch(name, cubin, self._grid(), tile.threads, self.plan.shared_bytes, parameters, can_overlap=True)
+        ]
         loop = Mainloop.of(problem)
         if loop.layout is Layout.FP8:
             prologue, inputs = as_e4m3(x, problem)
@@ -135,7 +113,7 @@ class _Matmul:
         tile = self.plan.config
         columns, token_blocks, batch = tile.output_tiles(self.problem)
         if tile.persistent:
-            blocks = min(columns * token_blocks * batch, planning_gpu().multiprocessors)
+            blocks = min(columns * token_blocks * batch, self.gpu.multiprocessors)
             return (blocks - blocks % tile.cluster_blocks, 1, 1)
         if tile.is_ragged:
             return (columns * token_blocks * batch * tile.split_k, 1, 1)

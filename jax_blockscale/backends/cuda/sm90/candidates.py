@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator
 
 from jax_blockscale.array.layouts import Layout
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm90.config import MAX_SPLIT_K, Config, ceil_div
+from jax_blockscale.backends.cuda.matmul.tiling import MAX_SPLIT_K
+from jax_blockscale.backends.cuda.sizes import ceil_div
+from jax_blockscale.backends.cuda.sm90.config import Config
 from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format

@@ -3,32 +3,15 @@
 import dataclasses
 
 from jax_blockscale.array.layouts import TILE_ROWS
+from jax_blockscale.backends.cuda.matmul.tiling import QUAD_TOKENS, WARPGROUP_THREADS, Tiling
+from jax_blockscale.backends.cuda.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
-
-WARPGROUP_THREADS = 128
-QUAD_TOKENS = 8
-MAX_SPLIT_K = 8  # the largest portable cluster
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return ceil_div(size, multiple) * multiple
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
-    """A block has `channel_groups * k_groups` consumer warpgroups and one producer."""
+class Config(Tiling):
+    """A block has a producer beside its consumers, and the blocks that split K are a cluster."""
 
-    tokens: int  # of a block's output tile
-    channel_groups: int  # warpgroups side by side along the channels
-    group_tiles: int  # 64-channel tiles that each of them holds
-    k_groups: int  # warpgroups that share the same outputs and take turns along K
-    depth: int  # 64-deep tiles that a warpgroup takes from each stage
-    split_k: int = 1  # blocks of a cluster that share the same outputs
-    stages: int = 2  # of the ring in shared memory
     persistent: bool = False  # a block takes many output tiles; only where nothing is split
     staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
     stores_chunks: bool = False  # as each is finished: sooner for a block's only tile, but at a barrier each
@@ -37,16 +20,9 @@ class Config:
     bands: int = 1  # MMAs that share out the tokens, and one decoding of the weights
     looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs
     transposes: bool = False  # tokens are the MMA's rows
-    grain: int = 0  # for a ragged product: a tile's MMAs take a multiple of this many tokens, or half
     # The epilogue's plan sets these.
-    chunk_quads: int = 1  # quads of tokens that a warpgroup finishes at a time
     stage_chunks: int = 1  # chunks whose operands share a stage
-    unrolls_chunks: bool = False  # on inner tiles
     skips_turn: bool = False  # it takes a transposed mainloop's sums as they are
-
-    @property
-    def consumers(self) -> int:
-        return self.channel_groups * self.k_groups
 
     @property
     def threads(self) -> int:
@@ -54,48 +30,15 @@ class Config:
         return self.consumers * WARPGROUP_THREADS + 32 * producer_warps
 
     @property
-    def channel_tiles(self) -> int:
-        return self.channel_groups * self.group_tiles
-
-    @property
-    def channels(self) -> int:
-        return self.channel_tiles * TILE_ROWS
-
-    @property
-    def stage_tiles(self) -> int:
-        return self.k_groups * self.depth
-
-    @property
     def parts(self) -> int:
-        """Partial sums of each output."""
         return self.k_groups * self.split_k
 
     @property
     def mma_columns(self) -> int:
         return self.group_tiles * TILE_ROWS if self.transposes else self.tokens // self.bands
 
-    @property
-    def is_ragged(self) -> bool:
-        return self.grain > 0
-
-    @property
-    def widths(self) -> tuple[int, ...]:
-        """The numbers of tokens that a tile's MMAs can take."""
-        if not self.is_ragged:
-            return (self.tokens,)
-        return (*[self.grain // 2] * (self.grain > QUAD_TOKENS), *range(self.grain, self.tokens + 1, self.grain))
-
     def narrowed(self, width: int) -> "Config":
         return dataclasses.replace(self, tokens=width, bands=ceil_div(width * self.bands, self.tokens))
-
-    @property
-    def quads(self) -> int:
-        return self.tokens // QUAD_TOKENS
-
-    @property
-    def owned_quads(self) -> int:
-        """That one warpgroup finishes."""
-        return ceil_div(self.quads, self.parts)
 
     @property
     def moves_registers(self) -> bool:
@@ -105,13 +48,8 @@ class Config:
     def chunk_tokens(self, count: int = 1) -> int:
         return min(count * self.chunk_quads * self.parts, self.quads) * QUAD_TOKENS
 
-    def output_tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
-        """How many there are along the channels, the tokens and the batch. A ragged product may have fewer."""
-        token_blocks = round_up(ceil_div(problem.tokens, self.tokens), self.cluster_blocks)
-        if problem.ragged:
-            runs = min(problem.ragged.experts + 2, problem.tokens)  # two are the tokens in no group
-            token_blocks = runs + (problem.tokens - runs) // self.tokens
-        return ceil_div(problem.channels, self.channels), token_blocks, problem.batch
+    def token_blocks(self, problem: MatmulProblem) -> int:
+        return round_up(super().token_blocks(problem), self.cluster_blocks)
 
     def shared_bytes(self, stage_bytes: int, writer_bytes: int = 0) -> int:
         """`sizeof(Matmul::Shared)`, which the generated source asserts."""

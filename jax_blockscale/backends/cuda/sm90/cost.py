@@ -4,14 +4,14 @@ The constants are a fit to kernel times: on an H100 for the mainloop with one ac
 two. `python -m benchmarks.tiles --out` collects such times.
 """
 
-import collections
 import math
 from typing import NamedTuple
 
 from jax_blockscale.array.layouts import Layout
 from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.sizes import ceil_div
 from jax_blockscale.backends.cuda.sm90.candidates import candidates
-from jax_blockscale.backends.cuda.sm90.config import Config, ceil_div
+from jax_blockscale.backends.cuda.sm90.config import Config
 from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format
@@ -59,8 +59,6 @@ _MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
 _OVERLAP = 5
 # A narrow tile of a wide kernel has short steps, in which a warpgroup's fixed cost and the ring's depth both show.
 _RAGGED_STEP, _LOADED_LATENCY = 60, 3500
-# Group sizes are not known when a kernel is chosen. These, over their mean, stand for a mildly uneven router.
-_POPULARITIES = (0.4, 0.6, 0.75, 0.9, 1.05, 1.2, 1.35, 1.75)
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
@@ -72,7 +70,7 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     loop, fixed = Mainloop.of(problem), _PROMOTING_OVERHEADS if config.promotes else _OVERHEADS
-    by_width, matrices = _ragged_tiles(problem, config) if problem.ragged else _dense_tiles(problem, config)
+    by_width, matrices = config.expected_tiles(problem)
     tiles = sum(by_width.values())
     blocks = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
     steps = ceil_div(ceil_div(problem.mean_k_tiles, config.stage_tiles), config.split_k)
@@ -87,27 +85,6 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * loop.tile_bytes
     fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
     return _overlapped(computing, fetching)
-
-
-def _dense_tiles(problem: MatmulProblem, config: Config) -> tuple[dict[int, float], float]:
-    """How many output tiles there are of each width, and how many matrices they read."""
-    return {config.tokens: math.prod(config.output_tiles(problem))}, problem.matrices
-
-
-def _ragged_tiles(problem: MatmulProblem, config: Config) -> tuple[dict[int, float], float]:
-    """The same, as expected when each token picks a group at random."""
-    assert problem.ragged is not None
-    groups, experts, _ = problem.ragged
-    by_width, matrices = collections.defaultdict[int, float](float), 0.0
-    for popularity in _POPULARITIES:
-        mean = popularity * problem.tokens / groups
-        is_used = -math.expm1(-mean)
-        size, count = min(mean / is_used, problem.tokens), is_used * problem.batch * experts / len(_POPULARITIES)
-        blocks = math.ceil(size / config.tokens)
-        width = next(width for width in config.widths if width * blocks >= size)
-        by_width[width] += count * blocks * ceil_div(problem.channels, config.channels)
-        matrices += count
-    return by_width, matrices
 
 
 def _any_step(loop: Mainloop, config: Config, blocks: int) -> float:

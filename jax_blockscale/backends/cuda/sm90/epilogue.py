@@ -1,58 +1,30 @@
-"""Chooses an epilogue's readers and writers, and fits them into a kernel's shared memory.
-
-The tile shape and the split of K are settled before, without regard to the epilogue. So a product has the
-same bits whatever follows it, and a quantized result those of the float32 one.
-"""
+"""Chooses an epilogue's readers and writers, and fits them into a kernel's shared memory."""
 
 import dataclasses
-import enum
 
 import numpy as np
 
-from jax_blockscale.array.layouts import TILE_ROWS
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.arrays import Input, Output
-from jax_blockscale.backends.cuda.sm90.config import QUAD_TOKENS, Config, ceil_div, round_up
+from jax_blockscale.backends.cuda.matmul import epilogue
+from jax_blockscale.backends.cuda.matmul.epilogue import Plan, Reader, Writer
+from jax_blockscale.backends.cuda.sizes import divisors, round_up
+from jax_blockscale.backends.cuda.sm90.config import Config
 from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop
-from jax_blockscale.backends.cuda.views import TOKEN, View
+from jax_blockscale.backends.cuda.views import View
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.fusion import functor
 
-# For each element. A longer functor would take seconds to compile unrolled, and gain little.
-_MAX_UNROLLED_INSTRUCTIONS = 24
-# A writer that goes straight to memory holds an address for each token of a chunk.
-_MAX_ADDRESSED_QUADS = 4
 # The ring gives way to a writer down to this depth: to one that is only faster, and to one that is needed.
 # The first is one less with a second accumulator, where stages hold more of K.
 _STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
 
 
-class Reader(enum.StrEnum):
-    HELD = "HeldReader"
-    DIRECT = "DirectReader"
-    STAGED = "StagedReader"
-
-
-class Writer(enum.StrEnum):
-    DIRECT = "DirectWriter"
-    TRANSPOSING = "TransposingWriter"
-    STAGED = "StagedWriter"
-    QUANTIZING = "QuantizingWriter"
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    config: Config
-    readers: tuple[tuple[Reader, Input], ...]
-    writers: tuple[tuple[Writer, Output], ...]
-    shared_bytes: int
-
-
-def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | None:
+def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
     """None if this tile cannot quantize the results."""
     inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
-    if any(output.spec and config.channel_groups % _team_groups(config, output) for output in outputs):
+    if not epilogue.holds_blocks(config, outputs):
         return None
     stage_bytes = Mainloop.of(problem).stage_bytes(config)
     # A chunk's values are in registers beside all the sums, and four consumers have few to spare.
@@ -60,13 +32,13 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | No
         most_quads, most_instructions = 2, 0
     else:
         most_quads = 8 // config.group_tiles if config.moves_registers and config.consumers == 2 else 4
-        most_instructions = _MAX_UNROLLED_INSTRUCTIONS
+        most_instructions = epilogue.MAX_UNROLLED_INSTRUCTIONS
     is_short = functor.instructions(problem.epilogue.program) <= most_instructions
     chunkings = (
         dataclasses.replace(config, chunk_quads=quads, stage_chunks=chunks, unrolls_chunks=is_short)
-        for quads in _divisors(config.owned_quads)
+        for quads in divisors(config.owned_quads)
         if quads <= most_quads
-        for chunks in _divisors(config.owned_quads // quads)
+        for chunks in divisors(config.owned_quads // quads)
     )
     # Among those that stage the most operands: the largest chunk, and then the fewest stages.
     plans = filter(None, (_fit(chunking, inputs, outputs, stage_bytes, shared_limit) for chunking in chunkings))
@@ -74,7 +46,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan | No
     return _unturned(best) if best and config.transposes and is_short else best
 
 
-def _unturned(plan: Plan) -> Plan:
+def _unturned(plan: Plan[Config]) -> Plan[Config]:
     """With the epilogue of cc/kernels/sm90/unturned.cuh, where that will do."""
     (kind, output), *others = plan.writers
     if plan.readers or others or kind is not Writer.STAGED or output.span != 1:
@@ -84,28 +56,24 @@ def _unturned(plan: Plan) -> Plan:
     return dataclasses.replace(plan, config=config) if output.type.dtype.itemsize == 2 else plan
 
 
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]
-
-
 def _fit(
     config: Config, inputs: list[Input], outputs: list[Output], stage_bytes: int, shared_limit: int
-) -> Plan | None:
+) -> Plan[Config] | None:
     def fits(writer_bytes: int, stages: int) -> bool:
         shallow = dataclasses.replace(config, stages=min(stages, config.stages))
         return shallow.shared_bytes(stage_bytes, writer_bytes) <= shared_limit
 
-    writer_bytes = sum(_quantizing_bytes(config, output) for output in outputs if output.spec)
+    writer_bytes = epilogue.quantizing_bytes(config, outputs)
     if not fits(writer_bytes, _STAGES_WITH_QUANTIZING):
         return None
     writers = []
     for output in outputs:
-        kind = _unstaged_writer(config, output)
+        kind = epilogue.unstaged_writer(config, output)
         if config.staged_store and not isinstance(output.type, Packed) and _can_copy(output.view, output.type.dtype):
             staging = _tiles_bytes(config, config.tokens, output.span, output.type.dtype.itemsize)
             if fits(writer_bytes + staging, _STAGES_WITH_STAGING - config.promotes):
                 kind, writer_bytes = Writer.STAGED, writer_bytes + staging
-        if kind in (Writer.DIRECT, Writer.TRANSPOSING) and config.chunk_quads > _MAX_ADDRESSED_QUADS:
+        if kind in (Writer.DIRECT, Writer.TRANSPOSING) and config.chunk_quads > epilogue.MAX_ADDRESSED_QUADS:
             return None
         writers.append((kind, output))
 
@@ -119,7 +87,7 @@ def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Read
     """Staged operands share the `room` of one stage."""
     readers = []
     for input in inputs:
-        kind = Reader.DIRECT if input.operand is None or input.view.varies_by_token else Reader.HELD
+        kind = epilogue.unstaged_reader(input)
         if input.operand is not None and _can_copy(input.view, input.dtype):
             staged = _tiles_bytes(
                 config, config.chunk_tokens(config.stage_chunks), input.view.span, input.dtype.itemsize
@@ -130,14 +98,6 @@ def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Read
     return tuple(readers)
 
 
-def _unstaged_writer(config: Config, output: Output) -> Writer:
-    if output.spec:
-        return Writer.QUANTIZING
-    last = output.view.axes[-1]
-    pairs_tokens = last.source == TOKEN and last.divisor == 1 and last.size % 2 == 0 and not config.is_ragged
-    return Writer.TRANSPOSING if pairs_tokens else Writer.DIRECT
-
-
 def _can_copy(view: View, dtype: np.dtype) -> bool:
     """The copy engine takes rows that are a multiple of 16 bytes."""
     return view.is_row_major and dtype.itemsize <= 4 and view.axes[-1].size * dtype.itemsize % 16 == 0
@@ -145,14 +105,3 @@ def _can_copy(view: View, dtype: np.dtype) -> bool:
 
 def _tiles_bytes(config: Config, tokens: int, span: int, element_bytes: int) -> int:
     return round_up(config.channels // span * tokens * element_bytes, 1024)
-
-
-def _team_groups(config: Config, output: Output) -> int:
-    return ceil_div(output.view.span, config.group_tiles * TILE_ROWS)
-
-
-def _quantizing_bytes(config: Config, output: Output) -> int:
-    """`QuantizingWriter::kSharedBytes`."""
-    groups = _team_groups(config, output)
-    columns = groups * config.group_tiles * TILE_ROWS // output.span
-    return round_up(config.consumers // groups * 2 * config.chunk_quads * QUAD_TOKENS * (columns + 4) * 4, 1024)

@@ -11,7 +11,7 @@ from jax_blockscale.array.layouts import Layout
 from jax_blockscale.array.packed import merge_last, pad_to, split_last
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.launch import Kernel, Parameters
-from jax_blockscale.backends.cuda.sm90.config import ceil_div, round_up
+from jax_blockscale.backends.cuda.sizes import ceil_div, round_up
 from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.cuda.sm90.source import ARCHITECTURE
 from jax_blockscale.backends.interface import MatmulProblem

@@ -4,29 +4,24 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jax_blockscale.array.packed import split_last
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.attention.eight_bit import Rounded
+from jax_blockscale.backends.cuda.attention.flash import Flash
 from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.launch import Kernel, TensorMap
 from jax_blockscale.backends.cuda.sm90 import mma
-from jax_blockscale.backends.cuda.sm90.config import ceil_div
 from jax_blockscale.reference.attention.call import UNBOUNDED
 
 _PANEL_CHANNELS = 64
 _BARRIER_BYTES = 1024  # with the padding after them
-_SEGMENT_TILE = 128
 _LONG = 2048  # keys
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
+class Config(Flash):
     consumers: int  # warpgroups, of 64 queries each
-    keys: int  # in a tile
-    channels: int  # of the result, in one piece of work
     stages: int  # of keys, and as many of values
     producer_registers: int
     takes_turns: bool
@@ -35,27 +30,29 @@ class Config:
     def queries(self) -> int:
         return 64 * self.consumers
 
+    def kernels(self, problem: Problem, gpu: Gpu) -> list[Stage]:
+        return _stages(problem, self, gpu)
+
 
 def choose(problem: Problem) -> Config:
     size, options, call = problem.head_size, problem.options, problem.call
     if options.is_fp8:  # two accumulators of 256 channels would not fit
-        return Config(2, 128, min(size, 128), 3, 24, takes_turns=False)
+        return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, takes_turns=False)
     if size == 256:
-        return Config(2, 64, size, 2, 88 if _gathers(problem) else 24, takes_turns=True)
+        return Config(
+            64, size, consumers=2, stages=2, producer_registers=88 if _gathers(problem) else 24, takes_turns=True
+        )
     if _gathers(problem):
-        return Config(2, 128, size, 3, 104, takes_turns=True)
+        return Config(128, size, consumers=2, stages=3, producer_registers=104, takes_turns=True)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
     is_large = problem.visible_keys(1) >= _LONG and all(x is None for x in (call.bias, call.mask, call.key_segments))
     if is_large and size == 64:
-        return Config(3, 128, size, 2, 32, takes_turns=True)
-    return Config(2, 176 if is_large and options.right == UNBOUNDED else 128, size, 2, 24, takes_turns=False)
+        return Config(128, size, consumers=3, stages=2, producer_registers=32, takes_turns=True)
+    keys = 176 if is_large and options.right == UNBOUNDED else 128
+    return Config(keys, size, consumers=2, stages=2, producer_registers=24, takes_turns=False)
 
 
-def work_count(problem: Problem, c: Config) -> int:
-    return problem.batch * problem.heads * (problem.head_size // c.channels) * ceil_div(problem.queries, c.queries)
-
-
-def stages(problem: Problem, c: Config, gpu: Gpu) -> list[Stage]:
+def _stages(problem: Problem, c: Config, gpu: Gpu) -> list[Stage]:
     d, size, earlier = Declarations(problem), problem.head_size, []
     if problem.options.is_fp8:
         rounded = Rounded(problem, c.queries, c.channels)
@@ -73,16 +70,14 @@ def stages(problem: Problem, c: Config, gpu: Gpu) -> list[Stage]:
         key_types = value_types = "f32.f16.f16" if dtype == jnp.float16 else "f32.bf16.bf16"
         products, columns = f"WideProducts<C, F, {dtype.name}>", c.channels
 
-    work, options = work_count(problem, c), problem.options
+    work, options = c.work_count(problem), problem.options
     pairs = options.left == UNBOUNDED and options.right < UNBOUNDED and work >= 2 * gpu.multiprocessors
     shared_bytes = query_bytes + c.stages * sum(tile_bytes) + _BARRIER_BYTES
     preamble = f"""{d.features}
-constexpr Flash C{{{", ".join(str(int(field)) for field in dataclasses.astuple(c))}}};
-namespace sm90 {{
+constexpr Flash C{c.initializer};
 {mma.source("multiply_keys", c.keys, key_types, from_registers=False)}
-{mma.source("multiply_values", columns, value_types, from_registers=True, transposes=not options.is_fp8)}
-}}"""
-    spans = f"(const Pair<int>*){d.array(_segment_spans(problem, c.queries))}"
+{mma.source("multiply_values", columns, value_types, from_registers=True, transposes=not options.is_fp8)}"""
+    spans = c.declare_spans(d, problem)
     body = f"""const auto loader = {loader};
   const auto problem = {d.problem()};
   using Kernel = FlashAttention<C, {products}, decltype(loader)>;
@@ -123,20 +118,3 @@ def _wide_loader(d: Declarations, problem: Problem, c: Config) -> str:
         return f"GatheringLoader<C, F, {keys.type}, {values.type}>{{{queries}, {keys}, {values}}}"
     maps = (tensor_map(jnp.asarray(rows), c.keys, problem.options.is_cache) for rows in (call.key, call.value))
     return f"CopyingLoader<C, F>{{{queries}, {', '.join(maps)}}}"
-
-
-def _segment_spans(problem: Problem, tile_queries: int) -> jax.Array | None:
-    """For each tile of queries, from the first to the last run of keys whose range of ids meets its own."""
-    queries, keys = problem.call.query_segments, problem.call.key_segments
-    if queries is None or keys is None:
-        return None
-
-    def ranges(ids: jax.Array, tile: int) -> tuple[jax.Array, jax.Array]:
-        tiles = split_last(jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % tile)), mode="edge"), tile)
-        return tiles.min(axis=-1), tiles.max(axis=-1)
-
-    (least, greatest), (key_least, key_greatest) = ranges(queries, tile_queries), ranges(keys, _SEGMENT_TILE)
-    meets = (least[..., None] <= key_greatest[:, None]) & (key_least[:, None] <= greatest[..., None])
-    starts = lax.broadcasted_iota(jnp.int32, meets.shape, 2) * _SEGMENT_TILE
-    first, end = jnp.where(meets, starts, problem.keys).min(axis=-1), (meets * (starts + _SEGMENT_TILE)).max(axis=-1)
-    return jnp.stack([first, end], axis=-1)

@@ -4,15 +4,13 @@ import dataclasses
 import enum
 from typing import Self
 
-import jax.numpy as jnp
-
 from jax_blockscale.array import tiling
 from jax_blockscale.array.layouts import TILE_DEPTH, Layout
-from jax_blockscale.backends.cuda.sm90.config import Config, ceil_div, round_up
+from jax_blockscale.backends.cuda.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH, bfloat16_terms
+from jax_blockscale.backends.cuda.sizes import ceil_div, round_up
+from jax_blockscale.backends.cuda.sm90.config import Config
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale, Spec
-
-GROUP_DEPTH = 128  # of K that shares a float32 scale
 
 _SUB_BYTE_MX = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2)
 _MXFP8 = (Format.MXFP8_E4M3, Format.MXFP8_E5M2)
@@ -49,7 +47,7 @@ class Mainloop:
     def of(cls, problem: MatmulProblem) -> Self:
         if isinstance(problem.x_type, Format):
             return cls(problem.format, Scaling.of(SPECS[problem.x_type]))
-        return cls(problem.format, terms=2 if problem.options.is_highest and problem.x_type != jnp.bfloat16 else 1)
+        return cls(problem.format, terms=bfloat16_terms(problem))
 
     @property
     def layout(self) -> Layout:
@@ -70,10 +68,9 @@ class Mainloop:
 
     @property
     def decoder(self) -> str:
-        scale = SPECS[self.format].scale
         if self.layout is Layout.FP8:
             return "InPlaceDecoder" if self.is_in_place else "FoldingDecoder"
-        return {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale.FLOAT32: "UnscaledDecoder"}[scale]
+        return BFLOAT16_DECODERS[SPECS[self.format].scale]
 
     @property
     def tile_bytes(self) -> int:

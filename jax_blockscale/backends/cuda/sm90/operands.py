@@ -1,37 +1,21 @@
-"""Brings activations and float32 scales into the form that a mainloop reads."""
+"""Brings activations and float32 scales into the form that an 8-bit mainloop reads."""
 
 import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from jax_blockscale.array.layouts import TILE_DEPTH
-from jax_blockscale.array.packed import merge_last, pad_to, split_last
+from jax_blockscale.array.packed import pad_to
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda import arrays, conversions
 from jax_blockscale.backends.cuda.launch import Kernel, Parameters
-from jax_blockscale.backends.cuda.sm90.config import round_up
-from jax_blockscale.backends.cuda.sm90.mainloop import GROUP_DEPTH
+from jax_blockscale.backends.cuda.matmul.operands import GROUP_DEPTH
+from jax_blockscale.backends.cuda.sizes import round_up
 from jax_blockscale.backends.cuda.sm90.source import ARCHITECTURE, x_scales_by_group
 from jax_blockscale.backends.interface import Conversion, MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale, Spec
 
-_BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 _FOLD_THREADS = 128
-
-
-def as_bfloat16(x: jax.Array, terms: int) -> jax.Array:
-    """Padded to whole tiles. Two terms hold 16 bits of each value, and their tiles alternate."""
-    x = pad_to(x, round_up(x.shape[-1], TILE_DEPTH))
-    if x.dtype == jnp.bfloat16:
-        return x
-    x = x.astype(jnp.float32)
-    is_finite = jnp.isfinite(x)
-    # Unlike a pair of casts, XLA never removes this rounding.
-    high = lax.reduce_precision(jnp.where(is_finite, jnp.clip(x, -_BFLOAT16_MAX, _BFLOAT16_MAX), x), 8, 7)
-    parts = [high, jnp.where(is_finite, x - high, 0)][:terms]
-    return merge_last(jnp.stack([split_last(part, TILE_DEPTH) for part in parts], axis=-2), 3).astype(jnp.bfloat16)
 
 
 def as_e4m3(x: jax.Array | QuantizedArray, problem: MatmulProblem) -> tuple[Kernel | None, list[jax.Array]]:

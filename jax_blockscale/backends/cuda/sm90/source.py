@@ -10,21 +10,21 @@ from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.arrays import Input, Object, Output
 from jax_blockscale.backends.cuda.launch import Parameters, TensorMap
+from jax_blockscale.backends.cuda.matmul import source
+from jax_blockscale.backends.cuda.matmul.epilogue import Plan, Reader, Writer
+from jax_blockscale.backends.cuda.matmul.operands import GROUP_DEPTH
+from jax_blockscale.backends.cuda.sizes import ceil_div
 from jax_blockscale.backends.cuda.sm90 import mma
-from jax_blockscale.backends.cuda.sm90.config import Config, ceil_div
-from jax_blockscale.backends.cuda.sm90.epilogue import Plan, Reader, Writer
-from jax_blockscale.backends.cuda.sm90.mainloop import GROUP_DEPTH, Mainloop, Scaling
+from jax_blockscale.backends.cuda.sm90.config import Config
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
 from jax_blockscale.backends.cuda.views import BATCH, View
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale
 from jax_blockscale.fusion import functor
 
 ARCHITECTURE = "sm_90a"
-_CONFIG_FIELDS = (
-    *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "split_k", "cluster_blocks", "stages"),
-    *("bands", "chunk_quads", "stage_chunks", "grain"),
-    *("looks_ahead", "transposes", "moves_registers", "unrolls_chunks", "skips_turn"),
-)
+_TILING_FIELDS = (*source.TILING_FIELDS, "split_k", "stage_chunks")
+_OPTION_FIELDS = ("cluster_blocks", "bands", "looks_ahead", "transposes", "moves_registers", "skips_turn")
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
 _BAND_BYTES = 16 << 20
@@ -33,8 +33,8 @@ _TRANSPOSING_TOKENS = 2048
 
 
 def kernel_name(problem: MatmulProblem, config: Config) -> str:
-    op = "ragged_dot" if problem.ragged else "segmented_dot" if problem.is_segmented else "matmul"
-    return f"jbs_{op}_{Mainloop.of(problem).layout}_{problem.format}_{config.tokens}x{config.channels}"
+    op, layout = source.operation(problem), Mainloop.of(problem).layout
+    return f"jbs_{op}_{layout}_{problem.format}_{config.tokens}x{config.channels}"
 
 
 def has_prologue(problem: MatmulProblem) -> bool:
@@ -52,13 +52,17 @@ def w_scales_by_group(problem: MatmulProblem) -> bool:
     return Mainloop.of(problem).w_scaling is Scaling.GROUP and problem.tokens >= _TRANSPOSING_TOKENS
 
 
-def matmul_source(problem: MatmulProblem, plan: Plan) -> tuple[str, Parameters]:
+def matmul_source(problem: MatmulProblem, plan: Plan[Config]) -> tuple[str, Parameters]:
     """The problem's sizes are parameters. Only their alignment reaches the source."""
     c, loop, parameters = plan.config, Mainloop.of(problem), Parameters()
     loader, row_scales, bias, sizes = _declare_product(parameters, problem, c)
-    scheduler = _declare_scheduler(parameters, problem, c)
-    parts = _Parts(parameters, arrays.Declarations(parameters, problem.epilogue, channels=2), c)
-    readers, writers = [parts.reader(*each) for each in plan.readers], [parts.writer(*each) for each in plan.writers]
+    assert c.persistent or not problem.is_segmented
+    scheduler = source.declare_scheduler(
+        parameters, problem, "PersistentScheduler" if c.persistent else "GridScheduler"
+    )
+    parts = _Parts(parameters, problem, c)
+    readers = source.as_tuple([parts.reader(*each) for each in plan.readers])
+    writers = source.as_tuple([parts.writer(*each) for each in plan.writers])
     cluster = f"__cluster_dims__({c.split_k * c.cluster_blocks})" if c.split_k * c.cluster_blocks > 1 else ""
     header, mainloop = ("promoting", "PromotingMainloop") if loop.promotes else ("mainloop", "Mainloop")
     if c.transposes:
@@ -73,16 +77,18 @@ def matmul_source(problem: MatmulProblem, plan: Plan) -> tuple[str, Parameters]:
 #include "sm90/unturned.cuh"
 #include "sm90/{header}.cuh"
 
+namespace jbs {{
+{mmas}}}
+
 namespace jbs::sm90 {{
-{mmas}
 {functor.source(problem.epilogue.program)}
-constexpr Config C{{{", ".join(f".{field} = {int(getattr(c, field))}" for field in _CONFIG_FIELDS)}}};
+constexpr Config C{{{source.designated(c, _TILING_FIELDS)}, {source.designated(c, _OPTION_FIELDS)}}};
 using Decoder = {loop.decoder}<{arrays.encoding(SPECS[problem.format].element)}>;
 using Load = Loader<C, Decoder, {loop.terms}, Scaling::{loop.x_scaling}, Scaling::{loop.w_scaling}>;
 using Loop = {f"Narrowing<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}<C, Load>"};
-using Bias = {"NoBias" if problem.bias_dtype is None else problem.bias_dtype.name};
-using Readers = Tuple<{", ".join(reader.type for reader in readers)}>;
-using Writers = Tuple<{", ".join(writer.type for writer in writers)}>;
+using Bias = {source.bias_type(problem)};
+using Readers = {readers.type};
+using Writers = {writers.type};
 using Finish = {"UnturnedEpilogue" if c.skips_turn else "Epilogue"}<C, Loop, Bias, Functor, Readers, Writers>;
 using Kernel = Matmul<C, {scheduler.type}, Load, Loop, Finish>;
 
@@ -93,8 +99,8 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});
 
 extern "C" __global__ __launch_bounds__(Kernel::kThreads, 1) {cluster}
 void {kernel_name(problem, c)}({parameters.declaration}) {{
-  const Readers readers{{{", ".join(map(str, readers))}}};
-  const Writers writers{{{", ".join(map(str, writers))}}};
+  const Readers readers{{{readers.members}}};
+  const Writers writers{{{writers.members}}};
   const Load loader{{{loader}}};
   const Finish epilogue{{{row_scales}, {bias}, readers, writers}};
   Kernel::run<{int(has_prologue(problem))}>({scheduler}, loader, epilogue, {sizes});
@@ -135,35 +141,22 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
     boxes = ((panel, width, config.stage_tiles * loop.token_bytes // _PANEL_BYTES, 1) for width in config.widths)
     maps = (TensorMap(x, dtype.itemsize, sizes, strides, box) for box in boxes)
     x_map, *_ = (parameters.tensor_map(_by_windows(map, map.box[1]) if p.ragged else map) for map in maps)
-    cluster_tokens = config.tokens * config.cluster_blocks
     token_bytes = ceil_div(panels * p.mean_k_tiles, p.k_tiles) * _PANEL_BYTES
-    band = max(1, min(_BAND_BYTES // (cluster_tokens * token_bytes), ceil_div(p.tokens, cluster_tokens)))
-    problem = parameters.scalars("Problem", (p.batch, p.tokens, p.channels, p.k_tiles, p.x_is_batched, band))
+    problem = source.declare_sizes(parameters, p, config.tokens * config.cluster_blocks, _BAND_BYTES // token_bytes)
     loader = f"&{x_map}, reinterpret_cast<const Decoder::Tile*>({tiles}), {row_scales}, {x_scales}, {w_scales}"
     return loader, row_scales, bias, problem
 
 
-def _declare_scheduler(parameters: Parameters, p: MatmulProblem, config: Config) -> Object:
-    if p.is_segmented:
-        assert config.persistent
-        return Object("SegmentedScheduler<C>", parameters.operand(jax.ShapeDtypeStruct((p.batch + 1,), jnp.int32)))
-    if p.ragged is None:
-        return Object("PersistentScheduler<C>" if config.persistent else "GridScheduler<C>", "")
-    shapes = ((p.batch, p.ragged.groups), (p.batch,), (p.batch,))
-    members = [parameters.operand(jax.ShapeDtypeStruct(shape, jnp.int32)) for shape in shapes]
-    members.append(parameters.scalars("Groups::Counts", (p.ragged.groups, p.ragged.experts)))
-    return Object("RaggedScheduler<C>", f"{{{', '.join(members)}}}")
+class _Parts(source.Parts):
+    """With the readers and writers that use the copy engine."""
 
-
-class _Parts:
-    """Declares readers and writers. Each starts with the braces of its base class."""
-
-    def __init__(self, parameters: Parameters, declare: arrays.Declarations, config: Config) -> None:
-        self._parameters, self._declare, self._config = parameters, declare, config
+    def __init__(self, parameters: Parameters, problem: MatmulProblem, config: Config) -> None:
+        super().__init__(parameters, problem)
+        self._config = config
 
     def reader(self, kind: Reader, input: Input) -> Object:
         if kind is not Reader.STAGED:
-            return self._around(kind, self._declare.input(input))
+            return super().reader(kind, input)
         assert input.operand is not None
         is_batched = str(input.view.axes[0].source == BATCH).lower()
         tokens = self._config.chunk_tokens(self._config.stage_chunks)
@@ -173,22 +166,16 @@ class _Parts:
         return Object(f"{kind}<C, {input.dtype.name}, {input.view.span}, {is_batched}>", f"{{}}, &{map}")
 
     def writer(self, kind: Writer, output: Output) -> Object:
-        if kind in (Writer.DIRECT, Writer.QUANTIZING):
-            return self._around(kind, self._declare.output(output))
+        if kind is not Writer.STAGED:
+            return super().writer(kind, output)
         assert isinstance(output.type, jax.ShapeDtypeStruct)
         pointer, dtype, view = self._parameters.result(output.type), output.type.dtype, output.view
-        if kind is Writer.TRANSPOSING:
-            return Object(f"{kind}<C, {dtype.name}, {view.type}>", f"{{}}, {pointer}, {self._declare.view(view)}")
         tokens = self._config.chunk_tokens() if self._config.stores_chunks else self._config.tokens
         panels = _by_panels(pointer, view, dtype, tokens)
         map = self._parameters.tensor_map(
             _by_windows(panels, self._config.tokens) if self._config.is_ragged else panels
         )
         return Object(f"{kind}<C, {dtype.name}, {view.span}, {tokens}>", f"{{}}, &{map}")
-
-    @staticmethod
-    def _around(kind: Reader | Writer, array: Object) -> Object:
-        return Object(f"{kind}<C, {array.type}>", f"{{}}, {{{array.members}}}")
 
 
 def _by_panels(buffer: str, view: View, dtype: np.dtype, box_tokens: int) -> TensorMap:

@@ -2,16 +2,16 @@
 // with its operands from the readers, to the writers.
 #pragma once
 
+#include "common/matmul/readers.cuh"
+#include "common/matmul/writers.cuh"
 #include "common/scale_and_bias.cuh"
-#include "sm90/readers.cuh"
-#include "sm90/writers.cuh"
 
-namespace jbs::sm90 {
+namespace jbs::matmul {
 
-template <Config C, class Mainloop, class Bias, class Functor, class Readers, class Writers>
+template <Tiling C, class Mainloop, class Bias, class Functor, class Readers, class Writers>
 struct Epilogue;
 
-template <Config C, class Mainloop, class Bias, class Functor, class... Readers, class... Writers>
+template <Tiling C, class Mainloop, class Bias, class Functor, class... Readers, class... Writers>
 struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>> {
   static_assert(C.owned_quads() % C.chunk_quads == 0 && C.chunks() % C.stage_chunks == 0);
 
@@ -33,7 +33,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
     if constexpr (kStagedBytes > 0) {
 #pragma unroll 1
       for (int chunk = 0; chunk < C.chunks(); chunk += C.stage_chunks) {
-        ring.produce(kStagedBytes, [&](auto& stage, Barrier& barrier) {
+        ring.produce(kStagedBytes, [&](auto& stage, auto& barrier) {
           static_assert((0 + ... + kRoom<Readers>) <= sizeof(stage));
           u8* to = reinterpret_cast<u8*>(&stage);
           readers.for_each([&]<class R>(const R& reader) { reader.stage(to, barrier, work, chunk), to += kRoom<R>; });
@@ -92,10 +92,14 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
     for (int chunk = 0; chunk < C.chunks(); ++chunk) {
       Chunk<Pair<float>> products;
       pick_products(totals, chunk, products);
-      if (kStagedBytes > 0 && chunk % C.stage_chunks == 0) staged = (u8*)&ring.acquire();
+      if constexpr (kStagedBytes > 0) {
+        if (chunk % C.stage_chunks == 0) staged = (u8*)&ring.acquire();
+      }
       if (!patch.skips(chunk)) finish_chunk(patch, chunk, products, staged);
       // Not before the operands are used: an arrival can overtake loads that are queued behind stores.
-      if (kStagedBytes > 0 && (chunk + 1) % C.stage_chunks == 0) __syncwarp(), ring.release_current();
+      if constexpr (kStagedBytes > 0) {
+        if ((chunk + 1) % C.stage_chunks == 0) __syncwarp(), ring.release_current();
+      }
     }
   }
 
@@ -143,4 +147,4 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
   }
 };
 
-}  // namespace jbs::sm90
+}  // namespace jbs::matmul

@@ -5,10 +5,9 @@
 #pragma once
 
 #include "common/arrays.cuh"
-#include "sm90/config.cuh"
-#include "sm90/wgmma.cuh"
+#include "common/matmul/tiling.cuh"
 
-namespace jbs::sm90 {
+namespace jbs::matmul {
 
 // One thread's two channels at one token.
 struct Place {
@@ -16,7 +15,7 @@ struct Place {
   int token;  // of the quad's eight
 };
 
-template <Config C>
+template <Tiling C>
 struct Patch {
   const Problem& problem;
   const Work& work;
@@ -55,4 +54,4 @@ struct Patch {
   }
 };
 
-}  // namespace jbs::sm90
+}  // namespace jbs::matmul

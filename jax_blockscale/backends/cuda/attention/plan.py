@@ -1,14 +1,14 @@
-"""Chooses between Hopper's two attention kernels, and launches it."""
+"""Chooses between the decode kernel and a back end's flash kernel, and launches it."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from jax_blockscale.backends.cuda.attention import decode
+from jax_blockscale.backends.cuda.attention.flash import Flash
 from jax_blockscale.backends.cuda.attention.problem import Problem
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.launch import chain
-from jax_blockscale.backends.cuda.sm90 import flash, source
 from jax_blockscale.reference.attention.call import Attended
 
 # An SM's time for a key in one block of the decode kernel, over that in one piece of the flash kernel's work.
@@ -18,33 +18,31 @@ _DECODE_COST = 0.5
 @dataclasses.dataclass(frozen=True)
 class Attention:
     problem: Problem
-    shape: decode.Config | flash.Config
+    shape: decode.Config | Flash
     gpu: Gpu
+    architecture: str
 
     @classmethod
-    def plan(cls, problem: Problem, gpu: Gpu) -> "Attention":
-        return cls(problem, _choose(problem, gpu), gpu)
+    def plan(cls, problem: Problem, flash: Flash, gpu: Gpu, architecture: str) -> "Attention":
+        return cls(problem, _choose(problem, flash, gpu), gpu, architecture)
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return {
-            "kernel": "flash" if isinstance(self.shape, flash.Config) else "decode",
-            **dataclasses.asdict(self.shape),
-        }
+        return {"kernel": "flash" if isinstance(self.shape, Flash) else "decode", **dataclasses.asdict(self.shape)}
 
     def __call__(self) -> Attended:
-        if isinstance(self.shape, flash.Config):
-            stages = flash.stages(self.problem, self.shape, self.gpu)
+        if isinstance(self.shape, Flash):
+            stages = self.shape.kernels(self.problem, self.gpu)
         else:
             stages = decode.stages(self.problem, self.shape)
-        launches = [stage.kernel.compiled(source.ARCHITECTURE) for stage in stages]
+        launches = [stage.kernel.compiled(self.architecture) for stage in stages]
         return self.problem.attended(*chain(launches, [array for stage in stages for array in stage.arrays])[:2])
 
 
-def _choose(problem: Problem, gpu: Gpu) -> decode.Config | flash.Config:
+def _choose(problem: Problem, many: Flash, gpu: Gpu) -> decode.Config | Flash:
     """The flash kernel does not split the keys, so with little work it leaves SMs idle."""
-    many, few = flash.choose(problem), decode.choose(problem, gpu)
-    flash_time = max(flash.work_count(problem, many), gpu.multiprocessors) * problem.visible_keys(many.queries)
+    few = decode.choose(problem, gpu)
+    flash_time = max(many.work_count(problem), gpu.multiprocessors) * problem.visible_keys(many.queries)
     decode_time = _DECODE_COST * problem.batch * decode.split_blocks(problem, few) * problem.visible_keys(1)
     is_few = problem.queries < many.queries and decode_time < flash_time
     return few if is_few and not problem.options.is_fp8 else many

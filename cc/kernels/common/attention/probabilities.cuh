@@ -1,10 +1,13 @@
 // A tile's probabilities, which never leave registers.
 //
-// One MMA leaves its products in `staged`, where `stage` turns them into probabilities while the next MMA still reads
-// the tile before from `operand`. `cast` then moves them there. A thread has two lines, its halves.
+// One MMA leaves its products in `staged`, where `stage` turns them into probabilities. On Hopper the next MMA
+// meanwhile still reads the tile before from `operand`. `cast` then moves them there. A thread has two lines, its
+// halves.
 #pragma once
 
-#include "sm90/attention/work.cuh"
+#include "common/attention/problem.cuh"
+#include "common/numerics.cuh"
+#include "common/warpgroup.cuh"
 
 namespace jbs::attention {
 

@@ -1,0 +1,76 @@
+// How the blocks of a flash kernel share out the queries, and write their results.
+#pragma once
+
+#include "common/attention/problem.cuh"
+
+namespace jbs::attention {
+
+// A tile of one head's queries, for some channels of the result. It takes tiles of keys from the last to the first.
+struct Work {
+  Sequence sequence;
+  int head, first_query, part;
+  Span span;
+  int last_tile, tiles;  // the first key of the last; and at least one, though it may be hidden
+};
+
+// Blocks that run together work on the same few heads, whose keys then stay in L2. If `pairs`, a block takes a late
+// tile of queries and then an early one, which under a causal mask always add up to the same work.
+// `C` gives the queries and keys of a tile, and the channels of a piece of work.
+template <auto C, Features F, class Bias>
+struct Scheduler {
+  static constexpr int kParts = F.head_size / C.channels;
+
+  const Problem<F, Bias>& problem;
+  const Pair<int>* segment_spans;  // [sequences, tiles]: outside them no key shares an id with a query of the tile
+  int pairs;
+
+  template <bool kAreAligned>
+  __forceinline__ void for_each(auto visit) const {
+    for (u32 turn = 0;; ++turn) {
+      const u32 index = (((turn >> pairs) * gridDim.x + blockIdx.x) << pairs) + (turn & pairs);
+      if (index / query_tiles() / kParts / F.heads >= problem.sizes.batch) return;
+      visit(work<kAreAligned>(index));
+    }
+  }
+
+  // Unless tiles `kAreAligned`, the last ends with the last visible key, so that no slot after that is read.
+  template <bool kAreAligned>
+  __forceinline__ Work work(u32 index) const {
+    const u32 tiles = query_tiles(), place = index % tiles, head = index / tiles / kParts, batch = head / F.heads;
+    const int tile = (place & pairs) != 0 ? place / 2 : tiles - 1 - (place >> pairs);
+    const Sequence sequence = problem.sequence(batch);
+    Span span = problem.span(sequence, tile * C.queries(), C.queries());
+    if constexpr (F.has_segments) {
+      const Pair<int> own = segment_spans[u64(batch) * tiles + tile];
+      span = {max(span.start, own[0]), min(span.end, own[1])};
+    }
+    const int end = kAreAligned ? round_up(max(span.end, 1), C.keys) : span.end;
+    return {sequence,
+            int(head % F.heads),
+            tile * C.queries(),
+            int(index / tiles % kParts),
+            span,
+            end - C.keys,
+            max(ceil_div(end - span.start, C.keys), 1)};
+  }
+
+  u32 query_tiles() const { return ceil_div(problem.sizes.queries, C.queries()); }
+
+  // A thread's share of this query and of the one eight on.
+  template <class Out>
+  __forceinline__ void write(const Work& work, int query, const auto& softmax, Out* out, float* log_sum_exp) const {
+    static_for<2>([&](auto half) __attribute__((always_inline)) {
+      const bool exists = query + 8 * half < problem.sizes.queries;
+      const u32 row = problem.query_row(work.sequence, query + 8 * half, work.head);
+      const auto normalise = problem.normaliser(work.sequence, work.head, softmax.top(half), softmax.sum(half));
+      Out* own = out + (u64(row) * kParts + work.part) * C.channels + threadIdx.x % 4 * 8;
+      static_for<C.channels / 32>([&](int index) {
+        const Vector<Out, 8> run = softmax.template eight_channels<Out>(half, index, normalise);
+        if (exists) store_vector(own + 32 * index, run);
+      });
+      if (exists && work.part == 0 && threadIdx.x % 4 == 0) log_sum_exp[row] = normalise.log_sum_exp;
+    });
+  }
+};
+
+}  // namespace jbs::attention

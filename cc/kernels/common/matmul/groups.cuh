@@ -1,0 +1,93 @@
+// Groups of tokens that each have a weight of their own, and whose sizes only the GPU knows. A warp reads them, a lane
+// to each of 32 groups at a time.
+#pragma once
+
+#include "common/matmul/order.cuh"
+#include "common/warp.cuh"
+
+namespace jbs::matmul {
+
+constexpr int kVoid = -1;  // in place of a matrix, for tokens in no group
+
+// Mirrors Groups in jax_blockscale/reference/groups.py.
+struct Groups {
+  struct Counts {
+    int groups, experts;
+  };
+
+  const int32 *sizes, *offsets, *stacks;
+  Counts counts;
+
+  int offset_of(int batch) const { return max(min(offsets[batch], counts.groups), -counts.experts); }
+  u32 size_of(int batch, int group) const { return max(sizes[u64(batch) * counts.groups + group], 0); }
+
+  // In each `visit(matrix, start, end)`, every lane brings a run of tokens. Together they hold each token once.
+  __forceinline__ void for_each_run(int batch, const Problem& problem, auto visit) const {
+    const int lane = threadIdx.x % 32, offset = offset_of(batch),
+              end_group = min(offset + counts.experts, counts.groups);
+    const int first_matrix = stacks[batch] * counts.experts - offset;
+    u32 local_start = 0, local_end = 0;
+#pragma unroll 1
+    for (int first = 0; first < end_group; first += 32) {
+      const int group = first + lane;
+      const u32 size = group < end_group ? size_of(batch, group) : 0;
+      const u32 end = min(local_end + running_sum(size, problem.tokens), problem.tokens);
+      const u32 before = __shfl_up_sync(~0u, end, 1), start = lane == 0 ? local_end : before;
+      local_start = max(local_start, __reduce_max_sync(~0u, group < offset ? end : 0));
+      local_end = __reduce_max_sync(~0u, end);
+      visit(first_matrix + group, start, group < offset ? start : end);
+    }
+    visit(kVoid, lane == 0 ? local_end : 0, lane == 0 ? problem.tokens : lane == 1 ? local_start : 0);
+  }
+};
+
+// An output tile of a ragged product.
+struct Ticket {
+  int batch, matrix, token, end_token, channel_tile, turn, turns;
+
+  Work work(int first_step, int end_step) const {
+    return {batch, max(matrix, 0), token, end_token, channel_tile, first_step, end_step, turn, turns, matrix == kVoid};
+  }
+};
+
+// The output tiles of a warp's 32 runs, numbered through.
+template <Tiling C>
+class RunTiles {
+ public:
+  __forceinline__ RunTiles(const Problem& problem, u32 start, u32 end)
+      : problem_(problem),
+        start_(start),
+        end_(end),
+        columns_(problem.columns<C>()),
+        blocks_((end - start + C.tokens - 1) / C.tokens),
+        end_tile_(running_sum(blocks_ * columns_)) {}
+
+  u32 count() const { return __reduce_max_sync(~0u, end_tile_); }
+  // Whether it lies in this lane's run. Only then does the `ticket` hold.
+  bool owns(u32 tile) const { return in_run(tile) < blocks_ * columns_; }
+
+  __forceinline__ Ticket ticket(u32 tile, int batch, int matrix) const {
+    const Banded at(owns(tile) ? in_run(tile) : 0, max(blocks_, 1u), columns_, problem_.band);
+    // A group's tiles are as equal as can be, so that no SM meets only the full ones.
+    constexpr u32 kGrain = smaller(C.grain, C.tokens);
+    const u32 grains = (end_ - start_ + kGrain - 1) / kGrain, each = grains / max(blocks_, 1u);
+    const auto edge = [&](u32 block) {
+      return int(min(start_ + kGrain * (block * each + min(block, grains - blocks_ * each)), end_));
+    };
+    return {batch,
+            matrix,
+            edge(at.token_block),
+            edge(at.token_block + 1),
+            int(at.column * C.channel_tiles()),
+            int(at.token_block),
+            int(blocks_)};
+  }
+
+ private:
+  u32 in_run(u32 tile) const { return tile - (end_tile_ - blocks_ * columns_); }
+
+  const Problem& problem_;
+  u32 start_, end_, columns_, blocks_, end_tile_;
+};
+
+}  // namespace jbs::matmul

@@ -1,0 +1,126 @@
+// The ways in which a block's warps fill the flash kernel's tiles.
+//
+// A `Feed` serves one piece of work. Each `start_keys` goes on to the tile before the last one, and `start_values`
+// takes the same. After `finish_*`, the tile lacks only a barrier.
+#pragma once
+
+#include "common/attention/work.cuh"
+#include "common/copies.cuh"
+#include "sm80/attention/products.cuh"
+
+namespace jbs::attention {
+
+inline void wait_for_copies() { commit_copy_group(), wait_for_copy_groups<0>(); }
+
+// A warp's `kRows` of a tile, of which each lane names one. Packed rows wait in registers, to be decoded.
+template <class Rows, int kRows, int kHeadSize>
+struct Transfer {
+  Gathered<Rows, kRows, kHeadSize> gathered;
+
+  __forceinline__ void start(const Rows& from, u32 rows, auto&) { gathered = {from, rows}; }
+  __forceinline__ void finish(auto& panels) const { gathered.store(panels, threadIdx.x / 32 * kRows); }
+};
+
+template <class T, int kLength, int kRows, int kHeadSize>
+struct Transfer<PlainRows<T, kLength, kHeadSize>, kRows, kHeadSize> {
+  // Eight lanes take a row, a panel at a time.
+  __forceinline__ void start(const PlainRows<T, kLength, kHeadSize>& from, u32 rows, auto& panels) {
+    static_for<kRows / 4>([&](int pass) {
+      const u32 own = 4 * pass + lane() / 8;
+      const T* row = from.data + u64(__shfl_sync(~0u, rows, own)) * kLength;
+      static_for<kHeadSize / 64>([&](int panel) {
+        u8* to = panels.panels[panel].piece(threadIdx.x / 32 * kRows + own, lane() % 8);
+        copy_piece_if(true, to, row + within_row<kLength, kHeadSize>(64 * panel + lane() % 8 * 8));
+      });
+    });
+  }
+  void finish(auto&) const { wait_for_copies(); }
+};
+
+// For any format, pages and rings.
+template <Flash C, Features F, class Queries, class Keys, class Values>
+struct GatheringLoader {
+  Queries queries;
+  Keys keys;
+  Values values;
+
+  template <class Problem, class Shared>
+  class Feed {
+   public:
+    __forceinline__ Feed(const GatheringLoader& loader, const Problem& problem, const Work& work, Shared& shared)
+        : loader_(loader), problem_(problem), work_(work), shared_(shared), next_(place(work.last_tile)) {
+      const int query = min(work.first_query + C.first_query() + int(lane()), problem.sizes.queries - 1);
+      Transfer<Queries, 16 * C.slabs, F.head_size>{}.start(
+          loader.queries, problem.query_row(work.sequence, query, work.head), shared.queries);
+    }
+
+    __forceinline__ void start_keys(int first_key) {
+      rows_ = problem_.key_row(next_, work_.head / F.group());
+      keys_.start(loader_.keys, rows_, shared_.keys);
+      next_ = place(first_key - C.keys);
+    }
+    __forceinline__ void start_values(int) { values_.start(loader_.values, rows_, shared_.values); }
+    __forceinline__ void finish_keys() const { keys_.finish(shared_.keys); }
+    __forceinline__ void finish_values() const { values_.finish(shared_.values); }
+
+   private:
+    static constexpr int kWarpRows = C.keys / C.warps;
+
+    Place place(int first_key) const {
+      return problem_.place(work_.sequence,
+                            work_.span.nearest(first_key + threadIdx.x / 32 * kWarpRows + lane() % kWarpRows));
+    }
+
+    const GatheringLoader& loader_;
+    const Problem& problem_;
+    const Work& work_;
+    Shared& shared_;
+    Place next_;
+    u32 rows_;
+    Transfer<Keys, kWarpRows, F.head_size> keys_;
+    Transfer<Values, kWarpRows, F.head_size> values_;
+  };
+};
+
+// For the tiles that the kernel before this one has rounded.
+template <Flash C, Features F>
+struct RoundedLoader {
+  Rounded<F.head_size, C.channels> from;
+
+  template <class Problem, class Shared>
+  class Feed {
+   public:
+    __forceinline__ Feed(const RoundedLoader& loader, const Problem&, const Work& work, Shared& shared)
+        : from_(loader.from), work_(work), shared_(shared) {
+      wait_for_previous_kernel();
+      copy(shared.queries, from_.queries[head() * from_.query_tiles + work.first_query / kTileQueries]);
+    }
+
+    __forceinline__ void start_keys(int first_key) { copy(shared_.keys, from_.keys[tile(first_key)]); }
+    __forceinline__ void start_values(int first_key) {
+      copy(shared_.values, from_.values[tile(first_key) * from_.kParts + work_.part]);
+    }
+    void finish_keys() const { wait_for_copies(); }
+    void finish_values() const { wait_for_copies(); }
+
+   private:
+    u64 head() const { return u64(work_.sequence.index) * F.heads + work_.head; }
+    u64 tile(int first_key) const { return head() / F.group() * from_.key_tiles + u32(max(first_key, 0)) / kTileKeys; }
+
+    template <class Tile>
+    __forceinline__ static void copy(Tile& to, const Tile& from) {
+      constexpr int kPieces = sizeof(Tile) / 16, kThreads = 32 * C.warps;
+      static_for<ceil_div(kPieces, kThreads)>([&](int pass) {
+        const u32 piece = pass * kThreads + threadIdx.x % kThreads;
+        copy_piece_if(piece < kPieces, reinterpret_cast<uint4*>(&to) + piece,
+                      reinterpret_cast<const uint4*>(&from) + piece);
+      });
+    }
+
+    const Rounded<F.head_size, C.channels>& from_;
+    const Work& work_;
+    Shared& shared_;
+  };
+};
+
+}  // namespace jbs::attention

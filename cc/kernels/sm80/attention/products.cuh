@@ -1,0 +1,135 @@
+// A warp's two products, for 16-bit operands and for 8-bit ones. It has a softmax for each slab of 16 queries.
+#pragma once
+
+#include "common/attention/panels.cuh"
+#include "common/attention/softmax.cuh"
+#include "sm80/instructions.cuh"
+
+namespace jbs::attention {
+
+using namespace sm80;
+
+// Mirrors Config in jax_blockscale/backends/cuda/sm80/flash.py, which explains each field.
+struct Flash {
+  int keys, channels, warps, slabs;
+
+  constexpr int queries() const { return 16 * slabs * warps; }
+  int first_query(int slab = 0) const { return 16 * (threadIdx.x / 32 * slabs + slab); }
+};
+
+template <Flash C, Features F, class T>
+struct WideProducts {
+  static constexpr bool kAlignsTiles = false;
+
+  struct Shared {
+    Panels<C.queries(), F.head_size> queries;
+    Panels<C.keys, F.head_size> keys, values;
+  };
+
+  Shared& shared;
+  WideSoftmax<F, C.keys, C.channels, T> softmaxes[C.slabs];
+
+  explicit WideProducts(Shared& shared) : shared(shared) {}
+
+  // `lines(slab)` gives a thread's two.
+  __forceinline__ void multiply_keys(auto lines, int first_key) {
+    static_for<C.slabs>([&](int slab) { softmaxes[slab].p.staged = {}; });
+    static_for<F.head_size / 16>([&](int slice) {
+      Fragment queries[C.slabs];
+      static_for<C.slabs>([&](int slab) {
+        queries[slab] = load_matrices(square(shared.queries, C.first_query(slab), slice, lane() % 16, lane() / 16));
+      });
+      static_for<C.keys / 16>([&](int keys) {
+        const auto two =
+            load_matrices(square(shared.keys, 16 * keys, slice, lane() / 16 * 8 + lane() % 8, lane() / 8 % 2));
+        static_for<2 * C.slabs>(
+            [&](int i) { add_product<T>(softmaxes[i / 2].p.staged, 2 * keys + i % 2, queries[i / 2], two, i % 2); });
+      });
+    });
+    static_for<C.slabs>([&](auto slab) __attribute__((always_inline)) {
+      softmaxes[slab].p.stage(lines(slab), first_key);
+      softmaxes[slab].cast();
+    });
+  }
+
+  __forceinline__ void multiply_values() {
+    static_for<C.keys / 16>([&](int keys) {
+      static_for<C.channels / 16>([&](int slice) {
+        const auto two = load_matrices<true>(square(shared.values, 16 * keys, slice, lane() % 16, lane() / 16));
+        static_for<2 * C.slabs>([&](int i) {
+          add_product<T>(softmaxes[i / 2].out, 2 * slice + i % 2, softmaxes[i / 2].p.operand[keys], two, i % 2);
+        });
+      });
+    });
+  }
+
+ private:
+  // Half a row of the 16 by 16 values at `first_row` and `slice`.
+  static const u8* square(auto& panels, int first_row, int slice, u32 row, u32 half) {
+    return panels.panels[slice / 4].piece(row, slice % 4 * 2 + half) + first_row * kPanelBytes;
+  }
+};
+
+// Ampere has tensor cores for int8 but none for FP8, so probabilities and values meet as float16, which holds them.
+template <Flash C, Features F>
+struct EightBitProducts {
+  static_assert(C.keys == kTileKeys && C.queries() == kTileQueries && C.slabs == 1);
+  static constexpr bool kAlignsTiles = true;
+
+  struct Shared {
+    RoundedQueries<F.head_size> queries;
+    RoundedKeys<F.head_size> keys;
+    RoundedValues<C.channels> values;
+  };
+
+  Shared& shared;
+  EightBitSoftmax<F, C.channels> softmaxes[1];
+
+  explicit EightBitProducts(Shared& shared)
+      : shared(shared), softmaxes{EightBitSoftmax<F, C.channels>(shared.queries)} {}
+
+  __forceinline__ void multiply_keys(auto lines, int first_key) {
+    auto& softmax = softmaxes[0];
+    softmax.p.staged = {};
+    static_for<F.head_size / 64>([&](int depth) {
+      Fragment queries[2];
+      static_for<2>([&](int half) {
+        queries[half] =
+            load_matrices(&shared.queries.codes.at(C.first_query() + lane() % 16, 4 * depth + 2 * half + lane() / 16));
+      });
+      static_for<C.keys / 8>([&](int quad) {
+        const auto keys = load_matrices(&shared.keys.codes.pieces[quad][4 * depth][0] + lane());
+        static_for<2>([&](int half) { add_product<int8>(softmax.p.staged, quad, queries[half], keys, half); });
+      });
+    });
+    softmax.stage(lines(0), first_key, shared.keys.scale);
+    softmax.p.cast();
+  }
+
+  __forceinline__ void multiply_values() {
+    auto& softmax = softmaxes[0];
+    softmax.tile_out = {};
+    static_for<C.keys / 64>([&](int depth) {
+      Fragment weights[4];
+      static_for<16>([&](int i) {
+        const int slice = 4 * depth + i / 4;
+        weights[i / 4][i % 4] = placed(softmax.p.operand[slice / 2][slice % 2 * 2 + i % 2], i % 4 / 2);
+      });
+      static_for<C.channels / 8 + 1>([&](int quad) {
+        const auto codes = load_matrices(&shared.values.codes.pieces[quad][4 * depth][0] + lane());
+        static_for<4>([&](int i) {
+          add_product<float16>(softmax.tile_out, quad, weights[i], {placed(codes[i], 0), placed(codes[i], 1)}, 0);
+        });
+      });
+    });
+    softmax.template add_tile<16>(shared.values.scale);
+  }
+
+ private:
+  // Two E4M3 codes as float16s, times 2^-8. Extending the sign lets one shift place it and the magnitude.
+  static u32 placed(u32 codes, int half) {
+    return permute_bytes(codes, 0, half == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
+  }
+};
+
+}  // namespace jbs::attention

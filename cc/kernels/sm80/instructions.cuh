@@ -1,0 +1,47 @@
+// What these kernels need of a warp's tensor cores, beyond common/mma.cuh.
+#pragma once
+
+#include "common/mma.cuh"
+#include "common/warpgroup.cuh"
+
+namespace jbs::sm80 {
+
+inline u32 lane() { return threadIdx.x % 32; }
+
+// Four matrices of 8 by 8 16-bit values in shared memory. Lane l names row l % 8 of matrix l / 8, and gets two values
+// of row l / 4 of each, or if `kTransposes`, of that column.
+template <bool kTransposes = false>
+inline Vector<u32, 4> load_matrices(const void* row) {
+  Vector<u32, 4> words;
+#define JBS_LOAD(order)                                                                    \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])            \
+               : "r"(shared_address(row))                                                  \
+               : "memory")
+  if constexpr (kTransposes) {
+    JBS_LOAD(".trans");
+  } else {
+    JBS_LOAD("");
+  }
+#undef JBS_LOAD
+  return words;
+}
+
+// Adds 16 rows, times 8 columns that are one half of four matrices, to a quad of sums. K is 32 bytes of T.
+template <class T, int kTokens, class Sum>
+inline void add_product(Accumulator<kTokens, Sum>& sums, int quad, const Fragment& rows, const Vector<u32, 4>& matrices,
+                        int half) {
+  Vector<Sum, 4> own;
+  static_for<4>([&](int i) { own[i] = sums.values[4 * quad + i]; });
+  if constexpr (kSame<T, int8>) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+        "%3};"
+        : "+r"(own[0]), "+r"(own[1]), "+r"(own[2]), "+r"(own[3])
+        : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(matrices[2 * half]), "r"(matrices[2 * half + 1]));
+  } else {
+    mma<T>(own, rows, {matrices[2 * half], matrices[2 * half + 1]});
+  }
+  static_for<4>([&](int i) { sums.values[4 * quad + i] = own[i]; });
+}
+
+}  // namespace jbs::sm80

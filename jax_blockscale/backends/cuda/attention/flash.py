@@ -1,0 +1,58 @@
+"""What the flash kernels have in common: the work that cc/kernels/common/attention/work.cuh shares out."""
+
+import abc
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_blockscale.array.packed import split_last
+from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.sizes import ceil_div
+
+_SEGMENT_TILE = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Flash(abc.ABC):
+    keys: int  # in a tile
+    channels: int  # of the result, in one piece of work
+
+    @property
+    @abc.abstractmethod
+    def queries(self) -> int:
+        """In one piece of work."""
+
+    @abc.abstractmethod
+    def kernels(self, problem: Problem, gpu: Gpu) -> list[Stage]: ...
+
+    @property
+    def initializer(self) -> str:
+        """For the C++ struct of the same fields."""
+        return f"{{{', '.join(f'.{name} = {int(value)}' for name, value in dataclasses.asdict(self).items())}}}"
+
+    def work_count(self, problem: Problem) -> int:
+        parts = problem.head_size // self.channels
+        return problem.batch * problem.heads * parts * ceil_div(problem.queries, self.queries)
+
+    def declare_spans(self, declare: Declarations, problem: Problem) -> str:
+        return f"(const Pair<int>*){declare.array(_segment_spans(problem, self.queries))}"
+
+
+def _segment_spans(problem: Problem, tile_queries: int) -> jax.Array | None:
+    """For each tile of queries, from the first to the last run of keys whose range of ids meets its own."""
+    queries, keys = problem.call.query_segments, problem.call.key_segments
+    if queries is None or keys is None:
+        return None
+
+    def ranges(ids: jax.Array, tile: int) -> tuple[jax.Array, jax.Array]:
+        tiles = split_last(jnp.pad(ids, ((0, 0), (0, -ids.shape[1] % tile)), mode="edge"), tile)
+        return tiles.min(axis=-1), tiles.max(axis=-1)
+
+    (least, greatest), (key_least, key_greatest) = ranges(queries, tile_queries), ranges(keys, _SEGMENT_TILE)
+    meets = (least[..., None] <= key_greatest[:, None]) & (key_least[:, None] <= greatest[..., None])
+    starts = lax.broadcasted_iota(jnp.int32, meets.shape, 2) * _SEGMENT_TILE
+    first, end = jnp.where(meets, starts, problem.keys).min(axis=-1), (meets * (starts + _SEGMENT_TILE)).max(axis=-1)
+    return jnp.stack([first, end], axis=-1)

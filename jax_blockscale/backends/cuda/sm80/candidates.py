@@ -1,0 +1,61 @@
+"""The kernels that may run a product. tests/test_sm80_build.py refuses spills."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.matmul.tiling import MAX_SPLIT_K
+from jax_blockscale.backends.cuda.sizes import ceil_div
+from jax_blockscale.backends.cuda.sm80.config import Config, Operands
+from jax_blockscale.backends.interface import MatmulProblem
+
+SHAPES = (
+    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32)),
+    *(
+        Config(tokens, channel_groups=1, group_tiles=1, k_groups=2, depth=2, resident_blocks=2)
+        for tokens in (8, 16, 32)
+    ),
+    *(
+        Config(tokens, channel_groups=1, group_tiles=1, k_groups=1, depth=2, resident_blocks=4)
+        for tokens in (8, 16, 32)
+    ),
+    *(Config(tokens, channel_groups=1, group_tiles=2, k_groups=2, depth=1) for tokens in (32, 64)),
+    Config(64, channel_groups=1, group_tiles=1, k_groups=2, depth=1, resident_blocks=2),
+    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=1, resident_blocks=3),
+    Config(128, channel_groups=1, group_tiles=2, k_groups=1, depth=1, resident_blocks=2),
+    Config(64, channel_groups=1, group_tiles=4, k_groups=1, depth=1, resident_blocks=2),
+    Config(128, channel_groups=2, group_tiles=2, k_groups=1, depth=1),
+)
+RAGGED_SHAPES = (
+    Config(8, channel_groups=1, group_tiles=1, k_groups=4, depth=2, grain=8),
+    Config(32, channel_groups=1, group_tiles=1, k_groups=1, depth=2, grain=16, resident_blocks=4),
+    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=1, grain=16, resident_blocks=3),
+    Config(128, channel_groups=1, group_tiles=2, k_groups=1, depth=1, grain=32, resident_blocks=2),
+)
+
+_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024  # for an SM: enough requests to cover the latency of memory
+_MIN_STAGES, _MAX_STAGES = 2, 6
+_SEGMENT_TILES = 2  # a stage must not cross the end of a segment
+
+
+def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
+    forced = problem.options.split_k
+    splits = [1] if problem.is_segmented else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
+    for shape in RAGGED_SHAPES if problem.ragged else SHAPES:
+        config = with_ring(shape, Operands.of(problem), gpu)
+        if config and not (problem.is_segmented and config.stage_tiles > _SEGMENT_TILES):
+            yield from (dataclasses.replace(config, split_k=split_k) for split_k in splits)
+
+
+@functools.cache
+def with_ring(shape: Config, operands: Operands, gpu: Gpu) -> Config | None:
+    """With the deepest useful ring that fits in shared memory, beside as many other blocks as leave it room."""
+    for blocks in range(shape.resident_blocks, 0, -1):
+        stage_weights = blocks * shape.channel_tiles * shape.stage_tiles * operands.tile_bytes
+        deepest = min(max(ceil_div(_WEIGHT_BYTES_IN_FLIGHT, stage_weights), 2) + 1, _MAX_STAGES)
+        for stages in range(deepest, _MIN_STAGES - 1, -1):
+            config = dataclasses.replace(shape, stages=stages, resident_blocks=blocks)
+            if config.shared_bytes(operands) <= gpu.shared_bytes_among(blocks):
+                return config
+    return None

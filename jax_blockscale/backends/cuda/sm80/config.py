@@ -1,0 +1,62 @@
+"""The shape of one `sm80` matmul kernel, and what follows from it."""
+
+import dataclasses
+from typing import Self
+
+from jax_blockscale.array import tiling
+from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS
+from jax_blockscale.backends.cuda.matmul.operands import bfloat16_terms
+from jax_blockscale.backends.cuda.matmul.tiling import WARPGROUP_THREADS, Tiling
+from jax_blockscale.backends.cuda.sizes import round_up
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import SPECS, Format, Scale
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    format: Format
+    terms: int = 1  # bfloat16 values that add up to one activation
+
+    @classmethod
+    def of(cls, problem: MatmulProblem) -> Self:
+        return cls(problem.format, bfloat16_terms(problem))
+
+    @property
+    def has_group_scales(self) -> bool:
+        """Whether float32 scales change along K."""
+        spec = SPECS[self.format]
+        return spec.scale is Scale.FLOAT32 and spec.block is not None
+
+    @property
+    def tile_bytes(self) -> int:
+        return tiling.tile_bytes(SPECS[self.format])
+
+    @property
+    def token_bytes(self) -> int:
+        """For each tile of K."""
+        return 2 * TILE_DEPTH * self.terms
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(Tiling):
+    """Each of the `k_groups` has a ring of its own."""
+
+    resident_blocks: int = 1  # on an SM, which sets a thread's registers
+
+    @property
+    def threads(self) -> int:
+        return self.consumers * WARPGROUP_THREADS
+
+    @property
+    def sum_bytes(self) -> int:
+        """`sizeof(Partial)`."""
+        return 4 * self.channels * self.tokens
+
+    def stage_bytes(self, operands: Operands) -> int:
+        """`sizeof(Loader::Stage)`."""
+        weights = self.channel_tiles * (operands.tile_bytes + 4 * TILE_ROWS * operands.has_group_scales)
+        return round_up(self.depth * (self.tokens * operands.token_bytes + weights), 1024)
+
+    def shared_bytes(self, operands: Operands) -> int:
+        """For the rings, and after them for the sums that are to be added."""
+        return self.k_groups * max(self.stages * self.stage_bytes(operands), self.sum_bytes * (self.k_groups > 1))
