@@ -65,13 +65,16 @@ class _InJax(Contender):
 
 
 class Ours(_InJax):
-    def __init__(self, weight: jax.Array, format: str, input_format: str | None = None) -> None:
-        q = jbs.prepare(jbs.quantize(weight, format), input_format=input_format)
+    def __init__(
+        self, weight: jax.Array, format: str, input_format: str | None = None, implementation: str = "sm90"
+    ) -> None:
+        q = jbs.prepare(jbs.quantize(weight, format), input_format=input_format, target=implementation)
+        self._implementation = implementation
         super().__init__(q.T, q.nbytes)
         self.input_format, self.values = input_format, _values(q)
 
     def product(self, x: Any, weight: jbs.QuantizedArray) -> jax.Array:
-        return jbs.matmul(x, weight, implementation="sm90")
+        return jbs.matmul(x, weight, implementation=self._implementation)
 
 
 class OursQuantizing(Ours):
@@ -81,7 +84,7 @@ class OursQuantizing(Ours):
         return x
 
     def product(self, x: Any, weight: jbs.QuantizedArray) -> jax.Array:
-        return jbs.matmul(x, weight, input_format=self.input_format, implementation="sm90")
+        return jbs.matmul(x, weight, input_format=self.input_format, implementation=self._implementation)
 
 
 class ScaledDot(_InJax):

@@ -7,21 +7,38 @@ import sys
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import cards
 import jax
 import meshes
 import numpy as np
 import pytest
 from host_backend import Host
+from kernel_variants import GPU_BACKENDS
 
 from jax_blockscale.backends import native, registry
+from jax_blockscale.backends.cuda import nvidia
 from jax_blockscale.backends.cuda.device import local_gpu
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-rtx-3090", action="store_true", help="run that card's plans and source on a newer GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--as-rtx-3090"):
+        if local_gpu() is None:
+            raise pytest.UsageError("--as-rtx-3090 needs a GPU")
+        cards.pass_for_rtx_3090(local_gpu())
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and (local_gpu() is None or local_gpu().capability != (9, 0)):
-        pytest.skip("needs a Hopper GPU")
+    """A GPU test that has sm90 in its name needs Hopper."""
+    if item.get_closest_marker("gpu"):
+        gpu, backend = nvidia.local_gpu(), registry.BACKENDS["sm90" if "sm90" in item.nodeid else "sm80"]
+        if reason := "needs an NVIDIA GPU" if gpu is None else backend.gpu_refusal(gpu):
+            pytest.skip(reason)
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":
         pytest.skip("needs NVRTC, which the test extra installs on Linux only")
 
@@ -73,7 +90,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["reference", "cpu", pytest.param("sm90", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS])
 def implementation(request):
     """Each back end, with its device as the default."""
     with jax.default_device(jax.devices("cpu")[0] if request.param == "cpu" else jax.devices()[0]):
@@ -98,13 +115,13 @@ def _as_default(name, monkeypatch):
         yield name
 
 
-@pytest.fixture(params=["reference", "cpu", "host", pytest.param("sm90", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS])
 def epilogue_backend(request, monkeypatch):
     """As `implementation`, and the host build of the GPU's generated code."""
     yield from _as_default(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["host", pytest.param("sm90", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["host", *GPU_BACKENDS])
 def generated_backend(request, monkeypatch):
     """The back ends that run generated C++."""
     yield from _as_default(request.param, monkeypatch)

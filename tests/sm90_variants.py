@@ -3,9 +3,6 @@
 import dataclasses
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 import oracle
 
 import jax_blockscale as jbs
@@ -13,12 +10,7 @@ from jax_blockscale.backends.cuda.matmul.tiling import MAX_SPLIT_K
 from jax_blockscale.backends.cuda.sm90 import candidates
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
-from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import SPECS, Format
-from jax_blockscale.ops import ragged_dot
-from jax_blockscale.ops.ending import Ending
-from jax_blockscale.ops.matmul import multiply
-from jax_blockscale.ops.ragged_call import RaggedCall
 
 
 class Pair(NamedTuple):
@@ -84,28 +76,3 @@ PAIRS = list(
         )
     }.values()
 )
-
-
-def name(shape):
-    return f"{shape.tokens}x{shape.channels}-k{shape.k_groups}"
-
-
-def forced(config, x, w, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, out_tensor_scale=None):
-    """`matmul` on this very kernel. Plain activations keep all their bits."""
-    ending = Ending.checked(np.dtype(out_dtype), None, out_format, out_tensor_scale)
-    options = MatmulOptions(implementation="sm90", config=config, is_highest=not isinstance(x, jbs.QuantizedArray))
-    return multiply(x, w, bias, epilogue, ending, options)
-
-
-def forced_ragged(config, x, w, sizes, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, offset=0):
-    options = MatmulOptions(implementation="sm90", config=config, is_highest=not isinstance(x, jbs.QuantizedArray))
-    call = RaggedCall(x, w, bias, options, sizes, jnp.int32(offset))
-    return ragged_dot.multiply(call, epilogue, Ending.checked(np.dtype(out_dtype), None, out_format, None))
-
-
-def gelu_and_residual(config, x, w, bias, residual, **options):
-    return forced(config, x, w, bias, lambda y: jax.nn.gelu(y) + residual, **options)
-
-
-def swiglu(config, x, w, **options):
-    return forced(config, x, w, None, jbs.swiglu, **options)

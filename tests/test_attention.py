@@ -11,6 +11,7 @@ import numpy as np
 import oracle
 import pytest
 from attention_oracle import EIGHT_BITS, Attention, every_option, normal, precision, qkv
+from kernel_variants import GPU_BACKENDS
 
 import jax_blockscale as jbs
 
@@ -115,12 +116,12 @@ def test_empty_operands(rng, shape, compute):
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp8", "fp8_row"])
 @pytest.mark.parametrize("queries", [4, 256])
-@pytest.mark.gpu
-def test_packed_operands_cost_no_more_than_twice_the_error_of_bfloat16(rng, format, queries):
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+def test_packed_operands_cost_no_more_than_twice_the_error_of_bfloat16(rng, backend, format, queries):
     query, key, value = qkv(rng, 1, queries, 1024, 8, 2, 128, format=format)
     expected = Attention.of(4 * query, key, value)
     plain = jax.nn.dot_product_attention(4 * query, jbs.dequantize(key), jbs.dequantize(value))
-    out = jbs.dot_product_attention(4 * query, key, value, implementation="sm90")
+    out = jbs.dot_product_attention(4 * query, key, value, implementation=backend)
     assert expected.relative_error(out) <= 2 * expected.relative_error(plain)
 
 

@@ -30,9 +30,10 @@ EVERY_CASE = [
 def with_backends(cases, stride):
     """Where compiling is all the cost, only a GPU's many host cores take every case."""
     on_cpus = [(name, turn) for i, name in enumerate(["cpu", "host"]) for turn in range(i, len(cases), stride)]
+    on_gpus = [(name, turn) for name, step in (("sm90", 1), ("sm80", 5)) for turn in range(0, len(cases), step)]
     return [
         *(pytest.param(name, turn, *cases[turn]) for name, turn in on_cpus),
-        *(pytest.param("sm90", turn, *case, marks=pytest.mark.gpu) for turn, case in enumerate(cases)),
+        *(pytest.param(name, turn, *cases[turn], marks=pytest.mark.gpu) for name, turn in on_gpus),
     ]
 
 

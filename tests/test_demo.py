@@ -56,7 +56,7 @@ def test_the_demo_answers_and_reports(source):
     assert "Paris" in result.stdout
     assert re.search(r"212\.3 MB +61\.0 MB \(71% saved\)", result.stdout)
     assert re.search(r"Perplexity +\d+\.\d\d +\d+\.\d\d", result.stdout)
-    assert re.search(r"Kernel: (cpu|sm90) \(120 matmuls", result.stdout)
+    assert re.search(r"Kernel: (cpu|sm80|sm90) \(120 matmuls", result.stdout)
 
 
 def test_without_a_network_it_says_so_and_runs_the_built_in_example(tmp_path):

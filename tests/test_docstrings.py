@@ -7,7 +7,7 @@ import jax_blockscale as jbs
 from jax_blockscale.linen import Dense
 
 
-@pytest.mark.filterwarnings("ignore:jax_blockscale is running its plain-JAX reference")  # GPUs other than Hopper
+@pytest.mark.filterwarnings("ignore:jax_blockscale is running its plain-JAX reference")  # GPUs before Ampere
 @pytest.mark.parametrize(
     "public",
     [

@@ -7,9 +7,8 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.backends import native, registry
-from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda import compiler, nvidia
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm90 import backend
 
 
 def activations(m, dtype=jnp.bfloat16):
@@ -44,6 +43,8 @@ def test_sm90_needs_no_gpu():
 
 
 def test_the_default_is_what_would_run(implementation):
+    if implementation == "sm80" and not registry.BACKENDS["sm90"].unavailable(assume_hardware=False):
+        pytest.skip("Hopper has kernels of its own")
     named = "reference" if implementation == "reference" else None
     (report,) = jbs.explain(lambda x, w: jbs.matmul(x, w, implementation=named), activations(1), weight())
     assert report.implementation == implementation
@@ -81,7 +82,8 @@ def test_which_tensor_cores_each_pair_uses(monkeypatch, precision):
 @pytest.mark.parametrize(
     ("module", "name", "value", "reason"),
     [
-        (backend, "local_gpu", Gpu("A100", (8, 0), 108, 163 << 10), "A100 is not a Hopper GPU"),
+        (nvidia, "local_gpu", Gpu("T4", (7, 5), 40, 64 << 10), "T4 is older than Ampere"),
+        (nvidia, "local_gpu", Gpu("X1", (99, 0), 40, 64 << 10), "cannot compile for sm_990"),
         (compiler, "unavailable", "NVRTC is missing", "NVRTC is missing"),
     ],
 )
@@ -91,7 +93,7 @@ def test_a_gpu_without_a_kernel(monkeypatch, module, name, value, reason):
         lower_for_cuda(activations(1), weight())
     assert "custom_call" not in lower_for_cuda(activations(2), weight()).as_text()  # and no second warning
     with pytest.raises(ValueError, match=reason):
-        lower_for_cuda(activations(1), weight(), implementation="sm90")
+        lower_for_cuda(activations(1), weight(), implementation="sm80")
     registry.warn_of_fallback.cache_clear()
     with pytest.warns(RuntimeWarning, match=reason):
         jax.jit(lambda y: jbs.apply_epilogue(jnp.tanh, y)).trace(activations(1)).lower(lowering_platforms=("cuda",))

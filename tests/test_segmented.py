@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from sm90_variants import Pair, name
+from kernel_variants import GPU_BACKENDS, name
+from sm90_variants import Pair
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.interface import MatmulOptions
@@ -27,7 +28,7 @@ DEPTH, BOUNDS = 1792, (128, 128, 256, 1408, 1408, 1664, 1664)
 @functools.partial(jax.jit, static_argnames=("implementation", "dtype", "input_format", "config"))
 def segmented(x, w, bounds, implementation, dtype=jnp.float32, input_format=None, config=None):
     options = MatmulOptions(None, implementation, config, input_format and Format(input_format))
-    site = Site("cuda" if implementation == "sm90" else "cpu")
+    site = Site("cuda" if implementation.startswith("sm") else "cpu")
     call = SegmentedCall(x, w, None, options, jnp.asarray(bounds, jnp.int32))
     (result,) = matmul_lowering.implement(call, (), Program.cast(np.dtype(dtype)), site)
     return result
@@ -37,7 +38,8 @@ class SegmentedProduct(oracle.Product):
     """An MX element on FP8 tensor cores moves with the largest of its whole row, and not of its segment."""
 
     def __init__(self, x, w, bounds, implementation):
-        is_tight = implementation != "sm90" or (x.format, w.format) not in oracle.FP8_PAIRS
+        rounds_x = {"sm90": (x.format, w.format) in oracle.FP8_PAIRS, "sm80": x.format == "fp8_1x128"}
+        is_tight = not rounds_x.get(implementation)
         is_mx, x, w = x.format in oracle.MX, oracle.values(x), oracle.values(w)
         tops = oracle.row_tops(x, w) if is_mx else None
         self.exact, self.bound = np.zeros((2, len(bounds) - 1, len(x), w.shape[1]))
@@ -58,7 +60,10 @@ def test_each_segment_is_a_product(rng, implementation, format):
 
 @pytest.mark.parametrize(
     ("kernel_backend", "format"),
-    [("cpu", "fp8_1x128"), *(pytest.param("sm90", format, marks=pytest.mark.gpu) for format in FORMATS)],
+    [
+        ("cpu", "fp8_1x128"),
+        *(pytest.param(name, format, marks=pytest.mark.gpu) for name in ("sm90", "sm80") for format in FORMATS),
+    ],
     indirect=["kernel_backend"],
 )
 def test_plain_activations_are_quantized(rng, kernel_backend, format):
@@ -99,7 +104,7 @@ def every_kernel():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("format", "config"), list(every_kernel()))
-def test_each_tile_shape(rng, format, config):
+def test_each_sm90_tile_shape(rng, format, config):
     """With more tiles than SMs, so that a block meets empty segments between others."""
     bounds = 128 * np.cumsum([0, *rng.integers(0, 4, 24)])
     x, w = operands(rng, format, 2 * config.tokens + 3, 2 * config.channels + 8, int(bounds[-1]))
@@ -107,10 +112,10 @@ def test_each_tile_shape(rng, format, config):
     SegmentedProduct(x, w, bounds, "sm90").assert_is(result)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("bounds", [BOUNDS, (0, DEPTH)], ids=["many", "one"])
-def test_many_rows(rng, format, bounds):
-    """These expand an MX weight first, or transpose float32 scales."""
+def test_many_rows(rng, backend, format, bounds):
+    """On Hopper these expand an MX weight first, or transpose float32 scales."""
     x, w = operands(rng, format, 2056, 264)
-    SegmentedProduct(x, w, bounds, "sm90").assert_is(segmented(x, w, bounds, "sm90"))
+    SegmentedProduct(x, w, bounds, backend).assert_is(segmented(x, w, bounds, backend))

@@ -8,9 +8,9 @@ import re
 
 import jax
 import jax.numpy as jnp
+import kernel_variants
 import numpy as np
 import pytest
-import sm90_variants
 from sm90_variants import FP4_PAIRS, PAIRS, Pair
 
 import jax_blockscale as jbs
@@ -60,7 +60,7 @@ def sampled(pairs, stride):
     """Every `stride`-th shape of each pair. JBS_TEST_EVERY_KERNEL=1 takes all."""
     stride = 1 if os.environ.get("JBS_TEST_EVERY_KERNEL") else stride
     return [
-        pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}")
+        pytest.param(pair, shape, id=f"{pair}-{kernel_variants.name(shape)}")
         for turn, pair in enumerate(pairs)
         for shape in pair.shapes[::-1][turn % stride :: stride]
     ]
@@ -92,7 +92,7 @@ def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
     schedules = pair.schedules(shape)
     for config, (n, bias, out) in zip(schedules if pair in FP4_PAIRS else schedules[-1:], kinds, strict=False):
         n, out = (4096, jnp.bfloat16) if config.staged_store else (n, out)
-        kernel = functools.partial(sm90_variants.forced, config, out_dtype=out)
+        kernel = functools.partial(kernel_variants.forced, config, out_dtype=out)
         assert not faults(kernel, *operands(pair, n), array(bias, n)), config
 
 
@@ -103,9 +103,11 @@ def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
 def test_no_spills_with_the_common_epilogues(faults, pair, shape):
     schedules = pair.schedules(shape)
     for config in schedules[:1] + schedules[-1:]:
-        gelu = functools.partial(sm90_variants.gelu_and_residual, config)
+        gelu = functools.partial(kernel_variants.gelu_and_residual, config)
         assert not faults(gelu, *operands(pair), array(jnp.bfloat16, 4096), array(jnp.bfloat16, 16, 4096)), config
-        assert not faults(functools.partial(sm90_variants.swiglu, config, out_format="mxfp8"), *operands(pair)), config
+        assert not faults(functools.partial(kernel_variants.swiglu, config, out_format="mxfp8"), *operands(pair)), (
+            config
+        )
 
 
 @pytest.mark.parametrize("pair", PAIRS[::3] + PAIRS[-4:], ids=str)
@@ -152,14 +154,14 @@ def ragged_samples():
     common = [(pair, shape) for pair, shape in every if str(pair) in ("bfloat16-mxfp4", "fp8_1x128-mxfp4")]
     some = [*(case for case in common if case[1].group_tiles == 2 and case[1].tokens <= 64), *every[3::25]]
     cases = every if os.environ.get("JBS_TEST_EVERY_KERNEL") else some
-    return [pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}") for pair, shape in cases]
+    return [pytest.param(pair, shape, id=f"{pair}-{kernel_variants.name(shape)}") for pair, shape in cases]
 
 
 @pytest.mark.parametrize(("pair", "shape"), thinned(ragged_samples()))
 def test_no_spills_in_ragged_kernels(faults, pair, shape):
     x, w = operands(pair)
     w = jax.tree.map(lambda leaf: array(leaf.dtype, 4, *leaf.shape), w)
-    kernel = functools.partial(sm90_variants.forced_ragged, pair.ragged_schedules(shape)[-1])
+    kernel = functools.partial(kernel_variants.forced_ragged, pair.ragged_schedules(shape)[-1])
     assert not faults(kernel, x, w, array(jnp.int32, 4), array(jnp.bfloat16, 4, 4096))
 
 
@@ -174,7 +176,7 @@ def test_no_spills_in_a_segmented_kernel(faults):
 
 def test_that_check_can_fail(faults):
     too_wide = dataclasses.replace(candidates.SHAPES[-1], tokens=208)
-    assert faults(functools.partial(sm90_variants.forced, too_wide), *operands(Pair("bfloat16", "nvfp4")))
+    assert faults(functools.partial(kernel_variants.forced, too_wide), *operands(Pair("bfloat16", "nvfp4")))
 
 
 def test_the_source_refuses_a_wrong_plan():

@@ -5,12 +5,14 @@ import functools
 import epilogue_cases
 import jax
 import jax.numpy as jnp
+import kernel_variants
 import numpy as np
 import oracle
 import pytest
 import sm90_variants
 from epilogue_cases import assert_close, eighths
-from sm90_variants import Pair, forced_ragged
+from kernel_variants import forced_ragged
+from sm90_variants import Pair
 
 import jax_blockscale as jbs
 from jax_blockscale.ops import routing
@@ -25,7 +27,7 @@ ROWS, EXPERTS = int(SIZES.sum()) + 5, len(SIZES) - 2
 
 def shapes_of(pairs, stride):
     return [
-        pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}")
+        pytest.param(pair, shape, id=f"{pair}-{kernel_variants.name(shape)}")
         for turn, pair in enumerate(pairs)
         for shape in pair.ragged_shapes[turn % stride :: stride]
         if pair.ragged_schedules(shape)

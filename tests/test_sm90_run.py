@@ -8,12 +8,14 @@ import sys
 import epilogue_cases
 import jax
 import jax.numpy as jnp
+import kernel_variants
 import numpy as np
 import oracle
 import pytest
 import sm90_variants
 from epilogue_cases import assert_close, eighths
-from sm90_variants import Pair, forced
+from kernel_variants import forced
+from sm90_variants import Pair
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import launch
@@ -55,7 +57,7 @@ def test_every_tile_shape(rng, pair, persistent):
 @pytest.mark.parametrize(
     ("pair", "shape"),
     [
-        pytest.param(pair, shape, id=f"{pair}-{sm90_variants.name(shape)}")
+        pytest.param(pair, shape, id=f"{pair}-{kernel_variants.name(shape)}")
         for pair in (Pair("bfloat16", "mxfp4"), Pair("mxfp8_e4m3", "mxfp4"))
         for shape in pair.shapes[:: 2 if pair.input_format else 1]
     ],

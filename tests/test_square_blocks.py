@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
+from kernel_variants import GPU_BACKENDS
 
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Conversion
@@ -88,6 +89,7 @@ def test_the_reference_follows_the_definition(rng, shape, dtype):
         *(("cpu", *case, turn == 1) for turn, case in enumerate(CASES)),
         ("host", *CASES[1], True),
         *(pytest.param("sm90", *case, turned, marks=GPU) for case in GPU_CASES for turned in (False, True)),
+        pytest.param("sm80", *CASES[1], True, marks=GPU),
     ],
     indirect=["kernel_backend"],
 )
@@ -96,7 +98,7 @@ def test_kernels_write_the_bytes_of_the_reference(rng, kernel_backend, shape, dt
     assert_same_bytes(quantize(kernel_backend, x, is_transposed), quantize("reference", x))
 
 
-@pytest.mark.parametrize("kernel_backend", ["cpu", pytest.param("sm90", marks=GPU)], indirect=True)
+@pytest.mark.parametrize("kernel_backend", ["cpu", *GPU_BACKENDS], indirect=True)
 def test_a_given_tensor_scale_and_stochastic_rounding(rng, kernel_backend):
     x = weights(rng, *CASES[0])
     options = {

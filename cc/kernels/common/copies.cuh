@@ -5,6 +5,20 @@
 
 namespace jbs {
 
+// An address in shared memory, to which constants are added. The compiler cannot see into it, or it would add them to
+// a loop's invariants and hold a register for each sum.
+struct Anchor {
+  u32 address;
+
+  Anchor(const void* pointer) : address(shared_address(pointer)) { asm("" : "+r"(address)); }
+
+  Anchor operator+(int bytes) const {
+    Anchor moved = *this;
+    moved.address += bytes;
+    return moved;
+  }
+};
+
 inline void copy_float_if(bool condition, float* to, const float* from) {
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(shared_address(to)),
@@ -13,10 +27,10 @@ inline void copy_float_if(bool condition, float* to, const float* from) {
 }
 
 // A piece is 16 bytes. Unless it `exists`, zeros are written and `from` may be anything.
-inline void copy_piece_if(bool condition, void* to, const void* from, bool exists = true) {
+inline void copy_piece_if(bool condition, Anchor to, const void* from, bool exists = true) {
   asm volatile(
       "{.reg .pred p, absent; setp.ne.u32 p, %2, 0; setp.eq.u32 absent, %3, 0;"
-      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;}" ::"r"(shared_address(to)),
+      "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;}" ::"r"(to.address),
       "l"(from), "r"(int(condition)), "r"(int(exists))
       : "memory");
 }

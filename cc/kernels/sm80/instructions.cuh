@@ -1,6 +1,7 @@
 // What these kernels need of a warp's tensor cores, beyond common/mma.cuh.
 #pragma once
 
+#include "common/copies.cuh"
 #include "common/mma.cuh"
 #include "common/warpgroup.cuh"
 
@@ -11,12 +12,12 @@ inline u32 lane() { return threadIdx.x % 32; }
 // Four matrices of 8 by 8 16-bit values in shared memory. Lane l names row l % 8 of matrix l / 8, and gets two values
 // of row l / 4 of each, or if `kTransposes`, of that column.
 template <bool kTransposes = false>
-inline Vector<u32, 4> load_matrices(const void* row) {
+inline Vector<u32, 4> load_matrices(Anchor row) {
   Vector<u32, 4> words;
 #define JBS_LOAD(order)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])            \
-               : "r"(shared_address(row))                                                  \
+               : "r"(row.address)                                                          \
                : "memory")
   if constexpr (kTransposes) {
     JBS_LOAD(".trans");

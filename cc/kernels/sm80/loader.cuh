@@ -111,10 +111,10 @@ class Loader<C, Decoder, kTerms, Scales>::Ring {
   __forceinline__ void load_weights(Stage& stage) {
     constexpr int kPieces = C.depth * kTilePieces;
     static_for<C.group_tiles>([&](int i) {
-      uint4* to = reinterpret_cast<uint4*>(stage.weights[first_tile_ + i]) + warpgroup_thread();
+      const Anchor to = reinterpret_cast<uint4*>(stage.weights[first_tile_ + i]) + warpgroup_thread();
       static_for<ceil_div(kPieces, kWarpgroupThreads)>([&](int pass) {
         const u32 first = pass * kWarpgroupThreads, piece = first + warpgroup_thread();
-        copy_piece_if(piece < kPieces, to + first, weights_[i] + first,
+        copy_piece_if(piece < kPieces, to + 16 * first, weights_[i] + first,
                       int(C.depth == 1 ? 0 : piece / kTilePieces) < tiles_left_);
       });
       weights_[i] += C.stage_tiles() * kTilePieces;
@@ -127,7 +127,7 @@ class Loader<C, Decoder, kTerms, Scales>::Ring {
     constexpr int kPassTiles = larger(kRows / C.tokens, 1), kTilePasses = ceil_div(C.tokens, kRows);
     static_assert(C.tokens % kRows == 0 || kRows % C.tokens == 0);
     const int own_row = team_thread() / kRowPieces % C.tokens, own_tile = team_thread() / kRowPieces / C.tokens;
-    u8* to = stage.activations[own_tile].piece(own_row, threadIdx.x % kRowPieces);
+    const Anchor to = stage.activations[own_tile].piece(own_row, threadIdx.x % kRowPieces);
     static_for<kTilePasses * ceil_div(kTiles, kPassTiles)>([&](int pass) {
       const int row = pass % kTilePasses * kRows, tile = pass / kTilePasses * kPassTiles;
       copy_piece_if(own_row + row < tokens_ && own_tile + tile < kTiles, to + (tile * C.tokens + row) * kPanelBytes,

@@ -59,9 +59,9 @@ class Mainloop {
       Accumulator<kQuadTokens> unscaled[C.group_tiles] = {};
       static_for<kSlices / 2 * Loader::kTerms>([&](int i) {
         const int slice = i / Loader::kTerms * 2;
-        auto& activations = stage.activations[k_tile * Loader::kTerms + i % Loader::kTerms];
-        const auto tokens = load_matrices(activations.piece(lane() % 8, 2 * (first_slice + slice) + lane() / 8) +
-                                          quad * kQuadTokens * kPanelBytes);
+        const Anchor first = stage.activations[0].piece(lane() % 8, 2 * (first_slice + slice) + lane() / 8);
+        const int row = (k_tile * Loader::kTerms + i % Loader::kTerms) * C.tokens + quad * kQuadTokens;
+        const auto tokens = load_matrices(first + row * kPanelBytes);
         static_for<2 * C.group_tiles>([&](int n) {
           const int tile = n % C.group_tiles, half = n / C.group_tiles;
           if constexpr (Loader::kHasScales) {

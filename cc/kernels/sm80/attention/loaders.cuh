@@ -28,9 +28,10 @@ struct Transfer<PlainRows<T, kLength, kHeadSize>, kRows, kHeadSize> {
     static_for<kRows / 4>([&](int pass) {
       const u32 own = 4 * pass + lane() / 8;
       const T* row = from.data + u64(__shfl_sync(~0u, rows, own)) * kLength;
+      const Anchor first = panels.panels[0].piece(threadIdx.x / 32 * kRows + pass % 2 * 4 + lane() / 8, lane() % 8);
       static_for<kHeadSize / 64>([&](int panel) {
-        u8* to = panels.panels[panel].piece(threadIdx.x / 32 * kRows + own, lane() % 8);
-        copy_piece_if(true, to, row + within_row<kLength, kHeadSize>(64 * panel + lane() % 8 * 8));
+        copy_piece_if(true, first + panel * sizeof(panels.panels[0]) + pass / 2 * 8 * kPanelBytes,
+                      row + within_row<kLength, kHeadSize>(64 * panel + lane() % 8 * 8));
       });
     });
   }
@@ -110,10 +111,10 @@ struct RoundedLoader {
     template <class Tile>
     __forceinline__ static void copy(Tile& to, const Tile& from) {
       constexpr int kPieces = sizeof(Tile) / 16, kThreads = 32 * C.warps;
+      const Anchor first = reinterpret_cast<uint4*>(&to) + threadIdx.x % kThreads;
       static_for<ceil_div(kPieces, kThreads)>([&](int pass) {
         const u32 piece = pass * kThreads + threadIdx.x % kThreads;
-        copy_piece_if(piece < kPieces, reinterpret_cast<uint4*>(&to) + piece,
-                      reinterpret_cast<const uint4*>(&from) + piece);
+        copy_piece_if(piece < kPieces, first + 16 * kThreads * pass, reinterpret_cast<const uint4*>(&from) + piece);
       });
     }
 

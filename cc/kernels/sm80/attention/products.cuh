@@ -37,7 +37,8 @@ struct WideProducts {
     static_for<F.head_size / 16>([&](int slice) {
       Fragment queries[C.slabs];
       static_for<C.slabs>([&](int slab) {
-        queries[slab] = load_matrices(square(shared.queries, C.first_query(slab), slice, lane() % 16, lane() / 16));
+        queries[slab] =
+            load_matrices(square(shared.queries, 16 * slab, slice, C.first_query() + lane() % 16, lane() / 16));
       });
       static_for<C.keys / 16>([&](int keys) {
         const auto two =
@@ -65,8 +66,9 @@ struct WideProducts {
 
  private:
   // Half a row of the 16 by 16 values at `first_row` and `slice`.
-  static const u8* square(auto& panels, int first_row, int slice, u32 row, u32 half) {
-    return panels.panels[slice / 4].piece(row, slice % 4 * 2 + half) + first_row * kPanelBytes;
+  static Anchor square(auto& panels, int first_row, int slice, u32 row, u32 half) {
+    const Anchor first = panels.panels[0].piece(row, slice % 4 * 2 + half);
+    return first + slice / 4 * sizeof(panels.panels[0]) + first_row * kPanelBytes;
   }
 };
 
@@ -98,7 +100,7 @@ struct EightBitProducts {
             load_matrices(&shared.queries.codes.at(C.first_query() + lane() % 16, 4 * depth + 2 * half + lane() / 16));
       });
       static_for<C.keys / 8>([&](int quad) {
-        const auto keys = load_matrices(&shared.keys.codes.pieces[quad][4 * depth][0] + lane());
+        const auto keys = load_matrices(four_pieces(shared.keys.codes, quad, depth));
         static_for<2>([&](int half) { add_product<int8>(softmax.p.staged, quad, queries[half], keys, half); });
       });
     });
@@ -116,7 +118,7 @@ struct EightBitProducts {
         weights[i / 4][i % 4] = placed(softmax.p.operand[slice / 2][slice % 2 * 2 + i % 2], i % 4 / 2);
       });
       static_for<C.channels / 8 + 1>([&](int quad) {
-        const auto codes = load_matrices(&shared.values.codes.pieces[quad][4 * depth][0] + lane());
+        const auto codes = load_matrices(four_pieces(shared.values.codes, quad, depth));
         static_for<4>([&](int i) {
           add_product<float16>(softmax.tile_out, quad, weights[i], {placed(codes[i], 0), placed(codes[i], 1)}, 0);
         });
@@ -126,6 +128,12 @@ struct EightBitProducts {
   }
 
  private:
+  // 64 codes of each of eight rows.
+  static Anchor four_pieces(const auto& codes, int quad, int depth) {
+    return Anchor(&codes.pieces[0][0][0] + lane()) + quad * sizeof(codes.pieces[0]) +
+           4 * depth * sizeof(codes.pieces[0][0]);
+  }
+
   // Two E4M3 codes as float16s, times 2^-8. Extending the sign lets one shift place it and the magnitude.
   static u32 placed(u32 codes, int half) {
     return permute_bytes(codes, 0, half == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;

@@ -10,7 +10,7 @@ from jax_blockscale.backends.cuda.sizes import ceil_div
 from jax_blockscale.backends.cuda.sm80.config import Config, Operands
 from jax_blockscale.backends.interface import MatmulProblem
 
-SHAPES = (
+_SHAPES = (
     *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32)),
     *(
         Config(tokens, channel_groups=1, group_tiles=1, k_groups=2, depth=2, resident_blocks=2)
@@ -27,7 +27,7 @@ SHAPES = (
     Config(64, channel_groups=1, group_tiles=4, k_groups=1, depth=1, resident_blocks=2),
     Config(128, channel_groups=2, group_tiles=2, k_groups=1, depth=1),
 )
-RAGGED_SHAPES = (
+_RAGGED_SHAPES = (
     Config(8, channel_groups=1, group_tiles=1, k_groups=4, depth=2, grain=8),
     Config(32, channel_groups=1, group_tiles=1, k_groups=1, depth=2, grain=16, resident_blocks=4),
     Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=1, grain=16, resident_blocks=3),
@@ -39,16 +39,25 @@ _MIN_STAGES, _MAX_STAGES = 2, 6
 _SEGMENT_TILES = 2  # a stage must not cross the end of a segment
 
 
+@functools.cache
+def shapes(operands: Operands, gpu: Gpu, is_ragged: bool = False) -> tuple[Config, ...]:
+    suited = (shape for shape in (_RAGGED_SHAPES if is_ragged else _SHAPES) if _has_registers(shape, operands))
+    return tuple(filter(None, (with_ring(shape, operands, gpu) for shape in suited)))
+
+
+def _has_registers(shape: Config, operands: Operands) -> bool:
+    is_light = operands.terms == 1 and not operands.has_group_scales
+    return is_light or shape.tokens * shape.group_tiles < 256
+
+
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     forced = problem.options.split_k
     splits = [1] if problem.is_segmented else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
-    for shape in RAGGED_SHAPES if problem.ragged else SHAPES:
-        config = with_ring(shape, Operands.of(problem), gpu)
-        if config and not (problem.is_segmented and config.stage_tiles > _SEGMENT_TILES):
-            yield from (dataclasses.replace(config, split_k=split_k) for split_k in splits)
+    for shape in shapes(Operands.of(problem), gpu, bool(problem.ragged)):
+        if not (problem.is_segmented and shape.stage_tiles > _SEGMENT_TILES):
+            yield from (dataclasses.replace(shape, split_k=split_k) for split_k in splits)
 
 
-@functools.cache
 def with_ring(shape: Config, operands: Operands, gpu: Gpu) -> Config | None:
     """With the deepest useful ring that fits in shared memory, beside as many other blocks as leave it room."""
     for blocks in range(shape.resident_blocks, 0, -1):

@@ -1,7 +1,6 @@
-"""Hopper's attention kernels: that they compile well, and on a GPU, their shapes and schedules."""
+"""The GPU's attention kernels: that they compile well, and on a GPU, their shapes and schedules."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -9,38 +8,24 @@ import numpy as np
 import oracle
 import pytest
 from attention_oracle import BFLOAT16, EIGHT_BITS, Attention, normal, qkv
+from kernel_variants import GPU_BACKENDS, build
 
 import jax_blockscale as jbs
-from jax_blockscale.backends.cuda import compiler
 
-attend = functools.partial(jbs.dot_product_attention, implementation="sm90")
+
+@pytest.fixture(params=GPU_BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def attend(backend):
+    return functools.partial(jbs.dot_product_attention, implementation=backend)
 
 
 def array(*shape, dtype=jnp.bfloat16, format=None):
     plain = jax.ShapeDtypeStruct(shape, dtype)
     return plain if format is None else jax.eval_shape(lambda x: jbs.quantize(x, format), plain)
-
-
-@pytest.fixture
-def build(monkeypatch):
-    """Compiles a function's kernels and checks its buffers. Gives the report, and the most bytes that any spills."""
-
-    def ffi_call(_, results, input_output_aliases):
-        def call(*operands, buffer_bytes, **_):
-            assert [x.size * x.dtype.itemsize for x in (*operands, *results)] == buffer_bytes.tolist()
-            return [jnp.zeros(result.shape, result.dtype) for result in results]
-
-        return call
-
-    def compile(function, *arguments):
-        logs = []
-        monkeypatch.setattr(compiler, "cubin", lambda *a: logs.append(compiler.build(*a).log) or b"")
-        monkeypatch.setattr(jax.ffi, "ffi_call", ffi_call)
-        (report,) = jbs.explain(function, *arguments, target="sm90")
-        assert not re.findall(r".*(?:serialized|warning|C75\d\d).*", "\n".join(logs))
-        return report, max(map(int, re.findall(r"(\d+) bytes spill stores", "\n".join(logs))))
-
-    return compile
 
 
 @pytest.mark.nvrtc
@@ -55,9 +40,10 @@ def build(monkeypatch):
         (96, jnp.bfloat16, None, {"segment_ids": np.zeros(8192, int)}),
     ],
 )
-def test_no_spills_in_the_flash_kernel(build, size, dtype, format, options):
+def test_no_spills_in_the_flash_kernel_of_sm90(size, dtype, format, options):
     key = array(2, 8192, 4, size, dtype=dtype, format=format)
-    report, spilled = build(functools.partial(attend, **options), array(2, 8192, 16, size, dtype=dtype), key, key)
+    attend = functools.partial(jbs.dot_product_attention, **options)
+    (report,), spilled = build("sm90", attend, array(2, 8192, 16, size, dtype=dtype), key, key)
     assert (report.op, report.config["kernel"], spilled) == ("attention", "flash", 0)
 
 
@@ -71,10 +57,10 @@ def test_no_spills_in_the_flash_kernel(build, size, dtype, format, options):
         ("fp8_1x128", 256, 1, {}),
     ],
 )
-def test_no_spills_to_speak_of_in_the_decode_kernel(build, format, size, queries, options):
+def test_no_spills_to_speak_of_in_the_decode_kernel(format, size, queries, options):
     """A split keeps its place in the batch on the stack, outside the loop over keys."""
     cache = jax.eval_shape(lambda: jbs.KVCache.create(32, 8192, 8, size, format, **options))
-    report, spilled = build(jbs.KVCache.attend, cache, array(32, queries, 32, size))
+    (report,), spilled = build("sm90", jbs.KVCache.attend, cache, array(32, queries, 32, size))
     assert report.config["kernel"] == "decode"
     assert spilled <= 64 * bool(report.config["splits"])
 
@@ -84,7 +70,7 @@ def test_larger_heads_are_left_to_the_reference():
     x = array(1, 4, 1, 320)
     assert jbs.explain(jbs.dot_product_attention, x, x, x, target="sm90")[0].implementation == "reference"
     with pytest.raises(ValueError, match="heads of up to 256"):
-        jbs.explain(attend, x, x, x, target="sm90")
+        jbs.explain(functools.partial(jbs.dot_product_attention, implementation="sm90"), x, x, x, target="sm90")
 
 
 def check_heads(out, operands, heads, precision, **options):
@@ -94,13 +80,12 @@ def check_heads(out, operands, heads, precision, **options):
         Attention.of(*own, **options).check(out[:, :, head : head + 1], precision)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"local_window_size": (300, 40)}], ids=str)
 @pytest.mark.parametrize(
     ("size", "format", "compute"),
     [(size, *kind) for size in (64, 128, 256) for kind in [(None, None), (None, "fp8"), ("mxfp4", None)]],
 )
-def test_blocks_that_take_many_pieces_of_work(rng, size, format, compute, options):
+def test_blocks_that_take_many_pieces_of_work(rng, attend, size, format, compute, options):
     operands = qkv(rng, 2, 2100, 2200, 18, 6, size, format=format)
     options = {**options, "query_seq_lengths": [2100, 700], "key_value_seq_lengths": [2177, 1000]}
     out = attend(*operands, **options, compute=compute)
@@ -110,22 +95,20 @@ def test_blocks_that_take_many_pieces_of_work(rng, size, format, compute, option
     np.testing.assert_array_equal(attend(*operands, **options, compute=compute), out)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 96, 256])
 @pytest.mark.parametrize("format", oracle.FORMATS)
-def test_the_flash_kernel_decodes_every_format(rng, format, size):
+def test_the_flash_kernel_decodes_every_format(rng, attend, format, size):
     key, value = (oracle.random_quantized(rng, format, (1, 150, 2, size)) for _ in range(2))
     operands, scale = (normal(rng, 1, 130, 4, size), key, value), 0.1 / np.sqrt(np.mean(oracle.values(key) ** 2))
     Attention.of(*operands, scale=scale).check(attend(*operands, scale=scale), BFLOAT16)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("format", "size", "queries", "heads"),
     [("mxfp4", 128, 1, 32), ("mxfp6_e3m2", 64, 3, 32), ("mxint8", 128, 5, 24), (None, 128, 1, 8)],
 )
 @pytest.mark.parametrize("batch", [1, 33, 70])
-def test_splits_of_any_lengths(rng, format, size, queries, heads, batch):
+def test_splits_of_any_lengths(rng, attend, format, size, queries, heads, batch):
     operands = qkv(rng, batch, queries, 1500, heads, 8, size, format=format)
     assert jbs.explain(attend, *operands)[0].config["splits"]
     uneven, one_long = rng.integers(-200, 1700, batch).clip(0), np.where(np.arange(batch) == batch // 2, 1500, 0)
@@ -135,19 +118,17 @@ def test_splits_of_any_lengths(rng, format, size, queries, heads, batch):
         np.testing.assert_array_equal(attend(*operands, key_value_seq_lengths=lengths), out)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("queries", [1, 200])
-def test_pages_past_four_gigabytes(rng, queries):
+def test_pages_past_four_gigabytes(rng, backend, queries):
     pages, (query, key, value) = 35_000, qkv(rng, 1, queries, 256, 8, 8, 128)
     cache = jbs.KVCache.create(1, 256, 8, 128, None, page_size=64, num_pages=pages)
     cache = cache.replace(page_table=[[pages - 1, 0, pages - 2, 20_000]])
-    out = jax.jit(jbs.KVCache.append, donate_argnums=0)(cache, key, value).attend(query, implementation="sm90")
+    out = jax.jit(jbs.KVCache.append, donate_argnums=0)(cache, key, value).attend(query, implementation=backend)
     Attention.of(query, key, value, mask=np.tri(queries, 256, 256 - queries, bool)).check(out, BFLOAT16)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("power", [-55, 55, 70])
-def test_the_range_of_short_codes_in_the_decode_kernel(rng, power):
+def test_the_range_of_short_codes_in_the_decode_kernel(rng, attend, power):
     query, key, value = qkv(rng, 1, 1, 100, 1, 1, 64)
     operands = query * 2.0**-power, jbs.quantize(key * 2.0**power, "mxfp4"), jbs.quantize(value * 2.0**power, "mxfp6")
     if power < 64:
