@@ -38,8 +38,7 @@ class SegmentedProduct(oracle.Product):
     """An MX element on FP8 tensor cores moves with the largest of its whole row, and not of its segment."""
 
     def __init__(self, x, w, bounds, implementation):
-        rounds_x = {"sm90": (x.format, w.format) in oracle.FP8_PAIRS, "sm80": x.format == "fp8_1x128"}
-        is_tight = not rounds_x.get(implementation)
+        is_tight = implementation != "sm90" or (x.format, w.format) not in oracle.FP8_PAIRS
         is_mx, x, w = x.format in oracle.MX, oracle.values(x), oracle.values(w)
         tops = oracle.row_tops(x, w) if is_mx else None
         self.exact, self.bound = np.zeros((2, len(bounds) - 1, len(x), w.shape[1]))

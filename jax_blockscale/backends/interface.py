@@ -29,6 +29,7 @@ class MatmulOptions:
     config: Any = None  # a back end's own tile choice, forced by tests and benchmarks
     input_format: Format | None = None
     is_highest: bool = False  # precision
+    x_was_quantized: bool = False  # and has been expanded, since the back end does not take it as it is
 
 
 @dataclasses.dataclass(frozen=True)

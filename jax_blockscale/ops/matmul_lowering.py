@@ -55,7 +55,7 @@ def _on_kernel(backend: Backend, call: Call, operands: Sequence[jax.Array], prog
     if isinstance(x, QuantizedArray):
         x = conversion_lowering.lay_out(backend, x, None)
     if isinstance(x, QuantizedArray) and not takes_quantized:
-        x, scale = factor(x)
+        (x, scale), call = factor(x), replace(call, options=replace(call.options, x_was_quantized=True))
         scale = lax.broadcast_to_rank(scale, len(call.shape))
         program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
     call = replace(call, x=x, w=conversion_lowering.lay_out(backend, w, layout))

@@ -16,9 +16,9 @@ BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale.
 _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 
 
-def bfloat16_terms(problem: MatmulProblem) -> int:
+def bfloat16_terms(problem: MatmulProblem, keeps_bits: bool) -> int:
     """How many add up to one activation."""
-    return 2 if problem.options.is_highest and problem.x_type != jnp.bfloat16 else 1
+    return 2 if keeps_bits and problem.x_type != jnp.bfloat16 else 1
 
 
 def as_bfloat16(x: jax.Array, terms: int) -> jax.Array:

@@ -2,40 +2,39 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.matmul.tiling import MAX_SPLIT_K
-from jax_blockscale.backends.cuda.sizes import ceil_div
 from jax_blockscale.backends.cuda.sm80.config import Config, Operands
 from jax_blockscale.backends.interface import MatmulProblem
 
+_FEW_TOKENS = (8, 16, 32)
 _SHAPES = (
-    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32)),
-    *(
-        Config(tokens, channel_groups=1, group_tiles=1, k_groups=2, depth=2, resident_blocks=2)
-        for tokens in (8, 16, 32)
-    ),
+    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (*_FEW_TOKENS, 64)),
     *(
         Config(tokens, channel_groups=1, group_tiles=1, k_groups=1, depth=2, resident_blocks=4)
-        for tokens in (8, 16, 32)
+        for tokens in _FEW_TOKENS
     ),
-    *(Config(tokens, channel_groups=1, group_tiles=2, k_groups=2, depth=1) for tokens in (32, 64)),
-    Config(64, channel_groups=1, group_tiles=1, k_groups=2, depth=1, resident_blocks=2),
-    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=1, resident_blocks=3),
-    Config(128, channel_groups=1, group_tiles=2, k_groups=1, depth=1, resident_blocks=2),
-    Config(64, channel_groups=1, group_tiles=4, k_groups=1, depth=1, resident_blocks=2),
-    Config(128, channel_groups=2, group_tiles=2, k_groups=1, depth=1),
+    *(
+        Config(tokens, channel_groups=1, group_tiles=2, k_groups=2, depth=2, resident_blocks=2)
+        for tokens in _FEW_TOKENS
+    ),
+    *(Config(tokens, channel_groups=1, group_tiles=2, k_groups=2, depth=2) for tokens in (64, 128)),
+    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=2, resident_blocks=3),
+    Config(128, channel_groups=1, group_tiles=2, k_groups=1, depth=2, resident_blocks=2),
 )
+# Few will do, since each holds a mainloop for every width up to its own.
 _RAGGED_SHAPES = (
     Config(8, channel_groups=1, group_tiles=1, k_groups=4, depth=2, grain=8),
-    Config(32, channel_groups=1, group_tiles=1, k_groups=1, depth=2, grain=16, resident_blocks=4),
-    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=1, grain=16, resident_blocks=3),
-    Config(128, channel_groups=1, group_tiles=2, k_groups=1, depth=1, grain=32, resident_blocks=2),
+    Config(32, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=16, resident_blocks=4),
+    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=16, resident_blocks=3),
+    Config(128, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=32, resident_blocks=2),
 )
 
-_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024  # for an SM: enough requests to cover the latency of memory
-_MIN_STAGES, _MAX_STAGES = 2, 6
+# The depths and stages of a ring, the best first. A longer one is slower.
+_RINGS = ((2, 3), (2, 2), (1, 3), (1, 2))
 _SEGMENT_TILES = 2  # a stage must not cross the end of a segment
 
 
@@ -59,12 +58,9 @@ def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
 
 
 def with_ring(shape: Config, operands: Operands, gpu: Gpu) -> Config | None:
-    """With the deepest useful ring that fits in shared memory, beside as many other blocks as leave it room."""
-    for blocks in range(shape.resident_blocks, 0, -1):
-        stage_weights = blocks * shape.channel_tiles * shape.stage_tiles * operands.tile_bytes
-        deepest = min(max(ceil_div(_WEIGHT_BYTES_IN_FLIGHT, stage_weights), 2) + 1, _MAX_STAGES)
-        for stages in range(deepest, _MIN_STAGES - 1, -1):
-            config = dataclasses.replace(shape, stages=stages, resident_blocks=blocks)
-            if config.shared_bytes(operands) <= gpu.shared_bytes_among(blocks):
-                return config
+    """With the best that fits in shared memory, beside as many other blocks as leave it room."""
+    for blocks, (depth, stages) in itertools.product(range(shape.resident_blocks, 0, -1), _RINGS):
+        config = dataclasses.replace(shape, depth=depth, stages=stages, resident_blocks=blocks)
+        if config.shared_bytes(operands) <= gpu.shared_bytes_among(blocks):
+            return config
     return None

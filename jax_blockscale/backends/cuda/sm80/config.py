@@ -19,7 +19,10 @@ class Operands:
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
-        return cls(problem.format, bfloat16_terms(problem))
+        """Quantized activations are not rounded again, just as FP8 tensor cores would not."""
+        return cls(
+            problem.format, bfloat16_terms(problem, problem.options.is_highest or problem.options.x_was_quantized)
+        )
 
     @property
     def has_group_scales(self) -> bool:
