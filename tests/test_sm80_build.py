@@ -102,7 +102,7 @@ def test_no_spills(card, operands, shape):
 
 
 def test_that_check_can_fail():
-    crowded = dataclasses.replace(candidates.shapes(Operands(Format.MXFP4), RTX_3090)[-1], resident_blocks=4)
+    crowded = dataclasses.replace(candidates.shapes(Operands(Format.MXFP4), RTX_3090)[-1], resident_blocks=6)
     assert build(functools.partial(kernel_variants.forced, crowded), array(16, 2880), weight("mxfp4"))[1] > 0
 
 

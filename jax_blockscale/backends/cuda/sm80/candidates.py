@@ -11,6 +11,7 @@ from jax_blockscale.backends.cuda.sm80.config import Config, Operands
 from jax_blockscale.backends.interface import MatmulProblem
 
 _FEW_TOKENS = (8, 16, 32)
+# Tiles of 128 tokens are hardly faster, and spill registers on some cards.
 _SHAPES = (
     *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (*_FEW_TOKENS, 64)),
     *(
@@ -21,16 +22,14 @@ _SHAPES = (
         Config(tokens, channel_groups=1, group_tiles=2, k_groups=2, depth=2, resident_blocks=2)
         for tokens in _FEW_TOKENS
     ),
-    *(Config(tokens, channel_groups=1, group_tiles=2, k_groups=2, depth=2) for tokens in (64, 128)),
+    Config(64, channel_groups=1, group_tiles=2, k_groups=2, depth=2),
     Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=2, resident_blocks=3),
-    Config(128, channel_groups=1, group_tiles=2, k_groups=1, depth=2, resident_blocks=2),
 )
 # Few will do, since each holds a mainloop for every width up to its own.
 _RAGGED_SHAPES = (
     Config(8, channel_groups=1, group_tiles=1, k_groups=4, depth=2, grain=8),
     Config(32, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=16, resident_blocks=4),
     Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=16, resident_blocks=3),
-    Config(128, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=32, resident_blocks=2),
 )
 
 # The depths and stages of a ring, the best first. A longer one is slower.
@@ -46,7 +45,7 @@ def shapes(operands: Operands, gpu: Gpu, is_ragged: bool = False) -> tuple[Confi
 
 def _has_registers(shape: Config, operands: Operands) -> bool:
     is_light = operands.terms == 1 and not operands.has_group_scales
-    return is_light or shape.tokens * shape.group_tiles < 256
+    return is_light or shape.consumers * shape.resident_blocks < 4 or shape.tokens * shape.group_tiles < 64
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
