@@ -14,6 +14,7 @@ from epilogue_cases import assert_close, eighths
 from kernel_variants import forced, forced_ragged, name
 
 import jax_blockscale as jbs
+from jax_blockscale.backends.cuda.launch import Kernel, Parameters
 from jax_blockscale.backends.cuda.sm80 import candidates
 from jax_blockscale.backends.cuda.sm80.backend import Sm80
 from jax_blockscale.backends.cuda.sm80.config import Operands
@@ -79,6 +80,14 @@ def test_every_reader_and_writer_on_every_tile_shape(rng, shape):
         # The sign of a zero depends on the order of a sum.
         expected = jbs.quantize(each.astype(np.float32), format, tensor_scale=scale)
         np.testing.assert_array_equal(oracle.values(result), oracle.values(expected))
+
+
+def test_one_kernel_with_more_and_more_shared_memory():
+    parameters = Parameters()
+    body = f"*{parameters.result(jax.ShapeDtypeStruct((), jnp.int32))} = {parameters.scalars('int', [7])};"
+    for shared_bytes in 1024, 90 << 10:
+        kernel = Kernel("jbs_test", ["common/arrays.cuh"], body, 1, 1, parameters, shared_bytes=shared_bytes)
+        assert Sm80().launch(kernel)[0] == 7
 
 
 def test_several_bands_of_tokens(rng):

@@ -159,7 +159,8 @@ class Launch:
         return {
             "name": self.name,
             "cubin": self.cubin,
-            "digest": hashlib.sha256(self.cubin).hexdigest(),
+            # The launcher loads a kernel, and reserves its shared memory, once for each of these.
+            "digest": f"{hashlib.sha256(self.cubin).hexdigest()}-{self.shared_bytes}",
             "threads": np.int64(self.threads),
             "shared_bytes": np.int64(self.shared_bytes),
             "can_overlap": self.can_overlap,

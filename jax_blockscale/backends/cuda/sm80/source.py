@@ -12,7 +12,7 @@ from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.launch import Kernel, Parameters
 from jax_blockscale.backends.cuda.matmul import source
-from jax_blockscale.backends.cuda.matmul.epilogue import Plan
+from jax_blockscale.backends.cuda.matmul.epilogue import Plan, quantizing_bytes
 from jax_blockscale.backends.cuda.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH
 from jax_blockscale.backends.cuda.sizes import ceil_div
 from jax_blockscale.backends.cuda.sm80.config import Config, Operands
@@ -32,13 +32,16 @@ def kernels(problem: MatmulProblem, plan: Plan[Config]) -> list[Kernel]:
     tiles = math.prod(c.output_tiles(problem))
     loader, schedule = first.loader(), first.schedule()
     if c.split_k == 1:
-        return [first.kernel(name, tiles, f"run({schedule}, {loader}, {first.epilogue()})")]
+        return [first.kernel(name, tiles, f"run({schedule}, {loader}, {first.epilogue()})", plan.shared_bytes)]
 
     second, sums = _Declarations(problem, plan), jax.ShapeDtypeStruct((tiles, c.split_k, c.sum_bytes // 4), jnp.float32)
     split = f"run_split({schedule}, {loader}, {first.splits()}, (Partial<C>*){first.parameters.result(sums)})"
     partials = f"(const Partial<C>*){second.parameters.operand(sums)}"
     join = f"join({second.schedule()}, {second.splits()}, {partials}, {second.epilogue()})"
-    return [first.kernel(name, tiles * c.split_k, split), second.kernel("jbs_join", tiles, join)]
+    return [
+        first.kernel(name, tiles * c.split_k, split, c.shared_bytes(Operands.of(problem))),
+        second.kernel("jbs_join", tiles, join, quantizing_bytes(c, [output for _, output in plan.writers])),
+    ]
 
 
 class _Declarations:
@@ -78,8 +81,8 @@ class _Declarations:
         types = f"C, Mainloop<C, Load>, {source.bias_type(p)}, Functor, {readers.type}, {writers.type}"
         return f"Epilogue<{types}>{{{row_scales}, {bias}, {readers}, {writers}}}"
 
-    def kernel(self, name: str, blocks: int, call: str) -> Kernel:
-        c, spec, shared_bytes = self._plan.config, SPECS[self._problem.format], self._plan.shared_bytes
+    def kernel(self, name: str, blocks: int, call: str, shared_bytes: int) -> Kernel:
+        c, spec = self._plan.config, SPECS[self._problem.format]
         scales = f"GroupScales<{spec.block_rows}>" if self._operands.has_group_scales else "NoGroupScales"
         preamble = f"""using namespace sm80;
 {functor.source(self._problem.epilogue.program)}
