@@ -32,6 +32,7 @@ lint: $(VENV)/lint.installed
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul $(ARGS)
 	$(BIN)/python -m benchmarks.formats $(ARGS)
+	$(BIN)/python -m benchmarks.sm80 $(ARGS)
 	$(BIN)/python -m benchmarks.moe $(ARGS)
 	$(BIN)/python -m benchmarks.attention $(ARGS)
 	$(BIN)/python -m benchmarks.quantize $(ARGS)

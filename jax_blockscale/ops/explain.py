@@ -18,7 +18,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
     Args:
         fn: any function that `jax.jit` can trace.
         *args: its arguments, or `jax.ShapeDtypeStruct`s in their place.
-        target: "sm90", "cpu" or "reference" to plan and compile for that back end, whether or not its
+        target: "sm90", "sm80", "cpu" or "reference" to plan and compile for that back end, whether or not its
             hardware is present. By default, the default device.
 
     >>> import jax.numpy as jnp, jax_blockscale as jbs
