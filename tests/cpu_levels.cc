@@ -59,7 +59,8 @@ void Compare(const std::string& name, double tolerance, auto run) {
   }
 }
 
-void CheckMatmul(const Format& format, int tokens, bool is_integer) {
+void CheckMatmul(const Format& format, int tokens, const std::string& x_type) {
+  const bool is_integer = x_type == "mxint8", is_narrow = x_type == "bfloat16";
   constexpr int kChannels = 70, kTiles = 11, kDepth = kTiles * kTileDepth - 32;
   const bool has_floats = format.scale == ScaleType::kFloat32;
   const WeightFormat weight{format.element, format.scale, has_floats ? 6 : 0, 2};
@@ -72,9 +73,12 @@ void CheckMatmul(const Format& format, int tokens, bool is_integer) {
   }
   const auto x = Normal(tokens * kDepth), float_scales = Normal(kChannels * 6), row_scales = Normal(2 * kTileChannels);
   const auto codes = Bytes(tokens * kDepth), x_scales = Bytes(tokens * kDepth / 32, 125, 128);
+  std::vector<u16> narrow;
+  for (const float value : x) narrow.push_back(to_bits(value) >> 16);
+  const void* plain = is_narrow ? static_cast<const void*>(narrow.data()) : x.data();
   const int32_t bounds[] = {0, tokens}, first_matrix = 0, span[] = {0, kTiles};
 
-  Compare(std::string(is_integer ? "mxint8 x " : "float32 x ") + format.name, 1e-5, [&] {
+  Compare(x_type + " x " + format.name, 1e-5, [&] {
     std::vector<float> out(tokens * kChannels);
     Matmul m{&ActiveLevel(),
              1,
@@ -86,8 +90,8 @@ void CheckMatmul(const Format& format, int tokens, bool is_integer) {
              kTiles,
              false,
              weight,
-             is_integer ? static_cast<const void*>(codes.data()) : x.data(),
-             Dtype::kFloat32,
+             is_integer ? codes.data() : plain,
+             is_narrow ? Dtype::kBfloat16 : Dtype::kFloat32,
              is_integer ? x_scales.data() : nullptr,
              tiles.data(),
              float_scales.data(),
@@ -172,9 +176,10 @@ void CheckRows(const Format& format) {
 int main() {
   using namespace jbs::cpu;
   for (const Format& format : kFormats) {
-    for (const int tokens : {1, 2, 11, 14}) {
-      CheckMatmul(format, tokens, false);
-      if (format.element.bits == 4) CheckMatmul(format, tokens, true);
+    for (const int tokens : {1, 2, 11, 20}) {
+      CheckMatmul(format, tokens, "float32");
+      CheckMatmul(format, tokens, "bfloat16");
+      if (format.element.bits == 4) CheckMatmul(format, tokens, "mxint8");
     }
     CheckRows(format);
   }

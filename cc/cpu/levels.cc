@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "cc/cpu/amx.h"
+
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -18,6 +20,9 @@ std::vector<const Level*> Detect() {
   add(kAvx2, JBS_HAS("avx2") && JBS_HAS("fma") && JBS_HAS("bmi2")) &&
       add(kAvx512, JBS_HAS("avx512f") && JBS_HAS("avx512bw") && JBS_HAS("avx512dq") && JBS_HAS("avx512vl")) &&
       add(kAvx512Vnni, JBS_HAS("avx512vnni")) && add(kAvx512Bf16, JBS_HAS("avx512bf16"));
+#ifdef JBS_HAS_AMX
+  add(kAmx, levels.back() == &kAvx512Bf16 && MatrixUnit::Request());
+#endif
 #elif defined(__aarch64__) && defined(__linux__)
   add(kNeon, true) && add(kNeonDot, getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)

@@ -19,6 +19,7 @@ struct Level {
   void (*multiply_bfloat16)(const StripProduct&);  // null without such an instruction
   void (*attend)(const Attention&, int64_t task);
   RowKernels rows;
+  bool has_matrix_unit = false;  // then bfloat16 is faster even than integers
 };
 
 // Those that this CPU runs, from the plainest.
@@ -28,7 +29,7 @@ const Level& ActiveLevel();
 bool SetLevel(std::string_view name);
 
 // Each is defined by its file in levels/, where that suits the architecture.
-extern const Level kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kNeon, kNeonDot;
+extern const Level kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx, kNeon, kNeonDot;
 
 }  // namespace jbs::cpu
 

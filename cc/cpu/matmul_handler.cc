@@ -72,11 +72,18 @@ ffi::Error CheckSpans(const Matmul& m, const Integers<2>& spans) {
   return ffi::Error::Success();
 }
 
+struct alignas(64) CacheLine {
+  uint8_t bytes[64];
+};
+
 // What the threads of one call share.
 struct Job {
   explicit Job(const Matmul& planned)
-      : matmul(planned), blocks(matmul.Blocks()), packed(new uint8_t[matmul.packed_bytes()]), facts(matmul.x_rows()) {
-    matmul.packed = packed.get(), matmul.facts = facts.data();
+      : matmul(planned),
+        blocks(matmul.Blocks()),
+        packed(new CacheLine[matmul.packed_bytes() / sizeof(CacheLine) + 1]),
+        facts(matmul.x_rows()) {
+    matmul.packed = packed[0].bytes, matmul.facts = facts.data();
   }
 
   int64_t packing_tasks() const { return (matmul.x_rows() + kPackedRows - 1) / kPackedRows; }
@@ -98,7 +105,7 @@ struct Job {
   static constexpr int64_t kPackedRows = 4;
   Matmul matmul;
   std::vector<TokenBlock> blocks;
-  std::unique_ptr<uint8_t[]> packed;
+  std::unique_ptr<CacheLine[]> packed;
   std::vector<TokenFacts> facts;
   std::atomic<int64_t> finished = 0;  // packing tasks
 };

@@ -16,6 +16,8 @@ constexpr int kTileLanes = 2 * kTileChannels, kSideDepth = kTileDepth / 2;
 constexpr int kPieceBytes = 4 * kTileLanes;  // a word of each lane
 constexpr int kQuartets = kSideDepth / 4;    // a lane's codes, four to a word once each is a byte
 constexpr int kDirectTokens = 4;             // so few are not worth decoding a weight into memory for
+constexpr int kTaskTokens = 96;              // the most in one product
+constexpr int kMatrixTokens = 16;            // that a matrix unit reads at once, whether or not they exist
 
 struct WeightFormat {
   Encoding element;

@@ -1,7 +1,8 @@
-// AVX-512, alone and with its instructions for bytes (VNNI) and for bfloat16.
+// AVX-512, alone and with its instructions for bytes (VNNI), for bfloat16 and for matrices (AMX).
 #ifdef __x86_64__
 #include <immintrin.h>
 
+#include "cc/cpu/amx.h"
 #include "cc/cpu/kernels/prelude.h"
 
 namespace jbs::cpu {
@@ -42,6 +43,18 @@ struct Fp4Decoder {
 };
 
 #include "cc/cpu/kernels/all.h"
+
+// Two weights in a word. A code times a scale byte is exact in bfloat16, unless it is subnormal.
+JBS_INLINE Words JoinBfloat16(const Floats* values) { return Words(values[0]) >> 16 | (Words(values[1]) & 0xffff0000); }
+
+#ifdef JBS_HAS_AMX
+JBS_INLINE Words OneSide(Words low, Words high, int side) {
+  const Words even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return Words(_mm512_permutex2var_epi32(__m512i(low), __m512i(even + side), __m512i(high)));
+}
+
+#include "cc/cpu/kernels/matrices.h"
+#endif
 JBS_END_TARGET
 
 JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
@@ -61,12 +74,11 @@ JBS_END_TARGET
 JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 namespace bf16 {
 
-// A code times a scale byte is exact in bfloat16, so the low half of its float is zero.
 struct Step {
   using Tile = Bfloat16Tile;
   static constexpr int kDepth = 2;
 
-  JBS_INLINE static Words Join(const Floats* values) { return Words(values[0]) >> 16 | Words(values[1]); }
+  JBS_INLINE static Words Join(const Floats* values) { return JoinBfloat16(values); }
   JBS_INLINE static Floats MultiplyAdd(Words a, Words b, Floats sum) {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
   }
@@ -84,6 +96,9 @@ JBS_END_TARGET
 const Level kAvx512{"avx512", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
 const Level kAvx512Vnni{"avx512_vnni", MultiplyFloats, vnni::MultiplyIntegers, nullptr, Attend, kRowKernels};
 const Level kAvx512Bf16{"avx512_bf16", MultiplyFloats, vnni::MultiplyIntegers, bf16::Multiply, Attend, kRowKernels};
+#ifdef JBS_HAS_AMX
+const Level kAmx{"amx", MultiplyFloats, vnni::MultiplyIntegers, MultiplyByMatrices, Attend, kRowKernels, true};
+#endif
 
 }  // namespace jbs::cpu
 #endif
