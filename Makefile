@@ -46,7 +46,8 @@ QEMU ?= qemu-aarch64
 neon:
 	mkdir -p build
 	$(ARM_CXX) -std=c++20 -O2 -Wall -Wno-psabi -fno-strict-aliasing -static -I. -Icc/host -Icc/kernels -o build/cpu_levels \
-	  tests/cpu_levels.cc cc/cpu/conversion.cc cc/cpu/levels.cc cc/cpu/matmul.cc cc/cpu/levels/neon.cc cc/cpu/levels/portable.cc
+	  tests/cpu_levels.cc cc/cpu/conversion.cc cc/cpu/levels.cc cc/cpu/matmul.cc cc/cpu/packing.cc \
+	  cc/cpu/levels/neon.cc cc/cpu/levels/portable.cc
 	$(QEMU) -cpu max build/cpu_levels
 	$(QEMU) -cpu cortex-a72 build/cpu_levels
 

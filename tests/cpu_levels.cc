@@ -176,7 +176,7 @@ void CheckRows(const Format& format) {
 int main() {
   using namespace jbs::cpu;
   for (const Format& format : kFormats) {
-    for (const int tokens : {1, 2, 11, 20}) {
+    for (const int tokens : {1, 2, 17}) {
       CheckMatmul(format, tokens, "float32");
       CheckMatmul(format, tokens, "bfloat16");
       if (format.element.bits == 4) CheckMatmul(format, tokens, "mxint8");

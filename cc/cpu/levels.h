@@ -49,3 +49,5 @@ extern const Level kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx, kN
 
 #define JBS_INLINE inline __attribute__((always_inline))
 #define JBS_UNROLL JBS_PRAGMA(GCC unroll 16)
+// GCC would unroll a short loop first, and then fail to vectorize it.
+#define JBS_VECTORIZE JBS_PRAGMA(GCC unroll 1)

@@ -18,8 +18,9 @@ struct TokenBlock {
 
 // What packing finds out about a token.
 struct TokenFacts {
-  double scale;     // of its sums
-  bool is_extreme;  // it has values that must not meet an unscaled code
+  double scale;             // of its sums
+  bool is_extreme;          // it has values that must not meet an unscaled code
+  bool has_digits = false;  // it is packed in that form too
 };
 
 struct Matmul {
@@ -49,10 +50,14 @@ struct Matmul {
   int64_t first_k_tile(int64_t index) const { return spans[2 * index]; }
   int64_t end_k_tile(int64_t index) const { return spans[2 * index + 1]; }
   int64_t x_rows() const { return (x_is_batched ? batch : 1) * tokens; }
-  int64_t packed_bytes() const;
 
-  // Every row of x is packed before anything runs.
+  // Every row of x is packed before anything runs, as [batch or 1, tiles, padded tokens]. See packing.cc.
+  Form form() const;
+  int64_t padded_tokens() const;
+  int64_t packed_bytes() const;
+  uint8_t* Packed(Form, int64_t row) const;
   void Pack(int64_t row) const;
+
   // A task is a block by a channel tile. Tasks write disjoint outputs, and each sums in a fixed order: the thread
   // count changes no bit.
   std::vector<TokenBlock> Blocks() const;

@@ -33,20 +33,36 @@ struct WeightFormat {
   }
 };
 
-// One token's activations for one tile, in each of three forms.
+// One token's activations for one tile, in each form.
+enum class Form { kFloats, kBfloat16, kIntegers, kDigits };
+
 struct FloatTile {
+  static constexpr Form kForm = Form::kFloats;
   float values[kSideDepth][2];
 };
 struct Bfloat16Tile {
+  static constexpr Form kForm = Form::kBfloat16;
   uint16_t values[kSideDepth / 2][2][2];
 };
-// E2M1 codes meet these as unsigned bytes: twice their values, plus `kCodeOffset`.
-struct IntegerTile {
+// Half of each side. E2M1 codes meet these as unsigned bytes: twice their values, plus `kCodeOffset`.
+struct IntegerHalf {
   static constexpr int kCodeOffset = 12;
 
-  int8_t codes[kQuartets][2][4];
-  int32_t corrections[2][2];  // for the offset, in each half of each side
+  int8_t codes[kQuartets / 2][2][4];
+  int32_t corrections[2];  // for the offset
   float scales[2];
+};
+struct IntegerTile {
+  static constexpr Form kForm = Form::kIntegers;
+  IntegerHalf halves[2];  // with the same scales
+};
+// bfloat16 values as exact sums of integers: each two digits hold the top bits of what those before them have left.
+struct DigitTile {
+  static constexpr Form kForm = Form::kDigits;
+  static constexpr int kMostDigits = 6;
+
+  int32_t counts[2];  // for each half, at least two
+  IntegerHalf digits[2][kMostDigits];
 };
 
 // The padding keeps tokens from lying a multiple of 4 KiB apart, where a load waits for an unrelated store.
@@ -59,16 +75,17 @@ struct StripProduct {
   int channels;               // that exist
   int64_t first_tile, end_tile;
 
-  const void* x;  // [tiles, x_stride] of one form, from the first token
+  Form form;
+  const void* x;  // [tiles, x_stride], from the first token
   int64_t x_stride, tokens;
   bool is_extreme;
 
   TokenSums* sums;  // for each token, added to
 
   const uint8_t* Tile(int64_t index) const { return tiles + index * format.tile_bytes(); }
-  template <class Form>
-  const Form* X(int64_t tile, int64_t token) const {
-    return static_cast<const Form*>(x) + tile * x_stride + token;
+  template <class Packed>
+  const Packed* X(int64_t tile, int64_t token) const {
+    return static_cast<const Packed*>(x) + tile * x_stride + token;
   }
 };
 

@@ -126,12 +126,16 @@ struct TileScales {
   }
 };
 
+template <int kLength>
+JBS_INLINE void PrefetchBytes(const uint8_t* from) {
+  JBS_UNROLL
+  for (int offset = 0; offset < kLength; offset += 64) __builtin_prefetch(from + offset);
+}
+
 // A tile is read across its pieces, which a CPU does not foresee. So whoever takes `kCount` lanes of one asks for as
 // large a share of a later one, counting the most scales that it may have.
 template <int kBits, int kCount>
 JBS_INLINE void Prefetch(const uint8_t* later, int lane) {
   constexpr int kLaneBytes = 4 * kBits + 2;
-  JBS_UNROLL
-  for (int offset = 0; offset < kCount * kLaneBytes; offset += 64)
-    __builtin_prefetch(later + lane * kLaneBytes + offset);
+  PrefetchBytes<kCount * kLaneBytes>(later + lane * kLaneBytes);
 }
