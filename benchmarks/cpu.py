@@ -1,7 +1,12 @@
-"""Checks and times the CPU's matmul beside XLA's unquantized one, with cold caches. Writes cpu.md."""
+"""Checks and times the CPU's matmul beside XLA's unquantized one, with cold caches.
+
+Writes the section of cpu.md for this CPU's level, and keeps the others.
+"""
 
 import argparse
 import functools
+import itertools
+import json
 import os
 import pathlib
 import platform
@@ -30,14 +35,15 @@ def copies(array: Any) -> list[Any]:
 
 
 def graph(product: Callable[..., jax.Array], x: jax.Array, weights: Sequence[Any]) -> timing.Graph:
-    """Layers in one `jit`, each fed by the one before. A long product clears the caches by itself, so one will do."""
-    weights = weights[: 1 if len(x) >= LONG else None]
-    chain = jax.jit(functools.partial(functools.reduce, product)).lower(weights, x).compile()
+    """Layers in one `jit`, each fed by the one before. A long product runs alone, on each weight in turn."""
+    chains = [[weight] for weight in weights] if len(x) >= LONG else [weights]
+    chain = jax.jit(functools.partial(functools.reduce, product)).lower(chains[0], x).compile()
+    turns = itertools.cycle(chains)
 
     def launch() -> None:
-        chain(weights, x).block_until_ready()
+        chain(next(turns), x).block_until_ready()
 
-    return timing.Graph(len(weights), launch, lambda: None, lambda: product(x, weights[0]))
+    return timing.Graph(len(chains[0]), launch, lambda: None, lambda: product(x, weights[0]))
 
 
 def reading(reduce: Callable[[jax.Array], jax.Array], weights: Sequence[jax.Array]) -> timing.Graph:
@@ -49,10 +55,8 @@ def check(name: str, result: jax.Array, x: Any, w: jbs.QuantizedArray) -> None:
     x = np.asarray(jbs.dequantize(x, jnp.float32) if isinstance(x, jbs.QuantizedArray) else x, np.float64)
     columns = np.asarray(jbs.dequantize(w[:, -100:], jnp.float32), np.float64)
     exact = x @ columns
-    if (
-        np.abs(np.asarray(result[:, -100:], np.float64) - exact)
-        > 2**-13 * np.abs(x) @ np.abs(columns) + 2**-8 * np.abs(exact)
-    ).any():
+    bound = 2**-13 * np.abs(x) @ np.abs(columns) + 2**-8 * np.abs(exact)
+    if not (np.abs(np.asarray(result[:, -100:], np.float64) - exact) <= bound).all():
         raise SystemExit(f"{name} is wrong")
 
 
@@ -91,7 +95,7 @@ def cpu_name() -> str:
     return f"{found[1] if found else platform.processor()}, {len(os.sched_getaffinity(0))} cores"
 
 
-def page(results: dict[str, Any]) -> str:
+def section(results: dict[str, Any]) -> str:
     cells = {(cell["contender"], cell["m"]): cell for cell in results["cells"]}
 
     def row(name: str) -> list[str]:
@@ -106,25 +110,35 @@ def page(results: dict[str, Any]) -> str:
 
     head = ["activations x weights", "bandwidth at M = 1", *(f"M = {m}" for m in TOKENS)]
     return f"""\
-# Matmul on a CPU
+## Level {results["level"]}
 
-{results["cpu"]}, level {results["level"]}, jax {results["jax"]}. Written by `python -m benchmarks.cpu`; see
-[the method](../performance.md#cpus).
-
-N = K = {SIZE}. Speed-up over the faster of XLA's two products, and in brackets milliseconds. Bandwidth is the weight's
-bytes over the time, as a share of the {results["bandwidth"] / 1e9:.1f} GB/s at which XLA reads at its fastest.
+{results["cpu"]}, jax {results["jax"]}. XLA reads at {results["bandwidth"] / 1e9:.1f} GB/s.
 
 {report.table(head, map(row, dict.fromkeys(name for name, _ in cells)))}
 """
+
+
+def page(by_level: dict[str, Any]) -> str:
+    introduction = f"""\
+# Matmul on a CPU
+
+`python -m benchmarks.cpu` writes the section for its machine's level; see [the method](../performance.md#cpus).
+
+N = K = {SIZE}. Speed-up over the faster of XLA's two products, and in brackets milliseconds. Bandwidth is the weight's
+bytes over the time, as a share of the rate of XLA's fastest reduction in the same run.
+"""
+    return "\n".join([introduction, *map(section, by_level.values())])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
+    saved = folder / "cpu.json"
+    by_level = json.loads(saved.read_text()) if saved.exists() else {}
     with jax.default_device(jax.devices("cpu")[0]):
-        results = measure()
-    print(report.save(folder, "cpu", results, page(results)))
+        by_level[native.cpu_level()] = measure()
+    print(report.save(folder, "cpu", by_level, page(by_level)))
 
 
 if __name__ == "__main__":
