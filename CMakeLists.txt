@@ -22,6 +22,10 @@ endfunction()
 set(CONVERSIONS cc/cpu/conversion.cc cc/cpu/tiles_handlers.cc)
 set_source_files_properties(${CONVERSIONS} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing")
 
+# These only check arguments and hand out tasks, and build sooner this way.
+set(PLUMBING cc/module.cc cc/cpu/attention_handler.cc cc/cpu/conversion_handlers.cc cc/cpu/matmul_handler.cc)
+set_source_files_properties(${PLUMBING} PROPERTIES COMPILE_OPTIONS -O1)
+
 file(GLOB CPU_SOURCES CONFIGURE_DEPENDS cc/cpu/*.cc cc/cpu/levels/*.cc)
 nanobind_add_module(_jax_blockscale NOMINSIZE cc/module.cc ${CPU_SOURCES})
 find_python_package(jaxlib JAXLIB)

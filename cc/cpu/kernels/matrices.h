@@ -21,7 +21,7 @@ struct MatrixPanel {
       for (int group = 0, lane = 0; group < kGroups; ++group, lane += 2 * kLanes) {
         Prefetch<Decoder::kBits, 2 * kLanes>(p.Tile(first_tile + i + kTiles), lane);
         const uint8_t* codes = p.Tile(first_tile + i) + 4 * lane;
-        JBS_UNROLL
+        JBS_PRAGMA(GCC unroll 4)
         for (int index = 0; index < kQuartets; ++index) {
           const Words low = decoder.Quartet(codes, index), high = decoder.Quartet(codes + kBytes, index);
           const float* both_scales = scales.halves[index / 4] + lane;
@@ -31,8 +31,9 @@ struct MatrixPanel {
             const Floats scale = Floats(OneSide(LoadWords(both_scales), LoadWords(both_scales + kLanes), side));
             Floats values[4];
             JBS_UNROLL
-            for (int byte = 0; byte < 4; ++byte)
+            for (int byte = 0; byte < 4; ++byte) {
               values[byte] = decoder.Value(quartet, byte) * (1 / Decoder::kGain) * scale;
+            }
             auto* rows = weights[i][index / 4][group] + index % 4 * 2;
             rows[0][side] = JoinBfloat16(values), rows[1][side] = JoinBfloat16(values + 2);
           }

@@ -5,13 +5,14 @@
 constexpr int kHalfBytes = 2 * kPieceBytes;
 using HalfSums = float[2][kTileLanes];
 
-// Some lanes of half a tile, a cache line of each piece. It asks for as much of what lies `kAhead` bytes on.
-constexpr int kLineLanes = 16;
+constexpr int kStepLanes = std::min(2 * kLanes, 16);  // up to a cache line of each piece
+
+// A step through half a tile. It asks for as many bytes as it reads, from `kAhead` further on.
 template <int kDigits, int kAhead, bool kAdds = false>
-JBS_INLINE void MultiplyLine(const uint8_t* codes, int first, const IntegerHalf* x, float* __restrict sums) {
-  PrefetchBytes<8 * kLineLanes>(codes + kAhead + 8 * first);
+JBS_INLINE void MultiplyLanes(const uint8_t* codes, int first, const IntegerHalf* x, float* __restrict sums) {
+  PrefetchBytes<8 * kStepLanes>(codes + kAhead + 8 * first);
   JBS_UNROLL
-  for (int offset = 0; offset < kLineLanes; offset += kLanes) {
+  for (int offset = 0; offset < kStepLanes; offset += kLanes) {
     const int lane = first + offset;
     Words weights[4];
     JBS_UNROLL
@@ -53,18 +54,19 @@ void MultiplyIntegerToken(const StripProduct p) {
     const int streams = (p.end_tile - first + length - 1) / length;
     alignas(64) HalfSums sums[kStreams];
     for (int half = 0; half < 2; ++half) {
-      for (int lane = 0; lane < kTileLanes; lane += kLineLanes) {
+      for (int lane = 0; lane < kTileLanes; lane += kStepLanes) {
         JBS_UNROLL
         for (int stream = 0; stream < kStreams; ++stream) {
           if (stream >= streams) break;
           const int64_t index = first + stream * length;
-          MultiplyLine<1, kAhead>(p.Tile(index) + half * kHalfBytes, lane, p.X<IntegerTile>(index, 0)->halves + half,
-                                  sums[stream][half]);
+          MultiplyLanes<1, kAhead>(p.Tile(index) + half * kHalfBytes, lane, p.X<IntegerTile>(index, 0)->halves + half,
+                                   sums[stream][half]);
         }
       }
     }
-    for (int stream = 0; stream < streams; ++stream)
+    for (int stream = 0; stream < streams; ++stream) {
       AddScaled<kAhead>(p, p.Tile(first + stream * length), sums[stream]);
+    }
   }
 }
 
@@ -73,8 +75,8 @@ constexpr int kDigitsAhead = 4608;
 template <int kDigits, bool kAdds = false>
 JBS_INLINE void MultiplyHalf(const uint8_t* codes, const IntegerHalf* x, float* __restrict sums) {
   JBS_PRAGMA(GCC unroll 1)
-  for (int lane = 0; lane < kTileLanes; lane += kLineLanes) {
-    MultiplyLine<kDigits, kDigitsAhead, kAdds>(codes, lane, x, sums);
+  for (int lane = 0; lane < kTileLanes; lane += kStepLanes) {
+    MultiplyLanes<kDigits, kDigitsAhead, kAdds>(codes, lane, x, sums);
   }
 }
 
