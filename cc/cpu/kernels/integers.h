@@ -1,18 +1,36 @@
 // Integer activations by E2M1 weights, exactly.
 //
-// It needs `AddDots(sums, weights, x)`: for each lane, the products of four quartets of unsigned bytes up to 24 and
-// four of signed ones.
+// It needs `FinishDots(sums, StartDots(sums, weights, x))`: for each lane, its sum plus the products of four quartets
+// of unsigned bytes up to 24 and four of signed ones. A level adds the sums in whichever step suits it.
 
 JBS_INLINE Words UnsignedQuartet(const uint8_t* codes, int quartet) {
   static_assert(IntegerHalf::kCodeOffset == 0x0c);
   return LookUp(Repeated(0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608), Nibbles(codes, quartet));
 }
 
-JBS_INLINE Ints Dot(const Words* weights, const IntegerHalf& x) {
+JBS_INLINE Words Start(const Words* weights, const IntegerHalf& x) {
   Words codes[4];
   JBS_UNROLL
   for (int i = 0; i < 4; ++i) codes[i] = BroadcastPair(x.codes[i]);
-  return AddDots(Ints(BroadcastPair(x.corrections)), weights, codes);
+  return StartDots(Ints(BroadcastPair(x.corrections)), weights, codes);
+}
+JBS_INLINE Ints Finish(Words started, const IntegerHalf& x) {
+  return FinishDots(Ints(BroadcastPair(x.corrections)), started);
+}
+
+template <bool kHalvesShareScale>
+JBS_INLINE Scales LoadScales(const StripProduct& p, const uint8_t* bytes, int lane) {
+  return kHalvesShareScale ? LoadE8m0Scales(bytes, lane, p.format.scale_bias()) : LoadE4m3Scales(bytes, lane);
+}
+
+// Adds the dots that were started for each half.
+template <bool kHalvesShareScale>
+JBS_INLINE Floats AddScaled(Floats sum, const Words* started, const IntegerTile& x, const Floats* scales) {
+  const Ints first = Finish(started[0], x.halves[0]), last = Finish(started[1], x.halves[1]);
+  const Floats scaled = kHalvesShareScale ? __builtin_convertvector(first + last, Floats) * scales[0]
+                                          : __builtin_convertvector(first, Floats) * scales[0] +
+                                                __builtin_convertvector(last, Floats) * scales[1];
+  return sum + scaled * Floats(BroadcastPair(x.halves[0].scales));
 }
 
 #include "cc/cpu/kernels/one_token.h"
@@ -29,28 +47,23 @@ void MultiplyIntegerTiles(const StripProduct p) {
       Scales scales[kVectors];
       JBS_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        scales[v] = kHalvesShareScale ? LoadE8m0Scales(bytes, lane + v * kLanes, p.format.scale_bias())
-                                      : LoadE4m3Scales(bytes, lane + v * kLanes);
+        scales[v] = LoadScales<kHalvesShareScale>(p, bytes, lane + v * kLanes);
         JBS_UNROLL
         for (int i = 0; i < kQuartets; ++i) weights[v][i] = UnsignedQuartet(tile + 4 * lane + v * kBytes, i);
       }
 
       const IntegerTile* x = p.X<IntegerTile>(index, 0);
       for (int64_t token = 0; token < p.tokens; ++token, ++x) {
-        Ints dots[kVectors][2];
+        Words started[kVectors][2];
         JBS_UNROLL
         for (int half = 0; half < 2; ++half) {
           JBS_UNROLL
-          for (int v = 0; v < kVectors; ++v) dots[v][half] = Dot(weights[v] + 4 * half, x->halves[half]);
+          for (int v = 0; v < kVectors; ++v) started[v][half] = Start(weights[v] + 4 * half, x->halves[half]);
         }
         JBS_UNROLL
         for (int v = 0; v < kVectors; ++v) {
-          const Floats* halves = scales[v].halves;
-          const Floats sum = kHalvesShareScale ? __builtin_convertvector(dots[v][0] + dots[v][1], Floats) * halves[0]
-                                               : __builtin_convertvector(dots[v][0], Floats) * halves[0] +
-                                                     __builtin_convertvector(dots[v][1], Floats) * halves[1];
           float* to = p.sums[token] + lane + v * kLanes;
-          Store(to, LoadFloats(to) + sum * Floats(BroadcastPair(x->halves[0].scales)));
+          Store(to, AddScaled<kHalvesShareScale>(LoadFloats(to), started[v], *x, scales[v].halves));
         }
       }
     }
@@ -59,6 +72,7 @@ void MultiplyIntegerTiles(const StripProduct p) {
 
 void MultiplyIntegers(const StripProduct& p) {
   if (p.form == Form::kDigits) return MultiplyDigits(p);
-  if (p.tokens == 1) return MultiplyIntegerToken(p);
-  p.format.scale_type == ScaleType::kE8m0 ? MultiplyIntegerTiles<true>(p) : MultiplyIntegerTiles<false>(p);
+  const bool is_mx = p.format.scale_type == ScaleType::kE8m0;
+  if (p.tokens == 1) return is_mx ? MultiplyIntegerToken<true>(p) : MultiplyIntegerToken<false>(p);
+  is_mx ? MultiplyIntegerTiles<true>(p) : MultiplyIntegerTiles<false>(p);
 }

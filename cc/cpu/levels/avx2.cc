@@ -18,11 +18,14 @@ Words LoadWidenedHalves(const uint8_t* from) {
 }
 
 // Eight such products fit sixteen bits.
-JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   __m256i pairs{};
   JBS_UNROLL
   for (int i = 0; i < 4; ++i) pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(__m256i(weights[i]), __m256i(x[i])));
-  return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+  return Words(pairs);
+}
+JBS_INLINE Ints FinishDots(Ints sums, Words pairs) {
+  return sums + Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
 }
 
 #include "cc/cpu/kernels/all.h"

@@ -20,11 +20,14 @@ Words LoadWidenedHalves(const uint8_t* from) {
 }
 
 // Eight such products fit sixteen bits.
-JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   __m512i pairs{};
   JBS_UNROLL
   for (int i = 0; i < 4; ++i) pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(__m512i(weights[i]), __m512i(x[i])));
-  return sums + Ints(_mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
+  return Words(pairs);
+}
+JBS_INLINE Ints FinishDots(Ints sums, Words pairs) {
+  return sums + Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
 }
 
 // One register holds all sixteen values, and a look-up heeds only the lowest four bits of its index.
@@ -60,11 +63,12 @@ JBS_END_TARGET
 JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace vnni {
 
-JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+JBS_INLINE Words StartDots(Ints sums, const Words* weights, const Words* x) {
   JBS_UNROLL
   for (int i = 0; i < 4; ++i) sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights[i]), __m512i(x[i])));
-  return sums;
+  return Words(sums);
 }
+JBS_INLINE Ints FinishDots(Ints, Words started) { return Ints(started); }
 
 #include "cc/cpu/kernels/integers.h"
 

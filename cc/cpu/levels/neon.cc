@@ -20,15 +20,16 @@ Words LoadWidenedBytes(const uint8_t* from) {
 Words LoadWidenedHalves(const uint8_t* from) { return Words(vmovl_u16(vreinterpret_u16_u8(vld1_u8(from)))); }
 
 // Eight such products fit sixteen bits.
-JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   int16x8_t low{}, high{};
   JBS_UNROLL
   for (int i = 0; i < 4; ++i) {
     low = vmlal_s8(low, vget_low_s8(int8x16_t(weights[i])), vget_low_s8(int8x16_t(x[i])));
     high = vmlal_high_s8(high, int8x16_t(weights[i]), int8x16_t(x[i]));
   }
-  return Ints(vpadalq_s16(int32x4_t(sums), vpaddq_s16(low, high)));
+  return Words(vpaddq_s16(low, high));
 }
+JBS_INLINE Ints FinishDots(Ints sums, Words pairs) { return Ints(vpadalq_s16(int32x4_t(sums), int16x8_t(pairs))); }
 
 #include "cc/cpu/kernels/all.h"
 
@@ -39,11 +40,12 @@ JBS_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 namespace dot {
 
-JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+JBS_INLINE Words StartDots(Ints sums, const Words* weights, const Words* x) {
   JBS_UNROLL
   for (int i = 0; i < 4; ++i) sums = Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights[i]), int8x16_t(x[i])));
-  return sums;
+  return Words(sums);
 }
+JBS_INLINE Ints FinishDots(Ints, Words started) { return Ints(started); }
 
 #include "cc/cpu/kernels/integers.h"
 

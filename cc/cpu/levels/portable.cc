@@ -21,7 +21,7 @@ Words LoadWidenedHalves(const uint8_t* from) {
   return Words{halves[0], halves[1], halves[2], halves[3]};
 }
 
-JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
+JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   using Shorts = int16_t __attribute__((vector_size(kBytes)));
   Shorts pairs{};
   JBS_UNROLL
@@ -29,8 +29,9 @@ JBS_INLINE Ints AddDots(Ints sums, const Words* weights, const Words* x) {
     pairs += (Shorts(weights[i]) & 0xff) * (Shorts(x[i] << 8 & 0xff00ff00) >> 8) +
              (Shorts(weights[i]) >> 8) * (Shorts(x[i]) >> 8);
   }
-  return sums + (Ints(Words(pairs) << 16) >> 16) + (Ints(pairs) >> 16);
+  return Words(pairs);
 }
+JBS_INLINE Ints FinishDots(Ints sums, Words pairs) { return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16); }
 
 #include "cc/cpu/kernels/all.h"
 
