@@ -19,7 +19,7 @@ struct Level {
   void (*multiply_bfloat16)(const StripProduct&);  // null without such an instruction
   void (*attend)(const Attention&, int64_t task);
   RowKernels rows;
-  bool has_matrix_unit = false;  // then bfloat16 is faster even than integers
+  bool has_matrix_unit = false;  // then bfloat16 is faster even than integers, for many tokens
 };
 
 // Those that this CPU runs, from the plainest.

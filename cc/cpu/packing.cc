@@ -169,8 +169,10 @@ bool PackDigits(const Matmul& m, int64_t row) {
 }  // namespace
 
 Form Matmul::form() const {
+  if (x_scales != nullptr) {
+    return level->has_matrix_unit && tokens > kMatrixTokens * runs ? Form::kBfloat16 : Form::kIntegers;
+  }
   const bool has_many = tokens > kDirectTokens * runs;
-  if (x_scales != nullptr) return has_many && level->has_matrix_unit ? Form::kBfloat16 : Form::kIntegers;
   const bool is_exact = dtype == Dtype::kBfloat16 && format.scale_type != ScaleType::kFloat32;
   return is_exact && level->multiply_bfloat16 && has_many ? Form::kBfloat16 : Form::kFloats;
 }

@@ -126,10 +126,12 @@ struct TileScales {
   }
 };
 
-template <int kLength>
+enum class Cache { kL2 = 2, kL1 = 3 };  // as the compiler numbers them
+
+template <int kLength, Cache kInto = Cache::kL1>
 JBS_INLINE void PrefetchBytes(const uint8_t* from) {
   JBS_UNROLL
-  for (int offset = 0; offset < kLength; offset += 64) __builtin_prefetch(from + offset);
+  for (int offset = 0; offset < kLength; offset += 64) __builtin_prefetch(from + offset, 0, int(kInto));
 }
 
 // A tile is read across its pieces, which a CPU does not foresee. So whoever takes `kCount` lanes of one asks for as

@@ -1,84 +1,117 @@
-// Many bfloat16 tokens on a `MatrixUnit`: a few tiles are decoded into L1, and 16 tokens at a time pass over them.
+// Many bfloat16 tokens on a `MatrixUnit`: 32 channels of a few tiles are decoded into L1, and 32 tokens at a time pass
+// over them.
 //
 // A column of a matrix must meet the same activations as the others, so a channel's two lanes go to neighbouring rows.
-// That takes `OneSide(low, high, side)`: every other lane of two vectors.
+// That takes `OneSide(low, high, side)`: every other lane of two vectors. `LoadToFirstSide` spreads sums out again.
 
-constexpr int kGroups = kTileChannels / kLanes;  // of channels, each with a register for its sums
-using ChannelSums = Floats[kGroups];
+// Brings the next panel's tiles into L2, a few lines at each step of this one, so that memory is never idle.
+class Lookahead {
+ public:
+  Lookahead(const uint8_t* start, int64_t bytes, int64_t steps)
+      : next_(start), end_(start + bytes), lines_(bytes / 64 / steps + 1) {}
+
+  JBS_INLINE void Step() {
+    for (int line = 0; line < lines_ && next_ < end_; ++line, next_ += 64) PrefetchBytes<64, Cache::kL2>(next_);
+  }
+
+ private:
+  const uint8_t *next_, *end_;
+  int lines_;
+};
 
 struct MatrixPanel {
-  static constexpr int kTiles = 4;
+  static constexpr int kTiles = 8, kChannels = 2 * kLanes;
+  using Sums = float[kChannels];
 
-  // By tile, half of a side and group. The rows are in the order of a `Bfloat16Tile`.
-  Words weights[kTiles][2][kGroups][kSideDepth / 4][2];
+  // By tile, half of a side and sixteen channels. The rows are in the order of a `Bfloat16Tile`.
+  Words weights[kTiles][2][2][kSideDepth / 4][2];
   int64_t first_tile, tiles;
+  int channel;
 
   template <class Decoder>
-  void Decode(const StripProduct p, const Decoder decoder) {
+  void Decode(const StripProduct p, const Decoder decoder, Lookahead& ahead) {
     for (int64_t i = 0; i < tiles; ++i) {
       TileScales scales;
-      scales.Load(p, first_tile + i, 0, kTileLanes);
-      for (int group = 0, lane = 0; group < kGroups; ++group, lane += 2 * kLanes) {
-        Prefetch<Decoder::kBits, 2 * kLanes>(p.Tile(first_tile + i + kTiles), lane);
-        const uint8_t* codes = p.Tile(first_tile + i) + 4 * lane;
-        JBS_PRAGMA(GCC unroll 4)
-        for (int index = 0; index < kQuartets; ++index) {
-          const Words low = decoder.Quartet(codes, index), high = decoder.Quartet(codes + kBytes, index);
-          const float* both_scales = scales.halves[index / 4] + lane;
-          JBS_UNROLL
-          for (int side = 0; side < 2; ++side) {
-            const Words quartet = OneSide(low, high, side);
-            const Floats scale = Floats(OneSide(LoadWords(both_scales), LoadWords(both_scales + kLanes), side));
-            Floats values[4];
-            JBS_UNROLL
-            for (int byte = 0; byte < 4; ++byte) {
-              values[byte] = decoder.Value(quartet, byte) * (1 / Decoder::kGain) * scale;
-            }
-            auto* rows = weights[i][index / 4][group] + index % 4 * 2;
-            rows[0][side] = JoinBfloat16(values), rows[1][side] = JoinBfloat16(values + 2);
-          }
-        }
+      scales.Load(p, first_tile + i, 2 * channel, 2 * (channel + kChannels));
+      JBS_PRAGMA(GCC unroll 1)
+      for (int step = 0; step < 4; ++step) {
+        const int half = step / 2, column = step % 2, lane = 2 * (channel + column * kLanes);
+        const uint8_t* codes = p.Tile(first_tile + i) + half * Decoder::kBits / 2 * kPieceBytes + 4 * lane;
+        ahead.Step();
+        DecodeMatrix(decoder, codes, scales.halves[half] + lane, weights[i][half][column]);
       }
     }
   }
 
-  // Registers 0 to 3 hold sums, 4 and 5 activations, and 6 and 7 weights. None is renamed, so each two take turns.
-  template <int kHalf>
-  JBS_INLINE void MultiplyHalf(MatrixUnit& unit, const Bfloat16Tile* x, int64_t i) const {
-    constexpr int kX = 4 + kHalf;
-    unit.Load<kX>(x->values[kHalf * kSideDepth / 4], sizeof *x);
-    unit.Load<6>(weights[i][kHalf][0], kBytes), unit.MultiplyAdd<0, kX, 6>();
-    unit.Load<7>(weights[i][kHalf][1], kBytes), unit.MultiplyAdd<1, kX, 7>();
-    unit.Load<6>(weights[i][kHalf][2], kBytes), unit.MultiplyAdd<2, kX, 6>();
-    unit.Load<7>(weights[i][kHalf][3], kBytes), unit.MultiplyAdd<3, kX, 7>();
+  JBS_INLINE static void DecodeMatrix(const auto& decoder, const uint8_t* __restrict codes,
+                                      const float* __restrict scales, Words (*__restrict rows)[2]) {
+    JBS_UNROLL
+    for (int side = 0; side < 2; ++side) {
+      const Floats scale = Floats(OneSide(LoadWords(scales), LoadWords(scales + kLanes), side));
+      JBS_UNROLL
+      for (int index = 0; index < kQuartets / 2; ++index) {
+        const Words quartet = OneSide(decoder.Quartet(codes, index), decoder.Quartet(codes + kBytes, index), side);
+        Floats values[4];
+        JBS_UNROLL
+        for (int byte = 0; byte < 4; ++byte) values[byte] = decoder.Value(quartet, byte) * (1 / decoder.kGain) * scale;
+        rows[2 * index][side] = JoinBfloat16(values), rows[2 * index + 1][side] = JoinBfloat16(values + 2);
+      }
+    }
   }
 
-  void Multiply(MatrixUnit& unit, const StripProduct& p, int64_t token, ChannelSums& sums) const {
-    unit.Load<0>(sums + 0, sizeof sums), unit.Load<1>(sums + 1, sizeof sums);
-    unit.Load<2>(sums + 2, sizeof sums), unit.Load<3>(sums + 3, sizeof sums);
-    for (int64_t i = 0; i < tiles; ++i) {
-      const Bfloat16Tile* x = p.X<Bfloat16Tile>(first_tile + i, token);
-      MultiplyHalf<0>(unit, x, i), MultiplyHalf<1>(unit, x, i);
+  // Registers 0 to 3 hold sums, 4 and 5 activations, and 6 and 7 weights. None is renamed, so a load waits for the last
+  // use of its register: each must serve two products to keep the unit busy.
+  template <bool kHasTwoRows>
+  void Multiply(MatrixUnit& unit, const StripProduct& p, int64_t token, Sums* sums, Lookahead& ahead) const {
+    Sums* below = sums + kMatrixTokens;
+    unit.Load<0>(*sums, sizeof(Sums)), unit.Load<1>(*sums + kLanes, sizeof(Sums));
+    if (kHasTwoRows) unit.Load<2>(*below, sizeof(Sums)), unit.Load<3>(*below + kLanes, sizeof(Sums));
+    const int64_t stride = p.x_stride;
+    const Bfloat16Tile* x = p.X<Bfloat16Tile>(first_tile, token);
+    for (int64_t i = 0; i < tiles; ++i, x += stride) {
+      for (int half = 0; half < 2; ++half) {
+        const int k = half * kSideDepth / 4;
+        unit.Stream<4>(x->values[k], sizeof *x);
+        unit.Load<6>(weights[i][half][0], kBytes), unit.MultiplyAdd<0, 4, 6>();
+        unit.Load<7>(weights[i][half][1], kBytes), unit.MultiplyAdd<1, 4, 7>();
+        if (kHasTwoRows) {
+          unit.Stream<5>(x[kMatrixTokens].values[k], sizeof *x);
+          unit.MultiplyAdd<2, 5, 6>(), unit.MultiplyAdd<3, 5, 7>();
+        }
+        ahead.Step();
+      }
     }
-    unit.Store<0>(sums + 0, sizeof sums), unit.Store<1>(sums + 1, sizeof sums);
-    unit.Store<2>(sums + 2, sizeof sums), unit.Store<3>(sums + 3, sizeof sums);
+    unit.Store<0>(*sums, sizeof(Sums)), unit.Store<1>(*sums + kLanes, sizeof(Sums));
+    if (kHasTwoRows) unit.Store<2>(*below, sizeof(Sums)), unit.Store<3>(*below + kLanes, sizeof(Sums));
   }
 };
 
 // The last matrix may have rows past the tokens. Their sums are dropped.
 void MultiplyByMatrices(const StripProduct& p) {
-  static_assert(kLanes == 16 && kTaskTokens % kMatrixTokens == 0);
+  constexpr int kPassTokens = 2 * kMatrixTokens, kChannels = MatrixPanel::kChannels;
+  static_assert(kLanes == 16 && kTaskTokens % kPassTokens == 0);
+  const int passes = (p.tokens + kPassTokens - 1) / kPassTokens;
   MatrixUnit unit;
   MatrixPanel panel;
-  ChannelSums sums[kTaskTokens];
-  std::memset(sums, 0, (p.tokens + kMatrixTokens - 1) / kMatrixTokens * kMatrixTokens * sizeof(ChannelSums));
+  alignas(64) MatrixPanel::Sums sums[kTileChannels / kChannels][kTaskTokens];
+  for (auto& each : sums) std::memset(each, 0, passes * kPassTokens * sizeof *each);
   for (panel.first_tile = p.first_tile; panel.first_tile < p.end_tile; panel.first_tile += panel.kTiles) {
     panel.tiles = std::min<int64_t>(panel.kTiles, p.end_tile - panel.first_tile);
-    WithDecoder(p.format.element, [&](auto decoder) { panel.Decode(p, decoder); });
-    for (int64_t token = 0; token < p.tokens; token += kMatrixTokens) panel.Multiply(unit, p, token, sums[token]);
+    const int64_t steps = panel.tiles * std::size(sums) * (4 + 2 * passes);
+    Lookahead ahead(p.Tile(panel.first_tile + panel.tiles), panel.tiles * p.format.tile_bytes(), steps);
+    for (panel.channel = 0; panel.channel < p.channels; panel.channel += kChannels) {
+      WithDecoder(p.format.element, [&](auto decoder) { panel.Decode(p, decoder, ahead); });
+      for (int64_t token = 0; token < p.tokens; token += kPassTokens) {
+        MatrixPanel::Sums* to = sums[panel.channel / kChannels] + token;
+        token + kMatrixTokens < p.tokens ? panel.Multiply<true>(unit, p, token, to, ahead)
+                                         : panel.Multiply<false>(unit, p, token, to, ahead);
+      }
+    }
   }
   for (int64_t token = 0; token < p.tokens; ++token) {
-    const float* from = reinterpret_cast<const float*>(sums[token]);
-    for (int channel = 0; channel < kTileChannels; ++channel) p.sums[token][2 * channel] += from[channel];
+    for (int channel = 0; channel < kTileChannels; channel += kLanes / 2) {
+      float* to = p.sums[token] + 2 * channel;
+      Store(to, LoadFloats(to) + LoadToFirstSide(sums[channel / kChannels][token] + channel % kChannels));
+    }
   }
 }

@@ -6,10 +6,17 @@
 constexpr int kHalfBytes = 2 * kPieceBytes, kTileVectors = kTileLanes / kLanes;
 using StartedHalf = Words[kTileVectors];
 
-// A vector of half a tile, for each digit. It asks for as many bytes as it reads, from `kAhead` further on.
+// For as many bytes as are being read at `from`. L2 can wait for more lines at once than L1, so it is asked first.
+template <int kLength, int kAhead>
+JBS_INLINE void ReadAhead(const uint8_t* from) {
+  PrefetchBytes<kLength, Cache::kL2>(from + kAhead);
+  PrefetchBytes<kLength>(from + 1152);
+}
+
+// A vector of half a tile, for each digit.
 template <int kDigits, int kAhead>
 JBS_INLINE void StartVector(const uint8_t* codes, int vector, const IntegerHalf* x, StartedHalf* __restrict started) {
-  PrefetchBytes<2 * kBytes>(codes + kAhead + 2 * kBytes * vector);
+  ReadAhead<2 * kBytes, kAhead>(codes + 2 * kBytes * vector);
   Words weights[4];
   JBS_UNROLL
   for (int i = 0; i < 4; ++i) weights[i] = UnsignedQuartet(codes + kBytes * vector, i);
@@ -21,7 +28,7 @@ JBS_INLINE void StartVector(const uint8_t* codes, int vector, const IntegerHalf*
 template <bool kHalvesShareScale, int kAhead>
 JBS_INLINE void ForEachScale(const StripProduct& p, int64_t index, auto visit) {
   const uint8_t* bytes = p.Tile(index) + 2 * kHalfBytes;
-  PrefetchBytes<kTileLanes*(kHalvesShareScale ? 1 : 2)>(bytes + kAhead);
+  ReadAhead<kTileLanes*(kHalvesShareScale ? 1 : 2), kAhead>(bytes);
   JBS_PRAGMA(GCC unroll 2)
   for (int vector = 0; vector < kTileVectors; ++vector) {
     float* to = p.sums[0] + vector * kLanes;
@@ -32,7 +39,7 @@ JBS_INLINE void ForEachScale(const StripProduct& p, int64_t index, auto visit) {
 // This is bound by memory, from which a core gets the most if it reads a few streams at once.
 template <bool kHalvesShareScale>
 void MultiplyIntegerToken(const StripProduct p) {
-  constexpr int kStreams = 3, kAhead = 1152;
+  constexpr int kStreams = 3, kAhead = 2304;
   const int64_t length = (p.end_tile - p.first_tile + kStreams - 1) / kStreams;
   for (int64_t first = p.first_tile; first < p.first_tile + length; ++first) {
     const int streams = (p.end_tile - first + length - 1) / length;

@@ -48,12 +48,18 @@ struct Fp4Decoder {
 #include "cc/cpu/kernels/all.h"
 
 // Two weights in a word. A code times a scale byte is exact in bfloat16, unless it is subnormal.
-JBS_INLINE Words JoinBfloat16(const Floats* values) { return Words(values[0]) >> 16 | (Words(values[1]) & 0xffff0000); }
+JBS_INLINE Words JoinBfloat16(const Floats* values) {
+  const __m512i tops = __m512i(Repeated(0x0302, 0x0706, 0x0b0a, 0x0f0e));
+  return Words(_mm512_mask_shuffle_epi8(__m512i(values[1]), 0x3333333333333333, __m512i(values[0]), tops));
+}
 
 #ifdef JBS_HAS_AMX
 JBS_INLINE Words OneSide(Words low, Words high, int side) {
   const Words even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
   return Words(_mm512_permutex2var_epi32(__m512i(low), __m512i(even + side), __m512i(high)));
+}
+JBS_INLINE Floats LoadToFirstSide(const float* from) {
+  return Floats(_mm512_maskz_cvtepu32_epi64(0xff, _mm256_loadu_epi8(from)));
 }
 
 #include "cc/cpu/kernels/matrices.h"
