@@ -28,6 +28,7 @@ from jax_blockscale.reference.quantize import check_shared_scales, default_tenso
 class Cpu:
     name = "cpu"
     platform = "cpu"
+    is_verified = True
     has_epilogues = False
 
     def unavailable(self, assume_hardware: bool) -> None:

@@ -12,7 +12,6 @@ import numpy as np
 from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.array.tiling import Tiled
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.reference.attention.call import Attended, Call, Options
@@ -158,7 +157,7 @@ class MatmulKernel(Protocol):
     def __call__(
         self,
         x: jax.Array | QuantizedArray,
-        weight: Tiled,
+        weight: Any,  # `Tiled`, or `Packed` if that is its layout
         bias: jax.Array | None,
         groups: Groups | Segments | None,
         operands: Sequence[jax.Array],
@@ -177,6 +176,7 @@ class AttentionKernel(Protocol):
 class Backend(Protocol):
     name: str
     platform: str
+    is_verified: bool  # on its own hardware. If not, it runs only when named
     has_epilogues: bool  # and routing, in kernels of its own and not by way of XLA
 
     def unavailable(self, assume_hardware: bool) -> str | None:
@@ -185,8 +185,8 @@ class Backend(Protocol):
     def check(self, options: MatmulOptions) -> None:
         """Raises if it cannot do as they ask."""
 
-    def layout(self, x_format: Format | None, format: Format) -> Layout:
-        """The one in which it reads a weight of `format`, at the default precision."""
+    def layout(self, x_format: Format | None, format: Format) -> Layout | None:
+        """The one in which it reads a weight of `format`, at the default precision; None for the packed one."""
 
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         """Whether, at the default precision, it multiplies such activations as they are, and not expanded."""

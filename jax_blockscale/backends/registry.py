@@ -58,7 +58,7 @@ def choose(named: str | None, platform: str, target: str | None) -> tuple[Backen
 
     reasons = []
     for backend in BACKENDS.values():
-        if backend.platform == platform:
+        if backend.platform == platform and backend.is_verified:
             if not (reason := backend.unavailable(assume_hardware=False)):
                 return backend, None
             reasons.append(reason)

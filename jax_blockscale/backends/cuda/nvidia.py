@@ -21,6 +21,7 @@ UNFUSED = "the tile that suits this product cannot hold the quantized blocks"
 class Nvidia(Portable):
     name: str
     platform = "cuda"
+    is_verified = True
     nominal_gpu: Gpu  # what to plan for when compiling without the hardware
 
     @abc.abstractmethod
