@@ -27,7 +27,7 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find cc tests/host tests/*.cc -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
+	find cc tests/host tests/models tests/*.cc -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul $(ARGS)

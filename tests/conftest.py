@@ -12,6 +12,7 @@ import jax
 import meshes
 import numpy as np
 import pytest
+import simulation
 from host_backend import Host
 from kernel_variants import GPU_BACKENDS
 
@@ -83,6 +84,15 @@ def private_kernel_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_BLOCKSCALE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def model_of_missing_instructions(request, monkeypatch):
+    """For a GPU test that has sm120 in its name, on another card."""
+    if request.node.get_closest_marker("gpu") and "sm120" in request.node.nodeid:
+        gpu = local_gpu()
+        if registry.BACKENDS["sm120"].gpu_refusal(gpu):
+            simulation.simulate("sm120", monkeypatch, "sm_{}{}".format(*gpu.capability))
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.matmul import multiply
 from jax_blockscale.ops.ragged_call import RaggedCall
 
-GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80")]
+GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80", "sm120")]
 
 
 def name(shape):
@@ -27,18 +27,22 @@ def backend_of(config):
     return "sm80" if isinstance(config, Sm80Config) else "sm90"
 
 
-def _options(config, x):
+def _options(config, x, backend):
     """Plain activations keep all their bits."""
-    return MatmulOptions(None, backend_of(config), config, is_highest=not isinstance(x, jbs.QuantizedArray))
+    return MatmulOptions(None, backend or backend_of(config), config, is_highest=not isinstance(x, jbs.QuantizedArray))
 
 
-def forced(config, x, w, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, out_tensor_scale=None):
+def forced(
+    config, x, w, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, out_tensor_scale=None, backend=None
+):
     ending = Ending.checked(np.dtype(out_dtype), None, out_format, out_tensor_scale)
-    return multiply(x, w, bias, epilogue, ending, _options(config, x))
+    return multiply(x, w, bias, epilogue, ending, _options(config, x, backend))
 
 
-def forced_ragged(config, x, w, sizes, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, offset=0):
-    call = RaggedCall(x, w, bias, _options(config, x), sizes, jnp.int32(offset))
+def forced_ragged(
+    config, x, w, sizes, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, offset=0, backend=None
+):
+    call = RaggedCall(x, w, bias, _options(config, x, backend), sizes, jnp.int32(offset))
     return ragged_dot.multiply(call, epilogue, Ending.checked(np.dtype(out_dtype), None, out_format, None))
 
 

@@ -62,6 +62,8 @@ FP8_PAIRS = [
     *(("fp8_row", w) for w in ["fp8_row", *_SUB_BYTE]),
     *((x, w) for x in _MXFP8 for w in [*_MXFP8, *_SUB_BYTE]),
 ]
+# And on tensor cores that apply both's scales.
+SCALED_PAIRS = [("nvfp4", "nvfp4"), *((x, w) for x in [*_MXFP8, *_SUB_BYTE] for w in [*_MXFP8, *_SUB_BYTE])]
 
 
 def pack(codes, bits):

@@ -79,6 +79,8 @@ def test_dequantize(rng, kernel_backend, turn, format, dtype, axis):
 LAYOUTS = [
     *((name, Layout.BF16) for name in oracle.FORMATS),
     *dict.fromkeys((w, Layout.FP8) for _, w in oracle.FP8_PAIRS),
+    *((name, Layout.SCALED) for name in ("mxfp4", "mxfp6_e3m2", "mxfp8_e5m2")),
+    *((name, Layout.SCALED_FP4) for name in oracle.FP4),
     *((name, Layout.LANES) for name in oracle.FORMATS),
 ]
 

@@ -45,6 +45,8 @@ def test_sm90_needs_no_gpu():
 def test_the_default_is_what_would_run(implementation):
     if implementation == "sm80" and not registry.BACKENDS["sm90"].unavailable(assume_hardware=False):
         pytest.skip("Hopper has kernels of its own")
+    if implementation != "reference" and not registry.BACKENDS[implementation].is_verified:
+        pytest.skip("it runs only when named")
     named = "reference" if implementation == "reference" else None
     (report,) = jbs.explain(lambda x, w: jbs.matmul(x, w, implementation=named), activations(1), weight())
     assert report.implementation == implementation

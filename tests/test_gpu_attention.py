@@ -13,7 +13,7 @@ from kernel_variants import GPU_BACKENDS, build
 import jax_blockscale as jbs
 
 
-@pytest.fixture(params=GPU_BACKENDS)
+@pytest.fixture(params=GPU_BACKENDS[:2])  # the others share these kernels
 def backend(request):
     return request.param
 

@@ -109,7 +109,8 @@ def test_that_check_can_fail():
 def test_the_source_refuses_a_wrong_plan():
     product = problem("mxfp4", 1, 64, 64, split_k=1)
     plan = epilogue.plan(product, cost.choose(product, RTX_3090), RTX_3090.shared_bytes)
-    (kernel,) = source.kernels(product, dataclasses.replace(plan, shared_bytes=plan.shared_bytes - 16))
+    cramped = dataclasses.replace(plan, shared_bytes=plan.shared_bytes - 16)
+    (kernel,) = source.kernels(product, cramped, source.Declarations)
     with pytest.raises(RuntimeError, match="static assertion failed"):
         compiler.build(kernel.source, "sm_86")
 

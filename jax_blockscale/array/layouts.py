@@ -25,7 +25,14 @@ class Layout(enum.StrEnum):
 
     BF16 = "bf16"  # k = 16 slice + 8 half + 2 lane + neighbour
     FP8 = "fp8"  # k = 32 slice + 16 half + 4 lane + neighbour
+    SCALED = "scaled"  # block-scaled `mma.sync`, a byte for each code: k as for FP8
+    SCALED_FP4 = "scaled_fp4"  # and where both operands have four bits: k = 32 half + 8 lane + neighbour
     LANES = "lanes"  # for CPUs: k = 32 side + 4 quartet + neighbour, in lane 2 channel + side
+
+    @property
+    def keeps_scales(self) -> bool:
+        """Whether tensor cores take its E8M0 bytes as they are."""
+        return self in (Layout.SCALED, Layout.SCALED_FP4)
 
 
 class Move(NamedTuple):
@@ -66,6 +73,8 @@ def _position(bits: int, layout: Layout, channel: int, k: int, bit: int) -> int:
             bits
         ]
         return 32 * (PIECE_WORDS * piece + lane) + 8 * byte + in_byte
+    if layout is Layout.SCALED_FP4:
+        return 32 * (4 * (k // 8 % 4) + 2 * (k // 32) + channel) + 4 * (k % 8) + bit
     if layout is Layout.BF16:
         slice, half, lane, neighbour = k // 16, k // 8 % 2, k // 2 % 4, k % 2
         quartet, byte = 2 * slice + half, 2 * channel + neighbour
@@ -74,6 +83,8 @@ def _position(bits: int, layout: Layout, channel: int, k: int, bit: int) -> int:
     else:
         half, lane = k // 16 % 2, k // 4 % 4
         quartet, byte = 4 * channel + k // 16, k % 4
+        if bits == 4 and layout is Layout.SCALED:
+            return 32 * (4 * lane + quartet // 2) + 8 * byte + 4 * half + bit
         if bits == 4:  # magnitudes are `prmt` selectors, and a sign lies at or one nibble below its byte's top
             in_word = 8 * byte + 7 - 4 * half if bit == 3 else 16 * half + 4 * byte + bit
             return 32 * (4 * lane + quartet // 2) + in_word

@@ -172,6 +172,8 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, across: tuple[Hashab
     elif spec.scale is Scale.E4M3:
         assert tensor_scale is not None
         size, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
+    elif layout.keeps_scales:
+        size, is_nan = jnp.ones(is_nan.shape, jnp.float32), is_nan | (scales == E8M0_NAN).any(axis=-1)
     else:
         is_fp8 = layout is Layout.FP8
         exponent = exponents.e4m3_exponent(packed, spec) if is_fp8 else -exponents.row_lift(scales, spec.element)
@@ -189,6 +191,8 @@ def _recode_e8m0(scales: jax.Array, row_scales: jax.Array, spec: Spec, layout: L
         """A NaN row has no exponent to record this in, and its products do not matter."""
         return jnp.where(jnp.isnan(row_scales), 0, byte).astype(jnp.uint8)[..., None]
 
+    if layout.keeps_scales:
+        return scales
     if layout is not Layout.FP8:  # the exponent of a bfloat16 multiplier
         offset = by_row(exponents.decoding_bias(spec.element) - exponent_of(row_scales))
         return scales + offset if storing else scales - offset

@@ -19,7 +19,7 @@ struct Anchor {
   }
 };
 
-inline void copy_float_if(bool condition, float* to, const float* from) {
+inline void copy_word_if(bool condition, void* to, const void* from) {
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(shared_address(to)),
       "l"(from), "r"(int(condition))

@@ -4,12 +4,9 @@
 // apart and one multiplies while another waits at its barrier.
 #pragma once
 
-#include "common/copies.cuh"
-#include "common/matmul/patch.cuh"
+#include "sm80/activations.cuh"
 
 namespace jbs::sm80 {
-
-using namespace matmul;
 
 // One float32 for each 128 of K and each `kRows` of a weight: [matrices, rows, groups].
 template <int kRows>
@@ -23,27 +20,27 @@ struct GroupScales {
 };
 struct NoGroupScales {};
 
-// Each activation is the sum of `kTerms` values, whose tiles alternate along K.
-template <Tiling C, class Decoder_, int kTerms_, class Scales>
+// `Activations` has a `Stage`, and a `Stream` that fills one after another.
+template <Tiling C, class Decoder_, class Activations_, class Scales>
 struct Loader {
   using Decoder = Decoder_;
+  using Activations = Activations_;
   using Tile = typename Decoder::Tile;
-  static constexpr int kTerms = kTerms_;
   static constexpr bool kHasScales = !kSame<Scales, NoGroupScales>;
 
-  struct Tiles {
-    ActivationTile<C.tokens> activations[C.depth * kTerms];
+  struct alignas(1024) Tiles {
+    typename Activations::Stage activations;
     Tile weights[C.channel_tiles()][C.depth];
   };
-  struct ScaledTiles {
-    ActivationTile<C.tokens> activations[C.depth * kTerms];
+  struct alignas(1024) ScaledTiles {
+    typename Activations::Stage activations;
     Tile weights[C.channel_tiles()][C.depth];
     float scales[C.channel_tiles()][C.depth][kTileChannels];
   };
   using Stage = Conditional<kHasScales, ScaledTiles, Tiles>;
   using Stages = Stage[C.stages];
 
-  const bfloat16* x;
+  Activations x;
   const Tile* tiles;
   int x_tiles;  // along K. A weight may have one more, which is padding.
   Scales scales;
@@ -51,8 +48,8 @@ struct Loader {
   class Ring;
 };
 
-template <Tiling C, class Decoder, int kTerms, class Scales>
-class Loader<C, Decoder, kTerms, Scales>::Ring {
+template <Tiling C, class Decoder, class Activations, class Scales>
+class Loader<C, Decoder, Activations, Scales>::Ring {
  public:
   __forceinline__ Ring(const Loader& loader, Stages& stages, const Patch<C>& patch)
       : stages_(stages), team_(patch.part), first_tile_(patch.channel_group * C.group_tiles) {
@@ -72,11 +69,8 @@ class Loader<C, Decoder, kTerms, Scales>::Ring {
             loader.scales.of_channel(problem, work.matrix, row * kTileChannels + warpgroup_thread() % kTileChannels);
       }
     });
-    k_tile_ = k_tile, tokens_ = work.end_token - work.token, row_pieces_ = loader.x_tiles * kTerms * kRowPieces;
-    const u64 row =
-        u64(work.batch * problem.x_is_batched) * problem.tokens + work.token + team_thread() / kRowPieces % C.tokens;
-    x_ = reinterpret_cast<const uint4*>(loader.x) + row * row_pieces_ + k_tile * kTerms * kRowPieces +
-         threadIdx.x % kRowPieces;
+    k_tile_ = k_tile;
+    x_ = {loader.x, problem, work, k_tile, loader.x_tiles};
 
 #pragma unroll 1
     for (int stage = 0; stage < C.stages - 1; ++stage) load(stages_[stage]);
@@ -87,22 +81,19 @@ class Loader<C, Decoder, kTerms, Scales>::Ring {
   // The team's barrier also shows that all are done with the stage before, which is filled next.
   __forceinline__ Stage& acquire() {
     wait_for_copy_groups<C.stages - 2>();
-    C.k_groups == 1 ? __syncthreads() : sync_threads(1 + team_, kThreads);
+    C.k_groups == 1 ? __syncthreads() : sync_threads(1 + team_, kTeamThreads<C>);
     previous_ = current_, current_ = current_ + 1 == C.stages ? 0 : current_ + 1;
     return stages_[current_];
   }
   __forceinline__ void refill() { load(stages_[previous_]); }
 
  private:
-  static constexpr int kThreads = C.channel_groups * kWarpgroupThreads, kRowPieces = kPanelBytes / 16;
   static constexpr int kTilePieces = sizeof(Tile) / 16;
-
-  static u32 team_thread() { return threadIdx.x % kThreads; }
 
   // Past the end of K, both operands are zeros.
   __forceinline__ void load(Stage& stage) {
     load_weights(stage);
-    load_activations(stage);
+    x_.load(stage.activations, tiles_left_);
     if constexpr (kHasScales) load_scales(stage);
     commit_copy_group();
     tiles_left_ -= C.stage_tiles();
@@ -121,30 +112,14 @@ class Loader<C, Decoder, kTerms, Scales>::Ring {
     });
   }
 
-  // A pass takes some rows of one tile, or several whole tiles. Rows with no token keep what they held.
-  __forceinline__ void load_activations(Stage& stage) {
-    constexpr int kTiles = C.depth * kTerms, kRows = kThreads / kRowPieces;
-    constexpr int kPassTiles = larger(kRows / C.tokens, 1), kTilePasses = ceil_div(C.tokens, kRows);
-    static_assert(C.tokens % kRows == 0 || kRows % C.tokens == 0);
-    const int own_row = team_thread() / kRowPieces % C.tokens, own_tile = team_thread() / kRowPieces / C.tokens;
-    const Anchor to = stage.activations[own_tile].piece(own_row, threadIdx.x % kRowPieces);
-    static_for<kTilePasses * ceil_div(kTiles, kPassTiles)>([&](int pass) {
-      const int row = pass % kTilePasses * kRows, tile = pass / kTilePasses * kPassTiles;
-      copy_piece_if(own_row + row < tokens_ && own_tile + tile < kTiles, to + (tile * C.tokens + row) * kPanelBytes,
-                    x_ + u64(row) * row_pieces_ + (own_tile + tile) * kRowPieces,
-                    (own_tile + tile) / kTerms < tiles_left_);
-    });
-    x_ += C.stage_tiles() * kTerms * kRowPieces;
-  }
-
   // Each tile has a copy of its group's. Those past the end of K repeat one that exists.
   __forceinline__ void load_scales(Stage& stage) {
     static_assert(C.depth * kTileChannels <= kWarpgroupThreads);
     const int tile = warpgroup_thread() / kTileChannels;
     const u32 group = (k_tile_ + min(tile, tiles_left_ - 1)) / 2;
     static_for<C.group_tiles>([&](int i) {
-      copy_float_if(tile < C.depth && tiles_left_ > 0, &stage.scales[first_tile_ + i][0][0] + warpgroup_thread(),
-                    scales_[i] + group);
+      copy_word_if(tile < C.depth && tiles_left_ > 0, &stage.scales[first_tile_ + i][0][0] + warpgroup_thread(),
+                   scales_[i] + group);
     });
     k_tile_ += C.stage_tiles();
   }
@@ -152,11 +127,11 @@ class Loader<C, Decoder, kTerms, Scales>::Ring {
   Stages& stages_;
   const int team_, first_tile_;
   int current_ = C.stages - 1, previous_;
-  int steps_, tokens_;
-  u32 row_pieces_;
+  int steps_;
   // Of the next load.
   int k_tile_, tiles_left_;
-  const uint4 *x_, *weights_[C.group_tiles];
+  typename Activations::Stream x_;
+  const uint4* weights_[C.group_tiles];
   const float* scales_[C.group_tiles];
 };
 

@@ -12,6 +12,7 @@ template <Tiling C, class Loader>
 class Mainloop {
   using Decoder = typename Loader::Decoder;
   using Stage = typename Loader::Stage;
+  static constexpr int kTerms = Loader::Activations::kTerms;
 
  public:
   // The epilogue multiplies by the weight's row scales, times this.
@@ -19,9 +20,9 @@ class Mainloop {
   static constexpr bool kScalesRows = false;
 
   template <int kWidth>
-  __forceinline__ static void multiply(typename Loader::Ring& ring, Accumulator<kWidth> (&sums)[C.group_tiles],
-                                       int channel_group) {
-    const int first_tile = channel_group * C.group_tiles;
+  __forceinline__ static void multiply(const Loader&, typename Loader::Ring& ring, const Patch<C>& patch,
+                                       Accumulator<kWidth> (&sums)[C.group_tiles]) {
+    const int first_tile = patch.channel_group * C.group_tiles;
     static_for<C.group_tiles>([&](int tile) { sums[tile] = {}; });
 #pragma unroll 1
     for (int step = 0; step < ring.steps(); ++step) {
@@ -57,10 +58,10 @@ class Mainloop {
     });
     static_for<kWidth / kQuadTokens>([&](int quad) {
       Accumulator<kQuadTokens> unscaled[C.group_tiles] = {};
-      static_for<kSlices / 2 * Loader::kTerms>([&](int i) {
-        const int slice = i / Loader::kTerms * 2;
+      static_for<kSlices / 2 * kTerms>([&](int i) {
+        const int slice = i / kTerms * 2;
         const Anchor first = stage.activations[0].piece(lane() % 8, 2 * (first_slice + slice) + lane() / 8);
-        const int row = (k_tile * Loader::kTerms + i % Loader::kTerms) * C.tokens + quad * kQuadTokens;
+        const int row = (k_tile * kTerms + i % kTerms) * C.tokens + quad * kQuadTokens;
         const auto tokens = load_matrices(first + row * kPanelBytes);
         static_for<2 * C.group_tiles>([&](int n) {
           const int tile = n % C.group_tiles, half = n / C.group_tiles;

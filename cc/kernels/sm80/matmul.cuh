@@ -7,14 +7,14 @@
 #include "common/chain.cuh"
 #include "common/matmul/epilogue.cuh"
 #include "common/matmul/narrowing.cuh"
-#include "sm80/mainloop.cuh"
+#include "sm80/loader.cuh"
 #include "sm80/reduction.cuh"
 #include "sm80/scheduler.cuh"
 
 namespace jbs::sm80 {
 
 // `kSharedBytes` is what the launch provides.
-template <Tiling C, int kSharedBytes>
+template <Tiling C, class Mainloop, int kSharedBytes>
 class Matmul {
  public:
   __forceinline__ static void run(const auto& scheduler, const Problem& problem, const auto& loader, auto epilogue) {
@@ -67,9 +67,8 @@ class Matmul {
     meanwhile();
     Accumulator<C.tokens> sums[C.group_tiles];
     multiply_narrowed<C>(C.width_index(patch.work.end_token - patch.work.token), sums,
-                         [&](auto, auto& narrow) __attribute__((always_inline)) {
-                           Mainloop<C, Loader>::multiply(ring, narrow, patch.channel_group);
-                         });
+                         [&](auto, auto& narrow)
+                             __attribute__((always_inline)) { Mainloop::multiply(loader, ring, patch, narrow); });
     wait_for_copy_groups<0>();  // the last write zeros
     if constexpr (C.k_groups == 1) {
       return Totals<C>::of_whole(sums);

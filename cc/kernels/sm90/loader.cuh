@@ -36,7 +36,7 @@ struct Scales {
       const u32 first =
           (first_row + row) * shape.row_stride + min(first_group + group, shape.groups - 1) * shape.group_stride;
       static_for<ceil_div(kRows, 32)>([&](int i) {
-        copy_float_if(32 * i < rows, to + group * kRows + row + 32 * i, matrix + (first + 32 * i * shape.row_stride));
+        copy_word_if(32 * i < rows, to + group * kRows + row + 32 * i, matrix + (first + 32 * i * shape.row_stride));
       });
     });
   }

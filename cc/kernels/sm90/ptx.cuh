@@ -67,7 +67,7 @@ struct Barrier {
                  "r"(int(condition))
                  : "memory");
   }
-  // The phase also waits for this warp's `copy_float_if`s. Call it before the phase's last arrival.
+  // The phase also waits for this warp's `copy_word_if`s. Call it before the phase's last arrival.
   void expect_copies_of_warp() {
     asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     __syncwarp();

@@ -19,7 +19,7 @@ from jax_blockscale.backends.cuda.matmul.operands import as_bfloat16
 from jax_blockscale.backends.cuda.nvidia import UNFUSED, Nvidia
 from jax_blockscale.backends.cuda.sm80 import cost, epilogue, flash, source
 from jax_blockscale.backends.cuda.sm80.config import Config, Operands
-from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.backends.interface import MatmulKernel, MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.reference.attention.call import Call, Options
 from jax_blockscale.reference.groups import Groups
@@ -47,15 +47,18 @@ class Sm80(Nvidia):
         self._check_sizes(problem)
         return None if _plan(problem, self.gpu) else UNFUSED
 
-    def matmul(self, problem: MatmulProblem) -> "_Matmul":
-        self._check_sizes(problem)
-        plan = _plan(problem, self.gpu)
-        assert plan is not None
-        return _Matmul(problem, plan, self.architecture)
+    def matmul(self, problem: MatmulProblem) -> MatmulKernel:
+        return _Matmul(problem, self._matmul_plan(problem), self.architecture)
 
     def attention(self, call: Call, options: Options) -> Attention:
         problem = Problem.of(call, options)
         return Attention.plan(problem, flash.choose(problem, self.gpu), self.gpu, self.architecture)
+
+    def _matmul_plan(self, problem: MatmulProblem) -> Plan[Config]:
+        self._check_sizes(problem)
+        plan = _plan(problem, self.gpu)
+        assert plan is not None
+        return plan
 
 
 @functools.lru_cache(maxsize=16)  # lowering asks whether a problem fuses, and then for its kernel
@@ -83,7 +86,10 @@ class _Matmul:
     ) -> Any:
         assert not isinstance(x, QuantizedArray)
         pair = Operands.of(self.problem)
-        launches = [kernel.compiled(self.architecture) for kernel in source.kernels(self.problem, self.plan)]
+        launches = [
+            kernel.compiled(self.architecture)
+            for kernel in source.kernels(self.problem, self.plan, source.Declarations)
+        ]
         loaded = as_bfloat16(x, pair.terms), weight.tiles, weight.float_scales if pair.has_group_scales else None
         inputs = loaded, [groups] * len(launches), weight.row_scales, bias, operands
         return self.problem.epilogue.unflatten(chain(launches, jax.tree.leaves(inputs)))

@@ -5,9 +5,10 @@ import functools
 import itertools
 from collections.abc import Iterator
 
+from jax_blockscale.array.layouts import TILE_DEPTH
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.matmul.tiling import MAX_SPLIT_K
-from jax_blockscale.backends.cuda.sm80.config import Config, Operands
+from jax_blockscale.backends.cuda.sm80.config import CODED_DEPTH, Config, Operands
 from jax_blockscale.backends.interface import MatmulProblem
 
 _FEW_TOKENS = (8, 16, 32)
@@ -60,6 +61,8 @@ def with_ring(shape: Config, operands: Operands, gpu: Gpu) -> Config | None:
     """With the best that fits in shared memory, beside as many other blocks as leave it room."""
     for blocks, (depth, stages) in itertools.product(range(shape.resident_blocks, 0, -1), _RINGS):
         config = dataclasses.replace(shape, depth=depth, stages=stages, resident_blocks=blocks)
+        if operands.x_format and depth * TILE_DEPTH != CODED_DEPTH:
+            continue
         if config.shared_bytes(operands) <= gpu.shared_bytes_among(blocks):
             return config
     return None

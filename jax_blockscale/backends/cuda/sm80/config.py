@@ -11,15 +11,20 @@ from jax_blockscale.backends.cuda.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale
 
+CODED_DEPTH = 128  # of a stage of quantized activations: a token's scales are then whole words
+
 
 @dataclasses.dataclass(frozen=True)
 class Operands:
     format: Format
     terms: int = 1  # bfloat16 values that add up to one activation
+    x_format: Format | None = None  # of activations that meet the weight on block-scaled tensor cores
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
         """Quantized activations are not rounded again, just as FP8 tensor cores would not."""
+        if isinstance(problem.x_type, Format):
+            return cls(problem.format, x_format=problem.x_type)
         return cls(
             problem.format, bfloat16_terms(problem, problem.options.is_highest or problem.options.x_was_quantized)
         )
@@ -35,9 +40,17 @@ class Operands:
         return tiling.tile_bytes(SPECS[self.format])
 
     @property
+    def x_bits(self) -> int:
+        """That the tensor cores take for one activation. Only beside another does a 4-bit code not take a byte."""
+        if self.x_format is None:
+            return 16 * self.terms
+        return 4 if SPECS[self.x_format].element.bits == SPECS[self.format].element.bits == 4 else 8
+
+    @property
     def token_bytes(self) -> int:
         """For each tile of K."""
-        return 2 * TILE_DEPTH * self.terms
+        scales = 0 if self.x_format is None else tiling.scales_per_tile(SPECS[self.x_format])
+        return TILE_DEPTH * self.x_bits // 8 + scales
 
 
 @dataclasses.dataclass(frozen=True)

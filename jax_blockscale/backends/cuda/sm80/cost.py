@@ -61,7 +61,7 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
 
 def _step(operands: Operands, config: Config, quads: float, rates: _Rates) -> float:
     """One warp's."""
-    per_quad = operands.terms * (4 * rates.mma_cycles + _LOAD_QUAD / config.group_tiles)
+    per_quad = operands.x_bits / 16 * (4 * rates.mma_cycles + _LOAD_QUAD / config.group_tiles)
     per_quad += _SCALE_QUAD * operands.has_group_scales
     tile = _DECODE.get(operands.format, _DECODE_OF_BYTES) + quads * per_quad
     return _STEP + config.depth * config.group_tiles * tile

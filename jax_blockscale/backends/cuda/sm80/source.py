@@ -14,27 +14,26 @@ from jax_blockscale.backends.cuda.launch import Kernel, Parameters
 from jax_blockscale.backends.cuda.matmul import source
 from jax_blockscale.backends.cuda.matmul.epilogue import Plan, quantizing_bytes
 from jax_blockscale.backends.cuda.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH
-from jax_blockscale.backends.cuda.sizes import ceil_div
+from jax_blockscale.backends.cuda.sizes import ceil_div, round_up
 from jax_blockscale.backends.cuda.sm80.config import Config, Operands
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion import functor
 
-_HEADERS = ["common/operations.cuh", "common/quantizer.cuh", "sm80/matmul.cuh"]
 # Activations that are expected to stay in L2 while weights stream past. Ampere's smaller cards have under 6 MB.
 _BAND_BYTES, _MIN_BAND_TOKENS = 4 << 20, 1024
 
 
-def kernels(problem: MatmulProblem, plan: Plan[Config]) -> list[Kernel]:
+def kernels(problem: MatmulProblem, plan: Plan[Config], declarations: type["Declarations"]) -> list[Kernel]:
     """One, or where K is split, two. The problem's sizes are parameters; only their alignment reaches the source."""
-    c, first = plan.config, _Declarations(problem, plan)
-    name = f"jbs_{source.operation(problem)}_sm80_{problem.format}_{c.tokens}x{c.channels}"
+    c, first = plan.config, declarations(problem, plan)
+    name = f"jbs_{source.operation(problem)}_{first.backend}_{problem.format}_{c.tokens}x{c.channels}"
     tiles = math.prod(c.output_tiles(problem))
     loader, schedule = first.loader(), first.schedule()
     if c.split_k == 1:
         return [first.kernel(name, tiles, f"run({schedule}, {loader}, {first.epilogue()})", plan.shared_bytes)]
 
-    second, sums = _Declarations(problem, plan), jax.ShapeDtypeStruct((tiles, c.split_k, c.sum_bytes // 4), jnp.float32)
+    second, sums = declarations(problem, plan), jax.ShapeDtypeStruct((tiles, c.split_k, c.sum_bytes // 4), jnp.float32)
     split = f"run_split({schedule}, {loader}, {first.splits()}, (Partial<C>*){first.parameters.result(sums)})"
     partials = f"(const Partial<C>*){second.parameters.operand(sums)}"
     join = f"join({second.schedule()}, {second.splits()}, {partials}, {second.epilogue()})"
@@ -44,23 +43,35 @@ def kernels(problem: MatmulProblem, plan: Plan[Config]) -> list[Kernel]:
     ]
 
 
-class _Declarations:
+class Declarations:
     """One kernel's parameters. Each method returns C++."""
+
+    backend = "sm80"  # whose folder and namespace have the mainloop
 
     def __init__(self, problem: MatmulProblem, plan: Plan[Config]) -> None:
         self._problem, self._plan, self._operands = problem, plan, Operands.of(problem)
         self.parameters = Parameters()
 
+    def operand_types(self) -> tuple[str, str]:
+        """The weight's decoder, and the activations."""
+        spec = SPECS[self._problem.format]
+        decoder = f"{BFLOAT16_DECODERS[spec.scale]}<{arrays.encoding(spec.element)}>"
+        return decoder, f"Bfloat16Rows<C, {self._operands.terms}>"
+
+    def activations(self, *rows: int) -> str:
+        return self._operand(jnp.bfloat16, *rows, round_up(self._problem.depth, TILE_DEPTH) * self._operands.terms)
+
     def loader(self) -> str:
         p, spec, x_tiles = self._problem, SPECS[self._problem.format], ceil_div(self._problem.depth, TILE_DEPTH)
-        x_batch = p.batch if p.x_is_batched else 1
-        x = self._operand(jnp.bfloat16, x_batch, p.tokens, x_tiles * TILE_DEPTH * self._operands.terms)
+        x = self.activations(p.batch if p.x_is_batched else 1, p.tokens)
         tiles = self._operand(jnp.uint8, p.matrices, p.channel_tiles, p.k_tiles, self._operands.tile_bytes)
         scales = ""
         if self._operands.has_group_scales:
             rows, groups = ceil_div(p.channels, spec.block_rows), ceil_div(p.depth, GROUP_DEPTH)
             scales = self._operand(jnp.float32, p.matrices, rows, groups)
-        return f"Load{{{x}, (const Decoder::Tile*){tiles}, {self.parameters.scalars('int', [x_tiles])}, {{{scales}}}}}"
+        return (
+            f"Load{{{{{x}}}, (const Decoder::Tile*){tiles}, {self.parameters.scalars('int', [x_tiles])}, {{{scales}}}}}"
+        )
 
     def schedule(self) -> str:
         p, parameters = self._problem, self.parameters
@@ -78,21 +89,24 @@ class _Declarations:
         parts = source.Parts(self.parameters, p)
         readers = source.as_tuple([parts.reader(*each) for each in self._plan.readers])
         writers = source.as_tuple([parts.writer(*each) for each in self._plan.writers])
-        types = f"C, Mainloop<C, Load>, {source.bias_type(p)}, Functor, {readers.type}, {writers.type}"
+        types = f"C, Loop, {source.bias_type(p)}, Functor, {readers.type}, {writers.type}"
         return f"Epilogue<{types}>{{{row_scales}, {bias}, {readers}, {writers}}}"
 
     def kernel(self, name: str, blocks: int, call: str, shared_bytes: int) -> Kernel:
         c, spec = self._plan.config, SPECS[self._problem.format]
         scales = f"GroupScales<{spec.block_rows}>" if self._operands.has_group_scales else "NoGroupScales"
-        preamble = f"""using namespace sm80;
+        decoder, activations = self.operand_types()
+        preamble = f"""using namespace {self.backend};
 {functor.source(self._problem.epilogue.program)}
 constexpr Tiling C{source.designated(c, source.TILING_FIELDS)};
-using Decoder = {BFLOAT16_DECODERS[spec.scale]}<{arrays.encoding(spec.element)}>;
-using Load = Loader<C, Decoder, {self._operands.terms}, {scales}>;
+using Decoder = {decoder};
+using Load = Loader<C, Decoder, {activations}, {scales}>;
+using Loop = {self.backend}::Mainloop<C, Load>;
 static_assert(sizeof(Decoder::Tile) == {self._operands.tile_bytes} && sizeof(Partial<C>) == {c.sum_bytes});"""
-        body = f"Matmul<C, {shared_bytes}>::{call};"
+        body = f"Matmul<C, Loop, {shared_bytes}>::{call};"
+        headers = ["common/operations.cuh", "common/quantizer.cuh", f"{self.backend}/mainloop.cuh", "sm80/matmul.cuh"]
         return Kernel(
-            name, _HEADERS, body, blocks, c.threads, self.parameters, preamble, c.resident_blocks, shared_bytes
+            name, headers, body, blocks, c.threads, self.parameters, preamble, c.resident_blocks, shared_bytes
         )
 
     def _operand(self, dtype: jax.typing.DTypeLike, *shape: int) -> str:

@@ -1,0 +1,22 @@
+// What a block-scaled MMA can multiply.
+#pragma once
+
+#include "common/tiles.cuh"
+
+namespace jbs::sm120 {
+
+enum class Element { e2m1, e2m3, e3m2, e4m3, e5m2 };  // as PTX spells them
+
+enum class Kind {
+  kBytes,  // any two MX formats. A code fills a byte, or its low six bits, or its middle four.
+  kMxfp4,
+  kNvfp4,  // whose scales have no sign
+};
+
+constexpr int bits_of(Element element) { return element == Element::e2m1 ? 4 : element < Element::e4m3 ? 6 : 8; }
+
+// In a tile's 64 of K. A slice is what one MMA takes.
+constexpr int slices_of(Kind kind) { return kind == Kind::kBytes ? 2 : 1; }
+constexpr int blocks_of(Kind kind) { return kind == Kind::kNvfp4 ? 4 : 2; }
+
+}  // namespace jbs::sm120
