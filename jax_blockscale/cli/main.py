@@ -8,7 +8,8 @@ from pathlib import Path
 
 import jax
 
-from jax_blockscale.cli import info, inspect, quantize
+from jax_blockscale.backends import registry
+from jax_blockscale.cli import info, inspect, quantize, selftest
 from jax_blockscale.cli.text import printable
 from jax_blockscale.formats import RULES, SPECS, Format
 
@@ -18,6 +19,7 @@ _EXAMPLES = """examples:
   jax-blockscale info
   jax-blockscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4 --format nvfp4
   jax-blockscale inspect smollm2-nvfp4
+  jax-blockscale selftest
 
 exit codes: 0 done, 1 failed, 2 wrong arguments, 130 interrupted"""
 
@@ -45,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "jax-blockscale",
-        description="Inspect and quantize checkpoints in block-scaled formats.",
+        description="Inspect and quantize checkpoints in block-scaled formats, and test the kernels.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -80,6 +82,18 @@ def _parser() -> argparse.ArgumentParser:
         help = f"{effect} whose whole names match, as in '*.mlp.*'; may be repeated"
         command.add_argument(option, action="append", default=[], metavar="PATTERN", help=help)
     command.add_argument("--overwrite", action="store_true", help="replace files in a destination that is not empty")
+
+    command = commands.add_parser(
+        "selftest",
+        help="check and time the kernels on this machine, and print a report",
+        description="Check each back end that can run on the default device against float64, time a few products, and "
+        "print a report. It takes a few minutes, and sends nothing anywhere.",
+    )
+    command.set_defaults(run=selftest.run)
+    help = "test just this back end; may be repeated"
+    command.add_argument("--implementation", action="append", default=[], choices=list(registry.BACKENDS), help=help)
+    help = "run just the checks whose whole names match, as in '*ragged'; may be repeated"
+    command.add_argument("--only", action="append", default=[], metavar="PATTERN", help=help)
     return parser
 
 
