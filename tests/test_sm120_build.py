@@ -75,6 +75,11 @@ def test_it_has_the_block_scaled_instruction_and_no_spills(x_format, format, sha
     assert instruction.startswith(f"{expected}.F32.{ELEMENTS[format]}.{ELEMENTS[x_format]}.")
 
 
+def test_a_batch_of_tokens_keeps_its_tensor_scales():
+    (report,), _ = build(jbs.matmul, array(2, 5, 2880, format="nvfp4"), weight("nvfp4", "nvfp4", 2))
+    assert report.config["tensor_cores"] == "scaled_fp4"
+
+
 def test_which_pairs_it_takes():
     taken = {
         pair for pair in itertools.product(oracle.FORMATS, repeat=2) if Sm120().takes_quantized(*map(Format, pair))

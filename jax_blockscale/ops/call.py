@@ -106,7 +106,9 @@ class Call:
         return any(self.x.shape[axis] != 1 for axis in self.batch_axes)
 
     def _as_tokens(self, leaf: jax.Array) -> jax.Array:
-        """`[batch or 1, tokens, last]`, for x or any leaf of it."""
+        """`[batch or 1, tokens, last]`, for x or any leaf of it. A tensor scale has no last axis."""
+        if leaf.ndim < self.x.ndim:
+            return self._as_tokens(leaf[..., None])[..., 0]
         leaf = jnp.broadcast_to(leaf, (*self.shape[:-1], leaf.shape[-1])) if self._x_is_batched else leaf
         batch = math.prod(leaf.shape[axis] for axis in self.batch_axes)
         return jnp.moveaxis(leaf, self.batch_axes, range(len(self.batch_axes))).reshape(batch, -1, leaf.shape[-1])
