@@ -9,8 +9,9 @@ namespace jbs::matmul {
 struct Tiling {
   int tokens, channel_groups, group_tiles, k_groups, depth, stages, grain, chunk_quads;
   bool unrolls_chunks;
-  int split_k = 1;       // blocks of a cluster
-  int stage_chunks = 1;  // of staged operands
+  int split_k = 1;                   // blocks of a cluster
+  int stage_chunks = 1;              // of staged operands
+  bool is_in_tensor_memory = false;  // the sums are, which gives a thread other channels
 
   constexpr int consumers() const { return channel_groups * k_groups; }
   constexpr int channel_tiles() const { return channel_groups * group_tiles; }

@@ -72,7 +72,7 @@ struct QuantizingWriter : Writer {
   void put(const Patch<C>& patch, Place place, auto first, auto second) const {
     const int row = place.slot * kQuadTokens + place.token;
     const int channel =
-        patch.channel_group % kTeamGroups * kGroupChannels + place.tile * kTileChannels + even_channel();
+        patch.channel_group % kTeamGroups * kGroupChannels + place.tile * kTileChannels + patch.own_channel(place.tile);
     store_vector(&buffer(patch)[row][u32(channel) / Output::kSpan], first);
     store_vector(&buffer(patch)[row + 1][u32(channel) / Output::kSpan], second);
   }

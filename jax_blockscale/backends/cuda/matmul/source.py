@@ -53,8 +53,9 @@ def declare_scheduler(parameters: Parameters, p: MatmulProblem, dense: str) -> O
 class Parts:
     """Declares an epilogue's operands, and its readers and writers. Each starts with the braces of its base class."""
 
-    def __init__(self, parameters: Parameters, problem: MatmulProblem) -> None:
+    def __init__(self, parameters: Parameters, problem: MatmulProblem, tiling: str = "C") -> None:
         self._parameters, self._declare = parameters, arrays.Declarations(parameters, problem.epilogue, channels=2)
+        self._tiling = tiling
 
     def reader(self, kind: Reader, input: Input) -> Object:
         return self._around(kind, self._declare.input(input))
@@ -64,11 +65,10 @@ class Parts:
             return self._around(kind, self._declare.output(output))
         assert isinstance(output.type, jax.ShapeDtypeStruct)
         members = f"{{}}, {self._parameters.result(output.type)}, {self._declare.view(output.view)}"
-        return Object(f"{kind}<C, {output.type.dtype.name}, {output.view.type}>", members)
+        return Object(f"{kind}<{self._tiling}, {output.type.dtype.name}, {output.view.type}>", members)
 
-    @staticmethod
-    def _around(kind: Reader | Writer, array: Object) -> Object:
-        return Object(f"{kind}<C, {array.type}>", f"{{}}, {{{array.members}}}")
+    def _around(self, kind: Reader | Writer, array: Object) -> Object:
+        return Object(f"{kind}<{self._tiling}, {array.type}>", f"{{}}, {{{array.members}}}")
 
 
 def as_tuple(objects: list[Object]) -> Object:
