@@ -41,7 +41,8 @@ struct Launch {
 
 constexpr int kMaxRank = 5;
 
-// One row of the `tensor_maps` attribute. Dimensions are innermost first; the start and strides are in bytes.
+// One row of the `tensor_maps` attribute. Dimensions are innermost first; the start and strides are in bytes. For
+// codes that the engine spreads out to a byte each, `element_bytes` is minus their bits.
 struct TensorMapPlan {
   int64_t buffer, start, element_bytes, rank, sizes[kMaxRank], strides[kMaxRank], box[kMaxRank];
 };
@@ -112,14 +113,18 @@ ffi::Error CollectBuffers(ffi::RemainingArgs operands, ffi::RemainingRets result
 
 ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::vector<void*>& pointers,
                   CUtensorMap& map) {
-  static const std::map<int64_t, CUtensorMapDataType> kTypes = {
-      {1, CU_TENSOR_MAP_DATA_TYPE_UINT8}, {2, CU_TENSOR_MAP_DATA_TYPE_UINT16}, {4, CU_TENSOR_MAP_DATA_TYPE_UINT32}};
+  static const std::map<int64_t, CUtensorMapDataType> kTypes = {{1, CU_TENSOR_MAP_DATA_TYPE_UINT8},
+                                                                {2, CU_TENSOR_MAP_DATA_TYPE_UINT16},
+                                                                {4, CU_TENSOR_MAP_DATA_TYPE_UINT32},
+                                                                {-4, CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B},
+                                                                {-6, CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B}};
   static const std::map<int64_t, CUtensorMapSwizzle> kSwizzles = {
       {32, CU_TENSOR_MAP_SWIZZLE_32B}, {64, CU_TENSOR_MAP_SWIZZLE_64B}, {128, CU_TENSOR_MAP_SWIZZLE_128B}};
   const auto type = kTypes.find(plan.element_bytes);
-  const auto swizzle = kSwizzles.find(plan.box[0] * plan.element_bytes);
+  const auto swizzle = kSwizzles.find(plan.box[0] * std::max<int64_t>(plan.element_bytes, 1));
   if (static_cast<size_t>(plan.buffer) >= pointers.size() || type == kTypes.end() || swizzle == kSwizzles.end()) {
-    return ffi::Error::InvalidArgument("a tensor map needs a buffer, elements of 1 to 4 bytes, and rows of 32 to 128");
+    return ffi::Error::InvalidArgument(
+        "a tensor map needs a buffer, a known element type, and rows of 32 to 128 bytes");
   }
   cuuint64_t sizes[kMaxRank], strides[kMaxRank];
   cuuint32_t box[kMaxRank], steps[kMaxRank];

@@ -32,6 +32,8 @@ class TensorMap:
     strides: tuple[int, ...]  # in elements
     box: tuple[int, ...]
     start: int = 0  # in elements; it may lie before the buffer
+    # Codes of 4 or 6 bits, which a B200 spreads out to 16 in each 16 bytes. The first size and box then count codes.
+    spread_bits: int | None = None
 
     def encode(self, buffers: Sequence[str]) -> list[int]:
         """As `TensorMapPlan` in launcher.cc."""
@@ -41,7 +43,7 @@ class TensorMap:
         return [
             buffers.index(self.buffer),
             self.start * self.element_bytes,
-            self.element_bytes,
+            -self.spread_bits if self.spread_bits else self.element_bytes,
             len(self.sizes),
             *fields,
         ]
@@ -113,6 +115,7 @@ class Kernel:
     preamble: str = ""
     resident_blocks: int | None = None  # that an SM must have the registers for
     shared_bytes: int = 0  # dynamic
+    cluster_blocks: int = 1
 
     def __post_init__(self) -> None:
         if self.blocks > MAX_SIZE:
@@ -122,12 +125,13 @@ class Kernel:
     def source(self) -> str:
         includes = "".join(f'#include "{header}"\n' for header in self.headers)
         bounds = f"{self.threads}, {self.resident_blocks}" if self.resident_blocks else self.threads
+        cluster = f" __cluster_dims__({self.cluster_blocks})" * (self.cluster_blocks > 1)
         return f"""{includes}
 namespace jbs {{
 {self.preamble}
 {self.parameters.scalars_struct}
 
-extern "C" __global__ __launch_bounds__({bounds}) void {self.name}({self.parameters.declaration}) {{
+extern "C" __global__ __launch_bounds__({bounds}){cluster} void {self.name}({self.parameters.declaration}) {{
   {self.body}
 }}
 }}
