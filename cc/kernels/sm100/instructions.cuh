@@ -1,0 +1,83 @@
+// Every tcgen05 instruction that the kernel uses. A whole warp calls each of these. Those that take one thread elect
+// it, and always get the same: a commit covers only its own thread's work.
+#pragma once
+
+#include "sm90/ptx.cuh"
+
+namespace jbs::sm100 {
+
+enum class Kind { kMxf8f6f4, kMxf4, kNvf4 };
+
+// Of one block, or of a cluster's two. A kernel must not mix these.
+template <int kBlocks>
+struct TensorCore {
+  // The same warp of each block calls these three.
+  static void allocate(u32& address_in_shared, int columns) {
+    asm volatile("tcgen05.alloc.cta_group::%0.sync.aligned.shared::cta.b32 [%1], %2;" ::"n"(kBlocks),
+                 "r"(shared_address(&address_in_shared)), "r"(columns)
+                 : "memory");
+  }
+  static void stop_allocating() {
+    asm volatile("tcgen05.relinquish_alloc_permit.cta_group::%0.sync.aligned;" ::"n"(kBlocks) : "memory");
+  }
+  static void deallocate(u32 address, int columns) {
+    asm volatile("tcgen05.dealloc.cta_group::%0.sync.aligned.b32 %1, %2;" ::"n"(kBlocks), "r"(address), "r"(columns)
+                 : "memory");
+  }
+
+  // One block issues the rest for both, whose memories they reach at the same addresses.
+
+  // 32 rows of 16 bytes, to four columns of each quarter of the lanes.
+  static void copy_to_each_quarter(u32 to, u64 from) {
+    if (!sm90::elect_one()) return;
+    asm volatile("tcgen05.cp.cta_group::%0.32x128b.warpx4 [%1], %2;" ::"n"(kBlocks), "r"(to), "l"(from) : "memory");
+  }
+
+  template <Kind kKind>
+  static void multiply(u32 sums, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool accumulates) {
+    if (!sm90::elect_one()) return;
+#define JBS_MMA(kind)                                                                                           \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %7, 0; tcgen05.mma.cta_group::%0.kind::" kind                     \
+               " [%1], %2, %3, %4, [%5], [%6], p;}" ::"n"(kBlocks),                                             \
+               "r"(sums), "l"(a), "l"(b), "r"(instruction), "r"(a_scales), "r"(b_scales), "r"(int(accumulates)) \
+               : "memory")
+    if constexpr (kKind == Kind::kMxf8f6f4) JBS_MMA("mxf8f6f4.block_scale.block32");
+    if constexpr (kKind == Kind::kMxf4) JBS_MMA("mxf4.block_scale.block32");
+    if constexpr (kKind == Kind::kNvf4) JBS_MMA("mxf4nvf4.block_scale.block16");
+#undef JBS_MMA
+  }
+
+  // Arrives on the barrier, and on its twin in the other block, once all copies and MMAs so far are done.
+  static void commit(sm90::Barrier& barrier) {
+    if (!sm90::elect_one()) return;
+    if constexpr (kBlocks == 1) {
+      asm volatile(
+          "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(shared_address(&barrier))
+          : "memory");
+    } else {
+      asm volatile(
+          "tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster.multicast::cluster.b64 [%0], %1;" ::"r"(
+              shared_address(&barrier)),
+          "h"(u16(0b11))
+          : "memory");
+    }
+  }
+};
+
+// Thread t gets columns 2 (t % 4) and the next, of lane t / 4 and then of the lane eight on. Warp w reaches only the
+// lanes from 32 (w % 4).
+inline Vector<float, 4> load_16_lanes_by_8(u32 address) {
+  Vector<float, 4> cells;
+  asm volatile("tcgen05.ld.sync.aligned.16x256b.x1.b32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(cells[0]), "=f"(cells[1]), "=f"(cells[2]), "=f"(cells[3])
+               : "r"(address)
+               : "memory");
+  return cells;
+}
+inline void wait_for_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
+
+// Barriers alone do not order these instructions between threads.
+inline void fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
+inline void fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
+
+}  // namespace jbs::sm100
