@@ -19,7 +19,7 @@ from jax_blockscale.backends.cuda.matmul.operands import as_bfloat16
 from jax_blockscale.backends.cuda.nvidia import UNFUSED, Nvidia
 from jax_blockscale.backends.cuda.sm80 import cost, epilogue, flash, source
 from jax_blockscale.backends.cuda.sm80.config import Config, Operands
-from jax_blockscale.backends.interface import MatmulKernel, MatmulProblem
+from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.reference.attention.call import Call, Options
 from jax_blockscale.reference.groups import Groups
@@ -37,7 +37,7 @@ class Sm80(Nvidia):
     def architecture(self) -> str:
         return "sm_{}{}".format(*self.gpu.capability)
 
-    def layout(self, x_format: Format | None, format: Format) -> Layout:
+    def layout(self, x_format: Format | None, format: Format) -> Layout | None:
         return Layout.BF16
 
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
@@ -50,7 +50,7 @@ class Sm80(Nvidia):
     def matmul(self, problem: MatmulProblem) -> MatmulKernel:
         return _Matmul(problem, self._matmul_plan(problem), self.architecture)
 
-    def attention(self, call: Call, options: Options) -> Attention:
+    def attention(self, call: Call, options: Options) -> AttentionKernel:
         problem = Problem.of(call, options)
         return Attention.plan(problem, flash.choose(problem, self.gpu), self.gpu, self.architecture)
 
