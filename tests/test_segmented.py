@@ -11,6 +11,7 @@ from kernel_variants import GPU_BACKENDS, name
 from sm90_variants import Pair
 
 import jax_blockscale as jbs
+from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
@@ -28,7 +29,7 @@ DEPTH, BOUNDS = 1792, (128, 128, 256, 1408, 1408, 1664, 1664)
 @functools.partial(jax.jit, static_argnames=("implementation", "dtype", "input_format", "config"))
 def segmented(x, w, bounds, implementation, dtype=jnp.float32, input_format=None, config=None):
     options = MatmulOptions(None, implementation, config, input_format and Format(input_format))
-    site = Site("cuda" if implementation.startswith("sm") else "cpu")
+    site = Site(registry.platform_of(implementation) if implementation in registry.BACKENDS else "cpu")
     call = SegmentedCall(x, w, None, options, jnp.asarray(bounds, jnp.int32))
     (result,) = matmul_lowering.implement(call, (), Program.cast(np.dtype(dtype)), site)
     return result
