@@ -115,7 +115,7 @@ class _Matmul:
         return p.epilogue.unflatten(self.backend.launch_chain(source.kernels(p, self.plan, self.backend.gpu), inputs))
 
     def _quantized(self, x: jax.Array) -> Packed:
-        formats = Formats.of(self.problem)
-        conversion = Conversion(formats.tokens, x.dtype, len(x), *x.shape[1:], is_transposed=False)
+        formats, (batch, tokens, depth) = Formats.of(self.problem), x.shape
+        conversion = Conversion(formats.tokens, x.dtype, batch, tokens, depth, is_transposed=False)
         rule, tensor_scale = formats.tokens.scale.rules[0], "row" if formats.is_nvfp4 else None
         return self.backend.quantize(conversion, rule, x, tensor_scale, None)

@@ -1,7 +1,6 @@
 """A packed operand as the copy engine reads it, and its scales as tiles."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +15,6 @@ from jax_blockscale.formats import Spec
 _SPAN_TILES = 4  # as in scales.cuh
 _SPREAD_CODES = 128  # the engine spreads rows of whole multiples of this
 _ROW_ALIGNMENT = 16
-
-
-class Tiles(NamedTuple):
-    """What `ScaleTiler` writes. Only NVFP4 has the last two."""
-
-    scales: jax.ShapeDtypeStruct
-    signed_codes: jax.ShapeDtypeStruct | None
-    has_signs: jax.ShapeDtypeStruct | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +54,10 @@ class Operand:
         return _bytes(self.matrices, self.rows, self.blocks)
 
     @property
-    def tiles(self) -> Tiles:
+    def tiles(self) -> list[jax.ShapeDtypeStruct]:
+        """What `ScaleTiler` writes: the scales, and for NVFP4 the signed codes and the marks of their spans."""
         scales = _bytes(self.row_blocks, self.spans, _SPAN_TILES * self.row_tiles * SCALE_TILE_BYTES)
-        if not self.formats.is_nvfp4:
-            return Tiles(scales, None, None)
-        return Tiles(scales, self.codes_type, _bytes(self.row_blocks, self.spans))
+        return [scales, self.codes_type, _bytes(self.row_blocks, self.spans)] if self.formats.is_nvfp4 else [scales]
 
     def codes(self, packed: Packed) -> jax.Array:
         return pad_to(packed.data, self.row_bytes)

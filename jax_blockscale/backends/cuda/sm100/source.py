@@ -60,8 +60,8 @@ class _Declarations:
 
     def product(self, gpu: Gpu) -> Kernel:
         p, c, parameters = self._problem, self._config, self._parameters
-        tiled = [[leaf and parameters.operand(leaf) for leaf in operand.tiles] for operand in self._operands]
-        listed = p.ragged and Object("ListedBlocks", f"(const Work*){parameters.operand(self._list_type)}")
+        tiled = [[parameters.operand(leaf) for leaf in operand.tiles] for operand in self._operands]
+        listed = Object("ListedBlocks", f"(const Work*){parameters.operand(self._list_type)}") if p.ragged else None
         sources = (self._source(operand, *names) for operand, names in zip(self._operands, tiled, strict=True))
         loader = f"{{{', '.join(sources)}, {parameters.scalars('u32', [self._tokens.row_blocks])}}}"
         scheduler = self._scheduler(listed or self._finder())
@@ -115,12 +115,12 @@ static_assert(kSlice.tokens == {SLICE.tokens} && kEpilogueWarps * 32 == {_EPILOG
     def _scale_tiler(self, operand: Operand) -> str:
         parameters = self._parameters
         scales = parameters.operand(operand.scales_type)
-        tiles, *signs = (parameters.result(leaf) for leaf in operand.tiles if leaf)
+        tiles, *signs = (parameters.result(leaf) for leaf in operand.tiles)
         shape = parameters.scalars("PackedShape", (operand.rows, operand.blocks, operand.row_bytes, operand.spans))
         codes = [parameters.operand(operand.codes_type)] if signs else []
         return f"{{{', '.join((scales, f'(ScaleTile*){tiles}', shape, *codes, *signs))}}}"
 
-    def _source(self, operand: Operand, tiles: str | None, signed_codes: str | None, has_signs: str | None) -> str:
+    def _source(self, operand: Operand, tiles: str, signed_codes: str = "", has_signs: str = "") -> str:
         def mapped(buffer: str) -> str:
             return f"&{self._parameters.tensor_map(operand.tensor_map(buffer))}"
 

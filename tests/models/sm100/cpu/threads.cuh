@@ -1,0 +1,144 @@
+// A cluster's threads as coroutines. Warps run at speeds that keep changing, and copies land late and in any order, so
+// that a missing wait shows. The same kernel always meets the same order.
+#pragma once
+
+#include <setjmp.h>
+#include <string.h>
+#include <ucontext.h>
+
+namespace jbs::cpu {
+
+constexpr int kMostThreads = 320, kMostBlocks = 2, kMostCopies = 256, kStackBytes = 64 << 10;
+
+// Its `round` changes when the last thread comes.
+struct Meeting {
+  int arrivals;
+  u8 round;
+  u32 values[2][32];
+};
+
+struct Block {
+  alignas(1024) u8 shared[228 << 10];
+  Meeting warps[kMostThreads / 32], barriers[16];
+  bool votes[2];
+};
+
+struct Thread {
+  jmp_buf resume;
+  const u8* watched;  // it sleeps while this is `unchanged`
+  u8 unchanged;
+  bool has_started, has_ended;
+  char stack[kStackBytes];
+
+  bool can_run() const { return !has_ended && !(watched && *watched == unchanged); }
+};
+
+// An asynchronous copy, of a box if it has a map.
+struct Copy {
+  void (*land)(const Copy&);
+  void *to, *barrier;
+  const void* from;
+  int3 at;
+  int bytes;
+  u32 block;
+};
+
+inline Block blocks[kMostBlocks];
+inline Thread threads[kMostBlocks][kMostThreads];
+inline Meeting cluster_meeting;
+inline Copy copies[kMostCopies];
+inline int copies_in_flight, cluster_blocks, block_threads;
+inline const char* failure;
+inline jmp_buf scheduler;
+inline void (*kernel)();
+inline u32 seed;
+
+inline int rank() { return blockIdx.x % cluster_blocks; }
+inline Block& block() { return blocks[rank()]; }
+inline Thread& thread() { return threads[rank()][threadIdx.x]; }
+inline u32 random_below(u32 limit) { return ((seed = seed * 1664525 + 1013904223) >> 12) % limit; }
+
+[[noreturn]] inline void fail(const char* rule) { failure = rule, _longjmp(scheduler, 1); }
+
+inline void sleep_while(const u8& watched, u8 unchanged) {
+  if (watched != unchanged) return;
+  thread().watched = &watched, thread().unchanged = unchanged;
+  if (_setjmp(thread().resume) == 0) _longjmp(scheduler, 1);
+  thread().watched = nullptr;
+}
+
+inline void meet(Meeting& meeting, int count) {
+  if (++meeting.arrivals < count) return sleep_while(meeting.round, meeting.round);
+  meeting.arrivals = 0, ++meeting.round;
+}
+
+// Each lane's value.
+inline const u32* gather(u32 value) {
+  Meeting& warp = block().warps[threadIdx.x / 32];
+  u32* values = warp.values[warp.round % 2];
+  values[threadIdx.x % 32] = value;
+  return meet(warp, 32), values;
+}
+
+inline void start(const Copy& copy) {
+  if (copies_in_flight == kMostCopies) fail("more copies in flight than are modelled");
+  copies[copies_in_flight++] = copy;
+}
+
+inline void land_a_copy() {
+  Copy& chosen = copies[random_below(copies_in_flight)];
+  blockIdx.x = chosen.block;
+  if (_setjmp(scheduler) == 0) chosen.land(chosen);
+  chosen = copies[--copies_in_flight];
+}
+
+// Until it sleeps or ends.
+inline void run_thread() {
+  if (_setjmp(scheduler) != 0) return;
+  if (thread().has_started) _longjmp(thread().resume, 1);
+  thread().has_started = true;
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = thread().stack, .ss_size = kStackBytes};
+  makecontext(&context, [] { kernel(), thread().has_ended = true, _longjmp(scheduler, 1); }, 0);
+  setcontext(&context);
+}
+
+inline void run_cluster(u32 first_block) {
+  memset(blocks, 0, sizeof(blocks)), cluster_meeting = {}, copies_in_flight = 0;
+  for (Block& each : blocks) memset(each.shared, 0xff, sizeof(each.shared));
+  for (auto& of_block : threads) {
+    for (Thread& each : of_block) each.watched = nullptr, each.has_started = each.has_ended = false;
+  }
+  const int warps = block_threads / 32;
+  u32 slow_warps = 0;
+  for (int running = cluster_blocks * block_threads, turn = 0; running > 0 && !failure; ++turn) {
+    if (turn % 512 == 0) slow_warps = random_below(1 << 20) & random_below(1 << 20);
+    bool is_alive = copies_in_flight > 0;
+    if (is_alive && random_below(8) == 0) land_a_copy();
+    for (int warp = 0; warp < cluster_blocks * warps; ++warp) {
+      const bool rests = slow_warps >> warp & 1 && random_below(64) > 0;
+      blockIdx.x = first_block + warp / warps;
+      Thread* lanes = &threads[warp / warps][warp % warps * 32];
+      for (int lane = 0; lane < 32 && !failure; ++lane) {
+        if (!lanes[lane].can_run()) continue;
+        is_alive = true, threadIdx.x = warp % warps * 32 + lane;
+        if (rests) break;
+        run_thread(), running -= lanes[lane].has_ended;
+      }
+    }
+    if (!is_alive) failure = "a deadlock";
+  }
+  if (copies_in_flight > 0 && !failure) failure = "a block leaves while a copy to it is in flight";
+}
+
+// The rule that the kernel broke, if any.
+inline const char* run_grid(u32 grid, int cluster, int threads_of_block, void (*body)()) {
+  const KeepingSubnormals scope;
+  gridDim.x = grid, cluster_blocks = cluster, block_threads = threads_of_block, kernel = body;
+  failure = nullptr, seed = 1;
+  for (u32 first = 0; first < grid && !failure; first += cluster) run_cluster(first);
+  return failure;
+}
+
+}  // namespace jbs::cpu
