@@ -63,10 +63,10 @@ class Simulated(Sm100):
         return expand(f'#include "{self.machine}"\n{kernel.source}', MODEL)
 
     def launch_chain(self, kernels, operands):
-        return self.run([_watched(each) if each.parameters.tensor_maps else each for each in kernels], operands)
+        return self.run([watched(each) if each.parameters.tensor_maps else each for each in kernels], operands)
 
 
-def _watched(kernel):
+def watched(kernel):
     """The model is told of the tensor maps in the words that the launcher would get."""
     parameters = copy.deepcopy(kernel.parameters)
     buffers = [*parameters.operands, *parameters.results]

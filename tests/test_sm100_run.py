@@ -19,6 +19,7 @@ import jax_blockscale as jbs
 from jax_blockscale.backends.cuda.sm100 import planning
 from jax_blockscale.backends.cuda.sm100.config import Config, Formats
 from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.selftest import checks
 
 thorough = pytest.mark.thorough
 forced = functools.partial(kernel_variants.forced, backend="sm100")
@@ -221,3 +222,12 @@ def test_a_fault_is_caught(rng, place, fault):
         pytest.raises((AssertionError, jax.errors.JaxRuntimeError, ValueError), match=symptom),
     ):
         product_of_a_pair_of_blocks(rng)
+
+
+@pytest.mark.parametrize("place", sm100_simulation.ON_GPUS)
+@pytest.mark.parametrize("share", range(7))
+def test_selftest(place, share):
+    """It also has the kernels that are borrowed from `sm80`."""
+    with sm100_simulation.installed(place):
+        for name in list(checks.CHECKS)[share::7]:
+            checks.run(name, "sm100")

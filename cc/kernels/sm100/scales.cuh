@@ -9,7 +9,7 @@
 
 namespace jbs::sm100 {
 
-constexpr int kSpanTiles = 4, kSpanBlocks = kSpanTiles * ScaleTile::kBlocks;
+constexpr int kSpanTiles = 4;  // along K
 
 struct PackedShape {
   int rows, blocks, row_bytes, spans;

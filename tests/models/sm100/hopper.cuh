@@ -21,8 +21,8 @@ inline u32 in_block(const void* pointer) { return shared_address(pointer) & 0x3f
 // Where address 0 of a block of this cluster is.
 inline u8* shared_memory(int rank) {
   extern __shared__ __align__(1024) u8 memory[];
-  u64 twin;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(memory), "r"(rank));
+  u64 twin = reinterpret_cast<u64>(memory);
+  if (rank != own_rank()) asm volatile("mapa.u64 %0, %0, %1;" : "+l"(twin) : "r"(rank));
   return reinterpret_cast<u8*>(twin - in_block(memory));
 }
 
@@ -33,7 +33,7 @@ inline u8* shared_memory(int rank) {
 namespace jbs::model {
 
 // So that a deadlock ends, after some seconds.
-inline void wait_patiently(const void* barrier, u32 parity) {
+__noinline__ inline void wait_patiently(const void* barrier, u32 parity) {
   for (u32 turns = 0, is_done = 0; !is_done; __nanosleep(200)) {
     require(++turns < 1 << 24, "a deadlock");
     asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"

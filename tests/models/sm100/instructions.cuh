@@ -65,7 +65,7 @@ struct TensorCore {
     __threadfence(), __syncwarp();
   }
 
-  static void issue(const model::Operation& operation) {
+  __noinline__ static void issue(const model::Operation& operation) {
     using namespace model;
     before_issue();
     require(sm().group == kGroup && own_rank() == 0, "another cta_group, or a pair's second block issuing");
@@ -77,7 +77,7 @@ struct TensorCore {
 };
 
 // .16x256b.x1
-inline Vector<float, 4> load_16_lanes_by_8(u32 address) {
+__noinline__ inline Vector<float, 4> load_16_lanes_by_8(u32 address) {
   using namespace model;
   before_issue();
   require(address == __shfl_sync(~0u, address, 0), "a warp's threads load from different addresses");

@@ -90,16 +90,18 @@ struct Multiplicand {
   u32 scales;
 
   // Row `row` of the shared memory of `rank`, times the scales that `reader` has for row `scale_row`.
-  void read(double (&values)[64], int rank, int row, const Sm& reader, int scale_row) const {
+  __noinline__ void read(double (&values)[64], int rank, int row, const Sm& reader, int scale_row) const {
     const Matrix matrix(descriptor, rank);
     const u32* copies = &reader.cells[whole_columns_at(reader, scales, scale_row / 32 + 1) + scale_row / 32][0];
     const u32 word = copies[scale_row % 32];
     for (int quarter = 1; quarter < 4; ++quarter) {
       require(copies[32 * quarter + scale_row % 32] == word, "scales differ between quarters of the lanes");
     }
+#pragma unroll 1
     for (int half = 0; half < 2; ++half) {
       const u32* words = matrix.sixteen_bytes(row, half);
       const u32 stream[5] = {words[0], words[1], words[2], words[3]};
+#pragma unroll 1
       for (int i = 0; i < depth / 2; ++i) {
         const int bit = i * type.bits(), k = half * depth / 2 + i;
         const u32 code =
@@ -141,7 +143,7 @@ inline Multiplicand multiplicand(const Operation& mma, bool is_b) {
 }
 
 // Each SM has 128 rows of A and of the sums, and an equal share of the rows of B.
-inline void run_mma(const Operation& mma, int group) {
+__noinline__ inline void run_mma(const Operation& mma, int group) {
   const u32 word = mma.instruction;
   require(!field(word, 0, 3) && !field(word, 6, 6) && !field(word, 15, 16) && !field(word, 24, 26) && word >> 31 == 0,
           "an instruction descriptor has reserved bits, or is sparse, transposed or 96 deep");
@@ -156,6 +158,7 @@ inline void run_mma(const Operation& mma, int group) {
     for (int row = lane(); row < kLanes; row += 32) {
       double values[64];
       a.read(values, rank, row, owner, row);
+#pragma unroll 1
       for (int column = 0; column < n; ++column) {
         u32& cell = owner.cells[first + column][row];
         const double* other = sm().b[column];
