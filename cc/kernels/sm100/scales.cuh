@@ -70,6 +70,15 @@ struct ScaleTiler {
   }
 };
 
+inline bool has_tokens(const Groups& groups, const Problem& problem, int matrix) {
+  const int expert = matrix % groups.counts.experts, stack = matrix / groups.counts.experts;
+  for (int batch = 0; batch < problem.batch; ++batch) {
+    const u32 group = groups.offset_of(batch) + expert;
+    if (groups.stacks[batch] == stack && group < groups.counts.groups && groups.size_of(batch, group) > 0) return true;
+  }
+  return false;
+}
+
 // The first `weight_spans` blocks take the weights. `list` is null unless the product is ragged.
 template <Config C>
 __forceinline__ void tile_scales(const ScaleTiler<C, Side::kWeights>& weights,
@@ -78,7 +87,11 @@ __forceinline__ void tile_scales(const ScaleTiler<C, Side::kWeights>& weights,
   allow_next_kernel();
   if (blockIdx.x < weight_spans) {
     const u32 row_block = blockIdx.x / weights.shape.spans, per_matrix = ceil_div(problem.channels, kLanes);
-    return weights.run(blockIdx.x, row_block / per_matrix, row_block % per_matrix * kLanes, problem.channels);
+    const int matrix = row_block / per_matrix;
+    if constexpr (C.is_ragged()) {
+      if (!has_tokens(finder.groups, problem, matrix)) return;  // as most experts, where tokens are few
+    }
+    return weights.run(blockIdx.x, matrix, row_block % per_matrix * kLanes, problem.channels);
   }
   const u32 index = blockIdx.x - weight_spans, row_block = index / tokens.shape.spans;
   const Work work = token_block<C>(finder, problem, row_block);

@@ -8,7 +8,7 @@
 
 namespace jbs::cpu {
 
-constexpr int kMostThreads = 320, kMostBlocks = 2, kMostCopies = 256, kStackBytes = 64 << 10;
+constexpr int kMostThreads = 320, kMostBlocks = 2, kMostCopies = 256, kStackBytes = 1 << 20;
 
 // Its `round` changes when the last thread comes.
 struct Meeting {
@@ -28,7 +28,6 @@ struct Thread {
   const u8* watched;  // it sleeps while this is `unchanged`
   u8 unchanged;
   bool has_started, has_ended;
-  char stack[kStackBytes];
 
   bool can_run() const { return !has_ended && !(watched && *watched == unchanged); }
 };
@@ -50,6 +49,7 @@ inline Copy copies[kMostCopies];
 inline int copies_in_flight, cluster_blocks, block_threads;
 inline const char* failure;
 inline jmp_buf scheduler;
+inline char (*stacks)[kMostThreads][kStackBytes];
 inline void (*kernel)();
 inline u32 seed;
 
@@ -99,7 +99,7 @@ inline void run_thread() {
   thread().has_started = true;
   static ucontext_t context;
   getcontext(&context);
-  context.uc_stack = {.ss_sp = thread().stack, .ss_size = kStackBytes};
+  context.uc_stack = {.ss_sp = stacks[rank()][threadIdx.x], .ss_size = kStackBytes};
   makecontext(&context, [] { kernel(), thread().has_ended = true, _longjmp(scheduler, 1); }, 0);
   setcontext(&context);
 }
@@ -136,8 +136,9 @@ inline void run_cluster(u32 first_block) {
 inline const char* run_grid(u32 grid, int cluster, int threads_of_block, void (*body)()) {
   const KeepingSubnormals scope;
   gridDim.x = grid, cluster_blocks = cluster, block_threads = threads_of_block, kernel = body;
-  failure = nullptr, seed = 1;
+  failure = nullptr, seed = 1, stacks = new char[kMostBlocks][kMostThreads][kStackBytes];
   for (u32 first = 0; first < grid && !failure; first += cluster) run_cluster(first);
+  delete[] stacks;
   return failure;
 }
 
