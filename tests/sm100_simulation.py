@@ -139,7 +139,7 @@ class OnCpu(Simulated):
         ),
     )
     quantize, dequantize, to_tiles, from_tiles = Cpu.quantize, Cpu.dequantize, Cpu.to_tiles, Cpu.from_tiles
-    dispatch, combine, apply_epilogue, launch = Cpu.dispatch, Cpu.combine, Cpu.apply_epilogue, Host.launch
+    launch = Host.launch
 
     def run(self, kernels, operands):
         """As `chain`."""
