@@ -172,6 +172,25 @@ def test_every_reader_and_writer(rng, machine, tokens, blocks, split_k, format):
         np.testing.assert_array_equal(oracle.values(result), oracle.values(expected))
 
 
+@thorough
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+def test_gradients_under_a_recipe(rng, machine, recipe):
+    """Every back end rounds to the same bytes, so only the order of the sums differs from the reference's."""
+    x, w = (jnp.asarray(rng.standard_normal(shape), jnp.float32) for shape in ((70, 96), (3, 96, 40)))
+    cotangent = jnp.asarray(rng.standard_normal((70, 40)), jnp.float32)
+
+    def gradients(implementation):
+        options = {"recipe": recipe, "key": jax.random.key(0), "implementation": implementation}
+
+        def layer(x, w):
+            return jbs.matmul(x, w[0], **options) + jbs.ragged_dot(x, w, [20, 0, 45], **options)
+
+        return jax.vjp(layer, x, w)[1](cotangent)
+
+    for got, expected in zip(gradients("sm100"), gradients("reference"), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=0, atol=2.0**-14 * np.abs(expected).max())
+
+
 # A header, a piece of it, what breaks that, and how the model shows it.
 WRONG = r"\d+ of \d+ wrong"
 FAULTS = {
