@@ -23,7 +23,8 @@ set(CONVERSIONS cc/cpu/conversion.cc cc/cpu/tiles_handlers.cc)
 set_source_files_properties(${CONVERSIONS} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing")
 
 # These only check arguments and hand out tasks, and build sooner this way.
-set(PLUMBING cc/module.cc cc/cpu/attention_handler.cc cc/cpu/conversion_handlers.cc cc/cpu/matmul_handler.cc)
+set(PLUMBING cc/module.cc cc/cpu/attention_handler.cc cc/cpu/conversion_handlers.cc cc/cpu/matmul_handler.cc
+             cc/launcher/rocm.cc)
 set_source_files_properties(${PLUMBING} PROPERTIES COMPILE_OPTIONS -O1)
 
 file(GLOB CPU_SOURCES CONFIGURE_DEPENDS cc/cpu/*.cc cc/cpu/levels/*.cc)
@@ -35,7 +36,7 @@ target_compile_options(_jax_blockscale PRIVATE -Wall -Wextra -Wno-psabi)
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   find_python_package(nvidia.cu13 CUDA_RUNTIME)
-  target_sources(_jax_blockscale PRIVATE cc/launcher/driver.cc cc/launcher/launcher.cc)
+  target_sources(_jax_blockscale PRIVATE cc/launcher/driver.cc cc/launcher/launcher.cc cc/launcher/rocm.cc)
   target_include_directories(_jax_blockscale SYSTEM PRIVATE "${CUDA_RUNTIME}/include")
   target_compile_definitions(_jax_blockscale PRIVATE JBS_CUDA_LAUNCHER)
   target_link_libraries(_jax_blockscale PRIVATE ${CMAKE_DL_LIBS})

@@ -29,11 +29,16 @@ NB_MODULE(_jax_blockscale, module) {
   module.def("cpu_level", [] { return jbs::cpu::ActiveLevel().name; });
   module.def("set_cpu_level", [](const char* name) { return jbs::cpu::SetLevel(name); });
 #ifdef JBS_CUDA_LAUNCHER
-  nb::dict stages;
-  stages["initialize"] = Capsule(JbsCudaInitialize);
-  stages["execute"] = Capsule(JbsCudaExecute);
-  module.attr("cuda_launcher") = stages;
+  const auto stages = [](XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
+    nb::dict stages;
+    stages["initialize"] = Capsule(initialize);
+    stages["execute"] = Capsule(execute);
+    return stages;
+  };
+  module.attr("cuda_launcher") = stages(JbsCudaInitialize, JbsCudaExecute);
+  module.attr("rocm_launcher") = stages(JbsRocmInitialize, JbsRocmExecute);
 #else
   module.attr("cuda_launcher") = nb::none();
+  module.attr("rocm_launcher") = nb::none();
 #endif
 }

@@ -1,4 +1,4 @@
-// The one GPU handler: it launches whatever kernel its custom call carries.
+// The GPU handlers, one for each platform: they launch whatever kernels their custom call carries.
 // jax_blockscale/backends/cuda/launch.py writes the attributes and describes the calling convention.
 #pragma once
 
@@ -6,3 +6,5 @@
 
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCudaInitialize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCudaExecute);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsRocmInitialize);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsRocmExecute);

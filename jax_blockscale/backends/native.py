@@ -15,9 +15,12 @@ CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v1"
 CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
 CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
 CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"
-TARGETS = (CPU_MATMUL, CPU_ATTENTION, CPU_QUANTIZE, CPU_DEQUANTIZE, CPU_TO_TILES, CPU_FROM_TILES, CUDA_LAUNCH)
+ROCM_LAUNCH = "jax_blockscale_rocm_launch_v1"
+_CPU_TARGETS = (CPU_MATMUL, CPU_ATTENTION, CPU_QUANTIZE, CPU_DEQUANTIZE, CPU_TO_TILES, CPU_FROM_TILES)
+TARGETS = (*_CPU_TARGETS, CUDA_LAUNCH, ROCM_LAUNCH)
 CPU_LEVELS: tuple[str, ...] = tuple(extension.cpu_levels)  # of the instruction set, from the plainest
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
+HAS_ROCM_LAUNCHER = extension.rocm_launcher is not None
 
 
 def or_empty(array: jax.Array | None, dtype: jax.typing.DTypeLike, rank: int = 1) -> jax.Array:
@@ -55,6 +58,8 @@ def _register() -> None:
     jax.ffi.register_ffi_target(CPU_FROM_TILES, extension.cpu_from_tiles, platform="cpu")
     if HAS_CUDA_LAUNCHER:
         jax.ffi.register_ffi_target(CUDA_LAUNCH, extension.cuda_launcher, platform="CUDA")
+    if HAS_ROCM_LAUNCHER:
+        jax.ffi.register_ffi_target(ROCM_LAUNCH, extension.rocm_launcher, platform="ROCM")
 
 
 # On import, since a program from the compilation cache needs the handlers without being lowered.

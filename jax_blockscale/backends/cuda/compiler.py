@@ -78,11 +78,16 @@ def _version() -> tuple[int, ...]:
     return _checked(_nvrtc().nvrtcVersion())
 
 
+def headers_folder() -> pathlib.Path:
+    """In the wheel, or in the checkout that this file is in."""
+    here = pathlib.Path(__file__).resolve().parent
+    return here / "kernels" if (here / "kernels").is_dir() else here.parents[2] / "cc" / "kernels"
+
+
 @functools.cache
 def _headers() -> dict[bytes, bytes]:
-    """The device headers by include path: from the wheel, or from the checkout that this file is in."""
-    here = pathlib.Path(__file__).resolve().parent
-    root = here / "kernels" if (here / "kernels").is_dir() else here.parents[2] / "cc" / "kernels"
+    """The device headers by include path."""
+    root = headers_folder()
     return {path.relative_to(root).as_posix().encode(): path.read_bytes() for path in sorted(root.rglob("*.cuh"))}
 
 

@@ -153,12 +153,13 @@ class Launch:
     parameters: Parameters  # the launcher refuses buffers of any other size
     can_overlap: bool  # with the one before it in a chain
     makes_room: bool = False  # gives up L1, so that the next of a chain can have its shared memory beside this one
+    handler: str = native.CUDA_LAUNCH
 
     def __call__(self, *operands: jax.Array) -> Sequence[jax.Array]:
         return chain([self], operands)
 
     def _attributes(self, buffers: Sequence[int]) -> dict[str, Any]:
-        """As `Launch` in launcher.cc."""
+        """As `Launch` in plan.h."""
         names, maps = [*self.parameters.operands, *self.parameters.results], self.parameters.tensor_maps.values()
         return {
             "name": self.name,
@@ -195,7 +196,7 @@ def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence
         aliases |= {inputs[operand]: len(results) + result for operand, result in launch.parameters.aliases.items()}
         results, outputs = results + gives, own or outputs
     sizes = np.array([math.prod(x.shape) * x.dtype.itemsize for _, x in sorted(planned.items())], np.int64)
-    call = jax.ffi.ffi_call(native.CUDA_LAUNCH, results, input_output_aliases=aliases)
+    call = jax.ffi.ffi_call(launches[0].handler, results, input_output_aliases=aliases)
     buffers = call(*operands, buffer_bytes=sizes, **attributes)
     # Without it, XLA runs the kernel twice, once on a copy of the weight, where a `scan` both stacks a result
     # and goes on to use it.

@@ -1,0 +1,171 @@
+// The handler for JAX's ROCm platform. It declares the little of HIP that it calls, so building needs no ROCm.
+#include <dlfcn.h>
+#include <link.h>
+
+#include <map>
+#include <mutex>
+
+#include "cc/errors.h"
+#include "cc/launcher/launcher.h"
+#include "cc/launcher/plan.h"
+
+namespace jbs {
+namespace {
+
+using Stream = struct HipStream*;
+using Module = struct HipModule*;
+using Function = struct HipFunction*;
+
+// Each gives a hipError_t, which is zero for success.
+struct Hip {
+  int (*hipGetDevice)(int*);
+  int (*hipSetDevice)(int);
+  int (*hipStreamGetDevice)(Stream, int*);
+  int (*hipModuleLoadData)(Module*, const void* image);
+  int (*hipModuleGetFunction)(Function*, Module, const char* name);
+  int (*hipModuleLaunchKernel)(Function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+                               unsigned block_y, unsigned block_z, unsigned shared_bytes, Stream, void** parameters,
+                               void** extra);
+  const char* (*hipGetErrorString)(int);
+
+  ffi::Error Check(int status, std::string_view action) const {
+    if (status == 0) return ffi::Error::Success();
+    return ffi::Error::Internal("jax_blockscale could not " + std::string(action) + ": " + hipGetErrorString(status));
+  }
+};
+
+// A stream means nothing to any other copy of the runtime than the one that JAX has loaded, whatever its version.
+std::string LoadedRuntime() {
+  std::string path;
+  const auto visit = [](dl_phdr_info* library, size_t, void* path) -> int {
+    const std::string_view name = library->dlpi_name;
+    if (!name.substr(name.rfind('/') + 1).starts_with("libamdhip64")) return false;
+    *static_cast<std::string*>(path) = name;
+    return true;
+  };
+  dl_iterate_phdr(visit, &path);
+  return path;
+}
+
+// Returns what went wrong, or nothing.
+std::string Load(Hip& hip) {
+  const std::string path = LoadedRuntime();
+  if (path.empty()) return "this process has not loaded libamdhip64";
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (!library) return dlerror();
+#define JBS_RESOLVE(name)                                                 \
+  hip.name = reinterpret_cast<decltype(hip.name)>(dlsym(library, #name)); \
+  if (!hip.name) return path + " has no " #name;
+  JBS_RESOLVE(hipGetDevice)
+  JBS_RESOLVE(hipSetDevice)
+  JBS_RESOLVE(hipStreamGetDevice)
+  JBS_RESOLVE(hipModuleLoadData)
+  JBS_RESOLVE(hipModuleGetFunction)
+  JBS_RESOLVE(hipModuleLaunchKernel)
+  JBS_RESOLVE(hipGetErrorString)
+#undef JBS_RESOLVE
+  return {};
+}
+
+// Runs `body(hip, device)` with the stream's device current, whichever thread this is.
+template <class Body>
+ffi::Error OnDevice(Stream stream, Body body) {
+  static Hip hip;
+  static const std::string failure = Load(hip);
+  if (!failure.empty()) return ffi::Error::Internal("jax_blockscale cannot use the HIP runtime: " + failure);
+  int device, earlier;
+  JBS_RETURN_IF_ERROR(hip.Check(hip.hipStreamGetDevice(stream, &device), "find the stream's device"));
+  JBS_RETURN_IF_ERROR(hip.Check(hip.hipGetDevice(&earlier), "find the current device"));
+  JBS_RETURN_IF_ERROR(hip.Check(hip.hipSetDevice(device), "select the stream's device"));
+  const ffi::Error outcome = body(hip, device);
+  hip.hipSetDevice(earlier);
+  return outcome;
+}
+
+// The kernels loaded on one device. They are never unloaded, since one may still be running.
+class Modules {
+ public:
+  static Modules& Of(int device) {
+    static std::mutex mutex;
+    static auto& by_device = *new std::map<int, Modules>;
+    const std::lock_guard lock(mutex);
+    return by_device[device];
+  }
+
+  ffi::Error Find(const Hip& hip, const Launch& launch, Function& function) {
+    const std::lock_guard lock(mutex_);
+    Loaded& loaded = by_digest_[std::string(launch.digest)];
+    if (!loaded.function) {
+      const std::string name(launch.name);
+      Module module;
+      loaded.image = launch.cubin;
+      JBS_RETURN_IF_ERROR(
+          hip.Check(hip.hipModuleLoadData(&module, loaded.image.data()), "load " + name + " on this GPU"));
+      JBS_RETURN_IF_ERROR(hip.Check(hip.hipModuleGetFunction(&function, module, name.c_str()), "find " + name));
+      loaded.function = function;
+    }
+    function = loaded.function;
+    return ffi::Error::Success();
+  }
+
+ private:
+  struct Loaded {
+    std::string image;  // HIP may go on pointing into it
+    Function function = nullptr;
+  };
+
+  std::mutex mutex_;
+  std::map<std::string, Loaded> by_digest_;
+};
+
+// Runs `visit(hip, launch, function)` on each of a call's kernels.
+template <class Visit>
+ffi::Error ForEachKernel(Stream stream, ffi::Dictionary attributes, Visit visit) {
+  const auto count = attributes.get<int64_t>("kernels");
+  if (count.has_error()) return Malformed();
+  return OnDevice(stream, [&](const Hip& hip, int device) {
+    for (int64_t index = 0; index < *count; ++index) {
+      Launch launch;
+      if (!launch.Read(attributes, index) || launch.grid.size() != 3 || launch.tensor_maps.size()) return Malformed();
+      Function function;
+      JBS_RETURN_IF_ERROR(Modules::Of(device).Find(hip, launch, function));
+      JBS_RETURN_IF_ERROR(visit(hip, launch, function));
+    }
+    return ffi::Error::Success();
+  });
+}
+
+// Loading may wait for the device, which must not happen while a collective does.
+ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
+  return ForEachKernel(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
+}
+
+ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
+  const auto planned = attributes.get<ffi::Span<const int64_t>>("buffer_bytes");
+  if (planned.has_error()) return Malformed();
+  std::vector<void*> buffers;
+  JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, *planned, buffers));
+  return ForEachKernel(stream, attributes, [&](const Hip& hip, const Launch& launch, Function function) {
+    std::vector<void*> parameters;
+    for (const size_t index : launch.buffers) {
+      if (index >= buffers.size()) return Malformed();
+      parameters.push_back(&buffers[index]);
+    }
+    parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
+    return hip.Check(hip.hipModuleLaunchKernel(function, launch.grid[0], launch.grid[1], launch.grid[2], launch.threads,
+                                               1, 1, launch.shared_bytes, stream, parameters.data(), nullptr),
+                     "launch " + std::string(launch.name));
+  });
+}
+
+template <ffi::ExecutionStage kStage>
+auto Bind() {
+  return ffi::Ffi::Bind<kStage>().template Ctx<ffi::PlatformStream<Stream>>().RemainingArgs().RemainingRets().Attrs();
+}
+
+}  // namespace
+}  // namespace jbs
+
+// They do not offer to run in a command buffer: only the card can show that HIP captures these launches.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsRocmInitialize, jbs::Initialize, jbs::Bind<xla::ffi::ExecutionStage::kInitialize>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsRocmExecute, jbs::Execute, jbs::Bind<xla::ffi::ExecutionStage::kExecute>());
