@@ -1,6 +1,7 @@
 """What `compute="fp8"` rounds, and how. The results are float32 again."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,32 @@ _VALUE_TOPS = np.array([448, 416, 384, 352, 320, 288, 256, 240], np.float32)
 _TOP_CODE, _TOP_VALUE = 120, 256  # in E4M3, of a tile's largest probability
 
 
+class Rounded(NamedTuple):
+    """Each scale, and the shift, has one channel."""
+
+    query: jax.Array  # whole numbers, as is the key
+    query_scale: jax.Array
+    shift: jax.Array  # what a query's logits lose with the keys' mean
+    key: jax.Array
+    key_scale: jax.Array
+    value_codes: jax.Array
+    value_scale: jax.Array
+
+
 def round_operands(
     query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Keys and values past `lengths` must be zero. The query and key gain a channel, which puts the mean back."""
+    """The query and key gain a channel, which puts the mean back."""
+    r = rounded(query, key, value, lengths)
+    return (
+        jnp.concatenate([r.query * r.query_scale, r.shift], axis=-1),
+        jnp.concatenate([r.key * r.key_scale, jnp.ones_like(key[..., :1])], axis=-1),
+        elements.decode(r.value_codes, E4M3) * r.value_scale,
+    )
+
+
+def rounded(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> Rounded:
+    """Keys and values past `lengths` must be zero."""
     odd = 2 * jnp.arange(SAMPLES)[None] + 1
     whole, part = jnp.divmod(lengths[:, None], 2 * SAMPLES)
     samples = jnp.take_along_axis(key, (odd * whole + odd * part // (2 * SAMPLES))[..., None, None], axis=1)
@@ -35,11 +58,8 @@ def round_operands(
     key_scale = _scale(_tile_tops(centred), _INT8_MAX)
     value_scale = _scale(_tile_tops(value), jnp.asarray(_VALUE_TOPS)[turns])
     value_codes = elements.with_sign(elements.round_magnitude(jnp.abs(value / value_scale), E4M3), value < 0, E4M3)
-    return (
-        jnp.concatenate([jnp.round(query / query_scale) * query_scale, shift], axis=-1),
-        jnp.concatenate([jnp.round(centred / key_scale) * key_scale, jnp.ones_like(key[..., :1])], axis=-1),
-        elements.decode(value_codes, E4M3) * value_scale,
-    )
+    query, key = jnp.round(query / query_scale), jnp.round(centred / key_scale)
+    return Rounded(query, query_scale, shift, key, key_scale, value_codes, value_scale)
 
 
 def exp(logits: jax.Array) -> jax.Array:
