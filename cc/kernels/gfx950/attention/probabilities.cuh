@@ -1,0 +1,69 @@
+// P, the terms of a softmax for 16 queries and a tile of keys, on its way from the first product to the second.
+//
+// The first gives a lane four keys from each MFMA, and the second wants two pieces of neighbouring keys.
+#pragma once
+
+#include "gfx950/attention/products.cuh"
+
+namespace jbs::gfx950 {
+
+// The key that MFMA number `mma` takes as its `line`. In this order, a lane's sums are the very keys that it will want.
+template <int kElementBytes>
+inline int key_of_line(int mma, int line) {
+  constexpr int kPieceKeys = 16 / kElementBytes, kPieceMmas = kPieceKeys / 4;
+  return (mma / kPieceMmas * Mma::kGroups + line / 4) * kPieceKeys + mma % kPieceMmas * 4 + line % 4;
+}
+
+// For a wave that has its queries to itself.
+template <int kElementBytes>
+class RegisterProbabilities {
+ public:
+  static constexpr int kParts = 1;
+  struct Lds {};
+
+  RegisterProbabilities(Lds&, int) {}
+
+  // Each lane gives the largest logit that it has, and gets its query's.
+  __forceinline__ float largest(float own) const { return max_of_lanes<kLanes, 16>(own); }
+  __forceinline__ void put(int mma, auto terms) { terms_[mma] = __builtin_bit_cast(Terms, terms); }
+  __forceinline__ Codes operand() const { return __builtin_bit_cast(Codes, terms_); }
+
+ private:
+  using Terms = Vector<u32, kElementBytes>;
+  Terms terms_[8 / kElementBytes];
+};
+
+// For `kParts` waves that share their queries. Each has a part of the keys in the first product, and needs them all in
+// the second, where it has a part of the channels. The whole block must call `largest` and `operand`.
+template <int kElementBytes, int kParts_>
+class LdsProbabilities {
+ public:
+  static constexpr int kParts = kParts_;
+  struct Lds {
+    LdsTile<16, kTileBytes> terms;
+    float tops[kParts][16];
+  };
+
+  LdsProbabilities(Lds& lds, int part) : lds_(lds), part_(part) {}
+
+  __forceinline__ float largest(float own) const {
+    float top = max_of_lanes<kLanes, 16>(own);
+    if (Mma::group() == 0) lds_.tops[part_][Mma::line()] = top;
+    barrier();
+    static_for<kParts>([&](int part) { top = max_or_nan(top, lds_.tops[part][Mma::line()]); });
+    return top;
+  }
+  __forceinline__ void put(int mma, auto terms) {
+    lds_.terms.write(Mma::line(), kElementBytes * key_of_line<kElementBytes>(mma, Mma::line_of_sum(0)), terms);
+  }
+  __forceinline__ Codes operand() const {
+    barrier();
+    return lds_.terms.halves(Mma::line(), Mma::group(), Mma::kGroups);
+  }
+
+ private:
+  Lds& lds_;
+  int part_;
+};
+
+}  // namespace jbs::gfx950

@@ -1,0 +1,104 @@
+// The CDNA4 instructions that the kernels are written on. No other header names a built-in of the card's.
+#pragma once
+
+#include "common/bits.cuh"
+
+namespace jbs::gfx950 {
+
+constexpr int kLanes = 64;
+
+template <class T, int kCount>
+using Registers = T __attribute__((ext_vector_type(kCount)));
+using Piece = Registers<int, 4>;
+using Codes = Registers<int, 8>;  // 32 of them, from the lowest bit on
+
+inline int lane() { return threadIdx.x % kLanes; }
+// In a scalar register, as is whatever follows from it.
+inline int wave() { return __builtin_amdgcn_readfirstlane(threadIdx.x / kLanes); }
+
+// The other lane must take part.
+inline u32 from_lane(int other, u32 word) { return __builtin_amdgcn_ds_bpermute(4 * other, word); }
+
+// Within a unit in the last place. They flush subnormals.
+inline float approximate_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+inline float approximate_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
+
+// No instruction: it keeps the compiler from moving accesses past it.
+inline void order_accesses() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "wavefront"); }
+
+// Starts a copy that passes by the registers. The whole wave gives one `to`, and lane l writes at `to + l * kBytes`.
+template <int kBytes>
+__forceinline__ void copy_to_lds(void* to, const void* from) {
+  static_assert(kBytes == 4 || kBytes == 16);
+  const auto global = (__attribute__((address_space(1))) void*)from;
+  const auto lds = (__attribute__((address_space(3))) void*)to;
+  if constexpr (kBytes == 4) __builtin_amdgcn_global_load_lds(global, lds, 4, 0, 0);
+  if constexpr (kBytes == 16) __builtin_amdgcn_global_load_lds(global, lds, 16, 0, 0);
+}
+
+// The block meets, once each wave's accesses to LDS are done, and all but its last `kInFlight` copies.
+// `__syncthreads` would wait for those too.
+template <int kInFlight = 0>
+__forceinline__ void barrier() {
+  static_assert(kInFlight < 64);
+  // vmcnt lies in bits 0 to 3, 14 and 15. expcnt, in 4 to 6, is not waited for, and lgkmcnt is zero.
+  constexpr int kCounts = kInFlight % 16 | 7 << 4 | kInFlight / 16 << 14;
+  order_accesses();
+  __builtin_amdgcn_s_waitcnt(kCounts);
+  __builtin_amdgcn_s_barrier();
+  order_accesses();
+}
+
+// As the CBSZ and BLGP fields number them.
+enum CodeFormat { kE4M3, kE5M2, kE2M3, kE3M2, kE2M1 };
+
+// `sums += a * transpose(b)`, with `kSize` lines in each of a and b. The whole wave must take part.
+//
+// A lane holds a part of one `line()` of each, and the lanes of a `group()` hold the same part of K. Its sums are those
+// of its own line of b with a few lines of a.
+template <int kSize>
+struct Mfma {
+  static_assert(kSize == 16 || kSize == 32);
+  static constexpr int kGroups = kLanes / kSize, kSums = kSize / kGroups;
+  using Sums = Registers<float, kSums>;
+
+  static int line() { return lane() % kSize; }
+  static int group() { return lane() / kSize; }
+  // Each four sums are neighbours.
+  static int line_of_sum(int sum) { return (sum / 4 * kGroups + group()) * 4 + sum % 4; }
+
+  // Group g gives the E8M0 scale of block g of K, in byte `kByte` of its words. Under 8 bits it holds that block's
+  // codes too, but in 8 bits it holds the 16 from 16 g on, in each half of K.
+  template <CodeFormat kA, CodeFormat kB, int kByte>
+  __forceinline__ static Sums scaled(Codes a, int a_scales, Codes b, int b_scales, Sums sums) {
+    if constexpr (kSize == 16) {
+      return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, sums, kA, kB, kByte, a_scales, kByte, b_scales);
+    } else {
+      return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(a, b, sums, kA, kB, kByte, a_scales, kByte, b_scales);
+    }
+  }
+
+  // Scales that are the constant zero ask the compiler for the instruction that has none.
+  __forceinline__ static Sums of_e4m3(Codes a, Codes b, Sums sums) {
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, sums, kE4M3, kE4M3, 0, 0, 0, 0);
+  }
+
+  // In these, group g holds piece g of K.
+  __forceinline__ static Sums of_bfloat16(Piece a, Piece b, Sums sums) {
+    using Halves = Registers<__bf16, 8>;
+    if constexpr (kSize == 16) {
+      return __builtin_amdgcn_mfma_f32_16x16x32_bf16(Halves(a), Halves(b), sums, 0, 0, 0);
+    } else {
+      return __builtin_amdgcn_mfma_f32_32x32x16_bf16(Halves(a), Halves(b), sums, 0, 0, 0);
+    }
+  }
+  __forceinline__ static Sums of_float16(Piece a, Piece b, Sums sums) {
+    using Halves = Registers<_Float16, 8>;
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(Halves(a), Halves(b), sums, 0, 0, 0);
+  }
+  __forceinline__ static Registers<int, kSums> of_int8(Piece a, Piece b, Registers<int, kSums> sums) {
+    return __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, sums, 0, 0, 0);
+  }
+};
+
+}  // namespace jbs::gfx950

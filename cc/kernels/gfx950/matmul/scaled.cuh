@@ -1,0 +1,80 @@
+// The mainloop for two MX operands, whose codes and scales the MFMA takes as they are.
+#pragma once
+
+#include "common/codes.cuh"
+#include "gfx950/matmul/scheduler.cuh"
+
+namespace jbs::gfx950 {
+
+constexpr CodeFormat code_format(Encoding e) {
+  if (e.bits == 8) return e.mantissa_bits == 3 ? kE4M3 : kE5M2;
+  if (e.bits == 6) return e.mantissa_bits == 3 ? kE2M3 : kE3M2;
+  return kE2M1;
+}
+
+// One step of an operand.
+template <Tiling C, Encoding E, int kRows>
+struct ScaledTile {
+  static_assert(!E.is_integer);
+  using Mma = Mfma<C.mma>;
+
+  LdsTile<kRows, kStepDepth * E.bits / 8> codes;
+  LdsTile<kRows, 4> scales;
+
+  static constexpr int kCopies = decltype(codes)::copies(C.waves()) + decltype(scales)::copies(C.waves());
+
+  __forceinline__ void fetch(Matrix from_codes, Matrix from_scales, Window window) {
+    codes.template fetch<C.waves()>(from_codes, window);
+    scales.template fetch<C.waves()>(from_scales, window);
+  }
+
+  // The lane's share in the MFMA that starts at `first_row` and at `first_block` of K.
+  __forceinline__ Codes codes_at(int first_row, int first_block) const {
+    const int row = first_row + Mma::line();
+    if constexpr (E.bits == 8) {
+      return codes.halves(row, 2 * first_block + Mma::group(), Mma::kGroups);
+    } else {
+      const auto block = codes.template read<4 * E.bits>(row, (first_block + Mma::group()) * 4 * E.bits);
+      Codes registers{};
+      static_for<E.bits>([&](int i) { registers[i] = block[i]; });
+      return registers;
+    }
+  }
+
+  // Byte b is the lane's scale in the MFMA that starts at block b.
+  __forceinline__ u32 scales_at(int first_row) const {
+    return scales.template read<4>(first_row + Mma::line(), 0)[0] >> 8 * Mma::group();
+  }
+};
+
+template <Tiling C, Encoding X, Encoding W>
+struct ScaledMainloop {
+  using Mma = Mfma<C.mma>;
+
+  Matrix x_codes, x_scales, w_codes, w_scales;
+
+  struct Stage {
+    ScaledTile<C, X, C.tokens> x;
+    ScaledTile<C, W, C.channels> w;
+  };
+  static constexpr int kCopies = decltype(Stage::x)::kCopies + decltype(Stage::w)::kCopies;
+
+  __forceinline__ void fill(Stage& stage, Window x, Window w) const {
+    stage.x.fetch(x_codes, x_scales, x);
+    stage.w.fetch(w_codes, w_scales, w);
+  }
+
+  __forceinline__ static void multiply(const Stage& stage, WaveTile<C>& tile) {
+    static_for<4 / Mma::kGroups>([&](auto slice) {
+      constexpr int kBlock = slice.value * Mma::kGroups;
+      tile.for_each([&](int i, int j) {
+        const int channel = tile.channel(i), token = tile.token(j);
+        tile.sums[i][j] = Mma::template scaled<code_format(W), code_format(X), kBlock>(
+            stage.w.codes_at(channel, kBlock), stage.w.scales_at(channel), stage.x.codes_at(token, kBlock),
+            stage.x.scales_at(token), tile.sums[i][j]);
+      });
+    });
+  }
+};
+
+}  // namespace jbs::gfx950

@@ -1,0 +1,77 @@
+"""A product's operands as the mainloops of cc/kernels/gfx950/matmul read them."""
+
+import dataclasses
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array.exponents import power_of_two, row_lift
+from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
+from jax_blockscale.backends.cuda import arrays
+from jax_blockscale.backends.cuda.matmul.operands import bfloat16_terms
+from jax_blockscale.backends.cuda.sizes import ceil_div, round_up
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import E8M0_NAN, SPECS, Format, Scale, Spec
+
+STEP_DEPTH = 128
+SCALED_FORMATS = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2, Format.MXFP8_E4M3, Format.MXFP8_E5M2)
+_PIECE_BYTES, _WORD_BYTES = 16, 4  # in which codes and scales are copied
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    """Two MX formats for the scaled MFMA, or else bfloat16 activations and any weight."""
+
+    x_format: Format | None
+    format: Format
+    terms: int = 1  # bfloat16 values that add up to one activation
+
+    @classmethod
+    def of(cls, problem: MatmulProblem) -> Self:
+        if isinstance(problem.x_type, Format):
+            return cls(problem.x_type, problem.format)
+        keeps_bits = problem.options.is_highest or problem.options.x_was_quantized
+        return cls(None, problem.format, bfloat16_terms(problem, keeps_bits))
+
+    @property
+    def mainloop(self) -> str:
+        spec = SPECS[self.format]
+        if self.x_format is None:
+            return f"DecodingMainloop<C, {arrays.encoding(spec.element)}, {spec.scale.value.name}, {self.terms}>"
+        return f"ScaledMainloop<C, {arrays.encoding(SPECS[self.x_format].element)}, {arrays.encoding(spec.element)}>"
+
+    @property
+    def x_step_bytes(self) -> tuple[int, ...]:
+        """Of one row, in each of the tiles that a stage has for x."""
+        return (2 * STEP_DEPTH * self.terms,) if self.x_format is None else _step_bytes(SPECS[self.x_format])
+
+    @property
+    def w_step_bytes(self) -> tuple[int, ...]:
+        return _step_bytes(SPECS[self.format])
+
+
+def in_whole_pieces(data: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """MX and NVFP4 rows need no padding if K is a multiple of 128, and their codes none for a multiple of 64."""
+    words = round_up(scales.shape[-1], _WORD_BYTES // scales.dtype.itemsize)
+    return pad_to(data, round_up(data.shape[-1], _PIECE_BYTES)), pad_to(scales, words)
+
+
+def factored(weight: Packed, spec: Spec, depth: int) -> tuple[jax.Array, jax.Array]:
+    """For decoding: block scales under which the codes are in bfloat16's range, and what that leaves for each row."""
+    rows = weight.data.shape[:-1]
+    if spec.scale is Scale.E4M3:
+        assert weight.tensor_scale is not None
+        return weight.scales, weight.tensor_scale
+    if spec.scale is Scale.E8M0:
+        lift = row_lift(weight.scales, spec.element)
+        lifted = jnp.maximum(weight.scales.astype(jnp.int32) + lift[..., None], 0).astype(jnp.uint8)
+        return jnp.where(weight.scales == E8M0_NAN, weight.scales, lifted), power_of_two(-lift)
+    scales = scales_by_row(weight.scales, spec.block_rows, rows[-1])
+    by_step = jnp.broadcast_to(scales, (*rows, ceil_div(depth, STEP_DEPTH)))
+    return by_step, jnp.full(rows, 2 << spec.element.max_exponent, jnp.float32)
+
+
+def _step_bytes(spec: Spec) -> tuple[int, int]:
+    scales = _WORD_BYTES if spec.scale is Scale.FLOAT32 else spec.blocks(STEP_DEPTH)
+    return STEP_DEPTH * spec.element.bits // 8, scales
