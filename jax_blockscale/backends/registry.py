@@ -11,10 +11,13 @@ from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm100.backend import Sm100
 from jax_blockscale.backends.cuda.sm120.backend import Sm120
 from jax_blockscale.backends.interface import Backend
+from jax_blockscale.backends.rocm.backend import Gfx950
 
 REFERENCE = "reference"
 # The best first.
-BACKENDS: dict[str, Backend] = {backend.name: backend for backend in (Cpu(), Sm90(), Sm100(), Sm120(), Sm80())}
+BACKENDS: dict[str, Backend] = {
+    backend.name: backend for backend in (Cpu(), Sm90(), Sm100(), Sm120(), Sm80(), Gfx950())
+}
 NATIVE_PLATFORMS = ("cpu", "cuda", "rocm")  # where running the reference by default deserves a warning
 _NAMES = (REFERENCE, "cpu", "sm80", "sm90", "sm100", "sm120", "gfx950")
 
