@@ -1,0 +1,77 @@
+"""Builds gfx950 kernels with the tools that `make gfx950` installs. Their hipRTC is older than the card, so Clang
+compiles in its place, with hipRTC's own header and options."""
+
+import ctypes
+import functools
+import os
+import pathlib
+import re
+import subprocess
+import tempfile
+from typing import NamedTuple
+
+from jax_blockscale.backends.rocm import compiler
+
+PREFIX = os.environ.get("JBS_TEST_AMD_TOOLS") and pathlib.Path(os.environ["JBS_TEST_AMD_TOOLS"]).absolute()
+
+
+def run(tool, *arguments, input=None):
+    done = subprocess.run([PREFIX / "bin" / tool, *arguments], input=input, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@functools.cache
+def _scratch():
+    return tempfile.TemporaryDirectory()
+
+
+def new_folder():
+    """It lasts as long as the process."""
+    return pathlib.Path(tempfile.mkdtemp(dir=_scratch().name))
+
+
+@functools.cache
+def _written(headers):
+    folder = new_folder()
+    for name, text in headers:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    return folder
+
+
+def include_folder():
+    """With the headers that hipRTC would be given."""
+    return _written(tuple(compiler.headers().items()))
+
+
+@functools.cache
+def _device_options():
+    builtins, header = ctypes.CDLL(PREFIX / "lib/libhiprtc-builtins.so"), new_folder() / "hiprtc_runtime.h"
+    text = ctypes.addressof(ctypes.c_char.in_dll(builtins, "__hipRTC_header"))
+    header.write_bytes(
+        ctypes.string_at(text, ctypes.c_uint.in_dll(builtins, "__hipRTC_header_size").value).rstrip(b"\0")
+    )
+    return [
+        *("-xhip", f"--offload-arch={compiler.ARCHITECTURE}", "--offload-device-only", "--no-gpu-bundle-output"),
+        *("-O3", "-nogpuinc", "-D__HIPCC_RTC__", "-include", header, *compiler.OPTIONS),
+        f"--rocm-device-lib-path={PREFIX}/lib/amdgcn/bitcode",
+    ]
+
+
+class CodeObject(NamedTuple):
+    disassembly: str
+    notes: dict[str, int]  # registers, spills and memory
+    parameters: list[int]  # their sizes
+
+
+def compile_for_card(source):
+    path = new_folder() / "kernel.hsaco"
+    run("clang++-22", *_device_options(), f"-I{include_folder()}", "-o", path, "-", input=compiler.for_device(source))
+    notes = run("llvm-readelf-22", "--notes", path)
+    assert f"amdgcn-amd-amdhsa--{compiler.ARCHITECTURE}" in notes
+    return CodeObject(
+        run("llvm-objdump-22", "--disassemble", "--no-leading-addr", path),
+        {name: int(value) for name, value in re.findall(r"\.(\w+): +(\d+)$", notes, re.MULTILINE)},
+        [int(size) for size in re.findall(r"\.size: +(\d+)\s+\.value_kind: +(?:global_buffer|by_value)", notes)],
+    )

@@ -1,0 +1,84 @@
+// Clang's built-ins for the card, and the names that hipRTC provides, for a kernel that is built for the CPU.
+#pragma once
+
+#include <math.h>
+
+#include "card.h"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __shared__ static __attribute__((section("lds")))
+#define threadIdx card::thread_index
+#define blockIdx card::block_index
+
+extern "C" __attribute__((weak, visibility("hidden"))) char __start_lds[], __stop_lds[];
+
+namespace card {
+
+template <class Sums>
+Sums multiplied(Mfma instruction, Sums sums) {
+  instruction.sums = &sums;
+  mfma(instruction);
+  return sums;
+}
+
+template <int kSize, int kDepth, Format kFormat>
+auto plain_mfma(auto a, auto b, auto sums, int, int, int) {
+  static_assert(sizeof(sums) * kWave == 4 * kSize * kSize && sizeof(a) == 16 && sizeof(b) == 16);
+  return multiplied({kSize, kDepth, {kFormat, &a}, {kFormat, &b}}, sums);
+}
+
+template <int kSize, int kDepth>
+auto scaled_mfma(bool has_constant_scales, auto a, auto b, auto sums, int cbsz, int blgp, int a_op_sel,
+                 unsigned a_scales, int b_op_sel, unsigned b_scales) {
+  static_assert(sizeof(sums) * kWave == 4 * kSize * kSize && sizeof(a) == 32 && sizeof(b) == 32);
+  // For two constant zeros, LLVM selects the instruction that has no scales.
+  const bool is_scaled = !has_constant_scales || a_scales != 0 || b_scales != 0;
+  return multiplied(
+      {kSize, kDepth, {Format(cbsz), &a, a_scales, a_op_sel}, {Format(blgp), &b, b_scales, b_op_sel}, is_scaled}, sums);
+}
+
+inline float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
+
+// One place off, as the instructions may be, except at powers of two.
+inline float approximate(float x) {
+  int exponent;
+  return flushed(isnormal(x) && fabsf(frexpf(x, &exponent)) != 0.5f ? nextafterf(x, 0) : x);
+}
+
+template <class... Parameters>
+void call(void (*kernel)(Parameters...), void** values) {
+  struct InOrder {
+    InOrder(void (*kernel)(Parameters...), Parameters... each) { kernel(each...); }
+  };
+  InOrder{kernel, *static_cast<Parameters*>(*values++)...};
+}
+
+}  // namespace card
+
+#define JBS_SCALED_MFMA(size, depth, a, b, sums, cbsz, blgp, a_op_sel, a_scales, b_op_sel, b_scales)                 \
+  card::scaled_mfma<size, depth>(__builtin_constant_p(a_scales) && __builtin_constant_p(b_scales), a, b, sums, cbsz, \
+                                 blgp, a_op_sel, a_scales, b_op_sel, b_scales)
+#define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(...) JBS_SCALED_MFMA(16, 128, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(...) JBS_SCALED_MFMA(32, 64, __VA_ARGS__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf16 card::plain_mfma<16, 32, card::kBf16>
+#define __builtin_amdgcn_mfma_f32_32x32x16_bf16 card::plain_mfma<32, 16, card::kBf16>
+#define __builtin_amdgcn_mfma_f32_16x16x32_f16 card::plain_mfma<16, 32, card::kF16>
+#define __builtin_amdgcn_mfma_i32_16x16x64_i8 card::plain_mfma<16, 64, card::kI8>
+#define __builtin_amdgcn_global_load_lds(global, lds, bytes, offset, cache_policy) \
+  card::global_load_lds((const void*)(global), (void*)(lds), bytes, offset)
+#define __builtin_amdgcn_ds_bpermute card::ds_bpermute
+#define __builtin_amdgcn_s_waitcnt card::s_waitcnt
+#define __builtin_amdgcn_s_barrier card::s_barrier
+#define __builtin_amdgcn_fence(order, scope) card::reconverge()
+#define __builtin_amdgcn_readfirstlane(value) (value)  // which all lanes have alike
+#define __builtin_amdgcn_exp2f(x) card::approximate(exp2f(card::flushed(x)))
+#define __builtin_amdgcn_rcpf(x) card::approximate(1 / card::flushed(x))
+
+#define __log2f log2f
+#define __popc __builtin_popcount
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
+inline void __syncthreads() { card::s_waitcnt(0), card::s_barrier(); }

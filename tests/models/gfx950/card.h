@@ -1,0 +1,45 @@
+// A model of a CDNA4 compute unit, after AMD's "CDNA4 Instruction Set Architecture". It shares no code with the
+// kernels.
+#pragma once
+
+namespace card {
+
+constexpr int kWave = 64;
+
+struct Index {
+  unsigned x;
+};
+extern Index thread_index, block_index;
+
+// The first five are the values of CBSZ and BLGP.
+enum Format { kFp8, kBf8, kFp6, kBf6, kFp4, kBf16, kF16, kI8 };
+
+// One lane's view of an MFMA of `size` by `size` by `depth`.
+struct Mfma {
+  int size, depth;
+  struct Operand {
+    Format format;
+    const void* registers;
+    unsigned scales;
+    int op_sel;
+  } a, b;
+  bool is_scaled;
+  void* sums;
+};
+
+// A lane stays in each of these until the rest of its wave has come as far as it can.
+void mfma(const Mfma&);
+unsigned ds_bpermute(unsigned address, unsigned data);
+void global_load_lds(const void* global, void* lds, int bytes, int offset);
+void s_waitcnt(int immediate);
+void s_barrier();
+void reconverge();
+
+// What the runtime finds under a kernel's name.
+struct Kernel {
+  void (*run)(void** parameters);
+  char *lds, *lds_end;
+  int most_threads;
+};
+
+}  // namespace card

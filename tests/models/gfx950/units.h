@@ -1,0 +1,11 @@
+// How the model's parts call each other. They throw std::runtime_error where a kernel breaks a rule.
+#pragma once
+
+#include "card.h"
+
+namespace card {
+
+void multiply(const Mfma* const (&lanes)[kWave]);
+void run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, void** parameters);
+
+}  // namespace card
