@@ -37,7 +37,7 @@ def every_option(rng, queries, keys):
 
 
 def precision(implementation):
-    return BFLOAT16 if implementation.startswith("sm") else EXACT
+    return BFLOAT16 if implementation.startswith(("sm", "gfx")) else EXACT
 
 
 class Attention(NamedTuple):

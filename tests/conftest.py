@@ -7,7 +7,9 @@ import sys
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
+import amd_tools
 import cards
+import gfx950_model
 import jax
 import meshes
 import numpy as np
@@ -42,6 +44,8 @@ def pytest_runtest_setup(item):
             pytest.skip(reason)
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":
         pytest.skip("needs NVRTC, which the test extra installs on Linux only")
+    if item.get_closest_marker("gfx950") and not amd_tools.PREFIX:
+        pytest.skip("needs the compilers that `make gfx950` installs")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -95,15 +99,22 @@ def model_of_missing_instructions(request, monkeypatch):
             simulation.simulate("sm120", monkeypatch, "sm_{}{}".format(*gpu.capability))
 
 
+@pytest.fixture(autouse=True)
+def model_of_gfx950(request, monkeypatch):
+    if (marker := request.node.get_closest_marker("gfx950")) and marker.kwargs.get("simulated", True):
+        gfx950_model.simulate(monkeypatch)
+        request.getfixturevalue("on_cpu")
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS])
+@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS, gfx950_model.BACKEND])
 def implementation(request):
     """Each back end, with its device as the default."""
-    with jax.default_device(jax.devices("cpu")[0] if request.param == "cpu" else jax.devices()[0]):
+    with jax.default_device(jax.devices("cpu")[0] if request.param in ("cpu", "gfx950") else jax.devices()[0]):
         yield request.param
 
 
@@ -121,17 +132,17 @@ def mesh(request):
 def _as_default(name, monkeypatch):
     monkeypatch.setitem(registry.BACKENDS, Host.name, Host())
     monkeypatch.setattr(registry, "_NAMES", (*registry._NAMES, Host.name))
-    with jax.default_device(jax.devices("cpu")[0] if name in ("cpu", "host") else jax.devices()[0]):
+    with jax.default_device(jax.devices("cpu")[0] if name in ("cpu", "host", "gfx950") else jax.devices()[0]):
         yield name
 
 
-@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS])
+@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS, gfx950_model.BACKEND])
 def epilogue_backend(request, monkeypatch):
     """As `implementation`, and the host build of the GPU's generated code."""
     yield from _as_default(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["host", *GPU_BACKENDS])
+@pytest.fixture(params=["host", *GPU_BACKENDS, gfx950_model.BACKEND])
 def generated_backend(request, monkeypatch):
     """The back ends that run generated C++."""
     yield from _as_default(request.param, monkeypatch)
