@@ -8,7 +8,6 @@ import pathlib
 import re
 import subprocess
 import tempfile
-from typing import NamedTuple
 
 from jax_blockscale.backends.rocm import compiler
 
@@ -49,29 +48,28 @@ def include_folder():
 def _device_options():
     builtins, header = ctypes.CDLL(PREFIX / "lib/libhiprtc-builtins.so"), new_folder() / "hiprtc_runtime.h"
     text = ctypes.addressof(ctypes.c_char.in_dll(builtins, "__hipRTC_header"))
-    header.write_bytes(
-        ctypes.string_at(text, ctypes.c_uint.in_dll(builtins, "__hipRTC_header_size").value).rstrip(b"\0")
-    )
-    return [
+    size = ctypes.c_uint.in_dll(builtins, "__hipRTC_header_size").value
+    header.write_bytes(ctypes.string_at(text, size).rstrip(b"\0"))
+    options = [
         *("-xhip", f"--offload-arch={compiler.ARCHITECTURE}", "--offload-device-only", "--no-gpu-bundle-output"),
-        *("-O3", "-nogpuinc", "-D__HIPCC_RTC__", "-include", header, *compiler.OPTIONS),
+        *("-O3", "-nogpuinc", "-D__HIPCC_RTC__", *compiler.OPTIONS),
+        "-D__AMDGCN_WAVEFRONT_SIZE=64",  # which that header expects of the compiler
         f"--rocm-device-lib-path={PREFIX}/lib/amdgcn/bitcode",
     ]
+    run("clang++-22", *options, "-S", "-Xclang", "-emit-pch", "-o", precompiled := header.with_suffix(".pch"), header)
+    return [*options, "-Xclang", "-include-pch", "-Xclang", precompiled]
 
 
-class CodeObject(NamedTuple):
-    disassembly: str
-    notes: dict[str, int]  # registers, spills and memory
-    parameters: list[int]  # their sizes
-
-
-def compile_for_card(source):
+def checked(source):
+    """The disassembly of a kernel that has no spills, and whose parameters are as the launcher passes them."""
     path = new_folder() / "kernel.hsaco"
     run("clang++-22", *_device_options(), f"-I{include_folder()}", "-o", path, "-", input=compiler.for_device(source))
     notes = run("llvm-readelf-22", "--notes", path)
     assert f"amdgcn-amd-amdhsa--{compiler.ARCHITECTURE}" in notes
-    return CodeObject(
-        run("llvm-objdump-22", "--disassemble", "--no-leading-addr", path),
-        {name: int(value) for name, value in re.findall(r"\.(\w+): +(\d+)$", notes, re.MULTILINE)},
-        [int(size) for size in re.findall(r"\.size: +(\d+)\s+\.value_kind: +(?:global_buffer|by_value)", notes)],
-    )
+    spills = dict(re.findall(r"\.(.gpr_spill_count|private_segment_fixed_size): +(\d+)", notes))
+    assert list(spills.values()) == ["0"] * 3, spills
+
+    *pointers, scalars = re.findall(r"\.size: +(\d+)\s+\.value_kind: +(global_buffer|by_value)", notes)
+    assert set(pointers) == {("8", "global_buffer")}
+    assert scalars == (re.search(r"sizeof\(Scalars\) == (\d+)", source)[1], "by_value")
+    return re.sub(r" *//.*", "", run("llvm-objdump-22", "--disassemble", "--no-leading-addr", path))

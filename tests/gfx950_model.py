@@ -1,6 +1,7 @@
 """Runs the gfx950 back end on the CPU. Its plans, headers and FFI handler are the real ones; tests/models/gfx950 stands
 in for the compiler's built-ins, the card and the HIP runtime."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -18,6 +19,8 @@ from jax_blockscale.backends.rocm import compiler
 
 MODEL = pathlib.Path(__file__).parent / "models" / "gfx950"
 BACKEND = pytest.param("gfx950", marks=pytest.mark.gfx950)
+
+_check_once = functools.cache(amd_tools.checked)
 
 
 @functools.cache
@@ -39,20 +42,33 @@ def runtime():
 def build(source, include_folder):
     path = amd_tools.new_folder() / "kernel.so"
     conversions = next(amd_tools.PREFIX.glob("lib/clang/*/lib/*/libclang_rt.builtins*.a"))
-    options = ["-xc++", *compiler.OPTIONS, "-nostdinc++", "-fno-exceptions", "-include", MODEL / "builtins.h"]
+    options = ["-xc++", *compiler.OPTIONS, "-nostdinc++", "-fno-exceptions", "-w", "-include", MODEL / "builtins.h"]
     linking = ["-shared", "-fPIC", "-nostdlib", "-fuse-ld=lld", "-o", path, "-xnone", runtime()._name, conversions]
-    amd_tools.run("clang++-22", *options, f"-I{include_folder}", "-", *linking, input=source)
+    amd_tools.run("clang++-22", *options, f"-I{MODEL.parent}", f"-I{include_folder}", "-", *linking, input=source)
     return path
 
 
 def code_object(source):
+    if os.environ.get("JBS_TEST_EVERY_KERNEL"):
+        _check_once(source)
     threads, name = re.search(r"__launch_bounds__\((\d+)\) void (\w+)", source).groups()
     descriptor = f"""extern "C" const card::Kernel {name}_descriptor{{
   [](void** parameters) {{ card::call(jbs::{name}, parameters); }}, __start_lds, __stop_lds, {threads}}};"""
     return os.fsencode(build(source + descriptor, amd_tools.include_folder()))
 
 
+@contextlib.contextmanager
+def lowering_anew():
+    """For headers that a test has changed: JAX would otherwise keep the kernels of before, and then these."""
+    jax.clear_caches()
+    try:
+        yield
+    finally:
+        jax.clear_caches()
+
+
 def simulate(monkeypatch):
+    runtime()
     monkeypatch.setattr(registry.BACKENDS["gfx950"], "platform", "cpu")
     monkeypatch.setattr(compiler, "unavailable", lambda: None)
     monkeypatch.setattr(compiler, "code_object", code_object)

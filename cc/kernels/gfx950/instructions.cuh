@@ -1,4 +1,4 @@
-// The CDNA4 instructions that the kernels are written on. No other header names a built-in of the card's.
+// The CDNA4 instructions that the kernels are written on, but for the one in copy.cuh.
 #pragma once
 
 #include "common/bits.cuh"
@@ -13,8 +13,7 @@ using Piece = Registers<int, 4>;
 using Codes = Registers<int, 8>;  // 32 of them, from the lowest bit on
 
 inline int lane() { return threadIdx.x % kLanes; }
-// In a scalar register, as is whatever follows from it.
-inline int wave() { return __builtin_amdgcn_readfirstlane(threadIdx.x / kLanes); }
+inline int wave() { return threadIdx.x / kLanes; }
 
 // The other lane must take part.
 inline u32 from_lane(int other, u32 word) { return __builtin_amdgcn_ds_bpermute(4 * other, word); }
@@ -25,16 +24,6 @@ inline float approximate_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); 
 
 // No instruction: it keeps the compiler from moving accesses past it.
 inline void order_accesses() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "wavefront"); }
-
-// Starts a copy that passes by the registers. The whole wave gives one `to`, and lane l writes at `to + l * kBytes`.
-template <int kBytes>
-__forceinline__ void copy_to_lds(void* to, const void* from) {
-  static_assert(kBytes == 4 || kBytes == 16);
-  const auto global = (__attribute__((address_space(1))) void*)from;
-  const auto lds = (__attribute__((address_space(3))) void*)to;
-  if constexpr (kBytes == 4) __builtin_amdgcn_global_load_lds(global, lds, 4, 0, 0);
-  if constexpr (kBytes == 16) __builtin_amdgcn_global_load_lds(global, lds, 16, 0, 0);
-}
 
 // The block meets, once each wave's accesses to LDS are done, and all but its last `kInFlight` copies.
 // `__syncthreads` would wait for those too.

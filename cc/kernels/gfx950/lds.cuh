@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/vector.cuh"
+#include "gfx950/copy.cuh"
 #include "gfx950/instructions.cuh"
 
 namespace jbs::gfx950 {

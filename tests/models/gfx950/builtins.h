@@ -67,8 +67,6 @@ void call(void (*kernel)(Parameters...), void** values) {
 #define __builtin_amdgcn_mfma_f32_32x32x16_bf16 card::plain_mfma<32, 16, card::kBf16>
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16 card::plain_mfma<16, 32, card::kF16>
 #define __builtin_amdgcn_mfma_i32_16x16x64_i8 card::plain_mfma<16, 64, card::kI8>
-#define __builtin_amdgcn_global_load_lds(global, lds, bytes, offset, cache_policy) \
-  card::global_load_lds((const void*)(global), (void*)(lds), bytes, offset)
 #define __builtin_amdgcn_ds_bpermute card::ds_bpermute
 #define __builtin_amdgcn_s_waitcnt card::s_waitcnt
 #define __builtin_amdgcn_s_barrier card::s_barrier

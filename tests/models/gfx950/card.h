@@ -30,7 +30,7 @@ struct Mfma {
 // A lane stays in each of these until the rest of its wave has come as far as it can.
 void mfma(const Mfma&);
 unsigned ds_bpermute(unsigned address, unsigned data);
-void global_load_lds(const void* global, void* lds, int bytes, int offset);
+void global_load_lds(const void* global, void* lds, int bytes);
 void s_waitcnt(int immediate);
 void s_barrier();
 void reconverge();

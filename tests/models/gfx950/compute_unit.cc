@@ -186,8 +186,8 @@ unsigned ds_bpermute(unsigned address, unsigned data) {
   return permute.result;
 }
 
-void global_load_lds(const void* global, void* lds, int bytes, int offset) {
-  Copy copy{static_cast<const char*>(global) + offset, static_cast<char*>(lds) + offset, bytes};
+void global_load_lds(const void* global, void* lds, int bytes) {
+  Copy copy{static_cast<const char*>(global), static_cast<char*>(lds), bytes};
   stop_at(At::kCopy, &copy);
 }
 

@@ -8,14 +8,6 @@
 
 namespace jbs::gfx950 {
 
-// Unless the compiler knows the two apart, it waits for every copy before it reads LDS.
-template <class Stage>
-__forceinline__ void fill_one_and_use_another(Stage* __restrict__ empty, const Stage* __restrict__ full, int step,
-                                              auto fill, auto use) {
-  fill(*empty, step);
-  use(*full);
-}
-
 // `fill(stage, step)` starts `kCopies` copies in each wave. Afterwards the ring is free for other uses.
 template <int kCopies, class Stage, int kStages>
 __forceinline__ void run_pipeline(Stage (&ring)[kStages], int first_step, int end_step, auto fill, auto use) {
@@ -27,7 +19,8 @@ __forceinline__ void run_pipeline(Stage (&ring)[kStages], int first_step, int en
 #pragma nounroll
   for (int step = first_step; step < end_step; ++step) {
     barrier<(kAhead - 1) * kCopies>();
-    fill_one_and_use_another(&ring[empty], &ring[full], step + kAhead, fill, use);
+    fill(ring[empty], step + kAhead);
+    use(ring[full]);
     empty = full, full = full == kAhead ? 0 : full + 1;
   }
   barrier();

@@ -1,0 +1,11 @@
+// Stands in for cc/kernels/gfx950/copy.cuh, which is assembly.
+#pragma once
+
+namespace jbs::gfx950 {
+
+template <int kBytes>
+void copy_to_lds(void* to, const void* from) {
+  card::global_load_lds(from, to, kBytes);
+}
+
+}  // namespace jbs::gfx950
