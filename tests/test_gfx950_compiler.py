@@ -69,6 +69,7 @@ class TestOnAnOlderHiprtc:
         headers = compiler.headers()
         new = ("scale_f32_16x16x128_f8f6f4", "f32_16x16x32_bf16", "f32_16x16x32_f16", "i32_16x16x64_i8")
         macros = "".join(f"#define __builtin_amdgcn_mfma_{name}(a, b, sums, ...) sums\n" for name in new)
+        macros += "#define __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, byte) float(codes)\n"
         changed = {
             "gfx950/instructions.cuh": macros + headers["gfx950/instructions.cuh"],
             "gfx950/copy.cuh": headers["gfx950/copy.cuh"].replace("dwordx4", "dword"),

@@ -12,7 +12,7 @@ namespace jbs::gfx950 {
 template <int kBytes>
 __forceinline__ void copy_to_lds(void* to, const void* from) {
   static_assert(kBytes == 4 || kBytes == 16);
-  const u32 lds = __builtin_amdgcn_readfirstlane(u32(u64((__attribute__((address_space(3))) void*)to)));
+  const u32 lds = __builtin_amdgcn_readfirstlane(__builtin_bit_cast(u32, (__attribute__((address_space(3))) void*)to));
 #define JBS_COPY(instruction) \
   asm volatile("s_mov_b32 m0, %1\ns_nop 0\n" instruction " %0, off" ::"v"(from), "s"(lds) : "m0", "memory")
   if constexpr (kBytes == 4) JBS_COPY("global_load_lds_dword");

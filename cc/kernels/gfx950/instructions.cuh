@@ -41,6 +41,15 @@ __forceinline__ void barrier() {
 // As the CBSZ and BLGP fields number them.
 enum CodeFormat { kE4M3, kE5M2, kE2M3, kE3M2, kE2M1 };
 
+// Pair number `kPair` of the codes in a word.
+template <CodeFormat kFormat, int kPair>
+inline Registers<float, 2> widen_pair(u32 codes) {
+  static_assert(kFormat == kE4M3 || kFormat == kE5M2 || kFormat == kE2M1);
+  if constexpr (kFormat == kE4M3) return __builtin_amdgcn_cvt_pk_f32_fp8(codes, kPair == 1);
+  if constexpr (kFormat == kE5M2) return __builtin_amdgcn_cvt_pk_f32_bf8(codes, kPair == 1);
+  if constexpr (kFormat == kE2M1) return __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1.f, kPair);
+}
+
 // `sums += a * transpose(b)`, with `kSize` lines in each of a and b. The whole wave must take part.
 //
 // A lane holds a part of one `line()` of each, and the lanes of a `group()` hold the same part of K. Its sums are those

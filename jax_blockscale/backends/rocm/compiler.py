@@ -68,8 +68,13 @@ def build(source: str, architecture: str, library: pathlib.Path) -> bytes:
 
 
 def for_device(source: str) -> str:
-    """The headers mark no function as the device's."""
-    return f"#pragma clang force_cuda_host_device begin\n{source}#pragma clang force_cuda_host_device end\n"
+    """The headers mark no function as the device's. A call that stayed one would put its arrays on the stack."""
+    return f"""#pragma clang force_cuda_host_device begin
+#pragma clang attribute push(__attribute__((always_inline)), apply_to = function)
+{source}
+#pragma clang attribute pop
+#pragma clang force_cuda_host_device end
+"""
 
 
 @functools.cache

@@ -40,6 +40,11 @@ auto scaled_mfma(bool has_constant_scales, auto a, auto b, auto sums, int cbsz, 
       {kSize, kDepth, {Format(cbsz), &a, a_scales, a_op_sel}, {Format(blgp), &b, b_scales, b_op_sel}, is_scaled}, sums);
 }
 
+inline auto widened_pair(Format format, unsigned word, int select) {
+  using Pair = float __attribute__((ext_vector_type(2)));
+  return Pair{widened(format, word, 2 * select), widened(format, word, 2 * select + 1)};
+}
+
 inline float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 
 // One place off, as the instructions may be, except at powers of two.
@@ -67,6 +72,10 @@ void call(void (*kernel)(Parameters...), void** values) {
 #define __builtin_amdgcn_mfma_f32_32x32x16_bf16 card::plain_mfma<32, 16, card::kBf16>
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16 card::plain_mfma<16, 32, card::kF16>
 #define __builtin_amdgcn_mfma_i32_16x16x64_i8 card::plain_mfma<16, 64, card::kI8>
+#define __builtin_amdgcn_cvt_pk_f32_fp8(word, half) card::widened_pair(card::kFp8, word, half)
+#define __builtin_amdgcn_cvt_pk_f32_bf8(word, half) card::widened_pair(card::kBf8, word, half)
+#define __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(word, scale, byte) \
+  (card::widened_pair(card::kFp4, word, byte) * exp2f(logbf(scale)))
 #define __builtin_amdgcn_ds_bpermute card::ds_bpermute
 #define __builtin_amdgcn_s_waitcnt card::s_waitcnt
 #define __builtin_amdgcn_s_barrier card::s_barrier

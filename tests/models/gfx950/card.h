@@ -27,6 +27,9 @@ struct Mfma {
   void* sums;
 };
 
+// Of item number `item` in a register.
+float widened(Format format, unsigned word, int item);
+
 // A lane stays in each of these until the rest of its wave has come as far as it can.
 void mfma(const Mfma&);
 unsigned ds_bpermute(unsigned address, unsigned data);

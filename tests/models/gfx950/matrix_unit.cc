@@ -90,6 +90,10 @@ void gather(const Mfma* const (&lanes)[kWave], Mfma::Operand Mfma::* operand,
 
 }  // namespace
 
+float widened(Format format, unsigned word, int item) {
+  return values()[format][item_of(&word, item, bits_of(format))];
+}
+
 void multiply(const Mfma* const (&lanes)[kWave]) {
   const Mfma& m = *lanes[0];
   double a[kMostLines][kMostDepth], b[kMostLines][kMostDepth];

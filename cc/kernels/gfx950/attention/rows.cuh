@@ -35,7 +35,7 @@ struct PackedRows {
     __builtin_memcpy(&codes, data + row * P.row_bytes + channel / 8 * P.element.bits, P.element.bits);
     float scale = widen(Scale{scales[row * P.row_blocks + channel / P.block]});
     if constexpr (kSame<Scale, float8_e4m3fn>) scale *= tensor_scales[row];
-    return decode_eight<P.element>(codes, 0, scale);
+    return decode_eight<P.element, 0>(codes, scale);
   }
 };
 

@@ -53,19 +53,24 @@ struct DecodingMainloop {
 #pragma nounroll
     for (int first_block = 0; first_block < 4; first_block += Mma::kGroups) {
       const int k = 32 * (first_block + Mma::group());
-      static_for<4 * C.channel_mmas()>([&](int index) {
-        const int first = index / C.channel_mmas() * 8, i = index % C.channel_mmas(),
-                  row = tile.channel(i) + Mma::line();
-        const auto codes = stage.codes.template read<4 * W.bits>(row, k / 8 * W.bits);
-        const auto w = __builtin_bit_cast(Piece, decode_eight<W>(codes, first, scale_of(stage, row, k + first)));
-        static_for<kTerms * C.token_mmas()>([&](int index) {
-          const int term = index / C.token_mmas(), j = index % C.token_mmas();
-          const Piece x =
-              stage.x.piece(tile.token(j) + Mma::line(), (k / 64 * kTerms + term) * 8 + (k % 64 + first) / 8);
-          tile.sums[i][j] = Mma::of_bfloat16(w, x, tile.sums[i][j]);
+      static_for<4>([&](auto turn) { multiply_eight<8 * turn.value>(stage, k, tile); });
+    }
+  }
+
+  // The lane's values from `k + kFirst` on.
+  template <int kFirst>
+  __forceinline__ static void multiply_eight(const Stage& stage, u32 k, WaveTile<C>& tile) {
+    static_for<C.channel_mmas()>([&](int i) {
+      const int row = tile.channel(i) + Mma::line();
+      const auto codes = stage.codes.template read<4 * W.bits>(row, k / 8 * W.bits);
+      const auto w = __builtin_bit_cast(Piece, decode_eight<W, kFirst>(codes, scale_of(stage, row, k + kFirst)));
+      static_for<kTerms>([&](int term) {
+        const u32 piece = (k / 64 * kTerms + term) * 8 + (k % 64 + kFirst) / 8;
+        static_for<C.token_mmas()>([&](int j) {
+          tile.sums[i][j] = Mma::of_bfloat16(w, stage.x.piece(tile.token(j) + Mma::line(), piece), tile.sums[i][j]);
         });
       });
-    }
+    });
   }
 
   // jax_blockscale/backends/rocm/matmul/operands.py leaves the rest of each scale to a factor for the whole row.

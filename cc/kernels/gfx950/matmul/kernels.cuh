@@ -26,9 +26,8 @@ __forceinline__ void matmul(const auto& scheduler, const Product& p, const Mainl
   WaveTile<C> tile{};
   run_pipeline<Mainloop::kCopies>(
       lds.ring, work.first_step, work.end_step,
-      [&](auto& stage, int step)
-          __attribute__((always_inline)) { mainloop.fill(stage, work.x(p, step), work.w(p, step)); },
-      [&](const auto& stage) __attribute__((always_inline)) { Mainloop::multiply(stage, tile); });
+      [&](auto& stage, int step) { mainloop.fill(stage, work.x(p, step), work.w(p, step)); },
+      [&](const auto& stage) { Mainloop::multiply(stage, tile); });
 
   tile.for_each([&](int i, int j) {
     float* row = lds.sums[tile.token(j) + Mma::line()] + tile.channel(i);

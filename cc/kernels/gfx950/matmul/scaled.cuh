@@ -1,16 +1,10 @@
 // The mainloop for two MX operands, whose codes and scales the MFMA takes as they are.
 #pragma once
 
-#include "common/codes.cuh"
+#include "gfx950/decoder.cuh"
 #include "gfx950/matmul/scheduler.cuh"
 
 namespace jbs::gfx950 {
-
-constexpr CodeFormat code_format(Encoding e) {
-  if (e.bits == 8) return e.mantissa_bits == 3 ? kE4M3 : kE5M2;
-  if (e.bits == 6) return e.mantissa_bits == 3 ? kE2M3 : kE3M2;
-  return kE2M1;
-}
 
 // One step of an operand.
 template <Tiling C, Encoding E, int kRows>
