@@ -46,27 +46,17 @@ def quantized(format, *shape, axis=-2):
     return jax.eval_shape(lambda x: jbs.quantize(x, format, axis=axis), plain(*shape))
 
 
-def case(*values, is_thorough):
-    names = (f"{x.tokens}x{x.channels}" if isinstance(x, config.Config) else str(x) for x in values)
-    return pytest.param(*values, id="-".join(names), marks=[pytest.mark.thorough] * is_thorough)
+def name(value):
+    return f"{value.tokens}x{value.channels}" if isinstance(value, config.Config) else str(value)
 
 
-def scaled_cases():
-    """Encodings of one width differ only in a field of the MFMA. CI has every pair of widths in every shape."""
-    for x in SCALED_FORMATS:
-        for w in SCALED_FORMATS:
-            for index, shape in enumerate(config.shapes(Pair(x, w))):
-                turns = (FIELD_VALUES[x], index // 2), (FIELD_VALUES[w], index % 2)
-                yield case(x, w, shape, is_thorough=any(value < 4 and value % 2 != turn for value, turn in turns))
-
-
-def decoding_cases():
-    """The other formats with float32 scales have the source of `fp8_1x128`."""
-    for w in sorted(set(Format) - {Format.FP8_128X128, Format.FP8_ROW}):
-        for terms in (1, 2):
-            for index, shape in enumerate(config.shapes(Pair(None, w, terms))):
-                is_twin = FIELD_VALUES.get(w, 4) < 4 and FIELD_VALUES[w] % 2 != (index + terms) % 2
-                yield case(terms, w, shape, is_thorough=is_twin)
+SCALED = [(x, w, shape) for x in SCALED_FORMATS for w in SCALED_FORMATS for shape in config.shapes(Pair(x, w))]
+DECODING = [
+    (terms, w, shape)
+    for w in sorted(set(Format) - {Format.FP8_128X128, Format.FP8_ROW})  # those have the source of fp8_1x128
+    for terms in (1, 2)
+    for shape in config.shapes(Pair(None, w, terms))
+]
 
 
 def mfmas(kernel):
@@ -80,9 +70,10 @@ def assert_copies_stay_in_flight(kernel, shape):
     assert copies > 0
     assert re.findall(r"vmcnt\((\d+)\)", before)[-1] == str(copies * (shape.stages - 2))
     assert "vmcnt" not in loop[: loop.rindex("v_mfma")]
+    assert "vmcnt(0)" in loop
 
 
-@pytest.mark.parametrize(("x_format", "format", "shape"), list(scaled_cases()))
+@pytest.mark.parametrize(("x_format", "format", "shape"), SCALED, ids=name)
 def test_scaled_products(build, x_format, format, shape):
     x, w = quantized(x_format, 300, 512, axis=-1), quantized(format, 512, 512)
     (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, w)
@@ -96,7 +87,7 @@ def test_scaled_products(build, x_format, format, shape):
     assert set(re.findall(r"op_sel\S+", "\n".join(lines))) == scale_bytes
 
 
-@pytest.mark.parametrize(("terms", "format", "shape"), list(decoding_cases()))
+@pytest.mark.parametrize(("terms", "format", "shape"), DECODING, ids=name)
 def test_decoding_products(build, terms, format, shape):
     x = plain(300, 512, dtype=jnp.bfloat16 if terms == 1 else jnp.float32)
     (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, quantized(format, 512, 512))
@@ -127,20 +118,15 @@ ATTENTION_MFMAS = {
 }
 
 
-@pytest.mark.parametrize(
-    ("kind", "queries", "size"),
-    [
-        case(kind, queries, size, is_thorough=kind == "float16" and i != j)  # it differs in one instruction
-        for kind in ATTENTION_MFMAS
-        for i, queries in enumerate((1, 16, 300))
-        for j, size in enumerate((64, 128, 256))
-    ],
-)
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("queries", [1, 16, 300])
+@pytest.mark.parametrize("kind", ATTENTION_MFMAS)
 def test_attention(build, kind, queries, size):
     dtype, compute = ("bfloat16", "fp8") if kind == "fp8" else (kind, None)
     query, key = plain(1, queries, 2, size, dtype=dtype), plain(1, 300, 1, size, dtype=dtype)
     (kernel,) = build(functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute), query, key, key)
     assert mfmas(kernel) == ATTENTION_MFMAS[kind]
+    assert all("vmcnt(0)" in part for part in kernel.split("s_barrier")[:-1])
     assert kernel.count("s_barrier") == (2 if queries == 300 else 4)  # P takes two more on its way through LDS
 
 
