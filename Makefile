@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/*.* cc/cpu/*/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
 
-.PHONY: demo lora train test lint benchmark neon bazel
+.PHONY: demo lora train test lint benchmark neon gfx950 bazel
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -50,6 +50,15 @@ neon:
 	  cc/cpu/levels/neon.cc cc/cpu/levels/portable.cc
 	$(QEMU) -cpu max build/cpu_levels
 	$(QEMU) -cpu cortex-a72 build/cpu_levels
+
+# The AMD kernels: compiled for the card, and run on a model of it. The compilers come from conda-forge.
+AMD_TOOLS ?= build/amd-tools
+gfx950: $(VENV)/test.installed $(AMD_TOOLS)/bin/clang++-22
+	JBS_TEST_AMD_TOOLS="$(AMD_TOOLS)" $(BIN)/pytest -m gfx950 $(ARGS)
+
+$(AMD_TOOLS)/bin/clang++-22:
+	micromamba create --quiet --yes --prefix "$(abspath $(AMD_TOOLS))" --channel conda-forge \
+	  clang-22 lld=22 llvm-tools-22 hip-runtime-amd=6.3 rocm-device-libs=6.4
 
 # An environment without the package, so that the test can only find the extension that Bazel built.
 bazel:

@@ -53,6 +53,8 @@ def pytest_collection_modifyitems(items):
     """Where a test compiles anew for each of many cases, half of them are `thorough`."""
     groups = collections.defaultdict(list)
     for item in items:
+        if item.get_closest_marker("gfx950") and gfx950_model.is_left_out_of_ci(item):
+            item.add_marker(pytest.mark.thorough)
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         backends = tuple(value for value in values if isinstance(value, str) and value in ("reference", "host"))
         if (backends or item.get_closest_marker("nvrtc")) and not item.get_closest_marker("thorough"):

@@ -34,6 +34,7 @@ def with_backends(cases, stride):
     return [
         *(pytest.param(name, turn, *cases[turn]) for name, turn in on_cpus),
         *(pytest.param(name, turn, *cases[turn], marks=pytest.mark.gpu) for name, turn in on_gpus),
+        *(pytest.param("gfx950", turn, *cases[turn], marks=pytest.mark.gfx950) for turn in range(0, len(cases), 3)),
     ]
 
 

@@ -4,6 +4,7 @@ import functools
 import os
 import time
 
+import gfx950_model
 import numpy as np
 import oracle
 import pytest
@@ -17,7 +18,9 @@ from jax_blockscale.selftest.worker import Verdict
 
 
 @pytest.mark.parametrize(
-    "kernel_backend", [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS], indirect=True
+    "kernel_backend",
+    [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS, gfx950_model.BACKEND],
+    indirect=True,
 )
 @pytest.mark.parametrize("part", range(8))
 def test_every_check_passes(kernel_backend, part):
