@@ -9,12 +9,12 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import amd_tools
 import cards
-import gfx950_model
+import gfx950_simulation
 import jax
 import meshes
 import numpy as np
 import pytest
-import simulation
+import sm120_simulation
 from host_backend import Host
 from kernel_variants import GPU_BACKENDS
 
@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(items):
     """Where a test compiles anew for each of many cases, half of them are `thorough`."""
     groups = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("gfx950") and gfx950_model.is_left_out_of_ci(item):
+        if item.get_closest_marker("gfx950") and gfx950_simulation.is_left_out_of_ci(item):
             item.add_marker(pytest.mark.thorough)
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         backends = tuple(value for value in values if isinstance(value, str) and value in ("reference", "host"))
@@ -98,13 +98,13 @@ def model_of_missing_instructions(request, monkeypatch):
     if request.node.get_closest_marker("gpu") and "sm120" in request.node.nodeid:
         gpu = local_gpu()
         if registry.BACKENDS["sm120"].gpu_refusal(gpu):
-            simulation.simulate("sm120", monkeypatch, "sm_{}{}".format(*gpu.capability))
+            sm120_simulation.simulate(monkeypatch, "sm_{}{}".format(*gpu.capability))
 
 
 @pytest.fixture(autouse=True)
 def model_of_gfx950(request, monkeypatch):
     if (marker := request.node.get_closest_marker("gfx950")) and marker.kwargs.get("simulated", True):
-        gfx950_model.simulate(monkeypatch)
+        gfx950_simulation.simulate(monkeypatch)
         request.getfixturevalue("on_cpu")
 
 
@@ -113,7 +113,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS, gfx950_model.BACKEND])
+@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS, gfx950_simulation.BACKEND])
 def implementation(request):
     """Each back end, with its device as the default."""
     with jax.default_device(jax.devices("cpu")[0] if request.param in ("cpu", "gfx950") else jax.devices()[0]):
@@ -133,18 +133,17 @@ def mesh(request):
 
 def _as_default(name, monkeypatch):
     monkeypatch.setitem(registry.BACKENDS, Host.name, Host())
-    monkeypatch.setattr(registry, "_NAMES", (*registry._NAMES, Host.name))
     with jax.default_device(jax.devices("cpu")[0] if name in ("cpu", "host", "gfx950") else jax.devices()[0]):
         yield name
 
 
-@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS, gfx950_model.BACKEND])
+@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS, gfx950_simulation.BACKEND])
 def epilogue_backend(request, monkeypatch):
     """As `implementation`, and the host build of the GPU's generated code."""
     yield from _as_default(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["host", *GPU_BACKENDS, gfx950_model.BACKEND])
+@pytest.fixture(params=["host", *GPU_BACKENDS, gfx950_simulation.BACKEND])
 def generated_backend(request, monkeypatch):
     """The back ends that run generated C++."""
     yield from _as_default(request.param, monkeypatch)

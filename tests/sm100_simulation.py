@@ -81,15 +81,15 @@ def watched(kernel):
     return dataclasses.replace(kernel, body=body, parameters=parameters)
 
 
-def _check_tensor_map(element_bytes, rank, sizes, strides, box):
+def _check_tensor_map(element_bits, rank, sizes, strides, box):
     """What cuda.h asks of the arguments of cuTensorMapEncodeTiled."""
-    is_packed = element_bytes in (-4, -6)
-    row_bytes = sizes[0] * (-element_bytes / 8 if is_packed else element_bytes)
+    is_packed = element_bits in (4, 6)
+    row_bytes = sizes[0] * element_bits / 8
     assert (sizes[:rank] > 0).all()
     assert 0 < box[:rank].min() <= box.max() <= 256
     assert not (strides[1:rank] % (32 if is_packed else 16)).any()
     assert (strides[1:rank] >= [row_bytes, *(strides * sizes)[1 : rank - 1]]).all()
-    assert (sizes[0] % 128, box[0]) == (0, 128) if is_packed else box[0] * element_bytes in (32, 64, 128)
+    assert (sizes[0] % 128, box[0]) == (0, 128) if is_packed else box[0] * element_bits // 8 in (32, 64, 128)
 
 
 def _at_start(header, signature, statement):

@@ -73,7 +73,7 @@ CASES = [
     (lambda: jbs.matmul(X, w(), split_k=True), TypeError, "split_k"),
     (lambda: jbs.matmul(X, w(), split_k=9, implementation="sm90"), ValueError, "split_k=9"),
     (lambda: jbs.matmul(X, w(), implementation="fast"), ValueError, "implementation='fast'"),
-    (lambda: jbs.matmul(X, w(), implementation="gfx950"), ValueError, "no kernels"),
+    (lambda: jbs.matmul(X, w(), implementation="gfx950"), ValueError, "runs on rocm"),
     (lambda: jbs.matmul(X, X.T, implementation="cpu"), ValueError, "neither operand is quantized"),
     (lambda: jbs.explain(jbs.matmul, X, w(), target="h100"), ValueError, "target='h100'"),
     (lambda: jbs.matmul(X, w(), epilogue="gelu"), TypeError, "epilogue must be a function.*str"),

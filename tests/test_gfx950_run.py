@@ -5,7 +5,7 @@ import dataclasses
 import functools
 
 import attention_oracle
-import gfx950_model
+import gfx950_simulation
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -154,7 +154,7 @@ def test_the_model_notices(monkeypatch, fault):
     headers, path = compiler.headers(), f"gfx950/{header}"
     assert right in headers[path]
     monkeypatch.setattr(compiler, "headers", lambda: headers | {path: headers[path].replace(right, wrong)})
-    with gfx950_model.lowering_anew(), pytest.raises(AssertionError, match=r"\d+ of \d+ (are )?wrong"):
+    with gfx950_simulation.lowering_anew(), pytest.raises(AssertionError, match=r"\d+ of \d+ (are )?wrong"):
         check()
 
 
@@ -172,8 +172,8 @@ class TestLauncher:
     def test_a_kernel_is_loaded_once_for_each_device(self, monkeypatch):
         device, loads = ctypes.c_ssize_t, ctypes.c_int
         device, loads = (
-            device.in_dll(gfx950_model.runtime(), "stream_device"),
-            loads.in_dll(gfx950_model.runtime(), "modules_loaded"),
+            device.in_dll(gfx950_simulation.runtime(), "stream_device"),
+            loads.in_dll(gfx950_simulation.runtime(), "modules_loaded"),
         )
         before, counts = loads.value, []
         for number in (5, 5, 6, 5):

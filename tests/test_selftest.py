@@ -4,7 +4,7 @@ import functools
 import os
 import time
 
-import gfx950_model
+import gfx950_simulation
 import numpy as np
 import oracle
 import pytest
@@ -19,7 +19,7 @@ from jax_blockscale.selftest.worker import Verdict
 
 @pytest.mark.parametrize(
     "kernel_backend",
-    [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS, gfx950_model.BACKEND],
+    [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS, gfx950_simulation.BACKEND],
     indirect=True,
 )
 @pytest.mark.parametrize("part", range(8))

@@ -12,7 +12,7 @@ import kernel_variants
 import numpy as np
 import oracle
 import pytest
-import simulation
+import sm120_simulation
 from cards import RTX_3090
 from disassembly import disassemble
 from test_sm80_build import array
@@ -37,28 +37,38 @@ def weight(x_format, format, *leading):
     return jax.eval_shape(prepare, array(*leading, 2880, 4096, format=format, axis=-2))
 
 
-def variants():
-    """Each shape once, with the pairs in turn. JBS_TEST_EVERY_KERNEL=1 takes all with all."""
-    pairs = [
-        ("nvfp4",) * 2,
-        ("mxfp8_e4m3", "mxfp4"),
-        ("mxfp4",) * 2,
-        ("mxfp8_e5m2", "mxfp8_e4m3"),
-        ("mxfp4", "mxfp6_e2m3"),
-    ]
-    takes_all, cases = bool(os.environ.get("JBS_TEST_EVERY_KERNEL")), []
-    for turn, (x, w) in enumerate(oracle.SCALED_PAIRS if takes_all else pairs):
-        operands = Operands(Format(w), x_format=Format(x))
-        shapes = [
-            shape for is_ragged in (False, True) for shape in candidates.shapes(operands, Sm120.nominal_gpu, is_ragged)
-        ]
-        for shape in shapes if takes_all else shapes[turn :: len(pairs)]:
-            cases.append(pytest.param(x, w, shape, id=f"{x}-{w}-{kernel_variants.name(shape)}"))
-    return cases
+# One for each kind of MMA. The other pairs differ from the last in their types, and in how they spread their codes.
+KINDS = [("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("mxfp8_e4m3", "mxfp4")]
 
 
-@pytest.mark.parametrize(("x_format", "format", "shape"), variants())
-def test_it_has_the_block_scaled_instruction_and_no_spills(x_format, format, shape, monkeypatch):
+def shapes(x_format, format):
+    operands = Operands(Format(format), x_format=Format(x_format))
+    return [shape for is_ragged in (False, True) for shape in candidates.shapes(operands, Sm120.nominal_gpu, is_ragged)]
+
+
+@pytest.mark.parametrize("pair", KINDS, ids="-".join)
+def test_every_variant_has_its_instruction_and_no_spills(pair, monkeypatch):
+    for shape in shapes(*pair):
+        assert_compiles(*pair, shape, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        pytest.param(pair, id="-".join(pair), marks=() if pair[1] == "mxfp6_e2m3" == pair[0] else pytest.mark.thorough)
+        for pair in oracle.SCALED_PAIRS
+        if pair not in KINDS
+    ],
+)
+def test_the_other_pairs(pair, monkeypatch):
+    """Each in one shape, unless JBS_TEST_EVERY_KERNEL=1."""
+    every = shapes(*pair)
+    one = every[oracle.SCALED_PAIRS.index(pair) % len(every)]
+    for shape in every if os.environ.get("JBS_TEST_EVERY_KERNEL") else [one]:
+        assert_compiles(*pair, shape, monkeypatch)
+
+
+def assert_compiles(x_format, format, shape, monkeypatch):
     built, compile = [], compiler.build
     monkeypatch.setattr(compiler, "build", lambda *arguments: built.append(compile(*arguments)) or built[-1])
     if shape.is_ragged:
@@ -68,7 +78,7 @@ def test_it_has_the_block_scaled_instruction_and_no_spills(x_format, format, sha
     (report,), spilled = build(
         functools.partial(kernel, shape, backend="sm120"), array(16, 2880, format=x_format), *arguments
     )
-    assert (spilled, report.config["architecture"], report.config["prepared"]) == (0, "sm_120a", True)
+    assert (spilled, report.config["architecture"], report.config["prepared"]) == (0, "sm_120a", True), shape
 
     expected = "OMMA.SF.16864" if x_format == format in oracle.FP4 else "QMMA.SF.16832"
     (instruction,) = set(re.findall(r"\w+MMA\S*", disassemble(built[0].cubin)))
@@ -152,7 +162,7 @@ class TestAgainstCutlass:
             *(f"lane_with_a_scales({row}) == {list(a_scales[:, 0]).index(row)}" for row in range(16)),
             *(f"lane_with_b_scales({column}) == {list(b_scales[:, 0]).index(column)}" for column in range(8)),
         ]
-        source = f"""{(simulation.MODELS / "sm120" / "fragments.cuh").read_text()}
+        source = f"""{(sm120_simulation.MODELS / "sm120" / "fragments.cuh").read_text()}
         using namespace model;
         constexpr bool same(At at, int row, int column) {{ return at.row == row && at.column == column; }}
         {"".join(f"static_assert({fact});" for fact in facts)}"""

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-import simulation
+import sm120_simulation
 from epilogue_cases import eighths
 from kernel_variants import forced, forced_ragged
 from test_sm80_run import EXPERTS, ROWS, SIZES
@@ -95,6 +95,6 @@ def test_an_epilogue_that_quantizes(rng, pair):
 )
 def test_a_broken_kernel_fails(rng, monkeypatch, kind, right, wrong):
     x, w = operands(rng, KINDS[kind], (19, 420), (70, 420))
-    result = simulation.with_fault(monkeypatch, "sm120/mainloop.cuh", right, wrong, lambda: matmul(x, w))
+    result = sm120_simulation.with_fault(monkeypatch, "sm120/mainloop.cuh", right, wrong, lambda: matmul(x, w))
     with pytest.raises(AssertionError, match="wrong"):
         oracle.assert_product(result, x, w, is_tight=False)

@@ -20,10 +20,10 @@ namespace {
 
 constexpr int kMaxRank = 5;
 
-// One row of the `tensor_maps` attribute. Dimensions are innermost first; the start and strides are in bytes. For
-// codes that the engine spreads out to a byte each, `element_bytes` is minus their bits.
+// One row of the `tensor_maps` attribute. Dimensions are innermost first; the start and strides are in bytes. The
+// engine spreads elements of 4 and 6 bits out to a byte each.
 struct TensorMapPlan {
-  int64_t buffer, start, element_bytes, rank, sizes[kMaxRank], strides[kMaxRank], box[kMaxRank];
+  int64_t buffer, start, element_bits, rank, sizes[kMaxRank], strides[kMaxRank], box[kMaxRank];
 };
 
 // Runs `body(driver, context)` with the stream's context current, whichever thread this is.
@@ -75,15 +75,15 @@ class LoadedKernels {
 
 ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::vector<void*>& pointers,
                   CUtensorMap& map) {
-  static const std::map<int64_t, CUtensorMapDataType> kTypes = {{1, CU_TENSOR_MAP_DATA_TYPE_UINT8},
-                                                                {2, CU_TENSOR_MAP_DATA_TYPE_UINT16},
-                                                                {4, CU_TENSOR_MAP_DATA_TYPE_UINT32},
-                                                                {-4, CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B},
-                                                                {-6, CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B}};
+  static const std::map<int64_t, CUtensorMapDataType> kTypes = {{4, CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B},
+                                                                {6, CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B},
+                                                                {8, CU_TENSOR_MAP_DATA_TYPE_UINT8},
+                                                                {16, CU_TENSOR_MAP_DATA_TYPE_UINT16},
+                                                                {32, CU_TENSOR_MAP_DATA_TYPE_UINT32}};
   static const std::map<int64_t, CUtensorMapSwizzle> kSwizzles = {
       {32, CU_TENSOR_MAP_SWIZZLE_32B}, {64, CU_TENSOR_MAP_SWIZZLE_64B}, {128, CU_TENSOR_MAP_SWIZZLE_128B}};
-  const auto type = kTypes.find(plan.element_bytes);
-  const auto swizzle = kSwizzles.find(plan.box[0] * std::max<int64_t>(plan.element_bytes, 1));
+  const auto type = kTypes.find(plan.element_bits);
+  const auto swizzle = kSwizzles.find(plan.box[0] * std::max<int64_t>(plan.element_bits / 8, 1));
   if (static_cast<size_t>(plan.buffer) >= pointers.size() || type == kTypes.end() || swizzle == kSwizzles.end()) {
     return ffi::Error::InvalidArgument(
         "a tensor map needs a buffer, a known element type, and rows of 32 to 128 bytes");

@@ -19,20 +19,11 @@ BACKENDS: dict[str, Backend] = {
     backend.name: backend for backend in (Cpu(), Sm90(), Sm100(), Sm120(), Sm80(), Gfx950())
 }
 NATIVE_PLATFORMS = ("cpu", "cuda", "rocm")  # where running the reference by default deserves a warning
-_NAMES = (REFERENCE, "cpu", "sm80", "sm90", "sm100", "sm120", "gfx950")
 
 
 def check_known(name: object, argument: str) -> None:
-    if name is not None and name not in _NAMES:
-        raise ValueError(f"{argument}={name!r} must be None or one of {', '.join(_NAMES)}")
-
-
-def check_built(name: object, argument: str) -> None:
-    check_known(name, argument)
     if name not in (None, REFERENCE, *BACKENDS):
-        raise ValueError(
-            f"{argument}={name!r} has no kernels in this version; use {', '.join(BACKENDS)} or {REFERENCE}"
-        )
+        raise ValueError(f"{argument}={name!r} must be None or one of {', '.join((REFERENCE, *BACKENDS))}")
 
 
 def platform_of(target: str | None) -> str:

@@ -33,7 +33,7 @@ def options(x: Operand, input_format: Any, precision: Any, split_k: Any, impleme
         raise ValueError(f'precision={precision!r} must be None, "default", "high", "highest" or a lax.Precision')
     if split_k is not None and checks.integer(split_k, "split_k") < 1:
         raise ValueError(f"split_k={split_k} must be at least 1, or None")
-    registry.check_built(implementation, "implementation")
+    registry.check_known(implementation, "implementation")
     return MatmulOptions(
         None if split_k is None else int(split_k),
         implementation,

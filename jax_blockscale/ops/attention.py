@@ -74,7 +74,7 @@ def dot_product_attention(
     check_query(query, key.shape[0], *key.shape[2:])
     if compute not in (None, "fp8"):
         raise ValueError(f'compute={compute!r} must be None or "fp8"')
-    registry.check_built(implementation, "implementation")
+    registry.check_known(implementation, "implementation")
 
     query, factor = with_scale(query, scale)
     logits_shape = (batch, heads, queries, keys)

@@ -44,7 +44,7 @@ def apply_epilogue(
     Array([0., 1., 3.], dtype=float32)
     """
     y = checks.float_array(y, "y")
-    registry.check_built(implementation, "implementation")
+    registry.check_known(implementation, "implementation")
     return _apply(epilogue, y, Ending.checked(y.dtype, out_dtype, out_format, out_tensor_scale), implementation)
 
 

@@ -28,7 +28,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
-    registry.check_built(target, "target")
+    registry.check_known(target, "target")
     reports = Reports()
     site = Site(registry.platform_of(target), reports.append, target)
     _visit(jax.make_jaxpr(fn)(*args).jaxpr, site)

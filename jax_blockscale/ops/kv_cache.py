@@ -125,7 +125,7 @@ class KVCache:
                 f"key and value must both be [{batch}, T, {self.kv_heads}, {self.head_dim}], but their shapes are "
                 f"{key.shape} and {value.shape}"
             )
-        registry.check_built(implementation, "implementation")
+        registry.check_known(implementation, "implementation")
         counts = attention.checked_lengths(lengths, "lengths", batch)
         return self._holding(append(self._store(), _without_derivative((key, value)), counts, implementation))
 
@@ -146,7 +146,7 @@ class KVCache:
         """
         query = checks.float_array(query, "query")
         attention.check_query(query, self._batch(), self.kv_heads, self.head_dim)
-        registry.check_built(implementation, "implementation")
+        registry.check_known(implementation, "implementation")
         query, factor = attention.with_scale(query, scale)
         call = Call(
             query,

@@ -64,7 +64,7 @@ def quantize(
     rows_shape = x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1])
     given = tensor_scales.per_row(tensor_scale, rows_shape) if tensor_scales.is_given(tensor_scale) else None
     checks.key(key)
-    registry.check_built(implementation, "implementation")
+    registry.check_known(implementation, "implementation")
     return bind_quantize(
         x, given, key, QuantizeOptions(format, from_end, rule, isinstance(tensor_scale, str), implementation)
     )
@@ -73,7 +73,7 @@ def quantize(
 def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None, *, implementation: str | None = None) -> jax.Array:
     """The values of `q` as a plain array, by default of the dtype that it was made from."""
     q = check_quantized(q)
-    registry.check_built(implementation, "implementation")
+    registry.check_known(implementation, "implementation")
     return _bind_dequantize(q, q.dtype if dtype is None else checks.float_dtype(dtype, "dtype"), implementation)
 
 

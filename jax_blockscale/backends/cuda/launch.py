@@ -43,7 +43,7 @@ class TensorMap:
         return [
             buffers.index(self.buffer),
             self.start * self.element_bytes,
-            -self.spread_bits if self.spread_bits else self.element_bytes,
+            self.spread_bits or 8 * self.element_bytes,
             len(self.sizes),
             *fields,
         ]

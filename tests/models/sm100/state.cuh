@@ -14,7 +14,7 @@ inline void require(bool condition, const char* rule) {
 
 // The launcher's description of a tensor map, word for word.
 struct MapPlan {
-  int buffer, start, element_bytes, rank, sizes[5], strides[5], box[5];
+  int buffer, start, element_bits, rank, sizes[5], strides[5], box[5];
 };
 template <int kCount>
 struct MapPlans {

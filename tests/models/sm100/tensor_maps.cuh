@@ -14,14 +14,14 @@ inline const Map& map_of(const void* handle) {
   return sm().maps[index];
 }
 
-inline bool is_packed(const Map& map) { return map.plan.element_bytes < 0; }
+inline bool is_packed(const Map& map) { return map.plan.element_bits < 8; }
 
 // To `address` in this block. Each 16 elements take 16 bytes, of which packed ones leave the last undefined.
 // Gives the bytes that the barrier is to count.
 inline int copy_box(const Map& map, u32 address, int3 at) {
   const MapPlan& plan = map.plan;
-  const int words = is_packed(map) ? -plan.element_bytes / 2 : 4, row_bytes = plan.box[0];
-  require(plan.rank == 3 && plan.box[2] == 1 && plan.element_bytes <= 1, "a tensor map that is not modelled");
+  const int words = plan.element_bits / 2, row_bytes = plan.box[0];
+  require(plan.rank == 3 && plan.box[2] == 1 && plan.element_bits <= 8, "a tensor map that is not modelled");
   require(address % (8 * row_bytes) == 0, "a box that does not start where its swizzle does");
   require(at.x % (is_packed(map) ? 128 : 16) == 0, "a box's first coordinate is not aligned");
   require(reinterpret_cast<u64>(map.data) % (is_packed(map) ? 32 : 16) == 0, "a tensor is not aligned");

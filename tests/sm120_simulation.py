@@ -1,4 +1,4 @@
-"""Runs a back end on a GPU that lacks its instructions. The headers in tests/models take the place of its own."""
+"""Runs `sm120` on a GPU that lacks its instruction. The headers in tests/models/sm120 take the place of its own."""
 
 import functools
 import pathlib
@@ -12,9 +12,9 @@ MODELS = pathlib.Path(__file__).parent / "models"
 _FLAG = "JBS_SIMULATED"
 
 
-def with_models(headers, name):
+def with_models(headers):
     """Source that starts with `simulated` sees the models."""
-    models = {path.relative_to(MODELS).as_posix().encode(): path.read_bytes() for path in (MODELS / name).glob("*.cuh")}
+    models = {path.relative_to(MODELS).as_posix().encode(): path.read_bytes() for path in MODELS.glob("sm120/*.cuh")}
     either = b"#ifdef %s\n%s\n#else\n%s\n#endif\n"
     return headers | {path: either % (_FLAG.encode(), text, headers.get(path, b"")) for path, text in models.items()}
 
@@ -23,9 +23,9 @@ def simulated(source):
     return f"#define {_FLAG}\n{source}"
 
 
-def simulate(name, monkeypatch, architecture):
+def simulate(monkeypatch, architecture):
     """The plans stay those of the back end's own card."""
-    backend, cubin, headers = registry.BACKENDS[name], compiler.cubin, with_models(compiler._headers(), name)
+    backend, cubin, headers = registry.BACKENDS["sm120"], compiler.cubin, with_models(compiler._headers())
 
     def for_real_gpu(source, wanted):
         return cubin(simulated(source), architecture) if wanted == backend.architecture else cubin(source, wanted)
