@@ -54,7 +54,7 @@ neon:
 # The AMD kernels: compiled for the card, and run on a model of it. The compilers come from conda-forge.
 AMD_TOOLS ?= build/amd-tools
 gfx950: $(VENV)/test.installed $(AMD_TOOLS)/bin/clang++-22
-	JBS_TEST_AMD_TOOLS="$(AMD_TOOLS)" $(BIN)/pytest -m gfx950 $(ARGS)
+	JBS_TEST_AMD_TOOLS="$(AMD_TOOLS)" $(BIN)/pytest -n 2 -m gfx950 $(ARGS)
 
 $(AMD_TOOLS)/bin/clang++-22:
 	micromamba create --quiet --yes --prefix "$(abspath $(AMD_TOOLS))" --channel conda-forge \
