@@ -49,6 +49,14 @@ def _has_registers(shape: Config, operands: Operands) -> bool:
     return is_light or shape.consumers * shape.resident_blocks < 4 or shape.tokens * shape.group_tiles < 64
 
 
+def _register_limits(shape: Config, operands: Operands, gpu: Gpu) -> tuple[int, int]:
+    """The most resident blocks, and the deepest stage, with which the largest tiles do not spill."""
+    is_light = operands.terms == 1 and not operands.has_group_scales and gpu.capability[0] != 10
+    if is_light or shape.tokens * shape.group_tiles < 128:
+        return shape.resident_blocks, shape.depth
+    return min(shape.resident_blocks, 2), 1 if operands.has_group_scales else shape.depth
+
+
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     forced = problem.options.split_k
     splits = [1] if problem.is_segmented else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
@@ -59,7 +67,9 @@ def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
 
 def with_ring(shape: Config, operands: Operands, gpu: Gpu) -> Config | None:
     """With the best that fits in shared memory, beside as many other blocks as leave it room."""
-    for blocks, (depth, stages) in itertools.product(range(shape.resident_blocks, 0, -1), _RINGS):
+    most_blocks, most_depth = _register_limits(shape, operands, gpu)
+    rings = [(depth, stages) for depth, stages in _RINGS if depth <= most_depth]
+    for blocks, (depth, stages) in itertools.product(range(most_blocks, 0, -1), rings):
         config = dataclasses.replace(shape, depth=depth, stages=stages, resident_blocks=blocks)
         if operands.x_format and depth * TILE_DEPTH != CODED_DEPTH:
             continue
