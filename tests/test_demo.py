@@ -13,6 +13,7 @@ import pytest
 from config import file_of
 
 TOKENS = np.load(pathlib.Path(__file__).parent / "fixtures/smollm2_tokens.npy")
+FILES = ("config.json", "model.safetensors", "tokenizer.json")
 
 
 def run_demo(*arguments, **environment):
@@ -22,13 +23,14 @@ def run_demo(*arguments, **environment):
 
 @pytest.fixture(scope="module")
 def source():
+    """The model's folder. Its files are asked for by name, since some mirrors of the hub cannot list a commit."""
     try:
-        file_of(demo.DEFAULT_MODEL, "model.safetensors")
+        paths = [file_of(demo.DEFAULT_MODEL, name) for name in FILES]
     except OSError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(f"cannot download {demo.DEFAULT_MODEL}: {error!r}")
-    return demo.DEFAULT_MODEL
+    return paths[0].parent
 
 
 @pytest.mark.model

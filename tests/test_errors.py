@@ -73,7 +73,6 @@ CASES = [
     (lambda: jbs.matmul(X, w(), split_k=True), TypeError, "split_k"),
     (lambda: jbs.matmul(X, w(), split_k=9, implementation="sm90"), ValueError, "split_k=9"),
     (lambda: jbs.matmul(X, w(), implementation="fast"), ValueError, "implementation='fast'"),
-    (lambda: jbs.matmul(X, w(), implementation="gfx950"), ValueError, "runs on rocm"),
     (lambda: jbs.matmul(X, X.T, implementation="cpu"), ValueError, "neither operand is quantized"),
     (lambda: jbs.explain(jbs.matmul, X, w(), target="h100"), ValueError, "target='h100'"),
     (lambda: jbs.matmul(X, w(), epilogue="gelu"), TypeError, "epilogue must be a function.*str"),
@@ -122,9 +121,10 @@ def test_refused_while_tracing(call, error, message):
         jax.eval_shape(call)
 
 
-def test_a_named_implementation_never_falls_back():
-    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(ValueError, match="runs on cuda"):
-        jbs.matmul(X, w(), implementation="sm90")
+@pytest.mark.parametrize(("name", "platform"), [("sm90", "cuda"), ("sm100", "cuda"), ("gfx950", "rocm")])
+def test_a_named_implementation_never_falls_back(on_cpu, name, platform):
+    with pytest.raises(ValueError, match=f"runs on {platform}"):
+        jbs.matmul(X, w(), implementation=name)
 
 
 def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0, span=(0, 1)):

@@ -110,10 +110,9 @@ def test_a_mistyped_path_is_called_one(hub, source):
 
 
 @pytest.mark.model
-@pytest.mark.thorough
 def test_the_real_hub():
-    tensors = jbs.load("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert (len(tensors), tensors["model.embed_tokens.weight"].shape) == (272, (49152, 576))
+    tensors = jbs.load("sentence-transformers/all-MiniLM-L6-v2")
+    assert (len(tensors), tensors["embeddings.word_embeddings.weight"].shape) == (104, (30522, 384))
 
 
 def test_shardings_describe_the_logical_shape(mesh):
