@@ -1,4 +1,7 @@
-"""Compiled kernels on disk. An entry is its contents' SHA-256 and then the contents, so damage is a miss."""
+"""Compiled kernels on disk.
+
+An entry is the SHA-256 of its key and contents, and then the contents. So damage is a miss, as is another key's entry.
+"""
 
 import hashlib
 import os
@@ -16,12 +19,13 @@ def folder() -> pathlib.Path:
 
 
 def read(key: str) -> bytes | None:
+    path = folder() / key
     try:
-        entry = (folder() / key).read_bytes()
+        entry = path.read_bytes() if path.is_file() else b""  # reading a pipe or a device might never end
     except OSError:
         return None
     digest, contents = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
-    return contents if hashlib.sha256(contents).digest() == digest else None
+    return contents if _digest(key, contents) == digest else None
 
 
 def write(key: str, contents: bytes) -> None:
@@ -30,7 +34,7 @@ def write(key: str, contents: bytes) -> None:
     try:
         folder().mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(hashlib.sha256(contents).digest() + contents)
+            draft.write_bytes(_digest(key, contents) + contents)
             draft.replace(folder() / key)
         finally:
             draft.unlink(missing_ok=True)
@@ -41,3 +45,7 @@ def write(key: str, contents: bytes) -> None:
             RuntimeWarning,
             stacklevel=2,
         )
+
+
+def _digest(key: str, contents: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + b"\0" + contents).digest()
