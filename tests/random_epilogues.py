@@ -35,12 +35,12 @@ def _inexact(value, carried, own=2.0**-22):
 
 
 class RandomEpilogue:
-    """For a product of `shape`. Calls draw the same choices and operands again."""
+    """For a product of `shape`, drawn if not given. Calls draw the same choices and operands again."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, shape=None):
         self.seed, rng = seed, np.random.default_rng(seed)
         rows, columns = rng.choice([1, 3, 16, 70, 130]), rng.choice([2, 18, 64, 136, 256])
-        self.shape = (*rng.choice([1, 2, 3], rng.integers(3)).tolist(), int(rows), int(columns))
+        self.shape = shape or (*rng.choice([1, 2, 3], rng.integers(3)).tolist(), int(rows), int(columns))
 
     def __call__(self, y):
         return tuple(term.value for term in self.bounded(y))
@@ -75,7 +75,7 @@ class RandomEpilogue:
             )
             error = None if a.error is None and b.error is None else jnp.where(mask, _error(a), _error(b))
             return Bounded(jnp.where(mask, a.value, b.value), error)
-        if kind == "pair" and a.value.shape == self.shape and self.shape[-1] > 2:
+        if kind == "pair" and a.value.shape == self.shape and self.shape[-1] > 2 and self.shape[-1] % 2 == 0:
             even, odd = (jax.tree.map(lambda x, i=i: x[..., i::2], a) for i in range(2))
             carried = (2 * _error(even) + 1e-5 * jnp.abs(even.value)) * jnp.abs(odd.value) + _error(odd) * jnp.abs(
                 even.value
