@@ -57,14 +57,13 @@ class RaggedCall(Call):
     def shard_bounds(self, shards: Shards, experts: int) -> jax.Array:
         """Of a shard's `experts`, among its own rows."""
         rows, first = self.x.shape[-2], shards.index("e") * experts
-        whole = grouping.bounds(self.sizes, self.offset, experts * shards.count("e"), rows * shards.count("m"))
-        return jnp.clip(lax.dynamic_slice_in_dim(whole, first, experts + 1, -1) - shards.index("m") * rows, 0, rows)
+        whole = self._bounds_from_shard(shards, experts * shards.count("e"), rows)
+        return jnp.clip(lax.dynamic_slice_in_dim(whole, first, experts + 1, -1), 0, rows)
 
     def kept_after_sum(self, shards: Shards, rows: int) -> jax.Array:
         """`kept_rows` of all the shards' experts, for the `rows` that the sum leaves this shard."""
-        after = shards.after_sum
-        whole = grouping.bounds(self.sizes, self.offset, self.w.shape[-3] * shards.count("e"), rows * after.count("m"))
-        return grouping.is_in_a_group(whole - after.index("m") * rows, rows)
+        experts = self.w.shape[-3] * shards.count("e")
+        return grouping.is_in_a_group(self._bounds_from_shard(shards.after_sum, experts, rows), rows)
 
     def bias_by_element(self) -> jax.Array:
         assert self.bias is not None
@@ -114,6 +113,11 @@ class RaggedCall(Call):
 
     def _bounds(self) -> jax.Array:
         return grouping.bounds(self.sizes, self.offset, self.w.shape[-3], self.x.shape[-2])
+
+    def _bounds_from_shard(self, shards: Shards, all_experts: int, own_rows: int) -> jax.Array:
+        """Counted from this shard's first row."""
+        whole = grouping.bounds(self.sizes, self.offset, all_experts, own_rows * shards.count("m"))
+        return whole - shards.index("m") * own_rows
 
     def _indices(self, leading: tuple[int, ...]) -> jax.Array:
         """For each of the batch, its place in an operand with these leading axes."""
