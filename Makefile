@@ -39,6 +39,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 # The CPU kernels for 64-bit Arm, in an emulator.
 ARM_CXX ?= aarch64-linux-gnu-g++

@@ -1,0 +1,195 @@
+"""How time and temporary memory grow when one size of an operation is made ten times as large.
+
+Runs on the default device, and writes scaling-cpu.md or scaling-gpu.md.
+"""
+
+import argparse
+import dataclasses
+import functools
+import math
+import pathlib
+import statistics
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import jax_blockscale as jbs
+from benchmarks import cpu, report, timing
+
+GROWTH = 10
+FORMAT, CACHE_FORMAT = "mxfp4", "mxfp8"
+HEADS, KV_HEADS, HEAD_SIZE, TOP_K = 16, 4, 128, 4
+CYCLED_BYTES, MOST_COPIES = 4e8, 16  # enough calls in a graph to hide the host, and few enough to compile quickly
+
+# A function of two operands, and those. Timing cycles through copies of the second.
+Problem = tuple[Callable[[Any, Any], Any], Any, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    make: Callable[..., Problem]
+    sizes: dict[str, int]
+    grown: str  # which of them
+    power: int = 1  # of it, to which the work is proportional
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _normal(shape: tuple[int, ...]) -> jax.Array:
+    return jax.random.normal(jax.random.key(0, impl="rbg"), shape, jnp.bfloat16)
+
+
+def normal(*shape: int) -> jax.Array:
+    return _normal(shape)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def weight(shape: tuple[int, ...]) -> jbs.QuantizedArray:
+    """`shape` is `[..., N, K]`."""
+    return jbs.prepare(jbs.quantize(normal(*shape) * shape[-1] ** -0.5, FORMAT)).mT
+
+
+def matmul(m: int, n: int, k: int) -> Problem:
+    return jbs.matmul, normal(m, k), weight((n, k))
+
+
+def ragged_dot(rows: int, experts: int, width: int) -> Problem:
+    sizes = jnp.full(experts, rows // experts, jnp.int32)
+    return lambda x, w: jbs.ragged_dot(x, w, sizes), normal(rows, width), weight((experts, width, width))
+
+
+def moe(tokens: int, experts: int, width: int) -> Problem:
+    weights, ids = jax.lax.top_k(normal(tokens, experts), TOP_K)
+    matrices = weight((experts, 2 * width, width)), weight((experts, width, width))
+    return lambda x, w: jbs.moe(x[0], w[0], w[1], x[1], x[2]), (normal(tokens, width), ids, weights), matrices
+
+
+def quantize(rows: int, length: int) -> Problem:
+    return lambda _, x: jbs.quantize(x, FORMAT), (), normal(rows, length)
+
+
+def prefill(tokens: int) -> Problem:
+    def attend(query: jax.Array, stored: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return jbs.dot_product_attention(query, *stored, is_causal=True).reshape(tokens, -1)
+
+    key = normal(1, tokens, KV_HEADS, HEAD_SIZE)
+    return attend, normal(1, tokens, HEADS, HEAD_SIZE), (key, -key)
+
+
+def decode(batch: int, keys: int) -> Problem:
+    @jax.jit
+    def filled(tokens: jax.Array) -> jbs.KVCache:
+        return jbs.KVCache.create(batch, keys, KV_HEADS, HEAD_SIZE, CACHE_FORMAT).append(tokens, -tokens)
+
+    query, cache = normal(batch, 1, HEADS, HEAD_SIZE), filled(normal(batch, keys, KV_HEADS, HEAD_SIZE))
+    return lambda query, cache: cache.attend(query).reshape(batch, -1), query, cache
+
+
+def cases(is_cpu: bool) -> list[Case]:
+    width, tokens, batch = (2048, 64, 2) if is_cpu else (8192, 1024, 16)
+    layer = {"m": 16, "n": width, "k": width}
+    experts = {"experts": 16, "width": width // 4}
+    return [
+        Case("matmul", matmul, layer | {"m": tokens}, "m"),
+        Case("matmul", matmul, layer, "n"),
+        Case("matmul", matmul, layer, "k"),
+        Case("ragged_dot", ragged_dot, {"rows": TOP_K * tokens} | experts, "rows"),
+        Case("moe", moe, {"tokens": tokens} | experts, "tokens"),
+        Case("quantize", quantize, {"rows": width // 2, "length": width}, "rows"),
+        Case("prefill attention", prefill, {"tokens": 2 * tokens}, "tokens", power=2),
+        Case("decode attention", decode, {"batch": batch, "keys": 2048}, "keys"),
+    ]
+
+
+def _bytes(tree: Any) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def measure(case: Case) -> dict[str, Any]:
+    graphs, temporaries = {}, []
+    for factor in 1, GROWTH:
+        function, first, second = case.make(**case.sizes | {case.grown: factor * case.sizes[case.grown]})
+        memory = jax.jit(function).lower(first, second).compile().memory_analysis()
+        assert memory is not None
+        temporaries.append(memory.temp_size_in_bytes)
+        count = min(max(math.ceil(CYCLED_BYTES / _bytes((first, second))), 2), MOST_COPIES)
+        graphs[factor] = timing.jax_graph(function, first, [jax.tree.map(jnp.copy, second) for _ in range(count)])
+    times = timing.microseconds(graphs, rounds=3, burst_seconds=0.05)
+    return _row(case.name, case.sizes, case.grown, case.power, list(times.values()), temporaries)
+
+
+def measure_files(tensors: int = 8, width: int = 4096) -> list[dict[str, Any]]:
+    """Their temporaries are the most that Python and NumPy hold at once, beyond what they still hold afterwards."""
+    found: dict[str, list[tuple[float, int]]] = {"save": [], "load": []}
+    q = jbs.quantize(normal(width, width), FORMAT)
+    for factor in 1, GROWTH:
+        named = {f"layer{index}.weight": jax.tree.map(jnp.copy, q) for index in range(factor * tensors)}
+        with tempfile.TemporaryDirectory() as folder:
+            found["save"].append(_on_the_host(functools.partial(jbs.save, folder, named)))
+            found["load"].append(_on_the_host(functools.partial(jbs.load, folder)))
+    sizes = {"tensors": tensors, "width": width}
+    return [_row(name, sizes, "tensors", 1, *map(list, zip(*runs, strict=True))) for name, runs in found.items()]
+
+
+def _on_the_host(function: Callable[[], Any]) -> tuple[float, int]:
+    tracemalloc.start()
+    result = jax.block_until_ready(function())
+    held, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    del result
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        jax.block_until_ready(function())
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds) * 1e6, peak - held
+
+
+def _row(name: str, sizes: dict[str, int], grown: str, power: int, us: list[float], held: list[int]) -> dict[str, Any]:
+    return {"name": name, "sizes": sizes, "grown": grown, "work": GROWTH**power, "us": us, "temporary_bytes": held}
+
+
+def page(results: dict[str, Any]) -> str:
+    def cells(row: dict[str, Any]) -> list[str]:
+        (short, long), (few, many) = row["us"], row["temporary_bytes"]
+        sizes = (f"**{n} {size}**" if n == row["grown"] else f"{n} {size}" for n, size in row["sizes"].items())
+        return [
+            row["name"],
+            ", ".join(sizes),
+            str(row["work"]),
+            f"**{long / short:.1f}** ({short / 1e3:.3f} to {long / 1e3:.3f})",
+            f"{few / 1e6:.2f} to {many / 1e6:.2f}",
+        ]
+
+    head = ["operation", "usual size", "growth of the work", "growth of the time (ms)", "temporaries, MB"]
+    return f"""\
+# Ten times the size
+
+{results["device"]}, jax {results["jax"]}. Written by `python -m benchmarks.scaling`.
+
+The size in bold is made {GROWTH} times as large. Weights are `{FORMAT}` and the cache `{CACHE_FORMAT}`. Attention has
+{HEADS} heads of {HEAD_SIZE} on {KV_HEADS} of keys, and `moe` gives each token {TOP_K} experts. Temporaries are XLA's,
+beyond operands and results. They leave out the copy of x that a CPU's product packs for itself. For files, they are
+Python's and NumPy's.
+
+{report.table(head, map(cells, results["rows"]))}
+"""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    folder, device = parser.parse_args().out, jax.devices()[0]
+    is_cpu = device.platform == "cpu"
+    rows = [*map(measure, cases(is_cpu)), *(measure_files() if is_cpu else ())]
+    results = {"device": cpu.cpu_name() if is_cpu else device.device_kind, "jax": jax.__version__, "rows": rows}
+    print(report.save(folder, f"scaling-{device.platform}", results, page(results)))
+
+
+if __name__ == "__main__":
+    main()
