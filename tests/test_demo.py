@@ -9,6 +9,7 @@ import sys
 import demo
 import llama
 import numpy as np
+import pages
 import pytest
 from config import file_of
 
@@ -76,23 +77,12 @@ def test_a_folder_that_holds_no_usable_model(tmp_path):
     assert "Traceback" not in result.stderr
 
 
-def examples_in(page):
-    return re.findall(r"```python\n(.*?)```", (pathlib.Path(__file__).parents[1] / page).read_text(), re.DOTALL)
-
-
-@pytest.mark.thorough
-def test_the_flax_page_runs():
-    exec("\n".join(examples_in("docs/flax.md")), names := {})
-    assert (names["y"].shape, names["attention"].cache.lengths.tolist()) == ((16, 512), [21])
-
-
 @pytest.mark.model
 @pytest.mark.thorough
-def test_the_readme_generates_text(source, capsys):
-    exec(examples_in("README.md")[1], {})
+@pytest.mark.parametrize("page", [page for page in pages.PAGES if pages.examples(page, on_real_model=True)])
+def test_the_pages_generate_text(source, page, tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / pages.REAL_MODEL).parent.mkdir()
+    folder.symlink_to(source)
+    monkeypatch.chdir(tmp_path)  # where the hub id names a folder
+    pages.run(page, on_real_model=True)
     assert "Paris" in capsys.readouterr().out
-
-
-def test_the_readme_example_runs(capsys):
-    exec(examples_in("README.md")[0], {})
-    assert "w=nvfp4[4096,1024] prepared=True" in capsys.readouterr().out

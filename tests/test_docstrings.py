@@ -1,37 +1,31 @@
-import doctest
-import sys
+"""Every example in a docstring gives what it shows."""
 
+import doctest
+import pathlib
+import re
+
+import pages
 import pytest
 
 import jax_blockscale as jbs
-from jax_blockscale.linen import Dense
+
+PACKAGE = pathlib.Path(jbs.__file__).parent
+# By module. They are counted in the text, since doctest passes over some wrapped functions in silence.
+PROMPTS = {
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): count
+    for path in sorted(PACKAGE.rglob("*.py"))
+    if (count := len(re.findall(r"^ *>>> ", path.read_text("utf-8"), re.MULTILINE)))
+}
+
+
+def test_the_examples_are_found():
+    assert {"jax_blockscale.ops.matmul", "jax_blockscale.nnx.linear"} <= PROMPTS.keys()
 
 
 @pytest.mark.filterwarnings("ignore:jax_blockscale is running its plain-JAX reference")  # GPUs before Ampere
 @pytest.mark.parametrize(
-    "public",
-    [
-        jbs.Format,
-        jbs.KVCache,
-        jbs.Recipe,
-        jbs.export_checks,
-        jbs.make_attention_fn,
-        jbs.make_dot_general,
-        Dense,
-        jbs.partition_specs,
-        jbs.dot_product_attention,
-        jbs.explain,
-        jbs.from_packed,
-        jbs.matmul,
-        jbs.moe,
-        jbs.quantize,
-        jbs.ragged_dot,
-        jbs.apply_epilogue,
-        jbs.interleave,
-        jbs.swiglu,
-    ],
+    "module", [pytest.param(name, marks=[pytest.mark.thorough] * (".nnx." in name)) for name in PROMPTS]
 )
-def test_examples_in_docstrings(public):
-    outcome = doctest.testmod(sys.modules[public.__module__])
-    assert outcome.attempted > 0
-    assert outcome.failed == 0
+def test_examples_in_docstrings(module):
+    outcome = doctest.testmod(pages.imported(module), verbose=False)
+    assert (outcome.failed, outcome.attempted) == (0, PROMPTS[module])

@@ -1,5 +1,6 @@
-"""The example models give transformers' logits, decode as they prefill, and take adapters."""
+"""The example models give transformers' logits, decode as they prefill and take adapters; the pages' examples run."""
 
+import functools
 import json
 import pathlib
 import shutil
@@ -12,10 +13,12 @@ import llama
 import lora
 import numpy as np
 import optax
+import pages
 import pytest
 from flax import nnx
 
 import jax_blockscale as jbs
+from jax_blockscale.backends.rocm import compiler as rocm_compiler
 from jax_blockscale.nnx import QuantizedParam
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
@@ -112,3 +115,42 @@ def test_adapters_learn_and_the_packed_weights_stay():
     adapters, *rest = nnx.state(model, nnx.LoRAParam, QuantizedParam, nnx.Param)
     assert len(jax.tree.leaves(adapters)) == 8
     jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(rest), frozen)
+
+
+# These name the back end of a card that is seldom present, so they are only planned.
+PAGES_OF_CARDS = {"docs/gpus.md": "sm120", "docs/sm100.md": "sm100", "docs/gfx950.md": "gfx950"}
+# What a page's examples must leave behind, beyond finite arrays.
+OUTCOMES = {
+    "README.md": lambda names, printed: "w=nvfp4[1024,1024] prepared=True" in printed,
+    "docs/attention.md": lambda names, _: names["cache"].lengths.tolist() == [16],
+    "docs/checkpoints.md": lambda names, _: jbs.load("out").keys() == names["params"].keys(),
+    "docs/flax.md": lambda names, _: (names["y"].shape, *names["attention"].cache.lengths) == ((16, 512), 21),
+    "docs/sharding.md": lambda names, _: names["y"].sharding.spec == jax.P("data", "model"),
+}
+
+
+def pages_that_run():
+    for page in pages.PAGES:
+        if page not in PAGES_OF_CARDS and (code := "".join(pages.examples(page))):
+            yield pytest.param(page, marks=[pytest.mark.nvrtc] * ('target="sm' in code))
+
+
+@pytest.mark.parametrize("page", list(pages_that_run()))
+def test_the_examples_of_a_page(page, tmp_path, monkeypatch, capsys, on_cpu):
+    monkeypatch.setattr(jax, "make_mesh", functools.partial(jax.make_mesh, devices=jax.devices("cpu")))
+    monkeypatch.chdir(tmp_path)  # where these hub ids name the tiny checkpoint
+    for hub_id in "openai/gpt-oss-20b", "openai/gpt-oss-120b":
+        shutil.copytree(GPT_OSS, hub_id)
+    names = pages.run(page)
+    assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in names.values() if isinstance(x, jax.Array))
+    assert page not in OUTCOMES or OUTCOMES[page](names, capsys.readouterr().out)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(("page", "target"), PAGES_OF_CARDS.items())
+def test_the_examples_for_other_cards(page, target, monkeypatch):
+    monkeypatch.setattr(rocm_compiler, "unavailable", lambda: None)
+    monkeypatch.setattr(rocm_compiler, "code_object", lambda source: b"")  # test_gfx950_build.py has the compiler
+    product = jbs.explain(lambda: pages.run(page)["y"], target=target)[-1]
+    assert (product.op, product.implementation, product.config["prepared"]) == ("matmul", target, True)
+    assert product.config["tensor_cores"] != "bf16"

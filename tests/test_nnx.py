@@ -1,9 +1,7 @@
 """The NNX layers: against float64, and under Flax's transformations."""
 
 import dataclasses
-import doctest
 import functools
-import sys
 
 import attention_oracle
 import jax
@@ -305,10 +303,3 @@ def test_flax_s_own_layers_take_our_functions(rng, on_cpu):  # on a GPU, Flax's 
     layer = nnx.Linear(32, 8, dot_general=jbs.make_dot_general("mxfp8"), rngs=nnx.Rngs(0))
     operands = jbs.quantize(x, "mxfp8"), jbs.quantize(layer.kernel[...], "mxfp8", axis=0)
     oracle.assert_product(layer(x), *operands, is_tight=False)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("public", [qnn.Linear, qnn.Experts, qnn.MultiHeadAttention, qnn.quantize_model])
-def test_examples_in_docstrings(public):
-    outcome = doctest.testmod(sys.modules[public.__module__])
-    assert (outcome.attempted > 0, outcome.failed) == (True, 0)

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -13,6 +14,7 @@ from jax_blockscale.cli import info, inspect, quantize, selftest
 from jax_blockscale.cli.text import printable
 from jax_blockscale.formats import RULES, SPECS, Format
 
+_PROGRAM = "jax-blockscale"
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
 _SOURCE = "a folder, a .safetensors or .gguf file, or a hub id"
 _EXAMPLES = """examples:
@@ -25,10 +27,7 @@ exit codes: 0 done, 1 failed, 2 wrong arguments, 130 interrupted"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    options = vars(parser.parse_args(arguments))
-    if (rule := options.get("scale_rule")) and rule not in (rules := SPECS[options["format"]].scale.rules):
-        parser.error(f"--scale-rule {rule} does not apply to {options['format']}; use {' or '.join(rules)}")
+    options = parse(arguments)
     try:
         options.pop("run")(**options)
         sys.stdout.flush()
@@ -39,14 +38,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
     except (ImportError, MemoryError, OSError, TypeError, ValueError, jax.errors.JaxRuntimeError) as error:
         message = " ".join(str(error).split()) or type(error).__name__
-        print(f"{parser.prog}: error: {printable(message)}", file=sys.stderr)
+        print(f"{_PROGRAM}: error: {printable(message)}", file=sys.stderr)
         return _FAILED
     return 0
 
 
+def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """The command's function as "run", and its arguments. It exits if they are wrong."""
+    parser = _parser()
+    options = vars(parser.parse_args(arguments))
+    if (rule := options.get("scale_rule")) and rule not in (rules := SPECS[options["format"]].scale.rules):
+        parser.error(f"--scale-rule {rule} does not apply to {options['format']}; use {' or '.join(rules)}")
+    return options
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "jax-blockscale",
+        _PROGRAM,
         description="Inspect and quantize checkpoints in block-scaled formats, and test the kernels.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
