@@ -16,6 +16,7 @@ from jax_blockscale.ops.quantize import quantize
 from jax_blockscale.ops.recipe import Recipe, as_recipe
 
 ROUNDING = "rounding"  # the stream of random keys for recipes that round stochastically
+NO_DOT_GENERAL = "this layer multiplies by matmul, and takes no dot_general; give it a recipe instead"
 
 
 class Formats(NamedTuple):

@@ -10,15 +10,11 @@ import oracle
 import pytest
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
-from meshes import check
+from meshes import check, normal
 
 import jax_blockscale as jbs
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
-
-
-def normal(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
 
 
 def moe(x, gate_up, down, ids, weights, gate_up_bias, down_bias, **options):

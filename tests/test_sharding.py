@@ -10,7 +10,7 @@ import oracle
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from meshes import check
+from meshes import check, normal
 
 import jax_blockscale as jbs
 
@@ -18,10 +18,6 @@ BOTH = ("data", "model")
 
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
-
-
-def normal(rng, *shape):
-    return rng.standard_normal(shape, np.float32)
 
 
 def weight(rng, *shape, format="mxfp4", prepared=True):

@@ -42,7 +42,7 @@ class Dense(linen.Dense):
         """`epilogue` follows the layer's own, and may close over arrays such as a residual."""
         format, input_format, recipe = layers.Formats.checked(self.format, self.input_format, self.recipe)
         if self.dot_general is not None or self.dot_general_cls is not None:
-            raise TypeError("this layer multiplies by matmul, and takes no dot_general; give it a recipe instead")
+            raise TypeError(layers.NO_DOT_GENERAL)
         x = checks.array(inputs, "inputs")
         shape = (x.shape[-1], self.features)
         if format is None:

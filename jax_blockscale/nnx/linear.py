@@ -49,7 +49,7 @@ class Linear(Layer, nnx.Linear):
     ) -> None:
         formats = layers.Formats.checked(format, input_format, recipe)
         if "dot_general" in options:
-            raise TypeError("this layer multiplies by matmul, and takes no dot_general; give it a recipe instead")
+            raise TypeError(layers.NO_DOT_GENERAL)
         super().__init__(in_features, out_features, rngs=rngs, **options)
         self._configure(formats, epilogue, rngs)
 
