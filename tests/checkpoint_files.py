@@ -35,9 +35,11 @@ def write_shards(folder, tensors, count=2):
     return folder
 
 
-def write_gguf(path, tensors, **options):
+def write_gguf(path, tensors, metadata=None, **options):
     """A tensor is an array, or its blocks' bytes and the name of their type."""
     writer = gguf.GGUFWriter(path, "llama", **options)
+    for key, value in (metadata or {}).items():
+        (writer.add_array if isinstance(value, list) else writer.add_uint32)(key, value)
     for name, tensor in tensors.items():
         data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, data, raw_dtype=kind and gguf.GGMLQuantizationType[kind])

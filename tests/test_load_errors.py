@@ -3,6 +3,7 @@
 import json
 
 import checkpoint_files as files
+import gguf
 import numpy as np
 import pytest
 from checkpoint_files import BF16, E4M3, FIXTURES
@@ -52,6 +53,11 @@ def test_tensors_that_do_not_fit_together(tmp_path, fixture, name, tensor, messa
     assert_refused(edited(tmp_path, fixture, {name: tensor}), message)
 
 
+def test_an_empty_weight_of_countless_rows(tmp_path):
+    changes = {f"{UP}.weight": np.ones((2**40, 0), np.uint8), f"{UP}.weight_scale": np.ones((2**40, 0), E4M3)}
+    assert_refused(edited(tmp_path, "modelopt_nvfp4", changes), f"{UP}.weight: it is empty, but .* bytes of scales")
+
+
 def test_a_global_scale_of_zero(tmp_path):
     folder = edited(tmp_path, "compressed_tensors_nvfp4", {f"{UP}.weight_global_scale": np.float32([0])})
     with pytest.raises(ValueError, match=f"{UP}.weight_global_scale is a divisor"):
@@ -80,6 +86,11 @@ def _group(**weights):
         ("compressed_tensors_mxfp4", _group(type="int", num_bits=4, group_size=32), "int4 .* unknown scheme"),
         ("compressed_tensors_mxfp4", _group(type="float", num_bits=4, symmetric=False), "asymmetric"),
         ("compressed_tensors_mxfp4", {"config_groups": {"0": "MXFP4"}}, "quantization_config is malformed"),
+        (
+            "compressed_tensors_mxfp4",
+            {"config_groups": {"0": {"weights": 1, "targets": [f"re:a{{{2**70}}}"]}}},
+            "malformed",
+        ),
         ("compressed_tensors_mxfp4", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         ("compressed_tensors_mxfp4", {"sparsity_config": {"format": "sparse-bitmask"}}, "sparsity_config"),
     ],
@@ -91,7 +102,14 @@ def test_unknown_schemes(tmp_path, fixture, changes, message):
     assert_refused(folder, rf"^model\.layers\.0\.[\w.]+: .*{message}")
 
 
-@pytest.mark.parametrize(("text", "message"), [("{,}", "is not valid JSON"), ("[]", "must hold a JSON object")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{,}", "is not valid JSON"),
+        ("[]", "must hold a JSON object"),
+        pytest.param("[" * 10**5, ".* nested too deeply", id="deep"),
+    ],
+)
 def test_a_damaged_config(tmp_path, text, message):
     (files.copy("fp8_block", tmp_path) / "config.json").write_text(text)
     assert_refused(tmp_path / "fp8_block", f"config.json {message}")
@@ -124,6 +142,8 @@ def test_a_damaged_file(tmp_path, damage, message):
         ({"data_offsets": [4, 12]}, "b overlaps"),
         ({"shape": [-2, -1]}, "b needs a dtype, a shape and two offsets"),
         ({"dtype": "F3"}, "b has the unsupported dtype F3"),
+        ({"shape": [2] + [1] * 70}, "b has 71 axes"),
+        ({"shape": [2**70, 0], "data_offsets": [8, 8]}, "b is empty, but its other axes are too long"),
     ],
 )
 def test_a_header_that_is_wrong(tmp_path, changes, message):
@@ -141,6 +161,8 @@ def test_an_index_that_is_wrong(tmp_path):
     ]:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": file}}))
         assert_refused(folder, f"puts a in .*{message}")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "b" * 5000}}))
+    assert_refused(folder, "puts a in .* does not exist", FileNotFoundError)
 
 
 def test_a_folder_without_one_checkpoint(tmp_path):
@@ -163,3 +185,12 @@ def test_gguf(tmp_path):
         assert_refused(path, message)
     files.write_gguf(path, {"first": mxfp4, "last": mxfp4}, split_max_tensors=1)
     assert_refused(tmp_path / "model-00001-of-00002.gguf", "one of 2 parts")
+
+
+@pytest.mark.parametrize(
+    ("offset", "message"), [(0, "b overlaps"), (36, "b leaves a gap"), (2**64 - 8, "b: .*overflow")]
+)
+def test_a_gguf_tensor_out_of_its_place(tmp_path, offset, message):
+    path = files.write_gguf(tmp_path / "model.gguf", {"a": np.ones(3, np.float32), "b": np.ones(3, np.float32)})
+    gguf.GGUFReader(path, "r+").tensors[1].field.parts[-1][0] = offset
+    assert_refused(path, message)

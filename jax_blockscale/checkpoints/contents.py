@@ -1,5 +1,6 @@
 """Lists a checkpoint's tensors from its headers and configs, and checks them."""
 
+import os
 import re
 from pathlib import Path
 
@@ -23,7 +24,7 @@ def contents(path: Path) -> dict[str, Entry]:
 def _of_folder(folder: Path) -> dict[str, Entry]:
     index = files.read_index(folder)
     for file, tensor in {file: tensor for tensor, file in index.items()}.items():
-        if not (folder / file).is_file():
+        if not os.path.isfile(folder / file):  # `Path.is_file` raises for a name that is too long
             raise FileNotFoundError(f"the index puts {tensor} in {folder / file}, which does not exist")
     names = sorted(set(index.values())) or files.choose(files.names_in(folder, "*"), folder)
     return _of_files([folder / name for name in names], folder, index)

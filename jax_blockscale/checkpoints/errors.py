@@ -8,6 +8,8 @@ from collections.abc import Iterator
 def about(subject: object) -> Iterator[None]:
     try:
         yield
+    except RecursionError:
+        raise ValueError(f"{subject}: it is nested too deeply") from None
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{subject}: {error}") from error

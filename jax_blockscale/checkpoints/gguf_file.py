@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_blockscale.checkpoints import entries
 from jax_blockscale.checkpoints.entries import UINT8, Entry, TensorScale
+from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.extras import require
-from jax_blockscale.checkpoints.stored import Stored, by_name
+from jax_blockscale.checkpoints.stored import Stored, by_name, check_adjacent
 from jax_blockscale.formats import E4M3_NAN, SPECS, Format
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -30,8 +31,10 @@ def _list(path: Path, files: int) -> list[tuple[Stored, str]]:
     reader = _open(path)
     if reader.byte_order != "I":
         raise ValueError(f"{path} is big-endian, which is not read here")
-    if (split := reader.get_field("split.count")) and split.contents() > files:
-        raise ValueError(f"{path} is one of {split.contents()} parts; give the folder that holds them all")
+    if (split := reader.get_field("split.count")) and not (
+        isinstance(parts := split.contents(), int) and parts <= files
+    ):
+        raise ValueError(f"{path} is one of {parts} parts; give the folder that holds them all")
     listed = []
     for tensor in reader.tensors:
         kind, dtype, shape = tensor.tensor_type.name, tensor.data.dtype, tensor.data.shape
@@ -39,7 +42,10 @@ def _list(path: Path, files: int) -> list[tuple[Stored, str]]:
             dtype, shape = _BFLOAT16, (*shape[:-1], shape[-1] // 2)
         elif kind not in (*_PLAIN, *_QUANTIZED):
             raise ValueError(f"{path}: {tensor.name} is {kind}, an unknown scheme; only MXFP4 and NVFP4 are read")
-        listed.append((Stored(tensor.name, path, tensor.data_offset, dtype, tuple(map(int, shape))), kind))
+        with about(path):
+            listed.append((Stored(tensor.name, path, tensor.data_offset, dtype, tuple(map(int, shape))), kind))
+    with about(path):
+        check_adjacent([tensor for tensor, _ in listed], int(reader.data_offset), int(reader.alignment))
     return listed
 
 
@@ -54,6 +60,19 @@ def _open(path: Path) -> Any:
                 raise ValueError(f"it ends {missing} bytes past the end of the file, which is truncated")
             return super()._get(offset, dtype, count, *args, **options)
 
+        def _get_field_parts(self, offset: int, kind: int) -> tuple[int, list[Any], list[int], list[Any]]:
+            """No array is needed here. The stock one takes hundreds of bytes for each element that one claims."""
+            if kind != gguf.GGUFValueType.ARRAY:
+                return super()._get_field_parts(offset, kind)
+            inner, count = self._get(offset, np.uint32).item(), self._get(offset + 4, np.uint64).item()
+            end = offset + 12
+            if scalar := self.gguf_scalar_to_np.get(inner):
+                end += self._get(end, scalar, count).nbytes
+            else:
+                for _ in range(count):
+                    end += self._get_field_parts(end, inner)[0]
+            return end - offset, [], [], []
+
         def _build_tensors(self, start: int, fields: list[Any]) -> None:
             tensors: list[Any] = []
             for field in fields:
@@ -64,8 +83,9 @@ def _open(path: Path) -> Any:
 
     reading = ["its header"]
     try:
-        return Reader(path)
-    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        with np.errstate(over="raise"):
+            return Reader(path)
+    except (ArithmeticError, LookupError, RecursionError, ValueError) as error:
         raise ValueError(f"{path}: {reading[-1]}: {error}") from error
 
 
@@ -90,7 +110,8 @@ def _quantized(tensor: Stored, kind: str, rest: dict[str, Stored]) -> Entry:
         tensor_scale = TensorScale.stored(multiplier, tuple(rows)) if multiplier else TensorScale.constant(1)
     elif multiplier:
         raise ValueError(f"{multiplier.name} multiplies {tensor.name}, but mxfp4 has no tensor scale")
-    return entries.quantized(entries.quantized_type(format, (*rows, blocks * block), _BFLOAT16), read, tensor_scale)
+    with about(tensor.name):
+        return entries.quantized(entries.quantized_type(format, (*rows, blocks * block), _BFLOAT16), read, tensor_scale)
 
 
 def _in_pair_order(data: np.ndarray, block: int, step: int = 1 << 16) -> np.ndarray:

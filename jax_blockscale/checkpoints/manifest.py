@@ -1,6 +1,7 @@
 """What `save` records in a file's metadata, so that the file describes itself."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from jax_blockscale.formats import SPECS, Format, Scale
 
 VERSION = 1
 _VERSION_KEY, _RECORDS_KEY = "jax_blockscale.version", "jax_blockscale.quantized"
+_DTYPES = {dtype.name: dtype for dtype in checks.FLOAT_DTYPES}
 
 
 class Record(NamedTuple):
@@ -35,10 +37,12 @@ class Record(NamedTuple):
     has_block_axis: bool = False  # `data` is [..., rows, blocks, bytes], as gpt-oss has it
 
     def array_type(self) -> QuantizedArray:
-        shape = tuple(checks.integer(size, "each size") for size in self.shape)
+        shape, format = self.shape, Format(self.format)
         if self.axis not in (-1, -2)[: len(shape)]:
             raise ValueError(f"axis {self.axis} is not one of the last two of {shape}")
-        return entries.quantized_type(Format(self.format), shape, checks.float_dtype(self.dtype, "dtype"), self.axis)
+        if SPECS[format].block_rows > 1 and len(shape) < 2:
+            raise ValueError(f"{format} needs two axes, but the shape is {shape}")
+        return entries.quantized_type(format, shape, _DTYPES[self.dtype], self.axis)
 
     def types(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Of its tensors in the file."""
@@ -77,7 +81,8 @@ def read_entries(header: Header) -> dict[str, Entry]:
             f"it has format version {version}, but this jax_blockscale reads only up to {VERSION}; upgrade it"
         )
     try:
-        records = {name: Record(**fields) for name, fields in json.loads(header.metadata[_RECORDS_KEY]).items()}
+        listed = json.loads(header.metadata[_RECORDS_KEY])
+        records = {name: _checked(name, Record(**fields)) for name, fields in listed.items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"its metadata {_RECORDS_KEY} is damaged: {error}") from error
     rest, found = by_name(header.tensors), {}
@@ -87,6 +92,17 @@ def read_entries(header: Header) -> dict[str, Entry]:
     if both := found.keys() & rest.keys():
         raise ValueError(f"{min(both)} is both a quantized and a plain tensor")
     return found | {name: entries.plain(tensor) for name, tensor in rest.items()}
+
+
+def _checked(name: str, record: Record) -> Record:
+    match record:
+        case Record(str(), [*shape], int(), str(dtype), str(), str(), str() | None, str() | None as bits, bool()) if (
+            dtype in _DTYPES
+            and all(type(size) is int and size >= 0 for size in shape)
+            and (bits is None or re.fullmatch("[0-9a-f]{8}", bits))
+        ):
+            return record._replace(shape=tuple(shape))
+    raise ValueError(f"{name} has a field of the wrong kind: {record}")
 
 
 def _entry(record: Record, rest: dict[str, Stored]) -> Entry:

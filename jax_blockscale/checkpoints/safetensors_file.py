@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.stored import Stored
+from jax_blockscale.checkpoints.stored import Stored, check_adjacent
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(np.bool_),
@@ -50,16 +50,10 @@ def read_header(path: Path) -> Header:
             raise ValueError(f"{METADATA} is not a JSON object")
         tensors = [_locate(name, field, path, start) for name, field in fields.items()]
         tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
-        end = start
         for tensor in tensors:
             if (missing := tensor.offset + tensor.nbytes - size) > 0:
                 raise ValueError(f"{tensor.name} ends {missing} bytes past the end of the file, which is truncated")
-            if tensor.offset != end:
-                raise ValueError(
-                    f"{tensor.name} {'overlaps' if tensor.offset < end else 'leaves a gap after'} what precedes it"
-                )
-            end += tensor.nbytes
-        if end != size:
+        if (end := check_adjacent(tensors, start)) != size:
             raise ValueError(f"{size - end} bytes follow the last tensor")
     return Header(tensors, metadata)
 

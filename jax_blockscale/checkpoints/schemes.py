@@ -77,7 +77,7 @@ class Scheme:
             raise ValueError(f"it is quantized, but no quantization_config in a {files.CONFIG} beside it says how")
         try:
             return _READERS[self.method](self.settings, module, data, scales)
-        except (AttributeError, TypeError, re.error) as error:
+        except (AttributeError, OverflowError, TypeError, re.error) as error:
             raise ValueError(f"the {self.method} quantization_config is malformed: {error}") from error
 
 

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+_MOST_AXES = 32
+_LARGEST_EMPTY = 2**48  # a file's size does not bound an empty tensor's other axes, whose strides must not overflow
+
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
@@ -18,6 +21,12 @@ class Stored:
     dtype: np.dtype
     shape: tuple[int, ...]
     is_transposed: bool = False  # the file has the last two axes of `shape` the other way round
+
+    def __post_init__(self) -> None:
+        if len(self.shape) > _MOST_AXES:
+            raise ValueError(f"{self.name} has {len(self.shape)} axes; up to {_MOST_AXES} are read")
+        if 0 in self.shape and math.prod(filter(None, self.shape)) > _LARGEST_EMPTY:
+            raise ValueError(f"{self.name} is empty, but its other axes are too long: {self.shape}")
 
     @property
     def size(self) -> int:
@@ -57,3 +66,14 @@ def by_name(tensors: Iterable[Stored]) -> dict[str, Stored]:
         if (first := named.setdefault(tensor.name, tensor)) is not tensor:
             raise ValueError(f"{tensor.name} is stored twice, in {first.path.name} and in {tensor.path.name}")
     return named
+
+
+def check_adjacent(tensors: Iterable[Stored], start: int, alignment: int = 1) -> int:
+    """That each begins where another ends, but for padding. Gives the end of the last."""
+    end = start
+    for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if tensor.offset != end:
+            fault = "overlaps" if tensor.offset < end else "leaves a gap after"
+            raise ValueError(f"{tensor.name} {fault} what precedes it")
+        end += tensor.nbytes + -tensor.nbytes % alignment
+    return end
