@@ -13,7 +13,7 @@ from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops import conversion_lowering
 from jax_blockscale.ops.primitive import Operation, Site, is_quantized
 from jax_blockscale.ops.quantize import conversion_axes
-from jax_blockscale.sharding.types import may_be_sharded
+from jax_blockscale.sharding.types import may_be_sharded, shard_counts
 
 Tree = TypeVar("Tree")
 
@@ -59,13 +59,8 @@ def lay_out(
 
 
 def _shard_counts(q: QuantizedArray) -> tuple[int, int]:
-    """Under `jit` only explicit axes show. A cut inside a block does not count."""
-    leaf, rank, spec = q._storage[0], q.ndim, SPECS[q.format]
-    sharding = jax.typeof(leaf).sharding if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
-    local = leaf.shape if sharding is None or not leaf.size else sharding.shard_shape(leaf.shape)
-    shards = (
-        whole // part if part else 1 for whole, part in zip(leaf.shape[rank - 2 :], local[rank - 2 :], strict=True)
-    )
+    """A cut inside a block does not count."""
+    shards, spec = shard_counts(q._storage[0])[q.ndim - 2 :], SPECS[q.format]
     sides = zip(shards, q._counts, q._stored_shape[-2:], (spec.block_rows, spec.block or 1), strict=False)
     rows, length = (max(count, own) if size % (count * block) == 0 else own for count, own, size, block in sides)
     return rows, length

@@ -1,5 +1,6 @@
 """What arrays' types say of the mesh: explicit shardings, and the manual axes over which they vary."""
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -24,6 +25,16 @@ def sizes_of(mesh: Any, *types: AxisType) -> dict[Hashable, int]:
 
 def cuts_of(aval: Any) -> tuple[MeshAxes, ...]:
     return mesh_axes(aval.sharding.spec, aval.ndim)
+
+
+def shard_counts(x: Any) -> list[int]:
+    """Into how many shards each axis of an array is cut. Under `jit` only explicit mesh axes show."""
+    if x.size and isinstance(x, jax.core.Tracer):  # inside `shard_map` its sharding has no `shard_shape`
+        aval = jax.typeof(x)
+        return [math.prod(aval.sharding.mesh.shape[axis] for axis in cut) for cut in cuts_of(aval)]
+    if not x.size or getattr(x, "sharding", None) is None:
+        return [1] * x.ndim
+    return [whole // part for whole, part in zip(x.shape, x.sharding.shard_shape(x.shape), strict=True)]
 
 
 def explicit_shards(axes: Axes, avals: Sequence[Any]) -> Shards:
