@@ -50,6 +50,7 @@ CASES = [
     (lambda: jbs.from_packed(DATA, SCALES, "nvfp4"), ValueError, r"scales has shape \(8, 2\).*\(8, 4\)"),
     (lambda: jbs.from_packed(DATA, SCALES, "mxfp4", length=65), ValueError, "length=65"),
     (lambda: jbs.from_packed(DATA, SCALES, "mxfp4", length=32), ValueError, "length=32"),
+    (lambda: jbs.from_packed(jnp.zeros((8, 64), jnp.float6_e2m3fn), SCALES, "mxfp6"), TypeError, "a NumPy array"),
     (lambda: jbs.prepare(X), TypeError, "QuantizedArray"),
     (lambda: jbs.prepare(w().T[0]), ValueError, "two axes"),
     (lambda: jbs.prepare(w(), target="sm70"), ValueError, "target='sm70'"),

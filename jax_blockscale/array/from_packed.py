@@ -29,7 +29,8 @@ def from_packed(
 
     Args:
         data: `[..., rows, bytes]` uint8, or one element an entry in the format's own dtype. FP4 has the
-            even element in the low nibble; FP6 has four codes in three bytes, little-endian.
+            even element in the low nibble; FP6 has four codes in three bytes, little-endian, and its own dtype only
+            in a NumPy array.
         scales: `[..., rows, blocks]`, or `[..., ceil(rows / 128), blocks]` for `fp8_128x128`. E8M0 and
             E4M3 scales are uint8 or their own dtype; float scales are any float dtype, or E8M0.
         format: a `Format` or its name.
@@ -76,6 +77,8 @@ def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:
 
     if isinstance(data, np.ndarray):
         codes = jnp.asarray(data.view(np.uint8))
+    elif element.bits == 6:
+        raise TypeError(f"data for {format} must be uint8 or a NumPy array: XLA cannot read a JAX array of {dtype}")
     else:
         codes = lax.bitcast_convert_type(data, jnp.uint4 if element.bits == 4 else jnp.uint8).astype(jnp.uint8)
     return pack_codes(pad_to(codes, spec.capacity(data.shape[-1])), element.bits), data.shape[-1]
