@@ -3,10 +3,12 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
@@ -21,8 +23,8 @@ from jax_blockscale.ops.ending import Ending, is_float
 from jax_blockscale.ops.primitive import Operation, with_rank
 from jax_blockscale.ops.quantize import quantize
 from jax_blockscale.ops.tangents import jvp_of_moving
-from jax_blockscale.sharding.axes import Axes
-from jax_blockscale.sharding.types import sharded_as
+from jax_blockscale.sharding.axes import Axes, Cuts
+from jax_blockscale.sharding.types import sharded_as, with_cuts
 
 Epilogue = Callable[[jax.Array], Any]
 
@@ -54,10 +56,29 @@ class Product:
 
     inputs: Any  # the arrays that it is made from. The functions take them, and close over no tracer.
     kernel: Callable[[Any, Sequence[Any], Program], Sequence[Any]]  # runs a program, given its operands
-    unfused: Callable[[Any], jax.Array]  # the product alone, in float32, as the epilogue sees it
+    unfused: Callable[[Any, np.dtype], jax.Array]  # the product alone, shaped as the epilogue sees it
     shape: tuple[int, ...]  # as the kernel has it: [..., M, N]
     dropped: Sequence[int]  # axes of size one, from the end, that the epilogue does not see
     kept_rows: Callable[[Any], jax.Array] | None = None  # of a ragged product: others are zero in every result
+
+    @classmethod
+    def bound_by(
+        cls,
+        bind: Callable[..., Sequence[Any]],
+        inputs: Any,
+        shape: tuple[int, ...],
+        cuts: Cuts | None,
+        dropped: Sequence[int] = (),
+        kept_rows: Callable[[Any], jax.Array] | None = None,
+    ) -> Self:
+        """`bind` is a `kernel` that also takes the `cuts` that are wanted of the product."""
+        kernel = functools.partial(bind, cuts=cuts)
+
+        def unfused(inputs: Any, dtype: np.dtype) -> jax.Array:
+            y = lax.squeeze(kernel(inputs, (), Program.cast(dtype))[0], dropped)
+            return y if cuts is None else with_cuts(y, cuts)
+
+        return cls(inputs, kernel, unfused, shape, dropped, kept_rows)
 
 
 def check_callable(epilogue: Any) -> None:
@@ -67,9 +88,11 @@ def check_callable(epilogue: Any) -> None:
 
 def run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
     check_callable(epilogue)
+    if epilogue is None and ending.format is None:  # nothing to trace
+        return product.unfused(product.inputs, ending.dtype)
     rank = len(product.shape)
     labels = tuple(axis for axis in range(-rank, 0) if axis not in product.dropped)
-    (aval,) = jax.make_jaxpr(lambda: product.unfused(product.inputs))().out_avals
+    (aval,) = jax.make_jaxpr(lambda: product.unfused(product.inputs, FLOAT32))().out_avals
     split = Split(_returning_arrays(epilogue), aval, labels, rank)
 
     program, operands = ending.add_to(split, product.shape[:-1])
@@ -92,7 +115,7 @@ def _differentiable(product: Product, split: Split, program: Program, operands: 
         return [sharded_as(result.reshape(aval.shape), aval) for result, aval in results]
 
     def replayed(inputs: Any, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
-        y = unfused(inputs)
+        y = unfused(inputs, FLOAT32)
         values = zip(replay(y, traced, kept_rows(inputs) if kept_rows else None), program.results, strict=True)
         # All of a kernel's results vary over the manual axes that any operand does.
         return [match_varying_axes(value.astype(result.dtype), y, *operands)[0] for value, result in values]
@@ -131,8 +154,9 @@ def _end(leaf: Any, ending: Ending, implementation: str | None) -> jax.Array | Q
 def _apply(epilogue: Epilogue | None, y: jax.Array, ending: Ending, implementation: str | None) -> Any:
     dropped = range(-2, -y.ndim)
     kernel = functools.partial(_bind, implementation=implementation)
-    product = Product(y, kernel, lambda y: y.astype(FLOAT32), (1,) * len(dropped) + y.shape, dropped)
-    return run(epilogue, product, ending, implementation)
+    product = Product(y, kernel, jnp.astype, (1,) * len(dropped) + y.shape, dropped)
+    # Even a bare cast is the named implementation's to run, or to refuse.
+    return run((lambda y: y) if epilogue is None else epilogue, product, ending, implementation)
 
 
 @functools.partial(jax.jit, static_argnames=("program", "implementation"))

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
@@ -15,7 +14,7 @@ from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
-from jax_blockscale.fusion.program import FLOAT32, Program
+from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops import arguments, matmul_lowering
 from jax_blockscale.ops.call import Call, Operand
 from jax_blockscale.ops.derivatives import differentiable_product
@@ -24,7 +23,6 @@ from jax_blockscale.ops.epilogue import Epilogue, Product, run
 from jax_blockscale.ops.primitive import with_rank
 from jax_blockscale.ops.recipe import Recipe, Training
 from jax_blockscale.sharding.axes import Cuts
-from jax_blockscale.sharding.types import with_cuts
 
 
 def matmul(
@@ -97,17 +95,8 @@ def multiply(
     shape, inputs = _result_shape(x.shape, w.shape), (Call(x, w, bias, options), training)
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
-    if epilogue is None and ending.format is None:  # nothing to trace
-        return _alone(inputs, ending.dtype, cuts)
-    kernel, unfused = functools.partial(_bind, cuts=cuts), functools.partial(_alone, dtype=FLOAT32, cuts=cuts)
-    product = Product(inputs, kernel, unfused, _with_dropped_axes(shape, x, w, 1), _dropped_axes(x, w))
+    product = Product.bound_by(_bind, inputs, _with_dropped_axes(shape, x, w, 1), cuts, _dropped_axes(x, w))
     return run(epilogue, product, ending, options.implementation)
-
-
-def _alone(inputs: tuple[Call, Training | None], dtype: np.dtype, cuts: Cuts | None) -> jax.Array:
-    call, _ = inputs
-    y = _bind(inputs, (), Program.cast(dtype), cuts)[0].reshape(_result_shape(call.x.shape, call.w.shape))
-    return y if cuts is None else with_cuts(y, cuts)
 
 
 @functools.partial(jax.jit, static_argnames=("program", "cuts"))

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
-from jax_blockscale.fusion.program import FLOAT32, Program
+from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops import arguments, matmul_lowering
 from jax_blockscale.ops.derivatives import differentiable_product
 from jax_blockscale.ops.ending import Ending
@@ -23,7 +23,7 @@ from jax_blockscale.ops.primitive import with_rank
 from jax_blockscale.ops.ragged_call import RaggedCall
 from jax_blockscale.ops.recipe import Recipe, Training
 from jax_blockscale.sharding.axes import Cuts
-from jax_blockscale.sharding.types import gathered, with_cuts
+from jax_blockscale.sharding.types import gathered
 
 
 def ragged_dot(
@@ -73,6 +73,8 @@ def ragged_dot(
             f"group_sizes has shape {sizes.shape}, but w has {len(w)} experts; give a size for each, or those of all "
             "groups with a group_offset"
         )
+    checks.countable(len(x), "rows in x")
+    checks.countable(len(sizes), "group_sizes")
     options = arguments.options(x, input_format, precision, split_k, implementation)
     ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     bias = None if bias is None else checked_bias(bias, (len(w), w.shape[-1]), "bias")
@@ -103,16 +105,8 @@ def multiply(
     cuts: Cuts | None = None,
 ) -> Any:
     """`ragged_dot` on checked arguments."""
-    if epilogue is None and ending.format is None:  # nothing to trace
-        return _alone((call, training), ending.dtype, cuts)
-    kernel, unfused = functools.partial(_bind, cuts=cuts), functools.partial(_alone, dtype=FLOAT32, cuts=cuts)
-    product = Product((call, training), kernel, unfused, call.shape, (), lambda inputs: inputs[0].kept_rows())
+    product = Product.bound_by(_bind, (call, training), call.shape, cuts, kept_rows=lambda own: own[0].kept_rows())
     return run(epilogue, product, ending, call.options.implementation)
-
-
-def _alone(inputs: tuple[RaggedCall, Training | None], dtype: np.dtype, cuts: Cuts | None) -> jax.Array:
-    (y,) = _bind(inputs, (), Program.cast(dtype), cuts)
-    return y if cuts is None else with_cuts(y, cuts)
 
 
 @functools.partial(jax.jit, static_argnames=("program", "cuts"))
