@@ -55,6 +55,12 @@ def integer(value: Any, argument: str) -> int:
     return operator.index(value)
 
 
+def countable(count: int, what: str, most: int = 2**31 - 1) -> None:
+    """Indices are int32."""
+    if count > most:
+        raise ValueError(f"there may be up to {most} {what}, not {count}; split the operation")
+
+
 def key(value: Any) -> None:
     dtype = getattr(value, "dtype", None)
     is_key = dtype is not None and (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32)

@@ -72,6 +72,7 @@ def dot_product_attention(
         raise ValueError(f"key and value must have one shape, but there are {shapes}")
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
     check_query(query, key.shape[0], *key.shape[2:])
+    check_tokens(key, "key")
     if compute not in (None, "fp8"):
         raise ValueError(f'compute={compute!r} must be None or "fp8"')
     registry.check_known(implementation, "implementation")
@@ -104,6 +105,13 @@ def check_query(query: jax.Array, batch: int, kv_heads: int, head_size: int) -> 
         raise ValueError(
             f"for these keys, query must be [{batch}, T, a multiple of {kv_heads}, {head_size}], not {query.shape}"
         )
+    checks.countable(batch, "sequences")
+    check_tokens(query, "query")
+
+
+def check_tokens(rows: Rows, argument: str) -> None:
+    """Past this many, even an unbounded window would hide some."""
+    checks.countable(rows.shape[1], f"tokens in a sequence of {argument}", UNBOUNDED)
 
 
 def with_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:

@@ -85,17 +85,17 @@ def _implement(*operands: Any, options: Options, site: Site) -> Attended:
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
     if not call.query.size or not key_count(call, options):
-        backend = None
+        backend, reason = None, "an operand is empty"
     if backend and (refusal := backend.attention_refusal(call, options)):
         if options.implementation is not None:
             raise ValueError(f"implementation={options.implementation!r} cannot run this: {refusal}")
         site.warn_of_fallback(refusal)
-        backend = None
+        backend, reason = None, refusal
 
     config = {name: describe(getattr(call, name)) for name in ("query", "key", "value")}
     config["compute"] = "fp8" if options.is_fp8 else "default"
     if backend is None:
-        site.report(KernelReport("attention", registry.REFERENCE, (), config))
+        site.report(KernelReport("attention", registry.REFERENCE, (), config | ({"reason": reason} if reason else {})))
         attended = reference.attend(call, options)
     else:
         key, value = (

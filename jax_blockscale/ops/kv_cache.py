@@ -125,6 +125,7 @@ class KVCache:
                 f"key and value must both be [{batch}, T, {self.kv_heads}, {self.head_dim}], but their shapes are "
                 f"{key.shape} and {value.shape}"
             )
+        attention.check_tokens(key, "key")
         registry.check_known(implementation, "implementation")
         counts = attention.checked_lengths(lengths, "lengths", batch)
         return self._holding(append(self._store(), _without_derivative((key, value)), counts, implementation))

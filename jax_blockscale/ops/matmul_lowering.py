@@ -1,5 +1,6 @@
 """Reduces any product to the one that kernels run: `[B or 1, M, K]` by prepared `[matrices, K, N]`."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend
@@ -15,6 +17,7 @@ from jax_blockscale.ops import conversion_lowering, epilogue_lowering
 from jax_blockscale.ops.call import Call
 from jax_blockscale.ops.epilogue_lowering import describe, whole_shape
 from jax_blockscale.ops.primitive import Site
+from jax_blockscale.ops.ragged_call import RaggedCall
 from jax_blockscale.ops.report import KernelReport
 from jax_blockscale.reference.dequantize import factor
 
@@ -29,6 +32,8 @@ def check_named(call: Call) -> None:
 
 def implement(call: Call, operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
     backend = _choose(call, program, site)
+    if backend is not None or isinstance(call, RaggedCall):
+        checks.countable(math.prod(call.shape[:-1]), f"rows in all of a {call.op}'s batch")
     takes_quantized = _takes_quantized(backend, call)
     if (format := call.options.input_format) is not None and not takes_quantized:
         assert not isinstance(call.x, QuantizedArray)

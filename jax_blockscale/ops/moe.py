@@ -74,6 +74,7 @@ def moe(
             f"for x [..., K], expert_ids and expert_weights must be [..., top_k], but the shapes are {x.shape}, "
             f"{ids.shape} and {weights.shape}"
         )
+    checks.countable(ids.size, "expert_ids")
     if not callable(activation):
         raise TypeError(f"activation must be a function, not {type(activation).__name__}")
     firsts, down = _checked_weights(x, gate_up, down)
