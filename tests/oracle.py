@@ -130,7 +130,7 @@ def random_quantized(rng, format, shape, axis=-1):
 
 def row_tops(x, w):
     """The largest magnitudes along K."""
-    return np.abs(x).max(-1, keepdims=True), np.abs(w).max(-2, keepdims=True)
+    return np.abs(x).max(-1, keepdims=True, initial=0), np.abs(w).max(-min(2, w.ndim), keepdims=True, initial=0)
 
 
 def _bounded(x, w, bias, is_tight, both_quantized, tops=None):

@@ -124,8 +124,10 @@ class Stack:
 
     def _vmap(self, function, layer, arguments):
         axes = dict.fromkeys(arguments) | dict.fromkeys(layer.mapped, 0)
+        # Under `jit`, JAX fails to map a `custom_jvp` over a NumPy array.
+        arguments = jax.tree.map(jnp.asarray, arguments)
         for name in layer.mapped if layer.inner_axis else ():
-            if isinstance(arguments[name], jax.Array | np.ndarray):
+            if isinstance(arguments[name], jax.Array):
                 arguments, axes[name] = arguments | {name: jnp.moveaxis(arguments[name], 0, -1)}, -1
         return jax.vmap(function, (axes,))(arguments)
 

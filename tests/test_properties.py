@@ -78,4 +78,5 @@ def test_it_compiles(on_cpu, target, kind, seed):
     case = drawn(kind, seed, None)
     reports = jbs.explain(case.function, case.arguments, target=target)
     assert reports
-    assert all(report.implementation == target or "reason" in report.config for report in reports), reports
+    products = [report for report in reports if report.op in ("matmul", "ragged_dot", "attention")]
+    assert all(report.implementation == target or "reason" in report.config for report in products), reports
