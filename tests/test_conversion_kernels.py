@@ -64,6 +64,23 @@ def test_quantize(rng, monkeypatch, kernel_backend, turn, format, rule, axis, is
 
 
 @pytest.mark.parametrize(
+    ("kernel_backend", "turn", "axis"), with_backends([(-1,), (-2,)], 2), indirect=["kernel_backend"]
+)
+def test_nvfp4_on_either_side_of_every_tie(rng, kernel_backend, turn, axis):
+    """Each row's tensor scale puts a midpoint on a bfloat16, or a last place away, and its values are all near ties."""
+    rows, midpoints = 3000, np.array([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+    factors = rng.integers(1, 0x7F, (rows, 1), np.uint8).view(jnp.float8_e4m3fn).astype(np.float64)
+    ties = rng.integers(1, 0x7D00, (rows, 1), np.uint16).view(jnp.bfloat16).astype(np.float64)
+    scales = (ties / factors / rng.choice(midpoints, (rows, 1))).clip(2.0**-126, 2.0**127).astype(np.float32)
+    scales = (scales.view(np.int32) + rng.integers(0, 2, (rows, 1), np.int32)).view(np.float32)
+    x = (np.append(6, np.resize(midpoints, 15)) * factors * scales).astype(jnp.bfloat16).view(np.int16)
+    x = np.concatenate([x, x + 1, np.maximum(x - 1, 0)], axis=1).view(jnp.bfloat16)
+    x = np.where(rng.random(x.shape) < 0.5, x, -x)
+    options = {"x": x if axis == -1 else x.T, "format": "nvfp4", "axis": axis, "tensor_scale": scales[:, 0]}
+    oracle.assert_same_bytes(*(jbs.quantize(**options, implementation=name) for name in (kernel_backend, "reference")))
+
+
+@pytest.mark.parametrize(
     ("kernel_backend", "turn", "format", "dtype", "axis"),
     with_backends(list(itertools.product(oracle.FORMATS, DTYPES, (-1, -2))), 7),
     indirect=["kernel_backend"],

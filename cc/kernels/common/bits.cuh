@@ -26,4 +26,9 @@ inline u32 nearest_code(float value) {
 inline u32 nearest_e4m3(float value) { return nearest_code<4, 3, 0x7e>(value); }
 inline u32 nearest_e5m2(float value) { return nearest_code<5, 2, 0x7b>(value); }
 
+// A byte of ones for each of the four half words whose sign is set.
+inline u32 spread_signs(u32 low, u32 high) {
+  return ((low >> 15 & 1) | low >> 31 << 8 | (high >> 15 & 1) << 16 | high >> 31 << 24) * 0xff;
+}
+
 }  // namespace jbs

@@ -74,6 +74,11 @@ inline float min_or_nan(float a, float b) {
 inline u32 max_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
 inline u32 min_u16x2(u32 a, u32 b) { return __vminu2(a, b); }
 
+inline u32 signs_as_bytes(u32 low, u32 high) {
+  asm("prmt.b32 %0, %0, %1, 0xfdb9;" : "+r"(low) : "r"(high));
+  return low;
+}
+
 // Subnormal inputs are honoured.
 inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));

@@ -51,4 +51,40 @@ __forceinline__ auto encode_pairs(Encoding e, PowerOfTwoDivisor divisor, const V
   return quartets;
 }
 
+// In both halves, with the sign set: the largest bfloat16 that is no more than `a * b`, or that is less. The sign of a
+// fused remainder is right even where it underflows.
+inline u32 bound_of_product(float a, float b, bool excludes_equal) {
+  const float product = a * b;
+  const u32 bits = excludes_equal ? to_bits(product) - 1 + (to_bits(fmaf(-a, b, product)) >> 31)
+                                  : to_bits(product) - (to_bits(fmaf(a, b, -product)) >> 31);
+  return (bits >> 16) * kBothHalves + ~kMagnitudes;
+}
+
+// `encode_run` to the nearest E2M1 code, over `scale * factor`, with no division: a code is the number of midpoints
+// that its value has passed. `factor` has at most four significant bits.
+template <int kCount>
+__forceinline__ auto encode_by_midpoints(float scale, float factor, const Vector<bfloat16, kCount>& run) {
+  constexpr float kMidpoints[] = {0.25f, 0.75f, 1.25f, 1.75f, 2.5f, 3.5f, 5.f};
+  u32 bounds[7];
+  // A tie goes to the even code.
+  static_for<7>([&](auto i) { bounds[i] = bound_of_product(kMidpoints[i.value] * factor, scale, i % 2 == 1); });
+
+  // The bits of two codes, each as the signs of a word's halves.
+  const auto planes = [&](u32 word) {
+    const auto is_under = [&](int i) { return bounds[i] - (word & kMagnitudes); };
+    const u32 fours = ~is_under(3), twos = fours ^ is_under(1) ^ is_under(5);
+    return Vector<u32, 4>{twos ^ is_under(0) ^ is_under(2) ^ is_under(4) ^ is_under(6), twos, fours, word};
+  };
+  const auto words = __builtin_bit_cast(Vector<u32, kCount / 2>, run);
+  Vector<u32, kCount / 4> quartets;
+  static_for<kCount / 4>([&](int i) {
+    const auto first = planes(words[2 * i]), second = planes(words[2 * i + 1]);
+    u32 nibbles = 0;  // one in each byte: low, high, low, high
+    static_for<4>([&](int bit) { nibbles |= signs_as_bytes(first[bit], second[bit]) & 0x10011001u << bit; });
+    const u32 joined = nibbles * 0x101;
+    quartets[i] = (joined >> 8 & 0xff) | (joined >> 16 & 0xff00);
+  });
+  return quartets;
+}
+
 }  // namespace jbs

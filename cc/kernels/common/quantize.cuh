@@ -12,6 +12,7 @@ template <Sweep S, class Scale, Rule kRule, class T>
 class Quantize {
   static constexpr bool kSweepsOneBlock = S.block_rows == S.rows && S.block == kSweepLength;
   static_assert(kRule != Rule::kMse || (S.run == S.block && S.block_rows == 1));
+  static_assert(S.run <= S.block || S.block == 0 || !S.scales_by_block);
   static_assert(S.block_rows == 1 || kSweepsOneBlock || (S.run == S.block && S.rows % S.block_rows == 0));
 
  public:
@@ -25,16 +26,21 @@ class Quantize {
 
     float row_value = 1;
     if constexpr (!kSame<decltype(row_values), decltype(nullptr)>) row_value = row_values[row_index];
-    const Run values = S.is_transposed ? load_across(x, m, corner) : load_along(x, m, corner.matrix, row, column);
-    const float amax = S.block == 0 ? row_value : block_amax(values);
-    const auto scale = choose_scale(Scale{}, S.element, kRule, amax, widen(values), row_value);
-    if (row >= m.rows || column >= m.capacity) return;
+    const auto parts = load_parts(x, m, corner, row, column);
+    const u64 first_code = codes_offset<S>(m, corner.matrix, row, column);
+    const u64 first_scale = scale_offset<S>(m, corner.matrix, row, column);
+    static_for<S.run / kPart>([&](int i) {
+      const int start = column + i * kPart;
+      const float amax = S.block == 0 ? row_value : block_amax(parts[i]);
+      const auto scale = choose_scale(Scale{}, S.element, kRule, amax, widen(parts[i]), row_value);
+      if (row >= m.rows || start >= m.capacity) return;
 
-    const auto codes = encode(scale, values, rounding(seeds, row_index, column));
-    store_codes<S.element.bits>(data + codes_offset<S>(m, corner.matrix, row, column), codes, scale.is_finite);
-    if (row % S.block_rows == 0 && (S.block == 0 ? column : column % larger(S.block, 1)) == 0) {
-      scales[scale_offset<S>(m, corner.matrix, row, column)] = scale.stored;
-    }
+      const auto codes = encode(scale, row_value, parts[i], rounding(seeds, row_index, start));
+      store_codes<S.element.bits>(data + first_code + i * kPart / 8 * S.element.bits, codes, scale.is_finite);
+      if (row % S.block_rows == 0 && (S.block == 0 ? start : start % larger(S.block, 1)) == 0) {
+        scales[first_scale + i] = scale.stored;
+      }
+    });
   }
 
   // Where a block is a whole row and lies along memory, one block of threads reads it twice, the second time from
@@ -53,25 +59,32 @@ class Quantize {
 #pragma unroll 2
     for (u32 column = threadIdx.x * S.run; column < m.capacity; column += S.threads() * S.run) {
       const Run values = load_along(x, m, matrix, row, column);
-      const auto codes = encode(scale, values, rounding(seeds, blockIdx.x, column));
+      const auto codes = encode(scale, 1.f, values, rounding(seeds, blockIdx.x, column));
       store_codes<S.element.bits>(data + codes_offset<S>(m, matrix, row, column), codes, scale.is_finite);
     }
   }
 
-  // A first pass, for what spans more than a block's part. `tops` is [batch, parts of a row, rows]: the largest
-  // magnitude in each, leaving out blocks that are not finite unless a block is the whole row.
+  // A first pass, for what spans more than one sweep. `tops` is [batch, sweeps of a row, rows]: the largest
+  // magnitude in each, leaving out blocks that are not finite unless a block is the whole row. It runs backwards,
+  // so that the second pass starts on what is still in L2.
   __forceinline__ static void find_tops(const T* x, float* tops, const Matrices& m) {
-    const Corner corner = corner_of<S>(m, blockIdx.x);
+    const Corner corner = corner_of<S>(m, m.sweeps - 1 - blockIdx.x);
     const int row = corner.row + threadIdx.x / S.row_threads(), offset = threadIdx.x % S.row_threads() * S.run;
-    const float amax = block_amax(S.is_transposed ? load_across(x, m, corner)
-                                                  : load_along(x, m, corner.matrix, row, corner.column + offset));
-    const float top = max_of_lanes<S.row_threads()>(S.block == 0 || to_bits(amax) < kInfinityBits ? amax : 0);
-    const u64 part = u64(corner.matrix) * m.length_sweeps + corner.column / kSweepLength;
-    if (offset == 0 && row < m.rows) tops[part * m.rows + row] = top;
+    const auto parts = load_parts(x, m, corner, row, corner.column + offset);
+    float top = 0;
+    static_for<S.run / kPart>([&](int i) {
+      const float amax = block_amax(parts[i]);
+      top = max_or_nan(top, S.block == 0 || to_bits(amax) < kInfinityBits ? amax : 0);
+    });
+    top = max_of_lanes<S.row_threads()>(top);
+    const u64 sweep = u64(corner.matrix) * m.length_sweeps + corner.column / kSweepLength;
+    if (offset == 0 && row < m.rows) tops[sweep * m.rows + row] = top;
   }
 
  private:
   using Run = Vector<T, S.run>;
+  static constexpr int kPart = S.block == 0 ? S.run : smaller(S.run, S.block);  // of a run, under one scale
+  using Part = Vector<T, kPart>;
   static constexpr int kPiece = 16 / sizeof(T);
   using Piece = Vector<T, kPiece>;
 
@@ -80,10 +93,12 @@ class Quantize {
     return {column, seeds[2 * row], seeds[2 * row + 1]};
   }
 
-  __forceinline__ static auto encode(const auto& scale, const Run& values, auto round) {
-    if constexpr (kSame<T, bfloat16> && kSame<Scale, float8_e8m0fnu> && kSame<decltype(round), ToNearest> &&
-                  S.element.bits < 8) {
+  __forceinline__ static auto encode(const auto& scale, float tensor_scale, const Part& values, auto round) {
+    constexpr bool kTakesPairs = kSame<T, bfloat16> && kSame<decltype(round), ToNearest>;
+    if constexpr (kTakesPairs && kSame<Scale, float8_e8m0fnu> && S.element.bits < 8) {
       return encode_pairs(S.element, scale.divide, values);
+    } else if constexpr (kTakesPairs && kSame<Scale, float8_e4m3fn> && S.element.bits == 4) {
+      return encode_by_midpoints(tensor_scale, widen(Scale{u8(larger(scale.stored, 1))}), values);
     } else {
       return encode_run(S.element, scale, widen(values), round);
     }
@@ -102,6 +117,11 @@ class Quantize {
       });
       return piece;
     }
+  }
+
+  __forceinline__ static auto load_parts(const T* x, const Matrices& m, Corner corner, int row, int column) {
+    const Run run = S.is_transposed ? load_across(x, m, corner) : load_along(x, m, corner.matrix, row, column);
+    return __builtin_bit_cast(Vector<Part, S.run / kPart>, run);
   }
 
   __forceinline__ static Run load_along(const T* x, const Matrices& m, u32 matrix, int row, int column) {
@@ -152,7 +172,7 @@ class Quantize {
     }
   }
 
-  __forceinline__ static float block_amax(const Run& values) {
+  __forceinline__ static float block_amax(const Part& values) {
     if constexpr (S.block_rows == 1) {
       return max_of_lanes<larger(S.block / S.run, 1)>(largest_magnitude(values));
     } else if constexpr (kSweepsOneBlock) {

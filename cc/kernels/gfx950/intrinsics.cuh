@@ -46,6 +46,7 @@ inline u32 max_u16x2(u32 a, u32 b) {
                             __builtin_elementwise_max(__builtin_bit_cast(Halves, a), __builtin_bit_cast(Halves, b)));
 }
 inline u32 min_u16x2(u32 a, u32 b) { return ~max_u16x2(~a, ~b); }
+inline u32 signs_as_bytes(u32 low, u32 high) { return spread_signs(low, high); }
 
 // It rounds to float32 first. That is harmless in pairs.cuh, whose products are by powers of two.
 inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {

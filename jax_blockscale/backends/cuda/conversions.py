@@ -39,7 +39,8 @@ class Sweep:
         if max(c.rows, c.length) > MAX_SIZE:
             raise ValueError(f"{name} takes up to {MAX_SIZE} rows and columns; split this {c.plain_type.shape} array")
         row_sweeps, length_sweeps = -(-c.rows // self.rows), -(-c.length // _SWEEP_LENGTH)
-        sizes = (c.rows, c.length, self.capacity, c.spec.blocks(c.length), row_sweeps, length_sweeps)
+        blocks, threads = c.batch * row_sweeps * length_sweeps, self.rows * _SWEEP_LENGTH // self.run
+        sizes = (c.rows, c.length, self.capacity, c.spec.blocks(c.length), row_sweeps, length_sweeps, blocks)
         arguments = [
             *("nullptr" if operand is None else parameters.operand(operand) for operand in operands),
             *map(parameters.result, results),
@@ -51,7 +52,6 @@ class Sweep:
         preamble = (
             f"constexpr Sweep S{{{arrays.encoding(c.spec.element)}, {', '.join(str(int(field)) for field in fields)}}};"
         )
-        blocks, threads = c.batch * row_sweeps * length_sweeps, self.rows * _SWEEP_LENGTH // self.run
         body = f"{call}({', '.join(arguments)});"
         return Kernel(f"jbs_{name}", [f"common/{name}.cuh"], body, blocks, threads, parameters, preamble)
 
@@ -72,18 +72,21 @@ def tops(conversion: Conversion) -> Kernel:
     c, spec = conversion, conversion.spec
     result = jax.ShapeDtypeStruct((c.batch, -(-c.length // _SWEEP_LENGTH), c.rows), jnp.float32)
     call = f"Quantize<S, {spec.scale.value.name}, Rule::kNearest, {c.dtype.name}>::find_tops"
-    return Sweep(c, spec.block or _LONGEST_RUN, 64).kernel("quantize", call, [c.plain_type], [result])
+    return Sweep(c, spec.block_rows if spec.block_rows > 1 else _LONGEST_RUN, 64).kernel(
+        "quantize", call, [c.plain_type], [result]
+    )
 
 
 def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for_mma: bool = False) -> Kernel:
     c, spec = conversion, conversion.spec
-    by_rows, run = spec.block is None and not c.is_transposed, min(spec.block or _LONGEST_RUN, _LONGEST_RUN)
+    by_rows, needs_whole_blocks = spec.block is None and not c.is_transposed, spec.block_rows > 1 or rule == "mse"
+    run = min(spec.block or _LONGEST_RUN, _LONGEST_RUN) if needs_whole_blocks else _LONGEST_RUN
     if by_rows:
         sweep = Sweep(c, 16, 32, for_mma)
-    elif c.is_transposed or spec.block_rows > 1 or rule == "mse":  # 64 rows of float32 fill a static shared array
+    elif c.is_transposed or needs_whole_blocks:  # 64 rows of float32 fill a static shared array
         sweep = Sweep(c, run, max(spec.block_rows, 64), for_mma)
     else:  # only a division is worth spreading over 32 values, whose codes then take two stores
-        run = run if spec.scale is Scale.FLOAT32 else 16
+        run = 16 if spec.scale is Scale.E8M0 else run
         while run > 8 and math.prod(c.plain_type.shape) < run * _BUSY_THREADS:
             run //= 2
         sweep = Sweep(c, run, run, for_mma)

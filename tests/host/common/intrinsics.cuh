@@ -39,6 +39,7 @@ inline u32 max_u16x2(u32 a, u32 b) {
 inline u32 min_u16x2(u32 a, u32 b) {
   return by_halves([](u32 x, u32 y) { return x < y ? x : y; }, a, b);
 }
+inline u32 signs_as_bytes(u32 low, u32 high) { return spread_signs(low, high); }
 inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   return by_halves([](auto... x) { return round_to_bf16x2(fmaf(__builtin_bit_cast(float, x << 16)...), 0); }, a, b, c);
 }
