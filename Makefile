@@ -2,14 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 # Further requirements for pip, such as jax==0.10.2.
 PINS ?=
-# Passed on to an example, pytest or the benchmark.
+# Passed on to an example, pytest, the benchmark or Bazel.
 ARGS ?=
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/*.* cc/cpu/*/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
 
-.PHONY: demo lora train test lint benchmark neon gfx950 bazel
+.PHONY: demo lora train test lint benchmark sanitize neon gfx950 bazel
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -41,6 +41,25 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.models $(ARGS)
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
+# The CPU kernels under GCC's AddressSanitizer and UndefinedBehaviorSanitizer. Without optimising, they build soonest.
+SANITIZED ?= build/sanitized
+SANITIZED_TESTS ?= tests/test_cpu_edges.py
+SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
+SANITIZED_OBJECTS := $(patsubst %.cc,$(SANITIZED)/%.o,tests/sanitized.cc $(wildcard cc/cpu/*.cc cc/cpu/levels/*.cc))
+# Python is not built with them, so their library must come first, and with it the C++ one whose exceptions it wraps.
+sanitize: $(SANITIZED)/handlers.so
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:alloc_dealloc_mismatch=0 UBSAN_OPTIONS=print_stacktrace=1 \
+	  JBS_TEST_SANITIZED="$(abspath $<)" PYTHONPATH=tests $(BIN)/pytest -p sanitized --capture=sys $(SANITIZED_TESTS) $(ARGS)
+
+$(SANITIZED)/handlers.so: $(SANITIZED_OBJECTS)
+	@$(CXX) -shared -Wl,-Bsymbolic $(SANITIZERS) -o $@ $^
+
+$(SANITIZED)/%.o: %.cc $(VENV)/test.installed
+	@mkdir -p $(@D)
+	@$(CXX) -std=c++20 -g1 -fPIC -Wno-psabi -ffp-contract=off $(SANITIZERS) -I. -Icc/host -Icc/kernels -c -o $@ $< \
+	  -isystem "$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__path__[0])')/include"
+
 # The CPU kernels for 64-bit Arm, in an emulator.
 ARM_CXX ?= aarch64-linux-gnu-g++
 QEMU ?= qemu-aarch64
@@ -65,7 +84,7 @@ $(AMD_TOOLS)/bin/clang++-22:
 bazel:
 	$(PYTHON) -m venv build/bazel-venv
 	build/bazel-venv/bin/pip install --quiet jax==0.10.2 nanobind 'nvidia-cuda-runtime==13.0.*' pytest
-	PYTHON_BIN_PATH="$(CURDIR)/build/bazel-venv/bin/python" bazel --batch test //:matmul_test
+	PYTHON_BIN_PATH="$(CURDIR)/build/bazel-venv/bin/python" bazel --batch test //:matmul_test $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

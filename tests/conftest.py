@@ -1,6 +1,8 @@
 import collections
+import gc
 import inspect
 import os
+import pathlib
 import sys
 
 # Before JAX starts: several CPU devices for meshes, and a GPU that parallel workers can share.
@@ -27,9 +29,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 def pytest_addoption(parser):
     parser.addoption("--as-rtx-3090", action="store_true", help="run that card's plans and source on a newer GPU")
+    parser.addoption("--installed", action="store_true", help="refuse to test the package in the checkout")
 
 
 def pytest_configure(config):
+    if config.getoption("--installed") and pathlib.Path(native.__file__).is_relative_to(config.rootpath):
+        raise pytest.UsageError(f"--installed, but the tests would import {native.__file__}")
     if config.getoption("--as-rtx-3090"):
         if local_gpu() is None:
             raise pytest.UsageError("--as-rtx-3090 needs a GPU")
@@ -65,6 +70,12 @@ def pytest_collection_modifyitems(items):
                 len(cases) >= 6 and index.bit_count() % 2
             ):  # every other one would miss a value of a two-valued parameter
                 item.add_marker(pytest.mark.thorough)
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would also go through all that has been imported."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_pyfunc_call(pyfuncitem):

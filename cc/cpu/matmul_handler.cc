@@ -81,9 +81,9 @@ struct Job {
   explicit Job(const Matmul& planned)
       : matmul(planned),
         blocks(matmul.Blocks()),
-        packed(new CacheLine[matmul.packed_bytes() / sizeof(CacheLine) + 1]),
+        packed(new CacheLine[(matmul.packed_bytes() + sizeof(CacheLine) - 1) / sizeof(CacheLine)]),
         facts(matmul.x_rows()) {
-    matmul.packed = packed[0].bytes, matmul.facts = facts.data();
+    matmul.packed = reinterpret_cast<uint8_t*>(packed.get()), matmul.facts = facts.data();
   }
 
   int64_t packing_tasks() const { return (matmul.x_rows() + kPackedRows - 1) / kPackedRows; }
