@@ -1,108 +1,137 @@
-"""Times the cost model's best guesses against each other, and reports how far its choice is from the fastest."""
+"""On random model-like products, times the cost model's kernel beside every other legal one, and beside dequantizing.
+
+Writes tiles.json, and from it the table tiles.md.
+"""
 
 import argparse
 import concurrent.futures
 import dataclasses
 import json
 import pathlib
-import statistics
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.mosaic.gpu import profiler
 
 import jax_blockscale as jbs
-from benchmarks import timing
+from benchmarks import layers, report, timing
+from jax_blockscale.backends.cuda.launch import Launch
 from jax_blockscale.backends.cuda.sm90 import cost
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.config import Config
 from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
 from jax_blockscale.fusion.program import Program
-from jax_blockscale.ops.ending import Ending
-from jax_blockscale.ops.matmul import multiply
+
+Size = tuple[int, int, int]  # M, N, K
 
 BFLOAT16 = np.dtype(jnp.bfloat16)
-OPTIONS = MatmulOptions(implementation="sm90")
-MAX_CALLS = 16
+TOLERANCE = 0.1
+MAX_DIFFERENCE = 0.01
+_MOST_COPIES = 24
 
 
-def best_guesses(problem: MatmulProblem, count: int) -> list[Config]:
-    gpu = Sm90().gpu
-    return sorted(candidates(problem, gpu), key=lambda config: cost.cycles(problem, config, gpu))[:count]
+def problem(size: Size, format: jbs.Format, x_format: jbs.Format | None, config: Config | None = None) -> MatmulProblem:
+    m, n, k = size
+    ending, options = EpilogueProblem(Program.cast(BFLOAT16), (m, n)), MatmulOptions(implementation="sm90")
+    return MatmulProblem(
+        x_format or BFLOAT16, format, k, False, None, ending, dataclasses.replace(options, config=config)
+    )
 
 
-def kernel_microseconds(graphs: dict[Config, timing.Graph], rounds: int = 3) -> dict[Config, float]:
-    """Median kernel times from CUPTI. The bursts are too short for the power limit to lower the clocks."""
-    cupti = profiler.mosaic_gpu_lib._mosaic_gpu_ext
-    turns = [*graphs] * rounds
-    for graph in graphs.values():
-        graph.seconds(2)
-    cupti._cupti_init()
-    for config in turns:
-        graphs[config].seconds(2)
-    times = (1e3 * ms for name, ms in cupti._cupti_get_timings(False) if name.startswith("jbs_matmul"))
-    samples: dict[Config, list[float]] = {config: [] for config in graphs}
-    for config in turns:
-        samples[config] += [next(times) for _ in range(2 * graphs[config].calls)]
-    return {config: statistics.median(values) for config, values in samples.items()}
+def launches(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[Config, Launch]:
+    """Of every candidate, and first the cost model's choice."""
+    backend, product = Sm90(), problem(size, format, x_format)
+    configs = dict.fromkeys([cost.choose(product, backend.gpu), *candidates(product, backend.gpu)])
+    return {config: backend.matmul(problem(size, format, x_format, config)).launch() for config in configs}
 
 
-def measure(problems: Sequence[MatmulProblem], guesses: int) -> Iterator[tuple[MatmulProblem, dict[Config, float]]]:
-    def weight_of(p: MatmulProblem) -> tuple[Any, ...]:
-        return p.format, p.channels, p.depth, p.x_type if isinstance(p.x_type, jbs.Format) else None
+def jax_graphs(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[str, timing.Graph]:
+    """The peer is given the layout that dequantizes soonest."""
+    m, n, k = size
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((m, k), np.float32).astype(BFLOAT16))
+    prepared = timing.random_weight(format, n, k, x_format)
+    count = min(timing.weight_copies(prepared.nbytes, m), _MOST_COPIES)
 
-    def copies(*arguments: Any) -> list[jbs.QuantizedArray]:
-        weight = timing.random_weight(*arguments)
-        return [jax.tree.map(jnp.copy, weight) for _ in range(min(MAX_CALLS, timing.weight_copies(2 * weight.nbytes)))]
+    def graph(product: Any, weight: jbs.QuantizedArray) -> timing.Graph:
+        return timing.jax_graph(product, x, [jax.tree.map(jnp.copy, weight) for _ in range(count)])
 
-    def graph(problem: MatmulProblem, config: Config) -> timing.Graph:
-        options = dataclasses.replace(OPTIONS, config=config)
-        x: Any = jnp.asarray(noise[: problem.tokens * problem.depth].reshape(problem.tokens, problem.depth))
-        x = jbs.quantize(x, problem.x_type) if isinstance(problem.x_type, jbs.Format) else x
-        stack = weights[weight_of(problem)].result()[: 4 if len(x) > 1024 else None]
-        return timing.jax_graph(lambda x, w: multiply(x, w, None, None, Ending(BFLOAT16), options), x, stack)
+    return {
+        "ours": graph(lambda x, w: jbs.matmul(x, w, input_format=x_format, implementation="sm90"), prepared),
+        "peer": graph(lambda x, w: x @ jbs.dequantize(w, BFLOAT16).T, jax.jit(jbs.unprepare)(prepared.T)),
+    }
 
-    noise = np.random.default_rng(0).standard_normal(max(p.tokens * p.depth for p in problems), np.float32)
-    noise = noise.astype(jnp.bfloat16)
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        weights = {key: pool.submit(copies, *key) for key in set(map(weight_of, problems))}
-        jobs: dict[MatmulProblem, Any] = {
-            p: {c: pool.submit(graph, p, c) for c in best_guesses(p, guesses)} for p in problems
-        }
-    for problem, graphs in jobs.items():
-        yield problem, kernel_microseconds({config: job.result() for config, job in graphs.items()})
+
+def against_peer(size: Size, graphs: dict[str, timing.Graph], is_exact: bool) -> dict[str, float]:
+    times = timing.microseconds(graphs, rounds=3, burst_seconds=0.04, settles=True)
+    difference = _difference(*(graph.first_output() for graph in graphs.values()))
+    if not difference < MAX_DIFFERENCE * (1 if is_exact else 10):
+        raise SystemExit(f"the results at {size} differ by {difference}")
+    return {f"{name}_us": round(us, 2) for name, us in times.items()}
+
+
+@jax.jit
+def _difference(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(ours.astype(jnp.float32) - theirs) / jnp.linalg.norm(theirs.astype(jnp.float32))
+
+
+def page(results: dict[str, Any]) -> str:
+    rows = sorted(results["rows"], key=lambda row: row["size"])
+    excesses = [row["chosen_us"] / row["fastest_us"] - 1 for row in rows]
+    speedups = [row["peer_us"] / row["ours_us"] for row in rows]
+    cells = (
+        [*map(str, [*row["size"], row["kernels"]]), f"{row['ours_us']:.1f}", f"{excess:.0%}", f"{speedup:.2f}"]
+        for row, excess, speedup in zip(rows, excesses, speedups, strict=True)
+    )
+    head = ["M", "N", "K", "legal kernels", "µs", "over the fastest", "speed-up over dequantizing"]
+    return f"""\
+# Random layers, {results["operands"]}
+
+{results["gpu"]}, jax {results["jax"]}. Written by `python -m benchmarks.tiles`; see
+[the method](../performance.md#other-shapes).
+
+The cost model's kernel is within {TOLERANCE:.0%} of the fastest on {sum(e <= TOLERANCE for e in excesses)} of \
+{len(rows)} shapes, and {np.mean(excesses):.1%} over it on average. The
+least speed-up over `dequantize` and XLA's product is {min(speedups):.2f}.
+
+{report.table(head, cells)}
+"""
 
 
 def main() -> None:
+    from benchmarks.sweep import Sweep  # it needs a GPU
+
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", metavar="M,N,K", help="default: the standard shapes")
+    parser.add_argument("sizes", nargs="*", metavar="M,N,K", help="default: random ones")
+    parser.add_argument("--count", type=int, default=40, help="of random sizes")
+    parser.add_argument("--seed", type=int, default=0, help="fit the cost model on any other")
     parser.add_argument("--format", type=jbs.Format, default=jbs.Format.MXFP4)
     parser.add_argument("--input-format", type=jbs.Format, help="one that meets the weight on 8-bit tensor cores")
-    parser.add_argument("--guesses", type=int, default=8, help="candidates to time for each size")
-    parser.add_argument("--out", type=pathlib.Path, help="append every timing to this file, as lines of JSON")
+    parser.add_argument("--log", type=pathlib.Path, help="append every kernel's time to this file, as lines of JSON")
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     arguments = parser.parse_args()
 
-    sizes = [tuple(map(int, size.split(","))) for size in arguments.sizes]
-    sizes = sizes or [(m, n, k) for n, k in timing.STANDARD_SHAPES for m in timing.STANDARD_TOKENS]
-    x_type = arguments.input_format or BFLOAT16
-    problems = [
-        MatmulProblem(
-            x_type, arguments.format, k, False, None, EpilogueProblem(Program.cast(BFLOAT16), (m, n)), OPTIONS
-        )
-        for m, n, k in sizes
-    ]
-    for problem, times in measure(problems, arguments.guesses):
-        size, chosen = (problem.tokens, problem.channels, problem.depth), next(iter(times.values()))
-        print(f"{size}: chosen {chosen:.2f} us, {chosen / min(times.values()) - 1:.0%} over the fastest", flush=True)
-        if arguments.out:
-            case = {"x": str(x_type), "format": problem.format, "size": size}
-            rows = ({**case, "us": us, **vars(config)} for config, us in times.items())
-            with arguments.out.open("a") as out:
-                out.writelines(json.dumps(row) + "\n" for row in rows)
+    formats = arguments.format, arguments.input_format
+    operands = f"{arguments.input_format or BFLOAT16} by {arguments.format}"
+    sizes: list[Any] = [tuple(map(int, size.split(","))) for size in arguments.sizes]
+    sizes = sizes or layers.draw(arguments.count, arguments.seed)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        graphs = pool.map(lambda size: jax_graphs(size, *formats), sizes)
+        cases = list(zip(sizes, pool.map(lambda size: launches(size, *formats), sizes), graphs, strict=True))
+
+    sweep, rows = Sweep(*formats), []
+    for size, kernels, pair in cases:
+        times = sweep.microseconds(list(kernels.values()))
+        row = {"size": size, "kernels": len(times), "chosen_us": round(times[0], 2), "fastest_us": round(min(times), 2)}
+        rows.append(row | against_peer(size, pair, is_exact=arguments.input_format is None))
+        print(rows[-1], flush=True)
+        if arguments.log:
+            with arguments.log.open("a") as log:
+                for config, us in zip(kernels, times, strict=True):
+                    print(json.dumps({"operands": operands, "size": size, "us": us, **vars(config)}), file=log)
+    results = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "operands": operands, "rows": rows}
+    print(report.save(arguments.out, "tiles", results, page(results)))
 
 
 if __name__ == "__main__":
