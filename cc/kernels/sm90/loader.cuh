@@ -72,9 +72,10 @@ struct Loader {
                                      : kW == Scaling::kBlock ? C.channel_tiles() / 2 + C.channel_tiles() % 2
                                                              : 0;
 
-  using Stage = StageOf<ActivationTile<C.tokens>[kActivationTiles], Tile[C.channel_tiles() * C.stage_tiles()],
-                        kTokenScales + kGroups * kWeightRows>;
-  using Ring = Pipeline<Stage, C.stages, C.cluster_blocks>;
+  static constexpr int kScales = kTokenScales + kGroups * kWeightRows;
+
+  using Stage = StageOf<ActivationTile<C.tokens>[kActivationTiles], Tile[C.channel_tiles() * C.stage_tiles()], kScales>;
+  using Ring = Pipeline<Stage, C.stages, C.cluster_blocks, (kScales > 0)>;
 
   // A transposed MMA reads two neighbouring channel tiles as one.
   static constexpr int weight_index(int channel_tile, int k_tile) {
@@ -115,7 +116,7 @@ struct Loader {
         x[width_index].load(stage.activations, {0, at.row, step * kActivationTiles, at.matrix}, barrier);
         if (kPrefetches && leads) prefetch_step(rows, step + C.stages + 1, problem, work);
       };
-      const auto copy_scales = [&](Stage& stage, Barrier& barrier) {
+      const auto copy_scales = [&](Stage& stage) {
         if constexpr (kTokenScales > 0) {
           x_scales.gather<kTokenScales / C.tokens, C.tokens>(&stage.scales[0], x_batch, work.token, work.end_token,
                                                              step * kGroups);
@@ -125,7 +126,6 @@ struct Loader {
           w_scales.gather<kGroups, kWeightRows>(&stage.scales[kTokenScales], work.matrix, row, w_scales.shape.rows,
                                                 step * kGroups);
         }
-        if constexpr (kTokenScales + kWeightRows > 0) barrier.expect_copies_of_warp();
       };
       ring.produce(C.width(width_index) * kTokenBytes + sizeof(Stage::weights), copy_tiles, copy_scales);
     }

@@ -50,6 +50,10 @@ struct Matmul {
     }
     if constexpr (C.is_ragged()) {
       if (producer_warp == 1) scheduler.prefetch();
+    } else if constexpr (kSame<Scheduler, GridScheduler<C>> && !kFollows) {
+      if (warp_index() == 0 && elect_one()) {
+        scheduler.for_each(shared.queue, problem, [&](const Work& work) { loader.prefetch_weights(problem, work); });
+      }
     }
     __syncthreads();
     // No block may send to another before that one's barriers exist. Each warp waits for that as late as it can.

@@ -9,7 +9,8 @@
 
 namespace jbs::sm90 {
 
-template <class Payload, int kStages, int kBlocks>
+// With `kLanesCopy`, each lane of the producer may make small copies of its own, and so arrives too.
+template <class Payload, int kStages, int kBlocks, bool kLanesCopy = false>
 struct Pipeline {
   struct Stages {
     Payload payloads[kStages];
@@ -21,7 +22,7 @@ struct Pipeline {
     void init(int consumer_warps, int producer_warps = 1) {
 #pragma unroll
       for (int stage = 0; stage < kStages; ++stage) {
-        full[stage].init(producer_warps);
+        full[stage].init(producer_warps + 32 * kLanesCopy);
         empty[stage].init(consumer_warps * kBlocks);
       }
     }
@@ -47,7 +48,8 @@ struct Pipeline {
       Payload& payload = stages.payloads[cursor.stage];
       Barrier& full = barriers.full[cursor.stage];
       barriers.empty[cursor.stage].wait(cursor.parity);
-      (start_small_copies(payload, full), ...);
+      (start_small_copies(payload), ...);
+      if constexpr (kLanesCopy) full.arrive_after_copies();
       if (elect_one()) full.arrive_expecting(bytes), start_copies(payload, full);
       cursor.advance();
     }
@@ -94,6 +96,7 @@ struct Pipeline {
     void release_current(bool is_done = true) { release(cursor.stage, is_done); }
 
     void release(int stage, bool exists) {
+      __syncwarp();  // one lane speaks for the reads of all
       const bool arrives = exists && threadIdx.x % 32 < kBlocks;
       Barrier& empty = barriers.empty[stage];
       kBlocks == 1 ? empty.arrive_if(arrives) : empty.arrive_in_if(arrives, threadIdx.x % kBlocks);

@@ -36,13 +36,13 @@ class PromotingMainloop {
 #pragma unroll 1
       for (const int end = self.needs_care() ? work.end_step : step; step < end; ++step) {
         self.add_carefully(ring.acquire(), sums);
-        __syncwarp(), ring.release_current(/*is_done=*/step + 1 < end);
+        ring.release_current(/*is_done=*/step + 1 < end);
       }
     }
     if (step < work.end_step) self.add_steps(ring, sums);
     self.scale_rows(ring.acquire(/*advances=*/false), sums);
     if constexpr (kX == Scaling::kRow) __threadfence_block();  // an arrival can overtake the loads of those scales
-    __syncwarp(), ring.release_current();
+    ring.release_current();
   }
 
   // A ragged kernel has the loop for rare rows only once.
@@ -102,7 +102,7 @@ class PromotingMainloop {
     for (int step = work_.first_step; step < work_.end_step; ++step) {
       if (step > work_.first_step) {
         promote<kLast>(*stage, sums);
-        __syncwarp(), C.looks_ahead ? ring.release_previous(/*exists=*/true) : ring.release_current();
+        C.looks_ahead ? ring.release_previous(/*exists=*/true) : ring.release_current();
       }
       stage = C.looks_ahead ? next : &ring.acquire();
       if constexpr (!C.looks_ahead) fetch(*stage, 0), decode(0, 0);

@@ -67,10 +67,9 @@ struct Barrier {
                  "r"(int(condition))
                  : "memory");
   }
-  // The phase also waits for this warp's `copy_word_if`s. Call it before the phase's last arrival.
-  void expect_copies_of_warp() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
-    __syncwarp();
+  // Arrives once this thread's `copy_word_if`s have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
   void wait(u32 parity) {
     asm volatile(

@@ -52,7 +52,7 @@ class RaggedScheduler {
       if (ticket.matrix == kFinished) return;
       const int rank = Split<C>::rank();
       visit(ticket.work(Split<C>::step(problem, rank), Split<C>::step(problem, rank + (ticket.matrix != kVoid))));
-      __syncwarp(), ring.release_current(), __syncwarp();  // or ptxas takes the whole loop to diverge
+      ring.release_current(), __syncwarp();  // or ptxas takes the whole loop to diverge
     } while (C.parts() == 1);  // the reduction's inbox is used once, so then the grid has a cluster for every tile
   }
 

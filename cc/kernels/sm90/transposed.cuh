@@ -46,7 +46,7 @@ class TransposedMainloop {
         const Pair<float> next_scales = band_scales(*stage, (band + 1) % kBands, channel_group, k_group);
         wait_for_mma_groups<0>();
         pin(partial);
-        if (band + 1 == kBands) __syncwarp(), ring.release_previous(has_next);
+        if (band + 1 == kBands) ring.release_previous(has_next);
         float* values = bands[band].values;
         static_for<kColumns / 2>([&](int i) { values[i] = fmaf(partial.values[i], scales[i / 2 % 2], values[i]); });
         pin(bands[band]);
@@ -61,7 +61,7 @@ class TransposedMainloop {
       turn(bands, sums, (float*)&stage->weights[first_tile], channel_group * C.k_groups + k_group);
       fence_for_copy_engine();
     }
-    __syncwarp(), ring.release_current();
+    ring.release_current();
   }
 
  private:

@@ -98,7 +98,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
       if (!patch.skips(chunk)) finish_chunk(patch, chunk, products, staged);
       // Not before the operands are used: an arrival can overtake loads that are queued behind stores.
       if constexpr (kStagedBytes > 0) {
-        if ((chunk + 1) % C.stage_chunks == 0) __syncwarp(), ring.release_current();
+        if ((chunk + 1) % C.stage_chunks == 0) ring.release_current();
       }
     }
   }

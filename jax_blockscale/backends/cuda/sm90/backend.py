@@ -87,13 +87,7 @@ class _Matmul:
         groups: Groups | Segments | None,
         operands: Sequence[jax.Array],
     ) -> Any:
-        problem, tile = self.problem, self.plan.config
-        text, parameters = source.matmul_source(problem, self.plan)
-        name, cubin = source.kernel_name(problem, tile), compiler.cubin(text, source.ARCHITECTURE)
-        launches = [
-            Launch(name, cubin, self._grid(), tile.threads, self.plan.shared_bytes, parameters, can_overlap=True)
-        ]
-        loop = Mainloop.of(problem)
+        problem, loop, launches = self.problem, Mainloop.of(self.problem), [self.launch()]
         if loop.layout is Layout.FP8:
             prologue, inputs = as_e4m3(x, problem)
             x_batch = 1 if problem.is_segmented else problem.batch
@@ -108,6 +102,12 @@ class _Matmul:
         if weight.float_scales is not None and loop.w_scaling is not Scaling.ROW:
             inputs.append(weight.float_scales.mT if source.w_scales_by_group(problem) else weight.float_scales)
         return problem.epilogue.unflatten(chain(launches, [*inputs, *jax.tree.leaves((bias, groups)), *operands]))
+
+    def launch(self) -> Launch:
+        """Of the product alone."""
+        tile, (text, parameters) = self.plan.config, source.matmul_source(self.problem, self.plan)
+        name, cubin = source.kernel_name(self.problem, tile), compiler.cubin(text, source.ARCHITECTURE)
+        return Launch(name, cubin, self._grid(), tile.threads, self.plan.shared_bytes, parameters, can_overlap=True)
 
     def _grid(self) -> tuple[int, int, int]:
         tile = self.plan.config

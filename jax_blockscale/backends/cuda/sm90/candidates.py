@@ -16,11 +16,12 @@ from jax_blockscale.formats import Format
 
 SHAPES = (
     *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (8, 16, 32)),
-    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=2, depth=2) for tokens in (8, 16, 32, 48, 64)),
+    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=2, depth=2) for tokens in (8, 16, 32, 48, 64, 80)),
     *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=2, depth=1) for tokens in (96, 128)),
-    *(Config(tokens, channel_groups=2, group_tiles=1, k_groups=1, depth=2) for tokens in (48, 64, 96, 128)),
-    *(Config(tokens, channel_groups=2, group_tiles=1, k_groups=1, depth=1) for tokens in (160, 192, 256)),
-    *(Config(tokens, channel_groups=3, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64)),
+    *(Config(tokens, channel_groups=2, group_tiles=1, k_groups=1, depth=2) for tokens in range(48, 129, 16)),
+    *(Config(tokens, channel_groups=2, group_tiles=1, k_groups=1, depth=1) for tokens in (*range(144, 225, 16), 256)),
+    *(Config(tokens, channel_groups=3, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64, 96)),
+    Config(160, channel_groups=3, group_tiles=1, k_groups=1, depth=1),
     *(Config(tokens, channel_groups=4, group_tiles=1, k_groups=1, depth=2) for tokens in (8, 16, 32, 48, 64)),
     *(Config(tokens, channel_groups=2, group_tiles=2, k_groups=1, depth=1) for tokens in (96, 128)),
 )

@@ -1,14 +1,15 @@
 """Picks a kernel by estimating each candidate's time, in clock cycles.
 
-The constants are a fit to kernel times: on an H100 for the mainloop with one accumulator, and on an H200 for those with
-two. `python -m benchmarks.tiles --out` collects such times.
+The constants are a fit to kernel times on an H100 and an H200. `python -m benchmarks.tiles --log` collects such times.
 """
 
 import math
 from typing import NamedTuple
 
 from jax_blockscale.array.layouts import Layout
+from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.matmul.epilogue import holds_blocks
 from jax_blockscale.backends.cuda.sizes import ceil_div
 from jax_blockscale.backends.cuda.sm90.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.config import Config
@@ -23,6 +24,7 @@ class _Overheads(NamedTuple):
     add_part: float
     send_part: float  # to another block
     join_cluster: float
+    per_further_block: float  # of the cluster
 
 
 class _Group(NamedTuple):
@@ -39,7 +41,7 @@ _ISSUE_PER_TOKEN = 0.27
 _ISSUE_WITH_TWO_WARPS = 2.4  # more, where MMAs are too short for two warps to hide each other's waits
 _TENSOR_CORE_PER_TOKEN = 0.5
 _PER_SHARED_BYTE = 1 / 500
-_OVERHEADS = _Overheads(1050, 6.6, 13, 0, 1080)
+_OVERHEADS = _Overheads(1400, 6.6, 13, 0, 800, 120)
 
 # With two.
 _IN_PLACE = _Group(46.6, 2.13, 54)
@@ -52,9 +54,12 @@ _LATENCY_PER_TOKEN = 3.97
 _TURN = 3.57  # as `store`
 _L2_BYTES_PER_CYCLE = 5290
 _BLOCKS_TO_FILL_L2 = 81.2
-_PROMOTING_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487)
+_PROMOTING_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487, 0)
 
 _MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
+# The copy engine is far slower to write a row of zeros, for a token past the last, than to load one.
+_ZERO_BYTES_PER_CYCLE = 16
+_LAUNCH = 2000
 # Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 5
 # A narrow tile of a wide kernel has short steps, in which a warpgroup's fixed cost and the ring's depth both show.
@@ -62,7 +67,14 @@ _RAGGED_STEP, _LOADED_LATENCY = 60, 3500
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
-    best = min(candidates(problem, gpu), key=lambda config: cycles(problem, config, gpu), default=None)
+    outputs = arrays.outputs(problem.epilogue)
+    # Where a tile cannot quantize its results, they go through memory as float32 to a second kernel.
+    unfused = _LAUNCH + 2 * 4 * problem.batch * problem.tokens * problem.channels / _MEMORY_BYTES_PER_CYCLE
+
+    def total(config: Config) -> float:
+        return cycles(problem, config, gpu) + (0 if holds_blocks(config, outputs) else unfused)
+
+    best = min(candidates(problem, gpu), key=total, default=None)
     if best is None:
         raise ValueError(f"split_k={problem.options.split_k} needs too large a grid for {problem.out_shape}; use None")
     return best
@@ -78,10 +90,14 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     adding = fixed.add_part * (config.parts - 1) + fixed.send_part * (config.split_k - 1)
     per_token = (fixed.store + adding) / config.split_k + _TURN * config.transposes
     tokens = sum(width * count for width, count in by_width.items()) / tiles if config.parts == 1 else config.tokens
-    finish = tokens * config.channel_tiles * per_token + fixed.join_cluster * (config.split_k > 1)
+    joining = fixed.join_cluster * (config.split_k > 1) + fixed.per_further_block * (config.split_k - 1)
+    finish = tokens * config.channel_tiles * per_token + joining
 
     waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
     computing = waves * (steps * step + finish) + fixed.fill_ring * (1 if config.persistent else waves)
+    if not config.is_ragged:
+        zeros = -problem.tokens % config.tokens * config.stage_tiles * loop.token_bytes / _ZERO_BYTES_PER_CYCLE
+        computing += steps * max(zeros - step, 0) * max(waves / config.token_blocks(problem), 1)
     weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * loop.tile_bytes
     fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
     return _overlapped(computing, fetching)

@@ -29,7 +29,7 @@ _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
 _BAND_BYTES = 16 << 20
 # From here on, scales are worth transposing first: a gather down the rows takes the kernel more time than that.
-_TRANSPOSING_TOKENS = 2048
+_TRANSPOSING_TOKENS, _TRANSPOSING_RESULTS = 2048, 1 << 23
 
 
 def kernel_name(problem: MatmulProblem, config: Config) -> str:
@@ -45,7 +45,8 @@ def has_prologue(problem: MatmulProblem) -> bool:
 
 def x_scales_by_group(problem: MatmulProblem) -> bool:
     """Whether the kernel takes them as [batch, groups, tokens]."""
-    return has_prologue(problem) or problem.tokens >= _TRANSPOSING_TOKENS
+    is_large = problem.tokens >= _TRANSPOSING_TOKENS or problem.tokens * problem.channels >= _TRANSPOSING_RESULTS
+    return has_prologue(problem) or is_large
 
 
 def w_scales_by_group(problem: MatmulProblem) -> bool:
