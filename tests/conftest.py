@@ -98,8 +98,11 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
+    """One for all the workers of a run."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_BLOCKSCALE_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("JAX_BLOCKSCALE_CACHE_DIR", str(shared / "kernels"))
         yield
 
 

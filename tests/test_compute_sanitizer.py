@@ -1,0 +1,111 @@
+"""Every family of GPU kernels under NVIDIA's compute-sanitizer."""
+
+import itertools
+import json
+import os
+import pathlib
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from typing import NamedTuple
+
+import kernel_families
+import pytest
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit"),
+]
+
+FOUND_ERRORS, PATIENCE = 77, 900
+FAMILIES_A_PROCESS = 10
+
+
+class Edit(NamedTuple):
+    header: str
+    old: str
+    new: str
+
+
+# Each tool must report an edit that breaks a kernel.
+FAULTS = {
+    "memcheck": Edit("common/quantize.cuh", "row >= m.rows || start", "start"),
+    "racecheck": Edit("common/quantize.cuh", "    __syncthreads();\n\n", ""),
+    "synccheck": Edit("common/quantize.cuh", "__syncthreads();\n\n", "if (threadIdx.x != 5) __syncthreads();"),
+}
+# The race checker does not carry the order of a __syncwarp() on through the arrival of one lane.
+EVERY_LANE_RELEASES = [
+    Edit("sm90/pipeline.cuh", "consumer_warps * kBlocks", "consumer_warps * kBlocks * 32"),
+    Edit("sm90/pipeline.cuh", "exists && threadIdx.x % 32 < kBlocks", "exists"),
+    Edit(
+        "sm90/pipeline.cuh",
+        "empty.arrive_in_if(arrives, threadIdx.x % kBlocks)",
+        "static_for<kBlocks>([&](int rank) { empty.arrive_in_if(arrives, rank); })",
+    ),
+]
+WITH_EDITS = """
+import json, runpy, sys
+from jax_blockscale.backends.cuda import compiler
+compiler._OPTIONS += ("--generate-line-info",)
+for edit in json.loads(sys.argv.pop(1)):
+    header, old, new = map(str.encode, edit)
+    assert compiler._headers()[header].count(old) == 1, edit
+    compiler._headers()[header] = compiler._headers()[header].replace(old, new)
+runpy.run_module("kernel_families", run_name="__main__")
+"""
+
+
+def sanitized(tool, edits, backend, names):
+    """The exit code and output of those families under the tool."""
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", str(FOUND_ERRORS), "--kernel-name", "kns=jbs_"]
+    command += ["--report-api-errors", "no", "--show-backtrace", "device", "--print-limit", "10"]
+    command += [sys.executable, "-c", WITH_EDITS, json.dumps(edits), backend, *names]
+    # With XLA's pool, or its "platform" allocator, the tool cannot see where a buffer ends.
+    environment = os.environ | {
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
+        "PYTHONPATH": os.pathsep.join([str(pathlib.Path(__file__).parent), *sys.path]),
+    }
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
+    with subprocess.Popen(command, env=environment, **options) as process:
+        try:
+            output, _ = process.communicate(timeout=PATIENCE)
+        except subprocess.TimeoutExpired:  # Python can outlive a tool that has crashed
+            os.killpg(process.pid, signal.SIGKILL)
+            output, _ = process.communicate()
+    return process.returncode, output
+
+
+def batches():
+    for backend, tool in itertools.product(("sm90", "sm80", "sm100", "sm120"), FAULTS):
+        if (backend, tool) == ("sm100", "racecheck"):
+            continue  # the model of its tensor core keeps order by means that the checker cannot see
+        names, label = list(kernel_families.FAMILIES[backend]), "sm100_on_sm90" if backend == "sm100" else backend
+        for start in range(0, len(names), FAMILIES_A_PROCESS):
+            batch = names[start : start + FAMILIES_A_PROCESS]
+            yield pytest.param(tool, backend, batch, id=f"{tool}-{label}-{batch[0]}")
+
+
+@pytest.mark.parametrize(("tool", "backend", "names"), list(batches()))
+def test_no_errors(tool, backend, names):
+    code, output = sanitized(tool, EVERY_LANE_RELEASES if tool == "racecheck" else [], backend, names)
+    assert (code, re.findall(r"^ran (\w+)", output, re.MULTILINE)) == (0, names), output
+
+
+@pytest.mark.parametrize("tool", FAULTS)
+def test_the_tool_finds_a_fault(tool):
+    code, output = sanitized(tool, [FAULTS[tool]], "sm80", ["nvfp4_across"])
+    assert code != 0, output
+    assert re.search(r"SUMMARY: [1-9]", output), output
+    assert "jbs_quantize" in output
+
+
+def test_the_race_checker_finds_a_stage_released_too_soon_on_sm90():
+    early = Edit("sm90/mainloop.cuh", "ring.acquire();", "ring.acquire(); ring.release_current();")
+    never_again = Edit("sm90/mainloop.cuh", "step != work.first_step", "false")
+    nor_at_the_end = Edit("sm90/mainloop.cuh", "\n    ring.release_current();\n  }", "}")
+    edits = [*EVERY_LANE_RELEASES, early, never_again, nor_at_the_end]
+    code, output = sanitized("racecheck", edits, "sm90", ["transposed_result"])
+    assert code != 0, output
+    assert "Race reported" in output, output
