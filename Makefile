@@ -31,6 +31,7 @@ lint: $(VENV)/lint.installed
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul $(ARGS)
+	$(BIN)/python -m benchmarks.tiles $(ARGS)
 	$(BIN)/python -m benchmarks.formats $(ARGS)
 	$(BIN)/python -m benchmarks.sm80 $(ARGS)
 	$(BIN)/python -m benchmarks.moe $(ARGS)

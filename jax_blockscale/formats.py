@@ -89,6 +89,11 @@ class Spec:
     block: int | None  # None: a whole row
     block_rows: int = 1
 
+    def __post_init__(self) -> None:
+        # Decoders are chosen by width, so another encoding would compile, and be read as one of these.
+        if self.element not in (E2M1, E2M3, E3M2, E4M3, E5M2, INT8):
+            raise NotImplementedError(f"the kernels have no decoder for {self.element.dtype}")
+
     def blocks(self, length: int) -> int:
         return 1 if self.block is None else -(-length // self.block)
 

@@ -9,6 +9,12 @@ import oracle
 import pytest
 
 import jax_blockscale as jbs
+from jax_blockscale import formats
+
+
+def test_the_table_refuses_elements_that_no_kernel_decodes():
+    with pytest.raises(NotImplementedError, match="no decoder for float8_e3m4"):
+        formats.Spec(formats.Encoding.floating(jnp.float8_e3m4), formats.Scale.E8M0, 32)
 
 
 def test_format_names():

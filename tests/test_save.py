@@ -21,6 +21,8 @@ import jax_blockscale as jbs
 from jax_blockscale.checkpoints import safetensors_file
 
 VERSION_1 = FIXTURES / "version_1"
+VERSION_1_FORMATS = ("mxfp4", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp8_e4m3", "mxfp8_e5m2", "mxint8", "nvfp4")
+VERSION_1_FORMATS += ("fp8_1x128", "fp8_128x128", "fp8_row")
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +44,7 @@ def test_a_version_1_file_opens_whole(samples):
         layout = [tensor.format, tensor.axis] if isinstance(tensor, jbs.QuantizedArray) else [None, None]
         assert [*layout, tensor.dtype.name] == described[name]
         np.testing.assert_array_equal(oracle.values(tensor), expected[name], strict=True)
-    assert {format for format, _, _ in described.values()} == {None, *jbs.Format}
+    assert {format for format, _, _ in described.values()} == {None, *VERSION_1_FORMATS}
 
 
 @pytest.mark.parametrize("format", oracle.FORMATS)

@@ -53,6 +53,7 @@ class QuantizedArray:
 
     @property
     def format(self) -> Format:
+        """Of the elements and their scales."""
         return self._static.format
 
     @property
@@ -67,15 +68,18 @@ class QuantizedArray:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Of the values that it stands for, whatever the layout."""
         shape = self._stored_shape
         return shape if self.axis == -1 else (*shape[:-2], shape[-1], shape[-2])
 
     @property
     def ndim(self) -> int:
+        """The length of `shape`."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of values, without padding."""
         return math.prod(self.shape)
 
     @property

@@ -55,7 +55,7 @@ def dot_product_attention(
         key_value_seq_lengths: `[B]`. Later keys and values may hold anything.
         compute: "fp8" rounds the operands and the probabilities to 8 bits, for 8-bit tensor cores.
         return_residual: also returns each query's log-sum-exp, `[B, T, N]`, which has no gradient.
-        implementation: "sm90", "sm80", "cpu" or "reference"; None takes the best.
+        implementation: as in `matmul`.
 
     >>> import jax_blockscale as jbs
     >>> keys = jbs.quantize(jnp.ones((3, 1, 2)), "mxfp8")

@@ -18,8 +18,8 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
     Args:
         fn: any function that `jax.jit` can trace.
         *args: its arguments, or `jax.ShapeDtypeStruct`s in their place.
-        target: "sm90", "sm80", "cpu" or "reference" to plan and compile for that back end, whether or not its
-            hardware is present. By default, the default device.
+        target: one of `matmul`'s implementations, to plan and compile for it whether or not its hardware is
+            present. By default, the default device.
 
     >>> import jax.numpy as jnp, jax_blockscale as jbs
     >>> w = jbs.quantize(jnp.ones((64, 8)), "nvfp4", axis=0)

@@ -96,14 +96,17 @@ class KVCache:
 
     @property
     def kv_heads(self) -> int:
+        """The number of key and value heads."""
         return self._keys.shape[-3]
 
     @property
     def page_size(self) -> int | None:
+        """Tokens in a page, or None without pages."""
         return None if self.page_table is None else self._keys.shape[-2]
 
     @property
     def num_pages(self) -> int | None:
+        """Pages in the pool, or None without pages."""
         return None if self.page_table is None else self._keys.shape[-4]
 
     @property

@@ -63,7 +63,8 @@ def matmul(
         split_k: how many blocks of a GPU kernel share each sum; None chooses. CPUs never split a sum.
         out_sharding: how the product lies over explicit mesh axes when the epilogue sees it. A sum over shards of K
             is replicated by default.
-        implementation: "sm90", "sm80", "cpu" or "reference"; None takes the best. One that cannot run raises.
+        implementation: None takes the best of "sm90", "sm80", "cpu" and "reference". "sm100", "sm120" and "gfx950"
+            run only if named. One that cannot run raises.
 
     >>> import jax_blockscale as jbs
     >>> w = jbs.prepare(jbs.quantize(jnp.ones((64, 2)), "mxfp4", axis=0))

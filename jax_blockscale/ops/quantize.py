@@ -43,7 +43,7 @@ def quantize(
             (default) or "mse".
         tensor_scale: `nvfp4`'s multiplier. By default amax / 2688 of each matrix; "row" for one a row; or given.
         key: a PRNG key, to round stochastically and not to the nearest.
-        implementation: "sm90", "sm80", "cpu" or "reference"; None takes the best. All write the same bytes.
+        implementation: as in `matmul`. All write the same bytes.
 
     >>> quantize(np.ones((64, 8), np.float32), "mxfp4", axis=0)
     QuantizedArray(mxfp4, shape=(64, 8), axis=-2, dtype=float32, nbytes=272)

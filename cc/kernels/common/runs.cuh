@@ -22,7 +22,7 @@ struct Sweep {
 
 struct Matrices {
   int rows, length;
-  int capacity, blocks;  // codes and scales in a row
+  int capacity, blocks;                   // codes and scales in a row
   int row_sweeps, length_sweeps, sweeps;  // the last counts those of all matrices
 };
 
