@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit"),
 ]
 
-FOUND_ERRORS, PATIENCE = 77, 900
+FOUND_ERRORS, PATIENCE, ATTEMPTS = 77, 900, 3
 FAMILIES_A_PROCESS = 10
 
 
@@ -45,6 +45,10 @@ EVERY_LANE_RELEASES = [
         "static_for<kBlocks>([&](int rank) { empty.arrive_in_if(arrives, rank); })",
     ),
 ]
+# Nor does it honour a __syncthreads() that warps reach after different numbers of named barriers.
+TEAMS_TAKE_EQUAL_STEPS = Edit(
+    "sm80/loader.cuh", "ceil_div(max(tiles_left_, 0), C.stage_tiles())", "work.end_step - work.first_step"
+)
 WITH_EDITS = """
 import json, runpy, sys
 from jax_blockscale.backends.cuda import compiler
@@ -58,7 +62,15 @@ runpy.run_module("kernel_families", run_name="__main__")
 
 
 def sanitized(tool, edits, backend, names):
-    """The exit code and output of those families under the tool."""
+    """The exit code and output of those families. The tool sums up whatever they do, unless it crashes itself."""
+    for _ in range(ATTEMPTS):
+        code, output = run_tool(tool, edits, backend, names)
+        if "SUMMARY" in output:
+            return code, output
+    pytest.fail(f"compute-sanitizer ended with {code}, and no verdict:\n{output}")
+
+
+def run_tool(tool, edits, backend, names):
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", str(FOUND_ERRORS), "--kernel-name", "kns=jbs_"]
     command += ["--report-api-errors", "no", "--show-backtrace", "device", "--print-limit", "10"]
     command += [sys.executable, "-c", WITH_EDITS, json.dumps(edits), backend, *names]
@@ -89,7 +101,8 @@ def batches():
 
 @pytest.mark.parametrize(("tool", "backend", "names"), list(batches()))
 def test_no_errors(tool, backend, names):
-    code, output = sanitized(tool, EVERY_LANE_RELEASES if tool == "racecheck" else [], backend, names)
+    edits = [*EVERY_LANE_RELEASES, TEAMS_TAKE_EQUAL_STEPS] if tool == "racecheck" else []
+    code, output = sanitized(tool, edits, backend, names)
     assert (code, re.findall(r"^ran (\w+)", output, re.MULTILINE)) == (0, names), output
 
 
