@@ -114,6 +114,8 @@ class OnHopper(Simulated):
 
     def _launch(self, kernel):
         """Hopper's driver has no packed maps, so it is given plain ones that are never read."""
+        if kernel.parameters.tensor_maps:
+            kernel = dataclasses.replace(kernel, body=f"model::Tenancy tenancy;\n  {kernel.body}")
         cubin, parameters = compiler.cubin(self.source(kernel), self.architecture), kernel.parameters
         for name, view in parameters.tensor_maps.items():
             if view.spread_bits:

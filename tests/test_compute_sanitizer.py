@@ -1,5 +1,6 @@
 """Every family of GPU kernels under NVIDIA's compute-sanitizer."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -9,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 from typing import NamedTuple
 
 import kernel_families
@@ -79,14 +81,16 @@ def run_tool(tool, edits, backend, names):
         "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async",
         "PYTHONPATH": os.pathsep.join([str(pathlib.Path(__file__).parent), *sys.path]),
     }
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "start_new_session": True}
-    with subprocess.Popen(command, env=environment, **options) as process:
-        try:
-            output, _ = process.communicate(timeout=PATIENCE)
-        except subprocess.TimeoutExpired:  # Python can outlive a tool that has crashed
+    # Python can outlive a tool that has crashed, and would hold a pipe open.
+    with tempfile.TemporaryFile("w+") as output:
+        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(PATIENCE)
+        with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
-            output, _ = process.communicate()
-    return process.returncode, output
+        code = process.wait()
+        output.seek(0)
+        return code, output.read()
 
 
 def batches():

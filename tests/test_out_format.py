@@ -70,6 +70,15 @@ def test_after_a_product(rng, implementation, format, m, n):
         assert_quantized(result, values, format)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("m", [19, 90, 160])
+def test_a_tile_chosen_to_hold_whole_blocks_has_the_same_sums_on_sm90(rng, m):
+    x = jnp.asarray(rng.standard_normal((m, 520)), jnp.bfloat16)
+    w = oracle.random_quantized(rng, "nvfp4", (25000, 520)).T
+    run = functools.partial(jbs.matmul, x, w, implementation="sm90")
+    assert_quantized(run(out_format="fp8_1x128"), run(out_dtype=jnp.float32), "fp8_1x128")
+
+
 @pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_1x128"])
 def test_short_blocks_transposes_and_remainders(rng, epilogue_backend, format):
     x, w, y = operands(rng, (2, 37, 64), (2, 64, 70))

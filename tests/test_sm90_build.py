@@ -219,6 +219,19 @@ def test_every_segmented_size_has_a_kernel(rng):
         assert config.stage_tiles <= 2
 
 
+@pytest.mark.parametrize(("m", "n", "changes"), [(19, 330, False), (300, 1024, False), (160, 25000, True)])
+def test_a_quantized_result_changes_the_tile_only_where_k_is_not_split(monkeypatch, m, n, changes):
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
+    w = jax.eval_shape(lambda: jbs.quantize(jnp.zeros((520, n)), "nvfp4", axis=0))
+
+    def tile(**options):
+        (report,) = jbs.explain(functools.partial(jbs.matmul, **options), array(jnp.bfloat16, m, 520), w, target="sm90")
+        return [report.config[name] for name in ("k_groups", "split_k", "tokens", "channel_groups", "depth")]
+
+    plain, quantized = tile(), tile(out_format="fp8_1x128")
+    assert (plain != quantized, plain[:2] == quantized[:2] == [1, 1]) == (changes, changes)
+
+
 def test_a_batch_past_the_grid_limit_is_persistent():
     assert cost.choose(problem("mxfp4", 1, 64, 64, batch=70_000), Sm90.nominal_gpu).persistent
     with pytest.raises(ValueError, match="split_k=2"):

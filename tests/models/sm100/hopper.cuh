@@ -32,6 +32,20 @@ inline u8* shared_memory(int rank) {
 
 namespace jbs::model {
 
+// Threads share a stream, so another call's kernel may follow this one, and start early. It must wait for its SM.
+__device__ int is_taken[kSms];
+struct Tenancy {
+  Tenancy() {
+    require(blockIdx.x < kSms, "more blocks than SMs");
+    while (threadIdx.x == 0 && atomicExch(&is_taken[blockIdx.x], 1)) __nanosleep(200);
+    __threadfence(), __syncthreads();
+  }
+  ~Tenancy() {
+    __threadfence(), __syncthreads();
+    if (threadIdx.x == 0) atomicExch(&is_taken[blockIdx.x], 0);
+  }
+};
+
 // So that a deadlock ends, after some seconds.
 __noinline__ inline void wait_patiently(const void* barrier, u32 parity) {
   for (u32 turns = 0, is_done = 0; !is_done; __nanosleep(200)) {

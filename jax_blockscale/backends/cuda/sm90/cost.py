@@ -67,17 +67,17 @@ _RAGGED_STEP, _LOADED_LATENCY = 60, 3500
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
-    outputs = arrays.outputs(problem.epilogue)
+    times = {config: cycles(problem, config, gpu) for config in candidates(problem, gpu)}
+    if not times:
+        raise ValueError(f"split_k={problem.options.split_k} needs too large a grid for {problem.out_shape}; use None")
+    best = min(times, key=times.__getitem__)
+    if best.parts > 1 or best.promotes:
+        return best
+    # The epilogue must not change the product's bits, so it has a say only among tiles that sum K in one run.
+    unsplit, outputs = (config for config in times if config.parts == 1), arrays.outputs(problem.epilogue)
     # Where a tile cannot quantize its results, they go through memory as float32 to a second kernel.
     unfused = _LAUNCH + 2 * 4 * problem.batch * problem.tokens * problem.channels / _MEMORY_BYTES_PER_CYCLE
-
-    def total(config: Config) -> float:
-        return cycles(problem, config, gpu) + (0 if holds_blocks(config, outputs) else unfused)
-
-    best = min(candidates(problem, gpu), key=total, default=None)
-    if best is None:
-        raise ValueError(f"split_k={problem.options.split_k} needs too large a grid for {problem.out_shape}; use None")
-    return best
+    return min(unsplit, key=lambda config: times[config] + (0 if holds_blocks(config, outputs) else unfused))
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
