@@ -21,6 +21,7 @@ struct alignas(8) Barrier {
 
   void arrive_if(bool condition) { arrive_in_if(condition, cpu::rank()); }
   void arrive_expecting(int count) { bytes += count, arrive_if(true); }
+  void arrive_after_copies();  // named by the ring, but never called here
 
   void arrive_in_if(bool condition, int rank) {
     model::before_arrival();
