@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import warnings
 from typing import NamedTuple
 
 import kernel_families
@@ -19,10 +20,13 @@ import pytest
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit"),
+    pytest.mark.filterwarnings("always:compute-sanitizer crashed"),
 ]
 
 FOUND_ERRORS, PATIENCE, ATTEMPTS = 77, 900, 3
 FAMILIES_A_PROCESS = 10
+HUNG = f"a wait of {PATIENCE} s"
+A_REPORT = re.compile(r"^=========(?! COMPUTE-SANITIZER$)", re.MULTILINE)
 
 
 class Edit(NamedTuple):
@@ -69,6 +73,9 @@ def sanitized(tool, edits, backend, names):
         code, output = run_tool(tool, edits, backend, names)
         if "SUMMARY" in output:
             return code, output
+        if code == HUNG or A_REPORT.search(output):
+            break
+        warnings.warn(f"compute-sanitizer crashed with {code} and no report", stacklevel=1)
     pytest.fail(f"compute-sanitizer ended with {code}, and no verdict:\n{output}")
 
 
@@ -84,11 +91,14 @@ def run_tool(tool, edits, backend, names):
     # Python can outlive a tool that has crashed, and would hold a pipe open.
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(PATIENCE)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        code = process.wait()
+        try:
+            code = process.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            code = HUNG
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
         output.seek(0)
         return code, output.read()
 
