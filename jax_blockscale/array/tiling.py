@@ -96,9 +96,9 @@ def _move(words: jax.Array, shuffle: Shuffle) -> jax.Array:
     by_word = (list(moves) for _, moves in itertools.groupby(shuffle.moves, lambda move: move.to))
 
     def moved(moves: tuple[Move, ...]) -> jax.Array:
-        _, origin, rotation, mask = np.array(moves, np.uint32).T
+        _, origin, rotation, bits = np.array(moves, np.uint32).T
         source = jnp.stack([words[..., int(index)] for index in origin], axis=-1)
-        left, right, mask = (lax.broadcast_to_rank(x, words.ndim) for x in (rotation, -rotation % 32, mask))
+        left, right, mask = (lax.broadcast_to_rank(x, words.ndim) for x in (rotation, -rotation % 32, bits))
         return (source << left | source >> right) & mask
 
     return functools.reduce(operator.or_, map(moved, itertools.zip_longest(*by_word, fillvalue=Move(0, 0, 0, 0))))
