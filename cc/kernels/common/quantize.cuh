@@ -27,8 +27,6 @@ class Quantize {
     float row_value = 1;
     if constexpr (!kSame<decltype(row_values), decltype(nullptr)>) row_value = row_values[row_index];
     const auto parts = load_parts(x, m, corner, row, column);
-    const u64 first_code = codes_offset<S>(m, corner.matrix, row, column);
-    const u64 first_scale = scale_offset<S>(m, corner.matrix, row, column);
     static_for<S.run / kPart>([&](int i) {
       const int start = column + i * kPart;
       const float amax = S.block == 0 ? row_value : block_amax(parts[i]);
@@ -36,9 +34,11 @@ class Quantize {
       if (row >= m.rows || start >= m.capacity) return;
 
       const auto codes = encode(scale, row_value, parts[i], rounding(seeds, row_index, start));
+      // With the offsets found before the loop, the compiler puts a run's two stores far apart, which is slower.
+      const u64 first_code = codes_offset<S>(m, corner.matrix, row, column);
       store_codes<S.element.bits>(data + first_code + i * kPart / 8 * S.element.bits, codes, scale.is_finite);
       if (row % S.block_rows == 0 && (S.block == 0 ? start : start % larger(S.block, 1)) == 0) {
-        scales[first_scale + i] = scale.stored;
+        scales[scale_offset<S>(m, corner.matrix, row, column) + i] = scale.stored;
       }
     });
   }
