@@ -150,6 +150,7 @@ class Quantize {
       const bool exists = corner.column + first_line + i * kLinesAtOnce < m.length;
       pieces[i] = load_piece(from + u64(m.rows) * (i * kLinesAtOnce), exists ? m.rows - corner.row - row : 0);
     });
+    __syncwarp();  // or ptxas may make a load wait for the registers of an earlier one
     static_for<S.run / kPiece>([&](int i) {
       const u32 line = first_line + i * kLinesAtOnce;
       store_vector(&bands[line / S.run].lines[line % S.run][row], pieces[i]);
