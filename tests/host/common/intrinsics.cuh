@@ -67,6 +67,7 @@ inline const std::vector<float>& meet(float value) {
 }
 
 inline void __syncthreads() { meet(0); }
+inline void __syncwarp() { meet(0); }  // stronger than on a GPU: the whole block meets
 
 template <int kLanes>
 inline float max_of_lanes(float value) {

@@ -3,9 +3,11 @@
 
 // The arithmetic will do as it is, but not the ways in which threads meet.
 #define __syncthreads replaced_syncthreads
+#define __syncwarp replaced_syncwarp
 #define max_of_lanes replaced_max_of_lanes
 #include "common/intrinsics.cuh"
 #undef __syncthreads
+#undef __syncwarp
 #undef max_of_lanes
 
 #undef __launch_bounds__
