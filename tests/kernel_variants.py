@@ -27,22 +27,21 @@ def backend_of(config):
     return "sm80" if isinstance(config, Sm80Config) else "sm90"
 
 
-def _options(config, x, backend):
-    """Plain activations keep all their bits."""
-    return MatmulOptions(None, backend or backend_of(config), config, is_highest=not isinstance(x, jbs.QuantizedArray))
+def _options(config, backend):
+    return MatmulOptions(None, backend or backend_of(config), config)
 
 
 def forced(
     config, x, w, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, out_tensor_scale=None, backend=None
 ):
     ending = Ending.checked(np.dtype(out_dtype), None, out_format, out_tensor_scale)
-    return multiply(x, w, bias, epilogue, ending, _options(config, x, backend))
+    return multiply(x, w, bias, epilogue, ending, _options(config, backend))
 
 
 def forced_ragged(
     config, x, w, sizes, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, offset=0, backend=None
 ):
-    call = RaggedCall(x, w, bias, _options(config, x, backend), sizes, jnp.int32(offset))
+    call = RaggedCall(x, w, bias, _options(config, backend), sizes, jnp.int32(offset))
     return ragged_dot.multiply(call, epilogue, Ending.checked(np.dtype(out_dtype), None, out_format, None))
 
 

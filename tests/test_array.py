@@ -105,7 +105,7 @@ def test_prepare_adds_only_a_float_a_row(format):
     assert jax.eval_shape(jbs.prepare, q).nbytes == q.nbytes + 4 * 5760 * 4
 
 
-@pytest.mark.parametrize(("input_format", "layout"), [(None, "bf16_v2"), ("mxfp8", "fp8_v2"), ("nvfp4", "bf16_v2")])
+@pytest.mark.parametrize(("input_format", "layout"), [(None, "bf16_v3"), ("mxfp8", "fp8_v3"), ("nvfp4", "bf16_v3")])
 def test_prepared_leaves_name_their_layout(rng, input_format, layout):
     q = jbs.prepare(oracle.random_quantized(rng, "mxfp4", (4, 16)), input_format=input_format, target="sm90")
     names = [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(q)]

@@ -60,7 +60,7 @@ def test_wide_activations(rng, matmul, dtype, format, precision):
     """The largest float32 would round to infinity in bfloat16."""
     x = normal(rng, 70, 300, dtype=dtype).at[0].set(0).at[0, 5].set(jnp.finfo(dtype).max)
     w = jbs.quantize(normal(rng, 300, 150) / 16, format, axis=0)
-    oracle.assert_product(matmul(x, w, out_dtype=jnp.float32, precision=precision), x, w, is_tight=bool(precision))
+    oracle.assert_product(matmul(x, w, out_dtype=jnp.float32, precision=precision), x, w)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ def weight(format, *leading):
 
 def problem(format, m, n, k, batch=1, split_k=None, x=jnp.bfloat16):
     casting = EpilogueProblem(Program.cast(np.dtype(jnp.bfloat16)), (batch, m, n), batch_axes=(0,))
-    options = MatmulOptions(split_k, is_highest=True)
+    options = MatmulOptions(split_k)
     return MatmulProblem(jnp.dtype(x), Format(format), k, False, None, casting, options)
 
 

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.nvrtc
 def problem(format, m=16, n=4096, k=4096, *, batch=1, split_k=None, x="bfloat16"):
     casting = EpilogueProblem(Program.cast(np.dtype(jnp.bfloat16)), (batch, m, n), batch_axes=(0,))
     x_type = Format(x) if x in SPECS else jnp.dtype(x)
-    return MatmulProblem(x_type, Format(format), k, False, None, casting, MatmulOptions(split_k, is_highest=True))
+    return MatmulProblem(x_type, Format(format), k, False, None, casting, MatmulOptions(split_k))
 
 
 def source_of(problem, config):

@@ -27,14 +27,27 @@ from jax_blockscale.array.parts import resize_parts
 from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Scale, Spec
 
 # Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
-VERSION = 2
+VERSION = 3
 _STRIPS = TILE_ROWS // 2
 
 
 class Tiled(NamedTuple):
+    """The leaves of a prepared array.
+
+    Its float32 scales are held as uint32 bits, so that casting a tree's floats or decaying its weights passes them by.
+    """
+
     tiles: jax.Array  # uint8 [..., row tiles, k tiles, bytes]
-    row_scales: jax.Array  # float32 [..., row tiles * 64]
-    float_scales: jax.Array | None  # the packed form's float32 scales or tensor scale, untouched
+    row_scales: jax.Array  # [..., row tiles * 64]
+    float_scales: jax.Array | None  # the packed form's float32 scales or tensor scale
+
+    @classmethod
+    def of_floats(cls, tiles: jax.Array, row_scales: jax.Array, float_scales: jax.Array | None) -> "Tiled":
+        return cls(tiles, *jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.uint32), (row_scales, float_scales)))
+
+    def floats(self) -> tuple[jax.Array, jax.Array | None]:
+        """Returns the row scales and the float scales in float32. A GPU kernel takes the bits as they are."""
+        return jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.float32), (self.row_scales, self.float_scales))
 
 
 # Between a tiled array's bytes and its codes and scale bytes by row, padded to whole tiles. Back ends have their own.
@@ -132,7 +145,7 @@ def tile(
     else:
         tiles = data.reshape(*data.shape[:-2], data.shape[-2] // TILE_ROWS, counts[1] * k_tiles, tile_bytes(spec))
     float_scales = scales if spec.scale is Scale.FLOAT32 else tensor_scale
-    return Tiled(tiles, resize_parts(row_scales, -1, counts[0], rows), float_scales)
+    return Tiled.of_floats(tiles, resize_parts(row_scales, -1, counts[0], rows), float_scales)
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "layout", "shape", "counts", "arrange"))
@@ -143,15 +156,16 @@ def untile(
     shuffle = layouts.shuffle(spec.element.bits, layout, to_tiles=False)
     data, stored = (arrange if tiled.tiles.size else from_tiles)(tiled.tiles, shuffle)
     data = _resized(data, counts, rows, spec.capacity(length) * spec.element.bits // 8)
+    row_scales, float_scales = tiled.floats()
     if spec.scale is Scale.FLOAT32:
-        assert tiled.float_scales is not None
-        return Packed(data, tiled.float_scales, None)
+        assert float_scales is not None
+        return Packed(data, float_scales, None)
 
     stored = _resized(stored, counts, rows, spec.blocks(length))
     if spec.scale is Scale.E8M0:
-        row_scales = resize_parts(tiled.row_scales, -1, counts[0], rows)
+        row_scales = resize_parts(row_scales, -1, counts[0], rows)
         return Packed(data, _recode_e8m0(stored, row_scales, spec, layout, storing=False), None)
-    return Packed(_flip_signs(data, stored, spec), stored, tiled.float_scales)
+    return Packed(_flip_signs(data, stored, spec), stored, float_scales)
 
 
 def _resized(x: jax.Array, counts: tuple[int, int], rows: int, length: int) -> jax.Array:

@@ -139,10 +139,11 @@ class _Matmul:
     ) -> Any:
         matrices, channels = self.problem.matrices, self.problem.channels
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
+        row_scales, given_scales = weight.floats()
         float_scales = jnp.zeros((matrices, channels, 0), jnp.float32)
         if spec.scale is Scale.FLOAT32:
-            assert weight.float_scales is not None
-            float_scales = scales_by_row(weight.float_scales, spec.block_rows, channels)
+            assert given_scales is not None
+            float_scales = scales_by_row(given_scales, spec.block_rows, channels)
         if spec.block is None:  # its row scales hold them
             float_scales = jnp.ones_like(float_scales)
 
@@ -151,7 +152,7 @@ class _Matmul:
             *self._activations(x),
             weight.tiles,
             float_scales,
-            weight.row_scales,
+            row_scales,
             native.or_empty(bias, jnp.float32, rank=2),
             *self._runs(groups),
             self._spans(groups),

@@ -14,6 +14,7 @@ from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
+from jax_blockscale.precision import Precision
 from jax_blockscale.reference.attention.call import Attended, Call, Options
 from jax_blockscale.reference.attention.store import Store
 from jax_blockscale.reference.groups import Groups
@@ -27,8 +28,11 @@ class MatmulOptions:
     implementation: str | None = None
     config: Any = None  # a back end's own tile choice, forced by tests and benchmarks
     input_format: Format | None = None
-    is_highest: bool = False  # precision
-    x_was_quantized: bool = False  # and has been expanded, since the back end does not take it as it is
+    precision: Precision = Precision.DEFAULT
+
+    @property
+    def is_highest(self) -> bool:
+        return self.precision is Precision.HIGHEST
 
 
 @dataclasses.dataclass(frozen=True)

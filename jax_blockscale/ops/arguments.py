@@ -12,6 +12,7 @@ from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.ops.call import Operand
+from jax_blockscale.precision import Precision
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import Cuts, mesh_axes
 
@@ -29,8 +30,6 @@ def operand(value: Any, argument: str, contracted: int) -> Operand:
 
 
 def options(x: Operand, input_format: Any, precision: Any, split_k: Any, implementation: Any) -> MatmulOptions:
-    if precision not in (None, "default", "high", "highest", *lax.Precision):
-        raise ValueError(f'precision={precision!r} must be None, "default", "high", "highest" or a lax.Precision')
     if split_k is not None and checks.integer(split_k, "split_k") < 1:
         raise ValueError(f"split_k={split_k} must be at least 1, or None")
     registry.check_known(implementation, "implementation")
@@ -38,16 +37,12 @@ def options(x: Operand, input_format: Any, precision: Any, split_k: Any, impleme
         None if split_k is None else int(split_k),
         implementation,
         input_format=_format_to_take(x, input_format),
-        is_highest=precision in ("highest", lax.Precision.HIGHEST),
+        precision=Precision.of(precision),
     )
 
 
 def one_precision(precision: Any) -> Any:
-    """`lax.dot_general` and Flax also take a pair, and "float32" for the highest."""
-    each = precision if isinstance(precision, tuple | list) else (precision,)
-    if any(one in ("highest", "float32", lax.Precision.HIGHEST) for one in each):
-        return "highest"
-    return None if len(each) > 1 else precision
+    return "highest" if Precision.of(precision) is Precision.HIGHEST else precision
 
 
 def out_cuts(out_sharding: Any, rank: int, operands: Any) -> Cuts | None:

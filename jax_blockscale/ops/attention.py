@@ -15,6 +15,7 @@ from jax_blockscale.backends import registry
 from jax_blockscale.ops import arguments
 from jax_blockscale.ops.attention_call import attend
 from jax_blockscale.ops.primitive import with_rank
+from jax_blockscale.precision import Precision, PrecisionLike
 from jax_blockscale.reference.attention.call import UNBOUNDED, Call, Options, Rows
 
 
@@ -34,6 +35,7 @@ def dot_product_attention(
     query_seq_lengths: ArrayLike | None = None,
     key_value_seq_lengths: ArrayLike | None = None,
     compute: str | None = None,
+    precision: PrecisionLike = None,
     return_residual: bool = False,
     implementation: str | None = None,
 ) -> Any:
@@ -54,6 +56,8 @@ def dot_product_attention(
         query_seq_lengths: `[B]`. Later queries give zeros.
         key_value_seq_lengths: `[B]`. Later keys and values may hold anything.
         compute: "fp8" rounds the operands and the probabilities to 8 bits, for 8-bit tensor cores.
+        precision: as in `lax.dot_general`, and by default `jax.default_matmul_precision`. "highest" keeps all the bits
+            of float32 operands. `lax.DotAlgorithmPreset.BF16_BF16_F32` rounds plain ones to bfloat16, which is faster.
         return_residual: also returns each query's log-sum-exp, `[B, T, N]`, which has no gradient.
         implementation: as in `matmul`.
 
@@ -93,7 +97,10 @@ def dot_product_attention(
     left, right = _window(local_window_size)
     right = min(right, 0) if is_causal else right
     cap = checked_cap(logits_soft_cap)
-    out, residual = attend(call, Options(factor, left, right, cap, compute == "fp8", implementation=implementation))
+    options = Options(
+        factor, left, right, cap, compute == "fp8", implementation=implementation, precision=Precision.of(precision)
+    )
+    out, residual = attend(call, options)
     out = out.reshape(result_shape)
     return (out, residual.reshape(result_shape[:-1]).astype(out.dtype)) if return_residual else out
 

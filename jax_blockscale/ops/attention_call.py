@@ -17,6 +17,7 @@ from jax_blockscale.ops.per_shard import per_shard
 from jax_blockscale.ops.primitive import Operation, Site
 from jax_blockscale.ops.report import KernelReport
 from jax_blockscale.ops.tangents import jvp_of_moving
+from jax_blockscale.precision import Precision
 from jax_blockscale.reference.attention import attend as reference
 from jax_blockscale.reference.attention.call import Attended, Call, Options, key_count
 from jax_blockscale.sharding.axes import Axes
@@ -58,7 +59,8 @@ def _differentiable(options: Options, call: Call) -> Attended:
 def _derivative(options: Options, primals: tuple[Call], tangents: tuple[Call]) -> tuple[Attended, Attended]:
     """That of the unrounded reference, so it passes straight through `compute="fp8"`."""
     (call,) = primals
-    precision = lax.Precision.HIGHEST if call.query.dtype == jnp.float32 else lax.Precision.DEFAULT
+    is_float32 = call.query.dtype == jnp.float32 and options.precision is not Precision.BFLOAT16
+    precision = lax.Precision.HIGHEST if is_float32 or options.precision is Precision.HIGHEST else lax.Precision.DEFAULT
 
     def recompute(call: Call) -> Attended:
         return reference.attend(call, dataclasses.replace(options, is_fp8=False), precision)

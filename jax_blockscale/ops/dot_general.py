@@ -10,7 +10,6 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
-from jax_blockscale.ops import arguments
 from jax_blockscale.ops.contraction import Fold
 from jax_blockscale.ops.matmul import matmul
 from jax_blockscale.ops.recipe import Recipe, as_recipe, check_key
@@ -47,9 +46,7 @@ def make_dot_general(recipe: Recipe | str, *, key: jax.Array | None = None) -> C
         (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
         fold = Fold(rhs.shape, tuple(rhs_contracted), tuple(rhs_batch))
         dtype = jnp.result_type(lhs, rhs) if preferred_element_type is None else preferred_element_type
-        multiply = functools.partial(
-            matmul, recipe=recipe, key=key, out_dtype=dtype, precision=arguments.one_precision(precision)
-        )
+        multiply = functools.partial(matmul, recipe=recipe, key=key, out_dtype=dtype, precision=precision)
         return fold.contract(multiply, lhs, fold.matrix(rhs), lhs_contracted, lhs_batch, out_sharding=out_sharding)
 
     return dot_general

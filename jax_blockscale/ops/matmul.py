@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
@@ -22,6 +21,7 @@ from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.epilogue import Epilogue, Product, run
 from jax_blockscale.ops.primitive import with_rank
 from jax_blockscale.ops.recipe import Recipe, Training
+from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.sharding.axes import Cuts
 
 
@@ -37,7 +37,7 @@ def matmul(
     out_tensor_scale: ArrayLike | str | None = None,
     recipe: Recipe | str | None = None,
     key: jax.Array | None = None,
-    precision: str | lax.Precision | None = None,
+    precision: PrecisionLike = None,
     split_k: int | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
@@ -59,7 +59,9 @@ def matmul(
         recipe: "mxfp8", "fp8", "nvfp4", "mxfp4" or a `Recipe`. It quantizes two plain operands for training, in the
             product and in both its gradients.
         key: for a recipe that rounds stochastically. It should differ by step and by layer.
-        precision: "highest" promises the tighter error bound for every type of `x`.
+        precision: as in `lax.dot_general`, and by default `jax.default_matmul_precision`. "highest" keeps quantized
+            activations off FP8 tensor cores. `lax.DotAlgorithmPreset.BF16_BF16_F32` rounds plain operands to bfloat16,
+            which is faster.
         split_k: how many blocks of a GPU kernel share each sum; None chooses. CPUs never split a sum.
         out_sharding: how the product lies over explicit mesh axes when the epilogue sees it. A sum over shards of K
             is replicated by default.

@@ -19,6 +19,7 @@ from jax_blockscale.ops.epilogue_lowering import describe, whole_shape
 from jax_blockscale.ops.primitive import Site
 from jax_blockscale.ops.ragged_call import RaggedCall
 from jax_blockscale.ops.report import KernelReport
+from jax_blockscale.precision import rounded
 from jax_blockscale.reference.dequantize import factor
 
 
@@ -34,7 +35,8 @@ def implement(call: Call, operands: Sequence[jax.Array], program: Program, site:
     backend = _choose(call, program, site)
     if backend is not None or isinstance(call, RaggedCall):
         checks.countable(math.prod(call.shape[:-1]), f"rows in all of a {call.op}'s batch")
-    takes_quantized = _takes_quantized(backend, call)
+    takes_quantized, precision = _takes_quantized(backend, call), call.options.precision
+    call = replace(call, x=call.x if call.x_format else rounded(call.x, precision), w=rounded(call.w, precision))
     if (format := call.options.input_format) is not None and not takes_quantized:
         assert not isinstance(call.x, QuantizedArray)
         x = conversion_lowering.quantize(backend, call.x, format, tensor_scale="row")
@@ -60,8 +62,8 @@ def _on_kernel(backend: Backend, call: Call, operands: Sequence[jax.Array], prog
     if isinstance(x, QuantizedArray):
         x = conversion_lowering.lay_out(backend, x, None)
     if isinstance(x, QuantizedArray) and not takes_quantized:
-        (x, scale), call = factor(x), replace(call, options=replace(call.options, x_was_quantized=True))
-        scale = lax.broadcast_to_rank(scale, len(call.shape))
+        x, scale = factor(x)
+        x, scale = rounded(x, call.options.precision), lax.broadcast_to_rank(scale, len(call.shape))
         program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
     call = replace(call, x=x, w=conversion_lowering.lay_out(backend, w, layout))
 

@@ -18,6 +18,7 @@ from jax_blockscale.ops.epilogue_lowering import whole_shape
 from jax_blockscale.ops.primitive import Operation, Site
 from jax_blockscale.ops.ragged_call import RaggedCall, masked
 from jax_blockscale.ops.recipe import Training
+from jax_blockscale.precision import rounded
 from jax_blockscale.sharding.axes import Axes, Cuts, whole_blocks, with_batch
 
 
@@ -74,6 +75,7 @@ def _with_contracted_blocks(call: Call, site: Site) -> Call:
         return call
     # Without the barrier XLA may expand every layer's weight long before its cotangent arrives.
     x, w = lax.optimization_barrier((call.x, call.w))
+    x = rounded(x, call.options.precision)
     dtype = x.dtype if x.dtype == jnp.bfloat16 and not call.options.is_highest else FLOAT32
     backend = conversion_lowering.choose("dequantize", w, call.options.implementation, site)
     return replace(call, x=x, w=conversion_lowering.dequantize(backend, w, dtype))

@@ -19,6 +19,7 @@ from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.epilogue import Epilogue, check_callable
 from jax_blockscale.ops.matmul import multiply
 from jax_blockscale.ops.recipe import Recipe, Training
+from jax_blockscale.precision import PrecisionLike
 
 # With fewer rows a product's time goes to reading the weight, which two halves would do twice.
 _ROWS_FOR_TWO_RINGS = 256
@@ -37,7 +38,7 @@ def matmul_reduce_scatter(
     out_tensor_scale: ArrayLike | str | None = None,
     recipe: Recipe | str | None = None,
     key: jax.Array | None = None,
-    precision: str | lax.Precision | None = None,
+    precision: PrecisionLike = None,
     split_k: int | None = None,
     implementation: str | None = None,
 ) -> Any:

@@ -13,6 +13,7 @@ from jax_blockscale.array.packed import merge_last, split_last
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import E8M0_BIAS, E8M0_NAN, SPECS, Format, Scale
 from jax_blockscale.ops.matmul import matmul
+from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.reference import exact
 
 
@@ -23,7 +24,7 @@ def scaled_matmul(
     rhs_scales: ArrayLike,
     preferred_element_type: DTypeLike = jnp.float32,
     *,
-    precision: str | lax.Precision | None = None,
+    precision: PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """`einsum("bmk,bnk->bmn")` of two operands times their block scales, as `jax.nn.scaled_matmul`.
@@ -48,8 +49,6 @@ def scaled_matmul(
     x, w = _operand(lhs, lhs_scales, "lhs"), _operand(rhs, rhs_scales, "rhs")
     if x.shape[::2] != w.shape[::2]:
         raise ValueError(f"lhs {x.shape} and rhs {w.shape} must have the same B and K, their first and last axes")
-    if precision is None and not (isinstance(x, QuantizedArray) and isinstance(w, QuantizedArray)):
-        precision = "highest"  # or an expanded operand would be rounded to bfloat16
     return matmul(x, w.mT, out_dtype=dtype, precision=precision, implementation=implementation)
 
 

@@ -42,5 +42,5 @@ def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> ja
     dtype = jnp.bfloat16 if x.dtype == cotangent.dtype == jnp.bfloat16 else jnp.float32
     x, cotangent = (jnp.roll(jnp.where(keeps, each, 0), -bounds[0], axis=0).astype(dtype) for each in (x, cotangent))
     dimensions = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
-    precision = None if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+    precision = lax.Precision.DEFAULT if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
     return lax.ragged_dot_general(x, cotangent, jnp.diff(bounds), dimensions, precision, jnp.float32)

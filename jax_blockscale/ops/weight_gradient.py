@@ -18,6 +18,7 @@ from jax_blockscale.ops.primitive import Operation, Site
 from jax_blockscale.ops.ragged_call import RaggedCall
 from jax_blockscale.ops.recipe import Training
 from jax_blockscale.ops.segmented_call import SegmentedCall
+from jax_blockscale.precision import rounded
 from jax_blockscale.sharding.axes import Axes, Cuts, with_batch
 
 
@@ -106,6 +107,7 @@ class _Contraction:
 
     def _of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         if self.training is None:
+            x, cotangent = (rounded(each, self.call.options.precision) for each in (x, cotangent))
             return token_blocks.contract_groups(x, cotangent, bounds).astype(dtype)
         (x, cotangent), bounds = token_blocks.restart_at_groups((x, cotangent), bounds)
         return self._run(SegmentedCall(*self._quantized(x, cotangent), None, self.call.options, bounds), dtype)

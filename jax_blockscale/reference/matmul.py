@@ -63,5 +63,5 @@ def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, 
 
 def _in_float32(product: Callable[..., jax.Array], x: jax.Array, w: jax.Array, *rest: Any) -> jax.Array:
     if x.dtype == w.dtype == jnp.bfloat16:  # products of bfloat16 are exact already
-        return product(x, w, *rest, preferred_element_type=jnp.float32)
+        return product(x, w, *rest, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
     return product(x.astype(jnp.float32), w.astype(jnp.float32), *rest, precision=lax.Precision.HIGHEST)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.precision import Precision
 
 Rows = jax.Array | QuantizedArray
 
@@ -24,6 +25,7 @@ class Options:
     is_fp8: bool = False
     capacity: int | None = None  # of a cache, whose queries are its sequences' last tokens
     implementation: str | None = None
+    precision: Precision = Precision.DEFAULT
 
     @property
     def is_cache(self) -> bool:

@@ -90,6 +90,6 @@ class _Matmul:
             kernel.compiled(self.architecture)
             for kernel in source.kernels(self.problem, self.plan, source.Declarations)
         ]
-        loaded = as_bfloat16(x, pair.terms), weight.tiles, weight.float_scales if pair.has_group_scales else None
+        loaded = as_bfloat16(x), weight.tiles, weight.float_scales if pair.has_group_scales else None
         inputs = loaded, [groups] * len(launches), weight.row_scales, bias, operands
         return self.problem.epilogue.unflatten(chain(launches, jax.tree.leaves(inputs)))

@@ -22,12 +22,9 @@ class Operands:
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
-        """Quantized activations are not rounded again, just as FP8 tensor cores would not."""
         if isinstance(problem.x_type, Format):
             return cls(problem.format, x_format=problem.x_type)
-        return cls(
-            problem.format, bfloat16_terms(problem, problem.options.is_highest or problem.options.x_was_quantized)
-        )
+        return cls(problem.format, bfloat16_terms(problem))
 
     @property
     def has_group_scales(self) -> bool:

@@ -95,7 +95,7 @@ class _Matmul:
             launches[:0] = [prologue.compiled(source.ARCHITECTURE, makes_room)] if prologue else []
         else:
             assert not isinstance(x, QuantizedArray)
-            inputs = [as_bfloat16(x, loop.terms)]
+            inputs = [as_bfloat16(x)]
         if self.format is not problem.format:
             weight = expansion.expand(weight, self.format, problem)
         inputs += [weight.tiles, weight.row_scales]

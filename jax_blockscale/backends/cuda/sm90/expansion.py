@@ -34,19 +34,20 @@ def after_expansion(problem: MatmulProblem) -> MatmulProblem:
 def expand(weight: tiling.Tiled, format: Format, expanded: MatmulProblem) -> tiling.Tiled:
     batch, rows, k_tiles, _ = weight.tiles.shape
     spec, parameters = SPECS[expanded.format], Parameters()
+    row_scales, _ = weight.floats()
     row_blocks = ceil_div(expanded.k_tiles, _BLOCK_TILES)
     arguments = (
         parameters.operand(weight.tiles),
-        parameters.operand(weight.row_scales),
+        parameters.operand(row_scales),
         parameters.result(jax.ShapeDtypeStruct((batch, rows, expanded.k_tiles, tiling.tile_bytes(spec)), jnp.uint8)),
         parameters.scalars("Expansion", (k_tiles, expanded.k_tiles, row_blocks)),
     )
     body = f"expand<{arrays.encoding(SPECS[format].element)}, {_BLOCK_TILES}>({', '.join(arguments)});"
     kernel = Kernel("jbs_expand", ["common/expand.cuh"], body, batch * rows * row_blocks, _THREADS, parameters)
     (tiles,) = kernel.compiled(ARCHITECTURE)(weight.tiles, weight.row_scales)
-    row_scales = jnp.abs(weight.row_scales)
+    row_scales = jnp.abs(row_scales)
     if spec.block is None:
-        return tiling.Tiled(tiles, row_scales, None)
+        return tiling.Tiled.of_floats(tiles, row_scales, None)
 
     # A block of rows shares what it can of their scales, or tiny weights under large activations would overflow.
     length = row_scales.shape[-1]
@@ -54,4 +55,4 @@ def expand(weight: tiling.Tiled, format: Format, expanded: MatmulProblem) -> til
     largest = jnp.max(by_block, axis=-1, keepdims=True, initial=0, where=~jnp.isnan(by_block))
     shared = jnp.clip(exponent_of(largest), _LEAST_BLOCK_EXPONENT, 0)
     block_scales = jnp.broadcast_to(power_of_two(shared), (*shared.shape[:-1], spec.blocks(expanded.depth)))
-    return tiling.Tiled(tiles, merge_last(by_block * power_of_two(-shared))[..., :length], block_scales)
+    return tiling.Tiled.of_floats(tiles, merge_last(by_block * power_of_two(-shared))[..., :length], block_scales)

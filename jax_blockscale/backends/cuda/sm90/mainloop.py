@@ -47,7 +47,7 @@ class Mainloop:
     def of(cls, problem: MatmulProblem) -> Self:
         if isinstance(problem.x_type, Format):
             return cls(problem.format, Scaling.of(SPECS[problem.x_type]))
-        return cls(problem.format, terms=bfloat16_terms(problem, problem.options.is_highest))
+        return cls(problem.format, terms=bfloat16_terms(problem))
 
     @property
     def layout(self) -> Layout:

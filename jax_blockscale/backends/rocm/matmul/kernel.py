@@ -70,7 +70,7 @@ class Matmul:
             return (*in_whole_pieces(packed.data, packed.scales), *in_whole_pieces(weight.data, weight.scales)), None
         assert not isinstance(x, QuantizedArray)
         scales, row_scales = factored(weight, SPECS[pair.format], self.problem.depth)
-        return (as_bfloat16(x, pair.terms), *in_whole_pieces(weight.data, scales)), row_scales
+        return (as_bfloat16(x), *in_whole_pieces(weight.data, scales)), row_scales
 
     def _quantized(self, x: jax.Array, spec: Spec) -> Packed:
         batch, tokens, depth = x.shape

@@ -31,8 +31,7 @@ class Pair:
     def of(cls, problem: MatmulProblem) -> Self:
         if isinstance(problem.x_type, Format):
             return cls(problem.x_type, problem.format)
-        keeps_bits = problem.options.is_highest or problem.options.x_was_quantized
-        return cls(None, problem.format, bfloat16_terms(problem, keeps_bits))
+        return cls(None, problem.format, bfloat16_terms(problem))
 
     @property
     def mainloop(self) -> str:
