@@ -40,6 +40,28 @@ def test_ids_of_no_local_expert_contribute_zero(rng, epilogue_backend, offset):
     layer.assert_gives(layer.run(group_offset=offset, implementation=epilogue_backend), offset)
 
 
+@pytest.mark.parametrize(("size", "gain"), [(1, 4), (16, 2**-6)], ids=["results", "hidden values"])
+def test_float16_experts_are_weighted_before_they_are_narrowed(implementation, size, gain):
+    """Each expert gives 2^17, from hidden values of 2^10 or of 2^18."""
+    gate_up, down = (
+        jbs.quantize(w, "mxfp4", axis=1) for w in (jnp.ones((2, 32, 64)), jnp.full((2, 32, 32), 1.0 * gain))
+    )
+    x, ids = jnp.full((2, 32), size, jnp.float16), np.array([[1, -1], [0, 1]])
+    weights = np.array([[0.125, 0], [1, -0.75]], np.float16)
+    result = jbs.moe(x, gate_up, down, ids, weights, implementation=implementation)
+    np.testing.assert_array_equal(result, np.array([[2**14] * 32, [2**15] * 32], np.float16), strict=True)
+
+
+def test_a_float16_gradient_is_summed_before_it_is_narrowed():
+    """The two choices give x gradients of 2^18 and -7 * 2^15."""
+    gate_up, down = jnp.ones((2, 32, 64)), jnp.full((2, 32, 32), 4.0)
+
+    def total(x):
+        return jbs.moe(x, gate_up, down, np.array([0, 1]), np.array([1, -0.875], np.float16)).sum()
+
+    np.testing.assert_array_equal(jax.grad(total)(jnp.ones(32, jnp.float16)), np.full(32, 2**15))
+
+
 def test_gate_and_up_as_a_pair(rng, implementation):
     layer = Layer.random(rng)
     weights, biases = ((both[..., 0::2], both[..., 1::2]) for both in (layer.gate_up, layer.gate_up_bias))

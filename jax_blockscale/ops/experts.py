@@ -42,9 +42,16 @@ class Layer(NamedTuple):
     offset: jax.Array
     training: Training | None
 
+    def widened(self) -> "Layer":
+        """A float16 layer works in float32, since what it weights and sums may overflow where the total does not."""
+        if self.x.dtype != jnp.float16:
+            return self
+        names = ("x", "weights", "first_biases", "down_bias")
+        return self._replace(**jax.tree.map(lambda a: a.astype(FLOAT32), {name: getattr(self, name) for name in names}))
+
 
 def run(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
-    """Each expert's result is rounded to `dtype`, as is their sum."""
+    """The experts' sum is rounded to `dtype`. Each one's result is first rounded to that or to x's, if it is wider."""
     if types.may_be_sharded(layer) and (fused := _as_program(activation, layer)):
         return _on_shards(layer, *fused, options=options, dtype=dtype)
     x, ids, weights = map(types.gathered, layer[:3])
@@ -68,7 +75,7 @@ def _on_one(layer: Layer, activation: Activation, options: MatmulOptions, dtype:
     gate = product(0, rows, layer.firsts[0], layer.first_biases[0], FLOAT32) if len(layer.firsts) == 2 else None
     activate = functools.partial(_activate, activation, gate)
     hidden = product(1, rows, layer.firsts[-1], layer.first_biases[-1], x.dtype, activate)
-    results = types.gathered(product(2, hidden, layer.down, layer.down_bias, dtype))
+    results = types.gathered(product(2, hidden, layer.down, layer.down_bias, jnp.promote_types(x.dtype, dtype)))
     out = routing.combine(results, places, weights, dtype, implementation)
     return out.reshape(*layer.x.shape[:-1], out.shape[-1])
 

@@ -18,6 +18,7 @@ from jax_blockscale.ops.call import Operand
 from jax_blockscale.ops.primitive import with_rank
 from jax_blockscale.ops.ragged_dot import checked_bias, checked_offset
 from jax_blockscale.ops.recipe import Recipe, Training
+from jax_blockscale.precision import PrecisionLike
 
 Weight = ArrayLike | QuantizedArray
 
@@ -37,13 +38,13 @@ def moe(
     key: jax.Array | None = None,
     group_offset: ArrayLike | None = None,
     axis_name: Hashable | None = None,
-    precision: str | lax.Precision | None = None,
+    precision: PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """For each token, the weighted sum over its experts of `activation(x @ gate_up + bias) @ down + bias`.
 
-    The activation's result and each expert's are rounded to `x.dtype`, as is the sum. The same inputs give the same
-    bits.
+    The sum is rounded to `x.dtype`. So are the activation's result and each expert's, unless that is float16, whose
+    range they could exceed. The same inputs give the same bits.
 
     Args:
         x: `[..., K]`.
@@ -88,7 +89,7 @@ def moe(
     if axis_name is not None and down_bias is not None:
         down_bias = jnp.where(lax.axis_index(axis_name) == 0, down_bias, 0)
     offset = checked_offset(group_offset)
-    layer = experts.Layer(x, ids, weights, firsts, biases, down, with_rank(down_bias, 2), offset, training)
+    layer = experts.Layer(x, ids, weights, firsts, biases, down, with_rank(down_bias, 2), offset, training).widened()
     if axis_name is None:
         return experts.run(layer, activation, options, x.dtype)
     # Shards' parts are rounded only once they are summed.

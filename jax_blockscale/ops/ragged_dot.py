@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
@@ -22,6 +21,7 @@ from jax_blockscale.ops.epilogue import Epilogue, Product, run
 from jax_blockscale.ops.primitive import with_rank
 from jax_blockscale.ops.ragged_call import RaggedCall
 from jax_blockscale.ops.recipe import Recipe, Training
+from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.sharding.axes import Cuts
 from jax_blockscale.sharding.types import gathered
 
@@ -40,7 +40,7 @@ def ragged_dot(
     out_tensor_scale: ArrayLike | str | None = None,
     recipe: Recipe | str | None = None,
     key: jax.Array | None = None,
-    precision: str | lax.Precision | None = None,
+    precision: PrecisionLike = None,
     split_k: int | None = None,
     out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
