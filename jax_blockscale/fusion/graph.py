@@ -55,14 +55,18 @@ class Equation:
     def has_effects(self) -> bool:
         return any(not isinstance(effect, NamedAxisEffect) for effect in self.source.effects)
 
+    def bind(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Computes the outputs from arrays for the inputs."""
+        primitive = self.source.primitive
+        with self.source.ctx.manager:
+            outputs = primitive.bind(*inputs, **primitive.get_bind_params(self.params))
+        return outputs if primitive.multiple_results else [outputs]
+
 
 def run(equations: Iterable[Equation], known: dict[Value, Any]) -> None:
     """Adds their outputs to what is `known`."""
     for equation in equations:
-        primitive, inputs = equation.source.primitive, [known[value] for value in equation.inputs]
-        with equation.source.ctx.manager:
-            outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
-        known.update(zip(equation.outputs, outputs if primitive.multiple_results else [outputs], strict=True))
+        known.update(zip(equation.outputs, equation.bind([known[value] for value in equation.inputs]), strict=True))
 
 
 class Graph:

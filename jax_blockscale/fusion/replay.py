@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jax_blockscale.fusion import masking
 from jax_blockscale.fusion.graph import Equation, Value, run
-from jax_blockscale.fusion.labels import ROW, Labels
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,19 +17,14 @@ class Replay:
     equations: Sequence[Equation]
     arguments: Sequence[Value]  # the product, and then the tracers that the epilogue closes over
     constants: Mapping[Value, Any]
-    results: Sequence[tuple[Value, Labels]]
+    results: Sequence[Value]
+    outers: Mapping[Value, int]  # where the results have the product's rows
 
     def __call__(self, product: jax.Array, traced: Sequence[jax.Array], keeps: jax.Array | None) -> list[jax.Array]:
         """With `keeps`, the other rows are zero."""
         known = {**self.constants, **dict(zip(self.arguments, (product, *traced), strict=True))}
-        run(self.equations, known)
         if keeps is None:
-            return [known[value] for value, _ in self.results]
-        return [
-            jnp.where(
-                keeps.reshape([len(keeps) if x == ROW else 1 for x in labels]),
-                known[value],
-                jnp.zeros((), value.aval.dtype),
-            )
-            for value, labels in self.results
-        ]
+            run(self.equations, known)
+        else:
+            masking.run(self.equations, known, self.results, self.outers, keeps)
+        return [known[value] for value in self.results]

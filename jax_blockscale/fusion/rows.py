@@ -1,32 +1,52 @@
-"""Follows a ragged product's rows through the unfused part of an epilogue, to zero those that are in no group.
+"""Follows a ragged product's rows through the unfused part of an epilogue, to find where to zero those in no group.
 
-A value that has the rows could be reshaped to `[outer, rows, anything]`, so `outer` says where they lie.
+rowwise.py defines `outer`, which says where a value has the rows.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-import jax
-import jax.numpy as jnp
-
-from jax_blockscale.fusion.graph import Equation, Graph, Value
+from jax_blockscale.fusion import rowwise
+from jax_blockscale.fusion.graph import Equation, Value
 
 
-def run_masked(graph: Graph, equations: Sequence[Equation], outers: Mapping[Value, int], keeps: jax.Array) -> None:
-    """Runs the equations. Each result is masked where it was last computed, if it still had the rows there."""
-    outers, rows = dict(outers), len(keeps)
-    last_computed = set(map(_before_moves, graph.results))
+def values_to_mask(
+    equations: Sequence[Equation], results: Iterable[Value], given: Mapping[Value, int], rows: int
+) -> dict[Value, int]:
+    """The values to zero, each with its `outer`. The `given` values are zero already.
+
+    A result is zeroed where it was last computed, if it still had the rows there. So is what the first operation that
+    mixes rows takes in, so that a sum over the rows counts zeros.
+    """
+    outers, unmixed, mixed = dict(given), dict(given), set[Value]()
+    last_computed, masked = set(map(_before_moves, results)), {}
     for equation in equations:
-        graph.run([equation])
         inputs = [value for value in equation.inputs if value in outers]
-        for output in (value for value in equation.outputs if 0 not in value.shape):
-            if not (outer := next(filter(None, (_follow(equation, x, outers[x], rows, output) for x in inputs)), None)):
+        for index, output in enumerate(equation.outputs):
+            if 0 in output.shape or (not inputs and mixed.isdisjoint(equation.inputs)):
                 continue
-            outers[output] = outer
-            if output in last_computed:
-                by_rows = graph.known[output].reshape(outer, rows, -1)
-                masked = jnp.where(keeps[None, :, None], by_rows, jnp.zeros_like(by_rows))
-                graph.known[output] = masked.reshape(output.shape)
+            outer = next(filter(None, (_follow(equation, x, outers[x], rows, output) for x in inputs)), None)
+            if mixed.isdisjoint(equation.inputs) and (own := _unmixed_outer(equation, index, outer, unmixed, rows)):
+                unmixed[output] = outer = own
+            else:
+                mixed.add(output)
+                masked |= {x: unmixed[x] for x in inputs if x in unmixed and x not in given}
+            if outer:
+                outers[output] = outer
+                masked |= {output: outer} if output in last_computed else {}
+    return masked
+
+
+def _unmixed_outer(
+    equation: Equation, index: int, likely: int | None, unmixed: Mapping[Value, int], rows: int
+) -> int | None:
+    """The `outer` of an output, if each of its rows is certain to come from that row of the product alone."""
+    shape = equation.outputs[index].shape
+    for outer in filter(None, (likely, *(math.prod(shape[:axis]) for axis in range(len(shape))))):
+        needs = None if math.prod(shape) % (outer * rows) else rowwise.input_outers(equation.source, index, outer, rows)
+        if needs and all(unmixed.get(value, own) == own for value, own in zip(equation.inputs, needs, strict=True)):
+            return outer
+    return None
 
 
 def _before_moves(value: Value) -> Value:
@@ -36,19 +56,15 @@ def _before_moves(value: Value) -> Value:
 
 
 def _follow(equation: Equation, input: Value, outer: int, rows: int, output: Value) -> int | None:
-    """`output`'s `outer`, or None if it has lost the rows."""
+    """`output`'s `outer`, or None if it has lost the rows. Their axis may survive an operation that mixes them."""
     if equation.name in ("reshape", "squeeze") or rows == 1:
         return outer
-    # The axes that the rows have a part in.
-    sizes = [math.prod(input.shape[:axis]) for axis in range(len(input.shape) + 1)]
-    first = max(axis for axis, size in enumerate(sizes) if outer % size == 0)
-    end = min(axis for axis, size in enumerate(sizes) if size % (outer * rows) == 0)
-    if (start := _moved(equation, input, first)) is None or output.shape[start:][: end - first] != input.shape[
-        first:end
-    ]:
+    axes = rowwise.row_axes(input.shape, outer, rows)
+    start = _moved(equation, input, axes.start)
+    if start is None or output.shape[start:][: len(axes)] != input.shape[axes.start : axes.stop]:
         return None
-    are_in_order = all(_moved(equation, input, axis) == start + axis - first for axis in range(first, end))
-    return math.prod(output.shape[:start]) * outer // sizes[first] if are_in_order else None
+    are_in_order = all(_moved(equation, input, axis) == start + axis - axes.start for axis in axes)
+    return math.prod(output.shape[:start]) * outer // math.prod(input.shape[: axes.start]) if are_in_order else None
 
 
 def _moved(equation: Equation, input: Value, axis: int) -> int | None:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.fusion import labels as labelling
-from jax_blockscale.fusion import rows
+from jax_blockscale.fusion import masking, rows
 from jax_blockscale.fusion.builder import Builder, Leaf, Unfusable
 from jax_blockscale.fusion.graph import Equation, Graph, Value
 from jax_blockscale.fusion.labels import COLUMN, PARITY, ROW, Labels
@@ -75,8 +75,8 @@ class Split:
         read = {x: graph.constants[x] for equation in equations for x in equation.inputs if x in graph.constants}
         traced = {value: array for value, array in read.items() if isinstance(array, jax.core.Tracer)}
         constants = {value: array for value, array in read.items() if value not in traced}
-        results = [(value, self._fused[value].labels) for value in stored]
-        return Replay(equations, (graph.argument, *traced), constants, results), list(traced.values())
+        replay = Replay(equations, (graph.argument, *traced), constants, stored, self._outers(stored))
+        return replay, list(traced.values())
 
     def finish(
         self, results: Sequence[Any], end: Callable[[Any], Any], kept_rows: Callable[[], jax.Array] | None
@@ -90,15 +90,19 @@ class Split:
         if kept_rows is None or not self._remainder:
             self._graph.run(self._remainder)
         else:
-            outers = {
-                value: math.prod(value.shape[: labels.index(ROW) if ROW in labels else 0])  # a lone row has no label
-                for value, (_, labels) in self._fused.items()
-                if 0 not in value.shape
-            }
-            rows.run_masked(self._graph, self._remainder, outers, kept_rows())
+            keeps, targets = kept_rows(), self._graph.results
+            masked = rows.values_to_mask(self._remainder, targets, self._outers(self._handed_on), len(keeps))
+            masking.run(self._remainder, self._graph.known, targets, masked, keeps)
         values = self._graph.known | final
         ended = {value: end(values[value]) for value in dict.fromkeys(self._graph.results)}
         return jax.tree.unflatten(self._graph.result_tree, [ended[value] for value in self._graph.results])
+
+    def _outers(self, values: Iterable[Value]) -> dict[Value, int]:
+        """Where fused values have the product's rows, as rowwise.py counts it. A lone row has no label."""
+        labelled = ((value, self._fused[value].labels) for value in values if 0 not in value.shape)
+        return {
+            value: math.prod(value.shape[: labels.index(ROW) if ROW in labels else 0]) for value, labels in labelled
+        }
 
     def _fuse_what_can_be(self) -> dict[Equation, _Note]:
         """Returns why each equation that depends on the product would run after the kernel, if it came to that."""

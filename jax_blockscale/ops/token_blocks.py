@@ -43,4 +43,16 @@ def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> ja
     x, cotangent = (jnp.roll(jnp.where(keeps, each, 0), -bounds[0], axis=0).astype(dtype) for each in (x, cotangent))
     dimensions = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
     precision = lax.Precision.DEFAULT if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
-    return lax.ragged_dot_general(x, cotangent, jnp.diff(bounds), dimensions, precision, jnp.float32)
+    # XLA may multiply the rows of other groups by zeros, which would spread one's NaN to all.
+    finite = (jnp.where(jnp.isfinite(each), each, 0) for each in (x, cotangent))
+    sums = lax.ragged_dot_general(*finite, jnp.diff(bounds), dimensions, precision, jnp.float32)
+    x_is_finite, cotangent_is_finite = (_is_finite_by_group(each, bounds - bounds[0]) for each in (x, cotangent))
+    return jnp.where(x_is_finite[:, :, None] & cotangent_is_finite[:, None, :], sums, jnp.nan)
+
+
+def _is_finite_by_group(x: jax.Array, bounds: jax.Array) -> jax.Array:
+    """`[E, columns]`: whether all of a group's rows are finite in a column. A product counts those that are not."""
+    row = jnp.arange(len(x), dtype=jnp.int32)[None]
+    is_inside = (bounds[:-1, None] <= row) & (row < bounds[1:, None])
+    flags = (each.astype(jnp.bfloat16) for each in (is_inside, ~jnp.isfinite(x)))
+    return jnp.matmul(*flags, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32) == 0

@@ -1,0 +1,141 @@
+"""Runs an epilogue's equations so that a ragged product's rows that are in no group reach no result or derivative.
+
+Zeroing a result's rows is not enough for its derivatives. Their cotangent is zero, but the function may not be finite
+there, as a normalization is not, and zero times NaN would be summed into the gradient of whatever the rows share. So
+each masked value is computed from guarded inputs, by the row-wise equations that lead to it.
+"""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jax_blockscale.fusion import graph, rowwise
+from jax_blockscale.fusion.graph import Equation, Value
+from jax_blockscale.fusion.rowwise import Outer
+
+Use = tuple[Value, Outer]  # one array may be needed both by row and as a whole
+
+
+class _Step(NamedTuple):
+    equation: Equation
+    inputs: list[Use]
+    output: Use
+
+
+class _Path(NamedTuple):
+    """The row-wise steps that lead to a masked value, and the arrays that they start from."""
+
+    steps: list[_Step]
+    sources: list[Use]
+
+
+def run(
+    equations: Sequence[Equation],
+    known: dict[Value, Any],
+    targets: Iterable[Value],
+    masked: Mapping[Value, int],
+    keeps: jax.Array,
+) -> None:
+    """Adds the targets to what is `known`. Values that are `masked`, by their `outer`, are zero in rows not kept."""
+    needed, paths, plain = set(targets), {}, set()
+    for equation in reversed(equations):
+        for value in needed.intersection(equation.outputs, masked):
+            paths[value] = path = _path_to(value, equations, masked, keeps)
+            needed = needed - {value} | {source for source, _ in path.sources}
+        if equation.has_effects or not needed.isdisjoint(equation.outputs):
+            plain.add(equation)
+            needed.update(equation.inputs)
+
+    for equation in equations:
+        if equation in plain:
+            graph.run([equation], known)
+        for value in filter(paths.__contains__, equation.outputs):
+            result = _follow(paths[value], known, keeps)[value, masked[value]]
+            known[value] = _where(keeps, masked[value], result, jnp.zeros_like(result))
+
+
+def _path_to(target: Value, equations: Sequence[Equation], masked: Mapping[Value, int], keeps: jax.Array) -> _Path:
+    steps: list[_Step] = []
+    needs: dict[Value, dict[Outer, None]] = {target: {masked[target]: None}}  # ordered, so that traces repeat
+    for equation in reversed(equations):
+        if equation.name == "pvary" and not _varies_as(equation.inputs[0].aval, keeps):
+            continue
+        for index, value in enumerate(equation.outputs):
+            for outer in [*filter(None, needs.get(value, ()))] if value is target or value not in masked else ():
+                if (outers := rowwise.input_outers(equation.source, index, outer, len(keeps))) is not None:
+                    steps.append(_Step(equation, [*zip(equation.inputs, outers, strict=True)], (value, outer)))
+                    del needs[value][outer]
+                    for input, own in steps[-1].inputs:
+                        needs.setdefault(input, {})[own] = None
+    return _Path(steps[::-1], [(value, outer) for value, outers in needs.items() for outer in outers])
+
+
+def _follow(path: _Path, known: Mapping[Value, Any], keeps: jax.Array) -> dict[Use, Any]:
+    arrays = {use: known[use[0]] for use in path.sources}
+    if path.steps and any(isinstance(array, jax.core.Tracer) for array in arrays.values()):
+        uses = [use for use, array in arrays.items() if _needs_guard(use, array, keeps)]
+        guarded = _guard(tuple(outer for _, outer in uses), keeps, [arrays[use] for use in uses])
+        arrays.update(zip(uses, guarded, strict=True))
+    for equation, inputs, output in path.steps:
+        arrays[output] = equation.bind([arrays[use] for use in inputs])[equation.outputs.index(output[0])]
+    return arrays
+
+
+def _needs_guard(use: Use, array: Any, keeps: jax.Array) -> bool:
+    value, outer = use
+    if outer is None or len(keeps) == 1:  # only its tangent would change
+        return isinstance(array, jax.core.Tracer) and _varies_as(value.aval, keeps)
+    return not jax.dtypes.issubdtype(value.aval.dtype, jax.dtypes.extended) and _varies_as(value.aval, keeps)
+
+
+def _varies_as(aval: Any, keeps: jax.Array) -> bool:
+    """In `shard_map`, masking an array that does not vary as `keeps` does would change its type."""
+    return bool(jax.typeof(keeps).manual_axis_type.varying <= aval.manual_axis_type.varying)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _guard(outers: tuple[Outer, ...], keeps: jax.Array, arrays: list[Any]) -> list[Any]:
+    """The identity, but for derivatives, in which rows that are not kept stand still.
+
+    Where the rows share an array that is differentiated, those rows also become copies of one that is kept. The
+    function is then as finite in them as it is in that one.
+    """
+    return arrays
+
+
+@functools.partial(_guard.defjvp, symbolic_zeros=True)
+def _guard_jvp(outers: tuple[Outer, ...], primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
+    keeps, arrays = primals[0], _guard(outers, *primals)
+    moving = [not isinstance(t, SymbolicZero) and t.dtype != jax.float0 for t in tangents[1]]
+    if any(is_moving and outer is None for is_moving, outer in zip(moving, outers, strict=True)):
+        arrays = [x if outer is None else _filled(keeps, outer, x) for x, outer in zip(arrays, outers, strict=True)]
+    changes = zip(tangents[1], moving, outers, strict=True)
+    return arrays, [_where(keeps, outer, t, jnp.zeros_like(t)) if is_moving else t for t, is_moving, outer in changes]
+
+
+def _filled(keeps: jax.Array, outer: int, x: jax.Array) -> jax.Array:
+    """Rows that are not kept become the first that is. Unlike a slice, a sum works on rows that are sharded."""
+    rows = len(keeps)
+    axes = rowwise.row_axes(x.shape, outer, rows)
+    before, after = x.shape[: axes.start], x.shape[axes.stop :]
+    by_rows = x.reshape(*before, outer // math.prod(before), rows, -1, *after)
+    only = _where(jnp.arange(rows) == keeps.argmax(), outer, lax.stop_gradient(by_rows), jnp.zeros_like(by_rows))
+    row = only.sum(axis=axes.start + 1, keepdims=True).astype(x.dtype)
+    return _where(keeps, outer, by_rows, row).reshape(x.shape)
+
+
+def _where(keeps: jax.Array, outer: Outer, x: jax.Array, others: jax.Array) -> jax.Array:
+    """`x` in the rows that are kept. An array that the rows share is kept if any of them is."""
+    if outer is None or len(keeps) == 1:
+        return jnp.where(keeps.any(), x, others)
+    axes = rowwise.row_axes(x.shape, outer, len(keeps))
+    shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
+    repeats = outer // math.prod(x.shape[: axes.start])
+    mask = lax.broadcast_in_dim(keeps, (repeats, len(keeps), math.prod(shape) // repeats // len(keeps)), [1])
+    return jnp.where(mask.reshape(shape), x, others)
