@@ -21,7 +21,7 @@ def on_shards(context: Any, axes: Axes, local: Callable[[Shards], Function], who
     mesh = _compat.mesh_of_lowering(context, types.mesh_of(context.avals_in))
     if any(size > 1 for size in types.sizes_of(mesh, AxisType.Auto).values()):
         return _automatic(mesh, axes, local, whole)
-    if any(size > 1 for size in types.sizes_of(mesh, AxisType.Explicit).values()):
+    if types.sizes_of(mesh, AxisType.Explicit):  # even of size one, since JAX checks the types that name them
         return _explicit(mesh, axes, local, types.explicit_shards(axes, context.avals_in))
     return local(Shards())
 

@@ -42,11 +42,11 @@ def explicit_shards(axes: Axes, avals: Sequence[Any]) -> Shards:
 
 
 def may_be_sharded(tree: Any) -> bool:
-    """Whether an operation on these arrays may yet be cut into shards."""
+    """Whether an operation on these arrays may yet be cut into shards. On explicit axes, one shard counts."""
     mesh = mesh_of([*map(jax.typeof, jax.tree.leaves(tree))])
     if mesh.empty:
         return jax.device_count() > 1
-    return any(size > 1 for size in sizes_of(mesh, AxisType.Auto, AxisType.Explicit).values())
+    return bool(sizes_of(mesh, AxisType.Explicit)) or any(size > 1 for size in sizes_of(mesh, AxisType.Auto).values())
 
 
 def varying_axes(tree: Any) -> set[Hashable]:
