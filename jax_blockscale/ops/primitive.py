@@ -95,7 +95,7 @@ class Operation:
 
     def _run_eagerly(self, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):
-            return jax.jit(functools.partial(self.primitive.bind, **params))(*leaves)
+            return _jitted(self.primitive, **params)(*leaves)
 
     def _describe(self, avals: Sequence[Any], tree: Any, **options: Hashable) -> tuple[list[Any], Axes]:
         operands = tree.unflatten(avals)
@@ -124,6 +124,12 @@ class Operation:
 
     def _refuse_derivative(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(f"{self._name} cannot be differentiated; {self._instead} instead")
+
+
+@functools.lru_cache(maxsize=2048)
+def _jitted(primitive: Primitive, **params: Hashable) -> Callable[..., list[jax.Array]]:
+    """JAX finds a compiled program by its function, so a repeated eager call must get the same one."""
+    return jax.jit(functools.partial(primitive.bind, **params))
 
 
 def is_quantized(node: object) -> bool:
