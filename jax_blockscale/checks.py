@@ -27,9 +27,18 @@ def array(value: Any, argument: str) -> jax.Array:
 
 
 def float_array(value: Any, argument: str) -> jax.Array:
+    """Python's floats are float32 in 64-bit mode too. A float64 array is refused, since it would lose its precision."""
     converted = array(value, argument)
+    if converted.dtype == np.float64 and jax.typeof(converted).weak_type:
+        converted = converted.astype(np.float32)
     float_dtype(converted.dtype, f"the dtype of {argument}")
     return converted
+
+
+def coefficients(value: Any, argument: str) -> jax.Array:
+    """A bias or a weight that is applied in float32, and has no say in the result's dtype. So it may be float64."""
+    converted = array(value, argument)
+    return float_array(converted.astype(np.float32) if converted.dtype == np.float64 else converted, argument)
 
 
 def index_array(value: Any, argument: str) -> jax.Array:

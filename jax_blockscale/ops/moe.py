@@ -69,7 +69,7 @@ def moe(
     Array([512., 512., 512.], dtype=float32)
     """
     x, ids = checks.float_array(x, "x"), checks.index_array(expert_ids, "expert_ids")
-    weights = checks.float_array(expert_weights, "expert_weights")
+    weights = checks.coefficients(expert_weights, "expert_weights")
     if x.ndim == 0 or ids.ndim == 0 or ids.shape[:-1] != x.shape[:-1] or weights.shape != ids.shape:
         raise ValueError(
             f"for x [..., K], expert_ids and expert_weights must be [..., top_k], but the shapes are {x.shape}, "

@@ -84,7 +84,7 @@ def ragged_dot(
 
 
 def checked_bias(bias: ArrayLike, shape: tuple[int, int], argument: str) -> jax.Array:
-    bias = checks.float_array(bias, argument)
+    bias = checks.coefficients(bias, argument)
     if not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"{argument} has shape {bias.shape}, which does not broadcast to [experts, columns] = {shape}")
     return bias

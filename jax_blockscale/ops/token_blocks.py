@@ -29,7 +29,7 @@ def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[l
     """Moves each group's rows to the start of a block, with zeros between. Returns the new bounds too."""
     rows, sizes = len(arrays[0]), jnp.diff(bounds)
     room = (rows + len(sizes) * (SEGMENT_GRAIN - 1)) // SEGMENT_GRAIN * SEGMENT_GRAIN
-    padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_GRAIN, include_initial=True)
+    padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_GRAIN, dtype=jnp.int32, include_initial=True)
     group = grouping.expert_of_rows(padded, room)
     within = jnp.arange(room, dtype=jnp.int32) - padded[group]
     sources = jnp.where(within < sizes[group], bounds[group] + within, rows)
