@@ -172,3 +172,27 @@ def test_a_repeated_eager_call_compiles_nothing(rng, name):
     with compilations() as names:
         call()
     assert not names
+
+
+def test_an_eager_call_sees_what_its_function_reads_now():
+    x, w, factors = jnp.ones((1, 32)), frozen(jnp.ones((1, 32, 2)), "mxfp4"), {}
+
+    def epilogue(y):
+        return y[..., ::2] * factors["number"] * factors["array"]
+
+    def results(number, array):
+        factors.update(number=number, array=jnp.full((1, 1), array))
+        down, ids, weights = np.ones((1, 1, 1), np.float32), np.zeros((1, 1), int), np.ones((1, 1), np.float32)
+        return (
+            jbs.matmul(x, w[0], epilogue=epilogue),
+            jbs.ragged_dot(x, w, [1], epilogue=epilogue),
+            jbs.apply_epilogue(epilogue, np.full((1, 2), 32, np.float32)),
+            jbs.moe(x, w, down, ids, weights, activation=epilogue),
+        )
+
+    with compilations() as first:
+        np.testing.assert_array_equal(results(1.0, 2.0), np.full((4, 1, 1), 64))
+    with compilations() as second:
+        np.testing.assert_array_equal(results(3.0, 5.0), np.full((4, 1, 1), 480))
+    assert first
+    assert not second

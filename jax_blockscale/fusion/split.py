@@ -79,7 +79,7 @@ class Split:
         return replay, list(traced.values())
 
     def finish(
-        self, results: Sequence[Any], end: Callable[[Any], Any], kept_rows: Callable[[], jax.Array] | None
+        self, results: Sequence[Any], end: Callable[[Any], Any], kept_rows: Callable[[], jax.Array | None]
     ) -> Any:
         """What the epilogue returns, with `end` applied to each leaf. `results` have their `stored` shapes.
 
@@ -87,10 +87,10 @@ class Split:
         """
         final = dict(zip(self._final, results[: len(self._final)], strict=True))
         self._graph.known.update(zip(self._handed_on, results[len(self._final) :], strict=True))
-        if kept_rows is None or not self._remainder:
+        if not self._remainder or (keeps := kept_rows()) is None:
             self._graph.run(self._remainder)
         else:
-            keeps, targets = kept_rows(), self._graph.results
+            targets = self._graph.results
             masked = rows.values_to_mask(self._remainder, targets, self._outers(self._handed_on), len(keeps))
             masking.run(self._remainder, self._graph.known, targets, masked, keeps)
         values = self._graph.known | final

@@ -29,6 +29,14 @@ def geglu(
     return jax.nn.gelu(gate, approximate) * up
 
 
+_PURE = {id(function) for function in (swiglu, geglu, *vars(jax.nn).values())}
+
+
+def is_pure(function: object) -> bool:
+    """Whether it is known to read nothing but its argument, so that a trace of it can never go stale."""
+    return id(function) in _PURE
+
+
 def _gate_and_up(y: ArrayLike, limit: ArrayLike | None, offset: ArrayLike) -> tuple[jax.Array, jax.Array]:
     y = checks.array(y, "y")
     if y.ndim == 0 or y.shape[-1] % 2:

@@ -14,15 +14,16 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_blockscale import checks
 from jax_blockscale._compat import match_varying_axes
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.tensor_scale import is_given
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.fusion.split import Split
-from jax_blockscale.ops import epilogue_lowering
+from jax_blockscale.ops import activations, epilogue_lowering
 from jax_blockscale.ops.ending import Ending, is_float
 from jax_blockscale.ops.primitive import Operation, with_rank
 from jax_blockscale.ops.quantize import quantize
-from jax_blockscale.ops.tangents import jvp_of_moving
+from jax_blockscale.ops.tangents import is_traced, jvp_of_moving
 from jax_blockscale.sharding.axes import Axes, Cuts
 from jax_blockscale.sharding.types import sharded_as, with_cuts
 
@@ -50,16 +51,21 @@ def apply_epilogue(
     return _apply(epilogue, y, Ending.checked(y.dtype, out_dtype, out_format, out_tensor_scale), implementation)
 
 
+_STATIC = ["bind", "shape", "cuts", "dropped", "kept_rows"]
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["inputs"], meta_fields=_STATIC)
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """What an epilogue is applied to."""
+    """What an epilogue is applied to. Its functions are part of `jit`'s key, so they must not be made for each call."""
 
-    inputs: Any  # the arrays that it is made from. The functions take them, and close over no tracer.
-    kernel: Callable[[Any, Sequence[Any], Program], Sequence[Any]]  # runs a program, given its operands
-    unfused: Callable[[Any, np.dtype], jax.Array]  # the product alone, shaped as the epilogue sees it
+    inputs: Any  # the arrays that it is made from
+    bind: Callable[..., Sequence[Any]]  # of the inputs, a program's operands, the program and `cuts`
     shape: tuple[int, ...]  # as the kernel has it: [..., M, N]
-    dropped: Sequence[int]  # axes of size one, from the end, that the epilogue does not see
-    kept_rows: Callable[[Any], jax.Array] | None = None  # of a ragged product: others are zero in every result
+    cuts: Cuts | None  # that are wanted of the product
+    dropped: tuple[int, ...]  # axes of size one, from the end, that the epilogue does not see
+    # Of a ragged product's inputs. The other rows are zero in every result.
+    kept_rows: Callable[[Any], jax.Array] | None
 
     @classmethod
     def bound_by(
@@ -71,14 +77,32 @@ class Product:
         dropped: Sequence[int] = (),
         kept_rows: Callable[[Any], jax.Array] | None = None,
     ) -> Self:
-        """`bind` is a `kernel` that also takes the `cuts` that are wanted of the product."""
-        kernel = functools.partial(bind, cuts=cuts)
+        return cls(inputs, bind, shape, cuts, tuple(dropped), kept_rows)
 
-        def unfused(inputs: Any, dtype: np.dtype) -> jax.Array:
-            y = lax.squeeze(kernel(inputs, (), Program.cast(dtype))[0], dropped)
-            return y if cuts is None else with_cuts(y, cuts)
+    def kernel(self, operands: Sequence[Any], program: Program) -> Sequence[Any]:
+        return self.bind(self.inputs, operands, program, self.cuts)
 
-        return cls(inputs, kernel, unfused, shape, dropped, kept_rows)
+    def unfused(self, dtype: np.dtype) -> jax.Array:
+        """The product alone, shaped as the epilogue sees it."""
+        y = lax.squeeze(self.kernel((), Program.cast(dtype))[0], self.dropped)
+        return y if self.cuts is None else with_cuts(y, self.cuts)
+
+    def keeps(self) -> jax.Array | None:
+        return self.kept_rows(self.inputs) if self.kept_rows else None
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["inputs"], meta_fields=[*_STATIC, "implementation"])
+@dataclasses.dataclass(frozen=True)
+class _InMemory(Product):
+    """A product that has been computed already, and is its own input."""
+
+    implementation: str | None
+
+    def kernel(self, operands: Sequence[Any], program: Program) -> Sequence[Any]:
+        return self.bind(self.inputs, operands, program, self.implementation)
+
+    def unfused(self, dtype: np.dtype) -> jax.Array:
+        return jnp.astype(self.inputs, dtype)
 
 
 def check_callable(epilogue: Any) -> None:
@@ -89,39 +113,47 @@ def check_callable(epilogue: Any) -> None:
 def run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
     check_callable(epilogue)
     if epilogue is None and ending.format is None:  # nothing to trace
-        return product.unfused(product.inputs, ending.dtype)
+        return product.unfused(ending.dtype)
+    is_fixed = (epilogue is None or activations.is_pure(epilogue)) and not is_given(ending.tensor_scale)
+    return (_run_jitted if is_fixed and not is_traced(product) else _run)(epilogue, product, ending, implementation)
+
+
+def _run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
     rank = len(product.shape)
     labels = tuple(axis for axis in range(-rank, 0) if axis not in product.dropped)
-    (aval,) = jax.make_jaxpr(lambda: product.unfused(product.inputs, FLOAT32))().out_avals
+    (aval,) = _in_float32.trace(product).jaxpr.out_avals
     split = Split(_returning_arrays(epilogue), aval, labels, rank)
 
     program, operands = ending.add_to(split, product.shape[:-1])
-    if any(result.format for result in program.results):
-        results = ending.restore(product.kernel(product.inputs, operands, program), split.stored)
+    if any(result.format for result in program.results) or (program.results and not is_traced((product, operands))):
+        results = ending.restore(product.kernel(operands, program), split.stored)
     else:
         results = _differentiable(product, split, program, operands) if program.results else []
     end = functools.partial(_end, ending=ending, implementation=implementation)
-    return split.finish(results, end, product.kept_rows and functools.partial(product.kept_rows, product.inputs))
+    return split.finish(results, end, product.keeps)
+
+
+_run_jitted = jax.jit(_run, static_argnums=(0, 2, 3))
+_in_float32 = jax.jit(lambda product: product.unfused(FLOAT32))  # for its type, which `jit` remembers
 
 
 def _differentiable(product: Product, split: Split, program: Program, operands: list[Any]) -> list[jax.Array]:
     """The program's results. Under differentiation the epilogue runs as plain JAX, after the product."""
-    kernel, unfused, kept_rows = product.kernel, product.unfused, product.kept_rows
     avals, (replay, traced) = [stored.aval for stored in split.stored], split.replay()
 
     @jax.custom_jvp
-    def fused(inputs: Any, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
-        results = zip(kernel(inputs, operands, program), avals, strict=True)
+    def fused(product: Product, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
+        results = zip(product.kernel(operands, program), avals, strict=True)
         return [sharded_as(result.reshape(aval.shape), aval) for result, aval in results]
 
-    def replayed(inputs: Any, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
-        y = unfused(inputs, FLOAT32)
-        values = zip(replay(y, traced, kept_rows(inputs) if kept_rows else None), program.results, strict=True)
+    def replayed(product: Product, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
+        y = product.unfused(FLOAT32)
+        values = zip(replay(y, traced, product.keeps()), program.results, strict=True)
         # All of a kernel's results vary over the manual axes that any operand does.
         return [match_varying_axes(value.astype(result.dtype), y, *operands)[0] for value, result in values]
 
     fused.defjvp(functools.partial(jvp_of_moving, replayed), symbolic_zeros=True)
-    return fused(product.inputs, operands, traced)
+    return fused(product, operands, traced)
 
 
 def _returning_arrays(epilogue: Epilogue | None) -> Epilogue:
@@ -152,11 +184,10 @@ def _end(leaf: Any, ending: Ending, implementation: str | None) -> jax.Array | Q
 
 
 def _apply(epilogue: Epilogue | None, y: jax.Array, ending: Ending, implementation: str | None) -> Any:
-    dropped = range(-2, -y.ndim)
-    kernel = functools.partial(_bind, implementation=implementation)
-    product = Product(y, kernel, jnp.astype, (1,) * len(dropped) + y.shape, dropped)
+    dropped = tuple(range(-2, -y.ndim))
+    product = _InMemory(y, _bind, (1,) * len(dropped) + y.shape, None, dropped, None, implementation)
     # Even a bare cast is the named implementation's to run, or to refuse.
-    return run((lambda y: y) if epilogue is None else epilogue, product, ending, implementation)
+    return run(jax.nn.identity if epilogue is None else epilogue, product, ending, implementation)
 
 
 @functools.partial(jax.jit, static_argnames=("program", "implementation"))

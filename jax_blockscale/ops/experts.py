@@ -17,13 +17,14 @@ from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.fusion.labels import COLUMN, ROW
 from jax_blockscale.fusion.program import COLUMN_PAIR, FLOAT32, Program
 from jax_blockscale.fusion.split import Split
-from jax_blockscale.ops import ragged_dot, routing
+from jax_blockscale.ops import activations, ragged_dot, routing
 from jax_blockscale.ops.arguments import as_constant
 from jax_blockscale.ops.call import Operand
 from jax_blockscale.ops.ending import Ending
 from jax_blockscale.ops.per_shard import per_shard
 from jax_blockscale.ops.ragged_call import RaggedCall
 from jax_blockscale.ops.recipe import Training
+from jax_blockscale.ops.tangents import is_traced
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import Axes, whole_blocks
 from jax_blockscale.sharding.shards import Shards
@@ -52,10 +53,18 @@ class Layer(NamedTuple):
 
 def run(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
     """The experts' sum is rounded to `dtype`. Each one's result is first rounded to that or to x's, if it is wider."""
+    is_fixed = activations.is_pure(activation) and not is_traced(layer)
+    return (_run_jitted if is_fixed else _run)(layer, activation, options, dtype)
+
+
+def _run(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
     if types.may_be_sharded(layer) and (fused := _as_program(activation, layer)):
         return _on_shards(layer, *fused, options=options, dtype=dtype)
     x, ids, weights = map(types.gathered, layer[:3])
     return _on_one(layer._replace(x=x, ids=ids, weights=weights), activation, options, dtype)
+
+
+_run_jitted = jax.jit(_run, static_argnums=(1, 2, 3))
 
 
 def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:

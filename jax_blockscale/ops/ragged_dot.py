@@ -105,8 +105,13 @@ def multiply(
     cuts: Cuts | None = None,
 ) -> Any:
     """`ragged_dot` on checked arguments."""
-    product = Product.bound_by(_bind, (call, training), call.shape, cuts, kept_rows=lambda own: own[0].kept_rows())
+    product = Product.bound_by(_bind, (call, training), call.shape, cuts, kept_rows=_kept_rows)
     return run(epilogue, product, ending, call.options.implementation)
+
+
+@jax.jit
+def _kept_rows(inputs: tuple[RaggedCall, Training | None]) -> jax.Array:
+    return inputs[0].kept_rows()
 
 
 @functools.partial(jax.jit, static_argnames=("program", "cuts"))

@@ -12,6 +12,11 @@ def is_moving(tangent: Any) -> bool:
     return hasattr(tangent, "dtype") and not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.float0
 
 
+def is_traced(tree: Any) -> bool:
+    """If no array is, the call is eager, and cannot be differentiated."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
 def with_replaced(items: Sequence[Any], indices: Iterable[int], values: Iterable[Any]) -> list[Any]:
     replaced = dict(zip(indices, values, strict=True))
     return [replaced.get(index, item) for index, item in enumerate(items)]
