@@ -159,3 +159,77 @@ def test_pad_keeps_an_array_prepared(rng):
     padded = jbs.pad(jbs.prepare(q), (70, 70))
     assert "prepared" in repr(padded)
     oracle.assert_same_bytes(padded, jbs.pad(q, (70, 70)))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_128x128"])
+@pytest.mark.parametrize("spec", [jax.P(), jax.P("data", "model"), jax.P(None, "data", "model")], ids=str)
+def test_unprepare_takes_abstract_arrays_and_keeps_their_shardings(rng, on_cpu, mesh, format, spec):
+    def abstract(tree):
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), tree)
+
+    shape = (2, 512, 512) if format == "fp8_128x128" else (2, 128, 40)
+    q = jbs.device_put(oracle.random_quantized(rng, format, shape, axis=-2), jax.NamedSharding(mesh, spec))
+    prepared = jbs.prepare(q)
+    for packed in jbs.unprepare(abstract(prepared)), jbs.unprepare(prepared):
+        assert jax.tree.structure(packed) == jax.tree.structure(q)
+        for leaf, wanted in zip(jax.tree.leaves(packed), jax.tree.leaves(q), strict=True):
+            assert (leaf.shape, leaf.dtype) == (wanted.shape, wanted.dtype)
+            assert leaf.sharding.is_equivalent_to(wanted.sharding, leaf.ndim)
+
+
+def test_unprepare_takes_abstract_arrays_without_a_mesh(rng):
+    q = oracle.random_quantized(rng, "nvfp4", (5, 37))
+    assert jbs.unprepare(jax.eval_shape(jbs.prepare, q)).to_packed() == jax.eval_shape(lambda: q).to_packed()
+
+
+X = np.ones((2, 64), np.float32)
+USES = {
+    "matmul": lambda q: X @ q[0].T,
+    "as x": lambda q: jbs.matmul(q, X.T),
+    "under jit": lambda q: jax.jit(jbs.matmul)(X, q.mT),
+    "ragged_dot": lambda q: jbs.ragged_dot(X, q.mT, [1, 1]),
+    "moe": lambda q: jbs.moe(X, q.mT, jnp.ones((2, 2, 8)), [[0], [1]], X[:, :1]),
+    "attention": lambda q: jbs.dot_product_attention(jnp.ones((1, 4, 64)), q, q),
+    "dequantize": jbs.dequantize,
+    "prepare": jbs.prepare,
+    "unprepare": jbs.unprepare,
+    "to_packed": lambda q: q.to_packed(),
+    "stack": lambda q: jbs.stack([q, q]),
+    "pad": lambda q: jbs.pad(q, (2, 8, 64)),
+    "device_put": lambda q: jbs.device_put(q, jax.P()),
+    "pickle": pickle.dumps,
+}
+
+
+def cast(tree, kind, dtype):
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, kind) else leaf, tree)
+
+
+@pytest.mark.parametrize("use", USES.values(), ids=USES)
+def test_leaves_that_were_cast_are_refused(rng, use):
+    nvfp4, fp8 = (oracle.random_quantized(rng, format, (2, 4, 64)) for format in ("nvfp4", "fp8_row"))
+    for q, kind, leaf in [
+        (nvfp4, jnp.floating, "tensor_scale"),
+        (fp8, jnp.floating, "scales"),
+        (fp8, jnp.integer, "data"),
+        (jbs.prepare(nvfp4), jnp.integer, "tiles"),
+    ]:
+        with pytest.raises(TypeError, match=f"the {leaf} of this .* not bfloat16.* is_leaf="):
+            use(cast(q, kind, jnp.bfloat16))
+
+
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_128x128"])
+def test_casting_a_tree_s_floats_leaves_a_prepared_array_alone(rng, format):
+    q = oracle.random_quantized(rng, format, (64, 4), axis=-2)
+    oracle.assert_same_bytes(cast(jbs.prepare(q), jnp.floating, jnp.bfloat16), q)
+
+
+@pytest.mark.parametrize("form", [jbs.unprepare, jbs.prepare])
+def test_tree_operations_may_put_anything_in_the_leaves(rng, form):
+    q = form(oracle.random_quantized(rng, "nvfp4", (64, 4), axis=-2))
+    for other in None, True, jax.P(), np.ones(3, bool), cast(q, jnp.number, jnp.bfloat16)._storage[0]:
+        replaced = jax.tree.map(lambda _, other=other: other, q)
+        assert all(leaf is other for leaf in jax.tree.leaves(jax.tree.map(lambda leaf: leaf, replaced)))
+        assert "nvfp4" in repr(replaced)
+    tangent = jax.grad(lambda q: (X @ q).sum(), allow_int=True)(q)
+    assert tangent.shape == q.shape

@@ -67,4 +67,8 @@ def unpack_codes(data: jax.Array, bits: int) -> jax.Array:
 
 def scales_by_row(scales: jax.Array, block_rows: int, rows: int) -> jax.Array:
     """Gives each row its own copy of the scales that `block_rows` rows share."""
-    return scales if block_rows == 1 else jnp.repeat(scales, block_rows, axis=-2)[..., :rows, :]
+    if block_rows == 1:
+        return scales
+    # `jnp.repeat` does not take an axis that is explicitly sharded.
+    copies = jnp.repeat(scales[..., None, :], block_rows, axis=-2)
+    return jax.lax.collapse(copies, scales.ndim - 2, scales.ndim)[..., :rows, :]

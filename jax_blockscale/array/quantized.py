@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ import numpy as np
 
 from jax_blockscale.array import indexing, tiling
 from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout
-from jax_blockscale.array.packed import Packed, scales_by_row
+from jax_blockscale.array.packed import Packed, packed_types, scales_by_row
 from jax_blockscale.array.parts import Parts
 from jax_blockscale.array.tiling import Tiled
 from jax_blockscale.formats import SPECS, Format, Scale
@@ -180,7 +181,8 @@ class QuantizedArray:
 
     @property
     def _stored_shape(self) -> tuple[int, ...]:
-        """The shape with the blocked axis last."""
+        """The shape with the blocked axis last. Every operation asks for it, so the leaves are checked here."""
+        self._check_dtypes()
         spec, shape, static = SPECS[self.format], self._storage[0].shape, self._static
         needs_rows = self.axis == -2 or spec.block_rows > 1
         if len(shape) < (3 if self._is_prepared else 1 + needs_rows):
@@ -192,6 +194,18 @@ class QuantizedArray:
         if spec.block_rows > 1:
             self._unpadded(shape[-2], static.row_parts, spec.block_rows, 1)
         return (*shape[:-1], self._unpadded(shape[-1] * 8 // spec.element.bits, static.length_parts, spec.block or 1))
+
+    def _check_dtypes(self) -> None:
+        """Refuses leaves that were cast. Tangents, specs and whatever else holds no numbers may stand in for them."""
+        names = self._storage._fields
+        for name, leaf, dtype in zip(names, self._storage, _leaf_dtypes(self.format, self._is_prepared), strict=True):
+            found = getattr(leaf, "dtype", None)
+            if isinstance(found, np.dtype) and found not in (dtype, jax.dtypes.float0):
+                raise TypeError(
+                    f"the {name} of this {self.format} array must be {dtype}, not {found}: a cast has changed its "
+                    "values. When casting a tree, leave quantized arrays as they are, by giving jax.tree.map "
+                    "is_leaf=lambda x: isinstance(x, QuantizedArray)"
+                )
 
     def _unpadded(self, stored: int, parts: Parts, block: int, multiple: int | None = None) -> int:
         """Rows are padded to a `multiple` that may be less than their grain."""
@@ -234,6 +248,7 @@ class QuantizedArray:
         """In `layout`, or packed for None, wherever its shards lie."""
         from jax_blockscale.ops.prepare import lay_out  # ops imports this module
 
+        self._check_dtypes()
         return self if layout == self._layout else lay_out(self, layout, "reference")
 
     def _prepared(
@@ -273,6 +288,13 @@ _LEAF_KEYS: dict[Layout | None, list[Any]] = {
 }
 
 
+@functools.cache
+def _leaf_dtypes(format: Format, is_prepared: bool) -> tuple[np.dtype | None, ...]:
+    if is_prepared:
+        return np.dtype(np.uint8), np.dtype(np.uint32), np.dtype(np.uint32)
+    return tuple(None if leaf is None else leaf.dtype for leaf in packed_types(SPECS[format], (0, 0)))
+
+
 def _unpickle(
     data: jax.Array, scales: jax.Array, tensor_scale: jax.Array | None, format: str, length: int, axis: int, dtype: str
 ) -> QuantizedArray:
@@ -284,4 +306,5 @@ def _unpickle(
 def check_quantized(q: object, argument: str = "q") -> QuantizedArray:
     if not isinstance(q, QuantizedArray):
         raise TypeError(f"{argument} must be a QuantizedArray, from quantize or from_packed, not {type(q).__name__}")
+    q._check_dtypes()
     return q

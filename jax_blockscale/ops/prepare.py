@@ -1,19 +1,23 @@
 """`prepare` and `unprepare`."""
 
 import functools
+import math
 from typing import Any, TypeVar
 
 import jax
 from jax import lax
+from jax.sharding import NamedSharding, Sharding
 
 from jax_blockscale.array.layouts import Layout
+from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops import conversion_lowering
 from jax_blockscale.ops.primitive import Operation, Site, is_quantized
 from jax_blockscale.ops.quantize import conversion_axes
-from jax_blockscale.sharding.types import may_be_sharded, shard_counts
+from jax_blockscale.sharding.axes import as_spec, mesh_axes
+from jax_blockscale.sharding.types import cuts_of, may_be_sharded, shard_counts
 
 Tree = TypeVar("Tree")
 
@@ -43,8 +47,40 @@ def prepare(
 
 
 def unprepare(tree: Tree) -> Tree:
-    """Puts every `QuantizedArray` in `tree` back in the packed layout, with its original bytes."""
-    return jax.tree.map(lambda node: node._as(None) if is_quantized(node) else node, tree, is_leaf=is_quantized)
+    """Puts every `QuantizedArray` in `tree` back in the packed layout, with its original bytes and its sharding.
+
+    The tree may be abstract, as `jax.eval_shape` gives it and Orbax takes it to restore into.
+    """
+    return jax.tree.map(lambda node: _packed(node) if is_quantized(node) else node, tree, is_leaf=is_quantized)
+
+
+def _packed(q: QuantizedArray) -> QuantizedArray:
+    if not (q._is_prepared and isinstance(q._storage[0], jax.ShapeDtypeStruct)):
+        return q._as(None)
+    shape, sharding = q._stored_shape, sharding_of(q)
+    packed = QuantizedArray._wrap(
+        packed_types(SPECS[q.format], shape), q.format, length=shape[-1], axis=q.axis, dtype=q.dtype
+    )
+    if not isinstance(sharding, NamedSharding):
+        return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), packed)
+    # Padding lets tiles divide where the blocks do not. Such an axis is gathered.
+    cuts = [
+        cut if pieces % math.prod(sharding.mesh.shape[axis] for axis in cut) == 0 else ()
+        for cut, pieces in zip(mesh_axes(sharding.spec, q.ndim), packed._pieces, strict=True)
+    ]
+    leaves, tree = jax.tree.flatten(packed)
+    shardings = (sharding.update(spec=as_spec(own)) for own in packed._by_leaf(cuts))
+    return jax.tree.unflatten(tree, (leaf.update(sharding=own) for leaf, own in zip(leaves, shardings, strict=True)))
+
+
+def sharding_of(q: QuantizedArray) -> Sharding | None:
+    """The sharding of the array's own axes, read from that of its codes."""
+    codes = q._storage[0]
+    sharding = getattr(codes, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    cuts = mesh_axes(sharding.spec, codes.ndim)[: q.ndim]
+    return sharding.update(spec=as_spec(cuts if q.axis == -1 else (*cuts[:-2], cuts[-1], cuts[-2])))
 
 
 def lay_out(
@@ -53,7 +89,7 @@ def lay_out(
     """Pads each of `counts` parts of the rows and of their length on its own; by default, each shard."""
     if layout == q._layout and counts in (None, q._counts):
         return q
-    if layout is None and not may_be_sharded(q):
+    if layout is None and not may_be_sharded(q) and not any(cuts_of(jax.typeof(q._storage[0]))):
         return q._unprepared()
     return _bind(q, layout, (1, 1) if layout is None else counts or _shard_counts(q), implementation)
 
