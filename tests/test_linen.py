@@ -8,7 +8,7 @@ import numpy as np
 import oracle
 import pytest
 from attention_oracle import normal
-from flax import linen
+from flax import linen, serialization
 
 import jax_blockscale as jbs
 from jax_blockscale.linen import Dense
@@ -42,6 +42,51 @@ def test_a_recipe_takes_flax_s_parameters_and_a_stream_of_keys(rng):
         layer.apply(variables, x)
 
 
+def test_a_trained_kernel_is_never_ignored(rng):
+    layer, x = Dense(32, format="mxfp4"), normal(rng, 3, 64)
+    trained = linen.Dense(32, bias_init=RANDOM).init(jax.random.key(1), x)
+    kernel, bias = jbs.quantize(trained["params"]["kernel"], "mxfp4", axis=0), trained["params"]["bias"]
+    for variables in trained, layer.init(KEY, x) | trained:
+        oracle.assert_product(jax.jit(layer.apply)(variables, x), x, kernel, bias)
+    _, stored = layer.apply(trained, x, mutable="quantized")
+    assert stored["quantized"]["kernel"]._is_prepared
+    oracle.assert_product(layer.apply(stored | {"params": {"bias": bias}}, x), x, kernel, bias)
+    with pytest.raises(ValueError, match=r"must be mxfp4 \(64, 8\)"):
+        Dense(8, format="mxfp4").apply(trained, x)
+    with pytest.raises(TypeError, match="cannot be differentiated"):
+        jax.grad(lambda variables: layer.apply(variables, x).sum())(trained)
+
+
+def test_a_promote_dtype_that_would_miss_the_kernel_is_refused():
+    layer = Dense(8, format="mxfp4", promote_dtype=lambda *arrays, dtype: [2 * array for array in arrays])
+    with pytest.raises(ValueError, match="does more than cast the kernel"):
+        jax.eval_shape(layer.init, KEY, jnp.ones((1, 64)))
+
+
+@pytest.mark.parametrize(("format", "names"), [("mxfp4", None), ("nvfp4", (None, "model")), ("fp8_128x128", None)])
+def test_serialization(rng, format, names):
+    kernel_init = linen.with_partitioning(RANDOM, names) if names else RANDOM
+    layer, x = Dense(8, format=format, kernel_init=kernel_init, bias_init=RANDOM), normal(rng, 3, 40)
+    variables = layer.init(KEY, x)
+    stored = serialization.to_bytes(variables)
+    packed = jbs.unprepare(linen.unbox(variables["quantized"]))
+    assert serialization.to_bytes(variables["quantized"]) == serialization.to_bytes(packed)
+    for target in layer.init(jax.random.key(1), x), jax.eval_shape(layer.init, KEY, x):
+        jax.tree.map(np.testing.assert_array_equal, serialization.from_bytes(target, stored), variables)
+    y = jax.jit(layer.apply)(serialization.msgpack_restore(stored), x)
+    oracle.assert_product(y, x, linen.unbox(variables)["quantized"]["kernel"], variables["params"]["bias"])
+
+
+def test_serialization_refuses_another_target(rng):
+    q = oracle.random_quantized(rng, "mxfp8_e4m3", (4, 64))
+    stored = serialization.to_bytes({"w": q})
+    for other in oracle.random_quantized(rng, "mxfp8_e5m2", (4, 64)), q[:2], q.T:
+        with pytest.raises(ValueError, match="/w was stored as QuantizedArray"):
+            serialization.from_bytes({"w": other}, stored)
+    with pytest.raises(ValueError, match="/w is no QuantizedArray"):
+        serialization.from_bytes({"w": q}, serialization.to_bytes({"w": np.ones((4, 64))}))
+
+
 def test_scan_and_partitioning(rng, on_cpu):
     class Block(linen.Module):
         @linen.compact
@@ -58,6 +103,8 @@ def test_scan_and_partitioning(rng, on_cpu):
     for leaf, sharding in zip(jax.tree.leaves(kernel), jax.tree.leaves(wanted), strict=True):
         assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
     oracle.assert_product(jax.jit(model.apply)(variables, x, None)[1], x, kernel)
+    restored = serialization.msgpack_restore(serialization.to_bytes(variables))
+    oracle.assert_product(jax.jit(model.apply)(restored, x, None)[1], x, kernel)
 
 
 def test_flax_s_own_attention_takes_our_functions(rng):

@@ -6,18 +6,21 @@ import functools
 import attention_oracle
 import jax
 import jax.numpy as jnp
+import meshes
 import numpy as np
 import optax
 import oracle
+import pages
 import pytest
 from attention_oracle import normal
-from flax import nnx
+from flax import nnx, serialization
 from jax.sharding import NamedSharding
 
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
 
 RANDOM = nnx.initializers.normal(1.0)
+UNNAMED = {nnx.PARTITION_NAME: None}  # a stacked axis that is not sharded
 
 
 def linear(format="mxfp4", seed=0, **options):
@@ -26,6 +29,16 @@ def linear(format="mxfp4", seed=0, **options):
 
 def weights(layer):
     return layer.kernel.get_value(), layer.bias[...]
+
+
+def whole_numbers(key, shape, dtype):
+    """An initializer whose values do not depend on what XLA fuses it with."""
+    return jax.random.randint(key, shape, -99, 99).astype(dtype)
+
+
+def assert_sharded(q, sharding):
+    for leaf, own in zip(jax.tree.leaves(q), jax.tree.leaves(jbs.partition_specs(q, sharding)), strict=True):
+        assert leaf.sharding.is_equivalent_to(own, leaf.ndim), (leaf.sharding, own)
 
 
 class TestLinear:
@@ -78,6 +91,16 @@ class TestLinear:
         assert list(gradients) == ["bias"]
         nnx.Optimizer(layer, optax.sgd(1.0), wrt=nnx.Param).update(layer, gradients)
         np.testing.assert_allclose(layer.bias[...], bias - 3, atol=1e-6)
+        oracle.assert_same_bytes(layer.kernel.get_value(), kernel)
+
+    def test_weight_decay_on_a_state_s_floats_leaves_the_kernel_alone(self):
+        layer = linear("nvfp4")
+        (kernel, bias), state = weights(layer), nnx.state(layer)
+        floats = jax.tree.map(lambda leaf: jnp.issubdtype(leaf.dtype, jnp.floating), state)
+        optimizer = optax.masked(optax.adamw(1.0, weight_decay=0.5), floats)
+        updates, _ = optimizer.update(jax.tree.map(jnp.zeros_like, state), optimizer.init(state), state)
+        nnx.update(layer, optax.apply_updates(state, updates))
+        np.testing.assert_array_equal(layer.bias[...], bias / 2)
         oracle.assert_same_bytes(layer.kernel.get_value(), kernel)
 
     def test_a_recipe_trains_as_matmul_does(self, rng):
@@ -178,6 +201,94 @@ class TestSharding:
             y = nnx.jit(lambda layer: layer(x))(layer)
         assert y.sharding.is_equivalent_to(NamedSharding(mesh, jax.P(None, "model", None)), 3)
         oracle.assert_product(np.asarray(y).reshape(8, 64), x, layer.kernel.get_value())
+
+    @pytest.mark.parametrize(
+        ("make", "name"),
+        [
+            (functools.partial(qnn.Linear, 64, 96, kernel_metadata={"out_sharding": (None, "model")}), "kernel"),
+            (functools.partial(qnn.Experts, 4, 64, 32, kernel_metadata={"out_sharding": ("model",)}), "gate_up"),
+        ],
+        ids=["linear", "experts"],
+    )
+    @pytest.mark.parametrize("stacked", [nnx.vmap, functools.partial(nnx.scan, in_axes=0, out_axes=0)])
+    def test_a_stack_is_sharded_as_flax_s(self, mesh, make, name, stacked):
+        def stack(format):
+            layer = stacked(
+                lambda key: make(format=format, kernel_init=whole_numbers, rngs=nnx.Rngs(key)),
+                transform_metadata=UNNAMED,
+            )
+            return getattr(layer(jax.random.split(jax.random.key(0), 2)), name)
+
+        with jax.set_mesh(mesh):
+            plain, quantized = stack(None), stack("nvfp4")
+        assert "model" in plain.sharding.spec[1:]
+        assert_sharded(quantized.get_value(), plain.sharding)
+        oracle.assert_same_bytes(quantized.get_value(), jbs.quantize(np.asarray(plain[...]), "nvfp4", axis=-2))
+
+    @pytest.mark.parametrize("metadata", [UNNAMED, {}], ids=["annotated", "not annotated"])
+    def test_stacked_projections_are_sharded_by_heads(self, mesh, metadata):
+        def stack(layer, **options):
+            options |= {
+                "kernel_metadata": {"out_sharding": (None, "model", None)},
+                "out_kernel_metadata": {"out_sharding": (None,)},
+            }
+            make = nnx.vmap(lambda key: layer(4, 64, rngs=nnx.Rngs(key), **options), transform_metadata=metadata)
+            return make(jax.random.split(jax.random.key(0), 3))
+
+        with jax.set_mesh(mesh):
+            made = stack(qnn.MultiHeadAttention, format="mxfp4")
+            converted = qnn.quantize_model(stack(nnx.MultiHeadAttention), "mxfp4", filter=nnx.PathContains("query"))
+        for layer in made, converted:
+            assert_sharded(layer.query.kernel.get_value(), NamedSharding(mesh, jax.P(None, None, "model")))
+
+    def test_an_abstract_stack_keeps_the_shardings_of_its_types(self):
+        with jax.set_mesh(mesh := meshes.make("explicit")):
+            stack = nnx.eval_shape(lambda: nnx.vmap(lambda _: self.make())(jnp.arange(2)))
+        assert_sharded(stack.kernel.get_value(), NamedSharding(mesh.abstract_mesh, jax.P(None, "data", "model")))
+
+    @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # its own uses of jax
+    def test_orbax_restores_onto_another_mesh(self, rng, mesh, tmp_path):
+        import orbax.checkpoint as ocp  # slow to import
+
+        def make():
+            head = nnx.LinearGeneral(96, (4, 8), kernel_metadata={"out_sharding": (None, "model")}, rngs=nnx.Rngs(0))
+            return qnn.quantize_model(nnx.Sequential(self.make(), head), "mxfp4")
+
+        other = jax.make_mesh((1, 2), mesh.axis_names, mesh.axis_types, devices=jax.devices("cpu")[4:6])
+        with jax.set_mesh(mesh):
+            saved = make()
+        steps = {"jbs": jbs, "nnx": nnx, "qnn": qnn}
+        exec(next(code for code in pages.examples("docs/flax.md") if "def restore" in code), steps)
+        with ocp.StandardCheckpointer() as checkpointer:
+            steps["save"](checkpointer, tmp_path / "model", saved)
+            checkpointer.wait_until_finished()
+            model = steps["restore"](checkpointer, tmp_path / "model", make, other)
+
+        assert jax.tree.structure(nnx.state(model)) == jax.tree.structure(nnx.get_abstract_model(make, other)[1])
+        for layer, old, spec in zip(model.layers, saved.layers, [("data", "model"), (None, "model")], strict=True):
+            assert_sharded(layer.kernel.get_value(), NamedSharding(other, jax.P(*spec)))
+            oracle.assert_same_bytes(layer.kernel.get_value(), old.kernel.get_value())
+        x = normal(rng, 8, 64)
+        with jax.set_mesh(other):
+            y = nnx.jit(lambda layer: layer(x))(model.layers[0])
+        oracle.assert_product(y, x, saved.layers[0].kernel.get_value())
+
+
+def test_flax_s_serialization_stores_a_state_with_a_cache(rng):
+    def make(seed, capacity=8):
+        layer = qnn.MultiHeadAttention(2, 64, format="mxfp4", cache_format="nvfp4", decode=True, rngs=nnx.Rngs(seed))
+        layer.init_cache((1, capacity, 64))
+        return layer
+
+    def pure(layer):
+        return nnx.to_pure_dict(nnx.state(layer))
+
+    layer = make(0)
+    nnx.jit(lambda layer: layer(normal(rng, 1, 3, 64)))(layer)
+    stored = serialization.to_bytes(pure(layer))
+    jax.tree.map(np.testing.assert_array_equal, serialization.from_bytes(pure(make(1)), stored), pure(layer))
+    with pytest.raises(ValueError, match="/cache"):
+        serialization.from_bytes(pure(make(1, capacity=256)), stored)
 
 
 class TestExperts:

@@ -1,15 +1,16 @@
 """`Dense`."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 from flax import linen
+from flax.linen import dtypes
 
-from jax_blockscale import checks, layers
+from jax_blockscale import checks, layers, serialization
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
-from jax_blockscale.ops import arguments
 from jax_blockscale.ops.epilogue import Epilogue
 from jax_blockscale.ops.matmul import matmul
 from jax_blockscale.ops.recipe import Recipe
@@ -20,7 +21,8 @@ class Dense(linen.Dense):
 
     Attributes:
         format: for serving: the kernel is a prepared `QuantizedArray` in the collection "quantized", where optimizers
-            and `jax.grad` of "params" do not meet it.
+            and `jax.grad` of "params" do not meet it. A kernel that is given in "params" is quantized and used instead,
+            and is stored in "quantized" if that is mutable.
         input_format: quantizes the inputs too, as in `matmul`.
         recipe: for training: the kernel stays plain. A recipe that rounds stochastically draws its keys from the
             stream "rounding", or else from "params".
@@ -48,16 +50,13 @@ class Dense(linen.Dense):
         if format is None:
             kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
         else:
-            kernel = self.variable("quantized", "kernel", self._quantized_kernel, shape, format, input_format).value
-            if not isinstance(kernel, QuantizedArray) or (kernel.format, kernel.shape) != (format, shape):
-                raise ValueError(
-                    f"the kernel of {'/'.join(self.path) or 'Dense'} must be {format} {shape}, not {kernel}"
-                )
+            kernel = self._frozen_kernel(shape, format, input_format)
         bias = self.param("bias", self.bias_init, (self.features,), self.param_dtype) if self.use_bias else None
 
-        dtype, x, kernel, bias = layers.promoted(
-            lambda each: self.promote_dtype(*each, dtype=self.dtype), x, kernel, bias
-        )
+        only_casts = self.promote_dtype is dtypes.promote_dtype
+        if format is not None and not only_casts:
+            layers.check_only_casts(self._promote, kernels=1)
+        dtype, x, kernel, bias = layers.promoted(self._promote, x, kernel, bias, only_casts=only_casts)
         return matmul(
             x,
             kernel,
@@ -67,18 +66,42 @@ class Dense(linen.Dense):
             out_dtype=dtype,
             recipe=recipe,
             key=self.make_rng(layers.ROUNDING) if layers.needs_key(recipe) else None,
-            precision=arguments.one_precision(self.precision),
+            precision=self.precision,
         )
 
     @linen.nowrap
-    def _quantized_kernel(self, shape: tuple[int, int], format: Format, input_format: Format | None) -> Any:
-        kernel = self.kernel_init(self.make_rng("params"), shape, self.param_dtype)
-        if not isinstance(kernel, linen.Partitioned):
-            return layers.stored(kernel, format, input_format)
-        q = layers.stored(kernel.unbox(), format, input_format)
-        assert isinstance(q, QuantizedArray)
-        # The leaves have axes of their own, so each gets its own annotation.
-        leaves, tree = jax.tree.flatten(q)
-        names = q._by_leaf((*kernel.names, None, None)[:2])
-        boxes = (dataclasses.replace(kernel, value=x, names=own) for x, own in zip(leaves, names, strict=True))
-        return jax.tree.unflatten(tree, boxes)
+    def _promote(self, arrays: tuple[Any, ...]) -> Any:
+        return self.promote_dtype(*arrays, dtype=self.dtype)
+
+    @linen.nowrap
+    def _frozen_kernel(self, shape: tuple[int, int], format: Format, input_format: Format | None) -> QuantizedArray:
+        """A trained kernel in "params" comes before the one in "quantized", which may be a random one from `init`."""
+
+        def initial() -> Any:
+            return _quantized(self.kernel_init(self.make_rng("params"), shape, self.param_dtype), format, input_format)
+
+        if self.has_variable("params", "kernel"):
+            boxed = _quantized(self.get_variable("params", "kernel"), format, input_format)
+            if self.is_mutable_collection("quantized"):
+                self.put_variable("quantized", "kernel", boxed)
+            kernel = linen.unbox(boxed)
+        else:
+            kernel = self.variable("quantized", "kernel", initial).value
+        if isinstance(kernel, Mapping):  # from `msgpack_restore`
+            kernel = serialization.array_from_state(kernel)
+        if not isinstance(kernel, QuantizedArray) or (kernel.format, kernel.shape) != (format, shape):
+            raise ValueError(f"the kernel of {'/'.join(self.path) or 'Dense'} must be {format} {shape}, not {kernel}")
+        return kernel
+
+
+def _quantized(kernel: Any, format: Format, input_format: Format | None) -> Any:
+    """Quantizes and prepares a kernel that may be in a box, which holds its sharding annotation."""
+    q = layers.stored(linen.unbox(kernel), format, input_format)
+    if not isinstance(kernel, linen.Partitioned):
+        return q
+    assert isinstance(q, QuantizedArray)
+    # The leaves have axes of their own, so each gets its own annotation.
+    leaves, tree = jax.tree.flatten(q)
+    names = q._by_leaf((*kernel.names, *[None] * q.ndim)[: q.ndim])
+    boxes = (dataclasses.replace(kernel, value=x, names=own) for x, own in zip(leaves, names, strict=True))
+    return jax.tree.unflatten(tree, boxes)

@@ -1,5 +1,6 @@
 """Flax NNX layers on block-scaled weights. The names below are public, and every submodule is private."""
 
+from jax_blockscale import serialization  # noqa: F401 (it registers our types with Flax)
 from jax_blockscale.nnx.attention import MultiHeadAttention
 from jax_blockscale.nnx.convert import quantize_model
 from jax_blockscale.nnx.experts import Experts

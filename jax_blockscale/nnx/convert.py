@@ -1,19 +1,43 @@
 """`quantize_model`."""
 
+import contextlib
 import functools
-from typing import Any, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
+import jax.numpy as jnp
 from flax import nnx
+from flax.typing import PathParts
+from jax import lax
 
 from jax_blockscale import layers
 from jax_blockscale.formats import Format, as_format
+from jax_blockscale.nnx import norms
+from jax_blockscale.nnx.converted import ConvertedParam
 from jax_blockscale.nnx.general import Einsum, LinearGeneral
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.nnx.linear import Linear
+from jax_blockscale.ops.contraction import Fold
+from jax_blockscale.ops.dot_general import make_dot_general
 
 Model = TypeVar("Model", bound=nnx.Module)
 
 _COUNTERPARTS: dict[type, type[Layer]] = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Einsum: Einsum}
+_PRODUCTS = ("dot_general", "dot_general_cls", "einsum_op")
+_SETTINGS = ("format", "input_format", "recipe", "epilogue", "rounding")  # what `Layer._configure` sets
+
+
+class _Use(NamedTuple):
+    """One layer's use of a kernel, which it holds as the attribute `name`."""
+
+    path: PathParts
+    layer: Layer
+    name: str
+    fold: Fold
+
+    @property
+    def kernel(self) -> nnx.Variable:
+        return getattr(self.layer, self.name)
 
 
 def quantize_model(
@@ -26,7 +50,7 @@ def quantize_model(
     """A copy of `model` whose linear layers are quantized, prepared and frozen.
 
     It takes Flax's `Linear`, `LinearGeneral` and `Einsum`, their subclasses and this package's layers, also when they
-    are stacked for `nnx.scan`. A layer that is quantized already stays as it is.
+    are stacked for `nnx.scan`. A layer that is quantized already stays as it is, and tied kernels stay tied.
 
     Args:
         model: any NNX module. It is not changed, and shares its other arrays with the copy.
@@ -34,37 +58,122 @@ def quantize_model(
         filter: which layers to take: an NNX filter, such as a function of a layer's path and the layer.
         input_format: quantizes those layers' inputs too, as in `matmul`.
 
+    Raises:
+        ValueError: if there is no layer to take, or if one would no longer do what it did. The error names its path.
+
     >>> model = nnx.Sequential(nnx.Linear(64, 32, rngs=nnx.Rngs(0)), nnx.Linear(32, 2, rngs=nnx.Rngs(1)))
     >>> small = quantize_model(model, "nvfp4", filter=lambda path, layer: layer.out_features > 2)
-    >>> [type(layer.kernel).__name__ for layer in small.layers]
-    ['QuantizedParam', 'Param']
+    >>> [isinstance(layer.kernel, nnx.Param) for layer in small.layers]
+    [False, True]
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an nnx.Module, not {type(model).__name__}")
     formats = layers.Formats.checked(as_format(format), input_format, None)
-    is_chosen = nnx.filterlib.to_predicate(True if filter is None else filter)
-    model = nnx.clone(model)
-    for path, module in list(nnx.iter_modules(model)):
-        is_plain = module.format is None if isinstance(module, Layer) else isinstance(module, tuple(_COUNTERPARTS))
-        if is_plain and is_chosen(path, module):
-            try:
-                adopt(module, formats)
-            except ValueError as error:
-                raise ValueError(f"cannot quantize {'/'.join(map(str, path)) or 'model'}: {error}") from error
+    model = nnx.clone(model, graph=True)
+    chosen = _chosen(model, filter)
+
+    uses: dict[int, list[_Use]] = {}  # by the identity of each kernel
+    for path, layer in chosen.items():
+        with _naming(path):
+            if not isinstance(layer, Layer):
+                _check_convertible(layer)
+                _become_ours(layer)
+            for name, fold in layer._folds().items():
+                uses.setdefault(id(getattr(layer, name)), []).append(_Use(path, layer, name, fold))
+    _check_ties(model, uses)
+    _apply_norms(model, uses)
+
+    def formats_of(layer: Layer) -> layers.Formats:
+        return formats._replace(input_format=formats.input_format or layer.input_format)
+
+    for first, *others in uses.values():
+        with _naming(first.path):
+            kernel = ConvertedParam._from_kernel(first.kernel, first.fold, formats_of(first.layer))
+        for use in (first, *others):
+            setattr(use.layer, use.name, kernel)
+    for path, layer in chosen.items():
+        with _naming(path):
+            layer._configure(formats_of(layer), layer.epilogue, None)
     return model
 
 
 def adopt(module: Any, formats: layers.Formats, rngs: nnx.Rngs | None = None) -> None:
     """Makes one of Flax's layers one of ours, in place."""
-    epilogue = module.epilogue if isinstance(module, Layer) else None
+    _become_ours(module)
+    module._configure(formats, None, rngs)
+
+
+def _chosen(model: nnx.Module, filter: nnx.filterlib.Filter | None) -> dict[PathParts, Any]:
+    plain = {
+        path: module
+        for path, module in nnx.iter_modules(model, graph=True)
+        if (module.format is None if isinstance(module, Layer) else isinstance(module, tuple(_COUNTERPARTS)))
+    }
+    if not plain:
+        raise ValueError("model has no Linear, LinearGeneral, Einsum or Experts that is not quantized already")
+    is_chosen = nnx.filterlib.to_predicate(True if filter is None else filter)
+    if chosen := {path: layer for path, layer in plain.items() if is_chosen(path, layer)}:
+        return chosen
+    raise ValueError(f"filter takes none of the model's plain layers, whose paths are like {next(iter(plain))}")
+
+
+def _check_convertible(layer: nnx.Module) -> None:
+    for name in _PRODUCTS:
+        product = getattr(layer, name, None)
+        # A recipe is for training, and the format takes its place, as it does in our own layers.
+        is_recipe = getattr(product, "__module__", None) == make_dot_general.__module__
+        if product not in (None, lax.dot_general, jnp.einsum) and not is_recipe:
+            raise ValueError(f"its own {name} would no longer be called; leave it out by filter, or reset that")
+    if taken := [name for name in _SETTINGS if hasattr(layer, name)]:
+        raise ValueError(f"its own {taken[0]} would be overwritten; leave it out by filter, or rename that")
+
+
+def _check_ties(model: nnx.Module, uses: Mapping[int, list[_Use]]) -> None:
+    """One quantized kernel must be able to serve everything that holds the plain one."""
+    by_path = {(*use.path, use.name): use for each in uses.values() for use in each}
+    for paths in nnx.find_duplicates(model, only=nnx.Variable):
+        if first := next(filter(None, map(by_path.get, paths)), None):
+            for path in paths:
+                if path not in by_path or by_path[path].fold != first.fold:
+                    how = "would be blocked along other axes" if path in by_path else "is not being quantized"
+                    with _naming(first.path):
+                        raise ValueError(
+                            f"its {first.name} is tied to {_joined(path)}, which {how}; leave both out by filter, or "
+                            "give each a parameter of its own"
+                        )
+
+
+def _apply_norms(model: nnx.Module, uses: Mapping[int, list[_Use]]) -> None:
+    """The outermost goes first, as in a call."""
+    for _, norm in sorted(nnx.iter_modules(model, graph=True), key=lambda item: len(item[0])):
+        if isinstance(norm, norms.Norm):
+            for path, kernel in nnx.to_flat_state(nnx.state(norm.layer_instance, graph=True)):
+                for use in uses.get(id(kernel), [])[:1]:
+                    with _naming(use.path):
+                        if kernel.shape != use.fold.shape:
+                            raise ValueError(f"it is stacked inside a {type(norm).__name__}; convert it under nnx.vmap")
+                        norms.apply_for_good(norm, path, kernel)
+
+
+def _become_ours(module: nnx.Module) -> None:
     object.__setattr__(module, "__class__", _counterpart(module.__class__))
-    module._configure(formats, epilogue, rngs)
 
 
 @functools.cache
 def _counterpart(cls: Any) -> type:
     """A subclass keeps its own methods, whose `super()` then reaches ours."""
-    if issubclass(cls, Layer):
-        return cls
     ours = next(ours for theirs, ours in _COUNTERPARTS.items() if issubclass(cls, theirs))
     return ours if cls in _COUNTERPARTS else type(cls)(cls.__name__, (cls, ours), {"__module__": cls.__module__})
+
+
+@contextlib.contextmanager
+def _naming(path: PathParts) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"cannot quantize {_joined(path)}: {error}") from error
+
+
+def _joined(path: PathParts) -> str:
+    return "/".join(map(str, path)) or "model"

@@ -5,13 +5,12 @@ from typing import Any
 
 import jax
 from flax import nnx
-from jax.sharding import NamedSharding
+from flax.nnx.nn import dtypes
 
 from jax_blockscale import checks, layers
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.nnx.variables import QuantizedParam
-from jax_blockscale.ops import arguments
 from jax_blockscale.ops.call import Operand
 from jax_blockscale.ops.contraction import Fold
 from jax_blockscale.ops.epilogue import Epilogue, check_callable
@@ -23,6 +22,8 @@ class Layer(nnx.Module):
     dtype: Any
     precision: Any
     promote_dtype: Any
+    input_format: Format | None = None
+    epilogue: Epilogue | None = None
 
     def _folds(self) -> Mapping[str, Fold]:
         """By the names of its kernels."""
@@ -37,28 +38,27 @@ class Layer(nnx.Module):
             assert rngs is not None
             stream = rngs[layers.ROUNDING if layers.ROUNDING in rngs else "params"].fork()
         self.rounding = nnx.data(stream)
-        found = [self._store(name, fold) for name, fold in self._folds().items()]
+        found = [self._store(name, fold, formats) for name, fold in self._folds().items()]
         self.format = next(filter(None, found), None)
+        if self.format is not None and self.promote_dtype is not dtypes.promote_dtype:
+            layers.check_only_casts(self._promote, kernels=len(found))
 
-    def _store(self, name: str, fold: Fold) -> Format | None:
-        """Gives the kernel's format."""
+    def _store(self, name: str, fold: Fold, formats: layers.Formats) -> Format | None:
+        """Freezes a kernel that is quantized or is to be, and gives its format."""
         variable = getattr(self, name)
-        kernel = variable.get_value()
-        if not isinstance(kernel, QuantizedArray):
-            if self.format is None:
+        if not isinstance(variable, QuantizedParam):
+            if formats.format is None and not isinstance(variable.get_value(), QuantizedArray):
                 return None
-            if kernel.shape[-len(fold.shape) :] != fold.shape:
-                raise ValueError(f"{name} has shape {kernel.shape}; only axes before its {fold.shape} can be stacked")
-            kernel = fold.matrix(kernel)
-        kernel = layers.stored(kernel, self.format, self.input_format)
-        assert isinstance(kernel, QuantizedArray)
-        setattr(self, name, QuantizedParam(kernel, **_folded_metadata(variable.get_metadata(), fold)))
-        return kernel.format
+            setattr(self, name, variable := QuantizedParam._from_kernel(variable, fold, formats))
+        return variable.get_value().format
 
     def _promoted(self, inputs: jax.Array, *variables: nnx.Variable | None) -> tuple[Any, ...]:
         weights: list[Operand | None] = [None if variable is None else variable.get_value() for variable in variables]
         x = checks.array(inputs, "inputs")
-        return layers.promoted(lambda arrays: self.promote_dtype(arrays, dtype=self.dtype), x, *weights)
+        return layers.promoted(self._promote, x, *weights, only_casts=self.promote_dtype is dtypes.promote_dtype)
+
+    def _promote(self, arrays: tuple[Any, ...]) -> Any:
+        return self.promote_dtype(arrays, dtype=self.dtype)
 
     def _product_options(self, key: jax.Array | None) -> dict[str, Any]:
         """Those that `matmul` and `moe` share."""
@@ -66,11 +66,5 @@ class Layer(nnx.Module):
             "input_format": self.input_format,
             "recipe": self.recipe,
             "key": self.rounding() if key is None and self.rounding is not None else key,
-            "precision": arguments.one_precision(self.precision),
+            "precision": self.precision,
         }
-
-
-def _folded_metadata(metadata: dict[str, Any], fold: Fold) -> dict[str, Any]:
-    if isinstance(names := metadata.get("out_sharding"), NamedSharding):
-        metadata, names = metadata | {"mesh": names.mesh}, names.spec
-    return metadata | {"out_sharding": fold.names(tuple(names))} if names else metadata

@@ -1,14 +1,21 @@
 """`QuantizedParam`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import jax
 from flax import nnx
 from flax.nnx.spmd import get_var_pspec
-from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from jax_blockscale import layers
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
-from jax_blockscale.ops.placement import device_put, partition_specs
+from jax_blockscale.ops.contraction import Fold
+from jax_blockscale.ops.placement import partition_specs, place
+from jax_blockscale.ops.prepare import sharding_of
+
+# These hooks were written for the plain kernel, and have had their effect on the values that are quantized.
+_VALUE_HOOKS = ("on_create_value", "on_get_value", "on_set_value")
 
 
 class QuantizedParam(nnx.Variable[QuantizedArray]):
@@ -26,10 +33,32 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
         if is_eager and self.get_metadata("out_sharding", None) and not mesh.empty:
             spec: Any = get_var_pspec(self)
             sharding = spec if isinstance(mesh, AbstractMesh) else NamedSharding(mesh, spec)
-            value = device_put(value, sharding)
-            if mesh.are_all_axes_auto:  # under jit, device_put only pads the shards
-                value = jax.lax.with_sharding_constraint(value, partition_specs(value, sharding))
-            self.set_raw_value(value)
+            self.set_raw_value(place(value, sharding, _sharding_function(value, mesh)))
+
+    @classmethod
+    def _from_kernel(cls, variable: nnx.Variable, fold: Fold, formats: layers.Formats, /, **metadata: Any) -> Self:
+        """Folds, quantizes and prepares a layer's kernel, and keeps its metadata."""
+        kernel = variable.get_value()
+        metadata |= {key: value for key, value in variable.get_metadata().items() if key not in _VALUE_HOOKS}
+        metadata["ref"] = False  # nothing updates a frozen kernel, and a `jax.Ref` holds only one array
+        if isinstance(names := metadata.get("out_sharding"), NamedSharding):
+            metadata["mesh"], names = names.mesh, names.spec
+        if names:
+            metadata["out_sharding"] = fold.names(tuple(names))
+            if kernel.ndim > max(len(names), len(fold.shape)):
+                # The names may lack the stacked axes, so the kernel stays sharded as it is.
+                metadata["eager_sharding"] = False
+        if not isinstance(kernel, QuantizedArray):
+            if kernel.shape[-len(fold.shape) :] != fold.shape:
+                raise ValueError(f"a kernel has shape {kernel.shape}; only axes before its {fold.shape} can be stacked")
+            kernel = fold.matrix(kernel)
+        return cls(check_quantized(layers.stored(kernel, formats.format, formats.input_format)), **metadata)
+
+    def __getattr__(self, name: str) -> Any:
+        """`nnx.eval_shape` asks for `sharding`, and goes by the annotation only where there is none."""
+        if name == "sharding" and isinstance(q := self.get_raw_value(), QuantizedArray):
+            return sharding_of(q)
+        return super().__getattr__(name)
 
     def replace(self, *args: Any, **metadata: Any) -> Any:
         return super().replace(*map(self._for_each_leaf, args), **metadata)
@@ -46,3 +75,13 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
             shardings = partition_specs(q, value.sharding)
             return jax.tree.map(lambda x, on: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on), q, shardings)
         return value
+
+
+def _sharding_function(q: QuantizedArray, mesh: Mesh | AbstractMesh) -> Callable[[Any, Any], Any]:
+    """Traced arrays are sharded as Flax does it. Under `vmap`, `jax.device_put` would count the mapped axis."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(q)):
+        if mesh.are_all_axes_explicit:
+            return jax.sharding.reshard
+        if mesh.are_all_axes_auto:
+            return jax.lax.with_sharding_constraint
+    return jax.device_put

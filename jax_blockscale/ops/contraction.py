@@ -7,11 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding
 
 from jax_blockscale.ops import arguments
 from jax_blockscale.ops.call import Operand
 from jax_blockscale.sharding.axes import as_spec
-from jax_blockscale.sharding.types import with_cuts
+from jax_blockscale.sharding.types import cuts_of, mesh_of, with_cuts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,8 @@ class Fold:
         order = (stacked + axis for axis in (*self.batch, *self.contracted, *self.free))
         depth, columns = (math.prod(self.sizes(axes)) for axes in (self.contracted, self.free))
         folded = (*weight.shape[:stacked], *self.sizes(self.batch), depth, columns)
-        return weight.transpose(*range(stacked), *order).reshape(folded)
+        cuts = self.names(cuts_of(jax.typeof(weight)))
+        return _reshaped(weight.transpose(*range(stacked), *order), folded, cuts)
 
     def names(self, names: Sequence[Any]) -> tuple[Any, ...]:
         """The matrix's sharding annotation, from the weight's. Merged axes take the first name among them."""
@@ -75,3 +77,9 @@ class Fold:
         # Of the weight's free axes, only the first can stay sharded while they are merged.
         merged = (*cuts[:kept], *[()] * (x.ndim - 1 - kept), *(cuts[kept : kept + 1] or [()]))
         return with_cuts(multiply(x, w, bias=bias, out_sharding=as_spec(merged)).reshape(shape), cuts)
+
+
+def _reshaped(x: jax.Array, shape: tuple[int, ...], cuts: Sequence[Any]) -> jax.Array:
+    """JAX infers the explicit sharding of only the simplest reshapes, so it is given."""
+    sharding = NamedSharding(mesh_of([jax.typeof(x)]), as_spec(cuts)) if any(cuts) else None
+    return jax.lax.reshape(x, shape, out_sharding=sharding)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -54,13 +55,18 @@ def device_put(q: Placed, sharding: Any) -> Placed:
         if isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated:
             raise TypeError(f"sharding must be a NamedSharding, a PartitionSpec or a device, not {sharding}")
         return jax.device_put(q, sharding)
+    return place(q, sharding, jax.device_put)
+
+
+def place(q: Placed, sharding: PartitionSpec | NamedSharding, put: Callable[[Any, Any], Any]) -> Placed:
+    """Shards `q` by `put`, which takes a tree and a spec for each of its leaves."""
     placed: Any = q
     if isinstance(q, QuantizedArray) and q._is_prepared and (counts := _counts(sharding, _cuts(sharding, q.ndim))):
         rows, length = counts[-2:] if q.axis == -1 else counts[:-3:-1]
         if not _fits(q, counts) or q._counts[0] not in (1, rows) or q._counts[1] not in (1, length):
             _check_blocks(q, counts)
-            placed = lay_out(device_put(q._as(None), sharding), q._layout, counts=(rows, length))
-    return jax.device_put(placed, partition_specs(placed, sharding))
+            placed = lay_out(place(q._as(None), sharding, put), q._layout, counts=(rows, length))
+    return put(placed, partition_specs(placed, sharding))
 
 
 def _rank(q: Any) -> int:

@@ -1,0 +1,63 @@
+"""The variable that takes a kernel's place in `quantize_model`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jax_blockscale import layers
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.nnx.variables import QuantizedParam
+from jax_blockscale.ops.contraction import Fold
+from jax_blockscale.ops.quantize import dequantize
+
+
+def _on_values(name: str) -> Callable[..., Any]:
+    return lambda self, *arguments: getattr(self.__jax_array__(), name)(*arguments)
+
+
+class ConvertedParam(QuantizedParam):
+    """A quantized kernel in a model whose own code may still read it as Flax's array.
+
+    Such a read gives the dequantized values in Flax's shape. `get_value` gives the folded `QuantizedArray`.
+    """
+
+    @classmethod
+    def _from_kernel(cls, variable: nnx.Variable, fold: Fold, formats: layers.Formats, /, **metadata: Any) -> Self:
+        return super()._from_kernel(variable, fold, formats, fold=dataclasses.astuple(fold), **metadata)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        kernel, fold = self.get_value(), Fold(*self.fold)
+        if not isinstance(kernel, QuantizedArray):
+            return tuple(kernel.shape)
+        return (*kernel.shape[: -2 - len(fold.batch)], *fold.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __jax_array__(self) -> jax.Array:
+        kernel, fold = self.get_value(), Fold(*self.fold)
+        if not isinstance(kernel, QuantizedArray):
+            return kernel
+        stacked, order = self.ndim - len(fold.shape), (*fold.batch, *fold.contracted, *fold.free)
+        values = dequantize(kernel).reshape(*kernel.shape[:stacked], *fold.sizes(order))
+        return values.transpose(*range(stacked), *(stacked + np.argsort(order)))
+
+    value = property(__jax_array__, lambda self, value: self.set_value(value))
+    T = property(lambda self: self[...].T)
+    mT = property(lambda self: self[...].mT)
+
+
+for _name in (
+    *("astype", "reshape", "swapaxes", "transpose", "__getitem__", "__iter__", "__neg__", "__pow__"),
+    *(f"__{side}{operator}__" for operator in ("add", "sub", "mul", "truediv", "matmul") for side in ("", "r")),
+):
+    setattr(ConvertedParam, _name, _on_values(_name))

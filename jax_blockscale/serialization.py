@@ -1,0 +1,73 @@
+"""Teaches `flax.serialization` to store quantized arrays and caches. The NNX and Linen packages both import it.
+
+A quantized array's state dict is `{description: packed leaves}`. The description is a key, and not a value, so that
+the leaves are all arrays, which `jit` and `scan` take.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from flax import serialization
+from flax.core import meta
+
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.formats import Format
+from jax_blockscale.ops.kv_cache import KVCache
+from jax_blockscale.ops.prepare import lay_out
+from jax_blockscale.ops.primitive import is_quantized
+
+
+def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
+    """The unprepared array that a state dict holds."""
+    try:
+        ((description, leaves),) = state.items()
+        fields, packed = json.loads(description), Packed(**leaves)
+        options = {"length": fields["length"], "axis": fields["axis"], "dtype": np.dtype(fields["dtype"])}
+        q = QuantizedArray._wrap(packed, Format(fields["format"]), **options)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        where = serialization.current_path() or "the kernel"
+        raise ValueError(f"{where} is no QuantizedArray; restore it as it was stored, and then quantize it") from error
+    return check_quantized(q)
+
+
+def _array_state(q: QuantizedArray) -> dict[str, Any]:
+    q = _unboxed(q)
+    fields = {"format": q.format.value, "length": q.shape[q.axis], "axis": q.axis, "dtype": q.dtype.name}
+    return {json.dumps(fields): q.to_packed()._asdict()}
+
+
+def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> QuantizedArray:
+    """The result is prepared, and its leaves are annotated, as those of `target` are."""
+    like, q = _unboxed(target), array_from_state(state)
+    if (q.format, q.shape, q.axis) != (like.format, like.shape, like.axis):
+        raise ValueError(f"{serialization.current_path()} was stored as {q}, so it cannot be restored into {like}")
+    q = q._replace(q._storage, dtype=like.dtype)
+    return meta.replace_boxed(target, lay_out(q, like._layout, counts=like._counts) if like._is_prepared else q)
+
+
+def _unboxed(q: QuantizedArray) -> QuantizedArray:
+    """Linen annotates each leaf by putting it in a box."""
+    return jax.tree.unflatten(jax.tree.structure(q, is_leaf=meta.is_axis_metadata), jax.tree.leaves(q))
+
+
+def _cache_fields(cache: KVCache) -> dict[str, Any]:
+    fields = jax.tree.leaves_with_path(cache, is_leaf=is_quantized)
+    return {jax.tree_util.keystr(path, simple=True, separator="."): value for path, value in fields}
+
+
+def _restore_cache(target: KVCache, state: dict[str, Any]) -> KVCache:
+    fields = _cache_fields(target)
+    restored = serialization.from_state_dict(fields, state)
+    if state.keys() != fields.keys() or any(restored[name].shape != own.shape for name, own in fields.items()):
+        raise ValueError(f"the cache at {serialization.current_path()} was created with other sizes than its target")
+    return jax.tree.unflatten(jax.tree.structure(target, is_leaf=is_quantized), restored.values())
+
+
+serialization.register_serialization_state(QuantizedArray, _array_state, _restore_array)
+serialization.register_serialization_state(
+    KVCache, lambda cache: serialization.to_state_dict(_cache_fields(cache)), _restore_cache
+)
