@@ -46,8 +46,8 @@ def _deserialize_array(data: bytes) -> _Static:
 
 
 def _deserialize_cache(data: bytes) -> tuple[Any, ...]:
-    format, *sizes = json.loads(data)
-    return (format and Format(format), *sizes)
+    format, capacity, head_dim, window, num_pages = (*json.loads(data), None)[:5]  # version 0.1.0 wrote four
+    return format and Format(format), capacity, head_dim, window, num_pages
 
 
 jax.export.register_pytree_node_serialization(

@@ -24,6 +24,8 @@ def awkward(rng, shape, dtype):
     ("format", "size", "dtype", "options"),
     [
         (None, 40, jnp.float32, {"window": 3}),
+        (None, 32, jnp.bfloat16, {"dtype": jnp.float16, "page_size": 2, "window": 4}),
+        (None, 64, jnp.float32, {"dtype": jnp.float32}),
         ("nvfp4", 96, jnp.bfloat16, {"page_size": 2, "num_pages": 8}),
         ("mxfp8", 128, jnp.float32, {"page_size": 4, "window": 5, "num_pages": 5}),
         pytest.param("fp8_1x128", 160, jnp.bfloat16, {}, marks=THOROUGH),
@@ -52,8 +54,12 @@ def test_as_the_reference(rng, generated_backend, format, size, dtype, options, 
             np.testing.assert_array_equal(np.asarray(got, np.float64), np.asarray(wanted, np.float64))
         if turn % 4 == 3 and has_counts:
             lengths = rng.integers(0, np.asarray(cache.lengths) + 2)
-            cache, expected = (each.replace(lengths=lengths) for each in (cache, expected))
-    assert [report.op for report in jbs.explain(ours, cache, key, value)] == ["append"]
+            table = None if cache.page_table is None else np.array(cache.page_table)
+            if table is not None:  # the second sequence is given a page of the first, which only one may write to
+                table[1, -1] = table[0, 0]
+                lengths = lengths.clip(max=[7, 3, 7])
+            cache, expected = (each.replace(lengths=lengths, page_table=table) for each in (cache, expected))
+    assert [report.op for report in jbs.explain(ours, cache, key, value, counts)] == ["append"]
 
 
 @pytest.mark.nvrtc

@@ -121,13 +121,104 @@ def test_pages_are_handed_out_and_shared(rng, implementation):
     recorded.check(1)
 
 
-@pytest.mark.parametrize("options", [{}, {"page_size": 16}, {"window": 100}])
-def test_a_donated_cache_is_appended_in_place(implementation, options):
-    cache, x = jbs.KVCache.create(2, 4096, 2, 64, "nvfp4", **options), jnp.ones((2, 1, 2, 64))
-    append = jax.jit(functools.partial(jbs.KVCache.append, implementation=implementation), donate_argnums=0)
-    memory = append.lower(cache, x, x).compile().memory_analysis()
+def assert_in_place(function, cache, *arguments):
+    memory = jax.jit(function, donate_argnums=0).lower(cache, *arguments).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= cache.nbytes
     assert memory.temp_size_in_bytes < cache.nbytes / 20
+
+
+@pytest.mark.parametrize("format", [None, "nvfp4"])
+@pytest.mark.parametrize("options", [{}, {"page_size": 16}, {"window": 100}])
+def test_a_donated_cache_is_appended_in_place(implementation, options, format):
+    cache, x = jbs.KVCache.create(2, 4096, 2, 64, format, **options), jnp.ones((2, 1, 2, 64))
+    assert_in_place(functools.partial(jbs.KVCache.append, implementation=implementation), cache, x, x)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"),
+    [
+        (None, {}),
+        (None, {"page_size": 16, "window": 100}),
+        (None, {"dtype": jnp.float16, "page_size": 16}),
+        (None, {"dtype": jnp.float32, "window": 100}),
+        ("mxfp8", {"page_size": 16}),
+        ("fp8_128x128", {}),
+    ],
+)
+def test_a_whole_step_on_a_cpu_does_not_copy_a_donated_cache(on_cpu, format, options):
+    def step(cache, x, pages):
+        cache = cache.copy_pages(pages, pages + 7) if cache.page_size else cache
+        cache = cache.replace(lengths=cache.lengths - 1).append(x, x)
+        return cache, cache.attend(x)
+
+    assert_in_place(step, jbs.KVCache.create(2, 2048, 8, 64, format, **options), jnp.ones((2, 3, 8, 64)), jnp.arange(2))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
+def test_an_unquantized_cache_keeps_the_bits_of_its_dtype(rng, implementation, dtype):
+    query, key, value = normal(rng, 3, 2, 5, 2, 64, dtype=dtype)
+    cache = jbs.KVCache.create(2, 8, 2, 64, None, dtype=dtype, page_size=4)
+    cache = cache.append(key, value, implementation=implementation)
+    assert (cache.dtype, cache.nbytes) == (dtype, 2 * 2 * 8 * 2 * 64 * jnp.dtype(dtype).itemsize)
+    assert repr(cache).startswith(f"KVCache({jnp.dtype(dtype)}, ")
+    out = cache.attend(query, implementation=implementation)
+    Attention.of(query, key, value, is_causal=True).check(out, precision(implementation))
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])
+def test_a_finite_token_stays_finite(epilogue_backend, dtype):
+    largest, huge = float(jnp.finfo(dtype).max), np.finfo(np.float32).max
+    value = np.resize(np.float32([huge, -huge, largest, np.inf, -np.inf, np.nan, -1.5, 0]), (1, 1, 1, 32))
+    cache = jbs.KVCache.create(1, 1, 1, 32, None, dtype=dtype).append(value, value, implementation=epilogue_backend)
+    expected = np.resize([largest, -largest, largest, np.inf, -np.inf, np.nan, -1.5, 0], value.shape)
+    np.testing.assert_array_equal(oracle.values(cache._values), expected)
+
+
+@pytest.mark.parametrize(("format", "options"), [(None, {"window": 2}), ("nvfp4", {"page_size": 2})])
+@pytest.mark.parametrize(("batch", "tokens"), [(0, 3), (2, 0)])
+def test_no_sequences_or_no_tokens(implementation, format, options, batch, tokens):
+    cache, x = jbs.KVCache.create(batch, 4, 1, 32, format, **options), jnp.ones((batch, tokens, 1, 32))
+    cache = cache.copy_pages([0], [1]) if cache.page_size else cache
+    cache = cache.append(x, x, implementation=implementation).replace(lengths=[0] * batch).append(x, x, [1] * batch)
+    assert cache.lengths.tolist() == [0] * batch
+    assert cache.attend(x, implementation=implementation).shape == x.shape
+
+
+@pytest.mark.parametrize("options", [{}, {"window": 3}])
+def test_the_leaves_may_be_indexed_by_batch(rng, implementation, options):
+    recorded, order = Recorded(rng, implementation, 2, 8, "mxfp8", **options), np.array([1, 0, 1])
+    recorded.append(6, [6, 2])
+    recorded.cache = jax.tree.map(lambda leaf: leaf[order], recorded.cache)
+    recorded.tokens = [recorded.tokens[i] for i in order]
+    recorded.append(2)
+    recorded.check(2)
+
+
+@pytest.mark.parametrize(
+    ("pages", "index"), [(None, np.array([1, 0])), (None, slice(1)), (None, 0), (2, np.zeros(3, int))]
+)
+def test_those_of_a_paged_cache_may_not(pages, index):
+    cache = jbs.KVCache.create(2, 8, 1, 8, "nvfp4", page_size=4, num_pages=pages)
+    cache = jax.tree.map(lambda leaf: leaf[index], cache)
+    x = jnp.ones((cache.lengths.size, 1, 1, 8))
+    for use in (lambda c: c.attend(x), lambda c: c.append(x, x), lambda c: c.replace(), lambda c: c.copy_pages(0, 1)):
+        with pytest.raises(TypeError, match=r"indexed by batch.*replace\(lengths="):
+            jax.jit(use)(cache)
+
+
+def test_a_cache_whose_leaves_were_cast(rng):
+    def cast(cache, kind, dtype):
+        return jax.tree.map(lambda leaf: leaf.astype(dtype) if jnp.issubdtype(leaf.dtype, kind) else leaf, cache)
+
+    x = normal(rng, 1, 2, 1, 32)
+    plain, scaled = (jbs.KVCache.create(1, 4, 1, 32, format).append(x, x) for format in (None, "fp8_row"))
+    widened = cast(plain, jnp.floating, jnp.float32).append(x, -x)
+    assert widened.dtype == jnp.float32
+    np.testing.assert_array_equal(widened._values, plain.append(x, -x)._values.astype(jnp.float32))
+    for damaged in cast(scaled, jnp.floating, jnp.bfloat16), cast(plain, jnp.number, jnp.bfloat16):
+        for use in (lambda cache: cache.attend(x), lambda cache: cache.append(x, x)):
+            with pytest.raises(TypeError, match="cast"):
+                use(damaged)
 
 
 def test_layers_scan_and_map(rng, implementation):
@@ -172,6 +263,9 @@ X = np.ones((1, 2, 1, 8), np.float32)
         (lambda c: c.create(1, 4, 1, 8, None, num_pages=5), "needs a page_size"),
         (lambda c: c.append(X, X[:, :1]), "must both be [1, T, 1, 8]"),
         (lambda c: c.append(X, X, [1, 1]), "lengths must have one for each sequence"),
+        (lambda c: c.append(*[X.repeat(3, axis=1)] * 2), "6 tokens cannot fit a capacity of 4"),
+        (lambda c: c.copy_pages([0], [1]), "copy_pages needs a cache that was created with a page_size"),
+        (lambda c: c.create(1, 4, 1, 8, None, page_size=2).copy_pages([0], [1, 1]), "must have one shape"),
         (lambda c: c.attend(X[0]), "query must be [1, T, a multiple of 1, 8]"),
         (lambda c: c.replace(page_table=[[0]]), "created with a page_size"),
         (lambda c: jax.tree.map(lambda leaf: leaf[None], c).attend(X), "use vmap or scan"),

@@ -27,6 +27,10 @@ CACHES = {
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # its own uses of jax
 
 
+def empty_cache(name):
+    return jbs.KVCache.create(2, kv_heads=1, head_dim=32, **CACHES[name])
+
+
 def from_pickle():
     return pickle.loads((RELEASED / "objects.pickle").read_bytes())
 
@@ -38,7 +42,7 @@ def from_orbax():
         name: jbs.quantize(jnp.zeros(EXPECTED[name].shape, jnp.bfloat16), format, axis=axis)
         for name, (format, axis) in ARRAYS.items()
     }
-    caches = {name: jbs.KVCache.create(2, kv_heads=1, head_dim=32, **options) for name, options in CACHES.items()}
+    caches = {name: empty_cache(name) for name in CACHES}
     with ocp.StandardCheckpointer() as checkpointer:
         return checkpointer.restore(RELEASED / "orbax", jbs.unprepare({"arrays": arrays, "caches": caches}))
 
@@ -73,6 +77,7 @@ def test_restored_caches_attend_and_take_more_tokens(restored, on_cpu, name):
     cache = restored["caches"][name]
     assert {option: getattr(cache, option) for option in CACHES[name]} == CACHES[name]
     assert cache.lengths.tolist() == [9, 9]
+    assert jax.tree.structure(cache) == jax.tree.structure(empty_cache(name))
     check(cache)
 
     # The last key draws all of the query's attention.

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import batching
 
 from jax_blockscale.array.packed import pad_to, scales_by_row
@@ -17,6 +18,7 @@ from jax_blockscale.ops.per_shard import per_shard
 from jax_blockscale.ops.primitive import Operation, Site
 from jax_blockscale.ops.quantize import quantize
 from jax_blockscale.ops.report import KernelReport
+from jax_blockscale.ops.scatter import write_tokens
 from jax_blockscale.reference.attention.call import Rows, locate
 from jax_blockscale.reference.attention.store import Store
 from jax_blockscale.sharding import types
@@ -28,6 +30,8 @@ Tokens = tuple[jax.Array, jax.Array]  # keys and values, [batch, T, heads, head 
 
 @functools.partial(jax.jit, static_argnames="implementation")
 def append(store: Store, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> Store:
+    if not tokens[0].size:
+        return store
     if store.format is Format.FP8_128X128:  # a token's heads share their scales, so they cannot be cut into shards
         return _scattered(store, tokens, counts, implementation)
     appended = _append(store, tokens, counts, implementation=implementation)
@@ -49,7 +53,7 @@ def _scattered(store: Store, tokens: Tokens, counts: jax.Array | None, implement
     width, count = store.keys.shape[-1], tokens[0].shape[1]
     grown = store.grown(count, counts)
     positions = store.lengths[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
-    is_stored = (grown.held[:, :1] <= positions) & (positions < grown.held[:, 1:])
+    is_stored = (grown.held[:, :1] <= positions) & (positions < grown.ends[:, None])
 
     def written(old: jax.Array, new: jax.Array) -> jax.Array:
         batch, channels = _batch_name(store), " _" * (old.ndim - 3)
@@ -58,7 +62,7 @@ def _scattered(store: Store, tokens: Tokens, counts: jax.Array | None, implement
         return per_shard(_write, operands, old, Axes.of((operands, names), (old, names[0]), "b g"))
 
     def stored(rows: Rows, x: jax.Array) -> Any:
-        new = _encoded(pad_to(x, width), store.format, implementation)
+        new = _encoded(pad_to(x, width), store.format, rows.dtype, implementation)
         return jax.tree.unflatten(jax.tree.structure(rows), map(written, jax.tree.leaves(rows), new))
 
     return dataclasses.replace(grown, keys=stored(store.keys, tokens[0]), values=stored(store.values, tokens[1]))
@@ -72,23 +76,30 @@ def _batch_name(store: Store) -> str:
 def _write(
     _: Shards, old: jax.Array, new: jax.Array, slots: jax.Array, is_stored: jax.Array, page_table: jax.Array | None
 ) -> jax.Array:
-    pages, heads, page_size = old.shape[:3]
+    pages, page_size = len(old), old.shape[2]
     page, slot = locate(page_table, slots, pages, page_size)
-    # Indexing the heads too spares XLA a transposed copy of the store.
-    index = (jnp.where(is_stored, page, pages)[..., None], jnp.arange(heads)[None, None], slot[..., None])
-    return old.at[index].set(new, mode="drop")
+    return write_tokens(old, new, jnp.where(is_stored, page, pages), slot)
 
 
-def _encoded(x: jax.Array, format: Format | None, implementation: str | None) -> list[jax.Array]:
+def _encoded(x: jax.Array, format: Format | None, dtype: np.dtype, implementation: str | None) -> list[jax.Array]:
     """The leaves of `x` in the stored format."""
     if format is None:
-        return [x.astype(jnp.bfloat16)]
+        return [_narrowed(x, dtype)]
     spec = SPECS[format]
     tensor_scale = "row" if spec.scale is Scale.E4M3 else None
     data, scales, row_scales = quantize(x, format, tensor_scale=tensor_scale, implementation=implementation).to_packed()
     if stored_format(format, x.shape[-1]) is Format.FP8_ROW:
         data = data[..., : x.shape[-1]]
     return jax.tree.leaves((data, scales_by_row(scales, spec.block_rows, x.shape[-2]), row_scales))
+
+
+def _narrowed(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Returns `x` in `dtype`. A finite value that is too large for it becomes its largest."""
+    if x.dtype == dtype or dtype == jnp.float32:
+        return x.astype(dtype)
+    wide, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+    is_too_large = jnp.isfinite(wide) & (jnp.abs(wide) > largest)
+    return jnp.where(is_too_large, jnp.copysign(largest, wide), wide).astype(dtype)
 
 
 def _result(store: Store, *_: Any, **__: Any) -> Store:

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 
 from jax_blockscale.formats import Format
 from jax_blockscale.reference.attention.call import Rows
-
-LONGEST = 2**31 - 2**16  # lengths stop here, so that positions in a kernel's last tile stay int32
+from jax_blockscale.reference.attention.pages import LONGEST, PageTable
 
 
 @functools.partial(
@@ -20,7 +19,17 @@ LONGEST = 2**31 - 2**16  # lengths stop here, so that positions in a kernel's la
 )
 @dataclasses.dataclass(frozen=True)
 class Store:
-    """Its arrays are as in `Call`. cc/kernels/common/attention/append.cuh follows its rules too."""
+    """A cache's arrays, as in `Call`. cc/kernels/common/attention/append.cuh follows the rules of `grown` too.
+
+    `held[:, 0]` is the first position that a sequence holds. `held[:, 1]` says one of three things, so that an append
+    need never look at another sequence:
+
+    - Below the length, it is the end of the tokens that were stored. The later ones were refused.
+    - At the length, it says that all were stored.
+    - Above the length, it says so too, and that the position before it lies in a shared page and will be refused.
+
+    Checkpoints hold the leaves by name and shape, which is why the third has no leaf of its own.
+    """
 
     lengths: jax.Array
     held: jax.Array
@@ -31,24 +40,52 @@ class Store:
     capacity: int
     is_ring: bool
 
-    def resized(self, lengths: jax.Array) -> Self:
-        """A sequence that has lost tokens holds no later ones."""
-        first, end = self.held[:, 0], self.held[:, 1]
-        end = jnp.minimum(jnp.where(end < self.lengths, end, lengths), jnp.minimum(lengths, self._room()))
-        if self.is_ring:
-            first = first.clip(lengths - self.capacity, lengths)
-        return dataclasses.replace(self, lengths=lengths, held=jnp.stack([first, end], axis=1))
-
     def grown(self, tokens: int, counts: jax.Array | None) -> Self:
-        """By so many `tokens`, or by the `counts` of them that each sequence takes."""
+        """Returns the store with the lengths that follow so many `tokens`, of which each sequence takes `counts`."""
         added = jnp.minimum(tokens if counts is None else counts.clip(0, tokens), LONGEST - self.lengths)
-        return self.resized(self.lengths + added)
+        lengths, first, mark = self.lengths + added, self.held[:, 0], self.held[:, 1]
+        has_limit = mark > self.lengths
+        limit = jnp.where(mark == self.lengths, LONGEST, mark - has_limit)
+        end = jnp.minimum(lengths, jnp.minimum(limit, self._room()))
+        if self.is_ring:
+            first = jnp.maximum(first, end - self.capacity)
+        mark = jnp.where(has_limit & (end == lengths), mark, end)
+        return dataclasses.replace(self, lengths=lengths, held=jnp.stack([first, mark], axis=1))
+
+    def held_with(self, lengths: jax.Array, page_table: jax.Array | None) -> jax.Array:
+        """Returns `held` for other lengths and pages.
+
+        Pages are taken to hold the tokens that the lengths say, unless those are known to be refused or overwritten.
+        """
+        new = dataclasses.replace(self, lengths=lengths, page_table=page_table)
+        old_pages, pages, room = self._pages(), new._pages(), new._room()
+        first, end = self.held[:, 0], jnp.where(self.ends < self.lengths, self.ends, LONGEST)
+        if pages is not None and old_pages is not None:
+            # A sequence with another length, and no page left of its own, has become another sequence.
+            keeps_page = (pages.entries == old_pages.entries) & (pages.starts < lengths[:, None])
+            is_same = (lengths == self.lengths) | keeps_page.any(axis=1)
+            first = jnp.maximum(jnp.where(is_same, first, 0), pages.first_kept(old_pages, first, lengths))
+            end = jnp.minimum(jnp.where(is_same, end, LONGEST), pages.first_refused(old_pages, self.ends, self.lengths))
+
+        mark = end = jnp.minimum(end, jnp.minimum(lengths, room))
+        if self.is_ring:
+            first = first.clip(end - self.capacity, end)
+        if pages is not None:
+            limit = pages.first_shared(end)
+            mark = jnp.where((end == lengths) & (limit < room), limit + 1, end)
+        return jnp.stack([first, mark], axis=1)
+
+    @property
+    def ends(self) -> jax.Array:
+        """The end of the positions that each sequence holds."""
+        return jnp.minimum(self.held[:, 1], self.lengths)
+
+    def _pages(self) -> PageTable | None:
+        num_pages, _, page_size, _ = self.keys.shape
+        return None if self.page_table is None else PageTable(self.page_table, num_pages, page_size, self.capacity)
 
     def _room(self) -> jax.Array:
-        """The length up to which each sequence can store its tokens."""
-        slots = jnp.full_like(self.lengths, self.capacity)
-        if self.page_table is not None:
-            pages, _, page_size, _ = self.keys.shape
-            firsts = jnp.arange(self.page_table.shape[1], dtype=jnp.int32)[None] * page_size
-            slots = jnp.where((self.page_table < 0) | (self.page_table >= pages), firsts, self.capacity).min(axis=1)
+        """Returns the length up to which each sequence has slots."""
+        pages = self._pages()
+        slots = jnp.full_like(self.lengths, self.capacity) if pages is None else pages.mapped_slots()
         return jnp.where(slots == self.capacity, LONGEST - 1, slots) if self.is_ring else slots

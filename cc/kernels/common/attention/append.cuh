@@ -29,14 +29,22 @@ struct HeadSite {
   bool is_kept;
 };
 
-template <int kWidth_>
+template <int kWidth_, class T>
 struct PlainHeads {
   static constexpr int kWidth = kWidth_;
-  bfloat16* data;
+  T* data;
 
+  // A finite value that is too large for T becomes T's largest.
   template <int>
-  void store(HeadSite site, const Vector<float, kAppendRun>& run) const {
-    if (site.is_kept) store_vector(data + site.row * kWidth + site.channel, narrow<bfloat16>(run));
+  void store(HeadSite site, Vector<float, kAppendRun> run) const {
+    if constexpr (!kSame<T, float>) {
+      constexpr u32 kLargestBits = kSame<T, float16> ? 0x477fe000 : 0x7f7f0000;
+      static_for<kAppendRun>([&](int i) {
+        const u32 sign = to_bits(run[i]) & kSignBit, magnitude = to_bits(run[i]) ^ sign;
+        if (kLargestBits < magnitude && magnitude < kInfinityBits) run[i] = from_bits(sign | kLargestBits);
+      });
+    }
+    if (site.is_kept) store_vector(data + site.row * kWidth + site.channel, narrow<T>(run));
   }
 };
 
@@ -67,7 +75,7 @@ struct QuantizedHeads {
 };
 
 // Without a `table` each sequence has one page, and without `counts` it takes every token. The rules are those of
-// Store in jax_blockscale/reference/attention/store.py.
+// Store.grown in jax_blockscale/reference/attention/store.py.
 template <int kLanes, int kThreads, class Heads>
 __forceinline__ void append(Ledger ledger, Heads keys, Heads values, const int32* table, const auto* key,
                             const auto* value, const int32* counts, const Appending& a) {
@@ -91,12 +99,15 @@ __forceinline__ void append(Ledger ledger, Heads keys, Heads values, const int32
   const int start = ledger.lengths[sequence],
             count = counts ? larger(smaller(counts[sequence], a.tokens), 0) : a.tokens;
   const int length = start + smaller(count, a.longest - start);
-  const int first = larger(ledger.held[2 * sequence], a.room > a.capacity ? length - a.capacity : 0);
+  const int oldest = ledger.held[2 * sequence], mark = ledger.held[2 * sequence + 1];
+  // A mark past the length tells where a shared page begins, so no block reads another sequence's length or pages.
+  const bool has_limit = mark > start;
   // What was held had room, so only the new tokens' pages can end it.
-  int end = ledger.held[2 * sequence + 1];
+  int end = smaller(mark, start);
   if (end == start) {
-    while (end < smaller(length, a.room) && page_of(end) < a.pages) ++end;
+    while (end < smaller(length, has_limit ? mark - 1 : a.room) && page_of(end) < a.pages) ++end;
   }
+  const int first = larger(oldest, end - a.capacity);
 
   for (int pass = 0; pass < rows; pass += kThreads / kLanes) {
     const int row = pass + threadIdx.x / kLanes, position = start + row / a.heads;
@@ -114,7 +125,8 @@ __forceinline__ void append(Ledger ledger, Heads keys, Heads values, const int32
   __syncthreads();  // every thread has read the ledger
   if (threadIdx.x == 0) {
     ledger.new_lengths[sequence] = length;
-    ledger.new_held[2 * sequence] = first, ledger.new_held[2 * sequence + 1] = end;
+    ledger.new_held[2 * sequence] = first;
+    ledger.new_held[2 * sequence + 1] = has_limit && end == length ? mark : end;
   }
 }
 

@@ -7,7 +7,8 @@ from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.launch import Kernel, Parameters
 from jax_blockscale.formats import SPECS
 from jax_blockscale.reference.attention.call import Rows
-from jax_blockscale.reference.attention.store import LONGEST, Store
+from jax_blockscale.reference.attention.pages import LONGEST
+from jax_blockscale.reference.attention.store import Store
 
 _RUN, _THREADS, _WARP = 8, 256, 32
 _MOST_PASSES = 8  # one block takes a whole sequence, so a prompt is quicker by way of XLA
@@ -30,7 +31,7 @@ def kernel(store: Store, key: jax.Array, value: jax.Array, counts: jax.Array | N
     def updated(rows: Rows) -> str:
         pointers = ", ".join(parameters.updated(leaf)[1] for leaf in jax.tree.leaves(rows))
         if not isinstance(rows, QuantizedArray):
-            return f"PlainHeads<{size}>{{{pointers}}}"
+            return f"PlainHeads<{size}, {rows.dtype.name}>{{{pointers}}}"
         return f"QuantizedHeads<{size}, {arrays.default_quantizing(SPECS[rows.format])}>{{{pointers}}}"
 
     def operand(array: jax.Array | None) -> str:
