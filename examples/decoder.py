@@ -60,6 +60,7 @@ class Attention(nnx.Module):
         sinks = None if self.sinks is None else self.sinks[...]
         if cache is None:
             window = None if self.window is None else (self.window - 1, 0)
+            key, value = key.astype(self.dtype), value.astype(self.dtype)  # as a cache does; float32 would be slower
             attended = jbs.dot_product_attention(
                 query, key, value, is_causal=True, local_window_size=window, sinks=sinks, compute=self.compute
             )
@@ -115,9 +116,12 @@ class Decoder(nnx.Module):
 
     def empty_caches(self, batch: int, prompt: int, limit: int, format: str | None) -> list[jbs.KVCache]:
         """For a prompt of so many tokens and `limit` more. A layer with a window keeps a ring."""
-        create = functools.partial(jbs.KVCache.create, kv_heads=self.config.kv_heads, head_dim=self.config.head_size)
+        heads = self.config.kv_heads, self.config.head_size
         return [
-            create(batch, prompt + (window or limit), format=format, window=window) for window in self.config.windows
+            jbs.KVCache.create(
+                batch, prompt + (layer.window or limit), *heads, format, dtype=layer.dtype, window=layer.window
+            )
+            for layer in (block.attention for block in self.blocks)
         ]
 
     def next_tokens(self, tokens: jax.Array | np.ndarray, caches: list[jbs.KVCache]) -> tuple[jax.Array, list]:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_blockscale import checks, layers
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.nnx.convert import adopt
-from jax_blockscale.ops.attention_fn import make_attention_fn
+from jax_blockscale.ops.attention_fn import attend_as_flax
 from jax_blockscale.ops.epilogue import Epilogue, check_callable
 from jax_blockscale.ops.kv_cache import KVCache
 from jax_blockscale.ops.recipe import Recipe
@@ -28,7 +28,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         input_format: likewise.
         recipe: likewise.
         epilogue: fused into the output projection. It keeps the shape.
-        cache_format: of the keys and values that decoding stores; None is bfloat16.
+        cache_format: of the keys and values that decoding stores; None leaves them unquantized.
         window: how many keys a query sees, its own included. It makes the layer causal.
         use_sinks: learns a logit for each head that joins the softmax's denominator.
         logits_soft_cap: as in `dot_product_attention`.
@@ -42,6 +42,8 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     >>> layer(jnp.ones((1, 5, 64))).shape, layer.cache.lengths
     ((1, 5, 64), Array([5], dtype=int32))
     """
+
+    _promotes_cache = False  # whether the inputs' dtype, which `init_cache` cannot know, may widen the cache
 
     def __init__(
         self,
@@ -79,12 +81,18 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def init_cache(self, input_shape: Sequence[int], dtype: Any = None, **options: Any) -> None:
         """Makes an empty `cache` for inputs of `[batch..., capacity, features]`.
 
-        `cache_format` says what it stores, and not `dtype`. `options` are `KVCache.create`'s `page_size` and
-        `num_pages`. With a `window` it is a ring, whose capacity need only cover that and one call's tokens.
+        Without a `cache_format` it stores `dtype`, which by default is that of the layer's keys: the layer's `dtype`,
+        or else its weights' promoted with its inputs'. `options` are `KVCache.create`'s `page_size` and `num_pages`.
+        With a `window` that fits the capacity it is a ring, which need only cover that and one call's tokens.
         """
         *batch, capacity, _ = input_shape
         sizes = math.prod(batch), capacity, self.num_kv_heads, self.head_dim
-        window = self.window and min(self.window, capacity)
+        # A window that is wider hides none of the tokens that fit, and a ring would lose keys that it needs.
+        window = self.window if self.window is not None and self.window <= capacity else None
+        self._promotes_cache = self.cache_format is None and dtype is None and self.dtype is None
+        if self.cache_format is None:
+            choices = dtype, self.dtype, self.key.kernel.get_value().dtype
+            options["dtype"] = next(choice for choice in choices if choice is not None)
         self.cache = nnx.Cache(KVCache.create(*sizes, self.cache_format, window=window, **options))
 
     def __call__(
@@ -110,6 +118,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         Args:
             input_positions: `[..., T]`, for `rotary`. By default tokens follow those in the cache.
             lengths: `[batch...]`: how many of each sequence's tokens count, where they are padded on the right.
+                They cut the keys too, unless `inputs_k` is another array than `inputs_q`: give that a `mask`.
             epilogue: follows the layer's own, as in `Linear`.
         """
         if inputs_k is None and inputs_v is not None:
@@ -129,16 +138,16 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         starts = self._cache().lengths.reshape(*query.shape[:-3], 1) if decodes else 0
         query, key = (self._rotated(x, input_positions, starts) for x in (query, key))
         sinks = None if self.sinks is None else self.sinks[...]
-        options: dict[str, Any] = {"sinks": sinks, "logits_soft_cap": self.logits_soft_cap}
+        options: dict[str, Any] = {"sinks": sinks, "logits_soft_cap": self.logits_soft_cap, "precision": self.precision}
         if decodes:
             if mask is not None:
                 raise ValueError("decoding takes no mask: it is causal, and lengths says which tokens are padding")
             attended = self._decode(query, key, value, counts, options)
         else:
             window = None if self.window is None else (self.window - 1, 0)
-            options |= {"query_seq_lengths": counts, "key_value_seq_lengths": counts, "local_window_size": window}
-            attention_fn = make_attention_fn(compute=self.compute, **options)
-            attended = attention_fn(query, key, value, mask=mask, precision=self.precision, is_causal=is_causal)
+            options |= {"query_seq_lengths": counts, "key_value_seq_lengths": counts if inputs_k is inputs_q else None}
+            options |= {"is_causal": is_causal, "local_window_size": window, "compute": self.compute}
+            attended = attend_as_flax(query, key, value, mask=mask, **options)
         return self.out(attended, out_sharding, epilogue=layers.composed(self.epilogue, epilogue))  # type: ignore[call-arg]
 
     def _cache(self) -> KVCache:
@@ -159,7 +168,19 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         self, query: jax.Array, key: jax.Array, value: jax.Array, counts: jax.Array | None, options: dict[str, Any]
     ) -> jax.Array:
         assert self.cache is not None
-        queries, keys, values = (x.reshape(-1, *x.shape[-3:]) for x in (query, key, value))
-        cache = self._cache().append(keys, values, counts)
+        if key.shape[-3] != query.shape[-3]:
+            raise ValueError(
+                f"decoding takes a key for each query, not {key.shape[-3]} for {query.shape[-3]}; to attend to a "
+                "memory, pass decode=False"
+            )
+        queries, keys, values = (x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]) for x in (query, key, value))
+        cache = self._cache()
+        if self._promotes_cache and cache.format is None:
+            cache = _widened(cache, jnp.result_type(cache.dtype, keys, values))
+        cache = cache.append(keys, values, counts)
         self.cache.set_value(cache)
         return cache.attend(queries, query_lengths=counts, **options).reshape(query.shape)
+
+
+def _widened(cache: KVCache, dtype: Any) -> KVCache:
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype == cache.dtype != dtype else leaf, cache)
