@@ -233,3 +233,15 @@ def test_tree_operations_may_put_anything_in_the_leaves(rng, form):
         assert "nvfp4" in repr(replaced)
     tangent = jax.grad(lambda q: (X @ q).sum(), allow_int=True)(q)
     assert tangent.shape == q.shape
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
+def test_an_explicit_mesh_of_one_device(rng, on_cpu, format):
+    q = oracle.random_quantized(rng, format, (4, 40))
+    with jax.set_mesh(
+        jax.make_mesh((1, 1), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    ):
+        placed = jbs.device_put(q, jax.P("data", "model"))
+        restored, doubled = jbs.unprepare(jbs.prepare(placed)), jbs.interleave(placed, placed)
+    oracle.assert_same_bytes(restored, q)
+    np.testing.assert_array_equal(oracle.values(doubled), oracle.values(q).repeat(2, axis=0))
