@@ -241,6 +241,14 @@ class TestSharding:
         for layer in made, converted:
             assert_sharded(layer.query.kernel.get_value(), NamedSharding(mesh, jax.P(None, None, "model")))
 
+    def test_a_kernel_folds_and_unfolds_with_two_axes_sharded(self, mesh):
+        metadata = {"out_sharding": ("data", None, "model", None)}
+        with jax.set_mesh(mesh):
+            stock = nnx.LinearGeneral((2, 32), (4, 2), axis=(-2, -1), kernel_metadata=metadata, rngs=nnx.Rngs(0))
+            values = qnn.quantize_model(stock, "mxfp4").kernel[...]
+        expected = jbs.quantize(np.asarray(stock.kernel[...]).reshape(64, 8), "mxfp4", axis=0)
+        np.testing.assert_array_equal(values, oracle.values(expected).reshape(2, 32, 4, 2))
+
     def test_an_abstract_stack_keeps_the_shardings_of_its_types(self):
         with jax.set_mesh(mesh := meshes.make("explicit")):
             stack = nnx.eval_shape(lambda: nnx.vmap(lambda _: self.make())(jnp.arange(2)))

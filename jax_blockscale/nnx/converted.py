@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import jax
-import numpy as np
 from flax import nnx
 
 from jax_blockscale import layers
@@ -44,18 +43,15 @@ class ConvertedParam(QuantizedParam):
         return self.shape[0]
 
     def __jax_array__(self) -> jax.Array:
-        kernel, fold = self.get_value(), Fold(*self.fold)
-        if not isinstance(kernel, QuantizedArray):
-            return kernel
-        stacked, order = self.ndim - len(fold.shape), (*fold.batch, *fold.contracted, *fold.free)
-        values = dequantize(kernel).reshape(*kernel.shape[:stacked], *fold.sizes(order))
-        return values.transpose(*range(stacked), *(stacked + np.argsort(order)))
+        kernel = self.get_value()
+        return Fold(*self.fold).weight(dequantize(kernel)) if isinstance(kernel, QuantizedArray) else kernel
 
     value = property(__jax_array__, lambda self, value: self.set_value(value))
     T = property(lambda self: self[...].T)
     mT = property(lambda self: self[...].mT)
 
 
+# Flax's variables hand these on to `get_value()`, which is the folded array.
 for _name in (
     *("astype", "reshape", "swapaxes", "transpose", "__getitem__", "__iter__", "__neg__", "__pow__"),
     *(f"__{side}{operator}__" for operator in ("add", "sub", "mul", "truediv", "matmul") for side in ("", "r")),

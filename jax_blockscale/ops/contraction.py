@@ -38,6 +38,13 @@ class Fold:
         cuts = self.names(cuts_of(jax.typeof(weight)))
         return _reshaped(weight.transpose(*range(stacked), *order), folded, cuts)
 
+    def weight(self, matrix: jax.Array) -> jax.Array:
+        """Undoes `matrix`. It splits one axis at a time, so that JAX can infer explicit shardings."""
+        stacked, order = matrix.ndim - 2 - len(self.batch), (*self.batch, *self.contracted, *self.free)
+        weight = matrix.reshape(*matrix.shape[:-1], *self.sizes(self.free))
+        weight = weight.reshape(*matrix.shape[:stacked], *self.sizes(order))
+        return weight.transpose(*range(stacked), *(stacked + order.index(axis) for axis in range(len(order))))
+
     def names(self, names: Sequence[Any]) -> tuple[Any, ...]:
         """The matrix's sharding annotation, from the weight's. Merged axes take the first name among them."""
         padded, stacked = (*names, *[None] * len(self.shape)), max(len(names) - len(self.shape), 0)
