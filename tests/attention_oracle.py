@@ -10,6 +10,8 @@ import jax_blockscale as jbs
 
 # How far each term may move: in float32; when probabilities and operands are rounded to 16 bits; and to 8 bits.
 EXACT, BFLOAT16, EIGHT_BITS = 2.0**-18, 2.0**-8, 2.0**-4
+# When they are rounded to float16, and when each is two bfloat16 terms.
+FLOAT16, TWO_TERMS = 2.0**-11, 2.0**-14
 
 
 def normal(rng, *shape, dtype=jnp.bfloat16, format=None):
@@ -36,8 +38,10 @@ def every_option(rng, queries, keys):
     }
 
 
-def precision(implementation):
-    return BFLOAT16 if implementation.startswith(("sm", "gfx")) else EXACT
+def precision(implementation, dtype=jnp.bfloat16):
+    """For queries of `dtype`."""
+    on_gpu = {"bfloat16": BFLOAT16, "float16": FLOAT16, "float32": TWO_TERMS}[np.dtype(dtype).name]
+    return on_gpu if implementation.startswith(("sm", "gfx")) else EXACT
 
 
 class Attention(NamedTuple):

@@ -133,13 +133,21 @@ def row_tops(x, w):
     return np.abs(x).max(-1, keepdims=True, initial=0), np.abs(w).max(-min(2, w.ndim), keepdims=True, initial=0)
 
 
+def _folding_moves(x, row_top):
+    """How far each of the magnitudes `x` may move: by 2^-7 of its block's largest, and 2^-14 of its row's."""
+    padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 32)])
+    block_top = padded.reshape(*x.shape[:-1], padded.shape[-1] // 32, 32).max(-1).repeat(32, -1)[..., : x.shape[-1]]
+    return np.minimum(2.0**-7 * block_top, 2.0**-14 * row_top)
+
+
 def _bounded(x, w, bias, is_tight, both_quantized, tops=None):
     exact, x, w = x @ w + bias, np.abs(x), np.abs(w)
     bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
     if both_quantized and not is_tight:
         # An eighth of the promise, which on a long K would hide a missing tile.
         x_top, w_top = tops or row_tops(x, w)
-        moved = (x + 2.0**-14 * x_top) @ (w + 2.0**-14 * w_top)
+        w_moves = _folding_moves(w, w_top) if w.ndim == 1 else _folding_moves(w.mT, w_top.mT).mT
+        moved = (x + _folding_moves(x, x_top)) @ (w + w_moves)
         bound = bound / 8 + moved - x @ w
     return exact, bound + 2.0**-24 * np.abs(exact)
 

@@ -26,8 +26,8 @@ def check(implementation, *operands, compute=None, **options):
         *operands, **options, compute=compute, return_residual=True, implementation=implementation
     )
     assert out.dtype == residual.dtype == operands[0].dtype
-    expected.check(out, EIGHT_BITS if compute else precision(implementation))
-    rounding, tolerance = float(jnp.finfo(out.dtype).eps), 0.2 if compute else 4 * precision(implementation)
+    expected.check(out, EIGHT_BITS if compute else precision(implementation, out.dtype))
+    rounding, tolerance = float(jnp.finfo(out.dtype).eps), 0.2 if compute else 4 * precision(implementation, out.dtype)
     np.testing.assert_allclose(oracle.values(residual), expected.log_sum_exp, rtol=rounding, atol=tolerance)
 
 
@@ -97,6 +97,33 @@ def test_a_visible_nan_reaches_its_own_head_alone(rng, implementation, queries, 
     assert np.isnan(oracle.values(out[0, :, :, 3])).tolist() == [[True, True, False]] * queries
 
 
+@pytest.mark.parametrize(("queries", "compute"), [(2, None), (140, None), (140, "fp8")])
+def test_the_lowest_biases_mean_what_they_do_in_jax(rng, implementation, queries, compute):
+    """They absorb the logits, and the greater of two takes all the weight. Only minus infinity hides a key."""
+    (query, key, value), lowest = qkv(rng, 1, queries, 200, 4, 1, 64, jnp.float32), jnp.finfo(jnp.float32).min
+    bias = np.full((4, 1, 200), lowest)
+    bias[1, :, 150:], bias[2, :, :50], bias[3, :, 20:] = 0.7 * lowest, -np.inf, 0
+    out, residual = jbs.dot_product_attention(
+        query, key, value, bias, compute=compute, return_residual=True, implementation=implementation
+    )
+    is_first_three = np.arange(4)[:, None] < 3
+    expected = Attention.of(query * ~is_first_three[None, None], key, value, mask=bias == bias.max(-1, keepdims=True))
+    expected.check(out, EIGHT_BITS if compute else precision(implementation, jnp.float32))
+    np.testing.assert_allclose(residual[0, :, :3], np.tile(bias[:3].max(-1).T, (queries, 1)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("queries", [1, 130])
+@pytest.mark.parametrize("format", ["mxfp4", "mxfp6_e3m2", "mxfp8"])
+def test_extreme_mx_scales(rng, implementation, format, queries):
+    """Each head has other scales, and the last has both moderate and extreme ones among its values."""
+    powers = np.array([-100, -70, -56, -50, 55, 66, 100, 0])
+    query, key, value = (oracle.values(x) for x in qkv(rng, 1, queries, 300, 8, 8, 64))
+    size = 2.0 ** powers[None, None, :, None]
+    value[:, 200:230, -1, 32:] *= 2.0**100
+    key, value = (jbs.quantize((x * size).astype(np.float32), format) for x in (key, value))
+    check(implementation, jnp.asarray(query / size, jnp.bfloat16), key, value)
+
+
 def test_it_is_a_drop_in_for_jax(rng, implementation):
     operands = [x[0] for x in qkv(rng, 1, 20, 20, 4, 2, 16, jnp.float32)]
     options = {"is_causal": True, "local_window_size": 3, "mask": np.tri(20, dtype=bool), "return_residual": True}
@@ -104,7 +131,7 @@ def test_it_is_a_drop_in_for_jax(rng, implementation):
         expected = jax.nn.dot_product_attention(*operands, **options)
     results = jbs.dot_product_attention(*operands, **options, implementation=implementation)
     for result, wanted in zip(results, expected, strict=True):
-        np.testing.assert_allclose(result, wanted, atol=8 * precision(implementation), strict=True)
+        np.testing.assert_allclose(result, wanted, atol=8 * precision(implementation, jnp.float32), strict=True)
 
 
 @pytest.mark.parametrize("shape", [(0, 3, 3), (1, 0, 3), (2, 3, 0)])
@@ -146,6 +173,48 @@ def test_eight_bits_on_a_real_model(implementation):
     operands = np.split(activations[None], [3, 4], axis=2)
     out = jbs.dot_product_attention(*operands, is_causal=True, compute="fp8", implementation=implementation)
     assert Attention.of(*operands, is_causal=True).relative_error(out) < 0.06
+
+
+CAUSAL, SEGMENTS = {"is_causal": True}, {"segment_ids": np.arange(256)[None] // 100}
+EVEN_KEYS = np.arange(256)[None] % 2 == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "hidden", "unaffected"),
+    [
+        (SEGMENTS, np.s_[100:], np.s_[:100]),
+        (CAUSAL, np.s_[150:], np.s_[:150]),
+        (CAUSAL, np.s_[255:], np.s_[:255]),
+        ({"local_window_size": (40, 0)}, np.s_[:30], np.s_[70:]),
+        ({"mask": EVEN_KEYS}, np.s_[1::2], np.s_[:]),
+        ({"bias": np.where(EVEN_KEYS, 0, -np.inf).astype(np.float32)}, np.s_[1::2], np.s_[:]),
+    ],
+    ids=["segments", "causal", "last", "window", "mask", "bias"],
+)
+def test_eight_bits_keep_their_bound_beside_large_hidden_tokens(rng, implementation, options, hidden, unaffected):
+    """Each sequence hides something else: larger keys, keys with another mean, or larger values."""
+    query, key, value = (np.array(x).repeat(9, axis=0) for x in qkv(rng, 1, 256, 256, 2, 1, 64))
+    expected = Attention.of(query[:1], key[:1], value[:1], **options).out[0, unaffected]
+    for sequence, factor in enumerate((2, 4, 100, 1e30)):
+        key[sequence, hidden] *= factor
+    key[4, hidden] += 20
+    for sequence, factor in enumerate((300, 1e4, 1e30), start=5):
+        value[sequence, hidden] *= factor
+    key[8, hidden] = 0 if "bias" in options else np.nan  # NaN plus any bias is NaN
+    out = jbs.dot_product_attention(query, key, value, **options, compute="fp8", implementation=implementation)
+    errors = np.linalg.norm((oracle.values(out)[:, unaffected] - expected).reshape(9, -1), axis=1)
+    np.testing.assert_array_less(errors, 0.06 * np.linalg.norm(expected))
+
+
+def test_ordinary_inputs_stay_in_eight_bits(rng, implementation):
+    operands = qkv(rng, 1, 384, 384, 2, 1, 64)
+    options = {"is_causal": True, "segment_ids": np.arange(384)[None] // 150}
+    out, expected = (
+        jbs.dot_product_attention(*operands, **options, compute="fp8", implementation=implementation),
+        Attention.of(*operands, **options).out,
+    )
+    by_tile = [np.linalg.norm(x.reshape(3, 128, 2, 64), axis=(1, 3)) for x in (oracle.values(out) - expected, expected)]
+    np.testing.assert_array_less(0.02 * by_tile[1], by_tile[0])
 
 
 def test_back_ends_round_to_eight_bits_alike(rng, implementation):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import oracle
 import pytest
-from attention_oracle import BFLOAT16, EIGHT_BITS, Attention, normal, qkv
+from attention_oracle import BFLOAT16, EIGHT_BITS, EXACT, TWO_TERMS, Attention, normal, qkv
 from kernel_variants import GPU_BACKENDS, build
 
 import jax_blockscale as jbs
@@ -127,11 +127,34 @@ def test_pages_past_four_gigabytes(rng, backend, queries):
     Attention.of(query, key, value, mask=np.tri(queries, 256, 256 - queries, bool)).check(out, BFLOAT16)
 
 
-@pytest.mark.parametrize("power", [-55, 55, 70])
-def test_the_range_of_short_codes_in_the_decode_kernel(rng, attend, power):
-    query, key, value = qkv(rng, 1, 1, 100, 1, 1, 64)
-    operands = query * 2.0**-power, jbs.quantize(key * 2.0**power, "mxfp4"), jbs.quantize(value * 2.0**power, "mxfp6")
-    if power < 64:
-        Attention.of(*operands).check(attend(*operands), BFLOAT16)
-    else:
-        assert np.isnan(oracle.values(attend(*operands))).all()
+@pytest.mark.parametrize("precision", [None, "highest"])
+@pytest.mark.parametrize("queries", [3, 150])
+@pytest.mark.parametrize(
+    ("size", "dtype", "format"),
+    [
+        (64, jnp.float32, None),
+        (96, jnp.float32, None),
+        (256, jnp.float32, None),
+        (128, jnp.float16, "mxfp4"),
+        (128, jnp.float32, "nvfp4"),
+        (64, jnp.float32, "mxfp6_e2m3"),
+        (128, jnp.float32, "fp8_row"),
+        (256, jnp.float32, "fp8_1x128"),
+    ],
+)
+def test_operands_in_several_terms(rng, attend, size, dtype, format, queries, precision):
+    operands, options = qkv(rng, 2, queries, 1300, 4, 2, size, dtype, format), {"key_value_seq_lengths": [1300, 77]}
+    out = attend(*operands, **options, precision=precision)
+    Attention.of(*operands, **options).check(out, EXACT if precision else TWO_TERMS)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_only_the_spoiled_tiles_of_queries_leave_eight_bits(rng, attend, size):
+    """With more pieces of work than SMs. One head of keys has a large last one, and another a large last value."""
+    query, key, value = qkv(rng, 2, 2100, 2100, 12, 6, size)
+    clean = attend(query, key, value, is_causal=True, compute="fp8")
+    key, value = key.at[0, -1, 1].multiply(1000), value.at[1, -1, 5].multiply(1e5)
+    out, wide = (attend(query, key, value, is_causal=True, compute=compute) for compute in ("fp8", None))
+    is_redone = np.zeros((2, 1, 12, 1), bool)
+    is_redone[0, :, 2:4] = is_redone[1, :, 10:] = True
+    np.testing.assert_array_equal(out, np.where(is_redone, wide, clean))

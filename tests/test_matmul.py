@@ -215,6 +215,19 @@ def test_a_block_far_below_its_rows_largest(matmul, top):
     np.testing.assert_array_equal(matmul(x, w, out_dtype=jnp.float32)[:, 0], [2.0 ** (top - 128), 2.0 ** (top - 224)])
 
 
+@pytest.mark.parametrize(
+    ("x_format", "format"),
+    [("mxfp8", "mxfp8"), ("mxfp8_e5m2", "mxfp6"), ("mxfp8", "mxfp4"), ("fp8_1x128", "mxfp6_e3m2")],
+)
+def test_a_large_block_does_not_flush_the_rest_of_its_row(rng, matmul, x_format, format):
+    """Each token, and each channel, has one that is larger by another power of two, and meets zeros."""
+    x, w = rng.standard_normal((40, 384), np.float32), rng.standard_normal((384, 40), np.float32)
+    x[:, :32], w[:128] = x[:, :32] * 2.0 ** np.arange(40)[:, None], 0
+    w[-32:], x[:, -32:] = w[-32:] * 2.0 ** np.arange(40)[None], 0
+    x, w = jbs.quantize(x, x_format), jbs.quantize(w, format, axis=0)
+    oracle.assert_product(matmul(x, w), x, w, is_tight=False)
+
+
 @pytest.mark.parametrize("format", [*oracle.FP4, "mxfp8", "fp8_1x128"])
 def test_nan_reaches_only_its_row_and_column(rng, matmul, format):
     x, plain = normal(rng, 9, 100).at[2, 99].set(jnp.nan), normal(rng, 100, 70).at[50, 3].set(jnp.inf)

@@ -89,6 +89,24 @@ def test_ragged_token_blocks_restart_at_each_group(rng, implementation, name):
         oracle.assert_product(dw[expert], *operands, is_tight=False)
 
 
+@pytest.mark.parametrize("name", [*NAMES, "fp8_row"])
+def test_one_experts_values_do_not_reach_anothers_gradient(rng, implementation, name):
+    recipe, sizes = nearest(name) if name in NAMES else jbs.Recipe(name, name, name), [100, 60, 130]
+    x, w, cotangent = (normal(rng, *shape, dtype=np.float32) for shape in ((290, 40), (3, 40, 24), (290, 24)))
+    layer = functools.partial(jbs.ragged_dot, group_sizes=sizes, recipe=recipe, implementation=implementation)
+    run, others = jax.jit(functools.partial(passes, layer)), np.r_[:100, 160:290]
+    for factor in 1e9, 1e-9, np.nan, np.inf:
+        sized = np.where(np.isin(np.arange(290), others), 1, factor).astype(x.dtype)[:, None]
+        y, dx, dw = map(np.asarray, run(x * sized, w, cotangent * sized))
+        assert np.isfinite(y[others]).all()
+        assert np.isfinite(dx[others]).all()
+        assert np.isfinite(dw[1]).all() if np.isfinite(factor) else np.isnan(dw[1]).all()
+        for expert, rows in (0, slice(100)), (2, slice(160, 290)):
+            left, right = along_tokens(x[rows], recipe), along_tokens(cotangent[rows], recipe, True)
+            operands = by_rows(left.T, recipe.activations), by_rows(right.T, recipe.gradients).mT
+            oracle.assert_product(dw[expert], *operands, is_tight=False)
+
+
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4"])
 def test_stochastic_gradients_are_unbiased_and_follow_the_key(rng, name):
     recipe = dataclasses.replace(jbs.Recipe.named(name), activations="mxfp8")

@@ -36,7 +36,7 @@ def segmented(x, w, bounds, implementation, dtype=jnp.float32, input_format=None
 
 
 class SegmentedProduct(oracle.Product):
-    """An MX element on FP8 tensor cores moves with the largest of its whole row, and not of its segment."""
+    """On FP8 tensor cores an MX element is folded under the scale of its whole row, and not of its segment."""
 
     def __init__(self, x, w, bounds, implementation):
         is_tight = implementation != "sm90" or (x.format, w.format) not in oracle.FP8_PAIRS

@@ -90,10 +90,67 @@ def test_every_reader_and_writer_on_every_tile_shape(rng, pair, shape):
             np.testing.assert_array_equal(oracle.values(result), oracle.values(expected))
 
 
-@pytest.mark.parametrize(
-    "pair", [Pair("fp8_1x128", "mxfp4"), Pair("fp8_1x128", "mxfp6_e3m2"), Pair("mxfp8_e5m2", "mxfp4")], ids=str
-)
-def test_rows_that_take_the_careful_loop(rng, pair):
+DEEP_PAIRS = [
+    Pair("fp8_1x128", "mxfp4"),
+    Pair("fp8_1x128", "mxfp6_e3m2"),
+    Pair("fp8_row", "mxfp6_e2m3"),
+    Pair("mxfp8_e5m2", "mxfp4"),
+    Pair("mxfp8_e4m3", "mxfp8_e4m3"),
+    Pair("mxfp8_e4m3", "mxfp8_e5m2"),
+]
+
+
+def with_deep_rows(rng, pair, m, n, k, *stack):
+    """Some tokens and channels have one block far above their others. It meets zeros, so that those decide the sum."""
+    x, w = np.array(varied(rng, m, k), np.float32), np.array(varied(rng, *stack, n, k), np.float32)
+    x[:, -128:], w[..., :128] = 0, 0
+    for rows, block in (x, np.s_[:32]), (w, np.s_[-32:]):
+        for row in 5, 6, rows.shape[-2] - 2:
+            rows[..., row, block] *= 2.0 ** rng.integers(14, 40)
+    w[..., 70, 200] = np.nan
+    return pair.activations(x), pair.prepare(jbs.quantize(w, pair.w)).mT
+
+
+@pytest.mark.parametrize("pair", DEEP_PAIRS, ids=str)
+def test_deep_rows_on_every_tile_shape(rng, pair):
+    x, w = with_deep_rows(rng, pair, 600, 840, 1160)
+    product = oracle.Product(x, w, is_tight=False)
+    for turn, shape in enumerate(pair.shapes[:: -1 if pair in (DEEP_PAIRS[0], DEEP_PAIRS[4]) else -4]):
+        for config in itertools.islice(itertools.cycle(pair.schedules(shape)), turn, turn + 1):
+            product.assert_is(forced(config, x, w), config)
+
+
+@pytest.mark.parametrize("pair", DEEP_PAIRS[::2], ids=str)
+def test_deep_rows_in_ragged_products(rng, pair):
+    (x, w), sizes = with_deep_rows(rng, pair, 600, 330, 1160, 4), jnp.array([3, 9, 300, 287])
+    product = oracle.RaggedProduct(x, w, sizes, is_tight=False)
+    for turn, shape in enumerate(pair.ragged_shapes):
+        for config in pair.ragged_schedules(shape)[::-1][turn % 2 :][:1]:
+            product.assert_is(kernel_variants.forced_ragged(config, x, w, sizes), config)
+
+
+@pytest.mark.parametrize("pair", DEEP_PAIRS, ids=str)
+@pytest.mark.parametrize(("m", "n"), [(2051, 330), (4100, 2500)])
+def test_deep_rows_of_expanded_weights(rng, pair, m, n):
+    x, w = with_deep_rows(rng, pair, m, n, 700)
+    assert jbs.explain(jbs.matmul, x, w)[0].config["expands"]
+    for out_dtype in jnp.float32, jnp.bfloat16:
+        oracle.assert_product(jbs.matmul(x, w, out_dtype=out_dtype), x, w, is_tight=False)
+
+
+@pytest.mark.parametrize("m", [40, 2048])
+@pytest.mark.parametrize("x_format", ["fp8_1x128", "fp8_row", "mxfp8"])
+def test_a_column_that_overflows_does_not_take_its_neighbours(x_format, m):
+    """Theirs are tiny, under activations that are huge."""
+    x = jbs.quantize(jnp.full((m, 256), 2.0**120), x_format)
+    w = jbs.quantize(jnp.full((256, 256), 2.0**-100).at[:, 7].set(2.0**20), "mxfp4", axis=0)
+    expected = np.full((m, 256), 2.0**28)
+    expected[:, 7] = np.inf
+    np.testing.assert_allclose(jbs.matmul(x, w), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("pair", [DEEP_PAIRS[0], DEEP_PAIRS[1], DEEP_PAIRS[3]], ids=str)
+def test_tiny_rows_under_huge_activations(rng, pair):
     """Some tiles have a row whose blocks lie far apart, or whose values are all tiny. Other tiles have none."""
     data, scales, _ = map(np.array, oracle.random_quantized(rng, pair.w, (520, 700)).to_packed())
     scales[[5, 400]] -= rng.integers(0, 40, (2, scales.shape[1]), np.uint8)

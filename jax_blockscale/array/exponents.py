@@ -38,34 +38,34 @@ def row_lift(scales: jax.Array, element: Encoding) -> jax.Array:
     return jnp.clip(top, E8M0_BIAS - 126 + _EXACT_SPAN - smallest_element, 254 - decoding_bias(element)) - top
 
 
-def e4m3_exponent(packed: Packed, spec: Spec) -> jax.Array:
-    """The power of two that each MX row is divided by, so that its largest values lie near the top of E4M3.
+def fold_exponents(packed: Packed, spec: Spec) -> tuple[jax.Array, jax.Array]:
+    """Returns the power of two that would bring each MX block to the top of E4M3, and which blocks are not zero.
 
-    A subnormal code counts as the smallest normal one. The largest value then still comes to 2^4 or more, and rounding
-    to E4M3 moves none by more than 2^-14 of it. cc/kernels/common/fold.cuh does the same for activations.
+    A subnormal code counts as the smallest normal one. cc/kernels/common/fold_rows.cuh does the same for activations.
     """
-    element, block = spec.element, spec.block_length(0)
+    element, block, exponents = spec.element, spec.block_length(0), packed.scales.astype(jnp.int32) - E8M0_BIAS
     if element.bits == 4:
-        is_used = _uses_e2m1(packed, spec)
-        above_scale: jax.Array | int = -E2M1_TO_E4M3
-    else:
-        magnitudes = unpack_codes(packed.data, element.bits) & ((1 << element.bits - 1) - 1)
-        largest = split_last(magnitudes, block).max(axis=-1).astype(jnp.int32)
-        # E4M3's top binade lacks the last mantissa of three bits.
-        target = E4M3.max_exponent - (element.mantissa_bits == E4M3.mantissa_bits)
-        binade = jnp.maximum(largest >> element.mantissa_bits, 1) - 1 + element.min_exponent
-        is_used, above_scale = largest > 0, binade - target
-    top = jnp.max(packed.scales.astype(jnp.int32) - E8M0_BIAS + above_scale, axis=-1, initial=-126, where=is_used)
+        return exponents - E2M1_TO_E4M3, (split_last(packed.data, block // 2) & 0x77).max(axis=-1) > 0
+    magnitudes = unpack_codes(packed.data, element.bits) & ((1 << element.bits - 1) - 1)
+    largest = split_last(magnitudes, block).max(axis=-1).astype(jnp.int32)
+    binade = jnp.maximum(largest >> element.mantissa_bits, 1) - 1 + element.min_exponent
+    return exponents + binade - _top_binade(element), largest > 0
+
+
+def folded_row_exponent(greatest: jax.Array, element: Encoding) -> jax.Array:
+    """Returns the power of two for a whole row, from the greatest of its blocks' own."""
     # Only E5M2 can still overflow at 127, with values far beyond float32's. Its row's scale is then infinite.
-    return jnp.minimum(top, 127 + (element.max_exponent > E4M3.max_exponent))
+    return jnp.clip(greatest, -126, 127 + (element.max_exponent > E4M3.max_exponent))
 
 
-def has_subnormal_e2m1(packed: Packed, spec: Spec, row_exponent: jax.Array) -> jax.Array:
-    """Whether any of a row's blocks lies so far below it that E4M3 holds a half only as a subnormal."""
-    exponent_of_half = packed.scales.astype(jnp.int32) - E8M0_BIAS - 1 - row_exponent[..., None]
-    return (_uses_e2m1(packed, spec) & (exponent_of_half < E4M3.min_exponent)).any(axis=-1)
+def greatest_fold_depth(element: Encoding) -> int:
+    """Returns how many powers of two a block may lie below its row before the row is *deep*, and cannot be folded.
+
+    Folding moves a value by up to 2^-10, which must be at most 2^-7 of its block's largest. E2M1 has to stay normal.
+    """
+    return E2M1_TO_E4M3 - 1 - E4M3.min_exponent if element.bits == 4 else _top_binade(element) + 3
 
 
-def _uses_e2m1(packed: Packed, spec: Spec) -> jax.Array:
-    """Whether each block has any code but zero."""
-    return (split_last(packed.data, spec.block_length(0) // 2) & 0x77).max(axis=-1) > 0
+def _top_binade(element: Encoding) -> int:
+    """E4M3's own top binade lacks the last mantissa of three bits."""
+    return E4M3.max_exponent - (element.mantissa_bits == E4M3.mantissa_bits)

@@ -5,7 +5,8 @@ a kernel fetches any number of them in one copy. Each holds its codes, as layout
 scale bytes, as [channel pair 32][block pair][channel 2][block 2].
 
 Each row also has a float32 scale for what the tensor cores' operands cannot hold. It is NaN if any of the row's codes
-or scale bytes is not finite, so decoders need not care about those.
+or scale bytes is not finite, so decoders need not care about those. For FP8 tensor cores it is negated if the row's
+blocks lie too far apart to share it, as cc/kernels/common/fold.cuh explains.
 """
 
 import functools
@@ -29,6 +30,7 @@ from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Scale, Spec
 # Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
 VERSION = 3
 _STRIPS = TILE_ROWS // 2
+_UNUSED = -512  # below the exponent of any block that is not zero
 
 
 class Tiled(NamedTuple):
@@ -187,14 +189,17 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, across: tuple[Hashab
         assert tensor_scale is not None
         size, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
     elif layout.keeps_scales:
-        size, is_nan = jnp.ones(is_nan.shape, jnp.float32), is_nan | (scales == E8M0_NAN).any(axis=-1)
+        size = jnp.ones(is_nan.shape, jnp.float32)
+    elif layout is Layout.FP8:
+        by_block, is_used = exponents.fold_exponents(packed, spec)
+        greatest = of_whole_row(jnp.max(by_block, axis=-1, initial=_UNUSED, where=is_used))
+        exponent = jnp.where(greatest == _UNUSED, 0, exponents.folded_row_exponent(greatest, spec.element))
+        is_far = is_used & (exponent[..., None] - by_block > exponents.greatest_fold_depth(spec.element))
+        size = jnp.where(of_whole_row(is_far.any(axis=-1)), -power_of_two(exponent), power_of_two(exponent))
     else:
-        is_fp8 = layout is Layout.FP8
-        exponent = exponents.e4m3_exponent(packed, spec) if is_fp8 else -exponents.row_lift(scales, spec.element)
-        exponent = of_whole_row(exponent)
-        size, is_nan = power_of_two(exponent), is_nan | (scales == E8M0_NAN).any(axis=-1)
-        if is_fp8 and spec.element.bits == 4:  # the sign marks rows that need the slower decoder
-            size = jnp.where(of_whole_row(exponents.has_subnormal_e2m1(packed, spec, exponent)), -size, size)
+        size = power_of_two(of_whole_row(-exponents.row_lift(scales, spec.element)))
+    if spec.scale is Scale.E8M0:
+        is_nan |= (scales == E8M0_NAN).any(axis=-1)
     return jnp.where(of_whole_row(is_nan), np.float32(np.nan), size)
 
 

@@ -95,6 +95,7 @@ class MatmulProblem:
     options: MatmulOptions
     ragged: Raggedness | None = None
     is_segmented: bool = False
+    expanded_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
 
     @property
     def matrices(self) -> int:

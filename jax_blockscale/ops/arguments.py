@@ -41,10 +41,6 @@ def options(x: Operand, input_format: Any, precision: Any, split_k: Any, impleme
     )
 
 
-def one_precision(precision: Any) -> Any:
-    return "highest" if Precision.of(precision) is Precision.HIGHEST else precision
-
-
 def out_cuts(out_sharding: Any, rank: int, operands: Any) -> Cuts | None:
     if out_sharding is None:
         return None

@@ -20,6 +20,7 @@ from jax_blockscale.ops.tangents import jvp_of_moving
 from jax_blockscale.precision import Precision
 from jax_blockscale.reference.attention import attend as reference
 from jax_blockscale.reference.attention.call import Attended, Call, Options, key_count
+from jax_blockscale.reference.attention.outliers import redoing_spoiled
 from jax_blockscale.sharding.axes import Axes
 from jax_blockscale.sharding.shards import Shards
 
@@ -98,7 +99,7 @@ def _implement(*operands: Any, options: Options, site: Site) -> Attended:
     config["compute"] = "fp8" if options.is_fp8 else "default"
     if backend is None:
         site.report(KernelReport("attention", registry.REFERENCE, (), config | ({"reason": reason} if reason else {})))
-        attended = reference.attend(call, options)
+        attended = redoing_spoiled(reference.attend, call, options)
     else:
         key, value = (
             conversion_lowering.lay_out(backend, rows, None) if isinstance(rows, QuantizedArray) else rows

@@ -21,8 +21,7 @@ class SegmentedCall(Call):
     """`[M, K]` by `[K, N]`, summed over each of E ranges of K, to `[E, M, N]`: a ragged product's weight gradient.
 
     K and the bounds are multiples of 128, and there is no bias. An empty range gives zeros. A prepared row has one
-    multiplier for all of K, so a kernel may spread one range's NaN to the same row or column of any other that is not
-    empty. The same goes for the rounding of MX blocks on FP8 tensor cores, which follows the whole row's largest value.
+    multiplier for all of K, through which one range's NaN would reach the others; group_scales.py prevents that.
     """
 
     op: ClassVar[str] = "segmented_dot"

@@ -1,7 +1,9 @@
 """The primitive for a product's weight gradient, which contracts the tokens. derivatives.py has its rules."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -10,10 +12,11 @@ import numpy as np
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops import conversion_lowering, matmul_lowering, token_blocks
-from jax_blockscale.ops.call import Call
+from jax_blockscale.ops.call import Call, Operand
+from jax_blockscale.ops.group_scales import quantize_by_group
 from jax_blockscale.ops.primitive import Operation, Site
 from jax_blockscale.ops.ragged_call import RaggedCall
 from jax_blockscale.ops.recipe import Training
@@ -85,8 +88,11 @@ class _Contraction:
     site: Site
 
     def of_all(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        left, right = (x.mT, cotangent) if self.training is None else self._quantized(x, cotangent)
-        return self._run(Call(left, right, None, self.call.options), dtype)
+        left: Operand = x
+        right: Operand = cotangent
+        if self.training is not None:
+            left, right = (quantize(values) for quantize, _, values in self._to_quantize(x, cotangent))
+        return self._run(Call(left.mT, right, None, self.call.options), Program.cast(dtype))
 
     def of_batch_of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         rank = x.ndim - 2
@@ -110,22 +116,31 @@ class _Contraction:
             x, cotangent = (rounded(each, self.call.options.precision) for each in (x, cotangent))
             return token_blocks.contract_groups(x, cotangent, bounds).astype(dtype)
         (x, cotangent), bounds = token_blocks.restart_at_groups((x, cotangent), bounds)
-        return self._run(SegmentedCall(*self._quantized(x, cotangent), None, self.call.options, bounds), dtype)
+        (left, by_row), (right, by_column) = (
+            quantize_by_group(*each, bounds) for each in self._to_quantize(x, cotangent)
+        )
+        program, scales = Program.cast(dtype), []
+        for scale, axis in (by_row, 2), (by_column, 1):
+            if scale is not None:
+                scales.append(jnp.expand_dims(scale, axis))
+                program = program.preceded_by("mul", scales[-1], "scale of the group")
+        return self._run(SegmentedCall(left.mT, right, None, self.call.options, bounds), program, *scales)
 
-    def _quantized(self, x: jax.Array, cotangent: jax.Array) -> tuple[QuantizedArray, QuantizedArray]:
+    def _to_quantize(
+        self, x: jax.Array, cotangent: jax.Array
+    ) -> Iterator[tuple[Callable[[jax.Array], QuantizedArray], Spec, jax.Array]]:
+        """Yields, for each operand, what quantizes it along the tokens, its format, and its values."""
         training = self.training
         assert training is not None
         if training.recipe.hadamard:
             size = min(SPECS[Format(training.recipe.gradients)].block or 32, 32)
             x, cotangent = token_blocks.mixed(x, size), token_blocks.mixed(cotangent, size) / size
-        implementation = self.call.options.implementation
-        return (
-            training.quantized(x, "activations", -2, implementation).mT,
-            training.quantized(cotangent, "gradients", -2, implementation, training.key()),
-        )
+        for values, role, key in (x, "activations", None), (cotangent, "gradients", training.key()):
+            options = {"role": role, "axis": -2, "implementation": self.call.options.implementation, "key": key}
+            yield functools.partial(training.quantized, **options), SPECS[getattr(training.recipe, role)], values
 
-    def _run(self, call: Call, dtype: np.dtype) -> jax.Array:
-        return matmul_lowering.implement(call, (), Program.cast(dtype), self.site)[0]
+    def _run(self, call: Call, program: Program, *operands: jax.Array) -> jax.Array:
+        return matmul_lowering.implement(call, operands, program, self.site)[0]
 
 
 # Its operands are a call whose `w` and `bias` are None, the product's cotangent, and a `Training` or None.

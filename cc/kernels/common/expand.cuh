@@ -1,4 +1,5 @@
 // Decodes MX tiles of the FP8 layout into E4M3 tiles, which the tensor cores then read as they are.
+// A deep row's blocks keep their own scales, and the row's becomes -1.
 #pragma once
 
 #include "common/fp8_decoders.cuh"
@@ -12,9 +13,10 @@ struct Expansion {
   int row_blocks;                 // that share out one row
 };
 
-// A block takes `kTiles` neighbours in a row.
-template <Encoding E, int kTiles>
-__forceinline__ void expand(const u8* packed, const float* row_scales, u8* expanded, const Expansion& e) {
+// A block takes `kTiles` neighbours in a row. If `kTinyIsDeep`, tiny rows count as deep.
+template <Encoding E, int kTiles, bool kTinyIsDeep>
+__forceinline__ void expand(const u8* packed, const float* row_scales, u8* expanded, float* expanded_row_scales,
+                            u8* block_scales, const Expansion& e) {
   using Decoder = FoldingDecoder<E>;
   using Packed = typename Decoder::Tile;
   __shared__ Packed tiles[kTiles];
@@ -29,16 +31,37 @@ __forceinline__ void expand(const u8* packed, const float* row_scales, u8* expan
     });
   };
   for_each_piece([&](uint4& piece, int at) { piece = from[at]; });
-  const auto scales = load_vector<Pair<float>>(row_scales + row * kTileChannels + threadIdx.x / 4 * 2);
+  const u64 even = row * kTileChannels + threadIdx.x / 4 * 2;
+  const auto scales = load_vector<Pair<float>>(row_scales + even);
   for_each_piece([&](uint4& piece, int at) { reinterpret_cast<uint4*>(tiles)[at] = piece; });
   __syncthreads();
+
+  bool stays_unfolded[2];
+  static_for<2>([&](int channel) {
+    stays_unfolded[channel] = is_deep(scales[channel]) || (kTinyIsDeep && is_tiny(scales[channel]));
+    if (first == 0 && threadIdx.x % 4 == 0)
+      expanded_row_scales[even + channel] = stays_unfolded[channel] ? -1 : scales[channel];
+  });
+  const bool unfolds = __any_sync(~0u, stays_unfolded[0] || stays_unfolded[1]);
 
   const Decoder decoder(scales);
   auto* to = reinterpret_cast<Tile<8, 0>*>(expanded) + row * e.expanded_k_tiles + first;
 #pragma unroll 1
   for (int k = 0; k < min(kTiles, e.expanded_k_tiles - first); ++k) {
     typename Decoder::Fragments fragments{};
-    if (k < count) fragments = decoder.template decode<true>(tiles[k].share(threadIdx.x));
+    if (k < count) fragments = decoder.decode(tiles[k].share(threadIdx.x));
+    if (unfolds) {
+      typename Decoder::Unfolded own{};
+      if (k < count) own = decoder.unfold(tiles[k].share(threadIdx.x));
+      static_for<2 * Decoder::kSlices>([&](int i) {
+        const int channel = i % 2, block = i / 2;
+        if (!stays_unfolded[channel]) return;
+        static_for<2>(
+            [&](int half) { fragments[block][2 * half + channel] = own.fragments[block][2 * half + channel]; });
+        const u64 tile = (even + channel) * e.expanded_k_tiles + first + k;
+        if (threadIdx.x % 4 == 0) block_scales[tile * Decoder::kSlices + block] = own.bytes[block][channel];
+      });
+    }
     static_for<8>([&](int quartet) {
       const int channel = quartet / 4, slice = quartet / 2 % 2, half = quartet % 2;
       to[k].words[threadIdx.x / 32 * 256 + quartet * 32 + threadIdx.x % 32] = fragments[slice][2 * half + channel];

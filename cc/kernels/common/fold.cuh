@@ -1,11 +1,47 @@
 // Folds MX block scales into E4M3 elements, so that a whole row shares one power of two and 8-bit tensor cores can
-// take it. `e4m3_exponent` in jax_blockscale/array/exponents.py picks that power for weights, and bounds the error.
+// take it. `e4m3_exponent` in jax_blockscale/array/exponents.py picks that power for weights.
+//
+// Folding rounds a value only where it becomes subnormal, and then by up to 2^-10. A row is *deep* if that could be
+// more than 2^-7 of some block's largest value. Its scale is then negated, and its blocks keep their own scales.
 #pragma once
 
 #include "common/codes.cuh"
 #include "common/tiles.cuh"
 
 namespace jbs {
+
+constexpr int kLeastFoldedBinade = -3;  // of a block's largest value, in a row that is not deep
+
+inline bool is_deep(float row_scale) { return row_scale < 0; }
+// Folded weights are near 2^8 whatever their size. Where that is tiny, large activations would overflow the sums.
+inline bool is_tiny(float row_scale) { return 0 < row_scale && row_scale < 0x1p-32f; }
+
+// Returns the largest magnitude among some words of 8-bit codes.
+template <int kWords>
+inline u32 largest_code(const Vector<u32, kWords>& words) {
+  u32 halves = 0;  // the top byte of each half decides a comparison of halves
+  static_for<kWords>(
+      [&](int i) { halves = max_u16x2(max_u16x2(halves, words[i] & 0x7f7f7f7f), words[i] << 8 & 0x7f7f7f7f); });
+  return max(halves >> 24, halves >> 8 & 0xff);
+}
+
+// A subnormal code counts as the smallest normal one.
+template <Encoding E>
+inline int binade_of(u32 magnitude) {
+  return max(int(magnitude >> E.mantissa_bits), 1) - 1 + E.min_exponent;
+}
+
+// A block of a deep row, as E4M3 codes under a scale of its own. Only E5M2 codes must be shifted to fit.
+template <Encoding E>
+struct OwnScale {
+  static constexpr bool kShifts = E.max_exponent > kE4m3.max_exponent;
+
+  int shift, byte;
+
+  OwnScale(u32 largest, int given_byte)
+      : shift(kShifts ? min(kE4m3.max_exponent - binade_of<E>(largest), given_byte) : 0),
+        byte(min(given_byte - shift, 0xff)) {}
+};
 
 // Multiplies codes of six or eight bits by 2^shift, by way of float16, and rounds them to E4M3.
 template <Encoding E>

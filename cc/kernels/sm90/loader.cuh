@@ -2,6 +2,7 @@
 #pragma once
 
 #include "sm90/config.cuh"
+#include "sm90/exact.cuh"
 #include "sm90/pipeline.cuh"
 #include "sm90/tma.cuh"
 #include "sm90/wgmma.cuh"
@@ -55,13 +56,15 @@ struct StageOf<Activations, Weights, 0> {
   Weights weights;
 };
 
-// Each activation is the sum of `kTerms` values, whose tiles alternate along K.
-template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_>
+// Each activation is the sum of `kTerms` values, whose tiles alternate along K. If `kIsXFolded`, fold_rows.cuh wrote
+// them.
+template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_, bool kIsXFolded_>
 struct Loader {
   using Decoder = Decoder_;
   using Tile = typename Decoder::Tile;
   static constexpr int kTerms = kTerms_, kTokens = C.tokens;
   static constexpr Scaling kX = kX_, kW = kW_;
+  static constexpr bool kIsXFolded = kIsXFolded_;
 
   static constexpr int kActivationBytes = sizeof(typename Decoder::Activation);
   static constexpr int kActivationTiles = C.stage_tiles() * kTerms * kActivationBytes / 2;
@@ -99,6 +102,16 @@ struct Loader {
   const Tile* tiles;
   const float* row_scales;
   Scales x_scales, w_scales;
+  BlockScales x_blocks, w_blocks;
+
+  // Where a channel's scale lies among the rows', counted from the work's first. Past the last any will do.
+  int weight_row(const Problem& problem, const Work& work, u32 channel) const {
+    const int tile = min(work.channel_tile + int(channel / kTileChannels), problem.channel_tiles() - 1);
+    return tile * kTileChannels + channel % kTileChannels;
+  }
+  const float* row_scale(const Problem& problem, const Work& work, int channel) const {
+    return row_scales + u64(work.matrix) * problem.channel_tiles() * kTileChannels + weight_row(problem, work, channel);
+  }
 
   __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.turns == 1 && C.cluster_blocks == 1);

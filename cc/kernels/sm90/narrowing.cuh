@@ -19,7 +19,7 @@ class Narrowing {
                                        const Work& work, int channel_group, int k_group) {
     int index = C.width_index(work.end_token - work.token);
     if constexpr (requires { &Widest::needs_widest; }) {
-      if (Widest::needs_widest(loader, problem, work, channel_group)) index = C.widths() - 1;
+      if (Widest::needs_widest(loader, ring, problem, work, channel_group)) index = C.widths() - 1;
     }
     multiply_narrowed<C>(index, sums, [&](auto width, auto& narrow) __attribute__((always_inline)) {
       Loop<C.narrowed(width.value), Loader>::multiply(loader, ring, narrow, problem, work, channel_group, k_group);

@@ -32,32 +32,37 @@ class PromotingMainloop {
     PromotingMainloop self(loader, problem, work, channel_group, k_group);
     int step = work.first_step;
     // As alternatives, the two loops would spill.
-    if constexpr (C.tokens == Loader::kTokens) {
+    if constexpr (C.tokens == Loader::kTokens && kMayBeDeep) {
 #pragma unroll 1
-      for (const int end = self.needs_care() ? work.end_step : step; step < end; ++step) {
-        self.add_carefully(ring.acquire(), sums);
+      for (const int end = self.has_deep_rows(ring) ? work.end_step : step; step < end; ++step) {
+        self.add_exactly(ring.acquire(), step, sums);
         ring.release_current(/*is_done=*/step + 1 < end);
       }
     }
-    if (step < work.end_step) self.add_steps(ring, sums);
-    self.scale_rows(ring.acquire(/*advances=*/false), sums);
+    if (step < work.end_step) {
+      self.add_steps(ring, sums);
+      self.scale_rows(ring.acquire(/*advances=*/false), sums);
+    }
     if constexpr (kX == Scaling::kRow) __threadfence_block();  // an arrival can overtake the loads of those scales
     ring.release_current();
   }
 
-  // A ragged kernel has the loop for rare rows only once.
-  __forceinline__ static bool needs_widest(const Loader& loader, const Problem& problem, const Work& work,
-                                           int channel_group) {
-    return PromotingMainloop(loader, problem, work, channel_group, 0).needs_care();
+  // A ragged kernel has the exact loop only once.
+  __forceinline__ static bool needs_widest(const Loader& loader, const Ring& ring, const Problem& problem,
+                                           const Work& work, int channel_group) {
+    if constexpr (!kMayBeDeep) return false;
+    return work.first_step < work.end_step &&
+           PromotingMainloop(loader, problem, work, channel_group, 0).has_deep_rows(ring);
   }
 
  private:
   static constexpr int kBandQuads = C.quads() / C.bands, kLast = C.group_tiles * C.bands - 1;
-  static constexpr bool kIsInPlace = kSame<Decoder, InPlaceDecoder<kE4m3>>;
+  static constexpr bool kIsExpanded = kSame<Decoder, ExpandedDecoder<kE4m3>>;
+  static constexpr bool kIsInPlace = kIsExpanded || kSame<Decoder, InPlaceDecoder<kE4m3>>;
   static constexpr bool kFolds = Decoder::kSlices == 2 && !kIsInPlace;
-  // Folded weights are near 2^8 whatever their size. Where that is tiny, large activations would overflow the sums.
-  static constexpr bool kDamps = kFolds && kX == Scaling::kGroup;
-  static constexpr float kDamping = 0x1p-32f;
+  static constexpr bool kMayBeDeep = kFolds || kIsExpanded;  // MX activations only ever meet MX weights
+  // The exact loop's MMAs are short, to leave registers for its scales.
+  static constexpr int kExactTokens = C.tokens % 64 == 0 ? 64 : C.tokens / C.bands;
   // Whether the sums leave no registers to spare, and whether they leave plenty.
   static constexpr bool kIsFull = C.tokens * C.group_tiles >= (C.consumers() == 4 ? 64 : 256);
   static constexpr bool kIsRoomy = !kIsFull && C.tokens * C.group_tiles <= 128;
@@ -68,27 +73,24 @@ class PromotingMainloop {
     if constexpr (kFolds) {
       static_for<C.group_tiles>([&](int tile) { decoders_[tile] = Decoder(row_scales(tile)); });
     } else {
-      prefetch_to_l1(row_scales_address(0, warpgroup_thread() / 4));
+      prefetch_to_l1(loader.row_scale(problem, work, first_channel(0)));
     }
   }
 
-  static float damping(Pair<float> row_scales) {
-    return kDamps && fmaxf(row_scales[0], row_scales[1]) < kDamping ? kDamping : 1.f;
-  }
-
-  // Rows that trained weights hardly ever have take a loop of their own, since branches around rare code slow the
-  // usual one. Each warp looks at all of the warpgroup's rows, so that they agree.
-  __forceinline__ bool needs_care() const {
-    bool is_rare = false;
-    if constexpr (kFolds) {
-      if (!kDamps && !Decoder::kHasDeepRows) return false;
-      static_for<C.group_tiles>([&](int tile) {
-        const auto scales = load_vector<Pair<float>>(row_scales_address(tile, threadIdx.x % 32));
-        is_rare |= (fminf(scales[0], scales[1]) < 0) | (damping(scales) < 1);
-      });
-      is_rare = __any_sync(~0u, is_rare);
+  // Deep rows take a loop of their own, since branches around rare code slow the usual one. Each warp looks at all of
+  // the warpgroup's rows, so that they agree. A copy of the ring looks ahead to the first stage's token scales.
+  __forceinline__ bool has_deep_rows(Ring ring) const {
+    constexpr int kChannels = C.group_tiles * kTileChannels;
+    const ColumnValues<kChannels> channels(
+        [&](int channel) { return *loader_.row_scale(problem_, work_, first_tile_ * kTileChannels + channel); });
+    bool is_found =
+        channels.any([](float scale) { return is_deep(scale) || (kX == Scaling::kGroup && is_tiny(scale)); });
+    if constexpr (Loader::kIsXFolded) {
+      const Stage& first = ring.acquire();
+      is_found |=
+          ColumnValues<C.tokens>([&](int token) { return first.scales[min(token, tokens() - 1)]; }).any(is_deep);
     }
-    return is_rare;
+    return is_found;
   }
 
   // Each half of a group is decoded while MMAs that use the other run. A step's last MMAs are awaited in the next turn
@@ -96,7 +98,8 @@ class PromotingMainloop {
   __forceinline__ void add_steps(Ring& ring, Sums (&sums)[C.group_tiles]) {
     if constexpr (kIsRoomy) hold(seat_.codes), hold(seat_.scales), hold(token_bytes_);
     const Stage *stage = nullptr, *next = nullptr;
-    if constexpr (C.is_ragged()) partial_ = {}, pin(partial_);  // see `decodes_in`
+    // Left unset, it would hold its registers in the other loops too. See `decodes_in`.
+    if constexpr (C.is_ragged() || kMayBeDeep) partial_ = {}, pin(partial_);
     if constexpr (C.looks_ahead) next = &ring.acquire(), fetch(*next, 0), decode(0, 0);
 #pragma unroll 1
     for (int step = work_.first_step; step < work_.end_step; ++step) {
@@ -123,14 +126,65 @@ class PromotingMainloop {
     promote<kLast>(*stage, sums);
   }
 
-  __forceinline__ void add_carefully(const Stage& stage, Sums (&sums)[C.group_tiles]) {
-    static_for<kLast + 1>([&](auto i) {
-      constexpr int kTile = i.value / C.bands, kBand = i.value % C.bands;
-      if constexpr (kBand == 0) fetch(stage, kTile), decode<true>(kTile, 0), decode<true>(kTile, 1);
-      const int width = C.width(C.width_index(work_.end_token - work_.token));
-      start<0>(stage, kTile, kBand, width), start<1>(stage, kTile, kBand, width);
-      promote<i.value>(stage, sums, damping(row_scales(kTile)));
-    });
+  // The scales here are whole, so those of the rows do not apply afterwards.
+  __forceinline__ void add_exactly(const Stage& stage, int step, Sums (&sums)[C.group_tiles]) {
+    const int width = C.width(C.width_index(tokens())), first_block = (step * C.k_groups + k_group_) * kGroupBlocks;
+    const Descriptor activations(Loader::activations(stage, width, k_group_));
+#pragma unroll 1
+    for (int block = 0; block < kGroupBlocks; ++block) {
+      const ColumnValues<C.tokens> by_token(
+          [&](int token) { return token_scale(stage, min(token, tokens() - 1), first_block + block); });
+      static_for<C.group_tiles>([&](auto tile) {
+        const auto [operand, channels] = unfolded(stage, tile, block, first_block);
+        static_for<C.tokens / kExactTokens>([&](auto run) {
+          Accumulator<kExactTokens> partial{};
+          pin(partial), begin_mma_group();
+          mma<false>(partial, operand, activations.swizzled(run * kExactTokens * kPanelBytes + block * kSliceBytes));
+          commit_mma_group(), wait_for_mma_groups<0>(), pin(partial);
+          static_for<2 * partial.kQuads>([&](int n) {
+            const int quad = run * partial.kQuads + n / 2;
+            const float token = by_token.at(quad, n % 2);
+            static_for<2>([&](int channel) {
+              const int i = 2 * channel + n % 2;
+              float& sum = sums[tile].values[4 * quad + i];
+              sum = fmaf(partial.values[n / 2 * 4 + i], token * channels[channel], sum);
+            });
+          });
+          pin(sums[tile]);
+        });
+      });
+    }
+  }
+
+  __forceinline__ float token_scale(const Stage& stage, int token, int block) const {
+    const float scale = stage.scales[(kX == Scaling::kGroup ? k_group_ * Loader::kTokens : 0) + token];
+    if (!Loader::kIsXFolded || !is_deep(scale)) return scale;
+    return loader_.x_blocks.at(work_.batch * problem_.x_is_batched, work_.token + token, block);
+  }
+
+  // One block of a tile of weights as an MMA's operand, and the scales of this thread's two channels.
+  __forceinline__ auto unfolded(const Stage& stage, int tile, int block, int first_block) const {
+    struct {
+      Conditional<kIsInPlace, u64, Fragment> operand;
+      Pair<float> channels;
+    } own{{}, row_scales(tile)};
+    const auto& half = weights(stage, tile, block / 2);
+    if constexpr (kIsInPlace) {
+      own.operand = Descriptor(&half).in_pieces(block % 2);
+      u32 channel = first_channel(tile);
+      hold(channel);  // or the addresses would be kept in registers from before the loop
+      static_for<2>([&](int i) {
+        const int row = loader_.weight_row(problem_, work_, channel) + i;
+        if (is_deep(own.channels[i])) own.channels[i] = loader_.w_blocks.at(work_.matrix, row, first_block + block);
+      });
+    } else {
+      const auto both = Decoder(own.channels).unfold(half.share(seat_));
+      static_for<4>([&](int i) { own.operand[i] = block % 2 ? both.fragments[1][i] : both.fragments[0][i]; });
+      static_for<2>(
+          [&](int i) { own.channels[i] = widen(float8_e8m0fnu{u8(block % 2 ? both.bytes[1][i] : both.bytes[0][i])}); });
+      pin(own.operand);
+    }
+    return own;
   }
 
   __forceinline__ void fetch(const Stage& stage, int tile) {
@@ -143,10 +197,9 @@ class PromotingMainloop {
     return stage.weights[Loader::weight_index(first_tile_ + tile, k_group_ * C.depth + half)];
   }
 
-  template <bool kIsDeep = false>
   __forceinline__ void decode(int tile, int half) {
     if constexpr (kFolds) {
-      fragments_[tile][half] = decoders_[tile].template decode<kIsDeep>(shares_[half]);
+      fragments_[tile][half] = decoders_[tile].decode(shares_[half]);
     } else if constexpr (!kIsInPlace) {
       static_for<Decoder::kSlices>(
           [&](int slice) { fragments_[tile][half][slice] = Decoder::decode(shares_[half], slice); });
@@ -155,13 +208,13 @@ class PromotingMainloop {
   }
 
   template <int kHalf>
-  __forceinline__ void start(const Stage& stage, int tile, int band, int width = C.tokens) {
-    const Descriptor activations(Loader::activations(stage, width, k_group_));
+  __forceinline__ void start(const Stage& stage, int tile, int band) {
+    const Descriptor activations(Loader::activations(stage, C.tokens, k_group_));
     if (kHalf == 0 || !kIsInPlace) begin_mma_group();
     static_for<Decoder::kSlices * Loader::kTerms>([&](auto i) {
       constexpr bool kAdds = kHalf > 0 || i.value > 0;
       const int slice = i / Loader::kTerms, rows = band * kBandQuads * kQuadTokens * kPanelBytes;
-      const int offset = Loader::activation_offset(width, kHalf, slice, i % Loader::kTerms);
+      const int offset = Loader::activation_offset(C.tokens, kHalf, slice, i % Loader::kTerms);
       const u64 tokens = activations.swizzled(rows + offset);
       if constexpr (kIsInPlace) {
         mma<kAdds>(partial_, Descriptor(&weights(stage, tile, kHalf)).in_pieces(slice), tokens);
@@ -173,7 +226,7 @@ class PromotingMainloop {
   }
 
   template <int kIndex>
-  __forceinline__ void promote(const Stage& stage, Sums (&tiles)[C.group_tiles], float factor = 1.f) {
+  __forceinline__ void promote(const Stage& stage, Sums (&tiles)[C.group_tiles]) {
     constexpr int kTile = kIndex / C.bands, kBand = kIndex % C.bands;
     Sums& sums = tiles[kTile];
     // A few token scales are fetched while the MMAs run, where registers allow. Many would hold up the sums.
@@ -191,7 +244,7 @@ class PromotingMainloop {
     static_for<kBandQuads>([&](auto quad) {
       if (quad >= kEarlyQuads) fetch(quad);
       static_for<4>([&](int i) {
-        const float token = tokens_[quad][i % 2] * factor;
+        const float token = tokens_[quad][i % 2];
         const float scale = kW == Scaling::kGroup || kX == Scaling::kNone ? token * channels[i / 2] : token;
         float& sum = sums.values[4 * (kBand * kBandQuads + quad) + i];
         sum = fmaf(partial_.values[4 * quad + i], scale, sum);
@@ -205,7 +258,7 @@ class PromotingMainloop {
     const int first = Loader::kTokenScales + k_group_ * Loader::kWeightRows;
     Pair<float> pair{1.f, 1.f};
     if constexpr (kW == Scaling::kGroup) {
-      pair = load_vector<Pair<float>>(&stage.scales[first + (first_tile_ + tile) * kTileChannels + even_channel()]);
+      pair = load_vector<Pair<float>>(&stage.scales[first + first_channel(tile)]);
     } else if constexpr (kW == Scaling::kBlock) {
       pair[0] = pair[1] = stage.scales[first + (first_tile_ + C.channel_tiles() % 2 * (work_.channel_tile % 2)) / 2];
     }
@@ -223,8 +276,7 @@ class PromotingMainloop {
   // The two rows' scales meet first: either alone could take a sum out of float32's range.
   __forceinline__ void scale_rows(const Stage& stage, Sums (&sums)[C.group_tiles]) const {
     static_for<C.group_tiles>([&](auto tile) {
-      Pair<float> channels = row_scales(tile);
-      if (damping(channels) < 1) channels = {channels[0] / kDamping, channels[1] / kDamping};
+      const Pair<float> channels = row_scales(tile);
       static_for<C.quads()>([&](auto quad) {
         Pair<float> tokens{1.f, 1.f};
         if constexpr (kX == Scaling::kRow) {
@@ -235,13 +287,10 @@ class PromotingMainloop {
     });
   }
 
-  const float* row_scales_address(int tile, int pair) const {
-    const int row_tile = min(work_.channel_tile + first_tile_ + tile, problem_.channel_tiles() - 1);
-    return loader_.row_scales + (u64(work_.matrix) * problem_.channel_tiles() + row_tile) * kTileChannels + 2 * pair;
-  }
+  int tokens() const { return min(work_.end_token - work_.token, C.tokens); }
+  int first_channel(int tile) const { return (first_tile_ + tile) * kTileChannels + even_channel(); }
   Pair<float> row_scales(int tile) const {
-    const auto scales = load_vector<Pair<float>>(row_scales_address(tile, warpgroup_thread() / 4));
-    return kFolds ? Pair<float>{fabsf(scales[0]), fabsf(scales[1])} : scales;
+    return load_vector<Pair<float>>(loader_.row_scale(problem_, work_, first_channel(tile)));
   }
 
   const Loader& loader_;

@@ -15,7 +15,8 @@ class TransposedMainloop {
   static constexpr int kRows = 64, kColumns = 128;  // of one MMA
   static constexpr int kBands = C.tokens / kRows;
   static_assert(C.tokens % kRows == 0 && C.group_tiles * kTileChannels == kColumns && C.depth == kGroupTiles);
-  static_assert(Loader::kX == Scaling::kGroup && Loader::kW == Scaling::kBlock);
+  static constexpr bool kIsExpanded = kSame<typename Loader::Decoder, ExpandedDecoder<kE4m3>>;
+  static_assert(Loader::kX == Scaling::kGroup && (kIsExpanded || Loader::kW == Scaling::kBlock));
 
   using Stage = typename Loader::Stage;
   using Tile = typename Loader::Tile;
@@ -25,9 +26,9 @@ class TransposedMainloop {
   static constexpr float kSumScale = 1.f;
   static constexpr bool kScalesRows = false;
 
-  __forceinline__ static void multiply(const Loader&, typename Loader::Ring::Consumer& ring,
-                                       Accumulator<C.tokens> (&sums)[C.group_tiles], const Problem&, const Work& work,
-                                       int channel_group, int k_group) {
+  __forceinline__ static void multiply(const Loader& loader, typename Loader::Ring::Consumer& ring,
+                                       Accumulator<C.tokens> (&sums)[C.group_tiles], const Problem& problem,
+                                       const Work& work, int channel_group, int k_group) {
     static_for<C.group_tiles>([&](int tile) { sums[tile] = {}; });
     if (work.first_step >= work.end_step) return;
 
@@ -35,9 +36,19 @@ class TransposedMainloop {
     Band bands[kBands] = {}, partial;
     if constexpr (C.is_ragged()) partial = {};  // see `decodes_in`
     const Stage* stage = &ring.acquire();
+    int step = work.first_step;
+    if constexpr (kIsExpanded) {
+      const Channels channels{loader, problem, work, channel_group * kColumns};
+#pragma unroll 1
+      for (const int end = channels.has_deep_rows() ? work.end_step : step; step < end; ++step) {
+        add_exactly(*stage, channels, step * C.k_groups + k_group, first_tile, k_group, bands, partial);
+        stage = &ring.acquire(step + 1 < end);
+        ring.release_previous(step + 1 < end);
+      }
+    }
     Pair<float> scales = band_scales(*stage, 0, channel_group, k_group);
 #pragma unroll 1
-    for (int step = work.first_step; step < work.end_step; ++step) {
+    for (; step < work.end_step; ++step) {
       const bool has_next = step + 1 < work.end_step;
       static_for<kBands>([&](int band) {
         start(partial, Descriptor(Loader::activations(*stage, C.tokens, k_group) + band * kRows * kPanelBytes),
@@ -65,18 +76,66 @@ class TransposedMainloop {
   }
 
  private:
+  // A warpgroup's channels of an expanded weight.
+  struct Channels {
+    const Loader& loader;
+    const Problem& problem;
+    const Work& work;
+    int first;
+
+    float row_scale(int channel) const { return *loader.row_scale(problem, work, first + channel); }
+    bool has_deep_rows() const {
+      return ColumnValues<kColumns>([&](int channel) { return row_scale(channel); }).any(is_deep);
+    }
+
+    // These are relative to the rows' scales, which the epilogue applies. A deep row's is -1.
+    ColumnValues<kColumns> block_scales(int block) const {
+      return ColumnValues<kColumns>([&](u32 column) {
+        const int channel = column / 16 * 16 + column % 8 * 2 + column / 8 % 2;  // as in `turn`
+        const int row = loader.weight_row(problem, work, first + channel);
+        return is_deep(row_scale(channel)) ? -loader.w_blocks.at(work.matrix, row, block) : 1;
+      });
+    }
+  };
+
+  __forceinline__ static void add_exactly(const Stage& stage, const Channels& channels, int group, int first_tile,
+                                          int k_group, Band (&bands)[kBands], Band& partial) {
+    const u8* activations = Loader::activations(stage, C.tokens, k_group);
+    const Descriptor weights(&stage.weights[first_tile]);
+#pragma unroll 1
+    for (int block = 0; block < kGroupBlocks; ++block) {
+      const auto by_channel = channels.block_scales(group * kGroupBlocks + block);
+      static_for<kBands>([&](auto band) {
+        start<1>(partial, Descriptor(activations + band * kRows * kPanelBytes), weights, block);
+        wait_for_mma_groups<0>(), pin(partial);
+        const Pair<float> tokens = band_scales(stage, band, 0, k_group);
+        static_for<kColumns / 4>([&](int n) {
+          const float channel = by_channel.at(n / 2, n % 2);
+          static_for<2>([&](int half) {
+            const int i = n / 2 * 4 + 2 * half + n % 2;
+            bands[band].values[i] = fmaf(partial.values[i], tokens[half] * channel, bands[band].values[i]);
+          });
+        });
+        pin(bands[band]);
+      });
+    }
+  }
+
   static Pair<float> band_scales(const Stage& stage, int band, int channel_group, int k_group) {
-    const float block = stage.scales[Loader::kTokenScales + k_group * Loader::kWeightRows + channel_group];
+    const float block =
+        kIsExpanded ? 1 : stage.scales[Loader::kTokenScales + k_group * Loader::kWeightRows + channel_group];
     const float* tokens = &stage.scales[k_group * Loader::kTokens + band * kRows + first_row()];
     return {tokens[0] * block, tokens[8] * block};
   }
 
-  __forceinline__ static void start(Band& partial, Descriptor activations, Descriptor weights) {
+  template <int kSlices = kGroupBlocks>
+  __forceinline__ static void start(Band& partial, Descriptor activations, Descriptor weights, int first_slice = 0) {
     pin(partial);
     begin_mma_group();
-    static_for<2 * kGroupTiles>([&](auto slice) {
-      mma<(slice.value > 0)>(partial, activations.swizzled(slice * kSliceBytes),
-                             weights.in_pieces(slice % 2, slice / 2 * C.group_tiles * sizeof(Tile)));
+    static_for<kSlices>([&](auto i) {
+      const int slice = first_slice + i;
+      mma<(i.value > 0)>(partial, activations.swizzled(slice * kSliceBytes),
+                         weights.in_pieces(slice % 2, slice / 2 * C.group_tiles * sizeof(Tile)));
     });
     commit_mma_group();
   }

@@ -64,12 +64,12 @@ class Parameters:
         self.tensor_maps[name := f"maps[{len(self.tensor_maps)}]"] = view
         return name
 
-    def operand(self, array: Any) -> str:
-        self.operands[name := f"operand{len(self.operands)}"] = jax.ShapeDtypeStruct(array.shape, array.dtype)
+    def operand(self, array: Any, name: str | None = None) -> str:
+        self.operands[name := name or f"operand{len(self.operands)}"] = jax.ShapeDtypeStruct(array.shape, array.dtype)
         return name
 
-    def result(self, array: Any) -> str:
-        self.results[name := f"result{len(self.results)}"] = array
+    def result(self, array: Any, name: str | None = None) -> str:
+        self.results[name := name or f"result{len(self.results)}"] = array
         return name
 
     def updated(self, array: Any) -> tuple[str, str]:
@@ -180,7 +180,7 @@ class Launch:
 def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Runs them in one call, and gives the latest results. From Hopper on, each may start before the last one ends.
 
-    Each takes the results of the one before it, and then what it still needs from `operands`. One that has no
+    Each takes the results of all those before it, and then what it still needs from `operands`. One that has no
     results of its own may go on writing those.
     """
     unused, outputs = iter(range(len(operands))), range(0)
@@ -189,7 +189,8 @@ def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence
     aliases = dict[int, int]()
     for order, launch in enumerate(launches):
         takes, gives = list(launch.parameters.operands.values()), list(launch.parameters.results.values())
-        inputs, first = [*outputs, *(next(unused) for _ in takes[len(outputs) :])], len(operands) + len(results)
+        first = len(operands) + len(results)
+        inputs = [*range(len(operands), first), *(next(unused) for _ in takes[len(results) :])]
         own = range(first, first + len(gives))
         attributes |= {f"{key}{order}": value for key, value in launch._attributes([*inputs, *own]).items()}
         planned |= dict(zip([*inputs, *own], takes + gives, strict=True))

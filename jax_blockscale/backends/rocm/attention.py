@@ -8,20 +8,42 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.packed import pad_to, split_last
-from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage
+from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage, terms
+from jax_blockscale.backends.cuda.attention.problem import refusal as shared_refusal
 from jax_blockscale.backends.cuda.launch import Kernel
 from jax_blockscale.backends.cuda.sizes import ceil_div, round_up
 from jax_blockscale.backends.rocm import launch
 from jax_blockscale.reference.attention import attend as reference
 from jax_blockscale.reference.attention import eight_bit
-from jax_blockscale.reference.attention.call import Attended, View
+from jax_blockscale.reference.attention.call import Attended, Call, Options, View
 from jax_blockscale.reference.attention.eight_bit import TILE_KEYS
+from jax_blockscale.reference.attention.outliers import redoing_spoiled
 
 _WAVES, _SLAB_ROWS = 4, 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
+    call: Call
+    options: Options
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return _Flash(Problem.of(self.call, self.options)).config
+
+    def __call__(self) -> Attended:
+        return redoing_spoiled(lambda call, options: _Flash(Problem.of(call, options))(), self.call, self.options)
+
+
+def refusal(call: Call, options: Options) -> str | None:
+    """Returns why there is no kernel for this call, if there is none."""
+    if terms(call, options) == 3 and call.query.shape[-1] > 128:
+        return 'at precision="highest", the keys and values of heads larger than 128 do not fit in LDS'
+    return shared_refusal(call, options)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Flash:
     problem: Problem
 
     @property
@@ -59,7 +81,8 @@ class Attention:
 
 def _wide_products(problem: Problem, d: Declarations) -> str:
     query, key, value = (d.rows(rows) for rows in (problem.call.query, problem.call.key, problem.call.value))
-    return f"WideProducts<F, {problem.call.query.dtype.name}, {key.type}, {value.type}>{{{query}, {key}, {value}}}"
+    types = f"{problem.mma_dtype.name}, {query.type}, {key.type}, {value.type}"
+    return f"WideProducts<F, {types}>{{{query}, {key}, {value}}}"
 
 
 def _eight_bit_products(problem: Problem, d: Declarations) -> str:

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 import jax
 
 from jax_blockscale.backends import native
-from jax_blockscale.backends.cuda.attention import problem as attention_problem
+from jax_blockscale.backends.cuda.attention.problem import Stage
 from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel
 from jax_blockscale.backends.cuda.portable import Portable
-from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
-from jax_blockscale.backends.rocm import compiler, launch
-from jax_blockscale.backends.rocm.attention import Attention
+from jax_blockscale.backends.interface import AttentionKernel, MatmulOptions, MatmulProblem
+from jax_blockscale.backends.rocm import attention, compiler, launch
 from jax_blockscale.backends.rocm.matmul import config, operands
 from jax_blockscale.backends.rocm.matmul.kernel import Matmul
 from jax_blockscale.formats import Format
@@ -56,13 +55,13 @@ class Gfx950(Portable):
         return Matmul(self, problem, config.choose(problem))
 
     def attention_refusal(self, call: Call, options: Options) -> str | None:
-        return attention_problem.refusal(call, options)
+        return attention.refusal(call, options)
 
-    def attention(self, call: Call, options: Options) -> Attention:
-        return Attention(attention_problem.Problem.of(call, options))
+    def attention(self, call: Call, options: Options) -> AttentionKernel:
+        return attention.Attention(call, options)
 
     def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]:
-        return launch.run(attention_problem.Stage(kernel, list(operands)))
+        return launch.run(Stage(kernel, list(operands)))
 
 
 def _gpu_refusal() -> str | None:

@@ -54,7 +54,7 @@ class Call(NamedTuple):
     query_lengths: jax.Array | None = None  # [B]
     key_lengths: jax.Array | None = None
     page_table: jax.Array | None = None  # [B, pages]
-    held: jax.Array | None = None  # [B, 2]: the first position that a cache still holds, and the end of them
+    held: jax.Array | None = None  # [B, 2]: the first position that a cache still holds, and a bound on its length
 
 
 class Attended(NamedTuple):

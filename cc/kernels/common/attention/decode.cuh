@@ -6,8 +6,7 @@
 #pragma once
 
 #include "common/attention/merge.cuh"
-#include "common/attention/rows.cuh"
-#include "common/mma.cuh"
+#include "common/attention/operands.cuh"
 
 namespace jbs::attention {
 
@@ -16,7 +15,7 @@ struct Decoding {
   int warps, slabs, query_tiles;  // a slab is 16 keys, and a tile 8 queries' heads
 };
 
-template <Decoding D, class T, Features F, class Bias, class Keys, class Values>
+template <Decoding D, class T, Features F, class Bias, class Query, class Keys, class Values>
 class Decoder {
   static constexpr int kHeadSize = F.head_size, kStep = 16 * D.slabs, kLines = 8 * D.query_tiles;
   static constexpr int kSlices = kHeadSize / 16, kKeyRows = F.is_cache ? 1 : F.kv_heads;
@@ -36,6 +35,9 @@ class Decoder {
   };
   using KeyShare = Share<Keys, 4>;
   using ValueShare = Share<Values, 8>;
+  using KeyOperand = Operand<Keys, T, F.terms, false>;
+  using ValueOperand = Operand<Values, T, F.terms, false>;
+  using QueryOperand = Operand<PlainRows<Query, kHeadSize, kHeadSize>, T, F.terms, false>;
   using Logits = Vector<float, 4>[D.slabs][D.query_tiles];
 
  public:
@@ -50,32 +52,63 @@ class Decoder {
         first_line_(first_line) {}
 
   // Calls `write(query, head, quad, partial)` with its results over `span`.
-  __forceinline__ void run(const T* query, Span span, auto write) {
+  __forceinline__ void run(const Query* query, Span span, auto write) {
+    sweep<false>(span, [&] { load_queries(query), __syncthreads(); });
+    // Trained models hardly ever have extreme MX scales, so a warp that has met one just starts again, carefully.
+    if constexpr (Keys::kHasExtremeScales || Values::kHasExtremeScales) {
+      if (__any_sync(~0u, extremity_ > kModerateScales)) sweep<true>(span, [] {});
+    }
+    gather(write);
+  }
+
+ private:
+  // `prepare` runs while the first keys are on their way.
+  template <bool kIsCareful>
+  __forceinline__ void sweep(Span span, auto prepare) {
     constexpr int kStride = kStep * D.warps;
     const auto place = [&](int first) { return problem_.place(sequence_, span.nearest(first + lane())); };
+    static_for<2 * D.query_tiles>([&](int i) { tops_[i] = {}, sums_[i] = 0; });
+    static_for<D.query_tiles * kSlices>([&](int i) { out_[i / kSlices][i % kSlices] = {}; });
 
     const Span open = problem_.common_span(sequence_);
     int first = span.start + threadIdx.x / 32 * kStep;
     Step step = step_at(place(first));
     Place next = place(first + kStride);
     load_keys(step);
-    load_queries(query);
-    __syncthreads();
+    prepare();
     for (; first < span.end; first += kStride) {
       load_values(after(key_shares_[0], step));
       Logits logits;
-      multiply_keys(logits);
-      adjust(logits, first, open.covers(first, kStep));
+      multiply_keys<kIsCareful>(logits);
+      adjust(logits, first, open.covers(first, kStep), factor<Keys, kIsCareful>());
       step = step_at(next);
       load_keys(after(value_shares_[0], step));
       next = place(first + 2 * kStride);
       follow_tops(logits);
-      multiply_values(logits);
+      multiply_values<kIsCareful>(logits);
     }
-    gather(write);
   }
 
- private:
+  // The careful way takes one more instruction for each pair, and leaves nothing out of an MX value.
+  template <class Operand, bool kIsCareful>
+  __forceinline__ static auto pair(const auto& first, int i, const auto& second, int j) {
+    if constexpr (kIsCareful && Operand::Rows::kHasExtremeScales) return Operand::pair(first, i, second, j, 1.f);
+    return Operand::pair(first, i, second, j);
+  }
+  template <class Rows, bool kIsCareful>
+  static constexpr float factor() {
+    return kIsCareful && Rows::kHasExtremeScales ? 1 : Rows::kFactor;
+  }
+
+  template <class Rows, int kLanes, int kCount>
+  __forceinline__ void note_scales(const Share<Rows, kLanes> (&shares)[kCount]) {
+    if constexpr (Rows::kHasExtremeScales) {
+      constexpr int kRuns = Share<Rows, kLanes>::kRuns;
+      static_for<kCount * kRuns>(
+          [&](int i) { extremity_ = max(extremity_, scale_extremity(shares[i / kRuns].runs[i % kRuns].scales)); });
+    }
+  }
+
   static int lane() { return threadIdx.x % 32; }
   static int mma_row() { return lane() / 4; }
   static int quad_lane() { return lane() % 4; }
@@ -83,21 +116,22 @@ class Decoder {
   int head_of(int line) const { return kv_head_ * F.group() + (first_line_ + line) % F.group(); }
 
   // A lane's operands for two slices, with channels in the order of the keys'. Registers are better spent on loads.
-  static Vector<u32, 4>& queries(int tile, int two_slices) {
-    __shared__ Vector<u32, 4> operands[D.query_tiles][kSlices / 2][32];
-    return operands[tile][two_slices][lane()];
+  static Vector<u32, 4>& queries(int term, int tile, int two_slices) {
+    __shared__ Vector<u32, 4> operands[QueryOperand::kTerms][D.query_tiles][kSlices / 2][32];
+    return operands[term][tile][two_slices][lane()];
   }
 
-  __forceinline__ void load_queries(const T* query) const {
-    using Queries = PlainRows<T, kHeadSize, kHeadSize>;
+  __forceinline__ void load_queries(const Query* query) const {
     constexpr int kRun = KeyShare::kRun;
     for (int task = threadIdx.x / 32; task < D.query_tiles * KeyShare::kRuns; task += D.warps) {
       const int tile = task / KeyShare::kRuns, index = task % KeyShare::kRuns, line = 8 * tile + mma_row();
       const u32 row = problem_.query_row(sequence_, min(query_of(line), problem_.sizes.queries - 1), head_of(line));
-      const auto run = Queries{query}.template load<kRun>(row, KeyShare::column(quad_lane(), index));
+      const typename QueryOperand::Rows rows{query};
+      const auto run = rows.template load<kRun>(row, KeyShare::column(quad_lane(), index));
       static_for<kRun / 2>([&](int pair) {
-        const int i = first_of_pair<Keys>(pair);
-        queries(tile, index * kRun / 8 + pair / 4)[pair % 4] = Queries::pair(run, i, run, i + Keys::kApart);
+        const u32 i = first_of_pair<Keys>(pair), word = index * (kRun / 2) + pair;
+        const auto terms = QueryOperand::pair(run, i, run, i + Keys::kApart);
+        static_for<QueryOperand::kTerms>([&](int term) { queries(term, tile, word / 4)[word % 4] = terms[term]; });
       });
     }
   }
@@ -141,25 +175,32 @@ class Decoder {
   }
 
   // A thread's four logits are two lines' for one key, and then for the key eight on.
-  __forceinline__ void multiply_keys(Logits& logits) const {
+  template <bool kIsCareful>
+  __forceinline__ void multiply_keys(Logits& logits) {
+    note_scales(key_shares_);
     static_for<D.slabs * D.query_tiles>([&](int i) { logits[i % D.slabs][i / D.slabs] = {}; });
-    Vector<u32, 4> own[D.query_tiles];
+    Vector<u32, 4> own[D.query_tiles][QueryOperand::kTerms];
     static_for<kSlices * D.slabs>([&](int step) {
       const int slab = step % D.slabs, slice = step / D.slabs;
-      Vector<u32, 4> operand;
+      Vector<u32, 4> operand[KeyOperand::kTerms];
       static_for<4>([&](int n) {
-        const int pair = 2 * slice + n / 2, i = first_of_pair<Keys>(pair % (KeyShare::kRun / 2));
-        const auto& run = key_shares_[2 * slab + n % 2].runs[pair / (KeyShare::kRun / 2)];
-        operand[n] = Keys::pair(run, i, run, i + Keys::kApart);
+        const int index = 2 * slice + n / 2, i = first_of_pair<Keys>(index % (KeyShare::kRun / 2));
+        const auto& run = key_shares_[2 * slab + n % 2].runs[index / (KeyShare::kRun / 2)];
+        const auto terms = pair<KeyOperand, kIsCareful>(run, i, run, i + Keys::kApart);
+        static_for<KeyOperand::kTerms>([&](int term) { operand[term][n] = terms[term]; });
       });
       static_for<D.query_tiles>([&](int tile) {
-        if (step % (2 * D.slabs) == 0) own[tile] = load_shared(queries(tile, slice / 2));
-        mma<T>(logits[slab][tile], operand, {own[tile][slice % 2 * 2], own[tile][slice % 2 * 2 + 1]});
+        Pair<u32> columns[QueryOperand::kTerms];
+        static_for<QueryOperand::kTerms>([&](int term) {
+          if (step % (2 * D.slabs) == 0) own[tile][term] = load_shared(queries(term, tile, slice / 2));
+          columns[term] = {own[tile][term][slice % 2 * 2], own[tile][term][slice % 2 * 2 + 1]};
+        });
+        add_terms<T, F.terms>(logits[slab][tile], operand, columns);
       });
     });
   }
 
-  __forceinline__ void adjust(Logits& logits, int first, bool is_open) const {
+  __forceinline__ void adjust(Logits& logits, int first, bool is_open, float key_factor) const {
     const auto each = [&](auto change) {
       static_for<4 * D.slabs * D.query_tiles>([&](int n) {
         const int eighth = n / (2 * D.query_tiles), i = n % (2 * D.query_tiles);
@@ -169,7 +210,7 @@ class Decoder {
     };
     float scales[2 * D.slabs];
     static_for<2 * D.slabs>([&](int eighth) {
-      const float own = problem_.sizes.scale * Keys::kFactor * key_scales_;
+      const float own = problem_.sizes.scale * key_factor * key_scales_;
       scales[eighth] = Keys::kHasRowScales ? __shfl_sync(~0u, own, 8 * eighth + mma_row()) : own;
     });
     const auto key = [&](int eighth) { return first + 8 * eighth + mma_row(); };
@@ -194,35 +235,39 @@ class Decoder {
     if (!__any_sync(~0u, is_passed)) return;
     static_for<2 * D.query_tiles>([&](int i) {
       static_for<3>([&](int level) { largest[i] = fmaxf(largest[i], __shfl_xor_sync(~0u, largest[i], 4 << level)); });
-      const float factor = tops_[i].raise(largest[i]);
-      sums_[i] *= factor;
-      static_for<2 * kSlices>([&](int n) { out_[i / 2][n / 2][n % 2 * 2 + i % 2] *= factor; });
+      const float kept = tops_[i].raise(largest[i]);
+      sums_[i] *= kept;
+      static_for<2 * kSlices>([&](int n) { out_[i / 2][n / 2][n % 2 * 2 + i % 2] *= kept; });
     });
   }
 
+  template <bool kIsCareful>
   __forceinline__ void multiply_values(const Logits& logits) {
+    note_scales(value_shares_);
     static_for<D.slabs>([&](int slab) {
-      Pair<u32> weights[D.query_tiles];
+      Pair<u32> weights[D.query_tiles][F.terms];
       static_for<2>([&](int half) {
-        const float own = value_scales_ * Values::kFactor;
+        const float own = value_scales_ * factor<Values, kIsCareful>();
         const float scale = Values::kHasRowScales ? __shfl_sync(~0u, own, 16 * slab + 8 * half + mma_row()) : own;
         static_for<D.query_tiles>([&](int tile) {
-          Pair<float> terms;
+          Pair<float> scaled;
           static_for<2>([&](int i) {
-            const float term = fast_exp2(logits[slab][tile][2 * half + i] - tops_[2 * tile + i].value);
-            sums_[2 * tile + i] += term, terms[i] = term * scale;
+            const float probability = fast_exp2(logits[slab][tile][2 * half + i] - tops_[2 * tile + i].value);
+            sums_[2 * tile + i] += probability, scaled[i] = probability * scale;
           });
-          weights[tile][half] = transposed(__builtin_bit_cast(u32, narrow<T>(terms)));
+          const auto terms = probability_terms<T, F.terms>(scaled);
+          static_for<F.terms>([&](int term) { weights[tile][term][half] = transposed(terms[term]); });
         });
       });
       static_for<kSlices>([&](int slice) {
-        Vector<u32, 4> operand;
+        Vector<u32, 4> operand[ValueOperand::kTerms];
         static_for<4>([&](int n) {
           const int channel = 2 * slice + n % 2, run = channel / ValueShare::kRun, i = channel % ValueShare::kRun;
           const ValueShare* two_keys = &value_shares_[4 * slab + n / 2 * 2];
-          operand[n] = Values::pair(two_keys[0].runs[run], i, two_keys[1].runs[run], i);
+          const auto terms = pair<ValueOperand, kIsCareful>(two_keys[0].runs[run], i, two_keys[1].runs[run], i);
+          static_for<ValueOperand::kTerms>([&](int term) { operand[term][n] = terms[term]; });
         });
-        static_for<D.query_tiles>([&](int tile) { mma<T>(out_[tile][slice], operand, weights[tile]); });
+        static_for<D.query_tiles>([&](int tile) { add_terms<T, F.terms>(out_[tile][slice], operand, weights[tile]); });
       });
     });
   }
@@ -259,15 +304,16 @@ class Decoder {
   KeyShare key_shares_[2 * D.slabs];
   ValueShare value_shares_[4 * D.slabs];
   float key_scales_, value_scales_;
+  u32 extremity_ = 0;  // the greatest of any MX scale so far
 
   Top<8> tops_[2 * D.query_tiles];
-  float sums_[2 * D.query_tiles] = {};
-  Vector<float, 4> out_[D.query_tiles][kSlices] = {};
+  float sums_[2 * D.query_tiles];
+  Vector<float, 4> out_[D.query_tiles][kSlices];
 };
 
 // Where `parts` is nullptr, each sequence is a split. Otherwise `merge` must follow, for those that were cut.
-template <Decoding D, Features F, class Bias, class T, class Keys, class Values>
-__forceinline__ void decode(const Problem<F, Bias>& problem, const T* query, const Keys& keys, const Values& values,
+template <Decoding D, class T, Features F, class Bias, class Query, class Keys, class Values>
+__forceinline__ void decode(const Problem<F, Bias>& problem, const Query* query, const Keys& keys, const Values& values,
                             int splits, auto* out, float* log_sum_exp, auto parts) {
   constexpr int kLines = 8 * D.query_tiles;
   constexpr bool kCuts = !kSame<decltype(parts), decltype(nullptr)>;
@@ -275,8 +321,8 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, const T* query, con
   const u32 split = blockIdx.x / split_blocks, own = blockIdx.x % split_blocks;
 
   const auto attend = [&](const Piece& piece) __attribute__((always_inline)) {
-    Decoder<D, T, F, Bias, Keys, Values> decoder(problem, keys, values, piece.sequence, own / chunks,
-                                                 own % chunks * kLines);
+    Decoder<D, T, F, Bias, Query, Keys, Values> decoder(problem, keys, values, piece.sequence, own / chunks,
+                                                        own % chunks * kLines);
     decoder.run(query, piece.keys, [&](int token, int head, int quad, const Partial& partial) {
       if (piece.starts && piece.ends) {
         finish(problem, piece.sequence, token * F.heads + head, quad, partial, out, log_sum_exp);

@@ -51,6 +51,14 @@ struct Rounded {
   int query_tiles, key_tiles;
 };
 
+// What outliers.cuh needs to know of the operands. It is null where no key is hidden. Each starts [sequences, heads].
+struct Magnitudes {
+  float* query_norms;
+  Pair<float>* tile_tops;  // of the centred keys, and of the values
+  float* key_gaps;         // the largest difference between an even key and the next
+  float* value_tops;       // of each value's first 64 channels
+};
+
 // A block takes one key head of a sequence, with eight threads to each four channels.
 template <Features F, class Bias, class Keys>
 __forceinline__ void find_means(const Problem<F, Bias>& problem, const Keys& keys, float* means) {
@@ -78,6 +86,7 @@ struct Rounding {
   const Problem<F, Bias>& problem;
   const float* means;
   Rounded<F.head_size, kChannels> to;
+  Magnitudes magnitudes;
 
   __forceinline__ void run(const auto& queries, const auto& keys, const auto& values) const {
     const u32 key_blocks = problem.sizes.batch * to.key_tiles * F.kv_heads;
@@ -135,6 +144,13 @@ struct Rounding {
       static_for<16>([&](int i) { shift = fmaf(run[i], mean[i], shift); });
       shift = sum_of_lanes<kRowLanes>(shift) * problem.sizes.scale;
       const float scale = scale_for(max_of_lanes<kRowLanes>(largest_magnitude(run)), 127);
+      if (magnitudes.query_norms) {
+        float squares = 0;
+        static_for<16>([&](int i) { squares = fmaf(run[i], run[i], squares); });
+        squares = sum_of_lanes<kRowLanes>(squares);
+        float* norms = magnitudes.query_norms + (u64(sequence.index) * F.heads + head) * problem.sizes.queries;
+        if (piece() == 0 && query < problem.sizes.queries) norms[query] = sqrtf(squares);
+      }
       if (query / kTileQueries >= to.query_tiles) return;
 
       auto& rounded = to.queries[(u64(sequence.index) * F.heads + head) * to.query_tiles + query / kTileQueries];
@@ -159,12 +175,28 @@ struct Rounding {
       static_for<16>([&](int i) { centred[pass][i] -= mean[i]; });
       top = max_or_nan(top, largest_magnitude(centred[pass]));
     });
-    const float scale = scale_for(sequence.keys > 0 ? max_of_block<kThreads>(top) : 0, 127);
+    top = sequence.keys > 0 ? max_of_block<kThreads>(top) : 0;
+    const float scale = scale_for(top, 127);
 
-    auto& rounded = to.keys[(u64(sequence.index) * F.kv_heads + head) * to.key_tiles + tile];
+    const u64 index = (u64(sequence.index) * F.kv_heads + head) * to.key_tiles + tile;
+    auto& rounded = to.keys[index];
     static_for<kPasses>(
         [&](int pass) { rounded.codes.at(token_of(pass), piece()) = as_int8(centred[pass], fast_reciprocal(scale)); });
     if (threadIdx.x == 0) rounded.scale = scale;
+    if (!magnitudes.key_gaps) return;
+
+    if (threadIdx.x == 0) magnitudes.tile_tops[index][0] = top;
+    static_for<kPasses>([&](int pass) {
+      // Each of two neighbouring keys compares half of its channels.
+      const bool is_odd = token_of(pass) % 2;
+      float gap = 0;
+      static_for<8>([&](int i) {
+        const float other = __shfl_xor_sync(~0u, is_odd ? centred[pass][i] : centred[pass][i + 8], kRowLanes);
+        gap = fmaxf(gap, fabsf((is_odd ? centred[pass][i + 8] : centred[pass][i]) - other));
+      });
+      gap = max_of_lanes<2 * kRowLanes>(gap);
+      if (piece() == 0 && !is_odd) magnitudes.key_gaps[(index * kTileKeys + token_of(pass)) / 2] = gap;
+    });
   }
 
   // A thread takes four channels of 16 keys.
@@ -179,7 +211,8 @@ struct Rounding {
       by_key[place] = Values::template floats<4>(values.template load<4>(row, channel), values.row_scale(row));
       top = max_or_nan(top, largest_magnitude(by_key[place]));
     });
-    const float scale = scale_for(max_of_block<kThreads>(top), widen(float8_e4m3fn{u8(0x7e - tile % 8)}));
+    top = max_of_block<kThreads>(top);
+    const float scale = scale_for(top, widen(float8_e4m3fn{u8(0x7e - tile % 8)}));
     const float inverse = fast_reciprocal(scale);
 
     const u64 index = (u64(sequence.index) * F.kv_heads + head) * to.key_tiles + tile;
@@ -193,6 +226,15 @@ struct Rounding {
     });
     if (channel % kChannels < 32) rounded.codes.at(kChannels + channel % 32 / 4, slab) = {kOnes, kOnes, kOnes, kOnes};
     if (channel % kChannels == 0 && slab == 0) rounded.scale = scale;
+    if (!magnitudes.value_tops) return;
+
+    if (threadIdx.x == 0) magnitudes.tile_tops[index][1] = top;
+    float own = 0;  // each of 16 lanes keeps one key's
+    static_for<16>([&](int place) {
+      const float key_top = max_of_lanes<16>(largest_magnitude(by_key[place]));
+      if (threadIdx.x % 16 == Tile::key_at(place)) own = key_top;
+    });
+    if (channel < 64) magnitudes.value_tops[index * kTileKeys + 16 * slab + threadIdx.x % 16] = own;
   }
 };
 

@@ -1,12 +1,12 @@
 // Tiles of queries, keys or values in shared memory, as 16-bit floats.
 #pragma once
 
-#include "common/attention/rows.cuh"
+#include "common/attention/operands.cuh"
 #include "common/warpgroup.cuh"
 
 namespace jbs::attention {
 
-// Rows of 16-bit values, cut into swizzled panels of 64 channels.
+// Rows of 16-bit values, cut into swizzled panels of 64 channels. A row's terms lie one after another.
 template <int kRows, int kHeadSize>
 struct Panels {
   static constexpr int kCount = kHeadSize / 64;
@@ -21,8 +21,9 @@ struct Panels {
 //
 // A thread has 16 channels of a row in each pass. Eight neighbouring lanes take one panel of two rows, and so store to
 // different banks.
-template <class Rows, int kRows, int kHeadSize>
+template <class Operand, int kRows, int kHeadSize>
 class Gathered {
+  using Rows = typename Operand::Rows;
   static constexpr int kRowLanes = kHeadSize / 16, kPassRows = 32 / kRowLanes, kPasses = kRows / kPassRows;
   static_assert(kRows % kPassRows == 0);
 
@@ -42,7 +43,10 @@ class Gathered {
     static_for<kPasses>([&](int pass) {
       const float row_scale = Rows::kHasRowScales ? __shfl_sync(~0u, row_scales, row(part, pass)) : 1;
       static_for<2>([&](int i) {
-        store_vector(panels.piece(warp_row + row(part, pass), 2 * run() + i), in_order(runs[pass], 8 * i, row_scale));
+        static_for<Operand::kTerms>([&](int term) {
+          store_vector(panels.piece(warp_row + row(part, pass), term * kHeadSize / 8 + 2 * run() + i),
+                       in_order(runs[pass], 8 * i, row_scale, term));
+        });
       });
     });
   }
@@ -53,11 +57,11 @@ class Gathered {
     return (part * kPasses + pass) * kPassRows + threadIdx.x / 4 % 2 + threadIdx.x % 32 / (2 * kRowLanes) * 2;
   }
 
-  __forceinline__ static Vector<u32, 4> in_order(const auto& run, int first, float row_scale) {
+  __forceinline__ static Vector<u32, 4> in_order(const auto& run, int first, float row_scale, int term) {
     constexpr int kApart = Rows::kApart;
     const auto pair = [&](int i) {
       const int low = first + i - i / kApart % 2 * kApart;
-      return Rows::pair(run, low, run, low + kApart, row_scale);
+      return Operand::pair(run, low, run, low + kApart, row_scale)[term];
     };
     Vector<u32, 4> words;
     static_for<4>([&](int n) {

@@ -5,6 +5,7 @@
 // halves.
 #pragma once
 
+#include "common/attention/operands.cuh"
 #include "common/attention/problem.cuh"
 #include "common/numerics.cuh"
 #include "common/warpgroup.cuh"
@@ -48,7 +49,7 @@ __forceinline__ void hide(T (&logits)[kKeys / 2], const auto& lines, int first_k
 template <Features F, int kKeys, class T>
 struct Probabilities {
   Accumulator<kKeys> staged;
-  Fragment operand[kKeys / 16];
+  Fragment operand[kKeys / 16][F.terms];
 
   Top<8> tops[2];
   Pair<float> sums{};  // of this thread's keys
@@ -81,8 +82,8 @@ struct Probabilities {
 
   __forceinline__ void cast() {
     static_for<kKeys / 4>([&](int i) {
-      const Pair<float> pair{staged.values[2 * i], staged.values[2 * i + 1]};
-      operand[i / 4][i % 4] = __builtin_bit_cast(u32, narrow<T>(pair));
+      const auto terms = probability_terms<T, F.terms>({staged.values[2 * i], staged.values[2 * i + 1]});
+      static_for<F.terms>([&](int term) { operand[i / 4][term][i % 4] = terms[term]; });
     });
   }
 };

@@ -10,7 +10,15 @@ namespace jbs::attention {
 constexpr float kLog2E = 1.44269504f;
 constexpr float kHidden = -__builtin_bit_cast(float, kInfinityBits);
 // A largest logit starts here, since the difference of two hidden ones would be NaN.
-constexpr float kLowest = -0x1p127f;
+constexpr float kLowest = -0x1.fffffep127f;
+
+// Multiplies by `factor` up to a size of `limit`, and keeps a slope of one beyond it, so that nothing overflows.
+inline float scaled_up_to(float x, float factor, float limit) {
+  return fmaf(fminf(fmaxf(x, -limit), limit), factor - 1, x);
+}
+// A bias may be the lowest float, which must stay finite. At such sizes only the order of logits matters.
+inline float to_log2_units(float x) { return scaled_up_to(x, kLog2E, 0x1p100f); }
+inline float from_log2_units(float x) { return scaled_up_to(x, 1 / kLog2E, 0x1p100f * kLog2E); }
 
 // As in jax_blockscale/ops/kv_cache.py. Nearer the end of int, a loop over keys would overflow and never end.
 constexpr int kLongest = 0x7fff0000;
@@ -19,6 +27,7 @@ constexpr int kLongest = 0x7fff0000;
 struct Features {
   int heads, kv_heads, head_size;
   int page_size;  // or zero, without a page table
+  int terms;      // the most bfloat16 values that add up to one of an operand, or to a probability
   bool is_cache, is_ring, has_cap, has_bias, has_mask, has_segments, has_positive_scale;
 
   constexpr int group() const { return heads / kv_heads; }
@@ -41,6 +50,8 @@ struct Sizes {
   float scale, cap, inverse_cap;  // in units of log2
   DenseShape bias, mask, sinks;
 };
+
+constexpr int kRedoneQueries = 128;  // that a 16-bit kernel does again together, where 8 bits spoil any
 
 struct Sequence {
   int index, queries, keys;
@@ -123,7 +134,7 @@ struct Problem {
 
     float rewritten(float logit, int key) const {
       if constexpr (F.has_cap) logit = sizes.cap * precise_tanh(logit * sizes.inverse_cap);
-      if constexpr (F.has_bias) logit = fmaf(widen(bias[sizes.bias.column(key)]), kLog2E, logit);
+      if constexpr (F.has_bias) logit += to_log2_units(widen(bias[sizes.bias.column(key)]));
       return logit;
     }
 
@@ -155,19 +166,18 @@ struct Problem {
   };
 
   Normaliser normaliser(const Sequence& sequence, int head, float top, float sum) const {
-    const float sink = sinks ? __ldg(&sinks[sizes.sinks.line(sequence.index, head, 0)]) * kLog2E : kHidden;
+    const float sink = sinks ? to_log2_units(__ldg(&sinks[sizes.sinks.line(sequence.index, head, 0)])) : kHidden;
     const float largest = fmaxf(top, sink), kept = fast_exp2(top - largest);
     const float total = sequence.is_lost ? from_bits(kNanBits) : fmaf(sum, kept, fast_exp2(sink - largest));
-    return {kept * fast_reciprocal(total), (largest + __log2f(total)) * (1 / kLog2E), sum == 0 && !sequence.is_lost};
+    return {kept * fast_reciprocal(total), from_log2_units(largest + __log2f(total)), sum == 0 && !sequence.is_lost};
   }
 
  private:
   static float precise_tanh(float x) {
 #ifdef JBS_HAS_FAST_TANH
-    return fast_tanh(x);
-#else
-    return tanhf(x);
+    if constexpr (F.terms < 3) return fast_tanh(x);
 #endif
+    return tanhf(x);
   }
 };
 

@@ -8,6 +8,7 @@
 #include "common/blocks.cuh"
 #include "common/decoders.cuh"
 #include "common/loads.cuh"
+#include "common/terms.cuh"
 
 namespace jbs::attention {
 
@@ -25,8 +26,11 @@ inline u32 halves_of(const u32& first, int first_half, const u32& second, int se
 template <class T, int kLength, int kHeadSize>
 struct PlainRows {
   static constexpr int kBits = 8 * sizeof(T), kApart = 1;
-  static constexpr bool kHasRowScales = false;
+  static constexpr bool kHasRowScales = false, kHasExtremeScales = false;
   static constexpr float kFactor = 1;
+  using Decoded = T;
+
+  static constexpr int exact_terms(bool) { return kExactTerms<T>; }
 
   const T* data;
 
@@ -45,10 +49,16 @@ struct PlainRows {
     return widen(__builtin_bit_cast(Vector<T, kCount>, run));
   }
 
+  static float value(const auto& run, int i) { return floats<sizeof(run) / sizeof(T)>(run, 1)[i]; }
+
   static u32 pair(const auto& first, int i, const auto& second, int j, auto...) {
     return halves_of(first[i / 2], i % 2, second[j / 2], j % 2);
   }
 };
+
+// Moderate MX scales are those from 2^-55 to 2^64. Their bytes have an extremity of up to `kModerateScales`.
+constexpr u32 kModerateScales = 55 + 64;
+inline u32 scale_extremity(u32 byte) { return byte - (127 - 55); }
 
 struct Packing {
   Encoding element;
@@ -66,10 +76,17 @@ struct PackedRows {
   static constexpr bool kHasRowScales = kSame<Scale, float8_e4m3fn> || !kHasBlockScales;
   static constexpr bool kIsMx = kSame<Scale, float8_e8m0fnu>;
   // In place in a bfloat16, a short code reads as its value times 2^-kLift, even a subnormal one. A scale has room for
-  // only a part of the inverse, and MX scales above 2^64 for too little: those give NaN.
+  // only a part of the inverse, and an MX scale only if it is moderate.
   static constexpr int kLift = kBits == 8 ? 0 : 126 + P.element.min_exponent;
   static constexpr int kLeftOut = kBits == 8 ? 0 : kIsMx ? 63 : 8;
   static constexpr float kFactor = 1ull << kLeftOut;
+  static constexpr bool kHasExtremeScales = kIsMx && kLeftOut > 0;
+  using Decoded = bfloat16;
+
+  // A code times a scale byte is exact in bfloat16.
+  static constexpr int exact_terms(bool with_row_scale) {
+    return (kHasRowScales ? with_row_scale : !kIsMx) ? kExactTerms<float32> : 1;
+  }
 
   const u8* data;
   const StoredScale<Scale>* scales;
@@ -107,9 +124,12 @@ struct PackedRows {
   template <int kCount>
   static Vector<float, kCount> floats(const Run<kCount>& run, float row_scale) {
     Vector<float, kCount> values;
-    static_for<kCount>(
-        [&](int i) { values[i] = decode(P.element, run.from_bit(i * kBits)) * block_scale(run, i) * row_scale; });
+    static_for<kCount>([&](int i) { values[i] = value(run, i) * row_scale; });
     return values;
+  }
+
+  static float value(const auto& run, int i) {
+    return decode(P.element, run.from_bit(i * kBits)) * block_scale(run, i);
   }
 
   __forceinline__ static u32 pair(const auto& first, int i, const auto& second, int j) {

@@ -15,22 +15,34 @@ struct Work {
 
 // Blocks that run together work on the same few heads, whose keys then stay in L2. If `pairs`, a block takes a late
 // tile of queries and then an early one, which under a causal mask always add up to the same work.
-// `C` gives the queries and keys of a tile, and the channels of a piece of work.
-template <auto C, Features F, class Bias>
+// `C` gives the queries and keys of a tile, and the channels of a piece of work. A kernel that `kRedoes` follows an
+// 8-bit one, and takes only the work in which that spoiled a query.
+template <auto C, Features F, class Bias, bool kRedoes>
 struct Scheduler {
   static constexpr int kParts = F.head_size / C.channels;
 
   const Problem<F, Bias>& problem;
   const Pair<int>* segment_spans;  // [sequences, tiles]: outside them no key shares an id with a query of the tile
   int pairs;
+  const bool* is_spoiled;  // [sequences, heads, tiles of `kRedoneQueries`]
 
   template <bool kAreAligned>
   __forceinline__ void for_each(auto visit) const {
     for (u32 turn = 0;; ++turn) {
       const u32 index = (((turn >> pairs) * gridDim.x + blockIdx.x) << pairs) + (turn & pairs);
       if (index / query_tiles() / kParts / F.heads >= problem.sizes.batch) return;
-      visit(work<kAreAligned>(index));
+      if (const Work own = work<kAreAligned>(index); !skips(own)) visit(own);
     }
+  }
+
+  __forceinline__ bool skips(const Work& work) const {
+    if constexpr (!kRedoes) return false;
+    static_assert(C.queries() <= 3 * kRedoneQueries / 2, "its queries must lie in at most two tiles");
+    const int queries = problem.sizes.queries, last = min(work.first_query + C.queries(), queries) - 1;
+    const bool* tiles =
+        is_spoiled + (u64(work.sequence.index) * F.heads + work.head) * ceil_div(queries, kRedoneQueries);
+    wait_for_previous_kernel();
+    return !(tiles[work.first_query / kRedoneQueries] | tiles[last / kRedoneQueries]);
   }
 
   // Unless tiles `kAreAligned`, the last ends with the last visible key, so that no slot after that is read.

@@ -10,9 +10,10 @@ template <Features F, int kWaves, class Probabilities, class Products, class Out
 __forceinline__ void flash(const auto& problem, const Products& products, Out* out, float* log_sum_exp) {
   constexpr int kParts = Probabilities::kParts, kSlabs = kWaves / kParts, kRows = 16 * kSlabs;
   constexpr int kKeyMmas = Products::kKeys / 16 / kParts, kChannelMmas = F.head_size / 16 / kParts;
+  constexpr int kTerms = Products::kTerms;
   const auto key_of = key_of_line<Products::kElementBytes>;
   __shared__ typename Products::Lds lds;
-  __shared__ typename Probabilities::Lds lds_of_slabs[kSlabs];
+  __shared__ typename Probabilities::Lds lds_of_slabs[kSlabs][kTerms];
 
   // The last rows come first, since they see the most keys.
   const int rows = problem.sizes.queries * F.group(), row_blocks = ceil_div(rows, kRows);
@@ -51,19 +52,28 @@ __forceinline__ void flash(const auto& problem, const Products& products, Out* o
       });
     });
 
-    // Terms are relative to their own tile's largest, so that a faint tile keeps its bits.
-    Probabilities probabilities(lds_of_slabs[slab], part);
-    largest = probabilities.largest(largest);
-    static_for<kKeyMmas>([&](int i) { probabilities.put(part * kKeyMmas + i, Products::terms(logits[i] - largest)); });
-    const Codes terms = probabilities.operand();
+    // Probabilities are relative to their own tile's largest, so that a faint tile keeps its bits.
+    largest = Probabilities(lds_of_slabs[slab][0], part).largest(largest);
+    Codes terms[kTerms];
+    static_for<kTerms>([&](int term) {
+      Probabilities probabilities(lds_of_slabs[slab][term], part);
+      static_for<kKeyMmas>(
+          [&](int i) { probabilities.put(part * kKeyMmas + i, Products::probabilities(logits[i] - largest, term)); });
+      terms[term] = probabilities.operand();
+    });
 
-    // Values of one sum the terms as they were rounded.
-    const float kept = top.raise(largest), weight = fast_exp2(largest - top.value) / Products::kLargestTerm;
-    total = fmaf(Products::weigh(Codes(Products::kOnes), terms)[0], weight, total * kept);
+    // Values of one sum the probabilities as they were rounded.
+    const float kept = top.raise(largest), weight = fast_exp2(largest - top.value) / Products::kLargestProbability;
+    total *= kept;
+    static_for<kTerms>(
+        [&](int term) { total = fmaf(Products::weigh(Codes(Products::kOnes), terms[term])[0], weight, total); });
     const float value_weight = weight * products.value_scale(tile);
     static_for<kChannelMmas>([&](int i) {
       const int channel = 16 * (part * kChannelMmas + i) + Mma::line();
-      const Mma::Sums sums = Products::weigh(lds.values.halves(channel, Mma::group(), Mma::kGroups), terms);
+      Mma::Sums sums{};
+      for_each_term_pair<kTerms, Products::kValueTerms, kTerms>([&](int value_term, int term) {
+        sums += Products::weigh(lds.values[value_term].halves(channel, Mma::group(), Mma::kGroups), terms[term]);
+      });
       static_for<4>([&](int sum) { results[i][sum] = fmaf(sums[sum], value_weight, results[i][sum] * kept); });
     });
     barrier();

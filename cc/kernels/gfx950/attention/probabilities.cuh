@@ -1,4 +1,4 @@
-// P, the terms of a softmax for 16 queries and a tile of keys, on its way from the first product to the second.
+// P, the probabilities of 16 queries and a tile of keys, on its way from the first product to the second.
 //
 // The first gives a lane four keys from each MFMA, and the second wants two pieces of neighbouring keys.
 #pragma once

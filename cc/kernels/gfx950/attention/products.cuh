@@ -24,31 +24,35 @@ struct KeyTile {
   Span span;  // slots outside it may hold anything
 };
 
-template <Features F, int kElementBytes>
+template <Features F, int kElementBytes, int kKeyTerms = 1, int kValueTerms = 1>
 struct KeysAndValues {
-  LdsTile<kTileBytes / kElementBytes, F.head_size * kElementBytes> keys;
-  LdsTile<F.head_size, kTileBytes> values;  // a row is a channel
+  LdsTile<kTileBytes / kElementBytes, F.head_size * kElementBytes> keys[kKeyTerms];
+  LdsTile<F.head_size, kTileBytes> values[kValueTerms];  // a row is a channel
 };
 
-template <Features F, class T, class Keys, class Values>
+// An operand that T does not hold is split into bfloat16 terms, and so are the probabilities beside it.
+template <Features F, class T, class Queries, class Keys, class Values>
 struct WideProducts {
   static constexpr int kElementBytes = 2, kKeys = kTileBytes / kElementBytes, kPieces = F.head_size / 8;
+  static constexpr int kTerms = F.terms, kQueryTerms = smaller(kTerms, Queries::kTerms),
+                       kKeyTerms = smaller(kTerms, Keys::kTerms), kValueTerms = smaller(kTerms, Values::kTerms);
   static constexpr u32 kOnes = kSame<T, bfloat16> ? 0x3f803f80 : 0x3c003c00;
-  static constexpr float kLargestTerm = 1;
-  using Lds = KeysAndValues<F, kElementBytes>;
+  static constexpr float kLargestProbability = 1;
+  using Lds = KeysAndValues<F, kElementBytes, kKeyTerms, kValueTerms>;
 
-  PlainRows<T, F.head_size, F.head_size> queries;
+  Queries queries;
   Keys keys;
   Values values;
 
   struct Query {
-    Piece pieces[kPieces / Mma::kGroups];
+    Piece pieces[kPieces / Mma::kGroups][kQueryTerms];
   };
 
   __forceinline__ Query query(u32 row) const {
     Query query;
     static_for<kPieces / Mma::kGroups>([&](int i) {
-      query.pieces[i] = __builtin_bit_cast(Piece, queries.load(row, 8 * (Mma::kGroups * i + Mma::group())));
+      const auto terms = load_terms<T, kQueryTerms>(queries, row, 8 * (Mma::kGroups * i + Mma::group()));
+      static_for<kQueryTerms>([&](int term) { query.pieces[i][term] = __builtin_bit_cast(Piece, terms[term]); });
     });
     return query;
   }
@@ -58,34 +62,47 @@ struct WideProducts {
   __forceinline__ void fill(Lds& lds, const auto& problem, const KeyTile& tile) const {
     for (u32 index = threadIdx.x; index < kKeys / 2 * kPieces; index += kWaves * kLanes) {
       const int first = index / kPieces * 2, channel = index % kPieces * 8;
-      Vector<T, 8> key[2] = {}, value[2] = {};
+      Vector<Vector<T, 8>, kKeyTerms> key[2] = {};
+      Vector<Vector<T, 8>, kValueTerms> value[2] = {};
       static_for<2>([&](int i) {
         if (!tile.span.has(tile.first_key + first + i)) return;
         const u32 row = problem.key_row(problem.place(tile.sequence, tile.first_key + first + i), tile.kv_head);
-        key[i] = keys.load(row, channel), value[i] = values.load(row, channel);
+        key[i] = load_terms<T, kKeyTerms>(keys, row, channel);
+        value[i] = load_terms<T, kValueTerms>(values, row, channel);
       });
-      static_for<2>([&](int i) { lds.keys.write(first + i, 2 * channel, key[i]); });
-      static_for<8>([&](int i) { lds.values.write(channel + i, 2 * first, Pair<T>{value[0][i], value[1][i]}); });
+      static_for<kKeyTerms>(
+          [&](int term) { static_for<2>([&](int i) { lds.keys[term].write(first + i, 2 * channel, key[i][term]); }); });
+      static_for<kValueTerms>([&](int term) {
+        static_for<8>([&](int i) {
+          lds.values[term].write(channel + i, 2 * first, Pair<T>{value[0][term][i], value[1][term][i]});
+        });
+      });
     }
   }
 
   // The lane gives the key in `row`.
   __forceinline__ Mma::Sums scores(const Lds& lds, const KeyTile&, const Query& query, int row) const {
     Mma::Sums sums{};
-    static_for<kPieces / Mma::kGroups>(
-        [&](int i) { sums = multiply(lds.keys.piece(row, Mma::kGroups * i + Mma::group()), query.pieces[i], sums); });
+    for_each_term_pair<kTerms, kKeyTerms, kQueryTerms>([&](int key_term, int query_term) {
+      static_for<kPieces / Mma::kGroups>([&](int i) {
+        const Piece key = lds.keys[key_term].piece(row, Mma::kGroups * i + Mma::group());
+        sums = multiply(key, query.pieces[i][query_term], sums);
+      });
+    });
     return sums;
   }
 
-  // From logits that are relative to their tile's largest.
-  __forceinline__ static Vector<T, 4> terms(Mma::Sums logits) {
+  // Returns one term of the probabilities, from logits that are relative to their tile's largest.
+  __forceinline__ static Vector<T, 4> probabilities(Mma::Sums logits, int term) {
     Vector<float, 4> powers;
     static_for<4>([&](int i) { powers[i] = fast_exp2(logits[i]); });
-    return narrow<T>(powers);
+    if constexpr (kTerms == 1) return narrow<T>(powers);
+    const auto pair = [&](int i) { return split_into_terms<kTerms>(powers[i], powers[i + 1])[term]; };
+    return __builtin_bit_cast(Vector<T, 4>, Pair<u32>{pair(0), pair(2)});
   }
 
-  __forceinline__ static Mma::Sums weigh(Codes values, Codes terms) {
-    return multiply(values.hi, terms.hi, multiply(values.lo, terms.lo, Mma::Sums{}));
+  __forceinline__ static Mma::Sums weigh(Codes values, Codes weights) {
+    return multiply(values.hi, weights.hi, multiply(values.lo, weights.lo, Mma::Sums{}));
   }
   float value_scale(const KeyTile&) const { return 1; }
 
@@ -99,8 +116,9 @@ struct WideProducts {
 template <Features F>
 struct EightBitProducts {
   static constexpr int kElementBytes = 1, kKeys = kTileBytes, kPieces = F.head_size / 16;
+  static constexpr int kTerms = 1, kValueTerms = 1;
   static constexpr u32 kOnes = 0x38383838;
-  static constexpr float kLargestTerm = 256, kLargestCode = 120;
+  static constexpr float kLargestProbability = 256, kLargestCode = 120;
   using Lds = KeysAndValues<F, kElementBytes>;
 
   const int8* queries;
@@ -126,26 +144,28 @@ struct EightBitProducts {
 
   template <int kWaves>
   __forceinline__ void fill(Lds& lds, const auto&, const KeyTile& tile) const {
-    lds.keys.template fetch<kWaves>({keys, F.head_size}, {index(tile) * kKeys, kKeys});
-    lds.values.template fetch<kWaves>({values, kKeys}, {index(tile) * F.head_size, F.head_size});
+    lds.keys[0].template fetch<kWaves>({keys, F.head_size}, {index(tile) * kKeys, kKeys});
+    lds.values[0].template fetch<kWaves>({values, kKeys}, {index(tile) * F.head_size, F.head_size});
   }
 
   __forceinline__ Mma::Sums scores(const Lds& lds, const KeyTile& tile, const Query& query, int row) const {
     Registers<int, 4> sums{};
     static_for<kPieces / Mma::kGroups>([&](int i) {
-      sums = Mma::of_int8(lds.keys.piece(row, Mma::kGroups * i + Mma::group()), query.pieces[i], sums);
+      sums = Mma::of_int8(lds.keys[0].piece(row, Mma::kGroups * i + Mma::group()), query.pieces[i], sums);
     });
     return __builtin_convertvector(sums, Mma::Sums) * (query.scale * key_scales[index(tile)]) + query.shift;
   }
 
   // E4M3 codes step by eighths of a binade. A NaN gets through by way of the tile's largest logit.
-  __forceinline__ static Vector<u8, 4> terms(Mma::Sums logits) {
+  __forceinline__ static Vector<u8, 4> probabilities(Mma::Sums logits, int) {
     Vector<u8, 4> codes;
     static_for<4>([&](int i) { codes[i] = fmaxf(kLargestCode + floorf(8 * logits[i]), 0.f); });
     return codes;
   }
 
-  __forceinline__ static Mma::Sums weigh(Codes values, Codes terms) { return Mma::of_e4m3(values, terms, Mma::Sums{}); }
+  __forceinline__ static Mma::Sums weigh(Codes values, Codes weights) {
+    return Mma::of_e4m3(values, weights, Mma::Sums{});
+  }
   float value_scale(const KeyTile& tile) const { return value_scales[index(tile)]; }
 
  private:

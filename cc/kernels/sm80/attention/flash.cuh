@@ -16,8 +16,8 @@ struct Lines {
   const Line& operator[](int half) const { return halves[half]; }
 };
 
-template <Flash C, class Products, class Loader, Features F, class Bias>
-__forceinline__ void flash(const Scheduler<C, F, Bias>& scheduler, const Loader& loader, auto* out,
+template <Flash C, class Products, class Loader, Features F, class Bias, bool kRedoes>
+__forceinline__ void flash(const Scheduler<C, F, Bias, kRedoes>& scheduler, const Loader& loader, auto* out,
                            float* log_sum_exp) {
   using Shared = typename Products::Shared;
   extern __shared__ __align__(1024) u8 memory[];
@@ -25,6 +25,7 @@ __forceinline__ void flash(const Scheduler<C, F, Bias>& scheduler, const Loader&
   const auto& problem = scheduler.problem;
 
   const Work work = scheduler.template work<Products::kAlignsTiles>(blockIdx.x);
+  if (scheduler.skips(work)) return;
   const auto query = [&](int slab) { return work.first_query + C.first_query(slab) + int(lane()) / 4; };
   const auto lines = [&](int slab) {
     const auto line = [&](int half) { return problem.line(work.sequence, query(slab) + 8 * half, work.head); };

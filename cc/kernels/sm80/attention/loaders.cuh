@@ -12,17 +12,20 @@ namespace jbs::attention {
 
 inline void wait_for_copies() { commit_copy_group(), wait_for_copy_groups<0>(); }
 
-// A warp's `kRows` of a tile, of which each lane names one. Packed rows wait in registers, to be decoded.
-template <class Rows, int kRows, int kHeadSize>
+// A warp's `kRows` of a tile, of which each lane names one. They wait in registers, to be decoded or split into terms.
+template <class Operand, int kRows, int kHeadSize, class Rows = typename Operand::Rows>
 struct Transfer {
-  Gathered<Rows, kRows, kHeadSize> gathered;
+  Gathered<Operand, kRows, kHeadSize> gathered;
 
   __forceinline__ void start(const Rows& from, u32 rows, auto&) { gathered = {from, rows}; }
-  __forceinline__ void finish(auto& panels) const { gathered.store(panels, threadIdx.x / 32 * kRows); }
+  __forceinline__ void store(auto& panels) const { gathered.store(panels, threadIdx.x / 32 * kRows); }
+  __forceinline__ void finish(auto& panels) const { store(panels); }
 };
 
-template <class T, int kLength, int kRows, int kHeadSize>
-struct Transfer<PlainRows<T, kLength, kHeadSize>, kRows, kHeadSize> {
+// Rows that the MMA takes as they are go straight to shared memory.
+template <class Operand, int kRows, int kHeadSize, class T, int kLength>
+  requires(Operand::kIsDirect)
+struct Transfer<Operand, kRows, kHeadSize, PlainRows<T, kLength, kHeadSize>> {
   // Eight lanes take a row, a panel at a time.
   __forceinline__ void start(const PlainRows<T, kLength, kHeadSize>& from, u32 rows, auto& panels) {
     static_for<kRows / 4>([&](int pass) {
@@ -35,15 +38,20 @@ struct Transfer<PlainRows<T, kLength, kHeadSize>, kRows, kHeadSize> {
       });
     });
   }
+  void store(auto&) const {}
   void finish(auto&) const { wait_for_copies(); }
 };
 
 // For any format, pages and rings.
-template <Flash C, Features F, class Queries, class Keys, class Values>
+template <Flash C, Features F, class T, class QueryRows, class KeyRows, class ValueRows>
 struct GatheringLoader {
-  Queries queries;
-  Keys keys;
-  Values values;
+  using Queries = Operand<QueryRows, T, F.terms, true>;
+  using Keys = Operand<KeyRows, T, F.terms, true>;
+  using Values = Operand<ValueRows, T, F.terms, true>;
+
+  QueryRows queries;
+  KeyRows keys;
+  ValueRows values;
 
   template <class Problem, class Shared>
   class Feed {
@@ -51,8 +59,9 @@ struct GatheringLoader {
     __forceinline__ Feed(const GatheringLoader& loader, const Problem& problem, const Work& work, Shared& shared)
         : loader_(loader), problem_(problem), work_(work), shared_(shared), next_(place(work.last_tile)) {
       const int query = min(work.first_query + C.first_query() + int(lane()), problem.sizes.queries - 1);
-      Transfer<Queries, 16 * C.slabs, F.head_size>{}.start(
-          loader.queries, problem.query_row(work.sequence, query, work.head), shared.queries);
+      Transfer<Queries, 16 * C.slabs, F.head_size> queries;
+      queries.start(loader.queries, problem.query_row(work.sequence, query, work.head), shared.queries);
+      queries.store(shared.queries);
     }
 
     __forceinline__ void start_keys(int first_key) {

@@ -17,13 +17,17 @@ struct Flash {
   int first_query(int slab = 0) const { return 16 * (threadIdx.x / 32 * slabs + slab); }
 };
 
-template <Flash C, Features F, class T>
+// `Loader` says how many terms each operand has.
+template <Flash C, Features F, class T, class Loader>
 struct WideProducts {
   static constexpr bool kAlignsTiles = false;
+  static constexpr int kQueryTerms = Loader::Queries::kTerms, kKeyTerms = Loader::Keys::kTerms,
+                       kValueTerms = Loader::Values::kTerms;
 
   struct Shared {
-    Panels<C.queries(), F.head_size> queries;
-    Panels<C.keys, F.head_size> keys, values;
+    Panels<C.queries(), kQueryTerms * F.head_size> queries;
+    Panels<C.keys, kKeyTerms * F.head_size> keys;
+    Panels<C.keys, kValueTerms * F.head_size> values;
   };
 
   Shared& shared;
@@ -34,17 +38,16 @@ struct WideProducts {
   // `lines(slab)` gives a thread's two.
   __forceinline__ void multiply_keys(auto lines, int first_key) {
     static_for<C.slabs>([&](int slab) { softmaxes[slab].p.staged = {}; });
-    static_for<F.head_size / 16>([&](int slice) {
-      Fragment queries[C.slabs];
+    static_for<kSlices>([&](int slice) {
+      Fragment queries[C.slabs][kQueryTerms];
       static_for<C.slabs>([&](int slab) {
-        queries[slab] =
-            load_matrices(square(shared.queries, 16 * slab, slice, C.first_query() + lane() % 16, lane() / 16));
+        load_terms(queries[slab], shared.queries, 16 * slab, slice, C.first_query() + lane() % 16, lane() / 16);
       });
       static_for<C.keys / 16>([&](int keys) {
-        const auto two =
-            load_matrices(square(shared.keys, 16 * keys, slice, lane() / 16 * 8 + lane() % 8, lane() / 8 % 2));
+        Fragment two[kKeyTerms];
+        load_terms(two, shared.keys, 16 * keys, slice, lane() / 16 * 8 + lane() % 8, lane() / 8 % 2);
         static_for<2 * C.slabs>(
-            [&](int i) { add_product<T>(softmaxes[i / 2].p.staged, 2 * keys + i % 2, queries[i / 2], two, i % 2); });
+            [&](int i) { add_half(softmaxes[i / 2].p.staged, 2 * keys + i % 2, queries[i / 2], two, i % 2); });
       });
     });
     static_for<C.slabs>([&](auto slab) __attribute__((always_inline)) {
@@ -56,15 +59,36 @@ struct WideProducts {
   __forceinline__ void multiply_values() {
     static_for<C.keys / 16>([&](int keys) {
       static_for<C.channels / 16>([&](int slice) {
-        const auto two = load_matrices<true>(square(shared.values, 16 * keys, slice, lane() % 16, lane() / 16));
+        Fragment two[kValueTerms];
+        load_terms<true>(two, shared.values, 16 * keys, slice, lane() % 16, lane() / 16);
         static_for<2 * C.slabs>([&](int i) {
-          add_product<T>(softmaxes[i / 2].out, 2 * slice + i % 2, softmaxes[i / 2].p.operand[keys], two, i % 2);
+          add_half(softmaxes[i / 2].out, 2 * slice + i % 2, softmaxes[i / 2].p.operand[keys], two, i % 2);
         });
       });
     });
   }
 
  private:
+  static constexpr int kSlices = F.head_size / 16;
+
+  template <bool kTransposes = false, int kTerms>
+  static void load_terms(Fragment (&terms)[kTerms], auto& panels, int first_row, int slice, u32 row, u32 half) {
+    static_for<kTerms>([&](int term) {
+      terms[term] = load_matrices<kTransposes>(square(panels, first_row, term * kSlices + slice, row, half));
+    });
+  }
+
+  // Adds 16 rows, times 8 columns that are one half of four matrices, to a quad of sums.
+  template <int kTerms>
+  static void add_half(auto& sums, int quad, const auto& rows, const Fragment (&matrices)[kTerms], int half) {
+    Pair<u32> columns[kTerms];
+    static_for<kTerms>([&](int term) { columns[term] = {matrices[term][2 * half], matrices[term][2 * half + 1]}; });
+    Vector<float, 4> own;
+    static_for<4>([&](int i) { own[i] = sums.values[4 * quad + i]; });
+    add_terms<T, F.terms>(own, rows, columns);
+    static_for<4>([&](int i) { sums.values[4 * quad + i] = own[i]; });
+  }
+
   // Half a row of the 16 by 16 values at `first_row` and `slice`.
   static Anchor square(auto& panels, int first_row, int slice, u32 row, u32 half) {
     const Anchor first = panels.panels[0].piece(row, slice % 4 * 2 + half);

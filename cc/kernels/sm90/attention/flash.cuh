@@ -17,9 +17,8 @@ class FlashAttention {
  public:
   using Shared = Rings<C, Products>;
 
-  template <Features F, class Bias, class Out>
-  __forceinline__ static void run(const Scheduler<C, F, Bias>& scheduler, const Loader& loader, Out* out,
-                                  float* log_sum_exp) {
+  template <class Out>
+  __forceinline__ static void run(const auto& scheduler, const Loader& loader, Out* out, float* log_sum_exp) {
     extern __shared__ __align__(1024) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     if (threadIdx.x == 0) shared.init(Loader::kWarps), fence_barrier_init();

@@ -50,7 +50,7 @@ struct GatheringLoader {
  private:
   static constexpr int kWarpRows = C.keys / kWarps;
   template <class Rows>
-  using Half = Gathered<Rows, kWarpRows / 2, F.head_size>;
+  using Half = Gathered<Operand<Rows, typename Rows::Decoded, 1, true>, kWarpRows / 2, F.head_size>;
 
   static int warp_row() { return warpgroup_thread() / 32 * kWarpRows; }
 };

@@ -12,6 +12,8 @@ namespace jbs::attention {
 
 template <Flash C, Features F, class T>
 class WideProducts {
+  static_assert(F.terms == 1, "operands in several terms take the kernel of sm80");
+
  public:
   static constexpr bool kAlignsTiles = false;
   using Queries = Panels<C.queries(), F.head_size>;
@@ -41,7 +43,7 @@ class WideProducts {
 
   __forceinline__ void cast() {
     softmax.cast();
-    static_for<C.keys / 16>([&](int slice) { pin(softmax.p.operand[slice]); });
+    static_for<C.keys / 16>([&](int slice) { pin(softmax.p.operand[slice][0]); });
     pin(softmax.out);
   }
 
@@ -49,14 +51,14 @@ class WideProducts {
     const Descriptor tile(&values);
     begin_mma_group();
     static_for<C.keys / 16>([&](int slice) {
-      multiply_values<true>(softmax.out, softmax.p.operand[slice],
+      multiply_values<true>(softmax.out, softmax.p.operand[slice][0],
                             tile.across_panels(16 * slice, sizeof(values.panels[0])));
     });
     commit_mma_group();
   }
 
   __forceinline__ void finish_values(auto& ring) {
-    static_for<C.keys / 16>([&](int slice) { pin(softmax.p.operand[slice]); });
+    static_for<C.keys / 16>([&](int slice) { pin(softmax.p.operand[slice][0]); });
     pin(softmax.out), ring.release_current();
   }
 

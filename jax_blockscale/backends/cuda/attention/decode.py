@@ -31,10 +31,13 @@ class Config:
 def choose(problem: Problem, gpu: Gpu) -> Config:
     size, call = problem.head_size, problem.call
     tiles = 2 if problem.queries * problem.heads // problem.kv_heads > 8 and size < 256 else 1
-    bits = sum(SPECS[x.format].element.bits if isinstance(x, QuantizedArray) else 16 for x in (call.key, call.value))
+    bits = sum(
+        SPECS[x.format].element.bits if isinstance(x, QuantizedArray) else 8 * x.dtype.itemsize
+        for x in (call.key, call.value)
+    )
     slab_registers = size * bits // 64
     slabs = 2 if slab_registers <= 16 else 1
-    registers = max(slabs * slab_registers + tiles * (size // 4 + 8) + 56, 128)
+    registers = max(slabs * slab_registers + tiles * (size // 4 + 8 * problem.terms) + 48 + 8 * problem.terms, 128)
     warps = 8 if registers == 128 else 4  # eight warps' results then fit in static shared memory too
     config = Config(warps, slabs, tiles, max(_SM_REGISTERS // (32 * warps * registers), 2), splits=0)
     if problem.visible_keys(problem.queries) <= _UNCUT_ROUNDS * 16 * slabs * warps:
@@ -54,19 +57,19 @@ def stages(problem: Problem, c: Config) -> list[Stage]:
     arguments = (
         *(d.problem(), d.array(call.query), str(d.rows(call.key)), str(d.rows(call.value))),
         *(d.parameters.scalars("int", [c.splits]), d.results()),
-        f"(Part<F.head_size>*){d.parameters.result(parts)}" if c.splits else "nullptr",
+        f"(Part<F.head_size>*){d.parameters.result(parts, 'parts')}" if c.splits else "nullptr",
     )
-    body = f"decode<Decoding{{{c.warps}, {c.slabs}, {c.query_tiles}}}>({', '.join(arguments)});"
+    shape = f"Decoding{{{c.warps}, {c.slabs}, {c.query_tiles}}}"
+    body = f"decode<{shape}, {problem.mma_dtype.name}>({', '.join(arguments)});"
     blocks = (c.splits or problem.batch) * split_blocks(problem, c)
     kernel = Kernel("jbs_decode", _HEADERS, body, blocks, 32 * c.warps, d.parameters, d.features, c.resident_blocks)
     if not c.splits:
         return [Stage(kernel, d.arrays)]
 
-    m = Declarations(problem)
-    out, log_sum_exp, given = map(m.parameters.operand, d.parameters.results.values())  # it finishes them in place
+    m = Declarations(problem, [Stage(kernel, d.arrays)])
     body = f"""static_assert(sizeof(Part<F.head_size>) == {4 * parts.shape[-1]});
   merge<{_MERGE_THREADS}, {16 * c.slabs}, {c.warps}>({m.problem()}, {m.parameters.scalars("int", [c.splits])},
-      ({problem.result.dtype.name}*){out}, (float*){log_sum_exp}, (const Part<F.head_size>*){given});"""
+      {m.results()}, (const Part<F.head_size>*)parts);"""
     blocks = min(problem.batch, c.splits) * lines
     merge = Kernel("jbs_merge", _HEADERS, body, blocks, _MERGE_THREADS, m.parameters, m.features)
     return [Stage(kernel, d.arrays), Stage(merge, m.arrays)]

@@ -26,7 +26,8 @@ class Flash(abc.ABC):
         """In one piece of work."""
 
     @abc.abstractmethod
-    def kernels(self, problem: Problem, gpu: Gpu) -> list[Stage]: ...
+    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
+        """Returns `earlier` and its own stages. After an 8-bit kernel's, it does only the tiles that that spoiled."""
 
     @property
     def initializer(self) -> str:
@@ -37,8 +38,11 @@ class Flash(abc.ABC):
         parts = problem.head_size // self.channels
         return problem.batch * problem.heads * parts * ceil_div(problem.queries, self.queries)
 
-    def declare_spans(self, declare: Declarations, problem: Problem) -> str:
-        return f"(const Pair<int>*){declare.array(_segment_spans(problem, self.queries))}"
+    def declare_scheduler(self, d: Declarations, problem: Problem, pairs: str) -> str:
+        """Returns the `Scheduler` of work.cuh, for a kernel that has defined `problem`."""
+        spans, redoes = d.array(_segment_spans(problem, self.queries)), "out" in d.parameters.operands
+        members = f"problem, (const Pair<int>*){spans}, {pairs}, {'is_spoiled' if redoes else 'nullptr'}"
+        return f"Scheduler<C, F, Bias, {int(redoes)}>{{{members}}}"
 
 
 def _segment_spans(problem: Problem, tile_queries: int) -> jax.Array | None:

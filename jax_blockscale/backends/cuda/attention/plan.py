@@ -1,7 +1,7 @@
 """Chooses between the decode kernel and a back end's flash kernel, and launches it."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from jax_blockscale.backends.cuda.attention import decode
@@ -10,6 +10,7 @@ from jax_blockscale.backends.cuda.attention.problem import Problem
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.launch import chain
 from jax_blockscale.reference.attention.call import Attended
+from jax_blockscale.reference.attention.outliers import can_spoil
 
 # An SM's time for a key in one block of the decode kernel, over that in one piece of the flash kernel's work.
 _DECODE_COST = 0.5
@@ -19,22 +20,28 @@ _DECODE_COST = 0.5
 class Attention:
     problem: Problem
     shape: decode.Config | Flash
+    redo: Flash | None  # the 16-bit kernel for the queries that 8 bits spoil
     gpu: Gpu
     architecture: str
 
     @classmethod
-    def plan(cls, problem: Problem, flash: Flash, gpu: Gpu, architecture: str) -> "Attention":
-        return cls(problem, _choose(problem, flash, gpu), gpu, architecture)
+    def plan(cls, problem: Problem, flash: Callable[[Problem, Gpu], Flash], gpu: Gpu, architecture: str) -> "Attention":
+        redo = flash(problem.without_fp8(), gpu) if can_spoil(problem.call, problem.options) else None
+        return cls(problem, _choose(problem, flash(problem, gpu), gpu), redo, gpu, architecture)
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return {"kernel": "flash" if isinstance(self.shape, Flash) else "decode", **dataclasses.asdict(self.shape)}
+        kernel = "flash" if isinstance(self.shape, Flash) else "decode"
+        terms = 1 if self.problem.options.is_fp8 else self.problem.terms
+        return {"kernel": kernel, "terms": terms, **dataclasses.asdict(self.shape)}
 
     def __call__(self) -> Attended:
         if isinstance(self.shape, Flash):
-            stages = self.shape.kernels(self.problem, self.gpu)
+            stages = self.shape.kernels(self.problem, self.gpu, [])
         else:
             stages = decode.stages(self.problem, self.shape)
+        if self.redo is not None:
+            stages = self.redo.kernels(self.problem.without_fp8(), self.gpu, stages)
         launches = [stage.kernel.compiled(self.architecture) for stage in stages]
         return self.problem.attended(*chain(launches, [array for stage in stages for array in stage.arrays])[:2])
 

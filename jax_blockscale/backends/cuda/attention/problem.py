@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.formats import SPECS
+from jax_blockscale.precision import Precision, rounded
 from jax_blockscale.reference.attention.call import (
     ROW_MULTIPLE,
     Attended,
@@ -41,6 +43,21 @@ def refusal(call: Call, options: Options) -> str | None:
     return None
 
 
+def terms(call: Call, options: Options) -> int:
+    """Returns the most 16-bit values that add up to one of an operand, or to a probability.
+
+    Two bfloat16 terms keep 16 bits, where XLA keeps 11 by default, and three keep all of a float32.
+    """
+    dtypes = _plain_dtypes(call)
+    if dtypes in (["bfloat16"] * 3, ["float16"] * 3) or options.precision is Precision.BFLOAT16:
+        return 1
+    return 3 if options.precision is Precision.HIGHEST else 1 if set(dtypes) == {"bfloat16"} else 2
+
+
+def _plain_dtypes(call: Call) -> list[str]:
+    return [x.dtype.name for x in (call.query, call.key, call.value) if not isinstance(x, QuantizedArray)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """A call whose query is padded to a head size that kernels have, and whose keys and values to whole runs."""
@@ -51,16 +68,26 @@ class Problem:
 
     @classmethod
     def of(cls, call: Call, options: Options) -> "Problem":
-        operands, size = (call.query, call.key, call.value), call.query.shape[-1]
-        is_half = all(not isinstance(x, QuantizedArray) and x.dtype == jnp.float16 for x in operands)
-        dtype = None if options.is_fp8 else jnp.float16 if is_half else jnp.bfloat16
-        query = pad_to(call.query.astype(dtype or call.query.dtype), next(n for n in HEAD_SIZES if n >= size))
-        key, value = (_in_whole_runs(rows, dtype) for rows in operands[1:])
-        return cls(
-            call._replace(query=query, key=key, value=value),
-            options,
-            jax.ShapeDtypeStruct(call.query.shape, call.query.dtype),
-        )
+        query = pad_to(call.query, next(n for n in HEAD_SIZES if n >= call.query.shape[-1]))
+        padded = call._replace(query=query, key=_in_whole_runs(call.key), value=_in_whole_runs(call.value))
+        return cls(padded, options, jax.ShapeDtypeStruct(call.query.shape, call.query.dtype))
+
+    @property
+    def mma_dtype(self) -> np.dtype:
+        """The type in which 16-bit tensor cores take the operands."""
+        return np.dtype(jnp.float16 if _plain_dtypes(self.call) == ["float16"] * 3 else jnp.bfloat16)
+
+    @property
+    def terms(self) -> int:
+        return terms(self.call, self.options)
+
+    def without_fp8(self) -> "Problem":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, is_fp8=False))
+
+    def in_mma_dtype(self) -> "Problem":
+        """Returns the problem with its plain operands cast, for a kernel that copies them as they are."""
+        query, key, value = (x if x.dtype == self.mma_dtype else rounded(x, Precision.BFLOAT16) for x in self.call[:3])
+        return dataclasses.replace(self, call=self.call._replace(query=query, key=key, value=value))
 
     @property
     def batch(self) -> int:
@@ -98,15 +125,21 @@ class Stage(NamedTuple):
     """One of the kernels of a call."""
 
     kernel: Kernel
-    arrays: list[jax.Array]  # besides the results of the stage before
+    arrays: list[jax.Array]  # besides the results of the stages before
 
 
 class Declarations:
-    """One kernel's parameters, and the arrays to pass for them. Each method returns C++."""
+    """One kernel's parameters, and the arrays to pass for them. Each method returns C++.
 
-    def __init__(self, problem: Problem) -> None:
+    The results of `earlier` stages are its first operands, under the names that they had there.
+    """
+
+    def __init__(self, problem: Problem, earlier: Sequence[Stage] = ()) -> None:
         self._problem, self.parameters = problem, Parameters()
         self.arrays: list[jax.Array] = []
+        for stage in earlier:
+            for name, type in stage.kernel.parameters.results.items():
+                self.parameters.operand(type, name)
 
     @property
     def features(self) -> str:
@@ -114,7 +147,7 @@ class Declarations:
         call, options = p.call, p.options
         page_size = 0 if call.page_table is None else call.key.shape[2]
         present = (x is not None for x in (options.soft_cap, call.bias, call.mask, call.key_segments))
-        fields = (p.heads, p.kv_heads, p.head_size, page_size, options.is_cache, options.is_ring, *present)
+        fields = (p.heads, p.kv_heads, p.head_size, page_size, p.terms, options.is_cache, options.is_ring, *present)
         return f"""using namespace attention;
 constexpr Features F{{{", ".join(str(int(field)) for field in (*fields, bool(np.float32(options.scale) > 0)))}}};
 using Bias = {"float32" if call.bias is None else call.bias.dtype.name};"""
@@ -147,15 +180,18 @@ using Bias = {"float32" if call.bias is None else call.bias.dtype.name};"""
         return arrays.Object(f"PackedRows<{packing}, {spec.scale.value.name}, {size}>", members)
 
     def results(self) -> str:
+        """Declares the results, unless an earlier stage has, whose own this kernel then writes over."""
         shape, dtype = self._problem.call.query.shape, self._problem.result.dtype
-        types = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
-        return ", ".join(map(self.parameters.result, types))
+        if "out" not in self.parameters.operands:
+            self.parameters.result(jax.ShapeDtypeStruct(shape, dtype), "out")
+            self.parameters.result(jax.ShapeDtypeStruct(shape[:-1], jnp.float32), "log_sum_exp")
+        return f"({dtype.name}*)out, (float*)log_sum_exp"
 
 
-def _in_whole_runs(rows: Rows, dtype: Any) -> Rows:
+def _in_whole_runs(rows: Rows) -> Rows:
     length = rows.shape[-1] + -rows.shape[-1] % ROW_MULTIPLE
     if not isinstance(rows, QuantizedArray):
-        return pad_to(rows.astype(dtype or rows.dtype), length)
+        return pad_to(rows, length)
     spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
     scales = pad_to(scales_by_row(scales, spec.block_rows, rows.shape[-2]), spec.blocks(length))
     packed = Packed(pad_to(data, spec.capacity(length) * spec.element.bits // 8), scales, tensor_scale)

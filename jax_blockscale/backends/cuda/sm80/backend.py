@@ -51,8 +51,7 @@ class Sm80(Nvidia):
         return _Matmul(problem, self._matmul_plan(problem), self.architecture)
 
     def attention(self, call: Call, options: Options) -> AttentionKernel:
-        problem = Problem.of(call, options)
-        return Attention.plan(problem, flash.choose(problem, self.gpu), self.gpu, self.architecture)
+        return Attention.plan(Problem.of(call, options), flash.choose, self.gpu, self.architecture)
 
     def _matmul_plan(self, problem: MatmulProblem) -> Plan[Config]:
         self._check_sizes(problem)

@@ -10,6 +10,9 @@ from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.launch import Kernel
 from jax_blockscale.reference.attention.eight_bit import TILE_KEYS
 
+# Keys and warps for operands in several terms, from the fastest to the one that fits any card.
+_SHAPES_FOR_TERMS = ((64, 8), (32, 8), (32, 4), (16, 4), (16, 2))
+
 
 @dataclasses.dataclass(frozen=True)
 class Config(Flash):
@@ -20,26 +23,25 @@ class Config(Flash):
     def queries(self) -> int:
         return 16 * self.slabs * self.warps
 
-    @property
-    def wide_bytes(self) -> int:
-        """`sizeof(WideProducts::Shared)`."""
-        return 2 * self.channels * (self.queries + 2 * self.keys)
+    def wide_bytes(self, problem: Problem) -> int:
+        """Returns the most that `sizeof(WideProducts::Shared)` can be."""
+        return 2 * problem.terms * self.channels * (self.queries + 2 * self.keys)
 
-    def kernels(self, problem: Problem, gpu: Gpu) -> list[Stage]:
-        d, call, earlier = Declarations(problem), problem.call, []
+    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
         if problem.options.is_fp8:
             rounded = Rounded(problem, self.queries, self.channels)
             earlier, shared_bytes = rounded.stages(), sum(rounded.tile_bytes)
-            loader = f"RoundedLoader<C, F>{{{rounded.declare(d.parameters, d.parameters.operand)}}}"
-            products = "EightBitProducts<C, F>"
+            d = Declarations(problem, earlier)
+            loader, products = f"RoundedLoader<C, F>{{{rounded.declare(d)}}}", "EightBitProducts<C, F>"
         else:
-            rows, shared_bytes = [d.rows(x) for x in (call.query, call.key, call.value)], self.wide_bytes
-            loader = f"GatheringLoader<C, F, {', '.join(x.type for x in rows)}>{{{', '.join(map(str, rows))}}}"
-            products = f"WideProducts<C, F, {call.query.dtype.name}>"
-        spans = self.declare_spans(d, problem)
+            d, dtype, shared_bytes = Declarations(problem, earlier), problem.mma_dtype.name, self.wide_bytes(problem)
+            rows = [d.rows(x) for x in problem.call[:3]]
+            loader = f"GatheringLoader<C, F, {dtype}, {', '.join(x.type for x in rows)}>{{{', '.join(map(str, rows))}}}"
+            products = f"WideProducts<C, F, {dtype}, decltype(loader)>"
         body = f"""const auto problem = {d.problem()};
+  const auto loader = {loader};
   static_assert(sizeof({products}::Shared) <= {shared_bytes});
-  flash<C, {products}>(Scheduler<C, F, Bias>{{problem, {spans}, 0}}, {loader}, {d.results()});"""
+  flash<C, {products}>({self.declare_scheduler(d, problem, pairs="0")}, loader, {d.results()});"""
         kernel = Kernel(
             "jbs_flash_sm80_fp8" if problem.options.is_fp8 else "jbs_flash_sm80",
             ["sm80/attention/flash.cuh"],
@@ -58,9 +60,12 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
     size, call = problem.head_size, problem.call
     if problem.options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(TILE_KEYS, min(size, 128), warps=4, slabs=1)
-    # Two slabs share each load of keys and values, but leave no registers for packed rows or dense operands.
-    is_packed = any(isinstance(rows, QuantizedArray) for rows in (call.key, call.value))
-    is_plain = not is_packed and all(x is None for x in (call.bias, call.mask, call.key_segments))
+    if problem.terms > 1:
+        shapes = (Config(keys, size, warps, slabs=1) for keys, warps in _SHAPES_FOR_TERMS)
+        return next(shape for shape in shapes if shape.wide_bytes(problem) <= gpu.shared_bytes)
+    # Two slabs share each load of keys and values, but leave no registers for decoded rows or dense operands.
+    is_copied = all(not isinstance(rows, QuantizedArray) and rows.dtype == problem.mma_dtype for rows in call[1:3])
+    is_plain = is_copied and all(x is None for x in (call.bias, call.mask, call.key_segments))
     warps, slabs = (4, 2) if is_plain and size < 256 else (8, 1)
     wide = Config(64, size, warps, slabs)
-    return wide if wide.wide_bytes <= gpu.shared_bytes_among(slabs) else dataclasses.replace(wide, keys=32)
+    return wide if wide.wide_bytes(problem) <= gpu.shared_bytes_among(slabs) else dataclasses.replace(wide, keys=32)

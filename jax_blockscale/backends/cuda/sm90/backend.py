@@ -55,11 +55,10 @@ class Sm90(Nvidia):
         product = expansion.after_expansion(problem)
         plan = _plan(product, self.gpu)
         assert plan is not None
-        return _Matmul(problem.format, product, plan, self.gpu)
+        return _Matmul(product, plan, self.gpu)
 
     def attention(self, call: Call, options: Options) -> Attention:
-        problem = Problem.of(call, options)
-        return Attention.plan(problem, flash.choose(problem), self.gpu, self.architecture)
+        return Attention.plan(Problem.of(call, options), flash.choose, self.gpu, self.architecture)
 
 
 @functools.lru_cache(maxsize=16)  # lowering asks whether a problem fuses, and then for its kernel
@@ -69,14 +68,13 @@ def _plan(problem: MatmulProblem, gpu: Gpu) -> Plan[Config] | None:
 
 @dataclasses.dataclass(frozen=True)
 class _Matmul:
-    format: Format  # of the weight as it comes, which is expanded if the problem has another
     problem: MatmulProblem
     plan: Plan[Config]
     gpu: Gpu
 
     @property
     def config(self) -> Mapping[str, Any]:
-        cores, expands = str(Mainloop.of(self.problem).layout), self.format is not self.problem.format
+        cores, expands = str(Mainloop.of(self.problem).layout), self.problem.expanded_from is not None
         return {"tensor_cores": cores, "expands": expands, **self.plan.report, "grid": self._grid()}
 
     def __call__(
@@ -96,9 +94,7 @@ class _Matmul:
         else:
             assert not isinstance(x, QuantizedArray)
             inputs = [as_bfloat16(x)]
-        if self.format is not problem.format:
-            weight = expansion.expand(weight, self.format, problem)
-        inputs += [weight.tiles, weight.row_scales]
+        inputs += expansion.expand(weight, problem) if loop.is_expanded else [weight.tiles, weight.row_scales]
         if weight.float_scales is not None and loop.w_scaling is not Scaling.ROW:
             inputs.append(weight.float_scales.mT if source.w_scales_by_group(problem) else weight.float_scales)
         return problem.epilogue.unflatten(chain(launches, [*inputs, *jax.tree.leaves((bias, groups)), *operands]))

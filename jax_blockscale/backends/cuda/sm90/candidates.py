@@ -10,7 +10,7 @@ from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.matmul.tiling import MAX_SPLIT_K
 from jax_blockscale.backends.cuda.sizes import ceil_div
 from jax_blockscale.backends.cuda.sm90.config import Config
-from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop, Scaling
+from jax_blockscale.backends.cuda.sm90.mainloop import Mainloop
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format
 
@@ -78,7 +78,7 @@ def _promoting(shape: Config, loop: Mainloop) -> Config:
         promotes=True,
         bands=2 if shape.tokens > (128 if loop.layout is Layout.BF16 else 192) else 1,
         looks_ahead=not loop.is_in_place and (shape.group_tiles == 2 or (is_wide and shape.consumers == 2)),
-        transposes=is_wide and shape.group_tiles == 2 and loop.is_in_place and loop.w_scaling is Scaling.BLOCK,
+        transposes=is_wide and shape.group_tiles == 2 and loop.can_transpose,
     )
 
 

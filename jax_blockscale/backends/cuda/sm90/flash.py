@@ -11,6 +11,7 @@ from jax_blockscale.backends.cuda.attention.flash import Flash
 from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.launch import Kernel, TensorMap
+from jax_blockscale.backends.cuda.sm80 import flash as sm80_flash
 from jax_blockscale.backends.cuda.sm90 import mma
 from jax_blockscale.reference.attention.call import UNBOUNDED
 
@@ -30,14 +31,16 @@ class Config(Flash):
     def queries(self) -> int:
         return 64 * self.consumers
 
-    def kernels(self, problem: Problem, gpu: Gpu) -> list[Stage]:
-        return _stages(problem, self, gpu)
+    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
+        return _stages(problem if problem.options.is_fp8 else problem.in_mma_dtype(), self, gpu, earlier)
 
 
-def choose(problem: Problem) -> Config:
+def choose(problem: Problem, gpu: Gpu) -> Flash:
     size, options, call = problem.head_size, problem.options, problem.call
     if options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, takes_turns=False)
+    if problem.terms > 1:
+        return sm80_flash.choose(problem, gpu)
     if size == 256:
         return Config(
             64, size, consumers=2, stages=2, producer_registers=88 if _gathers(problem) else 24, takes_turns=True
@@ -52,12 +55,13 @@ def choose(problem: Problem) -> Config:
     return Config(keys, size, consumers=2, stages=2, producer_registers=24, takes_turns=False)
 
 
-def _stages(problem: Problem, c: Config, gpu: Gpu) -> list[Stage]:
-    d, size, earlier = Declarations(problem), problem.head_size, []
+def _stages(problem: Problem, c: Config, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
+    size = problem.head_size
     if problem.options.is_fp8:
         rounded = Rounded(problem, c.queries, c.channels)
         earlier, (query_bytes, *tile_bytes) = rounded.stages(), rounded.tile_bytes
-        loader = f"RoundedLoader<C, F>{{{rounded.declare(d.parameters, d.parameters.operand)}}}"
+        d = Declarations(problem, earlier)
+        loader = f"RoundedLoader<C, F>{{{rounded.declare(d)}}}"
         products, key_types, value_types, columns = (
             "EightBitProducts<C, F>",
             "s32.s8.s8",
@@ -65,6 +69,7 @@ def _stages(problem: Problem, c: Config, gpu: Gpu) -> list[Stage]:
             c.channels + 8,
         )
     else:
+        d = Declarations(problem, earlier)
         loader, dtype = _wide_loader(d, problem, c), problem.call.query.dtype
         query_bytes, tile_bytes = 2 * size * c.queries, [2 * size * c.keys] * 2
         key_types = value_types = "f32.f16.f16" if dtype == jnp.float16 else "f32.bf16.bf16"
@@ -77,12 +82,12 @@ def _stages(problem: Problem, c: Config, gpu: Gpu) -> list[Stage]:
 constexpr Flash C{c.initializer};
 {mma.source("multiply_keys", c.keys, key_types, from_registers=False)}
 {mma.source("multiply_values", columns, value_types, from_registers=True, transposes=not options.is_fp8)}"""
-    spans = c.declare_spans(d, problem)
+    scheduler = c.declare_scheduler(d, problem, d.parameters.scalars("int", [int(pairs)]))
     body = f"""const auto loader = {loader};
   const auto problem = {d.problem()};
   using Kernel = FlashAttention<C, {products}, decltype(loader)>;
   static_assert(sizeof(Kernel::Shared) <= {shared_bytes});
-  Kernel::run<F, Bias>({{problem, {spans}, {d.parameters.scalars("int", [int(pairs)])}}}, loader, {d.results()});"""
+  Kernel::run({scheduler}, loader, {d.results()});"""
     kernel = Kernel(
         "jbs_flash_fp8" if options.is_fp8 else "jbs_flash",
         ["sm90/attention/flash.cuh", "sm90/attention/gathering.cuh"],

@@ -42,11 +42,12 @@ class Mainloop:
     format: Format
     x_scaling: Scaling = Scaling.NONE  # for bfloat16; any other is for E4M3
     terms: int = 1  # bfloat16 values that add up to one activation
+    is_expanded: bool = False  # the weight is an MX one that expansion.py has decoded
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
         if isinstance(problem.x_type, Format):
-            return cls(problem.format, Scaling.of(SPECS[problem.x_type]))
+            return cls(problem.format, Scaling.of(SPECS[problem.x_type]), is_expanded=bool(problem.expanded_from))
         return cls(problem.format, terms=bfloat16_terms(problem))
 
     @property
@@ -67,9 +68,14 @@ class Mainloop:
         return self.layout is Layout.FP8 and SPECS[self.format].scale is Scale.FLOAT32
 
     @property
+    def can_transpose(self) -> bool:
+        """Whether tokens can be the MMA's rows, which needs one scale for all of an MMA's channels."""
+        return self.x_scaling is Scaling.GROUP and (self.is_expanded or self.w_scaling is Scaling.BLOCK)
+
+    @property
     def decoder(self) -> str:
         if self.layout is Layout.FP8:
-            return "InPlaceDecoder" if self.is_in_place else "FoldingDecoder"
+            return "ExpandedDecoder" if self.is_expanded else "InPlaceDecoder" if self.is_in_place else "FoldingDecoder"
         return BFLOAT16_DECODERS[SPECS[self.format].scale]
 
     @property

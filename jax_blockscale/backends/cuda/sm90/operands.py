@@ -48,6 +48,7 @@ def _fold(data: jax.Array, scales: jax.Array, spec: Spec, depth: int) -> Kernel:
         parameters.operand(scales),
         parameters.result(jax.ShapeDtypeStruct((batch, tokens, depth), jnp.uint8)),
         parameters.result(jax.ShapeDtypeStruct((batch, tokens, 1), jnp.float32)),
+        parameters.result(jax.ShapeDtypeStruct((batch, tokens, spec.blocks(depth)), jnp.uint8)),
         parameters.scalars("FoldedRows", (blocks, spec.blocks(depth))),
     )
     body = f"fold_row<{arrays.encoding(spec.element)}, {_FOLD_THREADS}>({', '.join(arguments)});"

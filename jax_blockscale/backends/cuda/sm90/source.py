@@ -25,6 +25,8 @@ from jax_blockscale.fusion import functor
 ARCHITECTURE = "sm_90a"
 _TILING_FIELDS = (*source.TILING_FIELDS, "split_k", "stage_chunks")
 _OPTION_FIELDS = ("cluster_blocks", "bands", "looks_ahead", "transposes", "moves_registers", "skips_turn")
+TILE_BLOCKS = TILE_DEPTH // 32  # of an MX format
+_EXACT_COLUMNS = 64  # of the exact loop's MMAs in promoting.cuh
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
 _BAND_BYTES = 16 << 20
@@ -39,8 +41,11 @@ def kernel_name(problem: MatmulProblem, config: Config) -> str:
 
 def has_prologue(problem: MatmulProblem) -> bool:
     """Whether a kernel in the same call writes the activations, to quantize them or to fold their scale bytes."""
-    x = problem.x_type
-    return isinstance(x, Format) and (problem.options.input_format is not None or SPECS[x].scale is Scale.E8M0)
+    return _folds_x(problem) or (isinstance(problem.x_type, Format) and problem.options.input_format is not None)
+
+
+def _folds_x(problem: MatmulProblem) -> bool:
+    return isinstance(problem.x_type, Format) and SPECS[problem.x_type].scale is Scale.E8M0
 
 
 def x_scales_by_group(problem: MatmulProblem) -> bool:
@@ -68,7 +73,9 @@ def matmul_source(problem: MatmulProblem, plan: Plan[Config]) -> tuple[str, Para
     header, mainloop = ("promoting", "PromotingMainloop") if loop.promotes else ("mainloop", "Mainloop")
     if c.transposes:
         header, mainloop = "transposed", "TransposedMainloop"
-    mmas = "".join(_mma(columns, loop) for columns in sorted({c.narrowed(width).mma_columns for width in c.widths}))
+    columns = {c.narrowed(width).mma_columns for width in c.widths}
+    mmas = "".join(_mma(n, loop) for n in sorted(columns | {_EXACT_COLUMNS} if loop.layout is Layout.FP8 else columns))
+    scalings = f"Scaling::{loop.x_scaling}, Scaling::{loop.w_scaling}, {int(_folds_x(problem))}"
     text = f"""\
 #include "common/operations.cuh"
 #include "common/quantizer.cuh"
@@ -85,7 +92,7 @@ namespace jbs::sm90 {{
 {functor.source(problem.epilogue.program)}
 constexpr Config C{{{source.designated(c, _TILING_FIELDS)}, {source.designated(c, _OPTION_FIELDS)}}};
 using Decoder = {loop.decoder}<{arrays.encoding(SPECS[problem.format].element)}>;
-using Load = Loader<C, Decoder, {loop.terms}, Scaling::{loop.x_scaling}, Scaling::{loop.w_scaling}>;
+using Load = Loader<C, Decoder, {loop.terms}, {scalings}>;
 using Loop = {f"Narrowing<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}<C, Load>"};
 using Bias = {source.bias_type(problem)};
 using Readers = {readers.type};
@@ -122,6 +129,10 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
         data = operand(jnp.float32, batch, *shape)
         return f"{{{data}, {parameters.scalars('Scales::Shape', (rows, groups, *strides))}}}"
 
+    def block_scales(batch: int, rows: int, blocks: int) -> str:
+        data = operand(jnp.uint8, batch, rows, blocks)
+        return f"{{{data}, {parameters.scalars('BlockScales::Shape', (rows, blocks))}}}"
+
     loop, x_batch, groups = Mainloop.of(p), p.batch if p.x_is_batched else 1, ceil_div(p.depth, GROUP_DEPTH)
     dtype = np.dtype(jnp.uint8 if loop.layout is Layout.FP8 else jnp.bfloat16)
     panel, panels = (
@@ -132,8 +143,12 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
     x_scales = w_scales = "{}"
     if loop.x_scaling is not Scaling.NONE:
         x_scales = scales(x_batch, p.tokens, 1 if loop.x_scaling is Scaling.ROW else groups, x_scales_by_group(p))
+    x_blocks = block_scales(x_batch, p.tokens, 2 * TILE_BLOCKS * groups) if _folds_x(p) else "{}"
     tiles = operand(jnp.uint8, p.matrices, p.channel_tiles, p.k_tiles, loop.tile_bytes)
     row_scales = operand(jnp.float32, p.matrices, p.channel_tiles * TILE_ROWS)
+    w_blocks = (
+        block_scales(p.matrices, p.channel_tiles * TILE_ROWS, TILE_BLOCKS * p.k_tiles) if loop.is_expanded else "{}"
+    )
     if loop.w_scaling is not Scaling.ROW:
         w_scales = scales(p.matrices, ceil_div(p.channels, SPECS[p.format].block_rows), groups, w_scales_by_group(p))
     bias = "nullptr" if p.bias_dtype is None else operand(p.bias_dtype, p.matrices, p.channels)
@@ -144,8 +159,13 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
     x_map, *_ = (parameters.tensor_map(_by_windows(map, map.box[1]) if p.ragged else map) for map in maps)
     token_bytes = ceil_div(panels * p.mean_k_tiles, p.k_tiles) * _PANEL_BYTES
     problem = source.declare_sizes(parameters, p, config.tokens * config.cluster_blocks, _BAND_BYTES // token_bytes)
-    loader = f"&{x_map}, reinterpret_cast<const Decoder::Tile*>({tiles}), {row_scales}, {x_scales}, {w_scales}"
-    return loader, row_scales, bias, problem
+    weights = f"reinterpret_cast<const Decoder::Tile*>({tiles})"
+    return (
+        ", ".join((f"&{x_map}", weights, row_scales, x_scales, w_scales, x_blocks, w_blocks)),
+        row_scales,
+        bias,
+        problem,
+    )
 
 
 class _Parts(source.Parts):

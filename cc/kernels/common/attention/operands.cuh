@@ -1,0 +1,50 @@
+// How rows become MMA operands: as one 16-bit value each, or as bfloat16 terms where that would lose bits.
+#pragma once
+
+#include "common/attention/rows.cuh"
+#include "common/mma.cuh"
+#include "common/terms.cuh"
+
+namespace jbs::attention {
+
+// `Rows` as up to `kMostTerms` values of type T. Unless it `kTakesRowScale`, it leaves that out, as `Rows::pair` does.
+template <class Rows_, class T, int kMostTerms, bool kTakesRowScale>
+struct Operand {
+  using Rows = Rows_;
+  static constexpr int kTerms = smaller(kMostTerms, Rows::exact_terms(kTakesRowScale));
+  static constexpr bool kIsDirect = kTerms == 1 && kSame<typename Rows::Decoded, T>;
+
+  // Returns each term of one channel of each of two runs.
+  __forceinline__ static Vector<u32, kTerms> pair(const auto& first, int i, const auto& second, int j,
+                                                  auto... row_scale) {
+    if constexpr (kIsDirect) {
+      return {Rows::pair(first, i, second, j, row_scale...)};
+    } else {
+      return split_into_terms<kTerms>((Rows::value(first, i) * ... * row_scale),
+                                      (Rows::value(second, j) * ... * row_scale));
+    }
+  }
+};
+
+// Returns two probabilities as the terms of an operand.
+template <class T, int kTerms>
+inline Vector<u32, kTerms> probability_terms(Pair<float> pair) {
+  if constexpr (kTerms == 1) return {__builtin_bit_cast(u32, narrow<T>(pair))};
+  return split_into_terms<kTerms>(pair[0], pair[1]);
+}
+
+// Adds the product of two operands in terms. Tensor cores truncate their sums, and over many keys that would undo
+// what the terms gain, so several terms are summed from zero and then added with rounding.
+template <class T, int kTerms, int kRowTerms, int kColumnTerms>
+inline void add_terms(Vector<float, 4>& sums, const Vector<u32, 4> (&rows)[kRowTerms],
+                      const Pair<u32> (&columns)[kColumnTerms]) {
+  if constexpr (kTerms == 1) {
+    mma<T>(sums, rows[0], columns[0]);
+  } else {
+    Vector<float, 4> own{};
+    for_each_term_pair<kTerms, kRowTerms, kColumnTerms>([&](int a, int b) { mma<T>(own, rows[a], columns[b]); });
+    static_for<4>([&](int i) { sums[i] += own[i]; });
+  }
+}
+
+}  // namespace jbs::attention
