@@ -78,7 +78,7 @@ def spoiled_heads() -> Field:
     def ours(heads: int, compute: str | None = "fp8") -> timing.Graph:
         key, value = (_normal(seed, 1, SIZE, KV_HEADS, HEAD_SIZE) for seed in (1, 2))
         attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
-        query, both = _normal(0, 1, SIZE, HEADS, HEAD_SIZE), (key.at[:, -1, :heads].multiply(100), value)
+        query, both = _normal(0, 1, SIZE, HEADS, HEAD_SIZE), (key.at[:, -256:, :heads].multiply(1000), value)
         return _graph(lambda query, both: attend(query, *both).reshape(-1, HEAD_SIZE), query, both, copies=2)
 
     return {"none": lambda: ours(0), "one": lambda: ours(1), "all": lambda: ours(8), "bfloat16": lambda: ours(0, None)}

@@ -101,9 +101,24 @@ def round_trip(format, axis, **options):
     return make
 
 
-def prefill(format=None, **options):
+def deep_rows(x_type, format, tokens):
+    """One token and one channel have a block far above their others."""
+
     def make(rng, backend):
-        query, *rows = (_normal(rng, 2, 600, heads, 128) for heads in (16, 2, 2))
+        x = jbs.quantize(_normal(rng, tokens, _DEPTH).at[-1, :32].multiply(2**20), x_type)
+        w = jbs.quantize(_normal(rng, _DEPTH, _CHANNELS).at[:32, -1].multiply(2**20), format, axis=0)
+        return functools.partial(jbs.matmul, implementation=backend), (
+            x,
+            jbs.prepare(w, input_format=x_type, target=backend),
+        )
+
+    return make
+
+
+def prefill(format=None, dtype=jnp.bfloat16, last_key=1, **options):
+    def make(rng, backend):
+        query, *rows = (_normal(rng, 2, 600, heads, 128).astype(dtype) for heads in (16, 2, 2))
+        rows[0] = rows[0].at[:, -1].multiply(last_key)
         rows = [jbs.quantize(x, format) if format else x for x in rows]
         attend = functools.partial(jbs.dot_product_attention, is_causal=True, implementation=backend, **options)
         return functools.partial(attend, key_value_seq_lengths=np.array([600, 333])), (query, *rows)
@@ -146,7 +161,8 @@ _EVERYWHERE = {
     "fp8_blocks": round_trip("fp8_128x128", -1),
     "fp8_rows": round_trip("fp8_row", -1),
     "prefill": prefill(),
-    "prefill_fp8": prefill(compute="fp8"),
+    "prefill_fp8": prefill(compute="fp8", last_key=1000),
+    "prefill_float32": prefill(dtype=jnp.float32),
     "prefill_packed": prefill("mxfp4"),
     "decode": decode("nvfp4"),
     "decode_paged": decode("mxfp8", page_size=64),
@@ -169,6 +185,9 @@ FAMILIES = {
         "chained": product("fp8_1x128", "fp8_1x128", 19, quantizes=True),
         "folded_rows": product("mxfp8_e4m3", "mxfp8_e4m3", 70),
         "expanded": product("fp8_1x128", "mxfp4", 2051),
+        "deep_rows": deep_rows("mxfp8_e4m3", "mxfp8_e5m2", 70),
+        "deep_expanded": deep_rows("mxfp8_e4m3", "mxfp4", 2051),
+        "deep_transposed": deep_rows("fp8_1x128", "mxfp4", 2051),
         "ragged_fp8": ragged("fp8_1x128", "mxfp4", split_k=1),
     },
     "sm80": _EVERYWHERE,

@@ -169,10 +169,18 @@ def test_values_that_recur_do_not_round_alike(rng, implementation):
 
 
 def test_eight_bits_on_a_real_model(implementation):
+    """It stays in eight bits, though its first key is an outlier. Later keys that are larger do not break the bound."""
     activations = np.load(pathlib.Path(__file__).parent / "fixtures/smollm2_attention.npy").view(jnp.bfloat16)
-    operands = np.split(activations[None], [3, 4], axis=2)
-    out = jbs.dot_product_attention(*operands, is_causal=True, compute="fp8", implementation=implementation)
-    assert Attention.of(*operands, is_causal=True).relative_error(out) < 0.06
+    query, key, value = np.split(activations[None], [3, 4], axis=2)
+    attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute="fp8", implementation=implementation)
+    assert 0.01 < Attention.of(query, key, value, is_causal=True).relative_error(attend(query, key, value)) < 0.06
+    seen = query.shape[1] * 3 // 5
+    expected = Attention.of(query[:, :seen], key, value, is_causal=True)
+    for factor in 1.5, 2, 3, 5:
+        assert (
+            expected.relative_error(attend(query, jnp.asarray(key).at[:, seen:].multiply(factor), value)[:, :seen])
+            < 0.06
+        )
 
 
 CAUSAL, SEGMENTS = {"is_causal": True}, {"segment_ids": np.arange(256)[None] // 100}

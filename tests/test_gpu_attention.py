@@ -150,11 +150,12 @@ def test_operands_in_several_terms(rng, attend, size, dtype, format, queries, pr
 
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_only_the_spoiled_tiles_of_queries_leave_eight_bits(rng, attend, size):
-    """With more pieces of work than SMs. One head of keys has a large last one, and another a large last value."""
+    """There is more work than SMs. One head's mean takes in large late keys, and another has a large last value."""
     query, key, value = qkv(rng, 2, 2100, 2100, 12, 6, size)
     clean = attend(query, key, value, is_causal=True, compute="fp8")
-    key, value = key.at[0, -1, 1].multiply(1000), value.at[1, -1, 5].multiply(1e5)
+    key, value = key.at[0, 2060:, 1].multiply(1000), value.at[1, -1, 5].multiply(1e5)
     out, wide = (attend(query, key, value, is_causal=True, compute=compute) for compute in ("fp8", None))
-    is_redone = np.zeros((2, 1, 12, 1), bool)
-    is_redone[0, :, 2:4] = is_redone[1, :, 10:] = True
-    np.testing.assert_array_equal(out, np.where(is_redone, wide, clean))
+    is_redone = np.zeros((2, 2100, 12, 1), bool)
+    is_redone[0, :, 2:4] = is_redone[1, 2048:, 10:] = True
+    is_certain = np.arange(2100) // 128 != 15  # a 16-bit tile of 192 queries reaches into this one
+    np.testing.assert_array_equal(out[:, is_certain], np.where(is_redone, wide, clean)[:, is_certain])

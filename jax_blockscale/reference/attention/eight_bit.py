@@ -46,25 +46,20 @@ def round_operands(
 
 def rounded(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> Rounded:
     """Keys and values past `lengths` must be zero."""
-    key, mean = centred(key, lengths)
-    shift = (query * jnp.repeat(mean, query.shape[2] // key.shape[2], axis=2)).sum(axis=-1, keepdims=True)
-
-    query_scale = _scale(row_tops(query)[..., None], _INT8_MAX)
-    turns = jnp.arange(key.shape[1])[None, :, None, None] // TILE_KEYS % len(_VALUE_TOPS)
-    key_scale = _scale(_tile_tops(key), _INT8_MAX)
-    value_scale = _scale(_tile_tops(value), jnp.asarray(_VALUE_TOPS)[turns])
-    value_codes = elements.with_sign(elements.round_magnitude(jnp.abs(value / value_scale), E4M3), value < 0, E4M3)
-    query, key = jnp.round(query / query_scale), jnp.round(key / key_scale)
-    return Rounded(query, query_scale, shift, key, key_scale, value_codes, value_scale)
-
-
-def centred(key: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the keys less the mean of a sample of them, and that mean."""
     odd = 2 * jnp.arange(SAMPLES)[None] + 1
     whole, part = jnp.divmod(lengths[:, None], 2 * SAMPLES)
     samples = jnp.take_along_axis(key, (odd * whole + odd * part // (2 * SAMPLES))[..., None, None], axis=1)
     mean = samples.mean(axis=1, keepdims=True)
-    return jnp.where((jnp.arange(key.shape[1])[None] < lengths[:, None])[..., None, None], key - mean, 0), mean
+    centred = jnp.where((jnp.arange(key.shape[1])[None] < lengths[:, None])[..., None, None], key - mean, 0)
+    shift = (query * jnp.repeat(mean, query.shape[2] // key.shape[2], axis=2)).sum(axis=-1, keepdims=True)
+
+    query_scale = _scale(row_tops(query)[..., None], _INT8_MAX)
+    turns = jnp.arange(key.shape[1])[None, :, None, None] // TILE_KEYS % len(_VALUE_TOPS)
+    key_scale = _scale(_tile_tops(centred), _INT8_MAX)
+    value_scale = _scale(_tile_tops(value), jnp.asarray(_VALUE_TOPS)[turns])
+    value_codes = elements.with_sign(elements.round_magnitude(jnp.abs(value / value_scale), E4M3), value < 0, E4M3)
+    query, key = jnp.round(query / query_scale), jnp.round(centred / key_scale)
+    return Rounded(query, query_scale, shift, key, key_scale, value_codes, value_scale)
 
 
 def exp(logits: jax.Array) -> jax.Array:

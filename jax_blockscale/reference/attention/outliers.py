@@ -1,8 +1,11 @@
 """Finds the queries for which `compute="fp8"` is too coarse, through keys or values that they do not see.
 
 Keys share their 8-bit scales and their mean, so a large one coarsens the rest, hidden or not. A query is *spoiled*
-if its head's largest key or value is far above those in a sample that it does see. Its whole tile of queries is then
-computed again without `compute`. cc/kernels/common/attention/outliers.cuh does the same on NVIDIA GPUs.
+if the largest key or value in the tiles that it reads is far above those in a sample that it does see. The sample is
+the keys around it, and the first of its segment, which trained models tend to make an outlier. A tile of queries with a
+spoiled one is computed again without `compute`.
+
+cc/kernels/common/attention/outliers.cuh does the same on NVIDIA GPUs.
 """
 
 import dataclasses
@@ -17,12 +20,13 @@ from jax_blockscale.array.packed import pad_to, split_last
 from jax_blockscale.reference.attention import eight_bit
 from jax_blockscale.reference.attention.attend import operands
 from jax_blockscale.reference.attention.call import UNBOUNDED, Attended, Call, Options, View, key_count
+from jax_blockscale.reference.attention.eight_bit import TILE_KEYS
 
 TILE_QUERIES = 128  # that are computed again together
 _SAMPLED_KEYS = 32  # around a query's own position
 _SAMPLED_CHANNELS = 64  # of a value
 _HARMLESS_NOISE = 0.025  # the standard deviation that rounding the keys may give a logit in any case
-_KEY_RATIO = 2.5  # of the largest centred key, to the largest difference between two visible neighbours
+_KEY_RATIO = 2  # of the largest centred key, to the largest difference between two visible neighbours
 _VALUE_RATIO = 512  # of the largest value to the largest visible one, which E4M3 then still holds as a normal number
 _HIDING_BIAS = -16
 
@@ -54,30 +58,49 @@ def _spoiled(call: Call, options: Options) -> jax.Array:
     """Returns `[B, N, T]` booleans."""
     view = View.of(call, options)
     query, key, value = operands(call, options, view)
-    key = pad_to(eight_bit.centred(key, view.lengths)[0].swapaxes(1, 2), key.shape[1] + key.shape[1] % 2, key.shape[-1])
-    own = jnp.minimum(jnp.maximum(jnp.arange(query.shape[1])[None], view.starts), view.ends - 1)
-    first = (jnp.minimum(own + _SAMPLED_KEYS // 2, view.ends) + 1 - _SAMPLED_KEYS) // 2 * 2
-    samples = first[:, None, :, None] + jnp.arange(_SAMPLED_KEYS, dtype=first.dtype)[None, None, None]
+    r, keys = eight_bit.rounded(query, key, value, view.lengths), key.shape[1]
+    samples = _samples(call, view)
     is_seen = _is_seen(call, view, samples)
+    has_neighbour = _is_seen(call, view, samples + 1) & (samples % TILE_KEYS != TILE_KEYS - 1)
 
-    def by_query_head(x: jax.Array) -> jax.Array:
-        return x.repeat(query.shape[2] // key.shape[1], axis=1)
+    def by_head(rows: jax.Array) -> jax.Array:
+        """Returns the largest magnitudes of `[B, S, K, H]` rows as `[B, N, S]`."""
+        return eight_bit.row_tops(rows).mT.repeat(query.shape[2] // key.shape[2], axis=1)
 
-    def head_top(rows: jax.Array) -> jax.Array:
-        return by_query_head(eight_bit.row_tops(rows).max(axis=-1, keepdims=True))
+    def largest_read(rows: jax.Array) -> jax.Array:
+        by_tile = split_last(pad_to(by_head(rows), keys + -keys % TILE_KEYS), TILE_KEYS).max(axis=-1)
+        tops = jnp.where(_tiles_read(view, keys)[:, None], by_tile[:, :, None], 0).max(axis=-1)
+        return tops.repeat(TILE_QUERIES, axis=-1)[..., : query.shape[1]]
 
-    def sampled_top(rows: jax.Array, indices: jax.Array, where: jax.Array) -> jax.Array:
-        tops = _at(by_query_head(eight_bit.row_tops(rows))[:, :, None], indices)
-        return jnp.where(where, tops, -1).max(axis=-1)
+    def largest_sampled(rows: jax.Array, where: jax.Array) -> jax.Array:
+        return jnp.where(where, _at(by_head(rows)[:, :, None], samples), -1).max(axis=-1)
 
-    value = value.swapaxes(1, 2)
-    key_top, value_top = head_top(key), head_top(value)
-    gap = sampled_top(key[:, :, ::2] - key[:, :, 1::2], samples[..., ::2] // 2, is_seen[..., ::2] & is_seen[..., 1::2])
-    visible_value = sampled_top(value[..., :_SAMPLED_CHANNELS], samples, is_seen)
+    key_top, value_top = largest_read(r.key * r.key_scale), largest_read(value)
+    gap = largest_sampled((r.key - jnp.roll(r.key, -1, axis=1)) * r.key_scale, is_seen & has_neighbour)
+    visible_value = largest_sampled(value[..., :_SAMPLED_CHANNELS], is_seen)
     noise = jnp.linalg.norm(query, axis=-1).mT * abs(options.scale) * key_top / 127 / math.sqrt(12)
     # The comparisons are written so that a top that is not finite fails them.
     keys_suit = (noise <= _HARMLESS_NOISE) | (key_top / _KEY_RATIO - gap <= 0)
     return (view.starts < view.ends)[:, None] & ~(keys_suit & (value_top / _VALUE_RATIO - visible_value <= 0))
+
+
+def _samples(call: Call, view: View) -> jax.Array:
+    """Returns the `[B, 1, T, samples]` keys of each query, which it may or may not see."""
+    own = jnp.minimum(jnp.maximum(jnp.arange(view.starts.shape[1])[None], view.starts), view.ends - 1)
+    around = jnp.minimum(own + _SAMPLED_KEYS // 2, view.ends)[..., None] - 1 - jnp.arange(_SAMPLED_KEYS)[None, None]
+    first = view.starts
+    if (ids := call.key_segments) is not None:
+        starts = jnp.where(ids != jnp.roll(ids, 1, axis=1), jnp.arange(ids.shape[1])[None], 0)
+        first = jnp.maximum(first, jnp.take_along_axis(lax.cummax(starts, axis=1), own, axis=1, mode="clip"))
+    return jnp.concatenate([first[..., None], around], axis=-1)[:, None]
+
+
+def _tiles_read(view: View, keys: int) -> jax.Array:
+    """Returns `[B, tiles of queries, tiles of keys]` booleans."""
+    queries = view.ends.shape[1]
+    ends = split_last(pad_to(view.ends, queries + -queries % TILE_QUERIES), TILE_QUERIES).max(axis=-1, keepdims=True)
+    firsts = jnp.arange(0, keys, TILE_KEYS)[None, None]
+    return (view.starts[:, ::TILE_QUERIES, None] < firsts + TILE_KEYS) & (firsts < ends)
 
 
 def _is_seen(call: Call, view: View, keys: jax.Array) -> jax.Array:

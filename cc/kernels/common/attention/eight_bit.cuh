@@ -55,7 +55,6 @@ struct Rounded {
 struct Magnitudes {
   float* query_norms;
   Pair<float>* tile_tops;  // of the centred keys, and of the values
-  float* key_gaps;         // the largest difference between an even key and the next
   float* value_tops;       // of each value's first 64 channels
 };
 
@@ -183,20 +182,7 @@ struct Rounding {
     static_for<kPasses>(
         [&](int pass) { rounded.codes.at(token_of(pass), piece()) = as_int8(centred[pass], fast_reciprocal(scale)); });
     if (threadIdx.x == 0) rounded.scale = scale;
-    if (!magnitudes.key_gaps) return;
-
-    if (threadIdx.x == 0) magnitudes.tile_tops[index][0] = top;
-    static_for<kPasses>([&](int pass) {
-      // Each of two neighbouring keys compares half of its channels.
-      const bool is_odd = token_of(pass) % 2;
-      float gap = 0;
-      static_for<8>([&](int i) {
-        const float other = __shfl_xor_sync(~0u, is_odd ? centred[pass][i] : centred[pass][i + 8], kRowLanes);
-        gap = fmaxf(gap, fabsf((is_odd ? centred[pass][i + 8] : centred[pass][i]) - other));
-      });
-      gap = max_of_lanes<2 * kRowLanes>(gap);
-      if (piece() == 0 && !is_odd) magnitudes.key_gaps[(index * kTileKeys + token_of(pass)) / 2] = gap;
-    });
+    if (threadIdx.x == 0 && magnitudes.tile_tops) magnitudes.tile_tops[index][0] = top;
   }
 
   // A thread takes four channels of 16 keys.

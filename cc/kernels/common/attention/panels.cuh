@@ -43,9 +43,9 @@ class Gathered {
     static_for<kPasses>([&](int pass) {
       const float row_scale = Rows::kHasRowScales ? __shfl_sync(~0u, row_scales, row(part, pass)) : 1;
       static_for<2>([&](int i) {
+        const auto terms = in_order(runs[pass], 8 * i, row_scale);
         static_for<Operand::kTerms>([&](int term) {
-          store_vector(panels.piece(warp_row + row(part, pass), term * kHeadSize / 8 + 2 * run() + i),
-                       in_order(runs[pass], 8 * i, row_scale, term));
+          store_vector(panels.piece(warp_row + row(part, pass), term * kHeadSize / 8 + 2 * run() + i), terms[term]);
         });
       });
     });
@@ -57,18 +57,20 @@ class Gathered {
     return (part * kPasses + pass) * kPassRows + threadIdx.x / 4 % 2 + threadIdx.x % 32 / (2 * kRowLanes) * 2;
   }
 
-  __forceinline__ static Vector<u32, 4> in_order(const auto& run, int first, float row_scale, int term) {
+  // Returns each term of eight channels.
+  __forceinline__ static auto in_order(const auto& run, int first, float row_scale) {
     constexpr int kApart = Rows::kApart;
-    const auto pair = [&](int i) {
-      const int low = first + i - i / kApart % 2 * kApart;
-      return Operand::pair(run, low, run, low + kApart, row_scale)[term];
-    };
-    Vector<u32, 4> words;
+    Vector<u32, Operand::kTerms> pairs[4];
     static_for<4>([&](int n) {
-      const int half = 2 * n / kApart % 2;
-      words[n] = kApart == 1 ? pair(2 * n) : halves_of(pair(2 * n), half, pair(2 * n + 1), half);
+      const int low = first + first_of_pair<Rows>(n);
+      pairs[n] = Operand::pair(run, low, run, low + kApart, row_scale);
     });
-    return words;
+    Vector<Vector<u32, 4>, Operand::kTerms> terms;
+    static_for<4 * Operand::kTerms>([&](int i) {
+      const int term = i / 4, n = i % 4, half = 2 * n / kApart % 2, pair = n / kApart * kApart + 2 * n % kApart;
+      terms[term][n] = kApart == 1 ? pairs[n][term] : halves_of(pairs[pair][term], half, pairs[pair + 1][term], half);
+    });
+    return terms;
   }
 };
 

@@ -49,7 +49,13 @@ struct PlainRows {
     return widen(__builtin_bit_cast(Vector<T, kCount>, run));
   }
 
-  static float value(const auto& run, int i) { return floats<sizeof(run) / sizeof(T)>(run, 1)[i]; }
+  static float value(const auto& run, int i) {
+    if constexpr (kSame<T, float32>) {
+      return from_bits(run[i]);
+    } else {
+      return widen(T{u16(run[i / 2] >> i % 2 * 16)});
+    }
+  }
 
   static u32 pair(const auto& first, int i, const auto& second, int j, auto...) {
     return halves_of(first[i / 2], i % 2, second[j / 2], j % 2);
@@ -138,7 +144,7 @@ struct PackedRows {
     }
     u32 scales;
     if constexpr (kIsMx) {
-      scales = mx_pair<kLift - kLeftOut>(first.scale_byte(i), second.scale_byte(j));
+      scales = (kHasExtremeScales ? raised_mx_pair : mx_pair)(first.scale_byte(i), second.scale_byte(j));
     } else if (&first == &second) {  // one conversion serves both of a run's blocks
       scales = i < P.block ? both_low(e4m3_pair(first.scales)) : both_high(e4m3_pair(first.scales));
     } else {
@@ -151,7 +157,7 @@ struct PackedRows {
   __forceinline__ static u32 pair(const auto& first, int i, const auto& second, int j, float row_scale) {
     u32 codes = placed(first, i, second, j);
     if constexpr (kLift > 0) codes = multiply_bf16x2(codes, two_to_bf16x2(kLift));
-    if constexpr (kIsMx) return multiply_bf16x2(codes, mx_pair<0>(first.scale_byte(i), second.scale_byte(j)));
+    if constexpr (kIsMx) return multiply_bf16x2(codes, mx_pair(first.scale_byte(i), second.scale_byte(j)));
     const Pair<float> scales{block_scale(first, i) * row_scale, block_scale(second, j) * row_scale};
     const u32 high = round_to_bf16x2(scales[0], scales[1]);
     const u32 low = round_to_bf16x2(scales[0] - from_bits(high << 16), scales[1] - from_bits(high & 0xffff0000));
@@ -167,13 +173,15 @@ struct PackedRows {
     }
   }
 
-  // Times 2^kRaise. Byte 0 is subnormal, and infinity turns to NaN.
-  template <int kRaise>
+  // Byte 0 is subnormal, and infinity turns to NaN.
   static u32 mx_pair(u32 first, u32 second) {
-    const u32 bytes = first + (second << 16);
-    const u32 powers =
-        kRaise == 0 ? max_u16x2(bytes << 7, 0x00400040) : min_u16x2(bytes + kRaise * 0x10001, 0x00ff00ff) << 7;
+    const u32 powers = max_u16x2(first + (second << 16) << 7, 0x00400040);
     return multiply_add_bf16x2(powers, 0, powers);
+  }
+
+  // Returns two moderate scales, times the part of 2^kLift that is not left out.
+  static u32 raised_mx_pair(u32 first, u32 second) {
+    return first + (second << 16) + (kLift - kLeftOut) * 0x10001 << 7;
   }
 
   static u32 e4m3_pair(u32 bytes) {

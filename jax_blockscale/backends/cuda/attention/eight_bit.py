@@ -11,7 +11,7 @@ from jax_blockscale.reference.attention import outliers
 from jax_blockscale.reference.attention.eight_bit import TILE_KEYS
 
 _HEADERS = ["common/attention/outliers.cuh"]
-_MAGNITUDES = "Magnitudes{(float*)query_norms, (Pair<float>*)tile_tops, (float*)key_gaps, (float*)value_tops}"
+_MAGNITUDES = "Magnitudes{(float*)query_norms, (Pair<float>*)tile_tops, (float*)value_tops}"
 _TILE_QUERIES = 64
 _SCALE_BYTES = 128  # with the padding after it
 
@@ -65,7 +65,7 @@ class Rounded:
         result("values", jnp.uint8, p.kv_heads, key_tiles, p.head_size // self.channels, value_bytes)
         if self._can_spoil:
             result("query_norms", jnp.float32, p.heads, p.queries)
-            for name, count in ("tile_tops", 2), ("key_gaps", TILE_KEYS // 2), ("value_tops", TILE_KEYS):
+            for name, count in ("tile_tops", 2), ("value_tops", TILE_KEYS):
                 result(name, jnp.float32, p.kv_heads, key_tiles, count)
         members = f"{d.problem()}, means, {self.declare(d)}, {_MAGNITUDES if self._can_spoil else '{}'}"
         body = f"Rounding<F, Bias, {self.channels}>{{{members}}}.run({', '.join(str(d.rows(x)) for x in p.call[:3])});"
@@ -77,7 +77,7 @@ class Rounded:
         tiles = p.batch * p.heads * -(-p.queries // outliers.TILE_QUERIES)
         d.parameters.result(jax.ShapeDtypeStruct((tiles,), jnp.bool), "is_spoiled")
         key_tiles = d.parameters.scalars("int", self._tiles[1:])
-        body = f"find_spoiled({d.problem()}, {_MAGNITUDES}, {key_tiles}, is_spoiled);"
+        body = f"find_spoiled({d.problem()}, {_MAGNITUDES}, (RoundedKeys<F.head_size>*)keys, {key_tiles}, is_spoiled);"
         return _stage("jbs_find_spoiled", d, body, tiles, outliers.TILE_QUERIES)
 
     @property
