@@ -79,9 +79,10 @@ def on_host(tree):
     return jax.tree.map(np.asarray, tree)
 
 
-def as_multiplied(x, input_format):
+def as_multiplied(x, input_format, is_ragged=False):
     """What `input_format` makes of x."""
     if input_format is None:
         return x
     tensor_scale = "row" if input_format == "nvfp4" else None
-    return jbs.quantize(x, input_format, tensor_scale=tensor_scale, implementation="reference")
+    format = "fp8_1x128" if is_ragged and input_format == "fp8_128x128" else input_format
+    return jbs.quantize(x, format, tensor_scale=tensor_scale, implementation="reference")

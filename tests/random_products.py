@@ -199,7 +199,9 @@ def ragged_dot(draw, implementation):
 
     def check(result, x, **rest):
         is_tight = _is_tight(x_kind, options)
-        oracle.RaggedProduct(as_multiplied(x, input_format), **rest, is_tight=is_tight).assert_is(result)
+        oracle.RaggedProduct(as_multiplied(x, input_format, is_ragged=True), **rest, is_tight=is_tight).assert_is(
+            result
+        )
 
     given = _laid_out(draw, arrays, input_format)
     return Case((stack, types, options), stack.around(function), given, stack.checking_each(check, arrays))
@@ -258,7 +260,7 @@ def sharded_product(draw, implementation):
 
     def check(result):
         (x, w, bias), is_tight = arrays.values(), _is_tight(x_kind, options)
-        operands = as_multiplied(x, input_format), w, *[groups] * is_ragged, bias
+        operands = as_multiplied(x, input_format, is_ragged), w, *[groups] * is_ragged, bias
         (oracle.RaggedProduct if is_ragged else oracle.Product)(*operands, is_tight=is_tight).assert_is(result)
 
     operands = x, jbs.prepare(w, input_format=input_format) if draw.chance(0.5) else w, bias

@@ -135,6 +135,14 @@ def test_choices_of_no_local_expert_reach_no_gradient(rng, is_pair):
     assert_agrees(gradients(0, 1, 2, 3, 4), ours, plain, *arrays)
 
 
+def test_groups_share_no_scale_of_x(rng, implementation):
+    x, w = normal(rng, 8, 128), oracle.random_quantized(rng, "fp8_128x128", (2, 128, 8), axis=-2)
+    x[:3] *= 2.0**30
+    x[7] = np.nan
+    result = jbs.ragged_dot(x, w, [3, 4], input_format="fp8_128x128", implementation=implementation)
+    oracle.RaggedProduct(jbs.quantize(x, "fp8_1x128"), w, [3, 4], is_tight=False).assert_is(result)
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("spoiled", ["x", "w", "bias", "cotangent"])
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float32])

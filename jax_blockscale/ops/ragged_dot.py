@@ -105,6 +105,8 @@ def multiply(
     cuts: Cuts | None = None,
 ) -> Any:
     """`ragged_dot` on checked arguments."""
+    if call.options.input_format is Format.FP8_128X128:  # its blocks would span groups, and rows that are in none
+        call = dataclasses.replace(call, options=dataclasses.replace(call.options, input_format=Format.FP8_1X128))
     product = Product.bound_by(_bind, (call, training), call.shape, cuts, kept_rows=_kept_rows)
     return run(epilogue, product, ending, call.options.implementation)
 
