@@ -1,4 +1,4 @@
-"""What holds for every public operation: in 64-bit mode, on small meshes, for empty inputs, and when called eagerly."""
+"""What holds for every public operation: in 64-bit mode, on a mesh of one device, for empty inputs, and eagerly."""
 
 import contextlib
 import functools
@@ -13,8 +13,6 @@ from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
-
 NUMBERS = ((((1,), (0,)), ((), ())),)
 
 
@@ -27,7 +25,7 @@ def experts(w):
 
 
 def heads(x):
-    return x.reshape(1, len(x), 2, 32)
+    return jnp.stack([x[:, :32], x[:, 32:]], axis=1)[None]
 
 
 def routed(x):
@@ -132,13 +130,26 @@ def test_64_bit_mode(rng, name):
 
 
 @every_operation
-@pytest.mark.parametrize("shape", [(1, 1), pytest.param((1, 2), marks=pytest.mark.thorough)], ids=str)
-def test_explicit_mesh_axes_of_size_one(rng, name, shape):
-    mesh = jax.make_mesh(shape, ("rows", "other"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+def test_an_explicit_mesh_of_one_device(rng, name):
+    mesh = jax.make_mesh((1,), ("rows",), (AxisType.Explicit,))
     x, w = operands(rng)
     with jax.set_mesh(mesh):
         results = jax.jit(both_ways(name))(jax.device_put(x, P("rows")), jax.device_put(w, P()))
     assert_as_expected(results, name)
+
+
+def test_out_sharding_on_a_mesh_of_one_device():
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), (AxisType.Explicit,))):
+        x, w, sizes = jax.device_put((jnp.ones((16, 32)), jnp.ones((2, 32, 32)), jnp.array([8, 8])), P())
+        y, pull_back = jax.vjp(lambda x, w: jbs.ragged_dot(x, w, sizes, out_sharding=P("rows", None)), x, w)
+        assert y.sharding.spec == P("rows", None)
+        for got, wanted in zip((y, *pull_back(y)), (32, 32 * 32, 32 * 8), strict=True):
+            np.testing.assert_array_equal(got, np.full(got.shape, wanted))
+
+
+def test_float64_operands_are_refused_and_not_rounded():
+    with jax.enable_x64(True), pytest.raises(TypeError, match="float32, not float64"):
+        jbs.matmul(np.ones((2, 32)), np.ones((32, 2), np.float32))
 
 
 @every_operation

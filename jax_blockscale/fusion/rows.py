@@ -19,7 +19,7 @@ def values_to_mask(
     mixes rows takes in, so that a sum over the rows counts zeros.
     """
     outers, unmixed, mixed = dict(given), dict(given), set[Value]()
-    last_computed, masked = set(map(_before_moves, results)), {}
+    last_computed, masked = set(map(_before_moves, results)), dict[Value, int]()
     for equation in equations:
         inputs = [value for value in equation.inputs if value in outers]
         for index, output in enumerate(equation.outputs):

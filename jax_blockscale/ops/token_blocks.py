@@ -44,8 +44,8 @@ def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> ja
     dimensions = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
     precision = lax.Precision.DEFAULT if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
     # XLA may multiply the rows of other groups by zeros, which would spread one's NaN to all.
-    finite = (jnp.where(jnp.isfinite(each), each, 0) for each in (x, cotangent))
-    sums = lax.ragged_dot_general(*finite, jnp.diff(bounds), dimensions, precision, jnp.float32)
+    left, right = (jnp.where(jnp.isfinite(each), each, 0) for each in (x, cotangent))
+    sums = lax.ragged_dot_general(left, right, jnp.diff(bounds), dimensions, precision, jnp.float32)
     x_is_finite, cotangent_is_finite = (_is_finite_by_group(each, bounds - bounds[0]) for each in (x, cotangent))
     return jnp.where(x_is_finite[:, :, None] & cotangent_is_finite[:, None, :], sums, jnp.nan)
 
