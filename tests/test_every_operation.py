@@ -147,6 +147,13 @@ def test_out_sharding_on_a_mesh_of_one_device():
             np.testing.assert_array_equal(got, np.full(got.shape, wanted))
 
 
+def test_an_eager_gradient_of_an_epilogue_on_an_explicit_mesh():
+    with jax.set_mesh(jax.make_mesh((1,), ("rows",), (AxisType.Explicit,))):
+        y = jax.device_put(np.array([-1, 0.5, 2], np.float32), P("rows"))
+        gradient = jax.grad(lambda y: jbs.apply_epilogue(lambda y: jnp.clip(y, 0, 1), y).sum())(y)
+    assert gradient.tolist() == [0, 1, 0]
+
+
 def test_float64_operands_are_refused_and_not_rounded():
     with jax.enable_x64(True), pytest.raises(TypeError, match="float32, not float64"):
         jbs.matmul(np.ones((2, 32)), np.ones((32, 2), np.float32))

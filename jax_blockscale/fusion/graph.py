@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_blockscale._compat import NamedAxisEffect
@@ -15,6 +16,8 @@ from jax_blockscale._compat import NamedAxisEffect
 # all, so that one which stays outside keeps its rule.
 _ANNOTATED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
 _MOVES = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "split", "unstack", "rev")
+# Outside `jit`, JAX 0.11 cannot differentiate these on explicit mesh axes. `Graph` inlines `jnp.maximum`'s.
+_JITTED = {"max": jax.jit(lax.max, inline=True), "min": jax.jit(lax.min, inline=True)}
 
 
 @dataclasses.dataclass(eq=False)
@@ -59,7 +62,7 @@ class Equation:
         """Computes the outputs from arrays for the inputs."""
         primitive = self.source.primitive
         with self.source.ctx.manager:
-            outputs = primitive.bind(*inputs, **primitive.get_bind_params(self.params))
+            outputs = _JITTED.get(self.name, primitive.bind)(*inputs, **primitive.get_bind_params(self.params))
         return outputs if primitive.multiple_results else [outputs]
 
 
