@@ -83,7 +83,9 @@ def test_every_product_follows_the_default_precision(monkeypatch, setting, cores
     monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
     x, kernel = jnp.ones((16, 128), jnp.bfloat16), jnp.ones((128, 128), jnp.bfloat16)
     with jax.default_matmul_precision(setting):
-        reports = jbs.explain(every_product, x, jbs.quantize(kernel[None], "mxfp4", axis=1), kernel, target="sm90")
+        w = jbs.prepare(jbs.quantize(kernel[None], "mxfp4", axis=1), input_format="mxfp8", target="sm90")
+        reports = jbs.explain(every_product, x, w, kernel, target="sm90")
+    assert next(report for report in reports if report.op == "matmul").config["prepared"]
     assert [report.config["tensor_cores"] for report in reports if "tensor_cores" in report.config] == [cores] * 6
 
 

@@ -16,6 +16,7 @@ from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops import conversion_lowering
 from jax_blockscale.ops.primitive import Operation, Site, is_quantized
 from jax_blockscale.ops.quantize import conversion_axes
+from jax_blockscale.precision import Precision
 from jax_blockscale.sharding.axes import as_spec, mesh_axes
 from jax_blockscale.sharding.types import cuts_of, may_be_sharded, shard_counts
 
@@ -41,6 +42,8 @@ def prepare(
         raise ValueError(f"q needs at least two axes to be prepared, but its shape is {q.shape}")
     input_format = None if input_format is None else as_format(input_format, "input_format")
     registry.check_known(target, "target")
+    if Precision.of(None) is Precision.HIGHEST:  # products will then expand their activations
+        input_format = None
     reader = registry.BACKENDS.get(target) if target else registry.choose(None, registry.platform_of(None), None)[0]
     layout = Layout.BF16 if reader is None else reader.layout(input_format, q.format)
     return lay_out(q, layout, target if target == registry.REFERENCE else None)
