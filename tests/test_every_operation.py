@@ -58,7 +58,7 @@ def ring(x, w):
 DIFFERENTIABLE = {
     "fake_quantize": lambda x, w: jbs.fake_quantize(x, "nvfp4", tensor_scale=0.5, key=jax.random.key(0)),
     "matmul": lambda x, w: jbs.matmul(x, frozen(w), bias=1.0, input_format="mxfp8"),
-    "named epilogue": lambda x, w: jbs.matmul(x, frozen(w), bias=w[0], epilogue=jbs.geglu),
+    "named epilogue": lambda x, w: jbs.matmul(x, frozen(w), bias=np.ones(64), epilogue=jbs.geglu),
     "closure": lambda x, w: jbs.matmul(x, w, epilogue=lambda y: jnp.tril(jax.nn.relu(y) * 0.5 + x)),
     "unfused epilogue": lambda x, w: jbs.matmul(x, frozen(w), epilogue=lambda y: jax.nn.softmax(jax.nn.relu(y) + x)),
     "apply_epilogue": lambda x, w: jbs.apply_epilogue(lambda y: jbs.swiglu(y * x, alpha=1.7, limit=7.0), x),
@@ -75,7 +75,7 @@ DIFFERENTIABLE = {
     ),
     "reduce_scatter": ring,
     "attention": lambda x, w: jbs.dot_product_attention(
-        *[heads(x)] * 3, w[:1, :1], is_causal=True, scale=0.1, key_value_seq_lengths=[5], sinks=w[0, :2]
+        *[heads(x)] * 3, np.zeros((1, 1)), is_causal=True, scale=0.1, key_value_seq_lengths=[5], sinks=np.ones(2)
     ),
     "fp8 attention": lambda x, w: jbs.dot_product_attention(
         *[heads(x)] * 3, segment_ids=np.arange(len(x))[None] // 4, local_window_size=(2, 0), compute="fp8"
@@ -88,6 +88,7 @@ OPERATIONS = DIFFERENTIABLE | {
     "out_format": lambda x, w: jbs.matmul(x, frozen(w), epilogue=jbs.swiglu, out_format="nvfp4", out_tensor_scale=0.5),
     "scaled_matmul": scaled,
     "cache": functools.partial(decode, format="nvfp4"),
+    "mapped pages": lambda x, w: jax.vmap(lambda x: decode(x, w, format="mxfp8", page_size=16))(experts(x)),
     "paged ring": functools.partial(decode, format=None, page_size=4, window=16),
 }
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
@@ -164,6 +165,11 @@ def test_no_rows(rng, name):
     results = jax.jit(both_ways(name))(*operands(rng, rows=0))
     assert len(jax.tree.leaves(results)) == len(jax.tree.leaves(expected(name)))
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(results))
+
+
+def test_scaled_matmul_over_no_blocks():
+    elements, scales = jnp.ones((1, 2, 0), jnp.float8_e4m3fn), jnp.ones((1, 2, 0), jnp.float8_e8m0fnu)
+    np.testing.assert_array_equal(jbs.scaled_matmul(elements, elements, scales, scales), np.zeros((1, 2, 2)))
 
 
 @contextlib.contextmanager

@@ -141,6 +141,12 @@ def test_the_weight_gradient_of_a_quantized_x(rng):
     assert_agrees(gradients(1), ours, jnp.matmul, x, normal(rng, 40, 6))
 
 
+def test_a_quantized_x_may_exceed_a_float16_cotangents_range():
+    x = jbs.quantize(np.full((1, 32), 2.0**20, np.float32), "mxfp8")
+    _, pull_back = jax.vjp(lambda w: jbs.matmul(x, w, out_dtype=jnp.float16), jnp.zeros((32, 1)))
+    np.testing.assert_array_equal(*pull_back(jnp.full((1, 1), 2.0**-10, jnp.float16)), np.full((32, 1), 2.0**10))
+
+
 @pytest.mark.parametrize("options", [{}, {"recipe": "mxfp8"}])
 def test_out_format_is_refused(options):
     def total(x):

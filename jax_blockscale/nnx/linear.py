@@ -67,7 +67,7 @@ class Linear(Layer, nnx.Linear):
     ) -> Self:
         """A layer around a `[K, N]` kernel, plain or quantized, sharded as it is. A checkpoint's is `weight.T`."""
         kernel = arguments.operand(kernel, "kernel", contracted=-2)
-        bias = None if bias is None else checks.float_array(bias, "bias")
+        bias = None if bias is None else checks.coefficients(bias, "bias")
         if kernel.ndim != 2 or (bias is not None and bias.shape != kernel.shape[1:]):
             raise ValueError(
                 f"kernel must be [K, N] and bias [N], not {kernel.shape} and {getattr(bias, 'shape', None)}"

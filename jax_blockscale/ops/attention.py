@@ -139,7 +139,7 @@ def checked_cap(cap: Any) -> float | None:
 def checked_sinks(sinks: Any, heads: int) -> jax.Array | None:
     if sinks is None:
         return None
-    if (checked := checks.float_array(sinks, "sinks")).shape != (heads,):
+    if (checked := checks.coefficients(sinks, "sinks")).shape != (heads,):
         raise ValueError(f"sinks must have a logit for each query head, ({heads},), but its shape is {checked.shape}")
     return checked.astype(jnp.float32)[None]
 
@@ -171,7 +171,10 @@ def _number(value: Any, argument: str) -> float:
 
 def _bias(bias: Any) -> jax.Array:
     array = checks.array(bias, "bias")
-    return checks.float_array(array.astype(jnp.float32) if array.dtype.kind in "iu" else array, "bias")
+    if array.dtype == jnp.float64:  # its lowest value must stay finite
+        limits = jnp.finfo(jnp.float32)
+        array = jnp.where(jnp.isfinite(array), array.clip(limits.min, limits.max), array)
+    return checks.coefficients(array.astype(jnp.float32) if array.dtype.kind in "iu" else array, "bias")
 
 
 def _mask(mask: Any) -> jax.Array:

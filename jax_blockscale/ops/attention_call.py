@@ -130,7 +130,7 @@ def _with_one_batch_axis(call: Call) -> Call:
 
     pages, table = call.key.shape[rank], merged(call.page_table)
     if table is not None and not is_shared((call.key, call.value)):
-        table = table.clip(0, pages - 1) + (jnp.arange(len(table)) // batch * pages)[:, None]
+        table = table.clip(0, pages - 1) + (jnp.arange(len(table), dtype=jnp.int32) // batch * pages)[:, None]
     key, value = merged((call.key, call.value), pages, may_repeat=True)
     repeating = {name: merged(getattr(call, name), may_repeat=True) for name in ("bias", "mask", "sinks")}
     special = {"key": key, "value": value, "page_table": table, **repeating}

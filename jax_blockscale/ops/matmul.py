@@ -76,7 +76,7 @@ def matmul(
     QuantizedArray(mxfp8_e4m3, shape=(1, 1), axis=-1, dtype=bfloat16, nbytes=33)
     """
     x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
-    bias = None if bias is None else checks.float_array(bias, "bias")
+    bias = None if bias is None else checks.coefficients(bias, "bias")
     options = arguments.options(x, input_format, precision, split_k, implementation)
     ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)

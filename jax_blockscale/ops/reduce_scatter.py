@@ -56,7 +56,7 @@ def matmul_reduce_scatter(
     The other arguments are `matmul`'s.
     """
     x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
-    bias = None if bias is None else checks.float_array(bias, "bias")
+    bias = None if bias is None else checks.coefficients(bias, "bias")
     options = arguments.options(x, input_format, precision, split_k, implementation)
     ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)

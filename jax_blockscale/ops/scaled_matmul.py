@@ -60,11 +60,13 @@ def _operand(given: Any, given_scales: Any, argument: str) -> jax.Array | Quanti
             f"but they are {elements.shape} and {scales.shape}"
         )
     depth, blocks = elements.shape[-1], scales.shape[-1]
+    if depth == 0:
+        return elements.astype(jnp.float32)
     if blocks == 0 or depth % blocks:
         raise ValueError(f"{argument}_scales has {blocks} blocks, which must divide K = {depth}")
     if (format := _format_of(elements, scales)) is not None:
         return from_packed(given, scales, format)  # as given: NumPy can view FP6 as bytes, and XLA cannot
-    return _expanded(elements, scales) if depth else elements.astype(jnp.float32)
+    return _expanded(elements, scales)
 
 
 def _format_of(elements: jax.Array, scales: jax.Array) -> Format | None:

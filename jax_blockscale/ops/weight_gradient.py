@@ -59,7 +59,8 @@ def _implement(call: Call, cotangent: jax.Array, training: Training | None, weig
     x = call.x
     if isinstance(x, QuantizedArray):
         backend = conversion_lowering.choose("dequantize", x, call.options.implementation, site)
-        x = conversion_lowering.dequantize(backend, x, cotangent.dtype)
+        # Its values may be beyond float16's range.
+        x = conversion_lowering.dequantize(backend, x, jnp.promote_types(cotangent.dtype, jnp.bfloat16))
     for seed in jax.tree.leaves(training):  # `vmap` may map the key alone
         cotangent = jnp.broadcast_to(cotangent, jnp.broadcast_shapes(cotangent.shape, (*seed.shape[:-1], 1, 1)))
     contraction = _Contraction(call, training and training.with_stream(shards.place()), site)
