@@ -130,7 +130,7 @@ void CheckRows(const Format& format) {
   Compare(std::string("dequantize ") + format.name, 0, [&, back = c]() mutable {
     std::vector<u16> out(plain.size());
     back.plain = out.data(), back.dtype = Dtype::kBfloat16;
-    for (int64_t task = 0; task < back.tasks(); ++task) back.Dequantize(task);
+    for (int64_t task = 0; task < back.tasks(); ++task) back.Dequantize(task, 2.f);  // some values saturate
     return out;
   });
 

@@ -94,6 +94,30 @@ def test_dequantize(rng, kernel_backend, turn, format, dtype, axis):
     np.testing.assert_array_equal(oracle.values(result), oracle.values(expected))
 
 
+@pytest.mark.parametrize(
+    ("kernel_backend", "turn", "format", "dtype"),
+    with_backends(list(itertools.product(oracle.FORMATS, DTYPES)), 2),
+    indirect=["kernel_backend"],
+)
+def test_finite_values_stay_finite(rng, kernel_backend, turn, format, dtype):
+    """The values fill the dtype's last binade. One matrix has a NaN, and `nvfp4` has scales that round up."""
+    largest, rules = float(jnp.finfo(dtype).max), (None, *OTHER_RULES.get(format, ()))
+    x = np.linspace(largest / 2, largest, 48)[:, None] * rng.choice([-1, -0.9, 0.6, 1], (2, 48, 48))
+    x[1, 0, 0] = np.nan
+    options = {"axis": -1 - turn // 2 % 2, "scale_rule": rules[turn % len(rules)]}
+    options["key"] = jax.random.key(turn) if turn // 3 % 2 else None
+    options["tensor_scale"] = largest / 700 if format == "nvfp4" else None
+    q, expected = (
+        jbs.quantize(x.astype(dtype), format, implementation=name, **options) for name in (kernel_backend, "reference")
+    )
+    oracle.assert_same_bytes(q, expected)
+    values = oracle.values(q).clip(-largest, largest).astype(np.float32).astype(dtype)
+    assert np.isfinite(values[0]).all()
+    assert np.isnan(values[1, 0, 0])
+    for name in (kernel_backend, "reference"):
+        np.testing.assert_array_equal(oracle.values(jbs.dequantize(q, implementation=name)), oracle.values(values))
+
+
 LAYOUTS = [
     *((name, Layout.BF16) for name in oracle.FORMATS),
     *dict.fromkeys((w, Layout.FP8) for _, w in oracle.FP8_PAIRS),

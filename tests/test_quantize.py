@@ -142,6 +142,33 @@ def test_zero_and_tiny_blocks_stay_finite(format):
     assert (jax.grad(lambda x: jbs.fake_quantize(x, format).sum())(x) == 1).all()
 
 
+@pytest.mark.parametrize("format", oracle.MX)
+def test_the_largest_mx_scale_clips_and_does_not_overflow(format):
+    grid, x = oracle.FORMATS[format].grid, row(np.finfo(np.float32).max, np.finfo(np.float32).min)
+    largest = grid[-1] * 2.0 ** (127 - np.floor(np.log2(grid[-1])))
+    for rule in ("rceil", "floor", "even", "mse"):
+        np.testing.assert_array_equal(oracle.values(jbs.quantize(x, format, scale_rule=rule)), row(largest, -largest))
+
+
+def test_a_zero_times_the_largest_quantized_value_is_zero(implementation):
+    w = jbs.quantize(np.array([[jnp.finfo(jnp.bfloat16).min] * 32 + [1] * 32], jnp.bfloat16).T, "mxfp4", axis=0)
+    x = np.array([[0] * 32 + [1] * 32], jnp.bfloat16)
+    assert jnp.isfinite(jbs.matmul(x, w, implementation=implementation)).all()
+
+
+def test_only_an_arrays_own_dtype_saturates():
+    q = jbs.quantize(np.full(32, 60000, np.float16), "mxfp4")
+    assert (jbs.dequantize(q) == 65504).all()
+    assert (jbs.dequantize(q, jnp.float32) == 65536).all()
+    assert jnp.isinf(jbs.dequantize(jbs.quantize(np.full(32, 70000, np.float32), "mxfp8"), jnp.float16)).all()
+
+
+def test_a_quantized_result_saturates_only_where_rounding_overflows(implementation):
+    y = np.array([[60000], [-1e6]], np.float32)
+    q = jbs.apply_epilogue(None, y, out_dtype=jnp.float16, out_format="mxfp4", implementation=implementation)
+    assert jbs.dequantize(q, implementation=implementation).tolist() == [[65504], [-np.inf]]
+
+
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_nan_and_inf_spoil_only_their_block(rng, format):
     definition = oracle.FORMATS[format]

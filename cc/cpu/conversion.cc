@@ -65,8 +65,9 @@ class Band {
     }
   }
 
-  void Dequantize() {
-    const Rows packed = c_.packed_rows();
+  void Dequantize(float limit) {
+    Rows packed = c_.packed_rows();
+    packed.limit = limit;
     for (int64_t start = 0; start < c_.length; start += kChunk) {
       const int64_t length = std::min(kChunk, c_.length - start);
       for (int64_t row = 0; row < rows_; ++row) {
@@ -154,9 +155,9 @@ void Conversion::Quantize(int64_t task, int rule, const uint32_t* seeds) const {
   if (scale_type == ScaleType::kFloat32) band.Quantize<float32>(Rule(rule), seeds);
 }
 
-void Conversion::Dequantize(int64_t task) const {
+void Conversion::Dequantize(int64_t task, float limit) const {
   const KeepingSubnormals scope;
-  Band(*this, task).Dequantize();
+  Band(*this, task).Dequantize(limit);
 }
 
 }  // namespace jbs::cpu

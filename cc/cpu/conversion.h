@@ -33,7 +33,7 @@ struct Conversion {
   int64_t tasks() const;
   // With `seeds`, which are [batch, rows, 2], it rounds stochastically.
   void Quantize(int64_t task, int rule, const uint32_t* seeds) const;
-  void Dequantize(int64_t task) const;
+  void Dequantize(int64_t task, float limit) const;
 };
 
 }  // namespace jbs::cpu

@@ -79,13 +79,13 @@ ffi::Future Quantize(ffi::ThreadPool pool, ffi::AnyBuffer plain, TensorScales te
 }
 
 ffi::Future Dequantize(ffi::ThreadPool pool, Codes data, ffi::AnyBuffer scales, TensorScales tensor_scales,
-                       ffi::Result<ffi::AnyBuffer> plain, Format format, Fields encoding) {
+                       ffi::Result<ffi::AnyBuffer> plain, Format format, Fields encoding, float limit) {
   Conversion c;
   if (const ffi::Error error = Describe(format, encoding, *plain, data, scales, tensor_scales, c); error.failure()) {
     return Refuse(error);
   }
   return ParallelFor(pool, c.tasks(), plain->element_count() / kValuesPerThread,
-                     [=](int64_t task) { c.Dequantize(task); });
+                     [=](int64_t task) { c.Dequantize(task, limit); });
 }
 
 auto BindQuantize() {
@@ -109,7 +109,8 @@ auto BindDequantize() {
       .Arg<TensorScales>()
       .Ret<ffi::AnyBuffer>()
       .Attr<Format>("format")
-      .Attr<Fields>("encoding");
+      .Attr<Fields>("encoding")
+      .Attr<float>("limit");
 }
 
 }  // namespace

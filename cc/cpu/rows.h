@@ -25,6 +25,8 @@ struct Rows {
   const void* scales;
   int64_t block, blocks;
   const float* tensor_scales;  // or null
+  // As in `dequantize` of jax_blockscale/reference/dequantize.py.
+  float limit = from_bits(kInfinityBits);
 };
 
 // Which values of `Rows`. `start` is a multiple of `kRun`.

@@ -85,12 +85,13 @@ class Cpu:
         data, scales = call(x, *optional, rule=np.int32(RULES.index(rule)), **_format_attributes(conversion))
         return Packed(data, scales, tensor_scale)
 
-    def dequantize(self, conversion: Conversion, packed: Packed) -> jax.Array:
+    def dequantize(self, conversion: Conversion, packed: Packed, limit: float) -> jax.Array:
         call = jax.ffi.ffi_call(native.CPU_DEQUANTIZE, conversion.plain_type)
         return call(
             packed.data,
             packed.scales,
             native.or_empty(packed.tensor_scale, jnp.float32),
+            limit=np.float32(limit),
             **_format_attributes(conversion),
         )
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 CPU_MATMUL = "jax_blockscale_cpu_matmul_v5"
 CPU_ATTENTION = "jax_blockscale_cpu_attention_v2"
 CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
-CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v1"
+CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v2"
 CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
 CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
 CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"

@@ -102,13 +102,14 @@ def _with_whole_rows_scales(
 
 
 def dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-    """`q` has two axes or more."""
+    """`q` has two axes or more. It saturates in its own dtype only, and overflows in another as a cast does."""
+    limit = float(jnp.finfo(dtype).max) if dtype == q.dtype else math.inf
     if backend is None:
-        return reference_dequantize.dequantize(q).astype(dtype)
+        return reference_dequantize.dequantize(q, limit).astype(dtype)
     *leading, rows, length = q._stored_shape
     conversion = Conversion(SPECS[q.format], dtype, math.prod(leading), rows, length, is_transposed=q.axis == -2)
     packed = lay_out(backend, q, None).to_packed()
-    return backend.dequantize(conversion, _with_one_leading_axis(packed, leading)).reshape(q.shape)
+    return backend.dequantize(conversion, _with_one_leading_axis(packed, leading), limit).reshape(q.shape)
 
 
 def lay_out(

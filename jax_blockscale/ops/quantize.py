@@ -71,7 +71,10 @@ def quantize(
 
 
 def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None, *, implementation: str | None = None) -> jax.Array:
-    """The values of `q` as a plain array, by default of the dtype that it was made from."""
+    """The values of `q` as a plain array, by default of the dtype that it was made from.
+
+    In that dtype, a value that quantizing rounded up past the largest finite one saturates.
+    """
     q = check_quantized(q)
     registry.check_known(implementation, "implementation")
     return _bind_dequantize(q, q.dtype if dtype is None else checks.float_dtype(dtype, "dtype"), implementation)

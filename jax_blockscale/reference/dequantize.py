@@ -1,5 +1,7 @@
 """Decoding, as plain JAX."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +13,21 @@ from jax_blockscale.formats import E4M3, E8M0_BIAS, E8M0_NAN, SPECS, Format, Sca
 from jax_blockscale.reference import elements, exact
 
 
-def dequantize(q: QuantizedArray) -> jax.Array:
-    """The float32 values of `q`, each rounded once."""
+def dequantize(q: QuantizedArray, limit: float = math.inf) -> jax.Array:
+    """The float32 values of `q`, each rounded once.
+
+    Values that quantizing may have rounded up past `limit` saturate there. Rounding at most doubles a value.
+    """
     packed = q._unprepared().to_packed()
-    values = _block_scaled(q, packed, lift=0)
-    if packed.tensor_scale is not None:
-        values *= packed.tensor_scale[..., None]
+
+    def scaled(fraction: float) -> jax.Array:
+        values = _block_scaled(q, packed, fraction=fraction)
+        return values if packed.tensor_scale is None else values * packed.tensor_scale[..., None]
+
+    values = scaled(1)
+    if limit < math.inf:
+        is_rounded_past = (jnp.abs(values) > limit) & (jnp.abs(scaled(0.5)) <= limit)
+        values = jnp.where(is_rounded_past, jnp.copysign(limit, values), values)
     return values if q.axis == -1 else values.mT
 
 
@@ -38,11 +49,11 @@ def factored_dtype(format: Format) -> np.dtype:
     return np.dtype(jnp.float32 if SPECS[format].scale is Scale.FLOAT32 else jnp.bfloat16)
 
 
-def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int) -> jax.Array:
-    """Codes times block scales, with the blocked axis last."""
+def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int = 0, fraction: float = 1) -> jax.Array:
+    """A `fraction` of each code times its block's scale, with the blocked axis last."""
     spec, length = SPECS[q.format], q.shape[q.axis]
     codes = unpack_codes(packed.data, spec.element.bits)
-    values = elements.decode(codes, spec.element)
+    values = elements.decode(codes, spec.element) * fraction
     values = values.reshape(*codes.shape[:-1], spec.blocks(length), spec.block_length(length))
 
     if spec.scale is Scale.E8M0:

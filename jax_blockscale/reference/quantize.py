@@ -81,7 +81,8 @@ def _scale_e8m0(blocks: Magnitude, amax: jax.Array, element: Encoding, rule: str
         return exact.from_bits(blocks.times_two_to(-exponent).bits())
 
     def in_range(exponent: jax.Array) -> jax.Array:
-        return jnp.clip(exponent, -E8M0_BIAS, E8M0_BIAS)
+        """No scale is so large that a code under it would overflow float32."""
+        return jnp.clip(exponent, -E8M0_BIAS, E8M0_BIAS - element.max_exponent)
 
     top = Magnitude.of(amax)
     exponent = top.exponent - element.max_exponent

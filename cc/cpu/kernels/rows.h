@@ -26,6 +26,13 @@ JBS_INLINE void WidenRow(const uint8_t* row, int64_t length, float* to) {
   for (int64_t i = 0; i < length; ++i) to[i] = widen(reinterpret_cast<const T*>(row)[i]);
 }
 
+// Values of up to twice `limit` become `limit`. Their `halves` are finite even where they are not.
+JBS_INLINE Floats Saturated(Floats values, Floats halves, float limit) {
+  const Floats sizes = Floats(Words(values) & ~kSignBit), limits = Floats((Words(values) & kSignBit) | to_bits(limit));
+  const Floats clamped = sizes > limit ? limits : values;
+  return Floats(Words(halves) & ~kSignBit) <= limit ? clamped : values;
+}
+
 void DecodeRow(const Rows& rows, RowPart part, float* to, uint8_t* scratch) {
   const uint8_t* data = rows.data + part.row * rows.row_bytes;
   const Encoding e = rows.element;
@@ -42,6 +49,7 @@ void DecodeRow(const Rows& rows, RowPart part, float* to, uint8_t* scratch) {
   const float tensor_scale = rows.tensor_scales == nullptr ? 1 : rows.tensor_scales[part.row];
   for (int64_t i = 0, block = part.start / rows.block; i < part.length; ++block) {
     const float scale = BlockScale(rows, part.scale_row * rows.blocks + block);
+    const bool may_saturate = e.may_exceed(rows.limit, scale * tensor_scale);
     for (const int64_t end = std::min((block + 1) * rows.block - part.start, part.length); i < end; i += kLanes) {
       const Words top = LoadWidenedBytes(scratch + i) << 24;
       Floats values = e.is_integer ? ByteAtTop(top, 3) * (1 / Int8Decoder::kGain) : decode(top);
@@ -51,7 +59,8 @@ void DecodeRow(const Rows& rows, RowPart part, float* to, uint8_t* scratch) {
                      ? values * (size == 0x1p16f ? from_bits(kInfinityBits) : from_bits(kNanBits) + Floats{})
                      : values;
       }
-      Store(to + i, values * scale * tensor_scale);
+      const Floats scaled = values * scale * tensor_scale;
+      Store(to + i, may_saturate ? Saturated(scaled, values * 0.5f * scale * tensor_scale, rows.limit) : scaled);
     }
   }
 }

@@ -82,9 +82,10 @@ __forceinline__ auto choose_scale(float8_e8m0fnu, Encoding e, Rule rule, float a
                     : rule == Rule::kEven ? 0x7fffff - (1 << (22 - e.mantissa_bits))
                                           : e.largest_mantissa;
   const u32 bits = to_bits(amax);
-  int byte = larger(int((bits + 0x7fffff - limit) >> 23) - e.max_exponent, 0);
-  // Only the integer format reaches the largest scale, or has one that tells subnormals apart.
-  if (e.is_integer) byte = bits < 0x800000 ? bits > (0x800000 + limit) / 2 : smaller(byte, 254);
+  // No scale is so large that a code under it would overflow float32.
+  int byte = larger(smaller(int((bits + 0x7fffff - limit) >> 23), 254) - e.max_exponent, 0);
+  // Only the integer format has a scale that tells subnormals apart.
+  if (e.is_integer && bits < 0x800000) byte = bits > (0x800000 + limit) / 2;
   if (rule == Rule::kMse && byte > 0) {
     byte -= squared_error(e, run, divisor(byte - 1), 0.5f) < squared_error(e, run, divisor(byte), 1.f);
   }

@@ -13,6 +13,8 @@ struct Encoding {
   bool is_integer;
 
   float largest() const { return from_bits((max_exponent + 127) << 23 | largest_mantissa); }
+  // Whether any finite code times `scale` may be beyond `limit`. The integer format's lowest is below `-largest()`.
+  bool may_exceed(float limit, float scale) const { return 2 * largest() * fabsf(scale) > limit; }
   bool is_fp8() const { return bits == 8 && !is_integer; }
 
   // The distance between codes at a magnitude that is no more than the largest.

@@ -5,8 +5,9 @@
 
 namespace jbs {
 
-// Neighbouring lanes write neighbouring values. `tensor_scales` may be nullptr.
-template <Sweep S, class Scale, class T>
+// Neighbouring lanes write neighbouring values. `tensor_scales` may be nullptr. The limit is that of `dequantize` in
+// jax_blockscale/reference/dequantize.py.
+template <Sweep S, class Scale, u32 kLimitBits, class T>
 __forceinline__ void dequantize(const u8* data, const void* scales, auto tensor_scales, T* out, const Matrices& m) {
   constexpr int kBits = S.element.bits, kEachScale = S.block == 0 ? S.run : smaller(S.block, S.run);
   const Corner corner = corner_of<S>(m, blockIdx.x);
@@ -20,12 +21,22 @@ __forceinline__ void dequantize(const u8* data, const void* scales, auto tensor_
     if (part > 0 && first >= m.length) return;
     const auto bytes =
         load_vector<Vector<u8, kEachScale * kBits / 8>>(data + codes_offset<S>(m, corner.matrix, row, first));
-    const float scale = widen(static_cast<const Scale*>(scales)[scale_offset<S>(m, corner.matrix, row, first)]);
+    float scale = widen(static_cast<const Scale*>(scales)[scale_offset<S>(m, corner.matrix, row, first)]);
+    float tensor_scale = 1;
+    if constexpr (!kSame<decltype(tensor_scales), decltype(nullptr)>) {
+      tensor_scale = tensor_scales[u64(corner.matrix) * m.rows + row];
+    }
+    // The rare block that may saturate is decoded at half its size, which is finite even where the whole is not.
+    const float limit = from_bits(kLimitBits);
+    const bool is_halved = kLimitBits != kInfinityBits && S.element.may_exceed(limit, scale * tensor_scale);
+    if (is_halved) scale /= 2;
     static_for<kEachScale>([&](int i) {
-      float& value = values[part * kEachScale + i] = decode(S.element, code_at(bytes.values, i, kBits)) * scale;
-      if constexpr (!kSame<decltype(tensor_scales), decltype(nullptr)>) {
-        value *= tensor_scales[u64(corner.matrix) * m.rows + row];
-      }
+      values[part * kEachScale + i] = decode(S.element, code_at(bytes.values, i, kBits)) * scale * tensor_scale;
+    });
+    if (!is_halved) return;
+    static_for<kEachScale>([&](int i) {
+      float& value = values[part * kEachScale + i];
+      value = fabsf(value) <= limit ? copysignf(fminf(2 * fabsf(value), limit), value) : 2 * value;
     });
   });
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jax_blockscale.array.layouts import PIECE_WORDS, TILE_ROWS, Shuffle
 from jax_blockscale.backends.cuda import arrays
@@ -96,9 +97,9 @@ def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for
     return dataclasses.replace(kernel, blocks=c.batch * c.rows) if by_rows else kernel
 
 
-def dequantize(conversion: Conversion, data: Any) -> Kernel:
+def dequantize(conversion: Conversion, data: Any, limit: float) -> Kernel:
     sweep = Sweep(conversion, run=32, rows=64) if conversion.is_transposed else Sweep(conversion, run=8, rows=16)
-    call = f"dequantize<S, {conversion.spec.scale.value.name}>"
+    call = f"dequantize<S, {conversion.spec.scale.value.name}, {np.float32(limit).view(np.uint32):#x}>"
     return sweep.kernel("dequantize", call, [data, *conversion.packed_types[1:]], [conversion.plain_type])
 
 

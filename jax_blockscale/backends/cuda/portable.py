@@ -68,9 +68,9 @@ class Portable(abc.ABC):
         data, scales = self.launch(kernel, *jax.tree.leaves((x, row_values, seeds)))
         return Packed(data[..., : conversion.packed_types.data.shape[-1]], scales, tensor_scale)
 
-    def dequantize(self, conversion: Conversion, packed: Packed) -> jax.Array:
+    def dequantize(self, conversion: Conversion, packed: Packed, limit: float) -> jax.Array:
         data = pad_to(packed.data, conversions.capacity(conversion) * conversion.spec.element.bits // 8)
-        return self.launch(conversions.dequantize(conversion, data), data, *jax.tree.leaves(packed[1:]))[0]
+        return self.launch(conversions.dequantize(conversion, data, limit), data, *jax.tree.leaves(packed[1:]))[0]
 
     def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
         tiles = jax.ShapeDtypeStruct(tiling.tiles_shape(data, stored, shuffle), jnp.uint8)
