@@ -37,6 +37,7 @@ IN_CI = (
         "test_every_format[gfx950-nvfp4",
     ),
     *("test_shapes_and_windows[gfx950-None-shape1", "test_slots_past_a_length_may_hold_nan[gfx950-2-"),
+    *("test_float32_keys_that_share_an_offset[gfx950", "test_the_lowest_biases_mean_what_they_do_in_jax[gfx950-2-"),
     *("test_a_ring_needs_room", "test_a_layer[gfx950-one token"),
 )
 

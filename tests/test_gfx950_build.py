@@ -114,6 +114,7 @@ def test_a_ragged_product_with_a_long_epilogue_in_the_largest_tile(build, split_
 ATTENTION_MFMAS = {
     "bfloat16": {"v_mfma_f32_16x16x32_bf16"},
     "float16": {"v_mfma_f32_16x16x32_f16"},
+    "float32": {"v_mfma_f32_16x16x32_bf16"},
     "fp8": {"v_mfma_i32_16x16x64_i8", "v_mfma_f32_16x16x128_f8f6f4"},
 }
 
@@ -124,10 +125,13 @@ ATTENTION_MFMAS = {
 def test_attention(build, kind, queries, size):
     dtype, compute = ("bfloat16", "fp8") if kind == "fp8" else (kind, None)
     query, key = plain(1, queries, 2, size, dtype=dtype), plain(1, 300, 1, size, dtype=dtype)
-    (kernel,) = build(functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute), query, key, key)
+    attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
+    kernel, *redoing = build(attend, query, key, key)
     assert mfmas(kernel) == ATTENTION_MFMAS[kind]
+    assert [*map(mfmas, redoing)] == [ATTENTION_MFMAS["bfloat16"]] * (kind == "fp8")
     assert all("vmcnt(0)" in part for part in kernel.split("s_barrier")[:-1])
-    assert kernel.count("s_barrier") == (2 if queries == 300 else 4)  # P takes two more on its way through LDS
+    # On its way through LDS, P takes one more for its largest logit and one for each term.
+    assert kernel.count("s_barrier") == (2 if queries == 300 else 5 if kind == "float32" else 4)
 
 
 def test_the_portable_kernels(build):

@@ -66,6 +66,18 @@ def test_no_spills_to_speak_of_in_the_decode_kernel(format, size, queries, optio
 
 
 @pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("queries", "format", "precision"), [(1, None, "highest"), (1, "nvfp4", None), (512, None, None)]
+)
+def test_no_spills_with_operands_in_several_terms(queries, format, precision):
+    query, key = array(2, queries, 8, 64, dtype=jnp.float32), array(2, 512, 2, 64, dtype=jnp.float32, format=format)
+    (report,), spilled = build(
+        "sm90", functools.partial(jbs.dot_product_attention, precision=precision), query, key, key
+    )
+    assert (report.config["terms"], spilled) == (3 if precision else 2, 0)
+
+
+@pytest.mark.nvrtc
 def test_larger_heads_are_left_to_the_reference():
     x = array(1, 4, 1, 320)
     assert jbs.explain(jbs.dot_product_attention, x, x, x, target="sm90")[0].implementation == "reference"

@@ -14,18 +14,19 @@ from jax import lax
 from jax_blockscale.array.exponents import power_of_two
 from jax_blockscale.array.packed import merge_last, split_last
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import E8M0_BIAS, E8M0_NAN, Scale, Spec
+from jax_blockscale.formats import E8M0_BIAS, E8M0_NAN, SPECS, Format, Scale
 from jax_blockscale.reference import groups as grouping
 from jax_blockscale.reference.matmul import SEGMENT_GRAIN
 
 
 def quantize_by_group(
-    quantize: Callable[[jax.Array], QuantizedArray], spec: Spec, x: jax.Array, bounds: jax.Array
+    quantize: Callable[[jax.Array], QuantizedArray], format: Format, x: jax.Array, bounds: jax.Array
 ) -> tuple[QuantizedArray, jax.Array | None]:
     """Returns `[tokens, channels]` values blocked along the tokens, and the `[groups, channels]` scales that they lack.
 
     The `bounds` of the groups are multiples of `SEGMENT_GRAIN`. Float32 block scales need nothing taken out.
     """
+    spec = SPECS[format]
     if spec.scale is Scale.FLOAT32 and spec.block is not None:
         return quantize(x), None
     groups = grouping.expert_of_rows(bounds // SEGMENT_GRAIN, len(x) // SEGMENT_GRAIN)

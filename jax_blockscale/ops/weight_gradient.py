@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -12,10 +11,10 @@ import numpy as np
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import SPECS, Format, Spec
+from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops import conversion_lowering, matmul_lowering, token_blocks
-from jax_blockscale.ops.call import Call, Operand
+from jax_blockscale.ops.call import Call
 from jax_blockscale.ops.group_scales import quantize_by_group
 from jax_blockscale.ops.primitive import Operation, Site
 from jax_blockscale.ops.ragged_call import RaggedCall
@@ -23,6 +22,8 @@ from jax_blockscale.ops.recipe import Training
 from jax_blockscale.ops.segmented_call import SegmentedCall
 from jax_blockscale.precision import rounded
 from jax_blockscale.sharding.axes import Axes, Cuts, with_batch
+
+_ROLES = ("activations", "gradients")  # of the two operands, in a recipe
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +90,8 @@ class _Contraction:
     site: Site
 
     def of_all(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        left: Operand = x
-        right: Operand = cotangent
-        if self.training is not None:
-            left, right = (quantize(values) for quantize, _, values in self._to_quantize(x, cotangent))
+        operands = (x, cotangent) if self.training is None else map(self._quantized, _ROLES, self._mixed(x, cotangent))
+        left, right = operands
         return self._run(Call(left.mT, right, None, self.call.options), Program.cast(dtype))
 
     def of_batch_of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -117,8 +116,10 @@ class _Contraction:
             x, cotangent = (rounded(each, self.call.options.precision) for each in (x, cotangent))
             return token_blocks.contract_groups(x, cotangent, bounds).astype(dtype)
         (x, cotangent), bounds = token_blocks.restart_at_groups((x, cotangent), bounds)
+        recipe = self.training.recipe
         (left, by_row), (right, by_column) = (
-            quantize_by_group(*each, bounds) for each in self._to_quantize(x, cotangent)
+            quantize_by_group(functools.partial(self._quantized, role), getattr(recipe, role), values, bounds)
+            for role, values in zip(_ROLES, self._mixed(x, cotangent), strict=True)
         )
         program, scales = Program.cast(dtype), []
         for scale, axis in (by_row, 2), (by_column, 1):
@@ -127,18 +128,17 @@ class _Contraction:
                 program = program.preceded_by("mul", scales[-1], "scale of the group")
         return self._run(SegmentedCall(left.mT, right, None, self.call.options, bounds), program, *scales)
 
-    def _to_quantize(
-        self, x: jax.Array, cotangent: jax.Array
-    ) -> Iterator[tuple[Callable[[jax.Array], QuantizedArray], Spec, jax.Array]]:
-        """Yields, for each operand, what quantizes it along the tokens, its format, and its values."""
-        training = self.training
-        assert training is not None
-        if training.recipe.hadamard:
-            size = min(SPECS[Format(training.recipe.gradients)].block or 32, 32)
-            x, cotangent = token_blocks.mixed(x, size), token_blocks.mixed(cotangent, size) / size
-        for values, role, key in (x, "activations", None), (cotangent, "gradients", training.key()):
-            options = {"role": role, "axis": -2, "implementation": self.call.options.implementation, "key": key}
-            yield functools.partial(training.quantized, **options), SPECS[getattr(training.recipe, role)], values
+    def _mixed(self, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        assert self.training is not None
+        if not (recipe := self.training.recipe).hadamard:
+            return x, cotangent
+        size = min(SPECS[Format(recipe.gradients)].block or 32, 32)
+        return token_blocks.mixed(x, size), token_blocks.mixed(cotangent, size) / size
+
+    def _quantized(self, role: str, values: jax.Array) -> QuantizedArray:
+        assert self.training is not None
+        key = self.training.key() if role == "gradients" else None
+        return self.training.quantized(values, role, -2, self.call.options.implementation, key)
 
     def _run(self, call: Call, program: Program, *operands: jax.Array) -> jax.Array:
         return matmul_lowering.implement(call, operands, program, self.site)[0]

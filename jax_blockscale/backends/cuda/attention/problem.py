@@ -86,7 +86,9 @@ class Problem:
 
     def in_mma_dtype(self) -> "Problem":
         """Returns the problem with its plain operands cast, for a kernel that copies them as they are."""
-        query, key, value = (x if x.dtype == self.mma_dtype else rounded(x, Precision.BFLOAT16) for x in self.call[:3])
+        if self.mma_dtype == jnp.float16:
+            return self
+        query, key, value = (rounded(x, Precision.BFLOAT16) for x in self.call[:3])
         return dataclasses.replace(self, call=self.call._replace(query=query, key=key, value=value))
 
     @property
