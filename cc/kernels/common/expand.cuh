@@ -51,15 +51,15 @@ __forceinline__ void expand(const u8* packed, const float* row_scales, u8* expan
     typename Decoder::Fragments fragments{};
     if (k < count) fragments = decoder.decode(tiles[k].share(threadIdx.x));
     if (unfolds) {
-      typename Decoder::Unfolded own{};
-      if (k < count) own = decoder.unfold(tiles[k].share(threadIdx.x));
-      static_for<2 * Decoder::kSlices>([&](int i) {
-        const int channel = i % 2, block = i / 2;
-        if (!stays_unfolded[channel]) return;
-        static_for<2>(
-            [&](int half) { fragments[block][2 * half + channel] = own.fragments[block][2 * half + channel]; });
-        const u64 tile = (even + channel) * e.expanded_k_tiles + first + k;
-        if (threadIdx.x % 4 == 0) block_scales[tile * Decoder::kSlices + block] = own.bytes[block][channel];
+      static_for<Decoder::kSlices>([&](int block) {
+        typename Decoder::Unfolded own{};
+        if (k < count) own = decoder.unfold(tiles[k].share(threadIdx.x), block);
+        static_for<2>([&](int channel) {
+          if (!stays_unfolded[channel]) return;
+          static_for<2>([&](int half) { fragments[block][2 * half + channel] = own.fragment[2 * half + channel]; });
+          const u64 tile = (even + channel) * e.expanded_k_tiles + first + k;
+          if (threadIdx.x % 4 == 0) block_scales[tile * Decoder::kSlices + block] = own.bytes[channel];
+        });
       });
     }
     static_for<8>([&](int quartet) {

@@ -7,7 +7,7 @@
 namespace jbs {
 
 // It is made from the row scales of a thread's two channels. `decode(share)` gives a whole tile's operands, unless
-// either row is deep. `unfold(share)` gives them in any case, under their blocks' own scales.
+// either row is deep. `unfold(share, block)` gives one block's in any case, under its own scales.
 struct Fp8Decoder {
   using Activation = float8_e4m3fn;
   static constexpr int kSlices = 2;  // each is one block
@@ -15,8 +15,8 @@ struct Fp8Decoder {
   using Fragments = Vector<Fragment, kSlices>;
 
   struct Unfolded {
-    Fragments fragments;
-    Pair<int> bytes[kSlices];  // E8M0, for each channel
+    Fragment fragment;
+    Pair<int> bytes;  // E8M0, for each channel
   };
 
   // Dot products pick these out on the multiplier, since the unit for permutes and shifts limits decoding.
@@ -54,33 +54,41 @@ struct FoldingDecoder : Fp8Decoder {
     Fragments fragments;
     static_for<2 * kSlices>([&](int i) {
       const int channel = i % 2, block = i / 2;
-      put(fragments, share, channel, block, scale_byte(share.scales[0], channel, block) - row_bytes[channel]);
+      const int shift = scale_byte(share.scales[0], channel, block) - row_bytes[channel];
+      put(fragments[block], channel, codes_of(share, channel, block), shift);
     });
     return fragments;
   }
 
   // The whole warp must call it.
-  Unfolded unfold(const typename Tile::Share& share) const {
+  Unfolded unfold(const typename Tile::Share& share, int block) const {
     Unfolded unfolded;
-    static_for<2 * kSlices>([&](int i) {
-      const int channel = i % 2, block = i / 2, first = 4 * channel + 2 * block;
+    static_for<2>([&](int channel) {
+      const Pair<u32> codes = codes_of(share, channel, block);
       u32 largest = 0;
       if constexpr (OwnScale<E>::kShifts) {
-        largest = largest_code(Pair<u32>{share.quartet(first), share.quartet(first + 1)});
+        largest = largest_code(codes);
         static_for<2>([&](int level) { largest = max(largest, __shfl_xor_sync(~0u, largest, 1 << level)); });
       }
       const OwnScale<E> own(largest, scale_byte(share.scales[0], channel, block));
-      put(unfolded.fragments, share, channel, block, own.shift);
-      unfolded.bytes[block][channel] = row_bytes[channel] == 0xff ? 0xff : own.byte;
+      put(unfolded.fragment, channel, codes, own.shift);
+      unfolded.bytes[channel] = row_bytes[channel] == 0xff ? 0xff : own.byte;
     });
     return unfolded;
   }
 
  private:
-  static void put(Fragments& fragments, const typename Tile::Share& share, int channel, int block, int shift) {
+  // `block` need not be a constant, so it indexes no registers.
+  static Pair<u32> codes_of(const typename Tile::Share& share, int channel, int block) {
+    const auto quartet = [&](int i) {
+      return block ? share.quartet(4 * channel + 2 + i) : share.quartet(4 * channel + i);
+    };
+    return {quartet(0), quartet(1)};
+  }
+
+  static void put(Fragment& fragment, int channel, Pair<u32> codes, int shift) {
     const Fold<E> fold(shift);
-    static_for<2>(
-        [&](int half) { fragments[block][2 * half + channel] = fold(share.quartet(4 * channel + 2 * block + half)); });
+    static_for<2>([&](int half) { fragment[2 * half + channel] = fold(codes[half]); });
   }
 };
 
@@ -99,16 +107,16 @@ struct FoldingDecoder<E> : Fp8Decoder {
   static Fragments decode(const typename Tile::Share& share) {
     Fragments fragments;
     static_for<2 * kSlices>(
-        [&](int i) { put(fragments, share, i % 2, i / 2, scale_byte(share.scales[0], i % 2, i / 2)); });
+        [&](int i) { put(fragments[i / 2], share, i % 2, i / 2, scale_byte(share.scales[0], i % 2, i / 2)); });
     return fragments;
   }
 
-  Unfolded unfold(const typename Tile::Share& share) const {
+  Unfolded unfold(const typename Tile::Share& share, int block) const {
     Unfolded unfolded;
-    static_for<2 * kSlices>([&](int i) {
-      const int channel = i % 2, block = i / 2, depth = scale_byte(share.scales[0], channel, block);
-      put(unfolded.fragments, share, channel, block, kOwnDepth);
-      unfolded.bytes[block][channel] = row_bytes[channel] == 0xff ? 0xff : u8(row_bytes[channel] + kOwnDepth - depth);
+    static_for<2>([&](int channel) {
+      const int depth = scale_byte(share.scales[0], channel, block);
+      put(unfolded.fragment, share, channel, block, kOwnDepth);
+      unfolded.bytes[channel] = row_bytes[channel] == 0xff ? 0xff : u8(row_bytes[channel] + kOwnDepth - depth);
     });
     return unfolded;
   }
@@ -118,13 +126,13 @@ struct FoldingDecoder<E> : Fp8Decoder {
   static constexpr u32 kTop[2] = {0x6c686000, 0x7c787470};  // 0, 32, 64, 96, 128, 192, 256, 384
   static constexpr int kOwnDepth = 6;                       // at which the table holds E2M1's own values
 
-  static void put(Fragments& fragments, const typename Tile::Share& share, int channel, int block, int depth) {
+  static void put(Fragment& fragment, const typename Tile::Share& share, int channel, int block, int depth) {
     // Taking 8 from a normal E4M3 byte halves it.
     const Pair<u32> table{kTop[0] - depth * 0x08080800u, kTop[1] - depth * 0x08080808u};
-    const u32 codes = share.codes[2 * channel + block], magnitudes = codes & 0x77777777;
-    fragments[block][channel] = select_bits(kSigns, codes, permute_bytes(table[0], table[1], magnitudes));
-    fragments[block][2 + channel] =
-        select_bits(kSigns, codes << 4, permute_bytes(table[0], table[1], high_half(magnitudes)));
+    const u32 codes = block ? share.codes[2 * channel + 1] : share.codes[2 * channel];
+    const u32 magnitudes = codes & 0x77777777;
+    fragment[channel] = select_bits(kSigns, codes, permute_bytes(table[0], table[1], magnitudes));
+    fragment[2 + channel] = select_bits(kSigns, codes << 4, permute_bytes(table[0], table[1], high_half(magnitudes)));
   }
 };
 

@@ -49,12 +49,6 @@ struct ColumnValues {
                  : "f"(own[quad / 4]), "r"(quad % 4 * 8 + 4 * second));
     return value;
   }
-
-  __forceinline__ bool any(auto holds) const {
-    bool is_found = false;
-    static_for<kOwn>([&](int i) { is_found |= holds(own[i]); });
-    return __any_sync(~0u, is_found);
-  }
 };
 
 }  // namespace jbs::sm90

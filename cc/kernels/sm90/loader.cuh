@@ -104,13 +104,13 @@ struct Loader {
   Scales x_scales, w_scales;
   BlockScales x_blocks, w_blocks;
 
-  // Where a channel's scale lies among the rows', counted from the work's first. Past the last any will do.
-  int weight_row(const Problem& problem, const Work& work, u32 channel) const {
-    const int tile = min(work.channel_tile + int(channel / kTileChannels), problem.channel_tiles() - 1);
-    return tile * kTileChannels + channel % kTileChannels;
+  // Returns the weight's row for a channel of one of the work's tiles. Past the last tile any will do.
+  static int weight_row(const Problem& problem, const Work& work, int tile, int channel) {
+    return min(work.channel_tile + tile, problem.channel_tiles() - 1) * kTileChannels + channel;
   }
-  const float* row_scale(const Problem& problem, const Work& work, int channel) const {
-    return row_scales + u64(work.matrix) * problem.channel_tiles() * kTileChannels + weight_row(problem, work, channel);
+  const float* row_scale(const Problem& problem, const Work& work, int tile, int channel) const {
+    const int row_tile = min(work.channel_tile + tile, problem.channel_tiles() - 1);
+    return row_scales + (u64(work.matrix) * problem.channel_tiles() + row_tile) * kTileChannels + channel;
   }
 
   __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {

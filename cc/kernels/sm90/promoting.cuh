@@ -30,16 +30,7 @@ class PromotingMainloop {
     if (work.first_step >= work.end_step) return;
 
     PromotingMainloop self(loader, problem, work, channel_group, k_group);
-    int step = work.first_step;
-    // As alternatives, the two loops would spill.
-    if constexpr (C.tokens == Loader::kTokens && kMayBeDeep) {
-#pragma unroll 1
-      for (const int end = self.has_deep_rows(ring) ? work.end_step : step; step < end; ++step) {
-        self.add_exactly(ring.acquire(), step, sums);
-        ring.release_current(/*is_done=*/step + 1 < end);
-      }
-    }
-    if (step < work.end_step) {
+    if (!self.add_exactly_if_deep(ring, sums)) {
       self.add_steps(ring, sums);
       self.scale_rows(ring.acquire(/*advances=*/false), sums);
     }
@@ -62,7 +53,7 @@ class PromotingMainloop {
   static constexpr bool kFolds = Decoder::kSlices == 2 && !kIsInPlace;
   static constexpr bool kMayBeDeep = kFolds || kIsExpanded;  // MX activations only ever meet MX weights
   // The exact loop's MMAs are short, to leave registers for its scales.
-  static constexpr int kExactTokens = C.tokens % 64 == 0 ? 64 : C.tokens / C.bands;
+  static constexpr int kExactTokens = C.tokens % 64 == 0 ? 64 / C.group_tiles : C.tokens / C.bands;
   // Whether the sums leave no registers to spare, and whether they leave plenty.
   static constexpr bool kIsFull = C.tokens * C.group_tiles >= (C.consumers() == 4 ? 64 : 256);
   static constexpr bool kIsRoomy = !kIsFull && C.tokens * C.group_tiles <= 128;
@@ -73,24 +64,24 @@ class PromotingMainloop {
     if constexpr (kFolds) {
       static_for<C.group_tiles>([&](int tile) { decoders_[tile] = Decoder(row_scales(tile)); });
     } else {
-      prefetch_to_l1(loader.row_scale(problem, work, first_channel(0)));
+      prefetch_to_l1(loader.row_scale(problem, work, first_tile_, even_channel()));
     }
   }
 
   // Deep rows take a loop of their own, since branches around rare code slow the usual one. Each warp looks at all of
   // the warpgroup's rows, so that they agree. A copy of the ring looks ahead to the first stage's token scales.
   __forceinline__ bool has_deep_rows(Ring ring) const {
-    constexpr int kChannels = C.group_tiles * kTileChannels;
-    const ColumnValues<kChannels> channels(
-        [&](int channel) { return *loader_.row_scale(problem_, work_, first_tile_ * kTileChannels + channel); });
-    bool is_found =
-        channels.any([](float scale) { return is_deep(scale) || (kX == Scaling::kGroup && is_tiny(scale)); });
+    bool is_found = false;
+    static_for<C.group_tiles>([&](int tile) {
+      const Pair<float> scales = row_scales(tile, threadIdx.x % 32 * 2);
+      static_for<2>([&](int i) { is_found |= is_deep(scales[i]) || (kX == Scaling::kGroup && is_tiny(scales[i])); });
+    });
     if constexpr (Loader::kIsXFolded) {
       const Stage& first = ring.acquire();
-      is_found |=
-          ColumnValues<C.tokens>([&](int token) { return first.scales[min(token, tokens() - 1)]; }).any(is_deep);
+      static_for<ceil_div(C.tokens, 32)>(
+          [&](int i) { is_found |= is_deep(first.scales[min(32 * i + int(threadIdx.x % 32), tokens() - 1)]); });
     }
-    return is_found;
+    return __any_sync(~0u, is_found);
   }
 
   // Each half of a group is decoded while MMAs that use the other run. A step's last MMAs are awaited in the next turn
@@ -124,6 +115,19 @@ class PromotingMainloop {
       });
     }
     promote<kLast>(*stage, sums);
+  }
+
+  __forceinline__ bool add_exactly_if_deep(Ring& ring, Sums (&sums)[C.group_tiles]) {
+    if constexpr (C.tokens == Loader::kTokens && kMayBeDeep) {
+      if (!has_deep_rows(ring)) return false;
+#pragma unroll 1
+      for (int step = work_.first_step; step < work_.end_step; ++step) {
+        add_exactly(ring.acquire(), step, sums);
+        ring.release_current(/*is_done=*/step + 1 < work_.end_step);
+      }
+      return true;
+    }
+    return false;
   }
 
   // The scales here are whole, so those of the rows do not apply afterwards.
@@ -164,24 +168,21 @@ class PromotingMainloop {
 
   // One block of a tile of weights as an MMA's operand, and the scales of this thread's two channels.
   __forceinline__ auto unfolded(const Stage& stage, int tile, int block, int first_block) const {
+    const u32 thread = thread_anew(), channel = thread / 4 * 2;
     struct {
       Conditional<kIsInPlace, u64, Fragment> operand;
       Pair<float> channels;
-    } own{{}, row_scales(tile)};
+    } own{{}, row_scales(tile, channel)};
     const auto& half = weights(stage, tile, block / 2);
     if constexpr (kIsInPlace) {
       own.operand = Descriptor(&half).in_pieces(block % 2);
-      u32 channel = first_channel(tile);
-      hold(channel);  // or the addresses would be kept in registers from before the loop
       static_for<2>([&](int i) {
-        const int row = loader_.weight_row(problem_, work_, channel) + i;
+        const int row = loader_.weight_row(problem_, work_, first_tile_ + tile, channel + i);
         if (is_deep(own.channels[i])) own.channels[i] = loader_.w_blocks.at(work_.matrix, row, first_block + block);
       });
     } else {
-      const auto both = Decoder(own.channels).unfold(half.share(seat_));
-      static_for<4>([&](int i) { own.operand[i] = block % 2 ? both.fragments[1][i] : both.fragments[0][i]; });
-      static_for<2>(
-          [&](int i) { own.channels[i] = widen(float8_e8m0fnu{u8(block % 2 ? both.bytes[1][i] : both.bytes[0][i])}); });
+      const auto [fragment, bytes] = Decoder(own.channels).unfold(half.share(thread), block % 2);
+      own.operand = fragment, own.channels = {widen(float8_e8m0fnu{u8(bytes[0])}), widen(float8_e8m0fnu{u8(bytes[1])})};
       pin(own.operand);
     }
     return own;
@@ -258,7 +259,7 @@ class PromotingMainloop {
     const int first = Loader::kTokenScales + k_group_ * Loader::kWeightRows;
     Pair<float> pair{1.f, 1.f};
     if constexpr (kW == Scaling::kGroup) {
-      pair = load_vector<Pair<float>>(&stage.scales[first + first_channel(tile)]);
+      pair = load_vector<Pair<float>>(&stage.scales[first + (first_tile_ + tile) * kTileChannels + even_channel()]);
     } else if constexpr (kW == Scaling::kBlock) {
       pair[0] = pair[1] = stage.scales[first + (first_tile_ + C.channel_tiles() % 2 * (work_.channel_tile % 2)) / 2];
     }
@@ -276,7 +277,7 @@ class PromotingMainloop {
   // The two rows' scales meet first: either alone could take a sum out of float32's range.
   __forceinline__ void scale_rows(const Stage& stage, Sums (&sums)[C.group_tiles]) const {
     static_for<C.group_tiles>([&](auto tile) {
-      const Pair<float> channels = row_scales(tile);
+      const Pair<float> channels = row_scales(tile, kFolds ? thread_anew() / 4 * 2 : even_channel());
       static_for<C.quads()>([&](auto quad) {
         Pair<float> tokens{1.f, 1.f};
         if constexpr (kX == Scaling::kRow) {
@@ -287,10 +288,15 @@ class PromotingMainloop {
     });
   }
 
+  // What follows from this is worked out here, and not kept in registers from before a loop.
+  static u32 thread_anew() {
+    u32 thread = warpgroup_thread();
+    return hold(thread), thread;
+  }
+
   int tokens() const { return min(work_.end_token - work_.token, C.tokens); }
-  int first_channel(int tile) const { return (first_tile_ + tile) * kTileChannels + even_channel(); }
-  Pair<float> row_scales(int tile) const {
-    return load_vector<Pair<float>>(loader_.row_scale(problem_, work_, first_channel(tile)));
+  Pair<float> row_scales(int tile, int channel = even_channel()) const {
+    return load_vector<Pair<float>>(loader_.row_scale(problem_, work_, first_tile_ + tile, channel));
   }
 
   const Loader& loader_;

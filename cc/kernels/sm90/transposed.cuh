@@ -38,7 +38,7 @@ class TransposedMainloop {
     const Stage* stage = &ring.acquire();
     int step = work.first_step;
     if constexpr (kIsExpanded) {
-      const Channels channels{loader, problem, work, channel_group * kColumns};
+      const Channels channels{loader, problem, work, channel_group * C.group_tiles};
 #pragma unroll 1
       for (const int end = channels.has_deep_rows() ? work.end_step : step; step < end; ++step) {
         add_exactly(*stage, channels, step * C.k_groups + k_group, first_tile, k_group, bands, partial);
@@ -81,18 +81,22 @@ class TransposedMainloop {
     const Loader& loader;
     const Problem& problem;
     const Work& work;
-    int first;
+    int first_tile;
 
-    float row_scale(int channel) const { return *loader.row_scale(problem, work, first + channel); }
+    float row_scale(u32 channel) const {
+      return *loader.row_scale(problem, work, first_tile + channel / kTileChannels, channel % kTileChannels);
+    }
     bool has_deep_rows() const {
-      return ColumnValues<kColumns>([&](int channel) { return row_scale(channel); }).any(is_deep);
+      bool is_found = false;
+      static_for<kColumns / 32>([&](int i) { is_found |= is_deep(row_scale(32 * i + threadIdx.x % 32)); });
+      return __any_sync(~0u, is_found);
     }
 
     // These are relative to the rows' scales, which the epilogue applies. A deep row's is -1.
     ColumnValues<kColumns> block_scales(int block) const {
       return ColumnValues<kColumns>([&](u32 column) {
-        const int channel = column / 16 * 16 + column % 8 * 2 + column / 8 % 2;  // as in `turn`
-        const int row = loader.weight_row(problem, work, first + channel);
+        const u32 channel = column / 16 * 16 + column % 8 * 2 + column / 8 % 2;  // as in `turn`
+        const int row = loader.weight_row(problem, work, first_tile + channel / kTileChannels, channel % kTileChannels);
         return is_deep(row_scale(channel)) ? -loader.w_blocks.at(work.matrix, row, block) : 1;
       });
     }

@@ -26,7 +26,7 @@ ARCHITECTURE = "sm_90a"
 _TILING_FIELDS = (*source.TILING_FIELDS, "split_k", "stage_chunks")
 _OPTION_FIELDS = ("cluster_blocks", "bands", "looks_ahead", "transposes", "moves_registers", "skips_turn")
 TILE_BLOCKS = TILE_DEPTH // 32  # of an MX format
-_EXACT_COLUMNS = 64  # of the exact loop's MMAs in promoting.cuh
+_EXACT_COLUMNS = 64  # of the exact loop's MMAs in promoting.cuh, over all of a warpgroup's tiles
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
 _BAND_BYTES = 16 << 20
@@ -74,7 +74,9 @@ def matmul_source(problem: MatmulProblem, plan: Plan[Config]) -> tuple[str, Para
     if c.transposes:
         header, mainloop = "transposed", "TransposedMainloop"
     columns = {c.narrowed(width).mma_columns for width in c.widths}
-    mmas = "".join(_mma(n, loop) for n in sorted(columns | {_EXACT_COLUMNS} if loop.layout is Layout.FP8 else columns))
+    if loop.layout is Layout.FP8:
+        columns.add(_EXACT_COLUMNS // c.group_tiles)
+    mmas = "".join(_mma(count, loop) for count in sorted(columns))
     scalings = f"Scaling::{loop.x_scaling}, Scaling::{loop.w_scaling}, {int(_folds_x(problem))}"
     text = f"""\
 #include "common/operations.cuh"
