@@ -20,7 +20,6 @@ from benchmarks import report, timing
 SIZE, TOKENS = 8192, (1, 16, 256, 8192)  # N and K; M
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 FAST = lax.DotAlgorithmPreset.BF16_BF16_F32
-_COPIES = 8
 
 # What makes each contender's graph. The others are compared with the first.
 Field = dict[str, Callable[[], timing.Graph]]
@@ -52,7 +51,7 @@ def attention(batch: int, queries: int, keys: int, format: str | None) -> Field:
             lambda query, both: attend(query, *both, is_causal=queries > 1, **options).reshape(-1, HEAD_SIZE),
             query,
             [jbs.quantize(x, format) for x in both] if format else both,
-            copies=2,
+            copies=2 if queries > 1 else 16,
         )
 
     ours = functools.partial(graph, jbs.dot_product_attention, format=format)
@@ -105,7 +104,8 @@ def _normal(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
 
 
-def _graph(function: Callable[[Any, Any], Any], x: Any, held: Any, copies: int = _COPIES) -> timing.Graph:
+def _graph(function: Callable[[Any, Any], Any], x: Any, held: Any, copies: int | None = None) -> timing.Graph:
+    copies = copies or timing.weight_copies(held.nbytes, len(x))
     return timing.jax_graph(function, x, [jax.tree.map(jnp.copy, held) for _ in range(copies)])
 
 

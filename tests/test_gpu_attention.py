@@ -146,6 +146,7 @@ def test_pages_past_four_gigabytes(rng, backend, queries):
     [
         (64, jnp.float32, None),
         (96, jnp.float32, None),
+        (128, jnp.float32, None),
         (256, jnp.float32, None),
         (128, jnp.float16, "mxfp4"),
         (128, jnp.float32, "nvfp4"),

@@ -15,28 +15,26 @@ __forceinline__ void dequantize(const u8* data, const void* scales, auto tensor_
   const int column = corner.column + (S.is_transposed ? threadIdx.x / S.rows : threadIdx.x % S.row_threads()) * S.run;
   if (row >= m.rows || column >= m.length) return;
 
+  const auto codes_at = [&](int first) { return data + codes_offset<S>(m, corner.matrix, row, first); };
+  const auto scale_at = [&](int first) {
+    return widen(static_cast<const Scale*>(scales)[scale_offset<S>(m, corner.matrix, row, first)]);
+  };
+  float tensor_scale = 1;
+  if constexpr (!kSame<decltype(tensor_scales), decltype(nullptr)>) {
+    tensor_scale = tensor_scales[u64(corner.matrix) * m.rows + row];
+  }
+
+  const float limit = from_bits(kLimitBits);
+  bool may_saturate = false;
   Vector<float, S.run> values{};
   static_for<S.run / kEachScale>([&](int part) {
     const int first = column + part * kEachScale;
     if (part > 0 && first >= m.length) return;
-    const auto bytes =
-        load_vector<Vector<u8, kEachScale * kBits / 8>>(data + codes_offset<S>(m, corner.matrix, row, first));
-    float scale = widen(static_cast<const Scale*>(scales)[scale_offset<S>(m, corner.matrix, row, first)]);
-    float tensor_scale = 1;
-    if constexpr (!kSame<decltype(tensor_scales), decltype(nullptr)>) {
-      tensor_scale = tensor_scales[u64(corner.matrix) * m.rows + row];
-    }
-    // The rare block that may saturate is decoded at half its size, which is finite even where the whole is not.
-    const float limit = from_bits(kLimitBits);
-    const bool is_halved = kLimitBits != kInfinityBits && S.element.may_exceed(limit, scale * tensor_scale);
-    if (is_halved) scale /= 2;
+    const auto bytes = load_vector<Vector<u8, kEachScale * kBits / 8>>(codes_at(first));
+    const float scale = scale_at(first);
+    may_saturate |= kLimitBits != kInfinityBits && S.element.may_exceed(limit, scale * tensor_scale);
     static_for<kEachScale>([&](int i) {
       values[part * kEachScale + i] = decode(S.element, code_at(bytes.values, i, kBits)) * scale * tensor_scale;
-    });
-    if (!is_halved) return;
-    static_for<kEachScale>([&](int i) {
-      float& value = values[part * kEachScale + i];
-      value = fabsf(value) <= limit ? copysignf(fminf(2 * fabsf(value), limit), value) : 2 * value;
     });
   });
 
@@ -48,6 +46,16 @@ __forceinline__ void dequantize(const u8* data, const void* scales, auto tensor_
     static_for<S.run>([&](int i) {
       if (column + i < m.length) to[u64(S.is_transposed ? m.rows : 1) * i] = narrowed[i];
     });
+  }
+
+  // The rare values that saturate are written again, which costs the others no registers.
+#pragma unroll 1
+  for (int i = 0; may_saturate && i < smaller(S.run, m.length - column); ++i) {
+    const int first = column + i / kEachScale * kEachScale;
+    const float code = decode(S.element, code_at(codes_at(first), i % kEachScale, kBits));
+    const float value = code * scale_at(first) * tensor_scale, half = code / 2 * scale_at(first) * tensor_scale;
+    if (fabsf(value) > limit && fabsf(half) <= limit)
+      to[u64(S.is_transposed ? m.rows : 1) * i] = narrow<T>(copysignf(limit, value));
   }
 }
 

@@ -9,6 +9,7 @@ namespace jbs {
 constexpr int kExpandThreads = 128;
 
 struct Expansion {
+  int rows;                       // of tiles, in a matrix
   int k_tiles, expanded_k_tiles;  // in a row of tiles; the result is padded with zeros
   int row_blocks;                 // that share out one row
 };
@@ -57,8 +58,9 @@ __forceinline__ void expand(const u8* packed, const float* row_scales, u8* expan
         static_for<2>([&](int channel) {
           if (!stays_unfolded[channel]) return;
           static_for<2>([&](int half) { fragments[block][2 * half + channel] = own.fragment[2 * half + channel]; });
-          const u64 tile = (even + channel) * e.expanded_k_tiles + first + k;
-          if (threadIdx.x % 4 == 0) block_scales[tile * Decoder::kSlices + block] = own.bytes[channel];
+          const u64 line = (u64(u32(row) / e.rows) * e.expanded_k_tiles + first + k) * Decoder::kSlices + block;
+          u8* of_tile = block_scales + (line * e.rows + u32(row) % e.rows) * kTileChannels;
+          if (threadIdx.x % 4 == 0) of_tile[threadIdx.x / 4 * 2 + channel] = own.bytes[channel];
         });
       });
     }

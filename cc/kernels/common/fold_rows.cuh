@@ -7,6 +7,7 @@
 namespace jbs {
 
 struct FoldedRows {
+  int count;                  // in a matrix
   int blocks, folded_blocks;  // of 32 codes in a row; the result is padded with zeros
 };
 
@@ -51,11 +52,13 @@ __forceinline__ void fold_row(const u8* data, const u8* scales, u8* folded, floa
   const bool is_deep = __syncthreads_or(bottom - top + kTarget < kLeastFoldedBinade);
   if (threadIdx.x == 0) row_scales[row] = top == top ? from_bits(u32(top) << 23 | is_deep * kSignBit) : top;
 
+  u8* own_scales =
+      block_scales + u64(blockIdx.x / rows.count) * rows.folded_blocks * rows.count + blockIdx.x % rows.count;
   for_each_piece([&](int i, Piece piece, int byte) {
     int shift = byte - int(top);
     if (is_deep) {
       const OwnScale<E> own(largest_of_block(piece), byte);
-      if (i < 2 * rows.folded_blocks) block_scales[row * rows.folded_blocks + i / 2] = own.byte;
+      if (i < 2 * rows.folded_blocks) own_scales[u64(i / 2) * rows.count] = own.byte;
       shift = own.shift;
     }
     const Fold<E> fold(shift);

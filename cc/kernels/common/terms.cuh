@@ -30,7 +30,7 @@ template <int kTerms, int kTermsOfA, int kTermsOfB>
 __forceinline__ void for_each_term_pair(auto multiply) {
   static_for<kTerms * kTermsOfA>([&](auto i) {
     constexpr int kA = i.value % kTermsOfA, kB = kTerms - 1 - i.value / kTermsOfA - kA;
-    if constexpr (kB >= 0 && kB < kTermsOfB) multiply(kA, kB);
+    if constexpr (kB >= 0 && kB < kTermsOfB) multiply(Index<kA>{}, Index<kB>{});
   });
 }
 

@@ -1,7 +1,7 @@
 // What the FP8 mainloops need for an output tile with a deep row, whose MX scales lie too far apart to fold.
 //
 // Such a tile takes the exact loop, which does what block-scaled tensor cores would: it sums each block of 32 from
-// zero, and adds that times the two blocks' own scales. That takes about four times as long.
+// zero, and adds that times the two blocks' own scales. That takes several times as long.
 #pragma once
 
 #include "common/fold.cuh"
@@ -11,7 +11,7 @@ namespace jbs::sm90 {
 
 constexpr int kGroupBlocks = 4;  // in a group of 128 of K
 
-// The E8M0 scales of an operand that an earlier kernel has turned into E4M3: [batch, rows, blocks]. Only those of deep
+// The E8M0 scales of an operand that an earlier kernel has turned into E4M3: [batch, blocks, rows]. Only those of deep
 // rows are written.
 struct BlockScales {
   struct Shape {
@@ -23,7 +23,7 @@ struct BlockScales {
 
   // Past the last block any will do, since the activations are zero there.
   float at(int batch, int row, int block) const {
-    return widen(float8_e8m0fnu{data[(u64(batch) * shape.rows + row) * shape.blocks + min(block, shape.blocks - 1)]});
+    return widen(float8_e8m0fnu{data[(u64(batch) * shape.blocks + min(block, shape.blocks - 1)) * shape.rows + row]});
   }
 };
 

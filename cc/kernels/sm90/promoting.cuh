@@ -53,7 +53,7 @@ class PromotingMainloop {
   static constexpr bool kFolds = Decoder::kSlices == 2 && !kIsInPlace;
   static constexpr bool kMayBeDeep = kFolds || kIsExpanded;  // MX activations only ever meet MX weights
   // The exact loop's MMAs are short, to leave registers for its scales.
-  static constexpr int kExactTokens = C.tokens % 64 == 0 ? 64 / C.group_tiles : C.tokens / C.bands;
+  static constexpr int kExactTokens = C.tokens % 64 == 0 ? 64 : C.tokens / C.bands;
   // Whether the sums leave no registers to spare, and whether they leave plenty.
   static constexpr bool kIsFull = C.tokens * C.group_tiles >= (C.consumers() == 4 ? 64 : 256);
   static constexpr bool kIsRoomy = !kIsFull && C.tokens * C.group_tiles <= 128;
@@ -141,6 +141,8 @@ class PromotingMainloop {
       static_for<C.group_tiles>([&](auto tile) {
         const auto [operand, channels] = unfolded(stage, tile, block, first_block);
         static_for<C.tokens / kExactTokens>([&](auto run) {
+          // This branch also keeps ptxas from starting several MMAs at once, for which there are no registers.
+          if (run * kExactTokens >= tokens()) return;
           Accumulator<kExactTokens> partial{};
           pin(partial), begin_mma_group();
           mma<false>(partial, operand, activations.swizzled(run * kExactTokens * kPanelBytes + block * kSliceBytes));

@@ -6,7 +6,7 @@
 
 namespace jbs::attention {
 
-// Rows of 16-bit values, cut into swizzled panels of 64 channels. A row's terms lie one after another.
+// Rows of 16-bit values, cut into swizzled panels of 64 channels.
 template <int kRows, int kHeadSize>
 struct Panels {
   static constexpr int kCount = kHeadSize / 64;
@@ -17,7 +17,7 @@ struct Panels {
   void* piece(int row, int index) { return panels[index / 8].piece(row, index % 8); }
 };
 
-// `kRows` that a warp has loaded, on their way to being decoded into panels.
+// `kRows` that a warp has loaded, on their way to being decoded into panels. A row's terms lie one after another.
 //
 // A thread has 16 channels of a row in each pass. Eight neighbouring lanes take one panel of two rows, and so store to
 // different banks.

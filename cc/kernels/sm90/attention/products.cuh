@@ -10,14 +10,13 @@
 
 namespace jbs::attention {
 
+// Each operand has `F.terms`, whose panels alternate.
 template <Flash C, Features F, class T>
 class WideProducts {
-  static_assert(F.terms == 1, "operands in several terms take the kernel of sm80");
-
  public:
   static constexpr bool kAlignsTiles = false;
-  using Queries = Panels<C.queries(), F.head_size>;
-  using Keys = Panels<C.keys, F.head_size>;
+  using Queries = Panels<C.queries(), F.terms * F.head_size>;
+  using Keys = Panels<C.keys, F.terms * F.head_size>;
   using Values = Keys;
 
   WideSoftmax<F, C.keys, C.channels, T> softmax;
@@ -27,9 +26,13 @@ class WideProducts {
   __forceinline__ void start_logits(const Keys& keys) {
     const Descriptor tile(&keys);
     pin(softmax.p.staged), pin(softmax.out), begin_mma_group();
-    static_for<F.head_size / 16>([&](auto slice) {
-      multiply_keys<slice != 0>(softmax.p.staged, queries_.swizzled(Queries::slice_offset(slice)),
-                                tile.swizzled(Keys::slice_offset(slice)));
+    for_each_term_pair<F.terms, F.terms, F.terms>([&](auto query_term, auto key_term) {
+      constexpr bool kLeads = query_term.value == 0 && key_term.value == F.terms - 1;
+      static_for<F.head_size / 16>([&](auto slice) {
+        const auto of = [&](int term) { return (slice / 4 * F.terms + term) * 4 + slice % 4; };
+        multiply_keys<!kLeads || slice != 0>(softmax.p.staged, queries_.swizzled(Queries::slice_offset(of(query_term))),
+                                             tile.swizzled(Keys::slice_offset(of(key_term))));
+      });
     });
     commit_mma_group();
   }
@@ -43,26 +46,32 @@ class WideProducts {
 
   __forceinline__ void cast() {
     softmax.cast();
-    static_for<C.keys / 16>([&](int slice) { pin(softmax.p.operand[slice][0]); });
+    pin_probabilities();
     pin(softmax.out);
   }
 
   __forceinline__ void start_values(const Values& values) {
     const Descriptor tile(&values);
     begin_mma_group();
-    static_for<C.keys / 16>([&](int slice) {
-      multiply_values<true>(softmax.out, softmax.p.operand[slice][0],
-                            tile.across_panels(16 * slice, sizeof(values.panels[0])));
+    for_each_term_pair<F.terms, F.terms, F.terms>([&](int term, int value_term) {
+      static_for<C.keys / 16>([&](int slice) {
+        multiply_values<true>(softmax.out, softmax.p.operand[slice][term],
+                              tile.across_panels(value_term * C.keys + 16 * slice, F.terms * sizeof(values.panels[0])));
+      });
     });
     commit_mma_group();
   }
 
   __forceinline__ void finish_values(auto& ring) {
-    static_for<C.keys / 16>([&](int slice) { pin(softmax.p.operand[slice][0]); });
+    pin_probabilities();
     pin(softmax.out), ring.release_current();
   }
 
  private:
+  __forceinline__ void pin_probabilities() {
+    static_for<C.keys / 16 * F.terms>([&](int i) { pin(softmax.p.operand[i / F.terms][i % F.terms]); });
+  }
+
   const Descriptor queries_;
 };
 

@@ -27,7 +27,7 @@ class Flash(abc.ABC):
 
     @abc.abstractmethod
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
-        """Returns `earlier` and its own stages. After an 8-bit kernel's, it does only the tiles that that spoiled."""
+        """Returns the `earlier` stages of the call, and then its own."""
 
     @property
     def initializer(self) -> str:
@@ -40,7 +40,7 @@ class Flash(abc.ABC):
 
     def declare_scheduler(self, d: Declarations, problem: Problem, pairs: str) -> str:
         """Returns the `Scheduler` of work.cuh, for a kernel that has defined `problem`."""
-        spans, redoes = d.array(_segment_spans(problem, self.queries)), "out" in d.parameters.operands
+        spans, redoes = d.array(_segment_spans(problem, self.queries)), problem.redoes
         members = f"problem, (const Pair<int>*){spans}, {pairs}, {'is_spoiled' if redoes else 'nullptr'}"
         return f"Scheduler<C, F, Bias, {int(redoes)}>{{{members}}}"
 

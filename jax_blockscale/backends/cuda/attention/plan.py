@@ -26,7 +26,7 @@ class Attention:
 
     @classmethod
     def plan(cls, problem: Problem, flash: Callable[[Problem, Gpu], Flash], gpu: Gpu, architecture: str) -> "Attention":
-        redo = flash(problem.without_fp8(), gpu) if can_spoil(problem.call, problem.options) else None
+        redo = flash(problem.for_redoing(), gpu) if can_spoil(problem.call, problem.options) else None
         return cls(problem, _choose(problem, flash(problem, gpu), gpu), redo, gpu, architecture)
 
     @property
@@ -41,7 +41,7 @@ class Attention:
         else:
             stages = decode.stages(self.problem, self.shape)
         if self.redo is not None:
-            stages = self.redo.kernels(self.problem.without_fp8(), self.gpu, stages)
+            stages = self.redo.kernels(self.problem.for_redoing(), self.gpu, stages)
         launches = [stage.kernel.compiled(self.architecture) for stage in stages]
         return self.problem.attended(*chain(launches, [array for stage in stages for array in stage.arrays])[:2])
 

@@ -65,6 +65,7 @@ class Problem:
     call: Call
     options: Options
     result: jax.ShapeDtypeStruct  # as the caller wants it
+    redoes: bool = False  # it follows an 8-bit kernel, and has only the tiles of queries that that spoiled
 
     @classmethod
     def of(cls, call: Call, options: Options) -> "Problem":
@@ -81,12 +82,17 @@ class Problem:
     def terms(self) -> int:
         return terms(self.call, self.options)
 
-    def without_fp8(self) -> "Problem":
-        return dataclasses.replace(self, options=dataclasses.replace(self.options, is_fp8=False))
+    def for_redoing(self) -> "Problem":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, is_fp8=False), redoes=True)
+
+    @property
+    def needs_casts(self) -> bool:
+        """Whether any plain operand has another type than the tensor cores take."""
+        return any(dtype != self.mma_dtype.name for dtype in _plain_dtypes(self.call))
 
     def in_mma_dtype(self) -> "Problem":
         """Returns the problem with its plain operands cast, for a kernel that copies them as they are."""
-        if self.mma_dtype == jnp.float16:
+        if not self.needs_casts:
             return self
         query, key, value = (rounded(x, Precision.BFLOAT16) for x in self.call[:3])
         return dataclasses.replace(self, call=self.call._replace(query=query, key=key, value=value))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array import tiling
-from jax_blockscale.array.layouts import Layout
+from jax_blockscale.array.layouts import TILE_ROWS, Layout
 from jax_blockscale.backends.cuda import arrays
 from jax_blockscale.backends.cuda.launch import Kernel, Parameters
 from jax_blockscale.backends.cuda.sizes import ceil_div
@@ -40,8 +40,8 @@ def expand(weight: tiling.Tiled, expanded: MatmulProblem) -> Sequence[jax.Array]
         parameters.operand(row_scales),
         parameters.result(jax.ShapeDtypeStruct(tiles, jnp.uint8)),
         parameters.result(jax.ShapeDtypeStruct(row_scales.shape, jnp.float32)),
-        parameters.result(jax.ShapeDtypeStruct((*row_scales.shape, expanded.k_tiles * TILE_BLOCKS), jnp.uint8)),
-        parameters.scalars("Expansion", (k_tiles, expanded.k_tiles, row_blocks)),
+        parameters.result(jax.ShapeDtypeStruct((batch, expanded.k_tiles * TILE_BLOCKS, rows * TILE_ROWS), jnp.uint8)),
+        parameters.scalars("Expansion", (rows, k_tiles, expanded.k_tiles, row_blocks)),
     )
     encoding = arrays.encoding(SPECS[expanded.expanded_from].element)
     tiny_is_deep = Mainloop.of(expanded).x_scaling is Scaling.GROUP

@@ -11,6 +11,7 @@ from jax_blockscale.backends.cuda.attention.flash import Flash
 from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.launch import Kernel, TensorMap
+from jax_blockscale.backends.cuda.matmul.operands import as_bfloat16
 from jax_blockscale.backends.cuda.sm80 import flash as sm80_flash
 from jax_blockscale.backends.cuda.sm90 import mma
 from jax_blockscale.reference.attention.call import UNBOUNDED
@@ -32,14 +33,20 @@ class Config(Flash):
         return 64 * self.consumers
 
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
-        return _stages(problem if problem.options.is_fp8 else problem.in_mma_dtype(), self, gpu, earlier)
+        return _stages(
+            problem if problem.options.is_fp8 or problem.terms > 1 else problem.in_mma_dtype(), self, gpu, earlier
+        )
 
 
 def choose(problem: Problem, gpu: Gpu) -> Flash:
     size, options, call = problem.head_size, problem.options, problem.call
     if options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, takes_turns=False)
-    if problem.terms > 1:
+    if problem.redoes and problem.needs_casts:  # that kernel casts only what it reads, which is usually nothing
+        return sm80_flash.choose(problem, gpu)
+    if problem.terms == 2 and size < 256 and not _gathers(problem):
+        return Config(8192 // size, size, consumers=2, stages=2, producer_registers=24, takes_turns=False)
+    if problem.terms > 1:  # they do not fit in shared memory, or a producer lacks the registers to split them
         return sm80_flash.choose(problem, gpu)
     if size == 256:
         return Config(
@@ -70,8 +77,9 @@ def _stages(problem: Problem, c: Config, gpu: Gpu, earlier: list[Stage]) -> list
         )
     else:
         d = Declarations(problem, earlier)
-        loader, dtype = _wide_loader(d, problem, c), problem.call.query.dtype
-        query_bytes, tile_bytes = 2 * size * c.queries, [2 * size * c.keys] * 2
+        loader, dtype = _wide_loader(d, problem, c), problem.mma_dtype
+        row_bytes = 2 * problem.terms * size
+        query_bytes, tile_bytes = row_bytes * c.queries, [row_bytes * c.keys] * 2
         key_types = value_types = "f32.f16.f16" if dtype == jnp.float16 else "f32.bf16.bf16"
         products, columns = f"WideProducts<C, F, {dtype.name}>", c.channels
 
@@ -110,6 +118,7 @@ def _gathers(problem: Problem) -> bool:
 
 def _wide_loader(d: Declarations, problem: Problem, c: Config) -> str:
     def tensor_map(array: jax.Array, rows: int, is_head_major: bool) -> str:
+        array = array if problem.terms == 1 else as_bfloat16(array.astype(jnp.float32))
         sequences, outer, inner, length = array.shape
         axes = [(inner, length), (outer, inner * length)]
         (heads, head_stride), (tokens, token_stride) = axes[::-1] if is_head_major else axes

@@ -48,8 +48,8 @@ def _fold(data: jax.Array, scales: jax.Array, spec: Spec, depth: int) -> Kernel:
         parameters.operand(scales),
         parameters.result(jax.ShapeDtypeStruct((batch, tokens, depth), jnp.uint8)),
         parameters.result(jax.ShapeDtypeStruct((batch, tokens, 1), jnp.float32)),
-        parameters.result(jax.ShapeDtypeStruct((batch, tokens, spec.blocks(depth)), jnp.uint8)),
-        parameters.scalars("FoldedRows", (blocks, spec.blocks(depth))),
+        parameters.result(jax.ShapeDtypeStruct((batch, spec.blocks(depth), tokens), jnp.uint8)),
+        parameters.scalars("FoldedRows", (tokens, blocks, spec.blocks(depth))),
     )
     body = f"fold_row<{arrays.encoding(spec.element)}, {_FOLD_THREADS}>({', '.join(arguments)});"
     return Kernel("jbs_fold_rows", ["common/fold_rows.cuh"], body, batch * tokens, _FOLD_THREADS, parameters)

@@ -26,7 +26,7 @@ ARCHITECTURE = "sm_90a"
 _TILING_FIELDS = (*source.TILING_FIELDS, "split_k", "stage_chunks")
 _OPTION_FIELDS = ("cluster_blocks", "bands", "looks_ahead", "transposes", "moves_registers", "skips_turn")
 TILE_BLOCKS = TILE_DEPTH // 32  # of an MX format
-_EXACT_COLUMNS = 64  # of the exact loop's MMAs in promoting.cuh, over all of a warpgroup's tiles
+_EXACT_COLUMNS = 64  # of the exact loop's MMAs in promoting.cuh
 _PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
 _BAND_BYTES = 16 << 20
@@ -75,7 +75,7 @@ def matmul_source(problem: MatmulProblem, plan: Plan[Config]) -> tuple[str, Para
         header, mainloop = "transposed", "TransposedMainloop"
     columns = {c.narrowed(width).mma_columns for width in c.widths}
     if loop.layout is Layout.FP8:
-        columns.add(_EXACT_COLUMNS // c.group_tiles)
+        columns.add(_EXACT_COLUMNS)
     mmas = "".join(_mma(count, loop) for count in sorted(columns))
     scalings = f"Scaling::{loop.x_scaling}, Scaling::{loop.w_scaling}, {int(_folds_x(problem))}"
     text = f"""\
@@ -132,7 +132,7 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
         return f"{{{data}, {parameters.scalars('Scales::Shape', (rows, groups, *strides))}}}"
 
     def block_scales(batch: int, rows: int, blocks: int) -> str:
-        data = operand(jnp.uint8, batch, rows, blocks)
+        data = operand(jnp.uint8, batch, blocks, rows)
         return f"{{{data}, {parameters.scalars('BlockScales::Shape', (rows, blocks))}}}"
 
     loop, x_batch, groups = Mainloop.of(p), p.batch if p.x_is_batched else 1, ceil_div(p.depth, GROUP_DEPTH)
