@@ -35,7 +35,7 @@ def _options(draw, input_format):
 
 
 def _is_tight(x_kind, options):
-    return options["precision"] == "highest" or (x_kind is jnp.bfloat16 and options["input_format"] is None)
+    return options["precision"] == "highest" or (x_kind in DTYPES and options["input_format"] is None)
 
 
 def _shapes(draw, has_vectors=False):

@@ -52,9 +52,11 @@ class TensorMap:
 class Parameters:
     """Collects a kernel's parameters, for its source and its launch alike. Each method returns a C++ name."""
 
-    def __init__(self) -> None:
+    def __init__(self, follows: Sequence["Parameters"] = ()) -> None:
+        """The results of the kernels that it `follows` in a chain are its first operands, under their names there."""
+        self.follows = follows
         self.tensor_maps: dict[str, TensorMap] = {}
-        self.operands: dict[str, jax.ShapeDtypeStruct] = {}
+        self.operands = {name: type for earlier in follows for name, type in earlier.results.items()}
         self.results: dict[str, jax.ShapeDtypeStruct] = {}
         self.aliases: dict[int, int] = {}  # from operands to the results that share their buffers
         self.words: list[int] = []
@@ -64,8 +66,8 @@ class Parameters:
         self.tensor_maps[name := f"maps[{len(self.tensor_maps)}]"] = view
         return name
 
-    def operand(self, array: Any, name: str | None = None) -> str:
-        self.operands[name := name or f"operand{len(self.operands)}"] = jax.ShapeDtypeStruct(array.shape, array.dtype)
+    def operand(self, array: Any) -> str:
+        self.operands[name := f"operand{len(self.operands)}"] = jax.ShapeDtypeStruct(array.shape, array.dtype)
         return name
 
     def result(self, array: Any, name: str | None = None) -> str:
@@ -180,8 +182,8 @@ class Launch:
 def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence[jax.Array]:
     """Runs them in one call, and gives the latest results. From Hopper on, each may start before the last one ends.
 
-    Each takes the results of all those before it, and then what it still needs from `operands`. One that has no
-    results of its own may go on writing those.
+    Each takes the results of the one before it, or of all before it if it `follows` them, and then what it still needs
+    from `operands`. One that has no results of its own may go on writing those.
     """
     unused, outputs = iter(range(len(operands))), range(0)
     attributes: dict[str, Any] = {"kernels": np.int64(len(launches))}
@@ -190,7 +192,8 @@ def chain(launches: Sequence[Launch], operands: Sequence[jax.Array]) -> Sequence
     for order, launch in enumerate(launches):
         takes, gives = list(launch.parameters.operands.values()), list(launch.parameters.results.values())
         first = len(operands) + len(results)
-        inputs = [*range(len(operands), first), *(next(unused) for _ in takes[len(results) :])]
+        earlier = range(len(operands), first) if launch.parameters.follows else outputs
+        inputs = [*earlier, *(next(unused) for _ in takes[len(earlier) :])]
         own = range(first, first + len(gives))
         attributes |= {f"{key}{order}": value for key, value in launch._attributes([*inputs, *own]).items()}
         planned |= dict(zip([*inputs, *own], takes + gives, strict=True))

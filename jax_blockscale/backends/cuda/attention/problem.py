@@ -143,11 +143,8 @@ class Declarations:
     """
 
     def __init__(self, problem: Problem, earlier: Sequence[Stage] = ()) -> None:
-        self._problem, self.parameters = problem, Parameters()
+        self._problem, self.parameters = problem, Parameters([stage.kernel.parameters for stage in earlier])
         self.arrays: list[jax.Array] = []
-        for stage in earlier:
-            for name, type in stage.kernel.parameters.results.items():
-                self.parameters.operand(type, name)
 
     @property
     def features(self) -> str:
