@@ -63,6 +63,14 @@ def test_quantize(rng, monkeypatch, kernel_backend, turn, format, rule, axis, is
     )
 
 
+@pytest.mark.parametrize(("kernel_backend", "turn", "axis"), with_backends([(-2,)] * 2, 2), indirect=["kernel_backend"])
+def test_float32_blocks_too_large_for_static_shared_memory(rng, kernel_backend, turn, axis):
+    x = hard_values(rng, (3, 131, 261), jnp.float32)
+    oracle.assert_same_bytes(
+        *(jbs.quantize(x, "fp8_128x128", axis=axis, implementation=name) for name in (kernel_backend, "reference"))
+    )
+
+
 @pytest.mark.parametrize(
     ("kernel_backend", "turn", "axis"), with_backends([(-1,), (-2,)], 2), indirect=["kernel_backend"]
 )

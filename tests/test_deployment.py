@@ -83,3 +83,10 @@ def test_two_processes_share_a_product():
         address = f"127.0.0.1:{free.getsockname()[1]}"
     processes = [start("distributed", address, index, devices=2) for index in range(2)]
     assert outputs(*processes) == ["3 ways agree on 4 devices"] * 2
+
+
+def test_a_program_with_no_mesh_names_none():
+    """Constraints on a kernel's operands could keep XLA from reading a stacked weight in place."""
+    x = jnp.ones((1, 8, 1, 64), jnp.bfloat16)
+    w = jbs.quantize(jnp.ones((64, 64)), "mxfp4", axis=0)
+    assert "sdy." not in jax.jit(lambda x, w: jbs.dot_product_attention(x @ w, x, x)).lower(x, w).as_text()

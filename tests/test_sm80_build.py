@@ -74,6 +74,12 @@ def test_each_card_compiles_each_operation(card):
     assert spilled == 0
 
 
+def test_a_float32_weight_can_be_quantized_in_large_square_blocks():
+    """Transposing one of them would take more than the static shared memory of any card but Hopper."""
+    reports, spilled = build(lambda w: jbs.quantize(w, "fp8_128x128", axis=0), array(512, 512, dtype=jnp.float32))
+    assert ([report.implementation for report in reports], spilled) == (["sm80"], 0)
+
+
 def samples():
     """Each shape once, with the cards and operands in turn. JBS_TEST_EVERY_KERNEL=1 takes all with all."""
     every_operands = [Operands(Format(format), terms) for terms in (1, 2) for format in oracle.FORMATS]

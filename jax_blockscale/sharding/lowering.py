@@ -18,10 +18,12 @@ Function = Callable[..., Sequence[jax.Array]]
 
 def on_shards(context: Any, axes: Axes, local: Callable[[Shards], Function], whole: Function) -> Function:
     """`local` computes a shard. `whole` gives the results' types, and is never run on more than one device."""
-    mesh = _compat.mesh_of_lowering(context, types.mesh_of(context.avals_in))
+    visible = types.mesh_of(context.avals_in)
+    mesh = _compat.mesh_of_lowering(context, visible)
     if any(size > 1 for size in types.sizes_of(mesh, AxisType.Auto).values()):
         return _automatic(mesh, axes, local, whole)
-    if types.sizes_of(mesh, AxisType.Explicit):  # even of size one, since JAX checks the types that name them
+    # An axis of size one counts only if types can name it, since JAX checks those. A plain program stays plain.
+    if any(size > 1 or name in visible.axis_names for name, size in types.sizes_of(mesh, AxisType.Explicit).items()):
         return _explicit(mesh, axes, local, types.explicit_shards(axes, context.avals_in))
     return local(Shards())
 

@@ -6,6 +6,12 @@
 
 namespace jbs {
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+constexpr int kStaticSharedBytes = 227 * 1024;
+#else
+constexpr int kStaticSharedBytes = 48 * 1024;
+#endif
+
 // `row_values` holds tensor scales, or where a block is a whole row, its largest magnitude. Without `seeds` it rounds
 // to nearest. Either may be nullptr.
 template <Sweep S, class Scale, Rule kRule, class T>
@@ -120,7 +126,15 @@ class Quantize {
   }
 
   __forceinline__ static auto load_parts(const T* x, const Matrices& m, Corner corner, int row, int column) {
-    const Run run = S.is_transposed ? load_across(x, m, corner) : load_along(x, m, corner.matrix, row, column);
+    Run run;
+    if constexpr (!S.is_transposed) {
+      run = load_along(x, m, corner.matrix, row, column);
+    } else if constexpr (sizeof(T) * S.rows * kSweepLength < kStaticSharedBytes) {
+      run = load_across(x, m, corner);
+    } else {  // each eight rows are still one sector
+      const T* from = x + plain_offset<S>(m, corner.matrix, row, column);
+      static_for<S.run>([&](int i) { run[i] = row < m.rows && column + i < m.length ? from[u64(m.rows) * i] : T{}; });
+    }
     return __builtin_bit_cast(Vector<Part, S.run / kPart>, run);
   }
 

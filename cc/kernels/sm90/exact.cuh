@@ -1,7 +1,7 @@
 // What the FP8 mainloops need for an output tile with a deep row, whose MX scales lie too far apart to fold.
 //
 // Such a tile takes the exact loop, which does what block-scaled tensor cores would: it sums each block of 32 from
-// zero, and adds that times the two blocks' own scales. That takes several times as long.
+// zero, and adds that times the two blocks' own scales. That takes up to ten times as long.
 #pragma once
 
 #include "common/fold.cuh"
