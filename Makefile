@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/*.* cc/cpu/*/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
 
-.PHONY: demo lora train test lint benchmark sanitize neon gfx950 bazel
+.PHONY: demo lora train test lint benchmark interop sanitize neon gfx950 bazel
 
 demo: $(VENV)/demo.installed
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -42,6 +42,18 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+# Other tools load what we export. They get an environment of their own, which sees the tests' one behind it.
+INTEROP ?= build/interop
+interop: $(VENV)/test.installed $(INTEROP)/installed
+	$(INTEROP)/bin/python -m pytest -n 2 tests/interop $(ARGS)
+
+$(INTEROP)/installed: tests/interop/requirements.txt | $(VENV)/test.installed
+	$(BIN)/python -m venv --clear $(INTEROP)
+	$(INTEROP)/bin/pip install --quiet --requirement $<
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	  >"$$($(INTEROP)/bin/python -c 'import site; print(site.getsitepackages()[0])')/tests.pth"
+	@touch $@
 
 # The CPU kernels under GCC's AddressSanitizer and UndefinedBehaviorSanitizer. Without optimising, they build soonest.
 SANITIZED ?= build/sanitized
@@ -85,7 +97,7 @@ $(AMD_TOOLS)/bin/clang++-22:
 # An environment without the package, so that the test can only find the extension that Bazel built.
 bazel:
 	$(PYTHON) -m venv build/bazel-venv
-	build/bazel-venv/bin/pip install --quiet jax==0.10.2 nanobind 'nvidia-cuda-runtime==13.0.*' pytest
+	build/bazel-venv/bin/pip install --quiet jax==0.10.2 filelock nanobind 'nvidia-cuda-runtime==13.0.*' pytest
 	PYTHON_BIN_PATH="$(CURDIR)/build/bazel-venv/bin/python" bazel --batch test //:matmul_test $(ARGS)
 
 $(BIN)/pip:

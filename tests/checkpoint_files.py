@@ -8,19 +8,21 @@ import gguf
 import ml_dtypes
 import numpy as np
 import oracle
+import pytest
 import safetensors
 import safetensors.numpy
 
 import jax_blockscale as jbs
+from jax_blockscale.checkpoints.stored import Stored
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures" / "checkpoints"
 E4M3, E8M0, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
 _DTYPES = {"U8": np.uint8, "F32": np.float32, "BF16": BF16, "F8_E4M3": E4M3}
 
 
-def write(folder, tensors, scheme=None, file="model.safetensors", **config):
+def write(folder, tensors, scheme=None, file="model.safetensors", metadata=None, **config):
     folder.mkdir(exist_ok=True)
-    safetensors.numpy.save_file({name: np.array(x, order="C") for name, x in tensors.items()}, folder / file)
+    safetensors.numpy.save_file({name: np.array(x, order="C") for name, x in tensors.items()}, folder / file, metadata)
     if scheme or config:
         (folder / "config.json").write_text(json.dumps({"quantization_config": scheme, **config}))
     return folder
@@ -61,6 +63,10 @@ def config(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+def snapshot(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def copy(fixture, tmp_path):
     return shutil.copytree(FIXTURES / fixture, tmp_path / fixture)
 
@@ -72,6 +78,20 @@ def edit_header(path, edit):
     edit(header := json.loads(contents[8:end]))
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + contents[end:])
+
+
+def random_codes(rng, format, shape):
+    """Returns their bytes, and their values before scaling."""
+    definition = oracle.FORMATS[format]
+    codes = rng.choice(np.flatnonzero(np.isfinite(definition.values)), shape)
+    return oracle.pack(codes, definition.bits), definition.values[codes]
+
+
+def assert_refused(source, message, error=ValueError):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Stored, "read", lambda tensor: pytest.fail(f"{tensor.name} was read first"))
+        with pytest.raises(error, match=message):
+            jbs.load(source)
 
 
 def assert_same(got, expected):

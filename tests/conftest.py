@@ -26,6 +26,8 @@ from jax_blockscale.backends.cuda.device import local_gpu
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
+collect_ignore = ["interop"]  # it needs PyTorch, which `make interop` installs
+
 
 def pytest_addoption(parser):
     parser.addoption("--as-rtx-3090", action="store_true", help="run that card's plans and source on a newer GPU")

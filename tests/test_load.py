@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import oracle
 import pytest
-from checkpoint_files import BF16, E4M3, E8M0, FIXTURES
+from checkpoint_files import BF16, E4M3, E8M0, FIXTURES, random_codes
 
 import jax_blockscale as jbs
 
@@ -49,13 +49,6 @@ MODELOPT_MIXED = MODELOPT | {"quant_algo": "MIXED_PRECISION", "quantized_layers"
 COMPRESSED_MIXED = compressed(
     (["Linear"], {"num_bits": 4, "group_size": 16}), (["re:.*up$"], {"num_bits": 8, "group_size": 32})
 )
-
-
-def random_codes(rng, format, shape):
-    """Their bytes, and their values before scaling."""
-    definition = oracle.FORMATS[format]
-    codes = rng.choice(np.flatnonzero(np.isfinite(definition.values)), shape)
-    return oracle.pack(codes, definition.bits), definition.values[codes]
 
 
 @pytest.mark.parametrize("fixture", FORMATS)

@@ -6,20 +6,12 @@ import checkpoint_files as files
 import gguf
 import numpy as np
 import pytest
-from checkpoint_files import BF16, E4M3, FIXTURES
+from checkpoint_files import BF16, E4M3, FIXTURES, assert_refused
 
 import jax_blockscale as jbs
-from jax_blockscale.checkpoints.stored import Stored
 
 UP = "model.layers.0.mlp.up_proj"
 EXPERTS = "model.layers.0.mlp.experts.down_proj"
-
-
-def assert_refused(source, message, error=ValueError):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Stored, "read", lambda tensor: pytest.fail(f"{tensor.name} was read first"))
-        with pytest.raises(error, match=message):
-            jbs.load(source)
 
 
 def edited(tmp_path, fixture, changes):
@@ -44,7 +36,7 @@ def edited(tmp_path, fixture, changes):
         ("modelopt_nvfp4", f"{UP}.weight_scale_2", np.ones(2, np.float32), r"weight_scale_2 has shape \(2,\)"),
         ("modelopt_nvfp4", f"{UP}.pre_quant_scale", np.ones(64, BF16), f"{UP}.pre_quant_scale changes"),
         ("compressed_tensors_mxfp4", f"{UP}.weight_scale", None, f"{UP}.weight_packed: its scales are missing"),
-        ("compressed_tensors_mxfp4", f"{UP}.weight_scale", np.ones((96, 2), E4M3), "is float8_e4m3fn, but mxfp4"),
+        ("compressed_tensors_mxfp4", f"{UP}.weight_scale", np.ones((96, 2), E4M3), "its tensor scale is missing"),
         ("compressed_tensors_mxfp4", f"{UP}.weight_global_scale", np.ones(1, BF16), "global_scale is a scale, but"),
         ("compressed_tensors_mxfp8", f"{UP}.weight_zero_point", np.ones((96, 2), E4M3), "weight_zero_point changes"),
     ],
@@ -77,20 +69,16 @@ def _group(**weights):
     ("fixture", "changes", "message"),
     [
         ("fp8_block", {"quant_method": "gptq"}, "quant_method gptq is an unknown scheme"),
-        ("fp8_block", {"weight_block_size": [64, 64]}, r"each \(64, 64\) are an unknown scheme"),
-        ("fp8_block", {"weight_block_size": {}, "fmt": "e5m2"}, "fp8_e5m2 .* unknown scheme"),
-        ("fp8_block", None, "no quantization_config"),
+        ("fp8_block", {"weight_block_size": [64, 64]}, "unknown scheme; the config has .* 64 x 64"),
+        ("fp8_block", {"weight_block_size": [96, 96]}, "each 96 x 96, in float32, are an unknown scheme"),
+        ("fp8_block", {"weight_block_size": [0, 128]}, "malformed: a block has two positive sizes"),
+        ("quark_mxfp6_e3m2", None, "no quantization_config"),
+        ("quark_mxfp4", {"global_quant_config": {"weight": [{}, {"is_scale_quant": False}]}}, "unknown scheme"),
         ("modelopt_nvfp4", {"quant_algo": "W4A16_AWQ"}, "W4A16_AWQ is an unknown scheme"),
-        ("modelopt_nvfp4", {"group_size": 32}, "is float8_e4m3fn, but mxfp4 needs"),
-        ("modelopt_nvfp4", {"quant_algo": "MIXED_PRECISION"}, "quantized_layers does not list"),
         ("compressed_tensors_mxfp4", _group(type="int", num_bits=4, group_size=32), "int4 .* unknown scheme"),
         ("compressed_tensors_mxfp4", _group(type="float", num_bits=4, symmetric=False), "asymmetric"),
         ("compressed_tensors_mxfp4", {"config_groups": {"0": "MXFP4"}}, "quantization_config is malformed"),
-        (
-            "compressed_tensors_mxfp4",
-            {"config_groups": {"0": {"weights": 1, "targets": [f"re:a{{{2**70}}}"]}}},
-            "malformed",
-        ),
+        ("compressed_tensors_mxfp4", {"config_groups": {"0": {"weights": 1}}}, "must be a JSON object"),
         ("compressed_tensors_mxfp4", {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         ("compressed_tensors_mxfp4", {"sparsity_config": {"format": "sparse-bitmask"}}, "sparsity_config"),
     ],
@@ -154,10 +142,10 @@ def test_a_header_that_is_wrong(tmp_path, changes, message):
 
 def test_an_index_that_is_wrong(tmp_path):
     outside = files.write(tmp_path, {"a": np.ones(1)}) / "model.safetensors"
-    folder = files.write(tmp_path / "model", {"b": np.ones(1)})
+    folder = files.write(tmp_path / "model", {"b": np.ones(1)}, file="b.safetensors")
     for file, message in [
         *((file, "outside its folder") for file in ("../model.safetensors", "x/../../y", "..\\y", str(outside))),
-        ("model.safetensors", "does not hold it"),
+        ("b.safetensors", "does not hold it"),
     ]:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": file}}))
         assert_refused(folder, f"puts a in .*{message}")
@@ -177,10 +165,10 @@ def test_a_folder_without_one_checkpoint(tmp_path):
 
 def test_gguf(tmp_path):
     path, mxfp4 = tmp_path / "model.gguf", (np.zeros((2, 17), np.uint8), "MXFP4")
-    assert_refused(files.write_gguf(path, {"w": (np.zeros((1, 34), np.uint8), "Q8_0")}), "w is Q8_0, an unknown scheme")
+    assert_refused(files.write_gguf(path, {"w": (np.zeros((1, 292), np.uint8), "Q8_K")}), "w: it is Q8_K, an unknown")
     assert_refused(files.write_gguf(path, {"w.weight": mxfp4, "w.scale": np.float32([2])}), "w.scale multiplies")
     contents = files.write_gguf(path, {"first": mxfp4, "last": mxfp4}).read_bytes()
-    for damaged, message in (contents[:-40], "last: it ends 10 bytes past"), (contents[:50], "its header: .*truncated"):
+    for damaged, message in (contents[:-40], "last ends 10 bytes past"), (contents[:50], "its header: .*truncated"):
         path.write_bytes(damaged)
         assert_refused(path, message)
     files.write_gguf(path, {"first": mxfp4, "last": mxfp4}, split_max_tensors=1)
@@ -188,7 +176,7 @@ def test_gguf(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("offset", "message"), [(0, "b overlaps"), (36, "b leaves a gap"), (2**64 - 8, "b: .*overflow")]
+    ("offset", "message"), [(0, "b overlaps"), (36, "b leaves a gap"), (2**64 - 8, "b ends .* past the end")]
 )
 def test_a_gguf_tensor_out_of_its_place(tmp_path, offset, message):
     path = files.write_gguf(tmp_path / "model.gguf", {"a": np.ones(3, np.float32), "b": np.ones(3, np.float32)})

@@ -116,6 +116,7 @@ def test_modelopts_own_config(tmp_path, capsys, seed):
 def test_an_index(tmp_path, capsys, seed):
     folder = small("compressed_tensors_nvfp4", tmp_path)
     files.write_shards(folder, files.read(folder))
+    (folder / "model.safetensors").unlink()
     survives(folder / "model.safetensors.index.json", of_text(), seed, capsys, is_same)
 
 

@@ -1,15 +1,15 @@
 """Where `load` reads from, and where it puts what it reads."""
 
-import fnmatch
+import json
 import shutil
 import sys
 import tracemalloc
 
 import checkpoint_files as files
-import huggingface_hub
 import jax
 import meshes
 import numpy as np
+import oracle
 import pytest
 from checkpoint_files import FIXTURES
 from jax import P
@@ -17,7 +17,6 @@ from jax.sharding import NamedSharding
 
 import jax_blockscale as jbs
 from jax_blockscale.checkpoints import stored
-from jax_blockscale.cli.main import main
 
 NVFP4 = FIXTURES / "compressed_tensors_nvfp4"
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -28,36 +27,6 @@ def sharded(tmp_path):
     folder = files.write_shards(tmp_path / "sharded", files.read(NVFP4), count=3)
     shutil.copy(NVFP4 / "config.json", folder)
     return folder
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Serves a folder as "some/model", into a cache of links as the hub's is. Gives the names that were fetched."""
-    snapshot, served = tmp_path / "snapshots" / "commit", {}
-
-    def download(repo_id, *, allow_patterns, ignore_patterns="", revision=None, tqdm_class=None):
-        if repo_id != "some/model":
-            raise OSError("404")
-        patterns = [allow_patterns] if isinstance(allow_patterns, str) else allow_patterns
-        for name, path in served.items():
-            is_wanted = any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
-            if is_wanted and not fnmatch.fnmatch(name, ignore_patterns) and not (snapshot / name).exists():
-                (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
-                (snapshot / name).symlink_to(path)
-        return str(snapshot)
-
-    def serve(folder):
-        served.update({str(path.relative_to(folder)): path for path in folder.rglob("*") if path.is_file()})
-        return lambda: {str(path.relative_to(snapshot)) for path in snapshot.rglob("*")}
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda repo_id, revision: list(served))
-    monkeypatch.setattr(
-        huggingface_hub.HfFileSystem,
-        "open",
-        lambda self, path, **_: served[path.removeprefix("some/model/")].open("rb"),
-    )
-    return serve
 
 
 def test_shards_with_and_without_an_index(sharded):
@@ -76,43 +45,49 @@ def test_a_missing_shard(sharded):
         jbs.load(sharded)
 
 
-def test_the_hub_gives_only_what_is_needed(sharded, hub):
-    needed = {path.name for path in sharded.iterdir()}
-    files.write_shards(sharded / "original", {"a": np.ones(1), "b": np.ones(1)})
-    files.write(sharded, {"a": np.ones(1)}, file="consolidated.safetensors")
-    fetched = hub(sharded)
-    files.assert_same(jbs.load("some/model"), jbs.load(NVFP4))
-    assert fetched() == needed
+def test_one_file_counts_before_a_stale_index(sharded):
+    files.write(sharded, {"w": np.ones(1, np.float32)})
+    assert list(jbs.load(sharded)) == ["w"]
+    files.assert_same(jbs.load(sharded / "model.safetensors.index.json"), jbs.load(NVFP4))
+    (sharded / "model-00001-of-00003.safetensors").unlink()
+    assert list(jbs.load(sharded)) == ["w"]
+
+
+@pytest.mark.parametrize("is_ours", [False, True])
+def test_an_index_decides_between_two_copies(tmp_path, is_ours):
+    for value in 1, 2:
+        tensors = {"up.weight": np.full((1, 32), value, files.E4M3), "up.weight_scale": np.float32([value])}
+        folder = files.write(tmp_path / "one", tensors | {f"only{value}": np.float32(value)})
+        if is_ours:
+            jbs.save(folder, jbs.load(folder))
+        (folder / "model.safetensors").rename(tmp_path / f"{value}.safetensors")
+    for value in 1, 2:
+        index = dict.fromkeys(tensors, f"{value}.safetensors") | {f"only{each}": f"{each}.safetensors" for each in "12"}
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+        np.testing.assert_array_equal(oracle.values(jbs.load(tmp_path)["up.weight"]), np.full((1, 32), value**2))
 
 
 @pytest.mark.parametrize(
-    ("fixture", "needed"), [("gpt_oss", {"config.json", "model.safetensors"}), ("gguf_mxfp4", {"model.gguf"})]
+    ("names", "count"),
+    [
+        (["diffusion_pytorch_model", "diffusion_pytorch_model.fp16", "diffusion_pytorch_model.other"], 1),
+        (["unet", "unet.fp16", "unet.non_ema"], 1),
+        (["model.fp16"], 1),
+        (["model-00001-of-00002", "model-00002-of-00002", "model.fp16-00001-of-00003", "model-00001-of-00001.bf16"], 2),
+        (["layers.0", "layers.1"], 2),
+    ],
 )
-def test_a_repository_without_an_index(hub, fixture, needed):
-    fetched = hub(FIXTURES / fixture)
-    files.assert_same(jbs.load("some/model"), jbs.load(FIXTURES / fixture))
-    assert fetched() == needed
+def test_variants_side_by_side(tmp_path, names, count):
+    """The first `count` files are the checkpoint."""
+    for name in names:
+        files.write(tmp_path, {name: np.ones(1)}, file=f"{name}.safetensors")
+    assert list(jbs.load(tmp_path)) == names[:count]
 
 
-def test_inspecting_a_repository_downloads_no_weights(sharded, hub, capsys):
-    fetched = hub(sharded)
-    assert main(["inspect", "some/model"]) == 0
-    of_hub = capsys.readouterr()
-    assert main(["inspect", str(NVFP4)]) == 0
-    assert of_hub == capsys.readouterr()
-    assert fetched() == {"config.json", "model.safetensors.index.json"}
-
-
-@pytest.mark.parametrize("source", ["checkpoints/lama", "lama", "./a/b", "a/b/c", "a/model.gguf", ""])
-def test_a_mistyped_path_is_called_one(hub, source):
-    with pytest.raises(FileNotFoundError, match=f"^there is no file or folder '{source}'"):
-        jbs.load(source)
-
-
-@pytest.mark.model
-def test_the_real_hub():
-    tensors = jbs.load("sentence-transformers/all-MiniLM-L6-v2")
-    assert (len(tensors), tensors["embeddings.word_embeddings.weight"].shape) == (104, (30522, 384))
+def test_variants_alone_are_ambiguous(tmp_path):
+    for variant in "fp16", "bf16":
+        files.write(tmp_path, {variant: np.ones(1)}, file=f"model.{variant}.safetensors")
+    files.assert_refused(tmp_path, "several variants, model.bf16.safetensors, model.fp16.safetensors")
 
 
 def test_shardings_describe_the_logical_shape(mesh):

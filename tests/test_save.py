@@ -89,6 +89,25 @@ def test_a_tensor_scale_survives_being_written_as_its_reciprocal(tmp_path):
     np.testing.assert_array_equal(files.read(tmp_path)["up.weight_global_scale"], [1 / scale], strict=True)
 
 
+def test_an_edited_tensor_scale_counts(tmp_path):
+    q = jbs.from_packed(np.full((2, 8), 0x22, np.uint8), np.full((2, 1), 0x38, np.uint8), "nvfp4", tensor_scale=0.3)
+    jbs.save(tmp_path, {"up.weight": q, "up.input_scale": np.float32(0.3)})
+    edits = {"up.weight_global_scale": np.float32([4]), "up.input_global_scale": np.float32([8])}
+    metadata = safetensors_file.read_header(tmp_path / "model.safetensors").metadata
+    loaded = jbs.load(files.write(tmp_path, files.read(tmp_path) | edits, metadata=metadata))
+    np.testing.assert_array_equal(oracle.values(loaded["up.weight"]), np.full((2, 16), 0.25))
+    assert loaded["up.input_scale"] == 0.125
+
+
+def test_fused_matrices_with_their_own_tensor_scales_are_kept_and_reported(tmp_path, rng, caplog):
+    x = rng.normal(size=(4, 32)).astype(BF16)
+    shared = {f"attn.{name}_proj.weight": jbs.quantize(x, "nvfp4", tensor_scale=0.01) for name in "qkv"}
+    round_trip(tmp_path, shared | {"attn.o_proj.weight": jbs.quantize(x, "nvfp4")})
+    assert not caplog.text
+    round_trip(tmp_path, shared | {"attn.v_proj.weight": jbs.quantize(x, "nvfp4")})
+    assert "attn.q_proj.weight and attn.v_proj.weight have different tensor scales" in caplog.text
+
+
 @pytest.mark.parametrize(
     "fixture",
     ["compressed_tensors_mxfp4", "compressed_tensors_mxfp8", "compressed_tensors_nvfp4", "fp8_block", "gpt_oss"],
@@ -107,7 +126,43 @@ def test_it_writes_what_other_tools_write(tmp_path, fixture):
     for key in "quant_method", "format", "quantization_status", "weight_block_size":
         assert new_scheme.get(key) == old_scheme.get(key)
     for name, group in old_scheme.get("config_groups", {}).items():
-        assert new_scheme["config_groups"][name]["weights"] == group["weights"]
+        new_group = new_scheme["config_groups"][name]
+        assert (new_group["targets"], new_group["weights"]) == (group["targets"], group["weights"])
+        assert (group["input_activations"] or {}).items() >= (new_group["input_activations"] or {}).items()
+        assert bool(group["input_activations"]) == bool(new_group["input_activations"])
+    assert new_scheme.keys() >= old_scheme.keys()
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "value", "stored_name", "stored", "inputs"),
+    [
+        ("nvfp4", "input_global_scale", np.float32([4]), "input_global_scale", 4, ("tensor_group", "local")),
+        ("nvfp4", "input_scale", np.float32(0.3), "input_global_scale", 1 / np.float32(0.3), ("tensor_group", "local")),
+        ("nvfp4", "input_scale_2", np.float32(0.25), "input_global_scale", 4, ("tensor_group", "local")),
+        ("fp8_row", "input_scale", np.float32(3), "input_scale", 3, ("tensor", False)),
+        ("fp8_row", "qscale_act", np.array(3, BF16), "input_scale", 3, ("tensor", False)),
+    ],
+)
+def test_scales_of_activations_are_declared(tmp_path, format, name, value, stored_name, stored, inputs):
+    q = jbs.quantize(np.ones((2, 32), BF16), format)
+    weights = {f"{module}.weight": q for module in ("a", "b", "calibrated")}
+    round_trip(tmp_path, weights | {f"calibrated.{name}": value, "self_attn.k_scale": np.float32([2])})
+    written, scheme = files.read(tmp_path), files.config(tmp_path)["quantization_config"]
+    assert [key for key in written if "input" in key or "act" in key] == [f"calibrated.{stored_name}"]
+    np.testing.assert_array_equal(written[f"calibrated.{stored_name}"], np.float32([stored]), strict=True)
+    usual, calibrated = scheme["config_groups"].values()
+    assert (usual["targets"], usual["input_activations"], calibrated["targets"][0]) == (["Linear"], None, "calibrated")
+    assert (calibrated["input_activations"]["strategy"], calibrated["input_activations"]["dynamic"]) == inputs
+    assert scheme["kv_cache_scheme"]["num_bits"] == 8
+    if format == "fp8_row":  # all its rows have one scale
+        assert (calibrated["weights"]["strategy"], written["calibrated.weight_scale"].shape) == ("tensor", (1,))
+
+
+def test_block_fp8_stacks_keep_their_public_names(tmp_path, rng):
+    name = "layers.0.mlp.experts.down_proj"
+    round_trip(tmp_path, {name: oracle.random_quantized(rng, "fp8_128x128", (2, 128, 256))})
+    assert files.read(tmp_path).keys() == {name, f"{name}_scale_inv"}
+    assert files.config(tmp_path)["quantization_config"]["quant_method"] == "fp8"
 
 
 def test_the_config_alone_describes_mixed_formats(tmp_path, samples):
@@ -145,10 +200,6 @@ def test_metadata_that_cannot_be_read(tmp_path, key, value, message):
         jbs.load(tmp_path)
 
 
-def _snapshot(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
 def test_bad_input_changes_nothing(tmp_path, samples):
     folder, q = files.copy("fp8_block", tmp_path), samples["mxfp4.weight"]
     for tensors, error, message in [
@@ -165,31 +216,7 @@ def test_bad_input_changes_nothing(tmp_path, samples):
         jax.eval_shape(lambda q: jbs.save(folder, {"w": q}), q)
     with pytest.raises(NotADirectoryError, match="names a file"):
         jbs.save(folder / "model.safetensors", {"w": q})
-    assert _snapshot(folder) == _snapshot(FIXTURES / "fp8_block")
-
-
-def test_another_checkpoints_shards_are_left_alone(tmp_path):
-    before = _snapshot(files.write_shards(tmp_path, {"a": np.ones(1), "b": np.ones(1)}))
-    with pytest.raises(FileExistsError, match="of a sharded checkpoint"):
-        jbs.save(tmp_path, {"c": np.ones(1)})
-    assert _snapshot(tmp_path) == before
-
-
-@pytest.mark.parametrize("syncs", range(4))
-def test_a_crash_leaves_the_old_checkpoint_or_the_new(tmp_path, monkeypatch, samples, syncs):
-    """Two drafts are synced, and then the folder after each rename."""
-    folder, new = files.copy("fp8_block", tmp_path), {"up.weight": samples["mxfp4.weight"]}
-    allowed = iter(range(syncs))
-
-    def fsync(descriptor):
-        if next(allowed, None) is None:
-            raise OSError("the disk is full")
-
-    monkeypatch.setattr(os, "fsync", fsync)
-    with pytest.raises(OSError, match="the disk is full"):
-        jbs.save(folder, new)
-    files.assert_same(jbs.load(folder), jbs.load(FIXTURES / "fp8_block") if syncs < 2 else new)
-    assert _snapshot(folder).keys() == _snapshot(FIXTURES / "fp8_block").keys()
+    assert files.snapshot(folder) == files.snapshot(FIXTURES / "fp8_block")
 
 
 def test_pickle(samples):

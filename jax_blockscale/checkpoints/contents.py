@@ -2,52 +2,70 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from jax_blockscale.checkpoints import files, gguf_file, manifest, pairing
 from jax_blockscale.checkpoints.entries import Entry
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.safetensors_file import read_header
+from jax_blockscale.checkpoints.safetensors_file import Header, read_header
 from jax_blockscale.checkpoints.schemes import Scheme
-from jax_blockscale.checkpoints.stored import Stored, by_name
+from jax_blockscale.checkpoints.stored import File, by_name, changed
 
 
 def contents(path: Path) -> dict[str, Entry]:
-    """Of a file or a folder, in order of name, with layer 10 after layer 9."""
-    found = _of_folder(path) if path.is_dir() else _of_files([path], path.parent, {})
+    """Lists the tensors of a file, an index or a folder in order of name, with layer 10 after layer 9."""
+    folder = path if path.is_dir() else path.parent
+    # Each read of a tensor checks its own file. These decide which files belong together, and what they mean.
+    deciding = [folder / name for name in (*files.CONFIGS, *((files.WEIGHTS, files.INDEX) if path == folder else ()))]
+    before = [_as_it_is(each) for each in deciding]
+    found = _of_files(*weight_files(path), folder)
+    for each, was in zip(deciding, before, strict=True):
+        if _as_it_is(each) != was:
+            raise changed(each)
     return {
         name: found[name]
         for name in sorted(found, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
     }
 
 
-def _of_folder(folder: Path) -> dict[str, Entry]:
-    index = files.read_index(folder)
+def weight_files(path: Path) -> tuple[list[Path], dict[str, Path]]:
+    """Returns the files that hold a checkpoint's tensors and, if it has an index, the file of each tensor."""
+    paths = [path / name for name in files.choose(files.names_in(path, "*"), path)] if path.is_dir() else [path]
+    if not files.is_index(paths[0].name):
+        return paths, {}
+    index = {tensor: paths[0].parent / file for tensor, file in files.read_index(paths[0]).items()}
     for file, tensor in {file: tensor for tensor, file in index.items()}.items():
-        if not os.path.isfile(folder / file):  # `Path.is_file` raises for a name that is too long
-            raise FileNotFoundError(f"the index puts {tensor} in {folder / file}, which does not exist")
-    names = sorted(set(index.values())) or files.choose(files.names_in(folder, "*"), folder)
-    return _of_files([folder / name for name in names], folder, index)
+        if not os.path.isfile(file):  # `Path.is_file` raises for a name that is too long
+            raise FileNotFoundError(f"the index puts {tensor} in {file}, which does not exist")
+    return sorted(set(index.values())), index
 
 
-def _of_files(paths: list[Path], folder: Path, index: dict[str, str]) -> dict[str, Entry]:
+def _as_it_is(path: Path) -> File | None:
+    return File.of(path, path.stat()) if path.exists() else None
+
+
+def _of_files(paths: list[Path], index: Mapping[str, Path], folder: Path) -> dict[str, Entry]:
     if _is_gguf(paths[0]):
         return gguf_file.read_entries(paths)
     headers = {path: read_header(path) for path in paths}
-    tensors = by_name(tensor for header in headers.values() for tensor in header.tensors)
+    counted = {
+        path: Header([tensor for tensor in tensors if index.get(tensor.name, path) == path], metadata)
+        for path, (tensors, metadata) in headers.items()
+    }
+    tensors = by_name(tensor for header in counted.values() for tensor in header.tensors)
     if missing := index.keys() - tensors.keys():
-        raise ValueError(f"the index puts {min(missing)} in {folder / index[min(missing)]}, which does not hold it")
+        raise ValueError(f"the index puts {min(missing)} in {index[min(missing)]}, which does not hold it")
 
     found: dict[str, Entry] = {}
-    foreign: dict[str, Stored] = {}
-    for path, header in headers.items():
+    for path, header in counted.items():
         if manifest.describes(header):
+            elsewhere = {tensor.name for tensor in headers[path].tensors if index.get(tensor.name, path) != path}
             with about(path):
-                _merge(found, manifest.read_entries(header))
-        else:
-            foreign |= by_name(header.tensors)
-    if foreign:
-        _merge(found, pairing.pair(foreign, Scheme.of(folder)))
+                _merge(found, manifest.read_entries(header, elsewhere))
+    if foreign := [header for header in counted.values() if not manifest.describes(header)]:
+        unpaired = by_name(tensor for header in foreign for tensor in header.tensors)
+        _merge(found, pairing.pair(unpaired, Scheme.of(folder, foreign[0].metadata)))
     return found
 
 

@@ -1,16 +1,18 @@
 """The names, dtypes and configs under which other tools expect each format."""
 
+import json
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from jax_blockscale.checkpoints import activations, layers, targets
 from jax_blockscale.checkpoints.entries import Entry
-from jax_blockscale.checkpoints.manifest import Record, as_bits
+from jax_blockscale.checkpoints.manifest import UNREAD, Alias, Record
 from jax_blockscale.formats import SPECS, Format, Scale
 
 Config = dict[str, Any]
 
+PRIVATE = "jax_blockscale"
 COMPRESSED_FORMATS = {
     Format.NVFP4: "nvfp4-pack-quantized",
     Format.MXFP4: "mxfp4-pack-quantized",
@@ -18,34 +20,83 @@ COMPRESSED_FORMATS = {
     Format.MXFP8_E4M3: "mxfp8-quantized",
     **dict.fromkeys((Format.FP8_1X128, Format.FP8_128X128, Format.FP8_ROW), "float-quantized"),
 }
+# Keys of a replaced `quantization_config` that described only the tensors that were replaced.
+_OUTDATED = (
+    *("ignored_layers", "modules_to_convert", "scale_fmt", "expert_dtype", "store_dtype", "moe_quant_algo"),
+    *("quant_algo", "quantized_layers", "group_size", "global_compression_ratio"),
+    *("transform_config", "sparsity_config"),
+)
+
+
+class Model(NamedTuple):
+    """The tensors that are to be stored, and the config that they go with."""
+
+    entries: Mapping[str, Entry]
+    config: Config
+
+    @property
+    def quantized(self) -> dict[str, Entry]:
+        return {name: entry for name, entry in self.entries.items() if entry.is_quantized}
+
+    def modules(self) -> tuple[set[str], set[str]]:
+        """Names the modules that have only plain matrices, and those that have a quantized one."""
+        plain, quantized = layers.tied_heads(self.config), set()
+        for name, entry in self.entries.items():
+            module, _, leaf = name.rpartition(".")
+            if entry.is_quantized:
+                quantized.add(module)
+            elif (entry.type.ndim == 2 and leaf == "weight") or (entry.type.ndim == 3 and "expert" in module):
+                plain.add(module)
+            elif entry.type.ndim == 3 and "moe." in name:  # transformers gathers such stacks into one module
+                plain.add(f"{module.rpartition('.')[0]}.experts")
+        # To leave a module alone is to leave all that it holds.
+        holders = {module[: dot.start()] for module in quantized for dot in re.finditer(r"\.|$", module)}
+        return plain - holders - {""}, quantized
+
+    def earlier(self, method: str) -> Config:
+        """Returns what still holds of the config's own `quantization_config`, if that has the same method."""
+        old = self.config.get("quantization_config")
+        if not isinstance(old, dict) or old.get("quant_method") != method:
+            return {}
+        return {key: value for key, value in old.items() if key not in _OUTDATED or not value}
+
+
+class Description(NamedTuple):
+    """How to store each quantized tensor and each scale of activations, and the `quantization_config`."""
+
+    records: dict[str, Record]
+    aliases: dict[str, Alias]
+    scheme: Config | None
+
+    @property
+    def is_private(self) -> bool:
+        return self.scheme is not None and self.scheme["quant_method"] == PRIVATE
 
 
 class Convention(NamedTuple):
-    record: Callable[[str, Entry], Record | None]  # None if it has no place for such a tensor
-    # From the format of each quantized module, and the other modules that have a matrix.
-    config: Callable[[dict[str, Format], list[str]], Config]
+    record: Callable[[str, Model], Record | None]  # None if it has no place for that tensor
+    describe: Callable[[dict[str, Record], Model], Description]
 
 
-def describe(entries: Mapping[str, Entry]) -> tuple[dict[str, Record], Config | None]:
-    """How to store each quantized tensor, and the `quantization_config`, which can name only one convention."""
-    quantized = {name: entry for name, entry in entries.items() if entry.is_quantized}
+def describe(model: Model, *, is_private: bool = False) -> Description:
+    """Takes the first convention that holds every quantized tensor, since a config can name only one."""
+    quantized = model.quantized
     if not quantized:
-        return {}, None
-    formats = {name.removesuffix(".weight"): entry.type.format for name, entry in quantized.items()}
-    matrices = [name for name, entry in entries.items() if name.endswith(".weight") and entry.type.ndim == 2]
-    # A head that is tied to the embedding is a layer with no tensor.
-    plain = sorted({"lm_head", *(name.removesuffix(".weight") for name in matrices)} - formats.keys())
-    for convention in _CONVENTIONS:
-        records = {name: record for name, entry in quantized.items() if (record := convention.record(name, entry))}
+        return Description({}, {}, None)
+    for convention in () if is_private else _CONVENTIONS:
+        records = {name: record for name in quantized if (record := convention.record(name, model))}
         if len(records) == len(quantized):
-            return records, convention.config(formats, plain)
-    return {name: _first_that_fits(name, entry) for name, entry in quantized.items()}, {
-        "quant_method": "jax_blockscale"
-    }
+            return convention.describe(records, model)
+    return Description({name: _first_that_fits(name, model) for name in quantized}, {}, {"quant_method": PRIVATE})
 
 
-def _first_that_fits(name: str, entry: Entry) -> Record:
-    fitting = (record for convention in _CONVENTIONS if (record := convention.record(name, entry)))
+def is_public(name: str, model: Model) -> bool:
+    """Whether some other tool's convention has a place for a quantized tensor."""
+    return any(convention.record(name, model) for convention in _CONVENTIONS)
+
+
+def _first_that_fits(name: str, model: Model) -> Record:
+    fitting, entry = (record for each in _CONVENTIONS if (record := each.record(name, model))), model.entries[name]
     tensor_scale = f"{name}_tensor_scale" if entry.type.format is Format.NVFP4 else None
     return next(fitting, _record(entry, f"{name}_data", f"{name}_scales", tensor_scale))
 
@@ -59,68 +110,127 @@ def _is_linear(name: str, entry: Entry) -> bool:
     return name.endswith(".weight") and entry.type.ndim == 2 and entry.type.axis == -1
 
 
+def _is_stack(entry: Entry) -> bool:
+    return entry.type.ndim == 3 and entry.type.axis == -1
+
+
 def _has_whole_blocks(entry: Entry) -> bool:
     length = entry.type.shape[-1]
     return SPECS[entry.type.format].capacity(length) == length
 
 
-def _gpt_oss(name: str, entry: Entry) -> Record | None:
-    q = entry.type
-    fits = q.format is Format.MXFP4 and q.ndim == 3 and q.axis == -1 and _has_whole_blocks(entry)
-    return _record(entry, f"{name}_blocks", f"{name}_scales")._replace(has_block_axis=True) if fits else None
+def _gpt_oss(name: str, model: Model) -> Record | None:
+    entry = model.entries[name]
+    fits = entry.type.format is Format.MXFP4 and _is_stack(entry) and _has_whole_blocks(entry)
+    if not fits or layers.model_type(model.config) not in ("", "gpt_oss"):
+        return None
+    return _record(entry, f"{name}_blocks", f"{name}_scales")._replace(has_block_axis=True)
 
 
-def _gpt_oss_config(formats: dict[str, Format], plain: list[str]) -> Config:
-    return {"quant_method": "mxfp4", "modules_to_not_convert": plain}
+def _describe_gpt_oss(records: dict[str, Record], model: Model) -> Description:
+    scheme = {"quant_method": "mxfp4", "modules_to_not_convert": targets.not_converting(*model.modules())}
+    return Description(records, {}, model.earlier("mxfp4") | scheme)
 
 
-def _block_fp8(name: str, entry: Entry) -> Record | None:
-    fits = entry.type.format is Format.FP8_128X128 and _is_linear(name, entry)
+def _block_fp8(name: str, model: Model) -> Record | None:
+    entry, is_outputs_first = (
+        model.entries[name],
+        not layers.model_type(model.config).startswith(layers.INPUTS_FIRST_MODELS),
+    )
+    is_experts = (
+        _is_stack(entry) and is_outputs_first and name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
+    )
+    fits = entry.type.format is Format.FP8_128X128 and (_is_linear(name, entry) or is_experts)
     return _record(entry, name, f"{name}_scale_inv") if fits else None
 
 
-def _block_fp8_config(formats: dict[str, Format], plain: list[str]) -> Config:
-    scheme = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
-    return {"quant_method": "fp8", **scheme, "modules_to_not_convert": plain}
+def _describe_block_fp8(records: dict[str, Record], model: Model) -> Description:
+    plain, quantized = model.modules()
+    is_static = any(activations.input_scale(module, model.entries) for module in quantized)
+    scheme = {
+        "quant_method": "fp8",
+        "fmt": "e4m3",
+        "activation_scheme": "static" if is_static else "dynamic",
+        "weight_block_size": [128, 128],
+        "modules_to_not_convert": targets.not_converting(plain, quantized),
+    }
+    return Description(records, {}, model.earlier("fp8") | scheme)
 
 
-def _compressed_tensors(name: str, entry: Entry) -> Record | None:
+def _compressed_tensors(name: str, model: Model) -> Record | None:
+    entry = model.entries[name]
     format = entry.type.format
     if format not in COMPRESSED_FORMATS or not _is_linear(name, entry):
         return None
     if format is not Format.FP8_128X128 and not _has_whole_blocks(entry):
         return None
     names = name if SPECS[format].element.bits == 8 else f"{name}_packed", f"{name}_scale"
-    if format is not Format.NVFP4:
-        return _record(entry, *names)
-    # The multiplier is filled in once the tensor has been read.
-    return _record(entry, *names, f"{name}_global_scale", as_bits(np.nan)) if entry.has_one_tensor_scale else None
+    if format is Format.NVFP4:
+        return _record(entry, *names, f"{name}_global_scale", UNREAD) if entry.has_one_scale else None
+    # vLLM takes experts with calibrated inputs only if their weights have one scale each.
+    is_calibrated = activations.input_scale(name.removesuffix(".weight"), model.entries) is not None
+    return _record(entry, *names)._replace(is_per_tensor=entry.has_one_scale and is_calibrated)
 
 
-def _compressed_tensors_config(formats: dict[str, Format], plain: list[str]) -> Config:
-    groups = [
-        {
-            "format": COMPRESSED_FORMATS[format],
-            "targets": [module for module, own in formats.items() if own is format],
-            "weights": _compressed_weights(format),
-            "input_activations": None,
-        }
-        for format in sorted(set(formats.values()))
-    ]
-    return {
+def _describe_compressed_tensors(records: dict[str, Record], model: Model) -> Description:
+    earlier, aliases = model.earlier("compressed-tensors"), {}
+    schemes: dict[str, Config] = {}
+    for name, record in records.items():
+        module, format = name.removesuffix(".weight"), Format(record.format)
+        weights = _compressed_weights(format, record.is_per_tensor)
+        inputs = _dynamic_inputs(weights, earlier)
+        if scale := activations.input_scale(module, model.entries):
+            inputs = activations.declaration(format)
+            if alias := activations.alias(scale, model.entries[scale], format):
+                aliases[scale] = alias
+        elif format is Format.FP8_ROW and layers.experts_of(module):  # vLLM has no kernel for them without
+            inputs = activations.DYNAMIC_FP8
+        schemes[module] = {"format": COMPRESSED_FORMATS[format], "weights": weights, "input_activations": inputs}
+
+    plain, quantized = model.modules()
+    formats, cache = {scheme["format"] for scheme in schemes.values()}, activations.cache_declaration(model.entries)
+    scheme = {
         "quant_method": "compressed-tensors",
         "quantization_status": "compressed",
-        "format": groups[0]["format"] if len(groups) == 1 else "mixed-precision",
-        "config_groups": {f"group_{number}": group for number, group in enumerate(groups)},
-        "ignore": plain,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": _config_groups(schemes, plain),
+        "ignore": targets.ignoring(plain, quantized),
+        "kv_cache_scheme": cache and (earlier.get("kv_cache_scheme") or cache),
     }
+    return Description(records, aliases, earlier | scheme)
 
 
-def _compressed_weights(format: Format) -> Config:
+def _config_groups(schemes: dict[str, Config], plain: set[str]) -> dict[str, Config]:
+    """Groups modules by their schemes. The most common one targets the class, which no renaming can break."""
+    members: dict[str, list[str]] = {}
+    for module, scheme in schemes.items():
+        members.setdefault(json.dumps(scheme), []).append(module)
+    ordered = sorted(members.values(), key=lambda modules: -sum(not layers.experts_of(each) for each in modules))
+    groups = {}
+    for number, modules in enumerate(ordered):
+        named = [module for module in modules if number or not layers.is_plainly_linear(module)]
+        own = targets.targeting(named, (plain | schemes.keys()) - set(modules)) if named else []
+        groups[f"group_{number}"] = {"targets": own if number else ["Linear", *own], **schemes[modules[0]]}
+    return groups
+
+
+def _dynamic_inputs(weights: Config, earlier: Config) -> Config | None:
+    """Returns how the earlier config quantized the inputs of such weights at run time, of which no tensor tells."""
+    groups = earlier.get("config_groups")
+    for group in groups.values() if isinstance(groups, dict) else ():
+        match group:
+            case {"weights": dict(old), "input_activations": {"dynamic": True} as inputs} if all(
+                old.get(key) == weights.get(key) for key in ("type", "num_bits", "group_size", "block_structure")
+            ):
+                return dict(inputs)
+    return None
+
+
+def _compressed_weights(format: Format, is_per_tensor: bool) -> Config:
     spec = SPECS[format]
     weights = {"type": "float", "num_bits": spec.element.bits, "symmetric": True, "dynamic": False}
     if spec.block is None:
-        return weights | {"strategy": "channel"}
+        return weights | {"strategy": "tensor" if is_per_tensor else "channel"}
     if spec.block_rows > 1:
         return weights | {"strategy": "block", "block_structure": [spec.block_rows, spec.block]}
     weights |= {"strategy": "group", "group_size": spec.block}
@@ -130,7 +240,7 @@ def _compressed_weights(format: Format) -> Config:
 
 
 _CONVENTIONS = (
-    Convention(_gpt_oss, _gpt_oss_config),
-    Convention(_block_fp8, _block_fp8_config),
-    Convention(_compressed_tensors, _compressed_tensors_config),
+    Convention(_gpt_oss, _describe_gpt_oss),
+    Convention(_block_fp8, _describe_block_fp8),
+    Convention(_compressed_tensors, _describe_compressed_tensors),
 )

@@ -23,9 +23,11 @@ _SCALE_DTYPES = {
 
 
 class Entry(NamedTuple):
+    """A tensor's type, and a function that reads it."""
+
     type: Any  # a `ShapeDtypeStruct`, or a `QuantizedArray` of them
     read: Callable[[], Any]  # the same of NumPy arrays
-    has_one_tensor_scale: bool = False
+    has_one_scale: bool = False  # all rows have the same tensor scale in nvfp4, or the same scale in fp8_row
 
     @property
     def is_quantized(self) -> bool:
@@ -98,25 +100,31 @@ def from_stored(type: QuantizedArray, data: Stored, scales: Stored, tensor_scale
         scales = scales.reshaped((*scales.shape, 1))
     else:
         _check_shape(scales, spec.scales_shape(shape), type)
-    return quantized(type, lambda: (data.read(), scales.read()), tensor_scale)
+    entry = quantized(type, lambda: (data.read(), scales.read()), tensor_scale)
+    return entry._replace(has_one_scale=scales.size == 1) if spec.block is None else entry
 
 
 def data_shape(type: QuantizedArray) -> tuple[int, ...]:
-    """Of its elements' bytes in a file, which does not pad the last block."""
+    """Returns the shape of an array's elements as bytes in a file, which does not pad the last block."""
     *rows, length = type._stored_shape
     return (*rows, -(-length * SPECS[type.format].element.bits // 8))
 
 
-def _over_rows(tensor: Stored, rows_shape: tuple[int, ...]) -> Stored:
-    """One value, one a matrix or one a row, with as many axes as `rows_shape`."""
+def shape_over_rows(tensor: Stored, rows_shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Returns the shape in which a tensor broadcasts to `rows_shape`, if it is one value, one a matrix or one a row."""
     rank = len(rows_shape)
     for known in range(rank + 1):
         leading = rows_shape[:known]
         if tensor.shape[:known] == leading and tensor.size == math.prod(leading):
-            return tensor.reshaped(leading + (1,) * (rank - known))
-    raise ValueError(
-        f"{tensor.name} has shape {tensor.shape}, which is not one value, one a matrix or one for each row {rows_shape}"
-    )
+            return leading + (1,) * (rank - known)
+    return None
+
+
+def _over_rows(tensor: Stored, rows_shape: tuple[int, ...]) -> Stored:
+    if (shape := shape_over_rows(tensor, rows_shape)) is None:
+        wanted = f"one value, one a matrix or one for each row {rows_shape}"
+        raise ValueError(f"{tensor.name} has shape {tensor.shape}, which is not {wanted}")
+    return tensor.reshaped(shape)
 
 
 def _check_dtype(tensor: Stored, dtypes: tuple[np.dtype, ...], format: Format) -> None:
@@ -126,5 +134,4 @@ def _check_dtype(tensor: Stored, dtypes: tuple[np.dtype, ...], format: Format) -
 
 def _check_shape(tensor: Stored, shape: tuple[int, ...], type: QuantizedArray) -> None:
     if tensor.shape != shape:
-        after = " once transposed" if tensor.is_transposed else ""
-        raise ValueError(f"{tensor.name} has shape {tensor.shape}{after}, but {type.format} {type.shape} needs {shape}")
+        raise ValueError(f"{tensor.name} has shape {tensor.shape}, but {type.format} {type.shape} needs {shape}")

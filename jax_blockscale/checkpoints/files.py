@@ -1,22 +1,29 @@
 """Which files of a folder are the checkpoint."""
 
+import fnmatch
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from jax_blockscale.checkpoints.errors import about
 
 WEIGHTS = "model.safetensors"
-INDEXES = "*.safetensors.index.json"
+INDEX = f"{WEIGHTS}.index.json"
+INDEXES = "*.safetensors.index*.json"
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
-_NUMBERED = re.compile(r"(?P<stem>.*)-\d+-of-(?P<count>\d+)\.\w+")
+MISTRAL_CONFIG = "params.json"
+CONFIGS = (CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG)
+# The order in which transformers and then diffusers look for a checkpoint.
+_PREFERRED = (WEIGHTS, INDEX, "diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors")
+_SHARD_NUMBER = re.compile(r"-\d{1,9}-of-(?P<count>\d{1,9})(?=\.)")
+_VARIANT = re.compile(r"\.((b?fp?|int)\d\w*|(non[_-])?ema)(?=\.safetensors$)")
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Returns the JSON object in a file, or an empty one if there is no such file."""
     if not path.exists():
         return {}
     with about(f"{path} is not valid JSON"):
@@ -27,41 +34,67 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def names_in(folder: Path, pattern: str) -> list[str]:
-    """Hidden files are left out: macOS puts a `._` file beside each one that it copies."""
+    """Lists the matching files but for hidden ones: macOS puts a `._` file beside each one that it copies."""
     return sorted(path.name for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
-def read_index(folder: Path) -> dict[str, str]:
-    """The file of each tensor; empty if the folder has no index."""
-    names = names_in(folder, INDEXES)
-    if not names:
-        return {}
-    if len(names) > 1 and f"{WEIGHTS}.index.json" not in names:
-        raise ValueError(f"{folder} has several indexes, {', '.join(names)}; keep one checkpoint to a folder")
-    path = folder / (names[0] if len(names) == 1 else f"{WEIGHTS}.index.json")
+def is_inside(name: str) -> bool:
+    """Whether a relative path stays in its folder, by its spelling: the hub's cache is made of links out of it."""
+    path = PureWindowsPath(name)  # which knows both kinds of separator and of root
+    return not path.anchor and ".." not in path.parts
+
+
+def is_index(name: str) -> bool:
+    return fnmatch.fnmatchcase(name, INDEXES)
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Returns the name of the file that holds each tensor."""
     index = read_json(path).get("weight_map")
     if not isinstance(index, dict) or not index:
         raise ValueError(f"{path} has no weight_map from tensors to files")
     for tensor, file in index.items():
-        # By its spelling and not by where it leads: the hub's cache is made of links out of the folder.
-        # A Windows path knows both kinds of separator and of root.
-        if not isinstance(file, str) or PureWindowsPath(file).anchor or ".." in PureWindowsPath(file).parts:
+        if not isinstance(file, str) or not is_inside(file):
             raise ValueError(f"{path} puts {tensor} in {file!r}, which is outside its folder")
     return index
 
 
-def choose(names: Sequence[str], place: object) -> list[str]:
-    """The checkpoint among the files `names` of a folder or a repository that has no index."""
-    if WEIGHTS in names:
-        return [WEIGHTS]
-    safetensors, gguf = ([name for name in names if name.endswith(suffix)] for suffix in (".safetensors", ".gguf"))
-    if not safetensors and not gguf:
+def choose(names: Collection[str], place: object) -> list[str]:
+    """Picks the checkpoint among the files of a folder or a repository: one index, or else the files of weights."""
+    if preferred := [name for name in _PREFERRED if name in names]:
+        return preferred[:1]
+    if indexes := fnmatch.filter(names, "*.safetensors.index.json"):
+        if len(indexes) > 1:
+            raise ValueError(f"{place} has several indexes, {', '.join(indexes)}; give the path of one")
+        return indexes
+
+    checkpoints = _by_checkpoint(fnmatch.filter(names, "*.safetensors"))
+    if checkpoints:
+        checkpoints = {name: checkpoints[name] for name in _without_variants(checkpoints, place)}
+    elif len(checkpoints := _by_checkpoint(fnmatch.filter(names, "*.gguf"))) > 1:
+        raise ValueError(f"{place} holds several GGUF checkpoints, {', '.join(checkpoints)}; give the path of one")
+    if not checkpoints:
         raise FileNotFoundError(f"{place} holds no .safetensors or .gguf file")
-    chosen = safetensors or gguf
-    numbered = [match for name in chosen if (match := _NUMBERED.fullmatch(name))]
-    if not safetensors and len(gguf) - len(numbered) + len({match["stem"] for match in numbered}) > 1:
-        raise ValueError(f"{place} holds several GGUF checkpoints, {', '.join(gguf)}; give the path of one")
-    for match in numbered:
-        if (found := sum(other["stem"] == match["stem"] for other in numbered)) < int(match["count"]):
-            raise FileNotFoundError(f"{place} holds only {found} of the {int(match['count'])} files like {match[0]}")
-    return chosen
+    for shards in checkpoints.values():
+        if (number := _SHARD_NUMBER.search(shards[0])) and len(shards) < (count := int(number["count"])):
+            raise FileNotFoundError(f"{place} holds only {len(shards)} of the {count} files like {shards[0]}")
+    return [name for shards in checkpoints.values() for name in shards]
+
+
+def _by_checkpoint(names: list[str]) -> dict[str, list[str]]:
+    """Groups files by their names without shard numbers."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(names):
+        groups.setdefault(_SHARD_NUMBER.sub("", name), []).append(name)
+    return groups
+
+
+def _without_variants(names: Collection[str], place: object) -> list[str]:
+    """Leaves out `x.fp16.safetensors` beside `x.safetensors`. A variant counts only where it is the only one."""
+    variants: dict[str, list[str]] = {}
+    for name in names:
+        variants.setdefault(_VARIANT.sub("", name), []).append(name)
+    for base, own in variants.items():
+        if base not in own and len(own) > 1:
+            raise ValueError(f"{place} holds several variants, {', '.join(own)}; give the path of one, or of its index")
+    return [base if base in own else own[0] for base, own in variants.items()]

@@ -12,7 +12,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.contents import contents
 from jax_blockscale.checkpoints.entries import Entry
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.hub import local_path
+from jax_blockscale.checkpoints.hub import Source
 from jax_blockscale.checkpoints.progress import progress_bar
 from jax_blockscale.ops.placement import partition_specs
 
@@ -22,16 +22,21 @@ ShardingOf = Callable[[str, tuple[int, ...]], Sharding | None]
 def load(
     source: str | os.PathLike[str],
     *,
+    revision: str | None = None,
+    subfolder: str | None = None,
     shardings: Sharding | Mapping[str, Sharding | None] | ShardingOf | None = None,
     progress: bool | None = None,
 ) -> dict[str, jax.Array | QuantizedArray]:
     """Reads a checkpoint one tensor at a time, keeping quantized weights packed, bit for bit.
 
     A quantized weight comes back with its scales as one `[..., N, K]` array, named `<module>.weight` (for gpt-oss,
-    the name without `_blocks`; for GGUF, the tensor's name). Other tensors come back as stored.
+    the name without `_blocks`; for GGUF, the tensor's name). Other tensors come back as stored, and GGUF's
+    other quantized types as bfloat16.
 
     Args:
-        source: a folder, a `.safetensors` or `.gguf` file, or a hub id such as "openai/gpt-oss-20b".
+        source: a folder, a `.safetensors` or `.gguf` file, an index, or a hub id such as "openai/gpt-oss-20b".
+        revision: a hub repository's branch, tag or commit.
+        subfolder: the checkpoint's folder within the repository or folder, such as "transformer".
         shardings: one for all tensors, a mapping from names, or a function of a name and a shape. They describe
             the shapes that are returned. A tensor that is given none goes to the default device.
         progress: whether to show a bar on stderr; by default, if that is a terminal.
@@ -44,7 +49,7 @@ def load(
     """
     if not (shardings is None or isinstance(shardings, Sharding | Mapping) or callable(shardings)):
         raise TypeError(f"shardings must be a Sharding, a mapping from names or a function, not {shardings!r}")
-    entries = contents(local_path(source, progress=progress))
+    entries = contents(Source(source, revision, subfolder).local_path(progress=progress))
     sharding_of = _as_function(shardings, entries)
     placements = {}
     for name, entry in entries.items():
@@ -71,7 +76,7 @@ def _as_function(shardings: Any, entries: dict[str, Entry]) -> ShardingOf:
 
 
 def _of_leaves(type: Any, sharding: Sharding | None) -> Any:
-    """A tree like `type` of shardings, each of which divides its leaf."""
+    """Returns a tree like `type` of shardings, each of which divides its leaf."""
     if sharding is not None and not isinstance(sharding, Sharding):
         raise TypeError(f"its sharding must be a jax.sharding.Sharding or None, not {sharding!r}")
     if sharding is None or (sharding.is_fully_replicated and not isinstance(sharding, NamedSharding)):

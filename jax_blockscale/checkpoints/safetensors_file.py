@@ -16,7 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.stored import Stored, check_adjacent
+from jax_blockscale.checkpoints.stored import File, Stored, check_adjacent
 
 DTYPES: dict[str, np.dtype] = {
     "BOOL": np.dtype(np.bool_),
@@ -42,24 +42,21 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    size = path.stat().st_size
-    with about(path), path.open("rb") as file:
-        fields, start = _parse(file, size), file.tell()
+    with about(path), path.open("rb") as opened:
+        file = File.of(path, os.fstat(opened.fileno()))
+        fields, start = _parse(opened, file.size), opened.tell()
         metadata = fields.pop(METADATA, None) or {}
         if not isinstance(metadata, dict):
             raise ValueError(f"{METADATA} is not a JSON object")
-        tensors = [_locate(name, field, path, start) for name, field in fields.items()]
+        tensors = [_locate(name, field, file, start) for name, field in fields.items()]
         tensors.sort(key=lambda tensor: (tensor.offset, tensor.nbytes))
-        for tensor in tensors:
-            if (missing := tensor.offset + tensor.nbytes - size) > 0:
-                raise ValueError(f"{tensor.name} ends {missing} bytes past the end of the file, which is truncated")
-        if (end := check_adjacent(tensors, start)) != size:
-            raise ValueError(f"{size - end} bytes follow the last tensor")
+        if (end := check_adjacent(tensors, start)) != file.size:
+            raise ValueError(f"{file.size - end} bytes follow the last tensor")
     return Header(tensors, metadata)
 
 
 def copy_header(file: BinaryIO, path: Path) -> None:
-    """Into a file of the same size, whose tensors are a hole that takes no space."""
+    """Copies a file's header into a file of the same size, whose tensors are a hole that takes no space."""
     prefix = file.read(_LENGTH_BYTES)
     path.write_bytes(prefix + file.read(min(int.from_bytes(prefix, "little"), _LONGEST_HEADER)))
     os.truncate(path, file.seek(0, os.SEEK_END))
@@ -88,14 +85,14 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-def _locate(name: str, field: Any, path: Path, start: int) -> Stored:
+def _locate(name: str, field: Any, file: File, start: int) -> Stored:
     match field:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if all(
             type(number) is int and number >= 0 for number in (*shape, begin, end)
         ):
             if dtype not in DTYPES:
                 raise ValueError(f"{name} has the unsupported dtype {dtype}")
-            tensor = Stored(name, path, start + begin, DTYPES[dtype], tuple(shape))
+            tensor = Stored(name, file, start + begin, DTYPES[dtype], tuple(shape))
             if tensor.nbytes != end - begin:
                 raise ValueError(f"{name} is {dtype} {shape}, which takes {tensor.nbytes} bytes, but has {end - begin}")
             return tensor

@@ -1,23 +1,28 @@
 """`save`."""
 
+import io
 import json
+import logging
+import math
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax
 import numpy as np
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.checkpoints import conventions, files, manifest
-from jax_blockscale.checkpoints.entries import Entry, data_shape, quantized_type
+from jax_blockscale.checkpoints import conventions, files, layers, shards
+from jax_blockscale.checkpoints.conventions import Config, Description, Model
+from jax_blockscale.checkpoints.destination import Destination
+from jax_blockscale.checkpoints.entries import Entry, quantized_type
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.manifest import Record
 from jax_blockscale.checkpoints.progress import progress_bar
-from jax_blockscale.checkpoints.safetensors_file import DTYPE_NAMES, METADATA, Writer
+from jax_blockscale.checkpoints.safetensors_file import DTYPE_NAMES
 from jax_blockscale.checkpoints.staging import staged
+from jax_blockscale.formats import Format
 from jax_blockscale.ops.prepare import unprepare
 
 
@@ -25,6 +30,7 @@ def save(
     folder: str | os.PathLike[str],
     tensors: Mapping[str, jax.Array | np.ndarray | QuantizedArray],
     *,
+    max_shard_size: int | str | None = None,
     progress: bool | None = None,
 ) -> None:
     """Writes `folder/model.safetensors`, from which `load` gives back exactly these tensors, unprepared.
@@ -35,6 +41,7 @@ def save(
     Args:
         folder: made if need be. It must not hold the shards of another checkpoint.
         tensors: a flat mapping from names. For other tools, a weight is `[N, K]` and named `<module>.weight`.
+        max_shard_size: bytes, or a size such as "5GB". Tensors beyond it go into further files, with an index.
         progress: whether to show a bar on stderr; by default, if that is a terminal.
 
     >>> import tempfile, jax_blockscale as jbs
@@ -47,47 +54,69 @@ def save(
         raise TypeError(f"folder must be a path, not {type(folder).__name__}")
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
-    entries = {}
+    limit = None if max_shard_size is None else shards.size_in_bytes(max_shard_size)
+    entries, scales = {}, {}
     for name, value in tensors.items():
         if not isinstance(name, str):
             raise TypeError(f"the names in tensors must be strings, not {name!r}")
         with about(name):
-            entries[name] = _entry(value)
-    path = Path(folder).expanduser()
-    write(path, entries, files.read_json(path / files.CONFIG), progress=progress)
+            entries[name], scales[name] = _entry(value)
+    if not write(Path(folder).expanduser(), entries, max_shard_size=limit, progress=progress).is_private:
+        _warn_of_unshared({name: scales[name] for name, q in tensors.items() if getattr(q, "format", "") == "nvfp4"})
 
 
 def write(
     folder: Path,
     entries: Mapping[str, Entry],
-    config: dict[str, Any],
-    companions: Sequence[Path] = (),
+    *,
+    config: Config | None = None,
+    companions: Mapping[str, Path | bytes] | None = None,
+    is_private: bool = False,
+    max_shard_size: int | None = None,
     progress: bool | None = None,
-) -> None:
-    """Reads each entry once, and holds one at a time. `companions` are copied in beside the weights."""
+) -> Description:
+    """Writes a checkpoint with `config`, or else the folder's own, and copies `companions` in beside it."""
     if folder.suffix in (".safetensors", ".gguf") or folder.is_file():
         raise NotADirectoryError(f"{folder} names a file; give the folder in which to write {files.WEIGHTS}")
-    if shards := files.names_in(folder, files.INDEXES) + files.names_in(folder, "*-of-*.safetensors"):
-        raise FileExistsError(f"{folder} holds {shards[0]}, of a sharded checkpoint; remove that or use another folder")
-    records, scheme = conventions.describe(entries)
-    types = _stored_types(entries, records)
-    has_config = bool(config or scheme)
+    with staged(folder) as stage:
+        found, own_config = Destination.of(folder, entries.keys()), files.read_json(folder / files.CONFIG)
+        model = Model(entries, own_config if config is None else config)
+        description = conventions.describe(model, is_private=is_private)
+        new_config = _with_scheme(model.config, description.scheme)
+        has_scheme = own_config != _with_scheme(own_config, None) or (folder / files.MODELOPT_CONFIG).exists()
+        if has_scheme and found.neighbour and not found.is_quantized:
+            if description.scheme or config is not None:
+                raise FileExistsError(f"the config in {folder} describes {found.neighbour}; use another folder")
+            new_config = own_config
+        others = dict(companions or {})
+        if new_config != own_config:
+            others[files.CONFIG] = f"{json.dumps(new_config, indent=2)}\n".encode()
 
-    # The weights go first: they describe themselves, so `load` reads them rightly beside the old config.
-    names = [files.WEIGHTS, *[files.CONFIG] * has_config, *(path.name for path in companions)]
-    with staged(folder, names) as drafts:
+        described = description.records | description.aliases
+        planned = shards.plan(entries, described, max_shard_size or math.inf)
+        like = next((folder / name for name in found.replaced if not files.is_index(name)), None)
         with progress_bar("Writing", sum(entry.nbytes for entry in entries.values()), progress) as advance:
-            _write_weights(drafts[files.WEIGHTS], entries, records, types, advance)
-        if has_config:
-            text = json.dumps(_with_scheme(config, scheme), indent=2)
-            drafts[files.CONFIG].write(f"{text}\n".encode())
-        for path in companions:
-            with path.open("rb") as original:
-                shutil.copyfileobj(original, drafts[path.name])
-    (folder / files.MODELOPT_CONFIG).unlink(missing_ok=True)  # it described the weights that were replaced
+            for name, shard in planned.items():
+                with stage.draft(name, like) as file:
+                    shards.write(file, shard, entries, described, found.metadata, advance)
+        for name, source in others.items():
+            with (
+                stage.draft(name) as file,
+                io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as old,
+            ):
+                shutil.copyfileobj(old, file)
+
+        # The weights go first: they describe themselves, so `load` reads them rightly beside the old config.
+        shards.publish(stage, planned, found.replaced)
+        for name in others:
+            stage.publish(name)
+        if not found.neighbour:
+            (folder / files.MODELOPT_CONFIG).unlink(missing_ok=True)  # it described the weights that were replaced
+    return description
 
 
-def _entry(value: Any) -> Entry:
+def _entry(value: Any) -> tuple[Entry, int | None]:
+    """Returns a value's entry and, if all its rows have one scale, the bits of that."""
     if not isinstance(value, QuantizedArray | jax.Array | np.ndarray | np.generic):
         raise TypeError(f"it must be an array or a QuantizedArray, not {type(value).__name__}")
     for leaf in jax.tree.leaves(value):
@@ -98,68 +127,42 @@ def _entry(value: Any) -> Entry:
     if not isinstance(value, QuantizedArray):
         if value.dtype not in DTYPE_NAMES:
             raise TypeError(f"safetensors cannot hold its dtype, {value.dtype}")
-        return Entry(jax.ShapeDtypeStruct(value.shape, value.dtype), lambda: _on_host(value))
+        return Entry(jax.ShapeDtypeStruct(value.shape, value.dtype), lambda: _on_host(value)), None
 
     packed = quantized_type(value.format, value._stored_shape, value.dtype, value.axis)
-    has_one_tensor_scale = False
-    if packed.to_packed().tensor_scale is not None:
-        has_one_tensor_scale = len(np.unique(_on_host(_tensor_scale(value)).view(np.uint32))) == 1
-    return Entry(packed, lambda: jax.tree.map(_on_host, unprepare(value)), has_one_tensor_scale)
+    by_row = _scale_of_each_row(value) if value.format in (Format.NVFP4, Format.FP8_ROW) else None
+    values = None if by_row is None else np.unique(_on_host(by_row).view(np.uint32))
+    scale = values[0] if values is not None and len(values) == 1 else None
+    return Entry(packed, lambda: jax.tree.map(_on_host, unprepare(value)), scale is not None), scale
 
 
 @jax.jit
-def _tensor_scale(q: QuantizedArray) -> jax.Array | None:
-    """Compiled, so that a prepared array's elements are not laid out for it."""
-    return q.to_packed().tensor_scale
+def _scale_of_each_row(q: QuantizedArray) -> jax.Array:
+    """This is compiled so that a prepared array's elements are not laid out for it."""
+    _, scales, tensor_scale = q.to_packed()
+    return scales if tensor_scale is None else tensor_scale
 
 
 def _on_host(array: Any) -> np.ndarray:
-    """Through a copy, since a `jax.Array` keeps its host value for life, and they would add up to the whole model."""
+    """Goes through a copy: a `jax.Array` keeps its host value for life, and those would add up to the whole model."""
     return np.asarray(array.copy() if isinstance(array, jax.Array) else array)
 
 
-def _stored_types(entries: Mapping[str, Entry], records: Mapping[str, Record]) -> dict[str, jax.ShapeDtypeStruct]:
-    owners, types = {METADATA: "the file's metadata"}, {}
-    for name, entry in entries.items():
-        for stored, type in (records[name].types() if name in records else {name: entry.type}).items():
-            if stored in owners:
-                raise ValueError(f"{name} and {owners[stored]} would both be stored as {stored}; rename one")
-            owners[stored], types[stored] = name, type
-    return types
+def _warn_of_unshared(tensor_scales: Mapping[str, int | None]) -> None:
+    """`save` keeps every byte, so it cannot give fused matrices one tensor scale as the `quantize` command does."""
+    firsts: dict[str, str] = {}
+    for name, scale in tensor_scales.items():
+        if scale != tensor_scales[first := firsts.setdefault(layers.fused_group(name), name)]:
+            logging.getLogger("jax_blockscale").warning(
+                "%s and %s have different tensor scales, so servers that fuse them will misread or refuse this "
+                "checkpoint; to serve it, quantize them with one tensor_scale, as `jax-blockscale quantize` does",
+                first,
+                name,
+            )
+            return
 
 
-def _write_weights(
-    file: BinaryIO,
-    entries: Mapping[str, Entry],
-    records: dict[str, Record],
-    types: Mapping[str, jax.ShapeDtypeStruct],
-    advance: Callable[[int], None],
-) -> None:
-    writer = Writer(file, types, manifest.metadata(records))
-    for name, entry in entries.items():
-        with about(name):
-            if name in records:
-                records[name] = _write_quantized(writer, records[name], entry.read())
-            else:
-                writer.write(name, entry.read())
-        advance(entry.nbytes)
-    writer.finish(manifest.metadata(records))
-
-
-def _write_quantized(writer: Writer, record: Record, q: QuantizedArray) -> Record:
-    data, scales, tensor_scale = (np.asarray(leaf) for leaf in q.to_packed())
-    writer.write(record.data, data[..., : data_shape(q)[-1]])
-    writer.write(record.scales, scales)
-    if record.multiplier is not None:
-        multiplier = tensor_scale.flat[0]
-        with np.errstate(divide="ignore", over="ignore"):
-            tensor_scale, record = 1 / multiplier, record._replace(multiplier=manifest.as_bits(multiplier))
-    if record.tensor_scale is not None:
-        writer.write(record.tensor_scale, tensor_scale)
-    return record
-
-
-def _with_scheme(config: dict[str, Any], scheme: dict[str, Any] | None) -> dict[str, Any]:
+def _with_scheme(config: Config, scheme: Config | None) -> Config:
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = _with_scheme(config["text_config"], None)

@@ -1,84 +1,107 @@
-"""Reads from another tool's config which format a weight is in."""
+"""Reads from another tool's config what the dtypes and shapes of its tensors cannot tell."""
 
 import dataclasses
 import fnmatch
-import re
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jax_blockscale import checks
 from jax_blockscale.checkpoints import files
-from jax_blockscale.checkpoints.conventions import COMPRESSED_FORMATS
-from jax_blockscale.checkpoints.stored import Stored
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.checkpoints.errors import about
 
 Settings = dict[str, Any]
 
-# By element and by the rows and columns of a block. One scale for a whole matrix is the same scale for each row.
-_FORMATS: dict[tuple[str, Any], Format] = {
-    ("fp4", (1, 32)): Format.MXFP4,
-    ("fp4", (1, 16)): Format.NVFP4,
-    ("fp6_e2m3", (1, 32)): Format.MXFP6_E2M3,
-    ("fp6_e3m2", (1, 32)): Format.MXFP6_E3M2,
-    ("fp8_e4m3", (1, 32)): Format.MXFP8_E4M3,
-    ("fp8_e5m2", (1, 32)): Format.MXFP8_E5M2,
-    ("fp8_e4m3", (1, 128)): Format.FP8_1X128,
-    ("fp8_e4m3", (128, 128)): Format.FP8_128X128,
-    ("fp8_e4m3", "channel"): Format.FP8_ROW,
-    ("fp8_e4m3", "tensor"): Format.FP8_ROW,
-}
-_COMPRESSED_ELEMENTS = {4: "fp4", 6: "fp6_e2m3", 8: "fp8_e4m3"}
-# The elements and group size that a name implies, where the config does not spell them out.
-_COMPRESSED_DEFAULTS = {
-    name: {"num_bits": SPECS[format].element.bits, "group_size": SPECS[format].block}
-    for format, name in COMPRESSED_FORMATS.items()
-    if SPECS[format].scale is not Scale.FLOAT32
-}
-_MODELOPT_ALGORITHMS: dict[str, tuple[str, int | None]] = {
-    **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "w4a8_nvfp4_fp8", "nvfp4_awq", "nvfp4_svd"), ("fp4", 16)),
-    **dict.fromkeys(("fp8", "fp8_per_channel_per_token"), ("fp8_e4m3", None)),
-    "w4a8_mxfp4_fp8": ("fp4", 32),
-    "mxfp8": ("fp8_e4m3", 32),
+
+class Block(NamedTuple):
+    """The elements that share one scale."""
+
+    element: str
+    rows: int = 1
+    columns: int | None = None  # None for a whole row, or for more: a whole matrix or stack
+
+    def __str__(self) -> str:
+        extent = "row" if self.columns is None else f"{self.rows} x {self.columns}"
+        return f"{self.element} elements with one scale for each {extent}"
+
+
+_NVFP4, _MXFP4, _MXFP8 = Block("fp4", 1, 16), Block("fp4", 1, 32), Block("fp8", 1, 32)
+_FP8_ROW, _FP8_SQUARE = Block("fp8"), Block("fp8", 128, 128)
+# What a file may hold without a config's word for it.
+USUAL_BLOCKS = (
+    *(_NVFP4, _MXFP4, Block("fp6_e2m3", 1, 32), Block("fp6_e3m2", 1, 32), _MXFP8, Block("fp8", 32, 32)),
+    *(_FP8_ROW, Block("fp8", 1, 128), _FP8_SQUARE),
+)
+_COMPRESSED_ELEMENTS = {4: "fp4", 6: "fp6_e2m3", 8: "fp8"}
+_MODELOPT_ALGORITHMS = {
+    **dict.fromkeys(("nvfp4", "w4a16_nvfp4", "nvfp4_awq", "nvfp4_svd"), _NVFP4),
+    **dict.fromkeys(("mxfp4", "w4a16_mxfp4", "w4a8_mxfp4_fp8", "w4a8_nvfp4_fp8"), _MXFP4),
+    **dict.fromkeys(("fp8", "w8a16_fp8", "fp8_per_channel_per_token"), _FP8_ROW),
+    **dict.fromkeys(("fp8_block_scales", "fp8_pb_wo"), _FP8_SQUARE),
+    "mxfp8": _MXFP8,
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
+    """A checkpoint's `quantization_config`, wherever its writer put it, and what its model's config adds."""
+
     method: str  # empty if no config says that anything is quantized
     settings: Settings
     dtype: np.dtype  # of the model
+    model_type: str
+    metadata: Mapping[str, Any]  # of the file
 
     @classmethod
-    def of(cls, folder: Path) -> "Scheme":
+    def of(cls, folder: Path, metadata: Mapping[str, Any]) -> "Scheme":
         config = files.read_json(folder / files.CONFIG)
+        mistral = {} if config else files.read_json(folder / files.MISTRAL_CONFIG)
         config = _section(config, "text_config") | {key: value for key, value in config.items() if value is not None}
-        settings = _section(config, "quantization_config")
+        settings = (
+            _section(config, "quantization_config")
+            or _section(mistral, "quantization_config")
+            or _section(mistral, "quantization")
+            or _embedded(metadata, "quantization_config")
+        )
         method = _word(settings, "quant_method").replace("_", "-")
         modelopt = _section(files.read_json(folder / files.MODELOPT_CONFIG), "quantization")
         if method.startswith("modelopt") or (not method and (modelopt or "quant_algo" in settings)):
             method, settings = "modelopt", modelopt | _section(settings, "quantization") | settings
         elif settings and not method:
-            method = "compressed-tensors" if "config_groups" in settings else "(missing)"
-        if "expert_dtype" in config:
-            settings = {"expert_dtype": config["expert_dtype"]} | settings
+            signs = {"config_groups": "compressed-tensors", "qformat_weight": "mistral"}
+            method = next((name for key, name in signs.items() if key in settings), "(missing)")
         named = (_word(config, "dtype") or _word(config, "torch_dtype")).removeprefix("torch.")
         dtype = next((dtype for dtype in checks.FLOAT_DTYPES if dtype.name == named), checks.FLOAT_DTYPES[0])
-        return cls(method, settings, dtype)
+        return cls(method, settings, dtype, _word(config, "model_type"), metadata)
 
     def check_method(self) -> None:
+        """Refuses a method that is not known, since it may have rotated or permuted its weights."""
         if self.method and self.method not in _READERS:
             raise ValueError(f"quant_method {self.method} is an unknown scheme; these are read: {', '.join(_READERS)}")
 
-    def format(self, module: str, data: Stored, scales: Stored | None) -> Format:
-        if not self.method:
-            raise ValueError(f"it is quantized, but no quantization_config in a {files.CONFIG} beside it says how")
+    def blocks(self, module: str) -> list[Block]:
+        """Returns the blocks that the config declares, of which a module's tensors will show one."""
         try:
-            return _READERS[self.method](self.settings, module, data, scales)
-        except (AttributeError, OverflowError, TypeError, re.error) as error:
+            return _READERS[self.method](self.settings, module) if self.method else []
+        except (AttributeError, LookupError, TypeError) as error:
             raise ValueError(f"the {self.method} quantization_config is malformed: {error}") from error
+
+    @property
+    def has_exported_header(self) -> bool:
+        """Whether the file is ModelOpt's export for ComfyUI, which does not record if it swizzled the scales."""
+        return self.method == "modelopt" and "quantization_config" in self.metadata
+
+    @property
+    def has_comfy_header(self) -> bool:
+        return "layers" in _embedded(self.metadata, "_quantization_metadata")
+
+
+def _embedded(metadata: Mapping[str, Any], key: str) -> Settings:
+    with about(f"the file's {key} is not valid JSON"):
+        return _section({key: json.loads(str(metadata.get(key, "null")))}, key)
 
 
 def _section(settings: Settings, key: str) -> Settings:
@@ -92,98 +115,94 @@ def _word(settings: Settings, key: str, default: str = "") -> str:
     return str(settings.get(key) or default).strip().lower()
 
 
-def _format(element: str, block: Any) -> Format:
-    block = tuple(block) if isinstance(block, list) else block
-    if (element, block) not in _FORMATS:
-        raise ValueError(f"{element} elements with one scale for each {block!r} are an unknown scheme")
-    return _FORMATS[element, block]
+def _block(element: str, sizes: Any) -> Block:
+    match sizes:
+        case [int(rows), int(columns)] if rows > 0 and columns > 0:
+            return Block(element, rows, columns)
+    raise TypeError(f"a block has two positive sizes, not {sizes!r}")
 
 
-def _gpt_oss(settings: Settings, module: str, data: Stored, scales: Stored | None) -> Format:
-    return Format.MXFP4
+def _fp8(settings: Settings, module: str) -> list[Block]:
+    """Experts may have another format, under keys that differ from model to model. Their tensors show it."""
+    sizes = settings.get("weight_block_size", (128, 128))
+    return [_block("fp8", sizes) if sizes else _FP8_ROW]
 
 
-def _fp8(settings: Settings, module: str, data: Stored, scales: Stored | None) -> Format:
-    if data.dtype == np.int8:  # DeepSeek-V4's experts
-        return _format(_word(settings, "expert_dtype", "fp4"), (1, 32))
-    # Without the key, `weight_scale` is vLLM's one scale a tensor, and other names have transformers' default.
-    default = None if scales is not None and scales.name.endswith("weight_scale") else (128, 128)
-    return _format(f"fp8_{_word(settings, 'fmt', 'e4m3')}", settings.get("weight_block_size", default) or "tensor")
+def _mistral(settings: Settings, module: str) -> list[Block]:
+    if _word(settings, "qformat_weight") != "fp8_e4m3":
+        raise ValueError(f"Mistral's qformat_weight {settings['qformat_weight']} is an unknown scheme")
+    if _word(settings, "qscheme_weight") != "block":
+        return [_FP8_ROW]
+    return [_block("fp8", [settings.get("block_size_out", 128), settings.get("block_size_in", 128)])]
 
 
-def _modelopt(settings: Settings, module: str, data: Stored, scales: Stored | None) -> Format:
+def _modelopt(settings: Settings, module: str) -> list[Block]:
     if _word(settings, "quant_algo") == "mixed_precision":
-        layers = _section(settings, "quantized_layers")
-        owners = [name for name in layers if f"{module}.".startswith(f"{name}.")]
-        if not owners:
-            raise ValueError(f"the config's quantized_layers does not list {module}")
-        settings = layers[max(owners, key=len)]
-    if (algorithm := _word(settings, "quant_algo")) not in _MODELOPT_ALGORITHMS:
-        raise ValueError(f"ModelOpt's quant_algo {settings.get('quant_algo')} is an unknown scheme")
-    element, group = _MODELOPT_ALGORITHMS[algorithm]
-    return _format(element, "channel" if group is None else (1, settings.get("group_size") or group))
+        layers, parts = _section(settings, "quantized_layers"), module.split(".")
+        owners = (".".join(parts[:count]) for count in range(len(parts), 0, -1))
+        settings = next((layers[owner] for owner in owners if owner in layers), {})
+    if not (algorithm := _word(settings, "quant_algo")):
+        return []
+    if algorithm not in _MODELOPT_ALGORITHMS:
+        raise ValueError(f"ModelOpt's quant_algo {settings['quant_algo']} is an unknown scheme")
+    block, size = _MODELOPT_ALGORITHMS[algorithm], settings.get("group_size")
+    if not size or block.columns is None:
+        return [block]
+    return [_block(block.element, [size if block.rows > 1 else 1, size]), block]
 
 
-def _compressed_tensors(settings: Settings, module: str, data: Stored, scales: Stored | None) -> Format:
+def _compressed_tensors(settings: Settings, module: str) -> list[Block]:
+    """Every group counts: several groups' `targets` may match one module, and by names that the file does not use."""
     if _section(settings, "transform_config"):
         raise ValueError("the config's transform_config rotates the weights, and no such transform is applied here")
     if _word(_section(settings, "sparsity_config"), "format", "dense") != "dense":
         raise ValueError("the config's sparsity_config stores the weights sparsely, which is not read here")
-    groups = [group for group in _section(settings, "config_groups").values() if group.get("weights")] or [{}]
-    formats = {_compressed_group(group, settings) for group in _groups_of(module, groups)}
-    if len(formats) != 1:
-        raise ValueError(f"the targets of the config's config_groups give {module} {len(formats)} formats, not one")
-    return formats.pop()
+    ranked = sorted(
+        _section(settings, "config_groups").values(), key=lambda group: module not in group.get("targets", ())
+    )
+    groups = (_section(group, "weights") for group in ranked)
+    implied = [Block("fp6_e2m3", 1, 32)] if _word(settings, "format").startswith("mxfp6") else []
+    return [_compressed_block(weights) for weights in groups if weights] or implied
 
 
-def _groups_of(module: str, groups: list[Settings]) -> list[Settings]:
-    """A target is a module's name, else a pattern, else a class, which a checkpoint does not record."""
-    kinds: list[Callable[[str], Any]] = [
-        lambda target: target == module,
-        lambda target: target.startswith("re:") and re.match(target.removeprefix("re:"), module),
-        lambda target: target.isidentifier() and target[0].isupper(),
-    ]
-    for matches in kinds:
-        if matching := [group for group in groups if any(map(matches, group.get("targets") or ()))]:
-            return matching
-    return groups
-
-
-def _compressed_group(group: Settings, settings: Settings) -> Format:
-    implied = _COMPRESSED_DEFAULTS.get(_word(group, "format") or _word(settings, "format"), {})
-    weights: Settings = implied | {key: value for key, value in _section(group, "weights").items() if value is not None}
-    kind, bits = _word(weights, "type", "float" if implied else "int"), weights.get("num_bits", 8)
-    if not weights.get("symmetric", True):
+def _compressed_block(weights: Settings) -> Block:
+    kind, bits = _word(weights, "type", "int"), weights.get("num_bits", 8)
+    if weights.get("symmetric") is False:
         raise ValueError(f"asymmetric {kind}{bits} weights are an unknown scheme")
     element = _COMPRESSED_ELEMENTS.get(bits, f"fp{bits}") if kind == "float" else f"{kind}{bits}"
-    strategy = _word(weights, "strategy", "group" if weights.get("group_size", 0) > 0 else "tensor")
-    if strategy in ("group", "tensor_group"):
-        return _format(element, (1, weights.get("group_size")))
-    return _format(element, weights.get("block_structure") if strategy == "block" else strategy)
+    if _word(weights, "strategy") == "block":
+        return _block(element, weights.get("block_structure"))
+    return _block(element, [1, size]) if (size := weights.get("group_size") or 0) > 0 else Block(element)
 
 
-def _quark(settings: Settings, module: str, data: Stored, scales: Stored | None) -> Format:
+def _quark(settings: Settings, module: str) -> list[Block]:
     by_name = [
         own for name, own in _section(settings, "layer_quant_config").items() if fnmatch.fnmatchcase(module, name)
     ]
     general = _section(settings, "layer_type_quant_config").get("Linear") or _section(settings, "global_quant_config")
-    weight = (by_name[0] if by_name else general).get("weight")
-    if not isinstance(weight, dict):
-        raise ValueError(f"Quark weights quantized as {weight} are an unknown scheme")
+    stages = (by_name[0] if by_name else general).get("weight")
+    # A later stage may quantize the scales, as for NVFP4, or the elements again.
+    listed: list[Any] = stages if isinstance(stages, list) and stages else [stages]
+    weight, *later = listed
+    if not isinstance(weight, dict) or not all(stage.get("is_scale_quant", True) for stage in later):
+        raise ValueError(f"Quark weights quantized as {stages} are an unknown scheme")
     kind = _word(weight, "qscheme", "per_group").removeprefix("per_")
     axis, axes = weight.get("ch_axis"), {"group": (-1, 1), "channel": (-2, 0)}.get(kind)
     if axes and axis is not None and axis not in axes:
         raise ValueError(f"Quark's per_{kind} scales along ch_axis {axis} are an unknown scheme")
-    if (scale := _word(weight, "scale_format", "e8m0")) not in ("e8m0", "float32"):
-        raise ValueError(f"Quark's scale_format {scale} is an unknown scheme")
-    blocks = {"group": (1, weight.get("group_size")), "block": weight.get("block_size")}
-    return _format(_word(weight, "dtype"), blocks.get(kind, kind))
+    element = _word(weight, "dtype").removesuffix("_e4m3").removesuffix("_e5m2")
+    sizes = {"group": [1, weight.get("group_size")], "block": weight.get("block_size")}
+    return [_block(element, sizes[kind]) if kind in sizes else Block(element)]
 
 
-_READERS = {
+_READERS: dict[str, Callable[[Settings, str], list[Block]]] = {
     "compressed-tensors": _compressed_tensors,
+    "fbgemm-fp8": lambda settings, module: [_FP8_ROW],
     "fp8": _fp8,
+    "jax-blockscale": lambda settings, module: [],  # beside another tool's file; ours describe themselves
+    "mistral": _mistral,
     "modelopt": _modelopt,
-    "mxfp4": _gpt_oss,
+    "mxfp4": lambda settings, module: [_MXFP4],
+    "mxfp8": lambda settings, module: [_MXFP8],
     "quark": _quark,
 }

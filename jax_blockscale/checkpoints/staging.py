@@ -1,36 +1,72 @@
-"""Replaces files in a folder by rename, after all of them have been written."""
+"""Replaces files in a folder by rename, after they have been written in full."""
 
 import contextlib
 import os
+import stat
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import filelock
+
+_LOCK = ".jax_blockscale.lock"
+_DRAFTS = f".*.{'[0-9a-f]' * 32}.tmp"
+
+
+class Stage:
+    """Hidden drafts of a folder's files."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._drafts: dict[str, Path] = {}
+
+    @contextlib.contextmanager
+    def draft(self, name: str, like: Path | None = None) -> Iterator[BinaryIO]:
+        """Opens a draft of the file `name`. It has the mode of the file that it will replace, or of `like`."""
+        path = self._drafts[name] = self.folder / f".draft.{uuid.uuid4().hex}.tmp"
+        like = like or self.folder / name
+        mode = stat.S_IMODE(like.stat().st_mode) if like.exists() else None
+        # A private file's contents must not be open to others even for a moment.
+        with open(path, "xb", opener=lambda path, flags: os.open(path, flags, 0o666 if mode is None else mode)) as file:
+            if mode not in (None, stat.S_IMODE(path.stat().st_mode)):  # the umask has narrowed it
+                path.chmod(mode or 0)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def publish(self, name: str, new_name: str | None = None) -> None:
+        path = self.folder / (new_name or name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._drafts.pop(name).replace(path)
+        self._sync()
+
+    def remove(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+        self._sync()
+
+    def _sync(self) -> None:
+        """Makes each change to the folder last before the next begins, so that a power cut keeps their order."""
+        descriptor = os.open(self.folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
 
 @contextlib.contextmanager
-def staged(folder: Path, names: Sequence[str]) -> Iterator[dict[str, BinaryIO]]:
-    """Gives a draft of each file. If the block ends well, they take their names in the order given."""
+def staged(folder: Path) -> Iterator[Stage]:
+    """Waits until no other save is writing to a folder. It clears away drafts, and those of killed saves too."""
     folder.mkdir(parents=True, exist_ok=True)
-    paths = {name: folder / f".{name}.{uuid.uuid4().hex}.tmp" for name in names}
-    try:
-        with contextlib.ExitStack() as stack:
-            drafts: dict[str, BinaryIO] = {name: stack.enter_context(path.open("xb")) for name, path in paths.items()}
-            yield drafts
-            for draft in drafts.values():
-                draft.flush()
-                os.fsync(draft.fileno())
-        for name, path in paths.items():
-            path.replace(folder / name)
-            _sync(folder)  # each time, so that a power cut keeps their order
-    finally:
-        for path in paths.values():
-            path.unlink(missing_ok=True)
+    with filelock.FileLock(folder / _LOCK):
+        try:
+            _clear(folder)
+            yield Stage(folder)
+        finally:
+            _clear(folder)
+            (folder / _LOCK).unlink(missing_ok=True)  # filelock starts again if it has locked a file that is gone
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _clear(folder: Path) -> None:
+    for path in folder.glob(_DRAFTS):
+        path.unlink()

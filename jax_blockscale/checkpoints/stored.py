@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,10 +15,27 @@ _MOST_AXES = 32
 _LARGEST_EMPTY = 2**48  # a file's size does not bound an empty tensor's other axes, whose strides must not overflow
 
 
+class File(NamedTuple):
+    """A file as it was at one moment. It compares unequal once the file has been replaced or written to."""
+
+    path: Path
+    inode: int
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, path: Path, status: os.stat_result) -> File:
+        return cls(path, status.st_ino, status.st_size, status.st_mtime_ns)
+
+
+def changed(path: Path) -> OSError:
+    return OSError(f"{path} changed while its checkpoint was being read; read it again once it has been saved")
+
+
 @dataclasses.dataclass(frozen=True)
 class Stored:
     name: str
-    path: Path
+    file: File  # when its header was read
     offset: int
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -36,6 +55,12 @@ class Stored:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    @property
+    def may_be_codes(self) -> bool:
+        """Whether the tensor may hold quantized elements: a byte each or less, or several packed in an integer."""
+        is_packed = self.dtype.kind in "iu" and "weight" in self.name.rpartition(".")[2]
+        return self.dtype != np.bool_ and (self.dtype.itemsize == 1 or is_packed)
+
     def transposed(self) -> Stored:
         return dataclasses.replace(self, shape=swap_last_two(self.shape), is_transposed=not self.is_transposed)
 
@@ -47,10 +72,11 @@ class Stored:
         return self.reshaped((*self.shape[:-2], math.prod(self.shape[-2:])))
 
     def read(self) -> np.ndarray:
-        """Not a memory map, which a CPU array would alias and so keep resident and tied to the file."""
-        flat = np.fromfile(self.path, np.uint8, self.nbytes, offset=self.offset)
-        if flat.size != self.nbytes:
-            raise ValueError(f"{self.path} was cut short inside {self.name} while it was being read")
+        """Copies the tensor out. A CPU array would alias a memory map, and so stay tied to the file."""
+        with self.file.path.open("rb") as opened:
+            flat = np.fromfile(opened, np.uint8, self.nbytes, offset=self.offset)
+            if File.of(self.file.path, os.fstat(opened.fileno())) != self.file:
+                raise changed(self.file.path)
         if self.is_transposed:
             return flat.view(self.dtype).reshape(swap_last_two(self.shape)).mT
         return flat.view(self.dtype).reshape(self.shape)
@@ -64,14 +90,17 @@ def by_name(tensors: Iterable[Stored]) -> dict[str, Stored]:
     named: dict[str, Stored] = {}
     for tensor in tensors:
         if (first := named.setdefault(tensor.name, tensor)) is not tensor:
-            raise ValueError(f"{tensor.name} is stored twice, in {first.path.name} and in {tensor.path.name}")
+            places = f"in {first.file.path.name} and in {tensor.file.path.name}"
+            raise ValueError(f"{tensor.name} is stored twice, {places}")
     return named
 
 
 def check_adjacent(tensors: Iterable[Stored], start: int, alignment: int = 1) -> int:
-    """That each begins where another ends, but for padding. Gives the end of the last."""
+    """Checks that the tensors lie end to end in their file, but for padding. Returns where the last one ends."""
     end = start
     for tensor in sorted(tensors, key=lambda tensor: (tensor.offset, tensor.nbytes)):
+        if (missing := tensor.offset + tensor.nbytes - tensor.file.size) > 0:
+            raise ValueError(f"{tensor.name} ends {missing} bytes past the end of the file, which is truncated")
         if tensor.offset != end:
             fault = "overlaps" if tensor.offset < end else "leaves a gap after"
             raise ValueError(f"{tensor.name} {fault} what precedes it")

@@ -4,12 +4,12 @@ import collections
 
 from jax_blockscale.checkpoints.contents import contents
 from jax_blockscale.checkpoints.entries import Entry
-from jax_blockscale.checkpoints.hub import local_headers
+from jax_blockscale.checkpoints.hub import Source
 from jax_blockscale.cli import text
 
 
-def run(source: str, summary: bool) -> None:
-    with local_headers(source) as path:
+def run(source: str, revision: str | None, subfolder: str | None, summary: bool) -> None:
+    with Source(source, revision, subfolder).local_headers() as path:
         entries = contents(path)
     if not summary:
         rows = [

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 
 from jax_blockscale.backends import registry
+from jax_blockscale.checkpoints.shards import size_in_bytes
 from jax_blockscale.cli import info, inspect, quantize, selftest
 from jax_blockscale.cli.text import printable
 from jax_blockscale.formats import RULES, SPECS, Format
 
 _PROGRAM = "jax-blockscale"
 _FAILED, _INTERRUPTED, _PIPE_CLOSED = 1, 130, 141
-_SOURCE = "a folder, a .safetensors or .gguf file, or a hub id"
 _EXAMPLES = """examples:
   jax-blockscale info
   jax-blockscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4 --format nvfp4
@@ -70,18 +70,18 @@ def _parser() -> argparse.ArgumentParser:
         description="List a checkpoint's tensors as load would return them. Only the headers are read and checked.",
     )
     command.set_defaults(run=inspect.run)
-    command.add_argument("source", help=_SOURCE)
+    _add_source(command)
     command.add_argument("--summary", action="store_true", help="show only the totals for each format")
 
     command = commands.add_parser(
         "quantize",
         help="write a quantized copy of a checkpoint, and show each layer's error",
-        description="Quantize a checkpoint one tensor at a time, along each weight's last axis, and copy its config "
-        "and tokenizer. By default it takes every matrix named *.weight and every quantized tensor, except "
-        "embeddings, heads, routers and norms.",
+        description="Quantize a checkpoint one tensor at a time, along each layer's inputs, and copy the model's "
+        "other files. By default it takes the linear layers that other tools can read in that format, except heads, "
+        "routers and vision or audio towers.",
     )
     command.set_defaults(run=quantize.run)
-    command.add_argument("source", help=_SOURCE)
+    _add_source(command)
     command.add_argument("destination", type=Path, help="the folder to write")
     names = [name.lower() for name in Format.__members__]
     command.add_argument("-f", "--format", required=True, type=_format, help=f"one of {', '.join(names)}")
@@ -89,6 +89,7 @@ def _parser() -> argparse.ArgumentParser:
     for option, effect in ("--include", "take just the tensors"), ("--exclude", "leave alone the tensors"):
         help = f"{effect} whose whole names match, as in '*.mlp.*'; may be repeated"
         command.add_argument(option, action="append", default=[], metavar="PATTERN", help=help)
+    command.add_argument("--max-shard-size", type=_size, metavar="SIZE", help="split the weights into files, as in 5GB")
     command.add_argument("--overwrite", action="store_true", help="replace files in a destination that is not empty")
 
     command = commands.add_parser(
@@ -103,6 +104,19 @@ def _parser() -> argparse.ArgumentParser:
     help = "run just the checks whose whole names match, as in '*ragged'; may be repeated"
     command.add_argument("--only", action="append", default=[], metavar="PATTERN", help=help)
     return parser
+
+
+def _add_source(command: argparse.ArgumentParser) -> None:
+    command.add_argument("source", help="a folder, a .safetensors or .gguf file, an index, or a hub id")
+    command.add_argument("--revision", help="a hub repository's branch, tag or commit")
+    command.add_argument("--subfolder", help="the checkpoint's folder within the source")
+
+
+def _size(size: str) -> int:
+    try:
+        return size_in_bytes(size)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("max_shard_size=")) from error
 
 
 def _format(name: str) -> Format:

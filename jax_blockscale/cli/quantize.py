@@ -1,43 +1,33 @@
 """`jax-blockscale quantize`."""
 
+import collections
 import dataclasses
-import fnmatch
 import functools
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.checkpoints import files
-from jax_blockscale.checkpoints.contents import contents
-from jax_blockscale.checkpoints.entries import Entry, quantized_type
-from jax_blockscale.checkpoints.hub import local_path
+from jax_blockscale.checkpoints import activations, companions, files, layers
+from jax_blockscale.checkpoints.contents import contents, weight_files
+from jax_blockscale.checkpoints.conventions import Model
+from jax_blockscale.checkpoints.entries import Entry
+from jax_blockscale.checkpoints.hub import Source
 from jax_blockscale.checkpoints.save import write
 from jax_blockscale.cli import text
+from jax_blockscale.cli.selection import Selection, select, with_types
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.quantize import dequantize, quantize
-
-# Embeddings, heads, routers and norms, as transformers and GGUF name them.
-_SENSITIVE = re.compile(
-    r"embed|embd|norm|router|^output\.|"
-    r"(^|\.)(wte|wpe|shared|(\w+_)?head|classifier|score|gate|\w+_gate_inp\w*|shared_expert_gate)\.weight$"
-)
-_COMPANIONS = (
-    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "spiece.model"),
-    *("*.tiktoken", "chat_template.*", "generation_config.json", "*processor_config.json", "LICENSE*", "NOTICE*"),
-    *("configuration_*.py", "modeling_*.py", "tokenization_*.py"),
-)
 
 
 @dataclasses.dataclass(frozen=True)
 class Error:
-    """Sums of squares."""
+    """The sums of the squares of a tensor's error and of its values."""
 
     of_error: float = 0.0
     of_values: float = 0.0
@@ -51,102 +41,129 @@ class Error:
 
 def run(
     source: str,
+    revision: str | None,
+    subfolder: str | None,
     destination: Path,
     format: Format,
     scale_rule: str | None,
     include: Sequence[str],
     exclude: Sequence[str],
+    max_shard_size: int | None,
     overwrite: bool,
 ) -> None:
     if not overwrite and files.names_in(destination, "*"):
         raise FileExistsError(f"{destination} is not empty; give another folder, or --overwrite")
-    path = local_path(source, _COMPANIONS)
-    folder = path if path.is_dir() else path.parent
-    _check_apart(destination, path, folder)
-    before = contents(path)
-    chosen = _choose(before, format, include, exclude)
-    errors: dict[str, Error] = {}
+    path = Source(source, revision, subfolder).local_path(companions.is_companion)
+    folder, (weights, _) = path if path.is_dir() else path.parent, weight_files(path)
+    # The source may be made of links to the files that would be replaced.
+    if destination.resolve() in {folder.resolve(), *(each.resolve().parent for each in weights)}:
+        raise ValueError(f"{destination} holds the source; give another folder")
+    model = Model(contents(path), files.read_json(folder / files.CONFIG))
+    selection = select(model, format, include, exclude)
+    quantizer = _Quantizer(model.entries, selection, scale_rule)
 
-    def read(name: str) -> QuantizedArray:
-        q, errors[name] = _quantize(before[name].read(), format, scale_rule)
+    after = {
+        name: entry._replace(read=functools.partial(quantizer.read, name)) if name in selection.chosen else entry
+        for name, entry in with_types(selection.chosen, model).entries.items()
+        if not any(weight in selection.chosen for weight in activations.weight_of(name))
+    }
+    write(
+        destination,
+        after,
+        config=model.config,
+        companions=companions.find(path, weights, destination),
+        is_private=selection.is_private,
+        max_shard_size=max_shard_size,
+    )
+    _report(model.entries, after, selection, quantizer.errors, format)
+
+
+class _Quantizer:
+    """Quantizes tensors as they are written, and keeps their errors."""
+
+    def __init__(self, entries: Mapping[str, Entry], selection: Selection, scale_rule: str | None) -> None:
+        self._entries, self._chosen, self._scale_rule = entries, selection.chosen, scale_rule
+        self._fused = collections.defaultdict(list)
+        for name, choice in selection.chosen.items():
+            if choice.type.format is Format.NVFP4 and choice.type.ndim == 2:
+                self._fused[layers.fused_group(name)].append(name)
+        self._tensor_scales: dict[str, np.ndarray] = {}
+        self.errors: dict[str, Error] = {}
+
+    def read(self, name: str) -> QuantizedArray:
+        (type, is_transposed), tensor_scale = self._chosen[name], self._shared_tensor_scale(layers.fused_group(name))
+        x = self._entries[name].read()
+        q, self.errors[name] = self._quantize(x.mT if is_transposed else x, type.format, type.axis, tensor_scale)
         return q
 
-    after = dict(before)
-    for name in chosen:
-        old = before[name].type
-        axis, shape = (old.axis, old._stored_shape) if before[name].is_quantized else (-1, old.shape)
-        type = quantized_type(format, shape, old.dtype, axis)
-        after[name] = Entry(type, functools.partial(read, name), has_one_tensor_scale=old.ndim == 2)
-    companions = sorted({folder / name for pattern in _COMPANIONS for name in files.names_in(folder, pattern)})
-    write(destination, after, files.read_json(folder / files.CONFIG), [each for each in companions if each.is_file()])
+    def _shared_tensor_scale(self, group: str) -> np.ndarray | None:
+        """Returns the tensor scale that a group's matrices would have as one. It reads them an extra time."""
+        if len(self._fused[group]) > 1 and group not in self._tensor_scales:
+            amax = max(float(_finite_amax(self._entries[name].read())) for name in self._fused[group])
+            self._tensor_scales[group] = np.asarray(
+                quantize(np.array([amax], np.float32), Format.NVFP4).to_packed().tensor_scale
+            )
+        return self._tensor_scales.get(group)
 
+    def _quantize(self, x: Any, format: Format, axis: int, tensor_scale: Any) -> tuple[QuantizedArray, Error]:
+        """Takes one matrix at a time, since a stack of experts is too large to expand."""
+        if x.ndim > 2:
+            parts, errors = zip(*(self._quantize(matrix, format, axis, tensor_scale) for matrix in x), strict=True)
+            return jax.tree.map(lambda *leaves: np.stack(leaves), *parts), sum(errors, Error())
+        q, by_row = jax.device_get(_quantize_matrix(x, tensor_scale, format, axis, self._scale_rule))
+        error = Error(*(float(np.square(norms, dtype=np.float64).sum()) for norms in by_row))
+        if not math.isfinite(error.of_error + error.of_values):
+            raise ValueError(
+                "it holds NaN or infinity, which would spread to the rest of a block; leave it out with --exclude"
+            )
+        return q, error
+
+
+def _values(x: Any) -> jax.Array:
+    return dequantize(x, np.float32) if isinstance(x, QuantizedArray) else x
+
+
+@jax.jit
+def _finite_amax(x: Any) -> jax.Array:
+    magnitudes = jnp.abs(_values(x))
+    return jnp.max(magnitudes, where=jnp.isfinite(magnitudes), initial=0)
+
+
+@functools.partial(jax.jit, static_argnames=("format", "axis", "scale_rule"))
+def _quantize_matrix(
+    x: Any, tensor_scale: jax.Array | None, format: Format, axis: int, scale_rule: str | None
+) -> tuple[QuantizedArray, list[jax.Array]]:
+    """Returns the quantized matrix, and the norms of the rows of its error and of its values."""
+    q = quantize(values := _values(x), format, axis=axis, scale_rule=scale_rule, tensor_scale=tensor_scale)
+    values = values.astype(np.float32)
+    return q, [jnp.linalg.norm(each, axis=-1) for each in (dequantize(q, np.float32) - values, values)]
+
+
+def _report(
+    before: Mapping[str, Entry],
+    after: Mapping[str, Entry],
+    selection: Selection,
+    errors: dict[str, Error],
+    format: Format,
+) -> None:
     def sizes(names: Sequence[str]) -> list[str]:
-        return [text.size(sum(entries[name].nbytes for name in names)) for entries in (before, after)]
+        return [text.size(sum(each[name].nbytes for name in names if name in each)) for each in (before, after)]
 
+    chosen = list(selection.chosen)
     rows = [(name, text.shape(before[name].type.shape), *sizes([name]), errors[name]) for name in chosen]
     total = ("total", "", *sizes(chosen), sum(errors.values(), Error()))
     text.print_table([("tensor", "shape", "before", "after", "relative RMS error"), *rows, total], "<>>>>")
+    if selection.left:
+        print()
+        text.print_table([("left plain", "because it is"), *selection.left.items()], "<<")
+
     was, now = sizes(list(before))
     print(f"\nQuantized {len(chosen)} of {len(before)} tensors to {format}; the checkpoint went from {was} to {now}.")
-
-
-def _check_apart(destination: Path, source: Path, folder: Path) -> None:
-    """The source may be a link to the file that would be replaced."""
-    weights = destination / files.WEIGHTS
-    read = list(source.glob("*.safetensors")) if source.is_dir() else [source]
-    if destination.resolve() == folder.resolve() or weights.resolve() in [path.resolve() for path in read]:
-        raise ValueError(f"{destination} holds the source; give another folder")
-
-
-def _choose(entries: dict[str, Entry], format: Format, include: Sequence[str], exclude: Sequence[str]) -> list[str]:
-    """Of the names. What is in `format` already is copied."""
-    possible = [
-        name for name, entry in entries.items() if entry.type.ndim >= 2 and entry.type.dtype in checks.FLOAT_DTYPES
-    ]
-    if include:
-        wanted = _matching(possible, include, "--include", "floating-point matrix")
-    else:
-        # A plain tensor of more axes may be a convolution, or experts that are stored either way round.
-        linear = (
-            name
-            for name in possible
-            if entries[name].is_quantized or (name.endswith(".weight") and entries[name].type.ndim == 2)
-        )
-        wanted = {name for name in linear if not _SENSITIVE.search(name)}
-    wanted -= _matching(list(entries), exclude, "--exclude", "tensor")
-    chosen = [name for name in possible if name in wanted and getattr(entries[name].type, "format", None) != format]
-    if not chosen:
-        raise ValueError(f"there is nothing to quantize to {format}; see what inspect lists, and choose with --include")
-    return chosen
-
-
-def _matching(names: list[str], patterns: Sequence[str], option: str, kind: str) -> set[str]:
-    matching: set[str] = set()
-    for pattern in patterns:
-        if not (matches := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
-            raise ValueError(f"{option} {pattern!r} matches no {kind}; it must match a whole name, as '*.mlp.*' does")
-        matching.update(matches)
-    return matching
-
-
-def _quantize(x: Any, format: Format, scale_rule: str | None) -> tuple[QuantizedArray, Error]:
-    """One matrix at a time, since a stack of experts is too large to expand."""
-    if x.ndim > 2:
-        parts, errors = zip(*(_quantize(matrix, format, scale_rule) for matrix in x), strict=True)
-        return jax.tree.map(lambda *leaves: np.stack(leaves), *parts), sum(errors, Error())
-    q, by_row = jax.device_get(_quantize_matrix(x, format, scale_rule))
-    error = Error(*(float(np.square(norms, dtype=np.float64).sum()) for norms in by_row))
-    if not math.isfinite(error.of_error + error.of_values):
-        raise ValueError(
-            "it holds NaN or infinity, which would spread to the rest of a block; leave it out with --exclude"
-        )
-    return q, error
-
-
-@functools.partial(jax.jit, static_argnames=("format", "scale_rule"))
-def _quantize_matrix(x: Any, format: Format, scale_rule: str | None) -> tuple[QuantizedArray, list[jax.Array]]:
-    """And the norms of the rows of its error and of its values."""
-    values, axis = (dequantize(x, np.float32), x.axis) if isinstance(x, QuantizedArray) else (x, -1)
-    q = quantize(values, format, axis=axis, scale_rule=scale_rule)
-    values = values.astype(np.float32)
-    return q, [jax.numpy.linalg.norm(each, axis=-1) for each in (dequantize(q, np.float32) - values, values)]
+    if dropped := [name for name in before if name not in after]:
+        print(f"Dropped {len(dropped)} tensors that went with the former format, such as {text.printable(dropped[0])}.")
+    if selection.is_private:
+        print("Only jax_blockscale can read this checkpoint: no scheme of other tools holds all its tensors.")
+    elif format is Format.FP8_1X128:
+        print("transformers can read this checkpoint, but vLLM has no scheme for fp8_1x128.")
+    elif format is Format.FP8_128X128 and any(size % 128 for name in chosen for size in after[name].type.shape[-2:]):
+        print("Some matrices end inside a block. transformers 5.27 misreads those when it dequantizes them.")

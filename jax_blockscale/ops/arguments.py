@@ -7,10 +7,11 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jax_blockscale import checks
+from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import MatmulOptions
-from jax_blockscale.formats import Format, as_format
+from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.call import Operand
 from jax_blockscale.precision import Precision
 from jax_blockscale.sharding import types
@@ -22,11 +23,20 @@ def operand(value: Any, argument: str, contracted: int) -> Operand:
     if checked.ndim == 0:
         raise ValueError(f"{argument} must have at least one axis, but it is a scalar")
     if isinstance(checked, QuantizedArray) and checked.ndim > 1 and checked.axis != contracted:
+        if SPECS[checked.format].block_rows > 1:
+            return _blocked_along_other_axis(checked)
         raise ValueError(
             f"{argument} of shape {checked.shape} is blocked along axis {checked.axis}, but the product contracts axis "
             f"{contracted}; pass {argument}.mT if it is stored transposed, or quantize it with axis={contracted}"
         )
     return checked
+
+
+def _blocked_along_other_axis(q: QuantizedArray) -> QuantizedArray:
+    """Square blocks serve either axis, so the same values need only their bytes transposed."""
+    (data, scales, _), (*_, rows, length) = q.to_packed(), q._stored_shape
+    packed = Packed(pad_to(data[..., :length].mT, SPECS[q.format].capacity(rows)), scales.mT, None)
+    return QuantizedArray._wrap(packed, q.format, length=rows, axis=-3 - q.axis, dtype=q.dtype)
 
 
 def options(x: Operand, input_format: Any, precision: Any, split_k: Any, implementation: Any) -> MatmulOptions:

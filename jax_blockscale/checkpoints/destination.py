@@ -1,0 +1,50 @@
+"""What a save finds in its folder: the files that it replaces, and those that it must leave alone."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import NamedTuple
+
+from jax_blockscale.checkpoints import files, manifest
+from jax_blockscale.checkpoints.contents import contents
+from jax_blockscale.checkpoints.safetensors_file import Header, read_header
+
+_OF_LAYOUT = ("quantization_config", "_quantization_metadata")  # keys of other tools' metadata
+
+
+class Destination(NamedTuple):
+    replaced: list[str]  # the index first, and then the files of weights
+    metadata: dict[str, str]  # of the replaced weights
+    is_quantized: bool  # whether they are
+    neighbour: str | None  # another tool's quantized file, which needs the folder's configs
+
+    @classmethod
+    def of(cls, folder: Path, names: Collection[str]) -> "Destination":
+        """Surveys a folder that is to hold the tensors `names`, and refuses one with another checkpoint's shards."""
+        headers = {name: _header(folder / name) for name in files.names_in(folder, "*.safetensors")}
+        indexes = files.names_in(folder, files.INDEXES)
+        indexed = set(files.read_index(folder / files.INDEX).values()) if files.INDEX in indexes else set()
+        shards = [name for name in headers if ("-of-" in name or name in indexed) and name != files.WEIGHTS]
+        foreign = [name for name in shards if not (name.startswith("model-") and manifest.describes(headers[name]))]
+        if foreign and indexed.issuperset(foreign) and all(name in names for name in contents(folder / files.INDEX)):
+            foreign = []  # every tensor in them is being saved again
+        if foreign := foreign + [name for name in indexes if name != files.INDEX]:
+            raise FileExistsError(
+                f"{folder} holds {foreign[0]}, of a sharded checkpoint; remove that or use another folder"
+            )
+
+        weights = [name for name in (files.WEIGHTS, *shards) if name in headers]
+        metadata = headers[weights[0]].metadata if weights else {}
+        quantized = [name for name, header in headers.items() if any(each.may_be_codes for each in header.tensors)]
+        return cls(
+            [*indexes, *weights],
+            {key: value for key, value in metadata.items() if key not in _OF_LAYOUT and isinstance(value, str)},
+            any(name in quantized for name in weights),
+            next((name for name in quantized if name not in weights and not manifest.describes(headers[name])), None),
+        )
+
+
+def _header(path: Path) -> Header:
+    try:
+        return read_header(path)
+    except (OSError, ValueError):  # a damaged file is no reason not to save
+        return Header([], {})

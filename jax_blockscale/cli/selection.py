@@ -1,0 +1,127 @@
+"""Decides which tensors `jax-blockscale quantize` takes, and along which axis."""
+
+import fnmatch
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax_blockscale import checks
+from jax_blockscale.checkpoints import conventions, layers
+from jax_blockscale.checkpoints.conventions import Model
+from jax_blockscale.checkpoints.entries import quantized_type
+from jax_blockscale.checkpoints.layers import Kind
+from jax_blockscale.formats import Format
+
+_NO_PLACE = "in a layer whose K ends inside a block, which other tools cannot read"
+
+
+class Choice(NamedTuple):
+    """What becomes of one tensor."""
+
+    type: Any  # a `QuantizedArray` of `ShapeDtypeStruct`s
+    is_transposed: bool = False  # it is a plain [E, K, N] stack, and becomes [E, N, K] as `load` returns experts
+
+
+class Selection(NamedTuple):
+    chosen: dict[str, Choice]
+    left: dict[str, str]  # for each matrix that stays plain unasked, words that complete "it is"
+    is_private: bool  # other tools cannot read the result
+
+
+def select(model: Model, format: Format, include: Sequence[str], exclude: Sequence[str]) -> Selection:
+    entries = model.entries
+    kinds = layers.kinds({name: entry.type.shape for name, entry in entries.items()}, model.config)
+    possible = {name: kind for name, kind in kinds.items() if entries[name].type.dtype in checks.FLOAT_DTYPES}
+    excluded = _matching(list(entries), exclude, "--exclude", "tensor")
+    choices = {name: _choice(name, kind, model, format) for name, kind in possible.items() if name not in excluded}
+    left: dict[str, str] = {}
+    if include:
+        wanted = _matching(list(possible), include, "--include", "floating-point matrix")
+    else:
+        left = _left_alone(possible, choices, model, format)
+        wanted = possible.keys() - left.keys()
+
+    # What is in `format` already is copied, unless it must share a new tensor scale.
+    changing = {name for name in wanted & choices.keys() if getattr(entries[name].type, "format", None) != format}
+    fused = {layers.fused_group(name) for name in changing} if format is Format.NVFP4 else set()
+    chosen = {
+        name: choice
+        for name, choice in choices.items()
+        if name in changing or (name in wanted and layers.fused_group(name) in fused)
+    }
+    left = {name: reason for name, reason in left.items() if name in choices and not entries[name].is_quantized}
+    if not chosen:
+        surprising = [name for name in left if kinds[name] in (Kind.LINEAR, Kind.CONV1D)]
+        example = f" ({surprising[0]} is {left[surprising[0]]})" if surprising else ""
+        raise ValueError(
+            f"there is nothing to quantize to {format}{example}; see what inspect lists, and choose with --include"
+        )
+
+    after = with_types(chosen, model)
+    is_private = conventions.describe(after).is_private
+    if is_private and not include and format in conventions.COMPRESSED_FORMATS and not _is_private(model):
+        odd = next((name for name, entry in after.quantized.items() if entry.type.ndim > 2), None)
+        odd = odd or next(name for name in after.quantized if not conventions.is_public(name, after))
+        raise ValueError(
+            f"no scheme that other tools read holds {odd}, in {after.entries[odd].type.format}, with the other "
+            "weights; to write a file that only jax_blockscale reads, choose the tensors with --include"
+        )
+    # No other tool would look for these in a quantized form.
+    return Selection(chosen, left, is_private or any(kinds[name] in (Kind.TABLE, Kind.ROUTER) for name in chosen))
+
+
+def _left_alone(kinds: dict[str, Kind], choices: dict[str, Choice], model: Model, format: Format) -> dict[str, str]:
+    """Returns the matrices that are not quantized by default, each with the reason."""
+    taken = (Kind.LINEAR, Kind.TOWER, Kind.CONV1D, Kind.OTHER)  # if they are quantized already
+    left = {
+        name: str(kind)
+        for name, kind in kinds.items()
+        if kind is not Kind.LINEAR and not (kind in taken and model.entries[name].is_quantized)
+    }
+    if format not in conventions.COMPRESSED_FORMATS or _is_private(model):
+        return left
+    after = with_types(choices, model)
+    unfit = {name for name in choices.keys() - left.keys() if not conventions.is_public(name, after)}
+    # Loaders run all of a layer's experts under one scheme.
+    unfit_experts = set(map(layers.experts_of, unfit)) - {None}
+    return left | {name: _NO_PLACE for name in kinds if name in unfit or layers.experts_of(name) in unfit_experts}
+
+
+def _choice(name: str, kind: Kind, model: Model, format: Format) -> Choice:
+    old = model.entries[name].type
+    if model.entries[name].is_quantized:
+        return Choice(quantized_type(format, old._stored_shape, old.dtype, old.axis))
+    swapped = (*old.shape[:-2], old.shape[-1], old.shape[-2])
+    if kind is Kind.CONV1D:
+        return Choice(quantized_type(format, swapped, old.dtype, axis=-2))
+    if old.ndim == 3 and _is_inputs_first(name, model):
+        return Choice(quantized_type(format, swapped, old.dtype), is_transposed=True)
+    return Choice(quantized_type(format, old.shape, old.dtype))
+
+
+def _is_inputs_first(stack: str, model: Model) -> bool:
+    beside = [model.entries[name] for name in layers.stacks_beside(stack) if name in model.entries]
+    shown = layers.are_inputs_first(*(entry.type.shape for entry in beside if not entry.is_quantized))
+    is_known = "experts" in stack and layers.model_type(model.config).startswith(layers.INPUTS_FIRST_MODELS)
+    return is_known if shown is None else shown
+
+
+def with_types(chosen: dict[str, Choice], model: Model) -> Model:
+    """Returns the model with the types that its tensors will have."""
+    changed = {
+        name: model.entries[name]._replace(type=type, has_one_scale=type.format is Format.NVFP4 and type.ndim == 2)
+        for name, (type, _) in chosen.items()
+    }
+    return model._replace(entries={**model.entries, **changed})
+
+
+def _is_private(model: Model) -> bool:
+    return bool(model.earlier(conventions.PRIVATE))
+
+
+def _matching(names: list[str], patterns: Sequence[str], option: str, kind: str) -> set[str]:
+    matching: set[str] = set()
+    for pattern in patterns:
+        if not (matches := [name for name in names if fnmatch.fnmatchcase(name, pattern)]):
+            raise ValueError(f"{option} {pattern!r} matches no {kind}; it must match a whole name, as '*.mlp.*' does")
+        matching.update(matches)
+    return matching
