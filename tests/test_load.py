@@ -199,6 +199,8 @@ def test_configs_as_people_save_them(tmp_path, fixture):
     for text in (
         "\ufeff" + json.dumps(config, indent=2).replace("\n", "\r\n"),
         json.dumps(_shouted(config)),
+        json.dumps(json.loads(json.dumps(config), parse_int=float)),
+        json.dumps(json.loads(json.dumps(config), parse_int=str)),
         json.dumps(_bare(config)),
         json.dumps({"text_config": config}),
     ):

@@ -158,6 +158,12 @@ def test_scales_of_activations_are_declared(tmp_path, format, name, value, store
         assert (calibrated["weights"]["strategy"], written["calibrated.weight_scale"].shape) == ("tensor", (1,))
 
 
+@pytest.mark.parametrize(("format", "name"), [("fp8_row", "input_global_scale"), ("mxfp8", "input_scale")])
+def test_a_scale_that_another_format_left_behind_is_not_declared(tmp_path, format, name):
+    round_trip(tmp_path, {"up.weight": jbs.quantize(np.ones((2, 32), BF16), format), f"up.{name}": np.float32([2])})
+    assert files.config(tmp_path)["quantization_config"]["config_groups"]["group_0"]["input_activations"] is None
+
+
 def test_block_fp8_stacks_keep_their_public_names(tmp_path, rng):
     name = "layers.0.mlp.experts.down_proj"
     round_trip(tmp_path, {name: oracle.random_quantized(rng, "fp8_128x128", (2, 128, 256))})

@@ -14,14 +14,20 @@ DYNAMIC_FP8 = _FP8 | {"strategy": "token", "dynamic": True}
 _STATIC_FP8 = _FP8 | {"strategy": "tensor", "dynamic": False}
 _NVFP4 = _FP8 | {"num_bits": 4, "strategy": "tensor_group", "group_size": 16, "dynamic": "local"}
 _DIVISOR = "input_global_scale"
-# compressed-tensors' own name comes first. The others are Quark's, Mistral's, transformers' and ComfyUI's.
-_MULTIPLIERS = ("input_scale", "input_scale_2", "qscale_act", "activation_scale", "scale_input")
+# compressed-tensors' own name comes first. The others are Mistral's, transformers', ComfyUI's and Quark's.
+_FP8_MULTIPLIERS = ("input_scale", "qscale_act", "activation_scale", "scale_input")
+_MULTIPLIERS = (*_FP8_MULTIPLIERS, "input_scale_2")
+# Beside a weight of another format, such a scale is left over from before it was quantized again.
+_NAMES = {
+    Format.NVFP4: (_DIVISOR, "input_scale", "input_scale_2"),
+    **dict.fromkeys((Format.MXFP4, Format.FP8_ROW, Format.FP8_1X128, Format.FP8_128X128), _FP8_MULTIPLIERS),
+}
 _OF_FORMAT = re.compile(rf"{'|'.join(_MULTIPLIERS)}|(in|out)put_((global_)?scale(_2|_ub)?|zero_point)|weight_shape")
 
 
-def input_scale(module: str, entries: Mapping[str, Entry]) -> str | None:
-    """Names the one calibrated scale of a module's inputs, if it has one."""
-    names = (f"{module}.{leaf}" for leaf in (_DIVISOR, *_MULTIPLIERS))
+def input_scale(weight: str, entries: Mapping[str, Entry]) -> str | None:
+    """Names the one calibrated scale of a quantized weight's inputs, if it has one."""
+    names = (f"{weight.removesuffix('.weight')}.{leaf}" for leaf in _NAMES.get(entries[weight].type.format, ()))
     return next((name for name in names if name in entries and _is_one_float(entries[name])), None)
 
 
@@ -36,7 +42,7 @@ def alias(name: str, entry: Entry, format: Format) -> Alias | None:
     stored = f"{module}.{_DIVISOR if format is Format.NVFP4 else _MULTIPLIERS[0]}"
     if (name, entry.type.shape) == (stored, (1,)):
         return None
-    is_inverted = (leaf == _DIVISOR) != (format is Format.NVFP4)
+    is_inverted = format is Format.NVFP4 and leaf != _DIVISOR
     return Alias(stored, entry.type.shape, entry.type.dtype.name, UNREAD if is_inverted else None)
 
 

@@ -146,7 +146,7 @@ def _block_fp8(name: str, model: Model) -> Record | None:
 
 def _describe_block_fp8(records: dict[str, Record], model: Model) -> Description:
     plain, quantized = model.modules()
-    is_static = any(activations.input_scale(module, model.entries) for module in quantized)
+    is_static = any(activations.input_scale(name, model.entries) for name in records)
     scheme = {
         "quant_method": "fp8",
         "fmt": "e4m3",
@@ -168,7 +168,7 @@ def _compressed_tensors(name: str, model: Model) -> Record | None:
     if format is Format.NVFP4:
         return _record(entry, *names, f"{name}_global_scale", UNREAD) if entry.has_one_scale else None
     # vLLM takes experts with calibrated inputs only if their weights have one scale each.
-    is_calibrated = activations.input_scale(name.removesuffix(".weight"), model.entries) is not None
+    is_calibrated = activations.input_scale(name, model.entries) is not None
     return _record(entry, *names)._replace(is_per_tensor=entry.has_one_scale and is_calibrated)
 
 
@@ -179,7 +179,7 @@ def _describe_compressed_tensors(records: dict[str, Record], model: Model) -> De
         module, format = name.removesuffix(".weight"), Format(record.format)
         weights = _compressed_weights(format, record.is_per_tensor)
         inputs = _dynamic_inputs(weights, earlier)
-        if scale := activations.input_scale(module, model.entries):
+        if scale := activations.input_scale(name, model.entries):
             inputs = activations.declaration(format)
             if alias := activations.alias(scale, model.entries[scale], format):
                 aliases[scale] = alias

@@ -1,11 +1,9 @@
 """`save`."""
 
-import io
 import json
 import logging
 import math
 import os
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -82,14 +80,11 @@ def write(
         found, own_config = Destination.of(folder, entries.keys()), files.read_json(folder / files.CONFIG)
         model = Model(entries, own_config if config is None else config)
         description = conventions.describe(model, is_private=is_private)
-        new_config = _with_scheme(model.config, description.scheme)
-        has_scheme = own_config != _with_scheme(own_config, None) or (folder / files.MODELOPT_CONFIG).exists()
-        if has_scheme and found.neighbour and not found.is_quantized:
+        new_config, others = _with_scheme(model.config, description.scheme), dict(companions or {})
+        if found.neighbour and not found.is_quantized and _has_scheme(folder, own_config):
             if description.scheme or config is not None:
                 raise FileExistsError(f"the config in {folder} describes {found.neighbour}; use another folder")
-            new_config = own_config
-        others = dict(companions or {})
-        if new_config != own_config:
+        elif new_config != own_config:
             others[files.CONFIG] = f"{json.dumps(new_config, indent=2)}\n".encode()
 
         described = description.records | description.aliases
@@ -100,11 +95,7 @@ def write(
                 with stage.draft(name, like) as file:
                     shards.write(file, shard, entries, described, found.metadata, advance)
         for name, source in others.items():
-            with (
-                stage.draft(name) as file,
-                io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as old,
-            ):
-                shutil.copyfileobj(old, file)
+            stage.copy(name, source)
 
         # The weights go first: they describe themselves, so `load` reads them rightly beside the old config.
         shards.publish(stage, planned, found.replaced)
@@ -160,6 +151,10 @@ def _warn_of_unshared(tensor_scales: Mapping[str, int | None]) -> None:
                 name,
             )
             return
+
+
+def _has_scheme(folder: Path, config: Config) -> bool:
+    return config != _with_scheme(config, None) or (folder / files.MODELOPT_CONFIG).exists()
 
 
 def _with_scheme(config: Config, scheme: Config | None) -> Config:

@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import json
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -115,11 +116,17 @@ def _word(settings: Settings, key: str, default: str = "") -> str:
     return str(settings.get(key) or default).strip().lower()
 
 
+def _integer(value: Any) -> int:
+    """Reads a whole number, which tools that rewrite JSON may have turned into 16.0 or "16"."""
+    if not (match := re.fullmatch(r"(-?[0-9]{1,18})(\.0*)?", str(value).strip())):
+        raise TypeError(f"{value!r} is not a whole number")
+    return int(match[1])
+
+
 def _block(element: str, sizes: Any) -> Block:
-    match sizes:
-        case [int(rows), int(columns)] if rows > 0 and columns > 0:
-            return Block(element, rows, columns)
-    raise TypeError(f"a block has two positive sizes, not {sizes!r}")
+    if not isinstance(sizes, list | tuple) or len(sizes) != 2 or min(map(_integer, sizes)) < 1:
+        raise TypeError(f"a block has two positive sizes, not {sizes!r}")
+    return Block(element, *map(_integer, sizes))
 
 
 def _fp8(settings: Settings, module: str) -> list[Block]:
@@ -166,13 +173,13 @@ def _compressed_tensors(settings: Settings, module: str) -> list[Block]:
 
 
 def _compressed_block(weights: Settings) -> Block:
-    kind, bits = _word(weights, "type", "int"), weights.get("num_bits", 8)
+    kind, bits = _word(weights, "type", "int"), _integer(weights.get("num_bits", 8))
     if weights.get("symmetric") is False:
         raise ValueError(f"asymmetric {kind}{bits} weights are an unknown scheme")
     element = _COMPRESSED_ELEMENTS.get(bits, f"fp{bits}") if kind == "float" else f"{kind}{bits}"
     if _word(weights, "strategy") == "block":
         return _block(element, weights.get("block_structure"))
-    return _block(element, [1, size]) if (size := weights.get("group_size") or 0) > 0 else Block(element)
+    return _block(element, [1, size]) if (size := _integer(weights.get("group_size") or 0)) > 0 else Block(element)
 
 
 def _quark(settings: Settings, module: str) -> list[Block]:
@@ -188,7 +195,7 @@ def _quark(settings: Settings, module: str) -> list[Block]:
         raise ValueError(f"Quark weights quantized as {stages} are an unknown scheme")
     kind = _word(weight, "qscheme", "per_group").removeprefix("per_")
     axis, axes = weight.get("ch_axis"), {"group": (-1, 1), "channel": (-2, 0)}.get(kind)
-    if axes and axis is not None and axis not in axes:
+    if axes and axis is not None and _integer(axis) not in axes:
         raise ValueError(f"Quark's per_{kind} scales along ch_axis {axis} are an unknown scheme")
     element = _word(weight, "dtype").removesuffix("_e4m3").removesuffix("_e5m2")
     sizes = {"group": [1, weight.get("group_size")], "block": weight.get("block_size")}

@@ -95,10 +95,9 @@ def publish(stage: Stage, shards: Mapping[str, Shard], replaced: Sequence[str]) 
     first_names = {name: name.replace("model-", mark) for name in shards}
     for name, first_name in first_names.items():
         stage.publish(name, first_name)
-    like = next(iter(first_names.values()))
     _publish_index(stage, {first_names[name]: shard for name, shard in shards.items()})
     _remove(stage, replaced, keep=files.INDEX)
-    if like in shards:
+    if mark == "model-":
         return
     with contextlib.suppress(OSError):  # without hard links the first names stay, and any loader takes them
         for name, first_name in first_names.items():
@@ -113,8 +112,7 @@ def _publish_index(stage: Stage, shards: Mapping[str, Shard]) -> None:
         "metadata": {"total_size": sum(_nbytes(types) for _, types in listed)},
         "weight_map": {stored: file for file, types in listed for stored in types},
     }
-    with stage.draft(files.INDEX) as file:
-        file.write(f"{json.dumps(index, indent=2)}\n".encode())
+    stage.copy(files.INDEX, f"{json.dumps(index, indent=2)}\n".encode())
     stage.publish(files.INDEX)
 
 

@@ -1,7 +1,9 @@
 """Replaces files in a folder by rename, after they have been written in full."""
 
 import contextlib
+import io
 import os
+import shutil
 import stat
 import uuid
 from collections.abc import Iterator
@@ -34,6 +36,11 @@ class Stage:
             yield file
             file.flush()
             os.fsync(file.fileno())
+
+    def copy(self, name: str, source: Path | bytes) -> None:
+        """Makes a draft of the file `name` from another file, or from its contents."""
+        with self.draft(name) as file, io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as old:
+            shutil.copyfileobj(old, file)
 
     def publish(self, name: str, new_name: str | None = None) -> None:
         path = self.folder / (new_name or name)
