@@ -123,7 +123,7 @@ def _entry(value: Any) -> tuple[Entry, int | None]:
     packed = quantized_type(value.format, value._stored_shape, value.dtype, value.axis)
     by_row = _scale_of_each_row(value) if value.format in (Format.NVFP4, Format.FP8_ROW) else None
     values = None if by_row is None else np.unique(_on_host(by_row).view(np.uint32))
-    scale = values[0] if values is not None and len(values) == 1 else None
+    scale = int(values[0]) if values is not None and len(values) == 1 else None
     return Entry(packed, lambda: jax.tree.map(_on_host, unprepare(value)), scale is not None), scale
 
 
