@@ -71,6 +71,11 @@ def copy(fixture, tmp_path):
     return shutil.copytree(FIXTURES / fixture, tmp_path / fixture)
 
 
+def sharded_copy(source, folder):
+    shutil.copy(source / "config.json", write_shards(folder, read(source), count=3))
+    return folder
+
+
 def edit_header(path, edit):
     """`edit` changes the parsed header in place."""
     contents = path.read_bytes()

@@ -1,7 +1,5 @@
 """Hub ids, through the real client and a hub of our own."""
 
-import shutil
-
 import checkpoint_files as files
 import huggingface_hub.constants
 import huggingface_hub.hf_api
@@ -37,9 +35,7 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def sharded(tmp_path):
-    folder = files.write_shards(tmp_path / "sharded", files.read(NVFP4), count=3)
-    shutil.copy(NVFP4 / "config.json", folder)
-    return folder
+    return files.sharded_copy(NVFP4, tmp_path / "sharded")
 
 
 def test_the_hub_gives_only_what_is_needed(sharded, hub):

@@ -1,7 +1,6 @@
 """Where `load` reads from, and where it puts what it reads."""
 
 import json
-import shutil
 import sys
 import tracemalloc
 
@@ -24,9 +23,7 @@ UP = "model.layers.0.mlp.up_proj.weight"
 
 @pytest.fixture
 def sharded(tmp_path):
-    folder = files.write_shards(tmp_path / "sharded", files.read(NVFP4), count=3)
-    shutil.copy(NVFP4 / "config.json", folder)
-    return folder
+    return files.sharded_copy(NVFP4, tmp_path / "sharded")
 
 
 def test_shards_with_and_without_an_index(sharded):

@@ -22,6 +22,7 @@ _NAMES = {
     Format.NVFP4: (_DIVISOR, "input_scale", "input_scale_2"),
     **dict.fromkeys((Format.MXFP4, Format.FP8_ROW, Format.FP8_1X128, Format.FP8_128X128), _FP8_MULTIPLIERS),
 }
+_KEY_SCALE = re.compile(r"(attn|attention|k_proj)\.k_scale\Z")
 _OF_FORMAT = re.compile(rf"{'|'.join(_MULTIPLIERS)}|(in|out)put_((global_)?scale(_2|_ub)?|zero_point)|weight_shape")
 
 
@@ -48,7 +49,7 @@ def alias(name: str, entry: Entry, format: Format) -> Alias | None:
 
 def cache_declaration(entries: Mapping[str, Entry]) -> dict[str, Any] | None:
     """Returns compressed-tensors' `kv_cache_scheme`, if the checkpoint has scales for the cache."""
-    scales = [entry for name, entry in entries.items() if name.endswith(".k_scale") and _is_of_attention(name)]
+    scales = [entry for name, entry in entries.items() if _KEY_SCALE.search(name)]
     if not scales:
         return None
     return _STATIC_FP8 if all(map(_is_one_float, scales)) else _STATIC_FP8 | {"strategy": "attn_head"}
@@ -64,7 +65,3 @@ def weight_of(name: str) -> list[str]:
 
 def _is_one_float(entry: Entry) -> bool:
     return not entry.is_quantized and entry.type.size == 1 and entry.type.dtype in checks.FLOAT_DTYPES
-
-
-def _is_of_attention(name: str) -> bool:
-    return bool(re.search(r"(attn|attention|k_proj)\.k_scale$", name))

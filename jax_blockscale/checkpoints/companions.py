@@ -1,6 +1,5 @@
 """The files that go with a checkpoint's weights: its tokenizer, its code, its licence and whatever else it has."""
 
-import json
 import os
 import re
 from collections.abc import Collection
@@ -30,7 +29,7 @@ def is_companion(name: str) -> bool:
 
 def find(source: Path, weights: Collection[Path], destination: Path) -> dict[str, Path | bytes]:
     """Returns the companions of a checkpoint whose tensors lie in `weights`, by their paths in its folder."""
-    folder = source if source.is_dir() else source.parent
+    folder = files.folder_of(source)
     is_whole_model = source.is_dir() or (
         source.name in (files.WEIGHTS, files.INDEX) and (folder / files.CONFIG).exists()
     )
@@ -50,7 +49,7 @@ def find(source: Path, weights: Collection[Path], destination: Path) -> dict[str
         config = files.read_json(folder / files.MISTRAL_CONFIG)
         if outdated := config.keys() & {"quantization", "quantization_config"}:
             kept = {key: value for key, value in config.items() if key not in outdated}
-            found[files.MISTRAL_CONFIG] = f"{json.dumps(kept, indent=2)}\n".encode()
+            found[files.MISTRAL_CONFIG] = files.json_bytes(kept)
     return found
 
 

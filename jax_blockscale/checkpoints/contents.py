@@ -15,7 +15,7 @@ from jax_blockscale.checkpoints.stored import File, by_name, changed
 
 def contents(path: Path) -> dict[str, Entry]:
     """Lists the tensors of a file, an index or a folder in order of name, with layer 10 after layer 9."""
-    folder = path if path.is_dir() else path.parent
+    folder = files.folder_of(path)
     # Each read of a tensor checks its own file. These decide which files belong together, and what they mean.
     deciding = [folder / name for name in (*files.CONFIGS, *((files.WEIGHTS, files.INDEX) if path == folder else ()))]
     before = [_as_it_is(each) for each in deciding]

@@ -90,6 +90,11 @@ def describe(model: Model, *, is_private: bool = False) -> Description:
     return Description({name: _first_that_fits(name, model) for name in quantized}, {}, {"quant_method": PRIVATE})
 
 
+def has_public_scheme(model: Model) -> bool:
+    """Whether one of other tools' conventions has a place for every quantized tensor."""
+    return any(all(convention.record(name, model) for name in model.quantized) for convention in _CONVENTIONS)
+
+
 def is_public(name: str, model: Model) -> bool:
     """Whether some other tool's convention has a place for a quantized tensor."""
     return any(convention.record(name, model) for convention in _CONVENTIONS)
@@ -133,10 +138,8 @@ def _describe_gpt_oss(records: dict[str, Record], model: Model) -> Description:
 
 
 def _block_fp8(name: str, model: Model) -> Record | None:
-    entry, is_outputs_first = (
-        model.entries[name],
-        not layers.model_type(model.config).startswith(layers.INPUTS_FIRST_MODELS),
-    )
+    entry = model.entries[name]
+    is_outputs_first = not layers.stores_inputs_first(layers.model_type(model.config))
     is_experts = (
         _is_stack(entry) and is_outputs_first and name.endswith((".experts.gate_up_proj", ".experts.down_proj"))
     )
@@ -208,8 +211,8 @@ def _config_groups(schemes: dict[str, Config], plain: set[str]) -> dict[str, Con
     ordered = sorted(members.values(), key=lambda modules: -sum(not layers.experts_of(each) for each in modules))
     groups = {}
     for number, modules in enumerate(ordered):
-        named = [module for module in modules if number or not layers.is_plainly_linear(module)]
-        own = targets.targeting(named, (plain | schemes.keys()) - set(modules)) if named else []
+        named = [module for module in modules if number or layers.kind_by_name(module)]
+        own = targets.targeting(named, (plain | schemes.keys()) - set(modules))
         groups[f"group_{number}"] = {"targets": own if number else ["Linear", *own], **schemes[modules[0]]}
     return groups
 

@@ -35,7 +35,12 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(self.type))
+        return total_nbytes(self.type)
+
+
+def total_nbytes(types: Any) -> int:
+    """Returns the size of a tree of `ShapeDtypeStruct`s."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(types))
 
 
 class TensorScale(NamedTuple):

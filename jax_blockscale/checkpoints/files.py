@@ -33,6 +33,15 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
+def json_bytes(contents: dict[str, Any]) -> bytes:
+    return f"{json.dumps(contents, indent=2)}\n".encode()
+
+
+def folder_of(source: Path) -> Path:
+    """Returns the folder that holds a checkpoint's configs, given that folder or one of its files."""
+    return source if source.is_dir() else source.parent
+
+
 def names_in(folder: Path, pattern: str) -> list[str]:
     """Lists the matching files but for hidden ones: macOS puts a `._` file beside each one that it copies."""
     return sorted(path.name for path in folder.glob(pattern) if not path.name.startswith("."))

@@ -5,24 +5,17 @@ makes an array of each string in a vocabulary, which takes seconds. The tensors'
 """
 
 import io
-import math
 import os
 import struct
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import ml_dtypes
-import numpy as np
-
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.extras import require
+from jax_blockscale.checkpoints.safetensors_file import DTYPES
 from jax_blockscale.checkpoints.stored import File, Stored, check_adjacent
 
-_PLAIN = {
-    **{f"F{bits}": np.dtype(f"<f{bits // 8}") for bits in (16, 32, 64)},
-    **{f"I{bits}": np.dtype(f"<i{bits // 8}") for bits in (8, 16, 32, 64)},
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-}
+_PLAIN = {name: DTYPES[name] for name in ("BF16", "F16", "F32", "F64", "I8", "I16", "I32", "I64")}
 # The `struct` code of each type of scalar, by its number in the file.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
@@ -47,7 +40,7 @@ def read_header(path: Path, file_count: int) -> list[tuple[Stored, Any]]:
                 kind = gguf.GGMLQuantizationType(number)
                 if kind.name not in _PLAIN:
                     shape = gguf.quant_shape_to_byte_shape(shape or (1,), kind)
-            tensor = Stored(name, file, start + offset, _PLAIN.get(kind.name, np.dtype(np.uint8)), shape)
+            tensor = Stored(name, file, start + offset, _PLAIN.get(kind.name, DTYPES["U8"]), shape)
             listed.append((tensor, None if kind.name in _PLAIN else kind))
         if (end := check_adjacent([tensor for tensor, _ in listed], start, alignment)) < file.size:
             raise ValueError(f"{file.size - end} bytes follow the last tensor")
@@ -91,7 +84,7 @@ class _Cursor:
             raise ValueError(f"it has a value of the unknown type {kind}")
         inner, count = self._unpack("IQ")
         if inner in _SCALARS:
-            return self._skip(count, struct.calcsize(f"<{_SCALARS[inner]}"))
+            return self._skip(count * struct.calcsize(f"<{_SCALARS[inner]}"))
         self._expect(count)
         for _ in range(count):
             self._value(inner)
@@ -103,8 +96,8 @@ class _Cursor:
         self._left -= nbytes
         return struct.unpack(f"<{codes}", self._file.read(nbytes))
 
-    def _skip(self, *factors: int) -> None:
-        self._expect(nbytes := math.prod(factors))
+    def _skip(self, nbytes: int) -> None:
+        self._expect(nbytes)
         self._left -= nbytes
         self._file.seek(nbytes, io.SEEK_CUR)
 

@@ -103,7 +103,7 @@ class _Repository:
             place = f"the hub cannot be reached ({self._unlisted}), and the cache's copy of {place}"
         chosen = files.choose([name for name in self._names if "/" not in name and name[0] != "."], place)
         is_index = files.is_index(chosen[0])
-        self.fetch([*chosen * is_index, *(name for name in files.CONFIGS if name in self._names)])
+        self.fetch([*(chosen if is_index else ()), *(name for name in files.CONFIGS if name in self._names)])
         return sorted(set(files.read_index(self.folder / chosen[0]).values())) if is_index else chosen
 
     def others(self, is_wanted: Callable[[str], bool]) -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 Shape = tuple[int, ...]
 
 # Model types begin with these if their stacks of experts are [E, K, N].
-INPUTS_FIRST_MODELS = ("gpt_oss", "llama4", "aria")
+_INPUTS_FIRST_MODELS = ("gpt_oss", "llama4", "aria")
 _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
 
@@ -70,7 +70,7 @@ def kinds(shapes: Mapping[str, Shape], config: Mapping[str, Any]) -> dict[str, K
 
     def kind(name: str, shape: Shape) -> Kind:
         module = name.removesuffix(".weight")
-        if named := next((kind for kind, pattern in _KINDS.items() if re.search(pattern, module)), None):
+        if named := kind_by_name(module):
             return named
         if len(shape) > 2 or module == name:
             return Kind.OTHER
@@ -95,8 +95,13 @@ def is_in_tower(module: str) -> bool:
     return bool(re.search(rf"(^|\.)({TOWER})(\.|$)", module))
 
 
-def is_plainly_linear(module: str) -> bool:
-    return not any(re.search(pattern, module) for pattern in _KINDS.values())
+def kind_by_name(module: str) -> Kind | None:
+    """Returns what a module's name alone shows it to be, or None if it may be a linear layer."""
+    return next((kind for kind, pattern in _KINDS.items() if re.search(pattern, module)), None)
+
+
+def stores_inputs_first(model_type: str) -> bool:
+    return model_type.startswith(_INPUTS_FIRST_MODELS)
 
 
 def tied_heads(config: Mapping[str, Any]) -> set[str]:

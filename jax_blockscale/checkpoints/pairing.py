@@ -135,7 +135,7 @@ def _is_inputs_first(stack: Stored, tensors: dict[str, Stored], scheme: Scheme) 
     if (shown := layers.are_inputs_first(*shapes)) is not None:
         return shown
     # These two tools write stacks under such names only for Llama 4 and gpt-oss.
-    is_possible = not scheme.model_type or scheme.model_type.startswith(layers.INPUTS_FIRST_MODELS)
+    is_possible = not scheme.model_type or layers.stores_inputs_first(scheme.model_type)
     return True if scheme.method in ("modelopt", "fbgemm-fp8") and is_possible else None
 
 

@@ -1,7 +1,7 @@
 """Finds a weight's format from the dtypes and shapes of its elements and scales."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -90,9 +90,8 @@ def choose(data: Stored, scales: Stored, known: Known) -> Reading:
     return first
 
 
-def _of_blocks(blocks: Iterable[Block], data: Stored, scales: Stored, known: Known) -> list[Reading]:
+def _of_blocks(blocks: Sequence[Block], data: Stored, scales: Stored, known: Known) -> list[Reading]:
     """Returns the readings along one axis: the last, unless a stack is known or shown to be stored inputs first."""
-    blocks = list(blocks)
     stored = [reading for block in blocks for reading in _fits(block, data, scales, known)]
     if known.is_inputs_first is False:
         return stored

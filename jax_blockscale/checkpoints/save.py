@@ -1,6 +1,5 @@
 """`save`."""
 
-import json
 import logging
 import math
 import os
@@ -85,7 +84,7 @@ def write(
             if description.scheme or config is not None:
                 raise FileExistsError(f"the config in {folder} describes {found.neighbour}; use another folder")
         elif new_config != own_config:
-            others[files.CONFIG] = f"{json.dumps(new_config, indent=2)}\n".encode()
+            others[files.CONFIG] = files.json_bytes(new_config)
 
         described = description.records | description.aliases
         planned = shards.plan(entries, described, max_shard_size or math.inf)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -95,7 +96,7 @@ class Scheme:
         """Whether the file is ModelOpt's export for ComfyUI, which does not record if it swizzled the scales."""
         return self.method == "modelopt" and "quantization_config" in self.metadata
 
-    @property
+    @functools.cached_property  # the header lists every layer, and every layer asks
     def has_comfy_header(self) -> bool:
         return "layers" in _embedded(self.metadata, "_quantization_metadata")
 

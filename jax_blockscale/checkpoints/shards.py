@@ -1,8 +1,6 @@
 """Writes tensors into one safetensors file or several, and puts those in place of the old ones in one step."""
 
 import contextlib
-import json
-import math
 import os
 import re
 import uuid
@@ -14,7 +12,7 @@ import numpy as np
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints import files, manifest
-from jax_blockscale.checkpoints.entries import Entry, data_shape
+from jax_blockscale.checkpoints.entries import Entry, data_shape, total_nbytes
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.manifest import Alias, Record
 from jax_blockscale.checkpoints.safetensors_file import METADATA, Writer
@@ -46,11 +44,11 @@ def plan(entries: Mapping[str, Entry], described: Mapping[str, Record | Alias], 
         for stored in types:
             if owners.setdefault(stored, name) is not name:
                 raise ValueError(f"{name} and {owners[stored]} would both be stored as {stored}; rename one")
-        if shards[-1] and nbytes + _nbytes(types) > limit:
+        if shards[-1] and nbytes + total_nbytes(types) > limit:
             shards.append({})
             nbytes = 0
         shards[-1][name] = types
-        nbytes += _nbytes(types)
+        nbytes += total_nbytes(types)
     if len(shards) == 1:
         return {files.WEIGHTS: shards[0]}
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}
@@ -109,10 +107,10 @@ def publish(stage: Stage, shards: Mapping[str, Shard], replaced: Sequence[str]) 
 def _publish_index(stage: Stage, shards: Mapping[str, Shard]) -> None:
     listed = [(file, types) for file, shard in shards.items() for types in shard.values()]
     index = {
-        "metadata": {"total_size": sum(_nbytes(types) for _, types in listed)},
+        "metadata": {"total_size": sum(total_nbytes(types) for _, types in listed)},
         "weight_map": {stored: file for file, types in listed for stored in types},
     }
-    stage.copy(files.INDEX, f"{json.dumps(index, indent=2)}\n".encode())
+    stage.copy(files.INDEX, files.json_bytes(index))
     stage.publish(files.INDEX)
 
 
@@ -122,16 +120,12 @@ def _remove(stage: Stage, names: Sequence[str], keep: str | None = None) -> None
             stage.remove(name)
 
 
-def _nbytes(types: Types) -> int:
-    return sum(math.prod(type.shape) * type.dtype.itemsize for type in types.values())
-
-
 def _write_quantized(writer: Writer, record: Record, q: QuantizedArray) -> Record:
     data, scales, tensor_scale = (np.asarray(leaf) for leaf in q.to_packed())
     writer.write(record.data, data[..., : data_shape(q)[-1]])
     writer.write(record.scales, scales[0] if record.is_per_tensor else scales)
     if record.multiplier is not None:
-        tensor_scale, bits = manifest.inverted(tensor_scale.flat[0] if tensor_scale.size else 1)
+        tensor_scale, bits = manifest.inverted(tensor_scale.flat[0])
         record = record._replace(multiplier=bits)
     if record.tensor_scale is not None:
         writer.write(record.tensor_scale, tensor_scale)

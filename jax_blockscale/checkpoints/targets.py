@@ -40,6 +40,8 @@ def ignoring(plain: Collection[str], quantized: Collection[str]) -> list[str]:
 
 def targeting(modules: Collection[str], rest: Collection[str]) -> list[str]:
     """Returns compressed-tensors' `targets` for `modules` and none of the `rest`."""
+    if not modules:
+        return []
     # transformers finds the experts' group by that word in a pattern.
     if any(map(layers.experts_of, modules)) and not any(map(layers.experts_of, rest)):
         return [EXPERTS, *targeting([module for module in modules if not layers.experts_of(module)], rest)]

@@ -54,7 +54,7 @@ def run(
     if not overwrite and files.names_in(destination, "*"):
         raise FileExistsError(f"{destination} is not empty; give another folder, or --overwrite")
     path = Source(source, revision, subfolder).local_path(companions.is_companion)
-    folder, (weights, _) = path if path.is_dir() else path.parent, weight_files(path)
+    folder, (weights, _) = files.folder_of(path), weight_files(path)
     # The source may be made of links to the files that would be replaced.
     if destination.resolve() in {folder.resolve(), *(each.resolve().parent for each in weights)}:
         raise ValueError(f"{destination} holds the source; give another folder")

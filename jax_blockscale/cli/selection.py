@@ -9,6 +9,7 @@ from jax_blockscale.checkpoints import conventions, layers
 from jax_blockscale.checkpoints.conventions import Model
 from jax_blockscale.checkpoints.entries import quantized_type
 from jax_blockscale.checkpoints.layers import Kind
+from jax_blockscale.checkpoints.stored import swap_last_two
 from jax_blockscale.formats import Format
 
 _NO_PLACE = "in a layer whose K ends inside a block, which other tools cannot read"
@@ -57,7 +58,7 @@ def select(model: Model, format: Format, include: Sequence[str], exclude: Sequen
         )
 
     after = with_types(chosen, model)
-    is_private = conventions.describe(after).is_private
+    is_private = not conventions.has_public_scheme(after)
     if is_private and not include and format in conventions.COMPRESSED_FORMATS and not _is_private(model):
         odd = next((name for name, entry in after.quantized.items() if entry.type.ndim > 2), None)
         odd = odd or next(name for name in after.quantized if not conventions.is_public(name, after))
@@ -90,7 +91,7 @@ def _choice(name: str, kind: Kind, model: Model, format: Format) -> Choice:
     old = model.entries[name].type
     if model.entries[name].is_quantized:
         return Choice(quantized_type(format, old._stored_shape, old.dtype, old.axis))
-    swapped = (*old.shape[:-2], old.shape[-1], old.shape[-2])
+    swapped = swap_last_two(old.shape)
     if kind is Kind.CONV1D:
         return Choice(quantized_type(format, swapped, old.dtype, axis=-2))
     if old.ndim == 3 and _is_inputs_first(name, model):
@@ -101,7 +102,7 @@ def _choice(name: str, kind: Kind, model: Model, format: Format) -> Choice:
 def _is_inputs_first(stack: str, model: Model) -> bool:
     beside = [model.entries[name] for name in layers.stacks_beside(stack) if name in model.entries]
     shown = layers.are_inputs_first(*(entry.type.shape for entry in beside if not entry.is_quantized))
-    is_known = "experts" in stack and layers.model_type(model.config).startswith(layers.INPUTS_FIRST_MODELS)
+    is_known = "experts" in stack and layers.stores_inputs_first(layers.model_type(model.config))
     return is_known if shown is None else shown
 
 
