@@ -140,6 +140,20 @@ def test_experts_that_transformers_itself_misreads(original, tmp_path, format):
     assert_decompressed(export(original("mixtral")[1], tmp_path / "out", format))
 
 
+def test_partial_blocks_that_transformers_itself_misreads(tmp_path, rng):
+    source = files.write(tmp_path / "in", {"up.weight": rng.normal(size=(192, 160)).astype(files.BF16)})
+    exported = export(source, tmp_path / "out", "fp8_128x128")
+    stored = safetensors.torch.load_file(exported / "model.safetensors")
+    block = files.config(exported)["quantization_config"]["weight_block_size"]
+    weights = quantization.QuantizationArgs(type="float", num_bits=8, strategy="block", block_structure=block)
+    theirs = compressors.BaseCompressor.get_value_from_registry("float-quantized").decompress(
+        {"weight": stored["up.weight"], "weight_scale": stored["up.weight_scale_inv"]},
+        quantization.QuantizationScheme(targets=["Linear"], weights=weights),
+    )
+    ours = oracle.values(jbs.load(exported)["up.weight"])
+    np.testing.assert_allclose(theirs["weight"].double().numpy(), ours, rtol=2.0**-24, atol=0)
+
+
 @pytest.mark.parametrize(
     ("model", "format", "options"),
     [
