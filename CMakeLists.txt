@@ -19,15 +19,15 @@ function(find_python_package name folder)
 endfunction()
 
 # These share the GPU's portable headers, and must round as the GPU does.
-set(CONVERSIONS cc/cpu/conversion.cc cc/cpu/tiles_handlers.cc)
+set(CONVERSIONS cc/cpu/quantize.cc cc/cpu/ffi/repack.cc)
 set_source_files_properties(${CONVERSIONS} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing")
 
 # These only check arguments and hand out tasks, and build sooner this way.
-set(PLUMBING cc/module.cc cc/cpu/attention_handler.cc cc/cpu/conversion_handlers.cc cc/cpu/matmul_handler.cc
+set(PLUMBING cc/module.cc cc/cpu/ffi/attention.cc cc/cpu/ffi/quantize.cc cc/cpu/ffi/matmul.cc
              cc/launcher/rocm.cc)
 set_source_files_properties(${PLUMBING} PROPERTIES COMPILE_OPTIONS -O1)
 
-file(GLOB CPU_SOURCES CONFIGURE_DEPENDS cc/cpu/*.cc cc/cpu/levels/*.cc)
+file(GLOB_RECURSE CPU_SOURCES CONFIGURE_DEPENDS cc/cpu/*.cc)
 nanobind_add_module(_jax_blockscale NOMINSIZE cc/module.cc ${CPU_SOURCES})
 find_python_package(jaxlib JAXLIB)
 target_include_directories(_jax_blockscale PRIVATE "${PROJECT_SOURCE_DIR}" cc/host cc/kernels)
@@ -36,11 +36,11 @@ target_compile_options(_jax_blockscale PRIVATE -Wall -Wextra -Wno-psabi)
 
 if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   find_python_package(nvidia.cu13 CUDA_RUNTIME)
-  target_sources(_jax_blockscale PRIVATE cc/launcher/driver.cc cc/launcher/launcher.cc cc/launcher/rocm.cc)
+  target_sources(_jax_blockscale PRIVATE cc/launcher/cuda_driver.cc cc/launcher/cuda.cc cc/launcher/rocm.cc)
   target_include_directories(_jax_blockscale SYSTEM PRIVATE "${CUDA_RUNTIME}/include")
   target_compile_definitions(_jax_blockscale PRIVATE JBS_CUDA_LAUNCHER)
   target_link_libraries(_jax_blockscale PRIVATE ${CMAKE_DL_LIBS})
 endif()
 
 install(TARGETS _jax_blockscale LIBRARY DESTINATION .)
-install(DIRECTORY cc/kernels DESTINATION jax_blockscale/backends/cuda)
+install(DIRECTORY cc/kernels DESTINATION jax_blockscale/backends/gpu)

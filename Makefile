@@ -7,7 +7,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
-NATIVE := pyproject.toml CMakeLists.txt $(wildcard cc/*.h cc/*.cc cc/cpu/*.* cc/cpu/*/* cc/host/*/* cc/kernels/common/* cc/launcher/*)
+NATIVE := pyproject.toml CMakeLists.txt $(shell find cc -name '*.cc' -o -name '*.h') $(shell find cc/host cc/kernels/common -type f)
 
 .PHONY: demo lora train test lint benchmark interop sanitize neon gfx950 bazel
 
@@ -27,13 +27,13 @@ lint: $(VENV)/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	find cc tests/host tests/models tests/*.cc -type f -exec $(BIN)/clang-format --dry-run --Werror {} +
+	find cc tests \( -name '*.cc' -o -name '*.h' -o -name '*.cuh' \) -exec $(BIN)/clang-format --dry-run --Werror {} +
 
 benchmark: $(VENV)/benchmark.installed
-	$(BIN)/python -m benchmarks.matmul $(ARGS)
-	$(BIN)/python -m benchmarks.tiles $(ARGS)
-	$(BIN)/python -m benchmarks.formats $(ARGS)
-	$(BIN)/python -m benchmarks.sm80 $(ARGS)
+	$(BIN)/python -m benchmarks.matmul_fp4 $(ARGS)
+	$(BIN)/python -m benchmarks.tuning.tiles $(ARGS)
+	$(BIN)/python -m benchmarks.matmul_fp6_fp8 $(ARGS)
+	$(BIN)/python -m benchmarks.matmul_sm80 $(ARGS)
 	$(BIN)/python -m benchmarks.moe $(ARGS)
 	$(BIN)/python -m benchmarks.attention $(ARGS)
 	$(BIN)/python -m benchmarks.precision $(ARGS)
@@ -57,14 +57,14 @@ $(INTEROP)/installed: tests/interop/requirements.txt | $(VENV)/test.installed
 
 # The CPU kernels under GCC's AddressSanitizer and UndefinedBehaviorSanitizer. Without optimising, they build soonest.
 SANITIZED ?= build/sanitized
-SANITIZED_TESTS ?= tests/test_cpu_edges.py
+SANITIZED_TESTS ?= tests/backends/cpu/test_edges.py
 SANITIZERS := -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all
-SANITIZED_OBJECTS := $(patsubst %.cc,$(SANITIZED)/%.o,tests/sanitized.cc $(wildcard cc/cpu/*.cc cc/cpu/levels/*.cc))
+SANITIZED_OBJECTS := $(patsubst %.cc,$(SANITIZED)/%.o,tests/backends/cpu/sanitized.cc $(wildcard cc/cpu/*.cc cc/cpu/*/*.cc))
 # Python is not built with them, so their library must come first, and with it the C++ one whose exceptions it wraps.
 sanitize: $(SANITIZED)/handlers.so
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0:alloc_dealloc_mismatch=0 UBSAN_OPTIONS=print_stacktrace=1 \
-	  JBS_TEST_SANITIZED="$(abspath $<)" PYTHONPATH=tests $(BIN)/pytest -p sanitized --capture=sys $(SANITIZED_TESTS) $(ARGS)
+	  JBS_TEST_SANITIZED="$(abspath $<)" PYTHONPATH=tests/backends/cpu $(BIN)/pytest -p sanitized --capture=sys $(SANITIZED_TESTS) $(ARGS)
 
 $(SANITIZED)/handlers.so: $(SANITIZED_OBJECTS)
 	@$(CXX) -shared -Wl,-Bsymbolic $(SANITIZERS) -o $@ $^
@@ -80,8 +80,8 @@ QEMU ?= qemu-aarch64
 neon:
 	mkdir -p build
 	$(ARM_CXX) -std=c++20 -O2 -Wall -Wno-psabi -fno-strict-aliasing -static -I. -Icc/host -Icc/kernels -o build/cpu_levels \
-	  tests/cpu_levels.cc cc/cpu/conversion.cc cc/cpu/levels.cc cc/cpu/matmul.cc cc/cpu/packing.cc \
-	  cc/cpu/levels/neon.cc cc/cpu/levels/portable.cc
+	  tests/backends/cpu/isa.cc cc/cpu/quantize.cc cc/cpu/isa.cc cc/cpu/matmul.cc cc/cpu/packing.cc \
+	  cc/cpu/isa/neon.cc cc/cpu/isa/portable.cc
 	$(QEMU) -cpu max build/cpu_levels
 	$(QEMU) -cpu cortex-a72 build/cpu_levels
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax._src.lib import cuda_versions
 
 import jax_blockscale as jbs
-from benchmarks import report, timing
+from benchmarks.harness import report, timing
 
 HEAD_SIZES = (128, 64)
 PREFILL_TOKENS, PREFILL_WIDTH = 16384, 2048  # in a batch, and over all heads

@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_blockscale as jbs
-from benchmarks import report, timing
+from benchmarks.harness import report, timing
 from jax_blockscale.backends import native
 
 SIZE, TOKENS = 8192, (1, 16, 512)

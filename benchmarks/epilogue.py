@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_blockscale as jbs
-from benchmarks import timing
+from benchmarks.harness import timing
 
 TOKENS = (16, 1024, 8192)
 # Rounding to bfloat16 alone gives 0.0017, and to MXFP8 0.027.

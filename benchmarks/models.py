@@ -24,7 +24,8 @@ from decoder import STEPS_PER_CALL, Decoder
 from weights import Weights
 
 import jax_blockscale as jbs
-from benchmarks import report, shapes
+from benchmarks.harness import report
+from benchmarks.workloads import model_configs as shapes
 from jax_blockscale.nnx import quantize_model
 
 CONTEXT, ROUNDS, STEPS, UNTIMED = 1024, 5, 8 * STEPS_PER_CALL, 2 * STEPS_PER_CALL

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from benchmarks import report, timing
-from benchmarks.experts import TOP_K, WIDTH, Humming, Layer, Ours, plain_moe, routings
+from benchmarks.baselines.moe import TOP_K, WIDTH, Humming, Layer, Ours, plain_moe, routings
+from benchmarks.harness import report, timing
 
 EXPERTS, TOKENS, ROUTINGS = (32, 128), (1, 16, 64, 256, 1024, 8192), ("uniform", "skewed")
 MODES = {"bf16": None, "fp8": "fp8_1x128"}

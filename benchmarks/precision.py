@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 import jax_blockscale as jbs
-from benchmarks import report, timing
+from benchmarks.harness import report, timing
 
 SIZE, TOKENS = 8192, (1, 16, 256, 8192)  # N and K; M
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import torch
 
 import jax_blockscale as jbs
-from benchmarks import report, timing
+from benchmarks.harness import report, timing
 
 SIZE, COPIES = 8192, 8
 

@@ -19,7 +19,8 @@ import jax
 import jax.numpy as jnp
 
 import jax_blockscale as jbs
-from benchmarks import cpu, report, timing
+from benchmarks import cpu
+from benchmarks.harness import report, timing
 
 GROWTH = 10
 FORMAT, CACHE_FORMAT = "mxfp4", "mxfp8"

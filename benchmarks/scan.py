@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_blockscale as jbs
-from benchmarks import timing
+from benchmarks.harness import timing
 
 LAYERS, SIZE = 32, 8192
 

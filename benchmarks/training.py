@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_blockscale as jbs
-from benchmarks import report, timing
+from benchmarks.harness import report, timing
 
 RECIPES = ("fp8", "mxfp8", "nvfp4", "mxfp4")
 SIZE = 8192

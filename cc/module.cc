@@ -1,8 +1,8 @@
 // Hands the FFI handlers to Python, which registers them with JAX.
 #include <nanobind/nanobind.h>
 
-#include "cc/cpu/handlers.h"
-#include "cc/cpu/levels.h"
+#include "cc/cpu/ffi/handlers.h"
+#include "cc/cpu/isa.h"
 #ifdef JBS_CUDA_LAUNCHER
 #include "cc/launcher/launcher.h"
 #endif

@@ -4,6 +4,7 @@ The names below are the public API, with the Flax layers in `jax_blockscale.nnx`
 need Flax, so they are imported on demand: `from jax_blockscale import nnx`. Every other submodule is private.
 """
 
+from jax_blockscale import _pickles  # noqa: F401
 from jax_blockscale.array.from_packed import from_packed
 from jax_blockscale.array.join import concatenate, interleave, stack
 from jax_blockscale.array.pad import pad
@@ -12,23 +13,23 @@ from jax_blockscale.checkpoints.load import load
 from jax_blockscale.checkpoints.save import save
 from jax_blockscale.export import export_checks
 from jax_blockscale.formats import Format
-from jax_blockscale.ops.activations import geglu, swiglu
-from jax_blockscale.ops.attention import dot_product_attention
-from jax_blockscale.ops.attention_fn import make_attention_fn
-from jax_blockscale.ops.dot_general import make_dot_general
-from jax_blockscale.ops.epilogue import apply_epilogue
+from jax_blockscale.ops.attention.api import dot_product_attention
+from jax_blockscale.ops.attention.flax_fn import make_attention_fn
+from jax_blockscale.ops.core.report import KernelReport
+from jax_blockscale.ops.epilogue.activations import geglu, swiglu
+from jax_blockscale.ops.epilogue.api import apply_epilogue
 from jax_blockscale.ops.explain import explain
-from jax_blockscale.ops.kv_cache import KVCache
-from jax_blockscale.ops.matmul import matmul
-from jax_blockscale.ops.moe import moe
+from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.matmul.api import matmul
+from jax_blockscale.ops.matmul.dot_general import make_dot_general
+from jax_blockscale.ops.matmul.ragged_dot import ragged_dot
+from jax_blockscale.ops.matmul.recipe import Recipe
+from jax_blockscale.ops.matmul.reduce_scatter import matmul_reduce_scatter
+from jax_blockscale.ops.matmul.scaled_matmul import scaled_matmul
+from jax_blockscale.ops.moe.api import moe
 from jax_blockscale.ops.placement import device_put, partition_specs
-from jax_blockscale.ops.prepare import prepare, unprepare
-from jax_blockscale.ops.quantize import dequantize, fake_quantize, quantize
-from jax_blockscale.ops.ragged_dot import ragged_dot
-from jax_blockscale.ops.recipe import Recipe
-from jax_blockscale.ops.reduce_scatter import matmul_reduce_scatter
-from jax_blockscale.ops.report import KernelReport
-from jax_blockscale.ops.scaled_matmul import scaled_matmul
+from jax_blockscale.ops.quantize.api import dequantize, fake_quantize, quantize
+from jax_blockscale.ops.quantize.prepare import prepare, unprepare
 
 __all__ = [
     "Format",

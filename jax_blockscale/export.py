@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_blockscale.array import tiling
-from jax_blockscale.array.layouts import Layout
-from jax_blockscale.array.parts import Parts
+from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array.bit_layouts import Layout
+from jax_blockscale.array.padding import Parts
 from jax_blockscale.array.quantized import QuantizedArray, _Static
 from jax_blockscale.backends import native
 from jax_blockscale.formats import Format
-from jax_blockscale.ops.kv_cache import KVCache
+from jax_blockscale.ops.kv_cache.cache import KVCache
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:

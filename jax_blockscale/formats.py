@@ -36,7 +36,7 @@ class Encoding:
 
     @property
     def fields(self) -> tuple[int, ...]:
-        """Of `Encoding` in cc/kernels/common/codes.cuh."""
+        """Of `Encoding` in cc/kernels/common/format/codes.cuh."""
         mantissa = int(np.float32(self.largest).view(np.uint32)) & 0x7FFFFF
         return (self.bits, self.mantissa_bits, self.min_exponent, self.max_exponent, mantissa, int(self.is_integer))
 

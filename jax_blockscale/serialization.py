@@ -16,9 +16,9 @@ from flax.core import meta
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.formats import Format
-from jax_blockscale.ops.kv_cache import KVCache
-from jax_blockscale.ops.prepare import lay_out
-from jax_blockscale.ops.primitive import is_quantized
+from jax_blockscale.ops.core.primitive import is_quantized
+from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.quantize.prepare import lay_out
 
 
 def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:

@@ -9,20 +9,19 @@ import sys
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import amd_tools
-import cards
-import gfx950_simulation
 import jax
-import meshes
 import numpy as np
 import pytest
-import sm120_simulation
-from host_backend import Host
-from kernel_variants import GPU_BACKENDS
 
 from jax_blockscale.backends import native, registry
-from jax_blockscale.backends.cuda import nvidia
+from jax_blockscale.backends.cuda import backend as nvidia
 from jax_blockscale.backends.cuda.device import local_gpu
+from simulators.gfx950 import gfx950_simulator as gfx950_simulation
+from simulators.host.backend import Host
+from simulators.sm120 import sm120_simulator as sm120_simulation
+from support import meshes
+from support.gpu import amd_tools, cards
+from support.gpu.kernel_variants import GPU_BACKENDS
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

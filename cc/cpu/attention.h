@@ -1,5 +1,5 @@
 // Attention on keys and values of any format, which it decodes a tile at a time. Windows, lengths and pages arrive
-// worked out, as View in jax_blockscale/reference/attention/call.py.
+// worked out, as View in jax_blockscale/problems/attention.py.
 #pragma once
 
 #include <array>

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "cc/cpu/levels.h"
-#include "cc/cpu/strip_product.h"
+#include "cc/cpu/isa.h"
+#include "cc/cpu/microkernel.h"
 
 namespace jbs::cpu {
 

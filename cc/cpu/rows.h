@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "common/codes.cuh"
+#include "common/format/codes.cuh"
 
 namespace jbs::cpu {
 

@@ -1,5 +1,5 @@
 // The GPU handlers, one for each platform: they launch whatever kernels their custom call carries.
-// jax_blockscale/backends/cuda/launch.py writes the attributes and describes the calling convention.
+// jax_blockscale/backends/gpu/launch.py writes the attributes and describes the calling convention.
 #pragma once
 
 #include "xla/ffi/api/ffi.h"

@@ -1,4 +1,4 @@
-// What a GPU's custom call carries. jax_blockscale/backends/cuda/launch.py writes it.
+// What a GPU's custom call carries. jax_blockscale/backends/gpu/launch.py writes it.
 #pragma once
 
 #include <cstdint>

@@ -41,7 +41,8 @@ def row_lift(scales: jax.Array, element: Encoding) -> jax.Array:
 def fold_exponents(packed: Packed, spec: Spec) -> tuple[jax.Array, jax.Array]:
     """Returns the power of two that would bring each MX block to the top of E4M3, and which blocks are not zero.
 
-    A subnormal code counts as the smallest normal one. cc/kernels/common/fold_rows.cuh does the same for activations.
+    A subnormal code counts as the smallest normal one.
+    cc/kernels/common/quantize/fold_rows.cuh does the same for activations.
     """
     element, block, exponents = spec.element, spec.block_length(0), packed.scales.astype(jnp.int32) - E8M0_BIAS
     if element.bits == 4:

@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from jax_blockscale.array import indexing, tiling
-from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout
+from jax_blockscale.array import indexing
+from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS, Layout
 from jax_blockscale.array.packed import Packed, packed_types, scales_by_row
-from jax_blockscale.array.parts import Parts
-from jax_blockscale.array.tiling import Tiled
+from jax_blockscale.array.padding import Parts
+from jax_blockscale.array.prepared import Tiled
 from jax_blockscale.formats import SPECS, Format, Scale
 
 Label = TypeVar("Label")
@@ -131,12 +132,12 @@ class QuantizedArray:
         return (self[i] for i in range(len(self)))
 
     def __matmul__(self, other: Any) -> jax.Array:
-        from jax_blockscale.ops.matmul import matmul  # ops imports this module
+        from jax_blockscale.ops.matmul.api import matmul  # ops imports this module
 
         return matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> jax.Array:
-        from jax_blockscale.ops.matmul import matmul
+        from jax_blockscale.ops.matmul.api import matmul
 
         return matmul(other, self)
 
@@ -246,7 +247,7 @@ class QuantizedArray:
 
     def _as(self, layout: Layout | None) -> QuantizedArray:
         """In `layout`, or packed for None, wherever its shards lie."""
-        from jax_blockscale.ops.prepare import lay_out  # ops imports this module
+        from jax_blockscale.ops.quantize.prepare import lay_out  # ops imports this module
 
         self._check_dtypes()
         return self if layout == self._layout else lay_out(self, layout, "reference")
@@ -278,6 +279,8 @@ class QuantizedArray:
     def _replace(self, storage: Packed | Tiled, **changes: Any) -> QuantizedArray:
         return QuantizedArray(storage, dataclasses.replace(self._static, **changes))
 
+
+Operand = jax.Array | QuantizedArray
 
 _LEAF_KEYS: dict[Layout | None, list[Any]] = {
     None: [jax.tree_util.GetAttrKey(name) for name in Packed._fields],

@@ -9,16 +9,15 @@ from typing import Any, NamedTuple, Protocol, Self
 import jax
 import numpy as np
 
-from jax_blockscale.array.layouts import TILE_DEPTH, TILE_ROWS, Layout, Shuffle
+from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.precision import Precision
-from jax_blockscale.reference.attention.call import Attended, Call, Options
-from jax_blockscale.reference.attention.store import Store
-from jax_blockscale.reference.groups import Groups
-from jax_blockscale.reference.matmul import Segments
+from jax_blockscale.problems.attention import Attended, Call, Options
+from jax_blockscale.problems.groups import Groups, Segments
+from jax_blockscale.problems.kv_store import Store
 from jax_blockscale.reference.routing import Dispatched
 
 

@@ -5,7 +5,7 @@ import warnings
 
 import jax
 
-from jax_blockscale.backends.cpu import Cpu
+from jax_blockscale.backends.cpu.backend import Cpu
 from jax_blockscale.backends.cuda.sm80.backend import Sm80
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm100.backend import Sm100

@@ -5,12 +5,14 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from jax_blockscale.checkpoints import files, gguf_file, manifest, pairing
-from jax_blockscale.checkpoints.entries import Entry
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.safetensors_file import Header, read_header
-from jax_blockscale.checkpoints.schemes import Scheme
-from jax_blockscale.checkpoints.stored import File, by_name, changed
+from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.safetensors_file import Header, read_header
+from jax_blockscale.checkpoints.files.stored import File, by_name, changed
+from jax_blockscale.checkpoints.layouts import gguf_blocks as gguf_file
+from jax_blockscale.checkpoints.layouts import manifest, pairing
+from jax_blockscale.checkpoints.layouts.entries import Entry
+from jax_blockscale.checkpoints.layouts.schemes import Scheme
 
 
 def contents(path: Path) -> dict[str, Entry]:

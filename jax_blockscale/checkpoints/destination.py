@@ -4,9 +4,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from jax_blockscale.checkpoints import files, manifest
 from jax_blockscale.checkpoints.contents import contents
-from jax_blockscale.checkpoints.safetensors_file import Header, read_header
+from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.safetensors_file import Header, read_header
+from jax_blockscale.checkpoints.layouts import manifest
 
 _OF_LAYOUT = ("quantization_config", "_quantization_metadata")  # keys of other tools' metadata
 

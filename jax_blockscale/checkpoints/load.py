@@ -10,9 +10,9 @@ from jax.sharding import NamedSharding, Sharding
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.contents import contents
-from jax_blockscale.checkpoints.entries import Entry
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.hub import Source
+from jax_blockscale.checkpoints.files.hub import Source
+from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.checkpoints.progress import progress_bar
 from jax_blockscale.ops.placement import partition_specs
 

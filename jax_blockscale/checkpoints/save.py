@@ -11,16 +11,18 @@ import jax
 import numpy as np
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.checkpoints import conventions, files, layers, shards
-from jax_blockscale.checkpoints.conventions import Config, Description, Model
+from jax_blockscale.checkpoints import shards
 from jax_blockscale.checkpoints.destination import Destination
-from jax_blockscale.checkpoints.entries import Entry, quantized_type
 from jax_blockscale.checkpoints.errors import about
+from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.safetensors_file import DTYPE_NAMES
+from jax_blockscale.checkpoints.files.staging import staged
+from jax_blockscale.checkpoints.layouts import conventions, layers
+from jax_blockscale.checkpoints.layouts.conventions import Config, Description, Model
+from jax_blockscale.checkpoints.layouts.entries import Entry, quantized_type
 from jax_blockscale.checkpoints.progress import progress_bar
-from jax_blockscale.checkpoints.safetensors_file import DTYPE_NAMES
-from jax_blockscale.checkpoints.staging import staged
 from jax_blockscale.formats import Format
-from jax_blockscale.ops.prepare import unprepare
+from jax_blockscale.ops.quantize.prepare import unprepare
 
 
 def save(

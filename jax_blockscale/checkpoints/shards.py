@@ -11,12 +11,13 @@ import jax
 import numpy as np
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.checkpoints import files, manifest
-from jax_blockscale.checkpoints.entries import Entry, data_shape, total_nbytes
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.manifest import Alias, Record
-from jax_blockscale.checkpoints.safetensors_file import METADATA, Writer
-from jax_blockscale.checkpoints.staging import Stage
+from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.safetensors_file import METADATA, Writer
+from jax_blockscale.checkpoints.files.staging import Stage
+from jax_blockscale.checkpoints.layouts import manifest
+from jax_blockscale.checkpoints.layouts.entries import Entry, data_shape, total_nbytes
+from jax_blockscale.checkpoints.layouts.manifest import Alias, Record
 
 Types = dict[str, jax.ShapeDtypeStruct]
 Shard = dict[str, Types]  # for each entry, its tensors in the file

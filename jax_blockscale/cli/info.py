@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import jax
 
 from jax_blockscale.backends import native, registry
-from jax_blockscale.backends.cuda import cache, compiler
+from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.gpu import cache
 from jax_blockscale.cli.text import print_table
 
 _EXTRAS = {

@@ -3,8 +3,8 @@
 import collections
 
 from jax_blockscale.checkpoints.contents import contents
-from jax_blockscale.checkpoints.entries import Entry
-from jax_blockscale.checkpoints.hub import Source
+from jax_blockscale.checkpoints.files.hub import Source
+from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.cli import text
 
 

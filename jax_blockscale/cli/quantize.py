@@ -13,16 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.checkpoints import activations, companions, files, layers
 from jax_blockscale.checkpoints.contents import contents, weight_files
-from jax_blockscale.checkpoints.conventions import Model
-from jax_blockscale.checkpoints.entries import Entry
-from jax_blockscale.checkpoints.hub import Source
+from jax_blockscale.checkpoints.files import companions
+from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.hub import Source
+from jax_blockscale.checkpoints.layouts import activations, layers
+from jax_blockscale.checkpoints.layouts.conventions import Model
+from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.checkpoints.save import write
 from jax_blockscale.cli import text
 from jax_blockscale.cli.selection import Selection, select, with_types
 from jax_blockscale.formats import Format
-from jax_blockscale.ops.quantize import dequantize, quantize
+from jax_blockscale.ops.quantize.api import dequantize, quantize
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_blockscale import checks
-from jax_blockscale.checkpoints import conventions, layers
-from jax_blockscale.checkpoints.conventions import Model
-from jax_blockscale.checkpoints.entries import quantized_type
-from jax_blockscale.checkpoints.layers import Kind
-from jax_blockscale.checkpoints.stored import swap_last_two
+from jax_blockscale.checkpoints.files.stored import swap_last_two
+from jax_blockscale.checkpoints.layouts import conventions, layers
+from jax_blockscale.checkpoints.layouts.conventions import Model
+from jax_blockscale.checkpoints.layouts.entries import quantized_type
+from jax_blockscale.checkpoints.layouts.layers import Kind
 from jax_blockscale.formats import Format
 
 _NO_PLACE = "in a layer whose K ends inside a block, which other tools cannot read"

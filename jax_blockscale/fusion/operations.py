@@ -16,7 +16,7 @@ DTYPES = (*FLOATS, np.dtype(bool), *(np.dtype(f"{kind}{size}") for kind in "iu" 
 
 class Elementwise(NamedTuple):
     function: Callable[..., jax.Array]  # of the inputs, and then the parameter if there is one
-    source: str  # a C++ expression; `op` is cc/kernels/common/operations.cuh
+    source: str  # a C++ expression; `op` is cc/kernels/common/epilogue/operations.cuh
     parameter: str | None = None  # which of the equation's
     instructions: int = 1  # roughly
 

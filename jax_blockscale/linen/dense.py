@@ -8,12 +8,13 @@ import jax
 from flax import linen
 from flax.linen import dtypes
 
-from jax_blockscale import checks, layers, serialization
+from jax_blockscale import checks, serialization
+from jax_blockscale import flax_common as layers
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
-from jax_blockscale.ops.epilogue import Epilogue
-from jax_blockscale.ops.matmul import matmul
-from jax_blockscale.ops.recipe import Recipe
+from jax_blockscale.ops.epilogue.api import Epilogue
+from jax_blockscale.ops.matmul.api import matmul
+from jax_blockscale.ops.matmul.recipe import Recipe
 
 
 class Dense(linen.Dense):

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_blockscale import checks, layers
+from jax_blockscale import checks
+from jax_blockscale import flax_common as layers
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.nnx.convert import adopt
-from jax_blockscale.ops.attention_fn import attend_as_flax
-from jax_blockscale.ops.epilogue import Epilogue, check_callable
-from jax_blockscale.ops.kv_cache import KVCache
-from jax_blockscale.ops.recipe import Recipe
+from jax_blockscale.ops.attention.flax_fn import attend_as_flax
+from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
+from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.matmul.recipe import Recipe
 
 _REPLACED = ("attention_fn", "qkv_dot_general", "out_dot_general", "qkv_dot_general_cls", "out_dot_general_cls")
 

@@ -10,15 +10,15 @@ from flax import nnx
 from flax.typing import PathParts
 from jax import lax
 
-from jax_blockscale import layers
+from jax_blockscale import flax_common as layers
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.nnx import norms
 from jax_blockscale.nnx.converted import ConvertedParam
 from jax_blockscale.nnx.general import Einsum, LinearGeneral
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.nnx.linear import Linear
-from jax_blockscale.ops.contraction import Fold
-from jax_blockscale.ops.dot_general import make_dot_general
+from jax_blockscale.ops.matmul.contraction import Fold
+from jax_blockscale.ops.matmul.dot_general import make_dot_general
 
 Model = TypeVar("Model", bound=nnx.Module)
 

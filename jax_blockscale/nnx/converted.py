@@ -7,11 +7,11 @@ from typing import Any, Self
 import jax
 from flax import nnx
 
-from jax_blockscale import layers
+from jax_blockscale import flax_common as layers
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.nnx.variables import QuantizedParam
-from jax_blockscale.ops.contraction import Fold
-from jax_blockscale.ops.quantize import dequantize
+from jax_blockscale.ops.matmul.contraction import Fold
+from jax_blockscale.ops.quantize.api import dequantize
 
 
 def _on_values(name: str) -> Callable[..., Any]:

@@ -10,16 +10,16 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_blockscale import layers
+from jax_blockscale import flax_common as layers
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.nnx.layer import Layer
-from jax_blockscale.ops import arguments
-from jax_blockscale.ops.activations import swiglu
-from jax_blockscale.ops.contraction import Fold
-from jax_blockscale.ops.epilogue import Epilogue, apply_epilogue
-from jax_blockscale.ops.moe import moe
-from jax_blockscale.ops.recipe import Recipe
+from jax_blockscale.ops.core import arguments
+from jax_blockscale.ops.epilogue.activations import swiglu
+from jax_blockscale.ops.epilogue.api import Epilogue, apply_epilogue
+from jax_blockscale.ops.matmul.contraction import Fold
+from jax_blockscale.ops.matmul.recipe import Recipe
+from jax_blockscale.ops.moe.api import moe
 
 _EACH_LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
 _NONE: Mapping[str, Any] = MappingProxyType({})

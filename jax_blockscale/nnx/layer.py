@@ -7,13 +7,13 @@ import jax
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jax_blockscale import checks, layers
-from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale import checks
+from jax_blockscale import flax_common as layers
+from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.nnx.variables import QuantizedParam
-from jax_blockscale.ops.call import Operand
-from jax_blockscale.ops.contraction import Fold
-from jax_blockscale.ops.epilogue import Epilogue, check_callable
+from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
+from jax_blockscale.ops.matmul.contraction import Fold
 
 
 class Layer(nnx.Module):

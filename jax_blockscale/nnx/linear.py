@@ -7,15 +7,16 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_blockscale import checks, layers
+from jax_blockscale import checks
+from jax_blockscale import flax_common as layers
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.nnx.layer import Layer
-from jax_blockscale.ops import arguments
-from jax_blockscale.ops.contraction import Fold
-from jax_blockscale.ops.epilogue import Epilogue
-from jax_blockscale.ops.matmul import matmul
-from jax_blockscale.ops.recipe import Recipe
+from jax_blockscale.ops.core import arguments
+from jax_blockscale.ops.epilogue.api import Epilogue
+from jax_blockscale.ops.matmul.api import matmul
+from jax_blockscale.ops.matmul.contraction import Fold
+from jax_blockscale.ops.matmul.recipe import Recipe
 
 
 class Linear(Layer, nnx.Linear):

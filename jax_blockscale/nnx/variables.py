@@ -8,11 +8,11 @@ from flax import nnx
 from flax.nnx.spmd import get_var_pspec
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_blockscale import layers
+from jax_blockscale import flax_common as layers
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
-from jax_blockscale.ops.contraction import Fold
+from jax_blockscale.ops.matmul.contraction import Fold
 from jax_blockscale.ops.placement import partition_specs, place
-from jax_blockscale.ops.prepare import sharding_of
+from jax_blockscale.ops.quantize.prepare import sharding_of
 
 # These hooks were written for the plain kernel, and have had their effect on the values that are quantized.
 _VALUE_HOOKS = ("on_create_value", "on_get_value", "on_set_value")

@@ -8,8 +8,8 @@ import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jax_blockscale.backends import registry
-from jax_blockscale.ops.primitive import Operation, Site
-from jax_blockscale.ops.report import KernelReport, Reports
+from jax_blockscale.ops.core.primitive import Operation, Site
+from jax_blockscale.ops.core.report import KernelReport, Reports
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> list[KernelReport]:

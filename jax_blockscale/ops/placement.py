@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS
-from jax_blockscale.ops.kv_cache import KVCache
-from jax_blockscale.ops.prepare import lay_out
+from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.quantize.prepare import lay_out
 from jax_blockscale.sharding.axes import Cuts, as_spec, mesh_axes
 
 Placed = TypeVar("Placed")

@@ -1,28 +1,16 @@
 """Products as plain JAX. They expand quantized operands in memory, and run on any platform."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.reference import groups as grouping
+from jax_blockscale.problems import groups as grouping
+from jax_blockscale.problems.groups import Segments
 from jax_blockscale.reference.dequantize import factor
-
-SEGMENT_GRAIN = 128  # a whole number of any format's blocks, and of the stages of a kernel that takes segments
-
-
-class Segments(NamedTuple):
-    """The ranges of K that each give a product of their own."""
-
-    bounds: jax.Array  # int32 [segments + 1]
-
-    def spans(self, depth: int) -> jax.Array:
-        """`[segments, 2]`: starts and ends, within `depth`, in order, and rounded down to whole grains."""
-        bounds = jnp.clip(self.bounds, 0, depth) // SEGMENT_GRAIN * SEGMENT_GRAIN
-        return jnp.stack([bounds[:-1], jnp.maximum(bounds[:-1], bounds[1:])], axis=-1)
 
 
 def matmul(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray) -> jax.Array:

@@ -4,9 +4,7 @@ import copy
 import json
 import shutil
 
-import checkpoint_files as files
 import numpy as np
-import oracle
 import pytest
 import safetensors.torch
 import torch
@@ -15,6 +13,8 @@ from compressed_tensors import compressors, quantization
 
 import jax_blockscale as jbs
 from jax_blockscale.cli.main import main
+from support import checkpoint_files as files
+from support.oracles import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # torch's own
 

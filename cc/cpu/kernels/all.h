@@ -1,9 +1,9 @@
 // Every kernel, each header after those that it uses.
 // clang-format off
 #include "cc/cpu/kernels/decoders.h"
-#include "cc/cpu/kernels/panels.h"
-#include "cc/cpu/kernels/floats.h"
-#include "cc/cpu/kernels/integers.h"
+#include "cc/cpu/kernels/gemm_panels.h"
+#include "cc/cpu/kernels/gemv_f32.h"
+#include "cc/cpu/kernels/gemm_int8.h"
 #include "cc/cpu/kernels/rows.h"
 #include "cc/cpu/kernels/encoders.h"
 #include "cc/cpu/kernels/attention.h"

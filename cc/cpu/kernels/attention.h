@@ -1,6 +1,6 @@
 // Attention. A query's head is a lane, so the softmax never works across a vector.
 
-constexpr int kTileKeys = 128;  // as TILE_KEYS in jax_blockscale/reference/attention/eight_bit.py
+constexpr int kTileKeys = 128;  // as TILE_KEYS in jax_blockscale/reference/attention/fp8.py
 constexpr float kHidden = -std::numeric_limits<float>::infinity(), kLowest = std::numeric_limits<float>::lowest();
 constexpr float kLog2E = 1.44269504f;
 

@@ -1,4 +1,4 @@
-// Encodes rows in the packed layout, to the very bytes of cc/kernels/common/blocks.cuh.
+// Encodes rows in the packed layout, to the very bytes of cc/kernels/common/format/blocks.cuh.
 
 void FindTops(const float* values, int64_t runs, int32_t* tops) {
   for (int64_t run = 0; run < runs; ++run, values += kRun) {

@@ -8,5 +8,5 @@
 #include <vector>
 
 #include "cc/cpu/attention.h"
-#include "cc/cpu/levels.h"
-#include "cc/cpu/strip_product.h"
+#include "cc/cpu/isa.h"
+#include "cc/cpu/microkernel.h"

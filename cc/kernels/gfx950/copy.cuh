@@ -1,7 +1,7 @@
 // The copy from global memory to LDS that passes by the registers.
 #pragma once
 
-#include "common/bits.cuh"
+#include "common/util/bits.cuh"
 
 namespace jbs::gfx950 {
 

@@ -1,8 +1,8 @@
 // Packed codes as the instructions take them, and as the operands of a 16-bit MFMA.
 #pragma once
 
-#include "common/codes.cuh"
-#include "common/vector.cuh"
+#include "common/format/codes.cuh"
+#include "common/util/vector.cuh"
 #include "gfx950/instructions.cuh"
 
 namespace jbs::gfx950 {

@@ -1,7 +1,7 @@
 // The CDNA4 instructions that the kernels are written on, but for the one in copy.cuh.
 #pragma once
 
-#include "common/bits.cuh"
+#include "common/util/bits.cuh"
 
 namespace jbs::gfx950 {
 

@@ -1,4 +1,4 @@
-// Stands in for common/intrinsics.cuh, and for the parts of CUDA that the portable headers use. Names in `jbs` hide
+// Stands in for common/ptx/intrinsics.cuh, and for the parts of CUDA that the portable headers use. Names in `jbs` hide
 // HIP's own, which differ from version to version.
 #pragma once
 

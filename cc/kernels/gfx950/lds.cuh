@@ -1,7 +1,7 @@
 // Tiles in LDS, the block's shared memory.
 #pragma once
 
-#include "common/vector.cuh"
+#include "common/util/vector.cuh"
 #include "gfx950/copy.cuh"
 #include "gfx950/instructions.cuh"
 

@@ -1,7 +1,7 @@
 // The one or two blocks that share each MMA. The first is the leader, which issues it.
 #pragma once
 
-#include "sm90/ptx.cuh"
+#include "common/ptx/mbarrier_cluster.cuh"
 
 namespace jbs::sm100 {
 

@@ -1,7 +1,7 @@
 // The words that tell a tensor core where its operands are, and what they are.
 #pragma once
 
-#include "sm100/config.cuh"
+#include "sm100/matmul/config.cuh"
 
 namespace jbs::sm100 {
 

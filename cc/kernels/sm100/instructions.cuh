@@ -2,7 +2,7 @@
 // it, and always get the same: a commit covers only its own thread's work.
 #pragma once
 
-#include "sm90/ptx.cuh"
+#include "common/ptx/mbarrier_cluster.cuh"
 
 namespace jbs::sm100 {
 

@@ -1,7 +1,7 @@
 // What a block-scaled MMA can multiply.
 #pragma once
 
-#include "common/tiles.cuh"
+#include "common/format/weight_tile.cuh"
 
 namespace jbs::sm120 {
 

@@ -1,9 +1,9 @@
-// What these kernels need of a warp's tensor cores, beyond common/mma.cuh.
+// What these kernels need of a warp's tensor cores, beyond common/ptx/mma.cuh.
 #pragma once
 
-#include "common/copies.cuh"
-#include "common/mma.cuh"
-#include "common/warpgroup.cuh"
+#include "common/ptx/cp_async.cuh"
+#include "common/ptx/mma.cuh"
+#include "common/ptx/warpgroup.cuh"
 
 namespace jbs::sm80 {
 

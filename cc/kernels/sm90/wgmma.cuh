@@ -1,8 +1,8 @@
 // The warpgroup MMA, with weights as its A operand and tokens as its N.
 #pragma once
 
-#include "sm90/config.cuh"
-#include "sm90/ptx.cuh"
+#include "common/ptx/mbarrier_cluster.cuh"
+#include "sm90/matmul/config.cuh"
 
 namespace jbs::sm90 {
 

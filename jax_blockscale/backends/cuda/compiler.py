@@ -6,7 +6,8 @@ import hashlib
 import pathlib
 from typing import Any, NamedTuple
 
-from jax_blockscale.backends.cuda import cache
+from jax_blockscale.backends.gpu import cache
+from jax_blockscale.backends.gpu.headers import headers_folder
 
 # A contraction of its own could make one epilogue round differently in two kernels.
 _OPTIONS = ("--std=c++20", "--fmad=false", "--device-as-default-execution-space", "--ptxas-options=--verbose")
@@ -76,12 +77,6 @@ def _nvrtc() -> Any:
 @functools.cache
 def _version() -> tuple[int, ...]:
     return _checked(_nvrtc().nvrtcVersion())
-
-
-def headers_folder() -> pathlib.Path:
-    """In the wheel, or in the checkout that this file is in."""
-    here = pathlib.Path(__file__).resolve().parent
-    return here / "kernels" if (here / "kernels").is_dir() else here.parents[2] / "cc" / "kernels"
 
 
 @functools.cache

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 import jax
 
 from jax_blockscale.backends import native
-from jax_blockscale.backends.cuda.attention.problem import Stage
-from jax_blockscale.backends.cuda.launch import MAX_SIZE, Kernel
-from jax_blockscale.backends.cuda.portable import Portable
+from jax_blockscale.backends.gpu.attention.codegen import Stage
+from jax_blockscale.backends.gpu.backend import Portable
+from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel
 from jax_blockscale.backends.interface import AttentionKernel, MatmulOptions, MatmulProblem
-from jax_blockscale.backends.rocm import attention, compiler, launch
+from jax_blockscale.backends.rocm import compiler, launch
+from jax_blockscale.backends.rocm.attention import flash as attention
 from jax_blockscale.backends.rocm.matmul import config, operands
 from jax_blockscale.backends.rocm.matmul.kernel import Matmul
 from jax_blockscale.formats import Format
-from jax_blockscale.reference.attention.call import Call, Options
+from jax_blockscale.problems.attention import Call, Options
 
 _MAX_DEPTH = 2**28  # so that a row's bytes are an int32
 

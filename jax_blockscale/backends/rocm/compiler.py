@@ -7,8 +7,8 @@ import os
 import pathlib
 import re
 
-from jax_blockscale.backends.cuda import cache
-from jax_blockscale.backends.cuda.compiler import headers_folder
+from jax_blockscale.backends.gpu import cache
+from jax_blockscale.backends.gpu.headers import headers_folder
 
 ARCHITECTURE = "gfx950"
 # A contraction of its own could make one epilogue round differently in two kernels.
@@ -83,7 +83,7 @@ def headers() -> dict[str, str]:
     root = headers_folder()
     paths = (path for folder in ("common", ARCHITECTURE) for path in sorted((root / folder).rglob("*.cuh")))
     texts = {path.relative_to(root).as_posix(): path.read_text() for path in paths}
-    return texts | {"common/intrinsics.cuh": f'#include "{ARCHITECTURE}/intrinsics.cuh"\n'}
+    return texts | {"common/ptx/intrinsics.cuh": f'#include "{ARCHITECTURE}/intrinsics.cuh"\n'}
 
 
 def _library_path() -> pathlib.Path:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import jax
 
 from jax_blockscale.backends import native
-from jax_blockscale.backends.cuda.attention.problem import Stage
-from jax_blockscale.backends.cuda.launch import Kernel, Launch, chain
+from jax_blockscale.backends.gpu.attention.codegen import Stage
+from jax_blockscale.backends.gpu.launch import Kernel, Launch, chain
 from jax_blockscale.backends.rocm import compiler
 
 WAVE_THREADS = 64

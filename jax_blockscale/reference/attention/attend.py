@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.reference.attention import eight_bit
-from jax_blockscale.reference.attention.call import Attended, Call, Options, Rows, View
+from jax_blockscale.problems.attention import Attended, Call, Options, Rows, View
+from jax_blockscale.reference.attention import fp8 as eight_bit
 from jax_blockscale.reference.dequantize import dequantize
 
 _BLOCK_LOGITS, _BLOCK_QUERIES = 2**26, 256  # at most

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale.array.packed import pad_to, split_last
-from jax_blockscale.reference.attention import eight_bit
+from jax_blockscale.problems.attention import UNBOUNDED, Attended, Call, Options, View, key_count
+from jax_blockscale.reference.attention import fp8 as eight_bit
 from jax_blockscale.reference.attention.attend import operands
-from jax_blockscale.reference.attention.call import UNBOUNDED, Attended, Call, Options, View, key_count
-from jax_blockscale.reference.attention.eight_bit import TILE_KEYS
+from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 
 TILE_QUERIES = 128  # that are computed again together
 _SAMPLED_KEYS = 32  # around a query's own position

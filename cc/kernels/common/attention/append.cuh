@@ -2,7 +2,7 @@
 // neighbouring lanes each head of a token, and a thread a run of its channels.
 #pragma once
 
-#include "common/blocks.cuh"
+#include "common/format/blocks.cuh"
 
 namespace jbs {
 
@@ -75,7 +75,7 @@ struct QuantizedHeads {
 };
 
 // Without a `table` each sequence has one page, and without `counts` it takes every token. The rules are those of
-// Store.grown in jax_blockscale/reference/attention/store.py.
+// Store.grown in jax_blockscale/problems/kv_store.py.
 template <int kLanes, int kThreads, class Heads>
 __forceinline__ void append(Ledger ledger, Heads keys, Heads values, const int32* table, const auto* key,
                             const auto* value, const int32* counts, const Appending& a) {

@@ -1,7 +1,7 @@
 // Joins softmaxes over parts of the keys, in a fixed order.
 #pragma once
 
-#include "common/attention/splits.cuh"
+#include "common/attention/split_kv.cuh"
 
 namespace jbs::attention {
 

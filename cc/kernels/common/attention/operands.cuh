@@ -1,9 +1,9 @@
 // How rows become MMA operands: as one 16-bit value each, or as bfloat16 terms where that would lose bits.
 #pragma once
 
-#include "common/attention/rows.cuh"
-#include "common/mma.cuh"
-#include "common/terms.cuh"
+#include "common/attention/qkv_reader.cuh"
+#include "common/format/bf16_terms.cuh"
+#include "common/ptx/mma.cuh"
 
 namespace jbs::attention {
 

@@ -2,7 +2,7 @@
 // jax_blockscale/reference/attention/outliers.py defines. A 16-bit kernel then does their tiles again.
 #pragma once
 
-#include "common/attention/eight_bit.cuh"
+#include "common/attention/quantize_qkv.cuh"
 
 namespace jbs::attention {
 

@@ -7,8 +7,8 @@
 
 #include "common/attention/operands.cuh"
 #include "common/attention/problem.cuh"
-#include "common/numerics.cuh"
-#include "common/warpgroup.cuh"
+#include "common/ptx/warpgroup.cuh"
+#include "common/util/numerics.cuh"
 
 namespace jbs::attention {
 

@@ -2,8 +2,8 @@
 // defines. Kernels keep logits in units of log2.
 #pragma once
 
-#include "common/chain.cuh"
-#include "common/warp.cuh"
+#include "common/ptx/pdl.cuh"
+#include "common/ptx/warp.cuh"
 
 namespace jbs::attention {
 
@@ -20,10 +20,10 @@ inline float scaled_up_to(float x, float factor, float limit) {
 inline float to_log2_units(float x) { return scaled_up_to(x, kLog2E, 0x1p100f); }
 inline float from_log2_units(float x) { return scaled_up_to(x, 1 / kLog2E, 0x1p100f * kLog2E); }
 
-// As in jax_blockscale/ops/kv_cache.py. Nearer the end of int, a loop over keys would overflow and never end.
+// As in jax_blockscale/ops/kv_cache/cache.py. Nearer the end of int, a loop over keys would overflow and never end.
 constexpr int kLongest = 0x7fff0000;
 
-// What a kernel is compiled for. This and Sizes mirror jax_blockscale/backends/cuda/attention/problem.py.
+// What a kernel is compiled for. This and Sizes mirror jax_blockscale/backends/gpu/attention/codegen.py.
 struct Features {
   int heads, kv_heads, head_size;
   int page_size;  // or zero, without a page table

@@ -1,8 +1,8 @@
 // The running softmax and result of a thread's two lines, for 16-bit operands and for 8-bit ones.
 #pragma once
 
-#include "common/attention/eight_bit.cuh"
 #include "common/attention/probabilities.cuh"
+#include "common/attention/quantize_qkv.cuh"
 
 namespace jbs::attention {
 

@@ -2,14 +2,14 @@
 // to each of 32 groups at a time.
 #pragma once
 
-#include "common/matmul/order.cuh"
-#include "common/warp.cuh"
+#include "common/matmul/raster.cuh"
+#include "common/ptx/warp.cuh"
 
 namespace jbs::matmul {
 
 constexpr int kVoid = -1;  // in place of a matrix, for tokens in no group
 
-// Mirrors Groups in jax_blockscale/reference/groups.py.
+// Mirrors Groups in jax_blockscale/problems/groups.py.
 struct Groups {
   struct Counts {
     int groups, experts;

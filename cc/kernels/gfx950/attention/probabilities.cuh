@@ -3,7 +3,7 @@
 // The first gives a lane four keys from each MFMA, and the second wants two pieces of neighbouring keys.
 #pragma once
 
-#include "gfx950/attention/products.cuh"
+#include "gfx950/attention/mainloop.cuh"
 
 namespace jbs::gfx950 {
 

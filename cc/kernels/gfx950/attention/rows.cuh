@@ -2,8 +2,8 @@
 // past its length.
 #pragma once
 
-#include "common/blocks.cuh"
-#include "common/terms.cuh"
+#include "common/format/bf16_terms.cuh"
+#include "common/format/blocks.cuh"
 #include "gfx950/decoder.cuh"
 
 namespace jbs::gfx950 {

@@ -1,7 +1,7 @@
-// What becomes of a tile's sums. A thread takes runs of neighbouring channels, as in common/apply.cuh.
+// What becomes of a tile's sums. A thread takes runs of neighbouring channels, as in common/epilogue/standalone.cuh.
 #pragma once
 
-#include "common/apply.cuh"
+#include "common/epilogue/standalone.cuh"
 #include "gfx950/matmul/scheduler.cuh"
 
 namespace jbs::gfx950 {

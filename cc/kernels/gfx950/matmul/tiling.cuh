@@ -1,7 +1,7 @@
 // How a product is cut up: into a tile for each block, each wave and each MFMA.
 #pragma once
 
-#include "common/meta.cuh"
+#include "common/util/meta.cuh"
 #include "gfx950/instructions.cuh"
 
 namespace jbs::gfx950 {

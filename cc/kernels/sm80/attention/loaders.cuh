@@ -4,9 +4,9 @@
 // takes the same. After `finish_*`, the tile lacks only a barrier.
 #pragma once
 
-#include "common/attention/work.cuh"
-#include "common/copies.cuh"
-#include "sm80/attention/products.cuh"
+#include "common/attention/scheduler.cuh"
+#include "common/ptx/cp_async.cuh"
+#include "sm80/attention/mainloop.cuh"
 
 namespace jbs::attention {
 

@@ -5,7 +5,7 @@
 // the second runs. Consumers may take turns at starting, so that one's MMAs fall in another's softmax.
 #pragma once
 
-#include "sm90/attention/rings.cuh"
+#include "sm90/attention/config.cuh"
 
 namespace jbs::attention {
 

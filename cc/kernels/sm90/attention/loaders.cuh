@@ -1,8 +1,8 @@
 // The ways in which the producer fills the flash kernel's rings, with `kWarps` of its warps.
 #pragma once
 
-#include "sm90/attention/products.cuh"
-#include "sm90/tma.cuh"
+#include "common/ptx/tma.cuh"
+#include "sm90/attention/mainloop.cuh"
 
 namespace jbs::attention {
 

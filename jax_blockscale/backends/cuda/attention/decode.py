@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.launch import Kernel
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, Stage
+from jax_blockscale.backends.gpu.launch import Kernel
 from jax_blockscale.formats import SPECS
 
 _HEADERS = ["common/attention/decode.cuh"]

@@ -1,4 +1,4 @@
-"""What the flash kernels have in common: the work that cc/kernels/common/attention/work.cuh shares out."""
+"""What the flash kernels have in common: the work that cc/kernels/common/attention/scheduler.cuh shares out."""
 
 import abc
 import dataclasses
@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale.array.packed import split_last
-from jax_blockscale.backends.cuda.attention.problem import Declarations, Problem, Stage
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sizes import ceil_div
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, Stage
+from jax_blockscale.backends.gpu.sizes import ceil_div
 
 _SEGMENT_TILE = 128
 

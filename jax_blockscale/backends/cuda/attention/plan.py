@@ -6,10 +6,10 @@ from typing import Any
 
 from jax_blockscale.backends.cuda.attention import decode
 from jax_blockscale.backends.cuda.attention.flash import Flash
-from jax_blockscale.backends.cuda.attention.problem import Problem
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.launch import chain
-from jax_blockscale.reference.attention.call import Attended
+from jax_blockscale.backends.gpu.attention.codegen import Problem
+from jax_blockscale.backends.gpu.launch import chain
+from jax_blockscale.problems.attention import Attended
 from jax_blockscale.reference.attention.outliers import can_spoil
 
 # An SM's time for a key in one block of the decode kernel, over that in one piece of the flash kernel's work.

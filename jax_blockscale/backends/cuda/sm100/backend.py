@@ -7,22 +7,22 @@ from typing import Any
 
 import jax
 
-from jax_blockscale.array.layouts import TILE_ROWS, Layout
+from jax_blockscale.array.bit_layouts import TILE_ROWS, Layout
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.cuda.backend import UNFUSED
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.launch import Kernel, chain
-from jax_blockscale.backends.cuda.matmul.epilogue import Plan
-from jax_blockscale.backends.cuda.nvidia import UNFUSED
 from jax_blockscale.backends.cuda.sm80.backend import Sm80
-from jax_blockscale.backends.cuda.sm100 import planning, source
-from jax_blockscale.backends.cuda.sm100.config import Config, Formats
-from jax_blockscale.backends.cuda.sm100.operands import of_product
+from jax_blockscale.backends.cuda.sm100.matmul import codegen as source
+from jax_blockscale.backends.cuda.sm100.matmul import heuristics as planning
+from jax_blockscale.backends.cuda.sm100.matmul.config import Config, Formats
+from jax_blockscale.backends.cuda.sm100.matmul.operands import of_product
+from jax_blockscale.backends.gpu.launch import Kernel, chain
+from jax_blockscale.backends.gpu.matmul.epilogue import Plan
 from jax_blockscale.backends.interface import AttentionKernel, Conversion, MatmulKernel, MatmulProblem
 from jax_blockscale.formats import SPECS, Format
-from jax_blockscale.reference.attention.call import Call, Options
-from jax_blockscale.reference.groups import Groups
-from jax_blockscale.reference.matmul import Segments
+from jax_blockscale.problems.attention import Call, Options
+from jax_blockscale.problems.groups import Groups, Segments
 
 
 class Sm100(Sm80):

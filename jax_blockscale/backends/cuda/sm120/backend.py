@@ -6,22 +6,21 @@ from typing import Any
 
 import jax
 
-from jax_blockscale.array.layouts import Layout
+from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.packed import Packed, pad_to, unpack_codes
+from jax_blockscale.array.prepared import Tiled
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.array.tiling import Tiled
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.launch import chain
-from jax_blockscale.backends.cuda.matmul.epilogue import Plan
-from jax_blockscale.backends.cuda.sizes import round_up
 from jax_blockscale.backends.cuda.sm80.backend import Sm80
-from jax_blockscale.backends.cuda.sm80.config import CODED_DEPTH, Config, Operands
-from jax_blockscale.backends.cuda.sm80.source import kernels
-from jax_blockscale.backends.cuda.sm120.source import ELEMENTS, Declarations
+from jax_blockscale.backends.cuda.sm80.matmul.codegen import kernels
+from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_DEPTH, Config, Operands
+from jax_blockscale.backends.cuda.sm120.matmul.codegen import ELEMENTS, Declarations
+from jax_blockscale.backends.gpu.launch import chain
+from jax_blockscale.backends.gpu.matmul.epilogue import Plan
+from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import Conversion, MatmulKernel, MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale
-from jax_blockscale.reference.groups import Groups
-from jax_blockscale.reference.matmul import Segments
+from jax_blockscale.problems.groups import Groups, Segments
 
 
 class Sm120(Sm80):

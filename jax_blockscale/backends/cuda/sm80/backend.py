@@ -7,23 +7,24 @@ from typing import Any
 
 import jax
 
-from jax_blockscale.array.layouts import Layout
+from jax_blockscale.array.bit_layouts import Layout
+from jax_blockscale.array.prepared import Tiled
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.array.tiling import Tiled
 from jax_blockscale.backends.cuda.attention.plan import Attention
-from jax_blockscale.backends.cuda.attention.problem import Problem
+from jax_blockscale.backends.cuda.backend import UNFUSED, Nvidia
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.launch import chain
-from jax_blockscale.backends.cuda.matmul.epilogue import Plan
-from jax_blockscale.backends.cuda.matmul.operands import as_bfloat16
-from jax_blockscale.backends.cuda.nvidia import UNFUSED, Nvidia
-from jax_blockscale.backends.cuda.sm80 import cost, epilogue, flash, source
-from jax_blockscale.backends.cuda.sm80.config import Config, Operands
+from jax_blockscale.backends.cuda.sm80.attention import flash
+from jax_blockscale.backends.cuda.sm80.matmul import codegen as source
+from jax_blockscale.backends.cuda.sm80.matmul import cost, epilogue
+from jax_blockscale.backends.cuda.sm80.matmul.config import Config, Operands
+from jax_blockscale.backends.gpu.attention.codegen import Problem
+from jax_blockscale.backends.gpu.launch import chain
+from jax_blockscale.backends.gpu.matmul.epilogue import Plan
+from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
 from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, MatmulProblem
 from jax_blockscale.formats import Format
-from jax_blockscale.reference.attention.call import Call, Options
-from jax_blockscale.reference.groups import Groups
-from jax_blockscale.reference.matmul import Segments
+from jax_blockscale.problems.attention import Call, Options
+from jax_blockscale.problems.groups import Groups, Segments
 
 
 class Sm80(Nvidia):

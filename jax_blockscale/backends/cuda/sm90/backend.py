@@ -7,26 +7,28 @@ from typing import Any
 
 import jax
 
-from jax_blockscale.array import tiling
-from jax_blockscale.array.layouts import Layout
+from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.attention.plan import Attention
-from jax_blockscale.backends.cuda.attention.problem import Problem
+from jax_blockscale.backends.cuda.backend import UNFUSED, Nvidia
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.launch import Launch, chain
-from jax_blockscale.backends.cuda.matmul.epilogue import Plan
-from jax_blockscale.backends.cuda.matmul.operands import as_bfloat16
-from jax_blockscale.backends.cuda.nvidia import UNFUSED, Nvidia
-from jax_blockscale.backends.cuda.sm90 import cost, epilogue, expansion, flash, source
-from jax_blockscale.backends.cuda.sm90.config import Config
-from jax_blockscale.backends.cuda.sm90.mainloop import FP8_PAIRS, Mainloop, Scaling
-from jax_blockscale.backends.cuda.sm90.operands import as_e4m3
+from jax_blockscale.backends.cuda.sm90.attention import flash
+from jax_blockscale.backends.cuda.sm90.matmul import codegen as source
+from jax_blockscale.backends.cuda.sm90.matmul import cost, epilogue
+from jax_blockscale.backends.cuda.sm90.matmul import dequant_to_fp8 as expansion
+from jax_blockscale.backends.cuda.sm90.matmul.config import Config
+from jax_blockscale.backends.cuda.sm90.matmul.mainloop import FP8_PAIRS, Mainloop, Scaling
+from jax_blockscale.backends.cuda.sm90.matmul.operands import as_e4m3
+from jax_blockscale.backends.gpu.attention.codegen import Problem
+from jax_blockscale.backends.gpu.launch import Launch, chain
+from jax_blockscale.backends.gpu.matmul.epilogue import Plan
+from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format
-from jax_blockscale.reference.attention.call import Call, Options
-from jax_blockscale.reference.groups import Groups
-from jax_blockscale.reference.matmul import Segments
+from jax_blockscale.problems.attention import Call, Options
+from jax_blockscale.problems.groups import Groups, Segments
 
 # From this many activations, a prologue gains more from its L1 than the product does from starting beside it.
 _LONG_PROLOGUE = 1 << 24

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from jax_blockscale.backends.cuda.sizes import ceil_div, round_up
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.backends.rocm.launch import WAVE_THREADS
 from jax_blockscale.backends.rocm.matmul.operands import STEP_DEPTH, Pair

@@ -8,17 +8,16 @@ import jax
 
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.cuda import arrays
-from jax_blockscale.backends.cuda.matmul.operands import as_bfloat16
-from jax_blockscale.backends.cuda.portable import Portable
+from jax_blockscale.backends.gpu.backend import Portable
+from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
 from jax_blockscale.backends.interface import Conversion, MatmulProblem
 from jax_blockscale.backends.rocm import launch
+from jax_blockscale.backends.rocm.matmul.codegen import Source
 from jax_blockscale.backends.rocm.matmul.config import Config
 from jax_blockscale.backends.rocm.matmul.operands import Pair, factored, in_whole_pieces
-from jax_blockscale.backends.rocm.matmul.source import Source
 from jax_blockscale.formats import SPECS, Spec
-from jax_blockscale.reference.groups import Groups
-from jax_blockscale.reference.matmul import Segments
+from jax_blockscale.problems.groups import Groups, Segments
 
 
 @dataclasses.dataclass(frozen=True)

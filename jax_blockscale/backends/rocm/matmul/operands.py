@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jax_blockscale.array.exponents import power_of_two, row_lift
 from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
-from jax_blockscale.backends.cuda import arrays
-from jax_blockscale.backends.cuda.matmul.operands import bfloat16_terms
-from jax_blockscale.backends.cuda.sizes import ceil_div, round_up
+from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.matmul.operands import bfloat16_terms
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import E8M0_NAN, SPECS, Format, Scale, Spec
 

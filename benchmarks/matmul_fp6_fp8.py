@@ -1,0 +1,51 @@
+"""Checks and times the 6-bit and 8-bit formats on Hopper, beside Humming, cuBLAS and lax.scaled_dot.
+
+Writes formats.json, and from it the table formats.md.
+"""
+
+import argparse
+import pathlib
+from functools import partial
+
+from benchmarks.baselines.matmul import Cublas, CublasBlockFp8, Humming, Ours, OursQuantizing, ScaledDot
+from benchmarks.harness import compare as race
+from benchmarks.harness import report
+from benchmarks.harness.compare import Entry
+
+_DECODE, _BLOCK_FP8, _ENDS = (1, 16, 64), (16, 64, 1024, 8192), (16, 8192)
+ENTRIES = {
+    "cublas bf16": Entry(Cublas, _ENDS),
+    "humming mxfp8": Entry(partial(Humming, format="mxfp8"), _DECODE),
+    "ours mxfp8": Entry(partial(Ours, format="mxfp8"), (*_DECODE, 8192)),
+    "ours fp8_128x128": Entry(partial(Ours, format="fp8_128x128"), (*_DECODE, 8192)),
+    "ours mxfp6_e2m3": Entry(partial(Ours, format="mxfp6_e2m3"), (*_DECODE, 8192)),
+    "cublas fp8_1x128 x fp8_128x128": Entry(CublasBlockFp8, _BLOCK_FP8),
+    "ours fp8_1x128 x fp8_128x128": Entry(partial(Ours, format="fp8_128x128", input_format="fp8_1x128"), _BLOCK_FP8),
+    "ours fp8_row x fp8_row": Entry(partial(Ours, format="fp8_row", input_format="fp8_row"), _ENDS),
+    "scaled_dot mxfp8 x mxfp8": Entry(partial(ScaledDot, format="mxfp8", input_format="mxfp8"), (8192,)),
+    "ours mxfp8 x mxfp8": Entry(partial(Ours, format="mxfp8", input_format="mxfp8"), _ENDS),
+    "humming to fp8_1x128, x mxfp4": Entry(partial(Humming, format="mxfp4", input_format="fp8_1x128")),
+    "ours to fp8_1x128, x mxfp4": Entry(partial(OursQuantizing, format="mxfp4", input_format="fp8_1x128")),
+}
+COMPARISONS = (
+    ("ours mxfp8", "humming mxfp8"),
+    ("ours fp8_128x128", "humming mxfp8"),
+    ("ours mxfp6_e2m3", "ours mxfp8"),
+    ("ours fp8_1x128 x fp8_128x128", "cublas fp8_1x128 x fp8_128x128"),
+    ("ours mxfp8 x mxfp8", "scaled_dot mxfp8 x mxfp8"),
+    ("ours to fp8_1x128, x mxfp4", "humming to fp8_1x128, x mxfp4"),
+    *((name, "cublas bf16") for name in ENTRIES if name.startswith("ours")),
+)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    folder = parser.parse_args().out
+    print(
+        report.write(report.Run(race.run(ENTRIES, settles=True)), "formats", "Six and eight bits", COMPARISONS, folder)
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,61 @@
+"""Times many Hopper kernels for one product against each other."""
+
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+import jax_blockscale as jbs
+from benchmarks.harness import timing
+from benchmarks.tuning import cuda_graph as direct
+from jax_blockscale.backends.gpu.launch import Launch
+
+_POOL_BYTES = 2 << 30  # many times L2
+_GRAPH_MICROSECONDS, _MOST_CALLS = 300, 24
+_CLOSE = 1.25  # of the fastest: these are timed again, for longer
+
+
+class Sweep:
+    """Any run of prepared tiles is a weight, so each call takes its own from one pool."""
+
+    def __init__(self, format: jbs.Format, input_format: jbs.Format | None = None) -> None:
+        tiles = max(jax.tree.leaves(timing.random_weight(format, 8192, 8192, input_format)), key=jnp.size)
+        self._tile_bytes, self._next_tile = tiles.nbytes // 128**2, 0
+        self._tiles = jnp.tile(tiles.reshape(-1), _POOL_BYTES // tiles.nbytes)
+        x = jax.random.normal(jax.random.key(0), (1 << 28,), jnp.bfloat16)
+        self._x = x if input_format is None else x.astype(jnp.float8_e4m3fn)
+        self._scales, self._out = jnp.ones(1 << 24), jnp.zeros(_POOL_BYTES, jnp.uint8)
+        jax.block_until_ready((self._tiles, self._x, self._scales, self._out))
+
+    def microseconds(self, launches: Sequence[Launch]) -> list[float]:
+        """Per call in a graph. Those far from the fastest are timed only roughly, but never the first."""
+        times = direct.microseconds([self._graph(launch, 2) for launch in launches], rounds=1)
+        calls = min(math.ceil(_GRAPH_MICROSECONDS / min(times)), _MOST_CALLS)
+        for factor, rounds in ((_CLOSE**2, 1), (_CLOSE, 5)):
+            close = [index for index, time in enumerate(times) if index == 0 or time < factor * min(times)]
+            graphs = [self._graph(launches[index], calls) for index in close]
+            for index, time in zip(close, direct.microseconds(graphs, rounds), strict=True):
+                times[index] = time
+        return times
+
+    def _graph(self, launch: Launch, calls: int) -> direct.Graph:
+        (x, *others), (out,) = launch.parameters.operands.values(), launch.parameters.results.values()
+        return direct.Graph(
+            launch,
+            [[_within(self._x, x), *map(self._operand, others), _within(self._out, out)] for _ in range(calls)],
+        )
+
+    def _operand(self, array: jax.ShapeDtypeStruct) -> int:
+        if array.dtype == jnp.float32:
+            return _within(self._scales, array)
+        count = array.size // self._tile_bytes
+        first = self._next_tile if (self._next_tile + count) * self._tile_bytes <= self._tiles.size else 0
+        self._next_tile = first + count
+        return _within(self._tiles, array, first * self._tile_bytes)
+
+
+def _within(pool: jax.Array, array: jax.ShapeDtypeStruct, offset: int = 0) -> int:
+    if offset + array.size * array.dtype.itemsize > pool.nbytes:
+        raise SystemExit(f"an array of {array.shape} is too large for this benchmark")
+    return int(pool.unsafe_buffer_pointer()) + offset

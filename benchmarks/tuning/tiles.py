@@ -1,0 +1,139 @@
+"""On random model-like products, times the cost model's kernel beside every other legal one, and beside dequantizing.
+
+Writes tiles.json, and from it the table tiles.md.
+"""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import json
+import pathlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_blockscale as jbs
+from benchmarks.harness import report, timing
+from benchmarks.workloads import gemm_shapes as layers
+from jax_blockscale.backends.cuda.sm90.backend import Sm90
+from jax_blockscale.backends.cuda.sm90.matmul import cost
+from jax_blockscale.backends.cuda.sm90.matmul.candidates import candidates
+from jax_blockscale.backends.cuda.sm90.matmul.config import Config
+from jax_blockscale.backends.gpu.launch import Launch
+from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
+from jax_blockscale.fusion.program import Program
+
+Size = tuple[int, int, int]  # M, N, K
+
+BFLOAT16 = np.dtype(jnp.bfloat16)
+TOLERANCE = 0.1
+MAX_DIFFERENCE = 0.01
+_MOST_COPIES = 24
+
+
+def problem(size: Size, format: jbs.Format, x_format: jbs.Format | None, config: Config | None = None) -> MatmulProblem:
+    m, n, k = size
+    ending, options = EpilogueProblem(Program.cast(BFLOAT16), (m, n)), MatmulOptions(implementation="sm90")
+    return MatmulProblem(
+        x_format or BFLOAT16, format, k, False, None, ending, dataclasses.replace(options, config=config)
+    )
+
+
+def launches(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[Config, Launch]:
+    """Of every candidate, and first the cost model's choice."""
+    backend, product = Sm90(), problem(size, format, x_format)
+    configs = dict.fromkeys([cost.choose(product, backend.gpu), *candidates(product, backend.gpu)])
+    return {config: backend.matmul(problem(size, format, x_format, config)).launch() for config in configs}
+
+
+def jax_graphs(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[str, timing.Graph]:
+    """The peer is given the layout that dequantizes soonest."""
+    m, n, k = size
+    x = jnp.asarray(np.random.default_rng(0).standard_normal((m, k), np.float32).astype(BFLOAT16))
+    prepared = timing.random_weight(format, n, k, x_format)
+    count = min(timing.weight_copies(prepared.nbytes, m), _MOST_COPIES)
+
+    def graph(product: Any, weight: jbs.QuantizedArray) -> timing.Graph:
+        return timing.jax_graph(product, x, [jax.tree.map(jnp.copy, weight) for _ in range(count)])
+
+    return {
+        "ours": graph(lambda x, w: jbs.matmul(x, w, input_format=x_format, implementation="sm90"), prepared),
+        "peer": graph(lambda x, w: x @ jbs.dequantize(w, BFLOAT16).T, jax.jit(jbs.unprepare)(prepared.T)),
+    }
+
+
+def against_peer(size: Size, graphs: dict[str, timing.Graph], is_exact: bool) -> dict[str, float]:
+    times = timing.microseconds(graphs, rounds=3, burst_seconds=0.04, settles=True)
+    difference = _difference(*(graph.first_output() for graph in graphs.values()))
+    if not difference < MAX_DIFFERENCE * (1 if is_exact else 10):
+        raise SystemExit(f"the results at {size} differ by {difference}")
+    return {f"{name}_us": round(us, 2) for name, us in times.items()}
+
+
+@jax.jit
+def _difference(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+    return jnp.linalg.norm(ours.astype(jnp.float32) - theirs) / jnp.linalg.norm(theirs.astype(jnp.float32))
+
+
+def page(results: dict[str, Any]) -> str:
+    rows = sorted(results["rows"], key=lambda row: row["size"])
+    excesses = [row["chosen_us"] / row["fastest_us"] - 1 for row in rows]
+    speedups = [row["peer_us"] / row["ours_us"] for row in rows]
+    cells = (
+        [*map(str, [*row["size"], row["kernels"]]), f"{row['ours_us']:.1f}", f"{excess:.0%}", f"{speedup:.2f}"]
+        for row, excess, speedup in zip(rows, excesses, speedups, strict=True)
+    )
+    head = ["M", "N", "K", "legal kernels", "µs", "over the fastest", "speed-up over dequantizing"]
+    return f"""\
+# Random layers, {results["operands"]}
+
+{results["gpu"]}, jax {results["jax"]}. Written by `python -m benchmarks.tuning.tiles`; see
+[the method](../performance.md#other-shapes).
+
+The cost model's kernel is within {TOLERANCE:.0%} of the fastest on {sum(e <= TOLERANCE for e in excesses)} of \
+{len(rows)} shapes, and {np.mean(excesses):.1%} over it on average. The
+least speed-up over `dequantize` and XLA's product is {min(speedups):.2f}.
+
+{report.table(head, cells)}
+"""
+
+
+def main() -> None:
+    from benchmarks.tuning.sweep import Sweep  # it needs a GPU
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", nargs="*", metavar="M,N,K", help="default: random ones")
+    parser.add_argument("--count", type=int, default=40, help="of random sizes")
+    parser.add_argument("--seed", type=int, default=0, help="fit the cost model on any other")
+    parser.add_argument("--format", type=jbs.Format, default=jbs.Format.MXFP4)
+    parser.add_argument("--input-format", type=jbs.Format, help="one that meets the weight on 8-bit tensor cores")
+    parser.add_argument("--log", type=pathlib.Path, help="append every kernel's time to this file, as lines of JSON")
+    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    arguments = parser.parse_args()
+
+    formats = arguments.format, arguments.input_format
+    operands = f"{arguments.input_format or BFLOAT16} by {arguments.format}"
+    sizes: list[Any] = [tuple(map(int, size.split(","))) for size in arguments.sizes]
+    sizes = sizes or layers.draw(arguments.count, arguments.seed)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        graphs = pool.map(lambda size: jax_graphs(size, *formats), sizes)
+        cases = list(zip(sizes, pool.map(lambda size: launches(size, *formats), sizes), graphs, strict=True))
+
+    sweep, rows = Sweep(*formats), []
+    for size, kernels, pair in cases:
+        times = sweep.microseconds(list(kernels.values()))
+        row = {"size": size, "kernels": len(times), "chosen_us": round(times[0], 2), "fastest_us": round(min(times), 2)}
+        rows.append(row | against_peer(size, pair, is_exact=arguments.input_format is None))
+        print(rows[-1], flush=True)
+        if arguments.log:
+            with arguments.log.open("a") as log:
+                for config, us in zip(kernels, times, strict=True):
+                    print(json.dumps({"operands": operands, "size": size, "us": us, **vars(config)}), file=log)
+    results = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "operands": operands, "rows": rows}
+    print(report.save(arguments.out, "tiles", results, page(results)))
+
+
+if __name__ == "__main__":
+    main()

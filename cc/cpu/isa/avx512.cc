@@ -1,0 +1,114 @@
+// AVX-512, alone and with its instructions for bytes (VNNI), for bfloat16 and for matrices (AMX).
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#include "cc/cpu/amx.h"
+#include "cc/cpu/kernels/prelude.h"
+
+namespace jbs::cpu {
+namespace {
+
+JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl")
+constexpr int kBytes = 64, kRegisters = 32;
+constexpr bool kLooksUpInOneStep = true;
+#include "cc/cpu/kernels/vectors.h"
+
+Words LookUp(Words table, Words indices) { return Words(_mm512_shuffle_epi8(__m512i(table), __m512i(indices))); }
+Words LoadWidenedBytes(const uint8_t* from) { return Words(_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_epi8(from))); }
+Words LoadWidenedHalves(const uint8_t* from) {
+  return Words(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_epi8(from)));
+}
+
+// Eight such products fit sixteen bits.
+JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
+  __m512i pairs{};
+  JBS_UNROLL
+  for (int i = 0; i < 4; ++i) pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(__m512i(weights[i]), __m512i(x[i])));
+  return Words(pairs);
+}
+JBS_INLINE Ints FinishDots(Ints sums, Words pairs) {
+  return sums + Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+}
+
+// One register holds all sixteen values, and a look-up heeds only the lowest four bits of its index.
+#define JBS_HAS_OWN_FP4_DECODER
+struct Fp4Decoder {
+  static constexpr int kBits = 4;
+  static constexpr float kGain = 1;
+
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
+    return LoadWords(codes + quartet / 2 * kPieceBytes) >> 4 * (quartet % 2);
+  }
+  JBS_INLINE Floats Value(Words quartet, int byte) const {
+    const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+    return _mm512_maskz_permutexvar_ps(0xffff, __m512i(quartet >> 8 * byte), values);
+  }
+};
+
+#include "cc/cpu/kernels/all.h"
+
+// Two weights in a word. A code times a scale byte is exact in bfloat16, unless it is subnormal.
+JBS_INLINE Words JoinBfloat16(const Floats* values) {
+  const __m512i tops = __m512i(Repeated(0x0302, 0x0706, 0x0b0a, 0x0f0e));
+  return Words(_mm512_mask_shuffle_epi8(__m512i(values[1]), 0x3333333333333333, __m512i(values[0]), tops));
+}
+
+#ifdef JBS_HAS_AMX
+JBS_INLINE Words OneSide(Words low, Words high, int side) {
+  const Words even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return Words(_mm512_permutex2var_epi32(__m512i(low), __m512i(even + side), __m512i(high)));
+}
+JBS_INLINE Floats LoadToFirstSide(const float* from) {
+  return Floats(_mm512_maskz_cvtepu32_epi64(0xff, _mm256_loadu_epi8(from)));
+}
+
+#include "cc/cpu/kernels/gemm_amx.h"
+#endif
+JBS_END_TARGET
+
+JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
+namespace vnni {
+
+JBS_INLINE Words StartDots(Ints sums, const Words* weights, const Words* x) {
+  JBS_UNROLL
+  for (int i = 0; i < 4; ++i) sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights[i]), __m512i(x[i])));
+  return Words(sums);
+}
+JBS_INLINE Ints FinishDots(Ints, Words started) { return Ints(started); }
+
+#include "cc/cpu/kernels/gemm_int8.h"
+
+}  // namespace vnni
+JBS_END_TARGET
+
+JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
+namespace bf16 {
+
+struct Step {
+  using Tile = Bfloat16Tile;
+  static constexpr int kDepth = 2;
+
+  JBS_INLINE static Words Join(const Floats* values) { return JoinBfloat16(values); }
+  JBS_INLINE static Floats MultiplyAdd(Words a, Words b, Floats sum) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+};
+
+#include "cc/cpu/kernels/gemm_panels.h"
+
+void Multiply(const StripProduct& p) { MultiplyByPanels<Step>(p); }
+
+}  // namespace bf16
+JBS_END_TARGET
+
+}  // namespace
+
+const Level kAvx512{"avx512", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
+const Level kAvx512Vnni{"avx512_vnni", MultiplyFloats, vnni::MultiplyIntegers, nullptr, Attend, kRowKernels};
+const Level kAvx512Bf16{"avx512_bf16", MultiplyFloats, vnni::MultiplyIntegers, bf16::Multiply, Attend, kRowKernels};
+#ifdef JBS_HAS_AMX
+const Level kAmx{"amx", MultiplyFloats, vnni::MultiplyIntegers, MultiplyByMatrices, Attend, kRowKernels, true};
+#endif
+
+}  // namespace jbs::cpu
+#endif

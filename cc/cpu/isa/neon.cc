@@ -1,0 +1,61 @@
+// NEON, alone and with its dot products of bytes.
+#ifdef __aarch64__
+#include <arm_neon.h>
+
+#include "cc/cpu/kernels/prelude.h"
+
+namespace jbs::cpu {
+namespace {
+
+constexpr int kBytes = 16, kRegisters = 32;
+constexpr bool kLooksUpInOneStep = true;
+#include "cc/cpu/kernels/vectors.h"
+
+Words LookUp(Words table, Words indices) { return Words(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(indices))); }
+Words LoadWidenedBytes(const uint8_t* from) {
+  uint32_t word;
+  std::memcpy(&word, from, sizeof word);
+  return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word)))));
+}
+Words LoadWidenedHalves(const uint8_t* from) { return Words(vmovl_u16(vreinterpret_u16_u8(vld1_u8(from)))); }
+
+// Eight such products fit sixteen bits.
+JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
+  int16x8_t low{}, high{};
+  JBS_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    low = vmlal_s8(low, vget_low_s8(int8x16_t(weights[i])), vget_low_s8(int8x16_t(x[i])));
+    high = vmlal_high_s8(high, int8x16_t(weights[i]), int8x16_t(x[i]));
+  }
+  return Words(vpaddq_s16(low, high));
+}
+JBS_INLINE Ints FinishDots(Ints sums, Words pairs) { return Ints(vpadalq_s16(int32x4_t(sums), int16x8_t(pairs))); }
+
+#include "cc/cpu/kernels/all.h"
+
+#ifdef __clang__
+JBS_BEGIN_TARGET("dotprod")
+#else
+JBS_BEGIN_TARGET("arch=armv8.2-a+dotprod")
+#endif
+namespace dot {
+
+JBS_INLINE Words StartDots(Ints sums, const Words* weights, const Words* x) {
+  JBS_UNROLL
+  for (int i = 0; i < 4; ++i) sums = Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights[i]), int8x16_t(x[i])));
+  return Words(sums);
+}
+JBS_INLINE Ints FinishDots(Ints, Words started) { return Ints(started); }
+
+#include "cc/cpu/kernels/gemm_int8.h"
+
+}  // namespace dot
+JBS_END_TARGET
+
+}  // namespace
+
+const Level kNeon{"neon", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
+const Level kNeonDot{"neon_dot", MultiplyFloats, dot::MultiplyIntegers, nullptr, Attend, kRowKernels};
+
+}  // namespace jbs::cpu
+#endif

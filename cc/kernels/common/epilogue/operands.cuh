@@ -1,0 +1,113 @@
+// The arrays that an epilogue reads and writes, addressed by position in the product.
+//
+// A kernel sees the product as [batch, token, channel], where batch and token may each merge several of
+// the caller's axes. An array lists the axes that it has, in its own order, so none is ever broadcast or
+// transposed in memory. jax_blockscale/backends/gpu/epilogue/views.py works these out.
+#pragma once
+
+#include "common/util/vector.cuh"
+
+namespace jbs {
+
+struct Site {
+  int batch, token, channel;
+  // Channels from here to the product's edge, or kOutside for a token that is not there. Inner tiles give
+  // the constant kNoEdge, and every check folds away.
+  int room;
+
+  static constexpr int kOutside = -(1 << 30), kNoEdge = 1 << 30;
+};
+
+enum Source { kBatch, kToken, kChannel, kPartOfBatch, kPartOfToken };
+
+struct Axis {
+  u32 size, divisor;  // an axis that is part of a coordinate has the index `coordinate / divisor % size`
+};
+
+// One element stands for `kSpan` channels: 1, 2 after an even/odd split, or 0 for all of them.
+template <int kSpan_, Source... kSources>
+struct View {
+  static constexpr int kSpan = kSpan_, kRank = sizeof...(kSources);
+  static constexpr int elements(int channels) { return kSpan == 0 ? 1 : channels / kSpan; }
+
+  Axis axes[larger(kRank, 1)];
+
+  // Of the element `ahead` places along the channels from `site`. Only the last axis takes it past 32 bits.
+  u64 offset(Site site, int ahead = 0) const {
+    u64 offset = 0;
+    const Axis* axis = axes;
+    ((offset = u64(u32(offset)) * axis->size + index<kSources>(*axis, site, ahead), ++axis), ...);
+    return offset;
+  }
+
+  static bool holds(Site site, int ahead = 0) { return ahead * kSpan < site.room; }
+
+  template <Source kSource>
+  static u32 index(Axis axis, Site site, int ahead) {
+    if constexpr (kSource == kChannel) {
+      return u32(site.channel) / kSpan + ahead;
+    } else {
+      const u32 coordinate = kSource == kBatch || kSource == kPartOfBatch ? site.batch : site.token;
+      return kSource == kBatch || kSource == kToken ? coordinate : coordinate / axis.divisor % axis.size;
+    }
+  }
+};
+
+// `kPacked` promises that the elements of an access are contiguous and aligned, and so never cross the edge.
+template <class T, class View, bool kPacked>
+struct Input {
+  const T* data;
+  View view;
+
+  // The elements for `kChannels` channels from `site`, with zeros past the edge.
+  template <int kChannels>
+  auto load(Site site) const {
+    using Elements = Vector<T, View::elements(kChannels)>;
+    Elements elements{};
+    if constexpr (View::kRank == 0) {
+      elements[0] = *data;
+    } else if constexpr (kPacked) {
+      if (View::holds(site)) elements = load_vector<Elements>(data + view.offset(site));
+    } else {
+      static_for<View::elements(kChannels)>([&](int i) {
+        if (View::holds(site, i)) elements[i] = data[view.offset(site, i)];
+      });
+    }
+    return elements;
+  }
+};
+
+// The index along a view's one axis: an iota that is never in memory.
+template <class View>
+struct Coordinate {
+  View view;
+
+  template <int kChannels>
+  auto load(Site site) const {
+    Vector<int32, View::elements(kChannels)> indices;
+    static_for<View::elements(kChannels)>([&](int i) { indices[i] = view.offset(site, i); });
+    return indices;
+  }
+};
+
+template <class T, class View, bool kPacked>
+struct Output {
+  T* data;
+  View view;
+
+  template <int kCount>
+  void store(Site site, Vector<Wide<T>, kCount> results) const {
+    const Vector<T, kCount> elements = narrow<T>(results);
+    if constexpr (kPacked) {
+      T* to = settled(data + view.offset(site));
+      if (View::holds(site)) store_vector(to, elements);
+    } else {
+      static_for<kCount>([&](int i) {
+        T* to = settled(data + view.offset(site, i));
+        if (View::holds(site, i)) *to = elements[i];
+      });
+    }
+  }
+};
+
+}  // namespace jbs

@@ -1,0 +1,51 @@
+// From a thread's float32 sums to `x @ w + bias`, two neighbouring channels at a time.
+#pragma once
+
+#include "common/util/vector.cuh"
+
+namespace jbs {
+
+struct NoBias {};
+
+// Construct it before the mainloop, which then hides its loads.
+template <class Mainloop, class Bias>
+class ScaleAndBias {
+ public:
+  ScaleAndBias() = default;
+
+  // Channels past the edge read the last one's values; the writer drops their results.
+  ScaleAndBias(const float* row_scales, const Bias* bias, int even_channel, int channels) {
+    const int even = min(even_channel, channels - 1), odd = min(even_channel + 1, channels - 1);
+    if constexpr (!Mainloop::kScalesRows) scale_ = {__ldg(row_scales + even), __ldg(row_scales + odd)};
+    if constexpr (kHasBias) bias_ = {bias[even], bias[odd]};
+  }
+
+  // The whole warp must call it.
+  ScaleAndBias of_lane(int lane) const {
+    ScaleAndBias other;
+    static_for<2>([&](int i) {
+      other.scale_[i] = __shfl_sync(~0u, scale_[i], lane);
+      if constexpr (kHasBias) other.bias_[i] = narrow<Bias>(__shfl_sync(~0u, widen(bias_[i]), lane));
+    });
+    return other;
+  }
+
+  Pair<float> operator()(float even_sum, float odd_sum) const { return {apply(even_sum, 0), apply(odd_sum, 1)}; }
+
+ private:
+  static constexpr bool kHasBias = !kSame<Bias, NoBias>;
+
+  float apply(float sum, int channel) const {
+    const float scale = Mainloop::kScalesRows ? 1.f : scale_[channel] * Mainloop::kSumScale;
+    if constexpr (kHasBias) {
+      return fmaf(sum, scale, widen(bias_[channel]));
+    } else {
+      return sum * scale;
+    }
+  }
+
+  Pair<float> scale_;
+  Pair<Bias> bias_;
+};
+
+}  // namespace jbs

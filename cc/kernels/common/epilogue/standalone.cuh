@@ -1,0 +1,59 @@
+// An epilogue as a kernel of its own. Each thread takes a run of neighbouring channels of one token.
+#pragma once
+
+#include "common/epilogue/operands.cuh"
+
+namespace jbs {
+
+constexpr int kRunChannels = 8;
+constexpr int kApplyThreads = 256;
+
+struct Rows {
+  int tokens, channels;
+  int row_threads;  // of a block, side by side: a power of two that holds whole blocks of a quantized output
+  int row_blocks;   // that cover a row
+};
+
+// What one pair of a run's channels has of the run's elements.
+template <class T, int kCount>
+inline auto of_pair(const Vector<T, kCount>& run, int pair) {
+  if constexpr (kCount == kRunChannels) {
+    return Pair<T>{run[2 * pair], run[2 * pair + 1]};
+  } else {
+    return Vector<T, 1>{run[kCount == 1 ? 0 : pair]};
+  }
+}
+
+template <class T, int kCount>
+inline auto run_of(Vector<T, kCount>) -> Vector<T, kCount * kRunChannels / 2>;
+
+template <class Functor, class... Inputs, class... Outputs>
+__forceinline__ void apply_to_run(Site site, const auto& product, const Tuple<Inputs...>& inputs,
+                                  Tuple<Outputs...> outputs) {
+  constexpr int kPairs = kRunChannels / 2;
+  const auto y = product.template load<kRunChannels>(site);
+  const auto runs =
+      inputs.apply([&](const auto&... input) { return Tuple{input.template load<kRunChannels>(site)...}; });
+  const auto apply_to_pair = [&](int pair) {
+    const Pair<float> wide{widen(y[2 * pair]), widen(y[2 * pair + 1])};
+    return runs.apply([&](const auto&... run) { return Functor::apply(wide, of_pair(run, pair)...); });
+  };
+
+  decltype(apply_to_pair(0)) results[kPairs];
+  static_for<kPairs>([&](auto pair) { results[pair] = apply_to_pair(pair); });
+  static_for<sizeof...(Outputs)>([&](auto output) {
+    decltype(run_of(results[0][output])) run;
+    constexpr int kCount = sizeof(run) / sizeof(run[0]), kEach = kCount / kPairs;
+    static_for<kCount>([&](int i) { run[i] = results[i / kEach][output][i % kEach]; });
+    outputs[output].store(site, run);
+  });
+}
+
+// No thread leaves early, since a quantized output needs whole warps.
+inline Site site_of(const Rows& rows, u32 block, u32 thread) {
+  const u32 token = block / rows.row_blocks * (kApplyThreads / rows.row_threads) + thread / rows.row_threads;
+  const int channel = (block % rows.row_blocks * rows.row_threads + thread % rows.row_threads) * kRunChannels;
+  return {0, int(token), channel, token < u32(rows.tokens) ? rows.channels - channel : Site::kOutside};
+}
+
+}  // namespace jbs

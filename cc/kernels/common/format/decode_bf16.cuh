@@ -1,0 +1,105 @@
+// Decoders that turn a tile of the bfloat16 layout into MMA operands, in registers.
+//
+// A code's sign and magnitude, put at their places in a bfloat16, read as its value times a tiny power of two,
+// subnormal codes included. One product with a scale that carries the inverse finishes it.
+#pragma once
+
+#include "common/format/codes.cuh"
+#include "common/format/weight_tile.cuh"
+
+namespace jbs {
+
+// `decode(share, slice)` gives one MMA's operand. The true sums are `kSumScale` times those of its values.
+struct Bf16Decoder {
+  using Activation = bfloat16;
+  static constexpr int kSlices = 4;
+  static constexpr float kSumScale = 1.f;
+};
+
+// One half of a word in both halves. Written like this, ptxas folds it into the product's operand.
+inline u32 both_low(u32 word) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
+  return word;
+}
+inline u32 both_high(u32 word) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(word));
+  return word;
+}
+
+// The {even, odd} channels' multipliers. MX scale bytes are stored as bfloat16 exponents.
+inline u32 mx_scales(u32 bytes, int slice) { return (slice < 2 ? bytes << 7 : bytes >> 1) & 0x7f807f80; }
+
+// Three E2M1 codes of each half word reach their place by shifts; one product gathers the scattered bits of the fourth.
+inline Fragment decode_e2m1(u32 word, u32 scales) {
+  constexpr u32 kInPlace = 0x81c081c0, kScattered = 0x001b001b, kGather = 0x4108;
+  const u32 rotated = __funnelshift_r(word, word, 6);
+  const u32 even = both_low(scales), odd = both_high(scales);
+  return {multiply_bf16x2(word & kInPlace, even), multiply_bf16x2(rotated & kInPlace, odd),
+          multiply_bf16x2((rotated << 3) & kInPlace, even),
+          multiply_bf16x2(((word & kScattered) * kGather) & kInPlace, odd)};
+}
+
+// For six and eight bits. A float is sign-extended, so that one shift places its magnitude and leaves a sign on top.
+template <Encoding E>
+inline Fragment decode_bytes(const auto& share, int slice, u32 scales) {
+  Fragment fragment;
+  static_for<4>([&](int i) {
+    const u32 quartet = share.quartet(2 * slice + i / 2), scale = i % 2 == 0 ? both_low(scales) : both_high(scales);
+    if constexpr (E.is_integer) {
+      // Any byte reads as itself times 2^-133. So add 128 as an integer, and take it away as a float.
+      const u32 raised = permute_bytes(quartet ^ 0x80808080, 0, i % 2 == 0 ? 0x4140 : 0x4342);
+      fragment[i] = multiply_add_bf16x2(raised, scale, multiply_bf16x2(0x80808080, scale));
+    } else {
+      constexpr int kLowestBit = 7 - E.mantissa_bits;
+      constexpr u32 kInPlace = (0x8000u | ((1 << (E.bits - 1)) - 1) << kLowestBit) * 0x10001;
+      const u32 extended = permute_bytes(quartet, 0, i % 2 == 0 ? 0x9180 : 0xb3a2);
+      fragment[i] = multiply_bf16x2(extended << (kLowestBit - (8 - E.bits)) & kInPlace, scale);
+    }
+  });
+  return fragment;
+}
+
+template <Encoding E>
+struct MxDecoder : Bf16Decoder {
+  using Tile = jbs::Tile<E.bits, 1>;
+
+  static Fragment decode(const typename Tile::Share& share, int slice) {
+    const u32 scales = mx_scales(share.scales[0], slice);
+    if constexpr (E.bits == 4) {
+      return decode_e2m1(share.codes[slice], scales);
+    } else {
+      return decode_bytes<E>(share, slice, scales);
+    }
+  }
+};
+
+// A scale's sign is already folded into its codes.
+template <Encoding E>
+struct Nvfp4Decoder : Bf16Decoder {
+  using Tile = jbs::Tile<E.bits, 2>;
+  // 448 * 2^126 overflows bfloat16, so the scales carry 2^118 and the sum gets the rest.
+  static constexpr float kSumScale = 256.f;
+
+  static Fragment decode(const typename Tile::Share& share, int slice) {
+    constexpr u32 kTwoTo119 = two_to_bf16x2(119);
+    const u32 bytes = share.scales[slice / 2];
+    // In place, E4M3 reads as its value times 2^-120. Products, unlike an exponent add, keep zero and
+    // subnormal scales right.
+    const u32 tiny = (slice % 2 == 0 ? bytes << 4 : bytes >> 4) & 0x07f007f0;
+    return decode_e2m1(share.codes[slice], multiply_bf16x2(multiply_bf16x2(tiny, kTwoTo119), kTwoTo119));
+  }
+};
+
+// For formats with float32 scales, which multiply the sums.
+template <Encoding E>
+struct UnscaledDecoder : Bf16Decoder {
+  using Tile = jbs::Tile<E.bits, 0>;
+  // The largest code comes out just under one, so that sums have the range of the activations.
+  static constexpr float kSumScale = 2 << E.max_exponent;
+
+  static Fragment decode(const typename Tile::Share& share, int slice) {
+    return decode_bytes<E>(share, slice, two_to_bf16x2(125 + E.min_exponent - E.max_exponent));
+  }
+};
+
+}  // namespace jbs

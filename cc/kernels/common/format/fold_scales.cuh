@@ -1,0 +1,97 @@
+// Folds MX block scales into E4M3 elements, so that a whole row shares one power of two and 8-bit tensor cores can
+// take it. `e4m3_exponent` in jax_blockscale/array/exponents.py picks that power for weights.
+//
+// Folding rounds a value only where it becomes subnormal, and then by up to 2^-10. A row is *deep* if that could be
+// more than 2^-7 of some block's largest value. Its scale is then negated, and its blocks keep their own scales.
+#pragma once
+
+#include "common/format/codes.cuh"
+#include "common/format/weight_tile.cuh"
+
+namespace jbs {
+
+constexpr int kLeastFoldedBinade = -3;  // of a block's largest value, in a row that is not deep
+
+inline bool is_deep(float row_scale) { return row_scale < 0; }
+// Folded weights are near 2^8 whatever their size. Where that is tiny, large activations would overflow the sums.
+inline bool is_tiny(float row_scale) { return 0 < row_scale && row_scale < 0x1p-32f; }
+
+// Returns the largest magnitude among some words of 8-bit codes.
+template <int kWords>
+inline u32 largest_code(const Vector<u32, kWords>& words) {
+  u32 halves = 0;  // the top byte of each half decides a comparison of halves
+  static_for<kWords>(
+      [&](int i) { halves = max_u16x2(max_u16x2(halves, words[i] & 0x7f7f7f7f), words[i] << 8 & 0x7f7f7f7f); });
+  return max(halves >> 24, halves >> 8 & 0xff);
+}
+
+// A subnormal code counts as the smallest normal one.
+template <Encoding E>
+inline int binade_of(u32 magnitude) {
+  return max(int(magnitude >> E.mantissa_bits), 1) - 1 + E.min_exponent;
+}
+
+// A block of a deep row, as E4M3 codes under a scale of its own. Only E5M2 codes must be shifted to fit.
+template <Encoding E>
+struct OwnScale {
+  static constexpr bool kShifts = E.max_exponent > kE4m3.max_exponent;
+
+  int shift, byte;
+
+  OwnScale(u32 largest, int given_byte)
+      : shift(kShifts ? min(kE4m3.max_exponent - binade_of<E>(largest), given_byte) : 0),
+        byte(min(given_byte - shift, 0xff)) {}
+};
+
+// Multiplies codes of six or eight bits by 2^shift, by way of float16, and rounds them to E4M3.
+template <Encoding E>
+class Fold {
+ public:
+  explicit Fold(int shift) {
+    // Read as E4M3, a six-bit code is smaller by this much.
+    if constexpr (E.bits == 6) shift += E.min_exponent + 6;
+    second_ = two_to(kIsE5m2 ? shift >> 1 : 0), first_ = two_to(kIsE5m2 ? shift - (shift >> 1) : shift);
+  }
+
+  // Four codes, each at the top of a byte.
+  u32 operator()(u32 quartet) const {
+    if constexpr (E.bits == 6) {
+      constexpr u32 kMagnitudes = 0x1f1f1f1f << (3 - E.mantissa_bits);
+      quartet = select_bits(kMagnitudes, quartet >> (E.mantissa_bits - 1), quartet & 0x80808080);
+    }
+    u32 low, high;
+    if constexpr (kIsE5m2) {
+      low = multiply(permute_bytes(quartet, 0, 0x1404), second_);
+      high = multiply(permute_bytes(quartet, 0, 0x3424), second_);
+    } else {
+      asm("{.reg .b16 low, high; mov.b32 {low, high}, %2; cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high;}"
+          : "=r"(low), "=r"(high)
+          : "r"(quartet));
+    }
+    asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f16x2 low, %1; cvt.rn.satfinite.e4m3x2.f16x2 high, %2;"
+        "mov.b32 %0, {low, high};}"
+        : "=r"(quartet)
+        : "r"(multiply(low, first_)), "r"(multiply(high, first_)));
+    return quartet;
+  }
+
+ private:
+  // Its shifts span more powers of two than float16 has, so they take two steps.
+  static constexpr bool kIsE5m2 = E.bits == 8 && E.mantissa_bits == 2;
+
+  // Only a block of zeros has a shift above float16's range, and then any finite multiplier will do.
+  static u32 two_to(int exponent) {
+    u32 pair;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(from_bits(u32(max(exponent + 127, 0)) << 23)));
+    return pair;
+  }
+
+  static u32 multiply(u32 a, u32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+
+  u32 first_, second_;
+};
+
+}  // namespace jbs

@@ -1,0 +1,109 @@
+// Sorts tokens' choices by expert and copies each token to its rows, as jax_blockscale/reference/routing.py defines.
+//
+// A block takes a range of tokens. It counts all choices for itself, which costs less than a second kernel would, so
+// no block waits for another.
+#pragma once
+
+#include "common/ptx/warp.cuh"
+#include "common/util/vector.cuh"
+
+namespace jbs {
+
+struct Dispatching {
+  int tokens, top_k, experts;
+  int row_pieces;
+  int blocks, block_tokens;  // for each of the batch
+};
+
+// Choices of no local expert have the last bucket.
+template <int kMaxBuckets, int kThreads, class Piece>
+class Dispatch {
+ public:
+  __forceinline__ static void run(const void* x, const int32* ids, const int32* offsets, void* rows, int32* sizes,
+                                  int32* places, const Dispatching& d) {
+    __shared__ Counts counts;
+    const u64 batch = blockIdx.x / d.blocks, choices = d.tokens * d.top_k;
+    const int first = blockIdx.x % d.blocks * d.block_tokens, tokens = min(d.block_tokens, d.tokens - first);
+    const Dispatch self{d, counts, ids + batch * choices, offsets[batch], first * d.top_k, tokens * d.top_k};
+    places += batch * choices + self.first_choice;
+
+    const Piece* from = static_cast<const Piece*>(x) + (batch * d.tokens + first) * d.row_pieces;
+    if (threadIdx.x < tokens * d.row_pieces) prefetch_to_l1(from + threadIdx.x);
+    self.count();
+    if (threadIdx.x < 32) self.find_starts(first == 0 ? sizes + batch * d.experts : nullptr), self.place(places);
+    __syncthreads();
+    self.copy(from, static_cast<Piece*>(rows) + batch * choices * d.row_pieces, places, tokens * d.row_pieces);
+  }
+
+  struct Counts {
+    u32 earlier[kMaxBuckets];  // than this block's choices; then, the next free row
+    u32 rest[kMaxBuckets];
+  };
+
+  const Dispatching& d;
+  Counts& counts;
+  const int32* ids;
+  int offset, first_choice, own_choices;
+
+ private:
+  static constexpr int kInFlight = 4;
+
+  u32 bucket(int id) const { return id < offset ? d.experts : min(u32(id) - u32(offset), d.experts); }
+
+  void count() const {
+    const int choices = d.tokens * d.top_k;
+    for (int i = threadIdx.x; i <= d.experts; i += kThreads) counts.earlier[i] = counts.rest[i] = 0;
+    __syncthreads();
+    for (int first = threadIdx.x; first < choices; first += kInFlight * kThreads) {
+      int loaded[kInFlight];
+      static_for<kInFlight>([&](int i) { loaded[i] = __ldg(&ids[min(first + i * kThreads, choices - 1)]); });
+      static_for<kInFlight>([&](int i) {
+        const int choice = first + i * kThreads;
+        if (choice < choices) atomicAdd(&(choice < first_choice ? counts.earlier : counts.rest)[bucket(loaded[i])], 1);
+      });
+    }
+    __syncthreads();
+  }
+
+  void find_starts(int32* sizes) const {
+    for (int first = 0, start = 0; first <= d.experts; first += 32) {
+      const int i = first + threadIdx.x;
+      const u32 size = i <= d.experts ? counts.earlier[i] + counts.rest[i] : 0, end = start + running_sum(size);
+      if (i <= d.experts) counts.earlier[i] += end - size;
+      if (i < d.experts && sizes != nullptr) sizes[i] = size;
+      start = __shfl_sync(~0u, end, 31);
+    }
+  }
+
+  // One warp goes through the choices in order, which makes the sort stable.
+  void place(int32* places) const {
+    for (int first = 0; first < own_choices; first += 32) {
+      const int choice = first + threadIdx.x;
+      const u32 own = choice < own_choices ? bucket(__ldg(&ids[first_choice + choice])) : d.experts;
+      const u32 peers = __match_any_sync(~0u, own);
+      __syncwarp();
+      const int row = counts.earlier[own] + __popc(peers & ((1u << threadIdx.x) - 1));
+      __syncwarp();
+      if (peers >> threadIdx.x == 1) counts.earlier[own] = row + 1;
+      if (choice < own_choices) places[choice] = own < d.experts ? row : ~row;
+    }
+  }
+
+  void copy(const Piece* from, Piece* rows, const int32* places, u32 pieces) const {
+    for (u32 first = threadIdx.x; first < pieces; first += kInFlight * kThreads) {
+      Piece loaded[kInFlight];
+      static_for<kInFlight>([&](int i) { loaded[i] = __ldg(&from[min(first + i * kThreads, pieces - 1)]); });
+      static_for<kInFlight>([&](int i) {
+        const u32 piece = first + i * kThreads, token = piece / d.row_pieces;
+        if (piece >= pieces) return;
+#pragma unroll 4
+        for (int j = 0; j < d.top_k; ++j) {
+          const int place = places[token * d.top_k + j];
+          rows[u64(max(place, ~place)) * d.row_pieces + piece % d.row_pieces] = loaded[i];
+        }
+      });
+    }
+  }
+};
+
+}  // namespace jbs

@@ -1,0 +1,164 @@
+// The single instructions that the portable headers are written on. cc/host has the same for CPUs.
+#pragma once
+
+#include "common/util/bits.cuh"
+
+namespace jbs {
+
+// Two values rounded to nearest, the first in the low half.
+inline u32 round_to_bf16x2(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+inline u32 round_to_f16x2(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+inline float widen_f16(u16 bits) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(bits));
+  return wide;
+}
+
+#if __CUDA_ARCH__ >= 890
+inline u16 saturate_to_e4m3x2(float low, float high) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+inline u16 saturate_to_e5m2x2(float low, float high) {
+  u16 bits;
+  asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+  return bits;
+}
+
+// The two in one half of a word, as float16s.
+inline u32 widen_e4m3x2(u32 codes, int half) {
+  u16 halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(codes) : "h"(halves[half]));
+  return codes;
+}
+#else
+inline u16 saturate_to_e4m3x2(float low, float high) { return nearest_e4m3(low) | nearest_e4m3(high) << 8; }
+inline u16 saturate_to_e5m2x2(float low, float high) { return nearest_e5m2(low) | nearest_e5m2(high) << 8; }
+
+// In place in a float16, a code reads as its value over 256. The carry out of NaN's code completes its exponent.
+inline u32 widen_e4m3x2(u32 codes, int half) {
+  const u32 tops = __byte_perm(codes, 0, half == 0 ? 0x1404 : 0x3424), magnitudes = tops >> 1 & 0x3f803f80;
+  u32 halves = (tops & 0x80008000) | magnitudes | (magnitudes + 0x00800080 & 0x40004000);
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x5c005c00));
+  return halves;
+}
+#endif
+
+// Two integers, each clamped to a byte, below the low half of `higher`.
+inline u32 pack_bytes(int low, int high, u32 higher) {
+  asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(higher) : "r"(high), "r"(low));
+  return higher;
+}
+
+// Unlike fmaxf and fminf, these keep a NaN.
+inline float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+inline float min_or_nan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+inline u32 max_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
+inline u32 min_u16x2(u32 a, u32 b) { return __vminu2(a, b); }
+
+inline u32 signs_as_bytes(u32 low, u32 high) {
+  asm("prmt.b32 %0, %0, %1, 0xfdb9;" : "+r"(low) : "r"(high));
+  return low;
+}
+
+// Subnormal inputs are honoured.
+inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+inline u32 multiply_bf16x2(u32 a, u32 b) {
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  return multiply_add_bf16x2(a, b, 0x80008000);  // only adding -0 keeps the sign of a zero
+#endif
+}
+
+// A non-negative value's neighbour on the side of a much smaller `remainder`, or itself for zero.
+inline float nudge(float value, float remainder) {
+  return __fmaf_rd(remainder, 0x1p-126f, __fmaf_ru(remainder, 0x1p-126f, value));
+}
+
+// Within two units in the last place. The first two flush subnormals.
+inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+inline float fast_divide(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// PTX promises 11 bits. Hopper's is within 8e-6, and a GPU test holds it to that; other GPUs do without it.
+#if __CUDA_ARCH__ == 900
+#define JBS_HAS_FAST_TANH
+inline float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+// Has the address worked out here. A guarded access is then one predicated instruction, and not a branch.
+template <class T>
+inline T* settled(T* pointer) {
+  asm volatile("" ::"l"(pointer));
+  return pointer;
+}
+
+inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+// Lane l gets column l / 4 of matrix l % 4. Each is 8 by 8 16-bit values in shared memory, whose rows are at
+// `row(matrix, index)`. The whole warp must call it.
+inline uint4 load_column(auto row) {
+  const int lane = threadIdx.x % 32;
+  uint4 column;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(column.x), "=r"(column.y), "=r"(column.z), "=r"(column.w)
+               : "r"(u32(__cvta_generic_to_shared(row(lane / 2 % 4, lane / 8 * 2 + lane % 2))))
+               : "memory");
+  return column;
+}
+
+// The largest value among `kLanes` neighbouring lanes. The whole warp must call it.
+template <int kLanes>
+inline float max_of_lanes(float value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = max_or_nan(value, __shfl_xor_sync(~0u, value, distance));
+  }
+  return value;
+}
+
+// The largest value in a block, of a power of two of warps. All its threads must call it, and only once.
+template <int kThreads>
+inline float max_of_block(float value) {
+  __shared__ float by_warp[kThreads / 32];
+  by_warp[threadIdx.x / 32] = max_of_lanes<32>(value);
+  __syncthreads();
+  return max_of_lanes<kThreads / 32>(by_warp[threadIdx.x % (kThreads / 32)]);
+}
+
+}  // namespace jbs

@@ -1,0 +1,78 @@
+// Loads that happen where they are written, and not where the compiler would move them.
+#pragma once
+
+#include "common/util/vector.cuh"
+
+namespace jbs {
+
+// A word of up to 16 bytes, widened if it is under four. Those that `kAreReadOnce` stay out of L1; the others stay
+// ahead of a `__syncwarp`.
+template <class Piece, bool kAreReadOnce = false>
+inline auto load_now(const void* from) {
+  Conditional<sizeof(Piece) < 4, u32, Piece> word;
+#define JBS_LOAD(shorts, longs)                                                                     \
+  if constexpr (sizeof(Piece) == 1) asm volatile(shorts ".u8 %0, [%1];" : "=r"(word) : "l"(from));  \
+  if constexpr (sizeof(Piece) == 2) asm volatile(shorts ".u16 %0, [%1];" : "=r"(word) : "l"(from)); \
+  if constexpr (sizeof(Piece) == 4) asm volatile(shorts ".u32 %0, [%1];" : "=r"(word) : "l"(from)); \
+  if constexpr (sizeof(Piece) == 8) {                                                               \
+    asm volatile(longs ".v2.u32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "l"(from));         \
+  }                                                                                                 \
+  if constexpr (sizeof(Piece) == 16) {                                                              \
+    asm volatile(longs ".v4.u32 {%0, %1, %2, %3}, [%4];"                                            \
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)                           \
+                 : "l"(from));                                                                      \
+  }
+  if constexpr (kAreReadOnce) {  // short ones share their sectors with other loads
+    JBS_LOAD("ld.global.nc", "ld.global.nc.L1::no_allocate.L2::128B")
+  } else {
+    JBS_LOAD("ld.global", "ld.global")
+  }
+#undef JBS_LOAD
+  return word;
+}
+
+// ptxas has a warp wait for all its loads together. So the next must not start until the last have arrived, or nothing
+// could be computed while they are in flight. Adding this to their row sees to that. `size` is any that is not known
+// at compile time.
+inline u32 zero_after(const auto& loaded, u32 size) {
+  return __builtin_bit_cast(Vector<u32, sizeof(loaded) / 4>, loaded)[0] & size >> 31;
+}
+
+inline Vector<u32, 4> load_shared(const Vector<u32, 4>& from) {
+  Vector<u32, 4> words;
+  asm volatile("ld.volatile.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(u32(__cvta_generic_to_shared(&from))));
+  return words;
+}
+
+// Rows that differ only in a constant `further` share the work on their address.
+struct Row {
+  u32 index;
+  int further;
+
+  Row(u32 index, int further = 0) : index(index), further(further) {}
+};
+
+// Run number `run` of a row of `kRuns`, each of `kBytes`. The array has under 2^32 runs, so that a thread need not hold
+// an address of its own.
+template <int kBytes, int kRuns, bool kAreReadOnce>
+inline auto load_from_row(const void* rows, Row row, u32 run) {
+  using Piece = Word<Vector<u8, kBytes>>;
+  const Piece* from;
+  asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(row.index * kRuns + run), "n"(kBytes), "l"(rows));
+  from += row.further * kRuns * (kBytes / sizeof(Piece));
+  Vector<u32, ceil_div(kBytes, 4)> words{};
+  if constexpr (sizeof(Piece) >= 4) {
+    Words<decltype(words)> pieces;
+    static_for<kBytes / sizeof(Piece)>([&](int i) { pieces[i] = load_now<Piece, kAreReadOnce>(from + i); });
+    words = __builtin_bit_cast(decltype(words), pieces);
+  } else {
+    static_for<kBytes / sizeof(Piece)>([&](int i) {
+      words[i * sizeof(Piece) / 4] |= load_now<Piece, kAreReadOnce>(from + i) << i * sizeof(Piece) % 4 * 8;
+    });
+  }
+  return words;
+}
+
+}  // namespace jbs

@@ -1,0 +1,104 @@
+// Named wrappers for the Hopper instructions that the kernels use.
+#pragma once
+
+#include "common/ptx/cp_async.cuh"
+#include "common/ptx/pdl.cuh"
+#include "common/ptx/warpgroup.cuh"
+
+namespace jbs::sm90 {
+
+// Where `pointer`'s twin lies in the shared memory of block `rank` of this cluster.
+inline u32 cluster_address(const void* pointer, int rank) {
+  u32 address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  return address;
+}
+
+// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
+inline void hold(u32& value) { asm volatile("" : "+r"(value)); }
+
+// True in one thread of a converged warp.
+inline bool elect_one() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
+// Counts toward a barrier of `sync_threads`, without waiting.
+inline void arrive_at(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Orders only barrier initialisation, not ordinary writes.
+inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+template <int kRegisters>
+inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// An mbarrier. A phase ends when all arrivals and all expected bytes are in.
+struct Barrier {
+  u64 state;
+
+  void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+  // A branch here could merge with a loop's, and cost that loop its uniform registers.
+  void arrive_if(bool condition) {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(this)),
+        "r"(int(condition))
+        : "memory");
+  }
+  void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+  // On the twin in block `rank` of this cluster.
+  void arrive_in_if(bool condition, int rank) {
+    asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
+                     cluster_address(this, rank)),
+                 "r"(int(condition))
+                 : "memory");
+  }
+  // Arrives once this thread's `copy_word_if`s have landed.
+  void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra retry;}" ::"r"(
+            shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+  // Also acquires what other blocks of the cluster wrote.
+  void wait_for_cluster(u32 parity) {
+    asm volatile(
+        "{.reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
+        "@!done bra retry;}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+// Makes this thread's shared-memory writes visible to the copy engine and to MMAs.
+inline void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Stores to the twin of `slot` in block `rank`, and counts the bytes on the twin of `barrier`.
+inline void send(float4* slot, float4 value, Barrier& barrier, int rank) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                   cluster_address(slot, rank)),
+               "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(cluster_address(&barrier, rank))
+               : "memory");
+}
+
+}  // namespace jbs::sm90

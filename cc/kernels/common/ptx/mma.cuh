@@ -1,0 +1,30 @@
+// One warp's MMA, on operands in registers.
+#pragma once
+
+#include "common/util/vector.cuh"
+
+namespace jbs {
+
+// Adds 16 rows by 16 of K, times 16 of K by 8 columns.
+template <class T>
+inline void mma(Vector<float, 4>& sums, const Vector<u32, 4>& rows, const Pair<u32>& columns) {
+#define JBS_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(columns[0]), "r"(columns[1]))
+  if constexpr (kSame<T, bfloat16>) {
+    JBS_MMA("bf16");
+  } else {
+    JBS_MMA("f16");
+  }
+#undef JBS_MMA
+}
+
+// Of an 8 by 8 matrix of 16-bit values, in which lane l has two of row l / 4.
+inline u32 transposed(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
+}  // namespace jbs

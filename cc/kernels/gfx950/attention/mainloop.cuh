@@ -1,0 +1,177 @@
+// Attention's two products, in 16 bits and in 8.
+//
+// Both are transposed, keys by queries and then channels by queries, so that all of a lane's sums are for one query.
+// A tile has as many keys as make 128 bytes of probabilities, which two pieces in each of four lanes hold.
+#pragma once
+
+#include "common/attention/problem.cuh"
+#include "gfx950/attention/rows.cuh"
+#include "gfx950/lds.cuh"
+
+namespace jbs::gfx950 {
+
+using attention::Features;
+using attention::Sequence;
+using attention::Span;
+using Mma = Mfma<16>;
+
+constexpr int kTileBytes = 128;
+
+// The keys that a block has in LDS.
+struct KeyTile {
+  const Sequence& sequence;
+  int kv_head, first_key;
+  Span span;  // slots outside it may hold anything
+};
+
+template <Features F, int kElementBytes, int kKeyTerms = 1, int kValueTerms = 1>
+struct KeysAndValues {
+  LdsTile<kTileBytes / kElementBytes, F.head_size * kElementBytes> keys[kKeyTerms];
+  LdsTile<F.head_size, kTileBytes> values[kValueTerms];  // a row is a channel
+};
+
+// An operand that T does not hold is split into bfloat16 terms, and so are the probabilities beside it.
+template <Features F, class T, class Queries, class Keys, class Values>
+struct WideProducts {
+  static constexpr int kElementBytes = 2, kKeys = kTileBytes / kElementBytes, kPieces = F.head_size / 8;
+  static constexpr int kTerms = F.terms, kQueryTerms = smaller(kTerms, Queries::kTerms),
+                       kKeyTerms = smaller(kTerms, Keys::kTerms), kValueTerms = smaller(kTerms, Values::kTerms);
+  static constexpr u32 kOnes = kSame<T, bfloat16> ? 0x3f803f80 : 0x3c003c00;
+  static constexpr float kLargestProbability = 1;
+  using Lds = KeysAndValues<F, kElementBytes, kKeyTerms, kValueTerms>;
+
+  Queries queries;
+  Keys keys;
+  Values values;
+
+  struct Query {
+    Piece pieces[kPieces / Mma::kGroups][kQueryTerms];
+  };
+
+  __forceinline__ Query query(u32 row) const {
+    Query query;
+    static_for<kPieces / Mma::kGroups>([&](int i) {
+      const auto terms = load_terms<T, kQueryTerms>(queries, row, 8 * (Mma::kGroups * i + Mma::group()));
+      static_for<kQueryTerms>([&](int term) { query.pieces[i][term] = __builtin_bit_cast(Piece, terms[term]); });
+    });
+    return query;
+  }
+
+  // A thread takes a piece of two keys, whose values pair up into words.
+  template <int kWaves>
+  __forceinline__ void fill(Lds& lds, const auto& problem, const KeyTile& tile) const {
+    for (u32 index = threadIdx.x; index < kKeys / 2 * kPieces; index += kWaves * kLanes) {
+      const int first = index / kPieces * 2, channel = index % kPieces * 8;
+      Vector<Vector<T, 8>, kKeyTerms> key[2] = {};
+      Vector<Vector<T, 8>, kValueTerms> value[2] = {};
+      static_for<2>([&](int i) {
+        if (!tile.span.has(tile.first_key + first + i)) return;
+        const u32 row = problem.key_row(problem.place(tile.sequence, tile.first_key + first + i), tile.kv_head);
+        key[i] = load_terms<T, kKeyTerms>(keys, row, channel);
+        value[i] = load_terms<T, kValueTerms>(values, row, channel);
+      });
+      static_for<kKeyTerms>(
+          [&](int term) { static_for<2>([&](int i) { lds.keys[term].write(first + i, 2 * channel, key[i][term]); }); });
+      static_for<kValueTerms>([&](int term) {
+        static_for<8>([&](int i) {
+          lds.values[term].write(channel + i, 2 * first, Pair<T>{value[0][term][i], value[1][term][i]});
+        });
+      });
+    }
+  }
+
+  // The lane gives the key in `row`.
+  __forceinline__ Mma::Sums scores(const Lds& lds, const KeyTile&, const Query& query, int row) const {
+    Mma::Sums sums{};
+    for_each_term_pair<kTerms, kKeyTerms, kQueryTerms>([&](int key_term, int query_term) {
+      static_for<kPieces / Mma::kGroups>([&](int i) {
+        const Piece key = lds.keys[key_term].piece(row, Mma::kGroups * i + Mma::group());
+        sums = multiply(key, query.pieces[i][query_term], sums);
+      });
+    });
+    return sums;
+  }
+
+  // Returns one term of the probabilities, from logits that are relative to their tile's largest.
+  __forceinline__ static Vector<T, 4> probabilities(Mma::Sums logits, int term) {
+    Vector<float, 4> powers;
+    static_for<4>([&](int i) { powers[i] = fast_exp2(logits[i]); });
+    if constexpr (kTerms == 1) return narrow<T>(powers);
+    const auto pair = [&](int i) { return split_into_terms<kTerms>(powers[i], powers[i + 1])[term]; };
+    return __builtin_bit_cast(Vector<T, 4>, Pair<u32>{pair(0), pair(2)});
+  }
+
+  __forceinline__ static Mma::Sums weigh(Codes values, Codes weights) {
+    return multiply(values.hi, weights.hi, multiply(values.lo, weights.lo, Mma::Sums{}));
+  }
+  float value_scale(const KeyTile&) const { return 1; }
+
+ private:
+  __forceinline__ static Mma::Sums multiply(Piece a, Piece b, Mma::Sums sums) {
+    return kSame<T, bfloat16> ? Mma::of_bfloat16(a, b, sums) : Mma::of_float16(a, b, sums);
+  }
+};
+
+// On operands that are rounded as jax_blockscale/reference/attention/fp8.py defines.
+template <Features F>
+struct EightBitProducts {
+  static constexpr int kElementBytes = 1, kKeys = kTileBytes, kPieces = F.head_size / 16;
+  static constexpr int kTerms = 1, kValueTerms = 1;
+  static constexpr u32 kOnes = 0x38383838;
+  static constexpr float kLargestProbability = 256, kLargestCode = 120;
+  using Lds = KeysAndValues<F, kElementBytes>;
+
+  const int8* queries;
+  const float *query_scales, *query_shifts;
+  const int8* keys;  // [batch, kv_heads, tiles, keys, channels]
+  const float* key_scales;
+  const u8* values;  // [batch, kv_heads, tiles, channels, keys]
+  const float* value_scales;
+  int tiles;
+
+  struct Query {
+    Piece pieces[kPieces / Mma::kGroups];
+    float scale, shift;
+  };
+
+  __forceinline__ Query query(u64 row) const {
+    Query query{.scale = query_scales[row], .shift = query_shifts[row]};
+    static_for<kPieces / Mma::kGroups>([&](int i) {
+      query.pieces[i] = load_vector<Piece>(queries + row * F.head_size + 16 * (Mma::kGroups * i + Mma::group()));
+    });
+    return query;
+  }
+
+  template <int kWaves>
+  __forceinline__ void fill(Lds& lds, const auto&, const KeyTile& tile) const {
+    lds.keys[0].template fetch<kWaves>({keys, F.head_size}, {index(tile) * kKeys, kKeys});
+    lds.values[0].template fetch<kWaves>({values, kKeys}, {index(tile) * F.head_size, F.head_size});
+  }
+
+  __forceinline__ Mma::Sums scores(const Lds& lds, const KeyTile& tile, const Query& query, int row) const {
+    Registers<int, 4> sums{};
+    static_for<kPieces / Mma::kGroups>([&](int i) {
+      sums = Mma::of_int8(lds.keys[0].piece(row, Mma::kGroups * i + Mma::group()), query.pieces[i], sums);
+    });
+    return __builtin_convertvector(sums, Mma::Sums) * (query.scale * key_scales[index(tile)]) + query.shift;
+  }
+
+  // E4M3 codes step by eighths of a binade. A NaN gets through by way of the tile's largest logit.
+  __forceinline__ static Vector<u8, 4> probabilities(Mma::Sums logits, int) {
+    Vector<u8, 4> codes;
+    static_for<4>([&](int i) { codes[i] = fmaxf(kLargestCode + floorf(8 * logits[i]), 0.f); });
+    return codes;
+  }
+
+  __forceinline__ static Mma::Sums weigh(Codes values, Codes weights) {
+    return Mma::of_e4m3(values, weights, Mma::Sums{});
+  }
+  float value_scale(const KeyTile& tile) const { return value_scales[index(tile)]; }
+
+ private:
+  u64 index(const KeyTile& tile) const {
+    return (u64(tile.sequence.index) * F.kv_heads + tile.kv_head) * tiles + tile.first_key / kKeys;
+  }
+};
+
+}  // namespace jbs::gfx950

@@ -1,0 +1,67 @@
+// What the B200's matmul kernel is built for. Weights are the MMA's A operand, and tokens its columns.
+#pragma once
+
+#include "common/format/codes.cuh"
+#include "common/matmul/config.cuh"
+#include "sm100/instructions.cuh"
+
+namespace jbs::sm100 {
+
+using namespace matmul;
+
+constexpr int kLanes = 128;  // of tensor memory, and so the channels of one block
+
+enum class Side { kWeights, kTokens };
+
+struct Formats {
+  Encoding weights, tokens;
+  int block;
+
+  constexpr Kind kind() const {
+    return block == 16 ? Kind::kNvf4 : weights.bits == 4 && tokens.bits == 4 ? Kind::kMxf4 : Kind::kMxf8f6f4;
+  }
+  // In shared memory. The copy engine spreads narrower codes out to this.
+  constexpr int container_bits() const { return kind() == Kind::kMxf8f6f4 ? 8 : 4; }
+  constexpr int mma_depth() const { return 8 * kSliceBytes / container_bits(); }
+  constexpr bool has_signed_scales() const { return kind() == Kind::kNvf4; }
+};
+
+// Four scales of each of 128 rows, in the order that one copy takes them to tensor memory.
+struct alignas(16) ScaleTile {
+  static constexpr int kRows = 128, kBlocks = 4, kColumns = 4;
+
+  u32 words[32][kColumns];
+
+  u32& of_row(int row) { return words[row % 32][row / 32]; }
+};
+
+// Mirrors Config in jax_blockscale/backends/cuda/sm100/matmul/config.py, which explains each field.
+struct Config : Tiling {
+  int accumulators;
+  Formats formats;
+
+  constexpr int blocks() const { return channel_groups; }
+  constexpr int mmas() const { return depth * kTileDepth / formats.mma_depth(); }
+  constexpr int row_bytes() const { return mmas() * kSliceBytes; }
+
+  // A pair's blocks each hold half of the tokens' codes, but all of their scales.
+  constexpr int rows(Side side) const { return side == Side::kWeights ? kLanes : tokens; }
+  constexpr int loaded_rows(Side side) const { return side == Side::kWeights ? kLanes : tokens / blocks(); }
+
+  // A stage's scale tiles are numbered down the rows first.
+  constexpr int row_tiles(Side side) const { return ceil_div(rows(side), ScaleTile::kRows); }
+  constexpr int depth_tiles() const { return depth * kTileDepth / formats.block / ScaleTile::kBlocks; }
+  constexpr int scale_tiles(Side side) const { return depth_tiles() * row_tiles(side); }
+};
+
+// The epilogue goes through a block's sums a slice of tokens at a time, whose quads two warpgroups take in turn.
+// Mirrors SLICE in config.py.
+constexpr Tiling kSlice{.tokens = 32,
+                        .channel_groups = 1,
+                        .group_tiles = kLanes / kTileChannels,
+                        .k_groups = 2,
+                        .chunk_quads = 2,
+                        .is_in_tensor_memory = true};
+constexpr int kEpilogueWarps = 4 * kSlice.consumers();
+
+}  // namespace jbs::sm100

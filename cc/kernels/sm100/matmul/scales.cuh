@@ -1,0 +1,102 @@
+// The kernel before the product, which puts both operands' scales into tiles. Each block takes a span of K, of the
+// rows that one MMA multiplies.
+//
+// Tensor cores read NVFP4's scales as unsigned. No quantizer writes a negative one, but a file may hold some. A span
+// that has any is copied with those signs moved into its codes, and marked so that the product reads the copy.
+#pragma once
+
+#include "sm100/matmul/scheduler.cuh"
+
+namespace jbs::sm100 {
+
+constexpr int kSpanTiles = 4;  // along K
+
+struct PackedShape {
+  int rows, blocks, row_bytes, spans;
+};
+
+template <Config C, Side kSide>
+struct ScaleTiler {
+  const u8* scales;  // [matrices, rows, blocks]
+  ScaleTile* tiles;  // [row blocks, spans, kSpanTiles, row tiles]
+  PackedShape shape;
+  // Only where scales have signs.
+  const u8* codes;
+  u8* signed_codes;
+  u8* has_signs;  // [row blocks, spans]
+
+  // A thread takes one word of every 32nd row, and those are neighbours in a tile.
+  __forceinline__ void run(u32 index, int matrix, int first_row, int end_row) const {
+    const int depth_tile = threadIdx.x % kSpanTiles;
+    const int block = (index % shape.spans * kSpanTiles + depth_tile) * ScaleTile::kBlocks;
+    const auto for_each_word = [&](auto visit) {
+      static_for<C.row_tiles(kSide) * ScaleTile::kColumns>([&](int turn) {
+        const int row = 32 * turn + threadIdx.x / kSpanTiles;
+        const u64 of_all = u64(matrix) * shape.rows + first_row + row;
+        visit(row, of_all, first_row + row < end_row ? min(shape.blocks - block, ScaleTile::kBlocks) : 0);
+      });
+    };
+
+    ScaleTile* to = tiles + (u64(index) * kSpanTiles + depth_tile) * C.row_tiles(kSide);
+    u32 signs = 0;
+    for_each_word([&](int row, u64 of_all, int count) {
+      const u32 word = read_word(scales + of_all * shape.blocks + block, count);
+      to[row / ScaleTile::kRows].of_row(row % ScaleTile::kRows) = word & ~kSigns, signs |= word & kSigns;
+    });
+    if constexpr (kSigns != 0) {
+      const bool has_any = __syncthreads_or(signs != 0);
+      if (threadIdx.x == 0) has_signs[index] = has_any;
+      if (has_any) for_each_word([&](int, u64 of_all, int count) { move_signs(of_all, block, count); });
+    }
+  }
+
+ private:
+  static constexpr u32 kSigns = C.formats.has_signed_scales() ? 0x80808080 : 0;
+
+  // Zeros follow the `count` that exist. They meet codes of zero, and must only not be NaN.
+  u32 read_word(const u8* from, int count) const {
+    if (count == ScaleTile::kBlocks && reinterpret_cast<u64>(from) % 4 == 0) return load_vector<u32>(from);
+    u32 word = 0;
+    for (int i = 0; i < count; ++i) word |= u32(from[i]) << 8 * i;
+    return word;
+  }
+
+  void move_signs(u64 row, int first_block, int count) const {
+    for (int block = first_block; block < first_block + count; ++block) {
+      const u64 at = row * shape.row_bytes + block * sizeof(u64);
+      const bool is_negative = scales[row * shape.blocks + block] >> 7;
+      store_vector(signed_codes + at, load_vector<u64>(codes + at) ^ (is_negative ? 0x8888888888888888 : 0));
+    }
+  }
+};
+
+inline bool has_tokens(const Groups& groups, const Problem& problem, int matrix) {
+  const int expert = matrix % groups.counts.experts, stack = matrix / groups.counts.experts;
+  for (int batch = 0; batch < problem.batch; ++batch) {
+    const u32 group = groups.offset_of(batch) + expert;
+    if (groups.stacks[batch] == stack && group < groups.counts.groups && groups.size_of(batch, group) > 0) return true;
+  }
+  return false;
+}
+
+// The first `weight_spans` blocks take the weights. `list` is null unless the product is ragged.
+template <Config C>
+__forceinline__ void tile_scales(const ScaleTiler<C, Side::kWeights>& weights,
+                                 const ScaleTiler<C, Side::kTokens>& tokens, const auto& finder, const Problem& problem,
+                                 u32 weight_spans, Work* list) {
+  allow_next_kernel();
+  if (blockIdx.x < weight_spans) {
+    const u32 row_block = blockIdx.x / weights.shape.spans, per_matrix = ceil_div(problem.channels, kLanes);
+    const int matrix = row_block / per_matrix;
+    if constexpr (C.is_ragged()) {
+      if (!has_tokens(finder.groups, problem, matrix)) return;  // as most experts, where tokens are few
+    }
+    return weights.run(blockIdx.x, matrix, row_block % per_matrix * kLanes, problem.channels);
+  }
+  const u32 index = blockIdx.x - weight_spans, row_block = index / tokens.shape.spans;
+  const Work work = token_block<C>(finder, problem, row_block);
+  if (C.is_ragged() && index % tokens.shape.spans == 0 && threadIdx.x == 0) list[row_block] = work;
+  if (work.token < work.end_token) tokens.run(index, problem.x_is_batched ? work.batch : 0, work.token, work.end_token);
+}
+
+}  // namespace jbs::sm100

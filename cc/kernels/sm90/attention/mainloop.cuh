@@ -1,0 +1,140 @@
+// A consumer's two products, for 16-bit operands and for 8-bit ones.
+//
+// `start_*` commits a group of MMAs, and `finish_*` follows the wait for it and releases the tile that it read. The
+// source generator writes `multiply_keys` and `multiply_values`, as it does `mma`.
+#pragma once
+
+#include "common/attention/smem_tile.cuh"
+#include "common/attention/softmax.cuh"
+#include "sm90/attention/config.cuh"
+
+namespace jbs::attention {
+
+// Each operand has `F.terms`, whose panels alternate.
+template <Flash C, Features F, class T>
+class WideProducts {
+ public:
+  static constexpr bool kAlignsTiles = false;
+  using Queries = Panels<C.queries(), F.terms * F.head_size>;
+  using Keys = Panels<C.keys, F.terms * F.head_size>;
+  using Values = Keys;
+
+  WideSoftmax<F, C.keys, C.channels, T> softmax;
+
+  __forceinline__ WideProducts(const Queries& queries, int group) : queries_(queries.panels[0].rows[64 * group]) {}
+
+  __forceinline__ void start_logits(const Keys& keys) {
+    const Descriptor tile(&keys);
+    pin(softmax.p.staged), pin(softmax.out), begin_mma_group();
+    for_each_term_pair<F.terms, F.terms, F.terms>([&](auto query_term, auto key_term) {
+      constexpr bool kLeads = query_term.value == 0 && key_term.value == F.terms - 1;
+      static_for<F.head_size / 16>([&](auto slice) {
+        const auto of = [&](int term) { return (slice / 4 * F.terms + term) * 4 + slice % 4; };
+        multiply_keys<!kLeads || slice != 0>(softmax.p.staged, queries_.swizzled(Queries::slice_offset(of(query_term))),
+                                             tile.swizzled(Keys::slice_offset(of(key_term))));
+      });
+    });
+    commit_mma_group();
+  }
+
+  __forceinline__ void finish_logits(auto& ring) { pin(softmax.p.staged), ring.release_current(); }
+  __forceinline__ void stage(const auto& lines, int first_key) {
+    softmax.p.stage(lines, first_key), pin(softmax.p.staged);
+  }
+  // Always true, though the compiler cannot tell.
+  bool has_staged() const { return softmax.p.sums[0] + softmax.p.sums[1] != -1; }
+
+  __forceinline__ void cast() {
+    softmax.cast();
+    pin_probabilities();
+    pin(softmax.out);
+  }
+
+  __forceinline__ void start_values(const Values& values) {
+    const Descriptor tile(&values);
+    begin_mma_group();
+    for_each_term_pair<F.terms, F.terms, F.terms>([&](int term, int value_term) {
+      static_for<C.keys / 16>([&](int slice) {
+        multiply_values<true>(softmax.out, softmax.p.operand[slice][term],
+                              tile.across_panels(value_term * C.keys + 16 * slice, F.terms * sizeof(values.panels[0])));
+      });
+    });
+    commit_mma_group();
+  }
+
+  __forceinline__ void finish_values(auto& ring) {
+    pin_probabilities();
+    pin(softmax.out), ring.release_current();
+  }
+
+ private:
+  __forceinline__ void pin_probabilities() {
+    static_for<C.keys / 16 * F.terms>([&](int i) { pin(softmax.p.operand[i / F.terms][i % F.terms]); });
+  }
+
+  const Descriptor queries_;
+};
+
+// The tensor cores keep few bits of an FP8 sum, so each tile's starts from zero.
+template <Flash C, Features F>
+class EightBitProducts {
+  static_assert(C.keys == kTileKeys);
+
+ public:
+  static constexpr bool kAlignsTiles = true;
+  using Queries = RoundedQueries<F.head_size>[C.consumers];
+  using Keys = RoundedKeys<F.head_size>;
+  using Values = RoundedValues<C.channels>;
+
+  EightBitSoftmax<F, C.channels> softmax;
+
+  __forceinline__ EightBitProducts(const Queries& queries, int group)
+      : softmax(queries[group]), queries_(&queries[group]) {}
+
+  __forceinline__ void start_logits(const Keys& keys) {
+    const Descriptor tile(&keys);
+    key_scale_ = keys.scale;
+    pin(softmax.p.staged), begin_mma_group();
+    static_for<F.head_size / 32>([&](auto slice) {
+      multiply_keys<slice != 0>(softmax.p.staged, queries_.in_pieces<F.head_size>(slice),
+                                tile.in_pieces<F.head_size>(slice));
+    });
+    commit_mma_group();
+  }
+
+  __forceinline__ void finish_logits(auto& ring) { pin(softmax.p.staged), pin(key_scale_), ring.release_current(); }
+
+  __forceinline__ void stage(const auto& lines, int first_key) {
+    softmax.stage(lines, first_key, key_scale_), pin(softmax.p.staged);
+  }
+  bool has_staged() const { return true; }
+
+  __forceinline__ void cast() {
+    softmax.p.cast();
+    static_for<C.keys / 32>([&](int slice) { pin(softmax.p.operand[slice]); });
+  }
+
+  __forceinline__ void start_values(const Values& values) {
+    const Descriptor tile(&values);
+    value_scale_ = values.scale;
+    begin_mma_group();
+    static_for<C.keys / 32>([&](auto slice) {
+      multiply_values<slice != 0>(softmax.tile_out, softmax.p.operand[slice], tile.in_pieces<C.keys>(slice));
+    });
+    commit_mma_group();
+  }
+
+  __forceinline__ void finish_values(auto& ring) {
+    static_for<C.keys / 32>([&](int slice) { pin(softmax.p.operand[slice]); });
+    pin(softmax.tile_out), pin(value_scale_), ring.release_current();
+    softmax.add_tile(value_scale_);
+    static_for<C.channels / 2>([&](int i) { pin(softmax.out[i]); });
+    pin(softmax.sums[0]), pin(softmax.sums[1]), pin(softmax.tile_out);
+  }
+
+ private:
+  const Descriptor queries_;
+  float key_scale_, value_scale_;
+};
+
+}  // namespace jbs::attention

@@ -1,0 +1,120 @@
+// epilogue(x @ w + bias) on Hopper, assembled from a scheduler, a loader, a mainloop, and an epilogue
+// with its readers and writers.
+//
+// A block is some consumer warpgroups and then the producer, of which one warp loads. It runs ahead of the
+// consumers, into the next output tile, as far as the ring allows. In a ragged product the warp after it schedules.
+#pragma once
+
+#include "common/epilogue/epilogue.cuh"
+#include "sm90/matmul/scheduler.cuh"
+#include "sm90/matmul/split_k_cluster.cuh"
+#include "sm90/matmul/tma_reader.cuh"
+#include "sm90/matmul/tma_writer.cuh"
+
+namespace jbs::sm90 {
+
+template <Config C, class Scheduler, class Loader, class Mainloop, class Epilogue>
+struct Matmul {
+  // A thread starts with an equal share of the SM's registers. Where its sums need more, consumers take most
+  // of the producer's, which must then be a whole warpgroup.
+  static constexpr int kEqualShare = 512 / (C.consumers() + 1) / 8 * 8;
+  static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : C.looks_ahead || C.transposes ? 24 : 40;
+  static constexpr int kConsumerRegisters = kEqualShare + (kEqualShare - kProducerRegisters) / C.consumers();
+  static constexpr int kProducerWarps = C.moves_registers ? 4 : 1 + C.is_ragged();
+  static constexpr int kThreads = C.consumers() * kWarpgroupThreads + kProducerWarps * 32;
+
+  using Ring = typename Loader::Ring;
+
+  struct Shared {
+    typename Ring::Stages stages;
+    u8 for_writers[larger(Epilogue::kSharedBytes, 16)];
+    typename Reduction<C>::Inbox inbox;
+    typename Ring::Barriers barriers;
+    typename Scheduler::Queue queue;
+  };
+
+  // If it `kFollows` a kernel that writes its activations, it starts before that one ends.
+  template <bool kFollows>
+  __forceinline__ static void run(const Scheduler& scheduler, const Loader& loader, Epilogue epilogue,
+                                  const Problem& problem) {
+    extern __shared__ __align__(1024) u8 memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    const int producer_warp = warp_index() - C.consumers() * 4;
+
+    if (producer_warp == 0 && elect_one()) {
+      static_for<C.widths()>([&](int i) { loader.x[i].prefetch(); });
+      shared.barriers.init(C.consumers() * 4);
+      shared.queue.init(C.consumers() * 4);
+      shared.inbox.init();
+      fence_barrier_init();
+    }
+    if constexpr (C.is_ragged()) {
+      if (producer_warp == 1) scheduler.prefetch();
+    } else if constexpr (kSame<Scheduler, GridScheduler<C>> && !kFollows) {
+      if (warp_index() == 0 && elect_one()) {
+        scheduler.for_each(shared.queue, problem, [&](const Work& work) { loader.prefetch_weights(problem, work); });
+      }
+    }
+    __syncthreads();
+    // No block may send to another before that one's barriers exist. Each warp waits for that as late as it can.
+    if constexpr (C.split_k * C.cluster_blocks > 1) cluster_arrive();
+
+    if (const int group = warpgroup_index(); group == C.consumers()) {
+      if constexpr (C.moves_registers) shrink_registers<kProducerRegisters>();
+      if (producer_warp == 0) {
+        produce<kFollows>(shared, scheduler, loader, epilogue, problem);
+      } else if constexpr (C.is_ragged()) {
+        if (producer_warp == 1) scheduler.fill(shared.queue, problem);
+      } else if constexpr (C.cluster_blocks > 1) {
+        cluster_wait();
+      }
+    } else {
+      if constexpr (C.moves_registers) grow_registers<kConsumerRegisters>();
+      consume(shared, scheduler, loader, epilogue, problem, group);
+    }
+    // Nor may a block leave while another still arrives on its barriers.
+    if constexpr (C.cluster_blocks > 1) cluster_arrive(), cluster_wait();
+  }
+
+ private:
+  template <bool kFollows>
+  __forceinline__ static void produce(Shared& shared, const Scheduler& scheduler, const Loader& loader,
+                                      Epilogue& epilogue, const Problem& problem) {
+    typename Ring::Producer ring{shared.stages, shared.barriers};
+    if (elect_one()) epilogue.prefetch();
+    bool waits = kFollows || C.cluster_blocks > 1;
+    scheduler.for_each(shared.queue, problem, [&](const Work& work) {
+      if (waits) {
+        if (elect_one()) loader.prefetch_weights(problem, work);
+        if constexpr (C.cluster_blocks > 1) cluster_wait();
+        if constexpr (kFollows) wait_for_previous_kernel();
+        waits = false;
+      }
+      loader.load(ring, problem, work);
+      epilogue.load(ring, work);
+    });
+  }
+
+  __forceinline__ static void consume(Shared& shared, const Scheduler& scheduler, const Loader& loader,
+                                      Epilogue& epilogue, const Problem& problem, int group) {
+    const int channel_group = group / C.k_groups, k_group = group % C.k_groups;
+    const int part = k_group * C.split_k + Split<C>::rank();
+    typename Ring::Consumer ring{shared.stages, shared.barriers};
+    epilogue.attach(shared.for_writers);
+    if constexpr (C.cluster_blocks > 1) cluster_wait();
+
+    scheduler.for_each(shared.queue, problem, [&](const Work& work) __attribute__((always_inline)) {
+      const Patch<C> patch{problem, work, channel_group, part};
+      epilogue.open(patch);
+
+      Accumulator<C.tokens> sums[C.group_tiles];
+      Mainloop::multiply(loader, ring, sums, problem, work, channel_group, k_group);
+
+      if constexpr (C.split_k > 1) cluster_wait();
+      epilogue.finish(ring, patch, Reduction<C>::reduce(shared.inbox, sums, channel_group, part));
+    });
+    epilogue.drain();
+  }
+};
+
+}  // namespace jbs::sm90

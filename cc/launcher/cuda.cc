@@ -1,0 +1,193 @@
+#include "cc/launcher/launcher.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cc/errors.h"
+#include "cc/launcher/cuda_driver.h"
+#include "cc/launcher/plan.h"
+
+namespace jbs {
+
+namespace ffi = xla::ffi;
+
+namespace {
+
+constexpr int kMaxRank = 5;
+
+// One row of the `tensor_maps` attribute. Dimensions are innermost first; the start and strides are in bytes. The
+// engine spreads elements of 4 and 6 bits out to a byte each.
+struct TensorMapPlan {
+  int64_t buffer, start, element_bits, rank, sizes[kMaxRank], strides[kMaxRank], box[kMaxRank];
+};
+
+// Runs `body(driver, context)` with the stream's context current, whichever thread this is.
+template <class Body>
+ffi::Error InContext(CUstream stream, Body body) {
+  const auto loaded = Driver::Get();
+  if (loaded.has_error()) return loaded.error();
+  const Driver& driver = **loaded;
+  CUcontext context;
+  JBS_RETURN_IF_ERROR(driver.Check(driver.cuStreamGetCtx(stream, &context), "find the stream's context"));
+  JBS_RETURN_IF_ERROR(driver.Check(driver.cuCtxPushCurrent(context), "enter the stream's context"));
+  const ffi::Error outcome = body(driver, context);
+  driver.cuCtxPopCurrent(&context);
+  return outcome;
+}
+
+// The kernels loaded on one device. They are never unloaded: a captured graph may hold them.
+class LoadedKernels {
+ public:
+  static LoadedKernels& Of(CUcontext context) {
+    static std::mutex mutex;
+    static auto& by_context = *new std::map<CUcontext, LoadedKernels>;
+    const std::lock_guard lock(mutex);
+    return by_context[context];
+  }
+
+  ffi::Error Find(const Driver& driver, const Launch& launch, CUfunction& function) {
+    const std::lock_guard lock(mutex_);
+    if (const auto found = by_digest_.find(launch.digest); found != by_digest_.end()) {
+      function = found->second;
+      return ffi::Error::Success();
+    }
+    CUmodule module;
+    const std::string name(launch.name), image(launch.cubin);  // the attribute's bytes may be unaligned
+    JBS_RETURN_IF_ERROR(driver.Check(driver.cuModuleLoadData(&module, image.data()), "load " + name + " on this GPU"));
+    JBS_RETURN_IF_ERROR(driver.Check(driver.cuModuleGetFunction(&function, module, name.c_str()), "find " + name));
+    JBS_RETURN_IF_ERROR(driver.Check(
+        driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes),
+        "reserve shared memory for " + name));
+    by_digest_.emplace(launch.digest, function);
+    return ffi::Error::Success();
+  }
+
+ private:
+  // Loading can wait for the device, and so for a collective on another: each device has its own lock.
+  std::mutex mutex_;
+  std::map<std::string, CUfunction, std::less<>> by_digest_;
+};
+
+ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::vector<void*>& pointers,
+                  CUtensorMap& map) {
+  static const std::map<int64_t, CUtensorMapDataType> kTypes = {{4, CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B},
+                                                                {6, CU_TENSOR_MAP_DATA_TYPE_16U6_ALIGN16B},
+                                                                {8, CU_TENSOR_MAP_DATA_TYPE_UINT8},
+                                                                {16, CU_TENSOR_MAP_DATA_TYPE_UINT16},
+                                                                {32, CU_TENSOR_MAP_DATA_TYPE_UINT32}};
+  static const std::map<int64_t, CUtensorMapSwizzle> kSwizzles = {
+      {32, CU_TENSOR_MAP_SWIZZLE_32B}, {64, CU_TENSOR_MAP_SWIZZLE_64B}, {128, CU_TENSOR_MAP_SWIZZLE_128B}};
+  const auto type = kTypes.find(plan.element_bits);
+  const auto swizzle = kSwizzles.find(plan.box[0] * std::max<int64_t>(plan.element_bits / 8, 1));
+  if (static_cast<size_t>(plan.buffer) >= pointers.size() || type == kTypes.end() || swizzle == kSwizzles.end()) {
+    return ffi::Error::InvalidArgument(
+        "a tensor map needs a buffer, a known element type, and rows of 32 to 128 bytes");
+  }
+  cuuint64_t sizes[kMaxRank], strides[kMaxRank];
+  cuuint32_t box[kMaxRank], steps[kMaxRank];
+  for (int i = 0; i < kMaxRank; ++i) {
+    sizes[i] = plan.sizes[i], strides[i] = plan.strides[i], box[i] = plan.box[i], steps[i] = 1;
+  }
+  void* start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(pointers[plan.buffer]) + plan.start);
+  // The driver takes no stride for the innermost dimension.
+  return driver.Check(
+      driver.cuTensorMapEncodeTiled(&map, type->second, plan.rank, start, sizes, strides + 1, box, steps,
+                                    CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle->second, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "encode a tensor map");
+}
+
+// From Hopper on, each kernel of a call may start while the one before it runs, and must itself wait for that one's
+// results.
+std::vector<CUlaunchAttribute> Attributes(const Launch& launch, bool is_first) {
+  std::vector<CUlaunchAttribute> attributes;
+  if (launch.can_overlap && !is_first) {
+    attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    attributes.back().value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.makes_room) {  // an SM can set aside shared memory for the next only when it is idle
+    attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+    attributes.back().value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
+  }
+  return attributes;
+}
+
+// Runs `visit(driver, launch, function, is_first)` on each of a call's kernels.
+template <class Visit>
+ffi::Error ForEachKernel(CUstream stream, ffi::Dictionary attributes, Visit visit) {
+  const auto count = attributes.get<int64_t>("kernels");
+  if (count.has_error()) return Malformed();
+  return InContext(stream, [&](const Driver& driver, CUcontext context) {
+    for (int64_t index = 0; index < *count; ++index) {
+      Launch launch;
+      if (!launch.Read(attributes, index)) return Malformed();
+      CUfunction function;
+      JBS_RETURN_IF_ERROR(LoadedKernels::Of(context).Find(driver, launch, function));
+      JBS_RETURN_IF_ERROR(visit(driver, launch, function, index == 0));
+    }
+    return ffi::Error::Success();
+  });
+}
+
+ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function, const std::vector<void*>& buffers,
+                 CUstream stream, bool is_first) {
+  constexpr size_t kPlanWords = sizeof(TensorMapPlan) / sizeof(int64_t);
+  const auto exists = [&](size_t index) { return index < buffers.size(); };
+  if (launch.grid.size() != 3 || launch.tensor_maps.size() % kPlanWords != 0 ||
+      !std::all_of(launch.buffers.begin(), launch.buffers.end(), exists)) {
+    return Malformed();
+  }
+  std::vector<void*> pointers, parameters;
+  for (const int64_t index : launch.buffers) pointers.push_back(buffers[index]);
+
+  std::vector<CUtensorMap> maps(launch.tensor_maps.size() / kPlanWords);
+  const auto* plans = reinterpret_cast<const TensorMapPlan*>(launch.tensor_maps.begin());
+  for (size_t i = 0; i < maps.size(); ++i) JBS_RETURN_IF_ERROR(Encode(driver, plans[i], pointers, maps[i]));
+  if (!maps.empty()) parameters.push_back(maps.data());
+  for (void*& pointer : pointers) parameters.push_back(&pointer);
+  parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
+
+  std::vector<CUlaunchAttribute> attributes = Attributes(launch, is_first);
+  CUlaunchConfig config{};
+  config.gridDimX = launch.grid[0], config.gridDimY = launch.grid[1], config.gridDimZ = launch.grid[2];
+  config.blockDimX = launch.threads, config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = launch.shared_bytes, config.hStream = stream;
+  config.attrs = attributes.data(), config.numAttrs = attributes.size();
+  return driver.Check(driver.cuLaunchKernelEx(&config, function, parameters.data(), nullptr), "launch a kernel");
+}
+
+// Loading synchronises the device, which must not happen while a graph is captured or a collective waits.
+ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
+  return ForEachKernel(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
+}
+
+ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                   ffi::Dictionary attributes) {
+  const auto planned = attributes.get<ffi::Span<const int64_t>>("buffer_bytes");
+  if (planned.has_error()) return Malformed();
+  std::vector<void*> buffers;
+  JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, *planned, buffers));
+  return ForEachKernel(stream, attributes,
+                       [&](const Driver& driver, const Launch& launch, CUfunction function, bool is_first) {
+                         return Start(driver, launch, function, buffers, stream, is_first);
+                       });
+}
+
+template <ffi::ExecutionStage kStage>
+auto Bind() {
+  return ffi::Ffi::Bind<kStage>().template Ctx<ffi::PlatformStream<CUstream>>().RemainingArgs().RemainingRets().Attrs();
+}
+
+}  // namespace
+}  // namespace jbs
+
+// XLA wants the same traits on every stage.
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCudaInitialize, jbs::Initialize, jbs::Bind<xla::ffi::ExecutionStage::kInitialize>(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCudaExecute, jbs::Execute, jbs::Bind<xla::ffi::ExecutionStage::kExecute>(),
+                              {xla::ffi::Traits::kCmdBufferCompatible});

@@ -1,0 +1,226 @@
+"""The prepared form: 64 x 64 tiles in the order in which a warpgroup feeds them to its tensor cores.
+
+Tiles are small, so that any shard or expert is padded little, and a row of tiles is contiguous, so that
+a kernel fetches any number of them in one copy. Each holds its codes, as layouts.py orders them, and then its
+scale bytes, as [channel pair 32][block pair][channel 2][block 2].
+
+Each row also has a float32 scale for what the tensor cores' operands cannot hold. It is NaN if any of the row's codes
+or scale bytes is not finite, so decoders need not care about those. For FP8 tensor cores it is negated if the row's
+blocks lie too far apart to share it, as cc/kernels/common/format/fold_scales.cuh explains.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array import bit_layouts as layouts
+from jax_blockscale.array import exponents
+from jax_blockscale.array.bit_layouts import PIECE_WORDS, TILE_DEPTH, TILE_ROWS, Layout, Move, Shuffle
+from jax_blockscale.array.exponents import exponent_of, power_of_two
+from jax_blockscale.array.packed import Packed, merge_last, split_last
+from jax_blockscale.array.padding import resize_parts
+from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Scale, Spec
+
+# Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
+VERSION = 3
+_STRIPS = TILE_ROWS // 2
+_UNUSED = -512  # below the exponent of any block that is not zero
+
+
+class Tiled(NamedTuple):
+    """The leaves of a prepared array.
+
+    Its float32 scales are held as uint32 bits, so that casting a tree's floats or decaying its weights passes them by.
+    """
+
+    tiles: jax.Array  # uint8 [..., row tiles, k tiles, bytes]
+    row_scales: jax.Array  # [..., row tiles * 64]
+    float_scales: jax.Array | None  # the packed form's float32 scales or tensor scale
+
+    @classmethod
+    def of_floats(cls, tiles: jax.Array, row_scales: jax.Array, float_scales: jax.Array | None) -> "Tiled":
+        return cls(tiles, *jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.uint32), (row_scales, float_scales)))
+
+    def floats(self) -> tuple[jax.Array, jax.Array | None]:
+        """Returns the row scales and the float scales in float32. A GPU kernel takes the bits as they are."""
+        return jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.float32), (self.row_scales, self.float_scales))
+
+
+# Between a tiled array's bytes and its codes and scale bytes by row, padded to whole tiles. Back ends have their own.
+ToTiles = Callable[[jax.Array, jax.Array, Shuffle], jax.Array]
+FromTiles = Callable[[jax.Array, Shuffle], tuple[jax.Array, jax.Array]]
+
+
+def scales_per_tile(spec: Spec) -> int:
+    """Scale bytes for each row of a tile."""
+    return 0 if spec.scale is Scale.FLOAT32 else spec.blocks(TILE_DEPTH)
+
+
+def tile_bytes(spec: Spec) -> int:
+    return TILE_ROWS * (TILE_DEPTH * spec.element.bits // 8 + scales_per_tile(spec))
+
+
+def tiles_shape(data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> tuple[int, ...]:
+    *leading, rows, row_bytes = data.shape
+    k_tiles = row_bytes // (2 * shuffle.words)
+    return (*leading, rows // TILE_ROWS, k_tiles, TILE_ROWS * (row_bytes + stored.shape[-1]) // k_tiles)
+
+
+def rows_shapes(tiles: jax.Array, shuffle: Shuffle) -> list[tuple[int, ...]]:
+    """Of the codes and of the scale bytes."""
+    *leading, row_tiles, k_tiles, size = tiles.shape
+    widths = (2 * shuffle.words, size // TILE_ROWS - 2 * shuffle.words)
+    return [(*leading, row_tiles * TILE_ROWS, k_tiles * width) for width in widths]
+
+
+def to_tiles(data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
+    *leading, row_tiles, k_tiles, _ = tiles_shape(data, stored, shuffle)
+
+    def strips(x: jax.Array, piece: int) -> jax.Array:
+        x = x.reshape(*leading, row_tiles, _STRIPS, 2, k_tiles, x.shape[-1] // k_tiles // piece, piece)
+        return merge_last(jnp.einsum("...sckpb->...kspcb", x), 3)
+
+    words = _move(lax.bitcast_convert_type(split_last(strips(data, 2 * shuffle.words), 4), jnp.uint32), shuffle)
+    pieces = split_last(merge_last(words), shuffle.interleaved, shuffle.words // PIECE_WORDS, PIECE_WORDS)
+    codes = merge_last(lax.bitcast_convert_type(pieces.swapaxes(-3, -2), jnp.uint8), 5)
+    return jnp.concatenate([codes, merge_last(strips(stored, 2))], axis=-1)
+
+
+def from_tiles(tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+    codes, stored = jnp.split(tiles, [4 * _STRIPS * shuffle.words], axis=-1)
+    pieces = split_last(codes, shuffle.words // PIECE_WORDS, shuffle.interleaved, PIECE_WORDS, 4).swapaxes(-4, -3)
+    words = _move(split_last(merge_last(lax.bitcast_convert_type(pieces, jnp.uint32), 4), shuffle.words), shuffle)
+
+    def rows(x: jax.Array, piece: int, shape: tuple[int, ...]) -> jax.Array:
+        x = x.reshape(*x.shape[:-1], _STRIPS, x.shape[-1] // TILE_ROWS // piece, 2, piece)
+        return jnp.einsum("...kspcb->...sckpb", x).reshape(shape)
+
+    data_shape, stored_shape = rows_shapes(tiles, shuffle)
+    data = merge_last(lax.bitcast_convert_type(words, jnp.uint8), 3)
+    return rows(data, 2 * shuffle.words, data_shape), rows(stored, 2, stored_shape)
+
+
+def _move(words: jax.Array, shuffle: Shuffle) -> jax.Array:
+    """Each round makes one move into every word."""
+    by_word = (list(moves) for _, moves in itertools.groupby(shuffle.moves, lambda move: move.to))
+
+    def moved(moves: tuple[Move, ...]) -> jax.Array:
+        _, origin, rotation, bits = np.array(moves, np.uint32).T
+        source = jnp.stack([words[..., int(index)] for index in origin], axis=-1)
+        left, right, mask = (lax.broadcast_to_rank(x, words.ndim) for x in (rotation, -rotation % 32, bits))
+        return (source << left | source >> right) & mask
+
+    return functools.reduce(operator.or_, map(moved, itertools.zip_longest(*by_word, fillvalue=Move(0, 0, 0, 0))))
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "layout", "counts", "arrange", "across"))
+def tile(
+    packed: Packed,
+    spec: Spec,
+    layout: Layout,
+    counts: tuple[int, int] = (1, 1),
+    arrange: ToTiles = to_tiles,
+    across: tuple[Hashable, ...] = (),
+) -> Tiled:
+    """Pads each of `counts` parts of the rows and of their length. A row goes on `across` these mesh axes."""
+    data, scales, tensor_scale = packed
+    bits, row_scales = spec.element.bits, _row_scales(packed, spec, layout, across)
+    if spec.scale is Scale.FLOAT32:
+        stored = data[..., :0]
+    else:
+        stored = _recode_e8m0(scales, row_scales, spec, layout, storing=True) if spec.scale is Scale.E8M0 else scales
+    if spec.scale is Scale.E4M3:
+        data = _flip_signs(data, scales, spec)
+
+    rows, length = data.shape[-2] // counts[0], data.shape[-1] * 8 // bits // counts[1]
+    rows, k_tiles = rows + -rows % TILE_ROWS, -(-length // TILE_DEPTH)
+    data = _resized(data, counts, rows, k_tiles * TILE_DEPTH * bits // 8)
+    stored = _resized(stored, counts, rows, k_tiles * scales_per_tile(spec))
+    if data.size:
+        tiles = arrange(data, stored, layouts.shuffle(bits, layout, to_tiles=True))
+    else:
+        tiles = data.reshape(*data.shape[:-2], data.shape[-2] // TILE_ROWS, counts[1] * k_tiles, tile_bytes(spec))
+    float_scales = scales if spec.scale is Scale.FLOAT32 else tensor_scale
+    return Tiled.of_floats(tiles, resize_parts(row_scales, -1, counts[0], rows), float_scales)
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "layout", "shape", "counts", "arrange"))
+def untile(
+    tiled: Tiled, spec: Spec, layout: Layout, shape: tuple[int, int], counts: tuple[int, int], arrange: FromTiles
+) -> Packed:
+    rows, length = shape[0] // counts[0], shape[1] // counts[1]
+    shuffle = layouts.shuffle(spec.element.bits, layout, to_tiles=False)
+    data, stored = (arrange if tiled.tiles.size else from_tiles)(tiled.tiles, shuffle)
+    data = _resized(data, counts, rows, spec.capacity(length) * spec.element.bits // 8)
+    row_scales, float_scales = tiled.floats()
+    if spec.scale is Scale.FLOAT32:
+        assert float_scales is not None
+        return Packed(data, float_scales, None)
+
+    stored = _resized(stored, counts, rows, spec.blocks(length))
+    if spec.scale is Scale.E8M0:
+        row_scales = resize_parts(row_scales, -1, counts[0], rows)
+        return Packed(data, _recode_e8m0(stored, row_scales, spec, layout, storing=False), None)
+    return Packed(_flip_signs(data, stored, spec), stored, float_scales)
+
+
+def _resized(x: jax.Array, counts: tuple[int, int], rows: int, length: int) -> jax.Array:
+    return resize_parts(resize_parts(x, -1, counts[1], length), -2, counts[0], rows)
+
+
+def _row_scales(packed: Packed, spec: Spec, layout: Layout, across: tuple[Hashable, ...]) -> jax.Array:
+    def of_whole_row(x: jax.Array) -> jax.Array:
+        return lax.pmax(x.astype(jnp.int32), across).astype(x.dtype) if across else x
+
+    data, scales, tensor_scale = packed
+    is_nan = jnp.zeros(data.shape[:-1], bool)
+    if (not_finite := np.flatnonzero(~np.isfinite(spec.element.values))).size:
+        is_nan = jnp.max(data & 0x7F, axis=-1, initial=0) >= int(not_finite[0])
+
+    if spec.scale is Scale.FLOAT32:
+        size = scales[..., 0] if spec.block is None else jnp.ones(is_nan.shape, jnp.float32)
+    elif spec.scale is Scale.E4M3:
+        assert tensor_scale is not None
+        size, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
+    elif layout.keeps_scales:
+        size = jnp.ones(is_nan.shape, jnp.float32)
+    elif layout is Layout.FP8:
+        by_block, is_used = exponents.fold_exponents(packed, spec)
+        greatest = of_whole_row(jnp.max(by_block, axis=-1, initial=_UNUSED, where=is_used))
+        exponent = jnp.where(greatest == _UNUSED, 0, exponents.folded_row_exponent(greatest, spec.element))
+        is_far = is_used & (exponent[..., None] - by_block > exponents.greatest_fold_depth(spec.element))
+        size = jnp.where(of_whole_row(is_far.any(axis=-1)), -power_of_two(exponent), power_of_two(exponent))
+    else:
+        size = power_of_two(of_whole_row(-exponents.row_lift(scales, spec.element)))
+    if spec.scale is Scale.E8M0:
+        is_nan |= (scales == E8M0_NAN).any(axis=-1)
+    return jnp.where(of_whole_row(is_nan), np.float32(np.nan), size)
+
+
+def _recode_e8m0(scales: jax.Array, row_scales: jax.Array, spec: Spec, layout: Layout, storing: bool) -> jax.Array:
+    """Between a block's scale byte and the one that its decoder takes."""
+
+    def by_row(byte: jax.Array) -> jax.Array:
+        """A NaN row has no exponent to record this in, and its products do not matter."""
+        return jnp.where(jnp.isnan(row_scales), 0, byte).astype(jnp.uint8)[..., None]
+
+    if layout.keeps_scales:
+        return scales
+    if layout is not Layout.FP8:  # the exponent of a bfloat16 multiplier
+        offset = by_row(exponents.decoding_bias(spec.element) - exponent_of(row_scales))
+        return scales + offset if storing else scales - offset
+    if spec.element.bits == 4:  # how far it lies below the row's largest
+        return by_row(exponent_of(row_scales) + E8M0_BIAS + exponents.E2M1_TO_E4M3) - scales
+    return scales
+
+
+def _flip_signs(data: jax.Array, scales: jax.Array, spec: Spec) -> jax.Array:
+    """Moves negative scales' signs into their E2M1 codes, or back. Kernels ignore a stored scale's sign bit."""
+    return merge_last(split_last(data, spec.block_length(0) // 2) ^ ((scales >> 7) * np.uint8(0x88))[..., None])

@@ -1,0 +1,190 @@
+"""The threaded C++ kernels in cc/cpu, for every format and type of activation."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array.bit_layouts import TILE_DEPTH, Layout, Shuffle
+from jax_blockscale.array.packed import Packed, scales_by_row
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends import native
+from jax_blockscale.backends.cpu.attention import CpuAttention
+from jax_blockscale.backends.interface import Conversion, EpilogueProblem, MatmulOptions, MatmulProblem
+from jax_blockscale.formats import E2M1, RULES, SPECS, Format, Scale
+from jax_blockscale.fusion.evaluate import evaluate
+from jax_blockscale.problems.attention import Call, Options
+from jax_blockscale.problems.groups import Groups, Segments, bounds
+from jax_blockscale.problems.kv_store import Store
+from jax_blockscale.reference import exact, routing
+from jax_blockscale.reference.quantize import check_shared_scales, default_tensor_scale
+
+
+class Cpu:
+    name = "cpu"
+    platform = "cpu"
+    is_verified = True
+    has_epilogues = False
+
+    def unavailable(self, assume_hardware: bool) -> None:
+        return None
+
+    def check(self, options: MatmulOptions) -> None:
+        return None
+
+    def layout(self, x_format: Format | None, format: Format) -> Layout:
+        return Layout.LANES
+
+    def takes_quantized(self, x_format: Format, format: Format) -> bool:
+        return x_format is Format.MXINT8 and SPECS[format].element is E2M1
+
+    def matmul(self, problem: MatmulProblem) -> "_Matmul":
+        return _Matmul(self, problem)
+
+    def fusion_refusal(self, problem: MatmulProblem) -> str:
+        return "on a CPU, XLA runs the epilogue after the product"
+
+    def attention_refusal(self, call: Call, options: Options) -> None:
+        return None
+
+    def attention(self, call: Call, options: Options) -> CpuAttention:
+        return CpuAttention(call, options)
+
+    def append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Store | None:
+        return None
+
+    def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
+        return evaluate(problem.program, y, operands, problem.shape)
+
+    def dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> routing.Dispatched:
+        return routing.dispatch(x, ids, offsets, experts)
+
+    def combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
+        return routing.combine(rows, places, weights, dtype)
+
+    def quantize(
+        self,
+        conversion: Conversion,
+        rule: str,
+        x: jax.Array,
+        tensor_scale: jax.Array | str | None,
+        seeds: jax.Array | None,
+    ) -> Packed:
+        check_shared_scales(conversion.spec, rule, tensor_scale)
+        if conversion.spec.scale is Scale.E4M3 and not isinstance(tensor_scale, jax.Array):
+            by_rows = exact.transpose(x) if conversion.is_transposed else x
+            tensor_scale = default_tensor_scale(by_rows, conversion.spec, tensor_scale)
+        assert not isinstance(tensor_scale, str)
+        call = jax.ffi.ffi_call(native.CPU_QUANTIZE, conversion.packed_types[:2])
+        optional = (native.or_empty(tensor_scale, jnp.float32), native.or_empty(seeds, jnp.uint32))
+        data, scales = call(x, *optional, rule=np.int32(RULES.index(rule)), **_format_attributes(conversion))
+        return Packed(data, scales, tensor_scale)
+
+    def dequantize(self, conversion: Conversion, packed: Packed, limit: float) -> jax.Array:
+        call = jax.ffi.ffi_call(native.CPU_DEQUANTIZE, conversion.plain_type)
+        return call(
+            packed.data,
+            packed.scales,
+            native.or_empty(packed.tensor_scale, jnp.float32),
+            limit=np.float32(limit),
+            **_format_attributes(conversion),
+        )
+
+    def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
+        tiles = jax.ShapeDtypeStruct(tiling.tiles_shape(data, stored, shuffle), jnp.uint8)
+        return jax.ffi.ffi_call(native.CPU_TO_TILES, tiles)(data, stored, **_shuffle_attributes(shuffle))
+
+    def from_tiles(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+        types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in tiling.rows_shapes(tiles, shuffle)]
+        data, stored = jax.ffi.ffi_call(native.CPU_FROM_TILES, types)(tiles, **_shuffle_attributes(shuffle))
+        return data, stored
+
+
+def _format_attributes(conversion: Conversion) -> dict[str, Any]:
+    spec = conversion.spec
+    format = {
+        "scale": np.int32(spec.scale.number),
+        "block": np.int64(spec.block_length(conversion.length)),
+        "block_rows": np.int64(spec.block_rows),
+        "is_transposed": conversion.is_transposed,
+    }
+    return {"format": format, "encoding": np.array(spec.element.fields, np.int32)}
+
+
+def _shuffle_attributes(shuffle: Shuffle) -> dict[str, Any]:
+    moves = np.array(shuffle.moves, np.uint32).ravel()
+    return {"words": np.int32(shuffle.words), "interleaved": np.int32(shuffle.interleaved), "moves": moves}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Matmul:
+    backend: Cpu
+    problem: MatmulProblem
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        return {"level": native.cpu_level()}
+
+    def __call__(
+        self,
+        x: jax.Array | QuantizedArray,
+        weight: tiling.Tiled,
+        bias: jax.Array | None,
+        groups: Groups | Segments | None,
+        operands: Sequence[jax.Array],
+    ) -> Any:
+        matrices, channels = self.problem.matrices, self.problem.channels
+        spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
+        row_scales, given_scales = weight.floats()
+        float_scales = jnp.zeros((matrices, channels, 0), jnp.float32)
+        if spec.scale is Scale.FLOAT32:
+            assert given_scales is not None
+            float_scales = scales_by_row(given_scales, spec.block_rows, channels)
+        if spec.block is None:  # its row scales hold them
+            float_scales = jnp.ones_like(float_scales)
+
+        call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct(self.problem.out_shape, jnp.float32))
+        out = call(
+            *self._activations(x),
+            weight.tiles,
+            float_scales,
+            row_scales,
+            native.or_empty(bias, jnp.float32, rank=2),
+            *self._runs(groups),
+            self._spans(groups),
+            encoding=np.array(spec.element.fields, np.int32),
+            scale=np.int32(spec.scale.number),
+            tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_DEPTH)),
+        )
+        epilogue = self.problem.epilogue
+        order = (*epilogue.batch_axes, *epilogue.token_axes, len(epilogue.shape) - 1)
+        return [out.reshape([epilogue.shape[axis] for axis in order]).transpose(np.argsort(order))]
+
+    def _activations(self, x: jax.Array | QuantizedArray) -> tuple[jax.Array, jax.Array]:
+        """Plain values and no scales, or mxint8 codes and their scales."""
+        if isinstance(x, QuantizedArray):
+            return x.to_packed()[:2]
+        if (format := self.problem.options.input_format) is None:
+            return x, native.or_empty(None, jnp.uint8, rank=3)
+        spec, (batch, tokens, depth) = SPECS[format], x.shape
+        conversion = Conversion(spec, x.dtype, batch, tokens, depth, is_transposed=False)
+        return self.backend.quantize(conversion, spec.scale.rules[0], x, None, None)[:2]
+
+    def _runs(self, groups: Groups | Segments | None) -> tuple[jax.Array, jax.Array]:
+        """The bounds of the runs of tokens in each of the batch, and the matrix that the first run meets."""
+        batch, tokens, _ = self.problem.out_shape
+        if not isinstance(groups, Groups) or self.problem.ragged is None:
+            matrices = jnp.zeros(batch, jnp.int32) if self.problem.is_segmented else jnp.arange(batch, dtype=jnp.int32)
+            return jnp.tile(jnp.array([[0, tokens]], jnp.int32), (batch, 1)), matrices
+        experts = self.problem.ragged.experts
+        return bounds(groups.sizes, groups.offsets, experts, tokens), groups.stacks * experts
+
+    def _spans(self, groups: Groups | Segments | None) -> jax.Array:
+        """The tiles of K at which each of the batch starts and ends."""
+        if isinstance(groups, Segments):
+            return groups.spans(self.problem.depth) // TILE_DEPTH
+        return jnp.tile(jnp.array([[0, self.problem.k_tiles]], jnp.int32), (self.problem.batch, 1))

@@ -1,0 +1,94 @@
+"""The shape of one `sm100` matmul kernel, and what follows from it."""
+
+import dataclasses
+from typing import Self
+
+from jax_blockscale.array.bit_layouts import TILE_DEPTH
+from jax_blockscale.backends.gpu.matmul.config import Tiling
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import SPECS, Format, Scale, Spec
+
+LANES, COLUMNS = 128, 512  # of tensor memory
+SCALE_TILE_ROWS, SCALE_TILE_BLOCKS = 128, 4
+SCALE_TILE_BYTES = SCALE_TILE_ROWS * SCALE_TILE_BLOCKS
+_SCALE_TILE_COLUMNS = 4
+
+# What the epilogue finishes at a time.
+SLICE = Tiling(tokens=32, channel_groups=1, group_tiles=2, k_groups=2, depth=0, chunk_quads=2)
+
+
+@dataclasses.dataclass(frozen=True)
+class Formats:
+    weights: Spec
+    tokens: Spec
+
+    @classmethod
+    def of(cls, problem: MatmulProblem) -> Self:
+        assert isinstance(problem.x_type, Format)
+        return cls(SPECS[problem.format], SPECS[problem.x_type])
+
+    @property
+    def are_native(self) -> bool:
+        if self.weights.element.is_integer or self.tokens.element.is_integer:
+            return False
+        return self.weights.scale is self.tokens.scale is not Scale.FLOAT32
+
+    @property
+    def is_nvfp4(self) -> bool:
+        return self.weights.scale is Scale.E4M3
+
+    @property
+    def block(self) -> int:
+        return self.weights.block_length(0)
+
+    @property
+    def container_bits(self) -> int:
+        """That a code takes in shared memory."""
+        return 4 if self.weights.element.bits == self.tokens.element.bits == 4 else 8
+
+    @property
+    def kind(self) -> str:
+        """Of `tcgen05.mma`."""
+        return "mxf4nvf4" if self.is_nvfp4 else "mxf4" if self.container_bits == 4 else "mxf8f6f4"
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(Tiling):
+    """The `channel_groups` are blocks, of which two may share each MMA. `split_k` counts jobs, and not blocks."""
+
+    channel_groups: int = 1
+    group_tiles: int = SLICE.group_tiles
+    k_groups: int = 1
+    depth: int = 2
+    stages: int = 10  # at most: the plan has as many as fit
+    accumulators: int = 2  # with two, the epilogue overlaps the next tile
+
+    @property
+    def blocks(self) -> int:
+        return self.channel_groups
+
+    @property
+    def token_tiles(self) -> int:
+        """Of scales."""
+        return ceil_div(self.tokens, SCALE_TILE_ROWS)
+
+    def row_bytes(self, formats: Formats) -> int:
+        return self.depth * TILE_DEPTH * formats.container_bits // 8
+
+    def stage_bytes(self, formats: Formats) -> int:
+        """`sizeof(Loader::Stage)`."""
+        codes = (LANES + self.tokens // self.blocks) * self.row_bytes(formats)
+        return round_up(codes + self._scale_tiles(formats) * SCALE_TILE_BYTES, 1024)
+
+    def shared_bytes(self, formats: Formats, writer_bytes: int) -> int:
+        """`sizeof(Matmul::Shared)`, which ends with the barriers."""
+        return self.stages * self.stage_bytes(formats) + writer_bytes + 1024
+
+    def columns(self, formats: Formats) -> int:
+        """`TensorMemory::kColumns`."""
+        return self.accumulators * self.tokens + self.stages * self._scale_tiles(formats) * _SCALE_TILE_COLUMNS
+
+    def _scale_tiles(self, formats: Formats) -> int:
+        """Of both operands, in a stage."""
+        return self.depth * TILE_DEPTH // formats.block // SCALE_TILE_BLOCKS * (1 + self.token_tiles)

@@ -1,0 +1,61 @@
+"""Chooses a kernel's tile, and fits its rings and its epilogue in. These are rules of thumb, and not from timings."""
+
+import dataclasses
+import math
+
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, LANES, SLICE, Config, Formats
+from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.matmul import epilogue
+from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
+from jax_blockscale.backends.gpu.matmul.epilogue import Plan
+from jax_blockscale.backends.gpu.sizes import ceil_div
+from jax_blockscale.backends.interface import MatmulProblem
+
+_LONE_SHAPES = (Config(32), Config(64), Config(128))
+# Two accumulators of 256 tokens would leave no columns for scales.
+_PAIR_SHAPES = (Config(128, channel_groups=2), Config(192, channel_groups=2))
+_GRAIN = 16
+_BUSY_GROUP = 1.75  # over the mean size
+_MIN_STAGES, _MIN_SPLIT_STEPS = 4, 4
+
+
+def shapes(formats: Formats, is_ragged: bool = False, is_segmented: bool = False) -> list[Config]:
+    """A stage has 128 bytes of each row, unless that could cross the end of a segment."""
+    depth = 4 if formats.container_bits == 4 and not is_segmented else 2
+    every = _LONE_SHAPES if is_ragged else _LONE_SHAPES + _PAIR_SHAPES
+    sized = (dataclasses.replace(shape, depth=depth, grain=_GRAIN * is_ragged) for shape in every)
+    return [shape for shape in sized if dataclasses.replace(shape, stages=_MIN_STAGES).columns(formats) <= COLUMNS]
+
+
+def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
+    suited = shapes(Formats.of(problem), bool(problem.ragged), problem.is_segmented)
+    lone, pairs = ([shape for shape in suited if shape.blocks == blocks] for blocks in (1, 2))
+    tokens = _BUSY_GROUP * problem.tokens / problem.ragged.groups if problem.ragged else problem.tokens
+    shape = next((shape for shape in lone if shape.tokens >= tokens), lone[-1])
+    if pairs and tokens > shape.tokens and problem.channels > LANES:  # the fewest rounds' worth of tokens
+        shape = min(reversed(pairs), key=lambda pair: pair.tokens * math.ceil(1 / _idleness(problem, pair, gpu)))
+    steps = ceil_div(problem.mean_k_tiles, shape.depth)
+    splits = min(int(_idleness(problem, shape, gpu)), steps // _MIN_SPLIT_STEPS, MAX_SPLIT_K)
+    return dataclasses.replace(shape, split_k=problem.options.split_k or max(splits, 1))
+
+
+def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
+    """None if this tile cannot quantize the results."""
+    inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
+    if not epilogue.holds_blocks(SLICE, outputs):
+        return None
+    readers = tuple((epilogue.unstaged_reader(input), input) for input in inputs)
+    writers = tuple((epilogue.unstaged_writer(config, output), output) for output in outputs)
+    formats, writer_bytes = Formats.of(problem), epilogue.quantizing_bytes(SLICE, outputs)
+    for stages in range(config.stages, 1, -1):
+        ring = dataclasses.replace(config, stages=stages, chunk_quads=SLICE.chunk_quads)
+        if ring.shared_bytes(formats, writer_bytes) <= shared_limit and ring.columns(formats) <= COLUMNS:
+            # Where K is split, the writers are another kernel's.
+            return Plan(ring, readers, writers, ring.shared_bytes(formats, writer_bytes * (config.split_k == 1)))
+    return None
+
+
+def _idleness(problem: MatmulProblem, shape: Config, gpu: Gpu) -> float:
+    """Clusters for each tile."""
+    return gpu.multiprocessors // shape.blocks / math.prod(shape.output_tiles(problem))

@@ -1,0 +1,85 @@
+"""A packed operand as the copy engine reads it, and its scales as tiles."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array.packed import Packed, pad_to
+from jax_blockscale.backends.cuda.sm100.matmul.config import LANES, SCALE_TILE_BLOCKS, SCALE_TILE_BYTES, Config, Formats
+from jax_blockscale.backends.gpu.launch import TensorMap
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import Spec
+
+_SPAN_TILES = 4  # as in scales.cuh
+_SPREAD_CODES = 128  # the engine spreads rows of whole multiples of this
+_ROW_ALIGNMENT = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Operand:
+    formats: Formats
+    spec: Spec
+    matrices: int
+    rows: int
+    depth: int
+    row_blocks: int  # of all matrices
+    row_tiles: int  # of scales, in each of those
+    box: tuple[int, int]  # the bytes of a row in shared memory, and the rows
+
+    @property
+    def is_spread(self) -> bool:
+        return self.spec.element.bits < self.formats.container_bits
+
+    @property
+    def blocks(self) -> int:
+        return self.spec.blocks(self.depth)
+
+    @property
+    def spans(self) -> int:
+        return ceil_div(self.blocks, _SPAN_TILES * SCALE_TILE_BLOCKS)
+
+    @property
+    def row_bytes(self) -> int:
+        codes = round_up(self.depth, _SPREAD_CODES) if self.is_spread else self.spec.capacity(self.depth)
+        return round_up(codes * self.spec.element.bits // 8, _ROW_ALIGNMENT)
+
+    @property
+    def codes_type(self) -> jax.ShapeDtypeStruct:
+        return _bytes(self.matrices, self.rows, self.row_bytes)
+
+    @property
+    def scales_type(self) -> jax.ShapeDtypeStruct:
+        return _bytes(self.matrices, self.rows, self.blocks)
+
+    @property
+    def tiles(self) -> list[jax.ShapeDtypeStruct]:
+        """What `ScaleTiler` writes: the scales, and for NVFP4 the signed codes and the marks of their spans."""
+        scales = _bytes(self.row_blocks, self.spans, _SPAN_TILES * self.row_tiles * SCALE_TILE_BYTES)
+        return [scales, self.codes_type, _bytes(self.row_blocks, self.spans)] if self.formats.is_nvfp4 else [scales]
+
+    def codes(self, packed: Packed) -> jax.Array:
+        return pad_to(packed.data, self.row_bytes)
+
+    def tensor_map(self, buffer: str) -> TensorMap:
+        bits = self.spec.element.bits if self.is_spread else None
+        sizes = (self.row_bytes * 8 // (bits or 8), self.rows, self.matrices)
+        strides = (1, self.row_bytes, self.rows * self.row_bytes)
+        return TensorMap(buffer, 1, sizes, strides, (*self.box, 1), spread_bits=bits)
+
+
+def of_product(p: MatmulProblem, config: Config) -> tuple[Operand, Operand]:
+    """The weights and the tokens."""
+    formats, x_batch = Formats.of(p), p.batch if p.x_is_batched else 1
+    channel_blocks = p.matrices * ceil_div(p.channels, LANES)
+    token_blocks = (p.batch if p.ragged else x_batch) * config.token_blocks(p)
+    weight_box, token_box = ((config.row_bytes(formats), rows) for rows in (LANES, config.tokens // config.blocks))
+    return (
+        Operand(formats, formats.weights, p.matrices, p.channels, p.depth, channel_blocks, 1, weight_box),
+        Operand(formats, formats.tokens, x_batch, p.tokens, p.depth, token_blocks, config.token_tiles, token_box),
+    )
+
+
+def _bytes(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.uint8)

@@ -1,0 +1,78 @@
+"""The kernels that may run a product. tests/backends/cuda/sm80/test_build.py refuses spills."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+
+from jax_blockscale.array.bit_layouts import TILE_DEPTH
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_DEPTH, Config, Operands
+from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
+from jax_blockscale.backends.interface import MatmulProblem
+
+_FEW_TOKENS = (8, 16, 32)
+# Tiles of 128 tokens are hardly faster, and spill registers on some cards.
+_SHAPES = (
+    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (*_FEW_TOKENS, 64)),
+    *(
+        Config(tokens, channel_groups=1, group_tiles=1, k_groups=1, depth=2, resident_blocks=4)
+        for tokens in _FEW_TOKENS
+    ),
+    *(
+        Config(tokens, channel_groups=1, group_tiles=2, k_groups=2, depth=2, resident_blocks=2)
+        for tokens in _FEW_TOKENS
+    ),
+    Config(64, channel_groups=1, group_tiles=2, k_groups=2, depth=2),
+    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=2, resident_blocks=3),
+)
+# Few will do, since each holds a mainloop for every width up to its own.
+_RAGGED_SHAPES = (
+    Config(8, channel_groups=1, group_tiles=1, k_groups=4, depth=2, grain=8),
+    Config(32, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=16, resident_blocks=4),
+    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=16, resident_blocks=3),
+)
+
+# The depths and stages of a ring, the best first. A longer one is slower.
+_RINGS = ((2, 3), (2, 2), (1, 3), (1, 2))
+_SEGMENT_TILES = 2  # a stage must not cross the end of a segment
+
+
+@functools.cache
+def shapes(operands: Operands, gpu: Gpu, is_ragged: bool = False) -> tuple[Config, ...]:
+    suited = (shape for shape in (_RAGGED_SHAPES if is_ragged else _SHAPES) if _has_registers(shape, operands))
+    return tuple(filter(None, (with_ring(shape, operands, gpu) for shape in suited)))
+
+
+def _has_registers(shape: Config, operands: Operands) -> bool:
+    is_light = operands.terms == 1 and not operands.has_group_scales
+    return is_light or shape.consumers * shape.resident_blocks < 4 or shape.tokens * shape.group_tiles < 64
+
+
+def _register_limits(shape: Config, operands: Operands, gpu: Gpu) -> tuple[int, int]:
+    """The most resident blocks, and the deepest stage, with which the largest tiles do not spill."""
+    is_light = operands.terms == 1 and not operands.has_group_scales and gpu.capability[0] != 10
+    if is_light or shape.tokens * shape.group_tiles < 128:
+        return shape.resident_blocks, shape.depth
+    return min(shape.resident_blocks, 2), 1 if operands.has_group_scales else shape.depth
+
+
+def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
+    forced = problem.options.split_k
+    splits = [1] if problem.is_segmented else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
+    for shape in shapes(Operands.of(problem), gpu, bool(problem.ragged)):
+        if not (problem.is_segmented and shape.stage_tiles > _SEGMENT_TILES):
+            yield from (dataclasses.replace(shape, split_k=split_k) for split_k in splits)
+
+
+def with_ring(shape: Config, operands: Operands, gpu: Gpu) -> Config | None:
+    """With the best that fits in shared memory, beside as many other blocks as leave it room."""
+    most_blocks, most_depth = _register_limits(shape, operands, gpu)
+    rings = [(depth, stages) for depth, stages in _RINGS if depth <= most_depth]
+    for blocks, (depth, stages) in itertools.product(range(most_blocks, 0, -1), rings):
+        config = dataclasses.replace(shape, depth=depth, stages=stages, resident_blocks=blocks)
+        if operands.x_format and depth * TILE_DEPTH != CODED_DEPTH:
+            continue
+        if config.shared_bytes(operands) <= gpu.shared_bytes_among(blocks):
+            return config
+    return None

@@ -1,0 +1,75 @@
+"""The shape of one `sm80` matmul kernel, and what follows from it."""
+
+import dataclasses
+from typing import Self
+
+from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS
+from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS, Tiling
+from jax_blockscale.backends.gpu.matmul.operands import bfloat16_terms
+from jax_blockscale.backends.gpu.sizes import round_up
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import SPECS, Format, Scale
+
+CODED_DEPTH = 128  # of a stage of quantized activations: a token's scales are then whole words
+
+
+@dataclasses.dataclass(frozen=True)
+class Operands:
+    format: Format
+    terms: int = 1  # bfloat16 values that add up to one activation
+    x_format: Format | None = None  # of activations that meet the weight on block-scaled tensor cores
+
+    @classmethod
+    def of(cls, problem: MatmulProblem) -> Self:
+        if isinstance(problem.x_type, Format):
+            return cls(problem.format, x_format=problem.x_type)
+        return cls(problem.format, bfloat16_terms(problem))
+
+    @property
+    def has_group_scales(self) -> bool:
+        """Whether float32 scales change along K."""
+        spec = SPECS[self.format]
+        return spec.scale is Scale.FLOAT32 and spec.block is not None
+
+    @property
+    def tile_bytes(self) -> int:
+        return tiling.tile_bytes(SPECS[self.format])
+
+    @property
+    def x_bits(self) -> int:
+        """That the tensor cores take for one activation. Only beside another does a 4-bit code not take a byte."""
+        if self.x_format is None:
+            return 16 * self.terms
+        return 4 if SPECS[self.x_format].element.bits == SPECS[self.format].element.bits == 4 else 8
+
+    @property
+    def token_bytes(self) -> int:
+        """For each tile of K."""
+        scales = 0 if self.x_format is None else tiling.scales_per_tile(SPECS[self.x_format])
+        return TILE_DEPTH * self.x_bits // 8 + scales
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(Tiling):
+    """Each of the `k_groups` has a ring of its own."""
+
+    resident_blocks: int = 1  # on an SM, which sets a thread's registers
+
+    @property
+    def threads(self) -> int:
+        return self.consumers * WARPGROUP_THREADS
+
+    @property
+    def sum_bytes(self) -> int:
+        """`sizeof(Partial)`."""
+        return 4 * self.channels * self.tokens
+
+    def stage_bytes(self, operands: Operands) -> int:
+        """`sizeof(Loader::Stage)`."""
+        weights = self.channel_tiles * (operands.tile_bytes + 4 * TILE_ROWS * operands.has_group_scales)
+        return round_up(self.depth * (self.tokens * operands.token_bytes + weights), 1024)
+
+    def shared_bytes(self, operands: Operands) -> int:
+        """For the rings, and after them for the sums that are to be added."""
+        return self.k_groups * max(self.stages * self.stage_bytes(operands), self.sum_bytes * (self.k_groups > 1))

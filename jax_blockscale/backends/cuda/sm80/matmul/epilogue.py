@@ -1,0 +1,27 @@
+"""Chooses an epilogue's readers and writers, and how much of a tile it finishes at a time."""
+
+import dataclasses
+
+from jax_blockscale.backends.cuda.sm80.matmul.config import Config, Operands
+from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.matmul import epilogue
+from jax_blockscale.backends.gpu.matmul.epilogue import Plan
+from jax_blockscale.backends.gpu.sizes import divisors
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.fusion import functor
+
+
+def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
+    """None if this tile cannot quantize the results."""
+    inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
+    if not epilogue.holds_blocks(config, outputs):
+        return None
+    readers = tuple((epilogue.unstaged_reader(input), input) for input in inputs)
+    writers = tuple((epilogue.unstaged_writer(config, output), output) for output in outputs)
+    is_short = functor.instructions(problem.epilogue.program) <= epilogue.MAX_UNROLLED_INSTRUCTIONS
+    for quads in divisors(config.owned_quads):
+        chunked = dataclasses.replace(config, chunk_quads=quads, unrolls_chunks=is_short)
+        shared_bytes = max(config.shared_bytes(Operands.of(problem)), epilogue.quantizing_bytes(chunked, outputs))
+        if quads * config.group_tiles <= epilogue.MAX_ADDRESSED_QUADS and shared_bytes <= shared_limit:
+            return Plan(chunked, readers, writers, shared_bytes)
+    return None

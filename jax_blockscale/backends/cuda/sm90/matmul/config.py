@@ -1,0 +1,62 @@
+"""The shape of one Hopper matmul kernel, and what follows from it."""
+
+import dataclasses
+
+from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.backends.gpu.matmul.config import QUAD_TOKENS, WARPGROUP_THREADS, Tiling
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
+from jax_blockscale.backends.interface import MatmulProblem
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(Tiling):
+    """A block has a producer beside its consumers, and the blocks that split K are a cluster."""
+
+    persistent: bool = False  # a block takes many output tiles; only where nothing is split
+    staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
+    stores_chunks: bool = False  # as each is finished: sooner for a block's only tile, but at a barrier each
+    cluster_blocks: int = 1  # persistent blocks that take neighbouring tokens and fetch each weight once for all
+    promotes: bool = False  # there is a second accumulator, for one MMA's results. The next three need one.
+    bands: int = 1  # MMAs that share out the tokens, and one decoding of the weights
+    looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs
+    transposes: bool = False  # tokens are the MMA's rows
+    # The epilogue's plan sets these.
+    stage_chunks: int = 1  # chunks whose operands share a stage
+    skips_turn: bool = False  # it takes a transposed mainloop's sums as they are
+
+    @property
+    def threads(self) -> int:
+        producer_warps = 4 if self.moves_registers else 1 + self.is_ragged
+        return self.consumers * WARPGROUP_THREADS + 32 * producer_warps
+
+    @property
+    def parts(self) -> int:
+        return self.k_groups * self.split_k
+
+    @property
+    def mma_columns(self) -> int:
+        return self.group_tiles * TILE_ROWS if self.transposes else self.tokens // self.bands
+
+    def narrowed(self, width: int) -> "Config":
+        return dataclasses.replace(self, tokens=width, bands=ceil_div(width * self.bands, self.tokens))
+
+    @property
+    def moves_registers(self) -> bool:
+        """Whether consumers take most of the producer's."""
+        return self.group_tiles * self.tokens + self.promotes * self.mma_columns > (64 if self.consumers == 4 else 128)
+
+    def chunk_tokens(self, count: int = 1) -> int:
+        return min(count * self.chunk_quads * self.parts, self.quads) * QUAD_TOKENS
+
+    def token_blocks(self, problem: MatmulProblem) -> int:
+        return round_up(super().token_blocks(problem), self.cluster_blocks)
+
+    def shared_bytes(self, stage_bytes: int, writer_bytes: int = 0) -> int:
+        """`sizeof(Matmul::Shared)`, which the generated source asserts."""
+        inbox = 16
+        if self.parts > 1:
+            owners = self.channel_groups * ceil_div(min(self.quads, self.parts), self.split_k)
+            slots = owners * self.owned_quads * self.group_tiles * (self.parts - 1) * WARPGROUP_THREADS
+            inbox = 16 * slots + round_up(8 * self.consumers, 16)
+        queue = 176 if self.is_ragged else 16
+        return round_up(self.stages * (stage_bytes + 16) + max(writer_bytes, 16) + inbox + queue, 1024)

@@ -1,0 +1,151 @@
+"""Picks a kernel by estimating each candidate's time, in clock cycles.
+
+The constants are a fit to kernel times on an H100 and an H200.
+`python -m benchmarks.tuning.tiles --log` collects such times.
+"""
+
+import math
+from typing import NamedTuple
+
+from jax_blockscale.array.bit_layouts import Layout
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.sm90.matmul.candidates import candidates
+from jax_blockscale.backends.cuda.sm90.matmul.config import Config
+from jax_blockscale.backends.cuda.sm90.matmul.mainloop import Mainloop, Scaling
+from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.matmul.epilogue import holds_blocks
+from jax_blockscale.backends.gpu.sizes import ceil_div
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import Format
+
+
+class _Overheads(NamedTuple):
+    fill_ring: float
+    store: float  # this and the next two are for each token of each 64-channel tile that a block finishes
+    add_part: float
+    send_part: float  # to another block
+    join_cluster: float
+    per_further_block: float  # of the cluster
+
+
+class _Group(NamedTuple):
+    """A warp's cycles for one group of K of one channel tile."""
+
+    decode: float
+    per_token: float
+    latency: float  # that only other warps can hide
+
+
+# With one accumulator. A warp's cycles to decode and issue one MMA, without and for each token.
+_ISSUE, _ISSUE_OF_BYTES = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}, 34.0
+_ISSUE_PER_TOKEN = 0.27
+_ISSUE_WITH_TWO_WARPS = 2.4  # more, where MMAs are too short for two warps to hide each other's waits
+_TENSOR_CORE_PER_TOKEN = 0.5
+_PER_SHARED_BYTE = 1 / 500
+_OVERHEADS = _Overheads(1400, 6.6, 13, 0, 800, 120)
+
+# With two.
+_IN_PLACE = _Group(46.6, 2.13, 54)
+_TRANSPOSED = _Group(18.8, 0.932, 192)
+_FOLDED_FP4 = _Group(202, 1.46, 397)
+_FOLDED = _Group(230, 2.63, 418)
+_TO_BFLOAT16 = _Group(200, 4.9, 422)
+_TOKEN_SCALE = 1.35
+_LATENCY_PER_TOKEN = 3.97
+_TURN = 3.57  # as `store`
+_L2_BYTES_PER_CYCLE = 5290
+_BLOCKS_TO_FILL_L2 = 81.2
+_PROMOTING_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487, 0)
+
+_MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
+# The copy engine is far slower to write a row of zeros, for a token past the last, than to load one.
+_ZERO_BYTES_PER_CYCLE = 16
+_LAUNCH = 2000
+# Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
+_OVERLAP = 5
+# A narrow tile of a wide kernel has short steps, in which a warpgroup's fixed cost and the ring's depth both show.
+_RAGGED_STEP, _LOADED_LATENCY = 60, 3500
+
+
+def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
+    times = {config: cycles(problem, config, gpu) for config in candidates(problem, gpu)}
+    if not times:
+        raise ValueError(f"split_k={problem.options.split_k} needs too large a grid for {problem.out_shape}; use None")
+    best = min(times, key=times.__getitem__)
+    if best.parts > 1 or best.promotes:
+        return best
+    # The epilogue must not change the product's bits, so it has a say only among tiles that sum K in one run.
+    unsplit, outputs = (config for config in times if config.parts == 1), arrays.outputs(problem.epilogue)
+    # Where a tile cannot quantize its results, they go through memory as float32 to a second kernel.
+    unfused = _LAUNCH + 2 * 4 * problem.batch * problem.tokens * problem.channels / _MEMORY_BYTES_PER_CYCLE
+    return min(unsplit, key=lambda config: times[config] + (0 if holds_blocks(config, outputs) else unfused))
+
+
+def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
+    loop, fixed = Mainloop.of(problem), _PROMOTING_OVERHEADS if config.promotes else _OVERHEADS
+    by_width, matrices = config.expected_tiles(problem)
+    tiles = sum(by_width.values())
+    blocks = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
+    steps = ceil_div(ceil_div(problem.mean_k_tiles, config.stage_tiles), config.split_k)
+    step = sum(count * _any_step(loop, config.narrowed(width), blocks) for width, count in by_width.items()) / tiles
+    adding = fixed.add_part * (config.parts - 1) + fixed.send_part * (config.split_k - 1)
+    per_token = (fixed.store + adding) / config.split_k + _TURN * config.transposes
+    tokens = sum(width * count for width, count in by_width.items()) / tiles if config.parts == 1 else config.tokens
+    joining = fixed.join_cluster * (config.split_k > 1) + fixed.per_further_block * (config.split_k - 1)
+    finish = tokens * config.channel_tiles * per_token + joining
+
+    waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
+    computing = waves * (steps * step + finish) + fixed.fill_ring * (1 if config.persistent else waves)
+    if not config.is_ragged:
+        zeros = -problem.tokens % config.tokens * config.stage_tiles * loop.token_bytes / _ZERO_BYTES_PER_CYCLE
+        computing += steps * max(zeros - step, 0) * max(waves / config.token_blocks(problem), 1)
+    weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * loop.tile_bytes
+    fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
+    return _overlapped(computing, fetching)
+
+
+def _any_step(loop: Mainloop, config: Config, blocks: int) -> float:
+    step = _promoting_step(loop, config, blocks) if config.promotes else _step(loop, config)
+    if not config.is_ragged:
+        return step
+    return _overlapped(step + _RAGGED_STEP * config.consumers, _LOADED_LATENCY / (config.stages - 1))
+
+
+def _step(loop: Mainloop, config: Config) -> float:
+    issue = _ISSUE.get(loop.format, _ISSUE_OF_BYTES) + _ISSUE_PER_TOKEN * config.tokens * loop.terms
+    if config.consumers == 2 and config.tokens <= 32:
+        issue += _ISSUE_WITH_TWO_WARPS
+    mmas, multiplying = (
+        4 * config.channel_tiles * config.stage_tiles,
+        _TENSOR_CORE_PER_TOKEN * config.tokens * loop.terms,
+    )
+    return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * loop.stage_bytes(config)
+
+
+def _promoting_step(loop: Mainloop, config: Config, blocks: int) -> float:
+    if loop.is_in_place:
+        cost = _TRANSPOSED if config.transposes else _IN_PLACE
+    elif loop.layout is Layout.FP8:
+        cost = _FOLDED_FP4 if loop.format is Format.MXFP4 else _FOLDED
+    else:
+        cost = _TO_BFLOAT16
+    per_token = cost.per_token * loop.terms + _TOKEN_SCALE * (loop.x_scaling is Scaling.GROUP and not config.transposes)
+    issuing = config.channel_tiles * config.k_groups * (cost.decode + per_token * config.tokens)
+    waiting = config.group_tiles * (cost.latency + _LATENCY_PER_TOKEN * config.tokens)
+    shared_weights = config.channel_tiles * config.stage_tiles * loop.tile_bytes * (1 - 1 / config.cluster_blocks)
+    return _overlapped(
+        issuing,
+        waiting,
+        max(blocks, _BLOCKS_TO_FILL_L2) * (loop.stage_bytes(config) - shared_weights) / _L2_BYTES_PER_CYCLE,
+    )
+
+
+def _overlapped(*times: float) -> float:
+    return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
+
+
+def _clusters_at_once(size: int, gpu: Gpu) -> int:
+    """A cluster lies within one GPC. Those hold up to 18 SMs, in pairs, and differ from card to card."""
+    if size <= 2:
+        return gpu.multiprocessors // size
+    return max(1, gpu.multiprocessors // 18) * (16 // size)

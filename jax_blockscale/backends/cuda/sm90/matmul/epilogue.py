@@ -1,0 +1,107 @@
+"""Chooses an epilogue's readers and writers, and fits them into a kernel's shared memory."""
+
+import dataclasses
+
+import numpy as np
+
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.backends.cuda.sm90.matmul.config import Config
+from jax_blockscale.backends.cuda.sm90.matmul.mainloop import Mainloop
+from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
+from jax_blockscale.backends.gpu.epilogue.views import View
+from jax_blockscale.backends.gpu.matmul import epilogue
+from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
+from jax_blockscale.backends.gpu.sizes import divisors, round_up
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.fusion import functor
+
+# The ring gives way to a writer down to this depth: to one that is only faster, and to one that is needed.
+# The first is one less with a second accumulator, where stages hold more of K.
+_STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
+
+
+def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
+    """None if this tile cannot quantize the results."""
+    inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
+    if not epilogue.holds_blocks(config, outputs):
+        return None
+    stage_bytes = Mainloop.of(problem).stage_bytes(config)
+    # A chunk's values are in registers beside all the sums, and four consumers have few to spare.
+    if config.consumers == 4:
+        most_quads, most_instructions = 2, 0
+    else:
+        most_quads = 8 // config.group_tiles if config.moves_registers and config.consumers == 2 else 4
+        most_instructions = epilogue.MAX_UNROLLED_INSTRUCTIONS
+    is_short = functor.instructions(problem.epilogue.program) <= most_instructions
+    chunkings = (
+        dataclasses.replace(config, chunk_quads=quads, stage_chunks=chunks, unrolls_chunks=is_short)
+        for quads in divisors(config.owned_quads)
+        if quads <= most_quads
+        for chunks in divisors(config.owned_quads // quads)
+    )
+    # Among those that stage the most operands: the largest chunk, and then the fewest stages.
+    plans = filter(None, (_fit(chunking, inputs, outputs, stage_bytes, shared_limit) for chunking in chunkings))
+    best = max(plans, key=lambda plan: sum(kind is Reader.STAGED for kind, _ in plan.readers), default=None)
+    return _unturned(best) if best and config.transposes and is_short else best
+
+
+def _unturned(plan: Plan[Config]) -> Plan[Config]:
+    """With the epilogue of cc/kernels/sm90/matmul/epilogue_direct.cuh, where that will do."""
+    (kind, output), *others = plan.writers
+    if plan.readers or others or kind is not Writer.STAGED or output.span != 1:
+        return plan
+    assert not isinstance(output.type, Packed)
+    config = dataclasses.replace(plan.config, skips_turn=True, chunk_quads=8, stage_chunks=1)
+    return dataclasses.replace(plan, config=config) if output.type.dtype.itemsize == 2 else plan
+
+
+def _fit(
+    config: Config, inputs: list[Input], outputs: list[Output], stage_bytes: int, shared_limit: int
+) -> Plan[Config] | None:
+    def fits(writer_bytes: int, stages: int) -> bool:
+        shallow = dataclasses.replace(config, stages=min(stages, config.stages))
+        return shallow.shared_bytes(stage_bytes, writer_bytes) <= shared_limit
+
+    writer_bytes = epilogue.quantizing_bytes(config, outputs)
+    if not fits(writer_bytes, _STAGES_WITH_QUANTIZING):
+        return None
+    writers = []
+    for output in outputs:
+        kind = epilogue.unstaged_writer(config, output)
+        if config.staged_store and not isinstance(output.type, Packed) and _can_copy(output.view, output.type.dtype):
+            staging = _tiles_bytes(config, config.tokens, output.span, output.type.dtype.itemsize)
+            if fits(writer_bytes + staging, _STAGES_WITH_STAGING - config.promotes):
+                kind, writer_bytes = Writer.STAGED, writer_bytes + staging
+        if kind in (Writer.DIRECT, Writer.TRANSPOSING) and config.chunk_quads > epilogue.MAX_ADDRESSED_QUADS:
+            return None
+        writers.append((kind, output))
+
+    stages = next(stages for stages in range(config.stages, 0, -1) if fits(writer_bytes, stages))
+    config = dataclasses.replace(config, stages=stages)
+    readers = _readers(config, inputs, room=stage_bytes)
+    return Plan(config, readers, tuple(writers), config.shared_bytes(stage_bytes, writer_bytes))
+
+
+def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Reader, Input], ...]:
+    """Staged operands share the `room` of one stage."""
+    readers = []
+    for input in inputs:
+        kind = epilogue.unstaged_reader(input)
+        if input.operand is not None and _can_copy(input.view, input.dtype):
+            staged = _tiles_bytes(
+                config, config.chunk_tokens(config.stage_chunks), input.view.span, input.dtype.itemsize
+            )
+            if staged <= room:
+                kind, room = Reader.STAGED, room - staged
+        readers.append((kind, input))
+    return tuple(readers)
+
+
+def _can_copy(view: View, dtype: np.dtype) -> bool:
+    """The copy engine takes rows that are a multiple of 16 bytes."""
+    return view.is_row_major and dtype.itemsize <= 4 and view.axes[-1].size * dtype.itemsize % 16 == 0
+
+
+def _tiles_bytes(config: Config, tokens: int, span: int, element_bytes: int) -> int:
+    return round_up(config.channels // span * tokens * element_bytes, 1024)

@@ -1,0 +1,96 @@
+"""Which tensor cores, decoder and mainloop multiply a pair of operands."""
+
+import dataclasses
+import enum
+from typing import Self
+
+from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array.bit_layouts import TILE_DEPTH, Layout
+from jax_blockscale.backends.cuda.sm90.matmul.config import Config
+from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH, bfloat16_terms
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import SPECS, Format, Scale, Spec
+
+_SUB_BYTE_MX = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2)
+_MXFP8 = (Format.MXFP8_E4M3, Format.MXFP8_E5M2)
+# The weights that each format of activations meets on 8-bit tensor cores.
+FP8_PAIRS = {
+    Format.FP8_1X128: (Format.FP8_128X128, Format.FP8_1X128, *_SUB_BYTE_MX),
+    Format.FP8_ROW: (Format.FP8_ROW, *_SUB_BYTE_MX),
+    **dict.fromkeys(_MXFP8, (*_MXFP8, *_SUB_BYTE_MX)),
+}
+
+
+class Scaling(enum.StrEnum):
+    """What shares one float32 scale of an operand, once any scale bytes have gone into its elements."""
+
+    NONE = "kNone"
+    ROW = "kRow"
+    GROUP = "kGroup"
+    BLOCK = "kBlock"  # a group of 128 rows
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Scaling":
+        if spec.scale is not Scale.FLOAT32 or spec.block is None:
+            return cls.ROW
+        return cls.GROUP if spec.block_rows == 1 else cls.BLOCK
+
+
+@dataclasses.dataclass(frozen=True)
+class Mainloop:
+    format: Format
+    x_scaling: Scaling = Scaling.NONE  # for bfloat16; any other is for E4M3
+    terms: int = 1  # bfloat16 values that add up to one activation
+    is_expanded: bool = False  # the weight is an MX one that expansion.py has decoded
+
+    @classmethod
+    def of(cls, problem: MatmulProblem) -> Self:
+        if isinstance(problem.x_type, Format):
+            return cls(problem.format, Scaling.of(SPECS[problem.x_type]), is_expanded=bool(problem.expanded_from))
+        return cls(problem.format, terms=bfloat16_terms(problem))
+
+    @property
+    def layout(self) -> Layout:
+        return Layout.BF16 if self.x_scaling is Scaling.NONE else Layout.FP8
+
+    @property
+    def w_scaling(self) -> Scaling:
+        return Scaling.of(SPECS[self.format])
+
+    @property
+    def promotes(self) -> bool:
+        return self.layout is Layout.FP8 or self.w_scaling is not Scaling.ROW
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the MMA reads the weight from shared memory, with no decoding."""
+        return self.layout is Layout.FP8 and SPECS[self.format].scale is Scale.FLOAT32
+
+    @property
+    def can_transpose(self) -> bool:
+        """Whether tokens can be the MMA's rows, which needs one scale for all of an MMA's channels."""
+        return self.x_scaling is Scaling.GROUP and (self.is_expanded or self.w_scaling is Scaling.BLOCK)
+
+    @property
+    def decoder(self) -> str:
+        if self.layout is Layout.FP8:
+            return "ExpandedDecoder" if self.is_expanded else "InPlaceDecoder" if self.is_in_place else "FoldingDecoder"
+        return BFLOAT16_DECODERS[SPECS[self.format].scale]
+
+    @property
+    def tile_bytes(self) -> int:
+        return tiling.tile_bytes(SPECS[self.format])
+
+    @property
+    def token_bytes(self) -> int:
+        """For each tile of K. An MMA takes 32 of them."""
+        return TILE_DEPTH * (1 if self.layout is Layout.FP8 else 2 * self.terms)
+
+    def stage_bytes(self, config: Config) -> int:
+        """`sizeof(Loader::Stage)`."""
+        groups = config.stage_tiles * TILE_DEPTH // GROUP_DEPTH
+        x_scales = config.tokens * {Scaling.ROW: 1, Scaling.GROUP: groups}.get(self.x_scaling, 0)
+        w_rows = {Scaling.GROUP: config.channels, Scaling.BLOCK: ceil_div(config.channels, 128)}.get(self.w_scaling, 0)
+        tiles = config.stage_tiles * (config.tokens * self.token_bytes + config.channel_tiles * self.tile_bytes)
+        return round_up(tiles + 4 * (x_scales + groups * w_rows), 1024)

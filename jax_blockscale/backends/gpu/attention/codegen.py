@@ -1,0 +1,195 @@
+"""An attention call as the C++ objects of cc/kernels/common/attention."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.formats import SPECS
+from jax_blockscale.precision import Precision, rounded
+from jax_blockscale.problems.attention import ROW_MULTIPLE, Attended, Call, Options, Rows, key_count, kv_heads
+
+HEAD_SIZES = (64, 128, 256)
+_MAX_TOKENS, _MAX_ROWS = 2**29, 2**26  # a row has up to 64 runs, which kernels count in 32 bits
+_LOG2_E = 1 / math.log(2)
+
+
+def refusal(call: Call, options: Options) -> str | None:
+    if call.query.shape[-1] > HEAD_SIZES[-1]:
+        return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {call.query.shape[-1]}"
+    (batch, queries, *_), keys = call.query.shape, key_count(call, options)
+    rows = max(math.prod(x.shape[:-1]) for x in (call.query, call.key))
+    if rows > _MAX_ROWS or batch * keys > MAX_SIZE or max(queries, keys) > _MAX_TOKENS:
+        return (
+            f"the GPU's attention kernels take up to {_MAX_TOKENS} tokens in a sequence, {MAX_SIZE} keys in a batch, "
+            f"and {_MAX_ROWS} heads of all tokens in an array"
+        )
+    return None
+
+
+def terms(call: Call, options: Options) -> int:
+    """Returns the most 16-bit values that add up to one of an operand, or to a probability.
+
+    Two bfloat16 terms keep 16 bits, where XLA keeps 11 by default, and three keep all of a float32.
+    """
+    dtypes = _plain_dtypes(call)
+    if dtypes in (["bfloat16"] * 3, ["float16"] * 3) or options.precision is Precision.BFLOAT16:
+        return 1
+    return 3 if options.precision is Precision.HIGHEST else 1 if set(dtypes) == {"bfloat16"} else 2
+
+
+def _plain_dtypes(call: Call) -> list[str]:
+    return [x.dtype.name for x in (call.query, call.key, call.value) if not isinstance(x, QuantizedArray)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A call whose query is padded to a head size that kernels have, and whose keys and values to whole runs."""
+
+    call: Call
+    options: Options
+    result: jax.ShapeDtypeStruct  # as the caller wants it
+    redoes: bool = False  # it follows an 8-bit kernel, and has only the tiles of queries that that spoiled
+
+    @classmethod
+    def of(cls, call: Call, options: Options) -> "Problem":
+        query = pad_to(call.query, next(n for n in HEAD_SIZES if n >= call.query.shape[-1]))
+        padded = call._replace(query=query, key=_in_whole_runs(call.key), value=_in_whole_runs(call.value))
+        return cls(padded, options, jax.ShapeDtypeStruct(call.query.shape, call.query.dtype))
+
+    @property
+    def mma_dtype(self) -> np.dtype:
+        """The type in which 16-bit tensor cores take the operands."""
+        return np.dtype(jnp.float16 if _plain_dtypes(self.call) == ["float16"] * 3 else jnp.bfloat16)
+
+    @property
+    def terms(self) -> int:
+        return terms(self.call, self.options)
+
+    def for_redoing(self) -> "Problem":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, is_fp8=False), redoes=True)
+
+    @property
+    def needs_casts(self) -> bool:
+        """Whether any plain operand has another type than the tensor cores take."""
+        return any(dtype != self.mma_dtype.name for dtype in _plain_dtypes(self.call))
+
+    def in_mma_dtype(self) -> "Problem":
+        """Returns the problem with its plain operands cast, for a kernel that copies them as they are."""
+        if not self.needs_casts:
+            return self
+        query, key, value = (rounded(x, Precision.BFLOAT16) for x in self.call[:3])
+        return dataclasses.replace(self, call=self.call._replace(query=query, key=key, value=value))
+
+    @property
+    def batch(self) -> int:
+        return self.call.query.shape[0]
+
+    @property
+    def queries(self) -> int:
+        return self.call.query.shape[1]
+
+    @property
+    def heads(self) -> int:
+        return self.call.query.shape[2]
+
+    @property
+    def head_size(self) -> int:
+        return self.call.query.shape[3]
+
+    @property
+    def keys(self) -> int:
+        return key_count(self.call, self.options)
+
+    @property
+    def kv_heads(self) -> int:
+        return kv_heads(self.call, self.options)
+
+    def visible_keys(self, queries: int) -> int:
+        """The most that so many neighbouring queries see."""
+        return max(min(self.keys, self.options.left + self.options.right + queries), 1)
+
+    def attended(self, out: jax.Array, log_sum_exp: jax.Array) -> Attended:
+        return Attended(out[..., : self.result.shape[-1]], log_sum_exp)
+
+
+class Stage(NamedTuple):
+    """One of the kernels of a call."""
+
+    kernel: Kernel
+    arrays: list[jax.Array]  # besides the results of the stages before
+
+
+class Declarations:
+    """One kernel's parameters, and the arrays to pass for them. Each method returns C++.
+
+    The results of `earlier` stages are its first operands, under the names that they had there.
+    """
+
+    def __init__(self, problem: Problem, earlier: Sequence[Stage] = ()) -> None:
+        self._problem, self.parameters = problem, Parameters([stage.kernel.parameters for stage in earlier])
+        self.arrays: list[jax.Array] = []
+
+    @property
+    def features(self) -> str:
+        p = self._problem
+        call, options = p.call, p.options
+        page_size = 0 if call.page_table is None else call.key.shape[2]
+        present = (x is not None for x in (options.soft_cap, call.bias, call.mask, call.key_segments))
+        fields = (p.heads, p.kv_heads, p.head_size, page_size, p.terms, options.is_cache, options.is_ring, *present)
+        return f"""using namespace attention;
+constexpr Features F{{{", ".join(str(int(field)) for field in (*fields, bool(np.float32(options.scale) > 0)))}}};
+using Bias = {"float32" if call.bias is None else call.bias.dtype.name};"""
+
+    def array(self, array: jax.Array | None) -> str:
+        if array is None:
+            return "nullptr"
+        self.arrays.append(array)
+        return self.parameters.operand(array)
+
+    def problem(self) -> str:
+        p = self._problem
+        call, options, cap = p.call, p.options, (p.options.soft_cap or 1) * _LOG2_E
+        table_width = 0 if call.page_table is None else call.page_table.shape[1]
+        sizes = [p.batch, p.queries, p.keys, len(call.key), table_width, options.left, options.right]
+        sizes += np.array([options.scale * _LOG2_E, cap, 1 / cap], np.float32).view(np.int32).tolist()
+        for dense in (call.bias, call.mask, call.sinks):
+            sizes += (*(() if dense is None else dense.shape), 1, 1, 1, 1)[:4]
+        members = (self.parameters.scalars("Sizes", sizes), *map(self.array, call[3:]))
+        return f"attention::Problem<F, Bias>{{{', '.join(members)}}}"
+
+    def rows(self, rows: Rows) -> arrays.Object:
+        size = self._problem.head_size
+        if not isinstance(rows, QuantizedArray):
+            return arrays.Object(f"PlainRows<{rows.dtype.name}, {rows.shape[-1]}, {size}>", self.array(rows))
+        spec, packed, length = SPECS[rows.format], rows.to_packed(), rows.shape[-1]
+        shape = (length, packed.data.shape[-1], spec.block_length(length), packed.scales.shape[-1])
+        packing = f"Packing{{{arrays.encoding(spec.element)}, {', '.join(map(str, shape))}}}"
+        members = ", ".join(map(self.array, packed))
+        return arrays.Object(f"PackedRows<{packing}, {spec.scale.value.name}, {size}>", members)
+
+    def results(self) -> str:
+        """Declares the results, unless an earlier stage has, whose own this kernel then writes over."""
+        shape, dtype = self._problem.call.query.shape, self._problem.result.dtype
+        if "out" not in self.parameters.operands:
+            self.parameters.result(jax.ShapeDtypeStruct(shape, dtype), "out")
+            self.parameters.result(jax.ShapeDtypeStruct(shape[:-1], jnp.float32), "log_sum_exp")
+        return f"({dtype.name}*)out, (float*)log_sum_exp"
+
+
+def _in_whole_runs(rows: Rows) -> Rows:
+    length = rows.shape[-1] + -rows.shape[-1] % ROW_MULTIPLE
+    if not isinstance(rows, QuantizedArray):
+        return pad_to(rows, length)
+    spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
+    scales = pad_to(scales_by_row(scales, spec.block_rows, rows.shape[-2]), spec.blocks(length))
+    packed = Packed(pad_to(data, spec.capacity(length) * spec.element.bits // 8), scales, tensor_scale)
+    return QuantizedArray._wrap(packed, rows.format, length=length, axis=-1, dtype=rows.dtype)

@@ -1,0 +1,115 @@
+"""An epilogue's operands and results as the C++ objects of cc/kernels/common."""
+
+import dataclasses
+
+import jax
+import numpy as np
+
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.backends.gpu.epilogue import views
+from jax_blockscale.backends.gpu.epilogue.views import View
+from jax_blockscale.backends.gpu.launch import Parameters
+from jax_blockscale.backends.interface import EpilogueProblem
+from jax_blockscale.formats import SPECS, Encoding, Spec
+from jax_blockscale.fusion import functor
+from jax_blockscale.fusion.program import Step
+
+
+@dataclasses.dataclass(frozen=True)
+class Object:
+    type: str
+    members: str
+
+    def __str__(self) -> str:
+        return f"{self.type}{{{self.members}}}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Input:
+    view: View
+    dtype: np.dtype
+    operand: int | None  # None for a coordinate
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    view: View  # of the blocks, if it is quantized
+    span: int
+    type: jax.ShapeDtypeStruct | Packed
+    spec: Spec | None
+    tensor_scale: Input | None
+
+
+def inputs(problem: EpilogueProblem) -> list[Input]:
+    """In the order in which the functor takes them."""
+
+    def of(step: Step) -> Input:
+        assert step.parameter is None or isinstance(step.parameter, int)
+        if step.op == "operand" and step.parameter is not None:
+            return _operand(problem, step.parameter)
+        return Input(views.of_coordinate(problem, step.parameter, step.span), step.dtype, None)
+
+    return [of(step) for step in functor.input_steps(problem.program).values()]
+
+
+def outputs(problem: EpilogueProblem) -> list[Output]:
+    found = []
+    for result, type in zip(problem.program.results, problem.program.result_types(problem.shape), strict=True):
+        span, spec = problem.program.steps[result.step].span, None if result.format is None else SPECS[result.format]
+        if isinstance(type, Packed):
+            assert spec is not None
+            view = views.of_result(problem, type.scales.shape, span * spec.block_length(problem.channels))
+        else:
+            view = views.of_result(problem, type.shape, span, result.transposed)
+        tensor_scale = None if result.tensor_scale is None else _operand(problem, result.tensor_scale)
+        found.append(Output(view, span, type, spec, tensor_scale))
+    return found
+
+
+def _operand(problem: EpilogueProblem, index: int) -> Input:
+    array, (span, transposed) = problem.operands[index], problem.program.operands[index]
+    return Input(views.of_array(problem, array.shape, span, transposed), array.dtype, index)
+
+
+class Declarations:
+    """Adds the arrays to a kernel's parameters. Each access takes `channels` channels."""
+
+    def __init__(self, parameters: Parameters, problem: EpilogueProblem, channels: int) -> None:
+        self._parameters, self._channels = parameters, channels
+        self.operands = [parameters.operand(array) for array in problem.operands]
+
+    def view(self, view: View) -> str:
+        return self._parameters.scalars(view.type, view.words)
+
+    def input(self, input: Input) -> Object:
+        if input.operand is None:
+            return Object(f"Coordinate<{input.view.type}>", self.view(input.view))
+        return self.array("Input", self.operands[input.operand], input.dtype, input.view)
+
+    def output(self, output: Output) -> Object:
+        if not isinstance(output.type, Packed):
+            return self.array("Output", self._parameters.result(output.type), output.type.dtype, output.view)
+        assert output.spec is not None
+        spec, tensor_scale = output.spec, Object("NoTensorScale", "")
+        if output.tensor_scale is not None:
+            tensor_scale = self.input(output.tensor_scale)
+        data, scales = (self._parameters.result(leaf) for leaf in (output.type.data, output.type.scales))
+        type = f"QuantizedOutput<{default_quantizing(spec)}, {output.view.type}, {tensor_scale.type}>"
+        return Object(type, f"{data}, {scales}, {self.view(output.view)}, {{{tensor_scale.members}}}")
+
+    def array(self, template: str, pointer: str, dtype: np.dtype, view: View) -> Object:
+        is_packed = str(view.is_packed(self._channels)).lower()
+        return Object(f"{template}<{dtype.name}, {view.type}, {is_packed}>", f"{pointer}, {self.view(view)}")
+
+
+def default_quantizing(spec: Spec) -> str:
+    """Template arguments: the element, the block or else zero, the scale and the rule."""
+    return f"{encoding(spec.element)}, {spec.block or 0}, {spec.scale.value.name}, {rule(spec.scale.rules[0])}"
+
+
+def encoding(element: Encoding) -> str:
+    return f"Encoding{{{', '.join(map(str, element.fields))}}}"
+
+
+def rule(name: str) -> str:
+    return f"Rule::k{name.capitalize()}"

@@ -1,0 +1,81 @@
+"""An epilogue's readers and writers, and what they ask of a tile.
+
+The tile shape and the split of K are settled before, without regard to the epilogue. So a product has the
+same bits whatever follows it, and a quantized result those of the float32 one.
+"""
+
+import dataclasses
+import enum
+from typing import Any, Generic, TypeVar
+
+from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
+from jax_blockscale.backends.gpu.epilogue.views import TOKEN
+from jax_blockscale.backends.gpu.matmul.config import QUAD_TOKENS, Tiling
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
+
+# For each element. A longer functor would take seconds to compile unrolled, and gain little.
+MAX_UNROLLED_INSTRUCTIONS = 24
+# A writer that goes straight to memory holds an address for each token of a chunk.
+MAX_ADDRESSED_QUADS = 4
+
+Config = TypeVar("Config", bound=Tiling)
+
+
+class Reader(enum.StrEnum):
+    HELD = "HeldReader"
+    DIRECT = "DirectReader"
+    STAGED = "StagedReader"  # Hopper's
+
+
+class Writer(enum.StrEnum):
+    DIRECT = "DirectWriter"
+    TRANSPOSING = "TransposingWriter"
+    STAGED = "StagedWriter"  # Hopper's
+    QUANTIZING = "QuantizingWriter"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan(Generic[Config]):
+    config: Config
+    readers: tuple[tuple[Reader, Input], ...]
+    writers: tuple[tuple[Writer, Output], ...]
+    shared_bytes: int
+
+    @property
+    def report(self) -> dict[str, Any]:
+        """What `explain` shows."""
+        readers, writers = ([kind.name.lower() for kind, _ in parts] for parts in (self.readers, self.writers))
+        return {**dataclasses.asdict(self.config), "readers": readers, "writers": writers}
+
+
+def unstaged_reader(input: Input) -> Reader:
+    return Reader.DIRECT if input.operand is None or input.view.varies_by_token else Reader.HELD
+
+
+def unstaged_writer(tiling: Tiling, output: Output) -> Writer:
+    if output.spec:
+        return Writer.QUANTIZING
+    last = output.view.axes[-1]
+    pairs_tokens = last.source == TOKEN and last.divisor == 1 and last.size % 2 == 0 and not tiling.is_ragged
+    return Writer.TRANSPOSING if pairs_tokens else Writer.DIRECT
+
+
+def holds_blocks(tiling: Tiling, outputs: list[Output]) -> bool:
+    """Whether each block of a quantized result lies within one tile."""
+    return not any(output.spec and tiling.channel_groups % _team_groups(tiling, output) for output in outputs)
+
+
+def quantizing_bytes(tiling: Tiling, outputs: list[Output]) -> int:
+    """The sum of `QuantizingWriter::kSharedBytes`."""
+
+    def of(output: Output) -> int:
+        groups = _team_groups(tiling, output)
+        rows, columns = tiling.chunk_quads * QUAD_TOKENS, groups * tiling.group_tiles * TILE_ROWS // output.span
+        return round_up(tiling.consumers // groups * 2 * rows * (columns + 4) * 4, 1024)
+
+    return sum(of(output) for output in outputs if output.spec)
+
+
+def _team_groups(tiling: Tiling, output: Output) -> int:
+    return ceil_div(output.view.span, tiling.group_tiles * TILE_ROWS)

@@ -1,0 +1,50 @@
+"""Plans and writes the kernels that take tokens to their experts and back, which run on any NVIDIA GPU."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel, Parameters
+
+MAX_EXPERTS = 4096  # their counts lie in static shared memory
+# Each block counts every choice, so there are only enough to keep memory busy.
+_DISPATCH_BLOCKS, _DISPATCH_THREADS = 256, 512
+_COMBINE_THREADS, _RUN = 128, 8
+_PIECE_BYTES = 16
+
+
+def dispatch(x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Kernel:
+    (batch, tokens, top_k), depth = ids.shape, x.shape[-1]
+    piece = math.gcd(depth * x.dtype.itemsize, _PIECE_BYTES)
+    row_pieces, block_tokens = depth * x.dtype.itemsize // piece, -(-tokens // max(_DISPATCH_BLOCKS // batch, 1))
+    if experts > MAX_EXPERTS or max(tokens * top_k, block_tokens * row_pieces) > MAX_SIZE:
+        raise ValueError(
+            f"moe on a GPU takes up to {MAX_EXPERTS} experts and {MAX_SIZE} choices, not {experts} and "
+            f"{tokens * top_k} of {depth} values each; split the layer"
+        )
+    blocks, parameters = -(-tokens // block_tokens), Parameters()
+    results = (((batch, tokens * top_k, depth), x.dtype), ((batch, experts), jnp.int32), (ids.shape, jnp.int32))
+    arguments = (
+        *map(parameters.operand, (x, ids, offsets)),
+        *(parameters.result(jax.ShapeDtypeStruct(*result)) for result in results),
+        parameters.scalars("Dispatching", (tokens, top_k, experts, row_pieces, blocks, block_tokens)),
+    )
+    body = f"Dispatch<{MAX_EXPERTS + 1}, {_DISPATCH_THREADS}, Word<Vector<u8, {piece}>>>::run({', '.join(arguments)});"
+    return Kernel("jbs_dispatch", ["common/moe/dispatch.cuh"], body, batch * blocks, _DISPATCH_THREADS, parameters)
+
+
+def combine(rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> Kernel:
+    (batch, tokens, top_k), channels, parameters = places.shape, rows.shape[-1], Parameters()
+    run = math.gcd(channels, _RUN)
+    row_blocks = -(-channels // run // _COMBINE_THREADS)
+    arguments = (
+        *map(parameters.operand, (rows, places, weights)),
+        parameters.result(jax.ShapeDtypeStruct((batch, tokens, channels), dtype)),
+        parameters.scalars("Combining", (tokens, channels // run, row_blocks)),
+    )
+    body = f"combine<{top_k}, {run}, {_COMBINE_THREADS}>({', '.join(arguments)});"
+    return Kernel(
+        "jbs_combine", ["common/moe/combine.cuh"], body, batch * tokens * row_blocks, _COMBINE_THREADS, parameters
+    )

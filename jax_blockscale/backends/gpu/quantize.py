@@ -1,0 +1,129 @@
+"""Plans and writes the kernels that quantize, dequantize and lay out, which run on any NVIDIA GPU."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_blockscale.array.bit_layouts import PIECE_WORDS, TILE_ROWS, Shuffle
+from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.backends.interface import Conversion
+from jax_blockscale.formats import Scale
+
+_SWEEP_LENGTH = 128
+_LONGEST_RUN = 32
+# Small arrays take shorter runs, to keep this many threads busy.
+_BUSY_THREADS = 1 << 16
+_SHUFFLE_THREADS = 128
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """A block takes `rows` by 128 of the blocked axis, and each thread `run` neighbouring values of a row."""
+
+    conversion: Conversion
+    run: int
+    rows: int
+    for_mma: bool = False  # rows are padded to whole groups of 128, and scales are [batch, blocks, rows]
+
+    @property
+    def capacity(self) -> int:
+        return capacity(self.conversion, _SWEEP_LENGTH if self.for_mma else _LONGEST_RUN)
+
+    def kernel(self, name: str, call: str, operands: list[Any], results: list[Any]) -> Kernel:
+        """`call` takes the operands, of which any may be None, then the results and then the sizes."""
+        c, parameters = self.conversion, Parameters()
+        if max(c.rows, c.length) > MAX_SIZE:
+            raise ValueError(f"{name} takes up to {MAX_SIZE} rows and columns; split this {c.plain_type.shape} array")
+        row_sweeps, length_sweeps = -(-c.rows // self.rows), -(-c.length // _SWEEP_LENGTH)
+        blocks, threads = c.batch * row_sweeps * length_sweeps, self.rows * _SWEEP_LENGTH // self.run
+        sizes = (c.rows, c.length, self.capacity, c.spec.blocks(c.length), row_sweeps, length_sweeps, blocks)
+        arguments = [
+            *("nullptr" if operand is None else parameters.operand(operand) for operand in operands),
+            *map(parameters.result, results),
+            parameters.scalars("Matrices", sizes),
+        ]
+        is_aligned = c.plain_type.shape[-1] % 8 == 0  # so every line starts on 16 bytes
+        shape = (c.spec.block or 0, c.spec.block_rows, self.run, self.rows)
+        fields = (*shape, c.is_transposed, is_aligned, self.for_mma)
+        preamble = (
+            f"constexpr Sweep S{{{arrays.encoding(c.spec.element)}, {', '.join(str(int(field)) for field in fields)}}};"
+        )
+        body = f"{call}({', '.join(arguments)});"
+        return Kernel(f"jbs_{name}", [f"common/quantize/{name}.cuh"], body, blocks, threads, parameters, preamble)
+
+
+def capacity(conversion: Conversion, run: int = _LONGEST_RUN) -> int:
+    """Codes in a row, as the kernels have it: where a block is a whole row, that is padded to whole runs."""
+    spec, length = conversion.spec, conversion.length
+    return -(-length // run) * run if spec.block is None else spec.capacity(length)
+
+
+def needs_row_amax(conversion: Conversion) -> bool:
+    """Whether `quantize` must be given each row's largest magnitude."""
+    return conversion.spec.block is None and conversion.is_transposed
+
+
+def tops(conversion: Conversion) -> Kernel:
+    """The first pass of a format whose scales depend on whole rows."""
+    c, spec = conversion, conversion.spec
+    result = jax.ShapeDtypeStruct((c.batch, -(-c.length // _SWEEP_LENGTH), c.rows), jnp.float32)
+    call = f"Quantize<S, {spec.scale.value.name}, Rule::kNearest, {c.dtype.name}>::find_tops"
+    return Sweep(c, spec.block_rows if spec.block_rows > 1 else _LONGEST_RUN, 64).kernel(
+        "quantize", call, [c.plain_type], [result]
+    )
+
+
+def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for_mma: bool = False) -> Kernel:
+    c, spec = conversion, conversion.spec
+    by_rows, needs_whole_blocks = spec.block is None and not c.is_transposed, spec.block_rows > 1 or rule == "mse"
+    run = min(spec.block or _LONGEST_RUN, _LONGEST_RUN) if needs_whole_blocks else _LONGEST_RUN
+    if by_rows:
+        sweep = Sweep(c, 16, 32, for_mma)
+    elif c.is_transposed or needs_whole_blocks:  # 64 rows of float32 fill a static shared array
+        sweep = Sweep(c, run, max(spec.block_rows, 64), for_mma)
+    else:  # only a division is worth spreading over 32 values, whose codes then take two stores
+        run = 16 if spec.scale is Scale.E8M0 else run
+        while run > 8 and math.prod(c.plain_type.shape) < run * _BUSY_THREADS:
+            run //= 2
+        sweep = Sweep(c, run, run, for_mma)
+    data = jax.ShapeDtypeStruct((c.batch, c.rows, sweep.capacity * spec.element.bits // 8), jnp.uint8)
+    call = f"Quantize<S, {spec.scale.value.name}, {arrays.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
+    kernel = sweep.kernel("quantize", call, [c.plain_type, row_values, seeds], [data, c.packed_types.scales])
+    return dataclasses.replace(kernel, blocks=c.batch * c.rows) if by_rows else kernel
+
+
+def dequantize(conversion: Conversion, data: Any, limit: float) -> Kernel:
+    sweep = Sweep(conversion, run=32, rows=64) if conversion.is_transposed else Sweep(conversion, run=8, rows=16)
+    call = f"dequantize<S, {conversion.spec.scale.value.name}, {np.float32(limit).view(np.uint32):#x}>"
+    return sweep.kernel("dequantize", call, [data, *conversion.packed_types[1:]], [conversion.plain_type])
+
+
+def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_tiles: bool) -> Kernel:
+    """It neither takes nor gives `stored` where there are no scale bytes."""
+    parameters, k_tiles = Parameters(), tiles.shape[-2]
+    by_rows, by_tiles = (parameters.operand, parameters.result) if to_tiles else (parameters.result, parameters.operand)
+    pointers = (by_rows(data), by_rows(stored) if stored.shape[-1] else "nullptr", by_tiles(tiles))
+    count = math.prod(tiles.shape[:-1])
+    sizes = parameters.scalars("Pair<u32>", (count, k_tiles))
+
+    def word(array: str, index: int) -> str:
+        return f"{array}[{index // PIECE_WORDS}][{index % PIECE_WORDS}]"
+
+    moves = "".join(
+        f"    {word('result', to)} |= rotate_left({word('source', origin)}, {rotation}) & {mask:#x};\n"
+        for to, origin, rotation, mask in plan.moves
+    )
+    shape = f"{{{plan.words}, {stored.shape[-1] // k_tiles}, {plan.interleaved}}}"
+    body = f"""const u64 strip = u64(blockIdx.x) * {_SHUFFLE_THREADS} + threadIdx.x;
+  if (strip / kTileStrips >= {sizes}[0]) return;
+  shuffle_strip<{int(to_tiles)}>({shape}, {sizes}[1], strip, {", ".join(f"(u8*){name}" for name in pointers)},
+                   [](const auto& source, auto& result) {{
+{moves}  }});"""
+    blocks = -(-count * (TILE_ROWS // 2) // _SHUFFLE_THREADS)
+    name = "jbs_to_tiles" if to_tiles else "jbs_from_tiles"
+    return Kernel(name, ["common/format/repack.cuh"], body, blocks, _SHUFFLE_THREADS, parameters)

@@ -1,0 +1,66 @@
+"""The files that go with a checkpoint's weights: its tokenizer, its code, its licence and whatever else it has."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from jax_blockscale.checkpoints.files import folder as files
+
+# The same weights for other runtimes or in other precisions, a trainer's state, and tools' own files.
+_LEFT_BEHIND = re.compile(
+    r"((pytorch_|diffusion_pytorch_|tf_|flax_|rust_)?model|consolidated)([.-][^/]*)?\.(safetensors|bin|pth?|h5|msgpack|ot)"
+    r"(\.index[^/]*)?|[^/]*\.(gguf|onnx|onnx_data|tflite)|optimizer\.(pt|bin)|hf_quant_config\.json|config\.json"
+    r"|(original|onnx|openvino|coreml|metal|checkpoint-\d+)(/.*)?|(.*/)?(\.[^/]*|__pycache__)(/.*)?",
+    re.DOTALL,
+)
+# What is taken from beside a lone file, where the other files may be anything of the user's.
+_OF_ANY_MODEL = re.compile(
+    r"tokenizer.*|(special_tokens_map|added_tokens|tekken|generation_config|.*processor_config)\.json|vocab\..*"
+    r"|merges\.txt|.*piece.*\.model|.*\.tiktoken|chat_template\..*|(LICEN[CS]E|NOTICE).*"
+    r"|(configuration|modeling|tokenization|(image_)?processing)_.*\.py"
+)
+
+
+def is_companion(name: str) -> bool:
+    """Whether a file is to be copied with new weights, by its path in the model's folder."""
+    return not _LEFT_BEHIND.fullmatch(name)
+
+
+def find(source: Path, weights: Collection[Path], destination: Path) -> dict[str, Path | bytes]:
+    """Returns the companions of a checkpoint whose tensors lie in `weights`, by their paths in its folder."""
+    folder = files.folder_of(source)
+    is_whole_model = source.is_dir() or (
+        source.name in (files.WEIGHTS, files.INDEX) and (folder / files.CONFIG).exists()
+    )
+    if is_whole_model:
+        names = _walk(folder, destination)
+    else:
+        names = list(filter(_OF_ANY_MODEL.fullmatch, files.names_in(folder, "*")))
+    found: dict[str, Path | bytes] = {
+        name: folder / name
+        for name in names
+        if is_companion(name)
+        and not files.is_index(name)
+        and folder / name not in weights
+        and (folder / name).is_file()
+    }
+    if files.MISTRAL_CONFIG in found and not (folder / files.CONFIG).exists():
+        config = files.read_json(folder / files.MISTRAL_CONFIG)
+        if outdated := config.keys() & {"quantization", "quantization_config"}:
+            kept = {key: value for key, value in config.items() if key not in outdated}
+            found[files.MISTRAL_CONFIG] = files.json_bytes(kept)
+    return found
+
+
+def _walk(folder: Path, destination: Path) -> list[str]:
+    names = []
+    for root, folders, leaves in os.walk(folder):
+        place = Path(root).relative_to(folder)
+        folders[:] = [
+            name
+            for name in folders
+            if is_companion((place / name).as_posix()) and Path(root, name).resolve() != destination.resolve()
+        ]
+        names += [(place / name).as_posix() for name in leaves]
+    return sorted(names)

@@ -1,0 +1,93 @@
+"""GGUF's tensors, whose blocks hold their own scales."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from jax_blockscale.checkpoints.errors import about
+from jax_blockscale.checkpoints.extras import require
+from jax_blockscale.checkpoints.files.gguf_header import read_header
+from jax_blockscale.checkpoints.files.stored import Stored, by_name
+from jax_blockscale.checkpoints.layouts import entries
+from jax_blockscale.checkpoints.layouts.entries import UINT8, Entry, TensorScale
+from jax_blockscale.formats import E4M3_NAN, SPECS, Format
+
+_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+# The format, and how many of its blocks make one of GGUF's: their scales, then their elements.
+_PACKED = {"MXFP4": (Format.MXFP4, 1), "NVFP4": (Format.NVFP4, 4)}
+_STEP = 1 << 14  # blocks that are converted at once, which keeps the temporaries small
+
+
+def read_entries(paths: Sequence[Path]) -> dict[str, Entry]:
+    listed = [pair for path in paths for pair in read_header(path, len(paths))]
+    rest, found = by_name(tensor for tensor, _ in listed), {}
+    for tensor, kind in listed:
+        if kind is not None:
+            multiplier = rest.pop(f"{tensor.name.removesuffix('.weight')}.scale", None)
+            with about(tensor.name):
+                found[tensor.name] = (_packed if kind.name in _PACKED else _expanded)(tensor, kind, multiplier)
+    return found | {name: entries.plain(tensor) for name, tensor in rest.items() if name not in found}
+
+
+def _packed(tensor: Stored, kind: Any, multiplier: Stored | None) -> Entry:
+    format, count = _PACKED[kind.name]
+    block = SPECS[format].block_length(0)
+    *rows, nbytes = tensor.shape
+    blocks = nbytes // (1 + block // 2)
+
+    def read() -> tuple[np.ndarray, np.ndarray]:
+        groups = tensor.read().reshape(-1, count * (1 + block // 2))
+        scales = groups[:, :count].reshape(*rows, blocks).copy()
+        if format is Format.NVFP4:
+            if np.any(scales > E4M3_NAN):
+                raise ValueError("a block's scale has its sign bit set, but GGUF's NVFP4 scales are unsigned")
+            scales[scales == E4M3_NAN] = 0  # as GGUF decodes it
+        return _in_pair_order(groups[:, count:], block).reshape(*rows, blocks * block // 2), scales
+
+    if multiplier and format is not Format.NVFP4:
+        raise ValueError(f"{multiplier.name} multiplies it, but mxfp4 has no tensor scale")
+    tensor_scale = _tensor_scale(multiplier, tuple(rows)) if format is Format.NVFP4 else None
+    return entries.quantized(entries.quantized_type(format, (*rows, blocks * block), _BFLOAT16), read, tensor_scale)
+
+
+def _expanded(tensor: Stored, kind: Any, multiplier: Stored | None) -> Entry:
+    """Has the gguf package decode a type that no format holds, and rounds its values to bfloat16."""
+    gguf = require("gguf", "reading a GGUF file")
+    block, block_nbytes = gguf.GGML_QUANT_SIZES[kind]
+    try:
+        gguf.dequantize(np.zeros((1, block_nbytes), UINT8), kind)
+    except NotImplementedError:
+        raise ValueError(f"it is {kind.name}, an unknown scheme, which the gguf package cannot expand") from None
+    shape = gguf.quant_shape_from_byte_shape(tensor.shape, kind)
+    tensor_scale = _tensor_scale(multiplier, shape[:-1])
+
+    def read() -> np.ndarray:
+        rows = tensor.read().reshape(math.prod(shape[:-1]), tensor.shape[-1])
+        factors = np.broadcast_to(tensor_scale.read(), shape[:-1]).reshape(-1, 1)
+        values, step = np.empty((len(rows), shape[-1]), _BFLOAT16), -(-_STEP * block // max(shape[-1], 1))
+        for start in range(0, len(rows) if values.size else 0, step):
+            part = slice(start, start + step)
+            values[part] = gguf.dequantize(rows[part], kind) * factors[part]
+        return values.reshape(shape)
+
+    return Entry(jax.ShapeDtypeStruct(shape, _BFLOAT16), read)
+
+
+def _tensor_scale(multiplier: Stored | None, rows_shape: tuple[int, ...]) -> TensorScale:
+    """Writers leave out a tensor scale of 1."""
+    return TensorScale.stored(multiplier, rows_shape) if multiplier else TensorScale.constant(1)
+
+
+def _in_pair_order(data: np.ndarray, block: int) -> np.ndarray:
+    """GGUF has the first half of a block in its bytes' low nibbles, and the second half in their high ones."""
+    paired = np.empty(data.shape, UINT8)
+    for start in range(0, len(data), _STEP):
+        halves = data[start : start + _STEP].reshape(-1, block // 2)
+        codes = np.concatenate([halves & 0xF, halves >> 4], axis=-1)
+        paired[start : start + _STEP] = (codes[:, ::2] | codes[:, 1::2] << 4).reshape(-1, data.shape[1])
+    return paired

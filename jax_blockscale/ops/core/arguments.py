@@ -1,0 +1,85 @@
+"""Checks of the arguments that the products share."""
+
+from typing import Any
+
+import jax
+from jax import lax
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+from jax_blockscale import checks
+from jax_blockscale.array.packed import Packed, pad_to
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.precision import Precision
+from jax_blockscale.sharding import types
+from jax_blockscale.sharding.axes import Cuts, mesh_axes
+
+
+def operand(value: Any, argument: str, contracted: int) -> Operand:
+    checked = value if isinstance(value, QuantizedArray) else checks.float_array(value, argument)
+    if checked.ndim == 0:
+        raise ValueError(f"{argument} must have at least one axis, but it is a scalar")
+    if isinstance(checked, QuantizedArray) and checked.ndim > 1 and checked.axis != contracted:
+        if SPECS[checked.format].block_rows > 1:
+            return _blocked_along_other_axis(checked)
+        raise ValueError(
+            f"{argument} of shape {checked.shape} is blocked along axis {checked.axis}, but the product contracts axis "
+            f"{contracted}; pass {argument}.mT if it is stored transposed, or quantize it with axis={contracted}"
+        )
+    return checked
+
+
+def _blocked_along_other_axis(q: QuantizedArray) -> QuantizedArray:
+    """Square blocks serve either axis, so the same values need only their bytes transposed."""
+    (data, scales, _), (*_, rows, length) = q.to_packed(), q._stored_shape
+    packed = Packed(pad_to(data[..., :length].mT, SPECS[q.format].capacity(rows)), scales.mT, None)
+    return QuantizedArray._wrap(packed, q.format, length=rows, axis=-3 - q.axis, dtype=q.dtype)
+
+
+def options(x: Operand, input_format: Any, precision: Any, split_k: Any, implementation: Any) -> MatmulOptions:
+    if split_k is not None and checks.integer(split_k, "split_k") < 1:
+        raise ValueError(f"split_k={split_k} must be at least 1, or None")
+    registry.check_known(implementation, "implementation")
+    return MatmulOptions(
+        None if split_k is None else int(split_k),
+        implementation,
+        input_format=_format_to_take(x, input_format),
+        precision=Precision.of(precision),
+    )
+
+
+def out_cuts(out_sharding: Any, rank: int, operands: Any) -> Cuts | None:
+    if out_sharding is None:
+        return None
+    spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
+    if not isinstance(spec, PartitionSpec):
+        raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, not {type(out_sharding).__name__}")
+    if spec.unreduced or spec.reduced or len(spec) > rank:
+        raise ValueError(f"out_sharding={spec} must only say how the product's {rank} axes are sharded")
+    cuts = mesh_axes(spec, rank)
+    explicit = types.sizes_of(types.mesh_of([*map(jax.typeof, jax.tree.leaves(operands))]), AxisType.Explicit)
+    if any(axis not in explicit for cut in cuts for axis in cut):
+        raise ValueError(
+            f"out_sharding={spec} may name only the mesh's explicit axes, {tuple(explicit)}; for automatic ones, apply "
+            "lax.with_sharding_constraint to the result"
+        )
+    return cuts
+
+
+def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    return len(shape) <= len(target) and all(n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False))
+
+
+def as_constant(value: Operand) -> Operand:
+    return lax.stop_gradient(value) if isinstance(value, QuantizedArray) else value
+
+
+def _format_to_take(x: Operand, input_format: Format | str | None) -> Format | None:
+    format = None if input_format is None else as_format(input_format, "input_format")
+    if not isinstance(x, QuantizedArray):
+        return format
+    if format not in (None, x.format):
+        raise ValueError(f"input_format={format} is for a plain x, but x is already {x.format}; leave it out")
+    return None

@@ -1,0 +1,132 @@
+"""Runs any function on each device's shards: a `shard_map` that takes its specs from how the operands lie.
+
+Its derivatives are of the same kind, so they too stay on their shards.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad, batching
+
+from jax_blockscale.ops.core.autodiff import with_replaced
+from jax_blockscale.ops.core.primitive import Operation, Site
+from jax_blockscale.sharding import types
+from jax_blockscale.sharding.axes import Axes, by_name
+from jax_blockscale.sharding.shards import Shards
+
+Leaves = Sequence[jax.Array]
+
+
+def per_shard(function: Callable[..., Any], operands: tuple[Any, ...], results: Any, axes: Axes) -> Any:
+    """`function(shards, *operands)`, summed over the shards that a result's axes do not tell apart.
+
+    It is traced while compiling, so it must close over no tracer. What it returns is cast to the types of `results`.
+    """
+    leaves, tree = jax.tree.flatten(operands)
+    result_types, result_tree = jax.tree.flatten(results)
+
+    def on_leaves(shards: Shards, *leaves: jax.Array) -> Leaves:
+        return jax.tree.leaves(function(shards, *jax.tree.unflatten(tree, leaves)))
+
+    local = _Local(on_leaves, _plain(result_types), axes)
+    is_direct = not types.may_be_sharded(leaves)
+    return jax.tree.unflatten(
+        result_tree, local.cast(Shards(), *leaves) if is_direct else _per_shard(*leaves, local=local)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Local:
+    function: Callable[..., Leaves]
+    results: tuple[jax.ShapeDtypeStruct, ...]
+    axes: Axes
+
+    def cast(self, shards: Shards, *leaves: jax.Array) -> Leaves:
+        return [x.astype(type.dtype) for x, type in zip(self.function(shards, *leaves), self.results, strict=True)]
+
+
+def _plain(avals: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals)
+
+
+def _implement(*leaves: jax.Array, local: _Local, site: Site) -> Leaves:
+    shards, results = site.shards, []
+    for partial, names, type in zip(local.function(shards, *leaves), local.axes.results, local.results, strict=True):
+        over = tuple(axis for axis in shards.used if axis not in shards.axes(*names))
+        results.append((shards.sum(partial.astype(jnp.float32), names, over) if over else partial).astype(type.dtype))
+    return results
+
+
+def _batch(leaves: Leaves, dims: Sequence[int | None], *, tree: Any, local: _Local) -> tuple[Leaves, list[int]]:
+    axes, name = local.axes, f"mapped{len(local.axes.pieces)}"
+    size = next(leaf.shape[dim] for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
+
+    def mapped(shards: Shards, *leaves: jax.Array) -> Leaves:
+        in_axes = tuple(None if dim is None else 0 for dim in dims)
+        return jax.vmap(functools.partial(local.function, shards), in_axes)(*leaves)
+
+    axes = dataclasses.replace(
+        axes,
+        operands=tuple(
+            names if dim is None else (name, *names) for names, dim in zip(axes.operands, dims, strict=True)
+        ),
+        results=tuple((name, *names) for names in axes.results),
+        pieces=((name, size or 1), *axes.pieces),
+    )
+    results = tuple(jax.ShapeDtypeStruct((size, *type.shape), type.dtype) for type in local.results)
+    leaves = [leaf if dim is None else jnp.moveaxis(leaf, dim, 0) for leaf, dim in zip(leaves, dims, strict=True)]
+    return _per_shard(*leaves, local=_Local(mapped, results, axes)), [0] * len(results)
+
+
+def _jvp(primals: Leaves, tangents: Leaves, *, tree: Any, local: _Local) -> tuple[Leaves, Leaves]:
+    """Every result must be floating-point."""
+    count, moving = len(primals), [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def tangent(shards: Shards, *leaves: jax.Array) -> Leaves:
+        def of_moving(*values: jax.Array) -> Leaves:
+            return local.function(shards, *with_replaced(leaves[:count], moving, values))
+
+        return jax.jvp(of_moving, tuple(leaves[i] for i in moving), leaves[count:])[1]
+
+    axes = dataclasses.replace(local.axes, operands=(*local.axes.operands, *(local.axes.operands[i] for i in moving)))
+    results = _per_shard(*primals, local=local)
+    changes = _per_shard(*primals, *(tangents[i] for i in moving), local=_Local(tangent, local.results, axes))
+    return results, [*map(types.sharded_as, changes, map(jax.typeof, results))]
+
+
+def _transpose(cotangents: Leaves, *leaves: Any, tree: Any, local: _Local) -> list[jax.Array | None]:
+    linear = [i for i, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
+    known, avals = [i for i in range(len(leaves)) if i not in linear], [leaves[i].aval for i in linear]
+    names, unknown = local.axes.operands, [None] * len(leaves)
+
+    def transposed(shards: Shards, *given: jax.Array) -> Leaves:
+        def of_linear(*values: jax.Array) -> Leaves:
+            return local.cast(shards, *with_replaced(unknown, known + linear, (*given[: len(known)], *values)))
+
+        zeros = [
+            jnp.zeros_like(given[-1], x.dtype, shards.shape(x.shape, names[i]))
+            for i, x in zip(linear, avals, strict=True)
+        ]
+        return jax.linear_transpose(of_linear, *zeros)(list(given[len(known) :]))
+
+    results = tuple(names[i] for i in linear)
+    axes = dataclasses.replace(
+        local.axes,
+        operands=(*(names[i] for i in known), *local.axes.results),
+        results=results,
+        scatters=False,
+        wanted=tuple(by_name(results, [*map(types.cuts_of, avals)])),
+    )
+    operands = (*(leaves[i] for i in known), *map(ad.instantiate_zeros, cotangents))
+    gradients = _per_shard(*operands, local=_Local(transposed, _plain(avals), axes))
+    return with_replaced(unknown, linear, [*map(types.sharded_as, gradients, avals)])
+
+
+_per_shard = Operation("per_shard", lambda *_, local: list(local.results), _implement, lambda *_, local: local.axes)
+batching.primitive_batchers[_per_shard.primitive] = _batch
+ad.primitive_jvps[_per_shard.primitive] = _jvp
+ad.primitive_transposes[_per_shard.primitive] = _transpose

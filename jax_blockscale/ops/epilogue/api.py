@@ -1,0 +1,212 @@
+"""`apply_epilogue`, and the course of an epilogue around any kernel."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_blockscale import checks
+from jax_blockscale._compat import match_varying_axes
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.tensor_scale import is_given
+from jax_blockscale.backends import registry
+from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.fusion.program import FLOAT32, Program
+from jax_blockscale.fusion.split import Split
+from jax_blockscale.ops.core.autodiff import is_traced, jvp_of_moving
+from jax_blockscale.ops.core.primitive import Operation, with_rank
+from jax_blockscale.ops.epilogue import activations
+from jax_blockscale.ops.epilogue import lowering as epilogue_lowering
+from jax_blockscale.ops.epilogue.output_spec import Ending, is_float
+from jax_blockscale.ops.quantize.api import quantize
+from jax_blockscale.sharding.axes import Axes, Cuts
+from jax_blockscale.sharding.types import sharded_as, with_cuts
+
+Epilogue = Callable[[jax.Array], Any]
+
+
+def apply_epilogue(
+    epilogue: Epilogue | None,
+    y: ArrayLike,
+    *,
+    out_dtype: DTypeLike | None = None,
+    out_format: Format | str | None = None,
+    out_tensor_scale: ArrayLike | str | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """`epilogue(y)` in float32, cast or quantized: what `matmul` does after its product, as one kernel.
+
+    The arguments mean what they do in `matmul`. `out_dtype` is `y.dtype` by default.
+
+    >>> apply_epilogue(lambda y: jax.nn.relu(y) + jnp.arange(3.0), jnp.array([-1.0, 0.0, 1.0]))
+    Array([0., 1., 3.], dtype=float32)
+    """
+    y = checks.float_array(y, "y")
+    registry.check_known(implementation, "implementation")
+    return _apply(epilogue, y, Ending.checked(y.dtype, out_dtype, out_format, out_tensor_scale), implementation)
+
+
+_STATIC = ["bind", "shape", "cuts", "dropped", "kept_rows"]
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["inputs"], meta_fields=_STATIC)
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """What an epilogue is applied to. Its functions are part of `jit`'s key, so they must not be made for each call."""
+
+    inputs: Any  # the arrays that it is made from
+    bind: Callable[..., Sequence[Any]]  # of the inputs, a program's operands, the program and `cuts`
+    shape: tuple[int, ...]  # as the kernel has it: [..., M, N]
+    cuts: Cuts | None  # that are wanted of the product
+    dropped: tuple[int, ...]  # axes of size one, from the end, that the epilogue does not see
+    # Of a ragged product's inputs. The other rows are zero in every result.
+    kept_rows: Callable[[Any], jax.Array] | None
+
+    @classmethod
+    def bound_by(
+        cls,
+        bind: Callable[..., Sequence[Any]],
+        inputs: Any,
+        shape: tuple[int, ...],
+        cuts: Cuts | None,
+        dropped: Sequence[int] = (),
+        kept_rows: Callable[[Any], jax.Array] | None = None,
+    ) -> Self:
+        return cls(inputs, bind, shape, cuts, tuple(dropped), kept_rows)
+
+    def kernel(self, operands: Sequence[Any], program: Program) -> Sequence[Any]:
+        return self.bind(self.inputs, operands, program, self.cuts)
+
+    def unfused(self, dtype: np.dtype) -> jax.Array:
+        """The product alone, shaped as the epilogue sees it."""
+        y = lax.squeeze(self.kernel((), Program.cast(dtype))[0], self.dropped)
+        return y if self.cuts is None else with_cuts(y, self.cuts)
+
+    def keeps(self) -> jax.Array | None:
+        return self.kept_rows(self.inputs) if self.kept_rows else None
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["inputs"], meta_fields=[*_STATIC, "implementation"])
+@dataclasses.dataclass(frozen=True)
+class _InMemory(Product):
+    """A product that has been computed already, and is its own input."""
+
+    implementation: str | None
+
+    def kernel(self, operands: Sequence[Any], program: Program) -> Sequence[Any]:
+        return self.bind(self.inputs, operands, program, self.implementation)
+
+    def unfused(self, dtype: np.dtype) -> jax.Array:
+        return jnp.astype(self.inputs, dtype)
+
+
+def check_callable(epilogue: Any) -> None:
+    if epilogue is not None and not callable(epilogue):
+        raise TypeError(f"epilogue must be a function of the product, or None, not {type(epilogue).__name__}")
+
+
+def run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
+    check_callable(epilogue)
+    if epilogue is None and ending.format is None:  # nothing to trace
+        return product.unfused(ending.dtype)
+    is_fixed = (epilogue is None or activations.is_pure(epilogue)) and not is_given(ending.tensor_scale)
+    return (_run_jitted if is_fixed and not is_traced(product) else _run)(epilogue, product, ending, implementation)
+
+
+def _run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
+    rank = len(product.shape)
+    labels = tuple(axis for axis in range(-rank, 0) if axis not in product.dropped)
+    (aval,) = _in_float32.trace(product).jaxpr.out_avals
+    split = Split(_returning_arrays(epilogue), aval, labels, rank)
+
+    program, operands = ending.add_to(split, product.shape[:-1])
+    if any(result.format for result in program.results) or (program.results and not is_traced((product, operands))):
+        results = ending.restore(product.kernel(operands, program), split.stored)
+    else:
+        results = _differentiable(product, split, program, operands) if program.results else []
+    end = functools.partial(_end, ending=ending, implementation=implementation)
+    return split.finish(results, end, product.keeps)
+
+
+_run_jitted = jax.jit(_run, static_argnums=(0, 2, 3))
+_in_float32 = jax.jit(lambda product: product.unfused(FLOAT32))  # for its type, which `jit` remembers
+
+
+def _differentiable(product: Product, split: Split, program: Program, operands: list[Any]) -> list[jax.Array]:
+    """The program's results. Under differentiation the epilogue runs as plain JAX, after the product."""
+    avals, (replay, traced) = [stored.aval for stored in split.stored], split.replay()
+
+    @jax.custom_jvp
+    def fused(product: Product, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
+        results = zip(product.kernel(operands, program), avals, strict=True)
+        return [sharded_as(result.reshape(aval.shape), aval) for result, aval in results]
+
+    def replayed(product: Product, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
+        y = product.unfused(FLOAT32)
+        values = zip(replay(y, traced, product.keeps()), program.results, strict=True)
+        # All of a kernel's results vary over the manual axes that any operand does.
+        return [match_varying_axes(value.astype(result.dtype), y, *operands)[0] for value, result in values]
+
+    fused.defjvp(functools.partial(jvp_of_moving, replayed), symbolic_zeros=True)
+    return fused(product, operands, traced)
+
+
+def _returning_arrays(epilogue: Epilogue | None) -> Epilogue:
+    def checked(y: jax.Array) -> Any:
+        results = y if epilogue is None else epilogue(y)
+        leaves = jax.tree.leaves(results, is_leaf=lambda node: isinstance(node, QuantizedArray))
+        if not leaves or any(isinstance(leaf, QuantizedArray) for leaf in leaves):
+            raise TypeError(f"epilogue must return plain arrays, not {results}; pass out_format to quantize them")
+        return results
+
+    return checked
+
+
+def _end(leaf: Any, ending: Ending, implementation: str | None) -> jax.Array | QuantizedArray:
+    """Whatever of the ending the kernel has not done."""
+    if isinstance(leaf, QuantizedArray):
+        return leaf
+    if not is_float((leaf := jnp.asarray(leaf)).dtype):
+        return leaf
+    if ending.format is None:
+        return leaf.astype(ending.dtype)
+    spec = SPECS[ending.format]
+    if leaf.ndim < (1 if spec.block_rows == 1 else 2):
+        raise ValueError(f"a result of shape {leaf.shape} has too few axes for out_format={ending.format}")
+    leaf = leaf if leaf.dtype in checks.FLOAT_DTYPES else leaf.astype(FLOAT32)
+    q = quantize(leaf, ending.format, tensor_scale=ending.tensor_scale, implementation=implementation)
+    return ending.wrap(q.to_packed(), leaf.shape[-1])
+
+
+def _apply(epilogue: Epilogue | None, y: jax.Array, ending: Ending, implementation: str | None) -> Any:
+    dropped = tuple(range(-2, -y.ndim))
+    product = _InMemory(y, _bind, (1,) * len(dropped) + y.shape, None, dropped, None, implementation)
+    # Even a bare cast is the named implementation's to run, or to refuse.
+    return run(jax.nn.identity if epilogue is None else epilogue, product, ending, implementation)
+
+
+@functools.partial(jax.jit, static_argnames=("program", "implementation"))
+def _bind(y: jax.Array, operands: Sequence[jax.Array], program: Program, implementation: str | None) -> Any:
+    arrays = (with_rank(array, max(y.ndim, 2)) for array in (y, *operands))
+    return _apply_epilogue(*arrays, program=program, implementation=implementation)
+
+
+def _result(y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None) -> Any:
+    return program.result_types(epilogue_lowering.whole_shape(y.shape, operands))
+
+
+def _axes(result: Any, y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None) -> Axes:
+    operand_names, result_names = epilogue_lowering.axis_names(program)
+    limits = {"n": epilogue_lowering.column_pieces(program, y.shape[-1])}
+    return Axes.of(([y, *operands], ["m n", *operand_names]), (result, result_names), "m n", limits)
+
+
+_apply_epilogue = Operation(
+    "apply_epilogue", _result, epilogue_lowering.implement, _axes, instead="leave out_format out and use fake_quantize"
+)

@@ -1,0 +1,72 @@
+"""Runs a program on a product that is already in memory."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import Backend, EpilogueProblem
+from jax_blockscale.formats import SPECS
+from jax_blockscale.fusion.evaluate import evaluate
+from jax_blockscale.fusion.program import Operand, Program
+from jax_blockscale.ops.core.primitive import Site
+from jax_blockscale.ops.core.report import KernelReport, describe
+from jax_blockscale.sharding.axes import whole_blocks, with_batch
+from jax_blockscale.sharding.shards import Shards
+
+
+def whole_shape(shape: tuple[int, ...], operands: Sequence[jax.Array]) -> tuple[int, ...]:
+    """Under `vmap`, operands may have batch axes that a product of `shape` lacks."""
+    return (*jnp.broadcast_shapes(shape[:-2], *(operand.shape[:-2] for operand in operands)), *shape[-2:])
+
+
+def axis_names(program: Program) -> tuple[list[str], list[str]]:
+    """Of its operands and of its results, for `Axes.of`."""
+    operands, results = (
+        ["n m" if x.transposed else "m n" for x in side] for side in (program.operands, program.results)
+    )
+    return operands, results
+
+
+def column_pieces(program: Program, columns: int) -> int:
+    """No shard may split a pair of columns, or a block of a result."""
+    blocks = (program.steps[r.step].span * SPECS[r.format].block_length(1) for r in program.results if r.format)
+    return whole_blocks(columns, math.lcm(*blocks, *(step.span or 1 for step in program.steps)))
+
+
+def on_shard(
+    program: Program, operands: Sequence[jax.Array], shape: tuple[int, ...], shards: Shards
+) -> tuple[Program, tuple[jax.Array, ...]]:
+    """Coordinates along a sharded axis become operands, which count from the shard's start."""
+    steps, kinds, arrays = list(program.steps), list(program.operands), list(operands)
+    for index, step in enumerate(steps):
+        axis = step.parameter if step.op == "coordinate" else None
+        if isinstance(axis, int) and shards.axes(name := with_batch("m n", len(shape))[axis]):
+            sizes = [1] * len(shape)
+            sizes[axis] = size = shape[axis] // max(step.span, 1)
+            steps[index] = step._replace(op="operand", parameter=len(arrays))
+            kinds.append(Operand(step.span))
+            arrays.append((shards.index(name) * size + jnp.arange(size, dtype=jnp.int32)).reshape(sizes))
+    return dataclasses.replace(program, steps=tuple(steps), operands=tuple(kinds)), tuple(arrays)
+
+
+def implement(y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None, site: Site) -> Any:
+    program, operands = on_shard(program, operands, whole_shape(y.shape, operands), site.shards)
+    backend, reason = registry.choose(implementation, site.platform, site.target)
+    site.warn_of_fallback(reason)
+    if backend is None or not backend.has_epilogues or 0 in whole_shape(y.shape, operands) or program.only_casts:
+        backend = None
+    name, fused = (registry.REFERENCE, ()) if backend is None else (backend.name, program.names)
+    site.report(KernelReport("apply_epilogue", name, fused, {"y": describe(y)}, program.outside))
+    return apply(backend, y, operands, program)
+
+
+def apply(backend: Backend | None, y: jax.Array, operands: Sequence[jax.Array], program: Program) -> Any:
+    shape = whole_shape(y.shape, operands)
+    if backend is None or 0 in shape or program.only_casts:
+        return evaluate(program, y, operands, shape)
+    return backend.apply_epilogue(EpilogueProblem.of(program, shape, (), operands), y, operands)

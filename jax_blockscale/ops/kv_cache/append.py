@@ -1,0 +1,141 @@
+"""Adds tokens to a cache: a few in one kernel where there is one, and otherwise by `quantize` and scatters."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import batching
+
+from jax_blockscale.array.packed import pad_to, scales_by_row
+from jax_blockscale.backends import registry
+from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.ops.core.per_shard import per_shard
+from jax_blockscale.ops.core.primitive import Operation, Site
+from jax_blockscale.ops.core.report import KernelReport, describe
+from jax_blockscale.ops.kv_cache.scatter import write_tokens
+from jax_blockscale.ops.quantize.api import quantize
+from jax_blockscale.problems.attention import Rows, locate
+from jax_blockscale.problems.kv_store import Store
+from jax_blockscale.sharding import types
+from jax_blockscale.sharding.axes import Axes
+from jax_blockscale.sharding.shards import Shards
+
+Tokens = tuple[jax.Array, jax.Array]  # keys and values, [batch, T, heads, head size]
+
+
+@functools.partial(jax.jit, static_argnames="implementation")
+def append(store: Store, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> Store:
+    if not tokens[0].size:
+        return store
+    if store.format is Format.FP8_128X128:  # a token's heads share their scales, so they cannot be cut into shards
+        return _scattered(store, tokens, counts, implementation)
+    appended = _append(store, tokens, counts, implementation=implementation)
+    # The primitive's lengths lie as its keys do. Where the caller's may not, XLA works them out again.
+    if types.varying_axes(appended) or (store.page_table is not None and types.may_be_sharded(store)):
+        return dataclasses.replace(store.grown(tokens[0].shape[1], counts), keys=appended.keys, values=appended.values)
+    return dataclasses.replace(appended, page_table=store.page_table)
+
+
+def stored_format(format: Format, width: int) -> Format:
+    """One with the same values, in which each token's head has scales of its own and no unused codes."""
+    spec = SPECS[format]
+    if spec.scale is not Scale.FLOAT32:
+        return format
+    return Format.FP8_ROW if spec.blocks(width) == 1 else Format.FP8_1X128
+
+
+def _scattered(store: Store, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> Store:
+    width, count = store.keys.shape[-1], tokens[0].shape[1]
+    grown = store.grown(count, counts)
+    positions = store.lengths[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
+    is_stored = (grown.held[:, :1] <= positions) & (positions < grown.ends[:, None])
+
+    def written(old: jax.Array, new: jax.Array) -> jax.Array:
+        batch, channels = _batch_name(store), " _" * (old.ndim - 3)
+        operands = (old, new, positions % store.capacity, is_stored, store.page_table)
+        names = (f"{batch} g _{channels}", f"{batch} _ g{channels}", *[f"{batch} _"] * 3)
+        return per_shard(_write, operands, old, Axes.of((operands, names), (old, names[0]), "b g"))
+
+    def stored(rows: Rows, x: jax.Array) -> Any:
+        new = _encoded(pad_to(x, width), store.format, rows.dtype, implementation)
+        return jax.tree.unflatten(jax.tree.structure(rows), map(written, jax.tree.leaves(rows), new))
+
+    return dataclasses.replace(grown, keys=stored(store.keys, tokens[0]), values=stored(store.values, tokens[1]))
+
+
+def _batch_name(store: Store) -> str:
+    """Every shard of the batch has a whole pool of pages, and so writes all the sequences' tokens."""
+    return "b" if store.page_table is None else "_"
+
+
+def _write(
+    _: Shards, old: jax.Array, new: jax.Array, slots: jax.Array, is_stored: jax.Array, page_table: jax.Array | None
+) -> jax.Array:
+    pages, page_size = len(old), old.shape[2]
+    page, slot = locate(page_table, slots, pages, page_size)
+    return write_tokens(old, new, jnp.where(is_stored, page, pages), slot)
+
+
+def _encoded(x: jax.Array, format: Format | None, dtype: np.dtype, implementation: str | None) -> list[jax.Array]:
+    """The leaves of `x` in the stored format."""
+    if format is None:
+        return [_narrowed(x, dtype)]
+    spec = SPECS[format]
+    tensor_scale = "row" if spec.scale is Scale.E4M3 else None
+    data, scales, row_scales = quantize(x, format, tensor_scale=tensor_scale, implementation=implementation).to_packed()
+    if stored_format(format, x.shape[-1]) is Format.FP8_ROW:
+        data = data[..., : x.shape[-1]]
+    return jax.tree.leaves((data, scales_by_row(scales, spec.block_rows, x.shape[-2]), row_scales))
+
+
+def _narrowed(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Returns `x` in `dtype`. A finite value that is too large for it becomes its largest."""
+    if x.dtype == dtype or dtype == jnp.float32:
+        return x.astype(dtype)
+    wide, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+    is_too_large = jnp.isfinite(wide) & (jnp.abs(wide) > largest)
+    return jnp.where(is_too_large, jnp.copysign(largest, wide), wide).astype(dtype)
+
+
+def _result(store: Store, *_: Any, **__: Any) -> Store:
+    return dataclasses.replace(store, page_table=None)
+
+
+def _axes(result: Store, store: Store, tokens: Tokens, counts: jax.Array | None, **_: Any) -> Axes:
+    """Shards of the heads all work out the same lengths."""
+    b = _batch_name(store)
+    rows, by_sequence = f"{b} g _ _", f"{b} _"
+    fields: dict[str, Any] = {
+        "held": by_sequence,
+        "page_table": by_sequence,
+        "keys": rows,
+        "values": rows,
+        "lengths": b,
+    }
+    names = dataclasses.replace(store, **fields)
+    return Axes.of(((store, tokens, counts), (names, (f"{b} _ g _",) * 2, b)), (result, names), "b g")
+
+
+def _implement(store: Store, tokens: Tokens, counts: jax.Array | None, implementation: str | None, site: Site) -> Store:
+    backend, _ = registry.choose(implementation, site.platform, site.target)  # `attend` warns of a fallback
+    if backend is None or (appended := backend.append(store, tokens, counts)) is None:
+        return _result(_scattered(store, tokens, counts, implementation))
+    site.report(KernelReport("append", backend.name, (), {"key": describe(tokens[0]), "cache": describe(store.keys)}))
+    return _result(appended)
+
+
+def _batch(leaves: Sequence[jax.Array], dims: Sequence[int | None], *, tree: Any, implementation: str | None) -> Any:
+    def scattered(*leaves: jax.Array) -> list[jax.Array]:
+        store, tokens, counts = tree.unflatten(leaves)
+        return jax.tree.leaves(_result(_scattered(store, tokens, counts, implementation)))
+
+    results = jax.vmap(scattered, tuple(dims))(*leaves)
+    return results, [0] * len(results)
+
+
+_append = Operation("append", _result, _implement, _axes)
+batching.primitive_batchers[_append.primitive] = _batch

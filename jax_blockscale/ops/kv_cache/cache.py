@@ -1,0 +1,301 @@
+"""`KVCache`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_blockscale import checks
+from jax_blockscale.array.packed import packed_types
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends import registry
+from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.ops.attention import api as attention
+from jax_blockscale.ops.attention.primitive import attend
+from jax_blockscale.ops.kv_cache import paging
+from jax_blockscale.ops.kv_cache.append import append, stored_format
+from jax_blockscale.precision import Precision, PrecisionLike
+from jax_blockscale.problems.attention import ROW_MULTIPLE, UNBOUNDED, Call, Options, Rows
+from jax_blockscale.problems.kv_pages import LONGEST
+from jax_blockscale.problems.kv_store import Store
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass,
+    data_fields=["lengths", "page_table", "_keys", "_values", "_held"],
+    meta_fields=["format", "capacity", "head_dim", "window", "num_pages"],
+)
+@dataclasses.dataclass(frozen=True, eq=False)
+class KVCache:
+    """The keys and values of a batch of sequences, in a block-scaled format. It is a pytree, made by `create`.
+
+    >>> cache = KVCache.create(batch=1, capacity=8, kv_heads=1, head_dim=2, format="mxfp4")
+    >>> cache = cache.append(jnp.zeros((1, 2, 1, 2)), jnp.array([[[[1.0, 2.0]], [[3.0, 6.0]]]]))
+    >>> cache.attend(jnp.ones((1, 1, 1, 2)))
+    Array([[[[2., 4.]]]], dtype=float32)
+    """
+
+    lengths: jax.Array  # [batch]: tokens appended, whether or not they fitted
+    page_table: jax.Array | None  # [batch, pages for the capacity]
+    _keys: Rows  # these three are as in `Store`
+    _values: Rows
+    _held: jax.Array
+    format: Format | None
+    capacity: int
+    head_dim: int
+    window: int | None
+    num_pages: int | None = None  # static, so that it shows when a tree operation has cut the pool
+
+    @classmethod
+    def create(
+        cls,
+        batch: int,
+        capacity: int,
+        kv_heads: int,
+        head_dim: int,
+        format: Format | str | None,
+        *,
+        dtype: DTypeLike = jnp.bfloat16,
+        window: int | None = None,
+        page_size: int | None = None,
+        num_pages: int | None = None,
+    ) -> KVCache:
+        """An empty cache.
+
+        Args:
+            batch: how many sequences it has.
+            capacity: the most tokens that one holds.
+            kv_heads: how many heads a token has.
+            head_dim: their size.
+            format: a `Format` or its name; None stores `dtype`.
+            dtype: bfloat16, float16 or float32. With a format, it does not change what is stored.
+            window: how many keys a query sees, its own included. The cache is then a ring, whose `capacity` must cover
+                the window and one append.
+            page_size: stores tokens in a pool of pages of this many, which `page_table` maps.
+            num_pages: the size of the pool; by default, enough for every sequence. Each starts with an equal share,
+                and -1 in the rest of its table.
+        """
+        sizes = {"capacity": capacity, "kv_heads": kv_heads, "head_dim": head_dim}
+        options = {"window": window, "page_size": page_size, "num_pages": num_pages}
+        batch, dtype = _size(batch, "batch", least=0), checks.float_dtype(dtype, "dtype")
+        capacity, kv_heads, head_dim = (_size(size, name) for name, size in sizes.items())
+        window, page_size, num_pages = (None if size is None else _size(size, name) for name, size in options.items())
+        format = None if format is None else as_format(format)
+        if window is not None and window > capacity:
+            raise ValueError(f"window={window} needs a capacity of at least that, not {capacity}")
+        if num_pages is not None and page_size is None:
+            raise ValueError(f"num_pages={num_pages} needs a page_size")
+
+        table = None
+        if page_size is not None:
+            columns = jnp.arange(-(-capacity // page_size), dtype=jnp.int32)[None]
+            num_pages = num_pages or batch * columns.size
+            share = min(num_pages // max(batch, 1), columns.size)
+            table = jnp.where(columns < share, jnp.arange(batch, dtype=jnp.int32)[:, None] * share + columns, -1)
+        shape = (num_pages or batch, kv_heads, page_size or capacity, head_dim + -head_dim % ROW_MULTIPLE)
+        stores = _zeros(shape, format, dtype), _zeros(shape, format, dtype), jnp.zeros((batch, 2), jnp.int32)
+        return cls(jnp.zeros(batch, jnp.int32), table, *stores, format, capacity, head_dim, window, num_pages)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of its keys and values. With a format, it is the one that they stand for."""
+        return self._keys.dtype
+
+    @property
+    def kv_heads(self) -> int:
+        """The number of key and value heads."""
+        return self._keys.shape[-3]
+
+    @property
+    def page_size(self) -> int | None:
+        """Tokens in a page, or None without pages."""
+        return None if self.page_table is None else self._keys.shape[-2]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that its keys and values take."""
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((self._keys, self._values)))
+
+    def append(
+        self, key: ArrayLike, value: ArrayLike, lengths: ArrayLike | None = None, *, implementation: str | None = None
+    ) -> KVCache:
+        """Quantizes and adds `[batch, T, kv_heads, head_dim]` tokens: all T, or each sequence's first `lengths`.
+
+        It works in place where `jit` is given the cache as a donated argument. Tokens that do not fit, or that would
+        overwrite another sequence's, are not stored, and their sequence attends to NaN until `replace` shortens it.
+        """
+        key, value, batch = checks.float_array(key, "key"), checks.float_array(value, "value"), self._batch()
+        if key.shape != value.shape or (*key.shape[:1], *key.shape[2:]) != (batch, self.kv_heads, self.head_dim):
+            raise ValueError(
+                f"key and value must both be [{batch}, T, {self.kv_heads}, {self.head_dim}], but their shapes are "
+                f"{key.shape} and {value.shape}"
+            )
+        attention.check_tokens(key, "key")
+        if lengths is None and self.window is None and key.shape[1] > self.capacity:
+            raise ValueError(
+                f"{key.shape[1]} tokens cannot fit a capacity of {self.capacity}; create a larger cache, or if they "
+                "are padded, give their lengths"
+            )
+        registry.check_known(implementation, "implementation")
+        counts = attention.checked_lengths(lengths, "lengths", batch)
+        store = append(self._store(), _without_derivative((key, value)), counts, implementation)
+        return dataclasses.replace(
+            self, lengths=store.lengths, _held=store.held, _keys=store.keys, _values=store.values
+        )
+
+    def attend(
+        self,
+        query: ArrayLike,
+        *,
+        query_lengths: ArrayLike | None = None,
+        scale: ArrayLike | None = None,
+        sinks: ArrayLike | None = None,
+        logits_soft_cap: float | None = None,
+        precision: PrecisionLike = None,
+        implementation: str | None = None,
+    ) -> jax.Array:
+        """Causal attention for `[batch, T, heads, head_dim]` queries, which are the last tokens appended.
+
+        With `query_lengths`, only each sequence's first so many are, and the rest give zeros. The other arguments are
+        those of `dot_product_attention`.
+        """
+        query = checks.float_array(query, "query")
+        attention.check_query(query, self._batch(), self.kv_heads, self.head_dim)
+        registry.check_known(implementation, "implementation")
+        query, factor = attention.with_scale(query, scale)
+        call = Call(
+            query,
+            self._keys,
+            self._values,
+            sinks=attention.checked_sinks(sinks, query.shape[2]),
+            query_lengths=attention.checked_lengths(query_lengths, "query_lengths", len(query)),
+            key_lengths=self.lengths,
+            page_table=self.page_table,
+            held=self._held,
+        )
+        left, cap = UNBOUNDED if self.window is None else self.window - 1, attention.checked_cap(logits_soft_cap)
+        options = Options(
+            factor,
+            left,
+            0,
+            cap,
+            capacity=self.capacity,
+            implementation=implementation,
+            precision=Precision.of(precision),
+        )
+        return attend(call, options).out
+
+    def replace(self, *, lengths: ArrayLike | None = None, page_table: ArrayLike | None = None) -> KVCache:
+        """The same storage with other lengths or pages: to reuse a slot, drop tokens, or share a prefix.
+
+        A table entry that is not in the pool, such as -1, ends its sequence's room. So does a page that it
+        shares, unless it is the one with the most tokens in that page; see `copy_pages`.
+        """
+        given, table = attention.checked_lengths(lengths, "lengths", self._batch()), self.page_table
+        if page_table is not None:
+            if self.page_table is None:
+                raise ValueError("page_table needs a cache that was created with a page_size")
+            if (table := checks.index_array(page_table, "page_table")).shape != self.page_table.shape:
+                raise ValueError(f"page_table must have the shape {self.page_table.shape}, not {table.shape}")
+        lengths = self.lengths if given is None else given.clip(0, LONGEST)
+        held = paging.held_with(self._store(), lengths, table)
+        return dataclasses.replace(self, lengths=lengths, page_table=table, _held=held)
+
+    def copy_pages(self, sources: ArrayLike, targets: ArrayLike) -> KVCache:
+        """Copies the pages `sources` over the pages `targets`, so that a fork has its own copy of a part-filled page.
+
+        Both are page numbers, in one shape. A pair with a number outside the pool, such as -1, is skipped. All sources
+        are read before any target is written, and the last pair that names a target wins. The lengths and the table
+        stay as they are. It works in place where `jit` is given the cache as a donated argument.
+
+        >>> cache = KVCache.create(batch=2, capacity=4, kv_heads=1, head_dim=1, format=None, page_size=4, num_pages=3)
+        >>> cache = cache.append(jnp.ones((2, 1, 1, 1)), jnp.full((2, 1, 1, 1), 3.0), lengths=[1, 0])
+        >>> cache.copy_pages([0], [1]).replace(lengths=[1, 1]).attend(jnp.ones((2, 1, 1, 1))).ravel()
+        Array([3., 3.], dtype=float32)
+        """
+        self._batch()
+        if self.page_table is None:
+            raise ValueError("copy_pages needs a cache that was created with a page_size")
+        sources, targets = checks.index_array(sources, "sources"), checks.index_array(targets, "targets")
+        if sources.shape != targets.shape:
+            raise ValueError(f"sources and targets must have one shape, not {sources.shape} and {targets.shape}")
+        keys, values = paging.copy_pages((self._keys, self._values), sources.ravel(), targets.ravel())
+        return dataclasses.replace(self, _keys=keys, _values=values)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of version 0.1.0 have no `num_pages`."""
+        vars(self).update(state)
+        if "num_pages" not in state and self.page_table is not None:
+            vars(self)["num_pages"] = self._keys.shape[-4]
+
+    def __repr__(self) -> str:
+        try:
+            sizes = {"batch": self.lengths.shape[-1], "kv_heads": self.kv_heads, "page_size": self.page_size}
+            sizes["nbytes"], stored = self.nbytes, self.format or self.dtype.name
+        except (AttributeError, IndexError, TypeError):  # tree operations put anything in the leaves
+            sizes, stored = {}, self.format or "unquantized"
+        sizes = {"capacity": self.capacity, "head_dim": self.head_dim, "window": self.window, **sizes}
+        told = ", ".join(f"{name}={size}" for name, size in sizes.items() if size is not None)
+        return f"KVCache({stored}, {told})"
+
+    def _batch(self) -> int:
+        """Returns the number of sequences, having checked that no tree operation has damaged the leaves."""
+        self._check_dtypes()
+        pool = jax.tree.leaves(self._keys)[0]
+        if self.page_table is not None and self.lengths.ndim <= 1 and (pool.ndim, len(pool)) != (4, self.num_pages):
+            raise TypeError(
+                f"the leaves of this paged cache were indexed by batch, which cut its pool of {self.num_pages} pages; "
+                "reorder sequences with replace(lengths=cache.lengths[order], page_table=cache.page_table[order]), "
+                "and fork them with copy_pages"
+            )
+        if self.lengths.ndim != 1:
+            raise ValueError(f"this is a stack of caches, with lengths {self.lengths.shape}; use vmap or scan over it")
+        return len(self.lengths)
+
+    def _check_dtypes(self) -> None:
+        keys, values, indices = (
+            [leaf.dtype for leaf in jax.tree.leaves(tree)]
+            for tree in (self._keys, self._values, (self.lengths, self.page_table, self._held))
+        )
+        allowed = [[dtype] for dtype in checks.FLOAT_DTYPES]
+        if self.format is not None:
+            allowed = [[leaf.dtype for leaf in jax.tree.leaves(packed_types(SPECS[self.format], (1, 1)))]]
+        if keys not in allowed or values != keys or any(dtype != jnp.int32 for dtype in indices):
+            raise TypeError(
+                f"the leaves of this cache were cast, to {', '.join(sorted({*map(str, keys + values + indices)}))}; "
+                "leave caches out when casting a tree, and choose their format and dtype in KVCache.create"
+            )
+
+    def _store(self) -> Store:
+        arrays = self.lengths, self._held, self._keys, self._values, self.page_table
+        return Store(*arrays, self.format, self.capacity, is_ring=self.window is not None)
+
+
+def _size(value: Any, argument: str, least: int = 1) -> int:
+    if not least <= (size := checks.integer(value, argument)) < UNBOUNDED:
+        raise ValueError(f"{argument}={size} must be from {least} to {UNBOUNDED - 1}")
+    return size
+
+
+def _zeros(shape: tuple[int, ...], format: Format | None, dtype: np.dtype) -> Rows:
+    if format is None:
+        return jnp.zeros(shape, dtype)
+    format = stored_format(format, shape[-1])
+    packed = jax.tree.map(jnp.zeros_like, packed_types(SPECS[format], shape))
+    return QuantizedArray._wrap(packed, format, length=shape[-1], axis=-1, dtype=dtype)
+
+
+@jax.custom_jvp
+def _without_derivative(tokens: Any) -> Any:
+    return tokens
+
+
+@_without_derivative.defjvp
+def _refuse_derivative(*_: Any) -> NoReturn:
+    raise TypeError("append cannot be differentiated; use dot_product_attention, with fake_quantize, instead")

@@ -1,0 +1,92 @@
+"""A `dot_general` as a `matmul`."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+
+from jax_blockscale.array.quantized import Operand
+from jax_blockscale.ops.core import arguments
+from jax_blockscale.sharding.axes import as_spec
+from jax_blockscale.sharding.types import cuts_of, mesh_of, with_cuts
+
+
+@dataclasses.dataclass(frozen=True)
+class Fold:
+    """How a weight of `shape` becomes `[batch..., K, N]`. Axes before those of `shape`, as in a stack, stay first."""
+
+    shape: tuple[int, ...]
+    contracted: tuple[int, ...]
+    batch: tuple[int, ...] = ()
+
+    @property
+    def free(self) -> tuple[int, ...]:
+        return tuple(axis for axis in range(len(self.shape)) if axis not in (*self.contracted, *self.batch))
+
+    def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(self.shape[axis] for axis in axes)
+
+    def matrix(self, weight: jax.Array) -> jax.Array:
+        stacked = weight.ndim - len(self.shape)
+        order = (stacked + axis for axis in (*self.batch, *self.contracted, *self.free))
+        depth, columns = (math.prod(self.sizes(axes)) for axes in (self.contracted, self.free))
+        folded = (*weight.shape[:stacked], *self.sizes(self.batch), depth, columns)
+        cuts = self.names(cuts_of(jax.typeof(weight)))
+        return _reshaped(weight.transpose(*range(stacked), *order), folded, cuts)
+
+    def weight(self, matrix: jax.Array) -> jax.Array:
+        """Undoes `matrix`. It splits one axis at a time, so that JAX can infer explicit shardings."""
+        stacked, order = matrix.ndim - 2 - len(self.batch), (*self.batch, *self.contracted, *self.free)
+        weight = matrix.reshape(*matrix.shape[:-1], *self.sizes(self.free))
+        weight = weight.reshape(*matrix.shape[:stacked], *self.sizes(order))
+        return weight.transpose(*range(stacked), *(stacked + order.index(axis) for axis in range(len(order))))
+
+    def names(self, names: Sequence[Any]) -> tuple[Any, ...]:
+        """The matrix's sharding annotation, from the weight's. Merged axes take the first name among them."""
+        padded, stacked = (*names, *[None] * len(self.shape)), max(len(names) - len(self.shape), 0)
+        groups = (*((axis,) for axis in self.batch), self.contracted, self.free)
+        merged = (next(filter(None, (padded[stacked + axis] for axis in group)), None) for group in groups)
+        return (*names[:stacked], *merged)
+
+    def contract(
+        self,
+        multiply: Callable[..., jax.Array],
+        x: jax.Array,
+        matrix: Operand,
+        contracted: Sequence[int],
+        batch: Sequence[int] = (),
+        bias: jax.Array | None = None,
+        out_sharding: Any = None,
+    ) -> jax.Array:
+        """`[batch..., the free axes of x..., those of the weight...]`, by a `multiply` that is called as `matmul` is.
+
+        `contracted` and `batch` are axes of `x`, and `bias` has the weight's batch and free axes.
+        """
+        found = tuple(x.shape[axis] for axis in (*batch, *contracted))
+        if found != (wanted := self.sizes((*self.batch, *self.contracted))):
+            raise ValueError(f"axes {(*batch, *contracted)} of an input of shape {x.shape} must have sizes {wanted}")
+        free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
+        leading, tokens = self.sizes(self.batch), [x.shape[axis] for axis in free]
+        shape, kept = (*leading, *tokens, *self.sizes(self.free)), len(batch) + len(free)
+
+        # The tokens stay apart, as they may be sharded.
+        x = x.transpose(*batch, *free, *contracted).reshape(*leading, *(tokens or [1]), matrix.shape[-2])
+        ones = (1,) * (x.ndim - 2 - len(batch))
+        w = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, range(len(batch), x.ndim - 2)), matrix)
+        bias = None if bias is None else bias.reshape(*leading, *ones, 1, matrix.shape[-1])
+
+        if (cuts := arguments.out_cuts(out_sharding, len(shape), (x, matrix))) is None:
+            return multiply(x, w, bias=bias).reshape(shape)
+        # Of the weight's free axes, only the first can stay sharded while they are merged.
+        merged = (*cuts[:kept], *[()] * (x.ndim - 1 - kept), *(cuts[kept : kept + 1] or [()]))
+        return with_cuts(multiply(x, w, bias=bias, out_sharding=as_spec(merged)).reshape(shape), cuts)
+
+
+def _reshaped(x: jax.Array, shape: tuple[int, ...], cuts: Sequence[Any]) -> jax.Array:
+    """JAX infers the explicit sharding of only the simplest reshapes, so it is given."""
+    sharding = NamedSharding(mesh_of([jax.typeof(x)]), as_spec(cuts)) if any(cuts) else None
+    return jax.lax.reshape(x, shape, out_sharding=sharding)

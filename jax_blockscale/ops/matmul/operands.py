@@ -1,0 +1,112 @@
+"""A product's operands, and how they become a kernel's."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.backends.interface import EpilogueProblem, MatmulKernel, MatmulOptions, MatmulProblem
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.problems.groups import Groups
+from jax_blockscale.reference import matmul as reference
+from jax_blockscale.sharding.shards import Shards
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["x", "w", "bias"], meta_fields=["options"])
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`x @ w + bias`, all of one rank.
+
+    Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved.
+    """
+
+    op: ClassVar[str] = "matmul"
+    _axis_names: ClassVar[dict[str, Any]] = {"x": "m k", "w": "k n", "bias": "m n"}
+
+    x: Operand
+    w: Operand
+    bias: jax.Array | None
+    options: MatmulOptions
+
+    @property
+    def x_format(self) -> Format | None:
+        return self.x.format if isinstance(self.x, QuantizedArray) else self.options.input_format
+
+    @property
+    def refusal(self) -> str | None:
+        """Why no kernel can run it, if so."""
+        return None if self.x_format or isinstance(self.w, QuantizedArray) else "neither operand is quantized"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*jnp.broadcast_shapes(self.x.shape[:-2], self.w.shape[:-2]), self.x.shape[-2], self.w.shape[-1])
+
+    @property
+    def batch_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, size in enumerate(self.w.shape[:-2]) if size != 1)
+
+    @property
+    def bias_goes_with_weight(self) -> bool:
+        """Whether it varies only by matrix and column."""
+        assert self.bias is not None
+        return all(n in (1, m) for n, m in zip(self.bias.shape, self._bias_shape, strict=True))
+
+    @property
+    def axis_names(self) -> Any:
+        """The same tree, for `Axes.of`."""
+        return dataclasses.replace(self, **self._axis_names)
+
+    def on_shard(self, shards: Shards) -> Self:
+        """Its operands are those of one shard already."""
+        return self
+
+    def bias_by_element(self) -> jax.Array:
+        """In a shape that broadcasts with the product."""
+        assert self.bias is not None
+        return self.bias
+
+    def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
+        """What to run on the float32 product, for the results that a kernel would give."""
+        return program, operands
+
+    def reference(self) -> jax.Array:
+        return reference.matmul(self.x, self.w)
+
+    def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
+        assert isinstance(self.w, QuantizedArray)
+        epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, operands)
+        bias_dtype = None if self.bias is None else self.bias.dtype
+        x_type, depth = self.x_format or self.x.dtype, self.w.shape[-2]
+        return MatmulProblem(x_type, self.w.format, depth, self._x_is_batched, bias_dtype, epilogue, self.options)
+
+    def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
+        *leading, _, n = self.w.shape
+        matrices, x = math.prod(leading), jax.tree.map(self._as_tokens, self.x)
+        weight = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), self.w)
+        bias = None if self.bias is None else jnp.broadcast_to(self.bias, self._bias_shape).reshape(matrices, n)
+        return kernel(x, weight._storage, bias, self._groups(), operands)
+
+    def _groups(self) -> Groups | None:
+        return None
+
+    @property
+    def _bias_shape(self) -> tuple[int, ...]:
+        return (*self.w.shape[:-2], 1, self.w.shape[-1])
+
+    @property
+    def _x_is_batched(self) -> bool:
+        return any(self.x.shape[axis] != 1 for axis in self.batch_axes)
+
+    def _as_tokens(self, leaf: jax.Array) -> jax.Array:
+        """`[batch or 1, tokens, last]`, for x or any leaf of it. A tensor scale has no last axis."""
+        if leaf.ndim < self.x.ndim:
+            return self._as_tokens(leaf[..., None])[..., 0]
+        leaf = jnp.broadcast_to(leaf, (*self.shape[:-1], leaf.shape[-1])) if self._x_is_batched else leaf
+        batch = math.prod(leaf.shape[axis] for axis in self.batch_axes)
+        return jnp.moveaxis(leaf, self.batch_axes, range(len(self.batch_axes))).reshape(batch, -1, leaf.shape[-1])

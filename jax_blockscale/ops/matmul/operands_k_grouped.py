@@ -1,0 +1,64 @@
+"""A segmented product's operands, and how they become a kernel's."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.interface import MatmulKernel, MatmulProblem
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.matmul.operands import Call
+from jax_blockscale.ops.matmul.operands_m_grouped import masked
+from jax_blockscale.problems.groups import SEGMENT_GRAIN, Segments
+from jax_blockscale.reference import matmul as reference
+
+
+@dataclasses.dataclass(frozen=True)
+class SegmentedCall(Call):
+    """`[M, K]` by `[K, N]`, summed over each of E ranges of K, to `[E, M, N]`: a ragged product's weight gradient.
+
+    K and the bounds are multiples of 128, and there is no bias. An empty range gives zeros. A prepared row has one
+    multiplier for all of K, through which one range's NaN would reach the others; group_scales.py prevents that.
+    """
+
+    op: ClassVar[str] = "segmented_dot"
+
+    bounds: jax.Array  # int32 [E + 1]
+
+    def __post_init__(self) -> None:
+        assert self.x.ndim == self.w.ndim == 2
+        assert self.x.shape[-1] % SEGMENT_GRAIN == 0
+        assert self.bias is None
+
+    @property
+    def refusal(self) -> str | None:
+        return None if isinstance(self.w, QuantizedArray) else "w is not quantized"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.bounds.shape[0] - 1, self.x.shape[0], self.w.shape[1])
+
+    @property
+    def batch_axes(self) -> tuple[int, ...]:
+        return (0,)
+
+    def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
+        keeps = jnp.diff(Segments(self.bounds).spans(self.x.shape[-1])) > 0
+        return masked(program, operands, keeps)
+
+    def reference(self) -> jax.Array:
+        return reference.segmented_dot(self.x, self.w, Segments(self.bounds))
+
+    def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
+        return dataclasses.replace(super().problem(program, operands), is_segmented=True)
+
+    def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
+        x, weight = jax.tree.map(lambda leaf: leaf[None], (self.x, self.w))
+        return kernel(x, weight._storage, None, Segments(self.bounds), operands)
+
+    @property
+    def _x_is_batched(self) -> bool:
+        return False

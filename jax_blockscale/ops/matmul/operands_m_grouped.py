@@ -1,0 +1,130 @@
+"""A ragged product's operands, and how they become a kernel's."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.backends.interface import MatmulProblem, Raggedness
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.matmul.operands import Call
+from jax_blockscale.problems import groups as grouping
+from jax_blockscale.problems.groups import Groups
+from jax_blockscale.reference import matmul as reference
+from jax_blockscale.sharding.shards import Shards
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["x", "w", "bias", "sizes", "offset"], meta_fields=["options"]
+)
+@dataclasses.dataclass(frozen=True)
+class RaggedCall(Call):
+    """`[..., M, K]` by `[..., E, K, N]`, plus `[..., E or 1, N or 1]`. The leading axes come from `vmap`."""
+
+    op: ClassVar[str] = "ragged_dot"
+    _axis_names: ClassVar[dict[str, Any]] = {"x": "m k", "w": "e k n", "bias": "e n", "sizes": "_", "offset": ""}
+
+    sizes: jax.Array  # [..., groups]
+    offset: jax.Array  # [...]
+
+    @property
+    def refusal(self) -> str | None:
+        return None if isinstance(self.w, QuantizedArray) else "w is not quantized"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        batch = jnp.broadcast_shapes(self.x.shape[:-2], self.w.shape[:-3], self.sizes.shape[:-1], self.offset.shape)
+        return (*batch, self.x.shape[-2], self.w.shape[-1])
+
+    @property
+    def batch_axes(self) -> tuple[int, ...]:
+        return tuple(axis for axis, size in enumerate(self.shape[:-2]) if size != 1)
+
+    def on_shard(self, shards: Shards) -> Self:
+        if not shards.axes("e", "m"):
+            return self
+        bounds = self.shard_bounds(shards, self.w.shape[-3])
+        # The rows before the first local expert's are a group of their own.
+        return dataclasses.replace(self, sizes=jnp.diff(bounds, prepend=0), offset=jnp.ones_like(self.offset))
+
+    def shard_bounds(self, shards: Shards, experts: int) -> jax.Array:
+        """Of a shard's `experts`, among its own rows."""
+        rows, first = self.x.shape[-2], shards.index("e") * experts
+        whole = self._bounds_from_shard(shards, experts * shards.count("e"), rows)
+        return jnp.clip(lax.dynamic_slice_in_dim(whole, first, experts + 1, -1), 0, rows)
+
+    def kept_after_sum(self, shards: Shards, rows: int) -> jax.Array:
+        """`kept_rows` of all the shards' experts, for the `rows` that the sum leaves this shard."""
+        experts = self.w.shape[-3] * shards.count("e")
+        return grouping.is_in_a_group(self._bounds_from_shard(shards.after_sum, experts, rows), rows)
+
+    def bias_by_element(self) -> jax.Array:
+        assert self.bias is not None
+        if self.bias.shape[-2] <= 1:
+            return self.bias.sum(axis=-2, keepdims=True)  # zeros, if there are no experts
+        experts = grouping.expert_of_rows(self._bounds(), self.x.shape[-2])
+        return jnp.take_along_axis(self.bias, experts[..., None], axis=-2)
+
+    def kept_rows(self) -> jax.Array:
+        """`[..., M]`: which are in a local group."""
+        return grouping.is_in_a_group(self._bounds(), self.x.shape[-2])
+
+    def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
+        return masked(program, operands, self.kept_rows())
+
+    def reference(self) -> jax.Array:
+        leading, groups, experts, rows = self.offset.ndim, self._groups(), self.w.shape[-3], self.x.shape[-2]
+        if 0 in self.shape:
+            return jnp.zeros(self.shape, jnp.float32)
+
+        def pick(operand: Operand, index: jax.Array) -> Operand:
+            def of(leaf: jax.Array) -> jax.Array:
+                return leaf.reshape(math.prod(leaf.shape[:leading]), *leaf.shape[leading:])[index]
+
+            return jax.tree.map(of, operand)
+
+        def product(each: tuple[jax.Array, ...]) -> jax.Array:
+            x_index, stack, bounds = each
+            return reference.ragged_dot(pick(self.x, x_index), pick(self.w, stack), bounds)
+
+        bounds = grouping.bounds(groups.sizes, groups.offsets, experts, rows)
+        products: jax.Array = lax.map(product, (self._indices(self.x.shape[:-2]), groups.stacks, bounds))
+        return products.reshape(self.shape)
+
+    def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
+        ragged = Raggedness(self.sizes.shape[-1], self.w.shape[-3], math.prod(self.w.shape[:-3]))
+        return dataclasses.replace(super().problem(program, operands), ragged=ragged)
+
+    def _groups(self) -> Groups:
+        batch, count = self.shape[:-2], self.sizes.shape[-1]
+        sizes = jnp.broadcast_to(self.sizes, (*batch, count)).reshape(math.prod(batch), count)
+        return Groups(sizes, jnp.broadcast_to(self.offset, batch).ravel(), self._indices(self.w.shape[:-3]))
+
+    @property
+    def _bias_shape(self) -> tuple[int, ...]:
+        return (*self.w.shape[:-2], self.w.shape[-1])
+
+    def _bounds(self) -> jax.Array:
+        return grouping.bounds(self.sizes, self.offset, self.w.shape[-3], self.x.shape[-2])
+
+    def _bounds_from_shard(self, shards: Shards, all_experts: int, own_rows: int) -> jax.Array:
+        """Counted from this shard's first row."""
+        whole = grouping.bounds(self.sizes, self.offset, all_experts, own_rows * shards.count("m"))
+        return whole - shards.index("m") * own_rows
+
+    def _indices(self, leading: tuple[int, ...]) -> jax.Array:
+        """For each of the batch, its place in an operand with these leading axes."""
+        places = np.arange(math.prod(leading), dtype=np.int32).reshape(leading)
+        return jnp.asarray(np.broadcast_to(places, self.shape[:-2]).ravel())
+
+
+def masked(program: Program, operands: Sequence[jax.Array], keeps: jax.Array) -> tuple[Program, tuple[jax.Array, ...]]:
+    """With zeros in all but the rows that it `keeps`."""
+    return program.masked(), (*operands, keeps[..., None], jnp.zeros((1,) * (keeps.ndim + 1), bool))

@@ -1,0 +1,150 @@
+"""The primitive for a product's weight gradient, which contracts the tokens. derivatives.py has its rules."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.fusion.program import FLOAT32, Program
+from jax_blockscale.ops.core.primitive import Operation, Site
+from jax_blockscale.ops.matmul import lowering as matmul_lowering
+from jax_blockscale.ops.matmul import wgrad_inputs as token_blocks
+from jax_blockscale.ops.matmul.operands import Call
+from jax_blockscale.ops.matmul.operands_k_grouped import SegmentedCall
+from jax_blockscale.ops.matmul.operands_m_grouped import RaggedCall
+from jax_blockscale.ops.matmul.recipe import Training
+from jax_blockscale.ops.matmul.wgrad_scales import quantize_by_group
+from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.precision import rounded
+from jax_blockscale.sharding.axes import Axes, Cuts, with_batch
+
+_ROLES = ("activations", "gradients")  # of the two operands, in a recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Weight:
+    """The one whose gradient is wanted. `vmap` may put more axes in front of it."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    cuts: Cuts
+
+
+def _result(call: Call, cotangent: jax.Array, training: Training | None, weight: Weight) -> jax.ShapeDtypeStruct:
+    added = cotangent.ndim + isinstance(call, RaggedCall) - len(weight.shape)
+    mapped = jnp.broadcast_shapes(*(leaf.shape[:added] for leaf in jax.tree.leaves((call, cotangent, training))))
+    return jax.ShapeDtypeStruct((*mapped, *weight.shape), weight.dtype)
+
+
+def _axes(result: Any, call: Call, cotangent: jax.Array, training: Training | None, weight: Weight) -> Axes:
+    own = call.axis_names
+    names = (own, "m n", training and training.axis_names)
+    axes = Axes.of(((call, cotangent, training), names), (result, own.w), "m n k e", scatters=True)
+    return axes.wanting(with_batch(own.w, len(weight.cuts)), weight.cuts)
+
+
+def _implement(call: Call, cotangent: jax.Array, training: Training | None, weight: Weight, site: Site) -> jax.Array:
+    shards, rank = site.shards, cotangent.ndim - 2
+    names = with_batch(call.axis_names.w, rank + 2 + isinstance(call, RaggedCall))
+    mapped = len(names) - len(weight.shape)
+    # The batch axes that have one weight.
+    shared = [axis for axis in range(mapped, rank) if weight.shape[axis - mapped] == 1]
+    summed = shards.axes("m", *(names[axis] for axis in shared))
+    dtype = FLOAT32 if summed else weight.dtype
+
+    x = call.x
+    if isinstance(x, QuantizedArray):
+        backend = conversion_lowering.choose("dequantize", x, call.options.implementation, site)
+        # Its values may be beyond float16's range.
+        x = conversion_lowering.dequantize(backend, x, jnp.promote_types(cotangent.dtype, jnp.bfloat16))
+    for seed in jax.tree.leaves(training):  # `vmap` may map the key alone
+        cotangent = jnp.broadcast_to(cotangent, jnp.broadcast_shapes(cotangent.shape, (*seed.shape[:-1], 1, 1)))
+    contraction = _Contraction(call, training and training.with_stream(shards.place()), site)
+    if isinstance(call, RaggedCall):
+        bounds = call.shard_bounds(shards, weight.shape[-3] // shards.count("e"))
+        partial = contraction.of_batch_of_groups(x, cotangent, bounds, FLOAT32 if shared else dtype)
+        partial = partial.sum(axis=shared, keepdims=True)
+    else:
+        partial = contraction.of_all(_as_tokens(x, shared), _as_tokens(cotangent, shared), dtype)
+    return shards.sum(partial, names, summed).astype(weight.dtype)
+
+
+def _as_tokens(x: jax.Array, shared: list[int]) -> jax.Array:
+    """Moves the `shared` batch axes into the rows, and leaves ones in their place."""
+    tokens = math.prod(x.shape[axis] for axis in (*shared, -2))
+    kept = (1 if axis in shared else size for axis, size in enumerate(x.shape[:-2]))
+    return jnp.moveaxis(x, shared, range(-2 - len(shared), -2)).reshape(*kept, tokens, x.shape[-1])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Contraction:
+    """`x.mT @ cotangent`."""
+
+    call: Call
+    training: Training | None
+    site: Site
+
+    def of_all(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
+        operands = (x, cotangent) if self.training is None else map(self._quantized, _ROLES, self._mixed(x, cotangent))
+        left, right = operands
+        return self._run(Call(left.mT, right, None, self.call.options), Program.cast(dtype))
+
+    def of_batch_of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
+        rank = x.ndim - 2
+        batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in (x, cotangent, bounds)))
+        shape = (*batch, bounds.shape[-1] - 1, x.shape[-1], cotangent.shape[-1])
+        if 0 in (*shape, x.shape[-2]):
+            return jnp.zeros(shape, dtype)
+        if rank == 0:
+            return self._of_groups(x, cotangent, bounds, dtype)
+        stacks = [lax.collapse(jnp.broadcast_to(a, batch + a.shape[rank:]), 0, rank) for a in (x, cotangent, bounds)]
+
+        def of_one(each: Any) -> jax.Array:
+            index, (x, cotangent, bounds) = each
+            own = dataclasses.replace(self, training=self.training and self.training.with_stream(index))
+            return own._of_groups(x, cotangent, bounds, dtype)
+
+        return lax.map(of_one, (jnp.arange(math.prod(batch)), stacks)).reshape(shape)
+
+    def _of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
+        if self.training is None:
+            x, cotangent = (rounded(each, self.call.options.precision) for each in (x, cotangent))
+            return token_blocks.contract_groups(x, cotangent, bounds).astype(dtype)
+        (x, cotangent), bounds = token_blocks.restart_at_groups((x, cotangent), bounds)
+        recipe = self.training.recipe
+        (left, by_row), (right, by_column) = (
+            quantize_by_group(functools.partial(self._quantized, role), getattr(recipe, role), values, bounds)
+            for role, values in zip(_ROLES, self._mixed(x, cotangent), strict=True)
+        )
+        program, scales = Program.cast(dtype), []
+        for scale, axis in (by_row, 2), (by_column, 1):
+            if scale is not None:
+                scales.append(jnp.expand_dims(scale, axis))
+                program = program.preceded_by("mul", scales[-1], "scale of the group")
+        return self._run(SegmentedCall(left.mT, right, None, self.call.options, bounds), program, *scales)
+
+    def _mixed(self, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+        assert self.training is not None
+        if not (recipe := self.training.recipe).hadamard:
+            return x, cotangent
+        size = min(SPECS[Format(recipe.gradients)].block or 32, 32)
+        return token_blocks.mixed(x, size), token_blocks.mixed(cotangent, size) / size
+
+    def _quantized(self, role: str, values: jax.Array) -> QuantizedArray:
+        assert self.training is not None
+        key = self.training.key() if role == "gradients" else None
+        return self.training.quantized(values, role, -2, self.call.options.implementation, key)
+
+    def _run(self, call: Call, program: Program, *operands: jax.Array) -> jax.Array:
+        return matmul_lowering.implement(call, operands, program, self.site)[0]
+
+
+# Its operands are a call whose `w` and `bias` are None, the product's cotangent, and a `Training` or None.
+weight_gradient = Operation("weight_gradient", _result, _implement, _axes)

@@ -1,0 +1,58 @@
+"""What a weight gradient does along the tokens before its operands are quantized."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array.packed import pad_to
+from jax_blockscale.problems import groups as grouping
+from jax_blockscale.problems.groups import SEGMENT_GRAIN
+
+_SIGNS = 0x5B4F_8C2D  # drawn once. Changing them changes every run that uses `hadamard`.
+
+
+def mixed(x: jax.Array, size: int) -> jax.Array:
+    """Each `size` rows times a random-sign Hadamard matrix H, in float32. `H.T @ H` is `size` times the identity."""
+    *batch, rows, columns = x.shape
+    blocks = -(-rows // size)
+    signs = [[(-1) ** ((i & j).bit_count() + (_SIGNS >> j & 1)) for j in range(size)] for i in range(size)]
+    x = pad_to(x, blocks * size, columns).reshape(*batch, blocks, size, columns)
+    matrix = np.array(signs, x.dtype)
+    x = jnp.einsum("ij,...jc->...ic", matrix, x, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+    return x.reshape(*batch, blocks * size, columns)
+
+
+def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+    """Moves each group's rows to the start of a block, with zeros between. Returns the new bounds too."""
+    rows, sizes = len(arrays[0]), jnp.diff(bounds)
+    room = (rows + len(sizes) * (SEGMENT_GRAIN - 1)) // SEGMENT_GRAIN * SEGMENT_GRAIN
+    padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_GRAIN, dtype=jnp.int32, include_initial=True)
+    group = grouping.expert_of_rows(padded, room)
+    within = jnp.arange(room, dtype=jnp.int32) - padded[group]
+    sources = jnp.where(within < sizes[group], bounds[group] + within, rows)
+    return [x.at[sources].get(mode="fill", fill_value=0) for x in arrays], padded
+
+
+def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
+    """`[E, K, N]` in float32, unquantized. Rows in no group may hold anything."""
+    keeps = grouping.is_in_a_group(bounds, len(x))[:, None]
+    dtype = jnp.bfloat16 if x.dtype == cotangent.dtype == jnp.bfloat16 else jnp.float32
+    x, cotangent = (jnp.roll(jnp.where(keeps, each, 0), -bounds[0], axis=0).astype(dtype) for each in (x, cotangent))
+    dimensions = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    precision = lax.Precision.DEFAULT if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
+    # XLA may multiply the rows of other groups by zeros, which would spread one's NaN to all.
+    left, right = (jnp.where(jnp.isfinite(each), each, 0) for each in (x, cotangent))
+    sums = lax.ragged_dot_general(left, right, jnp.diff(bounds), dimensions, precision, jnp.float32)
+    x_is_finite, cotangent_is_finite = (_is_finite_by_group(each, bounds - bounds[0]) for each in (x, cotangent))
+    return jnp.where(x_is_finite[:, :, None] & cotangent_is_finite[:, None, :], sums, jnp.nan)
+
+
+def _is_finite_by_group(x: jax.Array, bounds: jax.Array) -> jax.Array:
+    """`[E, columns]`: whether all of a group's rows are finite in a column. A product counts those that are not."""
+    row = jnp.arange(len(x), dtype=jnp.int32)[None]
+    is_inside = (bounds[:-1, None] <= row) & (row < bounds[1:, None])
+    flags = (each.astype(jnp.bfloat16) for each in (is_inside, ~jnp.isfinite(x)))
+    return jnp.matmul(*flags, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32) == 0

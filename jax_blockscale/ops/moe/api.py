@@ -1,0 +1,128 @@
+"""`moe`, a layer of gated experts, and its checks."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_blockscale import checks
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import FLOAT32
+from jax_blockscale.ops.core import arguments
+from jax_blockscale.ops.core.primitive import with_rank
+from jax_blockscale.ops.epilogue.activations import swiglu
+from jax_blockscale.ops.matmul.ragged_dot import checked_bias, checked_offset
+from jax_blockscale.ops.matmul.recipe import Recipe, Training
+from jax_blockscale.ops.moe import layer as experts
+from jax_blockscale.precision import PrecisionLike
+
+Weight = ArrayLike | QuantizedArray
+
+
+def moe(
+    x: ArrayLike,
+    gate_up: Weight | tuple[Weight, Weight],
+    down: Weight,
+    expert_ids: ArrayLike,
+    expert_weights: ArrayLike,
+    *,
+    activation: Callable[[jax.Array], jax.Array] = swiglu,
+    gate_up_bias: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
+    down_bias: ArrayLike | None = None,
+    input_format: Format | str | None = None,
+    recipe: Recipe | str | None = None,
+    key: jax.Array | None = None,
+    group_offset: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+    precision: PrecisionLike = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """For each token, the weighted sum over its experts of `activation(x @ gate_up + bias) @ down + bias`.
+
+    The sum is rounded to `x.dtype`. So are the activation's result and each expert's, unless that is float16, whose
+    range they could exceed. The same inputs give the same bits.
+
+    Args:
+        x: `[..., K]`.
+        gate_up: `[E, K, 2H]` with gate and up interleaved, which is fastest, or a pair of `[E, K, H]`.
+        down: `[E, H, N]`.
+        expert_ids: `[..., top_k]` integers. One that names no local expert contributes zero.
+        expert_weights: `[..., top_k]`.
+        activation: from `[rows, 2H]` to `[rows, H]`, each row on its own. It fuses as an epilogue does.
+        gate_up_bias: `[E, 2H]` interleaved, or a pair of `[E, H]`.
+        down_bias: `[E, N]`. It is added before the expert's weight applies.
+        input_format: quantizes the activations of both products. Tell `prepare` too.
+        recipe: trains plain weights, as in `matmul`.
+        key: as in `matmul`.
+        group_offset: the id of the first local expert.
+        axis_name: a mapped axis over which H is sharded. The result is summed over it, with `down_bias` once.
+        precision: as in `matmul`.
+        implementation: as in `matmul`.
+
+    >>> import jax_blockscale as jbs
+    >>> gate_up, down = (jbs.quantize(jnp.ones(shape), "mxfp4", axis=1) for shape in ((4, 32, 2), (4, 1, 3)))
+    >>> moe(jnp.ones(32), gate_up, down, jnp.array([3, 0]), jnp.array([0.25, 0.25]))
+    Array([512., 512., 512.], dtype=float32)
+    """
+    x, ids = checks.float_array(x, "x"), checks.index_array(expert_ids, "expert_ids")
+    weights = checks.coefficients(expert_weights, "expert_weights")
+    if x.ndim == 0 or ids.ndim == 0 or ids.shape[:-1] != x.shape[:-1] or weights.shape != ids.shape:
+        raise ValueError(
+            f"for x [..., K], expert_ids and expert_weights must be [..., top_k], but the shapes are {x.shape}, "
+            f"{ids.shape} and {weights.shape}"
+        )
+    checks.countable(ids.size, "expert_ids")
+    if not callable(activation):
+        raise TypeError(f"activation must be a function, not {type(activation).__name__}")
+    firsts, down = _checked_weights(x, gate_up, down)
+    biases = _first_biases(gate_up_bias, len(firsts), down)
+    if down_bias is not None:
+        down_bias = checked_bias(down_bias, (len(down), down.shape[-1]), "down_bias")
+    options = arguments.options(x, input_format, precision, None, implementation)
+    operands = {"x": x, "gate_up": firsts[0], "up": firsts[-1], "down": down}
+    training = Training.checked(recipe, key, operands, input_format)
+
+    if axis_name is not None and down_bias is not None:
+        down_bias = jnp.where(lax.axis_index(axis_name) == 0, down_bias, 0)
+    offset = checked_offset(group_offset)
+    layer = experts.Layer(x, ids, weights, firsts, biases, down, with_rank(down_bias, 2), offset, training).widened()
+    if axis_name is None:
+        return experts.run(layer, activation, options, x.dtype)
+    # Shards' parts are rounded only once they are summed.
+    return lax.psum(experts.run(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
+
+
+def _checked_weights(x: jax.Array, gate_up: Any, down: Any) -> tuple[list[Operand], Operand]:
+    firsts = [arguments.operand(w, "gate_up", contracted=-2) for w in _one_or_pair(gate_up, "gate_up")]
+    last = arguments.operand(down, "down", contracted=-2)
+    if last.ndim != 3:
+        raise ValueError(f"down must be [E, H, N], but its shape is {last.shape}")
+    wanted = (len(last), x.shape[-1], 2 * last.shape[1] // len(firsts))
+    if any(w.shape != wanted for w in firsts):
+        raise ValueError(
+            f"x {x.shape} and down {last.shape} need {'a pair' if len(firsts) == 2 else 'one'} of shape {wanted}, "
+            f"but gate_up has {' and '.join(str(w.shape) for w in firsts)}"
+        )
+    return firsts, last
+
+
+def _first_biases(bias: Any, count: int, down: Operand) -> list[jax.Array | None]:
+    """One for each of `count` weights."""
+    if bias is None:
+        return [None] * count
+    parts = _one_or_pair(bias, "gate_up_bias")
+    shape = (len(down), 2 * down.shape[1] // len(parts))
+    checked = [jnp.broadcast_to(checked_bias(part, shape, "gate_up_bias"), shape) for part in parts]
+    if len(checked) == count:
+        return [*checked]
+    return [experts.interleaved(*checked)] if count == 1 else [checked[0][:, 0::2], checked[0][:, 1::2]]
+
+
+def _one_or_pair(value: Any, argument: str) -> list[Any]:
+    if isinstance(value, tuple | list) and len(value) != 2:
+        raise ValueError(f"{argument} must be one array or a pair of gate and up, not {len(value)} arrays")
+    return list(value) if isinstance(value, tuple | list) else [value]

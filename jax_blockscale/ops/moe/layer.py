@@ -1,0 +1,148 @@
+"""The course of `moe` on checked arguments: on one shard, and across several."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array.quantized import Operand
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.fusion.evaluate import evaluate
+from jax_blockscale.fusion.labels import COLUMN, ROW
+from jax_blockscale.fusion.program import COLUMN_PAIR, FLOAT32, Program
+from jax_blockscale.fusion.split import Split
+from jax_blockscale.ops.core.arguments import as_constant
+from jax_blockscale.ops.core.autodiff import is_traced
+from jax_blockscale.ops.core.per_shard import per_shard
+from jax_blockscale.ops.epilogue import activations
+from jax_blockscale.ops.epilogue.output_spec import Ending
+from jax_blockscale.ops.matmul import ragged_dot
+from jax_blockscale.ops.matmul.operands_m_grouped import RaggedCall
+from jax_blockscale.ops.matmul.recipe import Training
+from jax_blockscale.ops.moe import routing
+from jax_blockscale.sharding import types
+from jax_blockscale.sharding.axes import Axes, whole_blocks
+from jax_blockscale.sharding.shards import Shards
+
+Activation = Callable[[jax.Array], jax.Array]
+
+
+class Layer(NamedTuple):
+    x: jax.Array  # [..., K]
+    ids: jax.Array  # [..., top_k]
+    weights: jax.Array
+    firsts: list[Operand]  # gate and up, interleaved or apart
+    first_biases: list[jax.Array | None]
+    down: Operand
+    down_bias: jax.Array | None  # of two axes
+    offset: jax.Array
+    training: Training | None
+
+    def widened(self) -> "Layer":
+        """A float16 layer works in float32, since what it weights and sums may overflow where the total does not."""
+        if self.x.dtype != jnp.float16:
+            return self
+        names = ("x", "weights", "first_biases", "down_bias")
+        return self._replace(**jax.tree.map(lambda a: a.astype(FLOAT32), {name: getattr(self, name) for name in names}))
+
+
+def run(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
+    """The experts' sum is rounded to `dtype`. Each one's result is first rounded to that or to x's, if it is wider."""
+    is_fixed = activations.is_pure(activation) and not is_traced(layer)
+    return (_run_jitted if is_fixed else _run)(layer, activation, options, dtype)
+
+
+def _run(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
+    if types.may_be_sharded(layer) and (fused := _as_program(activation, layer)):
+        return _on_shards(layer, *fused, options=options, dtype=dtype)
+    x, ids, weights = map(types.gathered, layer[:3])
+    return _on_one(layer._replace(x=x, ids=ids, weights=weights), activation, options, dtype)
+
+
+_run_jitted = jax.jit(_run, static_argnums=(1, 2, 3))
+
+
+def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
+    return lax.collapse(jnp.stack([gate, up], axis=-1), 1)
+
+
+def _on_one(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
+    tokens, implementation = math.prod(layer.x.shape[:-1]), options.implementation
+    x, ids, weights = (array.reshape(tokens, array.shape[-1]) for array in layer[:3])
+    rows, sizes, places = routing.dispatch(x, ids, layer.offset, len(layer.down), implementation)
+
+    def product(index: int, x: jax.Array, w: Operand, bias: Any, dtype: np.dtype, epilogue: Any = None) -> jax.Array:
+        call = RaggedCall(x, w, bias, options, sizes, jnp.int32(0))
+        return ragged_dot.multiply(call, epilogue, Ending(dtype), layer.training and layer.training.with_stream(index))
+
+    # A pair takes a product each, since interleaving the weights here would read every expert.
+    gate = product(0, rows, layer.firsts[0], layer.first_biases[0], FLOAT32) if len(layer.firsts) == 2 else None
+    activate = functools.partial(_activate, activation, gate)
+    hidden = product(1, rows, layer.firsts[-1], layer.first_biases[-1], x.dtype, activate)
+    results = types.gathered(product(2, hidden, layer.down, layer.down_bias, jnp.promote_types(x.dtype, dtype)))
+    out = routing.combine(results, places, weights, dtype, implementation)
+    return out.reshape(*layer.x.shape[:-1], out.shape[-1])
+
+
+def _activate(activation: Activation, gate: jax.Array | None, y: jax.Array) -> jax.Array:
+    y = y if gate is None else interleaved(gate, y)
+    hidden, wanted = activation(y), (y.shape[0], y.shape[1] // 2)
+    if getattr(hidden, "shape", None) != wanted:
+        raise ValueError(f"activation must turn {y.shape} into one array of shape {wanted}, but it gave {hidden}")
+    return hidden
+
+
+def _as_program(activation: Activation, layer: Layer) -> tuple[list[Any], Program] | None:
+    """Its operands and program, if it treats every pair of columns alike, and so can run on a shard of any size."""
+    aval = jax.typeof(layer.offset)
+    sharding = aval.sharding.update(spec=jax.P())
+    aval = aval.update(shape=(layer.ids.size, 2 * layer.down.shape[1]), dtype=FLOAT32, sharding=sharding)
+    split = Split(functools.partial(_activate, activation, None), aval, (ROW, COLUMN), rank=2)
+    program = split.program
+    if not split.is_all_in_program or any(step.op == "coordinate" for step in program.steps):
+        return None
+    (result,) = program.results
+    is_pairwise = program.steps[result.step].span == COLUMN_PAIR and not result.transposed
+    return (split.operands, program) if is_pairwise and all(x.size == 1 for x in split.operands) else None
+
+
+@functools.partial(jax.jit, static_argnames=("program", "options", "dtype"))
+def _on_shards(layer: Layer, scalars: list[Any], program: Program, options: MatmulOptions, dtype: np.dtype) -> Any:
+    """Each shard routes its own tokens to its own experts."""
+
+    def local(shards: Shards, layer: Layer, scalars: list[jax.Array]) -> jax.Array:
+        def activation(y: jax.Array) -> Any:
+            return evaluate(program, y, scalars, y.shape)[0]
+
+        layer = layer._replace(
+            down_bias=jax.tree.map(lambda bias: jnp.where(shards.index("h") == 0, bias, 0), layer.down_bias),
+            offset=layer.offset + shards.index("e") * len(layer.down),
+            training=layer.training and layer.training.with_stream(shards.place()),
+        )
+        return _on_one(layer, activation, options, FLOAT32 if shards.axes("e", "h") else dtype)
+
+    layer = layer._replace(firsts=[*map(as_constant, layer.firsts)], down=as_constant(layer.down))
+    operands = (layer, [scalar.reshape(1, 1) for scalar in scalars])
+    result = jax.ShapeDtypeStruct((*layer.x.shape[:-1], layer.down.shape[-1]), dtype)
+    tokens, count = " ".join(f"t{axis}" for axis in range(layer.x.ndim - 1)), len(layer.firsts)
+    training = layer.training and layer.training.axis_names
+    names = Layer._make([*[f"{tokens} _"] * 3, ["e _ h"] * count, ["e h"] * count, "e h _", "e _", "", training])
+    limits = {"h": whole_blocks(layer.down.shape[1], _hidden_block(layer, options))}
+    axes = Axes.of((operands, (names, ["_ _"] * len(scalars))), (result, f"{tokens} _"), f"e {tokens} h", limits)
+    axes = dataclasses.replace(axes, scatters=True, stays="e").wanting(
+        axes.results[0], types.cuts_of(jax.typeof(layer.x))
+    )
+    return per_shard(local, operands, result, axes)
+
+
+def _hidden_block(layer: Layer, options: MatmulOptions) -> int:
+    """The blocks in which hidden values are quantized, if they are."""
+    format = layer.training.recipe.activations if layer.training else options.input_format
+    return SPECS[Format(format)].block_length(1) if format else 1

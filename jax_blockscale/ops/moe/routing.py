@@ -1,0 +1,92 @@
+"""The primitives that take tokens to their experts and back. reference/routing.py defines them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import zero_from_primal
+
+from jax_blockscale.backends import registry
+from jax_blockscale.ops.core.autodiff import jvp_of_moving
+from jax_blockscale.ops.core.primitive import Operation, Site
+from jax_blockscale.ops.core.report import KernelReport, describe
+from jax_blockscale.reference import routing as reference
+from jax_blockscale.reference.routing import Dispatched
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def dispatch(x: jax.Array, ids: jax.Array, offset: jax.Array, experts: int, implementation: str | None) -> Dispatched:
+    return _dispatch(x, ids, offset, experts=experts, implementation=implementation)
+
+
+@functools.partial(dispatch.defjvp, symbolic_zeros=True)
+def _dispatch_jvp(experts: int, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    rows, sizes, places = result = dispatch(*primals, experts, implementation)
+    copies = jnp.broadcast_to(tangents[0][:, None], (*places.shape, rows.shape[-1]))
+    moved = jnp.zeros_like(rows).at[_distinct(places)].add(copies, unique_indices=True, mode="drop")
+    return result, Dispatched._make((moved, *(zero_from_primal(x, symbolic_zeros=True) for x in (sizes, places))))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
+def combine(
+    rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype, implementation: str | None
+) -> jax.Array:
+    return _combine(rows, places, weights, dtype=dtype, implementation=implementation)
+
+
+@functools.partial(combine.defjvp, symbolic_zeros=True)
+def _combine_jvp(dtype: np.dtype, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    def plainly(rows: jax.Array, places: jax.Array, weights: jax.Array) -> jax.Array:
+        picked = rows.at[_distinct(places)].get(unique_indices=True, mode="fill", fill_value=0)
+        weights = jnp.where(places >= 0, weights, 0).astype(jnp.float32)
+        return (picked.astype(jnp.float32) * weights[..., None]).sum(axis=1).astype(dtype)
+
+    return combine(*primals, dtype, implementation), jvp_of_moving(plainly, primals, tangents)[1]
+
+
+def _distinct(places: jax.Array) -> jax.Array:
+    """Choices of no local expert lie past the end. No index repeats, so a transpose needs no atomic sum."""
+    return jnp.where(places >= 0, places, places.size + jnp.arange(places.size).reshape(places.shape))
+
+
+def _dispatched(x: Any, ids: Any, offset: Any, *, experts: int, implementation: str | None) -> Any:
+    batch, (tokens, top_k) = _batch((x, ids, offset), offset.ndim), ids.shape[-2:]
+    return Dispatched._make(
+        jax.ShapeDtypeStruct((*batch, *shape), dtype)
+        for shape, dtype in (
+            ((tokens * top_k, x.shape[-1]), x.dtype),
+            ((experts,), jnp.int32),
+            ((tokens, top_k), jnp.int32),
+        )
+    )
+
+
+def _combined(rows: Any, places: Any, weights: Any, *, dtype: np.dtype, implementation: str | None) -> Any:
+    batch = _batch((rows, places, weights), rows.ndim - 2)
+    return jax.ShapeDtypeStruct((*batch, places.shape[-2], rows.shape[-1]), dtype)
+
+
+def _implement(op: str, *arrays: jax.Array, implementation: str | None, site: Site, **options: Any) -> Any:
+    backend, _ = registry.choose(implementation, site.platform, site.target)  # the products warn of a fallback
+    if not all(array.size for array in arrays) or options.get("experts") == 0:
+        backend = None
+    name = backend.name if backend and backend.has_epilogues else registry.REFERENCE
+    site.report(KernelReport(op, name, (), {"x": describe(arrays[0])}))
+
+    rank = arrays[0].ndim - 2
+    batch = _batch(arrays, rank)
+    stacked = (jnp.broadcast_to(x, batch + x.shape[rank:]).reshape(math.prod(batch), *x.shape[rank:]) for x in arrays)
+    results = getattr(backend or reference, op)(*stacked, **options)
+    return jax.tree.map(lambda result: result.reshape(batch + result.shape[1:]), results)
+
+
+def _batch(arrays: Sequence[Any], rank: int) -> tuple[int, ...]:
+    return tuple(jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays)))
+
+
+_dispatch = Operation("dispatch", _dispatched, functools.partial(_implement, "dispatch"))
+_combine = Operation("combine", _combined, functools.partial(_implement, "combine"))

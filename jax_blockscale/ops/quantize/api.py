@@ -1,0 +1,195 @@
+"""`quantize`, `dequantize` and `fake_quantize`."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_blockscale import checks
+from jax_blockscale._compat import match_varying_axes
+from jax_blockscale.array import tensor_scale as tensor_scales
+from jax_blockscale.array.packed import packed_types
+from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.backends import registry
+from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.ops.core.primitive import Operation, Site, with_rank
+from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.reference import elements
+from jax_blockscale.sharding.axes import Axes, whole_blocks
+from jax_blockscale.sharding.types import sharded_as, varying_axes
+
+
+def quantize(
+    x: ArrayLike,
+    format: Format | str,
+    *,
+    axis: int = -1,
+    scale_rule: str | None = None,
+    tensor_scale: ArrayLike | str | None = None,
+    key: jax.Array | None = None,
+    implementation: str | None = None,
+) -> QuantizedArray:
+    """Quantizes `x` in blocks along `axis`, which is one of the last two and may have any length.
+
+    Args:
+        x: a bfloat16, float16 or float32 array.
+        format: a `Format` or its name.
+        axis: the axis that a matmul will contract: 0 for a `[K, N]` weight.
+        scale_rule: for MX formats "rceil" (default), "floor", "even" or "mse"; for `nvfp4` "nearest"
+            (default) or "mse".
+        tensor_scale: `nvfp4`'s multiplier. By default amax / 2688 of each matrix; "row" for one a row; or given.
+        key: a PRNG key, to round stochastically and not to the nearest.
+        implementation: as in `matmul`. All write the same bytes.
+
+    >>> quantize(np.ones((64, 8), np.float32), "mxfp4", axis=0)
+    QuantizedArray(mxfp4, shape=(64, 8), axis=-2, dtype=float32, nbytes=272)
+    """
+    x, format = checks.float_array(x, "x"), as_format(format)
+    spec = SPECS[format]
+    if x.ndim < (needed := 1 if spec.block_rows == 1 else 2):
+        raise ValueError(f"x needs at least {needed} axes for {format}, but its shape is {x.shape}")
+    axis = checks.integer(axis, "axis")
+    if (from_end := axis - x.ndim if axis >= 0 else axis) not in (-1, -2)[: x.ndim]:
+        raise ValueError(f"axis={axis} must be one of the last two axes of x, whose shape is {x.shape}")
+
+    rule = spec.scale.rules[0] if scale_rule is None else scale_rule
+    if rule not in spec.scale.rules:
+        raise ValueError(f"scale_rule={scale_rule!r} does not apply to {format}; use {' or '.join(spec.scale.rules)}")
+    tensor_scales.refuse_unless_used(tensor_scale, format)
+    tensor_scales.check_choice(tensor_scale)
+    rows_shape = x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1])
+    given = tensor_scales.per_row(tensor_scale, rows_shape) if tensor_scales.is_given(tensor_scale) else None
+    checks.key(key)
+    registry.check_known(implementation, "implementation")
+    return bind_quantize(
+        x, given, key, QuantizeOptions(format, from_end, rule, isinstance(tensor_scale, str), implementation)
+    )
+
+
+def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None, *, implementation: str | None = None) -> jax.Array:
+    """The values of `q` as a plain array, by default of the dtype that it was made from.
+
+    In that dtype, a value that quantizing rounded up past the largest finite one saturates.
+    """
+    q = check_quantized(q)
+    registry.check_known(implementation, "implementation")
+    return _bind_dequantize(q, q.dtype if dtype is None else checks.float_dtype(dtype, "dtype"), implementation)
+
+
+def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Array:
+    """`dequantize(quantize(x, format, **options))`, with the gradient passed straight through to `x`."""
+    x = checks.float_array(x, "x")
+    if isinstance(options.get("tensor_scale"), jax.core.Tracer):
+        options["tensor_scale"] = lax.stop_gradient(options["tensor_scale"])
+    q = quantize(lax.stop_gradient(x), format, **options)
+    value = dequantize(q, implementation=options.get("implementation"))
+    return _straight_through(*match_varying_axes(x, sharded_as(value, jax.typeof(x))))
+
+
+def key_for_shard(key: jax.Array, arrays: Any) -> jax.Array:
+    """In `shard_map`, shards that hold different values must not draw the same numbers."""
+    for axis in sorted(varying_axes(arrays) - varying_axes(key), key=str):
+        key = jax.random.fold_in(key, lax.axis_index(axis))
+    return key
+
+
+class QuantizeOptions(NamedTuple):
+    format: Format
+    axis: int
+    rule: str
+    scales_each_row: bool  # where no tensor scale is given
+    implementation: str | None
+    has_square_blocks: bool = False
+
+
+@functools.partial(jax.jit, static_argnames="options")
+def bind_quantize(
+    x: jax.Array, given: jax.Array | None, key: jax.Array | None, options: QuantizeOptions
+) -> QuantizedArray:
+    """A vector is a matrix of one row."""
+    matrices = with_rank(x, max(x.ndim, 2))
+    rows = _blocked_last(matrices.shape, options.axis)[:-1]
+    seeds = None if key is None else jax.random.bits(key_for_shard(key, x), (*rows, 2), jnp.uint32)
+    q = _quantize(matrices, None if given is None else given.reshape(rows), seeds, options=options)
+    return q if x.ndim > 1 else jax.tree.map(lambda leaf: leaf[0], q)
+
+
+def _blocked_last(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return shape if axis == -1 else (*shape[:-2], shape[-1], shape[-2])
+
+
+def _batch_shape(x: jax.Array, *others: jax.Array | None) -> tuple[int, ...]:
+    return jnp.broadcast_shapes(*(leaf.shape[: x.ndim - 2] for leaf in (x, *others) if leaf is not None))
+
+
+def _quantized_type(x: jax.Array, given: jax.Array | None, seeds: jax.Array | None, options: QuantizeOptions) -> Any:
+    shape = _blocked_last((*_batch_shape(x, given, seeds), *x.shape[-2:]), options.axis)
+    packed = packed_types(SPECS[options.format], shape)
+    return QuantizedArray._wrap(packed, options.format, length=shape[-1], axis=options.axis, dtype=x.dtype)
+
+
+def _implement_quantize(
+    x: jax.Array, *others: jax.Array | None, options: QuantizeOptions, site: Site
+) -> QuantizedArray:
+    format, axis, rule, scales_each_row, implementation, has_square_blocks = options
+    batch = _batch_shape(x, *others)
+    x, given, seeds = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :]), (x, *others))
+    backend = conversion_lowering.choose("quantize", x, implementation, site, format=format, axis=axis, rule=rule)
+    if seeds is not None and site.shards.axes("length"):
+        seeds = elements.seeds_from_column(seeds, site.shards.index("length") * x.shape[axis])
+    across, tensor_scale = (site.shards.axes("rows"), site.shards.axes("length")), "row" if scales_each_row else given
+    return conversion_lowering.quantize_shard(
+        backend, x, format, across, axis, tensor_scale, rule=rule, seeds=seeds, has_square_blocks=has_square_blocks
+    )
+
+
+def matrix_names(axis: int) -> str:
+    return "rows length" if axis == -1 else "length rows"
+
+
+def _quantize_axes(q: QuantizedArray, *operands: Any, options: QuantizeOptions) -> Axes:
+    names, block_rows = matrix_names(q.axis), SPECS[q.format].block_length(1) if options.has_square_blocks else 1
+    limits = {"rows": whole_blocks(q._stored_shape[-2], block_rows)}
+    return Axes.of((operands, (names, "rows", "rows _")), (q, names), "rows length", limits)
+
+
+_quantize = Operation(
+    "quantize",
+    _quantized_type,
+    _implement_quantize,
+    _quantize_axes,
+    instead="pass the gradient straight through with fake_quantize",
+)
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "implementation"))
+def _bind_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None) -> jax.Array:
+    matrices = with_rank(lax.stop_gradient(q), max(q.ndim, 2))
+    return _dequantize(matrices, dtype=dtype, implementation=implementation).reshape(q.shape)
+
+
+def _dequantized_type(q: QuantizedArray, dtype: np.dtype, implementation: str | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(q.shape, dtype)
+
+
+def _implement_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None, site: Site) -> jax.Array:
+    return conversion_lowering.dequantize(conversion_lowering.choose("dequantize", q, implementation, site), q, dtype)
+
+
+def conversion_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:
+    return Axes.of((q, matrix_names(q.axis)), (result, matrix_names(q.axis)), "rows length")
+
+
+_dequantize = Operation("dequantize", _dequantized_type, _implement_dequantize, conversion_axes)
+
+
+@jax.custom_jvp
+def _straight_through(x: jax.Array, value: jax.Array) -> jax.Array:
+    return value
+
+
+_straight_through.defjvp(lambda primals, tangents: (_straight_through(*primals), tangents[0]))

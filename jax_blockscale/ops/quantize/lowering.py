@@ -1,0 +1,134 @@
+"""Quantizes, dequantizes and lays out on a back end's kernels, or for None, in plain JAX."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array.bit_layouts import Layout
+from jax_blockscale.array.packed import Packed, scales_by_row
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.tensor_scale import is_given
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import Backend, Conversion
+from jax_blockscale.formats import SPECS, Format, Scale, Spec
+from jax_blockscale.ops.core.primitive import Site
+from jax_blockscale.ops.core.report import KernelReport, describe
+from jax_blockscale.reference import dequantize as reference_dequantize
+from jax_blockscale.reference import exact
+from jax_blockscale.reference import quantize as reference_quantize
+from jax_blockscale.sharding.axes import MeshAxes
+
+
+def choose(op: str, operand: Any, implementation: str | None, site: Site, **config: Any) -> Backend | None:
+    backend, reason = registry.choose(implementation, site.platform, site.target)
+    site.warn_of_fallback(reason)
+    backend = backend if math.prod(operand.shape) else None
+    site.report(
+        KernelReport(op, backend.name if backend else registry.REFERENCE, (), {"x": describe(operand), **config})
+    )
+    return backend
+
+
+def quantize(
+    backend: Backend | None,
+    x: jax.Array,
+    format: Format,
+    axis: int = -1,
+    rule: str | None = None,
+    tensor_scale: jax.Array | str | None = None,
+    seeds: jax.Array | None = None,
+    has_square_blocks: bool = False,
+) -> QuantizedArray:
+    """`x` has two axes or more. `tensor_scale` and `seeds` are as the reference takes them."""
+    spec, by_rows = SPECS[format], x if axis == -1 else exact.transpose(x)
+    spec = dataclasses.replace(spec, block_rows=spec.block_length(1)) if has_square_blocks else spec
+    rule, (*leading, rows, length) = rule or spec.scale.rules[0], by_rows.shape
+    if backend is None:
+        packed = reference_quantize.quantize(by_rows, spec, rule, tensor_scale, seeds)
+    else:
+        conversion = Conversion(spec, x.dtype, math.prod(leading), rows, length, is_transposed=axis == -2)
+        inputs = (x, tensor_scale if spec.scale is Scale.E4M3 else None, seeds)
+        packed = backend.quantize(conversion, rule, *_with_one_leading_axis(inputs, leading))
+        packed = jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), packed)
+    if has_square_blocks:
+        packed = packed._replace(scales=scales_by_row(packed.scales, spec.block_rows, rows))
+    return QuantizedArray._wrap(packed, format, length=length, axis=axis, dtype=x.dtype)
+
+
+def quantize_shard(
+    backend: Backend | None,
+    x: jax.Array,
+    format: Format,
+    across: tuple[MeshAxes, MeshAxes],
+    axis: int = -1,
+    tensor_scale: jax.Array | str | None = None,
+    **options: Any,
+) -> QuantizedArray:
+    """Its part of what `quantize` gives for the whole, whose rows and whose length go on `across` these mesh axes."""
+    spec, (row_axes, length_axes), by_rows = SPECS[format], across, x if axis == -1 else exact.transpose(x)
+    if spec.block is None and length_axes:
+        packed = _with_whole_rows_scales(backend, by_rows, format, length_axes, **options)
+        return QuantizedArray._wrap(packed, format, length=by_rows.shape[-1], axis=axis, dtype=x.dtype)
+    if spec.scale is Scale.E4M3 and not is_given(tensor_scale):
+        is_by_row = tensor_scale is not None
+        if spanned := length_axes if is_by_row else length_axes + row_axes:
+            tensor_scale = _shared_tensor_scale(by_rows, spec, is_by_row, spanned)
+    return quantize(backend, x, format, axis, tensor_scale=tensor_scale, **options)
+
+
+def _shared_tensor_scale(x: jax.Array, spec: Spec, is_by_row: bool, spanned: MeshAxes) -> jax.Array:
+    amax = reference_quantize.block_maxima(x, spec)
+    top = jnp.max(amax, axis=-1 if is_by_row else (-2, -1), keepdims=True, initial=0, where=amax < exact.INFINITY)
+    top = jnp.broadcast_to(lax.pmax(top, spanned), (*x.shape[:-1], 1))
+    return reference_quantize.choose_tensor_scale(top, spec.element, "row")
+
+
+def _with_whole_rows_scales(
+    backend: Backend | None, x: jax.Array, format: Format, spanned: MeshAxes, **options: Any
+) -> Packed:
+    """One more element, the whole row's largest, gives a shard that row's scale."""
+    bits = exact.to_bits(x)
+    top = lax.pmax((bits & exact.MAGNITUDE).max(axis=-1, keepdims=True), spanned)
+    extended = exact.from_bits(jnp.concatenate([bits, top], axis=-1))
+    data, scales, _ = quantize(backend, extended, format, **options).to_packed()
+    return Packed(data[..., :-1], scales, None)
+
+
+def dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+    """`q` has two axes or more. It saturates in its own dtype only, and overflows in another as a cast does."""
+    limit = float(jnp.finfo(dtype).max) if dtype == q.dtype else math.inf
+    if backend is None:
+        return reference_dequantize.dequantize(q, limit).astype(dtype)
+    *leading, rows, length = q._stored_shape
+    conversion = Conversion(SPECS[q.format], dtype, math.prod(leading), rows, length, is_transposed=q.axis == -2)
+    packed = lay_out(backend, q, None).to_packed()
+    return backend.dequantize(conversion, _with_one_leading_axis(packed, leading), limit).reshape(q.shape)
+
+
+def lay_out(
+    backend: Backend | None,
+    q: QuantizedArray,
+    layout: Layout | None,
+    counts: tuple[int, int] = (1, 1),
+    across: MeshAxes = (),
+) -> QuantizedArray:
+    """In `layout`, or packed for None. `counts` and `across` are `tiling.tile`'s."""
+    if layout == q._layout and counts == q._counts:
+        return q
+    packed = q._unprepared(backend.from_tiles if backend else tiling.from_tiles)
+    if layout is None:
+        return packed
+    return packed._prepared(layout, counts, backend.to_tiles if backend else tiling.to_tiles, across)
+
+
+def _with_one_leading_axis(tree: Any, leading: list[int]) -> Any:
+    def merged(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, str) else leaf.reshape(math.prod(leading), *leaf.shape[len(leading) :])
+
+    return jax.tree.map(merged, tree)

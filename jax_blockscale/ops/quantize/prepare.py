@@ -1,0 +1,128 @@
+"""`prepare` and `unprepare`."""
+
+import functools
+import math
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+from jax.sharding import NamedSharding, Sharding
+
+from jax_blockscale.array.bit_layouts import Layout
+from jax_blockscale.array.packed import packed_types
+from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.backends import registry
+from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.ops.core.primitive import Operation, Site, is_quantized
+from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.ops.quantize.api import conversion_axes
+from jax_blockscale.precision import Precision
+from jax_blockscale.sharding.axes import as_spec, mesh_axes
+from jax_blockscale.sharding.types import cuts_of, may_be_sharded, shard_counts
+
+Tree = TypeVar("Tree")
+
+
+def prepare(
+    q: QuantizedArray, *, input_format: Format | str | None = None, target: str | None = None
+) -> QuantizedArray:
+    """The same values in the layout that the kernels read. Lossless and idempotent.
+
+    Do it once, outside `jit`: `matmul` lays a weight out again on every call if it is unprepared, or prepared for
+    other tensor cores. Shard it first: each shard is then padded on its own.
+
+    Args:
+        q: a weight of at least two axes.
+        input_format: the format of the activations that it will meet; None for plain ones, and for
+            `precision="highest"`.
+        target: the implementation that will read it; by default that of the default device. It need not be present.
+    """
+    q = check_quantized(q)
+    if q.ndim < 2:
+        raise ValueError(f"q needs at least two axes to be prepared, but its shape is {q.shape}")
+    input_format = None if input_format is None else as_format(input_format, "input_format")
+    registry.check_known(target, "target")
+    if Precision.of(None) is Precision.HIGHEST:  # products will then expand their activations
+        input_format = None
+    reader = registry.BACKENDS.get(target) if target else registry.choose(None, registry.platform_of(None), None)[0]
+    layout = Layout.BF16 if reader is None else reader.layout(input_format, q.format)
+    return lay_out(q, layout, target if target == registry.REFERENCE else None)
+
+
+def unprepare(tree: Tree) -> Tree:
+    """Puts every `QuantizedArray` in `tree` back in the packed layout, with its original bytes and its sharding.
+
+    The tree may be abstract, as `jax.eval_shape` gives it and Orbax takes it to restore into.
+    """
+    return jax.tree.map(lambda node: _packed(node) if is_quantized(node) else node, tree, is_leaf=is_quantized)
+
+
+def _packed(q: QuantizedArray) -> QuantizedArray:
+    if not (q._is_prepared and isinstance(q._storage[0], jax.ShapeDtypeStruct)):
+        return q._as(None)
+    shape, sharding = q._stored_shape, sharding_of(q)
+    packed = QuantizedArray._wrap(
+        packed_types(SPECS[q.format], shape), q.format, length=shape[-1], axis=q.axis, dtype=q.dtype
+    )
+    if not isinstance(sharding, NamedSharding):
+        return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), packed)
+    # Padding lets tiles divide where the blocks do not. Such an axis is gathered.
+    cuts = [
+        cut if pieces % math.prod(sharding.mesh.shape[axis] for axis in cut) == 0 else ()
+        for cut, pieces in zip(mesh_axes(sharding.spec, q.ndim), packed._pieces, strict=True)
+    ]
+    leaves, tree = jax.tree.flatten(packed)
+    shardings = (sharding.update(spec=as_spec(own)) for own in packed._by_leaf(cuts))
+    return jax.tree.unflatten(tree, (leaf.update(sharding=own) for leaf, own in zip(leaves, shardings, strict=True)))
+
+
+def sharding_of(q: QuantizedArray) -> Sharding | None:
+    """The sharding of the array's own axes, read from that of its codes."""
+    codes = q._storage[0]
+    sharding = getattr(codes, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    cuts = mesh_axes(sharding.spec, codes.ndim)[: q.ndim]
+    return sharding.update(spec=as_spec(cuts if q.axis == -1 else (*cuts[:-2], cuts[-1], cuts[-2])))
+
+
+def lay_out(
+    q: QuantizedArray, layout: Layout | None, implementation: str | None = None, counts: tuple[int, int] | None = None
+) -> QuantizedArray:
+    """Pads each of `counts` parts of the rows and of their length on its own; by default, each shard."""
+    if layout == q._layout and counts in (None, q._counts):
+        return q
+    if layout is None and not may_be_sharded(q) and not any(cuts_of(jax.typeof(q._storage[0]))):
+        return q._unprepared()
+    return _bind(q, layout, (1, 1) if layout is None else counts or _shard_counts(q), implementation)
+
+
+def _shard_counts(q: QuantizedArray) -> tuple[int, int]:
+    """A cut inside a block does not count."""
+    shards, spec = shard_counts(q._storage[0])[q.ndim - 2 :], SPECS[q.format]
+    sides = zip(shards, q._counts, q._stored_shape[-2:], (spec.block_rows, spec.block or 1), strict=False)
+    rows, length = (max(count, own) if size % (count * block) == 0 else own for count, own, size, block in sides)
+    return rows, length
+
+
+@functools.partial(jax.jit, static_argnames=("layout", "counts", "implementation"))
+def _bind(q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None) -> Any:
+    counts = _result(q, layout, counts, implementation)._counts  # parts that need no padding are as one
+    return _prepare(lax.stop_gradient(q), layout=layout, counts=counts, implementation=implementation)
+
+
+def _result(q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None) -> Any:
+    types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), q)
+    return jax.eval_shape(lambda q: conversion_lowering.lay_out(None, q, layout, counts), types)
+
+
+def _implement(
+    q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None, site: Site
+) -> QuantizedArray:
+    shards, op = site.shards, "unprepare" if layout is None else "prepare"
+    backend = conversion_lowering.choose(op, q, implementation, site, tensor_cores=layout)
+    own = max(counts[0] // shards.count("rows"), 1), max(counts[1] // shards.count("length"), 1)
+    return conversion_lowering.lay_out(backend, q, layout, own, shards.axes("length"))
+
+
+_prepare = Operation("prepare", _result, _implement, conversion_axes)

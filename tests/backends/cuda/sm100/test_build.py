@@ -1,0 +1,170 @@
+"""The `sm100` kernels as they compile for a B200, and how products are routed to them."""
+
+import dataclasses
+import functools
+import itertools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_blockscale as jbs
+from backends.cuda.sm80.test_build import array
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.cuda import backend as nvidia
+from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda.sm100.backend import Sm100
+from jax_blockscale.backends.cuda.sm100.matmul import codegen as source
+from jax_blockscale.backends.cuda.sm100.matmul import heuristics as planning
+from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, Config, Formats
+from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
+from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem, Raggedness
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import Program
+from simulators.sm100 import sm100_simulator as sm100_simulation
+from support.gpu import kernel_variants
+from support.gpu.cards import CARDS
+from support.gpu.disassembly import disassemble
+from support.oracles import oracle
+
+pytestmark = pytest.mark.nvrtc
+
+B200 = Sm100.nominal_gpu
+build = functools.partial(kernel_variants.build, "sm100")
+
+
+def problem(pair, m=300, n=4096, k=2880, batch=1, split_k=None, **fields):
+    casting = EpilogueProblem(Program.cast(np.dtype(jnp.bfloat16)), (batch, m, n), batch_axes=(0,))
+    return MatmulProblem(*map(Format, pair), k, False, np.dtype(jnp.float32), casting, MatmulOptions(split_k), **fields)
+
+
+def product_kernel(product, config):
+    return source.kernels(product, planning.plan(product, config, B200.shared_bytes), B200)[1]
+
+
+def assert_compiles_to(mma, product, config):
+    cubin, log = compiler.build(product_kernel(product, config).source, "sm_100a")
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", log)) == {"0"}
+    assert "warning" not in log
+    pair = ".2CTA" * (config.blocks == 2)
+    expected = {mma.format(pair), f"UTCCP.T.S{pair}.4x32dp128bit", f"UTCBAR{pair and '.2CTA.MULTICAST'}"}
+    assert set(re.findall(r"\b(?:UTC[A-Z]*MMA|UTCCP|UTCBAR|[HQO]G?MMA)\S*", disassemble(cubin))) == expected
+
+
+KINDS = [(("mxfp8", "mxfp4"), "UTCQMMA{}"), (("mxfp4",) * 2, "UTCOMMA{}"), (("nvfp4",) * 2, "UTCOMMA{}.4X")]
+SCHEDULES = [{}, {"ragged": Raggedness(8, 8, 1)}, {"is_segmented": True}]
+
+
+@pytest.mark.parametrize(("pair", "mma"), KINDS, ids=["mxf8f6f4", "mxf4", "mxf4nvf4"])
+def test_every_variant_has_its_instruction_and_no_spills(pair, mma):
+    for product in (problem(pair, **schedule) for schedule in SCHEDULES):
+        for shape in planning.shapes(Formats.of(product), bool(product.ragged), product.is_segmented):
+            assert_compiles_to(mma, product, shape)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("pair", oracle.SCALED_PAIRS, ids="-".join)
+def test_every_pair_with_a_split_sum(pair):
+    mma = next((mma for own, mma in KINDS if own == pair), "UTCQMMA{}")
+    shapes = planning.shapes(Formats.of(problem(pair)))
+    shape = shapes[oracle.SCALED_PAIRS.index(pair) % len(shapes)]
+    assert_compiles_to(mma, problem(pair), dataclasses.replace(shape, split_k=2))
+
+
+def test_whole_calls_with_heavy_epilogues():
+    def layer(x, w, experts, sizes, residual):
+        return (
+            jbs.matmul(x, w, epilogue=lambda y: (jax.nn.gelu(y) + residual, jbs.swiglu(y)), out_format="mxfp4"),
+            jbs.ragged_dot(residual, experts, sizes, input_format="nvfp4", split_k=2, epilogue=jbs.swiglu),
+        )
+
+    weights = array(2880, 4096, format="mxfp6", axis=-2), array(8, 4096, 512, format="nvfp4", axis=-2)
+    reports, spilled = build(
+        layer, array(2048, 2880, format="mxfp8"), *weights, array(8, dtype=jnp.int32), array(2048, 4096)
+    )
+    products = [report for report in reports if report.op != "quantize"]
+    assert [(report.config["tensor_cores"], report.outside) for report in products] == [
+        ("mxf8f6f4", ()),
+        ("mxf4nvf4", ()),
+    ]
+    assert spilled == 0
+
+
+def test_a_plan_of_more_than_512_columns_does_not_compile():
+    product, config = problem(("nvfp4", "nvfp4")), Config(192, channel_groups=2, depth=4, stages=3)
+    assert config.columns(Formats.of(product)) == 528
+    plan = planning.plan(product, config, B200.shared_bytes)
+    assert plan.config.stages == 2
+    forced = dataclasses.replace(plan, config=config, shared_bytes=config.shared_bytes(Formats.of(product), 0))
+    with pytest.raises(RuntimeError, match="more than tensor memory's 512 columns"):
+        compiler.build(source.kernels(product, forced, B200)[1].source, "sm_100a")
+
+
+def test_every_size_has_a_kernel_that_fits(rng):
+    for turn, pair in enumerate(oracle.SCALED_PAIRS * 4):
+        *mnk, groups = (2 ** rng.uniform(0, 15, 4)).astype(int).tolist()
+        for schedule in {}, {"ragged": Raggedness(groups, groups, 1)}, {"batch": groups, "is_segmented": True}:
+            product = problem(pair, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, **schedule)
+            plan = planning.plan(product, planning.choose(product, B200), B200.shared_bytes)
+            assert plan.shared_bytes <= B200.shared_bytes
+            assert plan.config.columns(Formats.of(product)) <= COLUMNS
+            assert plan.config.stages >= 4
+            assert product.options.split_k in (None, plan.config.split_k)
+
+
+def test_it_takes_the_pairs_that_its_tensor_cores_scale():
+    pairs = itertools.product(Format, repeat=2)
+    assert {pair for pair in pairs if Sm100().takes_quantized(*pair)} == set(oracle.SCALED_PAIRS)
+
+
+def test_all_else_is_borrowed_from_sm80_and_says_so(monkeypatch):
+    def layer(x, w, query):
+        return (
+            jbs.matmul(x, w),
+            jbs.matmul(x, w, input_format="fp8_1x128"),
+            jbs.matmul(x, w, input_format="mxfp4", precision="highest"),
+            jbs.dot_product_attention(query, query, query),
+            jbs.matmul(x, w, input_format="mxfp4"),
+        )
+
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
+    arguments = array(16, 256), array(256, 128, format="mxfp4", axis=-2), array(1, 256, 2, 64)
+    reports = [report for report in jbs.explain(layer, *arguments, target="sm100") if report.op != "quantize"]
+    assert {report.implementation for report in reports} == {"sm100"}
+    assert [report.config.get("borrowed_from") for report in reports] == [*["sm80"] * 4, None]
+
+
+@pytest.mark.thorough
+def test_borrowed_kernels_compile():
+    def layer(x, w, query):
+        return jbs.matmul(x, w, split_k=2), jbs.dot_product_attention(query, query, query, is_causal=True)
+
+    assert build(layer, array(16, 2880), array(2880, 4096, format="mxfp4", axis=-2), array(1, 2048, 8, 64))[1] == 0
+
+
+def test_a_prepared_weight_is_read_as_it_is(monkeypatch):
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
+    w = jax.eval_shape(
+        functools.partial(jbs.prepare, input_format="mxfp8", target="sm100"), array(256, 128, format="mxfp4", axis=-2)
+    )
+    (report,) = jbs.explain(jbs.matmul, array(16, 256, format="mxfp8"), w, target="sm100")
+    assert report.config["prepared"]
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
+def test_it_runs_only_when_named_and_only_on_its_card(card, monkeypatch):
+    monkeypatch.setattr(nvidia, "local_gpu", lambda: card)
+    assert registry.choose(None, "cuda", None)[0].name == "sm80"
+    if card.name == "B200":
+        assert registry.choose("sm100", "cuda", None)[0].name == "sm100"
+    else:
+        with pytest.raises(ValueError, match=f"{card.name} does not have compute capability 10.0"):
+            registry.choose("sm100", "cuda", None)
+
+
+@pytest.mark.thorough
+def test_the_model_compiles_for_hopper():
+    kernel = sm100_simulation.watched(product_kernel(problem(("mxfp8", "mxfp4")), Config(128, channel_groups=2)))
+    assert "UTMALDG" in disassemble(compiler.build(sm100_simulation.OnHopper().source(kernel), "sm_90a").cubin)

@@ -1,0 +1,164 @@
+"""Compiles the gfx950 kernels for the card, and reads their machine code."""
+
+import dataclasses
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.backends import native
+from jax_blockscale.backends.rocm import compiler
+from jax_blockscale.backends.rocm.matmul import config
+from jax_blockscale.backends.rocm.matmul.operands import SCALED_FORMATS, Pair
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.operations import ELEMENTWISE
+from support.gpu import amd_tools
+from support.gpu.kernel_variants import forced, forced_ragged
+
+pytestmark = pytest.mark.gfx950(simulated=False)
+
+FIELD_VALUES = {"mxfp8_e4m3": 0, "mxfp8_e5m2": 1, "mxfp6_e2m3": 2, "mxfp6_e3m2": 3, "mxfp4": 4}  # of CBSZ and BLGP
+
+
+@pytest.fixture
+def build(monkeypatch):
+    """Gives the disassembly of each of a function's kernels."""
+
+    def build(function, *arguments):
+        kernels = []
+        monkeypatch.setattr(compiler, "unavailable", lambda: None)
+        monkeypatch.setattr(compiler, "code_object", lambda text: kernels.append(amd_tools.checked(text)) or b"")
+        assert {report.implementation for report in jbs.explain(function, *arguments, target="gfx950")} == {"gfx950"}
+        return kernels
+
+    return build
+
+
+def plain(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+@functools.cache
+def quantized(format, *shape, axis=-2):
+    return jax.eval_shape(lambda x: jbs.quantize(x, format, axis=axis), plain(*shape))
+
+
+def name(value):
+    return f"{value.tokens}x{value.channels}" if isinstance(value, config.Config) else str(value)
+
+
+SCALED = [(x, w, shape) for x in SCALED_FORMATS for w in SCALED_FORMATS for shape in config.shapes(Pair(x, w))]
+DECODING = [
+    (terms, w, shape)
+    for w in sorted(set(Format) - {Format.FP8_128X128, Format.FP8_ROW})  # those have the source of fp8_1x128
+    for terms in (1, 2)
+    for shape in config.shapes(Pair(None, w, terms))
+]
+
+
+def mfmas(kernel):
+    return set(re.findall(r"v_mfma\w+", kernel))
+
+
+def assert_copies_stay_in_flight(kernel, shape):
+    """The loop's only wait for global memory is the pipeline's own."""
+    before, loop, *_ = kernel.split("s_barrier")
+    copies = len(re.findall("global_load_lds", before)) // (shape.stages - 1)
+    assert copies > 0
+    assert re.findall(r"vmcnt\((\d+)\)", before)[-1] == str(copies * (shape.stages - 2))
+    assert "vmcnt" not in loop[: loop.rindex("v_mfma")]
+    assert "vmcnt(0)" in loop
+
+
+@pytest.mark.parametrize(("x_format", "format", "shape"), SCALED, ids=name)
+def test_scaled_products(build, x_format, format, shape):
+    x, w = quantized(x_format, 300, 512, axis=-1), quantized(format, 512, 512)
+    (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, w)
+    assert mfmas(kernel) == {f"v_mfma_scale_f32_{shape.mma}x{shape.mma}x{2048 // shape.mma}_f8f6f4"}
+    assert_copies_stay_in_flight(kernel, shape)
+
+    lines = re.findall(r"v_mfma.*", kernel)
+    for field, expected in (("cbsz", format), ("blgp", x_format)):
+        assert {int((re.findall(rf"{field}:(\d)", line) or [0])[0]) for line in lines} == {FIELD_VALUES[expected]}
+    scale_bytes = {"op_sel_hi:[0,0,0]"} | ({"op_sel_hi:[1,1,0]"} if shape.mma == 32 else set())
+    assert set(re.findall(r"op_sel\S+", "\n".join(lines))) == scale_bytes
+
+
+@pytest.mark.parametrize(("terms", "format", "shape"), DECODING, ids=name)
+def test_decoding_products(build, terms, format, shape):
+    x = plain(300, 512, dtype=jnp.bfloat16 if terms == 1 else jnp.float32)
+    (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, quantized(format, 512, 512))
+    assert mfmas(kernel) == {f"v_mfma_f32_{shape.mma}x{shape.mma}x{512 // shape.mma}_bf16"}
+    assert_copies_stay_in_flight(kernel, shape)
+
+
+@pytest.mark.parametrize("split_k", [1, 4])
+def test_a_ragged_product_with_a_long_epilogue_in_the_largest_tile(build, split_k):
+    shape = dataclasses.replace(config.shapes(Pair(Format.MXFP8, Format.MXFP8))[-1], split_k=split_k)
+
+    def layer(x, w, sizes, bias, residual):
+        def epilogue(y):
+            return jbs.geglu(y + residual)
+
+        return forced_ragged(shape, x, w, sizes, bias, epilogue, out_format="mxfp4", backend="gfx950")
+
+    x, w = quantized("mxfp8", 300, 512, axis=-1), quantized("mxfp8", 4, 512, 512)
+    kernels = build(layer, x, w, plain(4, dtype=jnp.int32), plain(4, 512), plain(300, 512))
+    assert [bool(mfmas(kernel)) for kernel in kernels] == ([True] if split_k == 1 else [True, False])
+    assert not any("atomic" in kernel for kernel in kernels)
+
+
+ATTENTION_MFMAS = {
+    "bfloat16": {"v_mfma_f32_16x16x32_bf16"},
+    "float16": {"v_mfma_f32_16x16x32_f16"},
+    "float32": {"v_mfma_f32_16x16x32_bf16"},
+    "fp8": {"v_mfma_i32_16x16x64_i8", "v_mfma_f32_16x16x128_f8f6f4"},
+}
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.parametrize("queries", [1, 16, 300])
+@pytest.mark.parametrize("kind", ATTENTION_MFMAS)
+def test_attention(build, kind, queries, size):
+    dtype, compute = ("bfloat16", "fp8") if kind == "fp8" else (kind, None)
+    query, key = plain(1, queries, 2, size, dtype=dtype), plain(1, 300, 1, size, dtype=dtype)
+    attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
+    kernel, *redoing = build(attend, query, key, key)
+    assert mfmas(kernel) == ATTENTION_MFMAS[kind]
+    assert [*map(mfmas, redoing)] == [ATTENTION_MFMAS["bfloat16"]] * (kind == "fp8")
+    assert all("vmcnt(0)" in part for part in kernel.split("s_barrier")[:-1])
+    # On its way through LDS, P takes one more for its largest logit and one for each term.
+    assert kernel.count("s_barrier") == (2 if queries == 300 else 5 if kind == "float32" else 4)
+
+
+def test_the_portable_kernels(build):
+    def layer(x, gate_up, down, ids, weights):
+        return jbs.dequantize(jbs.quantize(jbs.moe(x, gate_up, down, ids, weights), "mxfp4", axis=0))
+
+    w = quantized("mxfp4", 4, 128, 256), quantized("mxfp4", 4, 128, 128)
+    kernels = build(layer, plain(9, 128), *w, plain(9, 2, dtype=jnp.int32), plain(9, 2))
+    names = [re.search(r"<jbs_([a-z]+)", kernel)[1] for kernel in kernels]
+    assert names == ["dispatch", "ragged", "ragged", "combine", "quantize", "dequantize"]
+
+
+def test_hiprtc_has_every_function_that_an_epilogue_can_call(build):
+    functions = {name: each.function for name, each in ELEMENTWISE.items() if each.source == f"{name}f({{all}})"}
+    assert len(functions) > 20
+
+    def epilogue(y):
+        terms = (function(*[y] * (1 + (name in ("pow", "atan2")))) for name, function in functions.items())
+        return sum(terms) + jnp.round(y) % y
+
+    assert len(build(functools.partial(jbs.apply_epilogue, epilogue), plain(8, 1, dtype=jnp.float32))) == 1
+
+
+def test_it_lowers_for_rocm(monkeypatch):
+    monkeypatch.setattr(compiler, "unavailable", lambda: None)
+    monkeypatch.setattr(compiler, "code_object", lambda _: b"code")
+    traced = jax.jit(functools.partial(jbs.matmul, implementation="gfx950")).trace(
+        plain(3, 128), quantized("mxfp4", 128, 8)
+    )
+    assert native.ROCM_LAUNCH in traced.lower(lowering_platforms=("rocm",)).as_text()

@@ -1,0 +1,203 @@
+"""Each gfx950 kernel on the model, against float64; and the faults that the model must notice."""
+
+import ctypes
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.gpu.launch import Kernel, Parameters
+from jax_blockscale.backends.rocm import compiler
+from jax_blockscale.backends.rocm.matmul import config
+from jax_blockscale.backends.rocm.matmul.operands import SCALED_FORMATS, Pair
+from jax_blockscale.formats import Format
+from simulators.gfx950 import gfx950_simulator as gfx950_simulation
+from support.generators.epilogue_cases import assert_close, gelu
+from support.gpu.kernel_variants import forced
+from support.oracles import attention_oracle, oracle
+from support.oracles.attention_oracle import Attention, normal
+
+pytestmark = pytest.mark.gfx950
+
+# Past one tile each way in the largest shape, and once round the longest ring. FP6 rows need padding.
+TOKENS, CHANNELS, DEPTH = 131, 259, 600
+
+
+@functools.cache
+def operands(x_format, format, tokens=TOKENS):
+    rng = np.random.default_rng(0)
+    x = oracle.random_quantized(rng, x_format, (tokens, DEPTH)) if x_format else normal(rng, tokens, DEPTH)
+    w = oracle.random_quantized(rng, format, (DEPTH, CHANNELS), axis=-2)
+    return x, w, oracle.Product(x, w)
+
+
+def shape_of(x_format, format, index, **changes):
+    return dataclasses.replace(config.shapes(Pair(x_format and Format(x_format), Format(format)))[index], **changes)
+
+
+def check_product(x_format, format, shape):
+    x, w, expected = operands(x_format, format, shape.tokens + 3)
+    expected.assert_is(forced(shape, x, w, out_dtype=jnp.float32, backend="gfx950"))
+
+
+@pytest.mark.parametrize(
+    ("x_format", "format", "index"),
+    [
+        # CI has each format on each side, and each shape.
+        pytest.param(x, w, index, marks=[pytest.mark.thorough] * ((j, index) != ((i + 2) % 5, i % 4)))
+        for i, x in enumerate(map(str, SCALED_FORMATS))
+        for j, w in enumerate(map(str, SCALED_FORMATS))
+        for index in range(len(config.SHAPES))
+    ],
+)
+def test_scaled_products(x_format, format, index):
+    check_product(x_format, format, shape_of(x_format, format, index))
+
+
+@pytest.mark.parametrize(
+    ("format", "index"),
+    [
+        pytest.param(format, index, marks=[pytest.mark.thorough] * (i % 6 != 2 + index * 3))
+        for i, format in enumerate(oracle.FORMATS)
+        for index in range(2)
+    ],
+)
+def test_decoding_products(format, index):
+    check_product(None, format, shape_of(None, format, index))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        config.Config(32, 64, 32, 32, mma=32, stages=6, split_k=2),
+        pytest.param(config.Config(48, 32, 48, 32, mma=16, stages=2), marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+def test_other_tiles(shape):
+    check_product("mxfp8_e4m3", "mxfp6_e3m2", shape)
+
+
+@pytest.mark.parametrize(
+    ("index", "split_k"),
+    [
+        pytest.param(index, split_k, marks=[pytest.mark.thorough] * ((index, split_k) != (3, 3)))
+        for index in range(len(config.SHAPES))
+        for split_k in (1, 3, 7)
+    ],
+)
+def test_epilogues_whether_or_not_k_is_split(rng, index, split_k):
+    x, w, product = operands("mxfp4", "mxfp4")
+    bias, residual = normal(rng, CHANNELS), normal(rng, TOKENS, CHANNELS)
+    shape = shape_of("mxfp4", "mxfp4", index, split_k=split_k)
+    run = functools.partial(forced, shape, x, w, bias, lambda y: jax.nn.gelu(y) + residual, backend="gfx950")
+    result = run(out_dtype=jnp.float32)
+    # Sums of these few bits are exact.
+    assert_close(result, gelu(product.exact + oracle.values(bias)) + oracle.values(residual))
+    oracle.assert_same_bytes(run(out_dtype=jnp.float32, out_format="mxfp6"), jbs.quantize(result, "mxfp6"))
+
+
+def check_attention(queries, compute):
+    operands = attention_oracle.qkv(np.random.default_rng(0), 1, queries, 150, 2, 1, 64)
+    attend = functools.partial(jbs.dot_product_attention, compute=compute, implementation="gfx950")
+    precision = attention_oracle.EIGHT_BITS if compute else attention_oracle.BFLOAT16
+    Attention.of(*operands).check(attend(*operands), precision)
+    return jbs.explain(attend, *operands)[0].config
+
+
+@pytest.mark.parametrize("compute", [None, "fp8"])
+@pytest.mark.parametrize(("queries", "rows", "place"), [(5, 16, "lds"), (13, 32, "lds"), (37, 64, "registers")])
+def test_probabilities_in_registers_and_in_lds(queries, rows, place, compute):
+    assert check_attention(queries, compute).items() >= {"rows": rows, "probabilities": place}.items()
+
+
+def scaled(index=1):
+    check_product("mxfp6_e2m3", "mxfp8_e5m2", shape_of("mxfp6_e2m3", "mxfp8_e5m2", index))
+
+
+def decoding():
+    check_product(None, "mxfp6_e3m2", shape_of(None, "mxfp6_e3m2", 0))
+
+
+def attention():
+    check_attention(5, None)
+
+
+FAULTS = {
+    "a scale's index": (scaled, "matmul/scaled.cuh", ">> 8 * Mma::group()", ">> 8 * (Mma::group() ^ 1)"),
+    "OP_SEL": (scaled, "instructions.cuh", "kByte, b_scales", "0, b_scales"),
+    "CBSZ": (scaled, "instructions.cuh", "kE4M3, kE5M2,", "kE5M2, kE4M3,"),
+    "BLGP": (scaled, "instructions.cuh", "kE2M3, kE3M2,", "kE3M2, kE2M3,"),
+    "FP8's halves": (scaled, "matmul/scaled.cuh", "Mma::group(), Mma::kGroups)", "2 * Mma::group(), 1)"),
+    "vmcnt": (scaled, "matmul/pipeline.cuh", "* kCopies>", "* kCopies + 1>"),
+    "the stage to refill": (scaled, "matmul/pipeline.cuh", "empty = full,", "empty = (full + 1) % kStages,"),
+    "a decoder's scale": (decoding, "matmul/decoding.cuh", ">> k / 32 * 8", ">> k / 64 * 8"),
+    "P's barrier": (attention, "attention/probabilities.cuh", "barrier();\n    return lds_", "return lds_"),
+    "the order of keys": (attention, "attention/flash.cuh", "key_of(mma, Mma::line()))", "16 * mma + Mma::line())"),
+}
+
+
+@pytest.mark.parametrize("check", [scaled, decoding])
+def test_the_kernels_that_are_broken_below_are_right(check):
+    check()
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_model_notices(monkeypatch, fault):
+    check, header, right, wrong = FAULTS[fault]
+    headers, path = compiler.headers(), f"gfx950/{header}"
+    assert right in headers[path]
+    monkeypatch.setattr(compiler, "headers", lambda: headers | {path: headers[path].replace(right, wrong)})
+    with gfx950_simulation.lowering_anew(), pytest.raises(AssertionError, match=r"\d+ of \d+ (are )?wrong"):
+        check()
+
+
+def launch(body, blocks=1, operand=(64,)):
+    parameters = Parameters()
+    parameters.operand(numbers := jax.ShapeDtypeStruct((64,), jnp.int32))
+    parameters.result(numbers), parameters.scalars("int", [7])
+    kernel = Kernel("jbs_test", ["common/util/numerics.cuh"], body, blocks, 64, parameters)
+    return np.asarray(registry.BACKENDS["gfx950"].launch(kernel, jnp.ones(operand, jnp.int32))[0])
+
+
+class TestLauncher:
+    SUM = "result0[threadIdx.x] = operand0[threadIdx.x] + scalars.member0;"
+
+    def test_a_kernel_is_loaded_once_for_each_device(self, monkeypatch):
+        device, loads = ctypes.c_ssize_t, ctypes.c_int
+        device, loads = (
+            device.in_dll(gfx950_simulation.runtime(), "stream_device"),
+            loads.in_dll(gfx950_simulation.runtime(), "modules_loaded"),
+        )
+        before, counts = loads.value, []
+        for number in (5, 5, 6, 5):
+            monkeypatch.setattr(device, "value", number)
+            assert (launch(self.SUM) == 8).all()
+            counts.append(loads.value - before)
+        assert counts == [1, 1, 2, 2]
+
+    def test_a_buffer_of_another_size_is_refused(self):
+        with pytest.raises(Exception, match="buffer 0 has 252 bytes, but the kernel was planned for 256"):
+            launch(self.SUM, operand=(63,))
+
+    def test_too_many_threads_are_refused(self):
+        with pytest.raises(ValueError, match="takes up to 4294967295 threads"):
+            launch(self.SUM, blocks=2**26)
+
+    def test_a_failure_to_load_is_reported(self, monkeypatch, tmp_path):
+        monkeypatch.setattr(compiler, "code_object", lambda _: bytes(tmp_path / "missing"))
+        with pytest.raises(Exception, match=r"could not load jbs_test on this GPU: .*missing"):
+            launch(self.SUM)
+
+    def test_a_failure_to_launch_is_reported(self):
+        with pytest.raises(Exception, match="could not launch jbs_test: the whole wave must reach"):
+            launch("if (threadIdx.x < 32) __builtin_amdgcn_s_barrier();")
+
+    def test_the_model_notices_a_stray_write(self):
+        with pytest.raises(Exception, match="wrote outside its buffers"):
+            launch("result0[-1] = 0;")

@@ -1,0 +1,161 @@
+"""A damaged checkpoint gives its own weights or an error that says where, and takes little memory to find out."""
+
+import contextlib
+import json
+import os
+import tracemalloc
+
+import gguf
+import jax
+import numpy as np
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.cli.main import main
+from support import checkpoint_files as files
+from support.generators import mutations
+from support.oracles import oracle
+
+MUTATIONS = int(os.environ.get("JBS_TEST_MUTATIONS", "25"))  # for each seed
+SEEDS = pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in (1, 2, 3))])
+FOREIGN = ["compressed_tensors_nvfp4", "fp8_block", "gpt_oss", "modelopt_nvfp4", "quark_mxfp6_e3m2"]
+MANIFEST = "jax_blockscale.quantized"
+
+
+@contextlib.contextmanager
+def little_memory():
+    tracemalloc.start()
+    try:
+        yield
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+def small(fixture, tmp_path):
+    """One quantized layer, and a plain tensor."""
+    folder, tensors = files.copy(fixture, tmp_path), files.read(files.FIXTURES / fixture)
+    kept = "model.norm.", "model.layers.0.mlp.up_proj.", "model.layers.0.mlp.experts.down_proj"
+    return files.write(folder, {name: x for name, x in tensors.items() if name.startswith(kept)})
+
+
+def stored_bytes(tensor):
+    """A tensor scale may be a value in the header, whose damage shows no more than that of an element would."""
+    leaves = tensor.to_packed()[:2] if isinstance(tensor, jbs.QuantizedArray) else [tensor]
+    return [np.asarray(leaf).tobytes() for leaf in leaves]
+
+
+def survives(path, mutate, seed, capsys, is_right=None):
+    """By default, what has kept its name and shape must have kept its bytes."""
+    folder, original, rng = path.parent, path.read_bytes(), np.random.default_rng(seed)
+    expected, refusals = jbs.load(folder), 0
+    for number in range(MUTATIONS):
+        path.write_bytes(mutate(rng, original))
+        try:
+            with little_memory():
+                loaded = jbs.load(folder)
+        except (ValueError, FileNotFoundError) as error:
+            assert type(error) in (ValueError, FileNotFoundError)  # noqa: PT017
+            assert any(word in str(error) for word in (folder.name, "config", "proj", "weight", "scale", "blocks"))  # noqa: PT017
+            loaded, refusals = {}, refusals + 1
+        for name, tensor in loaded.items():
+            if isinstance(tensor, jbs.QuantizedArray):
+                assert oracle.values(tensor).shape == tensor.shape
+            if name in expected and (type(tensor), tensor.shape) == (type(expected[name]), expected[name].shape):
+                assert stored_bytes(tensor) == stored_bytes(expected[name]), (number, name)
+            if is_right:
+                is_right(tensor, expected[name])
+        status = main(["inspect", str(folder)])
+        assert capsys.readouterr().err.count("\n") == status <= (not loaded)
+    assert refusals
+
+
+def is_same(tensor, expected):
+    np.testing.assert_array_equal(oracle.values(tensor), oracle.values(expected), strict=True)
+
+
+def of_text(*within):
+    def mutate(rng, contents):
+        if rng.random() < 0.2:
+            return mutations.of_bytes(rng, contents)
+        return mutations.of_json(rng, contents, within).encode()
+
+    return mutate
+
+
+def of_header(edit):
+    def mutate(rng, contents):
+        end = 8 + int.from_bytes(contents[:8], "little")
+        if rng.random() < 0.3:
+            return mutations.of_bytes(rng, contents, end)
+        header = edit(rng, contents[8:end]).encode()
+        return len(header).to_bytes(8, "little") + header + contents[end:]
+
+    return mutate
+
+
+@SEEDS
+@pytest.mark.parametrize("fixture", FOREIGN)
+def test_a_safetensors_header(tmp_path, capsys, fixture, seed):
+    survives(small(fixture, tmp_path) / "model.safetensors", of_header(mutations.of_json), seed, capsys)
+
+
+@SEEDS
+@pytest.mark.parametrize("fixture", FOREIGN)
+def test_a_config(tmp_path, capsys, fixture, seed):
+    survives(small(fixture, tmp_path) / "config.json", of_text("quantization_config"), seed, capsys, is_same)
+
+
+@SEEDS
+def test_modelopts_own_config(tmp_path, capsys, seed):
+    (small("modelopt_nvfp4", tmp_path) / "config.json").unlink()
+    survives(tmp_path / "modelopt_nvfp4" / "hf_quant_config.json", of_text(), seed, capsys, is_same)
+
+
+@SEEDS
+def test_an_index(tmp_path, capsys, seed):
+    folder = small("compressed_tensors_nvfp4", tmp_path)
+    files.write_shards(folder, files.read(folder))
+    (folder / "model.safetensors").unlink()
+    survives(folder / "model.safetensors.index.json", of_text(), seed, capsys, is_same)
+
+
+@SEEDS
+def test_our_manifest(rng, tmp_path, capsys, seed):
+    shapes = {"nvfp4": (3, 32), "mxfp4": (2, 3, 32), "fp8_row": (2, 5), "fp8_128x128": (3, 7), "mxfp6_e2m3": (9,)}
+    tensors = {f"{format}.weight": oracle.random_quantized(rng, format, shape) for format, shape in shapes.items()}
+    tensors["single.weight"] = jbs.from_packed(*tensors["nvfp4.weight"].to_packed()[:2], "nvfp4", tensor_scale=0.3)
+    jbs.save(tmp_path, jax.device_get(tensors) | {"plain": np.ones(3, np.float32)})
+
+    def edit(rng, text):
+        if rng.random() < 0.2:
+            return mutations.of_json(rng, text, ["__metadata__"])
+        metadata = (header := json.loads(text))["__metadata__"]
+        metadata[MANIFEST] = mutations.of_json(rng, metadata[MANIFEST])
+        return json.dumps(header)
+
+    survives(tmp_path / "model.safetensors", of_header(edit), seed, capsys)
+
+
+@SEEDS
+@pytest.mark.parametrize("part", ["metadata", "tensors"])
+def test_a_gguf_header(rng, tmp_path, capsys, part, seed):
+    tensors = {
+        "a.weight": (rng.integers(128, size=(4, 34), dtype=np.uint8), "MXFP4"),
+        "b.weight": (rng.integers(127, size=(2, 2, 36), dtype=np.uint8), "NVFP4"),
+        "b.scale": np.float32([2, 3]),
+        "c.weight": (rng.integers(128, size=(3, 8), dtype=np.uint8), "BF16"),
+        "d.weight": rng.standard_normal(50_000, np.float32),
+    }
+    metadata = {"general.alignment": 32, "tokens": ["a", "bc"], "kinds": [1, 2], "nested": [[1], [2]]}
+    path = files.write_gguf(tmp_path / "model.gguf", tensors, metadata if part == "metadata" else {})
+    listed = gguf.GGUFReader(path).tensors
+    end = listed[0].field.offset if part == "metadata" else listed[-1].field.offset + 40
+    survives(path, lambda rng, contents: mutations.of_bytes(rng, contents, end), seed, capsys)
+
+
+def test_a_gguf_array_that_claims_the_rest_of_the_file(tmp_path):
+    path = files.write_gguf(tmp_path / "model.gguf", {"w": np.ones(10**5, np.float32)}, {"kinds": [1, 2]})
+    gguf.GGUFReader(path, "r+").fields["kinds"].parts[4][0] = 10**5
+    with little_memory(), pytest.raises(ValueError, match=r"model\.gguf: its header"):
+        jbs.load(path)

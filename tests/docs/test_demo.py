@@ -1,0 +1,89 @@
+"""The main job: a real model on packed weights, on the GPU where there is one."""
+
+import os
+import re
+import subprocess
+import sys
+
+import demo
+import llama
+import numpy as np
+import pytest
+from config import file_of
+
+from support import doc_pages as pages
+from support.paths import FIXTURES
+
+TOKENS = np.load(FIXTURES / "smollm2_tokens.npy")
+FILES = ("config.json", "model.safetensors", "tokenizer.json")
+
+
+def run_demo(*arguments, **environment):
+    command = [sys.executable, demo.__file__, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def source():
+    """The model's folder. Its files are asked for by name, since some mirrors of the hub cannot list a commit."""
+    try:
+        paths = [file_of(demo.DEFAULT_MODEL, name) for name in FILES]
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"cannot download {demo.DEFAULT_MODEL}: {error!r}")
+    return paths[0].parent
+
+
+@pytest.mark.model
+@pytest.mark.thorough
+@pytest.mark.parametrize(("format", "torchao"), [("nvfp4", 13.79), (None, 11.62), ("mxfp8", 11.83), ("mxfp4", 17.24)])
+def test_perplexity_agrees_with_torchao(source, format, torchao):
+    assert llama.load(source, format=format).perplexity(TOKENS) == pytest.approx(torchao, rel=0.015)
+
+
+@pytest.mark.model
+@pytest.mark.thorough
+def test_perplexity_with_eight_bit_attention(source):
+    model = llama.load(source)
+    exact = model.perplexity(TOKENS[:2])
+    model.set_attributes(compute="fp8")
+    rounded = model.perplexity(TOKENS[:2])
+    assert rounded != exact
+    assert rounded < 1.02 * exact
+
+
+@pytest.mark.model
+def test_the_demo_answers_and_reports(source):
+    result = run_demo(source, "--prompt", "What is the capital of France?", "--tokens", 12, "--sequences", 1)
+    assert result.returncode == 0, result.stderr
+    assert "Paris" in result.stdout
+    assert re.search(r"212\.3 MB +61\.0 MB \(71% saved\)", result.stdout)
+    assert re.search(r"Perplexity +\d+\.\d\d +\d+\.\d\d", result.stdout)
+    assert re.search(r"Kernel: (cpu|sm80|sm90) \(120 matmuls", result.stdout)
+
+
+def test_without_a_network_it_says_so_and_runs_the_built_in_example(tmp_path):
+    result = run_demo(HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path))
+    assert result.returncode == 0, result.stderr
+    assert "Could not download" in result.stdout
+    assert re.search(r"Error of the output +- +9\.\d%", result.stdout)
+
+
+def test_a_folder_that_holds_no_usable_model(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    result = run_demo(tmp_path)
+    assert result.returncode == 1
+    assert "model_type='gpt2'" in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+@pytest.mark.model
+@pytest.mark.thorough
+@pytest.mark.parametrize("page", [page for page in pages.PAGES if pages.examples(page, on_real_model=True)])
+def test_the_pages_generate_text(source, page, tmp_path, monkeypatch, capsys):
+    (folder := tmp_path / pages.REAL_MODEL).parent.mkdir()
+    folder.symlink_to(source)
+    monkeypatch.chdir(tmp_path)  # where the hub id names a folder
+    pages.run(page, on_real_model=True)
+    assert "Paris" in capsys.readouterr().out

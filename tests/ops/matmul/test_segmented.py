@@ -1,0 +1,121 @@
+"""Products over ranges of K, which are the weight gradients of ragged products."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.core.primitive import Site
+from jax_blockscale.ops.matmul import lowering as matmul_lowering
+from jax_blockscale.ops.matmul.operands_k_grouped import SegmentedCall
+from support.gpu.kernel_variants import GPU_BACKENDS, name
+from support.gpu.sm90_variants import Pair
+from support.oracles import oracle
+
+pytestmark = pytest.mark.every_level
+
+FORMATS = ["mxfp8_e4m3", "fp8_1x128", "nvfp4", "mxfp4"]
+# Empty segments at both ends and between; one longer than a CPU's panel; and some of K in none.
+DEPTH, BOUNDS = 1792, (128, 128, 256, 1408, 1408, 1664, 1664)
+
+
+@functools.partial(jax.jit, static_argnames=("implementation", "dtype", "input_format", "config"))
+def segmented(x, w, bounds, implementation, dtype=jnp.float32, input_format=None, config=None):
+    options = MatmulOptions(None, implementation, config, input_format and Format(input_format))
+    site = Site(registry.platform_of(implementation) if implementation in registry.BACKENDS else "cpu")
+    call = SegmentedCall(x, w, None, options, jnp.asarray(bounds, jnp.int32))
+    (result,) = matmul_lowering.implement(call, (), Program.cast(np.dtype(dtype)), site)
+    return result
+
+
+class SegmentedProduct(oracle.Product):
+    """On FP8 tensor cores an MX element is folded under the scale of its whole row, and not of its segment."""
+
+    def __init__(self, x, w, bounds, implementation):
+        is_tight = implementation != "sm90" or (x.format, w.format) not in oracle.FP8_PAIRS
+        is_mx, x, w = x.format in oracle.MX, oracle.values(x), oracle.values(w)
+        tops = oracle.row_tops(x, w) if is_mx else None
+        self.exact, self.bound = np.zeros((2, len(bounds) - 1, len(x), w.shape[1]))
+        for i in np.flatnonzero(np.diff(bounds) > 0):
+            k = slice(bounds[i], bounds[i + 1])
+            self.exact[i], self.bound[i] = oracle._bounded(x[:, k], w[k], 0.0, is_tight, True, tops)
+
+
+def operands(rng, format, m=37, n=70, k=DEPTH):
+    return oracle.random_quantized(rng, format, (m, k)), oracle.random_quantized(rng, format, (k, n), axis=-2)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_segment_is_a_product(rng, implementation, format):
+    x, w = operands(rng, format)
+    SegmentedProduct(x, w, BOUNDS, implementation).assert_is(segmented(x, w, BOUNDS, implementation))
+
+
+@pytest.mark.parametrize(
+    ("kernel_backend", "format"),
+    [
+        ("cpu", "fp8_1x128"),
+        *(pytest.param(name, format, marks=pytest.mark.gpu) for name in ("sm90", "sm80") for format in FORMATS),
+    ],
+    indirect=["kernel_backend"],
+)
+def test_plain_activations_are_quantized(rng, kernel_backend, format):
+    x, w = rng.standard_normal((37, DEPTH)).astype(jnp.bfloat16), operands(rng, format)[1]
+    rounded = jbs.quantize(x, format, **({"tensor_scale": "row"} if format == "nvfp4" else {}))
+    result = segmented(x, w, BOUNDS, kernel_backend, jnp.bfloat16, format)
+    SegmentedProduct(rounded, w, BOUNDS, kernel_backend).assert_is(result)
+
+
+def test_bad_bounds_are_clamped(rng, implementation):
+    x, w = operands(rng, "mxfp8_e4m3")
+    bounds, clamped = (-(2**31), -128, 300, 128, 1700, 2**31 - 1, 0), (0, 0, 256, 128, 1664, DEPTH, 0)
+    SegmentedProduct(x, w, clamped, implementation).assert_is(segmented(x, w, bounds, implementation))
+
+
+@pytest.mark.parametrize("format", ["mxfp8_e4m3", "nvfp4"])
+def test_an_empty_segment_is_zero_beside_nans(rng, implementation, format):
+    def with_nan(q):
+        data, scales, tensor_scale = (None if leaf is None else np.array(leaf) for leaf in q.to_packed())
+        scales[1] = 0xFF
+        if tensor_scale is not None:
+            tensor_scale[2] = np.nan
+        return jbs.from_packed(data, scales, format, tensor_scale=tensor_scale)
+
+    x, w = operands(rng, format)
+    x, w = with_nan(x), with_nan(w).mT
+    SegmentedProduct(x, w, BOUNDS, implementation).assert_is(segmented(x, w, BOUNDS, implementation))
+
+
+def every_kernel():
+    for format in FORMATS:
+        pair = Pair(format if (format, format) in oracle.FP8_PAIRS else "bfloat16", format)
+        for shape in pair.shapes:
+            for config in pair.schedules(shape):
+                if config.staged_store and not config.stores_chunks and config.tokens in (8, 64, 128, 192, 256):
+                    yield pytest.param(format, config, id=f"{format}-{name(shape)}-{config.cluster_blocks}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "config"), list(every_kernel()))
+def test_each_sm90_tile_shape(rng, format, config):
+    """With more tiles than SMs, so that a block meets empty segments between others."""
+    bounds = 128 * np.cumsum([0, *rng.integers(0, 4, 24)])
+    x, w = operands(rng, format, 2 * config.tokens + 3, 2 * config.channels + 8, int(bounds[-1]))
+    result = segmented(x, w, bounds, "sm90", jnp.bfloat16, config=config)
+    SegmentedProduct(x, w, bounds, "sm90").assert_is(result)
+
+
+@pytest.mark.parametrize("backend", GPU_BACKENDS)
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("bounds", [BOUNDS, (0, DEPTH)], ids=["many", "one"])
+def test_many_rows(rng, backend, format, bounds):
+    """On Hopper these expand an MX weight first, or transpose float32 scales."""
+    x, w = operands(rng, format, 2056, 264)
+    SegmentedProduct(x, w, bounds, backend).assert_is(segmented(x, w, bounds, backend))

@@ -1,0 +1,102 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.backends import native, registry
+from jax_blockscale.backends.cuda import backend as nvidia
+from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda.device import Gpu
+from support.oracles import oracle
+
+
+def activations(m, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct((m, 4096), dtype)
+
+
+def weight(format="mxfp4", *leading, target="sm90"):
+    return jax.eval_shape(
+        lambda: jbs.prepare(jbs.quantize(jnp.zeros((*leading, 4096, 4096)), format, axis=-2), target=target)
+    )
+
+
+def lower_for_cuda(*operands, **options):
+    return jax.jit(lambda x, w: jbs.matmul(x, w, **options)).trace(*operands).lower(lowering_platforms=("cuda",))
+
+
+@pytest.fixture
+def fresh_warnings():
+    registry.warn_of_fallback.cache_clear()
+    jax.clear_caches()
+
+
+@pytest.mark.nvrtc
+def test_sm90_needs_no_gpu():
+    def layer(x, w):
+        return jbs.matmul(x, w, bias=jnp.ones(4096))
+
+    (decode,), (prefill,) = (jbs.explain(layer, activations(m), weight(), target="sm90") for m in (1, 8192))
+    assert (decode.op, decode.implementation, decode.fused) == ("matmul", "sm90", ("bias",))
+    assert (decode.config["tokens"], decode.config["prepared"], decode.config["persistent"]) == (8, True, False)
+    assert prefill.config["persistent"]
+
+
+def test_the_default_is_what_would_run(implementation):
+    if implementation == "sm80" and not registry.BACKENDS["sm90"].unavailable(assume_hardware=False):
+        pytest.skip("Hopper has kernels of its own")
+    if implementation != "reference" and not registry.BACKENDS[implementation].is_verified:
+        pytest.skip("it runs only when named")
+    named = "reference" if implementation == "reference" else None
+    (report,) = jbs.explain(lambda x, w: jbs.matmul(x, w, implementation=named), activations(1), weight())
+    assert report.implementation == implementation
+
+
+def test_it_looks_inside_transformations_and_prints_a_table():
+    def model(x, layers, head):
+        x, _ = jax.lax.scan(lambda x, w: (jax.vmap(lambda row: row @ w)(x), None), x, layers)
+        return jax.jit(jbs.matmul)(x, head), jbs.matmul(x, x.T)
+
+    weights, level = (weight("nvfp4", 2, target="cpu"), weight("mxfp8", target="cpu")), native.cpu_level()
+    assert str(jbs.explain(model, activations(3), *weights, target="cpu")).splitlines() == [
+        "op      implementation  fused  config",
+        f"matmul  cpu             -      x=bfloat16[3,1,4096] w=nvfp4[1,4096,4096] prepared=True level={level}",
+        f"matmul  cpu             -      x=bfloat16[3,4096] w=mxfp8_e4m3[4096,4096] prepared=True level={level}",
+        "matmul  reference       -      x=bfloat16[3,4096] w=bfloat16[4096,3] reason=neither operand is quantized",
+    ]
+
+
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_which_tensor_cores_each_pair_uses(monkeypatch, precision):
+    monkeypatch.setattr(compiler, "unavailable", lambda: None)
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
+    for x_format, w_format in [*oracle.FP8_PAIRS[::4], ("nvfp4", "nvfp4"), ("mxfp8", "nvfp4"), ("fp8_row", "mxfp8")]:
+        w = jax.eval_shape(functools.partial(jbs.prepare, input_format=x_format, target="sm90"), weight(w_format))
+        product = functools.partial(jbs.matmul, input_format=x_format, precision=precision)
+        quantizing, report = jbs.explain(product, activations(16), w, target="sm90")
+        is_pair = (x_format, w_format) in oracle.FP8_PAIRS
+        assert (quantizing.op, quantizing.implementation, report.implementation) == ("quantize", "sm90", "sm90")
+        assert report.config["tensor_cores"] == ("fp8" if is_pair and not precision else "bf16")
+        assert report.config["prepared"] == (not (is_pair and precision))
+
+
+@pytest.mark.usefixtures("fresh_warnings")
+@pytest.mark.parametrize(
+    ("module", "name", "value", "reason"),
+    [
+        (nvidia, "local_gpu", Gpu("T4", (7, 5), 40, 64 << 10), "T4 is older than Ampere"),
+        (nvidia, "local_gpu", Gpu("X1", (99, 0), 40, 64 << 10), "cannot compile for sm_990"),
+        (compiler, "unavailable", "NVRTC is missing", "NVRTC is missing"),
+    ],
+)
+def test_a_gpu_without_a_kernel(monkeypatch, module, name, value, reason):
+    monkeypatch.setattr(module, name, lambda: value)
+    with pytest.warns(RuntimeWarning, match=reason):
+        lower_for_cuda(activations(1), weight())
+    assert "custom_call" not in lower_for_cuda(activations(2), weight()).as_text()  # and no second warning
+    with pytest.raises(ValueError, match=reason):
+        lower_for_cuda(activations(1), weight(), implementation="sm80")
+    registry.warn_of_fallback.cache_clear()
+    with pytest.warns(RuntimeWarning, match=reason):
+        jax.jit(lambda y: jbs.apply_epilogue(jnp.tanh, y)).trace(activations(1)).lower(lowering_platforms=("cuda",))

@@ -1,0 +1,56 @@
+"""Runs `sm120` on a GPU that lacks its instruction. The headers in tests/simulators/sm120 take the place of its own."""
+
+import functools
+
+import jax
+
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.cuda import compiler
+from support.paths import SIMULATORS
+
+_FLAG = "JBS_SIMULATED"
+
+
+def with_models(headers):
+    """Source that starts with `simulated` sees the models."""
+    models = {
+        path.relative_to(SIMULATORS).as_posix().encode(): path.read_bytes() for path in SIMULATORS.glob("sm120/*.cuh")
+    }
+    either = b"#ifdef %s\n%s\n#else\n%s\n#endif\n"
+    return headers | {path: either % (_FLAG.encode(), text, headers.get(path, b"")) for path, text in models.items()}
+
+
+def simulated(source):
+    return f"#define {_FLAG}\n{source}"
+
+
+def simulate(monkeypatch, architecture):
+    """The plans stay those of the back end's own card."""
+    backend, cubin, headers = registry.BACKENDS["sm120"], compiler.cubin, with_models(compiler._headers())
+
+    def for_real_gpu(source, wanted):
+        return cubin(simulated(source), architecture) if wanted == backend.architecture else cubin(source, wanted)
+
+    for_real_gpu.cache_clear = cubin.cache_clear
+    monkeypatch.setattr(compiler, "cubin", for_real_gpu)
+    monkeypatch.setattr(compiler, "_headers", lambda: headers)
+    monkeypatch.setattr(backend, "unavailable", functools.partial(_present, backend), raising=False)
+
+
+def _present(backend, assume_hardware):
+    return type(backend).unavailable(backend, assume_hardware=True)
+
+
+def with_fault(monkeypatch, header, right, wrong, function):
+    """What `function` gives when one piece of a kernel's source is changed."""
+    headers, path = compiler._headers(), header.encode()
+    assert headers[path].count(right.encode()) == 1
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            compiler, "_headers", lambda: headers | {path: headers[path].replace(right.encode(), wrong.encode())}
+        )
+        try:
+            compiler.cubin.cache_clear(), jax.clear_caches()
+            return jax.block_until_ready(function())
+        finally:
+            compiler.cubin.cache_clear(), jax.clear_caches()

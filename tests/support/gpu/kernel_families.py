@@ -1,0 +1,227 @@
+"""A small call for each family of kernels. Every axis ends inside a tile, and K wraps every ring.
+
+`python tests/support/gpu/kernel_families.py BACKEND NAME...` runs some once, as the sanitizers do.
+"""
+
+import contextlib
+import functools
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.cuda.device import local_gpu
+from ops.matmul.test_segmented import segmented
+from simulators.sm100 import sm100_simulator as sm100_simulation
+from simulators.sm120 import sm120_simulator as sm120_simulation
+from support.gpu import kernel_variants
+from support.gpu.sm90_variants import Pair
+
+_DEPTH, _CHANNELS = 1160, 328
+_GROUPS = np.array([70, 1, 0, 17, 131, 40], np.int32)
+_BOUNDS = (128, 128, 256, 896, 1152)
+
+
+def _normal(rng, *shape):
+    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.bfloat16))
+
+
+def _operands(rng, backend, pair, x_shape, w_shape):
+    w = jbs.quantize(_normal(rng, *w_shape), pair.w, axis=-2)
+    return pair.activations(_normal(rng, *x_shape)), jbs.prepare(w, input_format=pair.input_format, target=backend)
+
+
+def product(x_type, format, tokens, quantizes=False, **options):
+    def make(rng, backend):
+        x, w = _operands(rng, backend, Pair(x_type, format), (tokens, _DEPTH), (_DEPTH, _CHANNELS))
+        extra = {"input_format": x_type} if quantizes else {}
+        x = jbs.dequantize(x) if quantizes else x
+        return functools.partial(jbs.matmul, implementation=backend, **options, **extra), (x, w)
+
+    return make
+
+
+def hopper_tile(pair, is_wanted, epilogue=lambda y, residual: y, **options):
+    """The first kernel that `is_wanted`. Persistent blocks get more than one tile."""
+
+    def make(rng, backend):
+        config = next(filter(is_wanted, (config for shape in pair.shapes for config in pair.schedules(shape))))
+        batch, tokens = 35 if config.persistent else 1, config.tokens + 10
+        x, w = _operands(rng, backend, pair, (batch, tokens, _DEPTH), (batch, _DEPTH, _CHANNELS))
+
+        def run(x, w, residual):
+            return kernel_variants.forced(config, x, w, None, lambda y: epilogue(y, residual), **options)
+
+        return run, (x, w, _normal(rng, batch, tokens, _CHANNELS))
+
+    return make
+
+
+def ragged(x_type, format, **options):
+    def make(rng, backend):
+        shapes = (int(_GROUPS.sum()) + 5, _DEPTH), (len(_GROUPS), _DEPTH, _CHANNELS)
+        x, w = _operands(rng, backend, Pair(x_type, format), *shapes)
+        return functools.partial(jbs.ragged_dot, implementation=backend, **options), (x, w, _GROUPS)
+
+    return make
+
+
+def weight_gradient(rng, backend):
+    x, w = _operands(rng, backend, Pair("mxfp8_e4m3", "mxfp8_e4m3"), (130, _BOUNDS[-1]), (_BOUNDS[-1], _CHANNELS))
+    return functools.partial(segmented, implementation=backend), (x, w, np.array(_BOUNDS))
+
+
+def moe(rng, backend):
+    x, gate_up = _operands(rng, backend, Pair("bfloat16", "mxfp4"), (77, 200), (5, 200, 264))
+    _, down = _operands(rng, backend, Pair("bfloat16", "mxfp4"), (1, 1), (5, 132, 200))
+    routing = rng.integers(-1, 6, (77, 2), np.int32), rng.random((77, 2), np.float32)
+    return functools.partial(jbs.moe, implementation=backend), (x, gate_up, down, *routing)
+
+
+def lone_epilogue(rng, backend):
+    apply = functools.partial(jbs.apply_epilogue, jbs.swiglu, out_format="mxfp8", implementation=backend)
+    return apply, (_normal(rng, 131, 520),)
+
+
+def round_trip(format, axis, **options):
+    """Every array is a result: XLA keeps temporaries in one allocation, where the checker sees no overrun."""
+
+    def make(rng, backend):
+        def run(x):
+            q = jbs.quantize(x, format, axis=axis, implementation=backend, **options)
+            prepared = jbs.prepare(q, target=backend)
+            return q, prepared, jbs.dequantize(jax.lax.optimization_barrier(prepared), implementation=backend)
+
+        return run, (_normal(rng, 2, 136, 264),)
+
+    return make
+
+
+def deep_rows(x_type, format, tokens):
+    """One token and one channel have a block far above their others."""
+
+    def make(rng, backend):
+        x = jbs.quantize(_normal(rng, tokens, _DEPTH).at[-1, :32].multiply(2**20), x_type)
+        w = jbs.quantize(_normal(rng, _DEPTH, _CHANNELS).at[:32, -1].multiply(2**20), format, axis=0)
+        return functools.partial(jbs.matmul, implementation=backend), (
+            x,
+            jbs.prepare(w, input_format=x_type, target=backend),
+        )
+
+    return make
+
+
+def prefill(format=None, dtype=jnp.bfloat16, last_key=1, **options):
+    def make(rng, backend):
+        query, *rows = (_normal(rng, 2, 600, heads, 128).astype(dtype) for heads in (16, 2, 2))
+        rows[0] = rows[0].at[:, -1].multiply(last_key)
+        rows = [jbs.quantize(x, format) if format else x for x in rows]
+        attend = functools.partial(jbs.dot_product_attention, is_causal=True, implementation=backend, **options)
+        return functools.partial(attend, key_value_seq_lengths=np.array([600, 333])), (query, *rows)
+
+    return make
+
+
+def decode(format, **options):
+    def make(rng, backend):
+        def run(cache, query, key, value):
+            cache = cache.append(key, value, implementation=backend)
+            return cache, cache.attend(query, implementation=backend)
+
+        prompt = _normal(rng, 3, 1400, 2, 128)
+        cache = jbs.KVCache.create(3, 1536, 2, 128, format, **options).append(prompt, -prompt, np.array([1400, 0, 77]))
+        return run, (cache, *(_normal(rng, 3, 1, heads, 128) for heads in (8, 2, 2)))
+
+    return make
+
+
+def _gelu_and_residual(y, residual):
+    return jax.nn.gelu(y) + residual
+
+
+_FP4, _BLOCK_FP8 = Pair("bfloat16", "mxfp4"), Pair("fp8_1x128", "fp8_128x128")
+_EVERYWHERE = {
+    "one_token": product("bfloat16", "mxfp4", 1),
+    "few_tokens": product("bfloat16", "nvfp4", 19, split_k=3),
+    "many_tokens": product("bfloat16", "mxfp6_e2m3", 259, split_k=1),
+    "float_scales": product("bfloat16", "fp8_128x128", 70),
+    "quantized_result": product("bfloat16", "mxfp4", 70, epilogue=jbs.swiglu, out_format="mxfp8"),
+    "ragged": ragged("bfloat16", "mxfp4", split_k=1),
+    "ragged_split": ragged("bfloat16", "nvfp4", split_k=2),
+    "weight_gradient": weight_gradient,
+    "moe": moe,
+    "lone_epilogue": lone_epilogue,
+    "mxfp4_along": round_trip("mxfp4", -1),
+    "mxfp6_across": round_trip("mxfp6", -2, scale_rule="mse"),
+    "nvfp4_across": round_trip("nvfp4", -2),
+    "fp8_blocks": round_trip("fp8_128x128", -1),
+    "fp8_rows": round_trip("fp8_row", -1),
+    "prefill": prefill(),
+    "prefill_fp8": prefill(compute="fp8", last_key=1000),
+    "prefill_float32": prefill(dtype=jnp.float32),
+    "prefill_packed": prefill("mxfp4"),
+    "decode": decode("nvfp4"),
+    "decode_paged": decode("mxfp8", page_size=64),
+}
+_BLOCK_SCALED = {
+    "mixed": product("mxfp8_e4m3", "mxfp4", 70, split_k=1),
+    "nvfp4_split": product("nvfp4", "nvfp4", 19, split_k=3),
+    "ragged": ragged("mxfp4", "mxfp4"),
+}
+FAMILIES = {
+    "cpu": _EVERYWHERE | {"integers": product("mxint8", "mxfp4", 19, quantizes=True)},
+    "sm90": {
+        **_EVERYWHERE,
+        "warpgroups_split": hopper_tile(_FP4, lambda c: c.k_groups == 4 and c.tokens == 32 and c.split_k == 1),
+        "staged": hopper_tile(_FP4, lambda c: c.staged_store and c.group_tiles == 2, _gelu_and_residual),
+        "transposed_result": hopper_tile(_FP4, lambda c: c.persistent, lambda y, _: y.mT),
+        "folding": hopper_tile(Pair("fp8_1x128", "mxfp4"), lambda c: c.looks_ahead and c.staged_store),
+        "multicast": hopper_tile(_BLOCK_FP8, lambda c: c.transposes and c.cluster_blocks == 2),
+        "turned": hopper_tile(_BLOCK_FP8, lambda c: c.transposes and c.staged_store, _gelu_and_residual),
+        "chained": product("fp8_1x128", "fp8_1x128", 19, quantizes=True),
+        "folded_rows": product("mxfp8_e4m3", "mxfp8_e4m3", 70),
+        "expanded": product("fp8_1x128", "mxfp4", 2051),
+        "deep_rows": deep_rows("mxfp8_e4m3", "mxfp8_e5m2", 70),
+        "deep_expanded": deep_rows("mxfp8_e4m3", "mxfp4", 2051),
+        "deep_transposed": deep_rows("fp8_1x128", "mxfp4", 2051),
+        "ragged_fp8": ragged("fp8_1x128", "mxfp4", split_k=1),
+    },
+    "sm80": _EVERYWHERE,
+    "sm100": _BLOCK_SCALED,
+    "sm120": _BLOCK_SCALED,
+}
+
+
+@contextlib.contextmanager
+def running(backend):
+    """A back end whose card is missing runs on the model of its instructions."""
+    is_missing = backend in ("sm100", "sm120") and registry.BACKENDS[backend].gpu_refusal(local_gpu())
+    with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
+        if is_missing and backend == "sm100":
+            stack.enter_context(sm100_simulation.installed("sm90"))
+        elif is_missing:
+            sm120_simulation.simulate(patch, "sm_{}{}".format(*local_gpu().capability))
+        yield
+
+
+def compiled(backend, name, inputs=1):
+    """The family's program, and so many sets of arguments. The CPU makes those, so a GPU runs nothing else."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        functions, sets = zip(
+            *(FAMILIES[backend][name](np.random.default_rng(seed), backend) for seed in range(inputs)), strict=True
+        )
+    sets = jax.device_put(sets, device := jax.devices("cpu" if backend == "cpu" else None)[0])
+    with jax.default_device(device):
+        return jax.jit(functions[0]).lower(*sets[0]).compile(), sets
+
+
+if __name__ == "__main__":
+    with running(sys.argv[1]):
+        for name in sys.argv[2:]:
+            program, (arguments,) = compiled(sys.argv[1], name)
+            jax.block_until_ready(program(*arguments))
+            print("ran", name, flush=True)
