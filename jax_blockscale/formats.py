@@ -94,6 +94,26 @@ class Spec:
         if self.element not in (E2M1, E2M3, E3M2, E4M3, E5M2, INT8):
             raise NotImplementedError(f"the kernels have no decoder for {self.element.dtype}")
 
+    @property
+    def is_mx(self) -> bool:
+        """This is true of the OCP microscaling formats, whose block scales are powers of two."""
+        return self.scale is Scale.E8M0
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """This is true of NVFP4, whose E4M3 block scales lie under a float32 scale for the tensor or for each row."""
+        return self.scale is Scale.E4M3
+
+    @property
+    def has_float_scales(self) -> bool:
+        """This is true of the FP8 formats, whose block scales are float32."""
+        return self.scale is Scale.FLOAT32
+
+    @property
+    def activation_tensor_scale(self) -> str | None:
+        """Returns `quantize`'s `tensor_scale` for activations: by row, so that no token affects another."""
+        return "row" if self.has_tensor_scale else None
+
     def blocks(self, length: int) -> int:
         return 1 if self.block is None else -(-length // self.block)
 

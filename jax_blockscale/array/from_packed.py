@@ -59,7 +59,7 @@ def from_packed(
         raise ValueError(f"scales has shape {block_scales.shape}, but {format} {(*rows_shape, length)} needs {needed}")
 
     per_row = None
-    if spec.scale is Scale.E4M3:
+    if spec.has_tensor_scale:
         per_row = tensor_scales.per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
     return QuantizedArray._wrap(Packed(codes, block_scales, per_row), format, length=length, axis=-1, dtype=dtype)
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.formats import Scale, Spec
+from jax_blockscale.formats import Spec
 
 
 class Packed(NamedTuple):
@@ -19,8 +19,8 @@ def packed_types(spec: Spec, shape: tuple[int, ...]) -> Packed:
     *rows, length = shape
     leaves: list[Any] = [
         jax.ShapeDtypeStruct((*rows, spec.capacity(length) * spec.element.bits // 8), jnp.uint8),
-        jax.ShapeDtypeStruct(spec.scales_shape(shape), jnp.float32 if spec.scale is Scale.FLOAT32 else jnp.uint8),
-        jax.ShapeDtypeStruct(tuple(rows), jnp.float32) if spec.scale is Scale.E4M3 else None,
+        jax.ShapeDtypeStruct(spec.scales_shape(shape), jnp.float32 if spec.has_float_scales else jnp.uint8),
+        jax.ShapeDtypeStruct(tuple(rows), jnp.float32) if spec.has_tensor_scale else None,
     ]
     return Packed(*leaves)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jax_blockscale import checks
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
-from jax_blockscale.formats import SPECS, Scale
+from jax_blockscale.formats import SPECS
 
 
 def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
@@ -22,7 +22,7 @@ def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
     data, scales, tensor_scale = q.to_packed()
     packed = Packed(
         pad_to(data, *rows_shape, spec.capacity(length) * spec.element.bits // 8),
-        pad_to(scales, *spec.scales_shape((*rows_shape, length)), value=int(spec.scale is Scale.FLOAT32)),
+        pad_to(scales, *spec.scales_shape((*rows_shape, length)), value=int(spec.has_float_scales)),
         None if tensor_scale is None else pad_to(tensor_scale, *rows_shape, value=1),
     )
     padded = QuantizedArray._wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)

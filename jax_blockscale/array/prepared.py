@@ -26,7 +26,7 @@ from jax_blockscale.array.bit_layouts import PIECE_WORDS, TILE_DEPTH, TILE_ROWS,
 from jax_blockscale.array.exponents import exponent_of, power_of_two
 from jax_blockscale.array.packed import Packed, merge_last, split_last
 from jax_blockscale.array.padding import resize_parts
-from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Scale, Spec
+from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Spec
 
 # Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
 VERSION = 3
@@ -60,7 +60,7 @@ FromTiles = Callable[[jax.Array, Shuffle], tuple[jax.Array, jax.Array]]
 
 def scales_per_tile(spec: Spec) -> int:
     """Scale bytes for each row of a tile."""
-    return 0 if spec.scale is Scale.FLOAT32 else spec.blocks(TILE_DEPTH)
+    return 0 if spec.has_float_scales else spec.blocks(TILE_DEPTH)
 
 
 def tile_bytes(spec: Spec) -> int:
@@ -132,11 +132,11 @@ def tile(
     """Pads each of `counts` parts of the rows and of their length. A row goes on `across` these mesh axes."""
     data, scales, tensor_scale = packed
     bits, row_scales = spec.element.bits, _row_scales(packed, spec, layout, across)
-    if spec.scale is Scale.FLOAT32:
+    if spec.has_float_scales:
         stored = data[..., :0]
     else:
-        stored = _recode_e8m0(scales, row_scales, spec, layout, storing=True) if spec.scale is Scale.E8M0 else scales
-    if spec.scale is Scale.E4M3:
+        stored = _recode_e8m0(scales, row_scales, spec, layout, storing=True) if spec.is_mx else scales
+    if spec.has_tensor_scale:
         data = _flip_signs(data, scales, spec)
 
     rows, length = data.shape[-2] // counts[0], data.shape[-1] * 8 // bits // counts[1]
@@ -147,7 +147,7 @@ def tile(
         tiles = arrange(data, stored, layouts.shuffle(bits, layout, to_tiles=True))
     else:
         tiles = data.reshape(*data.shape[:-2], data.shape[-2] // TILE_ROWS, counts[1] * k_tiles, tile_bytes(spec))
-    float_scales = scales if spec.scale is Scale.FLOAT32 else tensor_scale
+    float_scales = scales if spec.has_float_scales else tensor_scale
     return Tiled.of_floats(tiles, resize_parts(row_scales, -1, counts[0], rows), float_scales)
 
 
@@ -160,12 +160,12 @@ def untile(
     data, stored = (arrange if tiled.tiles.size else from_tiles)(tiled.tiles, shuffle)
     data = _resized(data, counts, rows, spec.capacity(length) * spec.element.bits // 8)
     row_scales, float_scales = tiled.floats()
-    if spec.scale is Scale.FLOAT32:
+    if spec.has_float_scales:
         assert float_scales is not None
         return Packed(data, float_scales, None)
 
     stored = _resized(stored, counts, rows, spec.blocks(length))
-    if spec.scale is Scale.E8M0:
+    if spec.is_mx:
         row_scales = resize_parts(row_scales, -1, counts[0], rows)
         return Packed(data, _recode_e8m0(stored, row_scales, spec, layout, storing=False), None)
     return Packed(_flip_signs(data, stored, spec), stored, float_scales)
@@ -184,9 +184,9 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, across: tuple[Hashab
     if (not_finite := np.flatnonzero(~np.isfinite(spec.element.values))).size:
         is_nan = jnp.max(data & 0x7F, axis=-1, initial=0) >= int(not_finite[0])
 
-    if spec.scale is Scale.FLOAT32:
+    if spec.has_float_scales:
         size = scales[..., 0] if spec.block is None else jnp.ones(is_nan.shape, jnp.float32)
-    elif spec.scale is Scale.E4M3:
+    elif spec.has_tensor_scale:
         assert tensor_scale is not None
         size, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
     elif layout.keeps_scales:
@@ -199,7 +199,7 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, across: tuple[Hashab
         size = jnp.where(of_whole_row(is_far.any(axis=-1)), -power_of_two(exponent), power_of_two(exponent))
     else:
         size = power_of_two(of_whole_row(-exponents.row_lift(scales, spec.element)))
-    if spec.scale is Scale.E8M0:
+    if spec.is_mx:
         is_nan |= (scales == E8M0_NAN).any(axis=-1)
     return jnp.where(of_whole_row(is_nan), np.float32(np.nan), size)
 

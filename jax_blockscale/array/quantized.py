@@ -241,7 +241,7 @@ class QuantizedArray:
         spec, whole = SPECS[self.format], (*rows, length)
         scales = whole if spec.block else (*rows, None)
         if not self._is_prepared:
-            return [whole, scales, tuple(rows)][: 2 + (spec.scale is Scale.E4M3)]
+            return [whole, scales, tuple(rows)][: 2 + (spec.has_tensor_scale)]
         float_scales = {Scale.E8M0: [], Scale.E4M3: [tuple(rows)], Scale.FLOAT32: [scales]}[spec.scale]
         return [(*whole, None), tuple(rows), *float_scales]
 

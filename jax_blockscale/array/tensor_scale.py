@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale import checks
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 
 
 def refuse_unless_used(tensor_scale: Any, format: Format) -> None:
-    if tensor_scale is not None and SPECS[format].scale is not Scale.E4M3:
+    if tensor_scale is not None and not SPECS[format].has_tensor_scale:
         raise ValueError(f"tensor_scale is for nvfp4 only, but the format is {format}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax_blockscale.array.exponents import power_of_two, row_lift
 from jax_blockscale.array.packed import Packed, merge_last, scales_by_row, unpack_codes
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import E4M3, E8M0_BIAS, E8M0_NAN, SPECS, Format, Scale
+from jax_blockscale.formats import E4M3, E8M0_BIAS, E8M0_NAN, SPECS, Format
 from jax_blockscale.reference import elements, exact
 
 
@@ -37,7 +37,7 @@ def factor(q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
     The values leave out the tensor scale, and any power of two that would make them subnormal.
     """
     packed, spec = q._unprepared().to_packed(), SPECS[q.format]
-    is_mx = spec.scale is Scale.E8M0
+    is_mx = spec.is_mx
     lift = (row_lift(packed.scales, spec.element) if is_mx else jnp.zeros(packed.data.shape[:-1], jnp.int32))[..., None]
     values = _block_scaled(q, packed, lift).astype(factored_dtype(q.format))
     scale = power_of_two(-lift) if packed.tensor_scale is None else packed.tensor_scale[..., None]
@@ -46,7 +46,7 @@ def factor(q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
 
 def factored_dtype(format: Format) -> np.dtype:
     """A code times a scale byte is exact in bfloat16."""
-    return np.dtype(jnp.float32 if SPECS[format].scale is Scale.FLOAT32 else jnp.bfloat16)
+    return np.dtype(jnp.float32 if SPECS[format].has_float_scales else jnp.bfloat16)
 
 
 def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int = 0, fraction: float = 1) -> jax.Array:
@@ -56,10 +56,10 @@ def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int = 0, 
     values = elements.decode(codes, spec.element) * fraction
     values = values.reshape(*codes.shape[:-1], spec.blocks(length), spec.block_length(length))
 
-    if spec.scale is Scale.E8M0:
+    if spec.is_mx:
         values = exact.times_two_to(values, (packed.scales.astype(jnp.int32) - E8M0_BIAS + lift)[..., None])
         values = jnp.where(packed.scales[..., None] == E8M0_NAN, jnp.nan, values)
-    elif spec.scale is Scale.E4M3:
+    elif spec.has_tensor_scale:
         values *= elements.decode(packed.scales, E4M3)[..., None]
     else:
         values *= scales_by_row(packed.scales, spec.block_rows, codes.shape[-2] if codes.ndim > 1 else 1)[..., None]

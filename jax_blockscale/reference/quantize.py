@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.array.packed import Packed, merge_last, pack_codes, pad_to, scales_by_row
-from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Encoding, Scale, Spec
+from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Encoding, Spec
 from jax_blockscale.reference import elements, exact
 from jax_blockscale.reference.exact import Magnitude
 
@@ -27,9 +27,9 @@ def quantize(
     bits, amax = _blocks(x, spec)
     blocks, row_scales = Magnitude.of(bits), None
 
-    if spec.scale is Scale.E8M0:
+    if spec.is_mx:
         scales, scaled, finite = _scale_e8m0(blocks, amax, spec.element, rule)
-    elif spec.scale is Scale.E4M3:
+    elif spec.has_tensor_scale:
         row_scales = choose_tensor_scale(amax[..., 0], spec.element, tensor_scale)
         scales, scaled, finite = _scale_e4m3(blocks, amax, row_scales[..., None, None], spec.element, rule)
     else:
@@ -43,7 +43,7 @@ def quantize(
 
 def check_shared_scales(spec: Spec, rule: str, tensor_scale: jax.Array | str | None) -> None:
     """Either choice would give the rows of one block different scales."""
-    is_by_row = rule == "mse" or (spec.scale is Scale.E4M3 and isinstance(tensor_scale, str))
+    is_by_row = rule == "mse" or (spec.has_tensor_scale and isinstance(tensor_scale, str))
     if spec.block_rows > 1 and is_by_row:
         raise ValueError(f"blocks of {spec.block_rows} rows take neither scale_rule='mse' nor tensor_scale='row'")
 

@@ -15,7 +15,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cpu.attention import CpuAttention
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem, MatmulOptions, MatmulProblem
-from jax_blockscale.formats import E2M1, RULES, SPECS, Format, Scale
+from jax_blockscale.formats import E2M1, RULES, SPECS, Format
 from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.problems.attention import Call, Options
 from jax_blockscale.problems.groups import Groups, Segments, bounds
@@ -75,7 +75,7 @@ class Cpu:
         seeds: jax.Array | None,
     ) -> Packed:
         check_shared_scales(conversion.spec, rule, tensor_scale)
-        if conversion.spec.scale is Scale.E4M3 and not isinstance(tensor_scale, jax.Array):
+        if conversion.spec.has_tensor_scale and not isinstance(tensor_scale, jax.Array):
             by_rows = exact.transpose(x) if conversion.is_transposed else x
             tensor_scale = default_tensor_scale(by_rows, conversion.spec, tensor_scale)
         assert not isinstance(tensor_scale, str)
@@ -141,7 +141,7 @@ class _Matmul:
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
         row_scales, given_scales = weight.floats()
         float_scales = jnp.zeros((matrices, channels, 0), jnp.float32)
-        if spec.scale is Scale.FLOAT32:
+        if spec.has_float_scales:
             assert given_scales is not None
             float_scales = scales_by_row(given_scales, spec.block_rows, channels)
         if spec.block is None:  # its row scales hold them

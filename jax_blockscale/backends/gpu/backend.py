@@ -17,7 +17,6 @@ from jax_blockscale.backends.gpu.attention import append
 from jax_blockscale.backends.gpu.epilogue import apply
 from jax_blockscale.backends.gpu.launch import Kernel
 from jax_blockscale.backends.interface import Conversion, EpilogueProblem
-from jax_blockscale.formats import Scale
 from jax_blockscale.problems.kv_store import Store
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, choose_tensor_scale
@@ -58,7 +57,7 @@ class Portable(abc.ABC):
             return exact.to_bits(self.launch(conversions.tops(conversion), x)[0])
 
         check_shared_scales(conversion.spec, rule, tensor_scale)
-        if conversion.spec.scale is Scale.E4M3 and not isinstance(tensor_scale, jax.Array):
+        if conversion.spec.has_tensor_scale and not isinstance(tensor_scale, jax.Array):
             tensor_scale = choose_tensor_scale(tops().mT, conversion.spec.element, tensor_scale)
         assert not isinstance(tensor_scale, str)
         row_values = (

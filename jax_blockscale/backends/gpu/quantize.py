@@ -12,7 +12,6 @@ from jax_blockscale.array.bit_layouts import PIECE_WORDS, TILE_ROWS, Shuffle
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.backends.interface import Conversion
-from jax_blockscale.formats import Scale
 
 _SWEEP_LENGTH = 128
 _LONGEST_RUN = 32
@@ -87,7 +86,7 @@ def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for
     elif c.is_transposed or needs_whole_blocks:  # 64 rows of float32 fill a static shared array
         sweep = Sweep(c, run, max(spec.block_rows, 64), for_mma)
     else:  # only a division is worth spreading over 32 values, whose codes then take two stores
-        run = 16 if spec.scale is Scale.E8M0 else run
+        run = 16 if spec.is_mx else run
         while run > 8 and math.prod(c.plain_type.shape) < run * _BUSY_THREADS:
             run //= 2
         sweep = Sweep(c, run, run, for_mma)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from jax_blockscale.checkpoints.layouts import activations, layers, targets
 from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.checkpoints.layouts.manifest import UNREAD, Alias, Record
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 
 Config = dict[str, Any]
 
@@ -237,9 +237,9 @@ def _compressed_weights(format: Format, is_per_tensor: bool) -> Config:
     if spec.block_rows > 1:
         return weights | {"strategy": "block", "block_structure": [spec.block_rows, spec.block]}
     weights |= {"strategy": "group", "group_size": spec.block}
-    if spec.scale is Scale.E4M3:
+    if spec.has_tensor_scale:
         return weights | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
-    return weights | ({"scale_dtype": "torch.uint8"} if spec.scale is Scale.E8M0 else {})
+    return weights | ({"scale_dtype": "torch.uint8"} if spec.is_mx else {})
 
 
 _CONVENTIONS = (

@@ -16,7 +16,7 @@ from jax_blockscale.checkpoints.files.safetensors_file import Header
 from jax_blockscale.checkpoints.files.stored import Stored, by_name
 from jax_blockscale.checkpoints.layouts import entries
 from jax_blockscale.checkpoints.layouts.entries import Entry, TensorScale
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 
 VERSION = 1
 UNREAD = "7fc00000"  # holds a multiplier's place in a header until its tensor has been read
@@ -54,7 +54,7 @@ class Record(NamedTuple):
         scales = (1,) if self.is_per_tensor else spec.scales_shape(self.shape)
         types = {
             self.data: jax.ShapeDtypeStruct(data, spec.element.dtype if spec.element.bits == 8 else np.uint8),
-            self.scales: jax.ShapeDtypeStruct(scales, np.uint8 if spec.scale is Scale.E8M0 else spec.scale.value),
+            self.scales: jax.ShapeDtypeStruct(scales, np.uint8 if spec.is_mx else spec.scale.value),
         }
         if self.tensor_scale is not None:
             types[self.tensor_scale] = jax.ShapeDtypeStruct(rows if self.multiplier is None else (1,), np.float32)

@@ -11,7 +11,7 @@ from jax_blockscale.checkpoints.layouts import entries, layers, readings
 from jax_blockscale.checkpoints.layouts.entries import UINT8, Entry, TensorScale
 from jax_blockscale.checkpoints.layouts.readings import Known, Reading
 from jax_blockscale.checkpoints.layouts.schemes import Scheme
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 
 _BLOCKS = re.compile(r"(?P<key>.+)(?P<separator>[_.])blocks", re.DOTALL)
 _WEIGHT = re.compile(r"(?P<prefix>(.*\.)?)weight(_packed)?", re.DOTALL)
@@ -151,7 +151,7 @@ def _entry(
     assert reading.format is not None
     spec = SPECS[reading.format]
     # ModelOpt runs MX blocks along a stack's last axis even where that is N.
-    is_along_n = known.is_inputs_first and not reading.data.is_transposed and spec.scale is Scale.E8M0
+    is_along_n = known.is_inputs_first and not reading.data.is_transposed and spec.is_mx
     type = entries.quantized_type(reading.format, reading.shape, dtype, axis=-2 if is_along_n else -1)
 
     def read() -> tuple[np.ndarray, np.ndarray]:

@@ -47,9 +47,9 @@ class Reading(NamedTuple):
         """Reads the scales, and repeats them where the file's blocks are larger than the format's."""
         assert self.format is not None
         spec, scales = SPECS[self.format], self.scales.read()
-        if scales.dtype == UINT8 and spec.scale is Scale.FLOAT32:
+        if scales.dtype == UINT8 and spec.has_float_scales:
             scales = scales.view(Scale.E8M0.value)
-        elif scales.dtype.itemsize > 1 and spec.scale is Scale.E8M0:
+        elif scales.dtype.itemsize > 1 and spec.is_mx:
             floats, scales = scales, scales.astype(Scale.E8M0.value)
             if not np.array_equal(scales.astype(floats.dtype), floats):
                 raise ValueError(f"{self.scales.name} must hold powers of two, as the config's scale_fmt says")

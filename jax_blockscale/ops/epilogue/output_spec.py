@@ -14,7 +14,7 @@ from jax_blockscale import checks
 from jax_blockscale.array import tensor_scale as tensor_scales
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import SPECS, Format, Scale, as_format
+from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.fusion.program import ALL_COLUMNS, Operand, Program
 from jax_blockscale.fusion.split import Split, Stored
 from jax_blockscale.sharding.types import sharded_as
@@ -36,7 +36,7 @@ class Ending:
     def checked(cls, default_dtype: np.dtype, out_dtype: Any, out_format: Any, out_tensor_scale: Any) -> Ending:
         dtype = default_dtype if out_dtype is None else checks.float_dtype(out_dtype, "out_dtype")
         format = None if out_format is None else as_format(out_format, "out_format")
-        if out_tensor_scale is not None and (format is None or SPECS[format].scale is not Scale.E4M3):
+        if out_tensor_scale is not None and (format is None or not SPECS[format].has_tensor_scale):
             raise ValueError(f'out_tensor_scale is for out_format="nvfp4" only, but out_format is {format}')
         tensor_scales.check_choice(out_tensor_scale, "out_tensor_scale")
         return cls(dtype, format, out_tensor_scale)
@@ -47,7 +47,7 @@ class Ending:
 
     @property
     def lacks_tensor_scale(self) -> bool:
-        is_needed = self.format is not None and SPECS[self.format].scale is Scale.E4M3
+        is_needed = self.format is not None and SPECS[self.format].has_tensor_scale
         return is_needed and not tensor_scales.is_given(self.tensor_scale)
 
     def add_to(self, split: Split, rows_shape: tuple[int, ...]) -> tuple[Program, list[Any]]:

@@ -12,7 +12,7 @@ from jax.interpreters import batching
 
 from jax_blockscale.array.packed import pad_to, scales_by_row
 from jax_blockscale.backends import registry
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.ops.core.per_shard import per_shard
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
@@ -43,7 +43,7 @@ def append(store: Store, tokens: Tokens, counts: jax.Array | None, implementatio
 def stored_format(format: Format, width: int) -> Format:
     """One with the same values, in which each token's head has scales of its own and no unused codes."""
     spec = SPECS[format]
-    if spec.scale is not Scale.FLOAT32:
+    if not spec.has_float_scales:
         return format
     return Format.FP8_ROW if spec.blocks(width) == 1 else Format.FP8_1X128
 
@@ -85,7 +85,7 @@ def _encoded(x: jax.Array, format: Format | None, dtype: np.dtype, implementatio
     if format is None:
         return [_narrowed(x, dtype)]
     spec = SPECS[format]
-    tensor_scale = "row" if spec.scale is Scale.E4M3 else None
+    tensor_scale = spec.activation_tensor_scale
     data, scales, row_scales = quantize(x, format, tensor_scale=tensor_scale, implementation=implementation).to_packed()
     if stored_format(format, x.shape[-1]) is Format.FP8_ROW:
         data = data[..., : x.shape[-1]]

@@ -15,7 +15,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.autodiff import is_moving
@@ -95,7 +95,7 @@ def _for_derivative(call: Call) -> Any:
 def _as_multiplied(call: Call) -> Any:
     if (format := call.options.input_format) is None or isinstance(call.x, QuantizedArray):
         return call.x
-    tensor_scale = "row" if SPECS[Format(format)].scale is Scale.E4M3 else None
+    tensor_scale = SPECS[Format(format)].activation_tensor_scale
     return fake_quantize(call.x, format, tensor_scale=tensor_scale, implementation=call.options.implementation)
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import SPECS, Format, Scale, as_format
+from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.quantize.api import QuantizeOptions, bind_quantize, key_for_shard
 
 
@@ -135,7 +135,7 @@ class Training:
             format,
             axis,
             self.recipe.scale_rule or SPECS[format].scale.rules[0],
-            scales_each_row=SPECS[format].scale is Scale.E4M3 and not is_weight,
+            scales_each_row=SPECS[format].has_tensor_scale and not is_weight,
             implementation=implementation,
             has_square_blocks=is_weight and self.recipe.square_weight_blocks,
         )

@@ -71,7 +71,7 @@ def _operand(given: Any, given_scales: Any, argument: str) -> jax.Array | Quanti
 
 def _format_of(elements: jax.Array, scales: jax.Array) -> Format | None:
     for format, spec in SPECS.items():
-        scale_dtypes = checks.FLOAT_DTYPES if spec.scale is Scale.FLOAT32 else (spec.scale.value,)
+        scale_dtypes = checks.FLOAT_DTYPES if spec.has_float_scales else (spec.scale.value,)
         has_types = elements.dtype == spec.element.dtype and scales.dtype in scale_dtypes
         has_blocks = (
             spec.block_rows == 1 and spec.block_length(elements.shape[-1]) * scales.shape[-1] == elements.shape[-1]

@@ -14,7 +14,7 @@ from jax import lax
 from jax_blockscale.array.exponents import power_of_two
 from jax_blockscale.array.packed import merge_last, split_last
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import E8M0_BIAS, E8M0_NAN, SPECS, Format, Scale
+from jax_blockscale.formats import E8M0_BIAS, E8M0_NAN, SPECS, Format
 from jax_blockscale.problems import groups as grouping
 from jax_blockscale.problems.groups import SEGMENT_GRAIN
 
@@ -27,14 +27,14 @@ def quantize_by_group(
     The `bounds` of the groups are multiples of `SEGMENT_GRAIN`. Float32 block scales need nothing taken out.
     """
     spec = SPECS[format]
-    if spec.scale is Scale.FLOAT32 and spec.block is not None:
+    if spec.has_float_scales and spec.block is not None:
         return quantize(x), None
     groups = grouping.expert_of_rows(bounds // SEGMENT_GRAIN, len(x) // SEGMENT_GRAIN)
 
     def group_tops(grains: jax.Array) -> jax.Array:
         return jnp.zeros((len(bounds) - 1, x.shape[1]), grains.dtype).at[groups].max(grains)
 
-    if spec.scale is Scale.E8M0:  # its scale bytes will do, which spares a pass over x
+    if spec.is_mx:  # its scale bytes will do, which spares a pass over x
         q = quantize(x)
         packed = q.to_packed()
         grains = split_last(packed.scales, SEGMENT_GRAIN // spec.block_length(0)).astype(jnp.int32)

@@ -16,7 +16,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tensor_scale import is_given
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, Conversion
-from jax_blockscale.formats import SPECS, Format, Scale, Spec
+from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.reference import dequantize as reference_dequantize
@@ -53,7 +53,7 @@ def quantize(
         packed = reference_quantize.quantize(by_rows, spec, rule, tensor_scale, seeds)
     else:
         conversion = Conversion(spec, x.dtype, math.prod(leading), rows, length, is_transposed=axis == -2)
-        inputs = (x, tensor_scale if spec.scale is Scale.E4M3 else None, seeds)
+        inputs = (x, tensor_scale if spec.has_tensor_scale else None, seeds)
         packed = backend.quantize(conversion, rule, *_with_one_leading_axis(inputs, leading))
         packed = jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), packed)
     if has_square_blocks:
@@ -75,7 +75,7 @@ def quantize_shard(
     if spec.block is None and length_axes:
         packed = _with_whole_rows_scales(backend, by_rows, format, length_axes, **options)
         return QuantizedArray._wrap(packed, format, length=by_rows.shape[-1], axis=axis, dtype=x.dtype)
-    if spec.scale is Scale.E4M3 and not is_given(tensor_scale):
+    if spec.has_tensor_scale and not is_given(tensor_scale):
         is_by_row = tensor_scale is not None
         if spanned := length_axes if is_by_row else length_axes + row_axes:
             tensor_scale = _shared_tensor_scale(by_rows, spec, is_by_row, spanned)

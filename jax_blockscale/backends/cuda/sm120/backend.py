@@ -19,7 +19,7 @@ from jax_blockscale.backends.gpu.launch import chain
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import Conversion, MatmulKernel, MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.problems.groups import Groups, Segments
 
 
@@ -42,7 +42,7 @@ class Sm120(Sm80):
 
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         x, w = SPECS[x_format], SPECS[format]
-        return x.scale is w.scale is not Scale.FLOAT32 and x.element in ELEMENTS and w.element in ELEMENTS
+        return x.scale is w.scale and not x.has_float_scales and x.element in ELEMENTS and w.element in ELEMENTS
 
     def matmul(self, problem: MatmulProblem) -> MatmulKernel:
         if not isinstance(problem.x_type, Format):
@@ -78,9 +78,7 @@ class _Matmul:
     def _quantized(self, x: jax.Array) -> Packed:
         spec = SPECS[self.x_format]
         conversion = Conversion(spec, x.dtype, len(x), self.problem.tokens, self.problem.depth, is_transposed=False)
-        return self.backend.quantize(
-            conversion, spec.scale.rules[0], x, "row" if spec.scale is Scale.E4M3 else None, None
-        )
+        return self.backend.quantize(conversion, spec.scale.rules[0], x, spec.activation_tensor_scale, None)
 
     def _as_rows(self, x: Packed) -> Packed:
         """As `CodedRows` reads them."""

@@ -12,7 +12,7 @@ from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.matmul.operands import bfloat16_terms
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import E8M0_NAN, SPECS, Format, Scale, Spec
+from jax_blockscale.formats import E8M0_NAN, SPECS, Format, Spec
 
 STEP_DEPTH = 128
 SCALED_FORMATS = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2, Format.MXFP8_E4M3, Format.MXFP8_E5M2)
@@ -59,10 +59,10 @@ def in_whole_pieces(data: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.
 def factored(weight: Packed, spec: Spec, depth: int) -> tuple[jax.Array, jax.Array]:
     """For decoding: block scales under which the codes are in bfloat16's range, and what that leaves for each row."""
     rows = weight.data.shape[:-1]
-    if spec.scale is Scale.E4M3:
+    if spec.has_tensor_scale:
         assert weight.tensor_scale is not None
         return weight.scales, weight.tensor_scale
-    if spec.scale is Scale.E8M0:
+    if spec.is_mx:
         lift = row_lift(weight.scales, spec.element)
         lifted = jnp.maximum(weight.scales.astype(jnp.int32) + lift[..., None], 0).astype(jnp.uint8)
         return jnp.where(weight.scales == E8M0_NAN, weight.scales, lifted), power_of_two(-lift)
@@ -72,5 +72,5 @@ def factored(weight: Packed, spec: Spec, depth: int) -> tuple[jax.Array, jax.Arr
 
 
 def _step_bytes(spec: Spec) -> tuple[int, int]:
-    scales = _WORD_BYTES if spec.scale is Scale.FLOAT32 else spec.blocks(STEP_DEPTH)
+    scales = _WORD_BYTES if spec.has_float_scales else spec.blocks(STEP_DEPTH)
     return STEP_DEPTH * spec.element.bits // 8, scales

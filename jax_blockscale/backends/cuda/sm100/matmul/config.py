@@ -7,7 +7,7 @@ from jax_blockscale.array.bit_layouts import TILE_DEPTH
 from jax_blockscale.backends.gpu.matmul.config import Tiling
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Scale, Spec
+from jax_blockscale.formats import SPECS, Format, Spec
 
 LANES, COLUMNS = 128, 512  # of tensor memory
 SCALE_TILE_ROWS, SCALE_TILE_BLOCKS = 128, 4
@@ -32,11 +32,11 @@ class Formats:
     def are_native(self) -> bool:
         if self.weights.element.is_integer or self.tokens.element.is_integer:
             return False
-        return self.weights.scale is self.tokens.scale is not Scale.FLOAT32
+        return self.weights.scale is self.tokens.scale and not self.weights.has_float_scales
 
     @property
     def is_nvfp4(self) -> bool:
-        return self.weights.scale is Scale.E4M3
+        return self.weights.has_tensor_scale
 
     @property
     def block(self) -> int:

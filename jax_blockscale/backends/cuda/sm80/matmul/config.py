@@ -9,7 +9,7 @@ from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS, Tiling
 from jax_blockscale.backends.gpu.matmul.operands import bfloat16_terms
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 
 CODED_DEPTH = 128  # of a stage of quantized activations: a token's scales are then whole words
 
@@ -30,7 +30,7 @@ class Operands:
     def has_group_scales(self) -> bool:
         """Whether float32 scales change along K."""
         spec = SPECS[self.format]
-        return spec.scale is Scale.FLOAT32 and spec.block is not None
+        return spec.has_float_scales and spec.block is not None
 
     @property
     def tile_bytes(self) -> int:

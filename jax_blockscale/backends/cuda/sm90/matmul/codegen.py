@@ -19,7 +19,7 @@ from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_DEPTH
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion import functor
 
 ARCHITECTURE = "sm_90a"
@@ -45,7 +45,7 @@ def has_prologue(problem: MatmulProblem) -> bool:
 
 
 def _folds_x(problem: MatmulProblem) -> bool:
-    return isinstance(problem.x_type, Format) and SPECS[problem.x_type].scale is Scale.E8M0
+    return isinstance(problem.x_type, Format) and SPECS[problem.x_type].is_mx
 
 
 def x_scales_by_group(problem: MatmulProblem) -> bool:

@@ -10,7 +10,7 @@ from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH, bfloat16_terms
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Scale, Spec
+from jax_blockscale.formats import SPECS, Format, Spec
 
 _SUB_BYTE_MX = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2)
 _MXFP8 = (Format.MXFP8_E4M3, Format.MXFP8_E5M2)
@@ -32,7 +32,7 @@ class Scaling(enum.StrEnum):
 
     @classmethod
     def of(cls, spec: Spec) -> "Scaling":
-        if spec.scale is not Scale.FLOAT32 or spec.block is None:
+        if not spec.has_float_scales or spec.block is None:
             return cls.ROW
         return cls.GROUP if spec.block_rows == 1 else cls.BLOCK
 
@@ -65,7 +65,7 @@ class Mainloop:
     @property
     def is_in_place(self) -> bool:
         """Whether the MMA reads the weight from shared memory, with no decoding."""
-        return self.layout is Layout.FP8 and SPECS[self.format].scale is Scale.FLOAT32
+        return self.layout is Layout.FP8 and SPECS[self.format].has_float_scales
 
     @property
     def can_transpose(self) -> bool:

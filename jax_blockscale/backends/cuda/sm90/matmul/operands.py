@@ -14,7 +14,7 @@ from jax_blockscale.backends.gpu.launch import Kernel, Parameters
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_DEPTH
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import Conversion, MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Scale, Spec
+from jax_blockscale.formats import SPECS, Format, Spec
 
 _FOLD_THREADS = 128
 
@@ -27,11 +27,11 @@ def as_e4m3(x: jax.Array | QuantizedArray, problem: MatmulProblem) -> tuple[Kern
         data, scales, _ = x.to_packed()
     else:
         conversion = Conversion(spec, x.dtype, len(x), problem.tokens, problem.depth, is_transposed=False)
-        kernel = conversions.quantize(conversion, spec.scale.rules[0], None, None, spec.scale is Scale.FLOAT32)
-        if spec.scale is Scale.FLOAT32:
+        kernel = conversions.quantize(conversion, spec.scale.rules[0], None, None, spec.has_float_scales)
+        if spec.has_float_scales:
             return _as_prologue(kernel), [x]
         data, scales = kernel.compiled(ARCHITECTURE)(x)
-    if spec.scale is Scale.FLOAT32:
+    if spec.has_float_scales:
         return None, [pad_to(data, depth), scales.mT if x_scales_by_group(problem) else scales]
     return _as_prologue(_fold(data, scales, spec, depth)), [data, scales]
 
