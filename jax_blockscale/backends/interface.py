@@ -1,6 +1,7 @@
 """What the operations ask of a back end."""
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -70,18 +71,28 @@ class EpilogueProblem:
         return jax.tree.unflatten(jax.tree.structure(self.program.result_types(self.shape)), buffers)
 
 
-class Raggedness(NamedTuple):
-    groups: int  # that share out the tokens
-    experts: int  # in a stack
-    stacks: int
+class MatmulKind(enum.StrEnum):
+    """A matmul's kind says how its groups divide it. Its value is the operation's name in `explain`."""
+
+    DENSE = "matmul"
+    M_GROUPED = "ragged_dot"  # each group of rows of x has a weight of its own
+    K_GROUPED = "segmented_dot"  # each range of K gives a result of its own
+
+
+class GroupCounts(NamedTuple):
+    """`GroupCounts` has the static sizes of an M-grouped matmul."""
+
+    groups: int = 1  # that share out the rows of x
+    experts: int = 1  # in one stack of weights
+    stacks: int = 1  # of weights, which `vmap` adds
 
 
 @dataclasses.dataclass(frozen=True)
 class MatmulProblem:
     """`epilogue([batch or 1, tokens, depth] @ [matrices, depth, channels] + [matrices, channels])`, none of them empty.
 
-    Each of the batch has a matrix, unless it is `ragged`. Then `Groups` give each token one, or results of zero.
-    If it `is_segmented`, the batch shares one x and one matrix, and `Segments` give each its range of the depth. An
+    Each of the batch has a matrix, unless it is M-grouped. Then `Groups` give each token one, or results of zero.
+    If it is K-grouped, the batch shares one x and one matrix, and `Segments` give each its range of the depth. An
     empty range has results of zero.
     """
 
@@ -92,15 +103,23 @@ class MatmulProblem:
     bias_dtype: np.dtype | None
     epilogue: EpilogueProblem
     options: MatmulOptions
-    ragged: Raggedness | None = None
-    is_segmented: bool = False
+    kind: MatmulKind = MatmulKind.DENSE
+    group_counts: GroupCounts = GroupCounts()
     expanded_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
 
     @property
+    def is_m_grouped(self) -> bool:
+        return self.kind is MatmulKind.M_GROUPED
+
+    @property
+    def is_k_grouped(self) -> bool:
+        return self.kind is MatmulKind.K_GROUPED
+
+    @property
     def matrices(self) -> int:
-        if self.is_segmented:
+        if self.is_k_grouped:
             return 1
-        return self.ragged.stacks * self.ragged.experts if self.ragged else self.batch
+        return self.group_counts.stacks * self.group_counts.experts if self.is_m_grouped else self.batch
 
     @functools.cached_property
     def batch(self) -> int:
@@ -125,7 +144,7 @@ class MatmulProblem:
     @property
     def mean_k_tiles(self) -> int:
         """That one result sums over."""
-        return -(-self.k_tiles // self.batch) if self.is_segmented else self.k_tiles
+        return -(-self.k_tiles // self.batch) if self.is_k_grouped else self.k_tiles
 
     @property
     def out_shape(self) -> tuple[int, int, int]:

@@ -177,10 +177,10 @@ class _Matmul:
     def _runs(self, groups: Groups | Segments | None) -> tuple[jax.Array, jax.Array]:
         """The bounds of the runs of tokens in each of the batch, and the matrix that the first run meets."""
         batch, tokens, _ = self.problem.out_shape
-        if not isinstance(groups, Groups) or self.problem.ragged is None:
-            matrices = jnp.zeros(batch, jnp.int32) if self.problem.is_segmented else jnp.arange(batch, dtype=jnp.int32)
+        if not isinstance(groups, Groups):
+            matrices = jnp.zeros(batch, jnp.int32) if self.problem.is_k_grouped else jnp.arange(batch, dtype=jnp.int32)
             return jnp.tile(jnp.array([[0, tokens]], jnp.int32), (batch, 1)), matrices
-        experts = self.problem.ragged.experts
+        experts = self.problem.group_counts.experts
         return bounds(groups.sizes, groups.offsets, experts, tokens), groups.stacks * experts
 
     def _spans(self, groups: Groups | Segments | None) -> jax.Array:

@@ -58,7 +58,7 @@ class Nvidia(Portable):
         return kernel.compiled(self.architecture)(*operands)
 
     def _check_sizes(self, problem: MatmulProblem) -> None:
-        rows = problem.batch * problem.tokens if problem.ragged else 0
+        rows = problem.batch * problem.tokens if problem.is_m_grouped else 0
         if max(*problem.out_shape, problem.depth, rows) > MAX_SIZE:
             raise ValueError(
                 f"the {self.name} kernel takes sizes up to {MAX_SIZE}; split this {problem.out_shape} product"

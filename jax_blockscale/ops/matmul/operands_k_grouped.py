@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.interface import MatmulKernel, MatmulProblem
+from jax_blockscale.backends.interface import MatmulKernel, MatmulKind, MatmulProblem
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import Call
 from jax_blockscale.ops.matmul.operands_m_grouped import masked
@@ -53,7 +53,7 @@ class SegmentedCall(Call):
         return reference.segmented_dot(self.x, self.w, Segments(self.bounds))
 
     def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
-        return dataclasses.replace(super().problem(program, operands), is_segmented=True)
+        return dataclasses.replace(super().problem(program, operands), kind=MatmulKind.K_GROUPED)
 
     def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
         x, weight = jax.tree.map(lambda leaf: leaf[None], (self.x, self.w))

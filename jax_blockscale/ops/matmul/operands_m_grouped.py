@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jax_blockscale.array.quantized import Operand, QuantizedArray
-from jax_blockscale.backends.interface import MatmulProblem, Raggedness
+from jax_blockscale.backends.interface import GroupCounts, MatmulKind, MatmulProblem
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import Call
 from jax_blockscale.problems import groups as grouping
@@ -99,8 +99,8 @@ class RaggedCall(Call):
         return products.reshape(self.shape)
 
     def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
-        ragged = Raggedness(self.sizes.shape[-1], self.w.shape[-3], math.prod(self.w.shape[:-3]))
-        return dataclasses.replace(super().problem(program, operands), ragged=ragged)
+        counts = GroupCounts(self.sizes.shape[-1], self.w.shape[-3], math.prod(self.w.shape[:-3]))
+        return dataclasses.replace(super().problem(program, operands), kind=MatmulKind.M_GROUPED, group_counts=counts)
 
     def _groups(self) -> Groups:
         batch, count = self.shape[:-2], self.sizes.shape[-1]

@@ -107,8 +107,8 @@ class _Matmul:
         tokens = x.to_packed() if isinstance(x, QuantizedArray) else self._quantized(x)
         codes = [each.codes(packed) for each, packed in zip(of_product(p, config), (weight, tokens), strict=True)]
         with_signs = codes if Formats.of(p).is_nvfp4 else [None, None]
-        for_tiler = [*zip((weight.scales, tokens.scales), with_signs, strict=True), groups if p.ragged else None]
-        for_product = [codes, None if p.ragged else groups]
+        for_tiler = [*zip((weight.scales, tokens.scales), with_signs, strict=True), groups if p.is_m_grouped else None]
+        for_product = [codes, None if p.is_m_grouped else groups]
         row_scales = None if weight.tensor_scale is None else pad_to(weight.tensor_scale, p.channel_tiles * TILE_ROWS)
         for_ending = [groups if config.split_k > 1 else None, tokens.tensor_scale, row_scales, bias, operands]
         inputs = jax.tree.leaves((for_tiler, for_product, for_ending))

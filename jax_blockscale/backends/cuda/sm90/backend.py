@@ -90,7 +90,7 @@ class _Matmul:
         problem, loop, launches = self.problem, Mainloop.of(self.problem), [self.launch()]
         if loop.layout is Layout.FP8:
             prologue, inputs = as_e4m3(x, problem)
-            x_batch = 1 if problem.is_segmented else problem.batch
+            x_batch = 1 if problem.is_k_grouped else problem.batch
             makes_room = x_batch * problem.tokens * problem.depth < _LONG_PROLOGUE
             launches[:0] = [prologue.compiled(source.ARCHITECTURE, makes_room)] if prologue else []
         else:

@@ -19,10 +19,6 @@ TILING_FIELDS = (
 )
 
 
-def operation(problem: MatmulProblem) -> str:
-    return "ragged_dot" if problem.ragged else "segmented_dot" if problem.is_segmented else "matmul"
-
-
 def designated(tiling: Tiling, fields: Iterable[str]) -> str:
     return f"{{{', '.join(f'.{field} = {int(getattr(tiling, field))}' for field in fields)}}}"
 
@@ -41,12 +37,12 @@ def declare_scheduler(parameters: Parameters, p: MatmulProblem, dense: str) -> O
     def indices(*shape: int) -> str:
         return parameters.operand(jax.ShapeDtypeStruct(shape, jnp.int32))
 
-    if p.is_segmented:
+    if p.is_k_grouped:
         return Object("SegmentedScheduler<C>", f"{{{indices(p.batch + 1)}}}")
-    if p.ragged is None:
+    if not p.is_m_grouped:
         return Object(f"{dense}<C>", "")
-    members = [indices(p.batch, p.ragged.groups), indices(p.batch), indices(p.batch)]
-    members.append(parameters.scalars("Groups::Counts", (p.ragged.groups, p.ragged.experts)))
+    members = [indices(p.batch, p.group_counts.groups), indices(p.batch), indices(p.batch)]
+    members.append(parameters.scalars("Groups::Counts", (p.group_counts.groups, p.group_counts.experts)))
     return Object("RaggedScheduler<C>", f"{{{', '.join(members)}}}")
 
 

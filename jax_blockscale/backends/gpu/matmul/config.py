@@ -75,9 +75,9 @@ class Tiling:
 
     def token_blocks(self, problem: MatmulProblem) -> int:
         """A ragged product may have fewer."""
-        if not problem.ragged:
+        if not problem.is_m_grouped:
             return ceil_div(problem.tokens, self.tokens)
-        runs = min(problem.ragged.experts + 2, problem.tokens)  # two are the tokens in no group
+        runs = min(problem.group_counts.experts + 2, problem.tokens)  # two are the tokens in no group
         return runs + (problem.tokens - runs) // self.tokens
 
     def output_tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
@@ -86,9 +86,9 @@ class Tiling:
 
     def expected_tiles(self, problem: MatmulProblem) -> tuple[dict[int, float], float]:
         """How many output tiles have each width, and how many matrices they read, if tokens pick groups at random."""
-        if not problem.ragged:
+        if not problem.is_m_grouped:
             return {self.tokens: math.prod(self.output_tiles(problem))}, problem.matrices
-        groups, experts, _ = problem.ragged
+        groups, experts, _ = problem.group_counts
         by_width, matrices = collections.defaultdict[int, float](float), 0.0
         for popularity in _POPULARITIES:
             mean = popularity * problem.tokens / groups

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax_blockscale.backends.gpu.attention.codegen import Stage
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.launch import Kernel, Parameters
-from jax_blockscale.backends.gpu.matmul.codegen import operation
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.backends.rocm.matmul.config import Config
@@ -60,7 +59,7 @@ class Source:
         p, c, pair = self._problem, self._config, Pair.of(self._problem)
         body = f"""static_assert(sizeof({pair.mainloop}::Stage) == {c.stage_bytes(pair)});
   matmul<C>({", ".join(arguments)});"""
-        return self._stage(f"jbs_{operation(p)}_gfx950_{p.format}_{c.tokens}x{c.channels}", c.split_k, body)
+        return self._stage(f"jbs_{p.kind}_gfx950_{p.format}_{c.tokens}x{c.channels}", c.split_k, body)
 
     def reduce(self, *arguments: str) -> Stage:
         return self._stage("jbs_reduce", 1, f"reduce<C>({', '.join(arguments)});")
@@ -80,9 +79,8 @@ static_assert(C.threads() == {c.threads} && kStepDepth == {STEP_DEPTH} && kRunCh
             return "DenseScheduler{}"
         if isinstance(groups, Segments):
             return f"SegmentedScheduler{{{self._array(groups.spans(p.depth))}}}"
-        assert p.ragged is not None
-        bounds = grouping.bounds(groups.sizes, groups.offsets, p.ragged.experts, p.tokens)
-        experts = self._parameters.scalars("int", [p.ragged.experts])
+        bounds = grouping.bounds(groups.sizes, groups.offsets, p.group_counts.experts, p.tokens)
+        experts = self._parameters.scalars("int", [p.group_counts.experts])
         return f"RaggedScheduler{{{self._array(bounds)}, {self._array(groups.stacks)}, {experts}}}"
 
     def _array(self, array: jax.Array | None) -> str:

@@ -36,7 +36,9 @@ class Config:
 
     def token_tiles(self, problem: MatmulProblem) -> int:
         """A ragged product may have fewer."""
-        runs = min(problem.ragged.experts + 2, problem.tokens) if problem.ragged else 1  # two are in no group
+        runs = (
+            min(problem.group_counts.experts + 2, problem.tokens) if problem.is_m_grouped else 1
+        )  # two are in no group
         return runs + (problem.tokens - runs) // self.tokens
 
     def tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
@@ -64,11 +66,11 @@ def choose(problem: MatmulProblem) -> Config:
     if problem.options.config is not None:
         return problem.options.config
     candidates = shapes(Pair.of(problem))
-    tokens = ceil_div(problem.tokens, max(problem.ragged.groups, 1)) if problem.ragged else problem.tokens
+    tokens = ceil_div(problem.tokens, max(problem.group_counts.groups, 1)) if problem.is_m_grouped else problem.tokens
     height = next((shape for shape in candidates if shape.tokens >= tokens), candidates[-1]).tokens
     narrow, *wider = (shape for shape in candidates if shape.tokens == height)
     shape = next((shape for shape in wider if math.prod(shape.tiles(problem)) >= _COMPUTE_UNITS), narrow)
 
-    steps = ceil_div(problem.depth, STEP_DEPTH) // (problem.batch if problem.is_segmented else 1)
+    steps = ceil_div(problem.depth, STEP_DEPTH) // (problem.batch if problem.is_k_grouped else 1)
     useful = min(_COMPUTE_UNITS // math.prod(shape.tiles(problem)), steps // _MIN_SPLIT_STEPS, MAX_SPLIT_K)
     return dataclasses.replace(shape, split_k=problem.options.split_k or max(useful, 1))

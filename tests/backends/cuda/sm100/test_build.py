@@ -20,7 +20,7 @@ from jax_blockscale.backends.cuda.sm100.matmul import codegen as source
 from jax_blockscale.backends.cuda.sm100.matmul import heuristics as planning
 from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, Config, Formats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem, Raggedness
+from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, MatmulKind, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from simulators.sm100 import sm100_simulator as sm100_simulation
@@ -54,13 +54,13 @@ def assert_compiles_to(mma, product, config):
 
 
 KINDS = [(("mxfp8", "mxfp4"), "UTCQMMA{}"), (("mxfp4",) * 2, "UTCOMMA{}"), (("nvfp4",) * 2, "UTCOMMA{}.4X")]
-SCHEDULES = [{}, {"ragged": Raggedness(8, 8, 1)}, {"is_segmented": True}]
+SCHEDULES = [{}, {"kind": MatmulKind.M_GROUPED, "group_counts": GroupCounts(8, 8, 1)}, {"kind": MatmulKind.K_GROUPED}]
 
 
 @pytest.mark.parametrize(("pair", "mma"), KINDS, ids=["mxf8f6f4", "mxf4", "mxf4nvf4"])
 def test_every_variant_has_its_instruction_and_no_spills(pair, mma):
     for product in (problem(pair, **schedule) for schedule in SCHEDULES):
-        for shape in planning.shapes(Formats.of(product), bool(product.ragged), product.is_segmented):
+        for shape in planning.shapes(Formats.of(product), product.is_m_grouped, product.is_k_grouped):
             assert_compiles_to(mma, product, shape)
 
 
@@ -105,7 +105,11 @@ def test_a_plan_of_more_than_512_columns_does_not_compile():
 def test_every_size_has_a_kernel_that_fits(rng):
     for turn, pair in enumerate(oracle.SCALED_PAIRS * 4):
         *mnk, groups = (2 ** rng.uniform(0, 15, 4)).astype(int).tolist()
-        for schedule in {}, {"ragged": Raggedness(groups, groups, 1)}, {"batch": groups, "is_segmented": True}:
+        for schedule in (
+            {},
+            {"kind": MatmulKind.M_GROUPED, "group_counts": GroupCounts(groups, groups, 1)},
+            {"batch": groups, "kind": MatmulKind.K_GROUPED},
+        ):
             product = problem(pair, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, **schedule)
             plan = planning.plan(product, planning.choose(product, B200), B200.shared_bytes)
             assert plan.shared_bytes <= B200.shared_bytes

@@ -84,7 +84,7 @@ def test_ragged(rng, machine, pair, config):
     oracle.RaggedProduct(x, w, SIZES, bias, 1).assert_is(result)
 
 
-@pytest.mark.parametrize(("pair", "config"), list(variants({"mxfp4-192x256"}, is_segmented=True)))
+@pytest.mark.parametrize(("pair", "config"), list(variants({"mxfp4-192x256"}, is_k_grouped=True)))
 def test_segmented(rng, machine, pair, config):
     bounds = 128 * np.cumsum([1, 0, 1, 3, 0, 0, 2, 1, 0])
     x, w = operands(rng, pair, (config.tokens + 3, 1152), (1152, 136))

@@ -18,7 +18,7 @@ from jax_blockscale.backends.cuda.sm80.matmul import candidates, cost, epilogue
 from jax_blockscale.backends.cuda.sm80.matmul import codegen as source
 from jax_blockscale.backends.cuda.sm80.matmul.config import Operands
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem, Raggedness
+from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, MatmulKind, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from support.gpu import kernel_variants
@@ -128,8 +128,8 @@ def test_every_size_has_a_kernel_that_fits(rng, gpu):
     for turn, (format, x) in enumerate(itertools.product(oracle.FORMATS, (jnp.bfloat16, jnp.float32))):
         *mnk, groups = (2 ** rng.uniform(0, 15, 4)).astype(int).tolist()
         dense = problem(format, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, x=x)
-        ragged = dataclasses.replace(dense, ragged=Raggedness(groups, groups, 1))
-        segmented = dataclasses.replace(problem(format, *mnk, batch=groups, x=x), is_segmented=True)
+        ragged = dataclasses.replace(dense, kind=MatmulKind.M_GROUPED, group_counts=GroupCounts(groups, groups, 1))
+        segmented = dataclasses.replace(problem(format, *mnk, batch=groups, x=x), kind=MatmulKind.K_GROUPED)
         for product in dense, ragged, segmented:
             config = cost.choose(product, gpu)
             assert epilogue.plan(product, config, gpu.shared_bytes).shared_bytes <= gpu.shared_bytes

@@ -17,7 +17,7 @@ from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.matmul import candidates, cost, epilogue
 from jax_blockscale.backends.cuda.sm90.matmul import codegen as source
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem, Raggedness
+from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, MatmulKind, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.primitive import Site
@@ -205,7 +205,10 @@ def test_every_ragged_size_has_a_kernel(rng):
     ):
         *mnk, experts = sizes
         dense = problem(pair.w, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, x=pair.x)
-        config = cost.choose(dataclasses.replace(dense, ragged=Raggedness(experts, experts, 1)), Sm90.nominal_gpu)
+        config = cost.choose(
+            dataclasses.replace(dense, kind=MatmulKind.M_GROUPED, group_counts=GroupCounts(experts, experts, 1)),
+            Sm90.nominal_gpu,
+        )
         assert config.is_ragged
         assert dense.options.split_k in (None, config.split_k)
 
@@ -215,7 +218,7 @@ def test_every_segmented_size_has_a_kernel(rng):
         PAIRS, (2 ** rng.uniform(0, 15, (len(PAIRS), 4))).astype(int).tolist(), strict=True
     ):
         dense = problem(pair.w, *mnk, batch=segments, split_k=2, x=pair.x)
-        config = cost.choose(dataclasses.replace(dense, is_segmented=True), Sm90.nominal_gpu)
+        config = cost.choose(dataclasses.replace(dense, kind=MatmulKind.K_GROUPED), Sm90.nominal_gpu)
         assert config.persistent
         assert config.stage_tiles <= 2
 

@@ -50,10 +50,10 @@ class _Declarations:
         weight_spans, token_spans = (operand.row_blocks * operand.spans for operand in self._operands)
         arguments = (
             *map(self._scale_tiler, self._operands),
-            str(self._finder()) if p.ragged else "DenseScheduler<C>{}",
+            str(self._finder()) if p.is_m_grouped else "DenseScheduler<C>{}",
             self._sizes(),
             parameters.scalars("u32", [weight_spans]),
-            f"(Work*){parameters.result(self._list_type)}" if p.ragged else "nullptr",
+            f"(Work*){parameters.result(self._list_type)}" if p.is_m_grouped else "nullptr",
         )
         body, blocks = f"tile_scales<C>({', '.join(arguments)});", weight_spans + token_spans
         return Kernel(
@@ -63,14 +63,16 @@ class _Declarations:
     def product(self, gpu: Gpu) -> Kernel:
         p, c, parameters = self._problem, self._config, self._parameters
         tiled = [[parameters.operand(leaf) for leaf in operand.tiles] for operand in self._operands]
-        listed = Object("ListedBlocks", f"(const Work*){parameters.operand(self._list_type)}") if p.ragged else None
+        listed = (
+            Object("ListedBlocks", f"(const Work*){parameters.operand(self._list_type)}") if p.is_m_grouped else None
+        )
         sources = (self._source(operand, *names) for operand, names in zip(self._operands, tiled, strict=True))
         loader = f"{{{', '.join(sources)}, {parameters.scalars('u32', [self._tokens.row_blocks])}}}"
         scheduler = self._scheduler(listed or self._finder())
         ending = self._results() if c.split_k == 1 else self._partials(parameters.result(self._partials_type))
         columns = c.columns(self._formats)
         return Kernel(
-            f"jbs_{source.operation(p)}_sm100_{p.x_type}_{p.format}_{c.tokens}x{c.channels}",
+            f"jbs_{p.kind}_sm100_{p.x_type}_{p.format}_{c.tokens}x{c.channels}",
             _HEADERS,
             f"Matmul<C, {self._plan.shared_bytes}>::run({scheduler}, {loader}, {ending});",
             blocks=min(self._tiles * c.split_k, gpu.multiprocessors // c.blocks) * c.blocks,

@@ -20,18 +20,18 @@ _BUSY_GROUP = 1.75  # over the mean size
 _MIN_STAGES, _MIN_SPLIT_STEPS = 4, 4
 
 
-def shapes(formats: Formats, is_ragged: bool = False, is_segmented: bool = False) -> list[Config]:
+def shapes(formats: Formats, is_ragged: bool = False, is_k_grouped: bool = False) -> list[Config]:
     """A stage has 128 bytes of each row, unless that could cross the end of a segment."""
-    depth = 4 if formats.container_bits == 4 and not is_segmented else 2
+    depth = 4 if formats.container_bits == 4 and not is_k_grouped else 2
     every = _LONE_SHAPES if is_ragged else _LONE_SHAPES + _PAIR_SHAPES
     sized = (dataclasses.replace(shape, depth=depth, grain=_GRAIN * is_ragged) for shape in every)
     return [shape for shape in sized if dataclasses.replace(shape, stages=_MIN_STAGES).columns(formats) <= COLUMNS]
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
-    suited = shapes(Formats.of(problem), bool(problem.ragged), problem.is_segmented)
+    suited = shapes(Formats.of(problem), problem.is_m_grouped, problem.is_k_grouped)
     lone, pairs = ([shape for shape in suited if shape.blocks == blocks] for blocks in (1, 2))
-    tokens = _BUSY_GROUP * problem.tokens / problem.ragged.groups if problem.ragged else problem.tokens
+    tokens = _BUSY_GROUP * problem.tokens / problem.group_counts.groups if problem.is_m_grouped else problem.tokens
     shape = next((shape for shape in lone if shape.tokens >= tokens), lone[-1])
     if pairs and tokens > shape.tokens and problem.channels > LANES:  # the fewest rounds' worth of tokens
         shape = min(reversed(pairs), key=lambda pair: pair.tokens * math.ceil(1 / _idleness(problem, pair, gpu)))

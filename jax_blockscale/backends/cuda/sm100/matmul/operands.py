@@ -73,7 +73,7 @@ def of_product(p: MatmulProblem, config: Config) -> tuple[Operand, Operand]:
     """The weights and the tokens."""
     formats, x_batch = Formats.of(p), p.batch if p.x_is_batched else 1
     channel_blocks = p.matrices * ceil_div(p.channels, LANES)
-    token_blocks = (p.batch if p.ragged else x_batch) * config.token_blocks(p)
+    token_blocks = (p.batch if p.is_m_grouped else x_batch) * config.token_blocks(p)
     weight_box, token_box = ((config.row_bytes(formats), rows) for rows in (LANES, config.tokens // config.blocks))
     return (
         Operand(formats, formats.weights, p.matrices, p.channels, p.depth, channel_blocks, 1, weight_box),

@@ -59,9 +59,9 @@ def _register_limits(shape: Config, operands: Operands, gpu: Gpu) -> tuple[int, 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     forced = problem.options.split_k
-    splits = [1] if problem.is_segmented else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
-    for shape in shapes(Operands.of(problem), gpu, bool(problem.ragged)):
-        if not (problem.is_segmented and shape.stage_tiles > _SEGMENT_TILES):
+    splits = [1] if problem.is_k_grouped else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
+    for shape in shapes(Operands.of(problem), gpu, problem.is_m_grouped):
+        if not (problem.is_k_grouped and shape.stage_tiles > _SEGMENT_TILES):
             yield from (dataclasses.replace(shape, split_k=split_k) for split_k in splits)
 
 

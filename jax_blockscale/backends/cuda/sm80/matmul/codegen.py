@@ -27,7 +27,7 @@ _BAND_BYTES, _MIN_BAND_TOKENS = 4 << 20, 1024
 def kernels(problem: MatmulProblem, plan: Plan[Config], declarations: type["Declarations"]) -> list[Kernel]:
     """One, or where K is split, two. The problem's sizes are parameters; only their alignment reaches the source."""
     c, first = plan.config, declarations(problem, plan)
-    name = f"jbs_{source.operation(problem)}_{first.backend}_{problem.format}_{c.tokens}x{c.channels}"
+    name = f"jbs_{problem.kind}_{first.backend}_{problem.format}_{c.tokens}x{c.channels}"
     tiles = math.prod(c.output_tiles(problem))
     loader, schedule = first.loader(), first.schedule()
     if c.split_k == 1:

@@ -108,9 +108,9 @@ def ragged_shapes(loop: Mainloop) -> tuple[Config, ...]:
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     loop, forced = Mainloop.of(problem), problem.options.split_k
-    splits = [1] if problem.is_segmented else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
-    for shape in ragged_shapes(loop) if problem.ragged else shapes(loop):
-        schedules = ragged_schedules(shape, splits) if problem.ragged else _schedules(shape, splits, problem, gpu)
+    splits = [1] if problem.is_k_grouped else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
+    for shape in ragged_shapes(loop) if problem.is_m_grouped else shapes(loop):
+        schedules = ragged_schedules(shape, splits) if problem.is_m_grouped else _schedules(shape, splits, problem, gpu)
         yield from filter(None, (with_ring(config, loop, gpu.shared_bytes) for config in schedules))
 
 
@@ -124,9 +124,9 @@ def _schedules(shape: Config, splits: Iterable[int], problem: MatmulProblem, gpu
     loop, tiles = Mainloop.of(problem), shape.output_tiles(problem)
     for split_k in splits:
         is_whole = shape.k_groups * split_k == 1
-        if is_whole and (problem.is_segmented or math.prod(tiles) > gpu.multiprocessors):
+        if is_whole and (problem.is_k_grouped or math.prod(tiles) > gpu.multiprocessors):
             yield dataclasses.replace(shape, persistent=True, staged_store=True)
-        elif not problem.is_segmented and max(tiles[1:]) <= _MAX_GRID_YZ:
+        elif not problem.is_k_grouped and max(tiles[1:]) <= _MAX_GRID_YZ:
             yield dataclasses.replace(shape, split_k=split_k)
         # With no decoding, the largest tiles wait for L2.
         if is_whole and loop.is_in_place and shape.group_tiles == 2 and tiles[1] > 1:

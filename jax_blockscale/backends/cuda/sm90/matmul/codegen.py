@@ -35,7 +35,7 @@ _TRANSPOSING_TOKENS, _TRANSPOSING_RESULTS = 2048, 1 << 23
 
 
 def kernel_name(problem: MatmulProblem, config: Config) -> str:
-    op, layout = source.operation(problem), Mainloop.of(problem).layout
+    op, layout = problem.kind, Mainloop.of(problem).layout
     return f"jbs_{op}_{layout}_{problem.format}_{config.tokens}x{config.channels}"
 
 
@@ -62,7 +62,7 @@ def matmul_source(problem: MatmulProblem, plan: Plan[Config]) -> tuple[str, Para
     """The problem's sizes are parameters. Only their alignment reaches the source."""
     c, loop, parameters = plan.config, Mainloop.of(problem), Parameters()
     loader, row_scales, bias, sizes = _declare_product(parameters, problem, c)
-    assert c.persistent or not problem.is_segmented
+    assert c.persistent or not problem.is_k_grouped
     scheduler = source.declare_scheduler(
         parameters, problem, "PersistentScheduler" if c.persistent else "GridScheduler"
     )
@@ -158,7 +158,7 @@ def _declare_product(parameters: Parameters, p: MatmulProblem, config: Config) -
     sizes, strides = (panel, p.tokens, panels, x_batch), (1, row, panel, p.tokens * row)
     boxes = ((panel, width, config.stage_tiles * loop.token_bytes // _PANEL_BYTES, 1) for width in config.widths)
     maps = (TensorMap(x, dtype.itemsize, sizes, strides, box) for box in boxes)
-    x_map, *_ = (parameters.tensor_map(_by_windows(map, map.box[1]) if p.ragged else map) for map in maps)
+    x_map, *_ = (parameters.tensor_map(_by_windows(map, map.box[1]) if p.is_m_grouped else map) for map in maps)
     token_bytes = ceil_div(panels * p.mean_k_tiles, p.k_tiles) * _PANEL_BYTES
     problem = source.declare_sizes(parameters, p, config.tokens * config.cluster_blocks, _BAND_BYTES // token_bytes)
     weights = f"reinterpret_cast<const Decoder::Tile*>({tiles})"

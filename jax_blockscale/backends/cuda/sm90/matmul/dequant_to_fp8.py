@@ -24,7 +24,7 @@ def after_expansion(problem: MatmulProblem) -> MatmulProblem:
     """What is left to multiply. The scratch is never larger than x and the result in bfloat16."""
     loop, (_, m, n), k = Mainloop.of(problem), problem.out_shape, problem.depth
     decodes = loop.layout is Layout.FP8 and not loop.is_in_place and problem.options.config is None
-    if not decodes or problem.ragged or m < _MIN_TOKENS or n * k > 2 * m * (n + k):
+    if not decodes or problem.is_m_grouped or m < _MIN_TOKENS or n * k > 2 * m * (n + k):
         return problem
     return dataclasses.replace(problem, format=Format.FP8_ROW, expanded_from=problem.format)
 
