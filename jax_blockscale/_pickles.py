@@ -7,7 +7,7 @@ from jax_blockscale.ops.epilogue.activations import geglu, swiglu
 from jax_blockscale.ops.kv_cache.cache import KVCache
 from jax_blockscale.ops.matmul.recipe import Recipe
 
-_OLD_NAMES = {
+_OLD_NAMES: dict[str, dict[str, object]] = {
     "jax_blockscale.ops.activations": {"geglu": geglu, "swiglu": swiglu},
     "jax_blockscale.ops.kv_cache": {"KVCache": KVCache},
     "jax_blockscale.ops.recipe": {"Recipe": Recipe},

@@ -35,10 +35,16 @@ class Encoding:
         return math.floor(math.log2(self.largest))
 
     @property
-    def fields(self) -> tuple[int, ...]:
-        """Of `Encoding` in cc/kernels/common/format/codes.cuh."""
-        mantissa = int(np.float32(self.largest).view(np.uint32)) & 0x7FFFFF
-        return (self.bits, self.mantissa_bits, self.min_exponent, self.max_exponent, mantissa, int(self.is_integer))
+    def fields(self) -> dict[str, int]:
+        """Returns the fields of `Encoding` in cc/kernels/common/format/codes.cuh, in their order."""
+        return {
+            "bits": self.bits,
+            "mantissa_bits": self.mantissa_bits,
+            "min_exponent": self.min_exponent,
+            "max_exponent": self.max_exponent,
+            "largest_mantissa": int(np.float32(self.largest).view(np.uint32)) & 0x7FFFFF,
+            "is_integer": int(self.is_integer),
+        }
 
     @property
     def values(self) -> np.ndarray:

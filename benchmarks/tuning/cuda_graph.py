@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from cuda.bindings import driver
 
-from jax_blockscale.backends.gpu.launch import Launch, TensorMap
+from jax_blockscale.backends.gpu.kernel import Kernel, TensorMap
+from jax_blockscale.backends.gpu.launch import CompiledKernel
 
 _ELEMENTS = {
     1: driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
@@ -23,21 +24,22 @@ _loaded: dict[bytes, Any] = {}
 class Graph:
     """One call for each list of addresses: those of the operands, and then of the results."""
 
-    def __init__(self, launch: Launch, calls: Sequence[Sequence[int]]) -> None:
+    def __init__(self, compiled: CompiledKernel, calls: Sequence[Sequence[int]]) -> None:
+        kernel = compiled.kernel
         self.calls, self._stream = len(calls), torch.cuda.current_stream().cuda_stream
         graph, last = _checked(driver.cuGraphCreate(0)), list[Any]()
         node = driver.CUDA_KERNEL_NODE_PARAMS()
-        node.func, node.sharedMemBytes = _function(launch), launch.shared_bytes
-        node.gridDimX, node.gridDimY, node.gridDimZ = launch.grid
-        node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
-        buffers, maps = [*launch.parameters.operands, *launch.parameters.results], dict[Any, bytes]()
+        node.func, node.sharedMemBytes = _function(*compiled), kernel.shared_bytes
+        node.gridDimX, node.gridDimY, node.gridDimZ = kernel.grid
+        node.blockDimX, node.blockDimY, node.blockDimZ = kernel.threads, 1, 1
+        buffers, maps = [*kernel.parameters.operands, *kernel.parameters.results], dict[Any, bytes]()
         for addresses in calls:
-            views = [(view, addresses[buffers.index(view.buffer)]) for view in launch.parameters.tensor_maps.values()]
+            views = [(view, addresses[buffers.index(view.buffer)]) for view in kernel.parameters.tensor_maps.values()]
             maps |= {key: _encoded(*key) for key in views if key not in maps}
             arguments = [
                 np.frombuffer(b"".join(maps[key] for key in views), np.uint8),
                 *np.array(addresses, np.uint64)[:, None],
-                np.array(launch.parameters.words, np.int32),
+                np.array(kernel.parameters.words, np.int32),
             ]
             pointers = np.array([argument.ctypes.data for argument in arguments], np.uint64)
             node.kernelParams = pointers.ctypes.data
@@ -66,13 +68,13 @@ def microseconds(graphs: Sequence[Graph], rounds: int) -> list[float]:
     return [1e3 * float(ms) / graph.calls for ms, graph in zip(np.median(times, axis=0), graphs, strict=True)]
 
 
-def _function(launch: Launch) -> Any:
-    if launch.cubin not in _loaded:
-        module = _checked(driver.cuModuleLoadData(launch.cubin))
-        function = _loaded[launch.cubin] = _checked(driver.cuModuleGetFunction(module, launch.name.encode()))
+def _function(kernel: Kernel, cubin: bytes) -> Any:
+    if cubin not in _loaded:
+        module = _checked(driver.cuModuleLoadData(cubin))
+        function = _loaded[cubin] = _checked(driver.cuModuleGetFunction(module, kernel.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(function, limit, launch.shared_bytes))
-    return _loaded[launch.cubin]
+        _checked(driver.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+    return _loaded[cubin]
 
 
 def _encoded(view: TensorMap, address: int) -> bytes:

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import jax_blockscale as jbs
 from benchmarks.harness import timing
 from benchmarks.tuning import cuda_graph as direct
-from jax_blockscale.backends.gpu.launch import Launch
+from jax_blockscale.backends.gpu.kernel import Buffer
+from jax_blockscale.backends.gpu.launch import CompiledKernel
 
 _POOL_BYTES = 2 << 30  # many times L2
 _GRAPH_MICROSECONDS, _MOST_CALLS = 300, 24
@@ -28,7 +29,7 @@ class Sweep:
         self._scales, self._out = jnp.ones(1 << 24), jnp.zeros(_POOL_BYTES, jnp.uint8)
         jax.block_until_ready((self._tiles, self._x, self._scales, self._out))
 
-    def microseconds(self, launches: Sequence[Launch]) -> list[float]:
+    def microseconds(self, launches: Sequence[CompiledKernel]) -> list[float]:
         """Per call in a graph. Those far from the fastest are timed only roughly, but never the first."""
         times = direct.microseconds([self._graph(launch, 2) for launch in launches], rounds=1)
         calls = min(math.ceil(_GRAPH_MICROSECONDS / min(times)), _MOST_CALLS)
@@ -39,15 +40,15 @@ class Sweep:
                 times[index] = time
         return times
 
-    def _graph(self, launch: Launch, calls: int) -> direct.Graph:
-        (x, *others), (out,) = launch.parameters.operands.values(), launch.parameters.results.values()
+    def _graph(self, launch: CompiledKernel, calls: int) -> direct.Graph:
+        (x, *others), (out,) = launch.kernel.parameters.operands.values(), launch.kernel.results
         return direct.Graph(
             launch,
             [[_within(self._x, x), *map(self._operand, others), _within(self._out, out)] for _ in range(calls)],
         )
 
-    def _operand(self, array: jax.ShapeDtypeStruct) -> int:
-        if array.dtype == jnp.float32:
+    def _operand(self, array: Buffer) -> int:
+        if array.dtype != jnp.uint8:
             return _within(self._scales, array)
         count = array.size // self._tile_bytes
         first = self._next_tile if (self._next_tile + count) * self._tile_bytes <= self._tiles.size else 0
@@ -55,7 +56,7 @@ class Sweep:
         return _within(self._tiles, array, first * self._tile_bytes)
 
 
-def _within(pool: jax.Array, array: jax.ShapeDtypeStruct, offset: int = 0) -> int:
+def _within(pool: jax.Array, array: Buffer, offset: int = 0) -> int:
     if offset + array.size * array.dtype.itemsize > pool.nbytes:
         raise SystemExit(f"an array of {array.shape} is too large for this benchmark")
     return int(pool.unsafe_buffer_pointer()) + offset

@@ -17,12 +17,17 @@ import numpy as np
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
 from benchmarks.workloads import gemm_shapes as layers
+from jax_blockscale.array import prepared
+from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.matmul import cost
 from jax_blockscale.backends.cuda.sm90.matmul.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
-from jax_blockscale.backends.gpu.launch import Launch
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulOptions, MatmulProblem
+from jax_blockscale.backends.gpu.backend import GpuMatmul
+from jax_blockscale.backends.gpu.kernel import Kernel
+from jax_blockscale.backends.gpu.launch import CompiledKernel
+from jax_blockscale.backends.interface import EpilogueProblem, MatmulArrays, MatmulOptions, MatmulProblem
+from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion.program import Program
 
 Size = tuple[int, int, int]  # M, N, K
@@ -41,11 +46,27 @@ def problem(size: Size, format: jbs.Format, x_format: jbs.Format | None, config:
     )
 
 
-def launches(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[Config, Launch]:
+def launches(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[Config, CompiledKernel]:
     """Of every candidate, and first the cost model's choice."""
     backend, product = Sm90(), problem(size, format, x_format)
     configs = dict.fromkeys([cost.choose(product, backend.gpu), *candidates(product, backend.gpu)])
-    return {config: backend.matmul(problem(size, format, x_format, config)).launch() for config in configs}
+    (m, n, k), kernels = size, dict[Config, Kernel]()
+
+    def plan() -> None:
+        x = jnp.zeros((1, m, k), BFLOAT16)
+        packed = jbs.quantize(jnp.zeros((1, n, k), BFLOAT16), format).to_packed()
+        weight = prepared.tile(packed, SPECS[format], backend.layout(x_format, format))
+        arrays = MatmulArrays(x if x_format is None else jbs.quantize(x, x_format), weight, None, None, ())
+        for config in configs:
+            matmul = backend.plan_matmul(problem(size, format, x_format, config))
+            assert isinstance(matmul, GpuMatmul)
+            kernels[config] = matmul.kernels(arrays)[-1]
+
+    jax.eval_shape(plan)
+    return {
+        config: CompiledKernel(each, compiler.cubin(each.source, backend.architecture))
+        for config, each in kernels.items()
+    }
 
 
 def jax_graphs(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[str, timing.Graph]:

@@ -4,8 +4,8 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -104,8 +104,12 @@ class MatmulProblem:
     epilogue: EpilogueProblem
     options: MatmulOptions
     kind: MatmulKind = MatmulKind.DENSE
-    group_counts: GroupCounts = GroupCounts()
+    group_counts: GroupCounts = dataclasses.field(default_factory=GroupCounts)
     expanded_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
+
+    @property
+    def x_format(self) -> Format | None:
+        return self.x_type if isinstance(self.x_type, Format) else None
 
     @property
     def is_m_grouped(self) -> bool:
@@ -172,20 +176,35 @@ class Conversion:
         return packed_types(self.spec, (self.batch, self.rows, self.length))
 
 
+@dataclasses.dataclass(frozen=True)
+class Unsupported:
+    """A back end's `plan_` methods return `Unsupported` where it has no kernel for the problem."""
+
+    reason: str
+
+
+Result = TypeVar("Result")
+# A plan is a function that emits the kernel and returns its result, or else the reason that there is no kernel.
+Plan = Callable[[], Result] | Unsupported
+
+
+class MatmulArrays(NamedTuple):
+    """`MatmulArrays` holds the arrays of a `MatmulProblem`."""
+
+    x: jax.Array | QuantizedArray  # a plain x is still to be quantized, if the problem's `x_type` is a format
+    weight: Any  # `Tiled`, or `Packed` if that is the back end's layout
+    bias: jax.Array | None
+    groups: Groups | Segments | None
+    operands: Sequence[jax.Array]  # the epilogue's
+
+
 class MatmulKernel(Protocol):
     @property
     def config(self) -> Mapping[str, Any]:
-        """What `explain` shows."""
+        """Returns what `explain` shows."""
 
-    def __call__(
-        self,
-        x: jax.Array | QuantizedArray,
-        weight: Any,  # `Tiled`, or `Packed` if that is its layout
-        bias: jax.Array | None,
-        groups: Groups | Segments | None,
-        operands: Sequence[jax.Array],
-    ) -> Any:
-        """The program's results, with the axes of the epilogue's `shape`. A plain x is quantized as asked."""
+    def __call__(self, arrays: MatmulArrays) -> Any:
+        """Returns the program's results, with the axes of the epilogue's `shape`."""
 
 
 class AttentionKernel(Protocol):
@@ -200,13 +219,10 @@ class Backend(Protocol):
     name: str
     platform: str
     is_verified: bool  # on its own hardware. If not, it runs only when named
-    has_epilogues: bool  # and routing, in kernels of its own and not by way of XLA
+    max_split_k: int | None  # None where the kernels never split K, and so take any
 
     def unavailable(self, assume_hardware: bool) -> str | None:
         """Why it cannot run here at all, if so."""
-
-    def check(self, options: MatmulOptions) -> None:
-        """Raises if it cannot do as they ask."""
 
     def layout(self, x_format: Format | None, format: Format) -> Layout | None:
         """The one in which it reads a weight of `format`, at the default precision; None for the packed one."""
@@ -214,26 +230,23 @@ class Backend(Protocol):
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         """Whether, at the default precision, it multiplies such activations as they are, and not expanded."""
 
-    def fusion_refusal(self, problem: MatmulProblem) -> str | None:
-        """Why the epilogue has to run after the product, if so."""
+    def plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
+        """Plans a matmul. If only its epilogue is unsupported, the same matmul with a float32 result has a kernel."""
 
-    def matmul(self, problem: MatmulProblem) -> MatmulKernel: ...
+    def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
+        """Plans attention for a call that has queries and keys, of which none are prepared."""
 
-    def attention_refusal(self, call: Call, options: Options) -> str | None:
-        """Why it has no kernel for this, if so."""
+    def plan_append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Plan[Store]:
+        """Plans the kernel that returns the store with these keys and values in it."""
 
-    def attention(self, call: Call, options: Options) -> AttentionKernel:
-        """For a call that has queries and keys, of which none are prepared."""
+    def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Plan[Any]:
+        """Plans the kernel that runs an epilogue on a matmul's result in memory."""
 
-    def append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Store | None:
-        """The store with these keys and values in it, or None if it has no kernel for them."""
+    def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Plan[Dispatched]:
+        """Plans the reference's `dispatch`, for arrays that are not empty."""
 
-    def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any: ...
-
-    def dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Dispatched:
-        """This and `combine` are as the reference's, for arrays that are not empty."""
-
-    def combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array: ...
+    def plan_combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> Plan[jax.Array]:
+        """Plans the reference's `combine`, for arrays that are not empty."""
 
     def quantize(
         self,

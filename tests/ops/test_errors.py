@@ -141,7 +141,11 @@ def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0, span=(0, 1)):
         "spans": np.array([span], np.int32),
     }
     call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct((1, 2, 8), jnp.float32))
-    options = {"encoding": np.array(E2M1.fields, np.int32), "scale": np.int32(0), "tiles_per_float_scale": np.int64(1)}
+    options = {
+        "encoding": np.array([*E2M1.fields.values()], np.int32),
+        "scale": np.int32(0),
+        "tiles_per_float_scale": np.int64(1),
+    }
     with jax.default_device(jax.devices("cpu")[0]):
         if short is not None:
             buffers[short] = buffers[short][:, :-1] if short == "x" else buffers[short][..., :-1]

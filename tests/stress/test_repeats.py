@@ -63,9 +63,9 @@ def test_repeats_give_the_same_bits(backend, name):
 @pytest.mark.nvrtc
 @pytest.mark.thorough
 def test_the_families_have_every_nvidia_kernel(monkeypatch):
-    launched, attributes = set(), launch.Launch._attributes
+    launched, attributes = set(), launch._attributes
     monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
-    monkeypatch.setattr(launch.Launch, "_attributes", lambda self, *a: launched.add(self.name) or attributes(self, *a))
+    monkeypatch.setattr(launch, "_attributes", lambda kernel, *a: launched.add(kernel.name) or attributes(kernel, *a))
     for backend in FAMILIES.keys() - {"cpu"}:
         for make in FAMILIES[backend].values():
             function, arguments = make(np.random.default_rng(0), backend)

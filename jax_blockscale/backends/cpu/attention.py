@@ -65,6 +65,6 @@ def _described(rows: Rows) -> tuple[np.ndarray, list[jax.Array]]:
     if not isinstance(rows, QuantizedArray):
         return np.zeros(1, np.int32), [rows, *[native.or_empty(None, jnp.float32)] * 2]
     spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
-    format = np.array([spec.block_length(rows.shape[-1]), spec.scale.number, *spec.element.fields], np.int32)
+    format = np.array([spec.block_length(rows.shape[-1]), spec.scale.number, *spec.element.fields.values()], np.int32)
     scales = scales_by_row(scales, spec.block_rows, rows.shape[-2])
     return format, [data, scales, native.or_empty(tensor_scale, jnp.float32)]

@@ -13,27 +13,33 @@ from jax_blockscale.array.bit_layouts import TILE_DEPTH, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
+from jax_blockscale.backends.activations import packed_activations
 from jax_blockscale.backends.cpu.attention import CpuAttention
-from jax_blockscale.backends.interface import Conversion, EpilogueProblem, MatmulOptions, MatmulProblem
+from jax_blockscale.backends.interface import (
+    Conversion,
+    EpilogueProblem,
+    MatmulArrays,
+    MatmulProblem,
+    Unsupported,
+)
 from jax_blockscale.formats import E2M1, RULES, SPECS, Format
-from jax_blockscale.fusion.evaluate import evaluate
+from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.problems.attention import Call, Options
 from jax_blockscale.problems.groups import Groups, Segments, bounds
 from jax_blockscale.problems.kv_store import Store
-from jax_blockscale.reference import exact, routing
+from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, default_tensor_scale
+
+_LEFT_TO_XLA = Unsupported("on a CPU, XLA runs this")
 
 
 class Cpu:
     name = "cpu"
     platform = "cpu"
     is_verified = True
-    has_epilogues = False
+    max_split_k: int | None = None
 
     def unavailable(self, assume_hardware: bool) -> None:
-        return None
-
-    def check(self, options: MatmulOptions) -> None:
         return None
 
     def layout(self, x_format: Format | None, format: Format) -> Layout:
@@ -42,29 +48,25 @@ class Cpu:
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         return x_format is Format.MXINT8 and SPECS[format].element is E2M1
 
-    def matmul(self, problem: MatmulProblem) -> "_Matmul":
+    def plan_matmul(self, problem: MatmulProblem) -> "_Matmul | Unsupported":
+        if problem.epilogue.program != Program.cast(FLOAT32):
+            return Unsupported("on a CPU, XLA runs the epilogue after the product")
         return _Matmul(self, problem)
 
-    def fusion_refusal(self, problem: MatmulProblem) -> str:
-        return "on a CPU, XLA runs the epilogue after the product"
-
-    def attention_refusal(self, call: Call, options: Options) -> None:
-        return None
-
-    def attention(self, call: Call, options: Options) -> CpuAttention:
+    def plan_attention(self, call: Call, options: Options) -> CpuAttention:
         return CpuAttention(call, options)
 
-    def append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Store | None:
-        return None
+    def plan_append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Unsupported:
+        return _LEFT_TO_XLA
 
-    def apply_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Any:
-        return evaluate(problem.program, y, operands, problem.shape)
+    def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Unsupported:
+        return _LEFT_TO_XLA
 
-    def dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> routing.Dispatched:
-        return routing.dispatch(x, ids, offsets, experts)
+    def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Unsupported:
+        return _LEFT_TO_XLA
 
-    def combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
-        return routing.combine(rows, places, weights, dtype)
+    def plan_combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> Unsupported:
+        return _LEFT_TO_XLA
 
     def quantize(
         self,
@@ -112,7 +114,7 @@ def _format_attributes(conversion: Conversion) -> dict[str, Any]:
         "block_rows": np.int64(spec.block_rows),
         "is_transposed": conversion.is_transposed,
     }
-    return {"format": format, "encoding": np.array(spec.element.fields, np.int32)}
+    return {"format": format, "encoding": np.array([*spec.element.fields.values()], np.int32)}
 
 
 def _shuffle_attributes(shuffle: Shuffle) -> dict[str, Any]:
@@ -129,14 +131,8 @@ class _Matmul:
     def config(self) -> Mapping[str, Any]:
         return {"level": native.cpu_level()}
 
-    def __call__(
-        self,
-        x: jax.Array | QuantizedArray,
-        weight: tiling.Tiled,
-        bias: jax.Array | None,
-        groups: Groups | Segments | None,
-        operands: Sequence[jax.Array],
-    ) -> Any:
+    def __call__(self, arrays: MatmulArrays) -> Any:
+        x, weight, bias, groups, _ = arrays
         matrices, channels = self.problem.matrices, self.problem.channels
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
         row_scales, given_scales = weight.floats()
@@ -156,7 +152,7 @@ class _Matmul:
             native.or_empty(bias, jnp.float32, rank=2),
             *self._runs(groups),
             self._spans(groups),
-            encoding=np.array(spec.element.fields, np.int32),
+            encoding=np.array([*spec.element.fields.values()], np.int32),
             scale=np.int32(spec.scale.number),
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_DEPTH)),
         )
@@ -166,13 +162,10 @@ class _Matmul:
 
     def _activations(self, x: jax.Array | QuantizedArray) -> tuple[jax.Array, jax.Array]:
         """Plain values and no scales, or mxint8 codes and their scales."""
-        if isinstance(x, QuantizedArray):
-            return x.to_packed()[:2]
-        if (format := self.problem.options.input_format) is None:
-            return x, native.or_empty(None, jnp.uint8, rank=3)
-        spec, (batch, tokens, depth) = SPECS[format], x.shape
-        conversion = Conversion(spec, x.dtype, batch, tokens, depth, is_transposed=False)
-        return self.backend.quantize(conversion, spec.scale.rules[0], x, None, None)[:2]
+        if self.problem.x_format is not None:
+            return packed_activations(self.backend, x, self.problem.x_format)[:2]
+        assert not isinstance(x, QuantizedArray)
+        return x, native.or_empty(None, jnp.uint8, rank=3)
 
     def _runs(self, groups: Groups | Segments | None) -> tuple[jax.Array, jax.Array]:
         """The bounds of the runs of tokens in each of the batch, and the matrix that the first run meets."""

@@ -1,39 +1,61 @@
-"""What the back ends that launch on an NVIDIA GPU have in common."""
+"""Implements what the NVIDIA back ends share: the checks of the GPU and of sizes, and launching."""
 
 import abc
 from collections.abc import Sequence
 
 import jax
 
+from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda.attention.flash import Flash
+from jax_blockscale.backends.cuda.attention.plan import Attention
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
-from jax_blockscale.backends.gpu.attention import codegen as attention_problem
-from jax_blockscale.backends.gpu.backend import Portable
-from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel
+from jax_blockscale.backends.gpu.attention import codegen
+from jax_blockscale.backends.gpu.backend import GpuBackend
+from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel
+from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
-from jax_blockscale.backends.interface import MatmulOptions, MatmulProblem
+from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, MatmulProblem, Unsupported
+from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import Call, Options
 
-UNFUSED = "the tile that suits this product cannot hold the quantized blocks"
+_FIRST_WITH_PDL = 90  # the compute capability, as in common/ptx/pdl.cuh
 
 
-class Nvidia(Portable):
+class CudaBackend(GpuBackend):
+    """A `CudaBackend` compiles its kernels with NVRTC. A subclass plans the matmul, and chooses a flash kernel."""
+
     name: str
     platform = "cuda"
     is_verified = True
+    max_split_k: int | None = MAX_SPLIT_K
     nominal_gpu: Gpu  # what to plan for when compiling without the hardware
 
     @abc.abstractmethod
-    def gpu_refusal(self, gpu: Gpu) -> str | None: ...
+    def gpu_refusal(self, gpu: Gpu) -> str | None:
+        """Returns why this back end's kernels cannot run on `gpu`, or None if they can."""
 
     @property
     @abc.abstractmethod
     def architecture(self) -> str: ...
 
+    @abc.abstractmethod
+    def layout(self, x_format: Format | None, format: Format) -> Layout | None: ...
+
+    @abc.abstractmethod
+    def takes_quantized(self, x_format: Format, format: Format) -> bool: ...
+
+    @abc.abstractmethod
+    def _plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
+        """Plans a matmul whose sizes are within the limits."""
+
+    @abc.abstractmethod
+    def _choose_flash(self, problem: codegen.Problem, gpu: Gpu) -> Flash: ...
+
     @property
     def gpu(self) -> Gpu:
-        """The one to plan for."""
+        """Returns the GPU to plan for: the local one if it suits, and otherwise the nominal one."""
         gpu = local_gpu()
         return self.nominal_gpu if gpu is None or self.gpu_refusal(gpu) else gpu
 
@@ -45,21 +67,20 @@ class Nvidia(Portable):
             return "this build has no CUDA launcher"
         return compiler.unavailable() or compiler.refusal(self.architecture)
 
-    def check(self, options: MatmulOptions) -> None:
-        if (options.split_k or 1) > MAX_SPLIT_K:
-            raise ValueError(
-                f"split_k={options.split_k} is more than the {MAX_SPLIT_K} that the {self.name} kernel takes"
-            )
-
-    def attention_refusal(self, call: Call, options: Options) -> str | None:
-        return attention_problem.refusal(call, options)
-
-    def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]:
-        return kernel.compiled(self.architecture)(*operands)
-
-    def _check_sizes(self, problem: MatmulProblem) -> None:
+    def plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
         rows = problem.batch * problem.tokens if problem.is_m_grouped else 0
         if max(*problem.out_shape, problem.depth, rows) > MAX_SIZE:
-            raise ValueError(
+            return Unsupported(
                 f"the {self.name} kernel takes sizes up to {MAX_SIZE}; split this {problem.out_shape} product"
             )
+        return self._plan_matmul(problem)
+
+    def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
+        if reason := codegen.refusal(call, options):
+            return Unsupported(reason)
+        return Attention.plan(self, codegen.Problem.of(call, options), self._choose_flash, self.gpu)
+
+    def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
+        compiled = [CompiledKernel(kernel, compiler.cubin(kernel.source, self.architecture)) for kernel in kernels]
+        can_overlap = compiler.generation(self.architecture) >= _FIRST_WITH_PDL
+        return custom_call(native.CUDA_LAUNCH, compiled, can_overlap)

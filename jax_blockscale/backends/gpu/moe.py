@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
 
 MAX_EXPERTS = 4096  # their counts lie in static shared memory
 # Each block counts every choice, so there are only enough to keep memory busy.
@@ -29,7 +29,15 @@ def dispatch(x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> 
     arguments = (
         *map(parameters.operand, (x, ids, offsets)),
         *(parameters.result(jax.ShapeDtypeStruct(*result)) for result in results),
-        parameters.scalars("Dispatching", (tokens, top_k, experts, row_pieces, blocks, block_tokens)),
+        parameters.struct(
+            "Dispatching",
+            tokens=tokens,
+            top_k=top_k,
+            experts=experts,
+            row_pieces=row_pieces,
+            blocks=blocks,
+            block_tokens=block_tokens,
+        ),
     )
     body = f"Dispatch<{MAX_EXPERTS + 1}, {_DISPATCH_THREADS}, Word<Vector<u8, {piece}>>>::run({', '.join(arguments)});"
     return Kernel("jbs_dispatch", ["common/moe/dispatch.cuh"], body, batch * blocks, _DISPATCH_THREADS, parameters)
@@ -42,7 +50,7 @@ def combine(rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dt
     arguments = (
         *map(parameters.operand, (rows, places, weights)),
         parameters.result(jax.ShapeDtypeStruct((batch, tokens, channels), dtype)),
-        parameters.scalars("Combining", (tokens, channels // run, row_blocks)),
+        parameters.struct("Combining", tokens=tokens, row_runs=channels // run, row_blocks=row_blocks),
     )
     body = f"combine<{top_k}, {run}, {_COMBINE_THREADS}>({', '.join(arguments)});"
     return Kernel(

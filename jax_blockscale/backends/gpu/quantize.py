@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.array.bit_layouts import PIECE_WORDS, TILE_ROWS, Shuffle
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.backends.interface import Conversion
 
 _SWEEP_LENGTH = 128
@@ -33,25 +35,38 @@ class Sweep:
     def capacity(self) -> int:
         return capacity(self.conversion, _SWEEP_LENGTH if self.for_mma else _LONGEST_RUN)
 
-    def kernel(self, name: str, call: str, operands: list[Any], results: list[Any]) -> Kernel:
+    def kernel(self, name: str, call: str, operands: Sequence[jax.Array | None], results: list[Any]) -> Kernel:
         """`call` takes the operands, of which any may be None, then the results and then the sizes."""
         c, parameters = self.conversion, Parameters()
         if max(c.rows, c.length) > MAX_SIZE:
             raise ValueError(f"{name} takes up to {MAX_SIZE} rows and columns; split this {c.plain_type.shape} array")
         row_sweeps, length_sweeps = -(-c.rows // self.rows), -(-c.length // _SWEEP_LENGTH)
         blocks, threads = c.batch * row_sweeps * length_sweeps, self.rows * _SWEEP_LENGTH // self.run
-        sizes = (c.rows, c.length, self.capacity, c.spec.blocks(c.length), row_sweeps, length_sweeps, blocks)
         arguments = [
-            *("nullptr" if operand is None else parameters.operand(operand) for operand in operands),
+            *map(parameters.operand, operands),
             *map(parameters.result, results),
-            parameters.scalars("Matrices", sizes),
+            parameters.struct(
+                "Matrices",
+                rows=c.rows,
+                length=c.length,
+                capacity=self.capacity,
+                blocks=c.spec.blocks(c.length),
+                row_sweeps=row_sweeps,
+                length_sweeps=length_sweeps,
+                sweeps=blocks,
+            ),
         ]
-        is_aligned = c.plain_type.shape[-1] % 8 == 0  # so every line starts on 16 bytes
-        shape = (c.spec.block or 0, c.spec.block_rows, self.run, self.rows)
-        fields = (*shape, c.is_transposed, is_aligned, self.for_mma)
-        preamble = (
-            f"constexpr Sweep S{{{arrays.encoding(c.spec.element)}, {', '.join(str(int(field)) for field in fields)}}};"
+        sweep = cpp.designated(
+            element=cpp.encoding(c.spec.element),
+            block=c.spec.block or 0,
+            block_rows=c.spec.block_rows,
+            run=self.run,
+            rows=self.rows,
+            is_transposed=c.is_transposed,
+            is_aligned=c.plain_type.shape[-1] % 8 == 0,  # so every row starts on 16 bytes
+            scales_by_block=self.for_mma,
         )
+        preamble = f"constexpr Sweep S{sweep};"
         body = f"{call}({', '.join(arguments)});"
         return Kernel(f"jbs_{name}", [f"common/quantize/{name}.cuh"], body, blocks, threads, parameters, preamble)
 
@@ -67,17 +82,24 @@ def needs_row_amax(conversion: Conversion) -> bool:
     return conversion.spec.block is None and conversion.is_transposed
 
 
-def tops(conversion: Conversion) -> Kernel:
+def tops(conversion: Conversion, x: jax.Array) -> Kernel:
     """The first pass of a format whose scales depend on whole rows."""
     c, spec = conversion, conversion.spec
     result = jax.ShapeDtypeStruct((c.batch, -(-c.length // _SWEEP_LENGTH), c.rows), jnp.float32)
     call = f"Quantize<S, {spec.scale.value.name}, Rule::kNearest, {c.dtype.name}>::find_tops"
     return Sweep(c, spec.block_rows if spec.block_rows > 1 else _LONGEST_RUN, 64).kernel(
-        "quantize", call, [c.plain_type], [result]
+        "quantize", call, [x], [result]
     )
 
 
-def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for_mma: bool = False) -> Kernel:
+def quantize(
+    conversion: Conversion,
+    rule: str,
+    x: jax.Array,
+    row_values: jax.Array | None,
+    seeds: jax.Array | None,
+    for_mma: bool = False,
+) -> Kernel:
     c, spec = conversion, conversion.spec
     by_rows, needs_whole_blocks = spec.block is None and not c.is_transposed, spec.block_rows > 1 or rule == "mse"
     run = min(spec.block or _LONGEST_RUN, _LONGEST_RUN) if needs_whole_blocks else _LONGEST_RUN
@@ -91,21 +113,22 @@ def quantize(conversion: Conversion, rule: str, row_values: Any, seeds: Any, for
             run //= 2
         sweep = Sweep(c, run, run, for_mma)
     data = jax.ShapeDtypeStruct((c.batch, c.rows, sweep.capacity * spec.element.bits // 8), jnp.uint8)
-    call = f"Quantize<S, {spec.scale.value.name}, {arrays.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
-    kernel = sweep.kernel("quantize", call, [c.plain_type, row_values, seeds], [data, c.packed_types.scales])
+    call = f"Quantize<S, {spec.scale.value.name}, {cpp.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
+    kernel = sweep.kernel("quantize", call, [x, row_values, seeds], [data, c.packed_types.scales])
     return dataclasses.replace(kernel, blocks=c.batch * c.rows) if by_rows else kernel
 
 
-def dequantize(conversion: Conversion, data: Any, limit: float) -> Kernel:
+def dequantize(conversion: Conversion, packed: Packed, limit: float) -> Kernel:
     sweep = Sweep(conversion, run=32, rows=64) if conversion.is_transposed else Sweep(conversion, run=8, rows=16)
     call = f"dequantize<S, {conversion.spec.scale.value.name}, {np.float32(limit).view(np.uint32):#x}>"
-    return sweep.kernel("dequantize", call, [data, *conversion.packed_types[1:]], [conversion.plain_type])
+    return sweep.kernel("dequantize", call, packed, [conversion.plain_type])
 
 
 def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_tiles: bool) -> Kernel:
     """It neither takes nor gives `stored` where there are no scale bytes."""
     parameters, k_tiles = Parameters(), tiles.shape[-2]
-    by_rows, by_tiles = (parameters.operand, parameters.result) if to_tiles else (parameters.result, parameters.operand)
+    by_rows = parameters.operand if to_tiles else parameters.result
+    by_tiles = parameters.result if to_tiles else parameters.operand
     pointers = (by_rows(data), by_rows(stored) if stored.shape[-1] else "nullptr", by_tiles(tiles))
     count = math.prod(tiles.shape[:-1])
     sizes = parameters.scalars("Pair<u32>", (count, k_tiles))
@@ -117,7 +140,7 @@ def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_tiles: bool) -
         f"    {word('result', to)} |= rotate_left({word('source', origin)}, {rotation}) & {mask:#x};\n"
         for to, origin, rotation, mask in plan.moves
     )
-    shape = f"{{{plan.words}, {stored.shape[-1] // k_tiles}, {plan.interleaved}}}"
+    shape = cpp.designated(words=plan.words, scale_bytes=stored.shape[-1] // k_tiles, interleaved=plan.interleaved)
     body = f"""const u64 strip = u64(blockIdx.x) * {_SHUFFLE_THREADS} + threadIdx.x;
   if (strip / kTileStrips >= {sizes}[0]) return;
   shuffle_strip<{int(to_tiles)}>({shape}, {sizes}[1], strip, {", ".join(f"(u8*){name}" for name in pointers)},

@@ -1,28 +1,31 @@
-"""The back end for AMD's CDNA4. All but its products and attention are the portable kernels."""
+"""Defines the back end for AMD's CDNA4. All but its matmul and attention are the portable kernels."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
 
 from jax_blockscale.backends import native
-from jax_blockscale.backends.gpu.attention.codegen import Stage
-from jax_blockscale.backends.gpu.backend import Portable
-from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel
-from jax_blockscale.backends.interface import AttentionKernel, MatmulOptions, MatmulProblem
-from jax_blockscale.backends.rocm import compiler, launch
-from jax_blockscale.backends.rocm.attention import flash as attention
-from jax_blockscale.backends.rocm.matmul import config, operands
-from jax_blockscale.backends.rocm.matmul.kernel import Matmul
+from jax_blockscale.backends.activations import packed_activations
+from jax_blockscale.backends.gpu.backend import CANNOT_QUANTIZE, GpuBackend, GpuMatmul
+from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel
+from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
+from jax_blockscale.backends.interface import AttentionKernel, MatmulArrays, MatmulProblem, Unsupported
+from jax_blockscale.backends.rocm import compiler
+from jax_blockscale.backends.rocm.attention import flash
+from jax_blockscale.backends.rocm.matmul import codegen, config, operands
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import Call, Options
 
 _MAX_DEPTH = 2**28  # so that a row's bytes are an int32
+_MAX_THREADS = 2**32 - 1  # of a whole grid
 
 
-class Gfx950(Portable):
+class Gfx950(GpuBackend):
     name = "gfx950"
     platform = "rocm"
     is_verified = False
+    max_split_k: int | None = config.MAX_SPLIT_K
 
     def unavailable(self, assume_hardware: bool) -> str | None:
         if not assume_hardware and (reason := _gpu_refusal()):
@@ -31,42 +34,47 @@ class Gfx950(Portable):
             return "this build has no ROCm launcher"
         return compiler.unavailable()
 
-    def check(self, options: MatmulOptions) -> None:
-        if (options.split_k or 1) > config.MAX_SPLIT_K:
-            raise ValueError(
-                f"split_k={options.split_k} is more than the {config.MAX_SPLIT_K} that the {self.name} kernel takes"
-            )
-
     def layout(self, x_format: Format | None, format: Format) -> None:
         return None
 
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         return x_format in operands.SCALED_FORMATS and format in operands.SCALED_FORMATS
 
-    def fusion_refusal(self, problem: MatmulProblem) -> str | None:
-        is_held = self.matmul(problem).holds_quantized_blocks
-        return None if is_held else "the tile that suits this product cannot hold the quantized blocks"
-
-    def matmul(self, problem: MatmulProblem) -> Matmul:
+    def plan_matmul(self, problem: MatmulProblem) -> GpuMatmul | Unsupported:
         if max(problem.out_shape) > MAX_SIZE or problem.depth > _MAX_DEPTH:
-            raise ValueError(
+            return Unsupported(
                 f"the {self.name} kernel takes sizes up to {MAX_SIZE} and a K up to {_MAX_DEPTH}; "
                 f"split this {problem.out_shape} product, whose K is {problem.depth}"
             )
-        return Matmul(self, problem, config.choose(problem))
+        shape = config.choose(problem)
+        if not shape.holds_quantized_blocks(problem):
+            return CANNOT_QUANTIZE
 
-    def attention_refusal(self, call: Call, options: Options) -> str | None:
-        return attention.refusal(call, options)
+        def kernels(arrays: MatmulArrays) -> list[Kernel]:
+            if problem.x_format is None:
+                matrices = operands.for_decoding(problem, arrays)
+            else:
+                matrices = operands.for_scaled_mfma(packed_activations(self, arrays.x, problem.x_format), arrays.weight)
+            return codegen.kernels(problem, shape, matrices, arrays)
 
-    def attention(self, call: Call, options: Options) -> AttentionKernel:
-        return attention.Attention(call, options)
+        cores = "bf16" if problem.x_format is None else "scaled"
+        return GpuMatmul(self, problem, {"tensor_cores": cores, **dataclasses.asdict(shape)}, kernels)
 
-    def launch(self, kernel: Kernel, *operands: jax.Array) -> Sequence[jax.Array]:
-        return launch.run(Stage(kernel, list(operands)))
+    def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
+        if reason := flash.refusal(call, options):
+            return Unsupported(reason)
+        return flash.Attention(self, call, options)
+
+    def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
+        for kernel in kernels:
+            if (threads := kernel.blocks * kernel.threads) > _MAX_THREADS:
+                raise ValueError(f"{kernel.name} takes up to {_MAX_THREADS} threads, not {threads}; split the array")
+        compiled = [CompiledKernel(kernel, compiler.code_object(kernel.source)) for kernel in kernels]
+        return custom_call(native.ROCM_LAUNCH, compiled, can_overlap=False)
 
 
 def _gpu_refusal() -> str | None:
-    """Of this process's first ROCm device; its others are taken to be alike."""
+    """Returns why this process's first ROCm device does not suit, if so. Its others are taken to be alike."""
     try:
         device = jax.local_devices(backend="rocm")[0]
     except RuntimeError:

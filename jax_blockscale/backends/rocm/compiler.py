@@ -11,6 +11,7 @@ from jax_blockscale.backends.gpu import cache
 from jax_blockscale.backends.gpu.headers import headers_folder
 
 ARCHITECTURE = "gfx950"
+WAVE_THREADS = 64
 # A contraction of its own could make one epilogue round differently in two kernels.
 OPTIONS = ("-std=c++20", "-ffp-contract=off", "-Wno-c++11-narrowing")
 _OLDEST_ROCM = 7  # an older hipRTC does not refuse this card, but crashes

@@ -11,6 +11,7 @@ from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import Backend, Unsupported
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.autodiff import jvp_of_moving
 from jax_blockscale.ops.core.per_shard import per_shard
@@ -83,29 +84,33 @@ def _attended_type(*operands: Any, options: Options) -> Any:
     return Attended._make((jax.ShapeDtypeStruct(shape, call.query.dtype), jax.ShapeDtypeStruct(shape[:-1], "float32")))
 
 
+def _with_packed_kv(backend: Backend, call: Call) -> Call:
+    key, value = (
+        conversion_lowering.lay_out(backend, rows, None) if isinstance(rows, QuantizedArray) else rows
+        for rows in (call.key, call.value)
+    )
+    return call._replace(key=key, value=value)
+
+
 def _implement(*operands: Any, options: Options, site: Site) -> Attended:
     call = _with_one_batch_axis(Call(*operands))
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
     if not call.query.size or not key_count(call, options):
         backend, reason = None, "an operand is empty"
-    if backend and (refusal := backend.attention_refusal(call, options)):
+    kernel = None if backend is None else backend.plan_attention(_with_packed_kv(backend, call), options)
+    if isinstance(kernel, Unsupported):
         if options.implementation is not None:
-            raise ValueError(f"implementation={options.implementation!r} cannot run this: {refusal}")
-        site.warn_of_fallback(refusal)
-        backend, reason = None, refusal
+            raise ValueError(f"implementation={options.implementation!r} cannot run this: {kernel.reason}")
+        site.warn_of_fallback(kernel.reason)
+        reason, kernel = kernel.reason, None
 
     config = {name: describe(getattr(call, name)) for name in ("query", "key", "value")}
     config["compute"] = "fp8" if options.is_fp8 else "default"
-    if backend is None:
+    if backend is None or kernel is None:
         site.report(KernelReport("attention", registry.REFERENCE, (), config | ({"reason": reason} if reason else {})))
         attended = redoing_spoiled(reference.attend, call, options)
     else:
-        key, value = (
-            conversion_lowering.lay_out(backend, rows, None) if isinstance(rows, QuantizedArray) else rows
-            for rows in (call.key, call.value)
-        )
-        kernel = backend.attention(call._replace(key=key, value=value), options)
         site.report(KernelReport("attention", backend.name, (), {**config, **kernel.config}))
         attended = kernel()
     types = _attended_type(*operands, options=options)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.interface import Backend, EpilogueProblem
+from jax_blockscale.backends.interface import Backend, EpilogueProblem, Unsupported
 from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.fusion.program import Operand, Program
@@ -58,15 +58,23 @@ def implement(y: jax.Array, *operands: jax.Array, program: Program, implementati
     program, operands = on_shard(program, operands, whole_shape(y.shape, operands), site.shards)
     backend, reason = registry.choose(implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
-    if backend is None or not backend.has_epilogues or 0 in whole_shape(y.shape, operands) or program.only_casts:
-        backend = None
-    name, fused = (registry.REFERENCE, ()) if backend is None else (backend.name, program.names)
+    kernel = _plan(backend, y, operands, program)
+    name, fused = (backend.name, program.names) if backend and kernel else (registry.REFERENCE, ())
     site.report(KernelReport("apply_epilogue", name, fused, {"y": describe(y)}, program.outside))
     return apply(backend, y, operands, program)
 
 
 def apply(backend: Backend | None, y: jax.Array, operands: Sequence[jax.Array], program: Program) -> Any:
+    kernel = _plan(backend, y, operands, program)
+    return kernel() if kernel else evaluate(program, y, operands, whole_shape(y.shape, operands))
+
+
+def _plan(
+    backend: Backend | None, y: jax.Array, operands: Sequence[jax.Array], program: Program
+) -> Callable[[], Any] | None:
+    """Returns the back end's kernel for the program, or None if XLA is to run it."""
     shape = whole_shape(y.shape, operands)
     if backend is None or 0 in shape or program.only_casts:
-        return evaluate(program, y, operands, shape)
-    return backend.apply_epilogue(EpilogueProblem.of(program, shape, (), operands), y, operands)
+        return None
+    kernel = backend.plan_epilogue(EpilogueProblem.of(program, shape, (), operands), y, operands)
+    return None if isinstance(kernel, Unsupported) else kernel

@@ -12,6 +12,7 @@ from jax.interpreters import batching
 
 from jax_blockscale.array.packed import pad_to, scales_by_row
 from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import Unsupported
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.ops.core.per_shard import per_shard
 from jax_blockscale.ops.core.primitive import Operation, Site
@@ -122,10 +123,10 @@ def _axes(result: Store, store: Store, tokens: Tokens, counts: jax.Array | None,
 
 def _implement(store: Store, tokens: Tokens, counts: jax.Array | None, implementation: str | None, site: Site) -> Store:
     backend, _ = registry.choose(implementation, site.platform, site.target)  # `attend` warns of a fallback
-    if backend is None or (appended := backend.append(store, tokens, counts)) is None:
+    if backend is None or isinstance(kernel := backend.plan_append(store, tokens, counts), Unsupported):
         return _result(_scattered(store, tokens, counts, implementation))
     site.report(KernelReport("append", backend.name, (), {"key": describe(tokens[0]), "cache": describe(store.keys)}))
-    return _result(appended)
+    return _result(kernel())
 
 
 def _batch(leaves: Sequence[jax.Array], dims: Sequence[int | None], *, tree: Any, implementation: str | None) -> Any:

@@ -11,7 +11,7 @@ from jax import lax
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.interface import Backend
+from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulOptions, Unsupported
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
@@ -27,7 +27,7 @@ from jax_blockscale.reference.dequantize import factor
 def check_named(call: Call) -> None:
     """Raises, while tracing, if the named implementation has no kernel for these operands."""
     if (backend := registry.BACKENDS.get(call.options.implementation or "")) is not None:
-        backend.check(call.options)
+        _check_split_k(backend, call.options)
         if call.refusal:
             raise ValueError(f"implementation={backend.name!r} cannot run this {call.op}: {call.refusal}")
 
@@ -68,16 +68,20 @@ def _on_kernel(backend: Backend, call: Call, operands: Sequence[jax.Array], prog
         program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
     call = replace(call, x=x, w=conversion_lowering.lay_out(backend, w, layout))
 
-    obstacle: str | None
+    kernel: MatmulKernel | Unsupported
     if is_swapped:
-        obstacle = "the kernel computes the transposed product"
+        kernel = Unsupported("the kernel computes the transposed product")
     elif whole_shape(call.shape, operands) != call.shape:
-        obstacle = "one product serves several mapped operands"
+        kernel = Unsupported("one product serves several mapped operands")
     else:
-        obstacle = backend.fusion_refusal(call.problem(program, operands))
+        kernel = backend.plan_matmul(call.problem(program, operands))
 
+    obstacle = kernel.reason if isinstance(kernel, Unsupported) else None
     in_kernel = (Program.cast(FLOAT32), ()) if obstacle else (program, operands)
-    kernel = backend.matmul(call.problem(*in_kernel))
+    if obstacle:
+        kernel = backend.plan_matmul(call.problem(*in_kernel))
+    if isinstance(kernel, Unsupported):
+        raise ValueError(kernel.reason)
     fused = ("bias",) * (call.bias is not None) + in_kernel[0].names
     outside = [f"{', '.join(program.names)}: {obstacle}"] if obstacle and program.names else []
     config = {**described, "prepared": w._layout == layout and w._counts == (1, 1), **kernel.config}
@@ -100,7 +104,7 @@ def _choose(call: Call, program: Program, site: Site) -> Backend | None:
     elif backend is not None:
         backend, reason = None, call.refusal
     if backend is not None:
-        backend.check(options)
+        _check_split_k(backend, options)
     if 0 in (*x.shape, *w.shape, *call.shape):
         backend, reason = None, "an operand is empty"
     if backend is None:
@@ -115,3 +119,10 @@ def _takes_quantized(backend: Backend | None, call: Call) -> bool:
     if backend is None or call.x_format is None or not isinstance(call.w, QuantizedArray) or call.options.is_highest:
         return False
     return backend.takes_quantized(call.x_format, call.w.format)
+
+
+def _check_split_k(backend: Backend, options: MatmulOptions) -> None:
+    if backend.max_split_k is not None and (options.split_k or 1) > backend.max_split_k:
+        raise ValueError(
+            f"split_k={options.split_k} is more than the {backend.max_split_k} that the {backend.name} kernel takes"
+        )

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.quantized import Operand, QuantizedArray
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulKernel, MatmulOptions, MatmulProblem
+from jax_blockscale.backends.interface import EpilogueProblem, MatmulArrays, MatmulKernel, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.problems.groups import Groups
@@ -90,7 +90,7 @@ class Call:
         matrices, x = math.prod(leading), jax.tree.map(self._as_tokens, self.x)
         weight = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), self.w)
         bias = None if self.bias is None else jnp.broadcast_to(self.bias, self._bias_shape).reshape(matrices, n)
-        return kernel(x, weight._storage, bias, self._groups(), operands)
+        return kernel(MatmulArrays(x, weight._storage, bias, self._groups(), operands))
 
     def _groups(self) -> Groups | None:
         return None

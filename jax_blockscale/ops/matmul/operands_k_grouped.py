@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.interface import MatmulKernel, MatmulKind, MatmulProblem
+from jax_blockscale.backends.interface import MatmulArrays, MatmulKernel, MatmulKind, MatmulProblem
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import Call
 from jax_blockscale.ops.matmul.operands_m_grouped import masked
@@ -57,7 +57,7 @@ class SegmentedCall(Call):
 
     def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
         x, weight = jax.tree.map(lambda leaf: leaf[None], (self.x, self.w))
-        return kernel(x, weight._storage, None, Segments(self.bounds), operands)
+        return kernel(MatmulArrays(x, weight._storage, None, Segments(self.bounds), operands))
 
     @property
     def _x_is_batched(self) -> bool:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.custom_derivatives import zero_from_primal
 
 from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import Unsupported
 from jax_blockscale.ops.core.autodiff import jvp_of_moving
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
@@ -74,13 +75,15 @@ def _implement(op: str, *arrays: jax.Array, implementation: str | None, site: Si
     backend, _ = registry.choose(implementation, site.platform, site.target)  # the products warn of a fallback
     if not all(array.size for array in arrays) or options.get("experts") == 0:
         backend = None
-    name = backend.name if backend and backend.has_epilogues else registry.REFERENCE
-    site.report(KernelReport(op, name, (), {"x": describe(arrays[0])}))
 
     rank = arrays[0].ndim - 2
     batch = _batch(arrays, rank)
-    stacked = (jnp.broadcast_to(x, batch + x.shape[rank:]).reshape(math.prod(batch), *x.shape[rank:]) for x in arrays)
-    results = getattr(backend or reference, op)(*stacked, **options)
+    stacked = [jnp.broadcast_to(x, batch + x.shape[rank:]).reshape(math.prod(batch), *x.shape[rank:]) for x in arrays]
+    if backend is None or isinstance(kernel := getattr(backend, f"plan_{op}")(*stacked, **options), Unsupported):
+        name, results = registry.REFERENCE, getattr(reference, op)(*stacked, **options)
+    else:
+        name, results = backend.name, kernel()
+    site.report(KernelReport(op, name, (), {"x": describe(arrays[0])}))
     return jax.tree.map(lambda result: result.reshape(batch + result.shape[1:]), results)
 
 

@@ -12,7 +12,7 @@ import jax_blockscale as jbs
 from jax_blockscale.backends import native
 from jax_blockscale.backends.rocm import compiler
 from jax_blockscale.backends.rocm.matmul import config
-from jax_blockscale.backends.rocm.matmul.operands import SCALED_FORMATS, Pair
+from jax_blockscale.backends.rocm.matmul.operands import SCALED_FORMATS, OperandFormats
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.operations import ELEMENTWISE
 from support.gpu import amd_tools
@@ -50,12 +50,14 @@ def name(value):
     return f"{value.tokens}x{value.channels}" if isinstance(value, config.Config) else str(value)
 
 
-SCALED = [(x, w, shape) for x in SCALED_FORMATS for w in SCALED_FORMATS for shape in config.shapes(Pair(x, w))]
+SCALED = [
+    (x, w, shape) for x in SCALED_FORMATS for w in SCALED_FORMATS for shape in config.shapes(OperandFormats(w, x))
+]
 DECODING = [
     (terms, w, shape)
     for w in sorted(set(Format) - {Format.FP8_128X128, Format.FP8_ROW})  # those have the source of fp8_1x128
     for terms in (1, 2)
-    for shape in config.shapes(Pair(None, w, terms))
+    for shape in config.shapes(OperandFormats(w, terms=terms))
 ]
 
 
@@ -97,7 +99,7 @@ def test_decoding_products(build, terms, format, shape):
 
 @pytest.mark.parametrize("split_k", [1, 4])
 def test_a_ragged_product_with_a_long_epilogue_in_the_largest_tile(build, split_k):
-    shape = dataclasses.replace(config.shapes(Pair(Format.MXFP8, Format.MXFP8))[-1], split_k=split_k)
+    shape = dataclasses.replace(config.shapes(OperandFormats(Format.MXFP8, Format.MXFP8))[-1], split_k=split_k)
 
     def layer(x, w, sizes, bias, residual):
         def epilogue(y):

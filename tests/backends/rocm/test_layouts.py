@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
+from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from support.oracles import oracle
 from support.paths import FIXTURES
 
@@ -48,7 +48,7 @@ def run(size, call, *registers):
     out[0] = sums[i], out[1] = M::line_of_sum(i), out[2] = M::line();
   }}"""
     kernel = Kernel("jbs_test", ["common/util/vector.cuh"], body, 1, 64, parameters, "using namespace gfx950;")
-    return np.moveaxis(np.asarray(registry.BACKENDS["gfx950"].launch(kernel, *arrays)[0]), -1, 0)
+    return np.moveaxis(np.asarray(registry.BACKENDS["gfx950"].launch(kernel)[0]), -1, 0)
 
 
 def assert_sums(found, product, layout):

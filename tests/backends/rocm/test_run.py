@@ -11,13 +11,14 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
+from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.backends.rocm import compiler
 from jax_blockscale.backends.rocm.matmul import config
-from jax_blockscale.backends.rocm.matmul.operands import SCALED_FORMATS, Pair
+from jax_blockscale.backends.rocm.matmul.operands import SCALED_FORMATS, OperandFormats
 from jax_blockscale.formats import Format
 from simulators.gfx950 import gfx950_simulator as gfx950_simulation
 from support.generators.epilogue_cases import assert_close, gelu
+from support.gpu import kernel_variants
 from support.gpu.kernel_variants import forced
 from support.oracles import attention_oracle, oracle
 from support.oracles.attention_oracle import Attention, normal
@@ -37,7 +38,9 @@ def operands(x_format, format, tokens=TOKENS):
 
 
 def shape_of(x_format, format, index, **changes):
-    return dataclasses.replace(config.shapes(Pair(x_format and Format(x_format), Format(format)))[index], **changes)
+    return dataclasses.replace(
+        config.shapes(OperandFormats(Format(format), x_format and Format(x_format)))[index], **changes
+    )
 
 
 def check_product(x_format, format, shape):
@@ -157,12 +160,12 @@ def test_the_model_notices(monkeypatch, fault):
         check()
 
 
-def launch(body, blocks=1, operand=(64,)):
+def launch(body, blocks=1):
     parameters = Parameters()
-    parameters.operand(numbers := jax.ShapeDtypeStruct((64,), jnp.int32))
+    parameters.operand(numbers := jnp.ones(64, jnp.int32))
     parameters.result(numbers), parameters.scalars("int", [7])
     kernel = Kernel("jbs_test", ["common/util/numerics.cuh"], body, blocks, 64, parameters)
-    return np.asarray(registry.BACKENDS["gfx950"].launch(kernel, jnp.ones(operand, jnp.int32))[0])
+    return np.asarray(registry.BACKENDS["gfx950"].launch(kernel)[0])
 
 
 class TestLauncher:
@@ -181,9 +184,10 @@ class TestLauncher:
             counts.append(loads.value - before)
         assert counts == [1, 1, 2, 2]
 
-    def test_a_buffer_of_another_size_is_refused(self):
+    def test_a_buffer_of_another_size_is_refused(self, monkeypatch):
+        kernel_variants.cut_first_operand(monkeypatch)
         with pytest.raises(Exception, match="buffer 0 has 252 bytes, but the kernel was planned for 256"):
-            launch(self.SUM, operand=(63,))
+            launch(self.SUM)
 
     def test_too_many_threads_are_refused(self):
         with pytest.raises(ValueError, match="takes up to 4294967295 threads"):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_blockscale.backends.cpu.backend import Cpu
-from jax_blockscale.backends.gpu.backend import Portable
+from jax_blockscale.backends.gpu.backend import GpuBackend
 from support.paths import KERNELS, SIMULATORS
 
 GUARD = 64
@@ -33,11 +33,11 @@ def poisoned(array):
     return memory[start : start + len(memory) - GUARD]
 
 
-class Host(Portable, Cpu):
+class Host(GpuBackend, Cpu):
     name = "host"
-    dispatch = Cpu.dispatch  # its atomics would count again each time a host thread starts over
+    plan_dispatch = Cpu.plan_dispatch  # its atomics would count again each time a host thread starts over
 
-    def launch(self, kernel, *operands):
+    def launch(self, kernel):
         parameters = kernel.parameters
         arrays = [*parameters.operands.values(), *parameters.results.values()]
         pointers = ", ".join(f"({array.dtype.name}*)buffers[{i}]" for i, array in enumerate(arrays))
@@ -59,4 +59,4 @@ extern "C" void run(unsigned blocks, void** buffers, const jbs::Scalars* scalars
             assert all((m[:GUARD] == 0xFF).all() and (m[-GUARD:] == 0xFF).all() for m in memory)
             return views[len(inputs) :]
 
-        return jax.pure_callback(call, list(parameters.results.values()), *operands)
+        return jax.pure_callback(call, [result.type for result in kernel.results], *parameters.operands.values())

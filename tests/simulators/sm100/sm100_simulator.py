@@ -1,7 +1,6 @@
 """The `sm100` kernels on this folder's model: on Hopper, or with their threads as coroutines on a CPU."""
 
 import contextlib
-import copy
 import ctypes
 import dataclasses
 import functools
@@ -15,11 +14,12 @@ import jax
 import numpy as np
 import pytest
 
-from jax_blockscale.backends import registry
+from jax_blockscale.backends import native, registry
 from jax_blockscale.backends.cpu.backend import Cpu
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm100.backend import Sm100
-from jax_blockscale.backends.gpu.launch import Launch, chain
+from jax_blockscale.backends.gpu.kernel import Result
+from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
 from simulators.host.backend import GUARD, Host, poisoned
 from support.paths import KERNELS, SIMULATORS
 
@@ -61,13 +61,19 @@ class Simulated(Sm100):
 
         return expand(f'#include "{self.machine}"\n{kernel.source}', MODEL)
 
-    def launch_chain(self, kernels, operands):
-        return self.run([watched(each) if each.parameters.tensor_maps else each for each in kernels], operands)
+    def launch(self, *kernels):
+        if not is_sm100(kernels[0]):
+            return self.launch_portable(*kernels)
+        return self.run([watched(each) if each.parameters.tensor_maps else each for each in kernels])
+
+
+def is_sm100(kernel):
+    return any(header.startswith("sm100/") for header in kernel.headers)
 
 
 def watched(kernel):
     """The model is told of the tensor maps in the words that the launcher would get."""
-    parameters = copy.deepcopy(kernel.parameters)
+    parameters = kernel.parameters
     buffers = [*parameters.operands, *parameters.results]
     plans = [view.encode(buffers) for view in parameters.tensor_maps.values()]
     for plan in plans:
@@ -77,7 +83,7 @@ def watched(kernel):
   model::enter(maps, {described}, buffers);
   {kernel.body}
   model::leave();"""
-    return dataclasses.replace(kernel, body=body, parameters=parameters)
+    return dataclasses.replace(kernel, body=body)
 
 
 def _check_tensor_map(element_bits, rank, sizes, strides, box):
@@ -110,10 +116,12 @@ class OnHopper(Simulated):
         ),
     )
 
-    def run(self, kernels, operands):
-        return chain([self._launch(kernel) for kernel in kernels], operands)
+    launch_portable = Sm100.launch
 
-    def _launch(self, kernel):
+    def run(self, kernels):
+        return custom_call(native.CUDA_LAUNCH, [self._compiled(kernel) for kernel in kernels], can_overlap=True)
+
+    def _compiled(self, kernel):
         """Hopper's driver has no packed maps, so it is given plain ones that are never read."""
         if kernel.parameters.tensor_maps:
             kernel = dataclasses.replace(kernel, body=f"model::Tenancy tenancy;\n  {kernel.body}")
@@ -121,7 +129,7 @@ class OnHopper(Simulated):
         for name, view in parameters.tensor_maps.items():
             if view.spread_bits:
                 parameters.tensor_maps[name] = dataclasses.replace(view, sizes=(16, 1, 1), spread_bits=None)
-        return Launch(kernel.name, cubin, (kernel.blocks, 1, 1), kernel.threads, kernel.shared_bytes, parameters, True)
+        return CompiledKernel(kernel, cubin)
 
 
 class OnCpu(Simulated):
@@ -142,21 +150,22 @@ class OnCpu(Simulated):
         ),
     )
     quantize, dequantize, to_tiles, from_tiles = Cpu.quantize, Cpu.dequantize, Cpu.to_tiles, Cpu.from_tiles
-    launch = Host.launch
+    launch_portable = Host.launch
 
-    def run(self, kernels, operands):
-        """As `chain`."""
+    def run(self, kernels):
         programs = [_build(self._with_entry(kernel)) for kernel in kernels]
+        operands = [x for kernel in kernels for x in kernel.parameters.operands.values() if not isinstance(x, Result)]
 
         def call(*arrays):
-            unused, results = iter(arrays), []
+            unused, written = iter(arrays), {}
             for kernel, program in zip(kernels, programs, strict=True):
-                inputs = [*results, *(next(unused) for _ in range(len(kernel.parameters.operands) - len(results)))]
-                results = _run_on_cpu(kernel, program, inputs)
-            assert next(unused, None) is None
-            return results
+                inputs = [
+                    written[x] if isinstance(x, Result) else next(unused) for x in kernel.parameters.operands.values()
+                ]
+                written |= zip(kernel.results, _run_on_cpu(kernel, program, inputs), strict=True)
+            return [written[result] for result in kernels[-1].results]
 
-        return jax.pure_callback(call, list(kernels[-1].parameters.results.values()), *operands)
+        return jax.pure_callback(call, [result.type for result in kernels[-1].results], *operands)
 
     def _with_entry(self, kernel):
         parameters = kernel.parameters
@@ -215,8 +224,8 @@ def installed(machine, *faults):
     device = jax.devices("cpu" if machine == "cpu" else None)[0]
     with (
         mock.patch.dict(registry.BACKENDS, sm100=backend),
-        mock.patch.object(backend, "launch_chain", wraps=backend.launch_chain) as launches,
+        mock.patch.object(backend, "launch", wraps=backend.launch) as launches,
         jax.default_device(device),
     ):
         yield
-    assert launches.called
+    assert any(is_sm100(call.args[0]) for call in launches.call_args_list)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.matmul import candidates
-from jax_blockscale.backends.cuda.sm90.matmul.mainloop import Mainloop, Scaling
+from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import Format
 from support.oracles import oracle
 
 
@@ -28,8 +28,8 @@ class Pair(NamedTuple):
     @property
     def loop(self):
         if self.input_format:
-            return Mainloop(Format(self.w), Scaling.of(SPECS[self.x]))
-        return Mainloop(Format(self.w), terms=1 if self.x == "bfloat16" else 2)
+            return OperandFormats(Format(self.w), Format(self.x))
+        return OperandFormats(Format(self.w), terms=1 if self.x == "bfloat16" else 2)
 
     @property
     def shapes(self):

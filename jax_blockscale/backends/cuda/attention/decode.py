@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, Stage
-from jax_blockscale.backends.gpu.launch import Kernel
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
+from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.formats import SPECS
 
 _HEADERS = ["common/attention/decode.cuh"]
@@ -51,25 +52,25 @@ def split_blocks(problem: Problem, config: Config) -> int:
     return problem.kv_heads * -(-problem.queries * problem.heads // problem.kv_heads // (8 * config.query_tiles))
 
 
-def stages(problem: Problem, c: Config) -> list[Stage]:
+def kernels(problem: Problem, c: Config) -> list[Kernel]:
     d, call, lines = Declarations(problem), problem.call, problem.queries * problem.heads
     parts = jax.ShapeDtypeStruct((2 * c.splits, lines, problem.head_size + 4), jnp.float32)  # as Part in merge.cuh
     arguments = (
-        *(d.problem(), d.array(call.query), str(d.rows(call.key)), str(d.rows(call.value))),
-        *(d.parameters.scalars("int", [c.splits]), d.results()),
+        *(d.problem(), d.parameters.operand(call.query), str(d.rows(call.key)), str(d.rows(call.value))),
+        *(d.parameters.integer(c.splits), d.results()),
         f"(Part<F.head_size>*){d.parameters.result(parts, 'parts')}" if c.splits else "nullptr",
     )
-    shape = f"Decoding{{{c.warps}, {c.slabs}, {c.query_tiles}}}"
+    shape = f"Decoding{cpp.designated(warps=c.warps, slabs=c.slabs, query_tiles=c.query_tiles)}"
     body = f"decode<{shape}, {problem.mma_dtype.name}>({', '.join(arguments)});"
     blocks = (c.splits or problem.batch) * split_blocks(problem, c)
     kernel = Kernel("jbs_decode", _HEADERS, body, blocks, 32 * c.warps, d.parameters, d.features, c.resident_blocks)
     if not c.splits:
-        return [Stage(kernel, d.arrays)]
+        return [kernel]
 
-    m = Declarations(problem, [Stage(kernel, d.arrays)])
+    m = Declarations(problem, [kernel])
     body = f"""static_assert(sizeof(Part<F.head_size>) == {4 * parts.shape[-1]});
-  merge<{_MERGE_THREADS}, {16 * c.slabs}, {c.warps}>({m.problem()}, {m.parameters.scalars("int", [c.splits])},
+  merge<{_MERGE_THREADS}, {16 * c.slabs}, {c.warps}>({m.problem()}, {m.parameters.integer(c.splits)},
       {m.results()}, (const Part<F.head_size>*)parts);"""
     blocks = min(problem.batch, c.splits) * lines
     merge = Kernel("jbs_merge", _HEADERS, body, blocks, _MERGE_THREADS, m.parameters, m.features)
-    return [Stage(kernel, d.arrays), Stage(merge, m.arrays)]
+    return [kernel, merge]

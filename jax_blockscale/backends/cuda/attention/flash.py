@@ -9,7 +9,9 @@ from jax import lax
 
 from jax_blockscale.array.packed import split_last
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, Stage
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
+from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.sizes import ceil_div
 
 _SEGMENT_TILE = 128
@@ -26,13 +28,13 @@ class Flash(abc.ABC):
         """In one piece of work."""
 
     @abc.abstractmethod
-    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
-        """Returns the `earlier` stages of the call, and then its own."""
+    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
+        """Returns the `earlier` kernels of the call, and then its own."""
 
     @property
     def initializer(self) -> str:
         """For the C++ struct of the same fields."""
-        return f"{{{', '.join(f'.{name} = {int(value)}' for name, value in dataclasses.asdict(self).items())}}}"
+        return cpp.designated(**dataclasses.asdict(self))
 
     def work_count(self, problem: Problem) -> int:
         parts = problem.head_size // self.channels
@@ -40,7 +42,7 @@ class Flash(abc.ABC):
 
     def declare_scheduler(self, d: Declarations, problem: Problem, pairs: str) -> str:
         """Returns the `Scheduler` of work.cuh, for a kernel that has defined `problem`."""
-        spans, redoes = d.array(_segment_spans(problem, self.queries)), problem.redoes
+        spans, redoes = d.parameters.operand(_segment_spans(problem, self.queries)), problem.redoes
         members = f"problem, (const Pair<int>*){spans}, {pairs}, {'is_spoiled' if redoes else 'nullptr'}"
         return f"Scheduler<C, F, Bias, {int(redoes)}>{{{members}}}"
 

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, Stage
-from jax_blockscale.backends.gpu.launch import Kernel
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
+from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.reference.attention import outliers
 from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 
@@ -35,25 +35,25 @@ class Rounded:
         """Returns the rounded tiles, for the kernel that writes them or a later one."""
         query_blocks, key_tiles = self._tiles
         query_tiles = query_blocks * self.block_queries // _TILE_QUERIES
-        counts = ", ".join(d.parameters.scalars("int", [n]) for n in (query_tiles, key_tiles))
+        counts = ", ".join(d.parameters.integer(n) for n in (query_tiles, key_tiles))
         return (
             f"Rounded<F.head_size, {self.channels}>{{(RoundedQueries<F.head_size>*)queries, "
             f"(RoundedKeys<F.head_size>*)keys, (RoundedValues<{self.channels}>*)values, {counts}}}"
         )
 
-    def stages(self) -> list[Stage]:
+    def kernels(self) -> list[Kernel]:
         """Returns those that come before the flash kernel."""
-        stages = [self._find_means()]
-        stages.append(self._round(stages))
-        return [*stages, self._find_spoiled(stages)] if self._can_spoil else stages
+        kernels = [self._find_means()]
+        kernels.append(self._round(kernels))
+        return [*kernels, self._find_spoiled(kernels)] if self._can_spoil else kernels
 
-    def _find_means(self) -> Stage:
+    def _find_means(self) -> Kernel:
         p, d = self.problem, Declarations(self.problem)
         d.parameters.result(jax.ShapeDtypeStruct((p.batch, p.kv_heads, p.head_size), jnp.float32), "means")
         body = f"find_means({d.problem()}, {d.rows(p.call.key)}, means);"
-        return _stage("jbs_key_means", d, body, p.batch * p.kv_heads, 2 * p.head_size)
+        return _kernel("jbs_key_means", d, body, p.batch * p.kv_heads, 2 * p.head_size)
 
-    def _round(self, earlier: list[Stage]) -> Stage:
+    def _round(self, earlier: list[Kernel]) -> Kernel:
         p, d, (query_blocks, key_tiles) = self.problem, Declarations(self.problem, earlier), self._tiles
 
         def result(name: str, dtype: jax.typing.DTypeLike, *shape: int) -> None:
@@ -70,15 +70,15 @@ class Rounded:
         members = f"{d.problem()}, means, {self.declare(d)}, {_MAGNITUDES if self._can_spoil else '{}'}"
         body = f"Rounding<F, Bias, {self.channels}>{{{members}}}.run({', '.join(str(d.rows(x)) for x in p.call[:3])});"
         blocks = p.batch * (2 * p.kv_heads * key_tiles + p.heads * -(-query_blocks * self.block_queries // TILE_KEYS))
-        return _stage("jbs_round", d, body, blocks, 2 * p.head_size)
+        return _kernel("jbs_round", d, body, blocks, 2 * p.head_size)
 
-    def _find_spoiled(self, earlier: list[Stage]) -> Stage:
+    def _find_spoiled(self, earlier: list[Kernel]) -> Kernel:
         p, d = self.problem, Declarations(self.problem, earlier)
         tiles = p.batch * p.heads * -(-p.queries // outliers.TILE_QUERIES)
         d.parameters.result(jax.ShapeDtypeStruct((tiles,), jnp.bool), "is_spoiled")
-        key_tiles = d.parameters.scalars("int", self._tiles[1:])
+        key_tiles = d.parameters.integer(self._tiles[1])
         body = f"find_spoiled({d.problem()}, {_MAGNITUDES}, (RoundedKeys<F.head_size>*)keys, {key_tiles}, is_spoiled);"
-        return _stage("jbs_find_spoiled", d, body, tiles, outliers.TILE_QUERIES)
+        return _kernel("jbs_find_spoiled", d, body, tiles, outliers.TILE_QUERIES)
 
     @property
     def _can_spoil(self) -> bool:
@@ -89,5 +89,5 @@ class Rounded:
         return -(-self.problem.queries // self.block_queries), -(-self.problem.keys // TILE_KEYS)
 
 
-def _stage(name: str, d: Declarations, body: str, blocks: int, threads: int) -> Stage:
-    return Stage(Kernel(name, _HEADERS, body, blocks, threads, d.parameters, d.features), d.arrays)
+def _kernel(name: str, d: Declarations, body: str, blocks: int, threads: int) -> Kernel:
+    return Kernel(name, _HEADERS, body, blocks, threads, d.parameters, d.features)

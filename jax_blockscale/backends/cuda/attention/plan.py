@@ -8,7 +8,7 @@ from jax_blockscale.backends.cuda.attention import decode
 from jax_blockscale.backends.cuda.attention.flash import Flash
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu.attention.codegen import Problem
-from jax_blockscale.backends.gpu.launch import chain
+from jax_blockscale.backends.gpu.backend import GpuBackend
 from jax_blockscale.problems.attention import Attended
 from jax_blockscale.reference.attention.outliers import can_spoil
 
@@ -18,16 +18,18 @@ _DECODE_COST = 0.5
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
+    backend: GpuBackend
     problem: Problem
     shape: decode.Config | Flash
     redo: Flash | None  # the 16-bit kernel for the queries that 8 bits spoil
     gpu: Gpu
-    architecture: str
 
     @classmethod
-    def plan(cls, problem: Problem, flash: Callable[[Problem, Gpu], Flash], gpu: Gpu, architecture: str) -> "Attention":
+    def plan(
+        cls, backend: GpuBackend, problem: Problem, flash: Callable[[Problem, Gpu], Flash], gpu: Gpu
+    ) -> "Attention":
         redo = flash(problem.for_redoing(), gpu) if can_spoil(problem.call, problem.options) else None
-        return cls(problem, _choose(problem, flash(problem, gpu), gpu), redo, gpu, architecture)
+        return cls(backend, problem, _choose(problem, flash(problem, gpu), gpu), redo, gpu)
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -37,13 +39,12 @@ class Attention:
 
     def __call__(self) -> Attended:
         if isinstance(self.shape, Flash):
-            stages = self.shape.kernels(self.problem, self.gpu, [])
+            kernels = self.shape.kernels(self.problem, self.gpu, [])
         else:
-            stages = decode.stages(self.problem, self.shape)
+            kernels = decode.kernels(self.problem, self.shape)
         if self.redo is not None:
-            stages = self.redo.kernels(self.problem.for_redoing(), self.gpu, stages)
-        launches = [stage.kernel.compiled(self.architecture) for stage in stages]
-        return self.problem.attended(*chain(launches, [array for stage in stages for array in stage.arrays])[:2])
+            kernels = self.redo.kernels(self.problem.for_redoing(), self.gpu, kernels)
+        return self.problem.attended(*self.backend.launch(*kernels)[:2])
 
 
 def _choose(problem: Problem, many: Flash, gpu: Gpu) -> decode.Config | Flash:

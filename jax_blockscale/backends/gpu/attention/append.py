@@ -3,8 +3,8 @@
 import jax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.formats import SPECS
 from jax_blockscale.problems.attention import Rows
 from jax_blockscale.problems.kv_pages import LONGEST
@@ -25,30 +25,35 @@ def suits(store: Store, key: jax.Array) -> bool:
 
 
 def kernel(store: Store, key: jax.Array, value: jax.Array, counts: jax.Array | None) -> Kernel:
-    """It takes these arrays' leaves in their order, and updates all of the store's but the page table."""
+    """Returns the kernel whose results are the store's leaves, all but the page table, updated in place."""
     parameters, (batch, tokens, heads, size) = Parameters(), key.shape
 
     def updated(rows: Rows) -> str:
         pointers = ", ".join(parameters.updated(leaf)[1] for leaf in jax.tree.leaves(rows))
         if not isinstance(rows, QuantizedArray):
             return f"PlainHeads<{size}, {rows.dtype.name}>{{{pointers}}}"
-        return f"QuantizedHeads<{size}, {arrays.default_quantizing(SPECS[rows.format])}>{{{pointers}}}"
-
-    def operand(array: jax.Array | None) -> str:
-        return "nullptr" if array is None else parameters.operand(array)
+        return f"QuantizedHeads<{size}, {cpp.default_quantizing(SPECS[rows.format])}>{{{pointers}}}"
 
     ledger = f"Ledger{{{', '.join((*parameters.updated(store.lengths), *parameters.updated(store.held)))}}}"
     arguments = [
         ledger,
         updated(store.keys),
         updated(store.values),
-        *map(operand, (store.page_table, key, value, counts)),
+        *map(parameters.operand, (store.page_table, key, value, counts)),
     ]
     pages, _, page_size, _ = store.keys.shape
-    columns = 0 if store.page_table is None else store.page_table.shape[1]
-    room = LONGEST - 1 if store.is_ring else store.capacity
-    sizes = (tokens, heads, store.capacity, room, LONGEST, pages, page_size, columns)
-    body = f"append<{_lanes(store)}, {_THREADS}>({', '.join(arguments)}, {parameters.scalars('Appending', sizes)});"
+    sizes = parameters.struct(
+        "Appending",
+        tokens=tokens,
+        heads=heads,
+        capacity=store.capacity,
+        room=LONGEST - 1 if store.is_ring else store.capacity,
+        longest=LONGEST,
+        pages=pages,
+        page_size=page_size,
+        table_columns=0 if store.page_table is None else store.page_table.shape[1],
+    )
+    body = f"append<{_lanes(store)}, {_THREADS}>({', '.join(arguments)}, {sizes});"
     return Kernel("jbs_append", ["common/attention/append.cuh"], body, batch, _THREADS, parameters)
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +10,8 @@ import numpy as np
 
 from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.formats import SPECS
 from jax_blockscale.precision import Precision, rounded
 from jax_blockscale.problems.attention import ROW_MULTIPLE, Attended, Call, Options, Rows, key_count, kv_heads
@@ -121,68 +120,86 @@ class Problem:
         return Attended(out[..., : self.result.shape[-1]], log_sum_exp)
 
 
-class Stage(NamedTuple):
-    """One of the kernels of a call."""
-
-    kernel: Kernel
-    arrays: list[jax.Array]  # besides the results of the stages before
-
-
 class Declarations:
-    """One kernel's parameters, and the arrays to pass for them. Each method returns C++.
+    """`Declarations` builds one attention kernel's parameters. Each method returns C++.
 
-    The results of `earlier` stages are its first operands, under the names that they had there.
+    The results of `earlier` kernels are its first operands, under the names that they had there.
     """
 
-    def __init__(self, problem: Problem, earlier: Sequence[Stage] = ()) -> None:
-        self._problem, self.parameters = problem, Parameters([stage.kernel.parameters for stage in earlier])
-        self.arrays: list[jax.Array] = []
+    def __init__(self, problem: Problem, earlier: Sequence[Kernel] = ()) -> None:
+        self._problem, self.parameters = problem, Parameters(follows=earlier)
 
     @property
     def features(self) -> str:
         p = self._problem
         call, options = p.call, p.options
-        page_size = 0 if call.page_table is None else call.key.shape[2]
-        present = (x is not None for x in (options.soft_cap, call.bias, call.mask, call.key_segments))
-        fields = (p.heads, p.kv_heads, p.head_size, page_size, p.terms, options.is_cache, options.is_ring, *present)
+        features = cpp.designated(
+            heads=p.heads,
+            kv_heads=p.kv_heads,
+            head_size=p.head_size,
+            page_size=0 if call.page_table is None else call.key.shape[2],
+            terms=p.terms,
+            is_cache=options.is_cache,
+            is_ring=options.is_ring,
+            has_cap=options.soft_cap is not None,
+            has_bias=call.bias is not None,
+            has_mask=call.mask is not None,
+            has_segments=call.key_segments is not None,
+            has_positive_scale=bool(np.float32(options.scale) > 0),
+        )
         return f"""using namespace attention;
-constexpr Features F{{{", ".join(str(int(field)) for field in (*fields, bool(np.float32(options.scale) > 0)))}}};
+constexpr Features F{features};
 using Bias = {"float32" if call.bias is None else call.bias.dtype.name};"""
-
-    def array(self, array: jax.Array | None) -> str:
-        if array is None:
-            return "nullptr"
-        self.arrays.append(array)
-        return self.parameters.operand(array)
 
     def problem(self) -> str:
         p = self._problem
         call, options, cap = p.call, p.options, (p.options.soft_cap or 1) * _LOG2_E
-        table_width = 0 if call.page_table is None else call.page_table.shape[1]
-        sizes = [p.batch, p.queries, p.keys, len(call.key), table_width, options.left, options.right]
-        sizes += np.array([options.scale * _LOG2_E, cap, 1 / cap], np.float32).view(np.int32).tolist()
-        for dense in (call.bias, call.mask, call.sinks):
-            sizes += (*(() if dense is None else dense.shape), 1, 1, 1, 1)[:4]
-        members = (self.parameters.scalars("Sizes", sizes), *map(self.array, call[3:]))
+        sizes = self.parameters.struct(
+            "Sizes",
+            batch=p.batch,
+            queries=p.queries,
+            keys=p.keys,
+            pages=len(call.key),
+            table_width=0 if call.page_table is None else call.page_table.shape[1],
+            left=options.left,
+            right=options.right,
+            scale=float(options.scale * _LOG2_E),
+            cap=float(cap),
+            inverse_cap=float(1 / cap),
+            bias=_dense_shape(call.bias),
+            mask=_dense_shape(call.mask),
+            sinks=_dense_shape(call.sinks),
+        )
+        members = (sizes, *map(self.parameters.operand, call[3:]))
         return f"attention::Problem<F, Bias>{{{', '.join(members)}}}"
 
-    def rows(self, rows: Rows) -> arrays.Object:
+    def rows(self, rows: Rows) -> cpp.Object:
         size = self._problem.head_size
         if not isinstance(rows, QuantizedArray):
-            return arrays.Object(f"PlainRows<{rows.dtype.name}, {rows.shape[-1]}, {size}>", self.array(rows))
+            return cpp.Object(f"PlainRows<{rows.dtype.name}, {rows.shape[-1]}, {size}>", self.parameters.operand(rows))
         spec, packed, length = SPECS[rows.format], rows.to_packed(), rows.shape[-1]
-        shape = (length, packed.data.shape[-1], spec.block_length(length), packed.scales.shape[-1])
-        packing = f"Packing{{{arrays.encoding(spec.element)}, {', '.join(map(str, shape))}}}"
-        members = ", ".join(map(self.array, packed))
-        return arrays.Object(f"PackedRows<{packing}, {spec.scale.value.name}, {size}>", members)
+        packing = cpp.designated(
+            element=cpp.encoding(spec.element),
+            length=length,
+            row_bytes=packed.data.shape[-1],
+            block=spec.block_length(length),
+            row_blocks=packed.scales.shape[-1],
+        )
+        members = ", ".join(map(self.parameters.operand, packed))
+        return cpp.Object(f"PackedRows<Packing{packing}, {spec.scale.value.name}, {size}>", members)
 
     def results(self) -> str:
-        """Declares the results, unless an earlier stage has, whose own this kernel then writes over."""
+        """Declares the results, unless an earlier kernel has, whose own this kernel then writes over."""
         shape, dtype = self._problem.call.query.shape, self._problem.result.dtype
         if "out" not in self.parameters.operands:
             self.parameters.result(jax.ShapeDtypeStruct(shape, dtype), "out")
             self.parameters.result(jax.ShapeDtypeStruct(shape[:-1], jnp.float32), "log_sum_exp")
         return f"({dtype.name}*)out, (float*)log_sum_exp"
+
+
+def _dense_shape(array: jax.Array | None) -> tuple[int, ...]:
+    """Returns the four sizes of a `DenseShape`."""
+    return (*(() if array is None else array.shape), 1, 1, 1, 1)[:4]
 
 
 def _in_whole_runs(rows: Rows) -> Rows:

@@ -1,10 +1,12 @@
 """Plans and writes the kernel of cc/kernels/common/epilogue/standalone.cuh, which runs an epilogue on any GPU."""
 
-from typing import Any
+from collections.abc import Sequence
+
+import jax
 
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.epilogue import views
-from jax_blockscale.backends.gpu.launch import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.backends.interface import EpilogueProblem
 from jax_blockscale.fusion import functor
 from jax_blockscale.fusion.program import ONE_COLUMN
@@ -12,8 +14,8 @@ from jax_blockscale.fusion.program import ONE_COLUMN
 _RUN_CHANNELS, _THREADS = 8, 256
 
 
-def kernel(problem: EpilogueProblem, y: Any) -> Kernel:
-    """It takes `y` and then the operands. All of the product's rows are tokens."""
+def kernel(problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Kernel:
+    """Returns the kernel that runs the epilogue on `y`. All of the product's rows are tokens."""
     outputs = arrays.outputs(problem)
     runs = -(-max(output.view.span * _columns(output.view) for output in outputs) // _RUN_CHANNELS)
     row_threads = min(1 << (runs - 1).bit_length(), _THREADS)
@@ -26,11 +28,13 @@ def kernel(problem: EpilogueProblem, y: Any) -> Kernel:
 
     parameters = Parameters()
     pointer = parameters.operand(y)
-    declare = arrays.Declarations(parameters, problem, _RUN_CHANNELS)
+    declare = arrays.Declarations(parameters, operands, _RUN_CHANNELS)
     product = declare.array("Input", pointer, y.dtype, views.of_array(problem, y.shape, ONE_COLUMN))
     inputs = ", ".join(str(declare.input(input)) for input in arrays.inputs(problem))
     results = ", ".join(str(declare.output(output)) for output in outputs)
-    rows = parameters.scalars("Rows", (problem.tokens, problem.channels, row_threads, row_blocks))
+    rows = parameters.struct(
+        "Rows", tokens=problem.tokens, channels=problem.channels, row_threads=row_threads, row_blocks=row_blocks
+    )
     headers = ["common/epilogue/standalone.cuh", "common/epilogue/operations.cuh", "common/epilogue/quantizer.cuh"]
     body = f"""static_assert(kRunChannels == {_RUN_CHANNELS} && kApplyThreads == {_THREADS});
   apply_to_run<Functor>(site_of({rows}, blockIdx.x, threadIdx.x), {product}, Tuple{{{inputs}}}, Tuple{{{results}}});"""

@@ -1,27 +1,20 @@
 """An epilogue's operands and results as the C++ objects of cc/kernels/common."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 
 from jax_blockscale.array.packed import Packed
+from jax_blockscale.backends.gpu.cpp import Object, default_quantizing
 from jax_blockscale.backends.gpu.epilogue import views
 from jax_blockscale.backends.gpu.epilogue.views import View
-from jax_blockscale.backends.gpu.launch import Parameters
+from jax_blockscale.backends.gpu.kernel import Parameters
 from jax_blockscale.backends.interface import EpilogueProblem
-from jax_blockscale.formats import SPECS, Encoding, Spec
+from jax_blockscale.formats import SPECS, Spec
 from jax_blockscale.fusion import functor
 from jax_blockscale.fusion.program import Step
-
-
-@dataclasses.dataclass(frozen=True)
-class Object:
-    type: str
-    members: str
-
-    def __str__(self) -> str:
-        return f"{self.type}{{{self.members}}}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,9 +67,9 @@ def _operand(problem: EpilogueProblem, index: int) -> Input:
 class Declarations:
     """Adds the arrays to a kernel's parameters. Each access takes `channels` channels."""
 
-    def __init__(self, parameters: Parameters, problem: EpilogueProblem, channels: int) -> None:
+    def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], channels: int) -> None:
         self._parameters, self._channels = parameters, channels
-        self.operands = [parameters.operand(array) for array in problem.operands]
+        self.operands = [parameters.operand(array) for array in operands]
 
     def view(self, view: View) -> str:
         return self._parameters.scalars(view.type, view.words)
@@ -100,16 +93,3 @@ class Declarations:
     def array(self, template: str, pointer: str, dtype: np.dtype, view: View) -> Object:
         is_packed = str(view.is_packed(self._channels)).lower()
         return Object(f"{template}<{dtype.name}, {view.type}, {is_packed}>", f"{pointer}, {self.view(view)}")
-
-
-def default_quantizing(spec: Spec) -> str:
-    """Template arguments: the element, the block or else zero, the scale and the rule."""
-    return f"{encoding(spec.element)}, {spec.block or 0}, {spec.scale.value.name}, {rule(spec.scale.rules[0])}"
-
-
-def encoding(element: Encoding) -> str:
-    return f"Encoding{{{', '.join(map(str, element.fields))}}}"
-
-
-def rule(name: str) -> str:
-    return f"Rule::k{name.capitalize()}"

@@ -1,26 +1,26 @@
 """A product as the C++ objects of cc/kernels/common/matmul."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.backends.gpu.cpp import Object, as_tuple
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.epilogue.operands import Input, Object, Output
-from jax_blockscale.backends.gpu.launch import Parameters
-from jax_blockscale.backends.gpu.matmul.config import Tiling
-from jax_blockscale.backends.gpu.matmul.epilogue import Reader, Writer
+from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
+from jax_blockscale.backends.gpu.kernel import Parameters
+from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
+from jax_blockscale.backends.gpu.matmul.operands import OperandFormats
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.problems.groups import Groups, Segments
 
+EPILOGUE_HEADERS = ("common/epilogue/operations.cuh", "common/epilogue/quantizer.cuh")
 TILING_FIELDS = (
     *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "stages", "grain"),
     *("chunk_quads", "unrolls_chunks"),
 )
-
-
-def designated(tiling: Tiling, fields: Iterable[str]) -> str:
-    return f"{{{', '.join(f'.{field} = {int(getattr(tiling, field))}' for field in fields)}}}"
 
 
 def bias_type(problem: MatmulProblem) -> str:
@@ -30,28 +30,53 @@ def bias_type(problem: MatmulProblem) -> str:
 def declare_sizes(parameters: Parameters, p: MatmulProblem, block_tokens: int, band_tokens: int) -> str:
     """`band_tokens` are those whose activations may stay in L2 while the weights stream past."""
     band = max(1, min(band_tokens // block_tokens, ceil_div(p.tokens, block_tokens)))
-    return parameters.scalars("Problem", (p.batch, p.tokens, p.channels, p.k_tiles, p.x_is_batched, band))
+    return parameters.struct(
+        "Problem",
+        batch=p.batch,
+        tokens=p.tokens,
+        channels=p.channels,
+        k_tiles=p.k_tiles,
+        x_is_batched=p.x_is_batched,
+        band=band,
+    )
 
 
-def declare_scheduler(parameters: Parameters, p: MatmulProblem, dense: str) -> Object:
-    def indices(*shape: int) -> str:
-        return parameters.operand(jax.ShapeDtypeStruct(shape, jnp.int32))
+def declare_tiles(parameters: Parameters, p: MatmulProblem, tiles: jax.Array) -> str:
+    shape = (p.matrices, p.channel_tiles, p.k_tiles, OperandFormats.of(p).tile_bytes)
+    return f"(const Decoder::Tile*){parameters.operand(tiles, shape)}"
 
-    if p.is_k_grouped:
-        return Object("SegmentedScheduler<C>", f"{{{indices(p.batch + 1)}}}")
-    if not p.is_m_grouped:
+
+def declare_row_scales(parameters: Parameters, p: MatmulProblem, row_scales: jax.Array) -> str:
+    """Passes a prepared weight's row scales, which it holds as the bits of their float32 values."""
+    return f"(const float*){parameters.operand(row_scales, (p.matrices, p.channel_tiles * TILE_ROWS))}"
+
+
+def declare_scheduler(parameters: Parameters, p: MatmulProblem, groups: Groups | Segments | None, dense: str) -> Object:
+    """Returns the scheduler for `groups`, or without any, the one whose template is named `dense`."""
+    if groups is None:
         return Object(f"{dense}<C>", "")
-    members = [indices(p.batch, p.group_counts.groups), indices(p.batch), indices(p.batch)]
-    members.append(parameters.scalars("Groups::Counts", (p.group_counts.groups, p.group_counts.experts)))
+    if isinstance(groups, Segments):
+        return Object("SegmentedScheduler<C>", f"{{{parameters.operand(groups.bounds, (p.batch + 1,))}}}")
+    members = (
+        parameters.operand(groups.sizes, (p.batch, p.group_counts.groups)),
+        parameters.operand(groups.offsets, (p.batch,)),
+        parameters.operand(groups.stacks, (p.batch,)),
+        parameters.struct("Groups::Counts", groups=p.group_counts.groups, experts=p.group_counts.experts),
+    )
     return Object("RaggedScheduler<C>", f"{{{', '.join(members)}}}")
 
 
 class Parts:
     """Declares an epilogue's operands, and its readers and writers. Each starts with the braces of its base class."""
 
-    def __init__(self, parameters: Parameters, problem: MatmulProblem, tiling: str = "C") -> None:
-        self._parameters, self._declare = parameters, arrays.Declarations(parameters, problem.epilogue, channels=2)
+    def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], tiling: str = "C") -> None:
+        self._parameters, self._declare = parameters, arrays.Declarations(parameters, operands, channels=2)
         self._tiling = tiling
+
+    def declare(self, plan: Plan[Any]) -> tuple[Object, Object]:
+        """Returns a tuple of the plan's readers, and a tuple of its writers."""
+        readers = as_tuple([self.reader(*each) for each in plan.readers])
+        return readers, as_tuple([self.writer(*each) for each in plan.writers])
 
     def reader(self, kind: Reader, input: Input) -> Object:
         return self._around(kind, self._declare.input(input))
@@ -65,7 +90,3 @@ class Parts:
 
     def _around(self, kind: Reader | Writer, array: Object) -> Object:
         return Object(f"{kind}<{self._tiling}, {array.type}>", f"{{}}, {{{array.members}}}")
-
-
-def as_tuple(objects: list[Object]) -> Object:
-    return Object(f"Tuple<{', '.join(each.type for each in objects)}>", ", ".join(map(str, objects)))

@@ -1,22 +1,49 @@
-"""How operands reach bfloat16 tensor cores."""
+"""Describes a matmul's pair of operands, and brings plain activations to bfloat16 tensor cores."""
+
+import dataclasses
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 
+from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import TILE_DEPTH
 from jax_blockscale.array.packed import merge_last, pad_to, split_last
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import Scale
+from jax_blockscale.formats import SPECS, Format, Scale, Spec
 from jax_blockscale.precision import nearest_bfloat16
 
 GROUP_DEPTH = 128  # of K that shares a float32 scale
 BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale.FLOAT32: "UnscaledDecoder"}
 
 
-def bfloat16_terms(problem: MatmulProblem) -> int:
-    """Returns how many bfloat16 values add up to one plain activation. Two hold a float16, and 16 bits of a float32."""
-    return 1 if problem.x_type == jnp.bfloat16 else 2
+@dataclasses.dataclass(frozen=True)
+class OperandFormats:
+    """`OperandFormats` says what a GPU mainloop multiplies. Each back end's subclass adds what follows for its own."""
+
+    format: Format  # of the weight
+    x_format: Format | None = None  # of activations that stay quantized; None for bfloat16
+    terms: int = 1  # bfloat16 values that add up to one activation. Two hold a float16, and 16 bits of a float32
+
+    @classmethod
+    def of(cls, problem: MatmulProblem) -> Self:
+        is_split = problem.x_format is None and problem.x_type != jnp.bfloat16
+        return cls(problem.format, problem.x_format, 2 if is_split else 1)
+
+    @property
+    def w_spec(self) -> Spec:
+        return SPECS[self.format]
+
+    @property
+    def x_spec(self) -> Spec:
+        assert self.x_format is not None
+        return SPECS[self.x_format]
+
+    @property
+    def tile_bytes(self) -> int:
+        """Returns the size of one prepared tile of the weight."""
+        return prepared.tile_bytes(self.w_spec)
 
 
 def as_bfloat16(x: jax.Array) -> jax.Array:

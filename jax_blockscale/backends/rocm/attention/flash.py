@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.packed import pad_to, split_last
-from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, Stage, terms
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, terms
 from jax_blockscale.backends.gpu.attention.codegen import refusal as shared_refusal
-from jax_blockscale.backends.gpu.launch import Kernel
+from jax_blockscale.backends.gpu.backend import GpuBackend
+from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
-from jax_blockscale.backends.rocm import launch
+from jax_blockscale.backends.rocm.compiler import WAVE_THREADS
 from jax_blockscale.problems.attention import Attended, Call, Options, View
 from jax_blockscale.reference.attention import attend as reference
 from jax_blockscale.reference.attention import fp8 as eight_bit
@@ -24,6 +25,7 @@ _WAVES, _SLAB_ROWS = 4, 16
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
+    backend: GpuBackend
     call: Call
     options: Options
 
@@ -32,7 +34,9 @@ class Attention:
         return _Flash(Problem.of(self.call, self.options)).config
 
     def __call__(self) -> Attended:
-        return redoing_spoiled(lambda call, options: _Flash(Problem.of(call, options))(), self.call, self.options)
+        return redoing_spoiled(
+            lambda call, options: _Flash(Problem.of(call, options)).run(self.backend), self.call, self.options
+        )
 
 
 def refusal(call: Call, options: Options) -> str | None:
@@ -62,7 +66,7 @@ class _Flash:
         config["probabilities"] = "registers" if self.slabs == _WAVES else "lds"
         return config | ({"rounded_by": "xla"} if self.problem.options.is_fp8 else {})
 
-    def __call__(self) -> Attended:
+    def run(self, backend: GpuBackend) -> Attended:
         p, d = self.problem, Declarations(self.problem)
         products = _eight_bit_products(p, d) if p.options.is_fp8 else _wide_products(p, d)
         size, parts = 1 if p.options.is_fp8 else 2, _WAVES // self.slabs
@@ -72,11 +76,11 @@ class _Flash:
             ["gfx950/attention/flash.cuh"],
             f"flash<F, {_WAVES}, {probabilities}>({d.problem()}, {products}, {d.results()});",
             p.batch * p.kv_heads * ceil_div(self.rows, self.slabs * _SLAB_ROWS),
-            _WAVES * launch.WAVE_THREADS,
+            _WAVES * WAVE_THREADS,
             d.parameters,
             f"using namespace gfx950;\n{d.features}",
         )
-        return p.attended(*launch.run(Stage(kernel, d.arrays)))
+        return p.attended(*backend.launch(kernel))
 
 
 def _wide_products(problem: Problem, d: Declarations) -> str:
@@ -99,6 +103,5 @@ def _eight_bit_products(problem: Problem, d: Declarations) -> str:
     values = split_last(by_head(r.value_codes).mT, TILE_KEYS).swapaxes(-2, -3)
     queries = r.query.astype(jnp.int8), r.query_scale, r.shift
     members = (*queries, by_head(r.key.astype(jnp.int8)), by_tile(r.key_scale), values, by_tile(r.value_scale))
-    return (
-        f"EightBitProducts<F>{{{', '.join(map(d.array, members))}, {d.parameters.scalars('int', values.shape[2:3])}}}"
-    )
+    operands = ", ".join(map(d.parameters.operand, members))
+    return f"EightBitProducts<F>{{{operands}, {d.parameters.integer(values.shape[2])}}}"

@@ -1,90 +1,109 @@
-"""Writes the few lines of C++ that pick a kernel's parts from cc/kernels/gfx950/matmul."""
+"""Writes the few lines of C++ that pick a matmul kernel's parts from cc/kernels/gfx950/matmul."""
 
+import dataclasses
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.backends.gpu.attention.codegen import Stage
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.epilogue import operands
+from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
+from jax_blockscale.backends.gpu.matmul.codegen import EPILOGUE_HEADERS
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
-from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.backends.rocm.matmul.config import Config
-from jax_blockscale.backends.rocm.matmul.operands import STEP_DEPTH, Pair
+from jax_blockscale.backends.rocm.matmul.operands import STEP_DEPTH, Matrices, OperandFormats
 from jax_blockscale.fusion import functor
-from jax_blockscale.problems import groups as grouping
-from jax_blockscale.problems.groups import Groups, Segments
+from jax_blockscale.problems.groups import Segments, bounds
 
-_HEADERS = ["common/epilogue/operations.cuh", "common/epilogue/quantizer.cuh", "gfx950/matmul/kernels.cuh"]
+_HEADERS = [*EPILOGUE_HEADERS, "gfx950/matmul/kernels.cuh"]
+_TILING_FIELDS = [field.name for field in dataclasses.fields(Config) if field.name != "split_k"]
 _RUN_CHANNELS = 8
 
 
-class Source:
-    """One kernel's parameters, and the arrays to pass for them. Sizes are parameters, and do not reach the source."""
+def kernels(problem: MatmulProblem, config: Config, matrices: Matrices, arrays: MatmulArrays) -> list[Kernel]:
+    """Returns the matmul kernel, and where K is split, the kernel that adds the partials.
 
-    def __init__(self, problem: MatmulProblem, config: Config) -> None:
-        self._problem, self._config = problem, config
-        self._parameters, self._arrays, self._functor = Parameters(), list[jax.Array](), ""
+    The problem's sizes are their parameters, and do not reach the source.
+    """
+    first = _Declarations(problem, config, matrices, arrays)
+    schedule, mainloop = first.schedule(), first.mainloop()
+    if config.split_k == 1:
+        return [first.matmul(schedule, mainloop, first.epilogue())]
 
-    def schedule(self, groups: Groups | Segments | None) -> str:
-        p, c = self._problem, self._config
-        sizes = (*p.out_shape, ceil_div(p.depth, STEP_DEPTH), *c.tiles(p)[:2], c.split_k, p.x_is_batched)
-        return f"{self._scheduler(groups)}, {self._parameters.scalars('Product', sizes)}"
+    shape = (config.split_k * problem.batch * problem.tokens, round_up(problem.channels, _RUN_CHANNELS))
+    workspace = first.parameters.result(jax.ShapeDtypeStruct(shape, jnp.float32))
+    matmul = first.matmul(schedule, mainloop, f"Workspace<float>{{{workspace}}}")
 
-    def mainloop(self, matrices: Sequence[jax.Array]) -> str:
-        row_bytes = (self._parameters.scalars("int", [x.shape[-1] * x.dtype.itemsize]) for x in matrices)
-        members = (f"{{{self._array(x)}, {size}}}" for x, size in zip(matrices, row_bytes, strict=True))
-        return f"{Pair.of(self._problem).mainloop}{{{', '.join(members)}}}"
+    second = _Declarations(problem, config, matrices, arrays)
+    partials = f"Workspace<const float>{{{second.parameters.operand(matmul.results[0])}}}"
+    return [matmul, second.reduce(second.schedule(), partials, second.epilogue())]
 
-    def workspace(self, is_written: bool) -> str:
-        p = self._problem
-        shape = (self._config.split_k * p.batch * p.tokens, round_up(p.channels, _RUN_CHANNELS))
-        sums = jax.ShapeDtypeStruct(shape, jnp.float32)
-        if is_written:
-            return f"Workspace<float>{{{self._parameters.result(sums)}}}"
-        return f"Workspace<const float>{{{self._parameters.operand(sums)}}}"
 
-    def epilogue(self, row_scales: jax.Array | None, bias: jax.Array | None, operands: Sequence[jax.Array]) -> str:
-        problem, by_channel = self._problem.epilogue, f"{self._array(row_scales)}, {self._array(bias)}"
-        declare = arrays.Declarations(self._parameters, problem, _RUN_CHANNELS)
-        self._arrays += operands
+class _Declarations:
+    """`_Declarations` builds one kernel's parameters. `matmul` and `reduce` return the kernel, and the others C++."""
+
+    def __init__(self, problem: MatmulProblem, config: Config, matrices: Matrices, arrays: MatmulArrays) -> None:
+        self._problem, self._config, self._matrices, self._arrays = problem, config, matrices, arrays
+        self.parameters, self._functor = Parameters(), ""
+
+    def schedule(self) -> str:
+        p, scheduler = self._problem, self._scheduler()
+        token_tiles, channel_tiles, _ = self._config.tiles(p)
+        sizes = self.parameters.struct(
+            "Product",
+            batch=p.batch,
+            tokens=p.tokens,
+            channels=p.channels,
+            steps=ceil_div(p.depth, STEP_DEPTH),
+            token_tiles=token_tiles,
+            channel_tiles=channel_tiles,
+            splits=self._config.split_k,
+            x_is_batched=p.x_is_batched,
+        )
+        return f"{scheduler}, {sizes}"
+
+    def mainloop(self) -> str:
+        members = (
+            f"{{{self.parameters.operand(x)}, {self.parameters.integer(x.shape[-1] * x.dtype.itemsize)}}}"
+            for x in self._matrices.loaded
+        )
+        return f"{OperandFormats.of(self._problem).mainloop}{{{', '.join(members)}}}"
+
+    def epilogue(self) -> str:
+        problem = self._problem.epilogue
+        by_channel = ", ".join(map(self.parameters.operand, (self._matrices.row_scales, self._arrays.bias)))
+        declare = operands.Declarations(self.parameters, self._arrays.operands, _RUN_CHANNELS)
         self._functor = functor.source(problem.program)
-        inputs = ", ".join(str(declare.input(input)) for input in arrays.inputs(problem))
-        outputs = ", ".join(str(declare.output(output)) for output in arrays.outputs(problem))
+        inputs = ", ".join(str(declare.input(input)) for input in operands.inputs(problem))
+        outputs = ", ".join(str(declare.output(output)) for output in operands.outputs(problem))
         return f"epilogue<Functor>({by_channel}, Tuple{{{inputs}}}, Tuple{{{outputs}}})"
 
-    def matmul(self, *arguments: str) -> Stage:
-        p, c, pair = self._problem, self._config, Pair.of(self._problem)
-        body = f"""static_assert(sizeof({pair.mainloop}::Stage) == {c.stage_bytes(pair)});
+    def matmul(self, *arguments: str) -> Kernel:
+        p, c, formats = self._problem, self._config, OperandFormats.of(self._problem)
+        body = f"""static_assert(sizeof({formats.mainloop}::Stage) == {c.stage_bytes(formats)});
   matmul<C>({", ".join(arguments)});"""
-        return self._stage(f"jbs_{p.kind}_gfx950_{p.format}_{c.tokens}x{c.channels}", c.split_k, body)
+        return self._kernel(f"jbs_{p.kind}_gfx950_{p.format}_{c.tokens}x{c.channels}", c.split_k, body)
 
-    def reduce(self, *arguments: str) -> Stage:
-        return self._stage("jbs_reduce", 1, f"reduce<C>({', '.join(arguments)});")
+    def reduce(self, *arguments: str) -> Kernel:
+        return self._kernel("jbs_reduce", 1, f"reduce<C>({', '.join(arguments)});")
 
-    def _stage(self, name: str, blocks_for_tile: int, body: str) -> Stage:
+    def _kernel(self, name: str, blocks_for_tile: int, body: str) -> Kernel:
         c = self._config
         preamble = f"""using namespace gfx950;
 {self._functor}
-constexpr Tiling C{{{c.tokens}, {c.channels}, {c.wave_tokens}, {c.wave_channels}, {c.mma}, {c.stages}}};
+constexpr Tiling C{cpp.from_fields(c, _TILING_FIELDS)};
 static_assert(C.threads() == {c.threads} && kStepDepth == {STEP_DEPTH} && kRunChannels == {_RUN_CHANNELS});"""
         blocks = math.prod(c.tiles(self._problem)) * blocks_for_tile
-        return Stage(Kernel(name, _HEADERS, body, blocks, c.threads, self._parameters, preamble), self._arrays)
+        return Kernel(name, _HEADERS, body, blocks, c.threads, self.parameters, preamble)
 
-    def _scheduler(self, groups: Groups | Segments | None) -> str:
-        p = self._problem
+    def _scheduler(self) -> str:
+        p, parameters, groups = self._problem, self.parameters, self._arrays.groups
         if groups is None:
             return "DenseScheduler{}"
         if isinstance(groups, Segments):
-            return f"SegmentedScheduler{{{self._array(groups.spans(p.depth))}}}"
-        bounds = grouping.bounds(groups.sizes, groups.offsets, p.group_counts.experts, p.tokens)
-        experts = self._parameters.scalars("int", [p.group_counts.experts])
-        return f"RaggedScheduler{{{self._array(bounds)}, {self._array(groups.stacks)}, {experts}}}"
-
-    def _array(self, array: jax.Array | None) -> str:
-        if array is None:
-            return "nullptr"
-        self._arrays.append(array)
-        return self._parameters.operand(array)
+            return f"SegmentedScheduler{{{parameters.operand(groups.spans(p.depth))}}}"
+        experts = p.group_counts.experts
+        group_bounds = parameters.operand(bounds(groups.sizes, groups.offsets, experts, p.tokens))
+        return f"RaggedScheduler{{{group_bounds}, {parameters.operand(groups.stacks)}, {parameters.integer(experts)}}}"

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 
+from jax_blockscale.backends.gpu.epilogue.operands import outputs
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.backends.rocm.launch import WAVE_THREADS
-from jax_blockscale.backends.rocm.matmul.operands import STEP_DEPTH, Pair
+from jax_blockscale.backends.rocm.compiler import WAVE_THREADS
+from jax_blockscale.backends.rocm.matmul.operands import STEP_DEPTH, OperandFormats
 
 MAX_SPLIT_K = 32
 _COMPUTE_UNITS, _LDS_BYTES = 256, 160 << 10  # of an MI355X
@@ -27,22 +28,25 @@ class Config:
     def threads(self) -> int:
         return self.tokens // self.wave_tokens * (self.channels // self.wave_channels) * WAVE_THREADS
 
-    def stage_bytes(self, pair: Pair) -> int:
+    def stage_bytes(self, formats: OperandFormats) -> int:
         """`sizeof(Mainloop::Stage)`. A tile has room for a whole number of a wave's copies."""
-        sides = ((self.tokens, pair.x_step_bytes), (self.channels, pair.w_step_bytes))
+        sides = ((self.tokens, formats.x_step_bytes), (self.channels, formats.w_step_bytes))
         return sum(
             round_up(rows * size, WAVE_THREADS * (4 if size % 16 else 16)) for rows, sizes in sides for size in sizes
         )
 
     def token_tiles(self, problem: MatmulProblem) -> int:
         """A ragged product may have fewer."""
-        runs = (
-            min(problem.group_counts.experts + 2, problem.tokens) if problem.is_m_grouped else 1
-        )  # two are in no group
+        # Two runs of rows are in no group.
+        runs = min(problem.group_counts.experts + 2, problem.tokens) if problem.is_m_grouped else 1
         return runs + (problem.tokens - runs) // self.tokens
 
     def tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
         return self.token_tiles(problem), ceil_div(problem.channels, self.channels), problem.batch
+
+    def holds_quantized_blocks(self, problem: MatmulProblem) -> bool:
+        """Says whether each block of a quantized result lies within one tile."""
+        return all(self.channels % output.view.span == 0 for output in outputs(problem.epilogue) if output.spec)
 
 
 SHAPES = (
@@ -53,11 +57,11 @@ SHAPES = (
 )
 
 
-def shapes(pair: Pair) -> list[Config]:
+def shapes(formats: OperandFormats) -> list[Config]:
     """With as many stages as leave room for a second block, or else with two. Decoding takes only the first two."""
     return [
-        dataclasses.replace(shape, stages=min(max(_LDS_BYTES // 2 // shape.stage_bytes(pair), 2), _MAX_STAGES))
-        for shape in (SHAPES if pair.x_format else SHAPES[:2])
+        dataclasses.replace(shape, stages=min(max(_LDS_BYTES // 2 // shape.stage_bytes(formats), 2), _MAX_STAGES))
+        for shape in (SHAPES if formats.x_format else SHAPES[:2])
     ]
 
 
@@ -65,7 +69,7 @@ def choose(problem: MatmulProblem) -> Config:
     """The epilogue has no say, so a quantized result comes from the bits of the float32 one."""
     if problem.options.config is not None:
         return problem.options.config
-    candidates = shapes(Pair.of(problem))
+    candidates = shapes(OperandFormats.of(problem))
     tokens = ceil_div(problem.tokens, max(problem.group_counts.groups, 1)) if problem.is_m_grouped else problem.tokens
     height = next((shape for shape in candidates if shape.tokens >= tokens), candidates[-1]).tokens
     narrow, *wider = (shape for shape in candidates if shape.tokens == height)

@@ -1,17 +1,20 @@
 """A product's operands as the mainloops of cc/kernels/gfx950/matmul read them."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.exponents import power_of_two, row_lift
 from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.matmul.operands import bfloat16_terms
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.matmul import operands
+from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
-from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.formats import E8M0_NAN, SPECS, Format, Spec
 
 STEP_DEPTH = 128
@@ -20,25 +23,15 @@ _PIECE_BYTES, _WORD_BYTES = 16, 4  # in which codes and scales are copied
 
 
 @dataclasses.dataclass(frozen=True)
-class Pair:
-    """Two MX formats for the scaled MFMA, or else bfloat16 activations and any weight."""
-
-    x_format: Format | None
-    format: Format
-    terms: int = 1  # bfloat16 values that add up to one activation
-
-    @classmethod
-    def of(cls, problem: MatmulProblem) -> Self:
-        if isinstance(problem.x_type, Format):
-            return cls(problem.x_type, problem.format)
-        return cls(None, problem.format, bfloat16_terms(problem))
+class OperandFormats(operands.OperandFormats):
+    """Two MX formats meet in the scaled MFMA. Any other weight is decoded, to meet bfloat16 activations."""
 
     @property
     def mainloop(self) -> str:
         spec = SPECS[self.format]
         if self.x_format is None:
-            return f"DecodingMainloop<C, {arrays.encoding(spec.element)}, {spec.scale.value.name}, {self.terms}>"
-        return f"ScaledMainloop<C, {arrays.encoding(SPECS[self.x_format].element)}, {arrays.encoding(spec.element)}>"
+            return f"DecodingMainloop<C, {cpp.encoding(spec.element)}, {spec.scale.value.name}, {self.terms}>"
+        return f"ScaledMainloop<C, {cpp.encoding(SPECS[self.x_format].element)}, {cpp.encoding(spec.element)}>"
 
     @property
     def x_step_bytes(self) -> tuple[int, ...]:
@@ -48,6 +41,21 @@ class Pair:
     @property
     def w_step_bytes(self) -> tuple[int, ...]:
         return _step_bytes(SPECS[self.format])
+
+
+class Matrices(NamedTuple):
+    loaded: Sequence[jax.Array]  # what the mainloop reads, in the order of its members
+    row_scales: jax.Array | None  # the factor that the mainloop leaves out of each of the weight's rows
+
+
+def for_scaled_mfma(x: Packed, weight: Packed) -> Matrices:
+    return Matrices((*in_whole_pieces(x.data, x.scales), *in_whole_pieces(weight.data, weight.scales)), None)
+
+
+def for_decoding(problem: MatmulProblem, arrays: MatmulArrays) -> Matrices:
+    assert not isinstance(arrays.x, QuantizedArray)
+    scales, row_scales = factored(arrays.weight, SPECS[problem.format], problem.depth)
+    return Matrices((as_bfloat16(arrays.x), *in_whole_pieces(arrays.weight.data, scales)), row_scales)
 
 
 def in_whole_pieces(data: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -16,9 +16,8 @@ from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda import backend as nvidia
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm100.backend import Sm100
-from jax_blockscale.backends.cuda.sm100.matmul import codegen as source
 from jax_blockscale.backends.cuda.sm100.matmul import heuristics as planning
-from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, Config, Formats
+from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, Config, OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, MatmulKind, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
@@ -41,7 +40,7 @@ def problem(pair, m=300, n=4096, k=2880, batch=1, split_k=None, **fields):
 
 
 def product_kernel(product, config):
-    return source.kernels(product, planning.plan(product, config, B200.shared_bytes), B200)[1]
+    return kernel_variants.planned_kernels(Sm100(), kernel_variants.with_config(product, config))[1]
 
 
 def assert_compiles_to(mma, product, config):
@@ -60,7 +59,7 @@ SCHEDULES = [{}, {"kind": MatmulKind.M_GROUPED, "group_counts": GroupCounts(8, 8
 @pytest.mark.parametrize(("pair", "mma"), KINDS, ids=["mxf8f6f4", "mxf4", "mxf4nvf4"])
 def test_every_variant_has_its_instruction_and_no_spills(pair, mma):
     for product in (problem(pair, **schedule) for schedule in SCHEDULES):
-        for shape in planning.shapes(Formats.of(product), product.is_m_grouped, product.is_k_grouped):
+        for shape in planning.shapes(OperandFormats.of(product), product.is_m_grouped, product.is_k_grouped):
             assert_compiles_to(mma, product, shape)
 
 
@@ -68,7 +67,7 @@ def test_every_variant_has_its_instruction_and_no_spills(pair, mma):
 @pytest.mark.parametrize("pair", oracle.SCALED_PAIRS, ids="-".join)
 def test_every_pair_with_a_split_sum(pair):
     mma = next((mma for own, mma in KINDS if own == pair), "UTCQMMA{}")
-    shapes = planning.shapes(Formats.of(problem(pair)))
+    shapes = planning.shapes(OperandFormats.of(problem(pair)))
     shape = shapes[oracle.SCALED_PAIRS.index(pair) % len(shapes)]
     assert_compiles_to(mma, problem(pair), dataclasses.replace(shape, split_k=2))
 
@@ -92,28 +91,26 @@ def test_whole_calls_with_heavy_epilogues():
     assert spilled == 0
 
 
-def test_a_plan_of_more_than_512_columns_does_not_compile():
+def test_a_plan_of_more_than_512_columns_does_not_compile(monkeypatch):
     product, config = problem(("nvfp4", "nvfp4")), Config(192, channel_groups=2, depth=4, stages=3)
-    assert config.columns(Formats.of(product)) == 528
+    assert config.columns(OperandFormats.of(product)) == 528
     plan = planning.plan(product, config, B200.shared_bytes)
     assert plan.config.stages == 2
-    forced = dataclasses.replace(plan, config=config, shared_bytes=config.shared_bytes(Formats.of(product), 0))
+    forced = dataclasses.replace(plan, config=config, shared_bytes=config.shared_bytes(OperandFormats.of(product), 0))
+    monkeypatch.setattr(planning, "plan", lambda *_: forced)
     with pytest.raises(RuntimeError, match="more than tensor memory's 512 columns"):
-        compiler.build(source.kernels(product, forced, B200)[1].source, "sm_100a")
+        compiler.build(product_kernel(product, config).source, "sm_100a")
 
 
 def test_every_size_has_a_kernel_that_fits(rng):
     for turn, pair in enumerate(oracle.SCALED_PAIRS * 4):
         *mnk, groups = (2 ** rng.uniform(0, 15, 4)).astype(int).tolist()
-        for schedule in (
-            {},
-            {"kind": MatmulKind.M_GROUPED, "group_counts": GroupCounts(groups, groups, 1)},
-            {"batch": groups, "kind": MatmulKind.K_GROUPED},
-        ):
+        m_grouped = {"kind": MatmulKind.M_GROUPED, "group_counts": GroupCounts(groups, groups, 1)}
+        for schedule in {}, m_grouped, {"batch": groups, "kind": MatmulKind.K_GROUPED}:
             product = problem(pair, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, **schedule)
             plan = planning.plan(product, planning.choose(product, B200), B200.shared_bytes)
             assert plan.shared_bytes <= B200.shared_bytes
-            assert plan.config.columns(Formats.of(product)) <= COLUMNS
+            assert plan.config.columns(OperandFormats.of(product)) <= COLUMNS
             assert plan.config.stages >= 4
             assert product.options.split_k in (None, plan.config.split_k)
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.formats import SPECS, Format
 from simulators.sm100 import sm100_simulator as sm100_simulation
 from support.gpu.cutlass_headers import header
@@ -40,7 +40,7 @@ def instruction_descriptors():
         if (x, w) != ("mxfp8_e4m3", "mxfp4") and ((m, n), byte) != (SHAPES[0], 0):
             continue
         specs = SPECS[Format(w)], SPECS[Format(x)]
-        formats = f"{{{', '.join(arrays.encoding(spec.element) for spec in specs)}, {specs[0].block}}}"
+        formats = f"{{{', '.join(cpp.encoding(spec.element) for spec in specs)}, {specs[0].block}}}"
         a, b = ("MXF4Format::E2M1" if x == w in oracle.FP4 else f"MXF8F6F4Format::{ELEMENTS[f]}" for f in (w, x))
         fields = {"a_format": a, "b_format": b, "scale_format": f"ScaleFormat::{'UE4M3' if w == 'nvfp4' else 'UE8M0'}"}
         fields |= {"m_dim": m >> 4, "n_dim": n >> 3, "a_sf_id": byte, "b_sf_id": byte}
@@ -112,7 +112,7 @@ def probed():
     preamble = f"#include <stdint.h>\nusing namespace sm100;\n{definitions()}"
     kernel = Kernel("probe", ["sm100/tensor_memory.cuh"], body + PROBE, 1, 32, parameters, preamble)
     with jax.default_device(jax.devices("cpu")[0]):
-        return dict(zip(shapes, map(np.asarray, sm100_simulation.OnCpu().run([kernel], [])), strict=True))
+        return dict(zip(shapes, map(np.asarray, sm100_simulation.OnCpu().run([kernel])), strict=True))
 
 
 @pytest.mark.parametrize("name", DESCRIPTORS)

@@ -11,8 +11,8 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda.sm100.matmul import heuristics as planning
-from jax_blockscale.backends.cuda.sm100.matmul.config import Config, Formats
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.backends.cuda.sm100.matmul.config import Config, OperandFormats
+from jax_blockscale.formats import Format
 from jax_blockscale.selftest import checks
 from ops.matmul.test_segmented import SegmentedProduct, segmented
 from simulators.sm100 import sm100_simulator as sm100_simulation
@@ -39,7 +39,7 @@ def machine(request):
 
 
 def shapes(pair, **problem):
-    return planning.shapes(Formats(*(SPECS[Format(format)] for format in reversed(pair))), **problem)
+    return planning.shapes(OperandFormats(*map(Format, reversed(pair))), **problem)
 
 
 def variants(in_ci, **problem):

@@ -17,7 +17,7 @@ from jax_blockscale.backends.cuda import backend as nvidia
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.matmul import candidates
-from jax_blockscale.backends.cuda.sm80.matmul.config import Operands
+from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats
 from jax_blockscale.backends.cuda.sm120.backend import Sm120
 from jax_blockscale.formats import Format
 from simulators.sm120 import sm120_simulator as sm120_simulation
@@ -42,7 +42,7 @@ KINDS = [("nvfp4", "nvfp4"), ("mxfp4", "mxfp4"), ("mxfp8_e4m3", "mxfp4")]
 
 
 def shapes(x_format, format):
-    operands = Operands(Format(format), x_format=Format(x_format))
+    operands = OperandFormats(Format(format), x_format=Format(x_format))
     return [shape for is_ragged in (False, True) for shape in candidates.shapes(operands, Sm120.nominal_gpu, is_ragged)]
 
 

@@ -11,7 +11,7 @@ import pytest
 import jax_blockscale as jbs
 from backends.cuda.sm80.test_run import EXPERTS, ROWS, SIZES
 from jax_blockscale.backends.cuda.sm80.matmul import candidates
-from jax_blockscale.backends.cuda.sm80.matmul.config import Operands
+from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats
 from jax_blockscale.backends.cuda.sm120.backend import Sm120
 from jax_blockscale.formats import Format
 from simulators.sm120 import sm120_simulator as sm120_simulation
@@ -32,7 +32,7 @@ def operands(rng, pair, x_shape, w_shape):
 
 
 def configs(pair, is_ragged=False):
-    shapes = candidates.shapes(Operands(Format(pair[1]), x_format=Format(pair[0])), Sm120().gpu, is_ragged)
+    shapes = candidates.shapes(OperandFormats(Format(pair[1]), x_format=Format(pair[0])), Sm120().gpu, is_ragged)
     splits = itertools.islice(itertools.cycle([1, 2, 1, 3, 1, 8, 5]), KINDS.index(pair), None)
     return [dataclasses.replace(shape, split_k=split_k) for shape, split_k in zip(shapes, splits, strict=False)]
 

@@ -14,9 +14,9 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import backend as nvidia
 from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda.sm80.backend import Sm80
 from jax_blockscale.backends.cuda.sm80.matmul import candidates, cost, epilogue
-from jax_blockscale.backends.cuda.sm80.matmul import codegen as source
-from jax_blockscale.backends.cuda.sm80.matmul.config import Operands
+from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, MatmulKind, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
@@ -84,7 +84,7 @@ def test_a_float32_weight_can_be_quantized_in_large_square_blocks():
 
 def samples():
     """Each shape once, with the cards and operands in turn. JBS_TEST_EVERY_KERNEL=1 takes all with all."""
-    every_operands = [Operands(Format(format), terms) for terms in (1, 2) for format in oracle.FORMATS]
+    every_operands = [OperandFormats(Format(format), terms=terms) for terms in (1, 2) for format in oracle.FORMATS]
     cases = [
         (card, operands, shape)
         for card, operands in itertools.product(CARDS, every_operands)
@@ -110,15 +110,16 @@ def test_no_spills(card, operands, shape):
 
 
 def test_that_check_can_fail():
-    crowded = dataclasses.replace(candidates.shapes(Operands(Format.MXFP4), RTX_3090)[-1], resident_blocks=6)
+    crowded = dataclasses.replace(candidates.shapes(OperandFormats(Format.MXFP4), RTX_3090)[-1], resident_blocks=6)
     assert build(functools.partial(kernel_variants.forced, crowded), array(16, 2880), weight("mxfp4"))[1] > 0
 
 
-def test_the_source_refuses_a_wrong_plan():
+def test_the_source_refuses_a_wrong_plan(monkeypatch):
     product = problem("mxfp4", 1, 64, 64, split_k=1)
     plan = epilogue.plan(product, cost.choose(product, RTX_3090), RTX_3090.shared_bytes)
     cramped = dataclasses.replace(plan, shared_bytes=plan.shared_bytes - 16)
-    (kernel,) = source.kernels(product, cramped, source.Declarations)
+    monkeypatch.setattr(epilogue, "plan", lambda *_: cramped)
+    (kernel,) = kernel_variants.planned_kernels(Sm80(), product)
     with pytest.raises(RuntimeError, match="static assertion failed"):
         compiler.build(kernel.source, "sm_86")
 

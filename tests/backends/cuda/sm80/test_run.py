@@ -12,8 +12,8 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda.sm80.backend import Sm80
 from jax_blockscale.backends.cuda.sm80.matmul import candidates
-from jax_blockscale.backends.cuda.sm80.matmul.config import Operands
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
+from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats
+from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.formats import Format
 from support.generators import epilogue_cases
 from support.generators.epilogue_cases import assert_close, eighths
@@ -22,9 +22,9 @@ from support.oracles import oracle
 
 pytestmark = pytest.mark.gpu
 
-MXFP4 = Operands(Format.MXFP4)
+MXFP4 = OperandFormats(Format.MXFP4)
 SHAPES = candidates.shapes(MXFP4, Sm80().gpu)
-EVERY_OPERANDS = [Operands(Format(format), terms) for terms in (1, 2) for format in oracle.FORMATS]
+EVERY_OPERANDS = [OperandFormats(Format(format), terms=terms) for terms in (1, 2) for format in oracle.FORMATS]
 # Every width, groups of several tiles, and tokens before and after the local groups.
 SIZES = np.array([70, 1, 0, 8, 9, *range(31, 129, 16), 0, 0, 257, 3, 90], np.int32)
 ROWS, EXPERTS = int(SIZES.sum()) + 5, len(SIZES) - 2

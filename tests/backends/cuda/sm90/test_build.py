@@ -14,8 +14,7 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
-from jax_blockscale.backends.cuda.sm90.matmul import candidates, cost, epilogue
-from jax_blockscale.backends.cuda.sm90.matmul import codegen as source
+from jax_blockscale.backends.cuda.sm90.matmul import candidates, cost
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, MatmulKind, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import SPECS, Format
@@ -36,7 +35,7 @@ def problem(format, m=16, n=4096, k=4096, *, batch=1, split_k=None, x="bfloat16"
 
 
 def source_of(problem, config):
-    return source.matmul_source(problem, epilogue.plan(problem, config, Sm90.nominal_gpu.shared_bytes))[0]
+    return kernel_variants.planned_kernels(Sm90(), kernel_variants.with_config(problem, config))[-1].source
 
 
 def array(dtype, *shape):
@@ -205,10 +204,8 @@ def test_every_ragged_size_has_a_kernel(rng):
     ):
         *mnk, experts = sizes
         dense = problem(pair.w, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, x=pair.x)
-        config = cost.choose(
-            dataclasses.replace(dense, kind=MatmulKind.M_GROUPED, group_counts=GroupCounts(experts, experts, 1)),
-            Sm90.nominal_gpu,
-        )
+        ragged = dataclasses.replace(dense, kind=MatmulKind.M_GROUPED, group_counts=GroupCounts(experts, experts, 1))
+        config = cost.choose(ragged, Sm90.nominal_gpu)
         assert config.is_ragged
         assert dense.options.split_k in (None, config.split_k)
 

@@ -11,9 +11,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from jax_blockscale.backends.cuda.sm90 import backend
 from jax_blockscale.backends.cuda.sm90.matmul import candidates
-from jax_blockscale.backends.gpu import launch
 from support.generators import epilogue_cases
 from support.generators.epilogue_cases import assert_close, eighths
 from support.gpu import kernel_variants, sm90_variants
@@ -269,9 +267,7 @@ def test_scan_reads_stacked_weights_in_place(rng):
 
 
 def test_the_launcher_checks_buffer_sizes(rng, monkeypatch):
-    monkeypatch.setattr(
-        backend, "chain", lambda launches, arrays: launch.chain(launches, [arrays[0][:, :1], *arrays[1:]])
-    )
+    kernel_variants.cut_first_operand(monkeypatch)
     with pytest.raises(Exception, match="buffer 0 has 128 bytes, but the kernel was planned for 256"):
         forced(
             candidates.SHAPES[0], normal(rng, 2, 64), oracle.random_quantized(rng, "mxfp4", (8, 64)).T

@@ -1,28 +1,26 @@
-"""Writes the few lines of CUDA C++ that pick a product's kernels from cc/kernels/sm100.
-
-Kernels take their operands in the order in which they are declared here.
-"""
+"""Writes the few lines of CUDA C++ that pick a matmul's kernels from cc/kernels/sm100."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm100.matmul import operands
-from jax_blockscale.backends.cuda.sm100.matmul.config import LANES, SLICE, Config, Formats
+from jax_blockscale.backends.cuda.sm100.matmul.config import LANES, SLICE, Config, OperandFormats
 from jax_blockscale.backends.cuda.sm100.matmul.operands import Operand
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.epilogue.operands import Object
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
-from jax_blockscale.backends.gpu.matmul import codegen as source
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
+from jax_blockscale.backends.gpu.matmul import codegen
 from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, quantizing_bytes
-from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
 
-_HEADERS = ["common/epilogue/operations.cuh", "common/epilogue/quantizer.cuh", "sm100/matmul/kernel.cuh"]
+_HEADERS = [*codegen.EPILOGUE_HEADERS, "sm100/matmul/kernel.cuh"]
 _TILER_THREADS = 128
 _EPILOGUE_THREADS = SLICE.consumers * WARPGROUP_THREADS
 _WORK_WORDS = 10  # in a `Work`
@@ -30,44 +28,59 @@ _WORK_WORDS = 10  # in a `Work`
 _BAND_BYTES = 16 << 20
 
 
-def kernels(problem: MatmulProblem, plan: Plan[Config], gpu: Gpu) -> list[Kernel]:
-    """One tiles the scales, one multiplies, and where K is split, one adds up. Sizes are their parameters."""
-    stages = [_Declarations(problem, plan).tiler(), _Declarations(problem, plan).product(gpu)]
-    return stages if plan.config.split_k == 1 else [*stages, _Declarations(problem, plan).join()]
+def kernels(problem: MatmulProblem, plan: Plan[Config], gpu: Gpu, x: Packed, arrays: MatmulArrays) -> list[Kernel]:
+    """Returns the kernels that tile the scales, that multiply, and, where K is split, that add the partials.
+
+    The problem's sizes are their parameters, and do not reach the source.
+    """
+    both = operands.of_product(problem, plan.config, arrays.weight, x)
+    tiler = _Declarations(problem, plan, both, arrays).tiler()
+    matmul = _Declarations(problem, plan, both, arrays).product(gpu, tiler)
+    if plan.config.split_k == 1:
+        return [tiler, matmul]
+    return [tiler, matmul, _Declarations(problem, plan, both, arrays).join(matmul)]
 
 
 class _Declarations:
-    """One kernel's parameters. Each private method returns C++."""
+    """`_Declarations` builds one kernel and its parameters. Its private methods return C++."""
 
-    def __init__(self, problem: MatmulProblem, plan: Plan[Config]) -> None:
-        self._problem, self._plan, self._config, self._formats = problem, plan, plan.config, Formats.of(problem)
-        self._weights, self._tokens = self._operands = operands.of_product(problem, plan.config)
+    def __init__(
+        self, problem: MatmulProblem, plan: Plan[Config], both: Sequence[Operand], arrays: MatmulArrays
+    ) -> None:
+        self._problem, self._plan, self._config, self._formats = problem, plan, plan.config, OperandFormats.of(problem)
+        self._weights, self._tokens = self._operands = both
         self._tiles = math.prod(plan.config.output_tiles(problem))
-        self._parameters = Parameters()
+        self._arrays, self._parameters = arrays, Parameters()
 
     def tiler(self) -> Kernel:
         p, parameters = self._problem, self._parameters
         weight_spans, token_spans = (operand.row_blocks * operand.spans for operand in self._operands)
+        work_list = jax.ShapeDtypeStruct((self._tokens.row_blocks, _WORK_WORDS), jnp.int32)
         arguments = (
             *map(self._scale_tiler, self._operands),
             str(self._finder()) if p.is_m_grouped else "DenseScheduler<C>{}",
             self._sizes(),
-            parameters.scalars("u32", [weight_spans]),
-            f"(Work*){parameters.result(self._list_type)}" if p.is_m_grouped else "nullptr",
+            parameters.integer(weight_spans, "u32"),
+            f"(Work*){parameters.result(work_list)}" if p.is_m_grouped else "nullptr",
         )
-        body, blocks = f"tile_scales<C>({', '.join(arguments)});", weight_spans + token_spans
         return Kernel(
-            "jbs_tile_scales", ["sm100/matmul/scales.cuh"], body, blocks, _TILER_THREADS, parameters, self._preamble
+            "jbs_tile_scales",
+            ["sm100/matmul/scales.cuh"],
+            f"tile_scales<C>({', '.join(arguments)});",
+            blocks=weight_spans + token_spans,
+            threads=_TILER_THREADS,
+            parameters=parameters,
+            preamble=self._preamble,
+            makes_room=True,
         )
 
-    def product(self, gpu: Gpu) -> Kernel:
+    def product(self, gpu: Gpu, tiler: Kernel) -> Kernel:
         p, c, parameters = self._problem, self._config, self._parameters
-        tiled = [[parameters.operand(leaf) for leaf in operand.tiles] for operand in self._operands]
-        listed = (
-            Object("ListedBlocks", f"(const Work*){parameters.operand(self._list_type)}") if p.is_m_grouped else None
-        )
+        from_tiler = iter([parameters.operand(result) for result in tiler.results])
+        tiled = [[next(from_tiler) for _ in operand.tiles] for operand in self._operands]
+        listed = cpp.Object("ListedBlocks", f"(const Work*){next(from_tiler)}") if p.is_m_grouped else None
         sources = (self._source(operand, *names) for operand, names in zip(self._operands, tiled, strict=True))
-        loader = f"{{{', '.join(sources)}, {parameters.scalars('u32', [self._tokens.row_blocks])}}}"
+        loader = f"{{{', '.join(sources)}, {parameters.integer(self._tokens.row_blocks, 'u32')}}}"
         scheduler = self._scheduler(listed or self._finder())
         ending = self._results() if c.split_k == 1 else self._partials(parameters.result(self._partials_type))
         columns = c.columns(self._formats)
@@ -84,10 +97,10 @@ class _Declarations:
             cluster_blocks=c.blocks,
         )
 
-    def join(self) -> Kernel:
+    def join(self, matmul: Kernel) -> Kernel:
         c, parameters = self._config, self._parameters
         shared_bytes = quantizing_bytes(SLICE, [output for _, output in self._plan.writers])
-        partials = self._partials(parameters.operand(self._partials_type))
+        partials = self._partials(parameters.operand(matmul.results[0]))
         body = f"Matmul<C, {shared_bytes}>::join({self._scheduler(self._finder())}, {partials}, {self._results()});"
         blocks, preamble = self._tiles * c.blocks * c.tokens // SLICE.tokens, self._epilogue_preamble
         return Kernel("jbs_join", _HEADERS, body, blocks, _EPILOGUE_THREADS, parameters, preamble, 1, shared_bytes)
@@ -95,9 +108,10 @@ class _Declarations:
     @property
     def _preamble(self) -> str:
         c, formats = self._config, self._formats
-        elements = ", ".join(arrays.encoding(spec.element) for spec in (formats.weights, formats.tokens))
+        w, x = (cpp.encoding(spec.element) for spec in (formats.w_spec, formats.x_spec))
+        elements = cpp.designated(weights=w, tokens=x, block=formats.block)
         return f"""using namespace sm100;
-constexpr Config C{{{source.designated(c, source.TILING_FIELDS)}, {c.accumulators}, {{{elements}, {formats.block}}}}};
+constexpr Config C{{{cpp.from_fields(c, codegen.TILING_FIELDS)}, {c.accumulators}, {elements}}};
 static_assert(sizeof(Work) == {4 * _WORK_WORDS});"""
 
     @property
@@ -107,10 +121,6 @@ static_assert(sizeof(Work) == {4 * _WORK_WORDS});"""
 static_assert(kSlice.tokens == {SLICE.tokens} && kEpilogueWarps * 32 == {_EPILOGUE_THREADS});"""
 
     @property
-    def _list_type(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((self._tokens.row_blocks, _WORK_WORDS), jnp.int32)
-
-    @property
     def _partials_type(self) -> jax.ShapeDtypeStruct:
         c = self._config
         shape = (c.tokens // SLICE.tokens, self._tiles * c.blocks * c.split_k, SLICE.tokens * LANES)
@@ -118,49 +128,44 @@ static_assert(kSlice.tokens == {SLICE.tokens} && kEpilogueWarps * 32 == {_EPILOG
 
     def _scale_tiler(self, operand: Operand) -> str:
         parameters = self._parameters
-        scales = parameters.operand(operand.scales_type)
+        scales = parameters.operand(operand.packed.scales, (operand.matrices, operand.rows, operand.blocks))
         tiles, *signs = (parameters.result(leaf) for leaf in operand.tiles)
-        shape = parameters.scalars("PackedShape", (operand.rows, operand.blocks, operand.row_bytes, operand.spans))
-        codes = [parameters.operand(operand.codes_type)] if signs else []
+        shape = parameters.struct(
+            "PackedShape", rows=operand.rows, blocks=operand.blocks, row_bytes=operand.row_bytes, spans=operand.spans
+        )
+        codes = [parameters.operand(operand.codes)] if signs else []
         return f"{{{', '.join((scales, f'(ScaleTile*){tiles}', shape, *codes, *signs))}}}"
 
     def _source(self, operand: Operand, tiles: str, signed_codes: str = "", has_signs: str = "") -> str:
         def mapped(buffer: str) -> str:
             return f"&{self._parameters.tensor_map(operand.tensor_map(buffer))}"
 
-        codes = mapped(self._parameters.operand(operand.codes_type))
+        codes = mapped(self._parameters.operand(operand.codes, operand.codes_type.shape))
         signs = f", {mapped(signed_codes)}, {has_signs}" if signed_codes else ""
-        return f"{{{codes}, (const ScaleTile*){tiles}, {self._parameters.scalars('int', [operand.spans])}{signs}}}"
+        return f"{{{codes}, (const ScaleTile*){tiles}, {self._parameters.integer(operand.spans)}{signs}}}"
 
-    def _finder(self) -> Object:
-        return source.declare_scheduler(self._parameters, self._problem, "DenseScheduler")
+    def _finder(self) -> cpp.Object:
+        return codegen.declare_scheduler(self._parameters, self._problem, self._arrays.groups, "DenseScheduler")
 
     def _sizes(self) -> str:
         p = self._problem
         token_bytes = max(self._tokens.row_bytes * p.mean_k_tiles // p.k_tiles, 1)
-        return source.declare_sizes(self._parameters, p, self._config.tokens, _BAND_BYTES // token_bytes)
+        return codegen.declare_sizes(self._parameters, p, self._config.tokens, _BAND_BYTES // token_bytes)
 
-    def _scheduler(self, finder: Object) -> str:
+    def _scheduler(self, finder: cpp.Object) -> str:
         p, c = self._problem, self._config
-        counts = self._parameters.scalars("JobCounts", (p.batch * c.token_blocks(p), c.split_k))
+        counts = self._parameters.struct("JobCounts", token_blocks=p.batch * c.token_blocks(p), splits=c.split_k)
         return f"Scheduler<C, {finder.type}>{{{finder}, {self._sizes()}, {counts}}}"
 
     def _partials(self, buffer: str) -> str:
-        jobs = self._parameters.scalars("u32", [self._partials_type.shape[1]])
+        jobs = self._parameters.integer(self._partials_type.shape[1], "u32")
         return f"Partials<C>{{(Partials<C>::Partial*){buffer}, {jobs}}}"
 
     def _results(self) -> str:
-        p = self._problem
-        token_scales = row_scales = "nullptr"
-        if self._formats.is_nvfp4:
-            token_scales = self._operand(jnp.float32, self._tokens.matrices, p.tokens)
-            row_scales = self._operand(jnp.float32, p.matrices, p.channel_tiles * TILE_ROWS)
-        bias = "nullptr" if p.bias_dtype is None else self._operand(p.bias_dtype, p.matrices, p.channels)
-        parts = source.Parts(self._parameters, p, tiling="kSlice")
-        readers = source.as_tuple([parts.reader(*each) for each in self._plan.readers])
-        writers = source.as_tuple([parts.writer(*each) for each in self._plan.writers])
-        epilogue = f"Epilogue<kSlice, Mainloop<C>, {source.bias_type(p)}, Functor, {readers.type}, {writers.type}>"
+        p, parameters, w_scales = self._problem, self._parameters, self._weights.packed.tensor_scale
+        token_scales = parameters.operand(self._tokens.packed.tensor_scale, (self._tokens.matrices, p.tokens))
+        row_scales = parameters.operand(None if w_scales is None else pad_to(w_scales, p.channel_tiles * TILE_ROWS))
+        bias = parameters.operand(self._arrays.bias, (p.matrices, p.channels))
+        readers, writers = codegen.Parts(parameters, self._arrays.operands, tiling="kSlice").declare(self._plan)
+        epilogue = f"Epilogue<kSlice, Mainloop<C>, {codegen.bias_type(p)}, Functor, {readers.type}, {writers.type}>"
         return f"Results<C, {epilogue}>{{{{{row_scales}, {bias}, {readers}, {writers}}}, {token_scales}}}"
-
-    def _operand(self, dtype: jax.typing.DTypeLike, *shape: int) -> str:
-        return self._parameters.operand(jax.ShapeDtypeStruct(shape, dtype))

@@ -1,13 +1,11 @@
 """The shape of one `sm100` matmul kernel, and what follows from it."""
 
 import dataclasses
-from typing import Self
 
 from jax_blockscale.array.bit_layouts import TILE_DEPTH
+from jax_blockscale.backends.gpu.matmul import operands
 from jax_blockscale.backends.gpu.matmul.config import Tiling
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
-from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Spec
 
 LANES, COLUMNS = 128, 512  # of tensor memory
 SCALE_TILE_ROWS, SCALE_TILE_BLOCKS = 128, 4
@@ -19,33 +17,27 @@ SLICE = Tiling(tokens=32, channel_groups=1, group_tiles=2, k_groups=2, depth=0, 
 
 
 @dataclasses.dataclass(frozen=True)
-class Formats:
-    weights: Spec
-    tokens: Spec
-
-    @classmethod
-    def of(cls, problem: MatmulProblem) -> Self:
-        assert isinstance(problem.x_type, Format)
-        return cls(SPECS[problem.format], SPECS[problem.x_type])
+class OperandFormats(operands.OperandFormats):
+    """Both operands of an `sm100` kernel are quantized."""
 
     @property
     def are_native(self) -> bool:
-        if self.weights.element.is_integer or self.tokens.element.is_integer:
+        if self.w_spec.element.is_integer or self.x_spec.element.is_integer:
             return False
-        return self.weights.scale is self.tokens.scale and not self.weights.has_float_scales
+        return self.w_spec.scale is self.x_spec.scale and not self.w_spec.has_float_scales
 
     @property
     def is_nvfp4(self) -> bool:
-        return self.weights.has_tensor_scale
+        return self.w_spec.has_tensor_scale
 
     @property
     def block(self) -> int:
-        return self.weights.block_length(0)
+        return self.w_spec.block_length(0)
 
     @property
     def container_bits(self) -> int:
         """That a code takes in shared memory."""
-        return 4 if self.weights.element.bits == self.tokens.element.bits == 4 else 8
+        return 4 if self.w_spec.element.bits == self.x_spec.element.bits == 4 else 8
 
     @property
     def kind(self) -> str:
@@ -73,22 +65,22 @@ class Config(Tiling):
         """Of scales."""
         return ceil_div(self.tokens, SCALE_TILE_ROWS)
 
-    def row_bytes(self, formats: Formats) -> int:
+    def row_bytes(self, formats: OperandFormats) -> int:
         return self.depth * TILE_DEPTH * formats.container_bits // 8
 
-    def stage_bytes(self, formats: Formats) -> int:
+    def stage_bytes(self, formats: OperandFormats) -> int:
         """`sizeof(Loader::Stage)`."""
         codes = (LANES + self.tokens // self.blocks) * self.row_bytes(formats)
         return round_up(codes + self._scale_tiles(formats) * SCALE_TILE_BYTES, 1024)
 
-    def shared_bytes(self, formats: Formats, writer_bytes: int) -> int:
+    def shared_bytes(self, formats: OperandFormats, writer_bytes: int) -> int:
         """`sizeof(Matmul::Shared)`, which ends with the barriers."""
         return self.stages * self.stage_bytes(formats) + writer_bytes + 1024
 
-    def columns(self, formats: Formats) -> int:
+    def columns(self, formats: OperandFormats) -> int:
         """`TensorMemory::kColumns`."""
         return self.accumulators * self.tokens + self.stages * self._scale_tiles(formats) * _SCALE_TILE_COLUMNS
 
-    def _scale_tiles(self, formats: Formats) -> int:
+    def _scale_tiles(self, formats: OperandFormats) -> int:
         """Of both operands, in a stage."""
         return self.depth * TILE_DEPTH // formats.block // SCALE_TILE_BLOCKS * (1 + self.token_tiles)

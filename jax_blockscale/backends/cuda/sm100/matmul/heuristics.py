@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, LANES, SLICE, Config, Formats
+from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, LANES, SLICE, Config, OperandFormats
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.matmul import epilogue
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
@@ -20,7 +20,7 @@ _BUSY_GROUP = 1.75  # over the mean size
 _MIN_STAGES, _MIN_SPLIT_STEPS = 4, 4
 
 
-def shapes(formats: Formats, is_ragged: bool = False, is_k_grouped: bool = False) -> list[Config]:
+def shapes(formats: OperandFormats, is_ragged: bool = False, is_k_grouped: bool = False) -> list[Config]:
     """A stage has 128 bytes of each row, unless that could cross the end of a segment."""
     depth = 4 if formats.container_bits == 4 and not is_k_grouped else 2
     every = _LONE_SHAPES if is_ragged else _LONE_SHAPES + _PAIR_SHAPES
@@ -29,7 +29,7 @@ def shapes(formats: Formats, is_ragged: bool = False, is_k_grouped: bool = False
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
-    suited = shapes(Formats.of(problem), problem.is_m_grouped, problem.is_k_grouped)
+    suited = shapes(OperandFormats.of(problem), problem.is_m_grouped, problem.is_k_grouped)
     lone, pairs = ([shape for shape in suited if shape.blocks == blocks] for blocks in (1, 2))
     tokens = _BUSY_GROUP * problem.tokens / problem.group_counts.groups if problem.is_m_grouped else problem.tokens
     shape = next((shape for shape in lone if shape.tokens >= tokens), lone[-1])
@@ -47,7 +47,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
         return None
     readers = tuple((epilogue.unstaged_reader(input), input) for input in inputs)
     writers = tuple((epilogue.unstaged_writer(config, output), output) for output in outputs)
-    formats, writer_bytes = Formats.of(problem), epilogue.quantizing_bytes(SLICE, outputs)
+    formats, writer_bytes = OperandFormats.of(problem), epilogue.quantizing_bytes(SLICE, outputs)
     for stages in range(config.stages, 1, -1):
         ring = dataclasses.replace(config, stages=stages, chunk_quads=SLICE.chunk_quads)
         if ring.shared_bytes(formats, writer_bytes) <= shared_limit and ring.columns(formats) <= COLUMNS:

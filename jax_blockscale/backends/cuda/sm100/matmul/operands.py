@@ -1,13 +1,20 @@
 """A packed operand as the copy engine reads it, and its scales as tiles."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.packed import Packed, pad_to
-from jax_blockscale.backends.cuda.sm100.matmul.config import LANES, SCALE_TILE_BLOCKS, SCALE_TILE_BYTES, Config, Formats
-from jax_blockscale.backends.gpu.launch import TensorMap
+from jax_blockscale.backends.cuda.sm100.matmul.config import (
+    LANES,
+    SCALE_TILE_BLOCKS,
+    SCALE_TILE_BYTES,
+    Config,
+    OperandFormats,
+)
+from jax_blockscale.backends.gpu.kernel import TensorMap
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Spec
@@ -19,8 +26,9 @@ _ROW_ALIGNMENT = 16
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    formats: Formats
+    formats: OperandFormats
     spec: Spec
+    packed: Packed
     matrices: int
     rows: int
     depth: int
@@ -50,17 +58,14 @@ class Operand:
         return _bytes(self.matrices, self.rows, self.row_bytes)
 
     @property
-    def scales_type(self) -> jax.ShapeDtypeStruct:
-        return _bytes(self.matrices, self.rows, self.blocks)
-
-    @property
     def tiles(self) -> list[jax.ShapeDtypeStruct]:
         """What `ScaleTiler` writes: the scales, and for NVFP4 the signed codes and the marks of their spans."""
         scales = _bytes(self.row_blocks, self.spans, _SPAN_TILES * self.row_tiles * SCALE_TILE_BYTES)
         return [scales, self.codes_type, _bytes(self.row_blocks, self.spans)] if self.formats.is_nvfp4 else [scales]
 
-    def codes(self, packed: Packed) -> jax.Array:
-        return pad_to(packed.data, self.row_bytes)
+    @functools.cached_property
+    def codes(self) -> jax.Array:
+        return pad_to(self.packed.data, self.row_bytes)
 
     def tensor_map(self, buffer: str) -> TensorMap:
         bits = self.spec.element.bits if self.is_spread else None
@@ -69,15 +74,15 @@ class Operand:
         return TensorMap(buffer, 1, sizes, strides, (*self.box, 1), spread_bits=bits)
 
 
-def of_product(p: MatmulProblem, config: Config) -> tuple[Operand, Operand]:
+def of_product(p: MatmulProblem, config: Config, w: Packed, x: Packed) -> tuple[Operand, Operand]:
     """The weights and the tokens."""
-    formats, x_batch = Formats.of(p), p.batch if p.x_is_batched else 1
+    formats, x_batch = OperandFormats.of(p), p.batch if p.x_is_batched else 1
     channel_blocks = p.matrices * ceil_div(p.channels, LANES)
     token_blocks = (p.batch if p.is_m_grouped else x_batch) * config.token_blocks(p)
     weight_box, token_box = ((config.row_bytes(formats), rows) for rows in (LANES, config.tokens // config.blocks))
     return (
-        Operand(formats, formats.weights, p.matrices, p.channels, p.depth, channel_blocks, 1, weight_box),
-        Operand(formats, formats.tokens, x_batch, p.tokens, p.depth, token_blocks, config.token_tiles, token_box),
+        Operand(formats, formats.w_spec, w, p.matrices, p.channels, p.depth, channel_blocks, 1, weight_box),
+        Operand(formats, formats.x_spec, x, x_batch, p.tokens, p.depth, token_blocks, config.token_tiles, token_box),
     )
 
 

@@ -1,39 +1,26 @@
-"""Puts the parts in cc/kernels/sm120 into the `sm80` kernel."""
+"""Puts the block-scaled mainloop of cc/kernels/sm120 into the `sm80` kernel."""
 
-import jax.numpy as jnp
-
-from jax_blockscale import formats
-from jax_blockscale.backends.cuda.sm80.matmul import codegen as source
-from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_DEPTH
+from jax_blockscale.array.packed import Packed, pad_to, unpack_codes
+from jax_blockscale.backends.cuda.sm80.matmul.codegen import Mainloop
+from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_DEPTH, OperandFormats
 from jax_blockscale.backends.gpu.sizes import round_up
-from jax_blockscale.formats import SPECS, Spec
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import E2M1, E2M3, E3M2, E4M3, E5M2
 
-ELEMENTS = {
-    formats.E2M1: "e2m1",
-    formats.E2M3: "e2m3",
-    formats.E3M2: "e3m2",
-    formats.E4M3: "e4m3",
-    formats.E5M2: "e5m2",
-}
+ELEMENTS = {E2M1: "e2m1", E2M3: "e2m3", E3M2: "e3m2", E4M3: "e4m3", E5M2: "e5m2"}
 
 
-class Declarations(source.Declarations):
-    backend = "sm120"
+def scaled_mainloop(problem: MatmulProblem, x: Packed) -> Mainloop:
+    formats = OperandFormats.of(problem)
+    kind = "kNvfp4" if formats.x_spec.has_tensor_scale else "kMxfp4" if formats.x_bits == 4 else "kBytes"
+    x_codes, w_codes = (f"Kind::{kind}, Element::{ELEMENTS[spec.element]}" for spec in (formats.x_spec, formats.w_spec))
+    return Mainloop("sm120", f"Unpacker<{w_codes}>", f"CodedRows<C, {x_codes}>", _as_rows(x, formats, problem.depth))
 
-    def operand_types(self) -> tuple[str, str]:
-        x, w = self._x_spec, SPECS[self._problem.format]
-        kind = "kNvfp4" if x.has_tensor_scale else "kMxfp4" if self._operands.x_bits == 4 else "kBytes"
-        x_codes, w_codes = (f"Kind::{kind}, Element::{ELEMENTS[spec.element]}" for spec in (x, w))
-        return f"Unpacker<{w_codes}>", f"CodedRows<C, {x_codes}>"
 
-    def activations(self, *rows: int) -> str:
-        depth = round_up(self._problem.depth, CODED_DEPTH)
-        codes = self._operand(jnp.uint8, *rows, depth * self._operands.x_bits // 8)
-        scales = self._operand(jnp.uint8, *rows, self._x_spec.blocks(depth))
-        token_scales = self._operand(jnp.float32, *rows) if self._x_spec.has_tensor_scale else "nullptr"
-        return f"{codes}, {scales}, {token_scales}"
-
-    @property
-    def _x_spec(self) -> Spec:
-        assert self._operands.x_format is not None
-        return SPECS[self._operands.x_format]
+def _as_rows(x: Packed, formats: OperandFormats, depth: int) -> Packed:
+    """Returns `x` as `CodedRows` reads it: padded to whole stages, with each code in the bits that the MMA takes."""
+    codes, padded = x.data, round_up(depth, CODED_DEPTH)
+    if (bits := formats.x_spec.element.bits) < formats.x_bits:
+        codes = unpack_codes(codes, bits) << (2 if bits == 4 else 0)
+    scales_length = formats.x_spec.blocks(padded)
+    return x._replace(data=pad_to(codes, padded * formats.x_bits // 8), scales=pad_to(x.scales, scales_length))

@@ -6,8 +6,8 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.attention.flash import Flash
 from jax_blockscale.backends.cuda.attention.fp8 import Rounded
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, Stage
-from jax_blockscale.backends.gpu.launch import Kernel
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
+from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 
 # Keys and warps for operands in several terms, from the fastest to the one that fits any card.
@@ -27,10 +27,10 @@ class Config(Flash):
         """Returns the most that `sizeof(WideProducts::Shared)` can be."""
         return 2 * problem.terms * self.channels * (self.queries + 2 * self.keys)
 
-    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
+    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
         if problem.options.is_fp8:
             rounded = Rounded(problem, self.queries, self.channels)
-            earlier, shared_bytes = rounded.stages(), sum(rounded.tile_bytes)
+            earlier, shared_bytes = rounded.kernels(), sum(rounded.tile_bytes)
             d = Declarations(problem, earlier)
             loader, products = f"RoundedLoader<C, F>{{{rounded.declare(d)}}}", "EightBitProducts<C, F>"
         else:
@@ -53,7 +53,7 @@ class Config(Flash):
             resident_blocks=1,
             shared_bytes=shared_bytes,
         )
-        return [*earlier, Stage(kernel, d.arrays)]
+        return [*earlier, kernel]
 
 
 def choose(problem: Problem, gpu: Gpu) -> Config:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jax_blockscale.array.bit_layouts import TILE_DEPTH
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_DEPTH, Config, Operands
+from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_DEPTH, Config, OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import MatmulProblem
 
@@ -39,40 +39,40 @@ _SEGMENT_TILES = 2  # a stage must not cross the end of a segment
 
 
 @functools.cache
-def shapes(operands: Operands, gpu: Gpu, is_ragged: bool = False) -> tuple[Config, ...]:
-    suited = (shape for shape in (_RAGGED_SHAPES if is_ragged else _SHAPES) if _has_registers(shape, operands))
-    return tuple(filter(None, (with_ring(shape, operands, gpu) for shape in suited)))
+def shapes(formats: OperandFormats, gpu: Gpu, is_ragged: bool = False) -> tuple[Config, ...]:
+    suited = (shape for shape in (_RAGGED_SHAPES if is_ragged else _SHAPES) if _has_registers(shape, formats))
+    return tuple(filter(None, (with_ring(shape, formats, gpu) for shape in suited)))
 
 
-def _has_registers(shape: Config, operands: Operands) -> bool:
-    is_light = operands.terms == 1 and not operands.has_group_scales
+def _has_registers(shape: Config, formats: OperandFormats) -> bool:
+    is_light = formats.terms == 1 and not formats.has_group_scales
     return is_light or shape.consumers * shape.resident_blocks < 4 or shape.tokens * shape.group_tiles < 64
 
 
-def _register_limits(shape: Config, operands: Operands, gpu: Gpu) -> tuple[int, int]:
+def _register_limits(shape: Config, formats: OperandFormats, gpu: Gpu) -> tuple[int, int]:
     """The most resident blocks, and the deepest stage, with which the largest tiles do not spill."""
-    is_light = operands.terms == 1 and not operands.has_group_scales and gpu.capability[0] != 10
+    is_light = formats.terms == 1 and not formats.has_group_scales and gpu.capability[0] != 10
     if is_light or shape.tokens * shape.group_tiles < 128:
         return shape.resident_blocks, shape.depth
-    return min(shape.resident_blocks, 2), 1 if operands.has_group_scales else shape.depth
+    return min(shape.resident_blocks, 2), 1 if formats.has_group_scales else shape.depth
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     forced = problem.options.split_k
     splits = [1] if problem.is_k_grouped else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
-    for shape in shapes(Operands.of(problem), gpu, problem.is_m_grouped):
+    for shape in shapes(OperandFormats.of(problem), gpu, problem.is_m_grouped):
         if not (problem.is_k_grouped and shape.stage_tiles > _SEGMENT_TILES):
             yield from (dataclasses.replace(shape, split_k=split_k) for split_k in splits)
 
 
-def with_ring(shape: Config, operands: Operands, gpu: Gpu) -> Config | None:
+def with_ring(shape: Config, formats: OperandFormats, gpu: Gpu) -> Config | None:
     """With the best that fits in shared memory, beside as many other blocks as leave it room."""
-    most_blocks, most_depth = _register_limits(shape, operands, gpu)
+    most_blocks, most_depth = _register_limits(shape, formats, gpu)
     rings = [(depth, stages) for depth, stages in _RINGS if depth <= most_depth]
     for blocks, (depth, stages) in itertools.product(range(most_blocks, 0, -1), rings):
         config = dataclasses.replace(shape, depth=depth, stages=stages, resident_blocks=blocks)
-        if operands.x_format and depth * TILE_DEPTH != CODED_DEPTH:
+        if formats.x_format and depth * TILE_DEPTH != CODED_DEPTH:
             continue
-        if config.shared_bytes(operands) <= gpu.shared_bytes_among(blocks):
+        if config.shared_bytes(formats) <= gpu.shared_bytes_among(blocks):
             return config
     return None

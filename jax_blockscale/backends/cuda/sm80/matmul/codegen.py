@@ -1,118 +1,110 @@
-"""Writes the few lines of CUDA C++ that pick a kernel's parts from cc/kernels/sm80.
-
-Kernels take their operands in the order in which they are declared here.
-"""
+"""Writes the few lines of CUDA C++ that pick a matmul kernel's parts from cc/kernels/sm80."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS
-from jax_blockscale.backends.cuda.sm80.matmul.config import Config, Operands
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
-from jax_blockscale.backends.gpu.matmul import codegen as source
+from jax_blockscale.array.bit_layouts import TILE_DEPTH
+from jax_blockscale.backends.cuda.sm80.matmul.config import Config, OperandFormats
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
+from jax_blockscale.backends.gpu.matmul import codegen
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, quantizing_bytes
 from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH
-from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
-from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS
+from jax_blockscale.backends.gpu.sizes import ceil_div
+from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
 
 # Activations that are expected to stay in L2 while weights stream past. Ampere's smaller cards have under 6 MB.
 _BAND_BYTES, _MIN_BAND_TOKENS = 4 << 20, 1024
 
 
-def kernels(problem: MatmulProblem, plan: Plan[Config], declarations: type["Declarations"]) -> list[Kernel]:
-    """One, or where K is split, two. The problem's sizes are parameters; only their alignment reaches the source."""
-    c, first = plan.config, declarations(problem, plan)
-    name = f"jbs_{problem.kind}_{first.backend}_{problem.format}_{c.tokens}x{c.channels}"
+class Mainloop(NamedTuple):
+    """A `Mainloop` names the C++ parts that depend on the tensor cores, and holds the activations that they read."""
+
+    namespace: str  # which is also the back end's name, and its folder in cc/kernels
+    decoder: str
+    x_loader: str
+    x: Sequence[jax.Array | None]  # the members of `x_loader`
+
+
+def bfloat16_mainloop(problem: MatmulProblem, x: jax.Array) -> Mainloop:
+    formats = OperandFormats.of(problem)
+    decoder = f"{BFLOAT16_DECODERS[formats.w_spec.scale]}<{cpp.encoding(formats.w_spec.element)}>"
+    return Mainloop("sm80", decoder, f"Bfloat16Rows<C, {formats.terms}>", [x])
+
+
+def kernels(problem: MatmulProblem, plan: Plan[Config], mainloop: Mainloop, arrays: MatmulArrays) -> list[Kernel]:
+    """Returns the matmul kernel, and where K is split, the kernel that adds the partials.
+
+    The problem's sizes are parameters; only their alignment reaches the source.
+    """
+    c, first = plan.config, _Declarations(problem, plan, mainloop, arrays)
+    name = f"jbs_{problem.kind}_{mainloop.namespace}_{problem.format}_{c.tokens}x{c.channels}"
     tiles = math.prod(c.output_tiles(problem))
     loader, schedule = first.loader(), first.schedule()
     if c.split_k == 1:
         return [first.kernel(name, tiles, f"run({schedule}, {loader}, {first.epilogue()})", plan.shared_bytes)]
 
-    second, sums = declarations(problem, plan), jax.ShapeDtypeStruct((tiles, c.split_k, c.sum_bytes // 4), jnp.float32)
-    split = f"run_split({schedule}, {loader}, {first.splits()}, (Partial<C>*){first.parameters.result(sums)})"
-    partials = f"(const Partial<C>*){second.parameters.operand(sums)}"
+    workspace = first.parameters.result(jax.ShapeDtypeStruct((tiles, c.split_k, c.sum_bytes // 4), jnp.float32))
+    split = f"run_split({schedule}, {loader}, {first.splits()}, (Partial<C>*){workspace})"
+    matmul = first.kernel(name, tiles * c.split_k, split, c.shared_bytes(OperandFormats.of(problem)))
+
+    second = _Declarations(problem, plan, mainloop, arrays)
+    partials = f"(const Partial<C>*){second.parameters.operand(matmul.results[0])}"
     join = f"join({second.schedule()}, {second.splits()}, {partials}, {second.epilogue()})"
-    return [
-        first.kernel(name, tiles * c.split_k, split, c.shared_bytes(Operands.of(problem))),
-        second.kernel("jbs_join", tiles, join, quantizing_bytes(c, [output for _, output in plan.writers])),
-    ]
+    return [matmul, second.kernel("jbs_join", tiles, join, quantizing_bytes(c, [output for _, output in plan.writers]))]
 
 
-class Declarations:
-    """One kernel's parameters. Each method returns C++."""
+class _Declarations:
+    """`_Declarations` builds one kernel's parameters. Each method but `kernel` returns a C++ expression."""
 
-    backend = "sm80"  # whose folder and namespace have the mainloop
-
-    def __init__(self, problem: MatmulProblem, plan: Plan[Config]) -> None:
-        self._problem, self._plan, self._operands = problem, plan, Operands.of(problem)
-        self.parameters = Parameters()
-
-    def operand_types(self) -> tuple[str, str]:
-        """The weight's decoder, and the activations."""
-        spec = SPECS[self._problem.format]
-        decoder = f"{BFLOAT16_DECODERS[spec.scale]}<{arrays.encoding(spec.element)}>"
-        return decoder, f"Bfloat16Rows<C, {self._operands.terms}>"
-
-    def activations(self, *rows: int) -> str:
-        return self._operand(jnp.bfloat16, *rows, round_up(self._problem.depth, TILE_DEPTH) * self._operands.terms)
+    def __init__(self, problem: MatmulProblem, plan: Plan[Config], mainloop: Mainloop, arrays: MatmulArrays) -> None:
+        self._problem, self._plan, self._mainloop, self._arrays = problem, plan, mainloop, arrays
+        self._formats, self.parameters = OperandFormats.of(problem), Parameters()
 
     def loader(self) -> str:
-        p, spec, x_tiles = self._problem, SPECS[self._problem.format], ceil_div(self._problem.depth, TILE_DEPTH)
-        x = self.activations(p.batch if p.x_is_batched else 1, p.tokens)
-        tiles = self._operand(jnp.uint8, p.matrices, p.channel_tiles, p.k_tiles, self._operands.tile_bytes)
+        p, parameters, weight = self._problem, self.parameters, self._arrays.weight
+        x = ", ".join(map(parameters.operand, self._mainloop.x))
+        tiles = codegen.declare_tiles(parameters, p, weight.tiles)
         scales = ""
-        if self._operands.has_group_scales:
-            rows, groups = ceil_div(p.channels, spec.block_rows), ceil_div(p.depth, GROUP_DEPTH)
-            scales = self._operand(jnp.float32, p.matrices, rows, groups)
-        return (
-            f"Load{{{{{x}}}, (const Decoder::Tile*){tiles}, {self.parameters.scalars('int', [x_tiles])}, {{{scales}}}}}"
-        )
+        if self._formats.has_group_scales:
+            shape = (p.matrices, ceil_div(p.channels, self._formats.w_spec.block_rows), ceil_div(p.depth, GROUP_DEPTH))
+            scales = f"(const float*){parameters.operand(weight.float_scales, shape)}"
+        return f"Load{{{{{x}}}, {tiles}, {parameters.integer(ceil_div(p.depth, TILE_DEPTH))}, {{{scales}}}}}"
 
     def schedule(self) -> str:
         p, parameters = self._problem, self.parameters
-        band_tokens = max(_BAND_BYTES // (p.mean_k_tiles * self._operands.token_bytes), _MIN_BAND_TOKENS)
-        sizes = source.declare_sizes(parameters, p, self._plan.config.tokens, band_tokens)
-        return f"{source.declare_scheduler(parameters, p, 'DenseScheduler')}, {sizes}"
+        band_tokens = max(_BAND_BYTES // (p.mean_k_tiles * self._formats.token_bytes), _MIN_BAND_TOKENS)
+        sizes = codegen.declare_sizes(parameters, p, self._plan.config.tokens, band_tokens)
+        return f"{codegen.declare_scheduler(parameters, p, self._arrays.groups, 'DenseScheduler')}, {sizes}"
 
     def splits(self) -> str:
-        return self.parameters.scalars("int", [self._plan.config.split_k])
+        return self.parameters.integer(self._plan.config.split_k)
 
     def epilogue(self) -> str:
-        p = self._problem
-        row_scales = self._operand(jnp.float32, p.matrices, p.channel_tiles * TILE_ROWS)
-        bias = "nullptr" if p.bias_dtype is None else self._operand(p.bias_dtype, p.matrices, p.channels)
-        parts = source.Parts(self.parameters, p)
-        readers = source.as_tuple([parts.reader(*each) for each in self._plan.readers])
-        writers = source.as_tuple([parts.writer(*each) for each in self._plan.writers])
-        types = f"C, Loop, {source.bias_type(p)}, Functor, {readers.type}, {writers.type}"
+        p, parameters, arrays = self._problem, self.parameters, self._arrays
+        row_scales = codegen.declare_row_scales(parameters, p, arrays.weight.row_scales)
+        bias = parameters.operand(arrays.bias, (p.matrices, p.channels))
+        readers, writers = codegen.Parts(parameters, arrays.operands).declare(self._plan)
+        types = f"C, Loop, {codegen.bias_type(p)}, Functor, {readers.type}, {writers.type}"
         return f"Epilogue<{types}>{{{row_scales}, {bias}, {readers}, {writers}}}"
 
     def kernel(self, name: str, blocks: int, call: str, shared_bytes: int) -> Kernel:
-        c, spec = self._plan.config, SPECS[self._problem.format]
-        scales = f"GroupScales<{spec.block_rows}>" if self._operands.has_group_scales else "NoGroupScales"
-        decoder, activations = self.operand_types()
-        preamble = f"""using namespace {self.backend};
+        c, formats, (namespace, decoder, x_loader, _) = self._plan.config, self._formats, self._mainloop
+        scales = f"GroupScales<{formats.w_spec.block_rows}>" if formats.has_group_scales else "NoGroupScales"
+        preamble = f"""using namespace {namespace};
 {functor.source(self._problem.epilogue.program)}
-constexpr Tiling C{source.designated(c, source.TILING_FIELDS)};
+constexpr Tiling C{cpp.from_fields(c, codegen.TILING_FIELDS)};
 using Decoder = {decoder};
-using Load = Loader<C, Decoder, {activations}, {scales}>;
-using Loop = {self.backend}::Mainloop<C, Load>;
-static_assert(sizeof(Decoder::Tile) == {self._operands.tile_bytes} && sizeof(Partial<C>) == {c.sum_bytes});"""
+using Load = Loader<C, Decoder, {x_loader}, {scales}>;
+using Loop = {namespace}::Mainloop<C, Load>;
+static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes} && sizeof(Partial<C>) == {c.sum_bytes});"""
         body = f"Matmul<C, Loop, {shared_bytes}>::{call};"
-        headers = [
-            "common/epilogue/operations.cuh",
-            "common/epilogue/quantizer.cuh",
-            f"{self.backend}/matmul/mainloop.cuh",
-            "sm80/matmul/kernel.cuh",
-        ]
+        headers = [*codegen.EPILOGUE_HEADERS, f"{namespace}/matmul/mainloop.cuh", "sm80/matmul/kernel.cuh"]
         return Kernel(
             name, headers, body, blocks, c.threads, self.parameters, preamble, c.resident_blocks, shared_bytes
         )
-
-    def _operand(self, dtype: jax.typing.DTypeLike, *shape: int) -> str:
-        return self.parameters.operand(jax.ShapeDtypeStruct(shape, dtype))

@@ -1,40 +1,26 @@
 """The shape of one `sm80` matmul kernel, and what follows from it."""
 
 import dataclasses
-from typing import Self
 
 from jax_blockscale.array import prepared as tiling
 from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS
+from jax_blockscale.backends.gpu.matmul import operands
 from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS, Tiling
-from jax_blockscale.backends.gpu.matmul.operands import bfloat16_terms
 from jax_blockscale.backends.gpu.sizes import round_up
-from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import SPECS
 
 CODED_DEPTH = 128  # of a stage of quantized activations: a token's scales are then whole words
 
 
 @dataclasses.dataclass(frozen=True)
-class Operands:
-    format: Format
-    terms: int = 1  # bfloat16 values that add up to one activation
-    x_format: Format | None = None  # of activations that meet the weight on block-scaled tensor cores
-
-    @classmethod
-    def of(cls, problem: MatmulProblem) -> Self:
-        if isinstance(problem.x_type, Format):
-            return cls(problem.format, x_format=problem.x_type)
-        return cls(problem.format, bfloat16_terms(problem))
+class OperandFormats(operands.OperandFormats):
+    """The activations have an `x_format` only on the block-scaled tensor cores of `sm120`."""
 
     @property
     def has_group_scales(self) -> bool:
         """Whether float32 scales change along K."""
         spec = SPECS[self.format]
         return spec.has_float_scales and spec.block is not None
-
-    @property
-    def tile_bytes(self) -> int:
-        return tiling.tile_bytes(SPECS[self.format])
 
     @property
     def x_bits(self) -> int:
@@ -65,11 +51,11 @@ class Config(Tiling):
         """`sizeof(Partial)`."""
         return 4 * self.channels * self.tokens
 
-    def stage_bytes(self, operands: Operands) -> int:
+    def stage_bytes(self, formats: OperandFormats) -> int:
         """`sizeof(Loader::Stage)`."""
-        weights = self.channel_tiles * (operands.tile_bytes + 4 * TILE_ROWS * operands.has_group_scales)
-        return round_up(self.depth * (self.tokens * operands.token_bytes + weights), 1024)
+        weights = self.channel_tiles * (formats.tile_bytes + 4 * TILE_ROWS * formats.has_group_scales)
+        return round_up(self.depth * (self.tokens * formats.token_bytes + weights), 1024)
 
-    def shared_bytes(self, operands: Operands) -> int:
+    def shared_bytes(self, formats: OperandFormats) -> int:
         """For the rings, and after them for the sums that are to be added."""
-        return self.k_groups * max(self.stages * self.stage_bytes(operands), self.sum_bytes * (self.k_groups > 1))
+        return self.k_groups * max(self.stages * self.stage_bytes(formats), self.sum_bytes * (self.k_groups > 1))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.matmul.candidates import candidates
-from jax_blockscale.backends.cuda.sm80.matmul.config import Config, Operands
+from jax_blockscale.backends.cuda.sm80.matmul.config import Config, OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import QUAD_TOKENS
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
@@ -40,7 +40,7 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
-    operands, rates = Operands.of(problem), _RATES.get(gpu.capability, _DESKTOP)
+    formats, rates = OperandFormats.of(problem), _RATES.get(gpu.capability, _DESKTOP)
     by_width, matrices = config.expected_tiles(problem)
     tiles = sum(by_width.values())
     quads = sum(width * count for width, count in by_width.items()) / tiles / QUAD_TOKENS
@@ -48,10 +48,10 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     together = min(blocks, config.resident_blocks)
 
     steps = ceil_div(ceil_div(problem.mean_k_tiles, config.stage_tiles), config.split_k)
-    step = _step(operands, config, quads, rates) * config.consumers
+    step = _step(formats, config, quads, rates) * config.consumers
     step *= 1 + _LONE_WARP / (together * config.consumers) ** 2
     computing = blocks * steps * step + _START * blocks / together
-    weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * operands.tile_bytes
+    weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * formats.tile_bytes
     fetching = weight_bytes / (rates.memory_bytes * gpu.multiprocessors)
 
     is_split = config.split_k > 1
@@ -59,9 +59,9 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     return (computing**_OVERLAP + fetching**_OVERLAP) ** (1 / _OVERLAP) + finishing + is_split * _JOIN
 
 
-def _step(operands: Operands, config: Config, quads: float, rates: _Rates) -> float:
+def _step(formats: OperandFormats, config: Config, quads: float, rates: _Rates) -> float:
     """One warp's."""
-    per_quad = operands.x_bits / 16 * (4 * rates.mma_cycles + _LOAD_QUAD / config.group_tiles)
-    per_quad += _SCALE_QUAD * operands.has_group_scales
-    tile = _DECODE.get(operands.format, _DECODE_OF_BYTES) + quads * per_quad
+    per_quad = formats.x_bits / 16 * (4 * rates.mma_cycles + _LOAD_QUAD / config.group_tiles)
+    per_quad += _SCALE_QUAD * formats.has_group_scales
+    tile = _DECODE.get(formats.format, _DECODE_OF_BYTES) + quads * per_quad
     return _STEP + config.depth * config.group_tiles * tile

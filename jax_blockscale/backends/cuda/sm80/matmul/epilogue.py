@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_blockscale.backends.cuda.sm80.matmul.config import Config, Operands
+from jax_blockscale.backends.cuda.sm80.matmul.config import Config, OperandFormats
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.matmul import epilogue
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan
@@ -21,7 +21,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
     is_short = functor.instructions(problem.epilogue.program) <= epilogue.MAX_UNROLLED_INSTRUCTIONS
     for quads in divisors(config.owned_quads):
         chunked = dataclasses.replace(config, chunk_quads=quads, unrolls_chunks=is_short)
-        shared_bytes = max(config.shared_bytes(Operands.of(problem)), epilogue.quantizing_bytes(chunked, outputs))
+        shared_bytes = max(config.shared_bytes(OperandFormats.of(problem)), epilogue.quantizing_bytes(chunked, outputs))
         if quads * config.group_tiles <= epilogue.MAX_ADDRESSED_QUADS and shared_bytes <= shared_limit:
             return Plan(chunked, readers, writers, shared_bytes)
     return None

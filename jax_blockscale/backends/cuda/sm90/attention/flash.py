@@ -11,8 +11,8 @@ from jax_blockscale.backends.cuda.attention.fp8 import Rounded
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.attention import flash as sm80_flash
 from jax_blockscale.backends.cuda.sm90 import wgmma as mma
-from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, Stage
-from jax_blockscale.backends.gpu.launch import Kernel, TensorMap
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
+from jax_blockscale.backends.gpu.kernel import Kernel, TensorMap
 from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
 from jax_blockscale.problems.attention import UNBOUNDED
 
@@ -32,8 +32,8 @@ class Config(Flash):
     def queries(self) -> int:
         return 64 * self.consumers
 
-    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
-        return _stages(
+    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
+        return _kernels(
             problem if problem.options.is_fp8 or problem.terms > 1 else problem.in_mma_dtype(), self, gpu, earlier
         )
 
@@ -62,11 +62,11 @@ def choose(problem: Problem, gpu: Gpu) -> Flash:
     return Config(keys, size, consumers=2, stages=2, producer_registers=24, takes_turns=False)
 
 
-def _stages(problem: Problem, c: Config, gpu: Gpu, earlier: list[Stage]) -> list[Stage]:
+def _kernels(problem: Problem, c: Config, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
     size = problem.head_size
     if problem.options.is_fp8:
         rounded = Rounded(problem, c.queries, c.channels)
-        earlier, (query_bytes, *tile_bytes) = rounded.stages(), rounded.tile_bytes
+        earlier, (query_bytes, *tile_bytes) = rounded.kernels(), rounded.tile_bytes
         d = Declarations(problem, earlier)
         loader = f"RoundedLoader<C, F>{{{rounded.declare(d)}}}"
         products, key_types, value_types, columns = (
@@ -90,7 +90,7 @@ def _stages(problem: Problem, c: Config, gpu: Gpu, earlier: list[Stage]) -> list
 constexpr Flash C{c.initializer};
 {mma.source("multiply_keys", c.keys, key_types, from_registers=False)}
 {mma.source("multiply_values", columns, value_types, from_registers=True, transposes=not options.is_fp8)}"""
-    scheduler = c.declare_scheduler(d, problem, d.parameters.scalars("int", [int(pairs)]))
+    scheduler = c.declare_scheduler(d, problem, d.parameters.integer(int(pairs)))
     body = f"""const auto loader = {loader};
   const auto problem = {d.problem()};
   using Kernel = FlashAttention<C, {products}, decltype(loader)>;
@@ -107,7 +107,7 @@ constexpr Flash C{c.initializer};
         resident_blocks=1,
         shared_bytes=shared_bytes,
     )
-    return [*earlier, Stage(kernel, d.arrays)]
+    return [*earlier, kernel]
 
 
 def _gathers(problem: Problem) -> bool:
@@ -123,7 +123,9 @@ def _wide_loader(d: Declarations, problem: Problem, c: Config) -> str:
         axes = [(inner, length), (outer, inner * length)]
         (heads, head_stride), (tokens, token_stride) = axes[::-1] if is_head_major else axes
         sizes, strides = (length, heads, tokens, sequences), (1, head_stride, token_stride, outer * inner * length)
-        return d.parameters.tensor_map(TensorMap(d.array(array), 2, sizes, strides, (_PANEL_CHANNELS, 1, rows, 1)))
+        return d.parameters.tensor_map(
+            TensorMap(d.parameters.operand(array), 2, sizes, strides, (_PANEL_CHANNELS, 1, rows, 1))
+        )
 
     call = problem.call
     queries = tensor_map(call.query, c.queries, is_head_major=False)

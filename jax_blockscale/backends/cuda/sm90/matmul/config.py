@@ -3,6 +3,7 @@
 import dataclasses
 
 from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu.matmul.config import QUAD_TOKENS, WARPGROUP_THREADS, Tiling
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
@@ -50,6 +51,15 @@ class Config(Tiling):
 
     def token_blocks(self, problem: MatmulProblem) -> int:
         return round_up(super().token_blocks(problem), self.cluster_blocks)
+
+    def grid(self, problem: MatmulProblem, gpu: Gpu) -> tuple[int, int, int]:
+        columns, token_blocks, batch = self.output_tiles(problem)
+        if self.persistent:
+            blocks = min(columns * token_blocks * batch, gpu.multiprocessors)
+            return (blocks - blocks % self.cluster_blocks, 1, 1)
+        if self.is_ragged:
+            return (columns * token_blocks * batch * self.split_k, 1, 1)
+        return (columns * self.split_k, token_blocks, batch)
 
     def shared_bytes(self, stage_bytes: int, writer_bytes: int = 0) -> int:
         """`sizeof(Matmul::Shared)`, which the generated source asserts."""

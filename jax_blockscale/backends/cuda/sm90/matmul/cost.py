@@ -11,7 +11,7 @@ from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.matmul.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
-from jax_blockscale.backends.cuda.sm90.matmul.mainloop import Mainloop, Scaling
+from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.matmul.epilogue import holds_blocks
 from jax_blockscale.backends.gpu.sizes import ceil_div
@@ -82,12 +82,12 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
-    loop, fixed = Mainloop.of(problem), _PROMOTING_OVERHEADS if config.promotes else _OVERHEADS
+    formats, fixed = OperandFormats.of(problem), _PROMOTING_OVERHEADS if config.promotes else _OVERHEADS
     by_width, matrices = config.expected_tiles(problem)
     tiles = sum(by_width.values())
     blocks = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
     steps = ceil_div(ceil_div(problem.mean_k_tiles, config.stage_tiles), config.split_k)
-    step = sum(count * _any_step(loop, config.narrowed(width), blocks) for width, count in by_width.items()) / tiles
+    step = sum(count * _any_step(formats, config.narrowed(width), blocks) for width, count in by_width.items()) / tiles
     adding = fixed.add_part * (config.parts - 1) + fixed.send_part * (config.split_k - 1)
     per_token = (fixed.store + adding) / config.split_k + _TURN * config.transposes
     tokens = sum(width * count for width, count in by_width.items()) / tiles if config.parts == 1 else config.tokens
@@ -97,46 +97,48 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
     computing = waves * (steps * step + finish) + fixed.fill_ring * (1 if config.persistent else waves)
     if not config.is_ragged:
-        zeros = -problem.tokens % config.tokens * config.stage_tiles * loop.token_bytes / _ZERO_BYTES_PER_CYCLE
+        zeros = -problem.tokens % config.tokens * config.stage_tiles * formats.token_bytes / _ZERO_BYTES_PER_CYCLE
         computing += steps * max(zeros - step, 0) * max(waves / config.token_blocks(problem), 1)
-    weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * loop.tile_bytes
+    weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * formats.tile_bytes
     fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
     return _overlapped(computing, fetching)
 
 
-def _any_step(loop: Mainloop, config: Config, blocks: int) -> float:
-    step = _promoting_step(loop, config, blocks) if config.promotes else _step(loop, config)
+def _any_step(formats: OperandFormats, config: Config, blocks: int) -> float:
+    step = _promoting_step(formats, config, blocks) if config.promotes else _step(formats, config)
     if not config.is_ragged:
         return step
     return _overlapped(step + _RAGGED_STEP * config.consumers, _LOADED_LATENCY / (config.stages - 1))
 
 
-def _step(loop: Mainloop, config: Config) -> float:
-    issue = _ISSUE.get(loop.format, _ISSUE_OF_BYTES) + _ISSUE_PER_TOKEN * config.tokens * loop.terms
+def _step(formats: OperandFormats, config: Config) -> float:
+    issue = _ISSUE.get(formats.format, _ISSUE_OF_BYTES) + _ISSUE_PER_TOKEN * config.tokens * formats.terms
     if config.consumers == 2 and config.tokens <= 32:
         issue += _ISSUE_WITH_TWO_WARPS
     mmas, multiplying = (
         4 * config.channel_tiles * config.stage_tiles,
-        _TENSOR_CORE_PER_TOKEN * config.tokens * loop.terms,
+        _TENSOR_CORE_PER_TOKEN * config.tokens * formats.terms,
     )
-    return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * loop.stage_bytes(config)
+    return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * formats.stage_bytes(config)
 
 
-def _promoting_step(loop: Mainloop, config: Config, blocks: int) -> float:
-    if loop.is_in_place:
+def _promoting_step(formats: OperandFormats, config: Config, blocks: int) -> float:
+    if formats.is_in_place:
         cost = _TRANSPOSED if config.transposes else _IN_PLACE
-    elif loop.layout is Layout.FP8:
-        cost = _FOLDED_FP4 if loop.format is Format.MXFP4 else _FOLDED
+    elif formats.layout is Layout.FP8:
+        cost = _FOLDED_FP4 if formats.format is Format.MXFP4 else _FOLDED
     else:
         cost = _TO_BFLOAT16
-    per_token = cost.per_token * loop.terms + _TOKEN_SCALE * (loop.x_scaling is Scaling.GROUP and not config.transposes)
+    per_token = cost.per_token * formats.terms + _TOKEN_SCALE * (
+        formats.x_scaling is Scaling.GROUP and not config.transposes
+    )
     issuing = config.channel_tiles * config.k_groups * (cost.decode + per_token * config.tokens)
     waiting = config.group_tiles * (cost.latency + _LATENCY_PER_TOKEN * config.tokens)
-    shared_weights = config.channel_tiles * config.stage_tiles * loop.tile_bytes * (1 - 1 / config.cluster_blocks)
+    shared_weights = config.channel_tiles * config.stage_tiles * formats.tile_bytes * (1 - 1 / config.cluster_blocks)
     return _overlapped(
         issuing,
         waiting,
-        max(blocks, _BLOCKS_TO_FILL_L2) * (loop.stage_bytes(config) - shared_weights) / _L2_BYTES_PER_CYCLE,
+        max(blocks, _BLOCKS_TO_FILL_L2) * (formats.stage_bytes(config) - shared_weights) / _L2_BYTES_PER_CYCLE,
     )
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
-from jax_blockscale.backends.cuda.sm90.matmul.mainloop import Mainloop
+from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
 from jax_blockscale.backends.gpu.epilogue.views import View
@@ -26,7 +26,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
     inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
     if not epilogue.holds_blocks(config, outputs):
         return None
-    stage_bytes = Mainloop.of(problem).stage_bytes(config)
+    stage_bytes = OperandFormats.of(problem).stage_bytes(config)
     # A chunk's values are in registers beside all the sums, and four consumers have few to spare.
     if config.consumers == 4:
         most_quads, most_instructions = 2, 0

@@ -1,56 +1,110 @@
-"""Brings activations and float32 scales into the form that an 8-bit mainloop reads."""
+"""Brings a matmul's activations, weight and scales into the form that Hopper's loader reads."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.array.packed import pad_to
-from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.cuda.sm90.matmul.codegen import ARCHITECTURE, x_scales_by_group
-from jax_blockscale.backends.gpu import quantize as conversions
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.launch import Kernel, Parameters
-from jax_blockscale.backends.gpu.matmul.operands import GROUP_DEPTH
+from jax_blockscale.array.bit_layouts import Layout
+from jax_blockscale.array.packed import Packed, pad_to
+from jax_blockscale.array.prepared import Tiled
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.backends.activations import along_k, packed_activations
+from jax_blockscale.backends.cuda.backend import CudaBackend
+from jax_blockscale.backends.cuda.sm90.matmul import dequant_to_fp8
+from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
+from jax_blockscale.backends.gpu import cpp, quantize
+from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters
+from jax_blockscale.backends.gpu.matmul.operands import GROUP_DEPTH, as_bfloat16
 from jax_blockscale.backends.gpu.sizes import round_up
-from jax_blockscale.backends.interface import Conversion, MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Spec
+from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.formats import SPECS, Spec
 
 _FOLD_THREADS = 128
+# From this many activations, a prologue gains more from its L1 than the matmul does from starting beside it.
+_LONG_PROLOGUE = 1 << 24
+# From here on, scales are worth transposing first: a gather down the rows takes the kernel more time than that.
+_TRANSPOSING_TOKENS, _TRANSPOSING_RESULTS = 2048, 1 << 23
 
 
-def as_e4m3(x: jax.Array | QuantizedArray, problem: MatmulProblem) -> tuple[Kernel | None, list[jax.Array]]:
-    """Codes padded to whole groups, and float32 scales for each row or group: these arrays, or a kernel's on them."""
-    assert isinstance(problem.x_type, Format)
-    spec, depth = SPECS[problem.x_type], round_up(problem.depth, GROUP_DEPTH)
-    if isinstance(x, QuantizedArray):
+class Activations(NamedTuple):
+    values: Buffer  # bfloat16 terms, or E4M3 codes padded to whole groups of K
+    scales: Buffer | None = None  # float32, for each row or group
+    block_scales: Buffer | None = None  # the MX scale bytes of rows that could not be folded
+    scales_by_group: bool = False  # `scales` is [batch, groups, M], and not [batch, M, groups]
+
+
+class Weight(NamedTuple):
+    tiles: jax.Array
+    row_scales: jax.Array
+    scales: jax.Array | None = None  # float32, where they change along K
+    block_scales: jax.Array | None = None  # the MX scale bytes of rows that could not be folded
+    scales_by_group: bool = False  # `scales` is [matrices, groups, N], and not [matrices, N, groups]
+
+
+def has_prologue(problem: MatmulProblem) -> bool:
+    """Says whether a kernel in the same call writes the activations, to quantize them or to fold their scale bytes."""
+    formats = OperandFormats.of(problem)
+    return formats.folds_x or (formats.x_format is not None and problem.options.input_format is not None)
+
+
+def activations(backend: CudaBackend, problem: MatmulProblem, x: Operand) -> tuple[list[Kernel], Activations]:
+    """Returns the prologue kernel, if one is needed, and the activations that the matmul kernel reads."""
+    formats = OperandFormats.of(problem)
+    if formats.layout is Layout.BF16:
+        assert not isinstance(x, QuantizedArray)
+        return [], Activations(as_bfloat16(x))
+
+    assert formats.x_format is not None
+    spec, depth = SPECS[formats.x_format], round_up(problem.depth, GROUP_DEPTH)
+    if formats.folds_x:
+        kernel = _fold(packed_activations(backend, x, formats.x_format), spec, depth)
+    elif isinstance(x, QuantizedArray):
         data, scales, _ = x.to_packed()
+        by_group = problem.tokens >= _TRANSPOSING_TOKENS or problem.tokens * problem.channels >= _TRANSPOSING_RESULTS
+        return [], Activations(pad_to(data, depth), scales.mT if by_group else scales, scales_by_group=by_group)
     else:
-        conversion = Conversion(spec, x.dtype, len(x), problem.tokens, problem.depth, is_transposed=False)
-        kernel = conversions.quantize(conversion, spec.scale.rules[0], None, None, spec.has_float_scales)
-        if spec.has_float_scales:
-            return _as_prologue(kernel), [x]
-        data, scales = kernel.compiled(ARCHITECTURE)(x)
-    if spec.has_float_scales:
-        return None, [pad_to(data, depth), scales.mT if x_scales_by_group(problem) else scales]
-    return _as_prologue(_fold(data, scales, spec, depth)), [data, scales]
+        kernel = quantize.quantize(along_k(x, spec), spec.scale.rules[0], x, None, None, for_mma=True)
+    codes, float_scales, *block_scales = kernel.results
+    written = Activations(codes, float_scales, next(iter(block_scales), None), scales_by_group=True)
+    return [_as_prologue(kernel, problem)], written
 
 
-def _as_prologue(kernel: Kernel) -> Kernel:
-    body = f"allow_next_kernel();\n  {kernel.body}"
-    return dataclasses.replace(kernel, headers=[*kernel.headers, "common/ptx/pdl.cuh"], body=body)
+def weight(backend: CudaBackend, problem: MatmulProblem, w: Tiled) -> Weight:
+    """Returns the weight that the matmul kernel reads: `w` itself, or its decoding to FP8."""
+    formats = OperandFormats.of(problem)
+    if formats.is_expanded:
+        tiles, row_scales, block_scales = backend.launch(dequant_to_fp8.kernel(w, problem))
+        return Weight(tiles, row_scales, block_scales=block_scales)
+    if formats.w_scaling is Scaling.ROW:
+        return Weight(w.tiles, w.row_scales)
+    assert w.float_scales is not None
+    by_group = formats.w_scaling is Scaling.GROUP and problem.tokens >= _TRANSPOSING_TOKENS
+    return Weight(w.tiles, w.row_scales, w.float_scales.mT if by_group else w.float_scales, scales_by_group=by_group)
 
 
-def _fold(data: jax.Array, scales: jax.Array, spec: Spec, depth: int) -> Kernel:
-    batch, tokens, blocks = scales.shape
+def _as_prologue(kernel: Kernel, problem: MatmulProblem) -> Kernel:
+    x_batch = 1 if problem.is_k_grouped else problem.batch
+    return dataclasses.replace(
+        kernel,
+        headers=[*kernel.headers, "common/ptx/pdl.cuh"],
+        body=f"allow_next_kernel();\n  {kernel.body}",
+        makes_room=x_batch * problem.tokens * problem.depth < _LONG_PROLOGUE,
+    )
+
+
+def _fold(x: Packed, spec: Spec, depth: int) -> Kernel:
+    """Returns the kernel that gives each row of MX activations E4M3 codes under one float32 scale."""
+    batch, tokens, blocks = x.scales.shape
     parameters = Parameters()
     arguments = (
-        parameters.operand(data),
-        parameters.operand(scales),
+        parameters.operand(x.data),
+        parameters.operand(x.scales),
         parameters.result(jax.ShapeDtypeStruct((batch, tokens, depth), jnp.uint8)),
         parameters.result(jax.ShapeDtypeStruct((batch, tokens, 1), jnp.float32)),
         parameters.result(jax.ShapeDtypeStruct((batch, spec.blocks(depth), tokens), jnp.uint8)),
-        parameters.scalars("FoldedRows", (tokens, blocks, spec.blocks(depth))),
+        parameters.struct("FoldedRows", count=tokens, blocks=blocks, folded_blocks=spec.blocks(depth)),
     )
-    body = f"fold_row<{arrays.encoding(spec.element)}, {_FOLD_THREADS}>({', '.join(arguments)});"
+    body = f"fold_row<{cpp.encoding(spec.element)}, {_FOLD_THREADS}>({', '.join(arguments)});"
     return Kernel("jbs_fold_rows", ["common/quantize/fold_rows.cuh"], body, batch * tokens, _FOLD_THREADS, parameters)

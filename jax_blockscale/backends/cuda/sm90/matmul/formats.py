@@ -4,13 +4,13 @@ import dataclasses
 import enum
 from typing import Self
 
-from jax_blockscale.array import prepared as tiling
 from jax_blockscale.array.bit_layouts import TILE_DEPTH, Layout
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
-from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH, bfloat16_terms
+from jax_blockscale.backends.gpu.matmul import operands
+from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Spec
+from jax_blockscale.formats import Format, Spec
 
 _SUB_BYTE_MX = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2)
 _MXFP8 = (Format.MXFP8_E4M3, Format.MXFP8_E5M2)
@@ -38,17 +38,23 @@ class Scaling(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Mainloop:
-    format: Format
-    x_scaling: Scaling = Scaling.NONE  # for bfloat16; any other is for E4M3
-    terms: int = 1  # bfloat16 values that add up to one activation
-    is_expanded: bool = False  # the weight is an MX one that expansion.py has decoded
+class OperandFormats(operands.OperandFormats):
+    """Quantized activations meet the weight on FP8 tensor cores, and plain ones on bfloat16 tensor cores."""
+
+    is_expanded: bool = False  # the weight is an MX one that dequant_to_fp8.py has decoded
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
-        if isinstance(problem.x_type, Format):
-            return cls(problem.format, Scaling.of(SPECS[problem.x_type]), is_expanded=bool(problem.expanded_from))
-        return cls(problem.format, terms=bfloat16_terms(problem))
+        return dataclasses.replace(super().of(problem), is_expanded=problem.expanded_from is not None)
+
+    @property
+    def x_scaling(self) -> Scaling:
+        return Scaling.NONE if self.x_format is None else Scaling.of(self.x_spec)
+
+    @property
+    def folds_x(self) -> bool:
+        """Says whether the activations have MX scales, which a prologue folds into one scale for each row."""
+        return self.x_format is not None and self.x_spec.is_mx
 
     @property
     def layout(self) -> Layout:
@@ -56,7 +62,7 @@ class Mainloop:
 
     @property
     def w_scaling(self) -> Scaling:
-        return Scaling.of(SPECS[self.format])
+        return Scaling.of(self.w_spec)
 
     @property
     def promotes(self) -> bool:
@@ -65,7 +71,7 @@ class Mainloop:
     @property
     def is_in_place(self) -> bool:
         """Whether the MMA reads the weight from shared memory, with no decoding."""
-        return self.layout is Layout.FP8 and SPECS[self.format].has_float_scales
+        return self.layout is Layout.FP8 and self.w_spec.has_float_scales
 
     @property
     def can_transpose(self) -> bool:
@@ -76,11 +82,7 @@ class Mainloop:
     def decoder(self) -> str:
         if self.layout is Layout.FP8:
             return "ExpandedDecoder" if self.is_expanded else "InPlaceDecoder" if self.is_in_place else "FoldingDecoder"
-        return BFLOAT16_DECODERS[SPECS[self.format].scale]
-
-    @property
-    def tile_bytes(self) -> int:
-        return tiling.tile_bytes(SPECS[self.format])
+        return BFLOAT16_DECODERS[self.w_spec.scale]
 
     @property
     def token_bytes(self) -> int:

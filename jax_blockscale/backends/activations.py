@@ -1,0 +1,21 @@
+"""Quantizes a matmul's activations, for the kernels that take them packed."""
+
+import jax
+
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.backends.interface import Backend, Conversion
+from jax_blockscale.formats import SPECS, Format, Spec
+
+
+def packed_activations(backend: Backend, x: Operand, format: Format) -> Packed:
+    """Returns `[batch, M, K]` activations in `format`. Plain ones are quantized along K by its default rule."""
+    if isinstance(x, QuantizedArray):
+        return x.to_packed()
+    spec = SPECS[format]
+    return backend.quantize(along_k(x, spec), spec.scale.rules[0], x, spec.activation_tensor_scale, None)
+
+
+def along_k(x: jax.Array, spec: Spec) -> Conversion:
+    batch, m, k = x.shape
+    return Conversion(spec, x.dtype, batch, m, k, is_transposed=False)

@@ -1,0 +1,187 @@
+"""Describes a GPU kernel: its generated source, its grid, and the arrays and scalars that it is given.
+
+A kernel's parameters are an array of its tensor maps, a pointer for each operand and for each result, and one struct
+of 32-bit scalars. One call of a `Parameters` method both declares a parameter in the source and binds its value, so
+the two cannot disagree.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jax_blockscale.backends.gpu import cpp
+
+# Kernels' coordinates are int32, and may run a tile past the edge.
+MAX_SIZE = 2**31 - 4096
+_MAX_RANK = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorMap:
+    """A `TensorMap` is TMA's view of one buffer, swizzled over a row of its box. Its axes are innermost first."""
+
+    buffer: str  # the name of its parameter
+    element_bytes: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    box: tuple[int, ...]
+    start: int = 0  # in elements; it may lie before the buffer
+    # Codes of 4 or 6 bits, which a B200 spreads out to 16 in each 16 bytes. The first size and box then count codes.
+    spread_bits: int | None = None
+
+    def encode(self, buffers: Sequence[str]) -> list[int]:
+        """Returns the words of a `TensorMapPlan` in cc/launcher/cuda.cc."""
+        unused = [0] * (_MAX_RANK - len(self.sizes))
+        strides = [stride * self.element_bytes for stride in self.strides]
+        fields = (*self.sizes, *unused, *strides, *unused, *self.box, *unused)
+        return [
+            buffers.index(self.buffer),
+            self.start * self.element_bytes,
+            self.spread_bits or 8 * self.element_bytes,
+            len(self.sizes),
+            *fields,
+        ]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Result:
+    """A `Result` is a buffer that a kernel writes. A later kernel of the same launch may take it as an operand."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
+
+
+Buffer = jax.Array | Result
+
+
+class Parameters:
+    """`Parameters` collects one kernel's parameters and their values. Each method returns a C++ expression."""
+
+    def __init__(self, follows: Sequence["Kernel"] = ()) -> None:
+        """Starts with the results of the kernels that this one `follows` as operands, under their names there."""
+        self.tensor_maps: dict[str, TensorMap] = {}
+        self.operands: dict[str, Buffer] = {
+            name: result for earlier in follows for name, result in earlier.parameters.results.items()
+        }
+        self.results: dict[str, Result] = {}
+        self.aliases: dict[int, int] = {}  # from operands to the results that share their buffers
+        self.words: list[int] = []
+        self._members: list[str] = []
+
+    def tensor_map(self, view: TensorMap) -> str:
+        self.tensor_maps[name := f"maps[{len(self.tensor_maps)}]"] = view
+        return name
+
+    def operand(self, array: Buffer | None, shape: tuple[int, ...] | None = None) -> str:
+        """Passes `array`, or a null pointer for None. `shape` is what the kernel's addressing takes it to have."""
+        if array is None:
+            return "nullptr"
+        assert shape in (None, array.shape), f"the kernel was planned for {shape}, and not {array.shape}"
+        self.operands[name := f"operand{len(self.operands)}"] = array
+        return name
+
+    def result(self, type: Any, name: str | None = None) -> str:
+        self.results[name := name or f"result{len(self.results)}"] = Result(type.shape, type.dtype)
+        return name
+
+    def updated(self, array: jax.Array) -> tuple[str, str]:
+        """Returns an operand, and the result that is written over it in place."""
+        self.aliases[len(self.operands)] = len(self.results)
+        return self.operand(array), self.result(array)
+
+    def struct(self, type: str, **fields: int | float | Sequence[int]) -> str:
+        """Passes a struct of 32-bit fields. The source does not compile unless the C++ struct has these, in order."""
+        names = cpp.designated(**dict.fromkeys(fields, "{}"))
+        return self.scalars(f"decltype({type}{names})", [word for value in fields.values() for word in _words(value)])
+
+    def integer(self, value: int, type: str = "int") -> str:
+        return self.scalars(type, [value])
+
+    def scalars(self, type: str, words: Sequence[int]) -> str:
+        """Passes a value of `type` whose bytes are these int32 words."""
+        self.words += words
+        name = f"member{len(self._members)}"
+        self._members.append(f"{type} {name};")
+        return f"scalars.{name}"
+
+    @property
+    def scalars_struct(self) -> str:
+        return (
+            f"struct Scalars {{ {' '.join(self._members)} }};\nstatic_assert(sizeof(Scalars) == {4 * len(self.words)});"
+        )
+
+    @property
+    def declaration(self) -> str:
+        return ", ".join(
+            [
+                *[f"const __grid_constant__ TensorMaps<{len(self.tensor_maps)}> maps"] * bool(self.tensor_maps),
+                *(f"const {array.dtype.name}* {name}" for name, array in self.operands.items()),
+                *(f"{array.dtype.name}* {name}" for name, array in self.results.items()),
+                "const __grid_constant__ Scalars scalars",
+            ]
+        )
+
+
+def _words(value: int | float | Sequence[int]) -> Sequence[int]:
+    if isinstance(value, float):
+        return [int(np.float32(value).view(np.int32))]
+    return value if isinstance(value, Sequence) else [value]
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """A `Kernel` is everything that a GPU back end needs to compile and launch one kernel."""
+
+    name: str
+    headers: Sequence[str]
+    body: str
+    blocks: int  # along the grid's x axis
+    threads: int
+    parameters: Parameters
+    preamble: str = ""
+    resident_blocks: int | None = None  # that an SM must have the registers for
+    shared_bytes: int = 0  # of dynamic shared memory
+    cluster_blocks: int = 1
+    grid_yz: tuple[int, int] = (1, 1)
+    # The kernel gives up L1, so that the next of its launch can have its shared memory beside this one.
+    makes_room: bool = False
+
+    def __post_init__(self) -> None:
+        if self.blocks > MAX_SIZE:
+            raise ValueError(f"{self.name} takes up to {MAX_SIZE} blocks, not {self.blocks}; split the array")
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        return (self.blocks, *self.grid_yz)
+
+    @property
+    def results(self) -> list[Result]:
+        return list(self.parameters.results.values())
+
+    @property
+    def source(self) -> str:
+        includes = "".join(f'#include "{header}"\n' for header in self.headers)
+        bounds = f"{self.threads}, {self.resident_blocks}" if self.resident_blocks else self.threads
+        cluster = f" __cluster_dims__({self.cluster_blocks})" * (self.cluster_blocks > 1)
+        return f"""{includes}
+namespace jbs {{
+{self.preamble}
+{self.parameters.scalars_struct}
+
+extern "C" __global__ __launch_bounds__({bounds}){cluster} void {self.name}({self.parameters.declaration}) {{
+  {self.body}
+}}
+}}
+"""
