@@ -8,8 +8,8 @@ import numpy as np
 
 from jax_blockscale.array import prepared as tiling
 from jax_blockscale.array.bit_layouts import Layout
-from jax_blockscale.array.padding import Parts
-from jax_blockscale.array.quantized import QuantizedArray, _Static
+from jax_blockscale.array.padding import ShardPadding
+from jax_blockscale.array.quantized import Metadata, QuantizedArray
 from jax_blockscale.backends import native
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.kv_cache.cache import KVCache
@@ -30,19 +30,28 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     return [jax.export.DisabledSafetyCheck.custom_call(target) for target in native.TARGETS]
 
 
-def _serialize_array(static: _Static) -> bytes:
-    layout = static.layout and [static.layout, tiling.VERSION]
-    fields = [static.format, static.axis, static.dtype.name, static.row_parts, static.length_parts, layout]
+def _serialize_array(metadata: Metadata) -> bytes:
+    layout = metadata.layout and [metadata.layout, tiling.VERSION]
+    fields = [
+        metadata.format,
+        metadata.axis,
+        metadata.dtype.name,
+        metadata.row_padding,
+        metadata.length_padding,
+        layout,
+    ]
     return json.dumps(fields).encode()
 
 
-def _deserialize_array(data: bytes) -> _Static:
+def _deserialize_array(data: bytes) -> Metadata:
     format, axis, dtype, rows, length, layout = json.loads(data)
     if layout and layout[1] != tiling.VERSION:
         raise ValueError(
             f"this program takes arrays prepared in layout {layout[1]}, not {tiling.VERSION}; export it again"
         )
-    return _Static(Format(format), axis, np.dtype(dtype), Parts(*rows), Parts(*length), layout and Layout(layout[0]))
+    return Metadata(
+        Format(format), axis, np.dtype(dtype), ShardPadding(*rows), ShardPadding(*length), layout and Layout(layout[0])
+    )
 
 
 def _deserialize_cache(data: bytes) -> tuple[Any, ...]:

@@ -18,7 +18,7 @@ from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.core.primitive import is_quantized
 from jax_blockscale.ops.kv_cache.cache import KVCache
-from jax_blockscale.ops.quantize.prepare import lay_out
+from jax_blockscale.ops.quantize.prepare import repack
 
 
 def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
@@ -46,7 +46,7 @@ def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> Quantize
     if (q.format, q.shape, q.axis) != (like.format, like.shape, like.axis):
         raise ValueError(f"{serialization.current_path()} was stored as {q}, so it cannot be restored into {like}")
     q = q._replace(q._storage, dtype=like.dtype)
-    return meta.replace_boxed(target, lay_out(q, like._layout, counts=like._counts) if like._is_prepared else q)
+    return meta.replace_boxed(target, repack(q, like._layout, num_shards=like._counts) if like._is_prepared else q)
 
 
 def _unboxed(q: QuantizedArray) -> QuantizedArray:

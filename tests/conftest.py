@@ -46,7 +46,7 @@ def pytest_runtest_setup(item):
     """A GPU test that has sm90 in its name needs Hopper."""
     if item.get_closest_marker("gpu"):
         gpu, backend = nvidia.local_gpu(), registry.BACKENDS["sm90" if "sm90" in item.nodeid else "sm80"]
-        if reason := "needs an NVIDIA GPU" if gpu is None else backend.gpu_refusal(gpu):
+        if reason := "needs an NVIDIA GPU" if gpu is None else backend.gpu_unsupported_reason(gpu):
             pytest.skip(reason)
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":
         pytest.skip("needs NVRTC, which the test extra installs on Linux only")
@@ -112,7 +112,7 @@ def model_of_missing_instructions(request, monkeypatch):
     """For a GPU test that has sm120 in its name, on another card."""
     if request.node.get_closest_marker("gpu") and "sm120" in request.node.nodeid:
         gpu = local_gpu()
-        if registry.BACKENDS["sm120"].gpu_refusal(gpu):
+        if registry.BACKENDS["sm120"].gpu_unsupported_reason(gpu):
             sm120_simulation.simulate(monkeypatch, "sm_{}{}".format(*gpu.capability))
 
 

@@ -55,7 +55,7 @@ def launches(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dic
     def plan() -> None:
         x = jnp.zeros((1, m, k), BFLOAT16)
         packed = jbs.quantize(jnp.zeros((1, n, k), BFLOAT16), format).to_packed()
-        weight = prepared.tile(packed, SPECS[format], backend.layout(x_format, format))
+        weight = prepared.prepare_leaves(packed, SPECS[format], backend.layout(x_format, format))
         arrays = MatmulArrays(x if x_format is None else jbs.quantize(x, x_format), weight, None, None, ())
         for config in configs:
             matmul = backend.plan_matmul(problem(size, format, x_format, config))

@@ -13,9 +13,9 @@ import functools
 import itertools
 from typing import NamedTuple
 
-TILE_ROWS = 64
-TILE_DEPTH = 64
-PIECE_WORDS = 4
+TILE_N = 64
+TILE_K = 64
+VECTOR_WORDS = 4
 
 # For each (half, channel), where the first neighbour's mantissa, two exponent bits and sign lie in a word of
 # eight E2M1 codes. The second neighbour's lie 16 bits on.
@@ -57,35 +57,35 @@ class Shuffle(NamedTuple):
 
 
 @functools.cache
-def shuffle(bits: int, layout: Layout, to_tiles: bool) -> Shuffle:
+def shuffle(bits: int, layout: Layout, to_prepared: bool) -> Shuffle:
     masks: dict[tuple[int, int, int], int] = collections.defaultdict(int)
-    for packed, (channel, k, bit) in enumerate(itertools.product(range(2), range(TILE_DEPTH), range(bits))):
-        tiled = _position(bits, layout, channel, k, bit)
-        to, origin = (tiled, packed) if to_tiles else (packed, tiled)
+    for packed, (row, k, bit) in enumerate(itertools.product(range(2), range(TILE_K), range(bits))):
+        prepared = _position(bits, layout, row, k, bit)
+        to, origin = (prepared, packed) if to_prepared else (packed, prepared)
         masks[to // 32, origin // 32, (to - origin) % 32] |= 1 << to % 32
     moves = tuple(Move(*key, mask) for key, mask in sorted(masks.items()))
-    interleaved = TILE_ROWS // 2 if layout is Layout.LANES else 8 if bits == 8 else 1
-    return Shuffle(2 * TILE_DEPTH * bits // 32, moves, interleaved)
+    interleaved = TILE_N // 2 if layout is Layout.LANES else 8 if bits == 8 else 1
+    return Shuffle(2 * TILE_K * bits // 32, moves, interleaved)
 
 
-def _position(bits: int, layout: Layout, channel: int, k: int, bit: int) -> int:
+def _position(bits: int, layout: Layout, row: int, k: int, bit: int) -> int:
     """In the strip. A lane's 32 codes are eight quartets: what one word holds once each is a byte."""
     if layout is Layout.LANES:  # a piece has a word of each lane
-        lane, quartet, byte = 2 * channel + k // 32, k // 4 % 8, k % 4
-        piece, in_byte = {4: (quartet // 2, 4 * (quartet % 2) + bit), 6: _six_bits(quartet, bit), 8: (quartet, bit)}[
+        lane, quartet, byte = 2 * row + k // 32, k // 4 % 8, k % 4
+        vector, in_byte = {4: (quartet // 2, 4 * (quartet % 2) + bit), 6: _six_bits(quartet, bit), 8: (quartet, bit)}[
             bits
         ]
-        return 32 * (PIECE_WORDS * piece + lane) + 8 * byte + in_byte
+        return 32 * (VECTOR_WORDS * vector + lane) + 8 * byte + in_byte
     if layout is Layout.SCALED_FP4:
-        return 32 * (4 * (k // 8 % 4) + 2 * (k // 32) + channel) + 4 * (k % 8) + bit
+        return 32 * (4 * (k // 8 % 4) + 2 * (k // 32) + row) + 4 * (k % 8) + bit
     if layout is Layout.BF16:
         slice, half, lane, neighbour = k // 16, k // 8 % 2, k // 2 % 4, k % 2
-        quartet, byte = 2 * slice + half, 2 * channel + neighbour
+        quartet, byte = 2 * slice + half, 2 * row + neighbour
         if bits == 4:
-            return 32 * (4 * lane + slice) + (_E2M1_BITS[half][channel][bit] + 16 * neighbour) % 32
+            return 32 * (4 * lane + slice) + (_E2M1_BITS[half][row][bit] + 16 * neighbour) % 32
     else:
         half, lane = k // 16 % 2, k // 4 % 4
-        quartet, byte = 4 * channel + k // 16, k % 4
+        quartet, byte = 4 * row + k // 16, k % 4
         if bits == 4 and layout is Layout.SCALED:
             return 32 * (4 * lane + quartet // 2) + 8 * byte + 4 * half + bit
         if bits == 4:  # magnitudes are `prmt` selectors, and a sign lies at or one nibble below its byte's top

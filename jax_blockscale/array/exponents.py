@@ -33,9 +33,11 @@ def row_lift(scales: jax.Array, element: Encoding) -> jax.Array:
 
     It is as small as will do, so that a sum overflows or underflows only about where the true one would.
     """
-    top = jnp.max(scales, axis=-1, initial=0, where=scales != E8M0_NAN).astype(jnp.int32)
+    max_scale = jnp.max(scales, axis=-1, initial=0, where=scales != E8M0_NAN).astype(jnp.int32)
     smallest_element = element.min_exponent - element.mantissa_bits
-    return jnp.clip(top, E8M0_BIAS - 126 + _EXACT_SPAN - smallest_element, 254 - decoding_bias(element)) - top
+    return (
+        jnp.clip(max_scale, E8M0_BIAS - 126 + _EXACT_SPAN - smallest_element, 254 - decoding_bias(element)) - max_scale
+    )
 
 
 def fold_exponents(packed: Packed, spec: Spec) -> tuple[jax.Array, jax.Array]:
@@ -50,7 +52,7 @@ def fold_exponents(packed: Packed, spec: Spec) -> tuple[jax.Array, jax.Array]:
     magnitudes = unpack_codes(packed.data, element.bits) & ((1 << element.bits - 1) - 1)
     largest = split_last(magnitudes, block).max(axis=-1).astype(jnp.int32)
     binade = jnp.maximum(largest >> element.mantissa_bits, 1) - 1 + element.min_exponent
-    return exponents + binade - _top_binade(element), largest > 0
+    return exponents + binade - _highest_binade(element), largest > 0
 
 
 def folded_row_exponent(greatest: jax.Array, element: Encoding) -> jax.Array:
@@ -64,9 +66,9 @@ def greatest_fold_depth(element: Encoding) -> int:
 
     Folding moves a value by up to 2^-10, which must be at most 2^-7 of its block's largest. E2M1 has to stay normal.
     """
-    return E2M1_TO_E4M3 - 1 - E4M3.min_exponent if element.bits == 4 else _top_binade(element) + 3
+    return E2M1_TO_E4M3 - 1 - E4M3.min_exponent if element.bits == 4 else _highest_binade(element) + 3
 
 
-def _top_binade(element: Encoding) -> int:
+def _highest_binade(element: Encoding) -> int:
     """E4M3's own top binade lacks the last mantissa of three bits."""
     return E4M3.max_exponent - (element.mantissa_bits == E4M3.mantissa_bits)

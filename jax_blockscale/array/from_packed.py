@@ -45,7 +45,7 @@ def from_packed(
     format = as_format(format)
     spec, bits = SPECS[format], SPECS[format].element.bits
     dtype = checks.float_dtype(dtype, "dtype")
-    tensor_scales.refuse_unless_used(tensor_scale, format)
+    tensor_scales.refuse_unused_tensor_scale(tensor_scale, format)
 
     codes, held = _as_bytes(data, format)
     length = held if length is None else checks.integer(length, "length")
@@ -60,7 +60,7 @@ def from_packed(
 
     per_row = None
     if spec.has_tensor_scale:
-        per_row = tensor_scales.per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
+        per_row = tensor_scales.tensor_scale_per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
     return QuantizedArray._wrap(Packed(codes, block_scales, per_row), format, length=length, axis=-1, dtype=dtype)
 
 

@@ -30,8 +30,8 @@ def concatenate(qs: Sequence[QuantizedArray], axis: int = 0) -> QuantizedArray:
     if axis == first.axis:
         return _concatenate_blocks(qs)
     stored_axis = min(axis, -2)
-    cuts_blocks = stored_axis == -2 and any(q.shape[axis] % SPECS[q.format].block_rows for q in qs[:-1])
-    return _join(qs, lambda leaves: jnp.concatenate(leaves, first.ndim + stored_axis), cuts_blocks)
+    splits_blocks = stored_axis == -2 and any(q.shape[axis] % SPECS[q.format].block_rows for q in qs[:-1])
+    return _join(qs, lambda leaves: jnp.concatenate(leaves, first.ndim + stored_axis), splits_blocks)
 
 
 def stack(qs: Sequence[QuantizedArray]) -> QuantizedArray:
@@ -40,7 +40,7 @@ def stack(qs: Sequence[QuantizedArray]) -> QuantizedArray:
     _check_shapes(qs)
     if len({jax.tree.structure(q) for q in qs}) == 1:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *qs)
-    return _join(qs, jnp.stack, cuts_blocks=False)
+    return _join(qs, jnp.stack, splits_blocks=False)
 
 
 def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
@@ -58,7 +58,7 @@ def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
     if a.ndim < 2:
         raise ValueError(f"a and b need at least two axes to be interleaved, but their shape is {a.shape}")
     rows = a.ndim - 2
-    return _join(qs, lambda leaves: jax.lax.collapse(jnp.stack(leaves, rows + 1), rows, rows + 2), cuts_blocks=True)
+    return _join(qs, lambda leaves: jax.lax.collapse(jnp.stack(leaves, rows + 1), rows, rows + 2), splits_blocks=True)
 
 
 def _alike(qs: Sequence[QuantizedArray], argument: str) -> Sequence[QuantizedArray]:
@@ -84,24 +84,24 @@ def _check_shapes(qs: Sequence[QuantizedArray], free_axis: int | None = None) ->
 
 
 def _join(
-    qs: Sequence[QuantizedArray], join: Callable[[Sequence[jax.Array]], jax.Array], cuts_blocks: bool
+    qs: Sequence[QuantizedArray], join: Callable[[Sequence[jax.Array]], jax.Array], splits_blocks: bool
 ) -> QuantizedArray:
     """Along an axis that every leaf has."""
-    format, parts = _in_one_format(qs, cuts_blocks)
-    return _like(qs, jax.tree.map(lambda *leaves: join(leaves), *parts), format, qs[0].shape[qs[0].axis])
+    format, packed_arrays = _in_one_format(qs, splits_blocks)
+    return _like(qs, jax.tree.map(lambda *leaves: join(leaves), *packed_arrays), format, qs[0].shape[qs[0].axis])
 
 
 def _concatenate_blocks(qs: Sequence[QuantizedArray]) -> QuantizedArray:
-    format, parts = _in_one_format(qs, cuts_blocks=False)
+    format, packed_arrays = _in_one_format(qs, splits_blocks=False)
     block, lengths = SPECS[format].block, [q.shape[q.axis] for q in qs]
     if block is not None and any(length % block for length in lengths[:-1]):
         raise ValueError(f"lengths {lengths} along the blocked axis would cut blocks of {block}; pad all but the last")
-    data = jnp.concatenate([part.data for part in parts], axis=-1)
+    data = jnp.concatenate([packed.data for packed in packed_arrays], axis=-1)
     if block is None:
-        scales = _common([part.scales for part in parts], "scale")
+        scales = _common([packed.scales for packed in packed_arrays], "scale")
     else:
-        scales = jnp.concatenate([part.scales for part in parts], axis=-1)
-    tensor_scales = [part.tensor_scale for part in parts if part.tensor_scale is not None]
+        scales = jnp.concatenate([packed.scales for packed in packed_arrays], axis=-1)
+    tensor_scales = [packed.tensor_scale for packed in packed_arrays if packed.tensor_scale is not None]
     tensor_scale = _common(tensor_scales, "tensor_scale") if tensor_scales else None
     return _like(qs, Packed(data, scales, tensor_scale), format, sum(lengths))
 
@@ -115,13 +115,13 @@ def _common(row_scales: Sequence[jax.Array], name: str) -> jax.Array:
     return jnp.where(agree, stacked[0], jnp.nan)
 
 
-def _in_one_format(qs: Sequence[QuantizedArray], cuts_blocks: bool) -> tuple[Format, list[Packed]]:
-    formats, parts = {q.format for q in qs}, [q.to_packed() for q in qs]
-    if Format.FP8_128X128 not in formats or (len(formats) == 1 and not cuts_blocks):
-        return qs[0].format, parts
+def _in_one_format(qs: Sequence[QuantizedArray], splits_blocks: bool) -> tuple[Format, list[Packed]]:
+    formats, packed_arrays = {q.format for q in qs}, [q.to_packed() for q in qs]
+    if Format.FP8_128X128 not in formats or (len(formats) == 1 and not splits_blocks):
+        return qs[0].format, packed_arrays
     return Format.FP8_1X128, [
-        part._replace(scales=scales_by_row(part.scales, SPECS[q.format].block_rows, part.data.shape[-2]))
-        for q, part in zip(qs, parts, strict=True)
+        packed._replace(scales=scales_by_row(packed.scales, SPECS[q.format].block_rows, packed.data.shape[-2]))
+        for q, packed in zip(qs, packed_arrays, strict=True)
     ]
 
 

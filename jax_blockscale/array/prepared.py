@@ -22,19 +22,19 @@ from jax import lax
 
 from jax_blockscale.array import bit_layouts as layouts
 from jax_blockscale.array import exponents
-from jax_blockscale.array.bit_layouts import PIECE_WORDS, TILE_DEPTH, TILE_ROWS, Layout, Move, Shuffle
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, VECTOR_WORDS, Layout, Move, Shuffle
 from jax_blockscale.array.exponents import exponent_of, power_of_two
 from jax_blockscale.array.packed import Packed, merge_last, split_last
-from jax_blockscale.array.padding import resize_parts
+from jax_blockscale.array.padding import resize_shards
 from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Spec
 
 # Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
 VERSION = 3
-_STRIPS = TILE_ROWS // 2
+_ROW_PAIRS = TILE_N // 2
 _UNUSED = -512  # below the exponent of any block that is not zero
 
 
-class Tiled(NamedTuple):
+class Prepared(NamedTuple):
     """The leaves of a prepared array.
 
     Its float32 scales are held as uint32 bits, so that casting a tree's floats or decaying its weights passes them by.
@@ -45,7 +45,7 @@ class Tiled(NamedTuple):
     float_scales: jax.Array | None  # the packed form's float32 scales or tensor scale
 
     @classmethod
-    def of_floats(cls, tiles: jax.Array, row_scales: jax.Array, float_scales: jax.Array | None) -> "Tiled":
+    def of_floats(cls, tiles: jax.Array, row_scales: jax.Array, float_scales: jax.Array | None) -> "Prepared":
         return cls(tiles, *jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.uint32), (row_scales, float_scales)))
 
     def floats(self) -> tuple[jax.Array, jax.Array | None]:
@@ -54,57 +54,57 @@ class Tiled(NamedTuple):
 
 
 # Between a tiled array's bytes and its codes and scale bytes by row, padded to whole tiles. Back ends have their own.
-ToTiles = Callable[[jax.Array, jax.Array, Shuffle], jax.Array]
-FromTiles = Callable[[jax.Array, Shuffle], tuple[jax.Array, jax.Array]]
+RepackToPrepared = Callable[[jax.Array, jax.Array, Shuffle], jax.Array]
+RepackToPacked = Callable[[jax.Array, Shuffle], tuple[jax.Array, jax.Array]]
 
 
 def scales_per_tile(spec: Spec) -> int:
     """Scale bytes for each row of a tile."""
-    return 0 if spec.has_float_scales else spec.blocks(TILE_DEPTH)
+    return 0 if spec.has_float_scales else spec.blocks(TILE_K)
 
 
 def tile_bytes(spec: Spec) -> int:
-    return TILE_ROWS * (TILE_DEPTH * spec.element.bits // 8 + scales_per_tile(spec))
+    return TILE_N * (TILE_K * spec.element.bits // 8 + scales_per_tile(spec))
 
 
-def tiles_shape(data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> tuple[int, ...]:
+def tiles_shape(data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> tuple[int, ...]:
     *leading, rows, row_bytes = data.shape
     k_tiles = row_bytes // (2 * shuffle.words)
-    return (*leading, rows // TILE_ROWS, k_tiles, TILE_ROWS * (row_bytes + stored.shape[-1]) // k_tiles)
+    return (*leading, rows // TILE_N, k_tiles, TILE_N * (row_bytes + scale_bytes.shape[-1]) // k_tiles)
 
 
 def rows_shapes(tiles: jax.Array, shuffle: Shuffle) -> list[tuple[int, ...]]:
     """Of the codes and of the scale bytes."""
     *leading, row_tiles, k_tiles, size = tiles.shape
-    widths = (2 * shuffle.words, size // TILE_ROWS - 2 * shuffle.words)
-    return [(*leading, row_tiles * TILE_ROWS, k_tiles * width) for width in widths]
+    widths = (2 * shuffle.words, size // TILE_N - 2 * shuffle.words)
+    return [(*leading, row_tiles * TILE_N, k_tiles * width) for width in widths]
 
 
-def to_tiles(data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
-    *leading, row_tiles, k_tiles, _ = tiles_shape(data, stored, shuffle)
+def repack_to_prepared(data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array:
+    *leading, row_tiles, k_tiles, _ = tiles_shape(data, scale_bytes, shuffle)
 
-    def strips(x: jax.Array, piece: int) -> jax.Array:
-        x = x.reshape(*leading, row_tiles, _STRIPS, 2, k_tiles, x.shape[-1] // k_tiles // piece, piece)
+    def row_pairs(x: jax.Array, width: int) -> jax.Array:
+        x = x.reshape(*leading, row_tiles, _ROW_PAIRS, 2, k_tiles, x.shape[-1] // k_tiles // width, width)
         return merge_last(jnp.einsum("...sckpb->...kspcb", x), 3)
 
-    words = _move(lax.bitcast_convert_type(split_last(strips(data, 2 * shuffle.words), 4), jnp.uint32), shuffle)
-    pieces = split_last(merge_last(words), shuffle.interleaved, shuffle.words // PIECE_WORDS, PIECE_WORDS)
-    codes = merge_last(lax.bitcast_convert_type(pieces.swapaxes(-3, -2), jnp.uint8), 5)
-    return jnp.concatenate([codes, merge_last(strips(stored, 2))], axis=-1)
+    words = _move(lax.bitcast_convert_type(split_last(row_pairs(data, 2 * shuffle.words), 4), jnp.uint32), shuffle)
+    vectors = split_last(merge_last(words), shuffle.interleaved, shuffle.words // VECTOR_WORDS, VECTOR_WORDS)
+    codes = merge_last(lax.bitcast_convert_type(vectors.swapaxes(-3, -2), jnp.uint8), 5)
+    return jnp.concatenate([codes, merge_last(row_pairs(scale_bytes, 2))], axis=-1)
 
 
-def from_tiles(tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
-    codes, stored = jnp.split(tiles, [4 * _STRIPS * shuffle.words], axis=-1)
-    pieces = split_last(codes, shuffle.words // PIECE_WORDS, shuffle.interleaved, PIECE_WORDS, 4).swapaxes(-4, -3)
-    words = _move(split_last(merge_last(lax.bitcast_convert_type(pieces, jnp.uint32), 4), shuffle.words), shuffle)
+def repack_to_packed(tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+    codes, scale_bytes = jnp.split(tiles, [4 * _ROW_PAIRS * shuffle.words], axis=-1)
+    vectors = split_last(codes, shuffle.words // VECTOR_WORDS, shuffle.interleaved, VECTOR_WORDS, 4).swapaxes(-4, -3)
+    words = _move(split_last(merge_last(lax.bitcast_convert_type(vectors, jnp.uint32), 4), shuffle.words), shuffle)
 
-    def rows(x: jax.Array, piece: int, shape: tuple[int, ...]) -> jax.Array:
-        x = x.reshape(*x.shape[:-1], _STRIPS, x.shape[-1] // TILE_ROWS // piece, 2, piece)
+    def rows(x: jax.Array, width: int, shape: tuple[int, ...]) -> jax.Array:
+        x = x.reshape(*x.shape[:-1], _ROW_PAIRS, x.shape[-1] // TILE_N // width, 2, width)
         return jnp.einsum("...kspcb->...sckpb", x).reshape(shape)
 
-    data_shape, stored_shape = rows_shapes(tiles, shuffle)
+    data_shape, scale_bytes_shape = rows_shapes(tiles, shuffle)
     data = merge_last(lax.bitcast_convert_type(words, jnp.uint8), 3)
-    return rows(data, 2 * shuffle.words, data_shape), rows(stored, 2, stored_shape)
+    return rows(data, 2 * shuffle.words, data_shape), rows(scale_bytes, 2, scale_bytes_shape)
 
 
 def _move(words: jax.Array, shuffle: Shuffle) -> jax.Array:
@@ -120,64 +120,73 @@ def _move(words: jax.Array, shuffle: Shuffle) -> jax.Array:
     return functools.reduce(operator.or_, map(moved, itertools.zip_longest(*by_word, fillvalue=Move(0, 0, 0, 0))))
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "layout", "counts", "arrange", "across"))
-def tile(
+@functools.partial(jax.jit, static_argnames=("spec", "layout", "num_shards", "repack", "length_mesh_axes"))
+def prepare_leaves(
     packed: Packed,
     spec: Spec,
     layout: Layout,
-    counts: tuple[int, int] = (1, 1),
-    arrange: ToTiles = to_tiles,
-    across: tuple[Hashable, ...] = (),
-) -> Tiled:
-    """Pads each of `counts` parts of the rows and of their length. A row goes on `across` these mesh axes."""
+    num_shards: tuple[int, int] = (1, 1),
+    repack: RepackToPrepared = repack_to_prepared,
+    length_mesh_axes: tuple[Hashable, ...] = (),
+) -> Prepared:
+    """Returns the prepared leaves for packed ones.
+
+    `num_shards` counts the separately padded shards along the rows and along the blocked axis. Where `packed` is itself
+    one shard, `length_mesh_axes` are the mesh axes across which its rows continue.
+    """
     data, scales, tensor_scale = packed
-    bits, row_scales = spec.element.bits, _row_scales(packed, spec, layout, across)
+    bits, row_scales = spec.element.bits, _row_scales(packed, spec, layout, length_mesh_axes)
     if spec.has_float_scales:
-        stored = data[..., :0]
+        scale_bytes = data[..., :0]
     else:
-        stored = _recode_e8m0(scales, row_scales, spec, layout, storing=True) if spec.is_mx else scales
+        scale_bytes = _recode_e8m0(scales, row_scales, spec, layout, storing=True) if spec.is_mx else scales
     if spec.has_tensor_scale:
         data = _flip_signs(data, scales, spec)
 
-    rows, length = data.shape[-2] // counts[0], data.shape[-1] * 8 // bits // counts[1]
-    rows, k_tiles = rows + -rows % TILE_ROWS, -(-length // TILE_DEPTH)
-    data = _resized(data, counts, rows, k_tiles * TILE_DEPTH * bits // 8)
-    stored = _resized(stored, counts, rows, k_tiles * scales_per_tile(spec))
+    rows, length = data.shape[-2] // num_shards[0], data.shape[-1] * 8 // bits // num_shards[1]
+    rows, k_tiles = rows + -rows % TILE_N, -(-length // TILE_K)
+    data = _resized(data, num_shards, rows, k_tiles * TILE_K * bits // 8)
+    scale_bytes = _resized(scale_bytes, num_shards, rows, k_tiles * scales_per_tile(spec))
     if data.size:
-        tiles = arrange(data, stored, layouts.shuffle(bits, layout, to_tiles=True))
+        tiles = repack(data, scale_bytes, layouts.shuffle(bits, layout, to_prepared=True))
     else:
-        tiles = data.reshape(*data.shape[:-2], data.shape[-2] // TILE_ROWS, counts[1] * k_tiles, tile_bytes(spec))
+        tiles = data.reshape(*data.shape[:-2], data.shape[-2] // TILE_N, num_shards[1] * k_tiles, tile_bytes(spec))
     float_scales = scales if spec.has_float_scales else tensor_scale
-    return Tiled.of_floats(tiles, resize_parts(row_scales, -1, counts[0], rows), float_scales)
+    return Prepared.of_floats(tiles, resize_shards(row_scales, -1, num_shards[0], rows), float_scales)
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "layout", "shape", "counts", "arrange"))
-def untile(
-    tiled: Tiled, spec: Spec, layout: Layout, shape: tuple[int, int], counts: tuple[int, int], arrange: FromTiles
+@functools.partial(jax.jit, static_argnames=("spec", "layout", "shape", "num_shards", "repack"))
+def unprepare_leaves(
+    leaves: Prepared,
+    spec: Spec,
+    layout: Layout,
+    shape: tuple[int, int],
+    num_shards: tuple[int, int],
+    repack: RepackToPacked,
 ) -> Packed:
-    rows, length = shape[0] // counts[0], shape[1] // counts[1]
-    shuffle = layouts.shuffle(spec.element.bits, layout, to_tiles=False)
-    data, stored = (arrange if tiled.tiles.size else from_tiles)(tiled.tiles, shuffle)
-    data = _resized(data, counts, rows, spec.capacity(length) * spec.element.bits // 8)
-    row_scales, float_scales = tiled.floats()
+    rows, length = shape[0] // num_shards[0], shape[1] // num_shards[1]
+    shuffle = layouts.shuffle(spec.element.bits, layout, to_prepared=False)
+    data, scale_bytes = (repack if leaves.tiles.size else repack_to_packed)(leaves.tiles, shuffle)
+    data = _resized(data, num_shards, rows, spec.capacity(length) * spec.element.bits // 8)
+    row_scales, float_scales = leaves.floats()
     if spec.has_float_scales:
         assert float_scales is not None
         return Packed(data, float_scales, None)
 
-    stored = _resized(stored, counts, rows, spec.blocks(length))
+    scale_bytes = _resized(scale_bytes, num_shards, rows, spec.blocks(length))
     if spec.is_mx:
-        row_scales = resize_parts(row_scales, -1, counts[0], rows)
-        return Packed(data, _recode_e8m0(stored, row_scales, spec, layout, storing=False), None)
-    return Packed(_flip_signs(data, stored, spec), stored, float_scales)
+        row_scales = resize_shards(row_scales, -1, num_shards[0], rows)
+        return Packed(data, _recode_e8m0(scale_bytes, row_scales, spec, layout, storing=False), None)
+    return Packed(_flip_signs(data, scale_bytes, spec), scale_bytes, float_scales)
 
 
-def _resized(x: jax.Array, counts: tuple[int, int], rows: int, length: int) -> jax.Array:
-    return resize_parts(resize_parts(x, -1, counts[1], length), -2, counts[0], rows)
+def _resized(x: jax.Array, num_shards: tuple[int, int], rows: int, length: int) -> jax.Array:
+    return resize_shards(resize_shards(x, -1, num_shards[1], length), -2, num_shards[0], rows)
 
 
-def _row_scales(packed: Packed, spec: Spec, layout: Layout, across: tuple[Hashable, ...]) -> jax.Array:
+def _row_scales(packed: Packed, spec: Spec, layout: Layout, length_mesh_axes: tuple[Hashable, ...]) -> jax.Array:
     def of_whole_row(x: jax.Array) -> jax.Array:
-        return lax.pmax(x.astype(jnp.int32), across).astype(x.dtype) if across else x
+        return lax.pmax(x.astype(jnp.int32), length_mesh_axes).astype(x.dtype) if length_mesh_axes else x
 
     data, scales, tensor_scale = packed
     is_nan = jnp.zeros(data.shape[:-1], bool)

@@ -14,23 +14,23 @@ import numpy as np
 
 from jax_blockscale.array import indexing
 from jax_blockscale.array import prepared as tiling
-from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS, Layout
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.array.packed import Packed, packed_types, scales_by_row
-from jax_blockscale.array.padding import Parts
-from jax_blockscale.array.prepared import Tiled
+from jax_blockscale.array.padding import ShardPadding
+from jax_blockscale.array.prepared import Prepared
 from jax_blockscale.formats import SPECS, Format, Scale
 
 Label = TypeVar("Label")
 
 
 @dataclasses.dataclass(frozen=True)
-class _Static:
+class Metadata:
     format: Format
     axis: int
     dtype: np.dtype
     # Sizes themselves come from the leaves, so they stay right under `vmap`, `scan` and `shard_map`.
-    row_parts: Parts
-    length_parts: Parts
+    row_padding: ShardPadding
+    length_padding: ShardPadding
     layout: Layout | None = None  # if it is prepared
 
 
@@ -41,32 +41,32 @@ class QuantizedArray:
     It is a pytree whose leading axes are its leaves' leading axes, so `vmap` and `scan` can map over them.
     """
 
-    __slots__ = ("_static", "_storage")
+    __slots__ = ("_metadata", "_storage")
     __array_ufunc__ = None  # makes NumPy hand `x @ q` over to us
 
-    def __init__(self, storage: Packed | Tiled, static: _Static) -> None:
-        self._storage, self._static = storage, static
+    def __init__(self, storage: Packed | Prepared, metadata: Metadata) -> None:
+        self._storage, self._metadata = storage, metadata
 
     @classmethod
     def _wrap(cls, packed: Packed, format: Format, *, length: int, axis: int, dtype: np.dtype) -> QuantizedArray:
         spec = SPECS[format]
-        rows = Parts(1) if spec.block_rows == 1 else Parts.of(packed.data.shape[-2], spec.block_rows)
-        return cls(packed, _Static(format, axis, dtype, rows, Parts.of(length, spec.block or 1)))
+        rows = ShardPadding(1) if spec.block_rows == 1 else ShardPadding.of(packed.data.shape[-2], spec.block_rows)
+        return cls(packed, Metadata(format, axis, dtype, rows, ShardPadding.of(length, spec.block or 1)))
 
     @property
     def format(self) -> Format:
         """Of the elements and their scales."""
-        return self._static.format
+        return self._metadata.format
 
     @property
     def axis(self) -> int:
         """The blocked axis: -1 or -2."""
-        return self._static.axis
+        return self._metadata.axis
 
     @property
     def dtype(self) -> np.dtype:
         """The dtype that it was made from, and that `dequantize` returns."""
-        return self._static.dtype
+        return self._metadata.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -162,19 +162,19 @@ class QuantizedArray:
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedArray:
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], _Static]:
-        return list(zip(_LEAF_KEYS[self._layout], self._storage, strict=True)), self._static
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Metadata]:
+        return list(zip(_LEAF_KEYS[self._layout], self._storage, strict=True)), self._metadata
 
-    def tree_flatten(self) -> tuple[Packed | Tiled, _Static]:
-        return self._storage, self._static
+    def tree_flatten(self) -> tuple[Packed | Prepared, Metadata]:
+        return self._storage, self._metadata
 
     @classmethod
-    def tree_unflatten(cls, static: _Static, leaves: Iterable[Any]) -> QuantizedArray:
-        return cls(Packed(*leaves) if static.layout is None else Tiled(*leaves), static)
+    def tree_unflatten(cls, metadata: Metadata, leaves: Iterable[Any]) -> QuantizedArray:
+        return cls(Packed(*leaves) if metadata.layout is None else Prepared(*leaves), metadata)
 
     @property
     def _layout(self) -> Layout | None:
-        return self._static.layout
+        return self._metadata.layout
 
     @property
     def _is_prepared(self) -> bool:
@@ -184,17 +184,20 @@ class QuantizedArray:
     def _stored_shape(self) -> tuple[int, ...]:
         """The shape with the blocked axis last. Every operation asks for it, so the leaves are checked here."""
         self._check_dtypes()
-        spec, shape, static = SPECS[self.format], self._storage[0].shape, self._static
+        spec, shape, metadata = SPECS[self.format], self._storage[0].shape, self._metadata
         needs_rows = self.axis == -2 or spec.block_rows > 1
         if len(shape) < (3 if self._is_prepared else 1 + needs_rows):
             raise ValueError(f"only the axes before the last two of this {self.format} array can be mapped over")
         if self._is_prepared:
             *leading, row_tiles, k_tiles, _ = shape
-            rows = self._unpadded(row_tiles * TILE_ROWS, static.row_parts, spec.block_rows, TILE_ROWS)
-            return (*leading, rows, self._unpadded(k_tiles * TILE_DEPTH, static.length_parts, spec.block or 1))
+            rows = self._unpadded(row_tiles * TILE_N, metadata.row_padding, spec.block_rows, TILE_N)
+            return (*leading, rows, self._unpadded(k_tiles * TILE_K, metadata.length_padding, spec.block or 1))
         if spec.block_rows > 1:
-            self._unpadded(shape[-2], static.row_parts, spec.block_rows, 1)
-        return (*shape[:-1], self._unpadded(shape[-1] * 8 // spec.element.bits, static.length_parts, spec.block or 1))
+            self._unpadded(shape[-2], metadata.row_padding, spec.block_rows, 1)
+        return (
+            *shape[:-1],
+            self._unpadded(shape[-1] * 8 // spec.element.bits, metadata.length_padding, spec.block or 1),
+        )
 
     def _check_dtypes(self) -> None:
         """Refuses leaves that were cast. Tangents, specs and whatever else holds no numbers may stand in for them."""
@@ -208,13 +211,13 @@ class QuantizedArray:
                     "is_leaf=lambda x: isinstance(x, QuantizedArray)"
                 )
 
-    def _unpadded(self, stored: int, parts: Parts, block: int, multiple: int | None = None) -> int:
-        """Rows are padded to a `multiple` that may be less than their grain."""
-        if parts.size is None:
-            size, is_whole = stored, stored % parts.grain == 0
+    def _unpadded(self, stored: int, padding: ShardPadding, block: int, padded_to: int | None = None) -> int:
+        """Rows are padded to a `padded_to` that may be less than their grain."""
+        if padding.shard_size is None:
+            size, is_whole = stored, stored % padding.multiple == 0
         else:
-            count, rest = divmod(stored, parts.size + -parts.size % (multiple or parts.grain))
-            size, is_whole = count * parts.size, rest == 0 and (count == 1 or parts.size % block == 0)
+            count, rest = divmod(stored, padding.shard_size + -padding.shard_size % (padded_to or padding.multiple))
+            size, is_whole = count * padding.shard_size, rest == 0 and (count == 1 or padding.shard_size % block == 0)
         if not is_whole:
             raise ValueError(
                 f"the leaves of this {self.format} array have been cut or joined inside a block or a tile; pad it so "
@@ -226,13 +229,13 @@ class QuantizedArray:
     def _counts(self) -> tuple[int, int]:
         """Of the parts of its rows and of their length, each padded on its own."""
         *_, rows, length = (1, *self._stored_shape)
-        return self._static.row_parts.count(rows), self._static.length_parts.count(length)
+        return self._metadata.row_padding.num_shards(rows), self._metadata.length_padding.num_shards(length)
 
     @property
     def _pieces(self) -> tuple[int, ...]:
         """Each axis may be cut into any number of shards that divides this, as the leaves stand."""
         *leading, rows, length = (1, *self._stored_shape)
-        last = self._static.row_parts.pieces(rows), self._static.length_parts.pieces(length)
+        last = self._metadata.row_padding.max_shards(rows), self._metadata.length_padding.max_shards(length)
         return (*leading, *(last if self.axis == -1 else last[::-1]))[1:]
 
     def _by_leaf(self, labels: Sequence[Label | None]) -> list[tuple[Label | None, ...]]:
@@ -247,37 +250,39 @@ class QuantizedArray:
 
     def _as(self, layout: Layout | None) -> QuantizedArray:
         """In `layout`, or packed for None, wherever its shards lie."""
-        from jax_blockscale.ops.quantize.prepare import lay_out  # ops imports this module
+        from jax_blockscale.ops.quantize.prepare import repack  # ops imports this module
 
         self._check_dtypes()
-        return self if layout == self._layout else lay_out(self, layout, "reference")
+        return self if layout == self._layout else repack(self, layout, "reference")
 
     def _prepared(
         self,
         layout: Layout,
-        counts: tuple[int, int] = (1, 1),
-        arrange: tiling.ToTiles = tiling.to_tiles,
-        across: tuple[Hashable, ...] = (),
+        num_shards: tuple[int, int] = (1, 1),
+        repack: tiling.RepackToPrepared = tiling.repack_to_prepared,
+        length_mesh_axes: tuple[Hashable, ...] = (),
     ) -> QuantizedArray:
-        """Of a packed array on one device, or one shard. The arguments are `tiling.tile`'s."""
+        """Of a packed array on one device, or one shard. The arguments are `tiling.prepare_leaves`'s."""
         assert isinstance(self._storage, Packed)
         spec, (*_, rows, length) = SPECS[self.format], self._stored_shape
         return self._replace(
-            tiling.tile(self._storage, spec, layout, counts, arrange, across),
-            row_parts=Parts.of(rows, math.lcm(spec.block_rows, TILE_ROWS), counts[0]),
-            length_parts=Parts.of(length, math.lcm(spec.block or 1, TILE_DEPTH), counts[1]),
+            tiling.prepare_leaves(self._storage, spec, layout, num_shards, repack, length_mesh_axes),
+            row_padding=ShardPadding.of(rows, math.lcm(spec.block_rows, TILE_N), num_shards[0]),
+            length_padding=ShardPadding.of(length, math.lcm(spec.block or 1, TILE_K), num_shards[1]),
             layout=layout,
         )
 
-    def _unprepared(self, arrange: tiling.FromTiles = tiling.from_tiles) -> QuantizedArray:
+    def _unprepared(self, repack: tiling.RepackToPacked = tiling.repack_to_packed) -> QuantizedArray:
         if self._layout is None:
             return self
         *_, rows, length = self._stored_shape
-        packed = tiling.untile(self._storage, SPECS[self.format], self._layout, (rows, length), self._counts, arrange)
+        packed = tiling.unprepare_leaves(
+            self._storage, SPECS[self.format], self._layout, (rows, length), self._counts, repack
+        )
         return self._wrap(packed, self.format, length=length, axis=self.axis, dtype=self.dtype)
 
-    def _replace(self, storage: Packed | Tiled, **changes: Any) -> QuantizedArray:
-        return QuantizedArray(storage, dataclasses.replace(self._static, **changes))
+    def _replace(self, storage: Packed | Prepared, **changes: Any) -> QuantizedArray:
+        return QuantizedArray(storage, dataclasses.replace(self._metadata, **changes))
 
 
 Operand = jax.Array | QuantizedArray
@@ -285,7 +290,7 @@ Operand = jax.Array | QuantizedArray
 _LEAF_KEYS: dict[Layout | None, list[Any]] = {
     None: [jax.tree_util.GetAttrKey(name) for name in Packed._fields],
     **{
-        layout: [jax.tree_util.GetAttrKey(f"{name}_{layout}_v{tiling.VERSION}") for name in Tiled._fields]
+        layout: [jax.tree_util.GetAttrKey(f"{name}_{layout}_v{tiling.VERSION}") for name in Prepared._fields]
         for layout in Layout
     },
 }

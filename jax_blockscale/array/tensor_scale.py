@@ -10,7 +10,7 @@ from jax_blockscale import checks
 from jax_blockscale.formats import SPECS, Format
 
 
-def refuse_unless_used(tensor_scale: Any, format: Format) -> None:
+def refuse_unused_tensor_scale(tensor_scale: Any, format: Format) -> None:
     if tensor_scale is not None and not SPECS[format].has_tensor_scale:
         raise ValueError(f"tensor_scale is for nvfp4 only, but the format is {format}")
 
@@ -19,7 +19,7 @@ def is_given(tensor_scale: Any) -> bool:
     return tensor_scale is not None and not isinstance(tensor_scale, str)
 
 
-def check_choice(tensor_scale: Any, argument: str = "tensor_scale") -> None:
+def check_tensor_scale(tensor_scale: Any, argument: str = "tensor_scale") -> None:
     """For quantizing: None, "row", or values to divide by."""
     if isinstance(tensor_scale, str) and tensor_scale != "row":
         raise ValueError(f'{argument}={tensor_scale!r} must be "row", a number, an array or None')
@@ -30,7 +30,7 @@ def check_choice(tensor_scale: Any, argument: str = "tensor_scale") -> None:
             raise ValueError(f"{argument} must be positive and finite, not {tensor_scale}")
 
 
-def per_row(tensor_scale: Any, rows_shape: tuple[int, ...], argument: str = "tensor_scale") -> jax.Array:
+def tensor_scale_per_row(tensor_scale: Any, rows_shape: tuple[int, ...], argument: str = "tensor_scale") -> jax.Array:
     """Spreads a scalar, one value a matrix or one value a row over `rows_shape`, which is [..., rows]."""
     scale = checks.array(tensor_scale, argument).astype(jnp.float32)
     given = scale.shape

@@ -4,7 +4,7 @@ import jax
 
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import Operand, QuantizedArray
-from jax_blockscale.backends.interface import Backend, Conversion
+from jax_blockscale.backends.interface import Backend, QuantizeProblem
 from jax_blockscale.formats import SPECS, Format, Spec
 
 
@@ -16,6 +16,6 @@ def packed_activations(backend: Backend, x: Operand, format: Format) -> Packed:
     return backend.quantize(along_k(x, spec), spec.scale.rules[0], x, spec.activation_tensor_scale, None)
 
 
-def along_k(x: jax.Array, spec: Spec) -> Conversion:
+def along_k(x: jax.Array, spec: Spec) -> QuantizeProblem:
     batch, m, k = x.shape
-    return Conversion(spec, x.dtype, batch, m, k, is_transposed=False)
+    return QuantizeProblem(spec, x.dtype, batch, m, k, is_transposed=False)

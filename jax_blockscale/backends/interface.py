@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeVar
 import jax
 import numpy as np
 
-from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS, Layout, Shuffle
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format, Spec
@@ -19,7 +19,7 @@ from jax_blockscale.precision import Precision
 from jax_blockscale.problems.attention import Attended, Call, Options
 from jax_blockscale.problems.groups import Groups, Segments
 from jax_blockscale.problems.kv_store import Store
-from jax_blockscale.reference.routing import Dispatched
+from jax_blockscale.reference.routing import DispatchOutput
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,11 +139,11 @@ class MatmulProblem:
 
     @property
     def channel_tiles(self) -> int:
-        return -(-self.channels // TILE_ROWS)
+        return -(-self.channels // TILE_N)
 
     @property
     def k_tiles(self) -> int:
-        return -(-SPECS[self.format].capacity(self.depth) // TILE_DEPTH)
+        return -(-SPECS[self.format].capacity(self.depth) // TILE_K)
 
     @property
     def mean_k_tiles(self) -> int:
@@ -156,7 +156,7 @@ class MatmulProblem:
 
 
 @dataclasses.dataclass(frozen=True)
-class Conversion:
+class QuantizeProblem:
     """Between `batch` plain matrices and packed ones of `rows` by `length`, none of them empty."""
 
     spec: Spec
@@ -192,7 +192,7 @@ class MatmulArrays(NamedTuple):
     """`MatmulArrays` holds the arrays of a `MatmulProblem`."""
 
     x: jax.Array | QuantizedArray  # a plain x is still to be quantized, if the problem's `x_type` is a format
-    weight: Any  # `Tiled`, or `Packed` if that is the back end's layout
+    weight: Any  # `Prepared`, or `Packed` if that is the back end's layout
     bias: jax.Array | None
     groups: Groups | Segments | None
     operands: Sequence[jax.Array]  # the epilogue's
@@ -242,15 +242,17 @@ class Backend(Protocol):
     def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Plan[Any]:
         """Plans the kernel that runs an epilogue on a matmul's result in memory."""
 
-    def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Plan[Dispatched]:
+    def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Plan[DispatchOutput]:
         """Plans the reference's `dispatch`, for arrays that are not empty."""
 
-    def plan_combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> Plan[jax.Array]:
+    def plan_combine(
+        self, rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype
+    ) -> Plan[jax.Array]:
         """Plans the reference's `combine`, for arrays that are not empty."""
 
     def quantize(
         self,
-        conversion: Conversion,
+        problem: QuantizeProblem,
         rule: str,
         x: jax.Array,
         tensor_scale: jax.Array | str | None,
@@ -258,8 +260,8 @@ class Backend(Protocol):
     ) -> Packed:
         """As the reference's. Only a format that has a tensor scale is given one."""
 
-    def dequantize(self, conversion: Conversion, packed: Packed, limit: float) -> jax.Array: ...
+    def dequantize(self, problem: QuantizeProblem, packed: Packed, limit: float) -> jax.Array: ...
 
-    def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array: ...
+    def repack_to_prepared(self, data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array: ...
 
-    def from_tiles(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]: ...
+    def repack_to_packed(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]: ...

@@ -12,7 +12,7 @@ from jax_blockscale.fusion import labels as labelling
 from jax_blockscale.fusion.graph import Equation, Value
 from jax_blockscale.fusion.labels import COLUMN, PARITY, Labels
 from jax_blockscale.fusion.operations import DTYPES, ELEMENTWISE, IDENTITIES
-from jax_blockscale.fusion.program import ALL_COLUMNS, COLUMN_PAIR, ONE_COLUMN, PRODUCT, Step
+from jax_blockscale.fusion.program import ACCUMULATOR, ALL_COLUMNS, COLUMN_PAIR, ONE_COLUMN, Step
 
 # Each takes registers, and a level of the C++ compiler's template recursion.
 MAX_OPERANDS = 64
@@ -39,10 +39,10 @@ class Leaf(NamedTuple):
 
 
 class Builder:
-    def __init__(self, product: Value, labels: Labels, rank: int) -> None:
-        self.steps = [PRODUCT]
+    def __init__(self, accumulator: Value, labels: Labels, rank: int) -> None:
+        self.steps = [ACCUMULATOR]
         self.leaves: list[Leaf] = []
-        self.fused = {product: Fused(0, labelling.fitted(labels, product.shape))}
+        self.fused = {accumulator: Fused(0, labelling.fitted(labels, accumulator.shape))}
         self._rank, self._depth = rank, 0
         self._pulled: dict[tuple[Value, Labels, int], int] = {}
 

@@ -15,11 +15,11 @@ from jax_blockscale.reference.quantize import quantize
 
 
 def evaluate(
-    program: Program, product: jax.Array, operands: Sequence[jax.Array], shape: tuple[int, ...]
+    program: Program, accumulator: jax.Array, operands: Sequence[jax.Array], shape: tuple[int, ...]
 ) -> list[jax.Array | Packed]:
-    """`product` and the operands broadcast to `shape`."""
+    """`accumulator` and the operands broadcast to `shape`."""
     operands = [x.mT if operand.transposed else x for x, operand in zip(operands, program.operands, strict=True)]
-    values = [product.astype(jnp.float32)]
+    values = [accumulator.astype(jnp.float32)]
     for step in program.steps[1:]:
         values.append(_step(step, [values[i] for i in step.inputs], operands, shape))
 

@@ -80,7 +80,7 @@ class _Writer:
     def _expression(self, index: int, lane: int) -> str:
         step = self._steps[index]
         match step.op, step.parameter:
-            case "product" | "operand" | "coordinate", _:
+            case "accumulator" | "operand" | "coordinate", _:
                 return f"widen(in{index}[{lane}])"
             case "slice", int(parity):
                 return self.name(step.inputs[0], parity)

@@ -40,13 +40,13 @@ def run(
     known: dict[Value, Any],
     targets: Iterable[Value],
     masked: Mapping[Value, int],
-    keeps: jax.Array,
+    row_mask: jax.Array,
 ) -> None:
     """Adds the targets to what is `known`. Values that are `masked`, by their `outer`, are zero in rows not kept."""
     needed, paths, plain = set(targets), {}, set()
     for equation in reversed(equations):
         for value in needed.intersection(equation.outputs, masked):
-            paths[value] = path = _path_to(value, equations, masked, keeps)
+            paths[value] = path = _path_to(value, equations, masked, row_mask)
             needed = needed - {value} | {source for source, _ in path.sources}
         if equation.has_effects or not needed.isdisjoint(equation.outputs):
             plain.add(equation)
@@ -56,19 +56,19 @@ def run(
         if equation in plain:
             graph.run([equation], known)
         for value in filter(paths.__contains__, equation.outputs):
-            result = _follow(paths[value], known, keeps)[value, masked[value]]
-            known[value] = _where(keeps, masked[value], result, jnp.zeros_like(result))
+            result = _follow(paths[value], known, row_mask)[value, masked[value]]
+            known[value] = _where(row_mask, masked[value], result, jnp.zeros_like(result))
 
 
-def _path_to(target: Value, equations: Sequence[Equation], masked: Mapping[Value, int], keeps: jax.Array) -> _Path:
+def _path_to(target: Value, equations: Sequence[Equation], masked: Mapping[Value, int], row_mask: jax.Array) -> _Path:
     steps: list[_Step] = []
     needs: dict[Value, dict[Outer, None]] = {target: {masked[target]: None}}  # ordered, so that traces repeat
     for equation in reversed(equations):
-        if equation.name == "pvary" and not _varies_as(equation.inputs[0].aval, keeps):
+        if equation.name == "pvary" and not _varies_as(equation.inputs[0].aval, row_mask):
             continue
         for index, value in enumerate(equation.outputs):
             for outer in [*filter(None, needs.get(value, ()))] if value is target or value not in masked else ():
-                if (outers := rowwise.input_outers(equation.source, index, outer, len(keeps))) is not None:
+                if (outers := rowwise.input_outers(equation.source, index, outer, len(row_mask))) is not None:
                     steps.append(_Step(equation, [*zip(equation.inputs, outers, strict=True)], (value, outer)))
                     del needs[value][outer]
                     for input, own in steps[-1].inputs:
@@ -76,31 +76,31 @@ def _path_to(target: Value, equations: Sequence[Equation], masked: Mapping[Value
     return _Path(steps[::-1], [(value, outer) for value, outers in needs.items() for outer in outers])
 
 
-def _follow(path: _Path, known: Mapping[Value, Any], keeps: jax.Array) -> dict[Use, Any]:
+def _follow(path: _Path, known: Mapping[Value, Any], row_mask: jax.Array) -> dict[Use, Any]:
     arrays = {use: known[use[0]] for use in path.sources}
     if path.steps and any(isinstance(array, jax.core.Tracer) for array in arrays.values()):
-        uses = [use for use, array in arrays.items() if _needs_guard(use, array, keeps)]
-        guarded = _guard(tuple(outer for _, outer in uses), keeps, [arrays[use] for use in uses])
+        uses = [use for use, array in arrays.items() if _needs_guard(use, array, row_mask)]
+        guarded = _guard(tuple(outer for _, outer in uses), row_mask, [arrays[use] for use in uses])
         arrays.update(zip(uses, guarded, strict=True))
     for equation, inputs, output in path.steps:
         arrays[output] = equation.bind([arrays[use] for use in inputs])[equation.outputs.index(output[0])]
     return arrays
 
 
-def _needs_guard(use: Use, array: Any, keeps: jax.Array) -> bool:
+def _needs_guard(use: Use, array: Any, row_mask: jax.Array) -> bool:
     value, outer = use
-    if outer is None or len(keeps) == 1:  # only its tangent would change
-        return isinstance(array, jax.core.Tracer) and _varies_as(value.aval, keeps)
-    return not jax.dtypes.issubdtype(value.aval.dtype, jax.dtypes.extended) and _varies_as(value.aval, keeps)
+    if outer is None or len(row_mask) == 1:  # only its tangent would change
+        return isinstance(array, jax.core.Tracer) and _varies_as(value.aval, row_mask)
+    return not jax.dtypes.issubdtype(value.aval.dtype, jax.dtypes.extended) and _varies_as(value.aval, row_mask)
 
 
-def _varies_as(aval: Any, keeps: jax.Array) -> bool:
-    """In `shard_map`, masking an array that does not vary as `keeps` does would change its type."""
-    return bool(jax.typeof(keeps).manual_axis_type.varying <= aval.manual_axis_type.varying)
+def _varies_as(aval: Any, row_mask: jax.Array) -> bool:
+    """In `shard_map`, masking an array that does not vary as `row_mask` does would change its type."""
+    return bool(jax.typeof(row_mask).manual_axis_type.varying <= aval.manual_axis_type.varying)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _guard(outers: tuple[Outer, ...], keeps: jax.Array, arrays: list[Any]) -> list[Any]:
+def _guard(outers: tuple[Outer, ...], row_mask: jax.Array, arrays: list[Any]) -> list[Any]:
     """The identity, but for derivatives, in which rows that are not kept stand still.
 
     Where the rows share an array that is differentiated, those rows also become copies of one that is kept. The
@@ -111,31 +111,33 @@ def _guard(outers: tuple[Outer, ...], keeps: jax.Array, arrays: list[Any]) -> li
 
 @functools.partial(_guard.defjvp, symbolic_zeros=True)
 def _guard_jvp(outers: tuple[Outer, ...], primals: Any, tangents: Any) -> tuple[list[Any], list[Any]]:
-    keeps, arrays = primals[0], _guard(outers, *primals)
-    moving = [not isinstance(t, SymbolicZero) and t.dtype != jax.float0 for t in tangents[1]]
-    if any(is_moving and outer is None for is_moving, outer in zip(moving, outers, strict=True)):
-        arrays = [x if outer is None else _filled(keeps, outer, x) for x, outer in zip(arrays, outers, strict=True)]
-    changes = zip(tangents[1], moving, outers, strict=True)
-    return arrays, [_where(keeps, outer, t, jnp.zeros_like(t)) if is_moving else t for t, is_moving, outer in changes]
+    row_mask, arrays = primals[0], _guard(outers, *primals)
+    perturbed = [not isinstance(t, SymbolicZero) and t.dtype != jax.float0 for t in tangents[1]]
+    if any(is_perturbed and outer is None for is_perturbed, outer in zip(perturbed, outers, strict=True)):
+        arrays = [x if outer is None else _filled(row_mask, outer, x) for x, outer in zip(arrays, outers, strict=True)]
+    changes = zip(tangents[1], perturbed, outers, strict=True)
+    return arrays, [
+        _where(row_mask, outer, t, jnp.zeros_like(t)) if is_perturbed else t for t, is_perturbed, outer in changes
+    ]
 
 
-def _filled(keeps: jax.Array, outer: int, x: jax.Array) -> jax.Array:
+def _filled(row_mask: jax.Array, outer: int, x: jax.Array) -> jax.Array:
     """Rows that are not kept become the first that is. Unlike a slice, a sum works on rows that are sharded."""
-    rows = len(keeps)
+    rows = len(row_mask)
     axes = rowwise.row_axes(x.shape, outer, rows)
     before, after = x.shape[: axes.start], x.shape[axes.stop :]
     by_rows = x.reshape(*before, outer // math.prod(before), rows, -1, *after)
-    only = _where(jnp.arange(rows) == keeps.argmax(), outer, lax.stop_gradient(by_rows), jnp.zeros_like(by_rows))
+    only = _where(jnp.arange(rows) == row_mask.argmax(), outer, lax.stop_gradient(by_rows), jnp.zeros_like(by_rows))
     row = only.sum(axis=axes.start + 1, keepdims=True).astype(x.dtype)
-    return _where(keeps, outer, by_rows, row).reshape(x.shape)
+    return _where(row_mask, outer, by_rows, row).reshape(x.shape)
 
 
-def _where(keeps: jax.Array, outer: Outer, x: jax.Array, others: jax.Array) -> jax.Array:
+def _where(row_mask: jax.Array, outer: Outer, x: jax.Array, others: jax.Array) -> jax.Array:
     """`x` in the rows that are kept. An array that the rows share is kept if any of them is."""
-    if outer is None or len(keeps) == 1:
-        return jnp.where(keeps.any(), x, others)
-    axes = rowwise.row_axes(x.shape, outer, len(keeps))
+    if outer is None or len(row_mask) == 1:
+        return jnp.where(row_mask.any(), x, others)
+    axes = rowwise.row_axes(x.shape, outer, len(row_mask))
     shape = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
     repeats = outer // math.prod(x.shape[: axes.start])
-    mask = lax.broadcast_in_dim(keeps, (repeats, len(keeps), math.prod(shape) // repeats // len(keeps)), [1])
+    mask = lax.broadcast_in_dim(row_mask, (repeats, len(row_mask), math.prod(shape) // repeats // len(row_mask)), [1])
     return jnp.where(mask.reshape(shape), x, others)

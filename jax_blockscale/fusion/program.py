@@ -25,7 +25,7 @@ ALL_COLUMNS, ONE_COLUMN, COLUMN_PAIR = 0, 1, 2
 class Step(NamedTuple):
     """An entry of `operations.ELEMENTWISE`, or one of these, by their parameter:
 
-    product     none: it is the first step
+    accumulator none: it is the first step
     operand     its index
     coordinate  the axis along which it counts, in int32; None for an axis of size one
     slice       0 for the even columns of its input, 1 for the odd
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     parameter: Hashable = None
 
 
-PRODUCT = Step("product", (), FLOAT32, ONE_COLUMN)
+ACCUMULATOR = Step("accumulator", (), FLOAT32, ONE_COLUMN)
 
 
 class Operand(NamedTuple):
@@ -66,17 +66,17 @@ class Program:
 
     @classmethod
     def cast(cls, dtype: np.dtype) -> Program:
-        return cls((PRODUCT,), (), (Result(0, dtype),))
+        return cls((ACCUMULATOR,), (), (Result(0, dtype),))
 
     @property
     def only_casts(self) -> bool:
         return len(self.steps) == 1 and all(r.format is None and not r.transposed for r in self.results)
 
     def preceded_by(self, op: str, operand: jax.Array, name: str) -> Program:
-        """The same, on `op(product, operand)`. The operand becomes the last."""
+        """The same, on `op(accumulator, operand)`. The operand becomes the last."""
         span = ALL_COLUMNS if operand.shape[-1] == 1 else ONE_COLUMN
         first = (
-            PRODUCT,
+            ACCUMULATOR,
             Step("operand", (), operand.dtype, span, len(self.operands)),
             Step("cast", (1,), FLOAT32, span),
             Step(op, (0, 2), FLOAT32, ONE_COLUMN),
@@ -90,12 +90,12 @@ class Program:
         """The same, with zeros in some rows. It takes two more operands: which rows to keep, and a boolean False."""
         steps, first = list(self.steps), len(self.operands)
         steps += [Step("operand", (), np.dtype(bool), ALL_COLUMNS, first + i) for i in range(2)]
-        keeps, false = len(steps) - 2, len(steps) - 1
+        row_mask, false = len(steps) - 2, len(steps) - 1
         results = []
         for result in self.results:
             _, _, dtype, span, _ = steps[result.step]
             steps.append(Step("cast", (false,), dtype, ALL_COLUMNS))
-            steps.append(Step("select_n", (keeps, len(steps) - 1, result.step), dtype, span))
+            steps.append(Step("select_n", (row_mask, len(steps) - 1, result.step), dtype, span))
             results.append(result._replace(step=len(steps) - 1))
         operands = (*self.operands, Operand(ALL_COLUMNS), Operand(ALL_COLUMNS))
         return dataclasses.replace(self, steps=tuple(steps), operands=operands, results=tuple(results))

@@ -20,11 +20,13 @@ class Replay:
     results: Sequence[Value]
     outers: Mapping[Value, int]  # where the results have the product's rows
 
-    def __call__(self, product: jax.Array, traced: Sequence[jax.Array], keeps: jax.Array | None) -> list[jax.Array]:
-        """With `keeps`, the other rows are zero."""
-        known = {**self.constants, **dict(zip(self.arguments, (product, *traced), strict=True))}
-        if keeps is None:
+    def __call__(
+        self, accumulator: jax.Array, traced: Sequence[jax.Array], row_mask: jax.Array | None
+    ) -> list[jax.Array]:
+        """With `row_mask`, the other rows are zero."""
+        known = {**self.constants, **dict(zip(self.arguments, (accumulator, *traced), strict=True))}
+        if row_mask is None:
             run(self.equations, known)
         else:
-            masking.run(self.equations, known, self.results, self.outers, keeps)
+            masking.run(self.equations, known, self.results, self.outers, row_mask)
         return [known[value] for value in self.results]

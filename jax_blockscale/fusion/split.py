@@ -17,7 +17,7 @@ from jax_blockscale.fusion.labels import COLUMN, PARITY, ROW, Labels
 from jax_blockscale.fusion.program import Operand, Program, Result
 from jax_blockscale.fusion.replay import Replay
 
-_UNNAMED = ("product", "operand", "coordinate")
+_UNNAMED = ("accumulator", "operand", "coordinate")
 
 
 class Stored(NamedTuple):
@@ -79,23 +79,23 @@ class Split:
         return replay, list(traced.values())
 
     def finish(
-        self, results: Sequence[Any], end: Callable[[Any], Any], kept_rows: Callable[[], jax.Array | None]
+        self, results: Sequence[Any], convert: Callable[[Any], Any], get_row_mask: Callable[[], jax.Array | None]
     ) -> Any:
-        """What the epilogue returns, with `end` applied to each leaf. `results` have their `stored` shapes.
+        """What the epilogue returns, with `convert` applied to each leaf. `results` have their `stored` shapes.
 
         Where only some rows are kept, the others are zero in `results`, and so again in what is computed from them.
         """
         final = dict(zip(self._final, results[: len(self._final)], strict=True))
         self._graph.known.update(zip(self._handed_on, results[len(self._final) :], strict=True))
-        if not self._remainder or (keeps := kept_rows()) is None:
+        if not self._remainder or (row_mask := get_row_mask()) is None:
             self._graph.run(self._remainder)
         else:
             targets = self._graph.results
-            masked = rows.values_to_mask(self._remainder, targets, self._outers(self._handed_on), len(keeps))
-            masking.run(self._remainder, self._graph.known, targets, masked, keeps)
+            masked = rows.values_to_mask(self._remainder, targets, self._outers(self._handed_on), len(row_mask))
+            masking.run(self._remainder, self._graph.known, targets, masked, row_mask)
         values = self._graph.known | final
-        ended = {value: end(values[value]) for value in dict.fromkeys(self._graph.results)}
-        return jax.tree.unflatten(self._graph.result_tree, [ended[value] for value in self._graph.results])
+        converted = {value: convert(values[value]) for value in dict.fromkeys(self._graph.results)}
+        return jax.tree.unflatten(self._graph.result_tree, [converted[value] for value in self._graph.results])
 
     def _outers(self, values: Iterable[Value]) -> dict[Value, int]:
         """Where fused values have the product's rows, as rowwise.py counts it. A lone row has no label."""
@@ -114,19 +114,19 @@ class Split:
             if earlier is None and not equation.has_effects and self._fused.keys().isdisjoint(equation.inputs):
                 continue
             within = next((blockers[value] for value in inner if value in blockers), None)
-            if blocker := earlier or within or self._refusal(equation, inner):
+            if blocker := earlier or within or self._try_to_fuse(equation, inner):
                 blockers.update(dict.fromkeys(equation.outputs, blocker))
                 notes[equation] = _Note(equation.name, f"it follows {earlier.operation}") if earlier else blocker
             else:
                 notes[equation] = _Note(equation.name, "computing it later is cheaper than storing it too")
         return notes
 
-    def _refusal(self, equation: Equation, inner: list[Value]) -> _Note | None:
+    def _try_to_fuse(self, equation: Equation, inner: list[Value]) -> _Note | None:
         """Fuses the equation, or tells why not."""
         try:
             self._fuse(equation, inner)
-        except Unfusable as refusal:
-            return _Note(equation.name, str(refusal))
+        except Unfusable as error:
+            return _Note(equation.name, str(error))
         return None
 
     def _fuse(self, equation: Equation, inner: list[Value]) -> None:

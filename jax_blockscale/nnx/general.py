@@ -14,7 +14,7 @@ from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.ops.epilogue.api import Epilogue
 from jax_blockscale.ops.matmul.api import matmul
 from jax_blockscale.ops.matmul.contraction import Fold
-from jax_blockscale.sharding.axes import as_spec, mesh_axes
+from jax_blockscale.sharding.axes import as_spec, mesh_axes_of_spec
 
 
 class _Contracting(Layer):
@@ -69,8 +69,8 @@ class Einsum(_Contracting, nnx.Einsum):
         order = [*(right[axis] for axis in fold.batch), *tokens, *(right[axis] for axis in fold.free)]
         permutation = [*map(order.index, result)]
         if out_sharding is not None:
-            cuts = mesh_axes(getattr(out_sharding, "spec", out_sharding), len(result))
-            out_sharding = as_spec(cuts[axis] for axis in np.argsort(permutation))
+            mesh_axes = mesh_axes_of_spec(getattr(out_sharding, "spec", out_sharding), len(result))
+            out_sharding = as_spec(mesh_axes[axis] for axis in np.argsort(permutation))
         bias_order = [right.index(label) for label in result if label in right]
         return jnp.transpose(self._contract(inputs, contracted, batch, out_sharding, bias_order), permutation)
 

@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS
 from jax_blockscale.ops.kv_cache.cache import KVCache
-from jax_blockscale.ops.quantize.prepare import lay_out
-from jax_blockscale.sharding.axes import Cuts, as_spec, mesh_axes
+from jax_blockscale.ops.quantize.prepare import repack
+from jax_blockscale.sharding.axes import MeshAxesByDim, as_spec, mesh_axes_of_spec
 
 Placed = TypeVar("Placed")
 
@@ -33,17 +33,17 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
         raise TypeError(f"spec must be a PartitionSpec or a NamedSharding, not {type(spec).__name__}")
     if isinstance(q, KVCache):
         return _of_cache(q, spec)
-    cuts = _cuts(spec, _rank(q))
+    mesh_axes = _mesh_axes(spec, _rank(q))
     if not isinstance(q, QuantizedArray):
         return spec
-    if counts := _counts(spec, cuts):
+    if counts := _counts(spec, mesh_axes):
         _check_blocks(q, counts)
         if not _fits(q, counts):
             raise ValueError(
                 f"{_spec_of(spec)} would cut the tiles of this prepared {q.format} array of shape {q.shape}; shard it "
                 "with device_put, which pads each shard, and take the specs of the result"
             )
-    return jax.tree.unflatten(jax.tree.structure(q), [_like(spec, leaf) for leaf in q._by_leaf(cuts)])
+    return jax.tree.unflatten(jax.tree.structure(q), [_like(spec, leaf) for leaf in q._by_leaf(mesh_axes)])
 
 
 def device_put(q: Placed, sharding: Any) -> Placed:
@@ -61,11 +61,11 @@ def device_put(q: Placed, sharding: Any) -> Placed:
 def place(q: Placed, sharding: PartitionSpec | NamedSharding, put: Callable[[Any, Any], Any]) -> Placed:
     """Shards `q` by `put`, which takes a tree and a spec for each of its leaves."""
     placed: Any = q
-    if isinstance(q, QuantizedArray) and q._is_prepared and (counts := _counts(sharding, _cuts(sharding, q.ndim))):
+    if isinstance(q, QuantizedArray) and q._is_prepared and (counts := _counts(sharding, _mesh_axes(sharding, q.ndim))):
         rows, length = counts[-2:] if q.axis == -1 else counts[:-3:-1]
         if not _fits(q, counts) or q._counts[0] not in (1, rows) or q._counts[1] not in (1, length):
             _check_blocks(q, counts)
-            placed = lay_out(place(q._as(None), sharding, put), q._layout, counts=(rows, length))
+            placed = repack(place(q._as(None), sharding, put), q._layout, num_shards=(rows, length))
     return put(placed, partition_specs(placed, sharding))
 
 
@@ -79,26 +79,26 @@ def _spec_of(spec: PartitionSpec | NamedSharding) -> PartitionSpec:
     return spec.spec if isinstance(spec, NamedSharding) else spec
 
 
-def _cuts(spec: PartitionSpec | NamedSharding, rank: int) -> Cuts:
+def _mesh_axes(spec: PartitionSpec | NamedSharding, rank: int) -> MeshAxesByDim:
     if len(_spec_of(spec)) > rank:
         raise ValueError(f"{_spec_of(spec)} has more entries than the array's {rank} axes")
-    return mesh_axes(_spec_of(spec), rank)
+    return mesh_axes_of_spec(_spec_of(spec), rank)
 
 
-def _like(spec: PartitionSpec | NamedSharding, cuts: Any) -> PartitionSpec | NamedSharding:
-    own = as_spec(cuts)
+def _like(spec: PartitionSpec | NamedSharding, mesh_axes: Any) -> PartitionSpec | NamedSharding:
+    own = as_spec(mesh_axes)
     return spec.update(spec=own) if isinstance(spec, NamedSharding) else own
 
 
-def _counts(spec: PartitionSpec | NamedSharding, cuts: Cuts) -> list[int]:
+def _counts(spec: PartitionSpec | NamedSharding, mesh_axes: MeshAxesByDim) -> list[int]:
     """Of each axis's shards; none if the mesh is unknown."""
     sizes = (spec.mesh if isinstance(spec, NamedSharding) else jax.sharding.get_abstract_mesh()).shape
-    is_known = all(axis in sizes for cut in cuts for axis in cut)
-    return [math.prod(sizes[axis] for axis in cut) for cut in cuts] if is_known else []
+    is_known = all(axis in sizes for entry in mesh_axes for axis in entry)
+    return [math.prod(sizes[axis] for axis in entry) for entry in mesh_axes] if is_known else []
 
 
 def _fits(q: QuantizedArray, counts: list[int]) -> bool:
-    return all(pieces % count == 0 for pieces, count in zip(q._pieces, counts, strict=True))
+    return all(max_shards % count == 0 for max_shards, count in zip(q._pieces, counts, strict=True))
 
 
 def _check_blocks(q: QuantizedArray, counts: list[int]) -> None:
@@ -114,7 +114,7 @@ def _check_blocks(q: QuantizedArray, counts: list[int]) -> None:
 
 
 def _of_cache(cache: KVCache, spec: PartitionSpec | NamedSharding) -> KVCache:
-    *stack, batch, tokens, heads, channels = _cuts(spec, cache.lengths.ndim + 3)
+    *stack, batch, tokens, heads, channels = _mesh_axes(spec, cache.lengths.ndim + 3)
     if tokens or channels:
         raise ValueError(f"a cache is sharded by batch and kv_heads only, but {_spec_of(spec)} cuts other axes")
     # Any sequence may use any page of a pool.

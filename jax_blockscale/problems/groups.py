@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-SEGMENT_GRAIN = 128  # a whole number of any format's blocks, and of the stages of a kernel that takes segments
+SEGMENT_ALIGNMENT = 128  # a whole number of any format's blocks, and of the stages of a kernel that takes segments
 
 
 class Groups(NamedTuple):
@@ -17,7 +17,7 @@ class Groups(NamedTuple):
     stacks: jax.Array  # [batch]: which stack of experts it takes
 
 
-def bounds(sizes: jax.Array, offsets: jax.Array, experts: int, rows: int) -> jax.Array:
+def group_bounds(sizes: jax.Array, offsets: jax.Array, experts: int, rows: int) -> jax.Array:
     """`[..., experts + 1]`: each expert's first row, and then the last one's end.
 
     A negative size counts as zero, and groups are cut off at `rows`. An expert that has no group has no rows.
@@ -51,7 +51,7 @@ class Segments(NamedTuple):
 
     bounds: jax.Array  # int32 [segments + 1]
 
-    def spans(self, depth: int) -> jax.Array:
-        """`[segments, 2]`: starts and ends, within `depth`, in order, and rounded down to whole grains."""
-        bounds = jnp.clip(self.bounds, 0, depth) // SEGMENT_GRAIN * SEGMENT_GRAIN
+    def spans(self, k: int) -> jax.Array:
+        """`[segments, 2]`: starts and ends, within `k`, in order, and rounded down to whole grains."""
+        bounds = jnp.clip(self.bounds, 0, k) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
         return jnp.stack([bounds[:-1], jnp.maximum(bounds[:-1], bounds[1:])], axis=-1)

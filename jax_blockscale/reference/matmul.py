@@ -29,8 +29,12 @@ def ragged_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, bou
     # XLA may multiply every expert by zeros for the rows of the others, which would spread one's NaN to all.
     is_finite = jnp.isfinite(w_values)
     w_values, w_scale = jnp.where(is_finite, w_values, 0), jnp.where(is_finite.all(1, keepdims=True), w_scale, jnp.nan)
-    sums = _in_float32(lax.ragged_dot, jnp.roll(x_values, -bounds[0], axis=0), w_values, jnp.diff(bounds))
-    return jnp.roll(sums, bounds[0], axis=0) * w_scale[grouping.expert_of_rows(bounds, len(sums)), 0] * x_scale
+    accumulators = _in_float32(lax.ragged_dot, jnp.roll(x_values, -bounds[0], axis=0), w_values, jnp.diff(bounds))
+    return (
+        jnp.roll(accumulators, bounds[0], axis=0)
+        * w_scale[grouping.expert_of_rows(bounds, len(accumulators)), 0]
+        * x_scale
+    )
 
 
 def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, segments: Segments) -> jax.Array:
@@ -39,17 +43,17 @@ def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, 
     w_values, w_scale = factor(w) if isinstance(w, QuantizedArray) else (w, 1.0)
     k = jnp.arange(x.shape[-1], dtype=jnp.int32)
 
-    def product(span: jax.Array) -> jax.Array:
+    def multiply(span: jax.Array) -> jax.Array:
         # Both are masked, since zero times another segment's NaN is NaN.
         is_inside = (span[0] <= k) & (k < span[1])
         masked = jnp.where(is_inside[None], x_values, 0), jnp.where(is_inside[:, None], w_values, 0)
         return _in_float32(jnp.matmul, *masked) * w_scale * x_scale
 
-    products: jax.Array = lax.map(product, segments.spans(len(k)))
-    return products
+    results: jax.Array = lax.map(multiply, segments.spans(len(k)))
+    return results
 
 
-def _in_float32(product: Callable[..., jax.Array], x: jax.Array, w: jax.Array, *rest: Any) -> jax.Array:
+def _in_float32(multiply: Callable[..., jax.Array], x: jax.Array, w: jax.Array, *rest: Any) -> jax.Array:
     if x.dtype == w.dtype == jnp.bfloat16:  # products of bfloat16 are exact already
-        return product(x, w, *rest, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
-    return product(x.astype(jnp.float32), w.astype(jnp.float32), *rest, precision=lax.Precision.HIGHEST)
+        return multiply(x, w, *rest, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+    return multiply(x.astype(jnp.float32), w.astype(jnp.float32), *rest, precision=lax.Precision.HIGHEST)

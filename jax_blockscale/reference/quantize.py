@@ -84,12 +84,12 @@ def _scale_e8m0(blocks: Magnitude, amax: jax.Array, element: Encoding, rule: str
         """No scale is so large that a code under it would overflow float32."""
         return jnp.clip(exponent, -E8M0_BIAS, E8M0_BIAS - element.max_exponent)
 
-    top = Magnitude.of(amax)
-    exponent = top.exponent - element.max_exponent
+    largest_amax = Magnitude.of(amax)
+    exponent = largest_amax.exponent - element.max_exponent
     if rule == "even":
-        exponent += top.mantissa >= (1 << 24) - (1 << (22 - element.mantissa_bits))
+        exponent += largest_amax.mantissa >= (1 << 24) - (1 << (22 - element.mantissa_bits))
     elif rule != "floor":
-        exponent += top.mantissa > int(element.largest * 2.0 ** (23 - element.max_exponent))
+        exponent += largest_amax.mantissa > int(element.largest * 2.0 ** (23 - element.max_exponent))
     exponent = in_range(exponent)
     if rule == "mse":
         lower = in_range(exponent - 1)
@@ -130,8 +130,8 @@ def choose_tensor_scale(amax: jax.Array, element: Encoding, given: jax.Array | s
     if given is not None and not isinstance(given, str):
         return given
     axes = -1 if given == "row" or amax.ndim == 1 else (-2, -1)
-    top = jnp.max(amax, axis=axes, keepdims=True, initial=0, where=amax < exact.INFINITY)[..., 0]
-    return jnp.broadcast_to(_float_scale(top, element.largest * E4M3.largest), amax.shape[:-1])
+    largest_amax = jnp.max(amax, axis=axes, keepdims=True, initial=0, where=amax < exact.INFINITY)[..., 0]
+    return jnp.broadcast_to(_float_scale(largest_amax, element.largest * E4M3.largest), amax.shape[:-1])
 
 
 def _float_scale(amax: jax.Array, largest: float) -> jax.Array:

@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jax_blockscale import _compat
 from jax_blockscale.sharding import types
-from jax_blockscale.sharding.axes import Axes, Cuts, Names, mesh_axes
+from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, Names, mesh_axes_of_spec
 from jax_blockscale.sharding.shards import Shards
 
 Function = Callable[..., Sequence[jax.Array]]
@@ -51,14 +51,14 @@ def _automatic(mesh: Any, axes: Axes, local: Callable[[Shards], Function], whole
     remaining = AbstractMesh(tuple(sizes.values()), tuple(name for name in mesh.axis_names if name in sizes))
     manual = mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
 
-    def cuts(array: Any) -> Cuts:
+    def mesh_axes(array: Any) -> MeshAxesByDim:
         spec = PartitionSpec()
         with contextlib.suppress(NotImplementedError, ValueError):  # a cut that is not along whole mesh axes
             spec = _compat.spec_of(array.sharding, array.ndim, remaining)
-        return mesh_axes(spec, array.ndim)
+        return mesh_axes_of_spec(spec, array.ndim)
 
     def partition(_: Any, operands: Sequence[Any], results: Sequence[Any]) -> Any:
-        shards = Shards.choose(axes, sizes, [*map(cuts, operands)], [*map(cuts, results)])
+        shards = Shards.choose(axes, sizes, [*map(mesh_axes, operands)], [*map(mesh_axes, results)])
 
         def on_shard(*leaves: jax.Array) -> Sequence[jax.Array]:
             with jax.sharding.use_abstract_mesh(manual):  # or the caller's mesh would apply
@@ -76,10 +76,10 @@ def _automatic(mesh: Any, axes: Axes, local: Callable[[Shards], Function], whole
 def _rule(axes: Axes) -> SdyShardingRule:
     """Along which axes shardings spread between the operands and the results."""
     count = len(axes.operands)
-    uncut = {name for name, pieces in axes.pieces if pieces == 1}
+    unsharded = {name for name, max_shards in axes.max_shards if max_shards == 1}
 
     def factors(array: int, names: Names) -> list[str]:
-        return [f"own{array}_{axis}" if name is None or name in uncut else name for axis, name in enumerate(names)]
+        return [f"own{array}_{axis}" if name is None or name in unsharded else name for axis, name in enumerate(names)]
 
     arrays = [factors(*each) for each in enumerate((*axes.operands, *axes.results))]
     mappings = tuple(ArrayMapping(*each) for each in arrays)

@@ -9,23 +9,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.array import prepared as tiling
-from jax_blockscale.array.bit_layouts import TILE_DEPTH, Layout, Shuffle
+from jax_blockscale.array.bit_layouts import TILE_K, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
 from jax_blockscale.backends.activations import packed_activations
 from jax_blockscale.backends.cpu.attention import CpuAttention
 from jax_blockscale.backends.interface import (
-    Conversion,
     EpilogueProblem,
     MatmulArrays,
     MatmulProblem,
+    QuantizeProblem,
     Unsupported,
 )
 from jax_blockscale.formats import E2M1, RULES, SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.problems.attention import Call, Options
-from jax_blockscale.problems.groups import Groups, Segments, bounds
+from jax_blockscale.problems.groups import Groups, Segments, group_bounds
 from jax_blockscale.problems.kv_store import Store
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, default_tensor_scale
@@ -65,54 +65,54 @@ class Cpu:
     def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Unsupported:
         return _LEFT_TO_XLA
 
-    def plan_combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> Unsupported:
+    def plan_combine(self, rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype) -> Unsupported:
         return _LEFT_TO_XLA
 
     def quantize(
         self,
-        conversion: Conversion,
+        problem: QuantizeProblem,
         rule: str,
         x: jax.Array,
         tensor_scale: jax.Array | str | None,
         seeds: jax.Array | None,
     ) -> Packed:
-        check_shared_scales(conversion.spec, rule, tensor_scale)
-        if conversion.spec.has_tensor_scale and not isinstance(tensor_scale, jax.Array):
-            by_rows = exact.transpose(x) if conversion.is_transposed else x
-            tensor_scale = default_tensor_scale(by_rows, conversion.spec, tensor_scale)
+        check_shared_scales(problem.spec, rule, tensor_scale)
+        if problem.spec.has_tensor_scale and not isinstance(tensor_scale, jax.Array):
+            by_rows = exact.transpose(x) if problem.is_transposed else x
+            tensor_scale = default_tensor_scale(by_rows, problem.spec, tensor_scale)
         assert not isinstance(tensor_scale, str)
-        call = jax.ffi.ffi_call(native.CPU_QUANTIZE, conversion.packed_types[:2])
+        call = jax.ffi.ffi_call(native.CPU_QUANTIZE, problem.packed_types[:2])
         optional = (native.or_empty(tensor_scale, jnp.float32), native.or_empty(seeds, jnp.uint32))
-        data, scales = call(x, *optional, rule=np.int32(RULES.index(rule)), **_format_attributes(conversion))
+        data, scales = call(x, *optional, rule=np.int32(RULES.index(rule)), **_format_attributes(problem))
         return Packed(data, scales, tensor_scale)
 
-    def dequantize(self, conversion: Conversion, packed: Packed, limit: float) -> jax.Array:
-        call = jax.ffi.ffi_call(native.CPU_DEQUANTIZE, conversion.plain_type)
+    def dequantize(self, problem: QuantizeProblem, packed: Packed, limit: float) -> jax.Array:
+        call = jax.ffi.ffi_call(native.CPU_DEQUANTIZE, problem.plain_type)
         return call(
             packed.data,
             packed.scales,
             native.or_empty(packed.tensor_scale, jnp.float32),
             limit=np.float32(limit),
-            **_format_attributes(conversion),
+            **_format_attributes(problem),
         )
 
-    def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
-        tiles = jax.ShapeDtypeStruct(tiling.tiles_shape(data, stored, shuffle), jnp.uint8)
-        return jax.ffi.ffi_call(native.CPU_TO_TILES, tiles)(data, stored, **_shuffle_attributes(shuffle))
+    def repack_to_prepared(self, data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array:
+        tiles = jax.ShapeDtypeStruct(tiling.tiles_shape(data, scale_bytes, shuffle), jnp.uint8)
+        return jax.ffi.ffi_call(native.CPU_TO_TILES, tiles)(data, scale_bytes, **_shuffle_attributes(shuffle))
 
-    def from_tiles(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+    def repack_to_packed(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
         types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in tiling.rows_shapes(tiles, shuffle)]
-        data, stored = jax.ffi.ffi_call(native.CPU_FROM_TILES, types)(tiles, **_shuffle_attributes(shuffle))
-        return data, stored
+        data, scale_bytes = jax.ffi.ffi_call(native.CPU_FROM_TILES, types)(tiles, **_shuffle_attributes(shuffle))
+        return data, scale_bytes
 
 
-def _format_attributes(conversion: Conversion) -> dict[str, Any]:
-    spec = conversion.spec
+def _format_attributes(problem: QuantizeProblem) -> dict[str, Any]:
+    spec = problem.spec
     format = {
         "scale": np.int32(spec.scale.number),
-        "block": np.int64(spec.block_length(conversion.length)),
+        "block": np.int64(spec.block_length(problem.length)),
         "block_rows": np.int64(spec.block_rows),
-        "is_transposed": conversion.is_transposed,
+        "is_transposed": problem.is_transposed,
     }
     return {"format": format, "encoding": np.array([*spec.element.fields.values()], np.int32)}
 
@@ -154,7 +154,7 @@ class _Matmul:
             self._spans(groups),
             encoding=np.array([*spec.element.fields.values()], np.int32),
             scale=np.int32(spec.scale.number),
-            tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_DEPTH)),
+            tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_K)),
         )
         epilogue = self.problem.epilogue
         order = (*epilogue.batch_axes, *epilogue.token_axes, len(epilogue.shape) - 1)
@@ -174,10 +174,10 @@ class _Matmul:
             matrices = jnp.zeros(batch, jnp.int32) if self.problem.is_k_grouped else jnp.arange(batch, dtype=jnp.int32)
             return jnp.tile(jnp.array([[0, tokens]], jnp.int32), (batch, 1)), matrices
         experts = self.problem.group_counts.experts
-        return bounds(groups.sizes, groups.offsets, experts, tokens), groups.stacks * experts
+        return group_bounds(groups.sizes, groups.offsets, experts, tokens), groups.stacks * experts
 
     def _spans(self, groups: Groups | Segments | None) -> jax.Array:
         """The tiles of K at which each of the batch starts and ends."""
         if isinstance(groups, Segments):
-            return groups.spans(self.problem.depth) // TILE_DEPTH
+            return groups.spans(self.problem.depth) // TILE_K
         return jnp.tile(jnp.array([[0, self.problem.k_tiles]], jnp.int32), (self.problem.batch, 1))

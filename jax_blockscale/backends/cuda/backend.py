@@ -33,7 +33,7 @@ class CudaBackend(GpuBackend):
     nominal_gpu: Gpu  # what to plan for when compiling without the hardware
 
     @abc.abstractmethod
-    def gpu_refusal(self, gpu: Gpu) -> str | None:
+    def gpu_unsupported_reason(self, gpu: Gpu) -> str | None:
         """Returns why this back end's kernels cannot run on `gpu`, or None if they can."""
 
     @property
@@ -57,15 +57,15 @@ class CudaBackend(GpuBackend):
     def gpu(self) -> Gpu:
         """Returns the GPU to plan for: the local one if it suits, and otherwise the nominal one."""
         gpu = local_gpu()
-        return self.nominal_gpu if gpu is None or self.gpu_refusal(gpu) else gpu
+        return self.nominal_gpu if gpu is None or self.gpu_unsupported_reason(gpu) else gpu
 
     def unavailable(self, assume_hardware: bool) -> str | None:
         gpu = local_gpu()
-        if not assume_hardware and gpu is not None and (reason := self.gpu_refusal(gpu)):
+        if not assume_hardware and gpu is not None and (reason := self.gpu_unsupported_reason(gpu)):
             return reason
         if not assume_hardware and not native.HAS_CUDA_LAUNCHER:
             return "this build has no CUDA launcher"
-        return compiler.unavailable() or compiler.refusal(self.architecture)
+        return compiler.unavailable() or compiler.unsupported_reason(self.architecture)
 
     def plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
         rows = problem.batch * problem.tokens if problem.is_m_grouped else 0
@@ -76,7 +76,7 @@ class CudaBackend(GpuBackend):
         return self._plan_matmul(problem)
 
     def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
-        if reason := codegen.refusal(call, options):
+        if reason := codegen.unsupported_reason(call, options):
             return Unsupported(reason)
         return Attention.plan(self, codegen.Problem.of(call, options), self._choose_flash, self.gpu)
 

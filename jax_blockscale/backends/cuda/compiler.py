@@ -27,7 +27,7 @@ def unavailable() -> str | None:
 
 
 @functools.cache
-def refusal(architecture: str) -> str | None:
+def unsupported_reason(architecture: str) -> str | None:
     if generation(architecture) in _checked(_nvrtc().nvrtcGetSupportedArchs())[0]:
         return None
     return "NVRTC {}.{} cannot compile for {}; upgrade it".format(*_version(), architecture)

@@ -16,17 +16,17 @@ from jax_blockscale.backends.gpu.attention import append
 from jax_blockscale.backends.gpu.epilogue import apply
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.interface import (
-    Conversion,
     EpilogueProblem,
     MatmulArrays,
     MatmulProblem,
     Plan,
+    QuantizeProblem,
     Unsupported,
 )
 from jax_blockscale.problems.kv_store import Store
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, choose_tensor_scale
-from jax_blockscale.reference.routing import Dispatched
+from jax_blockscale.reference.routing import DispatchOutput
 
 CANNOT_QUANTIZE = Unsupported("the tile that suits this product cannot hold the quantized blocks")
 
@@ -41,11 +41,13 @@ class GpuBackend(abc.ABC):
     def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Plan[Any]:
         return lambda: problem.unflatten(self.launch(apply.kernel(problem, y, operands)))
 
-    def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Plan[Dispatched]:
-        return lambda: Dispatched(*self.launch(moe.dispatch(x, ids, offsets, experts)))
+    def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Plan[DispatchOutput]:
+        return lambda: DispatchOutput(*self.launch(moe.dispatch(x, ids, offsets, experts)))
 
-    def plan_combine(self, rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> Plan[jax.Array]:
-        return lambda: self.launch(moe.combine(rows, places, weights, dtype))[0]
+    def plan_combine(
+        self, rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype
+    ) -> Plan[jax.Array]:
+        return lambda: self.launch(moe.combine(rows, row_indices, weights, dtype))[0]
 
     def plan_append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Plan[Store]:
         def run() -> Store:
@@ -57,39 +59,39 @@ class GpuBackend(abc.ABC):
 
     def quantize(
         self,
-        conversion: Conversion,
+        problem: QuantizeProblem,
         rule: str,
         x: jax.Array,
         tensor_scale: jax.Array | str | None,
         seeds: jax.Array | None,
     ) -> Packed:
         def tops() -> jax.Array:
-            return exact.to_bits(self.launch(quantize.tops(conversion, x))[0])
+            return exact.to_bits(self.launch(quantize.tops(problem, x))[0])
 
-        check_shared_scales(conversion.spec, rule, tensor_scale)
-        if conversion.spec.has_tensor_scale and not isinstance(tensor_scale, jax.Array):
-            tensor_scale = choose_tensor_scale(tops().mT, conversion.spec.element, tensor_scale)
+        check_shared_scales(problem.spec, rule, tensor_scale)
+        if problem.spec.has_tensor_scale and not isinstance(tensor_scale, jax.Array):
+            tensor_scale = choose_tensor_scale(tops().mT, problem.spec.element, tensor_scale)
         assert not isinstance(tensor_scale, str)
         row_values = (
             exact.from_bits((tops() & exact.MAGNITUDE).max(axis=1))
-            if quantize.needs_row_amax(conversion)
+            if quantize.needs_row_amax(problem)
             else tensor_scale
         )
-        data, scales = self.launch(quantize.quantize(conversion, rule, x, row_values, seeds))
-        return Packed(data[..., : conversion.packed_types.data.shape[-1]], scales, tensor_scale)
+        data, scales = self.launch(quantize.quantize(problem, rule, x, row_values, seeds))
+        return Packed(data[..., : problem.packed_types.data.shape[-1]], scales, tensor_scale)
 
-    def dequantize(self, conversion: Conversion, packed: Packed, limit: float) -> jax.Array:
-        data = pad_to(packed.data, quantize.capacity(conversion) * conversion.spec.element.bits // 8)
-        return self.launch(quantize.dequantize(conversion, packed._replace(data=data), limit))[0]
+    def dequantize(self, problem: QuantizeProblem, packed: Packed, limit: float) -> jax.Array:
+        data = pad_to(packed.data, quantize.capacity(problem) * problem.spec.element.bits // 8)
+        return self.launch(quantize.dequantize(problem, packed._replace(data=data), limit))[0]
 
-    def to_tiles(self, data: jax.Array, stored: jax.Array, shuffle: Shuffle) -> jax.Array:
-        tiles = jax.ShapeDtypeStruct(prepared.tiles_shape(data, stored, shuffle), jnp.uint8)
-        return self.launch(quantize.shuffle(shuffle, data, stored, tiles, to_tiles=True))[0]
+    def repack_to_prepared(self, data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array:
+        tiles = jax.ShapeDtypeStruct(prepared.tiles_shape(data, scale_bytes, shuffle), jnp.uint8)
+        return self.launch(quantize.shuffle(shuffle, data, scale_bytes, tiles, to_prepared=True))[0]
 
-    def from_tiles(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+    def repack_to_packed(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
         types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in prepared.rows_shapes(tiles, shuffle)]
-        data, *stored = self.launch(quantize.shuffle(shuffle, types[0], types[1], tiles, to_tiles=False))
-        return data, stored[0] if stored else data[..., :0]
+        data, *scale_bytes = self.launch(quantize.shuffle(shuffle, types[0], types[1], tiles, to_prepared=False))
+        return data, scale_bytes[0] if scale_bytes else data[..., :0]
 
 
 class GpuMatmul(NamedTuple):

@@ -43,12 +43,12 @@ def dispatch(x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> 
     return Kernel("jbs_dispatch", ["common/moe/dispatch.cuh"], body, batch * blocks, _DISPATCH_THREADS, parameters)
 
 
-def combine(rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype) -> Kernel:
-    (batch, tokens, top_k), channels, parameters = places.shape, rows.shape[-1], Parameters()
+def combine(rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype) -> Kernel:
+    (batch, tokens, top_k), channels, parameters = row_indices.shape, rows.shape[-1], Parameters()
     run = math.gcd(channels, _RUN)
     row_blocks = -(-channels // run // _COMBINE_THREADS)
     arguments = (
-        *map(parameters.operand, (rows, places, weights)),
+        *map(parameters.operand, (rows, row_indices, weights)),
         parameters.result(jax.ShapeDtypeStruct((batch, tokens, channels), dtype)),
         parameters.struct("Combining", tokens=tokens, row_runs=channels // run, row_blocks=row_blocks),
     )

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.array.bit_layouts import PIECE_WORDS, TILE_ROWS, Shuffle
+from jax_blockscale.array.bit_layouts import TILE_N, VECTOR_WORDS, Shuffle
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
-from jax_blockscale.backends.interface import Conversion
+from jax_blockscale.backends.interface import QuantizeProblem
 
 _SWEEP_LENGTH = 128
 _LONGEST_RUN = 32
@@ -26,18 +26,18 @@ _SHUFFLE_THREADS = 128
 class Sweep:
     """A block takes `rows` by 128 of the blocked axis, and each thread `run` neighbouring values of a row."""
 
-    conversion: Conversion
+    problem: QuantizeProblem
     run: int
     rows: int
     for_mma: bool = False  # rows are padded to whole groups of 128, and scales are [batch, blocks, rows]
 
     @property
     def capacity(self) -> int:
-        return capacity(self.conversion, _SWEEP_LENGTH if self.for_mma else _LONGEST_RUN)
+        return capacity(self.problem, _SWEEP_LENGTH if self.for_mma else _LONGEST_RUN)
 
     def kernel(self, name: str, call: str, operands: Sequence[jax.Array | None], results: list[Any]) -> Kernel:
         """`call` takes the operands, of which any may be None, then the results and then the sizes."""
-        c, parameters = self.conversion, Parameters()
+        c, parameters = self.problem, Parameters()
         if max(c.rows, c.length) > MAX_SIZE:
             raise ValueError(f"{name} takes up to {MAX_SIZE} rows and columns; split this {c.plain_type.shape} array")
         row_sweeps, length_sweeps = -(-c.rows // self.rows), -(-c.length // _SWEEP_LENGTH)
@@ -71,20 +71,20 @@ class Sweep:
         return Kernel(f"jbs_{name}", [f"common/quantize/{name}.cuh"], body, blocks, threads, parameters, preamble)
 
 
-def capacity(conversion: Conversion, run: int = _LONGEST_RUN) -> int:
+def capacity(problem: QuantizeProblem, run: int = _LONGEST_RUN) -> int:
     """Codes in a row, as the kernels have it: where a block is a whole row, that is padded to whole runs."""
-    spec, length = conversion.spec, conversion.length
+    spec, length = problem.spec, problem.length
     return -(-length // run) * run if spec.block is None else spec.capacity(length)
 
 
-def needs_row_amax(conversion: Conversion) -> bool:
+def needs_row_amax(problem: QuantizeProblem) -> bool:
     """Whether `quantize` must be given each row's largest magnitude."""
-    return conversion.spec.block is None and conversion.is_transposed
+    return problem.spec.block is None and problem.is_transposed
 
 
-def tops(conversion: Conversion, x: jax.Array) -> Kernel:
+def tops(problem: QuantizeProblem, x: jax.Array) -> Kernel:
     """The first pass of a format whose scales depend on whole rows."""
-    c, spec = conversion, conversion.spec
+    c, spec = problem, problem.spec
     result = jax.ShapeDtypeStruct((c.batch, -(-c.length // _SWEEP_LENGTH), c.rows), jnp.float32)
     call = f"Quantize<S, {spec.scale.value.name}, Rule::kNearest, {c.dtype.name}>::find_tops"
     return Sweep(c, spec.block_rows if spec.block_rows > 1 else _LONGEST_RUN, 64).kernel(
@@ -93,14 +93,14 @@ def tops(conversion: Conversion, x: jax.Array) -> Kernel:
 
 
 def quantize(
-    conversion: Conversion,
+    problem: QuantizeProblem,
     rule: str,
     x: jax.Array,
     row_values: jax.Array | None,
     seeds: jax.Array | None,
     for_mma: bool = False,
 ) -> Kernel:
-    c, spec = conversion, conversion.spec
+    c, spec = problem, problem.spec
     by_rows, needs_whole_blocks = spec.block is None and not c.is_transposed, spec.block_rows > 1 or rule == "mse"
     run = min(spec.block or _LONGEST_RUN, _LONGEST_RUN) if needs_whole_blocks else _LONGEST_RUN
     if by_rows:
@@ -118,23 +118,23 @@ def quantize(
     return dataclasses.replace(kernel, blocks=c.batch * c.rows) if by_rows else kernel
 
 
-def dequantize(conversion: Conversion, packed: Packed, limit: float) -> Kernel:
-    sweep = Sweep(conversion, run=32, rows=64) if conversion.is_transposed else Sweep(conversion, run=8, rows=16)
-    call = f"dequantize<S, {conversion.spec.scale.value.name}, {np.float32(limit).view(np.uint32):#x}>"
-    return sweep.kernel("dequantize", call, packed, [conversion.plain_type])
+def dequantize(problem: QuantizeProblem, packed: Packed, limit: float) -> Kernel:
+    sweep = Sweep(problem, run=32, rows=64) if problem.is_transposed else Sweep(problem, run=8, rows=16)
+    call = f"dequantize<S, {problem.spec.scale.value.name}, {np.float32(limit).view(np.uint32):#x}>"
+    return sweep.kernel("dequantize", call, packed, [problem.plain_type])
 
 
-def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_tiles: bool) -> Kernel:
+def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_prepared: bool) -> Kernel:
     """It neither takes nor gives `stored` where there are no scale bytes."""
     parameters, k_tiles = Parameters(), tiles.shape[-2]
-    by_rows = parameters.operand if to_tiles else parameters.result
-    by_tiles = parameters.result if to_tiles else parameters.operand
+    by_rows = parameters.operand if to_prepared else parameters.result
+    by_tiles = parameters.result if to_prepared else parameters.operand
     pointers = (by_rows(data), by_rows(stored) if stored.shape[-1] else "nullptr", by_tiles(tiles))
     count = math.prod(tiles.shape[:-1])
     sizes = parameters.scalars("Pair<u32>", (count, k_tiles))
 
     def word(array: str, index: int) -> str:
-        return f"{array}[{index // PIECE_WORDS}][{index % PIECE_WORDS}]"
+        return f"{array}[{index // VECTOR_WORDS}][{index % VECTOR_WORDS}]"
 
     moves = "".join(
         f"    {word('result', to)} |= rotate_left({word('source', origin)}, {rotation}) & {mask:#x};\n"
@@ -143,9 +143,9 @@ def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_tiles: bool) -
     shape = cpp.designated(words=plan.words, scale_bytes=stored.shape[-1] // k_tiles, interleaved=plan.interleaved)
     body = f"""const u64 strip = u64(blockIdx.x) * {_SHUFFLE_THREADS} + threadIdx.x;
   if (strip / kTileStrips >= {sizes}[0]) return;
-  shuffle_strip<{int(to_tiles)}>({shape}, {sizes}[1], strip, {", ".join(f"(u8*){name}" for name in pointers)},
+  shuffle_strip<{int(to_prepared)}>({shape}, {sizes}[1], strip, {", ".join(f"(u8*){name}" for name in pointers)},
                    [](const auto& source, auto& result) {{
 {moves}  }});"""
-    blocks = -(-count * (TILE_ROWS // 2) // _SHUFFLE_THREADS)
-    name = "jbs_to_tiles" if to_tiles else "jbs_from_tiles"
+    blocks = -(-count * (TILE_N // 2) // _SHUFFLE_THREADS)
+    name = "jbs_to_tiles" if to_prepared else "jbs_from_tiles"
     return Kernel(name, ["common/format/repack.cuh"], body, blocks, _SHUFFLE_THREADS, parameters)

@@ -28,7 +28,7 @@ class Gfx950(GpuBackend):
     max_split_k: int | None = config.MAX_SPLIT_K
 
     def unavailable(self, assume_hardware: bool) -> str | None:
-        if not assume_hardware and (reason := _gpu_refusal()):
+        if not assume_hardware and (reason := _gpu_unsupported_reason()):
             return reason
         if not assume_hardware and not native.HAS_ROCM_LAUNCHER:
             return "this build has no ROCm launcher"
@@ -61,7 +61,7 @@ class Gfx950(GpuBackend):
         return GpuMatmul(self, problem, {"tensor_cores": cores, **dataclasses.asdict(shape)}, kernels)
 
     def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
-        if reason := flash.refusal(call, options):
+        if reason := flash.unsupported_reason(call, options):
             return Unsupported(reason)
         return flash.Attention(self, call, options)
 
@@ -73,7 +73,7 @@ class Gfx950(GpuBackend):
         return custom_call(native.ROCM_LAUNCH, compiled, can_overlap=False)
 
 
-def _gpu_refusal() -> str | None:
+def _gpu_unsupported_reason() -> str | None:
     """Returns why this process's first ROCm device does not suit, if so. Its others are taken to be alike."""
     try:
         device = jax.local_devices(backend="rocm")[0]

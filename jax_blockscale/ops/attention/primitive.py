@@ -13,7 +13,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, Unsupported
 from jax_blockscale.ops.core import arguments
-from jax_blockscale.ops.core.autodiff import jvp_of_moving
+from jax_blockscale.ops.core.autodiff import jvp_of_perturbed
 from jax_blockscale.ops.core.per_shard import per_shard
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
@@ -38,7 +38,7 @@ def attend(call: Call, options: Options) -> Attended:
         return _differentiable(options, _with_own_kv_heads(call, shards, heads_axis))
 
     result = _attended_type(*call, options=options)
-    axes = Axes.of((call, names), (result, Attended._make(["b _ n _", "b _ n"])), "b n g", follows=(("g", "n"),))
+    axes = Axes.of((call, names), (result, Attended._make(["b _ n _", "b _ n"])), "b n g", tied_axes=(("g", "n"),))
     return per_shard(local, (call,), result, axes)
 
 
@@ -67,7 +67,7 @@ def _derivative(options: Options, primals: tuple[Call], tangents: tuple[Call]) -
     def recompute(call: Call) -> Attended:
         return reference.attend(call, dataclasses.replace(options, is_fp8=False), precision)
 
-    return _differentiable(options, call), jvp_of_moving(recompute, primals, tangents)[1]
+    return _differentiable(options, call), jvp_of_perturbed(recompute, primals, tangents)[1]
 
 
 _differentiable.defjvp(_derivative, symbolic_zeros=True)
@@ -86,7 +86,7 @@ def _attended_type(*operands: Any, options: Options) -> Any:
 
 def _with_packed_kv(backend: Backend, call: Call) -> Call:
     key, value = (
-        conversion_lowering.lay_out(backend, rows, None) if isinstance(rows, QuantizedArray) else rows
+        conversion_lowering.run_repack(backend, rows, None) if isinstance(rows, QuantizedArray) else rows
         for rows in (call.key, call.value)
     )
     return call._replace(key=key, value=value)

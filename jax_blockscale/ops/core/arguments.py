@@ -14,7 +14,7 @@ from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.precision import Precision
 from jax_blockscale.sharding import types
-from jax_blockscale.sharding.axes import Cuts, mesh_axes
+from jax_blockscale.sharding.axes import MeshAxesByDim, mesh_axes_of_spec
 
 
 def operand(value: Any, argument: str, contracted: int) -> Operand:
@@ -50,7 +50,7 @@ def options(x: Operand, input_format: Any, precision: Any, split_k: Any, impleme
     )
 
 
-def out_cuts(out_sharding: Any, rank: int, operands: Any) -> Cuts | None:
+def checked_out_sharding(out_sharding: Any, rank: int, operands: Any) -> MeshAxesByDim | None:
     if out_sharding is None:
         return None
     spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
@@ -58,14 +58,14 @@ def out_cuts(out_sharding: Any, rank: int, operands: Any) -> Cuts | None:
         raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, not {type(out_sharding).__name__}")
     if spec.unreduced or spec.reduced or len(spec) > rank:
         raise ValueError(f"out_sharding={spec} must only say how the product's {rank} axes are sharded")
-    cuts = mesh_axes(spec, rank)
+    mesh_axes = mesh_axes_of_spec(spec, rank)
     explicit = types.sizes_of(types.mesh_of([*map(jax.typeof, jax.tree.leaves(operands))]), AxisType.Explicit)
-    if any(axis not in explicit for cut in cuts for axis in cut):
+    if any(axis not in explicit for entry in mesh_axes for axis in entry):
         raise ValueError(
             f"out_sharding={spec} may name only the mesh's explicit axes, {tuple(explicit)}; for automatic ones, apply "
             "lax.with_sharding_constraint to the result"
         )
-    return cuts
+    return mesh_axes
 
 
 def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:

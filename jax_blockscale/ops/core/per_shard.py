@@ -57,12 +57,14 @@ def _implement(*leaves: jax.Array, local: _Local, site: Site) -> Leaves:
     shards, results = site.shards, []
     for partial, names, type in zip(local.function(shards, *leaves), local.axes.results, local.results, strict=True):
         over = tuple(axis for axis in shards.used if axis not in shards.axes(*names))
-        results.append((shards.sum(partial.astype(jnp.float32), names, over) if over else partial).astype(type.dtype))
+        results.append(
+            (shards.reduce(partial.astype(jnp.float32), names, over) if over else partial).astype(type.dtype)
+        )
     return results
 
 
 def _batch(leaves: Leaves, dims: Sequence[int | None], *, tree: Any, local: _Local) -> tuple[Leaves, list[int]]:
-    axes, name = local.axes, f"mapped{len(local.axes.pieces)}"
+    axes, name = local.axes, f"mapped{len(local.axes.max_shards)}"
     size = next(leaf.shape[dim] for leaf, dim in zip(leaves, dims, strict=True) if dim is not None)
 
     def mapped(shards: Shards, *leaves: jax.Array) -> Leaves:
@@ -75,7 +77,7 @@ def _batch(leaves: Leaves, dims: Sequence[int | None], *, tree: Any, local: _Loc
             names if dim is None else (name, *names) for names, dim in zip(axes.operands, dims, strict=True)
         ),
         results=tuple((name, *names) for names in axes.results),
-        pieces=((name, size or 1), *axes.pieces),
+        max_shards=((name, size or 1), *axes.max_shards),
     )
     results = tuple(jax.ShapeDtypeStruct((size, *type.shape), type.dtype) for type in local.results)
     leaves = [leaf if dim is None else jnp.moveaxis(leaf, dim, 0) for leaf, dim in zip(leaves, dims, strict=True)]
@@ -84,17 +86,19 @@ def _batch(leaves: Leaves, dims: Sequence[int | None], *, tree: Any, local: _Loc
 
 def _jvp(primals: Leaves, tangents: Leaves, *, tree: Any, local: _Local) -> tuple[Leaves, Leaves]:
     """Every result must be floating-point."""
-    count, moving = len(primals), [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    count, perturbed = len(primals), [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def tangent(shards: Shards, *leaves: jax.Array) -> Leaves:
-        def of_moving(*values: jax.Array) -> Leaves:
-            return local.function(shards, *with_replaced(leaves[:count], moving, values))
+        def of_perturbed(*values: jax.Array) -> Leaves:
+            return local.function(shards, *with_replaced(leaves[:count], perturbed, values))
 
-        return jax.jvp(of_moving, tuple(leaves[i] for i in moving), leaves[count:])[1]
+        return jax.jvp(of_perturbed, tuple(leaves[i] for i in perturbed), leaves[count:])[1]
 
-    axes = dataclasses.replace(local.axes, operands=(*local.axes.operands, *(local.axes.operands[i] for i in moving)))
+    axes = dataclasses.replace(
+        local.axes, operands=(*local.axes.operands, *(local.axes.operands[i] for i in perturbed))
+    )
     results = _per_shard(*primals, local=local)
-    changes = _per_shard(*primals, *(tangents[i] for i in moving), local=_Local(tangent, local.results, axes))
+    changes = _per_shard(*primals, *(tangents[i] for i in perturbed), local=_Local(tangent, local.results, axes))
     return results, [*map(types.sharded_as, changes, map(jax.typeof, results))]
 
 
@@ -118,8 +122,8 @@ def _transpose(cotangents: Leaves, *leaves: Any, tree: Any, local: _Local) -> li
         local.axes,
         operands=(*(names[i] for i in known), *local.axes.results),
         results=results,
-        scatters=False,
-        wanted=tuple(by_name(results, [*map(types.cuts_of, avals)])),
+        may_reduce_scatter=False,
+        out_sharding=tuple(by_name(results, [*map(types.mesh_axes_of, avals)])),
     )
     operands = (*(leaves[i] for i in known), *map(ad.instantiate_zeros, cotangents))
     gradients = _per_shard(*operands, local=_Local(transposed, _plain(avals), axes))

@@ -100,7 +100,7 @@ class Operation:
     def _describe(self, avals: Sequence[Any], tree: Any, **options: Hashable) -> tuple[list[Any], Axes]:
         operands = tree.unflatten(avals)
         result = self._result(*operands, **options)
-        axes = self._axes(result, *operands, **options) if self._axes else Axes.uncut(operands, result)
+        axes = self._axes(result, *operands, **options) if self._axes else Axes.replicated(operands, result)
         return jax.tree.leaves(result), axes
 
     def _abstract_eval(self, *avals: Any, **params: Any) -> list[Any]:

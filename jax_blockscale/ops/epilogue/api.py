@@ -19,14 +19,14 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.fusion.split import Split
-from jax_blockscale.ops.core.autodiff import is_traced, jvp_of_moving
+from jax_blockscale.ops.core.autodiff import is_traced, jvp_of_perturbed
 from jax_blockscale.ops.core.primitive import Operation, with_rank
 from jax_blockscale.ops.epilogue import activations
 from jax_blockscale.ops.epilogue import lowering as epilogue_lowering
-from jax_blockscale.ops.epilogue.output_spec import Ending, is_float
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec, is_float
 from jax_blockscale.ops.quantize.api import quantize
-from jax_blockscale.sharding.axes import Axes, Cuts
-from jax_blockscale.sharding.types import sharded_as, with_cuts
+from jax_blockscale.sharding.axes import Axes, MeshAxesByDim
+from jax_blockscale.sharding.types import resharded, sharded_as
 
 Epilogue = Callable[[jax.Array], Any]
 
@@ -49,10 +49,10 @@ def apply_epilogue(
     """
     y = checks.float_array(y, "y")
     registry.check_known(implementation, "implementation")
-    return _apply(epilogue, y, Ending.checked(y.dtype, out_dtype, out_format, out_tensor_scale), implementation)
+    return _apply(epilogue, y, OutputSpec.checked(y.dtype, out_dtype, out_format, out_tensor_scale), implementation)
 
 
-_STATIC = ["bind", "shape", "cuts", "dropped", "kept_rows"]
+_STATIC = ["bind", "shape", "out_mesh_axes", "dropped", "get_row_mask"]
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["inputs"], meta_fields=_STATIC)
@@ -61,12 +61,12 @@ class Product:
     """What an epilogue is applied to. Its functions are part of `jit`'s key, so they must not be made for each call."""
 
     inputs: Any  # the arrays that it is made from
-    bind: Callable[..., Sequence[Any]]  # of the inputs, a program's operands, the program and `cuts`
+    bind: Callable[..., Sequence[Any]]  # of the inputs, a program's operands, the program and `out_mesh_axes`
     shape: tuple[int, ...]  # as the kernel has it: [..., M, N]
-    cuts: Cuts | None  # that are wanted of the product
+    out_mesh_axes: MeshAxesByDim | None  # that are wanted of the product
     dropped: tuple[int, ...]  # axes of size one, from the end, that the epilogue does not see
     # Of a ragged product's inputs. The other rows are zero in every result.
-    kept_rows: Callable[[Any], jax.Array] | None
+    get_row_mask: Callable[[Any], jax.Array] | None
 
     @classmethod
     def bound_by(
@@ -74,22 +74,22 @@ class Product:
         bind: Callable[..., Sequence[Any]],
         inputs: Any,
         shape: tuple[int, ...],
-        cuts: Cuts | None,
+        out_mesh_axes: MeshAxesByDim | None,
         dropped: Sequence[int] = (),
-        kept_rows: Callable[[Any], jax.Array] | None = None,
+        get_row_mask: Callable[[Any], jax.Array] | None = None,
     ) -> Self:
-        return cls(inputs, bind, shape, cuts, tuple(dropped), kept_rows)
+        return cls(inputs, bind, shape, out_mesh_axes, tuple(dropped), get_row_mask)
 
     def kernel(self, operands: Sequence[Any], program: Program) -> Sequence[Any]:
-        return self.bind(self.inputs, operands, program, self.cuts)
+        return self.bind(self.inputs, operands, program, self.out_mesh_axes)
 
     def unfused(self, dtype: np.dtype) -> jax.Array:
         """The product alone, shaped as the epilogue sees it."""
         y = lax.squeeze(self.kernel((), Program.cast(dtype))[0], self.dropped)
-        return y if self.cuts is None else with_cuts(y, self.cuts)
+        return y if self.out_mesh_axes is None else resharded(y, self.out_mesh_axes)
 
-    def keeps(self) -> jax.Array | None:
-        return self.kept_rows(self.inputs) if self.kept_rows else None
+    def row_mask(self) -> jax.Array | None:
+        return self.get_row_mask(self.inputs) if self.get_row_mask else None
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["inputs"], meta_fields=[*_STATIC, "implementation"])
@@ -111,27 +111,29 @@ def check_callable(epilogue: Any) -> None:
         raise TypeError(f"epilogue must be a function of the product, or None, not {type(epilogue).__name__}")
 
 
-def run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
+def run(epilogue: Epilogue | None, product: Product, output_spec: OutputSpec, implementation: str | None) -> Any:
     check_callable(epilogue)
-    if epilogue is None and ending.format is None:  # nothing to trace
-        return product.unfused(ending.dtype)
-    is_fixed = (epilogue is None or activations.is_pure(epilogue)) and not is_given(ending.tensor_scale)
-    return (_run_jitted if is_fixed and not is_traced(product) else _run)(epilogue, product, ending, implementation)
+    if epilogue is None and output_spec.format is None:  # nothing to trace
+        return product.unfused(output_spec.dtype)
+    is_fixed = (epilogue is None or activations.is_pure(epilogue)) and not is_given(output_spec.tensor_scale)
+    return (_run_jitted if is_fixed and not is_traced(product) else _run)(
+        epilogue, product, output_spec, implementation
+    )
 
 
-def _run(epilogue: Epilogue | None, product: Product, ending: Ending, implementation: str | None) -> Any:
+def _run(epilogue: Epilogue | None, product: Product, output_spec: OutputSpec, implementation: str | None) -> Any:
     rank = len(product.shape)
     labels = tuple(axis for axis in range(-rank, 0) if axis not in product.dropped)
     (aval,) = _in_float32.trace(product).jaxpr.out_avals
     split = Split(_returning_arrays(epilogue), aval, labels, rank)
 
-    program, operands = ending.add_to(split, product.shape[:-1])
+    program, operands = output_spec.add_to(split, product.shape[:-1])
     if any(result.format for result in program.results) or (program.results and not is_traced((product, operands))):
-        results = ending.restore(product.kernel(operands, program), split.stored)
+        results = output_spec.restore(product.kernel(operands, program), split.stored)
     else:
         results = _differentiable(product, split, program, operands) if program.results else []
-    end = functools.partial(_end, ending=ending, implementation=implementation)
-    return split.finish(results, end, product.keeps)
+    end = functools.partial(_end, output_spec=output_spec, implementation=implementation)
+    return split.finish(results, end, product.row_mask)
 
 
 _run_jitted = jax.jit(_run, static_argnums=(0, 2, 3))
@@ -149,11 +151,11 @@ def _differentiable(product: Product, split: Split, program: Program, operands: 
 
     def replayed(product: Product, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
         y = product.unfused(FLOAT32)
-        values = zip(replay(y, traced, product.keeps()), program.results, strict=True)
+        values = zip(replay(y, traced, product.row_mask()), program.results, strict=True)
         # All of a kernel's results vary over the manual axes that any operand does.
         return [match_varying_axes(value.astype(result.dtype), y, *operands)[0] for value, result in values]
 
-    fused.defjvp(functools.partial(jvp_of_moving, replayed), symbolic_zeros=True)
+    fused.defjvp(functools.partial(jvp_of_perturbed, replayed), symbolic_zeros=True)
     return fused(product, operands, traced)
 
 
@@ -168,27 +170,27 @@ def _returning_arrays(epilogue: Epilogue | None) -> Epilogue:
     return checked
 
 
-def _end(leaf: Any, ending: Ending, implementation: str | None) -> jax.Array | QuantizedArray:
+def _end(leaf: Any, output_spec: OutputSpec, implementation: str | None) -> jax.Array | QuantizedArray:
     """Whatever of the ending the kernel has not done."""
     if isinstance(leaf, QuantizedArray):
         return leaf
     if not is_float((leaf := jnp.asarray(leaf)).dtype):
         return leaf
-    if ending.format is None:
-        return leaf.astype(ending.dtype)
-    spec = SPECS[ending.format]
+    if output_spec.format is None:
+        return leaf.astype(output_spec.dtype)
+    spec = SPECS[output_spec.format]
     if leaf.ndim < (1 if spec.block_rows == 1 else 2):
-        raise ValueError(f"a result of shape {leaf.shape} has too few axes for out_format={ending.format}")
+        raise ValueError(f"a result of shape {leaf.shape} has too few axes for out_format={output_spec.format}")
     leaf = leaf if leaf.dtype in checks.FLOAT_DTYPES else leaf.astype(FLOAT32)
-    q = quantize(leaf, ending.format, tensor_scale=ending.tensor_scale, implementation=implementation)
-    return ending.wrap(q.to_packed(), leaf.shape[-1])
+    q = quantize(leaf, output_spec.format, tensor_scale=output_spec.tensor_scale, implementation=implementation)
+    return output_spec.wrap(q.to_packed(), leaf.shape[-1])
 
 
-def _apply(epilogue: Epilogue | None, y: jax.Array, ending: Ending, implementation: str | None) -> Any:
+def _apply(epilogue: Epilogue | None, y: jax.Array, output_spec: OutputSpec, implementation: str | None) -> Any:
     dropped = tuple(range(-2, -y.ndim))
     product = _InMemory(y, _bind, (1,) * len(dropped) + y.shape, None, dropped, None, implementation)
     # Even a bare cast is the named implementation's to run, or to refuse.
-    return run(jax.nn.identity if epilogue is None else epilogue, product, ending, implementation)
+    return run(jax.nn.identity if epilogue is None else epilogue, product, output_spec, implementation)
 
 
 @functools.partial(jax.jit, static_argnames=("program", "implementation"))
@@ -202,11 +204,15 @@ def _result(y: jax.Array, *operands: jax.Array, program: Program, implementation
 
 
 def _axes(result: Any, y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None) -> Axes:
-    operand_names, result_names = epilogue_lowering.axis_names(program)
-    limits = {"n": epilogue_lowering.column_pieces(program, y.shape[-1])}
+    operand_names, result_names = epilogue_lowering.program_axis_names(program)
+    limits = {"n": epilogue_lowering.max_n_shards(program, y.shape[-1])}
     return Axes.of(([y, *operands], ["m n", *operand_names]), (result, result_names), "m n", limits)
 
 
 _apply_epilogue = Operation(
-    "apply_epilogue", _result, epilogue_lowering.implement, _axes, instead="leave out_format out and use fake_quantize"
+    "apply_epilogue",
+    _result,
+    epilogue_lowering.lower_epilogue,
+    _axes,
+    instead="leave out_format out and use fake_quantize",
 )

@@ -15,7 +15,7 @@ from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.fusion.program import Operand, Program
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
-from jax_blockscale.sharding.axes import whole_blocks, with_batch
+from jax_blockscale.sharding.axes import max_shards_for_blocks, with_batch
 from jax_blockscale.sharding.shards import Shards
 
 
@@ -24,7 +24,7 @@ def whole_shape(shape: tuple[int, ...], operands: Sequence[jax.Array]) -> tuple[
     return (*jnp.broadcast_shapes(shape[:-2], *(operand.shape[:-2] for operand in operands)), *shape[-2:])
 
 
-def axis_names(program: Program) -> tuple[list[str], list[str]]:
+def program_axis_names(program: Program) -> tuple[list[str], list[str]]:
     """Of its operands and of its results, for `Axes.of`."""
     operands, results = (
         ["n m" if x.transposed else "m n" for x in side] for side in (program.operands, program.results)
@@ -32,13 +32,13 @@ def axis_names(program: Program) -> tuple[list[str], list[str]]:
     return operands, results
 
 
-def column_pieces(program: Program, columns: int) -> int:
+def max_n_shards(program: Program, columns: int) -> int:
     """No shard may split a pair of columns, or a block of a result."""
     blocks = (program.steps[r.step].span * SPECS[r.format].block_length(1) for r in program.results if r.format)
-    return whole_blocks(columns, math.lcm(*blocks, *(step.span or 1 for step in program.steps)))
+    return max_shards_for_blocks(columns, math.lcm(*blocks, *(step.span or 1 for step in program.steps)))
 
 
-def on_shard(
+def program_on_shard(
     program: Program, operands: Sequence[jax.Array], shape: tuple[int, ...], shards: Shards
 ) -> tuple[Program, tuple[jax.Array, ...]]:
     """Coordinates along a sharded axis become operands, which count from the shard's start."""
@@ -54,17 +54,17 @@ def on_shard(
     return dataclasses.replace(program, steps=tuple(steps), operands=tuple(kinds)), tuple(arrays)
 
 
-def implement(y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None, site: Site) -> Any:
-    program, operands = on_shard(program, operands, whole_shape(y.shape, operands), site.shards)
+def lower_epilogue(y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None, site: Site) -> Any:
+    program, operands = program_on_shard(program, operands, whole_shape(y.shape, operands), site.shards)
     backend, reason = registry.choose(implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
     kernel = _plan(backend, y, operands, program)
     name, fused = (backend.name, program.names) if backend and kernel else (registry.REFERENCE, ())
     site.report(KernelReport("apply_epilogue", name, fused, {"y": describe(y)}, program.outside))
-    return apply(backend, y, operands, program)
+    return run_epilogue(backend, y, operands, program)
 
 
-def apply(backend: Backend | None, y: jax.Array, operands: Sequence[jax.Array], program: Program) -> Any:
+def run_epilogue(backend: Backend | None, y: jax.Array, operands: Sequence[jax.Array], program: Program) -> Any:
     kernel = _plan(backend, y, operands, program)
     return kernel() if kernel else evaluate(program, y, operands, whole_shape(y.shape, operands))
 

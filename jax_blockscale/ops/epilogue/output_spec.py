@@ -25,7 +25,7 @@ def is_float(dtype: Any) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Ending:
+class OutputSpec:
     """It applies to floating-point results. Integers and booleans stay as they are."""
 
     dtype: np.dtype
@@ -33,12 +33,12 @@ class Ending:
     tensor_scale: Any = None
 
     @classmethod
-    def checked(cls, default_dtype: np.dtype, out_dtype: Any, out_format: Any, out_tensor_scale: Any) -> Ending:
+    def checked(cls, default_dtype: np.dtype, out_dtype: Any, out_format: Any, out_tensor_scale: Any) -> OutputSpec:
         dtype = default_dtype if out_dtype is None else checks.float_dtype(out_dtype, "out_dtype")
         format = None if out_format is None else as_format(out_format, "out_format")
         if out_tensor_scale is not None and (format is None or not SPECS[format].has_tensor_scale):
             raise ValueError(f'out_tensor_scale is for out_format="nvfp4" only, but out_format is {format}')
-        tensor_scales.check_choice(out_tensor_scale, "out_tensor_scale")
+        tensor_scales.check_tensor_scale(out_tensor_scale, "out_tensor_scale")
         return cls(dtype, format, out_tensor_scale)
 
     @property
@@ -102,4 +102,4 @@ class Ending:
     def _scale_by_row(self, stored: Stored) -> jax.Array | None:
         if self.tensor_scale is None:
             return None
-        return tensor_scales.per_row(self.tensor_scale, stored.shape[:-1], "out_tensor_scale")
+        return tensor_scales.tensor_scale_per_row(self.tensor_scale, stored.shape[:-1], "out_tensor_scale")

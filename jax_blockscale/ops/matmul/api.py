@@ -17,13 +17,13 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.epilogue.api import Epilogue, Product, run
-from jax_blockscale.ops.epilogue.output_spec import Ending
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.matmul import lowering as matmul_lowering
-from jax_blockscale.ops.matmul.autodiff import differentiable_product
-from jax_blockscale.ops.matmul.operands import Call
+from jax_blockscale.ops.matmul.autodiff import differentiable_matmul
+from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
-from jax_blockscale.sharding.axes import Cuts
+from jax_blockscale.sharding.axes import MeshAxesByDim
 
 
 def matmul(
@@ -79,10 +79,10 @@ def matmul(
     x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
     bias = None if bias is None else checks.coefficients(bias, "bias")
     options = arguments.options(x, input_format, precision, split_k, implementation)
-    ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
+    output_spec = OutputSpec.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
-    cuts = arguments.out_cuts(out_sharding, len(_result_shape(x.shape, w.shape)), (x, w))
-    return multiply(x, w, bias, epilogue, ending, options, training, cuts)
+    out_mesh_axes = arguments.checked_out_sharding(out_sharding, len(_result_shape(x.shape, w.shape)), (x, w))
+    return multiply(x, w, bias, epilogue, output_spec, options, training, out_mesh_axes)
 
 
 def multiply(
@@ -90,38 +90,48 @@ def multiply(
     w: Operand,
     bias: jax.Array | None,
     epilogue: Epilogue | None,
-    ending: Ending,
+    output_spec: OutputSpec,
     options: MatmulOptions,
     training: Training | None = None,
-    cuts: Cuts | None = None,
+    out_mesh_axes: MeshAxesByDim | None = None,
 ) -> Any:
     """`matmul` on checked arguments."""
-    shape, inputs = _result_shape(x.shape, w.shape), (Call(x, w, bias, options), training)
+    shape, inputs = _result_shape(x.shape, w.shape), (MatmulOperands(x, w, bias, options), training)
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
-    product = Product.bound_by(_bind, inputs, _with_dropped_axes(shape, x, w, 1), cuts, _dropped_axes(x, w))
-    return run(epilogue, product, ending, options.implementation)
+    product = Product.bound_by(_bind, inputs, _with_dropped_axes(shape, x, w, 1), out_mesh_axes, _dropped_axes(x, w))
+    return run(epilogue, product, output_spec, options.implementation)
 
 
-@functools.partial(jax.jit, static_argnames=("program", "cuts"))
+@functools.partial(jax.jit, static_argnames=("program", "out_mesh_axes"))
 def _bind(
-    inputs: tuple[Call, Training | None], operands: Sequence[jax.Array], program: Program, cuts: Cuts | None
+    inputs: tuple[MatmulOperands, Training | None],
+    epilogue_operands: Sequence[jax.Array],
+    program: Program,
+    out_mesh_axes: MeshAxesByDim | None,
 ) -> Any:
     """Brings all operands to one rank and binds the primitive."""
-    call, training = inputs
-    x, w, bias = call.x, call.w, call.bias
+    operands, training = inputs
+    x, w, bias = operands.x, operands.w, operands.bias
     dropped, kept = _dropped_axes(x, w), len(_result_shape(x.shape, w.shape))
-    cuts, rank = () if cuts is None else _with_dropped_axes(cuts, x, w, ()), kept + len(dropped)
+    out_mesh_axes, rank = (
+        () if out_mesh_axes is None else _with_dropped_axes(out_mesh_axes, x, w, ()),
+        kept + len(dropped),
+    )
     if bias is not None:
         bias = jnp.expand_dims(with_rank(bias, kept), dropped)
     w = w[None].mT if w.ndim == 1 else w
-    x, w, *operands = (with_rank(operand, rank) for operand in (x, w, *operands))
+    x, w, *epilogue_operands = (with_rank(operand, rank) for operand in (x, w, *epilogue_operands))
 
-    call = Call(x, w, bias, call.options)
+    operands = MatmulOperands(x, w, bias, operands.options)
     if training is None:
-        matmul_lowering.check_named(call)
-    return differentiable_product(
-        call, jax.tree.map(lambda seed: with_rank(seed, rank - 1), training), operands, program, cuts
+        matmul_lowering.check_named(operands)
+    return differentiable_matmul(
+        operands,
+        jax.tree.map(lambda seed: with_rank(seed, rank - 1), training),
+        epilogue_operands,
+        program,
+        out_mesh_axes,
     )
 
 

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax_blockscale.array.quantized import Operand
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.sharding.axes import as_spec
-from jax_blockscale.sharding.types import cuts_of, mesh_of, with_cuts
+from jax_blockscale.sharding.types import mesh_axes_of, mesh_of, resharded
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Fold:
     def matrix(self, weight: jax.Array) -> jax.Array:
         stacked = weight.ndim - len(self.shape)
         order = (stacked + axis for axis in (*self.batch, *self.contracted, *self.free))
-        depth, columns = (math.prod(self.sizes(axes)) for axes in (self.contracted, self.free))
-        folded = (*weight.shape[:stacked], *self.sizes(self.batch), depth, columns)
-        cuts = self.names(cuts_of(jax.typeof(weight)))
-        return _reshaped(weight.transpose(*range(stacked), *order), folded, cuts)
+        k, n = (math.prod(self.sizes(axes)) for axes in (self.contracted, self.free))
+        folded = (*weight.shape[:stacked], *self.sizes(self.batch), k, n)
+        mesh_axes = self.names(mesh_axes_of(jax.typeof(weight)))
+        return _reshaped(weight.transpose(*range(stacked), *order), folded, mesh_axes)
 
     def weight(self, matrix: jax.Array) -> jax.Array:
         """Undoes `matrix`. It splits one axis at a time, so that JAX can infer explicit shardings."""
@@ -70,23 +70,23 @@ class Fold:
         if found != (wanted := self.sizes((*self.batch, *self.contracted))):
             raise ValueError(f"axes {(*batch, *contracted)} of an input of shape {x.shape} must have sizes {wanted}")
         free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
-        leading, tokens = self.sizes(self.batch), [x.shape[axis] for axis in free]
-        shape, kept = (*leading, *tokens, *self.sizes(self.free)), len(batch) + len(free)
+        leading, m_shape = self.sizes(self.batch), [x.shape[axis] for axis in free]
+        shape, kept = (*leading, *m_shape, *self.sizes(self.free)), len(batch) + len(free)
 
         # The tokens stay apart, as they may be sharded.
-        x = x.transpose(*batch, *free, *contracted).reshape(*leading, *(tokens or [1]), matrix.shape[-2])
+        x = x.transpose(*batch, *free, *contracted).reshape(*leading, *(m_shape or [1]), matrix.shape[-2])
         ones = (1,) * (x.ndim - 2 - len(batch))
         w = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, range(len(batch), x.ndim - 2)), matrix)
         bias = None if bias is None else bias.reshape(*leading, *ones, 1, matrix.shape[-1])
 
-        if (cuts := arguments.out_cuts(out_sharding, len(shape), (x, matrix))) is None:
+        if (mesh_axes := arguments.checked_out_sharding(out_sharding, len(shape), (x, matrix))) is None:
             return multiply(x, w, bias=bias).reshape(shape)
         # Of the weight's free axes, only the first can stay sharded while they are merged.
-        merged = (*cuts[:kept], *[()] * (x.ndim - 1 - kept), *(cuts[kept : kept + 1] or [()]))
-        return with_cuts(multiply(x, w, bias=bias, out_sharding=as_spec(merged)).reshape(shape), cuts)
+        merged = (*mesh_axes[:kept], *[()] * (x.ndim - 1 - kept), *(mesh_axes[kept : kept + 1] or [()]))
+        return resharded(multiply(x, w, bias=bias, out_sharding=as_spec(merged)).reshape(shape), mesh_axes)
 
 
-def _reshaped(x: jax.Array, shape: tuple[int, ...], cuts: Sequence[Any]) -> jax.Array:
+def _reshaped(x: jax.Array, shape: tuple[int, ...], mesh_axes: Sequence[Any]) -> jax.Array:
     """JAX infers the explicit sharding of only the simplest reshapes, so it is given."""
-    sharding = NamedSharding(mesh_of([jax.typeof(x)]), as_spec(cuts)) if any(cuts) else None
+    sharding = NamedSharding(mesh_of([jax.typeof(x)]), as_spec(mesh_axes)) if any(mesh_axes) else None
     return jax.lax.reshape(x, shape, out_sharding=sharding)

@@ -17,108 +17,123 @@ from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.epilogue import lowering as epilogue_lowering
 from jax_blockscale.ops.epilogue.lowering import whole_shape
-from jax_blockscale.ops.matmul.operands import Call
-from jax_blockscale.ops.matmul.operands_m_grouped import RaggedCall
+from jax_blockscale.ops.matmul.operands import MatmulOperands
+from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.quantize import lowering as conversion_lowering
 from jax_blockscale.precision import rounded
 from jax_blockscale.reference.dequantize import factor
 
 
-def check_named(call: Call) -> None:
+def check_named(operands: MatmulOperands) -> None:
     """Raises, while tracing, if the named implementation has no kernel for these operands."""
-    if (backend := registry.BACKENDS.get(call.options.implementation or "")) is not None:
-        _check_split_k(backend, call.options)
-        if call.refusal:
-            raise ValueError(f"implementation={backend.name!r} cannot run this {call.op}: {call.refusal}")
+    if (backend := registry.BACKENDS.get(operands.options.implementation or "")) is not None:
+        _check_split_k(backend, operands.options)
+        if operands.unsupported_reason:
+            raise ValueError(
+                f"implementation={backend.name!r} cannot run this {operands.op}: {operands.unsupported_reason}"
+            )
 
 
-def implement(call: Call, operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
-    backend = _choose(call, program, site)
-    if backend is not None or isinstance(call, RaggedCall):
-        checks.countable(math.prod(call.shape[:-1]), f"rows in all of a {call.op}'s batch")
-    takes_quantized, precision = _takes_quantized(backend, call), call.options.precision
-    call = replace(call, x=call.x if call.x_format else rounded(call.x, precision), w=rounded(call.w, precision))
-    if (format := call.options.input_format) is not None and not takes_quantized:
-        assert not isinstance(call.x, QuantizedArray)
-        x = conversion_lowering.quantize(backend, call.x, format, tensor_scale="row")
-        call = replace(call, x=x, options=replace(call.options, input_format=None))
+def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
+    backend = _choose(operands, program, site)
+    if backend is not None or isinstance(operands, MGroupedOperands):
+        checks.countable(math.prod(operands.shape[:-1]), f"rows in all of a {operands.op}'s batch")
+    takes_quantized, precision = _takes_quantized(backend, operands), operands.options.precision
+    operands = replace(
+        operands,
+        x=operands.x if operands.x_format else rounded(operands.x, precision),
+        w=rounded(operands.w, precision),
+    )
+    if (format := operands.options.input_format) is not None and not takes_quantized:
+        assert not isinstance(operands.x, QuantizedArray)
+        x = conversion_lowering.run_quantize(backend, operands.x, format, tensor_scale="row")
+        operands = replace(operands, x=x, options=replace(operands.options, input_format=None))
     # A kernel adds a bias that goes with the weight's columns, unless a scale of x is left to apply first.
-    is_finished = isinstance(call.w, QuantizedArray) and (takes_quantized or call.x_format is None)
-    if call.bias is not None and not (backend and is_finished and call.bias_goes_with_weight):
-        bias, call = call.bias_by_element(), replace(call, bias=None)
-        program, operands = program.preceded_by("add", bias, "bias"), (*operands, bias)
+    is_finished = isinstance(operands.w, QuantizedArray) and (takes_quantized or operands.x_format is None)
+    if operands.bias is not None and not (backend and is_finished and operands.bias_goes_with_weight):
+        bias, operands = operands.bias_by_element(), replace(operands, bias=None)
+        program, epilogue_operands = program.preceded_by("add", bias, "bias"), (*epilogue_operands, bias)
     if backend is None:
-        program, operands = call.outside_kernel(program, operands)
-        return epilogue_lowering.apply(None, call.reference(), operands, program)
-    return _on_kernel(backend, call, operands, program, site)
+        program, epilogue_operands = operands.outside_kernel(program, epilogue_operands)
+        return epilogue_lowering.run_epilogue(None, operands.reference(), epilogue_operands, program)
+    return _on_kernel(backend, operands, epilogue_operands, program, site)
 
 
-def _on_kernel(backend: Backend, call: Call, operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
-    x, w, takes_quantized = call.x, call.w, _takes_quantized(backend, call)
+def _on_kernel(
+    backend: Backend, operands: MatmulOperands, epilogue_operands: Sequence[jax.Array], program: Program, site: Site
+) -> Any:
+    x, w, takes_quantized = operands.x, operands.w, _takes_quantized(backend, operands)
     described = {"x": describe(x), "w": describe(w)}
     if is_swapped := not isinstance(w, QuantizedArray):
         x, w = w.mT, x.mT
     assert isinstance(w, QuantizedArray)
-    layout = backend.layout(call.x_format if takes_quantized else None, w.format)
+    layout = backend.layout(operands.x_format if takes_quantized else None, w.format)
     if isinstance(x, QuantizedArray):
-        x = conversion_lowering.lay_out(backend, x, None)
+        x = conversion_lowering.run_repack(backend, x, None)
     if isinstance(x, QuantizedArray) and not takes_quantized:
         x, scale = factor(x)
-        x, scale = rounded(x, call.options.precision), lax.broadcast_to_rank(scale, len(call.shape))
-        program, operands = program.preceded_by("mul", scale, "scale of x"), (*operands, scale)
-    call = replace(call, x=x, w=conversion_lowering.lay_out(backend, w, layout))
+        x, scale = rounded(x, operands.options.precision), lax.broadcast_to_rank(scale, len(operands.shape))
+        program, epilogue_operands = program.preceded_by("mul", scale, "scale of x"), (*epilogue_operands, scale)
+    operands = replace(operands, x=x, w=conversion_lowering.run_repack(backend, w, layout))
 
     kernel: MatmulKernel | Unsupported
     if is_swapped:
         kernel = Unsupported("the kernel computes the transposed product")
-    elif whole_shape(call.shape, operands) != call.shape:
+    elif whole_shape(operands.shape, epilogue_operands) != operands.shape:
         kernel = Unsupported("one product serves several mapped operands")
     else:
-        kernel = backend.plan_matmul(call.problem(program, operands))
+        kernel = backend.plan_matmul(operands.problem(program, epilogue_operands))
 
     obstacle = kernel.reason if isinstance(kernel, Unsupported) else None
-    in_kernel = (Program.cast(FLOAT32), ()) if obstacle else (program, operands)
+    in_kernel = (Program.cast(FLOAT32), ()) if obstacle else (program, epilogue_operands)
     if obstacle:
-        kernel = backend.plan_matmul(call.problem(*in_kernel))
+        kernel = backend.plan_matmul(operands.problem(*in_kernel))
     if isinstance(kernel, Unsupported):
         raise ValueError(kernel.reason)
-    fused = ("bias",) * (call.bias is not None) + in_kernel[0].names
+    fused = ("bias",) * (operands.bias is not None) + in_kernel[0].names
     outside = [f"{', '.join(program.names)}: {obstacle}"] if obstacle and program.names else []
     config = {**described, "prepared": w._layout == layout and w._counts == (1, 1), **kernel.config}
-    site.report(KernelReport(call.op, backend.name, fused, config, (*outside, *program.outside)))
+    site.report(KernelReport(operands.op, backend.name, fused, config, (*outside, *program.outside)))
 
-    results = call.run(kernel, in_kernel[1])
+    results = operands.run(kernel, in_kernel[1])
     if not obstacle:
         return results
     if not program.only_casts:
-        program, operands = call.outside_kernel(program, operands)
-    return epilogue_lowering.apply(backend, results[0].mT if is_swapped else results[0], operands, program)
+        program, epilogue_operands = operands.outside_kernel(program, epilogue_operands)
+    return epilogue_lowering.run_epilogue(
+        backend, results[0].mT if is_swapped else results[0], epilogue_operands, program
+    )
 
 
-def _choose(call: Call, program: Program, site: Site) -> Backend | None:
+def _choose(operands: MatmulOperands, program: Program, site: Site) -> Backend | None:
     """The back end whose kernel runs this product, or None for the reference."""
-    x, w, options = call.x, call.w, call.options
+    x, w, options = operands.x, operands.w, operands.options
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
-    if call.refusal is None:
+    if operands.unsupported_reason is None:
         site.warn_of_fallback(reason)
     elif backend is not None:
-        backend, reason = None, call.refusal
+        backend, reason = None, operands.unsupported_reason
     if backend is not None:
         _check_split_k(backend, options)
-    if 0 in (*x.shape, *w.shape, *call.shape):
+    if 0 in (*x.shape, *w.shape, *operands.shape):
         backend, reason = None, "an operand is empty"
     if backend is None:
         config = {"x": describe(x), "w": describe(w)} | ({"reason": reason} if reason else {})
-        site.report(KernelReport(call.op, registry.REFERENCE, (), config, program.outside))
+        site.report(KernelReport(operands.op, registry.REFERENCE, (), config, program.outside))
     elif options.input_format is not None:
         site.report(KernelReport("quantize", backend.name, (), {"x": describe(x), "format": options.input_format}))
     return backend
 
 
-def _takes_quantized(backend: Backend | None, call: Call) -> bool:
-    if backend is None or call.x_format is None or not isinstance(call.w, QuantizedArray) or call.options.is_highest:
+def _takes_quantized(backend: Backend | None, operands: MatmulOperands) -> bool:
+    if (
+        backend is None
+        or operands.x_format is None
+        or not isinstance(operands.w, QuantizedArray)
+        or operands.options.is_highest
+    ):
         return False
-    return backend.takes_quantized(call.x_format, call.w.format)
+    return backend.takes_quantized(operands.x_format, operands.w.format)
 
 
 def _check_split_k(backend: Backend, options: MatmulOptions) -> None:

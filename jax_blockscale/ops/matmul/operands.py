@@ -20,7 +20,7 @@ from jax_blockscale.sharding.shards import Shards
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["x", "w", "bias"], meta_fields=["options"])
 @dataclasses.dataclass(frozen=True)
-class Call:
+class MatmulOperands:
     """`x @ w + bias`, all of one rank.
 
     Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved.
@@ -39,7 +39,7 @@ class Call:
         return self.x.format if isinstance(self.x, QuantizedArray) else self.options.input_format
 
     @property
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         """Why no kernel can run it, if so."""
         return None if self.x_format or isinstance(self.w, QuantizedArray) else "neither operand is quantized"
 
@@ -71,26 +71,28 @@ class Call:
         assert self.bias is not None
         return self.bias
 
-    def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
+    def outside_kernel(
+        self, program: Program, epilogue_operands: Sequence[jax.Array]
+    ) -> tuple[Program, Sequence[jax.Array]]:
         """What to run on the float32 product, for the results that a kernel would give."""
-        return program, operands
+        return program, epilogue_operands
 
     def reference(self) -> jax.Array:
         return reference.matmul(self.x, self.w)
 
-    def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
+    def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
         assert isinstance(self.w, QuantizedArray)
-        epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, operands)
+        epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, epilogue_operands)
         bias_dtype = None if self.bias is None else self.bias.dtype
-        x_type, depth = self.x_format or self.x.dtype, self.w.shape[-2]
-        return MatmulProblem(x_type, self.w.format, depth, self._x_is_batched, bias_dtype, epilogue, self.options)
+        x_type, k = self.x_format or self.x.dtype, self.w.shape[-2]
+        return MatmulProblem(x_type, self.w.format, k, self._x_is_batched, bias_dtype, epilogue, self.options)
 
-    def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
+    def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
         *leading, _, n = self.w.shape
-        matrices, x = math.prod(leading), jax.tree.map(self._as_tokens, self.x)
+        matrices, x = math.prod(leading), jax.tree.map(self._as_rows, self.x)
         weight = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), self.w)
         bias = None if self.bias is None else jnp.broadcast_to(self.bias, self._bias_shape).reshape(matrices, n)
-        return kernel(MatmulArrays(x, weight._storage, bias, self._groups(), operands))
+        return kernel(MatmulArrays(x, weight._storage, bias, self._groups(), epilogue_operands))
 
     def _groups(self) -> Groups | None:
         return None
@@ -103,10 +105,10 @@ class Call:
     def _x_is_batched(self) -> bool:
         return any(self.x.shape[axis] != 1 for axis in self.batch_axes)
 
-    def _as_tokens(self, leaf: jax.Array) -> jax.Array:
+    def _as_rows(self, leaf: jax.Array) -> jax.Array:
         """`[batch or 1, tokens, last]`, for x or any leaf of it. A tensor scale has no last axis."""
         if leaf.ndim < self.x.ndim:
-            return self._as_tokens(leaf[..., None])[..., 0]
+            return self._as_rows(leaf[..., None])[..., 0]
         leaf = jnp.broadcast_to(leaf, (*self.shape[:-1], leaf.shape[-1])) if self._x_is_batched else leaf
         batch = math.prod(leaf.shape[axis] for axis in self.batch_axes)
         return jnp.moveaxis(leaf, self.batch_axes, range(len(self.batch_axes))).reshape(batch, -1, leaf.shape[-1])

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.interface import MatmulArrays, MatmulKernel, MatmulKind, MatmulProblem
 from jax_blockscale.fusion.program import Program
-from jax_blockscale.ops.matmul.operands import Call
+from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import masked
-from jax_blockscale.problems.groups import SEGMENT_GRAIN, Segments
+from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT, Segments
 from jax_blockscale.reference import matmul as reference
 
 
 @dataclasses.dataclass(frozen=True)
-class SegmentedCall(Call):
+class KGroupedOperands(MatmulOperands):
     """`[M, K]` by `[K, N]`, summed over each of E ranges of K, to `[E, M, N]`: a ragged product's weight gradient.
 
     K and the bounds are multiples of 128, and there is no bias. An empty range gives zeros. A prepared row has one
@@ -30,11 +30,11 @@ class SegmentedCall(Call):
 
     def __post_init__(self) -> None:
         assert self.x.ndim == self.w.ndim == 2
-        assert self.x.shape[-1] % SEGMENT_GRAIN == 0
+        assert self.x.shape[-1] % SEGMENT_ALIGNMENT == 0
         assert self.bias is None
 
     @property
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         return None if isinstance(self.w, QuantizedArray) else "w is not quantized"
 
     @property
@@ -45,19 +45,21 @@ class SegmentedCall(Call):
     def batch_axes(self) -> tuple[int, ...]:
         return (0,)
 
-    def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
-        keeps = jnp.diff(Segments(self.bounds).spans(self.x.shape[-1])) > 0
-        return masked(program, operands, keeps)
+    def outside_kernel(
+        self, program: Program, epilogue_operands: Sequence[jax.Array]
+    ) -> tuple[Program, Sequence[jax.Array]]:
+        row_mask = jnp.diff(Segments(self.bounds).spans(self.x.shape[-1])) > 0
+        return masked(program, epilogue_operands, row_mask)
 
     def reference(self) -> jax.Array:
         return reference.segmented_dot(self.x, self.w, Segments(self.bounds))
 
-    def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
-        return dataclasses.replace(super().problem(program, operands), kind=MatmulKind.K_GROUPED)
+    def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
+        return dataclasses.replace(super().problem(program, epilogue_operands), kind=MatmulKind.K_GROUPED)
 
-    def run(self, kernel: MatmulKernel, operands: Sequence[jax.Array]) -> Any:
+    def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
         x, weight = jax.tree.map(lambda leaf: leaf[None], (self.x, self.w))
-        return kernel(MatmulArrays(x, weight._storage, None, Segments(self.bounds), operands))
+        return kernel(MatmulArrays(x, weight._storage, None, Segments(self.bounds), epilogue_operands))
 
     @property
     def _x_is_batched(self) -> bool:

@@ -14,7 +14,7 @@ from jax import lax
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends.interface import GroupCounts, MatmulKind, MatmulProblem
 from jax_blockscale.fusion.program import Program
-from jax_blockscale.ops.matmul.operands import Call
+from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.problems import groups as grouping
 from jax_blockscale.problems.groups import Groups
 from jax_blockscale.reference import matmul as reference
@@ -25,7 +25,7 @@ from jax_blockscale.sharding.shards import Shards
     jax.tree_util.register_dataclass, data_fields=["x", "w", "bias", "sizes", "offset"], meta_fields=["options"]
 )
 @dataclasses.dataclass(frozen=True)
-class RaggedCall(Call):
+class MGroupedOperands(MatmulOperands):
     """`[..., M, K]` by `[..., E, K, N]`, plus `[..., E or 1, N or 1]`. The leading axes come from `vmap`."""
 
     op: ClassVar[str] = "ragged_dot"
@@ -35,7 +35,7 @@ class RaggedCall(Call):
     offset: jax.Array  # [...]
 
     @property
-    def refusal(self) -> str | None:
+    def unsupported_reason(self) -> str | None:
         return None if isinstance(self.w, QuantizedArray) else "w is not quantized"
 
     @property
@@ -60,10 +60,10 @@ class RaggedCall(Call):
         whole = self._bounds_from_shard(shards, experts * shards.count("e"), rows)
         return jnp.clip(lax.dynamic_slice_in_dim(whole, first, experts + 1, -1), 0, rows)
 
-    def kept_after_sum(self, shards: Shards, rows: int) -> jax.Array:
-        """`kept_rows` of all the shards' experts, for the `rows` that the sum leaves this shard."""
+    def row_mask_after_reduce(self, shards: Shards, rows: int) -> jax.Array:
+        """`row_mask` of all the shards' experts, for the `rows` that the sum leaves this shard."""
         experts = self.w.shape[-3] * shards.count("e")
-        return grouping.is_in_a_group(self._bounds_from_shard(shards.after_sum, experts, rows), rows)
+        return grouping.is_in_a_group(self._bounds_from_shard(shards.after_reduce, experts, rows), rows)
 
     def bias_by_element(self) -> jax.Array:
         assert self.bias is not None
@@ -72,12 +72,14 @@ class RaggedCall(Call):
         experts = grouping.expert_of_rows(self._bounds(), self.x.shape[-2])
         return jnp.take_along_axis(self.bias, experts[..., None], axis=-2)
 
-    def kept_rows(self) -> jax.Array:
+    def row_mask(self) -> jax.Array:
         """`[..., M]`: which are in a local group."""
         return grouping.is_in_a_group(self._bounds(), self.x.shape[-2])
 
-    def outside_kernel(self, program: Program, operands: Sequence[jax.Array]) -> tuple[Program, Sequence[jax.Array]]:
-        return masked(program, operands, self.kept_rows())
+    def outside_kernel(
+        self, program: Program, epilogue_operands: Sequence[jax.Array]
+    ) -> tuple[Program, Sequence[jax.Array]]:
+        return masked(program, epilogue_operands, self.row_mask())
 
     def reference(self) -> jax.Array:
         leading, groups, experts, rows = self.offset.ndim, self._groups(), self.w.shape[-3], self.x.shape[-2]
@@ -90,17 +92,19 @@ class RaggedCall(Call):
 
             return jax.tree.map(of, operand)
 
-        def product(each: tuple[jax.Array, ...]) -> jax.Array:
+        def multiply(each: tuple[jax.Array, ...]) -> jax.Array:
             x_index, stack, bounds = each
             return reference.ragged_dot(pick(self.x, x_index), pick(self.w, stack), bounds)
 
-        bounds = grouping.bounds(groups.sizes, groups.offsets, experts, rows)
-        products: jax.Array = lax.map(product, (self._indices(self.x.shape[:-2]), groups.stacks, bounds))
-        return products.reshape(self.shape)
+        bounds = grouping.group_bounds(groups.sizes, groups.offsets, experts, rows)
+        results: jax.Array = lax.map(multiply, (self._indices(self.x.shape[:-2]), groups.stacks, bounds))
+        return results.reshape(self.shape)
 
-    def problem(self, program: Program, operands: Sequence[jax.Array]) -> MatmulProblem:
+    def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
         counts = GroupCounts(self.sizes.shape[-1], self.w.shape[-3], math.prod(self.w.shape[:-3]))
-        return dataclasses.replace(super().problem(program, operands), kind=MatmulKind.M_GROUPED, group_counts=counts)
+        return dataclasses.replace(
+            super().problem(program, epilogue_operands), kind=MatmulKind.M_GROUPED, group_counts=counts
+        )
 
     def _groups(self) -> Groups:
         batch, count = self.shape[:-2], self.sizes.shape[-1]
@@ -112,11 +116,11 @@ class RaggedCall(Call):
         return (*self.w.shape[:-2], self.w.shape[-1])
 
     def _bounds(self) -> jax.Array:
-        return grouping.bounds(self.sizes, self.offset, self.w.shape[-3], self.x.shape[-2])
+        return grouping.group_bounds(self.sizes, self.offset, self.w.shape[-3], self.x.shape[-2])
 
     def _bounds_from_shard(self, shards: Shards, all_experts: int, own_rows: int) -> jax.Array:
         """Counted from this shard's first row."""
-        whole = grouping.bounds(self.sizes, self.offset, all_experts, own_rows * shards.count("m"))
+        whole = grouping.group_bounds(self.sizes, self.offset, all_experts, own_rows * shards.count("m"))
         return whole - shards.index("m") * own_rows
 
     def _indices(self, leading: tuple[int, ...]) -> jax.Array:
@@ -125,6 +129,8 @@ class RaggedCall(Call):
         return jnp.asarray(np.broadcast_to(places, self.shape[:-2]).ravel())
 
 
-def masked(program: Program, operands: Sequence[jax.Array], keeps: jax.Array) -> tuple[Program, tuple[jax.Array, ...]]:
-    """With zeros in all but the rows that it `keeps`."""
-    return program.masked(), (*operands, keeps[..., None], jnp.zeros((1,) * (keeps.ndim + 1), bool))
+def masked(
+    program: Program, epilogue_operands: Sequence[jax.Array], row_mask: jax.Array
+) -> tuple[Program, tuple[jax.Array, ...]]:
+    """With zeros in all but the rows that it `row_mask`."""
+    return program.masked(), (*epilogue_operands, row_mask[..., None], jnp.zeros((1,) * (row_mask.ndim + 1), bool))

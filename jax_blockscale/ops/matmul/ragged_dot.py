@@ -17,13 +17,13 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.epilogue.api import Epilogue, Product, run
-from jax_blockscale.ops.epilogue.output_spec import Ending
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.matmul import lowering as matmul_lowering
-from jax_blockscale.ops.matmul.autodiff import differentiable_product
-from jax_blockscale.ops.matmul.operands_m_grouped import RaggedCall
+from jax_blockscale.ops.matmul.autodiff import differentiable_matmul
+from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
-from jax_blockscale.sharding.axes import Cuts
+from jax_blockscale.sharding.axes import MeshAxesByDim
 from jax_blockscale.sharding.types import gathered
 
 
@@ -77,11 +77,11 @@ def ragged_dot(
     checks.countable(len(x), "rows in x")
     checks.countable(len(sizes), "group_sizes")
     options = arguments.options(x, input_format, precision, split_k, implementation)
-    ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
+    output_spec = OutputSpec.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     bias = None if bias is None else checked_bias(bias, (len(w), w.shape[-1]), "bias")
-    call = RaggedCall(x, w, bias, options, gathered(sizes), checked_offset(group_offset))
+    operands = MGroupedOperands(x, w, bias, options, gathered(sizes), checked_offset(group_offset))
     training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
-    return multiply(call, epilogue, ending, training, arguments.out_cuts(out_sharding, 2, (x, w)))
+    return multiply(operands, epilogue, output_spec, training, arguments.checked_out_sharding(out_sharding, 2, (x, w)))
 
 
 def checked_bias(bias: ArrayLike, shape: tuple[int, int], argument: str) -> jax.Array:
@@ -99,30 +99,37 @@ def checked_offset(group_offset: ArrayLike | None) -> jax.Array:
 
 
 def multiply(
-    call: RaggedCall,
+    operands: MGroupedOperands,
     epilogue: Epilogue | None,
-    ending: Ending,
+    output_spec: OutputSpec,
     training: Training | None = None,
-    cuts: Cuts | None = None,
+    out_mesh_axes: MeshAxesByDim | None = None,
 ) -> Any:
     """`ragged_dot` on checked arguments."""
-    if call.options.input_format is Format.FP8_128X128:  # its blocks would span groups, and rows that are in none
-        call = dataclasses.replace(call, options=dataclasses.replace(call.options, input_format=Format.FP8_1X128))
-    product = Product.bound_by(_bind, (call, training), call.shape, cuts, kept_rows=_kept_rows)
-    return run(epilogue, product, ending, call.options.implementation)
+    if operands.options.input_format is Format.FP8_128X128:  # its blocks would span groups, and rows that are in none
+        operands = dataclasses.replace(
+            operands, options=dataclasses.replace(operands.options, input_format=Format.FP8_1X128)
+        )
+    product = Product.bound_by(_bind, (operands, training), operands.shape, out_mesh_axes, get_row_mask=_row_mask)
+    return run(epilogue, product, output_spec, operands.options.implementation)
 
 
 @jax.jit
-def _kept_rows(inputs: tuple[RaggedCall, Training | None]) -> jax.Array:
-    return inputs[0].kept_rows()
+def _row_mask(inputs: tuple[MGroupedOperands, Training | None]) -> jax.Array:
+    return inputs[0].row_mask()
 
 
-@functools.partial(jax.jit, static_argnames=("program", "cuts"))
+@functools.partial(jax.jit, static_argnames=("program", "out_mesh_axes"))
 def _bind(
-    inputs: tuple[RaggedCall, Training | None], operands: Sequence[jax.Array], program: Program, cuts: Cuts | None
+    inputs: tuple[MGroupedOperands, Training | None],
+    epilogue_operands: Sequence[jax.Array],
+    program: Program,
+    out_mesh_axes: MeshAxesByDim | None,
 ) -> Any:
-    call, training = inputs
+    operands, training = inputs
     if training is None:
-        matmul_lowering.check_named(call)
-    bias, *operands = (with_rank(array, 2) for array in (call.bias, *operands))
-    return differentiable_product(dataclasses.replace(call, bias=bias), training, operands, program, cuts or ())
+        matmul_lowering.check_named(operands)
+    bias, *epilogue_operands = (with_rank(array, 2) for array in (operands.bias, *epilogue_operands))
+    return differentiable_matmul(
+        dataclasses.replace(operands, bias=bias), training, epilogue_operands, program, out_mesh_axes or ()
+    )

@@ -15,7 +15,7 @@ from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import FLOAT32
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
-from jax_blockscale.ops.epilogue.output_spec import Ending
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.matmul.api import multiply
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
@@ -57,7 +57,7 @@ def matmul_reduce_scatter(
     x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
     bias = None if bias is None else checks.coefficients(bias, "bias")
     options = arguments.options(x, input_format, precision, split_k, implementation)
-    ending = Ending.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
+    output_spec = OutputSpec.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
     check_callable(epilogue)
     devices, own = lax.axis_size(axis_name), lax.axis_index(axis_name)
@@ -74,7 +74,9 @@ def matmul_reduce_scatter(
         for step in range(1, devices):
             chunk = _rows(x, (own - direction * step) % devices * rows + first, count)
             stream = training and training.with_stream(step, first)
-            total = multiply(chunk, w, None, functools.partial(_after, partial, None), Ending(FLOAT32), options, stream)
+            total = multiply(
+                chunk, w, None, functools.partial(_after, partial, None), OutputSpec(FLOAT32), options, stream
+            )
             partial = lax.ppermute(total, axis_name, hops)
         return partial
 
@@ -83,7 +85,7 @@ def matmul_reduce_scatter(
     rings = [ring(1, 0, rows)] if rows < _ROWS_FOR_TWO_RINGS else [ring(1, 0, half), ring(-1, half, rows - half)]
     others = jnp.concatenate([part for part in rings if part is not None], axis=-2) if devices > 1 else None
     last = functools.partial(_after, others, epilogue)
-    return multiply(_rows(x, own * rows, rows), w, bias, last, ending, options, training)
+    return multiply(_rows(x, own * rows, rows), w, bias, last, output_spec, options, training)
 
 
 def _rows(x: Operand, start: jax.Array, count: int) -> Operand:

@@ -59,11 +59,11 @@ def _operand(given: Any, given_scales: Any, argument: str) -> jax.Array | Quanti
             f"{argument} must be [B, rows, K] and {argument}_scales [B, rows, blocks], "
             f"but they are {elements.shape} and {scales.shape}"
         )
-    depth, blocks = elements.shape[-1], scales.shape[-1]
-    if depth == 0:
+    k, blocks = elements.shape[-1], scales.shape[-1]
+    if k == 0:
         return elements.astype(jnp.float32)
-    if blocks == 0 or depth % blocks:
-        raise ValueError(f"{argument}_scales has {blocks} blocks, which must divide K = {depth}")
+    if blocks == 0 or k % blocks:
+        raise ValueError(f"{argument}_scales has {blocks} blocks, which must divide K = {k}")
     if (format := _format_of(elements, scales)) is not None:
         return from_packed(given, scales, format)  # as given: NumPy can view FP6 as bytes, and XLA cannot
     return _expanded(elements, scales)

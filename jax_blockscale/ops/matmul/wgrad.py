@@ -16,14 +16,14 @@ from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.matmul import lowering as matmul_lowering
 from jax_blockscale.ops.matmul import wgrad_inputs as token_blocks
-from jax_blockscale.ops.matmul.operands import Call
-from jax_blockscale.ops.matmul.operands_k_grouped import SegmentedCall
-from jax_blockscale.ops.matmul.operands_m_grouped import RaggedCall
+from jax_blockscale.ops.matmul.operands import MatmulOperands
+from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
+from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.recipe import Training
 from jax_blockscale.ops.matmul.wgrad_scales import quantize_by_group
 from jax_blockscale.ops.quantize import lowering as conversion_lowering
 from jax_blockscale.precision import rounded
-from jax_blockscale.sharding.axes import Axes, Cuts, with_batch
+from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, with_batch
 
 _ROLES = ("activations", "gradients")  # of the two operands, in a recipe
 
@@ -34,67 +34,73 @@ class Weight:
 
     shape: tuple[int, ...]
     dtype: np.dtype
-    cuts: Cuts
+    mesh_axes: MeshAxesByDim
 
 
-def _result(call: Call, cotangent: jax.Array, training: Training | None, weight: Weight) -> jax.ShapeDtypeStruct:
-    added = cotangent.ndim + isinstance(call, RaggedCall) - len(weight.shape)
-    mapped = jnp.broadcast_shapes(*(leaf.shape[:added] for leaf in jax.tree.leaves((call, cotangent, training))))
+def _result(
+    operands: MatmulOperands, cotangent: jax.Array, training: Training | None, weight: Weight
+) -> jax.ShapeDtypeStruct:
+    added = cotangent.ndim + isinstance(operands, MGroupedOperands) - len(weight.shape)
+    mapped = jnp.broadcast_shapes(*(leaf.shape[:added] for leaf in jax.tree.leaves((operands, cotangent, training))))
     return jax.ShapeDtypeStruct((*mapped, *weight.shape), weight.dtype)
 
 
-def _axes(result: Any, call: Call, cotangent: jax.Array, training: Training | None, weight: Weight) -> Axes:
-    own = call.axis_names
+def _axes(
+    result: Any, operands: MatmulOperands, cotangent: jax.Array, training: Training | None, weight: Weight
+) -> Axes:
+    own = operands.axis_names
     names = (own, "m n", training and training.axis_names)
-    axes = Axes.of(((call, cotangent, training), names), (result, own.w), "m n k e", scatters=True)
-    return axes.wanting(with_batch(own.w, len(weight.cuts)), weight.cuts)
+    axes = Axes.of(((operands, cotangent, training), names), (result, own.w), "m n k e", may_reduce_scatter=True)
+    return axes.with_out_sharding(with_batch(own.w, len(weight.mesh_axes)), weight.mesh_axes)
 
 
-def _implement(call: Call, cotangent: jax.Array, training: Training | None, weight: Weight, site: Site) -> jax.Array:
+def _implement(
+    operands: MatmulOperands, cotangent: jax.Array, training: Training | None, weight: Weight, site: Site
+) -> jax.Array:
     shards, rank = site.shards, cotangent.ndim - 2
-    names = with_batch(call.axis_names.w, rank + 2 + isinstance(call, RaggedCall))
+    names = with_batch(operands.axis_names.w, rank + 2 + isinstance(operands, MGroupedOperands))
     mapped = len(names) - len(weight.shape)
     # The batch axes that have one weight.
     shared = [axis for axis in range(mapped, rank) if weight.shape[axis - mapped] == 1]
     summed = shards.axes("m", *(names[axis] for axis in shared))
     dtype = FLOAT32 if summed else weight.dtype
 
-    x = call.x
+    x = operands.x
     if isinstance(x, QuantizedArray):
-        backend = conversion_lowering.choose("dequantize", x, call.options.implementation, site)
+        backend = conversion_lowering.choose_backend("dequantize", x, operands.options.implementation, site)
         # Its values may be beyond float16's range.
-        x = conversion_lowering.dequantize(backend, x, jnp.promote_types(cotangent.dtype, jnp.bfloat16))
+        x = conversion_lowering.run_dequantize(backend, x, jnp.promote_types(cotangent.dtype, jnp.bfloat16))
     for seed in jax.tree.leaves(training):  # `vmap` may map the key alone
         cotangent = jnp.broadcast_to(cotangent, jnp.broadcast_shapes(cotangent.shape, (*seed.shape[:-1], 1, 1)))
-    contraction = _Contraction(call, training and training.with_stream(shards.place()), site)
-    if isinstance(call, RaggedCall):
-        bounds = call.shard_bounds(shards, weight.shape[-3] // shards.count("e"))
+    contraction = _Contraction(operands, training and training.with_stream(shards.unique_index()), site)
+    if isinstance(operands, MGroupedOperands):
+        bounds = operands.shard_bounds(shards, weight.shape[-3] // shards.count("e"))
         partial = contraction.of_batch_of_groups(x, cotangent, bounds, FLOAT32 if shared else dtype)
         partial = partial.sum(axis=shared, keepdims=True)
     else:
-        partial = contraction.of_all(_as_tokens(x, shared), _as_tokens(cotangent, shared), dtype)
-    return shards.sum(partial, names, summed).astype(weight.dtype)
+        partial = contraction.of_all(_as_rows(x, shared), _as_rows(cotangent, shared), dtype)
+    return shards.reduce(partial, names, summed).astype(weight.dtype)
 
 
-def _as_tokens(x: jax.Array, shared: list[int]) -> jax.Array:
+def _as_rows(x: jax.Array, shared: list[int]) -> jax.Array:
     """Moves the `shared` batch axes into the rows, and leaves ones in their place."""
-    tokens = math.prod(x.shape[axis] for axis in (*shared, -2))
+    m = math.prod(x.shape[axis] for axis in (*shared, -2))
     kept = (1 if axis in shared else size for axis, size in enumerate(x.shape[:-2]))
-    return jnp.moveaxis(x, shared, range(-2 - len(shared), -2)).reshape(*kept, tokens, x.shape[-1])
+    return jnp.moveaxis(x, shared, range(-2 - len(shared), -2)).reshape(*kept, m, x.shape[-1])
 
 
 @dataclasses.dataclass(frozen=True)
 class _Contraction:
     """`x.mT @ cotangent`."""
 
-    call: Call
+    operands: MatmulOperands
     training: Training | None
     site: Site
 
     def of_all(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        operands = (x, cotangent) if self.training is None else map(self._quantized, _ROLES, self._mixed(x, cotangent))
-        left, right = operands
-        return self._run(Call(left.mT, right, None, self.call.options), Program.cast(dtype))
+        pair = (x, cotangent) if self.training is None else map(self._quantized, _ROLES, self._mixed(x, cotangent))
+        left, right = pair
+        return self._run(MatmulOperands(left.mT, right, None, self.operands.options), Program.cast(dtype))
 
     def of_batch_of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         rank = x.ndim - 2
@@ -115,7 +121,7 @@ class _Contraction:
 
     def _of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         if self.training is None:
-            x, cotangent = (rounded(each, self.call.options.precision) for each in (x, cotangent))
+            x, cotangent = (rounded(each, self.operands.options.precision) for each in (x, cotangent))
             return token_blocks.contract_groups(x, cotangent, bounds).astype(dtype)
         (x, cotangent), bounds = token_blocks.restart_at_groups((x, cotangent), bounds)
         recipe = self.training.recipe
@@ -128,7 +134,7 @@ class _Contraction:
             if scale is not None:
                 scales.append(jnp.expand_dims(scale, axis))
                 program = program.preceded_by("mul", scales[-1], "scale of the group")
-        return self._run(SegmentedCall(left.mT, right, None, self.call.options, bounds), program, *scales)
+        return self._run(KGroupedOperands(left.mT, right, None, self.operands.options, bounds), program, *scales)
 
     def _mixed(self, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
         assert self.training is not None
@@ -140,11 +146,11 @@ class _Contraction:
     def _quantized(self, role: str, values: jax.Array) -> QuantizedArray:
         assert self.training is not None
         key = self.training.key() if role == "gradients" else None
-        return self.training.quantized(values, role, -2, self.call.options.implementation, key)
+        return self.training.quantized(values, role, -2, self.operands.options.implementation, key)
 
-    def _run(self, call: Call, program: Program, *operands: jax.Array) -> jax.Array:
-        return matmul_lowering.implement(call, operands, program, self.site)[0]
+    def _run(self, operands: MatmulOperands, program: Program, *epilogue_operands: jax.Array) -> jax.Array:
+        return matmul_lowering.lower_matmul(operands, epilogue_operands, program, self.site)[0]
 
 
 # Its operands are a call whose `w` and `bias` are None, the product's cotangent, and a `Training` or None.
-weight_gradient = Operation("weight_gradient", _result, _implement, _axes)
+wgrad = Operation("weight_gradient", _result, _implement, _axes)

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_blockscale.array.packed import pad_to
 from jax_blockscale.problems import groups as grouping
-from jax_blockscale.problems.groups import SEGMENT_GRAIN
+from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT
 
 _SIGNS = 0x5B4F_8C2D  # drawn once. Changing them changes every run that uses `hadamard`.
 
@@ -28,8 +28,8 @@ def mixed(x: jax.Array, size: int) -> jax.Array:
 def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[list[jax.Array], jax.Array]:
     """Moves each group's rows to the start of a block, with zeros between. Returns the new bounds too."""
     rows, sizes = len(arrays[0]), jnp.diff(bounds)
-    room = (rows + len(sizes) * (SEGMENT_GRAIN - 1)) // SEGMENT_GRAIN * SEGMENT_GRAIN
-    padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_GRAIN, dtype=jnp.int32, include_initial=True)
+    room = (rows + len(sizes) * (SEGMENT_ALIGNMENT - 1)) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
+    padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_ALIGNMENT, dtype=jnp.int32, include_initial=True)
     group = grouping.expert_of_rows(padded, room)
     within = jnp.arange(room, dtype=jnp.int32) - padded[group]
     sources = jnp.where(within < sizes[group], bounds[group] + within, rows)
@@ -38,9 +38,9 @@ def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[l
 
 def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
     """`[E, K, N]` in float32, unquantized. Rows in no group may hold anything."""
-    keeps = grouping.is_in_a_group(bounds, len(x))[:, None]
+    row_mask = grouping.is_in_a_group(bounds, len(x))[:, None]
     dtype = jnp.bfloat16 if x.dtype == cotangent.dtype == jnp.bfloat16 else jnp.float32
-    x, cotangent = (jnp.roll(jnp.where(keeps, each, 0), -bounds[0], axis=0).astype(dtype) for each in (x, cotangent))
+    x, cotangent = (jnp.roll(jnp.where(row_mask, each, 0), -bounds[0], axis=0).astype(dtype) for each in (x, cotangent))
     dimensions = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
     precision = lax.Precision.DEFAULT if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
     # XLA may multiply the rows of other groups by zeros, which would spread one's NaN to all.

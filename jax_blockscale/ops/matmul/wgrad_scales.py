@@ -16,7 +16,7 @@ from jax_blockscale.array.packed import merge_last, split_last
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import E8M0_BIAS, E8M0_NAN, SPECS, Format
 from jax_blockscale.problems import groups as grouping
-from jax_blockscale.problems.groups import SEGMENT_GRAIN
+from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT
 
 
 def quantize_by_group(
@@ -24,30 +24,30 @@ def quantize_by_group(
 ) -> tuple[QuantizedArray, jax.Array | None]:
     """Returns `[tokens, channels]` values blocked along the tokens, and the `[groups, channels]` scales that they lack.
 
-    The `bounds` of the groups are multiples of `SEGMENT_GRAIN`. Float32 block scales need nothing taken out.
+    The `bounds` of the groups are multiples of `SEGMENT_ALIGNMENT`. Float32 block scales need nothing taken out.
     """
     spec = SPECS[format]
     if spec.has_float_scales and spec.block is not None:
         return quantize(x), None
-    groups = grouping.expert_of_rows(bounds // SEGMENT_GRAIN, len(x) // SEGMENT_GRAIN)
+    groups = grouping.expert_of_rows(bounds // SEGMENT_ALIGNMENT, len(x) // SEGMENT_ALIGNMENT)
 
-    def group_tops(grains: jax.Array) -> jax.Array:
-        return jnp.zeros((len(bounds) - 1, x.shape[1]), grains.dtype).at[groups].max(grains)
+    def group_amax(chunks: jax.Array) -> jax.Array:
+        return jnp.zeros((len(bounds) - 1, x.shape[1]), chunks.dtype).at[groups].max(chunks)
 
     if spec.is_mx:  # its scale bytes will do, which spares a pass over x
         q = quantize(x)
         packed = q.to_packed()
-        grains = split_last(packed.scales, SEGMENT_GRAIN // spec.block_length(0)).astype(jnp.int32)
-        tops = jnp.maximum(group_tops(grains.max(axis=-1).T), 1)
-        scales = merge_last(jnp.maximum(grains - tops[groups].T[..., None] + E8M0_BIAS, 0)).astype(jnp.uint8)
-        taken = jnp.where(tops == E8M0_NAN, jnp.nan, power_of_two(tops - E8M0_BIAS))
+        chunks = split_last(packed.scales, SEGMENT_ALIGNMENT // spec.block_length(0)).astype(jnp.int32)
+        amax = jnp.maximum(group_amax(chunks.max(axis=-1).T), 1)
+        scales = merge_last(jnp.maximum(chunks - amax[groups].T[..., None] + E8M0_BIAS, 0)).astype(jnp.uint8)
+        taken = jnp.where(amax == E8M0_NAN, jnp.nan, power_of_two(amax - E8M0_BIAS))
         return q._replace(packed._replace(scales=scales)), taken
 
-    grains = x.astype(jnp.float32).reshape(-1, SEGMENT_GRAIN, x.shape[1])
+    chunks = x.astype(jnp.float32).reshape(-1, SEGMENT_ALIGNMENT, x.shape[1])
     # As integers, NaN is the largest magnitude.
-    tops = lax.bitcast_convert_type(
-        group_tops(lax.bitcast_convert_type(abs(grains), jnp.int32).max(axis=1)), jnp.float32
+    amax = lax.bitcast_convert_type(
+        group_amax(lax.bitcast_convert_type(abs(chunks), jnp.int32).max(axis=1)), jnp.float32
     )
-    is_finite, tops = jnp.isfinite(tops), jnp.clip(tops, 2.0**-126, 2.0**126)
-    normalized = jnp.where(is_finite[groups, None], grains / tops[groups, None], 0)
-    return quantize(normalized.reshape(x.shape)), jnp.where(is_finite, tops, jnp.nan)
+    is_finite, amax = jnp.isfinite(amax), jnp.clip(amax, 2.0**-126, 2.0**126)
+    normalized = jnp.where(is_finite[groups, None], chunks / amax[groups, None], 0)
+    return quantize(normalized.reshape(x.shape)), jnp.where(is_finite, amax, jnp.nan)

@@ -91,9 +91,9 @@ def moe(
     offset = checked_offset(group_offset)
     layer = experts.Layer(x, ids, weights, firsts, biases, down, with_rank(down_bias, 2), offset, training).widened()
     if axis_name is None:
-        return experts.run(layer, activation, options, x.dtype)
+        return experts.run_layer(layer, activation, options, x.dtype)
     # Shards' parts are rounded only once they are summed.
-    return lax.psum(experts.run(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
+    return lax.psum(experts.run_layer(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
 
 
 def _checked_weights(x: jax.Array, gate_up: Any, down: Any) -> tuple[list[Operand], Operand]:

@@ -22,13 +22,13 @@ from jax_blockscale.ops.core.arguments import as_constant
 from jax_blockscale.ops.core.autodiff import is_traced
 from jax_blockscale.ops.core.per_shard import per_shard
 from jax_blockscale.ops.epilogue import activations
-from jax_blockscale.ops.epilogue.output_spec import Ending
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.matmul import ragged_dot
-from jax_blockscale.ops.matmul.operands_m_grouped import RaggedCall
+from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.recipe import Training
 from jax_blockscale.ops.moe import routing
 from jax_blockscale.sharding import types
-from jax_blockscale.sharding.axes import Axes, whole_blocks
+from jax_blockscale.sharding.axes import Axes, max_shards_for_blocks
 from jax_blockscale.sharding.shards import Shards
 
 Activation = Callable[[jax.Array], jax.Array]
@@ -53,7 +53,7 @@ class Layer(NamedTuple):
         return self._replace(**jax.tree.map(lambda a: a.astype(FLOAT32), {name: getattr(self, name) for name in names}))
 
 
-def run(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
+def run_layer(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
     """The experts' sum is rounded to `dtype`. Each one's result is first rounded to that or to x's, if it is wider."""
     is_fixed = activations.is_pure(activation) and not is_traced(layer)
     return (_run_jitted if is_fixed else _run)(layer, activation, options, dtype)
@@ -76,18 +76,20 @@ def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
 def _on_one(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
     tokens, implementation = math.prod(layer.x.shape[:-1]), options.implementation
     x, ids, weights = (array.reshape(tokens, array.shape[-1]) for array in layer[:3])
-    rows, sizes, places = routing.dispatch(x, ids, layer.offset, len(layer.down), implementation)
+    rows, sizes, row_indices = routing.dispatch(x, ids, layer.offset, len(layer.down), implementation)
 
-    def product(index: int, x: jax.Array, w: Operand, bias: Any, dtype: np.dtype, epilogue: Any = None) -> jax.Array:
-        call = RaggedCall(x, w, bias, options, sizes, jnp.int32(0))
-        return ragged_dot.multiply(call, epilogue, Ending(dtype), layer.training and layer.training.with_stream(index))
+    def multiply(index: int, x: jax.Array, w: Operand, bias: Any, dtype: np.dtype, epilogue: Any = None) -> jax.Array:
+        operands = MGroupedOperands(x, w, bias, options, sizes, jnp.int32(0))
+        return ragged_dot.multiply(
+            operands, epilogue, OutputSpec(dtype), layer.training and layer.training.with_stream(index)
+        )
 
     # A pair takes a product each, since interleaving the weights here would read every expert.
-    gate = product(0, rows, layer.firsts[0], layer.first_biases[0], FLOAT32) if len(layer.firsts) == 2 else None
+    gate = multiply(0, rows, layer.firsts[0], layer.first_biases[0], FLOAT32) if len(layer.firsts) == 2 else None
     activate = functools.partial(_activate, activation, gate)
-    hidden = product(1, rows, layer.firsts[-1], layer.first_biases[-1], x.dtype, activate)
-    results = types.gathered(product(2, hidden, layer.down, layer.down_bias, jnp.promote_types(x.dtype, dtype)))
-    out = routing.combine(results, places, weights, dtype, implementation)
+    hidden = multiply(1, rows, layer.firsts[-1], layer.first_biases[-1], x.dtype, activate)
+    results = types.gathered(multiply(2, hidden, layer.down, layer.down_bias, jnp.promote_types(x.dtype, dtype)))
+    out = routing.combine(results, row_indices, weights, dtype, implementation)
     return out.reshape(*layer.x.shape[:-1], out.shape[-1])
 
 
@@ -124,7 +126,7 @@ def _on_shards(layer: Layer, scalars: list[Any], program: Program, options: Matm
         layer = layer._replace(
             down_bias=jax.tree.map(lambda bias: jnp.where(shards.index("h") == 0, bias, 0), layer.down_bias),
             offset=layer.offset + shards.index("e") * len(layer.down),
-            training=layer.training and layer.training.with_stream(shards.place()),
+            training=layer.training and layer.training.with_stream(shards.unique_index()),
         )
         return _on_one(layer, activation, options, FLOAT32 if shards.axes("e", "h") else dtype)
 
@@ -134,10 +136,10 @@ def _on_shards(layer: Layer, scalars: list[Any], program: Program, options: Matm
     tokens, count = " ".join(f"t{axis}" for axis in range(layer.x.ndim - 1)), len(layer.firsts)
     training = layer.training and layer.training.axis_names
     names = Layer._make([*[f"{tokens} _"] * 3, ["e _ h"] * count, ["e h"] * count, "e h _", "e _", "", training])
-    limits = {"h": whole_blocks(layer.down.shape[1], _hidden_block(layer, options))}
+    limits = {"h": max_shards_for_blocks(layer.down.shape[1], _hidden_block(layer, options))}
     axes = Axes.of((operands, (names, ["_ _"] * len(scalars))), (result, f"{tokens} _"), f"e {tokens} h", limits)
-    axes = dataclasses.replace(axes, scatters=True, stays="e").wanting(
-        axes.results[0], types.cuts_of(jax.typeof(layer.x))
+    axes = dataclasses.replace(axes, may_reduce_scatter=True, pinned_axis="e").with_out_sharding(
+        axes.results[0], types.mesh_axes_of(jax.typeof(layer.x))
     )
     return per_shard(local, operands, result, axes)
 

@@ -12,51 +12,57 @@ from jax.custom_derivatives import zero_from_primal
 
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Unsupported
-from jax_blockscale.ops.core.autodiff import jvp_of_moving
+from jax_blockscale.ops.core.autodiff import jvp_of_perturbed
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.reference import routing as reference
-from jax_blockscale.reference.routing import Dispatched
+from jax_blockscale.reference.routing import DispatchOutput
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
-def dispatch(x: jax.Array, ids: jax.Array, offset: jax.Array, experts: int, implementation: str | None) -> Dispatched:
+def dispatch(
+    x: jax.Array, ids: jax.Array, offset: jax.Array, experts: int, implementation: str | None
+) -> DispatchOutput:
     return _dispatch(x, ids, offset, experts=experts, implementation=implementation)
 
 
 @functools.partial(dispatch.defjvp, symbolic_zeros=True)
 def _dispatch_jvp(experts: int, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    rows, sizes, places = result = dispatch(*primals, experts, implementation)
-    copies = jnp.broadcast_to(tangents[0][:, None], (*places.shape, rows.shape[-1]))
-    moved = jnp.zeros_like(rows).at[_distinct(places)].add(copies, unique_indices=True, mode="drop")
-    return result, Dispatched._make((moved, *(zero_from_primal(x, symbolic_zeros=True) for x in (sizes, places))))
+    rows, sizes, row_indices = result = dispatch(*primals, experts, implementation)
+    copies = jnp.broadcast_to(tangents[0][:, None], (*row_indices.shape, rows.shape[-1]))
+    moved = jnp.zeros_like(rows).at[_distinct(row_indices)].add(copies, unique_indices=True, mode="drop")
+    return result, DispatchOutput._make(
+        (moved, *(zero_from_primal(x, symbolic_zeros=True) for x in (sizes, row_indices)))
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
 def combine(
-    rows: jax.Array, places: jax.Array, weights: jax.Array, dtype: np.dtype, implementation: str | None
+    rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype, implementation: str | None
 ) -> jax.Array:
-    return _combine(rows, places, weights, dtype=dtype, implementation=implementation)
+    return _combine(rows, row_indices, weights, dtype=dtype, implementation=implementation)
 
 
 @functools.partial(combine.defjvp, symbolic_zeros=True)
 def _combine_jvp(dtype: np.dtype, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    def plainly(rows: jax.Array, places: jax.Array, weights: jax.Array) -> jax.Array:
-        picked = rows.at[_distinct(places)].get(unique_indices=True, mode="fill", fill_value=0)
-        weights = jnp.where(places >= 0, weights, 0).astype(jnp.float32)
+    def plainly(rows: jax.Array, row_indices: jax.Array, weights: jax.Array) -> jax.Array:
+        picked = rows.at[_distinct(row_indices)].get(unique_indices=True, mode="fill", fill_value=0)
+        weights = jnp.where(row_indices >= 0, weights, 0).astype(jnp.float32)
         return (picked.astype(jnp.float32) * weights[..., None]).sum(axis=1).astype(dtype)
 
-    return combine(*primals, dtype, implementation), jvp_of_moving(plainly, primals, tangents)[1]
+    return combine(*primals, dtype, implementation), jvp_of_perturbed(plainly, primals, tangents)[1]
 
 
-def _distinct(places: jax.Array) -> jax.Array:
+def _distinct(row_indices: jax.Array) -> jax.Array:
     """Choices of no local expert lie past the end. No index repeats, so a transpose needs no atomic sum."""
-    return jnp.where(places >= 0, places, places.size + jnp.arange(places.size).reshape(places.shape))
+    return jnp.where(
+        row_indices >= 0, row_indices, row_indices.size + jnp.arange(row_indices.size).reshape(row_indices.shape)
+    )
 
 
 def _dispatched(x: Any, ids: Any, offset: Any, *, experts: int, implementation: str | None) -> Any:
     batch, (tokens, top_k) = _batch((x, ids, offset), offset.ndim), ids.shape[-2:]
-    return Dispatched._make(
+    return DispatchOutput._make(
         jax.ShapeDtypeStruct((*batch, *shape), dtype)
         for shape, dtype in (
             ((tokens * top_k, x.shape[-1]), x.dtype),
@@ -66,9 +72,9 @@ def _dispatched(x: Any, ids: Any, offset: Any, *, experts: int, implementation: 
     )
 
 
-def _combined(rows: Any, places: Any, weights: Any, *, dtype: np.dtype, implementation: str | None) -> Any:
-    batch = _batch((rows, places, weights), rows.ndim - 2)
-    return jax.ShapeDtypeStruct((*batch, places.shape[-2], rows.shape[-1]), dtype)
+def _combined(rows: Any, row_indices: Any, weights: Any, *, dtype: np.dtype, implementation: str | None) -> Any:
+    batch = _batch((rows, row_indices, weights), rows.ndim - 2)
+    return jax.ShapeDtypeStruct((*batch, row_indices.shape[-2], rows.shape[-1]), dtype)
 
 
 def _implement(op: str, *arrays: jax.Array, implementation: str | None, site: Site, **options: Any) -> Any:

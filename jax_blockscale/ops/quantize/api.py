@@ -19,7 +19,7 @@ from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core.primitive import Operation, Site, with_rank
 from jax_blockscale.ops.quantize import lowering as conversion_lowering
 from jax_blockscale.reference import elements
-from jax_blockscale.sharding.axes import Axes, whole_blocks
+from jax_blockscale.sharding.axes import Axes, max_shards_for_blocks
 from jax_blockscale.sharding.types import sharded_as, varying_axes
 
 
@@ -59,10 +59,12 @@ def quantize(
     rule = spec.scale.rules[0] if scale_rule is None else scale_rule
     if rule not in spec.scale.rules:
         raise ValueError(f"scale_rule={scale_rule!r} does not apply to {format}; use {' or '.join(spec.scale.rules)}")
-    tensor_scales.refuse_unless_used(tensor_scale, format)
-    tensor_scales.check_choice(tensor_scale)
+    tensor_scales.refuse_unused_tensor_scale(tensor_scale, format)
+    tensor_scales.check_tensor_scale(tensor_scale)
     rows_shape = x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1])
-    given = tensor_scales.per_row(tensor_scale, rows_shape) if tensor_scales.is_given(tensor_scale) else None
+    given = (
+        tensor_scales.tensor_scale_per_row(tensor_scale, rows_shape) if tensor_scales.is_given(tensor_scale) else None
+    )
     checks.key(key)
     registry.check_known(implementation, "implementation")
     return bind_quantize(
@@ -138,7 +140,9 @@ def _implement_quantize(
     format, axis, rule, scales_each_row, implementation, has_square_blocks = options
     batch = _batch_shape(x, *others)
     x, given, seeds = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :]), (x, *others))
-    backend = conversion_lowering.choose("quantize", x, implementation, site, format=format, axis=axis, rule=rule)
+    backend = conversion_lowering.choose_backend(
+        "quantize", x, implementation, site, format=format, axis=axis, rule=rule
+    )
     if seeds is not None and site.shards.axes("length"):
         seeds = elements.seeds_from_column(seeds, site.shards.index("length") * x.shape[axis])
     across, tensor_scale = (site.shards.axes("rows"), site.shards.axes("length")), "row" if scales_each_row else given
@@ -153,7 +157,7 @@ def matrix_names(axis: int) -> str:
 
 def _quantize_axes(q: QuantizedArray, *operands: Any, options: QuantizeOptions) -> Axes:
     names, block_rows = matrix_names(q.axis), SPECS[q.format].block_length(1) if options.has_square_blocks else 1
-    limits = {"rows": whole_blocks(q._stored_shape[-2], block_rows)}
+    limits = {"rows": max_shards_for_blocks(q._stored_shape[-2], block_rows)}
     return Axes.of((operands, (names, "rows", "rows _")), (q, names), "rows length", limits)
 
 
@@ -177,14 +181,16 @@ def _dequantized_type(q: QuantizedArray, dtype: np.dtype, implementation: str | 
 
 
 def _implement_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None, site: Site) -> jax.Array:
-    return conversion_lowering.dequantize(conversion_lowering.choose("dequantize", q, implementation, site), q, dtype)
+    return conversion_lowering.run_dequantize(
+        conversion_lowering.choose_backend("dequantize", q, implementation, site), q, dtype
+    )
 
 
-def conversion_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:
+def matrix_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:
     return Axes.of((q, matrix_names(q.axis)), (result, matrix_names(q.axis)), "rows length")
 
 
-_dequantize = Operation("dequantize", _dequantized_type, _implement_dequantize, conversion_axes)
+_dequantize = Operation("dequantize", _dequantized_type, _implement_dequantize, matrix_axes)
 
 
 @jax.custom_jvp

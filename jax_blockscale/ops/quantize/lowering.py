@@ -15,7 +15,7 @@ from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tensor_scale import is_given
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.interface import Backend, Conversion
+from jax_blockscale.backends.interface import Backend, QuantizeProblem
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
@@ -25,7 +25,7 @@ from jax_blockscale.reference import quantize as reference_quantize
 from jax_blockscale.sharding.axes import MeshAxes
 
 
-def choose(op: str, operand: Any, implementation: str | None, site: Site, **config: Any) -> Backend | None:
+def choose_backend(op: str, operand: Any, implementation: str | None, site: Site, **config: Any) -> Backend | None:
     backend, reason = registry.choose(implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
     backend = backend if math.prod(operand.shape) else None
@@ -35,7 +35,7 @@ def choose(op: str, operand: Any, implementation: str | None, site: Site, **conf
     return backend
 
 
-def quantize(
+def run_quantize(
     backend: Backend | None,
     x: jax.Array,
     format: Format,
@@ -52,9 +52,9 @@ def quantize(
     if backend is None:
         packed = reference_quantize.quantize(by_rows, spec, rule, tensor_scale, seeds)
     else:
-        conversion = Conversion(spec, x.dtype, math.prod(leading), rows, length, is_transposed=axis == -2)
+        problem = QuantizeProblem(spec, x.dtype, math.prod(leading), rows, length, is_transposed=axis == -2)
         inputs = (x, tensor_scale if spec.has_tensor_scale else None, seeds)
-        packed = backend.quantize(conversion, rule, *_with_one_leading_axis(inputs, leading))
+        packed = backend.quantize(problem, rule, *_with_one_leading_axis(inputs, leading))
         packed = jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), packed)
     if has_square_blocks:
         packed = packed._replace(scales=scales_by_row(packed.scales, spec.block_rows, rows))
@@ -79,14 +79,14 @@ def quantize_shard(
         is_by_row = tensor_scale is not None
         if spanned := length_axes if is_by_row else length_axes + row_axes:
             tensor_scale = _shared_tensor_scale(by_rows, spec, is_by_row, spanned)
-    return quantize(backend, x, format, axis, tensor_scale=tensor_scale, **options)
+    return run_quantize(backend, x, format, axis, tensor_scale=tensor_scale, **options)
 
 
 def _shared_tensor_scale(x: jax.Array, spec: Spec, is_by_row: bool, spanned: MeshAxes) -> jax.Array:
     amax = reference_quantize.block_maxima(x, spec)
-    top = jnp.max(amax, axis=-1 if is_by_row else (-2, -1), keepdims=True, initial=0, where=amax < exact.INFINITY)
-    top = jnp.broadcast_to(lax.pmax(top, spanned), (*x.shape[:-1], 1))
-    return reference_quantize.choose_tensor_scale(top, spec.element, "row")
+    largest = jnp.max(amax, axis=-1 if is_by_row else (-2, -1), keepdims=True, initial=0, where=amax < exact.INFINITY)
+    largest = jnp.broadcast_to(lax.pmax(largest, spanned), (*x.shape[:-1], 1))
+    return reference_quantize.choose_tensor_scale(largest, spec.element, "row")
 
 
 def _with_whole_rows_scales(
@@ -94,37 +94,39 @@ def _with_whole_rows_scales(
 ) -> Packed:
     """One more element, the whole row's largest, gives a shard that row's scale."""
     bits = exact.to_bits(x)
-    top = lax.pmax((bits & exact.MAGNITUDE).max(axis=-1, keepdims=True), spanned)
-    extended = exact.from_bits(jnp.concatenate([bits, top], axis=-1))
-    data, scales, _ = quantize(backend, extended, format, **options).to_packed()
+    largest = lax.pmax((bits & exact.MAGNITUDE).max(axis=-1, keepdims=True), spanned)
+    extended = exact.from_bits(jnp.concatenate([bits, largest], axis=-1))
+    data, scales, _ = run_quantize(backend, extended, format, **options).to_packed()
     return Packed(data[..., :-1], scales, None)
 
 
-def dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
+def run_dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
     """`q` has two axes or more. It saturates in its own dtype only, and overflows in another as a cast does."""
     limit = float(jnp.finfo(dtype).max) if dtype == q.dtype else math.inf
     if backend is None:
         return reference_dequantize.dequantize(q, limit).astype(dtype)
     *leading, rows, length = q._stored_shape
-    conversion = Conversion(SPECS[q.format], dtype, math.prod(leading), rows, length, is_transposed=q.axis == -2)
-    packed = lay_out(backend, q, None).to_packed()
-    return backend.dequantize(conversion, _with_one_leading_axis(packed, leading), limit).reshape(q.shape)
+    problem = QuantizeProblem(SPECS[q.format], dtype, math.prod(leading), rows, length, is_transposed=q.axis == -2)
+    packed = run_repack(backend, q, None).to_packed()
+    return backend.dequantize(problem, _with_one_leading_axis(packed, leading), limit).reshape(q.shape)
 
 
-def lay_out(
+def run_repack(
     backend: Backend | None,
     q: QuantizedArray,
     layout: Layout | None,
-    counts: tuple[int, int] = (1, 1),
+    num_shards: tuple[int, int] = (1, 1),
     across: MeshAxes = (),
 ) -> QuantizedArray:
-    """In `layout`, or packed for None. `counts` and `across` are `tiling.tile`'s."""
-    if layout == q._layout and counts == q._counts:
+    """In `layout`, or packed for None. `num_shards` and `across` are `tiling.prepare_leaves`'s."""
+    if layout == q._layout and num_shards == q._counts:
         return q
-    packed = q._unprepared(backend.from_tiles if backend else tiling.from_tiles)
+    packed = q._unprepared(backend.repack_to_packed if backend else tiling.repack_to_packed)
     if layout is None:
         return packed
-    return packed._prepared(layout, counts, backend.to_tiles if backend else tiling.to_tiles, across)
+    return packed._prepared(
+        layout, num_shards, backend.repack_to_prepared if backend else tiling.repack_to_prepared, across
+    )
 
 
 def _with_one_leading_axis(tree: Any, leading: list[int]) -> Any:

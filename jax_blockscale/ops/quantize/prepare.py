@@ -15,10 +15,10 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core.primitive import Operation, Site, is_quantized
 from jax_blockscale.ops.quantize import lowering as conversion_lowering
-from jax_blockscale.ops.quantize.api import conversion_axes
+from jax_blockscale.ops.quantize.api import matrix_axes
 from jax_blockscale.precision import Precision
-from jax_blockscale.sharding.axes import as_spec, mesh_axes
-from jax_blockscale.sharding.types import cuts_of, may_be_sharded, shard_counts
+from jax_blockscale.sharding.axes import as_spec, mesh_axes_of_spec
+from jax_blockscale.sharding.types import may_be_sharded, mesh_axes_of, shard_counts
 
 Tree = TypeVar("Tree")
 
@@ -46,7 +46,7 @@ def prepare(
         input_format = None
     reader = registry.BACKENDS.get(target) if target else registry.choose(None, registry.platform_of(None), None)[0]
     layout = Layout.BF16 if reader is None else reader.layout(input_format, q.format)
-    return lay_out(q, layout, target if target == registry.REFERENCE else None)
+    return repack(q, layout, target if target == registry.REFERENCE else None)
 
 
 def unprepare(tree: Tree) -> Tree:
@@ -67,12 +67,12 @@ def _packed(q: QuantizedArray) -> QuantizedArray:
     if not isinstance(sharding, NamedSharding):
         return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), packed)
     # Padding lets tiles divide where the blocks do not. Such an axis is gathered.
-    cuts = [
-        cut if pieces % math.prod(sharding.mesh.shape[axis] for axis in cut) == 0 else ()
-        for cut, pieces in zip(mesh_axes(sharding.spec, q.ndim), packed._pieces, strict=True)
+    mesh_axes = [
+        entry if max_shards % math.prod(sharding.mesh.shape[axis] for axis in entry) == 0 else ()
+        for entry, max_shards in zip(mesh_axes_of_spec(sharding.spec, q.ndim), packed._pieces, strict=True)
     ]
     leaves, tree = jax.tree.flatten(packed)
-    shardings = (sharding.update(spec=as_spec(own)) for own in packed._by_leaf(cuts))
+    shardings = (sharding.update(spec=as_spec(own)) for own in packed._by_leaf(mesh_axes))
     return jax.tree.unflatten(tree, (leaf.update(sharding=own) for leaf, own in zip(leaves, shardings, strict=True)))
 
 
@@ -82,19 +82,22 @@ def sharding_of(q: QuantizedArray) -> Sharding | None:
     sharding = getattr(codes, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return sharding
-    cuts = mesh_axes(sharding.spec, codes.ndim)[: q.ndim]
-    return sharding.update(spec=as_spec(cuts if q.axis == -1 else (*cuts[:-2], cuts[-1], cuts[-2])))
+    mesh_axes = mesh_axes_of_spec(sharding.spec, codes.ndim)[: q.ndim]
+    return sharding.update(spec=as_spec(mesh_axes if q.axis == -1 else (*mesh_axes[:-2], mesh_axes[-1], mesh_axes[-2])))
 
 
-def lay_out(
-    q: QuantizedArray, layout: Layout | None, implementation: str | None = None, counts: tuple[int, int] | None = None
+def repack(
+    q: QuantizedArray,
+    layout: Layout | None,
+    implementation: str | None = None,
+    num_shards: tuple[int, int] | None = None,
 ) -> QuantizedArray:
-    """Pads each of `counts` parts of the rows and of their length on its own; by default, each shard."""
-    if layout == q._layout and counts in (None, q._counts):
+    """Pads each of `num_shards` parts of the rows and of their length on its own; by default, each shard."""
+    if layout == q._layout and num_shards in (None, q._counts):
         return q
-    if layout is None and not may_be_sharded(q) and not any(cuts_of(jax.typeof(q._storage[0]))):
+    if layout is None and not may_be_sharded(q) and not any(mesh_axes_of(jax.typeof(q._storage[0]))):
         return q._unprepared()
-    return _bind(q, layout, (1, 1) if layout is None else counts or _shard_counts(q), implementation)
+    return _bind(q, layout, (1, 1) if layout is None else num_shards or _shard_counts(q), implementation)
 
 
 def _shard_counts(q: QuantizedArray) -> tuple[int, int]:
@@ -105,24 +108,24 @@ def _shard_counts(q: QuantizedArray) -> tuple[int, int]:
     return rows, length
 
 
-@functools.partial(jax.jit, static_argnames=("layout", "counts", "implementation"))
-def _bind(q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None) -> Any:
-    counts = _result(q, layout, counts, implementation)._counts  # parts that need no padding are as one
-    return _prepare(lax.stop_gradient(q), layout=layout, counts=counts, implementation=implementation)
+@functools.partial(jax.jit, static_argnames=("layout", "num_shards", "implementation"))
+def _bind(q: QuantizedArray, layout: Layout | None, num_shards: tuple[int, int], implementation: str | None) -> Any:
+    num_shards = _result(q, layout, num_shards, implementation)._counts  # parts that need no padding are as one
+    return _prepare(lax.stop_gradient(q), layout=layout, num_shards=num_shards, implementation=implementation)
 
 
-def _result(q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None) -> Any:
+def _result(q: QuantizedArray, layout: Layout | None, num_shards: tuple[int, int], implementation: str | None) -> Any:
     types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), q)
-    return jax.eval_shape(lambda q: conversion_lowering.lay_out(None, q, layout, counts), types)
+    return jax.eval_shape(lambda q: conversion_lowering.run_repack(None, q, layout, num_shards), types)
 
 
 def _implement(
-    q: QuantizedArray, layout: Layout | None, counts: tuple[int, int], implementation: str | None, site: Site
+    q: QuantizedArray, layout: Layout | None, num_shards: tuple[int, int], implementation: str | None, site: Site
 ) -> QuantizedArray:
     shards, op = site.shards, "unprepare" if layout is None else "prepare"
-    backend = conversion_lowering.choose(op, q, implementation, site, tensor_cores=layout)
-    own = max(counts[0] // shards.count("rows"), 1), max(counts[1] // shards.count("length"), 1)
-    return conversion_lowering.lay_out(backend, q, layout, own, shards.axes("length"))
+    backend = conversion_lowering.choose_backend(op, q, implementation, site, tensor_cores=layout)
+    own = max(num_shards[0] // shards.count("rows"), 1), max(num_shards[1] // shards.count("length"), 1)
+    return conversion_lowering.run_repack(backend, q, layout, own, shards.axes("length"))
 
 
-_prepare = Operation("prepare", _result, _implement, conversion_axes)
+_prepare = Operation("prepare", _result, _implement, matrix_axes)

@@ -141,11 +141,11 @@ LAYOUTS = [
 def test_prepare(rng, kernel_backend, turn, format, layout):
     q, backend = oracle.random_quantized(rng, format, (2, 131, 200 + turn)), registry.BACKENDS[kernel_backend]
     result, expected = (
-        jax.jit(conversion_lowering.lay_out, static_argnums=(0, 2))(b, q, layout) for b in (backend, None)
+        jax.jit(conversion_lowering.run_repack, static_argnums=(0, 2))(b, q, layout) for b in (backend, None)
     )
     for leaves in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(*leaves, strict=True)
-    oracle.assert_same_bytes(conversion_lowering.lay_out(backend, result, None), q)
+    oracle.assert_same_bytes(conversion_lowering.run_repack(backend, result, None), q)
 
 
 @pytest.mark.gpu

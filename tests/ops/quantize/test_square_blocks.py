@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.interface import Conversion
+from jax_blockscale.backends.interface import QuantizeProblem
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.reference import quantize as reference
 from support.gpu.kernel_variants import GPU_BACKENDS
@@ -29,10 +29,8 @@ def quantize(name, x, is_transposed=False, tensor_scale=None, seeds=None, rule="
     """Blocks the last axis of `x`, which a kernel is given transposed if asked."""
     if name == "reference":
         return reference.quantize(x, SPEC, rule, choice or tensor_scale, seeds)
-    conversion = Conversion(SPEC, x.dtype, *x.shape, is_transposed)
-    return registry.BACKENDS[name].quantize(
-        conversion, rule, x.mT if is_transposed else x, choice or tensor_scale, seeds
-    )
+    problem = QuantizeProblem(SPEC, x.dtype, *x.shape, is_transposed)
+    return registry.BACKENDS[name].quantize(problem, rule, x.mT if is_transposed else x, choice or tensor_scale, seeds)
 
 
 def weights(rng, shape, dtype):

@@ -149,7 +149,12 @@ class OnCpu(Simulated):
             "u8* memory = cpu::block().shared + 1024",
         ),
     )
-    quantize, dequantize, to_tiles, from_tiles = Cpu.quantize, Cpu.dequantize, Cpu.to_tiles, Cpu.from_tiles
+    quantize, dequantize, repack_to_prepared, repack_to_packed = (
+        Cpu.quantize,
+        Cpu.dequantize,
+        Cpu.repack_to_prepared,
+        Cpu.repack_to_packed,
+    )
     launch_portable = Host.launch
 
     def run(self, kernels):

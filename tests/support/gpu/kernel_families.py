@@ -199,7 +199,7 @@ FAMILIES = {
 @contextlib.contextmanager
 def running(backend):
     """A back end whose card is missing runs on the model of its instructions."""
-    is_missing = backend in ("sm100", "sm120") and registry.BACKENDS[backend].gpu_refusal(local_gpu())
+    is_missing = backend in ("sm100", "sm120") and registry.BACKENDS[backend].gpu_unsupported_reason(local_gpu())
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         if is_missing and backend == "sm100":
             stack.enter_context(sm100_simulation.installed("sm90"))

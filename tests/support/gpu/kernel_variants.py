@@ -14,10 +14,10 @@ from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm80.matmul.config import Config as Sm80Config
 from jax_blockscale.backends.interface import MatmulArrays, MatmulKind, MatmulOptions
 from jax_blockscale.formats import SPECS
-from jax_blockscale.ops.epilogue.output_spec import Ending
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.matmul import ragged_dot
 from jax_blockscale.ops.matmul.api import multiply
-from jax_blockscale.ops.matmul.operands_m_grouped import RaggedCall
+from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.problems.groups import Groups, Segments
 
 GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80", "sm120")]
@@ -38,15 +38,15 @@ def _options(config, backend):
 def forced(
     config, x, w, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, out_tensor_scale=None, backend=None
 ):
-    ending = Ending.checked(np.dtype(out_dtype), None, out_format, out_tensor_scale)
-    return multiply(x, w, bias, epilogue, ending, _options(config, backend))
+    output_spec = OutputSpec.checked(np.dtype(out_dtype), None, out_format, out_tensor_scale)
+    return multiply(x, w, bias, epilogue, output_spec, _options(config, backend))
 
 
 def forced_ragged(
     config, x, w, sizes, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, offset=0, backend=None
 ):
-    call = RaggedCall(x, w, bias, _options(config, backend), sizes, jnp.int32(offset))
-    return ragged_dot.multiply(call, epilogue, Ending.checked(np.dtype(out_dtype), None, out_format, None))
+    operands = MGroupedOperands(x, w, bias, _options(config, backend), sizes, jnp.int32(offset))
+    return ragged_dot.multiply(operands, epilogue, OutputSpec.checked(np.dtype(out_dtype), None, out_format, None))
 
 
 def gelu_and_residual(config, x, w, bias, residual, **options):

@@ -23,7 +23,7 @@ class Sm100(Sm80):
     nominal_gpu = Gpu("B200", (10, 0), multiprocessors=148, shared_bytes=227 * 1024)
     architecture = "sm_100a"
 
-    def gpu_refusal(self, gpu: Gpu) -> str | None:
+    def gpu_unsupported_reason(self, gpu: Gpu) -> str | None:
         has_it = gpu.capability == self.nominal_gpu.capability
         return None if has_it else f"{gpu.name} does not have compute capability 10.0"
 

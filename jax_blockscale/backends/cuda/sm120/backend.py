@@ -16,7 +16,7 @@ class Sm120(Sm80):
     is_verified = False
     nominal_gpu = Gpu("RTX 5090", (12, 0), multiprocessors=170, shared_bytes=99 * 1024)
 
-    def gpu_refusal(self, gpu: Gpu) -> str | None:
+    def gpu_unsupported_reason(self, gpu: Gpu) -> str | None:
         return None if gpu.capability[0] == 12 else f"{gpu.name} does not have compute capability 12"
 
     @property

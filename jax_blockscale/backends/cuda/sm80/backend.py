@@ -19,7 +19,7 @@ class Sm80(CudaBackend):
     name = "sm80"
     nominal_gpu = Gpu("A100", (8, 0), multiprocessors=108, shared_bytes=163 * 1024)
 
-    def gpu_refusal(self, gpu: Gpu) -> str | None:
+    def gpu_unsupported_reason(self, gpu: Gpu) -> str | None:
         return f"{gpu.name} is older than Ampere" if gpu.capability < self.nominal_gpu.capability else None
 
     @property

@@ -23,7 +23,7 @@ class Sm90(CudaBackend):
     nominal_gpu = Gpu("H100 SXM", (9, 0), multiprocessors=132, shared_bytes=227 * 1024)
     architecture = "sm_90a"
 
-    def gpu_refusal(self, gpu: Gpu) -> str | None:
+    def gpu_unsupported_reason(self, gpu: Gpu) -> str | None:
         return None if gpu.capability == self.nominal_gpu.capability else f"{gpu.name} is not a Hopper GPU"
 
     def layout(self, x_format: Format | None, format: Format) -> Layout:

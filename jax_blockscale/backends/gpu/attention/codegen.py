@@ -21,7 +21,7 @@ _MAX_TOKENS, _MAX_ROWS = 2**29, 2**26  # a row has up to 64 runs, which kernels 
 _LOG2_E = 1 / math.log(2)
 
 
-def refusal(call: Call, options: Options) -> str | None:
+def unsupported_reason(call: Call, options: Options) -> str | None:
     if call.query.shape[-1] > HEAD_SIZES[-1]:
         return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {call.query.shape[-1]}"
     (batch, queries, *_), keys = call.query.shape, key_count(call, options)

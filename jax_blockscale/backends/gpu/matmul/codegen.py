@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.array.bit_layouts import TILE_N
 from jax_blockscale.backends.gpu.cpp import Object, as_tuple
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
@@ -48,7 +48,7 @@ def declare_tiles(parameters: Parameters, p: MatmulProblem, tiles: jax.Array) ->
 
 def declare_row_scales(parameters: Parameters, p: MatmulProblem, row_scales: jax.Array) -> str:
     """Passes a prepared weight's row scales, which it holds as the bits of their float32 values."""
-    return f"(const float*){parameters.operand(row_scales, (p.matrices, p.channel_tiles * TILE_ROWS))}"
+    return f"(const float*){parameters.operand(row_scales, (p.matrices, p.channel_tiles * TILE_N))}"
 
 
 def declare_scheduler(parameters: Parameters, p: MatmulProblem, groups: Groups | Segments | None, dense: str) -> Object:

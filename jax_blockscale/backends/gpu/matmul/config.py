@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 
-from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.array.bit_layouts import TILE_N
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
 
@@ -42,7 +42,7 @@ class Tiling:
 
     @property
     def channels(self) -> int:
-        return self.channel_tiles * TILE_ROWS
+        return self.channel_tiles * TILE_N
 
     @property
     def stage_tiles(self) -> int:

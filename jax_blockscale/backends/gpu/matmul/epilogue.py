@@ -8,7 +8,7 @@ import dataclasses
 import enum
 from typing import Any, Generic, TypeVar
 
-from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.array.bit_layouts import TILE_N
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
 from jax_blockscale.backends.gpu.epilogue.views import TOKEN
 from jax_blockscale.backends.gpu.matmul.config import QUAD_TOKENS, Tiling
@@ -71,11 +71,11 @@ def quantizing_bytes(tiling: Tiling, outputs: list[Output]) -> int:
 
     def of(output: Output) -> int:
         groups = _team_groups(tiling, output)
-        rows, columns = tiling.chunk_quads * QUAD_TOKENS, groups * tiling.group_tiles * TILE_ROWS // output.span
+        rows, columns = tiling.chunk_quads * QUAD_TOKENS, groups * tiling.group_tiles * TILE_N // output.span
         return round_up(tiling.consumers // groups * 2 * rows * (columns + 4) * 4, 1024)
 
     return sum(of(output) for output in outputs if output.spec)
 
 
 def _team_groups(tiling: Tiling, output: Output) -> int:
-    return ceil_div(output.view.span, tiling.group_tiles * TILE_ROWS)
+    return ceil_div(output.view.span, tiling.group_tiles * TILE_N)

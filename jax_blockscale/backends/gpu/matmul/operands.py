@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array import prepared
-from jax_blockscale.array.bit_layouts import TILE_DEPTH
+from jax_blockscale.array.bit_layouts import TILE_K
 from jax_blockscale.array.packed import merge_last, pad_to, split_last
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
@@ -48,9 +48,9 @@ class OperandFormats:
 
 def as_bfloat16(x: jax.Array) -> jax.Array:
     """Returns the bfloat16 terms of `x`, padded to whole tiles of K. The tiles of two terms alternate."""
-    x = pad_to(x, round_up(x.shape[-1], TILE_DEPTH))
+    x = pad_to(x, round_up(x.shape[-1], TILE_K))
     if x.dtype == jnp.bfloat16:
         return x
     high = nearest_bfloat16(x)
     terms = high, jnp.where(jnp.isfinite(x), x - high, 0)
-    return merge_last(jnp.stack([split_last(term, TILE_DEPTH) for term in terms], axis=-2), 3).astype(jnp.bfloat16)
+    return merge_last(jnp.stack([split_last(term, TILE_K) for term in terms], axis=-2), 3).astype(jnp.bfloat16)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_blockscale.array.packed import pad_to, split_last
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem, terms
-from jax_blockscale.backends.gpu.attention.codegen import refusal as shared_refusal
+from jax_blockscale.backends.gpu.attention.codegen import unsupported_reason as shared_unsupported_reason
 from jax_blockscale.backends.gpu.backend import GpuBackend
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
@@ -39,11 +39,11 @@ class Attention:
         )
 
 
-def refusal(call: Call, options: Options) -> str | None:
+def unsupported_reason(call: Call, options: Options) -> str | None:
     """Returns why there is no kernel for this call, if there is none."""
     if terms(call, options) == 3 and call.query.shape[-1] > 128:
         return 'at precision="highest", the keys and values of heads larger than 128 do not fit in LDS'
-    return shared_refusal(call, options)
+    return shared_unsupported_reason(call, options)
 
 
 @dataclasses.dataclass(frozen=True)

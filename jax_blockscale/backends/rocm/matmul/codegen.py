@@ -15,7 +15,7 @@ from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.backends.rocm.matmul.config import Config
 from jax_blockscale.backends.rocm.matmul.operands import STEP_DEPTH, Matrices, OperandFormats
 from jax_blockscale.fusion import functor
-from jax_blockscale.problems.groups import Segments, bounds
+from jax_blockscale.problems.groups import Segments, group_bounds
 
 _HEADERS = [*EPILOGUE_HEADERS, "gfx950/matmul/kernels.cuh"]
 _TILING_FIELDS = [field.name for field in dataclasses.fields(Config) if field.name != "split_k"]
@@ -105,5 +105,5 @@ static_assert(C.threads() == {c.threads} && kStepDepth == {STEP_DEPTH} && kRunCh
         if isinstance(groups, Segments):
             return f"SegmentedScheduler{{{parameters.operand(groups.spans(p.depth))}}}"
         experts = p.group_counts.experts
-        group_bounds = parameters.operand(bounds(groups.sizes, groups.offsets, experts, p.tokens))
-        return f"RaggedScheduler{{{group_bounds}, {parameters.operand(groups.stacks)}, {parameters.integer(experts)}}}"
+        row_bounds = parameters.operand(group_bounds(groups.sizes, groups.offsets, experts, p.tokens))
+        return f"RaggedScheduler{{{row_bounds}, {parameters.operand(groups.stacks)}, {parameters.integer(experts)}}}"

@@ -98,11 +98,13 @@ def test_offsets_past_32_bits():
 def test_dispatch_is_a_stable_sort(rng, tokens, top_k, experts, depth):
     x = rng.standard_normal((tokens, depth), np.float32).astype(jnp.bfloat16)
     ids = rng.integers(0, experts + 3, (tokens, top_k), np.int32)
-    rows, sizes, places = routing.dispatch(
+    rows, sizes, row_indices = routing.dispatch(
         jnp.asarray(x), jnp.asarray(ids), jnp.int32(1), experts=experts, implementation="sm90"
     )
     buckets = np.where((ids >= 1) & (ids <= experts), ids - 1, experts).ravel()
     order = np.argsort(buckets, kind="stable")
     np.testing.assert_array_equal(np.asarray(rows).view(np.uint16), x[order // top_k].view(np.uint16))
     np.testing.assert_array_equal(sizes, np.bincount(buckets, minlength=experts)[:experts])
-    np.testing.assert_array_equal(places.ravel(), np.where(buckets < experts, np.argsort(order), ~np.argsort(order)))
+    np.testing.assert_array_equal(
+        row_indices.ravel(), np.where(buckets < experts, np.argsort(order), ~np.argsort(order))
+    )

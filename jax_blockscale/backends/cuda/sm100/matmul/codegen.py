@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.array.bit_layouts import TILE_N
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm100.matmul import operands
@@ -164,7 +164,7 @@ static_assert(kSlice.tokens == {SLICE.tokens} && kEpilogueWarps * 32 == {_EPILOG
     def _results(self) -> str:
         p, parameters, w_scales = self._problem, self._parameters, self._weights.packed.tensor_scale
         token_scales = parameters.operand(self._tokens.packed.tensor_scale, (self._tokens.matrices, p.tokens))
-        row_scales = parameters.operand(None if w_scales is None else pad_to(w_scales, p.channel_tiles * TILE_ROWS))
+        row_scales = parameters.operand(None if w_scales is None else pad_to(w_scales, p.channel_tiles * TILE_N))
         bias = parameters.operand(self._arrays.bias, (p.matrices, p.channels))
         readers, writers = codegen.Parts(parameters, self._arrays.operands, tiling="kSlice").declare(self._plan)
         epilogue = f"Epilogue<kSlice, Mainloop<C>, {codegen.bias_type(p)}, Functor, {readers.type}, {writers.type}>"

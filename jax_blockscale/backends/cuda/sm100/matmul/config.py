@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_blockscale.array.bit_layouts import TILE_DEPTH
+from jax_blockscale.array.bit_layouts import TILE_K
 from jax_blockscale.backends.gpu.matmul import operands
 from jax_blockscale.backends.gpu.matmul.config import Tiling
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
@@ -66,7 +66,7 @@ class Config(Tiling):
         return ceil_div(self.tokens, SCALE_TILE_ROWS)
 
     def row_bytes(self, formats: OperandFormats) -> int:
-        return self.depth * TILE_DEPTH * formats.container_bits // 8
+        return self.depth * TILE_K * formats.container_bits // 8
 
     def stage_bytes(self, formats: OperandFormats) -> int:
         """`sizeof(Loader::Stage)`."""
@@ -83,4 +83,4 @@ class Config(Tiling):
 
     def _scale_tiles(self, formats: OperandFormats) -> int:
         """Of both operands, in a stage."""
-        return self.depth * TILE_DEPTH // formats.block // SCALE_TILE_BLOCKS * (1 + self.token_tiles)
+        return self.depth * TILE_K // formats.block // SCALE_TILE_BLOCKS * (1 + self.token_tiles)

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterator
 
-from jax_blockscale.array.bit_layouts import TILE_DEPTH
+from jax_blockscale.array.bit_layouts import TILE_K
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_DEPTH, Config, OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
@@ -71,7 +71,7 @@ def with_ring(shape: Config, formats: OperandFormats, gpu: Gpu) -> Config | None
     rings = [(depth, stages) for depth, stages in _RINGS if depth <= most_depth]
     for blocks, (depth, stages) in itertools.product(range(most_blocks, 0, -1), rings):
         config = dataclasses.replace(shape, depth=depth, stages=stages, resident_blocks=blocks)
-        if formats.x_format and depth * TILE_DEPTH != CODED_DEPTH:
+        if formats.x_format and depth * TILE_K != CODED_DEPTH:
             continue
         if config.shared_bytes(formats) <= gpu.shared_bytes_among(blocks):
             return config

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.array.bit_layouts import TILE_DEPTH
+from jax_blockscale.array.bit_layouts import TILE_K
 from jax_blockscale.backends.cuda.sm80.matmul.config import Config, OperandFormats
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
@@ -74,7 +74,7 @@ class _Declarations:
         if self._formats.has_group_scales:
             shape = (p.matrices, ceil_div(p.channels, self._formats.w_spec.block_rows), ceil_div(p.depth, GROUP_DEPTH))
             scales = f"(const float*){parameters.operand(weight.float_scales, shape)}"
-        return f"Load{{{{{x}}}, {tiles}, {parameters.integer(ceil_div(p.depth, TILE_DEPTH))}, {{{scales}}}}}"
+        return f"Load{{{{{x}}}, {tiles}, {parameters.integer(ceil_div(p.depth, TILE_K))}, {{{scales}}}}}"
 
     def schedule(self) -> str:
         p, parameters = self._problem, self.parameters

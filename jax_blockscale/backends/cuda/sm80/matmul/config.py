@@ -3,7 +3,7 @@
 import dataclasses
 
 from jax_blockscale.array import prepared as tiling
-from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N
 from jax_blockscale.backends.gpu.matmul import operands
 from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS, Tiling
 from jax_blockscale.backends.gpu.sizes import round_up
@@ -33,7 +33,7 @@ class OperandFormats(operands.OperandFormats):
     def token_bytes(self) -> int:
         """For each tile of K."""
         scales = 0 if self.x_format is None else tiling.scales_per_tile(SPECS[self.x_format])
-        return TILE_DEPTH * self.x_bits // 8 + scales
+        return TILE_K * self.x_bits // 8 + scales
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Config(Tiling):
 
     def stage_bytes(self, formats: OperandFormats) -> int:
         """`sizeof(Loader::Stage)`."""
-        weights = self.channel_tiles * (formats.tile_bytes + 4 * TILE_ROWS * formats.has_group_scales)
+        weights = self.channel_tiles * (formats.tile_bytes + 4 * TILE_N * formats.has_group_scales)
         return round_up(self.depth * (self.tokens * formats.token_bytes + weights), 1024)
 
     def shared_bytes(self, formats: OperandFormats) -> int:

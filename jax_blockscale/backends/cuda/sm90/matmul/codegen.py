@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS, Layout
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90 import wgmma as mma
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
@@ -112,7 +112,7 @@ def _mmas(formats: OperandFormats, config: Config) -> str:
 
 def _panels(p: MatmulProblem) -> int:
     """Returns how many swizzle atoms span one padded row of the activations."""
-    return ceil_div(ceil_div(p.depth, TILE_DEPTH) * OperandFormats.of(p).token_bytes, _PANEL_BYTES)
+    return ceil_div(ceil_div(p.depth, TILE_K) * OperandFormats.of(p).token_bytes, _PANEL_BYTES)
 
 
 def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Activations, w: Weight) -> tuple[str, str]:
@@ -187,7 +187,7 @@ class _Parts(source.Parts):
 def _by_panels(buffer: str, view: View, dtype: np.dtype, box_tokens: int) -> TensorMap:
     """Its box is one panel of a `SwizzledTile`."""
     columns, tokens, batch = [*(axis.size for axis in reversed(view.axes)), 1][:3]
-    box = (min(TILE_ROWS // view.span, 128 // dtype.itemsize), box_tokens, 1)
+    box = (min(TILE_N // view.span, 128 // dtype.itemsize), box_tokens, 1)
     return TensorMap(buffer, dtype.itemsize, (columns, tokens, batch), (1, columns, tokens * columns), box)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_blockscale.array.bit_layouts import TILE_ROWS
+from jax_blockscale.array.bit_layouts import TILE_N
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu.matmul.config import QUAD_TOKENS, WARPGROUP_THREADS, Tiling
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
@@ -36,7 +36,7 @@ class Config(Tiling):
 
     @property
     def mma_columns(self) -> int:
-        return self.group_tiles * TILE_ROWS if self.transposes else self.tokens // self.bands
+        return self.group_tiles * TILE_N if self.transposes else self.tokens // self.bands
 
     def narrowed(self, width: int) -> "Config":
         return dataclasses.replace(self, tokens=width, bands=ceil_div(width * self.bands, self.tokens))

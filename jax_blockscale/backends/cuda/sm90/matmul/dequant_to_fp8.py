@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array import prepared as tiling
-from jax_blockscale.array.bit_layouts import TILE_DEPTH, TILE_ROWS, Layout
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
@@ -14,7 +14,7 @@ from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format
 
-TILE_BLOCKS = TILE_DEPTH // 32  # MX blocks along K in one tile
+TILE_BLOCKS = TILE_K // 32  # MX blocks along K in one tile
 _MIN_TOKENS = 2048
 _BLOCK_TILES, _THREADS = 4, 128
 
@@ -28,7 +28,7 @@ def after_expansion(problem: MatmulProblem) -> MatmulProblem:
     return dataclasses.replace(problem, format=Format.FP8_ROW, expanded_from=problem.format)
 
 
-def kernel(weight: tiling.Tiled, expanded: MatmulProblem) -> Kernel:
+def kernel(weight: tiling.Prepared, expanded: MatmulProblem) -> Kernel:
     """Returns the kernel that writes the E4M3 tiles, their row scales, and the block scales of their deep rows."""
     assert expanded.expanded_from is not None
     (batch, rows, k_tiles, _), parameters = weight.tiles.shape, Parameters()
@@ -39,7 +39,7 @@ def kernel(weight: tiling.Tiled, expanded: MatmulProblem) -> Kernel:
         f"(const float*){parameters.operand(weight.row_scales)}",
         parameters.result(jax.ShapeDtypeStruct(tiles, jnp.uint8)),
         parameters.result(jax.ShapeDtypeStruct(weight.row_scales.shape, jnp.float32)),
-        parameters.result(jax.ShapeDtypeStruct((batch, expanded.k_tiles * TILE_BLOCKS, rows * TILE_ROWS), jnp.uint8)),
+        parameters.result(jax.ShapeDtypeStruct((batch, expanded.k_tiles * TILE_BLOCKS, rows * TILE_N), jnp.uint8)),
         parameters.struct(
             "Expansion", rows=rows, k_tiles=k_tiles, expanded_k_tiles=expanded.k_tiles, row_blocks=row_blocks
         ),

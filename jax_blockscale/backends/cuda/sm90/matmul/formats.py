@@ -4,7 +4,7 @@ import dataclasses
 import enum
 from typing import Self
 
-from jax_blockscale.array.bit_layouts import TILE_DEPTH, Layout
+from jax_blockscale.array.bit_layouts import TILE_K, Layout
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.gpu.matmul import operands
 from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH
@@ -87,11 +87,11 @@ class OperandFormats(operands.OperandFormats):
     @property
     def token_bytes(self) -> int:
         """For each tile of K. An MMA takes 32 of them."""
-        return TILE_DEPTH * (1 if self.layout is Layout.FP8 else 2 * self.terms)
+        return TILE_K * (1 if self.layout is Layout.FP8 else 2 * self.terms)
 
     def stage_bytes(self, config: Config) -> int:
         """`sizeof(Loader::Stage)`."""
-        groups = config.stage_tiles * TILE_DEPTH // GROUP_DEPTH
+        groups = config.stage_tiles * TILE_K // GROUP_DEPTH
         x_scales = config.tokens * {Scaling.ROW: 1, Scaling.GROUP: groups}.get(self.x_scaling, 0)
         w_rows = {Scaling.GROUP: config.channels, Scaling.BLOCK: ceil_div(config.channels, 128)}.get(self.w_scaling, 0)
         tiles = config.stage_tiles * (config.tokens * self.token_bytes + config.channel_tiles * self.tile_bytes)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.packed import Packed, pad_to
-from jax_blockscale.array.prepared import Tiled
+from jax_blockscale.array.prepared import Prepared
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends.activations import along_k, packed_activations
 from jax_blockscale.backends.cuda.backend import CudaBackend
@@ -71,7 +71,7 @@ def activations(backend: CudaBackend, problem: MatmulProblem, x: Operand) -> tup
     return [_as_prologue(kernel, problem)], written
 
 
-def weight(backend: CudaBackend, problem: MatmulProblem, w: Tiled) -> Weight:
+def weight(backend: CudaBackend, problem: MatmulProblem, w: Prepared) -> Weight:
     """Returns the weight that the matmul kernel reads: `w` itself, or its decoding to FP8."""
     formats = OperandFormats.of(problem)
     if formats.is_expanded:
