@@ -13,6 +13,7 @@ import numpy as np
 from flax import serialization
 from flax.core import meta
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.formats import Format
@@ -27,7 +28,7 @@ def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
         ((description, leaves),) = state.items()
         fields, packed = json.loads(description), Packed(**leaves)
         options = {"length": fields["length"], "axis": fields["axis"], "dtype": np.dtype(fields["dtype"])}
-        q = QuantizedArray._wrap(packed, Format(fields["format"]), **options)
+        q = storage.wrap(packed, Format(fields["format"]), **options)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         where = serialization.current_path() or "the kernel"
         raise ValueError(f"{where} is no QuantizedArray; restore it as it was stored, and then quantize it") from error
@@ -45,8 +46,11 @@ def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> Quantize
     like, q = _unboxed(target), array_from_state(state)
     if (q.format, q.shape, q.axis) != (like.format, like.shape, like.axis):
         raise ValueError(f"{serialization.current_path()} was stored as {q}, so it cannot be restored into {like}")
-    q = q._replace(q._storage, dtype=like.dtype)
-    return meta.replace_boxed(target, repack(q, like._layout, num_shards=like._counts) if like._is_prepared else q)
+    q = storage.with_dtype(q, like.dtype)
+    return meta.replace_boxed(
+        target,
+        repack(q, storage.layout(like), num_shards=storage.padded_shards(like)) if storage.is_prepared(like) else q,
+    )
 
 
 def _unboxed(q: QuantizedArray) -> QuantizedArray:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array import tensor_scale as tensor_scales
 from jax_blockscale.array.packed import Packed, pack_codes, pad_to, unpack_codes
 from jax_blockscale.array.quantized import QuantizedArray
@@ -61,7 +62,7 @@ def from_packed(
     per_row = None
     if spec.has_tensor_scale:
         per_row = tensor_scales.tensor_scale_per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
-    return QuantizedArray._wrap(Packed(codes, block_scales, per_row), format, length=length, axis=-1, dtype=dtype)
+    return storage.wrap(Packed(codes, block_scales, per_row), format, length=length, axis=-1, dtype=dtype)
 
 
 def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:

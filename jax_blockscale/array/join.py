@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.formats import SPECS, Format
@@ -127,5 +128,5 @@ def _in_one_format(qs: Sequence[QuantizedArray], splits_blocks: bool) -> tuple[F
 
 def _like(qs: Sequence[QuantizedArray], packed: Packed, format: Format, length: int) -> QuantizedArray:
     dtype = np.dtype(jnp.result_type(*(q.dtype for q in qs)))
-    joined = QuantizedArray._wrap(packed, format, length=length, axis=qs[0].axis, dtype=dtype)
-    return joined._as(qs[0]._layout if all(q._is_prepared for q in qs) else None)
+    joined = storage.wrap(packed, format, length=length, axis=qs[0].axis, dtype=dtype)
+    return storage.in_layout(joined, storage.layout(qs[0]) if all(storage.is_prepared(q) for q in qs) else None)

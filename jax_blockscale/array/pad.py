@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.formats import SPECS
@@ -25,5 +26,5 @@ def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
         pad_to(scales, *spec.scales_shape((*rows_shape, length)), value=int(spec.has_float_scales)),
         None if tensor_scale is None else pad_to(tensor_scale, *rows_shape, value=1),
     )
-    padded = QuantizedArray._wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
-    return padded._as(q._layout)
+    padded = storage.wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
+    return storage.in_layout(padded, storage.layout(q))

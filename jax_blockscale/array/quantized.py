@@ -1,4 +1,4 @@
-"""The array type."""
+"""Defines `QuantizedArray`. The rest of the package reaches its private members only through storage.py."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,9 +18,7 @@ from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.array.packed import Packed, packed_types, scales_by_row
 from jax_blockscale.array.padding import ShardPadding
 from jax_blockscale.array.prepared import Prepared
-from jax_blockscale.formats import SPECS, Format, Scale
-
-Label = TypeVar("Label")
+from jax_blockscale.formats import SPECS, Format
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +103,7 @@ class QuantizedArray:
 
     def to_packed(self) -> Packed:
         """`(data, scales, tensor_scale)` with the blocked axis last, as `from_packed` takes them."""
-        packed = self._as(None)._storage
+        packed = self._in_layout(None)._storage
         assert isinstance(packed, Packed)
         return packed
 
@@ -225,61 +223,12 @@ class QuantizedArray:
             )
         return size
 
-    @property
-    def _counts(self) -> tuple[int, int]:
-        """Of the parts of its rows and of their length, each padded on its own."""
-        *_, rows, length = (1, *self._stored_shape)
-        return self._metadata.row_padding.num_shards(rows), self._metadata.length_padding.num_shards(length)
-
-    @property
-    def _pieces(self) -> tuple[int, ...]:
-        """Each axis may be cut into any number of shards that divides this, as the leaves stand."""
-        *leading, rows, length = (1, *self._stored_shape)
-        last = self._metadata.row_padding.max_shards(rows), self._metadata.length_padding.max_shards(length)
-        return (*leading, *(last if self.axis == -1 else last[::-1]))[1:]
-
-    def _by_leaf(self, labels: Sequence[Label | None]) -> list[tuple[Label | None, ...]]:
-        """Given a label for each of its axes, those of each leaf's axes."""
-        *rows, length = labels if self.axis == -1 else (*labels[:-2], labels[-1], labels[-2])
-        spec, whole = SPECS[self.format], (*rows, length)
-        scales = whole if spec.block else (*rows, None)
-        if not self._is_prepared:
-            return [whole, scales, tuple(rows)][: 2 + (spec.has_tensor_scale)]
-        float_scales = {Scale.E8M0: [], Scale.E4M3: [tuple(rows)], Scale.FLOAT32: [scales]}[spec.scale]
-        return [(*whole, None), tuple(rows), *float_scales]
-
-    def _as(self, layout: Layout | None) -> QuantizedArray:
+    def _in_layout(self, layout: Layout | None) -> QuantizedArray:
         """In `layout`, or packed for None, wherever its shards lie."""
         from jax_blockscale.ops.quantize.prepare import repack  # ops imports this module
 
         self._check_dtypes()
         return self if layout == self._layout else repack(self, layout, "reference")
-
-    def _prepared(
-        self,
-        layout: Layout,
-        num_shards: tuple[int, int] = (1, 1),
-        repack: tiling.RepackToPrepared = tiling.repack_to_prepared,
-        length_mesh_axes: tuple[Hashable, ...] = (),
-    ) -> QuantizedArray:
-        """Of a packed array on one device, or one shard. The arguments are `tiling.prepare_leaves`'s."""
-        assert isinstance(self._storage, Packed)
-        spec, (*_, rows, length) = SPECS[self.format], self._stored_shape
-        return self._replace(
-            tiling.prepare_leaves(self._storage, spec, layout, num_shards, repack, length_mesh_axes),
-            row_padding=ShardPadding.of(rows, math.lcm(spec.block_rows, TILE_N), num_shards[0]),
-            length_padding=ShardPadding.of(length, math.lcm(spec.block or 1, TILE_K), num_shards[1]),
-            layout=layout,
-        )
-
-    def _unprepared(self, repack: tiling.RepackToPacked = tiling.repack_to_packed) -> QuantizedArray:
-        if self._layout is None:
-            return self
-        *_, rows, length = self._stored_shape
-        packed = tiling.unprepare_leaves(
-            self._storage, SPECS[self.format], self._layout, (rows, length), self._counts, repack
-        )
-        return self._wrap(packed, self.format, length=length, axis=self.axis, dtype=self.dtype)
 
     def _replace(self, storage: Packed | Prepared, **changes: Any) -> QuantizedArray:
         return QuantizedArray(storage, dataclasses.replace(self._metadata, **changes))

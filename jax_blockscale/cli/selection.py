@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.checkpoints.files.stored import swap_last_two
 from jax_blockscale.checkpoints.layouts import conventions, layers
 from jax_blockscale.checkpoints.layouts.conventions import Model
@@ -90,7 +91,7 @@ def _left_alone(kinds: dict[str, Kind], choices: dict[str, Choice], model: Model
 def _choice(name: str, kind: Kind, model: Model, format: Format) -> Choice:
     old = model.entries[name].type
     if model.entries[name].is_quantized:
-        return Choice(quantized_type(format, old._stored_shape, old.dtype, old.axis))
+        return Choice(quantized_type(format, storage.shape(old), old.dtype, old.axis))
     swapped = swap_last_two(old.shape)
     if kind is Kind.CONV1D:
         return Choice(quantized_type(format, swapped, old.dtype, axis=-2))

@@ -10,6 +10,7 @@ from flax.linen import dtypes
 
 from jax_blockscale import checks, serialization
 from jax_blockscale import flax_common as layers
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.epilogue.api import Epilogue
@@ -103,6 +104,6 @@ def _quantized(kernel: Any, format: Format, input_format: Format | None) -> Any:
     assert isinstance(q, QuantizedArray)
     # The leaves have axes of their own, so each gets its own annotation.
     leaves, tree = jax.tree.flatten(q)
-    names = q._by_leaf((*kernel.names, *[None] * q.ndim)[: q.ndim])
+    names = storage.labels_by_leaf(q, (*kernel.names, *[None] * q.ndim)[: q.ndim])
     boxes = (dataclasses.replace(kernel, value=x, names=own) for x, own in zip(leaves, names, strict=True))
     return jax.tree.unflatten(tree, boxes)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS
 from jax_blockscale.ops.kv_cache.cache import KVCache
@@ -43,7 +44,9 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
                 f"{_spec_of(spec)} would cut the tiles of this prepared {q.format} array of shape {q.shape}; shard it "
                 "with device_put, which pads each shard, and take the specs of the result"
             )
-    return jax.tree.unflatten(jax.tree.structure(q), [_like(spec, leaf) for leaf in q._by_leaf(mesh_axes)])
+    return jax.tree.unflatten(
+        jax.tree.structure(q), [_like(spec, leaf) for leaf in storage.labels_by_leaf(q, mesh_axes)]
+    )
 
 
 def device_put(q: Placed, sharding: Any) -> Placed:
@@ -61,11 +64,21 @@ def device_put(q: Placed, sharding: Any) -> Placed:
 def place(q: Placed, sharding: PartitionSpec | NamedSharding, put: Callable[[Any, Any], Any]) -> Placed:
     """Shards `q` by `put`, which takes a tree and a spec for each of its leaves."""
     placed: Any = q
-    if isinstance(q, QuantizedArray) and q._is_prepared and (counts := _counts(sharding, _mesh_axes(sharding, q.ndim))):
+    if (
+        isinstance(q, QuantizedArray)
+        and storage.is_prepared(q)
+        and (counts := _counts(sharding, _mesh_axes(sharding, q.ndim)))
+    ):
         rows, length = counts[-2:] if q.axis == -1 else counts[:-3:-1]
-        if not _fits(q, counts) or q._counts[0] not in (1, rows) or q._counts[1] not in (1, length):
+        if (
+            not _fits(q, counts)
+            or storage.padded_shards(q)[0] not in (1, rows)
+            or storage.padded_shards(q)[1] not in (1, length)
+        ):
             _check_blocks(q, counts)
-            placed = repack(place(q._as(None), sharding, put), q._layout, num_shards=(rows, length))
+            placed = repack(
+                place(storage.in_layout(q, None), sharding, put), storage.layout(q), num_shards=(rows, length)
+            )
     return put(placed, partition_specs(placed, sharding))
 
 
@@ -98,7 +111,7 @@ def _counts(spec: PartitionSpec | NamedSharding, mesh_axes: MeshAxesByDim) -> li
 
 
 def _fits(q: QuantizedArray, counts: list[int]) -> bool:
-    return all(max_shards % count == 0 for max_shards, count in zip(q._pieces, counts, strict=True))
+    return all(max_shards % count == 0 for max_shards, count in zip(storage.max_shards(q), counts, strict=True))
 
 
 def _check_blocks(q: QuantizedArray, counts: list[int]) -> None:

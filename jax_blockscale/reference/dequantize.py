@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.exponents import power_of_two, row_lift
 from jax_blockscale.array.packed import Packed, merge_last, scales_by_row, unpack_codes
 from jax_blockscale.array.quantized import QuantizedArray
@@ -18,7 +19,7 @@ def dequantize(q: QuantizedArray, limit: float = math.inf) -> jax.Array:
 
     Values that quantizing may have rounded up past `limit` saturate there. Rounding at most doubles a value.
     """
-    packed = q._unprepared().to_packed()
+    packed = storage.unprepare_local(q).to_packed()
 
     def scaled(fraction: float) -> jax.Array:
         values = _block_scaled(q, packed, fraction=fraction)
@@ -36,7 +37,7 @@ def factor(q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
 
     The values leave out the tensor scale, and any power of two that would make them subnormal.
     """
-    packed, spec = q._unprepared().to_packed(), SPECS[q.format]
+    packed, spec = storage.unprepare_local(q).to_packed(), SPECS[q.format]
     is_mx = spec.is_mx
     lift = (row_lift(packed.scales, spec.element) if is_mx else jnp.zeros(packed.data.shape[:-1], jnp.int32))[..., None]
     values = _block_scaled(q, packed, lift).astype(factored_dtype(q.format))

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
 
@@ -119,10 +120,10 @@ def _names_by_leaf(node: Any, last: str, max_shards: dict[str, int]) -> list[Nam
         None if size == 1 else name for name, size in zip(with_batch(last, node.ndim), node.shape, strict=True)
     )
     is_quantized = isinstance(node, QuantizedArray)
-    for name, most in zip(names, node._pieces if is_quantized else node.shape, strict=True):
+    for name, most in zip(names, storage.max_shards(node) if is_quantized else node.shape, strict=True):
         if name is not None:
             max_shards[name] = math.gcd(max_shards.get(name, 0), most or 1)
-    return node._by_leaf(names) if is_quantized else [names]
+    return storage.labels_by_leaf(node, names) if is_quantized else [names]
 
 
 def _only(names: Names, kept: set[str]) -> Names:

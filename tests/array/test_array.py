@@ -9,6 +9,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale import formats
+from jax_blockscale.array import storage
 from support.oracles import oracle
 
 
@@ -227,7 +228,7 @@ def test_casting_a_tree_s_floats_leaves_a_prepared_array_alone(rng, format):
 @pytest.mark.parametrize("form", [jbs.unprepare, jbs.prepare])
 def test_tree_operations_may_put_anything_in_the_leaves(rng, form):
     q = form(oracle.random_quantized(rng, "nvfp4", (64, 4), axis=-2))
-    for other in None, True, jax.P(), np.ones(3, bool), cast(q, jnp.number, jnp.bfloat16)._storage[0]:
+    for other in None, True, jax.P(), np.ones(3, bool), storage.leaves(cast(q, jnp.number, jnp.bfloat16))[0]:
         replaced = jax.tree.map(lambda _, other=other: other, q)
         assert all(leaf is other for leaf in jax.tree.leaves(jax.tree.map(lambda leaf: leaf, replaced)))
         assert "nvfp4" in repr(replaced)

@@ -7,6 +7,7 @@ import pytest
 from flax import linen, serialization
 
 import jax_blockscale as jbs
+from jax_blockscale.array import storage
 from jax_blockscale.linen import Dense
 from support import meshes
 from support.oracles import attention_oracle, oracle
@@ -48,7 +49,7 @@ def test_a_trained_kernel_is_never_ignored(rng):
     for variables in trained, layer.init(KEY, x) | trained:
         oracle.assert_product(jax.jit(layer.apply)(variables, x), x, kernel, bias)
     _, stored = layer.apply(trained, x, mutable="quantized")
-    assert stored["quantized"]["kernel"]._is_prepared
+    assert storage.is_prepared(stored["quantized"]["kernel"])
     oracle.assert_product(layer.apply(stored | {"params": {"bias": bias}}, x), x, kernel, bias)
     with pytest.raises(ValueError, match=r"must be mxfp4 \(64, 8\)"):
         Dense(8, format="mxfp4").apply(trained, x)

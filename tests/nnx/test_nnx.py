@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding
 
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
+from jax_blockscale.array import storage
 from support import doc_pages as pages
 from support import meshes
 from support.oracles import attention_oracle, oracle
@@ -54,7 +55,7 @@ class TestLinear:
     @pytest.mark.nvrtc
     def test_bias_and_both_epilogues_run_in_one_kernel_on_bfloat16(self, rng):
         layer, x = linear(epilogue=jax.nn.relu), normal(rng, 3, 64)
-        assert layer.kernel.get_value()._is_prepared
+        assert storage.is_prepared(layer.kernel.get_value())
         layer.kernel.set_value(jbs.prepare(layer.kernel.get_value(), target="sm90"))
         (report,) = jbs.explain(lambda layer, x: layer(x, epilogue=lambda y: y + x), layer, x, target="sm90")
         assert {"bias", "max", "add"} <= set(report.fused)

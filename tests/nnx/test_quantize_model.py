@@ -10,6 +10,7 @@ from flax import nnx
 
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
+from jax_blockscale.array import storage
 from support.oracles import oracle
 from support.oracles.attention_oracle import normal
 
@@ -72,7 +73,7 @@ def test_a_model_with_attention_a_subclass_and_a_shared_layer(rng, on_cpu):
     model = qnn.quantize_model(stock, "nvfp4", filter=nnx.Not(nnx.PathContains("head")))
     quantized = dict(nnx.to_flat_state(nnx.state(model, qnn.QuantizedParam)))
     assert {path[-2] for path in quantized} == {"adapted", "query", "key", "value", "out"}
-    assert all(variable.get_value()._is_prepared for variable in quantized.values())
+    assert all(storage.is_prepared(variable.get_value()) for variable in quantized.values())
     assert model.again is model.adapted
 
     for path, variable in nnx.to_flat_state(nnx.state(stock)):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from jax_blockscale.array import storage
 from jax_blockscale.checkpoints.layouts import activations, layers, targets
 from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.checkpoints.layouts.manifest import UNREAD, Alias, Record
@@ -108,7 +109,7 @@ def _first_that_fits(name: str, model: Model) -> Record:
 
 def _record(entry: Entry, *names: Any) -> Record:
     q = entry.type
-    return Record(q.format.value, q._stored_shape, q.axis, q.dtype.name, *names)
+    return Record(q.format.value, storage.shape(q), q.axis, q.dtype.name, *names)
 
 
 def _is_linear(name: str, entry: Entry) -> bool:

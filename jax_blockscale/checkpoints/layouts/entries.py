@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.files.stored import Stored
@@ -71,7 +72,7 @@ def plain(tensor: Stored) -> Entry:
 
 def quantized_type(format: Format, shape: tuple[int, ...], dtype: np.dtype, axis: int = -1) -> QuantizedArray:
     """`shape` has the blocked axis last."""
-    return QuantizedArray._wrap(packed_types(SPECS[format], shape), format, length=shape[-1], axis=axis, dtype=dtype)
+    return storage.wrap(packed_types(SPECS[format], shape), format, length=shape[-1], axis=axis, dtype=dtype)
 
 
 def quantized(
@@ -96,7 +97,7 @@ def quantized(
 
 
 def from_stored(type: QuantizedArray, data: Stored, scales: Stored, tensor_scale: TensorScale | None = None) -> Entry:
-    format, spec, shape = type.format, SPECS[type.format], type._stored_shape
+    format, spec, shape = type.format, SPECS[type.format], storage.shape(type)
     _check_dtype(data, (spec.element.dtype,) if spec.element.bits == 8 else (UINT8, INT8), format)
     _check_dtype(scales, _SCALE_DTYPES[spec.scale], format)
     _check_shape(data, data_shape(type), type)
@@ -111,7 +112,7 @@ def from_stored(type: QuantizedArray, data: Stored, scales: Stored, tensor_scale
 
 def data_shape(type: QuantizedArray) -> tuple[int, ...]:
     """Returns the shape of an array's elements as bytes in a file, which does not pad the last block."""
-    *rows, length = type._stored_shape
+    *rows, length = storage.shape(type)
     return (*rows, -(-length * SPECS[type.format].element.bits // 8))
 
 

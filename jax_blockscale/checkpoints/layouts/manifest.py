@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.files.safetensors_file import Header
@@ -150,7 +151,7 @@ def _quantized(record: Record, rest: dict[str, Stored]) -> Entry:
     if record.has_block_axis:
         data = data.with_last_two_merged()
     if type.format is Format.NVFP4:
-        tensor_scale = _multiplier(_take(rest, record.tensor_scale), type._stored_shape[:-1], record.multiplier)
+        tensor_scale = _multiplier(_take(rest, record.tensor_scale), storage.shape(type)[:-1], record.multiplier)
     return entries.from_stored(type, data, _take(rest, record.scales), tensor_scale)
 
 

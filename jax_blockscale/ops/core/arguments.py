@@ -7,6 +7,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends import registry
@@ -33,9 +34,9 @@ def operand(value: Any, argument: str, contracted: int) -> Operand:
 
 def _blocked_along_other_axis(q: QuantizedArray) -> QuantizedArray:
     """Square blocks serve either axis, so the same values need only their bytes transposed."""
-    (data, scales, _), (*_, rows, length) = q.to_packed(), q._stored_shape
+    (data, scales, _), (*_, rows, length) = q.to_packed(), storage.shape(q)
     packed = Packed(pad_to(data[..., :length].mT, SPECS[q.format].capacity(rows)), scales.mT, None)
-    return QuantizedArray._wrap(packed, q.format, length=rows, axis=-3 - q.axis, dtype=q.dtype)
+    return storage.wrap(packed, q.format, length=rows, axis=-3 - q.axis, dtype=q.dtype)
 
 
 def options(x: Operand, input_format: Any, precision: Any, split_k: Any, implementation: Any) -> MatmulOptions:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array import tensor_scale as tensor_scales
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
@@ -86,7 +87,7 @@ class OutputSpec:
 
     def wrap(self, packed: Packed, length: int) -> QuantizedArray:
         assert self.format is not None
-        return QuantizedArray._wrap(packed, self.format, length=length, axis=-1, dtype=self.dtype)
+        return storage.wrap(packed, self.format, length=length, axis=-1, dtype=self.dtype)
 
     def _quantizes_in_kernel(self, stored: Stored) -> bool:
         needs_second_pass = self.blocks_span_tiles or self.lacks_tensor_scale

@@ -12,8 +12,8 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array.packed import packed_types
-from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.attention import api as attention
@@ -288,7 +288,7 @@ def _zeros(shape: tuple[int, ...], format: Format | None, dtype: np.dtype) -> Ro
         return jnp.zeros(shape, dtype)
     format = stored_format(format, shape[-1])
     packed = jax.tree.map(jnp.zeros_like, packed_types(SPECS[format], shape))
-    return QuantizedArray._wrap(packed, format, length=shape[-1], axis=-1, dtype=dtype)
+    return storage.wrap(packed, format, length=shape[-1], axis=-1, dtype=dtype)
 
 
 @jax.custom_jvp

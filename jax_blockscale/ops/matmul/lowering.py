@@ -9,6 +9,7 @@ import jax
 from jax import lax
 
 from jax_blockscale import checks
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulOptions, Unsupported
@@ -92,7 +93,11 @@ def _on_kernel(
         raise ValueError(kernel.reason)
     fused = ("bias",) * (operands.bias is not None) + in_kernel[0].names
     outside = [f"{', '.join(program.names)}: {obstacle}"] if obstacle and program.names else []
-    config = {**described, "prepared": w._layout == layout and w._counts == (1, 1), **kernel.config}
+    config = {
+        **described,
+        "prepared": storage.layout(w) == layout and storage.padded_shards(w) == (1, 1),
+        **kernel.config,
+    }
     site.report(KernelReport(operands.op, backend.name, fused, config, (*outside, *program.outside)))
 
     results = operands.run(kernel, in_kernel[1])

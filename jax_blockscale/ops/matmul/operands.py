@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends.interface import EpilogueProblem, MatmulArrays, MatmulKernel, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
@@ -92,7 +93,7 @@ class MatmulOperands:
         matrices, x = math.prod(leading), jax.tree.map(self._as_rows, self.x)
         weight = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), self.w)
         bias = None if self.bias is None else jnp.broadcast_to(self.bias, self._bias_shape).reshape(matrices, n)
-        return kernel(MatmulArrays(x, weight._storage, bias, self._groups(), epilogue_operands))
+        return kernel(MatmulArrays(x, storage.leaves(weight), bias, self._groups(), epilogue_operands))
 
     def _groups(self) -> Groups | None:
         return None

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.interface import MatmulArrays, MatmulKernel, MatmulKind, MatmulProblem
 from jax_blockscale.fusion.program import Program
@@ -59,7 +60,7 @@ class KGroupedOperands(MatmulOperands):
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
         x, weight = jax.tree.map(lambda leaf: leaf[None], (self.x, self.w))
-        return kernel(MatmulArrays(x, weight._storage, None, Segments(self.bounds), epilogue_operands))
+        return kernel(MatmulArrays(x, storage.leaves(weight), None, Segments(self.bounds), epilogue_operands))
 
     @property
     def _x_is_batched(self) -> bool:

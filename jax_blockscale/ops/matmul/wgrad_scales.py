@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.exponents import power_of_two
 from jax_blockscale.array.packed import merge_last, split_last
 from jax_blockscale.array.quantized import QuantizedArray
@@ -41,7 +42,7 @@ def quantize_by_group(
         amax = jnp.maximum(group_amax(chunks.max(axis=-1).T), 1)
         scales = merge_last(jnp.maximum(chunks - amax[groups].T[..., None] + E8M0_BIAS, 0)).astype(jnp.uint8)
         taken = jnp.where(amax == E8M0_NAN, jnp.nan, power_of_two(amax - E8M0_BIAS))
-        return q._replace(packed._replace(scales=scales)), taken
+        return storage.with_leaves(q, packed._replace(scales=scales)), taken
 
     chunks = x.astype(jnp.float32).reshape(-1, SEGMENT_ALIGNMENT, x.shape[1])
     # As integers, NaN is the largest magnitude.

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale._compat import match_varying_axes
+from jax_blockscale.array import storage
 from jax_blockscale.array import tensor_scale as tensor_scales
 from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
@@ -131,7 +132,7 @@ def _batch_shape(x: jax.Array, *others: jax.Array | None) -> tuple[int, ...]:
 def _quantized_type(x: jax.Array, given: jax.Array | None, seeds: jax.Array | None, options: QuantizeOptions) -> Any:
     shape = _blocked_last((*_batch_shape(x, given, seeds), *x.shape[-2:]), options.axis)
     packed = packed_types(SPECS[options.format], shape)
-    return QuantizedArray._wrap(packed, options.format, length=shape[-1], axis=options.axis, dtype=x.dtype)
+    return storage.wrap(packed, options.format, length=shape[-1], axis=options.axis, dtype=x.dtype)
 
 
 def _implement_quantize(
@@ -157,7 +158,7 @@ def matrix_names(axis: int) -> str:
 
 def _quantize_axes(q: QuantizedArray, *operands: Any, options: QuantizeOptions) -> Axes:
     names, block_rows = matrix_names(q.axis), SPECS[q.format].block_length(1) if options.has_square_blocks else 1
-    limits = {"rows": max_shards_for_blocks(q._stored_shape[-2], block_rows)}
+    limits = {"rows": max_shards_for_blocks(storage.shape(q)[-2], block_rows)}
     return Axes.of((operands, (names, "rows", "rows _")), (q, names), "rows length", limits)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array import storage
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
@@ -58,7 +59,7 @@ def run_quantize(
         packed = jax.tree.map(lambda leaf: leaf.reshape(*leading, *leaf.shape[1:]), packed)
     if has_square_blocks:
         packed = packed._replace(scales=scales_by_row(packed.scales, spec.block_rows, rows))
-    return QuantizedArray._wrap(packed, format, length=length, axis=axis, dtype=x.dtype)
+    return storage.wrap(packed, format, length=length, axis=axis, dtype=x.dtype)
 
 
 def quantize_shard(
@@ -74,7 +75,7 @@ def quantize_shard(
     spec, (row_axes, length_axes), by_rows = SPECS[format], across, x if axis == -1 else exact.transpose(x)
     if spec.block is None and length_axes:
         packed = _with_whole_rows_scales(backend, by_rows, format, length_axes, **options)
-        return QuantizedArray._wrap(packed, format, length=by_rows.shape[-1], axis=axis, dtype=x.dtype)
+        return storage.wrap(packed, format, length=by_rows.shape[-1], axis=axis, dtype=x.dtype)
     if spec.has_tensor_scale and not is_given(tensor_scale):
         is_by_row = tensor_scale is not None
         if spanned := length_axes if is_by_row else length_axes + row_axes:
@@ -105,7 +106,7 @@ def run_dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) 
     limit = float(jnp.finfo(dtype).max) if dtype == q.dtype else math.inf
     if backend is None:
         return reference_dequantize.dequantize(q, limit).astype(dtype)
-    *leading, rows, length = q._stored_shape
+    *leading, rows, length = storage.shape(q)
     problem = QuantizeProblem(SPECS[q.format], dtype, math.prod(leading), rows, length, is_transposed=q.axis == -2)
     packed = run_repack(backend, q, None).to_packed()
     return backend.dequantize(problem, _with_one_leading_axis(packed, leading), limit).reshape(q.shape)
@@ -119,13 +120,13 @@ def run_repack(
     across: MeshAxes = (),
 ) -> QuantizedArray:
     """In `layout`, or packed for None. `num_shards` and `across` are `tiling.prepare_leaves`'s."""
-    if layout == q._layout and num_shards == q._counts:
+    if layout == storage.layout(q) and num_shards == storage.padded_shards(q):
         return q
-    packed = q._unprepared(backend.repack_to_packed if backend else tiling.repack_to_packed)
+    packed = storage.unprepare_local(q, backend.repack_to_packed if backend else tiling.repack_to_packed)
     if layout is None:
         return packed
-    return packed._prepared(
-        layout, num_shards, backend.repack_to_prepared if backend else tiling.repack_to_prepared, across
+    return storage.prepare_local(
+        packed, layout, num_shards, backend.repack_to_prepared if backend else tiling.repack_to_prepared, across
     )
 
 

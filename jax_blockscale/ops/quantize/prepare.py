@@ -8,6 +8,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
@@ -58,27 +59,25 @@ def unprepare(tree: Tree) -> Tree:
 
 
 def _packed(q: QuantizedArray) -> QuantizedArray:
-    if not (q._is_prepared and isinstance(q._storage[0], jax.ShapeDtypeStruct)):
-        return q._as(None)
-    shape, sharding = q._stored_shape, sharding_of(q)
-    packed = QuantizedArray._wrap(
-        packed_types(SPECS[q.format], shape), q.format, length=shape[-1], axis=q.axis, dtype=q.dtype
-    )
+    if not (storage.is_prepared(q) and isinstance(storage.leaves(q)[0], jax.ShapeDtypeStruct)):
+        return storage.in_layout(q, None)
+    shape, sharding = storage.shape(q), sharding_of(q)
+    packed = storage.wrap(packed_types(SPECS[q.format], shape), q.format, length=shape[-1], axis=q.axis, dtype=q.dtype)
     if not isinstance(sharding, NamedSharding):
         return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), packed)
     # Padding lets tiles divide where the blocks do not. Such an axis is gathered.
     mesh_axes = [
         entry if max_shards % math.prod(sharding.mesh.shape[axis] for axis in entry) == 0 else ()
-        for entry, max_shards in zip(mesh_axes_of_spec(sharding.spec, q.ndim), packed._pieces, strict=True)
+        for entry, max_shards in zip(mesh_axes_of_spec(sharding.spec, q.ndim), storage.max_shards(packed), strict=True)
     ]
     leaves, tree = jax.tree.flatten(packed)
-    shardings = (sharding.update(spec=as_spec(own)) for own in packed._by_leaf(mesh_axes))
+    shardings = (sharding.update(spec=as_spec(own)) for own in storage.labels_by_leaf(packed, mesh_axes))
     return jax.tree.unflatten(tree, (leaf.update(sharding=own) for leaf, own in zip(leaves, shardings, strict=True)))
 
 
 def sharding_of(q: QuantizedArray) -> Sharding | None:
     """The sharding of the array's own axes, read from that of its codes."""
-    codes = q._storage[0]
+    codes = storage.leaves(q)[0]
     sharding = getattr(codes, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return sharding
@@ -93,24 +92,28 @@ def repack(
     num_shards: tuple[int, int] | None = None,
 ) -> QuantizedArray:
     """Pads each of `num_shards` parts of the rows and of their length on its own; by default, each shard."""
-    if layout == q._layout and num_shards in (None, q._counts):
+    if layout == storage.layout(q) and num_shards in (None, storage.padded_shards(q)):
         return q
-    if layout is None and not may_be_sharded(q) and not any(mesh_axes_of(jax.typeof(q._storage[0]))):
-        return q._unprepared()
+    if layout is None and not may_be_sharded(q) and not any(mesh_axes_of(jax.typeof(storage.leaves(q)[0]))):
+        return storage.unprepare_local(q)
     return _bind(q, layout, (1, 1) if layout is None else num_shards or _shard_counts(q), implementation)
 
 
 def _shard_counts(q: QuantizedArray) -> tuple[int, int]:
     """A cut inside a block does not count."""
-    shards, spec = shard_counts(q._storage[0])[q.ndim - 2 :], SPECS[q.format]
-    sides = zip(shards, q._counts, q._stored_shape[-2:], (spec.block_rows, spec.block or 1), strict=False)
+    shards, spec = shard_counts(storage.leaves(q)[0])[q.ndim - 2 :], SPECS[q.format]
+    sides = zip(
+        shards, storage.padded_shards(q), storage.shape(q)[-2:], (spec.block_rows, spec.block or 1), strict=False
+    )
     rows, length = (max(count, own) if size % (count * block) == 0 else own for count, own, size, block in sides)
     return rows, length
 
 
 @functools.partial(jax.jit, static_argnames=("layout", "num_shards", "implementation"))
 def _bind(q: QuantizedArray, layout: Layout | None, num_shards: tuple[int, int], implementation: str | None) -> Any:
-    num_shards = _result(q, layout, num_shards, implementation)._counts  # parts that need no padding are as one
+    num_shards = storage.padded_shards(
+        _result(q, layout, num_shards, implementation)
+    )  # parts that need no padding are as one
     return _prepare(lax.stop_gradient(q), layout=layout, num_shards=num_shards, implementation=implementation)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed, pad_to, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.gpu import cpp
@@ -209,4 +210,4 @@ def _in_whole_runs(rows: Rows) -> Rows:
     spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
     scales = pad_to(scales_by_row(scales, spec.block_rows, rows.shape[-2]), spec.blocks(length))
     packed = Packed(pad_to(data, spec.capacity(length) * spec.element.bits // 8), scales, tensor_scale)
-    return QuantizedArray._wrap(packed, rows.format, length=length, axis=-1, dtype=rows.dtype)
+    return storage.wrap(packed, rows.format, length=length, axis=-1, dtype=rows.dtype)

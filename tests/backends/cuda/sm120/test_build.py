@@ -12,6 +12,7 @@ import pytest
 
 import jax_blockscale as jbs
 from backends.cuda.sm80.test_build import array
+from jax_blockscale.array import storage
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda import backend as nvidia
 from jax_blockscale.backends.cuda import compiler
@@ -171,7 +172,7 @@ class TestAgainstCutlass:
     def test_a_tile_of_fp4_is_their_fragment_of_each_warp(self, rng):
         """Rows r and r + 8 of an MMA are two neighbouring channels."""
         q = oracle.random_quantized(rng, "mxfp4", (64, 64))
-        tile = np.asarray(jbs.prepare(q, input_format="mxfp4", target="sm120")._storage.tiles)[0, 0]
+        tile = np.asarray(storage.leaves(jbs.prepare(q, input_format="mxfp4", target="sm120")).tiles)[0, 0]
         k, row = np.divmod(self.layouts(64)[0], 16)
         expected = oracle.unpack(q.to_packed().data, 4).reshape(4, 16, 64)[:, row % 8 * 2 + row // 8, k]
         np.testing.assert_array_equal(oracle.unpack(tile[:2048], 4).reshape(4, 32, 32), expected)

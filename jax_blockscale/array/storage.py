@@ -1,0 +1,118 @@
+"""The package's internal interface to how a `QuantizedArray` is stored.
+
+The class's public members describe the values that an array stands for. These functions tell and change how those
+values are stored: the leaves, their layout and their padding. No other module touches the class's private members.
+"""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
+from jax_blockscale.array.packed import Packed
+from jax_blockscale.array.padding import ShardPadding
+from jax_blockscale.array.prepared import (
+    Prepared,
+    RepackToPacked,
+    RepackToPrepared,
+    prepare_leaves,
+    repack_to_packed,
+    repack_to_prepared,
+    unprepare_leaves,
+)
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.formats import SPECS, Format, Scale
+
+Label = TypeVar("Label")
+
+
+def wrap(packed: Packed, format: Format, *, length: int, axis: int, dtype: np.dtype) -> QuantizedArray:
+    """Builds an array around packed leaves, without checking them. `length` is the blocked axis's, before padding."""
+    return QuantizedArray._wrap(packed, format, length=length, axis=axis, dtype=dtype)
+
+
+def leaves(q: QuantizedArray) -> Packed | Prepared:
+    """Returns the leaves of `q` in the layout that it has. The first leaf holds the codes."""
+    return q._storage
+
+
+def with_leaves(q: QuantizedArray, leaves: Packed | Prepared) -> QuantizedArray:
+    """Returns `q` with other leaves, which must have its layout and its padding."""
+    return q._replace(leaves)
+
+
+def with_dtype(q: QuantizedArray, dtype: np.dtype) -> QuantizedArray:
+    """Returns `q` with another default dtype for `dequantize`. The leaves do not change."""
+    return q._replace(q._storage, dtype=dtype)
+
+
+def layout(q: QuantizedArray) -> Layout | None:
+    """Returns the layout that `q` is prepared in, or None if it is packed."""
+    return q._layout
+
+
+def is_prepared(q: QuantizedArray) -> bool:
+    return q._is_prepared
+
+
+def shape(q: QuantizedArray) -> tuple[int, ...]:
+    """Returns the shape of `q` with the blocked axis last, `[..., rows, length]`, without padding."""
+    return q._stored_shape
+
+
+def padded_shards(q: QuantizedArray) -> tuple[int, int]:
+    """Returns the number of separately padded shards along the rows and along the blocked axis."""
+    *_, rows, length = (1, *shape(q))
+    return q._metadata.row_padding.num_shards(rows), q._metadata.length_padding.num_shards(length)
+
+
+def max_shards(q: QuantizedArray) -> tuple[int, ...]:
+    """Returns, for each axis of `q`, a number that its count of shards must divide unless it is repacked first."""
+    *leading, rows, length = (1, *shape(q))
+    last = q._metadata.row_padding.max_shards(rows), q._metadata.length_padding.max_shards(length)
+    return (*leading, *(last if q.axis == -1 else last[::-1]))[1:]
+
+
+def labels_by_leaf(q: QuantizedArray, labels: Sequence[Label | None]) -> list[tuple[Label | None, ...]]:
+    """Turns a label for each axis of `q`, such as its mesh axes, into a label for each axis of each leaf."""
+    *rows, length = labels if q.axis == -1 else (*labels[:-2], labels[-1], labels[-2])
+    spec, whole = SPECS[q.format], (*rows, length)
+    scales = whole if spec.block else (*rows, None)
+    if not is_prepared(q):
+        return [whole, scales, tuple(rows)][: 2 + spec.has_tensor_scale]
+    float_scales = {Scale.E8M0: [], Scale.E4M3: [tuple(rows)], Scale.FLOAT32: [scales]}[spec.scale]
+    return [(*whole, None), tuple(rows), *float_scales]
+
+
+def in_layout(q: QuantizedArray, layout: Layout | None) -> QuantizedArray:
+    """Returns `q` in `layout`, or packed for None. The repack runs in plain JAX, on each shard where it lies."""
+    return q._in_layout(layout)
+
+
+def prepare_local(
+    q: QuantizedArray,
+    layout: Layout,
+    num_shards: tuple[int, int] = (1, 1),
+    repack: RepackToPrepared = repack_to_prepared,
+    length_mesh_axes: tuple[Hashable, ...] = (),
+) -> QuantizedArray:
+    """Prepares a packed array that lies on one device, or one shard of one. `prepare_leaves` explains the arguments."""
+    assert isinstance(q._storage, Packed)
+    spec, (*_, rows, length) = SPECS[q.format], shape(q)
+    return q._replace(
+        prepare_leaves(q._storage, spec, layout, num_shards, repack, length_mesh_axes),
+        row_padding=ShardPadding.of(rows, math.lcm(spec.block_rows, TILE_N), num_shards[0]),
+        length_padding=ShardPadding.of(length, math.lcm(spec.block or 1, TILE_K), num_shards[1]),
+        layout=layout,
+    )
+
+
+def unprepare_local(q: QuantizedArray, repack: RepackToPacked = repack_to_packed) -> QuantizedArray:
+    """Returns the packed form of an array that lies on one device, or of one shard of one."""
+    if not is_prepared(q):
+        return q
+    *_, rows, length = shape(q)
+    packed = unprepare_leaves(q._storage, SPECS[q.format], layout(q), (rows, length), padded_shards(q), repack)
+    return wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
