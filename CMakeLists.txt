@@ -19,8 +19,8 @@ function(find_python_package name folder)
 endfunction()
 
 # These share the GPU's portable headers, and must round as the GPU does.
-set(CONVERSIONS cc/cpu/quantize.cc cc/cpu/ffi/repack.cc)
-set_source_files_properties(${CONVERSIONS} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing")
+set(QUANTIZE_SOURCES cc/cpu/quantize.cc cc/cpu/ffi/repack.cc)
+set_source_files_properties(${QUANTIZE_SOURCES} PROPERTIES COMPILE_OPTIONS "-ffp-contract=off;-fno-strict-aliasing")
 
 # These only check arguments and hand out tasks, and build sooner this way.
 set(PLUMBING cc/module.cc cc/cpu/ffi/attention.cc cc/cpu/ffi/quantize.cc cc/cpu/ffi/matmul.cc

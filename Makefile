@@ -79,11 +79,11 @@ ARM_CXX ?= aarch64-linux-gnu-g++
 QEMU ?= qemu-aarch64
 neon:
 	mkdir -p build
-	$(ARM_CXX) -std=c++20 -O2 -Wall -Wno-psabi -fno-strict-aliasing -static -I. -Icc/host -Icc/kernels -o build/cpu_levels \
+	$(ARM_CXX) -std=c++20 -O2 -Wall -Wno-psabi -fno-strict-aliasing -static -I. -Icc/host -Icc/kernels -o build/cpu_isa \
 	  tests/backends/cpu/isa.cc cc/cpu/quantize.cc cc/cpu/isa.cc cc/cpu/matmul.cc cc/cpu/packing.cc \
 	  cc/cpu/isa/neon.cc cc/cpu/isa/portable.cc
-	$(QEMU) -cpu max build/cpu_levels
-	$(QEMU) -cpu cortex-a72 build/cpu_levels
+	$(QEMU) -cpu max build/cpu_isa
+	$(QEMU) -cpu cortex-a72 build/cpu_isa
 
 # The AMD kernels: compiled for the card, and run on a model of it. The compilers come from conda-forge.
 AMD_TOOLS ?= build/amd-tools

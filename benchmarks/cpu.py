@@ -82,7 +82,7 @@ def measure() -> dict[str, Any]:
         cells += [{"contender": name, "m": tokens, "us": times[name], "bytes": sizes[name]} for name in graphs]
     return {
         "cpu": cpu_name(),
-        "level": native.cpu_level(),
+        "level": native.cpu_isa(),
         "jax": jax.__version__,
         "bandwidth": bandwidth,
         "cells": cells,
@@ -118,7 +118,7 @@ def section(results: dict[str, Any]) -> str:
 """
 
 
-def page(by_level: dict[str, Any]) -> str:
+def page(by_isa: dict[str, Any]) -> str:
     introduction = f"""\
 # Matmul on a CPU
 
@@ -127,7 +127,7 @@ def page(by_level: dict[str, Any]) -> str:
 N = K = {SIZE}. Speed-up over the faster of XLA's two products, and in brackets milliseconds. Bandwidth is the weight's
 bytes over the time, as a share of the rate of XLA's fastest reduction in the same run.
 """
-    return "\n".join([introduction, *map(section, by_level.values())])
+    return "\n".join([introduction, *map(section, by_isa.values())])
 
 
 def main() -> None:
@@ -135,10 +135,10 @@ def main() -> None:
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
     saved = folder / "cpu.json"
-    by_level = json.loads(saved.read_text()) if saved.exists() else {}
+    by_isa = json.loads(saved.read_text()) if saved.exists() else {}
     with jax.default_device(jax.devices("cpu")[0]):
-        by_level[native.cpu_level()] = measure()
-    print(report.save(folder, "cpu", by_level, page(by_level)))
+        by_isa[native.cpu_isa()] = measure()
+    print(report.save(folder, "cpu", by_isa, page(by_isa)))
 
 
 if __name__ == "__main__":

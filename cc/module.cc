@@ -21,13 +21,13 @@ NB_MODULE(_jax_blockscale, module) {
   module.attr("cpu_attention") = Capsule(JbsCpuAttention);
   module.attr("cpu_quantize") = Capsule(JbsCpuQuantize);
   module.attr("cpu_dequantize") = Capsule(JbsCpuDequantize);
-  module.attr("cpu_to_tiles") = Capsule(JbsCpuToTiles);
-  module.attr("cpu_from_tiles") = Capsule(JbsCpuFromTiles);
-  nb::list levels;
-  for (const jbs::cpu::Level* level : jbs::cpu::SupportedLevels()) levels.append(level->name);
-  module.attr("cpu_levels") = levels;
-  module.def("cpu_level", [] { return jbs::cpu::ActiveLevel().name; });
-  module.def("set_cpu_level", [](const char* name) { return jbs::cpu::SetLevel(name); });
+  module.attr("cpu_to_tiles") = Capsule(JbsCpuRepackToPrepared);
+  module.attr("cpu_from_tiles") = Capsule(JbsCpuRepackToPacked);
+  nb::list isas;
+  for (const jbs::cpu::Isa* isa : jbs::cpu::SupportedIsas()) isas.append(isa->name);
+  module.attr("cpu_levels") = isas;
+  module.def("cpu_level", [] { return jbs::cpu::ActiveIsa().name; });
+  module.def("set_cpu_level", [](const char* name) { return jbs::cpu::SetIsa(name); });
 #ifdef JBS_CUDA_LAUNCHER
   const auto stages = [](XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
     nb::dict stages;

@@ -16,9 +16,9 @@ import pytest
 from jax_blockscale.backends import native, registry
 from jax_blockscale.backends.cuda import backend as nvidia
 from jax_blockscale.backends.cuda.device import local_gpu
-from simulators.gfx950 import gfx950_simulator as gfx950_simulation
+from simulators.gfx950 import gfx950_simulator
 from simulators.host.backend import Host
-from simulators.sm120 import sm120_simulator as sm120_simulation
+from simulators.sm120 import sm120_simulator
 from support import meshes
 from support.gpu import amd_tools, cards
 from support.gpu.kernel_variants import GPU_BACKENDS
@@ -59,7 +59,7 @@ def pytest_collection_modifyitems(items):
     """Where a test compiles anew for each of many cases, half of them are `thorough`."""
     groups = collections.defaultdict(list)
     for item in items:
-        if item.get_closest_marker("gfx950") and gfx950_simulation.is_left_out_of_ci(item):
+        if item.get_closest_marker("gfx950") and gfx950_simulator.is_left_out_of_ci(item):
             item.add_marker(pytest.mark.thorough)
         values = item.callspec.params.values() if hasattr(item, "callspec") else ()
         backends = tuple(value for value in values if isinstance(value, str) and value in ("reference", "host"))
@@ -80,21 +80,21 @@ def pytest_collection_finish():
 
 
 def pytest_pyfunc_call(pyfuncitem):
-    """Runs such a test on the other levels first. In one process they share what it compiles."""
+    """Runs such a test on the other ISAs first. In one process they share what it compiles."""
     arguments = {name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.obj).parameters}
     backends = (pyfuncitem.funcargs.get(name) for name in ("implementation", "kernel_backend"))
-    if not (pyfuncitem.get_closest_marker("every_level") and "cpu" in backends):
+    if not (pyfuncitem.get_closest_marker("every_isa") and "cpu" in backends):
         return
-    active = native.cpu_level()
-    for level in set(native.CPU_LEVELS) - {active}:
-        native.set_cpu_level(level)
+    active = native.cpu_isa()
+    for isa in set(native.CPU_ISAS) - {active}:
+        native.set_cpu_isa(isa)
         try:
             pyfuncitem.obj(**arguments)
         except Exception as error:
-            error.add_note(f"on the CPU level {level}")
+            error.add_note(f"on the CPU ISA {isa}")
             raise
         finally:
-            native.set_cpu_level(active)
+            native.set_cpu_isa(active)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -108,18 +108,18 @@ def private_kernel_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def model_of_missing_instructions(request, monkeypatch):
+def simulate_sm120(request, monkeypatch):
     """For a GPU test that has sm120 in its name, on another card."""
     if request.node.get_closest_marker("gpu") and "sm120" in request.node.nodeid:
         gpu = local_gpu()
         if registry.BACKENDS["sm120"].gpu_unsupported_reason(gpu):
-            sm120_simulation.simulate(monkeypatch, "sm_{}{}".format(*gpu.capability))
+            sm120_simulator.simulate(monkeypatch, "sm_{}{}".format(*gpu.capability))
 
 
 @pytest.fixture(autouse=True)
-def model_of_gfx950(request, monkeypatch):
+def simulate_gfx950(request, monkeypatch):
     if (marker := request.node.get_closest_marker("gfx950")) and marker.kwargs.get("simulated", True):
-        gfx950_simulation.simulate(monkeypatch)
+        gfx950_simulator.simulate(monkeypatch)
         request.getfixturevalue("on_cpu")
 
 
@@ -128,7 +128,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS, gfx950_simulation.BACKEND])
+@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS, gfx950_simulator.BACKEND])
 def implementation(request):
     """Each back end, with its device as the default."""
     with jax.default_device(jax.devices("cpu")[0] if request.param in ("cpu", "gfx950") else jax.devices()[0]):
@@ -152,13 +152,13 @@ def _as_default(name, monkeypatch):
         yield name
 
 
-@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS, gfx950_simulation.BACKEND])
+@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS, gfx950_simulator.BACKEND])
 def epilogue_backend(request, monkeypatch):
     """As `implementation`, and the host build of the GPU's generated code."""
     yield from _as_default(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["host", *GPU_BACKENDS, gfx950_simulation.BACKEND])
+@pytest.fixture(params=["host", *GPU_BACKENDS, gfx950_simulator.BACKEND])
 def generated_backend(request, monkeypatch):
     """The back ends that run generated C++."""
     yield from _as_default(request.param, monkeypatch)

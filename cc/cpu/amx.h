@@ -16,7 +16,7 @@
 namespace jbs::cpu {
 
 // Other libraries shape the registers in their own way on the same threads. So each task holds one of these.
-class MatrixUnit {
+class AmxUnit {
  public:
   // Whether the CPU has one for bfloat16, and Linux lets this process use it.
   static bool Request() {
@@ -27,7 +27,7 @@ class MatrixUnit {
            syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   }
 
-  MatrixUnit() {
+  AmxUnit() {
     struct alignas(64) Shapes {
       uint8_t palette = 1, reserved[15] = {};
       uint16_t row_bytes[16] = {64, 64, 64, 64, 64, 64, 64, 64};
@@ -36,8 +36,8 @@ class MatrixUnit {
     static constexpr Shapes kShapes;
     asm volatile("ldtilecfg %0" ::"m"(kShapes));
   }
-  MatrixUnit(const MatrixUnit&) = delete;
-  ~MatrixUnit() { asm volatile("tilerelease"); }
+  AmxUnit(const AmxUnit&) = delete;
+  ~AmxUnit() { asm volatile("tilerelease"); }
 
   template <int kTo>
   void Load(const void* from, int64_t stride) {
@@ -53,9 +53,9 @@ class MatrixUnit {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(kFrom) : "memory");
   }
   // sums[i][j] += left[i][k] . right[k][j], where a word is a float or two bfloat16. Subnormals count as zero.
-  template <int kSums, int kLeft, int kRight>
+  template <int kAcc, int kA, int kB>
   void MultiplyAdd() {
-    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSums), "i"(kLeft), "i"(kRight));
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kAcc), "i"(kA), "i"(kB));
   }
 };
 

@@ -11,17 +11,17 @@
 namespace jbs::cpu {
 namespace {
 
-std::vector<const Level*> Detect() {
-  std::vector<const Level*> levels{&kPortable};
+std::vector<const Isa*> Detect() {
+  std::vector<const Isa*> isas{&kPortable};
   // Each needs those before it.
-  const auto add = [&](const Level& level, bool is_present) { return is_present && (levels.push_back(&level), true); };
+  const auto add = [&](const Isa& isa, bool is_present) { return is_present && (isas.push_back(&isa), true); };
 #if defined(__x86_64__)
 #define JBS_HAS __builtin_cpu_supports
   add(kAvx2, JBS_HAS("avx2") && JBS_HAS("fma") && JBS_HAS("bmi2")) &&
       add(kAvx512, JBS_HAS("avx512f") && JBS_HAS("avx512bw") && JBS_HAS("avx512dq") && JBS_HAS("avx512vl")) &&
       add(kAvx512Vnni, JBS_HAS("avx512vnni")) && add(kAvx512Bf16, JBS_HAS("avx512bf16"));
 #ifdef JBS_HAS_AMX
-  add(kAmx, levels.back() == &kAvx512Bf16 && MatrixUnit::Request());
+  add(kAmx, isas.back() == &kAvx512Bf16 && AmxUnit::Request());
 #endif
 #elif defined(__aarch64__) && defined(__linux__)
   add(kNeon, true) && add(kNeonDot, getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
@@ -30,11 +30,11 @@ std::vector<const Level*> Detect() {
 #elif defined(__aarch64__)
   add(kNeon, true);
 #endif
-  return levels;
+  return isas;
 }
 
-const Level* Best() {
-  const Level* last = SupportedLevels().back();
+const Isa* Best() {
+  const Isa* last = SupportedIsas().back();
 #ifdef __x86_64__
   // Intel's bfloat16 instruction is slower than the two multiplications that it stands for.
   if (last == &kAvx512Bf16 && __builtin_cpu_is("intel")) return &kAvx512Vnni;
@@ -42,23 +42,23 @@ const Level* Best() {
   return last;
 }
 
-std::atomic<const Level*>& Active() {
-  static std::atomic<const Level*> level = Best();
-  return level;
+std::atomic<const Isa*>& Active() {
+  static std::atomic<const Isa*> isa = Best();
+  return isa;
 }
 
 }  // namespace
 
-const std::vector<const Level*>& SupportedLevels() {
-  static const std::vector<const Level*> levels = Detect();
-  return levels;
+const std::vector<const Isa*>& SupportedIsas() {
+  static const std::vector<const Isa*> isas = Detect();
+  return isas;
 }
 
-const Level& ActiveLevel() { return *Active(); }
+const Isa& ActiveIsa() { return *Active(); }
 
-bool SetLevel(std::string_view name) {
-  for (const Level* level : SupportedLevels()) {
-    if (name == level->name) return Active() = level, true;
+bool SetIsa(std::string_view name) {
+  for (const Isa* isa : SupportedIsas()) {
+    if (name == isa->name) return Active() = isa, true;
   }
   return false;
 }

@@ -10,26 +10,26 @@
 namespace jbs::cpu {
 
 struct Attention;
-struct StripProduct;
+struct MicrokernelArgs;
 
-struct Level {
+struct Isa {
   const char* name;
-  void (*multiply_floats)(const StripProduct&);
-  void (*multiply_integers)(const StripProduct&);
-  void (*multiply_bfloat16)(const StripProduct&);  // null without such an instruction
+  void (*matmul_f32)(const MicrokernelArgs&);
+  void (*matmul_int8)(const MicrokernelArgs&);
+  void (*matmul_bf16)(const MicrokernelArgs&);  // null without such an instruction
   void (*attend)(const Attention&, int64_t task);
   RowKernels rows;
-  bool has_matrix_unit = false;  // then bfloat16 is faster even than integers, for many tokens
+  bool has_amx = false;  // then bfloat16 is faster even than integers, for many tokens
 };
 
 // Those that this CPU runs, from the plainest.
-const std::vector<const Level*>& SupportedLevels();
-const Level& ActiveLevel();
+const std::vector<const Isa*>& SupportedIsas();
+const Isa& ActiveIsa();
 // False if it is not supported.
-bool SetLevel(std::string_view name);
+bool SetIsa(std::string_view name);
 
 // Each is defined by its file in levels/, where that suits the architecture.
-extern const Level kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx, kNeon, kNeonDot;
+extern const Isa kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx, kNeon, kNeonDot;
 
 }  // namespace jbs::cpu
 

@@ -6,65 +6,63 @@
 namespace jbs::cpu {
 namespace {
 
-constexpr int64_t kIntegerTaskTokens = 32;  // their sums stay in L1
+constexpr int64_t kInt8BlockM = 32;  // their sums stay in L1
 
 }  // namespace
 
-std::vector<TokenBlock> Matmul::Blocks() const {
-  const int64_t most = form() == Form::kIntegers ? kIntegerTaskTokens : kTaskTokens;
-  std::vector<TokenBlock> blocks;
+std::vector<RowBlock> Matmul::Blocks() const {
+  const int64_t block_m = form() == PackedForm::kInt8 ? kInt8BlockM : kMaxBlockM;
+  std::vector<RowBlock> blocks;
   for (int64_t index = 0; index < batch; ++index) {
-    const auto add = [&](int64_t matrix, int64_t token, int64_t end) {
-      for (; token < end; token += most) blocks.push_back({index, matrix, token, std::min(most, end - token)});
+    const auto add = [&](int64_t matrix, int64_t row, int64_t end) {
+      for (; row < end; row += block_m) blocks.push_back({index, matrix, row, std::min(block_m, end - row)});
     };
-    const int32_t* bound = bounds + index * (runs + 1);
-    for (int64_t run = 0; run < runs; ++run) add(first_matrices[index] + run, bound[run], bound[run + 1]);
-    add(TokenBlock::kNoMatrix, 0, bound[0]);
-    add(TokenBlock::kNoMatrix, bound[runs], tokens);
+    const int32_t* bound = bounds + index * (groups + 1);
+    for (int64_t group = 0; group < groups; ++group) add(first_matrices[index] + group, bound[group], bound[group + 1]);
+    add(RowBlock::kNoMatrix, 0, bound[0]);
+    add(RowBlock::kNoMatrix, bound[groups], m);
   }
   return blocks;
 }
 
-void Matmul::Run(const TokenBlock& block, int64_t channel_tile) const {
-  const int64_t first = channel_tile * kTileChannels;
-  const int count = std::min<int64_t>(kTileChannels, channels - first);
-  const auto results = [&](int64_t token) {
-    return out + (block.batch * tokens + block.first_token + token) * channels + first;
-  };
+void Matmul::Run(const RowBlock& block, int64_t n_tile) const {
+  const int64_t first_column = n_tile * kTileN;
+  const int columns = std::min<int64_t>(kTileN, n - first_column);
+  const auto results = [&](int64_t row) { return out + (block.batch * m + block.first_row + row) * n + first_column; };
   // An empty sum is zero even under a row scale of NaN.
-  if (block.matrix == TokenBlock::kNoMatrix || first_k_tile(block.batch) == end_k_tile(block.batch)) {
-    for (int64_t token = 0; token < block.tokens; ++token) std::fill_n(results(token), count, 0.f);
+  if (block.matrix == RowBlock::kNoMatrix || first_k_tile(block.batch) == end_k_tile(block.batch)) {
+    for (int64_t row = 0; row < block.rows; ++row) std::fill_n(results(row), columns, 0.f);
     return;
   }
 
-  const int64_t row = (x_is_batched ? block.batch : 0) * tokens + block.first_token;
-  const int64_t tile_row = block.matrix * channel_tiles() + channel_tile, channel = block.matrix * channels + first;
-  alignas(64) TokenSums sums[kTaskTokens];
-  std::memset(sums, 0, block.tokens * sizeof(TokenSums));
-  const Form x_form = block.tokens == 1 && facts[row].has_digits ? Form::kDigits : form();
-  const StripProduct product{
-      .format = format,
-      .tiles = tiles + tile_row * k_tiles * format.tile_bytes(),
-      .float_scales = float_scales + channel * format.float_scales_per_row,
-      .channels = count,
-      .first_tile = first_k_tile(block.batch),
-      .end_tile = end_k_tile(block.batch),
-      .form = x_form,
-      .x = Packed(x_form, row),
-      .x_stride = padded_tokens(),
-      .tokens = block.tokens,
-      .is_extreme = std::any_of(facts + row, facts + row + block.tokens, [](auto each) { return each.is_extreme; }),
-      .sums = sums};
-  (x_form == Form::kFloats
-       ? level->multiply_floats
-       : (x_form == Form::kBfloat16 ? level->multiply_bfloat16 : level->multiply_integers))(product);
+  const int64_t x_row = (x_is_batched ? block.batch : 0) * m + block.first_row;
+  const int64_t tile_row = block.matrix * n_tiles() + n_tile, weight_row = block.matrix * n + first_column;
+  alignas(64) RowAccumulators accumulators[kMaxBlockM];
+  std::memset(accumulators, 0, block.rows * sizeof(RowAccumulators));
+  const PackedForm x_form = block.rows == 1 && row_info[x_row].has_digits ? PackedForm::kDigits : form();
+  const MicrokernelArgs args{.format = format,
+                             .tiles = tiles + tile_row * k_tiles * format.tile_bytes(),
+                             .float_scales = float_scales + weight_row * format.float_scales_per_row,
+                             .n = columns,
+                             .first_k_tile = first_k_tile(block.batch),
+                             .end_k_tile = end_k_tile(block.batch),
+                             .form = x_form,
+                             .x = Packed(x_form, x_row),
+                             .x_stride = padded_m(),
+                             .m = block.rows,
+                             .is_extreme = std::any_of(row_info + x_row, row_info + x_row + block.rows,
+                                                       [](auto each) { return each.is_extreme; }),
+                             .accumulators = accumulators};
+  (x_form == PackedForm::kF32 ? isa->matmul_f32
+                              : (x_form == PackedForm::kBf16 ? isa->matmul_bf16 : isa->matmul_int8))(args);
 
-  const float* scales = row_scales + tile_row * kTileChannels;
-  for (int64_t token = 0; token < block.tokens; ++token) {
-    float* to = results(token);
-    const double scale = facts[row + token].scale;
-    for (int i = 0; i < count; ++i) to[i] = (sums[token][2 * i] + sums[token][2 * i + 1]) * scale * scales[i];
-    for (int i = 0; bias != nullptr && i < count; ++i) to[i] += bias[channel + i];
+  const float* scales = row_scales + tile_row * kTileN;
+  for (int64_t row = 0; row < block.rows; ++row) {
+    float* to = results(row);
+    const double scale = row_info[x_row + row].scale;
+    for (int i = 0; i < columns; ++i)
+      to[i] = (accumulators[row][2 * i] + accumulators[row][2 * i + 1]) * scale * scales[i];
+    for (int i = 0; bias != nullptr && i < columns; ++i) to[i] += bias[weight_row + i];
   }
 }
 

@@ -10,22 +10,22 @@
 namespace jbs::cpu {
 
 // Tokens that meet one matrix, or none.
-struct TokenBlock {
+struct RowBlock {
   static constexpr int64_t kNoMatrix = -1;
 
-  int64_t batch, matrix, first_token, tokens;
+  int64_t batch, matrix, first_row, rows;
 };
 
 // What packing finds out about a token.
-struct TokenFacts {
+struct RowInfo {
   double scale;             // of its sums
   bool is_extreme;          // it has values that must not meet an unscaled code
   bool has_digits = false;  // it is packed in that form too
 };
 
 struct Matmul {
-  const Level* level;
-  int64_t batch, matrices, runs, tokens, depth, channels, k_tiles;
+  const Isa* isa;
+  int64_t batch, matrices, groups, m, k, n, k_tiles;
   bool x_is_batched;  // else one x meets every weight
   WeightFormat format;
 
@@ -35,7 +35,7 @@ struct Matmul {
   const uint8_t* x_scales;
   const uint8_t* tiles;
   const float* float_scales;      // [matrices, channels, format.float_scales_per_row]
-  const float* row_scales;        // [matrices, channel_tiles() * 64]
+  const float* row_scales;        // [matrices, n_tiles() * 64]
   const float* bias;              // [matrices, channels], or null
   const int32_t* bounds;          // [batch, runs + 1], rising. Tokens outside them give zeros.
   const int32_t* first_matrices;  // [batch]: what the first run meets. Each other meets the next.
@@ -44,24 +44,24 @@ struct Matmul {
 
   // Scratch memory, of `packed_bytes()` and for each of `x_rows()`.
   uint8_t* packed = nullptr;
-  TokenFacts* facts = nullptr;
+  RowInfo* row_info = nullptr;
 
-  int64_t channel_tiles() const { return (channels + kTileChannels - 1) / kTileChannels; }
+  int64_t n_tiles() const { return (n + kTileN - 1) / kTileN; }
   int64_t first_k_tile(int64_t index) const { return spans[2 * index]; }
   int64_t end_k_tile(int64_t index) const { return spans[2 * index + 1]; }
-  int64_t x_rows() const { return (x_is_batched ? batch : 1) * tokens; }
+  int64_t x_rows() const { return (x_is_batched ? batch : 1) * m; }
 
   // Every row of x is packed before anything runs, as [batch or 1, tiles, padded tokens]. See packing.cc.
-  Form form() const;
-  int64_t padded_tokens() const;
+  PackedForm form() const;
+  int64_t padded_m() const;
   int64_t packed_bytes() const;
-  uint8_t* Packed(Form, int64_t row) const;
+  uint8_t* Packed(PackedForm, int64_t row) const;
   void Pack(int64_t row) const;
 
   // A task is a block by a channel tile. Tasks write disjoint outputs, and each sums in a fixed order: the thread
   // count changes no bit.
-  std::vector<TokenBlock> Blocks() const;
-  void Run(const TokenBlock& block, int64_t channel_tile) const;
+  std::vector<RowBlock> Blocks() const;
+  void Run(const RowBlock& block, int64_t n_tile) const;
 };
 
 }  // namespace jbs::cpu

@@ -7,7 +7,7 @@
 
 namespace jbs::cpu {
 
-struct Conversion {
+struct QuantizeProblem {
   Encoding element;
   ScaleType scale_type;
   int64_t block, block_rows;

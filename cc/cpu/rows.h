@@ -11,7 +11,7 @@ enum class Dtype { kBfloat16, kFloat16, kFloat32 };
 // In the order of Scale in jax_blockscale/formats.py.
 enum class ScaleType { kE8m0, kE4m3, kFloat32 };
 
-constexpr int kRun = 16;  // values that share a scale in every format, and a whole number of any level's vectors
+constexpr int kSubblock = 16;  // values that share a scale in every format, and a whole number of any level's vectors
 
 inline int BytesOf(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
 
@@ -29,13 +29,13 @@ struct Rows {
   float limit = from_bits(kInfinityBits);
 };
 
-// Which values of `Rows`. `start` is a multiple of `kRun`.
-struct RowPart {
+// Which values of `Rows`. `start` is a multiple of `kSubblock`.
+struct RowSlice {
   int64_t row, scale_row, start, length;
 };
 
 // What a run is divided by, exactly. A run that is not finite gets codes of zero.
-struct RunScale {
+struct SubblockScale {
   double divisor;
   float inverse;  // for a power of two, and otherwise zero
   bool is_finite;
@@ -50,12 +50,12 @@ struct Rounding {
 
 // Buffers of floats, and `scratch` of a byte for each, have room for whole runs.
 struct RowKernels {
-  void (*decode)(const Rows&, RowPart, float* to, uint8_t* scratch);
+  void (*decode)(const Rows&, RowSlice, float* to, uint8_t* scratch);
   void (*narrow)(const float* values, int64_t length, Dtype, void* to);
   // The bits of each run's largest magnitude, which for a NaN are the highest.
-  void (*find_tops)(const float* values, int64_t runs, int32_t* tops);
+  void (*find_amax)(const float* values, int64_t subblocks, int32_t* amax_bits);
   // It overwrites `values`.
-  void (*encode)(float* values, int64_t runs, const RunScale*, const Rounding&, uint8_t* codes);
+  void (*encode)(float* values, int64_t subblocks, const SubblockScale*, const Rounding&, uint8_t* codes);
 };
 
 }  // namespace jbs::cpu

@@ -106,11 +106,11 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
 // results.
 std::vector<CUlaunchAttribute> Attributes(const Launch& launch, bool is_first) {
   std::vector<CUlaunchAttribute> attributes;
-  if (launch.can_overlap && !is_first) {
+  if (launch.allows_pdl && !is_first) {
     attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes.back().value.programmaticStreamSerializationAllowed = 1;
   }
-  if (launch.makes_room) {  // an SM can set aside shared memory for the next only when it is idle
+  if (launch.max_carveout) {  // an SM can set aside shared memory for the next only when it is idle
     attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
     attributes.back().value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
   }

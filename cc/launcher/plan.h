@@ -16,7 +16,7 @@ namespace ffi = xla::ffi;
 struct Launch {
   std::string_view name, cubin, digest;
   int64_t threads, shared_bytes;
-  bool makes_room, can_overlap;
+  bool max_carveout, allows_pdl;
   ffi::Span<const int64_t> grid, tensor_maps;
   ffi::Span<const int64_t> buffers;  // which of the call's it takes
   ffi::Span<const int32_t> scalars;
@@ -29,7 +29,7 @@ struct Launch {
     };
     return read("name", name) && read("cubin", cubin) && read("digest", digest) && read("threads", threads) &&
            read("shared_bytes", shared_bytes) && read("grid", grid) && read("tensor_maps", tensor_maps) &&
-           read("makes_room", makes_room) && read("can_overlap", can_overlap) && read("buffers", buffers) &&
+           read("makes_room", max_carveout) && read("can_overlap", allows_pdl) && read("buffers", buffers) &&
            read("scalars", scalars);
   }
 };

@@ -12,13 +12,13 @@ CPU_MATMUL = "jax_blockscale_cpu_matmul_v5"
 CPU_ATTENTION = "jax_blockscale_cpu_attention_v2"
 CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
 CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v2"
-CPU_TO_TILES = "jax_blockscale_cpu_to_tiles_v1"
-CPU_FROM_TILES = "jax_blockscale_cpu_from_tiles_v1"
+CPU_REPACK_TO_PREPARED = "jax_blockscale_cpu_to_tiles_v1"
+CPU_REPACK_TO_PACKED = "jax_blockscale_cpu_from_tiles_v1"
 CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"
 ROCM_LAUNCH = "jax_blockscale_rocm_launch_v1"
-_CPU_TARGETS = (CPU_MATMUL, CPU_ATTENTION, CPU_QUANTIZE, CPU_DEQUANTIZE, CPU_TO_TILES, CPU_FROM_TILES)
+_CPU_TARGETS = (CPU_MATMUL, CPU_ATTENTION, CPU_QUANTIZE, CPU_DEQUANTIZE, CPU_REPACK_TO_PREPARED, CPU_REPACK_TO_PACKED)
 TARGETS = (*_CPU_TARGETS, CUDA_LAUNCH, ROCM_LAUNCH)
-CPU_LEVELS: tuple[str, ...] = tuple(extension.cpu_levels)  # of the instruction set, from the plainest
+CPU_ISAS: tuple[str, ...] = tuple(extension.cpu_levels)  # of the instruction set, from the plainest
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
 HAS_ROCM_LAUNCHER = extension.rocm_launcher is not None
 
@@ -28,14 +28,14 @@ def or_empty(array: jax.Array | None, dtype: jax.typing.DTypeLike, rank: int = 1
     return jnp.zeros((0,) * rank, dtype) if array is None else array.astype(dtype)
 
 
-def cpu_level() -> str:
+def cpu_isa() -> str:
     return str(extension.cpu_level())
 
 
-def set_cpu_level(name: str) -> None:
+def set_cpu_isa(name: str) -> None:
     """It also holds for programs that are compiled already."""
     if not extension.set_cpu_level(name.lower()):
-        raise ValueError(f"JAX_BLOCKSCALE_CPU_LEVEL={name!r} must be one that this CPU has: {', '.join(CPU_LEVELS)}")
+        raise ValueError(f"JAX_BLOCKSCALE_CPU_LEVEL={name!r} must be one that this CPU has: {', '.join(CPU_ISAS)}")
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:
@@ -54,8 +54,8 @@ def _register() -> None:
     jax.ffi.register_ffi_target(CPU_ATTENTION, extension.cpu_attention, platform="cpu")
     jax.ffi.register_ffi_target(CPU_QUANTIZE, extension.cpu_quantize, platform="cpu")
     jax.ffi.register_ffi_target(CPU_DEQUANTIZE, extension.cpu_dequantize, platform="cpu")
-    jax.ffi.register_ffi_target(CPU_TO_TILES, extension.cpu_to_tiles, platform="cpu")
-    jax.ffi.register_ffi_target(CPU_FROM_TILES, extension.cpu_from_tiles, platform="cpu")
+    jax.ffi.register_ffi_target(CPU_REPACK_TO_PREPARED, extension.cpu_to_tiles, platform="cpu")
+    jax.ffi.register_ffi_target(CPU_REPACK_TO_PACKED, extension.cpu_from_tiles, platform="cpu")
     if HAS_CUDA_LAUNCHER:
         jax.ffi.register_ffi_target(CUDA_LAUNCH, extension.cuda_launcher, platform="CUDA")
     if HAS_ROCM_LAUNCHER:
@@ -64,5 +64,5 @@ def _register() -> None:
 
 # On import, since a program from the compilation cache needs the handlers without being lowered.
 _register()
-if _level := os.environ.get("JAX_BLOCKSCALE_CPU_LEVEL"):
-    set_cpu_level(_level)
+if _isa := os.environ.get("JAX_BLOCKSCALE_CPU_LEVEL"):
+    set_cpu_isa(_isa)

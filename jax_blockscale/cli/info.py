@@ -31,7 +31,7 @@ def run() -> None:
         *((name, version or "not installed") for name, version in versions.items()),
         ("devices", ", ".join(f"{count} x {kind}" for kind, count in devices.items())),
         ("kernels", f"{kernels}: {reason}" if reason else kernels),
-        ("CPU level", f"{native.cpu_level()}, of {', '.join(native.CPU_LEVELS)}"),
+        ("CPU level", f"{native.cpu_isa()}, of {', '.join(native.CPU_ISAS)}"),
         *([("kernel cache", str(cache.folder()))] if default == "cuda" else []),
         *(("to install", f"pip install 'jax-blockscale[{extra}]' for {use}") for extra, use in _missing(default)),
     ]

@@ -12,14 +12,14 @@ from jax_blockscale.cli.main import main
 from jax_blockscale.selftest import checks, timing, worker
 from jax_blockscale.selftest import oracle as own_oracle
 from jax_blockscale.selftest.worker import Verdict
-from simulators.gfx950 import gfx950_simulator as gfx950_simulation
+from simulators.gfx950 import gfx950_simulator
 from support.gpu.kernel_variants import GPU_BACKENDS
 from support.oracles import oracle
 
 
 @pytest.mark.parametrize(
     "kernel_backend",
-    [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS, gfx950_simulation.BACKEND],
+    [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS, gfx950_simulator.BACKEND],
     indirect=True,
 )
 @pytest.mark.parametrize("part", range(8))

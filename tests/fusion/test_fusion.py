@@ -81,7 +81,7 @@ def test_one_pass_where_the_scales_are_at_hand(options):
 
 def test_a_cpu_says_that_xla_runs_it():
     (report,) = jbs.explain(functools.partial(jbs.matmul, epilogue=jnp.tanh), X, W, target="cpu")
-    assert (report.fused, report.outside) == ((), ("tanh: on a CPU, XLA runs the epilogue after the product",))
+    assert (report.fused, report.outside) == ((), ("tanh: on a CPU, XLA runs the epilogue after the matmul",))
 
 
 def test_operands_reach_the_kernel_as_they_are():

@@ -161,8 +161,8 @@ def test_the_cpu_handler_checks_its_buffers(short):
 @pytest.mark.parametrize(
     ("bounds", "first_matrix"), [((0, 3), 0), ((-1, 2), 0), ((2, 1), 0), ((0, 2), 1), ((0, 2), -1)]
 )
-def test_the_cpu_handler_checks_its_runs(bounds, first_matrix):
-    with pytest.raises(Exception, match="runs must lie in order"):
+def test_the_cpu_handler_checks_its_groups(bounds, first_matrix):
+    with pytest.raises(Exception, match="groups must lie in order"):
         call_cpu_matmul(None, bounds, first_matrix)
 
 

@@ -58,11 +58,11 @@ def test_it_looks_inside_transformations_and_prints_a_table():
         x, _ = jax.lax.scan(lambda x, w: (jax.vmap(lambda row: row @ w)(x), None), x, layers)
         return jax.jit(jbs.matmul)(x, head), jbs.matmul(x, x.T)
 
-    weights, level = (weight("nvfp4", 2, target="cpu"), weight("mxfp8", target="cpu")), native.cpu_level()
+    weights, isa = (weight("nvfp4", 2, target="cpu"), weight("mxfp8", target="cpu")), native.cpu_isa()
     assert str(jbs.explain(model, activations(3), *weights, target="cpu")).splitlines() == [
         "op      implementation  fused  config",
-        f"matmul  cpu             -      x=bfloat16[3,1,4096] w=nvfp4[1,4096,4096] prepared=True level={level}",
-        f"matmul  cpu             -      x=bfloat16[3,4096] w=mxfp8_e4m3[4096,4096] prepared=True level={level}",
+        f"matmul  cpu             -      x=bfloat16[3,1,4096] w=nvfp4[1,4096,4096] prepared=True level={isa}",
+        f"matmul  cpu             -      x=bfloat16[3,4096] w=mxfp8_e4m3[4096,4096] prepared=True level={isa}",
         "matmul  reference       -      x=bfloat16[3,4096] w=bfloat16[4096,3] reason=neither operand is quantized",
     ]
 

@@ -106,7 +106,7 @@ def run_tool(tool, edits, backend, names):
 def batches():
     for backend, tool in itertools.product(("sm90", "sm80", "sm100", "sm120"), FAULTS):
         if (backend, tool) == ("sm100", "racecheck"):
-            continue  # the model of its tensor core keeps order by means that the checker cannot see
+            continue  # the simulator of its tensor core keeps order by means that the checker cannot see
         names, label = list(kernel_families.FAMILIES[backend]), "sm100_on_sm90" if backend == "sm100" else backend
         for start in range(0, len(names), FAMILIES_A_PROCESS):
             batch = names[start : start + FAMILIES_A_PROCESS]

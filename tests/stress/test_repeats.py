@@ -24,7 +24,7 @@ def cases():
     for backend, families in FAMILIES.items():
         for name in families:
             on_cpu = () if name == "one_token" else pytest.mark.thorough
-            # The model of sm100 needs Hopper, which the name tells conftest.py.
+            # The simulator of sm100 needs Hopper, which the name tells conftest.py.
             label = "sm100_on_sm90" if backend == "sm100" else backend
             yield pytest.param(
                 backend, name, id=f"{label}-{name}", marks=on_cpu if backend == "cpu" else pytest.mark.gpu

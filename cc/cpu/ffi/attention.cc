@@ -16,7 +16,7 @@ using Numbers = ffi::Span<const int32_t>;
 using Floats = ffi::Buffer<ffi::F32>;
 
 // Below this many multiplications a thread, waking it costs more than it saves.
-constexpr int64_t kProductsPerThread = 1 << 16;
+constexpr int64_t kMultipliesPerThread = 1 << 16;
 
 // `format` is the block, the type of scale and the element's fields, or empty. There are three operands from `first`
 // on: the data, the scales and the tensor scales.
@@ -38,7 +38,7 @@ ffi::Error Describe(ffi::RemainingArgs operands, size_t first, Numbers format, i
           .blocks = int64_t(scales->element_count() / count),
           .tensor_scales = DataOrNull(*tensor_scales)};
   const bool has_scales = scales->element_type() == (rows.scale_type == ScaleType::kFloat32 ? ffi::F32 : ffi::U8) &&
-                          rows.blocks * rows.block >= length && (rows.blocks == 1 || rows.block % kRun == 0) &&
+                          rows.blocks * rows.block >= length && (rows.blocks == 1 || rows.block % kSubblock == 0) &&
                           (rows.tensor_scales == nullptr || tensor_scales->element_count() == count);
   const int64_t codes = rows.element.bits == 6 ? round_up(length, 4) : length;
   const bool fits = is_plain ? rows.row_bytes >= length * BytesOf(rows.dtype)
@@ -99,9 +99,9 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
     JBS_RETURN_IF_ERROR(Describe(rows, 0, key_format, a.depth, a, store[0], a.key));
     return Describe(rows, 3, value_format, a.width, a, store[0], a.value);
   };
-  if (const ffi::Error error = describe(); error.failure()) return Refuse(error);
-  return ParallelFor(pool, a.tasks(), query.element_count() * a.keys / kProductsPerThread,
-                     [a, attend = ActiveLevel().attend](int64_t task) { attend(a, task); });
+  if (const ffi::Error error = describe(); error.failure()) return FailedFuture(error);
+  return ParallelFor(pool, a.tasks(), query.element_count() * a.keys / kMultipliesPerThread,
+                     [a, attend = ActiveIsa().attend](int64_t task) { attend(a, task); });
 }
 
 auto Bind() {

@@ -13,8 +13,8 @@ XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuMatmul);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuAttention);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuQuantize);
 XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuDequantize);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuToTiles);
-XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuFromTiles);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuRepackToPrepared);
+XLA_FFI_DECLARE_HANDLER_SYMBOL(JbsCpuRepackToPacked);
 
 namespace jbs::cpu {
 
@@ -45,7 +45,7 @@ auto DataOrNull(const Buffer& buffer) {
   return buffer.element_count() == 0 ? nullptr : buffer.typed_data();
 }
 
-inline xla::ffi::Future Refuse(const xla::ffi::Error& error) {
+inline xla::ffi::Future FailedFuture(const xla::ffi::Error& error) {
   xla::ffi::Promise refused;
   xla::ffi::Future future(refused);
   refused.SetError(error);

@@ -18,54 +18,57 @@ template <size_t kRank>
 using Bytes = ffi::Buffer<ffi::U8, kRank>;
 
 // Below this many products a thread, waking it costs more than it saves.
-constexpr int64_t kProductsPerThread = 1 << 17;
+constexpr int64_t kMultipliesPerThread = 1 << 17;
 
-ffi::Error CheckFormats(const Matmul& m, const ffi::AnyBuffer& x, const Bytes<3>& x_scales) {
-  const WeightFormat& format = m.format;
+ffi::Error CheckFormats(const Matmul& matmul, const ffi::AnyBuffer& x, const Bytes<3>& x_scales) {
+  const WeightFormat& format = matmul.format;
   if (format.element.bits == 0 || unsigned(format.scale_type) > 2 || format.tiles_per_float_scale < 1) {
     return ffi::Error::InvalidArgument("the attributes describe no format");
   }
-  if (m.x_scales == nullptr) {
+  if (matmul.x_scales == nullptr) {
     return DtypeOf(x) ? ffi::Error::Success() : ffi::Error::InvalidArgument("x must be bfloat16, float16 or float32");
   }
-  if (x.element_type() != ffi::U8 || m.depth % kSideDepth != 0 || format.element.bits != 4 ||
+  if (x.element_type() != ffi::U8 || matmul.k % kSideK != 0 || format.element.bits != 4 ||
       format.scale_type == ScaleType::kFloat32) {
     return ffi::Error::InvalidArgument("x_scales go with whole blocks of mxint8 codes, and a weight of four bits");
   }
-  return CheckShape("x_scales", x_scales.dimensions(), {x.dimensions()[0], m.tokens, m.depth / kSideDepth});
+  return CheckShape("x_scales", x_scales.dimensions(), {x.dimensions()[0], matmul.m, matmul.k / kSideK});
 }
 
-ffi::Error CheckShapes(const Matmul& m, const ffi::AnyBuffer& x, const Bytes<4>& tiles, const Floats<3>& float_scales,
-                       const Floats<2>& row_scales, const Floats<2>& bias) {
-  const bool has_floats = m.format.scale_type == ScaleType::kFloat32;
-  const int64_t floats_per_row = has_floats ? (m.k_tiles - 1) / m.format.tiles_per_float_scale + 1 : 0;
-  JBS_RETURN_IF_ERROR(CheckShape("x", x.dimensions(),
-                                 {m.x_is_batched ? m.batch : 1, m.tokens, std::min(m.depth, m.k_tiles * kTileDepth)}));
+ffi::Error CheckShapes(const Matmul& matmul, const ffi::AnyBuffer& x, const Bytes<4>& tiles,
+                       const Floats<3>& float_scales, const Floats<2>& row_scales, const Floats<2>& bias) {
+  const bool has_floats = matmul.format.scale_type == ScaleType::kFloat32;
+  const int64_t floats_per_row = has_floats ? (matmul.k_tiles - 1) / matmul.format.tiles_per_float_scale + 1 : 0;
   JBS_RETURN_IF_ERROR(
-      CheckShape("tiles", tiles.dimensions(), {m.matrices, m.channel_tiles(), m.k_tiles, m.format.tile_bytes()}));
-  JBS_RETURN_IF_ERROR(CheckShape("float_scales", float_scales.dimensions(), {m.matrices, m.channels, floats_per_row}));
+      CheckShape("x", x.dimensions(),
+                 {matmul.x_is_batched ? matmul.batch : 1, matmul.m, std::min(matmul.k, matmul.k_tiles * kTileK)}));
+  JBS_RETURN_IF_ERROR(CheckShape("tiles", tiles.dimensions(),
+                                 {matmul.matrices, matmul.n_tiles(), matmul.k_tiles, matmul.format.tile_bytes()}));
   JBS_RETURN_IF_ERROR(
-      CheckShape("row_scales", row_scales.dimensions(), {m.matrices, m.channel_tiles() * kTileChannels}));
-  return m.bias ? CheckShape("bias", bias.dimensions(), {m.matrices, m.channels}) : ffi::Error::Success();
+      CheckShape("float_scales", float_scales.dimensions(), {matmul.matrices, matmul.n, floats_per_row}));
+  JBS_RETURN_IF_ERROR(CheckShape("row_scales", row_scales.dimensions(), {matmul.matrices, matmul.n_tiles() * kTileN}));
+  return matmul.bias ? CheckShape("bias", bias.dimensions(), {matmul.matrices, matmul.n}) : ffi::Error::Success();
 }
 
-ffi::Error CheckRuns(const Matmul& m, const Integers<2>& bounds, const Integers<1>& first_matrices) {
-  JBS_RETURN_IF_ERROR(CheckShape("bounds", bounds.dimensions(), {m.batch, std::max<int64_t>(m.runs, 1) + 1}));
-  JBS_RETURN_IF_ERROR(CheckShape("first_matrices", first_matrices.dimensions(), {m.batch}));
-  for (int64_t index = 0; index < m.batch; ++index) {
-    const int32_t *bound = m.bounds + index * (m.runs + 1), first = m.first_matrices[index];
-    if (bound[0] < 0 || !std::is_sorted(bound, bound + m.runs + 1) || bound[m.runs] > m.tokens || first < 0 ||
-        first + m.runs > m.matrices) {
-      return ffi::Error::InvalidArgument("runs must lie in order within the tokens, and meet matrices that exist");
+ffi::Error CheckGroups(const Matmul& matmul, const Integers<2>& bounds, const Integers<1>& first_matrices) {
+  JBS_RETURN_IF_ERROR(
+      CheckShape("bounds", bounds.dimensions(), {matmul.batch, std::max<int64_t>(matmul.groups, 1) + 1}));
+  JBS_RETURN_IF_ERROR(CheckShape("first_matrices", first_matrices.dimensions(), {matmul.batch}));
+  for (int64_t index = 0; index < matmul.batch; ++index) {
+    const int32_t *bound = matmul.bounds + index * (matmul.groups + 1), first = matmul.first_matrices[index];
+    if (bound[0] < 0 || !std::is_sorted(bound, bound + matmul.groups + 1) || bound[matmul.groups] > matmul.m ||
+        first < 0 || first + matmul.groups > matmul.matrices) {
+      return ffi::Error::InvalidArgument("groups must lie in order within M, and use matrices that exist");
     }
   }
   return ffi::Error::Success();
 }
 
-ffi::Error CheckSpans(const Matmul& m, const Integers<2>& spans) {
-  JBS_RETURN_IF_ERROR(CheckShape("spans", spans.dimensions(), {m.batch, 2}));
-  for (int64_t index = 0; index < m.batch; ++index) {
-    if (m.first_k_tile(index) < 0 || m.end_k_tile(index) < m.first_k_tile(index) || m.end_k_tile(index) > m.k_tiles) {
+ffi::Error CheckSpans(const Matmul& matmul, const Integers<2>& spans) {
+  JBS_RETURN_IF_ERROR(CheckShape("spans", spans.dimensions(), {matmul.batch, 2}));
+  for (int64_t index = 0; index < matmul.batch; ++index) {
+    if (matmul.first_k_tile(index) < 0 || matmul.end_k_tile(index) < matmul.first_k_tile(index) ||
+        matmul.end_k_tile(index) > matmul.k_tiles) {
       return ffi::Error::InvalidArgument("spans must lie in order within the tiles of K");
     }
   }
@@ -82,12 +85,12 @@ struct Job {
       : matmul(planned),
         blocks(matmul.Blocks()),
         packed(new CacheLine[(matmul.packed_bytes() + sizeof(CacheLine) - 1) / sizeof(CacheLine)]),
-        facts(matmul.x_rows()) {
-    matmul.packed = reinterpret_cast<uint8_t*>(packed.get()), matmul.facts = facts.data();
+        row_info(matmul.x_rows()) {
+    matmul.packed = reinterpret_cast<uint8_t*>(packed.get()), matmul.row_info = row_info.data();
   }
 
   int64_t packing_tasks() const { return (matmul.x_rows() + kPackedRows - 1) / kPackedRows; }
-  int64_t tasks() const { return packing_tasks() + blocks.size() * matmul.channel_tiles(); }
+  int64_t tasks() const { return packing_tasks() + blocks.size() * matmul.n_tiles(); }
 
   // Tasks are taken in order, so whatever a product waits for is already running.
   void Run(int64_t task) {
@@ -99,14 +102,14 @@ struct Job {
     }
     while (finished.load(std::memory_order_acquire) < packing_tasks()) std::this_thread::yield();
     task -= packing_tasks();
-    matmul.Run(blocks[task / matmul.channel_tiles()], task % matmul.channel_tiles());
+    matmul.Run(blocks[task / matmul.n_tiles()], task % matmul.n_tiles());
   }
 
   static constexpr int64_t kPackedRows = 4;
   Matmul matmul;
-  std::vector<TokenBlock> blocks;
+  std::vector<RowBlock> blocks;
   std::unique_ptr<CacheLine[]> packed;
-  std::vector<TokenFacts> facts;
+  std::vector<RowInfo> row_info;
   std::atomic<int64_t> finished = 0;  // packing tasks
 };
 
@@ -114,15 +117,15 @@ ffi::Future Execute(ffi::ThreadPool pool, ffi::AnyBuffer x, Bytes<3> x_scales, B
                     Floats<2> row_scales, Floats<2> bias, Integers<2> bounds, Integers<1> first_matrices,
                     Integers<2> spans, ffi::Result<Floats<3>> out, ffi::Span<const int32_t> encoding, int32_t scale,
                     int64_t tiles_per_float_scale) {
-  if (x.dimensions().size() != 3) return Refuse(ffi::Error::InvalidArgument("x must have three axes"));
+  if (x.dimensions().size() != 3) return FailedFuture(ffi::Error::InvalidArgument("x must have three axes"));
   const Matmul matmul{
-      .level = &ActiveLevel(),
+      .isa = &ActiveIsa(),
       .batch = out->dimensions()[0],
       .matrices = tiles.dimensions()[0],
-      .runs = bounds.dimensions()[1] - 1,
-      .tokens = out->dimensions()[1],
-      .depth = x.dimensions()[2],
-      .channels = out->dimensions()[2],
+      .groups = bounds.dimensions()[1] - 1,
+      .m = out->dimensions()[1],
+      .k = x.dimensions()[2],
+      .n = out->dimensions()[2],
       .k_tiles = tiles.dimensions()[2],
       .x_is_batched = x.dimensions()[0] != 1,
       .format = {EncodingOf(encoding), ScaleType(scale), float_scales.dimensions()[2], tiles_per_float_scale},
@@ -140,17 +143,17 @@ ffi::Future Execute(ffi::ThreadPool pool, ffi::AnyBuffer x, Bytes<3> x_scales, B
   const auto check = [&] {
     JBS_RETURN_IF_ERROR(CheckFormats(matmul, x, x_scales));
     JBS_RETURN_IF_ERROR(CheckShapes(matmul, x, tiles, float_scales, row_scales, bias));
-    JBS_RETURN_IF_ERROR(CheckRuns(matmul, bounds, first_matrices));
+    JBS_RETURN_IF_ERROR(CheckGroups(matmul, bounds, first_matrices));
     return CheckSpans(matmul, spans);
   };
-  if (const ffi::Error error = check(); error.failure()) return Refuse(error);
+  if (const ffi::Error error = check(); error.failure()) return FailedFuture(error);
 
-  int64_t depth = 0;
+  int64_t total_k = 0;
   for (int64_t index = 0; index < matmul.batch; ++index) {
-    depth += (matmul.end_k_tile(index) - matmul.first_k_tile(index)) * kTileDepth;
+    total_k += (matmul.end_k_tile(index) - matmul.first_k_tile(index)) * kTileK;
   }
   const auto job = std::make_shared<Job>(matmul);
-  return ParallelFor(pool, job->tasks(), matmul.tokens * matmul.channels * depth / kProductsPerThread,
+  return ParallelFor(pool, job->tasks(), matmul.m * matmul.n * total_k / kMultipliesPerThread,
                      [job](int64_t task) { job->Run(task); });
 }
 

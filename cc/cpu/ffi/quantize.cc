@@ -30,7 +30,7 @@ using Seeds = ffi::Buffer<ffi::U32>;
 constexpr int64_t kValuesPerThread = 1 << 13;
 
 ffi::Error Describe(const Format& format, Fields encoding, ffi::AnyBuffer plain, const Codes& data,
-                    ffi::AnyBuffer scales, const TensorScales& tensor_scales, Conversion& c) {
+                    ffi::AnyBuffer scales, const TensorScales& tensor_scales, QuantizeProblem& problem) {
   if (plain.dimensions().size() != 3 || !DtypeOf(plain)) {
     return ffi::Error::InvalidArgument("the plain array must be bfloat16, float16 or float32, with three axes");
   }
@@ -47,45 +47,48 @@ ffi::Error Describe(const Format& format, Fields encoding, ffi::AnyBuffer plain,
     return ffi::Error::InvalidArgument("the attributes and the scales' type describe no format");
   }
 
-  c = {.element = EncodingOf(encoding),
-       .scale_type = scale_type,
-       .block = format.block,
-       .block_rows = format.block_rows,
-       .dtype = *DtypeOf(plain),
-       .batch = plain.dimensions()[0],
-       .rows = plain.dimensions()[format.is_transposed ? 2 : 1],
-       .length = plain.dimensions()[format.is_transposed ? 1 : 2],
-       .is_transposed = format.is_transposed,
-       .plain = plain.untyped_data(),
-       .data = data.typed_data(),
-       .scales = scales.untyped_data(),
-       .tensor_scales = tensor_scales.typed_data()};
-  JBS_RETURN_IF_ERROR(CheckShape("data", data.dimensions(), {c.batch, c.rows, c.row_bytes()}));
-  JBS_RETURN_IF_ERROR(CheckShape("scales", scales.dimensions(), {c.batch, c.scale_rows(), c.blocks()}));
+  problem = {.element = EncodingOf(encoding),
+             .scale_type = scale_type,
+             .block = format.block,
+             .block_rows = format.block_rows,
+             .dtype = *DtypeOf(plain),
+             .batch = plain.dimensions()[0],
+             .rows = plain.dimensions()[format.is_transposed ? 2 : 1],
+             .length = plain.dimensions()[format.is_transposed ? 1 : 2],
+             .is_transposed = format.is_transposed,
+             .plain = plain.untyped_data(),
+             .data = data.typed_data(),
+             .scales = scales.untyped_data(),
+             .tensor_scales = tensor_scales.typed_data()};
+  JBS_RETURN_IF_ERROR(CheckShape("data", data.dimensions(), {problem.batch, problem.rows, problem.row_bytes()}));
+  JBS_RETURN_IF_ERROR(
+      CheckShape("scales", scales.dimensions(), {problem.batch, problem.scale_rows(), problem.blocks()}));
   if (scale_type != ScaleType::kE4m3) return ffi::Error::Success();
-  return CheckShape("tensor_scales", tensor_scales.dimensions(), {c.batch, c.rows});
+  return CheckShape("tensor_scales", tensor_scales.dimensions(), {problem.batch, problem.rows});
 }
 
 ffi::Future Quantize(ffi::ThreadPool pool, ffi::AnyBuffer plain, TensorScales tensor_scales, Seeds seeds,
                      ffi::Result<Codes> data, ffi::Result<ffi::AnyBuffer> scales, Format format, Fields encoding,
                      int32_t rule) {
-  Conversion c;
+  QuantizeProblem problem;
   const uint32_t* given = DataOrNull(seeds);
-  ffi::Error error = Describe(format, encoding, plain, *data, *scales, tensor_scales, c);
-  if (error.success() && given != nullptr) error = CheckShape("seeds", seeds.dimensions(), {c.batch, c.rows, 2});
-  if (error.failure()) return Refuse(error);
-  return ParallelFor(pool, c.tasks(), plain.element_count() / kValuesPerThread,
-                     [=](int64_t task) { c.Quantize(task, rule, given); });
+  ffi::Error error = Describe(format, encoding, plain, *data, *scales, tensor_scales, problem);
+  if (error.success() && given != nullptr)
+    error = CheckShape("seeds", seeds.dimensions(), {problem.batch, problem.rows, 2});
+  if (error.failure()) return FailedFuture(error);
+  return ParallelFor(pool, problem.tasks(), plain.element_count() / kValuesPerThread,
+                     [=](int64_t task) { problem.Quantize(task, rule, given); });
 }
 
 ffi::Future Dequantize(ffi::ThreadPool pool, Codes data, ffi::AnyBuffer scales, TensorScales tensor_scales,
                        ffi::Result<ffi::AnyBuffer> plain, Format format, Fields encoding, float limit) {
-  Conversion c;
-  if (const ffi::Error error = Describe(format, encoding, *plain, data, scales, tensor_scales, c); error.failure()) {
-    return Refuse(error);
+  QuantizeProblem problem;
+  if (const ffi::Error error = Describe(format, encoding, *plain, data, scales, tensor_scales, problem);
+      error.failure()) {
+    return FailedFuture(error);
   }
-  return ParallelFor(pool, c.tasks(), plain->element_count() / kValuesPerThread,
-                     [=](int64_t task) { c.Dequantize(task, limit); });
+  return ParallelFor(pool, problem.tasks(), plain->element_count() / kValuesPerThread,
+                     [=](int64_t task) { problem.Dequantize(task, limit); });
 }
 
 auto BindQuantize() {

@@ -19,11 +19,12 @@ struct Move {
   uint32_t to, origin, rotation, mask;
 };
 
-template <bool kToTiles>
-ffi::Future Shuffle(ffi::ThreadPool& pool, const Bytes& data, const Bytes& scales, const Bytes& tiles, int words,
-                    int interleaved, Moves fields) {
+template <bool kToPrepared>
+ffi::Future Repack(ffi::ThreadPool& pool, const Bytes& data, const Bytes& scales, const Bytes& tiles, int words,
+                   int interleaved, Moves fields) {
   const auto sizes = tiles.dimensions();
-  if (sizes.size() < 3 || tiles.element_count() == 0) return Refuse(ffi::Error::InvalidArgument("there are no tiles"));
+  if (sizes.size() < 3 || tiles.element_count() == 0)
+    return FailedFuture(ffi::Error::InvalidArgument("there are no tiles"));
   const int64_t k_tiles = sizes[sizes.size() - 2], count = tiles.element_count() / sizes.back();
   const StripShape shape{words, int(sizes.back() / (2 * kTileStrips) - 2 * words), interleaved};
 
@@ -35,32 +36,33 @@ ffi::Future Shuffle(ffi::ThreadPool& pool, const Bytes& data, const Bytes& scale
                         std::all_of(moves.begin(), moves.end(), is_inside);
   if (!is_known || int64_t(data.element_count()) != count * kTileStrips * 4 * words ||
       int64_t(scales.element_count()) != count * kTileStrips * 2 * shape.scale_bytes) {
-    return Refuse(ffi::Error::InvalidArgument("the rows, the tiles and the moves do not fit each other"));
+    return FailedFuture(ffi::Error::InvalidArgument("the rows, the tiles and the moves do not fit each other"));
   }
 
   const int64_t tasks = (count + kTaskTiles - 1) / kTaskTiles;
   const auto pointers = std::array{data.typed_data(), scales.typed_data(), tiles.typed_data()};
   return ParallelFor(pool, tasks, tasks, [=](int64_t task) {
     const int64_t end = std::min(count, (task + 1) * kTaskTiles) * kTileStrips;
-    for (int64_t strip = task * kTaskTiles * kTileStrips; strip < end; ++strip) {
-      shuffle_strip<kToTiles>(shape, k_tiles, strip, pointers[0], pointers[1], pointers[2], [&](auto& from, auto& to) {
-        for (const Move move : moves) {
-          to[move.to / 4][move.to % 4] |=
-              rotate_left(from[move.origin / 4][move.origin % 4], move.rotation) & move.mask;
-        }
-      });
+    for (int64_t row_pair = task * kTaskTiles * kTileStrips; row_pair < end; ++row_pair) {
+      shuffle_strip<kToPrepared>(shape, k_tiles, row_pair, pointers[0], pointers[1], pointers[2],
+                                 [&](auto& from, auto& to) {
+                                   for (const Move move : moves) {
+                                     to[move.to / 4][move.to % 4] |=
+                                         rotate_left(from[move.origin / 4][move.origin % 4], move.rotation) & move.mask;
+                                   }
+                                 });
     }
   });
 }
 
-ffi::Future ToTiles(ffi::ThreadPool pool, Bytes data, Bytes scales, ffi::Result<Bytes> tiles, int32_t words,
-                    int32_t interleaved, Moves moves) {
-  return Shuffle<true>(pool, data, scales, *tiles, words, interleaved, moves);
+ffi::Future RepackToPrepared(ffi::ThreadPool pool, Bytes data, Bytes scales, ffi::Result<Bytes> tiles, int32_t words,
+                             int32_t interleaved, Moves moves) {
+  return Repack<true>(pool, data, scales, *tiles, words, interleaved, moves);
 }
 
-ffi::Future FromTiles(ffi::ThreadPool pool, Bytes tiles, ffi::Result<Bytes> data, ffi::Result<Bytes> scales,
-                      int32_t words, int32_t interleaved, Moves moves) {
-  return Shuffle<false>(pool, *data, *scales, tiles, words, interleaved, moves);
+ffi::Future RepackToPacked(ffi::ThreadPool pool, Bytes tiles, ffi::Result<Bytes> data, ffi::Result<Bytes> scales,
+                           int32_t words, int32_t interleaved, Moves moves) {
+  return Repack<false>(pool, *data, *scales, tiles, words, interleaved, moves);
 }
 
 auto WithAttributes(auto binding) {
@@ -70,15 +72,15 @@ auto WithAttributes(auto binding) {
       .template Attr<Moves>("moves");
 }
 
-auto BindToTiles() {
+auto BindRepackToPrepared() {
   return WithAttributes(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Bytes>().Arg<Bytes>().Ret<Bytes>());
 }
-auto BindFromTiles() {
+auto BindRepackToPacked() {
   return WithAttributes(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().Arg<Bytes>().Ret<Bytes>().Ret<Bytes>());
 }
 
 }  // namespace
 }  // namespace jbs::cpu
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCpuToTiles, jbs::cpu::ToTiles, jbs::cpu::BindToTiles());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCpuFromTiles, jbs::cpu::FromTiles, jbs::cpu::BindFromTiles());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCpuRepackToPrepared, jbs::cpu::RepackToPrepared, jbs::cpu::BindRepackToPrepared());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCpuRepackToPacked, jbs::cpu::RepackToPacked, jbs::cpu::BindRepackToPacked());

@@ -24,8 +24,8 @@ JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   for (int i = 0; i < 4; ++i) pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(__m256i(weights[i]), __m256i(x[i])));
   return Words(pairs);
 }
-JBS_INLINE Ints FinishDots(Ints sums, Words pairs) {
-  return sums + Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
+JBS_INLINE Ints FinishDots(Ints acc, Words pairs) {
+  return acc + Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
 }
 
 #include "cc/cpu/kernels/all.h"
@@ -33,7 +33,7 @@ JBS_END_TARGET
 
 }  // namespace
 
-const Level kAvx2{"avx2", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
+const Isa kAvx2{"avx2", MatmulF32, MatmulInt8, nullptr, Attend, kRowKernels};
 
 }  // namespace jbs::cpu
 #endif

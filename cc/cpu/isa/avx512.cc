@@ -26,8 +26,8 @@ JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   for (int i = 0; i < 4; ++i) pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(__m512i(weights[i]), __m512i(x[i])));
   return Words(pairs);
 }
-JBS_INLINE Ints FinishDots(Ints sums, Words pairs) {
-  return sums + Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
+JBS_INLINE Ints FinishDots(Ints acc, Words pairs) {
+  return acc + Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
 }
 
 // One register holds all sixteen values, and a look-up heeds only the lowest four bits of its index.
@@ -37,7 +37,7 @@ struct Fp4Decoder {
   static constexpr float kGain = 1;
 
   JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
-    return LoadWords(codes + quartet / 2 * kPieceBytes) >> 4 * (quartet % 2);
+    return LoadWords(codes + quartet / 2 * kPlaneBytes) >> 4 * (quartet % 2);
   }
   JBS_INLINE Floats Value(Words quartet, int byte) const {
     const Floats values = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
@@ -69,10 +69,10 @@ JBS_END_TARGET
 JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")
 namespace vnni {
 
-JBS_INLINE Words StartDots(Ints sums, const Words* weights, const Words* x) {
+JBS_INLINE Words StartDots(Ints acc, const Words* weights, const Words* x) {
   JBS_UNROLL
-  for (int i = 0; i < 4; ++i) sums = Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights[i]), __m512i(x[i])));
-  return Words(sums);
+  for (int i = 0; i < 4; ++i) acc = Ints(_mm512_dpbusd_epi32(__m512i(acc), __m512i(weights[i]), __m512i(x[i])));
+  return Words(acc);
 }
 JBS_INLINE Ints FinishDots(Ints, Words started) { return Ints(started); }
 
@@ -85,29 +85,29 @@ JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 namespace bf16 {
 
 struct Step {
-  using Tile = Bfloat16Tile;
-  static constexpr int kDepth = 2;
+  using Tile = Bf16Tile;
+  static constexpr int kStepK = 2;
 
   JBS_INLINE static Words Join(const Floats* values) { return JoinBfloat16(values); }
-  JBS_INLINE static Floats MultiplyAdd(Words a, Words b, Floats sum) {
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  JBS_INLINE static Floats MultiplyAdd(Words a, Words b, Floats acc) {
+    return _mm512_dpbf16_ps(acc, __m512bh(a), __m512bh(b));
   }
 };
 
 #include "cc/cpu/kernels/gemm_panels.h"
 
-void Multiply(const StripProduct& p) { MultiplyByPanels<Step>(p); }
+void MatmulBf16(const MicrokernelArgs& args) { GemmPanels<Step>(args); }
 
 }  // namespace bf16
 JBS_END_TARGET
 
 }  // namespace
 
-const Level kAvx512{"avx512", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
-const Level kAvx512Vnni{"avx512_vnni", MultiplyFloats, vnni::MultiplyIntegers, nullptr, Attend, kRowKernels};
-const Level kAvx512Bf16{"avx512_bf16", MultiplyFloats, vnni::MultiplyIntegers, bf16::Multiply, Attend, kRowKernels};
+const Isa kAvx512{"avx512", MatmulF32, MatmulInt8, nullptr, Attend, kRowKernels};
+const Isa kAvx512Vnni{"avx512_vnni", MatmulF32, vnni::MatmulInt8, nullptr, Attend, kRowKernels};
+const Isa kAvx512Bf16{"avx512_bf16", MatmulF32, vnni::MatmulInt8, bf16::MatmulBf16, Attend, kRowKernels};
 #ifdef JBS_HAS_AMX
-const Level kAmx{"amx", MultiplyFloats, vnni::MultiplyIntegers, MultiplyByMatrices, Attend, kRowKernels, true};
+const Isa kAmx{"amx", MatmulF32, vnni::MatmulInt8, GemmAmx, Attend, kRowKernels, true};
 #endif
 
 }  // namespace jbs::cpu

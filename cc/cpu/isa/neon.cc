@@ -29,7 +29,7 @@ JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   }
   return Words(vpaddq_s16(low, high));
 }
-JBS_INLINE Ints FinishDots(Ints sums, Words pairs) { return Ints(vpadalq_s16(int32x4_t(sums), int16x8_t(pairs))); }
+JBS_INLINE Ints FinishDots(Ints acc, Words pairs) { return Ints(vpadalq_s16(int32x4_t(acc), int16x8_t(pairs))); }
 
 #include "cc/cpu/kernels/all.h"
 
@@ -40,10 +40,10 @@ JBS_BEGIN_TARGET("arch=armv8.2-a+dotprod")
 #endif
 namespace dot {
 
-JBS_INLINE Words StartDots(Ints sums, const Words* weights, const Words* x) {
+JBS_INLINE Words StartDots(Ints acc, const Words* weights, const Words* x) {
   JBS_UNROLL
-  for (int i = 0; i < 4; ++i) sums = Ints(vdotq_s32(int32x4_t(sums), int8x16_t(weights[i]), int8x16_t(x[i])));
-  return Words(sums);
+  for (int i = 0; i < 4; ++i) acc = Ints(vdotq_s32(int32x4_t(acc), int8x16_t(weights[i]), int8x16_t(x[i])));
+  return Words(acc);
 }
 JBS_INLINE Ints FinishDots(Ints, Words started) { return Ints(started); }
 
@@ -54,8 +54,8 @@ JBS_END_TARGET
 
 }  // namespace
 
-const Level kNeon{"neon", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
-const Level kNeonDot{"neon_dot", MultiplyFloats, dot::MultiplyIntegers, nullptr, Attend, kRowKernels};
+const Isa kNeon{"neon", MatmulF32, MatmulInt8, nullptr, Attend, kRowKernels};
+const Isa kNeonDot{"neon_dot", MatmulF32, dot::MatmulInt8, nullptr, Attend, kRowKernels};
 
 }  // namespace jbs::cpu
 #endif

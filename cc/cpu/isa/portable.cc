@@ -31,12 +31,12 @@ JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   }
   return Words(pairs);
 }
-JBS_INLINE Ints FinishDots(Ints sums, Words pairs) { return sums + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16); }
+JBS_INLINE Ints FinishDots(Ints acc, Words pairs) { return acc + (Ints(pairs << 16) >> 16) + (Ints(pairs) >> 16); }
 
 #include "cc/cpu/kernels/all.h"
 
 }  // namespace
 
-const Level kPortable{"portable", MultiplyFloats, MultiplyIntegers, nullptr, Attend, kRowKernels};
+const Isa kPortable{"portable", MatmulF32, MatmulInt8, nullptr, Attend, kRowKernels};
 
 }  // namespace jbs::cpu

@@ -55,7 +55,7 @@ class Task {
         kv_head_(task / a.lane_blocks() % a.kv_heads),
         first_lane_(task % a.lane_blocks() * kTaskLanes),
         lanes_(std::min<int64_t>(kTaskLanes, a.queries * group_ - first_lane_)),
-        stride_(round_up(std::max(a.depth, a.width), kRun)),
+        stride_(round_up(std::max(a.depth, a.width), kSubblock)),
         queries_(a.depth * kTaskLanes),
         decoded_(kTileKeys * stride_),
         logits_(kTileKeys * kTaskLanes),

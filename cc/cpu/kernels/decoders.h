@@ -24,7 +24,7 @@ class Minifloat {
 };
 
 JBS_INLINE Words Nibbles(const uint8_t* codes, int quartet) {
-  return LoadWords(codes + quartet / 2 * kPieceBytes) >> 4 * (quartet % 2) & 0x0f0f0f0f;
+  return LoadWords(codes + quartet / 2 * kPlaneBytes) >> 4 * (quartet % 2) & 0x0f0f0f0f;
 }
 
 // A signed byte of each word, times 2^24.
@@ -53,7 +53,7 @@ struct Int8Decoder {
   static constexpr int kBits = 8;
   static constexpr float kGain = 0x1p30f;
 
-  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const { return LoadWords(codes + quartet * kPieceBytes); }
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const { return LoadWords(codes + quartet * kPlaneBytes); }
   JBS_INLINE Floats Value(Words quartet, int byte) const { return ByteAtTop(quartet, byte); }
 };
 
@@ -64,12 +64,12 @@ struct MinifloatDecoder {
   Minifloat decode;
 
   JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
-    if (kBits == 8) return LoadWords(codes + quartet * kPieceBytes);
-    const uint8_t* three = codes + quartet / 4 * 3 * kPieceBytes;
-    if (quartet % 4 < 3) return LoadWords(three + quartet % 4 * kPieceBytes);
+    if (kBits == 8) return LoadWords(codes + quartet * kPlaneBytes);
+    const uint8_t* three = codes + quartet / 4 * 3 * kPlaneBytes;
+    if (quartet % 4 < 3) return LoadWords(three + quartet % 4 * kPlaneBytes);
     Words spare_bits{};
     JBS_UNROLL
-    for (int i = 0; i < 3; ++i) spare_bits |= (LoadWords(three + i * kPieceBytes) & 0x03030303) << (2 + 2 * i);
+    for (int i = 0; i < 3; ++i) spare_bits |= (LoadWords(three + i * kPlaneBytes) & 0x03030303) << (2 + 2 * i);
     return spare_bits;
   }
   JBS_INLINE Floats Value(Words quartet, int byte) const { return decode(quartet << (24 - 8 * byte)); }
@@ -107,17 +107,17 @@ JBS_INLINE Scales LoadE4m3Scales(const uint8_t* bytes, int lane) {
 struct TileScales {
   float halves[2][kTileLanes];
 
-  void Load(const StripProduct& p, int64_t index, int first, int end) {
-    const WeightFormat& format = p.format;
+  void Load(const MicrokernelArgs& args, int64_t k_tile, int first, int end) {
+    const WeightFormat& format = args.format;
     if (format.scale_type == ScaleType::kFloat32) {
-      const float* column = p.float_scales + index / format.tiles_per_float_scale;
+      const float* column = args.float_scales + k_tile / format.tiles_per_float_scale;
       for (int lane = first; lane < end; lane += 2) {
-        const float scale = column[std::min(lane / 2, p.channels - 1) * format.float_scales_per_row];
+        const float scale = column[std::min(lane / 2, args.n - 1) * format.float_scales_per_row];
         halves[0][lane] = halves[0][lane + 1] = halves[1][lane] = halves[1][lane + 1] = scale;
       }
       return;
     }
-    const uint8_t* bytes = p.Tile(index) + format.code_bytes();
+    const uint8_t* bytes = args.Tile(k_tile) + format.code_bytes();
     const bool is_e8m0 = format.scale_type == ScaleType::kE8m0;
     for (int lane = first, bias = format.scale_bias(); lane < end; lane += kLanes) {
       const Scales scales = is_e8m0 ? LoadE8m0Scales(bytes, lane, bias) : LoadE4m3Scales(bytes, lane);

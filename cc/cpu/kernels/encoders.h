@@ -1,11 +1,11 @@
 // Encodes rows in the packed layout, to the very bytes of cc/kernels/common/format/blocks.cuh.
 
-void FindTops(const float* values, int64_t runs, int32_t* tops) {
-  for (int64_t run = 0; run < runs; ++run, values += kRun) {
-    int32_t top = 0;
+void FindAmax(const float* values, int64_t subblocks, int32_t* amax_bits) {
+  for (int64_t subblock = 0; subblock < subblocks; ++subblock, values += kSubblock) {
+    int32_t amax = 0;
     JBS_PRAGMA(GCC unroll 1)
-    for (int i = 0; i < kRun; ++i) top = std::max<int32_t>(top, to_bits(values[i]) & ~kSignBit);
-    tops[run] = top;
+    for (int i = 0; i < kSubblock; ++i) amax = std::max<int32_t>(amax, to_bits(values[i]) & ~kSignBit);
+    amax_bits[subblock] = amax;
   }
 }
 
@@ -13,7 +13,7 @@ void FindTops(const float* values, int64_t runs, int32_t* tops) {
 // quotient by 28 bits is so near a float that a double could mistake it for one.
 JBS_INLINE void Divide(float* magnitudes, double divisor) {
   JBS_PRAGMA(GCC unroll 1)
-  for (int i = 0; i < kRun; ++i) {
+  for (int i = 0; i < kSubblock; ++i) {
     const double quotient = magnitudes[i] / divisor;
     const uint64_t bits = __builtin_bit_cast(uint64_t, quotient), rest = bits & ((1ull << 37) - 1);
     const uint64_t is_inexact = (rest + (1ull << 37) - 1) >> 37;
@@ -44,7 +44,7 @@ JBS_INLINE Words Codes(Floats magnitudes, const Rounding& rounding, uint32_t col
 }
 
 // From a code in each word to a little-endian stream.
-JBS_INLINE void Squeeze(const float* __restrict words, int bits, int64_t length, uint8_t* __restrict to) {
+JBS_INLINE void PackCodes(const float* __restrict words, int bits, int64_t length, uint8_t* __restrict to) {
   if (bits == 8) {
     for (int64_t i = 0; i < length; ++i) to[i] = to_bits(words[i]);
   } else if (bits == 4) {
@@ -59,28 +59,28 @@ JBS_INLINE void Squeeze(const float* __restrict words, int bits, int64_t length,
   }
 }
 
-void EncodeRow(float* values, int64_t runs, const RunScale* scales, const Rounding& given, uint8_t* codes) {
+void EncodeRow(float* values, int64_t subblocks, const SubblockScale* scales, const Rounding& given, uint8_t* codes) {
   const Rounding rounding = given;  // which no store can then change
   const Encoding e = rounding.element;
-  for (int64_t start = 0; start < runs * kRun; start += kRun) {
-    const RunScale scale = scales[start / kRun];
-    float* run = values + start;
-    float magnitudes[kRun];
+  for (int64_t start = 0; start < subblocks * kSubblock; start += kSubblock) {
+    const SubblockScale scale = scales[start / kSubblock];
+    float* subblock = values + start;
+    float magnitudes[kSubblock];
     JBS_UNROLL
-    for (int i = 0; i < kRun; i += kLanes) {
-      Store(magnitudes + i, Floats(LoadWords(run + i) & ~kSignBit) * (scale.inverse != 0 ? scale.inverse : 1));
+    for (int i = 0; i < kSubblock; i += kLanes) {
+      Store(magnitudes + i, Floats(LoadWords(subblock + i) & ~kSignBit) * (scale.inverse != 0 ? scale.inverse : 1));
     }
     if (scale.inverse == 0) Divide(magnitudes, scale.divisor);
     JBS_UNROLL
-    for (int i = 0; i < kRun; i += kLanes) {
+    for (int i = 0; i < kSubblock; i += kLanes) {
       const Words code = Codes(LoadFloats(magnitudes + i), rounding, rounding.start + start + i);
-      const Words is_negative = Words(Ints(LoadWords(run + i)) >> 31);
+      const Words is_negative = Words(Ints(LoadWords(subblock + i)) >> 31);
       const Words with_sign =
           e.is_integer ? (code ^ is_negative) - is_negative : code | (is_negative & 1 << (e.bits - 1));
-      Store(run + i, Floats(with_sign & (scale.is_finite ? 0xff : 0)));
+      Store(subblock + i, Floats(with_sign & (scale.is_finite ? 0xff : 0)));
     }
   }
-  Squeeze(values, e.bits, runs * kRun, codes);
+  PackCodes(values, e.bits, subblocks * kSubblock, codes);
 }
 
 template <class T>
@@ -98,4 +98,4 @@ void NarrowRow(const float* values, int64_t length, Dtype dtype, void* to) {
   if (dtype == Dtype::kFloat32) NarrowAs<float32>(values, length, to);
 }
 
-constexpr RowKernels kRowKernels{DecodeRow, NarrowRow, FindTops, EncodeRow};
+constexpr RowKernels kRowKernels{DecodeRow, NarrowRow, FindAmax, EncodeRow};

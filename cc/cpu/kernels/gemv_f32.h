@@ -1,29 +1,29 @@
 // Float activations.
 
-struct FloatStep {
-  using Tile = FloatTile;
-  static constexpr int kDepth = 1;
+struct F32Step {
+  using Tile = F32Tile;
+  static constexpr int kStepK = 1;
 
   JBS_INLINE static Words Join(const Floats* values) { return Words(values[0]); }
-  JBS_INLINE static Floats MultiplyAdd(Words a, Words b, Floats sum) { return Floats(a) * Floats(b) + sum; }
+  JBS_INLINE static Floats MultiplyAdd(Words a, Words b, Floats total) { return Floats(a) * Floats(b) + total; }
 };
 
 // A few tokens meet codes straight from registers, and scales apply to their sums, which stay `kGain` times too large.
-template <int kTokens, class Decoder>
-void MultiplyDirectly(const StripProduct p, const Decoder decoder, int64_t token) {
-  constexpr int kVectors = 4 / kTokens;  // enough sums to hide a multiplication's latency
-  for (int64_t index = p.first_tile; index < p.end_tile; ++index) {
-    const uint8_t* tile = p.Tile(index);
-    const FloatTile* x = p.X<FloatTile>(index, token);
+template <int kRows, class Decoder>
+void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_row) {
+  constexpr int kVectors = 4 / kRows;  // enough sums to hide a multiplication's latency
+  for (int64_t k_tile = args.first_k_tile; k_tile < args.end_k_tile; ++k_tile) {
+    const uint8_t* tile = args.Tile(k_tile);
+    const F32Tile* x = args.X<F32Tile>(k_tile, first_row);
     TileScales scales;
-    scales.Load(p, index, 0, kTileLanes);
+    scales.Load(args, k_tile, 0, kTileLanes);
     for (int lane = 0; lane < kTileLanes; lane += kVectors * kLanes) {
-      Prefetch<Decoder::kBits, kVectors * kLanes>(p.Tile(index + 2), lane);
-      Floats sums[kTokens][kVectors] = {};
+      Prefetch<Decoder::kBits, kVectors * kLanes>(args.Tile(k_tile + 2), lane);
+      Floats acc[kRows][kVectors] = {};
       for (int half = 0; half < 2; ++half) {
-        const uint8_t* codes = tile + half * Decoder::kBits / 2 * kPieceBytes + 4 * lane;
+        const uint8_t* codes = tile + half * Decoder::kBits / 2 * kPlaneBytes + 4 * lane;
         JBS_UNROLL
-        for (int k = 0; k < kSideDepth / 2; k += 4) {
+        for (int k = 0; k < kSideK / 2; k += 4) {
           Words quartets[kVectors];
           JBS_UNROLL
           for (int v = 0; v < kVectors; ++v) quartets[v] = decoder.Quartet(codes + v * kBytes, k / 4);
@@ -33,34 +33,34 @@ void MultiplyDirectly(const StripProduct p, const Decoder decoder, int64_t token
             for (int v = 0; v < kVectors; ++v) {
               const Floats value = decoder.Value(quartets[v], byte);
               JBS_UNROLL
-              for (int row = 0; row < kTokens; ++row) {
-                sums[row][v] += value * Floats(BroadcastPair(x[row].values[half * kSideDepth / 2 + k + byte]));
+              for (int row = 0; row < kRows; ++row) {
+                acc[row][v] += value * Floats(BroadcastPair(x[row].values[half * kSideK / 2 + k + byte]));
               }
             }
           }
         }
-        if (half == 0 && p.format.scale_type != ScaleType::kE4m3) continue;  // the other half has the same scale
+        if (half == 0 && args.format.scale_type != ScaleType::kE4m3) continue;  // the other half has the same scale
         JBS_UNROLL
-        for (int row = 0; row < kTokens; ++row) {
+        for (int row = 0; row < kRows; ++row) {
           JBS_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            float* to = p.sums[token + row] + lane + v * kLanes;
-            Store(to, LoadFloats(to) + sums[row][v] * LoadFloats(scales.halves[half] + lane + v * kLanes));
-            sums[row][v] = Floats{};
+            float* to = args.accumulators[first_row + row] + lane + v * kLanes;
+            Store(to, LoadFloats(to) + acc[row][v] * LoadFloats(scales.halves[half] + lane + v * kLanes));
+            acc[row][v] = Floats{};
           }
         }
       }
     }
   }
-  for (int row = 0; row < kTokens; ++row) {
-    for (float& sum : p.sums[token + row]) sum *= 1 / Decoder::kGain;
+  for (int row = 0; row < kRows; ++row) {
+    for (float& total : args.accumulators[first_row + row]) total *= 1 / Decoder::kGain;
   }
 }
 
-void MultiplyFloats(const StripProduct& p) {
-  if (p.tokens > kDirectTokens || p.is_extreme) return MultiplyByPanels<FloatStep>(p);
-  WithDecoder(p.format.element, [&](auto decoder) {
-    for (int64_t token = 0; token + 2 <= p.tokens; token += 2) MultiplyDirectly<2>(p, decoder, token);
-    if (p.tokens % 2) MultiplyDirectly<1>(p, decoder, p.tokens - 1);
+void MatmulF32(const MicrokernelArgs& args) {
+  if (args.m > kMaxGemvM || args.is_extreme) return GemmPanels<F32Step>(args);
+  WithDecoder(args.format.element, [&](auto decoder) {
+    for (int64_t first_row = 0; first_row + 2 <= args.m; first_row += 2) GemvF32<2>(args, decoder, first_row);
+    if (args.m % 2) GemvF32<1>(args, decoder, args.m - 1);
   });
 }

@@ -3,7 +3,7 @@
 // A first pass reads codes in the order in which they lie and starts their dots, and a second finishes and scales
 // those. In one pass, a core's scheduler fills up with the long chain from a load to a float.
 
-constexpr int kHalfBytes = 2 * kPieceBytes, kTileVectors = kTileLanes / kLanes;
+constexpr int kHalfBytes = 2 * kPlaneBytes, kTileVectors = kTileLanes / kLanes;
 using StartedHalf = Words[kTileVectors];
 
 // For as many bytes as are being read at `from`. L2 can wait for more lines at once than L1, so it is asked first.
@@ -15,7 +15,7 @@ JBS_INLINE void ReadAhead(const uint8_t* from) {
 
 // A vector of half a tile, for each digit.
 template <int kDigits, int kAhead>
-JBS_INLINE void StartVector(const uint8_t* codes, int vector, const IntegerHalf* x, StartedHalf* __restrict started) {
+JBS_INLINE void StartVector(const uint8_t* codes, int vector, const Int8Half* x, StartedHalf* __restrict started) {
   ReadAhead<2 * kBytes, kAhead>(codes + 2 * kBytes * vector);
   Words weights[4];
   JBS_UNROLL
@@ -26,23 +26,23 @@ JBS_INLINE void StartVector(const uint8_t* codes, int vector, const IntegerHalf*
 
 // Calls `visit(vector, scales)` for each vector of a tile.
 template <bool kHalvesShareScale, int kAhead>
-JBS_INLINE void ForEachScale(const StripProduct& p, int64_t index, auto visit) {
-  const uint8_t* bytes = p.Tile(index) + 2 * kHalfBytes;
+JBS_INLINE void ForEachScale(const MicrokernelArgs& args, int64_t k_tile, auto visit) {
+  const uint8_t* bytes = args.Tile(k_tile) + 2 * kHalfBytes;
   ReadAhead<kTileLanes*(kHalvesShareScale ? 1 : 2), kAhead>(bytes);
   JBS_PRAGMA(GCC unroll 2)
   for (int vector = 0; vector < kTileVectors; ++vector) {
-    float* to = p.sums[0] + vector * kLanes;
-    Store(to, visit(vector, LoadScales<kHalvesShareScale>(p, bytes, vector * kLanes), LoadFloats(to)));
+    float* to = args.accumulators[0] + vector * kLanes;
+    Store(to, visit(vector, LoadScales<kHalvesShareScale>(args, bytes, vector * kLanes), LoadFloats(to)));
   }
 }
 
 // This is bound by memory, from which a core gets the most if it reads a few streams at once.
 template <bool kHalvesShareScale>
-void MultiplyIntegerToken(const StripProduct p) {
+void GemvInt8(const MicrokernelArgs args) {
   constexpr int kStreams = 3, kAhead = 2304;
-  const int64_t length = (p.end_tile - p.first_tile + kStreams - 1) / kStreams;
-  for (int64_t first = p.first_tile; first < p.first_tile + length; ++first) {
-    const int streams = (p.end_tile - first + length - 1) / length;
+  const int64_t length = (args.end_k_tile - args.first_k_tile + kStreams - 1) / kStreams;
+  for (int64_t first = args.first_k_tile; first < args.first_k_tile + length; ++first) {
+    const int streams = (args.end_k_tile - first + length - 1) / length;
     StartedHalf started[kStreams][2];
     for (int half = 0; half < 2; ++half) {
       JBS_PRAGMA(GCC unroll 1)
@@ -50,19 +50,20 @@ void MultiplyIntegerToken(const StripProduct p) {
         JBS_UNROLL
         for (int stream = 0; stream < kStreams; ++stream) {
           if (stream >= streams) break;
-          const int64_t index = first + stream * length;
-          StartVector<1, kAhead>(p.Tile(index) + half * kHalfBytes, vector, p.X<IntegerTile>(index, 0)->halves + half,
-                                 started[stream] + half);
+          const int64_t k_tile = first + stream * length;
+          StartVector<1, kAhead>(args.Tile(k_tile) + half * kHalfBytes, vector,
+                                 args.X<Int8Tile>(k_tile, 0)->halves + half, started[stream] + half);
         }
       }
     }
     JBS_PRAGMA(GCC unroll 1)
     for (int stream = 0; stream < streams; ++stream) {
-      const IntegerTile x = *p.X<IntegerTile>(first + stream * length, 0);
-      ForEachScale<kHalvesShareScale, kAhead>(p, first + stream * length, [&](int vector, Scales scales, Floats sum) {
-        const Words halves[] = {started[stream][0][vector], started[stream][1][vector]};
-        return AddScaled<kHalvesShareScale>(sum, halves, x, scales.halves);
-      });
+      const Int8Tile x = *args.X<Int8Tile>(first + stream * length, 0);
+      ForEachScale<kHalvesShareScale, kAhead>(
+          args, first + stream * length, [&](int vector, Scales scales, Floats total) {
+            const Words halves[] = {started[stream][0][vector], started[stream][1][vector]};
+            return AddScaled<kHalvesShareScale>(total, halves, x, scales.halves);
+          });
     }
   }
 }
@@ -70,38 +71,38 @@ void MultiplyIntegerToken(const StripProduct p) {
 constexpr int kDigitsAhead = 4608;
 
 template <int kDigits, bool kAdds = false>
-JBS_INLINE void MultiplyHalf(const uint8_t* codes, const IntegerHalf* x, Floats* __restrict sums) {
+JBS_INLINE void MultiplyHalf(const uint8_t* codes, const Int8Half* x, Floats* __restrict acc) {
   StartedHalf started[kDigits];
   JBS_PRAGMA(GCC unroll 1)
   for (int vector = 0; vector < kTileVectors; ++vector) StartVector<kDigits, kDigitsAhead>(codes, vector, x, started);
   JBS_PRAGMA(GCC unroll 2)
   for (int vector = 0; vector < kTileVectors; ++vector) {
-    Floats sum = kAdds ? sums[vector] : -Floats{};  // the compiler may skip adding to a negative zero
+    Floats total = kAdds ? acc[vector] : -Floats{};  // the compiler may skip adding to a negative zero
     JBS_UNROLL
     for (int i = 0; i < kDigits; ++i) {
-      sum += __builtin_convertvector(Finish(started[i][vector], x[i]), Floats) * Floats(BroadcastPair(x[i].scales));
+      total += __builtin_convertvector(Finish(started[i][vector], x[i]), Floats) * Floats(BroadcastPair(x[i].scales));
     }
-    sums[vector] = sum;
+    acc[vector] = total;
   }
 }
 
 // This is bound by multiplication. Most halves have two or three digits, which share the decoding.
-void MultiplyDigits(const StripProduct p) {
-  for (int64_t index = p.first_tile; index < p.end_tile; ++index) {
-    const DigitTile& x = *p.X<DigitTile>(index, 0);
-    Floats sums[2][kTileVectors];
+void GemvDigits(const MicrokernelArgs args) {
+  for (int64_t k_tile = args.first_k_tile; k_tile < args.end_k_tile; ++k_tile) {
+    const DigitTile& x = *args.X<DigitTile>(k_tile, 0);
+    Floats acc[2][kTileVectors];
     JBS_PRAGMA(GCC unroll 1)
     for (int half = 0; half < 2; ++half) {
-      const uint8_t* codes = p.Tile(index) + half * kHalfBytes;
-      const IntegerHalf* digits = x.digits[half];
+      const uint8_t* codes = args.Tile(k_tile) + half * kHalfBytes;
+      const Int8Half* digits = x.digits[half];
       int done = 2 + x.counts[half] % 2;
-      done == 2 ? MultiplyHalf<2>(codes, digits, sums[half]) : MultiplyHalf<3>(codes, digits, sums[half]);
-      for (; done < x.counts[half]; done += 2) MultiplyHalf<2, true>(codes, digits + done, sums[half]);
+      done == 2 ? MultiplyHalf<2>(codes, digits, acc[half]) : MultiplyHalf<3>(codes, digits, acc[half]);
+      for (; done < x.counts[half]; done += 2) MultiplyHalf<2, true>(codes, digits + done, acc[half]);
     }
-    const auto add = [&](int vector, Scales scales, Floats sum) {
-      return sum + sums[0][vector] * scales.halves[0] + sums[1][vector] * scales.halves[1];
+    const auto add = [&](int vector, Scales scales, Floats total) {
+      return total + acc[0][vector] * scales.halves[0] + acc[1][vector] * scales.halves[1];
     };
-    p.format.scale_type == ScaleType::kE8m0 ? ForEachScale<true, kDigitsAhead>(p, index, add)
-                                            : ForEachScale<false, kDigitsAhead>(p, index, add);
+    args.format.scale_type == ScaleType::kE8m0 ? ForEachScale<true, kDigitsAhead>(args, k_tile, add)
+                                               : ForEachScale<false, kDigitsAhead>(args, k_tile, add);
   }
 }

@@ -1,7 +1,7 @@
 // Decodes rows that are plain or in the packed layout.
 
 // Puts each code at the top of a byte.
-JBS_INLINE void Spread(const uint8_t* __restrict codes, int bits, int64_t length, uint8_t* __restrict to) {
+JBS_INLINE void UnpackCodes(const uint8_t* __restrict codes, int bits, int64_t length, uint8_t* __restrict to) {
   if (bits == 8) {
     std::memcpy(to, codes, length);
   } else if (bits == 4) {
@@ -33,24 +33,24 @@ JBS_INLINE Floats Saturated(Floats values, Floats halves, float limit) {
   return Floats(Words(halves) & ~kSignBit) <= limit ? clamped : values;
 }
 
-void DecodeRow(const Rows& rows, RowPart part, float* to, uint8_t* scratch) {
-  const uint8_t* data = rows.data + part.row * rows.row_bytes;
+void DecodeRow(const Rows& rows, RowSlice slice, float* to, uint8_t* scratch) {
+  const uint8_t* data = rows.data + slice.row * rows.row_bytes;
   const Encoding e = rows.element;
   if (e.bits == 0) {
-    data += part.start * BytesOf(rows.dtype);
-    if (rows.dtype == Dtype::kBfloat16) WidenRow<bfloat16>(data, part.length, to);
-    if (rows.dtype == Dtype::kFloat16) WidenRow<float16>(data, part.length, to);
-    if (rows.dtype == Dtype::kFloat32) WidenRow<float32>(data, part.length, to);
+    data += slice.start * BytesOf(rows.dtype);
+    if (rows.dtype == Dtype::kBfloat16) WidenRow<bfloat16>(data, slice.length, to);
+    if (rows.dtype == Dtype::kFloat16) WidenRow<float16>(data, slice.length, to);
+    if (rows.dtype == Dtype::kFloat32) WidenRow<float32>(data, slice.length, to);
     return;
   }
 
-  Spread(data + part.start * e.bits / 8, e.bits, part.length, scratch);
+  UnpackCodes(data + slice.start * e.bits / 8, e.bits, slice.length, scratch);
   const Minifloat decode(e);
-  const float tensor_scale = rows.tensor_scales == nullptr ? 1 : rows.tensor_scales[part.row];
-  for (int64_t i = 0, block = part.start / rows.block; i < part.length; ++block) {
-    const float scale = BlockScale(rows, part.scale_row * rows.blocks + block);
+  const float tensor_scale = rows.tensor_scales == nullptr ? 1 : rows.tensor_scales[slice.row];
+  for (int64_t i = 0, block = slice.start / rows.block; i < slice.length; ++block) {
+    const float scale = BlockScale(rows, slice.scale_row * rows.blocks + block);
     const bool may_saturate = e.may_exceed(rows.limit, scale * tensor_scale);
-    for (const int64_t end = std::min((block + 1) * rows.block - part.start, part.length); i < end; i += kLanes) {
+    for (const int64_t end = std::min((block + 1) * rows.block - slice.start, slice.length); i < end; i += kLanes) {
       const Words top = LoadWidenedBytes(scratch + i) << 24;
       Floats values = e.is_integer ? ByteAtTop(top, 3) * (1 / Int8Decoder::kGain) : decode(top);
       if (e.is_fp8()) {  // past the largest, only E5M2's next power of two is infinity

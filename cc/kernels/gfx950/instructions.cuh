@@ -9,7 +9,7 @@ constexpr int kLanes = 64;
 
 template <class T, int kCount>
 using Registers = T __attribute__((ext_vector_type(kCount)));
-using Piece = Registers<int, 4>;
+using Dwordx4 = Registers<int, 4>;
 using Codes = Registers<int, 8>;  // 32 of them, from the lowest bit on
 
 inline int lane() { return threadIdx.x % kLanes; }
@@ -50,52 +50,53 @@ inline Registers<float, 2> widen_pair(u32 codes) {
   if constexpr (kFormat == kE2M1) return __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1.f, kPair);
 }
 
-// `sums += a * transpose(b)`, with `kSize` lines in each of a and b. The whole wave must take part.
+// `acc += a * transpose(b)`, with `kSize` lines in each of a and b. The whole wave must take part.
 //
-// A lane holds a part of one `line()` of each, and the lanes of a `group()` hold the same part of K. Its sums are those
+// A lane holds a part of one `row()` of each, and the lanes of a `group()` hold the same part of K. Its sums are those
 // of its own line of b with a few lines of a.
 template <int kSize>
 struct Mfma {
   static_assert(kSize == 16 || kSize == 32);
-  static constexpr int kGroups = kLanes / kSize, kSums = kSize / kGroups;
-  using Sums = Registers<float, kSums>;
+  static constexpr int kGroups = kLanes / kSize, kAccumulators = kSize / kGroups;
+  using Accumulators = Registers<float, kAccumulators>;
 
-  static int line() { return lane() % kSize; }
+  static int row() { return lane() % kSize; }
   static int group() { return lane() / kSize; }
   // Each four sums are neighbours.
-  static int line_of_sum(int sum) { return (sum / 4 * kGroups + group()) * 4 + sum % 4; }
+  static int a_row(int index) { return (index / 4 * kGroups + group()) * 4 + index % 4; }
 
   // Group g gives the E8M0 scale of block g of K, in byte `kByte` of its words. Under 8 bits it holds that block's
   // codes too, but in 8 bits it holds the 16 from 16 g on, in each half of K.
   template <CodeFormat kA, CodeFormat kB, int kByte>
-  __forceinline__ static Sums scaled(Codes a, int a_scales, Codes b, int b_scales, Sums sums) {
+  __forceinline__ static Accumulators multiply_scaled(Codes a, int a_scales, Codes b, int b_scales, Accumulators acc) {
     if constexpr (kSize == 16) {
-      return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, sums, kA, kB, kByte, a_scales, kByte, b_scales);
+      return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, acc, kA, kB, kByte, a_scales, kByte, b_scales);
     } else {
-      return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(a, b, sums, kA, kB, kByte, a_scales, kByte, b_scales);
+      return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(a, b, acc, kA, kB, kByte, a_scales, kByte, b_scales);
     }
   }
 
   // Scales that are the constant zero ask the compiler for the instruction that has none.
-  __forceinline__ static Sums of_e4m3(Codes a, Codes b, Sums sums) {
-    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, sums, kE4M3, kE4M3, 0, 0, 0, 0);
+  __forceinline__ static Accumulators multiply_e4m3(Codes a, Codes b, Accumulators acc) {
+    return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, acc, kE4M3, kE4M3, 0, 0, 0, 0);
   }
 
   // In these, group g holds piece g of K.
-  __forceinline__ static Sums of_bfloat16(Piece a, Piece b, Sums sums) {
+  __forceinline__ static Accumulators multiply_bfloat16(Dwordx4 a, Dwordx4 b, Accumulators acc) {
     using Halves = Registers<__bf16, 8>;
     if constexpr (kSize == 16) {
-      return __builtin_amdgcn_mfma_f32_16x16x32_bf16(Halves(a), Halves(b), sums, 0, 0, 0);
+      return __builtin_amdgcn_mfma_f32_16x16x32_bf16(Halves(a), Halves(b), acc, 0, 0, 0);
     } else {
-      return __builtin_amdgcn_mfma_f32_32x32x16_bf16(Halves(a), Halves(b), sums, 0, 0, 0);
+      return __builtin_amdgcn_mfma_f32_32x32x16_bf16(Halves(a), Halves(b), acc, 0, 0, 0);
     }
   }
-  __forceinline__ static Sums of_float16(Piece a, Piece b, Sums sums) {
+  __forceinline__ static Accumulators multiply_float16(Dwordx4 a, Dwordx4 b, Accumulators acc) {
     using Halves = Registers<_Float16, 8>;
-    return __builtin_amdgcn_mfma_f32_16x16x32_f16(Halves(a), Halves(b), sums, 0, 0, 0);
+    return __builtin_amdgcn_mfma_f32_16x16x32_f16(Halves(a), Halves(b), acc, 0, 0, 0);
   }
-  __forceinline__ static Registers<int, kSums> of_int8(Piece a, Piece b, Registers<int, kSums> sums) {
-    return __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, sums, 0, 0, 0);
+  __forceinline__ static Registers<int, kAccumulators> multiply_int8(Dwordx4 a, Dwordx4 b,
+                                                                     Registers<int, kAccumulators> acc) {
+    return __builtin_amdgcn_mfma_i32_16x16x64_i8(a, b, acc, 0, 0, 0);
   }
 };
 

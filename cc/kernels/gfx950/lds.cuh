@@ -19,8 +19,8 @@ struct Matrix {
 // The part of a matrix that a tile holds.
 struct Window {
   u64 first_row;
-  int rows;  // the last is repeated to fill the tile
-  int step;  // along the rows, in tiles
+  int rows;    // the last is repeated to fill the tile
+  int k_tile;  // along the rows, in tiles
   bool is_blank = false;
 };
 
@@ -28,9 +28,9 @@ struct Window {
 // Rows of FP6 and of scales are left in order.
 template <int kRows, int kRowBytes>
 class alignas(16) LdsTile {
-  static constexpr int kPieceBytes = kRowBytes % 16 == 0 ? 16 : 4, kPieces = kRowBytes / kPieceBytes;
-  static constexpr bool kIsSwizzled = kPieceBytes == 16 && (kPieces & (kPieces - 1)) == 0;
-  static constexpr int kChunks = ceil_div(kRows * kPieces, kLanes);  // that a wave copies at once
+  static constexpr int kVectorBytes = kRowBytes % 16 == 0 ? 16 : 4, kRowVectors = kRowBytes / kVectorBytes;
+  static constexpr bool kIsSwizzled = kVectorBytes == 16 && (kRowVectors & (kRowVectors - 1)) == 0;
+  static constexpr int kChunks = ceil_div(kRows * kRowVectors, kLanes);  // that a wave copies at once
 
  public:
   // That each wave starts in `fetch`. All start as many, so that one count tells any of them which have landed.
@@ -41,42 +41,44 @@ class alignas(16) LdsTile {
   __forceinline__ void fetch(Matrix matrix, Window window) {
     const u8* corner = static_cast<const u8*>(matrix.data) + window.first_row * matrix.row_bytes;
     static_for<copies(kWaves)>([&](int copy) {
-      const u32 chunk = u32(copy * kWaves + wave()) % kChunks, place = chunk * kLanes + lane(), row = place / kPieces;
-      const int byte = window.step * kRowBytes + swizzled(row, place % kPieces) * kPieceBytes;
+      const u32 chunk = u32(copy * kWaves + wave()) % kChunks, slot = chunk * kLanes + lane(), row = slot / kRowVectors;
+      const int byte = window.k_tile * kRowBytes + swizzled(row, slot % kRowVectors) * kVectorBytes;
       const void* from = corner + u64(smaller(row, window.rows - 1)) * u32(matrix.row_bytes) + byte;
-      copy_to_lds<kPieceBytes>(bytes_ + chunk * kLanes * kPieceBytes,
-                               window.is_blank || byte >= matrix.row_bytes ? kZeros : from);
+      copy_to_lds<kVectorBytes>(bytes_ + chunk * kLanes * kVectorBytes,
+                                window.is_blank || byte >= matrix.row_bytes ? kZeros : from);
     });
   }
 
   // `kBytes` from `byte` on, which is a multiple of them.
   template <int kBytes>
   __forceinline__ Vector<u32, kBytes / 4> read(u32 row, u32 byte) const {
-    using Part = Vector<u8, access_bytes(kBytes)>;
-    Vector<Part, kBytes / sizeof(Part)> parts;
-    static_for<kBytes / sizeof(Part)>(
-        [&](int i) { parts[i] = load_vector<Part>(bytes_ + offset(row, byte + i * sizeof(Part))); });
-    return __builtin_bit_cast(Vector<u32, kBytes / 4>, parts);
+    using Access = Vector<u8, access_bytes(kBytes)>;
+    Vector<Access, kBytes / sizeof(Access)> accesses;
+    static_for<kBytes / sizeof(Access)>(
+        [&](int i) { accesses[i] = load_vector<Access>(bytes_ + offset(row, byte + i * sizeof(Access))); });
+    return __builtin_bit_cast(Vector<u32, kBytes / 4>, accesses);
   }
-  __forceinline__ Piece piece(u32 row, u32 index) const { return __builtin_bit_cast(Piece, read<16>(row, 16 * index)); }
+  __forceinline__ Dwordx4 read_vector(u32 row, u32 index) const {
+    return __builtin_bit_cast(Dwordx4, read<16>(row, 16 * index));
+  }
 
   // Two pieces, as an MFMA takes 8-bit codes.
-  __forceinline__ Codes halves(u32 row, u32 first, u32 apart) const {
-    return __builtin_shufflevector(piece(row, first), piece(row, first + apart), 0, 1, 2, 3, 4, 5, 6, 7);
+  __forceinline__ Codes read_codes(u32 row, u32 first, u32 apart) const {
+    return __builtin_shufflevector(read_vector(row, first), read_vector(row, first + apart), 0, 1, 2, 3, 4, 5, 6, 7);
   }
 
   // Within one piece.
   __forceinline__ void write(u32 row, u32 byte, auto vector) { store_vector(bytes_ + offset(row, byte), vector); }
 
  private:
-  static u32 swizzled(u32 row, u32 piece) {
-    return kIsSwizzled ? piece ^ row / larger(16 / kPieces, 1) % smaller(kPieces, 16) : piece;
+  static u32 swizzled(u32 row, u32 vector) {
+    return kIsSwizzled ? vector ^ row / larger(16 / kRowVectors, 1) % smaller(kRowVectors, 16) : vector;
   }
   static u32 offset(u32 row, u32 byte) {
-    return row * kRowBytes + swizzled(row, byte / kPieceBytes) * kPieceBytes + byte % kPieceBytes;
+    return row * kRowBytes + swizzled(row, byte / kVectorBytes) * kVectorBytes + byte % kVectorBytes;
   }
 
-  u8 bytes_[kChunks * kLanes * kPieceBytes];
+  u8 bytes_[kChunks * kLanes * kVectorBytes];
 };
 
 }  // namespace jbs::gfx950

@@ -24,7 +24,7 @@ class CpuAttention:
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return {"level": native.cpu_level()}
+        return {"level": native.cpu_isa()}
 
     def __call__(self) -> Attended:
         return redoing_spoiled(_attend, self.call, self.options)

@@ -50,7 +50,7 @@ class Cpu:
 
     def plan_matmul(self, problem: MatmulProblem) -> "_Matmul | Unsupported":
         if problem.epilogue.program != Program.cast(FLOAT32):
-            return Unsupported("on a CPU, XLA runs the epilogue after the product")
+            return Unsupported("on a CPU, XLA runs the epilogue after the matmul")
         return _Matmul(self, problem)
 
     def plan_attention(self, call: Call, options: Options) -> CpuAttention:
@@ -98,11 +98,11 @@ class Cpu:
 
     def repack_to_prepared(self, data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array:
         tiles = jax.ShapeDtypeStruct(tiling.tiles_shape(data, scale_bytes, shuffle), jnp.uint8)
-        return jax.ffi.ffi_call(native.CPU_TO_TILES, tiles)(data, scale_bytes, **_shuffle_attributes(shuffle))
+        return jax.ffi.ffi_call(native.CPU_REPACK_TO_PREPARED, tiles)(data, scale_bytes, **_shuffle_attributes(shuffle))
 
     def repack_to_packed(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
         types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in tiling.rows_shapes(tiles, shuffle)]
-        data, scale_bytes = jax.ffi.ffi_call(native.CPU_FROM_TILES, types)(tiles, **_shuffle_attributes(shuffle))
+        data, scale_bytes = jax.ffi.ffi_call(native.CPU_REPACK_TO_PACKED, types)(tiles, **_shuffle_attributes(shuffle))
         return data, scale_bytes
 
 
@@ -129,17 +129,17 @@ class _Matmul:
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return {"level": native.cpu_level()}
+        return {"level": native.cpu_isa()}
 
     def __call__(self, arrays: MatmulArrays) -> Any:
         x, weight, bias, groups, _ = arrays
-        matrices, channels = self.problem.matrices, self.problem.channels
+        matrices, n = self.problem.matrices, self.problem.channels
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
         row_scales, given_scales = weight.floats()
-        float_scales = jnp.zeros((matrices, channels, 0), jnp.float32)
+        float_scales = jnp.zeros((matrices, n, 0), jnp.float32)
         if spec.has_float_scales:
             assert given_scales is not None
-            float_scales = scales_by_row(given_scales, spec.block_rows, channels)
+            float_scales = scales_by_row(given_scales, spec.block_rows, n)
         if spec.block is None:  # its row scales hold them
             float_scales = jnp.ones_like(float_scales)
 
@@ -150,7 +150,7 @@ class _Matmul:
             float_scales,
             row_scales,
             native.or_empty(bias, jnp.float32, rank=2),
-            *self._runs(groups),
+            *self._group_bounds(groups),
             self._spans(groups),
             encoding=np.array([*spec.element.fields.values()], np.int32),
             scale=np.int32(spec.scale.number),
@@ -167,14 +167,14 @@ class _Matmul:
         assert not isinstance(x, QuantizedArray)
         return x, native.or_empty(None, jnp.uint8, rank=3)
 
-    def _runs(self, groups: Groups | Segments | None) -> tuple[jax.Array, jax.Array]:
+    def _group_bounds(self, groups: Groups | Segments | None) -> tuple[jax.Array, jax.Array]:
         """The bounds of the runs of tokens in each of the batch, and the matrix that the first run meets."""
-        batch, tokens, _ = self.problem.out_shape
+        batch, m, _ = self.problem.out_shape
         if not isinstance(groups, Groups):
             matrices = jnp.zeros(batch, jnp.int32) if self.problem.is_k_grouped else jnp.arange(batch, dtype=jnp.int32)
-            return jnp.tile(jnp.array([[0, tokens]], jnp.int32), (batch, 1)), matrices
+            return jnp.tile(jnp.array([[0, m]], jnp.int32), (batch, 1)), matrices
         experts = self.problem.group_counts.experts
-        return group_bounds(groups.sizes, groups.offsets, experts, tokens), groups.stacks * experts
+        return group_bounds(groups.sizes, groups.offsets, experts, m), groups.stacks * experts
 
     def _spans(self, groups: Groups | Segments | None) -> jax.Array:
         """The tiles of K at which each of the batch starts and ends."""

@@ -17,7 +17,7 @@ from jax_blockscale.backends.rocm.matmul import codegen, config, operands
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import Call, Options
 
-_MAX_DEPTH = 2**28  # so that a row's bytes are an int32
+_MAX_K = 2**28  # so that a row's bytes are an int32
 _MAX_THREADS = 2**32 - 1  # of a whole grid
 
 
@@ -41,10 +41,10 @@ class Gfx950(GpuBackend):
         return x_format in operands.SCALED_FORMATS and format in operands.SCALED_FORMATS
 
     def plan_matmul(self, problem: MatmulProblem) -> GpuMatmul | Unsupported:
-        if max(problem.out_shape) > MAX_SIZE or problem.depth > _MAX_DEPTH:
+        if max(problem.out_shape) > MAX_SIZE or problem.depth > _MAX_K:
             return Unsupported(
-                f"the {self.name} kernel takes sizes up to {MAX_SIZE} and a K up to {_MAX_DEPTH}; "
-                f"split this {problem.out_shape} product, whose K is {problem.depth}"
+                f"the {self.name} kernel takes sizes up to {MAX_SIZE} and a K up to {_MAX_K}; "
+                f"split this {problem.out_shape} matmul, whose K is {problem.depth}"
             )
         shape = config.choose(problem)
         if not shape.holds_quantized_blocks(problem):

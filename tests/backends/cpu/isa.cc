@@ -1,4 +1,4 @@
-// Holds each level of this CPU to the portable one, which the contract suite holds to float64. It needs no Python, so
+// Holds each ISA of this CPU to the portable one, which the contract suite holds to float64. It needs no Python, so
 // it can be built for another architecture and run in an emulator.
 #include <cmath>
 #include <cstdio>
@@ -44,68 +44,68 @@ std::vector<u8> Bytes(int64_t count, int least = 0, int most = 255) {
   return Drawn<u8>(count, std::uniform_int_distribution(least, most));
 }
 
-// Levels may differ by `tolerance` of the largest result.
+// ISAs may differ by `tolerance` of the largest result.
 void Compare(const std::string& name, double tolerance, auto run) {
-  SetLevel("portable");
+  SetIsa("portable");
   const auto expected = run();
   double largest = 0;
   for (const auto value : expected) largest = std::fmax(largest, std::fabs(value));
-  for (const Level* level : SupportedLevels()) {
-    SetLevel(level->name);
+  for (const Isa* isa : SupportedIsas()) {
+    SetIsa(isa->name);
     const auto result = run();
     size_t wrong = largest == 0;
     for (size_t i = 0; i < result.size(); ++i) wrong += !(std::fabs(result[i] - expected[i]) <= tolerance * largest);
-    if (++cases; wrong != 0) ++failures, std::printf("%s on %s: %zu wrong\n", name.c_str(), level->name, wrong);
+    if (++cases; wrong != 0) ++failures, std::printf("%s on %s: %zu wrong\n", name.c_str(), isa->name, wrong);
   }
 }
 
-void CheckMatmul(const Format& format, int tokens, const std::string& x_type) {
+void CheckMatmul(const Format& format, int m, const std::string& x_type) {
   const bool is_integer = x_type == "mxint8", is_narrow = x_type == "bfloat16";
-  constexpr int kChannels = 70, kTiles = 11, kDepth = kTiles * kTileDepth - 32;
+  constexpr int kN = 70, kKTiles = 11, kK = kKTiles * kTileK - 32;
   const bool has_floats = format.scale == ScaleType::kFloat32;
   const WeightFormat weight{format.element, format.scale, has_floats ? 6 : 0, 2};
   std::vector<u8> tiles;
-  for (int tile = 0; tile < 2 * kTiles; ++tile) {
+  for (int tile = 0; tile < 2 * kKTiles; ++tile) {
     const int scales = weight.tile_bytes() - weight.code_bytes(), least = format.scale == ScaleType::kE4m3 ? 1 : 240;
-    for (const auto& part : {Bytes(weight.code_bytes()), Bytes(scales, least, least == 1 ? 126 : 243)}) {
-      tiles.insert(tiles.end(), part.begin(), part.end());
+    for (const auto& bytes : {Bytes(weight.code_bytes()), Bytes(scales, least, least == 1 ? 126 : 243)}) {
+      tiles.insert(tiles.end(), bytes.begin(), bytes.end());
     }
   }
-  const auto x = Normal(tokens * kDepth), float_scales = Normal(kChannels * 6), row_scales = Normal(2 * kTileChannels);
-  const auto codes = Bytes(tokens * kDepth), x_scales = Bytes(tokens * kDepth / 32, 125, 128);
+  const auto x = Normal(m * kK), float_scales = Normal(kN * 6), row_scales = Normal(2 * kTileN);
+  const auto codes = Bytes(m * kK), x_scales = Bytes(m * kK / 32, 125, 128);
   std::vector<u16> narrow;
   for (const float value : x) narrow.push_back(to_bits(value) >> 16);
   const void* plain = is_narrow ? static_cast<const void*>(narrow.data()) : x.data();
-  const int32_t bounds[] = {0, tokens}, first_matrix = 0, span[] = {0, kTiles};
+  const int32_t bounds[] = {0, m}, first_matrix = 0, span[] = {0, kKTiles};
 
   Compare(x_type + " x " + format.name, 1e-5, [&] {
-    std::vector<float> out(tokens * kChannels);
-    Matmul m{&ActiveLevel(),
-             1,
-             1,
-             1,
-             tokens,
-             kDepth,
-             kChannels,
-             kTiles,
-             false,
-             weight,
-             is_integer ? codes.data() : plain,
-             is_narrow ? Dtype::kBfloat16 : Dtype::kFloat32,
-             is_integer ? x_scales.data() : nullptr,
-             tiles.data(),
-             float_scales.data(),
-             row_scales.data(),
-             nullptr,
-             bounds,
-             &first_matrix,
-             span,
-             out.data()};
-    std::vector<u8> packed(m.packed_bytes());
-    std::vector<TokenFacts> facts(tokens);
-    m.packed = packed.data(), m.facts = facts.data();
-    for (int token = 0; token < tokens; ++token) m.Pack(token);
-    for (const TokenBlock& block : m.Blocks()) m.Run(block, 0), m.Run(block, 1);
+    std::vector<float> out(m * kN);
+    Matmul matmul{&ActiveIsa(),
+                  1,
+                  1,
+                  1,
+                  m,
+                  kK,
+                  kN,
+                  kKTiles,
+                  false,
+                  weight,
+                  is_integer ? codes.data() : plain,
+                  is_narrow ? Dtype::kBfloat16 : Dtype::kFloat32,
+                  is_integer ? x_scales.data() : nullptr,
+                  tiles.data(),
+                  float_scales.data(),
+                  row_scales.data(),
+                  nullptr,
+                  bounds,
+                  &first_matrix,
+                  span,
+                  out.data()};
+    std::vector<u8> packed(matmul.packed_bytes());
+    std::vector<RowInfo> row_info(m);
+    matmul.packed = packed.data(), matmul.row_info = row_info.data();
+    for (int row = 0; row < m; ++row) matmul.Pack(row);
+    for (const RowBlock& block : matmul.Blocks()) matmul.Run(block, 0), matmul.Run(block, 1);
     return out;
   });
 }
@@ -115,19 +115,19 @@ void CheckRows(const Format& format) {
   constexpr int kRows = 150, kLength = 72, kHeads = 6, kQueries = 5;
   std::vector<float> plain = Normal(kRows * kLength), tensor_scales(kRows, 0.003f),
                      query = Normal(kQueries * kHeads * kLength);
-  Conversion c{format.element, format.scale, format.block, 1,       Dtype::kFloat32,     1, kRows, kLength,
-               false,          plain.data(), nullptr,      nullptr, tensor_scales.data()};
-  std::vector<u8> data(kRows * c.row_bytes()), scales(4 * kRows * c.blocks());
-  c.data = data.data(), c.scales = scales.data();
+  QuantizeProblem problem{format.element, format.scale, format.block, 1,       Dtype::kFloat32,     1, kRows, kLength,
+                          false,          plain.data(), nullptr,      nullptr, tensor_scales.data()};
+  std::vector<u8> data(kRows * problem.row_bytes()), scales(4 * kRows * problem.blocks());
+  problem.data = data.data(), problem.scales = scales.data();
   const auto seeds = Drawn<u32>(2 * kRows, std::uniform_int_distribution<u32>());
   for (const u32* given : {seeds.data(), static_cast<const u32*>(nullptr)}) {
     Compare(std::string("quantize to ") + format.name, 0, [&] {
-      for (int64_t task = 0; task < c.tasks(); ++task) c.Quantize(task, 0, given);
+      for (int64_t task = 0; task < problem.tasks(); ++task) problem.Quantize(task, 0, given);
       std::vector<u8> both = data;
       return both.insert(both.end(), scales.begin(), scales.end()), both;
     });
   }
-  Compare(std::string("dequantize ") + format.name, 0, [&, back = c]() mutable {
+  Compare(std::string("dequantize ") + format.name, 0, [&, back = problem]() mutable {
     std::vector<u16> out(plain.size());
     back.plain = out.data(), back.dtype = Dtype::kBfloat16;
     for (int64_t task = 0; task < back.tasks(); ++task) back.Dequantize(task, 2.f);  // some values saturate
@@ -136,7 +136,7 @@ void CheckRows(const Format& format) {
 
   std::vector<int32_t> pages(kRows), slots(kRows), starts(kQueries, 3), ends(kQueries, kRows - 1);
   for (int key = 0; key < kRows; ++key) slots[key] = key;
-  const Rows rows = c.packed_rows();
+  const Rows rows = problem.packed_rows();
   Compare(std::string("attention on ") + format.name, 1e-5, [&] {
     std::vector<float> out(query.size()), log_sum_exp(kQueries * kHeads);
     const Attention a{1,
@@ -165,7 +165,7 @@ void CheckRows(const Format& format) {
                       nullptr,
                       out.data(),
                       log_sum_exp.data()};
-    for (int64_t task = 0; task < a.tasks(); ++task) ActiveLevel().attend(a, task);
+    for (int64_t task = 0; task < a.tasks(); ++task) ActiveIsa().attend(a, task);
     return out;
   });
 }
@@ -176,14 +176,14 @@ void CheckRows(const Format& format) {
 int main() {
   using namespace jbs::cpu;
   for (const Format& format : kFormats) {
-    for (const int tokens : {1, 2, 17}) {
-      CheckMatmul(format, tokens, "float32");
-      CheckMatmul(format, tokens, "bfloat16");
-      if (format.element.bits == 4) CheckMatmul(format, tokens, "mxint8");
+    for (const int m : {1, 2, 17}) {
+      CheckMatmul(format, m, "float32");
+      CheckMatmul(format, m, "bfloat16");
+      if (format.element.bits == 4) CheckMatmul(format, m, "mxint8");
     }
     CheckRows(format);
   }
-  for (const Level* level : SupportedLevels()) std::printf("%s ", level->name);
+  for (const Isa* isa : SupportedIsas()) std::printf("%s ", isa->name);
   std::printf("\n%d of %d cases failed\n", failures, cases);
   return failures != 0;
 }

@@ -66,8 +66,8 @@ XLA_FFI_Error* cpu_matmul(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsC
 XLA_FFI_Error* cpu_attention(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuAttention, frame); }
 XLA_FFI_Error* cpu_quantize(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuQuantize, frame); }
 XLA_FFI_Error* cpu_dequantize(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuDequantize, frame); }
-XLA_FFI_Error* cpu_to_tiles(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuToTiles, frame); }
-XLA_FFI_Error* cpu_from_tiles(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuFromTiles, frame); }
+XLA_FFI_Error* cpu_to_tiles(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuRepackToPrepared, frame); }
+XLA_FFI_Error* cpu_from_tiles(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuRepackToPacked, frame); }
 
-bool set_cpu_level(const char* name) { return jbs::cpu::SetLevel(name); }
+bool set_cpu_level(const char* name) { return jbs::cpu::SetIsa(name); }
 }

@@ -15,9 +15,9 @@ for name, value in list(vars(extension).items()):
     if name.startswith("cpu_") and type(value).__name__ == "PyCapsule":
         setattr(extension, name, jax.ffi.pycapsule(getattr(library, name)))
 
-_set_own_level = extension.set_cpu_level
-extension.set_cpu_level = lambda name: _set_own_level(name) and library.set_cpu_level(name.encode())
+_set_own_isa = extension.set_cpu_level
+extension.set_cpu_level = lambda name: _set_own_isa(name) and library.set_cpu_level(name.encode())
 
 
 def pytest_report_header():
-    return f"sanitized CPU levels: {', '.join(extension.cpu_levels)}"
+    return f"sanitized CPU ISAs: {', '.join(extension.cpu_levels)}"

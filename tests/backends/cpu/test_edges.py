@@ -13,7 +13,7 @@ from support.oracles.attention_oracle import EIGHT_BITS, EXACT, Attention, every
 
 pytestmark = [
     pytest.mark.thorough,
-    pytest.mark.every_level,
+    pytest.mark.every_isa,
     pytest.mark.parametrize("implementation", ["cpu"], indirect=True),
 ]
 DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]
@@ -25,7 +25,7 @@ def weight(rng, format, *shape):
     return oracle.random_quantized(rng, format, shape, axis=-2)
 
 
-def check_products(rng, implementation, format, dtypes, sizes, input_format=None):
+def check_matmuls(rng, implementation, format, dtypes, sizes, input_format=None):
     for n, k, counts in sizes:
         w, bias = jbs.prepare(weight(rng, format, k, n)), normal(rng, n)
         for dtype in dtypes:
@@ -38,14 +38,14 @@ def check_products(rng, implementation, format, dtypes, sizes, input_format=None
 @formats
 def test_matmul(rng, implementation, format, dtype):
     """Up to four tokens are multiplied directly, and more by panels, of bfloat16 where there are such instructions."""
-    check_products(rng, implementation, format, dict.fromkeys([jnp.bfloat16, dtype]), [(65, 129, (1, 3, 13))])
+    check_matmuls(rng, implementation, format, dict.fromkeys([jnp.bfloat16, dtype]), [(65, 129, (1, 3, 13))])
 
 
 @pytest.mark.parametrize("input_format", [None, "mxint8"])
 @pytest.mark.parametrize("format", oracle.FP4)
 def test_matmul_of_four_bits(rng, implementation, format, input_format):
     sizes = [(1, 1, (1, 97)), (63, 577, (1, 2, 7)), (64, 64, (1, 33))]
-    check_products(rng, implementation, format, [jnp.bfloat16], sizes, input_format)
+    check_matmuls(rng, implementation, format, [jnp.bfloat16], sizes, input_format)
 
 
 @pytest.mark.parametrize("input_format", [None, "mxint8"])
@@ -57,11 +57,11 @@ def test_ragged_dot(rng, implementation, input_format):
 
 
 @pytest.mark.parametrize("input_format", [None, "mxint8"])
-@pytest.mark.parametrize("tokens", [1, 7])
-def test_activations_of_any_size_spoil_only_their_row(rng, implementation, tokens, input_format):
+@pytest.mark.parametrize("m", [1, 7])
+def test_activations_of_any_size_spoil_only_their_row(rng, implementation, m, input_format):
     """These would overflow a conversion to integers, or a shift by an exponent."""
     extremes = [np.nan, np.inf, 3e38, 2.0**64, 2.0**-100, 2.0**-133, 0, 1]
-    x = jnp.asarray((np.reshape(extremes, (-1, 1, 1)) * rng.uniform(-1, 1, (tokens, 40))).astype(jnp.bfloat16))
+    x = jnp.asarray((np.reshape(extremes, (-1, 1, 1)) * rng.uniform(-1, 1, (m, 40))).astype(jnp.bfloat16))
     x, w = x if input_format is None else jbs.quantize(x, input_format), weight(rng, "mxfp4", len(extremes), 40, 5)
     result = jbs.matmul(x, w, out_dtype=jnp.float32, implementation=implementation)
     assert not np.isfinite(result[:2]).any()

@@ -1,4 +1,4 @@
-"""The CPU's levels. The contract suite runs on every level too: see conftest.py."""
+"""The CPU's ISAs. The contract suite runs on every ISA too: see conftest.py."""
 
 import functools
 import itertools
@@ -17,27 +17,27 @@ from support.oracles import oracle
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
-def test_the_environment_forces_a_level():
-    command = [sys.executable, "-c", "from jax_blockscale.backends import native; print(native.cpu_level())"]
+def test_the_environment_forces_an_isa():
+    command = [sys.executable, "-c", "from jax_blockscale.backends import native; print(native.cpu_isa())"]
     environment = os.environ | {"JAX_BLOCKSCALE_CPU_LEVEL": "Portable"}
     assert subprocess.check_output(command, env=environment, text=True) == "portable\n"
 
 
-def test_an_unknown_level_is_refused():
-    with pytest.raises(ValueError, match=f"'sse9' must be one that this CPU has: {', '.join(native.CPU_LEVELS)}"):
-        native.set_cpu_level("sse9")
+def test_an_unknown_isa_is_refused():
+    with pytest.raises(ValueError, match=f"'sse9' must be one that this CPU has: {', '.join(native.CPU_ISAS)}"):
+        native.set_cpu_isa("sse9")
 
 
-def test_explain_names_the_level():
+def test_explain_names_the_isa():
     (report,) = jbs.explain(
         jbs.matmul, jnp.ones((1, 64)), jbs.prepare(jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0))
     )
-    assert (report.config["level"], report.config["prepared"]) == (native.cpu_level(), True)
+    assert (report.config["level"], report.config["prepared"]) == (native.cpu_isa(), True)
 
 
-@pytest.mark.every_level
+@pytest.mark.every_isa
 @pytest.mark.parametrize("implementation", ["cpu"])
-def test_a_lone_token_keeps_every_bit(rng, implementation):
+def test_a_gemv_keeps_every_bit(rng, implementation):
     """Values further apart take more digits, and at last floats. A diagonal picks each one out."""
     size = 256
     codes, scales = oracle.pack(3 * np.eye(size, dtype=np.uint8), 4), np.full((size, size // 32), 127, np.uint8)

@@ -47,7 +47,7 @@ def quantized(format, *shape, axis=-2):
 
 
 def name(value):
-    return f"{value.tokens}x{value.channels}" if isinstance(value, config.Config) else str(value)
+    return f"{value.block_m}x{value.block_n}" if isinstance(value, config.Config) else str(value)
 
 
 SCALED = [
@@ -76,7 +76,7 @@ def assert_copies_stay_in_flight(kernel, shape):
 
 
 @pytest.mark.parametrize(("x_format", "format", "shape"), SCALED, ids=name)
-def test_scaled_products(build, x_format, format, shape):
+def test_scaled_matmuls(build, x_format, format, shape):
     x, w = quantized(x_format, 300, 512, axis=-1), quantized(format, 512, 512)
     (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, w)
     assert mfmas(kernel) == {f"v_mfma_scale_f32_{shape.mma}x{shape.mma}x{2048 // shape.mma}_f8f6f4"}
@@ -90,7 +90,7 @@ def test_scaled_products(build, x_format, format, shape):
 
 
 @pytest.mark.parametrize(("terms", "format", "shape"), DECODING, ids=name)
-def test_decoding_products(build, terms, format, shape):
+def test_decoding_matmuls(build, terms, format, shape):
     x = plain(300, 512, dtype=jnp.bfloat16 if terms == 1 else jnp.float32)
     (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, quantized(format, 512, 512))
     assert mfmas(kernel) == {f"v_mfma_f32_{shape.mma}x{shape.mma}x{512 // shape.mma}_bf16"}
@@ -98,7 +98,7 @@ def test_decoding_products(build, terms, format, shape):
 
 
 @pytest.mark.parametrize("split_k", [1, 4])
-def test_a_ragged_product_with_a_long_epilogue_in_the_largest_tile(build, split_k):
+def test_a_ragged_matmul_with_a_long_epilogue_in_the_largest_tile(build, split_k):
     shape = dataclasses.replace(config.shapes(OperandFormats(Format.MXFP8, Format.MXFP8))[-1], split_k=split_k)
 
     def layer(x, w, sizes, bias, residual):

@@ -1,4 +1,4 @@
-"""The kernels' MFMAs, on the model, with their registers filled as Triton would fill them.
+"""The kernels' MFMAs, on the simulator, with their registers filled as Triton would fill them.
 
 Triton has no FP6. For that, Composable Kernel's test of these instructions has each lane hold 32 neighbours, as in FP4.
 """
@@ -37,21 +37,21 @@ def in_registers(matrix, layout):
 
 def run(size, call, *registers):
     """Gives each lane's sums, and the row and column that the kernels take each to be in."""
-    parameters, sums = Parameters(), size * size // 64
+    parameters, count = Parameters(), size * size // 64
     arrays = [np.ascontiguousarray(each).view(np.int32) for each in registers]
     loads = [f"((const Registers<int, {x.shape[1]}>*){parameters.operand(x)})[lane()]" for x in arrays]
-    parameters.result(jax.ShapeDtypeStruct((64, sums, 3), jnp.float32)), parameters.scalars("int", [0])
+    parameters.result(jax.ShapeDtypeStruct((64, count, 3), jnp.float32)), parameters.scalars("int", [0])
     body = f"""using M = Mfma<{size}>;
-  const auto sums = M::{call.format(*loads)};
-  for (int i = 0; i < M::kSums; ++i) {{
-    float* out = result0 + (lane() * M::kSums + i) * 3;
-    out[0] = sums[i], out[1] = M::line_of_sum(i), out[2] = M::line();
+  const auto acc = M::{call.format(*loads)};
+  for (int i = 0; i < M::kAccumulators; ++i) {{
+    float* out = result0 + (lane() * M::kAccumulators + i) * 3;
+    out[0] = acc[i], out[1] = M::a_row(i), out[2] = M::row();
   }}"""
     kernel = Kernel("jbs_test", ["common/util/vector.cuh"], body, 1, 64, parameters, "using namespace gfx950;")
     return np.moveaxis(np.asarray(registry.BACKENDS["gfx950"].launch(kernel)[0]), -1, 0)
 
 
-def assert_sums(found, product, layout):
+def assert_accumulators(found, product, layout):
     np.testing.assert_allclose(found[0], in_registers(product, layout["sums"]), rtol=2**-23)
     for got, wanted in zip(found[1:], np.indices(product.shape), strict=True):
         np.testing.assert_array_equal(got, in_registers(wanted, layout["sums"]))
@@ -85,8 +85,8 @@ def test_scaled(rng, a_format, b_format, size):
         f"CodeFormat({TRITON[f, size]['cbsz']})" if (f, size) in TRITON else f"k{f.upper()}"
         for f in (a_format, b_format)
     )
-    call = f"scaled<{', '.join(fields)}, 0>({{0}}, {{1}}[0], {{2}}, {{3}}[0], M::Sums{{{{}}}})"
-    assert_sums(run(size, call, *a_registers, *b_registers), a @ b.T, TRITON["e2m1", size])
+    call = f"multiply_scaled<{', '.join(fields)}, 0>({{0}}, {{1}}[0], {{2}}, {{3}}[0], M::Accumulators{{{{}}}})"
+    assert_accumulators(run(size, call, *a_registers, *b_registers), a @ b.T, TRITON["e2m1", size])
 
 
 @pytest.mark.parametrize(("format", "size"), [key for key in TRITON if key[0] in PLAIN_TYPES])
@@ -94,4 +94,4 @@ def test_plain(rng, format, size):
     layout, dtype = TRITON[format, size], PLAIN_TYPES[format]
     a, b = rng.integers(-99, 99, (size, layout["depth"])), rng.integers(-99, 99, (layout["depth"], size))
     registers = in_registers(a, layout["a"]).astype(dtype), in_registers(b, layout["b"]).astype(dtype)
-    assert_sums(run(size, f"of_{dtype}({{0}}, {{1}}, {{{{}}}})", *registers), a @ b, layout)
+    assert_accumulators(run(size, f"multiply_{dtype}({{0}}, {{1}}, {{{{}}}})", *registers), a @ b, layout)

@@ -1,4 +1,4 @@
-"""Each gfx950 kernel on the model, against float64; and the faults that the model must notice."""
+"""Each gfx950 kernel on the simulator, against float64; and the faults that the simulator must notice."""
 
 import ctypes
 import dataclasses
@@ -16,7 +16,7 @@ from jax_blockscale.backends.rocm import compiler
 from jax_blockscale.backends.rocm.matmul import config
 from jax_blockscale.backends.rocm.matmul.operands import SCALED_FORMATS, OperandFormats
 from jax_blockscale.formats import Format
-from simulators.gfx950 import gfx950_simulator as gfx950_simulation
+from simulators.gfx950 import gfx950_simulator
 from support.generators.epilogue_cases import assert_close, gelu
 from support.gpu import kernel_variants
 from support.gpu.kernel_variants import forced
@@ -26,14 +26,14 @@ from support.oracles.attention_oracle import Attention, normal
 pytestmark = pytest.mark.gfx950
 
 # Past one tile each way in the largest shape, and once round the longest ring. FP6 rows need padding.
-TOKENS, CHANNELS, DEPTH = 131, 259, 600
+M, N, K = 131, 259, 600
 
 
 @functools.cache
-def operands(x_format, format, tokens=TOKENS):
+def operands(x_format, format, m=M):
     rng = np.random.default_rng(0)
-    x = oracle.random_quantized(rng, x_format, (tokens, DEPTH)) if x_format else normal(rng, tokens, DEPTH)
-    w = oracle.random_quantized(rng, format, (DEPTH, CHANNELS), axis=-2)
+    x = oracle.random_quantized(rng, x_format, (m, K)) if x_format else normal(rng, m, K)
+    w = oracle.random_quantized(rng, format, (K, N), axis=-2)
     return x, w, oracle.Product(x, w)
 
 
@@ -43,8 +43,8 @@ def shape_of(x_format, format, index, **changes):
     )
 
 
-def check_product(x_format, format, shape):
-    x, w, expected = operands(x_format, format, shape.tokens + 3)
+def check_matmul(x_format, format, shape):
+    x, w, expected = operands(x_format, format, shape.block_m + 3)
     expected.assert_is(forced(shape, x, w, out_dtype=jnp.float32, backend="gfx950"))
 
 
@@ -58,8 +58,8 @@ def check_product(x_format, format, shape):
         for index in range(len(config.SHAPES))
     ],
 )
-def test_scaled_products(x_format, format, index):
-    check_product(x_format, format, shape_of(x_format, format, index))
+def test_scaled_matmuls(x_format, format, index):
+    check_matmul(x_format, format, shape_of(x_format, format, index))
 
 
 @pytest.mark.parametrize(
@@ -70,8 +70,8 @@ def test_scaled_products(x_format, format, index):
         for index in range(2)
     ],
 )
-def test_decoding_products(format, index):
-    check_product(None, format, shape_of(None, format, index))
+def test_decoding_matmuls(format, index):
+    check_matmul(None, format, shape_of(None, format, index))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_decoding_products(format, index):
     ids=str,
 )
 def test_other_tiles(shape):
-    check_product("mxfp8_e4m3", "mxfp6_e3m2", shape)
+    check_matmul("mxfp8_e4m3", "mxfp6_e3m2", shape)
 
 
 @pytest.mark.parametrize(
@@ -95,13 +95,13 @@ def test_other_tiles(shape):
     ],
 )
 def test_epilogues_whether_or_not_k_is_split(rng, index, split_k):
-    x, w, product = operands("mxfp4", "mxfp4")
-    bias, residual = normal(rng, CHANNELS), normal(rng, TOKENS, CHANNELS)
+    x, w, expected = operands("mxfp4", "mxfp4")
+    bias, residual = normal(rng, N), normal(rng, M, N)
     shape = shape_of("mxfp4", "mxfp4", index, split_k=split_k)
     run = functools.partial(forced, shape, x, w, bias, lambda y: jax.nn.gelu(y) + residual, backend="gfx950")
     result = run(out_dtype=jnp.float32)
     # Sums of these few bits are exact.
-    assert_close(result, gelu(product.exact + oracle.values(bias)) + oracle.values(residual))
+    assert_close(result, gelu(expected.exact + oracle.values(bias)) + oracle.values(residual))
     oracle.assert_same_bytes(run(out_dtype=jnp.float32, out_format="mxfp6"), jbs.quantize(result, "mxfp6"))
 
 
@@ -120,11 +120,11 @@ def test_probabilities_in_registers_and_in_lds(queries, rows, place, compute):
 
 
 def scaled(index=1):
-    check_product("mxfp6_e2m3", "mxfp8_e5m2", shape_of("mxfp6_e2m3", "mxfp8_e5m2", index))
+    check_matmul("mxfp6_e2m3", "mxfp8_e5m2", shape_of("mxfp6_e2m3", "mxfp8_e5m2", index))
 
 
 def decoding():
-    check_product(None, "mxfp6_e3m2", shape_of(None, "mxfp6_e3m2", 0))
+    check_matmul(None, "mxfp6_e3m2", shape_of(None, "mxfp6_e3m2", 0))
 
 
 def attention():
@@ -138,10 +138,10 @@ FAULTS = {
     "BLGP": (scaled, "instructions.cuh", "kE2M3, kE3M2,", "kE3M2, kE2M3,"),
     "FP8's halves": (scaled, "matmul/scaled.cuh", "Mma::group(), Mma::kGroups)", "2 * Mma::group(), 1)"),
     "vmcnt": (scaled, "matmul/pipeline.cuh", "* kCopies>", "* kCopies + 1>"),
-    "the stage to refill": (scaled, "matmul/pipeline.cuh", "empty = full,", "empty = (full + 1) % kStages,"),
+    "the stage to refill": (scaled, "matmul/pipeline.cuh", "empty = full;", "empty = (full + 1) % kStages;"),
     "a decoder's scale": (decoding, "matmul/decoding.cuh", ">> k / 32 * 8", ">> k / 64 * 8"),
     "P's barrier": (attention, "attention/probabilities.cuh", "barrier();\n    return lds_", "return lds_"),
-    "the order of keys": (attention, "attention/flash.cuh", "key_of(mma, Mma::line()))", "16 * mma + Mma::line())"),
+    "the order of keys": (attention, "attention/flash.cuh", "key_of(mma, Mma::row()))", "16 * mma + Mma::row())"),
 }
 
 
@@ -151,12 +151,12 @@ def test_the_kernels_that_are_broken_below_are_right(check):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_the_model_notices(monkeypatch, fault):
+def test_the_simulator_notices(monkeypatch, fault):
     check, header, right, wrong = FAULTS[fault]
     headers, path = compiler.headers(), f"gfx950/{header}"
     assert right in headers[path]
     monkeypatch.setattr(compiler, "headers", lambda: headers | {path: headers[path].replace(right, wrong)})
-    with gfx950_simulation.lowering_anew(), pytest.raises(AssertionError, match=r"\d+ of \d+ (are )?wrong"):
+    with gfx950_simulator.lowering_anew(), pytest.raises(AssertionError, match=r"\d+ of \d+ (are )?wrong"):
         check()
 
 
@@ -174,8 +174,8 @@ class TestLauncher:
     def test_a_kernel_is_loaded_once_for_each_device(self, monkeypatch):
         device, loads = ctypes.c_ssize_t, ctypes.c_int
         device, loads = (
-            device.in_dll(gfx950_simulation.runtime(), "stream_device"),
-            loads.in_dll(gfx950_simulation.runtime(), "modules_loaded"),
+            device.in_dll(gfx950_simulator.runtime(), "stream_device"),
+            loads.in_dll(gfx950_simulator.runtime(), "modules_loaded"),
         )
         before, counts = loads.value, []
         for number in (5, 5, 6, 5):
@@ -202,6 +202,6 @@ class TestLauncher:
         with pytest.raises(Exception, match="could not launch jbs_test: the whole wave must reach"):
             launch("if (threadIdx.x < 32) __builtin_amdgcn_s_barrier();")
 
-    def test_the_model_notices_a_stray_write(self):
+    def test_the_simulator_notices_a_stray_write(self):
         with pytest.raises(Exception, match="wrote outside its buffers"):
             launch("result0[-1] = 0;")

@@ -15,7 +15,7 @@ from support.oracles import oracle
 from support.oracles.attention_oracle import EIGHT_BITS, Attention, every_option, normal, precision, qkv
 from support.paths import FIXTURES
 
-pytestmark = pytest.mark.every_level
+pytestmark = pytest.mark.every_isa
 
 COMPUTES = pytest.mark.parametrize("compute", [None, "fp8"])
 

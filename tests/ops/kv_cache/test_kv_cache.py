@@ -13,7 +13,7 @@ import jax_blockscale as jbs
 from support.oracles import oracle
 from support.oracles.attention_oracle import Attention, normal, precision
 
-pytestmark = pytest.mark.every_level
+pytestmark = pytest.mark.every_isa
 
 
 class Recorded:

@@ -11,7 +11,7 @@ import pytest
 import jax_blockscale as jbs
 from support.oracles import oracle
 
-pytestmark = pytest.mark.every_level
+pytestmark = pytest.mark.every_isa
 
 fp4 = pytest.mark.parametrize("format", oracle.FP4)
 

@@ -12,7 +12,7 @@ from support.generators import epilogue_cases
 from support.generators.epilogue_cases import assert_close, eighths
 from support.oracles import oracle
 
-pytestmark = pytest.mark.every_level
+pytestmark = pytest.mark.every_isa
 
 MOST = 2**31 - 1
 

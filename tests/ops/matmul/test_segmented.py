@@ -19,7 +19,7 @@ from support.gpu.kernel_variants import GPU_BACKENDS, name
 from support.gpu.sm90_variants import Pair
 from support.oracles import oracle
 
-pytestmark = pytest.mark.every_level
+pytestmark = pytest.mark.every_isa
 
 FORMATS = ["mxfp8_e4m3", "fp8_1x128", "nvfp4", "mxfp4"]
 # Empty segments at both ends and between; one longer than a CPU's panel; and some of K in none.

@@ -14,7 +14,7 @@ from jax_blockscale.backends.gpu import quantize as conversions
 from jax_blockscale.ops.quantize import lowering as conversion_lowering
 from support.oracles import oracle
 
-pytestmark = pytest.mark.every_level
+pytestmark = pytest.mark.every_isa
 
 DTYPES = [jnp.bfloat16, jnp.float32, jnp.float16]
 OTHER_RULES = {**dict.fromkeys(oracle.MX, ("floor", "even", "mse")), "nvfp4": ("mse",)}

@@ -7,7 +7,7 @@ import jax_blockscale as jbs
 from support.oracles import oracle
 from support.paths import FIXTURES
 
-pytestmark = pytest.mark.every_level
+pytestmark = pytest.mark.every_isa
 
 TORCHAO = dict(np.load(FIXTURES / "quantize.npz"))
 

@@ -15,7 +15,7 @@ from jax_blockscale.reference import quantize as reference
 from support.gpu.kernel_variants import GPU_BACKENDS
 from support.oracles import oracle
 
-pytestmark = pytest.mark.every_level
+pytestmark = pytest.mark.every_isa
 
 SPEC = dataclasses.replace(SPECS[Format.NVFP4], block_rows=16)
 GPU = pytest.mark.gpu

@@ -3,41 +3,41 @@
 
 #include <math.h>
 
-#include "card.h"
+#include "simulator.h"
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(threads)
 #define __shared__ static __attribute__((section("lds")))
-#define threadIdx card::thread_index
-#define blockIdx card::block_index
+#define threadIdx simulator::thread_index
+#define blockIdx simulator::block_index
 
 extern "C" __attribute__((weak, visibility("hidden"))) char __start_lds[], __stop_lds[];
 
-namespace card {
+namespace simulator {
 
-template <class Sums>
-Sums multiplied(Mfma instruction, Sums sums) {
-  instruction.sums = &sums;
+template <class Accumulators>
+Accumulators multiplied(Mfma instruction, Accumulators acc) {
+  instruction.acc = &acc;
   mfma(instruction);
-  return sums;
+  return acc;
 }
 
-template <int kSize, int kDepth, Format kFormat>
-auto plain_mfma(auto a, auto b, auto sums, int, int, int) {
-  static_assert(sizeof(sums) * kWave == 4 * kSize * kSize && sizeof(a) == 16 && sizeof(b) == 16);
-  return multiplied({kSize, kDepth, {kFormat, &a}, {kFormat, &b}}, sums);
+template <int kSize, int kMmaK, Format kFormat>
+auto plain_mfma(auto a, auto b, auto acc, int, int, int) {
+  static_assert(sizeof(acc) * kWave == 4 * kSize * kSize && sizeof(a) == 16 && sizeof(b) == 16);
+  return multiplied({kSize, kMmaK, {kFormat, &a}, {kFormat, &b}}, acc);
 }
 
-template <int kSize, int kDepth>
-auto scaled_mfma(bool has_constant_scales, auto a, auto b, auto sums, int cbsz, int blgp, int a_op_sel,
+template <int kSize, int kMmaK>
+auto scaled_mfma(bool has_constant_scales, auto a, auto b, auto acc, int cbsz, int blgp, int a_op_sel,
                  unsigned a_scales, int b_op_sel, unsigned b_scales) {
-  static_assert(sizeof(sums) * kWave == 4 * kSize * kSize && sizeof(a) == 32 && sizeof(b) == 32);
+  static_assert(sizeof(acc) * kWave == 4 * kSize * kSize && sizeof(a) == 32 && sizeof(b) == 32);
   // For two constant zeros, LLVM selects the instruction that has no scales.
   const bool is_scaled = !has_constant_scales || a_scales != 0 || b_scales != 0;
   return multiplied(
-      {kSize, kDepth, {Format(cbsz), &a, a_scales, a_op_sel}, {Format(blgp), &b, b_scales, b_op_sel}, is_scaled}, sums);
+      {kSize, kMmaK, {Format(cbsz), &a, a_scales, a_op_sel}, {Format(blgp), &b, b_scales, b_op_sel}, is_scaled}, acc);
 }
 
 inline auto widened_pair(Format format, unsigned word, int select) {
@@ -61,31 +61,31 @@ void call(void (*kernel)(Parameters...), void** values) {
   InOrder{kernel, *static_cast<Parameters*>(*values++)...};
 }
 
-}  // namespace card
+}  // namespace simulator
 
-#define JBS_SCALED_MFMA(size, depth, a, b, sums, cbsz, blgp, a_op_sel, a_scales, b_op_sel, b_scales)                 \
-  card::scaled_mfma<size, depth>(__builtin_constant_p(a_scales) && __builtin_constant_p(b_scales), a, b, sums, cbsz, \
-                                 blgp, a_op_sel, a_scales, b_op_sel, b_scales)
+#define JBS_SCALED_MFMA(size, mma_k, a, b, acc, cbsz, blgp, a_op_sel, a_scales, b_op_sel, b_scales)                \
+  simulator::scaled_mfma<size, mma_k>(__builtin_constant_p(a_scales) && __builtin_constant_p(b_scales), a, b, acc, \
+                                      cbsz, blgp, a_op_sel, a_scales, b_op_sel, b_scales)
 #define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(...) JBS_SCALED_MFMA(16, 128, __VA_ARGS__)
 #define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(...) JBS_SCALED_MFMA(32, 64, __VA_ARGS__)
-#define __builtin_amdgcn_mfma_f32_16x16x32_bf16 card::plain_mfma<16, 32, card::kBf16>
-#define __builtin_amdgcn_mfma_f32_32x32x16_bf16 card::plain_mfma<32, 16, card::kBf16>
-#define __builtin_amdgcn_mfma_f32_16x16x32_f16 card::plain_mfma<16, 32, card::kF16>
-#define __builtin_amdgcn_mfma_i32_16x16x64_i8 card::plain_mfma<16, 64, card::kI8>
-#define __builtin_amdgcn_cvt_pk_f32_fp8(word, half) card::widened_pair(card::kFp8, word, half)
-#define __builtin_amdgcn_cvt_pk_f32_bf8(word, half) card::widened_pair(card::kBf8, word, half)
+#define __builtin_amdgcn_mfma_f32_16x16x32_bf16 simulator::plain_mfma<16, 32, simulator::kBf16>
+#define __builtin_amdgcn_mfma_f32_32x32x16_bf16 simulator::plain_mfma<32, 16, simulator::kBf16>
+#define __builtin_amdgcn_mfma_f32_16x16x32_f16 simulator::plain_mfma<16, 32, simulator::kF16>
+#define __builtin_amdgcn_mfma_i32_16x16x64_i8 simulator::plain_mfma<16, 64, simulator::kI8>
+#define __builtin_amdgcn_cvt_pk_f32_fp8(word, half) simulator::widened_pair(simulator::kFp8, word, half)
+#define __builtin_amdgcn_cvt_pk_f32_bf8(word, half) simulator::widened_pair(simulator::kBf8, word, half)
 #define __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(word, scale, byte) \
-  (card::widened_pair(card::kFp4, word, byte) * exp2f(logbf(scale)))
-#define __builtin_amdgcn_ds_bpermute card::ds_bpermute
-#define __builtin_amdgcn_s_waitcnt card::s_waitcnt
-#define __builtin_amdgcn_s_barrier card::s_barrier
-#define __builtin_amdgcn_fence(order, scope) card::reconverge()
+  (simulator::widened_pair(simulator::kFp4, word, byte) * exp2f(logbf(scale)))
+#define __builtin_amdgcn_ds_bpermute simulator::ds_bpermute
+#define __builtin_amdgcn_s_waitcnt simulator::s_waitcnt
+#define __builtin_amdgcn_s_barrier simulator::s_barrier
+#define __builtin_amdgcn_fence(order, scope) simulator::reconverge()
 #define __builtin_amdgcn_readfirstlane(value) (value)  // which all lanes have alike
-#define __builtin_amdgcn_exp2f(x) card::approximate(exp2f(card::flushed(x)))
-#define __builtin_amdgcn_rcpf(x) card::approximate(1 / card::flushed(x))
+#define __builtin_amdgcn_exp2f(x) simulator::approximate(exp2f(simulator::flushed(x)))
+#define __builtin_amdgcn_rcpf(x) simulator::approximate(1 / simulator::flushed(x))
 
 #define __log2f log2f
 #define __popc __builtin_popcount
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
-inline void __syncthreads() { card::s_waitcnt(0), card::s_barrier(); }
+inline void __syncthreads() { simulator::s_waitcnt(0), simulator::s_barrier(); }

@@ -18,13 +18,13 @@
 
 #include "units.h"
 
-namespace card {
+namespace simulator {
 
 Index thread_index, block_index;
 
 namespace {
 
-constexpr int kMostThreads = 1024, kStackBytes = 256 << 10, kLdsBytes = 160 << 10;
+constexpr int kMaxThreads = 1024, kStackBytes = 256 << 10, kLdsBytes = 160 << 10;
 
 enum class At { kNothing, kMfma, kPermute, kCopy, kWait, kReconverge, kBarrier, kEnd };
 
@@ -56,7 +56,7 @@ struct Wave {
   bool has_waited_for_lds = false;
 };
 
-Lane all_lanes[kMostThreads];
+Lane all_lanes[kMaxThreads];
 jmp_buf scheduler;
 const Kernel* running;
 void** running_parameters;
@@ -94,7 +94,7 @@ Operands& operands_of(const Wave& wave, int lane) {
 
 void start_copy(Wave& wave) {
   const Copy& first = operands_of<Copy>(wave, 0);
-  require(first.bytes == 4 || first.bytes == 16, "the model copies 4 or 16 bytes for each lane");
+  require(first.bytes == 4 || first.bytes == 16, "the simulator copies 4 or 16 bytes for each lane");
   Wave::InFlight copy{first.lds, std::vector<char>(kWave * first.bytes)};
   require(running->lds <= copy.lds && copy.lds + copy.data.size() <= running->lds_end, "a copy must stay within LDS");
   for (int lane = 0; lane < kWave; ++lane) {
@@ -168,9 +168,9 @@ void run_block(unsigned threads) {
   std::vector<Wave> waves(threads / kWave);
   for (unsigned i = 0; i < threads; ++i)
     all_lanes[i].at = At::kNothing, waves[i / kWave].lanes = &all_lanes[i - i % kWave];
-  for (unsigned turn = block_index.x, waiting = 1; waiting > 0; ++turn) {
+  for (unsigned iteration = block_index.x, waiting = 1; waiting > 0; ++iteration) {
     waiting = 0;
-    for (size_t i = 0; i < waves.size(); ++i) waiting += advance(waves[turn % 2 ? waves.size() - 1 - i : i]);
+    for (size_t i = 0; i < waves.size(); ++i) waiting += advance(waves[iteration % 2 ? waves.size() - 1 - i : i]);
     require(waiting == 0 || waiting == waves.size(), "every wave must reach each barrier");
   }
   for (const Wave& wave : waves) require(wave.copies.empty(), "a wave must not end with a copy in flight");
@@ -196,8 +196,7 @@ void s_barrier() { stop_at(At::kBarrier); }
 void reconverge() { stop_at(At::kReconverge); }
 
 void run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, void** parameters) {
-  require(threads % kWave == 0 && int(threads) <= std::min(kernel.most_threads, kMostThreads),
-          "a block is whole waves");
+  require(threads % kWave == 0 && int(threads) <= std::min(kernel.max_threads, kMaxThreads), "a block is whole waves");
   require(kernel.lds_end - kernel.lds <= kLdsBytes, "a block has 160 KiB of LDS");
   running = &kernel, running_parameters = parameters;
 
@@ -215,4 +214,4 @@ void run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, void** pa
   }
 }
 
-}  // namespace card
+}  // namespace simulator

@@ -5,7 +5,7 @@ namespace jbs::gfx950 {
 
 template <int kBytes>
 void copy_to_lds(void* to, const void* from) {
-  card::global_load_lds(from, to, kBytes);
+  simulator::global_load_lds(from, to, kBytes);
 }
 
 }  // namespace jbs::gfx950

@@ -17,7 +17,7 @@ from jax_blockscale.backends.rocm import compiler
 from support.gpu import amd_tools
 from support.paths import SIMULATORS
 
-MODEL = SIMULATORS / "gfx950"
+FOLDER = SIMULATORS / "gfx950"
 BACKEND = pytest.param("gfx950", marks=pytest.mark.gfx950)
 # How the names of CI's share of the contract tests begin. Each builds its own kernels, so the rest are `thorough`.
 IN_CI = (
@@ -48,7 +48,7 @@ _check_once = functools.cache(amd_tools.checked)
 def runtime():
     path = amd_tools.new_folder() / "libamdhip64.so"
     options = ["-std=c++20", "-O2", "-shared", "-fPIC", f"-I{jax.ffi.include_dir()}", "-o", path]
-    subprocess.run([os.environ.get("CXX", "c++"), *options, *MODEL.glob("*.cc"), "-ldl"], check=True)
+    subprocess.run([os.environ.get("CXX", "c++"), *options, *FOLDER.glob("*.cc"), "-ldl"], check=True)
     library = ctypes.CDLL(path)
     address_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -63,9 +63,9 @@ def runtime():
 def build(source, include_folder):
     path = amd_tools.new_folder() / "kernel.so"
     conversions = next(amd_tools.PREFIX.glob("lib/clang/*/lib/*/libclang_rt.builtins*.a"))
-    options = ["-xc++", *compiler.OPTIONS, "-nostdinc++", "-fno-exceptions", "-w", "-include", MODEL / "builtins.h"]
+    options = ["-xc++", *compiler.OPTIONS, "-nostdinc++", "-fno-exceptions", "-w", "-include", FOLDER / "builtins.h"]
     linking = ["-shared", "-fPIC", "-nostdlib", "-fuse-ld=lld", "-o", path, "-xnone", runtime()._name, conversions]
-    amd_tools.run("clang++-22", *options, f"-I{MODEL.parent}", f"-I{include_folder}", "-", *linking, input=source)
+    amd_tools.run("clang++-22", *options, f"-I{FOLDER.parent}", f"-I{include_folder}", "-", *linking, input=source)
     return path
 
 
@@ -73,8 +73,8 @@ def code_object(source):
     if os.environ.get("JBS_TEST_EVERY_KERNEL"):
         _check_once(source)
     threads, name = re.search(r"__launch_bounds__\((\d+)\) void (\w+)", source).groups()
-    descriptor = f"""extern "C" const card::Kernel {name}_descriptor{{
-  [](void** parameters) {{ card::call(jbs::{name}, parameters); }}, __start_lds, __stop_lds, {threads}}};"""
+    descriptor = f"""extern "C" const simulator::Kernel {name}_descriptor{{
+  [](void** parameters) {{ simulator::call(jbs::{name}, parameters); }}, __start_lds, __stop_lds, {threads}}};"""
     return os.fsencode(build(source + descriptor, amd_tools.include_folder()))
 
 

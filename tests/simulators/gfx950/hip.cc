@@ -52,7 +52,7 @@ int hipModuleLaunchKernel(Loaded* function, unsigned grid_x, unsigned grid_y, un
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
   try {
-    card::run_grid(*static_cast<card::Kernel*>(function->handle), grid_x, block_x, parameters);
+    simulator::run_grid(*static_cast<simulator::Kernel*>(function->handle), grid_x, block_x, parameters);
   } catch (const std::runtime_error& error) {
     return fail(error.what());
   }

@@ -7,10 +7,10 @@
 
 #include "units.h"
 
-namespace card {
+namespace simulator {
 namespace {
 
-constexpr int kMostLines = 32, kMostDepth = 128;
+constexpr int kMaxRows = 32, kMaxK = 128;
 
 struct Place {
   int lane, item;
@@ -53,13 +53,13 @@ unsigned item_of(const void* registers, int item, int bits) {
 }
 
 // Of A[line, k], and of B[k, line].
-Place input_place(const Mfma& m, Format format, int line, int k) {
+Place input_place(const Mfma& m, Format format, int row, int k) {
   if (format == kFp8 || format == kBf8) {
-    const int half = m.depth / 2;
-    return {line + m.size * (k % half / 16), k % 16 + 16 * (k / half)};
+    const int half = m.mma_k / 2;
+    return {row + m.size * (k % half / 16), k % 16 + 16 * (k / half)};
   }
-  const int k_l = m.depth / (kWave / m.size);
-  return {line + m.size * (k / k_l), k % k_l};
+  const int k_l = m.mma_k / (kWave / m.size);
+  return {row + m.size * (k / k_l), k % k_l};
 }
 
 // Of D[i, j].
@@ -68,22 +68,21 @@ Place output_place(const Mfma& m, int i, int j) {
   return {j + m.size * (i / h % m_i), i % h + h * (i / (h * m_i))};
 }
 
-void gather(const Mfma* const (&lanes)[kWave], Mfma::Operand Mfma::* operand,
-            double (&matrix)[kMostLines][kMostDepth]) {
+void gather(const Mfma* const (&lanes)[kWave], Mfma::Operand Mfma::* operand, double (&matrix)[kMaxRows][kMaxK]) {
   const Mfma& m = *lanes[0];
   const Format format = (m.*operand).format;
   const int bits = bits_of(format), op_sel = (m.*operand).op_sel;
   if (op_sel < 0 || op_sel > 3) throw std::runtime_error("OP_SEL picks one of four bytes");
   const double* value_of = values()[format];
-  for (int line = 0; line < m.size; ++line) {
+  for (int row = 0; row < m.size; ++row) {
     double scale = 1;
-    for (int k = 0; k < m.depth; ++k) {
+    for (int k = 0; k < m.mma_k; ++k) {
       if (m.is_scaled && k % 32 == 0) {
-        const int byte = (lanes[line + m.size * (k / 32)]->*operand).scales >> 8 * op_sel & 0xff;
+        const int byte = (lanes[row + m.size * (k / 32)]->*operand).scales >> 8 * op_sel & 0xff;
         scale = byte == 0xff ? NAN : std::ldexp(1, byte - 127);
       }
-      const Place place = input_place(m, format, line, k);
-      matrix[line][k] = scale * value_of[item_of((lanes[place.lane]->*operand).registers, place.item, bits)];
+      const Place place = input_place(m, format, row, k);
+      matrix[row][k] = scale * value_of[item_of((lanes[place.lane]->*operand).registers, place.item, bits)];
     }
   }
 }
@@ -96,23 +95,23 @@ float widened(Format format, unsigned word, int item) {
 
 void multiply(const Mfma* const (&lanes)[kWave]) {
   const Mfma& m = *lanes[0];
-  double a[kMostLines][kMostDepth], b[kMostLines][kMostDepth];
+  double a[kMaxRows][kMaxK], b[kMaxRows][kMaxK];
   gather(lanes, &Mfma::a, a), gather(lanes, &Mfma::b, b);
   for (int i = 0; i < m.size; ++i) {
     for (int j = 0; j < m.size; ++j) {
-      double sums[4] = {};
-      for (int k = 0; k < m.depth; k += 4) {
-        for (int n = 0; n < 4; ++n) sums[n] += a[i][k + n] * b[j][k + n];
+      double partials[4] = {};
+      for (int k = 0; k < m.mma_k; k += 4) {
+        for (int n = 0; n < 4; ++n) partials[n] += a[i][k + n] * b[j][k + n];
       }
-      const double sum = sums[0] + sums[1] + sums[2] + sums[3];
+      const double sum = partials[0] + partials[1] + partials[2] + partials[3];
       const auto [lane, item] = output_place(m, i, j);
       if (m.a.format == kI8) {
-        static_cast<int32_t*>(lanes[lane]->sums)[item] += int32_t(sum);
+        static_cast<int32_t*>(lanes[lane]->acc)[item] += int32_t(sum);
       } else {
-        static_cast<float*>(lanes[lane]->sums)[item] += sum;
+        static_cast<float*>(lanes[lane]->acc)[item] += sum;
       }
     }
   }
 }
 
-}  // namespace card
+}  // namespace simulator

@@ -1,11 +1,11 @@
-// How the model's parts call each other. They throw std::runtime_error where a kernel breaks a rule.
+// How the simulator's parts call each other. They throw std::runtime_error where a kernel breaks a rule.
 #pragma once
 
-#include "card.h"
+#include "simulator.h"
 
-namespace card {
+namespace simulator {
 
 void multiply(const Mfma* const (&lanes)[kWave]);
 void run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, void** parameters);
 
-}  // namespace card
+}  // namespace simulator

@@ -1,9 +1,9 @@
-// The model on Hopper, where barriers, clusters and all other copies are real. Tensor memory is in global memory.
+// The simulator on Hopper, where barriers, clusters and all other copies are real. Tensor memory is in global memory.
 #pragma once
 
 #include "common/format/weight_tile.cuh"
 
-namespace jbs::model {
+namespace jbs::simulator {
 
 __noinline__ inline void fail(const char* rule) {
   printf("block %d, thread %d: %s\n", blockIdx.x, threadIdx.x, rule);
@@ -26,11 +26,11 @@ inline u8* shared_memory(int rank) {
   return reinterpret_cast<u8*>(twin - in_block(memory));
 }
 
-}  // namespace jbs::model
+}  // namespace jbs::simulator
 
 #include "tensor_maps.cuh"
 
-namespace jbs::model {
+namespace jbs::simulator {
 
 // Threads share a stream, so another call's kernel may follow this one, and start early. It must wait for its SM.
 __device__ int is_taken[kSms];
@@ -48,8 +48,8 @@ struct Tenancy {
 
 // So that a deadlock ends, after some seconds.
 __noinline__ inline void wait_patiently(const void* barrier, u32 parity) {
-  for (u32 turns = 0, is_done = 0; !is_done; __nanosleep(200)) {
-    require(++turns < 1 << 24, "a deadlock");
+  for (u32 iterations = 0, is_done = 0; !is_done; __nanosleep(200)) {
+    require(++iterations < 1 << 24, "a deadlock");
     asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
                  : "=r"(is_done)
                  : "r"(shared_address(barrier)), "r"(parity)
@@ -67,4 +67,4 @@ __noinline__ inline bool load_if_packed(const void* handle, void* to, int3 at, c
   return true;
 }
 
-}  // namespace jbs::model
+}  // namespace jbs::simulator

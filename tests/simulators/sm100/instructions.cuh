@@ -12,7 +12,7 @@ template <int kGroup>
 struct TensorCore {
   // It gives the last columns, full of NaN, so a kernel can count on neither their place nor their contents.
   static void allocate(u32& address_in_shared, int columns) {
-    using namespace model;
+    using namespace simulator;
     require(columns >= 32 && columns <= kColumns && (columns & columns - 1) == 0, "no such number of columns");
     require(!sm().has_relinquished && sm().columns == 0, "a second allocation");
     for (int i = lane(); i < kColumns * kLanes; i += 32) sm().cells[i / kLanes][i % kLanes] = ~0u;
@@ -23,30 +23,30 @@ struct TensorCore {
   }
 
   static void stop_allocating() {
-    by_one_lane([] { model::sm().has_relinquished = true; });
+    by_one_lane([] { simulator::sm().has_relinquished = true; });
   }
 
   static void deallocate(u32 address, int columns) {
-    using namespace model;
+    using namespace simulator;
     require(address == sm().first_column && columns == sm().columns, "freeing what was not allocated");
     require(threadIdx.x / 32 == sm().allocating_warp && sm().queued == 0, "freeing by another warp, or too soon");
     by_one_lane([] { sm().columns = 0; });
   }
 
-  static void copy_to_each_quarter(u32 to, u64 from) { issue({model::Operation::kCopy, to, from}); }
+  static void copy_to_each_quarter(u32 to, u64 from) { issue({simulator::Operation::kCopy, to, from}); }
 
   template <Kind kKind>
-  static void multiply(u32 sums, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool accumulates) {
-    using model::Operation;
+  static void multiply(u32 acc, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool accumulates) {
+    using simulator::Operation;
     const auto kind = kKind == Kind::kMxf8f6f4 ? Operation::kMxf8f6f4
                       : kKind == Kind::kMxf4   ? Operation::kMxf4
                                                : Operation::kMxf4nvf4Block16;
-    issue({kind, sums, a, b, instruction, a_scales, b_scales, accumulates});
+    issue({kind, acc, a, b, instruction, a_scales, b_scales, accumulates});
   }
 
   // Copies go first, since nothing holds them behind earlier MMAs.
   __noinline__ static void commit(sm90::Barrier& barrier) {
-    using namespace model;
+    using namespace simulator;
     for (int i = 0; i < sm().queued; ++i) {
       if (sm().queue[i].kind == Operation::kCopy) run_copy(sm().queue[i], kGroup);
     }
@@ -61,16 +61,16 @@ struct TensorCore {
  private:
   static void by_one_lane(auto change) {
     __threadfence(), __syncwarp();
-    if (model::lane() == 0) change();
+    if (simulator::lane() == 0) change();
     __threadfence(), __syncwarp();
   }
 
-  __noinline__ static void issue(const model::Operation& operation) {
-    using namespace model;
+  __noinline__ static void issue(const simulator::Operation& operation) {
+    using namespace simulator;
     before_issue();
     require(sm().group == kGroup && own_rank() == 0, "another cta_group, or a pair's second block issuing");
     by_one_lane([&] {
-      require(sm().queued < 32, "more operations between commits than are modelled");
+      require(sm().queued < 32, "more operations between commits than are simulated");
       sm().queue[sm().queued++] = operation;
     });
   }
@@ -78,7 +78,7 @@ struct TensorCore {
 
 // .16x256b.x1
 __noinline__ inline Vector<float, 4> load_16_lanes_by_8(u32 address) {
-  using namespace model;
+  using namespace simulator;
   before_issue();
   require(address == __shfl_sync(~0u, address, 0), "a warp's threads load from different addresses");
   const int first_lane = field(address, 16, 31), first_column = columns_at(sm(), address, 8);
@@ -92,8 +92,8 @@ __noinline__ inline Vector<float, 4> load_16_lanes_by_8(u32 address) {
   return registers;
 }
 
-inline void wait_for_loads() { model::thread().is_loading = false; }
-inline void fence_before_sync() { model::thread().has_loaded = false; }
-inline void fence_after_sync() { model::thread().has_waited = false; }
+inline void wait_for_loads() { simulator::thread().is_loading = false; }
+inline void fence_before_sync() { simulator::thread().has_loaded = false; }
+inline void fence_after_sync() { simulator::thread().has_waited = false; }
 
 }  // namespace jbs::sm100

@@ -1,4 +1,4 @@
-"""The `sm100` kernels on this folder's model: on Hopper, or with their threads as coroutines on a CPU."""
+"""The `sm100` kernels on this folder's simulator: on Hopper, or with their threads as coroutines on a CPU."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,7 @@ from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
 from simulators.host.backend import GUARD, Host, poisoned
 from support.paths import KERNELS, SIMULATORS
 
-MODEL = SIMULATORS / "sm100"
+FOLDER = SIMULATORS / "sm100"
 
 
 class Simulated(Sm100):
@@ -31,7 +31,7 @@ class Simulated(Sm100):
 
     nominal_gpu = dataclasses.replace(Sm100.nominal_gpu, multiprocessors=6)
     machine: str
-    stand_ins = (("sm100/instructions.cuh", MODEL / "instructions.cuh"),)
+    stand_ins = (("sm100/instructions.cuh", FOLDER / "instructions.cuh"),)
     edits = ()
 
     def __init__(self, *faults):
@@ -59,30 +59,30 @@ class Simulated(Sm100):
 
             return re.sub(r'#include "(.*)"', include, text)
 
-        return expand(f'#include "{self.machine}"\n{kernel.source}', MODEL)
+        return expand(f'#include "{self.machine}"\n{kernel.source}', FOLDER)
 
     def launch(self, *kernels):
         if not is_sm100(kernels[0]):
             return self.launch_portable(*kernels)
-        return self.run([watched(each) if each.parameters.tensor_maps else each for each in kernels])
+        return self.run([instrumented(each) if each.parameters.tensor_maps else each for each in kernels])
 
 
 def is_sm100(kernel):
     return any(header.startswith("sm100/") for header in kernel.headers)
 
 
-def watched(kernel):
-    """The model is told of the tensor maps in the words that the launcher would get."""
+def instrumented(kernel):
+    """The simulator is told of the tensor maps in the words that the launcher would get."""
     parameters = kernel.parameters
     buffers = [*parameters.operands, *parameters.results]
     plans = [view.encode(buffers) for view in parameters.tensor_maps.values()]
     for plan in plans:
         _check_tensor_map(*plan[2:4], *np.reshape(plan[4:], (3, 5)))
-    described = parameters.scalars(f"model::MapPlans<{len(plans)}>", [word for plan in plans for word in plan])
+    described = parameters.scalars(f"simulator::MapPlans<{len(plans)}>", [word for plan in plans for word in plan])
     body = f"""const void* buffers[] = {{{", ".join(buffers)}}};
-  model::enter(maps, {described}, buffers);
+  simulator::enter(maps, {described}, buffers);
   {kernel.body}
-  model::leave();"""
+  simulator::leave();"""
     return dataclasses.replace(kernel, body=body)
 
 
@@ -104,15 +104,19 @@ def _at_start(header, signature, statement):
 class OnHopper(Simulated):
     architecture, machine = "sm_90a", "hopper.cuh"
     edits = (
-        _at_start("common/ptx/mbarrier_cluster.cuh", "void wait(u32 parity)", "model::wait_patiently(this, parity);"),
-        _at_start("common/ptx/mbarrier_cluster.cuh", "void arrive_if(bool condition)", "model::before_arrival();"),
         _at_start(
-            "common/ptx/mbarrier_cluster.cuh", "void arrive_in_if(bool condition, int rank)", "model::before_arrival();"
+            "common/ptx/mbarrier_cluster.cuh", "void wait(u32 parity)", "simulator::wait_patiently(this, parity);"
+        ),
+        _at_start("common/ptx/mbarrier_cluster.cuh", "void arrive_if(bool condition)", "simulator::before_arrival();"),
+        _at_start(
+            "common/ptx/mbarrier_cluster.cuh",
+            "void arrive_in_if(bool condition, int rank)",
+            "simulator::before_arrival();",
         ),
         _at_start(
             "common/ptx/tma.cuh",
             "void load(void* to, int3 at, Barrier& barrier) const",
-            "if (model::load_if_packed(this, to, at, &barrier)) return;",
+            "if (simulator::load_if_packed(this, to, at, &barrier)) return;",
         ),
     )
 
@@ -124,7 +128,7 @@ class OnHopper(Simulated):
     def _compiled(self, kernel):
         """Hopper's driver has no packed maps, so it is given plain ones that are never read."""
         if kernel.parameters.tensor_maps:
-            kernel = dataclasses.replace(kernel, body=f"model::Tenancy tenancy;\n  {kernel.body}")
+            kernel = dataclasses.replace(kernel, body=f"simulator::Tenancy tenancy;\n  {kernel.body}")
         cubin, parameters = compiler.cubin(self.source(kernel), self.architecture), kernel.parameters
         for name, view in parameters.tensor_maps.items():
             if view.spread_bits:
@@ -139,8 +143,8 @@ class OnCpu(Simulated):
     stand_ins = (
         *Simulated.stand_ins,
         ("common/ptx/intrinsics.cuh", SIMULATORS / "host/common/ptx/intrinsics.cuh"),
-        ("common/ptx/mbarrier_cluster.cuh", MODEL / "cpu" / "ptx.cuh"),
-        ("common/ptx/tma.cuh", MODEL / "cpu" / "tma.cuh"),
+        ("common/ptx/mbarrier_cluster.cuh", FOLDER / "cpu" / "ptx.cuh"),
+        ("common/ptx/tma.cuh", FOLDER / "cpu" / "tma.cuh"),
     )
     edits = (
         (
@@ -209,7 +213,7 @@ def _run_on_cpu(kernel, program, inputs):
         view[...] = np.asarray(values).reshape(view.shape)
     buffers = (ctypes.c_void_p * len(views))(*(view.ctypes.data for view in views))
     if rule := program(kernel.blocks, buffers, (ctypes.c_int32 * len(parameters.words))(*parameters.words)):
-        raise RuntimeError(f"the model refuses {kernel.name}: {rule.decode()}")
+        raise RuntimeError(f"the simulator refuses {kernel.name}: {rule.decode()}")
     assert all((m[:GUARD] == 0xFF).all() and (m[-GUARD:] == 0xFF).all() for m in memory)
     return views[len(inputs) :]
 

@@ -1,10 +1,10 @@
-// What the model knows of each SM, and the rules that barriers take part in.
+// What the simulator knows of each SM, and the rules that barriers take part in.
 //
-// The model is written from the PTX ISA's chapters on tcgen05 and on tensor copies. It runs on whatever machine has
+// The simulator is written from the PTX ISA's chapters on tcgen05 and on tensor copies. It runs on whatever machine has
 // defined `fail` and `shared_memory` before it.
 #pragma once
 
-namespace jbs::model {
+namespace jbs::simulator {
 
 constexpr int kSms = 6, kLanes = 128, kColumns = 512;
 
@@ -85,4 +85,4 @@ inline void leave() {
   require(sm().columns == 0, "a block leaves with tensor memory allocated");
 }
 
-}  // namespace jbs::model
+}  // namespace jbs::simulator

@@ -4,7 +4,7 @@
 
 #include "tensor_maps.cuh"
 
-namespace jbs::model {
+namespace jbs::simulator {
 
 inline u32 field(u64 word, int first, int last) { return word >> first & (2ull << (last - first)) - 1; }
 
@@ -84,7 +84,7 @@ inline void run_copy(const Operation& copy, int group) {
 // One of an MMA's two operands.
 struct Multiplicand {
   FloatType type;
-  int depth, scales_per_row, scale_id;
+  int mma_k, scales_per_row, scale_id;
   bool has_ue8m0_scales, is_negated;
   u64 descriptor;
   u32 scales;
@@ -102,11 +102,11 @@ struct Multiplicand {
       const u32* words = matrix.sixteen_bytes(row, half);
       const u32 stream[5] = {words[0], words[1], words[2], words[3]};
 #pragma unroll 1
-      for (int i = 0; i < depth / 2; ++i) {
-        const int bit = i * type.bits(), k = half * depth / 2 + i;
+      for (int i = 0; i < mma_k / 2; ++i) {
+        const int bit = i * type.bits(), k = half * mma_k / 2 + i;
         const u32 code =
             field(stream[bit / 32] | u64(stream[bit / 32 + 1]) << 32, bit % 32, bit % 32 + type.bits() - 1);
-        const double scaled = type.value(code) * scale(word >> 8 * (scale_id + k * scales_per_row / depth) & 0xff);
+        const double scaled = type.value(code) * scale(word >> 8 * (scale_id + k * scales_per_row / mma_k) & 0xff);
         values[k] = is_negated ? -scaled : scaled;
       }
     }
@@ -123,7 +123,7 @@ struct Multiplicand {
 inline Multiplicand multiplicand(const Operation& mma, bool is_b) {
   const u32 word = mma.instruction, code = is_b ? field(word, 10, 12) : field(word, 7, 9);
   Multiplicand operand{.type = {2, 1},
-                       .depth = mma.kind == Operation::kMxf8f6f4 ? 32 : 64,
+                       .mma_k = mma.kind == Operation::kMxf8f6f4 ? 32 : 64,
                        .scales_per_row = mma.kind == Operation::kMxf8f6f4 ? 1
                                          : mma.kind == Operation::kMxf4   ? 2
                                                                           : 4,
@@ -162,16 +162,16 @@ __noinline__ inline void run_mma(const Operation& mma, int group) {
       for (int column = 0; column < n; ++column) {
         u32& cell = owner.cells[first + column][row];
         const double* other = sm().b[column];
-        double sums[4] = {mma.accumulates ? __builtin_bit_cast(float, cell) : 0};
-        for (int k = 0; k < a.depth; k += 4) {
-          sums[0] += values[k] * other[k], sums[1] += values[k + 1] * other[k + 1];
-          sums[2] += values[k + 2] * other[k + 2], sums[3] += values[k + 3] * other[k + 3];
+        double partials[4] = {mma.accumulates ? __builtin_bit_cast(float, cell) : 0};
+        for (int k = 0; k < a.mma_k; k += 4) {
+          partials[0] += values[k] * other[k], partials[1] += values[k + 1] * other[k + 1];
+          partials[2] += values[k + 2] * other[k + 2], partials[3] += values[k + 3] * other[k + 3];
         }
-        cell = __builtin_bit_cast(u32, float(sums[0] + sums[1] + sums[2] + sums[3]));
+        cell = __builtin_bit_cast(u32, float(partials[0] + partials[1] + partials[2] + partials[3]));
       }
     }
     __syncwarp();
   }
 }
 
-}  // namespace jbs::model
+}  // namespace jbs::simulator

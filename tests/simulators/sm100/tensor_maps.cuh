@@ -3,7 +3,7 @@
 
 #include "state.cuh"
 
-namespace jbs::model {
+namespace jbs::simulator {
 
 // Bits 4 and up of an address, exclusive-or as many from bit 7.
 inline u32 swizzled(u32 address, u32 span_bytes) { return address ^ (address >> 3 & (span_bytes - 1) & ~15u); }
@@ -21,7 +21,7 @@ inline bool is_packed(const Map& map) { return map.plan.element_bits < 8; }
 inline int copy_box(const Map& map, u32 address, int3 at) {
   const MapPlan& plan = map.plan;
   const int words = plan.element_bits / 2, row_bytes = plan.box[0];
-  require(plan.rank == 3 && plan.box[2] == 1 && plan.element_bits <= 8, "a tensor map that is not modelled");
+  require(plan.rank == 3 && plan.box[2] == 1 && plan.element_bits <= 8, "a tensor map that is not simulated");
   require(address % (8 * row_bytes) == 0, "a box that does not start where its swizzle does");
   require(at.x % (is_packed(map) ? 128 : 16) == 0, "a box's first coordinate is not aligned");
   require(reinterpret_cast<u64>(map.data) % (is_packed(map) ? 32 : 16) == 0, "a tensor is not aligned");
@@ -40,4 +40,4 @@ inline int copy_box(const Map& map, u32 address, int3 at) {
   return plan.box[1] * row_bytes / 16 * words * 4;
 }
 
-}  // namespace jbs::model
+}  // namespace jbs::simulator

@@ -4,7 +4,7 @@
 #include "sm120/fragments.cuh"
 #include "sm120/kinds.cuh"
 
-namespace model {
+namespace simulator {
 
 using jbs::u32;
 using jbs::sm120::Element;
@@ -44,8 +44,8 @@ inline double scale(Kind kind, u32 bytes, int block) {
 // Each lane looks through the whole warp's registers for the two rows and two columns of its own results.
 template <Kind kKind, Element kA, Element kB>
 __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_scales) {
-  constexpr int kDepth = kKind == Kind::kBytes ? 32 : 64, kBlock = kKind == Kind::kNvfp4 ? 16 : 32;
-  constexpr int kBits = 256 / kDepth, kPerWord = 32 / kBits;
+  constexpr int kMmaK = kKind == Kind::kBytes ? 32 : 64, kBlock = kKind == Kind::kNvfp4 ? 16 : 32;
+  constexpr int kBits = 256 / kMmaK, kPerWord = 32 / kBits;
   const auto value = [](Element element, u32 word, int i) {
     const u32 code = word >> i % kPerWord * kBits & ((1 << kBits) - 1);
     return kBits == 4 ? minifloat(code, 2, 1) : of_byte(element, code);
@@ -54,14 +54,14 @@ __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_sca
   const int own = threadIdx.x % 32;
   const At first = c_element(own, 0), last = c_element(own, 3);
 
-  float rows[2][kDepth], columns[2][kDepth];
+  float rows[2][kMmaK], columns[2][kMmaK];
 #pragma unroll 1
   for (int lane = 0; lane < 32; ++lane) {
     const u32 a_words[] = {from(a.x, lane), from(a.y, lane), from(a.z, lane), from(a.w, lane)};
     const u32 b_words[] = {from(b.x, lane), from(b.y, lane)};
 #pragma unroll 1
     for (int i = 0; i < 4 * kPerWord; ++i) {
-      const At at = a_element<kDepth>(lane, i), in_b = b_element<kDepth>(lane, i);
+      const At at = a_element<kMmaK>(lane, i), in_b = b_element<kMmaK>(lane, i);
       if (at.row == first.row || at.row == last.row) {
         rows[at.row == last.row][at.column] = value(kA, a_words[i / kPerWord], i);
       }
@@ -79,7 +79,7 @@ __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_sca
     const u32 of_column = from(b_scales, lane_with_b_scales(at.column));
     double sum = d[i];
 #pragma unroll 1
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = 0; k < kMmaK; ++k) {
       sum += rows[at.row == last.row][k] * scale(kKind, of_row, k / kBlock) *
              (columns[at.column == last.column][k] * scale(kKind, of_column, k / kBlock));
     }
@@ -88,15 +88,15 @@ __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_sca
   return {d[0], d[1], d[2], d[3]};
 }
 
-}  // namespace model
+}  // namespace simulator
 
 namespace jbs::sm120 {
 
 template <Kind kKind, Element kRows, Element kColumns>
-inline void scaled_mma(float* sums, const Vector<u32, 4>& a, const Pair<u32>& b, u32 a_scales, u32 b_scales) {
-  const float4 d = model::multiply<kKind, kRows, kColumns>({sums[0], sums[1], sums[2], sums[3]},
-                                                           {a[0], a[1], a[2], a[3]}, {b[0], b[1]}, a_scales, b_scales);
-  sums[0] = d.x, sums[1] = d.y, sums[2] = d.z, sums[3] = d.w;
+inline void scaled_mma(float* acc, const Vector<u32, 4>& a, const Pair<u32>& b, u32 a_scales, u32 b_scales) {
+  const float4 d = simulator::multiply<kKind, kRows, kColumns>(
+      {acc[0], acc[1], acc[2], acc[3]}, {a[0], a[1], a[2], a[3]}, {b[0], b[1]}, a_scales, b_scales);
+  acc[0] = d.x, acc[1] = d.y, acc[2] = d.z, acc[3] = d.w;
 }
 
 }  // namespace jbs::sm120

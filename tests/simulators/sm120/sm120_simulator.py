@@ -11,13 +11,15 @@ from support.paths import SIMULATORS
 _FLAG = "JBS_SIMULATED"
 
 
-def with_models(headers):
-    """Source that starts with `simulated` sees the models."""
-    models = {
+def with_simulators(headers):
+    """Source that starts with `simulated` sees the simulators."""
+    simulators = {
         path.relative_to(SIMULATORS).as_posix().encode(): path.read_bytes() for path in SIMULATORS.glob("sm120/*.cuh")
     }
     either = b"#ifdef %s\n%s\n#else\n%s\n#endif\n"
-    return headers | {path: either % (_FLAG.encode(), text, headers.get(path, b"")) for path, text in models.items()}
+    return headers | {
+        path: either % (_FLAG.encode(), text, headers.get(path, b"")) for path, text in simulators.items()
+    }
 
 
 def simulated(source):
@@ -26,7 +28,7 @@ def simulated(source):
 
 def simulate(monkeypatch, architecture):
     """The plans stay those of the back end's own card."""
-    backend, cubin, headers = registry.BACKENDS["sm120"], compiler.cubin, with_models(compiler._headers())
+    backend, cubin, headers = registry.BACKENDS["sm120"], compiler.cubin, with_simulators(compiler._headers())
 
     def for_real_gpu(source, wanted):
         return cubin(simulated(source), architecture) if wanted == backend.architecture else cubin(source, wanted)

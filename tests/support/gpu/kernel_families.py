@@ -16,8 +16,8 @@ import jax_blockscale as jbs
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda.device import local_gpu
 from ops.matmul.test_segmented import segmented
-from simulators.sm100 import sm100_simulator as sm100_simulation
-from simulators.sm120 import sm120_simulator as sm120_simulation
+from simulators.sm100 import sm100_simulator
+from simulators.sm120 import sm120_simulator
 from support.gpu import kernel_variants
 from support.gpu.sm90_variants import Pair
 
@@ -198,13 +198,13 @@ FAMILIES = {
 
 @contextlib.contextmanager
 def running(backend):
-    """A back end whose card is missing runs on the model of its instructions."""
+    """A back end whose card is missing runs on the simulator of its instructions."""
     is_missing = backend in ("sm100", "sm120") and registry.BACKENDS[backend].gpu_unsupported_reason(local_gpu())
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         if is_missing and backend == "sm100":
-            stack.enter_context(sm100_simulation.installed("sm90"))
+            stack.enter_context(sm100_simulator.installed("sm90"))
         elif is_missing:
-            sm120_simulation.simulate(patch, "sm_{}{}".format(*local_gpu().capability))
+            sm120_simulator.simulate(patch, "sm_{}{}".format(*local_gpu().capability))
         yield
 
 

@@ -24,7 +24,7 @@ __forceinline__ void flash(const auto& problem, const Products& products, Out* o
   const Span span = problem.span(sequence, first_query, last_query - first_query + 1);
 
   const int slab = wave() / kParts, part = wave() % kParts;
-  const int row = first_row + 16 * slab + Mma::line(), nearest_row = smaller(row, rows - 1);
+  const int row = first_row + 16 * slab + Mma::row(), nearest_row = smaller(row, rows - 1);
   const int token = nearest_row / F.group(), head = kv_head * F.group() + nearest_row % F.group();
   const u32 query_row = problem.query_row(sequence, token, head);
   const auto line = problem.line(sequence, token, head);
@@ -32,20 +32,20 @@ __forceinline__ void flash(const auto& problem, const Products& products, Out* o
 
   attention::Top<0> top;
   float total = 0;
-  Mma::Sums results[kChannelMmas] = {};
+  Mma::Accumulators results[kChannelMmas] = {};
 #pragma nounroll
   for (int first_key = span.start - span.start % Products::kKeys; first_key < span.end; first_key += Products::kKeys) {
     const KeyTile tile{sequence, kv_head, first_key, span};
     products.template fill<kWaves>(lds, problem, tile);
     barrier();
 
-    Mma::Sums logits[kKeyMmas];
+    Mma::Accumulators logits[kKeyMmas];
     float largest = attention::kLowest;
     static_for<kKeyMmas>([&](int i) {
       const int mma = part * kKeyMmas + i;
-      const Mma::Sums scores = products.scores(lds, tile, query, key_of(mma, Mma::line()));
+      const Mma::Accumulators scores = products.scores(lds, tile, query, key_of(mma, Mma::row()));
       static_for<4>([&](int sum) {
-        const int key = first_key + key_of(mma, Mma::line_of_sum(sum));
+        const int key = first_key + key_of(mma, Mma::a_row(sum));
         const float logit = line.rewritten(scores[sum] * problem.sizes.scale, key);
         logits[i][sum] = line.sees(key, line.segment_of(key)) ? logit : attention::kHidden;
         largest = max_or_nan(largest, logits[i][sum]);
@@ -69,10 +69,10 @@ __forceinline__ void flash(const auto& problem, const Products& products, Out* o
         [&](int term) { total = fmaf(Products::weigh(Codes(Products::kOnes), terms[term])[0], weight, total); });
     const float value_weight = weight * products.value_scale(tile);
     static_for<kChannelMmas>([&](int i) {
-      const int channel = 16 * (part * kChannelMmas + i) + Mma::line();
-      Mma::Sums sums{};
+      const int channel = 16 * (part * kChannelMmas + i) + Mma::row();
+      Mma::Accumulators sums{};
       for_each_term_pair<kTerms, Products::kValueTerms, kTerms>([&](int value_term, int term) {
-        sums += Products::weigh(lds.values[value_term].halves(channel, Mma::group(), Mma::kGroups), terms[term]);
+        sums += Products::weigh(lds.values[value_term].read_codes(channel, Mma::group(), Mma::kGroups), terms[term]);
       });
       static_for<4>([&](int sum) { results[i][sum] = fmaf(sums[sum], value_weight, results[i][sum] * kept); });
     });
@@ -85,7 +85,7 @@ __forceinline__ void flash(const auto& problem, const Products& products, Out* o
   static_for<kChannelMmas>([&](int i) {
     Vector<float, 4> run;
     static_for<4>([&](int sum) { run[sum] = normaliser(results[i][sum]); });
-    const int channel = 16 * (part * kChannelMmas + i) + Mma::line_of_sum(0);
+    const int channel = 16 * (part * kChannelMmas + i) + Mma::a_row(0);
     store_vector(out + u64(query_row) * F.head_size + channel, narrow<Out>(run));
   });
 }

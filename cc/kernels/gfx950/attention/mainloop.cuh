@@ -45,14 +45,14 @@ struct WideProducts {
   Values values;
 
   struct Query {
-    Piece pieces[kPieces / Mma::kGroups][kQueryTerms];
+    Dwordx4 pieces[kPieces / Mma::kGroups][kQueryTerms];
   };
 
   __forceinline__ Query query(u32 row) const {
     Query query;
     static_for<kPieces / Mma::kGroups>([&](int i) {
       const auto terms = load_terms<T, kQueryTerms>(queries, row, 8 * (Mma::kGroups * i + Mma::group()));
-      static_for<kQueryTerms>([&](int term) { query.pieces[i][term] = __builtin_bit_cast(Piece, terms[term]); });
+      static_for<kQueryTerms>([&](int term) { query.pieces[i][term] = __builtin_bit_cast(Dwordx4, terms[term]); });
     });
     return query;
   }
@@ -81,11 +81,11 @@ struct WideProducts {
   }
 
   // The lane gives the key in `row`.
-  __forceinline__ Mma::Sums scores(const Lds& lds, const KeyTile&, const Query& query, int row) const {
-    Mma::Sums sums{};
+  __forceinline__ Mma::Accumulators scores(const Lds& lds, const KeyTile&, const Query& query, int row) const {
+    Mma::Accumulators sums{};
     for_each_term_pair<kTerms, kKeyTerms, kQueryTerms>([&](int key_term, int query_term) {
       static_for<kPieces / Mma::kGroups>([&](int i) {
-        const Piece key = lds.keys[key_term].piece(row, Mma::kGroups * i + Mma::group());
+        const Dwordx4 key = lds.keys[key_term].read_vector(row, Mma::kGroups * i + Mma::group());
         sums = multiply(key, query.pieces[i][query_term], sums);
       });
     });
@@ -93,7 +93,7 @@ struct WideProducts {
   }
 
   // Returns one term of the probabilities, from logits that are relative to their tile's largest.
-  __forceinline__ static Vector<T, 4> probabilities(Mma::Sums logits, int term) {
+  __forceinline__ static Vector<T, 4> probabilities(Mma::Accumulators logits, int term) {
     Vector<float, 4> powers;
     static_for<4>([&](int i) { powers[i] = fast_exp2(logits[i]); });
     if constexpr (kTerms == 1) return narrow<T>(powers);
@@ -101,14 +101,14 @@ struct WideProducts {
     return __builtin_bit_cast(Vector<T, 4>, Pair<u32>{pair(0), pair(2)});
   }
 
-  __forceinline__ static Mma::Sums weigh(Codes values, Codes weights) {
-    return multiply(values.hi, weights.hi, multiply(values.lo, weights.lo, Mma::Sums{}));
+  __forceinline__ static Mma::Accumulators weigh(Codes values, Codes weights) {
+    return multiply(values.hi, weights.hi, multiply(values.lo, weights.lo, Mma::Accumulators{}));
   }
   float value_scale(const KeyTile&) const { return 1; }
 
  private:
-  __forceinline__ static Mma::Sums multiply(Piece a, Piece b, Mma::Sums sums) {
-    return kSame<T, bfloat16> ? Mma::of_bfloat16(a, b, sums) : Mma::of_float16(a, b, sums);
+  __forceinline__ static Mma::Accumulators multiply(Dwordx4 a, Dwordx4 b, Mma::Accumulators sums) {
+    return kSame<T, bfloat16> ? Mma::multiply_bfloat16(a, b, sums) : Mma::multiply_float16(a, b, sums);
   }
 };
 
@@ -130,14 +130,14 @@ struct EightBitProducts {
   int tiles;
 
   struct Query {
-    Piece pieces[kPieces / Mma::kGroups];
+    Dwordx4 pieces[kPieces / Mma::kGroups];
     float scale, shift;
   };
 
   __forceinline__ Query query(u64 row) const {
     Query query{.scale = query_scales[row], .shift = query_shifts[row]};
     static_for<kPieces / Mma::kGroups>([&](int i) {
-      query.pieces[i] = load_vector<Piece>(queries + row * F.head_size + 16 * (Mma::kGroups * i + Mma::group()));
+      query.pieces[i] = load_vector<Dwordx4>(queries + row * F.head_size + 16 * (Mma::kGroups * i + Mma::group()));
     });
     return query;
   }
@@ -148,23 +148,23 @@ struct EightBitProducts {
     lds.values[0].template fetch<kWaves>({values, kKeys}, {index(tile) * F.head_size, F.head_size});
   }
 
-  __forceinline__ Mma::Sums scores(const Lds& lds, const KeyTile& tile, const Query& query, int row) const {
+  __forceinline__ Mma::Accumulators scores(const Lds& lds, const KeyTile& tile, const Query& query, int row) const {
     Registers<int, 4> sums{};
     static_for<kPieces / Mma::kGroups>([&](int i) {
-      sums = Mma::of_int8(lds.keys[0].piece(row, Mma::kGroups * i + Mma::group()), query.pieces[i], sums);
+      sums = Mma::multiply_int8(lds.keys[0].read_vector(row, Mma::kGroups * i + Mma::group()), query.pieces[i], sums);
     });
-    return __builtin_convertvector(sums, Mma::Sums) * (query.scale * key_scales[index(tile)]) + query.shift;
+    return __builtin_convertvector(sums, Mma::Accumulators) * (query.scale * key_scales[index(tile)]) + query.shift;
   }
 
   // E4M3 codes step by eighths of a binade. A NaN gets through by way of the tile's largest logit.
-  __forceinline__ static Vector<u8, 4> probabilities(Mma::Sums logits, int) {
+  __forceinline__ static Vector<u8, 4> probabilities(Mma::Accumulators logits, int) {
     Vector<u8, 4> codes;
     static_for<4>([&](int i) { codes[i] = fmaxf(kLargestCode + floorf(8 * logits[i]), 0.f); });
     return codes;
   }
 
-  __forceinline__ static Mma::Sums weigh(Codes values, Codes weights) {
-    return Mma::of_e4m3(values, weights, Mma::Sums{});
+  __forceinline__ static Mma::Accumulators weigh(Codes values, Codes weights) {
+    return Mma::multiply_e4m3(values, weights, Mma::Accumulators{});
   }
   float value_scale(const KeyTile& tile) const { return value_scales[index(tile)]; }
 

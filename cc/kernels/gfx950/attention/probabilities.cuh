@@ -48,17 +48,17 @@ class LdsProbabilities {
 
   __forceinline__ float largest(float own) const {
     float top = max_of_lanes<kLanes, 16>(own);
-    if (Mma::group() == 0) lds_.tops[part_][Mma::line()] = top;
+    if (Mma::group() == 0) lds_.tops[part_][Mma::row()] = top;
     barrier();
-    static_for<kParts>([&](int part) { top = max_or_nan(top, lds_.tops[part][Mma::line()]); });
+    static_for<kParts>([&](int part) { top = max_or_nan(top, lds_.tops[part][Mma::row()]); });
     return top;
   }
   __forceinline__ void put(int mma, auto terms) {
-    lds_.terms.write(Mma::line(), kElementBytes * key_of_line<kElementBytes>(mma, Mma::line_of_sum(0)), terms);
+    lds_.terms.write(Mma::row(), kElementBytes * key_of_line<kElementBytes>(mma, Mma::a_row(0)), terms);
   }
   __forceinline__ Codes operand() const {
     barrier();
-    return lds_.terms.halves(Mma::line(), Mma::group(), Mma::kGroups);
+    return lds_.terms.read_codes(Mma::row(), Mma::group(), Mma::kGroups);
   }
 
  private:

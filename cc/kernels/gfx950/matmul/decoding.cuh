@@ -14,15 +14,15 @@ template <Tiling C, Encoding W, class Scale, int kTerms>
 struct DecodingMainloop {
   using Mma = Mfma<C.mma>;
   // A float32 scale would not be exact in bfloat16, so it multiplies each step's sums.
-  static constexpr bool kScalesSums = kSame<Scale, float32>;
+  static constexpr bool kPromotes = kSame<Scale, float32>;
   static constexpr int kScaleBytes = kSame<Scale, float8_e4m3fn> ? 8 : 4;
 
   Matrix x_values, w_codes, w_scales;
 
   struct Stage {
-    LdsTile<C.tokens, 2 * kStepDepth * kTerms> x;
-    LdsTile<C.channels, kStepDepth * W.bits / 8> codes;
-    LdsTile<C.channels, kScaleBytes> scales;
+    LdsTile<C.block_m, 2 * kBlockK * kTerms> x;
+    LdsTile<C.block_n, kBlockK * W.bits / 8> codes;
+    LdsTile<C.block_n, kScaleBytes> scales;
   };
   static constexpr int kCopies = decltype(Stage::x)::copies(C.waves()) + decltype(Stage::codes)::copies(C.waves()) +
                                  decltype(Stage::scales)::copies(C.waves());
@@ -34,13 +34,13 @@ struct DecodingMainloop {
   }
 
   __forceinline__ static void multiply(const Stage& stage, WaveTile<C>& tile) {
-    if constexpr (kScalesSums) {
-      WaveTile<C> step{};
-      accumulate(stage, step);
+    if constexpr (kPromotes) {
+      WaveTile<C> partial{};
+      accumulate(stage, partial);
       tile.for_each([&](int i, int j) {
-        static_for<Mma::kSums>([&](int sum) {
-          const float scale = from_bits(stage.scales.template read<4>(tile.channel(i) + Mma::line_of_sum(sum), 0)[0]);
-          tile.sums[i][j][sum] = fmaf(step.sums[i][j][sum], scale, tile.sums[i][j][sum]);
+        static_for<Mma::kAccumulators>([&](int index) {
+          const float scale = from_bits(stage.scales.template read<4>(tile.first_n(i) + Mma::a_row(index), 0)[0]);
+          tile.acc[i][j][index] = fmaf(partial.acc[i][j][index], scale, tile.acc[i][j][index]);
         });
       });
     } else {
@@ -53,21 +53,22 @@ struct DecodingMainloop {
 #pragma nounroll
     for (int first_block = 0; first_block < 4; first_block += Mma::kGroups) {
       const int k = 32 * (first_block + Mma::group());
-      static_for<4>([&](auto turn) { multiply_eight<8 * turn.value>(stage, k, tile); });
+      static_for<4>([&](auto mma) { multiply_eight<8 * mma.value>(stage, k, tile); });
     }
   }
 
   // The lane's values from `k + kFirst` on.
   template <int kFirst>
   __forceinline__ static void multiply_eight(const Stage& stage, u32 k, WaveTile<C>& tile) {
-    static_for<C.channel_mmas()>([&](int i) {
-      const int row = tile.channel(i) + Mma::line();
+    static_for<C.n_mmas()>([&](int i) {
+      const int row = tile.first_n(i) + Mma::row();
       const auto codes = stage.codes.template read<4 * W.bits>(row, k / 8 * W.bits);
-      const auto w = __builtin_bit_cast(Piece, decode_eight<W, kFirst>(codes, scale_of(stage, row, k + kFirst)));
+      const auto w = __builtin_bit_cast(Dwordx4, decode_eight<W, kFirst>(codes, scale_of(stage, row, k + kFirst)));
       static_for<kTerms>([&](int term) {
-        const u32 piece = (k / 64 * kTerms + term) * 8 + (k % 64 + kFirst) / 8;
-        static_for<C.token_mmas()>([&](int j) {
-          tile.sums[i][j] = Mma::of_bfloat16(w, stage.x.piece(tile.token(j) + Mma::line(), piece), tile.sums[i][j]);
+        const u32 vector = (k / 64 * kTerms + term) * 8 + (k % 64 + kFirst) / 8;
+        static_for<C.m_mmas()>([&](int j) {
+          tile.acc[i][j] =
+              Mma::multiply_bfloat16(w, stage.x.read_vector(tile.first_m(j) + Mma::row(), vector), tile.acc[i][j]);
         });
       });
     });
@@ -75,7 +76,7 @@ struct DecodingMainloop {
 
   // jax_blockscale/backends/rocm/matmul/operands.py leaves the rest of each scale to a factor for the whole row.
   __forceinline__ static float scale_of(const Stage& stage, int row, u32 k) {
-    if constexpr (kScalesSums) {
+    if constexpr (kPromotes) {
       return 0.5f / (1 << W.max_exponent);  // so that sums have the range of the activations
     } else if constexpr (kSame<Scale, float8_e4m3fn>) {
       return widen(Scale{u8(stage.scales.template read<4>(row, k / 64 * 4)[0] >> k / 16 % 4 * 8)});

@@ -6,23 +6,23 @@
 
 namespace jbs::gfx950 {
 
-using Run = Vector<float, kRunChannels>;
+using OutputVector = Vector<float, kRunChannels>;
 
 // A thread's runs are all in one column of the tile.
 template <Tiling C>
-struct Runs {
-  static constexpr int kInRow = C.channels / kRunChannels, kRowsAtOnce = C.threads() / kInRow;
-  static_assert(C.threads() % kInRow == 0 && C.tokens % kRowsAtOnce == 0);
+struct ThreadMap {
+  static constexpr int kRowThreads = C.block_n / kRunChannels, kRowsAtOnce = C.threads() / kRowThreads;
+  static_assert(C.threads() % kRowThreads == 0 && C.block_m % kRowsAtOnce == 0);
 
-  static int column() { return threadIdx.x % kInRow * kRunChannels; }
+  static int column() { return threadIdx.x % kRowThreads * kRunChannels; }
 
   // `visit(row, site)`. Lanes outside the product come along, since a quantized output needs whole waves.
   __forceinline__ static void for_each(const Work& work, auto visit) {
 #pragma nounroll
-    for (int first = 0; first < work.tokens; first += kRowsAtOnce) {
-      const int row = first + threadIdx.x / kInRow;
-      const int room = row < work.tokens ? work.channels - column() : Site::kOutside;
-      visit(row, Site{work.batch, work.first_token + row, work.first_channel + column(), room});
+    for (int first = 0; first < work.m; first += kRowsAtOnce) {
+      const int row = first + threadIdx.x / kRowThreads;
+      const int room = row < work.m ? work.n - column() : Site::kOutside;
+      visit(row, Site{work.batch, work.first_m + row, work.first_n + column(), room});
     }
   }
 };
@@ -30,26 +30,26 @@ struct Runs {
 // Float32 sums for each split of K, as [splits * batch * tokens, channels in whole runs].
 template <class Float>
 struct Workspace {
-  Float* sums;
+  Float* partials;
 
-  Float* at(const Product& p, int split, Site site) const {
-    const u64 row = (u64(split) * p.batch + site.batch) * p.tokens + site.token;
-    return sums + row * round_up(p.channels, kRunChannels) + site.channel;
+  Float* at(const ProblemShape& problem, int split, Site site) const {
+    const u64 row = (u64(split) * problem.batch + site.batch) * problem.m + site.token;
+    return partials + row * round_up(problem.n, kRunChannels) + site.channel;
   }
 
   template <Tiling C>
-  __forceinline__ void finish(const Product& p, const Work& work, auto sums_at) const {
-    Runs<C>::for_each(work, [&](int row, Site site) {
-      if (site.room > 0) store_vector(at(p, work.split, site), sums_at(row, site));
+  __forceinline__ void finish(const ProblemShape& problem, const Work& work, auto accumulators_at) const {
+    ThreadMap<C>::for_each(work, [&](int row, Site site) {
+      if (site.room > 0) store_vector(at(problem, work.split, site), accumulators_at(row, site));
     });
   }
 
   // In a fixed order.
-  __forceinline__ Run total(const Product& p, Site site) const {
-    Run total{};
-    for (int split = 0; split < p.splits && site.room > 0; ++split) {
-      const Run part = load_vector<Run>(at(p, split, site));
-      static_for<kRunChannels>([&](int i) { total[i] += part[i]; });
+  __forceinline__ OutputVector total(const ProblemShape& problem, Site site) const {
+    OutputVector total{};
+    for (int split = 0; split < problem.splits && site.room > 0; ++split) {
+      const OutputVector partial = load_vector<OutputVector>(at(problem, split, site));
+      static_for<kRunChannels>([&](int i) { total[i] += partial[i]; });
     }
     return total;
   }
@@ -64,49 +64,53 @@ struct Epilogue {
   Outputs outputs;
 
   template <Tiling C>
-  __forceinline__ void finish(const Product& p, const Work& work, auto sums_at) const {
-    const Run scales = of_channels<C>(row_scales, 1.f, p, work), offsets = of_channels<C>(bias, -0.f, p, work);
-    const auto writers = outputs.apply(
-        [&]<class... Output>(const Output&... each) { return Tuple<Voidable<Output>...>{{each, work.is_void}...}; });
-    Runs<C>::for_each(work, [&](int row, Site site) {
-      Held product{sums_at(row, site)};
-      static_for<kRunChannels>([&](int i) { product.run[i] = fmaf(product.run[i], scales[i], offsets[i]); });
-      apply_to_run<Functor>(site, product, inputs, writers);
+  __forceinline__ void finish(const ProblemShape& problem, const Work& work, auto accumulators_at) const {
+    const OutputVector scales = per_column<C>(row_scales, 1.f, problem, work),
+                       offsets = per_column<C>(bias, -0.f, problem, work);
+    const auto writers = outputs.apply([&]<class... Output>(const Output&... each) {
+      return Tuple<ZeroingWriter<Output>...>{{each, work.is_zero}...};
+    });
+    ThreadMap<C>::for_each(work, [&](int row, Site site) {
+      RegisterReader accumulated{accumulators_at(row, site)};
+      static_for<kRunChannels>(
+          [&](int i) { accumulated.values[i] = fmaf(accumulated.values[i], scales[i], offsets[i]); });
+      apply_to_run<Functor>(site, accumulated, inputs, writers);
     });
   }
 
  private:
-  struct Held {
-    Run run;
+  struct RegisterReader {
+    OutputVector values;
 
     template <int>
-    Run load(Site) const {
-      return run;
+    OutputVector load(Site) const {
+      return values;
     }
   };
 
   template <class Output>
-  struct Voidable {
+  struct ZeroingWriter {
     Output output;
-    bool is_void;
+    bool is_zero;
 
     __forceinline__ void store(Site site, auto results) const {
-      if (is_void) results = {};
+      if (is_zero) results = {};
       output.store(site, results);
     }
   };
 
   template <Tiling C>
-  __forceinline__ static Run of_channels(auto array, float otherwise, const Product& p, const Work& work) {
-    Run run;
+  __forceinline__ static OutputVector per_column(auto array, float otherwise, const ProblemShape& problem,
+                                                 const Work& work) {
+    OutputVector values;
     static_for<kRunChannels>([&](int i) {
       if constexpr (kSame<decltype(array), decltype(nullptr)>) {
-        run[i] = otherwise;
+        values[i] = otherwise;
       } else {
-        run[i] = widen(array[work.w(p, 0).first_row + smaller(Runs<C>::column() + i, work.channels - 1)]);
+        values[i] = widen(array[work.w(problem, 0).first_row + smaller(ThreadMap<C>::column() + i, work.n - 1)]);
       }
     });
-    return run;
+    return values;
   }
 };
 

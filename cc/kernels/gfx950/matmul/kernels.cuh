@@ -11,40 +11,41 @@ namespace jbs::gfx950 {
 // The sums pass through LDS, from the MFMA's order to whole runs of a row. The padding spreads a column over the banks.
 template <Tiling C, class Mainloop>
 union MatmulLds {
-  typename Mainloop::Stage ring[C.stages];
-  float sums[C.tokens][C.channels + 4];
+  typename Mainloop::Stage stages[C.stages];
+  float acc[C.block_m][C.block_n + 4];
 };
 
-// `ending` is an `Epilogue` or a `Workspace`.
+// `output` is an `Epilogue` or a `Workspace`.
 template <Tiling C, class Mainloop>
-__forceinline__ void matmul(const auto& scheduler, const Product& p, const Mainloop& mainloop, const auto& ending) {
+__forceinline__ void matmul(const auto& scheduler, const ProblemShape& problem, const Mainloop& mainloop,
+                            const auto& output) {
   using Mma = Mfma<C.mma>;
   __shared__ MatmulLds<C, Mainloop> lds;
-  const Work work = work_of_block<C>(scheduler, p);
-  if (work.tokens == 0) return;
+  const Work work = work_of_block<C>(scheduler, problem);
+  if (work.m == 0) return;
 
   WaveTile<C> tile{};
   run_pipeline<Mainloop::kCopies>(
-      lds.ring, work.first_step, work.end_step,
-      [&](auto& stage, int step) { mainloop.fill(stage, work.x(p, step), work.w(p, step)); },
+      lds.stages, work.first_k_tile, work.end_k_tile,
+      [&](auto& stage, int k_tile) { mainloop.fill(stage, work.x(problem, k_tile), work.w(problem, k_tile)); },
       [&](const auto& stage) { Mainloop::multiply(stage, tile); });
 
   tile.for_each([&](int i, int j) {
-    float* row = lds.sums[tile.token(j) + Mma::line()] + tile.channel(i);
-    static_for<Mma::kSums>([&](int sum) { row[Mma::line_of_sum(sum)] = tile.sums[i][j][sum]; });
+    float* row = lds.acc[tile.first_m(j) + Mma::row()] + tile.first_n(i);
+    static_for<Mma::kAccumulators>([&](int index) { row[Mma::a_row(index)] = tile.acc[i][j][index]; });
   });
   barrier();
-  ending.template finish<C>(p, work,
-                            [&](int row, Site) { return load_vector<Run>(&lds.sums[row][Runs<C>::column()]); });
+  output.template finish<C>(
+      problem, work, [&](int row, Site) { return load_vector<OutputVector>(&lds.acc[row][ThreadMap<C>::column()]); });
 }
 
 // It has the blocks of the first split.
 template <Tiling C>
-__forceinline__ void reduce(const auto& scheduler, const Product& p, Workspace<const float> parts,
+__forceinline__ void reduce(const auto& scheduler, const ProblemShape& problem, Workspace<const float> partials,
                             const auto& epilogue) {
-  const Work work = work_of_block<C>(scheduler, p);
-  if (work.tokens == 0) return;
-  epilogue.template finish<C>(p, work, [&](int, Site site) { return parts.total(p, site); });
+  const Work work = work_of_block<C>(scheduler, problem);
+  if (work.m == 0) return;
+  epilogue.template finish<C>(problem, work, [&](int, Site site) { return partials.total(problem, site); });
 }
 
 }  // namespace jbs::gfx950

@@ -10,18 +10,19 @@ namespace jbs::gfx950 {
 
 // `fill(stage, step)` starts `kCopies` copies in each wave. Afterwards the ring is free for other uses.
 template <int kCopies, class Stage, int kStages>
-__forceinline__ void run_pipeline(Stage (&ring)[kStages], int first_step, int end_step, auto fill, auto use) {
+__forceinline__ void run_pipeline(Stage (&stages)[kStages], int first_k_tile, int end_k_tile, auto fill, auto use) {
   constexpr int kAhead = kStages - 1;
   static_assert(kAhead > 0);
 #pragma unroll
-  for (int i = 0; i < kAhead; ++i) fill(ring[i], first_step + i);
+  for (int i = 0; i < kAhead; ++i) fill(stages[i], first_k_tile + i);
   int full = 0, empty = kAhead;
 #pragma nounroll
-  for (int step = first_step; step < end_step; ++step) {
+  for (int k_tile = first_k_tile; k_tile < end_k_tile; ++k_tile) {
     barrier<(kAhead - 1) * kCopies>();
-    fill(ring[empty], step + kAhead);
-    use(ring[full]);
-    empty = full, full = full == kAhead ? 0 : full + 1;
+    fill(stages[empty], k_tile + kAhead);
+    use(stages[full]);
+    empty = full;
+    full = full == kAhead ? 0 : full + 1;
   }
   barrier();
 }

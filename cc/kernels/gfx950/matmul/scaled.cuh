@@ -12,7 +12,7 @@ struct ScaledTile {
   static_assert(!E.is_integer);
   using Mma = Mfma<C.mma>;
 
-  LdsTile<kRows, kStepDepth * E.bits / 8> codes;
+  LdsTile<kRows, kBlockK * E.bits / 8> codes;
   LdsTile<kRows, 4> scales;
 
   static constexpr int kCopies = decltype(codes)::copies(C.waves()) + decltype(scales)::copies(C.waves());
@@ -24,9 +24,9 @@ struct ScaledTile {
 
   // The lane's share in the MFMA that starts at `first_row` and at `first_block` of K.
   __forceinline__ Codes codes_at(int first_row, int first_block) const {
-    const int row = first_row + Mma::line();
+    const int row = first_row + Mma::row();
     if constexpr (E.bits == 8) {
-      return codes.halves(row, 2 * first_block + Mma::group(), Mma::kGroups);
+      return codes.read_codes(row, 2 * first_block + Mma::group(), Mma::kGroups);
     } else {
       const auto block = codes.template read<4 * E.bits>(row, (first_block + Mma::group()) * 4 * E.bits);
       Codes registers{};
@@ -37,7 +37,7 @@ struct ScaledTile {
 
   // Byte b is the lane's scale in the MFMA that starts at block b.
   __forceinline__ u32 scales_at(int first_row) const {
-    return scales.template read<4>(first_row + Mma::line(), 0)[0] >> 8 * Mma::group();
+    return scales.template read<4>(first_row + Mma::row(), 0)[0] >> 8 * Mma::group();
   }
 };
 
@@ -48,8 +48,8 @@ struct ScaledMainloop {
   Matrix x_codes, x_scales, w_codes, w_scales;
 
   struct Stage {
-    ScaledTile<C, X, C.tokens> x;
-    ScaledTile<C, W, C.channels> w;
+    ScaledTile<C, X, C.block_m> x;
+    ScaledTile<C, W, C.block_n> w;
   };
   static constexpr int kCopies = decltype(Stage::x)::kCopies + decltype(Stage::w)::kCopies;
 
@@ -62,10 +62,10 @@ struct ScaledMainloop {
     static_for<4 / Mma::kGroups>([&](auto slice) {
       constexpr int kBlock = slice.value * Mma::kGroups;
       tile.for_each([&](int i, int j) {
-        const int channel = tile.channel(i), token = tile.token(j);
-        tile.sums[i][j] = Mma::template scaled<code_format(W), code_format(X), kBlock>(
-            stage.w.codes_at(channel, kBlock), stage.w.scales_at(channel), stage.x.codes_at(token, kBlock),
-            stage.x.scales_at(token), tile.sums[i][j]);
+        const int w_row = tile.first_n(i), x_row = tile.first_m(j);
+        tile.acc[i][j] = Mma::template multiply_scaled<code_format(W), code_format(X), kBlock>(
+            stage.w.codes_at(w_row, kBlock), stage.w.scales_at(w_row), stage.x.codes_at(x_row, kBlock),
+            stage.x.scales_at(x_row), tile.acc[i][j]);
       });
     });
   }

@@ -6,33 +6,33 @@
 
 namespace jbs::gfx950 {
 
-struct Product {
-  int batch, tokens, channels, steps;
-  int token_tiles, channel_tiles, splits;
+struct ProblemShape {
+  int batch, m, n, k_tiles;
+  int m_tiles, n_tiles, splits;
   int x_is_batched;
 };
 
 struct Work {
   int split, batch, matrix;
-  int first_token, tokens;  // none for a block that is left over
-  int first_channel, channels;
-  int first_step, end_step;
-  bool is_void;  // its results are zero
+  int first_m, m;  // none for a block that is left over
+  int first_n, n;
+  int first_k_tile, end_k_tile;
+  bool is_zero;  // its results are zero
 
-  Window x(const Product& p, int step) const {
-    return {u64(p.x_is_batched ? batch : 0) * p.tokens + first_token, tokens, step, step >= end_step};
+  Window x(const ProblemShape& problem, int k_tile) const {
+    return {u64(problem.x_is_batched ? batch : 0) * problem.m + first_m, m, k_tile, k_tile >= end_k_tile};
   }
-  Window w(const Product& p, int step) const {
-    return {u64(matrix) * p.channels + first_channel, channels, step, step >= end_step};
+  Window w(const ProblemShape& problem, int k_tile) const {
+    return {u64(matrix) * problem.n + first_n, n, k_tile, k_tile >= end_k_tile};
   }
 };
 
 // A scheduler's `place` sets the matrix, the tokens and the steps of token tile number `index`.
 struct DenseScheduler {
   template <Tiling C>
-  void place(const Product& p, int index, Work& work) const {
-    work.matrix = work.batch, work.end_step = p.steps;
-    work.first_token = index * C.tokens, work.tokens = smaller(p.tokens - work.first_token, C.tokens);
+  void place(const ProblemShape& problem, int index, Work& work) const {
+    work.matrix = work.batch, work.end_k_tile = problem.k_tiles;
+    work.first_m = index * C.block_m, work.m = smaller(problem.m - work.first_m, C.block_m);
   }
 };
 
@@ -40,10 +40,10 @@ struct SegmentedScheduler {
   const int32* spans;  // [batch, 2], in whole steps of K
 
   template <Tiling C>
-  void place(const Product& p, int index, Work& work) const {
-    DenseScheduler{}.place<C>(p, index, work);
-    work.first_step = spans[2 * work.batch] / kStepDepth, work.end_step = spans[2 * work.batch + 1] / kStepDepth;
-    work.matrix = 0, work.is_void = work.first_step == work.end_step;
+  void place(const ProblemShape& problem, int index, Work& work) const {
+    DenseScheduler{}.place<C>(problem, index, work);
+    work.first_k_tile = spans[2 * work.batch] / kBlockK, work.end_k_tile = spans[2 * work.batch + 1] / kBlockK;
+    work.matrix = 0, work.is_zero = work.first_k_tile == work.end_k_tile;
   }
 };
 
@@ -54,14 +54,14 @@ struct RaggedScheduler {
   int experts;
 
   template <Tiling C>
-  void place(const Product& p, int index, Work& work) const {
+  void place(const ProblemShape& problem, int index, Work& work) const {
     const int32* own = bounds + u64(work.batch) * (experts + 1);
     for (int expert = -1, start = 0; expert <= experts; ++expert) {
-      const int end = expert < experts ? own[expert + 1] : p.tokens, tiles = ceil_div(end - start, C.tokens);
+      const int end = expert < experts ? own[expert + 1] : problem.m, tiles = ceil_div(end - start, C.block_m);
       if (index < tiles) {
-        work.first_token = start + index * C.tokens, work.tokens = smaller(end - work.first_token, C.tokens);
-        work.is_void = expert < 0 || expert == experts;
-        if (!work.is_void) work.matrix = stacks[work.batch] * experts + expert, work.end_step = p.steps;
+        work.first_m = start + index * C.block_m, work.m = smaller(end - work.first_m, C.block_m);
+        work.is_zero = expert < 0 || expert == experts;
+        if (!work.is_zero) work.matrix = stacks[work.batch] * experts + expert, work.end_k_tile = problem.k_tiles;
         return;
       }
       index -= tiles, start = end;
@@ -70,15 +70,16 @@ struct RaggedScheduler {
 };
 
 template <Tiling C>
-__forceinline__ Work work_of_block(const auto& scheduler, const Product& p) {
-  const u32 column = blockIdx.x / p.token_tiles, matrix = column / p.channel_tiles;
-  Work work{.split = int(matrix / p.batch), .batch = int(matrix % p.batch)};
-  work.first_channel = column % p.channel_tiles * C.channels;
-  work.channels = smaller(p.channels - work.first_channel, C.channels);
-  scheduler.template place<C>(p, blockIdx.x % p.token_tiles, work);
+__forceinline__ Work work_of_block(const auto& scheduler, const ProblemShape& problem) {
+  const u32 column = blockIdx.x / problem.m_tiles, matrix = column / problem.n_tiles;
+  Work work{.split = int(matrix / problem.batch), .batch = int(matrix % problem.batch)};
+  work.first_n = column % problem.n_tiles * C.block_n;
+  work.n = smaller(problem.n - work.first_n, C.block_n);
+  scheduler.template place<C>(problem, blockIdx.x % problem.m_tiles, work);
 
-  const int share = ceil_div(work.end_step - work.first_step, p.splits);
-  work.first_step += work.split * share, work.end_step = smaller(work.first_step + share, work.end_step);
+  const int split_k_tiles = ceil_div(work.end_k_tile - work.first_k_tile, problem.splits);
+  work.first_k_tile += work.split * split_k_tiles,
+      work.end_k_tile = smaller(work.first_k_tile + split_k_tiles, work.end_k_tile);
   return work;
 }
 

@@ -6,33 +6,33 @@
 
 namespace jbs::gfx950 {
 
-constexpr int kStepDepth = 128;  // of K, in one stage
+constexpr int kBlockK = 128;  // of K, in one stage
 
 // Mirrors jax_blockscale/backends/rocm/matmul/config.py. Weights are the MFMA's a, so a lane's sums are neighbouring
 // channels of one token.
 struct Tiling {
-  int tokens, channels, wave_tokens, wave_channels, mma, stages;
+  int block_m, block_n, wave_m, wave_n, mma, stages;
 
-  constexpr int waves() const { return tokens / wave_tokens * (channels / wave_channels); }
+  constexpr int waves() const { return block_m / wave_m * (block_n / wave_n); }
   constexpr int threads() const { return waves() * kLanes; }
-  constexpr int token_mmas() const { return wave_tokens / mma; }
-  constexpr int channel_mmas() const { return wave_channels / mma; }
+  constexpr int m_mmas() const { return wave_m / mma; }
+  constexpr int n_mmas() const { return wave_n / mma; }
 };
 
 // A wave's part of its block's tile.
 template <Tiling C>
 struct WaveTile {
-  static_assert(C.tokens % C.wave_tokens == 0 && C.channels % C.wave_channels == 0);
-  static_assert(C.wave_tokens % C.mma == 0 && C.wave_channels % C.mma == 0);
+  static_assert(C.block_m % C.wave_m == 0 && C.block_n % C.wave_n == 0);
+  static_assert(C.wave_m % C.mma == 0 && C.wave_n % C.mma == 0);
 
-  typename Mfma<C.mma>::Sums sums[C.channel_mmas()][C.token_mmas()];
+  typename Mfma<C.mma>::Accumulators acc[C.n_mmas()][C.m_mmas()];
 
   // Where each MFMA starts in the block's tile.
-  static int token(int mma) { return wave() % (C.tokens / C.wave_tokens) * C.wave_tokens + mma * C.mma; }
-  static int channel(int mma) { return wave() / (C.tokens / C.wave_tokens) * C.wave_channels + mma * C.mma; }
+  static int first_m(int mma) { return wave() % (C.block_m / C.wave_m) * C.wave_m + mma * C.mma; }
+  static int first_n(int mma) { return wave() / (C.block_m / C.wave_m) * C.wave_n + mma * C.mma; }
 
   __forceinline__ static void for_each(auto visit) {
-    static_for<C.channel_mmas() * C.token_mmas()>([&](int i) { visit(i / C.token_mmas(), i % C.token_mmas()); });
+    static_for<C.n_mmas() * C.m_mmas()>([&](int i) { visit(i / C.m_mmas(), i % C.m_mmas()); });
   }
 };
 

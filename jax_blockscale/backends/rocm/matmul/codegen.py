@@ -13,13 +13,13 @@ from jax_blockscale.backends.gpu.matmul.codegen import EPILOGUE_HEADERS
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.backends.rocm.matmul.config import Config
-from jax_blockscale.backends.rocm.matmul.operands import STEP_DEPTH, Matrices, OperandFormats
+from jax_blockscale.backends.rocm.matmul.operands import BLOCK_K, Matrices, OperandFormats
 from jax_blockscale.fusion import functor
 from jax_blockscale.problems.groups import Segments, group_bounds
 
 _HEADERS = [*EPILOGUE_HEADERS, "gfx950/matmul/kernels.cuh"]
 _TILING_FIELDS = [field.name for field in dataclasses.fields(Config) if field.name != "split_k"]
-_RUN_CHANNELS = 8
+_RUN_LENGTH = 8
 
 
 def kernels(problem: MatmulProblem, config: Config, matrices: Matrices, arrays: MatmulArrays) -> list[Kernel]:
@@ -32,7 +32,7 @@ def kernels(problem: MatmulProblem, config: Config, matrices: Matrices, arrays: 
     if config.split_k == 1:
         return [first.matmul(schedule, mainloop, first.epilogue())]
 
-    shape = (config.split_k * problem.batch * problem.tokens, round_up(problem.channels, _RUN_CHANNELS))
+    shape = (config.split_k * problem.batch * problem.tokens, round_up(problem.channels, _RUN_LENGTH))
     workspace = first.parameters.result(jax.ShapeDtypeStruct(shape, jnp.float32))
     matmul = first.matmul(schedule, mainloop, f"Workspace<float>{{{workspace}}}")
 
@@ -50,15 +50,15 @@ class _Declarations:
 
     def schedule(self) -> str:
         p, scheduler = self._problem, self._scheduler()
-        token_tiles, channel_tiles, _ = self._config.tiles(p)
+        m_tiles, n_tiles, _ = self._config.tiles(p)
         sizes = self.parameters.struct(
-            "Product",
+            "ProblemShape",
             batch=p.batch,
-            tokens=p.tokens,
-            channels=p.channels,
-            steps=ceil_div(p.depth, STEP_DEPTH),
-            token_tiles=token_tiles,
-            channel_tiles=channel_tiles,
+            m=p.tokens,
+            n=p.channels,
+            k_tiles=ceil_div(p.depth, BLOCK_K),
+            m_tiles=m_tiles,
+            n_tiles=n_tiles,
             splits=self._config.split_k,
             x_is_batched=p.x_is_batched,
         )
@@ -73,18 +73,18 @@ class _Declarations:
 
     def epilogue(self) -> str:
         problem = self._problem.epilogue
-        by_channel = ", ".join(map(self.parameters.operand, (self._matrices.row_scales, self._arrays.bias)))
-        declare = operands.Declarations(self.parameters, self._arrays.operands, _RUN_CHANNELS)
+        by_column = ", ".join(map(self.parameters.operand, (self._matrices.row_scales, self._arrays.bias)))
+        declare = operands.Declarations(self.parameters, self._arrays.operands, _RUN_LENGTH)
         self._functor = functor.source(problem.program)
         inputs = ", ".join(str(declare.input(input)) for input in operands.inputs(problem))
         outputs = ", ".join(str(declare.output(output)) for output in operands.outputs(problem))
-        return f"epilogue<Functor>({by_channel}, Tuple{{{inputs}}}, Tuple{{{outputs}}})"
+        return f"epilogue<Functor>({by_column}, Tuple{{{inputs}}}, Tuple{{{outputs}}})"
 
     def matmul(self, *arguments: str) -> Kernel:
         p, c, formats = self._problem, self._config, OperandFormats.of(self._problem)
         body = f"""static_assert(sizeof({formats.mainloop}::Stage) == {c.stage_bytes(formats)});
   matmul<C>({", ".join(arguments)});"""
-        return self._kernel(f"jbs_{p.kind}_gfx950_{p.format}_{c.tokens}x{c.channels}", c.split_k, body)
+        return self._kernel(f"jbs_{p.kind}_gfx950_{p.format}_{c.block_m}x{c.block_n}", c.split_k, body)
 
     def reduce(self, *arguments: str) -> Kernel:
         return self._kernel("jbs_reduce", 1, f"reduce<C>({', '.join(arguments)});")
@@ -94,7 +94,7 @@ class _Declarations:
         preamble = f"""using namespace gfx950;
 {self._functor}
 constexpr Tiling C{cpp.from_fields(c, _TILING_FIELDS)};
-static_assert(C.threads() == {c.threads} && kStepDepth == {STEP_DEPTH} && kRunChannels == {_RUN_CHANNELS});"""
+static_assert(C.threads() == {c.threads} && kBlockK == {BLOCK_K} && kRunChannels == {_RUN_LENGTH});"""
         blocks = math.prod(c.tiles(self._problem)) * blocks_for_tile
         return Kernel(name, _HEADERS, body, blocks, c.threads, self.parameters, preamble)
 

@@ -17,9 +17,9 @@ from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.formats import E8M0_NAN, SPECS, Format, Spec
 
-STEP_DEPTH = 128
+BLOCK_K = 128
 SCALED_FORMATS = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2, Format.MXFP8_E4M3, Format.MXFP8_E5M2)
-_PIECE_BYTES, _WORD_BYTES = 16, 4  # in which codes and scales are copied
+_VECTOR_BYTES, _WORD_BYTES = 16, 4  # in which codes and scales are copied
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,13 +34,13 @@ class OperandFormats(operands.OperandFormats):
         return f"ScaledMainloop<C, {cpp.encoding(SPECS[self.x_format].element)}, {cpp.encoding(spec.element)}>"
 
     @property
-    def x_step_bytes(self) -> tuple[int, ...]:
+    def x_row_bytes(self) -> tuple[int, ...]:
         """Of one row, in each of the tiles that a stage has for x."""
-        return (2 * STEP_DEPTH * self.terms,) if self.x_format is None else _step_bytes(SPECS[self.x_format])
+        return (2 * BLOCK_K * self.terms,) if self.x_format is None else _row_bytes(SPECS[self.x_format])
 
     @property
-    def w_step_bytes(self) -> tuple[int, ...]:
-        return _step_bytes(SPECS[self.format])
+    def w_row_bytes(self) -> tuple[int, ...]:
+        return _row_bytes(SPECS[self.format])
 
 
 class Matrices(NamedTuple):
@@ -49,22 +49,22 @@ class Matrices(NamedTuple):
 
 
 def for_scaled_mfma(x: Packed, weight: Packed) -> Matrices:
-    return Matrices((*in_whole_pieces(x.data, x.scales), *in_whole_pieces(weight.data, weight.scales)), None)
+    return Matrices((*in_whole_vectors(x.data, x.scales), *in_whole_vectors(weight.data, weight.scales)), None)
 
 
 def for_decoding(problem: MatmulProblem, arrays: MatmulArrays) -> Matrices:
     assert not isinstance(arrays.x, QuantizedArray)
     scales, row_scales = factored(arrays.weight, SPECS[problem.format], problem.depth)
-    return Matrices((as_bfloat16(arrays.x), *in_whole_pieces(arrays.weight.data, scales)), row_scales)
+    return Matrices((as_bfloat16(arrays.x), *in_whole_vectors(arrays.weight.data, scales)), row_scales)
 
 
-def in_whole_pieces(data: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
+def in_whole_vectors(data: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
     """MX and NVFP4 rows need no padding if K is a multiple of 128, and their codes none for a multiple of 64."""
     words = round_up(scales.shape[-1], _WORD_BYTES // scales.dtype.itemsize)
-    return pad_to(data, round_up(data.shape[-1], _PIECE_BYTES)), pad_to(scales, words)
+    return pad_to(data, round_up(data.shape[-1], _VECTOR_BYTES)), pad_to(scales, words)
 
 
-def factored(weight: Packed, spec: Spec, depth: int) -> tuple[jax.Array, jax.Array]:
+def factored(weight: Packed, spec: Spec, k: int) -> tuple[jax.Array, jax.Array]:
     """For decoding: block scales under which the codes are in bfloat16's range, and what that leaves for each row."""
     rows = weight.data.shape[:-1]
     if spec.has_tensor_scale:
@@ -75,10 +75,10 @@ def factored(weight: Packed, spec: Spec, depth: int) -> tuple[jax.Array, jax.Arr
         lifted = jnp.maximum(weight.scales.astype(jnp.int32) + lift[..., None], 0).astype(jnp.uint8)
         return jnp.where(weight.scales == E8M0_NAN, weight.scales, lifted), power_of_two(-lift)
     scales = scales_by_row(weight.scales, spec.block_rows, rows[-1])
-    by_step = jnp.broadcast_to(scales, (*rows, ceil_div(depth, STEP_DEPTH)))
-    return by_step, jnp.full(rows, 2 << spec.element.max_exponent, jnp.float32)
+    by_k_tile = jnp.broadcast_to(scales, (*rows, ceil_div(k, BLOCK_K)))
+    return by_k_tile, jnp.full(rows, 2 << spec.element.max_exponent, jnp.float32)
 
 
-def _step_bytes(spec: Spec) -> tuple[int, int]:
-    scales = _WORD_BYTES if spec.has_float_scales else spec.blocks(STEP_DEPTH)
-    return STEP_DEPTH * spec.element.bits // 8, scales
+def _row_bytes(spec: Spec) -> tuple[int, int]:
+    scales = _WORD_BYTES if spec.has_float_scales else spec.blocks(BLOCK_K)
+    return BLOCK_K * spec.element.bits // 8, scales

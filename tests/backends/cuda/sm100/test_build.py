@@ -22,7 +22,7 @@ from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, MatmulKind, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
-from simulators.sm100 import sm100_simulator as sm100_simulation
+from simulators.sm100 import sm100_simulator
 from support.gpu import kernel_variants
 from support.gpu.cards import CARDS
 from support.gpu.disassembly import disassemble
@@ -166,6 +166,6 @@ def test_it_runs_only_when_named_and_only_on_its_card(card, monkeypatch):
 
 
 @pytest.mark.thorough
-def test_the_model_compiles_for_hopper():
-    kernel = sm100_simulation.watched(product_kernel(problem(("mxfp8", "mxfp4")), Config(128, channel_groups=2)))
-    assert "UTMALDG" in disassemble(compiler.build(sm100_simulation.OnHopper().source(kernel), "sm_90a").cubin)
+def test_the_simulator_compiles_for_hopper():
+    kernel = sm100_simulator.instrumented(product_kernel(problem(("mxfp8", "mxfp4")), Config(128, channel_groups=2)))
+    assert "UTMALDG" in disassemble(compiler.build(sm100_simulator.OnHopper().source(kernel), "sm_90a").cubin)

@@ -11,13 +11,13 @@ import pytest
 import jax_blockscale as jbs
 from ops.epilogue import test_epilogue, test_out_format
 from ops.matmul import test_matmul, test_ragged_dot, test_segmented
-from simulators.sm100 import sm100_simulator as sm100_simulation
+from simulators.sm100 import sm100_simulator
 from support.oracles import oracle
 
 pytestmark = pytest.mark.thorough
 
 
-@pytest.fixture(params=["cpu", *sm100_simulation.ON_GPUS])
+@pytest.fixture(params=["cpu", *sm100_simulator.ON_GPUS])
 def implementation(request, monkeypatch):
     def x_format(w):
         return "nvfp4" if w.format == "nvfp4" else getattr(request.cls, "mx_format", "mxfp8")
@@ -38,7 +38,7 @@ def implementation(request, monkeypatch):
         monkeypatch.setattr(jbs, name, functools.partial(quantizing, getattr(jbs, name)))
     for product in oracle.Product, oracle.RaggedProduct:
         monkeypatch.setattr(product, "__init__", functools.partialmethod(rounding, init=product.__init__))
-    with sm100_simulation.installed(request.param):
+    with sm100_simulator.installed(request.param):
         yield "sm100"
 
 

@@ -1,4 +1,4 @@
-"""The `sm100` kernel's descriptors and layouts, and the model's, against those in CUTLASS's headers."""
+"""The `sm100` kernel's descriptors and layouts, and the simulator's, against those in CUTLASS's headers."""
 
 import itertools
 import re
@@ -12,7 +12,7 @@ import pytest
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.formats import SPECS, Format
-from simulators.sm100 import sm100_simulator as sm100_simulation
+from simulators.sm100 import sm100_simulator
 from support.gpu.cutlass_headers import header
 from support.oracles import oracle
 
@@ -88,16 +88,16 @@ PROBE = """
   TensorCore<1>::allocate(shared.address, 512);
   ScaleColumns<C, Side::kTokens>{0}.fill(shared.tiles);
   TensorCore<1>::commit(shared.done);
-  memcpy(columns, model::sm().cells, 8 * 128 * 4);
+  memcpy(columns, simulator::sm().cells, 8 * 128 * 4);
   __syncwarp();
-  for (int i = 0; i < 16 * 8; ++i) model::sm().cells[i % 8][i / 8] = i;
+  for (int i = 0; i < 16 * 8; ++i) simulator::sm().cells[i % 8][i / 8] = i;
   store_vector(fragments + 4 * threadIdx.x, load_16_lanes_by_8(0));
 """
 
 
 @pytest.fixture(scope="module")
 def probed():
-    """What the kernel's headers and the model give, from one run on the CPU."""
+    """What the kernel's headers and the simulator give, from one run on the CPU."""
     parameters, shapes = Parameters(), {"tile": (128,), "columns": (8, 128), "fragments": (32, 4)}
     words = {name: list(pairs()) for name, pairs in DESCRIPTORS.items()}
     shapes |= {name: (len(pairs), 2, 2) for name, pairs in words.items()}
@@ -112,7 +112,7 @@ def probed():
     preamble = f"#include <stdint.h>\nusing namespace sm100;\n{definitions()}"
     kernel = Kernel("probe", ["sm100/tensor_memory.cuh"], body + PROBE, 1, 32, parameters, preamble)
     with jax.default_device(jax.devices("cpu")[0]):
-        return dict(zip(shapes, map(np.asarray, sm100_simulation.OnCpu().run([kernel])), strict=True))
+        return dict(zip(shapes, map(np.asarray, sm100_simulator.OnCpu().run([kernel])), strict=True))
 
 
 @pytest.mark.parametrize("name", DESCRIPTORS)
@@ -142,7 +142,7 @@ def test_the_fragments_of_a_load(probed):
 
 
 def test_instructions_are_spelled_alike():
-    ours = (sm100_simulation.KERNELS / "sm100" / "instructions.cuh").read_text()
+    ours = (sm100_simulator.KERNELS / "sm100" / "instructions.cuh").read_text()
     names = set(re.findall(r"tcgen05\.[\w.:%]+(?<!kind::)(?=[ ;])", ours))
     names |= {f"tcgen05.mma.cta_group::%0.kind::{kind}" for kind in re.findall(r'JBS_MMA\("(.*)"\)', ours)}
     paths = "mma_sm100_umma", "copy_sm100", "tmem_allocator_sm100"

@@ -1,4 +1,4 @@
-"""Each `sm100` kernel against float64: on the model of its instructions, or on a B200."""
+"""Each `sm100` kernel against float64: on the simulator of its instructions, or on a B200."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ from jax_blockscale.backends.cuda.sm100.matmul.config import Config, OperandForm
 from jax_blockscale.formats import Format
 from jax_blockscale.selftest import checks
 from ops.matmul.test_segmented import SegmentedProduct, segmented
-from simulators.sm100 import sm100_simulator as sm100_simulation
+from simulators.sm100 import sm100_simulator
 from support.generators import epilogue_cases
 from support.generators.epilogue_cases import assert_close, eighths
 from support.gpu import kernel_variants
@@ -32,9 +32,9 @@ SIZES = np.array([70, 1, 0, 8, 17, 33, 64, 0, 0, 131, 3, 40], np.int32)
 ROWS, EXPERTS = int(SIZES.sum()) + 5, len(SIZES) - 2
 
 
-@pytest.fixture(params=["cpu", *sm100_simulation.ON_GPUS])
+@pytest.fixture(params=["cpu", *sm100_simulator.ON_GPUS])
 def machine(request):
-    with sm100_simulation.installed(request.param):
+    with sm100_simulator.installed(request.param):
         yield
 
 
@@ -191,7 +191,7 @@ def test_gradients_under_a_recipe(rng, machine, recipe):
         np.testing.assert_allclose(got, expected, rtol=0, atol=2.0**-14 * np.abs(expected).max())
 
 
-# A header, a piece of it, what breaks that, and how the model shows it.
+# A header, a piece of it, what breaks that, and how the simulator shows it.
 WRONG = r"\d+ of \d+ wrong"
 FAULTS = {
     "scale id": ("descriptors", "scale_byte << 4 |", "(scale_byte ^ 1) << 4 |", WRONG),
@@ -217,7 +217,7 @@ FAULTS = {
     "fence": ("matmul/accumulators", "fence_before_sync();", "", "no fence::before_thread_sync"),
     "other fence": ("matmul/mainloop", "fence_after_sync();", "", "no fence::after_thread_sync"),
     "deallocation": ("matmul/kernel", "memory.deallocate()", "", "leaves with tensor memory"),
-    "peer's stage": ("matmul/kernel", "Blocks::is_leader() ? C.blocks() : 1", "1", f"{WRONG}|the model refuses"),
+    "peer's stage": ("matmul/kernel", "Blocks::is_leader() ? C.blocks() : 1", "1", f"{WRONG}|the simulator refuses"),
     "accumulator's wait": (
         "matmul/accumulators",
         "barriers.full[cursor.stage].wait(cursor.parity);",
@@ -247,16 +247,16 @@ def test_with_no_fault(rng, machine):
 def test_a_fault_is_caught(rng, place, fault):
     header, right, wrong, symptom = FAULTS[fault]
     with (
-        sm100_simulation.installed(place, (f"sm100/{header}.cuh", right, wrong)),
+        sm100_simulator.installed(place, (f"sm100/{header}.cuh", right, wrong)),
         pytest.raises((AssertionError, jax.errors.JaxRuntimeError, ValueError), match=symptom),
     ):
         product_of_a_pair_of_blocks(rng)
 
 
-@pytest.mark.parametrize("place", sm100_simulation.ON_GPUS)
+@pytest.mark.parametrize("place", sm100_simulator.ON_GPUS)
 @pytest.mark.parametrize("share", range(7))
 def test_selftest(place, share):
     """It also has the kernels that are borrowed from `sm80`."""
-    with sm100_simulation.installed(place):
+    with sm100_simulator.installed(place):
         for name in list(checks.CHECKS)[share::7]:
             checks.run(name, "sm100")

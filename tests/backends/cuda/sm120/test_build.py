@@ -21,7 +21,7 @@ from jax_blockscale.backends.cuda.sm80.matmul import candidates
 from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats
 from jax_blockscale.backends.cuda.sm120.backend import Sm120
 from jax_blockscale.formats import Format
-from simulators.sm120 import sm120_simulator as sm120_simulation
+from simulators.sm120 import sm120_simulator
 from support.gpu import cutlass_headers, kernel_variants
 from support.gpu.cards import RTX_3090
 from support.gpu.disassembly import disassemble
@@ -154,7 +154,7 @@ class TestAgainstCutlass:
         return [cutlass_headers.layout(*each) for each in (*places, (*scaled, "SFALayout"), (*scaled, "SFBLayout"))]
 
     @pytest.mark.parametrize("depth", [32, 64])
-    def test_the_model_has_their_fragments(self, depth):
+    def test_the_simulator_has_their_fragments(self, depth):
         a, b, c, a_scales, b_scales = self.layouts(depth)
         facts = [
             *(f"same(a_element<{depth}>{at}, {index % 16}, {index // 16})" for at, index in np.ndenumerate(a)),
@@ -163,8 +163,8 @@ class TestAgainstCutlass:
             *(f"lane_with_a_scales({row}) == {list(a_scales[:, 0]).index(row)}" for row in range(16)),
             *(f"lane_with_b_scales({column}) == {list(b_scales[:, 0]).index(column)}" for column in range(8)),
         ]
-        source = f"""{(sm120_simulation.MODELS / "sm120" / "fragments.cuh").read_text()}
-        using namespace model;
+        source = f"""{(sm120_simulator.SIMULATORS / "sm120" / "fragments.cuh").read_text()}
+        using namespace simulator;
         constexpr bool same(At at, int row, int column) {{ return at.row == row && at.column == column; }}
         {"".join(f"static_assert({fact});" for fact in facts)}"""
         assert compiler.build(source, "sm_120a").cubin

@@ -1,4 +1,4 @@
-"""What only a GPU can check of the `sm120` products, beyond the contract. Any other than its own runs the model."""
+"""What only a GPU can check of the `sm120` products, beyond the contract. Any other than its own runs the simulator."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from jax_blockscale.backends.cuda.sm80.matmul import candidates
 from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats
 from jax_blockscale.backends.cuda.sm120.backend import Sm120
 from jax_blockscale.formats import Format
-from simulators.sm120 import sm120_simulator as sm120_simulation
+from simulators.sm120 import sm120_simulator
 from support.generators.epilogue_cases import eighths
 from support.gpu.kernel_variants import forced, forced_ragged
 from support.oracles import oracle
@@ -95,6 +95,6 @@ def test_an_epilogue_that_quantizes(rng, pair):
 )
 def test_a_broken_kernel_fails(rng, monkeypatch, kind, right, wrong):
     x, w = operands(rng, KINDS[kind], (19, 420), (70, 420))
-    result = sm120_simulation.with_fault(monkeypatch, "sm120/matmul/mainloop.cuh", right, wrong, lambda: matmul(x, w))
+    result = sm120_simulator.with_fault(monkeypatch, "sm120/matmul/mainloop.cuh", right, wrong, lambda: matmul(x, w))
     with pytest.raises(AssertionError, match="wrong"):
         oracle.assert_product(result, x, w, is_tight=False)

@@ -1,4 +1,4 @@
-// The model on a CPU: CUDA's built-ins on the coroutines of threads.cuh.
+// The simulator on a CPU: CUDA's built-ins on the coroutines of threads.cuh.
 #pragma once
 
 // The arithmetic will do as it is, but not the ways in which threads meet.
@@ -38,7 +38,7 @@ inline int __ffs(u32 bits) { return __builtin_ffs(bits); }
 inline void __threadfence() {}
 
 inline void __syncwarp() { cpu::gather(0); }
-inline void __syncthreads() { cpu::meet(cpu::block().barriers[0], cpu::block_threads); }
+inline void __syncthreads() { cpu::sync_at(cpu::block().barriers[0], cpu::block_threads); }
 
 inline bool __syncthreads_or(bool vote) {
   bool& any = cpu::block().votes[cpu::block().barriers[0].round % 2];
@@ -81,13 +81,13 @@ inline u32 __cvta_generic_to_shared(const void* pointer) {
   return cpu::rank() << 24 | static_cast<const u8*>(pointer) - cpu::block().shared;
 }
 
-namespace model {
+namespace simulator {
 
 using cpu::fail;
 inline int own_rank() { return cpu::rank(); }
 inline u8* shared_memory(int rank) { return cpu::blocks[rank].shared; }
 
-}  // namespace model
+}  // namespace simulator
 }  // namespace jbs
 
 #define sync_threads replaced_sync_threads
@@ -95,5 +95,5 @@ inline u8* shared_memory(int rank) { return cpu::blocks[rank].shared; }
 #undef sync_threads
 
 namespace jbs {
-inline void sync_threads(int barrier, int threads) { cpu::meet(cpu::block().barriers[barrier], threads); }
+inline void sync_threads(int barrier, int threads) { cpu::sync_at(cpu::block().barriers[barrier], threads); }
 }  // namespace jbs

@@ -9,7 +9,7 @@ namespace jbs::sm90 {
 inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 
 inline void cluster_arrive() {}
-inline void cluster_wait() { cpu::meet(cpu::cluster_meeting, cpu::cluster_blocks * cpu::block_threads); }
+inline void cluster_wait() { cpu::sync_at(cpu::cluster_sync, cpu::cluster_blocks * cpu::block_threads); }
 inline void fence_barrier_init() {}
 void fence_for_copy_engine();
 
@@ -24,10 +24,10 @@ struct alignas(8) Barrier {
   void arrive_after_copies();  // named by the ring, but never called here
 
   void arrive_in_if(bool condition, int rank) {
-    model::before_arrival();
+    simulator::before_arrival();
     if (!condition) return;
     Barrier& twin = *reinterpret_cast<Barrier*>(cpu::blocks[rank].shared + (shared_address(this) & 0x3ffff));
-    model::require(twin.mark == kReady && twin.pending > 0, "an arrival that a barrier does not expect");
+    simulator::require(twin.mark == kReady && twin.pending > 0, "an arrival that a barrier does not expect");
     --twin.pending, twin.count_bytes(0);
   }
 
@@ -36,9 +36,9 @@ struct alignas(8) Barrier {
   }
 
   void wait(u32 of_phase) {
-    model::require(mark == kReady, "a wait on a barrier that is not initialised");
+    simulator::require(mark == kReady, "a wait on a barrier that is not initialised");
     cpu::sleep_while(parity, of_phase);
-    model::after_wait();
+    simulator::after_wait();
   }
 
  private:

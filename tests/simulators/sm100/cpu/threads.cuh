@@ -8,10 +8,10 @@
 
 namespace jbs::cpu {
 
-constexpr int kMostThreads = 320, kMostBlocks = 2, kMostCopies = 256, kStackBytes = 1 << 20;
+constexpr int kMaxThreads = 320, kMaxBlocks = 2, kMaxCopies = 256, kStackBytes = 1 << 20;
 
 // Its `round` changes when the last thread comes.
-struct Meeting {
+struct SyncPoint {
   int arrivals;
   u8 round;
   u32 values[2][32];
@@ -19,7 +19,7 @@ struct Meeting {
 
 struct Block {
   alignas(1024) u8 shared[228 << 10];
-  Meeting warps[kMostThreads / 32], barriers[16];
+  SyncPoint warps[kMaxThreads / 32], barriers[16];
   bool votes[2];
 };
 
@@ -42,14 +42,14 @@ struct Copy {
   u32 block;
 };
 
-inline Block blocks[kMostBlocks];
-inline Thread threads[kMostBlocks][kMostThreads];
-inline Meeting cluster_meeting;
-inline Copy copies[kMostCopies];
+inline Block blocks[kMaxBlocks];
+inline Thread threads[kMaxBlocks][kMaxThreads];
+inline SyncPoint cluster_sync;
+inline Copy copies[kMaxCopies];
 inline int copies_in_flight, cluster_blocks, block_threads;
 inline const char* failure;
 inline jmp_buf scheduler;
-inline char (*stacks)[kMostThreads][kStackBytes];
+inline char (*stacks)[kMaxThreads][kStackBytes];
 inline void (*kernel)();
 inline u32 seed;
 
@@ -67,21 +67,21 @@ inline void sleep_while(const u8& watched, u8 unchanged) {
   thread().watched = nullptr;
 }
 
-inline void meet(Meeting& meeting, int count) {
-  if (++meeting.arrivals < count) return sleep_while(meeting.round, meeting.round);
-  meeting.arrivals = 0, ++meeting.round;
+inline void sync_at(SyncPoint& point, int count) {
+  if (++point.arrivals < count) return sleep_while(point.round, point.round);
+  point.arrivals = 0, ++point.round;
 }
 
 // Each lane's value.
 inline const u32* gather(u32 value) {
-  Meeting& warp = block().warps[threadIdx.x / 32];
+  SyncPoint& warp = block().warps[threadIdx.x / 32];
   u32* values = warp.values[warp.round % 2];
   values[threadIdx.x % 32] = value;
-  return meet(warp, 32), values;
+  return sync_at(warp, 32), values;
 }
 
 inline void start(const Copy& copy) {
-  if (copies_in_flight == kMostCopies) fail("more copies in flight than are modelled");
+  if (copies_in_flight == kMaxCopies) fail("more copies in flight than are simulated");
   copies[copies_in_flight++] = copy;
 }
 
@@ -105,15 +105,15 @@ inline void run_thread() {
 }
 
 inline void run_cluster(u32 first_block) {
-  memset(blocks, 0, sizeof(blocks)), cluster_meeting = {}, copies_in_flight = 0;
+  memset(blocks, 0, sizeof(blocks)), cluster_sync = {}, copies_in_flight = 0;
   for (Block& each : blocks) memset(each.shared, 0xff, sizeof(each.shared));
   for (auto& of_block : threads) {
     for (Thread& each : of_block) each.watched = nullptr, each.has_started = each.has_ended = false;
   }
   const int warps = block_threads / 32;
   u32 slow_warps = 0;
-  for (int running = cluster_blocks * block_threads, turn = 0; running > 0 && !failure; ++turn) {
-    if (turn % 512 == 0) slow_warps = random_below(1 << 20) & random_below(1 << 20);
+  for (int running = cluster_blocks * block_threads, iteration = 0; running > 0 && !failure; ++iteration) {
+    if (iteration % 512 == 0) slow_warps = random_below(1 << 20) & random_below(1 << 20);
     bool is_alive = copies_in_flight > 0;
     if (is_alive && random_below(8) == 0) land_a_copy();
     for (int warp = 0; warp < cluster_blocks * warps; ++warp) {
@@ -136,7 +136,7 @@ inline void run_cluster(u32 first_block) {
 inline const char* run_grid(u32 grid, int cluster, int threads_of_block, void (*body)()) {
   const KeepingSubnormals scope;
   gridDim.x = grid, cluster_blocks = cluster, block_threads = threads_of_block, kernel = body;
-  failure = nullptr, seed = 1, stacks = new char[kMostBlocks][kMostThreads][kStackBytes];
+  failure = nullptr, seed = 1, stacks = new char[kMaxBlocks][kMaxThreads][kStackBytes];
   for (u32 first = 0; first < grid && !failure; first += cluster) run_cluster(first);
   delete[] stacks;
   return failure;

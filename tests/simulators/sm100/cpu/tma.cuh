@@ -13,7 +13,7 @@ struct CachePolicy {
 template <int kBlocks>
   requires(kBlocks == 1)
 inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier, CachePolicy) {
-  model::require((u64(to) | u64(from) | bytes) % 16 == 0, "a bulk copy is not aligned");
+  simulator::require((u64(to) | u64(from) | bytes) % 16 == 0, "a bulk copy is not aligned");
   const auto land = [](const cpu::Copy& copy) {
     memcpy(copy.to, copy.from, copy.bytes);
     static_cast<Barrier*>(copy.barrier)->count_bytes(copy.bytes);
@@ -27,10 +27,10 @@ struct TensorMap {
 
   void load(void* to, int3 at, Barrier& barrier) const {
     const auto land = [](const cpu::Copy& copy) {
-      const int bytes = model::copy_box(model::map_of(copy.from), shared_address(copy.to) & 0x3ffff, copy.at);
+      const int bytes = simulator::copy_box(simulator::map_of(copy.from), shared_address(copy.to) & 0x3ffff, copy.at);
       static_cast<Barrier*>(copy.barrier)->count_bytes(bytes);
     };
-    const model::MapPlan& plan = model::map_of(this).plan;
+    const simulator::MapPlan& plan = simulator::map_of(this).plan;
     memset(to, 0xff, plan.box[0] * plan.box[1]);
     cpu::start({land, to, &barrier, this, at, 0, blockIdx.x});
   }

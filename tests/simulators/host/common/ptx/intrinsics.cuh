@@ -56,24 +56,24 @@ inline uint4 load_column(auto row) {
 
 // Threads run one after another, each as far as the first meeting that the others have not reached. The block then
 // starts again, until all get through.
-static thread_local std::vector<std::vector<float>> brought;
-static thread_local unsigned meetings, complete_meetings, block_threads;
+static thread_local std::vector<std::vector<float>> shared_values;
+static thread_local unsigned syncs, complete_syncs, block_threads;
 static thread_local jmp_buf next_thread;
 
-inline const std::vector<float>& meet(float value) {
-  if (meetings < complete_meetings) return brought[meetings++];
-  if (brought.size() == meetings) brought.emplace_back(block_threads);
-  brought[meetings][threadIdx.x] = value;
+inline const std::vector<float>& sync_and_share(float value) {
+  if (syncs < complete_syncs) return shared_values[syncs++];
+  if (shared_values.size() == syncs) shared_values.emplace_back(block_threads);
+  shared_values[syncs][threadIdx.x] = value;
   _longjmp(next_thread, 1);
 }
 
-inline void __syncthreads() { meet(0); }
-inline void __syncwarp() { meet(0); }  // stronger than on a GPU: the whole block meets
+inline void __syncthreads() { sync_and_share(0); }
+inline void __syncwarp() { sync_and_share(0); }  // stronger than on a GPU: the whole block meets
 
 template <int kLanes>
 inline float max_of_lanes(float value) {
   if (kLanes == 1) return value;
-  const std::vector<float>& values = meet(value);
+  const std::vector<float>& values = sync_and_share(value);
   for (int lane = 0; lane < kLanes; ++lane) value = max_or_nan(value, values.at(threadIdx.x ^ lane));
   return value;
 }
@@ -86,10 +86,10 @@ inline float max_of_block(float value) {
 inline void run_grid(unsigned blocks, unsigned threads, auto kernel) {
   const KeepingSubnormals scope;
   for (block_threads = threads, blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    brought.clear();
-    for (complete_meetings = 0; complete_meetings <= brought.size(); ++complete_meetings) {
+    shared_values.clear();
+    for (complete_syncs = 0; complete_syncs <= shared_values.size(); ++complete_syncs) {
       for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
-        if (meetings = 0; _setjmp(next_thread) == 0) kernel();
+        if (syncs = 0; _setjmp(next_thread) == 0) kernel();
       }
     }
   }

@@ -1,8 +1,8 @@
-// A model of a CDNA4 compute unit, after AMD's "CDNA4 Instruction Set Architecture". It shares no code with the
+// A simulator of a CDNA4 compute unit, after AMD's "CDNA4 Instruction Set Architecture". It shares no code with the
 // kernels.
 #pragma once
 
-namespace card {
+namespace simulator {
 
 constexpr int kWave = 64;
 
@@ -14,9 +14,9 @@ extern Index thread_index, block_index;
 // The first five are the values of CBSZ and BLGP.
 enum Format { kFp8, kBf8, kFp6, kBf6, kFp4, kBf16, kF16, kI8 };
 
-// One lane's view of an MFMA of `size` by `size` by `depth`.
+// One lane's view of an MFMA of `size` by `size` by `mma_k`.
 struct Mfma {
-  int size, depth;
+  int size, mma_k;
   struct Operand {
     Format format;
     const void* registers;
@@ -24,7 +24,7 @@ struct Mfma {
     int op_sel;
   } a, b;
   bool is_scaled;
-  void* sums;
+  void* acc;
 };
 
 // Of item number `item` in a register.
@@ -42,7 +42,7 @@ void reconverge();
 struct Kernel {
   void (*run)(void** parameters);
   char *lds, *lds_end;
-  int most_threads;
+  int max_threads;
 };
 
-}  // namespace card
+}  // namespace simulator
