@@ -73,7 +73,7 @@ def deep_rows(tokens: int) -> Field:
     return {"none": lambda: ours(slice(0)), "one token": lambda: ours(slice(1)), "all": lambda: ours(slice(None))}
 
 
-def spoiled_heads() -> Field:
+def outlier_heads() -> Field:
     def ours(heads: int, compute: str | None = "fp8") -> timing.Graph:
         key, value = (_normal(seed, 1, SIZE, KV_HEADS, HEAD_SIZE) for seed in (1, 2))
         attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
@@ -91,7 +91,7 @@ def cases() -> Iterator[tuple[str, str, Field]]:
         yield "Attention", f"decode, 16 x 8192, {format or 'plain'}", attention(16, 1, 8192, format)
     for tokens in TOKENS[1:]:
         yield "MXFP8 by MXFP8, by the tokens that are deep rows", f"M = {tokens}", deep_rows(tokens)
-    yield "FP8 attention, by the key heads that are spoiled", "causal, 1 x 8192", spoiled_heads()
+    yield "FP8 attention, by the key heads that are spoiled", "causal, 1 x 8192", outlier_heads()
 
 
 def measure(field: Field) -> dict[str, float]:

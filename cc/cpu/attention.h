@@ -17,7 +17,7 @@ struct Dense {
   const T* data;
   std::array<int64_t, 4> sizes;
 
-  const T* Line(int64_t batch, int64_t head, int64_t query) const {
+  const T* Row(int64_t batch, int64_t head, int64_t query) const {
     return data + ((batch % sizes[0] * sizes[1] + head % sizes[1]) * sizes[2] + query % sizes[2]) * sizes[3];
   }
   int64_t step() const { return sizes[3] > 1; }
@@ -25,8 +25,8 @@ struct Dense {
 
 struct Attention {
   int64_t batch, queries, heads, keys, kv_heads;
-  int64_t depth, width;   // channels of a key, and of a value
-  float scale, soft_cap;  // zero for no cap
+  int64_t key_dim, value_dim;  // channels of a key, and of a value
+  float scale, soft_cap;       // zero for no cap
   bool rounds_probabilities;
 
   const float* query;  // [batch, queries, heads, depth]

@@ -16,9 +16,9 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.precision import Precision
-from jax_blockscale.problems.attention import Attended, Call, Options
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput
 from jax_blockscale.problems.groups import Groups, Segments
-from jax_blockscale.problems.kv_store import Store
+from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.reference.routing import DispatchOutput
 
 
@@ -212,7 +212,7 @@ class AttentionKernel(Protocol):
     def config(self) -> Mapping[str, Any]:
         """What `explain` shows."""
 
-    def __call__(self) -> Attended: ...
+    def __call__(self) -> AttentionOutput: ...
 
 
 class Backend(Protocol):
@@ -233,10 +233,12 @@ class Backend(Protocol):
     def plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
         """Plans a matmul. If only its epilogue is unsupported, the same matmul with a float32 result has a kernel."""
 
-    def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
+    def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> AttentionKernel | Unsupported:
         """Plans attention for a call that has queries and keys, of which none are prepared."""
 
-    def plan_append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Plan[Store]:
+    def plan_append(
+        self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None
+    ) -> Plan[KVStore]:
         """Plans the kernel that returns the store with these keys and values in it."""
 
     def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Plan[Any]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.precision import Precision
 
-Rows = jax.Array | QuantizedArray
+KVArray = jax.Array | QuantizedArray
 
 # A window this wide hides nothing, and adding it to a position does not overflow.
 UNBOUNDED = 2**30 - 1
@@ -17,10 +17,10 @@ ROW_MULTIPLE = 32  # of channels, to which a cache pads its heads so that kernel
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class AttentionOptions:
     scale: float
-    left: int = UNBOUNDED  # how many keys a query sees on each side of its own position
-    right: int = UNBOUNDED
+    window_left: int = UNBOUNDED  # how many keys a query sees on each side of its own position
+    window_right: int = UNBOUNDED
     soft_cap: float | None = None
     is_fp8: bool = False
     capacity: int | None = None  # of a cache, whose queries are its sequences' last tokens
@@ -33,10 +33,10 @@ class Options:
 
     @property
     def is_ring(self) -> bool:
-        return self.is_cache and self.left != UNBOUNDED
+        return self.is_cache and self.window_left != UNBOUNDED
 
 
-class Call(NamedTuple):
+class AttentionOperands(NamedTuple):
     """For B sequences of T queries with N heads, and S keys with K heads.
 
     `key`, `value`, `bias`, `mask` and `sinks` may have fewer than B entries, and then repeat. A cache's keys and
@@ -44,8 +44,8 @@ class Call(NamedTuple):
     """
 
     query: jax.Array  # [B, T, N, H]
-    key: Rows  # [B, S, K, H]
-    value: Rows
+    key: KVArray  # [B, S, K, H]
+    value: KVArray
     bias: jax.Array | None = None  # [B, N, T, S], where any may be 1
     mask: jax.Array | None = None
     sinks: jax.Array | None = None  # float32 [B, N]
@@ -57,17 +57,17 @@ class Call(NamedTuple):
     held: jax.Array | None = None  # [B, 2]: the first position that a cache still holds, and a bound on its length
 
 
-class Attended(NamedTuple):
+class AttentionOutput(NamedTuple):
     out: jax.Array  # as the query
     log_sum_exp: jax.Array  # float32 [B, T, N]
 
 
-def key_count(call: Call, options: Options) -> int:
-    return call.key.shape[1] if options.capacity is None else options.capacity
+def key_count(operands: AttentionOperands, options: AttentionOptions) -> int:
+    return operands.key.shape[1] if options.capacity is None else options.capacity
 
 
-def kv_heads(call: Call, options: Options) -> int:
-    return call.key.shape[1 if options.is_cache else 2]
+def kv_heads(operands: AttentionOperands, options: AttentionOptions) -> int:
+    return operands.key.shape[1 if options.is_cache else 2]
 
 
 def locate(page_table: jax.Array | None, slots: jax.Array, pages: int, page_size: int) -> tuple[jax.Array, jax.Array]:
@@ -77,7 +77,7 @@ def locate(page_table: jax.Array | None, slots: jax.Array, pages: int, page_size
     return jnp.take_along_axis(page_table, slots // page_size, axis=1, mode="clip"), slots % page_size
 
 
-class View(NamedTuple):
+class KVView(NamedTuple):
     """Each sequence's S keys in order, from the oldest that there is room for."""
 
     pages: jax.Array  # [B, S]
@@ -85,32 +85,34 @@ class View(NamedTuple):
     lengths: jax.Array  # [B]
     starts: jax.Array  # [B, T]: a query sees the keys from here up to its end
     ends: jax.Array
-    is_lost: jax.Array  # [B]: a query needs a key that the cache does not hold
+    has_missing_keys: jax.Array  # [B]: a query needs a key that the cache does not hold
 
     @classmethod
-    def of(cls, call: Call, options: Options) -> "View":
-        (batch, queries), keys = call.query.shape[:2], key_count(call, options)
-        query_lengths = _lengths(call.query_lengths, batch).clip(0, queries)
-        lengths = _lengths(call.key_lengths, batch).clip(0, None if options.is_ring else keys)
+    def of(cls, operands: AttentionOperands, options: AttentionOptions) -> "KVView":
+        (batch, queries), keys = operands.query.shape[:2], key_count(operands, options)
+        query_lengths = _lengths(operands.query_lengths, batch).clip(0, queries)
+        lengths = _lengths(operands.key_lengths, batch).clip(0, None if options.is_ring else keys)
         oldest = jnp.maximum(lengths - keys, 0)
         offsets = lengths - query_lengths if options.is_cache else jnp.zeros_like(lengths)
 
         positions = (offsets - oldest)[:, None] + jnp.arange(queries)[None]
-        ends = jnp.minimum(positions + options.right + 1, (lengths - oldest)[:, None])
+        ends = jnp.minimum(positions + options.window_right + 1, (lengths - oldest)[:, None])
         ends = jnp.where(jnp.arange(queries)[None] < query_lengths[:, None], ends, 0)
         slots = (oldest[:, None] % max(keys, 1) + jnp.arange(keys)[None]) % max(keys, 1)
-        pages, slots = locate(call.page_table, slots, len(call.key), call.key.shape[2])
+        pages, slots = locate(operands.page_table, slots, len(operands.key), operands.key.shape[2])
 
-        is_lost = jnp.zeros(batch, bool)
-        if call.held is not None and call.key_lengths is not None:
-            needed = jnp.maximum(offsets - options.left, 0)
-            is_lost = (needed < call.held[:, 0]) | (call.key_lengths > call.held[:, 1])
-        starts = jnp.maximum(positions - options.left, 0)
-        return cls(pages.clip(0, len(call.key) - 1), slots, lengths - oldest, starts, ends, is_lost)
+        has_missing_keys = jnp.zeros(batch, bool)
+        if operands.held is not None and operands.key_lengths is not None:
+            needed = jnp.maximum(offsets - options.window_left, 0)
+            has_missing_keys = (needed < operands.held[:, 0]) | (operands.key_lengths > operands.held[:, 1])
+        starts = jnp.maximum(positions - options.window_left, 0)
+        return cls(pages.clip(0, len(operands.key) - 1), slots, lengths - oldest, starts, ends, has_missing_keys)
 
-    def poison(self, attended: Attended) -> Attended:
+    def poison(self, output: AttentionOutput) -> AttentionOutput:
         """NaN for the sequences that are lost."""
-        return Attended._make(jnp.where(self.is_lost.reshape(-1, *[1] * (x.ndim - 1)), jnp.nan, x) for x in attended)
+        return AttentionOutput._make(
+            jnp.where(self.has_missing_keys.reshape(-1, *[1] * (x.ndim - 1)), jnp.nan, x) for x in output
+        )
 
 
 def _lengths(given: jax.Array | None, batch: int) -> jax.Array:

@@ -9,7 +9,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-LONGEST = 2**31 - 2**16  # lengths stop here, so that positions in a kernel's last tile stay int32
+MAX_LENGTH = 2**31 - 2**16  # lengths stop here, so that positions in a kernel's last tile stay int32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +48,7 @@ class PageTable:
         filled = jnp.minimum(ends[:, None] - self.starts, self.widths)  # negative in pages that lie ahead
         order = -jnp.arange(self.entries.size, dtype=jnp.int32).reshape(self.entries.shape)
         is_fullest = filled == self._largest(filled, self)
-        is_owner = order == self._largest(jnp.where(is_fullest, order, -LONGEST), self)
+        is_owner = order == self._largest(jnp.where(is_fullest, order, -MAX_LENGTH), self)
         of_others = self._largest(jnp.where(is_owner, 0, filled), self)
         shared_slots = jnp.where(is_owner, jnp.minimum(of_others, self.widths), self.widths)
         return self._next_position(ends[:, None], jnp.where(self.is_mapped, shared_slots, 0))
@@ -67,11 +67,13 @@ class PageTable:
     def _largest(self, values: jax.Array, table: "PageTable") -> jax.Array:
         """Returns for each entry the largest of `values` among `table`'s entries for its page, or else -LONGEST."""
         pages = jnp.where(table.is_mapped, table.entries, self.num_pages)
-        by_page = jnp.full(self.num_pages + 1, -LONGEST, jnp.int32).at[pages].max(jnp.broadcast_to(values, pages.shape))
-        return jnp.where(self.is_mapped, by_page[self.entries.clip(0, self.num_pages)], -LONGEST)
+        by_page = (
+            jnp.full(self.num_pages + 1, -MAX_LENGTH, jnp.int32).at[pages].max(jnp.broadcast_to(values, pages.shape))
+        )
+        return jnp.where(self.is_mapped, by_page[self.entries.clip(0, self.num_pages)], -MAX_LENGTH)
 
     def _next_position(self, positions: jax.Array, slots: jax.Array) -> jax.Array:
         """Returns each sequence's first position, from `positions` on, in the first so many `slots` of a column."""
         offsets = (positions - self.starts) % self.capacity
-        distances = jnp.where(offsets < slots, 0, jnp.minimum(self.capacity - offsets, LONGEST - positions))
-        return jnp.where(slots > 0, positions + distances, LONGEST).min(axis=1)
+        distances = jnp.where(offsets < slots, 0, jnp.minimum(self.capacity - offsets, MAX_LENGTH - positions))
+        return jnp.where(slots > 0, positions + distances, MAX_LENGTH).min(axis=1)

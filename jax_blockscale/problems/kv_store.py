@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.formats import Format
-from jax_blockscale.problems.attention import Rows
-from jax_blockscale.problems.kv_pages import LONGEST, PageTable
+from jax_blockscale.problems.attention import KVArray
+from jax_blockscale.problems.kv_pages import MAX_LENGTH, PageTable
 
 
 @functools.partial(
@@ -18,8 +18,10 @@ from jax_blockscale.problems.kv_pages import LONGEST, PageTable
     meta_fields=["format", "capacity", "is_ring"],
 )
 @dataclasses.dataclass(frozen=True)
-class Store:
-    """A cache's arrays, as in `Call`. cc/kernels/common/attention/append.cuh follows the rules of `grown` too.
+class KVStore:
+    """A cache's arrays, as in `AttentionOperands`.
+
+    cc/kernels/common/attention/append.cuh follows the rules of `after_append` too.
 
     `held[:, 0]` is the first position that a sequence holds. `held[:, 1]` says one of three things, so that an append
     need never look at another sequence:
@@ -33,19 +35,19 @@ class Store:
 
     lengths: jax.Array
     held: jax.Array
-    keys: Rows
-    values: Rows
+    keys: KVArray
+    values: KVArray
     page_table: jax.Array | None
     format: Format | None
     capacity: int
     is_ring: bool
 
-    def grown(self, tokens: int, counts: jax.Array | None) -> Self:
+    def after_append(self, tokens: int, counts: jax.Array | None) -> Self:
         """Returns the store with the lengths that follow so many `tokens`, of which each sequence takes `counts`."""
-        added = jnp.minimum(tokens if counts is None else counts.clip(0, tokens), LONGEST - self.lengths)
+        added = jnp.minimum(tokens if counts is None else counts.clip(0, tokens), MAX_LENGTH - self.lengths)
         lengths, first, mark = self.lengths + added, self.held[:, 0], self.held[:, 1]
         has_limit = mark > self.lengths
-        limit = jnp.where(mark == self.lengths, LONGEST, mark - has_limit)
+        limit = jnp.where(mark == self.lengths, MAX_LENGTH, mark - has_limit)
         end = jnp.minimum(lengths, jnp.minimum(limit, self._room()))
         if self.is_ring:
             first = jnp.maximum(first, end - self.capacity)
@@ -59,13 +61,15 @@ class Store:
         """
         new = dataclasses.replace(self, lengths=lengths, page_table=page_table)
         old_pages, pages, room = self._pages(), new._pages(), new._room()
-        first, end = self.held[:, 0], jnp.where(self.ends < self.lengths, self.ends, LONGEST)
+        first, end = self.held[:, 0], jnp.where(self.ends < self.lengths, self.ends, MAX_LENGTH)
         if pages is not None and old_pages is not None:
             # A sequence with another length, and no page left of its own, has become another sequence.
             keeps_page = (pages.entries == old_pages.entries) & (pages.starts < lengths[:, None])
             is_same = (lengths == self.lengths) | keeps_page.any(axis=1)
             first = jnp.maximum(jnp.where(is_same, first, 0), pages.first_kept(old_pages, first, lengths))
-            end = jnp.minimum(jnp.where(is_same, end, LONGEST), pages.first_refused(old_pages, self.ends, self.lengths))
+            end = jnp.minimum(
+                jnp.where(is_same, end, MAX_LENGTH), pages.first_refused(old_pages, self.ends, self.lengths)
+            )
 
         mark = end = jnp.minimum(end, jnp.minimum(lengths, room))
         if self.is_ring:
@@ -88,4 +92,4 @@ class Store:
         """Returns the length up to which each sequence has slots."""
         pages = self._pages()
         slots = jnp.full_like(self.lengths, self.capacity) if pages is None else pages.mapped_slots()
-        return jnp.where(slots == self.capacity, LONGEST - 1, slots) if self.is_ring else slots
+        return jnp.where(slots == self.capacity, MAX_LENGTH - 1, slots) if self.is_ring else slots

@@ -74,8 +74,8 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
     if (store.size() != 3 || std::min({store[0], store[1], store[2]}) < 1 || shape[2] % store[1] != 0) {
       return ffi::Error::InvalidArgument("store must be the pages, a divisor of the heads, and the page size");
     }
-    a.batch = shape[0], a.queries = shape[1], a.heads = shape[2], a.depth = shape[3];
-    a.keys = slots.dimensions()[1], a.width = out->dimensions()[3], a.kv_heads = store[1], a.page_size = store[2];
+    a.batch = shape[0], a.queries = shape[1], a.heads = shape[2], a.key_dim = shape[3];
+    a.keys = slots.dimensions()[1], a.value_dim = out->dimensions()[3], a.kv_heads = store[1], a.page_size = store[2];
     a.scale = scale, a.soft_cap = soft_cap, a.is_head_major = is_head_major;
     a.rounds_probabilities = rounds_probabilities;
     a.query = query.typed_data(), a.out = out->typed_data(), a.log_sum_exp = log_sum_exp->typed_data();
@@ -83,7 +83,7 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
     a.ends = ends.typed_data(), a.query_segments = DataOrNull(query_segments);
     a.key_segments = DataOrNull(key_segments);
 
-    JBS_RETURN_IF_ERROR(CheckShape("out", out->dimensions(), {a.batch, a.queries, a.heads, a.width}));
+    JBS_RETURN_IF_ERROR(CheckShape("out", out->dimensions(), {a.batch, a.queries, a.heads, a.value_dim}));
     JBS_RETURN_IF_ERROR(CheckShape("log_sum_exp", log_sum_exp->dimensions(), {a.batch, a.queries, a.heads}));
     for (const Indices* each : {&pages, &slots, a.key_segments ? &key_segments : &slots}) {
       JBS_RETURN_IF_ERROR(CheckShape("what describes keys", each->dimensions(), {a.batch, a.keys}));
@@ -96,8 +96,8 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
     JBS_RETURN_IF_ERROR(Describe(bias, a.keys, a.bias));
     JBS_RETURN_IF_ERROR(Describe(mask, a.keys, a.mask));
     JBS_RETURN_IF_ERROR(Describe(sinks, 1, a.sinks));
-    JBS_RETURN_IF_ERROR(Describe(rows, 0, key_format, a.depth, a, store[0], a.key));
-    return Describe(rows, 3, value_format, a.width, a, store[0], a.value);
+    JBS_RETURN_IF_ERROR(Describe(rows, 0, key_format, a.key_dim, a, store[0], a.key));
+    return Describe(rows, 3, value_format, a.value_dim, a, store[0], a.value);
   };
   if (const ffi::Error error = describe(); error.failure()) return FailedFuture(error);
   return ParallelFor(pool, a.tasks(), query.element_count() * a.keys / kMultipliesPerThread,

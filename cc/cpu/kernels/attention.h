@@ -1,7 +1,7 @@
 // Attention. A query's head is a lane, so the softmax never works across a vector.
 
 constexpr int kTileKeys = 128;  // as TILE_KEYS in jax_blockscale/reference/attention/fp8.py
-constexpr float kHidden = -std::numeric_limits<float>::infinity(), kLowest = std::numeric_limits<float>::lowest();
+constexpr float kMasked = -std::numeric_limits<float>::infinity(), kLowest = std::numeric_limits<float>::lowest();
 constexpr float kLog2E = 1.44269504f;
 
 JBS_INLINE Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
@@ -15,8 +15,8 @@ JBS_INLINE Floats Exp(Floats x) {
   return power < -125 ? 0 : series * Floats(((Ints(rounded) & 0x1ff) + 127) << 23 & 0x7f800000);
 }
 
-// As `exp` in eight_bit.py, for x relative to its tile's largest.
-JBS_INLINE Floats RoundedExp(Floats x) {
+// As `exp` in fp8.py, for x relative to its tile's largest.
+JBS_INLINE Floats Fp8Exp(Floats x) {
   const Floats steps = x * (8 * kLog2E), near = steps > -120 ? steps : -120;
   const Ints whole = __builtin_convertvector(near, Ints);
   const Ints codes = 120 + whole + (__builtin_convertvector(whole, Floats) > near);
@@ -30,18 +30,18 @@ void MultiplyLanes(const float* left, int64_t i_step, int64_t j_step, const floa
                    int64_t js) {
   constexpr int kRows = 8 / kVectors;
   for (int64_t i = 0; i < is; i += kRows) {
-    Floats sums[kRows][kVectors] = {};
+    Floats accumulators[kRows][kVectors] = {};
     for (int64_t j = 0; j < js; ++j) {
       JBS_UNROLL
       for (int n = 0; n < 8; ++n) {
         const int row = n / kVectors, vector = n % kVectors;
-        sums[row][vector] +=
+        accumulators[row][vector] +=
             left[(i + row) * i_step + j * j_step] * LoadFloats(right + j * kTaskLanes + vector * kLanes);
       }
     }
     JBS_UNROLL
     for (int n = 0; n < 8; ++n) {
-      Store(out + (i + n / kVectors) * kTaskLanes + n % kVectors * kLanes, sums[n / kVectors][n % kVectors]);
+      Store(out + (i + n / kVectors) * kTaskLanes + n % kVectors * kLanes, accumulators[n / kVectors][n % kVectors]);
     }
   }
 }
@@ -50,42 +50,42 @@ class Task {
  public:
   Task(const Attention& a, int64_t task)
       : a_(a),
-        group_(a.heads / a.kv_heads),
+        gqa_group_(a.heads / a.kv_heads),
         batch_(task / a.lane_blocks() / a.kv_heads),
         kv_head_(task / a.lane_blocks() % a.kv_heads),
         first_lane_(task % a.lane_blocks() * kTaskLanes),
-        lanes_(std::min<int64_t>(kTaskLanes, a.queries * group_ - first_lane_)),
-        stride_(round_up(std::max(a.depth, a.width), kSubblock)),
-        queries_(a.depth * kTaskLanes),
+        lanes_(std::min<int64_t>(kTaskLanes, a.queries * gqa_group_ - first_lane_)),
+        stride_(round_up(std::max(a.key_dim, a.value_dim), kSubblock)),
+        queries_(a.key_dim * kTaskLanes),
         decoded_(kTileKeys * stride_),
         logits_(kTileKeys * kTaskLanes),
-        product_(stride_ * kTaskLanes),
+        tile_out_(stride_ * kTaskLanes),
         out_(stride_ * kTaskLanes),
         codes_(stride_) {}
 
   void Run() {
     int64_t start = a_.keys, end = 0;
     for (int lane = 0; lane < lanes_; ++lane) {
-      for (int64_t i = 0; i < a_.depth; ++i) queries_[i * kTaskLanes + lane] = a_.query[Row(lane) * a_.depth + i];
+      for (int64_t i = 0; i < a_.key_dim; ++i) queries_[i * kTaskLanes + lane] = a_.query[Row(lane) * a_.key_dim + i];
       if (Start(lane) < End(lane)) start = std::min(start, Start(lane)), end = std::max(end, End(lane));
     }
-    std::fill_n(tops_, kTaskLanes, kLowest);
+    std::fill_n(row_max_, kTaskLanes, kLowest);
     for (int64_t first = start, last; first < end; first = last) {
       last = std::min(first / kTileKeys * kTileKeys + kTileKeys, end);
-      DecodeTile(a_.key, a_.depth, first, last);
-      Multiply(stride_, 1, queries_, logits_, last - first, a_.depth);
-      for (int lane = 0; lane < lanes_; ++lane) Adjust(lane, first, last);
+      DecodeTile(a_.key, a_.key_dim, first, last);
+      Multiply(stride_, 1, queries_, logits_, last - first, a_.key_dim);
+      for (int lane = 0; lane < lanes_; ++lane) TransformAndMask(lane, first, last);
       for (int lane = 0; lane < lanes_; lane += kLanes) Exponentiate(lane, last - first);
-      DecodeTile(a_.value, a_.width, first, last);
-      Multiply(1, stride_, logits_, product_, a_.width, last - first);
+      DecodeTile(a_.value, a_.value_dim, first, last);
+      Multiply(1, stride_, logits_, tile_out_, a_.value_dim, last - first);
       for (int lane = 0; lane < lanes_; lane += kLanes) Accumulate(lane);
     }
     for (int lane = 0; lane < lanes_; ++lane) Finish(lane);
   }
 
  private:
-  int64_t Query(int lane) const { return (first_lane_ + lane) / group_; }
-  int64_t Head(int lane) const { return kv_head_ * group_ + (first_lane_ + lane) % group_; }
+  int64_t Query(int lane) const { return (first_lane_ + lane) / gqa_group_; }
+  int64_t Head(int lane) const { return kv_head_ * gqa_group_ + (first_lane_ + lane) % gqa_group_; }
   int64_t Token(int lane) const { return batch_ * a_.queries + Query(lane); }
   int64_t Row(int lane) const { return Token(lane) * a_.heads + Head(lane); }
   int64_t Start(int lane) const { return std::max(a_.starts[Token(lane)], 0); }
@@ -109,7 +109,7 @@ class Task {
     if (lane < lanes_) MultiplyLanes<1>(decoded_.data(), i_step, j_step, &right[lane], &out[lane], is, js);
   }
 
-  void Adjust(int lane, int64_t first, int64_t last) {
+  void TransformAndMask(int lane, int64_t first, int64_t last) {
     const int64_t start = Start(lane), end = End(lane);
     const auto each = [&](auto change) {
       for (int64_t key = first; key < last; ++key) {
@@ -120,58 +120,59 @@ class Task {
     each([&](float logit, int64_t) { return logit * a_.scale; });
     if (a_.soft_cap > 0) each([&](float logit, int64_t) { return a_.soft_cap * tanhf(logit / a_.soft_cap); });
     if (a_.bias.data != nullptr) {
-      const float* line = a_.bias.Line(batch_, Head(lane), Query(lane));
-      each([&](float logit, int64_t key) { return logit + line[key * a_.bias.step()]; });
+      const float* row = a_.bias.Row(batch_, Head(lane), Query(lane));
+      each([&](float logit, int64_t key) { return logit + row[key * a_.bias.step()]; });
     }
     if (a_.mask.data != nullptr) {
-      const bool* line = a_.mask.Line(batch_, Head(lane), Query(lane));
-      each([&](float logit, int64_t key) { return line[key * a_.mask.step()] ? logit : kHidden; });
+      const bool* row = a_.mask.Row(batch_, Head(lane), Query(lane));
+      each([&](float logit, int64_t key) { return row[key * a_.mask.step()] ? logit : kMasked; });
     }
     if (a_.key_segments != nullptr) {
-      const int32_t own = a_.query_segments[Token(lane)], *line = a_.key_segments + batch_ * a_.keys;
-      each([&](float logit, int64_t key) { return line[key] == own ? logit : kHidden; });
+      const int32_t own = a_.query_segments[Token(lane)], *row = a_.key_segments + batch_ * a_.keys;
+      each([&](float logit, int64_t key) { return row[key] == own ? logit : kMasked; });
     }
     if (first < start || end < last)
-      each([&](float x, int64_t key) { return start <= key && key < end ? x : kHidden; });
+      each([&](float x, int64_t key) { return start <= key && key < end ? x : kMasked; });
   }
 
   // Relative to the tile's own largest logit.
   void Exponentiate(int lane, int64_t keys) {
     float* logits = &logits_[lane];
-    Floats top = Floats{} + kLowest, sum = {};
-    for (int64_t key = 0; key < keys; ++key) top = Larger(LoadFloats(logits + key * kTaskLanes), top);
+    Floats tile_max = Floats{} + kLowest, tile_sum = {};
+    for (int64_t key = 0; key < keys; ++key) tile_max = Larger(LoadFloats(logits + key * kTaskLanes), tile_max);
     for (int64_t key = 0; key < keys; ++key, logits += kTaskLanes) {
-      const Floats below = LoadFloats(logits) - top, power = a_.rounds_probabilities ? RoundedExp(below) : Exp(below);
-      Store(logits, power), sum += power;
+      const Floats below = LoadFloats(logits) - tile_max, power = a_.rounds_probabilities ? Fp8Exp(below) : Exp(below);
+      Store(logits, power), tile_sum += power;
     }
-    Store(tile_tops_ + lane, top), Store(tile_sums_ + lane, sum);
+    Store(tile_max_ + lane, tile_max), Store(tile_sum_ + lane, tile_sum);
   }
 
   void Accumulate(int lane) {
-    const Floats earlier = LoadFloats(tops_ + lane), own = LoadFloats(tile_tops_ + lane), top = Larger(own, earlier);
-    const Floats kept = Exp(earlier - top), added = Exp(own - top);
-    Store(tops_ + lane, top);
-    Store(sums_ + lane, LoadFloats(sums_ + lane) * kept + LoadFloats(tile_sums_ + lane) * added);
-    for (int64_t i = lane; i < a_.width * kTaskLanes; i += kTaskLanes) {
-      Store(&out_[i], LoadFloats(&out_[i]) * kept + LoadFloats(&product_[i]) * added);
+    const Floats earlier = LoadFloats(row_max_ + lane), own = LoadFloats(tile_max_ + lane),
+                 row_max = Larger(own, earlier);
+    const Floats rescale = Exp(earlier - row_max), added = Exp(own - row_max);
+    Store(row_max_ + lane, row_max);
+    Store(row_sum_ + lane, LoadFloats(row_sum_ + lane) * rescale + LoadFloats(tile_sum_ + lane) * added);
+    for (int64_t i = lane; i < a_.value_dim * kTaskLanes; i += kTaskLanes) {
+      Store(&out_[i], LoadFloats(&out_[i]) * rescale + LoadFloats(&tile_out_[i]) * added);
     }
   }
 
   void Finish(int lane) const {
-    const float sink = a_.sinks.data == nullptr ? kHidden : *a_.sinks.Line(batch_, Head(lane), 0);
-    const float top = std::max(tops_[lane], sink), kept = expf(tops_[lane] - top);
-    const float total = sums_[lane] * kept + expf(sink - top), factor = kept / total;
-    for (int64_t i = 0; i < a_.width; ++i) {
-      a_.out[Row(lane) * a_.width + i] = sums_[lane] == 0 ? 0 : out_[i * kTaskLanes + lane] * factor;
+    const float sink = a_.sinks.data == nullptr ? kMasked : *a_.sinks.Row(batch_, Head(lane), 0);
+    const float row_max = std::max(row_max_[lane], sink), rescale = expf(row_max_[lane] - row_max);
+    const float total = row_sum_[lane] * rescale + expf(sink - row_max), factor = rescale / total;
+    for (int64_t i = 0; i < a_.value_dim; ++i) {
+      a_.out[Row(lane) * a_.value_dim + i] = row_sum_[lane] == 0 ? 0 : out_[i * kTaskLanes + lane] * factor;
     }
-    a_.log_sum_exp[Row(lane)] = top + logf(total);
+    a_.log_sum_exp[Row(lane)] = row_max + logf(total);
   }
 
   const Attention& a_;
-  const int64_t group_, batch_, kv_head_, first_lane_, lanes_, stride_;
-  std::vector<float> queries_, decoded_, logits_, product_, out_;  // all but `decoded_` have lanes innermost
+  const int64_t gqa_group_, batch_, kv_head_, first_lane_, lanes_, stride_;
+  std::vector<float> queries_, decoded_, logits_, tile_out_, out_;  // all but `decoded_` have lanes innermost
   std::vector<uint8_t> codes_;
-  float tops_[kTaskLanes], sums_[kTaskLanes] = {}, tile_tops_[kTaskLanes], tile_sums_[kTaskLanes];
+  float row_max_[kTaskLanes], row_sum_[kTaskLanes] = {}, tile_max_[kTaskLanes], tile_sum_[kTaskLanes];
 };
 
 void Attend(const Attention& attention, int64_t task) { Task(attention, task).Run(); }

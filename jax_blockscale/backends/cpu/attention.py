@@ -12,44 +12,51 @@ from jax_blockscale.array.packed import scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import native
 from jax_blockscale.formats import SPECS
-from jax_blockscale.problems.attention import Attended, Call, Options, Rows, View, kv_heads
-from jax_blockscale.reference.attention.attend import operands
-from jax_blockscale.reference.attention.outliers import redoing_spoiled
+from jax_blockscale.problems.attention import (
+    AttentionOperands,
+    AttentionOptions,
+    AttentionOutput,
+    KVArray,
+    KVView,
+    kv_heads,
+)
+from jax_blockscale.reference.attention.attend import float_operands
+from jax_blockscale.reference.attention.outliers import with_outlier_recompute
 
 
 @dataclasses.dataclass(frozen=True)
 class CpuAttention:
-    call: Call
-    options: Options
+    operands: AttentionOperands
+    options: AttentionOptions
 
     @property
     def config(self) -> Mapping[str, Any]:
         return {"level": native.cpu_isa()}
 
-    def __call__(self) -> Attended:
-        return redoing_spoiled(_attend, self.call, self.options)
+    def __call__(self) -> AttentionOutput:
+        return with_outlier_recompute(_attend, self.operands, self.options)
 
 
-def _attend(call: Call, options: Options) -> Attended:
-    shape, dtype, view = call.query.shape, call.query.dtype, View.of(call, options)
+def _attend(operands: AttentionOperands, options: AttentionOptions) -> AttentionOutput:
+    shape, dtype, view = operands.query.shape, operands.query.dtype, KVView.of(operands, options)
     if options.is_fp8:  # XLA rounds the operands, and the kernel the probabilities
-        query, key, value = operands(call, options, view)
-        call = call._replace(query=query, key=key, value=value)
-        view = View.of(call, options)
+        query, key, value = float_operands(operands, options, view)
+        operands = operands._replace(query=query, key=key, value=value)
+        view = KVView.of(operands, options)
 
-    (key_format, keys), (value_format, values) = _described(call.key), _described(call.value)
+    (key_format, keys), (value_format, values) = _described(operands.key), _described(operands.value)
     results = jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
-    page_size = call.key.shape[2 if options.is_cache else 1]
+    page_size = operands.key.shape[2 if options.is_cache else 1]
     out, log_sum_exp = jax.ffi.ffi_call(native.CPU_ATTENTION, results)(
-        call.query.astype(jnp.float32),
+        operands.query.astype(jnp.float32),
         *(native.or_empty(x, jnp.int32, rank=2) for x in (view.pages, view.slots, view.starts, view.ends)),
-        *(native.or_empty(x, jnp.int32, rank=2) for x in (call.query_segments, call.key_segments)),
-        native.or_empty(call.bias, jnp.float32, rank=4),
-        native.or_empty(None if call.sinks is None else call.sinks[..., None, None], jnp.float32, rank=4),
-        native.or_empty(call.mask, bool, rank=4),
+        *(native.or_empty(x, jnp.int32, rank=2) for x in (operands.query_segments, operands.key_segments)),
+        native.or_empty(operands.bias, jnp.float32, rank=4),
+        native.or_empty(None if operands.sinks is None else operands.sinks[..., None, None], jnp.float32, rank=4),
+        native.or_empty(operands.mask, bool, rank=4),
         *keys,
         *values,
-        store=np.array([len(call.key), kv_heads(call, options), page_size], np.int64),
+        store=np.array([len(operands.key), kv_heads(operands, options), page_size], np.int64),
         key_format=key_format,
         value_format=value_format,
         scale=np.float32(options.scale),
@@ -57,14 +64,14 @@ def _attend(call: Call, options: Options) -> Attended:
         is_head_major=options.is_cache,
         rounds_probabilities=options.is_fp8,
     )
-    return view.poison(Attended(out.astype(dtype), log_sum_exp))
+    return view.poison(AttentionOutput(out.astype(dtype), log_sum_exp))
 
 
-def _described(rows: Rows) -> tuple[np.ndarray, list[jax.Array]]:
+def _described(kv: KVArray) -> tuple[np.ndarray, list[jax.Array]]:
     """The format and the operands that `Describe` in attention_handler.cc takes."""
-    if not isinstance(rows, QuantizedArray):
-        return np.zeros(1, np.int32), [rows, *[native.or_empty(None, jnp.float32)] * 2]
-    spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
-    format = np.array([spec.block_length(rows.shape[-1]), spec.scale.number, *spec.element.fields.values()], np.int32)
-    scales = scales_by_row(scales, spec.block_rows, rows.shape[-2])
+    if not isinstance(kv, QuantizedArray):
+        return np.zeros(1, np.int32), [kv, *[native.or_empty(None, jnp.float32)] * 2]
+    spec, (data, scales, tensor_scale) = SPECS[kv.format], kv.to_packed()
+    format = np.array([spec.block_length(kv.shape[-1]), spec.scale.number, *spec.element.fields.values()], np.int32)
+    scales = scales_by_row(scales, spec.block_rows, kv.shape[-2])
     return format, [data, scales, native.or_empty(tensor_scale, jnp.float32)]

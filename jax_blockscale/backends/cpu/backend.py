@@ -24,9 +24,9 @@ from jax_blockscale.backends.interface import (
 )
 from jax_blockscale.formats import E2M1, RULES, SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
-from jax_blockscale.problems.attention import Call, Options
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions
 from jax_blockscale.problems.groups import Groups, Segments, group_bounds
-from jax_blockscale.problems.kv_store import Store
+from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, default_tensor_scale
 
@@ -53,10 +53,10 @@ class Cpu:
             return Unsupported("on a CPU, XLA runs the epilogue after the matmul")
         return _Matmul(self, problem)
 
-    def plan_attention(self, call: Call, options: Options) -> CpuAttention:
-        return CpuAttention(call, options)
+    def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> CpuAttention:
+        return CpuAttention(operands, options)
 
-    def plan_append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Unsupported:
+    def plan_append(self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Unsupported:
         return _LEFT_TO_XLA
 
     def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Unsupported:

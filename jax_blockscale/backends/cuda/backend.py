@@ -8,7 +8,7 @@ import jax
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cuda import compiler
-from jax_blockscale.backends.cuda.attention.flash import Flash
+from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.attention.plan import Attention
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
 from jax_blockscale.backends.gpu.attention import codegen
@@ -18,7 +18,7 @@ from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
-from jax_blockscale.problems.attention import Call, Options
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions
 
 _FIRST_WITH_PDL = 90  # the compute capability, as in common/ptx/pdl.cuh
 
@@ -51,7 +51,7 @@ class CudaBackend(GpuBackend):
         """Plans a matmul whose sizes are within the limits."""
 
     @abc.abstractmethod
-    def _choose_flash(self, problem: codegen.Problem, gpu: Gpu) -> Flash: ...
+    def _choose_flash(self, problem: codegen.Problem, gpu: Gpu) -> FlashConfig: ...
 
     @property
     def gpu(self) -> Gpu:
@@ -75,10 +75,10 @@ class CudaBackend(GpuBackend):
             )
         return self._plan_matmul(problem)
 
-    def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
-        if reason := codegen.unsupported_reason(call, options):
+    def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> AttentionKernel | Unsupported:
+        if reason := codegen.unsupported_reason(operands, options):
             return Unsupported(reason)
-        return Attention.plan(self, codegen.Problem.of(call, options), self._choose_flash, self.gpu)
+        return Attention.plan(self, codegen.Problem.of(operands, options), self._choose_flash, self.gpu)
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         compiled = [CompiledKernel(kernel, compiler.cubin(kernel.source, self.architecture)) for kernel in kernels]

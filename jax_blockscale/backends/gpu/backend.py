@@ -23,7 +23,7 @@ from jax_blockscale.backends.interface import (
     QuantizeProblem,
     Unsupported,
 )
-from jax_blockscale.problems.kv_store import Store
+from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, choose_tensor_scale
 from jax_blockscale.reference.routing import DispatchOutput
@@ -49,8 +49,10 @@ class GpuBackend(abc.ABC):
     ) -> Plan[jax.Array]:
         return lambda: self.launch(moe.combine(rows, row_indices, weights, dtype))[0]
 
-    def plan_append(self, store: Store, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Plan[Store]:
-        def run() -> Store:
+    def plan_append(
+        self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None
+    ) -> Plan[KVStore]:
+        def run() -> KVStore:
             key, value = (pad_to(x, append.width(store.keys)) for x in tokens)
             results = self.launch(append.kernel(store, key, value, counts))
             return jax.tree.unflatten(jax.tree.structure(store), (*results, *jax.tree.leaves(store.page_table)))

@@ -15,7 +15,7 @@ from jax_blockscale.backends.rocm import compiler
 from jax_blockscale.backends.rocm.attention import flash
 from jax_blockscale.backends.rocm.matmul import codegen, config, operands
 from jax_blockscale.formats import Format
-from jax_blockscale.problems.attention import Call, Options
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions
 
 _MAX_K = 2**28  # so that a row's bytes are an int32
 _MAX_THREADS = 2**32 - 1  # of a whole grid
@@ -60,10 +60,10 @@ class Gfx950(GpuBackend):
         cores = "bf16" if problem.x_format is None else "scaled"
         return GpuMatmul(self, problem, {"tensor_cores": cores, **dataclasses.asdict(shape)}, kernels)
 
-    def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
-        if reason := flash.unsupported_reason(call, options):
+    def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> AttentionKernel | Unsupported:
+        if reason := flash.unsupported_reason(operands, options):
             return Unsupported(reason)
-        return flash.Attention(self, call, options)
+        return flash.Attention(self, operands, options)
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         for kernel in kernels:

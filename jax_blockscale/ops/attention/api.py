@@ -16,7 +16,7 @@ from jax_blockscale.ops.attention.primitive import attend
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.precision import Precision, PrecisionLike
-from jax_blockscale.problems.attention import UNBOUNDED, Call, Options, Rows
+from jax_blockscale.problems.attention import UNBOUNDED, AttentionOperands, AttentionOptions, KVArray
 
 
 def dot_product_attention(
@@ -66,7 +66,7 @@ def dot_product_attention(
     >>> dot_product_attention(jnp.zeros((1, 1, 2)), keys, keys, sinks=jnp.zeros(1)).round(2)
     Array([[[0.75, 0.75]]], dtype=float32)
     """
-    query, key, value = checks.float_array(query, "query"), _rows(key, "key"), _rows(value, "value")
+    query, key, value = checks.float_array(query, "query"), _kv_array(key, "key"), _kv_array(value, "value")
     shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
     if not {query.ndim, key.ndim, value.ndim} <= {3, 4}:
         raise ValueError(f"query, key and value must be [B, tokens, heads, H] or [tokens, heads, H], not {shapes}")
@@ -83,7 +83,7 @@ def dot_product_attention(
 
     query, factor = with_scale(query, scale)
     logits_shape = (batch, heads, queries, keys)
-    call = Call(
+    operands = AttentionOperands(
         query,
         key,
         value,
@@ -97,10 +97,10 @@ def dot_product_attention(
     left, right = _window(local_window_size)
     right = min(right, 0) if is_causal else right
     cap = checked_cap(logits_soft_cap)
-    options = Options(
+    options = AttentionOptions(
         factor, left, right, cap, compute == "fp8", implementation=implementation, precision=Precision.of(precision)
     )
-    out, residual = attend(call, options)
+    out, residual = attend(operands, options)
     out = out.reshape(result_shape)
     return (out, residual.reshape(result_shape[:-1]).astype(out.dtype)) if return_residual else out
 
@@ -116,9 +116,9 @@ def check_query(query: jax.Array, batch: int, kv_heads: int, head_size: int) -> 
     check_tokens(query, "query")
 
 
-def check_tokens(rows: Rows, argument: str) -> None:
+def check_tokens(array: KVArray, argument: str) -> None:
     """Past this many, even an unbounded window would hide some."""
-    checks.countable(rows.shape[1], f"tokens in a sequence of {argument}", UNBOUNDED)
+    checks.countable(array.shape[1], f"tokens in a sequence of {argument}", UNBOUNDED)
 
 
 def with_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
@@ -152,12 +152,12 @@ def checked_lengths(lengths: Any, argument: str, batch: int) -> jax.Array | None
     return checked
 
 
-def _rows(rows: Any, argument: str) -> Rows:
-    if not isinstance(rows, QuantizedArray):
-        return checks.float_array(rows, argument)
-    if rows.axis != -1:
-        raise ValueError(f"{argument} of shape {rows.shape} is blocked along axis -2; quantize it with axis=-1")
-    return rows
+def _kv_array(array: Any, argument: str) -> KVArray:
+    if not isinstance(array, QuantizedArray):
+        return checks.float_array(array, argument)
+    if array.axis != -1:
+        raise ValueError(f"{argument} of shape {array.shape} is blocked along axis -2; quantize it with axis=-1")
+    return array
 
 
 def _number(value: Any, argument: str) -> float:

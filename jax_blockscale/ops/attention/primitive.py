@@ -19,107 +19,115 @@ from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.quantize import lowering as conversion_lowering
 from jax_blockscale.precision import Precision
-from jax_blockscale.problems.attention import Attended, Call, Options, key_count
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput, key_count
 from jax_blockscale.reference.attention import attend as reference
-from jax_blockscale.reference.attention.outliers import redoing_spoiled
+from jax_blockscale.reference.attention.outliers import with_outlier_recompute
 from jax_blockscale.sharding.axes import Axes
 from jax_blockscale.sharding.shards import Shards
 
 
 @functools.partial(jax.jit, static_argnames="options")
-def attend(call: Call, options: Options) -> Attended:
+def attend(operands: AttentionOperands, options: AttentionOptions) -> AttentionOutput:
     """Sequences and heads may be sharded."""
-    call = call._replace(key=arguments.as_constant(call.key), value=arguments.as_constant(call.value))
+    operands = operands._replace(key=arguments.as_constant(operands.key), value=arguments.as_constant(operands.value))
     heads_axis = 1 if options.is_cache else 2
-    rows = f"{'b' if call.page_table is None else '_'} g _ _" if options.is_cache else "b _ g _"
-    names = Call._make(["b _ n _", rows, rows, "b n _ _", "b n _ _", "b n", "b _", "b _", "b", "b", "b _", "b _"])
+    kv_axes = f"{'b' if operands.page_table is None else '_'} g _ _" if options.is_cache else "b _ g _"
+    names = AttentionOperands._make(
+        ["b _ n _", kv_axes, kv_axes, "b n _ _", "b n _ _", "b n", "b _", "b _", "b", "b", "b _", "b _"]
+    )
 
-    def local(shards: Shards, call: Call) -> Attended:
-        return _differentiable(options, _with_own_kv_heads(call, shards, heads_axis))
+    def local(shards: Shards, operands: AttentionOperands) -> AttentionOutput:
+        return _differentiable(options, _with_own_kv_heads(operands, shards, heads_axis))
 
-    result = _attended_type(*call, options=options)
-    axes = Axes.of((call, names), (result, Attended._make(["b _ n _", "b _ n"])), "b n g", tied_axes=(("g", "n"),))
-    return per_shard(local, (call,), result, axes)
+    result = _output_type(*operands, options=options)
+    axes = Axes.of(
+        (operands, names), (result, AttentionOutput._make(["b _ n _", "b _ n"])), "b n g", tied_axes=(("g", "n"),)
+    )
+    return per_shard(local, (operands,), result, axes)
 
 
-def _with_own_kv_heads(call: Call, shards: Shards, axis: int) -> Call:
+def _with_own_kv_heads(operands: AttentionOperands, shards: Shards, axis: int) -> AttentionOperands:
     """Where the keys' heads cannot be cut as the queries' are, each shard has them all, and picks."""
-    heads, kv_heads = call.query.shape[2], call.key.shape[axis]
+    heads, kv_heads = operands.query.shape[2], operands.key.shape[axis]
     if kv_heads == 1 or shards.count("g") == shards.count("n"):
-        return call
-    group = heads * shards.count("n") // kv_heads
-    picks = (shards.index("n") * heads + jnp.arange(0, heads, math.gcd(heads, group))) // group
-    key, value = (rows[(slice(None),) * axis + (picks,)] for rows in (call.key, call.value))
-    return call._replace(key=key, value=value)
+        return operands
+    gqa_group = heads * shards.count("n") // kv_heads
+    picks = (shards.index("n") * heads + jnp.arange(0, heads, math.gcd(heads, gqa_group))) // gqa_group
+    key, value = (kv[(slice(None),) * axis + (picks,)] for kv in (operands.key, operands.value))
+    return operands._replace(key=key, value=value)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _differentiable(options: Options, call: Call) -> Attended:
-    return _attention(*call, options=options)
+def _differentiable(options: AttentionOptions, operands: AttentionOperands) -> AttentionOutput:
+    return _attention(*operands, options=options)
 
 
-def _derivative(options: Options, primals: tuple[Call], tangents: tuple[Call]) -> tuple[Attended, Attended]:
+def _derivative(
+    options: AttentionOptions, primals: tuple[AttentionOperands], tangents: tuple[AttentionOperands]
+) -> tuple[AttentionOutput, AttentionOutput]:
     """That of the unrounded reference, so it passes straight through `compute="fp8"`."""
-    (call,) = primals
-    is_float32 = call.query.dtype == jnp.float32 and options.precision is not Precision.BFLOAT16
+    (operands,) = primals
+    is_float32 = operands.query.dtype == jnp.float32 and options.precision is not Precision.BFLOAT16
     precision = lax.Precision.HIGHEST if is_float32 or options.precision is Precision.HIGHEST else lax.Precision.DEFAULT
 
-    def recompute(call: Call) -> Attended:
-        return reference.attend(call, dataclasses.replace(options, is_fp8=False), precision)
+    def recompute(operands: AttentionOperands) -> AttentionOutput:
+        return reference.attend(operands, dataclasses.replace(options, is_fp8=False), precision)
 
-    return _differentiable(options, call), jvp_of_perturbed(recompute, primals, tangents)[1]
+    return _differentiable(options, operands), jvp_of_perturbed(recompute, primals, tangents)[1]
 
 
 _differentiable.defjvp(_derivative, symbolic_zeros=True)
 
 
-def _mapped_shape(call: Call) -> tuple[int, ...]:
+def _mapped_shape(operands: AttentionOperands) -> tuple[int, ...]:
     """The axes that `vmap` has put in front."""
-    return tuple(jnp.broadcast_shapes(*(leaf.shape[: call.query.ndim - 4] for leaf in jax.tree.leaves(call))))
+    return tuple(jnp.broadcast_shapes(*(leaf.shape[: operands.query.ndim - 4] for leaf in jax.tree.leaves(operands))))
 
 
-def _attended_type(*operands: Any, options: Options) -> Any:
-    call = Call(*operands)
-    shape = (*_mapped_shape(call), *call.query.shape[-4:])
-    return Attended._make((jax.ShapeDtypeStruct(shape, call.query.dtype), jax.ShapeDtypeStruct(shape[:-1], "float32")))
-
-
-def _with_packed_kv(backend: Backend, call: Call) -> Call:
-    key, value = (
-        conversion_lowering.run_repack(backend, rows, None) if isinstance(rows, QuantizedArray) else rows
-        for rows in (call.key, call.value)
+def _output_type(*fields: Any, options: AttentionOptions) -> Any:
+    operands = AttentionOperands(*fields)
+    shape = (*_mapped_shape(operands), *operands.query.shape[-4:])
+    return AttentionOutput._make(
+        (jax.ShapeDtypeStruct(shape, operands.query.dtype), jax.ShapeDtypeStruct(shape[:-1], "float32"))
     )
-    return call._replace(key=key, value=value)
 
 
-def _implement(*operands: Any, options: Options, site: Site) -> Attended:
-    call = _with_one_batch_axis(Call(*operands))
+def _with_packed_kv(backend: Backend, operands: AttentionOperands) -> AttentionOperands:
+    key, value = (
+        conversion_lowering.run_repack(backend, kv, None) if isinstance(kv, QuantizedArray) else kv
+        for kv in (operands.key, operands.value)
+    )
+    return operands._replace(key=key, value=value)
+
+
+def _implement(*fields: Any, options: AttentionOptions, site: Site) -> AttentionOutput:
+    operands = _with_one_batch_axis(AttentionOperands(*fields))
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
-    if not call.query.size or not key_count(call, options):
+    if not operands.query.size or not key_count(operands, options):
         backend, reason = None, "an operand is empty"
-    kernel = None if backend is None else backend.plan_attention(_with_packed_kv(backend, call), options)
+    kernel = None if backend is None else backend.plan_attention(_with_packed_kv(backend, operands), options)
     if isinstance(kernel, Unsupported):
         if options.implementation is not None:
             raise ValueError(f"implementation={options.implementation!r} cannot run this: {kernel.reason}")
         site.warn_of_fallback(kernel.reason)
         reason, kernel = kernel.reason, None
 
-    config = {name: describe(getattr(call, name)) for name in ("query", "key", "value")}
+    config = {name: describe(getattr(operands, name)) for name in ("query", "key", "value")}
     config["compute"] = "fp8" if options.is_fp8 else "default"
     if backend is None or kernel is None:
         site.report(KernelReport("attention", registry.REFERENCE, (), config | ({"reason": reason} if reason else {})))
-        attended = redoing_spoiled(reference.attend, call, options)
+        output = with_outlier_recompute(reference.attend, operands, options)
     else:
         site.report(KernelReport("attention", backend.name, (), {**config, **kernel.config}))
-        attended = kernel()
-    types = _attended_type(*operands, options=options)
-    return jax.tree.map(lambda result, type: result.reshape(type.shape), attended, types)
+        output = kernel()
+    types = _output_type(*fields, options=options)
+    return jax.tree.map(lambda result, type: result.reshape(type.shape), output, types)
 
 
-def _with_one_batch_axis(call: Call) -> Call:
+def _with_one_batch_axis(operands: AttentionOperands) -> AttentionOperands:
     """Large operands that no `vmap` maps are left to repeat, and not copied."""
-    mapped, batch = _mapped_shape(call), call.query.shape[-4]
+    mapped, batch = _mapped_shape(operands), operands.query.shape[-4]
     rank = len(mapped)
 
     def is_shared(operand: Any) -> bool:
@@ -133,13 +141,15 @@ def _with_one_batch_axis(call: Call) -> Call:
 
         return jax.tree.map(of_leaf, operand)
 
-    pages, table = call.key.shape[rank], merged(call.page_table)
-    if table is not None and not is_shared((call.key, call.value)):
+    pages, table = operands.key.shape[rank], merged(operands.page_table)
+    if table is not None and not is_shared((operands.key, operands.value)):
         table = table.clip(0, pages - 1) + (jnp.arange(len(table), dtype=jnp.int32) // batch * pages)[:, None]
-    key, value = merged((call.key, call.value), pages, may_repeat=True)
-    repeating = {name: merged(getattr(call, name), may_repeat=True) for name in ("bias", "mask", "sinks")}
+    key, value = merged((operands.key, operands.value), pages, may_repeat=True)
+    repeating = {name: merged(getattr(operands, name), may_repeat=True) for name in ("bias", "mask", "sinks")}
     special = {"key": key, "value": value, "page_table": table, **repeating}
-    return Call(**{name: special[name] if name in special else merged(x) for name, x in call._asdict().items()})
+    return AttentionOperands(
+        **{name: special[name] if name in special else merged(x) for name, x in operands._asdict().items()}
+    )
 
 
-_attention = Operation("attention", _attended_type, _implement)
+_attention = Operation("attention", _output_type, _implement)

@@ -19,8 +19,8 @@ from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.kv_cache.scatter import write_tokens
 from jax_blockscale.ops.quantize.api import quantize
-from jax_blockscale.problems.attention import Rows, locate
-from jax_blockscale.problems.kv_store import Store
+from jax_blockscale.problems.attention import KVArray, locate
+from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import Axes
 from jax_blockscale.sharding.shards import Shards
@@ -29,7 +29,7 @@ Tokens = tuple[jax.Array, jax.Array]  # keys and values, [batch, T, heads, head 
 
 
 @functools.partial(jax.jit, static_argnames="implementation")
-def append(store: Store, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> Store:
+def append(store: KVStore, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> KVStore:
     if not tokens[0].size:
         return store
     if store.format is Format.FP8_128X128:  # a token's heads share their scales, so they cannot be cut into shards
@@ -37,7 +37,9 @@ def append(store: Store, tokens: Tokens, counts: jax.Array | None, implementatio
     appended = _append(store, tokens, counts, implementation=implementation)
     # The primitive's lengths lie as its keys do. Where the caller's may not, XLA works them out again.
     if types.varying_axes(appended) or (store.page_table is not None and types.may_be_sharded(store)):
-        return dataclasses.replace(store.grown(tokens[0].shape[1], counts), keys=appended.keys, values=appended.values)
+        return dataclasses.replace(
+            store.after_append(tokens[0].shape[1], counts), keys=appended.keys, values=appended.values
+        )
     return dataclasses.replace(appended, page_table=store.page_table)
 
 
@@ -49,11 +51,11 @@ def stored_format(format: Format, width: int) -> Format:
     return Format.FP8_ROW if spec.blocks(width) == 1 else Format.FP8_1X128
 
 
-def _scattered(store: Store, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> Store:
+def _scattered(store: KVStore, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> KVStore:
     width, count = store.keys.shape[-1], tokens[0].shape[1]
-    grown = store.grown(count, counts)
+    advanced = store.after_append(count, counts)
     positions = store.lengths[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
-    is_stored = (grown.held[:, :1] <= positions) & (positions < grown.ends[:, None])
+    is_stored = (advanced.held[:, :1] <= positions) & (positions < advanced.ends[:, None])
 
     def written(old: jax.Array, new: jax.Array) -> jax.Array:
         batch, channels = _batch_name(store), " _" * (old.ndim - 3)
@@ -61,14 +63,14 @@ def _scattered(store: Store, tokens: Tokens, counts: jax.Array | None, implement
         names = (f"{batch} g _{channels}", f"{batch} _ g{channels}", *[f"{batch} _"] * 3)
         return per_shard(_write, operands, old, Axes.of((operands, names), (old, names[0]), "b g"))
 
-    def stored(rows: Rows, x: jax.Array) -> Any:
-        new = _encoded(pad_to(x, width), store.format, rows.dtype, implementation)
-        return jax.tree.unflatten(jax.tree.structure(rows), map(written, jax.tree.leaves(rows), new))
+    def stored(kv: KVArray, x: jax.Array) -> Any:
+        new = _encoded(pad_to(x, width), store.format, kv.dtype, implementation)
+        return jax.tree.unflatten(jax.tree.structure(kv), map(written, jax.tree.leaves(kv), new))
 
-    return dataclasses.replace(grown, keys=stored(store.keys, tokens[0]), values=stored(store.values, tokens[1]))
+    return dataclasses.replace(advanced, keys=stored(store.keys, tokens[0]), values=stored(store.values, tokens[1]))
 
 
-def _batch_name(store: Store) -> str:
+def _batch_name(store: KVStore) -> str:
     """Every shard of the batch has a whole pool of pages, and so writes all the sequences' tokens."""
     return "b" if store.page_table is None else "_"
 
@@ -97,31 +99,33 @@ def _narrowed(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """Returns `x` in `dtype`. A finite value that is too large for it becomes its largest."""
     if x.dtype == dtype or dtype == jnp.float32:
         return x.astype(dtype)
-    wide, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
-    is_too_large = jnp.isfinite(wide) & (jnp.abs(wide) > largest)
-    return jnp.where(is_too_large, jnp.copysign(largest, wide), wide).astype(dtype)
+    exact, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+    is_too_large = jnp.isfinite(exact) & (jnp.abs(exact) > largest)
+    return jnp.where(is_too_large, jnp.copysign(largest, exact), exact).astype(dtype)
 
 
-def _result(store: Store, *_: Any, **__: Any) -> Store:
+def _result(store: KVStore, *_: Any, **__: Any) -> KVStore:
     return dataclasses.replace(store, page_table=None)
 
 
-def _axes(result: Store, store: Store, tokens: Tokens, counts: jax.Array | None, **_: Any) -> Axes:
+def _axes(result: KVStore, store: KVStore, tokens: Tokens, counts: jax.Array | None, **_: Any) -> Axes:
     """Shards of the heads all work out the same lengths."""
     b = _batch_name(store)
-    rows, by_sequence = f"{b} g _ _", f"{b} _"
+    kv_axes, by_sequence = f"{b} g _ _", f"{b} _"
     fields: dict[str, Any] = {
         "held": by_sequence,
         "page_table": by_sequence,
-        "keys": rows,
-        "values": rows,
+        "keys": kv_axes,
+        "values": kv_axes,
         "lengths": b,
     }
     names = dataclasses.replace(store, **fields)
     return Axes.of(((store, tokens, counts), (names, (f"{b} _ g _",) * 2, b)), (result, names), "b g")
 
 
-def _implement(store: Store, tokens: Tokens, counts: jax.Array | None, implementation: str | None, site: Site) -> Store:
+def _implement(
+    store: KVStore, tokens: Tokens, counts: jax.Array | None, implementation: str | None, site: Site
+) -> KVStore:
     backend, _ = registry.choose(implementation, site.platform, site.target)  # `attend` warns of a fallback
     if backend is None or isinstance(kernel := backend.plan_append(store, tokens, counts), Unsupported):
         return _result(_scattered(store, tokens, counts, implementation))

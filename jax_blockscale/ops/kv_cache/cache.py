@@ -21,9 +21,9 @@ from jax_blockscale.ops.attention.primitive import attend
 from jax_blockscale.ops.kv_cache import paging
 from jax_blockscale.ops.kv_cache.append import append, stored_format
 from jax_blockscale.precision import Precision, PrecisionLike
-from jax_blockscale.problems.attention import ROW_MULTIPLE, UNBOUNDED, Call, Options, Rows
-from jax_blockscale.problems.kv_pages import LONGEST
-from jax_blockscale.problems.kv_store import Store
+from jax_blockscale.problems.attention import ROW_MULTIPLE, UNBOUNDED, AttentionOperands, AttentionOptions, KVArray
+from jax_blockscale.problems.kv_pages import MAX_LENGTH
+from jax_blockscale.problems.kv_store import KVStore
 
 
 @functools.partial(
@@ -43,8 +43,8 @@ class KVCache:
 
     lengths: jax.Array  # [batch]: tokens appended, whether or not they fitted
     page_table: jax.Array | None  # [batch, pages for the capacity]
-    _keys: Rows  # these three are as in `Store`
-    _values: Rows
+    _keys: KVArray  # these three are as in `KVStore`
+    _values: KVArray
     _held: jax.Array
     format: Format | None
     capacity: int
@@ -169,7 +169,7 @@ class KVCache:
         attention.check_query(query, self._batch(), self.kv_heads, self.head_dim)
         registry.check_known(implementation, "implementation")
         query, factor = attention.with_scale(query, scale)
-        call = Call(
+        operands = AttentionOperands(
             query,
             self._keys,
             self._values,
@@ -180,7 +180,7 @@ class KVCache:
             held=self._held,
         )
         left, cap = UNBOUNDED if self.window is None else self.window - 1, attention.checked_cap(logits_soft_cap)
-        options = Options(
+        options = AttentionOptions(
             factor,
             left,
             0,
@@ -189,7 +189,7 @@ class KVCache:
             implementation=implementation,
             precision=Precision.of(precision),
         )
-        return attend(call, options).out
+        return attend(operands, options).out
 
     def replace(self, *, lengths: ArrayLike | None = None, page_table: ArrayLike | None = None) -> KVCache:
         """The same storage with other lengths or pages: to reuse a slot, drop tokens, or share a prefix.
@@ -203,7 +203,7 @@ class KVCache:
                 raise ValueError("page_table needs a cache that was created with a page_size")
             if (table := checks.index_array(page_table, "page_table")).shape != self.page_table.shape:
                 raise ValueError(f"page_table must have the shape {self.page_table.shape}, not {table.shape}")
-        lengths = self.lengths if given is None else given.clip(0, LONGEST)
+        lengths = self.lengths if given is None else given.clip(0, MAX_LENGTH)
         held = paging.held_with(self._store(), lengths, table)
         return dataclasses.replace(self, lengths=lengths, page_table=table, _held=held)
 
@@ -272,9 +272,9 @@ class KVCache:
                 "leave caches out when casting a tree, and choose their format and dtype in KVCache.create"
             )
 
-    def _store(self) -> Store:
+    def _store(self) -> KVStore:
         arrays = self.lengths, self._held, self._keys, self._values, self.page_table
-        return Store(*arrays, self.format, self.capacity, is_ring=self.window is not None)
+        return KVStore(*arrays, self.format, self.capacity, is_ring=self.window is not None)
 
 
 def _size(value: Any, argument: str, least: int = 1) -> int:
@@ -283,7 +283,7 @@ def _size(value: Any, argument: str, least: int = 1) -> int:
     return size
 
 
-def _zeros(shape: tuple[int, ...], format: Format | None, dtype: np.dtype) -> Rows:
+def _zeros(shape: tuple[int, ...], format: Format | None, dtype: np.dtype) -> KVArray:
     if format is None:
         return jnp.zeros(shape, dtype)
     format = stored_format(format, shape[-1])

@@ -8,16 +8,16 @@ import jax.numpy as jnp
 
 from jax_blockscale.ops.core.per_shard import per_shard
 from jax_blockscale.ops.kv_cache.scatter import write_tokens
-from jax_blockscale.problems.attention import Rows
-from jax_blockscale.problems.kv_store import Store
+from jax_blockscale.problems.attention import KVArray
+from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import Axes
 from jax_blockscale.sharding.shards import Shards
 
 
 @jax.jit
-def held_with(store: Store, lengths: jax.Array, page_table: jax.Array | None) -> jax.Array:
-    """Returns `Store.held_with`, sharded as `store.held` is."""
+def held_with(store: KVStore, lengths: jax.Array, page_table: jax.Array | None) -> jax.Array:
+    """Returns `KVStore.held_with`, sharded as `store.held` is."""
     if page_table is None:
         return store.held_with(lengths, None)
     # Any sequence may share a page with any other.
@@ -27,7 +27,7 @@ def held_with(store: Store, lengths: jax.Array, page_table: jax.Array | None) ->
 
 
 @jax.jit
-def copy_pages(pools: tuple[Rows, Rows], sources: jax.Array, targets: jax.Array) -> tuple[Rows, Rows]:
+def copy_pages(pools: tuple[KVArray, KVArray], sources: jax.Array, targets: jax.Array) -> tuple[KVArray, KVArray]:
     """Returns the keys and values with the pages `sources` copied over `targets`. The heads may be sharded."""
 
     def copied(leaf: jax.Array) -> jax.Array:

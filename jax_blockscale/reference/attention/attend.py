@@ -7,75 +7,81 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.problems.attention import Attended, Call, Options, Rows, View
-from jax_blockscale.reference.attention import fp8 as eight_bit
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput, KVArray, KVView
+from jax_blockscale.reference.attention import fp8
 from jax_blockscale.reference.dequantize import dequantize
 
 _BLOCK_LOGITS, _BLOCK_QUERIES = 2**26, 256  # at most
 
 
-def attend(call: Call, options: Options, precision: lax.Precision = lax.Precision.HIGHEST) -> Attended:
-    view = View.of(call, options)
-    query, key, value = operands(call, options, view)
+def attend(
+    operands: AttentionOperands, options: AttentionOptions, precision: lax.Precision = lax.Precision.HIGHEST
+) -> AttentionOutput:
+    view = KVView.of(operands, options)
+    query, key, value = float_operands(operands, options, view)
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
     blocks = max(-(-queries // max(min(_BLOCK_LOGITS // max(batch * heads * keys, 1), _BLOCK_QUERIES), 1)), 1)
     size = -(-queries // blocks)
     einsum = functools.partial(jnp.einsum, precision=precision)
 
     @jax.checkpoint  # so that a gradient keeps no block's logits
-    def block(index: jax.Array) -> Attended:
+    def block(index: jax.Array) -> AttentionOutput:
         rows = jnp.minimum(index * size + jnp.arange(size), max(queries - 1, 0))
         grouped = query[:, rows].reshape(batch, size, key.shape[2], heads // key.shape[2], query.shape[-1])
         logits = options.scale * lax.collapse(einsum("btkgh,bskh->bkgts", grouped, key), 1, 3)
         if options.soft_cap is not None:
             logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
-        if call.bias is not None:
-            logits += _dense_rows(call.bias, rows, batch).astype(jnp.float32)
-        logits = jnp.where(_is_visible(call, view, rows), logits, -jnp.inf)
+        if operands.bias is not None:
+            logits += _dense_rows(operands.bias, rows, batch).astype(jnp.float32)
+        logits = jnp.where(_is_visible(operands, view, rows), logits, -jnp.inf)
 
-        sinks = -jnp.inf if call.sinks is None else _repeated(call.sinks, batch)[..., None, None]
-        top = jnp.maximum(logits.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min), sinks)
-        top = lax.stop_gradient(top)
-        weights = (eight_bit.exp if options.is_fp8 and keys else jnp.exp)(logits - top)
-        of_keys = weights.sum(axis=-1, keepdims=True)
-        total = of_keys + jnp.exp(sinks - top)
+        sinks = -jnp.inf if operands.sinks is None else _repeated(operands.sinks, batch)[..., None, None]
+        row_max = jnp.maximum(logits.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min), sinks)
+        row_max = lax.stop_gradient(row_max)
+        weights = (fp8.exp if options.is_fp8 and keys else jnp.exp)(logits - row_max)
+        row_sum = weights.sum(axis=-1, keepdims=True)
+        total = row_sum + jnp.exp(sinks - row_max)
         weights = weights.reshape(batch, *grouped.shape[2:4], size, keys)
         out = lax.collapse(einsum("bkgts,bskh->bkgth", weights, value), 1, 3)
-        out = jnp.where(of_keys == 0, 0, out / jnp.where(of_keys == 0, 1, total))
-        return Attended(out.astype(call.query.dtype), lax.stop_gradient(jnp.log(total) + top)[..., 0])
+        out = jnp.where(row_sum == 0, 0, out / jnp.where(row_sum == 0, 1, total))
+        return AttentionOutput(out.astype(operands.query.dtype), lax.stop_gradient(jnp.log(total) + row_max)[..., 0])
 
     def in_order(x: jax.Array) -> jax.Array:
         return lax.collapse(jnp.moveaxis(x, (0, 3), (1, 2)), 1, 3)[:, :queries]
 
-    return view.poison(Attended._make(map(in_order, lax.map(block, jnp.arange(blocks)))))
+    return view.poison(AttentionOutput._make(map(in_order, lax.map(block, jnp.arange(blocks)))))
 
 
-def operands(call: Call, options: Options, view: View) -> tuple[jax.Array, jax.Array, jax.Array]:
+def float_operands(
+    operands: AttentionOperands, options: AttentionOptions, view: KVView
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The query, keys and values in float32, in the view's order. Slots that may hold anything are zero."""
     indices = jnp.arange(view.slots.shape[1])[None]
     first = view.starts[:, :1] if options.is_ring and view.starts.size else 0
     is_used = ((first <= indices) & (indices < view.lengths[:, None]))[..., None, None]
 
     def in_view(leaf: jax.Array) -> jax.Array:
-        return leaf[view.pages, :, view.slots] if options.is_cache else _repeated(leaf, len(call.query))
+        return leaf[view.pages, :, view.slots] if options.is_cache else _repeated(leaf, len(operands.query))
 
-    def values(rows: Rows) -> jax.Array:
-        rows = jax.tree.map(in_view, rows)
-        plain = dequantize(rows) if isinstance(rows, QuantizedArray) else rows.astype(jnp.float32)
-        return jnp.where(is_used, plain[..., : call.query.shape[-1]], 0)
+    def values(kv: KVArray) -> jax.Array:
+        kv = jax.tree.map(in_view, kv)
+        plain = dequantize(kv) if isinstance(kv, QuantizedArray) else kv.astype(jnp.float32)
+        return jnp.where(is_used, plain[..., : operands.query.shape[-1]], 0)
 
-    query = jnp.where((view.starts < view.ends)[..., None, None], call.query.astype(jnp.float32), 0)
+    query = jnp.where((view.starts < view.ends)[..., None, None], operands.query.astype(jnp.float32), 0)
     if options.is_fp8 and indices.size:
-        return eight_bit.round_operands(query, values(call.key), values(call.value), view.lengths)
-    return query, values(call.key), values(call.value)
+        return fp8.fake_quantize_qkv(query, values(operands.key), values(operands.value), view.lengths)
+    return query, values(operands.key), values(operands.value)
 
 
-def _is_visible(call: Call, view: View, rows: jax.Array) -> jax.Array:
+def _is_visible(operands: AttentionOperands, view: KVView, rows: jax.Array) -> jax.Array:
     indices = jnp.arange(view.slots.shape[1])[None, None]
     visible = (view.starts[:, rows, None] <= indices) & (indices < view.ends[:, rows, None])
-    if call.query_segments is not None and call.key_segments is not None:
-        visible &= call.query_segments[:, rows, None] == call.key_segments[:, None]
-    return visible[:, None] if call.mask is None else visible[:, None] & _dense_rows(call.mask, rows, len(visible))
+    if operands.query_segments is not None and operands.key_segments is not None:
+        visible &= operands.query_segments[:, rows, None] == operands.key_segments[:, None]
+    return (
+        visible[:, None] if operands.mask is None else visible[:, None] & _dense_rows(operands.mask, rows, len(visible))
+    )
 
 
 def _dense_rows(dense: jax.Array, rows: jax.Array, batch: int) -> jax.Array:

@@ -16,11 +16,11 @@ TILE_KEYS = 128  # that share a scale
 SAMPLES = 32  # keys whose mean is taken out. Any shift gives the same softmax, so a sample will do.
 _INT8_MAX = 127
 # What tiles' largest values become, in turn, so that a value that recurs does not round the same way each time.
-_VALUE_TOPS = np.array([448, 416, 384, 352, 320, 288, 256, 240], np.float32)
-_TOP_CODE, _TOP_VALUE = 120, 256  # in E4M3, of a tile's largest probability
+_VALUE_TARGETS = np.array([448, 416, 384, 352, 320, 288, 256, 240], np.float32)
+_MAX_CODE, _MAX_VALUE = 120, 256  # in E4M3, of a tile's largest probability
 
 
-class Rounded(NamedTuple):
+class QuantizedQkv(NamedTuple):
     """Each scale, and the shift, has one channel."""
 
     query: jax.Array  # whole numbers, as is the key
@@ -32,19 +32,19 @@ class Rounded(NamedTuple):
     value_scale: jax.Array
 
 
-def round_operands(
+def fake_quantize_qkv(
     query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The query and key gain a channel, which puts the mean back."""
-    r = rounded(query, key, value, lengths)
+    q = quantize_qkv(query, key, value, lengths)
     return (
-        jnp.concatenate([r.query * r.query_scale, r.shift], axis=-1),
-        jnp.concatenate([r.key * r.key_scale, jnp.ones_like(key[..., :1])], axis=-1),
-        elements.decode(r.value_codes, E4M3) * r.value_scale,
+        jnp.concatenate([q.query * q.query_scale, q.shift], axis=-1),
+        jnp.concatenate([q.key * q.key_scale, jnp.ones_like(key[..., :1])], axis=-1),
+        elements.decode(q.value_codes, E4M3) * q.value_scale,
     )
 
 
-def rounded(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> Rounded:
+def quantize_qkv(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> QuantizedQkv:
     """Keys and values past `lengths` must be zero."""
     odd = 2 * jnp.arange(SAMPLES)[None] + 1
     whole, part = jnp.divmod(lengths[:, None], 2 * SAMPLES)
@@ -53,37 +53,37 @@ def rounded(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Arr
     centred = jnp.where((jnp.arange(key.shape[1])[None] < lengths[:, None])[..., None, None], key - mean, 0)
     shift = (query * jnp.repeat(mean, query.shape[2] // key.shape[2], axis=2)).sum(axis=-1, keepdims=True)
 
-    query_scale = _scale(row_tops(query)[..., None], _INT8_MAX)
-    turns = jnp.arange(key.shape[1])[None, :, None, None] // TILE_KEYS % len(_VALUE_TOPS)
-    key_scale = _scale(_tile_tops(centred), _INT8_MAX)
-    value_scale = _scale(_tile_tops(value), jnp.asarray(_VALUE_TOPS)[turns])
+    query_scale = _scale(row_amax(query)[..., None], _INT8_MAX)
+    phases = jnp.arange(key.shape[1])[None, :, None, None] // TILE_KEYS % len(_VALUE_TARGETS)
+    key_scale = _scale(_tile_amax(centred), _INT8_MAX)
+    value_scale = _scale(_tile_amax(value), jnp.asarray(_VALUE_TARGETS)[phases])
     value_codes = elements.with_sign(elements.round_magnitude(jnp.abs(value / value_scale), E4M3), value < 0, E4M3)
     query, key = jnp.round(query / query_scale), jnp.round(centred / key_scale)
-    return Rounded(query, query_scale, shift, key, key_scale, value_codes, value_scale)
+    return QuantizedQkv(query, query_scale, shift, key, key_scale, value_codes, value_scale)
 
 
 def exp(logits: jax.Array) -> jax.Array:
     """E4M3 codes step by eighths of a binade, so a logit's distance from its tile's largest gives one directly."""
     keys = logits.shape[-1]
     tiles = split_last(pad_to(logits, keys + -keys % TILE_KEYS, value=-math.inf), TILE_KEYS)
-    tops = jnp.maximum(tiles.max(axis=-1, keepdims=True), jnp.finfo(jnp.float32).min)
-    codes = jnp.maximum(_TOP_CODE + jnp.floor((tiles - tops) * (8 / math.log(2))), 0)
-    terms = merge_last(elements.decode(codes.astype(jnp.uint8), E4M3) * (jnp.exp(tops) / _TOP_VALUE))
+    tile_max = jnp.maximum(tiles.max(axis=-1, keepdims=True), jnp.finfo(jnp.float32).min)
+    codes = jnp.maximum(_MAX_CODE + jnp.floor((tiles - tile_max) * (8 / math.log(2))), 0)
+    terms = merge_last(elements.decode(codes.astype(jnp.uint8), E4M3) * (jnp.exp(tile_max) / _MAX_VALUE))
     return jnp.where(jnp.isnan(logits), jnp.nan, terms[..., :keys])
 
 
-def row_tops(x: jax.Array) -> jax.Array:
+def row_amax(x: jax.Array) -> jax.Array:
     """Returns each row's largest magnitude. It is infinite for a NaN, which XLA's maximum may drop."""
     return jnp.where(jnp.isnan(x), jnp.inf, jnp.abs(x)).max(axis=-1)
 
 
-def _tile_tops(x: jax.Array) -> jax.Array:
+def _tile_amax(x: jax.Array) -> jax.Array:
     """For each key and head, the largest magnitude in its tile."""
     keys = x.shape[1]
-    tiles = split_last(pad_to(row_tops(x).mT, keys + -keys % TILE_KEYS), TILE_KEYS)
+    tiles = split_last(pad_to(row_amax(x).mT, keys + -keys % TILE_KEYS), TILE_KEYS)
     return jnp.repeat(tiles.max(axis=-1), TILE_KEYS, axis=-1)[..., :keys].mT[..., None]
 
 
-def _scale(top: jax.Array, largest: jax.Array | float) -> jax.Array:
-    """NaN unless `top` is finite."""
-    return lax.select(jnp.isfinite(top), jnp.maximum(top / largest, 2.0**-100), jnp.full_like(top, jnp.nan))
+def _scale(amax: jax.Array, largest: jax.Array | float) -> jax.Array:
+    """NaN unless `amax` is finite."""
+    return lax.select(jnp.isfinite(amax), jnp.maximum(amax / largest, 2.0**-100), jnp.full_like(amax, jnp.nan))

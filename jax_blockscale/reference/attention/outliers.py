@@ -17,9 +17,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale.array.packed import pad_to, split_last
-from jax_blockscale.problems.attention import UNBOUNDED, Attended, Call, Options, View, key_count
-from jax_blockscale.reference.attention import fp8 as eight_bit
-from jax_blockscale.reference.attention.attend import operands
+from jax_blockscale.problems.attention import (
+    UNBOUNDED,
+    AttentionOperands,
+    AttentionOptions,
+    AttentionOutput,
+    KVView,
+    key_count,
+)
+from jax_blockscale.reference.attention import fp8
+from jax_blockscale.reference.attention.attend import float_operands
 from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 
 TILE_QUERIES = 128  # that are computed again together
@@ -28,74 +35,84 @@ _SAMPLED_CHANNELS = 64  # of a value
 _HARMLESS_NOISE = 0.025  # the standard deviation that rounding the keys may give a logit in any case
 _KEY_RATIO = 2  # of the largest centred key, to the largest difference between two visible neighbours
 _VALUE_RATIO = 512  # of the largest value to the largest visible one, which E4M3 then still holds as a normal number
-_HIDING_BIAS = -16
+_MASKING_BIAS = -16
 
 
-def can_spoil(call: Call, options: Options) -> bool:
+def may_need_recompute(operands: AttentionOperands, options: AttentionOptions) -> bool:
     """Returns whether keys are rounded to 8 bits together with some that a query may not see."""
-    hides = any(x is not None for x in (call.bias, call.mask, call.key_segments))
-    return options.is_fp8 and (hides or min(options.left, options.right) < UNBOUNDED)
+    is_masked = any(x is not None for x in (operands.bias, operands.mask, operands.key_segments))
+    return options.is_fp8 and (is_masked or min(options.window_left, options.window_right) < UNBOUNDED)
 
 
-def redoing_spoiled(attend: Callable[[Call, Options], Attended], call: Call, options: Options) -> Attended:
+def with_outlier_recompute(
+    attend: Callable[[AttentionOperands, AttentionOptions], AttentionOutput],
+    operands: AttentionOperands,
+    options: AttentionOptions,
+) -> AttentionOutput:
     """Returns `attend`'s results, but without 8-bit rounding in the tiles that hold a spoiled query."""
-    rounded = attend(call, options)
-    if not (can_spoil(call, options) and call.query.size and key_count(call, options)):
-        return rounded
-    options, queries = dataclasses.replace(options, is_fp8=False), call.query.shape[1]
-    by_tile = split_last(pad_to(_spoiled(call, options), queries + -queries % TILE_QUERIES), TILE_QUERIES).any(axis=-1)
+    in_fp8 = attend(operands, options)
+    if not (may_need_recompute(operands, options) and operands.query.size and key_count(operands, options)):
+        return in_fp8
+    options, queries = dataclasses.replace(options, is_fp8=False), operands.query.shape[1]
+    by_tile = split_last(
+        pad_to(_needs_recompute(operands, options), queries + -queries % TILE_QUERIES), TILE_QUERIES
+    ).any(axis=-1)
 
-    def redone() -> Attended:
-        is_redone, (out, log_sum_exp) = by_tile.repeat(TILE_QUERIES, axis=-1)[..., :queries].mT, attend(call, options)
-        return Attended(
-            jnp.where(is_redone[..., None], out, rounded.out), jnp.where(is_redone, log_sum_exp, rounded.log_sum_exp)
+    def recomputed() -> AttentionOutput:
+        is_recomputed, (out, log_sum_exp) = (
+            by_tile.repeat(TILE_QUERIES, axis=-1)[..., :queries].mT,
+            attend(operands, options),
+        )
+        return AttentionOutput(
+            jnp.where(is_recomputed[..., None], out, in_fp8.out),
+            jnp.where(is_recomputed, log_sum_exp, in_fp8.log_sum_exp),
         )
 
-    return lax.cond(by_tile.any(), redone, lambda: rounded)
+    return lax.cond(by_tile.any(), recomputed, lambda: in_fp8)
 
 
-def _spoiled(call: Call, options: Options) -> jax.Array:
+def _needs_recompute(operands: AttentionOperands, options: AttentionOptions) -> jax.Array:
     """Returns `[B, N, T]` booleans."""
-    view = View.of(call, options)
-    query, key, value = operands(call, options, view)
-    r, keys = eight_bit.rounded(query, key, value, view.lengths), key.shape[1]
-    samples = _samples(call, view)
-    is_seen = _is_seen(call, view, samples)
-    has_neighbour = _is_seen(call, view, samples + 1) & (samples % TILE_KEYS != TILE_KEYS - 1)
+    view = KVView.of(operands, options)
+    query, key, value = float_operands(operands, options, view)
+    q, keys = fp8.quantize_qkv(query, key, value, view.lengths), key.shape[1]
+    samples = _samples(operands, view)
+    is_seen = _is_seen(operands, view, samples)
+    has_neighbour = _is_seen(operands, view, samples + 1) & (samples % TILE_KEYS != TILE_KEYS - 1)
 
     def by_head(rows: jax.Array) -> jax.Array:
         """Returns the largest magnitudes of `[B, S, K, H]` rows as `[B, N, S]`."""
-        return eight_bit.row_tops(rows).mT.repeat(query.shape[2] // key.shape[2], axis=1)
+        return fp8.row_amax(rows).mT.repeat(query.shape[2] // key.shape[2], axis=1)
 
     def largest_read(rows: jax.Array) -> jax.Array:
         by_tile = split_last(pad_to(by_head(rows), keys + -keys % TILE_KEYS), TILE_KEYS).max(axis=-1)
-        tops = jnp.where(_tiles_read(view, keys)[:, None], by_tile[:, :, None], 0).max(axis=-1)
-        return tops.repeat(TILE_QUERIES, axis=-1)[..., : query.shape[1]]
+        amax = jnp.where(_tiles_read(view, keys)[:, None], by_tile[:, :, None], 0).max(axis=-1)
+        return amax.repeat(TILE_QUERIES, axis=-1)[..., : query.shape[1]]
 
     def largest_sampled(rows: jax.Array, where: jax.Array) -> jax.Array:
         return jnp.where(where, _at(by_head(rows)[:, :, None], samples), -1).max(axis=-1)
 
-    key_top, value_top = largest_read(r.key * r.key_scale), largest_read(value)
-    gap = largest_sampled((r.key - jnp.roll(r.key, -1, axis=1)) * r.key_scale, is_seen & has_neighbour)
+    key_amax, value_amax = largest_read(q.key * q.key_scale), largest_read(value)
+    gap = largest_sampled((q.key - jnp.roll(q.key, -1, axis=1)) * q.key_scale, is_seen & has_neighbour)
     visible_value = largest_sampled(value[..., :_SAMPLED_CHANNELS], is_seen)
-    noise = jnp.linalg.norm(query, axis=-1).mT * abs(options.scale) * key_top / 127 / math.sqrt(12)
+    noise = jnp.linalg.norm(query, axis=-1).mT * abs(options.scale) * key_amax / 127 / math.sqrt(12)
     # The comparisons are written so that a top that is not finite fails them.
-    keys_suit = (noise <= _HARMLESS_NOISE) | (key_top / _KEY_RATIO - gap <= 0)
-    return (view.starts < view.ends)[:, None] & ~(keys_suit & (value_top / _VALUE_RATIO - visible_value <= 0))
+    keys_pass = (noise <= _HARMLESS_NOISE) | (key_amax / _KEY_RATIO - gap <= 0)
+    return (view.starts < view.ends)[:, None] & ~(keys_pass & (value_amax / _VALUE_RATIO - visible_value <= 0))
 
 
-def _samples(call: Call, view: View) -> jax.Array:
+def _samples(operands: AttentionOperands, view: KVView) -> jax.Array:
     """Returns the `[B, 1, T, samples]` keys of each query, which it may or may not see."""
     own = jnp.minimum(jnp.maximum(jnp.arange(view.starts.shape[1])[None], view.starts), view.ends - 1)
     around = jnp.minimum(own + _SAMPLED_KEYS // 2, view.ends)[..., None] - 1 - jnp.arange(_SAMPLED_KEYS)[None, None]
     first = view.starts
-    if (ids := call.key_segments) is not None:
+    if (ids := operands.key_segments) is not None:
         starts = jnp.where(ids != jnp.roll(ids, 1, axis=1), jnp.arange(ids.shape[1])[None], 0)
         first = jnp.maximum(first, jnp.take_along_axis(lax.cummax(starts, axis=1), own, axis=1, mode="clip"))
     return jnp.concatenate([first[..., None], around], axis=-1)[:, None]
 
 
-def _tiles_read(view: View, keys: int) -> jax.Array:
+def _tiles_read(view: KVView, keys: int) -> jax.Array:
     """Returns `[B, tiles of queries, tiles of keys]` booleans."""
     queries = view.ends.shape[1]
     ends = split_last(pad_to(view.ends, queries + -queries % TILE_QUERIES), TILE_QUERIES).max(axis=-1, keepdims=True)
@@ -103,18 +120,18 @@ def _tiles_read(view: View, keys: int) -> jax.Array:
     return (view.starts[:, ::TILE_QUERIES, None] < firsts + TILE_KEYS) & (firsts < ends)
 
 
-def _is_seen(call: Call, view: View, keys: jax.Array) -> jax.Array:
+def _is_seen(operands: AttentionOperands, view: KVView, keys: jax.Array) -> jax.Array:
     """Returns whether each query sees its own `[B, 1, T, any]` keys."""
     is_seen = (view.starts[:, None, :, None] <= keys) & (keys < view.ends[:, None, :, None])
-    if call.query_segments is not None and call.key_segments is not None:
-        is_seen &= _at(call.key_segments[:, None, None], keys) == call.query_segments[:, None, :, None]
-    if call.mask is not None:
-        is_seen &= _at(call.mask, keys)
-    return is_seen if call.bias is None else is_seen & (_at(call.bias, keys) > _HIDING_BIAS)
+    if operands.query_segments is not None and operands.key_segments is not None:
+        is_seen &= _at(operands.key_segments[:, None, None], keys) == operands.query_segments[:, None, :, None]
+    if operands.mask is not None:
+        is_seen &= _at(operands.mask, keys)
+    return is_seen if operands.bias is None else is_seen & (_at(operands.bias, keys) > _MASKING_BIAS)
 
 
 def _at(dense: jax.Array, keys: jax.Array) -> jax.Array:
     """Picks `keys` along the last axis of an array whose first axis repeats, and whose others broadcast."""
     sequences, heads, queries = (jnp.arange(size) for size in (len(keys), dense.shape[1], keys.shape[2]))
-    lines = jnp.ix_(sequences % len(dense), heads, queries % dense.shape[2])
-    return dense[*(index[..., None] for index in lines), keys.clip(0, dense.shape[3] - 1)]
+    rows = jnp.ix_(sequences % len(dense), heads, queries % dense.shape[2])
+    return dense[*(index[..., None] for index in rows), keys.clip(0, dense.shape[3] - 1)]

@@ -97,7 +97,7 @@ def check_heads(out, operands, heads, precision, **options):
     ("size", "format", "compute"),
     [(size, *kind) for size in (64, 128, 256) for kind in [(None, None), (None, "fp8"), ("mxfp4", None)]],
 )
-def test_blocks_that_take_many_pieces_of_work(rng, attend, size, format, compute, options):
+def test_blocks_that_take_many_work_tiles(rng, attend, size, format, compute, options):
     operands = qkv(rng, 2, 2100, 2200, 18, 6, size, format=format)
     options = {**options, "query_seq_lengths": [2100, 700], "key_value_seq_lengths": [2177, 1000]}
     out = attend(*operands, **options, compute=compute)
@@ -162,13 +162,13 @@ def test_operands_in_several_terms(rng, attend, size, dtype, format, queries, pr
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
-def test_only_the_spoiled_tiles_of_queries_leave_eight_bits(rng, attend, size):
+def test_only_the_flagged_tiles_of_queries_are_recomputed(rng, attend, size):
     """There is more work than SMs. One head's mean takes in large late keys, and another has a large last value."""
     query, key, value = qkv(rng, 2, 2100, 2100, 12, 6, size)
     clean = attend(query, key, value, is_causal=True, compute="fp8")
     key, value = key.at[0, 2060:, 1].multiply(1000), value.at[1, -1, 5].multiply(1e5)
-    out, wide = (attend(query, key, value, is_causal=True, compute=compute) for compute in ("fp8", None))
-    is_redone = np.zeros((2, 2100, 12, 1), bool)
-    is_redone[0, :, 2:4] = is_redone[1, 2048:, 10:] = True
+    out, in_16_bits = (attend(query, key, value, is_causal=True, compute=compute) for compute in ("fp8", None))
+    is_recomputed = np.zeros((2, 2100, 12, 1), bool)
+    is_recomputed[0, :, 2:4] = is_recomputed[1, 2048:, 10:] = True
     is_certain = np.arange(2100) // 128 != 15  # a 16-bit tile of 192 queries reaches into this one
-    np.testing.assert_array_equal(out[:, is_certain], np.where(is_redone, wide, clean)[:, is_certain])
+    np.testing.assert_array_equal(out[:, is_certain], np.where(is_recomputed, in_16_bits, clean)[:, is_certain])

@@ -128,9 +128,9 @@ def test_attention(build, kind, queries, size):
     dtype, compute = ("bfloat16", "fp8") if kind == "fp8" else (kind, None)
     query, key = plain(1, queries, 2, size, dtype=dtype), plain(1, 300, 1, size, dtype=dtype)
     attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
-    kernel, *redoing = build(attend, query, key, key)
+    kernel, *recomputing = build(attend, query, key, key)
     assert mfmas(kernel) == ATTENTION_MFMAS[kind]
-    assert [*map(mfmas, redoing)] == [ATTENTION_MFMAS["bfloat16"]] * (kind == "fp8")
+    assert [*map(mfmas, recomputing)] == [ATTENTION_MFMAS["bfloat16"]] * (kind == "fp8")
     assert all("vmcnt(0)" in part for part in kernel.split("s_barrier")[:-1])
     # On its way through LDS, P takes one more for its largest logit and one for each term.
     assert kernel.count("s_barrier") == (2 if queries == 300 else 5 if kind == "float32" else 4)

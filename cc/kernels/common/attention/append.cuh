@@ -8,14 +8,14 @@ namespace jbs {
 
 constexpr int kAppendRun = 8;
 
-struct Appending {
+struct AppendSizes {
   int tokens, heads;
-  int capacity, room, longest;  // a ring's room is more than its capacity
+  int capacity, room, max_length;  // a ring's room is more than its capacity
   int pages, page_size, table_columns;
 };
 
 // Each pair is one buffer.
-struct Ledger {
+struct CacheState {
   const int32* lengths;
   int32* new_lengths;
   const int32* held;
@@ -23,20 +23,20 @@ struct Ledger {
 };
 
 // Where a thread's run belongs, if it is kept.
-struct HeadSite {
+struct HeadSlot {
   u64 row;
   int channel;
-  bool is_kept;
+  bool is_stored;
 };
 
 template <int kWidth_, class T>
-struct PlainHeads {
+struct PlainWriter {
   static constexpr int kWidth = kWidth_;
   T* data;
 
   // A finite value that is too large for T becomes T's largest.
   template <int>
-  void store(HeadSite site, Vector<float, kAppendRun> run) const {
+  void store(HeadSlot slot, Vector<float, kAppendRun> run) const {
     if constexpr (!kSame<T, float>) {
       constexpr u32 kLargestBits = kSame<T, float16> ? 0x477fe000 : 0x7f7f0000;
       static_for<kAppendRun>([&](int i) {
@@ -44,13 +44,13 @@ struct PlainHeads {
         if (kLargestBits < magnitude && magnitude < kInfinityBits) run[i] = from_bits(sign | kLargestBits);
       });
     }
-    if (site.is_kept) store_vector(data + site.row * kWidth + site.channel, narrow<T>(run));
+    if (slot.is_stored) store_vector(data + slot.row * kWidth + slot.channel, narrow<T>(run));
   }
 };
 
 // A `kBlock` of zero is a whole head.
 template <int kWidth_, Encoding E, int kBlock, class Scale, Rule kRule>
-struct QuantizedHeads {
+struct QuantizedWriter {
   static constexpr int kWidth = kWidth_, kBlockWidth = kBlock == 0 ? kWidth : kBlock;
   u8* data;
   StoredScale<Scale>* scales;
@@ -58,33 +58,33 @@ struct QuantizedHeads {
 
   // The whole warp must call it.
   template <int kLanes>
-  void store(HeadSite site, const Vector<float, kAppendRun>& run) const {
+  void store(HeadSlot slot, const Vector<float, kAppendRun>& run) const {
     const float amax = max_of_lanes<kBlock == 0 ? kLanes : kBlock / kAppendRun>(largest_magnitude(run));
     float tensor_scale = 1;
     if constexpr (kSame<Scale, float8_e4m3fn>) {
-      const float top = max_of_lanes<kLanes>(to_bits(amax) < kInfinityBits ? amax : 0);
-      tensor_scale = float_scale(top, E.largest() * widen(float8_e4m3fn{0x7e}));
-      if (site.is_kept && site.channel == 0) tensor_scales[site.row] = tensor_scale;
+      const float head_amax = max_of_lanes<kLanes>(to_bits(amax) < kInfinityBits ? amax : 0);
+      tensor_scale = float_scale(head_amax, E.largest() * widen(float8_e4m3fn{0x7e}));
+      if (slot.is_stored && slot.channel == 0) tensor_scales[slot.row] = tensor_scale;
     }
-    if (!site.is_kept) return;
+    if (!slot.is_stored) return;
     const auto scale = choose_scale(Scale{}, E, kRule, amax, run, tensor_scale);
-    const u64 element = site.row * kWidth + site.channel;
+    const u64 element = slot.row * kWidth + slot.channel;
     store_codes<E.bits>(data + element / 8 * E.bits, encode_run(E, scale, run, ToNearest{}), scale.is_finite);
-    if (site.channel % kBlockWidth == 0) scales[element / kBlockWidth] = scale.stored;
+    if (slot.channel % kBlockWidth == 0) scales[element / kBlockWidth] = scale.stored;
   }
 };
 
 // Without a `table` each sequence has one page, and without `counts` it takes every token. The rules are those of
 // Store.grown in jax_blockscale/problems/kv_store.py.
-template <int kLanes, int kThreads, class Heads>
-__forceinline__ void append(Ledger ledger, Heads keys, Heads values, const int32* table, const auto* key,
-                            const auto* value, const int32* counts, const Appending& a) {
+template <int kLanes, int kThreads, class Writer>
+__forceinline__ void append(CacheState state, Writer keys, Writer values, const int32* table, const auto* key,
+                            const auto* value, const int32* counts, const AppendSizes& a) {
   const u64 sequence = blockIdx.x;
   const int rows = a.tokens * a.heads, channel = threadIdx.x % kLanes * kAppendRun;
   const auto load = [&]<class T>(const T* from, int row) {
     Vector<T, kAppendRun> run{};
-    if (row < rows && channel < Heads::kWidth) {
-      run = load_vector<decltype(run)>(from + (sequence * rows + row) * Heads::kWidth + channel);
+    if (row < rows && channel < Writer::kWidth) {
+      run = load_vector<decltype(run)>(from + (sequence * rows + row) * Writer::kWidth + channel);
     }
     return run;
   };
@@ -96,10 +96,9 @@ __forceinline__ void append(Ledger ledger, Heads keys, Heads values, const int32
   const auto page_of = [&](int position) {
     return table ? u32(table[sequence * a.table_columns + slot_of(position) / a.page_size]) : u32(sequence);
   };
-  const int start = ledger.lengths[sequence],
-            count = counts ? larger(smaller(counts[sequence], a.tokens), 0) : a.tokens;
-  const int length = start + smaller(count, a.longest - start);
-  const int oldest = ledger.held[2 * sequence], mark = ledger.held[2 * sequence + 1];
+  const int start = state.lengths[sequence], count = counts ? larger(smaller(counts[sequence], a.tokens), 0) : a.tokens;
+  const int length = start + smaller(count, a.max_length - start);
+  const int oldest = state.held[2 * sequence], mark = state.held[2 * sequence + 1];
   // A mark past the length tells where a shared page begins, so no block reads another sequence's length or pages.
   const bool has_limit = mark > start;
   // What was held had room, so only the new tokens' pages can end it.
@@ -114,19 +113,19 @@ __forceinline__ void append(Ledger ledger, Heads keys, Heads values, const int32
     const auto key_run = widen(next_key), value_run = widen(next_value);
     next_key = load(key, row + kThreads / kLanes), next_value = load(value, row + kThreads / kLanes);
 
-    HeadSite site{0, channel, first <= position && position < end && channel < Heads::kWidth};
-    if (site.is_kept) {
-      site.row = (u64(page_of(position)) * a.heads + row % a.heads) * a.page_size + slot_of(position) % a.page_size;
+    HeadSlot slot{0, channel, first <= position && position < end && channel < Writer::kWidth};
+    if (slot.is_stored) {
+      slot.row = (u64(page_of(position)) * a.heads + row % a.heads) * a.page_size + slot_of(position) % a.page_size;
     }
-    keys.template store<kLanes>(site, key_run);
-    values.template store<kLanes>(site, value_run);
+    keys.template store<kLanes>(slot, key_run);
+    values.template store<kLanes>(slot, value_run);
   }
 
   __syncthreads();  // every thread has read the ledger
   if (threadIdx.x == 0) {
-    ledger.new_lengths[sequence] = length;
-    ledger.new_held[2 * sequence] = first;
-    ledger.new_held[2 * sequence + 1] = has_limit && end == length ? mark : end;
+    state.new_lengths[sequence] = length;
+    state.new_held[2 * sequence] = first;
+    state.new_held[2 * sequence + 1] = has_limit && end == length ? mark : end;
   }
 }
 

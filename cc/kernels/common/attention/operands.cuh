@@ -7,21 +7,22 @@
 
 namespace jbs::attention {
 
-// `Rows` as up to `kMostTerms` values of type T. Unless it `kTakesRowScale`, it leaves that out, as `Rows::pair` does.
-template <class Rows_, class T, int kMostTerms, bool kTakesRowScale>
+// `Reader` as up to `kMostTerms` values of type T. Unless it `kTakesRowScale`, it leaves that out, as `Reader::pair`
+// does.
+template <class Reader_, class T, int kMostTerms, bool kTakesRowScale>
 struct Operand {
-  using Rows = Rows_;
-  static constexpr int kTerms = smaller(kMostTerms, Rows::exact_terms(kTakesRowScale));
-  static constexpr bool kIsDirect = kTerms == 1 && kSame<typename Rows::Decoded, T>;
+  using Reader = Reader_;
+  static constexpr int kTerms = smaller(kMostTerms, Reader::exact_terms(kTakesRowScale));
+  static constexpr bool kIsDirect = kTerms == 1 && kSame<typename Reader::Decoded, T>;
 
   // Returns each term of one channel of each of two runs.
   __forceinline__ static Vector<u32, kTerms> pair(const auto& first, int i, const auto& second, int j,
                                                   auto... row_scale) {
     if constexpr (kIsDirect) {
-      return {Rows::pair(first, i, second, j, row_scale...)};
+      return {Reader::pair(first, i, second, j, row_scale...)};
     } else {
-      return split_into_terms<kTerms>((Rows::value(first, i) * ... * row_scale),
-                                      (Rows::value(second, j) * ... * row_scale));
+      return split_into_terms<kTerms>((Reader::value(first, i) * ... * row_scale),
+                                      (Reader::value(second, j) * ... * row_scale));
     }
   }
 };
@@ -36,14 +37,14 @@ inline Vector<u32, kTerms> probability_terms(Pair<float> pair) {
 // Adds the product of two operands in terms. Tensor cores truncate their sums, and over many keys that would undo
 // what the terms gain, so several terms are summed from zero and then added with rounding.
 template <class T, int kTerms, int kRowTerms, int kColumnTerms>
-inline void add_terms(Vector<float, 4>& sums, const Vector<u32, 4> (&rows)[kRowTerms],
+inline void add_terms(Vector<float, 4>& accumulator, const Vector<u32, 4> (&rows)[kRowTerms],
                       const Pair<u32> (&columns)[kColumnTerms]) {
   if constexpr (kTerms == 1) {
-    mma<T>(sums, rows[0], columns[0]);
+    mma<T>(accumulator, rows[0], columns[0]);
   } else {
     Vector<float, 4> own{};
     for_each_term_pair<kTerms, kRowTerms, kColumnTerms>([&](int a, int b) { mma<T>(own, rows[a], columns[b]); });
-    static_for<4>([&](int i) { sums[i] += own[i]; });
+    static_for<4>([&](int i) { accumulator[i] += own[i]; });
   }
 }
 

@@ -1,6 +1,6 @@
 // A tile's probabilities, which never leave registers.
 //
-// One MMA leaves its products in `staged`, where `stage` turns them into probabilities. On Hopper the next MMA
+// One MMA leaves its products in `scores`, where `exponentiate` turns them into probabilities. On Hopper the next MMA
 // meanwhile still reads the tile before from `operand`. `cast` then moves them there. A thread has two lines, its
 // halves.
 #pragma once
@@ -14,23 +14,23 @@ namespace jbs::attention {
 
 constexpr int half_of(int index) { return index / 2 % 2; }
 
-// Calls `visit(index, line, key)` for each of a thread's logits.
+// Calls `visit(index, row, key)` for each of a thread's logits.
 template <int kKeys>
-__forceinline__ void for_each_logit(const auto& lines, int first_key, auto visit) {
+__forceinline__ void for_each_logit(const auto& rows, int first_key, auto visit) {
   const int own = first_key + first_token();
-  static_for<kKeys / 2>([&](int i) { visit(i, lines[half_of(i)], own + i / 4 * 8 + i % 2); });
+  static_for<kKeys / 2>([&](int i) { visit(i, rows[half_of(i)], own + i / 4 * 8 + i % 2); });
 }
 
 // Only tiles at the edge of some line or segment pay for this.
 template <Features F, int kKeys, class T>
-__forceinline__ void hide(T (&logits)[kKeys / 2], const auto& lines, int first_key, T hidden) {
-  bool sees_all = !F.has_mask && lines[0].span.covers(first_key, kKeys) && lines[1].span.covers(first_key, kKeys);
+__forceinline__ void apply_mask(T (&logits)[kKeys / 2], const auto& rows, int first_key, T masked) {
+  bool sees_all = !F.has_mask && rows[0].span.covers(first_key, kKeys) && rows[1].span.covers(first_key, kKeys);
   int segments[ceil_div(kKeys, 32)] = {};  // of the keys, spread over the lanes
   if constexpr (F.has_segments) {
-    const int common = __shfl_sync(~0u, lines[0].segment, 0);
-    sees_all &= lines[0].segment == common && lines[1].segment == common;
+    const int common = __shfl_sync(~0u, rows[0].segment, 0);
+    sees_all &= rows[0].segment == common && rows[1].segment == common;
     static_for<ceil_div(kKeys, 32)>([&](int i) {
-      segments[i] = lines[0].segment_of(first_key + 32 * i + threadIdx.x % 32);
+      segments[i] = rows[0].segment_of(first_key + 32 * i + threadIdx.x % 32);
       sees_all &= segments[i] == common;
     });
   }
@@ -40,7 +40,7 @@ __forceinline__ void hide(T (&logits)[kKeys / 2], const auto& lines, int first_k
     const int segment = F.has_segments ? __shfl_sync(~0u, segments[n / 8], column) : 0;
     static_for<2>([&](int half) {
       T& logit = logits[n / 2 * 4 + 2 * half + n % 2];
-      logit = lines[half].sees(first_key + column, segment) ? logit : hidden;
+      logit = rows[half].sees(first_key + column, segment) ? logit : masked;
     });
   });
 }
@@ -48,41 +48,42 @@ __forceinline__ void hide(T (&logits)[kKeys / 2], const auto& lines, int first_k
 // In bfloat16 or float16, relative to each line's top.
 template <Features F, int kKeys, class T>
 struct Probabilities {
-  Accumulator<kKeys> staged;
+  Accumulator<kKeys> scores;
   Fragment operand[kKeys / 16][F.terms];
 
-  Top<8> tops[2];
-  Pair<float> sums{};  // of this thread's keys
-  bool has_risen;      // if so, for the whole warp, the results so far must be multiplied by the `factors`
-  Pair<float> factors;
+  RowMax<8> row_max[2];
+  Pair<float> row_sum{};  // of this thread's keys
+  bool needs_rescale;     // if so, for the whole warp, the results so far must be multiplied by the `rescale`
+  Pair<float> rescale;
 
-  __forceinline__ void stage(const auto& lines, int first_key) {
-    float scale = lines[0].sizes.scale;
-    auto& logits = staged.values;
-    if constexpr (F.rewrites_logits()) {
-      for_each_logit<kKeys>(lines, first_key, [&](int i, const auto& line, int key) {
-        logits[i] = line.rewritten(logits[i] * scale, key);
+  __forceinline__ void exponentiate(const auto& rows, int first_key) {
+    float scale = rows[0].sizes.scale;
+    auto& logits = scores.values;
+    if constexpr (F.transforms_logits()) {
+      for_each_logit<kKeys>(rows, first_key, [&](int i, const auto& row, int key) {
+        logits[i] = row.transformed(logits[i] * scale, key);
       });
       scale = 1;
     }
-    hide<F, kKeys>(logits, lines, first_key, kHidden);
+    apply_mask<F, kKeys>(logits, rows, first_key, kMasked);
 
     Vector<float, 4> largest{logits[0], logits[1], logits[2], logits[3]};
     static_for<kKeys / 2 - 4>([&](int i) { largest[i % 4] = fmaxf(largest[i % 4], logits[i + 4]); });
     const Pair<float> own{fmaxf(largest[0], largest[1]) * scale, fmaxf(largest[2], largest[3]) * scale};
-    has_risen = __any_sync(~0u, tops[0].is_passed_by(own[0]) || tops[1].is_passed_by(own[1]));
-    if (has_risen) {
-      static_for<2>([&](int half) { sums[half] *= factors[half] = tops[half].raise(max_of_lanes<4>(own[half])); });
+    needs_rescale = __any_sync(~0u, row_max[0].needs_rescale(own[0]) || row_max[1].needs_rescale(own[1]));
+    if (needs_rescale) {
+      static_for<2>(
+          [&](int half) { row_sum[half] *= rescale[half] = row_max[half].update(max_of_lanes<4>(own[half])); });
     }
     static_for<kKeys / 2>([&](int i) {
-      logits[i] = fast_exp2(fmaf(logits[i], scale, -tops[half_of(i)].value));
-      sums[half_of(i)] += logits[i];
+      logits[i] = fast_exp2(fmaf(logits[i], scale, -row_max[half_of(i)].value));
+      row_sum[half_of(i)] += logits[i];
     });
   }
 
   __forceinline__ void cast() {
     static_for<kKeys / 4>([&](int i) {
-      const auto terms = probability_terms<T, F.terms>({staged.values[2 * i], staged.values[2 * i + 1]});
+      const auto terms = probability_terms<T, F.terms>({scores.values[2 * i], scores.values[2 * i + 1]});
       static_for<F.terms>([&](int term) { operand[i / 4][term][i % 4] = terms[term]; });
     });
   }
@@ -93,64 +94,65 @@ struct Probabilities {
 // instruction that packs codes takes negative ones to zero.
 template <Features F, int kKeys>
 struct Probabilities<F, kKeys, float8_e4m3fn> {
-  static constexpr int kTopCode = 120, kTopExponent = 8;
+  static constexpr int kMaxCode = 120, kMaxExponent = 8;
 
-  Accumulator<kKeys, int> staged;
+  Accumulator<kKeys, int> scores;
   Fragment operand[kKeys / 32];
-  Pair<float> staged_tops, operand_tops;
+  Pair<float> tile_max, operand_max;
 
   // A logit is a product times its line's scale, plus a shift that the tops leave out unless logits are rewritten.
-  __forceinline__ void stage(const auto& lines, int first_key, Pair<float> scales, Pair<float> shifts) {
-    if constexpr (F.has_cap || F.has_bias) {
-      stage_floats(lines, first_key, scales, shifts);
+  __forceinline__ void exponentiate(const auto& rows, int first_key, Pair<float> scales, Pair<float> shifts) {
+    if constexpr (F.has_soft_cap || F.has_bias) {
+      exponentiate_floats(rows, first_key, scales, shifts);
     } else {
-      stage_integers(lines, first_key, scales);
+      exponentiate_integers(rows, first_key, scales);
     }
   }
 
   __forceinline__ void cast() {
     static_for<kKeys / 8>([&](int i) {
-      const int* codes = &staged.values[i / 2 * 8 + i % 2 * 2];
+      const int* codes = &scores.values[i / 2 * 8 + i % 2 * 2];
       operand[i / 4][i % 4] = pack_bytes(codes[0], codes[1], pack_bytes(codes[4], codes[5], 0));
     });
-    operand_tops = staged_tops;
+    operand_max = tile_max;
   }
 
  private:
-  __forceinline__ void stage_integers(const auto& lines, int first_key, Pair<float> scales) {
+  __forceinline__ void exponentiate_integers(const auto& rows, int first_key, Pair<float> scales) {
     constexpr int kBelowAll = -(1 << 23);
-    auto& products = staged.values;
-    hide<F, kKeys>(products, lines, first_key, -(1 << 30));
+    auto& dots = scores.values;
+    apply_mask<F, kKeys>(dots, rows, first_key, -(1 << 30));
 
     Vector<int, 4> largest{kBelowAll, kBelowAll, kBelowAll, kBelowAll};
-    static_for<kKeys / 4>(
-        [&](int i) { largest[i % 4] = __vimax3_s32(largest[i % 4], products[2 * i], products[2 * i + 1]); });
-    Pair<int> tops{max(largest[0], largest[2]), max(largest[1], largest[3])};
-    static_for<4>([&](int i) { tops[i % 2] = max(tops[i % 2], __shfl_xor_sync(~0u, tops[i % 2], 1 << i / 2)); });
+    static_for<kKeys / 4>([&](int i) { largest[i % 4] = __vimax3_s32(largest[i % 4], dots[2 * i], dots[2 * i + 1]); });
+    Pair<int> largest_dots{max(largest[0], largest[2]), max(largest[1], largest[3])};
+    static_for<4>([&](int i) {
+      largest_dots[i % 2] = max(largest_dots[i % 2], __shfl_xor_sync(~0u, largest_dots[i % 2], 1 << i / 2));
+    });
     static_for<2>([&](int half) {
-      const int top = tops[half];
-      staged_tops[half] = top == kBelowAll ? kHidden : top * scales[half];
+      const int largest_dot = largest_dots[half];
+      tile_max[half] = largest_dot == kBelowAll ? kMasked : largest_dot * scales[half];
       // Read as floats, small integers are subnormals, on which one instruction multiplies, adds and rounds down.
       const float slope = fminf(-8 * scales[half], -0x1p-100f);
       static_for<kKeys / 4>([&](int n) {
-        int& product = products[n / 2 * 4 + 2 * half + n % 2];
-        product = to_bits(__fmaf_rd(from_bits(top - product), slope, from_bits(kTopCode)));
+        int& dot = dots[n / 2 * 4 + 2 * half + n % 2];
+        dot = to_bits(__fmaf_rd(from_bits(largest_dot - dot), slope, from_bits(kMaxCode)));
       });
     });
   }
 
-  __forceinline__ void stage_floats(const auto& lines, int first_key, Pair<float> scales, Pair<float> shifts) {
+  __forceinline__ void exponentiate_floats(const auto& rows, int first_key, Pair<float> scales, Pair<float> shifts) {
     float logits[kKeys / 2];
-    for_each_logit<kKeys>(lines, first_key, [&](int i, const auto& line, int key) {
-      logits[i] = line.rewritten(fmaf(staged.values[i], scales[half_of(i)], shifts[half_of(i)]), key);
+    for_each_logit<kKeys>(rows, first_key, [&](int i, const auto& row, int key) {
+      logits[i] = row.transformed(fmaf(scores.values[i], scales[half_of(i)], shifts[half_of(i)]), key);
     });
-    hide<F, kKeys>(logits, lines, first_key, kHidden);
+    apply_mask<F, kKeys>(logits, rows, first_key, kMasked);
 
-    staged_tops = {kLowest, kLowest};
-    static_for<kKeys / 2>([&](int i) { staged_tops[half_of(i)] = max_or_nan(staged_tops[half_of(i)], logits[i]); });
-    static_for<2>([&](int half) { staged_tops[half] = max_of_lanes<4>(staged_tops[half]); });
+    tile_max = {kLowest, kLowest};
+    static_for<kKeys / 2>([&](int i) { tile_max[half_of(i)] = max_or_nan(tile_max[half_of(i)], logits[i]); });
+    static_for<2>([&](int half) { tile_max[half] = max_of_lanes<4>(tile_max[half]); });
     static_for<kKeys / 2>([&](int i) {
-      staged.values[i] = to_bits(__fmaf_rd(logits[i] - staged_tops[half_of(i)], from_bits(8), from_bits(kTopCode)));
+      scores.values[i] = to_bits(__fmaf_rd(logits[i] - tile_max[half_of(i)], from_bits(8), from_bits(kMaxCode)));
     });
   }
 };

@@ -8,7 +8,7 @@
 namespace jbs::attention {
 
 constexpr float kLog2E = 1.44269504f;
-constexpr float kHidden = -__builtin_bit_cast(float, kInfinityBits);
+constexpr float kMasked = -__builtin_bit_cast(float, kInfinityBits);
 // A largest logit starts here, since the difference of two hidden ones would be NaN.
 constexpr float kLowest = -0x1.fffffep127f;
 
@@ -21,42 +21,42 @@ inline float to_log2_units(float x) { return scaled_up_to(x, kLog2E, 0x1p100f); 
 inline float from_log2_units(float x) { return scaled_up_to(x, 1 / kLog2E, 0x1p100f * kLog2E); }
 
 // As in jax_blockscale/ops/kv_cache/cache.py. Nearer the end of int, a loop over keys would overflow and never end.
-constexpr int kLongest = 0x7fff0000;
+constexpr int kMaxLength = 0x7fff0000;
 
 // What a kernel is compiled for. This and Sizes mirror jax_blockscale/backends/gpu/attention/codegen.py.
 struct Features {
   int heads, kv_heads, head_size;
   int page_size;  // or zero, without a page table
   int terms;      // the most bfloat16 values that add up to one of an operand, or to a probability
-  bool is_cache, is_ring, has_cap, has_bias, has_mask, has_segments, has_positive_scale;
+  bool is_cache, is_ring, has_soft_cap, has_bias, has_mask, has_segments, has_positive_scale;
 
-  constexpr int group() const { return heads / kv_heads; }
+  constexpr int gqa_group() const { return heads / kv_heads; }
   // Otherwise the largest product is the largest logit.
-  constexpr bool rewrites_logits() const { return has_cap || has_bias || !has_positive_scale; }
+  constexpr bool transforms_logits() const { return has_soft_cap || has_bias || !has_positive_scale; }
 };
 
 // Of [batch, heads, queries, keys]. Shorter axes repeat.
 struct DenseShape {
   int batch, heads, queries, keys;
 
-  u64 line(u32 sequence, int head, int query) const {
+  u64 row_offset(u32 sequence, int head, int query) const {
     return ((u64(sequence % batch) * heads + min(head, heads - 1)) * queries + min(query, queries - 1)) * keys;
   }
   int column(int key) const { return min(u32(key), keys - 1); }
 };
 
 struct Sizes {
-  int batch, queries, keys, pages, table_width, left, right;
+  int batch, queries, keys, pages, table_width, window_left, window_right;
   float scale, cap, inverse_cap;  // in units of log2
   DenseShape bias, mask, sinks;
 };
 
-constexpr int kRedoneQueries = 128;  // that a 16-bit kernel does again together, where 8 bits spoil any
+constexpr int kRecomputeQueries = 128;  // that a 16-bit kernel does again together, where 8 bits spoil any
 
 struct Sequence {
   int index, queries, keys;
   int offset;  // the position of its first query
-  bool is_lost;
+  bool has_missing_keys;
 };
 
 struct Span {
@@ -69,7 +69,7 @@ struct Span {
 };
 
 // Where a key lies. The page is as the table gave it, so that nothing waits for that load until the row is needed.
-struct Place {
+struct PageSlot {
   u32 page, slot;
 };
 
@@ -85,17 +85,20 @@ struct Problem {
   Sequence sequence(int index) const {
     const int queries = query_lengths ? min(max(__ldg(&query_lengths[index]), 0), sizes.queries) : sizes.queries;
     const int given = key_lengths ? max(__ldg(&key_lengths[index]), 0) : sizes.keys;
-    const int keys = min(given, F.is_ring ? kLongest : sizes.keys);
+    const int keys = min(given, F.is_ring ? kMaxLength : sizes.keys);
     if constexpr (!F.is_cache) return {index, queries, keys, 0, false};
     const int offset = keys - queries;
-    const bool is_lost = max(offset - sizes.left, 0) < __ldg(&held[2 * index]) || given > __ldg(&held[2 * index + 1]);
-    return {index, queries, keys, offset, is_lost};
+    const bool has_missing_keys =
+        max(offset - sizes.window_left, 0) < __ldg(&held[2 * index]) || given > __ldg(&held[2 * index + 1]);
+    return {index, queries, keys, offset, has_missing_keys};
   }
 
   // The keys that any of `count` queries sees.
   Span span(const Sequence& sequence, int first_query, int count = 1) const {
-    const int end = min(min(first_query + count, sequence.queries) + sequence.offset + sizes.right, sequence.keys);
-    return {max(first_query + sequence.offset - sizes.left, 0), first_query < sequence.queries ? max(end, 0) : 0};
+    const int end =
+        min(min(first_query + count, sequence.queries) + sequence.offset + sizes.window_right, sequence.keys);
+    return {max(first_query + sequence.offset - sizes.window_left, 0),
+            first_query < sequence.queries ? max(end, 0) : 0};
   }
 
   // The keys that every query sees.
@@ -103,7 +106,7 @@ struct Problem {
     return {span(sequence, sizes.queries - 1).start, sequence.queries == sizes.queries ? span(sequence, 0).end : 0};
   }
 
-  Place place(const Sequence& sequence, u32 key) const {
+  PageSlot locate(const Sequence& sequence, u32 key) const {
     const u32 slot = F.is_ring ? key % sizes.keys : key;
     if constexpr (F.page_size == 0) {
       return {u32(sequence.index) % sizes.pages, slot};
@@ -113,18 +116,18 @@ struct Problem {
     }
   }
 
-  u32 key_row(Place place, int kv_head) const {
-    if constexpr (!F.is_cache) return (place.page * sizes.keys + place.slot) * F.kv_heads + kv_head;
-    if constexpr (F.page_size == 0) return (place.page * F.kv_heads + kv_head) * sizes.keys + place.slot;
-    return (min(place.page, sizes.pages - 1) * F.kv_heads + kv_head) * F.page_size + place.slot;
+  u32 kv_row_index(PageSlot page_slot, int kv_head) const {
+    if constexpr (!F.is_cache) return (page_slot.page * sizes.keys + page_slot.slot) * F.kv_heads + kv_head;
+    if constexpr (F.page_size == 0) return (page_slot.page * F.kv_heads + kv_head) * sizes.keys + page_slot.slot;
+    return (min(page_slot.page, sizes.pages - 1) * F.kv_heads + kv_head) * F.page_size + page_slot.slot;
   }
 
-  u32 query_row(const Sequence& sequence, int query, int head) const {
+  u32 query_row_index(const Sequence& sequence, int query, int head) const {
     return (u32(sequence.index) * sizes.queries + query) * F.heads + head;
   }
 
   // One head of one query. Its methods take any key, even one outside the arrays.
-  struct Line {
+  struct QueryRow {
     const Sizes& sizes;
     Span span;
     const Bias* bias;
@@ -132,8 +135,8 @@ struct Problem {
     const int* key_segments;
     int segment;
 
-    float rewritten(float logit, int key) const {
-      if constexpr (F.has_cap) logit = sizes.cap * precise_tanh(logit * sizes.inverse_cap);
+    float transformed(float logit, int key) const {
+      if constexpr (F.has_soft_cap) logit = sizes.cap * precise_tanh(logit * sizes.inverse_cap);
       if constexpr (F.has_bias) logit += to_log2_units(widen(bias[sizes.bias.column(key)]));
       return logit;
     }
@@ -147,17 +150,17 @@ struct Problem {
     }
   };
 
-  Line line(const Sequence& sequence, int query, int head) const {
+  QueryRow query_row(const Sequence& sequence, int query, int head) const {
     const u64 index = sequence.index;
     return {sizes,
             span(sequence, query),
-            F.has_bias ? bias + sizes.bias.line(index, head, query) : nullptr,
-            F.has_mask ? mask + sizes.mask.line(index, head, query) : nullptr,
+            F.has_bias ? bias + sizes.bias.row_offset(index, head, query) : nullptr,
+            F.has_mask ? mask + sizes.mask.row_offset(index, head, query) : nullptr,
             F.has_segments ? key_segments + index * sizes.keys : nullptr,
             F.has_segments ? query_segments[index * sizes.queries + min(query, sizes.queries - 1)] : 0};
   }
 
-  // The end of a softmax whose terms, relative to `top`, came to `sum`.
+  // The end of a softmax whose terms, relative to `row_max`, came to `row_sum`.
   struct Normaliser {
     float factor, log_sum_exp;
     bool is_empty;
@@ -165,11 +168,13 @@ struct Problem {
     float operator()(float value) const { return is_empty ? 0 : value * factor; }
   };
 
-  Normaliser normaliser(const Sequence& sequence, int head, float top, float sum) const {
-    const float sink = sinks ? to_log2_units(__ldg(&sinks[sizes.sinks.line(sequence.index, head, 0)])) : kHidden;
-    const float largest = fmaxf(top, sink), kept = fast_exp2(top - largest);
-    const float total = sequence.is_lost ? from_bits(kNanBits) : fmaf(sum, kept, fast_exp2(sink - largest));
-    return {kept * fast_reciprocal(total), from_log2_units(largest + __log2f(total)), sum == 0 && !sequence.is_lost};
+  Normaliser normaliser(const Sequence& sequence, int head, float row_max, float row_sum) const {
+    const float sink = sinks ? to_log2_units(__ldg(&sinks[sizes.sinks.row_offset(sequence.index, head, 0)])) : kMasked;
+    const float largest = fmaxf(row_max, sink), rescale = fast_exp2(row_max - largest);
+    const float total =
+        sequence.has_missing_keys ? from_bits(kNanBits) : fmaf(row_sum, rescale, fast_exp2(sink - largest));
+    return {rescale * fast_reciprocal(total), from_log2_units(largest + __log2f(total)),
+            row_sum == 0 && !sequence.has_missing_keys};
   }
 
  private:
@@ -181,16 +186,16 @@ struct Problem {
   }
 };
 
-// The logit that a softmax's terms are relative to. It may lag `kSlack` behind the largest so far, so that sums
-// seldom need rescaling.
-template <int kSlack>
-struct Top {
+// The logit that a softmax's terms are relative to. It may lag `kRescaleThreshold` behind the largest so far, so that
+// sums seldom need rescaling.
+template <int kRescaleThreshold>
+struct RowMax {
   float value = kLowest;
 
-  bool is_passed_by(float logit) const { return logit > value + kSlack; }
+  bool needs_rescale(float logit) const { return logit > value + kRescaleThreshold; }
 
   // Returns the factor for the sums so far.
-  float raise(float logit) {
+  float update(float logit) {
     const float earlier = value;
     value = fmaxf(value, logit);
     return fast_exp2(earlier - value);

@@ -2,7 +2,7 @@
 //
 // Loading and decoding are separate steps, so that many loads can be in flight. `pair` decodes one channel of each
 // of two runs into a word of 16-bit floats, which is what an MMA's operands are made of. Given the row's scale, it
-// gives their values. Without, it takes fewer instructions, and leaves out that scale and `kFactor`.
+// gives their values. Without, it takes fewer instructions, and leaves out that scale and `kDeferredFactor`.
 #pragma once
 
 #include "common/format/bf16_terms.cuh"
@@ -24,10 +24,10 @@ inline u32 halves_of(const u32& first, int first_half, const u32& second, int se
 }
 
 template <class T, int kLength, int kHeadSize>
-struct PlainRows {
-  static constexpr int kBits = 8 * sizeof(T), kApart = 1;
+struct PlainReader {
+  static constexpr int kBits = 8 * sizeof(T), kPairStride = 1;
   static constexpr bool kHasRowScales = false, kHasExtremeScales = false;
-  static constexpr float kFactor = 1;
+  static constexpr float kDeferredFactor = 1;
   using Decoded = T;
 
   static constexpr int exact_terms(bool) { return kExactTerms<T>; }
@@ -74,19 +74,19 @@ struct Packing {
 
 // A row's value is a code, times its block's scale, times the row's. They decode to bfloat16.
 template <Packing P, class Scale, int kHeadSize>
-struct PackedRows {
+struct PackedReader {
   static constexpr int kBits = P.element.bits;
   // `pair` needs channels at one place in groups of this many, and is cheapest for those this far apart.
-  static constexpr int kApart = kBits == 4 ? 4 : kBits == 6 ? 2 : 1;
+  static constexpr int kPairStride = kBits == 4 ? 4 : kBits == 6 ? 2 : 1;
   static constexpr bool kHasBlockScales = !kSame<Scale, float32> || P.row_blocks > 1;
   static constexpr bool kHasRowScales = kSame<Scale, float8_e4m3fn> || !kHasBlockScales;
   static constexpr bool kIsMx = kSame<Scale, float8_e8m0fnu>;
   // In place in a bfloat16, a short code reads as its value times 2^-kLift, even a subnormal one. A scale has room for
   // only a part of the inverse, and an MX scale only if it is moderate.
-  static constexpr int kLift = kBits == 8 ? 0 : 126 + P.element.min_exponent;
-  static constexpr int kLeftOut = kBits == 8 ? 0 : kIsMx ? 63 : 8;
-  static constexpr float kFactor = 1ull << kLeftOut;
-  static constexpr bool kHasExtremeScales = kIsMx && kLeftOut > 0;
+  static constexpr int kExponentShift = kBits == 8 ? 0 : 126 + P.element.min_exponent;
+  static constexpr int kDeferredShift = kBits == 8 ? 0 : kIsMx ? 63 : 8;
+  static constexpr float kDeferredFactor = 1ull << kDeferredShift;
+  static constexpr bool kHasExtremeScales = kIsMx && kDeferredShift > 0;
   using Decoded = bfloat16;
 
   // A code times a scale byte is exact in bfloat16.
@@ -156,7 +156,7 @@ struct PackedRows {
   // A float32 scale goes in as two bfloat16 terms, so that the result is as good as rounded once.
   __forceinline__ static u32 pair(const auto& first, int i, const auto& second, int j, float row_scale) {
     u32 codes = placed(first, i, second, j);
-    if constexpr (kLift > 0) codes = multiply_bf16x2(codes, two_to_bf16x2(kLift));
+    if constexpr (kExponentShift > 0) codes = multiply_bf16x2(codes, two_to_bf16x2(kExponentShift));
     if constexpr (kIsMx) return multiply_bf16x2(codes, mx_pair(first.scale_byte(i), second.scale_byte(j)));
     const Pair<float> scales{block_scale(first, i) * row_scale, block_scale(second, j) * row_scale};
     const u32 high = round_to_bf16x2(scales[0], scales[1]);
@@ -181,13 +181,13 @@ struct PackedRows {
 
   // Returns two moderate scales, times the part of 2^kLift that is not left out.
   static u32 raised_mx_pair(u32 first, u32 second) {
-    return first + (second << 16) + (kLift - kLeftOut) * 0x10001 << 7;
+    return first + (second << 16) + (kExponentShift - kDeferredShift) * 0x10001 << 7;
   }
 
   static u32 e4m3_pair(u32 bytes) {
     const u32 halves = widen_e4m3x2(bytes, 0);
     return multiply_bf16x2(round_to_bf16x2(widen_f16(halves), widen_f16(halves >> 16)),
-                           two_to_bf16x2(kLift - kLeftOut));
+                           two_to_bf16x2(kExponentShift - kDeferredShift));
   }
 
   // Two codes, times 2^-kLift.
@@ -221,9 +221,9 @@ struct PackedRows {
 };
 
 // The first channel of a run's pair number `index`, in the order that is cheapest to decode.
-template <class Rows>
+template <class Reader>
 constexpr int first_of_pair(int index) {
-  return index / Rows::kApart * 2 * Rows::kApart + index % Rows::kApart;
+  return index / Reader::kPairStride * 2 * Reader::kPairStride + index % Reader::kPairStride;
 }
 
 }  // namespace jbs::attention

@@ -10,21 +10,21 @@ namespace jbs::attention {
 constexpr int kTileKeys = 128, kTileQueries = 64, kSamples = 32;
 
 // Made of 128-byte matrices of 8 rows by 16 of K, which run along K first.
-template <int kRows, int kDepth>
+template <int kRows, int kRowBytes>
 struct alignas(128) ByteMatrix {
-  uint4 pieces[kRows / 8][kDepth / 16][8];
+  uint4 vectors[kRows / 8][kRowBytes / 16][8];
 
-  uint4& at(int row, int piece) { return pieces[row / 8][piece][row % 8]; }
+  uint4& at(int row, int vector) { return vectors[row / 8][vector][row % 8]; }
 };
 
 template <int kHeadSize>
-struct RoundedQueries {
+struct QuantizedQueries {
   ByteMatrix<kTileQueries, kHeadSize> codes;
   Pair<float> scale_and_shift[kTileQueries];  // of logits
 };
 
 template <int kHeadSize>
-struct RoundedKeys {
+struct QuantizedKeys {
   ByteMatrix<kTileKeys, kHeadSize> codes;
   float scale;
 };
@@ -32,7 +32,7 @@ struct RoundedKeys {
 // Rows are channels, and then eight of ones, which sum the probabilities. Keys are in the order in which a thread has
 // their logits, and channels in one that gives it eight neighbours of the result.
 template <int kChannels>
-struct RoundedValues {
+struct QuantizedValues {
   ByteMatrix<kChannels + 8, kTileKeys> codes;
   float scale;
 
@@ -42,20 +42,20 @@ struct RoundedValues {
 
 // Each is [sequences, heads, tiles], and for values, parts of the channels last. Only tiles in use are written.
 template <int kHeadSize, int kChannels>
-struct Rounded {
-  static constexpr int kParts = kHeadSize / kChannels;
+struct QuantizedQkv {
+  static constexpr int kChannelSplits = kHeadSize / kChannels;
 
-  RoundedQueries<kHeadSize>* queries;
-  RoundedKeys<kHeadSize>* keys;
-  RoundedValues<kChannels>* values;
+  QuantizedQueries<kHeadSize>* queries;
+  QuantizedKeys<kHeadSize>* keys;
+  QuantizedValues<kChannels>* values;
   int query_tiles, key_tiles;
 };
 
 // What outliers.cuh needs to know of the operands. It is null where no key is hidden. Each starts [sequences, heads].
 struct Magnitudes {
   float* query_norms;
-  Pair<float>* tile_tops;  // of the centred keys, and of the values
-  float* value_tops;       // of each value's first 64 channels
+  Pair<float>* tile_amax;  // of the centred keys, and of the values
+  float* value_amax;       // of each value's first 64 channels
 };
 
 // A block takes one key head of a sequence, with eight threads to each four channels.
@@ -65,9 +65,9 @@ __forceinline__ void find_means(const Problem<F, Bias>& problem, const Keys& key
   const Sequence sequence = problem.sequence(blockIdx.x / F.kv_heads);
   const int column = threadIdx.x / 8 * 4;
   Vector<float, 4> mean{};
-  static_for<kSamples / 8>([&](int turn) {
-    const u32 key = u64(2 * (8 * turn + threadIdx.x % 8) + 1) * sequence.keys / (2 * kSamples);
-    const u32 row = problem.key_row(problem.place(sequence, key), blockIdx.x % F.kv_heads);
+  static_for<kSamples / 8>([&](int pass) {
+    const u32 key = u64(2 * (8 * pass + threadIdx.x % 8) + 1) * sequence.keys / (2 * kSamples);
+    const u32 row = problem.kv_row_index(problem.locate(sequence, key), blockIdx.x % F.kv_heads);
     const auto values = Keys::template floats<4>(keys.template load<4>(row, column), keys.row_scale(row));
     static_for<4>([&](int i) { mean[i] += sequence.keys > 0 ? values[i] * (1.f / kSamples) : 0; });
   });
@@ -78,13 +78,13 @@ __forceinline__ void find_means(const Problem<F, Bias>& problem, const Keys& key
 // A block takes 128 tokens of one head of the values, the keys or the queries. Neighbouring blocks take neighbouring
 // heads, which lie together.
 template <Features F, class Bias, int kChannels>
-struct Rounding {
+struct QuantizeQkv {
   static constexpr int kThreads = 2 * F.head_size, kRowLanes = F.head_size / 16, kPassRows = kThreads / kRowLanes;
   static constexpr int kPasses = kTileKeys / kPassRows;
 
   const Problem<F, Bias>& problem;
   const float* means;
-  Rounded<F.head_size, kChannels> to;
+  QuantizedQkv<F.head_size, kChannels> to;
   Magnitudes magnitudes;
 
   __forceinline__ void run(const auto& queries, const auto& keys, const auto& values) const {
@@ -94,10 +94,11 @@ struct Rounding {
       const u32 index = blockIdx.x % key_blocks, head = index % F.kv_heads, tile = index / F.kv_heads % to.key_tiles;
       const Sequence sequence = problem.sequence(index / F.kv_heads / to.key_tiles);
       if (tile > 0 && tile * kTileKeys >= sequence.keys) return;
-      blockIdx.x < key_blocks ? round_values(values, sequence, head, tile) : round_keys(keys, sequence, head, tile);
+      blockIdx.x < key_blocks ? quantize_values(values, sequence, head, tile)
+                              : quantize_keys(keys, sequence, head, tile);
     } else {
       const u32 index = blockIdx.x - 2 * key_blocks, tiles = ceil_div(to.query_tiles, kTileKeys / kTileQueries);
-      round_queries(queries, problem.sequence(index / F.heads / tiles), index % F.heads, index / F.heads % tiles);
+      quantize_queries(queries, problem.sequence(index / F.heads / tiles), index % F.heads, index / F.heads % tiles);
     }
   }
 
@@ -105,11 +106,13 @@ struct Rounding {
   using Run = Vector<float, 16>;
   static constexpr u32 kOnes = 0x38383838;
 
-  static int piece() { return threadIdx.x % kRowLanes; }
+  static int vector_index() { return threadIdx.x % kRowLanes; }
   static int token_of(int pass) { return pass * kPassRows + threadIdx.x / kRowLanes; }
 
-  // NaN unless `top` is finite.
-  static float scale_for(float top, float largest) { return max_or_nan(fmaf(top, 0, top * (1 / largest)), 0x1p-100f); }
+  // NaN unless `amax` is finite.
+  static float scale_for(float amax, float largest) {
+    return max_or_nan(fmaf(amax, 0, amax * (1 / largest)), 0x1p-100f);
+  }
 
   static uint4 as_int8(const Run& run, float inverse) {
     const auto rounded = [&](int i) { return to_bits(fmaf(run[i], inverse, 1.5f * kRounder)); };
@@ -120,21 +123,21 @@ struct Rounding {
 
   Run mean_of(const Sequence& sequence, int kv_head) const {
     wait_for_previous_kernel();
-    return load_vector<Run>(means + (u64(sequence.index) * F.kv_heads + kv_head) * F.head_size + 16 * piece());
+    return load_vector<Run>(means + (u64(sequence.index) * F.kv_heads + kv_head) * F.head_size + 16 * vector_index());
   }
 
-  u32 key_row(const Sequence& sequence, int head, int key) const {
-    return problem.key_row(problem.place(sequence, Span{0, sequence.keys}.nearest(key)), head);
+  u32 kv_row_index(const Sequence& sequence, int head, int key) const {
+    return problem.kv_row_index(problem.locate(sequence, Span{0, sequence.keys}.nearest(key)), head);
   }
 
   template <class Queries>
-  __forceinline__ void round_queries(const Queries& queries, const Sequence& sequence, int head, int tile) const {
+  __forceinline__ void quantize_queries(const Queries& queries, const Sequence& sequence, int head, int tile) const {
     typename Queries::template Run<16> loaded[kPasses];
     static_for<kPasses>([&](int pass) {
       const int query = min(tile * kTileKeys + token_of(pass), problem.sizes.queries - 1);
-      loaded[pass] = queries.template load<16>(problem.query_row(sequence, query, head), 16 * piece());
+      loaded[pass] = queries.template load<16>(problem.query_row_index(sequence, query, head), 16 * vector_index());
     });
-    const Run mean = mean_of(sequence, head / F.group());
+    const Run mean = mean_of(sequence, head / F.gqa_group());
     static_for<kPasses>([&](int pass) {
       const int query = tile * kTileKeys + token_of(pass);
       if (query >= sequence.queries) loaded[pass] = {};
@@ -148,79 +151,82 @@ struct Rounding {
         static_for<16>([&](int i) { squares = fmaf(run[i], run[i], squares); });
         squares = sum_of_lanes<kRowLanes>(squares);
         float* norms = magnitudes.query_norms + (u64(sequence.index) * F.heads + head) * problem.sizes.queries;
-        if (piece() == 0 && query < problem.sizes.queries) norms[query] = sqrtf(squares);
+        if (vector_index() == 0 && query < problem.sizes.queries) norms[query] = sqrtf(squares);
       }
       if (query / kTileQueries >= to.query_tiles) return;
 
-      auto& rounded = to.queries[(u64(sequence.index) * F.heads + head) * to.query_tiles + query / kTileQueries];
-      rounded.codes.at(query % kTileQueries, piece()) =
+      auto& quantized = to.queries[(u64(sequence.index) * F.heads + head) * to.query_tiles + query / kTileQueries];
+      quantized.codes.at(query % kTileQueries, vector_index()) =
           as_int8(run, fast_reciprocal(scale) * ((problem.sizes.scale > 0) - (problem.sizes.scale < 0)));
-      if (piece() == 0) rounded.scale_and_shift[query % kTileQueries] = {scale * fabsf(problem.sizes.scale), shift};
+      if (vector_index() == 0)
+        quantized.scale_and_shift[query % kTileQueries] = {scale * fabsf(problem.sizes.scale), shift};
     });
   }
 
   template <class Keys>
-  __forceinline__ void round_keys(const Keys& keys, const Sequence& sequence, int head, int tile) const {
+  __forceinline__ void quantize_keys(const Keys& keys, const Sequence& sequence, int head, int tile) const {
     typename Keys::template Run<16> loaded[kPasses];
-    float row_scales[kPasses], top = 0;
+    float row_scales[kPasses], amax = 0;
     static_for<kPasses>([&](int pass) {
-      const u32 row = key_row(sequence, head, tile * kTileKeys + token_of(pass));
-      loaded[pass] = keys.template load<16>(row, 16 * piece()), row_scales[pass] = keys.row_scale(row);
+      const u32 row = kv_row_index(sequence, head, tile * kTileKeys + token_of(pass));
+      loaded[pass] = keys.template load<16>(row, 16 * vector_index()), row_scales[pass] = keys.row_scale(row);
     });
     const Run mean = mean_of(sequence, head);
     Run centred[kPasses];
     static_for<kPasses>([&](int pass) {
       centred[pass] = Keys::template floats<16>(loaded[pass], row_scales[pass]);
       static_for<16>([&](int i) { centred[pass][i] -= mean[i]; });
-      top = max_or_nan(top, largest_magnitude(centred[pass]));
+      amax = max_or_nan(amax, largest_magnitude(centred[pass]));
     });
-    top = sequence.keys > 0 ? max_of_block<kThreads>(top) : 0;
-    const float scale = scale_for(top, 127);
+    amax = sequence.keys > 0 ? max_of_block<kThreads>(amax) : 0;
+    const float scale = scale_for(amax, 127);
 
     const u64 index = (u64(sequence.index) * F.kv_heads + head) * to.key_tiles + tile;
-    auto& rounded = to.keys[index];
-    static_for<kPasses>(
-        [&](int pass) { rounded.codes.at(token_of(pass), piece()) = as_int8(centred[pass], fast_reciprocal(scale)); });
-    if (threadIdx.x == 0) rounded.scale = scale;
-    if (threadIdx.x == 0 && magnitudes.tile_tops) magnitudes.tile_tops[index][0] = top;
+    auto& quantized = to.keys[index];
+    static_for<kPasses>([&](int pass) {
+      quantized.codes.at(token_of(pass), vector_index()) = as_int8(centred[pass], fast_reciprocal(scale));
+    });
+    if (threadIdx.x == 0) quantized.scale = scale;
+    if (threadIdx.x == 0 && magnitudes.tile_amax) magnitudes.tile_amax[index][0] = amax;
   }
 
   // A thread takes four channels of 16 keys.
   template <class Values>
-  __forceinline__ void round_values(const Values& values, const Sequence& sequence, int head, int tile) const {
-    using Tile = RoundedValues<kChannels>;
-    const int channel = threadIdx.x % (F.head_size / 4) * 4, slab = threadIdx.x / (F.head_size / 4);
+  __forceinline__ void quantize_values(const Values& values, const Sequence& sequence, int head, int tile) const {
+    using Tile = QuantizedValues<kChannels>;
+    const int channel = threadIdx.x % (F.head_size / 4) * 4, key_group = threadIdx.x / (F.head_size / 4);
     Vector<float, 4> by_key[16];
-    float top = 0;
+    float amax = 0;
     static_for<16>([&](int place) {
-      const u32 row = key_row(sequence, head, tile * kTileKeys + 16 * slab + Tile::key_at(place));
+      const u32 row = kv_row_index(sequence, head, tile * kTileKeys + 16 * key_group + Tile::key_at(place));
       by_key[place] = Values::template floats<4>(values.template load<4>(row, channel), values.row_scale(row));
-      top = max_or_nan(top, largest_magnitude(by_key[place]));
+      amax = max_or_nan(amax, largest_magnitude(by_key[place]));
     });
-    top = max_of_block<kThreads>(top);
-    const float scale = scale_for(top, widen(float8_e4m3fn{u8(0x7e - tile % 8)}));
+    amax = max_of_block<kThreads>(amax);
+    const float scale = scale_for(amax, widen(float8_e4m3fn{u8(0x7e - tile % 8)}));
     const float inverse = fast_reciprocal(scale);
 
     const u64 index = (u64(sequence.index) * F.kv_heads + head) * to.key_tiles + tile;
-    Tile& rounded = to.values[index * to.kParts + channel / kChannels];
+    Tile& quantized = to.values[index * to.kChannelSplits + channel / kChannels];
     static_for<4>([&](int i) {
       const auto two = [&](int n) -> u32 {
         return saturate_to_e4m3x2(by_key[n][i] * inverse, by_key[n + 1][i] * inverse);
       };
       const auto four = [&](int n) { return two(n) | two(n + 2) << 16; };
-      rounded.codes.at(Tile::row_of(channel % kChannels + i), slab) = {four(0), four(4), four(8), four(12)};
+      quantized.codes.at(Tile::row_of(channel % kChannels + i), key_group) = {four(0), four(4), four(8), four(12)};
     });
-    if (channel % kChannels < 32) rounded.codes.at(kChannels + channel % 32 / 4, slab) = {kOnes, kOnes, kOnes, kOnes};
-    if (channel % kChannels == 0 && slab == 0) rounded.scale = scale;
-    if (!magnitudes.value_tops) return;
+    if (channel % kChannels < 32)
+      quantized.codes.at(kChannels + channel % 32 / 4, key_group) = {kOnes, kOnes, kOnes, kOnes};
+    if (channel % kChannels == 0 && key_group == 0) quantized.scale = scale;
+    if (!magnitudes.value_amax) return;
 
-    if (threadIdx.x == 0) magnitudes.tile_tops[index][1] = top;
+    if (threadIdx.x == 0) magnitudes.tile_amax[index][1] = amax;
     float own = 0;  // each of 16 lanes keeps one key's
     static_for<16>([&](int place) {
-      const float key_top = max_of_lanes<16>(largest_magnitude(by_key[place]));
-      if (threadIdx.x % 16 == Tile::key_at(place)) own = key_top;
+      const float key_amax = max_of_lanes<16>(largest_magnitude(by_key[place]));
+      if (threadIdx.x % 16 == Tile::key_at(place)) own = key_amax;
     });
-    if (channel < 64) magnitudes.value_tops[index * kTileKeys + 16 * slab + threadIdx.x % 16] = own;
+    if (channel < 64) magnitudes.value_amax[index * kTileKeys + 16 * key_group + threadIdx.x % 16] = own;
   }
 };
 

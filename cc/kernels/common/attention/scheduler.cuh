@@ -6,49 +6,50 @@
 namespace jbs::attention {
 
 // A tile of one head's queries, for some channels of the result. It takes tiles of keys from the last to the first.
-struct Work {
+struct WorkTile {
   Sequence sequence;
-  int head, first_query, part;
+  int head, first_query, channel_split;
   Span span;
   int last_tile, tiles;  // the first key of the last; and at least one, though it may be hidden
 };
 
 // Blocks that run together work on the same few heads, whose keys then stay in L2. If `pairs`, a block takes a late
 // tile of queries and then an early one, which under a causal mask always add up to the same work.
-// `C` gives the queries and keys of a tile, and the channels of a piece of work. A kernel that `kRedoes` follows an
-// 8-bit one, and takes only the work in which that spoiled a query.
-template <auto C, Features F, class Bias, bool kRedoes>
+// `C` gives the queries and keys of a tile, and the channels of a piece of work. A kernel that `kIsRecompute` follows
+// an 8-bit one, and takes only the work in which that spoiled a query.
+template <auto C, Features F, class Bias, bool kIsRecompute>
 struct Scheduler {
-  static constexpr int kParts = F.head_size / C.channels;
+  static constexpr int kChannelSplits = F.head_size / C.channels;
 
   const Problem<F, Bias>& problem;
   const Pair<int>* segment_spans;  // [sequences, tiles]: outside them no key shares an id with a query of the tile
   int pairs;
-  const bool* is_spoiled;  // [sequences, heads, tiles of `kRedoneQueries`]
+  const bool* needs_recompute;  // [sequences, heads, tiles of `kRecomputeQueries`]
 
   template <bool kAreAligned>
   __forceinline__ void for_each(auto visit) const {
-    for (u32 turn = 0;; ++turn) {
-      const u32 index = (((turn >> pairs) * gridDim.x + blockIdx.x) << pairs) + (turn & pairs);
-      if (index / query_tiles() / kParts / F.heads >= problem.sizes.batch) return;
-      if (const Work own = work<kAreAligned>(index); !skips(own)) visit(own);
+    for (u32 iteration = 0;; ++iteration) {
+      const u32 index = (((iteration >> pairs) * gridDim.x + blockIdx.x) << pairs) + (iteration & pairs);
+      if (index / query_tiles() / kChannelSplits / F.heads >= problem.sizes.batch) return;
+      if (const WorkTile own = work<kAreAligned>(index); !skips(own)) visit(own);
     }
   }
 
-  __forceinline__ bool skips(const Work& work) const {
-    if constexpr (!kRedoes) return false;
-    static_assert(C.queries() <= 3 * kRedoneQueries / 2, "its queries must lie in at most two tiles");
+  __forceinline__ bool skips(const WorkTile& work) const {
+    if constexpr (!kIsRecompute) return false;
+    static_assert(C.queries() <= 3 * kRecomputeQueries / 2, "its queries must lie in at most two tiles");
     const int queries = problem.sizes.queries, last = min(work.first_query + C.queries(), queries) - 1;
     const bool* tiles =
-        is_spoiled + (u64(work.sequence.index) * F.heads + work.head) * ceil_div(queries, kRedoneQueries);
+        needs_recompute + (u64(work.sequence.index) * F.heads + work.head) * ceil_div(queries, kRecomputeQueries);
     wait_for_previous_kernel();
-    return !(tiles[work.first_query / kRedoneQueries] | tiles[last / kRedoneQueries]);
+    return !(tiles[work.first_query / kRecomputeQueries] | tiles[last / kRecomputeQueries]);
   }
 
   // Unless tiles `kAreAligned`, the last ends with the last visible key, so that no slot after that is read.
   template <bool kAreAligned>
-  __forceinline__ Work work(u32 index) const {
-    const u32 tiles = query_tiles(), place = index % tiles, head = index / tiles / kParts, batch = head / F.heads;
+  __forceinline__ WorkTile work(u32 index) const {
+    const u32 tiles = query_tiles(), place = index % tiles, head = index / tiles / kChannelSplits,
+              batch = head / F.heads;
     const int tile = (place & pairs) != 0 ? place / 2 : tiles - 1 - (place >> pairs);
     const Sequence sequence = problem.sequence(batch);
     Span span = problem.span(sequence, tile * C.queries(), C.queries());
@@ -60,7 +61,7 @@ struct Scheduler {
     return {sequence,
             int(head % F.heads),
             tile * C.queries(),
-            int(index / tiles % kParts),
+            int(index / tiles % kChannelSplits),
             span,
             end - C.keys,
             max(ceil_div(end - span.start, C.keys), 1)};
@@ -70,17 +71,18 @@ struct Scheduler {
 
   // A thread's share of this query and of the one eight on.
   template <class Out>
-  __forceinline__ void write(const Work& work, int query, const auto& softmax, Out* out, float* log_sum_exp) const {
+  __forceinline__ void write(const WorkTile& work, int query, const auto& softmax, Out* out, float* log_sum_exp) const {
     static_for<2>([&](auto half) __attribute__((always_inline)) {
       const bool exists = query + 8 * half < problem.sizes.queries;
-      const u32 row = problem.query_row(work.sequence, query + 8 * half, work.head);
-      const auto normalise = problem.normaliser(work.sequence, work.head, softmax.top(half), softmax.sum(half));
-      Out* own = out + (u64(row) * kParts + work.part) * C.channels + threadIdx.x % 4 * 8;
+      const u32 row = problem.query_row_index(work.sequence, query + 8 * half, work.head);
+      const auto normalise =
+          problem.normaliser(work.sequence, work.head, softmax.final_max(half), softmax.final_sum(half));
+      Out* own = out + (u64(row) * kChannelSplits + work.channel_split) * C.channels + threadIdx.x % 4 * 8;
       static_for<C.channels / 32>([&](int index) {
         const Vector<Out, 8> run = softmax.template eight_channels<Out>(half, index, normalise);
         if (exists) store_vector(own + 32 * index, run);
       });
-      if (exists && work.part == 0 && threadIdx.x % 4 == 0) log_sum_exp[row] = normalise.log_sum_exp;
+      if (exists && work.channel_split == 0 && threadIdx.x % 4 == 0) log_sum_exp[row] = normalise.log_sum_exp;
     });
   }
 };

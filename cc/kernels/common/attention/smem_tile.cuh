@@ -8,13 +8,13 @@ namespace jbs::attention {
 
 // Rows of 16-bit values, cut into swizzled panels of 64 channels.
 template <int kRows, int kHeadSize>
-struct Panels {
-  static constexpr int kCount = kHeadSize / 64;
+struct SmemTile {
+  static constexpr int kAtoms = kHeadSize / 64;
 
-  ActivationTile<kRows> panels[kCount];
+  ActivationTile<kRows> atoms[kAtoms];
 
-  static constexpr int slice_offset(int slice) { return slice / 4 * sizeof(panels[0]) + slice % 4 * kSliceBytes; }
-  void* piece(int row, int index) { return panels[index / 8].piece(row, index % 8); }
+  static constexpr int slice_offset(int slice) { return slice / 4 * sizeof(atoms[0]) + slice % 4 * kSliceBytes; }
+  void* piece(int row, int index) { return atoms[index / 8].piece(row, index % 8); }
 };
 
 // `kRows` that a warp has loaded, on their way to being decoded into panels. A row's terms lie one after another.
@@ -22,30 +22,30 @@ struct Panels {
 // A thread has 16 channels of a row in each pass. Eight neighbouring lanes take one panel of two rows, and so store to
 // different banks.
 template <class Operand, int kRows, int kHeadSize>
-class Gathered {
-  using Rows = typename Operand::Rows;
+class GatheredRows {
+  using Reader = typename Operand::Reader;
   static constexpr int kRowLanes = kHeadSize / 16, kPassRows = 32 / kRowLanes, kPasses = kRows / kPassRows;
   static_assert(kRows % kPassRows == 0);
 
  public:
-  typename Rows::template Run<16> runs[kPasses];
+  typename Reader::template Run<16> runs[kPasses];
   float row_scales;
 
-  Gathered() = default;
-  // Each lane has one of the warp's `rows`, and these are number `part` of those.
-  __forceinline__ Gathered(const Rows& from, u32 rows, int part = 0) : row_scales(from.row_scale(rows)) {
+  GatheredRows() = default;
+  // Each lane has one of the warp's `rows`, and these are number `batch` of those.
+  __forceinline__ GatheredRows(const Reader& reader, u32 rows, int batch = 0) : row_scales(reader.row_scale(rows)) {
     static_for<kPasses>(
-        [&](int pass) { runs[pass] = from.template load<16>(__shfl_sync(~0u, rows, row(part, pass)), 16 * run()); });
+        [&](int pass) { runs[pass] = reader.template load<16>(__shfl_sync(~0u, rows, row(batch, pass)), 16 * run()); });
     __syncwarp();
   }
 
-  __forceinline__ void store(auto& panels, int warp_row, int part = 0) const {
+  __forceinline__ void store(auto& smem_tile, int warp_row, int batch = 0) const {
     static_for<kPasses>([&](int pass) {
-      const float row_scale = Rows::kHasRowScales ? __shfl_sync(~0u, row_scales, row(part, pass)) : 1;
+      const float row_scale = Reader::kHasRowScales ? __shfl_sync(~0u, row_scales, row(batch, pass)) : 1;
       static_for<2>([&](int i) {
         const auto terms = in_order(runs[pass], 8 * i, row_scale);
         static_for<Operand::kTerms>([&](int term) {
-          store_vector(panels.piece(warp_row + row(part, pass), term * kHeadSize / 8 + 2 * run() + i), terms[term]);
+          store_vector(smem_tile.piece(warp_row + row(batch, pass), term * kHeadSize / 8 + 2 * run() + i), terms[term]);
         });
       });
     });
@@ -53,22 +53,24 @@ class Gathered {
 
  private:
   static int run() { return threadIdx.x % 4 + threadIdx.x / 8 % (kRowLanes / 4) * 4; }
-  static int row(int part, int pass) {
-    return (part * kPasses + pass) * kPassRows + threadIdx.x / 4 % 2 + threadIdx.x % 32 / (2 * kRowLanes) * 2;
+  static int row(int batch, int pass) {
+    return (batch * kPasses + pass) * kPassRows + threadIdx.x / 4 % 2 + threadIdx.x % 32 / (2 * kRowLanes) * 2;
   }
 
   // Returns each term of eight channels.
   __forceinline__ static auto in_order(const auto& run, int first, float row_scale) {
-    constexpr int kApart = Rows::kApart;
+    constexpr int kPairStride = Reader::kPairStride;
     Vector<u32, Operand::kTerms> pairs[4];
     static_for<4>([&](int n) {
-      const int low = first + first_of_pair<Rows>(n);
-      pairs[n] = Operand::pair(run, low, run, low + kApart, row_scale);
+      const int low = first + first_of_pair<Reader>(n);
+      pairs[n] = Operand::pair(run, low, run, low + kPairStride, row_scale);
     });
     Vector<Vector<u32, 4>, Operand::kTerms> terms;
     static_for<4 * Operand::kTerms>([&](int i) {
-      const int term = i / 4, n = i % 4, half = 2 * n / kApart % 2, pair = n / kApart * kApart + 2 * n % kApart;
-      terms[term][n] = kApart == 1 ? pairs[n][term] : halves_of(pairs[pair][term], half, pairs[pair + 1][term], half);
+      const int term = i / 4, n = i % 4, half = 2 * n / kPairStride % 2,
+                pair = n / kPairStride * kPairStride + 2 * n % kPairStride;
+      terms[term][n] =
+          kPairStride == 1 ? pairs[n][term] : halves_of(pairs[pair][term], half, pairs[pair + 1][term], half);
     });
     return terms;
   }

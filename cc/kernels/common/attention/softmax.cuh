@@ -7,18 +7,18 @@
 namespace jbs::attention {
 
 template <Features F, int kKeys, int kChannels, class T>
-struct WideSoftmax {
+struct Softmax16Bit {
   Probabilities<F, kKeys, T> p;
   Accumulator<kChannels> out{};
 
   // After this, the tile's values may be added to `out`.
   __forceinline__ void cast() {
     p.cast();
-    if (p.has_risen) static_for<kChannels / 2>([&](int i) { out.values[i] *= p.factors[half_of(i)]; });
+    if (p.needs_rescale) static_for<kChannels / 2>([&](int i) { out.values[i] *= p.rescale[half_of(i)]; });
   }
 
-  float top(int half) const { return p.tops[half].value; }
-  float sum(int half) const { return sum_of_lanes<4>(p.sums[half]); }
+  float final_max(int half) const { return p.row_max[half].value; }
+  float final_sum(int half) const { return sum_of_lanes<4>(p.row_sum[half]); }
 
   // Four lanes trade their pairs of 32 channels, so that each has eight neighbours.
   template <class Out>
@@ -35,46 +35,46 @@ struct WideSoftmax {
 
 // Each tile's product with its values is summed from zero, and then added along with its scales.
 template <Features F, int kChannels>
-struct EightBitSoftmax {
+struct SoftmaxFp8 {
   Pair<float> scales, shifts;
   Probabilities<F, kTileKeys, float8_e4m3fn> p;
   Accumulator<kChannels + 8> tile_out;
 
-  Top<16> tops[2];
-  Pair<float> sums{};
+  RowMax<16> row_max[2];
+  Pair<float> row_sum{};
   Vector<float, kChannels / 2> out{};
 
-  __forceinline__ explicit EightBitSoftmax(const RoundedQueries<F.head_size>& queries) {
+  __forceinline__ explicit SoftmaxFp8(const QuantizedQueries<F.head_size>& queries) {
     static_for<2>([&](int half) {
       const Pair<float> both = queries.scale_and_shift[first_row() + 8 * half];
       scales[half] = both[0], shifts[half] = both[1];
     });
   }
 
-  __forceinline__ void stage(const auto& lines, int first_key, float key_scale) {
-    p.stage(lines, first_key, {scales[0] * key_scale, scales[1] * key_scale}, shifts);
+  __forceinline__ void exponentiate(const auto& rows, int first_key, float key_scale) {
+    p.exponentiate(rows, first_key, {scales[0] * key_scale, scales[1] * key_scale}, shifts);
   }
 
   // `tile_out` holds the products times 2^-kLift.
-  template <int kLift = 0>
+  template <int kExponentShift = 0>
   __forceinline__ void add_tile(float value_scale) {
-    const Pair<float> own = p.operand_tops;
-    if (__any_sync(~0u, tops[0].is_passed_by(own[0]) || tops[1].is_passed_by(own[1]))) {
-      const Pair<float> factors{tops[0].raise(own[0]), tops[1].raise(own[1])};
-      static_for<2>([&](int half) { sums[half] *= factors[half]; });
-      static_for<kChannels / 2>([&](int i) { out[i] *= factors[half_of(i)]; });
+    const Pair<float> own = p.operand_max;
+    if (__any_sync(~0u, row_max[0].needs_rescale(own[0]) || row_max[1].needs_rescale(own[1]))) {
+      const Pair<float> rescale{row_max[0].update(own[0]), row_max[1].update(own[1])};
+      static_for<2>([&](int half) { row_sum[half] *= rescale[half]; });
+      static_for<kChannels / 2>([&](int i) { out[i] *= rescale[half_of(i)]; });
     }
     Pair<float> weights;
     static_for<2>([&](int half) {
-      const float weight = fast_exp2(own[half] - tops[half].value - (p.kTopExponent - kLift));
-      sums[half] = fmaf(tile_out.values[kChannels / 2 + 2 * half], weight, sums[half]);
+      const float weight = fast_exp2(own[half] - row_max[half].value - (p.kMaxExponent - kExponentShift));
+      row_sum[half] = fmaf(tile_out.values[kChannels / 2 + 2 * half], weight, row_sum[half]);
       weights[half] = weight * value_scale;
     });
     static_for<kChannels / 2>([&](int i) { out[i] = fmaf(tile_out.values[i], weights[half_of(i)], out[i]); });
   }
 
-  float top(int half) const { return tops[half].value + (F.has_cap || F.has_bias ? 0 : shifts[half]); }
-  float sum(int half) const { return sums[half]; }
+  float final_max(int half) const { return row_max[half].value + (F.has_soft_cap || F.has_bias ? 0 : shifts[half]); }
+  float final_sum(int half) const { return row_sum[half]; }
 
   template <class Out>
   __forceinline__ Vector<Out, 8> eight_channels(int half, int index, const auto& normalise) const {

@@ -7,25 +7,25 @@
 namespace jbs::attention {
 
 // What a split has of one sequence.
-struct Piece {
+struct KvChunk {
   Sequence sequence;
   Span keys;
   bool starts, ends;
 };
 
 // The splits that a sequence lies in.
-struct Cut {
+struct SplitRange {
   int sequence, first_split, splits;
 };
 
 // Of a piece that is not a whole sequence, among two for each split.
-inline u32 part_index(u32 split, bool starts) { return 2 * split + starts; }
+inline u32 partial_index(u32 split, bool starts) { return 2 * split + starts; }
 
 // Costs are in steps of `kStep` keys, which `kWarps` share. Each warp works the cuts out for itself.
 template <int kStep, int kWarps, Features F, class Bias>
-class Splits {
+class SplitKv {
  public:
-  __forceinline__ Splits(const Problem<F, Bias>& problem, int count) : problem_(problem), count_(count) {
+  __forceinline__ SplitKv(const Problem<F, Bias>& problem, int count) : problem_(problem), count_(count) {
     int total = 0, longest = 0;
     for (int first = 0; first < problem.sizes.batch; first += 32) {
       const int cost = lane_cost(first);
@@ -36,23 +36,23 @@ class Splits {
     if (problem.sizes.batch <= count && longest <= quota_ + quota_ / 8) quota_ = least_cost_ = longest;
   }
 
-  __forceinline__ void for_each_piece(int split, auto visit) const {
+  __forceinline__ void for_each_chunk(int split, auto visit) const {
     auto [index, start] = seek(split * quota_, problem_.sizes.batch);
     for (start -= split * quota_; index < problem_.sizes.batch && start < quota_; ++index) {
       const Sequence sequence = problem_.sequence(index);
       const Span all = span_of(sequence);
       const int end = start + cost_of(all);
       const auto key_at = [&](int cost) { return min(max(cost - start - kWarps, 0) * kStep, all.end - all.start); };
-      const Piece piece{
+      const KvChunk chunk{
           sequence, {all.start + key_at(0), all.start + key_at(min(end, quota_))}, start >= 0, end <= quota_};
       start = end;
-      visit(piece);
+      visit(chunk);
     }
   }
 
   // There is a slot for each sequence, or if that is fewer, for the last sequence that starts in each split. One that
   // holds none gives no splits.
-  __forceinline__ Cut cut(int slot) const {
+  __forceinline__ SplitRange split_range(int slot) const {
     const int batch = problem_.sizes.batch;
     const auto [index, start] = batch <= count_ ? seek(count_ * quota_, slot) : seek((slot + 1) * quota_ - 1, batch);
     if (index == batch || (batch > count_ && start < slot * quota_)) return {};

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/attention/problem.cuh"
-#include "gfx950/attention/rows.cuh"
+#include "gfx950/attention/qkv_reader.cuh"
 #include "gfx950/lds.cuh"
 
 namespace jbs::gfx950 {
@@ -32,12 +32,12 @@ struct KeysAndValues {
 
 // An operand that T does not hold is split into bfloat16 terms, and so are the probabilities beside it.
 template <Features F, class T, class Queries, class Keys, class Values>
-struct WideProducts {
+struct Mainloop16Bit {
   static constexpr int kElementBytes = 2, kKeys = kTileBytes / kElementBytes, kPieces = F.head_size / 8;
   static constexpr int kTerms = F.terms, kQueryTerms = smaller(kTerms, Queries::kTerms),
                        kKeyTerms = smaller(kTerms, Keys::kTerms), kValueTerms = smaller(kTerms, Values::kTerms);
   static constexpr u32 kOnes = kSame<T, bfloat16> ? 0x3f803f80 : 0x3c003c00;
-  static constexpr float kLargestProbability = 1;
+  static constexpr float kMaxProbability = 1;
   using Lds = KeysAndValues<F, kElementBytes, kKeyTerms, kValueTerms>;
 
   Queries queries;
@@ -66,7 +66,7 @@ struct WideProducts {
       Vector<Vector<T, 8>, kValueTerms> value[2] = {};
       static_for<2>([&](int i) {
         if (!tile.span.has(tile.first_key + first + i)) return;
-        const u32 row = problem.key_row(problem.place(tile.sequence, tile.first_key + first + i), tile.kv_head);
+        const u32 row = problem.kv_row_index(problem.locate(tile.sequence, tile.first_key + first + i), tile.kv_head);
         key[i] = load_terms<T, kKeyTerms>(keys, row, channel);
         value[i] = load_terms<T, kValueTerms>(values, row, channel);
       });
@@ -82,14 +82,14 @@ struct WideProducts {
 
   // The lane gives the key in `row`.
   __forceinline__ Mma::Accumulators scores(const Lds& lds, const KeyTile&, const Query& query, int row) const {
-    Mma::Accumulators sums{};
+    Mma::Accumulators accumulator{};
     for_each_term_pair<kTerms, kKeyTerms, kQueryTerms>([&](int key_term, int query_term) {
       static_for<kPieces / Mma::kGroups>([&](int i) {
         const Dwordx4 key = lds.keys[key_term].read_vector(row, Mma::kGroups * i + Mma::group());
-        sums = multiply(key, query.pieces[i][query_term], sums);
+        accumulator = multiply(key, query.pieces[i][query_term], accumulator);
       });
     });
-    return sums;
+    return accumulator;
   }
 
   // Returns one term of the probabilities, from logits that are relative to their tile's largest.
@@ -101,24 +101,24 @@ struct WideProducts {
     return __builtin_bit_cast(Vector<T, 4>, Pair<u32>{pair(0), pair(2)});
   }
 
-  __forceinline__ static Mma::Accumulators weigh(Codes values, Codes weights) {
+  __forceinline__ static Mma::Accumulators multiply_values(Codes values, Codes weights) {
     return multiply(values.hi, weights.hi, multiply(values.lo, weights.lo, Mma::Accumulators{}));
   }
   float value_scale(const KeyTile&) const { return 1; }
 
  private:
-  __forceinline__ static Mma::Accumulators multiply(Dwordx4 a, Dwordx4 b, Mma::Accumulators sums) {
-    return kSame<T, bfloat16> ? Mma::multiply_bfloat16(a, b, sums) : Mma::multiply_float16(a, b, sums);
+  __forceinline__ static Mma::Accumulators multiply(Dwordx4 a, Dwordx4 b, Mma::Accumulators accumulator) {
+    return kSame<T, bfloat16> ? Mma::multiply_bfloat16(a, b, accumulator) : Mma::multiply_float16(a, b, accumulator);
   }
 };
 
 // On operands that are rounded as jax_blockscale/reference/attention/fp8.py defines.
 template <Features F>
-struct EightBitProducts {
+struct MainloopFp8 {
   static constexpr int kElementBytes = 1, kKeys = kTileBytes, kPieces = F.head_size / 16;
   static constexpr int kTerms = 1, kValueTerms = 1;
   static constexpr u32 kOnes = 0x38383838;
-  static constexpr float kLargestProbability = 256, kLargestCode = 120;
+  static constexpr float kMaxProbability = 256, kMaxCode = 120;
   using Lds = KeysAndValues<F, kElementBytes>;
 
   const int8* queries;
@@ -149,21 +149,23 @@ struct EightBitProducts {
   }
 
   __forceinline__ Mma::Accumulators scores(const Lds& lds, const KeyTile& tile, const Query& query, int row) const {
-    Registers<int, 4> sums{};
+    Registers<int, 4> accumulator{};
     static_for<kPieces / Mma::kGroups>([&](int i) {
-      sums = Mma::multiply_int8(lds.keys[0].read_vector(row, Mma::kGroups * i + Mma::group()), query.pieces[i], sums);
+      accumulator = Mma::multiply_int8(lds.keys[0].read_vector(row, Mma::kGroups * i + Mma::group()), query.pieces[i],
+                                       accumulator);
     });
-    return __builtin_convertvector(sums, Mma::Accumulators) * (query.scale * key_scales[index(tile)]) + query.shift;
+    return __builtin_convertvector(accumulator, Mma::Accumulators) * (query.scale * key_scales[index(tile)]) +
+           query.shift;
   }
 
   // E4M3 codes step by eighths of a binade. A NaN gets through by way of the tile's largest logit.
   __forceinline__ static Vector<u8, 4> probabilities(Mma::Accumulators logits, int) {
     Vector<u8, 4> codes;
-    static_for<4>([&](int i) { codes[i] = fmaxf(kLargestCode + floorf(8 * logits[i]), 0.f); });
+    static_for<4>([&](int i) { codes[i] = fmaxf(kMaxCode + floorf(8 * logits[i]), 0.f); });
     return codes;
   }
 
-  __forceinline__ static Mma::Accumulators weigh(Codes values, Codes weights) {
+  __forceinline__ static Mma::Accumulators multiply_values(Codes values, Codes weights) {
     return Mma::multiply_e4m3(values, weights, Mma::Accumulators{});
   }
   float value_scale(const KeyTile& tile) const { return value_scales[index(tile)]; }

@@ -7,24 +7,24 @@
 
 namespace jbs::gfx950 {
 
-// The key that MFMA number `mma` takes as its `line`. In this order, a lane's sums are the very keys that it will want.
+// The key that MFMA number `mma` takes as its `row`. In this order, a lane's sums are the very keys that it will want.
 template <int kElementBytes>
-inline int key_of_line(int mma, int line) {
+inline int key_of_row(int mma, int row) {
   constexpr int kPieceKeys = 16 / kElementBytes, kPieceMmas = kPieceKeys / 4;
-  return (mma / kPieceMmas * Mma::kGroups + line / 4) * kPieceKeys + mma % kPieceMmas * 4 + line % 4;
+  return (mma / kPieceMmas * Mma::kGroups + row / 4) * kPieceKeys + mma % kPieceMmas * 4 + row % 4;
 }
 
 // For a wave that has its queries to itself.
 template <int kElementBytes>
 class RegisterProbabilities {
  public:
-  static constexpr int kParts = 1;
+  static constexpr int kTileWaves = 1;
   struct Lds {};
 
   RegisterProbabilities(Lds&, int) {}
 
   // Each lane gives the largest logit that it has, and gets its query's.
-  __forceinline__ float largest(float own) const { return max_of_lanes<kLanes, 16>(own); }
+  __forceinline__ float tile_max(float own) const { return max_of_lanes<kLanes, 16>(own); }
   __forceinline__ void put(int mma, auto terms) { terms_[mma] = __builtin_bit_cast(Terms, terms); }
   __forceinline__ Codes operand() const { return __builtin_bit_cast(Codes, terms_); }
 
@@ -33,28 +33,28 @@ class RegisterProbabilities {
   Terms terms_[8 / kElementBytes];
 };
 
-// For `kParts` waves that share their queries. Each has a part of the keys in the first product, and needs them all in
-// the second, where it has a part of the channels. The whole block must call `largest` and `operand`.
-template <int kElementBytes, int kParts_>
+// For `kTileWaves` waves that share their queries. Each has a part of the keys in the first product, and needs them all
+// in the second, where it has a part of the channels. The whole block must call `tile_max` and `operand`.
+template <int kElementBytes, int kTileWaves_>
 class LdsProbabilities {
  public:
-  static constexpr int kParts = kParts_;
+  static constexpr int kTileWaves = kTileWaves_;
   struct Lds {
     LdsTile<16, kTileBytes> terms;
-    float tops[kParts][16];
+    float maxima[kTileWaves][16];
   };
 
-  LdsProbabilities(Lds& lds, int part) : lds_(lds), part_(part) {}
+  LdsProbabilities(Lds& lds, int tile_wave) : lds_(lds), tile_wave_(tile_wave) {}
 
-  __forceinline__ float largest(float own) const {
-    float top = max_of_lanes<kLanes, 16>(own);
-    if (Mma::group() == 0) lds_.tops[part_][Mma::row()] = top;
+  __forceinline__ float tile_max(float own) const {
+    float largest = max_of_lanes<kLanes, 16>(own);
+    if (Mma::group() == 0) lds_.maxima[tile_wave_][Mma::row()] = largest;
     barrier();
-    static_for<kParts>([&](int part) { top = max_or_nan(top, lds_.tops[part][Mma::row()]); });
-    return top;
+    static_for<kTileWaves>([&](int tile_wave) { largest = max_or_nan(largest, lds_.maxima[tile_wave][Mma::row()]); });
+    return largest;
   }
   __forceinline__ void put(int mma, auto terms) {
-    lds_.terms.write(Mma::row(), kElementBytes * key_of_line<kElementBytes>(mma, Mma::a_row(0)), terms);
+    lds_.terms.write(Mma::row(), kElementBytes * key_of_row<kElementBytes>(mma, Mma::a_row(0)), terms);
   }
   __forceinline__ Codes operand() const {
     barrier();
@@ -63,7 +63,7 @@ class LdsProbabilities {
 
  private:
   Lds& lds_;
-  int part_;
+  int tile_wave_;
 };
 
 }  // namespace jbs::gfx950

@@ -9,49 +9,49 @@
 
 namespace jbs::attention {
 
-template <class Line>
-struct Lines {
-  Line halves[2];
+template <class QueryRow>
+struct QueryRows {
+  QueryRow halves[2];
 
-  const Line& operator[](int half) const { return halves[half]; }
+  const QueryRow& operator[](int half) const { return halves[half]; }
 };
 
-template <Flash C, class Products, class Loader, Features F, class Bias, bool kRedoes>
-__forceinline__ void flash(const Scheduler<C, F, Bias, kRedoes>& scheduler, const Loader& loader, auto* out,
+template <FlashConfig C, class Mainloop, class Loader, Features F, class Bias, bool kIsRecompute>
+__forceinline__ void flash(const Scheduler<C, F, Bias, kIsRecompute>& scheduler, const Loader& loader, auto* out,
                            float* log_sum_exp) {
-  using Shared = typename Products::Shared;
+  using Shared = typename Mainloop::Shared;
   extern __shared__ __align__(1024) u8 memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const auto& problem = scheduler.problem;
 
-  const Work work = scheduler.template work<Products::kAlignsTiles>(blockIdx.x);
+  const WorkTile work = scheduler.template work<Mainloop::kAlignsTiles>(blockIdx.x);
   if (scheduler.skips(work)) return;
-  const auto query = [&](int slab) { return work.first_query + C.first_query(slab) + int(lane()) / 4; };
-  const auto lines = [&](int slab) {
-    const auto line = [&](int half) { return problem.line(work.sequence, query(slab) + 8 * half, work.head); };
-    return Lines<decltype(line(0))>{line(0), line(1)};
+  const auto query = [&](int m_tile) { return work.first_query + C.first_query(m_tile) + int(lane()) / 4; };
+  const auto rows = [&](int m_tile) {
+    const auto row = [&](int half) { return problem.query_row(work.sequence, query(m_tile) + 8 * half, work.head); };
+    return QueryRows<decltype(row(0))>{row(0), row(1)};
   };
 
-  typename Loader::template Feed<Problem<F, Bias>, Shared> feed(loader, problem, work, shared);
-  feed.start_keys(work.last_tile);
-  feed.finish_keys();
+  typename Loader::template TileIterator<Problem<F, Bias>, Shared> iterator(loader, problem, work, shared);
+  iterator.start_keys(work.last_tile);
+  iterator.finish_keys();
   wait_for_copies();
   __syncthreads();
 
-  Products products(shared);
+  Mainloop mainloop(shared);
 #pragma unroll 1
-  for (int left = work.tiles, key = work.last_tile; left > 0; --left, key -= C.keys) {
-    feed.start_values(key);
-    products.multiply_keys(lines, key);
-    feed.finish_values();
+  for (int tiles_left = work.tiles, key = work.last_tile; tiles_left > 0; --tiles_left, key -= C.keys) {
+    iterator.start_values(key);
+    mainloop.multiply_keys(rows, key);
+    iterator.finish_values();
     __syncthreads();
-    feed.start_keys(key - C.keys);  // after the last tile too, which spares a branch
-    products.multiply_values();
-    feed.finish_keys();
+    iterator.start_keys(key - C.keys);  // after the last tile too, which spares a branch
+    mainloop.multiply_values();
+    iterator.finish_keys();
     __syncthreads();
   }
-  static_for<C.slabs>([&](auto slab) __attribute__((always_inline)) {
-    scheduler.write(work, query(slab), products.softmaxes[slab], out, log_sum_exp);
+  static_for<C.m_tiles>([&](auto m_tile) __attribute__((always_inline)) {
+    scheduler.write(work, query(m_tile), mainloop.softmaxes[m_tile], out, log_sum_exp);
   });
 }
 

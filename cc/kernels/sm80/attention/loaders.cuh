@@ -1,7 +1,7 @@
 // The ways in which a block's warps fill the flash kernel's tiles.
 //
-// A `Feed` serves one piece of work. Each `start_keys` goes on to the tile before the last one, and `start_values`
-// takes the same. After `finish_*`, the tile lacks only a barrier.
+// A `TileIterator` serves one piece of work. Each `start_keys` goes on to the tile before the last one, and
+// `start_values` takes the same. After `finish_*`, the tile lacks only a barrier.
 #pragma once
 
 #include "common/attention/scheduler.cuh"
@@ -13,28 +13,28 @@ namespace jbs::attention {
 inline void wait_for_copies() { commit_copy_group(), wait_for_copy_groups<0>(); }
 
 // A warp's `kRows` of a tile, of which each lane names one. They wait in registers, to be decoded or split into terms.
-template <class Operand, int kRows, int kHeadSize, class Rows = typename Operand::Rows>
+template <class Operand, int kRows, int kHeadSize, class Reader = typename Operand::Reader>
 struct Transfer {
-  Gathered<Operand, kRows, kHeadSize> gathered;
+  GatheredRows<Operand, kRows, kHeadSize> gathered;
 
-  __forceinline__ void start(const Rows& from, u32 rows, auto&) { gathered = {from, rows}; }
-  __forceinline__ void store(auto& panels) const { gathered.store(panels, threadIdx.x / 32 * kRows); }
-  __forceinline__ void finish(auto& panels) const { store(panels); }
+  __forceinline__ void start(const Reader& from, u32 rows, auto&) { gathered = {from, rows}; }
+  __forceinline__ void store(auto& smem_tile) const { gathered.store(smem_tile, threadIdx.x / 32 * kRows); }
+  __forceinline__ void finish(auto& smem_tile) const { store(smem_tile); }
 };
 
 // Rows that the MMA takes as they are go straight to shared memory.
 template <class Operand, int kRows, int kHeadSize, class T, int kLength>
   requires(Operand::kIsDirect)
-struct Transfer<Operand, kRows, kHeadSize, PlainRows<T, kLength, kHeadSize>> {
+struct Transfer<Operand, kRows, kHeadSize, PlainReader<T, kLength, kHeadSize>> {
   // Eight lanes take a row, a panel at a time.
-  __forceinline__ void start(const PlainRows<T, kLength, kHeadSize>& from, u32 rows, auto& panels) {
+  __forceinline__ void start(const PlainReader<T, kLength, kHeadSize>& from, u32 rows, auto& smem_tile) {
     static_for<kRows / 4>([&](int pass) {
       const u32 own = 4 * pass + lane() / 8;
       const T* row = from.data + u64(__shfl_sync(~0u, rows, own)) * kLength;
-      const Anchor first = panels.panels[0].piece(threadIdx.x / 32 * kRows + pass % 2 * 4 + lane() / 8, lane() % 8);
-      static_for<kHeadSize / 64>([&](int panel) {
-        copy_piece_if(true, first + panel * sizeof(panels.panels[0]) + pass / 2 * 8 * kPanelBytes,
-                      row + within_row<kLength, kHeadSize>(64 * panel + lane() % 8 * 8));
+      const Anchor first = smem_tile.atoms[0].piece(threadIdx.x / 32 * kRows + pass % 2 * 4 + lane() / 8, lane() % 8);
+      static_for<kHeadSize / 64>([&](int atom) {
+        copy_piece_if(true, first + atom * sizeof(smem_tile.atoms[0]) + pass / 2 * 8 * kPanelBytes,
+                      row + within_row<kLength, kHeadSize>(64 * atom + lane() % 8 * 8));
       });
     });
   }
@@ -43,31 +43,32 @@ struct Transfer<Operand, kRows, kHeadSize, PlainRows<T, kLength, kHeadSize>> {
 };
 
 // For any format, pages and rings.
-template <Flash C, Features F, class T, class QueryRows, class KeyRows, class ValueRows>
-struct GatheringLoader {
-  using Queries = Operand<QueryRows, T, F.terms, true>;
-  using Keys = Operand<KeyRows, T, F.terms, true>;
-  using Values = Operand<ValueRows, T, F.terms, true>;
+template <FlashConfig C, Features F, class T, class QueryReader, class KeyReader, class ValueReader>
+struct PagedLoader {
+  using Queries = Operand<QueryReader, T, F.terms, true>;
+  using Keys = Operand<KeyReader, T, F.terms, true>;
+  using Values = Operand<ValueReader, T, F.terms, true>;
 
-  QueryRows queries;
-  KeyRows keys;
-  ValueRows values;
+  QueryReader queries;
+  KeyReader keys;
+  ValueReader values;
 
   template <class Problem, class Shared>
-  class Feed {
+  class TileIterator {
    public:
-    __forceinline__ Feed(const GatheringLoader& loader, const Problem& problem, const Work& work, Shared& shared)
-        : loader_(loader), problem_(problem), work_(work), shared_(shared), next_(place(work.last_tile)) {
+    __forceinline__ TileIterator(const PagedLoader& loader, const Problem& problem, const WorkTile& work,
+                                 Shared& shared)
+        : loader_(loader), problem_(problem), work_(work), shared_(shared), next_(locate(work.last_tile)) {
       const int query = min(work.first_query + C.first_query() + int(lane()), problem.sizes.queries - 1);
-      Transfer<Queries, 16 * C.slabs, F.head_size> queries;
-      queries.start(loader.queries, problem.query_row(work.sequence, query, work.head), shared.queries);
+      Transfer<Queries, 16 * C.m_tiles, F.head_size> queries;
+      queries.start(loader.queries, problem.query_row_index(work.sequence, query, work.head), shared.queries);
       queries.store(shared.queries);
     }
 
     __forceinline__ void start_keys(int first_key) {
-      rows_ = problem_.key_row(next_, work_.head / F.group());
+      rows_ = problem_.kv_row_index(next_, work_.head / F.gqa_group());
       keys_.start(loader_.keys, rows_, shared_.keys);
-      next_ = place(first_key - C.keys);
+      next_ = locate(first_key - C.keys);
     }
     __forceinline__ void start_values(int) { values_.start(loader_.values, rows_, shared_.values); }
     __forceinline__ void finish_keys() const { keys_.finish(shared_.keys); }
@@ -76,16 +77,16 @@ struct GatheringLoader {
    private:
     static constexpr int kWarpRows = C.keys / C.warps;
 
-    Place place(int first_key) const {
-      return problem_.place(work_.sequence,
-                            work_.span.nearest(first_key + threadIdx.x / 32 * kWarpRows + lane() % kWarpRows));
+    PageSlot locate(int first_key) const {
+      return problem_.locate(work_.sequence,
+                             work_.span.nearest(first_key + threadIdx.x / 32 * kWarpRows + lane() % kWarpRows));
     }
 
-    const GatheringLoader& loader_;
+    const PagedLoader& loader_;
     const Problem& problem_;
-    const Work& work_;
+    const WorkTile& work_;
     Shared& shared_;
-    Place next_;
+    PageSlot next_;
     u32 rows_;
     Transfer<Keys, kWarpRows, F.head_size> keys_;
     Transfer<Values, kWarpRows, F.head_size> values_;
@@ -93,14 +94,14 @@ struct GatheringLoader {
 };
 
 // For the tiles that the kernel before this one has rounded.
-template <Flash C, Features F>
-struct RoundedLoader {
-  Rounded<F.head_size, C.channels> from;
+template <FlashConfig C, Features F>
+struct Fp8Loader {
+  QuantizedQkv<F.head_size, C.channels> from;
 
   template <class Problem, class Shared>
-  class Feed {
+  class TileIterator {
    public:
-    __forceinline__ Feed(const RoundedLoader& loader, const Problem&, const Work& work, Shared& shared)
+    __forceinline__ TileIterator(const Fp8Loader& loader, const Problem&, const WorkTile& work, Shared& shared)
         : from_(loader.from), work_(work), shared_(shared) {
       wait_for_previous_kernel();
       copy(shared.queries, from_.queries[head() * from_.query_tiles + work.first_query / kTileQueries]);
@@ -108,14 +109,16 @@ struct RoundedLoader {
 
     __forceinline__ void start_keys(int first_key) { copy(shared_.keys, from_.keys[tile(first_key)]); }
     __forceinline__ void start_values(int first_key) {
-      copy(shared_.values, from_.values[tile(first_key) * from_.kParts + work_.part]);
+      copy(shared_.values, from_.values[tile(first_key) * from_.kChannelSplits + work_.channel_split]);
     }
     void finish_keys() const { wait_for_copies(); }
     void finish_values() const { wait_for_copies(); }
 
    private:
     u64 head() const { return u64(work_.sequence.index) * F.heads + work_.head; }
-    u64 tile(int first_key) const { return head() / F.group() * from_.key_tiles + u32(max(first_key, 0)) / kTileKeys; }
+    u64 tile(int first_key) const {
+      return head() / F.gqa_group() * from_.key_tiles + u32(max(first_key, 0)) / kTileKeys;
+    }
 
     template <class Tile>
     __forceinline__ static void copy(Tile& to, const Tile& from) {
@@ -127,8 +130,8 @@ struct RoundedLoader {
       });
     }
 
-    const Rounded<F.head_size, C.channels>& from_;
-    const Work& work_;
+    const QuantizedQkv<F.head_size, C.channels>& from_;
+    const WorkTile& work_;
     Shared& shared_;
   };
 };

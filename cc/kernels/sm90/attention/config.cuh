@@ -10,19 +10,19 @@ namespace jbs::attention {
 using namespace sm90;
 
 // Mirrors Config in jax_blockscale/backends/cuda/sm90/attention/flash.py, which explains each field.
-struct Flash {
+struct FlashConfig {
   int keys, channels, consumers, stages, producer_registers;
-  bool takes_turns;
+  bool ping_pong;
 
   constexpr int queries() const { return 64 * consumers; }
 };
 
 // The three rings between the producer and the consumers.
-template <Flash C, class Operands>
-struct Rings {
-  using Queries = Pipeline<typename Operands::Queries, 1, 1>;
-  using Keys = Pipeline<typename Operands::Keys, C.stages, 1>;
-  using Values = Pipeline<typename Operands::Values, C.stages, 1>;
+template <FlashConfig C, class Mainloop>
+struct Pipelines {
+  using Queries = Pipeline<typename Mainloop::Queries, 1, 1>;
+  using Keys = Pipeline<typename Mainloop::Keys, C.stages, 1>;
+  using Values = Pipeline<typename Mainloop::Values, C.stages, 1>;
 
   typename Queries::Stages queries;
   typename Keys::Stages keys;

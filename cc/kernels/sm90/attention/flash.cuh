@@ -9,13 +9,13 @@
 
 namespace jbs::attention {
 
-template <Flash C, class Products, class Loader>
+template <FlashConfig C, class Mainloop, class Loader>
 class FlashAttention {
   static constexpr int kEqualShare = 512 / (C.consumers + 1) / 8 * 8;
   static constexpr int kConsumerRegisters = kEqualShare + (kEqualShare - C.producer_registers) / C.consumers;
 
  public:
-  using Shared = Rings<C, Products>;
+  using Shared = Pipelines<C, Mainloop>;
 
   template <class Out>
   __forceinline__ static void run(const auto& scheduler, const Loader& loader, Out* out, float* log_sum_exp) {
@@ -39,22 +39,22 @@ class FlashAttention {
       typename Shared::Queries::Producer queries;
       typename Shared::Keys::Producer keys;
       typename Shared::Values::Producer values;
-    } rings{{shared.queries, shared.query_barriers},
-            {shared.keys, shared.key_barriers},
-            {shared.values, shared.value_barriers}};
+    } pipelines{{shared.queries, shared.query_barriers},
+                {shared.keys, shared.key_barriers},
+                {shared.values, shared.value_barriers}};
     loader.start();
-    scheduler.template for_each<Products::kAlignsTiles>(
-        [&](const Work& work) __attribute__((always_inline)) { loader.load(rings, scheduler.problem, work); });
+    scheduler.template for_each<Mainloop::kAlignsTiles>(
+        [&](const WorkTile& work) __attribute__((always_inline)) { loader.load(pipelines, scheduler.problem, work); });
   }
 
-  struct Turns {
+  struct PingPong {
     int group;
 
     void wait() const {
-      if constexpr (C.takes_turns) sync_threads(1 + group, 2 * kWarpgroupThreads);
+      if constexpr (C.ping_pong) sync_threads(1 + group, 2 * kWarpgroupThreads);
     }
     void pass() const {
-      if constexpr (C.takes_turns) arrive_at(1 + (group + 1) % C.consumers, 2 * kWarpgroupThreads);
+      if constexpr (C.ping_pong) arrive_at(1 + (group + 1) % C.consumers, 2 * kWarpgroupThreads);
     }
   };
 
@@ -64,42 +64,43 @@ class FlashAttention {
     typename Shared::Keys::Consumer keys{shared.keys, shared.key_barriers};
     typename Shared::Values::Consumer values{shared.values, shared.value_barriers};
     const auto& problem = scheduler.problem;
-    const Turns turns{group};
-    if (group == C.consumers - 1) turns.pass();
+    const PingPong ping_pong{group};
+    if (group == C.consumers - 1) ping_pong.pass();
 
-    scheduler.template for_each<Products::kAlignsTiles>([&](const Work& work) __attribute__((always_inline)) {
+    scheduler.template for_each<Mainloop::kAlignsTiles>([&](const WorkTile& work) __attribute__((always_inline)) {
       const int query = work.first_query + 64 * group + first_row();
-      const auto line = [&](int half) { return problem.line(work.sequence, query + 8 * half, work.head); };
-      const decltype(line(0)) lines[] = {line(0), line(1)};
-      Products products(queries.acquire(), group);
-      products.start_logits(keys.acquire());
+      const auto row = [&](int half) { return problem.query_row(work.sequence, query + 8 * half, work.head); };
+      const decltype(row(0)) rows[] = {row(0), row(1)};
+      Mainloop mainloop(queries.acquire(), group);
+      mainloop.start_logits(keys.acquire());
       wait_for_mma_groups<0>();
-      products.finish_logits(keys);
-      products.stage(lines, work.last_tile);
-      products.cast();
+      mainloop.finish_logits(keys);
+      mainloop.exponentiate(rows, work.last_tile);
+      mainloop.cast();
       const auto* key_tile = work.tiles > 1 ? &keys.acquire() : nullptr;
 
 #pragma unroll 1
-      for (int left = work.tiles - 1, key = work.last_tile - C.keys; left > 0; --left, key -= C.keys) {
+      for (int tiles_left = work.tiles - 1, key = work.last_tile - C.keys; tiles_left > 0;
+           --tiles_left, key -= C.keys) {
         const auto& value_tile = values.acquire();
-        turns.wait();
-        products.start_logits(*key_tile);
-        products.start_values(value_tile);
-        turns.pass();
+        ping_pong.wait();
+        mainloop.start_logits(*key_tile);
+        mainloop.start_values(value_tile);
+        ping_pong.pass();
         wait_for_mma_groups<1>();
-        products.finish_logits(keys);
-        products.stage(lines, key);
+        mainloop.finish_logits(keys);
+        mainloop.exponentiate(rows, key);
         // A branch that needs the softmax keeps ptxas from moving the next wait ahead of it.
-        if (__all_sync(~0u, left > 1 && products.has_staged())) key_tile = &keys.acquire();
+        if (__all_sync(~0u, tiles_left > 1 && mainloop.has_exponentiated())) key_tile = &keys.acquire();
         wait_for_mma_groups<0>();
-        products.finish_values(values);
-        products.cast();
+        mainloop.finish_values(values);
+        mainloop.cast();
       }
       queries.release_current();
-      products.start_values(values.acquire());
+      mainloop.start_values(values.acquire());
       wait_for_mma_groups<0>();
-      products.finish_values(values);
-      scheduler.write(work, query, products.softmax, out, log_sum_exp);
+      mainloop.finish_values(values);
+      scheduler.write(work, query, mainloop.softmax, out, log_sum_exp);
     });
   }
 };

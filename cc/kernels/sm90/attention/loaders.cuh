@@ -7,16 +7,16 @@
 namespace jbs::attention {
 
 // The map's axes are channels, heads, tokens and sequences. Tokens before the first read as zeros.
-__forceinline__ void copy_panels(auto& ring, const TensorMap& map, int head, int token, int sequence) {
-  ring.produce(sizeof(ring.stages.payloads[0]), [&](auto& tile, Barrier& barrier) {
-    static_for<sizeof(tile) / sizeof(tile.panels[0])>(
-        [&](int i) { map.load(&tile.panels[i], int4{64 * i, head, token, sequence}, barrier); });
+__forceinline__ void tma_load_tile(auto& pipeline, const TensorMap& map, int head, int token, int sequence) {
+  pipeline.produce(sizeof(pipeline.stages.payloads[0]), [&](auto& tile, Barrier& barrier) {
+    static_for<sizeof(tile) / sizeof(tile.atoms[0])>(
+        [&](int i) { map.load(&tile.atoms[i], int4{64 * i, head, token, sequence}, barrier); });
   });
 }
 
 // In the order of use, but for the queries: their one stage is the last to come free.
-template <Flash C>
-__forceinline__ void in_order_of_use(const Work& work, auto load_queries, auto load_keys, auto load_values) {
+template <FlashConfig C>
+__forceinline__ void in_order_of_use(const WorkTile& work, auto load_queries, auto load_keys, auto load_values) {
 #pragma unroll 1
   for (int tile = 0, key = work.last_tile; tile <= work.tiles; ++tile, key -= C.keys) {
     if (tile < work.tiles) load_keys(key);
@@ -25,45 +25,47 @@ __forceinline__ void in_order_of_use(const Work& work, auto load_queries, auto l
 }
 
 // For 16-bit keys and values that lie in order.
-template <Flash C, Features F>
-struct CopyingLoader {
+template <FlashConfig C, Features F>
+struct TmaLoader {
   static constexpr int kWarps = 1;
 
   const TensorMap &queries, &keys, &values;
 
   void start() const { queries.prefetch(), keys.prefetch(), values.prefetch(); }
 
-  __forceinline__ void load(auto& rings, const auto& problem, const Work& work) const {
-    const int head = work.head / F.group(), page = problem.place(work.sequence, 0).page;
+  __forceinline__ void load(auto& pipelines, const auto& problem, const WorkTile& work) const {
+    const int head = work.head / F.gqa_group(), page = problem.locate(work.sequence, 0).page;
     in_order_of_use<C>(
-        work, [&] { copy_panels(rings.queries, queries, work.head, work.first_query, work.sequence.index); },
-        [&](int key) { copy_panels(rings.keys, keys, head, key, page); },
-        [&](int key) { copy_panels(rings.values, values, head, key, page); });
+        work, [&] { tma_load_tile(pipelines.queries, queries, work.head, work.first_query, work.sequence.index); },
+        [&](int key) { tma_load_tile(pipelines.keys, keys, head, key, page); },
+        [&](int key) { tma_load_tile(pipelines.values, values, head, key, page); });
   }
 };
 
 // For the tiles that the kernel before this one has rounded.
-template <Flash C, Features F>
-struct RoundedLoader {
+template <FlashConfig C, Features F>
+struct Fp8Loader {
   static constexpr int kWarps = 1;
 
-  Rounded<F.head_size, C.channels> from;
+  QuantizedQkv<F.head_size, C.channels> from;
 
   void start() const { wait_for_previous_kernel(); }
 
-  __forceinline__ void load(auto& rings, const auto&, const Work& work) const {
+  __forceinline__ void load(auto& pipelines, const auto&, const WorkTile& work) const {
     const u64 head = u64(work.sequence.index) * F.heads + work.head;
-    const auto tile = [&](u32 key) { return head / F.group() * from.key_tiles + key / kTileKeys; };
+    const auto tile = [&](u32 key) { return head / F.gqa_group() * from.key_tiles + key / kTileKeys; };
     in_order_of_use<C>(
         work,
-        [&] { copy(rings.queries, &from.queries[head * from.query_tiles + work.first_query / kTileQueries], true); },
-        [&](int key) { copy(rings.keys, &from.keys[tile(key)]); },
-        [&](int key) { copy(rings.values, &from.values[tile(key) * from.kParts + work.part]); });
+        [&] {
+          copy(pipelines.queries, &from.queries[head * from.query_tiles + work.first_query / kTileQueries], true);
+        },
+        [&](int key) { copy(pipelines.keys, &from.keys[tile(key)]); },
+        [&](int key) { copy(pipelines.values, &from.values[tile(key) * from.kChannelSplits + work.channel_split]); });
   }
 
  private:
-  static void copy(auto& ring, const void* source, bool is_read_once = false) {
-    ring.produce(sizeof(ring.stages.payloads[0]), [&](auto& tile, Barrier& barrier) {
+  static void copy(auto& pipeline, const void* source, bool is_read_once = false) {
+    pipeline.produce(sizeof(pipeline.stages.payloads[0]), [&](auto& tile, Barrier& barrier) {
       load_bytes<1>(&tile, source, sizeof(tile), barrier, CachePolicy::choose(is_read_once));
     });
   }

@@ -11,38 +11,38 @@
 namespace jbs::attention {
 
 // Each operand has `F.terms`, whose panels alternate.
-template <Flash C, Features F, class T>
-class WideProducts {
+template <FlashConfig C, Features F, class T>
+class Mainloop16Bit {
  public:
   static constexpr bool kAlignsTiles = false;
-  using Queries = Panels<C.queries(), F.terms * F.head_size>;
-  using Keys = Panels<C.keys, F.terms * F.head_size>;
+  using Queries = SmemTile<C.queries(), F.terms * F.head_size>;
+  using Keys = SmemTile<C.keys, F.terms * F.head_size>;
   using Values = Keys;
 
-  WideSoftmax<F, C.keys, C.channels, T> softmax;
+  Softmax16Bit<F, C.keys, C.channels, T> softmax;
 
-  __forceinline__ WideProducts(const Queries& queries, int group) : queries_(queries.panels[0].rows[64 * group]) {}
+  __forceinline__ Mainloop16Bit(const Queries& queries, int group) : queries_(queries.atoms[0].rows[64 * group]) {}
 
   __forceinline__ void start_logits(const Keys& keys) {
     const Descriptor tile(&keys);
-    pin(softmax.p.staged), pin(softmax.out), begin_mma_group();
+    pin(softmax.p.scores), pin(softmax.out), begin_mma_group();
     for_each_term_pair<F.terms, F.terms, F.terms>([&](auto query_term, auto key_term) {
       constexpr bool kLeads = query_term.value == 0 && key_term.value == F.terms - 1;
       static_for<F.head_size / 16>([&](auto slice) {
         const auto of = [&](int term) { return (slice / 4 * F.terms + term) * 4 + slice % 4; };
-        multiply_keys<!kLeads || slice != 0>(softmax.p.staged, queries_.swizzled(Queries::slice_offset(of(query_term))),
+        multiply_keys<!kLeads || slice != 0>(softmax.p.scores, queries_.swizzled(Queries::slice_offset(of(query_term))),
                                              tile.swizzled(Keys::slice_offset(of(key_term))));
       });
     });
     commit_mma_group();
   }
 
-  __forceinline__ void finish_logits(auto& ring) { pin(softmax.p.staged), ring.release_current(); }
-  __forceinline__ void stage(const auto& lines, int first_key) {
-    softmax.p.stage(lines, first_key), pin(softmax.p.staged);
+  __forceinline__ void finish_logits(auto& pipeline) { pin(softmax.p.scores), pipeline.release_current(); }
+  __forceinline__ void exponentiate(const auto& rows, int first_key) {
+    softmax.p.exponentiate(rows, first_key), pin(softmax.p.scores);
   }
   // Always true, though the compiler cannot tell.
-  bool has_staged() const { return softmax.p.sums[0] + softmax.p.sums[1] != -1; }
+  bool has_exponentiated() const { return softmax.p.row_sum[0] + softmax.p.row_sum[1] != -1; }
 
   __forceinline__ void cast() {
     softmax.cast();
@@ -56,15 +56,15 @@ class WideProducts {
     for_each_term_pair<F.terms, F.terms, F.terms>([&](int term, int value_term) {
       static_for<C.keys / 16>([&](int slice) {
         multiply_values<true>(softmax.out, softmax.p.operand[slice][term],
-                              tile.across_panels(value_term * C.keys + 16 * slice, F.terms * sizeof(values.panels[0])));
+                              tile.across_panels(value_term * C.keys + 16 * slice, F.terms * sizeof(values.atoms[0])));
       });
     });
     commit_mma_group();
   }
 
-  __forceinline__ void finish_values(auto& ring) {
+  __forceinline__ void finish_values(auto& pipeline) {
     pin_probabilities();
-    pin(softmax.out), ring.release_current();
+    pin(softmax.out), pipeline.release_current();
   }
 
  private:
@@ -76,38 +76,39 @@ class WideProducts {
 };
 
 // The tensor cores keep few bits of an FP8 sum, so each tile's starts from zero.
-template <Flash C, Features F>
-class EightBitProducts {
+template <FlashConfig C, Features F>
+class MainloopFp8 {
   static_assert(C.keys == kTileKeys);
 
  public:
   static constexpr bool kAlignsTiles = true;
-  using Queries = RoundedQueries<F.head_size>[C.consumers];
-  using Keys = RoundedKeys<F.head_size>;
-  using Values = RoundedValues<C.channels>;
+  using Queries = QuantizedQueries<F.head_size>[C.consumers];
+  using Keys = QuantizedKeys<F.head_size>;
+  using Values = QuantizedValues<C.channels>;
 
-  EightBitSoftmax<F, C.channels> softmax;
+  SoftmaxFp8<F, C.channels> softmax;
 
-  __forceinline__ EightBitProducts(const Queries& queries, int group)
-      : softmax(queries[group]), queries_(&queries[group]) {}
+  __forceinline__ MainloopFp8(const Queries& queries, int group) : softmax(queries[group]), queries_(&queries[group]) {}
 
   __forceinline__ void start_logits(const Keys& keys) {
     const Descriptor tile(&keys);
     key_scale_ = keys.scale;
-    pin(softmax.p.staged), begin_mma_group();
+    pin(softmax.p.scores), begin_mma_group();
     static_for<F.head_size / 32>([&](auto slice) {
-      multiply_keys<slice != 0>(softmax.p.staged, queries_.in_pieces<F.head_size>(slice),
+      multiply_keys<slice != 0>(softmax.p.scores, queries_.in_pieces<F.head_size>(slice),
                                 tile.in_pieces<F.head_size>(slice));
     });
     commit_mma_group();
   }
 
-  __forceinline__ void finish_logits(auto& ring) { pin(softmax.p.staged), pin(key_scale_), ring.release_current(); }
-
-  __forceinline__ void stage(const auto& lines, int first_key) {
-    softmax.stage(lines, first_key, key_scale_), pin(softmax.p.staged);
+  __forceinline__ void finish_logits(auto& pipeline) {
+    pin(softmax.p.scores), pin(key_scale_), pipeline.release_current();
   }
-  bool has_staged() const { return true; }
+
+  __forceinline__ void exponentiate(const auto& rows, int first_key) {
+    softmax.exponentiate(rows, first_key, key_scale_), pin(softmax.p.scores);
+  }
+  bool has_exponentiated() const { return true; }
 
   __forceinline__ void cast() {
     softmax.p.cast();
@@ -124,12 +125,12 @@ class EightBitProducts {
     commit_mma_group();
   }
 
-  __forceinline__ void finish_values(auto& ring) {
+  __forceinline__ void finish_values(auto& pipeline) {
     static_for<C.keys / 32>([&](int slice) { pin(softmax.p.operand[slice]); });
-    pin(softmax.tile_out), pin(value_scale_), ring.release_current();
+    pin(softmax.tile_out), pin(value_scale_), pipeline.release_current();
     softmax.add_tile(value_scale_);
     static_for<C.channels / 2>([&](int i) { pin(softmax.out[i]); });
-    pin(softmax.sums[0]), pin(softmax.sums[1]), pin(softmax.tile_out);
+    pin(softmax.row_sum[0]), pin(softmax.row_sum[1]), pin(softmax.tile_out);
   }
 
  private:

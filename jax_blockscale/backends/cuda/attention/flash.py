@@ -18,7 +18,7 @@ _SEGMENT_TILE = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class Flash(abc.ABC):
+class FlashConfig(abc.ABC):
     keys: int  # in a tile
     channels: int  # of the result, in one piece of work
 
@@ -37,19 +37,19 @@ class Flash(abc.ABC):
         return cpp.designated(**dataclasses.asdict(self))
 
     def work_count(self, problem: Problem) -> int:
-        parts = problem.head_size // self.channels
-        return problem.batch * problem.heads * parts * ceil_div(problem.queries, self.queries)
+        channel_splits = problem.head_size // self.channels
+        return problem.batch * problem.heads * channel_splits * ceil_div(problem.queries, self.queries)
 
     def declare_scheduler(self, d: Declarations, problem: Problem, pairs: str) -> str:
         """Returns the `Scheduler` of work.cuh, for a kernel that has defined `problem`."""
-        spans, redoes = d.parameters.operand(_segment_spans(problem, self.queries)), problem.redoes
-        members = f"problem, (const Pair<int>*){spans}, {pairs}, {'is_spoiled' if redoes else 'nullptr'}"
-        return f"Scheduler<C, F, Bias, {int(redoes)}>{{{members}}}"
+        spans, is_recompute = d.parameters.operand(_segment_spans(problem, self.queries)), problem.is_recompute
+        members = f"problem, (const Pair<int>*){spans}, {pairs}, {'needs_recompute' if is_recompute else 'nullptr'}"
+        return f"Scheduler<C, F, Bias, {int(is_recompute)}>{{{members}}}"
 
 
 def _segment_spans(problem: Problem, tile_queries: int) -> jax.Array | None:
     """For each tile of queries, from the first to the last run of keys whose range of ids meets its own."""
-    queries, keys = problem.call.query_segments, problem.call.key_segments
+    queries, keys = problem.operands.query_segments, problem.operands.key_segments
     if queries is None or keys is None:
         return None
 

@@ -11,13 +11,13 @@ from jax_blockscale.reference.attention import outliers
 from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 
 _HEADERS = ["common/attention/outliers.cuh"]
-_MAGNITUDES = "Magnitudes{(float*)query_norms, (Pair<float>*)tile_tops, (float*)value_tops}"
+_MAGNITUDES = "Magnitudes{(float*)query_norms, (Pair<float>*)tile_amax, (float*)value_amax}"
 _TILE_QUERIES = 64
 _SCALE_BYTES = 128  # with the padding after it
 
 
 @dataclasses.dataclass(frozen=True)
-class Rounded:
+class QuantizedQkv:
     """As in eight_bit.cuh, for blocks of `block_queries` that each work out `channels` of the result."""
 
     problem: Problem
@@ -37,23 +37,23 @@ class Rounded:
         query_tiles = query_blocks * self.block_queries // _TILE_QUERIES
         counts = ", ".join(d.parameters.integer(n) for n in (query_tiles, key_tiles))
         return (
-            f"Rounded<F.head_size, {self.channels}>{{(RoundedQueries<F.head_size>*)queries, "
-            f"(RoundedKeys<F.head_size>*)keys, (RoundedValues<{self.channels}>*)values, {counts}}}"
+            f"QuantizedQkv<F.head_size, {self.channels}>{{(QuantizedQueries<F.head_size>*)queries, "
+            f"(QuantizedKeys<F.head_size>*)keys, (QuantizedValues<{self.channels}>*)values, {counts}}}"
         )
 
     def kernels(self) -> list[Kernel]:
         """Returns those that come before the flash kernel."""
         kernels = [self._find_means()]
-        kernels.append(self._round(kernels))
-        return [*kernels, self._find_spoiled(kernels)] if self._can_spoil else kernels
+        kernels.append(self._quantize(kernels))
+        return [*kernels, self._flag_outlier_tiles(kernels)] if self._may_need_recompute else kernels
 
     def _find_means(self) -> Kernel:
         p, d = self.problem, Declarations(self.problem)
         d.parameters.result(jax.ShapeDtypeStruct((p.batch, p.kv_heads, p.head_size), jnp.float32), "means")
-        body = f"find_means({d.problem()}, {d.rows(p.call.key)}, means);"
+        body = f"find_means({d.problem()}, {d.reader(p.operands.key)}, means);"
         return _kernel("jbs_key_means", d, body, p.batch * p.kv_heads, 2 * p.head_size)
 
-    def _round(self, earlier: list[Kernel]) -> Kernel:
+    def _quantize(self, earlier: list[Kernel]) -> Kernel:
         p, d, (query_blocks, key_tiles) = self.problem, Declarations(self.problem, earlier), self._tiles
 
         def result(name: str, dtype: jax.typing.DTypeLike, *shape: int) -> None:
@@ -63,26 +63,28 @@ class Rounded:
         result("queries", jnp.uint8, p.heads, query_blocks, query_bytes)
         result("keys", jnp.uint8, p.kv_heads, key_tiles, key_bytes)
         result("values", jnp.uint8, p.kv_heads, key_tiles, p.head_size // self.channels, value_bytes)
-        if self._can_spoil:
+        if self._may_need_recompute:
             result("query_norms", jnp.float32, p.heads, p.queries)
-            for name, count in ("tile_tops", 2), ("value_tops", TILE_KEYS):
+            for name, count in ("tile_amax", 2), ("value_amax", TILE_KEYS):
                 result(name, jnp.float32, p.kv_heads, key_tiles, count)
-        members = f"{d.problem()}, means, {self.declare(d)}, {_MAGNITUDES if self._can_spoil else '{}'}"
-        body = f"Rounding<F, Bias, {self.channels}>{{{members}}}.run({', '.join(str(d.rows(x)) for x in p.call[:3])});"
+        members = f"{d.problem()}, means, {self.declare(d)}, {_MAGNITUDES if self._may_need_recompute else '{}'}"
+        readers = ", ".join(str(d.reader(x)) for x in p.operands[:3])
+        body = f"QuantizeQkv<F, Bias, {self.channels}>{{{members}}}.run({readers});"
         blocks = p.batch * (2 * p.kv_heads * key_tiles + p.heads * -(-query_blocks * self.block_queries // TILE_KEYS))
-        return _kernel("jbs_round", d, body, blocks, 2 * p.head_size)
+        return _kernel("jbs_attention_quantize", d, body, blocks, 2 * p.head_size)
 
-    def _find_spoiled(self, earlier: list[Kernel]) -> Kernel:
+    def _flag_outlier_tiles(self, earlier: list[Kernel]) -> Kernel:
         p, d = self.problem, Declarations(self.problem, earlier)
         tiles = p.batch * p.heads * -(-p.queries // outliers.TILE_QUERIES)
-        d.parameters.result(jax.ShapeDtypeStruct((tiles,), jnp.bool), "is_spoiled")
+        d.parameters.result(jax.ShapeDtypeStruct((tiles,), jnp.bool), "needs_recompute")
         key_tiles = d.parameters.integer(self._tiles[1])
-        body = f"find_spoiled({d.problem()}, {_MAGNITUDES}, (RoundedKeys<F.head_size>*)keys, {key_tiles}, is_spoiled);"
-        return _kernel("jbs_find_spoiled", d, body, tiles, outliers.TILE_QUERIES)
+        keys = "(QuantizedKeys<F.head_size>*)keys"
+        body = f"flag_outlier_tiles({d.problem()}, {_MAGNITUDES}, {keys}, {key_tiles}, needs_recompute);"
+        return _kernel("jbs_flag_outliers", d, body, tiles, outliers.TILE_QUERIES)
 
     @property
-    def _can_spoil(self) -> bool:
-        return outliers.can_spoil(self.problem.call, self.problem.options)
+    def _may_need_recompute(self) -> bool:
+        return outliers.may_need_recompute(self.problem.operands, self.problem.options)
 
     @property
     def _tiles(self) -> tuple[int, int]:

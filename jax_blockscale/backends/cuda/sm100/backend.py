@@ -12,7 +12,7 @@ from jax_blockscale.backends.gpu.backend import CANNOT_QUANTIZE, GpuMatmul
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.interface import AttentionKernel, MatmulArrays, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
-from jax_blockscale.problems.attention import Attended, Call, Options
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput
 
 _BORROWED = {"borrowed_from": Sm80.name}  # what `explain` shows of a kernel that is `sm80`'s
 
@@ -54,8 +54,8 @@ class Sm100(Sm80):
         }
         return GpuMatmul(self, problem, config, kernels)
 
-    def plan_attention(self, call: Call, options: Options) -> AttentionKernel | Unsupported:
-        kernel = super().plan_attention(call, options)
+    def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> AttentionKernel | Unsupported:
+        kernel = super().plan_attention(operands, options)
         return kernel if isinstance(kernel, Unsupported) else _BorrowedAttention(kernel)
 
 
@@ -67,5 +67,5 @@ class _BorrowedAttention:
     def config(self) -> dict[str, object]:
         return {**_BORROWED, **self.kernel.config}
 
-    def __call__(self) -> Attended:
+    def __call__(self) -> AttentionOutput:
         return self.kernel()

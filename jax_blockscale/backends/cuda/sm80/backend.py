@@ -2,7 +2,7 @@
 
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.cuda.attention.flash import Flash
+from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.backend import CudaBackend
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.attention import flash
@@ -50,5 +50,5 @@ class Sm80(CudaBackend):
         assert not isinstance(arrays.x, QuantizedArray)
         return codegen.bfloat16_mainloop(problem, as_bfloat16(arrays.x))
 
-    def _choose_flash(self, problem: Problem, gpu: Gpu) -> Flash:
+    def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:
         return flash.choose(problem, gpu)

@@ -3,7 +3,7 @@
 import functools
 
 from jax_blockscale.array.bit_layouts import Layout
-from jax_blockscale.backends.cuda.attention.flash import Flash
+from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.backend import CudaBackend
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.attention import flash
@@ -50,5 +50,5 @@ class Sm90(CudaBackend):
         w = operands.weight(self, problem, arrays.weight)
         return [*prologue, codegen.kernel(problem, plan, self.gpu, x, w, arrays)]
 
-    def _choose_flash(self, problem: Problem, gpu: Gpu) -> Flash:
+    def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:
         return flash.choose(problem, gpu)

@@ -15,18 +15,26 @@ from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.formats import SPECS
 from jax_blockscale.precision import Precision, rounded
-from jax_blockscale.problems.attention import ROW_MULTIPLE, Attended, Call, Options, Rows, key_count, kv_heads
+from jax_blockscale.problems.attention import (
+    ROW_MULTIPLE,
+    AttentionOperands,
+    AttentionOptions,
+    AttentionOutput,
+    KVArray,
+    key_count,
+    kv_heads,
+)
 
 HEAD_SIZES = (64, 128, 256)
 _MAX_TOKENS, _MAX_ROWS = 2**29, 2**26  # a row has up to 64 runs, which kernels count in 32 bits
 _LOG2_E = 1 / math.log(2)
 
 
-def unsupported_reason(call: Call, options: Options) -> str | None:
-    if call.query.shape[-1] > HEAD_SIZES[-1]:
-        return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {call.query.shape[-1]}"
-    (batch, queries, *_), keys = call.query.shape, key_count(call, options)
-    rows = max(math.prod(x.shape[:-1]) for x in (call.query, call.key))
+def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -> str | None:
+    if operands.query.shape[-1] > HEAD_SIZES[-1]:
+        return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {operands.query.shape[-1]}"
+    (batch, queries, *_), keys = operands.query.shape, key_count(operands, options)
+    rows = max(math.prod(x.shape[:-1]) for x in (operands.query, operands.key))
     if rows > _MAX_ROWS or batch * keys > MAX_SIZE or max(queries, keys) > _MAX_TOKENS:
         return (
             f"the GPU's attention kernels take up to {_MAX_TOKENS} tokens in a sequence, {MAX_SIZE} keys in a batch, "
@@ -35,90 +43,90 @@ def unsupported_reason(call: Call, options: Options) -> str | None:
     return None
 
 
-def terms(call: Call, options: Options) -> int:
+def terms(operands: AttentionOperands, options: AttentionOptions) -> int:
     """Returns the most 16-bit values that add up to one of an operand, or to a probability.
 
     Two bfloat16 terms keep 16 bits, where XLA keeps 11 by default, and three keep all of a float32.
     """
-    dtypes = _plain_dtypes(call)
+    dtypes = _plain_dtypes(operands)
     if dtypes in (["bfloat16"] * 3, ["float16"] * 3) or options.precision is Precision.BFLOAT16:
         return 1
     return 3 if options.precision is Precision.HIGHEST else 1 if set(dtypes) == {"bfloat16"} else 2
 
 
-def _plain_dtypes(call: Call) -> list[str]:
-    return [x.dtype.name for x in (call.query, call.key, call.value) if not isinstance(x, QuantizedArray)]
+def _plain_dtypes(operands: AttentionOperands) -> list[str]:
+    return [x.dtype.name for x in (operands.query, operands.key, operands.value) if not isinstance(x, QuantizedArray)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """A call whose query is padded to a head size that kernels have, and whose keys and values to whole runs."""
 
-    call: Call
-    options: Options
+    operands: AttentionOperands
+    options: AttentionOptions
     result: jax.ShapeDtypeStruct  # as the caller wants it
-    redoes: bool = False  # it follows an 8-bit kernel, and has only the tiles of queries that that spoiled
+    is_recompute: bool = False  # it follows an 8-bit kernel, and has only the tiles of queries that that spoiled
 
     @classmethod
-    def of(cls, call: Call, options: Options) -> "Problem":
-        query = pad_to(call.query, next(n for n in HEAD_SIZES if n >= call.query.shape[-1]))
-        padded = call._replace(query=query, key=_in_whole_runs(call.key), value=_in_whole_runs(call.value))
-        return cls(padded, options, jax.ShapeDtypeStruct(call.query.shape, call.query.dtype))
+    def of(cls, operands: AttentionOperands, options: AttentionOptions) -> "Problem":
+        query = pad_to(operands.query, next(n for n in HEAD_SIZES if n >= operands.query.shape[-1]))
+        padded = operands._replace(query=query, key=_in_whole_runs(operands.key), value=_in_whole_runs(operands.value))
+        return cls(padded, options, jax.ShapeDtypeStruct(operands.query.shape, operands.query.dtype))
 
     @property
     def mma_dtype(self) -> np.dtype:
         """The type in which 16-bit tensor cores take the operands."""
-        return np.dtype(jnp.float16 if _plain_dtypes(self.call) == ["float16"] * 3 else jnp.bfloat16)
+        return np.dtype(jnp.float16 if _plain_dtypes(self.operands) == ["float16"] * 3 else jnp.bfloat16)
 
     @property
     def terms(self) -> int:
-        return terms(self.call, self.options)
+        return terms(self.operands, self.options)
 
-    def for_redoing(self) -> "Problem":
-        return dataclasses.replace(self, options=dataclasses.replace(self.options, is_fp8=False), redoes=True)
+    def for_recompute(self) -> "Problem":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, is_fp8=False), is_recompute=True)
 
     @property
     def needs_casts(self) -> bool:
         """Whether any plain operand has another type than the tensor cores take."""
-        return any(dtype != self.mma_dtype.name for dtype in _plain_dtypes(self.call))
+        return any(dtype != self.mma_dtype.name for dtype in _plain_dtypes(self.operands))
 
     def in_mma_dtype(self) -> "Problem":
         """Returns the problem with its plain operands cast, for a kernel that copies them as they are."""
         if not self.needs_casts:
             return self
-        query, key, value = (rounded(x, Precision.BFLOAT16) for x in self.call[:3])
-        return dataclasses.replace(self, call=self.call._replace(query=query, key=key, value=value))
+        query, key, value = (rounded(x, Precision.BFLOAT16) for x in self.operands[:3])
+        return dataclasses.replace(self, operands=self.operands._replace(query=query, key=key, value=value))
 
     @property
     def batch(self) -> int:
-        return self.call.query.shape[0]
+        return self.operands.query.shape[0]
 
     @property
     def queries(self) -> int:
-        return self.call.query.shape[1]
+        return self.operands.query.shape[1]
 
     @property
     def heads(self) -> int:
-        return self.call.query.shape[2]
+        return self.operands.query.shape[2]
 
     @property
     def head_size(self) -> int:
-        return self.call.query.shape[3]
+        return self.operands.query.shape[3]
 
     @property
     def keys(self) -> int:
-        return key_count(self.call, self.options)
+        return key_count(self.operands, self.options)
 
     @property
     def kv_heads(self) -> int:
-        return kv_heads(self.call, self.options)
+        return kv_heads(self.operands, self.options)
 
     def visible_keys(self, queries: int) -> int:
         """The most that so many neighbouring queries see."""
-        return max(min(self.keys, self.options.left + self.options.right + queries), 1)
+        return max(min(self.keys, self.options.window_left + self.options.window_right + queries), 1)
 
-    def attended(self, out: jax.Array, log_sum_exp: jax.Array) -> Attended:
-        return Attended(out[..., : self.result.shape[-1]], log_sum_exp)
+    def output(self, out: jax.Array, log_sum_exp: jax.Array) -> AttentionOutput:
+        return AttentionOutput(out[..., : self.result.shape[-1]], log_sum_exp)
 
 
 class Declarations:
@@ -133,52 +141,54 @@ class Declarations:
     @property
     def features(self) -> str:
         p = self._problem
-        call, options = p.call, p.options
+        operands, options = p.operands, p.options
         features = cpp.designated(
             heads=p.heads,
             kv_heads=p.kv_heads,
             head_size=p.head_size,
-            page_size=0 if call.page_table is None else call.key.shape[2],
+            page_size=0 if operands.page_table is None else operands.key.shape[2],
             terms=p.terms,
             is_cache=options.is_cache,
             is_ring=options.is_ring,
-            has_cap=options.soft_cap is not None,
-            has_bias=call.bias is not None,
-            has_mask=call.mask is not None,
-            has_segments=call.key_segments is not None,
+            has_soft_cap=options.soft_cap is not None,
+            has_bias=operands.bias is not None,
+            has_mask=operands.mask is not None,
+            has_segments=operands.key_segments is not None,
             has_positive_scale=bool(np.float32(options.scale) > 0),
         )
         return f"""using namespace attention;
 constexpr Features F{features};
-using Bias = {"float32" if call.bias is None else call.bias.dtype.name};"""
+using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};"""
 
     def problem(self) -> str:
         p = self._problem
-        call, options, cap = p.call, p.options, (p.options.soft_cap or 1) * _LOG2_E
+        operands, options, cap = p.operands, p.options, (p.options.soft_cap or 1) * _LOG2_E
         sizes = self.parameters.struct(
             "Sizes",
             batch=p.batch,
             queries=p.queries,
             keys=p.keys,
-            pages=len(call.key),
-            table_width=0 if call.page_table is None else call.page_table.shape[1],
-            left=options.left,
-            right=options.right,
+            pages=len(operands.key),
+            table_width=0 if operands.page_table is None else operands.page_table.shape[1],
+            window_left=options.window_left,
+            window_right=options.window_right,
             scale=float(options.scale * _LOG2_E),
             cap=float(cap),
             inverse_cap=float(1 / cap),
-            bias=_dense_shape(call.bias),
-            mask=_dense_shape(call.mask),
-            sinks=_dense_shape(call.sinks),
+            bias=_dense_shape(operands.bias),
+            mask=_dense_shape(operands.mask),
+            sinks=_dense_shape(operands.sinks),
         )
-        members = (sizes, *map(self.parameters.operand, call[3:]))
+        members = (sizes, *map(self.parameters.operand, operands[3:]))
         return f"attention::Problem<F, Bias>{{{', '.join(members)}}}"
 
-    def rows(self, rows: Rows) -> cpp.Object:
+    def reader(self, array: KVArray) -> cpp.Object:
         size = self._problem.head_size
-        if not isinstance(rows, QuantizedArray):
-            return cpp.Object(f"PlainRows<{rows.dtype.name}, {rows.shape[-1]}, {size}>", self.parameters.operand(rows))
-        spec, packed, length = SPECS[rows.format], rows.to_packed(), rows.shape[-1]
+        if not isinstance(array, QuantizedArray):
+            return cpp.Object(
+                f"PlainReader<{array.dtype.name}, {array.shape[-1]}, {size}>", self.parameters.operand(array)
+            )
+        spec, packed, length = SPECS[array.format], array.to_packed(), array.shape[-1]
         packing = cpp.designated(
             element=cpp.encoding(spec.element),
             length=length,
@@ -187,11 +197,11 @@ using Bias = {"float32" if call.bias is None else call.bias.dtype.name};"""
             row_blocks=packed.scales.shape[-1],
         )
         members = ", ".join(map(self.parameters.operand, packed))
-        return cpp.Object(f"PackedRows<Packing{packing}, {spec.scale.value.name}, {size}>", members)
+        return cpp.Object(f"PackedReader<Packing{packing}, {spec.scale.value.name}, {size}>", members)
 
     def results(self) -> str:
         """Declares the results, unless an earlier kernel has, whose own this kernel then writes over."""
-        shape, dtype = self._problem.call.query.shape, self._problem.result.dtype
+        shape, dtype = self._problem.operands.query.shape, self._problem.result.dtype
         if "out" not in self.parameters.operands:
             self.parameters.result(jax.ShapeDtypeStruct(shape, dtype), "out")
             self.parameters.result(jax.ShapeDtypeStruct(shape[:-1], jnp.float32), "log_sum_exp")
@@ -203,11 +213,11 @@ def _dense_shape(array: jax.Array | None) -> tuple[int, ...]:
     return (*(() if array is None else array.shape), 1, 1, 1, 1)[:4]
 
 
-def _in_whole_runs(rows: Rows) -> Rows:
-    length = rows.shape[-1] + -rows.shape[-1] % ROW_MULTIPLE
-    if not isinstance(rows, QuantizedArray):
-        return pad_to(rows, length)
-    spec, (data, scales, tensor_scale) = SPECS[rows.format], rows.to_packed()
-    scales = pad_to(scales_by_row(scales, spec.block_rows, rows.shape[-2]), spec.blocks(length))
+def _in_whole_runs(array: KVArray) -> KVArray:
+    length = array.shape[-1] + -array.shape[-1] % ROW_MULTIPLE
+    if not isinstance(array, QuantizedArray):
+        return pad_to(array, length)
+    spec, (data, scales, tensor_scale) = SPECS[array.format], array.to_packed()
+    scales = pad_to(scales_by_row(scales, spec.block_rows, array.shape[-2]), spec.blocks(length))
     packed = Packed(pad_to(data, spec.capacity(length) * spec.element.bits // 8), scales, tensor_scale)
-    return storage.wrap(packed, rows.format, length=length, axis=-1, dtype=rows.dtype)
+    return storage.wrap(packed, array.format, length=length, axis=-1, dtype=array.dtype)

@@ -14,36 +14,38 @@ from jax_blockscale.backends.gpu.backend import GpuBackend
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.rocm.compiler import WAVE_THREADS
-from jax_blockscale.problems.attention import Attended, Call, Options, View
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput, KVView
 from jax_blockscale.reference.attention import attend as reference
-from jax_blockscale.reference.attention import fp8 as eight_bit
+from jax_blockscale.reference.attention import fp8
 from jax_blockscale.reference.attention.fp8 import TILE_KEYS
-from jax_blockscale.reference.attention.outliers import redoing_spoiled
+from jax_blockscale.reference.attention.outliers import with_outlier_recompute
 
-_WAVES, _SLAB_ROWS = 4, 16
+_WAVES, _M_TILE_ROWS = 4, 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
     backend: GpuBackend
-    call: Call
-    options: Options
+    operands: AttentionOperands
+    options: AttentionOptions
 
     @property
     def config(self) -> Mapping[str, Any]:
-        return _Flash(Problem.of(self.call, self.options)).config
+        return _Flash(Problem.of(self.operands, self.options)).config
 
-    def __call__(self) -> Attended:
-        return redoing_spoiled(
-            lambda call, options: _Flash(Problem.of(call, options)).run(self.backend), self.call, self.options
+    def __call__(self) -> AttentionOutput:
+        return with_outlier_recompute(
+            lambda operands, options: _Flash(Problem.of(operands, options)).run(self.backend),
+            self.operands,
+            self.options,
         )
 
 
-def unsupported_reason(call: Call, options: Options) -> str | None:
+def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -> str | None:
     """Returns why there is no kernel for this call, if there is none."""
-    if terms(call, options) == 3 and call.query.shape[-1] > 128:
+    if terms(operands, options) == 3 and operands.query.shape[-1] > 128:
         return 'at precision="highest", the keys and values of heads larger than 128 do not fit in LDS'
-    return shared_unsupported_reason(call, options)
+    return shared_unsupported_reason(operands, options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,43 +58,47 @@ class _Flash:
         return self.problem.queries * self.problem.heads // self.problem.kv_heads
 
     @property
-    def slabs(self) -> int:
+    def m_tiles(self) -> int:
         """Of a block. Where there are rows for fewer than it has waves, those share them."""
-        return next((slabs for slabs in (1, 2) if self.rows <= slabs * _SLAB_ROWS), _WAVES)
+        return next((m_tiles for m_tiles in (1, 2) if self.rows <= m_tiles * _M_TILE_ROWS), _WAVES)
 
     @property
     def config(self) -> Mapping[str, Any]:
-        config = {"kernel": "flash", "rows": self.slabs * _SLAB_ROWS}
-        config["probabilities"] = "registers" if self.slabs == _WAVES else "lds"
+        config = {"kernel": "flash", "rows": self.m_tiles * _M_TILE_ROWS}
+        config["probabilities"] = "registers" if self.m_tiles == _WAVES else "lds"
         return config | ({"rounded_by": "xla"} if self.problem.options.is_fp8 else {})
 
-    def run(self, backend: GpuBackend) -> Attended:
+    def run(self, backend: GpuBackend) -> AttentionOutput:
         p, d = self.problem, Declarations(self.problem)
-        products = _eight_bit_products(p, d) if p.options.is_fp8 else _wide_products(p, d)
-        size, parts = 1 if p.options.is_fp8 else 2, _WAVES // self.slabs
-        probabilities = f"RegisterProbabilities<{size}>" if parts == 1 else f"LdsProbabilities<{size}, {parts}>"
+        mainloop = _mainloop_fp8(p, d) if p.options.is_fp8 else _mainloop_16bit(p, d)
+        size, tile_waves = 1 if p.options.is_fp8 else 2, _WAVES // self.m_tiles
+        probabilities = (
+            f"RegisterProbabilities<{size}>" if tile_waves == 1 else f"LdsProbabilities<{size}, {tile_waves}>"
+        )
         kernel = Kernel(
             "jbs_flash_gfx950_fp8" if p.options.is_fp8 else "jbs_flash_gfx950",
             ["gfx950/attention/flash.cuh"],
-            f"flash<F, {_WAVES}, {probabilities}>({d.problem()}, {products}, {d.results()});",
-            p.batch * p.kv_heads * ceil_div(self.rows, self.slabs * _SLAB_ROWS),
+            f"flash<F, {_WAVES}, {probabilities}>({d.problem()}, {mainloop}, {d.results()});",
+            p.batch * p.kv_heads * ceil_div(self.rows, self.m_tiles * _M_TILE_ROWS),
             _WAVES * WAVE_THREADS,
             d.parameters,
             f"using namespace gfx950;\n{d.features}",
         )
-        return p.attended(*backend.launch(kernel))
+        return p.output(*backend.launch(kernel))
 
 
-def _wide_products(problem: Problem, d: Declarations) -> str:
-    query, key, value = (d.rows(rows) for rows in (problem.call.query, problem.call.key, problem.call.value))
+def _mainloop_16bit(problem: Problem, d: Declarations) -> str:
+    query, key, value = (
+        d.reader(rows) for rows in (problem.operands.query, problem.operands.key, problem.operands.value)
+    )
     types = f"{problem.mma_dtype.name}, {query.type}, {key.type}, {value.type}"
-    return f"WideProducts<F, {types}>{{{query}, {key}, {value}}}"
+    return f"Mainloop16Bit<F, {types}>{{{query}, {key}, {value}}}"
 
 
-def _eight_bit_products(problem: Problem, d: Declarations) -> str:
-    view, unrounded = View.of(problem.call, problem.options), dataclasses.replace(problem.options, is_fp8=False)
-    query, key, value = reference.operands(problem.call, unrounded, view)
-    r = eight_bit.rounded(query, pad_to(key, problem.head_size), pad_to(value, problem.head_size), view.lengths)
+def _mainloop_fp8(problem: Problem, d: Declarations) -> str:
+    view, unquantized = KVView.of(problem.operands, problem.options), dataclasses.replace(problem.options, is_fp8=False)
+    query, key, value = reference.float_operands(problem.operands, unquantized, view)
+    q = fp8.quantize_qkv(query, pad_to(key, problem.head_size), pad_to(value, problem.head_size), view.lengths)
 
     def by_head(x: jax.Array) -> jax.Array:
         return pad_to(x.swapaxes(1, 2), round_up(problem.keys, TILE_KEYS), x.shape[-1])
@@ -100,8 +106,8 @@ def _eight_bit_products(problem: Problem, d: Declarations) -> str:
     def by_tile(scale: jax.Array) -> jax.Array:
         return scale[:, ::TILE_KEYS, :, 0].mT
 
-    values = split_last(by_head(r.value_codes).mT, TILE_KEYS).swapaxes(-2, -3)
-    queries = r.query.astype(jnp.int8), r.query_scale, r.shift
-    members = (*queries, by_head(r.key.astype(jnp.int8)), by_tile(r.key_scale), values, by_tile(r.value_scale))
+    values = split_last(by_head(q.value_codes).mT, TILE_KEYS).swapaxes(-2, -3)
+    queries = q.query.astype(jnp.int8), q.query_scale, q.shift
+    members = (*queries, by_head(q.key.astype(jnp.int8)), by_tile(q.key_scale), values, by_tile(q.value_scale))
     operands = ", ".join(map(d.parameters.operand, members))
-    return f"EightBitProducts<F>{{{operands}, {d.parameters.integer(values.shape[2])}}}"
+    return f"MainloopFp8<F>{{{operands}, {d.parameters.integer(values.shape[2])}}}"

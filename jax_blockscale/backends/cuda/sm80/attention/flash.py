@@ -3,8 +3,8 @@
 import dataclasses
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.cuda.attention.flash import Flash
-from jax_blockscale.backends.cuda.attention.fp8 import Rounded
+from jax_blockscale.backends.cuda.attention.flash import FlashConfig
+from jax_blockscale.backends.cuda.attention.fp8 import QuantizedQkv
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
 from jax_blockscale.backends.gpu.kernel import Kernel
@@ -15,33 +15,37 @@ _SHAPES_FOR_TERMS = ((64, 8), (32, 8), (32, 4), (16, 4), (16, 2))
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(Flash):
+class Config(FlashConfig):
     warps: int
-    slabs: int  # of 16 queries, for each warp
+    m_tiles: int  # of 16 queries, for each warp
 
     @property
     def queries(self) -> int:
-        return 16 * self.slabs * self.warps
+        return 16 * self.m_tiles * self.warps
 
-    def wide_bytes(self, problem: Problem) -> int:
-        """Returns the most that `sizeof(WideProducts::Shared)` can be."""
+    def shared_bytes_16bit(self, problem: Problem) -> int:
+        """Returns the most that `sizeof(Mainloop16Bit::Shared)` can be."""
         return 2 * problem.terms * self.channels * (self.queries + 2 * self.keys)
 
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
         if problem.options.is_fp8:
-            rounded = Rounded(problem, self.queries, self.channels)
-            earlier, shared_bytes = rounded.kernels(), sum(rounded.tile_bytes)
+            quantized = QuantizedQkv(problem, self.queries, self.channels)
+            earlier, shared_bytes = quantized.kernels(), sum(quantized.tile_bytes)
             d = Declarations(problem, earlier)
-            loader, products = f"RoundedLoader<C, F>{{{rounded.declare(d)}}}", "EightBitProducts<C, F>"
+            loader, mainloop = f"Fp8Loader<C, F>{{{quantized.declare(d)}}}", "MainloopFp8<C, F>"
         else:
-            d, dtype, shared_bytes = Declarations(problem, earlier), problem.mma_dtype.name, self.wide_bytes(problem)
-            rows = [d.rows(x) for x in problem.call[:3]]
-            loader = f"GatheringLoader<C, F, {dtype}, {', '.join(x.type for x in rows)}>{{{', '.join(map(str, rows))}}}"
-            products = f"WideProducts<C, F, {dtype}, decltype(loader)>"
+            d, dtype, shared_bytes = (
+                Declarations(problem, earlier),
+                problem.mma_dtype.name,
+                self.shared_bytes_16bit(problem),
+            )
+            rows = [d.reader(x) for x in problem.operands[:3]]
+            loader = f"PagedLoader<C, F, {dtype}, {', '.join(x.type for x in rows)}>{{{', '.join(map(str, rows))}}}"
+            mainloop = f"Mainloop16Bit<C, F, {dtype}, decltype(loader)>"
         body = f"""const auto problem = {d.problem()};
   const auto loader = {loader};
-  static_assert(sizeof({products}::Shared) <= {shared_bytes});
-  flash<C, {products}>({self.declare_scheduler(d, problem, pairs="0")}, loader, {d.results()});"""
+  static_assert(sizeof({mainloop}::Shared) <= {shared_bytes});
+  flash<C, {mainloop}>({self.declare_scheduler(d, problem, pairs="0")}, loader, {d.results()});"""
         kernel = Kernel(
             "jbs_flash_sm80_fp8" if problem.options.is_fp8 else "jbs_flash_sm80",
             ["sm80/attention/flash.cuh"],
@@ -49,7 +53,7 @@ class Config(Flash):
             self.work_count(problem),
             32 * self.warps,
             d.parameters,
-            f"{d.features}\nconstexpr Flash C{self.initializer};",
+            f"{d.features}\nconstexpr FlashConfig C{self.initializer};",
             resident_blocks=1,
             shared_bytes=shared_bytes,
         )
@@ -57,15 +61,19 @@ class Config(Flash):
 
 
 def choose(problem: Problem, gpu: Gpu) -> Config:
-    size, call = problem.head_size, problem.call
+    size, operands = problem.head_size, problem.operands
     if problem.options.is_fp8:  # two accumulators of 256 channels would not fit
-        return Config(TILE_KEYS, min(size, 128), warps=4, slabs=1)
+        return Config(TILE_KEYS, min(size, 128), warps=4, m_tiles=1)
     if problem.terms > 1:
-        shapes = (Config(keys, size, warps, slabs=1) for keys, warps in _SHAPES_FOR_TERMS)
-        return next(shape for shape in shapes if shape.wide_bytes(problem) <= gpu.shared_bytes)
+        shapes = (Config(keys, size, warps, m_tiles=1) for keys, warps in _SHAPES_FOR_TERMS)
+        return next(shape for shape in shapes if shape.shared_bytes_16bit(problem) <= gpu.shared_bytes)
     # Two slabs share each load of keys and values, but leave no registers for decoded rows or dense operands.
-    is_copied = all(not isinstance(rows, QuantizedArray) and rows.dtype == problem.mma_dtype for rows in call[1:3])
-    is_plain = is_copied and all(x is None for x in (call.bias, call.mask, call.key_segments))
-    warps, slabs = (4, 2) if is_plain and size < 256 else (8, 1)
-    wide = Config(64, size, warps, slabs)
-    return wide if wide.wide_bytes(problem) <= gpu.shared_bytes_among(slabs) else dataclasses.replace(wide, keys=32)
+    is_copied = all(not isinstance(rows, QuantizedArray) and rows.dtype == problem.mma_dtype for rows in operands[1:3])
+    is_plain = is_copied and all(x is None for x in (operands.bias, operands.mask, operands.key_segments))
+    warps, m_tiles = (4, 2) if is_plain and size < 256 else (8, 1)
+    config = Config(64, size, warps, m_tiles)
+    return (
+        config
+        if config.shared_bytes_16bit(problem) <= gpu.shared_bytes_among(m_tiles)
+        else dataclasses.replace(config, keys=32)
+    )

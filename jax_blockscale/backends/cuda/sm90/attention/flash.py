@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.cuda.attention.flash import Flash
-from jax_blockscale.backends.cuda.attention.fp8 import Rounded
+from jax_blockscale.backends.cuda.attention.flash import FlashConfig
+from jax_blockscale.backends.cuda.attention.fp8 import QuantizedQkv
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.attention import flash as sm80_flash
 from jax_blockscale.backends.cuda.sm90 import wgmma as mma
@@ -16,17 +16,17 @@ from jax_blockscale.backends.gpu.kernel import Kernel, TensorMap
 from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
 from jax_blockscale.problems.attention import UNBOUNDED
 
-_PANEL_CHANNELS = 64
+_ATOM_CHANNELS = 64
 _BARRIER_BYTES = 1024  # with the padding after them
 _LONG = 2048  # keys
 
 
 @dataclasses.dataclass(frozen=True)
-class Config(Flash):
+class Config(FlashConfig):
     consumers: int  # warpgroups, of 64 queries each
     stages: int  # of keys, and as many of values
     producer_registers: int
-    takes_turns: bool
+    ping_pong: bool
 
     @property
     def queries(self) -> int:
@@ -38,62 +38,69 @@ class Config(Flash):
         )
 
 
-def choose(problem: Problem, gpu: Gpu) -> Flash:
-    size, options, call = problem.head_size, problem.options, problem.call
+def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
+    size, options, operands = problem.head_size, problem.options, problem.operands
     if options.is_fp8:  # two accumulators of 256 channels would not fit
-        return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, takes_turns=False)
-    if problem.redoes and problem.needs_casts:  # that kernel casts only what it reads, which is usually nothing
+        return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, ping_pong=False)
+    if problem.is_recompute and problem.needs_casts:  # that kernel casts only what it reads, which is usually nothing
         return sm80_flash.choose(problem, gpu)
-    if problem.terms == 2 and size < 256 and not _gathers(problem):
-        return Config(8192 // size, size, consumers=2, stages=2, producer_registers=24, takes_turns=False)
+    if problem.terms == 2 and size < 256 and not _needs_paged_loader(problem):
+        return Config(8192 // size, size, consumers=2, stages=2, producer_registers=24, ping_pong=False)
     if problem.terms > 1:  # they do not fit in shared memory, or a producer lacks the registers to split them
         return sm80_flash.choose(problem, gpu)
     if size == 256:
         return Config(
-            64, size, consumers=2, stages=2, producer_registers=88 if _gathers(problem) else 24, takes_turns=True
+            64,
+            size,
+            consumers=2,
+            stages=2,
+            producer_registers=88 if _needs_paged_loader(problem) else 24,
+            ping_pong=True,
         )
-    if _gathers(problem):
-        return Config(128, size, consumers=2, stages=3, producer_registers=104, takes_turns=True)
+    if _needs_paged_loader(problem):
+        return Config(128, size, consumers=2, stages=3, producer_registers=104, ping_pong=True)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
-    is_large = problem.visible_keys(1) >= _LONG and all(x is None for x in (call.bias, call.mask, call.key_segments))
+    is_large = problem.visible_keys(1) >= _LONG and all(
+        x is None for x in (operands.bias, operands.mask, operands.key_segments)
+    )
     if is_large and size == 64:
-        return Config(128, size, consumers=3, stages=2, producer_registers=32, takes_turns=True)
-    keys = 176 if is_large and options.right == UNBOUNDED else 128
-    return Config(keys, size, consumers=2, stages=2, producer_registers=24, takes_turns=False)
+        return Config(128, size, consumers=3, stages=2, producer_registers=32, ping_pong=True)
+    keys = 176 if is_large and options.window_right == UNBOUNDED else 128
+    return Config(keys, size, consumers=2, stages=2, producer_registers=24, ping_pong=False)
 
 
 def _kernels(problem: Problem, c: Config, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
     size = problem.head_size
     if problem.options.is_fp8:
-        rounded = Rounded(problem, c.queries, c.channels)
-        earlier, (query_bytes, *tile_bytes) = rounded.kernels(), rounded.tile_bytes
+        quantized = QuantizedQkv(problem, c.queries, c.channels)
+        earlier, (query_bytes, *tile_bytes) = quantized.kernels(), quantized.tile_bytes
         d = Declarations(problem, earlier)
-        loader = f"RoundedLoader<C, F>{{{rounded.declare(d)}}}"
-        products, key_types, value_types, columns = (
-            "EightBitProducts<C, F>",
+        loader = f"Fp8Loader<C, F>{{{quantized.declare(d)}}}"
+        mainloop, key_types, value_types, columns = (
+            "MainloopFp8<C, F>",
             "s32.s8.s8",
             "f32.e4m3.e4m3",
             c.channels + 8,
         )
     else:
         d = Declarations(problem, earlier)
-        loader, dtype = _wide_loader(d, problem, c), problem.mma_dtype
+        loader, dtype = _loader_16bit(d, problem, c), problem.mma_dtype
         row_bytes = 2 * problem.terms * size
         query_bytes, tile_bytes = row_bytes * c.queries, [row_bytes * c.keys] * 2
         key_types = value_types = "f32.f16.f16" if dtype == jnp.float16 else "f32.bf16.bf16"
-        products, columns = f"WideProducts<C, F, {dtype.name}>", c.channels
+        mainloop, columns = f"Mainloop16Bit<C, F, {dtype.name}>", c.channels
 
     work, options = c.work_count(problem), problem.options
-    pairs = options.left == UNBOUNDED and options.right < UNBOUNDED and work >= 2 * gpu.multiprocessors
+    pairs = options.window_left == UNBOUNDED and options.window_right < UNBOUNDED and work >= 2 * gpu.multiprocessors
     shared_bytes = query_bytes + c.stages * sum(tile_bytes) + _BARRIER_BYTES
     preamble = f"""{d.features}
-constexpr Flash C{c.initializer};
+constexpr FlashConfig C{c.initializer};
 {mma.source("multiply_keys", c.keys, key_types, from_registers=False)}
 {mma.source("multiply_values", columns, value_types, from_registers=True, transposes=not options.is_fp8)}"""
     scheduler = c.declare_scheduler(d, problem, d.parameters.integer(int(pairs)))
     body = f"""const auto loader = {loader};
   const auto problem = {d.problem()};
-  using Kernel = FlashAttention<C, {products}, decltype(loader)>;
+  using Kernel = FlashAttention<C, {mainloop}, decltype(loader)>;
   static_assert(sizeof(Kernel::Shared) <= {shared_bytes});
   Kernel::run({scheduler}, loader, {d.results()});"""
     kernel = Kernel(
@@ -110,13 +117,13 @@ constexpr Flash C{c.initializer};
     return [*earlier, kernel]
 
 
-def _gathers(problem: Problem) -> bool:
-    call = problem.call
-    is_packed = any(isinstance(rows, QuantizedArray) for rows in (call.key, call.value))
-    return is_packed or call.page_table is not None or problem.options.is_ring
+def _needs_paged_loader(problem: Problem) -> bool:
+    operands = problem.operands
+    is_packed = any(isinstance(rows, QuantizedArray) for rows in (operands.key, operands.value))
+    return is_packed or operands.page_table is not None or problem.options.is_ring
 
 
-def _wide_loader(d: Declarations, problem: Problem, c: Config) -> str:
+def _loader_16bit(d: Declarations, problem: Problem, c: Config) -> str:
     def tensor_map(array: jax.Array, rows: int, is_head_major: bool) -> str:
         array = array if problem.terms == 1 else as_bfloat16(array.astype(jnp.float32))
         sequences, outer, inner, length = array.shape
@@ -124,13 +131,13 @@ def _wide_loader(d: Declarations, problem: Problem, c: Config) -> str:
         (heads, head_stride), (tokens, token_stride) = axes[::-1] if is_head_major else axes
         sizes, strides = (length, heads, tokens, sequences), (1, head_stride, token_stride, outer * inner * length)
         return d.parameters.tensor_map(
-            TensorMap(d.parameters.operand(array), 2, sizes, strides, (_PANEL_CHANNELS, 1, rows, 1))
+            TensorMap(d.parameters.operand(array), 2, sizes, strides, (_ATOM_CHANNELS, 1, rows, 1))
         )
 
-    call = problem.call
-    queries = tensor_map(call.query, c.queries, is_head_major=False)
-    if _gathers(problem):
-        keys, values = d.rows(call.key), d.rows(call.value)
-        return f"GatheringLoader<C, F, {keys.type}, {values.type}>{{{queries}, {keys}, {values}}}"
-    maps = (tensor_map(jnp.asarray(rows), c.keys, problem.options.is_cache) for rows in (call.key, call.value))
-    return f"CopyingLoader<C, F>{{{queries}, {', '.join(maps)}}}"
+    operands = problem.operands
+    queries = tensor_map(operands.query, c.queries, is_head_major=False)
+    if _needs_paged_loader(problem):
+        keys, values = d.reader(operands.key), d.reader(operands.value)
+        return f"PagedLoader<C, F, {keys.type}, {values.type}>{{{queries}, {keys}, {values}}}"
+    maps = (tensor_map(jnp.asarray(rows), c.keys, problem.options.is_cache) for rows in (operands.key, operands.value))
+    return f"TmaLoader<C, F>{{{queries}, {', '.join(maps)}}}"

@@ -9,7 +9,7 @@
 namespace jbs::gfx950 {
 
 template <class T, int kLength, int kHeadSize>
-struct PlainRows {
+struct PlainReader {
   using Decoded = T;
   static constexpr int kTerms = kExactTerms<T>;
 
@@ -29,7 +29,7 @@ struct Packing {
 };
 
 template <Packing P, class Scale, int kHeadSize>
-struct PackedRows {
+struct PackedReader {
   using Decoded = bfloat16;
   static constexpr int kTerms = kSame<Scale, float8_e8m0fnu> ? 1 : kExactTerms<float32>;
 
@@ -63,12 +63,12 @@ struct PackedRows {
 };
 
 // Returns eight channels as `kTerms` values of type T apiece.
-template <class T, int kTerms, class Rows>
-__forceinline__ Vector<Vector<T, 8>, kTerms> load_terms(const Rows& rows, u64 row, int channel) {
-  if constexpr (kTerms == 1 && kSame<typename Rows::Decoded, T>) {
-    return {rows.load(row, channel)};
+template <class T, int kTerms, class Reader>
+__forceinline__ Vector<Vector<T, 8>, kTerms> load_terms(const Reader& reader, u64 row, int channel) {
+  if constexpr (kTerms == 1 && kSame<typename Reader::Decoded, T>) {
+    return {reader.load(row, channel)};
   } else {
-    const Vector<float, 8> values = rows.floats(row, channel);
+    const Vector<float, 8> values = reader.floats(row, channel);
     Vector<Vector<u32, 4>, kTerms> words;
     static_for<4>([&](int i) {
       const auto terms = split_into_terms<kTerms>(values[2 * i], values[2 * i + 1]);
