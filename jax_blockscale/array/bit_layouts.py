@@ -2,7 +2,7 @@
 
 cc/kernels/common/format/weight_tile.cuh and cc/cpu/kernels/decoders.h read them.
 
-A tile is 32 strips. A strip is two neighbouring channels by 64 of K, and feeds four lanes: threads of a
+A tile is 32 row pairs. A row pair is two neighbouring rows by 64 of K, and feeds four lanes: threads of a
 warpgroup, or words of a CPU's vector. Laying it out only moves bits, so one list of moves defines it for JAX and for
 every native kernel.
 """
@@ -48,7 +48,7 @@ class Move(NamedTuple):
 
 
 class Shuffle(NamedTuple):
-    """Between a strip's packed words, the even channel's and then the odd one's, and its words in a tile."""
+    """Between a row pair's packed words, the even channel's and then the odd one's, and its words in a tile."""
 
     words: int
     moves: tuple[Move, ...]
@@ -69,7 +69,7 @@ def shuffle(bits: int, layout: Layout, to_prepared: bool) -> Shuffle:
 
 
 def _position(bits: int, layout: Layout, row: int, k: int, bit: int) -> int:
-    """In the strip. A lane's 32 codes are eight quartets: what one word holds once each is a byte."""
+    """In the row pair. A lane's 32 codes are eight quartets: what one word holds once each is a byte."""
     if layout is Layout.LANES:  # a piece has a word of each lane
         lane, quartet, byte = 2 * row + k // 32, k // 4 % 8, k % 4
         vector, in_byte = {4: (quartet // 2, 4 * (quartet % 2) + bit), 6: _six_bits(quartet, bit), 8: (quartet, bit)}[

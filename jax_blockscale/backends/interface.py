@@ -37,11 +37,11 @@ class MatmulOptions:
 
 @dataclasses.dataclass(frozen=True)
 class EpilogueProblem:
-    """A program on a product of `shape`, which a kernel sees as `[batch, tokens, channels]`."""
+    """A program on a product of `shape`, which a kernel sees as `[batch, M, N]`."""
 
     program: Program
     shape: tuple[int, ...]
-    batch_axes: tuple[int, ...] = ()  # all others but the last are tokens
+    batch_axes: tuple[int, ...] = ()  # all others but the last make up M
     operands: tuple[jax.ShapeDtypeStruct, ...] = ()
 
     @classmethod
@@ -51,7 +51,7 @@ class EpilogueProblem:
         return cls(program, shape, batch_axes, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands))
 
     @property
-    def token_axes(self) -> tuple[int, ...]:
+    def m_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis in range(len(self.shape) - 1) if axis not in self.batch_axes)
 
     @property
@@ -59,11 +59,11 @@ class EpilogueProblem:
         return math.prod(self.shape[axis] for axis in self.batch_axes)
 
     @property
-    def tokens(self) -> int:
-        return math.prod(self.shape[axis] for axis in self.token_axes)
+    def m(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.m_axes)
 
     @property
-    def channels(self) -> int:
+    def n(self) -> int:
         return self.shape[-1]
 
     def unflatten(self, buffers: Sequence[jax.Array]) -> Any:
@@ -89,23 +89,23 @@ class GroupCounts(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class MatmulProblem:
-    """`epilogue([batch or 1, tokens, depth] @ [matrices, depth, channels] + [matrices, channels])`, none of them empty.
+    """`epilogue([batch or 1, M, K] @ [matrices, K, N] + [matrices, N])`, none of them empty.
 
-    Each of the batch has a matrix, unless it is M-grouped. Then `Groups` give each token one, or results of zero.
-    If it is K-grouped, the batch shares one x and one matrix, and `Segments` give each its range of the depth. An
+    Each of the batch has a matrix, unless it is M-grouped. Then `Groups` give each row of x one, or results of zero.
+    If it is K-grouped, the batch shares one x and one matrix, and `Segments` give each its range of K. An
     empty range has results of zero.
     """
 
     x_type: np.dtype | Format  # a format only where the back end `takes_quantized`
     format: Format
-    depth: int
+    k: int
     x_is_batched: bool
     bias_dtype: np.dtype | None
     epilogue: EpilogueProblem
     options: MatmulOptions
     kind: MatmulKind = MatmulKind.DENSE
     group_counts: GroupCounts = dataclasses.field(default_factory=GroupCounts)
-    expanded_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
+    dequantized_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
 
     @property
     def x_format(self) -> Format | None:
@@ -130,20 +130,20 @@ class MatmulProblem:
         return self.epilogue.batch
 
     @functools.cached_property
-    def tokens(self) -> int:
-        return self.epilogue.tokens
+    def m(self) -> int:
+        return self.epilogue.m
 
     @property
-    def channels(self) -> int:
-        return self.epilogue.channels
+    def n(self) -> int:
+        return self.epilogue.n
 
     @property
-    def channel_tiles(self) -> int:
-        return -(-self.channels // TILE_N)
+    def n_tiles(self) -> int:
+        return -(-self.n // TILE_N)
 
     @property
     def k_tiles(self) -> int:
-        return -(-SPECS[self.format].capacity(self.depth) // TILE_K)
+        return -(-SPECS[self.format].capacity(self.k) // TILE_K)
 
     @property
     def mean_k_tiles(self) -> int:
@@ -152,7 +152,7 @@ class MatmulProblem:
 
     @property
     def out_shape(self) -> tuple[int, int, int]:
-        return (self.batch, self.tokens, self.channels)
+        return (self.batch, self.m, self.n)
 
 
 @dataclasses.dataclass(frozen=True)

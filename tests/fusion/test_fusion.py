@@ -37,7 +37,7 @@ def test_a_report_lists_what_fuses():
     residual = jnp.ones((M, N), jnp.bfloat16)
     (report,) = reports(lambda y: jax.nn.relu(y) + residual, bias=jnp.ones(N), out_format="mxfp8")
     assert (report.fused, report.outside) == (("bias", "max", "cast", "add", "quantize mxfp8_e4m3"), ())
-    assert (report.config["readers"], report.config["writers"]) == (["held", "staged"], ["quantizing"])
+    assert (report.config["readers"], report.config["writers"]) == (["held", "tma"], ["quantizing"])
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_sm90_needs_no_gpu():
 
     (decode,), (prefill,) = (jbs.explain(layer, activations(m), weight(), target="sm90") for m in (1, 8192))
     assert (decode.op, decode.implementation, decode.fused) == ("matmul", "sm90", ("bias",))
-    assert (decode.config["tokens"], decode.config["prepared"], decode.config["persistent"]) == (8, True, False)
+    assert (decode.config["block_m"], decode.config["prepared"], decode.config["persistent"]) == (8, True, False)
     assert prefill.config["persistent"]
 
 

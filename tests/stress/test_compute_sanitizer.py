@@ -53,7 +53,7 @@ EVERY_LANE_RELEASES = [
 ]
 # Nor does it honour a __syncthreads() that warps reach after different numbers of named barriers.
 TEAMS_TAKE_EQUAL_STEPS = Edit(
-    "sm80/matmul/loader.cuh", "ceil_div(max(tiles_left_, 0), C.stage_tiles())", "work.end_step - work.first_step"
+    "sm80/matmul/loader.cuh", "ceil_div(max(tiles_left_, 0), C.block_k_tiles())", "work.end_step - work.first_step"
 )
 WITH_EDITS = """
 import json, runpy, sys
@@ -129,9 +129,11 @@ def test_the_tool_finds_a_fault(tool):
 
 
 def test_the_race_checker_finds_a_stage_released_too_soon_on_sm90():
-    early = Edit("sm90/matmul/mainloop_bf16.cuh", "ring.acquire();", "ring.acquire(); ring.release_current();")
+    early = Edit(
+        "sm90/matmul/mainloop_bf16.cuh", "pipeline.acquire();", "pipeline.acquire(); pipeline.release_current();"
+    )
     never_again = Edit("sm90/matmul/mainloop_bf16.cuh", "step != work.first_step", "false")
-    nor_at_the_end = Edit("sm90/matmul/mainloop_bf16.cuh", "\n    ring.release_current();\n  }", "}")
+    nor_at_the_end = Edit("sm90/matmul/mainloop_bf16.cuh", "\n    pipeline.release_current();\n  }", "}")
     edits = [*EVERY_LANE_RELEASES, early, never_again, nor_at_the_end]
     code, output = sanitized("racecheck", edits, "sm90", ["transposed_result"])
     assert code != 0, output

@@ -26,31 +26,31 @@ ffi::Future Repack(ffi::ThreadPool& pool, const Bytes& data, const Bytes& scales
   if (sizes.size() < 3 || tiles.element_count() == 0)
     return FailedFuture(ffi::Error::InvalidArgument("there are no tiles"));
   const int64_t k_tiles = sizes[sizes.size() - 2], count = tiles.element_count() / sizes.back();
-  const StripShape shape{words, int(sizes.back() / (2 * kTileStrips) - 2 * words), interleaved};
+  const RowPairShape shape{words, int(sizes.back() / (2 * kTileRowPairs) - 2 * words), interleaved};
 
   const auto* first = reinterpret_cast<const Move*>(fields.begin());
   const std::vector<Move> moves(first, first + fields.size() / 4);
   const auto is_inside = [&](Move move) { return std::max(move.to, move.origin) < u32(words) && move.rotation < 32; };
   const bool is_known = (words == 16 || words == 24 || words == 32) && interleaved > 0 &&
-                        kTileStrips % interleaved == 0 && shape.scale_bytes % 2 == 0 &&
+                        kTileRowPairs % interleaved == 0 && shape.scale_bytes % 2 == 0 &&
                         std::all_of(moves.begin(), moves.end(), is_inside);
-  if (!is_known || int64_t(data.element_count()) != count * kTileStrips * 4 * words ||
-      int64_t(scales.element_count()) != count * kTileStrips * 2 * shape.scale_bytes) {
+  if (!is_known || int64_t(data.element_count()) != count * kTileRowPairs * 4 * words ||
+      int64_t(scales.element_count()) != count * kTileRowPairs * 2 * shape.scale_bytes) {
     return FailedFuture(ffi::Error::InvalidArgument("the rows, the tiles and the moves do not fit each other"));
   }
 
   const int64_t tasks = (count + kTaskTiles - 1) / kTaskTiles;
   const auto pointers = std::array{data.typed_data(), scales.typed_data(), tiles.typed_data()};
   return ParallelFor(pool, tasks, tasks, [=](int64_t task) {
-    const int64_t end = std::min(count, (task + 1) * kTaskTiles) * kTileStrips;
-    for (int64_t row_pair = task * kTaskTiles * kTileStrips; row_pair < end; ++row_pair) {
-      shuffle_strip<kToPrepared>(shape, k_tiles, row_pair, pointers[0], pointers[1], pointers[2],
-                                 [&](auto& from, auto& to) {
-                                   for (const Move move : moves) {
-                                     to[move.to / 4][move.to % 4] |=
-                                         rotate_left(from[move.origin / 4][move.origin % 4], move.rotation) & move.mask;
-                                   }
-                                 });
+    const int64_t end = std::min(count, (task + 1) * kTaskTiles) * kTileRowPairs;
+    for (int64_t row_pair = task * kTaskTiles * kTileRowPairs; row_pair < end; ++row_pair) {
+      repack_row_pair<kToPrepared>(
+          shape, k_tiles, row_pair, pointers[0], pointers[1], pointers[2], [&](auto& from, auto& to) {
+            for (const Move move : moves) {
+              to[move.to / 4][move.to % 4] |=
+                  rotate_left(from[move.origin / 4][move.origin % 4], move.rotation) & move.mask;
+            }
+          });
     }
   });
 }

@@ -5,7 +5,7 @@
 
 namespace jbs::sm100 {
 
-// Rows of `kRowBytes` along K, swizzled over that length as the copy engine leaves them. It starts `offset`
+// Rows of `kRowBytes` along K, swizzled over that length as TMA leaves them. It starts `offset`
 // bytes on from `address`.
 template <int kRowBytes>
 constexpr u64 matrix_descriptor(u32 address, u32 offset) {
@@ -23,11 +23,11 @@ constexpr u32 element_type(Kind kind, Encoding e) {
 }
 
 // Both operands' scales start at `scale_byte` of their columns.
-constexpr u32 instruction_descriptor(Formats formats, u32 channels, u32 tokens, u32 scale_byte) {
+constexpr u32 instruction_descriptor(Formats formats, u32 mma_m, u32 mma_n, u32 scale_byte) {
   const Kind kind = formats.kind();
-  const u32 a = element_type(kind, formats.weights), b = element_type(kind, formats.tokens);
+  const u32 a = element_type(kind, formats.weights), b = element_type(kind, formats.activations);
   const u32 has_e8m0_scales = kind != Kind::kNvf4;
-  return scale_byte << 4 | a << 7 | b << 10 | tokens / 8 << 17 | has_e8m0_scales << 23 | channels / 128 << 27 |
+  return scale_byte << 4 | a << 7 | b << 10 | mma_n / 8 << 17 | has_e8m0_scales << 23 | mma_m / 128 << 27 |
          scale_byte << 29;
 }
 

@@ -34,12 +34,12 @@ struct TensorCore {
   }
 
   template <Kind kKind>
-  static void multiply(u32 sums, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool accumulates) {
+  static void multiply(u32 acc, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool accumulates) {
     if (!sm90::elect_one()) return;
-#define JBS_MMA(kind)                                                                                           \
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %7, 0; tcgen05.mma.cta_group::%0.kind::" kind                     \
-               " [%1], %2, %3, %4, [%5], [%6], p;}" ::"n"(kBlocks),                                             \
-               "r"(sums), "l"(a), "l"(b), "r"(instruction), "r"(a_scales), "r"(b_scales), "r"(int(accumulates)) \
+#define JBS_MMA(kind)                                                                                          \
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %7, 0; tcgen05.mma.cta_group::%0.kind::" kind                    \
+               " [%1], %2, %3, %4, [%5], [%6], p;}" ::"n"(kBlocks),                                            \
+               "r"(acc), "l"(a), "l"(b), "r"(instruction), "r"(a_scales), "r"(b_scales), "r"(int(accumulates)) \
                : "memory")
     if constexpr (kKind == Kind::kMxf8f6f4) JBS_MMA("mxf8f6f4.block_scale.block32");
     if constexpr (kKind == Kind::kMxf4) JBS_MMA("mxf4.block_scale.block32");

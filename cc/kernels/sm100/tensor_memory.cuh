@@ -8,31 +8,31 @@
 namespace jbs::sm100 {
 
 // A lane for each channel, and a column for each token.
-struct SumTile {
+struct AccumulatorTile {
   u32 address;
 
-  // This thread's share of the slice from `token`, for the warpgroup that finishes this `part` of it.
-  __forceinline__ Totals<kSlice> read(int token, int part) const {
+  // This thread's share of the slice from `m`, for the warpgroup that finishes this `partial_index` of it.
+  __forceinline__ Reduced<kEpilogueTile> read(int m, int partial_index) const {
     const u32 first_lane = warp_index() % 4 * 32;
-    Vector<float, 4> cells[kSlice.owned_quads()][kSlice.group_tiles];
-    for_each_quad([&](int own, int tile) {
-      const u32 column = token + (part + own * kSlice.parts()) * kQuadTokens;
+    Vector<float, 4> cells[kEpilogueTile.owned_fragments()][kEpilogueTile.wg_n_tiles];
+    for_each_fragment([&](int own, int tile) {
+      const u32 column = m + (partial_index + own * kEpilogueTile.partials()) * kFragmentM;
       cells[own][tile] = load_16_lanes_by_8(address + (first_lane + 16 * tile << 16) + column);
     });
     wait_for_loads();
-    Totals<kSlice> totals;
-    for_each_quad([&](int own, int tile) { totals.quads[own][tile] = as_neighbours(cells[own][tile]); });
-    return totals;
+    Reduced<kEpilogueTile> reduced;
+    for_each_fragment([&](int own, int tile) { reduced.fragments[own][tile] = as_neighbours(cells[own][tile]); });
+    return reduced;
   }
 
  private:
-  __forceinline__ static void for_each_quad(auto visit) {
-    static_for<kSlice.owned_quads() * kSlice.group_tiles>(
-        [&](int i) { visit(i / kSlice.group_tiles, i % kSlice.group_tiles); });
+  __forceinline__ static void for_each_fragment(auto visit) {
+    static_for<kEpilogueTile.owned_fragments() * kEpilogueTile.wg_n_tiles>(
+        [&](int i) { visit(i / kEpilogueTile.wg_n_tiles, i % kEpilogueTile.wg_n_tiles); });
   }
 
   // A thread has lanes eight apart, and an epilogue wants neighbours. So two threads trade, for the channels that
-  // `Patch::own_channel` gives them.
+  // `Subtile::own_n` gives them.
   static float4 as_neighbours(Vector<float, 4> cells) {
     const bool is_odd = threadIdx.x & 4;
     const float first = __shfl_xor_sync(~0u, is_odd ? cells[0] : cells[2], 4);
@@ -66,13 +66,13 @@ template <Config C>
 class TensorMemory {
   using Core = TensorCore<C.blocks()>;
   using WeightScales = ScaleColumns<C, Side::kWeights>;
-  using TokenScales = ScaleColumns<C, Side::kTokens>;
+  using XScales = ScaleColumns<C, Side::kActivations>;
 
-  static constexpr int kFirstWeightScale = C.accumulators * C.tokens;
-  static constexpr int kFirstTokenScale = kFirstWeightScale + C.stages * WeightScales::kCount;
+  static constexpr int kFirstWeightScale = C.accumulators * C.block_m;
+  static constexpr int kFirstXScale = kFirstWeightScale + C.stages * WeightScales::kCount;
 
  public:
-  static constexpr int kColumns = kFirstTokenScale + C.stages * TokenScales::kCount;
+  static constexpr int kColumns = kFirstXScale + C.stages * XScales::kCount;
   static_assert(kColumns <= 512, "the accumulators and scales need more than tensor memory's 512 columns");
 
   // By one warp of each block, once both have started.
@@ -85,9 +85,9 @@ class TensorMemory {
 
   explicit TensorMemory(u32 address) : address_(address) {}
 
-  SumTile sums(int accumulator) const { return {address_ + accumulator * C.tokens}; }
+  AccumulatorTile accumulator(int index) const { return {address_ + index * C.block_m}; }
   WeightScales weight_scales(int stage) const { return {address_ + kFirstWeightScale + stage * WeightScales::kCount}; }
-  TokenScales token_scales(int stage) const { return {address_ + kFirstTokenScale + stage * TokenScales::kCount}; }
+  XScales x_scales(int stage) const { return {address_ + kFirstXScale + stage * XScales::kCount}; }
 
  private:
   static constexpr int kAllocated = kColumns <= 128 ? 128 : kColumns <= 256 ? 256 : 512;  // a power of two

@@ -11,12 +11,12 @@ namespace jbs::sm120 {
 // Of the four lanes that hold a part of rows r and r + 8 and of column r, the first gives the scales of row r and of
 // the column, and the second those of row r + 8: a byte for each block, from the lowest.
 template <Kind kKind, Element kRows, Element kColumns>
-inline void scaled_mma(float* sums, const Vector<u32, 4>& rows, const Pair<u32>& columns, u32 row_scales,
+inline void scaled_mma(float* acc, const Vector<u32, 4>& rows, const Pair<u32>& columns, u32 row_scales,
                        u32 column_scales) {
-#define JBS_MMA(kind, blocks, depth, a, b, scale)                                                                     \
-  asm("mma.sync.aligned.kind::" #kind ".block_scale.scale_vec::" #blocks "X.m16n8k" #depth ".row.col.f32." #a "." #b  \
+#define JBS_MMA(kind, blocks, k, a, b, scale)                                                                         \
+  asm("mma.sync.aligned.kind::" #kind ".block_scale.scale_vec::" #blocks "X.m16n8k" #k ".row.col.f32." #a "." #b      \
       ".f32." #scale " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}, {%10}, {0, 0}, {%11}, {0, 0};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                                    \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])                                                        \
       : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(columns[0]), "r"(columns[1]), "r"(row_scales),    \
         "r"(column_scales));
 #define JBS_PAIR(a, b) \

@@ -12,7 +12,7 @@ inline u32 lane() { return threadIdx.x % 32; }
 // Four matrices of 8 by 8 16-bit values in shared memory. Lane l names row l % 8 of matrix l / 8, and gets two values
 // of row l / 4 of each, or if `kTransposes`, of that column.
 template <bool kTransposes = false>
-inline Vector<u32, 4> load_matrices(Anchor row) {
+inline Vector<u32, 4> load_matrices(SmemAddress row) {
   Vector<u32, 4> words;
 #define JBS_LOAD(order)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
@@ -29,11 +29,11 @@ inline Vector<u32, 4> load_matrices(Anchor row) {
 }
 
 // Adds 16 rows, times 8 columns that are one half of four matrices, to a quad of sums. K is 32 bytes of T.
-template <class T, int kTokens, class Sum>
-inline void add_product(Accumulator<kTokens, Sum>& sums, int quad, const Fragment& rows, const Vector<u32, 4>& matrices,
-                        int half) {
+template <class T, int kColumns, class Sum>
+inline void add_mma(Accumulator<kColumns, Sum>& acc, int n8, const Fragment& rows, const Vector<u32, 4>& matrices,
+                    int half) {
   Vector<Sum, 4> own;
-  static_for<4>([&](int i) { own[i] = sums.values[4 * quad + i]; });
+  static_for<4>([&](int i) { own[i] = acc.values[4 * n8 + i]; });
   if constexpr (kSame<T, int8>) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
         "%3};"
@@ -42,7 +42,7 @@ inline void add_product(Accumulator<kTokens, Sum>& sums, int quad, const Fragmen
   } else {
     mma<T>(own, rows, {matrices[2 * half], matrices[2 * half + 1]});
   }
-  static_for<4>([&](int i) { sums.values[4 * quad + i] = own[i]; });
+  static_for<4>([&](int i) { acc.values[4 * n8 + i] = own[i]; });
 }
 
 }  // namespace jbs::sm80

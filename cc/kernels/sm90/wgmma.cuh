@@ -19,18 +19,18 @@ struct Descriptor {
   }
 
   // For 16-bit panels whose rows are K, from `row` on.
-  u64 across_panels(int row, int panel_bytes) const { return swizzled(row * kPanelBytes) | panel_bytes >> 4 << 16; }
+  u64 across_atoms(int row, int atom_bytes) const { return swizzled(row * kSwizzleBytes) | atom_bytes >> 4 << 16; }
 
   // For a tile of bytes, whose 128-byte matrices of 8 rows by 16 of K run along K first.
-  template <int kDepth = kTileDepth>
-  u64 in_pieces(int slice, int byte_offset = 0) const {
-    constexpr u64 kEightRowsApart = u64(8 * kDepth >> 4) << 32;
+  template <int kK = kTileK>
+  u64 unswizzled(int slice, int byte_offset = 0) const {
+    constexpr u64 kEightRowsApart = u64(8 * kK >> 4) << 32;
     constexpr u32 kSixteenOfKApart = 128 >> 4 << 16;
     return kEightRowsApart | (start + (kSixteenOfKApart + ((slice * 256 + byte_offset) >> 4)));
   }
 };
 
-// `mma<kAdds>(sums, weights, activations)` sets `sums` to weights times activations, or adds that, asynchronously.
+// `mma<kAdds>(acc, weights, activations)` sets `acc` to weights times activations, or adds that, asynchronously.
 // The weights are a Fragment or a descriptor. The instruction lists every register, so the source generator writes it.
 
 // The compiler does not know that MMAs use their registers late. Pinning keeps it from moving other uses
@@ -41,9 +41,9 @@ inline void pin(Fragment& fragment) {
 }
 inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
-template <int kTokens, class T>
-__forceinline__ void pin(Accumulator<kTokens, T>& sums) {
-  static_for<kTokens / 2>([&](int i) { pin(sums.values[i]); });
+template <int kColumns, class T>
+__forceinline__ void pin(Accumulator<kColumns, T>& acc) {
+  static_for<kColumns / 2>([&](int i) { pin(acc.values[i]); });
 }
 
 // Always true, though the compiler cannot tell. ptxas holds the registers of fragments that are in flight over the end
@@ -51,7 +51,7 @@ __forceinline__ void pin(Accumulator<kTokens, T>& sums) {
 // if they are set before the loop and then decoded only under this condition.
 template <Config C>
 inline bool decodes_in(int step, const Problem& problem) {
-  return !C.is_ragged() || C.parts() > 1 || step < problem.k_tiles;
+  return !C.is_ragged() || C.partials() > 1 || step < problem.k_tiles;
 }
 
 inline void begin_mma_group() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -133,7 +133,7 @@ class _Matmul:
 
     def __call__(self, arrays: MatmulArrays) -> Any:
         x, weight, bias, groups, _ = arrays
-        matrices, n = self.problem.matrices, self.problem.channels
+        matrices, n = self.problem.matrices, self.problem.n
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
         row_scales, given_scales = weight.floats()
         float_scales = jnp.zeros((matrices, n, 0), jnp.float32)
@@ -157,7 +157,7 @@ class _Matmul:
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_K)),
         )
         epilogue = self.problem.epilogue
-        order = (*epilogue.batch_axes, *epilogue.token_axes, len(epilogue.shape) - 1)
+        order = (*epilogue.batch_axes, *epilogue.m_axes, len(epilogue.shape) - 1)
         return [out.reshape([epilogue.shape[axis] for axis in order]).transpose(np.argsort(order))]
 
     def _activations(self, x: jax.Array | QuantizedArray) -> tuple[jax.Array, jax.Array]:
@@ -179,5 +179,5 @@ class _Matmul:
     def _spans(self, groups: Groups | Segments | None) -> jax.Array:
         """The tiles of K at which each of the batch starts and ends."""
         if isinstance(groups, Segments):
-            return groups.spans(self.problem.depth) // TILE_K
+            return groups.spans(self.problem.k) // TILE_K
         return jnp.tile(jnp.array([[0, self.problem.k_tiles]], jnp.int32), (self.problem.batch, 1))

@@ -68,8 +68,8 @@ class CudaBackend(GpuBackend):
         return compiler.unavailable() or compiler.unsupported_reason(self.architecture)
 
     def plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
-        rows = problem.batch * problem.tokens if problem.is_m_grouped else 0
-        if max(*problem.out_shape, problem.depth, rows) > MAX_SIZE:
+        rows = problem.batch * problem.m if problem.is_m_grouped else 0
+        if max(*problem.out_shape, problem.k, rows) > MAX_SIZE:
             return Unsupported(
                 f"the {self.name} kernel takes sizes up to {MAX_SIZE}; split this {problem.out_shape} product"
             )
@@ -82,5 +82,5 @@ class CudaBackend(GpuBackend):
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         compiled = [CompiledKernel(kernel, compiler.cubin(kernel.source, self.architecture)) for kernel in kernels]
-        can_overlap = compiler.generation(self.architecture) >= _FIRST_WITH_PDL
-        return custom_call(native.CUDA_LAUNCH, compiled, can_overlap)
+        uses_pdl = compiler.generation(self.architecture) >= _FIRST_WITH_PDL
+        return custom_call(native.CUDA_LAUNCH, compiled, uses_pdl)

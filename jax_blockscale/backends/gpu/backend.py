@@ -67,15 +67,15 @@ class GpuBackend(abc.ABC):
         tensor_scale: jax.Array | str | None,
         seeds: jax.Array | None,
     ) -> Packed:
-        def tops() -> jax.Array:
-            return exact.to_bits(self.launch(quantize.tops(problem, x))[0])
+        def tile_amax() -> jax.Array:
+            return exact.to_bits(self.launch(quantize.find_amax(problem, x))[0])
 
         check_shared_scales(problem.spec, rule, tensor_scale)
         if problem.spec.has_tensor_scale and not isinstance(tensor_scale, jax.Array):
-            tensor_scale = choose_tensor_scale(tops().mT, problem.spec.element, tensor_scale)
+            tensor_scale = choose_tensor_scale(tile_amax().mT, problem.spec.element, tensor_scale)
         assert not isinstance(tensor_scale, str)
         row_values = (
-            exact.from_bits((tops() & exact.MAGNITUDE).max(axis=1))
+            exact.from_bits((tile_amax() & exact.MAGNITUDE).max(axis=1))
             if quantize.needs_row_amax(problem)
             else tensor_scale
         )

@@ -156,7 +156,7 @@ class Kernel:
     cluster_blocks: int = 1
     grid_yz: tuple[int, int] = (1, 1)
     # The kernel gives up L1, so that the next of its launch can have its shared memory beside this one.
-    makes_room: bool = False
+    max_carveout: bool = False
 
     def __post_init__(self) -> None:
         if self.blocks > MAX_SIZE:

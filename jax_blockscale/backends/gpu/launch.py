@@ -15,10 +15,10 @@ class CompiledKernel(NamedTuple):
     binary: bytes  # a cubin, or AMD's code object
 
 
-def custom_call(target: str, compiled: Sequence[CompiledKernel], can_overlap: bool) -> Sequence[jax.Array]:
+def custom_call(target: str, compiled: Sequence[CompiledKernel], uses_pdl: bool) -> Sequence[jax.Array]:
     """Runs the kernels in order, in one call, and returns the results of the last that has any.
 
-    A kernel with no results of its own may go on writing an earlier one's. With `can_overlap`, each kernel may start
+    A kernel with no results of its own may go on writing an earlier one's. With `uses_pdl`, each kernel may start
     before the one before it ends, by programmatic dependent launch (PDL).
     """
     kernels = [each.kernel for each in compiled]
@@ -36,7 +36,7 @@ def custom_call(target: str, compiled: Sequence[CompiledKernel], can_overlap: bo
         ]
         for operand, result in kernel.parameters.aliases.items():
             aliases[buffers[operand]] = results.index(kernel.results[result])
-        own = _attributes(kernel, binary, buffers, can_overlap)
+        own = _attributes(kernel, binary, buffers, uses_pdl)
         attributes |= {f"{name}{order}": value for name, value in own.items()}
 
     every_buffer: list[Buffer] = [*arrays, *results]
@@ -49,7 +49,7 @@ def custom_call(target: str, compiled: Sequence[CompiledKernel], can_overlap: bo
     return jax.lax.optimization_barrier(written[-len(returned) :])
 
 
-def _attributes(kernel: Kernel, binary: bytes, buffers: Sequence[int], can_overlap: bool) -> dict[str, Any]:
+def _attributes(kernel: Kernel, binary: bytes, buffers: Sequence[int], uses_pdl: bool) -> dict[str, Any]:
     """Returns what `Launch` in cc/launcher/plan.h reads. Exported programs hold these names."""
     parameters = kernel.parameters
     names = [*parameters.operands, *parameters.results]
@@ -60,8 +60,8 @@ def _attributes(kernel: Kernel, binary: bytes, buffers: Sequence[int], can_overl
         "digest": f"{hashlib.sha256(binary).hexdigest()}-{kernel.shared_bytes}",
         "threads": np.int64(kernel.threads),
         "shared_bytes": np.int64(kernel.shared_bytes),
-        "can_overlap": can_overlap,
-        "makes_room": kernel.makes_room,
+        "can_overlap": uses_pdl,
+        "makes_room": kernel.max_carveout,
         "grid": np.array(kernel.grid, np.int64),
         "tensor_maps": np.array(
             [word for each in parameters.tensor_maps.values() for word in each.encode(names)], np.int64

@@ -15,7 +15,7 @@ from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.backends.interface import QuantizeProblem
 
-_SWEEP_LENGTH = 128
+_TILE_LENGTH = 128
 _LONGEST_RUN = 32
 # Small arrays take shorter runs, to keep this many threads busy.
 _BUSY_THREADS = 1 << 16
@@ -23,7 +23,7 @@ _SHUFFLE_THREADS = 128
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep:
+class Partition:
     """A block takes `rows` by 128 of the blocked axis, and each thread `run` neighbouring values of a row."""
 
     problem: QuantizeProblem
@@ -33,15 +33,15 @@ class Sweep:
 
     @property
     def capacity(self) -> int:
-        return capacity(self.problem, _SWEEP_LENGTH if self.for_mma else _LONGEST_RUN)
+        return capacity(self.problem, _TILE_LENGTH if self.for_mma else _LONGEST_RUN)
 
     def kernel(self, name: str, call: str, operands: Sequence[jax.Array | None], results: list[Any]) -> Kernel:
         """`call` takes the operands, of which any may be None, then the results and then the sizes."""
         c, parameters = self.problem, Parameters()
         if max(c.rows, c.length) > MAX_SIZE:
             raise ValueError(f"{name} takes up to {MAX_SIZE} rows and columns; split this {c.plain_type.shape} array")
-        row_sweeps, length_sweeps = -(-c.rows // self.rows), -(-c.length // _SWEEP_LENGTH)
-        blocks, threads = c.batch * row_sweeps * length_sweeps, self.rows * _SWEEP_LENGTH // self.run
+        row_tiles, length_tiles = -(-c.rows // self.rows), -(-c.length // _TILE_LENGTH)
+        blocks, threads = c.batch * row_tiles * length_tiles, self.rows * _TILE_LENGTH // self.run
         arguments = [
             *map(parameters.operand, operands),
             *map(parameters.result, results),
@@ -51,12 +51,12 @@ class Sweep:
                 length=c.length,
                 capacity=self.capacity,
                 blocks=c.spec.blocks(c.length),
-                row_sweeps=row_sweeps,
-                length_sweeps=length_sweeps,
-                sweeps=blocks,
+                row_tiles=row_tiles,
+                length_tiles=length_tiles,
+                tiles=blocks,
             ),
         ]
-        sweep = cpp.designated(
+        partition = cpp.designated(
             element=cpp.encoding(c.spec.element),
             block=c.spec.block or 0,
             block_rows=c.spec.block_rows,
@@ -66,7 +66,7 @@ class Sweep:
             is_aligned=c.plain_type.shape[-1] % 8 == 0,  # so every row starts on 16 bytes
             scales_by_block=self.for_mma,
         )
-        preamble = f"constexpr Sweep S{sweep};"
+        preamble = f"constexpr Partition P{partition};"
         body = f"{call}({', '.join(arguments)});"
         return Kernel(f"jbs_{name}", [f"common/quantize/{name}.cuh"], body, blocks, threads, parameters, preamble)
 
@@ -82,12 +82,12 @@ def needs_row_amax(problem: QuantizeProblem) -> bool:
     return problem.spec.block is None and problem.is_transposed
 
 
-def tops(problem: QuantizeProblem, x: jax.Array) -> Kernel:
+def find_amax(problem: QuantizeProblem, x: jax.Array) -> Kernel:
     """The first pass of a format whose scales depend on whole rows."""
     c, spec = problem, problem.spec
-    result = jax.ShapeDtypeStruct((c.batch, -(-c.length // _SWEEP_LENGTH), c.rows), jnp.float32)
-    call = f"Quantize<S, {spec.scale.value.name}, Rule::kNearest, {c.dtype.name}>::find_tops"
-    return Sweep(c, spec.block_rows if spec.block_rows > 1 else _LONGEST_RUN, 64).kernel(
+    result = jax.ShapeDtypeStruct((c.batch, -(-c.length // _TILE_LENGTH), c.rows), jnp.float32)
+    call = f"Quantize<P, {spec.scale.value.name}, Rule::kNearest, {c.dtype.name}>::find_amax"
+    return Partition(c, spec.block_rows if spec.block_rows > 1 else _LONGEST_RUN, 64).kernel(
         "quantize", call, [x], [result]
     )
 
@@ -104,24 +104,24 @@ def quantize(
     by_rows, needs_whole_blocks = spec.block is None and not c.is_transposed, spec.block_rows > 1 or rule == "mse"
     run = min(spec.block or _LONGEST_RUN, _LONGEST_RUN) if needs_whole_blocks else _LONGEST_RUN
     if by_rows:
-        sweep = Sweep(c, 16, 32, for_mma)
+        partition = Partition(c, 16, 32, for_mma)
     elif c.is_transposed or needs_whole_blocks:  # 64 rows of float32 fill a static shared array
-        sweep = Sweep(c, run, max(spec.block_rows, 64), for_mma)
+        partition = Partition(c, run, max(spec.block_rows, 64), for_mma)
     else:  # only a division is worth spreading over 32 values, whose codes then take two stores
         run = 16 if spec.is_mx else run
         while run > 8 and math.prod(c.plain_type.shape) < run * _BUSY_THREADS:
             run //= 2
-        sweep = Sweep(c, run, run, for_mma)
-    data = jax.ShapeDtypeStruct((c.batch, c.rows, sweep.capacity * spec.element.bits // 8), jnp.uint8)
-    call = f"Quantize<S, {spec.scale.value.name}, {cpp.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
-    kernel = sweep.kernel("quantize", call, [x, row_values, seeds], [data, c.packed_types.scales])
+        partition = Partition(c, run, run, for_mma)
+    data = jax.ShapeDtypeStruct((c.batch, c.rows, partition.capacity * spec.element.bits // 8), jnp.uint8)
+    call = f"Quantize<P, {spec.scale.value.name}, {cpp.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
+    kernel = partition.kernel("quantize", call, [x, row_values, seeds], [data, c.packed_types.scales])
     return dataclasses.replace(kernel, blocks=c.batch * c.rows) if by_rows else kernel
 
 
 def dequantize(problem: QuantizeProblem, packed: Packed, limit: float) -> Kernel:
-    sweep = Sweep(problem, run=32, rows=64) if problem.is_transposed else Sweep(problem, run=8, rows=16)
-    call = f"dequantize<S, {problem.spec.scale.value.name}, {np.float32(limit).view(np.uint32):#x}>"
-    return sweep.kernel("dequantize", call, packed, [problem.plain_type])
+    partition = Partition(problem, run=32, rows=64) if problem.is_transposed else Partition(problem, run=8, rows=16)
+    call = f"dequantize<P, {problem.spec.scale.value.name}, {np.float32(limit).view(np.uint32):#x}>"
+    return partition.kernel("dequantize", call, packed, [problem.plain_type])
 
 
 def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_prepared: bool) -> Kernel:
@@ -141,9 +141,9 @@ def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_prepared: bool
         for to, origin, rotation, mask in plan.moves
     )
     shape = cpp.designated(words=plan.words, scale_bytes=stored.shape[-1] // k_tiles, interleaved=plan.interleaved)
-    body = f"""const u64 strip = u64(blockIdx.x) * {_SHUFFLE_THREADS} + threadIdx.x;
-  if (strip / kTileStrips >= {sizes}[0]) return;
-  shuffle_strip<{int(to_prepared)}>({shape}, {sizes}[1], strip, {", ".join(f"(u8*){name}" for name in pointers)},
+    body = f"""const u64 row_pair = u64(blockIdx.x) * {_SHUFFLE_THREADS} + threadIdx.x;
+  if (row_pair / kTileRowPairs >= {sizes}[0]) return;
+  repack_row_pair<{int(to_prepared)}>({shape}, {sizes}[1], row_pair, {", ".join(f"(u8*){name}" for name in pointers)},
                    [](const auto& source, auto& result) {{
 {moves}  }});"""
     blocks = -(-count * (TILE_N // 2) // _SHUFFLE_THREADS)

@@ -41,10 +41,10 @@ class Gfx950(GpuBackend):
         return x_format in operands.SCALED_FORMATS and format in operands.SCALED_FORMATS
 
     def plan_matmul(self, problem: MatmulProblem) -> GpuMatmul | Unsupported:
-        if max(problem.out_shape) > MAX_SIZE or problem.depth > _MAX_K:
+        if max(problem.out_shape) > MAX_SIZE or problem.k > _MAX_K:
             return Unsupported(
                 f"the {self.name} kernel takes sizes up to {MAX_SIZE} and a K up to {_MAX_K}; "
-                f"split this {problem.out_shape} matmul, whose K is {problem.depth}"
+                f"split this {problem.out_shape} matmul, whose K is {problem.k}"
             )
         shape = config.choose(problem)
         if not shape.holds_quantized_blocks(problem):
@@ -70,7 +70,7 @@ class Gfx950(GpuBackend):
             if (threads := kernel.blocks * kernel.threads) > _MAX_THREADS:
                 raise ValueError(f"{kernel.name} takes up to {_MAX_THREADS} threads, not {threads}; split the array")
         compiled = [CompiledKernel(kernel, compiler.code_object(kernel.source)) for kernel in kernels]
-        return custom_call(native.ROCM_LAUNCH, compiled, can_overlap=False)
+        return custom_call(native.ROCM_LAUNCH, compiled, uses_pdl=False)
 
 
 def _gpu_unsupported_reason() -> str | None:

@@ -98,7 +98,7 @@ def every_kernel():
         pair = Pair(format if (format, format) in oracle.FP8_PAIRS else "bfloat16", format)
         for shape in pair.shapes:
             for config in pair.schedules(shape):
-                if config.staged_store and not config.stores_chunks and config.tokens in (8, 64, 128, 192, 256):
+                if config.tma_store and not config.stores_chunks and config.block_m in (8, 64, 128, 192, 256):
                     yield pytest.param(format, config, id=f"{format}-{name(shape)}-{config.cluster_blocks}")
 
 
@@ -107,7 +107,7 @@ def every_kernel():
 def test_each_sm90_tile_shape(rng, format, config):
     """With more tiles than SMs, so that a block meets empty segments between others."""
     bounds = 128 * np.cumsum([0, *rng.integers(0, 4, 24)])
-    x, w = operands(rng, format, 2 * config.tokens + 3, 2 * config.channels + 8, int(bounds[-1]))
+    x, w = operands(rng, format, 2 * config.block_m + 3, 2 * config.block_n + 8, int(bounds[-1]))
     result = segmented(x, w, bounds, "sm90", jnp.bfloat16, config=config)
     SegmentedProduct(x, w, bounds, "sm90").assert_is(result)
 

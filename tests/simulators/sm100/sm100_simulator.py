@@ -123,7 +123,7 @@ class OnHopper(Simulated):
     launch_portable = Sm100.launch
 
     def run(self, kernels):
-        return custom_call(native.CUDA_LAUNCH, [self._compiled(kernel) for kernel in kernels], can_overlap=True)
+        return custom_call(native.CUDA_LAUNCH, [self._compiled(kernel) for kernel in kernels], uses_pdl=True)
 
     def _compiled(self, kernel):
         """Hopper's driver has no packed maps, so it is given plain ones that are never read."""

@@ -21,7 +21,7 @@ from simulators.sm120 import sm120_simulator
 from support.gpu import kernel_variants
 from support.gpu.sm90_variants import Pair
 
-_DEPTH, _CHANNELS = 1160, 328
+_K, _N = 1160, 328
 _GROUPS = np.array([70, 1, 0, 17, 131, 40], np.int32)
 _BOUNDS = (128, 128, 256, 896, 1152)
 
@@ -35,9 +35,9 @@ def _operands(rng, backend, pair, x_shape, w_shape):
     return pair.activations(_normal(rng, *x_shape)), jbs.prepare(w, input_format=pair.input_format, target=backend)
 
 
-def product(x_type, format, tokens, quantizes=False, **options):
+def product(x_type, format, m, quantizes=False, **options):
     def make(rng, backend):
-        x, w = _operands(rng, backend, Pair(x_type, format), (tokens, _DEPTH), (_DEPTH, _CHANNELS))
+        x, w = _operands(rng, backend, Pair(x_type, format), (m, _K), (_K, _N))
         extra = {"input_format": x_type} if quantizes else {}
         x = jbs.dequantize(x) if quantizes else x
         return functools.partial(jbs.matmul, implementation=backend, **options, **extra), (x, w)
@@ -50,20 +50,20 @@ def hopper_tile(pair, is_wanted, epilogue=lambda y, residual: y, **options):
 
     def make(rng, backend):
         config = next(filter(is_wanted, (config for shape in pair.shapes for config in pair.schedules(shape))))
-        batch, tokens = 35 if config.persistent else 1, config.tokens + 10
-        x, w = _operands(rng, backend, pair, (batch, tokens, _DEPTH), (batch, _DEPTH, _CHANNELS))
+        batch, m = 35 if config.persistent else 1, config.block_m + 10
+        x, w = _operands(rng, backend, pair, (batch, m, _K), (batch, _K, _N))
 
         def run(x, w, residual):
             return kernel_variants.forced(config, x, w, None, lambda y: epilogue(y, residual), **options)
 
-        return run, (x, w, _normal(rng, batch, tokens, _CHANNELS))
+        return run, (x, w, _normal(rng, batch, m, _N))
 
     return make
 
 
 def ragged(x_type, format, **options):
     def make(rng, backend):
-        shapes = (int(_GROUPS.sum()) + 5, _DEPTH), (len(_GROUPS), _DEPTH, _CHANNELS)
+        shapes = (int(_GROUPS.sum()) + 5, _K), (len(_GROUPS), _K, _N)
         x, w = _operands(rng, backend, Pair(x_type, format), *shapes)
         return functools.partial(jbs.ragged_dot, implementation=backend, **options), (x, w, _GROUPS)
 
@@ -71,7 +71,7 @@ def ragged(x_type, format, **options):
 
 
 def weight_gradient(rng, backend):
-    x, w = _operands(rng, backend, Pair("mxfp8_e4m3", "mxfp8_e4m3"), (130, _BOUNDS[-1]), (_BOUNDS[-1], _CHANNELS))
+    x, w = _operands(rng, backend, Pair("mxfp8_e4m3", "mxfp8_e4m3"), (130, _BOUNDS[-1]), (_BOUNDS[-1], _N))
     return functools.partial(segmented, implementation=backend), (x, w, np.array(_BOUNDS))
 
 
@@ -101,12 +101,12 @@ def round_trip(format, axis, **options):
     return make
 
 
-def deep_rows(x_type, format, tokens):
+def deep_rows(x_type, format, m):
     """One token and one channel have a block far above their others."""
 
     def make(rng, backend):
-        x = jbs.quantize(_normal(rng, tokens, _DEPTH).at[-1, :32].multiply(2**20), x_type)
-        w = jbs.quantize(_normal(rng, _DEPTH, _CHANNELS).at[:32, -1].multiply(2**20), format, axis=0)
+        x = jbs.quantize(_normal(rng, m, _K).at[-1, :32].multiply(2**20), x_type)
+        w = jbs.quantize(_normal(rng, _K, _N).at[:32, -1].multiply(2**20), format, axis=0)
         return functools.partial(jbs.matmul, implementation=backend), (
             x,
             jbs.prepare(w, input_format=x_type, target=backend),
@@ -176,18 +176,18 @@ FAMILIES = {
     "cpu": _EVERYWHERE | {"integers": product("mxint8", "mxfp4", 19, quantizes=True)},
     "sm90": {
         **_EVERYWHERE,
-        "warpgroups_split": hopper_tile(_FP4, lambda c: c.k_groups == 4 and c.tokens == 32 and c.split_k == 1),
-        "staged": hopper_tile(_FP4, lambda c: c.staged_store and c.group_tiles == 2, _gelu_and_residual),
+        "warpgroups_split": hopper_tile(_FP4, lambda c: c.warpgroups_k == 4 and c.block_m == 32 and c.split_k == 1),
+        "staged": hopper_tile(_FP4, lambda c: c.tma_store and c.wg_n_tiles == 2, _gelu_and_residual),
         "transposed_result": hopper_tile(_FP4, lambda c: c.persistent, lambda y, _: y.mT),
-        "folding": hopper_tile(Pair("fp8_1x128", "mxfp4"), lambda c: c.looks_ahead and c.staged_store),
-        "multicast": hopper_tile(_BLOCK_FP8, lambda c: c.transposes and c.cluster_blocks == 2),
-        "turned": hopper_tile(_BLOCK_FP8, lambda c: c.transposes and c.staged_store, _gelu_and_residual),
-        "chained": product("fp8_1x128", "fp8_1x128", 19, quantizes=True),
+        "folding": hopper_tile(Pair("fp8_1x128", "mxfp4"), lambda c: c.looks_ahead and c.tma_store),
+        "multicast": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.cluster_blocks == 2),
+        "transposed_accumulators": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.tma_store, _gelu_and_residual),
+        "pdl": product("fp8_1x128", "fp8_1x128", 19, quantizes=True),
         "folded_rows": product("mxfp8_e4m3", "mxfp8_e4m3", 70),
-        "expanded": product("fp8_1x128", "mxfp4", 2051),
+        "dequant_to_fp8": product("fp8_1x128", "mxfp4", 2051),
         "deep_rows": deep_rows("mxfp8_e4m3", "mxfp8_e5m2", 70),
-        "deep_expanded": deep_rows("mxfp8_e4m3", "mxfp4", 2051),
-        "deep_transposed": deep_rows("fp8_1x128", "mxfp4", 2051),
+        "deep_dequant_to_fp8": deep_rows("mxfp8_e4m3", "mxfp4", 2051),
+        "deep_fp8_blockwise": deep_rows("fp8_1x128", "mxfp4", 2051),
         "ragged_fp8": ragged("fp8_1x128", "mxfp4", split_k=1),
     },
     "sm80": _EVERYWHERE,

@@ -24,7 +24,7 @@ GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "
 
 
 def name(shape):
-    return f"{shape.tokens}x{shape.channels}-k{shape.k_groups}"
+    return f"{shape.block_m}x{shape.block_n}-k{shape.warpgroups_k}"
 
 
 def backend_of(config):
@@ -89,15 +89,13 @@ def planned_kernels(backend, problem):
             problem.x_format,
             jnp.bfloat16 if problem.x_format else problem.x_type,
             x_batch,
-            problem.tokens,
-            problem.depth,
+            problem.m,
+            problem.k,
         )
-        w = zeros(problem.format, jnp.bfloat16, problem.matrices, problem.channels, problem.depth).to_packed()
+        w = zeros(problem.format, jnp.bfloat16, problem.matrices, problem.n, problem.k).to_packed()
         if layout := backend.layout(problem.x_format, problem.format):
             w = prepared.tile(w, spec, layout)
-        bias = (
-            None if problem.bias_dtype is None else jnp.zeros((problem.matrices, problem.channels), problem.bias_dtype)
-        )
+        bias = None if problem.bias_dtype is None else jnp.zeros((problem.matrices, problem.n), problem.bias_dtype)
         indices = jnp.zeros(problem.batch, jnp.int32)
         groups = {
             MatmulKind.M_GROUPED: Groups(jnp.zeros((problem.batch, counts.groups), jnp.int32), indices, indices),

@@ -44,15 +44,17 @@ class Pair(NamedTuple):
     def schedules(self, shape):
         """Every scheduler and writer for `shape`. The shapes take the larger splits in turn."""
         options = [{"split_k": split_k} for split_k in (1, 2, 3 + self.shapes.index(shape) % (MAX_SPLIT_K - 2))]
-        if shape.k_groups == 1:
-            options += [{"persistent": True}, {"persistent": True, "staged_store": True}]
-        if shape.group_tiles == 2 and self.loop.is_in_place:
+        if shape.warpgroups_k == 1:
+            options += [{"persistent": True}, {"persistent": True, "tma_store": True}]
+        if shape.wg_n_tiles == 2 and self.loop.is_in_place:
             options += [
-                {"persistent": True, "staged_store": True, "cluster_blocks": 2, "stores_chunks": chunks}
+                {"persistent": True, "tma_store": True, "cluster_blocks": 2, "stores_chunks": chunks}
                 for chunks in (True, False)
             ]
         configs = (dataclasses.replace(shape, **each) for each in options)
-        return list(filter(None, (candidates.with_ring(c, self.loop, Sm90.nominal_gpu.shared_bytes) for c in configs)))
+        return list(
+            filter(None, (candidates.with_stages(c, self.loop, Sm90.nominal_gpu.shared_bytes) for c in configs))
+        )
 
     @property
     def ragged_shapes(self):
@@ -61,7 +63,9 @@ class Pair(NamedTuple):
     def ragged_schedules(self, shape):
         """The last is unsplit."""
         configs = candidates.ragged_schedules(shape, (2 + self.ragged_shapes.index(shape) % (MAX_SPLIT_K - 1), 1))
-        return list(filter(None, (candidates.with_ring(c, self.loop, Sm90.nominal_gpu.shared_bytes) for c in configs)))
+        return list(
+            filter(None, (candidates.with_stages(c, self.loop, Sm90.nominal_gpu.shared_bytes) for c in configs))
+        )
 
 
 FP4_PAIRS = [Pair("bfloat16", w) for w in oracle.FP4]

@@ -337,7 +337,7 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, const Query* query,
     });
   };
   if constexpr (kSplitsKv) {
-    allow_next_kernel();
+    pdl_launch_dependents();
     SplitKv<16 * D.key_tiles, D.warps, F, Bias>(problem, splits).for_each_chunk(split, attend);
   } else {
     const Sequence sequence = problem.sequence(split);

@@ -65,7 +65,7 @@ __forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* ou
   const SplitRange range = SplitKv<kStep, kWarps, F, Bias>(problem, splits).split_range(blockIdx.x / rows);
   const Sequence sequence = problem.sequence(range.sequence);
   // Some block must wait in any case, since what follows the call waits only for this kernel.
-  if (range.splits > 1 || blockIdx.x == 0) wait_for_previous_kernel();
+  if (range.splits > 1 || blockIdx.x == 0) pdl_wait();
   if (range.splits <= 1) return;
   Partial merged;
   for (int first = group; first < range.splits; first += kInFlight * kGroups) {

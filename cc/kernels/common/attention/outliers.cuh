@@ -39,14 +39,14 @@ inline float gap_to_next(const QuantizedKeys<kHeadSize>& tile, int key) {
 template <Features F, class Bias>
 __forceinline__ void flag_outlier_tiles(const Problem<F, Bias>& problem, const Magnitudes& magnitudes,
                                         const QuantizedKeys<F.head_size>* keys, int key_tiles, bool* needs_recompute) {
-  allow_next_kernel();
+  pdl_launch_dependents();
   const u32 tiles = ceil_div(problem.sizes.queries, kRecomputeQueries), all_heads = blockIdx.x / tiles;
   const Sequence sequence = problem.sequence(all_heads / F.heads);
   const int first_query = blockIdx.x % tiles * kRecomputeQueries, query = first_query + threadIdx.x;
   const auto row = problem.query_row(sequence, query, all_heads % F.heads);
   const Span span = row.span, of_block = problem.span(sequence, first_query, kRecomputeQueries);
   const u64 first_tile = u64(all_heads / F.gqa_group()) * key_tiles;
-  wait_for_previous_kernel();
+  pdl_wait();
 
   Pair<float> amax{};
   for (int tile = of_block.start / kTileKeys + threadIdx.x % 32; tile * kTileKeys < of_block.end; tile += 32) {

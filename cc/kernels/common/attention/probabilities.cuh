@@ -17,7 +17,7 @@ constexpr int half_of(int index) { return index / 2 % 2; }
 // Calls `visit(index, row, key)` for each of a thread's logits.
 template <int kKeys>
 __forceinline__ void for_each_logit(const auto& rows, int first_key, auto visit) {
-  const int own = first_key + first_token();
+  const int own = first_key + fragment_column();
   static_for<kKeys / 2>([&](int i) { visit(i, rows[half_of(i)], own + i / 4 * 8 + i % 2); });
 }
 
@@ -36,7 +36,7 @@ __forceinline__ void apply_mask(T (&logits)[kKeys / 2], const auto& rows, int fi
   }
   if (__all_sync(~0u, sees_all)) return;
   static_for<kKeys / 4>([&](int n) {
-    const int column = n / 2 * 8 + n % 2 + first_token();
+    const int column = n / 2 * 8 + n % 2 + fragment_column();
     const int segment = F.has_segments ? __shfl_sync(~0u, segments[n / 8], column) : 0;
     static_for<2>([&](int half) {
       T& logit = logits[n / 2 * 4 + 2 * half + n % 2];

@@ -61,7 +61,7 @@ struct Magnitudes {
 // A block takes one key head of a sequence, with eight threads to each four channels.
 template <Features F, class Bias, class Keys>
 __forceinline__ void find_means(const Problem<F, Bias>& problem, const Keys& keys, float* means) {
-  allow_next_kernel();
+  pdl_launch_dependents();
   const Sequence sequence = problem.sequence(blockIdx.x / F.kv_heads);
   const int column = threadIdx.x / 8 * 4;
   Vector<float, 4> mean{};
@@ -89,7 +89,7 @@ struct QuantizeQkv {
 
   __forceinline__ void run(const auto& queries, const auto& keys, const auto& values) const {
     const u32 key_blocks = problem.sizes.batch * to.key_tiles * F.kv_heads;
-    allow_next_kernel();
+    pdl_launch_dependents();
     if (blockIdx.x < 2 * key_blocks) {
       const u32 index = blockIdx.x % key_blocks, head = index % F.kv_heads, tile = index / F.kv_heads % to.key_tiles;
       const Sequence sequence = problem.sequence(index / F.kv_heads / to.key_tiles);
@@ -122,7 +122,7 @@ struct QuantizeQkv {
   }
 
   Run mean_of(const Sequence& sequence, int kv_head) const {
-    wait_for_previous_kernel();
+    pdl_wait();
     return load_vector<Run>(means + (u64(sequence.index) * F.kv_heads + kv_head) * F.head_size + 16 * vector_index());
   }
 

@@ -41,7 +41,7 @@ struct Scheduler {
     const int queries = problem.sizes.queries, last = min(work.first_query + C.queries(), queries) - 1;
     const bool* tiles =
         needs_recompute + (u64(work.sequence.index) * F.heads + work.head) * ceil_div(queries, kRecomputeQueries);
-    wait_for_previous_kernel();
+    pdl_wait();
     return !(tiles[work.first_query / kRecomputeQueries] | tiles[last / kRecomputeQueries]);
   }
 

@@ -14,7 +14,7 @@ struct SmemTile {
   ActivationTile<kRows> atoms[kAtoms];
 
   static constexpr int slice_offset(int slice) { return slice / 4 * sizeof(atoms[0]) + slice % 4 * kSliceBytes; }
-  void* piece(int row, int index) { return atoms[index / 8].piece(row, index % 8); }
+  void* vector_at(int row, int index) { return atoms[index / 8].vector_at(row, index % 8); }
 };
 
 // `kRows` that a warp has loaded, on their way to being decoded into panels. A row's terms lie one after another.
@@ -45,7 +45,8 @@ class GatheredRows {
       static_for<2>([&](int i) {
         const auto terms = in_order(runs[pass], 8 * i, row_scale);
         static_for<Operand::kTerms>([&](int term) {
-          store_vector(smem_tile.piece(warp_row + row(batch, pass), term * kHeadSize / 8 + 2 * run() + i), terms[term]);
+          store_vector(smem_tile.vector_at(warp_row + row(batch, pass), term * kHeadSize / 8 + 2 * run() + i),
+                       terms[term]);
         });
       });
     });

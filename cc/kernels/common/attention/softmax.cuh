@@ -46,7 +46,7 @@ struct SoftmaxFp8 {
 
   __forceinline__ explicit SoftmaxFp8(const QuantizedQueries<F.head_size>& queries) {
     static_for<2>([&](int half) {
-      const Pair<float> both = queries.scale_and_shift[first_row() + 8 * half];
+      const Pair<float> both = queries.scale_and_shift[fragment_row() + 8 * half];
       scales[half] = both[0], shifts[half] = both[1];
     });
   }

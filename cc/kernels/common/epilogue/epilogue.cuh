@@ -13,7 +13,7 @@ struct Epilogue;
 
 template <Tiling C, class Mainloop, class Bias, class Functor, class... Readers, class... Writers>
 struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>> {
-  static_assert(C.owned_quads() % C.chunk_quads == 0 && C.chunks() % C.stage_chunks == 0);
+  static_assert(C.owned_fragments() % C.chunk_fragments == 0 && C.chunks() % C.stage_chunks == 0);
 
   static constexpr int kStagedBytes = (0 + ... + Readers::kStagedBytes);
   static constexpr int kSharedBytes = (0 + ... + Writers::kSharedBytes);
@@ -22,18 +22,18 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
   const Bias* bias;
   Tuple<Readers...> readers;
   Tuple<Writers...> writers;
-  ScaleAndBias<Mainloop, Bias> scalings[C.group_tiles];
+  ScaleAndBias<Mainloop, Bias> scalings[C.wg_n_tiles];
 
   void prefetch() {
     readers.for_each([](const auto& reader) { reader.prefetch(); });
   }
 
   // The producer's part: stages of operands, after those of the mainloop.
-  void load(auto& ring, const Work& work) {
+  void load(auto& pipeline, const Work& work) {
     if constexpr (kStagedBytes > 0) {
 #pragma unroll 1
       for (int chunk = 0; chunk < C.chunks(); chunk += C.stage_chunks) {
-        ring.produce(kStagedBytes, [&](auto& stage, auto& barrier) {
+        pipeline.produce(kStagedBytes, [&](auto& stage, auto& barrier) {
           static_assert((0 + ... + kRoom<Readers>) <= sizeof(stage));
           u8* to = reinterpret_cast<u8*>(&stage);
           readers.for_each([&]<class R>(const R& reader) { reader.stage(to, barrier, work, chunk), to += kRoom<R>; });
@@ -47,17 +47,17 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
   }
 
   // Before the mainloop, which then hides these loads.
-  __forceinline__ void open(const Patch<C>& patch) {
-    static_for<C.group_tiles>([&](int tile) { scalings[tile] = scaling_at(patch, patch.top_site(tile).channel); });
-    readers.for_each([&](auto& reader) { reader.open(patch); });
+  __forceinline__ void open(const Subtile<C>& subtile) {
+    static_for<C.wg_n_tiles>([&](int tile) { scalings[tile] = scaling_at(subtile, subtile.first_row_site(tile).n); });
+    readers.for_each([&](auto& reader) { reader.open(subtile); });
   }
 
-  __forceinline__ void finish(auto& ring, Patch<C> patch, const Totals<C>& totals) {
+  __forceinline__ void finish(auto& pipeline, Subtile<C> subtile, const Reduced<C>& reduced) {
     constexpr bool kChecksEdges = (Readers::kChecksEdges || ...) || (Writers::kChecksEdges || ...);
-    if (kChecksEdges && patch.touches_edge()) {
-      patch.is_inner = false, finish_chunks<1>(ring, patch, totals);
+    if (kChecksEdges && subtile.touches_edge()) {
+      subtile.is_inner = false, finish_chunks<1>(pipeline, subtile, reduced);
     } else {
-      patch.is_inner = true, finish_chunks<C.unrolls_chunks ? C.chunks() : 1>(ring, patch, totals);
+      subtile.is_inner = true, finish_chunks<C.unrolls_chunks ? C.chunks() : 1>(pipeline, subtile, reduced);
     }
   }
 
@@ -66,81 +66,81 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
   }
 
  protected:
-  ScaleAndBias<Mainloop, Bias> scaling_at(const Patch<C>& patch, int even_channel) const {
-    const Problem& problem = patch.problem;
-    const u64 matrix = patch.work.matrix;
-    return {row_scales + matrix * problem.channel_tiles() * kTileChannels, bias + matrix * problem.channels,
-            even_channel, problem.channels};
+  ScaleAndBias<Mainloop, Bias> scaling_at(const Subtile<C>& subtile, int even_n) const {
+    const Problem& problem = subtile.problem;
+    const u64 matrix = subtile.work.matrix;
+    return {row_scales + matrix * problem.n_tiles() * kTileN, bias + matrix * problem.n, even_n, problem.n};
   }
 
  private:
   // A thread's values in a chunk, by slot, tile and token.
   template <class T>
-  using Chunk = T[C.chunk_quads][C.group_tiles][2];
+  using Chunk = T[C.chunk_fragments][C.wg_n_tiles][2];
 
-  __forceinline__ static void for_each_quad(int chunk, auto visit) {
-    static_for<C.chunk_quads * C.group_tiles>(
-        [&](auto i) { visit(Place{chunk, i / C.group_tiles, i % C.group_tiles, first_token()}); });
+  __forceinline__ static void for_each_fragment(int chunk, auto visit) {
+    static_for<C.chunk_fragments * C.wg_n_tiles>(
+        [&](auto i) { visit(Place{chunk, i / C.wg_n_tiles, i % C.wg_n_tiles, fragment_column()}); });
   }
 
   // As a loop, a long functor is compiled for one chunk only. Unrolled, a short one saves the gaps between chunks.
   template <int kUnroll>
-  __forceinline__ void finish_chunks(auto& ring, const Patch<C>& patch, const Totals<C>& totals) {
-    writers.for_each([&](auto& writer) { writer.begin(patch); });
+  __forceinline__ void finish_chunks(auto& pipeline, const Subtile<C>& subtile, const Reduced<C>& reduced) {
+    writers.for_each([&](auto& writer) { writer.begin(subtile); });
     u8* staged = nullptr;
 #pragma unroll kUnroll
     for (int chunk = 0; chunk < C.chunks(); ++chunk) {
-      Chunk<Pair<float>> products;
-      pick_products(totals, chunk, products);
+      Chunk<Pair<float>> scaled;
+      pick_chunk(reduced, chunk, scaled);
       if constexpr (kStagedBytes > 0) {
-        if (chunk % C.stage_chunks == 0) staged = (u8*)&ring.acquire();
+        if (chunk % C.stage_chunks == 0) staged = (u8*)&pipeline.acquire();
       }
-      if (!patch.skips(chunk)) finish_chunk(patch, chunk, products, staged);
+      if (!subtile.skips(chunk)) finish_chunk(subtile, chunk, scaled, staged);
       // Not before the operands are used: an arrival can overtake loads that are queued behind stores.
       if constexpr (kStagedBytes > 0) {
-        if ((chunk + 1) % C.stage_chunks == 0) ring.release_current();
+        if ((chunk + 1) % C.stage_chunks == 0) pipeline.release_current();
       }
     }
   }
 
-  __forceinline__ void finish_chunk(const Patch<C>& patch, int chunk, const Chunk<Pair<float>>& products, u8* staged) {
+  __forceinline__ void finish_chunk(const Subtile<C>& subtile, int chunk, const Chunk<Pair<float>>& scaled,
+                                    u8* staged) {
     // All reads come before any write: the compiler cannot tell that they never overlap.
-    Chunk<decltype(read(patch, {}, staged))> operands;
-    for_each_quad(chunk, [&](Place place) {
-      operands[place.slot][place.tile][0] = read(patch, place, staged);
-      ++place.token;
-      operands[place.slot][place.tile][1] = read(patch, place, staged);
+    Chunk<decltype(read(subtile, {}, staged))> operands;
+    for_each_fragment(chunk, [&](Place place) {
+      operands[place.slot][place.tile][0] = read(subtile, place, staged);
+      ++place.m;
+      operands[place.slot][place.tile][1] = read(subtile, place, staged);
     });
-    for_each_quad(chunk, [&](Place place) {
-      const auto apply = [&](int token) {
-        return operands[place.slot][place.tile][token].apply(
-            [&](const auto&... values) { return Functor::apply(products[place.slot][place.tile][token], values...); });
+    for_each_fragment(chunk, [&](Place place) {
+      const auto apply = [&](int row) {
+        return operands[place.slot][place.tile][row].apply(
+            [&](const auto&... values) { return Functor::apply(scaled[place.slot][place.tile][row], values...); });
       };
       auto first = apply(0), second = apply(1);
-      if (patch.work.is_void) first = {}, second = {};
-      static_for<sizeof...(Writers)>([&](auto i) { writers[i].put(patch, place, first[i], second[i]); });
+      if (subtile.work.is_void) first = {}, second = {};
+      static_for<sizeof...(Writers)>([&](auto i) { writers[i].put(subtile, place, first[i], second[i]); });
     });
-    writers.for_each([&](auto& writer) { writer.flush(patch, chunk); });
+    writers.for_each([&](auto& writer) { writer.flush(subtile, chunk); });
   }
 
   // Registers cannot be indexed, so each chunk has a branch of its own. The empty asm keeps it a branch:
   // selecting among all chunks would cost an instruction a value for each of them.
-  __forceinline__ void pick_products(const Totals<C>& totals, int chunk, Chunk<Pair<float>>& products) const {
+  __forceinline__ void pick_chunk(const Reduced<C>& reduced, int chunk, Chunk<Pair<float>>& scaled) const {
     static_for<C.chunks()>([&](auto candidate) {
       if (candidate == 0 ? chunk > 0 : chunk != candidate) return;
       if constexpr (C.chunks() > 1) asm volatile("");
-      for_each_quad(candidate, [&](Place place) {
-        const float4 sums = totals.quads[candidate * C.chunk_quads + place.slot][place.tile];
-        products[place.slot][place.tile][0] = scalings[place.tile](sums.x, sums.y);
-        products[place.slot][place.tile][1] = scalings[place.tile](sums.z, sums.w);
+      for_each_fragment(candidate, [&](Place place) {
+        const float4 acc = reduced.fragments[candidate * C.chunk_fragments + place.slot][place.tile];
+        scaled[place.slot][place.tile][0] = scalings[place.tile](acc.x, acc.y);
+        scaled[place.slot][place.tile][1] = scalings[place.tile](acc.z, acc.w);
       });
     });
   }
 
-  __forceinline__ auto read(const Patch<C>& patch, Place place, u8* staged) const {
+  __forceinline__ auto read(const Subtile<C>& subtile, Place place, u8* staged) const {
     const auto next = [&]<class R>(const R& reader) {
       staged += kRoom<R>;
-      return reader.read(patch, place, staged - kRoom<R>);
+      return reader.read(subtile, place, staged - kRoom<R>);
     };
     // Braces, for their order of evaluation.
     return readers.apply([&](const auto&... reader) { return Tuple{next(reader)...}; });

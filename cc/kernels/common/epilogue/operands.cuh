@@ -10,7 +10,7 @@
 namespace jbs {
 
 struct Site {
-  int batch, token, channel;
+  int batch, m, n;
   // Channels from here to the product's edge, or kOutside for a token that is not there. Inner tiles give
   // the constant kNoEdge, and every check folds away.
   int room;
@@ -18,7 +18,7 @@ struct Site {
   static constexpr int kOutside = -(1 << 30), kNoEdge = 1 << 30;
 };
 
-enum Source { kBatch, kToken, kChannel, kPartOfBatch, kPartOfToken };
+enum Source { kBatch, kM, kN, kPartOfBatch, kPartOfM };
 
 struct Axis {
   u32 size, divisor;  // an axis that is part of a coordinate has the index `coordinate / divisor % size`
@@ -28,7 +28,7 @@ struct Axis {
 template <int kSpan_, Source... kSources>
 struct View {
   static constexpr int kSpan = kSpan_, kRank = sizeof...(kSources);
-  static constexpr int elements(int channels) { return kSpan == 0 ? 1 : channels / kSpan; }
+  static constexpr int elements(int columns) { return kSpan == 0 ? 1 : columns / kSpan; }
 
   Axis axes[larger(kRank, 1)];
 
@@ -44,11 +44,11 @@ struct View {
 
   template <Source kSource>
   static u32 index(Axis axis, Site site, int ahead) {
-    if constexpr (kSource == kChannel) {
-      return u32(site.channel) / kSpan + ahead;
+    if constexpr (kSource == kN) {
+      return u32(site.n) / kSpan + ahead;
     } else {
-      const u32 coordinate = kSource == kBatch || kSource == kPartOfBatch ? site.batch : site.token;
-      return kSource == kBatch || kSource == kToken ? coordinate : coordinate / axis.divisor % axis.size;
+      const u32 coordinate = kSource == kBatch || kSource == kPartOfBatch ? site.batch : site.m;
+      return kSource == kBatch || kSource == kM ? coordinate : coordinate / axis.divisor % axis.size;
     }
   }
 };
@@ -59,17 +59,17 @@ struct Input {
   const T* data;
   View view;
 
-  // The elements for `kChannels` channels from `site`, with zeros past the edge.
-  template <int kChannels>
+  // The elements for `kColumns` channels from `site`, with zeros past the edge.
+  template <int kColumns>
   auto load(Site site) const {
-    using Elements = Vector<T, View::elements(kChannels)>;
+    using Elements = Vector<T, View::elements(kColumns)>;
     Elements elements{};
     if constexpr (View::kRank == 0) {
       elements[0] = *data;
     } else if constexpr (kPacked) {
       if (View::holds(site)) elements = load_vector<Elements>(data + view.offset(site));
     } else {
-      static_for<View::elements(kChannels)>([&](int i) {
+      static_for<View::elements(kColumns)>([&](int i) {
         if (View::holds(site, i)) elements[i] = data[view.offset(site, i)];
       });
     }
@@ -82,10 +82,10 @@ template <class View>
 struct Coordinate {
   View view;
 
-  template <int kChannels>
+  template <int kColumns>
   auto load(Site site) const {
-    Vector<int32, View::elements(kChannels)> indices;
-    static_for<View::elements(kChannels)>([&](int i) { indices[i] = view.offset(site, i); });
+    Vector<int32, View::elements(kColumns)> indices;
+    static_for<View::elements(kColumns)>([&](int i) { indices[i] = view.offset(site, i); });
     return indices;
   }
 };

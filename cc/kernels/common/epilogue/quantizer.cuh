@@ -37,7 +37,7 @@ struct QuantizedOutput {
     const auto codes = encode_run(E, scale, results, ToNearest{});
 
     // A short last block is written whole.
-    const int into_block = u32(site.channel) % Blocks::kSpan;
+    const int into_block = u32(site.n) % Blocks::kSpan;
     if (site.room + into_block <= 0) return;
     const u64 block = blocks.offset(site);
     store_codes<E.bits>(data + block * (kBlock * E.bits / 8) + into_block / kSpan * E.bits / 8, codes, scale.is_finite);

@@ -5,7 +5,7 @@
 
 namespace jbs::matmul {
 
-// The steps that a reader may take, besides `read(patch, place, staged)`.
+// The steps that a reader may take, besides `read(subtile, place, staged)`.
 struct Reader {
   static constexpr bool kChecksEdges = false;
   static constexpr int kStagedBytes = 0;  // of a pipeline stage
@@ -25,12 +25,12 @@ constexpr int kRoom = round_up(R::kStagedBytes, 1024);
 template <Tiling C, class Input>
 struct HeldReader : Reader {
   Input input;
-  decltype(input.template load<2>({})) held[C.group_tiles];
+  decltype(input.template load<2>({})) held[C.wg_n_tiles];
 
-  void open(const Patch<C>& patch) {
-    static_for<C.group_tiles>([&](int tile) { held[tile] = input.template load<2>(patch.top_site(tile)); });
+  void open(const Subtile<C>& subtile) {
+    static_for<C.wg_n_tiles>([&](int tile) { held[tile] = input.template load<2>(subtile.first_row_site(tile)); });
   }
-  auto read(const Patch<C>&, Place place, u8*) const { return held[place.tile]; }
+  auto read(const Subtile<C>&, Place place, u8*) const { return held[place.tile]; }
 };
 
 // For rows, coordinates, and full-size operands that are not staged.
@@ -40,7 +40,7 @@ struct DirectReader : Reader {
 
   Input input;
 
-  auto read(const Patch<C>& patch, Place place, u8*) const { return input.template load<2>(patch.site(place)); }
+  auto read(const Subtile<C>& subtile, Place place, u8*) const { return input.template load<2>(subtile.site(place)); }
 };
 
 }  // namespace jbs::matmul

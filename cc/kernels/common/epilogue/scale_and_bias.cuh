@@ -14,8 +14,8 @@ class ScaleAndBias {
   ScaleAndBias() = default;
 
   // Channels past the edge read the last one's values; the writer drops their results.
-  ScaleAndBias(const float* row_scales, const Bias* bias, int even_channel, int channels) {
-    const int even = min(even_channel, channels - 1), odd = min(even_channel + 1, channels - 1);
+  ScaleAndBias(const float* row_scales, const Bias* bias, int even_n, int n) {
+    const int even = min(even_n, n - 1), odd = min(even_n + 1, n - 1);
     if constexpr (!Mainloop::kScalesRows) scale_ = {__ldg(row_scales + even), __ldg(row_scales + odd)};
     if constexpr (kHasBias) bias_ = {bias[even], bias[odd]};
   }
@@ -30,17 +30,17 @@ class ScaleAndBias {
     return other;
   }
 
-  Pair<float> operator()(float even_sum, float odd_sum) const { return {apply(even_sum, 0), apply(odd_sum, 1)}; }
+  Pair<float> operator()(float even_acc, float odd_acc) const { return {apply(even_acc, 0), apply(odd_acc, 1)}; }
 
  private:
   static constexpr bool kHasBias = !kSame<Bias, NoBias>;
 
-  float apply(float sum, int channel) const {
-    const float scale = Mainloop::kScalesRows ? 1.f : scale_[channel] * Mainloop::kSumScale;
+  float apply(float acc, int column) const {
+    const float scale = Mainloop::kScalesRows ? 1.f : scale_[column] * Mainloop::kAccScale;
     if constexpr (kHasBias) {
-      return fmaf(sum, scale, widen(bias_[channel]));
+      return fmaf(acc, scale, widen(bias_[column]));
     } else {
-      return sum * scale;
+      return acc * scale;
     }
   }
 

@@ -5,11 +5,11 @@
 
 namespace jbs {
 
-constexpr int kRunChannels = 8;
+constexpr int kRunLength = 8;
 constexpr int kApplyThreads = 256;
 
 struct Rows {
-  int tokens, channels;
+  int m, n;
   int row_threads;  // of a block, side by side: a power of two that holds whole blocks of a quantized output
   int row_blocks;   // that cover a row
 };
@@ -17,7 +17,7 @@ struct Rows {
 // What one pair of a run's channels has of the run's elements.
 template <class T, int kCount>
 inline auto of_pair(const Vector<T, kCount>& run, int pair) {
-  if constexpr (kCount == kRunChannels) {
+  if constexpr (kCount == kRunLength) {
     return Pair<T>{run[2 * pair], run[2 * pair + 1]};
   } else {
     return Vector<T, 1>{run[kCount == 1 ? 0 : pair]};
@@ -25,15 +25,14 @@ inline auto of_pair(const Vector<T, kCount>& run, int pair) {
 }
 
 template <class T, int kCount>
-inline auto run_of(Vector<T, kCount>) -> Vector<T, kCount * kRunChannels / 2>;
+inline auto run_of(Vector<T, kCount>) -> Vector<T, kCount * kRunLength / 2>;
 
 template <class Functor, class... Inputs, class... Outputs>
-__forceinline__ void apply_to_run(Site site, const auto& product, const Tuple<Inputs...>& inputs,
+__forceinline__ void apply_to_run(Site site, const auto& y_input, const Tuple<Inputs...>& inputs,
                                   Tuple<Outputs...> outputs) {
-  constexpr int kPairs = kRunChannels / 2;
-  const auto y = product.template load<kRunChannels>(site);
-  const auto runs =
-      inputs.apply([&](const auto&... input) { return Tuple{input.template load<kRunChannels>(site)...}; });
+  constexpr int kPairs = kRunLength / 2;
+  const auto y = y_input.template load<kRunLength>(site);
+  const auto runs = inputs.apply([&](const auto&... input) { return Tuple{input.template load<kRunLength>(site)...}; });
   const auto apply_to_pair = [&](int pair) {
     const Pair<float> wide{widen(y[2 * pair]), widen(y[2 * pair + 1])};
     return runs.apply([&](const auto&... run) { return Functor::apply(wide, of_pair(run, pair)...); });
@@ -51,9 +50,9 @@ __forceinline__ void apply_to_run(Site site, const auto& product, const Tuple<In
 
 // No thread leaves early, since a quantized output needs whole warps.
 inline Site site_of(const Rows& rows, u32 block, u32 thread) {
-  const u32 token = block / rows.row_blocks * (kApplyThreads / rows.row_threads) + thread / rows.row_threads;
-  const int channel = (block % rows.row_blocks * rows.row_threads + thread % rows.row_threads) * kRunChannels;
-  return {0, int(token), channel, token < u32(rows.tokens) ? rows.channels - channel : Site::kOutside};
+  const u32 m = block / rows.row_blocks * (kApplyThreads / rows.row_threads) + thread / rows.row_threads;
+  const int n = (block % rows.row_blocks * rows.row_threads + thread % rows.row_threads) * kRunLength;
+  return {0, int(m), n, m < u32(rows.m) ? rows.n - n : Site::kOutside};
 }
 
 }  // namespace jbs

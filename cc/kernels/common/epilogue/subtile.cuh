@@ -1,7 +1,7 @@
 // The part of an output tile that one warpgroup finishes.
 //
-// It owns every `parts`-th quad of tokens, in each of its channel tiles. It goes through them in chunks
-// of `chunk_quads` slots, and a thread has two channels at two tokens of each slot and tile.
+// It owns every `partials`-th quad of tokens, in each of its channel tiles. It goes through them in chunks
+// of `chunk_fragments` slots, and a thread has two channels at two tokens of each slot and tile.
 #pragma once
 
 #include "common/epilogue/operands.cuh"
@@ -12,52 +12,53 @@ namespace jbs::matmul {
 // One thread's two channels at one token.
 struct Place {
   int chunk, slot, tile;
-  int token;  // of the quad's eight
+  int m;  // of the quad's eight
 };
 
 template <Tiling C>
-struct Patch {
+struct Subtile {
   const Problem& problem;
   const Work& work;
-  int channel_group, part;
+  int wg_n, partial_index;
   bool is_inner;  // pass a constant
 
   // Channels and tokens count from the start of the block's tile.
-  int first_channel(int tile = 0) const { return (channel_group * C.group_tiles + tile) * kTileChannels; }
+  int first_n(int tile = 0) const { return (wg_n * C.wg_n_tiles + tile) * kTileN; }
   // This thread's even channel of a tile, from that tile's first. In tensor memory a warp has 32 channels in a row, 16
   // for each of the two tiles, so there this can lie outside it.
-  static int own_channel(int tile) {
-    if constexpr (!C.is_in_tensor_memory) return even_channel();
+  static int own_n(int tile) {
+    if constexpr (!C.is_in_tensor_memory) return even_n();
     const int thread = warpgroup_thread(), row = thread / 4 % 8;
-    return thread / 32 * 32 + tile * (16 - kTileChannels) + row % 2 * 8 + row / 2 * 2;
+    return thread / 32 * 32 + tile * (16 - kTileN) + row % 2 * 8 + row / 2 * 2;
   }
-  int quad(int chunk, int slot) const { return part + (chunk * C.chunk_quads + slot) * C.parts(); }
-  bool owns(int chunk, int slot) const { return C.quads() % C.parts() == 0 || quad(chunk, slot) < C.quads(); }
+  int fragment(int chunk, int slot) const { return partial_index + (chunk * C.chunk_fragments + slot) * C.partials(); }
+  bool owns(int chunk, int slot) const {
+    return C.fragments() % C.partials() == 0 || fragment(chunk, slot) < C.fragments();
+  }
 
   // Only a ragged product has many chunks past the last token.
   bool skips(int chunk) const {
-    return !owns(chunk, 0) || (C.is_ragged() && work.token + kQuadTokens * quad(chunk, 0) >= work.end_token);
+    return !owns(chunk, 0) || (C.is_ragged() && work.first_m + kFragmentM * fragment(chunk, 0) >= work.end_m);
   }
 
-  Site site(Place place) const { return site(place, first_channel(place.tile) + own_channel(place.tile)); }
+  Site site(Place place) const { return site(place, first_n(place.tile) + own_n(place.tile)); }
 
-  Site site(Place place, int channel) const {
-    Site site{work.batch, work.token + kQuadTokens * quad(place.chunk, place.slot) + place.token,
-              work.channel_tile * kTileChannels + channel, Site::kNoEdge};
-    if (!is_inner) site.room = site.token < work.end_token ? problem.channels - site.channel : Site::kOutside;
+  Site site(Place place, int n) const {
+    Site site{work.batch, work.first_m + kFragmentM * fragment(place.chunk, place.slot) + place.m,
+              work.n_tile * kTileN + n, Site::kNoEdge};
+    if (!is_inner) site.room = site.m < work.end_m ? problem.n - site.n : Site::kOutside;
     if (!owns(place.chunk, place.slot)) site.room = Site::kOutside;
     return site;
   }
 
   // For what does not vary by token.
-  Site top_site(int tile) const {
-    const int channel = work.channel_tile * kTileChannels + first_channel(tile) + own_channel(tile);
-    return {work.batch, work.token, channel, problem.channels - channel};
+  Site first_row_site(int tile) const {
+    const int n = work.n_tile * kTileN + first_n(tile) + own_n(tile);
+    return {work.batch, work.first_m, n, problem.n - n};
   }
 
   bool touches_edge() const {
-    return work.token + C.tokens > work.end_token ||
-           (work.channel_tile + C.channel_tiles()) * kTileChannels > problem.channels;
+    return work.first_m + C.block_m > work.end_m || (work.n_tile + C.block_n_tiles()) * kTileN > problem.n;
   }
 };
 

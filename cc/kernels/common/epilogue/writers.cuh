@@ -5,7 +5,7 @@
 
 namespace jbs::matmul {
 
-// The steps that a writer may take, besides `put(patch, place, first, second)`, which hands it a thread's
+// The steps that a writer may take, besides `put(subtile, place, first, second)`, which hands it a thread's
 // results at the place's token and at the next. The whole warpgroup takes each step.
 struct Writer {
   static constexpr bool kChecksEdges = true;
@@ -18,19 +18,21 @@ struct Writer {
   void drain() {}                  // before the block leaves
 };
 
-// Waits for one of the teams of `groups` warpgroups. Barriers 1 to 4 are the reduction's. Each size of team has
+// Waits for one of the teams of `warpgroups` warpgroups. Barriers 1 to 4 are the reduction's. Each size of team has
 // its own, since two writers may be waiting at once, and a barrier with two thread counts is an illegal instruction.
-inline void sync_team(int team, int groups) { sync_threads(5 + (8 - 8 / groups) + team, groups * kWarpgroupThreads); }
+inline void sync_team(int team, int warpgroups) {
+  sync_threads(5 + (8 - 8 / warpgroups) + team, warpgroups * kWarpgroupThreads);
+}
 
 // Straight from registers: the shortest path, and the one for any layout.
 template <Tiling C, class Output>
 struct DirectWriter : Writer {
   Output output;
 
-  void put(const Patch<C>& patch, Place place, auto first, auto second) const {
-    output.store(patch.site(place), first);
-    ++place.token;
-    output.store(patch.site(place), second);
+  void put(const Subtile<C>& subtile, Place place, auto first, auto second) const {
+    output.store(subtile.site(place), first);
+    ++place.m;
+    output.store(subtile.site(place), second);
   }
 };
 
@@ -40,8 +42,8 @@ struct TransposingWriter : Writer {
   T* data;
   View view;
 
-  void put(const Patch<C>& patch, Place place, auto first, auto second) const {
-    const Site site = patch.site(place);
+  void put(const Subtile<C>& subtile, Place place, auto first, auto second) const {
+    const Site site = subtile.site(place);
     static_for<View::elements(2)>([&](int i) {
       if (View::holds(site, i))
         store_vector(data + view.offset(site, i), narrow<T>(Pair<Wide<T>>{first[i], second[i]}));
@@ -53,48 +55,49 @@ struct TransposingWriter : Writer {
 // chunk round in shared memory, and every thread then quantizes runs of neighbouring results.
 template <Tiling C, class Output>
 struct QuantizingWriter : Writer {
-  static constexpr int kGroupChannels = C.group_tiles * kTileChannels;
-  static constexpr int kTeamGroups = ceil_div(Output::kBlock * Output::kSpan, kGroupChannels);
-  static_assert(C.channel_groups % kTeamGroups == 0, "a block of the output must lie within one tile");
+  static constexpr int kWarpgroupN = C.wg_n_tiles * kTileN;
+  static constexpr int kTeamWarpgroups = ceil_div(Output::kBlock * Output::kSpan, kWarpgroupN);
+  static_assert(C.warpgroups_n % kTeamWarpgroups == 0, "a block of the output must lie within one tile");
 
-  static constexpr int kThreads = kTeamGroups * kWarpgroupThreads;
-  static constexpr int kRows = C.chunk_quads * kQuadTokens, kColumns = kTeamGroups * kGroupChannels / Output::kSpan;
+  static constexpr int kThreads = kTeamWarpgroups * kWarpgroupThreads;
+  static constexpr int kRows = C.chunk_fragments * kFragmentM, kColumns = kTeamWarpgroups * kWarpgroupN / Output::kSpan;
   static constexpr int kRun = kRows * kColumns >= 8 * kThreads ? 8 : 4, kRuns = kRows * kColumns / kRun;
   // Lanes take 32 results, or a whole block, of one row before the next. With the padding, that meets no bank twice.
   static constexpr int kRowLanes = larger(Output::kBlock, 32) / kRun;
 
   using Buffer = float[kRows][kColumns + 4];
-  static constexpr int kSharedBytes = round_up(C.consumers() / kTeamGroups * 2 * sizeof(Buffer), 1024);
+  static constexpr int kSharedBytes = round_up(C.consumers() / kTeamWarpgroups * 2 * sizeof(Buffer), 1024);
 
   Output output;
-  int turn = 0;  // two buffers take turns, so one barrier a chunk is enough
+  int buffer_index = 0;  // two buffers take turns, so one barrier a chunk is enough
 
-  void put(const Patch<C>& patch, Place place, auto first, auto second) const {
-    const int row = place.slot * kQuadTokens + place.token;
-    const int channel =
-        patch.channel_group % kTeamGroups * kGroupChannels + place.tile * kTileChannels + patch.own_channel(place.tile);
-    store_vector(&buffer(patch)[row][u32(channel) / Output::kSpan], first);
-    store_vector(&buffer(patch)[row + 1][u32(channel) / Output::kSpan], second);
+  void put(const Subtile<C>& subtile, Place place, auto first, auto second) const {
+    const int row = place.slot * kFragmentM + place.m;
+    const int n = subtile.wg_n % kTeamWarpgroups * kWarpgroupN + place.tile * kTileN + subtile.own_n(place.tile);
+    store_vector(&buffer(subtile)[row][u32(n) / Output::kSpan], first);
+    store_vector(&buffer(subtile)[row + 1][u32(n) / Output::kSpan], second);
   }
 
-  void flush(const Patch<C>& patch, int chunk) {
-    sync_team(team(patch), kTeamGroups);
-    const int member = patch.channel_group % kTeamGroups;
+  void flush(const Subtile<C>& subtile, int chunk) {
+    sync_team(team(subtile), kTeamWarpgroups);
+    const int member = subtile.wg_n % kTeamWarpgroups;
     static_for<ceil_div(kRuns, kThreads)>([&](int pass) {
       const u32 run = pass * kThreads + member * kWarpgroupThreads + warpgroup_thread();
       if (kRuns % kThreads != 0 && run >= kRuns) return;
       const int row = run / kRowLanes % kRows, column = (run / kRowLanes / kRows * kRowLanes + run % kRowLanes) * kRun;
-      const int channel = patch.first_channel() - member * kGroupChannels + column * Output::kSpan;
-      output.store(patch.site({.chunk = chunk, .slot = row / kQuadTokens, .token = row % kQuadTokens}, channel),
-                   load_vector<Vector<float, kRun>>(&buffer(patch)[row][column]));
+      const int n = subtile.first_n() - member * kWarpgroupN + column * Output::kSpan;
+      output.store(subtile.site({.chunk = chunk, .slot = row / kFragmentM, .m = row % kFragmentM}, n),
+                   load_vector<Vector<float, kRun>>(&buffer(subtile)[row][column]));
     });
-    turn ^= 1;
+    buffer_index ^= 1;
   }
 
-  static int team(const Patch<C>& patch) {
-    return patch.channel_group / kTeamGroups * C.k_groups + patch.part / C.split_k;
+  static int team(const Subtile<C>& subtile) {
+    return subtile.wg_n / kTeamWarpgroups * C.warpgroups_k + subtile.partial_index / C.split_k;
   }
-  Buffer& buffer(const Patch<C>& patch) const { return reinterpret_cast<Buffer*>(shared)[2 * team(patch) + turn]; }
+  Buffer& buffer(const Subtile<C>& subtile) const {
+    return reinterpret_cast<Buffer*>(shared)[2 * team(subtile) + buffer_index];
+  }
 };
 
 }  // namespace jbs::matmul

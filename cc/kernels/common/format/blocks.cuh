@@ -100,8 +100,8 @@ __forceinline__ auto choose_scale(float8_e4m3fn, Encoding e, Rule rule, float am
   int byte = nearest;
   float least = from_bits(kInfinityBits);
   // Offsets of 0, -1, 1, -2, 2, and on to 7.
-  for (int turn = 0; turn < (rule == Rule::kMse ? 10 : 0); ++turn) {
-    const int offset = turn > 4 ? turn - 2 : (turn % 2 == 0 ? turn / 2 : -(turn + 1) / 2);
+  for (int attempt = 0; attempt < (rule == Rule::kMse ? 10 : 0); ++attempt) {
+    const int offset = attempt > 4 ? attempt - 2 : (attempt % 2 == 0 ? attempt / 2 : -(attempt + 1) / 2);
     const int candidate = larger(smaller(nearest + offset, 0x7e), 1);
     const float error = squared_error(e, run, ExactDivisor(tensor_scale, value(candidate)), value(candidate));
     if (error < least) least = error, byte = candidate;
@@ -173,10 +173,10 @@ __forceinline__ void store_codes(u8* to, const Vector<u32, kQuartets>& quartets,
   } else if constexpr (kBytes % 4 == 0) {
     store_vector(to, words);
   } else {
-    using Piece = Word<Vector<u8, kBytes>>;
-    constexpr int kEach = 4 / sizeof(Piece);
-    static_for<kBytes / sizeof(Piece)>(
-        [&](int i) { reinterpret_cast<Piece*>(to)[i] = words[i / kEach] >> 8 * sizeof(Piece) * (i % kEach); });
+    using Unit = Word<Vector<u8, kBytes>>;
+    constexpr int kEach = 4 / sizeof(Unit);
+    static_for<kBytes / sizeof(Unit)>(
+        [&](int i) { reinterpret_cast<Unit*>(to)[i] = words[i / kEach] >> 8 * sizeof(Unit) * (i % kEach); });
   }
 }
 

@@ -9,11 +9,11 @@
 
 namespace jbs {
 
-// `decode(share, slice)` gives one MMA's operand. The true sums are `kSumScale` times those of its values.
+// `decode(packed, slice)` gives one MMA's operand. The true sums are `kAccScale` times those of its values.
 struct Bf16Decoder {
   using Activation = bfloat16;
   static constexpr int kSlices = 4;
-  static constexpr float kSumScale = 1.f;
+  static constexpr float kAccScale = 1.f;
 };
 
 // One half of a word in both halves. Written like this, ptxas folds it into the product's operand.
@@ -41,10 +41,10 @@ inline Fragment decode_e2m1(u32 word, u32 scales) {
 
 // For six and eight bits. A float is sign-extended, so that one shift places its magnitude and leaves a sign on top.
 template <Encoding E>
-inline Fragment decode_bytes(const auto& share, int slice, u32 scales) {
+inline Fragment decode_bytes(const auto& packed, int slice, u32 scales) {
   Fragment fragment;
   static_for<4>([&](int i) {
-    const u32 quartet = share.quartet(2 * slice + i / 2), scale = i % 2 == 0 ? both_low(scales) : both_high(scales);
+    const u32 quartet = packed.quartet(2 * slice + i / 2), scale = i % 2 == 0 ? both_low(scales) : both_high(scales);
     if constexpr (E.is_integer) {
       // Any byte reads as itself times 2^-133. So add 128 as an integer, and take it away as a float.
       const u32 raised = permute_bytes(quartet ^ 0x80808080, 0, i % 2 == 0 ? 0x4140 : 0x4342);
@@ -63,12 +63,12 @@ template <Encoding E>
 struct MxDecoder : Bf16Decoder {
   using Tile = jbs::Tile<E.bits, 1>;
 
-  static Fragment decode(const typename Tile::Share& share, int slice) {
-    const u32 scales = mx_scales(share.scales[0], slice);
+  static Fragment decode(const typename Tile::PackedFragment& packed, int slice) {
+    const u32 scales = mx_scales(packed.scales[0], slice);
     if constexpr (E.bits == 4) {
-      return decode_e2m1(share.codes[slice], scales);
+      return decode_e2m1(packed.codes[slice], scales);
     } else {
-      return decode_bytes<E>(share, slice, scales);
+      return decode_bytes<E>(packed, slice, scales);
     }
   }
 };
@@ -78,15 +78,15 @@ template <Encoding E>
 struct Nvfp4Decoder : Bf16Decoder {
   using Tile = jbs::Tile<E.bits, 2>;
   // 448 * 2^126 overflows bfloat16, so the scales carry 2^118 and the sum gets the rest.
-  static constexpr float kSumScale = 256.f;
+  static constexpr float kAccScale = 256.f;
 
-  static Fragment decode(const typename Tile::Share& share, int slice) {
+  static Fragment decode(const typename Tile::PackedFragment& packed, int slice) {
     constexpr u32 kTwoTo119 = two_to_bf16x2(119);
-    const u32 bytes = share.scales[slice / 2];
+    const u32 bytes = packed.scales[slice / 2];
     // In place, E4M3 reads as its value times 2^-120. Products, unlike an exponent add, keep zero and
     // subnormal scales right.
     const u32 tiny = (slice % 2 == 0 ? bytes << 4 : bytes >> 4) & 0x07f007f0;
-    return decode_e2m1(share.codes[slice], multiply_bf16x2(multiply_bf16x2(tiny, kTwoTo119), kTwoTo119));
+    return decode_e2m1(packed.codes[slice], multiply_bf16x2(multiply_bf16x2(tiny, kTwoTo119), kTwoTo119));
   }
 };
 
@@ -95,10 +95,10 @@ template <Encoding E>
 struct UnscaledDecoder : Bf16Decoder {
   using Tile = jbs::Tile<E.bits, 0>;
   // The largest code comes out just under one, so that sums have the range of the activations.
-  static constexpr float kSumScale = 2 << E.max_exponent;
+  static constexpr float kAccScale = 2 << E.max_exponent;
 
-  static Fragment decode(const typename Tile::Share& share, int slice) {
-    return decode_bytes<E>(share, slice, two_to_bf16x2(125 + E.min_exponent - E.max_exponent));
+  static Fragment decode(const typename Tile::PackedFragment& packed, int slice) {
+    return decode_bytes<E>(packed, slice, two_to_bf16x2(125 + E.min_exponent - E.max_exponent));
   }
 };
 

@@ -6,12 +6,12 @@
 
 namespace jbs {
 
-// It is made from the row scales of a thread's two channels. `decode(share)` gives a whole tile's operands, unless
-// either row is deep. `unfold(share, block)` gives one block's in any case, under its own scales.
+// It is made from the row scales of a thread's two channels. `decode(packed)` gives a whole tile's operands, unless
+// either row is deep. `unfold(packed, block)` gives one block's in any case, under its own scales.
 struct Fp8Decoder {
   using Activation = float8_e4m3fn;
   static constexpr int kSlices = 2;  // each is one block
-  static constexpr float kSumScale = 1.f;
+  static constexpr float kAccScale = 1.f;
   using Fragments = Vector<Fragment, kSlices>;
 
   struct Unfolded {
@@ -20,9 +20,7 @@ struct Fp8Decoder {
   };
 
   // Dot products pick these out on the multiplier, since the unit for permutes and shifts limits decoding.
-  static int scale_byte(u32 bytes, int channel, int block) {
-    return __dp4a(bytes, 1u << 8 * (2 * channel + block), 0u);
-  }
+  static int scale_byte(u32 bytes, int row, int block) { return __dp4a(bytes, 1u << 8 * (2 * row + block), 0u); }
   static u32 high_half(u32 word) { return __dp2a_lo(word, 0x100u, 0u); }
   static Pair<int> as_bytes(Pair<float> scales) {
     return {int(to_bits(scales[0]) >> 23 & 0xff), int(to_bits(scales[1]) >> 23 & 0xff)};
@@ -37,7 +35,7 @@ struct InPlaceDecoder : Fp8Decoder {
 
 // Nor does an MX weight that expand.cuh has decoded.
 template <Encoding E>
-struct ExpandedDecoder : Fp8Decoder {
+struct DequantizedDecoder : Fp8Decoder {
   using Tile = jbs::Tile<E.bits, 0>;
 };
 
@@ -50,45 +48,43 @@ struct FoldingDecoder : Fp8Decoder {
   FoldingDecoder() = default;
   explicit FoldingDecoder(Pair<float> scales) : row_bytes(as_bytes(scales)) {}
 
-  Fragments decode(const typename Tile::Share& share) const {
+  Fragments decode(const typename Tile::PackedFragment& packed) const {
     Fragments fragments;
     static_for<2 * kSlices>([&](int i) {
-      const int channel = i % 2, block = i / 2;
-      const int shift = scale_byte(share.scales[0], channel, block) - row_bytes[channel];
-      put(fragments[block], channel, codes_of(share, channel, block), shift);
+      const int row = i % 2, block = i / 2;
+      const int shift = scale_byte(packed.scales[0], row, block) - row_bytes[row];
+      put(fragments[block], row, codes_of(packed, row, block), shift);
     });
     return fragments;
   }
 
   // The whole warp must call it.
-  Unfolded unfold(const typename Tile::Share& share, int block) const {
+  Unfolded unfold(const typename Tile::PackedFragment& packed, int block) const {
     Unfolded unfolded;
-    static_for<2>([&](int channel) {
-      const Pair<u32> codes = codes_of(share, channel, block);
+    static_for<2>([&](int row) {
+      const Pair<u32> codes = codes_of(packed, row, block);
       u32 largest = 0;
       if constexpr (OwnScale<E>::kShifts) {
         largest = largest_code(codes);
         static_for<2>([&](int level) { largest = max(largest, __shfl_xor_sync(~0u, largest, 1 << level)); });
       }
-      const OwnScale<E> own(largest, scale_byte(share.scales[0], channel, block));
-      put(unfolded.fragment, channel, codes, own.shift);
-      unfolded.bytes[channel] = row_bytes[channel] == 0xff ? 0xff : own.byte;
+      const OwnScale<E> own(largest, scale_byte(packed.scales[0], row, block));
+      put(unfolded.fragment, row, codes, own.shift);
+      unfolded.bytes[row] = row_bytes[row] == 0xff ? 0xff : own.byte;
     });
     return unfolded;
   }
 
  private:
   // `block` need not be a constant, so it indexes no registers.
-  static Pair<u32> codes_of(const typename Tile::Share& share, int channel, int block) {
-    const auto quartet = [&](int i) {
-      return block ? share.quartet(4 * channel + 2 + i) : share.quartet(4 * channel + i);
-    };
+  static Pair<u32> codes_of(const typename Tile::PackedFragment& packed, int row, int block) {
+    const auto quartet = [&](int i) { return block ? packed.quartet(4 * row + 2 + i) : packed.quartet(4 * row + i); };
     return {quartet(0), quartet(1)};
   }
 
-  static void put(Fragment& fragment, int channel, Pair<u32> codes, int shift) {
+  static void put(Fragment& fragment, int row, Pair<u32> codes, int shift) {
     const Fold<E> fold(shift);
-    static_for<2>([&](int half) { fragment[2 * half + channel] = fold(codes[half]); });
+    static_for<2>([&](int half) { fragment[2 * half + row] = fold(codes[half]); });
   }
 };
 
@@ -104,35 +100,35 @@ struct FoldingDecoder<E> : Fp8Decoder {
   FoldingDecoder() = default;
   explicit FoldingDecoder(Pair<float> scales) : row_bytes(as_bytes(scales)) {}
 
-  static Fragments decode(const typename Tile::Share& share) {
+  static Fragments decode(const typename Tile::PackedFragment& packed) {
     Fragments fragments;
     static_for<2 * kSlices>(
-        [&](int i) { put(fragments[i / 2], share, i % 2, i / 2, scale_byte(share.scales[0], i % 2, i / 2)); });
+        [&](int i) { put(fragments[i / 2], packed, i % 2, i / 2, scale_byte(packed.scales[0], i % 2, i / 2)); });
     return fragments;
   }
 
-  Unfolded unfold(const typename Tile::Share& share, int block) const {
+  Unfolded unfold(const typename Tile::PackedFragment& packed, int block) const {
     Unfolded unfolded;
-    static_for<2>([&](int channel) {
-      const int depth = scale_byte(share.scales[0], channel, block);
-      put(unfolded.fragment, share, channel, block, kOwnDepth);
-      unfolded.bytes[channel] = row_bytes[channel] == 0xff ? 0xff : u8(row_bytes[channel] + kOwnDepth - depth);
+    static_for<2>([&](int row) {
+      const int gap = scale_byte(packed.scales[0], row, block);
+      put(unfolded.fragment, packed, row, block, kOwnGap);
+      unfolded.bytes[row] = row_bytes[row] == 0xff ? 0xff : u8(row_bytes[row] + kOwnGap - gap);
     });
     return unfolded;
   }
 
  private:
   static constexpr u32 kSigns = 0x80808080;
-  static constexpr u32 kTop[2] = {0x6c686000, 0x7c787470};  // 0, 32, 64, 96, 128, 192, 256, 384
-  static constexpr int kOwnDepth = 6;                       // at which the table holds E2M1's own values
+  static constexpr u32 kLargestTable[2] = {0x6c686000, 0x7c787470};  // 0, 32, 64, 96, 128, 192, 256, 384
+  static constexpr int kOwnGap = 6;                                  // at which the table holds E2M1's own values
 
-  static void put(Fragment& fragment, const typename Tile::Share& share, int channel, int block, int depth) {
+  static void put(Fragment& fragment, const typename Tile::PackedFragment& packed, int row, int block, int gap) {
     // Taking 8 from a normal E4M3 byte halves it.
-    const Pair<u32> table{kTop[0] - depth * 0x08080800u, kTop[1] - depth * 0x08080808u};
-    const u32 codes = block ? share.codes[2 * channel + 1] : share.codes[2 * channel];
+    const Pair<u32> table{kLargestTable[0] - gap * 0x08080800u, kLargestTable[1] - gap * 0x08080808u};
+    const u32 codes = block ? packed.codes[2 * row + 1] : packed.codes[2 * row];
     const u32 magnitudes = codes & 0x77777777;
-    fragment[channel] = select_bits(kSigns, codes, permute_bytes(table[0], table[1], magnitudes));
-    fragment[2 + channel] = select_bits(kSigns, codes << 4, permute_bytes(table[0], table[1], high_half(magnitudes)));
+    fragment[row] = select_bits(kSigns, codes, permute_bytes(table[0], table[1], magnitudes));
+    fragment[2 + row] = select_bits(kSigns, codes << 4, permute_bytes(table[0], table[1], high_half(magnitudes)));
   }
 };
 

@@ -8,8 +8,8 @@
 
 namespace jbs {
 
-constexpr int kTileChannels = 64;
-constexpr int kTileDepth = 64;
+constexpr int kTileN = 64;
+constexpr int kTileK = 64;
 
 // One thread's share of an MMA's weights: {even channel, odd channel} in the first half of K, then in the second.
 using Fragment = Vector<u32, 4>;
@@ -35,7 +35,7 @@ struct alignas(16) Tile {
   using Codes = Vector<u32, kBits>;
   using Scales = Vector<u32, larger(kScaleWords, 1)>;
 
-  struct Share {
+  struct PackedFragment {
     Codes codes;
     Scales scales;
 
@@ -49,34 +49,34 @@ struct alignas(16) Tile {
     }
   };
 
-  u32 words[128 * kBits + kTileChannels / 2 * kScaleWords];
+  u32 words[128 * kBits + kTileN / 2 * kScaleWords];
 
   // Where a thread's share lies, in bytes.
-  struct Seat {
+  struct FragmentOffset {
     u32 codes, scales;
 
-    Seat(u32 thread)
+    FragmentOffset(u32 thread)
         : codes(kBits == 8 ? thread / 32 * 1024 + thread % 32 * 16 : 4 * kBits * thread),
           scales(4 * (128 * kBits + thread / 4 * kScaleWords)) {}
   };
 
   // Whole warps must call it.
-  Share share(Seat seat) const {
+  PackedFragment load_fragment(FragmentOffset offset) const {
     const u8* bytes = reinterpret_cast<const u8*>(words);
-    Share share{};
+    PackedFragment packed{};
     if constexpr (kBits == 8) {
       static_for<2>([&](int half) {
-        u32* to = &share.codes[4 * half];
+        u32* to = &packed.codes[4 * half];
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "r"(shared_address(bytes + seat.codes + half * 512))
+                     : "r"(shared_address(bytes + offset.codes + half * 512))
                      : "memory");
       });
     } else {
-      share.codes = load_vector<Codes>(bytes + seat.codes);
+      packed.codes = load_vector<Codes>(bytes + offset.codes);
     }
-    if constexpr (kScaleWords > 0) share.scales = load_vector<Scales>(bytes + seat.scales);
-    return share;
+    if constexpr (kScaleWords > 0) packed.scales = load_vector<Scales>(bytes + offset.scales);
+    return packed;
   }
 };
 

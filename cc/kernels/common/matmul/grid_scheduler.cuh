@@ -11,14 +11,14 @@ using namespace matmul;
 template <Tiling C>
 struct DenseScheduler {
   __forceinline__ static bool find(const Problem& problem, u32 tile, Work& work) {
-    const u32 token_blocks = ceil_div(problem.tokens, C.tokens), per_batch = token_blocks * problem.columns<C>();
-    work = {.end_token = problem.tokens, .end_step = ceil_div(problem.k_tiles, C.stage_tiles())};
-    if (token_blocks == 1 && problem.batch == 1) {  // spares the shortest kernels any division before their first load
-      work.channel_tile = tile * C.channel_tiles();
+    const u32 m_blocks = ceil_div(problem.m, C.block_m), per_batch = m_blocks * problem.n_blocks<C>();
+    work = {.end_m = problem.m, .end_step = ceil_div(problem.k_tiles, C.block_k_tiles())};
+    if (m_blocks == 1 && problem.batch == 1) {  // spares the shortest kernels any division before their first load
+      work.n_tile = tile * C.block_n_tiles();
     } else {
-      const Banded at(tile % per_batch, token_blocks, problem.columns<C>(), problem.band);
+      const RasterPosition at(tile % per_batch, m_blocks, problem.n_blocks<C>(), problem.raster_group);
       work.batch = work.matrix = tile / per_batch;
-      work.token = at.token_block * C.tokens, work.channel_tile = at.column * C.channel_tiles();
+      work.first_m = at.m_block * C.block_m, work.n_tile = at.n_block * C.block_n_tiles();
     }
     return true;
   }
@@ -44,16 +44,16 @@ struct RaggedScheduler {
     const int batch = tile % problem.batch;
     u32 skipped = tile / problem.batch;
     bool is_found = false;
-    Ticket ticket{};
+    TileInfo tile_info{};
     groups.for_each_run(batch, problem, [&](int matrix, u32 start, u32 end) __attribute__((always_inline)) {
       if (is_found) return;
       const RunTiles<C> tiles(problem, start, end);
       const u32 owners = __ballot_sync(~0u, tiles.owns(skipped));
       is_found = owners != 0;
-      if (is_found) ticket = uniform(tiles.ticket(skipped, batch, matrix), __ffs(owners) - 1);
+      if (is_found) tile_info = uniform(tiles.tile_info(skipped, batch, matrix), __ffs(owners) - 1);
       skipped -= tiles.count();
     });
-    work = ticket.work(0, ticket.matrix == kVoid ? 0 : ceil_div(problem.k_tiles, C.stage_tiles()));
+    work = tile_info.work(0, tile_info.matrix == kVoid ? 0 : ceil_div(problem.k_tiles, C.block_k_tiles()));
     return is_found;
   }
 };

@@ -31,22 +31,22 @@ struct Groups {
     for (int first = 0; first < end_group; first += 32) {
       const int group = first + lane;
       const u32 size = group < end_group ? size_of(batch, group) : 0;
-      const u32 end = min(local_end + running_sum(size, problem.tokens), problem.tokens);
+      const u32 end = min(local_end + running_sum(size, problem.m), problem.m);
       const u32 before = __shfl_up_sync(~0u, end, 1), start = lane == 0 ? local_end : before;
       local_start = max(local_start, __reduce_max_sync(~0u, group < offset ? end : 0));
       local_end = __reduce_max_sync(~0u, end);
       visit(first_matrix + group, start, group < offset ? start : end);
     }
-    visit(kVoid, lane == 0 ? local_end : 0, lane == 0 ? problem.tokens : lane == 1 ? local_start : 0);
+    visit(kVoid, lane == 0 ? local_end : 0, lane == 0 ? problem.m : lane == 1 ? local_start : 0);
   }
 };
 
 // An output tile of a ragged product.
-struct Ticket {
-  int batch, matrix, token, end_token, channel_tile, turn, turns;
+struct TileInfo {
+  int batch, matrix, first_m, end_m, n_tile, m_block, m_blocks;
 
   Work work(int first_step, int end_step) const {
-    return {batch, max(matrix, 0), token, end_token, channel_tile, first_step, end_step, turn, turns, matrix == kVoid};
+    return {batch, max(matrix, 0), first_m, end_m, n_tile, first_step, end_step, m_block, m_blocks, matrix == kVoid};
   }
 };
 
@@ -58,36 +58,31 @@ class RunTiles {
       : problem_(problem),
         start_(start),
         end_(end),
-        columns_(problem.columns<C>()),
-        blocks_((end - start + C.tokens - 1) / C.tokens),
-        end_tile_(running_sum(blocks_ * columns_)) {}
+        n_blocks_(problem.n_blocks<C>()),
+        m_blocks_((end - start + C.block_m - 1) / C.block_m),
+        end_tile_(running_sum(m_blocks_ * n_blocks_)) {}
 
   u32 count() const { return __reduce_max_sync(~0u, end_tile_); }
-  // Whether it lies in this lane's run. Only then does the `ticket` hold.
-  bool owns(u32 tile) const { return in_run(tile) < blocks_ * columns_; }
+  // Whether it lies in this lane's run. Only then does the `tile_info` hold.
+  bool owns(u32 tile) const { return in_run(tile) < m_blocks_ * n_blocks_; }
 
-  __forceinline__ Ticket ticket(u32 tile, int batch, int matrix) const {
-    const Banded at(owns(tile) ? in_run(tile) : 0, max(blocks_, 1u), columns_, problem_.band);
+  __forceinline__ TileInfo tile_info(u32 tile, int batch, int matrix) const {
+    const RasterPosition at(owns(tile) ? in_run(tile) : 0, max(m_blocks_, 1u), n_blocks_, problem_.raster_group);
     // A group's tiles are as equal as can be, so that no SM meets only the full ones.
-    constexpr u32 kGrain = smaller(C.grain, C.tokens);
-    const u32 grains = (end_ - start_ + kGrain - 1) / kGrain, each = grains / max(blocks_, 1u);
+    constexpr u32 kGranularity = smaller(C.m_granularity, C.block_m);
+    const u32 granules = (end_ - start_ + kGranularity - 1) / kGranularity, each = granules / max(m_blocks_, 1u);
     const auto edge = [&](u32 block) {
-      return int(min(start_ + kGrain * (block * each + min(block, grains - blocks_ * each)), end_));
+      return int(min(start_ + kGranularity * (block * each + min(block, granules - m_blocks_ * each)), end_));
     };
-    return {batch,
-            matrix,
-            edge(at.token_block),
-            edge(at.token_block + 1),
-            int(at.column * C.channel_tiles()),
-            int(at.token_block),
-            int(blocks_)};
+    return {batch,           matrix,        edge(at.m_block), edge(at.m_block + 1), int(at.n_block * C.block_n_tiles()),
+            int(at.m_block), int(m_blocks_)};
   }
 
  private:
-  u32 in_run(u32 tile) const { return tile - (end_tile_ - blocks_ * columns_); }
+  u32 in_run(u32 tile) const { return tile - (end_tile_ - m_blocks_ * n_blocks_); }
 
   const Problem& problem_;
-  u32 start_, end_, columns_, blocks_, end_tile_;
+  u32 start_, end_, n_blocks_, m_blocks_, end_tile_;
 };
 
 }  // namespace jbs::matmul

@@ -7,13 +7,14 @@ namespace jbs::matmul {
 
 // Tiles of one weight are numbered down a band of token blocks first, so that the band's activations stay in L2 while
 // the weights stream past.
-struct Banded {
-  u32 token_block, column;
+struct RasterPosition {
+  u32 m_block, n_block;
 
-  Banded(u32 tile, u32 token_blocks, u32 columns, u32 band) {
-    const u32 per_band = band * columns, in_band = tile % per_band, band_start = tile / per_band * band;
-    const u32 height = min(band, token_blocks - band_start);
-    token_block = band_start + in_band % height, column = in_band / height;
+  RasterPosition(u32 tile, u32 m_blocks, u32 n_blocks, u32 raster_group) {
+    const u32 per_group = raster_group * n_blocks, in_group = tile % per_group,
+              group_start = tile / per_group * raster_group;
+    const u32 height = min(raster_group, m_blocks - group_start);
+    m_block = group_start + in_group % height, n_block = in_group / height;
   }
 };
 
@@ -21,8 +22,8 @@ struct Banded {
 // Mirrors Segments in jax_blockscale/reference/matmul.py.
 template <Tiling C>
 struct Segments {
-  static constexpr int kGrainTiles = 2;
-  static_assert(kGrainTiles % C.stage_tiles() == 0, "a stage cannot stop at a segment's end");
+  static constexpr int kAlignmentTiles = 2;
+  static_assert(kAlignmentTiles % C.block_k_tiles() == 0, "a stage cannot stop at a segment's end");
 
   const int32* bounds;  // [batch + 1]
 
@@ -34,8 +35,8 @@ struct Segments {
 
  private:
   int step_at(const Problem& problem, int index) const {
-    const u32 k_tile = min(max(__ldg(bounds + index), 0) / kTileDepth, problem.k_tiles);
-    return k_tile / kGrainTiles * (kGrainTiles / C.stage_tiles());
+    const u32 k_tile = min(max(__ldg(bounds + index), 0) / kTileK, problem.k_tiles);
+    return k_tile / kAlignmentTiles * (kAlignmentTiles / C.block_k_tiles());
   }
 };
 

@@ -12,56 +12,57 @@ inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z 
 
 template <Tiling C>
 struct Inbox {
-  float4 slots[C.k_groups][C.channel_groups][C.quads()][C.group_tiles][kWarpgroupThreads];
+  float4 slots[C.warpgroups_k][C.warpgroups_n][C.fragments()][C.wg_n_tiles][kWarpgroupThreads];
 
   // The whole block must call it.
-  __forceinline__ Totals<C> reduce(const Accumulator<C.tokens> (&sums)[C.group_tiles], const Patch<C>& patch) {
-    const auto slot = [&](int team, int quad, int tile) -> float4& {
-      return slots[team][patch.channel_group][quad][tile][warpgroup_thread()];
+  __forceinline__ Reduced<C> reduce(const Accumulator<C.block_m> (&acc)[C.wg_n_tiles], const Subtile<C>& subtile) {
+    const auto slot = [&](int team, int n8, int tile) -> float4& {
+      return slots[team][subtile.wg_n][n8][tile][warpgroup_thread()];
     };
-    static_for<C.quads() * C.group_tiles>([&](int i) {
-      slot(patch.part, i / C.group_tiles, i % C.group_tiles) = sums[i % C.group_tiles].quad(i / C.group_tiles);
+    static_for<C.fragments() * C.wg_n_tiles>([&](int i) {
+      slot(subtile.partial_index, i / C.wg_n_tiles, i % C.wg_n_tiles) =
+          acc[i % C.wg_n_tiles].fragment(i / C.wg_n_tiles);
     });
     __syncthreads();
-    Totals<C> totals;
-    static_for<C.owned_quads() * C.group_tiles>([&](int i) {
-      const int own = i / C.group_tiles, tile = i % C.group_tiles;
-      const int quad = patch.owns(0, own) ? patch.quad(0, own) : 0;
-      float4 total = slot(0, quad, tile);
-      static_for<C.k_groups - 1>([&](int team) { total = total + slot(team + 1, quad, tile); });
-      totals.quads[own][tile] = total;
+    Reduced<C> reduced;
+    static_for<C.owned_fragments() * C.wg_n_tiles>([&](int i) {
+      const int own = i / C.wg_n_tiles, tile = i % C.wg_n_tiles;
+      const int n8 = subtile.owns(0, own) ? subtile.fragment(0, own) : 0;
+      float4 total = slot(0, n8, tile);
+      static_for<C.warpgroups_k - 1>([&](int team) { total = total + slot(team + 1, n8, tile); });
+      reduced.fragments[own][tile] = total;
     });
-    return totals;
+    return reduced;
   }
 };
 
 // The totals of one block. It holds only the quads that have tokens.
 template <Tiling C>
 struct Partial {
-  float4 slots[C.quads()][C.channel_tiles()][kWarpgroupThreads];
+  float4 slots[C.fragments()][C.block_n_tiles()][kWarpgroupThreads];
 
-  __forceinline__ void write(const Patch<C>& patch, const Totals<C>& totals) {
-    for_each_slot(patch, [&](int own, int tile, auto at) { at(*this) = totals.quads[own][tile]; });
+  __forceinline__ void write(const Subtile<C>& subtile, const Reduced<C>& reduced) {
+    for_each_slot(subtile, [&](int own, int tile, auto at) { at(*this) = reduced.fragments[own][tile]; });
   }
 
-  __forceinline__ static Totals<C> add(const Patch<C>& patch, const Partial* partials, int count) {
-    Totals<C> totals{};
-#pragma unroll(C.owned_quads() * C.group_tiles <= 4 ? 4 : 1)
+  __forceinline__ static Reduced<C> add(const Subtile<C>& subtile, const Partial* partials, int count) {
+    Reduced<C> reduced{};
+#pragma unroll(C.owned_fragments() * C.wg_n_tiles <= 4 ? 4 : 1)
     for (int split = 0; split < count; ++split) {
-      for_each_slot(patch, [&](int own, int tile, auto at) {
-        totals.quads[own][tile] = totals.quads[own][tile] + at(partials[split]);
+      for_each_slot(subtile, [&](int own, int tile, auto at) {
+        reduced.fragments[own][tile] = reduced.fragments[own][tile] + at(partials[split]);
       });
     }
-    return totals;
+    return reduced;
   }
 
  private:
-  __forceinline__ static void for_each_slot(const Patch<C>& patch, auto visit) {
-    static_for<C.owned_quads() * C.group_tiles>([&](int i) {
-      const int own = i / C.group_tiles, tile = i % C.group_tiles, quad = patch.quad(0, own);
-      if (!patch.owns(0, own) || patch.work.token + quad * kQuadTokens >= patch.work.end_token) return;
+  __forceinline__ static void for_each_slot(const Subtile<C>& subtile, auto visit) {
+    static_for<C.owned_fragments() * C.wg_n_tiles>([&](int i) {
+      const int own = i / C.wg_n_tiles, tile = i % C.wg_n_tiles, n8 = subtile.fragment(0, own);
+      if (!subtile.owns(0, own) || subtile.work.first_m + n8 * kFragmentM >= subtile.work.end_m) return;
       visit(own, tile, [&](auto& partial) -> auto& {
-        return partial.slots[quad][patch.channel_group * C.group_tiles + tile][warpgroup_thread()];
+        return partial.slots[n8][subtile.wg_n * C.wg_n_tiles + tile][warpgroup_thread()];
       });
     });
   }

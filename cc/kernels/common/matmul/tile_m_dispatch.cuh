@@ -5,17 +5,17 @@
 
 namespace jbs::matmul {
 
-// Has `multiply(Index<width>, narrow_sums)` work out the first tokens' sums, at the width of this index.
+// Has `multiply(Index<tile_m>, tile_acc)` work out the first tokens' sums, at the width of this index.
 template <Tiling C>
-__forceinline__ void multiply_narrowed(int index, Accumulator<C.tokens> (&sums)[C.group_tiles], auto multiply) {
-  static_for<C.widths()>([&](auto candidate) __attribute__((always_inline)) {
-    if (min(u32(index), C.widths() - 1u) != candidate) return;  // tells the compiler that one of them runs
-    constexpr int kWidth = C.width(candidate.value);
-    Accumulator<kWidth> narrow[C.group_tiles];
-    multiply(Index<kWidth>{}, narrow);
-    static_for<C.group_tiles>([&](int tile) {
-      sums[tile] = {};
-      static_for<kWidth / 2>([&](int i) { sums[tile].values[i] = narrow[tile].values[i]; });
+__forceinline__ void dispatch_tile_m(int index, Accumulator<C.block_m> (&acc)[C.wg_n_tiles], auto multiply) {
+  static_for<C.tile_m_count()>([&](auto candidate) __attribute__((always_inline)) {
+    if (min(u32(index), C.tile_m_count() - 1u) != candidate) return;  // tells the compiler that one of them runs
+    constexpr int kTileM = C.tile_m(candidate.value);
+    Accumulator<kTileM> tile_acc[C.wg_n_tiles];
+    multiply(Index<kTileM>{}, tile_acc);
+    static_for<C.wg_n_tiles>([&](int tile) {
+      acc[tile] = {};
+      static_for<kTileM / 2>([&](int i) { acc[tile].values[i] = tile_acc[tile].values[i]; });
     });
   });
 }

@@ -11,12 +11,12 @@ namespace jbs {
 
 struct Dispatching {
   int tokens, top_k, experts;
-  int row_pieces;
+  int row_vectors;
   int blocks, block_tokens;  // for each of the batch
 };
 
 // Choices of no local expert have the last bucket.
-template <int kMaxBuckets, int kThreads, class Piece>
+template <int kMaxBuckets, int kThreads, class Unit>
 class Dispatch {
  public:
   __forceinline__ static void run(const void* x, const int32* ids, const int32* offsets, void* rows, int32* sizes,
@@ -27,12 +27,12 @@ class Dispatch {
     const Dispatch self{d, counts, ids + batch * choices, offsets[batch], first * d.top_k, tokens * d.top_k};
     places += batch * choices + self.first_choice;
 
-    const Piece* from = static_cast<const Piece*>(x) + (batch * d.tokens + first) * d.row_pieces;
-    if (threadIdx.x < tokens * d.row_pieces) prefetch_to_l1(from + threadIdx.x);
+    const Unit* from = static_cast<const Unit*>(x) + (batch * d.tokens + first) * d.row_vectors;
+    if (threadIdx.x < tokens * d.row_vectors) prefetch_to_l1(from + threadIdx.x);
     self.count();
     if (threadIdx.x < 32) self.find_starts(first == 0 ? sizes + batch * d.experts : nullptr), self.place(places);
     __syncthreads();
-    self.copy(from, static_cast<Piece*>(rows) + batch * choices * d.row_pieces, places, tokens * d.row_pieces);
+    self.copy(from, static_cast<Unit*>(rows) + batch * choices * d.row_vectors, places, tokens * d.row_vectors);
   }
 
   struct Counts {
@@ -89,17 +89,17 @@ class Dispatch {
     }
   }
 
-  void copy(const Piece* from, Piece* rows, const int32* places, u32 pieces) const {
-    for (u32 first = threadIdx.x; first < pieces; first += kInFlight * kThreads) {
-      Piece loaded[kInFlight];
-      static_for<kInFlight>([&](int i) { loaded[i] = __ldg(&from[min(first + i * kThreads, pieces - 1)]); });
+  void copy(const Unit* from, Unit* rows, const int32* places, u32 vectors) const {
+    for (u32 first = threadIdx.x; first < vectors; first += kInFlight * kThreads) {
+      Unit loaded[kInFlight];
+      static_for<kInFlight>([&](int i) { loaded[i] = __ldg(&from[min(first + i * kThreads, vectors - 1)]); });
       static_for<kInFlight>([&](int i) {
-        const u32 piece = first + i * kThreads, token = piece / d.row_pieces;
-        if (piece >= pieces) return;
+        const u32 vector = first + i * kThreads, token = vector / d.row_vectors;
+        if (vector >= vectors) return;
 #pragma unroll 4
         for (int j = 0; j < d.top_k; ++j) {
           const int place = places[token * d.top_k + j];
-          rows[u64(max(place, ~place)) * d.row_pieces + piece % d.row_pieces] = loaded[i];
+          rows[u64(max(place, ~place)) * d.row_vectors + vector % d.row_vectors] = loaded[i];
         }
       });
     }

@@ -11,7 +11,7 @@ namespace jbs::sm90 {
 
 // With `kLanesCopy`, each lane of the producer may make small copies of its own, and so arrives too.
 template <class Payload, int kStages, int kBlocks, bool kLanesCopy = false>
-struct Pipeline {
+struct TmaPipeline {
   struct Stages {
     Payload payloads[kStages];
   };
@@ -54,11 +54,11 @@ struct Pipeline {
       cursor.advance();
     }
 
-    // Or else each of the producer's warps runs `write_share(payload)`.
-    __forceinline__ void write(auto write_share) {
+    // Or else each of the producer's warps runs `write_own(payload)`.
+    __forceinline__ void write(auto write_own) {
       barriers.empty[cursor.stage].wait(cursor.parity);
-      write_share(stages.payloads[cursor.stage]);
-      fence_for_copy_engine();
+      write_own(stages.payloads[cursor.stage]);
+      fence_async_proxy();
       __syncwarp();
       barriers.full[cursor.stage].arrive_if(threadIdx.x % 32 == 0);
       cursor.advance();

@@ -7,13 +7,13 @@ namespace jbs {
 
 // An address in shared memory, to which constants are added. The compiler cannot see into it, or it would add them to
 // a loop's invariants and hold a register for each sum.
-struct Anchor {
+struct SmemAddress {
   u32 address;
 
-  Anchor(const void* pointer) : address(shared_address(pointer)) { asm("" : "+r"(address)); }
+  SmemAddress(const void* pointer) : address(shared_address(pointer)) { asm("" : "+r"(address)); }
 
-  Anchor operator+(int bytes) const {
-    Anchor moved = *this;
+  SmemAddress operator+(int bytes) const {
+    SmemAddress moved = *this;
     moved.address += bytes;
     return moved;
   }
@@ -27,7 +27,7 @@ inline void copy_word_if(bool condition, void* to, const void* from) {
 }
 
 // A piece is 16 bytes. Unless it `exists`, zeros are written and `from` may be anything.
-inline void copy_piece_if(bool condition, Anchor to, const void* from, bool exists = true) {
+inline void copy_vector_if(bool condition, SmemAddress to, const void* from, bool exists = true) {
   asm volatile(
       "{.reg .pred p, absent; setp.ne.u32 p, %2, 0; setp.eq.u32 absent, %3, 0;"
       "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;}" ::"r"(to.address),

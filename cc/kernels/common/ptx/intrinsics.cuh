@@ -48,8 +48,8 @@ inline u16 saturate_to_e5m2x2(float low, float high) { return nearest_e5m2(low) 
 
 // In place in a float16, a code reads as its value over 256. The carry out of NaN's code completes its exponent.
 inline u32 widen_e4m3x2(u32 codes, int half) {
-  const u32 tops = __byte_perm(codes, 0, half == 0 ? 0x1404 : 0x3424), magnitudes = tops >> 1 & 0x3f803f80;
-  u32 halves = (tops & 0x80008000) | magnitudes | (magnitudes + 0x00800080 & 0x40004000);
+  const u32 high_bytes = __byte_perm(codes, 0, half == 0 ? 0x1404 : 0x3424), magnitudes = high_bytes >> 1 & 0x3f803f80;
+  u32 halves = (high_bytes & 0x80008000) | magnitudes | (magnitudes + 0x00800080 & 0x40004000);
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x5c005c00));
   return halves;
 }

@@ -7,20 +7,20 @@ namespace jbs {
 
 // A word of up to 16 bytes, widened if it is under four. Those that `kAreReadOnce` stay out of L1; the others stay
 // ahead of a `__syncwarp`.
-template <class Piece, bool kAreReadOnce = false>
+template <class Unit, bool kAreReadOnce = false>
 inline auto load_now(const void* from) {
-  Conditional<sizeof(Piece) < 4, u32, Piece> word;
-#define JBS_LOAD(shorts, longs)                                                                     \
-  if constexpr (sizeof(Piece) == 1) asm volatile(shorts ".u8 %0, [%1];" : "=r"(word) : "l"(from));  \
-  if constexpr (sizeof(Piece) == 2) asm volatile(shorts ".u16 %0, [%1];" : "=r"(word) : "l"(from)); \
-  if constexpr (sizeof(Piece) == 4) asm volatile(shorts ".u32 %0, [%1];" : "=r"(word) : "l"(from)); \
-  if constexpr (sizeof(Piece) == 8) {                                                               \
-    asm volatile(longs ".v2.u32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "l"(from));         \
-  }                                                                                                 \
-  if constexpr (sizeof(Piece) == 16) {                                                              \
-    asm volatile(longs ".v4.u32 {%0, %1, %2, %3}, [%4];"                                            \
-                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)                           \
-                 : "l"(from));                                                                      \
+  Conditional<sizeof(Unit) < 4, u32, Unit> word;
+#define JBS_LOAD(shorts, longs)                                                                    \
+  if constexpr (sizeof(Unit) == 1) asm volatile(shorts ".u8 %0, [%1];" : "=r"(word) : "l"(from));  \
+  if constexpr (sizeof(Unit) == 2) asm volatile(shorts ".u16 %0, [%1];" : "=r"(word) : "l"(from)); \
+  if constexpr (sizeof(Unit) == 4) asm volatile(shorts ".u32 %0, [%1];" : "=r"(word) : "l"(from)); \
+  if constexpr (sizeof(Unit) == 8) {                                                               \
+    asm volatile(longs ".v2.u32 {%0, %1}, [%2];" : "=r"(word.x), "=r"(word.y) : "l"(from));        \
+  }                                                                                                \
+  if constexpr (sizeof(Unit) == 16) {                                                              \
+    asm volatile(longs ".v4.u32 {%0, %1, %2, %3}, [%4];"                                           \
+                 : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)                          \
+                 : "l"(from));                                                                     \
   }
   if constexpr (kAreReadOnce) {  // short ones share their sectors with other loads
     JBS_LOAD("ld.global.nc", "ld.global.nc.L1::no_allocate.L2::128B")
@@ -58,18 +58,18 @@ struct Row {
 // an address of its own.
 template <int kBytes, int kRuns, bool kAreReadOnce>
 inline auto load_from_row(const void* rows, Row row, u32 run) {
-  using Piece = Word<Vector<u8, kBytes>>;
-  const Piece* from;
+  using Unit = Word<Vector<u8, kBytes>>;
+  const Unit* from;
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(row.index * kRuns + run), "n"(kBytes), "l"(rows));
-  from += row.further * kRuns * (kBytes / sizeof(Piece));
+  from += row.further * kRuns * (kBytes / sizeof(Unit));
   Vector<u32, ceil_div(kBytes, 4)> words{};
-  if constexpr (sizeof(Piece) >= 4) {
-    Words<decltype(words)> pieces;
-    static_for<kBytes / sizeof(Piece)>([&](int i) { pieces[i] = load_now<Piece, kAreReadOnce>(from + i); });
-    words = __builtin_bit_cast(decltype(words), pieces);
+  if constexpr (sizeof(Unit) >= 4) {
+    Words<decltype(words)> units;
+    static_for<kBytes / sizeof(Unit)>([&](int i) { units[i] = load_now<Unit, kAreReadOnce>(from + i); });
+    words = __builtin_bit_cast(decltype(words), units);
   } else {
-    static_for<kBytes / sizeof(Piece)>([&](int i) {
-      words[i * sizeof(Piece) / 4] |= load_now<Piece, kAreReadOnce>(from + i) << i * sizeof(Piece) % 4 * 8;
+    static_for<kBytes / sizeof(Unit)>([&](int i) {
+      words[i * sizeof(Unit) / 4] |= load_now<Unit, kAreReadOnce>(from + i) << i * sizeof(Unit) % 4 * 8;
     });
   }
   return words;

@@ -90,8 +90,8 @@ struct Barrier {
 
 inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Makes this thread's shared-memory writes visible to the copy engine and to MMAs.
-inline void fence_for_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Makes this thread's shared-memory writes visible to TMA and to MMAs.
+inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Stores to the twin of `slot` in block `rank`, and counts the bytes on the twin of `barrier`.
 inline void send(float4* slot, float4 value, Barrier& barrier, int rank) {

@@ -7,11 +7,11 @@ namespace jbs {
 
 // Adds 16 rows by 16 of K, times 16 of K by 8 columns.
 template <class T>
-inline void mma(Vector<float, 4>& sums, const Vector<u32, 4>& rows, const Pair<u32>& columns) {
+inline void mma(Vector<float, 4>& acc, const Vector<u32, 4>& rows, const Pair<u32>& columns) {
 #define JBS_MMA(type)                                                        \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])               \
       : "r"(rows[0]), "r"(rows[1]), "r"(rows[2]), "r"(rows[3]), "r"(columns[0]), "r"(columns[1]))
   if constexpr (kSame<T, bfloat16>) {
     JBS_MMA("bf16");

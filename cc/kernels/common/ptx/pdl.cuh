@@ -5,11 +5,11 @@
 namespace jbs {
 
 #if __CUDA_ARCH__ >= 900
-inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+inline void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #else  // kernels never overlap
-inline void allow_next_kernel() {}
-inline void wait_for_previous_kernel() {}
+inline void pdl_launch_dependents() {}
+inline void pdl_wait() {}
 #endif
 
 }  // namespace jbs

@@ -1,4 +1,4 @@
-// The copy engine. Loads report their bytes to a barrier; stores are waited for by the issuing thread.
+// TMA. Loads report their bytes to a barrier; stores are waited for by the issuing thread.
 #pragma once
 
 #include "common/ptx/mbarrier_cluster.cuh"

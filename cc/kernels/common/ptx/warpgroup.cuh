@@ -7,7 +7,7 @@
 namespace jbs {
 
 constexpr int kWarpgroupThreads = 128;
-constexpr int kQuadTokens = 8;
+constexpr int kFragmentM = 8;
 
 // One lane's value, for the whole warp. The compiler can then keep it in uniform registers.
 template <class T>
@@ -27,35 +27,35 @@ inline void sync_threads(int barrier, int threads) {
 }
 
 // This thread's first channel of a tile, and its first token of a quad.
-inline int even_channel() { return warpgroup_thread() / 4 * 2; }
-inline int first_token() { return threadIdx.x % 4 * 2; }
+inline int even_n() { return warpgroup_thread() / 4 * 2; }
+inline int fragment_column() { return threadIdx.x % 4 * 2; }
 // Where tokens are the MMA's rows, it has this one and the one eight on.
-inline int first_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
+inline int fragment_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
 
 // One thread's sums of a 64-channel tile. They come in quads: its two channels at two neighbouring
 // tokens, one quad for every eight tokens.
-template <int kTokens, class T = float>
+template <int kColumns, class T = float>
 struct Accumulator {
-  static constexpr int kQuads = kTokens / kQuadTokens;
+  static constexpr int kFragments = kColumns / kFragmentM;
 
-  T values[4 * kQuads];
+  T values[4 * kFragments];
 
   // {even channel, odd channel} at the first token, then at the second.
-  float4 quad(int index) const {
+  float4 fragment(int index) const {
     return {values[4 * index], values[4 * index + 2], values[4 * index + 1], values[4 * index + 3]};
   }
 };
 
 constexpr int kSliceBytes = 32;  // of a row, along K, in one MMA
-constexpr int kPanelBytes = 128;
+constexpr int kSwizzleBytes = 128;
 
 // A row for each token, whose 16-byte pieces are swizzled as Hopper's copy engine does. Eight rows then have each piece
 // in different banks.
-template <int kTokens>
+template <int kRows>
 struct alignas(1024) ActivationTile {
-  u8 rows[kTokens][kPanelBytes];
+  u8 rows[kRows][kSwizzleBytes];
 
-  u8* piece(int row, int index) { return &rows[row][(index ^ row % 8) * 16]; }
+  u8* vector_at(int row, int index) { return &rows[row][(index ^ row % 8) * 16]; }
 };
 
 }  // namespace jbs

@@ -6,67 +6,69 @@
 
 namespace jbs {
 
-constexpr int kExpandThreads = 128;
+constexpr int kDequantThreads = 128;
 
-struct Expansion {
-  int rows;                       // of tiles, in a matrix
-  int k_tiles, expanded_k_tiles;  // in a row of tiles; the result is padded with zeros
-  int row_blocks;                 // that share out one row
+struct DequantShape {
+  int rows;                  // of tiles, in a matrix
+  int k_tiles, fp8_k_tiles;  // in a row of tiles; the result is padded with zeros
+  int row_blocks;            // that share out one row
 };
 
 // A block takes `kTiles` neighbours in a row. If `kTinyIsDeep`, tiny rows count as deep.
 template <Encoding E, int kTiles, bool kTinyIsDeep>
-__forceinline__ void expand(const u8* packed, const float* row_scales, u8* expanded, float* expanded_row_scales,
-                            u8* block_scales, const Expansion& e) {
+__forceinline__ void dequant_to_fp8(const u8* packed, const float* row_scales, u8* fp8, float* fp8_row_scales,
+                                    u8* block_scales, const DequantShape& shape) {
   using Decoder = FoldingDecoder<E>;
   using Packed = typename Decoder::Tile;
   __shared__ Packed tiles[kTiles];
 
-  const u64 row = blockIdx.x / e.row_blocks;
-  const int first = blockIdx.x % e.row_blocks * kTiles, count = min(kTiles, e.k_tiles - first);
-  const auto* from = reinterpret_cast<const uint4*>(packed + (row * e.k_tiles + first) * sizeof(Packed));
-  uint4 pieces[ceil_div(sizeof(tiles) / 16, kExpandThreads)];
-  const auto for_each_piece = [&](auto visit) {
-    static_for<sizeof(pieces) / 16>([&](int i) {
-      if (const int at = i * kExpandThreads + threadIdx.x; at < count * int(sizeof(Packed) / 16)) visit(pieces[i], at);
+  const u64 row = blockIdx.x / shape.row_blocks;
+  const int first = blockIdx.x % shape.row_blocks * kTiles, count = min(kTiles, shape.k_tiles - first);
+  const auto* from = reinterpret_cast<const uint4*>(packed + (row * shape.k_tiles + first) * sizeof(Packed));
+  uint4 vectors[ceil_div(sizeof(tiles) / 16, kDequantThreads)];
+  const auto for_each_vector = [&](auto visit) {
+    static_for<sizeof(vectors) / 16>([&](int i) {
+      if (const int at = i * kDequantThreads + threadIdx.x; at < count * int(sizeof(Packed) / 16))
+        visit(vectors[i], at);
     });
   };
-  for_each_piece([&](uint4& piece, int at) { piece = from[at]; });
-  const u64 even = row * kTileChannels + threadIdx.x / 4 * 2;
+  for_each_vector([&](uint4& vector, int at) { vector = from[at]; });
+  const u64 even = row * kTileN + threadIdx.x / 4 * 2;
   const auto scales = load_vector<Pair<float>>(row_scales + even);
-  for_each_piece([&](uint4& piece, int at) { reinterpret_cast<uint4*>(tiles)[at] = piece; });
+  for_each_vector([&](uint4& vector, int at) { reinterpret_cast<uint4*>(tiles)[at] = vector; });
   __syncthreads();
 
   bool stays_unfolded[2];
-  static_for<2>([&](int channel) {
-    stays_unfolded[channel] = is_deep(scales[channel]) || (kTinyIsDeep && is_tiny(scales[channel]));
+  static_for<2>([&](int pair_row) {
+    stays_unfolded[pair_row] = is_deep(scales[pair_row]) || (kTinyIsDeep && is_tiny(scales[pair_row]));
     if (first == 0 && threadIdx.x % 4 == 0)
-      expanded_row_scales[even + channel] = stays_unfolded[channel] ? -1 : scales[channel];
+      fp8_row_scales[even + pair_row] = stays_unfolded[pair_row] ? -1 : scales[pair_row];
   });
   const bool unfolds = __any_sync(~0u, stays_unfolded[0] || stays_unfolded[1]);
 
   const Decoder decoder(scales);
-  auto* to = reinterpret_cast<Tile<8, 0>*>(expanded) + row * e.expanded_k_tiles + first;
+  auto* to = reinterpret_cast<Tile<8, 0>*>(fp8) + row * shape.fp8_k_tiles + first;
 #pragma unroll 1
-  for (int k = 0; k < min(kTiles, e.expanded_k_tiles - first); ++k) {
+  for (int k = 0; k < min(kTiles, shape.fp8_k_tiles - first); ++k) {
     typename Decoder::Fragments fragments{};
-    if (k < count) fragments = decoder.decode(tiles[k].share(threadIdx.x));
+    if (k < count) fragments = decoder.decode(tiles[k].load_fragment(threadIdx.x));
     if (unfolds) {
       static_for<Decoder::kSlices>([&](int block) {
         typename Decoder::Unfolded own{};
-        if (k < count) own = decoder.unfold(tiles[k].share(threadIdx.x), block);
-        static_for<2>([&](int channel) {
-          if (!stays_unfolded[channel]) return;
-          static_for<2>([&](int half) { fragments[block][2 * half + channel] = own.fragment[2 * half + channel]; });
-          const u64 line = (u64(u32(row) / e.rows) * e.expanded_k_tiles + first + k) * Decoder::kSlices + block;
-          u8* of_tile = block_scales + (line * e.rows + u32(row) % e.rows) * kTileChannels;
-          if (threadIdx.x % 4 == 0) of_tile[threadIdx.x / 4 * 2 + channel] = own.bytes[channel];
+        if (k < count) own = decoder.unfold(tiles[k].load_fragment(threadIdx.x), block);
+        static_for<2>([&](int pair_row) {
+          if (!stays_unfolded[pair_row]) return;
+          static_for<2>([&](int half) { fragments[block][2 * half + pair_row] = own.fragment[2 * half + pair_row]; });
+          const u64 block_index =
+              (u64(u32(row) / shape.rows) * shape.fp8_k_tiles + first + k) * Decoder::kSlices + block;
+          u8* of_tile = block_scales + (block_index * shape.rows + u32(row) % shape.rows) * kTileN;
+          if (threadIdx.x % 4 == 0) of_tile[threadIdx.x / 4 * 2 + pair_row] = own.bytes[pair_row];
         });
       });
     }
     static_for<8>([&](int quartet) {
-      const int channel = quartet / 4, slice = quartet / 2 % 2, half = quartet % 2;
-      to[k].words[threadIdx.x / 32 * 256 + quartet * 32 + threadIdx.x % 32] = fragments[slice][2 * half + channel];
+      const int pair_row = quartet / 4, slice = quartet / 2 % 2, half = quartet % 2;
+      to[k].words[threadIdx.x / 32 * 256 + quartet * 32 + threadIdx.x % 32] = fragments[slice][2 * half + pair_row];
     });
   }
 }

@@ -14,37 +14,37 @@ constexpr int kStaticSharedBytes = 48 * 1024;
 
 // `row_values` holds tensor scales, or where a block is a whole row, its largest magnitude. Without `seeds` it rounds
 // to nearest. Either may be nullptr.
-template <Sweep S, class Scale, Rule kRule, class T>
+template <Partition P, class Scale, Rule kRule, class T>
 class Quantize {
-  static constexpr bool kSweepsOneBlock = S.block_rows == S.rows && S.block == kSweepLength;
-  static_assert(kRule != Rule::kMse || (S.run == S.block && S.block_rows == 1));
-  static_assert(S.run <= S.block || S.block == 0 || !S.scales_by_block);
-  static_assert(S.block_rows == 1 || kSweepsOneBlock || (S.run == S.block && S.rows % S.block_rows == 0));
+  static constexpr bool kTileIsOneBlock = P.block_rows == P.rows && P.block == kTileLength;
+  static_assert(kRule != Rule::kMse || (P.run == P.block && P.block_rows == 1));
+  static_assert(P.run <= P.block || P.block == 0 || !P.scales_by_block);
+  static_assert(P.block_rows == 1 || kTileIsOneBlock || (P.run == P.block && P.rows % P.block_rows == 0));
 
  public:
   // No thread leaves early, since lanes exchange their largest values.
   __forceinline__ static void run(const T* x, auto row_values, auto seeds, u8* data, StoredScale<Scale>* scales,
                                   const Matrices& m) {
-    const Corner corner = corner_of<S>(m, blockIdx.x);
-    const int row = corner.row + threadIdx.x / S.row_threads();
-    const int column = corner.column + threadIdx.x % S.row_threads() * S.run;
-    const u64 row_index = u64(corner.matrix) * m.rows + smaller(row, m.rows - 1);
+    const TileOrigin origin = origin_of<P>(m, blockIdx.x);
+    const int row = origin.row + threadIdx.x / P.row_threads();
+    const int column = origin.column + threadIdx.x % P.row_threads() * P.run;
+    const u64 row_index = u64(origin.matrix) * m.rows + smaller(row, m.rows - 1);
 
     float row_value = 1;
     if constexpr (!kSame<decltype(row_values), decltype(nullptr)>) row_value = row_values[row_index];
-    const auto parts = load_parts(x, m, corner, row, column);
-    static_for<S.run / kPart>([&](int i) {
-      const int start = column + i * kPart;
-      const float amax = S.block == 0 ? row_value : block_amax(parts[i]);
-      const auto scale = choose_scale(Scale{}, S.element, kRule, amax, widen(parts[i]), row_value);
+    const auto subruns = load_subruns(x, m, origin, row, column);
+    static_for<P.run / kSubrun>([&](int i) {
+      const int start = column + i * kSubrun;
+      const float amax = P.block == 0 ? row_value : block_amax(subruns[i]);
+      const auto scale = choose_scale(Scale{}, P.element, kRule, amax, widen(subruns[i]), row_value);
       if (row >= m.rows || start >= m.capacity) return;
 
-      const auto codes = encode(scale, row_value, parts[i], rounding(seeds, row_index, start));
+      const auto codes = encode(scale, row_value, subruns[i], rounding(seeds, row_index, start));
       // With the offsets found before the loop, the compiler puts a run's two stores far apart, which is slower.
-      const u64 first_code = codes_offset<S>(m, corner.matrix, row, column);
-      store_codes<S.element.bits>(data + first_code + i * kPart / 8 * S.element.bits, codes, scale.is_finite);
-      if (row % S.block_rows == 0 && (S.block == 0 ? start : start % larger(S.block, 1)) == 0) {
-        scales[scale_offset<S>(m, corner.matrix, row, column) + i] = scale.stored;
+      const u64 first_code = codes_offset<P>(m, origin.matrix, row, column);
+      store_codes<P.element.bits>(data + first_code + i * kSubrun / 8 * P.element.bits, codes, scale.is_finite);
+      if (row % P.block_rows == 0 && (P.block == 0 ? start : start % larger(P.block, 1)) == 0) {
+        scales[scale_offset<P>(m, origin.matrix, row, column) + i] = scale.stored;
       }
     });
   }
@@ -56,149 +56,149 @@ class Quantize {
     const u32 matrix = blockIdx.x / m.rows, row = blockIdx.x % m.rows;
     float amax = 0;
 #pragma unroll 4
-    for (u32 column = threadIdx.x * S.run; column < m.length; column += S.threads() * S.run) {
+    for (u32 column = threadIdx.x * P.run; column < m.length; column += P.threads() * P.run) {
       amax = max_or_nan(amax, largest_magnitude(load_along(x, m, matrix, row, column)));
     }
     const auto scale =
-        choose_scale(Scale{}, S.element, kRule, max_of_block<S.threads()>(amax), Vector<float, 1>{}, 1.f);
+        choose_scale(Scale{}, P.element, kRule, max_of_block<P.threads()>(amax), Vector<float, 1>{}, 1.f);
     if (threadIdx.x == 0) scales[blockIdx.x] = scale.stored;
 #pragma unroll 2
-    for (u32 column = threadIdx.x * S.run; column < m.capacity; column += S.threads() * S.run) {
+    for (u32 column = threadIdx.x * P.run; column < m.capacity; column += P.threads() * P.run) {
       const Run values = load_along(x, m, matrix, row, column);
       const auto codes = encode(scale, 1.f, values, rounding(seeds, blockIdx.x, column));
-      store_codes<S.element.bits>(data + codes_offset<S>(m, matrix, row, column), codes, scale.is_finite);
+      store_codes<P.element.bits>(data + codes_offset<P>(m, matrix, row, column), codes, scale.is_finite);
     }
   }
 
-  // A first pass, for what spans more than one sweep. `tops` is [batch, sweeps of a row, rows]: the largest
+  // A first pass, for what spans more than one sweep. `tile_amax` is [batch, sweeps of a row, rows]: the largest
   // magnitude in each, leaving out blocks that are not finite unless a block is the whole row. It runs backwards,
   // so that the second pass starts on what is still in L2.
-  __forceinline__ static void find_tops(const T* x, float* tops, const Matrices& m) {
-    const Corner corner = corner_of<S>(m, m.sweeps - 1 - blockIdx.x);
-    const int row = corner.row + threadIdx.x / S.row_threads(), offset = threadIdx.x % S.row_threads() * S.run;
-    const auto parts = load_parts(x, m, corner, row, corner.column + offset);
-    float top = 0;
-    static_for<S.run / kPart>([&](int i) {
-      const float amax = block_amax(parts[i]);
-      top = max_or_nan(top, S.block == 0 || to_bits(amax) < kInfinityBits ? amax : 0);
+  __forceinline__ static void find_amax(const T* x, float* tile_amax, const Matrices& m) {
+    const TileOrigin origin = origin_of<P>(m, m.tiles - 1 - blockIdx.x);
+    const int row = origin.row + threadIdx.x / P.row_threads(), offset = threadIdx.x % P.row_threads() * P.run;
+    const auto subruns = load_subruns(x, m, origin, row, origin.column + offset);
+    float largest = 0;
+    static_for<P.run / kSubrun>([&](int i) {
+      const float amax = block_amax(subruns[i]);
+      largest = max_or_nan(largest, P.block == 0 || to_bits(amax) < kInfinityBits ? amax : 0);
     });
-    top = max_of_lanes<S.row_threads()>(top);
-    const u64 sweep = u64(corner.matrix) * m.length_sweeps + corner.column / kSweepLength;
-    if (offset == 0 && row < m.rows) tops[sweep * m.rows + row] = top;
+    largest = max_of_lanes<P.row_threads()>(largest);
+    const u64 tile = u64(origin.matrix) * m.length_tiles + origin.column / kTileLength;
+    if (offset == 0 && row < m.rows) tile_amax[tile * m.rows + row] = largest;
   }
 
  private:
-  using Run = Vector<T, S.run>;
-  static constexpr int kPart = S.block == 0 ? S.run : smaller(S.run, S.block);  // of a run, under one scale
-  using Part = Vector<T, kPart>;
-  static constexpr int kPiece = 16 / sizeof(T);
-  using Piece = Vector<T, kPiece>;
+  using Run = Vector<T, P.run>;
+  static constexpr int kSubrun = P.block == 0 ? P.run : smaller(P.run, P.block);  // of a run, under one scale
+  using Subrun = Vector<T, kSubrun>;
+  static constexpr int kVector = 16 / sizeof(T);
+  using Vector16 = Vector<T, kVector>;
 
   static ToNearest rounding(decltype(nullptr), u64, u32) { return {}; }
   static Stochastically rounding(const u32* seeds, u64 row, u32 column) {
     return {column, seeds[2 * row], seeds[2 * row + 1]};
   }
 
-  __forceinline__ static auto encode(const auto& scale, float tensor_scale, const Part& values, auto round) {
+  __forceinline__ static auto encode(const auto& scale, float tensor_scale, const Subrun& values, auto round) {
     constexpr bool kTakesPairs = kSame<T, bfloat16> && kSame<decltype(round), ToNearest>;
-    if constexpr (kTakesPairs && kSame<Scale, float8_e8m0fnu> && S.element.bits < 8) {
-      return encode_pairs(S.element, scale.divide, values);
-    } else if constexpr (kTakesPairs && kSame<Scale, float8_e4m3fn> && S.element.bits == 4) {
+    if constexpr (kTakesPairs && kSame<Scale, float8_e8m0fnu> && P.element.bits < 8) {
+      return encode_pairs(P.element, scale.divide, values);
+    } else if constexpr (kTakesPairs && kSame<Scale, float8_e4m3fn> && P.element.bits == 4) {
       return encode_by_midpoints(tensor_scale, widen(Scale{u8(larger(scale.stored, 1))}), values);
     } else {
-      return encode_run(S.element, scale, widen(values), round);
+      return encode_run(P.element, scale, widen(values), round);
     }
   }
 
   // Zeros past the first `room` elements.
-  static Piece load_piece(const T* from, int room) {
-    if constexpr (S.is_aligned) {
+  static Vector16 load_16_bytes(const T* from, int room) {
+    if constexpr (P.is_aligned) {
       uint4 words{};
       if (room > 0) words = *reinterpret_cast<const uint4*>(from);
-      return __builtin_bit_cast(Piece, words);
+      return __builtin_bit_cast(Vector16, words);
     } else {
-      Piece piece{};
-      static_for<kPiece>([&](int i) {
-        if (i < room) piece[i] = from[i];
+      Vector16 vector{};
+      static_for<kVector>([&](int i) {
+        if (i < room) vector[i] = from[i];
       });
-      return piece;
+      return vector;
     }
   }
 
-  __forceinline__ static auto load_parts(const T* x, const Matrices& m, Corner corner, int row, int column) {
+  __forceinline__ static auto load_subruns(const T* x, const Matrices& m, TileOrigin origin, int row, int column) {
     Run run;
-    if constexpr (!S.is_transposed) {
-      run = load_along(x, m, corner.matrix, row, column);
-    } else if constexpr (sizeof(T) * S.rows * kSweepLength < kStaticSharedBytes) {
-      run = load_across(x, m, corner);
+    if constexpr (!P.is_transposed) {
+      run = load_along(x, m, origin.matrix, row, column);
+    } else if constexpr (sizeof(T) * P.rows * kTileLength < kStaticSharedBytes) {
+      run = load_across(x, m, origin);
     } else {  // each eight rows are still one sector
-      const T* from = x + plain_offset<S>(m, corner.matrix, row, column);
-      static_for<S.run>([&](int i) { run[i] = row < m.rows && column + i < m.length ? from[u64(m.rows) * i] : T{}; });
+      const T* from = x + plain_offset<P>(m, origin.matrix, row, column);
+      static_for<P.run>([&](int i) { run[i] = row < m.rows && column + i < m.length ? from[u64(m.rows) * i] : T{}; });
     }
-    return __builtin_bit_cast(Vector<Part, S.run / kPart>, run);
+    return __builtin_bit_cast(Vector<Subrun, P.run / kSubrun>, run);
   }
 
   __forceinline__ static Run load_along(const T* x, const Matrices& m, u32 matrix, int row, int column) {
-    const T* from = x + plain_offset<S>(m, matrix, row, column);
+    const T* from = x + plain_offset<P>(m, matrix, row, column);
     const int room = row < m.rows ? m.length - column : 0;
-    Vector<Piece, S.run / kPiece> pieces;
-    static_for<S.run / kPiece>([&](int i) { pieces[i] = load_piece(from + i * kPiece, room - i * kPiece); });
-    return __builtin_bit_cast(Run, pieces);
+    Vector<Vector16, P.run / kVector> vectors;
+    static_for<P.run / kVector>([&](int i) { vectors[i] = load_16_bytes(from + i * kVector, room - i * kVector); });
+    return __builtin_bit_cast(Run, vectors);
   }
 
   // The block turns its part round in shared memory. The padding puts a row's runs, and neighbouring lines, in
   // different banks.
-  __forceinline__ static Run load_across(const T* x, const Matrices& m, Corner corner) {
-    constexpr bool kLoadsMatrices = sizeof(T) == 2 && S.row_threads() == 4;
-    struct alignas(16) Band {
-      T lines[S.run][S.rows + kPiece * kLoadsMatrices];
-      u8 skew[S.run];
+  __forceinline__ static Run load_across(const T* x, const Matrices& m, TileOrigin origin) {
+    constexpr bool kLoadsMatrices = sizeof(T) == 2 && P.row_threads() == 4;
+    struct alignas(16) RunTile {
+      T columns[P.run][P.rows + kVector * kLoadsMatrices];
+      u8 skew[P.run];
     };
-    __shared__ Band bands[S.row_threads()];
+    __shared__ RunTile run_tiles[P.row_threads()];
 
-    constexpr int kLinePieces = S.rows / kPiece, kLinesAtOnce = S.threads() / kLinePieces;
-    const int first_line = threadIdx.x / kLinePieces, row = threadIdx.x % kLinePieces * kPiece;
-    const T* from = x + plain_offset<S>(m, corner.matrix, corner.row + row, corner.column + first_line);
-    Vector<Piece, S.run / kPiece> pieces;
-    static_for<S.run / kPiece>([&](int i) {
-      const bool exists = corner.column + first_line + i * kLinesAtOnce < m.length;
-      pieces[i] = load_piece(from + u64(m.rows) * (i * kLinesAtOnce), exists ? m.rows - corner.row - row : 0);
+    constexpr int kColumnVectors = P.rows / kVector, kColumnsAtOnce = P.threads() / kColumnVectors;
+    const int first_column = threadIdx.x / kColumnVectors, row = threadIdx.x % kColumnVectors * kVector;
+    const T* from = x + plain_offset<P>(m, origin.matrix, origin.row + row, origin.column + first_column);
+    Vector<Vector16, P.run / kVector> vectors;
+    static_for<P.run / kVector>([&](int i) {
+      const bool exists = origin.column + first_column + i * kColumnsAtOnce < m.length;
+      vectors[i] = load_16_bytes(from + u64(m.rows) * (i * kColumnsAtOnce), exists ? m.rows - origin.row - row : 0);
     });
     __syncwarp();  // or ptxas may make a load wait for the registers of an earlier one
-    static_for<S.run / kPiece>([&](int i) {
-      const u32 line = first_line + i * kLinesAtOnce;
-      store_vector(&bands[line / S.run].lines[line % S.run][row], pieces[i]);
+    static_for<P.run / kVector>([&](int i) {
+      const u32 column = first_column + i * kColumnsAtOnce;
+      store_vector(&run_tiles[column / P.run].columns[column % P.run][row], vectors[i]);
     });
     __syncthreads();
 
     if constexpr (kLoadsMatrices) {
-      static_for<S.run / kPiece>([&](int i) {
-        const auto line = [&](int band, int index) {
-          return &bands[band].lines[kPiece * i + index][threadIdx.x / 32 * 8];
+      static_for<P.run / kVector>([&](int i) {
+        const auto column = [&](int run, int index) {
+          return &run_tiles[run].columns[kVector * i + index][threadIdx.x / 32 * 8];
         };
-        pieces[i] = __builtin_bit_cast(Piece, load_column(line));
+        vectors[i] = __builtin_bit_cast(Vector16, load_column(column));
       });
-      return __builtin_bit_cast(Run, pieces);
+      return __builtin_bit_cast(Run, vectors);
     } else {
       Run values;
-      const Band& band = bands[threadIdx.x % S.row_threads()];
-      static_for<S.run>([&](int i) { values[i] = band.lines[i][threadIdx.x / S.row_threads()]; });
+      const RunTile& run_tile = run_tiles[threadIdx.x % P.row_threads()];
+      static_for<P.run>([&](int i) { values[i] = run_tile.columns[i][threadIdx.x / P.row_threads()]; });
       return values;
     }
   }
 
-  __forceinline__ static float block_amax(const Part& values) {
-    if constexpr (S.block_rows == 1) {
-      return max_of_lanes<larger(S.block / S.run, 1)>(largest_magnitude(values));
-    } else if constexpr (kSweepsOneBlock) {
-      return max_of_block<S.threads()>(largest_magnitude(values));
+  __forceinline__ static float block_amax(const Subrun& values) {
+    if constexpr (P.block_rows == 1) {
+      return max_of_lanes<larger(P.block / P.run, 1)>(largest_magnitude(values));
+    } else if constexpr (kTileIsOneBlock) {
+      return max_of_block<P.threads()>(largest_magnitude(values));
     } else {  // a block's rows lie in several warps
-      __shared__ float of_runs[S.rows][S.row_threads()];
-      const u32 row = threadIdx.x / S.row_threads(), block = threadIdx.x % S.row_threads();
+      __shared__ float of_runs[P.rows][P.row_threads()];
+      const u32 row = threadIdx.x / P.row_threads(), block = threadIdx.x % P.row_threads();
       of_runs[row][block] = largest_magnitude(values);
       __syncthreads();
       float amax = 0;
-      static_for<S.block_rows>([&](int i) { amax = max_or_nan(amax, of_runs[row - row % S.block_rows + i][block]); });
+      static_for<P.block_rows>([&](int i) { amax = max_or_nan(amax, of_runs[row - row % P.block_rows + i][block]); });
       return amax;
     }
   }

@@ -6,15 +6,15 @@
 
 namespace jbs::gfx950 {
 
-using OutputVector = Vector<float, kRunChannels>;
+using OutputVector = Vector<float, kRunLength>;
 
 // A thread's runs are all in one column of the tile.
 template <Tiling C>
 struct ThreadMap {
-  static constexpr int kRowThreads = C.block_n / kRunChannels, kRowsAtOnce = C.threads() / kRowThreads;
+  static constexpr int kRowThreads = C.block_n / kRunLength, kRowsAtOnce = C.threads() / kRowThreads;
   static_assert(C.threads() % kRowThreads == 0 && C.block_m % kRowsAtOnce == 0);
 
-  static int column() { return threadIdx.x % kRowThreads * kRunChannels; }
+  static int column() { return threadIdx.x % kRowThreads * kRunLength; }
 
   // `visit(row, site)`. Lanes outside the product come along, since a quantized output needs whole waves.
   __forceinline__ static void for_each(const Work& work, auto visit) {
@@ -33,8 +33,8 @@ struct Workspace {
   Float* partials;
 
   Float* at(const ProblemShape& problem, int split, Site site) const {
-    const u64 row = (u64(split) * problem.batch + site.batch) * problem.m + site.token;
-    return partials + row * round_up(problem.n, kRunChannels) + site.channel;
+    const u64 row = (u64(split) * problem.batch + site.batch) * problem.m + site.m;
+    return partials + row * round_up(problem.n, kRunLength) + site.n;
   }
 
   template <Tiling C>
@@ -49,7 +49,7 @@ struct Workspace {
     OutputVector total{};
     for (int split = 0; split < problem.splits && site.room > 0; ++split) {
       const OutputVector partial = load_vector<OutputVector>(at(problem, split, site));
-      static_for<kRunChannels>([&](int i) { total[i] += partial[i]; });
+      static_for<kRunLength>([&](int i) { total[i] += partial[i]; });
     }
     return total;
   }
@@ -72,7 +72,7 @@ struct Epilogue {
     });
     ThreadMap<C>::for_each(work, [&](int row, Site site) {
       RegisterReader accumulated{accumulators_at(row, site)};
-      static_for<kRunChannels>(
+      static_for<kRunLength>(
           [&](int i) { accumulated.values[i] = fmaf(accumulated.values[i], scales[i], offsets[i]); });
       apply_to_run<Functor>(site, accumulated, inputs, writers);
     });
@@ -103,7 +103,7 @@ struct Epilogue {
   __forceinline__ static OutputVector per_column(auto array, float otherwise, const ProblemShape& problem,
                                                  const Work& work) {
     OutputVector values;
-    static_for<kRunChannels>([&](int i) {
+    static_for<kRunLength>([&](int i) {
       if constexpr (kSame<decltype(array), decltype(nullptr)>) {
         values[i] = otherwise;
       } else {

@@ -12,18 +12,18 @@ namespace jbs::sm100 {
 
 template <Config C>
 struct Accumulators {
-  using Ring = sm90::Pipeline<SumTile, C.accumulators, C.blocks()>;
-  using Barriers = typename Ring::Barriers;
+  using Pipeline = sm90::TmaPipeline<AccumulatorTile, C.accumulators, C.blocks()>;
+  using Barriers = typename Pipeline::Barriers;
 
   struct Producer {
     TensorMemory<C> memory;
     Barriers& barriers;
-    typename Ring::Cursor cursor{0, 1};
+    typename Pipeline::Cursor cursor{0, 1};
 
     __forceinline__ void produce(auto start_mmas) {
       barriers.empty[cursor.stage].wait(cursor.parity);
       fence_after_sync();
-      start_mmas(memory.sums(cursor.stage));
+      start_mmas(memory.accumulator(cursor.stage));
       TensorCore<C.blocks()>::commit(barriers.full[cursor.stage]);
       cursor.advance();
     }
@@ -32,12 +32,12 @@ struct Accumulators {
   struct Consumer {
     TensorMemory<C> memory;
     Barriers& barriers;
-    typename Ring::Cursor cursor{0, 0};
+    typename Pipeline::Cursor cursor{0, 0};
 
-    SumTile acquire() {
+    AccumulatorTile acquire() {
       barriers.full[cursor.stage].wait(cursor.parity);
       fence_after_sync();
-      return memory.sums(cursor.stage);
+      return memory.accumulator(cursor.stage);
     }
 
     void release() {

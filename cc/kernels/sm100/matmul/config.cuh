@@ -11,18 +11,18 @@ using namespace matmul;
 
 constexpr int kLanes = 128;  // of tensor memory, and so the channels of one block
 
-enum class Side { kWeights, kTokens };
+enum class Side { kWeights, kActivations };
 
 struct Formats {
-  Encoding weights, tokens;
+  Encoding weights, activations;
   int block;
 
   constexpr Kind kind() const {
-    return block == 16 ? Kind::kNvf4 : weights.bits == 4 && tokens.bits == 4 ? Kind::kMxf4 : Kind::kMxf8f6f4;
+    return block == 16 ? Kind::kNvf4 : weights.bits == 4 && activations.bits == 4 ? Kind::kMxf4 : Kind::kMxf8f6f4;
   }
-  // In shared memory. The copy engine spreads narrower codes out to this.
+  // In shared memory. TMA spreads narrower codes out to this.
   constexpr int container_bits() const { return kind() == Kind::kMxf8f6f4 ? 8 : 4; }
-  constexpr int mma_depth() const { return 8 * kSliceBytes / container_bits(); }
+  constexpr int mma_k() const { return 8 * kSliceBytes / container_bits(); }
   constexpr bool has_signed_scales() const { return kind() == Kind::kNvf4; }
 };
 
@@ -40,28 +40,28 @@ struct Config : Tiling {
   int accumulators;
   Formats formats;
 
-  constexpr int blocks() const { return channel_groups; }
-  constexpr int mmas() const { return depth * kTileDepth / formats.mma_depth(); }
+  constexpr int blocks() const { return warpgroups_n; }
+  constexpr int mmas() const { return block_k() / formats.mma_k(); }
   constexpr int row_bytes() const { return mmas() * kSliceBytes; }
 
   // A pair's blocks each hold half of the tokens' codes, but all of their scales.
-  constexpr int rows(Side side) const { return side == Side::kWeights ? kLanes : tokens; }
-  constexpr int loaded_rows(Side side) const { return side == Side::kWeights ? kLanes : tokens / blocks(); }
+  constexpr int rows(Side side) const { return side == Side::kWeights ? kLanes : block_m; }
+  constexpr int loaded_rows(Side side) const { return side == Side::kWeights ? kLanes : block_m / blocks(); }
 
   // A stage's scale tiles are numbered down the rows first.
   constexpr int row_tiles(Side side) const { return ceil_div(rows(side), ScaleTile::kRows); }
-  constexpr int depth_tiles() const { return depth * kTileDepth / formats.block / ScaleTile::kBlocks; }
-  constexpr int scale_tiles(Side side) const { return depth_tiles() * row_tiles(side); }
+  constexpr int k_scale_tiles() const { return block_k() / formats.block / ScaleTile::kBlocks; }
+  constexpr int scale_tiles(Side side) const { return k_scale_tiles() * row_tiles(side); }
 };
 
 // The epilogue goes through a block's sums a slice of tokens at a time, whose quads two warpgroups take in turn.
 // Mirrors SLICE in config.py.
-constexpr Tiling kSlice{.tokens = 32,
-                        .channel_groups = 1,
-                        .group_tiles = kLanes / kTileChannels,
-                        .k_groups = 2,
-                        .chunk_quads = 2,
-                        .is_in_tensor_memory = true};
-constexpr int kEpilogueWarps = 4 * kSlice.consumers();
+constexpr Tiling kEpilogueTile{.block_m = 32,
+                               .warpgroups_n = 1,
+                               .wg_n_tiles = kLanes / kTileN,
+                               .warpgroups_k = 2,
+                               .chunk_fragments = 2,
+                               .is_in_tensor_memory = true};
+constexpr int kEpilogueWarps = 4 * kEpilogueTile.consumers();
 
 }  // namespace jbs::sm100

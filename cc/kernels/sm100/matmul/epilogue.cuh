@@ -8,57 +8,59 @@
 namespace jbs::sm100 {
 
 template <Config C, class Epilogue>
-struct Results {
+struct FusedEpilogue {
   static constexpr int kSharedBytes = Epilogue::kSharedBytes;
 
   Epilogue epilogue;
-  const float* token_scales;  // NVFP4's tensor scale, [batch or 1, tokens]
+  const float* x_tensor_scales;  // NVFP4's tensor scale, [batch or 1, tokens]
 
   void attach(u8* shared) { epilogue.attach(shared); }
-  void open(const Patch<kSlice>& patch) { epilogue.open(patch); }
+  void open(const Subtile<kEpilogueTile>& subtile) { epilogue.open(subtile); }
 
-  __forceinline__ void finish(const Job&, const Patch<kSlice>& patch, Totals<kSlice> totals) {
-    if constexpr (C.formats.kind() == Kind::kNvf4) scale_tokens(patch, totals);
-    decltype(nullptr) no_ring{};
-    epilogue.finish(no_ring, patch, totals);
+  __forceinline__ void finish(const Job&, const Subtile<kEpilogueTile>& subtile, Reduced<kEpilogueTile> reduced) {
+    if constexpr (C.formats.kind() == Kind::kNvf4) scale_x_rows(subtile, reduced);
+    decltype(nullptr) no_pipeline{};
+    epilogue.finish(no_pipeline, subtile, reduced);
   }
 
  private:
-  __forceinline__ void scale_tokens(const Patch<kSlice>& patch, Totals<kSlice>& totals) const {
-    const Problem& problem = patch.problem;
-    const float* scales = token_scales + u64(problem.x_is_batched ? patch.work.batch : 0) * problem.tokens;
-    static_for<kSlice.owned_quads()>([&](int own) {
-      const int token = patch.work.token + patch.quad(0, own) * kQuadTokens + first_token(), last = problem.tokens - 1;
-      const float first = scales[min(token, last)], second = scales[min(token + 1, last)];
-      for (float4& sums : totals.quads[own]) sums = {sums.x * first, sums.y * first, sums.z * second, sums.w * second};
+  __forceinline__ void scale_x_rows(const Subtile<kEpilogueTile>& subtile, Reduced<kEpilogueTile>& reduced) const {
+    const Problem& problem = subtile.problem;
+    const float* scales = x_tensor_scales + u64(problem.x_is_batched ? subtile.work.batch : 0) * problem.m;
+    static_for<kEpilogueTile.owned_fragments()>([&](int own) {
+      const int m = subtile.work.first_m + subtile.fragment(0, own) * kFragmentM + fragment_column(),
+                last = problem.m - 1;
+      const float first = scales[min(m, last)], second = scales[min(m + 1, last)];
+      for (float4& acc : reduced.fragments[own]) acc = {acc.x * first, acc.y * first, acc.z * second, acc.w * second};
     });
   }
 };
 
 // Where K is split: a workspace, which a second kernel adds up in a fixed order.
 template <Config C>
-struct Partials {
-  static constexpr int kSharedBytes = 0, kSlices = C.tokens / kSlice.tokens;
-  using Partial = sm80::Partial<kSlice>;
+struct SplitKEpilogue {
+  static constexpr int kSharedBytes = 0, kSubtiles = C.block_m / kEpilogueTile.block_m;
+  using Partial = sm80::Partial<kEpilogueTile>;
 
-  Partial* slices;  // [slices, jobs]
+  Partial* subtiles;  // [slices, jobs]
   u32 jobs;
 
   void attach(u8*) {}
-  void open(const Patch<kSlice>&) {}
+  void open(const Subtile<kEpilogueTile>&) {}
 
-  __forceinline__ void finish(const Job& job, const Patch<kSlice>& patch, const Totals<kSlice>& totals) const {
-    of(job, patch)->write(patch, totals);
+  __forceinline__ void finish(const Job& job, const Subtile<kEpilogueTile>& subtile,
+                              const Reduced<kEpilogueTile>& reduced) const {
+    of(job, subtile)->write(subtile, reduced);
   }
 
   // `job` is the first split.
-  __forceinline__ Totals<kSlice> add(const Job& job, const Patch<kSlice>& patch, int splits) const {
-    return Partial::add(patch, of(job, patch), splits);
+  __forceinline__ Reduced<kEpilogueTile> add(const Job& job, const Subtile<kEpilogueTile>& subtile, int splits) const {
+    return Partial::add(subtile, of(job, subtile), splits);
   }
 
  private:
-  Partial* of(const Job& job, const Patch<kSlice>& patch) const {
-    return slices + u64(patch.work.token - job.token) / kSlice.tokens * jobs + job.number;
+  Partial* of(const Job& job, const Subtile<kEpilogueTile>& subtile) const {
+    return subtiles + u64(subtile.work.first_m - job.first_m) / kEpilogueTile.block_m * jobs + job.number;
   }
 };
 

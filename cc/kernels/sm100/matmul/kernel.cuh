@@ -16,65 +16,66 @@ namespace jbs::sm100 {
 // `kSharedBytes` is what the launch provides.
 template <Config C, int kSharedBytes>
 class Matmul {
-  static_assert(C.tokens % kSlice.tokens == 0 && C.tokens <= 256 && C.blocks() <= 2 && C.k_groups == 1);
+  static_assert(C.block_m % kEpilogueTile.block_m == 0 && C.block_m <= 256 && C.blocks() <= 2 && C.warpgroups_k == 1);
 
  public:
-  template <class Ending>
-  __forceinline__ static void run(const auto& scheduler, const Loader<C>& loader, Ending ending) {
-    auto& shared = in_shared_memory<Shared<Ending>>();
+  template <class Epilogue>
+  __forceinline__ static void run(const auto& scheduler, const Loader<C>& loader, Epilogue epilogue) {
+    auto& shared = in_shared_memory<Shared<Epilogue>>();
     const int warp = warp_index();
-    allow_next_kernel();
+    pdl_launch_dependents();
 
     if (warp == kLoadingWarp && sm90::elect_one()) {
       loader.prefetch();
       shared.stage_barriers.init(1, Blocks::is_leader() ? C.blocks() : 1);
-      shared.sum_barriers.init(kEpilogueWarps);
+      shared.acc_barriers.init(kEpilogueWarps);
       sm90::fence_barrier_init();
     }
     if constexpr (C.blocks() > 1) Blocks::sync();
     if (warp == kMultiplyingWarp) TensorMemory<C>::allocate(shared.tensor_memory);
     sync_around_tensor_memory();
     const TensorMemory<C> memory(shared.tensor_memory);
-    wait_for_previous_kernel();
+    pdl_wait();
 
     if (warp == kLoadingWarp) {
       load(shared, scheduler, loader);
     } else if (warp == kMultiplyingWarp) {
       multiply(shared, scheduler, memory);
     } else {
-      finish(shared, scheduler, memory, ending);
+      finish(shared, scheduler, memory, epilogue);
     }
 
     sync_around_tensor_memory();
     if (warp == kMultiplyingWarp) memory.deallocate();
   }
 
-  // After a kernel whose ending was `Partials`. It has only the epilogue warps, and a block for each slice.
-  template <class Ending>
-  __forceinline__ static void join(const auto& scheduler, const Partials<C>& partials, Ending ending) {
-    const u32 slices = Partials<C>::kSlices, of_tiles = blockIdx.x / slices;
+  // After a kernel whose ending was `SplitKEpilogue`. It has only the epilogue warps, and a block for each slice.
+  template <class Epilogue>
+  __forceinline__ static void reduce_splits(const auto& scheduler, const SplitKEpilogue<C>& partials,
+                                            Epilogue epilogue) {
+    const u32 subtiles = SplitKEpilogue<C>::kSubtiles, of_tiles = blockIdx.x / subtiles;
     const Job job = scheduler.job(of_tiles / C.blocks(), 0, of_tiles % C.blocks());
-    const Work slice = job.slice(blockIdx.x % slices * kSlice.tokens);
-    const Patch<kSlice> patch{scheduler.problem, slice, 0, warpgroup_index()};
-    wait_for_previous_kernel();
-    if (slice.token >= slice.end_token) return;
-    if constexpr (Ending::kSharedBytes > 0) ending.attach(in_shared_memory<u8[Ending::kSharedBytes]>());
-    ending.open(patch);
-    ending.finish(job, patch, partials.add(job, patch, scheduler.counts.splits));
+    const Work work = job.rows_from(blockIdx.x % subtiles * kEpilogueTile.block_m);
+    const Subtile<kEpilogueTile> subtile{scheduler.problem, work, 0, warpgroup_index()};
+    pdl_wait();
+    if (work.first_m >= work.end_m) return;
+    if constexpr (Epilogue::kSharedBytes > 0) epilogue.attach(in_shared_memory<u8[Epilogue::kSharedBytes]>());
+    epilogue.open(subtile);
+    epilogue.finish(job, subtile, partials.add(job, subtile, scheduler.counts.splits));
   }
 
  private:
   static constexpr int kLoadingWarp = kEpilogueWarps, kMultiplyingWarp = kLoadingWarp + 1;
 
   using Blocks = Cluster<C.blocks()>;
-  using Ring = typename Loader<C>::Ring;
+  using Pipeline = typename Loader<C>::Pipeline;
 
-  template <class Ending>
+  template <class Epilogue>
   struct Shared {
-    typename Ring::Stages stages;
-    u8 for_writers[larger(Ending::kSharedBytes, 16)];
-    typename Ring::Barriers stage_barriers;
-    typename Accumulators<C>::Barriers sum_barriers;
+    typename Pipeline::Stages stages;
+    u8 for_writers[larger(Epilogue::kSharedBytes, 16)];
+    typename Pipeline::Barriers stage_barriers;
+    typename Accumulators<C>::Barriers acc_barriers;
     u32 tensor_memory;
   };
 
@@ -93,36 +94,38 @@ class Matmul {
   }
 
   __forceinline__ static void load(auto& shared, const auto& scheduler, const Loader<C>& loader) {
-    typename Ring::Producer ring{shared.stages, shared.stage_barriers};
-    scheduler.for_each([&](const Job& job) { loader.load(ring, scheduler.problem, job); });
-    wait_until_empty<C.stages>(ring);
+    typename Pipeline::Producer pipeline{shared.stages, shared.stage_barriers};
+    scheduler.for_each([&](const Job& job) { loader.load(pipeline, scheduler.problem, job); });
+    wait_until_empty<C.stages>(pipeline);
   }
 
   __forceinline__ static void multiply(auto& shared, const auto& scheduler, TensorMemory<C> memory) {
-    typename Ring::Consumer ring{shared.stages, shared.stage_barriers};
-    if (!Blocks::is_leader()) return scheduler.for_each([&](const Job& job) { Mainloop<C>::relay(ring, job); });
+    typename Pipeline::Consumer pipeline{shared.stages, shared.stage_barriers};
+    if (!Blocks::is_leader()) return scheduler.for_each([&](const Job& job) { Mainloop<C>::relay(pipeline, job); });
 
-    typename Accumulators<C>::Producer accumulators{memory, shared.sum_barriers};
+    typename Accumulators<C>::Producer accumulators{memory, shared.acc_barriers};
     scheduler.for_each([&](const Job& job) {
-      if (job.has_steps()) accumulators.produce([&](SumTile sums) { Mainloop<C>::multiply(ring, memory, sums, job); });
+      if (job.has_steps())
+        accumulators.produce([&](AccumulatorTile acc) { Mainloop<C>::multiply(pipeline, memory, acc, job); });
     });
     wait_until_empty<C.accumulators>(accumulators);
   }
 
   // A job with no steps has sums of zero, and takes no accumulator.
-  __forceinline__ static void finish(auto& shared, const auto& scheduler, TensorMemory<C> memory, auto& ending) {
-    typename Accumulators<C>::Consumer accumulators{memory, shared.sum_barriers};
-    const int part = warpgroup_index();
-    ending.attach(shared.for_writers);
+  __forceinline__ static void finish(auto& shared, const auto& scheduler, TensorMemory<C> memory, auto& epilogue) {
+    typename Accumulators<C>::Consumer accumulators{memory, shared.acc_barriers};
+    const int partial_index = warpgroup_index();
+    epilogue.attach(shared.for_writers);
     scheduler.for_each([&](const Job& job) __attribute__((always_inline)) {
-      ending.open({scheduler.problem, job, 0, part});
-      const SumTile sums = job.has_steps() ? accumulators.acquire() : SumTile{};
+      epilogue.open({scheduler.problem, job, 0, partial_index});
+      const AccumulatorTile acc = job.has_steps() ? accumulators.acquire() : AccumulatorTile{};
 #pragma unroll 1
-      for (int offset = 0; offset < job.tokens(); offset += kSlice.tokens) {
-        const Work slice = job.slice(offset);
-        const Totals<kSlice> totals = job.has_steps() ? sums.read(offset, part) : Totals<kSlice>{};
-        if (job.has_steps() && offset + kSlice.tokens >= job.tokens()) accumulators.release();
-        ending.finish(job, {scheduler.problem, slice, 0, part}, totals);
+      for (int offset = 0; offset < job.rows(); offset += kEpilogueTile.block_m) {
+        const Work work = job.rows_from(offset);
+        const Reduced<kEpilogueTile> reduced =
+            job.has_steps() ? acc.read(offset, partial_index) : Reduced<kEpilogueTile>{};
+        if (job.has_steps() && offset + kEpilogueTile.block_m >= job.rows()) accumulators.release();
+        epilogue.finish(job, {scheduler.problem, work, 0, partial_index}, reduced);
       }
     });
   }

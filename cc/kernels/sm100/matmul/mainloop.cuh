@@ -10,41 +10,42 @@ namespace jbs::sm100 {
 template <Config C>
 struct Mainloop {
   using Core = TensorCore<C.blocks()>;
-  using Ring = typename Loader<C>::Ring::Consumer;
+  using Pipeline = typename Loader<C>::Pipeline::Consumer;
 
   // For the epilogue: NVFP4's tensor scales are left to it.
   static constexpr bool kScalesRows = C.formats.kind() != Kind::kNvf4;
-  static constexpr float kSumScale = 1;
+  static constexpr float kAccScale = 1;
 
-  __forceinline__ static void multiply(Ring& ring, TensorMemory<C> memory, SumTile sums, const Job& job) {
+  __forceinline__ static void multiply(Pipeline& pipeline, TensorMemory<C> memory, AccumulatorTile acc,
+                                       const Job& job) {
     // A pair's blocks each bring half of the MMA's tokens, so only a lone block can stop at the last that exists.
-    const int width = C.blocks() == 1 ? round_up(job.tokens(), 16) : C.tokens;
+    const int tile_m = C.blocks() == 1 ? round_up(job.rows(), 16) : C.block_m;
 #pragma unroll 1
     for (int step = job.first_step; step < job.end_step; ++step) {
-      const auto& stage = ring.acquire();
+      const auto& stage = pipeline.acquire();
       fence_after_sync();
-      const auto weight_scales = memory.weight_scales(ring.cursor.stage);
-      const auto token_scales = memory.token_scales(ring.cursor.stage);
+      const auto weight_scales = memory.weight_scales(pipeline.cursor.stage);
+      const auto x_scales = memory.x_scales(pipeline.cursor.stage);
       weight_scales.fill(stage.weight_scales);
-      token_scales.fill(stage.token_scales);
+      x_scales.fill(stage.x_scales);
       static_for<C.mmas()>([&](int mma) {
-        const int block = mma * C.formats.mma_depth() / C.formats.block;
+        const int block = mma * C.formats.mma_k() / C.formats.block;
         const u32 instruction =
-            instruction_descriptor(C.formats, C.blocks() * kLanes, width, block % ScaleTile::kBlocks);
+            instruction_descriptor(C.formats, C.blocks() * kLanes, tile_m, block % ScaleTile::kBlocks);
         Core::template multiply<C.formats.kind()>(
-            sums.address, slice_of(stage.weights, mma), slice_of(stage.tokens, mma), instruction,
-            weight_scales.of_block(block), token_scales.of_block(block), step > job.first_step || mma > 0);
+            acc.address, slice_of(stage.weights, mma), slice_of(stage.activations, mma), instruction,
+            weight_scales.of_block(block), x_scales.of_block(block), step > job.first_step || mma > 0);
       });
-      Core::commit(ring.barriers.empty[ring.cursor.stage]);
+      Core::commit(pipeline.barriers.empty[pipeline.cursor.stage]);
     }
   }
 
   // In a pair's second block, this warp only tells the leader when each stage has come.
-  __forceinline__ static void relay(Ring& ring, const Job& job) {
+  __forceinline__ static void relay(Pipeline& pipeline, const Job& job) {
 #pragma unroll 1
     for (int step = job.first_step; step < job.end_step; ++step) {
-      ring.acquire();
-      Cluster<C.blocks()>::arrive_at_leader(ring.barriers.full[ring.cursor.stage]);
+      pipeline.acquire();
+      Cluster<C.blocks()>::arrive_at_leader(pipeline.barriers.full[pipeline.cursor.stage]);
     }
   }
 

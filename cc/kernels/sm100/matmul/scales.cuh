@@ -27,17 +27,17 @@ struct ScaleTiler {
 
   // A thread takes one word of every 32nd row, and those are neighbours in a tile.
   __forceinline__ void run(u32 index, int matrix, int first_row, int end_row) const {
-    const int depth_tile = threadIdx.x % kSpanTiles;
-    const int block = (index % shape.spans * kSpanTiles + depth_tile) * ScaleTile::kBlocks;
+    const int k_tile = threadIdx.x % kSpanTiles;
+    const int block = (index % shape.spans * kSpanTiles + k_tile) * ScaleTile::kBlocks;
     const auto for_each_word = [&](auto visit) {
-      static_for<C.row_tiles(kSide) * ScaleTile::kColumns>([&](int turn) {
-        const int row = 32 * turn + threadIdx.x / kSpanTiles;
+      static_for<C.row_tiles(kSide) * ScaleTile::kColumns>([&](int pass) {
+        const int row = 32 * pass + threadIdx.x / kSpanTiles;
         const u64 of_all = u64(matrix) * shape.rows + first_row + row;
         visit(row, of_all, first_row + row < end_row ? min(shape.blocks - block, ScaleTile::kBlocks) : 0);
       });
     };
 
-    ScaleTile* to = tiles + (u64(index) * kSpanTiles + depth_tile) * C.row_tiles(kSide);
+    ScaleTile* to = tiles + (u64(index) * kSpanTiles + k_tile) * C.row_tiles(kSide);
     u32 signs = 0;
     for_each_word([&](int row, u64 of_all, int count) {
       const u32 word = read_word(scales + of_all * shape.blocks + block, count);
@@ -70,7 +70,7 @@ struct ScaleTiler {
   }
 };
 
-inline bool has_tokens(const Groups& groups, const Problem& problem, int matrix) {
+inline bool has_rows(const Groups& groups, const Problem& problem, int matrix) {
   const int expert = matrix % groups.counts.experts, stack = matrix / groups.counts.experts;
   for (int batch = 0; batch < problem.batch; ++batch) {
     const u32 group = groups.offset_of(batch) + expert;
@@ -79,24 +79,25 @@ inline bool has_tokens(const Groups& groups, const Problem& problem, int matrix)
   return false;
 }
 
-// The first `weight_spans` blocks take the weights. `list` is null unless the product is ragged.
+// The first `weight_spans` blocks take the weights. `work_list` is null unless the product is ragged.
 template <Config C>
 __forceinline__ void tile_scales(const ScaleTiler<C, Side::kWeights>& weights,
-                                 const ScaleTiler<C, Side::kTokens>& tokens, const auto& finder, const Problem& problem,
-                                 u32 weight_spans, Work* list) {
-  allow_next_kernel();
+                                 const ScaleTiler<C, Side::kActivations>& activations, const auto& m_scheduler,
+                                 const Problem& problem, u32 weight_spans, Work* work_list) {
+  pdl_launch_dependents();
   if (blockIdx.x < weight_spans) {
-    const u32 row_block = blockIdx.x / weights.shape.spans, per_matrix = ceil_div(problem.channels, kLanes);
+    const u32 row_block = blockIdx.x / weights.shape.spans, per_matrix = ceil_div(problem.n, kLanes);
     const int matrix = row_block / per_matrix;
     if constexpr (C.is_ragged()) {
-      if (!has_tokens(finder.groups, problem, matrix)) return;  // as most experts, where tokens are few
+      if (!has_rows(m_scheduler.groups, problem, matrix)) return;  // as most experts, where tokens are few
     }
-    return weights.run(blockIdx.x, matrix, row_block % per_matrix * kLanes, problem.channels);
+    return weights.run(blockIdx.x, matrix, row_block % per_matrix * kLanes, problem.n);
   }
-  const u32 index = blockIdx.x - weight_spans, row_block = index / tokens.shape.spans;
-  const Work work = token_block<C>(finder, problem, row_block);
-  if (C.is_ragged() && index % tokens.shape.spans == 0 && threadIdx.x == 0) list[row_block] = work;
-  if (work.token < work.end_token) tokens.run(index, problem.x_is_batched ? work.batch : 0, work.token, work.end_token);
+  const u32 index = blockIdx.x - weight_spans, row_block = index / activations.shape.spans;
+  const Work work = find_m_block<C>(m_scheduler, problem, row_block);
+  if (C.is_ragged() && index % activations.shape.spans == 0 && threadIdx.x == 0) work_list[row_block] = work;
+  if (work.first_m < work.end_m)
+    activations.run(index, problem.x_is_batched ? work.batch : 0, work.first_m, work.end_m);
 }
 
 }  // namespace jbs::sm100

@@ -19,51 +19,51 @@ using SegmentedScheduler = sm80::SegmentedScheduler<Tiling(C)>;
 
 // A ragged product may have fewer blocks than it has room for. The rest have no tokens.
 template <Config C>
-__forceinline__ Work token_block(const auto& finder, Problem problem, u32 index) {
-  problem.channels = 1;
+__forceinline__ Work find_m_block(const auto& m_scheduler, Problem problem, u32 index) {
+  problem.n = 1;
   Work work;
-  if (!finder.find(problem, index, work)) return {};
-  work.end_token = work.token + min(work.end_token - work.token, C.tokens);
+  if (!m_scheduler.find(problem, index, work)) return {};
+  work.end_m = work.first_m + min(work.end_m - work.first_m, C.block_m);
   return work;
 }
 
-struct ListedBlocks {
-  const Work* list;
+struct PrecomputedScheduler {
+  const Work* work_list;
 
-  bool find(const Problem&, u32 index, Work& work) const { return work = list[index], true; }
+  bool find(const Problem&, u32 index, Work& work) const { return work = work_list[index], true; }
 };
 
 // One block's channels of an output tile, over one split of K.
 struct Job : Work {
-  u32 number, token_block;
+  u32 number, batch_m_block;
 
-  int tokens() const { return end_token - token; }
+  int rows() const { return end_m - first_m; }
   bool has_steps() const { return first_step < end_step; }
 
   // Its slice of the tokens from `offset`.
-  Work slice(int offset) const {
-    Work slice = *this;
-    slice.token += offset;
-    return slice;
+  Work rows_from(int offset) const {
+    Work work = *this;
+    work.first_m += offset;
+    return work;
   }
 };
 
 struct JobCounts {
-  u32 token_blocks, splits;  // the blocks are those of the whole batch
+  u32 m_blocks, splits;  // the blocks are those of the whole batch
 };
 
-template <Config C, class Finder>
+template <Config C, class MScheduler>
 struct Scheduler {
-  Finder finder;
+  MScheduler m_scheduler;
   const Problem& problem;
   JobCounts counts;
 
   // The splits of the same results have consecutive numbers.
   __forceinline__ Job job(u32 tile, u32 split, int rank) const {
-    const Banded at(tile, counts.token_blocks, problem.columns<Tiling(C)>(), problem.band);
-    Job job{token_block<C>(finder, problem, at.token_block), (tile * C.blocks() + rank) * counts.splits + split,
-            at.token_block};
-    job.channel_tile = (at.column * C.blocks() + rank) * C.group_tiles;
+    const RasterPosition at(tile, counts.m_blocks, problem.n_blocks<Tiling(C)>(), problem.raster_group);
+    Job job{find_m_block<C>(m_scheduler, problem, at.m_block), (tile * C.blocks() + rank) * counts.splits + split,
+            at.m_block};
+    job.n_tile = (at.n_block * C.blocks() + rank) * C.wg_n_tiles;
     const int first = job.first_step, steps = max(job.end_step - first, 0);
     job.first_step = first + steps * split / counts.splits, job.end_step = first + steps * (split + 1) / counts.splits;
     return job;
@@ -72,11 +72,11 @@ struct Scheduler {
   // Clusters stride over the jobs, and each warp works the sequence out for itself.
   __forceinline__ void for_each(auto visit) const {
     using Blocks = Cluster<C.blocks()>;
-    const u32 count = counts.token_blocks * problem.columns<Tiling(C)>() * counts.splits;
+    const u32 count = counts.m_blocks * problem.n_blocks<Tiling(C)>() * counts.splits;
 #pragma unroll 1
-    for (u32 turn = Blocks::index(); turn < count; turn += Blocks::count()) {
-      const Job next = job(turn / counts.splits, turn % counts.splits, Blocks::rank());
-      if (next.tokens() > 0) visit(next);
+    for (u32 index = Blocks::index(); index < count; index += Blocks::count()) {
+      const Job next = job(index / counts.splits, index % counts.splits, Blocks::rank());
+      if (next.rows() > 0) visit(next);
     }
   }
 };

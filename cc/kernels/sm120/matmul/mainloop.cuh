@@ -16,17 +16,17 @@ struct Unpacker {
   static constexpr int kBits = bits_of(kElement);
   using Tile = jbs::Tile<kBits, blocks_of(kKind) / 2>;
 
-  static Fragment codes(const typename Tile::Share& share, int slice) {
+  static Fragment codes(const typename Tile::PackedFragment& packed, int slice) {
     if constexpr (kKind != Kind::kBytes) {
-      return share.codes;
+      return packed.codes;
     } else {
       Fragment fragment;
       static_for<4>([&](int i) {
         const int half = i / 2, quartet = 4 * (i % 2) + 2 * slice + half;
         if constexpr (kBits == 4) {
-          fragment[i] = (half ? share.codes[quartet / 2] >> 2 : share.codes[quartet / 2] << 2) & 0x3c3c3c3c;
+          fragment[i] = (half ? packed.codes[quartet / 2] >> 2 : packed.codes[quartet / 2] << 2) & 0x3c3c3c3c;
         } else {
-          fragment[i] = kBits == 6 ? share.quartet(quartet) >> 2 & 0x3f3f3f3f : share.quartet(quartet);
+          fragment[i] = kBits == 6 ? packed.quartet(quartet) >> 2 & 0x3f3f3f3f : packed.quartet(quartet);
         }
       });
       return fragment;
@@ -34,8 +34,9 @@ struct Unpacker {
   }
 
   // Even lanes give the even channel's. A weight's codes already have the signs of its scales.
-  static u32 scales(const typename Tile::Share& share, int slice) {
-    const u32 bytes = permute_bytes(share.scales[0], share.scales[blocks_of(kKind) / 4], lane() % 2 ? 0x7632 : 0x5410);
+  static u32 scales(const typename Tile::PackedFragment& packed, int slice) {
+    const u32 bytes =
+        permute_bytes(packed.scales[0], packed.scales[blocks_of(kKind) / 4], lane() % 2 ? 0x7632 : 0x5410);
     return kKind == Kind::kNvfp4 ? bytes & 0x7f7f7f7f : bytes >> 8 * slice;
   }
 };
@@ -43,57 +44,57 @@ struct Unpacker {
 template <Tiling C, class Loader>
 class Mainloop {
   using Weights = typename Loader::Decoder;
-  using Tokens = typename Loader::Activations;
+  using Activations = typename Loader::Activations;
   static constexpr Kind kKind = Weights::kKind;
   static constexpr int kTileSlices = slices_of(kKind), kSliceBlocks = blocks_of(kKind) / kTileSlices;
 
  public:
-  static constexpr float kSumScale = 1.f;
+  static constexpr float kAccScale = 1.f;
   static constexpr bool kScalesRows = false;
 
-  template <int kWidth>
-  __forceinline__ static void multiply(const Loader& loader, typename Loader::Ring& ring, const Patch<C>& patch,
-                                       Accumulator<kWidth> (&sums)[C.group_tiles]) {
-    const int first_tile = patch.channel_group * C.group_tiles;
-    static_for<C.group_tiles>([&](int tile) { sums[tile] = {}; });
+  template <int kTileM>
+  __forceinline__ static void multiply(const Loader& loader, typename Loader::Pipeline& pipeline,
+                                       const Subtile<C>& subtile, Accumulator<kTileM> (&acc)[C.wg_n_tiles]) {
+    const int first_tile = subtile.wg_n * C.wg_n_tiles;
+    static_for<C.wg_n_tiles>([&](int tile) { acc[tile] = {}; });
 #pragma unroll 1
-    for (int step = 0; step < ring.steps(); ++step) {
-      typename Loader::Stage& stage = ring.acquire();
-      typename Weights::Tile::Share shares[C.group_tiles][C.depth];
-      static_for<C.depth * C.group_tiles>([&](int i) {
-        const int k_tile = i / C.group_tiles, tile = i % C.group_tiles;
-        shares[tile][k_tile] = stage.weights[first_tile + tile][k_tile].share(warpgroup_thread());
+    for (int step = 0; step < pipeline.steps(); ++step) {
+      typename Loader::Stage& stage = pipeline.acquire();
+      typename Weights::Tile::PackedFragment packed[C.wg_n_tiles][C.wg_k_tiles];
+      static_for<C.wg_k_tiles * C.wg_n_tiles>([&](int i) {
+        const int k_tile = i / C.wg_n_tiles, tile = i % C.wg_n_tiles;
+        packed[tile][k_tile] = stage.weights[first_tile + tile][k_tile].load_fragment(warpgroup_thread());
       });
-      ring.refill();
-      static_for<C.depth * kTileSlices / 2>([&](int i) { add_two_slices(sums, stage.activations, shares, 2 * i); });
+      pipeline.refill();
+      static_for<C.wg_k_tiles * kTileSlices / 2>([&](int i) { add_two_slices(acc, stage.activations, packed, 2 * i); });
     }
-    if constexpr (kKind == Kind::kNvfp4) scale_tokens(sums, loader.x.token_scales, patch);
+    if constexpr (kKind == Kind::kNvfp4) scale_x_rows(acc, loader.x.tensor_scales, subtile);
   }
 
  private:
   // One load of activations serves both.
-  template <int kWidth>
-  __forceinline__ static void add_two_slices(Accumulator<kWidth> (&sums)[C.group_tiles], typename Tokens::Stage& x,
-                                             const auto& shares, int first_slice) {
-    Fragment weights[2][C.group_tiles];
-    u32 weight_scales[2][C.group_tiles];
-    static_for<2 * C.group_tiles>([&](int n) {
-      const int tile = n / 2, slice = first_slice + n % 2;
-      weights[n % 2][tile] = Weights::codes(shares[tile][slice / kTileSlices], slice % kTileSlices);
-      weight_scales[n % 2][tile] = Weights::scales(shares[tile][slice / kTileSlices], slice % kTileSlices);
+  template <int kTileM>
+  __forceinline__ static void add_two_slices(Accumulator<kTileM> (&acc)[C.wg_n_tiles], typename Activations::Stage& x,
+                                             const auto& packed, int first_slice) {
+    Fragment weights[2][C.wg_n_tiles];
+    u32 weight_scales[2][C.wg_n_tiles];
+    static_for<2 * C.wg_n_tiles>([&](int j) {
+      const int tile = j / 2, slice = first_slice + j % 2;
+      weights[j % 2][tile] = Weights::codes(packed[tile][slice / kTileSlices], slice % kTileSlices);
+      weight_scales[j % 2][tile] = Weights::scales(packed[tile][slice / kTileSlices], slice % kTileSlices);
     });
-    const Anchor first = x.piece(lane() % 8, 2 * first_slice + lane() / 8);
-    static_for<kWidth / kQuadTokens>([&](int quad) {
-      const auto codes = load_matrices(first + quad * kQuadTokens * Tokens::kRowBytes);
-      const auto scales = x.scales[quad * kQuadTokens + lane() / 4];
+    const SmemAddress first = x.vector_at(lane() % 8, 2 * first_slice + lane() / 8);
+    static_for<kTileM / kFragmentM>([&](int n8) {
+      const auto codes = load_matrices(first + n8 * kFragmentM * Activations::kRowBytes);
+      const auto scales = x.scales[n8 * kFragmentM + lane() / 4];
       static_for<2>([&](int i) {
         const int block = (first_slice + i) * kSliceBlocks;
-        Pair<u32> tokens{codes[2 * i], codes[2 * i + 1]};
-        u32 token_scales = scales[block / 4] >> block % 4 * 8;
-        if constexpr (kKind == Kind::kNvfp4) move_signs(token_scales, tokens);
-        static_for<C.group_tiles>([&](int tile) {
-          scaled_mma<kKind, Weights::kElement, Tokens::kElement>(sums[tile].values + 4 * quad, weights[i][tile], tokens,
-                                                                 weight_scales[i][tile], token_scales);
+        Pair<u32> x_codes{codes[2 * i], codes[2 * i + 1]};
+        u32 x_scales = scales[block / 4] >> block % 4 * 8;
+        if constexpr (kKind == Kind::kNvfp4) move_signs(x_scales, x_codes);
+        static_for<C.wg_n_tiles>([&](int tile) {
+          scaled_mma<kKind, Weights::kElement, Activations::kElement>(acc[tile].values + 4 * n8, weights[i][tile],
+                                                                      x_codes, weight_scales[i][tile], x_scales);
         });
       });
     });
@@ -109,15 +110,15 @@ class Mainloop {
   }
 
   // Past the last token any will do: the writer drops those results.
-  template <int kWidth>
-  __forceinline__ static void scale_tokens(Accumulator<kWidth> (&sums)[C.group_tiles], const float* token_scales,
-                                           const Patch<C>& patch) {
-    const float* scales = token_scales + first_row_of(patch.problem, patch.work);
-    const int last = patch.work.end_token - patch.work.token - 1;
-    static_for<kWidth / 4>([&](int i) {
-      const int quad = i / 2, token = i % 2;
-      const float scale = __ldg(scales + min(quad * kQuadTokens + first_token() + token, last));
-      static_for<2 * C.group_tiles>([&](int n) { sums[n / 2].values[4 * quad + 2 * (n % 2) + token] *= scale; });
+  template <int kTileM>
+  __forceinline__ static void scale_x_rows(Accumulator<kTileM> (&acc)[C.wg_n_tiles], const float* x_scales,
+                                           const Subtile<C>& subtile) {
+    const float* scales = x_scales + first_row_of(subtile.problem, subtile.work);
+    const int last = subtile.work.end_m - subtile.work.first_m - 1;
+    static_for<kTileM / 4>([&](int i) {
+      const int n8 = i / 2, column = i % 2;
+      const float scale = __ldg(scales + min(n8 * kFragmentM + fragment_column() + column, last));
+      static_for<2 * C.wg_n_tiles>([&](int j) { acc[j / 2].values[4 * n8 + 2 * (j % 2) + column] *= scale; });
     });
   }
 };

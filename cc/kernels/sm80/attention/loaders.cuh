@@ -31,10 +31,11 @@ struct Transfer<Operand, kRows, kHeadSize, PlainReader<T, kLength, kHeadSize>> {
     static_for<kRows / 4>([&](int pass) {
       const u32 own = 4 * pass + lane() / 8;
       const T* row = from.data + u64(__shfl_sync(~0u, rows, own)) * kLength;
-      const Anchor first = smem_tile.atoms[0].piece(threadIdx.x / 32 * kRows + pass % 2 * 4 + lane() / 8, lane() % 8);
+      const SmemAddress first =
+          smem_tile.atoms[0].vector_at(threadIdx.x / 32 * kRows + pass % 2 * 4 + lane() / 8, lane() % 8);
       static_for<kHeadSize / 64>([&](int atom) {
-        copy_piece_if(true, first + atom * sizeof(smem_tile.atoms[0]) + pass / 2 * 8 * kPanelBytes,
-                      row + within_row<kLength, kHeadSize>(64 * atom + lane() % 8 * 8));
+        copy_vector_if(true, first + atom * sizeof(smem_tile.atoms[0]) + pass / 2 * 8 * kSwizzleBytes,
+                       row + within_row<kLength, kHeadSize>(64 * atom + lane() % 8 * 8));
       });
     });
   }
@@ -103,7 +104,7 @@ struct Fp8Loader {
    public:
     __forceinline__ TileIterator(const Fp8Loader& loader, const Problem&, const WorkTile& work, Shared& shared)
         : from_(loader.from), work_(work), shared_(shared) {
-      wait_for_previous_kernel();
+      pdl_wait();
       copy(shared.queries, from_.queries[head() * from_.query_tiles + work.first_query / kTileQueries]);
     }
 
@@ -123,10 +124,10 @@ struct Fp8Loader {
     template <class Tile>
     __forceinline__ static void copy(Tile& to, const Tile& from) {
       constexpr int kPieces = sizeof(Tile) / 16, kThreads = 32 * C.warps;
-      const Anchor first = reinterpret_cast<uint4*>(&to) + threadIdx.x % kThreads;
+      const SmemAddress first = reinterpret_cast<uint4*>(&to) + threadIdx.x % kThreads;
       static_for<ceil_div(kPieces, kThreads)>([&](int pass) {
         const u32 piece = pass * kThreads + threadIdx.x % kThreads;
-        copy_piece_if(piece < kPieces, first + 16 * kThreads * pass, reinterpret_cast<const uint4*>(&from) + piece);
+        copy_vector_if(piece < kPieces, first + 16 * kThreads * pass, reinterpret_cast<const uint4*>(&from) + piece);
       });
     }
 

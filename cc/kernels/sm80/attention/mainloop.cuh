@@ -90,9 +90,9 @@ struct Mainloop16Bit {
   }
 
   // Half a row of the 16 by 16 values at `first_row` and `slice`.
-  static Anchor square(auto& smem_tile, int first_row, int slice, u32 row, u32 half) {
-    const Anchor first = smem_tile.atoms[0].piece(row, slice % 4 * 2 + half);
-    return first + slice / 4 * sizeof(smem_tile.atoms[0]) + first_row * kPanelBytes;
+  static SmemAddress square(auto& smem_tile, int first_row, int slice, u32 row, u32 half) {
+    const SmemAddress first = smem_tile.atoms[0].vector_at(row, slice % 4 * 2 + half);
+    return first + slice / 4 * sizeof(smem_tile.atoms[0]) + first_row * kSwizzleBytes;
   }
 };
 
@@ -124,7 +124,7 @@ struct MainloopFp8 {
       });
       static_for<C.keys / 8>([&](int n8) {
         const auto keys = load_matrices(four_vectors(shared.keys.codes, n8, k_step));
-        static_for<2>([&](int half) { add_product<int8>(softmax.p.scores, n8, queries[half], keys, half); });
+        static_for<2>([&](int half) { add_mma<int8>(softmax.p.scores, n8, queries[half], keys, half); });
       });
     });
     softmax.exponentiate(rows(0), first_key, shared.keys.scale);
@@ -143,7 +143,7 @@ struct MainloopFp8 {
       static_for<C.channels / 8 + 1>([&](int n8) {
         const auto codes = load_matrices(four_vectors(shared.values.codes, n8, k_step));
         static_for<4>([&](int i) {
-          add_product<float16>(softmax.tile_out, n8, weights[i], {placed(codes[i], 0), placed(codes[i], 1)}, 0);
+          add_mma<float16>(softmax.tile_out, n8, weights[i], {placed(codes[i], 0), placed(codes[i], 1)}, 0);
         });
       });
     });
@@ -152,8 +152,8 @@ struct MainloopFp8 {
 
  private:
   // 64 codes of each of eight rows.
-  static Anchor four_vectors(const auto& codes, int n8, int k_step) {
-    return Anchor(&codes.vectors[0][0][0] + lane()) + n8 * sizeof(codes.vectors[0]) +
+  static SmemAddress four_vectors(const auto& codes, int n8, int k_step) {
+    return SmemAddress(&codes.vectors[0][0][0] + lane()) + n8 * sizeof(codes.vectors[0]) +
            4 * k_step * sizeof(codes.vectors[0][0]);
   }
 

@@ -20,31 +20,31 @@ class Matmul {
   __forceinline__ static void run(const auto& scheduler, const Problem& problem, const auto& loader, auto epilogue) {
     Work work;
     if (!scheduler.find(problem, blockIdx.x, work)) return;
-    const Patch<C> patch = patch_of(problem, work);
-    const Totals<C> totals = multiply(loader, patch, [&] { epilogue.open(patch); });
-    finish(epilogue, patch, totals);
+    const Subtile<C> subtile = subtile_of(problem, work);
+    const Reduced<C> reduced = multiply(loader, subtile, [&] { epilogue.open(subtile); });
+    finish(epilogue, subtile, reduced);
   }
 
-  // Where K is split between blocks, one kernel runs this and the next one `join`.
+  // Where K is split between blocks, one kernel runs this and the next one `reduce_splits`.
   __forceinline__ static void run_split(const auto& scheduler, const Problem& problem, const auto& loader, u32 splits,
                                         Partial<C>* partials) {
-    allow_next_kernel();
+    pdl_launch_dependents();
     Work work;
     if (!scheduler.find(problem, blockIdx.x / splits, work)) return;
     const u32 steps = work.end_step, split = blockIdx.x % splits;
     work.first_step = steps * split / splits, work.end_step = steps * (split + 1) / splits;
-    const Patch<C> patch = patch_of(problem, work);
-    partials[blockIdx.x].write(patch, multiply(loader, patch, [] {}));
+    const Subtile<C> subtile = subtile_of(problem, work);
+    partials[blockIdx.x].write(subtile, multiply(loader, subtile, [] {}));
   }
 
-  __forceinline__ static void join(const auto& scheduler, const Problem& problem, u32 splits,
-                                   const Partial<C>* partials, auto epilogue) {
+  __forceinline__ static void reduce_splits(const auto& scheduler, const Problem& problem, u32 splits,
+                                            const Partial<C>* partials, auto epilogue) {
     Work work;
     if (!scheduler.find(problem, blockIdx.x, work)) return;
-    const Patch<C> patch = patch_of(problem, work);
-    epilogue.open(patch);
-    wait_for_previous_kernel();
-    finish(epilogue, patch, Partial<C>::add(patch, partials + blockIdx.x * splits, splits));
+    const Subtile<C> subtile = subtile_of(problem, work);
+    epilogue.open(subtile);
+    pdl_wait();
+    finish(epilogue, subtile, Partial<C>::add(subtile, partials + blockIdx.x * splits, splits));
   }
 
  private:
@@ -55,37 +55,38 @@ class Matmul {
     return *reinterpret_cast<T*>(memory);
   }
 
-  static Patch<C> patch_of(const Problem& problem, const Work& work) {
-    const u32 group = C.consumers() == 1 ? 0 : warpgroup_index();
-    return {problem, work, int(group % C.channel_groups), C.k_groups == 1 ? 0 : int(group / C.channel_groups)};
+  static Subtile<C> subtile_of(const Problem& problem, const Work& work) {
+    const u32 warpgroup = C.consumers() == 1 ? 0 : warpgroup_index();
+    return {problem, work, int(warpgroup % C.warpgroups_n), C.warpgroups_k == 1 ? 0 : int(warpgroup / C.warpgroups_n)};
   }
 
   // `meanwhile` runs while the first stages are on their way.
   template <class Loader>
-  __forceinline__ static Totals<C> multiply(const Loader& loader, const Patch<C>& patch, auto meanwhile) {
-    typename Loader::Ring ring(loader, shared<typename Loader::Stages[C.k_groups]>()[patch.part], patch);
+  __forceinline__ static Reduced<C> multiply(const Loader& loader, const Subtile<C>& subtile, auto meanwhile) {
+    typename Loader::Pipeline pipeline(loader, shared<typename Loader::Stages[C.warpgroups_k]>()[subtile.partial_index],
+                                       subtile);
     meanwhile();
-    Accumulator<C.tokens> sums[C.group_tiles];
-    multiply_narrowed<C>(C.width_index(patch.work.end_token - patch.work.token), sums,
-                         [&](auto, auto& narrow)
-                             __attribute__((always_inline)) { Mainloop::multiply(loader, ring, patch, narrow); });
+    Accumulator<C.block_m> acc[C.wg_n_tiles];
+    dispatch_tile_m<C>(C.tile_m_index(subtile.work.end_m - subtile.work.first_m), acc,
+                       [&](auto, auto& tile_acc)
+                           __attribute__((always_inline)) { Mainloop::multiply(loader, pipeline, subtile, tile_acc); });
     wait_for_copy_groups<0>();  // the last write zeros
-    if constexpr (C.k_groups == 1) {
-      return Totals<C>::of_whole(sums);
+    if constexpr (C.warpgroups_k == 1) {
+      return Reduced<C>::from_unsplit(acc);
     } else {
       __syncthreads();
-      return shared<Inbox<C>>().reduce(sums, patch);
+      return shared<Inbox<C>>().reduce(acc, subtile);
     }
   }
 
   template <class Epilogue>
-  __forceinline__ static void finish(Epilogue& epilogue, const Patch<C>& patch, const Totals<C>& totals) {
+  __forceinline__ static void finish(Epilogue& epilogue, const Subtile<C>& subtile, const Reduced<C>& reduced) {
     if constexpr (Epilogue::kSharedBytes > 0) {
       __syncthreads();
       epilogue.attach(shared<u8[Epilogue::kSharedBytes]>());
     }
-    decltype(nullptr) no_ring{};
-    epilogue.finish(no_ring, patch, totals);
+    decltype(nullptr) no_pipeline{};
+    epilogue.finish(no_pipeline, subtile, reduced);
   }
 };
 

@@ -13,8 +13,8 @@ template <int kRows>
 struct GroupScales {
   const float* data;
 
-  const float* of_channel(const Problem& problem, int matrix, int channel) const {
-    const u32 rows = ceil_div(problem.channels, kRows), row = min(channel, problem.channels - 1) / u32(kRows);
+  const float* of_row(const Problem& problem, int matrix, int n) const {
+    const u32 rows = ceil_div(problem.n, kRows), row = min(n, problem.n - 1) / u32(kRows);
     return data + (u64(matrix) * rows + row) * (problem.k_tiles / 2);
   }
 };
@@ -30,12 +30,12 @@ struct Loader {
 
   struct alignas(1024) Tiles {
     typename Activations::Stage activations;
-    Tile weights[C.channel_tiles()][C.depth];
+    Tile weights[C.block_n_tiles()][C.wg_k_tiles];
   };
   struct alignas(1024) ScaledTiles {
     typename Activations::Stage activations;
-    Tile weights[C.channel_tiles()][C.depth];
-    float scales[C.channel_tiles()][C.depth][kTileChannels];
+    Tile weights[C.block_n_tiles()][C.wg_k_tiles];
+    float scales[C.block_n_tiles()][C.wg_k_tiles][kTileN];
   };
   using Stage = Conditional<kHasScales, ScaledTiles, Tiles>;
   using Stages = Stage[C.stages];
@@ -45,28 +45,27 @@ struct Loader {
   int x_tiles;  // along K. A weight may have one more, which is padding.
   Scales scales;
 
-  class Ring;
+  class Pipeline;
 };
 
 template <Tiling C, class Decoder, class Activations, class Scales>
-class Loader<C, Decoder, Activations, Scales>::Ring {
+class Loader<C, Decoder, Activations, Scales>::Pipeline {
  public:
-  __forceinline__ Ring(const Loader& loader, Stages& stages, const Patch<C>& patch)
-      : stages_(stages), team_(patch.part), first_tile_(patch.channel_group * C.group_tiles) {
-    const Problem& problem = patch.problem;
-    const Work& work = patch.work;
-    const int k_tile = (work.first_step * C.k_groups + team_) * C.depth;
-    tiles_left_ = min(work.end_step * C.stage_tiles(), loader.x_tiles) - k_tile;
-    steps_ = ceil_div(max(tiles_left_, 0), C.stage_tiles());
+  __forceinline__ Pipeline(const Loader& loader, Stages& stages, const Subtile<C>& subtile)
+      : stages_(stages), team_(subtile.partial_index), first_tile_(subtile.wg_n * C.wg_n_tiles) {
+    const Problem& problem = subtile.problem;
+    const Work& work = subtile.work;
+    const int k_tile = (work.first_step * C.warpgroups_k + team_) * C.wg_k_tiles;
+    tiles_left_ = min(work.end_step * C.block_k_tiles(), loader.x_tiles) - k_tile;
+    steps_ = ceil_div(max(tiles_left_, 0), C.block_k_tiles());
 
     // Past the last channel any will do: the writer drops those results.
-    static_for<C.group_tiles>([&](int i) {
-      const int row = min(work.channel_tile + first_tile_ + i, problem.channel_tiles() - 1);
-      const Tile* first = loader.tiles + (u64(work.matrix) * problem.channel_tiles() + row) * problem.k_tiles + k_tile;
+    static_for<C.wg_n_tiles>([&](int i) {
+      const int row = min(work.n_tile + first_tile_ + i, problem.n_tiles() - 1);
+      const Tile* first = loader.tiles + (u64(work.matrix) * problem.n_tiles() + row) * problem.k_tiles + k_tile;
       weights_[i] = reinterpret_cast<const uint4*>(first) + warpgroup_thread();
       if constexpr (kHasScales) {
-        scales_[i] =
-            loader.scales.of_channel(problem, work.matrix, row * kTileChannels + warpgroup_thread() % kTileChannels);
+        scales_[i] = loader.scales.of_row(problem, work.matrix, row * kTileN + warpgroup_thread() % kTileN);
       }
     });
     k_tile_ = k_tile;
@@ -81,14 +80,14 @@ class Loader<C, Decoder, Activations, Scales>::Ring {
   // The team's barrier also shows that all are done with the stage before, which is filled next.
   __forceinline__ Stage& acquire() {
     wait_for_copy_groups<C.stages - 2>();
-    C.k_groups == 1 ? __syncthreads() : sync_threads(1 + team_, kTeamThreads<C>);
+    C.warpgroups_k == 1 ? __syncthreads() : sync_threads(1 + team_, kTeamThreads<C>);
     previous_ = current_, current_ = current_ + 1 == C.stages ? 0 : current_ + 1;
     return stages_[current_];
   }
   __forceinline__ void refill() { load(stages_[previous_]); }
 
  private:
-  static constexpr int kTilePieces = sizeof(Tile) / 16;
+  static constexpr int kTileVectors = sizeof(Tile) / 16;
 
   // Past the end of K, both operands are zeros.
   __forceinline__ void load(Stage& stage) {
@@ -96,32 +95,32 @@ class Loader<C, Decoder, Activations, Scales>::Ring {
     x_.load(stage.activations, tiles_left_);
     if constexpr (kHasScales) load_scales(stage);
     commit_copy_group();
-    tiles_left_ -= C.stage_tiles();
+    tiles_left_ -= C.block_k_tiles();
   }
 
   __forceinline__ void load_weights(Stage& stage) {
-    constexpr int kPieces = C.depth * kTilePieces;
-    static_for<C.group_tiles>([&](int i) {
-      const Anchor to = reinterpret_cast<uint4*>(stage.weights[first_tile_ + i]) + warpgroup_thread();
-      static_for<ceil_div(kPieces, kWarpgroupThreads)>([&](int pass) {
-        const u32 first = pass * kWarpgroupThreads, piece = first + warpgroup_thread();
-        copy_piece_if(piece < kPieces, to + 16 * first, weights_[i] + first,
-                      int(C.depth == 1 ? 0 : piece / kTilePieces) < tiles_left_);
+    constexpr int kVectors = C.wg_k_tiles * kTileVectors;
+    static_for<C.wg_n_tiles>([&](int i) {
+      const SmemAddress to = reinterpret_cast<uint4*>(stage.weights[first_tile_ + i]) + warpgroup_thread();
+      static_for<ceil_div(kVectors, kWarpgroupThreads)>([&](int pass) {
+        const u32 first = pass * kWarpgroupThreads, vector = first + warpgroup_thread();
+        copy_vector_if(vector < kVectors, to + 16 * first, weights_[i] + first,
+                       int(C.wg_k_tiles == 1 ? 0 : vector / kTileVectors) < tiles_left_);
       });
-      weights_[i] += C.stage_tiles() * kTilePieces;
+      weights_[i] += C.block_k_tiles() * kTileVectors;
     });
   }
 
   // Each tile has a copy of its group's. Those past the end of K repeat one that exists.
   __forceinline__ void load_scales(Stage& stage) {
-    static_assert(C.depth * kTileChannels <= kWarpgroupThreads);
-    const int tile = warpgroup_thread() / kTileChannels;
+    static_assert(C.wg_k_tiles * kTileN <= kWarpgroupThreads);
+    const int tile = warpgroup_thread() / kTileN;
     const u32 group = (k_tile_ + min(tile, tiles_left_ - 1)) / 2;
-    static_for<C.group_tiles>([&](int i) {
-      copy_word_if(tile < C.depth && tiles_left_ > 0, &stage.scales[first_tile_ + i][0][0] + warpgroup_thread(),
+    static_for<C.wg_n_tiles>([&](int i) {
+      copy_word_if(tile < C.wg_k_tiles && tiles_left_ > 0, &stage.scales[first_tile_ + i][0][0] + warpgroup_thread(),
                    scales_[i] + group);
     });
-    k_tile_ += C.stage_tiles();
+    k_tile_ += C.block_k_tiles();
   }
 
   Stages& stages_;
@@ -131,8 +130,8 @@ class Loader<C, Decoder, Activations, Scales>::Ring {
   // Of the next load.
   int k_tile_, tiles_left_;
   typename Activations::Stream x_;
-  const uint4* weights_[C.group_tiles];
-  const float* scales_[C.group_tiles];
+  const uint4* weights_[C.wg_n_tiles];
+  const float* scales_[C.wg_n_tiles];
 };
 
 }  // namespace jbs::sm80

@@ -9,7 +9,7 @@ namespace jbs::sm80 {
 using namespace matmul;
 
 template <Tiling C>
-constexpr int kTeamThreads = C.channel_groups * kWarpgroupThreads;
+constexpr int kTeamThreads = C.warpgroups_n * kWarpgroupThreads;
 template <Tiling C>
 inline u32 team_thread() {
   return threadIdx.x % kTeamThreads<C>;
@@ -17,14 +17,14 @@ inline u32 team_thread() {
 
 // Among all the tokens of x.
 inline u64 first_row_of(const Problem& problem, const Work& work) {
-  return u64(work.batch * problem.x_is_batched) * problem.tokens + work.token;
+  return u64(work.batch * problem.x_is_batched) * problem.m + work.first_m;
 }
 
 // Each activation is the sum of `kTerms` values, whose tiles alternate along K.
 template <Tiling C, int kTerms_>
 struct Bfloat16Rows {
   static constexpr int kTerms = kTerms_;
-  using Stage = ActivationTile<C.tokens>[C.depth * kTerms];
+  using Stage = ActivationTile<C.block_m>[C.wg_k_tiles * kTerms];
 
   const bfloat16* data;
 
@@ -32,33 +32,34 @@ struct Bfloat16Rows {
    public:
     Stream() = default;
     __forceinline__ Stream(const Bfloat16Rows& x, const Problem& problem, const Work& work, int k_tile, int k_tiles)
-        : tokens_(work.end_token - work.token), row_pieces_(k_tiles * kTerms * kRowPieces) {
-      const u64 row = first_row_of(problem, work) + team_thread<C>() / kRowPieces % C.tokens;
-      next_ = reinterpret_cast<const uint4*>(x.data) + row * row_pieces_ + k_tile * kTerms * kRowPieces +
-              threadIdx.x % kRowPieces;
+        : rows_(work.end_m - work.first_m), row_vectors_(k_tiles * kTerms * kRowVectors) {
+      const u64 row = first_row_of(problem, work) + team_thread<C>() / kRowVectors % C.block_m;
+      next_ = reinterpret_cast<const uint4*>(x.data) + row * row_vectors_ + k_tile * kTerms * kRowVectors +
+              threadIdx.x % kRowVectors;
     }
 
     // A pass takes some rows of one tile, or several whole tiles. Rows with no token keep what they held.
     __forceinline__ void load(Stage& stage, int tiles_left) {
-      constexpr int kTiles = C.depth * kTerms, kRows = kTeamThreads<C> / kRowPieces;
-      constexpr int kPassTiles = larger(kRows / C.tokens, 1), kTilePasses = ceil_div(C.tokens, kRows);
-      static_assert(C.tokens % kRows == 0 || kRows % C.tokens == 0);
-      const int own_row = team_thread<C>() / kRowPieces % C.tokens, own_tile = team_thread<C>() / kRowPieces / C.tokens;
-      const Anchor to = stage[own_tile].piece(own_row, threadIdx.x % kRowPieces);
+      constexpr int kTiles = C.wg_k_tiles * kTerms, kRows = kTeamThreads<C> / kRowVectors;
+      constexpr int kPassTiles = larger(kRows / C.block_m, 1), kTilePasses = ceil_div(C.block_m, kRows);
+      static_assert(C.block_m % kRows == 0 || kRows % C.block_m == 0);
+      const int own_row = team_thread<C>() / kRowVectors % C.block_m,
+                own_tile = team_thread<C>() / kRowVectors / C.block_m;
+      const SmemAddress to = stage[own_tile].vector_at(own_row, threadIdx.x % kRowVectors);
       static_for<kTilePasses * ceil_div(kTiles, kPassTiles)>([&](int pass) {
         const int row = pass % kTilePasses * kRows, tile = pass / kTilePasses * kPassTiles;
-        copy_piece_if(own_row + row < tokens_ && own_tile + tile < kTiles, to + (tile * C.tokens + row) * kPanelBytes,
-                      next_ + u64(row) * row_pieces_ + (own_tile + tile) * kRowPieces,
-                      (own_tile + tile) / kTerms < tiles_left);
+        copy_vector_if(own_row + row < rows_ && own_tile + tile < kTiles, to + (tile * C.block_m + row) * kSwizzleBytes,
+                       next_ + u64(row) * row_vectors_ + (own_tile + tile) * kRowVectors,
+                       (own_tile + tile) / kTerms < tiles_left);
       });
-      next_ += C.stage_tiles() * kTerms * kRowPieces;
+      next_ += C.block_k_tiles() * kTerms * kRowVectors;
     }
 
    private:
-    static constexpr int kRowPieces = kPanelBytes / 16;
+    static constexpr int kRowVectors = kSwizzleBytes / 16;
 
-    int tokens_;
-    u32 row_pieces_;
+    int rows_;
+    u32 row_vectors_;
     const uint4* next_;
   };
 };

@@ -16,26 +16,26 @@ class Mainloop {
 
  public:
   // The epilogue multiplies by the weight's row scales, times this.
-  static constexpr float kSumScale = Loader::kHasScales ? 1.f : Decoder::kSumScale;
+  static constexpr float kAccScale = Loader::kHasScales ? 1.f : Decoder::kAccScale;
   static constexpr bool kScalesRows = false;
 
-  template <int kWidth>
-  __forceinline__ static void multiply(const Loader&, typename Loader::Ring& ring, const Patch<C>& patch,
-                                       Accumulator<kWidth> (&sums)[C.group_tiles]) {
-    const int first_tile = patch.channel_group * C.group_tiles;
-    static_for<C.group_tiles>([&](int tile) { sums[tile] = {}; });
+  template <int kTileM>
+  __forceinline__ static void multiply(const Loader&, typename Loader::Pipeline& pipeline, const Subtile<C>& subtile,
+                                       Accumulator<kTileM> (&acc)[C.wg_n_tiles]) {
+    const int first_tile = subtile.wg_n * C.wg_n_tiles;
+    static_for<C.wg_n_tiles>([&](int tile) { acc[tile] = {}; });
 #pragma unroll 1
-    for (int step = 0; step < ring.steps(); ++step) {
-      Stage& stage = ring.acquire();
-      typename Decoder::Tile::Share shares[C.depth][C.group_tiles];
-      static_for<C.depth * C.group_tiles>([&](int i) {
-        const int k_tile = i / C.group_tiles, tile = i % C.group_tiles;
-        shares[k_tile][tile] = stage.weights[first_tile + tile][k_tile].share(warpgroup_thread());
+    for (int step = 0; step < pipeline.steps(); ++step) {
+      Stage& stage = pipeline.acquire();
+      typename Decoder::Tile::PackedFragment packed[C.wg_k_tiles][C.wg_n_tiles];
+      static_for<C.wg_k_tiles * C.wg_n_tiles>([&](int i) {
+        const int k_tile = i / C.wg_n_tiles, tile = i % C.wg_n_tiles;
+        packed[k_tile][tile] = stage.weights[first_tile + tile][k_tile].load_fragment(warpgroup_thread());
       });
-      ring.refill();
-      static_for<C.depth * Decoder::kSlices / kSlices>([&](int i) {
+      pipeline.refill();
+      static_for<C.wg_k_tiles * Decoder::kSlices / kSlices>([&](int i) {
         const int k_tile = i * kSlices / Decoder::kSlices;
-        add_slices(sums, stage, shares[k_tile], first_tile, k_tile, i * kSlices % Decoder::kSlices);
+        add_slices(acc, stage, packed[k_tile], first_tile, k_tile, i * kSlices % Decoder::kSlices);
       });
     }
   }
@@ -44,37 +44,37 @@ class Mainloop {
   // Decoded together. One load of activations serves two. Under float32 scales, a whole tile is summed from zero.
   static constexpr int kSlices = Loader::kHasScales ? Decoder::kSlices : 2;
 
-  template <int kWidth>
-  __forceinline__ static void add_slices(Accumulator<kWidth> (&sums)[C.group_tiles], Stage& stage, const auto& shares,
+  template <int kTileM>
+  __forceinline__ static void add_slices(Accumulator<kTileM> (&acc)[C.wg_n_tiles], Stage& stage, const auto& packed,
                                          int first_tile, int k_tile, int first_slice) {
-    Fragment weights[C.group_tiles][kSlices];
-    Pair<float> scales[C.group_tiles];
-    static_for<C.group_tiles>([&](int tile) {
-      static_for<kSlices>([&](int i) { weights[tile][i] = Decoder::decode(shares[tile], first_slice + i); });
+    Fragment weights[C.wg_n_tiles][kSlices];
+    Pair<float> scales[C.wg_n_tiles];
+    static_for<C.wg_n_tiles>([&](int tile) {
+      static_for<kSlices>([&](int i) { weights[tile][i] = Decoder::decode(packed[tile], first_slice + i); });
       if constexpr (Loader::kHasScales) {
-        const auto own = load_vector<Pair<float>>(&stage.scales[first_tile + tile][k_tile][even_channel()]);
-        scales[tile] = {own[0] * Decoder::kSumScale, own[1] * Decoder::kSumScale};
+        const auto own = load_vector<Pair<float>>(&stage.scales[first_tile + tile][k_tile][even_n()]);
+        scales[tile] = {own[0] * Decoder::kAccScale, own[1] * Decoder::kAccScale};
       }
     });
-    static_for<kWidth / kQuadTokens>([&](int quad) {
-      Accumulator<kQuadTokens> unscaled[C.group_tiles] = {};
+    static_for<kTileM / kFragmentM>([&](int n8) {
+      Accumulator<kFragmentM> unscaled[C.wg_n_tiles] = {};
       static_for<kSlices / 2 * kTerms>([&](int i) {
         const int slice = i / kTerms * 2;
-        const Anchor first = stage.activations[0].piece(lane() % 8, 2 * (first_slice + slice) + lane() / 8);
-        const int row = (k_tile * kTerms + i % kTerms) * C.tokens + quad * kQuadTokens;
-        const auto tokens = load_matrices(first + row * kPanelBytes);
-        static_for<2 * C.group_tiles>([&](int n) {
-          const int tile = n % C.group_tiles, half = n / C.group_tiles;
+        const SmemAddress first = stage.activations[0].vector_at(lane() % 8, 2 * (first_slice + slice) + lane() / 8);
+        const int row = (k_tile * kTerms + i % kTerms) * C.block_m + n8 * kFragmentM;
+        const auto x = load_matrices(first + row * kSwizzleBytes);
+        static_for<2 * C.wg_n_tiles>([&](int j) {
+          const int tile = j % C.wg_n_tiles, half = j / C.wg_n_tiles;
           if constexpr (Loader::kHasScales) {
-            add_product<bfloat16>(unscaled[tile], 0, weights[tile][slice + half], tokens, half);
+            add_mma<bfloat16>(unscaled[tile], 0, weights[tile][slice + half], x, half);
           } else {
-            add_product<bfloat16>(sums[tile], quad, weights[tile][slice + half], tokens, half);
+            add_mma<bfloat16>(acc[tile], n8, weights[tile][slice + half], x, half);
           }
         });
       });
-      static_for<Loader::kHasScales * 4 * C.group_tiles>([&](int n) {
-        float& sum = sums[n / 4].values[4 * quad + n % 4];
-        sum = fmaf(unscaled[n / 4].values[n % 4], scales[n / 4][n % 4 / 2], sum);
+      static_for<Loader::kHasScales * 4 * C.wg_n_tiles>([&](int j) {
+        float& sum = acc[j / 4].values[4 * n8 + j % 4];
+        sum = fmaf(unscaled[j / 4].values[j % 4], scales[j / 4][j % 4 / 2], sum);
       });
     });
   }

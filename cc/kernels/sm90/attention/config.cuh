@@ -20,9 +20,9 @@ struct FlashConfig {
 // The three rings between the producer and the consumers.
 template <FlashConfig C, class Mainloop>
 struct Pipelines {
-  using Queries = Pipeline<typename Mainloop::Queries, 1, 1>;
-  using Keys = Pipeline<typename Mainloop::Keys, C.stages, 1>;
-  using Values = Pipeline<typename Mainloop::Values, C.stages, 1>;
+  using Queries = TmaPipeline<typename Mainloop::Queries, 1, 1>;
+  using Keys = TmaPipeline<typename Mainloop::Keys, C.stages, 1>;
+  using Values = TmaPipeline<typename Mainloop::Values, C.stages, 1>;
 
   typename Queries::Stages queries;
   typename Keys::Stages keys;

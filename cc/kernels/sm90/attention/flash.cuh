@@ -68,7 +68,7 @@ class FlashAttention {
     if (group == C.consumers - 1) ping_pong.pass();
 
     scheduler.template for_each<Mainloop::kAlignsTiles>([&](const WorkTile& work) __attribute__((always_inline)) {
-      const int query = work.first_query + 64 * group + first_row();
+      const int query = work.first_query + 64 * group + fragment_row();
       const auto row = [&](int half) { return problem.query_row(work.sequence, query + 8 * half, work.head); };
       const decltype(row(0)) rows[] = {row(0), row(1)};
       Mainloop mainloop(queries.acquire(), group);

@@ -49,7 +49,7 @@ struct Fp8Loader {
 
   QuantizedQkv<F.head_size, C.channels> from;
 
-  void start() const { wait_for_previous_kernel(); }
+  void start() const { pdl_wait(); }
 
   __forceinline__ void load(auto& pipelines, const auto&, const WorkTile& work) const {
     const u64 head = u64(work.sequence.index) * F.heads + work.head;

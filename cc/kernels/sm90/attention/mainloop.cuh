@@ -56,7 +56,7 @@ class Mainloop16Bit {
     for_each_term_pair<F.terms, F.terms, F.terms>([&](int term, int value_term) {
       static_for<C.keys / 16>([&](int slice) {
         multiply_values<true>(softmax.out, softmax.p.operand[slice][term],
-                              tile.across_panels(value_term * C.keys + 16 * slice, F.terms * sizeof(values.atoms[0])));
+                              tile.across_atoms(value_term * C.keys + 16 * slice, F.terms * sizeof(values.atoms[0])));
       });
     });
     commit_mma_group();
@@ -95,8 +95,8 @@ class MainloopFp8 {
     key_scale_ = keys.scale;
     pin(softmax.p.scores), begin_mma_group();
     static_for<F.head_size / 32>([&](auto slice) {
-      multiply_keys<slice != 0>(softmax.p.scores, queries_.in_pieces<F.head_size>(slice),
-                                tile.in_pieces<F.head_size>(slice));
+      multiply_keys<slice != 0>(softmax.p.scores, queries_.unswizzled<F.head_size>(slice),
+                                tile.unswizzled<F.head_size>(slice));
     });
     commit_mma_group();
   }
@@ -120,7 +120,7 @@ class MainloopFp8 {
     value_scale_ = values.scale;
     begin_mma_group();
     static_for<C.keys / 32>([&](auto slice) {
-      multiply_values<slice != 0>(softmax.tile_out, softmax.p.operand[slice], tile.in_pieces<C.keys>(slice));
+      multiply_values<slice != 0>(softmax.tile_out, softmax.p.operand[slice], tile.unswizzled<C.keys>(slice));
     });
     commit_mma_group();
   }

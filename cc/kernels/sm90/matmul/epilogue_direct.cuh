@@ -10,47 +10,48 @@
 namespace jbs::sm90 {
 
 template <Config C, class Mainloop, class Bias, class Functor, class Readers, class Writers>
-struct UnturnedEpilogue : Epilogue<C, Mainloop, Bias, Functor, Readers, Writers> {
-  static_assert(kSame<Readers, Tuple<>> && C.group_tiles == 2 && C.chunk_tokens() == 64);
+struct DirectEpilogue : Epilogue<C, Mainloop, Bias, Functor, Readers, Writers> {
+  static_assert(kSame<Readers, Tuple<>> && C.wg_n_tiles == 2 && C.chunk_m() == 64);
 
   // Each lane holds four channels' scales and biases, for its whole warp.
-  __forceinline__ void open(const Patch<C>& patch) {
-    const int first = patch.work.channel_tile * kTileChannels + patch.first_channel() + threadIdx.x % 32 * 4;
-    static_for<2>([&](int pair) { this->scalings[pair] = this->scaling_at(patch, first + 2 * pair); });
+  __forceinline__ void open(const Subtile<C>& subtile) {
+    const int first = subtile.work.n_tile * kTileN + subtile.first_n() + threadIdx.x % 32 * 4;
+    static_for<2>([&](int pair) { this->scalings[pair] = this->scaling_at(subtile, first + 2 * pair); });
   }
 
-  __forceinline__ void finish(auto&, const Patch<C>& patch, const Totals<C>& totals) {
+  __forceinline__ void finish(auto&, const Subtile<C>& subtile, const Reduced<C>& reduced) {
     auto& writer = this->writers.first;
     ScaleAndBias<Mainloop, Bias> scalings[8][2];
     static_for<16>([&](int i) { scalings[i / 2][i % 2] = this->scalings[i % 2].of_lane(i / 2 * 4 + threadIdx.x % 4); });
-    writer.begin(patch);
-    static_for<C.chunks()>([&](int band) {
-      if (patch.skips(band)) return;
+    writer.begin(subtile);
+    static_for<C.chunks()>([&](int chunk) {
+      if (subtile.skips(chunk)) return;
       static_for<4>([&](int i) {
-        const int tile = i / 2, second = i % 2, token = band * 64 + first_row() + 8 * second;
+        const int tile = i / 2, second = i % 2, m = chunk * 64 + fragment_row() + 8 * second;
         uint2 runs[4];
         static_for<4>([&](int run) {
-          const float4 even = totals.quads[8 * band + 2 * run][tile], odd = totals.quads[8 * band + 2 * run + 1][tile];
+          const float4 even = reduced.fragments[8 * chunk + 2 * run][tile],
+                       odd = reduced.fragments[8 * chunk + 2 * run + 1][tile];
           const auto* scaling = scalings[4 * tile + run];
-          runs[run] = {finished(patch, second ? scaling[0](even.y, odd.y) : scaling[0](even.x, odd.x)),
-                       finished(patch, second ? scaling[1](even.w, odd.w) : scaling[1](even.z, odd.z))};
+          runs[run] = {finished(subtile, second ? scaling[0](even.y, odd.y) : scaling[0](even.x, odd.x)),
+                       finished(subtile, second ? scaling[1](even.w, odd.w) : scaling[1](even.z, odd.z))};
         });
         // Odd tokens take the runs in another order, or they would meet the even ones in the same banks.
         static_for<4>([&](int run) {
-          const bool is_odd = first_row() % 2;
+          const bool is_odd = fragment_row() % 2;
           const int pair = 8 * (run ^ 2 * is_odd) + threadIdx.x % 4 * 2;
           const uint2 words{is_odd ? runs[run ^ 2].x : runs[run].x, is_odd ? runs[run ^ 2].y : runs[run].y};
-          store_vector(writer.tile(patch, tile).at(token / kQuadTokens, first_row() % kQuadTokens, pair), words);
+          store_vector(writer.tile(subtile, tile).at(m / kFragmentM, fragment_row() % kFragmentM, pair), words);
         });
       });
-      writer.flush(patch, band);
+      writer.flush(subtile, chunk);
     });
   }
 
  private:
-  static u32 finished(const Patch<C>& patch, Pair<float> product) {
-    const auto results = narrow<typename decltype(Writers::first)::Element>(Functor::apply(product).first);
-    return patch.work.is_void ? 0 : __builtin_bit_cast(u32, results);
+  static u32 finished(const Subtile<C>& subtile, Pair<float> scaled) {
+    const auto results = narrow<typename decltype(Writers::first)::Element>(Functor::apply(scaled).first);
+    return subtile.work.is_void ? 0 : __builtin_bit_cast(u32, results);
   }
 };
 

@@ -18,23 +18,23 @@ struct Matmul {
   // A thread starts with an equal share of the SM's registers. Where its sums need more, consumers take most
   // of the producer's, which must then be a whole warpgroup.
   static constexpr int kEqualShare = 512 / (C.consumers() + 1) / 8 * 8;
-  static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : C.looks_ahead || C.transposes ? 24 : 40;
+  static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : C.looks_ahead || !C.swap_ab ? 24 : 40;
   static constexpr int kConsumerRegisters = kEqualShare + (kEqualShare - kProducerRegisters) / C.consumers();
   static constexpr int kProducerWarps = C.moves_registers ? 4 : 1 + C.is_ragged();
   static constexpr int kThreads = C.consumers() * kWarpgroupThreads + kProducerWarps * 32;
 
-  using Ring = typename Loader::Ring;
+  using Pipeline = typename Loader::Pipeline;
 
   struct Shared {
-    typename Ring::Stages stages;
+    typename Pipeline::Stages stages;
     u8 for_writers[larger(Epilogue::kSharedBytes, 16)];
-    typename Reduction<C>::Inbox inbox;
-    typename Ring::Barriers barriers;
+    typename ClusterSplitK<C>::Inbox inbox;
+    typename Pipeline::Barriers barriers;
     typename Scheduler::Queue queue;
   };
 
-  // If it `kFollows` a kernel that writes its activations, it starts before that one ends.
-  template <bool kFollows>
+  // If it `kUsesPdl` a kernel that writes its activations, it starts before that one ends.
+  template <bool kUsesPdl>
   __forceinline__ static void run(const Scheduler& scheduler, const Loader& loader, Epilogue epilogue,
                                   const Problem& problem) {
     extern __shared__ __align__(1024) u8 memory[];
@@ -42,7 +42,7 @@ struct Matmul {
     const int producer_warp = warp_index() - C.consumers() * 4;
 
     if (producer_warp == 0 && elect_one()) {
-      static_for<C.widths()>([&](int i) { loader.x[i].prefetch(); });
+      static_for<C.tile_m_count()>([&](int i) { loader.x[i].prefetch(); });
       shared.barriers.init(C.consumers() * 4);
       shared.queue.init(C.consumers() * 4);
       shared.inbox.init();
@@ -50,7 +50,7 @@ struct Matmul {
     }
     if constexpr (C.is_ragged()) {
       if (producer_warp == 1) scheduler.prefetch();
-    } else if constexpr (kSame<Scheduler, GridScheduler<C>> && !kFollows) {
+    } else if constexpr (kSame<Scheduler, GridScheduler<C>> && !kUsesPdl) {
       if (warp_index() == 0 && elect_one()) {
         scheduler.for_each(shared.queue, problem, [&](const Work& work) { loader.prefetch_weights(problem, work); });
       }
@@ -59,10 +59,10 @@ struct Matmul {
     // No block may send to another before that one's barriers exist. Each warp waits for that as late as it can.
     if constexpr (C.split_k * C.cluster_blocks > 1) cluster_arrive();
 
-    if (const int group = warpgroup_index(); group == C.consumers()) {
+    if (const int warpgroup = warpgroup_index(); warpgroup == C.consumers()) {
       if constexpr (C.moves_registers) shrink_registers<kProducerRegisters>();
       if (producer_warp == 0) {
-        produce<kFollows>(shared, scheduler, loader, epilogue, problem);
+        produce<kUsesPdl>(shared, scheduler, loader, epilogue, problem);
       } else if constexpr (C.is_ragged()) {
         if (producer_warp == 1) scheduler.fill(shared.queue, problem);
       } else if constexpr (C.cluster_blocks > 1) {
@@ -70,48 +70,48 @@ struct Matmul {
       }
     } else {
       if constexpr (C.moves_registers) grow_registers<kConsumerRegisters>();
-      consume(shared, scheduler, loader, epilogue, problem, group);
+      consume(shared, scheduler, loader, epilogue, problem, warpgroup);
     }
     // Nor may a block leave while another still arrives on its barriers.
     if constexpr (C.cluster_blocks > 1) cluster_arrive(), cluster_wait();
   }
 
  private:
-  template <bool kFollows>
+  template <bool kUsesPdl>
   __forceinline__ static void produce(Shared& shared, const Scheduler& scheduler, const Loader& loader,
                                       Epilogue& epilogue, const Problem& problem) {
-    typename Ring::Producer ring{shared.stages, shared.barriers};
+    typename Pipeline::Producer pipeline{shared.stages, shared.barriers};
     if (elect_one()) epilogue.prefetch();
-    bool waits = kFollows || C.cluster_blocks > 1;
+    bool waits = kUsesPdl || C.cluster_blocks > 1;
     scheduler.for_each(shared.queue, problem, [&](const Work& work) {
       if (waits) {
         if (elect_one()) loader.prefetch_weights(problem, work);
         if constexpr (C.cluster_blocks > 1) cluster_wait();
-        if constexpr (kFollows) wait_for_previous_kernel();
+        if constexpr (kUsesPdl) pdl_wait();
         waits = false;
       }
-      loader.load(ring, problem, work);
-      epilogue.load(ring, work);
+      loader.load(pipeline, problem, work);
+      epilogue.load(pipeline, work);
     });
   }
 
   __forceinline__ static void consume(Shared& shared, const Scheduler& scheduler, const Loader& loader,
-                                      Epilogue& epilogue, const Problem& problem, int group) {
-    const int channel_group = group / C.k_groups, k_group = group % C.k_groups;
-    const int part = k_group * C.split_k + Split<C>::rank();
-    typename Ring::Consumer ring{shared.stages, shared.barriers};
+                                      Epilogue& epilogue, const Problem& problem, int warpgroup) {
+    const int wg_n = warpgroup / C.warpgroups_k, wg_k = warpgroup % C.warpgroups_k;
+    const int partial_index = wg_k * C.split_k + Split<C>::rank();
+    typename Pipeline::Consumer pipeline{shared.stages, shared.barriers};
     epilogue.attach(shared.for_writers);
     if constexpr (C.cluster_blocks > 1) cluster_wait();
 
     scheduler.for_each(shared.queue, problem, [&](const Work& work) __attribute__((always_inline)) {
-      const Patch<C> patch{problem, work, channel_group, part};
-      epilogue.open(patch);
+      const Subtile<C> subtile{problem, work, wg_n, partial_index};
+      epilogue.open(subtile);
 
-      Accumulator<C.tokens> sums[C.group_tiles];
-      Mainloop::multiply(loader, ring, sums, problem, work, channel_group, k_group);
+      Accumulator<C.block_m> acc[C.wg_n_tiles];
+      Mainloop::multiply(loader, pipeline, acc, problem, work, wg_n, wg_k);
 
       if constexpr (C.split_k > 1) cluster_wait();
-      epilogue.finish(ring, patch, Reduction<C>::reduce(shared.inbox, sums, channel_group, part));
+      epilogue.finish(pipeline, subtile, ClusterSplitK<C>::reduce(shared.inbox, acc, wg_n, partial_index));
     });
     epilogue.drain();
   }

@@ -23,7 +23,7 @@ struct Scales {
   const float* data;
   Shape shape;
 
-  // Scales have no alignment that the copy engine could use. Rows from `end_row` on keep what they held, since their
+  // Scales have no alignment that TMA could use. Rows from `end_row` on keep what they held, since their
   // results are dropped. Past the last group any will do.
   template <int kGroups, int kRows>
   void gather(float* to, int batch, int first_row, int end_row, int first_group) const {
@@ -32,8 +32,8 @@ struct Scales {
     const u32 own_group = kGroupsAtOnce > 1 ? lane / kLanes : 0;
     const int rows = own_group < kGroupsAtOnce ? min(end_row - first_row, kRows) - row : 0;
     const float* matrix = data + u64(batch) * shape.rows * shape.groups;
-    static_for<kGroups / kGroupsAtOnce>([&](int turn) {
-      const u32 group = turn * kGroupsAtOnce + own_group;
+    static_for<kGroups / kGroupsAtOnce>([&](int pass) {
+      const u32 group = pass * kGroupsAtOnce + own_group;
       const u32 first =
           (first_row + row) * shape.row_stride + min(first_group + group, shape.groups - 1) * shape.group_stride;
       static_for<ceil_div(kRows, 32)>([&](int i) {
@@ -62,40 +62,41 @@ template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_, bool 
 struct Loader {
   using Decoder = Decoder_;
   using Tile = typename Decoder::Tile;
-  static constexpr int kTerms = kTerms_, kTokens = C.tokens;
+  static constexpr int kTerms = kTerms_, kBlockM = C.block_m;
   static constexpr Scaling kX = kX_, kW = kW_;
   static constexpr bool kIsXFolded = kIsXFolded_;
 
   static constexpr int kActivationBytes = sizeof(typename Decoder::Activation);
-  static constexpr int kActivationTiles = C.stage_tiles() * kTerms * kActivationBytes / 2;
-  static constexpr int kGroups = C.stage_tiles() / kGroupTiles;
-  static constexpr int kTokenScales = kX == Scaling::kNone ? 0 : C.tokens * (kX == Scaling::kRow ? 1 : kGroups);
+  static constexpr int kActivationTiles = C.block_k_tiles() * kTerms * kActivationBytes / 2;
+  static constexpr int kGroups = C.block_k_tiles() / kGroupTiles;
+  static constexpr int kXScales = kX == Scaling::kNone ? 0 : C.block_m * (kX == Scaling::kRow ? 1 : kGroups);
   // The weight's row scales do not pass through the ring.
-  static constexpr int kWeightRows = kW == Scaling::kGroup   ? C.channel_tiles() * kTileChannels
-                                     : kW == Scaling::kBlock ? C.channel_tiles() / 2 + C.channel_tiles() % 2
+  static constexpr int kWeightRows = kW == Scaling::kGroup   ? C.block_n_tiles() * kTileN
+                                     : kW == Scaling::kBlock ? C.block_n_tiles() / 2 + C.block_n_tiles() % 2
                                                              : 0;
 
-  static constexpr int kScales = kTokenScales + kGroups * kWeightRows;
+  static constexpr int kScales = kXScales + kGroups * kWeightRows;
 
-  using Stage = StageOf<ActivationTile<C.tokens>[kActivationTiles], Tile[C.channel_tiles() * C.stage_tiles()], kScales>;
-  using Ring = Pipeline<Stage, C.stages, C.cluster_blocks, (kScales > 0)>;
+  using Stage =
+      StageOf<ActivationTile<C.block_m>[kActivationTiles], Tile[C.block_n_tiles() * C.block_k_tiles()], kScales>;
+  using Pipeline = TmaPipeline<Stage, C.stages, C.cluster_blocks, (kScales > 0)>;
 
   // A transposed MMA reads two neighbouring channel tiles as one.
-  static constexpr int weight_index(int channel_tile, int k_tile) {
-    constexpr int kJoined = C.transposes ? 2 : 1;
-    return (channel_tile / kJoined * C.stage_tiles() + k_tile) * kJoined + channel_tile % kJoined;
+  static constexpr int weight_index(int n_tile, int k_tile) {
+    constexpr int kJoined = C.swap_ab ? 1 : 2;
+    return (n_tile / kJoined * C.block_k_tiles() + k_tile) * kJoined + n_tile % kJoined;
   }
 
   // A warpgroup's tiles of activations. Those narrower than a stage has room for lie closer together.
-  static const u8* activations(const Stage& stage, int width, int k_group) {
+  static const u8* activations(const Stage& stage, int tile_m, int wg_k) {
     return reinterpret_cast<const u8*>(stage.activations) +
-           k_group * (kActivationTiles / C.k_groups) * width * kPanelBytes;
+           wg_k * (kActivationTiles / C.warpgroups_k) * tile_m * kSwizzleBytes;
   }
 
   // From their start, where the MMA finds a slice of one tile of K.
-  static constexpr int activation_offset(int width, int k_tile, int slice, int term) {
-    const int byte = (k_tile * kTerms + term) * kTileDepth * kActivationBytes + slice * kSliceBytes;
-    return byte / kPanelBytes * width * kPanelBytes + byte % kPanelBytes;
+  static constexpr int activation_offset(int tile_m, int k_tile, int slice, int term) {
+    const int byte = (k_tile * kTerms + term) * kTileK * kActivationBytes + slice * kSliceBytes;
+    return byte / kSwizzleBytes * tile_m * kSwizzleBytes + byte % kSwizzleBytes;
   }
 
   const TensorMap* x;  // one for each width
@@ -105,42 +106,42 @@ struct Loader {
   BlockScales x_blocks, w_blocks;
 
   // Returns the weight's row for a channel of one of the work's tiles. Past the last tile any will do.
-  static int weight_row(const Problem& problem, const Work& work, int tile, int channel) {
-    return min(work.channel_tile + tile, problem.channel_tiles() - 1) * kTileChannels + channel;
+  static int weight_row(const Problem& problem, const Work& work, int tile, int n) {
+    return min(work.n_tile + tile, problem.n_tiles() - 1) * kTileN + n;
   }
-  const float* row_scale(const Problem& problem, const Work& work, int tile, int channel) const {
-    const int row_tile = min(work.channel_tile + tile, problem.channel_tiles() - 1);
-    return row_scales + (u64(work.matrix) * problem.channel_tiles() + row_tile) * kTileChannels + channel;
+  const float* row_scale(const Problem& problem, const Work& work, int tile, int n) const {
+    const int row_tile = min(work.n_tile + tile, problem.n_tiles() - 1);
+    return row_scales + (u64(work.matrix) * problem.n_tiles() + row_tile) * kTileN + n;
   }
 
-  __forceinline__ void load(typename Ring::Producer& ring, const Problem& problem, const Work& work) const {
-    const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.turns == 1 && C.cluster_blocks == 1);
+  __forceinline__ void load(typename Pipeline::Producer& pipeline, const Problem& problem, const Work& work) const {
+    const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.m_blocks == 1 && C.cluster_blocks == 1);
     const int x_batch = work.batch * problem.x_is_batched;
     if constexpr (kX != Scaling::kNone) prefetch_row_scales(problem, work);
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
-    const bool leads = u32(work.turn) % 4 == 0;  // others share its weights
-    const int width_index = C.width_index(work.end_token - work.token);
-    const FirstRow at = first_row_of<C>(problem, work, x_batch, C.width(width_index));
+    const bool leads = u32(work.m_block) % 4 == 0;  // others share its weights
+    const int tile_m_index = C.tile_m_index(work.end_m - work.first_m);
+    const FirstRow at = first_row_of<C>(problem, work, x_batch, C.tile_m(tile_m_index));
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
-        load_weights(stage, rows, step * C.stage_tiles(), problem.k_tiles, barrier, policy);
-        x[width_index].load(stage.activations, {0, at.row, step * kActivationTiles, at.matrix}, barrier);
+        load_weights(stage, rows, step * C.block_k_tiles(), problem.k_tiles, barrier, policy);
+        x[tile_m_index].load(stage.activations, {0, at.row, step * kActivationTiles, at.matrix}, barrier);
         if (kPrefetches && leads) prefetch_step(rows, step + C.stages + 1, problem, work);
       };
       const auto copy_scales = [&](Stage& stage) {
-        if constexpr (kTokenScales > 0) {
-          x_scales.gather<kTokenScales / C.tokens, C.tokens>(&stage.scales[0], x_batch, work.token, work.end_token,
-                                                             step * kGroups);
+        if constexpr (kXScales > 0) {
+          x_scales.gather<kXScales / C.block_m, C.block_m>(&stage.scales[0], x_batch, work.first_m, work.end_m,
+                                                           step * kGroups);
         }
         if constexpr (kWeightRows > 0) {
-          const int row = kW == Scaling::kBlock ? work.channel_tile / 2 : work.channel_tile * kTileChannels;
-          w_scales.gather<kGroups, kWeightRows>(&stage.scales[kTokenScales], work.matrix, row, w_scales.shape.rows,
+          const int row = kW == Scaling::kBlock ? work.n_tile / 2 : work.n_tile * kTileN;
+          w_scales.gather<kGroups, kWeightRows>(&stage.scales[kXScales], work.matrix, row, w_scales.shape.rows,
                                                 step * kGroups);
         }
       };
-      ring.produce(C.width(width_index) * kTokenBytes + sizeof(Stage::weights), copy_tiles, copy_scales);
+      pipeline.produce(C.tile_m(tile_m_index) * kXRowBytes + sizeof(Stage::weights), copy_tiles, copy_scales);
     }
   }
 
@@ -148,36 +149,35 @@ struct Loader {
   void prefetch_weights(const Problem& problem, const Work& work) const {
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
-    if (work.turn == 0) prefetch_step(rows, work.first_step, problem, work);
+    if (work.m_block == 0) prefetch_step(rows, work.first_step, problem, work);
   }
 
  private:
-  static constexpr int kTokenBytes = sizeof(Stage::activations) / C.tokens;
+  static constexpr int kXRowBytes = sizeof(Stage::activations) / C.block_m;
   // The ring of a large FP8 tile is too shallow to cover the latency of memory, but not that of L2.
-  static constexpr bool kPrefetches = kX != Scaling::kNone && C.tokens * C.channel_tiles() >= 512 && C.stages <= 3;
+  static constexpr bool kPrefetches = kX != Scaling::kNone && C.block_m * C.block_n_tiles() >= 512 && C.stages <= 3;
 
   // Blocks that share a weight each fetch a part of it for all.
-  static_assert(C.channel_tiles() % C.cluster_blocks == 0);
-  static constexpr int kOwnRows = C.channel_tiles() / C.cluster_blocks;
+  static_assert(C.block_n_tiles() % C.cluster_blocks == 0);
+  static constexpr int kOwnRows = C.block_n_tiles() / C.cluster_blocks;
   static int first_own_row() { return blockIdx.x % C.cluster_blocks * kOwnRows; }
 
   // No card holds 2^32 tiles. Past the last channel any will do: the writer drops those results.
   static u32 first_tile(const Problem& problem, const Work& work, int own_row) {
-    const int row = min(work.channel_tile + first_own_row() + own_row, problem.channel_tiles() - 1);
-    return (u32(work.matrix) * problem.channel_tiles() + row) * problem.k_tiles;
+    const int row = min(work.n_tile + first_own_row() + own_row, problem.n_tiles() - 1);
+    return (u32(work.matrix) * problem.n_tiles() + row) * problem.k_tiles;
   }
 
   // A mainloop that folds them into the weights cannot start without them.
   void prefetch_row_scales(const Problem& problem, const Work& work) const {
-    const int lane = threadIdx.x % 32,
-              tile = min(work.channel_tile + lane / 8 % C.channel_tiles(), problem.channel_tiles() - 1);
-    prefetch_to_l1(row_scales + (u64(work.matrix) * problem.channel_tiles() + tile) * kTileChannels + lane % 8 * 8);
+    const int lane = threadIdx.x % 32, tile = min(work.n_tile + lane / 8 % C.block_n_tiles(), problem.n_tiles() - 1);
+    prefetch_to_l1(row_scales + (u64(work.matrix) * problem.n_tiles() + tile) * kTileN + lane % 8 * 8);
   }
 
   void prefetch_step(const u32 (&rows)[kOwnRows], int step, const Problem& problem, const Work& work) const {
-    const int k_tile = step * C.stage_tiles();
-    if (step >= work.end_step || k_tile + C.stage_tiles() > problem.k_tiles) return;
-    static_for<kOwnRows>([&](int i) { prefetch_bytes(&tiles[rows[i] + k_tile], C.stage_tiles() * sizeof(Tile)); });
+    const int k_tile = step * C.block_k_tiles();
+    if (step >= work.end_step || k_tile + C.block_k_tiles() > problem.k_tiles) return;
+    static_for<kOwnRows>([&](int i) { prefetch_bytes(&tiles[rows[i] + k_tile], C.block_k_tiles() * sizeof(Tile)); });
   }
 
   void load_weights(Stage& stage, const u32 (&rows)[kOwnRows], int k_tile, int k_tiles, Barrier& barrier,
@@ -188,11 +188,11 @@ struct Loader {
                                      count * sizeof(Tile), barrier, policy);
       });
     };
-    if (!C.transposes && k_tile + C.stage_tiles() <= k_tiles) return load_rows(0, k_tile, C.stage_tiles());
+    if (C.swap_ab && k_tile + C.block_k_tiles() <= k_tiles) return load_rows(0, k_tile, C.block_k_tiles());
     // Past the end of K the activations are zero, but stale shared memory could decode to infinity. A prepared
     // tile does so only in a row that is NaN anyway, so the last one is repeated.
-#pragma unroll(C.transposes ? C.stage_tiles() : 1)
-    for (int k = 0; k < C.stage_tiles(); ++k) load_rows(k, min(k_tile + k, k_tiles - 1), 1);
+#pragma unroll(C.swap_ab ? 1 : C.block_k_tiles())
+    for (int k = 0; k < C.block_k_tiles(); ++k) load_rows(k, min(k_tile + k, k_tiles - 1), 1);
   }
 };
 

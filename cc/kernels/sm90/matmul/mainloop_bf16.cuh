@@ -8,68 +8,68 @@
 namespace jbs::sm90 {
 
 template <Config C, class Loader>
-struct Mainloop {
+struct Bf16Mainloop {
   using Decoder = typename Loader::Decoder;
-  using Share = typename Decoder::Tile::Share;
+  using PackedFragment = typename Decoder::Tile::PackedFragment;
   // The epilogue multiplies by the weight's row scales, times this.
-  static constexpr float kSumScale = Decoder::kSumScale;
+  static constexpr float kAccScale = Decoder::kAccScale;
   static constexpr bool kScalesRows = false;
 
-  __forceinline__ static void multiply(const Loader&, typename Loader::Ring::Consumer& ring,
-                                       Accumulator<C.tokens> (&sums)[C.group_tiles], const Problem& problem,
-                                       const Work& work, int channel_group, int k_group) {
-    static_for<C.group_tiles>([&](int tile) { sums[tile] = {}, pin(sums[tile]); });
+  __forceinline__ static void multiply(const Loader&, typename Loader::Pipeline::Consumer& pipeline,
+                                       Accumulator<C.block_m> (&acc)[C.wg_n_tiles], const Problem& problem,
+                                       const Work& work, int wg_n, int wg_k) {
+    static_for<C.wg_n_tiles>([&](int tile) { acc[tile] = {}, pin(acc[tile]); });
     if (work.first_step >= work.end_step) return;
 
     Fragments last = {};
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
-      const auto& stage = ring.acquire();
-      const Descriptor activations(Loader::activations(stage, C.tokens, k_group));
-      const auto load_share = [&](int i) {
-        const int tile = channel_group * C.group_tiles + i % C.group_tiles;
-        return stage.weights[Loader::weight_index(tile, k_group * C.depth + i / C.group_tiles)].share(
+      const auto& stage = pipeline.acquire();
+      const Descriptor activations(Loader::activations(stage, C.block_m, wg_k));
+      const auto load_packed = [&](int i) {
+        const int tile = wg_n * C.wg_n_tiles + i % C.wg_n_tiles;
+        return stage.weights[Loader::weight_index(tile, wg_k * C.wg_k_tiles + i / C.wg_n_tiles)].load_fragment(
             warpgroup_thread());
       };
-      Share next = load_share(0);
-      static_for<kShares>([&](auto i) {
-        const Share share = next;
-        if constexpr (i + 1 < kShares) next = load_share(i + 1);
+      PackedFragment next = load_packed(0);
+      static_for<kWeightTiles>([&](auto i) {
+        const PackedFragment packed = next;
+        if constexpr (i + 1 < kWeightTiles) next = load_packed(i + 1);
         static_for<kGroups>([&](auto group) {
-          const bool is_last = i + 1 == kShares && group + 1 == kGroups;
+          const bool is_last = i + 1 == kWeightTiles && group + 1 == kGroups;
           Fragments fresh, &weights = is_last ? last : fresh;
-          if (!is_last || decodes_in<C>(step, problem)) decode(weights, share, group * kGroupSlices);
-          start(sums[i % C.group_tiles], weights, activations, i / C.group_tiles, group * kGroupSlices);
+          if (!is_last || decodes_in<C>(step, problem)) decode(weights, packed, group * kGroupSlices);
+          start(acc[i % C.wg_n_tiles], weights, activations, i / C.wg_n_tiles, group * kGroupSlices);
           // One group stays in flight, so the first wait of a step retires the previous step.
           wait_for_mma_groups<1>();
-          if (i == 0 && group == 0) ring.release_previous(/*exists=*/step != work.first_step);
+          if (i == 0 && group == 0) pipeline.release_previous(/*exists=*/step != work.first_step);
         });
       });
     }
 
     wait_for_mma_groups<0>();
-    static_for<C.group_tiles>([&](int tile) { pin(sums[tile]); });
-    ring.release_current();
+    static_for<C.wg_n_tiles>([&](int tile) { pin(acc[tile]); });
+    pipeline.release_current();
   }
 
  private:
-  static constexpr int kShares = C.group_tiles * C.depth;  // weight tiles that a warpgroup takes from a stage
+  static constexpr int kWeightTiles = C.wg_n_tiles * C.wg_k_tiles;  // weight tiles that a warpgroup takes from a stage
   // Groups of MMAs alternate between two sets of operand registers, so a step needs an even number.
-  static constexpr int kGroups = kShares % 2 == 0 ? 1 : 2, kGroupSlices = Decoder::kSlices / kGroups;
+  static constexpr int kGroups = kWeightTiles % 2 == 0 ? 1 : 2, kGroupSlices = Decoder::kSlices / kGroups;
   using Fragments = Fragment[kGroupSlices];
 
-  __forceinline__ static void decode(Fragments& weights, const Share& share, int first_slice) {
+  __forceinline__ static void decode(Fragments& weights, const PackedFragment& packed, int first_slice) {
 #pragma unroll
-    for (int i = 0; i < kGroupSlices; ++i) weights[i] = Decoder::decode(share, first_slice + i), pin(weights[i]);
+    for (int i = 0; i < kGroupSlices; ++i) weights[i] = Decoder::decode(packed, first_slice + i), pin(weights[i]);
   }
 
-  __forceinline__ static void start(Accumulator<C.tokens>& sums, const Fragments& weights, Descriptor activations,
+  __forceinline__ static void start(Accumulator<C.block_m>& acc, const Fragments& weights, Descriptor activations,
                                     int k_tile, int first_slice) {
     begin_mma_group();
     static_for<kGroupSlices * Loader::kTerms>([&](int i) {
       const int slice = i / Loader::kTerms, term = i % Loader::kTerms;
-      mma<true>(sums, weights[slice],
-                activations.swizzled(Loader::activation_offset(C.tokens, k_tile, first_slice + slice, term)));
+      mma<true>(acc, weights[slice],
+                activations.swizzled(Loader::activation_offset(C.block_m, k_tile, first_slice + slice, term)));
     });
     commit_mma_group();
   }

@@ -41,12 +41,12 @@ struct ColumnValues {
     static_for<kOwn>([&](int i) { own[i] = value_of(32 * i + lane / 8 * 8 + lane % 4 * 2 + lane / 4 % 2); });
   }
 
-  // Returns that of this thread's first or `second` column in the eight of `quad`. The whole warp must call it.
-  __forceinline__ float at(int quad, int second) const {
+  // Returns that of this thread's first or `second` column in the eight of `n8`. The whole warp must call it.
+  __forceinline__ float at(int n8, int second) const {
     float value;  // the mask keeps the two low bits of the lane
     asm volatile("shfl.sync.idx.b32 %0, %1, %2, 0x031f, -1;"
                  : "=f"(value)
-                 : "f"(own[quad / 4]), "r"(quad % 4 * 8 + 4 * second));
+                 : "f"(own[n8 / 4]), "r"(n8 % 4 * 8 + 4 * second));
     return value;
   }
 };

@@ -7,22 +7,22 @@
 namespace jbs::sm90 {
 
 template <Config C, template <Config, class> class Loop, class Loader>
-class Narrowing {
-  using Widest = Loop<C, Loader>;
+class GroupedMainloop {
+  using Largest = Loop<C, Loader>;
 
  public:
-  static constexpr float kSumScale = Widest::kSumScale;
-  static constexpr bool kScalesRows = Widest::kScalesRows;
+  static constexpr float kAccScale = Largest::kAccScale;
+  static constexpr bool kScalesRows = Largest::kScalesRows;
 
-  __forceinline__ static void multiply(const Loader& loader, typename Loader::Ring::Consumer& ring,
-                                       Accumulator<C.tokens> (&sums)[C.group_tiles], const Problem& problem,
-                                       const Work& work, int channel_group, int k_group) {
-    int index = C.width_index(work.end_token - work.token);
-    if constexpr (requires { &Widest::needs_widest; }) {
-      if (Widest::needs_widest(loader, ring, problem, work, channel_group)) index = C.widths() - 1;
+  __forceinline__ static void multiply(const Loader& loader, typename Loader::Pipeline::Consumer& pipeline,
+                                       Accumulator<C.block_m> (&acc)[C.wg_n_tiles], const Problem& problem,
+                                       const Work& work, int wg_n, int wg_k) {
+    int index = C.tile_m_index(work.end_m - work.first_m);
+    if constexpr (requires { &Largest::needs_largest; }) {
+      if (Largest::needs_largest(loader, pipeline, problem, work, wg_n)) index = C.tile_m_count() - 1;
     }
-    multiply_narrowed<C>(index, sums, [&](auto width, auto& narrow) __attribute__((always_inline)) {
-      Loop<C.narrowed(width.value), Loader>::multiply(loader, ring, narrow, problem, work, channel_group, k_group);
+    dispatch_tile_m<C>(index, acc, [&](auto tile_m, auto& tile_acc) __attribute__((always_inline)) {
+      Loop<C.with_block_m(tile_m.value), Loader>::multiply(loader, pipeline, tile_acc, problem, work, wg_n, wg_k);
     });
   }
 };

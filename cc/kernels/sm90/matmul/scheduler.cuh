@@ -17,7 +17,7 @@ template <Config C>
 struct Split {
   static int rank() { return blockIdx.x % C.split_k; }
   static int step(const Problem& problem, int rank) {
-    return ceil_div(problem.k_tiles, C.stage_tiles()) * rank / C.split_k;
+    return ceil_div(problem.k_tiles, C.block_k_tiles()) * rank / C.split_k;
   }
 };
 
@@ -30,13 +30,13 @@ struct GridScheduler {
   static void for_each(Queue&, const Problem& problem, auto visit) {
     visit(Work{.batch = int(blockIdx.z),
                .matrix = int(blockIdx.z),
-               .token = int(blockIdx.y * C.tokens),
-               .end_token = problem.tokens,
-               .channel_tile = int(blockIdx.x / C.split_k * C.channel_tiles()),
+               .first_m = int(blockIdx.y * C.block_m),
+               .end_m = problem.m,
+               .n_tile = int(blockIdx.x / C.split_k * C.block_n_tiles()),
                .first_step = Split<C>::step(problem, Split<C>::rank()),
                .end_step = Split<C>::step(problem, Split<C>::rank() + 1),
-               .turn = int(blockIdx.y),
-               .turns = int(gridDim.y)});
+               .m_block = int(blockIdx.y),
+               .m_blocks = int(gridDim.y)});
   }
 };
 
@@ -44,25 +44,25 @@ struct GridScheduler {
 // channels, even if the last then has none.
 template <Config C>
 struct PersistentScheduler {
-  static_assert(C.parts() == 1, "the reduction's inbox is used once");
+  static_assert(C.partials() == 1, "the reduction's inbox is used once");
 
   using Queue = NoQueue;
 
   static void for_each(Queue&, const Problem& problem, auto visit) {
-    const u32 token_blocks = ceil_div(problem.tokens, C.tokens * C.cluster_blocks);
+    const u32 m_blocks = ceil_div(problem.m, C.block_m * C.cluster_blocks);
     const u32 clusters = gridDim.x / C.cluster_blocks, rank = blockIdx.x % C.cluster_blocks;
-    const u32 columns = problem.columns<C>(), per_batch = token_blocks * columns;
+    const u32 n_blocks = problem.n_blocks<C>(), per_batch = m_blocks * n_blocks;
     for (u32 tile = blockIdx.x / C.cluster_blocks; tile < problem.batch * per_batch; tile += clusters) {
-      const Banded at(tile % per_batch, token_blocks, columns, problem.band);
+      const RasterPosition at(tile % per_batch, m_blocks, n_blocks, problem.raster_group);
       visit(Work{.batch = int(tile / per_batch),
                  .matrix = int(tile / per_batch),
-                 .token = int((at.token_block * C.cluster_blocks + rank) * C.tokens),
-                 .end_token = problem.tokens,
-                 .channel_tile = int(at.column * C.channel_tiles()),
+                 .first_m = int((at.m_block * C.cluster_blocks + rank) * C.block_m),
+                 .end_m = problem.m,
+                 .n_tile = int(at.n_block * C.block_n_tiles()),
                  .first_step = 0,
                  .end_step = Split<C>::step(problem, 1),
-                 .turn = int(at.token_block),
-                 .turns = int(token_blocks)});
+                 .m_block = int(at.m_block),
+                 .m_blocks = int(m_blocks)});
     }
   }
 };

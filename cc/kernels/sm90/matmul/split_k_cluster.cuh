@@ -12,14 +12,14 @@
 namespace jbs::sm90 {
 
 template <Config C>
-struct Reduction {
-  using Sums = Accumulator<C.tokens>;
-  static constexpr int kParts = C.parts(), kQuads = C.quads();
+struct ClusterSplitK {
+  using Acc = Accumulator<C.block_m>;
+  static constexpr int kPartials = C.partials(), kFragments = C.fragments();
   // With fewer quads than parts, only some warpgroups own any.
-  static constexpr int kOwners = ceil_div(smaller(kQuads, kParts), C.split_k);
+  static constexpr int kOwners = ceil_div(smaller(kFragments, kPartials), C.split_k);
 
   struct Inbox {
-    float4 slots[C.channel_groups][kOwners][C.owned_quads()][C.group_tiles][kParts - 1][kWarpgroupThreads];
+    float4 slots[C.warpgroups_n][kOwners][C.owned_fragments()][C.wg_n_tiles][kPartials - 1][kWarpgroupThreads];
     Barrier filled[C.consumers()];
 
     void init() {
@@ -28,22 +28,22 @@ struct Reduction {
     }
   };
 
-  __forceinline__ static Totals<C> reduce(Inbox& inbox, const Sums (&sums)[C.group_tiles], int channel_group,
-                                          int part) {
-    const int k_group = part / C.split_k, owned = ceil_div(kQuads - part, kParts);
-    auto& slots = inbox.slots[channel_group];
-    Barrier* filled = &inbox.filled[channel_group * C.k_groups];
+  __forceinline__ static Reduced<C> reduce(Inbox& inbox, const Acc (&acc)[C.wg_n_tiles], int wg_n, int partial_index) {
+    const int wg_k = partial_index / C.split_k, owned = ceil_div(kFragments - partial_index, kPartials);
+    auto& slots = inbox.slots[wg_n];
+    Barrier* filled = &inbox.filled[wg_n * C.warpgroups_k];
 
     if constexpr (C.split_k > 1) {
-      if (warpgroup_thread() == 0) filled[k_group].arrive_expecting(owned * sizeof(slots[0][0]));
+      if (warpgroup_thread() == 0) filled[wg_k].arrive_expecting(owned * sizeof(slots[0][0]));
     }
-    Totals<C> totals{};
-    static_for<kQuads * C.group_tiles>([&](auto i) {
-      const int quad = i / C.group_tiles, tile = i % C.group_tiles, owner = quad % kParts;
-      const float4 own = sums[tile].quad(quad);
-      float4* to = &slots[owner / C.split_k][quad / kParts][tile][part - (part > owner)][warpgroup_thread()];
-      if (owner == part) {
-        totals.quads[quad / kParts][tile] = own;
+    Reduced<C> reduced{};
+    static_for<kFragments * C.wg_n_tiles>([&](auto i) {
+      const int n8 = i / C.wg_n_tiles, tile = i % C.wg_n_tiles, owner = n8 % kPartials;
+      const float4 own = acc[tile].fragment(n8);
+      float4* to =
+          &slots[owner / C.split_k][n8 / kPartials][tile][partial_index - (partial_index > owner)][warpgroup_thread()];
+      if (owner == partial_index) {
+        reduced.fragments[n8 / kPartials][tile] = own;
       } else if constexpr (C.split_k > 1) {
         send(to, own, filled[owner / C.split_k], owner % C.split_k);
       } else {
@@ -51,35 +51,35 @@ struct Reduction {
       }
     });
     if constexpr (C.split_k > 1) {
-      filled[k_group].wait_for_cluster(0);
+      filled[wg_k].wait_for_cluster(0);
     } else {
-      sync_threads(1 + channel_group, C.k_groups * kWarpgroupThreads);
+      sync_threads(1 + wg_n, C.warpgroups_k * kWarpgroupThreads);
     }
 
-    static_for<C.owned_quads() * C.group_tiles>([&](auto i) {
-      const int quad = i / C.group_tiles, tile = i % C.group_tiles;
-      if (quad >= kQuads / kParts && quad >= owned) return;
-      float4& total = totals.quads[quad][tile];
+    static_for<C.owned_fragments() * C.wg_n_tiles>([&](auto i) {
+      const int n8 = i / C.wg_n_tiles, tile = i % C.wg_n_tiles;
+      if (n8 >= kFragments / kPartials && n8 >= owned) return;
+      float4& total = reduced.fragments[n8][tile];
 #pragma unroll
-      for (int sender = 0; sender < kParts - 1; ++sender) {
-        const float4 other = slots[k_group][quad][tile][sender][warpgroup_thread()];
+      for (int sender = 0; sender < kPartials - 1; ++sender) {
+        const float4 other = slots[wg_k][n8][tile][sender][warpgroup_thread()];
         total = {total.x + other.x, total.y + other.y, total.z + other.z, total.w + other.w};
       }
     });
-    return totals;
+    return reduced;
   }
 };
 
 template <Config C>
-  requires(C.parts() == 1)
-struct Reduction<C> {
+  requires(C.partials() == 1)
+struct ClusterSplitK<C> {
   struct Inbox {
     u64 unused[2];
     void init() {}
   };
 
-  __forceinline__ static Totals<C> reduce(Inbox&, const Accumulator<C.tokens> (&sums)[C.group_tiles], int, int) {
-    return Totals<C>::of_whole(sums);
+  __forceinline__ static Reduced<C> reduce(Inbox&, const Accumulator<C.block_m> (&acc)[C.wg_n_tiles], int, int) {
+    return Reduced<C>::from_unsplit(acc);
   }
 };
 

@@ -1,4 +1,4 @@
-// The reader that takes the copy engine.
+// The reader that takes TMA.
 #pragma once
 
 #include "common/epilogue/readers.cuh"
@@ -8,29 +8,30 @@
 namespace jbs::sm90 {
 
 // For full-size operands. They follow the last step of K through the ring, so they arrive while the mainloop
-// ends, and take no shared memory of their own. The copy engine reads zeros past the edges.
+// ends, and take no shared memory of their own. TMA reads zeros past the edges.
 template <Config C, class T, int kSpan, bool kIsBatched>
-struct StagedReader : Reader {
-  using Tile = SwizzledTile<T, kSpan, C.chunk_tokens(C.stage_chunks)>;
-  static constexpr int kStagedBytes = C.channel_tiles() * sizeof(Tile);
+struct TmaReader : Reader {
+  using Tile = SwizzledTile<T, kSpan, C.chunk_m(C.stage_chunks)>;
+  static constexpr int kStagedBytes = C.block_n_tiles() * sizeof(Tile);
 
   const TensorMap* map;
 
   void prefetch() const { map->prefetch(); }
 
   void stage(u8* to, Barrier& barrier, const Work& work, int chunk) const {
-    const int token = work.token + chunk * C.chunk_tokens(), batch = kIsBatched ? work.batch : 0;
+    const int m = work.first_m + chunk * C.chunk_m(), batch = kIsBatched ? work.batch : 0;
 #pragma unroll 1
-    for (int box = 0; box < C.channel_tiles() * Tile::kPanels; ++box) {
-      const int column = work.channel_tile * kTileChannels / kSpan + box * Tile::kPanelColumns;
-      map->load(to + box * sizeof(Tile::panels[0]), int3{column, token, batch}, barrier);
+    for (int box = 0; box < C.block_n_tiles() * Tile::kAtoms; ++box) {
+      const int column = work.n_tile * kTileN / kSpan + box * Tile::kAtomColumns;
+      map->load(to + box * sizeof(Tile::atoms[0]), int3{column, m, batch}, barrier);
     }
   }
 
-  auto read(const Patch<C>& patch, Place place, u8* staged) const {
-    Tile& tile = reinterpret_cast<Tile*>(staged)[patch.channel_group * C.group_tiles + place.tile];
-    const int quad = patch.owns(place.chunk, place.slot) ? patch.quad(place.chunk % C.stage_chunks, place.slot) : 0;
-    return load_vector<typename Tile::Elements>(tile.at(quad, place.token));
+  auto read(const Subtile<C>& subtile, Place place, u8* staged) const {
+    Tile& tile = reinterpret_cast<Tile*>(staged)[subtile.wg_n * C.wg_n_tiles + place.tile];
+    const int n8 =
+        subtile.owns(place.chunk, place.slot) ? subtile.fragment(place.chunk % C.stage_chunks, place.slot) : 0;
+    return load_vector<typename Tile::Elements>(tile.at(n8, place.m));
   }
 };
 

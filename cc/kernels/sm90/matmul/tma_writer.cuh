@@ -1,4 +1,4 @@
-// The writer that takes the copy engine.
+// The writer that takes TMA.
 #pragma once
 
 #include "common/epilogue/writers.cuh"
@@ -7,43 +7,43 @@
 
 namespace jbs::sm90 {
 
-// Through shared memory and the copy engine, which clips the edges and drains under the next tile's MMAs.
-// Each store takes `kStoreTokens`: a chunk or the whole tile.
-template <Config C, class T, int kSpan, int kStoreTokens>
-struct StagedWriter : Writer {
-  static_assert(C.parts() == 1, "a warpgroup must own whole tiles");
+// Through shared memory and TMA, which clips the edges and drains under the next tile's MMAs.
+// Each store takes `kStoreM`: a chunk or the whole tile.
+template <Config C, class T, int kSpan, int kStoreM>
+struct TmaWriter : Writer {
+  static_assert(C.partials() == 1, "a warpgroup must own whole tiles");
 
   using Element = T;
-  using Tile = SwizzledTile<T, kSpan, C.tokens>;
+  using Tile = SwizzledTile<T, kSpan, C.block_m>;
   static constexpr bool kChecksEdges = false;
-  static constexpr int kSharedBytes = round_up(C.channel_tiles() * sizeof(Tile), 1024);
+  static constexpr int kSharedBytes = round_up(C.block_n_tiles() * sizeof(Tile), 1024);
 
   const TensorMap* map;
 
-  void begin(const Patch<C>& patch) {
+  void begin(const Subtile<C>& subtile) {
     drain();
-    sync_team(patch.channel_group, 1);
+    sync_team(subtile.wg_n, 1);
   }
 
-  void put(const Patch<C>& patch, Place place, auto first, auto second) const {
-    const int quad = patch.quad(place.chunk, place.slot);
-    store_vector(tile(patch, place.tile).at(quad, place.token), narrow<T>(first));
-    store_vector(tile(patch, place.tile).at(quad, place.token + 1), narrow<T>(second));
+  void put(const Subtile<C>& subtile, Place place, auto first, auto second) const {
+    const int n8 = subtile.fragment(place.chunk, place.slot);
+    store_vector(tile(subtile, place.tile).at(n8, place.m), narrow<T>(first));
+    store_vector(tile(subtile, place.tile).at(n8, place.m + 1), narrow<T>(second));
   }
 
-  void flush(const Patch<C>& patch, int chunk) {
-    const Work& work = patch.work;
-    const int token = chunk * C.chunk_tokens() / kStoreTokens * kStoreTokens;
-    const bool is_last = chunk + 1 == C.chunks() || patch.skips(chunk + 1);
-    if (kStoreTokens > C.chunk_tokens() && !is_last) return;
-    fence_for_copy_engine();
-    sync_team(patch.channel_group, 1);
+  void flush(const Subtile<C>& subtile, int chunk) {
+    const Work& work = subtile.work;
+    const int m = chunk * C.chunk_m() / kStoreM * kStoreM;
+    const bool is_last = chunk + 1 == C.chunks() || subtile.skips(chunk + 1);
+    if (kStoreM > C.chunk_m() && !is_last) return;
+    fence_async_proxy();
+    sync_team(subtile.wg_n, 1);
     if (warpgroup_thread() != 0) return;
-    const FirstRow at = first_row_of<C>(patch.problem, work, work.batch, C.tokens);
-    static_for<C.group_tiles * Tile::kPanels>([&](int box) {
-      const int channel = work.channel_tile * kTileChannels + patch.first_channel();
-      map->store(tile(patch, box / Tile::kPanels).panels[box % Tile::kPanels][token / kQuadTokens],
-                 {channel / kSpan + box * Tile::kPanelColumns, at.row + token, at.matrix});
+    const FirstRow at = first_row_of<C>(subtile.problem, work, work.batch, C.block_m);
+    static_for<C.wg_n_tiles * Tile::kAtoms>([&](int box) {
+      const int n = work.n_tile * kTileN + subtile.first_n();
+      map->store(tile(subtile, box / Tile::kAtoms).atoms[box % Tile::kAtoms][m / kFragmentM],
+                 {n / kSpan + box * Tile::kAtomColumns, at.row + m, at.matrix});
     });
   }
 
@@ -52,8 +52,8 @@ struct StagedWriter : Writer {
     if (warpgroup_thread() == 0) wait_for_store_reads<0>();
   }
 
-  Tile& tile(const Patch<C>& patch, int index) const {
-    return reinterpret_cast<Tile*>(shared)[patch.channel_group * C.group_tiles + index];
+  Tile& tile(const Subtile<C>& subtile, int index) const {
+    return reinterpret_cast<Tile*>(shared)[subtile.wg_n * C.wg_n_tiles + index];
   }
 };
 

@@ -33,13 +33,13 @@ class Sm90(CudaBackend):
         return format in FP8_PAIRS.get(x_format, ())
 
     def _plan_matmul(self, problem: MatmulProblem) -> GpuMatmul | Unsupported:
-        problem, gpu = dequant_to_fp8.after_expansion(problem), self.gpu
+        problem, gpu = dequant_to_fp8.after_dequantizing(problem), self.gpu
         plan = epilogue.plan(problem, problem.options.config or cost.choose(problem, gpu), gpu.shared_bytes)
         if plan is None:
             return CANNOT_QUANTIZE
         config = {
             "tensor_cores": str(OperandFormats.of(problem).layout),
-            "expands": problem.expanded_from is not None,
+            "dequant_to_fp8": problem.dequantized_from is not None,
             **plan.report,
             "grid": plan.config.grid(problem, gpu),
         }

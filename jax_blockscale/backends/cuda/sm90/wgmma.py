@@ -1,26 +1,26 @@
 """Writes the wrappers of the warpgroup MMA, whose instruction lists every register."""
 
 
-def source(name: str, columns: int, types: str, from_registers: bool, transposes: bool = False) -> str:
-    """`name<kAdds>(sums, a, b)`, as wgmma.cuh describes. `types` are the instruction's: the sum's, A's and B's.
+def source(name: str, columns: int, types: str, from_registers: bool, transposes_b: bool = False) -> str:
+    """`name<kAdds>(acc, a, b)`, as wgmma.cuh describes. `types` are the instruction's: the sum's, A's and B's.
 
-    With `transposes`, B has its columns contiguous in shared memory, and not its K.
+    With `transposes_b`, B has its columns contiguous in shared memory, and not its K.
     """
     count, is_integer, is_wide = columns // 2, types.startswith("s32"), types.endswith("16")
-    sums = ", ".join(f"%{i}" for i in range(count))
-    outputs = ", ".join(f'"+{"r" if is_integer else "f"}"(sums.values[{i}])' for i in range(count))
+    acc = ", ".join(f"%{i}" for i in range(count))
+    outputs = ", ".join(f'"+{"r" if is_integer else "f"}"(acc.values[{i}])' for i in range(count))
     if from_registers:
         type, a = "const Fragment&", f"{{{', '.join(f'%{count + 2 + i}' for i in range(4))}}}"
         inputs = ", ".join(f'"r"(a[{i}])' for i in range(4))
     else:
         type, a, inputs = "u64", f"%{count + 2}", '"l"(a)'
     signs = "" if is_integer else ", 1, 1"
-    orders = f"{'' if from_registers else ', 0'}, {int(transposes)}" if is_wide else ""
+    orders = f"{'' if from_registers else ', 0'}, {int(transposes_b)}" if is_wide else ""
     return f"""\
 template <bool kAdds>
-__forceinline__ void {name}(Accumulator<{columns}{", int" * is_integer}>& sums, {type} a, u64 b) {{
+__forceinline__ void {name}(Accumulator<{columns}{", int" * is_integer}>& acc, {type} a, u64 b) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k{16 if is_wide else 32}.{types}"
-               " {{{sums}}}, {a}, %{count}, %{count + 1}{signs}{orders};"
+               " {{{acc}}}, {a}, %{count}, %{count + 1}{signs}{orders};"
                : {outputs}
                : "l"(b), "n"(int(kAdds)), {inputs});
 }}

@@ -51,7 +51,7 @@ def outputs(problem: EpilogueProblem) -> list[Output]:
         span, spec = problem.program.steps[result.step].span, None if result.format is None else SPECS[result.format]
         if isinstance(type, Packed):
             assert spec is not None
-            view = views.of_result(problem, type.scales.shape, span * spec.block_length(problem.channels))
+            view = views.of_result(problem, type.scales.shape, span * spec.block_length(problem.n))
         else:
             view = views.of_result(problem, type.shape, span, result.transposed)
         tensor_scale = None if result.tensor_scale is None else _operand(problem, result.tensor_scale)
@@ -65,10 +65,10 @@ def _operand(problem: EpilogueProblem, index: int) -> Input:
 
 
 class Declarations:
-    """Adds the arrays to a kernel's parameters. Each access takes `channels` channels."""
+    """Adds the arrays to a kernel's parameters. Each access takes `columns` channels."""
 
-    def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], channels: int) -> None:
-        self._parameters, self._channels = parameters, channels
+    def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], columns: int) -> None:
+        self._parameters, self._columns = parameters, columns
         self.operands = [parameters.operand(array) for array in operands]
 
     def view(self, view: View) -> str:
@@ -91,5 +91,5 @@ class Declarations:
         return Object(type, f"{data}, {scales}, {self.view(output.view)}, {{{tensor_scale.members}}}")
 
     def array(self, template: str, pointer: str, dtype: np.dtype, view: View) -> Object:
-        is_packed = str(view.is_packed(self._channels)).lower()
+        is_packed = str(view.is_packed(self._columns)).lower()
         return Object(f"{template}<{dtype.name}, {view.type}, {is_packed}>", f"{pointer}, {self.view(view)}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax_blockscale.backends.interface import EpilogueProblem
 from jax_blockscale.fusion.program import ALL_COLUMNS
 
-BATCH, TOKEN, CHANNEL = "Batch", "Token", "Channel"
+BATCH, M, N = "Batch", "M", "N"
 
 
 class Axis(NamedTuple):
@@ -36,20 +36,20 @@ class View:
         return [word for axis in self.axes or [Axis(BATCH, 1)] for word in (axis.size, axis.divisor)]
 
     @property
-    def varies_by_token(self) -> bool:
-        return any(axis.source == TOKEN for axis in self.axes)
+    def varies_along_m(self) -> bool:
+        return any(axis.source == M for axis in self.axes)
 
     @property
     def is_row_major(self) -> bool:
         """Whether it is [batch, token, channel] or [token, channel], each whole."""
         sources = [axis.source for axis in self.axes if not axis.is_part]
-        return len(sources) == len(self.axes) and sources in ([BATCH, TOKEN, CHANNEL], [TOKEN, CHANNEL])
+        return len(sources) == len(self.axes) and sources in ([BATCH, M, N], [M, N])
 
-    def is_packed(self, channels: int) -> bool:
+    def is_packed(self, columns: int) -> bool:
         """Whether the elements for that many channels are one aligned access."""
         last = self.axes[-1] if self.axes else None
         return self.span == ALL_COLUMNS or (
-            last is not None and last.source == CHANNEL and last.size * self.span % channels == 0
+            last is not None and last.source == N and last.size * self.span % columns == 0
         )
 
 
@@ -61,22 +61,22 @@ def of_array(problem: EpilogueProblem, shape: tuple[int, ...], span: int, transp
     axes: list[Axis] = []
     for axis, size in zip(order, shape, strict=True):
         if axis == len(shape) - 1:
-            axes += [Axis(CHANNEL, size)] * (span != ALL_COLUMNS)
+            axes += [Axis(N, size)] * (span != ALL_COLUMNS)
         elif size != 1:
-            source = BATCH if axis in problem.batch_axes else TOKEN
-            siblings = problem.batch_axes if source == BATCH else problem.token_axes
+            source = BATCH if axis in problem.batch_axes else M
+            siblings = problem.batch_axes if source == BATCH else problem.m_axes
             divisor = math.prod(problem.shape[later] for later in siblings if later > axis)
             if axes and axes[-1].source == source and axes[-1].divisor == size * divisor:
                 size *= axes.pop().size
-            axes.append(Axis(source, size, divisor, size != (problem.batch if source == BATCH else problem.tokens)))
+            axes.append(Axis(source, size, divisor, size != (problem.batch if source == BATCH else problem.m)))
     return View(span, tuple(axes))
 
 
 def of_result(problem: EpilogueProblem, shape: tuple[int, ...], span: int, transposed: bool = False) -> View:
     """A batch or a token axis of size one is listed too, so that such sizes need no kernel of their own."""
     axes = list(of_array(problem, shape, span, transposed).axes)
-    if problem.tokens == 1:
-        axes.insert(-1, Axis(TOKEN, 1))
+    if problem.m == 1:
+        axes.insert(-1, Axis(M, 1))
     if problem.batch == 1:
         axes.insert(0, Axis(BATCH, 1))
     return View(span, tuple(axes))

@@ -18,8 +18,8 @@ from jax_blockscale.problems.groups import Groups, Segments
 
 EPILOGUE_HEADERS = ("common/epilogue/operations.cuh", "common/epilogue/quantizer.cuh")
 TILING_FIELDS = (
-    *("tokens", "channel_groups", "group_tiles", "k_groups", "depth", "stages", "grain"),
-    *("chunk_quads", "unrolls_chunks"),
+    *("block_m", "warpgroups_n", "wg_n_tiles", "warpgroups_k", "wg_k_tiles", "stages", "m_granularity"),
+    *("chunk_fragments", "unrolls_chunks"),
 )
 
 
@@ -27,28 +27,28 @@ def bias_type(problem: MatmulProblem) -> str:
     return "NoBias" if problem.bias_dtype is None else problem.bias_dtype.name
 
 
-def declare_sizes(parameters: Parameters, p: MatmulProblem, block_tokens: int, band_tokens: int) -> str:
-    """`band_tokens` are those whose activations may stay in L2 while the weights stream past."""
-    band = max(1, min(band_tokens // block_tokens, ceil_div(p.tokens, block_tokens)))
+def declare_sizes(parameters: Parameters, p: MatmulProblem, block_m: int, raster_rows: int) -> str:
+    """`raster_rows` are those whose activations may stay in L2 while the weights stream past."""
+    raster_group = max(1, min(raster_rows // block_m, ceil_div(p.m, block_m)))
     return parameters.struct(
         "Problem",
         batch=p.batch,
-        tokens=p.tokens,
-        channels=p.channels,
+        m=p.m,
+        n=p.n,
         k_tiles=p.k_tiles,
         x_is_batched=p.x_is_batched,
-        band=band,
+        raster_group=raster_group,
     )
 
 
 def declare_tiles(parameters: Parameters, p: MatmulProblem, tiles: jax.Array) -> str:
-    shape = (p.matrices, p.channel_tiles, p.k_tiles, OperandFormats.of(p).tile_bytes)
+    shape = (p.matrices, p.n_tiles, p.k_tiles, OperandFormats.of(p).tile_bytes)
     return f"(const Decoder::Tile*){parameters.operand(tiles, shape)}"
 
 
 def declare_row_scales(parameters: Parameters, p: MatmulProblem, row_scales: jax.Array) -> str:
     """Passes a prepared weight's row scales, which it holds as the bits of their float32 values."""
-    return f"(const float*){parameters.operand(row_scales, (p.matrices, p.channel_tiles * TILE_N))}"
+    return f"(const float*){parameters.operand(row_scales, (p.matrices, p.n_tiles * TILE_N))}"
 
 
 def declare_scheduler(parameters: Parameters, p: MatmulProblem, groups: Groups | Segments | None, dense: str) -> Object:
@@ -66,11 +66,11 @@ def declare_scheduler(parameters: Parameters, p: MatmulProblem, groups: Groups |
     return Object("RaggedScheduler<C>", f"{{{', '.join(members)}}}")
 
 
-class Parts:
+class EpilogueDeclarations:
     """Declares an epilogue's operands, and its readers and writers. Each starts with the braces of its base class."""
 
     def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], tiling: str = "C") -> None:
-        self._parameters, self._declare = parameters, arrays.Declarations(parameters, operands, channels=2)
+        self._parameters, self._declare = parameters, arrays.Declarations(parameters, operands, columns=2)
         self._tiling = tiling
 
     def declare(self, plan: Plan[Any]) -> tuple[Object, Object]:

@@ -14,7 +14,7 @@ from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale, Spec
 from jax_blockscale.precision import nearest_bfloat16
 
-GROUP_DEPTH = 128  # of K that shares a float32 scale
+GROUP_K = 128  # of K that shares a float32 scale
 BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale.FLOAT32: "UnscaledDecoder"}
 
 

@@ -32,7 +32,7 @@ def kernels(problem: MatmulProblem, config: Config, matrices: Matrices, arrays: 
     if config.split_k == 1:
         return [first.matmul(schedule, mainloop, first.epilogue())]
 
-    shape = (config.split_k * problem.batch * problem.tokens, round_up(problem.channels, _RUN_LENGTH))
+    shape = (config.split_k * problem.batch * problem.m, round_up(problem.n, _RUN_LENGTH))
     workspace = first.parameters.result(jax.ShapeDtypeStruct(shape, jnp.float32))
     matmul = first.matmul(schedule, mainloop, f"Workspace<float>{{{workspace}}}")
 
@@ -54,9 +54,9 @@ class _Declarations:
         sizes = self.parameters.struct(
             "ProblemShape",
             batch=p.batch,
-            m=p.tokens,
-            n=p.channels,
-            k_tiles=ceil_div(p.depth, BLOCK_K),
+            m=p.m,
+            n=p.n,
+            k_tiles=ceil_div(p.k, BLOCK_K),
             m_tiles=m_tiles,
             n_tiles=n_tiles,
             splits=self._config.split_k,
@@ -94,7 +94,7 @@ class _Declarations:
         preamble = f"""using namespace gfx950;
 {self._functor}
 constexpr Tiling C{cpp.from_fields(c, _TILING_FIELDS)};
-static_assert(C.threads() == {c.threads} && kBlockK == {BLOCK_K} && kRunChannels == {_RUN_LENGTH});"""
+static_assert(C.threads() == {c.threads} && kBlockK == {BLOCK_K} && kRunLength == {_RUN_LENGTH});"""
         blocks = math.prod(c.tiles(self._problem)) * blocks_for_tile
         return Kernel(name, _HEADERS, body, blocks, c.threads, self.parameters, preamble)
 
@@ -103,7 +103,7 @@ static_assert(C.threads() == {c.threads} && kBlockK == {BLOCK_K} && kRunChannels
         if groups is None:
             return "DenseScheduler{}"
         if isinstance(groups, Segments):
-            return f"SegmentedScheduler{{{parameters.operand(groups.spans(p.depth))}}}"
+            return f"SegmentedScheduler{{{parameters.operand(groups.spans(p.k))}}}"
         experts = p.group_counts.experts
-        row_bounds = parameters.operand(group_bounds(groups.sizes, groups.offsets, experts, p.tokens))
+        row_bounds = parameters.operand(group_bounds(groups.sizes, groups.offsets, experts, p.m))
         return f"RaggedScheduler{{{row_bounds}, {parameters.operand(groups.stacks)}, {parameters.integer(experts)}}}"

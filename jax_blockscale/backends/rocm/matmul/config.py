@@ -38,11 +38,11 @@ class Config:
     def m_tiles(self, problem: MatmulProblem) -> int:
         """A ragged product may have fewer."""
         # Two runs of rows are in no group.
-        row_groups = min(problem.group_counts.experts + 2, problem.tokens) if problem.is_m_grouped else 1
-        return row_groups + (problem.tokens - row_groups) // self.block_m
+        row_groups = min(problem.group_counts.experts + 2, problem.m) if problem.is_m_grouped else 1
+        return row_groups + (problem.m - row_groups) // self.block_m
 
     def tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
-        return self.m_tiles(problem), ceil_div(problem.channels, self.block_n), problem.batch
+        return self.m_tiles(problem), ceil_div(problem.n, self.block_n), problem.batch
 
     def holds_quantized_blocks(self, problem: MatmulProblem) -> bool:
         """Says whether each block of a quantized result lies within one tile."""
@@ -70,11 +70,11 @@ def choose(problem: MatmulProblem) -> Config:
     if problem.options.config is not None:
         return problem.options.config
     candidates = shapes(OperandFormats.of(problem))
-    m = ceil_div(problem.tokens, max(problem.group_counts.groups, 1)) if problem.is_m_grouped else problem.tokens
+    m = ceil_div(problem.m, max(problem.group_counts.groups, 1)) if problem.is_m_grouped else problem.m
     block_m = next((shape for shape in candidates if shape.block_m >= m), candidates[-1]).block_m
     narrow, *wider = (shape for shape in candidates if shape.block_m == block_m)
     shape = next((shape for shape in wider if math.prod(shape.tiles(problem)) >= _COMPUTE_UNITS), narrow)
 
-    k_tiles = ceil_div(problem.depth, BLOCK_K) // (problem.batch if problem.is_k_grouped else 1)
+    k_tiles = ceil_div(problem.k, BLOCK_K) // (problem.batch if problem.is_k_grouped else 1)
     useful = min(_COMPUTE_UNITS // math.prod(shape.tiles(problem)), k_tiles // _MIN_SPLIT_K_TILES, MAX_SPLIT_K)
     return dataclasses.replace(shape, split_k=problem.options.split_k or max(useful, 1))

@@ -54,7 +54,7 @@ def for_scaled_mfma(x: Packed, weight: Packed) -> Matrices:
 
 def for_decoding(problem: MatmulProblem, arrays: MatmulArrays) -> Matrices:
     assert not isinstance(arrays.x, QuantizedArray)
-    scales, row_scales = factored(arrays.weight, SPECS[problem.format], problem.depth)
+    scales, row_scales = factored(arrays.weight, SPECS[problem.format], problem.k)
     return Matrices((as_bfloat16(arrays.x), *in_whole_vectors(arrays.weight.data, scales)), row_scales)
 
 

@@ -92,7 +92,7 @@ def test_whole_calls_with_heavy_epilogues():
 
 
 def test_a_plan_of_more_than_512_columns_does_not_compile(monkeypatch):
-    product, config = problem(("nvfp4", "nvfp4")), Config(192, channel_groups=2, depth=4, stages=3)
+    product, config = problem(("nvfp4", "nvfp4")), Config(192, warpgroups_n=2, wg_k_tiles=4, stages=3)
     assert config.columns(OperandFormats.of(product)) == 528
     plan = planning.plan(product, config, B200.shared_bytes)
     assert plan.config.stages == 2
@@ -167,5 +167,5 @@ def test_it_runs_only_when_named_and_only_on_its_card(card, monkeypatch):
 
 @pytest.mark.thorough
 def test_the_simulator_compiles_for_hopper():
-    kernel = sm100_simulator.instrumented(product_kernel(problem(("mxfp8", "mxfp4")), Config(128, channel_groups=2)))
+    kernel = sm100_simulator.instrumented(product_kernel(problem(("mxfp8", "mxfp4")), Config(128, warpgroups_n=2)))
     assert "UTMALDG" in disassemble(compiler.build(sm100_simulator.OnHopper().source(kernel), "sm_90a").cubin)

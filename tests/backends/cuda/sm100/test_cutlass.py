@@ -79,14 +79,14 @@ def layout(path, after, **values):
 DESCRIPTORS = {"instruction": instruction_descriptors, "matrix": matrix_descriptors}
 # Two scale tiles, each word of which holds its row, are copied to tensor memory. Then every cell holds its own place.
 PROBE = """
-  constexpr Config C{{.tokens = 256, .channel_groups = 1, .depth = 2}, 1, {kE4m3, kE4m3, 32}};
+  constexpr Config C{{.block_m = 256, .warpgroups_n = 1, .wg_k_tiles = 2}, 1, {kE4m3, kE4m3, 32}};
   struct Shared { ScaleTile tiles[2]; sm90::Barrier done; u32 address; };
   Shared& shared = *reinterpret_cast<Shared*>(cpu::block().shared + 1024);
   for (int row = 0; row < 256; ++row) shared.tiles[row / 128].of_row(row % 128) = row;
   for (int row = 0; row < 128; ++row) tile[row] = (u8*)&shared.tiles[0].of_row(row) - (u8*)shared.tiles;
   shared.done.init(1);
   TensorCore<1>::allocate(shared.address, 512);
-  ScaleColumns<C, Side::kTokens>{0}.fill(shared.tiles);
+  ScaleColumns<C, Side::kActivations>{0}.fill(shared.tiles);
   TensorCore<1>::commit(shared.done);
   memcpy(columns, simulator::sm().cells, 8 * 128 * 4);
   __syncwarp();

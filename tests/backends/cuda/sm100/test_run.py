@@ -46,7 +46,7 @@ def variants(in_ci, **problem):
     """Every shape of every kind. They take the splits in turn."""
     cases = ((pair, shape) for pair in KINDS for shape in shapes(pair, **problem))
     for (pair, shape), split_k in zip(cases, itertools.cycle([1, 1, 3, 1, 2, 1, 8]), strict=False):
-        name = f"{pair[0]}-{shape.tokens}x{shape.channels}"
+        name = f"{pair[0]}-{shape.block_m}x{shape.block_n}"
         config = dataclasses.replace(shape, split_k=split_k)
         yield pytest.param(pair, config, id=f"{name}-split{split_k}", marks=() if name in in_ci else thorough)
 
@@ -72,7 +72,7 @@ def test_every_pair(rng, machine, pair):
 @pytest.mark.parametrize(("pair", "config"), list(variants({"mxfp4-128x256", "nvfp4-128x128"})))
 def test_dense(rng, machine, pair, config):
     """Each axis ends inside a tile, a pair's second block past the last channel, and every ring wraps."""
-    m = config.tokens + 35
+    m = config.block_m + 35
     (x, w), bias = operands(rng, pair, (2, m, 1100), (2, 1100, 328)), eighths(rng, 2, 1, 328)
     oracle.assert_product(forced(dataclasses.replace(config, stages=3), x, w, bias, None, jnp.float32), x, w, bias)
 
@@ -87,7 +87,7 @@ def test_ragged(rng, machine, pair, config):
 @pytest.mark.parametrize(("pair", "config"), list(variants({"mxfp4-192x256"}, is_k_grouped=True)))
 def test_segmented(rng, machine, pair, config):
     bounds = 128 * np.cumsum([1, 0, 1, 3, 0, 0, 2, 1, 0])
-    x, w = operands(rng, pair, (config.tokens + 3, 1152), (1152, 136))
+    x, w = operands(rng, pair, (config.block_m + 3, 1152), (1152, 136))
     SegmentedProduct(x, w, bounds, "sm100").assert_is(segmented(x, w, bounds, "sm100", config=config))
 
 
@@ -95,7 +95,7 @@ def test_segmented(rng, machine, pair, config):
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_one_accumulator_of_the_widest_mma(rng, machine, blocks):
     x, w = operands(rng, NVFP4, (800, 520), (520, 300))
-    config = Config(256, channel_groups=blocks, depth=4, accumulators=1)
+    config = Config(256, warpgroups_n=blocks, wg_k_tiles=4, accumulators=1)
     oracle.assert_product(forced(config, x, w, None, None, jnp.float32), x, w)
 
 
@@ -143,7 +143,7 @@ def test_every_code_under_every_scale(machine, format):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "blocks", "split_k", "format"),
+    ("block_m", "blocks", "split_k", "format"),
     [
         pytest.param(32, 1, 1, "mxfp4", marks=thorough),
         pytest.param(64, 1, 2, "fp8_1x128", marks=thorough),
@@ -152,9 +152,9 @@ def test_every_code_under_every_scale(machine, format):
         (192, 2, 1, "mxfp8_e4m3"),
     ],
 )
-def test_every_reader_and_writer(rng, machine, tokens, blocks, split_k, format):
+def test_every_reader_and_writer(rng, machine, block_m, blocks, split_k, format):
     """There are inner and edge slices."""
-    config, m, n = Config(tokens, channel_groups=blocks, split_k=split_k), tokens + 34 + split_k // 2, 352
+    config, m, n = Config(block_m, warpgroups_n=blocks, split_k=split_k), block_m + 34 + split_k // 2, 352
     x, w, y = epilogue_cases.operands(rng, (2, m, 300), (2, 300, n))
     full, half = eighths(rng, 2, m, n, dtype=jnp.bfloat16), eighths(rng, 1, m, n // 2)
     row, column = eighths(rng, 2, m, 1), eighths(rng, 1, 1, n)
@@ -201,8 +201,8 @@ FAULTS = {
     "stride": ("descriptors", "= 8 * kRowBytes / 16", "= 4 * kRowBytes / 16", WRONG),
     "stage's columns": (
         "matmul/mainloop",
-        "token_scales.of_block(block)",
-        "memory.token_scales(0).of_block(block)",
+        "x_scales.of_block(block)",
+        "memory.x_scales(0).of_block(block)",
         WRONG,
     ),
     "accumulation": ("matmul/mainloop", "step > job.first_step || mma > 0", "true", WRONG),
@@ -210,9 +210,9 @@ FAULTS = {
     # On a GPU these would trap, or need not show.
     "version": ("descriptors", "kVersion = 1", "kVersion = 0", "bits 46 to 48"),
     "scale type": ("descriptors", "kind != Kind::kNvf4", "kind == Kind::kNvf4", "only UE8M0"),
-    "shape": ("descriptors", "channels / 128 << 27", "channels / 256 << 27", "no such shape"),
+    "shape": ("descriptors", "mma_m / 128 << 27", "mma_m / 256 << 27", "no such shape"),
     "lanes": ("tensor_memory", "warp_index() % 4 * 32", "0", "lanes that are not its own"),
-    "columns": ("tensor_memory", "{address_ + accumulator * C.tokens}", "{512 - 4}", "not allocated"),
+    "columns": ("tensor_memory", "{address_ + index * C.block_m}", "{512 - 4}", "not allocated"),
     "counted bytes": ("matmul/loader", "* kBits / C.formats.container_bits()", "", "deadlock"),
     "fence": ("matmul/accumulators", "fence_before_sync();", "", "no fence::before_thread_sync"),
     "other fence": ("matmul/mainloop", "fence_after_sync();", "", "no fence::after_thread_sync"),
@@ -236,7 +236,7 @@ def faults():
 
 def product_of_a_pair_of_blocks(rng):
     x, w = operands(rng, MIXED, (130, 384), (384, 200))
-    oracle.assert_product(forced(Config(128, channel_groups=2), x, w, None, None, jnp.float32), x, w)
+    oracle.assert_product(forced(Config(128, warpgroups_n=2), x, w, None, None, jnp.float32), x, w)
 
 
 def test_with_no_fault(rng, machine):

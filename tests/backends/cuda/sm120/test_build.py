@@ -145,20 +145,20 @@ class TestAgainstCutlass:
         assert code.count("MMA.SF") == 27
 
     @staticmethod
-    def layouts(depth):
+    def layouts(mma_k):
         """Indices of A, B, C and the scales of A and B. The rows of A and C and the columns of B count fastest."""
         sm80, sm120 = (cutlass_headers.header(f"cute/atom/mma_traits_{name}.hpp") for name in ("sm80", "sm120"))
-        scaled = sm120, f"struct MMA_Traits<SM120::BLOCKSCALED::SM120_16x8x{depth}_TN_VS"
-        codes = scaled if depth == 64 else (sm80, "struct MMA_Traits<SM80_16x8x32_S32S8S8S32_TN>")
+        scaled = sm120, f"struct MMA_Traits<SM120::BLOCKSCALED::SM120_16x8x{mma_k}_TN_VS"
+        codes = scaled if mma_k == 64 else (sm80, "struct MMA_Traits<SM80_16x8x32_S32S8S8S32_TN>")
         places = (*codes, "ALayout"), (*codes, "BLayout"), (sm80, "", "SM80_16x8_Row")
         return [cutlass_headers.layout(*each) for each in (*places, (*scaled, "SFALayout"), (*scaled, "SFBLayout"))]
 
-    @pytest.mark.parametrize("depth", [32, 64])
-    def test_the_simulator_has_their_fragments(self, depth):
-        a, b, c, a_scales, b_scales = self.layouts(depth)
+    @pytest.mark.parametrize("mma_k", [32, 64])
+    def test_the_simulator_has_their_fragments(self, mma_k):
+        a, b, c, a_scales, b_scales = self.layouts(mma_k)
         facts = [
-            *(f"same(a_element<{depth}>{at}, {index % 16}, {index // 16})" for at, index in np.ndenumerate(a)),
-            *(f"same(b_element<{depth}>{at}, {index // 8}, {index % 8})" for at, index in np.ndenumerate(b)),
+            *(f"same(a_element<{mma_k}>{at}, {index % 16}, {index // 16})" for at, index in np.ndenumerate(a)),
+            *(f"same(b_element<{mma_k}>{at}, {index // 8}, {index % 8})" for at, index in np.ndenumerate(b)),
             *(f"same(c_element{at}, {index % 16}, {index // 16})" for at, index in np.ndenumerate(c)),
             *(f"lane_with_a_scales({row}) == {list(a_scales[:, 0]).index(row)}" for row in range(16)),
             *(f"lane_with_b_scales({column}) == {list(b_scales[:, 0]).index(column)}" for column in range(8)),

@@ -88,7 +88,7 @@ def test_an_epilogue_that_quantizes(rng, pair):
         (1, "lane() % 2 ? 0x7632 : 0x5410", "lane() % 2 ? 0x5410 : 0x7632"),
         (2, "bytes >> 8 * slice", "bytes"),
         (2, "scales[block / 4] >> block % 4 * 8", "scales[block / 4]"),
-        (0, "quad * kQuadTokens + lane() / 4", "quad * kQuadTokens + lane() % 8"),
+        (0, "n8 * kFragmentM + lane() / 4", "n8 * kFragmentM + lane() % 8"),
         (0, "    scales &= 0x7f7f7f7f;", ""),
         (2, " & 0x3c3c3c3c", ""),
     ],

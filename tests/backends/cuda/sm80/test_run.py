@@ -65,7 +65,7 @@ def test_every_reader_and_writer_on_every_tile_shape(rng, shape):
     """There are inner and edge tiles. The shapes take the formats in turn."""
     turn, formats = SHAPES.index(shape), [*oracle.MX, "nvfp4", "fp8_1x128"]
     config = dataclasses.replace(shape, split_k=1 + turn // 2 % 2)
-    m, n, format = 2 * shape.tokens + 2 + turn % 2, 352, formats[turn % len(formats)]
+    m, n, format = 2 * shape.block_m + 2 + turn % 2, 352, formats[turn % len(formats)]
     x, w, y = epilogue_cases.operands(rng, (2, m, 600), (2, 600, n))
     full, half = eighths(rng, 2, m, n, dtype=jnp.bfloat16), eighths(rng, 1, m, n // 2)
     row, column = eighths(rng, 2, m, 1), eighths(rng, 1, 1, n)
@@ -90,7 +90,7 @@ def test_one_kernel_with_more_and_more_shared_memory():
         assert Sm80().launch(kernel)[0] == 7
 
 
-def test_several_bands_of_tokens(rng):
+def test_several_raster_groups(rng):
     x, w = inputs(rng, MXFP4, (2500, 2048), (520, 2048))
     oracle.assert_product(jbs.matmul(x, w, implementation="sm80"), x, w)
 

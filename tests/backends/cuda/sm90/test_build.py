@@ -91,7 +91,7 @@ def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
     )
     schedules = pair.schedules(shape)
     for config, (n, bias, out) in zip(schedules if pair in FP4_PAIRS else schedules[-1:], kinds, strict=False):
-        n, out = (4096, jnp.bfloat16) if config.staged_store else (n, out)
+        n, out = (4096, jnp.bfloat16) if config.tma_store else (n, out)
         kernel = functools.partial(kernel_variants.forced, config, out_dtype=out)
         assert not faults(kernel, *operands(pair, n), array(bias, n)), config
 
@@ -152,7 +152,7 @@ def ragged_samples():
     """The narrow shapes of the common pairs, which compile quickly, and some of the others'."""
     every = [(pair, shape) for pair in PAIRS for shape in pair.ragged_shapes if pair.ragged_schedules(shape)]
     common = [(pair, shape) for pair, shape in every if str(pair) in ("bfloat16-mxfp4", "fp8_1x128-mxfp4")]
-    some = [*(case for case in common if case[1].group_tiles == 2 and case[1].tokens <= 64), *every[3::25]]
+    some = [*(case for case in common if case[1].wg_n_tiles == 2 and case[1].block_m <= 64), *every[3::25]]
     cases = every if os.environ.get("JBS_TEST_EVERY_KERNEL") else some
     return [pytest.param(pair, shape, id=f"{pair}-{kernel_variants.name(shape)}") for pair, shape in cases]
 
@@ -177,7 +177,7 @@ def test_no_spills_in_a_segmented_kernel(faults):
 
 
 def test_that_check_can_fail(faults):
-    too_wide = dataclasses.replace(candidates.SHAPES[-1], tokens=208)
+    too_wide = dataclasses.replace(candidates.SHAPES[-1], block_m=208)
     assert faults(functools.partial(kernel_variants.forced, too_wide), *operands(Pair("bfloat16", "nvfp4")))
 
 
@@ -219,7 +219,7 @@ def test_every_segmented_size_has_a_kernel(rng):
         dense = problem(pair.w, *mnk, batch=segments, split_k=2, x=pair.x)
         config = cost.choose(dataclasses.replace(dense, kind=MatmulKind.K_GROUPED), Sm90.nominal_gpu)
         assert config.persistent
-        assert config.stage_tiles <= 2
+        assert config.block_k_tiles <= 2
 
 
 @pytest.mark.parametrize(("m", "n", "changes"), [(19, 330, False), (300, 1024, False), (160, 25000, True)])
@@ -229,7 +229,7 @@ def test_a_quantized_result_changes_the_tile_only_where_k_is_not_split(monkeypat
 
     def tile(**options):
         (report,) = jbs.explain(functools.partial(jbs.matmul, **options), array(jnp.bfloat16, m, 520), w, target="sm90")
-        return [report.config[name] for name in ("k_groups", "split_k", "tokens", "channel_groups", "depth")]
+        return [report.config[name] for name in ("warpgroups_k", "split_k", "block_m", "warpgroups_n", "wg_k_tiles")]
 
     plain, quantized = tile(), tile(out_format="fp8_1x128")
     assert (plain != quantized, plain[:2] == quantized[:2] == [1, 1]) == (changes, changes)

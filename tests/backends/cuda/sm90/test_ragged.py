@@ -73,9 +73,9 @@ def test_every_reader_and_writer(rng, pair, shape):
 def test_rare_weight_rows_in_narrow_tiles(rng, rows):
     """Blocks far below their row's largest take the careful loop, which is compiled for the widest tile only."""
     x = jbs.quantize(rng.standard_normal((rows, 512), np.float32), "fp8_1x128")
-    depths = 2.0 ** np.repeat(rng.integers(-13, 1, (8, 16, 4096)), 32, axis=1)
+    scales = 2.0 ** np.repeat(rng.integers(-13, 1, (8, 16, 4096)), 32, axis=1)
     w, sizes = (
-        jbs.quantize(rng.standard_normal(depths.shape, np.float32) * depths, "mxfp4", axis=1),
+        jbs.quantize(rng.standard_normal(scales.shape, np.float32) * scales, "mxfp4", axis=1),
         [3, 0, 9, 17, 1, 5, 0, 99],
     )
     oracle.RaggedProduct(x, w, sizes, is_tight=False).assert_is(jbs.ragged_dot(x, w, sizes, implementation="sm90"))
@@ -92,11 +92,11 @@ def test_offsets_past_32_bits():
 
 
 @pytest.mark.parametrize(
-    ("tokens", "top_k", "experts", "depth"),
+    ("tokens", "top_k", "experts", "features"),
     [(1, 4, 128, 2880), (9001, 4, 32, 264), (3000, 9, 4096, 3), (700, 1, 1, 20000)],
 )
-def test_dispatch_is_a_stable_sort(rng, tokens, top_k, experts, depth):
-    x = rng.standard_normal((tokens, depth), np.float32).astype(jnp.bfloat16)
+def test_dispatch_is_a_stable_sort(rng, tokens, top_k, experts, features):
+    x = rng.standard_normal((tokens, features), np.float32).astype(jnp.bfloat16)
     ids = rng.integers(0, experts + 3, (tokens, top_k), np.int32)
     rows, sizes, row_indices = routing.dispatch(
         jnp.asarray(x), jnp.asarray(ids), jnp.int32(1), experts=experts, implementation="sm90"

@@ -47,9 +47,7 @@ def test_every_tile_shape(rng, pair, persistent):
     for turn, shape in enumerate(pair.shapes[::-1][0 if is_common else index % 4 :: 1 if is_common else 4], index):
         configs = [config for config in pair.schedules(shape) if config.persistent == persistent]
         for config in configs[turn % max(len(configs), 1) :][:1]:
-            product.assert_is(
-                forced(config, x, w, bias, None, "bfloat16" if config.staged_store else "float32"), config
-            )
+            product.assert_is(forced(config, x, w, bias, None, "bfloat16" if config.tma_store else "float32"), config)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +64,7 @@ def test_every_reader_and_writer_on_every_tile_shape(rng, pair, shape):
     dtypes = itertools.islice(itertools.cycle([jnp.bfloat16, jnp.float32, jnp.int8]), turn, None)
     formats = itertools.islice(itertools.cycle([*oracle.MX, "nvfp4", "fp8_1x128"]), turn, None)
     for config, dtype, format in zip(pair.schedules(shape), dtypes, formats, strict=False):
-        batch, m, n = 24 if config.persistent else 2, 2 * shape.tokens + 2 + turn % 2, 352
+        batch, m, n = 24 if config.persistent else 2, 2 * shape.block_m + 2 + turn % 2, 352
         x, w, y = epilogue_cases.operands(rng, (batch, m, 600), (batch, 600, n))
         x = pair.activations(x)
         full, half = eighths(rng, batch, m, n, dtype=dtype), eighths(rng, 1, m, n // 2, dtype=dtype)
@@ -129,9 +127,9 @@ def test_deep_rows_in_ragged_products(rng, pair):
 
 @pytest.mark.parametrize("pair", DEEP_PAIRS, ids=str)
 @pytest.mark.parametrize(("m", "n"), [(2051, 330), (4100, 2500)])
-def test_deep_rows_of_expanded_weights(rng, pair, m, n):
+def test_deep_rows_of_dequantized_weights(rng, pair, m, n):
     x, w = with_deep_rows(rng, pair, m, n, 700)
-    assert jbs.explain(jbs.matmul, x, w)[0].config["expands"]
+    assert jbs.explain(jbs.matmul, x, w)[0].config["dequant_to_fp8"]
     for out_dtype in jnp.float32, jnp.bfloat16:
         oracle.assert_product(jbs.matmul(x, w, out_dtype=out_dtype), x, w, is_tight=False)
 
@@ -175,14 +173,14 @@ def test_tiny_rows_under_huge_activations(rng, pair):
     ],
     ids=str,
 )
-def test_weights_that_are_expanded_first(rng, pair, k):
+def test_weights_that_are_dequantized_first(rng, pair, k):
     """One row's blocks lie far apart, a block of 128 rows is tiny, and a row is NaN."""
     data, scales, _ = map(np.array, oracle.random_quantized(rng, pair.w, (2, 330, k)).to_packed())
     scales[0, 5] -= rng.integers(0, 40, scales.shape[-1], np.uint8)
     scales[1, 128:256], scales[1, 300, 1] = scales[1, 128:256] - 90, 255
     w = pair.prepare(jbs.from_packed(data, scales, pair.w, length=k)).mT
     x, bias = pair.activations(varied(rng, 2, 2051, k) * 2.0**110), normal(rng, 330)
-    assert jbs.explain(jbs.matmul, x, w)[0].config["expands"]
+    assert jbs.explain(jbs.matmul, x, w)[0].config["dequant_to_fp8"]
     oracle.assert_product(jbs.matmul(x, w, bias=bias), x, w, bias, is_tight=False)
 
 
@@ -199,10 +197,10 @@ def test_a_product_waits_for_its_quantized_activations(rng, x_format, format, m)
 
 
 @pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-def test_several_bands_of_tokens(rng, out_dtype):
+def test_several_raster_groups(rng, out_dtype):
     x, w = normal(rng, 2500, 8192), jbs.prepare(oracle.random_quantized(rng, "nvfp4", (2056, 8192))).T
     persistent = Pair("bfloat16", "nvfp4").schedules(candidates.SHAPES[-1])[-1]
-    assert persistent.staged_store
+    assert persistent.tma_store
     oracle.assert_product(forced(persistent, x, w, out_dtype=out_dtype), x, w)
 
 

@@ -11,7 +11,7 @@ inline bool elect_one() { return __syncwarp(), threadIdx.x % 32 == 0; }
 inline void cluster_arrive() {}
 inline void cluster_wait() { cpu::sync_at(cpu::cluster_sync, cpu::cluster_blocks * cpu::block_threads); }
 inline void fence_barrier_init() {}
-void fence_for_copy_engine();
+void fence_async_proxy();
 
 struct alignas(8) Barrier {
   int bytes;

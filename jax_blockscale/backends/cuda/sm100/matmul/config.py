@@ -2,7 +2,6 @@
 
 import dataclasses
 
-from jax_blockscale.array.bit_layouts import TILE_K
 from jax_blockscale.backends.gpu.matmul import operands
 from jax_blockscale.backends.gpu.matmul.config import Tiling
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
@@ -13,7 +12,7 @@ SCALE_TILE_BYTES = SCALE_TILE_ROWS * SCALE_TILE_BLOCKS
 _SCALE_TILE_COLUMNS = 4
 
 # What the epilogue finishes at a time.
-SLICE = Tiling(tokens=32, channel_groups=1, group_tiles=2, k_groups=2, depth=0, chunk_quads=2)
+EPILOGUE_TILE = Tiling(block_m=32, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=2, wg_k_tiles=0, chunk_fragments=2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,30 +46,30 @@ class OperandFormats(operands.OperandFormats):
 
 @dataclasses.dataclass(frozen=True)
 class Config(Tiling):
-    """The `channel_groups` are blocks, of which two may share each MMA. `split_k` counts jobs, and not blocks."""
+    """The `warpgroups_n` are blocks, of which two may share each MMA. `split_k` counts jobs, and not blocks."""
 
-    channel_groups: int = 1
-    group_tiles: int = SLICE.group_tiles
-    k_groups: int = 1
-    depth: int = 2
+    warpgroups_n: int = 1
+    wg_n_tiles: int = EPILOGUE_TILE.wg_n_tiles
+    warpgroups_k: int = 1
+    wg_k_tiles: int = 2
     stages: int = 10  # at most: the plan has as many as fit
     accumulators: int = 2  # with two, the epilogue overlaps the next tile
 
     @property
     def blocks(self) -> int:
-        return self.channel_groups
+        return self.warpgroups_n
 
     @property
-    def token_tiles(self) -> int:
+    def x_row_tiles(self) -> int:
         """Of scales."""
-        return ceil_div(self.tokens, SCALE_TILE_ROWS)
+        return ceil_div(self.block_m, SCALE_TILE_ROWS)
 
     def row_bytes(self, formats: OperandFormats) -> int:
-        return self.depth * TILE_K * formats.container_bits // 8
+        return self.block_k * formats.container_bits // 8
 
     def stage_bytes(self, formats: OperandFormats) -> int:
         """`sizeof(Loader::Stage)`."""
-        codes = (LANES + self.tokens // self.blocks) * self.row_bytes(formats)
+        codes = (LANES + self.block_m // self.blocks) * self.row_bytes(formats)
         return round_up(codes + self._scale_tiles(formats) * SCALE_TILE_BYTES, 1024)
 
     def shared_bytes(self, formats: OperandFormats, writer_bytes: int) -> int:
@@ -79,8 +78,8 @@ class Config(Tiling):
 
     def columns(self, formats: OperandFormats) -> int:
         """`TensorMemory::kColumns`."""
-        return self.accumulators * self.tokens + self.stages * self._scale_tiles(formats) * _SCALE_TILE_COLUMNS
+        return self.accumulators * self.block_m + self.stages * self._scale_tiles(formats) * _SCALE_TILE_COLUMNS
 
     def _scale_tiles(self, formats: OperandFormats) -> int:
         """Of both operands, in a stage."""
-        return self.depth * TILE_K // formats.block // SCALE_TILE_BLOCKS * (1 + self.token_tiles)
+        return self.block_k // formats.block // SCALE_TILE_BLOCKS * (1 + self.x_row_tiles)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, LANES, SLICE, Config, OperandFormats
+from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, EPILOGUE_TILE, LANES, Config, OperandFormats
 from jax_blockscale.backends.gpu.epilogue import operands as arrays
 from jax_blockscale.backends.gpu.matmul import epilogue
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
@@ -14,28 +14,30 @@ from jax_blockscale.backends.interface import MatmulProblem
 
 _LONE_SHAPES = (Config(32), Config(64), Config(128))
 # Two accumulators of 256 tokens would leave no columns for scales.
-_PAIR_SHAPES = (Config(128, channel_groups=2), Config(192, channel_groups=2))
-_GRAIN = 16
+_PAIR_SHAPES = (Config(128, warpgroups_n=2), Config(192, warpgroups_n=2))
+_M_GRANULARITY = 16
 _BUSY_GROUP = 1.75  # over the mean size
 _MIN_STAGES, _MIN_SPLIT_STEPS = 4, 4
 
 
 def shapes(formats: OperandFormats, is_ragged: bool = False, is_k_grouped: bool = False) -> list[Config]:
     """A stage has 128 bytes of each row, unless that could cross the end of a segment."""
-    depth = 4 if formats.container_bits == 4 and not is_k_grouped else 2
+    k_tiles = 4 if formats.container_bits == 4 and not is_k_grouped else 2
     every = _LONE_SHAPES if is_ragged else _LONE_SHAPES + _PAIR_SHAPES
-    sized = (dataclasses.replace(shape, depth=depth, grain=_GRAIN * is_ragged) for shape in every)
+    sized = (
+        dataclasses.replace(shape, wg_k_tiles=k_tiles, m_granularity=_M_GRANULARITY * is_ragged) for shape in every
+    )
     return [shape for shape in sized if dataclasses.replace(shape, stages=_MIN_STAGES).columns(formats) <= COLUMNS]
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
     suited = shapes(OperandFormats.of(problem), problem.is_m_grouped, problem.is_k_grouped)
     lone, pairs = ([shape for shape in suited if shape.blocks == blocks] for blocks in (1, 2))
-    tokens = _BUSY_GROUP * problem.tokens / problem.group_counts.groups if problem.is_m_grouped else problem.tokens
-    shape = next((shape for shape in lone if shape.tokens >= tokens), lone[-1])
-    if pairs and tokens > shape.tokens and problem.channels > LANES:  # the fewest rounds' worth of tokens
-        shape = min(reversed(pairs), key=lambda pair: pair.tokens * math.ceil(1 / _idleness(problem, pair, gpu)))
-    steps = ceil_div(problem.mean_k_tiles, shape.depth)
+    m = _BUSY_GROUP * problem.m / problem.group_counts.groups if problem.is_m_grouped else problem.m
+    shape = next((shape for shape in lone if shape.block_m >= m), lone[-1])
+    if pairs and m > shape.block_m and problem.n > LANES:  # the fewest rounds' worth of tokens
+        shape = min(reversed(pairs), key=lambda pair: pair.block_m * math.ceil(1 / _idleness(problem, pair, gpu)))
+    steps = ceil_div(problem.mean_k_tiles, shape.wg_k_tiles)
     splits = min(int(_idleness(problem, shape, gpu)), steps // _MIN_SPLIT_STEPS, MAX_SPLIT_K)
     return dataclasses.replace(shape, split_k=problem.options.split_k or max(splits, 1))
 
@@ -43,16 +45,16 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
     """None if this tile cannot quantize the results."""
     inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
-    if not epilogue.holds_blocks(SLICE, outputs):
+    if not epilogue.holds_blocks(EPILOGUE_TILE, outputs):
         return None
     readers = tuple((epilogue.unstaged_reader(input), input) for input in inputs)
     writers = tuple((epilogue.unstaged_writer(config, output), output) for output in outputs)
-    formats, writer_bytes = OperandFormats.of(problem), epilogue.quantizing_bytes(SLICE, outputs)
+    formats, writer_bytes = OperandFormats.of(problem), epilogue.quantizing_bytes(EPILOGUE_TILE, outputs)
     for stages in range(config.stages, 1, -1):
-        ring = dataclasses.replace(config, stages=stages, chunk_quads=SLICE.chunk_quads)
-        if ring.shared_bytes(formats, writer_bytes) <= shared_limit and ring.columns(formats) <= COLUMNS:
+        staged = dataclasses.replace(config, stages=stages, chunk_fragments=EPILOGUE_TILE.chunk_fragments)
+        if staged.shared_bytes(formats, writer_bytes) <= shared_limit and staged.columns(formats) <= COLUMNS:
             # Where K is split, the writers are another kernel's.
-            return Plan(ring, readers, writers, ring.shared_bytes(formats, writer_bytes * (config.split_k == 1)))
+            return Plan(staged, readers, writers, staged.shared_bytes(formats, writer_bytes * (config.split_k == 1)))
     return None
 
 

@@ -1,4 +1,4 @@
-"""A packed operand as the copy engine reads it, and its scales as tiles."""
+"""A packed operand as TMA reads it, and its scales as tiles."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Spec
 
 _SPAN_TILES = 4  # as in scales.cuh
-_SPREAD_CODES = 128  # the engine spreads rows of whole multiples of this
+_SPREAD_CODES = 128  # TMA spreads rows of whole multiples of this
 _ROW_ALIGNMENT = 16
 
 
@@ -31,7 +31,7 @@ class Operand:
     packed: Packed
     matrices: int
     rows: int
-    depth: int
+    k: int
     row_blocks: int  # of all matrices
     row_tiles: int  # of scales, in each of those
     box: tuple[int, int]  # the bytes of a row in shared memory, and the rows
@@ -42,7 +42,7 @@ class Operand:
 
     @property
     def blocks(self) -> int:
-        return self.spec.blocks(self.depth)
+        return self.spec.blocks(self.k)
 
     @property
     def spans(self) -> int:
@@ -50,7 +50,7 @@ class Operand:
 
     @property
     def row_bytes(self) -> int:
-        codes = round_up(self.depth, _SPREAD_CODES) if self.is_spread else self.spec.capacity(self.depth)
+        codes = round_up(self.k, _SPREAD_CODES) if self.is_spread else self.spec.capacity(self.k)
         return round_up(codes * self.spec.element.bits // 8, _ROW_ALIGNMENT)
 
     @property
@@ -74,15 +74,15 @@ class Operand:
         return TensorMap(buffer, 1, sizes, strides, (*self.box, 1), spread_bits=bits)
 
 
-def of_product(p: MatmulProblem, config: Config, w: Packed, x: Packed) -> tuple[Operand, Operand]:
+def of_matmul(p: MatmulProblem, config: Config, w: Packed, x: Packed) -> tuple[Operand, Operand]:
     """The weights and the tokens."""
     formats, x_batch = OperandFormats.of(p), p.batch if p.x_is_batched else 1
-    channel_blocks = p.matrices * ceil_div(p.channels, LANES)
-    token_blocks = (p.batch if p.is_m_grouped else x_batch) * config.token_blocks(p)
-    weight_box, token_box = ((config.row_bytes(formats), rows) for rows in (LANES, config.tokens // config.blocks))
+    n_blocks = p.matrices * ceil_div(p.n, LANES)
+    m_blocks = (p.batch if p.is_m_grouped else x_batch) * config.m_blocks(p)
+    weight_box, x_box = ((config.row_bytes(formats), rows) for rows in (LANES, config.block_m // config.blocks))
     return (
-        Operand(formats, formats.w_spec, w, p.matrices, p.channels, p.depth, channel_blocks, 1, weight_box),
-        Operand(formats, formats.x_spec, x, x_batch, p.tokens, p.depth, token_blocks, config.token_tiles, token_box),
+        Operand(formats, formats.w_spec, w, p.matrices, p.n, p.k, n_blocks, 1, weight_box),
+        Operand(formats, formats.x_spec, x, x_batch, p.m, p.k, m_blocks, config.x_row_tiles, x_box),
     )
 
 

@@ -7,71 +7,65 @@ from collections.abc import Iterator
 
 from jax_blockscale.array.bit_layouts import TILE_K
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_DEPTH, Config, OperandFormats
+from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_BLOCK_K, Config, OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import MatmulProblem
 
-_FEW_TOKENS = (8, 16, 32)
+_SMALL_M = (8, 16, 32)
 # Tiles of 128 tokens are hardly faster, and spill registers on some cards.
 _SHAPES = (
-    *(Config(tokens, channel_groups=1, group_tiles=1, k_groups=4, depth=2) for tokens in (*_FEW_TOKENS, 64)),
-    *(
-        Config(tokens, channel_groups=1, group_tiles=1, k_groups=1, depth=2, resident_blocks=4)
-        for tokens in _FEW_TOKENS
-    ),
-    *(
-        Config(tokens, channel_groups=1, group_tiles=2, k_groups=2, depth=2, resident_blocks=2)
-        for tokens in _FEW_TOKENS
-    ),
-    Config(64, channel_groups=1, group_tiles=2, k_groups=2, depth=2),
-    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=2, resident_blocks=3),
+    *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=2) for m in (*_SMALL_M, 64)),
+    *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2, resident_blocks=4) for m in _SMALL_M),
+    *(Config(m, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=2, wg_k_tiles=2, resident_blocks=2) for m in _SMALL_M),
+    Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=2, wg_k_tiles=2),
+    Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, resident_blocks=3),
 )
 # Few will do, since each holds a mainloop for every width up to its own.
 _RAGGED_SHAPES = (
-    Config(8, channel_groups=1, group_tiles=1, k_groups=4, depth=2, grain=8),
-    Config(32, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=16, resident_blocks=4),
-    Config(64, channel_groups=1, group_tiles=2, k_groups=1, depth=2, grain=16, resident_blocks=3),
+    Config(8, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=2, m_granularity=8),
+    Config(32, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, m_granularity=16, resident_blocks=4),
+    Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, m_granularity=16, resident_blocks=3),
 )
 
 # The depths and stages of a ring, the best first. A longer one is slower.
-_RINGS = ((2, 3), (2, 2), (1, 3), (1, 2))
+_PIPELINES = ((2, 3), (2, 2), (1, 3), (1, 2))
 _SEGMENT_TILES = 2  # a stage must not cross the end of a segment
 
 
 @functools.cache
 def shapes(formats: OperandFormats, gpu: Gpu, is_ragged: bool = False) -> tuple[Config, ...]:
     suited = (shape for shape in (_RAGGED_SHAPES if is_ragged else _SHAPES) if _has_registers(shape, formats))
-    return tuple(filter(None, (with_ring(shape, formats, gpu) for shape in suited)))
+    return tuple(filter(None, (with_stages(shape, formats, gpu) for shape in suited)))
 
 
 def _has_registers(shape: Config, formats: OperandFormats) -> bool:
     is_light = formats.terms == 1 and not formats.has_group_scales
-    return is_light or shape.consumers * shape.resident_blocks < 4 or shape.tokens * shape.group_tiles < 64
+    return is_light or shape.consumers * shape.resident_blocks < 4 or shape.block_m * shape.wg_n_tiles < 64
 
 
 def _register_limits(shape: Config, formats: OperandFormats, gpu: Gpu) -> tuple[int, int]:
     """The most resident blocks, and the deepest stage, with which the largest tiles do not spill."""
     is_light = formats.terms == 1 and not formats.has_group_scales and gpu.capability[0] != 10
-    if is_light or shape.tokens * shape.group_tiles < 128:
-        return shape.resident_blocks, shape.depth
-    return min(shape.resident_blocks, 2), 1 if formats.has_group_scales else shape.depth
+    if is_light or shape.block_m * shape.wg_n_tiles < 128:
+        return shape.resident_blocks, shape.wg_k_tiles
+    return min(shape.resident_blocks, 2), 1 if formats.has_group_scales else shape.wg_k_tiles
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     forced = problem.options.split_k
     splits = [1] if problem.is_k_grouped else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
     for shape in shapes(OperandFormats.of(problem), gpu, problem.is_m_grouped):
-        if not (problem.is_k_grouped and shape.stage_tiles > _SEGMENT_TILES):
+        if not (problem.is_k_grouped and shape.block_k_tiles > _SEGMENT_TILES):
             yield from (dataclasses.replace(shape, split_k=split_k) for split_k in splits)
 
 
-def with_ring(shape: Config, formats: OperandFormats, gpu: Gpu) -> Config | None:
+def with_stages(shape: Config, formats: OperandFormats, gpu: Gpu) -> Config | None:
     """With the best that fits in shared memory, beside as many other blocks as leave it room."""
-    most_blocks, most_depth = _register_limits(shape, formats, gpu)
-    rings = [(depth, stages) for depth, stages in _RINGS if depth <= most_depth]
-    for blocks, (depth, stages) in itertools.product(range(most_blocks, 0, -1), rings):
-        config = dataclasses.replace(shape, depth=depth, stages=stages, resident_blocks=blocks)
-        if formats.x_format and depth * TILE_K != CODED_DEPTH:
+    most_blocks, most_k_tiles = _register_limits(shape, formats, gpu)
+    pipelines = [(k_tiles, stages) for k_tiles, stages in _PIPELINES if k_tiles <= most_k_tiles]
+    for blocks, (k_tiles, stages) in itertools.product(range(most_blocks, 0, -1), pipelines):
+        config = dataclasses.replace(shape, wg_k_tiles=k_tiles, stages=stages, resident_blocks=blocks)
+        if formats.x_format and k_tiles * TILE_K != CODED_BLOCK_K:
             continue
         if config.shared_bytes(formats) <= gpu.shared_bytes_among(blocks):
             return config

@@ -13,13 +13,13 @@ from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.backends.gpu.matmul import codegen
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, quantizing_bytes
-from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH
+from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_K
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
 
 # Activations that are expected to stay in L2 while weights stream past. Ampere's smaller cards have under 6 MB.
-_BAND_BYTES, _MIN_BAND_TOKENS = 4 << 20, 1024
+_RASTER_GROUP_BYTES, _MIN_RASTER_ROWS = 4 << 20, 1024
 
 
 class Mainloop(NamedTuple):
@@ -43,20 +43,23 @@ def kernels(problem: MatmulProblem, plan: Plan[Config], mainloop: Mainloop, arra
     The problem's sizes are parameters; only their alignment reaches the source.
     """
     c, first = plan.config, _Declarations(problem, plan, mainloop, arrays)
-    name = f"jbs_{problem.kind}_{mainloop.namespace}_{problem.format}_{c.tokens}x{c.channels}"
+    name = f"jbs_{problem.kind}_{mainloop.namespace}_{problem.format}_{c.block_m}x{c.block_n}"
     tiles = math.prod(c.output_tiles(problem))
     loader, schedule = first.loader(), first.schedule()
     if c.split_k == 1:
         return [first.kernel(name, tiles, f"run({schedule}, {loader}, {first.epilogue()})", plan.shared_bytes)]
 
-    workspace = first.parameters.result(jax.ShapeDtypeStruct((tiles, c.split_k, c.sum_bytes // 4), jnp.float32))
+    workspace = first.parameters.result(jax.ShapeDtypeStruct((tiles, c.split_k, c.acc_bytes // 4), jnp.float32))
     split = f"run_split({schedule}, {loader}, {first.splits()}, (Partial<C>*){workspace})"
     matmul = first.kernel(name, tiles * c.split_k, split, c.shared_bytes(OperandFormats.of(problem)))
 
     second = _Declarations(problem, plan, mainloop, arrays)
     partials = f"(const Partial<C>*){second.parameters.operand(matmul.results[0])}"
-    join = f"join({second.schedule()}, {second.splits()}, {partials}, {second.epilogue()})"
-    return [matmul, second.kernel("jbs_join", tiles, join, quantizing_bytes(c, [output for _, output in plan.writers]))]
+    reduce = f"reduce_splits({second.schedule()}, {second.splits()}, {partials}, {second.epilogue()})"
+    return [
+        matmul,
+        second.kernel("jbs_join", tiles, reduce, quantizing_bytes(c, [output for _, output in plan.writers])),
+    ]
 
 
 class _Declarations:
@@ -72,14 +75,14 @@ class _Declarations:
         tiles = codegen.declare_tiles(parameters, p, weight.tiles)
         scales = ""
         if self._formats.has_group_scales:
-            shape = (p.matrices, ceil_div(p.channels, self._formats.w_spec.block_rows), ceil_div(p.depth, GROUP_DEPTH))
+            shape = (p.matrices, ceil_div(p.n, self._formats.w_spec.block_rows), ceil_div(p.k, GROUP_K))
             scales = f"(const float*){parameters.operand(weight.float_scales, shape)}"
-        return f"Load{{{{{x}}}, {tiles}, {parameters.integer(ceil_div(p.depth, TILE_K))}, {{{scales}}}}}"
+        return f"Load{{{{{x}}}, {tiles}, {parameters.integer(ceil_div(p.k, TILE_K))}, {{{scales}}}}}"
 
     def schedule(self) -> str:
         p, parameters = self._problem, self.parameters
-        band_tokens = max(_BAND_BYTES // (p.mean_k_tiles * self._formats.token_bytes), _MIN_BAND_TOKENS)
-        sizes = codegen.declare_sizes(parameters, p, self._plan.config.tokens, band_tokens)
+        raster_rows = max(_RASTER_GROUP_BYTES // (p.mean_k_tiles * self._formats.x_row_bytes), _MIN_RASTER_ROWS)
+        sizes = codegen.declare_sizes(parameters, p, self._plan.config.block_m, raster_rows)
         return f"{codegen.declare_scheduler(parameters, p, self._arrays.groups, 'DenseScheduler')}, {sizes}"
 
     def splits(self) -> str:
@@ -88,8 +91,8 @@ class _Declarations:
     def epilogue(self) -> str:
         p, parameters, arrays = self._problem, self.parameters, self._arrays
         row_scales = codegen.declare_row_scales(parameters, p, arrays.weight.row_scales)
-        bias = parameters.operand(arrays.bias, (p.matrices, p.channels))
-        readers, writers = codegen.Parts(parameters, arrays.operands).declare(self._plan)
+        bias = parameters.operand(arrays.bias, (p.matrices, p.n))
+        readers, writers = codegen.EpilogueDeclarations(parameters, arrays.operands).declare(self._plan)
         types = f"C, Loop, {codegen.bias_type(p)}, Functor, {readers.type}, {writers.type}"
         return f"Epilogue<{types}>{{{row_scales}, {bias}, {readers}, {writers}}}"
 
@@ -102,7 +105,7 @@ constexpr Tiling C{cpp.from_fields(c, codegen.TILING_FIELDS)};
 using Decoder = {decoder};
 using Load = Loader<C, Decoder, {x_loader}, {scales}>;
 using Loop = {namespace}::Mainloop<C, Load>;
-static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes} && sizeof(Partial<C>) == {c.sum_bytes});"""
+static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes} && sizeof(Partial<C>) == {c.acc_bytes});"""
         body = f"Matmul<C, Loop, {shared_bytes}>::{call};"
         headers = [*codegen.EPILOGUE_HEADERS, f"{namespace}/matmul/mainloop.cuh", "sm80/matmul/kernel.cuh"]
         return Kernel(

@@ -9,7 +9,7 @@ from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS, Tiling
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.formats import SPECS
 
-CODED_DEPTH = 128  # of a stage of quantized activations: a token's scales are then whole words
+CODED_BLOCK_K = 128  # of a stage of quantized activations: a token's scales are then whole words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class OperandFormats(operands.OperandFormats):
         return 4 if SPECS[self.x_format].element.bits == SPECS[self.format].element.bits == 4 else 8
 
     @property
-    def token_bytes(self) -> int:
+    def x_row_bytes(self) -> int:
         """For each tile of K."""
         scales = 0 if self.x_format is None else tiling.scales_per_tile(SPECS[self.x_format])
         return TILE_K * self.x_bits // 8 + scales
@@ -38,7 +38,7 @@ class OperandFormats(operands.OperandFormats):
 
 @dataclasses.dataclass(frozen=True)
 class Config(Tiling):
-    """Each of the `k_groups` has a ring of its own."""
+    """Each of the `warpgroups_k` has a ring of its own."""
 
     resident_blocks: int = 1  # on an SM, which sets a thread's registers
 
@@ -47,15 +47,17 @@ class Config(Tiling):
         return self.consumers * WARPGROUP_THREADS
 
     @property
-    def sum_bytes(self) -> int:
+    def acc_bytes(self) -> int:
         """`sizeof(Partial)`."""
-        return 4 * self.channels * self.tokens
+        return 4 * self.block_n * self.block_m
 
     def stage_bytes(self, formats: OperandFormats) -> int:
         """`sizeof(Loader::Stage)`."""
-        weights = self.channel_tiles * (formats.tile_bytes + 4 * TILE_N * formats.has_group_scales)
-        return round_up(self.depth * (self.tokens * formats.token_bytes + weights), 1024)
+        weights = self.block_n_tiles * (formats.tile_bytes + 4 * TILE_N * formats.has_group_scales)
+        return round_up(self.wg_k_tiles * (self.block_m * formats.x_row_bytes + weights), 1024)
 
     def shared_bytes(self, formats: OperandFormats) -> int:
         """For the rings, and after them for the sums that are to be added."""
-        return self.k_groups * max(self.stages * self.stage_bytes(formats), self.sum_bytes * (self.k_groups > 1))
+        return self.warpgroups_k * max(
+            self.stages * self.stage_bytes(formats), self.acc_bytes * (self.warpgroups_k > 1)
+        )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.matmul.candidates import candidates
 from jax_blockscale.backends.cuda.sm80.matmul.config import Config, OperandFormats
-from jax_blockscale.backends.gpu.matmul.config import QUAD_TOKENS
+from jax_blockscale.backends.gpu.matmul.config import FRAGMENT_M
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format
@@ -25,12 +25,12 @@ _RATES = {(8, 0): _Rates(8, 11), (9, 0): _DATA_CENTRE, (10, 0): _DATA_CENTRE, (1
 
 # A warp's cycles for one tile of weights: to decode it, and for each quad of tokens beside the MMAs.
 _DECODE, _DECODE_OF_BYTES = {Format.MXFP4: 50.0, Format.NVFP4: 58.0}, 97.0
-_LOAD_QUAD, _SCALE_QUAD = 11.8, 11.7
+_LOAD_FRAGMENT, _SCALE_FRAGMENT = 11.8, 11.7
 _STEP = 39.0
 _LONE_WARP = 0.43  # the share of its time that a warp waits, where it has a tensor core to itself
 _START = 5800.0
-_PER_SUM_BYTE = 0.028  # to store it, and again for each team or split that adds to it
-_JOIN = 2700.0
+_PER_ACC_BYTE = 0.028  # to store it, and again for each team or split that adds to it
+_REDUCE_SPLITS = 2700.0
 # Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 4
 
@@ -41,27 +41,27 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     formats, rates = OperandFormats.of(problem), _RATES.get(gpu.capability, _DESKTOP)
-    by_width, matrices = config.expected_tiles(problem)
-    tiles = sum(by_width.values())
-    quads = sum(width * count for width, count in by_width.items()) / tiles / QUAD_TOKENS
+    by_tile_m, matrices = config.expected_tiles(problem)
+    tiles = sum(by_tile_m.values())
+    fragments = sum(tile_m * count for tile_m, count in by_tile_m.items()) / tiles / FRAGMENT_M
     blocks = ceil_div(math.ceil(tiles) * config.split_k, gpu.multiprocessors)  # on the busiest SM
     together = min(blocks, config.resident_blocks)
 
-    steps = ceil_div(ceil_div(problem.mean_k_tiles, config.stage_tiles), config.split_k)
-    step = _step(formats, config, quads, rates) * config.consumers
+    steps = ceil_div(ceil_div(problem.mean_k_tiles, config.block_k_tiles), config.split_k)
+    step = _step(formats, config, fragments, rates) * config.consumers
     step *= 1 + _LONE_WARP / (together * config.consumers) ** 2
     computing = blocks * steps * step + _START * blocks / together
-    weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * formats.tile_bytes
+    weight_bytes = matrices * problem.n_tiles * problem.k_tiles * formats.tile_bytes
     fetching = weight_bytes / (rates.memory_bytes * gpu.multiprocessors)
 
     is_split = config.split_k > 1
-    finishing = _PER_SUM_BYTE * config.sum_bytes * (blocks * config.k_groups + is_split * config.split_k)
-    return (computing**_OVERLAP + fetching**_OVERLAP) ** (1 / _OVERLAP) + finishing + is_split * _JOIN
+    finishing = _PER_ACC_BYTE * config.acc_bytes * (blocks * config.warpgroups_k + is_split * config.split_k)
+    return (computing**_OVERLAP + fetching**_OVERLAP) ** (1 / _OVERLAP) + finishing + is_split * _REDUCE_SPLITS
 
 
-def _step(formats: OperandFormats, config: Config, quads: float, rates: _Rates) -> float:
+def _step(formats: OperandFormats, config: Config, fragments: float, rates: _Rates) -> float:
     """One warp's."""
-    per_quad = formats.x_bits / 16 * (4 * rates.mma_cycles + _LOAD_QUAD / config.group_tiles)
-    per_quad += _SCALE_QUAD * formats.has_group_scales
-    tile = _DECODE.get(formats.format, _DECODE_OF_BYTES) + quads * per_quad
-    return _STEP + config.depth * config.group_tiles * tile
+    per_fragment = formats.x_bits / 16 * (4 * rates.mma_cycles + _LOAD_FRAGMENT / config.wg_n_tiles)
+    per_fragment += _SCALE_FRAGMENT * formats.has_group_scales
+    tile = _DECODE.get(formats.format, _DECODE_OF_BYTES) + fragments * per_fragment
+    return _STEP + config.wg_k_tiles * config.wg_n_tiles * tile

@@ -19,9 +19,9 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
     readers = tuple((epilogue.unstaged_reader(input), input) for input in inputs)
     writers = tuple((epilogue.unstaged_writer(config, output), output) for output in outputs)
     is_short = functor.instructions(problem.epilogue.program) <= epilogue.MAX_UNROLLED_INSTRUCTIONS
-    for quads in divisors(config.owned_quads):
-        chunked = dataclasses.replace(config, chunk_quads=quads, unrolls_chunks=is_short)
+    for fragments in divisors(config.owned_fragments):
+        chunked = dataclasses.replace(config, chunk_fragments=fragments, unrolls_chunks=is_short)
         shared_bytes = max(config.shared_bytes(OperandFormats.of(problem)), epilogue.quantizing_bytes(chunked, outputs))
-        if quads * config.group_tiles <= epilogue.MAX_ADDRESSED_QUADS and shared_bytes <= shared_limit:
+        if fragments * config.wg_n_tiles <= epilogue.MAX_ADDRESSED_FRAGMENTS and shared_bytes <= shared_limit:
             return Plan(chunked, readers, writers, shared_bytes)
     return None

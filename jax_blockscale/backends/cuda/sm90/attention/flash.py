@@ -96,7 +96,7 @@ def _kernels(problem: Problem, c: Config, gpu: Gpu, earlier: list[Kernel]) -> li
     preamble = f"""{d.features}
 constexpr FlashConfig C{c.initializer};
 {mma.source("multiply_keys", c.keys, key_types, from_registers=False)}
-{mma.source("multiply_values", columns, value_types, from_registers=True, transposes=not options.is_fp8)}"""
+{mma.source("multiply_values", columns, value_types, from_registers=True, transposes_b=not options.is_fp8)}"""
     scheduler = c.declare_scheduler(d, problem, d.parameters.integer(int(pairs)))
     body = f"""const auto loader = {loader};
   const auto problem = {d.problem()};

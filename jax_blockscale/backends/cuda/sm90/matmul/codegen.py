@@ -20,7 +20,7 @@ from jax_blockscale.backends.gpu.epilogue.views import BATCH, View
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters, TensorMap
 from jax_blockscale.backends.gpu.matmul import codegen as source
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
-from jax_blockscale.backends.gpu.matmul.operands import GROUP_DEPTH
+from jax_blockscale.backends.gpu.matmul.operands import GROUP_K
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
@@ -33,11 +33,11 @@ _HEADERS = (
     "sm90/matmul/epilogue_direct.cuh",
 )
 _TILING_FIELDS = (*source.TILING_FIELDS, "split_k", "stage_chunks")
-_OPTION_FIELDS = ("cluster_blocks", "bands", "looks_ahead", "transposes", "moves_registers", "skips_turn")
-_EXACT_COLUMNS = 64  # of the exact loop's MMAs in promoting.cuh
-_PANEL_BYTES = 128  # of a token, in one swizzled tile of activations
+_OPTION_FIELDS = ("cluster_blocks", "m_splits", "looks_ahead", "swap_ab", "moves_registers", "direct_epilogue")
+_EXACT_COLUMNS = 64  # of the exact loop's MMAs in mainloop_exact.cuh
+_SWIZZLE_BYTES = 128  # of a token, in one swizzled tile of activations
 # Activations that the persistent schedule expects to stay in L2 while weights stream past.
-_BAND_BYTES = 16 << 20
+_RASTER_GROUP_BYTES = 16 << 20
 
 
 def kernel(
@@ -47,12 +47,12 @@ def kernel(
     p, c, formats, parameters = problem, plan.config, OperandFormats.of(problem), Parameters()
     assert c.persistent or not p.is_k_grouped
     loader, row_scales = _declare_loader(parameters, p, c, x, w)
-    bias = parameters.operand(arrays.bias, (p.matrices, p.channels))
-    token_bytes = ceil_div(_panels(p) * p.mean_k_tiles, p.k_tiles) * _PANEL_BYTES
-    sizes = source.declare_sizes(parameters, p, c.tokens * c.cluster_blocks, _BAND_BYTES // token_bytes)
+    bias = parameters.operand(arrays.bias, (p.matrices, p.n))
+    x_row_bytes = ceil_div(_atoms(p) * p.mean_k_tiles, p.k_tiles) * _SWIZZLE_BYTES
+    sizes = source.declare_sizes(parameters, p, c.block_m * c.cluster_blocks, _RASTER_GROUP_BYTES // x_row_bytes)
     dense = "PersistentScheduler" if c.persistent else "GridScheduler"
     scheduler = source.declare_scheduler(parameters, p, arrays.groups, dense)
-    readers, writers = _Parts(parameters, arrays.operands, c).declare(plan)
+    readers, writers = _EpilogueDeclarations(parameters, arrays.operands, c).declare(plan)
 
     header, mainloop = _mainloop(formats, c)
     scalings = f"Scaling::{formats.x_scaling}, Scaling::{formats.w_scaling}, {int(formats.folds_x)}"
@@ -62,11 +62,11 @@ using namespace sm90;
 constexpr Config C{{{cpp.from_fields(c, _TILING_FIELDS)}, {cpp.from_fields(c, _OPTION_FIELDS)}}};
 using Decoder = {formats.decoder}<{cpp.encoding(formats.w_spec.element)}>;
 using Load = Loader<C, Decoder, {formats.terms}, {scalings}>;
-using Loop = {f"Narrowing<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}<C, Load>"};
+using Loop = {f"GroupedMainloop<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}<C, Load>"};
 using Bias = {source.bias_type(p)};
 using Readers = {readers.type};
 using Writers = {writers.type};
-using Finish = {"UnturnedEpilogue" if c.skips_turn else "Epilogue"}<C, Loop, Bias, Functor, Readers, Writers>;
+using Finish = {"DirectEpilogue" if c.direct_epilogue else "Epilogue"}<C, Loop, Bias, Functor, Readers, Writers>;
 using Kernel = Matmul<C, {scheduler.type}, Load, Loop, Finish>;
 static_assert(Kernel::kThreads == {c.threads});
 static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes});
@@ -78,7 +78,7 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});"""
   Kernel::run<{int(has_prologue(p))}>({scheduler}, loader, epilogue, {sizes});"""
     grid = c.grid(p, gpu)
     return Kernel(
-        f"jbs_{p.kind}_{formats.layout}_{p.format}_{c.tokens}x{c.channels}",
+        f"jbs_{p.kind}_{formats.layout}_{p.format}_{c.block_m}x{c.block_n}",
         [*_HEADERS, header],
         body,
         blocks=grid[0],
@@ -94,30 +94,30 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});"""
 
 def _mainloop(formats: OperandFormats, config: Config) -> tuple[str, str]:
     """Returns the header and the name of the mainloop."""
-    if config.transposes:
-        return "sm90/matmul/mainloop_fp8_blockwise.cuh", "TransposedMainloop"
+    if not config.swap_ab:
+        return "sm90/matmul/mainloop_fp8_blockwise.cuh", "Fp8BlockwiseMainloop"
     if formats.promotes:
-        return "sm90/matmul/mainloop_promote.cuh", "PromotingMainloop"
-    return "sm90/matmul/mainloop_bf16.cuh", "Mainloop"
+        return "sm90/matmul/mainloop_promote.cuh", "PromoteMainloop"
+    return "sm90/matmul/mainloop_bf16.cuh", "Bf16Mainloop"
 
 
 def _mmas(formats: OperandFormats, config: Config) -> str:
     """Returns a wgmma wrapper for each instruction shape that the kernel issues."""
-    columns = {config.narrowed(width).mma_columns for width in config.widths}
+    columns = {config.with_block_m(tile_m).mma_columns for tile_m in config.tile_m_values}
     if formats.layout is Layout.FP8:
         columns.add(_EXACT_COLUMNS)
     types = "f32.e4m3.e4m3" if formats.layout is Layout.FP8 else "f32.bf16.bf16"
     return "".join(mma.source("mma", count, types, from_registers=not formats.is_in_place) for count in sorted(columns))
 
 
-def _panels(p: MatmulProblem) -> int:
+def _atoms(p: MatmulProblem) -> int:
     """Returns how many swizzle atoms span one padded row of the activations."""
-    return ceil_div(ceil_div(p.depth, TILE_K) * OperandFormats.of(p).token_bytes, _PANEL_BYTES)
+    return ceil_div(ceil_div(p.k, TILE_K) * OperandFormats.of(p).x_row_bytes, _SWIZZLE_BYTES)
 
 
 def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Activations, w: Weight) -> tuple[str, str]:
     """Returns the members of the loader, and the weight's row scales, which the epilogue takes too."""
-    formats, x_batch, groups = OperandFormats.of(p), p.batch if p.x_is_batched else 1, ceil_div(p.depth, GROUP_DEPTH)
+    formats, x_batch, groups = OperandFormats.of(p), p.batch if p.x_is_batched else 1, ceil_div(p.k, GROUP_K)
 
     def scales(of: Activations | Weight, rows: int, groups: int) -> str:
         if of.scales is None:
@@ -138,61 +138,59 @@ def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Acti
         return f"{{{data}, {parameters.struct('BlockScales::Shape', rows=rows, blocks=blocks)}}}"
 
     element_bytes = x.values.dtype.itemsize
-    panel, panels = _PANEL_BYTES // element_bytes, _panels(p)
-    values = parameters.operand(x.values, (x_batch, p.tokens, row := panels * panel))
-    x_scales, x_blocks = scales(x, p.tokens, 1 if formats.x_scaling is Scaling.ROW else groups), block_scales(x)
+    atom, atoms = _SWIZZLE_BYTES // element_bytes, _atoms(p)
+    values = parameters.operand(x.values, (x_batch, p.m, row := atoms * atom))
+    x_scales, x_blocks = scales(x, p.m, 1 if formats.x_scaling is Scaling.ROW else groups), block_scales(x)
     tiles = source.declare_tiles(parameters, p, w.tiles)
     row_scales = source.declare_row_scales(parameters, p, w.row_scales)
-    w_blocks, w_scales = block_scales(w), scales(w, ceil_div(p.channels, formats.w_spec.block_rows), groups)
+    w_blocks, w_scales = block_scales(w), scales(w, ceil_div(p.n, formats.w_spec.block_rows), groups)
 
     # An M-grouped kernel has a tensor map for each size of its MMAs, and finds the others after the first.
-    sizes, strides = (panel, p.tokens, panels, x_batch), (1, row, panel, p.tokens * row)
-    boxes = ((panel, width, c.stage_tiles * formats.token_bytes // _PANEL_BYTES, 1) for width in c.widths)
+    sizes, strides = (atom, p.m, atoms, x_batch), (1, row, atom, p.m * row)
+    boxes = ((atom, tile_m, c.block_k_tiles * formats.x_row_bytes // _SWIZZLE_BYTES, 1) for tile_m in c.tile_m_values)
     maps = (TensorMap(values, element_bytes, sizes, strides, box) for box in boxes)
     x_map, *_ = (parameters.tensor_map(_by_windows(map, map.box[1]) if p.is_m_grouped else map) for map in maps)
     return ", ".join((f"&{x_map}", tiles, row_scales, x_scales, w_scales, x_blocks, w_blocks)), row_scales
 
 
-class _Parts(source.Parts):
-    """With the readers and writers that use the copy engine."""
+class _EpilogueDeclarations(source.EpilogueDeclarations):
+    """With the readers and writers that use TMA."""
 
     def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], config: Config) -> None:
         super().__init__(parameters, operands)
         self._config = config
 
     def reader(self, kind: Reader, input: Input) -> Object:
-        if kind is not Reader.STAGED:
+        if kind is not Reader.TMA:
             return super().reader(kind, input)
         assert input.operand is not None
         is_batched = str(input.view.axes[0].source == BATCH).lower()
-        tokens = self._config.chunk_tokens(self._config.stage_chunks)
+        rows = self._config.chunk_m(self._config.stage_chunks)
         map = self._parameters.tensor_map(
-            _by_panels(self._declare.operands[input.operand], input.view, input.dtype, tokens)
+            _by_atoms(self._declare.operands[input.operand], input.view, input.dtype, rows)
         )
         return Object(f"{kind}<C, {input.dtype.name}, {input.view.span}, {is_batched}>", f"{{}}, &{map}")
 
     def writer(self, kind: Writer, output: Output) -> Object:
-        if kind is not Writer.STAGED:
+        if kind is not Writer.TMA:
             return super().writer(kind, output)
         assert isinstance(output.type, jax.ShapeDtypeStruct)
         pointer, dtype, view = self._parameters.result(output.type), output.type.dtype, output.view
-        tokens = self._config.chunk_tokens() if self._config.stores_chunks else self._config.tokens
-        panels = _by_panels(pointer, view, dtype, tokens)
-        map = self._parameters.tensor_map(
-            _by_windows(panels, self._config.tokens) if self._config.is_ragged else panels
-        )
-        return Object(f"{kind}<C, {dtype.name}, {view.span}, {tokens}>", f"{{}}, &{map}")
+        rows = self._config.chunk_m() if self._config.stores_chunks else self._config.block_m
+        atoms = _by_atoms(pointer, view, dtype, rows)
+        map = self._parameters.tensor_map(_by_windows(atoms, self._config.block_m) if self._config.is_ragged else atoms)
+        return Object(f"{kind}<C, {dtype.name}, {view.span}, {rows}>", f"{{}}, &{map}")
 
 
-def _by_panels(buffer: str, view: View, dtype: np.dtype, box_tokens: int) -> TensorMap:
+def _by_atoms(buffer: str, view: View, dtype: np.dtype, box_rows: int) -> TensorMap:
     """Its box is one panel of a `SwizzledTile`."""
-    columns, tokens, batch = [*(axis.size for axis in reversed(view.axes)), 1][:3]
-    box = (min(TILE_N // view.span, 128 // dtype.itemsize), box_tokens, 1)
-    return TensorMap(buffer, dtype.itemsize, (columns, tokens, batch), (1, columns, tokens * columns), box)
+    columns, rows, batch = [*(axis.size for axis in reversed(view.axes)), 1][:3]
+    box = (min(TILE_N // view.span, 128 // dtype.itemsize), box_rows, 1)
+    return TensorMap(buffer, dtype.itemsize, (columns, rows, batch), (1, columns, rows * columns), box)
 
 
 def _by_windows(map: TensorMap, height: int) -> TensorMap:
     """For `first_row_of` in config.cuh, from a map whose second axis is the tokens and whose last is the batch."""
-    (columns, tokens, *middle, batch), row = map.sizes, map.strides[1]
-    sizes = (columns, height, *middle, batch * tokens + 1)
+    (columns, rows, *middle, batch), row = map.sizes, map.strides[1]
+    sizes = (columns, height, *middle, batch * rows + 1)
     return dataclasses.replace(map, sizes=sizes, strides=(*map.strides[:-1], row), start=-height * row)

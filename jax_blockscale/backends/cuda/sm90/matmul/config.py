@@ -4,7 +4,7 @@ import dataclasses
 
 from jax_blockscale.array.bit_layouts import TILE_N
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.gpu.matmul.config import QUAD_TOKENS, WARPGROUP_THREADS, Tiling
+from jax_blockscale.backends.gpu.matmul.config import FRAGMENT_M, WARPGROUP_THREADS, Tiling
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 
@@ -14,16 +14,16 @@ class Config(Tiling):
     """A block has a producer beside its consumers, and the blocks that split K are a cluster."""
 
     persistent: bool = False  # a block takes many output tiles; only where nothing is split
-    staged_store: bool = False  # write through shared memory and the copy engine, where a result allows it
+    tma_store: bool = False  # write through shared memory and TMA, where a result allows it
     stores_chunks: bool = False  # as each is finished: sooner for a block's only tile, but at a barrier each
     cluster_blocks: int = 1  # persistent blocks that take neighbouring tokens and fetch each weight once for all
     promotes: bool = False  # there is a second accumulator, for one MMA's results. The next three need one.
-    bands: int = 1  # MMAs that share out the tokens, and one decoding of the weights
+    m_splits: int = 1  # MMAs that share out the tokens, and one decoding of the weights
     looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs
-    transposes: bool = False  # tokens are the MMA's rows
+    swap_ab: bool = True  # the weight is the MMA's A operand, so that M is its column count
     # The epilogue's plan sets these.
     stage_chunks: int = 1  # chunks whose operands share a stage
-    skips_turn: bool = False  # it takes a transposed mainloop's sums as they are
+    direct_epilogue: bool = False  # without `swap_ab`, the epilogue takes the accumulators with no transpose
 
     @property
     def threads(self) -> int:
@@ -31,42 +31,42 @@ class Config(Tiling):
         return self.consumers * WARPGROUP_THREADS + 32 * producer_warps
 
     @property
-    def parts(self) -> int:
-        return self.k_groups * self.split_k
+    def partials(self) -> int:
+        return self.warpgroups_k * self.split_k
 
     @property
     def mma_columns(self) -> int:
-        return self.group_tiles * TILE_N if self.transposes else self.tokens // self.bands
+        return self.block_m // self.m_splits if self.swap_ab else self.wg_n_tiles * TILE_N
 
-    def narrowed(self, width: int) -> "Config":
-        return dataclasses.replace(self, tokens=width, bands=ceil_div(width * self.bands, self.tokens))
+    def with_block_m(self, tile_m: int) -> "Config":
+        return dataclasses.replace(self, block_m=tile_m, m_splits=ceil_div(tile_m * self.m_splits, self.block_m))
 
     @property
     def moves_registers(self) -> bool:
         """Whether consumers take most of the producer's."""
-        return self.group_tiles * self.tokens + self.promotes * self.mma_columns > (64 if self.consumers == 4 else 128)
+        return self.wg_n_tiles * self.block_m + self.promotes * self.mma_columns > (64 if self.consumers == 4 else 128)
 
-    def chunk_tokens(self, count: int = 1) -> int:
-        return min(count * self.chunk_quads * self.parts, self.quads) * QUAD_TOKENS
+    def chunk_m(self, count: int = 1) -> int:
+        return min(count * self.chunk_fragments * self.partials, self.fragments) * FRAGMENT_M
 
-    def token_blocks(self, problem: MatmulProblem) -> int:
-        return round_up(super().token_blocks(problem), self.cluster_blocks)
+    def m_blocks(self, problem: MatmulProblem) -> int:
+        return round_up(super().m_blocks(problem), self.cluster_blocks)
 
     def grid(self, problem: MatmulProblem, gpu: Gpu) -> tuple[int, int, int]:
-        columns, token_blocks, batch = self.output_tiles(problem)
+        n_blocks, m_blocks, batch = self.output_tiles(problem)
         if self.persistent:
-            blocks = min(columns * token_blocks * batch, gpu.multiprocessors)
+            blocks = min(n_blocks * m_blocks * batch, gpu.multiprocessors)
             return (blocks - blocks % self.cluster_blocks, 1, 1)
         if self.is_ragged:
-            return (columns * token_blocks * batch * self.split_k, 1, 1)
-        return (columns * self.split_k, token_blocks, batch)
+            return (n_blocks * m_blocks * batch * self.split_k, 1, 1)
+        return (n_blocks * self.split_k, m_blocks, batch)
 
     def shared_bytes(self, stage_bytes: int, writer_bytes: int = 0) -> int:
         """`sizeof(Matmul::Shared)`, which the generated source asserts."""
         inbox = 16
-        if self.parts > 1:
-            owners = self.channel_groups * ceil_div(min(self.quads, self.parts), self.split_k)
-            slots = owners * self.owned_quads * self.group_tiles * (self.parts - 1) * WARPGROUP_THREADS
+        if self.partials > 1:
+            owners = self.warpgroups_n * ceil_div(min(self.fragments, self.partials), self.split_k)
+            slots = owners * self.owned_fragments * self.wg_n_tiles * (self.partials - 1) * WARPGROUP_THREADS
             inbox = 16 * slots + round_up(8 * self.consumers, 16)
         queue = 176 if self.is_ragged else 16
         return round_up(self.stages * (stage_bytes + 16) + max(writer_bytes, 16) + inbox + queue, 1024)

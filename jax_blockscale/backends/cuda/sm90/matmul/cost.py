@@ -20,10 +20,10 @@ from jax_blockscale.formats import Format
 
 
 class _Overheads(NamedTuple):
-    fill_ring: float
+    fill_pipeline: float
     store: float  # this and the next two are for each token of each 64-channel tile that a block finishes
-    add_part: float
-    send_part: float  # to another block
+    add_partial: float
+    send_partial: float  # to another block
     join_cluster: float
     per_further_block: float  # of the cluster
 
@@ -32,33 +32,33 @@ class _Group(NamedTuple):
     """A warp's cycles for one group of K of one channel tile."""
 
     decode: float
-    per_token: float
+    per_row: float
     latency: float  # that only other warps can hide
 
 
 # With one accumulator. A warp's cycles to decode and issue one MMA, without and for each token.
 _ISSUE, _ISSUE_OF_BYTES = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}, 34.0
-_ISSUE_PER_TOKEN = 0.27
+_ISSUE_PER_ROW = 0.27
 _ISSUE_WITH_TWO_WARPS = 2.4  # more, where MMAs are too short for two warps to hide each other's waits
-_TENSOR_CORE_PER_TOKEN = 0.5
+_TENSOR_CORE_PER_ROW = 0.5
 _PER_SHARED_BYTE = 1 / 500
 _OVERHEADS = _Overheads(1400, 6.6, 13, 0, 800, 120)
 
 # With two.
 _IN_PLACE = _Group(46.6, 2.13, 54)
-_TRANSPOSED = _Group(18.8, 0.932, 192)
+_FP8_BLOCKWISE = _Group(18.8, 0.932, 192)
 _FOLDED_FP4 = _Group(202, 1.46, 397)
 _FOLDED = _Group(230, 2.63, 418)
 _TO_BFLOAT16 = _Group(200, 4.9, 422)
-_TOKEN_SCALE = 1.35
-_LATENCY_PER_TOKEN = 3.97
-_TURN = 3.57  # as `store`
+_X_SCALE = 1.35
+_LATENCY_PER_ROW = 3.97
+_TRANSPOSE = 3.57  # as `store`
 _L2_BYTES_PER_CYCLE = 5290
 _BLOCKS_TO_FILL_L2 = 81.2
-_PROMOTING_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487, 0)
+_PROMOTE_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487, 0)
 
 _MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
-# The copy engine is far slower to write a row of zeros, for a token past the last, than to load one.
+# TMA is far slower to write a row of zeros, for a token past the last, than to load one.
 _ZERO_BYTES_PER_CYCLE = 16
 _LAUNCH = 2000
 # Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
@@ -72,34 +72,39 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
     if not times:
         raise ValueError(f"split_k={problem.options.split_k} needs too large a grid for {problem.out_shape}; use None")
     best = min(times, key=times.__getitem__)
-    if best.parts > 1 or best.promotes:
+    if best.partials > 1 or best.promotes:
         return best
     # The epilogue must not change the product's bits, so it has a say only among tiles that sum K in one run.
-    unsplit, outputs = (config for config in times if config.parts == 1), arrays.outputs(problem.epilogue)
+    unsplit, outputs = (config for config in times if config.partials == 1), arrays.outputs(problem.epilogue)
     # Where a tile cannot quantize its results, they go through memory as float32 to a second kernel.
-    unfused = _LAUNCH + 2 * 4 * problem.batch * problem.tokens * problem.channels / _MEMORY_BYTES_PER_CYCLE
+    unfused = _LAUNCH + 2 * 4 * problem.batch * problem.m * problem.n / _MEMORY_BYTES_PER_CYCLE
     return min(unsplit, key=lambda config: times[config] + (0 if holds_blocks(config, outputs) else unfused))
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
-    formats, fixed = OperandFormats.of(problem), _PROMOTING_OVERHEADS if config.promotes else _OVERHEADS
-    by_width, matrices = config.expected_tiles(problem)
-    tiles = sum(by_width.values())
+    formats, fixed = OperandFormats.of(problem), _PROMOTE_OVERHEADS if config.promotes else _OVERHEADS
+    by_tile_m, matrices = config.expected_tiles(problem)
+    tiles = sum(by_tile_m.values())
     blocks = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
-    steps = ceil_div(ceil_div(problem.mean_k_tiles, config.stage_tiles), config.split_k)
-    step = sum(count * _any_step(formats, config.narrowed(width), blocks) for width, count in by_width.items()) / tiles
-    adding = fixed.add_part * (config.parts - 1) + fixed.send_part * (config.split_k - 1)
-    per_token = (fixed.store + adding) / config.split_k + _TURN * config.transposes
-    tokens = sum(width * count for width, count in by_width.items()) / tiles if config.parts == 1 else config.tokens
+    steps = ceil_div(ceil_div(problem.mean_k_tiles, config.block_k_tiles), config.split_k)
+    step = (
+        sum(count * _any_step(formats, config.with_block_m(tile_m), blocks) for tile_m, count in by_tile_m.items())
+        / tiles
+    )
+    adding = fixed.add_partial * (config.partials - 1) + fixed.send_partial * (config.split_k - 1)
+    per_row = (fixed.store + adding) / config.split_k + _TRANSPOSE * (not config.swap_ab)
+    rows = (
+        sum(tile_m * count for tile_m, count in by_tile_m.items()) / tiles if config.partials == 1 else config.block_m
+    )
     joining = fixed.join_cluster * (config.split_k > 1) + fixed.per_further_block * (config.split_k - 1)
-    finish = tokens * config.channel_tiles * per_token + joining
+    finish = rows * config.block_n_tiles * per_row + joining
 
     waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
-    computing = waves * (steps * step + finish) + fixed.fill_ring * (1 if config.persistent else waves)
+    computing = waves * (steps * step + finish) + fixed.fill_pipeline * (1 if config.persistent else waves)
     if not config.is_ragged:
-        zeros = -problem.tokens % config.tokens * config.stage_tiles * formats.token_bytes / _ZERO_BYTES_PER_CYCLE
-        computing += steps * max(zeros - step, 0) * max(waves / config.token_blocks(problem), 1)
-    weight_bytes = matrices * problem.channel_tiles * problem.k_tiles * formats.tile_bytes
+        zeros = -problem.m % config.block_m * config.block_k_tiles * formats.x_row_bytes / _ZERO_BYTES_PER_CYCLE
+        computing += steps * max(zeros - step, 0) * max(waves / config.m_blocks(problem), 1)
+    weight_bytes = matrices * problem.n_tiles * problem.k_tiles * formats.tile_bytes
     fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
     return _overlapped(computing, fetching)
 
@@ -112,29 +117,27 @@ def _any_step(formats: OperandFormats, config: Config, blocks: int) -> float:
 
 
 def _step(formats: OperandFormats, config: Config) -> float:
-    issue = _ISSUE.get(formats.format, _ISSUE_OF_BYTES) + _ISSUE_PER_TOKEN * config.tokens * formats.terms
-    if config.consumers == 2 and config.tokens <= 32:
+    issue = _ISSUE.get(formats.format, _ISSUE_OF_BYTES) + _ISSUE_PER_ROW * config.block_m * formats.terms
+    if config.consumers == 2 and config.block_m <= 32:
         issue += _ISSUE_WITH_TWO_WARPS
     mmas, multiplying = (
-        4 * config.channel_tiles * config.stage_tiles,
-        _TENSOR_CORE_PER_TOKEN * config.tokens * formats.terms,
+        4 * config.block_n_tiles * config.block_k_tiles,
+        _TENSOR_CORE_PER_ROW * config.block_m * formats.terms,
     )
     return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * formats.stage_bytes(config)
 
 
 def _promoting_step(formats: OperandFormats, config: Config, blocks: int) -> float:
     if formats.is_in_place:
-        cost = _TRANSPOSED if config.transposes else _IN_PLACE
+        cost = _IN_PLACE if config.swap_ab else _FP8_BLOCKWISE
     elif formats.layout is Layout.FP8:
         cost = _FOLDED_FP4 if formats.format is Format.MXFP4 else _FOLDED
     else:
         cost = _TO_BFLOAT16
-    per_token = cost.per_token * formats.terms + _TOKEN_SCALE * (
-        formats.x_scaling is Scaling.GROUP and not config.transposes
-    )
-    issuing = config.channel_tiles * config.k_groups * (cost.decode + per_token * config.tokens)
-    waiting = config.group_tiles * (cost.latency + _LATENCY_PER_TOKEN * config.tokens)
-    shared_weights = config.channel_tiles * config.stage_tiles * formats.tile_bytes * (1 - 1 / config.cluster_blocks)
+    per_row = cost.per_row * formats.terms + _X_SCALE * (formats.x_scaling is Scaling.GROUP and config.swap_ab)
+    issuing = config.block_n_tiles * config.warpgroups_k * (cost.decode + per_row * config.block_m)
+    waiting = config.wg_n_tiles * (cost.latency + _LATENCY_PER_ROW * config.block_m)
+    shared_weights = config.block_n_tiles * config.block_k_tiles * formats.tile_bytes * (1 - 1 / config.cluster_blocks)
     return _overlapped(
         issuing,
         waiting,

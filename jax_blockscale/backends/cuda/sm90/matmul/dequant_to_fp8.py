@@ -15,38 +15,38 @@ from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format
 
 TILE_BLOCKS = TILE_K // 32  # MX blocks along K in one tile
-_MIN_TOKENS = 2048
+_MIN_M = 2048
 _BLOCK_TILES, _THREADS = 4, 128
 
 
-def after_expansion(problem: MatmulProblem) -> MatmulProblem:
+def after_dequantizing(problem: MatmulProblem) -> MatmulProblem:
     """What is left to multiply. The scratch is never larger than x and the result in bfloat16."""
-    formats, (_, m, n), k = OperandFormats.of(problem), problem.out_shape, problem.depth
+    formats, (_, m, n), k = OperandFormats.of(problem), problem.out_shape, problem.k
     decodes = formats.layout is Layout.FP8 and not formats.is_in_place and problem.options.config is None
-    if not decodes or problem.is_m_grouped or m < _MIN_TOKENS or n * k > 2 * m * (n + k):
+    if not decodes or problem.is_m_grouped or m < _MIN_M or n * k > 2 * m * (n + k):
         return problem
-    return dataclasses.replace(problem, format=Format.FP8_ROW, expanded_from=problem.format)
+    return dataclasses.replace(problem, format=Format.FP8_ROW, dequantized_from=problem.format)
 
 
-def kernel(weight: tiling.Prepared, expanded: MatmulProblem) -> Kernel:
+def kernel(weight: tiling.Prepared, problem: MatmulProblem) -> Kernel:
     """Returns the kernel that writes the E4M3 tiles, their row scales, and the block scales of their deep rows."""
-    assert expanded.expanded_from is not None
+    assert problem.dequantized_from is not None
     (batch, rows, k_tiles, _), parameters = weight.tiles.shape, Parameters()
-    row_blocks = ceil_div(expanded.k_tiles, _BLOCK_TILES)
-    tiles = (batch, rows, expanded.k_tiles, tiling.tile_bytes(SPECS[expanded.format]))
+    row_blocks = ceil_div(problem.k_tiles, _BLOCK_TILES)
+    tiles = (batch, rows, problem.k_tiles, tiling.tile_bytes(SPECS[problem.format]))
     arguments = (
         parameters.operand(weight.tiles),
         f"(const float*){parameters.operand(weight.row_scales)}",
         parameters.result(jax.ShapeDtypeStruct(tiles, jnp.uint8)),
         parameters.result(jax.ShapeDtypeStruct(weight.row_scales.shape, jnp.float32)),
-        parameters.result(jax.ShapeDtypeStruct((batch, expanded.k_tiles * TILE_BLOCKS, rows * TILE_N), jnp.uint8)),
+        parameters.result(jax.ShapeDtypeStruct((batch, problem.k_tiles * TILE_BLOCKS, rows * TILE_N), jnp.uint8)),
         parameters.struct(
-            "Expansion", rows=rows, k_tiles=k_tiles, expanded_k_tiles=expanded.k_tiles, row_blocks=row_blocks
+            "DequantShape", rows=rows, k_tiles=k_tiles, fp8_k_tiles=problem.k_tiles, row_blocks=row_blocks
         ),
     )
-    encoding = cpp.encoding(SPECS[expanded.expanded_from].element)
-    tiny_is_deep = OperandFormats.of(expanded).x_scaling is Scaling.GROUP
-    body = f"expand<{encoding}, {_BLOCK_TILES}, {int(tiny_is_deep)}>({', '.join(arguments)});"
+    encoding = cpp.encoding(SPECS[problem.dequantized_from].element)
+    tiny_is_deep = OperandFormats.of(problem).x_scaling is Scaling.GROUP
+    body = f"dequant_to_fp8<{encoding}, {_BLOCK_TILES}, {int(tiny_is_deep)}>({', '.join(arguments)});"
     return Kernel(
         "jbs_expand", ["common/quantize/dequant_to_fp8.cuh"], body, batch * rows * row_blocks, _THREADS, parameters
     )

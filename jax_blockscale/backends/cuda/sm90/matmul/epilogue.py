@@ -29,30 +29,30 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
     stage_bytes = OperandFormats.of(problem).stage_bytes(config)
     # A chunk's values are in registers beside all the sums, and four consumers have few to spare.
     if config.consumers == 4:
-        most_quads, most_instructions = 2, 0
+        most_fragments, most_instructions = 2, 0
     else:
-        most_quads = 8 // config.group_tiles if config.moves_registers and config.consumers == 2 else 4
+        most_fragments = 8 // config.wg_n_tiles if config.moves_registers and config.consumers == 2 else 4
         most_instructions = epilogue.MAX_UNROLLED_INSTRUCTIONS
     is_short = functor.instructions(problem.epilogue.program) <= most_instructions
     chunkings = (
-        dataclasses.replace(config, chunk_quads=quads, stage_chunks=chunks, unrolls_chunks=is_short)
-        for quads in divisors(config.owned_quads)
-        if quads <= most_quads
-        for chunks in divisors(config.owned_quads // quads)
+        dataclasses.replace(config, chunk_fragments=fragments, stage_chunks=chunks, unrolls_chunks=is_short)
+        for fragments in divisors(config.owned_fragments)
+        if fragments <= most_fragments
+        for chunks in divisors(config.owned_fragments // fragments)
     )
     # Among those that stage the most operands: the largest chunk, and then the fewest stages.
     plans = filter(None, (_fit(chunking, inputs, outputs, stage_bytes, shared_limit) for chunking in chunkings))
-    best = max(plans, key=lambda plan: sum(kind is Reader.STAGED for kind, _ in plan.readers), default=None)
-    return _unturned(best) if best and config.transposes and is_short else best
+    best = max(plans, key=lambda plan: sum(kind is Reader.TMA for kind, _ in plan.readers), default=None)
+    return _with_direct_epilogue(best) if best and not config.swap_ab and is_short else best
 
 
-def _unturned(plan: Plan[Config]) -> Plan[Config]:
+def _with_direct_epilogue(plan: Plan[Config]) -> Plan[Config]:
     """With the epilogue of cc/kernels/sm90/matmul/epilogue_direct.cuh, where that will do."""
     (kind, output), *others = plan.writers
-    if plan.readers or others or kind is not Writer.STAGED or output.span != 1:
+    if plan.readers or others or kind is not Writer.TMA or output.span != 1:
         return plan
     assert not isinstance(output.type, Packed)
-    config = dataclasses.replace(plan.config, skips_turn=True, chunk_quads=8, stage_chunks=1)
+    config = dataclasses.replace(plan.config, direct_epilogue=True, chunk_fragments=8, stage_chunks=1)
     return dataclasses.replace(plan, config=config) if output.type.dtype.itemsize == 2 else plan
 
 
@@ -69,11 +69,11 @@ def _fit(
     writers = []
     for output in outputs:
         kind = epilogue.unstaged_writer(config, output)
-        if config.staged_store and not isinstance(output.type, Packed) and _can_copy(output.view, output.type.dtype):
-            staging = _tiles_bytes(config, config.tokens, output.span, output.type.dtype.itemsize)
+        if config.tma_store and not isinstance(output.type, Packed) and _suits_tma(output.view, output.type.dtype):
+            staging = _tiles_bytes(config, config.block_m, output.span, output.type.dtype.itemsize)
             if fits(writer_bytes + staging, _STAGES_WITH_STAGING - config.promotes):
-                kind, writer_bytes = Writer.STAGED, writer_bytes + staging
-        if kind in (Writer.DIRECT, Writer.TRANSPOSING) and config.chunk_quads > epilogue.MAX_ADDRESSED_QUADS:
+                kind, writer_bytes = Writer.TMA, writer_bytes + staging
+        if kind in (Writer.DIRECT, Writer.TRANSPOSING) and config.chunk_fragments > epilogue.MAX_ADDRESSED_FRAGMENTS:
             return None
         writers.append((kind, output))
 
@@ -88,20 +88,18 @@ def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Read
     readers = []
     for input in inputs:
         kind = epilogue.unstaged_reader(input)
-        if input.operand is not None and _can_copy(input.view, input.dtype):
-            staged = _tiles_bytes(
-                config, config.chunk_tokens(config.stage_chunks), input.view.span, input.dtype.itemsize
-            )
+        if input.operand is not None and _suits_tma(input.view, input.dtype):
+            staged = _tiles_bytes(config, config.chunk_m(config.stage_chunks), input.view.span, input.dtype.itemsize)
             if staged <= room:
-                kind, room = Reader.STAGED, room - staged
+                kind, room = Reader.TMA, room - staged
         readers.append((kind, input))
     return tuple(readers)
 
 
-def _can_copy(view: View, dtype: np.dtype) -> bool:
-    """The copy engine takes rows that are a multiple of 16 bytes."""
+def _suits_tma(view: View, dtype: np.dtype) -> bool:
+    """TMA takes rows that are a multiple of 16 bytes."""
     return view.is_row_major and dtype.itemsize <= 4 and view.axes[-1].size * dtype.itemsize % 16 == 0
 
 
-def _tiles_bytes(config: Config, tokens: int, span: int, element_bytes: int) -> int:
-    return round_up(config.channels // span * tokens * element_bytes, 1024)
+def _tiles_bytes(config: Config, rows: int, span: int, element_bytes: int) -> int:
+    return round_up(config.block_n // span * rows * element_bytes, 1024)

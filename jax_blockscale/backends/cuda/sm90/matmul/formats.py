@@ -7,7 +7,7 @@ from typing import Self
 from jax_blockscale.array.bit_layouts import TILE_K, Layout
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.gpu.matmul import operands
-from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_DEPTH
+from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_K
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format, Spec
@@ -41,11 +41,11 @@ class Scaling(enum.StrEnum):
 class OperandFormats(operands.OperandFormats):
     """Quantized activations meet the weight on FP8 tensor cores, and plain ones on bfloat16 tensor cores."""
 
-    is_expanded: bool = False  # the weight is an MX one that dequant_to_fp8.py has decoded
+    is_dequantized: bool = False  # the weight is an MX one that dequant_to_fp8.py has decoded
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
-        return dataclasses.replace(super().of(problem), is_expanded=problem.expanded_from is not None)
+        return dataclasses.replace(super().of(problem), is_dequantized=problem.dequantized_from is not None)
 
     @property
     def x_scaling(self) -> Scaling:
@@ -74,25 +74,31 @@ class OperandFormats(operands.OperandFormats):
         return self.layout is Layout.FP8 and self.w_spec.has_float_scales
 
     @property
-    def can_transpose(self) -> bool:
-        """Whether tokens can be the MMA's rows, which needs one scale for all of an MMA's channels."""
-        return self.x_scaling is Scaling.GROUP and (self.is_expanded or self.w_scaling is Scaling.BLOCK)
+    def needs_swap_ab(self) -> bool:
+        """Says whether M must be the MMA's columns. It can be the rows only under one scale for all of an MMA's N."""
+        return self.x_scaling is not Scaling.GROUP or not (self.is_dequantized or self.w_scaling is Scaling.BLOCK)
 
     @property
     def decoder(self) -> str:
         if self.layout is Layout.FP8:
-            return "ExpandedDecoder" if self.is_expanded else "InPlaceDecoder" if self.is_in_place else "FoldingDecoder"
+            return (
+                "DequantizedDecoder"
+                if self.is_dequantized
+                else "InPlaceDecoder"
+                if self.is_in_place
+                else "FoldingDecoder"
+            )
         return BFLOAT16_DECODERS[self.w_spec.scale]
 
     @property
-    def token_bytes(self) -> int:
+    def x_row_bytes(self) -> int:
         """For each tile of K. An MMA takes 32 of them."""
         return TILE_K * (1 if self.layout is Layout.FP8 else 2 * self.terms)
 
     def stage_bytes(self, config: Config) -> int:
         """`sizeof(Loader::Stage)`."""
-        groups = config.stage_tiles * TILE_K // GROUP_DEPTH
-        x_scales = config.tokens * {Scaling.ROW: 1, Scaling.GROUP: groups}.get(self.x_scaling, 0)
-        w_rows = {Scaling.GROUP: config.channels, Scaling.BLOCK: ceil_div(config.channels, 128)}.get(self.w_scaling, 0)
-        tiles = config.stage_tiles * (config.tokens * self.token_bytes + config.channel_tiles * self.tile_bytes)
+        groups = config.block_k // GROUP_K
+        x_scales = config.block_m * {Scaling.ROW: 1, Scaling.GROUP: groups}.get(self.x_scaling, 0)
+        w_rows = {Scaling.GROUP: config.block_n, Scaling.BLOCK: ceil_div(config.block_n, 128)}.get(self.w_scaling, 0)
+        tiles = config.block_k_tiles * (config.block_m * self.x_row_bytes + config.block_n_tiles * self.tile_bytes)
         return round_up(tiles + 4 * (x_scales + groups * w_rows), 1024)

@@ -16,7 +16,7 @@ from jax_blockscale.backends.cuda.sm90.matmul import dequant_to_fp8
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu import cpp, quantize
 from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters
-from jax_blockscale.backends.gpu.matmul.operands import GROUP_DEPTH, as_bfloat16
+from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, as_bfloat16
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Spec
@@ -25,7 +25,7 @@ _FOLD_THREADS = 128
 # From this many activations, a prologue gains more from its L1 than the matmul does from starting beside it.
 _LONG_PROLOGUE = 1 << 24
 # From here on, scales are worth transposing first: a gather down the rows takes the kernel more time than that.
-_TRANSPOSING_TOKENS, _TRANSPOSING_RESULTS = 2048, 1 << 23
+_TRANSPOSING_M, _TRANSPOSING_RESULTS = 2048, 1 << 23
 
 
 class Activations(NamedTuple):
@@ -57,13 +57,13 @@ def activations(backend: CudaBackend, problem: MatmulProblem, x: Operand) -> tup
         return [], Activations(as_bfloat16(x))
 
     assert formats.x_format is not None
-    spec, depth = SPECS[formats.x_format], round_up(problem.depth, GROUP_DEPTH)
+    spec, k = SPECS[formats.x_format], round_up(problem.k, GROUP_K)
     if formats.folds_x:
-        kernel = _fold(packed_activations(backend, x, formats.x_format), spec, depth)
+        kernel = _fold(packed_activations(backend, x, formats.x_format), spec, k)
     elif isinstance(x, QuantizedArray):
         data, scales, _ = x.to_packed()
-        by_group = problem.tokens >= _TRANSPOSING_TOKENS or problem.tokens * problem.channels >= _TRANSPOSING_RESULTS
-        return [], Activations(pad_to(data, depth), scales.mT if by_group else scales, scales_by_group=by_group)
+        by_group = problem.m >= _TRANSPOSING_M or problem.m * problem.n >= _TRANSPOSING_RESULTS
+        return [], Activations(pad_to(data, k), scales.mT if by_group else scales, scales_by_group=by_group)
     else:
         kernel = quantize.quantize(along_k(x, spec), spec.scale.rules[0], x, None, None, for_mma=True)
     codes, float_scales, *block_scales = kernel.results
@@ -74,13 +74,13 @@ def activations(backend: CudaBackend, problem: MatmulProblem, x: Operand) -> tup
 def weight(backend: CudaBackend, problem: MatmulProblem, w: Prepared) -> Weight:
     """Returns the weight that the matmul kernel reads: `w` itself, or its decoding to FP8."""
     formats = OperandFormats.of(problem)
-    if formats.is_expanded:
+    if formats.is_dequantized:
         tiles, row_scales, block_scales = backend.launch(dequant_to_fp8.kernel(w, problem))
         return Weight(tiles, row_scales, block_scales=block_scales)
     if formats.w_scaling is Scaling.ROW:
         return Weight(w.tiles, w.row_scales)
     assert w.float_scales is not None
-    by_group = formats.w_scaling is Scaling.GROUP and problem.tokens >= _TRANSPOSING_TOKENS
+    by_group = formats.w_scaling is Scaling.GROUP and problem.m >= _TRANSPOSING_M
     return Weight(w.tiles, w.row_scales, w.float_scales.mT if by_group else w.float_scales, scales_by_group=by_group)
 
 
@@ -89,22 +89,22 @@ def _as_prologue(kernel: Kernel, problem: MatmulProblem) -> Kernel:
     return dataclasses.replace(
         kernel,
         headers=[*kernel.headers, "common/ptx/pdl.cuh"],
-        body=f"allow_next_kernel();\n  {kernel.body}",
-        makes_room=x_batch * problem.tokens * problem.depth < _LONG_PROLOGUE,
+        body=f"pdl_launch_dependents();\n  {kernel.body}",
+        max_carveout=x_batch * problem.m * problem.k < _LONG_PROLOGUE,
     )
 
 
-def _fold(x: Packed, spec: Spec, depth: int) -> Kernel:
+def _fold(x: Packed, spec: Spec, k: int) -> Kernel:
     """Returns the kernel that gives each row of MX activations E4M3 codes under one float32 scale."""
-    batch, tokens, blocks = x.scales.shape
+    batch, m, blocks = x.scales.shape
     parameters = Parameters()
     arguments = (
         parameters.operand(x.data),
         parameters.operand(x.scales),
-        parameters.result(jax.ShapeDtypeStruct((batch, tokens, depth), jnp.uint8)),
-        parameters.result(jax.ShapeDtypeStruct((batch, tokens, 1), jnp.float32)),
-        parameters.result(jax.ShapeDtypeStruct((batch, spec.blocks(depth), tokens), jnp.uint8)),
-        parameters.struct("FoldedRows", count=tokens, blocks=blocks, folded_blocks=spec.blocks(depth)),
+        parameters.result(jax.ShapeDtypeStruct((batch, m, k), jnp.uint8)),
+        parameters.result(jax.ShapeDtypeStruct((batch, m, 1), jnp.float32)),
+        parameters.result(jax.ShapeDtypeStruct((batch, spec.blocks(k), m), jnp.uint8)),
+        parameters.struct("FoldedRows", count=m, blocks=blocks, folded_blocks=spec.blocks(k)),
     )
     body = f"fold_row<{cpp.encoding(spec.element)}, {_FOLD_THREADS}>({', '.join(arguments)});"
-    return Kernel("jbs_fold_rows", ["common/quantize/fold_rows.cuh"], body, batch * tokens, _FOLD_THREADS, parameters)
+    return Kernel("jbs_fold_rows", ["common/quantize/fold_rows.cuh"], body, batch * m, _FOLD_THREADS, parameters)
