@@ -18,10 +18,10 @@ struct Writer {
   void drain() {}                  // before the block leaves
 };
 
-// Waits for one of the teams of `warpgroups` warpgroups. Barriers 1 to 4 are the reduction's. Each size of team has
+// Waits for one of the teams of `warpgroups` warpgroups. Each size of team has
 // its own, since two writers may be waiting at once, and a barrier with two thread counts is an illegal instruction.
 inline void sync_team(int team, int warpgroups) {
-  sync_threads(5 + (8 - 8 / warpgroups) + team, warpgroups * kWarpgroupThreads);
+  sync_threads(kWriterBarriers + (8 - 8 / warpgroups) + team, warpgroups * kWarpgroupThreads);
 }
 
 // Straight from registers: the shortest path, and the one for any layout.

@@ -21,7 +21,16 @@ inline int warpgroup_index() { return uniform(threadIdx.x / kWarpgroupThreads); 
 inline int warp_index() { return uniform(threadIdx.x / 32); }
 inline int warpgroup_thread() { return threadIdx.x % kWarpgroupThreads; }
 
-// Barrier 0 is __syncthreads().
+// `NamedBarrier` shares out a CTA's 16 hardware barriers. Each value is the first id of a range, to which its user adds
+// an index. Id 0 is `__syncthreads()`.
+enum NamedBarrier {
+  kTeamPipelineBarriers = 1,  // 1 to 4, in sm80's matmul: each team's, for its pipeline
+  kSplitKBarriers = 1,        // 1 to 4, in sm90's matmul: for the warpgroups that hold partials of the same results
+  kPingPongBarriers = 1,      // from 1, in sm90's attention: each consumer's, for its turn at the tensor cores
+  kWriterBarriers = 5,        // 5 to 12, in any matmul: for the teams of an epilogue's writers
+  kTransposeBarriers = 13,    // 13 to 15, in sm90's matmul: each consumer's, for transposing its accumulators
+};
+
 inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

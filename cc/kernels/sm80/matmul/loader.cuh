@@ -80,7 +80,7 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
   // The team's barrier also shows that all are done with the stage before, which is filled next.
   __forceinline__ Stage& acquire() {
     wait_for_copy_groups<C.stages - 2>();
-    C.warpgroups_k == 1 ? __syncthreads() : sync_threads(1 + team_, kTeamThreads<C>);
+    C.warpgroups_k == 1 ? __syncthreads() : sync_threads(kTeamPipelineBarriers + team_, kTeamThreads<C>);
     previous_ = current_, current_ = current_ + 1 == C.stages ? 0 : current_ + 1;
     return stages_[current_];
   }

@@ -51,10 +51,10 @@ class FlashAttention {
     int group;
 
     void wait() const {
-      if constexpr (C.ping_pong) sync_threads(1 + group, 2 * kWarpgroupThreads);
+      if constexpr (C.ping_pong) sync_threads(kPingPongBarriers + group, 2 * kWarpgroupThreads);
     }
     void pass() const {
-      if constexpr (C.ping_pong) arrive_at(1 + (group + 1) % C.consumers, 2 * kWarpgroupThreads);
+      if constexpr (C.ping_pong) arrive_at(kPingPongBarriers + (group + 1) % C.consumers, 2 * kWarpgroupThreads);
     }
   };
 

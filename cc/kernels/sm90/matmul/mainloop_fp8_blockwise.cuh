@@ -169,8 +169,7 @@ class Fp8BlockwiseMainloop {
     static_for<C.wg_n_tiles>([&](int tile) { pin(acc[tile]); });
   }
 
-  // Barriers up to 12 are the reduction's and the writers'.
-  static void sync_warpgroup(int consumer) { sync_threads(13 + consumer, kWarpgroupThreads); }
+  static void sync_warpgroup(int consumer) { sync_threads(kTransposeBarriers + consumer, kWarpgroupThreads); }
   static_assert(C.consumers() <= 3);
 };
 

@@ -53,7 +53,7 @@ struct ClusterSplitK {
     if constexpr (C.split_k > 1) {
       filled[wg_k].wait_for_cluster(0);
     } else {
-      sync_threads(1 + wg_n, C.warpgroups_k * kWarpgroupThreads);
+      sync_threads(kSplitKBarriers + wg_n, C.warpgroups_k * kWarpgroupThreads);
     }
 
     static_for<C.owned_fragments() * C.wg_n_tiles>([&](auto i) {
