@@ -8,8 +8,7 @@ import pathlib
 from functools import partial
 
 from benchmarks.baselines.matmul import Cublas, Humming, Ours, ScaledDot
-from benchmarks.harness import compare as race
-from benchmarks.harness import report
+from benchmarks.harness import compare, report
 from benchmarks.harness.compare import Entry
 
 ENTRIES = {
@@ -33,7 +32,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     skipped = ["scaled_dot mxfp4"] if arguments.no_scaled_dot else []
-    run = report.Run(race.run({name: entry for name, entry in ENTRIES.items() if name not in skipped}))
+    run = report.Run(compare.run({name: entry for name, entry in ENTRIES.items() if name not in skipped}))
     print(report.write(run, "matmul", "bfloat16 by FP4", COMPARISONS, arguments.out))
     report.plot(run, arguments.out / "matmul.png")
 

@@ -8,8 +8,7 @@ import pathlib
 from functools import partial
 
 from benchmarks.baselines.matmul import Cublas, CublasBlockFp8, Humming, Ours, OursQuantizing, ScaledDot
-from benchmarks.harness import compare as race
-from benchmarks.harness import report
+from benchmarks.harness import compare, report
 from benchmarks.harness.compare import Entry
 
 _DECODE, _BLOCK_FP8, _ENDS = (1, 16, 64), (16, 64, 1024, 8192), (16, 8192)
@@ -43,7 +42,9 @@ def main() -> None:
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
     print(
-        report.write(report.Run(race.run(ENTRIES, settles=True)), "formats", "Six and eight bits", COMPARISONS, folder)
+        report.write(
+            report.Run(compare.run(ENTRIES, settles=True)), "formats", "Six and eight bits", COMPARISONS, folder
+        )
     )
 
 

@@ -8,8 +8,7 @@ import pathlib
 from functools import partial
 
 from benchmarks.baselines.matmul import Cublas, Humming, Ours
-from benchmarks.harness import compare as race
-from benchmarks.harness import report
+from benchmarks.harness import compare, report
 from benchmarks.harness.compare import Entry
 
 ENTRIES = {
@@ -25,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
-    print(report.write(report.Run(race.run(ENTRIES)), "sm80", "The sm80 back end, on Hopper", COMPARISONS, folder))
+    print(report.write(report.Run(compare.run(ENTRIES)), "sm80", "The sm80 back end, on Hopper", COMPARISONS, folder))
 
 
 if __name__ == "__main__":

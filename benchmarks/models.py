@@ -25,7 +25,7 @@ from weights import Weights
 
 import jax_blockscale as jbs
 from benchmarks.harness import report
-from benchmarks.workloads import model_configs as shapes
+from benchmarks.workloads import model_configs
 from jax_blockscale.nnx import quantize_model
 
 CONTEXT, ROUNDS, STEPS, UNTIMED = 1024, 5, 8 * STEPS_PER_CALL, 2 * STEPS_PER_CALL
@@ -85,15 +85,15 @@ def gpt_oss_results() -> dict[str, Any]:
     def cells(label: str, model: Decoder) -> list[dict[str, Any]]:
         return [cell for batch in (1, 32) for cell in measure("gpt-oss-120b", batch, {label: (model, "mxfp8")})]
 
-    settings = shapes.GPT_OSS_120B
-    model = Decoder(Config.of(settings), Weights(shapes.random_checkpoint(settings)), gpt_oss.MixtureOfExperts)
+    settings = model_configs.GPT_OSS_120B
+    model = Decoder(Config.of(settings), Weights(model_configs.random_checkpoint(settings)), gpt_oss.MixtureOfExperts)
     released, peak = cells("as released", model), jax.devices()[0].memory_stats()["peak_bytes_in_use"]
     model = quantize_model(model, "mxfp8", filter=lambda path, _: "router" not in path)
     return {"peak_bytes": peak, "cells": released + cells("attention and head in mxfp8", model)}
 
 
 def llama_cells() -> Iterator[dict[str, Any]]:
-    config, tensors = Config.of(shapes.LLAMA_3_8B), shapes.random_checkpoint(shapes.LLAMA_3_8B)
+    config, tensors = Config.of(model_configs.LLAMA_3_8B), model_configs.random_checkpoint(model_configs.LLAMA_3_8B)
     packed, plain = (Decoder(config, Weights(dict(tensors), format), llama.MLP) for format in ("mxfp4", None))
     contenders: dict[str, Contender] = {
         "bf16": (plain, None),

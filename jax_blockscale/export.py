@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.padding import ShardPadding
 from jax_blockscale.array.quantized import Metadata, QuantizedArray
@@ -31,7 +31,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
 
 def _serialize_array(metadata: Metadata) -> bytes:
-    layout = metadata.layout and [metadata.layout, tiling.VERSION]
+    layout = metadata.layout and [metadata.layout, prepared.VERSION]
     fields = [
         metadata.format,
         metadata.axis,
@@ -45,9 +45,9 @@ def _serialize_array(metadata: Metadata) -> bytes:
 
 def _deserialize_array(data: bytes) -> Metadata:
     format, axis, dtype, rows, length, layout = json.loads(data)
-    if layout and layout[1] != tiling.VERSION:
+    if layout and layout[1] != prepared.VERSION:
         raise ValueError(
-            f"this program takes arrays prepared in layout {layout[1]}, not {tiling.VERSION}; export it again"
+            f"this program takes arrays prepared in layout {layout[1]}, not {prepared.VERSION}; export it again"
         )
     return Metadata(
         Format(format), axis, np.dtype(dtype), ShardPadding(*rows), ShardPadding(*length), layout and Layout(layout[0])

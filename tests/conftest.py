@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from jax_blockscale.backends import native, registry
-from jax_blockscale.backends.cuda import backend as nvidia
+from jax_blockscale.backends.cuda import backend as cuda_backend
 from jax_blockscale.backends.cuda.device import local_gpu
 from simulators.gfx950 import gfx950_simulator
 from simulators.host.backend import Host
@@ -45,7 +45,7 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     """A GPU test that has sm90 in its name needs Hopper."""
     if item.get_closest_marker("gpu"):
-        gpu, backend = nvidia.local_gpu(), registry.BACKENDS["sm90" if "sm90" in item.nodeid else "sm80"]
+        gpu, backend = cuda_backend.local_gpu(), registry.BACKENDS["sm90" if "sm90" in item.nodeid else "sm80"]
         if reason := "needs an NVIDIA GPU" if gpu is None else backend.gpu_unsupported_reason(gpu):
             pytest.skip(reason)
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":

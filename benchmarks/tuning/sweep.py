@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 import jax_blockscale as jbs
 from benchmarks.harness import timing
-from benchmarks.tuning import cuda_graph as direct
+from benchmarks.tuning import cuda_graph
 from jax_blockscale.backends.gpu.kernel import Buffer
 from jax_blockscale.backends.gpu.launch import CompiledKernel
 
@@ -31,18 +31,18 @@ class Sweep:
 
     def microseconds(self, launches: Sequence[CompiledKernel]) -> list[float]:
         """Per call in a graph. Those far from the fastest are timed only roughly, but never the first."""
-        times = direct.microseconds([self._graph(launch, 2) for launch in launches], rounds=1)
+        times = cuda_graph.microseconds([self._graph(launch, 2) for launch in launches], rounds=1)
         calls = min(math.ceil(_GRAPH_MICROSECONDS / min(times)), _MOST_CALLS)
         for factor, rounds in ((_CLOSE**2, 1), (_CLOSE, 5)):
             close = [index for index, time in enumerate(times) if index == 0 or time < factor * min(times)]
             graphs = [self._graph(launches[index], calls) for index in close]
-            for index, time in zip(close, direct.microseconds(graphs, rounds), strict=True):
+            for index, time in zip(close, cuda_graph.microseconds(graphs, rounds), strict=True):
                 times[index] = time
         return times
 
-    def _graph(self, launch: CompiledKernel, calls: int) -> direct.Graph:
+    def _graph(self, launch: CompiledKernel, calls: int) -> cuda_graph.Graph:
         (x, *others), (out,) = launch.kernel.parameters.operands.values(), launch.kernel.results
-        return direct.Graph(
+        return cuda_graph.Graph(
             launch,
             [[_within(self._x, x), *map(self._operand, others), _within(self._out, out)] for _ in range(calls)],
         )

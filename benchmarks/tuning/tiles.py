@@ -16,7 +16,7 @@ import numpy as np
 
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
-from benchmarks.workloads import gemm_shapes as layers
+from benchmarks.workloads import gemm_shapes
 from jax_blockscale.array import prepared
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
@@ -137,7 +137,7 @@ def main() -> None:
     formats = arguments.format, arguments.input_format
     operands = f"{arguments.input_format or BFLOAT16} by {arguments.format}"
     sizes: list[Any] = [tuple(map(int, size.split(","))) for size in arguments.sizes]
-    sizes = sizes or layers.draw(arguments.count, arguments.seed)
+    sizes = sizes or gemm_shapes.draw(arguments.count, arguments.seed)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         graphs = pool.map(lambda size: jax_graphs(size, *formats), sizes)
         cases = list(zip(sizes, pool.map(lambda size: launches(size, *formats), sizes), graphs, strict=True))

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale.array import storage
-from jax_blockscale.array import tensor_scale as tensor_scales
 from jax_blockscale.array.packed import Packed, pack_codes, pad_to, unpack_codes
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.tensor_scale import refuse_unused_tensor_scale, tensor_scale_per_row
 from jax_blockscale.formats import SPECS, Format, Scale, Spec, as_format
 
 
@@ -46,7 +46,7 @@ def from_packed(
     format = as_format(format)
     spec, bits = SPECS[format], SPECS[format].element.bits
     dtype = checks.float_dtype(dtype, "dtype")
-    tensor_scales.refuse_unused_tensor_scale(tensor_scale, format)
+    refuse_unused_tensor_scale(tensor_scale, format)
 
     codes, held = _as_bytes(data, format)
     length = held if length is None else checks.integer(length, "length")
@@ -61,7 +61,7 @@ def from_packed(
 
     per_row = None
     if spec.has_tensor_scale:
-        per_row = tensor_scales.tensor_scale_per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
+        per_row = tensor_scale_per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
     return storage.wrap(Packed(codes, block_scales, per_row), format, length=length, axis=-1, dtype=dtype)
 
 

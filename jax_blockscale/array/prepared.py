@@ -20,8 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blockscale.array import bit_layouts as layouts
-from jax_blockscale.array import exponents
+from jax_blockscale.array import bit_layouts, exponents
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, VECTOR_WORDS, Layout, Move, Shuffle
 from jax_blockscale.array.exponents import exponent_of, power_of_two
 from jax_blockscale.array.packed import Packed, merge_last, split_last
@@ -148,7 +147,7 @@ def prepare_leaves(
     data = _resized(data, num_shards, rows, k_tiles * TILE_K * bits // 8)
     scale_bytes = _resized(scale_bytes, num_shards, rows, k_tiles * scales_per_tile(spec))
     if data.size:
-        tiles = repack(data, scale_bytes, layouts.shuffle(bits, layout, to_prepared=True))
+        tiles = repack(data, scale_bytes, bit_layouts.shuffle(bits, layout, to_prepared=True))
     else:
         tiles = data.reshape(*data.shape[:-2], data.shape[-2] // TILE_N, num_shards[1] * k_tiles, tile_bytes(spec))
     float_scales = scales if spec.has_float_scales else tensor_scale
@@ -165,7 +164,7 @@ def unprepare_leaves(
     repack: RepackToPacked,
 ) -> Packed:
     rows, length = shape[0] // num_shards[0], shape[1] // num_shards[1]
-    shuffle = layouts.shuffle(spec.element.bits, layout, to_prepared=False)
+    shuffle = bit_layouts.shuffle(spec.element.bits, layout, to_prepared=False)
     data, scale_bytes = (repack if leaves.tiles.size else repack_to_packed)(leaves.tiles, shuffle)
     data = _resized(data, num_shards, rows, spec.capacity(length) * spec.element.bits // 8)
     row_scales, float_scales = leaves.floats()

@@ -12,8 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_blockscale.array import indexing
-from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array import indexing, prepared
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.array.packed import Packed, packed_types, scales_by_row
 from jax_blockscale.array.padding import ShardPadding
@@ -239,7 +238,7 @@ Operand = jax.Array | QuantizedArray
 _LEAF_KEYS: dict[Layout | None, list[Any]] = {
     None: [jax.tree_util.GetAttrKey(name) for name in Packed._fields],
     **{
-        layout: [jax.tree_util.GetAttrKey(f"{name}_{layout}_v{tiling.VERSION}") for name in Prepared._fields]
+        layout: [jax.tree_util.GetAttrKey(f"{name}_{layout}_v{prepared.VERSION}") for name in Prepared._fields]
         for layout in Layout
     },
 }

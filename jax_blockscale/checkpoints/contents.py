@@ -6,20 +6,28 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.folder import (
+    CONFIGS,
+    INDEX,
+    WEIGHTS,
+    choose,
+    folder_of,
+    is_index,
+    names_in,
+    read_index,
+)
 from jax_blockscale.checkpoints.files.safetensors_file import Header, read_header
 from jax_blockscale.checkpoints.files.stored import File, by_name, changed
-from jax_blockscale.checkpoints.layouts import gguf_blocks as gguf_file
-from jax_blockscale.checkpoints.layouts import manifest, pairing
+from jax_blockscale.checkpoints.layouts import gguf_blocks, manifest, pairing
 from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.checkpoints.layouts.schemes import Scheme
 
 
 def contents(path: Path) -> dict[str, Entry]:
     """Lists the tensors of a file, an index or a folder in order of name, with layer 10 after layer 9."""
-    folder = files.folder_of(path)
+    folder = folder_of(path)
     # Each read of a tensor checks its own file. These decide which files belong together, and what they mean.
-    deciding = [folder / name for name in (*files.CONFIGS, *((files.WEIGHTS, files.INDEX) if path == folder else ()))]
+    deciding = [folder / name for name in (*CONFIGS, *((WEIGHTS, INDEX) if path == folder else ()))]
     before = [_as_it_is(each) for each in deciding]
     found = _of_files(*weight_files(path), folder)
     for each, was in zip(deciding, before, strict=True):
@@ -33,10 +41,10 @@ def contents(path: Path) -> dict[str, Entry]:
 
 def weight_files(path: Path) -> tuple[list[Path], dict[str, Path]]:
     """Returns the files that hold a checkpoint's tensors and, if it has an index, the file of each tensor."""
-    paths = [path / name for name in files.choose(files.names_in(path, "*"), path)] if path.is_dir() else [path]
-    if not files.is_index(paths[0].name):
+    paths = [path / name for name in choose(names_in(path, "*"), path)] if path.is_dir() else [path]
+    if not is_index(paths[0].name):
         return paths, {}
-    index = {tensor: paths[0].parent / file for tensor, file in files.read_index(paths[0]).items()}
+    index = {tensor: paths[0].parent / file for tensor, file in read_index(paths[0]).items()}
     for file, tensor in {file: tensor for tensor, file in index.items()}.items():
         if not os.path.isfile(file):  # `Path.is_file` raises for a name that is too long
             raise FileNotFoundError(f"the index puts {tensor} in {file}, which does not exist")
@@ -49,7 +57,7 @@ def _as_it_is(path: Path) -> File | None:
 
 def _of_files(paths: list[Path], index: Mapping[str, Path], folder: Path) -> dict[str, Entry]:
     if _is_gguf(paths[0]):
-        return gguf_file.read_entries(paths)
+        return gguf_blocks.read_entries(paths)
     headers = {path: read_header(path) for path in paths}
     counted = {
         path: Header([tensor for tensor in tensors if index.get(tensor.name, path) == path], metadata)

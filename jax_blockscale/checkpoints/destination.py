@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jax_blockscale.checkpoints.contents import contents
-from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.folder import INDEX, INDEXES, WEIGHTS, names_in, read_index
 from jax_blockscale.checkpoints.files.safetensors_file import Header, read_header
 from jax_blockscale.checkpoints.layouts import manifest
 
@@ -21,19 +21,19 @@ class Destination(NamedTuple):
     @classmethod
     def of(cls, folder: Path, names: Collection[str]) -> "Destination":
         """Surveys a folder that is to hold the tensors `names`, and refuses one with another checkpoint's shards."""
-        headers = {name: _header(folder / name) for name in files.names_in(folder, "*.safetensors")}
-        indexes = files.names_in(folder, files.INDEXES)
-        indexed = set(files.read_index(folder / files.INDEX).values()) if files.INDEX in indexes else set()
-        shards = [name for name in headers if ("-of-" in name or name in indexed) and name != files.WEIGHTS]
+        headers = {name: _header(folder / name) for name in names_in(folder, "*.safetensors")}
+        indexes = names_in(folder, INDEXES)
+        indexed = set(read_index(folder / INDEX).values()) if INDEX in indexes else set()
+        shards = [name for name in headers if ("-of-" in name or name in indexed) and name != WEIGHTS]
         foreign = [name for name in shards if not (name.startswith("model-") and manifest.describes(headers[name]))]
-        if foreign and indexed.issuperset(foreign) and all(name in names for name in contents(folder / files.INDEX)):
+        if foreign and indexed.issuperset(foreign) and all(name in names for name in contents(folder / INDEX)):
             foreign = []  # every tensor in them is being saved again
-        if foreign := foreign + [name for name in indexes if name != files.INDEX]:
+        if foreign := foreign + [name for name in indexes if name != INDEX]:
             raise FileExistsError(
                 f"{folder} holds {foreign[0]}, of a sharded checkpoint; remove that or use another folder"
             )
 
-        weights = [name for name in (files.WEIGHTS, *shards) if name in headers]
+        weights = [name for name in (WEIGHTS, *shards) if name in headers]
         metadata = headers[weights[0]].metadata if weights else {}
         quantized = [name for name, header in headers.items() if any(each.may_be_codes for each in header.tensors)]
         return cls(

@@ -15,7 +15,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints import shards
 from jax_blockscale.checkpoints.destination import Destination
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.folder import CONFIG, MODELOPT_CONFIG, WEIGHTS, is_index, json_bytes, read_json
 from jax_blockscale.checkpoints.files.safetensors_file import DTYPE_NAMES
 from jax_blockscale.checkpoints.files.staging import staged
 from jax_blockscale.checkpoints.layouts import conventions, layers
@@ -77,9 +77,9 @@ def write(
 ) -> Description:
     """Writes a checkpoint with `config`, or else the folder's own, and copies `companions` in beside it."""
     if folder.suffix in (".safetensors", ".gguf") or folder.is_file():
-        raise NotADirectoryError(f"{folder} names a file; give the folder in which to write {files.WEIGHTS}")
+        raise NotADirectoryError(f"{folder} names a file; give the folder in which to write {WEIGHTS}")
     with staged(folder) as stage:
-        found, own_config = Destination.of(folder, entries.keys()), files.read_json(folder / files.CONFIG)
+        found, own_config = Destination.of(folder, entries.keys()), read_json(folder / CONFIG)
         model = Model(entries, own_config if config is None else config)
         description = conventions.describe(model, is_private=is_private)
         new_config, others = _with_scheme(model.config, description.scheme), dict(companions or {})
@@ -87,11 +87,11 @@ def write(
             if description.scheme or config is not None:
                 raise FileExistsError(f"the config in {folder} describes {found.neighbour}; use another folder")
         elif new_config != own_config:
-            others[files.CONFIG] = files.json_bytes(new_config)
+            others[CONFIG] = json_bytes(new_config)
 
         described = description.records | description.aliases
         planned = shards.plan(entries, described, max_shard_size or math.inf)
-        like = next((folder / name for name in found.replaced if not files.is_index(name)), None)
+        like = next((folder / name for name in found.replaced if not is_index(name)), None)
         with progress_bar("Writing", sum(entry.nbytes for entry in entries.values()), progress) as advance:
             for name, shard in planned.items():
                 with stage.draft(name, like) as file:
@@ -104,7 +104,7 @@ def write(
         for name in others:
             stage.publish(name)
         if not found.neighbour:
-            (folder / files.MODELOPT_CONFIG).unlink(missing_ok=True)  # it described the weights that were replaced
+            (folder / MODELOPT_CONFIG).unlink(missing_ok=True)  # it described the weights that were replaced
     return description
 
 
@@ -156,7 +156,7 @@ def _warn_of_unshared(tensor_scales: Mapping[str, int | None]) -> None:
 
 
 def _has_scheme(folder: Path, config: Config) -> bool:
-    return config != _with_scheme(config, None) or (folder / files.MODELOPT_CONFIG).exists()
+    return config != _with_scheme(config, None) or (folder / MODELOPT_CONFIG).exists()
 
 
 def _with_scheme(config: Config, scheme: Config | None) -> Config:

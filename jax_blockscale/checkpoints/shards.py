@@ -12,7 +12,7 @@ import numpy as np
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files import folder
 from jax_blockscale.checkpoints.files.safetensors_file import METADATA, Writer
 from jax_blockscale.checkpoints.files.staging import Stage
 from jax_blockscale.checkpoints.layouts import manifest
@@ -51,7 +51,7 @@ def plan(entries: Mapping[str, Entry], described: Mapping[str, Record | Alias], 
         shards[-1][name] = types
         nbytes += total_nbytes(types)
     if len(shards) == 1:
-        return {files.WEIGHTS: shards[0]}
+        return {folder.WEIGHTS: shards[0]}
     return {f"model-{number:05}-of-{len(shards):05}.safetensors": each for number, each in enumerate(shards, 1)}
 
 
@@ -85,9 +85,9 @@ def publish(stage: Stage, shards: Mapping[str, Shard], replaced: Sequence[str]) 
 
     `model.safetensors` counts before an index, and an index decides which shards count.
     """
-    if files.WEIGHTS in shards:
-        stage.publish(files.WEIGHTS)
-        _remove(stage, replaced, keep=files.WEIGHTS)
+    if folder.WEIGHTS in shards:
+        stage.publish(folder.WEIGHTS)
+        _remove(stage, replaced, keep=folder.WEIGHTS)
         return
     # While the old index names its shards, the new ones need other names.
     mark = f"model-{uuid.uuid4().hex[:8]}-" if shards.keys() & replaced else "model-"
@@ -95,7 +95,7 @@ def publish(stage: Stage, shards: Mapping[str, Shard], replaced: Sequence[str]) 
     for name, first_name in first_names.items():
         stage.publish(name, first_name)
     _publish_index(stage, {first_names[name]: shard for name, shard in shards.items()})
-    _remove(stage, replaced, keep=files.INDEX)
+    _remove(stage, replaced, keep=folder.INDEX)
     if mark == "model-":
         return
     with contextlib.suppress(OSError):  # without hard links the first names stay, and any loader takes them
@@ -111,8 +111,8 @@ def _publish_index(stage: Stage, shards: Mapping[str, Shard]) -> None:
         "metadata": {"total_size": sum(total_nbytes(types) for _, types in listed)},
         "weight_map": {stored: file for file, types in listed for stored in types},
     }
-    stage.copy(files.INDEX, files.json_bytes(index))
-    stage.publish(files.INDEX)
+    stage.copy(folder.INDEX, folder.json_bytes(index))
+    stage.publish(folder.INDEX)
 
 
 def _remove(stage: Stage, names: Sequence[str], keep: str | None = None) -> None:

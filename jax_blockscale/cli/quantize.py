@@ -15,7 +15,7 @@ import numpy as np
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.contents import contents, weight_files
 from jax_blockscale.checkpoints.files import companions
-from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.folder import CONFIG, folder_of, names_in, read_json
 from jax_blockscale.checkpoints.files.hub import Source
 from jax_blockscale.checkpoints.layouts import activations, layers
 from jax_blockscale.checkpoints.layouts.conventions import Model
@@ -53,14 +53,14 @@ def run(
     max_shard_size: int | None,
     overwrite: bool,
 ) -> None:
-    if not overwrite and files.names_in(destination, "*"):
+    if not overwrite and names_in(destination, "*"):
         raise FileExistsError(f"{destination} is not empty; give another folder, or --overwrite")
     path = Source(source, revision, subfolder).local_path(companions.is_companion)
-    folder, (weights, _) = files.folder_of(path), weight_files(path)
+    folder, (weights, _) = folder_of(path), weight_files(path)
     # The source may be made of links to the files that would be replaced.
     if destination.resolve() in {folder.resolve(), *(each.resolve().parent for each in weights)}:
         raise ValueError(f"{destination} holds the source; give another folder")
-    model = Model(contents(path), files.read_json(folder / files.CONFIG))
+    model = Model(contents(path), read_json(folder / CONFIG))
     selection = select(model, format, include, exclude)
     quantizer = _Quantizer(model.entries, selection, scale_rule)
 

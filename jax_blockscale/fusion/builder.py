@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jax_blockscale.fusion import labels as labelling
 from jax_blockscale.fusion.graph import Equation, Value
-from jax_blockscale.fusion.labels import COLUMN, PARITY, Labels
+from jax_blockscale.fusion.labels import COLUMN, PARITY, Labels, fitted, is_in_storage_order, reshaped
 from jax_blockscale.fusion.operations import DTYPES, ELEMENTWISE, IDENTITIES
 from jax_blockscale.fusion.program import ACCUMULATOR, ALL_COLUMNS, COLUMN_PAIR, ONE_COLUMN, Step
 
@@ -42,7 +41,7 @@ class Builder:
     def __init__(self, accumulator: Value, labels: Labels, rank: int) -> None:
         self.steps = [ACCUMULATOR]
         self.leaves: list[Leaf] = []
-        self.fused = {accumulator: Fused(0, labelling.fitted(labels, accumulator.shape))}
+        self.fused = {accumulator: Fused(0, fitted(labels, accumulator.shape))}
         self._rank, self._depth = rank, 0
         self._pulled: dict[tuple[Value, Labels, int], int] = {}
 
@@ -85,16 +84,16 @@ class Builder:
 
     def _reshape(self, value: Value, shape: tuple[int, ...]) -> Fused:
         step, labels = self.fused[value]
-        if (kept := labelling.reshaped(labels, value.shape, shape)) is not None:
+        if (kept := reshaped(labels, value.shape, shape)) is not None:
             return Fused(step, kept)
         if self._has_pairs(value, len(labels) - 1) and shape == (*value.shape[:-1], value.shape[-1] // 2, 2):
-            return Fused(step, labelling.fitted((*labels, PARITY), shape))
+            return Fused(step, fitted((*labels, PARITY), shape))
         raise Unfusable("it regroups the product's axes")
 
     def _transpose(self, value: Value, permutation: tuple[int, ...]) -> Fused:
         step, labels = self.fused[value]
         labels = tuple(labels[axis] for axis in permutation)
-        if not labelling.is_in_storage_order(labels, self._rank):
+        if not is_in_storage_order(labels, self._rank):
             raise Unfusable("kernels swap only the last two axes")
         return Fused(step, labels)
 
@@ -106,7 +105,7 @@ class Builder:
         axis, size = cut[0], value.shape[cut[0]]
         takes_alternate = len(cut) == 1 and ranges[axis] in (range(0, size, 2), range(1, size, 2))
         if takes_alternate and (labels[axis] == PARITY or self._has_pairs(value, axis)):
-            return Fused(self._pick(step, ranges[axis].start), labelling.fitted(labels, (*map(len, ranges),)))
+            return Fused(self._pick(step, ranges[axis].start), fitted(labels, (*map(len, ranges),)))
         raise Unfusable("kernels take only the even or the odd ones of an even number of columns")
 
     def _has_pairs(self, value: Value, axis: int) -> bool:
@@ -119,7 +118,7 @@ class Builder:
         return self._add(Step("slice", (step,), self.steps[step].dtype, COLUMN_PAIR, parity))
 
     def _translate(self, equation: Equation, labels: Labels, span: int) -> int:
-        inputs = tuple(self._pull(value, labelling.fitted(labels, value.shape), span) for value in equation.inputs)
+        inputs = tuple(self._pull(value, fitted(labels, value.shape), span) for value in equation.inputs)
         dtype = equation.outputs[0].aval.dtype
         if equation.name not in ELEMENTWISE:
             return self._cast(inputs[0], dtype)
@@ -187,11 +186,11 @@ def _unsupported(equation: Equation) -> str | None:
 def _labels_of_input(equation: Equation, labels: Labels) -> Labels | None:
     """If the equation only rearranges or broadcasts its input."""
     if equation.name == "broadcast_in_dim":
-        return labelling.fitted([labels[i] for i in equation.params["broadcast_dimensions"]], equation.inputs[0].shape)
+        return fitted([labels[i] for i in equation.params["broadcast_dimensions"]], equation.inputs[0].shape)
     if equation.name == "transpose":
         return tuple(labels[i] for i in np.argsort(equation.params["permutation"]))
     if _keeps_order(equation):
-        return labelling.reshaped(labels, equation.outputs[0].shape, equation.inputs[0].shape)
+        return reshaped(labels, equation.outputs[0].shape, equation.inputs[0].shape)
     return None
 
 

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.fusion import labels as labelling
 from jax_blockscale.fusion import masking, rows
 from jax_blockscale.fusion.builder import Builder, Leaf, Unfusable
 from jax_blockscale.fusion.graph import Equation, Graph, Value
-from jax_blockscale.fusion.labels import COLUMN, PARITY, ROW, Labels
+from jax_blockscale.fusion.labels import COLUMN, PARITY, ROW, Labels, is_in_storage_order, is_transposed, storage_order
 from jax_blockscale.fusion.program import Operand, Program, Result
 from jax_blockscale.fusion.replay import Replay
 
@@ -160,12 +159,12 @@ class Split:
             if step.op == "operand":
                 assert isinstance(step.parameter, int)
                 leaves.append(self._builder.leaves[step.parameter])
-                operands.append(Operand(step.span, labelling.is_transposed(leaves[-1].labels)))
+                operands.append(Operand(step.span, is_transposed(leaves[-1].labels)))
                 step = step._replace(parameter=len(operands) - 1)
             steps.append(step._replace(inputs=tuple(renumbered[i] for i in step.inputs)))
 
         fused = [self._fused[value] for value in stored]
-        results = [Result(renumbered[i], all_steps[i].dtype, labelling.is_transposed(labels)) for i, labels in fused]
+        results = [Result(renumbered[i], all_steps[i].dtype, is_transposed(labels)) for i, labels in fused]
         names = [step.op for step in steps if step.op not in _UNNAMED] + ["transpose" for r in results if r.transposed]
         program = Program(tuple(steps), tuple(operands), tuple(results), tuple(dict.fromkeys(names)), outside)
         self._graph.run(self._graph.needed_for((leaf.value for leaf in leaves), (), effects=False))
@@ -173,11 +172,11 @@ class Split:
 
     def _arrange(self, leaf: Leaf) -> Any:
         """Its axes in storage order. Leading ones are left off, since an eager reshape would copy."""
-        array, order = self._graph.known[leaf.value], labelling.storage_order(leaf.labels, self._rank)
+        array, order = self._graph.known[leaf.value], storage_order(leaf.labels, self._rank)
         if not isinstance(array, jax.Array):
             array = np.asarray(array, leaf.value.aval.dtype)
         sizes = dict(zip(leaf.labels, leaf.value.shape, strict=True))
-        if not labelling.is_in_storage_order(leaf.labels, self._rank):
+        if not is_in_storage_order(leaf.labels, self._rank):
             array = jnp.transpose(
                 array, np.argsort([-1 if x is None else order.index(x) for x in leaf.labels]).tolist()
             )

@@ -8,8 +8,7 @@ import jax
 from flax import linen
 from flax.linen import dtypes
 
-from jax_blockscale import checks, serialization
-from jax_blockscale import flax_common as layers
+from jax_blockscale import checks, flax_common, serialization
 from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
@@ -44,9 +43,9 @@ class Dense(linen.Dense):
     @linen.compact
     def __call__(self, inputs: jax.Array, *, epilogue: Epilogue | None = None) -> Any:
         """`epilogue` follows the layer's own, and may close over arrays such as a residual."""
-        format, input_format, recipe = layers.Formats.checked(self.format, self.input_format, self.recipe)
+        format, input_format, recipe = flax_common.Formats.checked(self.format, self.input_format, self.recipe)
         if self.dot_general is not None or self.dot_general_cls is not None:
-            raise TypeError(layers.NO_DOT_GENERAL)
+            raise TypeError(flax_common.NO_DOT_GENERAL)
         x = checks.array(inputs, "inputs")
         shape = (x.shape[-1], self.features)
         if format is None:
@@ -57,17 +56,17 @@ class Dense(linen.Dense):
 
         only_casts = self.promote_dtype is dtypes.promote_dtype
         if format is not None and not only_casts:
-            layers.check_only_casts(self._promote, kernels=1)
-        dtype, x, kernel, bias = layers.promoted(self._promote, x, kernel, bias, only_casts=only_casts)
+            flax_common.check_only_casts(self._promote, kernels=1)
+        dtype, x, kernel, bias = flax_common.promoted(self._promote, x, kernel, bias, only_casts=only_casts)
         return matmul(
             x,
             kernel,
             bias=bias,
-            epilogue=layers.composed(self.epilogue, epilogue),
+            epilogue=flax_common.composed(self.epilogue, epilogue),
             input_format=input_format,
             out_dtype=dtype,
             recipe=recipe,
-            key=self.make_rng(layers.ROUNDING) if layers.needs_key(recipe) else None,
+            key=self.make_rng(flax_common.ROUNDING) if flax_common.needs_key(recipe) else None,
             precision=self.precision,
         )
 
@@ -98,7 +97,7 @@ class Dense(linen.Dense):
 
 def _quantized(kernel: Any, format: Format, input_format: Format | None) -> Any:
     """Quantizes and prepares a kernel that may be in a box, which holds its sharding annotation."""
-    q = layers.stored(linen.unbox(kernel), format, input_format)
+    q = flax_common.stored(linen.unbox(kernel), format, input_format)
     if not isinstance(kernel, linen.Partitioned):
         return q
     assert isinstance(q, QuantizedArray)

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from jax_blockscale import checks
-from jax_blockscale import flax_common as layers
+from jax_blockscale import checks, flax_common
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.nnx.convert import adopt
 from jax_blockscale.ops.attention.flax_fn import attend_as_flax
@@ -64,7 +63,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        formats = layers.Formats.checked(format, input_format, recipe)
+        formats = flax_common.Formats.checked(format, input_format, recipe)
         check_callable(epilogue)
         if replaced := [name for name in _REPLACED if name in options]:
             raise TypeError(f"this layer has its own kernels, and takes no {replaced[0]}")
@@ -149,7 +148,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             options |= {"query_seq_lengths": counts, "key_value_seq_lengths": counts if inputs_k is inputs_q else None}
             options |= {"is_causal": is_causal, "local_window_size": window, "compute": self.compute}
             attended = attend_as_flax(query, key, value, mask=mask, **options)
-        return self.out(attended, out_sharding, epilogue=layers.composed(self.epilogue, epilogue))  # type: ignore[call-arg]
+        return self.out(attended, out_sharding, epilogue=flax_common.composed(self.epilogue, epilogue))  # type: ignore[call-arg]
 
     def _cache(self) -> KVCache:
         if self.cache is None:

@@ -10,7 +10,7 @@ from flax import nnx
 from flax.typing import PathParts
 from jax import lax
 
-from jax_blockscale import flax_common as layers
+from jax_blockscale import flax_common
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.nnx import norms
 from jax_blockscale.nnx.converted import ConvertedParam
@@ -68,7 +68,7 @@ def quantize_model(
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an nnx.Module, not {type(model).__name__}")
-    formats = layers.Formats.checked(as_format(format), input_format, None)
+    formats = flax_common.Formats.checked(as_format(format), input_format, None)
     model = nnx.clone(model, graph=True)
     chosen = _chosen(model, filter)
 
@@ -83,7 +83,7 @@ def quantize_model(
     _check_ties(model, uses)
     _apply_norms(model, uses)
 
-    def formats_of(layer: Layer) -> layers.Formats:
+    def formats_of(layer: Layer) -> flax_common.Formats:
         return formats._replace(input_format=formats.input_format or layer.input_format)
 
     for first, *others in uses.values():
@@ -97,7 +97,7 @@ def quantize_model(
     return model
 
 
-def adopt(module: Any, formats: layers.Formats, rngs: nnx.Rngs | None = None) -> None:
+def adopt(module: Any, formats: flax_common.Formats, rngs: nnx.Rngs | None = None) -> None:
     """Makes one of Flax's layers one of ours, in place."""
     _become_ours(module)
     module._configure(formats, None, rngs)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import jax
 from flax import nnx
 
-from jax_blockscale import flax_common as layers
+from jax_blockscale import flax_common
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.nnx.variables import QuantizedParam
 from jax_blockscale.ops.matmul.contraction import Fold
@@ -25,7 +25,7 @@ class ConvertedParam(QuantizedParam):
     """
 
     @classmethod
-    def _from_kernel(cls, variable: nnx.Variable, fold: Fold, formats: layers.Formats, /, **metadata: Any) -> Self:
+    def _from_kernel(cls, variable: nnx.Variable, fold: Fold, formats: flax_common.Formats, /, **metadata: Any) -> Self:
         return super()._from_kernel(variable, fold, formats, fold=dataclasses.astuple(fold), **metadata)
 
     @property

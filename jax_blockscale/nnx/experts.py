@@ -10,7 +10,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_blockscale import flax_common as layers
+from jax_blockscale import flax_common
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.nnx.layer import Layer
@@ -71,7 +71,7 @@ class Experts(Layer):
         bias_metadata: Mapping[str, Any] = _NONE,
         out_bias_metadata: Mapping[str, Any] = _NONE,
     ) -> None:
-        formats = layers.Formats.checked(format, input_format, recipe)
+        formats = flax_common.Formats.checked(format, input_format, recipe)
         self.num_experts, self.in_features, self.hidden_features = num_experts, in_features, hidden_features
         self.out_features = in_features if out_features is None else out_features
         self.activation, self.use_bias, self.precision = activation, use_bias, precision
@@ -122,10 +122,10 @@ class Experts(Layer):
             use_bias=down_bias is not None,
             dtype=dtype,
             param_dtype=down.dtype,
-            kernel_init=layers.giving(gate_up),
-            out_kernel_init=layers.giving(down),
-            bias_init=layers.giving(gate_up_bias),
-            out_bias_init=layers.giving(down_bias),
+            kernel_init=flax_common.giving(gate_up),
+            out_kernel_init=flax_common.giving(down),
+            bias_init=flax_common.giving(gate_up_bias),
+            out_bias_init=flax_common.giving(down_bias),
             rngs=nnx.Rngs(0),
         )
 
@@ -143,7 +143,7 @@ class Experts(Layer):
         dtype, x, gate_up, down, gate_up_bias, down_bias = self._promoted(inputs, *variables)
         options = {"activation": self.activation, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
         y = moe(x, gate_up, down, expert_ids, expert_weights, **options, **self._product_options(key))
-        epilogue = layers.composed(self.epilogue, epilogue)
+        epilogue = flax_common.composed(self.epilogue, epilogue)
         return y.astype(dtype) if epilogue is None else apply_epilogue(epilogue, y, out_dtype=dtype)
 
     def _folds(self) -> Mapping[str, Fold]:

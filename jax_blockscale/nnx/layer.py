@@ -7,8 +7,7 @@ import jax
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jax_blockscale import checks
-from jax_blockscale import flax_common as layers
+from jax_blockscale import checks, flax_common
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.nnx.variables import QuantizedParam
@@ -29,21 +28,21 @@ class Layer(nnx.Module):
         """By the names of its kernels."""
         raise NotImplementedError
 
-    def _configure(self, formats: layers.Formats, epilogue: Epilogue | None, rngs: nnx.Rngs | None) -> None:
+    def _configure(self, formats: flax_common.Formats, epilogue: Epilogue | None, rngs: nnx.Rngs | None) -> None:
         check_callable(epilogue)
         self.format, self.input_format, self.recipe = formats
         self.epilogue = epilogue
         stream = None
-        if layers.needs_key(formats.recipe):
+        if flax_common.needs_key(formats.recipe):
             assert rngs is not None
-            stream = rngs[layers.ROUNDING if layers.ROUNDING in rngs else "params"].fork()
+            stream = rngs[flax_common.ROUNDING if flax_common.ROUNDING in rngs else "params"].fork()
         self.rounding = nnx.data(stream)
         found = [self._store(name, fold, formats) for name, fold in self._folds().items()]
         self.format = next(filter(None, found), None)
         if self.format is not None and self.promote_dtype is not dtypes.promote_dtype:
-            layers.check_only_casts(self._promote, kernels=len(found))
+            flax_common.check_only_casts(self._promote, kernels=len(found))
 
-    def _store(self, name: str, fold: Fold, formats: layers.Formats) -> Format | None:
+    def _store(self, name: str, fold: Fold, formats: flax_common.Formats) -> Format | None:
         """Freezes a kernel that is quantized or is to be, and gives its format."""
         variable = getattr(self, name)
         if not isinstance(variable, QuantizedParam):
@@ -55,7 +54,7 @@ class Layer(nnx.Module):
     def _promoted(self, inputs: jax.Array, *variables: nnx.Variable | None) -> tuple[Any, ...]:
         weights: list[Operand | None] = [None if variable is None else variable.get_value() for variable in variables]
         x = checks.array(inputs, "inputs")
-        return layers.promoted(self._promote, x, *weights, only_casts=self.promote_dtype is dtypes.promote_dtype)
+        return flax_common.promoted(self._promote, x, *weights, only_casts=self.promote_dtype is dtypes.promote_dtype)
 
     def _promote(self, arrays: tuple[Any, ...]) -> Any:
         return self.promote_dtype(arrays, dtype=self.dtype)

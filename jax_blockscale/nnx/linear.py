@@ -7,8 +7,7 @@ import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
-from jax_blockscale import checks
-from jax_blockscale import flax_common as layers
+from jax_blockscale import checks, flax_common
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.nnx.layer import Layer
@@ -48,9 +47,9 @@ class Linear(Layer, nnx.Linear):
         rngs: nnx.Rngs,
         **options: Any,
     ) -> None:
-        formats = layers.Formats.checked(format, input_format, recipe)
+        formats = flax_common.Formats.checked(format, input_format, recipe)
         if "dot_general" in options:
-            raise TypeError(layers.NO_DOT_GENERAL)
+            raise TypeError(flax_common.NO_DOT_GENERAL)
         super().__init__(in_features, out_features, rngs=rngs, **options)
         self._configure(formats, epilogue, rngs)
 
@@ -82,8 +81,8 @@ class Linear(Layer, nnx.Linear):
             dtype=dtype,
             param_dtype=kernel.dtype,
             preferred_element_type=preferred_element_type,
-            kernel_init=layers.giving(kernel),
-            bias_init=layers.giving(bias),
+            kernel_init=flax_common.giving(kernel),
+            bias_init=flax_common.giving(bias),
             rngs=nnx.Rngs(0),
         )
 
@@ -101,7 +100,7 @@ class Linear(Layer, nnx.Linear):
             x,
             kernel,
             bias=bias,
-            epilogue=layers.composed(self.epilogue, epilogue),
+            epilogue=flax_common.composed(self.epilogue, epilogue),
             out_dtype=self.preferred_element_type or dtype,
             out_sharding=out_sharding,
             **self._product_options(key),

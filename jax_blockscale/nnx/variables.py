@@ -8,7 +8,7 @@ from flax import nnx
 from flax.nnx.spmd import get_var_pspec
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
-from jax_blockscale import flax_common as layers
+from jax_blockscale import flax_common
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.ops.matmul.contraction import Fold
 from jax_blockscale.ops.placement import partition_specs, place
@@ -36,7 +36,7 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
             self.set_raw_value(place(value, sharding, _sharding_function(value, mesh)))
 
     @classmethod
-    def _from_kernel(cls, variable: nnx.Variable, fold: Fold, formats: layers.Formats, /, **metadata: Any) -> Self:
+    def _from_kernel(cls, variable: nnx.Variable, fold: Fold, formats: flax_common.Formats, /, **metadata: Any) -> Self:
         """Folds, quantizes and prepares a layer's kernel, and keeps its metadata."""
         kernel = variable.get_value()
         metadata |= {key: value for key, value in variable.get_metadata().items() if key not in _VALUE_HOOKS}
@@ -52,7 +52,7 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
             if kernel.shape[-len(fold.shape) :] != fold.shape:
                 raise ValueError(f"a kernel has shape {kernel.shape}; only axes before its {fold.shape} can be stacked")
             kernel = fold.matrix(kernel)
-        return cls(check_quantized(layers.stored(kernel, formats.format, formats.input_format)), **metadata)
+        return cls(check_quantized(flax_common.stored(kernel, formats.format, formats.input_format)), **metadata)
 
     def __getattr__(self, name: str) -> Any:
         """`nnx.eval_shape` asks for `sharding`, and goes by the annotation only where there is none."""

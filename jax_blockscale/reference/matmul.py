@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.problems import groups as grouping
-from jax_blockscale.problems.groups import Segments
+from jax_blockscale.problems.groups import Segments, expert_of_rows
 from jax_blockscale.reference.dequantize import factor
 
 
@@ -30,11 +29,7 @@ def ragged_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, bou
     is_finite = jnp.isfinite(w_values)
     w_values, w_scale = jnp.where(is_finite, w_values, 0), jnp.where(is_finite.all(1, keepdims=True), w_scale, jnp.nan)
     accumulators = _in_float32(lax.ragged_dot, jnp.roll(x_values, -bounds[0], axis=0), w_values, jnp.diff(bounds))
-    return (
-        jnp.roll(accumulators, bounds[0], axis=0)
-        * w_scale[grouping.expert_of_rows(bounds, len(accumulators)), 0]
-        * x_scale
-    )
+    return jnp.roll(accumulators, bounds[0], axis=0) * w_scale[expert_of_rows(bounds, len(accumulators)), 0] * x_scale
 
 
 def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, segments: Segments) -> jax.Array:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support import checkpoint_files as files
+from support import checkpoint_files
 from support.checkpoint_files import BF16, E4M3, E8M0, FIXTURES, random_codes
 from support.oracles import oracle
 
@@ -65,14 +65,17 @@ def test_other_tools_files(fixture):
 
 
 def test_bytes_are_kept_and_the_rest_comes_as_stored():
-    stored, tensors = files.read(FIXTURES / "modelopt_nvfp4"), jbs.load(FIXTURES / "modelopt_nvfp4/model.safetensors")
+    stored, tensors = (
+        checkpoint_files.read(FIXTURES / "modelopt_nvfp4"),
+        jbs.load(FIXTURES / "modelopt_nvfp4/model.safetensors"),
+    )
     for name in [name for name, tensor in tensors.items() if isinstance(tensor, jbs.QuantizedArray)]:
         data, scales, tensor_scale = tensors.pop(name).to_packed()
         np.testing.assert_array_equal(data, stored.pop(name), strict=True)
         np.testing.assert_array_equal(scales, stored.pop(f"{name}_scale").view(np.uint8), strict=True)
         np.testing.assert_array_equal(tensor_scale, stored.pop(f"{name}_scale_2"))
     assert "model.layers.0.mlp.up_proj.input_scale" in stored
-    files.assert_same(tensors, stored)
+    checkpoint_files.assert_same(tensors, stored)
 
 
 def test_a_weight_that_ends_inside_a_block_multiplies(rng):
@@ -94,21 +97,25 @@ def test_tensor_scale_is_not_inverted(tmp_path, data, name, value, scheme):
         "weight_scale": np.full((1, 1), 448, E4M3),
         name: np.float32(value),
     }
-    q = jbs.load(files.write(tmp_path, {f"up.{key}": tensor for key, tensor in tensors.items()}, scheme))["up.weight"]
+    q = jbs.load(checkpoint_files.write(tmp_path, {f"up.{key}": tensor for key, tensor in tensors.items()}, scheme))[
+        "up.weight"
+    ]
     np.testing.assert_allclose(oracle.values(q), np.ones((1, 16)), rtol=2.0**-24)
 
 
 def test_nibble_order(tmp_path):
     block = np.uint8([127, 0x21] + [0] * 15)
-    of_gguf = jbs.load(files.write_gguf(tmp_path / "w.gguf", {"w": (block[None], "MXFP4")}))["w"]
+    of_gguf = jbs.load(checkpoint_files.write_gguf(tmp_path / "w.gguf", {"w": (block[None], "MXFP4")}))["w"]
     np.testing.assert_array_equal(oracle.values(of_gguf), [[0.5] + [0] * 15 + [1] + [0] * 15])
-    of_gpt_oss = jbs.load(files.write(tmp_path, {"w_blocks": block[None, None, 1:], "w_scales": block[None, :1]}))["w"]
+    of_gpt_oss = jbs.load(
+        checkpoint_files.write(tmp_path, {"w_blocks": block[None, None, 1:], "w_scales": block[None, :1]})
+    )["w"]
     np.testing.assert_array_equal(oracle.values(of_gpt_oss), [[0.5, 1] + [0] * 30])
 
 
 def test_gpt_oss_under_its_original_names(tmp_path):
-    stored, name = files.read(FIXTURES / "gpt_oss"), "model.layers.0.mlp.experts.gate_up_proj"
-    files.write(
+    stored, name = checkpoint_files.read(FIXTURES / "gpt_oss"), "model.layers.0.mlp.experts.gate_up_proj"
+    checkpoint_files.write(
         tmp_path, {f"block.0.mlp.mlp1_weight.{part}": stored[f"{name}_{part}"] for part in ("blocks", "scales")}
     )
     ((key, q),) = jbs.load(tmp_path).items()
@@ -129,7 +136,9 @@ def test_gpt_oss_under_its_original_names(tmp_path):
 )
 def test_mx_layouts(tmp_path, rng, format, dtype, scales_name, scales_dtype, scheme):
     (data, values), scales = random_codes(rng, format, (3, 64)), np.uint8([[0, 254], [127, 255], [120, 130]])
-    files.write(tmp_path, {"m.up.weight": data.view(dtype), f"m.up.{scales_name}": scales.view(scales_dtype)}, scheme)
+    checkpoint_files.write(
+        tmp_path, {"m.up.weight": data.view(dtype), f"m.up.{scales_name}": scales.view(scales_dtype)}, scheme
+    )
     ((name, q),) = jbs.load(tmp_path).items()
     assert (name, q.format) == ("m.up.weight", format)
     np.testing.assert_array_equal(oracle.values(q), values * oracle.E8M0[scales].repeat(32, axis=1))
@@ -151,7 +160,9 @@ def test_mx_layouts(tmp_path, rng, format, dtype, scales_name, scales_dtype, sch
 def test_fp8_layouts(tmp_path, rng, format, block, scales_name, scales_dtype, scheme):
     data, values = random_codes(rng, format, (130, 160))
     scales = rng.uniform(0.01, 9, (-(-130 // block[0]), -(-160 // block[1]))).astype(scales_dtype)
-    files.write(tmp_path, {"up.weight": data.view(E4M3), f"up.{scales_name}": scales}, scheme, torch_dtype="float16")
+    checkpoint_files.write(
+        tmp_path, {"up.weight": data.view(E4M3), f"up.{scales_name}": scales}, scheme, torch_dtype="float16"
+    )
     q = jbs.load(tmp_path)["up.weight"]
     assert (q.format, q.dtype) == (format, np.float16)
     spread = np.kron(scales.astype(np.float64), np.ones(block))[:130, :160]
@@ -162,7 +173,9 @@ def test_modelopt_stacked_experts_are_transposed(tmp_path, rng):
     data, values = random_codes(rng, "nvfp4", (2, 32, 32))
     scales, tensor_scale = rng.uniform(1, 9, (2, 32, 2)).astype(E4M3), np.float32([0.5, 3])
     stored = {"": data.mT, "_weight_scale": scales.mT, "_weight_scale_2": tensor_scale}
-    files.write(tmp_path, {f"experts.down_proj{suffix}": tensor for suffix, tensor in stored.items()}, MODELOPT)
+    checkpoint_files.write(
+        tmp_path, {f"experts.down_proj{suffix}": tensor for suffix, tensor in stored.items()}, MODELOPT
+    )
     expected = values * scales.astype(np.float64).repeat(16, axis=-1) * tensor_scale[:, None, None]
     np.testing.assert_array_equal(oracle.values(jbs.load(tmp_path)["experts.down_proj"]), expected)
 
@@ -173,11 +186,11 @@ def test_gguf_nvfp4(tmp_path, rng, options):
     blocks[..., [0, 1, 2, 3, 36, 37, 38, 39]] &= 0x7F
     blocks[0, 0, :4] = 0, 1, 0x7E, 0x7F
     tensors = {"a.weight": (blocks, "NVFP4"), "a.scale": np.float32([0.25, 3]), "b.weight": (blocks[0], "NVFP4")}
-    files.write_gguf(tmp_path / "model.gguf", tensors | {"norm": (norm.view(np.uint8), "BF16")}, **options)
+    checkpoint_files.write_gguf(tmp_path / "model.gguf", tensors | {"norm": (norm.view(np.uint8), "BF16")}, **options)
     loaded, values = jbs.load(tmp_path), gguf.dequantize(blocks, gguf.GGMLQuantizationType.NVFP4).astype(np.float64)
     np.testing.assert_array_equal(oracle.values(loaded.pop("a.weight")), values * [[[0.25]], [[3]]])
     np.testing.assert_array_equal(oracle.values(loaded.pop("b.weight")), values[0])
-    files.assert_same(loaded, {"norm": norm})
+    checkpoint_files.assert_same(loaded, {"norm": norm})
 
 
 def _shouted(value):
@@ -194,8 +207,8 @@ def _bare(value):
 
 @pytest.mark.parametrize("fixture", [fixture for fixture in FORMATS if "gguf" not in fixture])
 def test_configs_as_people_save_them(tmp_path, fixture):
-    folder, expected = files.copy(fixture, tmp_path), jbs.load(FIXTURES / fixture)
-    config = files.config(folder)
+    folder, expected = checkpoint_files.copy(fixture, tmp_path), jbs.load(FIXTURES / fixture)
+    config = checkpoint_files.config(folder)
     for text in (
         "\ufeff" + json.dumps(config, indent=2).replace("\n", "\r\n"),
         json.dumps(_shouted(config)),
@@ -205,14 +218,14 @@ def test_configs_as_people_save_them(tmp_path, fixture):
         json.dumps({"text_config": config}),
     ):
         (folder / "config.json").write_bytes(text.encode())
-        files.assert_same(jbs.load(folder), expected)
+        checkpoint_files.assert_same(jbs.load(folder), expected)
 
 
 @pytest.mark.parametrize("removed", ["config.json", "hf_quant_config.json"])
 def test_either_of_modelopts_configs_will_do(tmp_path, removed):
-    folder = files.copy("modelopt_nvfp4", tmp_path)
+    folder = checkpoint_files.copy("modelopt_nvfp4", tmp_path)
     (folder / removed).unlink()
-    files.assert_same(jbs.load(folder), jbs.load(FIXTURES / "modelopt_nvfp4"))
+    checkpoint_files.assert_same(jbs.load(folder), jbs.load(FIXTURES / "modelopt_nvfp4"))
 
 
 def test_plain_tensors_that_look_quantized(tmp_path):
@@ -225,15 +238,15 @@ def test_plain_tensors_that_look_quantized(tmp_path):
         "empty": np.ones((0, 3), np.float16),
         "scalar": np.int32(3),
     }
-    files.assert_same(jbs.load(files.write(tmp_path, tensors)), tensors)
+    checkpoint_files.assert_same(jbs.load(checkpoint_files.write(tmp_path, tensors)), tensors)
 
 
 def test_wide_dtypes_lose_nothing(tmp_path):
-    positions = jbs.load(files.write(tmp_path, {"positions": np.arange(3, dtype=np.int64)}))["positions"]
+    positions = jbs.load(checkpoint_files.write(tmp_path, {"positions": np.arange(3, dtype=np.int64)}))["positions"]
     np.testing.assert_array_equal(positions, np.arange(3, dtype=np.int32), strict=True)
     for wide in np.int64([2**31]), np.float64([0.1]), np.float64([1e300]):
-        files.write(tmp_path, {"wide": wide})
+        checkpoint_files.write(tmp_path, {"wide": wide})
         with pytest.raises(ValueError, match=f"wide: its {wide.dtype} values do not fit .* JAX_ENABLE_X64"):
             jbs.load(tmp_path)
         with jax.enable_x64():
-            files.assert_same(jbs.load(tmp_path), {"wide": wide})
+            checkpoint_files.assert_same(jbs.load(tmp_path), {"wide": wide})

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support import checkpoint_files as files
+from support import checkpoint_files
 from support.checkpoint_files import BF16, E4M3, FIXTURES, assert_refused
 
 UP = "model.layers.0.mlp.up_proj"
@@ -16,8 +16,10 @@ EXPERTS = "model.layers.0.mlp.experts.down_proj"
 
 def edited(tmp_path, fixture, changes):
     """None takes a tensor out."""
-    tensors = files.read(FIXTURES / fixture) | changes
-    return files.write(files.copy(fixture, tmp_path), {name: x for name, x in tensors.items() if x is not None})
+    tensors = checkpoint_files.read(FIXTURES / fixture) | changes
+    return checkpoint_files.write(
+        checkpoint_files.copy(fixture, tmp_path), {name: x for name, x in tensors.items() if x is not None}
+    )
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_a_global_scale_of_zero(tmp_path):
 
 def test_a_signed_gguf_scale(tmp_path):
     with pytest.raises(ValueError, match="w: a block's scale has its sign bit set"):
-        jbs.load(files.write_gguf(tmp_path / "w.gguf", {"w": (np.full((1, 36), 0x80, np.uint8), "NVFP4")}))
+        jbs.load(checkpoint_files.write_gguf(tmp_path / "w.gguf", {"w": (np.full((1, 36), 0x80, np.uint8), "NVFP4")}))
 
 
 def _group(**weights):
@@ -84,8 +86,8 @@ def _group(**weights):
     ],
 )
 def test_unknown_schemes(tmp_path, fixture, changes, message):
-    folder = files.copy(fixture, tmp_path)
-    scheme = changes and files.config(folder)["quantization_config"] | changes
+    folder = checkpoint_files.copy(fixture, tmp_path)
+    scheme = changes and checkpoint_files.config(folder)["quantization_config"] | changes
     (folder / "config.json").write_text(json.dumps({"quantization_config": scheme}))
     assert_refused(folder, rf"^model\.layers\.0\.[\w.]+: .*{message}")
 
@@ -99,7 +101,7 @@ def test_unknown_schemes(tmp_path, fixture, changes, message):
     ],
 )
 def test_a_damaged_config(tmp_path, text, message):
-    (files.copy("fp8_block", tmp_path) / "config.json").write_text(text)
+    (checkpoint_files.copy("fp8_block", tmp_path) / "config.json").write_text(text)
     assert_refused(tmp_path / "fp8_block", f"config.json {message}")
 
 
@@ -117,7 +119,10 @@ def test_a_damaged_config(tmp_path, text, message):
     ],
 )
 def test_a_damaged_file(tmp_path, damage, message):
-    path = files.write(tmp_path, {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)}) / "model.safetensors"
+    path = (
+        checkpoint_files.write(tmp_path, {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)})
+        / "model.safetensors"
+    )
     path.write_bytes(damage(path.read_bytes()))
     assert_refused(path, f"model.safetensors: .*{message}")
 
@@ -135,14 +140,14 @@ def test_a_damaged_file(tmp_path, damage, message):
     ],
 )
 def test_a_header_that_is_wrong(tmp_path, changes, message):
-    files.write(tmp_path, {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)})
-    files.edit_header(tmp_path / "model.safetensors", lambda header: header["b"].update(changes))
+    checkpoint_files.write(tmp_path, {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)})
+    checkpoint_files.edit_header(tmp_path / "model.safetensors", lambda header: header["b"].update(changes))
     assert_refused(tmp_path, message)
 
 
 def test_an_index_that_is_wrong(tmp_path):
-    outside = files.write(tmp_path, {"a": np.ones(1)}) / "model.safetensors"
-    folder = files.write(tmp_path / "model", {"b": np.ones(1)}, file="b.safetensors")
+    outside = checkpoint_files.write(tmp_path, {"a": np.ones(1)}) / "model.safetensors"
+    folder = checkpoint_files.write(tmp_path / "model", {"b": np.ones(1)}, file="b.safetensors")
     for file, message in [
         *((file, "outside its folder") for file in ("../model.safetensors", "x/../../y", "..\\y", str(outside))),
         ("b.safetensors", "does not hold it"),
@@ -156,22 +161,26 @@ def test_an_index_that_is_wrong(tmp_path):
 def test_a_folder_without_one_checkpoint(tmp_path):
     assert_refused(tmp_path, "holds no .safetensors or .gguf file", FileNotFoundError)
     for name in "ab":
-        files.write_gguf(tmp_path / f"{name}.gguf", {"w": np.ones(1, np.float32)})
+        checkpoint_files.write_gguf(tmp_path / f"{name}.gguf", {"w": np.ones(1, np.float32)})
     assert_refused(tmp_path, "several GGUF checkpoints, a.gguf, b.gguf")
     for name in "ab":
-        files.write(tmp_path, {"w": np.ones(1)}, file=f"{name}.safetensors")
+        checkpoint_files.write(tmp_path, {"w": np.ones(1)}, file=f"{name}.safetensors")
     assert_refused(tmp_path, "w is stored twice, in a.safetensors and in b.safetensors")
 
 
 def test_gguf(tmp_path):
     path, mxfp4 = tmp_path / "model.gguf", (np.zeros((2, 17), np.uint8), "MXFP4")
-    assert_refused(files.write_gguf(path, {"w": (np.zeros((1, 292), np.uint8), "Q8_K")}), "w: it is Q8_K, an unknown")
-    assert_refused(files.write_gguf(path, {"w.weight": mxfp4, "w.scale": np.float32([2])}), "w.scale multiplies")
-    contents = files.write_gguf(path, {"first": mxfp4, "last": mxfp4}).read_bytes()
+    assert_refused(
+        checkpoint_files.write_gguf(path, {"w": (np.zeros((1, 292), np.uint8), "Q8_K")}), "w: it is Q8_K, an unknown"
+    )
+    assert_refused(
+        checkpoint_files.write_gguf(path, {"w.weight": mxfp4, "w.scale": np.float32([2])}), "w.scale multiplies"
+    )
+    contents = checkpoint_files.write_gguf(path, {"first": mxfp4, "last": mxfp4}).read_bytes()
     for damaged, message in (contents[:-40], "last ends 10 bytes past"), (contents[:50], "its header: .*truncated"):
         path.write_bytes(damaged)
         assert_refused(path, message)
-    files.write_gguf(path, {"first": mxfp4, "last": mxfp4}, split_max_tensors=1)
+    checkpoint_files.write_gguf(path, {"first": mxfp4, "last": mxfp4}, split_max_tensors=1)
     assert_refused(tmp_path / "model-00001-of-00002.gguf", "one of 2 parts")
 
 
@@ -179,6 +188,8 @@ def test_gguf(tmp_path):
     ("offset", "message"), [(0, "b overlaps"), (36, "b leaves a gap"), (2**64 - 8, "b ends .* past the end")]
 )
 def test_a_gguf_tensor_out_of_its_place(tmp_path, offset, message):
-    path = files.write_gguf(tmp_path / "model.gguf", {"a": np.ones(3, np.float32), "b": np.ones(3, np.float32)})
+    path = checkpoint_files.write_gguf(
+        tmp_path / "model.gguf", {"a": np.ones(3, np.float32), "b": np.ones(3, np.float32)}
+    )
     gguf.GGUFReader(path, "r+").tensors[1].field.parts[-1][0] = offset
     assert_refused(path, message)

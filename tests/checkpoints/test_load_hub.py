@@ -7,8 +7,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.cli.main import main
-from support import checkpoint_files as files
-from support import local_hub
+from support import checkpoint_files, local_hub
 from support.checkpoint_files import BF16, FIXTURES
 from support.local_hub import ID
 
@@ -35,15 +34,15 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.fixture
 def sharded(tmp_path):
-    return files.sharded_copy(NVFP4, tmp_path / "sharded")
+    return checkpoint_files.sharded_copy(NVFP4, tmp_path / "sharded")
 
 
 def test_the_hub_gives_only_what_is_needed(sharded, hub):
     needed = {path.name for path in sharded.iterdir()}
-    files.write_shards(sharded / "original", {"a": np.ones(1), "b": np.ones(1)})
-    files.write(sharded, {"a": np.ones(1)}, file="consolidated.safetensors")
+    checkpoint_files.write_shards(sharded / "original", {"a": np.ones(1), "b": np.ones(1)})
+    checkpoint_files.write(sharded, {"a": np.ones(1)}, file="consolidated.safetensors")
     hub.serve(sharded)
-    files.assert_same(jbs.load(ID), jbs.load(NVFP4))
+    checkpoint_files.assert_same(jbs.load(ID), jbs.load(NVFP4))
     assert hub.downloaded == needed
 
 
@@ -53,7 +52,7 @@ def test_the_hub_gives_only_what_is_needed(sharded, hub):
 )
 def test_a_repository_without_an_index(hub, caplog, fixture, needed):
     hub.serve(FIXTURES / fixture)
-    files.assert_same(jbs.load(ID), jbs.load(FIXTURES / fixture))
+    checkpoint_files.assert_same(jbs.load(ID), jbs.load(FIXTURES / fixture))
     assert (hub.downloaded, caplog.text) == (needed, "")
 
 
@@ -69,15 +68,15 @@ def test_inspecting_a_repository_downloads_no_weights(sharded, hub, capsys):
 def test_a_revision_and_a_subfolder(tmp_path, hub, capsys):
     (tmp_path / "new").mkdir()
     part, weights = tmp_path / "new" / "part [1]", {"up.weight": np.ones((2, 32), BF16)}
-    files.write(part, weights, file="diffusion_pytorch_model.safetensors", model_type="toy")
-    files.write(part, {"up.weight": np.ones(1)}, file="diffusion_pytorch_model.fp16.safetensors")
+    checkpoint_files.write(part, weights, file="diffusion_pytorch_model.safetensors", model_type="toy")
+    checkpoint_files.write(part, {"up.weight": np.ones(1)}, file="diffusion_pytorch_model.fp16.safetensors")
     (part / "tokenizer.json").write_text("{}")
     hub.serve(NVFP4)
     hub.serve(tmp_path / "new", "next")
     options = ["--revision", "next", "--subfolder", "part [1]/"]
     assert main(["inspect", ID, *options]) == 0
     assert "2 x 32" in capsys.readouterr().out
-    files.assert_same(jbs.load(ID, revision="next", subfolder="part [1]"), weights)
+    checkpoint_files.assert_same(jbs.load(ID, revision="next", subfolder="part [1]"), weights)
     assert hub.downloaded == {"part [1]/config.json", "part [1]/diffusion_pytorch_model.safetensors"}
     assert main(["quantize", ID, str(tmp_path / "out"), "-f", "mxfp4", *options]) == 0
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
@@ -87,8 +86,8 @@ def test_a_revision_and_a_subfolder(tmp_path, hub, capsys):
     }
     assert not any("fp16" in name for name in hub.downloaded)
 
-    files.assert_same(jbs.load(ID), jbs.load(NVFP4))
-    files.assert_same(jbs.load(tmp_path / "new", subfolder="part [1]"), weights)
+    checkpoint_files.assert_same(jbs.load(ID), jbs.load(NVFP4))
+    checkpoint_files.assert_same(jbs.load(tmp_path / "new", subfolder="part [1]"), weights)
     for source, options, error, message in [
         (ID, {"revision": "last"}, FileNotFoundError, "Revision Not Found"),
         (ID, {"subfolder": "other"}, FileNotFoundError, "some/model/other holds no"),
@@ -107,7 +106,7 @@ def test_the_cache_serves_when_the_hub_does_not(hub, sharded, monkeypatch, fixtu
     expected = jbs.load(ID)
     hub.broken = outage
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", outage == "offline")
-    files.assert_same(jbs.load(ID), expected)
+    checkpoint_files.assert_same(jbs.load(ID), expected)
     assert main(["inspect", ID]) == 0
 
 

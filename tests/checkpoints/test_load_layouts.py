@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support import checkpoint_files as files
+from support import checkpoint_files
 from support.checkpoint_files import BF16, E4M3, E8M0, FIXTURES, assert_refused, random_codes
 from support.oracles import oracle
 
@@ -104,14 +104,14 @@ def test_a_layout(tmp_path, rng, format, block, name, dtype, scheme):
         tensors["up.weight_scale_2"], values = np.float32(3), 3 * values
     if is_mistral := "qformat_weight" in (scheme or {}):
         (tmp_path / "params.json").write_text(json.dumps({"quantization": scheme}))
-    ((key, q),) = jbs.load(files.write(tmp_path, tensors, None if is_mistral else scheme)).items()
+    ((key, q),) = jbs.load(checkpoint_files.write(tmp_path, tensors, None if is_mistral else scheme)).items()
     assert (key, q.format) == ("up.weight", format)
     np.testing.assert_array_equal(oracle.values(q), values * spread(scales, block, (256, 256)))
 
 
 def test_float_scales_that_are_not_the_powers_of_two_that_the_config_promises(tmp_path):
     scheme = FP8 | {"weight_block_size": [32, 32], "scale_fmt": "ue8m0"}
-    files.write(tmp_path, {"up.weight": np.ones((32, 32), E4M3), "up.scale": np.float32([[3]])}, scheme)
+    checkpoint_files.write(tmp_path, {"up.weight": np.ones((32, 32), E4M3), "up.scale": np.float32([[3]])}, scheme)
     with pytest.raises(ValueError, match=r"up\.scale must hold powers of two"):
         jbs.load(tmp_path)
 
@@ -128,7 +128,7 @@ def test_a_layers_two_stacks_show_their_order(tmp_path, rng, is_inputs_first, hi
         stored = {name: data.view(E4M3), f"{name}_scale_inv": scales.astype(np.float32)}
         tensors |= {key: x.mT if is_inputs_first else x for key, x in stored.items()}
         expected[name] = values * spread(scales.astype(np.float32), (128, 128), shape)
-    for name, q in jbs.load(files.write(tmp_path, tensors, FP8)).items():
+    for name, q in jbs.load(checkpoint_files.write(tmp_path, tensors, FP8)).items():
         assert q.axis == -1
         np.testing.assert_array_equal(oracle.values(q), expected[name], strict=True)
 
@@ -149,7 +149,7 @@ def test_a_square_stack_is_swapped_only_on_evidence(
 ):
     (data, values), scales = random_codes(rng, "fp8_row", (2, 8, 8)), powers_of_two(rng, scales_shape)
     tensors = {name: (data.mT if is_swapped else data).view(E4M3), scales_name: scales.astype(np.float32)}
-    q = jbs.load(files.write(tmp_path, tensors, scheme, model_type=model_type))[name]
+    q = jbs.load(checkpoint_files.write(tmp_path, tensors, scheme, model_type=model_type))[name]
     np.testing.assert_array_equal(oracle.values(q), values * scales.reshape(2, -1, 1))
 
 
@@ -183,7 +183,7 @@ TILE = {
     ],
 )
 def test_two_readings(tmp_path, tensors, metadata, message):
-    assert_refused(files.write(tmp_path, tensors, metadata=metadata), message)
+    assert_refused(checkpoint_files.write(tmp_path, tensors, metadata=metadata), message)
 
 
 def test_a_config_says_whether_scales_are_swizzled(tmp_path):
@@ -191,7 +191,9 @@ def test_a_config_says_whether_scales_are_swizzled(tmp_path):
     scales[0, 0], scales[1, 0] = 2, 4  # the fifth byte of a tile belongs to row 32
     for layout, row in ("linear", 1), ("swizzled", 32):
         scheme = modelopt("NVFP4", checkpoint_weight_scale_layout=layout)
-        files.write(tmp_path, TILE | {"up.weight_scale": scales}, scheme, metadata={"quantization_config": "{}"})
+        checkpoint_files.write(
+            tmp_path, TILE | {"up.weight_scale": scales}, scheme, metadata={"quantization_config": "{}"}
+        )
         np.testing.assert_array_equal(oracle.values(jbs.load(tmp_path)["up.weight"])[[0, row, 2], 0], [1, 2, 0.5])
 
 
@@ -211,14 +213,14 @@ def test_a_config_says_whether_scales_are_swizzled(tmp_path):
     ],
 )
 def test_codes_never_come_back_without_their_scale(tmp_path, codes, dtype, scale):
-    files.write(tmp_path, {codes: np.ones((4, 8), dtype), scale: np.ones(4, np.float32)})
+    checkpoint_files.write(tmp_path, {codes: np.ones((4, 8), dtype), scale: np.ones(4, np.float32)})
     assert_refused(tmp_path, f"^{codes}: .*unknown scheme")
 
 
 def test_bytes_beside_the_scale_of_something_else(tmp_path):
     tensors = {"image": np.ones((2, 2), np.uint8), "logit_scale": np.float32(2)}
     tensors |= {"up.weight": np.ones((2, 2), E4M3), "up.input_scale": np.float32(2)}
-    files.assert_same(jbs.load(files.write(tmp_path, tensors)), tensors)
+    checkpoint_files.assert_same(jbs.load(checkpoint_files.write(tmp_path, tensors)), tensors)
 
 
 def test_gguf_that_mixes_types(tmp_path, rng):
@@ -230,9 +232,9 @@ def test_gguf_that_mixes_types(tmp_path, rng):
         for kind in ("Q4_K", "Q6_K")
     }
     tensors = {f"{kind}.weight": (data, kind) for kind, data in blocks.items()} | {"Q8_0.scale": np.float32([2, 8])}
-    loaded = jbs.load(files.write_gguf(tmp_path / "model.gguf", tensors, {"tokens": ["a", "bc"]}))
+    loaded = jbs.load(checkpoint_files.write_gguf(tmp_path / "model.gguf", tensors, {"tokens": ["a", "bc"]}))
     expected = {f"{kind}.weight": gguf.dequantize(data, kinds[kind]) for kind, data in blocks.items()}
     expected["Q8_0.weight"] *= np.float32([[[2]], [[8]]])
     assert loaded["MXFP4.weight"].format == "mxfp4"
     np.testing.assert_array_equal(oracle.values(loaded.pop("MXFP4.weight")), expected.pop("MXFP4.weight"))
-    files.assert_same(loaded, {name: x.astype(BF16) for name, x in expected.items()})
+    checkpoint_files.assert_same(loaded, {name: x.astype(BF16) for name, x in expected.items()})

@@ -12,7 +12,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.cli.main import main
-from support import checkpoint_files as files
+from support import checkpoint_files
 from support.generators import mutations
 from support.oracles import oracle
 
@@ -34,9 +34,12 @@ def little_memory():
 
 def small(fixture, tmp_path):
     """One quantized layer, and a plain tensor."""
-    folder, tensors = files.copy(fixture, tmp_path), files.read(files.FIXTURES / fixture)
+    folder, tensors = (
+        checkpoint_files.copy(fixture, tmp_path),
+        checkpoint_files.read(checkpoint_files.FIXTURES / fixture),
+    )
     kept = "model.norm.", "model.layers.0.mlp.up_proj.", "model.layers.0.mlp.experts.down_proj"
-    return files.write(folder, {name: x for name, x in tensors.items() if name.startswith(kept)})
+    return checkpoint_files.write(folder, {name: x for name, x in tensors.items() if name.startswith(kept)})
 
 
 def stored_bytes(tensor):
@@ -115,7 +118,7 @@ def test_modelopts_own_config(tmp_path, capsys, seed):
 @SEEDS
 def test_an_index(tmp_path, capsys, seed):
     folder = small("compressed_tensors_nvfp4", tmp_path)
-    files.write_shards(folder, files.read(folder))
+    checkpoint_files.write_shards(folder, checkpoint_files.read(folder))
     (folder / "model.safetensors").unlink()
     survives(folder / "model.safetensors.index.json", of_text(), seed, capsys, is_same)
 
@@ -148,14 +151,14 @@ def test_a_gguf_header(rng, tmp_path, capsys, part, seed):
         "d.weight": rng.standard_normal(50_000, np.float32),
     }
     metadata = {"general.alignment": 32, "tokens": ["a", "bc"], "kinds": [1, 2], "nested": [[1], [2]]}
-    path = files.write_gguf(tmp_path / "model.gguf", tensors, metadata if part == "metadata" else {})
+    path = checkpoint_files.write_gguf(tmp_path / "model.gguf", tensors, metadata if part == "metadata" else {})
     listed = gguf.GGUFReader(path).tensors
     end = listed[0].field.offset if part == "metadata" else listed[-1].field.offset + 40
     survives(path, lambda rng, contents: mutations.of_bytes(rng, contents, end), seed, capsys)
 
 
 def test_a_gguf_array_that_claims_the_rest_of_the_file(tmp_path):
-    path = files.write_gguf(tmp_path / "model.gguf", {"w": np.ones(10**5, np.float32)}, {"kinds": [1, 2]})
+    path = checkpoint_files.write_gguf(tmp_path / "model.gguf", {"w": np.ones(10**5, np.float32)}, {"kinds": [1, 2]})
     gguf.GGUFReader(path, "r+").fields["kinds"].parts[4][0] = 10**5
     with little_memory(), pytest.raises(ValueError, match=r"model\.gguf: its header"):
         jbs.load(path)

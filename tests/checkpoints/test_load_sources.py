@@ -12,8 +12,7 @@ from jax.sharding import NamedSharding
 
 import jax_blockscale as jbs
 from jax_blockscale.checkpoints.files import stored
-from support import checkpoint_files as files
-from support import meshes
+from support import checkpoint_files, meshes
 from support.checkpoint_files import FIXTURES
 from support.oracles import oracle
 
@@ -23,14 +22,14 @@ UP = "model.layers.0.mlp.up_proj.weight"
 
 @pytest.fixture
 def sharded(tmp_path):
-    return files.sharded_copy(NVFP4, tmp_path / "sharded")
+    return checkpoint_files.sharded_copy(NVFP4, tmp_path / "sharded")
 
 
 def test_shards_with_and_without_an_index(sharded):
     (sharded / "._model-00001-of-00003.safetensors").write_text("what macOS leaves")
-    files.assert_same(jbs.load(str(sharded)), jbs.load(NVFP4))
+    checkpoint_files.assert_same(jbs.load(str(sharded)), jbs.load(NVFP4))
     (sharded / "model.safetensors.index.json").unlink()
-    files.assert_same(jbs.load(sharded), jbs.load(NVFP4))
+    checkpoint_files.assert_same(jbs.load(sharded), jbs.load(NVFP4))
 
 
 def test_a_missing_shard(sharded):
@@ -43,9 +42,9 @@ def test_a_missing_shard(sharded):
 
 
 def test_one_file_counts_before_a_stale_index(sharded):
-    files.write(sharded, {"w": np.ones(1, np.float32)})
+    checkpoint_files.write(sharded, {"w": np.ones(1, np.float32)})
     assert list(jbs.load(sharded)) == ["w"]
-    files.assert_same(jbs.load(sharded / "model.safetensors.index.json"), jbs.load(NVFP4))
+    checkpoint_files.assert_same(jbs.load(sharded / "model.safetensors.index.json"), jbs.load(NVFP4))
     (sharded / "model-00001-of-00003.safetensors").unlink()
     assert list(jbs.load(sharded)) == ["w"]
 
@@ -53,8 +52,8 @@ def test_one_file_counts_before_a_stale_index(sharded):
 @pytest.mark.parametrize("is_ours", [False, True])
 def test_an_index_decides_between_two_copies(tmp_path, is_ours):
     for value in 1, 2:
-        tensors = {"up.weight": np.full((1, 32), value, files.E4M3), "up.weight_scale": np.float32([value])}
-        folder = files.write(tmp_path / "one", tensors | {f"only{value}": np.float32(value)})
+        tensors = {"up.weight": np.full((1, 32), value, checkpoint_files.E4M3), "up.weight_scale": np.float32([value])}
+        folder = checkpoint_files.write(tmp_path / "one", tensors | {f"only{value}": np.float32(value)})
         if is_ours:
             jbs.save(folder, jbs.load(folder))
         (folder / "model.safetensors").rename(tmp_path / f"{value}.safetensors")
@@ -77,14 +76,14 @@ def test_an_index_decides_between_two_copies(tmp_path, is_ours):
 def test_variants_side_by_side(tmp_path, names, count):
     """The first `count` files are the checkpoint."""
     for name in names:
-        files.write(tmp_path, {name: np.ones(1)}, file=f"{name}.safetensors")
+        checkpoint_files.write(tmp_path, {name: np.ones(1)}, file=f"{name}.safetensors")
     assert list(jbs.load(tmp_path)) == names[:count]
 
 
 def test_variants_alone_are_ambiguous(tmp_path):
     for variant in "fp16", "bf16":
-        files.write(tmp_path, {variant: np.ones(1)}, file=f"model.{variant}.safetensors")
-    files.assert_refused(tmp_path, "several variants, model.bf16.safetensors, model.fp16.safetensors")
+        checkpoint_files.write(tmp_path, {variant: np.ones(1)}, file=f"model.{variant}.safetensors")
+    checkpoint_files.assert_refused(tmp_path, "several variants, model.bf16.safetensors, model.fp16.safetensors")
 
 
 def test_shardings_describe_the_logical_shape(mesh):
@@ -92,7 +91,7 @@ def test_shardings_describe_the_logical_shape(mesh):
     placed = jbs.device_put(expected[UP], sharding)
     for shardings in {UP: sharding}, lambda name, shape: sharding if (name, shape) == (UP, (96, 64)) else None:
         tensors = jbs.load(NVFP4, shardings=shardings)
-        files.assert_same(tensors, expected)
+        checkpoint_files.assert_same(tensors, expected)
         assert [leaf.sharding for leaf in tensors[UP].to_packed()] == [leaf.sharding for leaf in placed.to_packed()]
         assert tensors[UP].to_packed().data.addressable_shards[0].data.shape == (48, 8)
         assert tensors["lm_head.weight"].devices() == {jax.devices()[0]}
@@ -102,7 +101,7 @@ def test_one_sharding_for_all():
     one_device = jax.device_put(0, jax.devices("cpu")[3]).sharding
     for sharding in one_device, NamedSharding(meshes.make("auto"), P("model")):
         tensors = jbs.load(FIXTURES / "gpt_oss", shardings=sharding)
-        files.assert_same(tensors, jbs.load(FIXTURES / "gpt_oss"))
+        checkpoint_files.assert_same(tensors, jbs.load(FIXTURES / "gpt_oss"))
         assert all(leaf.sharding.is_equivalent_to(sharding, leaf.ndim) for leaf in jax.tree.leaves(tensors))
 
 
@@ -122,7 +121,7 @@ def test_wrong_shardings_are_refused_before_anything_is_read(monkeypatch):
 
 
 def test_host_memory_stays_near_one_tensor(tmp_path):
-    files.write(tmp_path, {f"w{i}": np.zeros((1024, 1024), np.uint8) for i in range(8)})
+    checkpoint_files.write(tmp_path, {f"w{i}": np.zeros((1024, 1024), np.uint8) for i in range(8)})
     sharding = NamedSharding(meshes.make("auto"), P(None, "model"))  # by columns, which no CPU device can alias
     tracemalloc.start()
     try:

@@ -15,8 +15,7 @@ from jax.sharding import NamedSharding
 
 import jax_blockscale as jbs
 from jax_blockscale.checkpoints.files import safetensors_file
-from support import checkpoint_files as files
-from support import meshes
+from support import checkpoint_files, meshes
 from support.checkpoint_files import BF16, FIXTURES
 from support.oracles import oracle
 
@@ -33,7 +32,7 @@ def samples():
 
 def round_trip(folder, tensors):
     jbs.save(folder, tensors)
-    files.assert_same(jbs.load(folder), tensors)
+    checkpoint_files.assert_same(jbs.load(folder), tensors)
 
 
 def test_a_version_1_file_opens_whole(samples):
@@ -52,7 +51,7 @@ def test_every_format_round_trips(tmp_path, rng, format):
     # 131 elements end inside a block, and for FP4 and FP6 inside a byte.
     stacked = oracle.random_quantized(rng, format, (2, 130, 131))
     round_trip(tmp_path, {"stacked": stacked, "stacked.weight": stacked.mT})
-    assert files.config(tmp_path) == {"quantization_config": {"quant_method": "jax_blockscale"}}
+    assert checkpoint_files.config(tmp_path) == {"quantization_config": {"quant_method": "jax_blockscale"}}
 
 
 def test_quantized_arrays_round_trip(tmp_path, rng):
@@ -78,7 +77,7 @@ def test_prepared_and_sharded_arrays_are_saved_packed(tmp_path, rng):
     q, sharding = oracle.random_quantized(rng, "nvfp4", (6, 64)), NamedSharding(meshes.make("auto"), P("data", "model"))
     placed, plain = jbs.device_put(q, sharding), jnp.arange(32).reshape(4, 8)
     jbs.save(tmp_path, {"sharded": placed, "both": jbs.prepare(placed), "plain": jax.device_put(plain, sharding)})
-    files.assert_same(jbs.load(tmp_path), {"sharded": q, "both": q, "plain": plain})
+    checkpoint_files.assert_same(jbs.load(tmp_path), {"sharded": q, "both": q, "plain": plain})
 
 
 def test_a_tensor_scale_survives_being_written_as_its_reciprocal(tmp_path):
@@ -86,7 +85,7 @@ def test_a_tensor_scale_survives_being_written_as_its_reciprocal(tmp_path):
     scale = next(each for each in scale * np.arange(1, 99, dtype=np.float32) if 1 / (1 / each) != each)
     q = jbs.from_packed(np.full((2, 8), 0x77, np.uint8), np.full((2, 1), 0x7E, np.uint8), "nvfp4", tensor_scale=scale)
     round_trip(tmp_path, {"up.weight": q})
-    np.testing.assert_array_equal(files.read(tmp_path)["up.weight_global_scale"], [1 / scale], strict=True)
+    np.testing.assert_array_equal(checkpoint_files.read(tmp_path)["up.weight_global_scale"], [1 / scale], strict=True)
 
 
 def test_an_edited_tensor_scale_counts(tmp_path):
@@ -94,7 +93,7 @@ def test_an_edited_tensor_scale_counts(tmp_path):
     jbs.save(tmp_path, {"up.weight": q, "up.input_scale": np.float32(0.3)})
     edits = {"up.weight_global_scale": np.float32([4]), "up.input_global_scale": np.float32([8])}
     metadata = safetensors_file.read_header(tmp_path / "model.safetensors").metadata
-    loaded = jbs.load(files.write(tmp_path, files.read(tmp_path) | edits, metadata=metadata))
+    loaded = jbs.load(checkpoint_files.write(tmp_path, checkpoint_files.read(tmp_path) | edits, metadata=metadata))
     np.testing.assert_array_equal(oracle.values(loaded["up.weight"]), np.full((2, 16), 0.25))
     assert loaded["up.input_scale"] == 0.125
 
@@ -113,14 +112,14 @@ def test_fused_matrices_with_their_own_tensor_scales_are_kept_and_reported(tmp_p
     ["compressed_tensors_mxfp4", "compressed_tensors_mxfp8", "compressed_tensors_nvfp4", "fp8_block", "gpt_oss"],
 )
 def test_it_writes_what_other_tools_write(tmp_path, fixture):
-    folder, theirs = files.copy(fixture, tmp_path), files.read(FIXTURES / fixture)
+    folder, theirs = checkpoint_files.copy(fixture, tmp_path), checkpoint_files.read(FIXTURES / fixture)
     round_trip(folder, jbs.load(folder))
-    ours = files.read(folder)
+    ours = checkpoint_files.read(folder)
     for name in [name for name in theirs if name.endswith("weight_global_scale")]:  # inverted twice
         np.testing.assert_allclose(ours.pop(name), theirs.pop(name), rtol=2.0**-23, strict=True)
-    files.assert_same(ours, theirs)
+    checkpoint_files.assert_same(ours, theirs)
 
-    old, new = files.config(FIXTURES / fixture), files.config(folder)
+    old, new = checkpoint_files.config(FIXTURES / fixture), checkpoint_files.config(folder)
     old_scheme, new_scheme = old.pop("quantization_config"), new.pop("quantization_config")
     assert new == old
     for key in "quant_method", "format", "quantization_status", "weight_block_size":
@@ -147,7 +146,7 @@ def test_scales_of_activations_are_declared(tmp_path, format, name, value, store
     q = jbs.quantize(np.ones((2, 32), BF16), format)
     weights = {f"{module}.weight": q for module in ("a", "b", "calibrated")}
     round_trip(tmp_path, weights | {f"calibrated.{name}": value, "self_attn.k_scale": np.float32([2])})
-    written, scheme = files.read(tmp_path), files.config(tmp_path)["quantization_config"]
+    written, scheme = checkpoint_files.read(tmp_path), checkpoint_files.config(tmp_path)["quantization_config"]
     assert [key for key in written if "input" in key or "act" in key] == [f"calibrated.{stored_name}"]
     np.testing.assert_array_equal(written[f"calibrated.{stored_name}"], np.float32([stored]), strict=True)
     usual, calibrated = scheme["config_groups"].values()
@@ -161,28 +160,31 @@ def test_scales_of_activations_are_declared(tmp_path, format, name, value, store
 @pytest.mark.parametrize(("format", "name"), [("fp8_row", "input_global_scale"), ("mxfp8", "input_scale")])
 def test_a_scale_that_another_format_left_behind_is_not_declared(tmp_path, format, name):
     round_trip(tmp_path, {"up.weight": jbs.quantize(np.ones((2, 32), BF16), format), f"up.{name}": np.float32([2])})
-    assert files.config(tmp_path)["quantization_config"]["config_groups"]["group_0"]["input_activations"] is None
+    assert (
+        checkpoint_files.config(tmp_path)["quantization_config"]["config_groups"]["group_0"]["input_activations"]
+        is None
+    )
 
 
 def test_block_fp8_stacks_keep_their_public_names(tmp_path, rng):
     name = "layers.0.mlp.experts.down_proj"
     round_trip(tmp_path, {name: oracle.random_quantized(rng, "fp8_128x128", (2, 128, 256))})
-    assert files.read(tmp_path).keys() == {name, f"{name}_scale_inv"}
-    assert files.config(tmp_path)["quantization_config"]["quant_method"] == "fp8"
+    assert checkpoint_files.read(tmp_path).keys() == {name, f"{name}_scale_inv"}
+    assert checkpoint_files.config(tmp_path)["quantization_config"]["quant_method"] == "fp8"
 
 
 def test_the_config_alone_describes_mixed_formats(tmp_path, samples):
     formats = ["mxfp4", "mxfp6_e2m3", "mxfp8_e4m3", "fp8_1x128", "fp8_128x128", "fp8_row"]
     tensors = {f"{format}.weight": samples[f"{format}.weight"] for format in formats}
     jbs.save(tmp_path, tensors)
-    files.edit_header(tmp_path / "model.safetensors", lambda header: header.pop("__metadata__"))
-    files.assert_same(jbs.load(tmp_path), tensors)
+    checkpoint_files.edit_header(tmp_path / "model.safetensors", lambda header: header.pop("__metadata__"))
+    checkpoint_files.assert_same(jbs.load(tmp_path), tensors)
 
 
 def test_it_replaces_another_tools_checkpoint(tmp_path):
-    folder = files.copy("modelopt_nvfp4", tmp_path)
+    folder = checkpoint_files.copy("modelopt_nvfp4", tmp_path)
     round_trip(folder, {"w": np.ones(2, BF16)})
-    assert "quantization_config" not in files.config(folder)
+    assert "quantization_config" not in checkpoint_files.config(folder)
     assert not (folder / "hf_quant_config.json").exists()
 
 
@@ -201,13 +203,13 @@ def test_it_replaces_another_tools_checkpoint(tmp_path):
 def test_metadata_that_cannot_be_read(tmp_path, key, value, message):
     jbs.save(tmp_path, {})
     path = tmp_path / "model.safetensors"
-    files.edit_header(path, lambda header: header["__metadata__"].update({f"jax_blockscale.{key}": value}))
+    checkpoint_files.edit_header(path, lambda header: header["__metadata__"].update({f"jax_blockscale.{key}": value}))
     with pytest.raises(ValueError, match=message):
         jbs.load(tmp_path)
 
 
 def test_bad_input_changes_nothing(tmp_path, samples):
-    folder, q = files.copy("fp8_block", tmp_path), samples["mxfp4.weight"]
+    folder, q = checkpoint_files.copy("fp8_block", tmp_path), samples["mxfp4.weight"]
     for tensors, error, message in [
         ([q], TypeError, "tensors must be a mapping"),
         ({1: q}, TypeError, "must be strings"),
@@ -222,12 +224,12 @@ def test_bad_input_changes_nothing(tmp_path, samples):
         jax.eval_shape(lambda q: jbs.save(folder, {"w": q}), q)
     with pytest.raises(NotADirectoryError, match="names a file"):
         jbs.save(folder / "model.safetensors", {"w": q})
-    assert files.snapshot(folder) == files.snapshot(FIXTURES / "fp8_block")
+    assert checkpoint_files.snapshot(folder) == checkpoint_files.snapshot(FIXTURES / "fp8_block")
 
 
 def test_pickle(samples):
     tensors = samples | {"prepared": jbs.prepare(samples["nvfp4.weight"])}
-    files.assert_same(pickle.loads(pickle.dumps(tensors)), tensors)
+    checkpoint_files.assert_same(pickle.loads(pickle.dumps(tensors)), tensors)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # its own uses of jax
@@ -240,7 +242,7 @@ def test_orbax(tmp_path, samples):
         checkpointer.save(tmp_path / "packed", tensors)
         checkpointer.save(tmp_path / "prepared", prepared)
         checkpointer.wait_until_finished()
-        files.assert_same(checkpointer.restore(tmp_path / "packed", tensors), tensors)
+        checkpoint_files.assert_same(checkpointer.restore(tmp_path / "packed", tensors), tensors)
         # A prepared array's leaves are named for their layout, so they restore into no other.
         other_layout = jbs.prepare(samples["mxfp4.weight"], input_format="mxfp8", target="sm90")
         for target in tensors["w"], other_layout:

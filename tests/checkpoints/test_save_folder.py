@@ -13,7 +13,7 @@ import safetensors
 
 import jax_blockscale as jbs
 from jax_blockscale.checkpoints import contents
-from support import checkpoint_files as files
+from support import checkpoint_files
 from support.checkpoint_files import BF16, FIXTURES
 
 SHARDS = [f"model-0000{number}-of-00003.safetensors" for number in (1, 2, 3)]
@@ -34,7 +34,7 @@ def version_in(tensors):
 def test_shards_and_their_index(tmp_path):
     tensors = jbs.load(FIXTURES / "modelopt_nvfp4")
     jbs.save(tmp_path, tensors, max_shard_size="6 KiB")
-    files.assert_same(jbs.load(tmp_path), tensors)
+    checkpoint_files.assert_same(jbs.load(tmp_path), tensors)
     index, held, sizes = json.loads((tmp_path / INDEX).read_text()), {}, []
     for path in tmp_path.glob("*.safetensors"):
         stored = dict(safetensors.deserialize(path.read_bytes()))
@@ -83,10 +83,13 @@ def test_a_crash_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, monk
 
 
 def test_new_weights_are_read_rightly_beside_the_old_config(tmp_path):
-    folder, new = files.copy("fp8_block", tmp_path), {"up.weight": jbs.quantize(np.ones((2, 32), BF16), "mxfp6")}
+    folder, new = (
+        checkpoint_files.copy("fp8_block", tmp_path),
+        {"up.weight": jbs.quantize(np.ones((2, 32), BF16), "mxfp6")},
+    )
     jbs.save(folder, new)
     (folder / "config.json").write_bytes((FIXTURES / "fp8_block/config.json").read_bytes())
-    files.assert_same(jbs.load(folder), new)
+    checkpoint_files.assert_same(jbs.load(folder), new)
 
 
 def test_shards_are_replaced_where_there_are_no_hard_links(tmp_path, monkeypatch):
@@ -150,17 +153,22 @@ def test_saves_and_loads_at_once(tmp_path):
             assert tensors["up.weight"].format == weights[int(version_in(tensors)) % 2].format
     assert [each.exception() for each in saves] == [None] * 24
     last = int(version_in(jbs.load(tmp_path)))
-    assert files.config(tmp_path)["quantization_config"]["format"].startswith(formats[last % 2])
+    assert checkpoint_files.config(tmp_path)["quantization_config"]["format"].startswith(formats[last % 2])
     assert len(os.listdir(tmp_path)) == [2, 6, 4][last % 3]
 
 
 @SIZES
 def test_files_keep_their_modes_and_their_metadata(tmp_path, size):
-    files.write(tmp_path, version(1), {"quant_method": "fp8"}, metadata={"licence": "ours"}, model_type="toy")
+    checkpoint_files.write(
+        tmp_path, version(1), {"quant_method": "fp8"}, metadata={"licence": "ours"}, model_type="toy"
+    )
     (tmp_path / "model.safetensors").chmod(0o600)
     (tmp_path / "config.json").chmod(0o666)
     jbs.save(tmp_path, version(2), max_shard_size=size)
-    assert (files.config(tmp_path), (tmp_path / "config.json").stat().st_mode & 0o777) == ({"model_type": "toy"}, 0o666)
+    assert (checkpoint_files.config(tmp_path), (tmp_path / "config.json").stat().st_mode & 0o777) == (
+        {"model_type": "toy"},
+        0o666,
+    )
     for name in SHARDS if size else ["model.safetensors"]:
         assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
         with safetensors.safe_open(tmp_path / name, "np") as file:
@@ -168,23 +176,23 @@ def test_files_keep_their_modes_and_their_metadata(tmp_path, size):
 
 
 def test_another_tools_shards_are_replaced_only_by_the_same_tensors(tmp_path):
-    before = files.snapshot(files.write_shards(tmp_path, version(1)))
+    before = checkpoint_files.snapshot(checkpoint_files.write_shards(tmp_path, version(1)))
     with pytest.raises(FileExistsError, match="of a sharded checkpoint"):
         jbs.save(tmp_path, {"a": np.ones(1)})
-    assert files.snapshot(tmp_path) == before
+    assert checkpoint_files.snapshot(tmp_path) == before
     jbs.save(tmp_path, version(2))
     assert (os.listdir(tmp_path), version_in(jbs.load(tmp_path))) == (["model.safetensors"], 2)
 
 
 @pytest.mark.parametrize("removed", [None, "config.json", "hf_quant_config.json"])
 def test_another_checkpoints_configs_stay(tmp_path, removed):
-    folder = files.copy("modelopt_nvfp4", tmp_path)
+    folder = checkpoint_files.copy("modelopt_nvfp4", tmp_path)
     (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
     if removed:
         (folder / removed).unlink()
-    before = files.snapshot(folder)
+    before = checkpoint_files.snapshot(folder)
     for number in range(2):
         jbs.save(folder, version(number))
     with pytest.raises(FileExistsError, match=r"describes consolidated\.safetensors"):
         jbs.save(folder, {"up.weight": jbs.quantize(np.ones((2, 32), BF16), "mxfp4")})
-    assert files.snapshot(folder).items() > before.items()
+    assert checkpoint_files.snapshot(folder).items() > before.items()

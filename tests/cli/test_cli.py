@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from jax_blockscale.checkpoints.files.stored import Stored
-from support import checkpoint_files as files
+from support import checkpoint_files
 from support.checkpoint_files import FIXTURES
-from support.command import run as run
 
 
 def test_info_needs_no_extra():
@@ -48,6 +47,6 @@ def test_inspect_reads_only_headers(run, monkeypatch):
 
 def test_names_are_shown_as_text(run, tmp_path):
     name, shown = "[red]\x1b[2J\n.weight", r"[red]\x1b[2J\n.weight"
-    assert shown in run("inspect", files.write(tmp_path, {name: np.ones(1)}))
-    assert "\x1b" not in run("inspect", files.write(tmp_path, {f"{name}_scale": np.ones(1)}), code=1)
+    assert shown in run("inspect", checkpoint_files.write(tmp_path, {name: np.ones(1)}))
+    assert "\x1b" not in run("inspect", checkpoint_files.write(tmp_path, {f"{name}_scale": np.ones(1)}), code=1)
     assert "no file or folder" in run("inspect", tmp_path / "absent", code=1)

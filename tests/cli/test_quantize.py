@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support import checkpoint_files as files
+from support import checkpoint_files
 from support.checkpoint_files import BF16, E4M3, FIXTURES
-from support.command import run as run
 from support.oracles import oracle
 
 LINEAR = ["layers.0.mlp.gate_proj.weight", "layers.0.self_attn.q_proj.weight", "blk.0.attn_output.weight"]
@@ -23,7 +22,7 @@ SENSITIVE = [
 def source(tmp_path, rng):
     tensors = {name: rng.normal(size=(8, 64)).astype(BF16) for name in LINEAR + SENSITIVE}
     tensors |= {"experts": rng.normal(size=(2, 8, 64)).astype(BF16), "bias": np.ones(8, np.float32)}
-    folder = files.write(tmp_path / "source", tensors, model_type="llama")
+    folder = checkpoint_files.write(tmp_path / "source", tensors, model_type="llama")
     for name in "tokenizer.json", "generation_config.json", "pytorch_model.bin":
         (folder / name).write_text(name)
     return folder
@@ -41,11 +40,11 @@ def test_quantize(run, source, tmp_path):
     rows = run("quantize", source, tmp_path / "out", "--format", "NVFP4", "--scale-rule", "mse")
     before = jbs.load(source)
     expected = before | {name: jbs.quantize(before[name], "nvfp4", scale_rule="mse") for name in LINEAR}
-    files.assert_same(jbs.load(tmp_path / "out"), expected)
+    checkpoint_files.assert_same(jbs.load(tmp_path / "out"), expected)
     for name in LINEAR:
         assert rows[name] == ["8 x 64", "1.0 kB", "320 B", relative_error(expected[name], before[name])]
 
-    config = files.config(tmp_path / "out")
+    config = checkpoint_files.config(tmp_path / "out")
     assert (config["model_type"], config["quantization_config"]["format"]) == ("llama", "nvfp4-pack-quantized")
     written = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     assert written.keys() == {"config.json", "generation_config.json", "model.safetensors", "tokenizer.json"}
@@ -69,7 +68,7 @@ def test_patterns_and_quantizing_again(run, source, tmp_path):
 
 
 def test_quantize_refuses(run, source, tmp_path):
-    before, out = files.read(source), tmp_path / "out"
+    before, out = checkpoint_files.read(source), tmp_path / "out"
     (tmp_path / "link").symlink_to(source)
     (tmp_path / "linked").mkdir()
     (tmp_path / "linked" / "model.safetensors").symlink_to(source / "model.safetensors")
@@ -83,9 +82,9 @@ def test_quantize_refuses(run, source, tmp_path):
         ((source, out, "--exclude", "*"), "nothing to quantize"),
     ]:
         assert message in run("quantize", *arguments, "-f", "mxfp4", code=1)
-    files.assert_same(files.read(source), before)
+    checkpoint_files.assert_same(checkpoint_files.read(source), before)
 
-    files.write(source, {"up.weight": np.full((8, 64), np.inf, BF16)})
+    checkpoint_files.write(source, {"up.weight": np.full((8, 64), np.inf, BF16)})
     assert "up.weight: it holds NaN or infinity" in run("quantize", source, out, "-f", "mxfp4", code=1)
     assert not list(out.iterdir())
 
@@ -96,14 +95,14 @@ def export(run, tmp_path, rng):
         """Quantizes random tensors into the folder "out". Returns them, and the rows of the report."""
         sizes = {name: 2.0 ** (number % 5) for number, name in enumerate(shapes)}
         tensors = {name: (rng.normal(size=shape) * sizes[name]).astype(BF16) for name, shape in shapes.items()}
-        source = files.write(tmp_path / "in", tensors, **config)
+        source = checkpoint_files.write(tmp_path / "in", tensors, **config)
         return tensors, run("quantize", source, tmp_path / "out", "-f", format, "--overwrite", *options)
 
     return export
 
 
 def scheme(folder):
-    return files.config(folder)["quantization_config"]
+    return checkpoint_files.config(folder)["quantization_config"]
 
 
 def says(rows, words):
@@ -126,7 +125,7 @@ def test_vllms_rule_for_fused_layers(export, tmp_path, parent, fused, alone):
     names = [f"layers.0.{parent}.{leaf}.weight" for leaf in fused]
     others = [f"layers.0.{parent}.{alone}.weight", f"layers.1.{parent}.{fused[0]}.weight"]
     tensors, _ = export(dict.fromkeys(names + others, (8, 64)), "nvfp4")
-    stored, loaded = files.read(tmp_path / "out"), jbs.load(tmp_path / "out")
+    stored, loaded = checkpoint_files.read(tmp_path / "out"), jbs.load(tmp_path / "out")
     data, scales, divisors = (
         np.concatenate([stored[f"{name}_{part}"] for name in names]) for part in ("packed", "scale", "global_scale")
     )
@@ -144,7 +143,7 @@ def test_vllms_rule_for_fused_layers(export, tmp_path, parent, fused, alone):
 def test_a_matrix_that_is_nvfp4_already_joins_its_fused_group(export, run, tmp_path):
     export({"q_proj.weight": (8, 64), "k_proj.weight": (8, 64)}, "nvfp4", "--include", "q_*")
     run("quantize", tmp_path / "out", tmp_path / "again", "-f", "nvfp4")
-    stored = files.read(tmp_path / "again")
+    stored = checkpoint_files.read(tmp_path / "again")
     assert stored["q_proj.weight_global_scale"] == stored["k_proj.weight_global_scale"]
 
 
@@ -224,7 +223,9 @@ def test_conv1d_is_quantized_along_its_inputs_or_not_at_all(export, tmp_path, sh
 def test_stacks_that_are_stored_inputs_first_are_quantized_along_their_inputs(export, tmp_path):
     shapes = {"mlp.experts.gate_up_proj": (2, 64, 64), "mlp.experts.down_proj": (2, 32, 64)}
     tensors, _ = export(shapes, "mxfp4", "--include", "*_proj")
-    files.assert_same(jbs.load(tmp_path / "out"), {name: jbs.quantize(x.mT, "mxfp4") for name, x in tensors.items()})
+    checkpoint_files.assert_same(
+        jbs.load(tmp_path / "out"), {name: jbs.quantize(x.mT, "mxfp4") for name, x in tensors.items()}
+    )
 
 
 @pytest.mark.parametrize(
@@ -245,7 +246,7 @@ def test_packed_experts_do_not_make_an_export_private(run, tmp_path, format):
 @pytest.mark.parametrize("fixture", ["modelopt_nvfp4", "compressed_tensors_nvfp4"])
 def test_quantizing_again_drops_the_scales_that_it_made_stale(run, tmp_path, fixture):
     rows = run("quantize", FIXTURES / fixture, tmp_path / "out", "-f", "mxfp8", "--exclude", "*.mlp.*")
-    kept = [name for name in files.read(tmp_path / "out") if "input" in name and "norm" not in name]
+    kept = [name for name in checkpoint_files.read(tmp_path / "out") if "input" in name and "norm" not in name]
     assert sorted(kept) == [f"model.layers.0.mlp.{name}_proj.input_global_scale" for name in ("down", "gate", "up")]
     assert says(rows, "Dropped 4 tensors")
     groups = scheme(tmp_path / "out")["config_groups"].values()
@@ -258,7 +259,7 @@ def test_quantizing_again_drops_the_scales_that_it_made_stale(run, tmp_path, fix
 
 def test_mistrals_own_config_no_longer_names_the_former_scheme(run, tmp_path):
     tensors = {"w1.weight": np.ones((8, 64), E4M3), "w1.qscale_weight": np.float32(2), "w1.qscale_act": np.float32(3)}
-    source = files.write(tmp_path / "in", tensors, file="consolidated.safetensors")
+    source = checkpoint_files.write(tmp_path / "in", tensors, file="consolidated.safetensors")
     (source / "params.json").write_text(json.dumps({"dim": 64, "quantization": {"qformat_weight": "fp8_e4m3"}}))
     run("quantize", source, tmp_path / "out", "-f", "mxfp4")
     assert json.loads((tmp_path / "out" / "params.json").read_text()) == {"dim": 64}
@@ -274,7 +275,7 @@ def test_every_file_but_the_weights_comes_along(run, source):
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         (source / name).write_text(name)
     run("quantize", source, source / "out", "-f", "mxfp4", "--overwrite", "--max-shard-size", "12kB")
-    written = files.snapshot(source / "out")
+    written = checkpoint_files.snapshot(source / "out")
     assert all(written.pop(name) == name.encode() for name in [*needed, "tokenizer.json", "generation_config.json"])
     shards = {f"model-0000{number}-of-00002.safetensors" for number in (1, 2)}
     assert written.keys() == {"config.json", "earlier.txt", "model.safetensors.index.json", *shards}
@@ -285,7 +286,7 @@ def test_a_lone_file_does_not_take_its_neighbours_along(run, source, tmp_path):
     (source / "model.safetensors").rename(source / "download.safetensors")
     (source / "taxes.pdf").write_text("private")
     run("quantize", source / "download.safetensors", tmp_path / "out", "-f", "mxfp4")
-    assert files.snapshot(tmp_path / "out").keys() == {
+    assert checkpoint_files.snapshot(tmp_path / "out").keys() == {
         "config.json",
         "generation_config.json",
         "model.safetensors",

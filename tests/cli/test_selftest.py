@@ -10,7 +10,7 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale.cli.main import main
 from jax_blockscale.selftest import checks, timing, worker
-from jax_blockscale.selftest import oracle as own_oracle
+from jax_blockscale.selftest.oracle import values
 from jax_blockscale.selftest.worker import Verdict
 from simulators.gfx950 import gfx950_simulator
 from support.gpu.kernel_variants import GPU_BACKENDS
@@ -39,7 +39,7 @@ def test_a_timing(on_cpu):
 def test_its_oracle_decodes_as_ours(rng):
     for format in "mxfp6_e3m2", "nvfp4", "fp8_128x128":
         q = oracle.random_quantized(rng, format, (2, 150, 131), axis=-2)
-        np.testing.assert_array_equal(own_oracle.values(q), oracle.values(q))
+        np.testing.assert_array_equal(values(q), oracle.values(q))
 
 
 @pytest.mark.parametrize("spoil", [lambda y: y.at[0, 7].multiply(1.5), lambda y: y.at[0, 7].set(np.nan)])

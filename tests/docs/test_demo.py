@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from config import file_of
 
-from support import doc_pages as pages
+from support import doc_pages
 from support.paths import FIXTURES
 
 TOKENS = np.load(FIXTURES / "smollm2_tokens.npy")
@@ -80,10 +80,10 @@ def test_a_folder_that_holds_no_usable_model(tmp_path):
 
 @pytest.mark.model
 @pytest.mark.thorough
-@pytest.mark.parametrize("page", [page for page in pages.PAGES if pages.examples(page, on_real_model=True)])
+@pytest.mark.parametrize("page", [page for page in doc_pages.PAGES if doc_pages.examples(page, on_real_model=True)])
 def test_the_pages_generate_text(source, page, tmp_path, monkeypatch, capsys):
-    (folder := tmp_path / pages.REAL_MODEL).parent.mkdir()
+    (folder := tmp_path / doc_pages.REAL_MODEL).parent.mkdir()
     folder.symlink_to(source)
     monkeypatch.chdir(tmp_path)  # where the hub id names a folder
-    pages.run(page, on_real_model=True)
+    doc_pages.run(page, on_real_model=True)
     assert "Paris" in capsys.readouterr().out

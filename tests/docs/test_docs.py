@@ -11,7 +11,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.cli.main import parse
-from support import doc_pages as pages
+from support import doc_pages
 from support.doc_pages import PAGES
 from support.paths import ROOT
 
@@ -26,7 +26,7 @@ HOOKS = {
 
 
 def prose(text):
-    return pages.FENCED.sub("", text)
+    return doc_pages.FENCED.sub("", text)
 
 
 def anchors(path):
@@ -56,12 +56,12 @@ def test_the_readme_leads_to_every_page():
 
 
 def test_no_example_hides_from_the_tests_under_another_label():
-    labels = {language for text in PAGES.values() for language, _ in pages.FENCED.findall(text)}
+    labels = {language for text in PAGES.values() for language, _ in doc_pages.FENCED.findall(text)}
     assert labels <= {"python", "pycon", "sh", "text"}
 
 
 def shell_commands(program):
-    scripts = (script.replace("\\\n", " ") for page in PAGES for script in pages.blocks(page, "sh"))
+    scripts = (script.replace("\\\n", " ") for page in PAGES for script in doc_pages.blocks(page, "sh"))
     lines = (shlex.split(line, comments=True) for script in scripts for line in script.splitlines())
     return [words[1:] for words in lines if words[:1] == [program]]
 
@@ -136,7 +136,7 @@ def entries(name, public):
 
 @pytest.mark.parametrize(("prefix", "module"), MODULES.items(), ids=MODULES.values())
 def test_the_reference_has_every_public_name_with_its_signature(prefix, module):
-    module = pages.imported(module)
+    module = doc_pages.imported(module)
     public = [entry for name in module.__all__ for entry in entries(prefix + name, getattr(module, name))]
     heads = re.findall(r"^- ((?:`[^`]+`,?\s*)+):\n  \S", PAGES["docs/api.md"], re.MULTILINE)
     listed = [" ".join(entry.split()) for head in heads for entry in re.findall(r"`([^`]+)`", head)]

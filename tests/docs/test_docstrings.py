@@ -7,7 +7,7 @@ import re
 import pytest
 
 import jax_blockscale as jbs
-from support import doc_pages as pages
+from support import doc_pages
 
 PACKAGE = pathlib.Path(jbs.__file__).parent
 # By module. They are counted in the text, since doctest passes over some wrapped functions in silence.
@@ -27,5 +27,5 @@ def test_the_examples_are_found():
     "module", [pytest.param(name, marks=[pytest.mark.thorough] * (".nnx." in name)) for name in PROMPTS]
 )
 def test_examples_in_docstrings(module):
-    outcome = doctest.testmod(pages.imported(module), verbose=False)
+    outcome = doctest.testmod(doc_pages.imported(module), verbose=False)
     assert (outcome.failed, outcome.attempted) == (0, PROMPTS[module])

@@ -16,9 +16,9 @@ import pytest
 from flax import nnx
 
 import jax_blockscale as jbs
-from jax_blockscale.backends.rocm import compiler as rocm_compiler
+from jax_blockscale.backends.rocm import compiler
 from jax_blockscale.nnx import QuantizedParam
-from support import doc_pages as pages
+from support import doc_pages
 from support.paths import FIXTURES
 
 GPT_OSS = FIXTURES / "checkpoints/gpt_oss"
@@ -133,8 +133,8 @@ OUTCOMES = {
 
 
 def pages_that_run():
-    for page in pages.PAGES:
-        if page not in PAGES_OF_CARDS and (code := "".join(pages.examples(page))):
+    for page in doc_pages.PAGES:
+        if page not in PAGES_OF_CARDS and (code := "".join(doc_pages.examples(page))):
             yield pytest.param(page, marks=[pytest.mark.nvrtc] * ('target="sm' in code))
 
 
@@ -144,7 +144,7 @@ def test_the_examples_of_a_page(page, tmp_path, monkeypatch, capsys, on_cpu):
     monkeypatch.chdir(tmp_path)  # where these hub ids name the tiny checkpoint
     for hub_id in "openai/gpt-oss-20b", "openai/gpt-oss-120b":
         shutil.copytree(GPT_OSS, hub_id)
-    names = pages.run(page)
+    names = doc_pages.run(page)
     assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in names.values() if isinstance(x, jax.Array))
     assert page not in OUTCOMES or OUTCOMES[page](names, capsys.readouterr().out)
 
@@ -152,8 +152,8 @@ def test_the_examples_of_a_page(page, tmp_path, monkeypatch, capsys, on_cpu):
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(("page", "target"), PAGES_OF_CARDS.items())
 def test_the_examples_for_other_cards(page, target, monkeypatch):
-    monkeypatch.setattr(rocm_compiler, "unavailable", lambda: None)
-    monkeypatch.setattr(rocm_compiler, "code_object", lambda source: b"")  # test_gfx950_build.py has the compiler
-    product = jbs.explain(lambda: pages.run(page)["y"], target=target)[-1]
+    monkeypatch.setattr(compiler, "unavailable", lambda: None)
+    monkeypatch.setattr(compiler, "code_object", lambda source: b"")  # test_gfx950_build.py has the compiler
+    product = jbs.explain(lambda: doc_pages.run(page)["y"], target=target)[-1]
     assert (product.op, product.implementation, product.config["prepared"]) == ("matmul", target, True)
     assert product.config["tensor_cores"] != "bf16"

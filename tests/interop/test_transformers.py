@@ -13,7 +13,7 @@ from compressed_tensors import compressors, quantization
 
 import jax_blockscale as jbs
 from jax_blockscale.cli.main import main
-from support import checkpoint_files as files
+from support import checkpoint_files
 from support.oracles import oracle
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")  # torch's own
@@ -141,10 +141,12 @@ def test_experts_that_transformers_itself_misreads(original, tmp_path, format):
 
 
 def test_partial_blocks_that_transformers_itself_misreads(tmp_path, rng):
-    source = files.write(tmp_path / "in", {"up.weight": rng.normal(size=(192, 160)).astype(files.BF16)})
+    source = checkpoint_files.write(
+        tmp_path / "in", {"up.weight": rng.normal(size=(192, 160)).astype(checkpoint_files.BF16)}
+    )
     exported = export(source, tmp_path / "out", "fp8_128x128")
     stored = safetensors.torch.load_file(exported / "model.safetensors")
-    block = files.config(exported)["quantization_config"]["weight_block_size"]
+    block = checkpoint_files.config(exported)["quantization_config"]["weight_block_size"]
     weights = quantization.QuantizationArgs(type="float", num_bits=8, strategy="block", block_structure=block)
     theirs = compressors.BaseCompressor.get_value_from_registry("float-quantized").decompress(
         {"weight": stored["up.weight"], "weight_scale": stored["up.weight_scale_inv"]},
@@ -181,7 +183,7 @@ def test_several_formats_in_one_file(original, tmp_path):
 
 @pytest.mark.parametrize("fixture", ["modelopt_nvfp4", "compressed_tensors_nvfp4"])
 def test_scales_of_activations_reach_their_layers(tmp_path, fixture):
-    folder = files.copy(fixture, tmp_path)
+    folder = checkpoint_files.copy(fixture, tmp_path)
     jbs.save(folder, tensors := jbs.load(folder))
     model, loading = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
     assert not any(loading.values()), loading

@@ -14,8 +14,7 @@ from jax.sharding import NamedSharding
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
 from jax_blockscale.array import storage
-from support import doc_pages as pages
-from support import meshes
+from support import doc_pages, meshes
 from support.oracles import attention_oracle, oracle
 from support.oracles.attention_oracle import normal
 
@@ -266,7 +265,7 @@ class TestSharding:
         with jax.set_mesh(mesh):
             saved = make()
         steps = {"jbs": jbs, "nnx": nnx, "qnn": qnn}
-        exec(next(code for code in pages.examples("docs/guide/flax.md") if "def restore" in code), steps)
+        exec(next(code for code in doc_pages.examples("docs/guide/flax.md") if "def restore" in code), steps)
         with ocp.StandardCheckpointer() as checkpointer:
             steps["save"](checkpointer, tmp_path / "model", saved)
             checkpointer.wait_until_finished()

@@ -6,8 +6,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.backends import native, registry
-from jax_blockscale.backends.cuda import backend as nvidia
-from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda import backend, compiler
 from jax_blockscale.backends.cuda.device import Gpu
 from support.oracles import oracle
 
@@ -85,8 +84,8 @@ def test_which_tensor_cores_each_pair_uses(monkeypatch, precision):
 @pytest.mark.parametrize(
     ("module", "name", "value", "reason"),
     [
-        (nvidia, "local_gpu", Gpu("T4", (7, 5), 40, 64 << 10), "T4 is older than Ampere"),
-        (nvidia, "local_gpu", Gpu("X1", (99, 0), 40, 64 << 10), "cannot compile for sm_990"),
+        (backend, "local_gpu", Gpu("T4", (7, 5), 40, 64 << 10), "T4 is older than Ampere"),
+        (backend, "local_gpu", Gpu("X1", (99, 0), 40, 64 << 10), "cannot compile for sm_990"),
         (compiler, "unavailable", "NVRTC is missing", "NVRTC is missing"),
     ],
 )

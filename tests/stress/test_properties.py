@@ -10,8 +10,7 @@ from typing import NamedTuple
 import pytest
 
 import jax_blockscale as jbs
-from support.generators import random_arrays, random_attention
-from support.generators import random_matmuls as random_products
+from support.generators import random_arrays, random_attention, random_matmuls
 from support.generators.random_operands import Draw
 
 
@@ -21,14 +20,14 @@ class Seeds(NamedTuple):
 
 
 KINDS = {
-    random_products.matmul: Seeds(6, 8),
-    random_products.epilogue: Seeds(2, 3),
-    random_products.quantized_result: Seeds(2, 2),
-    random_products.tangent: Seeds(1, 1),
-    random_products.gradient: Seeds(1, 1),
-    random_products.ragged_dot: Seeds(2, 3),
-    random_products.moe: Seeds(1, 1),
-    random_products.sharded_product: Seeds(2, 0),
+    random_matmuls.matmul: Seeds(6, 8),
+    random_matmuls.epilogue: Seeds(2, 3),
+    random_matmuls.quantized_result: Seeds(2, 2),
+    random_matmuls.tangent: Seeds(1, 1),
+    random_matmuls.gradient: Seeds(1, 1),
+    random_matmuls.ragged_dot: Seeds(2, 3),
+    random_matmuls.moe: Seeds(1, 1),
+    random_matmuls.sharded_product: Seeds(2, 0),
     random_arrays.round_trip: Seeds(2, 2),
     random_arrays.edits: Seeds(2, 1),
     random_attention.attention: Seeds(2, 3),

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import TILE_K, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
@@ -97,11 +97,11 @@ class Cpu:
         )
 
     def repack_to_prepared(self, data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array:
-        tiles = jax.ShapeDtypeStruct(tiling.tiles_shape(data, scale_bytes, shuffle), jnp.uint8)
+        tiles = jax.ShapeDtypeStruct(prepared.tiles_shape(data, scale_bytes, shuffle), jnp.uint8)
         return jax.ffi.ffi_call(native.CPU_REPACK_TO_PREPARED, tiles)(data, scale_bytes, **_shuffle_attributes(shuffle))
 
     def repack_to_packed(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
-        types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in tiling.rows_shapes(tiles, shuffle)]
+        types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in prepared.rows_shapes(tiles, shuffle)]
         data, scale_bytes = jax.ffi.ffi_call(native.CPU_REPACK_TO_PACKED, types)(tiles, **_shuffle_attributes(shuffle))
         return data, scale_bytes
 

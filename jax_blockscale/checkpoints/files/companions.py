@@ -5,7 +5,17 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.folder import (
+    CONFIG,
+    INDEX,
+    MISTRAL_CONFIG,
+    WEIGHTS,
+    folder_of,
+    is_index,
+    json_bytes,
+    names_in,
+    read_json,
+)
 
 # The same weights for other runtimes or in other precisions, a trainer's state, and tools' own files.
 _LEFT_BEHIND = re.compile(
@@ -29,27 +39,22 @@ def is_companion(name: str) -> bool:
 
 def find(source: Path, weights: Collection[Path], destination: Path) -> dict[str, Path | bytes]:
     """Returns the companions of a checkpoint whose tensors lie in `weights`, by their paths in its folder."""
-    folder = files.folder_of(source)
-    is_whole_model = source.is_dir() or (
-        source.name in (files.WEIGHTS, files.INDEX) and (folder / files.CONFIG).exists()
-    )
+    folder = folder_of(source)
+    is_whole_model = source.is_dir() or (source.name in (WEIGHTS, INDEX) and (folder / CONFIG).exists())
     if is_whole_model:
         names = _walk(folder, destination)
     else:
-        names = list(filter(_OF_ANY_MODEL.fullmatch, files.names_in(folder, "*")))
+        names = list(filter(_OF_ANY_MODEL.fullmatch, names_in(folder, "*")))
     found: dict[str, Path | bytes] = {
         name: folder / name
         for name in names
-        if is_companion(name)
-        and not files.is_index(name)
-        and folder / name not in weights
-        and (folder / name).is_file()
+        if is_companion(name) and not is_index(name) and folder / name not in weights and (folder / name).is_file()
     }
-    if files.MISTRAL_CONFIG in found and not (folder / files.CONFIG).exists():
-        config = files.read_json(folder / files.MISTRAL_CONFIG)
+    if MISTRAL_CONFIG in found and not (folder / CONFIG).exists():
+        config = read_json(folder / MISTRAL_CONFIG)
         if outdated := config.keys() & {"quantization", "quantization_config"}:
             kept = {key: value for key, value in config.items() if key not in outdated}
-            found[files.MISTRAL_CONFIG] = files.json_bytes(kept)
+            found[MISTRAL_CONFIG] = json_bytes(kept)
     return found
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jax_blockscale.checkpoints.extras import require
-from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files import folder
 from jax_blockscale.checkpoints.files.safetensors_file import copy_header
 from jax_blockscale.checkpoints.progress import is_terminal
 
@@ -44,7 +44,7 @@ class Source(NamedTuple):
         names = repository.weights()
         repository.fetch(name for name in names if not name.endswith(".safetensors"))
         with tempfile.TemporaryDirectory() as scratch:
-            for name in {*names, *files.names_in(repository.folder, "*.json")}:
+            for name in {*names, *folder.names_in(repository.folder, "*.json")}:
                 cached, stand_in = repository.folder / name, Path(scratch, name)
                 stand_in.parent.mkdir(parents=True, exist_ok=True)
                 if cached.exists():
@@ -61,7 +61,7 @@ class Source(NamedTuple):
         for argument, value in ("revision", self.revision), ("subfolder", self.subfolder):
             if not isinstance(value, str | None):
                 raise TypeError(f"{argument} must be a string, not {type(value).__name__}")
-        if not files.is_inside(self.subfolder or ""):
+        if not folder.is_inside(self.subfolder or ""):
             raise ValueError(f"subfolder {self.subfolder!r} is outside the model")
         if name != "" and (path := Path(name).expanduser()).exists():
             if self.revision is not None:
@@ -88,7 +88,7 @@ class _Repository:
         except Exception as error:  # the class depends on the hub's version and on its HTTP library
             self._unlisted, listed = error, []
         # Fetching one small file resolves the revision, from the cache if it must.
-        config = self._prefix + files.CONFIG
+        config = self._prefix + folder.CONFIG
         small = ".gitattributes" if ".gitattributes" in listed and config not in listed else config
         with _failing_with(FileNotFoundError, f"{missing}, and the hub did not give a model of that name"):
             snapshot = self._download([small], source.revision)
@@ -101,10 +101,10 @@ class _Repository:
         place = f"{self._id}/{self._prefix}".rstrip("/")
         if self._unlisted:
             place = f"the hub cannot be reached ({self._unlisted}), and the cache's copy of {place}"
-        chosen = files.choose([name for name in self._names if "/" not in name and name[0] != "."], place)
-        is_index = files.is_index(chosen[0])
-        self.fetch([*(chosen if is_index else ()), *(name for name in files.CONFIGS if name in self._names)])
-        return sorted(set(files.read_index(self.folder / chosen[0]).values())) if is_index else chosen
+        chosen = folder.choose([name for name in self._names if "/" not in name and name[0] != "."], place)
+        is_index = folder.is_index(chosen[0])
+        self.fetch([*(chosen if is_index else ()), *(name for name in folder.CONFIGS if name in self._names)])
+        return sorted(set(folder.read_index(self.folder / chosen[0]).values())) if is_index else chosen
 
     def others(self, is_wanted: Callable[[str], bool]) -> list[str]:
         if self._unlisted:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_blockscale import checks
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.files import folder as files
+from jax_blockscale.checkpoints.files.folder import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, read_json
 
 Settings = dict[str, Any]
 
@@ -59,8 +59,8 @@ class Scheme:
 
     @classmethod
     def of(cls, folder: Path, metadata: Mapping[str, Any]) -> "Scheme":
-        config = files.read_json(folder / files.CONFIG)
-        mistral = {} if config else files.read_json(folder / files.MISTRAL_CONFIG)
+        config = read_json(folder / CONFIG)
+        mistral = {} if config else read_json(folder / MISTRAL_CONFIG)
         config = _section(config, "text_config") | {key: value for key, value in config.items() if value is not None}
         settings = (
             _section(config, "quantization_config")
@@ -69,7 +69,7 @@ class Scheme:
             or _embedded(metadata, "quantization_config")
         )
         method = _word(settings, "quant_method").replace("_", "-")
-        modelopt = _section(files.read_json(folder / files.MODELOPT_CONFIG), "quantization")
+        modelopt = _section(read_json(folder / MODELOPT_CONFIG), "quantization")
         if method.startswith("modelopt") or (not method and (modelopt or "quant_algo" in settings)):
             method, settings = "modelopt", modelopt | _section(settings, "quantization") | settings
         elif settings and not method:

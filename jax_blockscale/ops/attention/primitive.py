@@ -17,7 +17,7 @@ from jax_blockscale.ops.core.autodiff import jvp_of_perturbed
 from jax_blockscale.ops.core.per_shard import per_shard
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
-from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.ops.quantize.lowering import run_repack
 from jax_blockscale.precision import Precision
 from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput, key_count
 from jax_blockscale.reference.attention import attend as reference
@@ -94,8 +94,7 @@ def _output_type(*fields: Any, options: AttentionOptions) -> Any:
 
 def _with_packed_kv(backend: Backend, operands: AttentionOperands) -> AttentionOperands:
     key, value = (
-        conversion_lowering.run_repack(backend, kv, None) if isinstance(kv, QuantizedArray) else kv
-        for kv in (operands.key, operands.value)
+        run_repack(backend, kv, None) if isinstance(kv, QuantizedArray) else kv for kv in (operands.key, operands.value)
     )
     return operands._replace(key=key, value=value)
 

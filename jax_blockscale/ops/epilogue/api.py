@@ -22,7 +22,7 @@ from jax_blockscale.fusion.split import Split
 from jax_blockscale.ops.core.autodiff import is_traced, jvp_of_perturbed
 from jax_blockscale.ops.core.primitive import Operation, with_rank
 from jax_blockscale.ops.epilogue import activations
-from jax_blockscale.ops.epilogue import lowering as epilogue_lowering
+from jax_blockscale.ops.epilogue.lowering import lower_epilogue, max_n_shards, program_axis_names, whole_shape
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec, is_float
 from jax_blockscale.ops.quantize.api import quantize
 from jax_blockscale.sharding.axes import Axes, MeshAxesByDim
@@ -200,19 +200,19 @@ def _bind(y: jax.Array, operands: Sequence[jax.Array], program: Program, impleme
 
 
 def _result(y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None) -> Any:
-    return program.result_types(epilogue_lowering.whole_shape(y.shape, operands))
+    return program.result_types(whole_shape(y.shape, operands))
 
 
 def _axes(result: Any, y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None) -> Axes:
-    operand_names, result_names = epilogue_lowering.program_axis_names(program)
-    limits = {"n": epilogue_lowering.max_n_shards(program, y.shape[-1])}
+    operand_names, result_names = program_axis_names(program)
+    limits = {"n": max_n_shards(program, y.shape[-1])}
     return Axes.of(([y, *operands], ["m n", *operand_names]), (result, result_names), "m n", limits)
 
 
 _apply_epilogue = Operation(
     "apply_epilogue",
     _result,
-    epilogue_lowering.lower_epilogue,
+    lower_epilogue,
     _axes,
     instead="leave out_format out and use fake_quantize",
 )

@@ -12,9 +12,9 @@ import numpy as np
 
 from jax_blockscale import checks
 from jax_blockscale.array import storage
-from jax_blockscale.array import tensor_scale as tensor_scales
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.tensor_scale import check_tensor_scale, is_given, tensor_scale_per_row
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.fusion.program import ALL_COLUMNS, Operand, Program
 from jax_blockscale.fusion.split import Split, Stored
@@ -39,7 +39,7 @@ class OutputSpec:
         format = None if out_format is None else as_format(out_format, "out_format")
         if out_tensor_scale is not None and (format is None or not SPECS[format].has_tensor_scale):
             raise ValueError(f'out_tensor_scale is for out_format="nvfp4" only, but out_format is {format}')
-        tensor_scales.check_tensor_scale(out_tensor_scale, "out_tensor_scale")
+        check_tensor_scale(out_tensor_scale, "out_tensor_scale")
         return cls(dtype, format, out_tensor_scale)
 
     @property
@@ -49,7 +49,7 @@ class OutputSpec:
     @property
     def lacks_tensor_scale(self) -> bool:
         is_needed = self.format is not None and SPECS[self.format].has_tensor_scale
-        return is_needed and not tensor_scales.is_given(self.tensor_scale)
+        return is_needed and not is_given(self.tensor_scale)
 
     def add_to(self, split: Split, rows_shape: tuple[int, ...]) -> tuple[Program, list[Any]]:
         """The program with as much of this as a kernel can do, and its operands. The product has `rows_shape`."""
@@ -103,4 +103,4 @@ class OutputSpec:
     def _scale_by_row(self, stored: Stored) -> jax.Array | None:
         if self.tensor_scale is None:
             return None
-        return tensor_scales.tensor_scale_per_row(self.tensor_scale, stored.shape[:-1], "out_tensor_scale")
+        return tensor_scale_per_row(self.tensor_scale, stored.shape[:-1], "out_tensor_scale")

@@ -16,7 +16,7 @@ from jax_blockscale.array import storage
 from jax_blockscale.array.packed import packed_types
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
-from jax_blockscale.ops.attention import api as attention
+from jax_blockscale.ops.attention import api
 from jax_blockscale.ops.attention.primitive import attend
 from jax_blockscale.ops.kv_cache import paging
 from jax_blockscale.ops.kv_cache.append import append, stored_format
@@ -136,14 +136,14 @@ class KVCache:
                 f"key and value must both be [{batch}, T, {self.kv_heads}, {self.head_dim}], but their shapes are "
                 f"{key.shape} and {value.shape}"
             )
-        attention.check_tokens(key, "key")
+        api.check_tokens(key, "key")
         if lengths is None and self.window is None and key.shape[1] > self.capacity:
             raise ValueError(
                 f"{key.shape[1]} tokens cannot fit a capacity of {self.capacity}; create a larger cache, or if they "
                 "are padded, give their lengths"
             )
         registry.check_known(implementation, "implementation")
-        counts = attention.checked_lengths(lengths, "lengths", batch)
+        counts = api.checked_lengths(lengths, "lengths", batch)
         store = append(self._store(), _without_derivative((key, value)), counts, implementation)
         return dataclasses.replace(
             self, lengths=store.lengths, _held=store.held, _keys=store.keys, _values=store.values
@@ -166,20 +166,20 @@ class KVCache:
         those of `dot_product_attention`.
         """
         query = checks.float_array(query, "query")
-        attention.check_query(query, self._batch(), self.kv_heads, self.head_dim)
+        api.check_query(query, self._batch(), self.kv_heads, self.head_dim)
         registry.check_known(implementation, "implementation")
-        query, factor = attention.with_scale(query, scale)
+        query, factor = api.with_scale(query, scale)
         operands = AttentionOperands(
             query,
             self._keys,
             self._values,
-            sinks=attention.checked_sinks(sinks, query.shape[2]),
-            query_lengths=attention.checked_lengths(query_lengths, "query_lengths", len(query)),
+            sinks=api.checked_sinks(sinks, query.shape[2]),
+            query_lengths=api.checked_lengths(query_lengths, "query_lengths", len(query)),
             key_lengths=self.lengths,
             page_table=self.page_table,
             held=self._held,
         )
-        left, cap = UNBOUNDED if self.window is None else self.window - 1, attention.checked_cap(logits_soft_cap)
+        left, cap = UNBOUNDED if self.window is None else self.window - 1, api.checked_cap(logits_soft_cap)
         options = AttentionOptions(
             factor,
             left,
@@ -197,7 +197,7 @@ class KVCache:
         A table entry that is not in the pool, such as -1, ends its sequence's room. So does a page that it
         shares, unless it is the one with the most tokens in that page; see `copy_pages`.
         """
-        given, table = attention.checked_lengths(lengths, "lengths", self._batch()), self.page_table
+        given, table = api.checked_lengths(lengths, "lengths", self._batch()), self.page_table
         if page_table is not None:
             if self.page_table is None:
                 raise ValueError("page_table needs a cache that was created with a page_size")

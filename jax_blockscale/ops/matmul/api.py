@@ -18,8 +18,8 @@ from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.epilogue.api import Epilogue, Product, run
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.matmul import lowering as matmul_lowering
 from jax_blockscale.ops.matmul.autodiff import differentiable_matmul
+from jax_blockscale.ops.matmul.lowering import check_named
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
@@ -125,7 +125,7 @@ def _bind(
 
     operands = MatmulOperands(x, w, bias, operands.options)
     if training is None:
-        matmul_lowering.check_named(operands)
+        check_named(operands)
     return differentiable_matmul(
         operands,
         jax.tree.map(lambda seed: with_rank(seed, rank - 1), training),

@@ -16,11 +16,10 @@ from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulOptio
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
-from jax_blockscale.ops.epilogue import lowering as epilogue_lowering
-from jax_blockscale.ops.epilogue.lowering import whole_shape
+from jax_blockscale.ops.epilogue.lowering import run_epilogue, whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
-from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.ops.quantize.lowering import run_quantize, run_repack
 from jax_blockscale.precision import rounded
 from jax_blockscale.reference.dequantize import factor
 
@@ -47,7 +46,7 @@ def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array
     )
     if (format := operands.options.input_format) is not None and not takes_quantized:
         assert not isinstance(operands.x, QuantizedArray)
-        x = conversion_lowering.run_quantize(backend, operands.x, format, tensor_scale="row")
+        x = run_quantize(backend, operands.x, format, tensor_scale="row")
         operands = replace(operands, x=x, options=replace(operands.options, input_format=None))
     # A kernel adds a bias that goes with the weight's columns, unless a scale of x is left to apply first.
     is_finished = isinstance(operands.w, QuantizedArray) and (takes_quantized or operands.x_format is None)
@@ -56,7 +55,7 @@ def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array
         program, epilogue_operands = program.preceded_by("add", bias, "bias"), (*epilogue_operands, bias)
     if backend is None:
         program, epilogue_operands = operands.outside_kernel(program, epilogue_operands)
-        return epilogue_lowering.run_epilogue(None, operands.reference(), epilogue_operands, program)
+        return run_epilogue(None, operands.reference(), epilogue_operands, program)
     return _on_kernel(backend, operands, epilogue_operands, program, site)
 
 
@@ -70,12 +69,12 @@ def _on_kernel(
     assert isinstance(w, QuantizedArray)
     layout = backend.layout(operands.x_format if takes_quantized else None, w.format)
     if isinstance(x, QuantizedArray):
-        x = conversion_lowering.run_repack(backend, x, None)
+        x = run_repack(backend, x, None)
     if isinstance(x, QuantizedArray) and not takes_quantized:
         x, scale = factor(x)
         x, scale = rounded(x, operands.options.precision), lax.broadcast_to_rank(scale, len(operands.shape))
         program, epilogue_operands = program.preceded_by("mul", scale, "scale of x"), (*epilogue_operands, scale)
-    operands = replace(operands, x=x, w=conversion_lowering.run_repack(backend, w, layout))
+    operands = replace(operands, x=x, w=run_repack(backend, w, layout))
 
     kernel: MatmulKernel | Unsupported
     if is_swapped:
@@ -105,9 +104,7 @@ def _on_kernel(
         return results
     if not program.only_casts:
         program, epilogue_operands = operands.outside_kernel(program, epilogue_operands)
-    return epilogue_lowering.run_epilogue(
-        backend, results[0].mT if is_swapped else results[0], epilogue_operands, program
-    )
+    return run_epilogue(backend, results[0].mT if is_swapped else results[0], epilogue_operands, program)
 
 
 def _choose(operands: MatmulOperands, program: Program, site: Site) -> Backend | None:

@@ -15,7 +15,7 @@ from jax_blockscale.backends.interface import EpilogueProblem, MatmulArrays, Mat
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.problems.groups import Groups
-from jax_blockscale.reference import matmul as reference
+from jax_blockscale.reference.matmul import matmul
 from jax_blockscale.sharding.shards import Shards
 
 
@@ -79,7 +79,7 @@ class MatmulOperands:
         return program, epilogue_operands
 
     def reference(self) -> jax.Array:
-        return reference.matmul(self.x, self.w)
+        return matmul(self.x, self.w)
 
     def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
         assert isinstance(self.w, QuantizedArray)

@@ -14,7 +14,7 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import masked
 from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT, Segments
-from jax_blockscale.reference import matmul as reference
+from jax_blockscale.reference import matmul
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ class KGroupedOperands(MatmulOperands):
         return masked(program, epilogue_operands, row_mask)
 
     def reference(self) -> jax.Array:
-        return reference.segmented_dot(self.x, self.w, Segments(self.bounds))
+        return matmul.segmented_dot(self.x, self.w, Segments(self.bounds))
 
     def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
         return dataclasses.replace(super().problem(program, epilogue_operands), kind=MatmulKind.K_GROUPED)

@@ -15,9 +15,8 @@ from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends.interface import GroupCounts, MatmulKind, MatmulProblem
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import MatmulOperands
-from jax_blockscale.problems import groups as grouping
-from jax_blockscale.problems.groups import Groups
-from jax_blockscale.reference import matmul as reference
+from jax_blockscale.problems.groups import Groups, expert_of_rows, group_bounds, is_in_a_group
+from jax_blockscale.reference import matmul
 from jax_blockscale.sharding.shards import Shards
 
 
@@ -63,18 +62,18 @@ class MGroupedOperands(MatmulOperands):
     def row_mask_after_reduce(self, shards: Shards, rows: int) -> jax.Array:
         """`row_mask` of all the shards' experts, for the `rows` that the sum leaves this shard."""
         experts = self.w.shape[-3] * shards.count("e")
-        return grouping.is_in_a_group(self._bounds_from_shard(shards.after_reduce, experts, rows), rows)
+        return is_in_a_group(self._bounds_from_shard(shards.after_reduce, experts, rows), rows)
 
     def bias_by_element(self) -> jax.Array:
         assert self.bias is not None
         if self.bias.shape[-2] <= 1:
             return self.bias.sum(axis=-2, keepdims=True)  # zeros, if there are no experts
-        experts = grouping.expert_of_rows(self._bounds(), self.x.shape[-2])
+        experts = expert_of_rows(self._bounds(), self.x.shape[-2])
         return jnp.take_along_axis(self.bias, experts[..., None], axis=-2)
 
     def row_mask(self) -> jax.Array:
         """`[..., M]`: which are in a local group."""
-        return grouping.is_in_a_group(self._bounds(), self.x.shape[-2])
+        return is_in_a_group(self._bounds(), self.x.shape[-2])
 
     def outside_kernel(
         self, program: Program, epilogue_operands: Sequence[jax.Array]
@@ -94,9 +93,9 @@ class MGroupedOperands(MatmulOperands):
 
         def multiply(each: tuple[jax.Array, ...]) -> jax.Array:
             x_index, stack, bounds = each
-            return reference.ragged_dot(pick(self.x, x_index), pick(self.w, stack), bounds)
+            return matmul.ragged_dot(pick(self.x, x_index), pick(self.w, stack), bounds)
 
-        bounds = grouping.group_bounds(groups.sizes, groups.offsets, experts, rows)
+        bounds = group_bounds(groups.sizes, groups.offsets, experts, rows)
         results: jax.Array = lax.map(multiply, (self._indices(self.x.shape[:-2]), groups.stacks, bounds))
         return results.reshape(self.shape)
 
@@ -116,11 +115,11 @@ class MGroupedOperands(MatmulOperands):
         return (*self.w.shape[:-2], self.w.shape[-1])
 
     def _bounds(self) -> jax.Array:
-        return grouping.group_bounds(self.sizes, self.offset, self.w.shape[-3], self.x.shape[-2])
+        return group_bounds(self.sizes, self.offset, self.w.shape[-3], self.x.shape[-2])
 
     def _bounds_from_shard(self, shards: Shards, all_experts: int, own_rows: int) -> jax.Array:
         """Counted from this shard's first row."""
-        whole = grouping.group_bounds(self.sizes, self.offset, all_experts, own_rows * shards.count("m"))
+        whole = group_bounds(self.sizes, self.offset, all_experts, own_rows * shards.count("m"))
         return whole - shards.index("m") * own_rows
 
     def _indices(self, leading: tuple[int, ...]) -> jax.Array:

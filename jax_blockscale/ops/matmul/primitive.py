@@ -13,13 +13,18 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Operation, Site
-from jax_blockscale.ops.epilogue import lowering as epilogue_lowering
-from jax_blockscale.ops.epilogue.lowering import whole_shape
-from jax_blockscale.ops.matmul import lowering as matmul_lowering
+from jax_blockscale.ops.epilogue.lowering import (
+    lower_epilogue,
+    max_n_shards,
+    program_axis_names,
+    program_on_shard,
+    whole_shape,
+)
+from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands, masked
 from jax_blockscale.ops.matmul.recipe import Training
-from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.ops.quantize.lowering import choose_backend, quantize_shard, run_dequantize
 from jax_blockscale.precision import rounded
 from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, max_shards_for_blocks, with_batch
 
@@ -60,11 +65,11 @@ def _axes(
     out_mesh_axes: MeshAxesByDim,
 ) -> Axes:
     (*_, rows, k), columns = operands.x.shape, operands.w.shape[-1]
-    limits = {"n": epilogue_lowering.max_n_shards(program, columns)}
+    limits = {"n": max_n_shards(program, columns)}
     if operands.options.input_format is not None:
         spec = SPECS[operands.options.input_format]
         limits |= {"m": max_shards_for_blocks(rows, spec.block_rows), "k": max_shards_for_blocks(k, spec.block or 1)}
-    operand_names, result_names = epilogue_lowering.program_axis_names(program)
+    operand_names, result_names = program_axis_names(program)
     # No axis of the seed is cut: the result may lack its batch axes.
     names = (operands.axis_names, jax.tree.map(lambda seed: "_ " * seed.ndim, training), *operand_names)
     axes = Axes.of(((operands, training, *epilogue_operands), names), (result, result_names), "e m n k", limits)
@@ -85,17 +90,17 @@ def _implement(
     operands = _with_contracted_blocks(whole.on_shard(shards), site)
     if not (summed := shards.axes("e", "k")):
         shape = whole_shape(operands.shape, jax.tree.leaves((operands.bias, epilogue_operands)))
-        program, epilogue_operands = epilogue_lowering.program_on_shard(program, epilogue_operands, shape, shards)
-        return matmul_lowering.lower_matmul(operands, epilogue_operands, program, site)
+        program, epilogue_operands = program_on_shard(program, epilogue_operands, shape, shards)
+        return lower_matmul(operands, epilogue_operands, program, site)
 
-    (partial,) = matmul_lowering.lower_matmul(_for_partial_sum(operands, site), (), Program.cast(FLOAT32), site)
+    (partial,) = lower_matmul(_for_partial_sum(operands, site), (), Program.cast(FLOAT32), site)
     y = shards.reduce(partial, with_batch("m n", partial.ndim), summed)
     if isinstance(whole, MGroupedOperands) and not program.only_casts:
         program, epilogue_operands = masked(
             program, epilogue_operands, whole.row_mask_after_reduce(shards, y.shape[-2])
         )
     site = replace(site, shards=shards.after_reduce)
-    return epilogue_lowering.lower_epilogue(
+    return lower_epilogue(
         y, *epilogue_operands, program=program, implementation=operands.options.implementation, site=site
     )
 
@@ -107,8 +112,8 @@ def _with_contracted_blocks(operands: MatmulOperands, site: Site) -> MatmulOpera
     x, w = lax.optimization_barrier((operands.x, operands.w))
     x = rounded(x, operands.options.precision)
     dtype = x.dtype if x.dtype == jnp.bfloat16 and not operands.options.is_highest else FLOAT32
-    backend = conversion_lowering.choose_backend("dequantize", w, operands.options.implementation, site)
-    return replace(operands, x=x, w=conversion_lowering.run_dequantize(backend, w, dtype))
+    backend = choose_backend("dequantize", w, operands.options.implementation, site)
+    return replace(operands, x=x, w=run_dequantize(backend, w, dtype))
 
 
 def _for_partial_sum(operands: MatmulOperands, site: Site) -> MatmulOperands:
@@ -120,7 +125,7 @@ def _for_partial_sum(operands: MatmulOperands, site: Site) -> MatmulOperands:
         assert not isinstance(operands.x, QuantizedArray)
         backend, _ = registry.choose(options.implementation, site.platform, site.target)
         across = (shards.axes("m"), shards.axes("k"))
-        x = conversion_lowering.quantize_shard(backend, operands.x, options.input_format, across, tensor_scale="row")
+        x = quantize_shard(backend, operands.x, options.input_format, across, tensor_scale="row")
         operands = replace(operands, x=x, options=replace(options, input_format=None))
     return operands
 

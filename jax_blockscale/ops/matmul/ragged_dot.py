@@ -18,8 +18,8 @@ from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.epilogue.api import Epilogue, Product, run
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.matmul import lowering as matmul_lowering
 from jax_blockscale.ops.matmul.autodiff import differentiable_matmul
+from jax_blockscale.ops.matmul.lowering import check_named
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
@@ -128,7 +128,7 @@ def _bind(
 ) -> Any:
     operands, training = inputs
     if training is None:
-        matmul_lowering.check_named(operands)
+        check_named(operands)
     bias, *epilogue_operands = (with_rank(array, 2) for array in (operands.bias, *epilogue_operands))
     return differentiable_matmul(
         dataclasses.replace(operands, bias=bias), training, epilogue_operands, program, out_mesh_axes or ()

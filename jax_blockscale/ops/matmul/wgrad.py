@@ -14,14 +14,14 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Operation, Site
-from jax_blockscale.ops.matmul import lowering as matmul_lowering
-from jax_blockscale.ops.matmul import wgrad_inputs as token_blocks
+from jax_blockscale.ops.matmul import wgrad_inputs
+from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.recipe import Training
 from jax_blockscale.ops.matmul.wgrad_scales import quantize_by_group
-from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize
 from jax_blockscale.precision import rounded
 from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, with_batch
 
@@ -67,9 +67,9 @@ def _implement(
 
     x = operands.x
     if isinstance(x, QuantizedArray):
-        backend = conversion_lowering.choose_backend("dequantize", x, operands.options.implementation, site)
+        backend = choose_backend("dequantize", x, operands.options.implementation, site)
         # Its values may be beyond float16's range.
-        x = conversion_lowering.run_dequantize(backend, x, jnp.promote_types(cotangent.dtype, jnp.bfloat16))
+        x = run_dequantize(backend, x, jnp.promote_types(cotangent.dtype, jnp.bfloat16))
     for seed in jax.tree.leaves(training):  # `vmap` may map the key alone
         cotangent = jnp.broadcast_to(cotangent, jnp.broadcast_shapes(cotangent.shape, (*seed.shape[:-1], 1, 1)))
     contraction = _Contraction(operands, training and training.with_stream(shards.unique_index()), site)
@@ -122,8 +122,8 @@ class _Contraction:
     def _of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         if self.training is None:
             x, cotangent = (rounded(each, self.operands.options.precision) for each in (x, cotangent))
-            return token_blocks.contract_groups(x, cotangent, bounds).astype(dtype)
-        (x, cotangent), bounds = token_blocks.restart_at_groups((x, cotangent), bounds)
+            return wgrad_inputs.contract_groups(x, cotangent, bounds).astype(dtype)
+        (x, cotangent), bounds = wgrad_inputs.restart_at_groups((x, cotangent), bounds)
         recipe = self.training.recipe
         (left, by_row), (right, by_column) = (
             quantize_by_group(functools.partial(self._quantized, role), getattr(recipe, role), values, bounds)
@@ -141,7 +141,7 @@ class _Contraction:
         if not (recipe := self.training.recipe).hadamard:
             return x, cotangent
         size = min(SPECS[Format(recipe.gradients)].block or 32, 32)
-        return token_blocks.mixed(x, size), token_blocks.mixed(cotangent, size) / size
+        return wgrad_inputs.mixed(x, size), wgrad_inputs.mixed(cotangent, size) / size
 
     def _quantized(self, role: str, values: jax.Array) -> QuantizedArray:
         assert self.training is not None
@@ -149,7 +149,7 @@ class _Contraction:
         return self.training.quantized(values, role, -2, self.operands.options.implementation, key)
 
     def _run(self, operands: MatmulOperands, program: Program, *epilogue_operands: jax.Array) -> jax.Array:
-        return matmul_lowering.lower_matmul(operands, epilogue_operands, program, self.site)[0]
+        return lower_matmul(operands, epilogue_operands, program, self.site)[0]
 
 
 # Its operands are a call whose `w` and `bias` are None, the product's cotangent, and a `Training` or None.

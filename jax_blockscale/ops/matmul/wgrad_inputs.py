@@ -8,8 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_blockscale.array.packed import pad_to
-from jax_blockscale.problems import groups as grouping
-from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT
+from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT, expert_of_rows, is_in_a_group
 
 _SIGNS = 0x5B4F_8C2D  # drawn once. Changing them changes every run that uses `hadamard`.
 
@@ -30,7 +29,7 @@ def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[l
     rows, sizes = len(arrays[0]), jnp.diff(bounds)
     room = (rows + len(sizes) * (SEGMENT_ALIGNMENT - 1)) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
     padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_ALIGNMENT, dtype=jnp.int32, include_initial=True)
-    group = grouping.expert_of_rows(padded, room)
+    group = expert_of_rows(padded, room)
     within = jnp.arange(room, dtype=jnp.int32) - padded[group]
     sources = jnp.where(within < sizes[group], bounds[group] + within, rows)
     return [x.at[sources].get(mode="fill", fill_value=0) for x in arrays], padded
@@ -38,7 +37,7 @@ def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[l
 
 def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
     """`[E, K, N]` in float32, unquantized. Rows in no group may hold anything."""
-    row_mask = grouping.is_in_a_group(bounds, len(x))[:, None]
+    row_mask = is_in_a_group(bounds, len(x))[:, None]
     dtype = jnp.bfloat16 if x.dtype == cotangent.dtype == jnp.bfloat16 else jnp.float32
     x, cotangent = (jnp.roll(jnp.where(row_mask, each, 0), -bounds[0], axis=0).astype(dtype) for each in (x, cotangent))
     dimensions = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])

@@ -16,8 +16,7 @@ from jax_blockscale.array.exponents import power_of_two
 from jax_blockscale.array.packed import merge_last, split_last
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import E8M0_BIAS, E8M0_NAN, SPECS, Format
-from jax_blockscale.problems import groups as grouping
-from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT
+from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT, expert_of_rows
 
 
 def quantize_by_group(
@@ -30,7 +29,7 @@ def quantize_by_group(
     spec = SPECS[format]
     if spec.has_float_scales and spec.block is not None:
         return quantize(x), None
-    groups = grouping.expert_of_rows(bounds // SEGMENT_ALIGNMENT, len(x) // SEGMENT_ALIGNMENT)
+    groups = expert_of_rows(bounds // SEGMENT_ALIGNMENT, len(x) // SEGMENT_ALIGNMENT)
 
     def group_amax(chunks: jax.Array) -> jax.Array:
         return jnp.zeros((len(bounds) - 1, x.shape[1]), chunks.dtype).at[groups].max(chunks)

@@ -17,7 +17,7 @@ from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.epilogue.activations import swiglu
 from jax_blockscale.ops.matmul.ragged_dot import checked_bias, checked_offset
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
-from jax_blockscale.ops.moe import layer as experts
+from jax_blockscale.ops.moe.layer import Layer, interleaved, run_layer
 from jax_blockscale.precision import PrecisionLike
 
 Weight = ArrayLike | QuantizedArray
@@ -89,11 +89,11 @@ def moe(
     if axis_name is not None and down_bias is not None:
         down_bias = jnp.where(lax.axis_index(axis_name) == 0, down_bias, 0)
     offset = checked_offset(group_offset)
-    layer = experts.Layer(x, ids, weights, firsts, biases, down, with_rank(down_bias, 2), offset, training).widened()
+    layer = Layer(x, ids, weights, firsts, biases, down, with_rank(down_bias, 2), offset, training).widened()
     if axis_name is None:
-        return experts.run_layer(layer, activation, options, x.dtype)
+        return run_layer(layer, activation, options, x.dtype)
     # Shards' parts are rounded only once they are summed.
-    return lax.psum(experts.run_layer(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
+    return lax.psum(run_layer(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
 
 
 def _checked_weights(x: jax.Array, gate_up: Any, down: Any) -> tuple[list[Operand], Operand]:
@@ -119,7 +119,7 @@ def _first_biases(bias: Any, count: int, down: Operand) -> list[jax.Array | None
     checked = [jnp.broadcast_to(checked_bias(part, shape, "gate_up_bias"), shape) for part in parts]
     if len(checked) == count:
         return [*checked]
-    return [experts.interleaved(*checked)] if count == 1 else [checked[0][:, 0::2], checked[0][:, 1::2]]
+    return [interleaved(*checked)] if count == 1 else [checked[0][:, 0::2], checked[0][:, 1::2]]
 
 
 def _one_or_pair(value: Any, argument: str) -> list[Any]:

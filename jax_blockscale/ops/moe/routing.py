@@ -15,7 +15,7 @@ from jax_blockscale.backends.interface import Unsupported
 from jax_blockscale.ops.core.autodiff import jvp_of_perturbed
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
-from jax_blockscale.reference import routing as reference
+from jax_blockscale.reference import routing
 from jax_blockscale.reference.routing import DispatchOutput
 
 
@@ -86,7 +86,7 @@ def _implement(op: str, *arrays: jax.Array, implementation: str | None, site: Si
     batch = _batch(arrays, rank)
     stacked = [jnp.broadcast_to(x, batch + x.shape[rank:]).reshape(math.prod(batch), *x.shape[rank:]) for x in arrays]
     if backend is None or isinstance(kernel := getattr(backend, f"plan_{op}")(*stacked, **options), Unsupported):
-        name, results = registry.REFERENCE, getattr(reference, op)(*stacked, **options)
+        name, results = registry.REFERENCE, getattr(routing, op)(*stacked, **options)
     else:
         name, results = backend.name, kernel()
     site.report(KernelReport(op, name, (), {"x": describe(arrays[0])}))

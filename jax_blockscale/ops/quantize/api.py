@@ -12,13 +12,18 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_blockscale import checks
 from jax_blockscale._compat import match_varying_axes
 from jax_blockscale.array import storage
-from jax_blockscale.array import tensor_scale as tensor_scales
 from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.array.tensor_scale import (
+    check_tensor_scale,
+    is_given,
+    refuse_unused_tensor_scale,
+    tensor_scale_per_row,
+)
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core.primitive import Operation, Site, with_rank
-from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.ops.quantize.lowering import choose_backend, quantize_shard, run_dequantize
 from jax_blockscale.reference import elements
 from jax_blockscale.sharding.axes import Axes, max_shards_for_blocks
 from jax_blockscale.sharding.types import sharded_as, varying_axes
@@ -60,12 +65,10 @@ def quantize(
     rule = spec.scale.rules[0] if scale_rule is None else scale_rule
     if rule not in spec.scale.rules:
         raise ValueError(f"scale_rule={scale_rule!r} does not apply to {format}; use {' or '.join(spec.scale.rules)}")
-    tensor_scales.refuse_unused_tensor_scale(tensor_scale, format)
-    tensor_scales.check_tensor_scale(tensor_scale)
+    refuse_unused_tensor_scale(tensor_scale, format)
+    check_tensor_scale(tensor_scale)
     rows_shape = x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1])
-    given = (
-        tensor_scales.tensor_scale_per_row(tensor_scale, rows_shape) if tensor_scales.is_given(tensor_scale) else None
-    )
+    given = tensor_scale_per_row(tensor_scale, rows_shape) if is_given(tensor_scale) else None
     checks.key(key)
     registry.check_known(implementation, "implementation")
     return bind_quantize(
@@ -141,13 +144,11 @@ def _implement_quantize(
     format, axis, rule, scales_each_row, implementation, has_square_blocks = options
     batch = _batch_shape(x, *others)
     x, given, seeds = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :]), (x, *others))
-    backend = conversion_lowering.choose_backend(
-        "quantize", x, implementation, site, format=format, axis=axis, rule=rule
-    )
+    backend = choose_backend("quantize", x, implementation, site, format=format, axis=axis, rule=rule)
     if seeds is not None and site.shards.axes("length"):
         seeds = elements.seeds_from_column(seeds, site.shards.index("length") * x.shape[axis])
     across, tensor_scale = (site.shards.axes("rows"), site.shards.axes("length")), "row" if scales_each_row else given
-    return conversion_lowering.quantize_shard(
+    return quantize_shard(
         backend, x, format, across, axis, tensor_scale, rule=rule, seeds=seeds, has_square_blocks=has_square_blocks
     )
 
@@ -182,9 +183,7 @@ def _dequantized_type(q: QuantizedArray, dtype: np.dtype, implementation: str | 
 
 
 def _implement_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None, site: Site) -> jax.Array:
-    return conversion_lowering.run_dequantize(
-        conversion_lowering.choose_backend("dequantize", q, implementation, site), q, dtype
-    )
+    return run_dequantize(choose_backend("dequantize", q, implementation, site), q, dtype)
 
 
 def matrix_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:

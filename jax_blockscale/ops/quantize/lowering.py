@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blockscale.array import prepared as tiling
-from jax_blockscale.array import storage
+from jax_blockscale.array import prepared, storage
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
@@ -20,9 +19,9 @@ from jax_blockscale.backends.interface import Backend, QuantizeProblem
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
-from jax_blockscale.reference import dequantize as reference_dequantize
 from jax_blockscale.reference import exact
-from jax_blockscale.reference import quantize as reference_quantize
+from jax_blockscale.reference.dequantize import dequantize
+from jax_blockscale.reference.quantize import block_maxima, choose_tensor_scale, quantize
 from jax_blockscale.sharding.axes import MeshAxes
 
 
@@ -51,7 +50,7 @@ def run_quantize(
     spec = dataclasses.replace(spec, block_rows=spec.block_length(1)) if has_square_blocks else spec
     rule, (*leading, rows, length) = rule or spec.scale.rules[0], by_rows.shape
     if backend is None:
-        packed = reference_quantize.quantize(by_rows, spec, rule, tensor_scale, seeds)
+        packed = quantize(by_rows, spec, rule, tensor_scale, seeds)
     else:
         problem = QuantizeProblem(spec, x.dtype, math.prod(leading), rows, length, is_transposed=axis == -2)
         inputs = (x, tensor_scale if spec.has_tensor_scale else None, seeds)
@@ -84,10 +83,10 @@ def quantize_shard(
 
 
 def _shared_tensor_scale(x: jax.Array, spec: Spec, is_by_row: bool, spanned: MeshAxes) -> jax.Array:
-    amax = reference_quantize.block_maxima(x, spec)
+    amax = block_maxima(x, spec)
     largest = jnp.max(amax, axis=-1 if is_by_row else (-2, -1), keepdims=True, initial=0, where=amax < exact.INFINITY)
     largest = jnp.broadcast_to(lax.pmax(largest, spanned), (*x.shape[:-1], 1))
-    return reference_quantize.choose_tensor_scale(largest, spec.element, "row")
+    return choose_tensor_scale(largest, spec.element, "row")
 
 
 def _with_whole_rows_scales(
@@ -105,7 +104,7 @@ def run_dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) 
     """`q` has two axes or more. It saturates in its own dtype only, and overflows in another as a cast does."""
     limit = float(jnp.finfo(dtype).max) if dtype == q.dtype else math.inf
     if backend is None:
-        return reference_dequantize.dequantize(q, limit).astype(dtype)
+        return dequantize(q, limit).astype(dtype)
     *leading, rows, length = storage.shape(q)
     problem = QuantizeProblem(SPECS[q.format], dtype, math.prod(leading), rows, length, is_transposed=q.axis == -2)
     packed = run_repack(backend, q, None).to_packed()
@@ -119,14 +118,14 @@ def run_repack(
     num_shards: tuple[int, int] = (1, 1),
     across: MeshAxes = (),
 ) -> QuantizedArray:
-    """In `layout`, or packed for None. `num_shards` and `across` are `tiling.prepare_leaves`'s."""
+    """In `layout`, or packed for None. `num_shards` and `across` are `prepared.prepare_leaves`'s."""
     if layout == storage.layout(q) and num_shards == storage.padded_shards(q):
         return q
-    packed = storage.unprepare_local(q, backend.repack_to_packed if backend else tiling.repack_to_packed)
+    packed = storage.unprepare_local(q, backend.repack_to_packed if backend else prepared.repack_to_packed)
     if layout is None:
         return packed
     return storage.prepare_local(
-        packed, layout, num_shards, backend.repack_to_prepared if backend else tiling.repack_to_prepared, across
+        packed, layout, num_shards, backend.repack_to_prepared if backend else prepared.repack_to_prepared, across
     )
 
 

@@ -15,8 +15,8 @@ from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core.primitive import Operation, Site, is_quantized
-from jax_blockscale.ops.quantize import lowering as conversion_lowering
 from jax_blockscale.ops.quantize.api import matrix_axes
+from jax_blockscale.ops.quantize.lowering import choose_backend, run_repack
 from jax_blockscale.precision import Precision
 from jax_blockscale.sharding.axes import as_spec, mesh_axes_of_spec
 from jax_blockscale.sharding.types import may_be_sharded, mesh_axes_of, shard_counts
@@ -119,16 +119,16 @@ def _bind(q: QuantizedArray, layout: Layout | None, num_shards: tuple[int, int],
 
 def _result(q: QuantizedArray, layout: Layout | None, num_shards: tuple[int, int], implementation: str | None) -> Any:
     types = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), q)
-    return jax.eval_shape(lambda q: conversion_lowering.run_repack(None, q, layout, num_shards), types)
+    return jax.eval_shape(lambda q: run_repack(None, q, layout, num_shards), types)
 
 
 def _implement(
     q: QuantizedArray, layout: Layout | None, num_shards: tuple[int, int], implementation: str | None, site: Site
 ) -> QuantizedArray:
     shards, op = site.shards, "unprepare" if layout is None else "prepare"
-    backend = conversion_lowering.choose_backend(op, q, implementation, site, tensor_cores=layout)
+    backend = choose_backend(op, q, implementation, site, tensor_cores=layout)
     own = max(num_shards[0] // shards.count("rows"), 1), max(num_shards[1] // shards.count("length"), 1)
-    return conversion_lowering.run_repack(backend, q, layout, own, shards.axes("length"))
+    return run_repack(backend, q, layout, own, shards.axes("length"))
 
 
 _prepare = Operation("prepare", _result, _implement, matrix_axes)

@@ -13,7 +13,7 @@ from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.primitive import Site
-from jax_blockscale.ops.matmul import lowering as matmul_lowering
+from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
 from support.gpu.kernel_variants import GPU_BACKENDS, name
 from support.gpu.sm90_variants import Pair
@@ -31,7 +31,7 @@ def segmented(x, w, bounds, implementation, dtype=jnp.float32, input_format=None
     options = MatmulOptions(None, implementation, config, input_format and Format(input_format))
     site = Site(registry.platform_of(implementation) if implementation in registry.BACKENDS else "cpu")
     operands = KGroupedOperands(x, w, None, options, jnp.asarray(bounds, jnp.int32))
-    (result,) = matmul_lowering.lower_matmul(operands, (), Program.cast(np.dtype(dtype)), site)
+    (result,) = lower_matmul(operands, (), Program.cast(np.dtype(dtype)), site)
     return result
 
 

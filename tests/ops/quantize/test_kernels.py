@@ -10,8 +10,8 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.gpu import quantize as conversions
-from jax_blockscale.ops.quantize import lowering as conversion_lowering
+from jax_blockscale.backends.gpu import quantize
+from jax_blockscale.ops.quantize.lowering import run_repack
 from support.oracles import oracle
 
 pytestmark = pytest.mark.every_isa
@@ -55,7 +55,7 @@ def hard_values(rng, shape, dtype):
 )
 def test_quantize(rng, monkeypatch, kernel_backend, turn, format, rule, axis, is_stochastic):
     if turn // 4 % 2:
-        monkeypatch.setattr(conversions, "_BUSY_THREADS", 0)
+        monkeypatch.setattr(quantize, "_BUSY_THREADS", 0)
     x = hard_values(rng, (5, 136, 264) if turn % 5 else (5, 131, 261), DTYPES[turn % 3])
     options = {"axis": axis, "scale_rule": rule, "key": jax.random.key(turn) if is_stochastic else None}
     oracle.assert_same_bytes(
@@ -140,12 +140,10 @@ LAYOUTS = [
 )
 def test_prepare(rng, kernel_backend, turn, format, layout):
     q, backend = oracle.random_quantized(rng, format, (2, 131, 200 + turn)), registry.BACKENDS[kernel_backend]
-    result, expected = (
-        jax.jit(conversion_lowering.run_repack, static_argnums=(0, 2))(b, q, layout) for b in (backend, None)
-    )
+    result, expected = (jax.jit(run_repack, static_argnums=(0, 2))(b, q, layout) for b in (backend, None))
     for leaves in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(*leaves, strict=True)
-    oracle.assert_same_bytes(conversion_lowering.run_repack(backend, result, None), q)
+    oracle.assert_same_bytes(run_repack(backend, result, None), q)
 
 
 @pytest.mark.gpu

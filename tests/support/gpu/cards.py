@@ -1,7 +1,6 @@
 """GPUs that the `sm80` back end serves, and a way to run their code on another."""
 
-from jax_blockscale.backends.cuda import backend as nvidia
-from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda import backend, compiler
 from jax_blockscale.backends.cuda.device import Gpu
 
 RTX_3090 = Gpu("RTX 3090", (8, 6), 82, 99 << 10)
@@ -23,4 +22,4 @@ def pass_for_rtx_3090(real):
             return cubin(source, wanted)
         return cubin(f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ 860\n{source}", architecture)
 
-    nvidia.local_gpu, compiler.cubin = lambda: RTX_3090, for_real_gpu
+    backend.local_gpu, compiler.cubin = lambda: RTX_3090, for_real_gpu

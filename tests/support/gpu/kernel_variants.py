@@ -94,7 +94,7 @@ def planned_kernels(backend, problem):
         )
         w = zeros(problem.format, jnp.bfloat16, problem.matrices, problem.n, problem.k).to_packed()
         if layout := backend.layout(problem.x_format, problem.format):
-            w = prepared.tile(w, spec, layout)
+            w = prepared.prepare_leaves(w, spec, layout)
         bias = None if problem.bias_dtype is None else jnp.zeros((problem.matrices, problem.n), problem.bias_dtype)
         indices = jnp.zeros(problem.batch, jnp.int32)
         groups = {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import jax
 
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.epilogue import operands as epilogue_operands
 from jax_blockscale.backends.gpu.epilogue import views
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
 from jax_blockscale.backends.interface import EpilogueProblem
@@ -16,7 +16,7 @@ _RUN_LENGTH, _THREADS = 8, 256
 
 def kernel(problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Kernel:
     """Returns the kernel that runs the epilogue on `y`. All of the product's rows are tokens."""
-    outputs = arrays.outputs(problem)
+    outputs = epilogue_operands.outputs(problem)
     runs = -(-max(output.view.span * _columns(output.view) for output in outputs) // _RUN_LENGTH)
     row_threads = min(1 << (runs - 1).bit_length(), _THREADS)
     row_blocks = -(-runs // row_threads)
@@ -28,9 +28,9 @@ def kernel(problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]
 
     parameters = Parameters()
     pointer = parameters.operand(y)
-    declare = arrays.Declarations(parameters, operands, _RUN_LENGTH)
+    declare = epilogue_operands.Declarations(parameters, operands, _RUN_LENGTH)
     y_input = declare.array("Input", pointer, y.dtype, views.of_array(problem, y.shape, ONE_COLUMN))
-    inputs = ", ".join(str(declare.input(input)) for input in arrays.inputs(problem))
+    inputs = ", ".join(str(declare.input(input)) for input in epilogue_operands.inputs(problem))
     results = ", ".join(str(declare.output(output)) for output in outputs)
     rows = parameters.struct("Rows", m=problem.m, n=problem.n, row_threads=row_threads, row_blocks=row_blocks)
     headers = ["common/epilogue/standalone.cuh", "common/epilogue/operations.cuh", "common/epilogue/quantizer.cuh"]

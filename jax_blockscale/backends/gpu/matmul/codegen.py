@@ -7,8 +7,7 @@ import jax
 
 from jax_blockscale.array.bit_layouts import TILE_N
 from jax_blockscale.backends.gpu.cpp import Object, as_tuple
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
-from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
+from jax_blockscale.backends.gpu.epilogue.operands import Declarations, Input, Output
 from jax_blockscale.backends.gpu.kernel import Parameters
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
 from jax_blockscale.backends.gpu.matmul.operands import OperandFormats
@@ -70,7 +69,7 @@ class EpilogueDeclarations:
     """Declares an epilogue's operands, and its readers and writers. Each starts with the braces of its base class."""
 
     def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], tiling: str = "C") -> None:
-        self._parameters, self._declare = parameters, arrays.Declarations(parameters, operands, columns=2)
+        self._parameters, self._declare = parameters, Declarations(parameters, operands, columns=2)
         self._tiling = tiling
 
     def declare(self, plan: Plan[Any]) -> tuple[Object, Object]:

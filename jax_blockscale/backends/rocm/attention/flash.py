@@ -15,8 +15,7 @@ from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.rocm.compiler import WAVE_THREADS
 from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput, KVView
-from jax_blockscale.reference.attention import attend as reference
-from jax_blockscale.reference.attention import fp8
+from jax_blockscale.reference.attention import attend, fp8
 from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 from jax_blockscale.reference.attention.outliers import with_outlier_recompute
 
@@ -97,7 +96,7 @@ def _mainloop_16bit(problem: Problem, d: Declarations) -> str:
 
 def _mainloop_fp8(problem: Problem, d: Declarations) -> str:
     view, unquantized = KVView.of(problem.operands, problem.options), dataclasses.replace(problem.options, is_fp8=False)
-    query, key, value = reference.float_operands(problem.operands, unquantized, view)
+    query, key, value = attend.float_operands(problem.operands, unquantized, view)
     q = fp8.quantize_qkv(query, pad_to(key, problem.head_size), pad_to(value, problem.head_size), view.lengths)
 
     def by_head(x: jax.Array) -> jax.Array:

@@ -13,10 +13,9 @@ import pytest
 import jax_blockscale as jbs
 from backends.cuda.sm80.test_build import array
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.cuda import backend as nvidia
-from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda import backend, compiler
 from jax_blockscale.backends.cuda.sm100.backend import Sm100
-from jax_blockscale.backends.cuda.sm100.matmul import heuristics as planning
+from jax_blockscale.backends.cuda.sm100.matmul import heuristics
 from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, Config, OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, MatmulKind, MatmulOptions, MatmulProblem
@@ -59,7 +58,7 @@ SCHEDULES = [{}, {"kind": MatmulKind.M_GROUPED, "group_counts": GroupCounts(8, 8
 @pytest.mark.parametrize(("pair", "mma"), KINDS, ids=["mxf8f6f4", "mxf4", "mxf4nvf4"])
 def test_every_variant_has_its_instruction_and_no_spills(pair, mma):
     for product in (problem(pair, **schedule) for schedule in SCHEDULES):
-        for shape in planning.shapes(OperandFormats.of(product), product.is_m_grouped, product.is_k_grouped):
+        for shape in heuristics.shapes(OperandFormats.of(product), product.is_m_grouped, product.is_k_grouped):
             assert_compiles_to(mma, product, shape)
 
 
@@ -67,7 +66,7 @@ def test_every_variant_has_its_instruction_and_no_spills(pair, mma):
 @pytest.mark.parametrize("pair", oracle.SCALED_PAIRS, ids="-".join)
 def test_every_pair_with_a_split_sum(pair):
     mma = next((mma for own, mma in KINDS if own == pair), "UTCQMMA{}")
-    shapes = planning.shapes(OperandFormats.of(problem(pair)))
+    shapes = heuristics.shapes(OperandFormats.of(problem(pair)))
     shape = shapes[oracle.SCALED_PAIRS.index(pair) % len(shapes)]
     assert_compiles_to(mma, problem(pair), dataclasses.replace(shape, split_k=2))
 
@@ -94,10 +93,10 @@ def test_whole_calls_with_heavy_epilogues():
 def test_a_plan_of_more_than_512_columns_does_not_compile(monkeypatch):
     product, config = problem(("nvfp4", "nvfp4")), Config(192, warpgroups_n=2, wg_k_tiles=4, stages=3)
     assert config.columns(OperandFormats.of(product)) == 528
-    plan = planning.plan(product, config, B200.shared_bytes)
+    plan = heuristics.plan(product, config, B200.shared_bytes)
     assert plan.config.stages == 2
     forced = dataclasses.replace(plan, config=config, shared_bytes=config.shared_bytes(OperandFormats.of(product), 0))
-    monkeypatch.setattr(planning, "plan", lambda *_: forced)
+    monkeypatch.setattr(heuristics, "plan", lambda *_: forced)
     with pytest.raises(RuntimeError, match="more than tensor memory's 512 columns"):
         compiler.build(product_kernel(product, config).source, "sm_100a")
 
@@ -108,7 +107,7 @@ def test_every_size_has_a_kernel_that_fits(rng):
         m_grouped = {"kind": MatmulKind.M_GROUPED, "group_counts": GroupCounts(groups, groups, 1)}
         for schedule in {}, m_grouped, {"batch": groups, "kind": MatmulKind.K_GROUPED}:
             product = problem(pair, *mnk, split_k=turn % (MAX_SPLIT_K + 1) or None, **schedule)
-            plan = planning.plan(product, planning.choose(product, B200), B200.shared_bytes)
+            plan = heuristics.plan(product, heuristics.choose(product, B200), B200.shared_bytes)
             assert plan.shared_bytes <= B200.shared_bytes
             assert plan.config.columns(OperandFormats.of(product)) <= COLUMNS
             assert plan.config.stages >= 4
@@ -156,7 +155,7 @@ def test_a_prepared_weight_is_read_as_it_is(monkeypatch):
 
 @pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
 def test_it_runs_only_when_named_and_only_on_its_card(card, monkeypatch):
-    monkeypatch.setattr(nvidia, "local_gpu", lambda: card)
+    monkeypatch.setattr(backend, "local_gpu", lambda: card)
     assert registry.choose(None, "cuda", None)[0].name == "sm80"
     if card.name == "B200":
         assert registry.choose("sm100", "cuda", None)[0].name == "sm100"

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from jax_blockscale.backends.cuda.sm100.matmul import heuristics as planning
+from jax_blockscale.backends.cuda.sm100.matmul import heuristics
 from jax_blockscale.backends.cuda.sm100.matmul.config import Config, OperandFormats
 from jax_blockscale.formats import Format
 from jax_blockscale.selftest import checks
@@ -39,7 +39,7 @@ def machine(request):
 
 
 def shapes(pair, **problem):
-    return planning.shapes(OperandFormats(*map(Format, reversed(pair))), **problem)
+    return heuristics.shapes(OperandFormats(*map(Format, reversed(pair))), **problem)
 
 
 def variants(in_ci, **problem):

@@ -14,8 +14,7 @@ import jax_blockscale as jbs
 from backends.cuda.sm80.test_build import array
 from jax_blockscale.array import storage
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.cuda import backend as nvidia
-from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda import backend, compiler
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.matmul import candidates
 from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats
@@ -104,10 +103,10 @@ def test_other_pairs_take_bfloat16_tensor_cores():
 
 
 def test_it_runs_only_when_named_and_on_its_card(monkeypatch):
-    monkeypatch.setattr(nvidia, "local_gpu", lambda: Gpu("GB10", (12, 1), 48, 99 << 10))
+    monkeypatch.setattr(backend, "local_gpu", lambda: Gpu("GB10", (12, 1), 48, 99 << 10))
     assert registry.choose(None, "cuda", None)[0].name == "sm80"
     assert registry.choose("sm120", "cuda", None)[0].architecture == "sm_121a"
-    monkeypatch.setattr(nvidia, "local_gpu", lambda: RTX_3090)
+    monkeypatch.setattr(backend, "local_gpu", lambda: RTX_3090)
     with pytest.raises(ValueError, match="RTX 3090 does not have compute capability 12"):
         registry.choose("sm120", "cuda", None)
 

@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from jax_blockscale.backends.cuda import backend as nvidia
-from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda import backend, compiler
 from jax_blockscale.backends.cuda.sm80.backend import Sm80
 from jax_blockscale.backends.cuda.sm80.matmul import candidates, cost, epilogue
 from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats
@@ -50,7 +49,7 @@ def problem(format, m, n, k, batch=1, split_k=None, x=jnp.bfloat16):
 
 @pytest.fixture
 def card(request, monkeypatch):
-    monkeypatch.setattr(nvidia, "local_gpu", lambda: request.param)
+    monkeypatch.setattr(backend, "local_gpu", lambda: request.param)
     return request.param
 
 

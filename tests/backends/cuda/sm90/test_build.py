@@ -20,7 +20,7 @@ from jax_blockscale.backends.interface import EpilogueProblem, GroupCounts, Matm
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.primitive import Site
-from jax_blockscale.ops.matmul import lowering as matmul_lowering
+from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
 from support.gpu import kernel_variants
 from support.gpu.sm90_variants import FP4_PAIRS, PAIRS, Pair
@@ -168,9 +168,7 @@ def test_no_spills_in_ragged_kernels(faults, pair, shape):
 def test_no_spills_in_a_segmented_kernel(faults):
     def gradients(x, w, bounds):
         operands = KGroupedOperands(x, w, None, MatmulOptions(input_format=Format.FP8_1X128), bounds)
-        return matmul_lowering.lower_matmul(
-            operands, (), Program.cast(np.dtype(jnp.bfloat16)), Site("cuda", target="sm90")
-        )
+        return lower_matmul(operands, (), Program.cast(np.dtype(jnp.bfloat16)), Site("cuda", target="sm90"))
 
     w = operands(Pair("fp8_1x128", "fp8_1x128"))[1]
     assert not faults(gradients, array(jnp.bfloat16, 1024, 4096), w, array(jnp.int32, 9))

@@ -5,7 +5,7 @@ import math
 
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm100.matmul.config import COLUMNS, EPILOGUE_TILE, LANES, Config, OperandFormats
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.epilogue import operands
 from jax_blockscale.backends.gpu.matmul import epilogue
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan
@@ -44,7 +44,7 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
     """None if this tile cannot quantize the results."""
-    inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
+    inputs, outputs = operands.inputs(problem.epilogue), operands.outputs(problem.epilogue)
     if not epilogue.holds_blocks(EPILOGUE_TILE, outputs):
         return None
     readers = tuple((epilogue.unstaged_reader(input), input) for input in inputs)

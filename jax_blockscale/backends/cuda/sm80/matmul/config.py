@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N
 from jax_blockscale.backends.gpu.matmul import operands
 from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS, Tiling
@@ -32,7 +32,7 @@ class OperandFormats(operands.OperandFormats):
     @property
     def x_row_bytes(self) -> int:
         """For each tile of K."""
-        scales = 0 if self.x_format is None else tiling.scales_per_tile(SPECS[self.x_format])
+        scales = 0 if self.x_format is None else prepared.scales_per_tile(SPECS[self.x_format])
         return TILE_K * self.x_bits // 8 + scales
 
 

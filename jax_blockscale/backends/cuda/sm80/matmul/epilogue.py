@@ -3,7 +3,7 @@
 import dataclasses
 
 from jax_blockscale.backends.cuda.sm80.matmul.config import Config, OperandFormats
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.epilogue import operands
 from jax_blockscale.backends.gpu.matmul import epilogue
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan
 from jax_blockscale.backends.gpu.sizes import divisors
@@ -13,7 +13,7 @@ from jax_blockscale.fusion import functor
 
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
     """None if this tile cannot quantize the results."""
-    inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
+    inputs, outputs = operands.inputs(problem.epilogue), operands.outputs(problem.epilogue)
     if not epilogue.holds_blocks(config, outputs):
         return None
     readers = tuple((epilogue.unstaged_reader(input), input) for input in inputs)

@@ -9,8 +9,8 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.attention.fp8 import QuantizedQkv
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm80.attention import flash as sm80_flash
-from jax_blockscale.backends.cuda.sm90 import wgmma as mma
+from jax_blockscale.backends.cuda.sm80.attention import flash
+from jax_blockscale.backends.cuda.sm90 import wgmma
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
 from jax_blockscale.backends.gpu.kernel import Kernel, TensorMap
 from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
@@ -43,11 +43,11 @@ def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
     if options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, ping_pong=False)
     if problem.is_recompute and problem.needs_casts:  # that kernel casts only what it reads, which is usually nothing
-        return sm80_flash.choose(problem, gpu)
+        return flash.choose(problem, gpu)
     if problem.terms == 2 and size < 256 and not _needs_paged_loader(problem):
         return Config(8192 // size, size, consumers=2, stages=2, producer_registers=24, ping_pong=False)
     if problem.terms > 1:  # they do not fit in shared memory, or a producer lacks the registers to split them
-        return sm80_flash.choose(problem, gpu)
+        return flash.choose(problem, gpu)
     if size == 256:
         return Config(
             64,
@@ -95,8 +95,8 @@ def _kernels(problem: Problem, c: Config, gpu: Gpu, earlier: list[Kernel]) -> li
     shared_bytes = query_bytes + c.stages * sum(tile_bytes) + _BARRIER_BYTES
     preamble = f"""{d.features}
 constexpr FlashConfig C{c.initializer};
-{mma.source("multiply_keys", c.keys, key_types, from_registers=False)}
-{mma.source("multiply_values", columns, value_types, from_registers=True, transposes_b=not options.is_fp8)}"""
+{wgmma.source("multiply_keys", c.keys, key_types, from_registers=False)}
+{wgmma.source("multiply_values", columns, value_types, from_registers=True, transposes_b=not options.is_fp8)}"""
     scheduler = c.declare_scheduler(d, problem, d.parameters.integer(int(pairs)))
     body = f"""const auto loader = {loader};
   const auto problem = {d.problem()};

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm90 import wgmma as mma
+from jax_blockscale.backends.cuda.sm90 import wgmma
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.cuda.sm90.matmul.operands import Activations, Weight, has_prologue
@@ -18,7 +18,7 @@ from jax_blockscale.backends.gpu.cpp import Object
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
 from jax_blockscale.backends.gpu.epilogue.views import BATCH, View
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters, TensorMap
-from jax_blockscale.backends.gpu.matmul import codegen as source
+from jax_blockscale.backends.gpu.matmul import codegen
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_K
 from jax_blockscale.backends.gpu.sizes import ceil_div
@@ -26,13 +26,13 @@ from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
 
 _HEADERS = (
-    *source.EPILOGUE_HEADERS,
+    *codegen.EPILOGUE_HEADERS,
     "sm90/matmul/kernel.cuh",
     "sm90/matmul/mainloop_grouped.cuh",
     "sm90/matmul/scheduler_grouped.cuh",
     "sm90/matmul/epilogue_direct.cuh",
 )
-_TILING_FIELDS = (*source.TILING_FIELDS, "split_k", "stage_chunks")
+_TILING_FIELDS = (*codegen.TILING_FIELDS, "split_k", "stage_chunks")
 _OPTION_FIELDS = ("cluster_blocks", "m_splits", "looks_ahead", "swap_ab", "moves_registers", "direct_epilogue")
 _EXACT_COLUMNS = 64  # of the exact loop's MMAs in mainloop_exact.cuh
 _SWIZZLE_BYTES = 128  # of a token, in one swizzled tile of activations
@@ -49,9 +49,9 @@ def kernel(
     loader, row_scales = _declare_loader(parameters, p, c, x, w)
     bias = parameters.operand(arrays.bias, (p.matrices, p.n))
     x_row_bytes = ceil_div(_atoms(p) * p.mean_k_tiles, p.k_tiles) * _SWIZZLE_BYTES
-    sizes = source.declare_sizes(parameters, p, c.block_m * c.cluster_blocks, _RASTER_GROUP_BYTES // x_row_bytes)
+    sizes = codegen.declare_sizes(parameters, p, c.block_m * c.cluster_blocks, _RASTER_GROUP_BYTES // x_row_bytes)
     dense = "PersistentScheduler" if c.persistent else "GridScheduler"
-    scheduler = source.declare_scheduler(parameters, p, arrays.groups, dense)
+    scheduler = codegen.declare_scheduler(parameters, p, arrays.groups, dense)
     readers, writers = _EpilogueDeclarations(parameters, arrays.operands, c).declare(plan)
 
     header, mainloop = _mainloop(formats, c)
@@ -63,7 +63,7 @@ constexpr Config C{{{cpp.from_fields(c, _TILING_FIELDS)}, {cpp.from_fields(c, _O
 using Decoder = {formats.decoder}<{cpp.encoding(formats.w_spec.element)}>;
 using Load = Loader<C, Decoder, {formats.terms}, {scalings}>;
 using Loop = {f"GroupedMainloop<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}<C, Load>"};
-using Bias = {source.bias_type(p)};
+using Bias = {codegen.bias_type(p)};
 using Readers = {readers.type};
 using Writers = {writers.type};
 using Finish = {"DirectEpilogue" if c.direct_epilogue else "Epilogue"}<C, Loop, Bias, Functor, Readers, Writers>;
@@ -107,7 +107,9 @@ def _mmas(formats: OperandFormats, config: Config) -> str:
     if formats.layout is Layout.FP8:
         columns.add(_EXACT_COLUMNS)
     types = "f32.e4m3.e4m3" if formats.layout is Layout.FP8 else "f32.bf16.bf16"
-    return "".join(mma.source("mma", count, types, from_registers=not formats.is_in_place) for count in sorted(columns))
+    return "".join(
+        wgmma.source("mma", count, types, from_registers=not formats.is_in_place) for count in sorted(columns)
+    )
 
 
 def _atoms(p: MatmulProblem) -> int:
@@ -141,8 +143,8 @@ def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Acti
     atom, atoms = _SWIZZLE_BYTES // element_bytes, _atoms(p)
     values = parameters.operand(x.values, (x_batch, p.m, row := atoms * atom))
     x_scales, x_blocks = scales(x, p.m, 1 if formats.x_scaling is Scaling.ROW else groups), block_scales(x)
-    tiles = source.declare_tiles(parameters, p, w.tiles)
-    row_scales = source.declare_row_scales(parameters, p, w.row_scales)
+    tiles = codegen.declare_tiles(parameters, p, w.tiles)
+    row_scales = codegen.declare_row_scales(parameters, p, w.row_scales)
     w_blocks, w_scales = block_scales(w), scales(w, ceil_div(p.n, formats.w_spec.block_rows), groups)
 
     # An M-grouped kernel has a tensor map for each size of its MMAs, and finds the others after the first.
@@ -153,7 +155,7 @@ def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Acti
     return ", ".join((f"&{x_map}", tiles, row_scales, x_scales, w_scales, x_blocks, w_blocks)), row_scales
 
 
-class _EpilogueDeclarations(source.EpilogueDeclarations):
+class _EpilogueDeclarations(codegen.EpilogueDeclarations):
     """With the readers and writers that use TMA."""
 
     def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], config: Config) -> None:

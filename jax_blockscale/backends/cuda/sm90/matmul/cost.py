@@ -12,7 +12,7 @@ from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.matmul.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.epilogue import operands
 from jax_blockscale.backends.gpu.matmul.epilogue import holds_blocks
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
@@ -75,7 +75,7 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
     if best.partials > 1 or best.promotes:
         return best
     # The epilogue must not change the product's bits, so it has a say only among tiles that sum K in one run.
-    unsplit, outputs = (config for config in times if config.partials == 1), arrays.outputs(problem.epilogue)
+    unsplit, outputs = (config for config in times if config.partials == 1), operands.outputs(problem.epilogue)
     # Where a tile cannot quantize its results, they go through memory as float32 to a second kernel.
     unfused = _LAUNCH + 2 * 4 * problem.batch * problem.m * problem.n / _MEMORY_BYTES_PER_CYCLE
     return min(unsplit, key=lambda config: times[config] + (0 if holds_blocks(config, outputs) else unfused))

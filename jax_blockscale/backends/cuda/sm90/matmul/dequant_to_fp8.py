@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.array import prepared as tiling
+from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu import cpp
@@ -28,12 +28,12 @@ def after_dequantizing(problem: MatmulProblem) -> MatmulProblem:
     return dataclasses.replace(problem, format=Format.FP8_ROW, dequantized_from=problem.format)
 
 
-def kernel(weight: tiling.Prepared, problem: MatmulProblem) -> Kernel:
+def kernel(weight: prepared.Prepared, problem: MatmulProblem) -> Kernel:
     """Returns the kernel that writes the E4M3 tiles, their row scales, and the block scales of their deep rows."""
     assert problem.dequantized_from is not None
     (batch, rows, k_tiles, _), parameters = weight.tiles.shape, Parameters()
     row_blocks = ceil_div(problem.k_tiles, _BLOCK_TILES)
-    tiles = (batch, rows, problem.k_tiles, tiling.tile_bytes(SPECS[problem.format]))
+    tiles = (batch, rows, problem.k_tiles, prepared.tile_bytes(SPECS[problem.format]))
     arguments = (
         parameters.operand(weight.tiles),
         f"(const float*){parameters.operand(weight.row_scales)}",

@@ -7,7 +7,7 @@ import numpy as np
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats
-from jax_blockscale.backends.gpu.epilogue import operands as arrays
+from jax_blockscale.backends.gpu.epilogue import operands
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
 from jax_blockscale.backends.gpu.epilogue.views import View
 from jax_blockscale.backends.gpu.matmul import epilogue
@@ -23,7 +23,7 @@ _STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
 
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
     """None if this tile cannot quantize the results."""
-    inputs, outputs = arrays.inputs(problem.epilogue), arrays.outputs(problem.epilogue)
+    inputs, outputs = operands.inputs(problem.epilogue), operands.outputs(problem.epilogue)
     if not epilogue.holds_blocks(config, outputs):
         return None
     stage_bytes = OperandFormats.of(problem).stage_bytes(config)
