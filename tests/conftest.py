@@ -1,9 +1,10 @@
-import collections
 import gc
 import inspect
 import os
 import pathlib
 import sys
+
+from support.marks import on
 
 # Before JAX starts: several CPU devices for meshes, and a GPU that parallel workers can share.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
@@ -21,11 +22,12 @@ from simulators.host.backend import Host
 from simulators.sm120 import sm120_simulator
 from support import meshes
 from support.gpu import amd_tools, cards
-from support.gpu.kernel_variants import GPU_BACKENDS
+from support.marks import GPU_BACKENDS
 
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 collect_ignore = ["interop"]  # it needs PyTorch, which `make interop` installs
+BACKEND_FIXTURES = ("implementation", "epilogue_backend", "generated_backend", "kernel_backend")
 
 
 def pytest_addoption(parser):
@@ -43,9 +45,12 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    """A GPU test that has sm90 in its name needs Hopper."""
+    """Skips a test whose markers ask for hardware or tools that are missing."""
     if item.get_closest_marker("gpu"):
-        gpu, backend = cuda_backend.local_gpu(), registry.BACKENDS["sm90" if "sm90" in item.nodeid else "sm80"]
+        gpu, backend = (
+            cuda_backend.local_gpu(),
+            registry.BACKENDS["sm90" if item.get_closest_marker("hopper") else "sm80"],
+        )
         if reason := "needs an NVIDIA GPU" if gpu is None else backend.gpu_unsupported_reason(gpu):
             pytest.skip(reason)
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":
@@ -56,21 +61,14 @@ def pytest_runtest_setup(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Where a test compiles anew for each of many cases, half of them are `thorough`."""
-    groups = collections.defaultdict(list)
+    """Gives the cases of a test that runs on every back end the tiers that its markers ask for."""
     for item in items:
-        if item.get_closest_marker("gfx950") and gfx950_simulator.is_left_out_of_ci(item):
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        backend = next((parameters[name] for name in BACKEND_FIXTURES if name in parameters), None)
+        if any(backend in marker.args for marker in item.iter_markers("slow_on")):
+            item.add_marker(pytest.mark.slow)
+        if backend == "gfx950" and not item.get_closest_marker("gfx950_sample"):
             item.add_marker(pytest.mark.thorough)
-        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-        backends = tuple(value for value in values if isinstance(value, str) and value in ("reference", "host"))
-        if (backends or item.get_closest_marker("nvrtc")) and not item.get_closest_marker("thorough"):
-            groups[item.nodeid.partition("[")[0], backends].append(item)
-    for cases in groups.values():
-        for index, item in enumerate(cases):
-            if (
-                len(cases) >= 6 and index.bit_count() % 2
-            ):  # every other one would miss a value of a two-valued parameter
-                item.add_marker(pytest.mark.thorough)
 
 
 def pytest_collection_finish():
@@ -109,8 +107,8 @@ def private_kernel_cache(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def simulate_sm120(request, monkeypatch):
-    """For a GPU test that has sm120 in its name, on another card."""
-    if request.node.get_closest_marker("gpu") and "sm120" in request.node.nodeid:
+    """Puts the simulator in place of the block-scaled MMA, for an `sm120` test on a card that lacks it."""
+    if request.node.get_closest_marker("sm120"):
         gpu = local_gpu()
         if registry.BACKENDS["sm120"].gpu_unsupported_reason(gpu):
             sm120_simulator.simulate(monkeypatch, "sm_{}{}".format(*gpu.capability))
@@ -128,7 +126,7 @@ def rng():
     return np.random.default_rng(0)
 
 
-@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS, gfx950_simulator.BACKEND])
+@pytest.fixture(params=["reference", "cpu", *GPU_BACKENDS, on("gfx950")])
 def implementation(request):
     """Each back end, with its device as the default."""
     with jax.default_device(jax.devices("cpu")[0] if request.param in ("cpu", "gfx950") else jax.devices()[0]):
@@ -152,13 +150,13 @@ def _as_default(name, monkeypatch):
         yield name
 
 
-@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS, gfx950_simulator.BACKEND])
+@pytest.fixture(params=["reference", "cpu", "host", *GPU_BACKENDS, on("gfx950")])
 def epilogue_backend(request, monkeypatch):
     """As `implementation`, and the host build of the GPU's generated code."""
     yield from _as_default(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["host", *GPU_BACKENDS, gfx950_simulator.BACKEND])
+@pytest.fixture(params=["host", *GPU_BACKENDS, on("gfx950")])
 def generated_backend(request, monkeypatch):
     """The back ends that run generated C++."""
     yield from _as_default(request.param, monkeypatch)

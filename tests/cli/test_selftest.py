@@ -12,14 +12,13 @@ from jax_blockscale.cli.main import main
 from jax_blockscale.selftest import checks, timing, worker
 from jax_blockscale.selftest.oracle import values
 from jax_blockscale.selftest.worker import Verdict
-from simulators.gfx950 import gfx950_simulator
-from support.gpu.kernel_variants import GPU_BACKENDS
+from support.marks import GPU_BACKENDS, on
 from support.oracles import oracle
 
 
 @pytest.mark.parametrize(
     "kernel_backend",
-    [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS, gfx950_simulator.BACKEND],
+    [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS, on("gfx950")],
     indirect=True,
 )
 @pytest.mark.parametrize("part", range(8))

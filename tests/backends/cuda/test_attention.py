@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support.gpu.kernel_variants import GPU_BACKENDS, build
+from support.gpu.kernel_variants import build
+from support.marks import GPU_BACKENDS
 from support.oracles import oracle
 from support.oracles.attention_oracle import BFLOAT16, EIGHT_BITS, EXACT, TWO_TERMS, Attention, normal, qkv
 

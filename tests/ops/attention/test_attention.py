@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support.gpu.kernel_variants import GPU_BACKENDS
+from support.marks import GPU_BACKENDS
 from support.oracles import oracle
 from support.oracles.attention_oracle import EIGHT_BITS, Attention, every_option, normal, precision, qkv
 from support.paths import FIXTURES

@@ -15,8 +15,9 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
-from support.gpu.kernel_variants import GPU_BACKENDS, name
+from support.gpu.kernel_variants import name
 from support.gpu.sm90_variants import Pair
+from support.marks import GPU_BACKENDS
 from support.oracles import oracle
 
 pytestmark = pytest.mark.every_isa

@@ -12,7 +12,7 @@ from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import QuantizeProblem
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.reference import quantize as reference
-from support.gpu.kernel_variants import GPU_BACKENDS
+from support.marks import GPU_BACKENDS
 from support.oracles import oracle
 
 pytestmark = pytest.mark.every_isa

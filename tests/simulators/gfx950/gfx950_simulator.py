@@ -10,7 +10,6 @@ import subprocess
 
 import _jax_blockscale as extension
 import jax
-import pytest
 
 from jax_blockscale.backends import native, registry
 from jax_blockscale.backends.rocm import compiler
@@ -18,28 +17,6 @@ from support.gpu import amd_tools
 from support.paths import SIMULATORS
 
 FOLDER = SIMULATORS / "gfx950"
-BACKEND = pytest.param("gfx950", marks=pytest.mark.gfx950)
-# How the names of CI's share of the contract tests begin. Each builds its own kernels, so the rest are `thorough`.
-IN_CI = (
-    *("test_sizes[gfx950-1-1-1-", "test_sizes[gfx950-3-65-33-", "test_sizes[gfx950-70-255-200-mxfp4"),
-    *("test_wide_activations[gfx950-float32-fp8_128x128-highest", "test_forced_split_k[gfx950-150-64-3"),
-    *("test_input_format_quantizes_each_row_of_x[gfx950-mxfp8", "test_every_code_under_every_scale[gfx950-mxfp4"),
-    *("test_extreme_scale_bytes_with_quantized_activations[gfx950-mxfp8", "test_broadcasting[gfx950-x_shape8"),
-    *(
-        "test_any_sizes_and_offsets_share_one",
-        "test_formats[gfx950-mxfp8",
-        "test_each_segment_is_a_product[gfx950-mxfp8",
-    ),
-    *("test_pairs_transposes_and_tuples[matmul-gfx950-(9, 70)-bfloat16", "test_after_a_product[gfx950-nvfp4-19-330"),
-    *(
-        "test_every_option_at_once[gfx950-3-",
-        "test_every_option_at_once[gfx950-200-fp8",
-        "test_every_format[gfx950-nvfp4",
-    ),
-    *("test_shapes_and_windows[gfx950-None-shape1", "test_slots_past_a_length_may_hold_nan[gfx950-2-"),
-    *("test_float32_keys_that_share_an_offset[gfx950", "test_the_lowest_biases_mean_what_they_do_in_jax[gfx950-2-"),
-    *("test_a_ring_needs_room", "test_a_layer[gfx950-one token"),
-)
 
 _check_once = functools.cache(amd_tools.checked)
 
@@ -86,10 +63,6 @@ def lowering_anew():
         yield
     finally:
         jax.clear_caches()
-
-
-def is_left_out_of_ci(item):
-    return "gfx950" in item.name.partition("[")[2] and not item.name.startswith(IN_CI)
 
 
 def simulate(monkeypatch):

@@ -20,8 +20,6 @@ from jax_blockscale.ops.matmul.api import multiply
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.problems.groups import Groups, Segments
 
-GPU_BACKENDS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("sm90", "sm80", "sm120")]
-
 
 def name(shape):
     return f"{shape.block_m}x{shape.block_n}-k{shape.warpgroups_k}"
