@@ -3,30 +3,22 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
-from jax_blockscale._compat import match_varying_axes
-from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.array.tensor_scale import is_given
 from jax_blockscale.backends import registry
-from jax_blockscale.formats import SPECS, Format
-from jax_blockscale.fusion.program import FLOAT32, Program
-from jax_blockscale.fusion.split import Split
-from jax_blockscale.ops.core.autodiff import is_traced, jvp_of_perturbed
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.primitive import Operation, with_rank
-from jax_blockscale.ops.epilogue import activations
 from jax_blockscale.ops.epilogue.lowering import lower_epilogue, max_n_shards, program_axis_names, whole_shape
-from jax_blockscale.ops.epilogue.output_spec import OutputSpec, is_float
-from jax_blockscale.ops.quantize.api import quantize
-from jax_blockscale.sharding.axes import Axes, MeshAxesByDim
-from jax_blockscale.sharding.types import resharded, sharded_as
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec
+from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
+from jax_blockscale.sharding.axes import Axes
 
 Epilogue = Callable[[jax.Array], Any]
 
@@ -49,61 +41,11 @@ def apply_epilogue(
     """
     y = checks.float_array(y, "y")
     registry.check_known(implementation, "implementation")
-    return _apply(epilogue, y, OutputSpec.checked(y.dtype, out_dtype, out_format, out_tensor_scale), implementation)
-
-
-_STATIC = ["bind", "shape", "out_mesh_axes", "dropped", "get_row_mask"]
-
-
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["inputs"], meta_fields=_STATIC)
-@dataclasses.dataclass(frozen=True)
-class Product:
-    """What an epilogue is applied to. Its functions are part of `jit`'s key, so they must not be made for each call."""
-
-    inputs: Any  # the arrays that it is made from
-    bind: Callable[..., Sequence[Any]]  # of the inputs, a program's operands, the program and `out_mesh_axes`
-    shape: tuple[int, ...]  # as the kernel has it: [..., M, N]
-    out_mesh_axes: MeshAxesByDim | None  # that are wanted of the product
-    dropped: tuple[int, ...]  # axes of size one, from the end, that the epilogue does not see
-    # Of a ragged product's inputs. The other rows are zero in every result.
-    get_row_mask: Callable[[Any], jax.Array] | None
-
-    @classmethod
-    def bound_by(
-        cls,
-        bind: Callable[..., Sequence[Any]],
-        inputs: Any,
-        shape: tuple[int, ...],
-        out_mesh_axes: MeshAxesByDim | None,
-        dropped: Sequence[int] = (),
-        get_row_mask: Callable[[Any], jax.Array] | None = None,
-    ) -> Self:
-        return cls(inputs, bind, shape, out_mesh_axes, tuple(dropped), get_row_mask)
-
-    def kernel(self, operands: Sequence[Any], program: Program) -> Sequence[Any]:
-        return self.bind(self.inputs, operands, program, self.out_mesh_axes)
-
-    def unfused(self, dtype: np.dtype) -> jax.Array:
-        """The product alone, shaped as the epilogue sees it."""
-        y = lax.squeeze(self.kernel((), Program.cast(dtype))[0], self.dropped)
-        return y if self.out_mesh_axes is None else resharded(y, self.out_mesh_axes)
-
-    def row_mask(self) -> jax.Array | None:
-        return self.get_row_mask(self.inputs) if self.get_row_mask else None
-
-
-@functools.partial(jax.tree_util.register_dataclass, data_fields=["inputs"], meta_fields=[*_STATIC, "implementation"])
-@dataclasses.dataclass(frozen=True)
-class _InMemory(Product):
-    """A product that has been computed already, and is its own input."""
-
-    implementation: str | None
-
-    def kernel(self, operands: Sequence[Any], program: Program) -> Sequence[Any]:
-        return self.bind(self.inputs, operands, program, self.implementation)
-
-    def unfused(self, dtype: np.dtype) -> jax.Array:
-        return jnp.astype(self.inputs, dtype)
+    output_spec = OutputSpec.checked(y.dtype, out_dtype, out_format, out_tensor_scale)
+    check_callable(epilogue)
+    # Even a bare cast is the named implementation's to run, or to refuse.
+    epilogue = jax.nn.identity if epilogue is None else epilogue
+    return run_with_epilogue(_InMemory(y, implementation), epilogue, output_spec, implementation)
 
 
 def check_callable(epilogue: Any) -> None:
@@ -111,86 +53,27 @@ def check_callable(epilogue: Any) -> None:
         raise TypeError(f"epilogue must be a function of the product, or None, not {type(epilogue).__name__}")
 
 
-def run(epilogue: Epilogue | None, product: Product, output_spec: OutputSpec, implementation: str | None) -> Any:
-    check_callable(epilogue)
-    if epilogue is None and output_spec.format is None:  # nothing to trace
-        return product.unfused(output_spec.dtype)
-    is_fixed = (epilogue is None or activations.is_pure(epilogue)) and not is_given(output_spec.tensor_scale)
-    return (_run_jitted if is_fixed and not is_traced(product) else _run)(
-        epilogue, product, output_spec, implementation
-    )
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["y"], meta_fields=["implementation"])
+@dataclasses.dataclass(frozen=True)
+class _InMemory(Producer):
+    """This producer's values have been computed already, so its kernel runs the epilogue alone."""
 
+    y: jax.Array
+    implementation: str | None
 
-def _run(epilogue: Epilogue | None, product: Product, output_spec: OutputSpec, implementation: str | None) -> Any:
-    rank = len(product.shape)
-    labels = tuple(axis for axis in range(-rank, 0) if axis not in product.dropped)
-    (aval,) = _in_float32.trace(product).jaxpr.out_avals
-    split = Split(_returning_arrays(epilogue), aval, labels, rank)
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1,) * len(self.dropped_axes) + self.y.shape
 
-    program, operands = output_spec.add_to(split, product.shape[:-1])
-    if any(result.format for result in program.results) or (program.results and not is_traced((product, operands))):
-        results = output_spec.restore(product.kernel(operands, program), split.stored)
-    else:
-        results = _differentiable(product, split, program, operands) if program.results else []
-    end = functools.partial(_end, output_spec=output_spec, implementation=implementation)
-    return split.finish(results, end, product.row_mask)
+    @property
+    def dropped_axes(self) -> tuple[int, ...]:
+        return tuple(range(-2, -self.y.ndim))
 
+    def fused(self, program: Program, epilogue_operands: Sequence[Any]) -> Sequence[Any]:
+        return _bind(self.y, epilogue_operands, program, self.implementation)
 
-_run_jitted = jax.jit(_run, static_argnums=(0, 2, 3))
-_in_float32 = jax.jit(lambda product: product.unfused(FLOAT32))  # for its type, which `jit` remembers
-
-
-def _differentiable(product: Product, split: Split, program: Program, operands: list[Any]) -> list[jax.Array]:
-    """The program's results. Under differentiation the epilogue runs as plain JAX, after the product."""
-    avals, (replay, traced) = [stored.aval for stored in split.stored], split.replay()
-
-    @jax.custom_jvp
-    def fused(product: Product, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
-        results = zip(product.kernel(operands, program), avals, strict=True)
-        return [sharded_as(result.reshape(aval.shape), aval) for result, aval in results]
-
-    def replayed(product: Product, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
-        y = product.unfused(FLOAT32)
-        values = zip(replay(y, traced, product.row_mask()), program.results, strict=True)
-        # All of a kernel's results vary over the manual axes that any operand does.
-        return [match_varying_axes(value.astype(result.dtype), y, *operands)[0] for value, result in values]
-
-    fused.defjvp(functools.partial(jvp_of_perturbed, replayed), symbolic_zeros=True)
-    return fused(product, operands, traced)
-
-
-def _returning_arrays(epilogue: Epilogue | None) -> Epilogue:
-    def checked(y: jax.Array) -> Any:
-        results = y if epilogue is None else epilogue(y)
-        leaves = jax.tree.leaves(results, is_leaf=lambda node: isinstance(node, QuantizedArray))
-        if not leaves or any(isinstance(leaf, QuantizedArray) for leaf in leaves):
-            raise TypeError(f"epilogue must return plain arrays, not {results}; pass out_format to quantize them")
-        return results
-
-    return checked
-
-
-def _end(leaf: Any, output_spec: OutputSpec, implementation: str | None) -> jax.Array | QuantizedArray:
-    """Whatever of the ending the kernel has not done."""
-    if isinstance(leaf, QuantizedArray):
-        return leaf
-    if not is_float((leaf := jnp.asarray(leaf)).dtype):
-        return leaf
-    if output_spec.format is None:
-        return leaf.astype(output_spec.dtype)
-    spec = SPECS[output_spec.format]
-    if leaf.ndim < (1 if spec.block_rows == 1 else 2):
-        raise ValueError(f"a result of shape {leaf.shape} has too few axes for out_format={output_spec.format}")
-    leaf = leaf if leaf.dtype in checks.FLOAT_DTYPES else leaf.astype(FLOAT32)
-    q = quantize(leaf, output_spec.format, tensor_scale=output_spec.tensor_scale, implementation=implementation)
-    return output_spec.wrap(q.to_packed(), leaf.shape[-1])
-
-
-def _apply(epilogue: Epilogue | None, y: jax.Array, output_spec: OutputSpec, implementation: str | None) -> Any:
-    dropped = tuple(range(-2, -y.ndim))
-    product = _InMemory(y, _bind, (1,) * len(dropped) + y.shape, None, dropped, None, implementation)
-    # Even a bare cast is the named implementation's to run, or to refuse.
-    return run(jax.nn.identity if epilogue is None else epilogue, product, output_spec, implementation)
+    def unfused(self, dtype: np.dtype) -> jax.Array:
+        return jnp.astype(self.y, dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("program", "implementation"))

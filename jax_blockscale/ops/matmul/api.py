@@ -1,11 +1,14 @@
 """`matmul`: its checks, and its broadcasting."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
@@ -16,14 +19,17 @@ from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
-from jax_blockscale.ops.epilogue.api import Epilogue, Product, run
+from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.matmul.autodiff import differentiable_matmul
+from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
+from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
 from jax_blockscale.ops.matmul.lowering import check_named
 from jax_blockscale.ops.matmul.operands import MatmulOperands
+from jax_blockscale.ops.matmul.primitive import bind_matmul
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.sharding.axes import MeshAxesByDim
+from jax_blockscale.sharding.types import resharded
 
 
 def matmul(
@@ -82,6 +88,7 @@ def matmul(
     output_spec = OutputSpec.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
     training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
     out_mesh_axes = arguments.checked_out_sharding(out_sharding, len(_result_shape(x.shape, w.shape)), (x, w))
+    check_callable(epilogue)
     return multiply(x, w, bias, epilogue, output_spec, options, training, out_mesh_axes)
 
 
@@ -95,54 +102,84 @@ def multiply(
     training: Training | None = None,
     out_mesh_axes: MeshAxesByDim | None = None,
 ) -> Any:
-    """`matmul` on checked arguments."""
-    shape, inputs = _result_shape(x.shape, w.shape), (MatmulOperands(x, w, bias, options), training)
+    """Runs `matmul` on arguments that have each been checked."""
+    shape = _result_shape(x.shape, w.shape)
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
-    product = Product.bound_by(_bind, inputs, _with_dropped_axes(shape, x, w, 1), out_mesh_axes, _dropped_axes(x, w))
-    return run(epilogue, product, output_spec, options.implementation)
+    operands = MatmulOperands(x, w, bias, options)
+    if epilogue is None and output_spec.format is None:
+        return _without_epilogue(operands, training, out_mesh_axes, output_spec.dtype)
+    producer = _MatmulProducer(operands, training, out_mesh_axes)
+    return run_with_epilogue(producer, epilogue, output_spec, options.implementation)
 
 
-@functools.partial(jax.jit, static_argnames=("program", "out_mesh_axes"))
+def _without_epilogue(
+    operands: MatmulOperands, training: Training | None, out_mesh_axes: MeshAxesByDim | None, dtype: np.dtype
+) -> jax.Array:
+    (y,) = _bind(operands, training, out_mesh_axes, Program.cast(dtype), ())
+    y = lax.squeeze(y, _dropped_axes(operands))
+    return y if out_mesh_axes is None else resharded(y, out_mesh_axes)
+
+
+@functools.partial(jax.jit, static_argnames=("out_mesh_axes", "program"))
 def _bind(
-    inputs: tuple[MatmulOperands, Training | None],
-    epilogue_operands: Sequence[jax.Array],
-    program: Program,
+    operands: MatmulOperands,
+    training: Training | None,
     out_mesh_axes: MeshAxesByDim | None,
+    program: Program,
+    epilogue_operands: Sequence[jax.Array],
 ) -> Any:
-    """Brings all operands to one rank and binds the primitive."""
-    operands, training = inputs
+    """Brings all arrays to one rank and binds the primitive. The `jit` spares a repeated eager call all of that."""
     x, w, bias = operands.x, operands.w, operands.bias
-    dropped, kept = _dropped_axes(x, w), len(_result_shape(x.shape, w.shape))
-    out_mesh_axes, rank = (
-        () if out_mesh_axes is None else _with_dropped_axes(out_mesh_axes, x, w, ()),
-        kept + len(dropped),
-    )
+    dropped_axes, result_rank = _dropped_axes(operands), len(_result_shape(x.shape, w.shape))
+    rank = result_rank + len(dropped_axes)
+    out_mesh_axes = () if out_mesh_axes is None else _with_dropped_axes(out_mesh_axes, dropped_axes, ())
     if bias is not None:
-        bias = jnp.expand_dims(with_rank(bias, kept), dropped)
+        bias = jnp.expand_dims(with_rank(bias, result_rank), dropped_axes)
     w = w[None].mT if w.ndim == 1 else w
     x, w, *epilogue_operands = (with_rank(operand, rank) for operand in (x, w, *epilogue_operands))
-
     operands = MatmulOperands(x, w, bias, operands.options)
-    if training is None:
-        check_named(operands)
-    return differentiable_matmul(
-        operands,
-        jax.tree.map(lambda seed: with_rank(seed, rank - 1), training),
-        epilogue_operands,
-        program,
-        out_mesh_axes,
-    )
+
+    if training is not None:
+        training = jax.tree.map(lambda seed: with_rank(seed, rank - 1), training)
+        return matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes, training)
+    check_named(operands)
+    return bind_matmul(operands.with_quantized_as_constant(), epilogue_operands, program, out_mesh_axes)
 
 
-def _dropped_axes(x: Operand, w: Operand) -> list[int]:
-    """A vector is a matrix of one row or column, which the result then drops."""
-    return [axis for axis, operand in ((-2, x), (-1, w)) if operand.ndim == 1]
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["operands", "training"], meta_fields=["out_mesh_axes"]
+)
+@dataclasses.dataclass(frozen=True)
+class _MatmulProducer(Producer):
+    operands: MatmulOperands  # as the user gave them, so of any ranks
+    training: Training | None
+    out_mesh_axes: MeshAxesByDim | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return _with_dropped_axes(_result_shape(self.operands.x.shape, self.operands.w.shape), self.dropped_axes, 1)
+
+    @property
+    def dropped_axes(self) -> tuple[int, ...]:
+        return _dropped_axes(self.operands)
+
+    def fused(self, program: Program, epilogue_operands: Sequence[Any]) -> Sequence[Any]:
+        return _bind(self.operands, self.training, self.out_mesh_axes, program, epilogue_operands)
+
+    def unfused(self, dtype: np.dtype) -> jax.Array:
+        return _without_epilogue(self.operands, self.training, self.out_mesh_axes, dtype)
 
 
-def _with_dropped_axes(items: Sequence[Any], x: Operand, w: Operand, filler: Any) -> tuple[Any, ...]:
-    dropped, remaining = _dropped_axes(x, w), iter(items)
-    return tuple(filler if axis in dropped else next(remaining) for axis in range(-len(items) - len(dropped), 0))
+def _dropped_axes(operands: MatmulOperands) -> tuple[int, ...]:
+    """Returns which of M and N the result lacks: a vector is multiplied as a matrix of one row or one column."""
+    return tuple(axis for axis, operand in ((-2, operands.x), (-1, operands.w)) if operand.ndim == 1)
+
+
+def _with_dropped_axes(items: Sequence[Any], dropped_axes: Sequence[int], filler: Any) -> tuple[Any, ...]:
+    """Takes an item for each axis of the result, and inserts `filler` for each dropped axis."""
+    remaining, rank = iter(items), len(items) + len(dropped_axes)
+    return tuple(filler if axis in dropped_axes else next(remaining) for axis in range(-rank, 0))
 
 
 def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:

@@ -17,7 +17,6 @@ from jax.interpreters import ad
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
-from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.autodiff import is_perturbed
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
@@ -31,27 +30,15 @@ from jax_blockscale.sharding.axes import MeshAxesByDim
 _DGRAD, _WGRAD = range(2)  # each draws its own random numbers
 
 
-def differentiable_matmul(
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def matmul_with_recipe(
     operands: MatmulOperands,
-    training: Training | None,
     epilogue_operands: Sequence[jax.Array],
     program: Program,
     out_mesh_axes: MeshAxesByDim,
-) -> Any:
-    if training is not None:
-        return _trained(program, out_mesh_axes, operands, training, epilogue_operands)
-    operands = replace(operands, x=arguments.as_constant(operands.x), w=arguments.as_constant(operands.w))
-    return bind_matmul(operands, epilogue_operands, program, out_mesh_axes)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _trained(
-    program: Program,
-    out_mesh_axes: MeshAxesByDim,
-    operands: MatmulOperands,
     training: Training,
-    epilogue_operands: Sequence[jax.Array],
 ) -> Any:
+    """Quantizes two plain operands as the recipe says, and binds the primitive on them."""
     (x, w), options, recipe = jax.tree.leaves((operands.x, operands.w)), operands.options, training.recipe
     if training.is_backward:  # XLA cancels the two transposes
         w = training.quantized(w.mT, "weights", -1, options.implementation).mT
@@ -65,10 +52,11 @@ def _trained(
     return bind_matmul(operands, epilogue_operands, program, out_mesh_axes)
 
 
-@functools.partial(_trained.defjvp, symbolic_zeros=True)
-def _trained_jvp(program: Program, out_mesh_axes: MeshAxesByDim, primals: Any, tangents: Any) -> tuple[Any, Any]:
+@functools.partial(matmul_with_recipe.defjvp, symbolic_zeros=True)
+def _recipe_jvp(program: Program, out_mesh_axes: MeshAxesByDim, primals: Any, tangents: Any) -> tuple[Any, Any]:
     _check_only_casts(program)
-    (operands, training, _), (result,) = primals, _trained(program, out_mesh_axes, *primals)
+    operands, epilogue_operands, training = primals
+    (result,) = matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes, training)
     return [result], [_tangent(operands, tangents[0], training, result)]
 
 
@@ -162,7 +150,10 @@ def _summed_to(operands: MatmulOperands, training: Training | None, aval: Any) -
     """The product, summed over the batch axes along which an operand of type `aval` was broadcast."""
     axes = [axis for axis, size in enumerate(operands.shape) if size != aval.shape[axis]]
     program = Program.cast(FLOAT32 if axes else aval.dtype)
-    (result,) = differentiable_matmul(operands, training, (), program, types.mesh_axes_of(aval))
+    if training is None:
+        (result,) = bind_matmul(operands.with_quantized_as_constant(), (), program, types.mesh_axes_of(aval))
+    else:
+        (result,) = matmul_with_recipe(operands, (), program, types.mesh_axes_of(aval), training)
     return types.sharded_as(result.sum(axes, keepdims=True).astype(aval.dtype) if axes else result, aval)
 
 

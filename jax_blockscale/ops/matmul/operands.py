@@ -14,6 +14,7 @@ from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends.interface import EpilogueProblem, MatmulArrays, MatmulKernel, MatmulOptions, MatmulProblem
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.core.arguments import as_constant
 from jax_blockscale.problems.groups import Groups
 from jax_blockscale.reference.matmul import matmul
 from jax_blockscale.sharding.shards import Shards
@@ -62,6 +63,10 @@ class MatmulOperands:
     def axis_names(self) -> Any:
         """The same tree, for `Axes.of`."""
         return dataclasses.replace(self, **self._axis_names)
+
+    def with_quantized_as_constant(self) -> Self:
+        """Returns the operands with no gradient flowing into a quantized one, not even into its float scales."""
+        return dataclasses.replace(self, x=as_constant(self.x), w=as_constant(self.w))
 
     def on_shard(self, shards: Shards) -> Self:
         """Its operands are those of one shard already."""

@@ -16,15 +16,17 @@ from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
-from jax_blockscale.ops.epilogue.api import Epilogue, Product, run
+from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.matmul.autodiff import differentiable_matmul
+from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
+from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
 from jax_blockscale.ops.matmul.lowering import check_named
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
+from jax_blockscale.ops.matmul.primitive import bind_matmul
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.sharding.axes import MeshAxesByDim
-from jax_blockscale.sharding.types import gathered
+from jax_blockscale.sharding.types import gathered, resharded
 
 
 def ragged_dot(
@@ -81,7 +83,9 @@ def ragged_dot(
     bias = None if bias is None else checked_bias(bias, (len(w), w.shape[-1]), "bias")
     operands = MGroupedOperands(x, w, bias, options, gathered(sizes), checked_offset(group_offset))
     training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
-    return multiply(operands, epilogue, output_spec, training, arguments.checked_out_sharding(out_sharding, 2, (x, w)))
+    out_mesh_axes = arguments.checked_out_sharding(out_sharding, 2, (x, w))
+    check_callable(epilogue)
+    return multiply(operands, epilogue, output_spec, training, out_mesh_axes)
 
 
 def checked_bias(bias: ArrayLike, shape: tuple[int, int], argument: str) -> jax.Array:
@@ -105,31 +109,61 @@ def multiply(
     training: Training | None = None,
     out_mesh_axes: MeshAxesByDim | None = None,
 ) -> Any:
-    """`ragged_dot` on checked arguments."""
-    if operands.options.input_format is Format.FP8_128X128:  # its blocks would span groups, and rows that are in none
-        operands = dataclasses.replace(
-            operands, options=dataclasses.replace(operands.options, input_format=Format.FP8_1X128)
-        )
-    product = Product.bound_by(_bind, (operands, training), operands.shape, out_mesh_axes, get_row_mask=_row_mask)
-    return run(epilogue, product, output_spec, operands.options.implementation)
+    """Runs `ragged_dot` on arguments that have been checked."""
+    options = operands.options
+    if options.input_format is Format.FP8_128X128:  # its blocks would span groups, and rows that are in none
+        operands = dataclasses.replace(operands, options=dataclasses.replace(options, input_format=Format.FP8_1X128))
+    if epilogue is None and output_spec.format is None:
+        return _without_epilogue(operands, training, out_mesh_axes, output_spec.dtype)
+    producer = _RaggedDotProducer(operands, training, out_mesh_axes)
+    return run_with_epilogue(producer, epilogue, output_spec, options.implementation)
 
 
-@jax.jit
-def _row_mask(inputs: tuple[MGroupedOperands, Training | None]) -> jax.Array:
-    return inputs[0].row_mask()
+def _without_epilogue(
+    operands: MGroupedOperands, training: Training | None, out_mesh_axes: MeshAxesByDim | None, dtype: np.dtype
+) -> jax.Array:
+    (y,) = _bind(operands, training, out_mesh_axes, Program.cast(dtype), ())
+    return y if out_mesh_axes is None else resharded(y, out_mesh_axes)
 
 
-@functools.partial(jax.jit, static_argnames=("program", "out_mesh_axes"))
+@functools.partial(jax.jit, static_argnames=("out_mesh_axes", "program"))
 def _bind(
-    inputs: tuple[MGroupedOperands, Training | None],
-    epilogue_operands: Sequence[jax.Array],
-    program: Program,
+    operands: MGroupedOperands,
+    training: Training | None,
     out_mesh_axes: MeshAxesByDim | None,
+    program: Program,
+    epilogue_operands: Sequence[jax.Array],
 ) -> Any:
-    operands, training = inputs
-    if training is None:
-        check_named(operands)
+    """Gives the bias and the epilogue's operands two axes, and binds the primitive."""
     bias, *epilogue_operands = (with_rank(array, 2) for array in (operands.bias, *epilogue_operands))
-    return differentiable_matmul(
-        dataclasses.replace(operands, bias=bias), training, epilogue_operands, program, out_mesh_axes or ()
-    )
+    operands = dataclasses.replace(operands, bias=bias)
+    if training is not None:
+        return matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes or (), training)
+    check_named(operands)
+    return bind_matmul(operands.with_quantized_as_constant(), epilogue_operands, program, out_mesh_axes or ())
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["operands", "training"], meta_fields=["out_mesh_axes"]
+)
+@dataclasses.dataclass(frozen=True)
+class _RaggedDotProducer(Producer):
+    operands: MGroupedOperands
+    training: Training | None
+    out_mesh_axes: MeshAxesByDim | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.operands.shape
+
+    def fused(self, program: Program, epilogue_operands: Sequence[Any]) -> Sequence[Any]:
+        return _bind(self.operands, self.training, self.out_mesh_axes, program, epilogue_operands)
+
+    def unfused(self, dtype: np.dtype) -> jax.Array:
+        return _without_epilogue(self.operands, self.training, self.out_mesh_axes, dtype)
+
+    def row_mask(self) -> jax.Array:
+        return _row_mask(self.operands)
+
+
+_row_mask = jax.jit(MGroupedOperands.row_mask)
