@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -35,80 +35,65 @@ def check_named(operands: MatmulOperands) -> None:
 
 
 def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
-    backend = _choose(operands, program, site)
+    """Computes one shard's matmul on a back end's kernel or on the reference, and returns the program's results."""
+    backend = _choose_backend(operands, program, site)
     if backend is not None or isinstance(operands, MGroupedOperands):
         checks.countable(math.prod(operands.shape[:-1]), f"rows in all of a {operands.op}'s batch")
-    takes_quantized, precision = _takes_quantized(backend, operands), operands.options.precision
-    operands = replace(
-        operands,
-        x=operands.x if operands.x_format else rounded(operands.x, precision),
-        w=rounded(operands.w, precision),
-    )
-    if (format := operands.options.input_format) is not None and not takes_quantized:
-        assert not isinstance(operands.x, QuantizedArray)
-        x = run_quantize(backend, operands.x, format, tensor_scale="row")
-        operands = replace(operands, x=x, options=replace(operands.options, input_format=None))
-    # A kernel adds a bias that goes with the weight's columns, unless a scale of x is left to apply first.
-    is_finished = isinstance(operands.w, QuantizedArray) and (takes_quantized or operands.x_format is None)
-    if operands.bias is not None and not (backend and is_finished and operands.bias_goes_with_weight):
-        bias, operands = operands.bias_by_element(), replace(operands, bias=None)
-        program, epilogue_operands = program.preceded_by("add", bias, "bias"), (*epilogue_operands, bias)
+    plan, epilogue = _plan(backend, operands), _Epilogue(program, epilogue_operands)
+
+    operands = _rounded(operands)
+    if plan.quantizes_x_first:
+        operands = _with_quantized_x(backend, operands)
+    if plan.moves_bias_to_epilogue:
+        epilogue = epilogue.preceded_by("add", operands.bias_by_element(), "bias")
+        operands = replace(operands, bias=None)
+
     if backend is None:
-        program, epilogue_operands = operands.outside_kernel(program, epilogue_operands)
-        return run_epilogue(None, operands.reference(), epilogue_operands, program)
-    return _on_kernel(backend, operands, epilogue_operands, program, site)
+        return _run_reference(operands, epilogue)
+    return _run_kernel(backend, plan, operands, epilogue, site)
 
 
-def _on_kernel(
-    backend: Backend, operands: MatmulOperands, epilogue_operands: Sequence[jax.Array], program: Program, site: Site
-) -> Any:
-    x, w, takes_quantized = operands.x, operands.w, _takes_quantized(backend, operands)
-    described = {"x": describe(x), "w": describe(w)}
-    if is_swapped := not isinstance(w, QuantizedArray):
-        x, w = w.mT, x.mT
-    assert isinstance(w, QuantizedArray)
-    layout = backend.layout(operands.x_format if takes_quantized else None, w.format)
-    if isinstance(x, QuantizedArray):
-        x = run_repack(backend, x, None)
-    if isinstance(x, QuantizedArray) and not takes_quantized:
-        x, scale = factor(x)
-        x, scale = rounded(x, operands.options.precision), lax.broadcast_to_rank(scale, len(operands.shape))
-        program, epilogue_operands = program.preceded_by("mul", scale, "scale of x"), (*epilogue_operands, scale)
-    operands = replace(operands, x=x, w=run_repack(backend, w, layout))
+class _Plan(NamedTuple):
+    """A `_Plan` holds the decisions that bring a matmul's operands to the form that its back end takes."""
 
-    kernel: MatmulKernel | Unsupported
-    if is_swapped:
-        kernel = Unsupported("the kernel computes the transposed product")
-    elif whole_shape(operands.shape, epilogue_operands) != operands.shape:
-        kernel = Unsupported("one product serves several mapped operands")
-    else:
-        kernel = backend.plan_matmul(operands.problem(program, epilogue_operands))
-
-    obstacle = kernel.reason if isinstance(kernel, Unsupported) else None
-    in_kernel = (Program.cast(FLOAT32), ()) if obstacle else (program, epilogue_operands)
-    if obstacle:
-        kernel = backend.plan_matmul(operands.problem(*in_kernel))
-    if isinstance(kernel, Unsupported):
-        raise ValueError(kernel.reason)
-    fused = ("bias",) * (operands.bias is not None) + in_kernel[0].names
-    outside = [f"{', '.join(program.names)}: {obstacle}"] if obstacle and program.names else []
-    config = {
-        **described,
-        "prepared": storage.layout(w) == layout and storage.padded_shards(w) == (1, 1),
-        **kernel.config,
-    }
-    site.report(KernelReport(operands.op, backend.name, fused, config, (*outside, *program.outside)))
-
-    results = operands.run(kernel, in_kernel[1])
-    if not obstacle:
-        return results
-    if not program.only_casts:
-        program, epilogue_operands = operands.outside_kernel(program, epilogue_operands)
-    return run_epilogue(backend, results[0].mT if is_swapped else results[0], epilogue_operands, program)
+    keeps_x_quantized: bool  # the kernel multiplies x's codes as they are, and applies any `input_format` itself
+    quantizes_x_first: bool  # a separate pass applies `input_format`, since no kernel will
+    expands_x: bool  # the kernel gets x's decoded values, and the epilogue applies the scale of each row
+    swaps_operands: bool  # only x is quantized, so the kernel takes it as the weight and computes `w.mT @ x.mT`
+    moves_bias_to_epilogue: bool  # the kernel cannot add this bias itself
 
 
-def _choose(operands: MatmulOperands, program: Program, site: Site) -> Backend | None:
-    """The back end whose kernel runs this product, or None for the reference."""
+def _plan(backend: Backend | None, operands: MatmulOperands) -> _Plan:
+    x_format, w, options = operands.x_format, operands.w, operands.options
+    w_format = w.format if isinstance(w, QuantizedArray) else None
+    keeps_x_quantized = expands_x = swaps_operands = False
+    if backend is not None:
+        swaps_operands = w_format is None
+        if x_format is not None and w_format is not None:
+            keeps_x_quantized = not options.is_highest and backend.takes_quantized(x_format, w_format)
+            expands_x = not keeps_x_quantized
+    # A kernel adds one bias for each column of each weight, and only if no scale of x is left to apply before it.
+    kernel_may_add_bias = backend is not None and not swaps_operands and not expands_x
+    return _Plan(
+        keeps_x_quantized=keeps_x_quantized,
+        quantizes_x_first=options.input_format is not None and not keeps_x_quantized,
+        expands_x=expands_x,
+        swaps_operands=swaps_operands,
+        moves_bias_to_epilogue=operands.bias is not None
+        and not (kernel_may_add_bias and operands.bias_goes_with_weight),
+    )
+
+
+class _Epilogue(NamedTuple):
+    program: Program
+    operands: Sequence[jax.Array]
+
+    def preceded_by(self, op: str, operand: jax.Array, name: str) -> "_Epilogue":
+        return _Epilogue(self.program.preceded_by(op, operand, name), (*self.operands, operand))
+
+
+def _choose_backend(operands: MatmulOperands, program: Program, site: Site) -> Backend | None:
+    """Returns the back end whose kernel runs this matmul, or None for the reference."""
     x, w, options = operands.x, operands.w, operands.options
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
     if operands.unsupported_reason is None:
@@ -127,19 +112,78 @@ def _choose(operands: MatmulOperands, program: Program, site: Site) -> Backend |
     return backend
 
 
-def _takes_quantized(backend: Backend | None, operands: MatmulOperands) -> bool:
-    if (
-        backend is None
-        or operands.x_format is None
-        or not isinstance(operands.w, QuantizedArray)
-        or operands.options.is_highest
-    ):
-        return False
-    return backend.takes_quantized(operands.x_format, operands.w.format)
-
-
 def _check_split_k(backend: Backend, options: MatmulOptions) -> None:
     if backend.max_split_k is not None and (options.split_k or 1) > backend.max_split_k:
         raise ValueError(
             f"split_k={options.split_k} is more than the {backend.max_split_k} that the {backend.name} kernel takes"
         )
+
+
+def _rounded(operands: MatmulOperands) -> MatmulOperands:
+    """Rounds the plain operands as the precision asks. An x that is yet to be quantized stays as it is."""
+    precision = operands.options.precision
+    x = operands.x if operands.x_format else rounded(operands.x, precision)
+    return replace(operands, x=x, w=rounded(operands.w, precision))
+
+
+def _with_quantized_x(backend: Backend | None, operands: MatmulOperands) -> MatmulOperands:
+    x, format = operands.x, operands.options.input_format
+    assert format is not None
+    assert not isinstance(x, QuantizedArray)
+    quantized = run_quantize(backend, x, format, tensor_scale="row")
+    return replace(operands, x=quantized, options=replace(operands.options, input_format=None))
+
+
+def _run_reference(operands: MatmulOperands, epilogue: _Epilogue) -> Any:
+    program, epilogue_operands = operands.outside_kernel(*epilogue)
+    return run_epilogue(None, operands.reference(), epilogue_operands, program)
+
+
+def _run_kernel(backend: Backend, plan: _Plan, operands: MatmulOperands, epilogue: _Epilogue, site: Site) -> Any:
+    config: dict[str, Any] = {"x": describe(operands.x), "w": describe(operands.w)}
+
+    # Bring the operands into the layouts that the kernel reads.
+    x, w = (operands.w.mT, operands.x.mT) if plan.swaps_operands else (operands.x, operands.w)
+    assert isinstance(w, QuantizedArray)
+    layout = backend.layout(operands.x_format if plan.keeps_x_quantized else None, w.format)
+    config["prepared"] = storage.layout(w) == layout and storage.padded_shards(w) == (1, 1)
+    if isinstance(x, QuantizedArray):
+        x = run_repack(backend, x, None)
+        if plan.expands_x:
+            values, scale = factor(x)
+            x = rounded(values, operands.options.precision)
+            epilogue = epilogue.preceded_by("mul", lax.broadcast_to_rank(scale, len(operands.shape)), "scale of x")
+    operands = replace(operands, x=x, w=run_repack(backend, w, layout))
+
+    # Plan the kernel. If it cannot run the epilogue, it writes float32.
+    kernel = _fused_kernel(backend, plan, operands, epilogue)
+    in_kernel, unfused_reason = epilogue, None
+    if isinstance(kernel, Unsupported):
+        in_kernel, unfused_reason = _Epilogue(Program.cast(FLOAT32), ()), kernel.reason
+        kernel = backend.plan_matmul(operands.problem(*in_kernel))
+    if isinstance(kernel, Unsupported):
+        raise ValueError(kernel.reason)
+
+    # Tell `explain` what runs where.
+    fused, names = ("bias",) * (operands.bias is not None) + in_kernel.program.names, epilogue.program.names
+    unfused = [f"{', '.join(names)}: {unfused_reason}"] if unfused_reason and names else []
+    outside = (*unfused, *epilogue.program.outside)
+    site.report(KernelReport(operands.op, backend.name, fused, {**config, **kernel.config}, outside))
+
+    # Run the kernel, and then the epilogue if it is a pass of its own.
+    results = operands.run(kernel, in_kernel.operands)
+    if not unfused_reason:
+        return results
+    program, epilogue_operands = epilogue if epilogue.program.only_casts else operands.outside_kernel(*epilogue)
+    return run_epilogue(backend, results[0].mT if plan.swaps_operands else results[0], epilogue_operands, program)
+
+
+def _fused_kernel(
+    backend: Backend, plan: _Plan, operands: MatmulOperands, epilogue: _Epilogue
+) -> MatmulKernel | Unsupported:
+    """Plans a kernel that runs the epilogue too, or returns why there is none."""
+    if plan.swaps_operands:
+        return Unsupported("the kernel computes the transposed matmul")
+    if whole_shape(operands.shape, epilogue.operands) != operands.shape:
+        return Unsupported("one matmul serves several mapped operands")
+    return backend.plan_matmul(operands.problem(*epilogue))
