@@ -15,11 +15,11 @@ import numpy as np
 from jax.interpreters import ad
 
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.interface import MatmulKind
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.autodiff import is_perturbed
 from jax_blockscale.ops.matmul.operands import MatmulOperands
-from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.primitive import OPERATIONS, bind_matmul
 from jax_blockscale.ops.matmul.recipe import Training
 from jax_blockscale.ops.matmul.wgrad import Weight, wgrad
@@ -105,7 +105,7 @@ def _bias_tangent(operands: MatmulOperands, aval: Any) -> jax.Array:
     """Its transpose sums in float32, and in a fixed order."""
     assert operands.bias is not None
     bias = operands.bias.astype(FLOAT32)
-    if not isinstance(operands, MGroupedOperands):
+    if operands.kind is MatmulKind.DENSE:
         return types.broadcast_as(bias, aval).astype(aval.dtype)
     ones = jnp.ones((1,) * (bias.ndim - 2) + (aval.shape[-2], 1), FLOAT32)
     bias = jnp.broadcast_to(bias, (*bias.shape[:-2], operands.w.shape[-3], aval.shape[-1]))

@@ -12,13 +12,12 @@ from jax_blockscale import checks
 from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
-from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulOptions, Unsupported
+from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulKind, MatmulOptions, Unsupported
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.epilogue.lowering import run_epilogue, whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
-from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.quantize.lowering import run_quantize, run_repack
 from jax_blockscale.precision import rounded
 from jax_blockscale.reference.dequantize import factor
@@ -37,7 +36,7 @@ def check_named(operands: MatmulOperands) -> None:
 def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
     """Computes one shard's matmul on a back end's kernel or on the reference, and returns the program's results."""
     backend = _choose_backend(operands, program, site)
-    if backend is not None or isinstance(operands, MGroupedOperands):
+    if backend is not None or operands.kind is MatmulKind.M_GROUPED:
         checks.countable(math.prod(operands.shape[:-1]), f"rows in all of a {operands.op}'s batch")
     plan, epilogue = _plan(backend, operands), _Epilogue(program, epilogue_operands)
 

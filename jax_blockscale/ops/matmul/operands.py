@@ -11,7 +11,15 @@ import jax.numpy as jnp
 
 from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import Operand, QuantizedArray
-from jax_blockscale.backends.interface import EpilogueProblem, MatmulArrays, MatmulKernel, MatmulOptions, MatmulProblem
+from jax_blockscale.backends.interface import (
+    EpilogueProblem,
+    GroupCounts,
+    MatmulArrays,
+    MatmulKernel,
+    MatmulKind,
+    MatmulOptions,
+    MatmulProblem,
+)
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.arguments import as_constant
@@ -28,13 +36,18 @@ class MatmulOperands:
     Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved.
     """
 
-    op: ClassVar[str] = "matmul"
+    kind: ClassVar[MatmulKind] = MatmulKind.DENSE
     _axis_names: ClassVar[dict[str, Any]] = {"x": "m k", "w": "k n", "bias": "m n"}
 
     x: Operand
     w: Operand
     bias: jax.Array | None
     options: MatmulOptions
+
+    @property
+    def op(self) -> str:
+        """Returns the operation's name, as `explain` and errors give it."""
+        return self.kind.value
 
     @property
     def x_format(self) -> Format | None:
@@ -83,6 +96,12 @@ class MatmulOperands:
         """What to run on the float32 product, for the results that a kernel would give."""
         return program, epilogue_operands
 
+    def after_reduce(
+        self, program: Program, epilogue_operands: Sequence[jax.Array], shards: Shards, rows: int
+    ) -> tuple[Program, Sequence[jax.Array]]:
+        """Returns the epilogue to run on this shard's `rows` of the result, once partial results have been summed."""
+        return program, epilogue_operands
+
     def reference(self) -> jax.Array:
         return matmul(self.x, self.w)
 
@@ -91,7 +110,17 @@ class MatmulOperands:
         epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, epilogue_operands)
         bias_dtype = None if self.bias is None else self.bias.dtype
         x_type, k = self.x_format or self.x.dtype, self.w.shape[-2]
-        return MatmulProblem(x_type, self.w.format, k, self._x_is_batched, bias_dtype, epilogue, self.options)
+        return MatmulProblem(
+            x_type,
+            self.w.format,
+            k,
+            self._x_is_batched,
+            bias_dtype,
+            epilogue,
+            self.options,
+            self.kind,
+            self._group_counts,
+        )
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
         *leading, _, n = self.w.shape
@@ -99,6 +128,10 @@ class MatmulOperands:
         weight = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), self.w)
         bias = None if self.bias is None else jnp.broadcast_to(self.bias, self._bias_shape).reshape(matrices, n)
         return kernel(MatmulArrays(x, storage.leaves(weight), bias, self._groups(), epilogue_operands))
+
+    @property
+    def _group_counts(self) -> GroupCounts:
+        return GroupCounts()
 
     def _groups(self) -> Groups | None:
         return None

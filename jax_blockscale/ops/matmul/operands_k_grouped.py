@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.interface import MatmulArrays, MatmulKernel, MatmulKind, MatmulProblem
+from jax_blockscale.backends.interface import MatmulArrays, MatmulKernel, MatmulKind
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import masked
@@ -25,7 +25,7 @@ class KGroupedOperands(MatmulOperands):
     multiplier for all of K, through which one range's NaN would reach the others; group_scales.py prevents that.
     """
 
-    op: ClassVar[str] = "segmented_dot"
+    kind: ClassVar[MatmulKind] = MatmulKind.K_GROUPED
 
     bounds: jax.Array  # int32 [E + 1]
 
@@ -54,9 +54,6 @@ class KGroupedOperands(MatmulOperands):
 
     def reference(self) -> jax.Array:
         return matmul.segmented_dot(self.x, self.w, Segments(self.bounds))
-
-    def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
-        return dataclasses.replace(super().problem(program, epilogue_operands), kind=MatmulKind.K_GROUPED)
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
         x, weight = jax.tree.map(lambda leaf: leaf[None], (self.x, self.w))

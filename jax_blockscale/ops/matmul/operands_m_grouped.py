@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from jax_blockscale.array.quantized import Operand, QuantizedArray
-from jax_blockscale.backends.interface import GroupCounts, MatmulKind, MatmulProblem
+from jax_blockscale.backends.interface import GroupCounts, MatmulKind
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.problems.groups import Groups, expert_of_rows, group_bounds, is_in_a_group
@@ -27,7 +27,7 @@ from jax_blockscale.sharding.shards import Shards
 class MGroupedOperands(MatmulOperands):
     """`[..., M, K]` by `[..., E, K, N]`, plus `[..., E or 1, N or 1]`. The leading axes come from `vmap`."""
 
-    op: ClassVar[str] = "ragged_dot"
+    kind: ClassVar[MatmulKind] = MatmulKind.M_GROUPED
     _axis_names: ClassVar[dict[str, Any]] = {"x": "m k", "w": "e k n", "bias": "e n", "sizes": "_", "offset": ""}
 
     sizes: jax.Array  # [..., groups]
@@ -59,10 +59,13 @@ class MGroupedOperands(MatmulOperands):
         whole = self._bounds_from_shard(shards, experts * shards.count("e"), rows)
         return jnp.clip(lax.dynamic_slice_in_dim(whole, first, experts + 1, -1), 0, rows)
 
-    def row_mask_after_reduce(self, shards: Shards, rows: int) -> jax.Array:
-        """`row_mask` of all the shards' experts, for the `rows` that the sum leaves this shard."""
-        experts = self.w.shape[-3] * shards.count("e")
-        return is_in_a_group(self._bounds_from_shard(shards.after_reduce, experts, rows), rows)
+    def after_reduce(
+        self, program: Program, epilogue_operands: Sequence[jax.Array], shards: Shards, rows: int
+    ) -> tuple[Program, Sequence[jax.Array]]:
+        if program.only_casts:  # rows in no group are zero in every partial result
+            return program, epilogue_operands
+        bounds = self._bounds_from_shard(shards.after_reduce, self.w.shape[-3] * shards.count("e"), rows)
+        return masked(program, epilogue_operands, is_in_a_group(bounds, rows))
 
     def bias_by_element(self) -> jax.Array:
         assert self.bias is not None
@@ -99,11 +102,9 @@ class MGroupedOperands(MatmulOperands):
         results: jax.Array = lax.map(multiply, (self._indices(self.x.shape[:-2]), groups.stacks, bounds))
         return results.reshape(self.shape)
 
-    def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
-        counts = GroupCounts(self.sizes.shape[-1], self.w.shape[-3], math.prod(self.w.shape[:-3]))
-        return dataclasses.replace(
-            super().problem(program, epilogue_operands), kind=MatmulKind.M_GROUPED, group_counts=counts
-        )
+    @property
+    def _group_counts(self) -> GroupCounts:
+        return GroupCounts(self.sizes.shape[-1], self.w.shape[-3], math.prod(self.w.shape[:-3]))
 
     def _groups(self) -> Groups:
         batch, count = self.shape[:-2], self.sizes.shape[-1]

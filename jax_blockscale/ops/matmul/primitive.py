@@ -10,6 +10,7 @@ from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
+from jax_blockscale.backends.interface import MatmulKind
 from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Operation, Site
@@ -22,7 +23,6 @@ from jax_blockscale.ops.epilogue.lowering import (
 )
 from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands import MatmulOperands
-from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands, masked
 from jax_blockscale.ops.matmul.recipe import Training
 from jax_blockscale.ops.quantize.lowering import choose_backend, quantize_shard, run_dequantize
 from jax_blockscale.precision import rounded
@@ -41,7 +41,7 @@ def bind_matmul(
     `training` marks a tangent: it changes no value, only how the product is transposed. A quantized `w` that is
     blocked along N, as in an input gradient, is expanded just before its use.
     """
-    return OPERATIONS[operands.op](
+    return OPERATIONS[operands.kind](
         operands, training, *epilogue_operands, program=program, out_mesh_axes=tuple(out_mesh_axes)
     )
 
@@ -95,10 +95,7 @@ def _implement(
 
     (partial,) = lower_matmul(_for_partial_sum(operands, site), (), Program.cast(FLOAT32), site)
     y = shards.reduce(partial, with_batch("m n", partial.ndim), summed)
-    if isinstance(whole, MGroupedOperands) and not program.only_casts:
-        program, epilogue_operands = masked(
-            program, epilogue_operands, whole.row_mask_after_reduce(shards, y.shape[-2])
-        )
+    program, epilogue_operands = whole.after_reduce(program, epilogue_operands, shards, y.shape[-2])
     site = replace(site, shards=shards.after_reduce)
     return lower_epilogue(
         y, *epilogue_operands, program=program, implementation=operands.options.implementation, site=site
@@ -130,4 +127,7 @@ def _for_partial_sum(operands: MatmulOperands, site: Site) -> MatmulOperands:
     return operands
 
 
-OPERATIONS = {kind.op: Operation(kind.op, _result, _implement, _axes) for kind in (MatmulOperands, MGroupedOperands)}
+# A K-grouped matmul has no primitive: only wgrad's lowering makes one.
+OPERATIONS = {
+    kind: Operation(kind.value, _result, _implement, _axes) for kind in (MatmulKind.DENSE, MatmulKind.M_GROUPED)
+}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.interface import MatmulKind
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Operation, Site
@@ -40,9 +41,14 @@ class Weight:
 def _result(
     operands: MatmulOperands, cotangent: jax.Array, training: Training | None, weight: Weight
 ) -> jax.ShapeDtypeStruct:
-    added = cotangent.ndim + isinstance(operands, MGroupedOperands) - len(weight.shape)
+    added = _result_rank(operands, cotangent) - len(weight.shape)
     mapped = jnp.broadcast_shapes(*(leaf.shape[:added] for leaf in jax.tree.leaves((operands, cotangent, training))))
     return jax.ShapeDtypeStruct((*mapped, *weight.shape), weight.dtype)
+
+
+def _result_rank(operands: MatmulOperands, cotangent: jax.Array) -> int:
+    """Returns the rank of the gradient. An M-grouped matmul's weight has one more axis, for its experts."""
+    return cotangent.ndim + (operands.kind is MatmulKind.M_GROUPED)
 
 
 def _axes(
@@ -58,7 +64,7 @@ def _implement(
     operands: MatmulOperands, cotangent: jax.Array, training: Training | None, weight: Weight, site: Site
 ) -> jax.Array:
     shards, rank = site.shards, cotangent.ndim - 2
-    names = with_batch(operands.axis_names.w, rank + 2 + isinstance(operands, MGroupedOperands))
+    names = with_batch(operands.axis_names.w, _result_rank(operands, cotangent))
     mapped = len(names) - len(weight.shape)
     # The batch axes that have one weight.
     shared = [axis for axis in range(mapped, rank) if weight.shape[axis - mapped] == 1]
@@ -73,8 +79,8 @@ def _implement(
     for seed in jax.tree.leaves(training):  # `vmap` may map the key alone
         cotangent = jnp.broadcast_to(cotangent, jnp.broadcast_shapes(cotangent.shape, (*seed.shape[:-1], 1, 1)))
     contraction = _Contraction(operands, training and training.with_stream(shards.unique_index()), site)
-    if isinstance(operands, MGroupedOperands):
-        bounds = operands.shard_bounds(shards, weight.shape[-3] // shards.count("e"))
+    if operands.kind is MatmulKind.M_GROUPED:
+        bounds = cast(MGroupedOperands, operands).shard_bounds(shards, weight.shape[-3] // shards.count("e"))
         partial = contraction.of_batch_of_groups(x, cotangent, bounds, FLOAT32 if shared else dtype)
         partial = partial.sum(axis=shared, keepdims=True)
     else:
