@@ -37,9 +37,9 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
     mesh_axes = _mesh_axes(spec, _rank(q))
     if not isinstance(q, QuantizedArray):
         return spec
-    if counts := _counts(spec, mesh_axes):
-        _check_blocks(q, counts)
-        if not _fits(q, counts):
+    if num_shards := _num_shards(spec, mesh_axes):
+        _check_blocks(q, num_shards)
+        if not _fits(q, num_shards):
             raise ValueError(
                 f"{_spec_of(spec)} would cut the tiles of this prepared {q.format} array of shape {q.shape}; shard it "
                 "with device_put, which pads each shard, and take the specs of the result"
@@ -67,15 +67,15 @@ def place(q: Placed, sharding: PartitionSpec | NamedSharding, put: Callable[[Any
     if (
         isinstance(q, QuantizedArray)
         and storage.is_prepared(q)
-        and (counts := _counts(sharding, _mesh_axes(sharding, q.ndim)))
+        and (num_shards := _num_shards(sharding, _mesh_axes(sharding, q.ndim)))
     ):
-        rows, length = counts[-2:] if q.axis == -1 else counts[:-3:-1]
+        rows, length = num_shards[-2:] if q.axis == -1 else num_shards[:-3:-1]
         if (
-            not _fits(q, counts)
+            not _fits(q, num_shards)
             or storage.padded_shards(q)[0] not in (1, rows)
             or storage.padded_shards(q)[1] not in (1, length)
         ):
-            _check_blocks(q, counts)
+            _check_blocks(q, num_shards)
             placed = repack(
                 place(storage.in_layout(q, None), sharding, put), storage.layout(q), num_shards=(rows, length)
             )
@@ -103,26 +103,26 @@ def _like(spec: PartitionSpec | NamedSharding, mesh_axes: Any) -> PartitionSpec 
     return spec.update(spec=own) if isinstance(spec, NamedSharding) else own
 
 
-def _counts(spec: PartitionSpec | NamedSharding, mesh_axes: MeshAxesByDim) -> list[int]:
+def _num_shards(spec: PartitionSpec | NamedSharding, mesh_axes: MeshAxesByDim) -> list[int]:
     """Of each axis's shards; none if the mesh is unknown."""
     sizes = (spec.mesh if isinstance(spec, NamedSharding) else jax.sharding.get_abstract_mesh()).shape
     is_known = all(axis in sizes for entry in mesh_axes for axis in entry)
     return [math.prod(sizes[axis] for axis in entry) for entry in mesh_axes] if is_known else []
 
 
-def _fits(q: QuantizedArray, counts: list[int]) -> bool:
-    return all(max_shards % count == 0 for max_shards, count in zip(storage.max_shards(q), counts, strict=True))
+def _fits(q: QuantizedArray, num_shards: list[int]) -> bool:
+    return all(max_shards % count == 0 for max_shards, count in zip(storage.max_shards(q), num_shards, strict=True))
 
 
-def _check_blocks(q: QuantizedArray, counts: list[int]) -> None:
+def _check_blocks(q: QuantizedArray, num_shards: list[int]) -> None:
     spec, blocks = SPECS[q.format], [1] * max(q.ndim, 2)
     blocks[q.axis], blocks[-3 - q.axis] = spec.block or 1, spec.block_rows
-    multiples = [count * block if count > 1 else 1 for count, block in zip(counts, blocks[-q.ndim :], strict=True)]
+    multiples = [count * block if count > 1 else 1 for count, block in zip(num_shards, blocks[-q.ndim :], strict=True)]
     padded = tuple(size + -size % multiple for size, multiple in zip(q.shape, multiples, strict=True))
     if padded != q.shape:
         raise ValueError(
-            f"this {q.format} array of shape {q.shape} does not divide into {tuple(counts)} shards of whole blocks; "
-            f"pad it first, with pad(q, {padded}), and what it is multiplied by likewise"
+            f"this {q.format} array of shape {q.shape} does not divide into {tuple(num_shards)} shards of whole "
+            f"blocks; pad it first, with pad(q, {padded}), and what it is multiplied by likewise"
         )
 
 

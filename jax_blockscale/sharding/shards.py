@@ -38,11 +38,13 @@ class Shards:
         settled = [
             (name, entry) for name, entry in present if (name, entry) in out_sharding or name == axes.pinned_axis
         ]
-        mesh_axes = _granted(
+        mesh_axes = _assign_mesh_axes(
             axes, sizes, [settled, present, out_sharding, by_name(axes.operands[pre_reduce:], operands[pre_reduce:])]
         )
         return cls(
-            sizes, mesh_axes, _scattered(axes, sizes, mesh_axes, out_sharding) if axes.may_reduce_scatter else {}
+            sizes,
+            mesh_axes,
+            _assign_scattered_axes(axes, sizes, mesh_axes, out_sharding) if axes.may_reduce_scatter else {},
         )
 
     @property
@@ -92,24 +94,26 @@ class Shards:
         return as_spec(map(self.axes, names))
 
 
-def _granted(axes: Axes, sizes: Mapping[Hashable, int], rounds: Iterable[Requests]) -> dict[str | None, MeshAxes]:
+def _assign_mesh_axes(
+    axes: Axes, sizes: Mapping[Hashable, int], rounds: Iterable[Requests]
+) -> dict[str | None, MeshAxes]:
     """Each name gets what is still free of the first cut that it can have."""
     max_shards, leaders, free = dict(axes.max_shards), dict(axes.tied_axes), set(sizes)
     mesh_axes: dict[str | None, MeshAxes] = {}
     for requests in rounds:
         for name in max_shards:
             for asked in (entry for asker, entry in requests if leaders.get(asker, asker) == name):
-                mesh_axes[name] = mesh_axes.get(name) or _fitting(asked, free, max_shards[name], sizes)
+                mesh_axes[name] = mesh_axes.get(name) or _usable_axes(asked, free, max_shards[name], sizes)
                 free -= {*mesh_axes[name]}
     for name, leader in axes.tied_axes:
-        if name in max_shards and (entry := mesh_axes.get(leader, ())) == _fitting(
+        if name in max_shards and (entry := mesh_axes.get(leader, ())) == _usable_axes(
             entry, sizes, max_shards[name], sizes
         ):
             mesh_axes[name] = entry
     return mesh_axes
 
 
-def _scattered(
+def _assign_scattered_axes(
     axes: Axes, sizes: Mapping[Hashable, int], mesh_axes: Mapping[str | None, MeshAxes], out_sharding: Requests
 ) -> dict[str | None, MeshAxes]:
     """The mesh axes of a sum, shared out among the results' axes that want them."""
@@ -125,12 +129,14 @@ def _scattered(
         own = mesh_axes.get(name, ())
         if name in in_sum and name not in scattered and asked[: len(own)] == own:
             max_shards = dict(axes.max_shards)[name] // math.prod(sizes[axis] for axis in own)
-            scattered[name] = _fitting(asked[len(own) :], free, max_shards, sizes)
+            scattered[name] = _usable_axes(asked[len(own) :], free, max_shards, sizes)
             free -= {*scattered[name]}
     return scattered
 
 
-def _fitting(asked: MeshAxes, free: Container[Hashable], max_shards: int, sizes: Mapping[Hashable, int]) -> MeshAxes:
+def _usable_axes(
+    asked: MeshAxes, free: Container[Hashable], max_shards: int, sizes: Mapping[Hashable, int]
+) -> MeshAxes:
     taken = tuple(axis for axis in asked if axis in free)
     while max_shards % math.prod(sizes[axis] for axis in taken):
         taken = taken[:-1]

@@ -27,15 +27,17 @@ def jvp_of_perturbed(
 ) -> tuple[Any, Any]:
     """`jax.jvp` for tangents with symbolic zeros, for which nothing is computed."""
     leaves, tree = jax.tree.flatten(primals)
-    directions = jax.tree.leaves(tangents)
-    perturbed = [index for index, direction in enumerate(directions) if is_perturbed(direction)]
+    tangent_leaves = jax.tree.leaves(tangents)
+    perturbed = [index for index, leaf in enumerate(tangent_leaves) if is_perturbed(leaf)]
 
     def of_perturbed(*values: jax.Array) -> Any:
         return function(*jax.tree.unflatten(tree, with_replaced(leaves, perturbed, values)))
 
-    def typed(result: jax.Array, change: Any) -> Any:
+    def typed(result: jax.Array, tangent: Any) -> Any:
         """`jax.jvp` forgets the varying axes of an integer's tangent."""
-        return change if is_perturbed(change) else zero_from_primal(result, symbolic_zeros=True)
+        return tangent if is_perturbed(tangent) else zero_from_primal(result, symbolic_zeros=True)
 
-    results, changes = jax.jvp(of_perturbed, [leaves[i] for i in perturbed], [directions[i] for i in perturbed])
-    return results, jax.tree.map(typed, results, changes)
+    results, result_tangents = jax.jvp(
+        of_perturbed, [leaves[i] for i in perturbed], [tangent_leaves[i] for i in perturbed]
+    )
+    return results, jax.tree.map(typed, results, result_tangents)

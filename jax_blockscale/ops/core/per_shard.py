@@ -98,8 +98,10 @@ def _jvp(primals: Leaves, tangents: Leaves, *, tree: Any, local: _Local) -> tupl
         local.axes, operands=(*local.axes.operands, *(local.axes.operands[i] for i in perturbed))
     )
     results = _per_shard(*primals, local=local)
-    changes = _per_shard(*primals, *(tangents[i] for i in perturbed), local=_Local(tangent, local.results, axes))
-    return results, [*map(types.sharded_as, changes, map(jax.typeof, results))]
+    result_tangents = _per_shard(
+        *primals, *(tangents[i] for i in perturbed), local=_Local(tangent, local.results, axes)
+    )
+    return results, [*map(types.sharded_as, result_tangents, map(jax.typeof, results))]
 
 
 def _transpose(cotangents: Leaves, *leaves: Any, tree: Any, local: _Local) -> list[jax.Array | None]:

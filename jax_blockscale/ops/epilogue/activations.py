@@ -18,7 +18,7 @@ def swiglu(
     Array([200.,   0.], dtype=float32)
     """
     gate, up = _gate_and_up(y, limit, offset)
-    return gate * jax.nn.sigmoid(gate if _is_plain(alpha, 1) else alpha * gate) * up
+    return gate * jax.nn.sigmoid(gate if _is_literal(alpha, 1) else alpha * gate) * up
 
 
 def geglu(
@@ -44,9 +44,9 @@ def _gate_and_up(y: ArrayLike, limit: ArrayLike | None, offset: ArrayLike) -> tu
     gate, up = y[..., 0::2], y[..., 1::2]
     if limit is not None:
         gate, up = jnp.minimum(gate, limit), jnp.clip(up, jnp.negative(limit), limit)
-    return gate, up if _is_plain(offset, 0) else up + offset
+    return gate, up if _is_literal(offset, 0) else up + offset
 
 
-def _is_plain(argument: ArrayLike, number: int) -> bool:
+def _is_literal(argument: ArrayLike, number: int) -> bool:
     """Kernels take every constant as an operand, so one that changes nothing is best left out here."""
     return isinstance(argument, int | float) and argument == number

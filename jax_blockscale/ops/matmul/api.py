@@ -23,7 +23,7 @@ from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
 from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
-from jax_blockscale.ops.matmul.lowering import check_named
+from jax_blockscale.ops.matmul.lowering import check_named_implementation
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
@@ -143,7 +143,7 @@ def _bind(
     if training is not None:
         training = jax.tree.map(lambda seed: with_rank(seed, rank - 1), training)
         return matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes, training)
-    check_named(operands)
+    check_named_implementation(operands)
     return bind_matmul(operands.with_quantized_as_constant(), epilogue_operands, program, out_mesh_axes)
 
 

@@ -75,26 +75,28 @@ def _check_only_casts(program: Program) -> None:
 
 
 def _tangent(
-    operands: MatmulOperands, moved: MatmulOperands, training: Training | None, result: jax.Array
+    operands: MatmulOperands, operand_tangents: MatmulOperands, training: Training | None, result: jax.Array
 ) -> jax.Array:
     """Quantizing passes it straight through."""
-    aval, bare = jax.typeof(result), replace(operands, bias=None, options=_for_derivative(operands))
+    aval, unbiased = jax.typeof(result), replace(operands, bias=None, options=_derivative_options(operands))
     terms = []
-    if is_perturbed(moved.x) and not isinstance(operands.x, QuantizedArray):
-        terms.append(_plain_matmul(replace(bare, x=moved.x), training, aval))
-    if is_perturbed(moved.w) and not isinstance(operands.w, QuantizedArray):
-        terms.append(_plain_matmul(replace(bare, x=_as_multiplied(operands), w=moved.w), training, aval))
-    if is_perturbed(moved.bias):
-        terms.append(_bias_tangent(replace(bare, bias=moved.bias), aval))
+    if is_perturbed(operand_tangents.x) and not isinstance(operands.x, QuantizedArray):
+        terms.append(_tangent_matmul(replace(unbiased, x=operand_tangents.x), training, aval))
+    if is_perturbed(operand_tangents.w) and not isinstance(operands.w, QuantizedArray):
+        terms.append(
+            _tangent_matmul(replace(unbiased, x=_x_as_multiplied(operands), w=operand_tangents.w), training, aval)
+        )
+    if is_perturbed(operand_tangents.bias):
+        terms.append(_bias_tangent(replace(unbiased, bias=operand_tangents.bias), aval))
     # Zeros give it the result's type, where a term lacks some of its axes. XLA drops them.
     return functools.reduce(jnp.add, terms, jnp.zeros_like(result))
 
 
-def _for_derivative(operands: MatmulOperands) -> Any:
+def _derivative_options(operands: MatmulOperands) -> Any:
     return replace(operands.options, input_format=None, split_k=None, config=None)
 
 
-def _as_multiplied(operands: MatmulOperands) -> Any:
+def _x_as_multiplied(operands: MatmulOperands) -> Any:
     if (format := operands.options.input_format) is None or isinstance(operands.x, QuantizedArray):
         return operands.x
     tensor_scale = SPECS[Format(format)].activation_tensor_scale
@@ -109,10 +111,10 @@ def _bias_tangent(operands: MatmulOperands, aval: Any) -> jax.Array:
         return types.broadcast_as(bias, aval).astype(aval.dtype)
     ones = jnp.ones((1,) * (bias.ndim - 2) + (aval.shape[-2], 1), FLOAT32)
     bias = jnp.broadcast_to(bias, (*bias.shape[:-2], operands.w.shape[-3], aval.shape[-1]))
-    return _plain_matmul(replace(operands, x=ones, w=bias[..., None, :], bias=None), None, aval)
+    return _tangent_matmul(replace(operands, x=ones, w=bias[..., None, :], bias=None), None, aval)
 
 
-def _plain_matmul(operands: MatmulOperands, training: Training | None, aval: Any) -> jax.Array:
+def _tangent_matmul(operands: MatmulOperands, training: Training | None, aval: Any) -> jax.Array:
     (result,) = bind_matmul(operands, (), Program.cast(aval.dtype), types.mesh_axes_of(aval), training)
     return types.broadcast_as(result, aval)
 
@@ -158,12 +160,15 @@ def _summed_to(operands: MatmulOperands, training: Training | None, aval: Any) -
 
 
 def _wgrad_jvp(primals: Any, tangents: Any, *, tree: Any, weight: Weight) -> tuple[Any, Any]:
-    (operands, cotangent, training), (moved, moved_cotangent, _) = tree.unflatten(primals), tree.unflatten(tangents)
+    (operands, cotangent, training), (operand_tangents, cotangent_tangent, _) = (
+        tree.unflatten(primals),
+        tree.unflatten(tangents),
+    )
     result, terms = wgrad(operands, cotangent, training, weight=weight), []
-    if is_perturbed(moved.x) and not isinstance(operands.x, QuantizedArray):
-        terms.append(wgrad(replace(operands, x=moved.x), cotangent, None, weight=weight))
-    if is_perturbed(moved_cotangent):
-        terms.append(wgrad(operands, moved_cotangent, None, weight=weight))
+    if is_perturbed(operand_tangents.x) and not isinstance(operands.x, QuantizedArray):
+        terms.append(wgrad(replace(operands, x=operand_tangents.x), cotangent, None, weight=weight))
+    if is_perturbed(cotangent_tangent):
+        terms.append(wgrad(operands, cotangent_tangent, None, weight=weight))
     terms = [types.broadcast_as(term, jax.typeof(result)) for term in terms]
     return [result], [functools.reduce(jnp.add, terms, jnp.zeros_like(result))]
 

@@ -67,8 +67,8 @@ class Fold:
         `contracted` and `batch` are axes of `x`, and `bias` has the weight's batch and free axes.
         """
         found = tuple(x.shape[axis] for axis in (*batch, *contracted))
-        if found != (wanted := self.sizes((*self.batch, *self.contracted))):
-            raise ValueError(f"axes {(*batch, *contracted)} of an input of shape {x.shape} must have sizes {wanted}")
+        if found != (expected := self.sizes((*self.batch, *self.contracted))):
+            raise ValueError(f"axes {(*batch, *contracted)} of an input of shape {x.shape} must have sizes {expected}")
         free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
         leading, m_shape = self.sizes(self.batch), [x.shape[axis] for axis in free]
         shape, kept = (*leading, *m_shape, *self.sizes(self.free)), len(batch) + len(free)

@@ -23,7 +23,7 @@ from jax_blockscale.precision import rounded
 from jax_blockscale.reference.dequantize import factor
 
 
-def check_named(operands: MatmulOperands) -> None:
+def check_named_implementation(operands: MatmulOperands) -> None:
     """Raises, while tracing, if the named implementation has no kernel for these operands."""
     if (backend := registry.BACKENDS.get(operands.options.implementation or "")) is not None:
         _check_split_k(backend, operands.options)
@@ -78,8 +78,7 @@ def _plan(backend: Backend | None, operands: MatmulOperands) -> _Plan:
         quantizes_x_first=options.input_format is not None and not keeps_x_quantized,
         expands_x=expands_x,
         swaps_operands=swaps_operands,
-        moves_bias_to_epilogue=operands.bias is not None
-        and not (kernel_may_add_bias and operands.bias_goes_with_weight),
+        moves_bias_to_epilogue=operands.bias is not None and not (kernel_may_add_bias and operands.bias_is_per_column),
     )
 
 

@@ -67,7 +67,7 @@ class MatmulOperands:
         return tuple(axis for axis, size in enumerate(self.w.shape[:-2]) if size != 1)
 
     @property
-    def bias_goes_with_weight(self) -> bool:
+    def bias_is_per_column(self) -> bool:
         """Whether it varies only by matrix and column."""
         assert self.bias is not None
         return all(n in (1, m) for n, m in zip(self.bias.shape, self._bias_shape, strict=True))

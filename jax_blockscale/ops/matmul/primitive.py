@@ -87,7 +87,7 @@ def _implement(
     site: Site,
 ) -> Any:
     shards = site.shards
-    operands = _with_contracted_blocks(whole.on_shard(shards), site)
+    operands = _with_w_blocked_along_k(whole.on_shard(shards), site)
     if not (summed := shards.axes("e", "k")):
         shape = whole_shape(operands.shape, jax.tree.leaves((operands.bias, epilogue_operands)))
         program, epilogue_operands = program_on_shard(program, epilogue_operands, shape, shards)
@@ -102,7 +102,7 @@ def _implement(
     )
 
 
-def _with_contracted_blocks(operands: MatmulOperands, site: Site) -> MatmulOperands:
+def _with_w_blocked_along_k(operands: MatmulOperands, site: Site) -> MatmulOperands:
     if not isinstance(operands.w, QuantizedArray) or operands.w.axis == -2:
         return operands
     # Without the barrier XLA may expand every layer's weight long before its cotangent arrives.
@@ -121,8 +121,8 @@ def _for_partial_sum(operands: MatmulOperands, site: Site) -> MatmulOperands:
     if options.input_format is not None and shards.axes("k") and operands.x.size:
         assert not isinstance(operands.x, QuantizedArray)
         backend, _ = registry.choose(options.implementation, site.platform, site.target)
-        across = (shards.axes("m"), shards.axes("k"))
-        x = quantize_shard(backend, operands.x, options.input_format, across, tensor_scale="row")
+        mesh_axes = (shards.axes("m"), shards.axes("k"))
+        x = quantize_shard(backend, operands.x, options.input_format, mesh_axes, tensor_scale="row")
         operands = replace(operands, x=x, options=replace(options, input_format=None))
     return operands
 

@@ -20,7 +20,7 @@ from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
 from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
-from jax_blockscale.ops.matmul.lowering import check_named
+from jax_blockscale.ops.matmul.lowering import check_named_implementation
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
@@ -139,7 +139,7 @@ def _bind(
     operands = dataclasses.replace(operands, bias=bias)
     if training is not None:
         return matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes or (), training)
-    check_named(operands)
+    check_named_implementation(operands)
     return bind_matmul(operands.with_quantized_as_constant(), epilogue_operands, program, out_mesh_axes or ())
 
 

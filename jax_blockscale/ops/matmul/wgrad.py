@@ -78,13 +78,13 @@ def _implement(
         x = run_dequantize(backend, x, jnp.promote_types(cotangent.dtype, jnp.bfloat16))
     for seed in jax.tree.leaves(training):  # `vmap` may map the key alone
         cotangent = jnp.broadcast_to(cotangent, jnp.broadcast_shapes(cotangent.shape, (*seed.shape[:-1], 1, 1)))
-    contraction = _Contraction(operands, training and training.with_stream(shards.unique_index()), site)
+    local = _LocalWgrad(operands, training and training.with_stream(shards.unique_index()), site)
     if operands.kind is MatmulKind.M_GROUPED:
         bounds = cast(MGroupedOperands, operands).shard_bounds(shards, weight.shape[-3] // shards.count("e"))
-        partial = contraction.of_batch_of_groups(x, cotangent, bounds, FLOAT32 if shared else dtype)
+        partial = local.batched_k_grouped(x, cotangent, bounds, FLOAT32 if shared else dtype)
         partial = partial.sum(axis=shared, keepdims=True)
     else:
-        partial = contraction.of_all(_as_rows(x, shared), _as_rows(cotangent, shared), dtype)
+        partial = local.dense(_as_rows(x, shared), _as_rows(cotangent, shared), dtype)
     return shards.reduce(partial, names, summed).astype(weight.dtype)
 
 
@@ -96,44 +96,48 @@ def _as_rows(x: jax.Array, shared: list[int]) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Contraction:
+class _LocalWgrad:
     """`x.mT @ cotangent`."""
 
     operands: MatmulOperands
     training: Training | None
     site: Site
 
-    def of_all(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        pair = (x, cotangent) if self.training is None else map(self._quantized, _ROLES, self._mixed(x, cotangent))
+    def dense(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
+        pair = (
+            (x, cotangent)
+            if self.training is None
+            else map(self._quantized, _ROLES, self._hadamard_transformed(x, cotangent))
+        )
         left, right = pair
         return self._run(MatmulOperands(left.mT, right, None, self.operands.options), Program.cast(dtype))
 
-    def of_batch_of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
+    def batched_k_grouped(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         rank = x.ndim - 2
         batch = jnp.broadcast_shapes(*(array.shape[:rank] for array in (x, cotangent, bounds)))
         shape = (*batch, bounds.shape[-1] - 1, x.shape[-1], cotangent.shape[-1])
         if 0 in (*shape, x.shape[-2]):
             return jnp.zeros(shape, dtype)
         if rank == 0:
-            return self._of_groups(x, cotangent, bounds, dtype)
+            return self._k_grouped(x, cotangent, bounds, dtype)
         stacks = [lax.collapse(jnp.broadcast_to(a, batch + a.shape[rank:]), 0, rank) for a in (x, cotangent, bounds)]
 
         def of_one(each: Any) -> jax.Array:
             index, (x, cotangent, bounds) = each
             own = dataclasses.replace(self, training=self.training and self.training.with_stream(index))
-            return own._of_groups(x, cotangent, bounds, dtype)
+            return own._k_grouped(x, cotangent, bounds, dtype)
 
         return lax.map(of_one, (jnp.arange(math.prod(batch)), stacks)).reshape(shape)
 
-    def _of_groups(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
+    def _k_grouped(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         if self.training is None:
             x, cotangent = (rounded(each, self.operands.options.precision) for each in (x, cotangent))
-            return wgrad_inputs.contract_groups(x, cotangent, bounds).astype(dtype)
-        (x, cotangent), bounds = wgrad_inputs.restart_at_groups((x, cotangent), bounds)
+            return wgrad_inputs.unquantized_grouped_wgrad(x, cotangent, bounds).astype(dtype)
+        (x, cotangent), bounds = wgrad_inputs.align_groups((x, cotangent), bounds)
         recipe = self.training.recipe
         (left, by_row), (right, by_column) = (
             quantize_by_group(functools.partial(self._quantized, role), getattr(recipe, role), values, bounds)
-            for role, values in zip(_ROLES, self._mixed(x, cotangent), strict=True)
+            for role, values in zip(_ROLES, self._hadamard_transformed(x, cotangent), strict=True)
         )
         program, scales = Program.cast(dtype), []
         for scale, axis in (by_row, 2), (by_column, 1):
@@ -142,12 +146,12 @@ class _Contraction:
                 program = program.preceded_by("mul", scales[-1], "scale of the group")
         return self._run(KGroupedOperands(left.mT, right, None, self.operands.options, bounds), program, *scales)
 
-    def _mixed(self, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _hadamard_transformed(self, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
         assert self.training is not None
         if not (recipe := self.training.recipe).hadamard:
             return x, cotangent
         size = min(SPECS[Format(recipe.gradients)].block or 32, 32)
-        return wgrad_inputs.mixed(x, size), wgrad_inputs.mixed(cotangent, size) / size
+        return wgrad_inputs.hadamard_transform(x, size), wgrad_inputs.hadamard_transform(cotangent, size) / size
 
     def _quantized(self, role: str, values: jax.Array) -> QuantizedArray:
         assert self.training is not None

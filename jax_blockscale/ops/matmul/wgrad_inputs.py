@@ -13,7 +13,7 @@ from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT, expert_of_rows, is
 _SIGNS = 0x5B4F_8C2D  # drawn once. Changing them changes every run that uses `hadamard`.
 
 
-def mixed(x: jax.Array, size: int) -> jax.Array:
+def hadamard_transform(x: jax.Array, size: int) -> jax.Array:
     """Each `size` rows times a random-sign Hadamard matrix H, in float32. `H.T @ H` is `size` times the identity."""
     *batch, rows, columns = x.shape
     blocks = -(-rows // size)
@@ -24,18 +24,18 @@ def mixed(x: jax.Array, size: int) -> jax.Array:
     return x.reshape(*batch, blocks * size, columns)
 
 
-def restart_at_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[list[jax.Array], jax.Array]:
+def align_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[list[jax.Array], jax.Array]:
     """Moves each group's rows to the start of a block, with zeros between. Returns the new bounds too."""
     rows, sizes = len(arrays[0]), jnp.diff(bounds)
-    room = (rows + len(sizes) * (SEGMENT_ALIGNMENT - 1)) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
+    capacity = (rows + len(sizes) * (SEGMENT_ALIGNMENT - 1)) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
     padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_ALIGNMENT, dtype=jnp.int32, include_initial=True)
-    group = expert_of_rows(padded, room)
-    within = jnp.arange(room, dtype=jnp.int32) - padded[group]
+    group = expert_of_rows(padded, capacity)
+    within = jnp.arange(capacity, dtype=jnp.int32) - padded[group]
     sources = jnp.where(within < sizes[group], bounds[group] + within, rows)
     return [x.at[sources].get(mode="fill", fill_value=0) for x in arrays], padded
 
 
-def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
+def unquantized_grouped_wgrad(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
     """`[E, K, N]` in float32, unquantized. Rows in no group may hold anything."""
     row_mask = is_in_a_group(bounds, len(x))[:, None]
     dtype = jnp.bfloat16 if x.dtype == cotangent.dtype == jnp.bfloat16 else jnp.float32
@@ -44,9 +44,9 @@ def contract_groups(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> ja
     precision = lax.Precision.DEFAULT if dtype == jnp.bfloat16 else lax.Precision.HIGHEST
     # XLA may multiply the rows of other groups by zeros, which would spread one's NaN to all.
     left, right = (jnp.where(jnp.isfinite(each), each, 0) for each in (x, cotangent))
-    sums = lax.ragged_dot_general(left, right, jnp.diff(bounds), dimensions, precision, jnp.float32)
+    gradient = lax.ragged_dot_general(left, right, jnp.diff(bounds), dimensions, precision, jnp.float32)
     x_is_finite, cotangent_is_finite = (_is_finite_by_group(each, bounds - bounds[0]) for each in (x, cotangent))
-    return jnp.where(x_is_finite[:, :, None] & cotangent_is_finite[:, None, :], sums, jnp.nan)
+    return jnp.where(x_is_finite[:, :, None] & cotangent_is_finite[:, None, :], gradient, jnp.nan)
 
 
 def _is_finite_by_group(x: jax.Array, bounds: jax.Array) -> jax.Array:

@@ -78,18 +78,18 @@ def moe(
     checks.countable(ids.size, "expert_ids")
     if not callable(activation):
         raise TypeError(f"activation must be a function, not {type(activation).__name__}")
-    firsts, down = _checked_weights(x, gate_up, down)
-    biases = _first_biases(gate_up_bias, len(firsts), down)
+    gate_ups, down = _checked_weights(x, gate_up, down)
+    biases = _gate_up_biases(gate_up_bias, len(gate_ups), down)
     if down_bias is not None:
         down_bias = checked_bias(down_bias, (len(down), down.shape[-1]), "down_bias")
     options = arguments.options(x, input_format, precision, None, implementation)
-    operands = {"x": x, "gate_up": firsts[0], "up": firsts[-1], "down": down}
+    operands = {"x": x, "gate_up": gate_ups[0], "up": gate_ups[-1], "down": down}
     training = Training.checked(recipe, key, operands, input_format)
 
     if axis_name is not None and down_bias is not None:
         down_bias = jnp.where(lax.axis_index(axis_name) == 0, down_bias, 0)
     offset = checked_offset(group_offset)
-    layer = Layer(x, ids, weights, firsts, biases, down, with_rank(down_bias, 2), offset, training).widened()
+    layer = Layer(x, ids, weights, gate_ups, biases, down, with_rank(down_bias, 2), offset, training).widened()
     if axis_name is None:
         return run_layer(layer, activation, options, x.dtype)
     # Shards' parts are rounded only once they are summed.
@@ -97,20 +97,20 @@ def moe(
 
 
 def _checked_weights(x: jax.Array, gate_up: Any, down: Any) -> tuple[list[Operand], Operand]:
-    firsts = [arguments.operand(w, "gate_up", contracted=-2) for w in _one_or_pair(gate_up, "gate_up")]
+    gate_ups = [arguments.operand(w, "gate_up", contracted=-2) for w in _one_or_pair(gate_up, "gate_up")]
     last = arguments.operand(down, "down", contracted=-2)
     if last.ndim != 3:
         raise ValueError(f"down must be [E, H, N], but its shape is {last.shape}")
-    wanted = (len(last), x.shape[-1], 2 * last.shape[1] // len(firsts))
-    if any(w.shape != wanted for w in firsts):
+    expected = (len(last), x.shape[-1], 2 * last.shape[1] // len(gate_ups))
+    if any(w.shape != expected for w in gate_ups):
         raise ValueError(
-            f"x {x.shape} and down {last.shape} need {'a pair' if len(firsts) == 2 else 'one'} of shape {wanted}, "
-            f"but gate_up has {' and '.join(str(w.shape) for w in firsts)}"
+            f"x {x.shape} and down {last.shape} need {'a pair' if len(gate_ups) == 2 else 'one'} of shape {expected}, "
+            f"but gate_up has {' and '.join(str(w.shape) for w in gate_ups)}"
         )
-    return firsts, last
+    return gate_ups, last
 
 
-def _first_biases(bias: Any, count: int, down: Operand) -> list[jax.Array | None]:
+def _gate_up_biases(bias: Any, count: int, down: Operand) -> list[jax.Array | None]:
     """One for each of `count` weights."""
     if bias is None:
         return [None] * count

@@ -38,8 +38,8 @@ class Layer(NamedTuple):
     x: jax.Array  # [..., K]
     ids: jax.Array  # [..., top_k]
     weights: jax.Array
-    firsts: list[Operand]  # gate and up, interleaved or apart
-    first_biases: list[jax.Array | None]
+    gate_ups: list[Operand]  # gate and up, interleaved or apart
+    gate_up_biases: list[jax.Array | None]
     down: Operand
     down_bias: jax.Array | None  # of two axes
     offset: jax.Array
@@ -49,21 +49,21 @@ class Layer(NamedTuple):
         """A float16 layer works in float32, since what it weights and sums may overflow where the total does not."""
         if self.x.dtype != jnp.float16:
             return self
-        names = ("x", "weights", "first_biases", "down_bias")
+        names = ("x", "weights", "gate_up_biases", "down_bias")
         return self._replace(**jax.tree.map(lambda a: a.astype(FLOAT32), {name: getattr(self, name) for name in names}))
 
 
 def run_layer(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
     """The experts' sum is rounded to `dtype`. Each one's result is first rounded to that or to x's, if it is wider."""
-    is_fixed = activations.is_pure(activation) and not is_traced(layer)
-    return (_run_jitted if is_fixed else _run)(layer, activation, options, dtype)
+    is_cacheable = activations.is_pure(activation) and not is_traced(layer)
+    return (_run_jitted if is_cacheable else _run)(layer, activation, options, dtype)
 
 
 def _run(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
     if types.may_be_sharded(layer) and (fused := _as_program(activation, layer)):
-        return _on_shards(layer, *fused, options=options, dtype=dtype)
+        return _run_sharded(layer, *fused, options=options, dtype=dtype)
     x, ids, weights = map(types.gathered, layer[:3])
-    return _on_one(layer._replace(x=x, ids=ids, weights=weights), activation, options, dtype)
+    return _run_local(layer._replace(x=x, ids=ids, weights=weights), activation, options, dtype)
 
 
 _run_jitted = jax.jit(_run, static_argnums=(1, 2, 3))
@@ -73,7 +73,7 @@ def interleaved(gate: jax.Array, up: jax.Array) -> jax.Array:
     return lax.collapse(jnp.stack([gate, up], axis=-1), 1)
 
 
-def _on_one(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
+def _run_local(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
     tokens, implementation = math.prod(layer.x.shape[:-1]), options.implementation
     x, ids, weights = (array.reshape(tokens, array.shape[-1]) for array in layer[:3])
     rows, sizes, row_indices = routing.dispatch(x, ids, layer.offset, len(layer.down), implementation)
@@ -85,9 +85,9 @@ def _on_one(layer: Layer, activation: Activation, options: MatmulOptions, dtype:
         )
 
     # A pair takes a product each, since interleaving the weights here would read every expert.
-    gate = multiply(0, rows, layer.firsts[0], layer.first_biases[0], FLOAT32) if len(layer.firsts) == 2 else None
+    gate = multiply(0, rows, layer.gate_ups[0], layer.gate_up_biases[0], FLOAT32) if len(layer.gate_ups) == 2 else None
     activate = functools.partial(_activate, activation, gate)
-    hidden = multiply(1, rows, layer.firsts[-1], layer.first_biases[-1], x.dtype, activate)
+    hidden = multiply(1, rows, layer.gate_ups[-1], layer.gate_up_biases[-1], x.dtype, activate)
     results = types.gathered(multiply(2, hidden, layer.down, layer.down_bias, jnp.promote_types(x.dtype, dtype)))
     out = routing.combine(results, row_indices, weights, dtype, implementation)
     return out.reshape(*layer.x.shape[:-1], out.shape[-1])
@@ -95,9 +95,9 @@ def _on_one(layer: Layer, activation: Activation, options: MatmulOptions, dtype:
 
 def _activate(activation: Activation, gate: jax.Array | None, y: jax.Array) -> jax.Array:
     y = y if gate is None else interleaved(gate, y)
-    hidden, wanted = activation(y), (y.shape[0], y.shape[1] // 2)
-    if getattr(hidden, "shape", None) != wanted:
-        raise ValueError(f"activation must turn {y.shape} into one array of shape {wanted}, but it gave {hidden}")
+    hidden, expected = activation(y), (y.shape[0], y.shape[1] // 2)
+    if getattr(hidden, "shape", None) != expected:
+        raise ValueError(f"activation must turn {y.shape} into one array of shape {expected}, but it gave {hidden}")
     return hidden
 
 
@@ -116,7 +116,7 @@ def _as_program(activation: Activation, layer: Layer) -> tuple[list[Any], Progra
 
 
 @functools.partial(jax.jit, static_argnames=("program", "options", "dtype"))
-def _on_shards(layer: Layer, scalars: list[Any], program: Program, options: MatmulOptions, dtype: np.dtype) -> Any:
+def _run_sharded(layer: Layer, scalars: list[Any], program: Program, options: MatmulOptions, dtype: np.dtype) -> Any:
     """Each shard routes its own tokens to its own experts."""
 
     def local(shards: Shards, layer: Layer, scalars: list[jax.Array]) -> jax.Array:
@@ -128,12 +128,12 @@ def _on_shards(layer: Layer, scalars: list[Any], program: Program, options: Matm
             offset=layer.offset + shards.index("e") * len(layer.down),
             training=layer.training and layer.training.with_stream(shards.unique_index()),
         )
-        return _on_one(layer, activation, options, FLOAT32 if shards.axes("e", "h") else dtype)
+        return _run_local(layer, activation, options, FLOAT32 if shards.axes("e", "h") else dtype)
 
-    layer = layer._replace(firsts=[*map(as_constant, layer.firsts)], down=as_constant(layer.down))
+    layer = layer._replace(gate_ups=[*map(as_constant, layer.gate_ups)], down=as_constant(layer.down))
     operands = (layer, [scalar.reshape(1, 1) for scalar in scalars])
     result = jax.ShapeDtypeStruct((*layer.x.shape[:-1], layer.down.shape[-1]), dtype)
-    tokens, count = " ".join(f"t{axis}" for axis in range(layer.x.ndim - 1)), len(layer.firsts)
+    tokens, count = " ".join(f"t{axis}" for axis in range(layer.x.ndim - 1)), len(layer.gate_ups)
     training = layer.training and layer.training.axis_names
     names = Layer._make([*[f"{tokens} _"] * 3, ["e _ h"] * count, ["e h"] * count, "e h _", "e _", "", training])
     limits = {"h": max_shards_for_blocks(layer.down.shape[1], _hidden_block(layer, options))}

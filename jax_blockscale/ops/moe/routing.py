@@ -30,9 +30,9 @@ def dispatch(
 def _dispatch_jvp(experts: int, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
     rows, sizes, row_indices = result = dispatch(*primals, experts, implementation)
     copies = jnp.broadcast_to(tangents[0][:, None], (*row_indices.shape, rows.shape[-1]))
-    moved = jnp.zeros_like(rows).at[_distinct(row_indices)].add(copies, unique_indices=True, mode="drop")
+    rows_tangent = jnp.zeros_like(rows).at[_distinct(row_indices)].add(copies, unique_indices=True, mode="drop")
     return result, DispatchOutput._make(
-        (moved, *(zero_from_primal(x, symbolic_zeros=True) for x in (sizes, row_indices)))
+        (rows_tangent, *(zero_from_primal(x, symbolic_zeros=True) for x in (sizes, row_indices)))
     )
 
 
@@ -45,12 +45,12 @@ def combine(
 
 @functools.partial(combine.defjvp, symbolic_zeros=True)
 def _combine_jvp(dtype: np.dtype, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    def plainly(rows: jax.Array, row_indices: jax.Array, weights: jax.Array) -> jax.Array:
+    def in_plain_jax(rows: jax.Array, row_indices: jax.Array, weights: jax.Array) -> jax.Array:
         picked = rows.at[_distinct(row_indices)].get(unique_indices=True, mode="fill", fill_value=0)
         weights = jnp.where(row_indices >= 0, weights, 0).astype(jnp.float32)
         return (picked.astype(jnp.float32) * weights[..., None]).sum(axis=1).astype(dtype)
 
-    return combine(*primals, dtype, implementation), jvp_of_perturbed(plainly, primals, tangents)[1]
+    return combine(*primals, dtype, implementation), jvp_of_perturbed(in_plain_jax, primals, tangents)[1]
 
 
 def _distinct(row_indices: jax.Array) -> jax.Array:
@@ -60,7 +60,7 @@ def _distinct(row_indices: jax.Array) -> jax.Array:
     )
 
 
-def _dispatched(x: Any, ids: Any, offset: Any, *, experts: int, implementation: str | None) -> Any:
+def _dispatch_result(x: Any, ids: Any, offset: Any, *, experts: int, implementation: str | None) -> Any:
     batch, (tokens, top_k) = _batch((x, ids, offset), offset.ndim), ids.shape[-2:]
     return DispatchOutput._make(
         jax.ShapeDtypeStruct((*batch, *shape), dtype)
@@ -72,7 +72,7 @@ def _dispatched(x: Any, ids: Any, offset: Any, *, experts: int, implementation: 
     )
 
 
-def _combined(rows: Any, row_indices: Any, weights: Any, *, dtype: np.dtype, implementation: str | None) -> Any:
+def _combine_result(rows: Any, row_indices: Any, weights: Any, *, dtype: np.dtype, implementation: str | None) -> Any:
     batch = _batch((rows, row_indices, weights), rows.ndim - 2)
     return jax.ShapeDtypeStruct((*batch, row_indices.shape[-2], rows.shape[-1]), dtype)
 
@@ -97,5 +97,5 @@ def _batch(arrays: Sequence[Any], rank: int) -> tuple[int, ...]:
     return tuple(jnp.broadcast_shapes(*(array.shape[:rank] for array in arrays)))
 
 
-_dispatch = Operation("dispatch", _dispatched, functools.partial(_implement, "dispatch"))
-_combine = Operation("combine", _combined, functools.partial(_implement, "combine"))
+_dispatch = Operation("dispatch", _dispatch_result, functools.partial(_implement, "dispatch"))
+_combine = Operation("combine", _combine_result, functools.partial(_implement, "combine"))

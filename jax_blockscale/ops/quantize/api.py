@@ -147,9 +147,12 @@ def _implement_quantize(
     backend = choose_backend("quantize", x, implementation, site, format=format, axis=axis, rule=rule)
     if seeds is not None and site.shards.axes("length"):
         seeds = elements.seeds_from_column(seeds, site.shards.index("length") * x.shape[axis])
-    across, tensor_scale = (site.shards.axes("rows"), site.shards.axes("length")), "row" if scales_each_row else given
+    mesh_axes, tensor_scale = (
+        (site.shards.axes("rows"), site.shards.axes("length")),
+        "row" if scales_each_row else given,
+    )
     return quantize_shard(
-        backend, x, format, across, axis, tensor_scale, rule=rule, seeds=seeds, has_square_blocks=has_square_blocks
+        backend, x, format, mesh_axes, axis, tensor_scale, rule=rule, seeds=seeds, has_square_blocks=has_square_blocks
     )
 
 

@@ -65,13 +65,13 @@ def quantize_shard(
     backend: Backend | None,
     x: jax.Array,
     format: Format,
-    across: tuple[MeshAxes, MeshAxes],
+    mesh_axes: tuple[MeshAxes, MeshAxes],
     axis: int = -1,
     tensor_scale: jax.Array | str | None = None,
     **options: Any,
 ) -> QuantizedArray:
-    """Its part of what `quantize` gives for the whole, whose rows and whose length go on `across` these mesh axes."""
-    spec, (row_axes, length_axes), by_rows = SPECS[format], across, x if axis == -1 else exact.transpose(x)
+    """Its part of what `quantize` gives for the whole, whose rows and whose length go on `mesh_axes` these mesh axes."""
+    spec, (row_axes, length_axes), by_rows = SPECS[format], mesh_axes, x if axis == -1 else exact.transpose(x)
     if spec.block is None and length_axes:
         packed = _with_whole_rows_scales(backend, by_rows, format, length_axes, **options)
         return storage.wrap(packed, format, length=by_rows.shape[-1], axis=axis, dtype=x.dtype)
@@ -116,16 +116,16 @@ def run_repack(
     q: QuantizedArray,
     layout: Layout | None,
     num_shards: tuple[int, int] = (1, 1),
-    across: MeshAxes = (),
+    mesh_axes: MeshAxes = (),
 ) -> QuantizedArray:
-    """In `layout`, or packed for None. `num_shards` and `across` are `prepared.prepare_leaves`'s."""
+    """In `layout`, or packed for None. `num_shards` and `mesh_axes` are `prepared.prepare_leaves`'s."""
     if layout == storage.layout(q) and num_shards == storage.padded_shards(q):
         return q
     packed = storage.unprepare_local(q, backend.repack_to_packed if backend else prepared.repack_to_packed)
     if layout is None:
         return packed
     return storage.prepare_local(
-        packed, layout, num_shards, backend.repack_to_prepared if backend else prepared.repack_to_prepared, across
+        packed, layout, num_shards, backend.repack_to_prepared if backend else prepared.repack_to_prepared, mesh_axes
     )
 
 
