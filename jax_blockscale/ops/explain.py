@@ -1,4 +1,4 @@
-"""`explain`: which kernels a function would run."""
+"""Defines `explain`, which tells which kernels a function would run."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -36,6 +36,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
 
 
 def _visit(jaxpr: Any, site: Site) -> None:
+    """Traces the implementation of each operation in `jaxpr`, which reports to `site`, and visits that trace too."""
     for equation in _equations(jaxpr):
         if operation := Operation.by_primitive.get(equation.primitive):
             operands = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]  # type: ignore[attr-defined]

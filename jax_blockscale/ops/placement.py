@@ -1,4 +1,4 @@
-"""`device_put` and `partition_specs`: shardings of a quantized array's own axes, for its leaves."""
+"""Defines `device_put` and `partition_specs`, which turn a sharding of an array's axes into those of its leaves."""
 
 import dataclasses
 import math
@@ -19,11 +19,11 @@ Placed = TypeVar("Placed")
 
 
 def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
-    """A tree like `q` with a spec for each leaf, as `shard_map` and `jit` take it. A sharding gives shardings.
+    """Returns a tree like `q` with a spec for each leaf, as `shard_map` and `jit` take it. A sharding gives shardings.
 
     Args:
         q: a `QuantizedArray`, a `KVCache` or a plain array. Its leaves may be `jax.ShapeDtypeStruct`s.
-        spec: of `q.shape`; for a cache, of `[batch, tokens, kv_heads, head_dim]`.
+        spec: how to shard the axes of `q.shape`, or for a cache, those of `[batch, tokens, kv_heads, head_dim]`.
 
     >>> import jax.numpy as jnp, jax_blockscale as jbs
     >>> w = jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
@@ -50,9 +50,16 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
 
 
 def device_put(q: Placed, sharding: Any) -> Placed:
-    """`jax.device_put`, for a sharding of `q.shape`, or for a cache, of `[batch, tokens, kv_heads, head_dim]`.
+    """Places a `QuantizedArray` or a `KVCache` on devices, as `jax.device_put` places a plain array.
 
-    Every shard must hold whole blocks. A prepared array is laid out again where its shards need other padding.
+    `sharding` describes the axes of `q.shape`, or for a cache, `[batch, tokens, kv_heads, head_dim]`. Every shard must
+    hold whole blocks. A prepared array is repacked if its shards need other padding.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> w = jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
+    >>> mesh = jax.make_mesh((1,), ("model",))
+    >>> device_put(w, NamedSharding(mesh, jax.P(None, "model"))).shape
+    (64, 8)
     """
     if not isinstance(sharding, PartitionSpec | NamedSharding):
         if isinstance(sharding, jax.sharding.Sharding) and not sharding.is_fully_replicated:
@@ -99,18 +106,20 @@ def _mesh_axes(spec: PartitionSpec | NamedSharding, rank: int) -> MeshAxesByDim:
 
 
 def _like(spec: PartitionSpec | NamedSharding, mesh_axes: Any) -> PartitionSpec | NamedSharding:
+    """Returns the spec for `mesh_axes`, as a sharding on the same mesh if `spec` is one."""
     own = as_spec(mesh_axes)
     return spec.update(spec=own) if isinstance(spec, NamedSharding) else own
 
 
 def _num_shards(spec: PartitionSpec | NamedSharding, mesh_axes: MeshAxesByDim) -> list[int]:
-    """Of each axis's shards; none if the mesh is unknown."""
+    """Returns the number of shards along each axis, or an empty list if the mesh is unknown."""
     sizes = (spec.mesh if isinstance(spec, NamedSharding) else jax.sharding.get_abstract_mesh()).shape
     is_known = all(axis in sizes for entry in mesh_axes for axis in entry)
     return [math.prod(sizes[axis] for axis in entry) for entry in mesh_axes] if is_known else []
 
 
 def _fits(q: QuantizedArray, num_shards: list[int]) -> bool:
+    """Returns whether the leaves of `q` divide into these numbers of shards without being repacked."""
     return all(max_shards % count == 0 for max_shards, count in zip(storage.max_shards(q), num_shards, strict=True))
 
 
@@ -127,8 +136,8 @@ def _check_blocks(q: QuantizedArray, num_shards: list[int]) -> None:
 
 
 def _of_cache(cache: KVCache, spec: PartitionSpec | NamedSharding) -> KVCache:
-    *stack, batch, tokens, heads, channels = _mesh_axes(spec, cache.lengths.ndim + 3)
-    if tokens or channels:
+    *stack, batch, tokens, heads, head_dim = _mesh_axes(spec, cache.lengths.ndim + 3)
+    if tokens or head_dim:
         raise ValueError(f"a cache is sharded by batch and kv_heads only, but {_spec_of(spec)} cuts other axes")
     # Any sequence may use any page of a pool.
     store = _like(spec, (*stack, batch if cache.page_table is None else (), heads, (), ()))

@@ -1,4 +1,4 @@
-"""Names for the axes of an operation's operands and results, which say how it may be cut into shards."""
+"""Defines `Axes`: logical names for the axes of an operation's arrays, which say how the operation may be sharded."""
 
 from __future__ import annotations
 
@@ -14,25 +14,37 @@ from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
 
-Names = tuple[str | None, ...]  # of an array's axes; None for one that is never cut
-MeshAxes = tuple[Hashable, ...]  # over which one axis is cut
-MeshAxesByDim = Sequence[MeshAxes]  # of each of an array's axes
+Names = tuple[str | None, ...]  # the name of each axis of an array; None for an axis that is never sharded
+MeshAxes = tuple[Hashable, ...]  # the mesh axes that shard one axis of an array, major first
+MeshAxesByDim = Sequence[MeshAxes]  # the mesh axes of each axis of an array: a `PartitionSpec` in full
 
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """Axes of one name are cut alike. Results are summed over the names that they lack."""
+    """`Axes` is an operation's sharding rule. Axes of one name are sharded alike.
 
-    operands: tuple[Names, ...]  # for each leaf
+    Each result is summed over the shards of the names that it lacks, as a matmul's is over those of K.
+
+    Attributes:
+        operands: the axis names of each leaf of the operands.
+        results: the axis names of each leaf of the results.
+        max_shards: each name that may be sharded, with a number that its count of shards must divide. Where two names
+            ask for the same mesh axis, the first gets it and the other is gathered.
+        pinned_axis: a name that keeps the mesh axes that the operands give it, whatever `out_sharding` asks.
+        post_reduce_operands: how many of the last operands are used only after the sum, and are sharded as it is.
+        may_reduce_scatter: whether the sum may leave each device just its shard of the results.
+        out_sharding: the mesh axes that are asked for, for some of the results' names.
+        tied_axes: pairs of names, of which the first is sharded as the second is, or else not at all.
+    """
+
+    operands: tuple[Names, ...]
     results: tuple[Names, ...]
-    # Each name that may be cut, with a number that its count of shards must divide. Where two ask for the same mesh
-    # axis, the first gets it and the other is gathered.
     max_shards: tuple[tuple[str, int], ...]
-    pinned_axis: str | None = None  # a name that keeps its cut, however the results are wanted
-    post_reduce_operands: int = 0  # so many of the last operands meet the results after their sum
-    may_reduce_scatter: bool = False  # whether the sum may leave each device just its shard
-    out_sharding: tuple[tuple[str, MeshAxes], ...] = ()  # of the results
-    tied_axes: tuple[tuple[str, str], ...] = ()  # the first is cut as the second is, or else not at all
+    pinned_axis: str | None = None
+    post_reduce_operands: int = 0
+    may_reduce_scatter: bool = False
+    out_sharding: tuple[tuple[str, MeshAxes], ...] = ()
+    tied_axes: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def of(
@@ -43,9 +55,11 @@ class Axes:
         limits: Mapping[str, int] | None = None,
         **options: Any,
     ) -> Axes:
-        """From pairs of a pytree and a like one of strings, such as "m k", that name each array's last axes.
+        """Builds the rule from arrays and their axis names.
 
-        Any axes before those are batch axes. An axis of size one broadcasts, and a name not in `order` is never cut.
+        `operands` and `results` each pair a pytree with a like one of strings, such as "m k", that name each array's
+        last axes. Any axes before those are batch axes, and an axis of size one broadcasts. `order` lists the names
+        that may be sharded, by priority. `limits` lowers `max_shards` below what the arrays themselves allow.
         """
         max_shards = dict.fromkeys(order.split(), 0) | dict(limits or {})
         sides: list[list[Names]] = [[], []]
@@ -61,13 +75,14 @@ class Axes:
 
     @classmethod
     def replicated(cls, operands: Any, results: Any) -> Axes:
+        """Builds the rule that shards nothing, so every operand is gathered."""
         of_operands, of_results = (
             tuple((None,) * x.ndim for x in jax.tree.leaves(tree)) for tree in (operands, results)
         )
         return cls(of_operands, of_results, ())
 
     def with_out_sharding(self, names: Names, mesh_axes: MeshAxesByDim) -> Axes:
-        """For a result with these names."""
+        """Returns the rule with `mesh_axes` asked for, for a result whose axes have these `names`."""
         known = dict(self.max_shards)
         return dataclasses.replace(
             self, out_sharding=tuple(pair for pair in by_name([names], [mesh_axes]) if pair[0] in known)
@@ -78,18 +93,18 @@ _BATCH = "batch"
 
 
 def with_batch(last: str, rank: int) -> tuple[str, ...]:
-    """Batch axes count from the innermost, so that `vmap` renames none."""
+    """Names `rank` axes, ending with `last`. Batch axes count from the innermost, so that `vmap` renames none."""
     names = last.split()
     return (*(f"{_BATCH}{axis}" for axis in reversed(range(rank - len(names)))), *names)[-rank:] if rank else ()
 
 
 def max_shards_for_blocks(size: int, block: int) -> int:
-    """The pieces of an axis that may be cut only between blocks."""
+    """Returns `max_shards` for an axis of `size` whose shards must hold whole blocks."""
     return 1 if size % block else size // block
 
 
 def mesh_axes_of_spec(spec: PartitionSpec, rank: int) -> tuple[MeshAxes, ...]:
-    """Of each axis of an array."""
+    """Returns the mesh axes that `spec` gives each of an array's `rank` axes."""
     entries = (*spec, *[None] * (rank - len(spec)))
     return tuple(() if entry is None else entry if isinstance(entry, tuple) else (entry,) for entry in entries)
 
@@ -99,7 +114,7 @@ def as_spec(mesh_axes: Iterable[MeshAxes | None]) -> PartitionSpec:
 
 
 def by_name(names: Sequence[Names], mesh_axes: Sequence[MeshAxesByDim]) -> list[tuple[str, MeshAxes]]:
-    """The cuts that some arrays have."""
+    """Pairs the name of each sharded axis of some arrays with its mesh axes."""
     pairs = (pair for each in zip(names, mesh_axes, strict=True) for pair in zip(*each, strict=True))
     return [(name, entry) for name, entry in pairs if name is not None and entry]
 
@@ -113,7 +128,7 @@ def _pairs(tree: Any, names: Any) -> Iterator[tuple[Any, str]]:
 
 
 def _names_by_leaf(node: Any, last: str, max_shards: dict[str, int]) -> list[Names]:
-    """Also narrows `max_shards` to what this array allows."""
+    """Returns the axis names of each leaf of an array, and lowers `max_shards` in place to what that array allows."""
     if isinstance(node, Packed):
         return [names for leaf in jax.tree.leaves(node) for names in _names_by_leaf(leaf, last, max_shards)]
     names = tuple(

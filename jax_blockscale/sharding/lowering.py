@@ -17,7 +17,11 @@ Function = Callable[..., Sequence[jax.Array]]
 
 
 def on_shards(context: Any, axes: Axes, local: Callable[[Shards], Function], whole: Function) -> Function:
-    """`local` computes a shard. `whole` gives the results' types, and is never run on more than one device."""
+    """Returns the function to lower for an operation, given the mesh of the lowering `context`.
+
+    `local` gives the function that computes a shard. `whole` gives the results' types, and is never run on more than
+    one device.
+    """
     visible = types.mesh_of(context.avals_in)
     mesh = _compat.mesh_of_lowering(context, visible)
     if any(size > 1 for size in types.sizes_of(mesh, AxisType.Auto).values()):
@@ -29,7 +33,10 @@ def on_shards(context: Any, axes: Axes, local: Callable[[Shards], Function], who
 
 
 def _explicit(mesh: Any, axes: Axes, local: Callable[[Shards], Function], shards: Shards) -> Function:
-    """Unlike `custom_partitioning`, `shard_map` embeds no address, so the program can be cached and exported."""
+    """Maps the operation by `shard_map`, for a mesh with no automatic axes to partition over.
+
+    Unlike `custom_partitioning`, `shard_map` embeds no address, so the program can be cached and exported.
+    """
     specs = shards.operand_specs(axes)
     mapped = jax.shard_map(
         lambda *leaves: tuple(local(shards)(*leaves)),
@@ -43,9 +50,9 @@ def _explicit(mesh: Any, axes: Axes, local: Callable[[Shards], Function], shards
 
 
 def _automatic(mesh: Any, axes: Axes, local: Callable[[Shards], Function], whole: Function) -> Function:
-    """XLA tells how the operands lie only while it compiles.
+    """Maps the operation by `custom_partitioning`, since XLA tells the shardings on automatic axes only as it compiles.
 
-    It leaves manual axes out of the shardings, but collectives count the devices of the whole mesh.
+    XLA leaves manual axes out of those shardings, but collectives count the devices of the whole mesh.
     """
     sizes = types.sizes_of(mesh, AxisType.Auto, AxisType.Explicit)
     remaining = AbstractMesh(tuple(sizes.values()), tuple(name for name in mesh.axis_names if name in sizes))
@@ -53,7 +60,7 @@ def _automatic(mesh: Any, axes: Axes, local: Callable[[Shards], Function], whole
 
     def mesh_axes(array: Any) -> MeshAxesByDim:
         spec = PartitionSpec()
-        with contextlib.suppress(NotImplementedError, ValueError):  # a cut that is not along whole mesh axes
+        with contextlib.suppress(NotImplementedError, ValueError):  # a sharding that is not along whole mesh axes
             spec = _compat.spec_of(array.sharding, array.ndim, remaining)
         return mesh_axes_of_spec(spec, array.ndim)
 
@@ -74,7 +81,7 @@ def _automatic(mesh: Any, axes: Axes, local: Callable[[Shards], Function], whole
 
 
 def _rule(axes: Axes) -> SdyShardingRule:
-    """Along which axes shardings spread between the operands and the results."""
+    """Returns the rule by which Shardy propagates shardings between the operands and the results."""
     count = len(axes.operands)
     unsharded = {name for name, max_shards in axes.max_shards if max_shards == 1}
 

@@ -1,4 +1,4 @@
-"""Which mesh axes cut which of an operation's axes, and what one shard knows of the others."""
+"""Chooses the mesh axes that shard each of an operation's named axes, and tells a shard where it lies."""
 
 from __future__ import annotations
 
@@ -12,16 +12,17 @@ from jax.sharding import PartitionSpec
 
 from jax_blockscale.sharding.axes import Axes, MeshAxes, MeshAxesByDim, Names, as_spec, by_name
 
-Requests = Sequence[tuple[str, MeshAxes]]
+Requests = Sequence[tuple[str, MeshAxes]]  # axis names, each with the mesh axes that are asked for it
 
 
 @dataclasses.dataclass(frozen=True)
 class Shards:
-    """By default there is one, and it is the whole."""
+    """`Shards` says how one call of an operation is divided among devices. The default is one shard, the whole."""
 
-    sizes: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)  # of the mesh's axes
-    mesh_axes: Mapping[str | None, MeshAxes] = dataclasses.field(default_factory=dict)
-    scattered: Mapping[str | None, MeshAxes] = dataclasses.field(default_factory=dict)  # by the sum, in addition
+    sizes: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)  # the size of each mesh axis
+    mesh_axes: Mapping[str | None, MeshAxes] = dataclasses.field(default_factory=dict)  # those that shard each name
+    # The further mesh axes over which a reduce-scatter shards each name of the results.
+    scattered: Mapping[str | None, MeshAxes] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def choose(
@@ -31,7 +32,7 @@ class Shards:
         operands: Sequence[MeshAxesByDim],
         results: Sequence[MeshAxesByDim] = (),
     ) -> Shards:
-        """The cuts that move the least, given how the operands lie and how the results should."""
+        """Chooses the shards that move the least data, given the operands' shardings and those asked of the results."""
         pre_reduce = len(operands) - axes.post_reduce_operands
         present = by_name(axes.operands[:pre_reduce], operands[:pre_reduce])
         out_sharding = [*axes.out_sharding, *by_name(axes.results[: len(results)], results)]
@@ -49,6 +50,7 @@ class Shards:
 
     @property
     def after_reduce(self) -> Shards:
+        """Returns the shards of the results, once any reduce-scatter has divided them further."""
         mesh_axes = {
             name: self.axes(name) + self.scattered.get(name, ()) for name in (*self.mesh_axes, *self.scattered)
         }
@@ -56,6 +58,7 @@ class Shards:
 
     @property
     def used(self) -> MeshAxes:
+        """Returns every mesh axis that shards some name."""
         return tuple(dict.fromkeys(self.axes(*self.mesh_axes)))
 
     def axes(self, *names: str | None) -> MeshAxes:
@@ -65,17 +68,19 @@ class Shards:
         return math.prod(self.sizes[axis] for axis in self.axes(name))
 
     def shape(self, whole: tuple[int, ...], names: Names) -> tuple[int, ...]:
+        """Returns one shard's shape, for an array of shape `whole` whose axes have these `names`."""
         return tuple(size // self.count(name) for size, name in zip(whole, names, strict=True))
 
     def index(self, *names: str) -> jax.Array | int:
+        """Returns this shard's index along the named axes."""
         return lax.axis_index(self.axes(*names)) if self.axes(*names) else 0
 
     def unique_index(self) -> jax.Array | int:
-        """A number that no other shard has."""
+        """Returns a number that no other shard has."""
         return lax.axis_index(self.used) if self.used else 0
 
     def reduce(self, partial: jax.Array, names: Names, over: MeshAxes) -> jax.Array:
-        """Of the shards that differ `over` these mesh axes. The result lies as `after_reduce` says."""
+        """Sums `partial` over the mesh axes `over`. The result is sharded as `after_reduce` says."""
         remaining = over
         for axis, name in enumerate(names):
             if scattered := self.scattered.get(name):
@@ -97,7 +102,7 @@ class Shards:
 def _assign_mesh_axes(
     axes: Axes, sizes: Mapping[Hashable, int], rounds: Iterable[Requests]
 ) -> dict[str | None, MeshAxes]:
-    """Each name gets what is still free of the first cut that it can have."""
+    """Gives each name the mesh axes that are still free of the first request that it can use. Earlier rounds win."""
     max_shards, leaders, free = dict(axes.max_shards), dict(axes.tied_axes), set(sizes)
     mesh_axes: dict[str | None, MeshAxes] = {}
     for requests in rounds:
@@ -106,9 +111,8 @@ def _assign_mesh_axes(
                 mesh_axes[name] = mesh_axes.get(name) or _usable_axes(asked, free, max_shards[name], sizes)
                 free -= {*mesh_axes[name]}
     for name, leader in axes.tied_axes:
-        if name in max_shards and (entry := mesh_axes.get(leader, ())) == _usable_axes(
-            entry, sizes, max_shards[name], sizes
-        ):
+        entry = mesh_axes.get(leader, ())
+        if name in max_shards and entry == _usable_axes(entry, sizes, max_shards[name], sizes):
             mesh_axes[name] = entry
     return mesh_axes
 
@@ -116,7 +120,7 @@ def _assign_mesh_axes(
 def _assign_scattered_axes(
     axes: Axes, sizes: Mapping[Hashable, int], mesh_axes: Mapping[str | None, MeshAxes], out_sharding: Requests
 ) -> dict[str | None, MeshAxes]:
-    """The mesh axes of a sum, shared out among the results' axes that want them."""
+    """Shares out the mesh axes that are summed over, among the results' axes that `out_sharding` asks them for."""
     kept = {name for names in axes.results for name in names}
     in_sum = (
         {name for names in axes.operands[: -axes.post_reduce_operands] for name in names}
@@ -137,6 +141,7 @@ def _assign_scattered_axes(
 def _usable_axes(
     asked: MeshAxes, free: Container[Hashable], max_shards: int, sizes: Mapping[Hashable, int]
 ) -> MeshAxes:
+    """Returns the free ones of the `asked` mesh axes, dropping the last until their shards divide `max_shards`."""
     taken = tuple(axis for axis in asked if axis in free)
     while max_shards % math.prod(sizes[axis] for axis in taken):
         taken = taken[:-1]

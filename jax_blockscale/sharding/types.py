@@ -1,4 +1,4 @@
-"""What arrays' types say of the mesh: explicit shardings, and the manual axes over which they vary."""
+"""Reads and sets what arrays' types say of the mesh: explicit shardings, and the manual axes over which they vary."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -13,22 +13,24 @@ from jax_blockscale.sharding.shards import Shards
 
 
 def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
+    """Returns the current abstract mesh, or else the first that one of these types has. It may be empty."""
     meshes = (jax.sharding.get_abstract_mesh(), *(aval.sharding.mesh for aval in avals))
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
 def sizes_of(mesh: Any, *types: AxisType) -> dict[Hashable, int]:
-    """Of the mesh's axes of these types."""
+    """Returns the size of each of the mesh's axes that has one of these types."""
     axes = zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True)
     return {name: size for name, size, type in axes if type in types}
 
 
 def mesh_axes_of(aval: Any) -> tuple[MeshAxes, ...]:
+    """Returns the explicit mesh axes that shard each axis of an array of type `aval`."""
     return mesh_axes_of_spec(aval.sharding.spec, aval.ndim)
 
 
 def shard_counts(x: Any) -> list[int]:
-    """Into how many shards each axis of an array is cut. Under `jit` only explicit mesh axes show."""
+    """Returns the number of shards along each axis of an array. Under `jit` only explicit mesh axes show."""
     if x.size and isinstance(x, jax.core.Tracer):  # inside `shard_map` its sharding has no `shard_shape`
         aval = jax.typeof(x)
         return [math.prod(aval.sharding.mesh.shape[axis] for axis in entry) for entry in mesh_axes_of(aval)]
@@ -38,11 +40,12 @@ def shard_counts(x: Any) -> list[int]:
 
 
 def explicit_shards(axes: Axes, avals: Sequence[Any]) -> Shards:
+    """Chooses an operation's shards on the explicit mesh axes, from its operands' types."""
     return Shards.choose(axes, sizes_of(mesh_of(avals), AxisType.Explicit), [*map(mesh_axes_of, avals)])
 
 
 def may_be_sharded(tree: Any) -> bool:
-    """Whether an operation on these arrays may yet be cut into shards. On explicit axes, one shard counts."""
+    """Returns whether an operation on these arrays may yet be sharded. On explicit axes, a single shard counts."""
     mesh = mesh_of([*map(jax.typeof, jax.tree.leaves(tree))])
     if mesh.empty:
         return jax.device_count() > 1
@@ -64,11 +67,12 @@ def sharded_as(x: jax.Array, aval: Any) -> jax.Array:
 
 
 def gathered(x: jax.Array) -> jax.Array:
+    """Returns `x` replicated over the explicit mesh axes."""
     return resharded(x, [()] * x.ndim)
 
 
 def broadcast_as(x: jax.Array, aval: Any) -> jax.Array:
-    """`x` has its rank already."""
+    """Broadcasts `x` to the shape and the sharding of `aval`, whose rank it has already."""
     sizes = zip(x.shape, aval.shape, mesh_axes_of(aval), strict=True)
     x = resharded(x, [entry if own == size else () for own, size, entry in sizes])
     return jnp.broadcast_to(x, aval.shape, out_sharding=aval.sharding if any(mesh_axes_of(aval)) else None)

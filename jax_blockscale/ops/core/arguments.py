@@ -1,4 +1,4 @@
-"""Checks of the arguments that the products share."""
+"""Checks the arguments that `matmul`, `ragged_dot` and `moe` share."""
 
 from typing import Any
 
@@ -19,6 +19,7 @@ from jax_blockscale.sharding.axes import MeshAxesByDim, mesh_axes_of_spec
 
 
 def operand(value: Any, argument: str, contracted: int) -> Operand:
+    """Returns `value` as an operand of a matmul that contracts its axis `contracted`. Errors call it `argument`."""
     checked = value if isinstance(value, QuantizedArray) else checks.float_array(value, argument)
     if checked.ndim == 0:
         raise ValueError(f"{argument} must have at least one axis, but it is a scalar")
@@ -26,14 +27,14 @@ def operand(value: Any, argument: str, contracted: int) -> Operand:
         if SPECS[checked.format].block_rows > 1:
             return _blocked_along_other_axis(checked)
         raise ValueError(
-            f"{argument} of shape {checked.shape} is blocked along axis {checked.axis}, but the product contracts axis "
+            f"{argument} of shape {checked.shape} is blocked along axis {checked.axis}, but the matmul contracts axis "
             f"{contracted}; pass {argument}.mT if it is stored transposed, or quantize it with axis={contracted}"
         )
     return checked
 
 
 def _blocked_along_other_axis(q: QuantizedArray) -> QuantizedArray:
-    """Square blocks serve either axis, so the same values need only their bytes transposed."""
+    """Returns the values of `q` blocked along its other axis. Square blocks serve both, so only their bytes move."""
     (data, scales, _), (*_, rows, length) = q.to_packed(), storage.shape(q)
     packed = Packed(pad_to(data[..., :length].mT, SPECS[q.format].capacity(rows)), scales.mT, None)
     return storage.wrap(packed, q.format, length=rows, axis=-3 - q.axis, dtype=q.dtype)
@@ -52,13 +53,14 @@ def options(x: Operand, input_format: Any, precision: Any, split_k: Any, impleme
 
 
 def checked_out_sharding(out_sharding: Any, rank: int, operands: Any) -> MeshAxesByDim | None:
+    """Returns the mesh axes that `out_sharding` gives each of a result's `rank` axes, or None if it is None."""
     if out_sharding is None:
         return None
     spec = out_sharding.spec if isinstance(out_sharding, NamedSharding) else out_sharding
     if not isinstance(spec, PartitionSpec):
         raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, not {type(out_sharding).__name__}")
     if spec.unreduced or spec.reduced or len(spec) > rank:
-        raise ValueError(f"out_sharding={spec} must only say how the product's {rank} axes are sharded")
+        raise ValueError(f"out_sharding={spec} must only say how the result's {rank} axes are sharded")
     mesh_axes = mesh_axes_of_spec(spec, rank)
     explicit = types.sizes_of(types.mesh_of([*map(jax.typeof, jax.tree.leaves(operands))]), AxisType.Explicit)
     if any(axis not in explicit for entry in mesh_axes for axis in entry):
@@ -74,10 +76,12 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 
 def as_constant(value: Operand) -> Operand:
+    """Stops the gradient of a quantized array, and returns a plain array as it is."""
     return lax.stop_gradient(value) if isinstance(value, QuantizedArray) else value
 
 
 def _format_to_take(x: Operand, input_format: Format | str | None) -> Format | None:
+    """Returns the format that `x` is still to be quantized to, if any."""
     format = None if input_format is None else as_format(input_format, "input_format")
     if not isinstance(x, QuantizedArray):
         return format

@@ -1,4 +1,4 @@
-"""Helpers for derivative rules, in which most inputs stand still."""
+"""Helps to write JVP rules in which most tangents are symbolic zeros."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -9,11 +9,12 @@ from jax.interpreters import ad
 
 
 def is_perturbed(tangent: Any) -> bool:
+    """Returns whether `tangent` may be nonzero: it is an array, and neither a symbolic zero nor an integer's."""
     return hasattr(tangent, "dtype") and not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.float0
 
 
 def is_traced(tree: Any) -> bool:
-    """If no array is, the call is eager, and cannot be differentiated."""
+    """Returns whether any leaf is a tracer. If none is, the call is eager, and cannot be differentiated."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -25,7 +26,7 @@ def with_replaced(items: Sequence[Any], indices: Iterable[int], values: Iterable
 def jvp_of_perturbed(
     function: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Any, Any]:
-    """`jax.jvp` for tangents with symbolic zeros, for which nothing is computed."""
+    """Works as `jax.jvp` does, but takes symbolic zeros among the tangents, and computes nothing for them."""
     leaves, tree = jax.tree.flatten(primals)
     tangent_leaves = jax.tree.leaves(tangents)
     perturbed = [index for index, leaf in enumerate(tangent_leaves) if is_perturbed(leaf)]
@@ -34,7 +35,7 @@ def jvp_of_perturbed(
         return function(*jax.tree.unflatten(tree, with_replaced(leaves, perturbed, values)))
 
     def typed(result: jax.Array, tangent: Any) -> Any:
-        """`jax.jvp` forgets the varying axes of an integer's tangent."""
+        """Restores the varying axes of an integer's tangent, which `jax.jvp` forgets."""
         return tangent if is_perturbed(tangent) else zero_from_primal(result, symbolic_zeros=True)
 
     results, result_tangents = jax.jvp(

@@ -1,6 +1,7 @@
-"""Runs any function on each device's shards: a `shard_map` that takes its specs from how the operands lie.
+"""Runs any function on each device's shards, like a `shard_map` that takes its specs from the operands' shardings.
 
-Its derivatives are of the same kind, so they too stay on their shards.
+The function is a parameter of one primitive, whose batching, JVP and transpose rules bind that primitive again. So
+derivatives stay on their shards too.
 """
 
 import dataclasses
@@ -22,9 +23,10 @@ Leaves = Sequence[jax.Array]
 
 
 def per_shard(function: Callable[..., Any], operands: tuple[Any, ...], results: Any, axes: Axes) -> Any:
-    """`function(shards, *operands)`, summed over the shards that a result's axes do not tell apart.
+    """Calls `function(shards, *operands)` on each shard, and sums each result over the mesh axes that do not shard it.
 
-    It is traced while compiling, so it must close over no tracer. What it returns is cast to the types of `results`.
+    `function` is traced while compiling, so it must close over no tracer. What it returns is cast to the dtypes of
+    `results`, which give the types of the whole results.
     """
     leaves, tree = jax.tree.flatten(operands)
     result_types, result_tree = jax.tree.flatten(results)
@@ -41,6 +43,8 @@ def per_shard(function: Callable[..., Any], operands: tuple[Any, ...], results: 
 
 @dataclasses.dataclass(frozen=True)
 class _Local:
+    """A `_Local` is the primitive's parameter: a function of one shard's leaves, the results' types, and their axes."""
+
     function: Callable[..., Leaves]
     results: tuple[jax.ShapeDtypeStruct, ...]
     axes: Axes
@@ -85,7 +89,7 @@ def _batch(leaves: Leaves, dims: Sequence[int | None], *, tree: Any, local: _Loc
 
 
 def _jvp(primals: Leaves, tangents: Leaves, *, tree: Any, local: _Local) -> tuple[Leaves, Leaves]:
-    """Every result must be floating-point."""
+    """Differentiates the function on each shard. Every result must be floating-point."""
     count, perturbed = len(primals), [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def tangent(shards: Shards, *leaves: jax.Array) -> Leaves:

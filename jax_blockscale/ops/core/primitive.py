@@ -1,4 +1,4 @@
-"""Derives a JAX primitive, with all its rules, from an operation's shape and its implementation."""
+"""Derives a JAX primitive, with all its rules, from an operation's result types and its implementation."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from jax_blockscale.sharding.shards import Shards
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """Where an operation is being compiled."""
+    """A `Site` tells an implementation where it is being lowered: for which platform, and on which shard."""
 
     platform: str
     # Set by `explain`: where reports go, and the back end whose hardware to assume.
@@ -37,21 +37,24 @@ class Site:
             self.observe(report)
 
     def warn_of_fallback(self, reason: str | None) -> None:
-        """`explain` runs nothing, so it does not warn."""
+        """Warns that the reference runs, if there is a `reason`. `explain` runs nothing, so it does not warn."""
         if reason and self.observe is None:
             registry.warn_of_fallback(reason)
 
 
 class Operation:
-    """A primitive with pytrees as its operands and its result.
+    """An `Operation` is a JAX primitive with pytrees as its operands and its result. Calling it binds the primitive.
 
-    Every leaf of every operand starts with the same number of batch axes, which broadcast. So `vmap` adds
-    an axis of size one to an operand that is not mapped, and never copies it.
+    Every leaf of every operand starts with the same number of batch axes, which broadcast. So `vmap` adds an axis of
+    size one to an operand that is not mapped, and never copies it.
 
-    `result(*operands, **options)` gives the result's shapes and dtypes.
-    `implement(*operands, **options, site)` computes a shard in JAX, custom calls included.
-    `axes(result, *operands, **options)` says how it may be sharded. Without it, every operand is gathered.
-    `instead` tells a caller who wants a derivative what to do, unless rules are set on `primitive`.
+    Args:
+        name: the primitive's name, without its prefix `jbs_`.
+        result: `result(*operands, **options)` gives the result's shapes and dtypes.
+        implement: `implement(*operands, **options, site)` computes a shard in JAX, custom calls included.
+        axes: `axes(result, *operands, **options)` says how the operation may be sharded. Without it, every operand is
+            gathered.
+        instead: advice for the error that differentiating raises, unless derivative rules are set on `primitive`.
     """
 
     by_primitive: ClassVar[dict[Primitive, Operation]] = {}
@@ -104,7 +107,7 @@ class Operation:
         return jax.tree.leaves(result), axes
 
     def _abstract_eval(self, *avals: Any, **params: Any) -> list[Any]:
-        """Updating an operand's type keeps its varying axes, so `shard_map` still catches a missing `psum`."""
+        """Returns the results' types. They keep an operand's varying axes, so `shard_map` catches a missing `psum`."""
         results, axes = self._describe(avals, **params)
         specs, mesh = types.explicit_shards(axes, avals).result_specs(axes), types.mesh_of(avals)
         return [
@@ -128,7 +131,7 @@ class Operation:
 
 @functools.lru_cache(maxsize=2048)
 def _jitted(primitive: Primitive, **params: Hashable) -> Callable[..., list[jax.Array]]:
-    """JAX finds a compiled program by its function, so a repeated eager call must get the same one."""
+    """Returns one jitted function for each set of parameters, so that a repeated eager call compiles nothing."""
     return jax.jit(functools.partial(primitive.bind, **params))
 
 
@@ -137,10 +140,11 @@ def is_quantized(node: object) -> bool:
 
 
 def with_rank(operand: Any, rank: int) -> Any:
+    """Adds leading axes of size one to a plain or quantized array until it has `rank` axes."""
     return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, range(rank - operand.ndim)), operand)
 
 
 def _with_one_batch_size(operand: Any) -> Any:
-    """For an operand of which only some leaves are mapped."""
+    """Broadcasts the first axis of an operand's leaves to one size, since `vmap` may map only some of them."""
     size = jnp.broadcast_shapes(*(leaf.shape[:1] for leaf in jax.tree.leaves(operand)))
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, size + leaf.shape[1:]), operand)

@@ -1,4 +1,4 @@
-"""What `explain` returns."""
+"""Defines the reports that `explain` returns."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -9,17 +9,31 @@ from jax_blockscale.array.quantized import QuantizedArray
 
 @dataclasses.dataclass(frozen=True)
 class KernelReport:
-    """One operation in a traced function, and how it runs."""
+    """A `KernelReport` tells how one operation of a traced function runs.
+
+    Attributes:
+        op: the operation's name.
+        implementation: the back end that runs it, or "reference".
+        fused: what runs inside its kernel besides the matmul itself.
+        config: its operands' types, and the kernel's plan.
+        outside: the parts of an epilogue that run after the kernel, each as "operations: reason".
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> w = jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
+    >>> (report,) = jbs.explain(jbs.matmul, jnp.ones((1, 64)), w, target="reference")
+    >>> report.op, report.implementation, report.config["w"]
+    ('matmul', 'reference', 'mxfp4[64,8]')
+    """
 
     op: str
     implementation: str
-    fused: tuple[str, ...]  # what runs inside the kernel besides the product
+    fused: tuple[str, ...]
     config: Mapping[str, Any]
-    outside: tuple[str, ...] = ()  # what of an epilogue runs after the kernel, each as "operations: reason"
+    outside: tuple[str, ...] = ()
 
 
 class Reports(list[KernelReport]):
-    """A list that prints as a table."""
+    """`Reports` is a list of reports that prints as a table."""
 
     def __repr__(self) -> str:
         rows = [("op", "implementation", "fused", "config")]
@@ -33,5 +47,6 @@ class Reports(list[KernelReport]):
 
 
 def describe(operand: Any) -> str:
+    """Returns an array's type as reports show it, such as `mxfp4[64,8]`."""
     kind = operand.format if isinstance(operand, QuantizedArray) else operand.dtype
     return f"{kind}[{','.join(map(str, operand.shape))}]"

@@ -1,4 +1,4 @@
-"""Gated activations on interleaved columns, as `interleave` lays two weights out."""
+"""Defines the gated activations. They take gate and up in alternate columns, as `interleave` arranges two weights."""
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from jax_blockscale import checks
 def swiglu(
     y: ArrayLike, *, alpha: ArrayLike = 1.0, limit: ArrayLike | None = None, offset: ArrayLike = 0.0
 ) -> jax.Array:
-    """`g * sigmoid(alpha * g) * (u + offset)`, where g is the even columns of `y` and u the odd ones.
+    """Returns `g * sigmoid(alpha * g) * (u + offset)`, where g is the even columns of `y` and u the odd ones.
 
     With `limit`, g is first clipped from above and u on both sides. gpt-oss has alpha 1.702, limit 7 and offset 1.
 
@@ -24,7 +24,13 @@ def swiglu(
 def geglu(
     y: ArrayLike, *, approximate: bool = True, limit: ArrayLike | None = None, offset: ArrayLike = 0.0
 ) -> jax.Array:
-    """`jax.nn.gelu(g, approximate) * (u + offset)`, with g, u and `limit` as in `swiglu`."""
+    """Returns `jax.nn.gelu(g, approximate) * (u + offset)`, where g is the even columns of `y` and u the odd ones.
+
+    With `limit`, g is first clipped from above and u on both sides.
+
+    >>> geglu(jnp.array([100.0, 2.0, 0.0, 5.0]))
+    Array([200.,   0.], dtype=float32)
+    """
     gate, up = _gate_and_up(y, limit, offset)
     return jax.nn.gelu(gate, approximate) * up
 
@@ -33,7 +39,7 @@ _PURE = {id(function) for function in (swiglu, geglu, *vars(jax.nn).values())}
 
 
 def is_pure(function: object) -> bool:
-    """Whether it is known to read nothing but its argument, so that a trace of it can never go stale."""
+    """Returns whether `function` is known to read nothing but its argument, so that its trace cannot go stale."""
     return id(function) in _PURE
 
 
@@ -48,5 +54,8 @@ def _gate_and_up(y: ArrayLike, limit: ArrayLike | None, offset: ArrayLike) -> tu
 
 
 def _is_literal(argument: ArrayLike, number: int) -> bool:
-    """Kernels take every constant as an operand, so one that changes nothing is best left out here."""
+    """Returns whether `argument` is this Python number.
+
+    Kernels take every constant as an operand, so one that changes nothing is best left out of the trace.
+    """
     return isinstance(argument, int | float) and argument == number

@@ -1,4 +1,4 @@
-"""`apply_epilogue`, and the course of an epilogue around any kernel."""
+"""Defines `apply_epilogue`, which runs an epilogue on an array that is already in memory, and its primitive."""
 
 import dataclasses
 import functools
@@ -32,7 +32,7 @@ def apply_epilogue(
     out_tensor_scale: ArrayLike | str | None = None,
     implementation: str | None = None,
 ) -> Any:
-    """`epilogue(y)` in float32, cast or quantized: what `matmul` does after its product, as one kernel.
+    """Computes `epilogue(y)` in float32 and casts or quantizes it, in one kernel, as `matmul` does with its result.
 
     The arguments mean what they do in `matmul`. `out_dtype` is `y.dtype` by default.
 
@@ -50,7 +50,7 @@ def apply_epilogue(
 
 def check_callable(epilogue: Any) -> None:
     if epilogue is not None and not callable(epilogue):
-        raise TypeError(f"epilogue must be a function of the product, or None, not {type(epilogue).__name__}")
+        raise TypeError(f"epilogue must be a function of the matmul's result, or None, not {type(epilogue).__name__}")
 
 
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["y"], meta_fields=["implementation"])

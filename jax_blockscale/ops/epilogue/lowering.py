@@ -1,4 +1,4 @@
-"""Runs a program on a product that is already in memory."""
+"""Lowers an epilogue's `Program` as a pass of its own, and says how a program may be sharded."""
 
 import dataclasses
 import math
@@ -20,12 +20,12 @@ from jax_blockscale.sharding.shards import Shards
 
 
 def whole_shape(shape: tuple[int, ...], operands: Sequence[jax.Array]) -> tuple[int, ...]:
-    """Under `vmap`, operands may have batch axes that a product of `shape` lacks."""
+    """Broadcasts the batch axes of a matmul's `shape` with those of `operands`, which `vmap` may map on their own."""
     return (*jnp.broadcast_shapes(shape[:-2], *(operand.shape[:-2] for operand in operands)), *shape[-2:])
 
 
 def program_axis_names(program: Program) -> tuple[list[str], list[str]]:
-    """Of its operands and of its results, for `Axes.of`."""
+    """Returns the axis names of the program's operands and of its results, for `Axes.of`."""
     operands, results = (
         ["n m" if x.transposed else "m n" for x in side] for side in (program.operands, program.results)
     )
@@ -33,7 +33,7 @@ def program_axis_names(program: Program) -> tuple[list[str], list[str]]:
 
 
 def max_n_shards(program: Program, columns: int) -> int:
-    """No shard may split a pair of columns, or a block of a result."""
+    """Returns `max_shards` for N. No shard may split a pair of columns, or a block of a quantized result."""
     blocks = (program.steps[r.step].span * SPECS[r.format].block_length(1) for r in program.results if r.format)
     return max_shards_for_blocks(columns, math.lcm(*blocks, *(step.span or 1 for step in program.steps)))
 
@@ -41,7 +41,11 @@ def max_n_shards(program: Program, columns: int) -> int:
 def program_on_shard(
     program: Program, operands: Sequence[jax.Array], shape: tuple[int, ...], shards: Shards
 ) -> tuple[Program, tuple[jax.Array, ...]]:
-    """Coordinates along a sharded axis become operands, which count from the shard's start."""
+    """Returns the program and its operands for one shard of `shape`.
+
+    A kernel counts coordinates from zero. So each coordinate along a sharded axis becomes an operand, which holds the
+    shard's positions in the whole array.
+    """
     steps, kinds, arrays = list(program.steps), list(program.operands), list(operands)
     for index, step in enumerate(steps):
         axis = step.parameter if step.op == "coordinate" else None
@@ -55,6 +59,7 @@ def program_on_shard(
 
 
 def lower_epilogue(y: jax.Array, *operands: jax.Array, program: Program, implementation: str | None, site: Site) -> Any:
+    """Chooses a back end, reports it, and runs the program on one shard of `y`."""
     program, operands = program_on_shard(program, operands, whole_shape(y.shape, operands), site.shards)
     backend, reason = registry.choose(implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
@@ -65,6 +70,7 @@ def lower_epilogue(y: jax.Array, *operands: jax.Array, program: Program, impleme
 
 
 def run_epilogue(backend: Backend | None, y: jax.Array, operands: Sequence[jax.Array], program: Program) -> Any:
+    """Runs the program on `y` by the back end's kernel. Empty arrays, bare casts and the reference run as plain JAX."""
     kernel = _plan(backend, y, operands, program)
     return kernel() if kernel else evaluate(program, y, operands, whole_shape(y.shape, operands))
 

@@ -1,4 +1,4 @@
-"""How an epilogue's results end: cast to `out_dtype`, or quantized to `out_format`."""
+"""Defines `OutputSpec`, which says whether results are cast to `out_dtype` or quantized to `out_format`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ def is_float(dtype: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class OutputSpec:
-    """It applies to floating-point results. Integers and booleans stay as they are."""
+    """An `OutputSpec` holds the `out_dtype`, `out_format` and `out_tensor_scale` of a call.
+
+    It applies to floating-point results. Integers and booleans stay as they are.
+    """
 
     dtype: np.dtype
     format: Format | None = None
@@ -52,7 +55,10 @@ class OutputSpec:
         return is_needed and not is_given(self.tensor_scale)
 
     def add_to(self, split: Split, rows_shape: tuple[int, ...]) -> tuple[Program, list[Any]]:
-        """The program with as much of this as a kernel can do, and its operands. The product has `rows_shape`."""
+        """Returns the split's program and its operands, extended by as much casting and quantizing as a kernel can do.
+
+        `rows_shape` is the accumulators' `[..., M]`.
+        """
         program, arrays = split.program, list(split.operands)
         operands, results = list(program.operands), list(program.results)
         for index, (result, stored) in enumerate(zip(program.results, split.stored, strict=True)):
@@ -75,7 +81,7 @@ class OutputSpec:
         return Program(program.steps, tuple(operands), tuple(results), names, outside), arrays
 
     def restore(self, results: Sequence[jax.Array | Packed], stored: Sequence[Stored]) -> list[Any]:
-        """A kernel's results, in the shapes that the epilogue gave them."""
+        """Returns a kernel's results in the shapes that the epilogue gave them."""
 
         def restored(result: jax.Array | Packed, stored: Stored) -> jax.Array | QuantizedArray:
             if not isinstance(result, Packed):

@@ -1,4 +1,4 @@
-"""`matmul`: its checks, and its broadcasting."""
+"""Defines `matmul`, which checks its arguments, broadcasts them to one rank, and binds the primitive."""
 
 import dataclasses
 import functools
@@ -49,13 +49,13 @@ def matmul(
     out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> Any:
-    """`epilogue(x @ w + bias)`, in float32. Shapes and broadcasting are those of `jnp.matmul`.
+    """Computes `epilogue(x @ w + bias)` in float32. Shapes and broadcasting are those of `jnp.matmul`.
 
     Args:
         x: `[..., M, K]`, plain or quantized along K.
         w: `[..., K, N]`, plain or quantized along K. It is fastest after `prepare`.
-        bias: anything that broadcasts to the product.
-        epilogue: any JAX function of the whole product. It may close over arrays and return several. What is
+        bias: anything that broadcasts to `x @ w`.
+        epilogue: any JAX function of the whole `x @ w + bias`. It may close over arrays and return several. What is
             element-wise runs inside a GPU's kernel, and the rest after it; `explain` tells which.
         input_format: quantizes a plain `x` along K first, by the format's default rule and with any tensor scale
             taken for each row. Some pairs of formats then run on 8-bit tensor cores: tell `prepare` too.
@@ -64,14 +64,14 @@ def matmul(
             values. They become `QuantizedArray`s whose `dtype` is `out_dtype`.
         out_tensor_scale: `quantize`'s `tensor_scale`, for "nvfp4". Giving values saves a second pass.
         recipe: "mxfp8", "fp8", "nvfp4", "mxfp4" or a `Recipe`. It quantizes two plain operands for training, in the
-            product and in both its gradients.
+            forward matmul and in both its gradients, dgrad and wgrad.
         key: for a recipe that rounds stochastically. It should differ by step and by layer.
         precision: as in `lax.dot_general`, and by default `jax.default_matmul_precision`. "highest" keeps quantized
             activations off FP8 tensor cores. `lax.DotAlgorithmPreset.BF16_BF16_F32` rounds plain operands to bfloat16,
             which is faster.
-        split_k: how many blocks of a GPU kernel share each sum; None chooses. CPUs never split a sum.
-        out_sharding: how the product lies over explicit mesh axes when the epilogue sees it. A sum over shards of K
-            is replicated by default.
+        split_k: how many thread blocks of a GPU kernel share the K of each tile; None chooses. CPUs never split K.
+        out_sharding: how the epilogue's input is sharded over explicit mesh axes. A sum over shards of K is
+            replicated by default.
         implementation: None takes the best of "sm90", "sm80", "cpu" and "reference". "sm100", "sm120" and "gfx950"
             run only if named. One that cannot run raises.
 

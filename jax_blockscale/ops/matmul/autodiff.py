@@ -1,7 +1,11 @@
-"""Derivatives of the products.
+"""Defines the derivative rules of `matmul` and `ragged_dot`.
 
-A product, its input gradient and its weight gradient are each bilinear, and the transposes of any one are the other
-two. Only products that end in a cast come here: epilogue.py takes an epilogue off first.
+The forward matmul, its dgrad (the gradient of x) and its wgrad (the gradient of w) are each bilinear, and the
+transposes of any one are the other two. These rules cover only programs that are a bare cast, since
+ops/epilogue/producer.py takes an epilogue off before it differentiates.
+
+With a recipe, the JVP is an unquantized matmul tagged with that recipe. Its transpose rule reads the tag and quantizes
+the dgrad and wgrad operands.
 """
 
 import functools
@@ -27,7 +31,7 @@ from jax_blockscale.ops.quantize.api import fake_quantize
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import MeshAxesByDim
 
-_DGRAD, _WGRAD = range(2)  # each draws its own random numbers
+_DGRAD, _WGRAD = range(2)  # the streams from which the two gradients draw their random numbers
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
@@ -77,7 +81,10 @@ def _check_only_casts(program: Program) -> None:
 def _tangent(
     operands: MatmulOperands, operand_tangents: MatmulOperands, training: Training | None, result: jax.Array
 ) -> jax.Array:
-    """Quantizing passes it straight through."""
+    """Returns the tangent of `result`, as a sum of a term for each perturbed operand.
+
+    Quantizing passes a tangent straight through.
+    """
     aval, unbiased = jax.typeof(result), replace(operands, bias=None, options=_derivative_options(operands))
     terms = []
     if is_perturbed(operand_tangents.x) and not isinstance(operands.x, QuantizedArray):
@@ -88,7 +95,7 @@ def _tangent(
         )
     if is_perturbed(operand_tangents.bias):
         terms.append(_bias_tangent(replace(unbiased, bias=operand_tangents.bias), aval))
-    # Zeros give it the result's type, where a term lacks some of its axes. XLA drops them.
+    # Zeros give the sum the result's type, where a term lacks some of its axes. XLA drops them.
     return functools.reduce(jnp.add, terms, jnp.zeros_like(result))
 
 
@@ -97,6 +104,7 @@ def _derivative_options(operands: MatmulOperands) -> Any:
 
 
 def _x_as_multiplied(operands: MatmulOperands) -> Any:
+    """Returns the values of x that the forward matmul multiplies, which `input_format` has rounded."""
     if (format := operands.options.input_format) is None or isinstance(operands.x, QuantizedArray):
         return operands.x
     tensor_scale = SPECS[Format(format)].activation_tensor_scale
@@ -104,7 +112,7 @@ def _x_as_multiplied(operands: MatmulOperands) -> Any:
 
 
 def _bias_tangent(operands: MatmulOperands, aval: Any) -> jax.Array:
-    """Its transpose sums in float32, and in a fixed order."""
+    """Returns the bias's term of the tangent, in a form whose transpose sums in float32 and in a fixed order."""
     assert operands.bias is not None
     bias = operands.bias.astype(FLOAT32)
     if operands.kind is MatmulKind.DENSE:
@@ -115,6 +123,7 @@ def _bias_tangent(operands: MatmulOperands, aval: Any) -> jax.Array:
 
 
 def _tangent_matmul(operands: MatmulOperands, training: Training | None, aval: Any) -> jax.Array:
+    """Returns a matmul of type `aval` that is linear in a tangent. `training` only tags it, for its transpose."""
     (result,) = bind_matmul(operands, (), Program.cast(aval.dtype), types.mesh_axes_of(aval), training)
     return types.broadcast_as(result, aval)
 
@@ -122,6 +131,7 @@ def _tangent_matmul(operands: MatmulOperands, training: Training | None, aval: A
 def _matmul_transpose(
     cotangents: Any, *leaves: Any, tree: Any, program: Program, out_mesh_axes: MeshAxesByDim
 ) -> list[Any]:
+    """Returns the dgrad or the wgrad, whichever belongs to the operand in which the matmul is linear."""
     (operands, training), (cotangent,) = tree.unflatten(leaves), cotangents
     if type(cotangent) is ad.Zero:
         return [None] * len(leaves)
@@ -138,18 +148,18 @@ def _matmul_transpose(
 
 
 def _narrowed(cotangent: jax.Array, dtype: np.dtype, operands: MatmulOperands) -> jax.Array:
-    """An epilogue's float32 cotangent goes back through a bfloat16 layer in bfloat16."""
+    """Casts a cotangent to bfloat16 for a bfloat16 layer, since an epilogue hands it back in float32."""
     return cotangent.astype(dtype) if dtype == jnp.bfloat16 and not operands.options.is_highest else cotangent
 
 
 def _dgrad(operands: MatmulOperands, training: Training | None, aval: Any) -> jax.Array:
-    """`operands.x @ operands.w.mT`."""
+    """Returns the gradient of an x of type `aval`. `operands` hold the cotangent as x, and the forward weight as w."""
     training = training and replace(training.with_stream(_DGRAD), is_backward=True)
     return _summed_to(replace(operands, w=operands.w.mT), training, aval)
 
 
 def _summed_to(operands: MatmulOperands, training: Training | None, aval: Any) -> jax.Array:
-    """The product, summed over the batch axes along which an operand of type `aval` was broadcast."""
+    """Returns the matmul, summed over the batch axes along which an operand of type `aval` was broadcast."""
     axes = [axis for axis, size in enumerate(operands.shape) if size != aval.shape[axis]]
     program = Program.cast(FLOAT32 if axes else aval.dtype)
     if training is None:

@@ -1,4 +1,4 @@
-"""A `dot_general` as a `matmul`."""
+"""Expresses a `dot_general` as a `matmul`, by merging the contracted axes into K and the weight's free axes into N."""
 
 import dataclasses
 import math
@@ -17,7 +17,10 @@ from jax_blockscale.sharding.types import mesh_axes_of, mesh_of, resharded
 
 @dataclasses.dataclass(frozen=True)
 class Fold:
-    """How a weight of `shape` becomes `[batch..., K, N]`. Axes before those of `shape`, as in a stack, stay first."""
+    """A `Fold` says how a weight of `shape` becomes `[batch..., K, N]`.
+
+    Axes before those of `shape`, as in a stack of layers, stay first.
+    """
 
     shape: tuple[int, ...]
     contracted: tuple[int, ...]
@@ -31,6 +34,7 @@ class Fold:
         return tuple(self.shape[axis] for axis in axes)
 
     def matrix(self, weight: jax.Array) -> jax.Array:
+        """Transposes and reshapes the weight to `[batch..., K, N]`."""
         stacked = weight.ndim - len(self.shape)
         order = (stacked + axis for axis in (*self.batch, *self.contracted, *self.free))
         k, n = (math.prod(self.sizes(axes)) for axes in (self.contracted, self.free))
@@ -46,7 +50,7 @@ class Fold:
         return weight.transpose(*range(stacked), *(stacked + order.index(axis) for axis in range(len(order))))
 
     def names(self, names: Sequence[Any]) -> tuple[Any, ...]:
-        """The matrix's sharding annotation, from the weight's. Merged axes take the first name among them."""
+        """Turns the weight's sharding annotation into the matrix's. Merged axes take the first name among them."""
         padded, stacked = (*names, *[None] * len(self.shape)), max(len(names) - len(self.shape), 0)
         groups = (*((axis,) for axis in self.batch), self.contracted, self.free)
         merged = (next(filter(None, (padded[stacked + axis] for axis in group)), None) for group in groups)
@@ -62,7 +66,7 @@ class Fold:
         bias: jax.Array | None = None,
         out_sharding: Any = None,
     ) -> jax.Array:
-        """`[batch..., the free axes of x..., those of the weight...]`, by a `multiply` that is called as `matmul` is.
+        """Returns `[batch..., the free axes of x..., those of the weight...]`, by calling `multiply` as `matmul`.
 
         `contracted` and `batch` are axes of `x`, and `bias` has the weight's batch and free axes.
         """
@@ -73,7 +77,7 @@ class Fold:
         leading, m_shape = self.sizes(self.batch), [x.shape[axis] for axis in free]
         shape, kept = (*leading, *m_shape, *self.sizes(self.free)), len(batch) + len(free)
 
-        # The tokens stay apart, as they may be sharded.
+        # The free axes of x are not merged, as they may be sharded.
         x = x.transpose(*batch, *free, *contracted).reshape(*leading, *(m_shape or [1]), matrix.shape[-2])
         ones = (1,) * (x.ndim - 2 - len(batch))
         w = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, range(len(batch), x.ndim - 2)), matrix)
@@ -87,6 +91,6 @@ class Fold:
 
 
 def _reshaped(x: jax.Array, shape: tuple[int, ...], mesh_axes: Sequence[Any]) -> jax.Array:
-    """JAX infers the explicit sharding of only the simplest reshapes, so it is given."""
+    """Reshapes `x` to a given explicit sharding, since JAX infers that of only the simplest reshapes."""
     sharding = NamedSharding(mesh_of([jax.typeof(x)]), as_spec(mesh_axes)) if any(mesh_axes) else None
     return jax.lax.reshape(x, shape, out_sharding=sharding)

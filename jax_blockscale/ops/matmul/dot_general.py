@@ -1,4 +1,4 @@
-"""`make_dot_general`."""
+"""Defines `make_dot_general`, which brings a training recipe to code that takes a `lax.dot_general`."""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe, check_key
 
 
 def make_dot_general(recipe: Recipe | str, *, key: jax.Array | None = None) -> Callable[..., jax.Array]:
-    """A `lax.dot_general` that trains by `recipe`, with `lhs` as the activations and `rhs` as the weights.
+    """Returns a `lax.dot_general` that trains by `recipe`, with `lhs` as the activations and `rhs` as the weights.
 
     Several contracted axes are blocked as one, in the order in which they are given.
 

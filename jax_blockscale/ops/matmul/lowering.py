@@ -1,4 +1,7 @@
-"""Reduces any product to the one that kernels run: `[B or 1, M, K]` by prepared `[matrices, K, N]`."""
+"""Lowers one shard of any matmul to the form that kernels run: `[B or 1, M, K]` by prepared `[matrices, K, N]`.
+
+`lower_matmul` chooses a back end, decides in `_plan` what must happen to the operands, and then carries that out.
+"""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +27,7 @@ from jax_blockscale.reference.dequantize import factor
 
 
 def check_named_implementation(operands: MatmulOperands) -> None:
-    """Raises, while tracing, if the named implementation has no kernel for these operands."""
+    """Raises, while tracing, if the implementation that the user named has no kernel for these operands."""
     if (backend := registry.BACKENDS.get(operands.options.implementation or "")) is not None:
         _check_split_k(backend, operands.options)
         if operands.unsupported_reason:

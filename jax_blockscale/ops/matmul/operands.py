@@ -1,4 +1,4 @@
-"""A product's operands, and how they become a kernel's."""
+"""Defines the operands of a dense matmul, and how they become a kernel's arguments."""
 
 import dataclasses
 import functools
@@ -31,9 +31,10 @@ from jax_blockscale.sharding.shards import Shards
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["x", "w", "bias"], meta_fields=["options"])
 @dataclasses.dataclass(frozen=True)
 class MatmulOperands:
-    """`x @ w + bias`, all of one rank.
+    """`MatmulOperands` holds the arrays of `x @ w + bias`. The primitive takes them all with one rank.
 
-    Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved.
+    Batch axes that share a weight become more rows of `x`, so the weight is neither copied nor moved. The grouped kinds
+    of matmul are subclasses, which override what differs. Other code tells them apart by `kind`.
     """
 
     kind: ClassVar[MatmulKind] = MatmulKind.DENSE
@@ -51,30 +52,33 @@ class MatmulOperands:
 
     @property
     def x_format(self) -> Format | None:
+        """Returns the format that x has, or that `input_format` will give it."""
         return self.x.format if isinstance(self.x, QuantizedArray) else self.options.input_format
 
     @property
     def unsupported_reason(self) -> str | None:
-        """Why no kernel can run it, if so."""
+        """Returns why no back end has a kernel for these operands, or None."""
         return None if self.x_format or isinstance(self.w, QuantizedArray) else "neither operand is quantized"
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Returns the result's shape, `[..., M, N]`."""
         return (*jnp.broadcast_shapes(self.x.shape[:-2], self.w.shape[:-2]), self.x.shape[-2], self.w.shape[-1])
 
     @property
     def batch_axes(self) -> tuple[int, ...]:
+        """Returns the result's axes that a kernel sees as its batch. The other leading axes are merged into M."""
         return tuple(axis for axis, size in enumerate(self.w.shape[:-2]) if size != 1)
 
     @property
     def bias_is_per_column(self) -> bool:
-        """Whether it varies only by matrix and column."""
+        """Returns whether the bias varies only by matrix and by column."""
         assert self.bias is not None
         return all(n in (1, m) for n, m in zip(self.bias.shape, self._bias_shape, strict=True))
 
     @property
     def axis_names(self) -> Any:
-        """The same tree, for `Axes.of`."""
+        """Returns a tree like this one with each array's axis names, for `Axes.of`."""
         return dataclasses.replace(self, **self._axis_names)
 
     def with_quantized_as_constant(self) -> Self:
@@ -82,18 +86,18 @@ class MatmulOperands:
         return dataclasses.replace(self, x=as_constant(self.x), w=as_constant(self.w))
 
     def on_shard(self, shards: Shards) -> Self:
-        """Its operands are those of one shard already."""
+        """Adapts any groups to one shard. The arrays are that shard's already."""
         return self
 
     def bias_by_element(self) -> jax.Array:
-        """In a shape that broadcasts with the product."""
+        """Returns the bias in a shape that broadcasts with the result."""
         assert self.bias is not None
         return self.bias
 
     def outside_kernel(
         self, program: Program, epilogue_operands: Sequence[jax.Array]
     ) -> tuple[Program, Sequence[jax.Array]]:
-        """What to run on the float32 product, for the results that a kernel would give."""
+        """Returns the epilogue to run on the float32 result as a separate pass, to get what a kernel would give."""
         return program, epilogue_operands
 
     def after_reduce(
@@ -103,9 +107,11 @@ class MatmulOperands:
         return program, epilogue_operands
 
     def reference(self) -> jax.Array:
+        """Returns `x @ w` in float32, computed in plain JAX and without the bias."""
         return matmul(self.x, self.w)
 
     def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
+        """Describes this matmul, with its epilogue, to a back end."""
         assert isinstance(self.w, QuantizedArray)
         epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, epilogue_operands)
         bias_dtype = None if self.bias is None else self.bias.dtype
@@ -123,6 +129,7 @@ class MatmulOperands:
         )
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
+        """Calls `kernel` with the arrays' leading axes merged as its `MatmulProblem` describes them."""
         *leading, _, n = self.w.shape
         matrices, x = math.prod(leading), jax.tree.map(self._as_rows, self.x)
         weight = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), self.w)
@@ -145,7 +152,7 @@ class MatmulOperands:
         return any(self.x.shape[axis] != 1 for axis in self.batch_axes)
 
     def _as_rows(self, leaf: jax.Array) -> jax.Array:
-        """`[batch or 1, tokens, last]`, for x or any leaf of it. A tensor scale has no last axis."""
+        """Reshapes x, or any leaf of it, to `[batch or 1, M, last]`. A tensor scale has no last axis."""
         if leaf.ndim < self.x.ndim:
             return self._as_rows(leaf[..., None])[..., 0]
         leaf = jnp.broadcast_to(leaf, (*self.shape[:-1], leaf.shape[-1])) if self._x_is_batched else leaf

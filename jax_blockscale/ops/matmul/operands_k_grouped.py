@@ -1,4 +1,4 @@
-"""A segmented product's operands, and how they become a kernel's."""
+"""Defines the operands of a K-grouped (segmented) matmul, and how they become a kernel's arguments."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,15 +19,16 @@ from jax_blockscale.reference import matmul
 
 @dataclasses.dataclass(frozen=True)
 class KGroupedOperands(MatmulOperands):
-    """`[M, K]` by `[K, N]`, summed over each of E ranges of K, to `[E, M, N]`: a ragged product's weight gradient.
+    """`KGroupedOperands` multiply `[M, K]` by `[K, N]` over each of E ranges of K, to give `[E, M, N]`.
 
-    K and the bounds are multiples of 128, and there is no bias. An empty range gives zeros. A prepared row has one
-    multiplier for all of K, through which one range's NaN would reach the others; group_scales.py prevents that.
+    That is the wgrad of an M-grouped matmul. K and the bounds are multiples of 128, and there is no bias. An empty
+    range gives zeros. A prepared row has one multiplier for all of K, through which one range's NaN would reach the
+    others; wgrad_scales.py prevents that.
     """
 
     kind: ClassVar[MatmulKind] = MatmulKind.K_GROUPED
 
-    bounds: jax.Array  # int32 [E + 1]
+    bounds: jax.Array  # int32 [E + 1]: where each range of K starts, and then where the last one ends
 
     def __post_init__(self) -> None:
         assert self.x.ndim == self.w.ndim == 2

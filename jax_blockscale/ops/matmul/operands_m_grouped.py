@@ -1,4 +1,4 @@
-"""A ragged product's operands, and how they become a kernel's."""
+"""Defines the operands of an M-grouped (ragged) matmul, and how they become a kernel's arguments."""
 
 import dataclasses
 import functools
@@ -25,13 +25,16 @@ from jax_blockscale.sharding.shards import Shards
 )
 @dataclasses.dataclass(frozen=True)
 class MGroupedOperands(MatmulOperands):
-    """`[..., M, K]` by `[..., E, K, N]`, plus `[..., E or 1, N or 1]`. The leading axes come from `vmap`."""
+    """`MGroupedOperands` multiply each group of rows of `[..., M, K]` by its own expert of `[..., E, K, N]`.
+
+    The bias is `[..., E or 1, N or 1]`. The leading axes come from `vmap`.
+    """
 
     kind: ClassVar[MatmulKind] = MatmulKind.M_GROUPED
     _axis_names: ClassVar[dict[str, Any]] = {"x": "m k", "w": "e k n", "bias": "e n", "sizes": "_", "offset": ""}
 
-    sizes: jax.Array  # [..., groups]
-    offset: jax.Array  # [...]
+    sizes: jax.Array  # [..., groups]: the number of rows in each group
+    offset: jax.Array  # [...]: the group that the first expert belongs to
 
     @property
     def unsupported_reason(self) -> str | None:
@@ -54,7 +57,7 @@ class MGroupedOperands(MatmulOperands):
         return dataclasses.replace(self, sizes=jnp.diff(bounds, prepend=0), offset=jnp.ones_like(self.offset))
 
     def shard_bounds(self, shards: Shards, experts: int) -> jax.Array:
-        """Of a shard's `experts`, among its own rows."""
+        """Returns the row bounds of this shard's `experts`, clipped to the shard's own rows."""
         rows, first = self.x.shape[-2], shards.index("e") * experts
         whole = self._bounds_from_shard(shards, experts * shards.count("e"), rows)
         return jnp.clip(lax.dynamic_slice_in_dim(whole, first, experts + 1, -1), 0, rows)
@@ -75,7 +78,7 @@ class MGroupedOperands(MatmulOperands):
         return jnp.take_along_axis(self.bias, experts[..., None], axis=-2)
 
     def row_mask(self) -> jax.Array:
-        """`[..., M]`: which are in a local group."""
+        """Returns a mask, `[..., M]`, of the rows that are in a local expert's group."""
         return is_in_a_group(self._bounds(), self.x.shape[-2])
 
     def outside_kernel(
@@ -119,12 +122,12 @@ class MGroupedOperands(MatmulOperands):
         return group_bounds(self.sizes, self.offset, self.w.shape[-3], self.x.shape[-2])
 
     def _bounds_from_shard(self, shards: Shards, all_experts: int, own_rows: int) -> jax.Array:
-        """Counted from this shard's first row."""
+        """Returns the row bounds of all the shards' experts, counted from this shard's first row."""
         whole = group_bounds(self.sizes, self.offset, all_experts, own_rows * shards.count("m"))
         return whole - shards.index("m") * own_rows
 
     def _indices(self, leading: tuple[int, ...]) -> jax.Array:
-        """For each of the batch, its place in an operand with these leading axes."""
+        """Returns, for each matmul of the batch, its flat index in an operand that has these leading axes."""
         places = np.arange(math.prod(leading), dtype=np.int32).reshape(leading)
         return jnp.asarray(np.broadcast_to(places, self.shape[:-2]).ravel())
 
@@ -132,5 +135,5 @@ class MGroupedOperands(MatmulOperands):
 def masked(
     program: Program, epilogue_operands: Sequence[jax.Array], row_mask: jax.Array
 ) -> tuple[Program, tuple[jax.Array, ...]]:
-    """With zeros in all but the rows that it `row_mask`."""
+    """Extends a program and its operands, so that its results are zero in the rows where `row_mask` is False."""
     return program.masked(), (*epilogue_operands, row_mask[..., None], jnp.zeros((1,) * (row_mask.ndim + 1), bool))

@@ -1,4 +1,8 @@
-"""The primitives of `matmul` and `ragged_dot`, and what each shard does for them. derivatives.py has their rules."""
+"""Defines the primitives of `matmul` and `ragged_dot`, how they may be sharded, and what each shard computes.
+
+A shard of M or N is a matmul of its own. Shards of K or of the experts give float32 partial results, which are summed
+before the epilogue runs. autodiff.py has the derivative rules.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -36,10 +40,11 @@ def bind_matmul(
     out_mesh_axes: MeshAxesByDim = (),
     training: Training | None = None,
 ) -> Any:
-    """The program's results. `out_mesh_axes` of the product's last axes are a wish.
+    """Binds the primitive for the operands' kind, and returns the program's results.
 
-    `training` marks a tangent: it changes no value, only how the product is transposed. A quantized `w` that is
-    blocked along N, as in an input gradient, is expanded just before its use.
+    `out_mesh_axes` asks for a sharding of the result's last axes, but does not enforce it. `training` tags a tangent:
+    it changes no value, only how the matmul is transposed. A quantized `w` that is blocked along N, as in a dgrad, is
+    dequantized just before its use.
     """
     return OPERATIONS[operands.kind](
         operands, training, *epilogue_operands, program=program, out_mesh_axes=tuple(out_mesh_axes)
@@ -70,12 +75,11 @@ def _axes(
         spec = SPECS[operands.options.input_format]
         limits |= {"m": max_shards_for_blocks(rows, spec.block_rows), "k": max_shards_for_blocks(k, spec.block or 1)}
     operand_names, result_names = program_axis_names(program)
-    # No axis of the seed is cut: the result may lack its batch axes.
+    # No axis of the seed is sharded: the result may lack its batch axes.
     names = (operands.axis_names, jax.tree.map(lambda seed: "_ " * seed.ndim, training), *operand_names)
     axes = Axes.of(((operands, training, *epilogue_operands), names), (result, result_names), "e m n k", limits)
-    return replace(
-        axes, post_reduce_operands=len(epilogue_operands), may_reduce_scatter=True, pinned_axis="e"
-    ).with_out_sharding(with_batch("m n", len(out_mesh_axes)), out_mesh_axes)
+    axes = replace(axes, post_reduce_operands=len(epilogue_operands), may_reduce_scatter=True, pinned_axis="e")
+    return axes.with_out_sharding(with_batch("m n", len(out_mesh_axes)), out_mesh_axes)
 
 
 def _implement(
@@ -103,6 +107,7 @@ def _implement(
 
 
 def _with_w_blocked_along_k(operands: MatmulOperands, site: Site) -> MatmulOperands:
+    """Dequantizes a `w` that is blocked along N, which no kernel takes. Other operands stay as they are."""
     if not isinstance(operands.w, QuantizedArray) or operands.w.axis == -2:
         return operands
     # Without the barrier XLA may expand every layer's weight long before its cotangent arrives.
@@ -114,7 +119,10 @@ def _with_w_blocked_along_k(operands: MatmulOperands, site: Site) -> MatmulOpera
 
 
 def _for_partial_sum(operands: MatmulOperands, site: Site) -> MatmulOperands:
-    """One shard of K adds the bias, and scales that span K come from all of them."""
+    """Returns the operands of one partial result: only the first shard of K adds the bias.
+
+    If K is sharded, x is quantized here, since scales that span K come from all its shards.
+    """
     shards, options = site.shards, operands.options
     if operands.bias is not None:
         operands = replace(operands, bias=jnp.where(shards.index("k") == 0, operands.bias, 0))

@@ -1,4 +1,4 @@
-"""`ragged_dot` and its checks."""
+"""Defines `ragged_dot`, the M-grouped matmul, which checks its arguments and binds the primitive."""
 
 import dataclasses
 import functools
@@ -48,7 +48,7 @@ def ragged_dot(
     out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> Any:
-    """`matmul` in which each group of rows has a weight and a bias of its own, as in `lax.ragged_dot`.
+    """Computes a `matmul` in which each group of rows has a weight and a bias of its own, as in `lax.ragged_dot`.
 
     Rows that belong to no local group are zero, whatever `x`, `bias` and `epilogue` hold.
 

@@ -1,4 +1,4 @@
-"""`Recipe`: how training quantizes the operands of a layer's three products."""
+"""Defines `Recipe`, which says how training quantizes the operands of the forward matmul, dgrad and wgrad."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ from jax_blockscale.ops.quantize.api import QuantizeOptions, bind_quantize, key_
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Each operand of the product and of its two gradients is quantized along the axis that it contracts.
+    """A `Recipe` says how to quantize the operands of a matmul and of its two gradients, dgrad and wgrad.
+
+    Each of the three matmuls quantizes its operands along the axis that it contracts.
 
     Attributes:
         activations: the format of `x`.
-        weights: that of `w`.
-        gradients: that of the product's cotangent.
+        weights: the format of `w`.
+        gradients: the format of the result's cotangent.
         scale_rule: as in `quantize`, for all three; None takes each format's default.
         stochastic_gradients: rounds the cotangent stochastically, which needs a `key`.
-        hadamard: mixes each block of tokens by a fixed random-sign Hadamard matrix before the weight gradient's
-            operands are quantized, so that an outlier does not flush its block's other values.
+        hadamard: mixes each block of tokens by a fixed random-sign Hadamard matrix before wgrad's operands are
+            quantized, so that an outlier does not flush its block's other values.
         square_weight_blocks: gives "nvfp4" weights a scale for each 16 x 16 block, so that both passes see the same
             values.
 
@@ -58,7 +60,11 @@ class Recipe:
 
     @classmethod
     def named(cls, name: str) -> Recipe:
-        """ "mxfp8", "fp8", "nvfp4" or "mxfp4". Vary one with `dataclasses.replace`."""
+        """Returns the recipe "mxfp8", "fp8", "nvfp4" or "mxfp4". Vary one with `dataclasses.replace`.
+
+        >>> dataclasses.replace(Recipe.named("mxfp8"), gradients="mxfp8_e5m2").gradients.value
+        'mxfp8_e5m2'
+        """
         if not isinstance(name, str) or name.lower() not in _NAMED:
             error = ValueError if isinstance(name, str) else TypeError
             raise error(f"recipe={name!r} must be a Recipe or one of {', '.join(_NAMED)}")
@@ -86,11 +92,11 @@ def check_key(key: Any, recipe: Recipe) -> None:
 @functools.partial(jax.tree_util.register_dataclass, data_fields=["seed"], meta_fields=["recipe", "is_backward"])
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """A recipe at work in one product."""
+    """A `Training` is a recipe as one matmul uses it, with the seed of that matmul's stochastic rounding."""
 
     recipe: Recipe
-    seed: jax.Array | None  # uint32 [..., 2]
-    is_backward: bool = False  # x is a cotangent, and w has been transposed
+    seed: jax.Array | None  # uint32 [..., 2]; None if the recipe rounds to the nearest
+    is_backward: bool = False  # the matmul is a dgrad: x is a cotangent, and w has been transposed
 
     @classmethod
     def checked(cls, recipe: Any, key: Any, operands: dict[str, Any], input_format: Any) -> Training | None:
@@ -111,7 +117,7 @@ class Training:
 
     @property
     def axis_names(self) -> Any:
-        """The same tree, for `Axes.of`."""
+        """Returns a tree like this one with the seed's axis names, for `Axes.of`."""
         return jax.tree.map(lambda _: "_", self)
 
     def key(self, *purposes: jax.Array | int) -> jax.Array | None:
@@ -122,7 +128,7 @@ class Training:
         return functools.reduce(jax.random.fold_in, purposes, jax.random.wrap_key_data(data, impl="threefry2x32"))
 
     def with_stream(self, *purposes: jax.Array | int) -> Training:
-        """For another product, which is to draw other numbers."""
+        """Returns a copy for another matmul, which draws other random numbers for each value of `purposes`."""
         if self.seed is None or (key := self.key(*purposes)) is None:
             return self
         return dataclasses.replace(self, seed=jax.lax.broadcast_to_rank(jax.random.key_data(key), self.seed.ndim))
@@ -130,6 +136,7 @@ class Training:
     def quantized(
         self, x: jax.Array, role: str, axis: int, implementation: str | None, key: jax.Array | None = None
     ) -> QuantizedArray:
+        """Quantizes `x` along `axis` to the recipe's format for `role`: "activations", "weights" or "gradients"."""
         format, is_weight = getattr(self.recipe, role), role == "weights"
         options = QuantizeOptions(
             format,

@@ -1,4 +1,4 @@
-"""`matmul_reduce_scatter`."""
+"""Defines `matmul_reduce_scatter`, which overlaps a matmul over shards of K with the ring that sums its results."""
 
 import functools
 from collections.abc import Hashable
@@ -20,7 +20,7 @@ from jax_blockscale.ops.matmul.api import multiply
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
 
-# With fewer rows a product's time goes to reading the weight, which two halves would do twice.
+# With fewer rows a matmul's time goes to reading the weight, which two halves would do twice.
 _ROWS_FOR_TWO_RINGS = 256
 
 
@@ -41,18 +41,26 @@ def matmul_reduce_scatter(
     split_k: int | None = None,
     implementation: str | None = None,
 ) -> Any:
-    """Inside `shard_map`, `x @ w` summed over shards of K, of which each device keeps its own chunk of the rows.
+    """Inside `shard_map`, sums `x @ w` over shards of K, and leaves each device its own chunk of the rows.
 
-    Float32 partial sums go round a ring, and each is added in the epilogue of the next chunk's product.
+    Float32 partial sums go round a ring, and each is added in the epilogue of the next chunk's matmul.
 
     Args:
         x: `[..., M, K]`: this device's shard of K. The number of devices must divide M.
-        w: `[..., K, N]`, likewise.
+        w: `[..., K, N]`: the same shard of K.
         axis_name: the mapped axis over which K is sharded.
         bias: added once, to the summed local rows, `[..., M / devices, N]`.
         epilogue: applied once, to those rows.
 
     The other arguments are `matmul`'s.
+
+    >>> import jax_blockscale as jbs
+    >>> x, w = jnp.ones((2, 32)), jbs.quantize(jnp.ones((32, 1)), "mxfp4", axis=0)
+    >>> specs = jax.P(None, "k"), jbs.partition_specs(w, jax.P("k", None))
+    >>> mesh = jax.make_mesh((1,), ("k",), (jax.sharding.AxisType.Auto,))
+    >>> layer = functools.partial(matmul_reduce_scatter, axis_name="k")
+    >>> jax.jit(jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=jax.P("k")))(x, w).tolist()
+    [[32.0], [32.0]]
     """
     x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
     bias = None if bias is None else checks.coefficients(bias, "bias")
@@ -69,7 +77,7 @@ def matmul_reduce_scatter(
     rows = x.shape[-2] // devices
 
     def ring(direction: int, first: int, count: int) -> jax.Array | None:
-        """The other devices' sum for `count` of the local rows."""
+        """Returns the sum of the other devices' partial results for `count` of the local rows, from row `first`."""
         partial, hops = None, [(device, (device + direction) % devices) for device in range(devices)]
         for step in range(1, devices):
             chunk = _rows(x, (own - direction * step) % devices * rows + first, count)
@@ -80,7 +88,7 @@ def matmul_reduce_scatter(
             partial = lax.ppermute(total, axis_name, hops)
         return partial
 
-    # A product waits for its own ring's hop, so it is the other ring's that it overlaps.
+    # A matmul waits for its own ring's hop, so it can overlap only the other ring's.
     half = rows // 2
     rings = [ring(1, 0, rows)] if rows < _ROWS_FOR_TWO_RINGS else [ring(1, 0, half), ring(-1, half, rows - half)]
     others = jnp.concatenate([part for part in rings if part is not None], axis=-2) if devices > 1 else None
@@ -95,5 +103,6 @@ def _rows(x: Operand, start: jax.Array, count: int) -> Operand:
 
 
 def _after(partial: jax.Array | None, epilogue: Epilogue | None, y: jax.Array) -> Any:
+    """Adds the other devices' partial sum to `y`, and then applies the user's epilogue."""
     y = y if partial is None else y + partial
     return y if epilogue is None else epilogue(y)

@@ -1,4 +1,4 @@
-"""`scaled_matmul`: `jax.nn.scaled_matmul` on this package's kernels."""
+"""Defines `scaled_matmul`, which runs `jax.nn.scaled_matmul` on this package's kernels."""
 
 from typing import Any
 
@@ -27,17 +27,17 @@ def scaled_matmul(
     precision: PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """`einsum("bmk,bnk->bmn")` of two operands times their block scales, as `jax.nn.scaled_matmul`.
+    """Computes `einsum("bmk,bnk->bmn")` of two operands times their block scales, as `jax.nn.scaled_matmul` does.
 
-    An operand whose element type, scale type and block size are those of a format stays packed. Any other is
-    expanded to float32. `rhs` is laid out on every call: for a weight, `matmul` on a prepared array is faster.
+    An operand whose element type, scale type and block size are those of a format stays packed. Any other is expanded
+    to float32. `rhs` is repacked on every call: for a weight, `matmul` on a prepared array is faster.
 
     Args:
         lhs: `[B, M, K]`, one element an entry.
         rhs: `[B, N, K]`.
         lhs_scales: `[B, M, blocks]`. The block size is `K / blocks`.
         rhs_scales: `[B, N, blocks]`.
-        preferred_element_type: of the result: bfloat16, float16 or float32.
+        preferred_element_type: the result's dtype: bfloat16, float16 or float32.
         precision: as in `matmul`.
         implementation: as in `matmul`.
 

@@ -1,4 +1,8 @@
-"""The primitive for a product's weight gradient, which contracts the tokens. derivatives.py has its rules."""
+"""Defines the primitive for wgrad, the gradient of a matmul's weight: `x.mT @ cotangent`.
+
+Wgrad contracts the forward matmul's M, so the wgrad of an M-grouped matmul is K-grouped. Axis names here are those of
+the forward matmul. autodiff.py has the derivative rules.
+"""
 
 import dataclasses
 import functools
@@ -26,12 +30,12 @@ from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize
 from jax_blockscale.precision import rounded
 from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, with_batch
 
-_ROLES = ("activations", "gradients")  # of the two operands, in a recipe
+_ROLES = ("activations", "gradients")  # the recipe's roles of x and of the cotangent
 
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """The one whose gradient is wanted. `vmap` may put more axes in front of it."""
+    """A `Weight` is the type of the weight whose gradient is computed. `vmap` may put more axes in front of it."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -66,7 +70,7 @@ def _implement(
     shards, rank = site.shards, cotangent.ndim - 2
     names = with_batch(operands.axis_names.w, _result_rank(operands, cotangent))
     mapped = len(names) - len(weight.shape)
-    # The batch axes that have one weight.
+    # The gradient is summed over the batch axes that share one weight.
     shared = [axis for axis in range(mapped, rank) if weight.shape[axis - mapped] == 1]
     summed = shards.axes("m", *(names[axis] for axis in shared))
     dtype = FLOAT32 if summed else weight.dtype
@@ -97,7 +101,7 @@ def _as_rows(x: jax.Array, shared: list[int]) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class _LocalWgrad:
-    """`x.mT @ cotangent`."""
+    """A `_LocalWgrad` computes one shard's `x.mT @ cotangent`, on operands quantized by the recipe if there is one."""
 
     operands: MatmulOperands
     training: Training | None
@@ -162,5 +166,5 @@ class _LocalWgrad:
         return lower_matmul(operands, epilogue_operands, program, self.site)[0]
 
 
-# Its operands are a call whose `w` and `bias` are None, the product's cotangent, and a `Training` or None.
+# Wgrad takes the forward operands with None for `w` and `bias`, the result's cotangent, and a `Training` or None.
 wgrad = Operation("weight_gradient", _result, _implement, _axes)

@@ -1,4 +1,4 @@
-"""What a weight gradient does along the tokens before its operands are quantized."""
+"""Transforms wgrad's operands along their rows before they are quantized, or contracts groups of them unquantized."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,11 @@ from jax import lax
 from jax_blockscale.array.packed import pad_to
 from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT, expert_of_rows, is_in_a_group
 
-_SIGNS = 0x5B4F_8C2D  # drawn once. Changing them changes every run that uses `hadamard`.
+_SIGNS = 0x5B4F_8C2D  # random signs, drawn once. Changing them changes every run that uses `hadamard`.
 
 
 def hadamard_transform(x: jax.Array, size: int) -> jax.Array:
-    """Each `size` rows times a random-sign Hadamard matrix H, in float32. `H.T @ H` is `size` times the identity."""
+    """Multiplies each `size` rows by a random-sign Hadamard matrix H, in float32. `H.T @ H` is `size` times I."""
     *batch, rows, columns = x.shape
     blocks = -(-rows // size)
     signs = [[(-1) ** ((i & j).bit_count() + (_SIGNS >> j & 1)) for j in range(size)] for i in range(size)]
@@ -25,7 +25,7 @@ def hadamard_transform(x: jax.Array, size: int) -> jax.Array:
 
 
 def align_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-    """Moves each group's rows to the start of a block, with zeros between. Returns the new bounds too."""
+    """Pads each group's rows with zeros to a multiple of `SEGMENT_ALIGNMENT`. Returns the arrays and the new bounds."""
     rows, sizes = len(arrays[0]), jnp.diff(bounds)
     capacity = (rows + len(sizes) * (SEGMENT_ALIGNMENT - 1)) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
     padded = jnp.cumulative_sum(sizes + -sizes % SEGMENT_ALIGNMENT, dtype=jnp.int32, include_initial=True)
@@ -36,7 +36,7 @@ def align_groups(arrays: Sequence[jax.Array], bounds: jax.Array) -> tuple[list[j
 
 
 def unquantized_grouped_wgrad(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
-    """`[E, K, N]` in float32, unquantized. Rows in no group may hold anything."""
+    """Returns each group's `x.T @ cotangent`, as `[E, K, N]` in float32. Rows in no group may hold anything."""
     row_mask = is_in_a_group(bounds, len(x))[:, None]
     dtype = jnp.bfloat16 if x.dtype == cotangent.dtype == jnp.bfloat16 else jnp.float32
     x, cotangent = (jnp.roll(jnp.where(row_mask, each, 0), -bounds[0], axis=0).astype(dtype) for each in (x, cotangent))
@@ -50,7 +50,7 @@ def unquantized_grouped_wgrad(x: jax.Array, cotangent: jax.Array, bounds: jax.Ar
 
 
 def _is_finite_by_group(x: jax.Array, bounds: jax.Array) -> jax.Array:
-    """`[E, columns]`: whether all of a group's rows are finite in a column. A product counts those that are not."""
+    """Returns `[E, columns]` flags of whether all a group's rows are finite. A matmul counts those that are not."""
     row = jnp.arange(len(x), dtype=jnp.int32)[None]
     is_inside = (bounds[:-1, None] <= row) & (row < bounds[1:, None])
     flags = (each.astype(jnp.bfloat16) for each in (is_inside, ~jnp.isfinite(x)))

@@ -1,8 +1,8 @@
-"""Keeps the experts of a ragged weight gradient apart while their tokens are quantized as one array.
+"""Keeps the experts of a K-grouped wgrad apart while their rows are quantized as one array.
 
-A kernel gives each channel one multiplier for all of K, which here is all the experts' tokens. That multiplier carries
-the channel's tensor scale, its largest power of two, or its NaN. So each expert's own is taken out beforehand, and the
-epilogue puts it back.
+A kernel gives each column of an operand one multiplier for all of K, which here spans all the experts' rows. That
+multiplier carries the column's tensor scale, its largest power of two, or its NaN. So each expert's own is taken out
+beforehand, and the epilogue puts it back.
 """
 
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from jax_blockscale.problems.groups import SEGMENT_ALIGNMENT, expert_of_rows
 def quantize_by_group(
     quantize: Callable[[jax.Array], QuantizedArray], format: Format, x: jax.Array, bounds: jax.Array
 ) -> tuple[QuantizedArray, jax.Array | None]:
-    """Returns `[tokens, channels]` values blocked along the tokens, and the `[groups, channels]` scales that they lack.
+    """Returns `[rows, columns]` values blocked along the rows, and the `[groups, columns]` scales that they lack.
 
     The `bounds` of the groups are multiples of `SEGMENT_ALIGNMENT`. Float32 block scales need nothing taken out.
     """
@@ -34,7 +34,7 @@ def quantize_by_group(
     def group_amax(chunks: jax.Array) -> jax.Array:
         return jnp.zeros((len(bounds) - 1, x.shape[1]), chunks.dtype).at[groups].max(chunks)
 
-    if spec.is_mx:  # its scale bytes will do, which spares a pass over x
+    if spec.is_mx:  # the scale bytes give the largest power of two, which spares a pass over x
         q = quantize(x)
         packed = q.to_packed()
         chunks = split_last(packed.scales, SEGMENT_ALIGNMENT // spec.block_length(0)).astype(jnp.int32)

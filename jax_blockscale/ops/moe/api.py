@@ -1,4 +1,4 @@
-"""`moe`, a layer of gated experts, and its checks."""
+"""Defines `moe`, a layer of gated experts, and checks its arguments."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -41,7 +41,7 @@ def moe(
     precision: PrecisionLike = None,
     implementation: str | None = None,
 ) -> jax.Array:
-    """For each token, the weighted sum over its experts of `activation(x @ gate_up + bias) @ down + bias`.
+    """Computes, for each token, the weighted sum over its experts of `activation(x @ gate_up + bias) @ down + bias`.
 
     The sum is rounded to `x.dtype`. So are the activation's result and each expert's, unless that is float16, whose
     range they could exceed. The same inputs give the same bits.
@@ -55,7 +55,7 @@ def moe(
         activation: from `[rows, 2H]` to `[rows, H]`, each row on its own. It fuses as an epilogue does.
         gate_up_bias: `[E, 2H]` interleaved, or a pair of `[E, H]`.
         down_bias: `[E, N]`. It is added before the expert's weight applies.
-        input_format: quantizes the activations of both products. Tell `prepare` too.
+        input_format: quantizes the activations of both matmuls. Tell `prepare` too.
         recipe: trains plain weights, as in `matmul`.
         key: as in `matmul`.
         group_offset: the id of the first local expert.
@@ -92,7 +92,7 @@ def moe(
     layer = Layer(x, ids, weights, gate_ups, biases, down, with_rank(down_bias, 2), offset, training).widened()
     if axis_name is None:
         return run_layer(layer, activation, options, x.dtype)
-    # Shards' parts are rounded only once they are summed.
+    # The shards' partial sums are rounded only once they are summed.
     return lax.psum(run_layer(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
 
 
@@ -111,7 +111,7 @@ def _checked_weights(x: jax.Array, gate_up: Any, down: Any) -> tuple[list[Operan
 
 
 def _gate_up_biases(bias: Any, count: int, down: Operand) -> list[jax.Array | None]:
-    """One for each of `count` weights."""
+    """Returns a bias for each of `count` weights, interleaving a pair or splitting one array as needed."""
     if bias is None:
         return [None] * count
     parts = _one_or_pair(bias, "gate_up_bias")

@@ -1,4 +1,4 @@
-"""The course of `moe` on checked arguments: on one shard, and across several."""
+"""Runs `moe` on checked arguments: on one device, or on shards of the tokens, the experts and the hidden axis."""
 
 import dataclasses
 import functools
@@ -35,18 +35,20 @@ Activation = Callable[[jax.Array], jax.Array]
 
 
 class Layer(NamedTuple):
+    """A `Layer` holds the arrays of one call of `moe`."""
+
     x: jax.Array  # [..., K]
     ids: jax.Array  # [..., top_k]
-    weights: jax.Array
-    gate_ups: list[Operand]  # gate and up, interleaved or apart
+    weights: jax.Array  # [..., top_k]: the router's weights
+    gate_ups: list[Operand]  # one weight with gate and up interleaved, or one for each
     gate_up_biases: list[jax.Array | None]
     down: Operand
-    down_bias: jax.Array | None  # of two axes
-    offset: jax.Array
+    down_bias: jax.Array | None  # [E or 1, N or 1]
+    offset: jax.Array  # the id of the first local expert
     training: Training | None
 
     def widened(self) -> "Layer":
-        """A float16 layer works in float32, since what it weights and sums may overflow where the total does not."""
+        """Casts a float16 layer to float32, since what it weights and sums may overflow where the total does not."""
         if self.x.dtype != jnp.float16:
             return self
         names = ("x", "weights", "gate_up_biases", "down_bias")
@@ -54,7 +56,7 @@ class Layer(NamedTuple):
 
 
 def run_layer(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
-    """The experts' sum is rounded to `dtype`. Each one's result is first rounded to that or to x's, if it is wider."""
+    """Returns the experts' weighted sum in `dtype`. Each result is first rounded to that, or to x's if it is wider."""
     is_cacheable = activations.is_pure(activation) and not is_traced(layer)
     return (_run_jitted if is_cacheable else _run)(layer, activation, options, dtype)
 
@@ -84,7 +86,7 @@ def _run_local(layer: Layer, activation: Activation, options: MatmulOptions, dty
             operands, epilogue, OutputSpec(dtype), layer.training and layer.training.with_stream(index)
         )
 
-    # A pair takes a product each, since interleaving the weights here would read every expert.
+    # A pair takes a matmul each, since interleaving the weights here would read every expert.
     gate = multiply(0, rows, layer.gate_ups[0], layer.gate_up_biases[0], FLOAT32) if len(layer.gate_ups) == 2 else None
     activate = functools.partial(_activate, activation, gate)
     hidden = multiply(1, rows, layer.gate_ups[-1], layer.gate_up_biases[-1], x.dtype, activate)
@@ -102,7 +104,10 @@ def _activate(activation: Activation, gate: jax.Array | None, y: jax.Array) -> j
 
 
 def _as_program(activation: Activation, layer: Layer) -> tuple[list[Any], Program] | None:
-    """Its operands and program, if it treats every pair of columns alike, and so can run on a shard of any size."""
+    """Returns the activation's operands and program if it can run on a shard of any size, and otherwise None.
+
+    It can if it treats every pair of columns alike.
+    """
     aval = jax.typeof(layer.offset)
     sharding = aval.sharding.update(spec=jax.P())
     aval = aval.update(shape=(layer.ids.size, 2 * layer.down.shape[1]), dtype=FLOAT32, sharding=sharding)
@@ -117,7 +122,7 @@ def _as_program(activation: Activation, layer: Layer) -> tuple[list[Any], Progra
 
 @functools.partial(jax.jit, static_argnames=("program", "options", "dtype"))
 def _run_sharded(layer: Layer, scalars: list[Any], program: Program, options: MatmulOptions, dtype: np.dtype) -> Any:
-    """Each shard routes its own tokens to its own experts."""
+    """Runs the layer on each shard, which routes its own tokens to its own experts."""
 
     def local(shards: Shards, layer: Layer, scalars: list[jax.Array]) -> jax.Array:
         def activation(y: jax.Array) -> Any:
@@ -138,13 +143,12 @@ def _run_sharded(layer: Layer, scalars: list[Any], program: Program, options: Ma
     names = Layer._make([*[f"{tokens} _"] * 3, ["e _ h"] * count, ["e h"] * count, "e h _", "e _", "", training])
     limits = {"h": max_shards_for_blocks(layer.down.shape[1], _hidden_block(layer, options))}
     axes = Axes.of((operands, (names, ["_ _"] * len(scalars))), (result, f"{tokens} _"), f"e {tokens} h", limits)
-    axes = dataclasses.replace(axes, may_reduce_scatter=True, pinned_axis="e").with_out_sharding(
-        axes.results[0], types.mesh_axes_of(jax.typeof(layer.x))
-    )
+    axes = dataclasses.replace(axes, may_reduce_scatter=True, pinned_axis="e")
+    axes = axes.with_out_sharding(axes.results[0], types.mesh_axes_of(jax.typeof(layer.x)))
     return per_shard(local, operands, result, axes)
 
 
 def _hidden_block(layer: Layer, options: MatmulOptions) -> int:
-    """The blocks in which hidden values are quantized, if they are."""
+    """Returns the length of the blocks in which hidden values are quantized, or 1 if they are not."""
     format = layer.training.recipe.activations if layer.training else options.input_format
     return SPECS[Format(format)].block_length(1) if format else 1

@@ -1,4 +1,4 @@
-"""The primitives that take tokens to their experts and back. reference/routing.py defines them."""
+"""Defines the primitives that take tokens to their experts and back. reference/routing.py specifies their results."""
 
 import functools
 import math
@@ -23,6 +23,7 @@ from jax_blockscale.reference.routing import DispatchOutput
 def dispatch(
     x: jax.Array, ids: jax.Array, offset: jax.Array, experts: int, implementation: str | None
 ) -> DispatchOutput:
+    """Copies each token once for each of its experts, into rows that are sorted by expert."""
     return _dispatch(x, ids, offset, experts=experts, implementation=implementation)
 
 
@@ -40,6 +41,7 @@ def _dispatch_jvp(experts: int, implementation: str | None, primals: Any, tangen
 def combine(
     rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype, implementation: str | None
 ) -> jax.Array:
+    """Returns the weighted sum of each token's rows, in `dtype`."""
     return _combine(rows, row_indices, weights, dtype=dtype, implementation=implementation)
 
 
@@ -54,7 +56,7 @@ def _combine_jvp(dtype: np.dtype, implementation: str | None, primals: Any, tang
 
 
 def _distinct(row_indices: jax.Array) -> jax.Array:
-    """Choices of no local expert lie past the end. No index repeats, so a transpose needs no atomic sum."""
+    """Moves choices of no local expert past the end. No index then repeats, so a transpose needs no atomic sum."""
     return jnp.where(
         row_indices >= 0, row_indices, row_indices.size + jnp.arange(row_indices.size).reshape(row_indices.shape)
     )
@@ -78,7 +80,7 @@ def _combine_result(rows: Any, row_indices: Any, weights: Any, *, dtype: np.dtyp
 
 
 def _implement(op: str, *arrays: jax.Array, implementation: str | None, site: Site, **options: Any) -> Any:
-    backend, _ = registry.choose(implementation, site.platform, site.target)  # the products warn of a fallback
+    backend, _ = registry.choose(implementation, site.platform, site.target)  # the matmuls warn of a fallback
     if not all(array.size for array in arrays) or options.get("experts") == 0:
         backend = None
 

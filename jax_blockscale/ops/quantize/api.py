@@ -1,4 +1,4 @@
-"""`quantize`, `dequantize` and `fake_quantize`."""
+"""Defines `quantize`, `dequantize` and `fake_quantize`, and the primitives of the first two."""
 
 import functools
 from typing import Any, NamedTuple
@@ -77,9 +77,12 @@ def quantize(
 
 
 def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None, *, implementation: str | None = None) -> jax.Array:
-    """The values of `q` as a plain array, by default of the dtype that it was made from.
+    """Returns the values of `q` as a plain array, by default of the dtype that it was made from.
 
     In that dtype, a value that quantizing rounded up past the largest finite one saturates.
+
+    >>> dequantize(quantize(jnp.array([0.9, 2.1, 6.0]), "mxfp4"))
+    Array([1., 2., 6.], dtype=float32)
     """
     q = check_quantized(q)
     registry.check_known(implementation, "implementation")
@@ -87,7 +90,11 @@ def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None, *, implementat
 
 
 def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Array:
-    """`dequantize(quantize(x, format, **options))`, with the gradient passed straight through to `x`."""
+    """Returns `dequantize(quantize(x, format, **options))`, with the gradient passed straight through to `x`.
+
+    >>> jax.value_and_grad(lambda x: fake_quantize(x, "mxfp4").sum())(jnp.array([0.9, 6.0]))
+    (Array(7., dtype=float32), Array([1., 1.], dtype=float32))
+    """
     x = checks.float_array(x, "x")
     if isinstance(options.get("tensor_scale"), jax.core.Tracer):
         options["tensor_scale"] = lax.stop_gradient(options["tensor_scale"])
@@ -97,7 +104,7 @@ def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Arr
 
 
 def key_for_shard(key: jax.Array, arrays: Any) -> jax.Array:
-    """In `shard_map`, shards that hold different values must not draw the same numbers."""
+    """Returns a key of this shard's own inside `shard_map`, so that shards of `arrays` draw different numbers."""
     for axis in sorted(varying_axes(arrays) - varying_axes(key), key=str):
         key = jax.random.fold_in(key, lax.axis_index(axis))
     return key
@@ -107,16 +114,16 @@ class QuantizeOptions(NamedTuple):
     format: Format
     axis: int
     rule: str
-    scales_each_row: bool  # where no tensor scale is given
+    scales_each_row: bool  # whether a tensor scale that is not given is taken for each row
     implementation: str | None
-    has_square_blocks: bool = False
+    has_square_blocks: bool = False  # whether a scale also spans as many rows as its block is long
 
 
 @functools.partial(jax.jit, static_argnames="options")
 def bind_quantize(
     x: jax.Array, given: jax.Array | None, key: jax.Array | None, options: QuantizeOptions
 ) -> QuantizedArray:
-    """A vector is a matrix of one row."""
+    """Binds the primitive on checked arguments. `given` is the tensor scale of each row, and a vector is one row."""
     matrices = with_rank(x, max(x.ndim, 2))
     rows = _blocked_last(matrices.shape, options.axis)[:-1]
     seeds = None if key is None else jax.random.bits(key_for_shard(key, x), (*rows, 2), jnp.uint32)
@@ -157,6 +164,7 @@ def _implement_quantize(
 
 
 def matrix_names(axis: int) -> str:
+    """Returns the names of the last two axes of an array that is blocked along `axis`, for `Axes.of`."""
     return "rows length" if axis == -1 else "length rows"
 
 
@@ -190,6 +198,7 @@ def _implement_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: st
 
 
 def matrix_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:
+    """Returns the `Axes` of an operation whose result has the axes of its operand `q`."""
     return Axes.of((q, matrix_names(q.axis)), (result, matrix_names(q.axis)), "rows length")
 
 

@@ -1,4 +1,4 @@
-"""Quantizes, dequantizes and lays out on a back end's kernels, or for None, in plain JAX."""
+"""Quantizes, dequantizes and repacks one shard on a back end's kernels. A back end of None stands for plain JAX."""
 
 import dataclasses
 import math
@@ -26,6 +26,7 @@ from jax_blockscale.sharding.axes import MeshAxes
 
 
 def choose_backend(op: str, operand: Any, implementation: str | None, site: Site, **config: Any) -> Backend | None:
+    """Returns the back end for `op`, or None for the reference or an empty operand, and reports it with `config`."""
     backend, reason = registry.choose(implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
     backend = backend if math.prod(operand.shape) else None
@@ -45,7 +46,7 @@ def run_quantize(
     seeds: jax.Array | None = None,
     has_square_blocks: bool = False,
 ) -> QuantizedArray:
-    """`x` has two axes or more. `tensor_scale` and `seeds` are as the reference takes them."""
+    """Quantizes `x`, which has two axes or more. `tensor_scale` and `seeds` are as the reference takes them."""
     spec, by_rows = SPECS[format], x if axis == -1 else exact.transpose(x)
     spec = dataclasses.replace(spec, block_rows=spec.block_length(1)) if has_square_blocks else spec
     rule, (*leading, rows, length) = rule or spec.scale.rules[0], by_rows.shape
@@ -70,7 +71,11 @@ def quantize_shard(
     tensor_scale: jax.Array | str | None = None,
     **options: Any,
 ) -> QuantizedArray:
-    """Its part of what `quantize` gives for the whole, whose rows and whose length go on `mesh_axes` these mesh axes."""
+    """Returns this shard of what `run_quantize` gives for the whole array.
+
+    `mesh_axes` are those that shard the rows, and those that shard the blocked axis. Scales that span several shards
+    are agreed on by collectives.
+    """
     spec, (row_axes, length_axes), by_rows = SPECS[format], mesh_axes, x if axis == -1 else exact.transpose(x)
     if spec.block is None and length_axes:
         packed = _with_whole_rows_scales(backend, by_rows, format, length_axes, **options)
@@ -92,7 +97,7 @@ def _shared_tensor_scale(x: jax.Array, spec: Spec, is_by_row: bool, spanned: Mes
 def _with_whole_rows_scales(
     backend: Backend | None, x: jax.Array, format: Format, spanned: MeshAxes, **options: Any
 ) -> Packed:
-    """One more element, the whole row's largest, gives a shard that row's scale."""
+    """Quantizes a shard under the scales of the whole rows, by appending each row's largest magnitude to it."""
     bits = exact.to_bits(x)
     largest = lax.pmax((bits & exact.MAGNITUDE).max(axis=-1, keepdims=True), spanned)
     extended = exact.from_bits(jnp.concatenate([bits, largest], axis=-1))
@@ -101,7 +106,7 @@ def _with_whole_rows_scales(
 
 
 def run_dequantize(backend: Backend | None, q: QuantizedArray, dtype: np.dtype) -> jax.Array:
-    """`q` has two axes or more. It saturates in its own dtype only, and overflows in another as a cast does."""
+    """Dequantizes `q`, which has two axes or more. It saturates in its own dtype only, and overflows in others."""
     limit = float(jnp.finfo(dtype).max) if dtype == q.dtype else math.inf
     if backend is None:
         return dequantize(q, limit).astype(dtype)
@@ -118,7 +123,7 @@ def run_repack(
     num_shards: tuple[int, int] = (1, 1),
     mesh_axes: MeshAxes = (),
 ) -> QuantizedArray:
-    """In `layout`, or packed for None. `num_shards` and `mesh_axes` are `prepared.prepare_leaves`'s."""
+    """Returns `q` in `layout`, or packed for None. `prepare_leaves` explains the last two arguments."""
     if layout == storage.layout(q) and num_shards == storage.padded_shards(q):
         return q
     packed = storage.unprepare_local(q, backend.repack_to_packed if backend else prepared.repack_to_packed)

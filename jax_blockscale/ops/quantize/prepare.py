@@ -1,4 +1,4 @@
-"""`prepare` and `unprepare`."""
+"""Defines `prepare` and `unprepare`, and the primitive that repacks an array from one layout to another."""
 
 import functools
 import math
@@ -27,23 +27,27 @@ Tree = TypeVar("Tree")
 def prepare(
     q: QuantizedArray, *, input_format: Format | str | None = None, target: str | None = None
 ) -> QuantizedArray:
-    """The same values in the layout that the kernels read. Lossless and idempotent.
+    """Returns the same values in the layout that the kernels read. Preparing is lossless and idempotent.
 
-    Do it once, outside `jit`: `matmul` lays a weight out again on every call if it is unprepared, or prepared for
-    other tensor cores. Shard it first: each shard is then padded on its own.
+    Do it once, outside `jit`: `matmul` repacks a weight on every call if it is unprepared, or prepared for other tensor
+    cores. Shard the weight first: each shard is then padded on its own.
 
     Args:
         q: a weight of at least two axes.
         input_format: the format of the activations that it will meet; None for plain ones, and for
             `precision="highest"`.
         target: the implementation that will read it; by default that of the default device. It need not be present.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> prepare(jbs.quantize(jnp.ones((64, 64)), "mxfp4", axis=0), target="sm90")
+    QuantizedArray(mxfp4, shape=(64, 64), axis=-2, dtype=float32, nbytes=2432, prepared)
     """
     q = check_quantized(q)
     if q.ndim < 2:
         raise ValueError(f"q needs at least two axes to be prepared, but its shape is {q.shape}")
     input_format = None if input_format is None else as_format(input_format, "input_format")
     registry.check_known(target, "target")
-    if Precision.of(None) is Precision.HIGHEST:  # products will then expand their activations
+    if Precision.of(None) is Precision.HIGHEST:  # matmuls will then expand their activations
         input_format = None
     reader = registry.BACKENDS.get(target) if target else registry.choose(None, registry.platform_of(None), None)[0]
     layout = Layout.BF16 if reader is None else reader.layout(input_format, q.format)
@@ -54,6 +58,10 @@ def unprepare(tree: Tree) -> Tree:
     """Puts every `QuantizedArray` in `tree` back in the packed layout, with its original bytes and its sharding.
 
     The tree may be abstract, as `jax.eval_shape` gives it and Orbax takes it to restore into.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> unprepare({"w": prepare(jbs.quantize(jnp.ones((64, 64)), "mxfp4", axis=0))})
+    {'w': QuantizedArray(mxfp4, shape=(64, 64), axis=-2, dtype=float32, nbytes=2176)}
     """
     return jax.tree.map(lambda node: _packed(node) if is_quantized(node) else node, tree, is_leaf=is_quantized)
 
@@ -76,7 +84,7 @@ def _packed(q: QuantizedArray) -> QuantizedArray:
 
 
 def sharding_of(q: QuantizedArray) -> Sharding | None:
-    """The sharding of the array's own axes, read from that of its codes."""
+    """Returns the sharding of the array's own axes, read from that of its codes."""
     codes = storage.leaves(q)[0]
     sharding = getattr(codes, "sharding", None)
     if not isinstance(sharding, NamedSharding):
@@ -91,7 +99,11 @@ def repack(
     implementation: str | None = None,
     num_shards: tuple[int, int] | None = None,
 ) -> QuantizedArray:
-    """Pads each of `num_shards` parts of the rows and of their length on its own; by default, each shard."""
+    """Returns `q` in `layout`, or packed for None, repacking each shard on its own device.
+
+    `num_shards` counts the shards to pad separately, along the rows and along the blocked axis. By default they are the
+    shards that `q` has.
+    """
     if layout == storage.layout(q) and num_shards in (None, storage.padded_shards(q)):
         return q
     if layout is None and not may_be_sharded(q) and not any(mesh_axes_of(jax.typeof(storage.leaves(q)[0]))):
@@ -100,7 +112,7 @@ def repack(
 
 
 def _shard_counts(q: QuantizedArray) -> tuple[int, int]:
-    """A cut inside a block does not count."""
+    """Returns how many shards `q` has along its rows and its blocked axis. Shards that split a block do not count."""
     shards, spec = shard_counts(storage.leaves(q)[0])[q.ndim - 2 :], SPECS[q.format]
     sides = zip(
         shards, storage.padded_shards(q), storage.shape(q)[-2:], (spec.block_rows, spec.block or 1), strict=False
@@ -111,9 +123,7 @@ def _shard_counts(q: QuantizedArray) -> tuple[int, int]:
 
 @functools.partial(jax.jit, static_argnames=("layout", "num_shards", "implementation"))
 def _bind(q: QuantizedArray, layout: Layout | None, num_shards: tuple[int, int], implementation: str | None) -> Any:
-    num_shards = storage.padded_shards(
-        _result(q, layout, num_shards, implementation)
-    )  # parts that need no padding are as one
+    num_shards = storage.padded_shards(_result(q, layout, num_shards, implementation))  # unpadded shards count as one
     return _prepare(lax.stop_gradient(q), layout=layout, num_shards=num_shards, implementation=implementation)
 
 
