@@ -75,6 +75,7 @@ def _run(
     split = Split(functools.partial(_checked_results, epilogue), aval, labels, len(shape))
 
     program, operands = output_spec.add_to(split, shape[:-1])
+    results: list[Any]
     if not program.results:
         results = []
     elif any(result.format for result in program.results) or not is_traced((producer, operands)):

@@ -158,9 +158,9 @@ def _run_kernel(backend: Backend, plan: _Plan, operands: MatmulOperands, epilogu
 
     # Plan the kernel. If it cannot run the epilogue, it writes float32.
     kernel = _fused_kernel(backend, plan, operands, epilogue)
-    in_kernel, unfused_reason = epilogue, None
-    if isinstance(kernel, Unsupported):
-        in_kernel, unfused_reason = _Epilogue(Program.cast(FLOAT32), ()), kernel.reason
+    unfused_reason = kernel.reason if isinstance(kernel, Unsupported) else None
+    in_kernel = _Epilogue(Program.cast(FLOAT32), ()) if unfused_reason else epilogue
+    if unfused_reason:
         kernel = backend.plan_matmul(operands.problem(*in_kernel))
     if isinstance(kernel, Unsupported):
         raise ValueError(kernel.reason)

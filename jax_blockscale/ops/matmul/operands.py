@@ -102,9 +102,9 @@ class MatmulOperands:
 
     def after_reduce(
         self, program: Program, epilogue_operands: Sequence[jax.Array], shards: Shards, rows: int
-    ) -> tuple[Program, Sequence[jax.Array]]:
+    ) -> tuple[Program, tuple[jax.Array, ...]]:
         """Returns the epilogue to run on this shard's `rows` of the result, once partial results have been summed."""
-        return program, epilogue_operands
+        return program, tuple(epilogue_operands)
 
     def reference(self) -> jax.Array:
         """Returns `x @ w` in float32, computed in plain JAX and without the bias."""

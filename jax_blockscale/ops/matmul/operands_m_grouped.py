@@ -64,9 +64,9 @@ class MGroupedOperands(MatmulOperands):
 
     def after_reduce(
         self, program: Program, epilogue_operands: Sequence[jax.Array], shards: Shards, rows: int
-    ) -> tuple[Program, Sequence[jax.Array]]:
+    ) -> tuple[Program, tuple[jax.Array, ...]]:
         if program.only_casts:  # rows in no group are zero in every partial result
-            return program, epilogue_operands
+            return program, tuple(epilogue_operands)
         bounds = self._bounds_from_shard(shards.after_reduce, self.w.shape[-3] * shards.count("e"), rows)
         return masked(program, epilogue_operands, is_in_a_group(bounds, rows))
 
