@@ -1,7 +1,7 @@
 // Attention's two products, in 16 bits and in 8.
 //
 // Both are transposed, keys by queries and then channels by queries, so that all of a lane's sums are for one query.
-// A tile has as many keys as make 128 bytes of probabilities, which two pieces in each of four lanes hold.
+// A tile has as many keys as make 128 bytes of probabilities, which two vectors in each of four lanes hold.
 #pragma once
 
 #include "common/attention/problem.cuh"
@@ -33,7 +33,7 @@ struct KeysAndValues {
 // An operand that T does not hold is split into bfloat16 terms, and so are the probabilities beside it.
 template <Features F, class T, class Queries, class Keys, class Values>
 struct Mainloop16Bit {
-  static constexpr int kElementBytes = 2, kKeys = kTileBytes / kElementBytes, kPieces = F.head_size / 8;
+  static constexpr int kElementBytes = 2, kKeys = kTileBytes / kElementBytes, kVectors = F.head_size / 8;
   static constexpr int kTerms = F.terms, kQueryTerms = smaller(kTerms, Queries::kTerms),
                        kKeyTerms = smaller(kTerms, Keys::kTerms), kValueTerms = smaller(kTerms, Values::kTerms);
   static constexpr u32 kOnes = kSame<T, bfloat16> ? 0x3f803f80 : 0x3c003c00;
@@ -45,14 +45,14 @@ struct Mainloop16Bit {
   Values values;
 
   struct Query {
-    Dwordx4 pieces[kPieces / Mma::kGroups][kQueryTerms];
+    Dwordx4 vectors[kVectors / Mma::kGroups][kQueryTerms];
   };
 
   __forceinline__ Query query(u32 row) const {
     Query query;
-    static_for<kPieces / Mma::kGroups>([&](int i) {
+    static_for<kVectors / Mma::kGroups>([&](int i) {
       const auto terms = load_terms<T, kQueryTerms>(queries, row, 8 * (Mma::kGroups * i + Mma::group()));
-      static_for<kQueryTerms>([&](int term) { query.pieces[i][term] = __builtin_bit_cast(Dwordx4, terms[term]); });
+      static_for<kQueryTerms>([&](int term) { query.vectors[i][term] = __builtin_bit_cast(Dwordx4, terms[term]); });
     });
     return query;
   }
@@ -60,8 +60,8 @@ struct Mainloop16Bit {
   // A thread takes a piece of two keys, whose values pair up into words.
   template <int kWaves>
   __forceinline__ void fill(Lds& lds, const auto& problem, const KeyTile& tile) const {
-    for (u32 index = threadIdx.x; index < kKeys / 2 * kPieces; index += kWaves * kLanes) {
-      const int first = index / kPieces * 2, channel = index % kPieces * 8;
+    for (u32 index = threadIdx.x; index < kKeys / 2 * kVectors; index += kWaves * kLanes) {
+      const int first = index / kVectors * 2, channel = index % kVectors * 8;
       Vector<Vector<T, 8>, kKeyTerms> key[2] = {};
       Vector<Vector<T, 8>, kValueTerms> value[2] = {};
       static_for<2>([&](int i) {
@@ -84,9 +84,9 @@ struct Mainloop16Bit {
   __forceinline__ Mma::Accumulators scores(const Lds& lds, const KeyTile&, const Query& query, int row) const {
     Mma::Accumulators accumulator{};
     for_each_term_pair<kTerms, kKeyTerms, kQueryTerms>([&](int key_term, int query_term) {
-      static_for<kPieces / Mma::kGroups>([&](int i) {
+      static_for<kVectors / Mma::kGroups>([&](int i) {
         const Dwordx4 key = lds.keys[key_term].read_vector(row, Mma::kGroups * i + Mma::group());
-        accumulator = multiply(key, query.pieces[i][query_term], accumulator);
+        accumulator = multiply(key, query.vectors[i][query_term], accumulator);
       });
     });
     return accumulator;
@@ -115,7 +115,7 @@ struct Mainloop16Bit {
 // On operands that are rounded as jax_blockscale/reference/attention/fp8.py defines.
 template <Features F>
 struct MainloopFp8 {
-  static constexpr int kElementBytes = 1, kKeys = kTileBytes, kPieces = F.head_size / 16;
+  static constexpr int kElementBytes = 1, kKeys = kTileBytes, kVectors = F.head_size / 16;
   static constexpr int kTerms = 1, kValueTerms = 1;
   static constexpr u32 kOnes = 0x38383838;
   static constexpr float kMaxProbability = 256, kMaxCode = 120;
@@ -130,14 +130,14 @@ struct MainloopFp8 {
   int tiles;
 
   struct Query {
-    Dwordx4 pieces[kPieces / Mma::kGroups];
+    Dwordx4 vectors[kVectors / Mma::kGroups];
     float scale, shift;
   };
 
   __forceinline__ Query query(u64 row) const {
     Query query{.scale = query_scales[row], .shift = query_shifts[row]};
-    static_for<kPieces / Mma::kGroups>([&](int i) {
-      query.pieces[i] = load_vector<Dwordx4>(queries + row * F.head_size + 16 * (Mma::kGroups * i + Mma::group()));
+    static_for<kVectors / Mma::kGroups>([&](int i) {
+      query.vectors[i] = load_vector<Dwordx4>(queries + row * F.head_size + 16 * (Mma::kGroups * i + Mma::group()));
     });
     return query;
   }
@@ -150,8 +150,8 @@ struct MainloopFp8 {
 
   __forceinline__ Mma::Accumulators scores(const Lds& lds, const KeyTile& tile, const Query& query, int row) const {
     Registers<int, 4> accumulator{};
-    static_for<kPieces / Mma::kGroups>([&](int i) {
-      accumulator = Mma::multiply_int8(lds.keys[0].read_vector(row, Mma::kGroups * i + Mma::group()), query.pieces[i],
+    static_for<kVectors / Mma::kGroups>([&](int i) {
+      accumulator = Mma::multiply_int8(lds.keys[0].read_vector(row, Mma::kGroups * i + Mma::group()), query.vectors[i],
                                        accumulator);
     });
     return __builtin_convertvector(accumulator, Mma::Accumulators) * (query.scale * key_scales[index(tile)]) +

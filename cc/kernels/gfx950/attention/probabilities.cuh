@@ -1,6 +1,6 @@
 // P, the probabilities of 16 queries and a tile of keys, on its way from the first product to the second.
 //
-// The first gives a lane four keys from each MFMA, and the second wants two pieces of neighbouring keys.
+// The first gives a lane four keys from each MFMA, and the second wants two vectors of neighbouring keys.
 #pragma once
 
 #include "gfx950/attention/mainloop.cuh"
@@ -10,8 +10,8 @@ namespace jbs::gfx950 {
 // The key that MFMA number `mma` takes as its `row`. In this order, a lane's sums are the very keys that it will want.
 template <int kElementBytes>
 inline int key_of_row(int mma, int row) {
-  constexpr int kPieceKeys = 16 / kElementBytes, kPieceMmas = kPieceKeys / 4;
-  return (mma / kPieceMmas * Mma::kGroups + row / 4) * kPieceKeys + mma % kPieceMmas * 4 + row % 4;
+  constexpr int kVectorKeys = 16 / kElementBytes, kVectorMmas = kVectorKeys / 4;
+  return (mma / kVectorMmas * Mma::kGroups + row / 4) * kVectorKeys + mma % kVectorMmas * 4 + row % 4;
 }
 
 // For a wave that has its queries to itself.

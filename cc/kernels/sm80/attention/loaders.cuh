@@ -1,6 +1,6 @@
 // The ways in which a block's warps fill the flash kernel's tiles.
 //
-// A `TileIterator` serves one piece of work. Each `start_keys` goes on to the tile before the last one, and
+// A `TileIterator` serves one vector of work. Each `start_keys` goes on to the tile before the last one, and
 // `start_values` takes the same. After `finish_*`, the tile lacks only a barrier.
 #pragma once
 
@@ -123,11 +123,11 @@ struct Fp8Loader {
 
     template <class Tile>
     __forceinline__ static void copy(Tile& to, const Tile& from) {
-      constexpr int kPieces = sizeof(Tile) / 16, kThreads = 32 * C.warps;
+      constexpr int kVectors = sizeof(Tile) / 16, kThreads = 32 * C.warps;
       const SmemAddress first = reinterpret_cast<uint4*>(&to) + threadIdx.x % kThreads;
-      static_for<ceil_div(kPieces, kThreads)>([&](int pass) {
-        const u32 piece = pass * kThreads + threadIdx.x % kThreads;
-        copy_vector_if(piece < kPieces, first + 16 * kThreads * pass, reinterpret_cast<const uint4*>(&from) + piece);
+      static_for<ceil_div(kVectors, kThreads)>([&](int pass) {
+        const u32 vector = pass * kThreads + threadIdx.x % kThreads;
+        copy_vector_if(vector < kVectors, first + 16 * kThreads * pass, reinterpret_cast<const uint4*>(&from) + vector);
       });
     }
 
