@@ -1,4 +1,8 @@
-"""What an attention call consists of, which keys each query sees, and where they lie."""
+"""These types describe an attention call: its operands, its options, which keys each query sees, and where they lie.
+
+There are B sequences of T queries with N heads, and S keys with K heads. A head has H channels. Under GQA, each group
+of N / K query heads shares one KV head.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -9,21 +13,23 @@ import jax.numpy as jnp
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.precision import Precision
 
-KVArray = jax.Array | QuantizedArray
+KVArray = jax.Array | QuantizedArray  # keys or values, plain or quantized along their channels
 
-# A window this wide hides nothing, and adding it to a position does not overflow.
+# A window this wide masks nothing, and adding it to a position does not overflow.
 UNBOUNDED = 2**30 - 1
-ROW_MULTIPLE = 32  # of channels, to which a cache pads its heads so that kernels can read them as they are
+ROW_MULTIPLE = 32  # a cache pads each head to a multiple of this many channels, which kernels read as they are
 
 
 @dataclasses.dataclass(frozen=True)
 class AttentionOptions:
+    """`AttentionOptions` has the static arguments of an attention call."""
+
     scale: float
-    window_left: int = UNBOUNDED  # how many keys a query sees on each side of its own position
-    window_right: int = UNBOUNDED
+    window_left: int = UNBOUNDED  # the keys that a query sees before its own position
+    window_right: int = UNBOUNDED  # the keys that it sees after that position: 0 is causal
     soft_cap: float | None = None
     is_fp8: bool = False
-    capacity: int | None = None  # of a cache, whose queries are its sequences' last tokens
+    capacity: int | None = None  # set only for a cache, whose queries are its sequences' last tokens
     implementation: str | None = None
     precision: Precision = Precision.DEFAULT
 
@@ -33,14 +39,15 @@ class AttentionOptions:
 
     @property
     def is_ring(self) -> bool:
+        """Returns whether the keys are in a cache with a sliding window, which reuses its oldest slots."""
         return self.is_cache and self.window_left != UNBOUNDED
 
 
 class AttentionOperands(NamedTuple):
-    """For B sequences of T queries with N heads, and S keys with K heads.
+    """`AttentionOperands` has the arrays of `dot_product_attention` and of `KVCache.attend` alike.
 
-    `key`, `value`, `bias`, `mask` and `sinks` may have fewer than B entries, and then repeat. A cache's keys and
-    values are `[pages, K, page size, H or more]`; without a table, each sequence has one page.
+    `key`, `value`, `bias`, `mask` and `sinks` may have fewer than B entries, and then repeat. A cache's keys and values
+    are `[pages, K, page size, H or more]`. Without a page table, each sequence has one page.
     """
 
     query: jax.Array  # [B, T, N, H]
@@ -54,15 +61,18 @@ class AttentionOperands(NamedTuple):
     query_lengths: jax.Array | None = None  # [B]
     key_lengths: jax.Array | None = None
     page_table: jax.Array | None = None  # [B, pages]
-    held: jax.Array | None = None  # [B, 2]: the first position that a cache still holds, and a bound on its length
+    held: jax.Array | None = None  # [B, 2]: the positions that a cache still holds, as `KVStore` defines
 
 
 class AttentionOutput(NamedTuple):
-    out: jax.Array  # as the query
+    """`AttentionOutput` has attention's result, and the logarithm of each softmax's denominator."""
+
+    out: jax.Array  # of the query's shape and dtype
     log_sum_exp: jax.Array  # float32 [B, T, N]
 
 
 def key_count(operands: AttentionOperands, options: AttentionOptions) -> int:
+    """Returns S, which for a cache is its capacity."""
     return operands.key.shape[1] if options.capacity is None else options.capacity
 
 
@@ -71,20 +81,23 @@ def kv_heads(operands: AttentionOperands, options: AttentionOptions) -> int:
 
 
 def locate(page_table: jax.Array | None, slots: jax.Array, pages: int, page_size: int) -> tuple[jax.Array, jax.Array]:
-    """The pages of `[B, any]` slots, and their places in them."""
+    """Returns the page of each of a batch's `[B, any]` slots, and the slot's place in that page."""
     if page_table is None:
         return jnp.broadcast_to(jnp.arange(len(slots))[:, None] % pages, slots.shape), slots
     return jnp.take_along_axis(page_table, slots // page_size, axis=1, mode="clip"), slots % page_size
 
 
 class KVView(NamedTuple):
-    """Each sequence's S keys in order, from the oldest that there is room for."""
+    """A `KVView` lists each sequence's S keys in order, from the oldest that there is room for.
 
-    pages: jax.Array  # [B, S]
-    slots: jax.Array
-    lengths: jax.Array  # [B]
-    starts: jax.Array  # [B, T]: a query sees the keys from here up to its end
-    ends: jax.Array
+    The view resolves windows, lengths, rings and pages into plain indices, for the reference and the CPU kernel.
+    """
+
+    pages: jax.Array  # [B, S]: each key's page
+    slots: jax.Array  # [B, S]: each key's place in its page
+    lengths: jax.Array  # [B]: the keys of the view that are in use
+    starts: jax.Array  # [B, T]: the first key that each query sees
+    ends: jax.Array  # [B, T]: the end of the keys that each query sees
     has_missing_keys: jax.Array  # [B]: a query needs a key that the cache does not hold
 
     @classmethod
@@ -109,7 +122,7 @@ class KVView(NamedTuple):
         return cls(pages.clip(0, len(operands.key) - 1), slots, lengths - oldest, starts, ends, has_missing_keys)
 
     def poison(self, output: AttentionOutput) -> AttentionOutput:
-        """NaN for the sequences that are lost."""
+        """Returns the output with NaN in every sequence that has missing keys."""
         return AttentionOutput._make(
             jnp.where(self.has_missing_keys.reshape(-1, *[1] * (x.ndim - 1)), jnp.nan, x) for x in output
         )

@@ -1,6 +1,6 @@
-"""What a table of pages means for the sequences of a cache: where each has room, and what its pages hold.
+"""`PageTable` works out where each sequence of a paged cache has room, and what its pages hold.
 
-Position p of a sequence lies in slot `p % capacity`, and each column of the table maps a run of slots to a page. No
+Position p of a sequence lies in slot `p % capacity`, and each column of the table maps a range of slots to a page. No
 step here compares sequences with each other: entries that name one page meet in an array with an element for each page.
 """
 
@@ -14,7 +14,7 @@ MAX_LENGTH = 2**31 - 2**16  # lengths stop here, so that positions in a kernel's
 
 @dataclasses.dataclass(frozen=True)
 class PageTable:
-    """A `[batch, columns]` table, with the sizes that give it its meaning."""
+    """A `PageTable` is a `[batch, columns]` array of page numbers, with the sizes that give it its meaning."""
 
     entries: jax.Array
     num_pages: int
@@ -23,12 +23,12 @@ class PageTable:
 
     @property
     def starts(self) -> jax.Array:
-        """`[1, columns]`: each column's first slot."""
+        """Returns each column's first slot, as `[1, columns]`."""
         return jnp.arange(self.entries.shape[1], dtype=jnp.int32)[None] * self.page_size
 
     @property
     def widths(self) -> jax.Array:
-        """`[1, columns]`: each column's number of slots. The capacity may end inside the last page."""
+        """Returns each column's number of slots, as `[1, columns]`. The capacity may end inside the last page."""
         return jnp.minimum(self.capacity - self.starts, self.page_size)
 
     @property
@@ -42,7 +42,7 @@ class PageTable:
     def first_shared(self, ends: jax.Array) -> jax.Array:
         """Returns the first position, from each sequence's end on, whose slot it must leave to another entry.
 
-        Of the entries that name a page, one owns it: that with the most tokens in it, or else the nearest to reaching
+        One of the entries that name a page owns it: that with the most tokens in it, or else the nearest to reaching
         it, or else the first. Only the owner writes to the page, and only past the tokens that the others have in it.
         """
         filled = jnp.minimum(ends[:, None] - self.starts, self.widths)  # negative in pages that lie ahead

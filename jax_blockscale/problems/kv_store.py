@@ -1,4 +1,4 @@
-"""What a cache holds, and which of its tokens it still has."""
+"""`KVStore` has a cache's arrays, and the rules for which of its tokens the cache still holds."""
 
 import dataclasses
 import functools
@@ -19,18 +19,18 @@ from jax_blockscale.problems.kv_pages import MAX_LENGTH, PageTable
 )
 @dataclasses.dataclass(frozen=True)
 class KVStore:
-    """A cache's arrays, as in `AttentionOperands`.
+    """A `KVStore` has a cache's arrays, in the layouts that `AttentionOperands` describes.
 
     cc/kernels/common/attention/append.cuh follows the rules of `after_append` too.
 
-    `held[:, 0]` is the first position that a sequence holds. `held[:, 1]` says one of three things, so that an append
-    need never look at another sequence:
+    `held[:, 0]` is the first position that a sequence holds. `held[:, 1]` is its mark, which says one of three things,
+    so that an append need never look at another sequence:
 
     - Below the length, it is the end of the tokens that were stored. The later ones were refused.
     - At the length, it says that all were stored.
     - Above the length, it says so too, and that the position before it lies in a shared page and will be refused.
 
-    Checkpoints hold the leaves by name and shape, which is why the third has no leaf of its own.
+    Checkpoints hold the leaves by name and shape, which is why the third case has no leaf of its own.
     """
 
     lengths: jax.Array
@@ -81,7 +81,7 @@ class KVStore:
 
     @property
     def ends(self) -> jax.Array:
-        """The end of the positions that each sequence holds."""
+        """Returns the end of the positions that each sequence holds."""
         return jnp.minimum(self.held[:, 1], self.lengths)
 
     def _pages(self) -> PageTable | None:

@@ -1,4 +1,4 @@
-"""Calls the threaded attention kernel in cc/cpu."""
+"""This module calls the threaded attention kernel of cc/cpu/kernels/attention.h."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -26,6 +26,8 @@ from jax_blockscale.reference.attention.outliers import with_outlier_recompute
 
 @dataclasses.dataclass(frozen=True)
 class CpuAttention:
+    """`CpuAttention` is a planned attention call on the CPU. Calling it emits the FFI call."""
+
     operands: AttentionOperands
     options: AttentionOptions
 
@@ -39,7 +41,7 @@ class CpuAttention:
 
 def _attend(operands: AttentionOperands, options: AttentionOptions) -> AttentionOutput:
     shape, dtype, view = operands.query.shape, operands.query.dtype, KVView.of(operands, options)
-    if options.is_fp8:  # XLA rounds the operands, and the kernel the probabilities
+    if options.is_fp8:  # XLA quantizes the operands, and the kernel quantizes the probabilities
         query, key, value = float_operands(operands, options, view)
         operands = operands._replace(query=query, key=key, value=value)
         view = KVView.of(operands, options)
@@ -68,7 +70,7 @@ def _attend(operands: AttentionOperands, options: AttentionOptions) -> Attention
 
 
 def _described(kv: KVArray) -> tuple[np.ndarray, list[jax.Array]]:
-    """The format and the operands that `Describe` in attention_handler.cc takes."""
+    """Returns the format attribute and the three operands that `Describe` in cc/cpu/ffi/attention.cc takes."""
     if not isinstance(kv, QuantizedArray):
         return np.zeros(1, np.int32), [kv, *[native.or_empty(None, jnp.float32)] * 2]
     spec, (data, scales, tensor_scale) = SPECS[kv.format], kv.to_packed()

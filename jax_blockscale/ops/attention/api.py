@@ -1,4 +1,4 @@
-"""`dot_product_attention`, and the checks that it shares with `KVCache`."""
+"""This module has `dot_product_attention`, and the argument checks that it shares with `KVCache`."""
 
 import math
 import numbers
@@ -39,27 +39,30 @@ def dot_product_attention(
     return_residual: bool = False,
     implementation: str | None = None,
 ) -> Any:
-    """`jax.nn.dot_product_attention`, for keys and values that may be quantized. A query that sees no key gives zeros.
+    """Computes attention as `jax.nn.dot_product_attention` does, on keys and values that may be quantized.
+
+    There are B sequences of T queries with N heads, and S keys with K heads. A head has H channels. A query that sees
+    no key gives zeros.
 
     Args:
         query: `[B, T, N, H]` or `[T, N, H]`.
-        key: `[B, S, K, H]` or `[S, K, H]`, where K divides N. It may be quantized along H.
-        value: likewise.
-        bias: added to the logits, `[B, N, T, S]`, to which it broadcasts.
-        mask: booleans that broadcast likewise, true where a key is visible.
-        scale: of the logits; by default `H ** -0.5`.
+        key: `[B, S, K, H]` or `[S, K, H]`, where K divides N (GQA). It may be quantized along H.
+        value: has the key's shape, and may be quantized along H too.
+        bias: numbers that are added to the logits. It broadcasts to `[B, N, T, S]`.
+        mask: booleans that are true where a key is visible. It broadcasts to `[B, N, T, S]`.
+        scale: the factor of the logits; by default `H ** -0.5`.
         is_causal: query i sees the keys up to i.
         local_window_size: query i sees the keys from `i - left` to `i + right`. One number stands for both.
         sinks: `[N]` logits that join the softmax's denominator.
         logits_soft_cap: turns a scaled logit x into `cap * tanh(x / cap)`, before the bias.
         segment_ids: `[B, T]` integers, or a pair of `[B, T]` and `[B, S]`. A query sees the keys with its own id.
-        query_seq_lengths: `[B]`. Later queries give zeros.
-        key_value_seq_lengths: `[B]`. Later keys and values may hold anything.
+        query_seq_lengths: `[B]` numbers of queries. Later queries give zeros.
+        key_value_seq_lengths: `[B]` numbers of keys. Later keys and values may hold anything.
         compute: "fp8" rounds the operands and the probabilities to 8 bits, for 8-bit tensor cores.
         precision: as in `lax.dot_general`, and by default `jax.default_matmul_precision`. "highest" keeps all the bits
             of float32 operands. `lax.DotAlgorithmPreset.BF16_BF16_F32` rounds plain ones to bfloat16, which is faster.
         return_residual: also returns each query's log-sum-exp, `[B, T, N]`, which has no gradient.
-        implementation: as in `matmul`.
+        implementation: the back end to use, as in `matmul`.
 
     >>> import jax_blockscale as jbs
     >>> keys = jbs.quantize(jnp.ones((3, 1, 2)), "mxfp8")
@@ -106,6 +109,7 @@ def dot_product_attention(
 
 
 def check_query(query: jax.Array, batch: int, kv_heads: int, head_size: int) -> None:
+    """Raises `ValueError` unless the query's shape suits keys of these sizes."""
     if kv_heads == 0 or head_size == 0:
         raise ValueError(f"the keys need at least one head of one channel, but have {kv_heads} of {head_size}")
     if query.ndim != 4 or (query.shape[0], query.shape[2] % kv_heads, query.shape[3]) != (batch, 0, head_size):
@@ -117,12 +121,12 @@ def check_query(query: jax.Array, batch: int, kv_heads: int, head_size: int) -> 
 
 
 def check_tokens(array: KVArray, argument: str) -> None:
-    """Past this many, even an unbounded window would hide some."""
+    """Raises if a sequence has so many tokens that even an `UNBOUNDED` window would mask some."""
     checks.countable(array.shape[1], f"tokens in a sequence of {argument}", UNBOUNDED)
 
 
 def with_scale(query: jax.Array, scale: Any) -> tuple[jax.Array, float]:
-    """A traced scale goes into the query."""
+    """Returns the query and a static scale. A traced scale is multiplied into the query, and leaves a scale of 1."""
     if scale is None:
         return query, query.shape[-1] ** -0.5
     if isinstance(scale, jax.core.Tracer) and scale.ndim == 0:
@@ -137,6 +141,7 @@ def checked_cap(cap: Any) -> float | None:
 
 
 def checked_sinks(sinks: Any, heads: int) -> jax.Array | None:
+    """Returns the sinks as float32 `[1, heads]`, or None if there are none."""
     if sinks is None:
         return None
     if (checked := checks.coefficients(sinks, "sinks")).shape != (heads,):
@@ -184,12 +189,14 @@ def _mask(mask: Any) -> jax.Array:
 
 
 def _dense(array: jax.Array, argument: str, shape: tuple[int, ...]) -> jax.Array:
+    """Returns a bias or a mask with four axes, having checked that it broadcasts to the logits' `shape`."""
     if not arguments.broadcasts_to(array.shape, shape):
         raise ValueError(f"{argument} must broadcast to [B, N, T, S] = {shape}, but its shape is {array.shape}")
     return with_rank(array, 4)
 
 
 def _segments(ids: Any, batch: int, queries: int, keys: int) -> tuple[jax.Array | None, jax.Array | None]:
+    """Returns the segment ids of the queries and of the keys, as `[batch, queries]` and `[batch, keys]`."""
     if ids is None:
         return None, None
     is_pair = isinstance(ids, tuple) or (isinstance(ids, list) and any(np.ndim(side) == 2 for side in ids))
@@ -204,6 +211,7 @@ def _segments(ids: Any, batch: int, queries: int, keys: int) -> tuple[jax.Array 
 
 
 def _window(size: Any) -> tuple[int, int]:
+    """Returns how many keys a query sees to its left and to its right."""
     if size is None:
         return UNBOUNDED, UNBOUNDED
     sides = size if isinstance(size, tuple | list) else (size, size)

@@ -1,4 +1,4 @@
-"""`make_attention_fn`."""
+"""This module adapts `dot_product_attention` to the conventions of Flax's attention layers."""
 
 import inspect
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _OPTIONS = [
 
 
 def make_attention_fn(**options: Any) -> Callable[..., jax.Array]:
-    """`dot_product_attention` with these `options`, for the `attention_fn=` of Flax's own layers, NNX or Linen.
+    """Returns `dot_product_attention` with these `options`, for the `attention_fn=` of Flax's NNX or Linen layers.
 
     The kernels never hold the attention weights, so dropout on them and `sow_weights` raise `ValueError`.
 
@@ -98,6 +98,7 @@ def _for_decoding(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_one_batch_axis(x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
+    """Collapses the batch axes of `x` into one, which has size 1 if the whole batch shares `x`."""
     x = lax.broadcast_to_rank(x, len(batch) + 3)
     is_shared = all(size == 1 for size in x.shape[:-3])
     return lax.collapse(x if is_shared else jnp.broadcast_to(x, (*batch, *x.shape[-3:])), 0, len(batch))

@@ -1,4 +1,4 @@
-"""The attention primitive, and its derivative."""
+"""This module has the attention primitive, with its sharding, its derivative and its lowering to a back end."""
 
 import dataclasses
 import functools
@@ -28,7 +28,10 @@ from jax_blockscale.sharding.shards import Shards
 
 @functools.partial(jax.jit, static_argnames="options")
 def attend(operands: AttentionOperands, options: AttentionOptions) -> AttentionOutput:
-    """Sequences and heads may be sharded."""
+    """Computes attention on checked operands, whose sequences and heads may be sharded.
+
+    In the axes' names, b is the batch, n the query heads, and g the KV heads.
+    """
     operands = operands._replace(key=arguments.as_constant(operands.key), value=arguments.as_constant(operands.value))
     heads_axis = 1 if options.is_cache else 2
     kv_axes = f"{'b' if operands.page_table is None else '_'} g _ _" if options.is_cache else "b _ g _"
@@ -47,7 +50,10 @@ def attend(operands: AttentionOperands, options: AttentionOptions) -> AttentionO
 
 
 def _with_own_kv_heads(operands: AttentionOperands, shards: Shards, axis: int) -> AttentionOperands:
-    """Where the keys' heads cannot be cut as the queries' are, each shard has them all, and picks."""
+    """Returns the operands with only the KV heads that this shard's query heads use.
+
+    Where the KV heads cannot be sharded as the query heads are, each shard is given them all, and picks its own.
+    """
     heads, kv_heads = operands.query.shape[2], operands.key.shape[axis]
     if kv_heads == 1 or shards.count("g") == shards.count("n"):
         return operands
@@ -65,7 +71,7 @@ def _differentiable(options: AttentionOptions, operands: AttentionOperands) -> A
 def _derivative(
     options: AttentionOptions, primals: tuple[AttentionOperands], tangents: tuple[AttentionOperands]
 ) -> tuple[AttentionOutput, AttentionOutput]:
-    """That of the unrounded reference, so it passes straight through `compute="fp8"`."""
+    """Returns the output, and the JVP of the unquantized reference, which passes straight through `compute="fp8"`."""
     (operands,) = primals
     is_float32 = operands.query.dtype == jnp.float32 and options.precision is not Precision.BFLOAT16
     precision = lax.Precision.HIGHEST if is_float32 or options.precision is Precision.HIGHEST else lax.Precision.DEFAULT
@@ -80,7 +86,7 @@ _differentiable.defjvp(_derivative, symbolic_zeros=True)
 
 
 def _mapped_shape(operands: AttentionOperands) -> tuple[int, ...]:
-    """The axes that `vmap` has put in front."""
+    """Returns the shape of the axes that `vmap` has put in front."""
     return tuple(jnp.broadcast_shapes(*(leaf.shape[: operands.query.ndim - 4] for leaf in jax.tree.leaves(operands))))
 
 
@@ -100,6 +106,7 @@ def _with_packed_kv(backend: Backend, operands: AttentionOperands) -> AttentionO
 
 
 def _implement(*fields: Any, options: AttentionOptions, site: Site) -> AttentionOutput:
+    """Lowers the primitive to a back end's kernel or to the reference, and reports which it chose."""
     operands = _with_one_batch_axis(AttentionOperands(*fields))
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
     site.warn_of_fallback(reason)
@@ -125,7 +132,10 @@ def _implement(*fields: Any, options: AttentionOptions, site: Site) -> Attention
 
 
 def _with_one_batch_axis(operands: AttentionOperands) -> AttentionOperands:
-    """Large operands that no `vmap` maps are left to repeat, and not copied."""
+    """Folds the axes that `vmap` has added into the batch axis.
+
+    Large operands that no `vmap` maps are not copied: they keep their shorter batch, which repeats.
+    """
     mapped, batch = _mapped_shape(operands), operands.query.shape[-4]
     rank = len(mapped)
 

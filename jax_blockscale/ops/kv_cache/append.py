@@ -1,4 +1,4 @@
-"""Adds tokens to a cache: a few in one kernel where there is one, and otherwise by `quantize` and scatters."""
+"""This module adds tokens to a cache: a few by one kernel if there is one, and otherwise by `quantize` and scatters."""
 
 import dataclasses
 import functools
@@ -30,12 +30,13 @@ Tokens = tuple[jax.Array, jax.Array]  # keys and values, [batch, T, heads, head 
 
 @functools.partial(jax.jit, static_argnames="implementation")
 def append(store: KVStore, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> KVStore:
+    """Returns the store with each sequence's first `counts` tokens added, or all of them if `counts` is None."""
     if not tokens[0].size:
         return store
-    if store.format is Format.FP8_128X128:  # a token's heads share their scales, so they cannot be cut into shards
+    if store.format is Format.FP8_128X128:  # a token's heads share their scales, so they cannot be sharded
         return _scattered(store, tokens, counts, implementation)
     appended = _append(store, tokens, counts, implementation=implementation)
-    # The primitive's lengths lie as its keys do. Where the caller's may not, XLA works them out again.
+    # The primitive's lengths are sharded as its keys are. Where the caller's may not be, XLA computes them again.
     if types.varying_axes(appended) or (store.page_table is not None and types.may_be_sharded(store)):
         return dataclasses.replace(
             store.after_append(tokens[0].shape[1], counts), keys=appended.keys, values=appended.values
@@ -44,7 +45,10 @@ def append(store: KVStore, tokens: Tokens, counts: jax.Array | None, implementat
 
 
 def stored_format(format: Format, width: int) -> Format:
-    """One with the same values, in which each token's head has scales of its own and no unused codes."""
+    """Returns the format in which a cache stores `format`, for heads of `width` channels.
+
+    The stored format has the same values, but each head of a token has scales of its own and no unused codes.
+    """
     spec = SPECS[format]
     if not spec.has_float_scales:
         return format
@@ -52,6 +56,7 @@ def stored_format(format: Format, width: int) -> Format:
 
 
 def _scattered(store: KVStore, tokens: Tokens, counts: jax.Array | None, implementation: str | None) -> KVStore:
+    """Appends without a kernel: it quantizes the tokens, and scatters them into each leaf."""
     width, count = store.keys.shape[-1], tokens[0].shape[1]
     advanced = store.after_append(count, counts)
     positions = store.lengths[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
@@ -71,7 +76,10 @@ def _scattered(store: KVStore, tokens: Tokens, counts: jax.Array | None, impleme
 
 
 def _batch_name(store: KVStore) -> str:
-    """Every shard of the batch has a whole pool of pages, and so writes all the sequences' tokens."""
+    """Returns the name of the batch axis for sharding, or "_" if the cache is paged.
+
+    Every shard of a paged cache's batch has the whole pool of pages, and so must write all the sequences' tokens.
+    """
     return "b" if store.page_table is None else "_"
 
 
@@ -84,7 +92,7 @@ def _write(
 
 
 def _encoded(x: jax.Array, format: Format | None, dtype: np.dtype, implementation: str | None) -> list[jax.Array]:
-    """The leaves of `x` in the stored format."""
+    """Returns the leaves of `x` in the stored format."""
     if format is None:
         return [_narrowed(x, dtype)]
     spec = SPECS[format]
@@ -105,11 +113,12 @@ def _narrowed(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _result(store: KVStore, *_: Any, **__: Any) -> KVStore:
+    """Returns the part of a store that the primitive updates, which is all but the page table."""
     return dataclasses.replace(store, page_table=None)
 
 
 def _axes(result: KVStore, store: KVStore, tokens: Tokens, counts: jax.Array | None, **_: Any) -> Axes:
-    """Shards of the heads all work out the same lengths."""
+    """Names the axes that may be sharded. Every shard of the heads computes the same lengths."""
     b = _batch_name(store)
     kv_axes, by_sequence = f"{b} g _ _", f"{b} _"
     fields: dict[str, Any] = {
@@ -134,6 +143,8 @@ def _implement(
 
 
 def _batch(leaves: Sequence[jax.Array], dims: Sequence[int | None], *, tree: Any, implementation: str | None) -> Any:
+    """Batches the primitive under `vmap`, by way of the scatters."""
+
     def scattered(*leaves: jax.Array) -> list[jax.Array]:
         store, tokens, counts = tree.unflatten(leaves)
         return jax.tree.leaves(_result(_scattered(store, tokens, counts, implementation)))

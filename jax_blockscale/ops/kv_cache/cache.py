@@ -1,4 +1,4 @@
-"""`KVCache`."""
+"""This module has `KVCache`, the public face of the quantized KV cache."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ from jax_blockscale.problems.kv_store import KVStore
 )
 @dataclasses.dataclass(frozen=True, eq=False)
 class KVCache:
-    """The keys and values of a batch of sequences, in a block-scaled format. It is a pytree, made by `create`.
+    """A `KVCache` holds the keys and values of a batch of sequences, in a block-scaled format.
+
+    `create` makes one. It is a pytree and is never changed: its methods return another.
 
     >>> cache = KVCache.create(batch=1, capacity=8, kv_heads=1, head_dim=2, format="mxfp4")
     >>> cache = cache.append(jnp.zeros((1, 2, 1, 2)), jnp.array([[[[1.0, 2.0]], [[3.0, 6.0]]]]))
@@ -41,9 +43,9 @@ class KVCache:
     Array([[[[2., 4.]]]], dtype=float32)
     """
 
-    lengths: jax.Array  # [batch]: tokens appended, whether or not they fitted
+    lengths: jax.Array  # [batch]: the tokens appended, whether or not they fitted
     page_table: jax.Array | None  # [batch, pages for the capacity]
-    _keys: KVArray  # these three are as in `KVStore`
+    _keys: KVArray  # `KVStore` describes these three arrays
     _values: KVArray
     _held: jax.Array
     format: Format | None
@@ -66,13 +68,13 @@ class KVCache:
         page_size: int | None = None,
         num_pages: int | None = None,
     ) -> KVCache:
-        """An empty cache.
+        """Returns an empty cache.
 
         Args:
-            batch: how many sequences it has.
-            capacity: the most tokens that one holds.
-            kv_heads: how many heads a token has.
-            head_dim: their size.
+            batch: the number of sequences.
+            capacity: the most tokens that a sequence holds.
+            kv_heads: the number of key and value heads.
+            head_dim: the number of channels in a head.
             format: a `Format` or its name; None stores `dtype`.
             dtype: bfloat16, float16 or float32. With a format, it does not change what is stored.
             window: how many keys a query sees, its own included. The cache is then a ring, whose `capacity` must cover
@@ -80,6 +82,12 @@ class KVCache:
             page_size: stores tokens in a pool of pages of this many, which `page_table` maps.
             num_pages: the size of the pool; by default, enough for every sequence. Each starts with an equal share,
                 and -1 in the rest of its table.
+
+        >>> KVCache.create(batch=2, capacity=64, kv_heads=4, head_dim=64, format="mxfp4").nbytes
+        34816
+        >>> KVCache.create(batch=2, capacity=8, kv_heads=1, head_dim=64, format="mxfp8", page_size=4).page_table
+        Array([[0, 1],
+               [2, 3]], dtype=int32)
         """
         sizes = {"capacity": capacity, "kv_heads": kv_heads, "head_dim": head_dim}
         options = {"window": window, "page_size": page_size, "num_pages": num_pages}
@@ -104,22 +112,22 @@ class KVCache:
 
     @property
     def dtype(self) -> np.dtype:
-        """The dtype of its keys and values. With a format, it is the one that they stand for."""
+        """Returns the dtype of the keys and values. With a format, that is the dtype that they stand for."""
         return self._keys.dtype
 
     @property
     def kv_heads(self) -> int:
-        """The number of key and value heads."""
+        """Returns the number of key and value heads."""
         return self._keys.shape[-3]
 
     @property
     def page_size(self) -> int | None:
-        """Tokens in a page, or None without pages."""
+        """Returns the number of tokens in a page, or None if the cache is not paged."""
         return None if self.page_table is None else self._keys.shape[-2]
 
     @property
     def nbytes(self) -> int:
-        """The memory that its keys and values take."""
+        """Returns the bytes of memory that the keys and values take."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((self._keys, self._values)))
 
     def append(
@@ -127,8 +135,14 @@ class KVCache:
     ) -> KVCache:
         """Quantizes and adds `[batch, T, kv_heads, head_dim]` tokens: all T, or each sequence's first `lengths`.
 
-        It works in place where `jit` is given the cache as a donated argument. Tokens that do not fit, or that would
-        overwrite another sequence's, are not stored, and their sequence attends to NaN until `replace` shortens it.
+        The append is in place where `jit` is given the cache as a donated argument. Tokens that do not fit, or that
+        would overwrite another sequence's, are not stored, and their sequence attends to NaN until `replace` shortens
+        it.
+
+        >>> cache = KVCache.create(batch=2, capacity=8, kv_heads=1, head_dim=32, format="mxfp8")
+        >>> tokens = jnp.ones((2, 3, 1, 32))
+        >>> cache.append(tokens, tokens, lengths=[3, 1]).lengths
+        Array([3, 1], dtype=int32)
         """
         key, value, batch = checks.float_array(key, "key"), checks.float_array(value, "value"), self._batch()
         if key.shape != value.shape or (*key.shape[:1], *key.shape[2:]) != (batch, self.kv_heads, self.head_dim):
@@ -160,10 +174,15 @@ class KVCache:
         precision: PrecisionLike = None,
         implementation: str | None = None,
     ) -> jax.Array:
-        """Causal attention for `[batch, T, heads, head_dim]` queries, which are the last tokens appended.
+        """Computes causal attention for `[batch, T, heads, head_dim]` queries, which are the last tokens appended.
 
-        With `query_lengths`, only each sequence's first so many are, and the rest give zeros. The other arguments are
-        those of `dot_product_attention`.
+        With `query_lengths`, only that many of each sequence's first queries count, and the rest give zeros. The other
+        arguments are those of `dot_product_attention`.
+
+        >>> cache = KVCache.create(batch=1, capacity=8, kv_heads=1, head_dim=1, format=None)
+        >>> cache = cache.append(jnp.zeros((1, 2, 1, 1)), jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1))
+        >>> cache.attend(jnp.ones((1, 2, 1, 1))).ravel()  # the first query sees only the first value
+        Array([2., 3.], dtype=float32)
         """
         query = checks.float_array(query, "query")
         api.check_query(query, self._batch(), self.kv_heads, self.head_dim)
@@ -192,10 +211,15 @@ class KVCache:
         return attend(operands, options).out
 
     def replace(self, *, lengths: ArrayLike | None = None, page_table: ArrayLike | None = None) -> KVCache:
-        """The same storage with other lengths or pages: to reuse a slot, drop tokens, or share a prefix.
+        """Returns the same storage with other lengths or pages: to reuse a slot, drop tokens, or share a prefix.
 
-        A table entry that is not in the pool, such as -1, ends its sequence's room. So does a page that it
-        shares, unless it is the one with the most tokens in that page; see `copy_pages`.
+        A table entry that is not in the pool, such as -1, ends its sequence's room. So does a page that the sequence
+        shares, unless it is the sequence with the most tokens in that page; see `copy_pages`.
+
+        >>> cache = KVCache.create(batch=1, capacity=8, kv_heads=1, head_dim=1, format=None)
+        >>> cache = cache.append(jnp.zeros((1, 2, 1, 1)), jnp.array([2.0, 4.0]).reshape(1, 2, 1, 1))
+        >>> cache.replace(lengths=[1]).attend(jnp.ones((1, 1, 1, 1))).ravel()  # the second token is dropped
+        Array([2.], dtype=float32)
         """
         given, table = api.checked_lengths(lengths, "lengths", self._batch()), self.page_table
         if page_table is not None:
@@ -212,7 +236,7 @@ class KVCache:
 
         Both are page numbers, in one shape. A pair with a number outside the pool, such as -1, is skipped. All sources
         are read before any target is written, and the last pair that names a target wins. The lengths and the table
-        stay as they are. It works in place where `jit` is given the cache as a donated argument.
+        stay as they are. The copy is in place where `jit` is given the cache as a donated argument.
 
         >>> cache = KVCache.create(batch=2, capacity=4, kv_heads=1, head_dim=1, format=None, page_size=4, num_pages=3)
         >>> cache = cache.append(jnp.ones((2, 1, 1, 1)), jnp.full((2, 1, 1, 1), 3.0), lengths=[1, 0])
@@ -229,7 +253,7 @@ class KVCache:
         return dataclasses.replace(self, _keys=keys, _values=values)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of version 0.1.0 have no `num_pages`."""
+        """Restores a pickle, and fills in `num_pages`, which pickles of version 0.1.0 lack."""
         vars(self).update(state)
         if "num_pages" not in state and self.page_table is not None:
             vars(self)["num_pages"] = self._keys.shape[-4]
@@ -293,6 +317,7 @@ def _zeros(shape: tuple[int, ...], format: Format | None, dtype: np.dtype) -> KV
 
 @jax.custom_jvp
 def _without_derivative(tokens: Any) -> Any:
+    """Returns the tokens unchanged, but raises `TypeError` if they are differentiated."""
     return tokens
 
 

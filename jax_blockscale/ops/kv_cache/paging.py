@@ -1,4 +1,4 @@
-"""Changes which tokens and pages a cache's sequences have."""
+"""This module changes which tokens and pages a cache's sequences have, for `KVCache.replace` and `copy_pages`."""
 
 import dataclasses
 from typing import Any
@@ -20,7 +20,7 @@ def held_with(store: KVStore, lengths: jax.Array, page_table: jax.Array | None) 
     """Returns `KVStore.held_with`, sharded as `store.held` is."""
     if page_table is None:
         return store.held_with(lengths, None)
-    # Any sequence may share a page with any other.
+    # Any sequence may share a page with any other, so every device needs the whole batch.
     own: dict[str, Any] = {name: types.gathered(getattr(store, name)) for name in ("lengths", "held", "page_table")}
     held = dataclasses.replace(store, **own).held_with(types.gathered(lengths), types.gathered(page_table))
     return types.sharded_as(held, jax.typeof(store.held))

@@ -1,4 +1,4 @@
-"""Writes tokens into a leaf of a cache, in place if the cache is donated."""
+"""This module writes tokens into one leaf of a cache, in place if the cache is donated."""
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,7 @@ def _scatter(leaf: jax.Array, tokens: jax.Array, pages: jax.Array, slots: jax.Ar
 
 @jax.custom_batching.custom_vmap
 def _one_by_one(leaf: jax.Array, tokens: jax.Array, pages: jax.Array, slots: jax.Array) -> jax.Array:
+    """Writes bfloat16 tokens in a loop, which does not widen the leaf as a scatter would."""
     # As bfloat16, all of the tokens would be widened again in each iteration.
     bits = lax.bitcast_convert_type(lax.collapse(tokens, 0, 2), jnp.uint16)
     pages, slots = pages.ravel(), slots.ravel()
@@ -47,6 +48,6 @@ def _one_by_one(leaf: jax.Array, tokens: jax.Array, pages: jax.Array, slots: jax
 
 @_one_by_one.def_vmap
 def _mapped(size: int, are_mapped: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
-    """A mapped loop would copy the leaf in every iteration."""
+    """Scatters under `vmap` after all, since a mapped loop would copy the leaf in every iteration."""
     in_axes = tuple(0 if is_mapped else None for is_mapped in are_mapped)
     return jax.vmap(_scatter, in_axes, axis_size=size)(*operands), True

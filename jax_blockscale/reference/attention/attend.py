@@ -1,4 +1,4 @@
-"""Attention in plain JAX, a block of queries at a time. It defines the operation and its derivatives."""
+"""This module computes attention in plain JAX. It defines the operation and its derivatives."""
 
 import functools
 
@@ -11,12 +11,13 @@ from jax_blockscale.problems.attention import AttentionOperands, AttentionOption
 from jax_blockscale.reference.attention import fp8
 from jax_blockscale.reference.dequantize import dequantize
 
-_BLOCK_LOGITS, _BLOCK_QUERIES = 2**26, 256  # at most
+_BLOCK_LOGITS, _BLOCK_QUERIES = 2**26, 256  # the most logits and queries in a block
 
 
 def attend(
     operands: AttentionOperands, options: AttentionOptions, precision: lax.Precision = lax.Precision.HIGHEST
 ) -> AttentionOutput:
+    """Computes attention a block of queries at a time, so that memory is linear in the length."""
     view = KVView.of(operands, options)
     query, key, value = float_operands(operands, options, view)
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
@@ -55,7 +56,10 @@ def attend(
 def float_operands(
     operands: AttentionOperands, options: AttentionOptions, view: KVView
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The query, keys and values in float32, in the view's order. Slots that may hold anything are zero."""
+    """Returns the query, keys and values in float32, in the view's order, with zeros in slots that may hold anything.
+
+    With `options.is_fp8`, they are as `fp8.fake_quantize_qkv` returns them.
+    """
     indices = jnp.arange(view.slots.shape[1])[None]
     first = view.starts[:, :1] if options.is_ring and view.starts.size else 0
     is_used = ((first <= indices) & (indices < view.lengths[:, None]))[..., None, None]
@@ -75,6 +79,7 @@ def float_operands(
 
 
 def _is_visible(operands: AttentionOperands, view: KVView, rows: jax.Array) -> jax.Array:
+    """Returns booleans that broadcast to `[B, N, rows, S]`, and are true where a query in `rows` sees a key."""
     indices = jnp.arange(view.slots.shape[1])[None, None]
     visible = (view.starts[:, rows, None] <= indices) & (indices < view.ends[:, rows, None])
     if operands.query_segments is not None and operands.key_segments is not None:

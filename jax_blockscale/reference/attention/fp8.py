@@ -1,4 +1,7 @@
-"""What `compute="fp8"` rounds, and how. The results are float32 again."""
+"""This module defines what `compute="fp8"` quantizes, and how.
+
+Queries and centred keys become int8, and values and probabilities E4M3. An amax is a largest magnitude.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,20 +15,20 @@ from jax_blockscale.array.packed import merge_last, pad_to, split_last
 from jax_blockscale.formats import E4M3
 from jax_blockscale.reference import elements
 
-TILE_KEYS = 128  # that share a scale
-SAMPLES = 32  # keys whose mean is taken out. Any shift gives the same softmax, so a sample will do.
+TILE_KEYS = 128  # the keys that share a scale
+SAMPLES = 32  # the keys whose mean is subtracted. Any shift gives the same softmax, so a sample will do.
 _INT8_MAX = 127
-# What tiles' largest values become, in turn, so that a value that recurs does not round the same way each time.
+# Successive tiles scale their amax to each of these, so that a value that recurs does not always round the same way.
 _VALUE_TARGETS = np.array([448, 416, 384, 352, 320, 288, 256, 240], np.float32)
-_MAX_CODE, _MAX_VALUE = 120, 256  # in E4M3, of a tile's largest probability
+_MAX_CODE, _MAX_VALUE = 120, 256  # the E4M3 code of a tile's largest probability, and its value
 
 
 class QuantizedQkv(NamedTuple):
-    """Each scale, and the shift, has one channel."""
+    """`QuantizedQkv` has the quantized operands. Each scale, and the shift, has a last axis of size 1."""
 
-    query: jax.Array  # whole numbers, as is the key
+    query: jax.Array  # whole numbers in float32, as the key is too
     query_scale: jax.Array
-    shift: jax.Array  # what a query's logits lose with the keys' mean
+    shift: jax.Array  # what a query's scores lose when the keys' mean is subtracted
     key: jax.Array
     key_scale: jax.Array
     value_codes: jax.Array
@@ -35,7 +38,10 @@ class QuantizedQkv(NamedTuple):
 def fake_quantize_qkv(
     query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The query and key gain a channel, which puts the mean back."""
+    """Returns the query, keys and values quantized and then dequantized to float32.
+
+    The query and the keys gain one channel, whose product puts the keys' mean back.
+    """
     q = quantize_qkv(query, key, value, lengths)
     return (
         jnp.concatenate([q.query * q.query_scale, q.shift], axis=-1),
@@ -45,7 +51,7 @@ def fake_quantize_qkv(
 
 
 def quantize_qkv(query: jax.Array, key: jax.Array, value: jax.Array, lengths: jax.Array) -> QuantizedQkv:
-    """Keys and values past `lengths` must be zero."""
+    """Quantizes float32 operands. The keys and values past `lengths` must be zero."""
     odd = 2 * jnp.arange(SAMPLES)[None] + 1
     whole, part = jnp.divmod(lengths[:, None], 2 * SAMPLES)
     samples = jnp.take_along_axis(key, (odd * whole + odd * part // (2 * SAMPLES))[..., None, None], axis=1)
@@ -63,7 +69,10 @@ def quantize_qkv(query: jax.Array, key: jax.Array, value: jax.Array, lengths: ja
 
 
 def exp(logits: jax.Array) -> jax.Array:
-    """E4M3 codes step by eighths of a binade, so a logit's distance from its tile's largest gives one directly."""
+    """Returns the exponentials of the logits as an FP8 kernel approximates them.
+
+    E4M3 codes step by eighths of a binade, so a logit's distance from its tile's max gives a code directly.
+    """
     keys = logits.shape[-1]
     tiles = split_last(pad_to(logits, keys + -keys % TILE_KEYS, value=-math.inf), TILE_KEYS)
     tile_max = jnp.maximum(tiles.max(axis=-1, keepdims=True), jnp.finfo(jnp.float32).min)
@@ -78,12 +87,12 @@ def row_amax(x: jax.Array) -> jax.Array:
 
 
 def _tile_amax(x: jax.Array) -> jax.Array:
-    """For each key and head, the largest magnitude in its tile."""
+    """Returns, for each key and head, the largest magnitude in that key's tile."""
     keys = x.shape[1]
     tiles = split_last(pad_to(row_amax(x).mT, keys + -keys % TILE_KEYS), TILE_KEYS)
     return jnp.repeat(tiles.max(axis=-1), TILE_KEYS, axis=-1)[..., :keys].mT[..., None]
 
 
 def _scale(amax: jax.Array, largest: jax.Array | float) -> jax.Array:
-    """NaN unless `amax` is finite."""
+    """Returns the scale that takes `amax` to `largest`, or NaN if `amax` is not finite."""
     return lax.select(jnp.isfinite(amax), jnp.maximum(amax / largest, 2.0**-100), jnp.full_like(amax, jnp.nan))

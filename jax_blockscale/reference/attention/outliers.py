@@ -1,9 +1,9 @@
-"""Finds the queries for which `compute="fp8"` is too coarse, through keys or values that they do not see.
+"""This module finds the queries for which outliers that they do not see make `compute="fp8"` too coarse.
 
-Keys share their 8-bit scales and their mean, so a large one coarsens the rest, hidden or not. A query is *spoiled*
-if the largest key or value in the tiles that it reads is far above those in a sample that it does see. The sample is
-the keys around it, and the first of its segment, which trained models tend to make an outlier. A tile of queries with a
-spoiled one is computed again without `compute`.
+Keys share their 8-bit scales and their mean, so a large one coarsens the rest, masked or not. A query fails the test if
+the largest key or value in the tiles that it reads is far above those in a sample that it does see. The sample is the
+keys around the query, and the first key of its segment, which trained models tend to make an outlier. A tile of queries
+in which any fails is recomputed without `compute`.
 
 cc/kernels/common/attention/outliers.cuh does the same on NVIDIA GPUs.
 """
@@ -29,17 +29,18 @@ from jax_blockscale.reference.attention import fp8
 from jax_blockscale.reference.attention.attend import float_operands
 from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 
-TILE_QUERIES = 128  # that are computed again together
-_SAMPLED_KEYS = 32  # around a query's own position
-_SAMPLED_CHANNELS = 64  # of a value
+TILE_QUERIES = 128  # the queries that are recomputed together
+_SAMPLED_KEYS = 32  # the keys that are sampled around a query's own position
+_SAMPLED_CHANNELS = 64  # the channels that are sampled in a value
 _HARMLESS_NOISE = 0.025  # the standard deviation that rounding the keys may give a logit in any case
-_KEY_RATIO = 2  # of the largest centred key, to the largest difference between two visible neighbours
-_VALUE_RATIO = 512  # of the largest value to the largest visible one, which E4M3 then still holds as a normal number
-_MASKING_BIAS = -16
+_KEY_RATIO = 2  # the limit on the largest centred key over the largest difference between two visible neighbours
+# This limits the largest value over the largest visible one, which E4M3 then still holds as a normal number.
+_VALUE_RATIO = 512
+_MASKING_BIAS = -16  # a bias this low counts as masking its key
 
 
 def may_need_recompute(operands: AttentionOperands, options: AttentionOptions) -> bool:
-    """Returns whether keys are rounded to 8 bits together with some that a query may not see."""
+    """Returns whether keys are quantized to 8 bits together with some that a query may not see."""
     is_masked = any(x is not None for x in (operands.bias, operands.mask, operands.key_segments))
     return options.is_fp8 and (is_masked or min(options.window_left, options.window_right) < UNBOUNDED)
 
@@ -49,7 +50,7 @@ def with_outlier_recompute(
     operands: AttentionOperands,
     options: AttentionOptions,
 ) -> AttentionOutput:
-    """Returns `attend`'s results, but without 8-bit rounding in the tiles that hold a spoiled query."""
+    """Returns `attend`'s output, recomputed without `compute="fp8"` in the tiles where a query fails the test."""
     in_fp8 = attend(operands, options)
     if not (may_need_recompute(operands, options) and operands.query.size and key_count(operands, options)):
         return in_fp8
@@ -72,7 +73,7 @@ def with_outlier_recompute(
 
 
 def _needs_recompute(operands: AttentionOperands, options: AttentionOptions) -> jax.Array:
-    """Returns `[B, N, T]` booleans."""
+    """Returns `[B, N, T]` booleans that are true for the queries that fail the test."""
     view = KVView.of(operands, options)
     query, key, value = float_operands(operands, options, view)
     q, keys = fp8.quantize_qkv(query, key, value, view.lengths), key.shape[1]
@@ -96,13 +97,13 @@ def _needs_recompute(operands: AttentionOperands, options: AttentionOptions) -> 
     gap = largest_sampled((q.key - jnp.roll(q.key, -1, axis=1)) * q.key_scale, is_seen & has_neighbour)
     visible_value = largest_sampled(value[..., :_SAMPLED_CHANNELS], is_seen)
     noise = jnp.linalg.norm(query, axis=-1).mT * abs(options.scale) * key_amax / 127 / math.sqrt(12)
-    # The comparisons are written so that a top that is not finite fails them.
+    # The comparisons are written so that an amax that is not finite fails them.
     keys_pass = (noise <= _HARMLESS_NOISE) | (key_amax / _KEY_RATIO - gap <= 0)
     return (view.starts < view.ends)[:, None] & ~(keys_pass & (value_amax / _VALUE_RATIO - visible_value <= 0))
 
 
 def _samples(operands: AttentionOperands, view: KVView) -> jax.Array:
-    """Returns the `[B, 1, T, samples]` keys of each query, which it may or may not see."""
+    """Returns the indices of the `[B, 1, T, samples]` keys that each query samples, which it may or may not see."""
     own = jnp.minimum(jnp.maximum(jnp.arange(view.starts.shape[1])[None], view.starts), view.ends - 1)
     around = jnp.minimum(own + _SAMPLED_KEYS // 2, view.ends)[..., None] - 1 - jnp.arange(_SAMPLED_KEYS)[None, None]
     first = view.starts
@@ -113,7 +114,7 @@ def _samples(operands: AttentionOperands, view: KVView) -> jax.Array:
 
 
 def _tiles_read(view: KVView, keys: int) -> jax.Array:
-    """Returns `[B, tiles of queries, tiles of keys]` booleans."""
+    """Returns `[B, tiles of queries, tiles of keys]` booleans that say which keys each tile of queries reads."""
     queries = view.ends.shape[1]
     ends = split_last(pad_to(view.ends, queries + -queries % TILE_QUERIES), TILE_QUERIES).max(axis=-1, keepdims=True)
     firsts = jnp.arange(0, keys, TILE_KEYS)[None, None]

@@ -1,8 +1,15 @@
-// Attention for a few queries, which is bound by reading the keys and values.
+// The decode kernel computes attention for a few queries, where the time goes to reading keys and values.
 //
-// A block takes some queries of the heads that share a key head, and one split of the batch's keys. Its warps take
-// steps of those in turn, from global memory straight into MMA operands, and meet only at the end. Keys are the MMA's
-// 16 rows and queries its 8 columns. Channels may be in any order, so a thread reads whole runs of them.
+// A query row is one head of one query. A CTA takes up to `kRows` query rows of one GQA group (the heads that share a
+// KV head), and one split of the batch's keys (split_kv.cuh). A step is the `kStep` keys that a warp takes at once, and
+// the warps take the steps round-robin.
+//
+// Keys and values go from global memory straight into the registers of `mma.sync`. Both matmuls are transposed, so that
+// the query rows are the MMA's N of 8. Its M of 16 is keys in the first, and channels in the second. A dot product may
+// take its channels in any order, so each thread reads whole runs of them (qkv_reader.cuh).
+//
+// For each chunk of keys, the warps wait for each other only twice: until the queries are in shared memory, and before
+// they merge their results.
 #pragma once
 
 #include "common/attention/merge.cuh"
@@ -10,17 +17,21 @@
 
 namespace jbs::attention {
 
-// Mirrors Config in jax_blockscale/backends/cuda/attention/decode.py.
+// `DecodeConfig` is the shape of a CTA. jax_blockscale/backends/cuda/attention/decode.py chooses it.
 struct DecodeConfig {
-  int warps, key_tiles, query_tiles;  // a slab is 16 keys, and a tile 8 queries' heads
+  int warps;
+  int key_tiles;    // the tiles of 16 keys in a step
+  int query_tiles;  // the tiles of 8 query rows in a CTA
 };
 
+// `DecodeAttention` is a CTA's work on one chunk of one sequence's keys. T is the type of the MMAs' operands.
 template <DecodeConfig D, class T, Features F, class Bias, class Query, class Keys, class Values>
 class DecodeAttention {
   static constexpr int kHeadSize = F.head_size, kStep = 16 * D.key_tiles, kRows = 8 * D.query_tiles;
   static constexpr int kSlices = kHeadSize / 16, kKeyStride = F.is_cache ? 1 : F.kv_heads;
 
-  // What a thread reads of a row that `kLanes` share: 16 bytes at a time, where that is whole blocks or within one.
+  // A `RowFragment` is what one thread holds of a key or a value that `kLanes` threads share. Its runs are of up to 16
+  // bytes, and each is either whole scale blocks or lies within one.
   template <class Reader, int kLanes>
   struct RowFragment {
     static constexpr int kRun = smaller(kHeadSize / kLanes, Reader::kBits == 6 ? 16 : 128 / Reader::kBits);
@@ -41,7 +52,8 @@ class DecodeAttention {
   using Logits = Vector<float, 4>[D.key_tiles][D.query_tiles];
 
  public:
-  // It takes the lines from `first_row` on, which count each query's heads of `kv_head` in turn.
+  // The CTA takes the query rows from `first_row` on. They are numbered by query, and then by head within `kv_head`'s
+  // group.
   __forceinline__ DecodeAttention(const Problem<F, Bias>& problem, const Keys& keys, const Values& values,
                                   const Sequence& sequence, int kv_head, int first_row)
       : problem_(problem),
@@ -51,10 +63,14 @@ class DecodeAttention {
         kv_head_(kv_head),
         first_row_(first_row) {}
 
-  // Calls `write(query, head, vector, partial)` with its results over `span`.
+  // Attends to the keys in `span`, and calls `write(query, head, vector, partial)` for each four channels of the
+  // result.
   __forceinline__ void run(const Query* query, Span span, auto write) {
-    mainloop<false>(span, [&] { load_queries(query), __syncthreads(); });
-    // Trained models hardly ever have extreme MX scales, so a warp that has met one just starts again, carefully.
+    mainloop<false>(span, [&] {
+      load_queries(query);
+      __syncthreads();
+    });
+    // Trained models hardly ever have extreme MX scales, so a warp that has met one just starts again on the slow path.
     if constexpr (Keys::kHasExtremeScales || Values::kHasExtremeScales) {
       if (__any_sync(~0u, extremity_ > kModerateScales)) mainloop<true>(span, [] {});
     }
@@ -62,14 +78,18 @@ class DecodeAttention {
   }
 
  private:
-  // `prepare` runs while the first keys are on their way.
+  // Runs the online softmax over this warp's steps of `span`. `prepare` runs while the first keys are in flight.
   template <bool kIsSlowPath>
   __forceinline__ void mainloop(Span span, auto prepare) {
     constexpr int kStride = kStep * D.warps;
     const auto locate = [&](int first) { return problem_.locate(sequence_, span.nearest(first + lane())); };
-    static_for<2 * D.query_tiles>([&](int i) { row_max_[i] = {}, row_sum_[i] = 0; });
+    static_for<2 * D.query_tiles>([&](int i) {
+      row_max_[i] = {};
+      row_sum_[i] = 0;
+    });
     static_for<D.query_tiles * kSlices>([&](int i) { out_[i / kSlices][i % kSlices] = {}; });
 
+    // Prologue: load the first step's keys, and look up the second step's pages.
     const Span unmasked = problem_.common_span(sequence_);
     int first = span.start + threadIdx.x / 32 * kStep;
     Step step = step_at(locate(first));
@@ -77,29 +97,39 @@ class DecodeAttention {
     load_keys(step);
     prepare();
     for (; first < span.end; first += kStride) {
+      // Once the keys have arrived, start loading the values.
       load_values(after(key_fragments_[0], step));
+
+      // Compute the logits while the values are in flight.
       Logits logits;
       multiply_keys<kIsSlowPath>(logits);
       transform_and_mask(logits, first, unmasked.covers(first, kStep), factor<Keys, kIsSlowPath>());
+
+      // Once the values have arrived, start loading the next keys, and look up the pages after those.
       step = step_at(next);
       load_keys(after(value_fragments_[0], step));
       next = locate(first + 2 * kStride);
+
+      // Update the softmax, and add the values, while the next keys are in flight.
       update_row_max(logits);
       multiply_values<kIsSlowPath>(logits);
     }
   }
 
-  // The careful way takes one more instruction for each pair, and leaves nothing out of an MX value.
+  // Decodes two elements into an MMA operand's word. The slow path takes one more instruction for each pair, but defers
+  // no factor, and so is right for any MX scale.
   template <class Operand, bool kIsSlowPath>
   __forceinline__ static auto pair(const auto& first, int i, const auto& second, int j) {
     if constexpr (kIsSlowPath && Operand::Reader::kHasExtremeScales) return Operand::pair(first, i, second, j, 1.f);
     return Operand::pair(first, i, second, j);
   }
+  // Returns the factor that `pair` has left out.
   template <class Reader, bool kIsSlowPath>
   static constexpr float factor() {
     return kIsSlowPath && Reader::kHasExtremeScales ? 1 : Reader::kDeferredFactor;
   }
 
+  // Records how extreme the fragments' MX scales are, so that `run` can tell whether the fast path was right.
   template <class Reader, int kLanes, int kCount>
   __forceinline__ void note_scales(const RowFragment<Reader, kLanes> (&fragments)[kCount]) {
     if constexpr (Reader::kHasExtremeScales) {
@@ -115,7 +145,8 @@ class DecodeAttention {
   int query_of(int row) const { return (first_row_ + row) / F.gqa_group(); }
   int head_of(int row) const { return kv_head_ * F.gqa_group() + (first_row_ + row) % F.gqa_group(); }
 
-  // A lane's operands for two slices, with channels in the order of the keys'. Registers are better spent on loads.
+  // Returns this lane's query operands for two slices of 16 channels, which are in the same order as the keys'
+  // channels. They stay in shared memory, since registers are better spent on loads in flight.
   static Vector<u32, 4>& queries(int term, int tile, int two_slices) {
     __shared__ Vector<u32, 4> operands[QueryOperand::kTerms][D.query_tiles][kSlices / 2][32];
     return operands[term][tile][two_slices][lane()];
@@ -137,7 +168,8 @@ class DecodeAttention {
     }
   }
 
-  // Each lane has the row of one key. In most steps they are evenly spaced, and a thread needs one address.
+  // A `Step` says where a warp's keys lie: each lane has the row index of one key in `rows`. In most steps the rows are
+  // evenly spaced, and a thread then needs only one address.
   struct Step {
     u32 rows, first_row;
     bool is_even;
@@ -148,12 +180,13 @@ class DecodeAttention {
     return {rows, first_row, bool(__all_sync(~0u, lane() >= kStep || rows == first_row + lane() * kKeyStride))};
   }
 
+  // Returns `step` with a false dependency on `loaded`, so that loads from it start only when that has arrived.
   Step after(const auto& loaded, Step step) const {
     const u32 zero = zero_after(loaded, problem_.sizes.batch);
     return {step.rows + zero, step.first_row + zero, step.is_even};
   }
 
-  // Share i is of the key `own + further(i)`.
+  // Loads fragment i from the step's key number `own + further(i)`.
   template <class Loaded, int kCount>
   __forceinline__ static void load(Loaded (&fragments)[kCount], const auto& from, const Step& step, int own,
                                    auto further, int lane) {
@@ -175,7 +208,8 @@ class DecodeAttention {
     load(value_fragments_, values_, step, 2 * quad_lane(), [](int i) { return i / 2 * 8 + i % 2; }, mma_row());
   }
 
-  // A thread's four logits are two lines' for one key, and then for the key eight on.
+  // Computes K times Q transposed. A thread's four logits of an MMA are two query rows' for one key, and then the same
+  // rows' for the key eight further on.
   template <bool kIsSlowPath>
   __forceinline__ void multiply_keys(Logits& logits) {
     note_scales(key_fragments_);
@@ -201,6 +235,8 @@ class DecodeAttention {
     });
   }
 
+  // Applies the scale, the soft cap, the bias and the mask. If `is_unmasked`, all of the step's keys are inside every
+  // query's window and length.
   __forceinline__ void transform_and_mask(Logits& logits, int first, bool is_unmasked, float key_factor) const {
     const auto each = [&](auto change) {
       static_for<4 * D.key_tiles * D.query_tiles>([&](int n) {
@@ -224,8 +260,10 @@ class DecodeAttention {
     });
   }
 
+  // Returns the query row that this thread's row max and row sum number `i` belong to.
   static int own_row(int i) { return i / 2 * 8 + 2 * quad_lane() + i % 2; }
 
+  // Raises the row maxima and rescales the accumulators, but only if some logit of the warp is past the threshold.
   __forceinline__ void update_row_max(const Logits& logits) {
     float largest[2 * D.query_tiles];
     bool needs_rescale = false;
@@ -244,6 +282,8 @@ class DecodeAttention {
     });
   }
 
+  // Turns the logits into probabilities, and adds V transposed times those to `out_`. The values' row scales go into
+  // the probabilities, of which there are fewer.
   template <bool kIsSlowPath>
   __forceinline__ void multiply_values(const Logits& logits) {
     note_scales(value_fragments_);
@@ -256,7 +296,8 @@ class DecodeAttention {
           Pair<float> scaled;
           static_for<2>([&](int i) {
             const float probability = fast_exp2(logits[key_tile][tile][2 * half + i] - row_max_[2 * tile + i].value);
-            row_sum_[2 * tile + i] += probability, scaled[i] = probability * scale;
+            row_sum_[2 * tile + i] += probability;
+            scaled[i] = probability * scale;
           });
           const auto terms = probability_terms<T, F.terms>(scaled);
           static_for<F.terms>([&](int term) { weights[tile][term][half] = transposed(terms[term]); });
@@ -275,6 +316,7 @@ class DecodeAttention {
     });
   }
 
+  // Merges the warps' partials through shared memory, in a fixed order, and hands the results to `write`.
   __forceinline__ void merge_warps(auto write) {
     __shared__ StoredPartial<kHeadSize> by_warp[D.warps][kRows];
     static_for<2 * D.query_tiles>([&](int i) {
@@ -307,15 +349,16 @@ class DecodeAttention {
 
   KeyFragment key_fragments_[2 * D.key_tiles];
   ValueFragment value_fragments_[4 * D.key_tiles];
-  float key_scales_, value_scales_;
-  u32 extremity_ = 0;  // the greatest of any MX scale so far
+  float key_scales_, value_scales_;  // the row scales of this lane's key and value
+  u32 extremity_ = 0;                // the greatest `scale_extremity` of any MX scale so far
 
   RowMax<8> row_max_[2 * D.query_tiles];
   float row_sum_[2 * D.query_tiles];
   Vector<float, 4> out_[D.query_tiles][kSlices];
 };
 
-// Where `partials` is nullptr, each sequence is a split. Otherwise `merge` must follow, for those that were cut.
+// Runs the decode kernel. If `partials` is nullptr, each sequence is one split. Otherwise the sequences that lie in
+// several splits leave their results in `partials`, and `merge` must follow.
 template <DecodeConfig D, class T, Features F, class Bias, class Query, class Keys, class Values>
 __forceinline__ void decode(const Problem<F, Bias>& problem, const Query* query, const Keys& keys, const Values& values,
                             int splits, auto* out, float* log_sum_exp, auto partials) {
@@ -331,8 +374,8 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, const Query* query,
       if (chunk.starts && chunk.ends) {
         write_output(problem, chunk.sequence, token * F.heads + head, vector, partial, out, log_sum_exp);
       } else if constexpr (kSplitsKv) {
-        partials[(partial_index(split, chunk.starts) * problem.sizes.queries + token) * F.heads + head].write(vector,
-                                                                                                              partial);
+        auto& stored = partials[(partial_index(split, chunk.starts) * problem.sizes.queries + token) * F.heads + head];
+        stored.write(vector, partial);
       }
     });
   };

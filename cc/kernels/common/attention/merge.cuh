@@ -1,11 +1,16 @@
-// Joins softmaxes over parts of the keys, in a fixed order.
+// The merge kernel joins the split-KV partials of the decode kernel. A partial is a softmax over only some of a
+// sequence's keys. Partials are added in a fixed order, so that the same inputs give the same bits.
+//
+// The kernel is launched with PDL: it works out the splits while the decode kernel runs, and then waits for that
+// kernel.
 #pragma once
 
 #include "common/attention/split_kv.cuh"
 
 namespace jbs::attention {
 
-// Four channels of one query's head. `row_sum` and `out` are relative to `row_max`.
+// A `Partial` has one vector, of four channels, of one query row. `row_sum` and `out` are relative to `row_max`, and
+// are not normalised.
 struct Partial {
   float row_max = kLowest, row_sum = 0;
   Vector<float, 4> out{};
@@ -15,7 +20,8 @@ struct Partial {
     float largest = row_max;
     static_for<kCount>([&](int n) { largest = fmaxf(largest, others[n].row_max); });
     const float rescale = fast_exp2(row_max - largest);
-    row_max = largest, row_sum *= rescale;
+    row_max = largest;
+    row_sum *= rescale;
     static_for<4>([&](int i) { out[i] *= rescale; });
     static_for<kCount>([&](int n) {
       const float weight = fast_exp2(others[n].row_max - largest);
@@ -25,7 +31,7 @@ struct Partial {
   }
 };
 
-// One query's head, in memory.
+// A `StoredPartial` has a whole query row's partial, as it lies in global or shared memory.
 template <int kHeadSize>
 struct StoredPartial {
   Vector<float, 4> out[kHeadSize / 4];
@@ -42,7 +48,7 @@ struct StoredPartial {
   }
 };
 
-// `row` counts the heads of the sequence's queries.
+// Normalises one vector of a query row and stores it. `row` counts the heads of the sequence's queries.
 template <Features F, class Bias, class Out>
 inline void write_output(const Problem<F, Bias>& problem, const Sequence& sequence, u32 row, int vector, Partial merged,
                          Out* out, float* log_sum_exp) {
@@ -53,7 +59,7 @@ inline void write_output(const Problem<F, Bias>& problem, const Sequence& sequen
   if (vector == 0) log_sum_exp[row_index] = normalise.log_sum_exp;
 }
 
-// A block takes one line of one cut.
+// Merges one query row of one sequence in each CTA. A group of threads has a thread for each vector of the row.
 template <int kThreads, int kStep, int kWarps, Features F, class Bias>
 __forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* out, float* log_sum_exp,
                            const StoredPartial<F.head_size>* partials) {
@@ -64,19 +70,24 @@ __forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* ou
 
   const SplitRange range = SplitKv<kStep, kWarps, F, Bias>(problem, splits).split_range(blockIdx.x / rows);
   const Sequence sequence = problem.sequence(range.sequence);
-  // Some block must wait in any case, since what follows the call waits only for this kernel.
+  // Some CTA must wait in any case, since whatever follows the call waits only for this kernel.
   if (range.splits > 1 || blockIdx.x == 0) pdl_wait();
   if (range.splits <= 1) return;
+
+  // Each group adds up its share of the splits, with `kInFlight` loads at a time.
   Partial merged;
   for (int first = group; first < range.splits; first += kInFlight * kGroups) {
     Partial loaded[kInFlight];
     static_for<kInFlight>([&](int n) {
       const int i = first + n * kGroups;
-      if (i < range.splits)
+      if (i < range.splits) {
         loaded[n] = partials[partial_index(range.first_split + i, i == 0) * rows + row].read(vector);
+      }
     });
     merged.add(loaded);
   }
+
+  // The first group adds the other groups' sums to its own.
   by_group[group].write(vector, merged);
   __syncthreads();
   if (group > 0) return;

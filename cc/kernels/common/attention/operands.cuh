@@ -1,4 +1,5 @@
-// How rows become MMA operands: as one 16-bit value each, or as bfloat16 terms where that would lose bits.
+// These helpers turn queries, keys, values and probabilities into MMA operands. An element becomes one 16-bit value, or
+// where that would lose bits, several bfloat16 terms that add up to it (common/format/bf16_terms.cuh).
 #pragma once
 
 #include "common/attention/qkv_reader.cuh"
@@ -7,15 +8,15 @@
 
 namespace jbs::attention {
 
-// `Reader` as up to `kMostTerms` values of type T. Unless it `kTakesRowScale`, it leaves that out, as `Reader::pair`
-// does.
+// An `Operand` turns what a `Reader` loads into up to `kMostTerms` terms of type T. Unless `kTakesRowScale`, it leaves
+// out the row's scale, as `Reader::pair` does.
 template <class Reader_, class T, int kMostTerms, bool kTakesRowScale>
 struct Operand {
   using Reader = Reader_;
   static constexpr int kTerms = smaller(kMostTerms, Reader::exact_terms(kTakesRowScale));
   static constexpr bool kIsDirect = kTerms == 1 && kSame<typename Reader::Decoded, T>;
 
-  // Returns each term of one channel of each of two runs.
+  // Returns a word for each term, which holds channel `i` of the run `first` and channel `j` of the run `second`.
   __forceinline__ static Vector<u32, kTerms> pair(const auto& first, int i, const auto& second, int j,
                                                   auto... row_scale) {
     if constexpr (kIsDirect) {
@@ -34,8 +35,8 @@ inline Vector<u32, kTerms> probability_terms(Pair<float> pair) {
   return split_into_terms<kTerms>(pair[0], pair[1]);
 }
 
-// Adds the product of two operands in terms. Tensor cores truncate their sums, and over many keys that would undo
-// what the terms gain, so several terms are summed from zero and then added with rounding.
+// Adds the matmul of two operands in terms to `accumulator`. Tensor cores truncate when they accumulate, and over many
+// keys that would undo what the terms gain. So several terms are accumulated from zero, and then added with rounding.
 template <class T, int kTerms, int kRowTerms, int kColumnTerms>
 inline void add_terms(Vector<float, 4>& accumulator, const Vector<u32, 4> (&rows)[kRowTerms],
                       const Pair<u32> (&columns)[kColumnTerms]) {

@@ -1,8 +1,11 @@
-// A tile's probabilities, which never leave registers.
+// `Probabilities` is P, a tile's softmax numerators, which never leave registers between attention's two matmuls.
 //
-// One MMA leaves its products in `scores`, where `exponentiate` turns them into probabilities. On Hopper the next MMA
-// meanwhile still reads the tile before from `operand`. `cast` then moves them there. A thread has two lines, its
-// halves.
+// The first matmul leaves its result in `scores`, where `exponentiate` turns it into probabilities. `cast` then moves
+// them to `operand`, for the second matmul. The two steps are apart because on Hopper the previous tile's second matmul
+// is still reading `operand` during `exponentiate`.
+//
+// As in any MMA accumulator, a thread has parts of two query rows, eight apart. `half` is 0 or 1, and picks one of
+// them.
 #pragma once
 
 #include "common/attention/operands.cuh"
@@ -12,6 +15,7 @@
 
 namespace jbs::attention {
 
+// Returns which of a thread's two query rows an accumulator's element `index` belongs to.
 constexpr int half_of(int index) { return index / 2 % 2; }
 
 // Calls `visit(index, row, key)` for each of a thread's logits.
@@ -21,11 +25,12 @@ __forceinline__ void for_each_logit(const auto& rows, int first_key, auto visit)
   static_for<kKeys / 2>([&](int i) { visit(i, rows[half_of(i)], own + i / 4 * 8 + i % 2); });
 }
 
-// Only tiles at the edge of some line or segment pay for this.
+// Sets the logits of keys that their query does not see to `masked`. Without a dense mask, only the tiles at the edge
+// of a window, a length or a segment pay for this.
 template <Features F, int kKeys, class T>
 __forceinline__ void apply_mask(T (&logits)[kKeys / 2], const auto& rows, int first_key, T masked) {
   bool sees_all = !F.has_mask && rows[0].span.covers(first_key, kKeys) && rows[1].span.covers(first_key, kKeys);
-  int segments[ceil_div(kKeys, 32)] = {};  // of the keys, spread over the lanes
+  int segments[ceil_div(kKeys, 32)] = {};  // the keys' segment ids, spread over the lanes
   if constexpr (F.has_segments) {
     const int common = __shfl_sync(~0u, rows[0].segment, 0);
     sees_all &= rows[0].segment == common && rows[1].segment == common;
@@ -45,18 +50,19 @@ __forceinline__ void apply_mask(T (&logits)[kKeys / 2], const auto& rows, int fi
   });
 }
 
-// In bfloat16 or float16, relative to each line's top.
+// These are the probabilities in bfloat16 or float16. They are relative to each query row's running max.
 template <Features F, int kKeys, class T>
 struct Probabilities {
   Accumulator<kKeys> scores;
   Fragment operand[kKeys / 16][F.terms];
 
   RowMax<8> row_max[2];
-  Pair<float> row_sum{};  // of this thread's keys
-  bool needs_rescale;     // if so, for the whole warp, the results so far must be multiplied by the `rescale`
+  Pair<float> row_sum{};  // the sum over this thread's keys only
+  bool needs_rescale;     // true for the whole warp if the output so far must be multiplied by `rescale`
   Pair<float> rescale;
 
   __forceinline__ void exponentiate(const auto& rows, int first_key) {
+    // Transform and mask the logits. Where scaling is the only transform, it is left to the exponential's FMA.
     float scale = rows[0].sizes.scale;
     auto& logits = scores.values;
     if constexpr (F.transforms_logits()) {
@@ -67,14 +73,19 @@ struct Probabilities {
     }
     apply_mask<F, kKeys>(logits, rows, first_key, kMasked);
 
+    // Update the row max, if any row of the warp has passed the threshold.
     Vector<float, 4> largest{logits[0], logits[1], logits[2], logits[3]};
     static_for<kKeys / 2 - 4>([&](int i) { largest[i % 4] = fmaxf(largest[i % 4], logits[i + 4]); });
     const Pair<float> own{fmaxf(largest[0], largest[1]) * scale, fmaxf(largest[2], largest[3]) * scale};
     needs_rescale = __any_sync(~0u, row_max[0].needs_rescale(own[0]) || row_max[1].needs_rescale(own[1]));
     if (needs_rescale) {
-      static_for<2>(
-          [&](int half) { row_sum[half] *= rescale[half] = row_max[half].update(max_of_lanes<4>(own[half])); });
+      static_for<2>([&](int half) {
+        rescale[half] = row_max[half].update(max_of_lanes<4>(own[half]));
+        row_sum[half] *= rescale[half];
+      });
     }
+
+    // Exponentiate, and add to the row sum.
     static_for<kKeys / 2>([&](int i) {
       logits[i] = fast_exp2(fmaf(logits[i], scale, -row_max[half_of(i)].value));
       row_sum[half_of(i)] += logits[i];
@@ -89,18 +100,21 @@ struct Probabilities {
   }
 };
 
-// In E4M3, relative to the largest of each line in this tile, from integer products. A code is a logarithm in eighths
-// of a binade, so a logit's distance from that largest gives it with no exponential. Nothing can overflow, and the
-// instruction that packs codes takes negative ones to zero.
+// These are the probabilities in E4M3, from integer scores. They are relative to each query row's max within the tile.
+//
+// An E4M3 code is roughly a logarithm in eighths of a binade, so a logit's distance from that max gives the code with
+// no exponential. Nothing can overflow, and the instruction that packs the codes clamps negative ones to zero.
 template <Features F, int kKeys>
 struct Probabilities<F, kKeys, float8_e4m3fn> {
-  static constexpr int kMaxCode = 120, kMaxExponent = 8;
+  static constexpr int kMaxCode = 120;    // the code of a tile's largest probability
+  static constexpr int kMaxExponent = 8;  // the log2 of that code's value
 
   Accumulator<kKeys, int> scores;
   Fragment operand[kKeys / 32];
-  Pair<float> tile_max, operand_max;
+  Pair<float> tile_max, operand_max;  // the maxima that `scores` and `operand` are relative to
 
-  // A logit is a product times its line's scale, plus a shift that the tops leave out unless logits are rewritten.
+  // Turns `scores` into codes. A logit is a score times its row's scale, plus its row's shift. `tile_max` includes the
+  // shift only if there is a soft cap or a bias.
   __forceinline__ void exponentiate(const auto& rows, int first_key, Pair<float> scales, Pair<float> shifts) {
     if constexpr (F.has_soft_cap || F.has_bias) {
       exponentiate_floats(rows, first_key, scales, shifts);

@@ -1,5 +1,12 @@
-// Which keys a query sees, where they lie, and what becomes of its logits, as jax_blockscale/reference/attention
-// defines. Kernels keep logits in units of log2.
+// `Problem` tells every GPU attention kernel which keys a query sees, where they lie, and how its logits are
+// transformed. jax_blockscale/reference/attention defines all of that. Kernels keep logits in units of log2, so as to
+// use exp2.
+//
+// - A row is one head of one token, in the queries, the keys or the values.
+// - A score is a query's dot product with a key. A logit is a score after the scale, the soft cap and the bias.
+// - A GQA group is the query heads that share one KV head.
+// - A slot is a key's place in its page. Without a page table, each sequence has one page.
+// - A ring is a cache with a sliding window, which keeps position p in slot `p % capacity`.
 #pragma once
 
 #include "common/ptx/pdl.cuh"
@@ -9,33 +16,36 @@ namespace jbs::attention {
 
 constexpr float kLog2E = 1.44269504f;
 constexpr float kMasked = -__builtin_bit_cast(float, kInfinityBits);
-// A largest logit starts here, since the difference of two hidden ones would be NaN.
+// A row max starts at `kLowest` and not at `kMasked`, since the difference of two masked logits would be NaN.
 constexpr float kLowest = -0x1.fffffep127f;
 
-// Multiplies by `factor` up to a size of `limit`, and keeps a slope of one beyond it, so that nothing overflows.
+// Multiplies `x` by `factor` up to a magnitude of `limit`, and keeps a slope of one beyond it, so that nothing
+// overflows.
 inline float scaled_up_to(float x, float factor, float limit) {
   return fmaf(fminf(fmaxf(x, -limit), limit), factor - 1, x);
 }
-// A bias may be the lowest float, which must stay finite. At such sizes only the order of logits matters.
+// A bias may be the lowest float, which must stay finite. At such magnitudes only the order of the logits matters.
 inline float to_log2_units(float x) { return scaled_up_to(x, kLog2E, 0x1p100f); }
 inline float from_log2_units(float x) { return scaled_up_to(x, 1 / kLog2E, 0x1p100f * kLog2E); }
 
-// As in jax_blockscale/ops/kv_cache/cache.py. Nearer the end of int, a loop over keys would overflow and never end.
+// `kMaxLength` equals MAX_LENGTH in jax_blockscale/problems/kv_pages.py. Nearer the end of int, a loop over keys would
+// overflow and never end.
 constexpr int kMaxLength = 0x7fff0000;
 
-// What a kernel is compiled for. This and Sizes mirror jax_blockscale/backends/gpu/attention/codegen.py.
+// `Features` has what a kernel is compiled for. jax_blockscale/backends/gpu/attention/codegen.py fills it in.
 struct Features {
   int heads, kv_heads, head_size;
-  int page_size;  // or zero, without a page table
-  int terms;      // the most bfloat16 values that add up to one of an operand, or to a probability
+  int page_size;  // the slots in a page, or zero without a page table
+  int terms;      // the most bfloat16 terms that add up to an operand's element, or to a probability
   bool is_cache, is_ring, has_soft_cap, has_bias, has_mask, has_segments, has_positive_scale;
 
   constexpr int gqa_group() const { return heads / kv_heads; }
-  // Otherwise the largest product is the largest logit.
+  // Returns whether a logit is more than a positive multiple of its score. If not, the largest score gives the largest
+  // logit.
   constexpr bool transforms_logits() const { return has_soft_cap || has_bias || !has_positive_scale; }
 };
 
-// Of [batch, heads, queries, keys]. Shorter axes repeat.
+// A `DenseShape` is the shape of a bias, a mask or the sinks. An axis that is shorter than the problem's repeats.
 struct DenseShape {
   int batch, heads, queries, keys;
 
@@ -45,35 +55,40 @@ struct DenseShape {
   int column(int key) const { return min(u32(key), keys - 1); }
 };
 
+// `Sizes` has the numbers that a kernel is given at launch.
 struct Sizes {
   int batch, queries, keys, pages, table_width, window_left, window_right;
-  float scale, cap, inverse_cap;  // in units of log2
+  float scale, cap, inverse_cap;  // for logits in units of log2
   DenseShape bias, mask, sinks;
 };
 
-constexpr int kRecomputeQueries = 128;  // that a 16-bit kernel does again together, where 8 bits spoil any
+// outliers.cuh flags this many queries together, for a 16-bit kernel to recompute.
+constexpr int kRecomputeQueries = 128;
 
+// A `Sequence` is one entry of the batch, with its true numbers of queries and keys.
 struct Sequence {
   int index, queries, keys;
-  int offset;  // the position of its first query
-  bool has_missing_keys;
+  int offset;             // the position of its first query
+  bool has_missing_keys;  // a query needs a key that the cache does not hold, so the results are NaN
 };
 
+// A `Span` is the keys from `start` up to but not including `end`. It is empty if `end` is not past `start`.
 struct Span {
   int start, end;
 
   bool has(int key) const { return u32(key - start) < u32(max(end - start, 0)); }
   bool covers(int first, int count) const { return start <= first && first + count <= end; }
-  // A slot outside may hold NaN, so a key that will be hidden is read from inside.
+  // Clamps a key to the span. A slot outside may hold NaN, so a key that will be masked is read from inside.
   int nearest(int key) const { return max(min(max(key, start), end - 1), 0); }
 };
 
-// Where a key lies. The page is as the table gave it, so that nothing waits for that load until the row is needed.
+// A `PageSlot` says where a key lies. The page is as the table gave it, unclamped, so that nothing waits for that load
+// until the row is needed.
 struct PageSlot {
   u32 page, slot;
 };
 
-// Absent arrays are null.
+// A `Problem` has all of a call's operands except the queries, keys and values. Those that are absent are null.
 template <Features F, class Bias>
 struct Problem {
   const Sizes& sizes;
@@ -93,7 +108,7 @@ struct Problem {
     return {index, queries, keys, offset, has_missing_keys};
   }
 
-  // The keys that any of `count` queries sees.
+  // Returns the keys that any of `count` queries sees, as far as the window and the lengths go.
   Span span(const Sequence& sequence, int first_query, int count = 1) const {
     const int end =
         min(min(first_query + count, sequence.queries) + sequence.offset + sizes.window_right, sequence.keys);
@@ -101,7 +116,7 @@ struct Problem {
             first_query < sequence.queries ? max(end, 0) : 0};
   }
 
-  // The keys that every query sees.
+  // Returns the keys that every query sees, as far as the window and the lengths go.
   Span common_span(const Sequence& sequence) const {
     return {span(sequence, sizes.queries - 1).start, sequence.queries == sizes.queries ? span(sequence, 0).end : 0};
   }
@@ -116,6 +131,7 @@ struct Problem {
     }
   }
 
+  // Returns a key's row in its array, which is [pages, heads, slots] in a cache and otherwise [batch, keys, heads].
   u32 kv_row_index(PageSlot page_slot, int kv_head) const {
     if constexpr (!F.is_cache) return (page_slot.page * sizes.keys + page_slot.slot) * F.kv_heads + kv_head;
     if constexpr (F.page_size == 0) return (page_slot.page * F.kv_heads + kv_head) * sizes.keys + page_slot.slot;
@@ -126,7 +142,8 @@ struct Problem {
     return (u32(sequence.index) * sizes.queries + query) * F.heads + head;
   }
 
-  // One head of one query. Its methods take any key, even one outside the arrays.
+  // A `QueryRow` has the mask and the logit transform of one head of one query. Its methods take any key, even one
+  // outside the arrays.
   struct QueryRow {
     const Sizes& sizes;
     Span span;
@@ -135,6 +152,7 @@ struct Problem {
     const int* key_segments;
     int segment;
 
+    // Applies the soft cap and then the bias to a scaled logit.
     float transformed(float logit, int key) const {
       if constexpr (F.has_soft_cap) logit = sizes.cap * precise_tanh(logit * sizes.inverse_cap);
       if constexpr (F.has_bias) logit += to_log2_units(widen(bias[sizes.bias.column(key)]));
@@ -160,7 +178,7 @@ struct Problem {
             F.has_segments ? query_segments[index * sizes.queries + min(query, sizes.queries - 1)] : 0};
   }
 
-  // The end of a softmax whose terms, relative to `row_max`, came to `row_sum`.
+  // A `Normaliser` ends a softmax: it divides by the denominator, sink included. A row that saw no key gives zeros.
   struct Normaliser {
     float factor, log_sum_exp;
     bool is_empty;
@@ -168,6 +186,7 @@ struct Problem {
     float operator()(float value) const { return is_empty ? 0 : value * factor; }
   };
 
+  // Returns the normaliser of a row whose probabilities, relative to `row_max`, came to `row_sum`.
   Normaliser normaliser(const Sequence& sequence, int head, float row_max, float row_sum) const {
     const float sink = sinks ? to_log2_units(__ldg(&sinks[sizes.sinks.row_offset(sequence.index, head, 0)])) : kMasked;
     const float largest = fmaxf(row_max, sink), rescale = fast_exp2(row_max - largest);
@@ -186,15 +205,15 @@ struct Problem {
   }
 };
 
-// The logit that a softmax's terms are relative to. It may lag `kRescaleThreshold` behind the largest so far, so that
-// sums seldom need rescaling.
+// A `RowMax` is the logit that an online softmax's probabilities are relative to. It may lag `kRescaleThreshold` behind
+// the largest logit so far, so that the accumulators seldom need rescaling.
 template <int kRescaleThreshold>
 struct RowMax {
   float value = kLowest;
 
   bool needs_rescale(float logit) const { return logit > value + kRescaleThreshold; }
 
-  // Returns the factor for the sums so far.
+  // Raises the max to `logit` if that is larger, and returns the factor by which to rescale the accumulators.
   float update(float logit) {
     const float earlier = value;
     value = fmaxf(value, logit);

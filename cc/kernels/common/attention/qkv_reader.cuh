@@ -1,8 +1,12 @@
-// Reads queries, keys and values. A row is one head of one token, and a run is up to 32 neighbouring channels of it.
+// Readers load and decode queries, keys and values. A row is one head of one token, and a run is up to 32 neighbouring
+// channels of a row.
 //
-// Loading and decoding are separate steps, so that many loads can be in flight. `pair` decodes one channel of each
-// of two runs into a word of 16-bit floats, which is what an MMA's operands are made of. Given the row's scale, it
-// gives their values. Without, it takes fewer instructions, and leaves out that scale and `kDeferredFactor`.
+// Loading and decoding are separate steps, so that many loads can be in flight. Both readers have these members:
+// - `load` returns a run as it is stored, and `row_scale` returns the scale of a whole row, or 1 if there is none.
+// - `floats` decodes a run to float32, and `value` decodes one channel of it without the row's scale.
+// - `pair` decodes one channel of each of two runs into a word of 16-bit floats, which is what MMA operands are made
+//   of. Given the row's scale, it returns their values. Without it, `pair` takes fewer instructions, and leaves that
+//   scale and `kDeferredFactor` for the caller to apply.
 #pragma once
 
 #include "common/format/bf16_terms.cuh"
@@ -12,17 +16,20 @@
 
 namespace jbs::attention {
 
-// Columns past a row's `kLength` read its first ones again. They meet zeros in the query, or are dropped.
+// Redirects a column past a row's `kLength` to the row's start. What is read there meets zeros in the query, or is
+// dropped.
 template <int kLength, int kHeadSize>
 inline u32 within_row(u32 column) {
   return kLength >= kHeadSize || column < kLength ? column : 0;
 }
 
+// Returns a word made of one 16-bit half of `first` and one of `second`.
 inline u32 halves_of(const u32& first, int first_half, const u32& second, int second_half) {
   if (&first == &second && first_half < second_half) return first;
   return __byte_perm(first, second, (first_half ? 0x32 : 0x10) | (second_half ? 0x7600 : 0x5400));
 }
 
+// A `PlainReader` reads unquantized rows of `kLength` channels, for a kernel whose heads have `kHeadSize`.
 template <class T, int kLength, int kHeadSize>
 struct PlainReader {
   static constexpr int kBits = 8 * sizeof(T), kPairStride = 1;
@@ -62,34 +69,39 @@ struct PlainReader {
   }
 };
 
-// Moderate MX scales are those from 2^-55 to 2^64. Their bytes have an extremity of up to `kModerateScales`.
+// Moderate MX scales are those from 2^-55 to 2^64, whose bytes have a `scale_extremity` of up to `kModerateScales`. The
+// others are extreme: for FP4 and FP6, `pair` decodes them correctly only if it is given a row scale.
 constexpr u32 kModerateScales = 55 + 64;
 inline u32 scale_extremity(u32 byte) { return byte - (127 - 55); }
 
+// A `Packing` is the layout of a quantized row.
 struct Packing {
   Encoding element;
-  int length, row_bytes;
-  int block, row_blocks;
+  int length, row_bytes;  // a row's channels, and the bytes of its codes
+  int block, row_blocks;  // the channels that share a scale, and a row's scales
 };
 
-// A row's value is a code, times its block's scale, times the row's. They decode to bfloat16.
+// A `PackedReader` decodes quantized rows to bfloat16. An element is its code, times its block's scale, times its
+// row's.
 template <Packing P, class Scale, int kHeadSize>
 struct PackedReader {
   static constexpr int kBits = P.element.bits;
-  // `pair` needs channels at one place in groups of this many, and is cheapest for those this far apart.
+  // `pair` needs two channels whose indices are equal modulo `kPairStride`, and is cheapest for those exactly that far
+  // apart.
   static constexpr int kPairStride = kBits == 4 ? 4 : kBits == 6 ? 2 : 1;
   static constexpr bool kHasBlockScales = !kSame<Scale, float32> || P.row_blocks > 1;
   static constexpr bool kHasRowScales = kSame<Scale, float8_e4m3fn> || !kHasBlockScales;
   static constexpr bool kIsMx = kSame<Scale, float8_e8m0fnu>;
-  // In place in a bfloat16, a short code reads as its value times 2^-kLift, even a subnormal one. A scale has room for
-  // only a part of the inverse, and an MX scale only if it is moderate.
+  // Once its bits are in place in a bfloat16, an FP4 or FP6 code reads as its value times 2^-kExponentShift, even if it
+  // is subnormal. A scale has the range for only a part of the inverse, and an MX scale only if it is moderate. The
+  // remaining 2^kDeferredShift is left to the caller.
   static constexpr int kExponentShift = kBits == 8 ? 0 : 126 + P.element.min_exponent;
   static constexpr int kDeferredShift = kBits == 8 ? 0 : kIsMx ? 63 : 8;
   static constexpr float kDeferredFactor = 1ull << kDeferredShift;
   static constexpr bool kHasExtremeScales = kIsMx && kDeferredShift > 0;
   using Decoded = bfloat16;
 
-  // A code times a scale byte is exact in bfloat16.
+  // Returns how many bfloat16 terms hold an element exactly. One term holds a code times a one-byte scale.
   static constexpr int exact_terms(bool with_row_scale) {
     return (kHasRowScales ? with_row_scale : !kIsMx) ? kExactTerms<float32> : 1;
   }
@@ -101,7 +113,7 @@ struct PackedReader {
   template <int kCount>
   struct Run {
     Vector<u32, ceil_div(kCount* kBits, 32)> codes;
-    u32 scales;  // a float32, or a byte for each block
+    u32 scales;  // the bits of a float32, or a byte for each block
 
     u32 from_bit(int bit) const {
       const int word = bit / 32, last = sizeof(codes) / 4 - 1;
@@ -153,7 +165,8 @@ struct PackedReader {
     return multiply_bf16x2(placed(first, i, second, j), scales);
   }
 
-  // A float32 scale goes in as two bfloat16 terms, so that the result is as good as rounded once.
+  // Decodes a pair with all of its scales. A float32 scale goes in as two bfloat16 terms, so that the result is as good
+  // as rounded once.
   __forceinline__ static u32 pair(const auto& first, int i, const auto& second, int j, float row_scale) {
     u32 codes = placed(first, i, second, j);
     if constexpr (kExponentShift > 0) codes = multiply_bf16x2(codes, two_to_bf16x2(kExponentShift));
@@ -173,24 +186,25 @@ struct PackedReader {
     }
   }
 
-  // Byte 0 is subnormal, and infinity turns to NaN.
+  // Returns two E8M0 scales as bfloat16. Byte 0 becomes a subnormal, and byte 255 turns from infinity into NaN.
   static u32 mx_pair(u32 first, u32 second) {
     const u32 powers = max_u16x2(first + (second << 16) << 7, 0x00400040);
     return multiply_add_bf16x2(powers, 0, powers);
   }
 
-  // Returns two moderate scales, times the part of 2^kLift that is not left out.
+  // Returns two moderate E8M0 scales, times the part of 2^kExponentShift that is not deferred.
   static u32 raised_mx_pair(u32 first, u32 second) {
     return first + (second << 16) + (kExponentShift - kDeferredShift) * 0x10001 << 7;
   }
 
+  // Returns two E4M3 scales, times the part of 2^kExponentShift that is not deferred.
   static u32 e4m3_pair(u32 bytes) {
     const u32 halves = widen_e4m3x2(bytes, 0);
     return multiply_bf16x2(round_to_bf16x2(widen_f16(halves), widen_f16(halves >> 16)),
                            two_to_bf16x2(kExponentShift - kDeferredShift));
   }
 
-  // Two codes, times 2^-kLift.
+  // Returns two codes as bfloat16, times 2^-kExponentShift.
   __forceinline__ static u32 placed(const auto& first, int i, const auto& second, int j) {
     if constexpr (kBits == 8) {
       return round_to_bf16x2(byte_value(first, i), byte_value(second, j));
@@ -208,7 +222,7 @@ struct PackedReader {
 
   static float byte_value(const auto& run, int i) {
     const u32 word = run.codes[i / 4];
-    if constexpr (P.element.is_integer) {  // in the last places of a float whose step is the codes'
+    if constexpr (P.element.is_integer) {  // the code goes in the last places of a float whose step is the codes' step
       constexpr float kBase = kRounder / (1 << P.element.mantissa_bits);
       return from_bits(__byte_perm(word ^ 0x80808080, to_bits(kBase), 0x7650 + i % 4)) -
              from_bits(to_bits(kBase) + 128);
@@ -220,7 +234,7 @@ struct PackedReader {
   }
 };
 
-// The first channel of a run's pair number `index`, in the order that is cheapest to decode.
+// Returns the first channel of a run's pair number `index`, in the order that is cheapest to decode.
 template <class Reader>
 constexpr int first_of_pair(int index) {
   return index / Reader::kPairStride * 2 * Reader::kPairStride + index % Reader::kPairStride;

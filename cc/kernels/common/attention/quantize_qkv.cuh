@@ -1,5 +1,8 @@
-// Rounds queries and keys to int8 and values to E4M3, as jax_blockscale/reference/attention/fp8.py defines, into
-// tiles that an MMA reads as they are.
+// These two kernels prepare the operands of FP8 attention, as jax_blockscale/reference/attention/fp8.py defines them.
+// `find_means` averages a sample of the keys. `QuantizeQkv` quantizes the queries and the centred keys to int8 and the
+// values to E4M3, into tiles that an MMA reads as they are. An amax is a largest magnitude.
+//
+// With PDL the two overlap: `QuantizeQkv` waits for `find_means` only where it needs a mean.
 #pragma once
 
 #include "common/attention/problem.cuh"
@@ -9,7 +12,7 @@ namespace jbs::attention {
 
 constexpr int kTileKeys = 128, kTileQueries = 64, kSamples = 32;
 
-// Made of 128-byte matrices of 8 rows by 16 of K, which run along K first.
+// A `ByteMatrix` is made of 128-byte core matrices, each of 8 rows by 16 bytes of K. Those run along K first.
 template <int kRows, int kRowBytes>
 struct alignas(128) ByteMatrix {
   uint4 vectors[kRows / 8][kRowBytes / 16][8];
@@ -20,7 +23,7 @@ struct alignas(128) ByteMatrix {
 template <int kHeadSize>
 struct QuantizedQueries {
   ByteMatrix<kTileQueries, kHeadSize> codes;
-  Pair<float> scale_and_shift[kTileQueries];  // of logits
+  Pair<float> scale_and_shift[kTileQueries];  // what turns a query's scores into logits, with the keys' scale
 };
 
 template <int kHeadSize>
@@ -29,8 +32,9 @@ struct QuantizedKeys {
   float scale;
 };
 
-// Rows are channels, and then eight of ones, which sum the probabilities. Keys are in the order in which a thread has
-// their logits, and channels in one that gives it eight neighbours of the result.
+// `QuantizedValues` is a transposed tile of values. Its rows are channels, and then eight rows of ones, which sum the
+// probabilities. Keys are in the order in which a thread holds their logits (`key_at`), and channels in an order that
+// gives a thread eight neighbouring channels of the result (`row_of`).
 template <int kChannels>
 struct QuantizedValues {
   ByteMatrix<kChannels + 8, kTileKeys> codes;
@@ -40,7 +44,8 @@ struct QuantizedValues {
   static constexpr int row_of(int channel) { return channel / 32 * 32 + channel % 4 * 8 + channel % 32 / 4; }
 };
 
-// Each is [sequences, heads, tiles], and for values, parts of the channels last. Only tiles in use are written.
+// `QuantizedQkv` points to all the tiles. Each array is [sequences, heads, tiles], and the values have a last axis of
+// `kChannelSplits`. Only the tiles that are in use are written.
 template <int kHeadSize, int kChannels>
 struct QuantizedQkv {
   static constexpr int kChannelSplits = kHeadSize / kChannels;
@@ -51,14 +56,16 @@ struct QuantizedQkv {
   int query_tiles, key_tiles;
 };
 
-// What outliers.cuh needs to know of the operands. It is null where no key is hidden. Each starts [sequences, heads].
+// `Magnitudes` has what outliers.cuh needs to know of the operands. Its pointers are null if no key is masked. Each
+// array's first axes are [sequences, heads].
 struct Magnitudes {
   float* query_norms;
-  Pair<float>* tile_amax;  // of the centred keys, and of the values
-  float* value_amax;       // of each value's first 64 channels
+  Pair<float>* tile_amax;  // each tile's amax, for the centred keys and for the values
+  float* value_amax;       // the amax of each value's first 64 channels
 };
 
-// A block takes one key head of a sequence, with eight threads to each four channels.
+// Writes the mean of `kSamples` evenly spaced keys. A CTA takes one KV head of a sequence, with eight threads for each
+// four channels.
 template <Features F, class Bias, class Keys>
 __forceinline__ void find_means(const Problem<F, Bias>& problem, const Keys& keys, float* means) {
   pdl_launch_dependents();
@@ -75,8 +82,8 @@ __forceinline__ void find_means(const Problem<F, Bias>& problem, const Keys& key
   if (threadIdx.x % 8 == 0) store_vector(means + u64(blockIdx.x) * F.head_size + column, mean);
 }
 
-// A block takes 128 tokens of one head of the values, the keys or the queries. Neighbouring blocks take neighbouring
-// heads, which lie together.
+// In `QuantizeQkv`, a CTA takes 128 tokens of one head of the values, the keys or the queries. Neighbouring CTAs take
+// neighbouring heads, which lie together in memory.
 template <Features F, class Bias, int kChannels>
 struct QuantizeQkv {
   static constexpr int kThreads = 2 * F.head_size, kRowLanes = F.head_size / 16, kPassRows = kThreads / kRowLanes;
@@ -94,8 +101,11 @@ struct QuantizeQkv {
       const u32 index = blockIdx.x % key_blocks, head = index % F.kv_heads, tile = index / F.kv_heads % to.key_tiles;
       const Sequence sequence = problem.sequence(index / F.kv_heads / to.key_tiles);
       if (tile > 0 && tile * kTileKeys >= sequence.keys) return;
-      blockIdx.x < key_blocks ? quantize_values(values, sequence, head, tile)
-                              : quantize_keys(keys, sequence, head, tile);
+      if (blockIdx.x < key_blocks) {
+        quantize_values(values, sequence, head, tile);
+      } else {
+        quantize_keys(keys, sequence, head, tile);
+      }
     } else {
       const u32 index = blockIdx.x - 2 * key_blocks, tiles = ceil_div(to.query_tiles, kTileKeys / kTileQueries);
       quantize_queries(queries, problem.sequence(index / F.heads / tiles), index % F.heads, index / F.heads % tiles);
@@ -104,12 +114,12 @@ struct QuantizeQkv {
 
  private:
   using Run = Vector<float, 16>;
-  static constexpr u32 kOnes = 0x38383838;
+  static constexpr u32 kOnes = 0x38383838;  // four E4M3 codes of 1
 
   static int vector_index() { return threadIdx.x % kRowLanes; }
   static int token_of(int pass) { return pass * kPassRows + threadIdx.x / kRowLanes; }
 
-  // NaN unless `amax` is finite.
+  // Returns the scale that takes `amax` to `largest`, or NaN if `amax` is not finite.
   static float scale_for(float amax, float largest) {
     return max_or_nan(fmaf(amax, 0, amax * (1 / largest)), 0x1p-100f);
   }
@@ -130,6 +140,8 @@ struct QuantizeQkv {
     return problem.kv_row_index(problem.locate(sequence, Span{0, sequence.keys}.nearest(key)), head);
   }
 
+  // Quantizes each query row with a scale of its own. The codes take the sign of the softmax scale, so that the largest
+  // score is the largest logit.
   template <class Queries>
   __forceinline__ void quantize_queries(const Queries& queries, const Sequence& sequence, int head, int tile) const {
     typename Queries::template Run<16> loaded[kPasses];
@@ -158,8 +170,9 @@ struct QuantizeQkv {
       auto& quantized = to.queries[(u64(sequence.index) * F.heads + head) * to.query_tiles + query / kTileQueries];
       quantized.codes.at(query % kTileQueries, vector_index()) =
           as_int8(run, fast_reciprocal(scale) * ((problem.sizes.scale > 0) - (problem.sizes.scale < 0)));
-      if (vector_index() == 0)
+      if (vector_index() == 0) {
         quantized.scale_and_shift[query % kTileQueries] = {scale * fabsf(problem.sizes.scale), shift};
+      }
     });
   }
 
@@ -169,7 +182,8 @@ struct QuantizeQkv {
     float row_scales[kPasses], amax = 0;
     static_for<kPasses>([&](int pass) {
       const u32 row = kv_row_index(sequence, head, tile * kTileKeys + token_of(pass));
-      loaded[pass] = keys.template load<16>(row, 16 * vector_index()), row_scales[pass] = keys.row_scale(row);
+      loaded[pass] = keys.template load<16>(row, 16 * vector_index());
+      row_scales[pass] = keys.row_scale(row);
     });
     const Run mean = mean_of(sequence, head);
     Run centred[kPasses];
@@ -190,7 +204,7 @@ struct QuantizeQkv {
     if (threadIdx.x == 0 && magnitudes.tile_amax) magnitudes.tile_amax[index][0] = amax;
   }
 
-  // A thread takes four channels of 16 keys.
+  // Quantizes and transposes a tile of values. A thread takes four channels of 16 keys.
   template <class Values>
   __forceinline__ void quantize_values(const Values& values, const Sequence& sequence, int head, int tile) const {
     using Tile = QuantizedValues<kChannels>;
@@ -215,13 +229,14 @@ struct QuantizeQkv {
       const auto four = [&](int n) { return two(n) | two(n + 2) << 16; };
       quantized.codes.at(Tile::row_of(channel % kChannels + i), key_group) = {four(0), four(4), four(8), four(12)};
     });
-    if (channel % kChannels < 32)
+    if (channel % kChannels < 32) {
       quantized.codes.at(kChannels + channel % 32 / 4, key_group) = {kOnes, kOnes, kOnes, kOnes};
+    }
     if (channel % kChannels == 0 && key_group == 0) quantized.scale = scale;
     if (!magnitudes.value_amax) return;
 
     if (threadIdx.x == 0) magnitudes.tile_amax[index][1] = amax;
-    float own = 0;  // each of 16 lanes keeps one key's
+    float own = 0;  // each of 16 lanes keeps one key's amax
     static_for<16>([&](int place) {
       const float key_amax = max_of_lanes<16>(largest_magnitude(by_key[place]));
       if (threadIdx.x % 16 == Tile::key_at(place)) own = key_amax;

@@ -1,31 +1,39 @@
-// How the blocks of a flash kernel share out the queries, and write their results.
+// The scheduler shares out the queries among the CTAs of a flash kernel, and writes their results.
 #pragma once
 
 #include "common/attention/problem.cuh"
 
 namespace jbs::attention {
 
-// A tile of one head's queries, for some channels of the result. It takes tiles of keys from the last to the first.
+// A `WorkTile` is a tile of one head's queries, for one split of the result's channels. Its tiles of keys are taken
+// from the last to the first.
 struct WorkTile {
   Sequence sequence;
   int head, first_query, channel_split;
-  Span span;
-  int last_tile, tiles;  // the first key of the last; and at least one, though it may be hidden
+  Span span;      // the keys that any of its queries may see
+  int last_tile;  // the first key of its last tile of keys
+  int tiles;      // its tiles of keys: at least one, though that may be wholly masked
 };
 
-// Blocks that run together work on the same few heads, whose keys then stay in L2. If `pairs`, a block takes a late
-// tile of queries and then an early one, which under a causal mask always add up to the same work.
-// `C` gives the queries and keys of a tile, and the channels of a piece of work. A kernel that `kIsRecompute` follows
-// an 8-bit one, and takes only the work in which that spoiled a query.
+// A `Scheduler` orders the work tiles so that CTAs that run together have the same few heads, whose keys then stay in
+// L2.
+//
+// `C` gives a work tile's queries and channels, and the keys in a tile. If `kIsRecompute`, the kernel follows an FP8
+// one, and takes only the work tiles that outliers.cuh has flagged.
 template <auto C, Features F, class Bias, bool kIsRecompute>
 struct Scheduler {
   static constexpr int kChannelSplits = F.head_size / C.channels;
 
   const Problem<F, Bias>& problem;
-  const Pair<int>* segment_spans;  // [sequences, tiles]: outside them no key shares an id with a query of the tile
+  // `segment_spans` is [sequences, query tiles]. Outside a tile's span, no key has the segment id of any of its
+  // queries.
+  const Pair<int>* segment_spans;
+  // If `pairs` is 1, a CTA takes a late tile of queries and then an early one. Under a causal mask, every such pair is
+  // the same amount of work.
   int pairs;
   const bool* needs_recompute;  // [sequences, heads, tiles of `kRecomputeQueries`]
 
+  // Calls `visit` with each work tile of this CTA, in a persistent kernel.
   template <bool kAreAligned>
   __forceinline__ void for_each(auto visit) const {
     for (u32 iteration = 0;; ++iteration) {
@@ -45,11 +53,12 @@ struct Scheduler {
     return !(tiles[work.first_query / kRecomputeQueries] | tiles[last / kRecomputeQueries]);
   }
 
-  // Unless tiles `kAreAligned`, the last ends with the last visible key, so that no slot after that is read.
+  // Returns work tile number `index`. If `kAreAligned`, its tiles of keys start at multiples of their size. Otherwise
+  // the last one ends with the last visible key, so that no slot after that is read.
   template <bool kAreAligned>
   __forceinline__ WorkTile work(u32 index) const {
-    const u32 tiles = query_tiles(), place = index % tiles, head = index / tiles / kChannelSplits,
-              batch = head / F.heads;
+    const u32 tiles = query_tiles(), place = index % tiles, head = index / tiles / kChannelSplits;
+    const u32 batch = head / F.heads;
     const int tile = (place & pairs) != 0 ? place / 2 : tiles - 1 - (place >> pairs);
     const Sequence sequence = problem.sequence(batch);
     Span span = problem.span(sequence, tile * C.queries(), C.queries());
@@ -69,7 +78,7 @@ struct Scheduler {
 
   u32 query_tiles() const { return ceil_div(problem.sizes.queries, C.queries()); }
 
-  // A thread's share of this query and of the one eight on.
+  // Normalises and stores this thread's channels of `query`, and of the query eight further on.
   template <class Out>
   __forceinline__ void write(const WorkTile& work, int query, const auto& softmax, Out* out, float* log_sum_exp) const {
     static_for<2>([&](auto half) __attribute__((always_inline)) {

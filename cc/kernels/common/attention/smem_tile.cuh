@@ -1,4 +1,4 @@
-// Tiles of queries, keys or values in shared memory, as 16-bit floats.
+// These types hold tiles of queries, keys or values in shared memory as 16-bit floats, and decode rows into them.
 #pragma once
 
 #include "common/attention/operands.cuh"
@@ -6,21 +6,23 @@
 
 namespace jbs::attention {
 
-// Rows of 16-bit values, cut into swizzled panels of 64 channels.
+// An `SmemTile` has rows of 16-bit values, cut into swizzle atoms that are 64 channels (128 bytes) wide.
 template <int kRows, int kHeadSize>
 struct SmemTile {
   static constexpr int kAtoms = kHeadSize / 64;
 
   ActivationTile<kRows> atoms[kAtoms];
 
+  // Returns the byte offset of a slice, which is the 16 channels that one MMA takes.
   static constexpr int slice_offset(int slice) { return slice / 4 * sizeof(atoms[0]) + slice % 4 * kSliceBytes; }
   void* vector_at(int row, int index) { return atoms[index / 8].vector_at(row, index % 8); }
 };
 
-// `kRows` that a warp has loaded, on their way to being decoded into panels. A row's terms lie one after another.
+// `GatheredRows` holds `kRows` rows that a warp has loaded into registers, until `store` decodes them into an
+// `SmemTile`. There, a row's terms lie one after another.
 //
-// A thread has 16 channels of a row in each pass. Eight neighbouring lanes take one panel of two rows, and so store to
-// different banks.
+// A thread has 16 channels of one row in each pass. Eight neighbouring lanes take one swizzle atom of two rows, and so
+// store to different banks.
 template <class Operand, int kRows, int kHeadSize>
 class GatheredRows {
   using Reader = typename Operand::Reader;
@@ -32,7 +34,8 @@ class GatheredRows {
   float row_scales;
 
   GatheredRows() = default;
-  // Each lane has one of the warp's `rows`, and these are number `batch` of those.
+  // Starts the loads. Each lane gives one of the warp's row indices in `rows`, and `batch` says which `kRows` of those
+  // to take.
   __forceinline__ GatheredRows(const Reader& reader, u32 rows, int batch = 0) : row_scales(reader.row_scale(rows)) {
     static_for<kPasses>(
         [&](int pass) { runs[pass] = reader.template load<16>(__shfl_sync(~0u, rows, row(batch, pass)), 16 * run()); });
@@ -58,7 +61,7 @@ class GatheredRows {
     return (batch * kPasses + pass) * kPassRows + threadIdx.x / 4 % 2 + threadIdx.x % 32 / (2 * kRowLanes) * 2;
   }
 
-  // Returns each term of eight channels.
+  // Returns each term of eight channels, put back from the order in which they decode into their own.
   __forceinline__ static auto in_order(const auto& run, int first, float row_scale) {
     constexpr int kPairStride = Reader::kPairStride;
     Vector<u32, Operand::kTerms> pairs[4];

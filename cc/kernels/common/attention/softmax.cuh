@@ -1,4 +1,5 @@
-// The running softmax and result of a thread's two lines, for 16-bit operands and for 8-bit ones.
+// These types hold the online softmax and the output accumulator of a thread's two query rows, in NVIDIA's flash
+// kernels. `Scheduler::write` reads the results through `final_max`, `final_sum` and `eight_channels`.
 #pragma once
 
 #include "common/attention/probabilities.cuh"
@@ -6,12 +7,13 @@
 
 namespace jbs::attention {
 
+// In `Softmax16Bit`, the second matmul accumulates straight into `out`.
 template <Features F, int kKeys, int kChannels, class T>
 struct Softmax16Bit {
   Probabilities<F, kKeys, T> p;
   Accumulator<kChannels> out{};
 
-  // After this, the tile's values may be added to `out`.
+  // Makes the probabilities the next operand and rescales `out`. After this, the tile's values may be added to `out`.
   __forceinline__ void cast() {
     p.cast();
     if (p.needs_rescale) static_for<kChannels / 2>([&](int i) { out.values[i] *= p.rescale[half_of(i)]; });
@@ -20,7 +22,7 @@ struct Softmax16Bit {
   float final_max(int half) const { return p.row_max[half].value; }
   float final_sum(int half) const { return sum_of_lanes<4>(p.row_sum[half]); }
 
-  // Four lanes trade their pairs of 32 channels, so that each has eight neighbours.
+  // Returns eight neighbouring channels of the result. A quad of lanes has 32 channels in pairs, and trades those.
   template <class Out>
   __forceinline__ Vector<Out, 8> eight_channels(int half, int index, const auto& normalise) const {
     using Bits = Conditional<sizeof(Out) == 2, u32, u64>;
@@ -33,7 +35,9 @@ struct Softmax16Bit {
   }
 };
 
-// Each tile's product with its values is summed from zero, and then added along with its scales.
+// In `SoftmaxFp8`, each tile's second matmul accumulates from zero into `tile_out`, which `add_tile` then promotes to
+// `out` along with its scales. The last eight columns of `tile_out` come from the values' rows of ones, and so hold the
+// row sum.
 template <Features F, int kChannels>
 struct SoftmaxFp8 {
   Pair<float> scales, shifts;
@@ -47,7 +51,8 @@ struct SoftmaxFp8 {
   __forceinline__ explicit SoftmaxFp8(const QuantizedQueries<F.head_size>& queries) {
     static_for<2>([&](int half) {
       const Pair<float> both = queries.scale_and_shift[fragment_row() + 8 * half];
-      scales[half] = both[0], shifts[half] = both[1];
+      scales[half] = both[0];
+      shifts[half] = both[1];
     });
   }
 
@@ -55,7 +60,7 @@ struct SoftmaxFp8 {
     p.exponentiate(rows, first_key, {scales[0] * key_scale, scales[1] * key_scale}, shifts);
   }
 
-  // `tile_out` holds the products times 2^-kLift.
+  // Promotes `tile_out`, which holds the matmul's result times 2^-kExponentShift.
   template <int kExponentShift = 0>
   __forceinline__ void add_tile(float value_scale) {
     const Pair<float> own = p.operand_max;
@@ -76,6 +81,7 @@ struct SoftmaxFp8 {
   float final_max(int half) const { return row_max[half].value + (F.has_soft_cap || F.has_bias ? 0 : shifts[half]); }
   float final_sum(int half) const { return row_sum[half]; }
 
+  // Returns eight neighbouring channels of the result, which `QuantizedValues::row_of` has put in this thread.
   template <class Out>
   __forceinline__ Vector<Out, 8> eight_channels(int half, int index, const auto& normalise) const {
     Vector<float, 8> run;

@@ -1,27 +1,31 @@
-// Shares out a batch's keys evenly, however its sequences' lengths differ. They are laid end to end and cut into
-// splits of equal cost, so a split is the end of one sequence, some whole ones, and the start of another.
+// Split-KV shares out a batch's keys evenly among the decode kernel's CTAs, however the sequences' lengths differ.
+//
+// The sequences are laid end to end and cut into splits of equal cost. So a split is the end of one sequence, some
+// whole ones, and the start of another. A chunk is what one split has of one sequence. A chunk that is not a whole
+// sequence gives a partial, which merge.cuh joins with the others.
 #pragma once
 
 #include "common/attention/problem.cuh"
 
 namespace jbs::attention {
 
-// What a split has of one sequence.
 struct KvChunk {
   Sequence sequence;
   Span keys;
-  bool starts, ends;
+  bool starts, ends;  // whether the chunk has the sequence's start, and its end
 };
 
-// The splits that a sequence lies in.
+// A `SplitRange` is the splits that one sequence lies in.
 struct SplitRange {
   int sequence, first_split, splits;
 };
 
-// Of a piece that is not a whole sequence, among two for each split.
+// Returns where a chunk's partial is stored. Each split has two places: one for a sequence that began in an earlier
+// split, and one for a sequence that `starts` in it.
 inline u32 partial_index(u32 split, bool starts) { return 2 * split + starts; }
 
-// Costs are in steps of `kStep` keys, which `kWarps` share. Each warp works the cuts out for itself.
+// `SplitKv` works out the splits from the lengths on the device. Costs are in steps of `kStep` keys, which a CTA's
+// `kWarps` warps share. Each warp works out the splits for itself, so all of its lanes must make each call.
 template <int kStep, int kWarps, Features F, class Bias>
 class SplitKv {
  public:
@@ -29,10 +33,11 @@ class SplitKv {
     int total = 0, longest = 0;
     for (int first = 0; first < problem.sizes.batch; first += 32) {
       const int cost = lane_cost(first);
-      total += __reduce_add_sync(~0u, cost), longest = max(longest, __reduce_max_sync(~0u, cost));
+      total += __reduce_add_sync(~0u, cost);
+      longest = max(longest, __reduce_max_sync(~0u, cost));
     }
     quota_ = max(ceil_div(total, count), 2 * kWarps);
-    // Sequences that are nearly a split each are not worth cutting.
+    // Sequences that are nearly one split each are not worth cutting.
     if (problem.sizes.batch <= count && longest <= quota_ + quota_ / 8) quota_ = least_cost_ = longest;
   }
 
@@ -50,8 +55,9 @@ class SplitKv {
     }
   }
 
-  // There is a slot for each sequence, or if that is fewer, for the last sequence that starts in each split. One that
-  // holds none gives no splits.
+  // Returns the splits of the sequence that a merge CTA's `slot` stands for. There is a slot for each sequence, or if
+  // there are fewer splits than that, for the last sequence that starts in each split. A slot with no sequence gives no
+  // splits.
   __forceinline__ SplitRange split_range(int slot) const {
     const int batch = problem_.sizes.batch;
     const auto [index, start] = batch <= count_ ? seek(count_ * quota_, slot) : seek((slot + 1) * quota_ - 1, batch);
@@ -64,7 +70,7 @@ class SplitKv {
     int index, cost;
   };
 
-  // The sequence in which `cost` falls, or else number `last`.
+  // Returns the sequence in which `cost` falls, but none after number `last`, and the cost of all those before it.
   __forceinline__ Start seek(int cost, int last) const {
     Start start{};
     for (int passed = 32; passed == 32; start.index += passed) {
@@ -77,7 +83,7 @@ class SplitKv {
   }
 
   Span span_of(const Sequence& sequence) const { return problem_.span(sequence, 0, problem_.sizes.queries); }
-  // Starting a sequence costs a step of every warp, which also gives an empty one a split.
+  // Starting a sequence costs one step of every warp, which also gives an empty sequence a split.
   int cost_of(Span span) const { return max(kWarps + ceil_div(max(span.end - span.start, 0), kStep), least_cost_); }
 
   int lane_cost(int first) const {
@@ -86,7 +92,9 @@ class SplitKv {
   }
 
   const Problem<F, Bias>& problem_;
-  int count_, quota_, least_cost_ = 0;
+  int count_;           // the number of splits
+  int quota_;           // the cost of one split
+  int least_cost_ = 0;  // the least that a sequence counts for
 };
 
 }  // namespace jbs::attention

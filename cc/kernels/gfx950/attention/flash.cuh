@@ -1,5 +1,11 @@
-// Flash attention. A row is one head of one query, and a block takes rows that have the same keys and values, 16 to a
-// slab. One wave has each slab, or several share it.
+// This is the flash attention kernel for gfx950, which serves both prefill and decode.
+//
+// A query row is one head of one query, and an M tile is 16 query rows. A workgroup takes M tiles of one GQA group,
+// which have the same keys and values. Each M tile has `kTileWaves` waves. Where that is more than one, they split its
+// keys in the first matmul and its channels in the second (probabilities.cuh).
+//
+// LDS has one tile of keys and values, which all waves fill and then read. The waves wait for each other after filling
+// it, and again before the next fill.
 #pragma once
 
 #include "gfx950/attention/probabilities.cuh"
@@ -15,14 +21,15 @@ __forceinline__ void flash(const auto& problem, const Mainloop& mainloop, Out* o
   __shared__ typename Mainloop::Lds lds;
   __shared__ typename Probabilities::Lds probability_lds[kMTiles][kTerms];
 
-  // The last rows come first, since they see the most keys.
+  // Find this workgroup's query rows. The last rows come first, since they see the most keys.
   const int rows = problem.sizes.queries * F.gqa_group(), row_blocks = ceil_div(rows, kRows);
-  const int first_row = (row_blocks - 1 - blockIdx.x % row_blocks) * kRows,
-            kv_head = blockIdx.x / row_blocks % F.kv_heads;
+  const int first_row = (row_blocks - 1 - blockIdx.x % row_blocks) * kRows;
+  const int kv_head = blockIdx.x / row_blocks % F.kv_heads;
   const Sequence sequence = problem.sequence(blockIdx.x / row_blocks / F.kv_heads);
   const int first_query = first_row / F.gqa_group(), last_query = (first_row + kRows - 1) / F.gqa_group();
   const Span span = problem.span(sequence, first_query, last_query - first_query + 1);
 
+  // Prologue: load this lane's query row.
   const int m_tile = wave() / kTileWaves, tile_wave = wave() % kTileWaves;
   const int row = first_row + 16 * m_tile + Mma::row(), nearest_row = smaller(row, rows - 1);
   const int token = nearest_row / F.gqa_group(), head = kv_head * F.gqa_group() + nearest_row % F.gqa_group();
@@ -35,10 +42,12 @@ __forceinline__ void flash(const auto& problem, const Mainloop& mainloop, Out* o
   Mma::Accumulators out_accumulators[kChannelMmas] = {};
 #pragma nounroll
   for (int first_key = span.start - span.start % Mainloop::kKeys; first_key < span.end; first_key += Mainloop::kKeys) {
+    // Load the keys and values into LDS.
     const KeyTile tile{sequence, kv_head, first_key, span};
     mainloop.template fill<kWaves>(lds, problem, tile);
     barrier();
 
+    // Compute, transform and mask the logits.
     Mma::Accumulators logits[kKeyMmas];
     float tile_max = attention::kLowest;
     static_for<kKeyMmas>([&](int i) {
@@ -52,7 +61,7 @@ __forceinline__ void flash(const auto& problem, const Mainloop& mainloop, Out* o
       });
     });
 
-    // Probabilities are relative to their own tile's largest, so that a faint tile keeps its bits.
+    // Compute the probabilities. They are relative to their own tile's max, so that a faint tile keeps its bits.
     tile_max = Probabilities(probability_lds[m_tile][0], tile_wave).tile_max(tile_max);
     Codes terms[kTerms];
     static_for<kTerms>([&](int term) {
@@ -63,13 +72,15 @@ __forceinline__ void flash(const auto& problem, const Mainloop& mainloop, Out* o
       terms[term] = probabilities.operand();
     });
 
-    // Values of one sum the probabilities as they were rounded.
-    const float rescale = row_max.update(tile_max),
-                weight = fast_exp2(tile_max - row_max.value) / Mainloop::kMaxProbability;
+    // Update the softmax. Multiplying by values of one sums the probabilities as they were rounded.
+    const float rescale = row_max.update(tile_max);
+    const float weight = fast_exp2(tile_max - row_max.value) / Mainloop::kMaxProbability;
     row_sum *= rescale;
     static_for<kTerms>([&](int term) {
       row_sum = fmaf(Mainloop::multiply_values(Codes(Mainloop::kOnes), terms[term])[0], weight, row_sum);
     });
+
+    // Multiply by the values from zero, and promote that to the output's accumulators.
     const float value_weight = weight * mainloop.value_scale(tile);
     static_for<kChannelMmas>([&](int i) {
       const int channel = 16 * (tile_wave * kChannelMmas + i) + Mma::row();
@@ -85,6 +96,7 @@ __forceinline__ void flash(const auto& problem, const Mainloop& mainloop, Out* o
     barrier();
   }
 
+  // Epilogue: normalise and store.
   if (row >= rows) return;
   const auto normaliser = problem.normaliser(sequence, head, row_max.value, row_sum);
   if (tile_wave == 0 && Mma::group() == 0) log_sum_exp[row_index] = normaliser.log_sum_exp;

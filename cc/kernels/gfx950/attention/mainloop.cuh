@@ -1,7 +1,9 @@
-// Attention's two products, in 16 bits and in 8.
+// A mainloop has attention's two matmuls on MFMA, and the loads that feed them. There is one for 16-bit operands and
+// one for 8-bit operands.
 //
-// Both are transposed, keys by queries and then channels by queries, so that all of a lane's sums are for one query.
-// A tile has as many keys as make 128 bytes of probabilities, which two vectors in each of four lanes hold.
+// Both matmuls are transposed, keys by queries and then channels by queries, so that all of a lane's accumulators
+// belong to one query. A tile has as many keys as make 128 bytes of probabilities, which four lanes hold as two 16-byte
+// vectors each.
 #pragma once
 
 #include "common/attention/problem.cuh"
@@ -17,20 +19,21 @@ using Mma = Mfma<16>;
 
 constexpr int kTileBytes = 128;
 
-// The keys that a block has in LDS.
+// A `KeyTile` names the keys that a workgroup has in LDS.
 struct KeyTile {
   const Sequence& sequence;
   int kv_head, first_key;
-  Span span;  // slots outside it may hold anything
+  Span span;  // the keys that may be read: slots outside it may hold anything
 };
 
 template <Features F, int kElementBytes, int kKeyTerms = 1, int kValueTerms = 1>
 struct KeysAndValues {
   LdsTile<kTileBytes / kElementBytes, F.head_size * kElementBytes> keys[kKeyTerms];
-  LdsTile<F.head_size, kTileBytes> values[kValueTerms];  // a row is a channel
+  LdsTile<F.head_size, kTileBytes> values[kValueTerms];  // transposed: a row is a channel
 };
 
-// An operand that T does not hold is split into bfloat16 terms, and so are the probabilities beside it.
+// `Mainloop16Bit` multiplies operands of type T. An operand that T does not hold is split into bfloat16 terms, and then
+// so are the probabilities.
 template <Features F, class T, class Queries, class Keys, class Values>
 struct Mainloop16Bit {
   static constexpr int kElementBytes = 2, kKeys = kTileBytes / kElementBytes, kVectors = F.head_size / 8;
@@ -57,7 +60,8 @@ struct Mainloop16Bit {
     return query;
   }
 
-  // A thread takes a piece of two keys, whose values pair up into words.
+  // Decodes a tile into LDS. A thread takes eight channels of two keys, so that their transposed values pair up into
+  // words.
   template <int kWaves>
   __forceinline__ void fill(Lds& lds, const auto& problem, const KeyTile& tile) const {
     for (u32 index = threadIdx.x; index < kKeys / 2 * kVectors; index += kWaves * kLanes) {
@@ -80,7 +84,7 @@ struct Mainloop16Bit {
     }
   }
 
-  // The lane gives the key in `row`.
+  // Returns the scores of 16 keys. This lane supplies the key in the tile's `row`.
   __forceinline__ Mma::Accumulators scores(const Lds& lds, const KeyTile&, const Query& query, int row) const {
     Mma::Accumulators accumulator{};
     for_each_term_pair<kTerms, kKeyTerms, kQueryTerms>([&](int key_term, int query_term) {
@@ -92,7 +96,7 @@ struct Mainloop16Bit {
     return accumulator;
   }
 
-  // Returns one term of the probabilities, from logits that are relative to their tile's largest.
+  // Returns one term of the probabilities, from logits that are relative to their tile's max.
   __forceinline__ static Vector<T, 4> probabilities(Mma::Accumulators logits, int term) {
     Vector<float, 4> powers;
     static_for<4>([&](int i) { powers[i] = fast_exp2(logits[i]); });
@@ -112,7 +116,7 @@ struct Mainloop16Bit {
   }
 };
 
-// On operands that are rounded as jax_blockscale/reference/attention/fp8.py defines.
+// `MainloopFp8` multiplies operands that XLA has quantized, as jax_blockscale/reference/attention/fp8.py defines.
 template <Features F>
 struct MainloopFp8 {
   static constexpr int kElementBytes = 1, kKeys = kTileBytes, kVectors = F.head_size / 16;
@@ -158,7 +162,8 @@ struct MainloopFp8 {
            query.shift;
   }
 
-  // E4M3 codes step by eighths of a binade. A NaN gets through by way of the tile's largest logit.
+  // Returns the probabilities' E4M3 codes, which step by eighths of a binade. A NaN logit gives a code of zero, but
+  // reaches the result by way of the tile's max.
   __forceinline__ static Vector<u8, 4> probabilities(Mma::Accumulators logits, int) {
     Vector<u8, 4> codes;
     static_for<4>([&](int i) { codes[i] = fmaxf(kMaxCode + floorf(8 * logits[i]), 0.f); });

@@ -1,20 +1,22 @@
-// P, the probabilities of 16 queries and a tile of keys, on its way from the first product to the second.
+// These types carry P, the probabilities of 16 query rows and a tile of keys, from the first matmul to the second.
 //
-// The first gives a lane four keys from each MFMA, and the second wants two vectors of neighbouring keys.
+// The first matmul gives a lane four keys from each MFMA, and the second wants two 16-byte vectors of neighbouring
+// keys.
 #pragma once
 
 #include "gfx950/attention/mainloop.cuh"
 
 namespace jbs::gfx950 {
 
-// The key that MFMA number `mma` takes as its `row`. In this order, a lane's sums are the very keys that it will want.
+// Returns the key that MFMA number `mma` takes as its `row`. In this order, the first matmul leaves in each lane the
+// very keys that the lane must supply to the second.
 template <int kElementBytes>
 inline int key_of_row(int mma, int row) {
   constexpr int kVectorKeys = 16 / kElementBytes, kVectorMmas = kVectorKeys / 4;
   return (mma / kVectorMmas * Mma::kGroups + row / 4) * kVectorKeys + mma % kVectorMmas * 4 + row % 4;
 }
 
-// For a wave that has its queries to itself.
+// `RegisterProbabilities` is for a wave that has its query rows to itself, so that P stays in registers.
 template <int kElementBytes>
 class RegisterProbabilities {
  public:
@@ -23,7 +25,7 @@ class RegisterProbabilities {
 
   RegisterProbabilities(Lds&, int) {}
 
-  // Each lane gives the largest logit that it has, and gets its query's.
+  // Returns the query row's largest logit, given the largest that this lane has.
   __forceinline__ float tile_max(float own) const { return max_of_lanes<kLanes, 16>(own); }
   __forceinline__ void put(int mma, auto terms) { terms_[mma] = __builtin_bit_cast(Terms, terms); }
   __forceinline__ Codes operand() const { return __builtin_bit_cast(Codes, terms_); }
@@ -33,8 +35,10 @@ class RegisterProbabilities {
   Terms terms_[8 / kElementBytes];
 };
 
-// For `kTileWaves` waves that share their queries. Each has a part of the keys in the first product, and needs them all
-// in the second, where it has a part of the channels. The whole block must call `tile_max` and `operand`.
+// `LdsProbabilities` is for `kTileWaves` waves that share their query rows. Each wave has some of the keys in the first
+// matmul, but needs them all in the second, where it has some of the channels. So P goes through LDS.
+//
+// `tile_max` and `operand` each have a barrier, so the whole workgroup must call them.
 template <int kElementBytes, int kTileWaves_>
 class LdsProbabilities {
  public:

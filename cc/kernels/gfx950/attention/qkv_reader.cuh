@@ -1,5 +1,5 @@
-// Reads queries, keys and values, eight channels of a row at a time. A row is one head of one token, and has zeros
-// past its length.
+// Readers load and decode queries, keys and values, eight channels of a row at a time. A row is one head of one token,
+// and reads as zeros past its length. `load` returns the type `Decoded`, and `floats` returns float32.
 #pragma once
 
 #include "common/format/bf16_terms.cuh"
@@ -8,6 +8,7 @@
 
 namespace jbs::gfx950 {
 
+// A `PlainReader` reads unquantized rows of `kLength` channels, for a kernel whose heads have `kHeadSize`.
 template <class T, int kLength, int kHeadSize>
 struct PlainReader {
   using Decoded = T;
@@ -22,12 +23,15 @@ struct PlainReader {
   __forceinline__ Vector<float, 8> floats(u64 row, int channel) const { return widen(load(row, channel)); }
 };
 
+// A `Packing` is the layout of a quantized row.
 struct Packing {
   Encoding element;
-  int length, row_bytes;
-  int block, row_blocks;
+  int length, row_bytes;  // a row's channels, and the bytes of its codes
+  int block, row_blocks;  // the channels that share a scale, and a row's scales
 };
 
+// A `PackedReader` decodes quantized rows. An element is its code, times its block's scale, and in NVFP4 times its
+// row's.
 template <Packing P, class Scale, int kHeadSize>
 struct PackedReader {
   using Decoded = bfloat16;
@@ -62,7 +66,7 @@ struct PackedReader {
   }
 };
 
-// Returns eight channels as `kTerms` values of type T apiece.
+// Returns eight channels as `kTerms` terms of type T apiece.
 template <class T, int kTerms, class Reader>
 __forceinline__ Vector<Vector<T, 8>, kTerms> load_terms(const Reader& reader, u64 row, int channel) {
   if constexpr (kTerms == 1 && kSame<typename Reader::Decoded, T>) {

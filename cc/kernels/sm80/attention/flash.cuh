@@ -1,14 +1,16 @@
-// Flash attention on any GPU from Ampere on, assembled from a scheduler, a loader, and the products for a type of
-// operand.
+// This is the flash attention kernel for any GPU from Ampere on. It is assembled from a scheduler, a loader
+// (loaders.cuh) and a mainloop for the operands' type (mainloop.cuh). A CTA takes one work tile.
 //
-// All warps both load and multiply, and there is one tile each of keys and values. The values arrive while the keys
-// are multiplied, and the next keys while the values are.
+// All warps both load and multiply, and shared memory has one tile of keys and one of values. The values arrive while
+// the keys are multiplied, and the next keys while the values are. Each `__syncthreads` therefore says two things: the
+// tile that was loading is complete, and the tile that was being read may be overwritten.
 #pragma once
 
 #include "sm80/attention/loaders.cuh"
 
 namespace jbs::attention {
 
+// `QueryRows` holds a thread's two query rows of one M tile, so that a lambda can return them.
 template <class QueryRow>
 struct QueryRows {
   QueryRow halves[2];
@@ -32,6 +34,7 @@ __forceinline__ void flash(const Scheduler<C, F, Bias, kIsRecompute>& scheduler,
     return QueryRows<decltype(row(0))>{row(0), row(1)};
   };
 
+  // Prologue: load the queries and the last tile of keys.
   typename Loader::template TileIterator<Problem<F, Bias>, Shared> iterator(loader, problem, work, shared);
   iterator.start_keys(work.last_tile);
   iterator.finish_keys();
@@ -41,15 +44,20 @@ __forceinline__ void flash(const Scheduler<C, F, Bias, kIsRecompute>& scheduler,
   Mainloop mainloop(shared);
 #pragma unroll 1
   for (int tiles_left = work.tiles, key = work.last_tile; tiles_left > 0; --tiles_left, key -= C.keys) {
+    // Compute the probabilities while the values load.
     iterator.start_values(key);
     mainloop.multiply_keys(rows, key);
     iterator.finish_values();
     __syncthreads();
-    iterator.start_keys(key - C.keys);  // after the last tile too, which spares a branch
+
+    // Add the values while the next keys load. Loading keys after the final tile too spares a branch.
+    iterator.start_keys(key - C.keys);
     mainloop.multiply_values();
     iterator.finish_keys();
     __syncthreads();
   }
+
+  // Epilogue: normalise and store.
   static_for<C.m_tiles>([&](auto m_tile) __attribute__((always_inline)) {
     scheduler.write(work, query(m_tile), mainloop.softmaxes[m_tile], out, log_sum_exp);
   });

@@ -1,7 +1,8 @@
-// The ways in which a block's warps fill the flash kernel's tiles.
+// Loaders are the ways in which a CTA's warps fill the flash kernel's tiles in shared memory.
 //
-// A `TileIterator` serves one vector of work. Each `start_keys` goes on to the tile before the last one, and
-// `start_values` takes the same. After `finish_*`, the tile lacks only a barrier.
+// A loader's `TileIterator` serves one work tile, and its constructor starts loading the queries. `start_keys` must be
+// given the tiles of keys from the last to the first, and `start_values` the same tile as the latest `start_keys`.
+// After `finish_keys` or `finish_values`, the tile lacks only a barrier.
 #pragma once
 
 #include "common/attention/scheduler.cuh"
@@ -10,9 +11,13 @@
 
 namespace jbs::attention {
 
-inline void wait_for_copies() { commit_copy_group(), wait_for_copy_groups<0>(); }
+inline void wait_for_copies() {
+  commit_copy_group();
+  wait_for_copy_groups<0>();
+}
 
-// A warp's `kRows` of a tile, of which each lane names one. They wait in registers, to be decoded or split into terms.
+// A `Transfer` moves a warp's `kRows` rows of a tile, of which each lane names one. In general the rows wait in
+// registers, to be decoded or split into terms.
 template <class Operand, int kRows, int kHeadSize, class Reader = typename Operand::Reader>
 struct Transfer {
   GatheredRows<Operand, kRows, kHeadSize> gathered;
@@ -22,11 +27,11 @@ struct Transfer {
   __forceinline__ void finish(auto& smem_tile) const { store(smem_tile); }
 };
 
-// Rows that the MMA takes as they are go straight to shared memory.
+// Rows that the MMA takes as they are go straight to shared memory, by cp.async.
 template <class Operand, int kRows, int kHeadSize, class T, int kLength>
   requires(Operand::kIsDirect)
 struct Transfer<Operand, kRows, kHeadSize, PlainReader<T, kLength, kHeadSize>> {
-  // Eight lanes take a row, a panel at a time.
+  // Starts the copies. Eight lanes take a row, one swizzle atom at a time.
   __forceinline__ void start(const PlainReader<T, kLength, kHeadSize>& from, u32 rows, auto& smem_tile) {
     static_for<kRows / 4>([&](int pass) {
       const u32 own = 4 * pass + lane() / 8;
@@ -43,7 +48,7 @@ struct Transfer<Operand, kRows, kHeadSize, PlainReader<T, kLength, kHeadSize>> {
   void finish(auto&) const { wait_for_copies(); }
 };
 
-// For any format, pages and rings.
+// A `PagedLoader` looks up and decodes each row by itself, and so serves any format, page size and ring.
 template <FlashConfig C, Features F, class T, class QueryReader, class KeyReader, class ValueReader>
 struct PagedLoader {
   using Queries = Operand<QueryReader, T, F.terms, true>;
@@ -87,14 +92,14 @@ struct PagedLoader {
     const Problem& problem_;
     const WorkTile& work_;
     Shared& shared_;
-    PageSlot next_;
+    PageSlot next_;  // where this lane's key of the next tile lies, looked up one tile ahead
     u32 rows_;
     Transfer<Keys, kWarpRows, F.head_size> keys_;
     Transfer<Values, kWarpRows, F.head_size> values_;
   };
 };
 
-// For the tiles that the kernel before this one has rounded.
+// An `Fp8Loader` copies the tiles that quantize_qkv.cuh has written in an earlier kernel.
 template <FlashConfig C, Features F>
 struct Fp8Loader {
   QuantizedQkv<F.head_size, C.channels> from;

@@ -1,4 +1,8 @@
-// A warp's two products, for 16-bit operands and for 8-bit ones. It has a softmax for each slab of 16 queries.
+// A mainloop has a warp's two matmuls on `mma.sync`: Q times K transposed, and P times V. There is one for 16-bit
+// operands and one for 8-bit operands.
+//
+// An M tile is 16 queries, and has a softmax of its own. A slice is 16 channels, and `n8` numbers the fragments of
+// eight columns in an accumulator.
 #pragma once
 
 #include "common/attention/smem_tile.cuh"
@@ -9,15 +13,18 @@ namespace jbs::attention {
 
 using namespace sm80;
 
-// Mirrors Config in jax_blockscale/backends/cuda/sm80/attention/flash.py, which explains each field.
+// `FlashConfig` is the shape of a CTA. jax_blockscale/backends/cuda/sm80/attention/flash.py chooses it.
 struct FlashConfig {
-  int keys, channels, warps, m_tiles;
+  int keys;      // the keys in a tile
+  int channels;  // the result's channels in a work tile
+  int warps;
+  int m_tiles;  // each warp's M tiles
 
   constexpr int queries() const { return 16 * m_tiles * warps; }
   int first_query(int m_tile = 0) const { return 16 * (threadIdx.x / 32 * m_tiles + m_tile); }
 };
 
-// `Loader` says how many terms each operand has.
+// `Mainloop16Bit` multiplies operands of type T. `Loader` says how many terms each operand has.
 template <FlashConfig C, Features F, class T, class Loader>
 struct Mainloop16Bit {
   static constexpr bool kAlignsTiles = false;
@@ -35,8 +42,9 @@ struct Mainloop16Bit {
 
   explicit Mainloop16Bit(Shared& shared) : shared(shared) {}
 
-  // `rows(m_tile)` gives a thread's two.
+  // Computes the probabilities of the tile of keys in shared memory. `rows(m_tile)` gives this thread's two query rows.
   __forceinline__ void multiply_keys(auto rows, int first_key) {
+    // Issue the MMAs. All M tiles share each load of keys.
     static_for<C.m_tiles>([&](int m_tile) { softmaxes[m_tile].p.scores = {}; });
     static_for<kSlices>([&](int slice) {
       Fragment queries[C.m_tiles][kQueryTerms];
@@ -50,6 +58,8 @@ struct Mainloop16Bit {
             [&](int i) { add_half(softmaxes[i / 2].p.scores, 2 * keys + i % 2, queries[i / 2], two, i % 2); });
       });
     });
+
+    // Update the softmax.
     static_for<C.m_tiles>([&](auto m_tile) __attribute__((always_inline)) {
       softmaxes[m_tile].p.exponentiate(rows(m_tile), first_key);
       softmaxes[m_tile].cast();
@@ -78,7 +88,7 @@ struct Mainloop16Bit {
     });
   }
 
-  // Adds 16 rows, times 8 columns that are one half of four matrices, to a quad of sums.
+  // Adds 16 rows, times the 8 columns in one half of four matrices, to one n8 fragment of `accumulator`.
   template <int kTerms>
   static void add_half(auto& accumulator, int n8, const auto& rows, const Fragment (&matrices)[kTerms], int half) {
     Pair<u32> columns[kTerms];
@@ -89,14 +99,15 @@ struct Mainloop16Bit {
     static_for<4>([&](int i) { accumulator.values[4 * n8 + i] = own[i]; });
   }
 
-  // Half a row of the 16 by 16 values at `first_row` and `slice`.
+  // Returns a lane's address for ldmatrix: one half of one row of the 16 by 16 values at `first_row` and `slice`.
   static SmemAddress square(auto& smem_tile, int first_row, int slice, u32 row, u32 half) {
     const SmemAddress first = smem_tile.atoms[0].vector_at(row, slice % 4 * 2 + half);
     return first + slice / 4 * sizeof(smem_tile.atoms[0]) + first_row * kSwizzleBytes;
   }
 };
 
-// Ampere has tensor cores for int8 but none for FP8, so probabilities and values meet as float16, which holds them.
+// `MainloopFp8` multiplies quantized tiles. Ampere has tensor cores for int8 but none for FP8, so the probabilities and
+// values are widened to float16, which holds them exactly.
 template <FlashConfig C, Features F>
 struct MainloopFp8 {
   static_assert(C.keys == kTileKeys && C.queries() == kTileQueries && C.m_tiles == 1);
@@ -115,6 +126,8 @@ struct MainloopFp8 {
 
   __forceinline__ void multiply_keys(auto rows, int first_key) {
     auto& softmax = softmaxes[0];
+
+    // Issue the int8 MMAs.
     softmax.p.scores = {};
     static_for<F.head_size / 64>([&](int k_step) {
       Fragment queries[2];
@@ -127,12 +140,16 @@ struct MainloopFp8 {
         static_for<2>([&](int half) { add_mma<int8>(softmax.p.scores, n8, queries[half], keys, half); });
       });
     });
+
+    // Turn the scores into E4M3 probabilities.
     softmax.exponentiate(rows(0), first_key, shared.keys.scale);
     softmax.p.cast();
   }
 
   __forceinline__ void multiply_values() {
     auto& softmax = softmaxes[0];
+
+    // Widen the codes and issue the MMAs. The last n8 fragment meets the rows of ones, and sums the probabilities.
     softmax.tile_out = {};
     static_for<C.keys / 64>([&](int k_step) {
       Fragment weights[4];
@@ -147,17 +164,19 @@ struct MainloopFp8 {
         });
       });
     });
+
+    // Promote. Each of the two operands was widened to 2^-8 of its value.
     softmax.template add_tile<16>(shared.values.scale);
   }
 
  private:
-  // 64 codes of each of eight rows.
+  // Returns a lane's address for an ldmatrix of 64 codes from each of eight rows.
   static SmemAddress four_vectors(const auto& codes, int n8, int k_step) {
     return SmemAddress(&codes.vectors[0][0][0] + lane()) + n8 * sizeof(codes.vectors[0]) +
            4 * k_step * sizeof(codes.vectors[0][0]);
   }
 
-  // Two E4M3 codes as float16s, times 2^-8. Extending the sign lets one shift place it and the magnitude.
+  // Returns two E4M3 codes as float16, times 2^-8. Extending the sign lets one shift place both it and the magnitude.
   static u32 placed(u32 codes, int half) {
     return permute_bytes(codes, 0, half == 0 ? 0x9180 : 0xb3a2) << 7 & 0xbf80bf80;
   }

@@ -1,4 +1,4 @@
-// How the flash kernel is shaped, and what it holds in shared memory.
+// These types give the shape of Hopper's flash kernel, and what it holds in shared memory.
 #pragma once
 
 #include "common/attention/scheduler.cuh"
@@ -9,7 +9,8 @@ namespace jbs::attention {
 
 using namespace sm90;
 
-// Mirrors Config in jax_blockscale/backends/cuda/sm90/attention/flash.py, which explains each field.
+// `FlashConfig` is the shape of a CTA. jax_blockscale/backends/cuda/sm90/attention/flash.py chooses it and explains
+// each field.
 struct FlashConfig {
   int keys, channels, consumers, stages, producer_registers;
   bool ping_pong;
@@ -17,7 +18,8 @@ struct FlashConfig {
   constexpr int queries() const { return 64 * consumers; }
 };
 
-// The three rings between the producer and the consumers.
+// `Pipelines` has the three pipelines from the producer to the consumers. The queries have one stage, which is held for
+// a whole work tile.
 template <FlashConfig C, class Mainloop>
 struct Pipelines {
   using Queries = TmaPipeline<typename Mainloop::Queries, 1, 1>;

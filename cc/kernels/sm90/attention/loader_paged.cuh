@@ -1,11 +1,13 @@
-// The loader that decodes. It serves any format, pages and rings.
+// This is the producer for keys and values that TMA cannot copy: those that are quantized, paged or in a ring. Its four
+// warps gather the rows into registers, and decode them into the pipelines' stages. The queries still come by TMA.
 #pragma once
 
 #include "sm90/attention/loaders.cuh"
 
 namespace jbs::attention {
 
-// Each warp decodes a quarter of a tile's rows, in two halves, and loads each while it decodes the one before.
+// In `PagedLoader`, each warp decodes a quarter of a tile's rows. It takes them in an early and a late half, and loads
+// each half while it decodes the one before.
 template <FlashConfig C, Features F, class Keys, class Values>
 struct PagedLoader {
   static constexpr int kWarps = 4;
@@ -21,11 +23,15 @@ struct PagedLoader {
       return problem.locate(work.sequence, work.span.nearest(tile + warp_row() + threadIdx.x % 32));
     };
     u32 rows = problem.kv_row_index(locate(work.last_tile), work.head / F.gqa_group());
-    // Nothing need follow a late half: ptxas gives loads that are used nearby a wait of their own.
+    // `after` delays a load until an early half has arrived. No load need be delayed for a late half, since ptxas gives
+    // loads that are used nearby a wait of their own.
     const auto after = [&](const auto& half) { return rows + zero_after(half.runs[0], problem.sizes.batch); };
+
+    // Prologue: start loading the first keys.
     Half<Keys> early_keys(keys, rows, 0);
 #pragma unroll 1
     for (int tile = 0, key = work.last_tile; tile < work.tiles; ++tile, key -= C.keys) {
+      // Look up the next tile's pages, and fill a stage of keys.
       const PageSlot next = locate(key - C.keys);
       Half<Values> early_values;
       pipelines.keys.write([&](auto& smem_tile) __attribute__((always_inline)) {
@@ -34,9 +40,13 @@ struct PagedLoader {
         early_values = {values, rows, 0};
         late.store(smem_tile, warp_row(), 1);
       });
+
+      // Load the queries only now, since their one stage is the last to come free.
       if (tile == 0 && warp_index() % kWarps == 0) {
         tma_load_tile(pipelines.queries, queries, work.head, work.first_query, work.sequence.index);
       }
+
+      // Fill a stage of values, and start loading the next keys.
       pipelines.values.write([&](auto& smem_tile) __attribute__((always_inline)) {
         const Half<Values> late(values, after(early_values), 1);
         early_values.store(smem_tile, warp_row(), 0);

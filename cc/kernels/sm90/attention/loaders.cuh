@@ -1,4 +1,6 @@
-// The ways in which the producer fills the flash kernel's rings, with `kWarps` of its warps.
+// Loaders are the ways in which the producer fills the flash kernel's pipelines. loader_paged.cuh has one more.
+//
+// A loader uses `kWarps` of the producer's warps. They call `start` once, and then `load` for each work tile.
 #pragma once
 
 #include "common/ptx/tma.cuh"
@@ -6,7 +8,8 @@
 
 namespace jbs::attention {
 
-// The map's axes are channels, heads, tokens and sequences. Tokens before the first read as zeros.
+// Fills a pipeline's next stage by TMA, one swizzle atom at a time. The map's axes are channels, heads, tokens and
+// sequences. Tokens before the first read as zeros.
 __forceinline__ void tma_load_tile(auto& pipeline, const TensorMap& map, int head, int token, int sequence) {
   pipeline.produce(sizeof(pipeline.stages.payloads[0]), [&](auto& tile, Barrier& barrier) {
     static_for<sizeof(tile) / sizeof(tile.atoms[0])>(
@@ -14,24 +17,33 @@ __forceinline__ void tma_load_tile(auto& pipeline, const TensorMap& map, int hea
   });
 }
 
-// In the order of use, but for the queries: their one stage is the last to come free.
+// Loads a work tile's operands in the order in which consumers use them, with keys one tile ahead of values. Only the
+// queries come later than that, after the first keys, since their one stage is the last to come free.
 template <FlashConfig C>
 __forceinline__ void in_order_of_use(const WorkTile& work, auto load_queries, auto load_keys, auto load_values) {
 #pragma unroll 1
   for (int tile = 0, key = work.last_tile; tile <= work.tiles; ++tile, key -= C.keys) {
     if (tile < work.tiles) load_keys(key);
-    tile == 0 ? load_queries() : load_values(key + C.keys);
+    if (tile == 0) {
+      load_queries();
+    } else {
+      load_values(key + C.keys);
+    }
   }
 }
 
-// For 16-bit keys and values that lie in order.
+// A `TmaLoader` copies 16-bit keys and values that lie in order.
 template <FlashConfig C, Features F>
 struct TmaLoader {
   static constexpr int kWarps = 1;
 
   const TensorMap &queries, &keys, &values;
 
-  void start() const { queries.prefetch(), keys.prefetch(), values.prefetch(); }
+  void start() const {
+    queries.prefetch();
+    keys.prefetch();
+    values.prefetch();
+  }
 
   __forceinline__ void load(auto& pipelines, const auto& problem, const WorkTile& work) const {
     const int head = work.head / F.gqa_group(), page = problem.locate(work.sequence, 0).page;
@@ -42,7 +54,7 @@ struct TmaLoader {
   }
 };
 
-// For the tiles that the kernel before this one has rounded.
+// An `Fp8Loader` copies the tiles that quantize_qkv.cuh has written in an earlier kernel.
 template <FlashConfig C, Features F>
 struct Fp8Loader {
   static constexpr int kWarps = 1;

@@ -1,7 +1,9 @@
-// A consumer's two products, for 16-bit operands and for 8-bit ones.
+// A mainloop has a consumer's two matmuls on wgmma: Q times K transposed, and P times V. There is one for 16-bit
+// operands and one for 8-bit operands. flash.cuh puts their steps in order.
 //
-// `start_*` commits a group of MMAs, and `finish_*` follows the wait for it and releases the tile that it read. The
-// source generator writes `multiply_keys` and `multiply_values`, as it does `mma`.
+// Each `start_*` issues and commits a group of MMAs. The matching `finish_*` must follow the wait for that group, and
+// releases the stage that it read. `pin` keeps the compiler from moving a register's uses across those points
+// (sm90/wgmma.cuh). The wgmma wrappers `multiply_keys` and `multiply_values` are in the generated source.
 #pragma once
 
 #include "common/attention/smem_tile.cuh"
@@ -10,7 +12,7 @@
 
 namespace jbs::attention {
 
-// Each operand has `F.terms`, whose panels alternate.
+// `Mainloop16Bit` multiplies operands of type T. Each operand has `F.terms` terms, whose swizzle atoms alternate.
 template <FlashConfig C, Features F, class T>
 class Mainloop16Bit {
  public:
@@ -25,8 +27,11 @@ class Mainloop16Bit {
 
   __forceinline__ void start_logits(const Keys& keys) {
     const Descriptor tile(&keys);
-    pin(softmax.p.scores), pin(softmax.out), begin_mma_group();
+    pin(softmax.p.scores);
+    pin(softmax.out);
+    begin_mma_group();
     for_each_term_pair<F.terms, F.terms, F.terms>([&](auto query_term, auto key_term) {
+      // The very first MMA overwrites the scores, and the others add to them.
       constexpr bool kLeads = query_term.value == 0 && key_term.value == F.terms - 1;
       static_for<F.head_size / 16>([&](auto slice) {
         const auto of = [&](int term) { return (slice / 4 * F.terms + term) * 4 + slice % 4; };
@@ -37,11 +42,15 @@ class Mainloop16Bit {
     commit_mma_group();
   }
 
-  __forceinline__ void finish_logits(auto& pipeline) { pin(softmax.p.scores), pipeline.release_current(); }
-  __forceinline__ void exponentiate(const auto& rows, int first_key) {
-    softmax.p.exponentiate(rows, first_key), pin(softmax.p.scores);
+  __forceinline__ void finish_logits(auto& pipeline) {
+    pin(softmax.p.scores);
+    pipeline.release_current();
   }
-  // Always true, though the compiler cannot tell.
+  __forceinline__ void exponentiate(const auto& rows, int first_key) {
+    softmax.p.exponentiate(rows, first_key);
+    pin(softmax.p.scores);
+  }
+  // Returns true, but in a way that the compiler cannot foresee and that depends on the softmax.
   bool has_exponentiated() const { return softmax.p.row_sum[0] + softmax.p.row_sum[1] != -1; }
 
   __forceinline__ void cast() {
@@ -64,7 +73,8 @@ class Mainloop16Bit {
 
   __forceinline__ void finish_values(auto& pipeline) {
     pin_probabilities();
-    pin(softmax.out), pipeline.release_current();
+    pin(softmax.out);
+    pipeline.release_current();
   }
 
  private:
@@ -75,7 +85,8 @@ class Mainloop16Bit {
   const Descriptor queries_;
 };
 
-// The tensor cores keep few bits of an FP8 sum, so each tile's starts from zero.
+// `MainloopFp8` multiplies quantized tiles. The tensor cores keep few bits of an FP8 accumulator, so each tile's P
+// times V starts from zero, and `finish_values` promotes it.
 template <FlashConfig C, Features F>
 class MainloopFp8 {
   static_assert(C.keys == kTileKeys);
@@ -93,7 +104,8 @@ class MainloopFp8 {
   __forceinline__ void start_logits(const Keys& keys) {
     const Descriptor tile(&keys);
     key_scale_ = keys.scale;
-    pin(softmax.p.scores), begin_mma_group();
+    pin(softmax.p.scores);
+    begin_mma_group();
     static_for<F.head_size / 32>([&](auto slice) {
       multiply_keys<slice != 0>(softmax.p.scores, queries_.unswizzled<F.head_size>(slice),
                                 tile.unswizzled<F.head_size>(slice));
@@ -102,11 +114,14 @@ class MainloopFp8 {
   }
 
   __forceinline__ void finish_logits(auto& pipeline) {
-    pin(softmax.p.scores), pin(key_scale_), pipeline.release_current();
+    pin(softmax.p.scores);
+    pin(key_scale_);
+    pipeline.release_current();
   }
 
   __forceinline__ void exponentiate(const auto& rows, int first_key) {
-    softmax.exponentiate(rows, first_key, key_scale_), pin(softmax.p.scores);
+    softmax.exponentiate(rows, first_key, key_scale_);
+    pin(softmax.p.scores);
   }
   bool has_exponentiated() const { return true; }
 
@@ -127,10 +142,14 @@ class MainloopFp8 {
 
   __forceinline__ void finish_values(auto& pipeline) {
     static_for<C.keys / 32>([&](int slice) { pin(softmax.p.operand[slice]); });
-    pin(softmax.tile_out), pin(value_scale_), pipeline.release_current();
+    pin(softmax.tile_out);
+    pin(value_scale_);
+    pipeline.release_current();
     softmax.add_tile(value_scale_);
     static_for<C.channels / 2>([&](int i) { pin(softmax.out[i]); });
-    pin(softmax.row_sum[0]), pin(softmax.row_sum[1]), pin(softmax.tile_out);
+    pin(softmax.row_sum[0]);
+    pin(softmax.row_sum[1]);
+    pin(softmax.tile_out);
   }
 
  private:

@@ -1,0 +1,5 @@
+"""This package plans attention on NVIDIA GPUs.
+
+Start at `plan.py`, which chooses between the decode kernel (`decode.py`) and an architecture's flash kernel. `flash.py`
+has what the flash kernels share, and `fp8.py` has the kernels that come before them with `compute="fp8"`.
+"""

@@ -1,4 +1,4 @@
-"""Plans and writes the kernels for attention with few queries."""
+"""This module plans and writes the split-KV kernels for attention with few queries."""
 
 import dataclasses
 import itertools
@@ -16,20 +16,23 @@ from jax_blockscale.formats import SPECS
 _HEADERS = ["common/attention/decode.cuh"]
 _MERGE_THREADS = 256
 _SM_REGISTERS = 1 << 16
-_UNSPLIT_ROUNDS = 4  # of a block's steps, which take about as long as a second kernel
-_LEAST_USE = 0.9  # of the SMs, over all waves of blocks
+_UNSPLIT_ROUNDS = 4  # a CTA's warps take this many steps each in about the time that the merge kernel costs
+_LEAST_USE = 0.9  # the fraction of the SMs that the splits must keep busy, over all waves of CTAs
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """A `Config` is the shape of the decode kernel, whose terms cc/kernels/common/attention/decode.cuh defines."""
+
     warps: int
-    key_tiles: int  # of 16 keys, in a warp's step
-    query_tiles: int  # of 8 queries' heads, in a block
-    resident_blocks: int  # on an SM, which sets a thread's registers
-    splits: int  # of the whole batch's keys; zero leaves each sequence whole
+    key_tiles: int  # the tiles of 16 keys in a warp's step
+    query_tiles: int  # the tiles of 8 query rows in a CTA
+    resident_blocks: int  # the CTAs on an SM, which sets a thread's registers
+    splits: int  # the splits of the whole batch's keys; zero leaves each sequence whole
 
 
 def choose(problem: Problem, gpu: Gpu) -> Config:
+    """Chooses the shape from an estimate of a thread's registers, and then enough splits to fill the SMs."""
     size, operands = problem.head_size, problem.operands
     tiles = 2 if problem.queries * problem.heads // problem.kv_heads > 8 and size < 256 else 1
     bits = sum(
@@ -49,20 +52,22 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
 
 
 def split_blocks(problem: Problem, config: Config) -> int:
+    """Returns the number of CTAs that work on one split."""
     return problem.kv_heads * -(-problem.queries * problem.heads // problem.kv_heads // (8 * config.query_tiles))
 
 
 def kernels(problem: Problem, c: Config) -> list[Kernel]:
+    """Returns the decode kernel, and then the merge kernel if the keys are split."""
     d, operands, rows = Declarations(problem), problem.operands, problem.queries * problem.heads
-    partials = jax.ShapeDtypeStruct((2 * c.splits, rows, problem.head_size + 4), jnp.float32)  # as Part in merge.cuh
+    # Each row of this array is a StoredPartial of merge.cuh.
+    partials = jax.ShapeDtypeStruct((2 * c.splits, rows, problem.head_size + 4), jnp.float32)
     arguments = (
-        *(
-            d.problem(),
-            d.parameters.operand(operands.query),
-            str(d.reader(operands.key)),
-            str(d.reader(operands.value)),
-        ),
-        *(d.parameters.integer(c.splits), d.results()),
+        d.problem(),
+        d.parameters.operand(operands.query),
+        str(d.reader(operands.key)),
+        str(d.reader(operands.value)),
+        d.parameters.integer(c.splits),
+        d.results(),
         f"(StoredPartial<F.head_size>*){d.parameters.result(partials, 'partials')}" if c.splits else "nullptr",
     )
     shape = f"DecodeConfig{cpp.designated(warps=c.warps, key_tiles=c.key_tiles, query_tiles=c.query_tiles)}"

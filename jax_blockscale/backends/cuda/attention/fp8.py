@@ -1,4 +1,4 @@
-"""Plans and writes the kernels that round attention's operands to 8 bits."""
+"""This module plans and writes the kernels that quantize attention's operands to 8 bits, and that flag outliers."""
 
 import dataclasses
 
@@ -13,12 +13,15 @@ from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 _HEADERS = ["common/attention/outliers.cuh"]
 _MAGNITUDES = "Magnitudes{(float*)query_norms, (Pair<float>*)tile_amax, (float*)value_amax}"
 _TILE_QUERIES = 64
-_SCALE_BYTES = 128  # with the padding after it
+_SCALE_BYTES = 128  # a tile's scale, with the padding after it
 
 
 @dataclasses.dataclass(frozen=True)
 class QuantizedQkv:
-    """As in eight_bit.cuh, for blocks of `block_queries` that each work out `channels` of the result."""
+    """`QuantizedQkv` describes the quantized tiles of quantize_qkv.cuh.
+
+    They are for a flash kernel whose work tiles have `block_queries` queries and `channels` channels of the result.
+    """
 
     problem: Problem
     block_queries: int
@@ -26,13 +29,13 @@ class QuantizedQkv:
 
     @property
     def tile_bytes(self) -> tuple[int, int, int]:
-        """For a block's queries, for keys and for values."""
+        """Returns the bytes of a work tile's queries, of a tile of keys, and of a tile of values."""
         size = self.problem.head_size
         keys, values = (TILE_KEYS * rows + _SCALE_BYTES for rows in (size, self.channels + 8))
         return self.block_queries * (size + 8), keys, values
 
     def declare(self, d: Declarations) -> str:
-        """Returns the rounded tiles, for the kernel that writes them or a later one."""
+        """Returns the C++ `QuantizedQkv`, for the kernel that writes the tiles or for a later one."""
         query_blocks, key_tiles = self._tiles
         query_tiles = query_blocks * self.block_queries // _TILE_QUERIES
         counts = ", ".join(d.parameters.integer(n) for n in (query_tiles, key_tiles))
@@ -42,7 +45,7 @@ class QuantizedQkv:
         )
 
     def kernels(self) -> list[Kernel]:
-        """Returns those that come before the flash kernel."""
+        """Returns the kernels that come before the flash kernel."""
         kernels = [self._find_means()]
         kernels.append(self._quantize(kernels))
         return [*kernels, self._flag_outlier_tiles(kernels)] if self._may_need_recompute else kernels
@@ -88,6 +91,7 @@ class QuantizedQkv:
 
     @property
     def _tiles(self) -> tuple[int, int]:
+        """Returns the numbers of blocks of queries and of tiles of keys, in one head of a sequence."""
         return -(-self.problem.queries // self.block_queries), -(-self.problem.keys // TILE_KEYS)
 
 

@@ -1,4 +1,4 @@
-"""Chooses between the decode kernel and a back end's flash kernel, and launches it."""
+"""This module chooses between the decode kernel and a back end's flash kernel, and launches the choice."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -12,25 +12,27 @@ from jax_blockscale.backends.gpu.backend import GpuBackend
 from jax_blockscale.problems.attention import AttentionOutput
 from jax_blockscale.reference.attention.outliers import may_need_recompute
 
-# An SM's time for a key in one block of the decode kernel, over that in one piece of the flash kernel's work.
+# This is an SM's time for one key in a CTA of the decode kernel, over its time for one in a flash kernel's work tile.
 _DECODE_COST = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
+    """`Attention` is a planned attention call on an NVIDIA GPU. Calling it launches its kernels."""
+
     backend: GpuBackend
     problem: Problem
     shape: decode.Config | FlashConfig
-    recompute: FlashConfig | None  # the 16-bit kernel for the queries that 8 bits spoil
+    recompute: FlashConfig | None  # the 16-bit kernel for the tiles that are flagged as too coarse in FP8
     gpu: Gpu
 
     @classmethod
     def plan(
         cls, backend: GpuBackend, problem: Problem, flash: Callable[[Problem, Gpu], FlashConfig], gpu: Gpu
     ) -> "Attention":
-        recompute = (
-            flash(problem.for_recompute(), gpu) if may_need_recompute(problem.operands, problem.options) else None
-        )
+        """Plans a call. `flash` is the architecture's function that chooses the shape of its flash kernel."""
+        has_recompute = may_need_recompute(problem.operands, problem.options)
+        recompute = flash(problem.for_recompute(), gpu) if has_recompute else None
         return cls(backend, problem, _choose(problem, flash(problem, gpu), gpu), recompute, gpu)
 
     @property
@@ -50,7 +52,10 @@ class Attention:
 
 
 def _choose(problem: Problem, flash_config: FlashConfig, gpu: Gpu) -> decode.Config | FlashConfig:
-    """The flash kernel does not split the keys, so with little work it leaves SMs idle."""
+    """Returns the config of the kernel that should be faster.
+
+    The flash kernel does not split the keys, so with little work it leaves SMs idle. The decode kernel has no FP8 form.
+    """
     decode_config = decode.choose(problem, gpu)
     flash_time = max(flash_config.work_count(problem), gpu.multiprocessors) * problem.visible_keys(flash_config.queries)
     decode_time = _DECODE_COST * problem.batch * decode.split_blocks(problem, decode_config) * problem.visible_keys(1)

@@ -1,4 +1,4 @@
-"""Plans and writes the kernel that appends a few tokens to a cache, which runs on any NVIDIA GPU."""
+"""This module plans and writes the kernel that appends a few tokens to a KV cache, on any GPU."""
 
 import jax
 
@@ -11,15 +11,16 @@ from jax_blockscale.problems.kv_pages import MAX_LENGTH
 from jax_blockscale.problems.kv_store import KVStore
 
 _RUN, _THREADS, _WARP = 8, 256, 32
-_MOST_PASSES = 8  # one block takes a whole sequence, so a prompt is quicker by way of XLA
+_MOST_PASSES = 8  # one CTA takes a whole sequence, so a prompt is quicker by way of XLA
 
 
 def width(kv: KVArray) -> int:
-    """The codes that a token's head takes."""
+    """Returns the number of codes that one head of a token takes."""
     return SPECS[kv.format].capacity(kv.shape[-1]) if isinstance(kv, QuantizedArray) else kv.shape[-1]
 
 
 def suits(store: KVStore, key: jax.Array) -> bool:
+    """Returns whether the kernel should take this append: a head must fit in a warp, and the tokens must be few."""
     lanes = _lanes(store)
     return lanes <= _WARP and 0 < key.shape[1] * key.shape[2] * lanes <= _MOST_PASSES * _THREADS
 
@@ -58,5 +59,5 @@ def kernel(store: KVStore, key: jax.Array, value: jax.Array, counts: jax.Array |
 
 
 def _lanes(store: KVStore) -> int:
-    """For each head of a token: a power of two."""
+    """Returns the number of lanes that share one head of a token, which is a power of two."""
     return 1 << (width(store.keys) // _RUN - 1).bit_length()

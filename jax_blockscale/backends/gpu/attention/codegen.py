@@ -1,4 +1,4 @@
-"""An attention call as the C++ objects of cc/kernels/common/attention."""
+"""This module expresses an attention call as the C++ objects of cc/kernels/common/attention."""
 
 import dataclasses
 import math
@@ -31,6 +31,7 @@ _LOG2_E = 1 / math.log(2)
 
 
 def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -> str | None:
+    """Returns why no GPU kernel can run this call, or None if its sizes are within their limits."""
     if operands.query.shape[-1] > HEAD_SIZES[-1]:
         return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {operands.query.shape[-1]}"
     (batch, queries, *_), keys = operands.query.shape, key_count(operands, options)
@@ -44,7 +45,7 @@ def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -
 
 
 def terms(operands: AttentionOperands, options: AttentionOptions) -> int:
-    """Returns the most 16-bit values that add up to one of an operand, or to a probability.
+    """Returns the most 16-bit terms that add up to an operand's element, or to a probability.
 
     Two bfloat16 terms keep 16 bits, where XLA keeps 11 by default, and three keep all of a float32.
     """
@@ -60,12 +61,15 @@ def _plain_dtypes(operands: AttentionOperands) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A call whose query is padded to a head size that kernels have, and whose keys and values to whole runs."""
+    """A `Problem` is an attention call that has been padded for the GPU kernels.
+
+    Its query has one of the `HEAD_SIZES`, and its keys and values have a multiple of `ROW_MULTIPLE` channels.
+    """
 
     operands: AttentionOperands
     options: AttentionOptions
-    result: jax.ShapeDtypeStruct  # as the caller wants it
-    is_recompute: bool = False  # it follows an 8-bit kernel, and has only the tiles of queries that that spoiled
+    result: jax.ShapeDtypeStruct  # the output as the caller wants it, without padding
+    is_recompute: bool = False  # its kernel follows an FP8 one, and takes only the tiles that outliers.cuh flagged
 
     @classmethod
     def of(cls, operands: AttentionOperands, options: AttentionOptions) -> "Problem":
@@ -75,7 +79,7 @@ class Problem:
 
     @property
     def mma_dtype(self) -> np.dtype:
-        """The type in which 16-bit tensor cores take the operands."""
+        """Returns the type in which 16-bit tensor cores take the operands."""
         return np.dtype(jnp.float16 if _plain_dtypes(self.operands) == ["float16"] * 3 else jnp.bfloat16)
 
     @property
@@ -83,12 +87,18 @@ class Problem:
         return terms(self.operands, self.options)
 
     def for_recompute(self) -> "Problem":
+        """Returns the 16-bit problem that recomputes this FP8 problem's flagged tiles."""
         return dataclasses.replace(self, options=dataclasses.replace(self.options, is_fp8=False), is_recompute=True)
 
     @property
     def needs_casts(self) -> bool:
-        """Whether any plain operand has another type than the tensor cores take."""
+        """Returns whether any plain operand has another type than the tensor cores take."""
         return any(dtype != self.mma_dtype.name for dtype in _plain_dtypes(self.operands))
+
+    @property
+    def has_dense_operands(self) -> bool:
+        """Returns whether there is a bias, a mask or segment ids, which kernels must read for each key."""
+        return any(x is not None for x in (self.operands.bias, self.operands.mask, self.operands.key_segments))
 
     def in_mma_dtype(self) -> "Problem":
         """Returns the problem with its plain operands cast, for a kernel that copies them as they are."""
@@ -122,10 +132,11 @@ class Problem:
         return kv_heads(self.operands, self.options)
 
     def visible_keys(self, queries: int) -> int:
-        """The most that so many neighbouring queries see."""
+        """Returns the most keys that so many neighbouring queries see between them."""
         return max(min(self.keys, self.options.window_left + self.options.window_right + queries), 1)
 
     def output(self, out: jax.Array, log_sum_exp: jax.Array) -> AttentionOutput:
+        """Returns a kernel's results without the channels of padding."""
         return AttentionOutput(out[..., : self.result.shape[-1]], log_sum_exp)
 
 
@@ -140,6 +151,7 @@ class Declarations:
 
     @property
     def features(self) -> str:
+        """Returns the preamble that defines `F` and `Bias`, which every attention kernel is compiled for."""
         p = self._problem
         operands, options = p.operands, p.options
         features = cpp.designated(
@@ -161,6 +173,7 @@ constexpr Features F{features};
 using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};"""
 
     def problem(self) -> str:
+        """Declares the sizes and all operands but the query, keys and values, and returns the C++ `Problem`."""
         p = self._problem
         operands, options, cap = p.operands, p.options, (p.options.soft_cap or 1) * _LOG2_E
         sizes = self.parameters.struct(
@@ -183,11 +196,11 @@ using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};
         return f"attention::Problem<F, Bias>{{{', '.join(members)}}}"
 
     def reader(self, array: KVArray) -> cpp.Object:
+        """Declares the leaves of queries, keys or values, and returns their reader from qkv_reader.cuh."""
         size = self._problem.head_size
         if not isinstance(array, QuantizedArray):
-            return cpp.Object(
-                f"PlainReader<{array.dtype.name}, {array.shape[-1]}, {size}>", self.parameters.operand(array)
-            )
+            data = self.parameters.operand(array)
+            return cpp.Object(f"PlainReader<{array.dtype.name}, {array.shape[-1]}, {size}>", data)
         spec, packed, length = SPECS[array.format], array.to_packed(), array.shape[-1]
         packing = cpp.designated(
             element=cpp.encoding(spec.element),
@@ -200,7 +213,7 @@ using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};
         return cpp.Object(f"PackedReader<Packing{packing}, {spec.scale.value.name}, {size}>", members)
 
     def results(self) -> str:
-        """Declares the results, unless an earlier kernel has, whose own this kernel then writes over."""
+        """Declares the output and the log-sum-exp, or overwrites those of an earlier kernel, and returns both."""
         shape, dtype = self._problem.operands.query.shape, self._problem.result.dtype
         if "out" not in self.parameters.operands:
             self.parameters.result(jax.ShapeDtypeStruct(shape, dtype), "out")
@@ -214,6 +227,7 @@ def _dense_shape(array: jax.Array | None) -> tuple[int, ...]:
 
 
 def _in_whole_runs(array: KVArray) -> KVArray:
+    """Returns keys or values padded to a multiple of `ROW_MULTIPLE` channels, with scales of its own for each row."""
     length = array.shape[-1] + -array.shape[-1] % ROW_MULTIPLE
     if not isinstance(array, QuantizedArray):
         return pad_to(array, length)

@@ -1,0 +1,1 @@
+"""This package plans the flash attention kernel for gfx950. It is all in `flash.py`."""

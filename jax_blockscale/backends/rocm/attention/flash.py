@@ -1,4 +1,4 @@
-"""Plans and writes the flash attention kernel of cc/kernels/gfx950/attention."""
+"""This module plans and writes the flash attention kernel of cc/kernels/gfx950/attention."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -24,6 +24,12 @@ _WAVES, _M_TILE_ROWS = 4, 16
 
 @dataclasses.dataclass(frozen=True)
 class Attention:
+    """`Attention` is a planned attention call on gfx950. Calling it launches the kernel.
+
+    With `compute="fp8"`, XLA quantizes the operands and tests for outliers. The 16-bit kernel runs too if any query
+    fails.
+    """
+
     backend: GpuBackend
     operands: AttentionOperands
     options: AttentionOptions
@@ -41,7 +47,7 @@ class Attention:
 
 
 def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -> str | None:
-    """Returns why there is no kernel for this call, if there is none."""
+    """Returns why there is no kernel for this call, or None if there is one."""
     if terms(operands, options) == 3 and operands.query.shape[-1] > 128:
         return 'at precision="highest", the keys and values of heads larger than 128 do not fit in LDS'
     return shared_unsupported_reason(operands, options)
@@ -49,16 +55,18 @@ def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -
 
 @dataclasses.dataclass(frozen=True)
 class _Flash:
+    """A `_Flash` is one launch of the flash kernel, in 16 bits or in 8."""
+
     problem: Problem
 
     @property
     def rows(self) -> int:
-        """The heads of all queries that have the same keys."""
+        """Returns the number of query rows that share one KV head: the queries times the heads of a GQA group."""
         return self.problem.queries * self.problem.heads // self.problem.kv_heads
 
     @property
     def m_tiles(self) -> int:
-        """Of a block. Where there are rows for fewer than it has waves, those share them."""
+        """Returns a workgroup's tiles of 16 query rows. If there are fewer tiles than waves, the waves share them."""
         return next((m_tiles for m_tiles in (1, 2) if self.rows <= m_tiles * _M_TILE_ROWS), _WAVES)
 
     @property
@@ -87,14 +95,13 @@ class _Flash:
 
 
 def _mainloop_16bit(problem: Problem, d: Declarations) -> str:
-    query, key, value = (
-        d.reader(rows) for rows in (problem.operands.query, problem.operands.key, problem.operands.value)
-    )
+    query, key, value = map(d.reader, problem.operands[:3])
     types = f"{problem.mma_dtype.name}, {query.type}, {key.type}, {value.type}"
     return f"Mainloop16Bit<F, {types}>{{{query}, {key}, {value}}}"
 
 
 def _mainloop_fp8(problem: Problem, d: Declarations) -> str:
+    """Quantizes the operands in XLA, arranges them in tiles, and returns the mainloop that reads those."""
     view, unquantized = KVView.of(problem.operands, problem.options), dataclasses.replace(problem.options, is_fp8=False)
     query, key, value = attend.float_operands(problem.operands, unquantized, view)
     q = fp8.quantize_qkv(query, pad_to(key, problem.head_size), pad_to(value, problem.head_size), view.lengths)

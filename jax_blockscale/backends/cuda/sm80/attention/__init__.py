@@ -1,0 +1,1 @@
+"""This package plans the flash attention kernel for Ampere, which later GPUs can run too. It is all in `flash.py`."""

@@ -1,4 +1,4 @@
-"""Plans and writes the flash attention kernel of cc/kernels/sm80/attention."""
+"""This module plans and writes the flash attention kernel of cc/kernels/sm80/attention."""
 
 import dataclasses
 
@@ -10,14 +10,16 @@ from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.reference.attention.fp8 import TILE_KEYS
 
-# Keys and warps for operands in several terms, from the fastest to the one that fits any card.
+# These are the keys and warps to try for operands in several terms, from the fastest to the one that fits any card.
 _SHAPES_FOR_TERMS = ((64, 8), (32, 8), (32, 4), (16, 4), (16, 2))
 
 
 @dataclasses.dataclass(frozen=True)
 class Config(FlashConfig):
+    """A `Config` is the shape of Ampere's flash kernel."""
+
     warps: int
-    m_tiles: int  # of 16 queries, for each warp
+    m_tiles: int  # each warp's tiles of 16 queries
 
     @property
     def queries(self) -> int:
@@ -34,13 +36,11 @@ class Config(FlashConfig):
             d = Declarations(problem, earlier)
             loader, mainloop = f"Fp8Loader<C, F>{{{quantized.declare(d)}}}", "MainloopFp8<C, F>"
         else:
-            d, dtype, shared_bytes = (
-                Declarations(problem, earlier),
-                problem.mma_dtype.name,
-                self.shared_bytes_16bit(problem),
-            )
-            rows = [d.reader(x) for x in problem.operands[:3]]
-            loader = f"PagedLoader<C, F, {dtype}, {', '.join(x.type for x in rows)}>{{{', '.join(map(str, rows))}}}"
+            d, dtype = Declarations(problem, earlier), problem.mma_dtype.name
+            shared_bytes = self.shared_bytes_16bit(problem)
+            readers = [d.reader(x) for x in problem.operands[:3]]
+            types, members = ", ".join(x.type for x in readers), ", ".join(map(str, readers))
+            loader = f"PagedLoader<C, F, {dtype}, {types}>{{{members}}}"
             mainloop = f"Mainloop16Bit<C, F, {dtype}, decltype(loader)>"
         body = f"""const auto problem = {d.problem()};
   const auto loader = {loader};
@@ -61,19 +61,17 @@ class Config(FlashConfig):
 
 
 def choose(problem: Problem, gpu: Gpu) -> Config:
+    """Chooses the kernel's shape, within the GPU's shared memory and a thread's registers."""
     size, operands = problem.head_size, problem.operands
     if problem.options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(TILE_KEYS, min(size, 128), warps=4, m_tiles=1)
     if problem.terms > 1:
         shapes = (Config(keys, size, warps, m_tiles=1) for keys, warps in _SHAPES_FOR_TERMS)
         return next(shape for shape in shapes if shape.shared_bytes_16bit(problem) <= gpu.shared_bytes)
-    # Two slabs share each load of keys and values, but leave no registers for decoded rows or dense operands.
-    is_copied = all(not isinstance(rows, QuantizedArray) and rows.dtype == problem.mma_dtype for rows in operands[1:3])
-    is_plain = is_copied and all(x is None for x in (operands.bias, operands.mask, operands.key_segments))
+    # Two M tiles share each load of keys and values, but leave no registers for decoded rows or dense operands.
+    is_copied = all(not isinstance(kv, QuantizedArray) and kv.dtype == problem.mma_dtype for kv in operands[1:3])
+    is_plain = is_copied and not problem.has_dense_operands
     warps, m_tiles = (4, 2) if is_plain and size < 256 else (8, 1)
     config = Config(64, size, warps, m_tiles)
-    return (
-        config
-        if config.shared_bytes_16bit(problem) <= gpu.shared_bytes_among(m_tiles)
-        else dataclasses.replace(config, keys=32)
-    )
+    fits = config.shared_bytes_16bit(problem) <= gpu.shared_bytes_among(m_tiles)
+    return config if fits else dataclasses.replace(config, keys=32)

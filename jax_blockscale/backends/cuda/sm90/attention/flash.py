@@ -1,4 +1,4 @@
-"""Plans and writes the flash attention kernel of cc/kernels/sm90/attention."""
+"""This module plans and writes the flash attention kernel of cc/kernels/sm90/attention."""
 
 import dataclasses
 
@@ -16,17 +16,19 @@ from jax_blockscale.backends.gpu.kernel import Kernel, TensorMap
 from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
 from jax_blockscale.problems.attention import UNBOUNDED
 
-_ATOM_CHANNELS = 64
-_BARRIER_BYTES = 1024  # with the padding after them
-_LONG = 2048  # keys
+_ATOM_CHANNELS = 64  # the 16-bit channels in a swizzle atom
+_BARRIER_BYTES = 1024  # the pipelines' barriers, with the padding after them
+_LONG = 2048  # the visible keys from which larger tiles pay
 
 
 @dataclasses.dataclass(frozen=True)
 class Config(FlashConfig):
-    consumers: int  # warpgroups, of 64 queries each
-    stages: int  # of keys, and as many of values
-    producer_registers: int
-    ping_pong: bool
+    """A `Config` is the shape of Hopper's flash kernel."""
+
+    consumers: int  # the consumer warpgroups, of 64 queries each
+    stages: int  # the stages of the keys' pipeline, and of the values'
+    producer_registers: int  # the registers that each thread of the producer keeps
+    ping_pong: bool  # whether the consumers issue their MMAs in rotation
 
     @property
     def queries(self) -> int:
@@ -39,30 +41,23 @@ class Config(FlashConfig):
 
 
 def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
-    size, options, operands = problem.head_size, problem.options, problem.operands
+    """Chooses the kernel's shape, or Ampere's kernel for the problems that Hopper's does not suit."""
+    size, options = problem.head_size, problem.options
     if options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, ping_pong=False)
-    if problem.is_recompute and problem.needs_casts:  # that kernel casts only what it reads, which is usually nothing
+    if problem.is_recompute and problem.needs_casts:  # sm80's kernel casts only what it reads: usually nothing
         return flash.choose(problem, gpu)
     if problem.terms == 2 and size < 256 and not _needs_paged_loader(problem):
         return Config(8192 // size, size, consumers=2, stages=2, producer_registers=24, ping_pong=False)
-    if problem.terms > 1:  # they do not fit in shared memory, or a producer lacks the registers to split them
+    if problem.terms > 1:  # the terms do not fit in shared memory, or a producer lacks the registers to make them
         return flash.choose(problem, gpu)
     if size == 256:
-        return Config(
-            64,
-            size,
-            consumers=2,
-            stages=2,
-            producer_registers=88 if _needs_paged_loader(problem) else 24,
-            ping_pong=True,
-        )
+        registers = 88 if _needs_paged_loader(problem) else 24
+        return Config(64, size, consumers=2, stages=2, producer_registers=registers, ping_pong=True)
     if _needs_paged_loader(problem):
         return Config(128, size, consumers=2, stages=3, producer_registers=104, ping_pong=True)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
-    is_large = problem.visible_keys(1) >= _LONG and all(
-        x is None for x in (operands.bias, operands.mask, operands.key_segments)
-    )
+    is_large = problem.visible_keys(1) >= _LONG and not problem.has_dense_operands
     if is_large and size == 64:
         return Config(128, size, consumers=3, stages=2, producer_registers=32, ping_pong=True)
     keys = 176 if is_large and options.window_right == UNBOUNDED else 128
@@ -76,12 +71,8 @@ def _kernels(problem: Problem, c: Config, gpu: Gpu, earlier: list[Kernel]) -> li
         earlier, (query_bytes, *tile_bytes) = quantized.kernels(), quantized.tile_bytes
         d = Declarations(problem, earlier)
         loader = f"Fp8Loader<C, F>{{{quantized.declare(d)}}}"
-        mainloop, key_types, value_types, columns = (
-            "MainloopFp8<C, F>",
-            "s32.s8.s8",
-            "f32.e4m3.e4m3",
-            c.channels + 8,
-        )
+        key_types, value_types = "s32.s8.s8", "f32.e4m3.e4m3"
+        mainloop, columns = "MainloopFp8<C, F>", c.channels + 8
     else:
         d = Declarations(problem, earlier)
         loader, dtype = _loader_16bit(d, problem, c), problem.mma_dtype
@@ -118,12 +109,15 @@ constexpr FlashConfig C{c.initializer};
 
 
 def _needs_paged_loader(problem: Problem) -> bool:
+    """Returns whether the keys or values are quantized, paged or in a ring, so that TMA cannot copy them."""
     operands = problem.operands
-    is_packed = any(isinstance(rows, QuantizedArray) for rows in (operands.key, operands.value))
+    is_packed = any(isinstance(kv, QuantizedArray) for kv in (operands.key, operands.value))
     return is_packed or operands.page_table is not None or problem.options.is_ring
 
 
 def _loader_16bit(d: Declarations, problem: Problem, c: Config) -> str:
+    """Declares the operands, and returns the loader for 16-bit MMAs. XLA splits into terms what TMA is to copy."""
+
     def tensor_map(array: jax.Array, rows: int, is_head_major: bool) -> str:
         array = array if problem.terms == 1 else as_bfloat16(array.astype(jnp.float32))
         sequences, outer, inner, length = array.shape
@@ -139,5 +133,5 @@ def _loader_16bit(d: Declarations, problem: Problem, c: Config) -> str:
     if _needs_paged_loader(problem):
         keys, values = d.reader(operands.key), d.reader(operands.value)
         return f"PagedLoader<C, F, {keys.type}, {values.type}>{{{queries}, {keys}, {values}}}"
-    maps = (tensor_map(jnp.asarray(rows), c.keys, problem.options.is_cache) for rows in (operands.key, operands.value))
+    maps = (tensor_map(jnp.asarray(kv), c.keys, problem.options.is_cache) for kv in (operands.key, operands.value))
     return f"TmaLoader<C, F>{{{queries}, {', '.join(maps)}}}"
