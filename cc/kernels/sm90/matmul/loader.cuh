@@ -1,20 +1,27 @@
-// What a stage of the ring holds, and how the producer warp fills it.
+// This file defines what a pipeline stage of Hopper's matmul holds, and how the producer warp fills it.
+//
+// A stage holds one step of K: the swizzled activations and the prepared weight tiles, which TMA brings, and their
+// float32 scales, which the lanes bring by `cp.async`. Only the weight's row scales stay in global memory. In a cluster
+// that shares its weights, each CTA loads a part of them and multicasts it to all.
+//
+// A *scale group* is the 128 of K that share a float32 scale.
 #pragma once
 
 #include "common/pipeline/tma_pipeline.cuh"
 #include "common/ptx/tma.cuh"
 #include "sm90/matmul/config.cuh"
-#include "sm90/matmul/mainloop_exact.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jbs::sm90 {
 
-constexpr int kGroupTiles = 2;  // K that shares a float32 scale: a group, of 128
+constexpr int kGroupTiles = 2;  // weight tiles along K in a scale group
 
-// What shares one float32 scale of an operand. Mirrors Scaling in jax_blockscale/backends/cuda/sm90/matmul/mainloop.py.
+// A `Scaling` says what shares one float32 scale of an operand: a row, a scale group of a row, or a scale group of 128
+// rows. The generated source names a value from `Scaling` in jax_blockscale/backends/cuda/sm90/matmul/formats.py.
 enum class Scaling { kNone, kRow, kGroup, kBlock };
 
-// [batch, rows, groups], with the last two in either order. A row of `kBlock` scales stands for 128.
+// `Scales` is an operand's float32 scales: [batch, rows, groups], with the last two axes in either order. Under
+// `Scaling::kBlock`, one row of scales stands for 128 rows of the operand.
 struct Scales {
   struct Shape {
     int rows, groups, row_stride, group_stride;
@@ -23,8 +30,9 @@ struct Scales {
   const float* data;
   Shape shape;
 
-  // Scales have no alignment that TMA could use. Rows from `end_row` on keep what they held, since their
-  // results are dropped. Past the last group any will do.
+  // Copies `kGroups` by `kRows` scales to a stage. It uses `cp.async`, since scales have no alignment that TMA could
+  // use. Rows from `end_row` on keep what the stage held, since their results are dropped. Groups past the last repeat
+  // the last.
   template <int kGroups, int kRows>
   void gather(float* to, int batch, int first_row, int end_row, int first_group) const {
     constexpr int kLanes = smaller(kRows, 32), kGroupsAtOnce = 32 % kLanes == 0 ? smaller(32 / kLanes, kGroups) : 1;
@@ -43,7 +51,24 @@ struct Scales {
   }
 };
 
-// Scales are [group][token], then [group][row]. NVRTC miscompiles an empty member, so that case stands apart.
+// `BlockScales` is the E8M0 scales of an operand that an earlier kernel has turned into E4M3: [batch, blocks, rows].
+// Only those of deep rows are written, and only the exact loop reads them (mainloop_exact.cuh).
+struct BlockScales {
+  struct Shape {
+    int rows, blocks;
+  };
+
+  const u8* data;
+  Shape shape;
+
+  // Returns a block's scale. Blocks past the last repeat the last, since the activations are zero there.
+  float at(int batch, int row, int block) const {
+    return widen(float8_e8m0fnu{data[(u64(batch) * shape.blocks + min(block, shape.blocks - 1)) * shape.rows + row]});
+  }
+};
+
+// A `StageOf` is one pipeline stage. Its scales are x's as [group][m], and then the weight's as [group][row]. NVRTC
+// miscompiles an empty member, so a stage with no scales is a specialization.
 template <class Activations, class Weights, int kScales>
 struct StageOf {
   Activations activations;
@@ -56,8 +81,9 @@ struct StageOf<Activations, Weights, 0> {
   Weights weights;
 };
 
-// Each activation is the sum of `kTerms` values, whose tiles alternate along K. If `kIsXFolded`, fold_rows.cuh wrote
-// them.
+// A `Loader` holds the operands' addresses, and the layout of a stage. Each activation is the sum of `kTerms` values,
+// whose tiles alternate along K. `kX` and `kW` are the scalings of x and of the weight. With `kIsXFolded`,
+// common/quantize/fold_rows.cuh wrote the activations, so x may have deep rows.
 template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_, bool kIsXFolded_>
 struct Loader {
   using Decoder = Decoder_;
@@ -70,7 +96,8 @@ struct Loader {
   static constexpr int kActivationTiles = C.block_k_tiles() * kTerms * kActivationBytes / 2;
   static constexpr int kGroups = C.block_k_tiles() / kGroupTiles;
   static constexpr int kXScales = kX == Scaling::kNone ? 0 : C.block_m * (kX == Scaling::kRow ? 1 : kGroups);
-  // The weight's row scales do not pass through the ring.
+  // `kWeightRows` counts the weight's scales for each group of a stage. Its row scales do not pass through the
+  // pipeline.
   static constexpr int kWeightRows = kW == Scaling::kGroup   ? C.block_n_tiles() * kTileN
                                      : kW == Scaling::kBlock ? C.block_n_tiles() / 2 + C.block_n_tiles() % 2
                                                              : 0;
@@ -81,31 +108,33 @@ struct Loader {
       StageOf<ActivationTile<C.block_m>[kActivationTiles], Tile[C.block_n_tiles() * C.block_k_tiles()], kScales>;
   using Pipeline = TmaPipeline<Stage, C.stages, C.cluster_blocks, (kScales > 0)>;
 
-  // A transposed MMA reads two neighbouring channel tiles as one.
+  // Returns a weight tile's index in a stage. Without `swap_ab`, one MMA reads two tiles that are adjacent along N, so
+  // those lie together.
   static constexpr int weight_index(int n_tile, int k_tile) {
     constexpr int kJoined = C.swap_ab ? 1 : 2;
     return (n_tile / kJoined * C.block_k_tiles() + k_tile) * kJoined + n_tile % kJoined;
   }
 
-  // A warpgroup's tiles of activations. Those narrower than a stage has room for lie closer together.
+  // Returns where the activations of the warpgroups at `wg_k` start. Tiles of a `tile_m` below `block_m` lie closer
+  // together.
   static const u8* activations(const Stage& stage, int tile_m, int wg_k) {
     return reinterpret_cast<const u8*>(stage.activations) +
            wg_k * (kActivationTiles / C.warpgroups_k) * tile_m * kSwizzleBytes;
   }
 
-  // From their start, where the MMA finds a slice of one tile of K.
+  // Returns where, from that start, an MMA finds one slice of one tile of K.
   static constexpr int activation_offset(int tile_m, int k_tile, int slice, int term) {
     const int byte = (k_tile * kTerms + term) * kTileK * kActivationBytes + slice * kSliceBytes;
     return byte / kSwizzleBytes * tile_m * kSwizzleBytes + byte % kSwizzleBytes;
   }
 
-  const TensorMap* x;  // one for each width
+  const TensorMap* x;  // one map for each `tile_m`
   const Tile* tiles;
   const float* row_scales;
   Scales x_scales, w_scales;
   BlockScales x_blocks, w_blocks;
 
-  // Returns the weight's row for a channel of one of the work's tiles. Past the last tile any will do.
+  // Returns the weight's row at `n` in one of the output tile's weight tiles. Tiles past the last repeat the last.
   static int weight_row(const Problem& problem, const Work& work, int tile, int n) {
     return min(work.n_tile + tile, problem.n_tiles() - 1) * kTileN + n;
   }
@@ -114,13 +143,14 @@ struct Loader {
     return row_scales + (u64(work.matrix) * problem.n_tiles() + row_tile) * kTileN + n;
   }
 
+  // Fills a stage for each step of `work`. The whole producer warp calls it.
   __forceinline__ void load(typename Pipeline::Producer& pipeline, const Problem& problem, const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.m_blocks == 1 && C.cluster_blocks == 1);
     const int x_batch = work.batch * problem.x_is_batched;
     if constexpr (kX != Scaling::kNone) prefetch_row_scales(problem, work);
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
-    const bool leads = u32(work.m_block) % 4 == 0;  // others share its weights
+    const bool leads = u32(work.m_block) % 4 == 0;  // one in four of the tiles that share weights prefetches them
     const int tile_m_index = C.tile_m_index(work.end_m - work.first_m);
     const FirstRow at = first_row_of<C>(problem, work, x_batch, C.tile_m(tile_m_index));
 #pragma unroll 1
@@ -145,7 +175,8 @@ struct Loader {
     }
   }
 
-  // Something to do while the first loads have to wait. More than a step would hold those up.
+  // Prefetches the first step's weights into L2, while the first loads cannot start yet. More than a step would delay
+  // those loads.
   void prefetch_weights(const Problem& problem, const Work& work) const {
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
@@ -154,21 +185,22 @@ struct Loader {
 
  private:
   static constexpr int kXRowBytes = sizeof(Stage::activations) / C.block_m;
-  // The ring of a large FP8 tile is too shallow to cover the latency of memory, but not that of L2.
+  // A large FP8 tile has too few stages to cover the latency of memory, but enough for that of L2.
   static constexpr bool kPrefetches = kX != Scaling::kNone && C.block_m * C.block_n_tiles() >= 512 && C.stages <= 3;
 
-  // Blocks that share a weight each fetch a part of it for all.
+  // Each CTA of a cluster loads `kOwnRows` rows of weight tiles for all of them.
   static_assert(C.block_n_tiles() % C.cluster_blocks == 0);
   static constexpr int kOwnRows = C.block_n_tiles() / C.cluster_blocks;
   static int first_own_row() { return blockIdx.x % C.cluster_blocks * kOwnRows; }
 
-  // No card holds 2^32 tiles. Past the last channel any will do: the writer drops those results.
+  // Returns the index of the first tile in one of those rows, which fits in 32 bits on any card. Rows past the last
+  // repeat the last, and the writer drops their results.
   static u32 first_tile(const Problem& problem, const Work& work, int own_row) {
     const int row = min(work.n_tile + first_own_row() + own_row, problem.n_tiles() - 1);
     return (u32(work.matrix) * problem.n_tiles() + row) * problem.k_tiles;
   }
 
-  // A mainloop that folds them into the weights cannot start without them.
+  // Prefetches the weight's row scales, without which a mainloop that folds cannot start.
   void prefetch_row_scales(const Problem& problem, const Work& work) const {
     const int lane = threadIdx.x % 32, tile = min(work.n_tile + lane / 8 % C.block_n_tiles(), problem.n_tiles() - 1);
     prefetch_to_l1(row_scales + (u64(work.matrix) * problem.n_tiles() + tile) * kTileN + lane % 8 * 8);
@@ -189,8 +221,8 @@ struct Loader {
       });
     };
     if (C.swap_ab && k_tile + C.block_k_tiles() <= k_tiles) return load_rows(0, k_tile, C.block_k_tiles());
-    // Past the end of K the activations are zero, but stale shared memory could decode to infinity. A prepared
-    // tile does so only in a row that is NaN anyway, so the last one is repeated.
+    // Past the end of K the activations are zero, but stale shared memory could decode to infinity. A prepared tile
+    // does so only in a row that is NaN anyway, so the last tile is repeated.
 #pragma unroll(C.swap_ab ? 1 : C.block_k_tiles())
     for (int k = 0; k < C.block_k_tiles(); ++k) load_rows(k, min(k_tile + k, k_tiles - 1), 1);
   }
