@@ -1,4 +1,11 @@
-// The warpgroup MMA, with weights as its A operand and tokens as its N.
+// This file holds what Hopper's warpgroup MMA (`wgmma`) needs around it: descriptors, fences and waits.
+//
+// The instruction itself lists every register, so jax_blockscale/backends/cuda/sm90/wgmma.py writes a wrapper for each
+// shape. `mma<kAdds>(acc, a, b)` asynchronously sets `acc` to A times B, or with `kAdds` adds that to it. B is a
+// descriptor, and A is a descriptor or a `Fragment`.
+//
+// MMAs are issued between `begin_mma_group` and `commit_mma_group`. Until `wait_for_mma_groups` has retired their
+// group, they go on using their registers and their shared memory.
 #pragma once
 
 #include "common/ptx/mbarrier_cluster.cuh"
@@ -6,22 +13,24 @@
 
 namespace jbs::sm90 {
 
-// Names an operand in shared memory to the MMA.
+// A `Descriptor` builds the matrix descriptors by which an MMA finds an operand in shared memory.
 struct Descriptor {
-  u32 start;  // in units of 16 bytes
+  u32 start;  // the operand's address, in units of 16 bytes
 
   explicit Descriptor(const void* tile) : start((shared_address(tile) & 0x3ffff) >> 4) {}
 
-  // For activation tiles.
+  // Returns the descriptor of a K-major operand under the 128-byte swizzle, such as an `ActivationTile`.
   u64 swizzled(int byte_offset) const {
     constexpr u64 kSwizzle128 = 1ull << 62, kEightRowsApart = u64(1024 >> 4) << 32;
     return kSwizzle128 | kEightRowsApart | (start + (byte_offset >> 4));
   }
 
-  // For 16-bit panels whose rows are K, from `row` on.
+  // Returns the descriptor of a swizzled 16-bit operand whose rows are K, from `row` on. Its columns continue in the
+  // next swizzle atom, `atom_bytes` further on.
   u64 across_atoms(int row, int atom_bytes) const { return swizzled(row * kSwizzleBytes) | atom_bytes >> 4 << 16; }
 
-  // For a tile of bytes, whose 128-byte matrices of 8 rows by 16 of K run along K first.
+  // Returns the descriptor of one slice of an 8-bit tile with no swizzle. The tile's core matrices, of 8 rows by 16
+  // bytes, run along its `kK` of K first.
   template <int kK = kTileK>
   u64 unswizzled(int slice, int byte_offset = 0) const {
     constexpr u64 kEightRowsApart = u64(8 * kK >> 4) << 32;
@@ -30,11 +39,8 @@ struct Descriptor {
   }
 };
 
-// `mma<kAdds>(acc, weights, activations)` sets `acc` to weights times activations, or adds that, asynchronously.
-// The weights are a Fragment or a descriptor. The instruction lists every register, so the source generator writes it.
-
-// The compiler does not know that MMAs use their registers late. Pinning keeps it from moving other uses
-// of those registers across a fence or a wait, which would make ptxas serialise the MMAs.
+// These overloads *pin* registers that MMAs use. The compiler does not know that an MMA uses its registers late, and a
+// pin keeps it from moving other uses of them across a fence or a wait, which would make ptxas serialize the MMAs.
 inline void pin(Fragment& fragment) {
 #pragma unroll
   for (u32& word : fragment.values) asm volatile("" : "+r"(word)::"memory");
@@ -46,9 +52,9 @@ __forceinline__ void pin(Accumulator<kColumns, T>& acc) {
   static_for<kColumns / 2>([&](int i) { pin(acc.values[i]); });
 }
 
-// Always true, though the compiler cannot tell. ptxas holds the registers of fragments that are in flight over the end
-// of a loop from the very start of the kernel, so a ragged kernel's many loops would each take their own. It does not
-// if they are set before the loop and then decoded only under this condition.
+// Returns true, though in a ragged kernel the compiler cannot tell. If fragments are in flight across the end of a
+// loop, ptxas reserves their registers from the very start of the kernel, so each of a ragged kernel's many loops would
+// take its own. It does not if they are set before the loop, and then decoded only under this condition.
 template <Config C>
 inline bool decodes_in(int step, const Problem& problem) {
   return !C.is_ragged() || C.partials() > 1 || step < problem.k_tiles;

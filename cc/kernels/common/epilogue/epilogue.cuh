@@ -1,5 +1,10 @@
-// The epilogue: scales a warpgroup's sums, adds the bias, and passes them through the generated functor,
-// with its operands from the readers, to the writers.
+// The fused epilogue takes a warpgroup's accumulators to global memory. It scales them, adds the bias, and applies the
+// generated `Functor`, whose other operands come from *readers* and whose results go to *writers*. It works through its
+// subtile a chunk at a time (subtile.cuh).
+//
+// For each output tile, a consumer calls `open` before the mainloop and `finish` after it. It calls `attach` before its
+// first tile and `drain` after its last. Operands that a reader *stages* pass through the mainloop's pipeline: the
+// producer's `load` fills further stages with them, on which `finish` waits.
 #pragma once
 
 #include "common/epilogue/readers.cuh"
@@ -28,7 +33,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
     readers.for_each([](const auto& reader) { reader.prefetch(); });
   }
 
-  // The producer's part: stages of operands, after those of the mainloop.
+  // Fills the stages of staged operands, which follow those of the mainloop. The producer calls it.
   void load(auto& pipeline, const Work& work) {
     if constexpr (kStagedBytes > 0) {
 #pragma unroll 1
@@ -36,17 +41,24 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
         pipeline.produce(kStagedBytes, [&](auto& stage, auto& barrier) {
           static_assert((0 + ... + kRoom<Readers>) <= sizeof(stage));
           u8* to = reinterpret_cast<u8*>(&stage);
-          readers.for_each([&]<class R>(const R& reader) { reader.stage(to, barrier, work, chunk), to += kRoom<R>; });
+          readers.for_each([&]<class R>(const R& reader) {
+            reader.stage(to, barrier, work, chunk);
+            to += kRoom<R>;
+          });
         });
       }
     }
   }
 
+  // Gives each writer its part of `kSharedBytes` of shared memory.
   void attach(u8* shared) {
-    writers.for_each([&](auto& writer) { writer.shared = shared, shared += writer.kSharedBytes; });
+    writers.for_each([&](auto& writer) {
+      writer.shared = shared;
+      shared += writer.kSharedBytes;
+    });
   }
 
-  // Before the mainloop, which then hides these loads.
+  // Loads the row scales, the bias and the held operands. The mainloop that follows hides the latency of these loads.
   __forceinline__ void open(const Subtile<C>& subtile) {
     static_for<C.wg_n_tiles>([&](int tile) { scalings[tile] = scaling_at(subtile, subtile.first_row_site(tile).n); });
     readers.for_each([&](auto& reader) { reader.open(subtile); });
@@ -54,10 +66,13 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
 
   __forceinline__ void finish(auto& pipeline, Subtile<C> subtile, const Reduced<C>& reduced) {
     constexpr bool kChecksEdges = (Readers::kChecksEdges || ...) || (Writers::kChecksEdges || ...);
+    // Each branch makes `is_inner` a constant, so inner tiles have no bounds checks.
     if (kChecksEdges && subtile.touches_edge()) {
-      subtile.is_inner = false, finish_chunks<1>(pipeline, subtile, reduced);
+      subtile.is_inner = false;
+      finish_chunks<1>(pipeline, subtile, reduced);
     } else {
-      subtile.is_inner = true, finish_chunks<C.unrolls_chunks ? C.chunks() : 1>(pipeline, subtile, reduced);
+      subtile.is_inner = true;
+      finish_chunks<C.unrolls_chunks ? C.chunks() : 1>(pipeline, subtile, reduced);
     }
   }
 
@@ -73,7 +88,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
   }
 
  private:
-  // A thread's values in a chunk, by slot, tile and token.
+  // A `Chunk` is a thread's values in one chunk, indexed by slot, by weight tile, and by which of its two rows.
   template <class T>
   using Chunk = T[C.chunk_fragments][C.wg_n_tiles][2];
 
@@ -82,7 +97,8 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
         [&](auto i) { visit(Place{chunk, i / C.wg_n_tiles, i % C.wg_n_tiles, fragment_column()}); });
   }
 
-  // As a loop, a long functor is compiled for one chunk only. Unrolled, a short one saves the gaps between chunks.
+  // Finishes every chunk. As a loop, a long functor is compiled only once. Unrolled, a short functor saves the gaps
+  // between chunks.
   template <int kUnroll>
   __forceinline__ void finish_chunks(auto& pipeline, const Subtile<C>& subtile, const Reduced<C>& reduced) {
     writers.for_each([&](auto& writer) { writer.begin(subtile); });
@@ -95,7 +111,8 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
         if (chunk % C.stage_chunks == 0) staged = (u8*)&pipeline.acquire();
       }
       if (!subtile.skips(chunk)) finish_chunk(subtile, chunk, scaled, staged);
-      // Not before the operands are used: an arrival can overtake loads that are queued behind stores.
+      // The stage is released only after its operands have been used: an arrival can overtake loads that are queued
+      // behind stores.
       if constexpr (kStagedBytes > 0) {
         if ((chunk + 1) % C.stage_chunks == 0) pipeline.release_current();
       }
@@ -104,27 +121,33 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
 
   __forceinline__ void finish_chunk(const Subtile<C>& subtile, int chunk, const Chunk<Pair<float>>& scaled,
                                     u8* staged) {
-    // All reads come before any write: the compiler cannot tell that they never overlap.
+    // Read every operand before any write, since the compiler cannot tell that they never overlap.
     Chunk<decltype(read(subtile, {}, staged))> operands;
     for_each_fragment(chunk, [&](Place place) {
       operands[place.slot][place.tile][0] = read(subtile, place, staged);
       ++place.m;
       operands[place.slot][place.tile][1] = read(subtile, place, staged);
     });
+
+    // Apply the functor, and hand its results to the writers.
     for_each_fragment(chunk, [&](Place place) {
       const auto apply = [&](int row) {
         return operands[place.slot][place.tile][row].apply(
             [&](const auto&... values) { return Functor::apply(scaled[place.slot][place.tile][row], values...); });
       };
       auto first = apply(0), second = apply(1);
-      if (subtile.work.is_void) first = {}, second = {};
+      if (subtile.work.is_void) {
+        first = {};
+        second = {};
+      }
       static_for<sizeof...(Writers)>([&](auto i) { writers[i].put(subtile, place, first[i], second[i]); });
     });
     writers.for_each([&](auto& writer) { writer.flush(subtile, chunk); });
   }
 
-  // Registers cannot be indexed, so each chunk has a branch of its own. The empty asm keeps it a branch:
-  // selecting among all chunks would cost an instruction a value for each of them.
+  // Sets `scaled` to one chunk's accumulators, with the row scales and the bias applied. Registers cannot be indexed,
+  // so each chunk has a branch of its own. The empty asm keeps it a branch: selecting among the chunks would cost an
+  // instruction for each value of each chunk.
   __forceinline__ void pick_chunk(const Reduced<C>& reduced, int chunk, Chunk<Pair<float>>& scaled) const {
     static_for<C.chunks()>([&](auto candidate) {
       if (candidate == 0 ? chunk > 0 : chunk != candidate) return;
@@ -142,7 +165,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
       staged += kRoom<R>;
       return reader.read(subtile, place, staged - kRoom<R>);
     };
-    // Braces, for their order of evaluation.
+    // Braces evaluate their arguments in order, which `next` relies on.
     return readers.apply([&](const auto&... reader) { return Tuple{next(reader)...}; });
   }
 };

@@ -1,30 +1,33 @@
-// The arrays that an epilogue reads and writes, addressed by position in the product.
+// This file addresses the arrays that an epilogue reads and writes, by position in the matmul's result.
 //
-// A kernel sees the product as [batch, token, channel], where batch and token may each merge several of
-// the caller's axes. An array lists the axes that it has, in its own order, so none is ever broadcast or
-// transposed in memory. jax_blockscale/backends/gpu/epilogue/views.py works these out.
+// A kernel sees the result as [batch, M, N], where batch and M may each merge several of the caller's axes. A `View`
+// lists the axes that an array really has, in the array's own order, so no array is ever broadcast or transposed in
+// memory. jax_blockscale/backends/gpu/epilogue/views.py works the views out.
 #pragma once
 
 #include "common/util/vector.cuh"
 
 namespace jbs {
 
+// A `Site` is a position in the result.
 struct Site {
   int batch, m, n;
-  // Channels from here to the product's edge, or kOutside for a token that is not there. Inner tiles give
-  // the constant kNoEdge, and every check folds away.
+  // `room` is the number of columns from `n` to the result's edge, or `kOutside` for a row that does not exist. Inner
+  // tiles give the constant `kNoEdge`, and every bounds check folds away.
   int room;
 
   static constexpr int kOutside = -(1 << 30), kNoEdge = 1 << 30;
 };
 
+// A `Source` says which coordinate indexes an axis of an array, and whether the axis is only a part of it.
 enum Source { kBatch, kM, kN, kPartOfBatch, kPartOfM };
 
 struct Axis {
   u32 size, divisor;  // an axis that is part of a coordinate has the index `coordinate / divisor % size`
 };
 
-// One element stands for `kSpan` channels: 1, 2 after an even/odd split, or 0 for all of them.
+// A `View` maps a site to an offset in an array. One element spans `kSpan` columns of the result: 1, 2 after an
+// even/odd split, or 0 for all of them. A view of block scales spans a block.
 template <int kSpan_, Source... kSources>
 struct View {
   static constexpr int kSpan = kSpan_, kRank = sizeof...(kSources);
@@ -32,7 +35,8 @@ struct View {
 
   Axis axes[larger(kRank, 1)];
 
-  // Of the element `ahead` places along the channels from `site`. Only the last axis takes it past 32 bits.
+  // Returns the offset of the element that is `ahead` elements along N from `site`. Only the last axis may take it past
+  // 32 bits.
   u64 offset(Site site, int ahead = 0) const {
     u64 offset = 0;
     const Axis* axis = axes;
@@ -53,13 +57,14 @@ struct View {
   }
 };
 
-// `kPacked` promises that the elements of an access are contiguous and aligned, and so never cross the edge.
+// An `Input` is an array that an epilogue reads. `kPacked` promises that the elements of an access are contiguous and
+// aligned, and so never cross the edge.
 template <class T, class View, bool kPacked>
 struct Input {
   const T* data;
   View view;
 
-  // The elements for `kColumns` channels from `site`, with zeros past the edge.
+  // Returns the elements for `kColumns` columns from `site`, with zeros past the edge.
   template <int kColumns>
   auto load(Site site) const {
     using Elements = Vector<T, View::elements(kColumns)>;
@@ -77,7 +82,7 @@ struct Input {
   }
 };
 
-// The index along a view's one axis: an iota that is never in memory.
+// A `Coordinate` is an iota that is never in memory: it gives the index along its view's one axis.
 template <class View>
 struct Coordinate {
   View view;
@@ -90,6 +95,8 @@ struct Coordinate {
   }
 };
 
+// An `Output` is an array that an epilogue writes. Results past the edge are dropped, and `kPacked` makes the promise
+// that it does for an `Input`.
 template <class T, class View, bool kPacked>
 struct Output {
   T* data;

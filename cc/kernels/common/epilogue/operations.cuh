@@ -1,5 +1,5 @@
-// What generated epilogues call, where C++'s own operator or function differs from JAX's. T is float or
-// an integer type. jax_blockscale/fusion/operations.py lists every operation.
+// This file holds the operations that generated functors call where C++'s own operator or function differs from JAX's.
+// T is float or an integer type. jax_blockscale/fusion/operations.py lists every operation.
 #pragma once
 
 #include "common/util/vector.cuh"
@@ -17,7 +17,7 @@ constexpr T kHighest = T(~0ull >> (64 - kBits<T> + kIsSigned<T>));
 template <class T>
 constexpr T kLowest = T(~kHighest<T>);
 
-// Integers wrap, which in C++ only unsigned ones do.
+// Returns `value` in a type whose arithmetic wraps. JAX's integers all wrap, but in C++ only unsigned ones do.
 template <class T>
 inline auto wrapping(T value) {
   if constexpr (kIsFloat<T>) {
@@ -64,7 +64,7 @@ inline T abs(T a) {
   return a > 0 ? a : kIsSigned<T> ? neg(a) : a;
 }
 
-// A zero or a NaN is its own sign.
+// Returns 1 or -1, or `a` itself if it is a zero or NaN.
 template <class T>
 inline T sign(T a) {
   return a > 0 ? T(1) : a == 0 || a != a ? a : T(-1);
@@ -97,13 +97,13 @@ constexpr float kLog2E = 1.44269504f;
 
 inline float logistic(float a) { return fast_reciprocal(1.f + fast_exp2(-kLog2E * a)); }
 
-// `offset + tanh(a)`, the heart of GELU, at a third of the cost of tanhf. It is good to 3e-7 absolutely,
+// Returns `offset + tanh(a)`, the core of GELU, at a third of the cost of `tanhf`. Its absolute error is within 3e-7,
 // which would be a poor relative error for a lone tanh near zero.
 inline float plus_tanh(float offset, float a) {
   return fmaf(2.f, fast_reciprocal(1.f + fast_exp2(-2 * kLog2E * a)), offset - 1.f);
 }
 
-// The same within 1e-5, for results that are about to lose far more.
+// Returns `offset + tanh(a)` within 1e-5, for results that are about to be rounded far more coarsely.
 inline float plus_coarse_tanh(float offset, float a) {
 #ifdef JBS_HAS_FAST_TANH
   return offset + fast_tanh(a);
@@ -120,7 +120,7 @@ inline T bitwise_not(T a) {
   return ~a;
 }
 
-// Shifting by the width or more, or by a negative amount, shifts every bit out.
+// In these three shifts, a count that is negative, or at least the type's width, shifts every bit out.
 template <class T>
 inline T shift_left(T a, T b) {
   return u64(b) < kBits<T> ? wrapping(a) << b : 0;
@@ -144,7 +144,7 @@ inline T select_n(int which, T first, auto... others) {
   }
 }
 
-// A float saturates on its way to an integer, and NaN gives zero.
+// Converts as JAX does: a float saturates on its way to an integer, and NaN gives zero.
 template <class To, class From>
 inline To convert(From a) {
   if constexpr (kIsFloat<From> && !kIsFloat<To> && !kSame<To, bool>) {

@@ -1,4 +1,4 @@
-// An epilogue's result, quantized by its format's default rule. A few neighbouring lanes share each block.
+// This file quantizes an epilogue's result by its format's default rule. A few adjacent lanes share each scale block.
 #pragma once
 
 #include "common/epilogue/operands.cuh"
@@ -13,7 +13,8 @@ struct NoTensorScale {
   }
 };
 
-// An array in the packed layout. `Blocks` views its scales: one element of it spans a block's channels.
+// A `QuantizedOutput` is a result in the packed layout. `Blocks` is the view of its scales, one element of which spans
+// a block's columns.
 template <Encoding E, int kBlock_, class Scale, Rule kRule, class Blocks, class TensorScale>
 struct QuantizedOutput {
   static constexpr int kBlock = kBlock_, kSpan = Blocks::kSpan / kBlock;
@@ -23,13 +24,13 @@ struct QuantizedOutput {
   Blocks blocks;
   TensorScale tensor_scale;
 
-  // The whole warp must call it, with each block in neighbouring lanes.
+  // Quantizes and stores a run of results. The whole warp must call it, with each block in adjacent lanes.
   template <int kCount>
   void store(Site site, Vector<float, kCount> results) const {
     static_for<kCount>([&](int i) {
       if (i * kSpan >= site.room) results[i] = 0;
     });
-    // A lane past the edge still has a share in its row's last block.
+    // A lane past the edge still takes part in its row's last block, and so needs the row's tensor scale.
     Site row = site;
     if (row.room != Site::kOutside) row.room = Site::kNoEdge;
     const float amax = max_of_lanes<kBlock / kCount>(largest_magnitude(results));

@@ -1,27 +1,28 @@
-// Readers bring an epilogue's operands to the thread that holds the matching sums.
+// A *reader* brings one of an epilogue's operands to the threads that hold the matching accumulators.
 #pragma once
 
 #include "common/epilogue/subtile.cuh"
 
 namespace jbs::matmul {
 
-// The steps that a reader may take, besides `read(subtile, place, staged)`.
+// `Reader` is the base of all readers, with empty defaults for their hooks. Each also defines
+// `read(subtile, place, staged)`, which returns the operand for a thread's two columns at `place`.
 struct Reader {
   static constexpr bool kChecksEdges = false;
-  static constexpr int kStagedBytes = 0;  // of a pipeline stage
+  static constexpr int kStagedBytes = 0;  // the bytes that it takes of a pipeline stage
 
-  // In the producer, where a kernel has one.
+  // The producer, where a kernel has one, calls these two hooks.
   void prefetch() const {}
   void stage(u8*, auto&, const Work&, int) const {}
-  // In a consumer, before the mainloop.
+  // A consumer calls this hook before the mainloop.
   void open(const auto&) {}
 };
 
-// What a reader takes of a stage. Swizzles repeat every 1024 bytes.
+// `kRoom<R>` is the space that reader R takes in a stage. It is rounded up because swizzles repeat every 1024 bytes.
 template <class R>
 constexpr int kRoom = round_up(R::kStagedBytes, 1024);
 
-// For scalars and columns: they wait in registers while the mainloop runs.
+// A `HeldReader` holds an operand that does not vary along M in registers while the mainloop runs.
 template <Tiling C, class Input>
 struct HeldReader : Reader {
   Input input;
@@ -33,7 +34,8 @@ struct HeldReader : Reader {
   auto read(const Subtile<C>&, Place place, u8*) const { return held[place.tile]; }
 };
 
-// For rows, coordinates, and full-size operands that are not staged.
+// A `DirectReader` reads an operand from global memory where it is used. It serves operands that vary along M and are
+// not staged, and coordinates.
 template <Tiling C, class Input>
 struct DirectReader : Reader {
   static constexpr bool kChecksEdges = true;

@@ -1,4 +1,4 @@
-// From a thread's float32 sums to `x @ w + bias`, two neighbouring channels at a time.
+// This file turns a thread's float32 accumulators into `x @ w + bias`, for two adjacent n at a time.
 #pragma once
 
 #include "common/util/vector.cuh"
@@ -7,20 +7,24 @@ namespace jbs {
 
 struct NoBias {};
 
-// Construct it before the mainloop, which then hides its loads.
+// A `ScaleAndBias` holds the weight's row scales and the biases at two adjacent n. Construct it before the mainloop,
+// which then hides the latency of its loads.
+//
+// Accumulators are multiplied by the row scale times `Mainloop::kAccScale`, unless `Mainloop::kScalesRows` says that
+// the mainloop has applied the row scales itself.
 template <class Mainloop, class Bias>
 class ScaleAndBias {
  public:
   ScaleAndBias() = default;
 
-  // Channels past the edge read the last one's values; the writer drops their results.
+  // Columns past the edge read the last column's values. The writer drops their results.
   ScaleAndBias(const float* row_scales, const Bias* bias, int even_n, int n) {
     const int even = min(even_n, n - 1), odd = min(even_n + 1, n - 1);
     if constexpr (!Mainloop::kScalesRows) scale_ = {__ldg(row_scales + even), __ldg(row_scales + odd)};
     if constexpr (kHasBias) bias_ = {bias[even], bias[odd]};
   }
 
-  // The whole warp must call it.
+  // Returns the scales and biases that another lane holds. The whole warp must call it.
   ScaleAndBias of_lane(int lane) const {
     ScaleAndBias other;
     static_for<2>([&](int i) {

@@ -1,4 +1,4 @@
-// An epilogue as a kernel of its own. Each thread takes a run of neighbouring channels of one token.
+// This file runs an epilogue as a kernel of its own. Each thread takes a *run*: eight adjacent columns of one row.
 #pragma once
 
 #include "common/epilogue/operands.cuh"
@@ -8,13 +8,14 @@ namespace jbs {
 constexpr int kRunLength = 8;
 constexpr int kApplyThreads = 256;
 
+// `Rows` holds the result's sizes, and how the CTAs cover it.
 struct Rows {
   int m, n;
-  int row_threads;  // of a block, side by side: a power of two that holds whole blocks of a quantized output
-  int row_blocks;   // that cover a row
+  int row_threads;  // a CTA's threads along a row: a power of two that holds whole blocks of a quantized output
+  int row_blocks;   // CTAs that cover a row
 };
 
-// What one pair of a run's channels has of the run's elements.
+// Returns the elements of an operand's run that belong to one pair of its columns.
 template <class T, int kCount>
 inline auto of_pair(const Vector<T, kCount>& run, int pair) {
   if constexpr (kCount == kRunLength) {
@@ -27,6 +28,7 @@ inline auto of_pair(const Vector<T, kCount>& run, int pair) {
 template <class T, int kCount>
 inline auto run_of(Vector<T, kCount>) -> Vector<T, kCount * kRunLength / 2>;
 
+// Applies `Functor` to the run at `site`, a pair of columns at a time, and stores each of its results.
 template <class Functor, class... Inputs, class... Outputs>
 __forceinline__ void apply_to_run(Site site, const auto& y_input, const Tuple<Inputs...>& inputs,
                                   Tuple<Outputs...> outputs) {
@@ -48,7 +50,8 @@ __forceinline__ void apply_to_run(Site site, const auto& y_input, const Tuple<In
   });
 }
 
-// No thread leaves early, since a quantized output needs whole warps.
+// Returns the start of a thread's run. A thread outside the result gets a site too and must not exit early, since a
+// quantized output needs whole warps.
 inline Site site_of(const Rows& rows, u32 block, u32 thread) {
   const u32 m = block / rows.row_blocks * (kApplyThreads / rows.row_threads) + thread / rows.row_threads;
   const int n = (block % rows.row_blocks * rows.row_threads + thread % rows.row_threads) * kRunLength;

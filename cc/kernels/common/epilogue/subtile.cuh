@@ -1,7 +1,8 @@
-// The part of an output tile that one warpgroup finishes.
+// A `Subtile` is the part of an output tile that one warpgroup takes through the epilogue.
 //
-// It owns every `partials`-th quad of tokens, in each of its channel tiles. It goes through them in chunks
-// of `chunk_fragments` slots, and a thread has two channels at two tokens of each slot and tile.
+// Along N it is the warpgroup's own weight tiles. Along M it is every `partials`-th n8 fragment, so all of them where K
+// is not split. The epilogue takes these in *chunks* of `chunk_fragments`, and a fragment's *slot* is its index in its
+// chunk. For each slot and weight tile, a thread has two adjacent n at two adjacent m.
 #pragma once
 
 #include "common/epilogue/operands.cuh"
@@ -9,10 +10,10 @@
 
 namespace jbs::matmul {
 
-// One thread's two channels at one token.
+// A `Place` names one thread's two adjacent n at one m.
 struct Place {
   int chunk, slot, tile;
-  int m;  // of the quad's eight
+  int m;  // the row among the fragment's eight
 };
 
 template <Tiling C>
@@ -20,23 +21,25 @@ struct Subtile {
   const Problem& problem;
   const Work& work;
   int wg_n, partial_index;
-  bool is_inner;  // pass a constant
+  bool is_inner;  // the tile touches no edge of the result; set it to a constant
 
-  // Channels and tokens count from the start of the block's tile.
+  // Returns where one of this warpgroup's weight tiles starts, counted from the start of the output tile.
   int first_n(int tile = 0) const { return (wg_n * C.wg_n_tiles + tile) * kTileN; }
-  // This thread's even channel of a tile, from that tile's first. In tensor memory a warp has 32 channels in a row, 16
-  // for each of the two tiles, so there this can lie outside it.
+  // Returns this thread's even n, counted from `first_n(tile)`. In tensor memory a warp has 32 consecutive n, 16 for
+  // each of the two tiles, so there the result can lie outside that tile.
   static int own_n(int tile) {
     if constexpr (!C.is_in_tensor_memory) return even_n();
     const int thread = warpgroup_thread(), row = thread / 4 % 8;
     return thread / 32 * 32 + tile * (16 - kTileN) + row % 2 * 8 + row / 2 * 2;
   }
+  // Returns the index, within the output tile, of the n8 fragment in a slot.
   int fragment(int chunk, int slot) const { return partial_index + (chunk * C.chunk_fragments + slot) * C.partials(); }
   bool owns(int chunk, int slot) const {
     return C.fragments() % C.partials() == 0 || fragment(chunk, slot) < C.fragments();
   }
 
-  // Only a ragged product has many chunks past the last token.
+  // Returns whether a chunk can be left out. Only a ragged matmul has enough chunks past its last row to check for
+  // them.
   bool skips(int chunk) const {
     return !owns(chunk, 0) || (C.is_ragged() && work.first_m + kFragmentM * fragment(chunk, 0) >= work.end_m);
   }
@@ -51,7 +54,7 @@ struct Subtile {
     return site;
   }
 
-  // For what does not vary by token.
+  // Returns this thread's site in the tile's first row, for operands that do not vary along M.
   Site first_row_site(int tile) const {
     const int n = work.n_tile * kTileN + first_n(tile) + own_n(tile);
     return {work.batch, work.first_m, n, problem.n - n};

@@ -1,30 +1,31 @@
-// Writers put one of an epilogue's results in global memory.
+// A *writer* puts one of an epilogue's results in global memory.
 #pragma once
 
 #include "common/epilogue/subtile.cuh"
 
 namespace jbs::matmul {
 
-// The steps that a writer may take, besides `put(subtile, place, first, second)`, which hands it a thread's
-// results at the place's token and at the next. The whole warpgroup takes each step.
+// `Writer` is the base of all writers, with empty defaults for their hooks. Each also defines
+// `put(subtile, place, first, second)`, which takes a thread's results at the place's row and at the next row. The
+// whole warpgroup calls each of these together.
 struct Writer {
   static constexpr bool kChecksEdges = true;
   static constexpr int kSharedBytes = 0;
 
   u8* shared;
 
-  void begin(const auto&) {}       // before a patch
-  void flush(const auto&, int) {}  // after each chunk
-  void drain() {}                  // before the block leaves
+  void begin(const auto&) {}       // called before each subtile
+  void flush(const auto&, int) {}  // called after each chunk
+  void drain() {}                  // called before the CTA exits
 };
 
-// Waits for one of the teams of `warpgroups` warpgroups. Each size of team has
-// its own, since two writers may be waiting at once, and a barrier with two thread counts is an illegal instruction.
+// Waits for all threads of a *team*: `warpgroups` warpgroups that write together. Each size of team has barriers of its
+// own, since two writers may be waiting at once, and one barrier with two thread counts is an illegal instruction.
 inline void sync_team(int team, int warpgroups) {
   sync_threads(kWriterBarriers + (8 - 8 / warpgroups) + team, warpgroups * kWarpgroupThreads);
 }
 
-// Straight from registers: the shortest path, and the one for any layout.
+// A `DirectWriter` stores straight from registers. That is the shortest path, and it suits any layout.
 template <Tiling C, class Output>
 struct DirectWriter : Writer {
   Output output;
@@ -36,7 +37,8 @@ struct DirectWriter : Writer {
   }
 };
 
-// For an array whose last axis is an even number of tokens, so that a thread's two are stored as one.
+// A `TransposingWriter` serves an array whose last axis runs along M and has an even size. It stores a thread's two
+// rows in one access.
 template <Tiling C, class T, class View>
 struct TransposingWriter : Writer {
   T* data;
@@ -45,14 +47,15 @@ struct TransposingWriter : Writer {
   void put(const Subtile<C>& subtile, Place place, auto first, auto second) const {
     const Site site = subtile.site(place);
     static_for<View::elements(2)>([&](int i) {
-      if (View::holds(site, i))
+      if (View::holds(site, i)) {
         store_vector(data + view.offset(site, i), narrow<T>(Pair<Wide<T>>{first[i], second[i]}));
+      }
     });
   }
 };
 
-// A block of a quantized output lies across warps, or even warpgroups. So the team that holds it turns each
-// chunk round in shared memory, and every thread then quantizes runs of neighbouring results.
+// A `QuantizingWriter` writes a quantized result. A scale block lies across warps, or even warpgroups, so the team that
+// holds it transposes each chunk through shared memory. Every thread then quantizes runs of adjacent results.
 template <Tiling C, class Output>
 struct QuantizingWriter : Writer {
   static constexpr int kWarpgroupN = C.wg_n_tiles * kTileN;
@@ -62,14 +65,15 @@ struct QuantizingWriter : Writer {
   static constexpr int kThreads = kTeamWarpgroups * kWarpgroupThreads;
   static constexpr int kRows = C.chunk_fragments * kFragmentM, kColumns = kTeamWarpgroups * kWarpgroupN / Output::kSpan;
   static constexpr int kRun = kRows * kColumns >= 8 * kThreads ? 8 : 4, kRuns = kRows * kColumns / kRun;
-  // Lanes take 32 results, or a whole block, of one row before the next. With the padding, that meets no bank twice.
+  // Adjacent lanes take 32 results, or a whole block, of one row before the next row. With the buffer's padding, that
+  // has no bank conflicts.
   static constexpr int kRowLanes = larger(Output::kBlock, 32) / kRun;
 
   using Buffer = float[kRows][kColumns + 4];
   static constexpr int kSharedBytes = round_up(C.consumers() / kTeamWarpgroups * 2 * sizeof(Buffer), 1024);
 
   Output output;
-  int buffer_index = 0;  // two buffers take turns, so one barrier a chunk is enough
+  int buffer_index = 0;  // two buffers alternate, so one barrier for each chunk is enough
 
   void put(const Subtile<C>& subtile, Place place, auto first, auto second) const {
     const int row = place.slot * kFragmentM + place.m;

@@ -1,5 +1,9 @@
-// Quantizes one block, or a run of its values, to the very bytes of jax_blockscale/reference/quantize.py. CPU
-// kernels share this file.
+// This file quantizes one scale block, to the very bytes that jax_blockscale/reference/quantize.py gives. The CPU
+// kernels share it.
+//
+// A *run* is the adjacent values that one thread holds: a whole block, or a part of one. `amax` is a block's largest
+// magnitude. A *quartet* is a word that holds four codes. To quantize a run, call `choose_scale`, `encode_run` and
+// `store_codes`.
 #pragma once
 
 #include "common/format/codes.cuh"
@@ -7,9 +11,11 @@
 
 namespace jbs {
 
-// In the order of RULES in jax_blockscale/formats.py.
+// A `Rule` says how a block's scale is chosen. The values are in the order of `RULES` in jax_blockscale/formats.py.
 enum class Rule { kRceil, kFloor, kEven, kNearest, kMse };
 
+// A divisor divides by a block's scale in two ways: `for_rounding` gives a quotient that is only good for rounding to
+// the nearest code, and `operator()` one that can also be computed on. For a power of two they are the same.
 struct PowerOfTwoDivisor {
   float inverse;
 
@@ -17,7 +23,8 @@ struct PowerOfTwoDivisor {
   float operator()(float value) const { return value * inverse; }
 };
 
-// Divides by `scale * factor`, alike on all hardware. `factor` has at most four significant bits.
+// An `ExactDivisor` divides by `scale * factor`, with the same bits on all hardware. `factor` has at most four
+// significant bits.
 template <bool kMayOverflow = true>
 class ExactDivisor {
  public:
@@ -27,8 +34,8 @@ class ExactDivisor {
         factor_(factor),
         reciprocal_(fast_reciprocal(scale_ * factor)) {}
 
-  // A near point on a grid of 16 bits, moved one place toward the exact quotient. Every tie lies on that grid, so
-  // rounding this to a few bits rounds the exact quotient.
+  // Returns a point near the quotient on a grid of 16 bits, moved one place toward the exact quotient. Every tie lies
+  // on that grid, so rounding this to a few bits rounds the exact quotient.
   float for_rounding(float value) const {
     const float magnitude = fabsf(value) * boost_;
     const float estimate = magnitude * reciprocal_;
@@ -36,7 +43,7 @@ class ExactDivisor {
     return copysignf(nudge(near, fmaf(-near * factor_, scale_, magnitude)), value);
   }
 
-  // The quotient cut to 16 bits, with the last bit set if that is not exact.
+  // Returns the quotient truncated to 16 bits, with the last bit set if that is not exact.
   float operator()(float value) const {
     const u32 bits = to_bits(fminf(fabsf(for_rounding(value)), kLimit));
     return copysignf(from_bits((bits & ~0xffu) | ((bits & 0xff) != 0)), value);
@@ -45,11 +52,11 @@ class ExactDivisor {
  private:
   static constexpr float kLimit = 0x1p16f;
 
-  float boost_;  // keeps the remainder from underflowing
+  float boost_;  // a power of two that keeps the remainder from underflowing
   float scale_, factor_, reciprocal_;
 };
 
-// A block's scale as it is stored, whether the block is finite, and what divides its values by the scale.
+// A `BlockScale` holds a block's scale as it is stored, whether the block is finite, and the divisor for its values.
 template <class Stored, class Divisor>
 struct BlockScale {
   Stored stored;
@@ -57,7 +64,8 @@ struct BlockScale {
   Divisor divide;
 };
 
-// In units of `size`. The masking and the order of the sum are the reference's.
+// Returns the squared error of quantizing a block under the scale of `divide`, which is `size` in the units of the
+// result. The masking and the order of the sum are the reference's, so that both choose the same scale.
 template <int kCount>
 __forceinline__ float squared_error(Encoding e, const Vector<float, kCount>& block, const auto& divide, float size) {
   Vector<float, kCount> squares;
@@ -72,12 +80,13 @@ __forceinline__ float squared_error(Encoding e, const Vector<float, kCount>& blo
   return squares[0];
 }
 
-// One for each type of scale. Under `kMse`, `run` must be the whole block.
+// Returns a block's `BlockScale`. There is an overload for each type of scale, which the first argument selects. Under
+// `Rule::kMse`, `run` must be the whole block.
 __forceinline__ auto choose_scale(float8_e8m0fnu, Encoding e, Rule rule, float amax, const auto& run, float) {
   const auto divisor = [&](int byte) {
     return PowerOfTwoDivisor{from_bits(e.is_integer && byte == 254 ? 0x400000 : (254 - byte) << 23)};
   };
-  // A mantissa above this takes the next power of two.
+  // An `amax` whose mantissa is above this limit takes the next power of two.
   const u32 limit = rule == Rule::kFloor  ? 0x7fffff
                     : rule == Rule::kEven ? 0x7fffff - (1 << (22 - e.mantissa_bits))
                                           : e.largest_mantissa;
@@ -99,19 +108,22 @@ __forceinline__ auto choose_scale(float8_e4m3fn, Encoding e, Rule rule, float am
   const int nearest = larger(saturate_to_e4m3x2(ExactDivisor(tensor_scale, e.largest()).for_rounding(amax), 0), 1);
   int byte = nearest;
   float least = from_bits(kInfinityBits);
-  // Offsets of 0, -1, 1, -2, 2, and on to 7.
+  // `Rule::kMse` tries the codes at offsets 0, -1, 1, -2, 2, and then 3 to 7, from the nearest scale.
   for (int attempt = 0; attempt < (rule == Rule::kMse ? 10 : 0); ++attempt) {
     const int offset = attempt > 4 ? attempt - 2 : (attempt % 2 == 0 ? attempt / 2 : -(attempt + 1) / 2);
     const int candidate = larger(smaller(nearest + offset, 0x7e), 1);
     const float error = squared_error(e, run, ExactDivisor(tensor_scale, value(candidate)), value(candidate));
-    if (error < least) least = error, byte = candidate;
+    if (error < least) {
+      least = error;
+      byte = candidate;
+    }
   }
   const bool is_finite = to_bits(amax) < kInfinityBits && to_bits(tensor_scale) - 1 < kInfinityBits - 1;
   return BlockScale<u8, ExactDivisor<>>{
       u8(is_finite ? byte * (amax > 0) : 0x7f), is_finite, {tensor_scale, value(byte)}};
 }
 
-// Never subnormal, and one where there are only zeros.
+// Returns a float32 scale, which is never subnormal, and is one for a block of zeros.
 inline float float_scale(float amax, float largest) { return amax > 0 ? fmaxf(amax / largest, 0x1p-126f) : 1.f; }
 
 __forceinline__ auto choose_scale(float32, Encoding e, Rule, float amax, const auto&, float) {
@@ -120,7 +132,7 @@ __forceinline__ auto choose_scale(float32, Encoding e, Rule, float amax, const a
   return BlockScale<float, ExactDivisor<false>>{is_finite ? scale : from_bits(kNanBits), is_finite, {scale, 1.f}};
 }
 
-// How scales of a type lie in memory.
+// `StoredScale<Scale>` is the type in which such scales lie in memory.
 template <class Scale>
 using StoredScale = decltype(choose_scale(Scale{}, {}, {}, 0, Vector<float, 1>{}, 0).stored);
 
@@ -143,7 +155,7 @@ struct Stochastically {
   }
 };
 
-// The codes of a run, four to a word.
+// Returns the codes of a run as quartets. `round` is `ToNearest` or `Stochastically`.
 template <int kCount>
 __forceinline__ auto encode_run(Encoding e, const auto& scale, const Vector<float, kCount>& run, const auto& round) {
   const auto pair = [&](int i) {
@@ -154,7 +166,8 @@ __forceinline__ auto encode_run(Encoding e, const auto& scale, const Vector<floa
   return quartets;
 }
 
-// As a stream of bits, in the fewest stores that its size allows. A block that is not finite has codes of zero.
+// Stores quartets as a stream of bits, in the fewest stores that their size allows. A block that is not finite gets
+// codes of zero.
 template <int kBits, int kQuartets>
 __forceinline__ void store_codes(u8* to, const Vector<u32, kQuartets>& quartets, bool is_finite) {
   constexpr int kBytes = kQuartets * kBits / 2;
@@ -165,7 +178,7 @@ __forceinline__ void store_codes(u8* to, const Vector<u32, kQuartets>& quartets,
     if constexpr (kShift + 4 * kBits > 32) words[kWord + 1] += quartets[i] >> (32 - kShift);
   });
   if (!is_finite) words = {};
-  if constexpr (kBytes == 24) {  // sixteen of them are aligned, at one end or the other
+  if constexpr (kBytes == 24) {  // either the first 16 bytes or the last 16 are aligned
     const bool is_late = reinterpret_cast<u64>(to) % 16 != 0;
     const auto word = [&](int i) { return is_late ? words[(i + 2) % 6] : words[i]; };
     store_vector(to + 8 * is_late, Vector<u32, 4>{word(0), word(1), word(2), word(3)});

@@ -1,4 +1,5 @@
-// Steps of quantizing that take two 16-bit values in each instruction, with the results of those in blocks.cuh.
+// This file holds faster forms of the steps in blocks.cuh, which take two 16-bit values in each instruction and give
+// the same results.
 #pragma once
 
 #include "common/format/blocks.cuh"
@@ -7,7 +8,7 @@ namespace jbs {
 
 constexpr u32 kBothHalves = 0x10001, kMagnitudes = 0x7fff * kBothHalves;
 
-// Magnitudes order as their bits do, with NaN above infinity.
+// Returns the largest magnitude in a run. Magnitudes order as their bits do, with NaN above infinity.
 template <class T, int kCount>
   requires(sizeof(T) == 2)
 __forceinline__ float largest_magnitude(const Vector<T, kCount>& run) {
@@ -17,7 +18,7 @@ __forceinline__ float largest_magnitude(const Vector<T, kCount>& run) {
   return widen(T{u16(max_u16x2(halves, halves >> 16))});
 }
 
-// `code_of_magnitude` in bfloat16, where adding 128 rounds to a whole number.
+// Returns `code_of_magnitude` of two bfloat16 values. In bfloat16, adding 128 rounds to a whole number.
 __forceinline__ u32 codes_of_magnitudes(Encoding e, u32 magnitudes) {
   constexpr u32 kOne = two_to_bf16x2(0), kRounders = two_to_bf16x2(7);
   const int binades = e.max_exponent - e.min_exponent + 1, cut = 7 - e.mantissa_bits;
@@ -36,7 +37,8 @@ __forceinline__ u32 codes_of_magnitudes(Encoding e, u32 magnitudes) {
   return codes - kRounders;
 }
 
-// `encode_run`, to nearest, for formats of under eight bits. A bfloat16 times a power of two is exact.
+// Returns what `encode_run` does with `ToNearest`, for formats of under eight bits. It can stay in bfloat16, since a
+// bfloat16 times a power of two is exact.
 template <int kCount>
 __forceinline__ auto encode_pairs(Encoding e, PowerOfTwoDivisor divisor, const Vector<bfloat16, kCount>& run) {
   const auto words = __builtin_bit_cast(Vector<u32, kCount / 2>, run);
@@ -44,15 +46,15 @@ __forceinline__ auto encode_pairs(Encoding e, PowerOfTwoDivisor divisor, const V
   const auto pair = [&](u32 word) {
     const u32 magnitudes = codes_of_magnitudes(e, multiply_bf16x2(word & kMagnitudes, inverse));
     const u32 codes = magnitudes + ((word & ~kMagnitudes) >> (16 - e.bits));
-    return codes * (0x10000 + (1 << e.bits)) >> 16;  // closes the gap between them
+    return codes * (0x10000 + (1 << e.bits)) >> 16;  // closes the gap between the two codes
   };
   Vector<u32, kCount / 4> quartets;
   static_for<kCount / 4>([&](int i) { quartets[i] = pair(words[2 * i]) + (pair(words[2 * i + 1]) << 2 * e.bits); });
   return quartets;
 }
 
-// In both halves, with the sign set: the largest bfloat16 that is no more than `a * b`, or that is less. The sign of a
-// fused remainder is right even where it underflows.
+// Returns the largest bfloat16 that is no more than `a * b`, or with `excludes_equal` less than it, in both halves of a
+// word and with the signs set. The sign of a fused remainder is right even where the remainder underflows.
 inline u32 bound_of_product(float a, float b, bool excludes_equal) {
   const float product = a * b;
   const u32 bits = excludes_equal ? to_bits(product) - 1 + (to_bits(fmaf(-a, b, product)) >> 31)
@@ -60,8 +62,8 @@ inline u32 bound_of_product(float a, float b, bool excludes_equal) {
   return (bits >> 16) * kBothHalves + ~kMagnitudes;
 }
 
-// `encode_run` to the nearest E2M1 code, over `scale * factor`, with no division: a code is the number of midpoints
-// that its value has passed. `factor` has at most four significant bits.
+// Returns the nearest E2M1 codes of a run over `scale * factor`, without dividing: a code is the number of midpoints
+// between codes that its value has passed. `factor` has at most four significant bits.
 template <int kCount>
 __forceinline__ auto encode_by_midpoints(float scale, float factor, const Vector<bfloat16, kCount>& run) {
   constexpr float kMidpoints[] = {0.25f, 0.75f, 1.25f, 1.75f, 2.5f, 3.5f, 5.f};
@@ -69,7 +71,7 @@ __forceinline__ auto encode_by_midpoints(float scale, float factor, const Vector
   // A tie goes to the even code.
   static_for<7>([&](auto i) { bounds[i] = bound_of_product(kMidpoints[i.value] * factor, scale, i % 2 == 1); });
 
-  // The bits of two codes, each as the signs of a word's halves.
+  // This returns the four bits of two values' codes, with each bit as the signs of a word's halves.
   const auto planes = [&](u32 word) {
     const auto is_under = [&](int i) { return bounds[i] - (word & kMagnitudes); };
     const u32 fours = ~is_under(3), twos = fours ^ is_under(1) ^ is_under(5);
@@ -79,7 +81,7 @@ __forceinline__ auto encode_by_midpoints(float scale, float factor, const Vector
   Vector<u32, kCount / 4> quartets;
   static_for<kCount / 4>([&](int i) {
     const auto first = planes(words[2 * i]), second = planes(words[2 * i + 1]);
-    u32 nibbles = 0;  // one in each byte: low, high, low, high
+    u32 nibbles = 0;  // one code in each byte, in the nibbles low, high, low, high
     static_for<4>([&](int bit) { nibbles |= signs_as_bytes(first[bit], second[bit]) & 0x10011001u << bit; });
     const u32 joined = nibbles * 0x101;
     quartets[i] = (joined >> 8 & 0xff) | (joined >> 16 & 0xff00);

@@ -1,7 +1,8 @@
-// Decoders that turn a tile of the bfloat16 layout into MMA operands, in registers.
+// These decoders turn a weight tile of the bfloat16 layout into bfloat16 MMA operands, in registers.
 //
-// A code's sign and magnitude, put at their places in a bfloat16, read as its value times a tiny power of two,
-// subnormal codes included. One product with a scale that carries the inverse finishes it.
+// When a code's sign and magnitude are put at their places in a bfloat16, they read as the code's value times a tiny
+// power of two, even for subnormal codes. One multiplication, by a scale that carries the inverse power, finishes the
+// decoding.
 #pragma once
 
 #include "common/format/codes.cuh"
@@ -9,14 +10,16 @@
 
 namespace jbs {
 
-// `decode(packed, slice)` gives one MMA's operand. The true sums are `kAccScale` times those of its values.
+// `Bf16Decoder` is the base of these decoders. Each defines `decode(packed, slice)`, which returns the A operand for
+// one MMA's 16 of K. The accumulators must then be multiplied by `kAccScale`.
 struct Bf16Decoder {
   using Activation = bfloat16;
   static constexpr int kSlices = 4;
   static constexpr float kAccScale = 1.f;
 };
 
-// One half of a word in both halves. Written like this, ptxas folds it into the product's operand.
+// These two functions copy one half of a word to both halves. Written like this, ptxas folds the copy into the
+// multiplication's operand.
 inline u32 both_low(u32 word) {
   asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
   return word;
@@ -26,10 +29,12 @@ inline u32 both_high(u32 word) {
   return word;
 }
 
-// The {even, odd} channels' multipliers. MX scale bytes are stored as bfloat16 exponents.
+// Returns the bfloat16 multipliers of the {even, odd} rows for one slice. MX scale bytes are stored as bfloat16
+// exponents.
 inline u32 mx_scales(u32 bytes, int slice) { return (slice < 2 ? bytes << 7 : bytes >> 1) & 0x7f807f80; }
 
-// Three E2M1 codes of each half word reach their place by shifts; one product gathers the scattered bits of the fourth.
+// Decodes a word of eight E2M1 codes. Three codes of each half word reach their place by shifts, and one integer
+// multiplication gathers the scattered bits of the fourth.
 inline Fragment decode_e2m1(u32 word, u32 scales) {
   constexpr u32 kInPlace = 0x81c081c0, kScattered = 0x001b001b, kGather = 0x4108;
   const u32 rotated = __funnelshift_r(word, word, 6);
@@ -39,14 +44,15 @@ inline Fragment decode_e2m1(u32 word, u32 scales) {
           multiply_bf16x2(((word & kScattered) * kGather) & kInPlace, odd)};
 }
 
-// For six and eight bits. A float is sign-extended, so that one shift places its magnitude and leaves a sign on top.
+// Decodes one slice of 6-bit or 8-bit codes. A float code is sign-extended, so that one shift places its magnitude and
+// leaves a sign in the top bit.
 template <Encoding E>
 inline Fragment decode_bytes(const auto& packed, int slice, u32 scales) {
   Fragment fragment;
   static_for<4>([&](int i) {
     const u32 quartet = packed.quartet(2 * slice + i / 2), scale = i % 2 == 0 ? both_low(scales) : both_high(scales);
     if constexpr (E.is_integer) {
-      // Any byte reads as itself times 2^-133. So add 128 as an integer, and take it away as a float.
+      // Any unsigned byte reads as itself times 2^-133. So add 128 as an integer, and subtract it as a float.
       const u32 raised = permute_bytes(quartet ^ 0x80808080, 0, i % 2 == 0 ? 0x4140 : 0x4342);
       fragment[i] = multiply_add_bf16x2(raised, scale, multiply_bf16x2(0x80808080, scale));
     } else {
@@ -73,28 +79,28 @@ struct MxDecoder : Bf16Decoder {
   }
 };
 
-// A scale's sign is already folded into its codes.
+// An `Nvfp4Decoder` takes scales with no sign: repacking has moved each scale's sign into its codes.
 template <Encoding E>
 struct Nvfp4Decoder : Bf16Decoder {
   using Tile = jbs::Tile<E.bits, 2>;
-  // 448 * 2^126 overflows bfloat16, so the scales carry 2^118 and the sum gets the rest.
+  // 448 * 2^126 overflows bfloat16, so the scales carry 2^118 and the accumulators get the rest.
   static constexpr float kAccScale = 256.f;
 
   static Fragment decode(const typename Tile::PackedFragment& packed, int slice) {
     constexpr u32 kTwoTo119 = two_to_bf16x2(119);
     const u32 bytes = packed.scales[slice / 2];
-    // In place, E4M3 reads as its value times 2^-120. Products, unlike an exponent add, keep zero and
-    // subnormal scales right.
+    // In place, an E4M3 scale reads as its value times 2^-120. Multiplying, unlike adding to the exponent, keeps zero
+    // and subnormal scales right.
     const u32 tiny = (slice % 2 == 0 ? bytes << 4 : bytes >> 4) & 0x07f007f0;
     return decode_e2m1(packed.codes[slice], multiply_bf16x2(multiply_bf16x2(tiny, kTwoTo119), kTwoTo119));
   }
 };
 
-// For formats with float32 scales, which multiply the sums.
+// An `UnscaledDecoder` serves formats with float32 scales, which multiply the accumulators and not the elements.
 template <Encoding E>
 struct UnscaledDecoder : Bf16Decoder {
   using Tile = jbs::Tile<E.bits, 0>;
-  // The largest code comes out just under one, so that sums have the range of the activations.
+  // The largest code comes out just under one, so that the accumulators have the range of the activations.
   static constexpr float kAccScale = 2 << E.max_exponent;
 
   static Fragment decode(const typename Tile::PackedFragment& packed, int slice) {

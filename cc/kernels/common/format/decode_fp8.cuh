@@ -1,25 +1,28 @@
-// Decoders that turn an MX tile of the FP8 layout into E4M3 MMA operands, in registers. Each block's scale, relative
-// to its row's, goes into the elements.
+// These decoders turn an MX weight tile of the FP8 layout into E4M3 MMA operands, in registers. They fold each block's
+// scale, relative to its row's, into the elements. fold_scales.cuh defines folding and deep rows.
 #pragma once
 
 #include "common/format/fold_scales.cuh"
 
 namespace jbs {
 
-// It is made from the row scales of a thread's two channels. `decode(packed)` gives a whole tile's operands, unless
-// either row is deep. `unfold(packed, block)` gives one block's in any case, under its own scales.
+// `Fp8Decoder` is the base of these decoders. One that folds is constructed from the row scales of a thread's two rows,
+// and defines two methods:
+// - `decode(packed)` returns a whole tile's operands, which are valid unless either row is deep.
+// - `unfold(packed, block)` returns one block's operand with the block's own scales, which is valid for any row.
 struct Fp8Decoder {
   using Activation = float8_e4m3fn;
-  static constexpr int kSlices = 2;  // each is one block
+  static constexpr int kSlices = 2;  // each slice is one block of 32
   static constexpr float kAccScale = 1.f;
   using Fragments = Vector<Fragment, kSlices>;
 
   struct Unfolded {
     Fragment fragment;
-    Pair<int> bytes;  // E8M0, for each channel
+    Pair<int> bytes;  // the block's E8M0 scale in each of the two rows
   };
 
-  // Dot products pick these out on the multiplier, since the unit for permutes and shifts limits decoding.
+  // These two functions extract bytes by dot products, which run on the multiplier. The unit for permutes and shifts is
+  // what limits decoding.
   static int scale_byte(u32 bytes, int row, int block) { return __dp4a(bytes, 1u << 8 * (2 * row + block), 0u); }
   static u32 high_half(u32 word) { return __dp2a_lo(word, 0x100u, 0u); }
   static Pair<int> as_bytes(Pair<float> scales) {
@@ -27,23 +30,26 @@ struct Fp8Decoder {
   }
 };
 
-// E4M3 under float32 scales needs no decoding: the MMA reads it from shared memory.
+// An `InPlaceDecoder` stands for E4M3 under float32 scales, which needs no decoding: the MMA reads it from shared
+// memory.
 template <Encoding E>
 struct InPlaceDecoder : Fp8Decoder {
   using Tile = jbs::Tile<E.bits, 0>;
 };
 
-// Nor does an MX weight that expand.cuh has decoded.
+// A `DequantizedDecoder` stands for an MX weight that common/quantize/dequant_to_fp8.cuh has already turned into E4M3.
+// The MMA reads that from shared memory too.
 template <Encoding E>
 struct DequantizedDecoder : Fp8Decoder {
   using Tile = jbs::Tile<E.bits, 0>;
 };
 
+// This `FoldingDecoder` serves 6-bit and 8-bit codes, which it multiplies by way of float16.
 template <Encoding E>
 struct FoldingDecoder : Fp8Decoder {
   using Tile = jbs::Tile<E.bits, 1>;
 
-  Pair<int> row_bytes;  // as E8M0
+  Pair<int> row_bytes;  // the two rows' scales, as E8M0
 
   FoldingDecoder() = default;
   explicit FoldingDecoder(Pair<float> scales) : row_bytes(as_bytes(scales)) {}
@@ -58,7 +64,7 @@ struct FoldingDecoder : Fp8Decoder {
     return fragments;
   }
 
-  // The whole warp must call it.
+  // The whole warp must call `unfold`, since four lanes hold each block.
   Unfolded unfold(const typename Tile::PackedFragment& packed, int block) const {
     Unfolded unfolded;
     static_for<2>([&](int row) {
@@ -76,7 +82,8 @@ struct FoldingDecoder : Fp8Decoder {
   }
 
  private:
-  // `block` need not be a constant, so it indexes no registers.
+  // Returns this thread's codes of one row and block. `block` need not be a constant, so it selects and does not index
+  // registers.
   static Pair<u32> codes_of(const typename Tile::PackedFragment& packed, int row, int block) {
     const auto quartet = [&](int i) { return block ? packed.quartet(4 * row + 2 + i) : packed.quartet(4 * row + i); };
     return {quartet(0), quartet(1)};
@@ -88,14 +95,15 @@ struct FoldingDecoder : Fp8Decoder {
   }
 };
 
-// E2M1's eight magnitudes, scaled, are a table for `prmt`. A stored scale byte is the block's depth: how many powers
-// of two it lies below its row's largest. A row is deep if that is ever past 11, where some values are subnormal.
+// This `FoldingDecoder` serves E2M1, whose eight magnitudes, once scaled, are a table for `prmt`. A stored scale byte
+// is the block's *gap*: how many powers of two its scale lies below the row's largest. A row is deep if any gap is past
+// 11, where some values become subnormal.
 template <Encoding E>
   requires(E.bits == 4)
 struct FoldingDecoder<E> : Fp8Decoder {
   using Tile = jbs::Tile<E.bits, 1>;
 
-  Pair<int> row_bytes;  // as E8M0
+  Pair<int> row_bytes;  // the two rows' scales, as E8M0
 
   FoldingDecoder() = default;
   explicit FoldingDecoder(Pair<float> scales) : row_bytes(as_bytes(scales)) {}
@@ -120,10 +128,10 @@ struct FoldingDecoder<E> : Fp8Decoder {
  private:
   static constexpr u32 kSigns = 0x80808080;
   static constexpr u32 kLargestTable[2] = {0x6c686000, 0x7c787470};  // 0, 32, 64, 96, 128, 192, 256, 384
-  static constexpr int kOwnGap = 6;                                  // at which the table holds E2M1's own values
+  static constexpr int kOwnGap = 6;  // the gap at which the table holds E2M1's own values
 
   static void put(Fragment& fragment, const typename Tile::PackedFragment& packed, int row, int block, int gap) {
-    // Taking 8 from a normal E4M3 byte halves it.
+    // Subtracting 8 from a normal E4M3 code halves its value.
     const Pair<u32> table{kLargestTable[0] - gap * 0x08080800u, kLargestTable[1] - gap * 0x08080808u};
     const u32 codes = block ? packed.codes[2 * row + 1] : packed.codes[2 * row];
     const u32 magnitudes = codes & 0x77777777;

@@ -1,8 +1,10 @@
-// Folds MX block scales into E4M3 elements, so that a whole row shares one power of two and 8-bit tensor cores can
-// take it. `e4m3_exponent` in jax_blockscale/array/exponents.py picks that power for weights.
+// This file *folds* MX block scales into E4M3 elements: it multiplies each block by its scale over the row's. A whole
+// row then shares one power of two, and FP8 tensor cores without block scaling can take it. For weights,
+// `folded_row_exponent` in jax_blockscale/array/exponents.py picks that power.
 //
 // Folding rounds a value only where it becomes subnormal, and then by up to 2^-10. A row is *deep* if that could be
-// more than 2^-7 of some block's largest value. Its scale is then negated, and its blocks keep their own scales.
+// more than 2^-7 of some block's largest value. A deep row is marked by negating its row scale, and its blocks keep
+// their own scales.
 #pragma once
 
 #include "common/format/codes.cuh"
@@ -10,10 +12,11 @@
 
 namespace jbs {
 
-constexpr int kLeastFoldedBinade = -3;  // of a block's largest value, in a row that is not deep
+constexpr int kLeastFoldedBinade = -3;  // the lowest binade of a block's largest value, in a row that is not deep
 
 inline bool is_deep(float row_scale) { return row_scale < 0; }
-// Folded weights are near 2^8 whatever their size. Where that is tiny, large activations would overflow the sums.
+// Returns whether a row's scale is so small that large activations could overflow the accumulators, although the true
+// result is in range. Folded weights are near 2^8 whatever their true size.
 inline bool is_tiny(float row_scale) { return 0 < row_scale && row_scale < 0x1p-32f; }
 
 // Returns the largest magnitude among some words of 8-bit codes.
@@ -25,13 +28,14 @@ inline u32 largest_code(const Vector<u32, kWords>& words) {
   return max(halves >> 24, halves >> 8 & 0xff);
 }
 
-// A subnormal code counts as the smallest normal one.
+// Returns the exponent of a code's magnitude. A subnormal code counts as the smallest normal one.
 template <Encoding E>
 inline int binade_of(u32 magnitude) {
   return max(int(magnitude >> E.mantissa_bits), 1) - 1 + E.min_exponent;
 }
 
-// A block of a deep row, as E4M3 codes under a scale of its own. Only E5M2 codes must be shifted to fit.
+// An `OwnScale` says how a block of a deep row becomes E4M3: its codes are multiplied by 2^`shift`, under the E8M0
+// scale `byte`. Only E5M2 codes need a shift to fit.
 template <Encoding E>
 struct OwnScale {
   static constexpr bool kShifts = E.max_exponent > kE4m3.max_exponent;
@@ -43,17 +47,18 @@ struct OwnScale {
         byte(min(given_byte - shift, 0xff)) {}
 };
 
-// Multiplies codes of six or eight bits by 2^shift, by way of float16, and rounds them to E4M3.
+// A `Fold` multiplies 6-bit or 8-bit codes by 2^shift, by way of float16, and rounds them to E4M3.
 template <Encoding E>
 class Fold {
  public:
   explicit Fold(int shift) {
-    // Read as E4M3, a six-bit code is smaller by this much.
+    // Read as E4M3, a 6-bit code is smaller than its value by this power of two.
     if constexpr (E.bits == 6) shift += E.min_exponent + 6;
-    second_ = two_to(kIsE5m2 ? shift >> 1 : 0), first_ = two_to(kIsE5m2 ? shift - (shift >> 1) : shift);
+    second_ = two_to(kIsE5m2 ? shift >> 1 : 0);
+    first_ = two_to(kIsE5m2 ? shift - (shift >> 1) : shift);
   }
 
-  // Four codes, each at the top of a byte.
+  // Folds four codes, each of which is at the top of a byte.
   u32 operator()(u32 quartet) const {
     if constexpr (E.bits == 6) {
       constexpr u32 kMagnitudes = 0x1f1f1f1f << (3 - E.mantissa_bits);
@@ -76,10 +81,11 @@ class Fold {
   }
 
  private:
-  // Its shifts span more powers of two than float16 has, so they take two steps.
+  // E5M2's shifts span more powers of two than float16 has, so they take two multiplications.
   static constexpr bool kIsE5m2 = E.bits == 8 && E.mantissa_bits == 2;
 
-  // Only a block of zeros has a shift above float16's range, and then any finite multiplier will do.
+  // Returns 2^exponent as two float16 values, saturating. Only a block of zeros has a shift above float16's range, and
+  // any finite multiplier suits it.
   static u32 two_to(int exponent) {
     u32 pair;
     asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %1;" : "=r"(pair) : "f"(from_bits(u32(max(exponent + 127, 0)) << 23)));

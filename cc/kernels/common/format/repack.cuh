@@ -1,5 +1,6 @@
-// Moves a weight between rows and tiles, one strip at a time. jax_blockscale/array/bit_layouts.py says what a strip is,
-// and lists how its bits move. CPU kernels share this file.
+// This file repacks a weight between packed rows and prepared tiles, one *row pair* at a time: two adjacent rows by a
+// tile's 64 of K. jax_blockscale/array/bit_layouts.py lists how the bits of a row pair move. The CPU kernels share this
+// file.
 #pragma once
 
 #include "common/util/vector.cuh"
@@ -10,15 +11,16 @@ constexpr int kTileRowPairs = 32;
 constexpr int kMaxRowPairWords = 32;
 
 struct RowPairShape {
-  int words;        // of codes
-  int scale_bytes;  // in each of its two rows
-  int interleaved;
+  int words;        // words of codes
+  int scale_bytes;  // scale bytes in each of the two rows
+  int interleaved;  // row pairs whose 16-byte vectors alternate in a tile
 };
 
 inline u32 rotate_left(u32 word, int bits) { return word << bits | word >> (-bits & 31); }
 
-// Between the rows' codes and scale bytes, padded to whole tiles, and the tiles. `move(source, result)` gets the
-// words of one side and zeros for the other's. Only the source is read and only the result written.
+// Repacks one row pair from `data` and `scales`, which are padded to whole tiles, to `tiles`, or back unless
+// `kToTiles`. `move(source, result)` gets the words of one side, and sets the bits of the other side's, which start as
+// zeros. The source arrays are only read, and the result arrays only written.
 template <bool kToTiles>
 __forceinline__ void repack_row_pair(RowPairShape shape, u32 k_tiles, u64 row_pair, u8* data, u8* scales, u8* tiles,
                                      auto move) {
@@ -26,7 +28,7 @@ __forceinline__ void repack_row_pair(RowPairShape shape, u32 k_tiles, u64 row_pa
   const u64 tile_index = row_pair / kTileRowPairs;
   const int pair = row_pair % kTileRowPairs, row_words = shape.words / 2, vectors = shape.words / 4;
   u8* tile = tiles + tile_index * kTileRowPairs * (4 * shape.words + 2 * shape.scale_bytes);
-  // In units of one row of a tile.
+  // This returns where a row starts in the packed arrays, in units of one row of a tile.
   const auto row_start = [&](int row) {
     return ((tile_index / k_tiles * kTileRowPairs + pair) * 2 + row) * k_tiles + tile_index % k_tiles;
   };

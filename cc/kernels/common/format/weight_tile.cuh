@@ -1,7 +1,9 @@
-// A prepared weight tile in shared memory: 64 channels by 64 of K, its codes and then its scale bytes.
+// A `Tile` is the unit of a prepared weight: 64 rows (along N) by 64 of K, as its codes and then its scale bytes. It
+// has the same bytes in global and in shared memory.
 //
-// Thread t of 128 owns channels 2 (t / 4) and 2 (t / 4) + 1, and 16 of K. jax_blockscale/array/bit_layouts.py orders
-// the bits.
+// Thread t of a warpgroup takes rows 2 (t / 4) and 2 (t / 4) + 1, and 16 of K. Those codes and their scales are its
+// `PackedFragment`, which a decoder turns into the `Fragment` of each MMA. jax_blockscale/array/bit_layouts.py defines
+// the order of the bits.
 #pragma once
 
 #include "common/util/vector.cuh"
@@ -11,25 +13,29 @@ namespace jbs {
 constexpr int kTileN = 64;
 constexpr int kTileK = 64;
 
-// One thread's share of an MMA's weights: {even channel, odd channel} in the first half of K, then in the second.
+// A `Fragment` is one thread's registers of an MMA's A operand. For a weight they are {even row, odd row} in the first
+// half of the MMA's K, and then in the second half.
 using Fragment = Vector<u32, 4>;
 
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Byte i of the result is byte (selector >> 4 i) & 7 of {low, high}, or with 8 added, that byte's sign repeated.
+// Returns a word whose byte i is byte `(selector >> 4 i) & 7` of {low, high}. If that nibble also has 8 set, the byte
+// is the selected byte's sign, repeated.
 inline u32 permute_bytes(u32 low, u32 high, u32 selector) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(selector));
   return low;
 }
 
-// The bits of `ones` where `mask` is set and of `zeros` elsewhere. Written out, it takes two instructions.
+// Returns the bits of `ones` where `mask` is set, and those of `zeros` elsewhere. Written in C++, it takes two
+// instructions.
 inline u32 select_bits(u32 mask, u32 ones, u32 zeros) {
-  u32 bits;  // tied to an input, it can cost a copy that serialises MMAs
+  u32 bits;  // a separate output: tied to an input, it can cost a copy that serializes MMAs
   asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(bits) : "r"(mask), "r"(ones), "r"(zeros));
   return bits;
 }
 
-// `kScaleWords` of scale bytes for each pair of channels: {even, even, odd, odd} at two neighbouring blocks.
+// Each row pair has `kScaleWords` words of scale bytes. A word is {even row, even row, odd row, odd row} at two
+// adjacent blocks.
 template <int kBits, int kScaleWords>
 struct alignas(16) Tile {
   using Codes = Vector<u32, kBits>;
@@ -39,7 +45,7 @@ struct alignas(16) Tile {
     Codes codes;
     Scales scales;
 
-    // Four codes of six or eight bits, each at the top of a byte.
+    // Returns four 6-bit or 8-bit codes, each at the top of a byte.
     u32 quartet(int index) const {
       if constexpr (kBits == 8) return codes[index];
       const int first = index / 4 * 3;
@@ -51,7 +57,7 @@ struct alignas(16) Tile {
 
   u32 words[128 * kBits + kTileN / 2 * kScaleWords];
 
-  // Where a thread's share lies, in bytes.
+  // A `FragmentOffset` is where a thread's codes and scales lie in a tile, in bytes.
   struct FragmentOffset {
     u32 codes, scales;
 
@@ -60,7 +66,7 @@ struct alignas(16) Tile {
           scales(4 * (128 * kBits + thread / 4 * kScaleWords)) {}
   };
 
-  // Whole warps must call it.
+  // Loads a thread's fragment from a tile in shared memory. The whole warp must call it.
   PackedFragment load_fragment(FragmentOffset offset) const {
     const u8* bytes = reinterpret_cast<const u8*>(words);
     PackedFragment packed{};

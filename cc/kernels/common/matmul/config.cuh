@@ -1,17 +1,32 @@
-// How a matmul kernel cuts up a product, and what it is called with.
+// This file defines how a matmul kernel tiles its problem, and the terms that the NVIDIA kernels share.
+//
+// A matmul computes x [M, K] times a weight [K, N]. The weight is stored as [N, K], so a *row* of either operand runs
+// along K. By default A and B are swapped (`swap_ab`): the weight is the MMA's A operand, which can be decoded in
+// registers, and M is the MMA's column count, which can be as small as 8.
+//
+// - An *output tile* is the `block_m` by `block_n` results of one CTA.
+// - A *weight tile* is 64 of N by 64 of K (common/format/weight_tile.cuh). `n_tiles`, `k_tiles` and such names
+//   count these.
+// - A *consumer* is a warpgroup that multiplies. A CTA has `warpgroups_n` by `warpgroups_k` of them, and each takes
+//   `wg_n_tiles` by `wg_k_tiles` weight tiles from a pipeline stage.
+// - A *step* is the `block_k` of K that one pipeline stage holds.
+// - The *partials* of a result are its split-K sums, one for each warpgroup that works on it.
+// - A *ragged* matmul is M-grouped: each group of rows of x has its own weight (groups.cuh).
+// - A *segmented* matmul is K-grouped: each result of the batch sums over its own range of K (raster.cuh).
 #pragma once
 
 #include "common/ptx/warpgroup.cuh"
 
 namespace jbs::matmul {
 
-// Mirrors Tiling in jax_blockscale/backends/gpu/matmul/config.py, which explains each field.
+// A `Tiling` is a kernel's compile-time shape. The generated source sets its fields by name from `Tiling` in
+// jax_blockscale/backends/gpu/matmul/config.py, which explains each of them.
 struct Tiling {
   int block_m, warpgroups_n, wg_n_tiles, warpgroups_k, wg_k_tiles, stages, m_granularity, chunk_fragments;
   bool unrolls_chunks;
-  int split_k = 1;                   // blocks of a cluster
-  int stage_chunks = 1;              // of staged operands
-  bool is_in_tensor_memory = false;  // the sums are, which gives a thread other channels
+  int split_k = 1;                   // CTAs of a cluster that split K
+  int stage_chunks = 1;              // epilogue chunks whose operands share a pipeline stage
+  bool is_in_tensor_memory = false;  // the accumulators are in tensor memory, which gives a thread other n
 
   constexpr int consumers() const { return warpgroups_n * warpgroups_k; }
   constexpr int block_n_tiles() const { return warpgroups_n * wg_n_tiles; }
@@ -21,45 +36,50 @@ struct Tiling {
 
   constexpr bool is_ragged() const { return m_granularity > 0; }
 
-  // A width is a number of tokens that its MMAs can take: half a grain if that is whole quads, and each multiple.
+  // A ragged kernel has a mainloop for each of several `tile_m`, the rows of x that its MMAs take. These are every
+  // multiple of `m_granularity`, and half of it where that is whole n8 fragments.
   constexpr int has_half_tile() const { return m_granularity > kFragmentM; }
   constexpr int tile_m_count() const { return is_ragged() ? has_half_tile() + block_m / m_granularity : 1; }
   constexpr int tile_m(int index) const {
     return is_ragged() ? larger((index + 1 - has_half_tile()) * m_granularity, m_granularity / 2) : block_m;
   }
-  // Of the first that holds `count`.
+  // Returns the index of the smallest `tile_m` that holds `count` rows.
   constexpr int tile_m_index(int count) const {
     return tile_m_count() == 1 || count <= tile_m(0) ? 0 : ceil_div(count, m_granularity) - 1 + has_half_tile();
   }
 
+  // The warpgroups that hold the partials of a tile share out its n8 fragments. Each finishes those that it owns, in
+  // chunks of `chunk_fragments`.
   constexpr int fragments() const { return block_m / kFragmentM; }
   constexpr int owned_fragments() const { return ceil_div(fragments(), partials()); }
   constexpr int chunks() const { return owned_fragments() / chunk_fragments; }
-  // That `count` chunks span, over all parts.
+  // Returns the rows that `count` chunks span, over all of those warpgroups.
   constexpr int chunk_m(int count = 1) const {
     return smaller(count * chunk_fragments * partials(), fragments()) * kFragmentM;
   }
 };
 
+// A `Problem` holds a matmul's run-time sizes. The generated source checks its fields by name.
 struct Problem {
   int batch, m, n, k_tiles;
-  int x_is_batched;  // else one x meets every weight
-  int raster_group;  // token blocks that a schedule keeps in L2 together
+  int x_is_batched;  // zero if the whole batch shares one x
+  int raster_group;  // blocks of M whose activations stay in L2 together (raster.cuh)
 
   int n_tiles() const { return ceil_div(n, kTileN); }
-  // Of output tiles.
+  // Returns the number of output tiles along N.
   template <Tiling C>
   u32 n_blocks() const {
     return ceil_div(n_tiles(), C.block_n_tiles());
   }
 };
 
-// A thread's finished sums: for each quad that its warpgroup owns, {even channel, odd channel} at two tokens.
+// `Reduced` holds a thread's accumulators after the split-K reduction: the n8 fragments that its warpgroup owns, each
+// as {even n, odd n} at two adjacent m.
 template <Tiling C>
 struct Reduced {
   float4 fragments[C.owned_fragments()][C.wg_n_tiles];
 
-  // Where nothing is split, a warpgroup owns all of its sums.
+  // Returns all of `acc`, which a warpgroup owns where K is not split.
   __forceinline__ static Reduced from_unsplit(const Accumulator<C.block_m> (&acc)[C.wg_n_tiles]) {
     Reduced reduced;
     static_for<C.fragments() * C.wg_n_tiles>([&](auto i) {
@@ -69,14 +89,14 @@ struct Reduced {
   }
 };
 
-// One block's share of the product.
+// A `Work` is what a scheduler gives a CTA: one output tile, and a range of K.
 struct Work {
-  int batch, matrix;   // of the activations and results, and of the weights and biases
-  int first_m, end_m;  // the tile's first, and the first that it must not write
-  int n_tile;
-  int first_step, end_step;  // a step is one pipeline stage of K
-  int m_block, m_blocks;     // among the tiles that multiply by the same weights
-  bool is_void;              // its tokens are in no group, or its segment is empty, so its results are zero
+  int batch, matrix;         // indices: `batch` of x and the results, `matrix` of the weights and biases
+  int first_m, end_m;        // the tile's first row, and the first row that it must not write
+  int n_tile;                // the first weight tile along N
+  int first_step, end_step;  // the range of K, in steps
+  int m_block, m_blocks;     // the tile's index among those that read the same weights, and their count
+  bool is_void;              // the results are zero: the rows are in no group, or the segment is empty
 };
 
 }  // namespace jbs::matmul

@@ -1,4 +1,8 @@
-// A grid has a block for each output tile and each of the `splits` of K. Schedulers find a tile from its number.
+// These schedulers serve kernels that find an output tile from its number, such as sm80's, whose grid has a CTA for
+// each tile and each split of K.
+//
+// Each has a `find(problem, tile, work)`, which sets `work` to that tile over the whole of its K, and returns whether
+// the tile exists.
 #pragma once
 
 #include "common/matmul/groups.cuh"
@@ -7,7 +11,6 @@ namespace jbs::sm80 {
 
 using namespace matmul;
 
-// Each `find` gives work over all of K, and whether there is such a tile.
 template <Tiling C>
 struct DenseScheduler {
   __forceinline__ static bool find(const Problem& problem, u32 tile, Work& work) {
@@ -18,7 +21,8 @@ struct DenseScheduler {
     } else {
       const RasterPosition at(tile % per_batch, m_blocks, problem.n_blocks<C>(), problem.raster_group);
       work.batch = work.matrix = tile / per_batch;
-      work.first_m = at.m_block * C.block_m, work.n_tile = at.n_block * C.block_n_tiles();
+      work.first_m = at.m_block * C.block_m;
+      work.n_tile = at.n_block * C.block_n_tiles();
     }
     return true;
   }
@@ -35,7 +39,8 @@ struct SegmentedScheduler {
   }
 };
 
-// Each of the batch has as many blocks as its groups could need. Every warp reads their sizes for itself.
+// A `RaggedScheduler` numbers as many tiles for each of the batch as its groups could need, so some may not exist.
+// Every warp scans the group sizes for itself.
 template <Tiling C>
 struct RaggedScheduler {
   Groups groups;

@@ -1,5 +1,8 @@
-// Groups of tokens that each have a weight of their own, and whose sizes only the GPU knows. A warp reads them, a lane
-// to each of 32 groups at a time.
+// This file finds the output tiles of a ragged (M-grouped) matmul, whose group sizes only the GPU knows.
+//
+// A *group* is a range of rows of x that meet one weight. The `experts` groups from `offset` on are *local*: their
+// weights are here. A *run* is the rows of one local group, or the rows before or after all local groups, whose results
+// are zero. A warp scans 32 groups at a time, with a lane for each.
 #pragma once
 
 #include "common/matmul/raster.cuh"
@@ -7,9 +10,9 @@
 
 namespace jbs::matmul {
 
-constexpr int kVoid = -1;  // in place of a matrix, for tokens in no group
+constexpr int kVoid = -1;  // takes the place of a matrix, for rows in no local group
 
-// Mirrors Groups in jax_blockscale/problems/groups.py.
+// `Groups` points to the arrays of `Groups` in jax_blockscale/problems/groups.py, which defines them.
 struct Groups {
   struct Counts {
     int groups, experts;
@@ -21,7 +24,8 @@ struct Groups {
   int offset_of(int batch) const { return max(min(offsets[batch], counts.groups), -counts.experts); }
   u32 size_of(int batch, int group) const { return max(sizes[u64(batch) * counts.groups + group], 0); }
 
-  // In each `visit(matrix, start, end)`, every lane brings a run of tokens. Together they hold each token once.
+  // Calls `visit(matrix, start, end)` in the whole warp, with a run of rows in each lane. Runs may be empty, and over
+  // all calls they hold each row exactly once.
   __forceinline__ void for_each_run(int batch, const Problem& problem, auto visit) const {
     const int lane = threadIdx.x % 32, offset = offset_of(batch),
               end_group = min(offset + counts.experts, counts.groups);
@@ -41,7 +45,7 @@ struct Groups {
   }
 };
 
-// An output tile of a ragged product.
+// A `TileInfo` is an output tile of a ragged matmul: a `Work` without its range of K.
 struct TileInfo {
   int batch, matrix, first_m, end_m, n_tile, m_block, m_blocks;
 
@@ -50,7 +54,7 @@ struct TileInfo {
   }
 };
 
-// The output tiles of a warp's 32 runs, numbered through.
+// `RunTiles` numbers the output tiles of a warp's 32 runs consecutively.
 template <Tiling C>
 class RunTiles {
  public:
@@ -63,12 +67,12 @@ class RunTiles {
         end_tile_(running_sum(m_blocks_ * n_blocks_)) {}
 
   u32 count() const { return __reduce_max_sync(~0u, end_tile_); }
-  // Whether it lies in this lane's run. Only then does the `tile_info` hold.
+  // Returns whether `tile` lies in this lane's run. Only then is this lane's `tile_info` valid.
   bool owns(u32 tile) const { return in_run(tile) < m_blocks_ * n_blocks_; }
 
   __forceinline__ TileInfo tile_info(u32 tile, int batch, int matrix) const {
     const RasterPosition at(owns(tile) ? in_run(tile) : 0, max(m_blocks_, 1u), n_blocks_, problem_.raster_group);
-    // A group's tiles are as equal as can be, so that no SM meets only the full ones.
+    // A group's tiles have as nearly equal heights as can be, so that no SM gets only the full ones.
     constexpr u32 kGranularity = smaller(C.m_granularity, C.block_m);
     const u32 granules = (end_ - start_ + kGranularity - 1) / kGranularity, each = granules / max(m_blocks_, 1u);
     const auto edge = [&](u32 block) {

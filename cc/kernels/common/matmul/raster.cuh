@@ -1,12 +1,12 @@
-// Where an output tile lies in a product, from its number.
+// This file maps a tile's number to its position in the output, and a segmented matmul's tile to its range of K.
 #pragma once
 
 #include "common/matmul/config.cuh"
 
 namespace jbs::matmul {
 
-// Tiles of one weight are numbered down a band of token blocks first, so that the band's activations stay in L2 while
-// the weights stream past.
+// A `RasterPosition` is the position of an output tile in grouped raster order. Tiles are numbered down a *raster
+// group* of M blocks first, and then along N, so that the group's activations stay in L2 while the weights stream past.
 struct RasterPosition {
   u32 m_block, n_block;
 
@@ -14,12 +14,13 @@ struct RasterPosition {
     const u32 per_group = raster_group * n_blocks, in_group = tile % per_group,
               group_start = tile / per_group * raster_group;
     const u32 height = min(raster_group, m_blocks - group_start);
-    m_block = group_start + in_group % height, n_block = in_group / height;
+    m_block = group_start + in_group % height;
+    n_block = in_group / height;
   }
 };
 
-// The batch shares one x and one matrix, and each of it sums over a range of K that only the GPU knows.
-// Mirrors Segments in jax_blockscale/reference/matmul.py.
+// `Segments` gives each result of a segmented (K-grouped) matmul a range of K that only the GPU knows. The whole batch
+// shares one x and one weight. `Segments` in jax_blockscale/problems/groups.py defines the bounds.
 template <Tiling C>
 struct Segments {
   static constexpr int kAlignmentTiles = 2;
@@ -27,9 +28,11 @@ struct Segments {
 
   const int32* bounds;  // [batch + 1]
 
+  // Restricts `work` to its segment.
   void confine(Work& work, const Problem& problem) const {
     work.matrix = 0;
-    work.first_step = step_at(problem, work.batch), work.end_step = step_at(problem, work.batch + 1);
+    work.first_step = step_at(problem, work.batch);
+    work.end_step = step_at(problem, work.batch + 1);
     work.is_void = work.first_step >= work.end_step;
   }
 

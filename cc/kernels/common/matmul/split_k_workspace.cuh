@@ -1,5 +1,8 @@
-// Deterministic split-K: between the teams of a block through shared memory, and between blocks through a workspace
-// that a second kernel reads. Values stay with the same thread index throughout.
+// This file reduces split-K partials in a fixed order, for kernels that use no cluster for it.
+//
+// Within a CTA, each *team* (the warpgroups that take the same range of K) puts its partials in shared memory. Between
+// CTAs, each writes its partial to a workspace in global memory, which a second kernel adds up. A value keeps its
+// thread index within a warpgroup throughout, so the epilogue sees ordinary n8 fragments.
 #pragma once
 
 #include "common/epilogue/subtile.cuh"
@@ -10,11 +13,12 @@ using namespace matmul;
 
 inline float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
+// An `Inbox` is the shared memory through which the teams of a CTA add their partials.
 template <Tiling C>
 struct Inbox {
   float4 slots[C.warpgroups_k][C.warpgroups_n][C.fragments()][C.wg_n_tiles][kWarpgroupThreads];
 
-  // The whole block must call it.
+  // Returns the sums of the fragments that this warpgroup owns. The whole CTA must call it.
   __forceinline__ Reduced<C> reduce(const Accumulator<C.block_m> (&acc)[C.wg_n_tiles], const Subtile<C>& subtile) {
     const auto slot = [&](int team, int n8, int tile) -> float4& {
       return slots[team][subtile.wg_n][n8][tile][warpgroup_thread()];
@@ -36,7 +40,7 @@ struct Inbox {
   }
 };
 
-// The totals of one block. It holds only the quads that have tokens.
+// A `Partial` is one CTA's slot in the workspace. Fragments past the tile's last row are neither written nor read.
 template <Tiling C>
 struct Partial {
   float4 slots[C.fragments()][C.block_n_tiles()][kWarpgroupThreads];
@@ -45,6 +49,7 @@ struct Partial {
     for_each_slot(subtile, [&](int own, int tile, auto at) { at(*this) = reduced.fragments[own][tile]; });
   }
 
+  // Returns the sum of `count` consecutive partials.
   __forceinline__ static Reduced<C> add(const Subtile<C>& subtile, const Partial* partials, int count) {
     Reduced<C> reduced{};
 #pragma unroll(C.owned_fragments() * C.wg_n_tiles <= 4 ? 4 : 1)

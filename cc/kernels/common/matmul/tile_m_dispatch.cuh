@@ -1,11 +1,13 @@
-// A tile of a ragged product has anything from one token to all, so it has a mainloop for each of several widths.
+// This file dispatches on a tile's M. A tile of a ragged matmul has anything from one row to `block_m`, so the kernel
+// holds a mainloop for each of several `tile_m`, and picks one for each tile.
 #pragma once
 
 #include "common/matmul/config.cuh"
 
 namespace jbs::matmul {
 
-// Has `multiply(Index<tile_m>, tile_acc)` work out the first tokens' sums, at the width of this index.
+// Calls `multiply(Index<tile_m>{}, tile_acc)` for the `tile_m` of this `index`. It then copies `tile_acc` to the first
+// rows of `acc`, and zeroes the others.
 template <Tiling C>
 __forceinline__ void dispatch_tile_m(int index, Accumulator<C.block_m> (&acc)[C.wg_n_tiles], auto multiply) {
   static_for<C.tile_m_count()>([&](auto candidate) __attribute__((always_inline)) {

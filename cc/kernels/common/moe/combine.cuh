@@ -1,4 +1,5 @@
-// Each token's weighted sum of its experts' results, in the order of its choices. A thread takes a run of channels.
+// The combine kernel of an MoE layer gives each token the weighted sum of its experts' results, added in the order of
+// its choices. A thread takes a run of `kRun` adjacent features of one token.
 #pragma once
 
 #include "common/util/vector.cuh"
@@ -6,10 +7,11 @@
 namespace jbs {
 
 struct Combining {
-  int tokens;                // in each of the batch
-  int row_runs, row_blocks;  // that cover a row
+  int tokens;                // tokens in each of the batch
+  int row_runs, row_blocks;  // runs, and CTAs, that cover a row
 };
 
+// `places` has the row of each choice, as dispatch.cuh writes it. A choice whose place is negative adds nothing.
 template <int kTopK, int kRun, int kThreads, class T, class Weight, class Out>
 __forceinline__ void combine(const T* rows, const int32* places, const Weight* weights, Out* out, const Combining& c) {
   const u64 token = blockIdx.x / c.row_blocks, first_row = token / u32(c.tokens) * c.tokens * kTopK;
@@ -19,7 +21,7 @@ __forceinline__ void combine(const T* rows, const int32* places, const Weight* w
   Vector<float, kRun> sums{};
 #pragma unroll 8
   for (int choice = 0; choice < kTopK; ++choice) {
-    // Loading in any case spares a branch, which would put the loads one after another.
+    // A choice that adds nothing loads a row too. A branch around the load would serialize the loads.
     const int place = places[token * kTopK + choice];
     const float weight = widen(weights[token * kTopK + choice]);
     const auto row =

@@ -1,7 +1,8 @@
-// Sorts tokens' choices by expert and copies each token to its rows, as jax_blockscale/reference/routing.py defines.
+// The dispatch kernel of an MoE layer sorts the tokens' choices by expert, and copies each token to the row of each of
+// its choices. It is a stable counting sort, whose results jax_blockscale/reference/routing.py defines.
 //
-// A block takes a range of tokens. It counts all choices for itself, which costs less than a second kernel would, so
-// no block waits for another.
+// A CTA takes a range of tokens. It counts all choices for itself, which costs less than a second kernel would, so no
+// CTA waits for another.
 #pragma once
 
 #include "common/ptx/warp.cuh"
@@ -11,11 +12,11 @@ namespace jbs {
 
 struct Dispatching {
   int tokens, top_k, experts;
-  int row_vectors;
-  int blocks, block_tokens;  // for each of the batch
+  int row_vectors;           // accesses of one `Unit` that copy a row
+  int blocks, block_tokens;  // CTAs for each of the batch, and tokens for each CTA
 };
 
-// Choices of no local expert have the last bucket.
+// `Dispatch` sorts into a bucket for each local expert, and a last bucket for the choices of all other experts.
 template <int kMaxBuckets, int kThreads, class Unit>
 class Dispatch {
  public:
@@ -30,14 +31,17 @@ class Dispatch {
     const Unit* from = static_cast<const Unit*>(x) + (batch * d.tokens + first) * d.row_vectors;
     if (threadIdx.x < tokens * d.row_vectors) prefetch_to_l1(from + threadIdx.x);
     self.count();
-    if (threadIdx.x < 32) self.find_starts(first == 0 ? sizes + batch * d.experts : nullptr), self.place(places);
+    if (threadIdx.x < 32) {
+      self.find_starts(first == 0 ? sizes + batch * d.experts : nullptr);
+      self.place(places);
+    }
     __syncthreads();
     self.copy(from, static_cast<Unit*>(rows) + batch * choices * d.row_vectors, places, tokens * d.row_vectors);
   }
 
   struct Counts {
-    u32 earlier[kMaxBuckets];  // than this block's choices; then, the next free row
-    u32 rest[kMaxBuckets];
+    u32 earlier[kMaxBuckets];  // counts of the choices before this CTA's; later, each bucket's next free row
+    u32 rest[kMaxBuckets];     // counts of this CTA's choices and of those after them
   };
 
   const Dispatching& d;
@@ -65,6 +69,8 @@ class Dispatch {
     __syncthreads();
   }
 
+  // Turns the counts into the first row of this CTA's choices in each bucket, and writes the experts' `sizes` unless
+  // that is null. One warp calls it.
   void find_starts(int32* sizes) const {
     for (int first = 0, start = 0; first <= d.experts; first += 32) {
       const int i = first + threadIdx.x;
@@ -75,7 +81,8 @@ class Dispatch {
     }
   }
 
-  // One warp goes through the choices in order, which makes the sort stable.
+  // Gives each choice its row, complemented if its expert is not local. One warp goes through the choices in order,
+  // which makes the sort stable.
   void place(int32* places) const {
     for (int first = 0; first < own_choices; first += 32) {
       const int choice = first + threadIdx.x;

@@ -1,15 +1,18 @@
-// A ring of shared-memory stages between the producer warp and the consumer warps.
+// A `TmaPipeline` is a circular buffer of shared-memory stages between a producer and the consumer warps.
 //
-// The producer waits on a stage's `empty` barrier and starts copies that complete its `full` barrier.
-// Consumers wait on `full`, and each warp arrives on `empty` when it is done with the stage. Where
-// `kBlocks` of a cluster copy into each other, it arrives in all of them.
+// Each stage has two mbarriers, which say who waits on whom:
+// - The producer waits on `empty`, and then starts the copies that complete `full`.
+// - Consumers wait on `full`, and each consumer warp arrives on `empty` when it has finished with the stage.
+//
+// Where the `kBlocks` CTAs of a cluster multicast into each other's stages, each consumer warp arrives on `empty` in
+// all of them. With `kLanesCopy`, each lane of the producer may make `cp.async` copies of its own, and so arrives on
+// `full` too.
 #pragma once
 
 #include "common/ptx/mbarrier_cluster.cuh"
 
 namespace jbs::sm90 {
 
-// With `kLanesCopy`, each lane of the producer may make small copies of its own, and so arrives too.
 template <class Payload, int kStages, int kBlocks, bool kLanesCopy = false>
 struct TmaPipeline {
   struct Stages {
@@ -28,33 +31,40 @@ struct TmaPipeline {
     }
   };
 
+  // A `Cursor` is a stage, and the parity of the barrier phase to wait for there.
   struct Cursor {
     int stage;
     u32 parity;
 
     void advance(int steps = 1) {
-      if ((stage += steps) == kStages) stage = 0, parity ^= 1;
+      if ((stage += steps) == kStages) {
+        stage = 0;
+        parity ^= 1;
+      }
     }
   };
 
   struct Producer {
     Stages& stages;
     Barriers& barriers;
-    Cursor cursor{0, 1};  // a fresh barrier passes a wait for odd parity, so the ring starts empty
+    Cursor cursor{0, 1};  // a fresh barrier passes a wait for odd parity, so every stage starts empty
 
-    // One thread runs `start_copies(payload, barrier)`, which must bring exactly `bytes` into this block. Before
-    // that, the whole warp runs any `start_small_copies`.
+    // Fills the next stage by TMA. The whole warp first runs any `start_small_copies(payload)`. One thread then runs
+    // `start_copies(payload, barrier)`, which must bring exactly `bytes` into this CTA.
     __forceinline__ void produce(int bytes, auto start_copies, auto... start_small_copies) {
       Payload& payload = stages.payloads[cursor.stage];
       Barrier& full = barriers.full[cursor.stage];
       barriers.empty[cursor.stage].wait(cursor.parity);
       (start_small_copies(payload), ...);
       if constexpr (kLanesCopy) full.arrive_after_copies();
-      if (elect_one()) full.arrive_expecting(bytes), start_copies(payload, full);
+      if (elect_one()) {
+        full.arrive_expecting(bytes);
+        start_copies(payload, full);
+      }
       cursor.advance();
     }
 
-    // Or else each of the producer's warps runs `write_own(payload)`.
+    // Fills the next stage by ordinary stores. Each of the producer's warps runs `write_own(payload)`.
     __forceinline__ void write(auto write_own) {
       barriers.empty[cursor.stage].wait(cursor.parity);
       write_own(stages.payloads[cursor.stage]);
@@ -64,7 +74,7 @@ struct TmaPipeline {
       cursor.advance();
     }
 
-    // Or the one lane that `has_it` writes the payload.
+    // Fills the next stage with the `payload` of the one lane that `has_it`.
     void put(bool has_it, const Payload& payload) {
       barriers.empty[cursor.stage].wait(cursor.parity);
       __syncwarp();
@@ -74,14 +84,16 @@ struct TmaPipeline {
     }
   };
 
-  // MMAs go on reading a stage after the loop has moved to the next, so releasing is a step of its own.
+  // A `Consumer` acquires and releases stages separately, since asynchronous MMAs go on reading a stage after the loop
+  // has moved to the next.
   struct Consumer {
     Stages& stages;
     Barriers& barriers;
     Cursor cursor{kStages - 1, 1};
     int previous = 0;
 
-    // Unless it `advances`, it gives the current stage again, which spares a loop's last turn a branch.
+    // Waits for the next stage and returns it. Unless it `advances`, it returns the current stage again, which spares a
+    // loop's last iteration a branch.
     const Payload& acquire(bool advances = true) {
       previous = cursor.stage;
       cursor.advance(advances);
@@ -96,7 +108,7 @@ struct TmaPipeline {
     void release_current(bool is_done = true) { release(cursor.stage, is_done); }
 
     void release(int stage, bool exists) {
-      __syncwarp();  // one lane speaks for the reads of all
+      __syncwarp();  // one lane arrives for the reads of the whole warp
       const bool arrives = exists && threadIdx.x % 32 < kBlocks;
       Barrier& empty = barriers.empty[stage];
       kBlocks == 1 ? empty.arrive_if(arrives) : empty.arrive_in_if(arrives, threadIdx.x % kBlocks);

@@ -1,12 +1,12 @@
-// One thread's asynchronous copies from global to shared memory.
+// This file wraps `cp.async`, by which one thread copies asynchronously from global to shared memory.
 #pragma once
 
 #include "common/format/weight_tile.cuh"
 
 namespace jbs {
 
-// An address in shared memory, to which constants are added. The compiler cannot see into it, or it would add them to
-// a loop's invariants and hold a register for each sum.
+// An `SmemAddress` is a shared-memory address to which constant offsets are added. It is opaque to the compiler, which
+// would otherwise hoist each sum out of a loop and hold a register for it.
 struct SmemAddress {
   u32 address;
 
@@ -26,7 +26,7 @@ inline void copy_word_if(bool condition, void* to, const void* from) {
       : "memory");
 }
 
-// A piece is 16 bytes. Unless it `exists`, zeros are written and `from` may be anything.
+// Copies 16 bytes if `condition` holds. Unless the source `exists`, the copy writes zeros and `from` may be anything.
 inline void copy_vector_if(bool condition, SmemAddress to, const void* from, bool exists = true) {
   asm volatile(
       "{.reg .pred p, absent; setp.ne.u32 p, %2, 0; setp.eq.u32 absent, %3, 0;"
@@ -35,8 +35,10 @@ inline void copy_vector_if(bool condition, SmemAddress to, const void* from, boo
       : "memory");
 }
 
-// A group is this thread's copies since the last. Other threads see them only after a barrier that follows the wait.
+// Commits this thread's copies since the last commit as one group.
 inline void commit_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// Waits until at most `kPending` of this thread's groups are in flight. Other threads see the data only after a barrier
+// that follows this wait.
 template <int kPending>
 inline void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");

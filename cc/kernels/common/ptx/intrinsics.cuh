@@ -1,11 +1,12 @@
-// The single instructions that the portable headers are written on. cc/host has the same for CPUs.
+// This file wraps the single instructions on which the portable headers are built. cc/host/common/ptx/intrinsics.cuh
+// stands in for it on CPUs, and gfx950/intrinsics.cuh on AMD GPUs.
 #pragma once
 
 #include "common/util/bits.cuh"
 
 namespace jbs {
 
-// Two values rounded to nearest, the first in the low half.
+// These two functions round two values to nearest, and put the first in the low half of a word.
 inline u32 round_to_bf16x2(float low, float high) {
   u32 bits;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
@@ -35,7 +36,7 @@ inline u16 saturate_to_e5m2x2(float low, float high) {
   return bits;
 }
 
-// The two in one half of a word, as float16s.
+// Returns the two E4M3 codes in one half of a word as two float16 values.
 inline u32 widen_e4m3x2(u32 codes, int half) {
   u16 halves[2];
   asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(codes));
@@ -46,8 +47,8 @@ inline u32 widen_e4m3x2(u32 codes, int half) {
 inline u16 saturate_to_e4m3x2(float low, float high) { return nearest_e4m3(low) | nearest_e4m3(high) << 8; }
 inline u16 saturate_to_e5m2x2(float low, float high) { return nearest_e5m2(low) | nearest_e5m2(high) << 8; }
 
-// In place in a float16, a code reads as its value over 256. The carry out of NaN's code completes its exponent.
 inline u32 widen_e4m3x2(u32 codes, int half) {
+  // In place in a float16, a code reads as its value over 256. The carry out of NaN's code completes its exponent.
   const u32 high_bytes = __byte_perm(codes, 0, half == 0 ? 0x1404 : 0x3424), magnitudes = high_bytes >> 1 & 0x3f803f80;
   u32 halves = (high_bytes & 0x80008000) | magnitudes | (magnitudes + 0x00800080 & 0x40004000);
   asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x5c005c00));
@@ -55,13 +56,13 @@ inline u32 widen_e4m3x2(u32 codes, int half) {
 }
 #endif
 
-// Two integers, each clamped to a byte, below the low half of `higher`.
+// Clamps two integers to a byte each, and returns them packed below the low half of `higher`.
 inline u32 pack_bytes(int low, int high, u32 higher) {
   asm("cvt.pack.sat.u8.s32.b32 %0, %1, %2, %0;" : "+r"(higher) : "r"(high), "r"(low));
   return higher;
 }
 
-// Unlike fmaxf and fminf, these keep a NaN.
+// These two functions propagate a NaN, which `fmaxf` and `fminf` do not.
 inline float max_or_nan(float a, float b) {
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
@@ -74,12 +75,13 @@ inline float min_or_nan(float a, float b) {
 inline u32 max_u16x2(u32 a, u32 b) { return __vmaxu2(a, b); }
 inline u32 min_u16x2(u32 a, u32 b) { return __vminu2(a, b); }
 
+// Returns a byte for each of the four half words of `low` and `high`: 0xff if its sign is set, and zero otherwise.
 inline u32 signs_as_bytes(u32 low, u32 high) {
   asm("prmt.b32 %0, %0, %1, 0xfdb9;" : "+r"(low) : "r"(high));
   return low;
 }
 
-// Subnormal inputs are honoured.
+// These two functions honour subnormal inputs, which the decoders rely on.
 inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
@@ -93,12 +95,13 @@ inline u32 multiply_bf16x2(u32 a, u32 b) {
 #endif
 }
 
-// A non-negative value's neighbour on the side of a much smaller `remainder`, or itself for zero.
+// Returns the float next to a non-negative `value` on the side of a much smaller `remainder`, or `value` itself if the
+// remainder is zero.
 inline float nudge(float value, float remainder) {
   return __fmaf_rd(remainder, 0x1p-126f, __fmaf_ru(remainder, 0x1p-126f, value));
 }
 
-// Within two units in the last place. The first two flush subnormals.
+// These three approximations are within two units in the last place. The first two flush subnormals.
 inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -112,7 +115,7 @@ inline float fast_divide(float a, float b) {
   return a;
 }
 
-// PTX promises 11 bits. Hopper's is within 8e-6, and a GPU test holds it to that; other GPUs do without it.
+// PTX promises only 11 bits of `tanh.approx`. Hopper's is within 8e-6, which a GPU test checks, so only Hopper uses it.
 #if __CUDA_ARCH__ == 900
 #define JBS_HAS_FAST_TANH
 inline float fast_tanh(float x) {
@@ -121,7 +124,7 @@ inline float fast_tanh(float x) {
 }
 #endif
 
-// Has the address worked out here. A guarded access is then one predicated instruction, and not a branch.
+// Forces an address to be computed here. A guarded access to it is then one predicated instruction, and not a branch.
 template <class T>
 inline T* settled(T* pointer) {
   asm volatile("" ::"l"(pointer));
@@ -130,8 +133,8 @@ inline T* settled(T* pointer) {
 
 inline void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
-// Lane l gets column l / 4 of matrix l % 4. Each is 8 by 8 16-bit values in shared memory, whose rows are at
-// `row(matrix, index)`. The whole warp must call it.
+// Loads four 8 by 8 matrices of 16-bit values from shared memory, whose rows are at `row(matrix, index)`. Lane l gets
+// column l / 4 of matrix l % 4. The whole warp must call it.
 inline uint4 load_column(auto row) {
   const int lane = threadIdx.x % 32;
   uint4 column;
@@ -142,7 +145,7 @@ inline uint4 load_column(auto row) {
   return column;
 }
 
-// The largest value among `kLanes` neighbouring lanes. The whole warp must call it.
+// Returns the largest value among each `kLanes` adjacent lanes, or NaN if there is one. The whole warp must call it.
 template <int kLanes>
 inline float max_of_lanes(float value) {
 #pragma unroll
@@ -152,7 +155,8 @@ inline float max_of_lanes(float value) {
   return value;
 }
 
-// The largest value in a block, of a power of two of warps. All its threads must call it, and only once.
+// Returns the largest value in a CTA, whose number of warps must be a power of two. All its threads must call it, and
+// only once.
 template <int kThreads>
 inline float max_of_block(float value) {
   __shared__ float by_warp[kThreads / 32];

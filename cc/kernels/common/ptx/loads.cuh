@@ -1,12 +1,12 @@
-// Loads that happen where they are written, and not where the compiler would move them.
+// This file holds loads that are issued where they are written, because the compiler cannot move them.
 #pragma once
 
 #include "common/util/vector.cuh"
 
 namespace jbs {
 
-// A word of up to 16 bytes, widened if it is under four. Those that `kAreReadOnce` stay out of L1; the others stay
-// ahead of a `__syncwarp`.
+// Loads a `Unit` of up to 16 bytes from global memory, zero-extended if it has under four. With `kAreReadOnce` the load
+// bypasses L1. Without it, the load stays ahead of any `__syncwarp` that follows.
 template <class Unit, bool kAreReadOnce = false>
 inline auto load_now(const void* from) {
   Conditional<sizeof(Unit) < 4, u32, Unit> word;
@@ -22,7 +22,7 @@ inline auto load_now(const void* from) {
                  : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)                          \
                  : "l"(from));                                                                     \
   }
-  if constexpr (kAreReadOnce) {  // short ones share their sectors with other loads
+  if constexpr (kAreReadOnce) {  // short loads still use L1, since they share their sectors with other loads
     JBS_LOAD("ld.global.nc", "ld.global.nc.L1::no_allocate.L2::128B")
   } else {
     JBS_LOAD("ld.global", "ld.global")
@@ -31,9 +31,9 @@ inline auto load_now(const void* from) {
   return word;
 }
 
-// ptxas has a warp wait for all its loads together. So the next must not start until the last have arrived, or nothing
-// could be computed while they are in flight. Adding this to their row sees to that. `size` is any that is not known
-// at compile time.
+// Returns a zero that depends on `loaded`. Adding it to a row's index delays the loads of that row until `loaded` has
+// arrived. That matters because ptxas makes a warp wait for all its loads together: if the next ones started sooner,
+// nothing could be computed while they are in flight. `size` is any size that is not known at compile time.
 inline u32 zero_after(const auto& loaded, u32 size) {
   return __builtin_bit_cast(Vector<u32, sizeof(loaded) / 4>, loaded)[0] & size >> 31;
 }
@@ -46,7 +46,7 @@ inline Vector<u32, 4> load_shared(const Vector<u32, 4>& from) {
   return words;
 }
 
-// Rows that differ only in a constant `further` share the work on their address.
+// A `Row` is the row `index + further`. Rows that differ only in a constant `further` share their address arithmetic.
 struct Row {
   u32 index;
   int further;
@@ -54,8 +54,8 @@ struct Row {
   Row(u32 index, int further = 0) : index(index), further(further) {}
 };
 
-// Run number `run` of a row of `kRuns`, each of `kBytes`. The array has under 2^32 runs, so that a thread need not hold
-// an address of its own.
+// Loads run number `run` of a row that has `kRuns` runs of `kBytes` each. The array must have under 2^32 runs, so that
+// a thread need not hold a 64-bit address of its own.
 template <int kBytes, int kRuns, bool kAreReadOnce>
 inline auto load_from_row(const void* rows, Row row, u32 run) {
   using Unit = Word<Vector<u8, kBytes>>;

@@ -1,4 +1,7 @@
-// Named wrappers for the Hopper instructions that the kernels use.
+// This file wraps the instructions, from Hopper on, for mbarriers, clusters and warp specialization.
+//
+// The CTAs of a cluster have the same layout of shared memory. An object's *twin* is the object at the same offset in
+// another CTA, which is named by its `rank` in the cluster.
 #pragma once
 
 #include "common/ptx/cp_async.cuh"
@@ -7,29 +10,30 @@
 
 namespace jbs::sm90 {
 
-// Where `pointer`'s twin lies in the shared memory of block `rank` of this cluster.
+// Returns the address of `pointer`'s twin in CTA `rank`.
 inline u32 cluster_address(const void* pointer, int rank) {
   u32 address;
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
   return address;
 }
 
-// Keeps a value in a register, where the compiler would work it out again in every turn of a loop.
+// Keeps a value in a register, where the compiler would otherwise recompute it in every iteration of a loop.
 inline void hold(u32& value) { asm volatile("" : "+r"(value)); }
 
-// True in one thread of a converged warp.
+// Returns true in exactly one thread of a converged warp.
 inline bool elect_one() {
   u32 elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
 }
 
-// Counts toward a barrier of `sync_threads`, without waiting.
+// Arrives at a named barrier of `sync_threads`, without waiting.
 inline void arrive_at(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Orders only barrier initialisation, not ordinary writes.
+// Arrives at the cluster's barrier. The arrival is relaxed: it orders the initialization of mbarriers, but not ordinary
+// writes.
 inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
@@ -42,14 +46,14 @@ inline void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// An mbarrier. A phase ends when all arrivals and all expected bytes are in.
+// A `Barrier` is an mbarrier. Its phase ends when all arrivals and all expected bytes are in.
 struct Barrier {
   u64 state;
 
   void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
-  // A branch here could merge with a loop's, and cost that loop its uniform registers.
+  // Arrives under a predicate. A branch here could merge with a loop's, and cost that loop its uniform registers.
   void arrive_if(bool condition) {
     asm volatile(
         "{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(shared_address(this)),
@@ -60,14 +64,14 @@ struct Barrier {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
   }
-  // On the twin in block `rank` of this cluster.
+  // Arrives on this barrier's twin in CTA `rank`.
   void arrive_in_if(bool condition, int rank) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0];}" ::"r"(
                      cluster_address(this, rank)),
                  "r"(int(condition))
                  : "memory");
   }
-  // Arrives once this thread's `copy_word_if`s have landed.
+  // Arrives once this thread's `copy_word_if` copies have landed.
   void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this)) : "memory");
   }
@@ -78,7 +82,7 @@ struct Barrier {
         "r"(parity)
         : "memory");
   }
-  // Also acquires what other blocks of the cluster wrote.
+  // Waits as `wait` does, and also acquires what other CTAs of the cluster wrote.
   void wait_for_cluster(u32 parity) {
     asm volatile(
         "{.reg .pred done; retry: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;"
@@ -90,10 +94,10 @@ struct Barrier {
 
 inline void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
 
-// Makes this thread's shared-memory writes visible to TMA and to MMAs.
+// Makes this thread's shared-memory writes visible to TMA and to asynchronous MMAs.
 inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Stores to the twin of `slot` in block `rank`, and counts the bytes on the twin of `barrier`.
+// Stores `value` to the twin of `slot` in CTA `rank`, and counts the bytes on the twin of `barrier`.
 inline void send(float4* slot, float4 value, Barrier& barrier, int rank) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
                    cluster_address(slot, rank)),

@@ -1,11 +1,11 @@
-// One warp's MMA, on operands in registers.
+// This file wraps the warp-level MMA (`mma.sync`) for 16-bit operands in registers.
 #pragma once
 
 #include "common/util/vector.cuh"
 
 namespace jbs {
 
-// Adds 16 rows by 16 of K, times 16 of K by 8 columns.
+// Adds the m16n8k16 product of `rows` (operand A) and `columns` (operand B) to `acc`. T is bfloat16 or float16.
 template <class T>
 inline void mma(Vector<float, 4>& acc, const Vector<u32, 4>& rows, const Pair<u32>& columns) {
 #define JBS_MMA(type)                                                        \
@@ -21,7 +21,7 @@ inline void mma(Vector<float, 4>& acc, const Vector<u32, 4>& rows, const Pair<u3
 #undef JBS_MMA
 }
 
-// Of an 8 by 8 matrix of 16-bit values, in which lane l has two of row l / 4.
+// Transposes an 8 by 8 matrix of 16-bit values across a warp. Before and after, lane l has two values of row l / 4.
 inline u32 transposed(u32 pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
   return pair;

@@ -1,5 +1,7 @@
-// Where a launch lets two kernels overlap, the second starts once every block of the first has allowed it, and sees
-// the first one's writes only after waiting.
+// This file wraps programmatic dependent launch (PDL), which lets two consecutive kernels overlap.
+//
+// The second kernel may start once every CTA of the first has called `pdl_launch_dependents`. It sees the first
+// kernel's writes only after it has called `pdl_wait`.
 #pragma once
 
 namespace jbs {
@@ -7,7 +9,7 @@ namespace jbs {
 #if __CUDA_ARCH__ >= 900
 inline void pdl_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;"); }
 inline void pdl_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-#else  // kernels never overlap
+#else  // before Hopper, kernels never overlap
 inline void pdl_launch_dependents() {}
 inline void pdl_wait() {}
 #endif

@@ -1,4 +1,7 @@
-// TMA. Loads report their bytes to a barrier; stores are waited for by the issuing thread.
+// This file wraps the Tensor Memory Accelerator (TMA), which copies asynchronously between global and shared memory.
+//
+// A load reports its bytes to an mbarrier, on which any thread can wait. Only the thread that issued a store can wait
+// for it.
 #pragma once
 
 #include "common/ptx/mbarrier_cluster.cuh"
@@ -8,7 +11,7 @@ namespace jbs::sm90 {
 struct CachePolicy {
   u64 bits;
 
-  // Data that is read once should not push anything else out of L2.
+  // Returns the L2 policy for a load. Data that is read once is evicted first, so that it pushes nothing else out.
   static CachePolicy choose(bool read_once) {
     u64 first, normal;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
@@ -17,7 +20,8 @@ struct CachePolicy {
   }
 };
 
-// To the same place, and the same barrier, in each of a cluster's `kBlocks`; or in this block alone.
+// Copies contiguous bytes to shared memory. With `kBlocks` above one, the copy is multicast to the same offset, and the
+// same barrier, in each CTA of the cluster.
 template <int kBlocks>
 inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier, CachePolicy policy) {
   if constexpr (kBlocks == 1) {
@@ -35,12 +39,13 @@ inline void load_bytes(void* to, const void* from, int bytes, Barrier& barrier, 
   }
 }
 
-// Into L2.
+// Prefetches contiguous bytes into L2.
 inline void prefetch_bytes(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
-// Coordinates are innermost first. Loads read zeros outside the tensor, and stores drop what lies there.
+// A `TensorMap` is a TMA descriptor, which the launcher encodes. Coordinates are innermost first. Loads read zeros
+// outside the tensor, and stores drop what lies outside it.
 struct alignas(64) TensorMap {
   u8 opaque[128];
 
@@ -70,7 +75,7 @@ struct alignas(64) TensorMap {
   }
 };
 
-// A kernel's parameter.
+// `TensorMaps` is the kernel parameter that holds all of a kernel's descriptors.
 template <int kCount>
 struct TensorMaps {
   TensorMap maps[kCount];
@@ -78,7 +83,7 @@ struct TensorMaps {
   const TensorMap& operator[](int index) const { return maps[index]; }
 };
 
-// Returns when all but this thread's latest `kPending` stores have read their shared memory.
+// Waits until all but this thread's latest `kPending` stores have read their shared memory.
 template <int kPending>
 inline void wait_for_store_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");

@@ -1,5 +1,11 @@
-// Four warps that hold 64 rows of a product, 16 each. One wgmma leaves its sums where their mma.syncs do, so what
-// follows a product is the same on every GPU.
+// This file defines how a warpgroup holds an MMA's accumulators, how its B operand lies in shared memory, and the named
+// barriers at which warpgroups meet.
+//
+// A warpgroup is four warps, each of which holds 16 of an MMA's 64 rows. One `wgmma` leaves its accumulators where the
+// four warps' `mma.sync` instructions do, so the code after a mainloop is the same on every NVIDIA GPU.
+//
+// An *n8 fragment* is the four accumulators that a thread holds of eight adjacent MMA columns: two rows by two columns.
+// Where a matmul swaps A and B, as nearly all do, an MMA's rows run along N and its columns along M.
 #pragma once
 
 #include "common/format/weight_tile.cuh"
@@ -7,9 +13,9 @@
 namespace jbs {
 
 constexpr int kWarpgroupThreads = 128;
-constexpr int kFragmentM = 8;
+constexpr int kFragmentM = 8;  // the MMA columns in an n8 fragment
 
-// One lane's value, for the whole warp. The compiler can then keep it in uniform registers.
+// Returns one lane's `value` in the whole warp. The compiler can then keep it in uniform registers.
 template <class T>
 inline T uniform(const T& value, int lane = 0) {
   auto words = __builtin_bit_cast(Vector<u32, sizeof(T) / 4>, value);
@@ -31,35 +37,37 @@ enum NamedBarrier {
   kTransposeBarriers = 13,    // 13 to 15, in sm90's matmul: each consumer's, for transposing its accumulators
 };
 
+// Waits until `threads` threads have arrived at the named barrier with the id `barrier`.
 inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// This thread's first channel of a tile, and its first token of a quad.
+// Returns the first of this thread's two adjacent n within a weight tile. Repacking permutes a tile's rows so that the
+// MMA's rows r and r + 8 are adjacent in N.
 inline int even_n() { return warpgroup_thread() / 4 * 2; }
+// Returns the first of this thread's two adjacent columns within an n8 fragment.
 inline int fragment_column() { return threadIdx.x % 4 * 2; }
-// Where tokens are the MMA's rows, it has this one and the one eight on.
+// Returns the first of this thread's two MMA rows. The second is eight rows on.
 inline int fragment_row() { return warpgroup_thread() / 32 * 16 + threadIdx.x % 32 / 4; }
 
-// One thread's sums of a 64-channel tile. They come in quads: its two channels at two neighbouring
-// tokens, one quad for every eight tokens.
+// An `Accumulator` is one thread's accumulators of an MMA with 64 rows and `kColumns` columns.
 template <int kColumns, class T = float>
 struct Accumulator {
   static constexpr int kFragments = kColumns / kFragmentM;
 
   T values[4 * kFragments];
 
-  // {even channel, odd channel} at the first token, then at the second.
+  // Returns an n8 fragment in the epilogue's order: {even n, odd n} at the first m, and then at the second.
   float4 fragment(int index) const {
     return {values[4 * index], values[4 * index + 2], values[4 * index + 1], values[4 * index + 3]};
   }
 };
 
-constexpr int kSliceBytes = 32;  // of a row, along K, in one MMA
-constexpr int kSwizzleBytes = 128;
+constexpr int kSliceBytes = 32;     // a slice is the bytes of a row, along K, that one MMA takes
+constexpr int kSwizzleBytes = 128;  // the length of a row in a swizzle atom
 
-// A row for each token, whose 16-byte pieces are swizzled as Hopper's copy engine does. Eight rows then have each piece
-// in different banks.
+// An `ActivationTile` is `kRows` rows of 128 bytes, whose 16-byte vectors are permuted by TMA's 128-byte swizzle. The
+// same vector of eight adjacent rows then lies in different banks.
 template <int kRows>
 struct alignas(1024) ActivationTile {
   u8 rows[kRows][kSwizzleBytes];

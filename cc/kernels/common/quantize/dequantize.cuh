@@ -1,12 +1,13 @@
-// Expands a packed array, along either axis.
+// This kernel dequantizes a packed array whose blocks lie along either axis.
 #pragma once
 
 #include "common/quantize/partition.cuh"
 
 namespace jbs {
 
-// Neighbouring lanes write neighbouring values. `tensor_scales` may be nullptr. The limit is that of `dequantize` in
-// jax_blockscale/reference/dequantize.py.
+// Dequantizes one run in each thread, such that adjacent lanes write adjacent values. `tensor_scales` may be nullptr.
+// `kLimitBits` is the float32 at which values saturate, as `dequantize` in jax_blockscale/reference/dequantize.py
+// defines it.
 template <Partition P, class Scale, u32 kLimitBits, class T>
 __forceinline__ void dequantize(const u8* data, const void* scales, auto tensor_scales, T* out, const Matrices& m) {
   constexpr int kBits = P.element.bits, kEachScale = P.block == 0 ? P.run : smaller(P.block, P.run);
@@ -24,6 +25,7 @@ __forceinline__ void dequantize(const u8* data, const void* scales, auto tensor_
     tensor_scale = tensor_scales[u64(origin.matrix) * m.rows + row];
   }
 
+  // Decode the run, a scale at a time.
   const float limit = from_bits(kLimitBits);
   bool may_saturate = false;
   Vector<float, P.run> values{};
@@ -48,14 +50,15 @@ __forceinline__ void dequantize(const u8* data, const void* scales, auto tensor_
     });
   }
 
-  // The rare values that saturate are written again, which costs the others no registers.
+  // The rare values that saturate are written again, which costs the usual path no registers.
 #pragma unroll 1
   for (int i = 0; may_saturate && i < smaller(P.run, m.length - column); ++i) {
     const int first = column + i / kEachScale * kEachScale;
     const float code = decode(P.element, code_at(codes_at(first), i % kEachScale, kBits));
     const float value = code * scale_at(first) * tensor_scale, half = code / 2 * scale_at(first) * tensor_scale;
-    if (fabsf(value) > limit && fabsf(half) <= limit)
+    if (fabsf(value) > limit && fabsf(half) <= limit) {
       to[u64(P.is_transposed ? m.rows : 1) * i] = narrow<T>(copysignf(limit, value));
+    }
   }
 }
 

@@ -1,5 +1,8 @@
-// How the kernels that quantize and dequantize share out their matrices. A block takes some rows by 128 of the
-// blocked axis, and each thread a run of neighbouring values in one row.
+// This file defines how the quantize and dequantize kernels share out a batch of matrices.
+//
+// A *row* runs along the blocked axis, and a *column* is a position in a row. A CTA takes a *tile* of some rows by 128
+// columns, and each thread a *run* of adjacent values in one row. The *plain* array is the one that is not quantized.
+// It may be transposed in memory, but the packed array never is.
 #pragma once
 
 #include "common/format/codes.cuh"
@@ -9,10 +12,11 @@ namespace jbs {
 
 constexpr int kTileLength = 128;
 
-// Mirrors Sweep in jax_blockscale/backends/gpu/quantize.py, which explains each field.
+// A `Partition` is a kernel's compile-time shape. The generated source sets its fields by name, in
+// jax_blockscale/backends/gpu/quantize.py.
 struct Partition {
   Encoding element;
-  int block, block_rows, run, rows;
+  int block, block_rows, run, rows;  // a `block` of zero is a whole row
   bool is_transposed, is_aligned, scales_by_block;
 
   constexpr int row_threads() const { return kTileLength / run; }
@@ -20,19 +24,20 @@ struct Partition {
   constexpr int block_of(int column) const { return block == 0 ? 0 : column / larger(block, 1); }
 };
 
+// `Matrices` holds a kernel's run-time sizes.
 struct Matrices {
   int rows, length;
-  int capacity, blocks;                // codes and scales in a row
-  int row_tiles, length_tiles, tiles;  // the last counts those of all matrices
+  int capacity, blocks;                // codes, and scales, in a row of the packed array
+  int row_tiles, length_tiles, tiles;  // tiles down a matrix, along a row, and in the whole batch
 };
 
-// The start of a block's part.
+// A `TileOrigin` is the position of a tile's first value.
 struct TileOrigin {
   u32 matrix;
   int row, column;
 };
 
-// Blocks that run together are neighbours in the packed array.
+// Returns the origin of a CTA's tile. CTAs that run together take tiles that are adjacent in the packed array.
 template <Partition P>
 inline TileOrigin origin_of(const Matrices& m, u32 block) {
   const u32 row_tile = block / m.length_tiles;

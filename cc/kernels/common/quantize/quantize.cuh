@@ -1,4 +1,4 @@
-// Quantizing as a kernel of its own, along either axis.
+// These kernels quantize an array whose blocks lie along either axis. partition.cuh defines rows, tiles and runs.
 #pragma once
 
 #include "common/format/blocks_x2.cuh"
@@ -12,8 +12,8 @@ constexpr int kStaticSharedBytes = 227 * 1024;
 constexpr int kStaticSharedBytes = 48 * 1024;
 #endif
 
-// `row_values` holds tensor scales, or where a block is a whole row, its largest magnitude. Without `seeds` it rounds
-// to nearest. Either may be nullptr.
+// `Quantize` has a static method for each kernel. `row_values` holds each row's tensor scale, or its largest magnitude
+// where a block is a whole row. `seeds` asks for stochastic rounding. Either may be nullptr.
 template <Partition P, class Scale, Rule kRule, class T>
 class Quantize {
   static constexpr bool kTileIsOneBlock = P.block_rows == P.rows && P.block == kTileLength;
@@ -22,7 +22,7 @@ class Quantize {
   static_assert(P.block_rows == 1 || kTileIsOneBlock || (P.run == P.block && P.rows % P.block_rows == 0));
 
  public:
-  // No thread leaves early, since lanes exchange their largest values.
+  // Quantizes one tile in each CTA. No thread exits early, since threads exchange their largest magnitudes.
   __forceinline__ static void run(const T* x, auto row_values, auto seeds, u8* data, StoredScale<Scale>* scales,
                                   const Matrices& m) {
     const TileOrigin origin = origin_of<P>(m, blockIdx.x);
@@ -40,7 +40,7 @@ class Quantize {
       if (row >= m.rows || start >= m.capacity) return;
 
       const auto codes = encode(scale, row_value, subruns[i], rounding(seeds, row_index, start));
-      // With the offsets found before the loop, the compiler puts a run's two stores far apart, which is slower.
+      // If the offsets are computed before the loop, the compiler puts a run's two stores far apart, which is slower.
       const u64 first_code = codes_offset<P>(m, origin.matrix, row, column);
       store_codes<P.element.bits>(data + first_code + i * kSubrun / 8 * P.element.bits, codes, scale.is_finite);
       if (row % P.block_rows == 0 && (P.block == 0 ? start : start % larger(P.block, 1)) == 0) {
@@ -49,8 +49,8 @@ class Quantize {
     });
   }
 
-  // Where a block is a whole row and lies along memory, one block of threads reads it twice, the second time from
-  // cache.
+  // Quantizes one row in each CTA, where a block is a whole row and is contiguous in memory. The CTA reads its row
+  // twice, the second time from cache.
   __forceinline__ static void run_rows(const T* x, decltype(nullptr), auto seeds, u8* data, StoredScale<Scale>* scales,
                                        const Matrices& m) {
     const u32 matrix = blockIdx.x / m.rows, row = blockIdx.x % m.rows;
@@ -70,9 +70,10 @@ class Quantize {
     }
   }
 
-  // A first pass, for what spans more than one sweep. `tile_amax` is [batch, sweeps of a row, rows]: the largest
-  // magnitude in each, leaving out blocks that are not finite unless a block is the whole row. It runs backwards,
-  // so that the second pass starts on what is still in L2.
+  // Makes the first pass for scales that depend on more than one tile. It writes the largest magnitude of each row of
+  // each tile to `tile_amax`, which is [batch, tiles along a row, rows]. Blocks that are not finite are left out,
+  // unless a block is the whole row. The tiles are taken backwards, so that the second pass starts on what is still in
+  // L2.
   __forceinline__ static void find_amax(const T* x, float* tile_amax, const Matrices& m) {
     const TileOrigin origin = origin_of<P>(m, m.tiles - 1 - blockIdx.x);
     const int row = origin.row + threadIdx.x / P.row_threads(), offset = threadIdx.x % P.row_threads() * P.run;
@@ -89,7 +90,8 @@ class Quantize {
 
  private:
   using Run = Vector<T, P.run>;
-  static constexpr int kSubrun = P.block == 0 ? P.run : smaller(P.run, P.block);  // of a run, under one scale
+  // A subrun is the values of a run that share one scale.
+  static constexpr int kSubrun = P.block == 0 ? P.run : smaller(P.run, P.block);
   using Subrun = Vector<T, kSubrun>;
   static constexpr int kVector = 16 / sizeof(T);
   using Vector16 = Vector<T, kVector>;
@@ -110,7 +112,7 @@ class Quantize {
     }
   }
 
-  // Zeros past the first `room` elements.
+  // Loads 16 bytes, with zeros after the first `room` elements.
   static Vector16 load_16_bytes(const T* from, int room) {
     if constexpr (P.is_aligned) {
       uint4 words{};
@@ -131,13 +133,14 @@ class Quantize {
       run = load_along(x, m, origin.matrix, row, column);
     } else if constexpr (sizeof(T) * P.rows * kTileLength < kStaticSharedBytes) {
       run = load_across(x, m, origin);
-    } else {  // each eight rows are still one sector
+    } else {  // the tile does not fit in shared memory, but each eight rows are still one sector
       const T* from = x + plain_offset<P>(m, origin.matrix, row, column);
       static_for<P.run>([&](int i) { run[i] = row < m.rows && column + i < m.length ? from[u64(m.rows) * i] : T{}; });
     }
     return __builtin_bit_cast(Vector<Subrun, P.run / kSubrun>, run);
   }
 
+  // Loads a run that is contiguous in memory.
   __forceinline__ static Run load_along(const T* x, const Matrices& m, u32 matrix, int row, int column) {
     const T* from = x + plain_offset<P>(m, matrix, row, column);
     const int room = row < m.rows ? m.length - column : 0;
@@ -146,8 +149,8 @@ class Quantize {
     return __builtin_bit_cast(Run, vectors);
   }
 
-  // The block turns its part round in shared memory. The padding puts a row's runs, and neighbouring lines, in
-  // different banks.
+  // Loads a run of a transposed array. The CTA reads its tile in memory order and transposes it through shared memory.
+  // The padding puts the runs of a row, and adjacent columns, in different banks.
   __forceinline__ static Run load_across(const T* x, const Matrices& m, TileOrigin origin) {
     constexpr bool kLoadsMatrices = sizeof(T) == 2 && P.row_threads() == 4;
     struct alignas(16) RunTile {
@@ -164,7 +167,7 @@ class Quantize {
       const bool exists = origin.column + first_column + i * kColumnsAtOnce < m.length;
       vectors[i] = load_16_bytes(from + u64(m.rows) * (i * kColumnsAtOnce), exists ? m.rows - origin.row - row : 0);
     });
-    __syncwarp();  // or ptxas may make a load wait for the registers of an earlier one
+    __syncwarp();  // without it, ptxas may make a load wait for the registers of an earlier one
     static_for<P.run / kVector>([&](int i) {
       const u32 column = first_column + i * kColumnsAtOnce;
       store_vector(&run_tiles[column / P.run].columns[column % P.run][row], vectors[i]);
@@ -187,6 +190,7 @@ class Quantize {
     }
   }
 
+  // Returns the largest magnitude in the block that `values` belong to.
   __forceinline__ static float block_amax(const Subrun& values) {
     if constexpr (P.block_rows == 1) {
       return max_of_lanes<larger(P.block / P.run, 1)>(largest_magnitude(values));

@@ -1,4 +1,5 @@
-// The little of the standard library that kernels need. NVRTC is given no headers but these.
+// This file holds the little of the standard library that the kernels need, since NVRTC is given only this project's
+// headers.
 #pragma once
 
 namespace jbs {
@@ -24,6 +25,7 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
 constexpr int larger(int a, int b) { return a > b ? a : b; }
 
+// An `Index` is an integer that is known at compile time, like `std::integral_constant`.
 template <int kValue>
 struct Index {
   static constexpr int value = kValue;
@@ -37,8 +39,8 @@ struct Indices<0, kAll...> {
   __forceinline__ static void for_each(auto& body) { (body(Index<kAll>{}), ...); }
 };
 
-// A loop whose index is a constant from the start. `#pragma unroll` can come too late to keep an array
-// that it indexes in registers.
+// Calls `body(Index<i>{})` for each i below `kCount`. The index is a constant from the start, whereas `#pragma unroll`
+// can come too late to keep an indexed array in registers.
 template <int kCount>
 __forceinline__ void static_for(auto body) {
   Indices<kCount>::for_each(body);
@@ -58,9 +60,12 @@ struct Tuple<First, Rest...> {
   Tuple() = default;
   Tuple(First first, Rest... rest) : first(first), rest(rest...) {}
 
-  // `function(earlier..., items...)`
+  // Returns `function(earlier..., items...)`, where `items` are this tuple's.
   auto apply(auto function, const auto&... earlier) const { return rest.apply(function, earlier..., first); }
-  void for_each(auto visit) { visit(first), rest.for_each(visit); }
+  void for_each(auto visit) {
+    visit(first);
+    rest.for_each(visit);
+  }
 
   template <int kIndex>
   auto& operator[](Index<kIndex>) {

@@ -1,5 +1,5 @@
-// The types that arrays hold, named as NumPy names them. Floats are computed on as float32: `widen` and
-// `narrow` convert as JAX's casts do.
+// This file defines the element types of arrays, under NumPy's names so that generated source can spell a dtype as it
+// is. Kernels compute on floats as float32, and `widen` and `narrow` convert as JAX's casts do.
 #pragma once
 
 #include "common/ptx/intrinsics.cuh"
@@ -53,6 +53,7 @@ inline float widen(float8_e4m3fn value) {
   return magnitude == 0x7f ? from_bits(kNanBits) : 256.f * widen_f16((value.bits & 0x80) << 8 | magnitude << 7);
 }
 
+// `Wide<T>` is the type in which a T is computed on: float for a float type, and T itself otherwise.
 template <class T>
 using Wide = decltype(widen(T{}));
 
@@ -71,7 +72,7 @@ inline T narrow(Wide<T> value) {
   }
 }
 
-// The nearest value that T holds.
+// Returns the value of type T that is nearest to `value`, widened again.
 template <class T>
 inline Wide<T> round_to(Wide<T> value) {
   if constexpr (kSame<T, bfloat16>) {

@@ -1,10 +1,11 @@
-// A few neighbouring values, moved in as few accesses as their size allows.
+// A `Vector` is a few adjacent values, which are loaded and stored in as few accesses as their size allows.
 #pragma once
 
 #include "common/util/numerics.cuh"
 
 namespace jbs {
 
+// Returns the size of the widest access, of up to 16 bytes, that divides `bytes`.
 constexpr int access_bytes(int bytes) { return smaller(bytes & -bytes, 16); }
 
 template <class T, int kCount>
@@ -15,7 +16,7 @@ struct alignas(access_bytes(kCount * sizeof(T))) Vector {
   const T& operator[](int index) const { return values[index]; }
 };
 
-// An even channel and the odd one after it.
+// A `Pair` is two adjacent values. In a matmul they usually belong to an even n and the odd n after it.
 template <class T>
 using Pair = Vector<T, 2>;
 
@@ -28,7 +29,7 @@ auto word_of() {
   if constexpr (kBytes == 16) return uint4{};
 }
 
-// The compiler may split a plain copy of a struct, so vectors move as built-in words.
+// `Word<V>` is the built-in type in which a V is moved, since the compiler may split a plain copy of a struct.
 template <class V>
 using Word = decltype(word_of<alignof(V)>());
 template <class V>

@@ -1,8 +1,13 @@
-// epilogue(x @ w + bias) on Hopper, assembled from a scheduler, a loader, a mainloop, and an epilogue
-// with its readers and writers.
+// This file is Hopper's matmul kernel, which computes `epilogue(x @ w + bias)`. Start here: it assembles a scheduler, a
+// loader, a mainloop and an epilogue. common/matmul/config.cuh defines the terms.
 //
-// A block is some consumer warpgroups and then the producer, of which one warp loads. It runs ahead of the
-// consumers, into the next output tile, as far as the ring allows. In a ragged product the warp after it schedules.
+// The kernel is warp-specialized. A CTA has its consumer warpgroups first, and then the producer:
+// - The producer's first warp loads. It waits for empty pipeline stages, and so runs ahead of the consumers, even into
+//   the next output tile, as far as there are stages.
+// - Each consumer waits for full stages and multiplies. It then waits for the other partials where K is split, and runs
+//   the epilogue.
+// - In a ragged matmul the producer's second warp schedules. The loading warp and the consumers wait for the tiles that
+//   it queues.
 #pragma once
 
 #include "common/epilogue/epilogue.cuh"
@@ -15,8 +20,8 @@ namespace jbs::sm90 {
 
 template <Config C, class Scheduler, class Loader, class Mainloop, class Epilogue>
 struct Matmul {
-  // A thread starts with an equal share of the SM's registers. Where its sums need more, consumers take most
-  // of the producer's, which must then be a whole warpgroup.
+  // Each thread starts with an equal share of the SM's registers. Where the accumulators need more, the consumers take
+  // most of the producer's, which must then be a whole warpgroup.
   static constexpr int kEqualShare = 512 / (C.consumers() + 1) / 8 * 8;
   static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : C.looks_ahead || !C.swap_ab ? 24 : 40;
   static constexpr int kConsumerRegisters = kEqualShare + (kEqualShare - kProducerRegisters) / C.consumers();
@@ -33,7 +38,7 @@ struct Matmul {
     typename Scheduler::Queue queue;
   };
 
-  // If it `kUsesPdl` a kernel that writes its activations, it starts before that one ends.
+  // Runs the kernel. With `kUsesPdl`, it may start before the kernel that writes its activations has ended.
   template <bool kUsesPdl>
   __forceinline__ static void run(const Scheduler& scheduler, const Loader& loader, Epilogue epilogue,
                                   const Problem& problem) {
@@ -41,6 +46,7 @@ struct Matmul {
     Shared& shared = *reinterpret_cast<Shared*>(memory);
     const int producer_warp = warp_index() - C.consumers() * 4;
 
+    // Prologue: initialize the barriers, and prefetch what the first loads need.
     if (producer_warp == 0 && elect_one()) {
       static_for<C.tile_m_count()>([&](int i) { loader.x[i].prefetch(); });
       shared.barriers.init(C.consumers() * 4);
@@ -56,9 +62,10 @@ struct Matmul {
       }
     }
     __syncthreads();
-    // No block may send to another before that one's barriers exist. Each warp waits for that as late as it can.
+    // No CTA may send to another before that one's barriers exist. Each warp waits for this arrival as late as it can.
     if constexpr (C.split_k * C.cluster_blocks > 1) cluster_arrive();
 
+    // Take a role.
     if (const int warpgroup = warpgroup_index(); warpgroup == C.consumers()) {
       if constexpr (C.moves_registers) shrink_registers<kProducerRegisters>();
       if (producer_warp == 0) {
@@ -72,8 +79,12 @@ struct Matmul {
       if constexpr (C.moves_registers) grow_registers<kConsumerRegisters>();
       consume(shared, scheduler, loader, epilogue, problem, warpgroup);
     }
-    // Nor may a block leave while another still arrives on its barriers.
-    if constexpr (C.cluster_blocks > 1) cluster_arrive(), cluster_wait();
+
+    // No CTA may exit while another still arrives on its barriers.
+    if constexpr (C.cluster_blocks > 1) {
+      cluster_arrive();
+      cluster_wait();
+    }
   }
 
  private:
@@ -84,6 +95,7 @@ struct Matmul {
     if (elect_one()) epilogue.prefetch();
     bool waits = kUsesPdl || C.cluster_blocks > 1;
     scheduler.for_each(shared.queue, problem, [&](const Work& work) {
+      // Before the first load, wait for the cluster's barriers and for the activations.
       if (waits) {
         if (elect_one()) loader.prefetch_weights(problem, work);
         if constexpr (C.cluster_blocks > 1) cluster_wait();

@@ -1,5 +1,8 @@
-// The mainloop for bfloat16 activations by weights whose block scales fit in bfloat16. Each consumer warpgroup
-// decodes its weights in registers while its previous MMAs run, and one set of sums runs through all of K.
+// `Bf16Mainloop` multiplies bfloat16 activations by weights whose block scales fit in bfloat16. The decoder applies
+// those scales, so one set of accumulators runs through all of K.
+//
+// A consumer waits for the producer to fill each stage, and decodes its next weights in registers while its previous
+// group of MMAs runs. It releases a stage once the MMAs that read it have retired, which is early in the next step.
 #pragma once
 
 #include "common/format/decode_bf16.cuh"
@@ -11,19 +14,24 @@ template <Config C, class Loader>
 struct Bf16Mainloop {
   using Decoder = typename Loader::Decoder;
   using PackedFragment = typename Decoder::Tile::PackedFragment;
-  // The epilogue multiplies by the weight's row scales, times this.
+  // The epilogue multiplies the accumulators by the weight's row scales, times `kAccScale`.
   static constexpr float kAccScale = Decoder::kAccScale;
   static constexpr bool kScalesRows = false;
 
   __forceinline__ static void multiply(const Loader&, typename Loader::Pipeline::Consumer& pipeline,
                                        Accumulator<C.block_m> (&acc)[C.wg_n_tiles], const Problem& problem,
                                        const Work& work, int wg_n, int wg_k) {
-    static_for<C.wg_n_tiles>([&](int tile) { acc[tile] = {}, pin(acc[tile]); });
+    // Prologue.
+    static_for<C.wg_n_tiles>([&](int tile) {
+      acc[tile] = {};
+      pin(acc[tile]);
+    });
     if (work.first_step >= work.end_step) return;
 
-    Fragments last = {};
+    Fragments last = {};  // the operands of the MMAs that are in flight from one step to the next
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
+      // Wait for the stage.
       const auto& stage = pipeline.acquire();
       const Descriptor activations(Loader::activations(stage, C.block_m, wg_k));
       const auto load_packed = [&](int i) {
@@ -33,20 +41,26 @@ struct Bf16Mainloop {
       };
       PackedFragment next = load_packed(0);
       static_for<kWeightTiles>([&](auto i) {
+        // Load the next weight tile's fragment, to hide its latency.
         const PackedFragment packed = next;
         if constexpr (i + 1 < kWeightTiles) next = load_packed(i + 1);
         static_for<kGroups>([&](auto group) {
+          // Decode.
           const bool is_last = i + 1 == kWeightTiles && group + 1 == kGroups;
           Fragments fresh, &weights = is_last ? last : fresh;
           if (!is_last || decodes_in<C>(step, problem)) decode(weights, packed, group * kGroupSlices);
+
+          // Issue the MMAs.
           start(acc[i % C.wg_n_tiles], weights, activations, i / C.wg_n_tiles, group * kGroupSlices);
-          // One group stays in flight, so the first wait of a step retires the previous step.
+
+          // Release. One group stays in flight, so the first wait of a step retires the previous step.
           wait_for_mma_groups<1>();
           if (i == 0 && group == 0) pipeline.release_previous(/*exists=*/step != work.first_step);
         });
       });
     }
 
+    // Drain.
     wait_for_mma_groups<0>();
     static_for<C.wg_n_tiles>([&](int tile) { pin(acc[tile]); });
     pipeline.release_current();
@@ -54,15 +68,19 @@ struct Bf16Mainloop {
 
  private:
   static constexpr int kWeightTiles = C.wg_n_tiles * C.wg_k_tiles;  // weight tiles that a warpgroup takes from a stage
-  // Groups of MMAs alternate between two sets of operand registers, so a step needs an even number.
+  // Groups of MMAs alternate between two sets of operand registers, so a step needs an even number of groups.
   static constexpr int kGroups = kWeightTiles % 2 == 0 ? 1 : 2, kGroupSlices = Decoder::kSlices / kGroups;
   using Fragments = Fragment[kGroupSlices];
 
   __forceinline__ static void decode(Fragments& weights, const PackedFragment& packed, int first_slice) {
 #pragma unroll
-    for (int i = 0; i < kGroupSlices; ++i) weights[i] = Decoder::decode(packed, first_slice + i), pin(weights[i]);
+    for (int i = 0; i < kGroupSlices; ++i) {
+      weights[i] = Decoder::decode(packed, first_slice + i);
+      pin(weights[i]);
+    }
   }
 
+  // Issues one group of MMAs: `kGroupSlices` slices, for each term of the activations.
   __forceinline__ static void start(Accumulator<C.block_m>& acc, const Fragments& weights, Descriptor activations,
                                     int k_tile, int first_slice) {
     begin_mma_group();

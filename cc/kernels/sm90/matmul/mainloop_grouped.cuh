@@ -1,4 +1,5 @@
-// Runs the narrowest mainloop that holds a ragged tile's tokens.
+// A `GroupedMainloop` wraps another mainloop for a ragged (M-grouped) matmul. It compiles that `Loop` for each
+// `tile_m`, and runs the smallest that holds a tile's rows. A loop may ask for the largest by defining `needs_largest`.
 #pragma once
 
 #include "common/matmul/tile_m_dispatch.cuh"

@@ -1,4 +1,6 @@
-// Schedulers hand a block its work. Producer and consumers each walk the same sequence.
+// A *scheduler* gives a CTA its work, by calling `visit(work)` from `for_each`. The producer and the consumers each
+// call it, and get the same sequence. The schedulers here need no communication for that, unlike the one in
+// scheduler_grouped.cuh.
 #pragma once
 
 #include "common/matmul/raster.cuh"
@@ -6,23 +8,24 @@
 
 namespace jbs::sm90 {
 
-// For schedulers whose sequence each warp works out for itself.
+// `NoQueue` is the shared memory of a scheduler whose sequence each warp works out for itself.
 struct NoQueue {
   u64 unused[2];
   void init(int) {}
 };
 
-// What the block of this rank in a cluster takes of K.
+// `Split` shares out the steps of K among the CTAs of a split-K cluster.
 template <Config C>
 struct Split {
   static int rank() { return blockIdx.x % C.split_k; }
+  // Returns the first step of the CTA with this rank, which is also the end of the steps of the one before it.
   static int step(const Problem& problem, int rank) {
     return ceil_div(problem.k_tiles, C.block_k_tiles()) * rank / C.split_k;
   }
 };
 
-// One output tile for each cluster, whose blocks take a range of K each. The grid is (channel blocks
-// times split_k, token blocks, batch), which spares short kernels any division before their first load.
+// A `GridScheduler` gives each cluster one output tile, and each of its CTAs a range of K. The grid is (N blocks times
+// `split_k`, M blocks, batch), which spares short kernels any division before their first load.
 template <Config C>
 struct GridScheduler {
   using Queue = NoQueue;
@@ -40,8 +43,8 @@ struct GridScheduler {
   }
 };
 
-// A block for each SM, striding over the output tiles. The blocks of a cluster take neighbouring tokens of the same
-// channels, even if the last then has none.
+// A `PersistentScheduler` has at most one CTA for each SM, and each strides over the output tiles in raster order. The
+// CTAs of a cluster take adjacent M blocks of the same N block, even if the last of them then has no rows.
 template <Config C>
 struct PersistentScheduler {
   static_assert(C.partials() == 1, "the reduction's inbox is used once");
@@ -67,7 +70,7 @@ struct PersistentScheduler {
   }
 };
 
-// The same, over segments of K.
+// A `SegmentedScheduler` is a persistent scheduler that restricts each tile to its segment of K.
 template <Config C>
 struct SegmentedScheduler {
   using Queue = NoQueue;

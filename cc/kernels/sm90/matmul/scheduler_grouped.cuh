@@ -1,7 +1,8 @@
-// The scheduler for ragged products.
+// `RaggedScheduler` schedules a ragged (M-grouped) matmul, whose clusters stride over the output tiles of all groups.
 //
-// Clusters stride over the output tiles of all groups. A warp of its own reads the sizes, finds this block's tiles and
-// queues them for the producer and the consumers, so neither spends time or registers on that.
+// A warp of its own scans the group sizes, finds this CTA's tiles, and puts them in a small queue. The loading warp and
+// the consumers wait for each tile there, so they spend neither time nor registers on the scan. The scheduling warp
+// waits in turn while the queue is full.
 #pragma once
 
 #include "common/matmul/groups.cuh"
@@ -14,7 +15,7 @@ template <Config C>
 class RaggedScheduler {
   static_assert(C.is_ragged() && C.cluster_blocks == 1);
 
-  static constexpr int kFinished = -2;  // in place of a matrix
+  static constexpr int kFinished = -2;  // takes the place of a matrix, to end the queue
   using Pipeline = TmaPipeline<TileInfo, 4, 1>;
 
  public:
@@ -22,17 +23,18 @@ class RaggedScheduler {
     typename Pipeline::Stages stages;
     typename Pipeline::Barriers barriers;
 
-    void init(int consumer_warps) { barriers.init(consumer_warps + 1); }
+    void init(int consumer_warps) { barriers.init(consumer_warps + 1); }  // the loading warp reads it too
   };
 
   Groups groups;
 
   void prefetch() const {
     prefetch_to_l1(groups.sizes + min(int(threadIdx.x % 32 * 8), groups.counts.groups - 1));
-    prefetch_to_l1(groups.offsets), prefetch_to_l1(groups.stacks);
+    prefetch_to_l1(groups.offsets);
+    prefetch_to_l1(groups.stacks);
   }
 
-  // The scheduling warp's part.
+  // Queues all of this CTA's tiles, and then the end mark. The scheduling warp calls it.
   __forceinline__ void fill(Queue& queue, const Problem& problem) const {
     const u32 clusters = clusters_to_use(problem), cluster = blockIdx.x / C.split_k;
     Enqueuer enqueuer{{queue.stages, queue.barriers}, problem, clusters, cluster};
@@ -47,18 +49,21 @@ class RaggedScheduler {
 
   __forceinline__ static void for_each(Queue& queue, const Problem& problem, auto visit) {
     typename Pipeline::Consumer pipeline{queue.stages, queue.barriers};
+    // If K is split, the reduction's inbox can be used only once. The grid then has a cluster for every tile.
     do {
       const TileInfo tile_info = uniform(pipeline.acquire());
       if (tile_info.matrix == kFinished) return;
       const int rank = Split<C>::rank();
       visit(tile_info.work(Split<C>::step(problem, rank), Split<C>::step(problem, rank + (tile_info.matrix != kVoid))));
-      pipeline.release_current(), __syncwarp();  // or ptxas takes the whole loop to diverge
-    } while (C.partials() == 1);  // the reduction's inbox is used once, so then the grid has a cluster for every tile
+      pipeline.release_current();
+      __syncwarp();  // without it, ptxas assumes that the whole loop diverges
+    } while (C.partials() == 1);
   }
 
  private:
-  // For narrow tiles, as few as take no more rounds than all would: a last round with idle SMs leaves memory idle too.
-  // Any number gives the same results, so this ignores groups that are cut off, and counts only a lone product.
+  // Returns how many clusters take tiles. For a small `block_m`, that is the fewest that need no more waves than all
+  // would, since a last wave with idle SMs leaves memory idle too. Any number gives the same results, so this estimate
+  // ignores that groups may be cut off, and is made only for a batch of one.
   u32 clusters_to_use(const Problem& problem) const {
     if (C.partials() > 1 || C.block_m > 32 || problem.batch > 1) return gridDim.x / C.split_k;
     const int offset = groups.offset_of(0), end_group = min(offset + groups.counts.experts, groups.counts.groups);
@@ -72,18 +77,20 @@ class RaggedScheduler {
     return rounds > 1 ? (tiles + rounds - 1) / rounds : gridDim.x;
   }
 
+  // An `Enqueuer` queues every `clusters`-th tile of the runs that it is shown.
   struct Enqueuer {
     typename Pipeline::Producer pipeline;
     const Problem& problem;
     u32 clusters;
-    u32 skipped;  // tiles that go to other clusters before the next of this one's
+    u32 skipped;  // tiles that go to other clusters before this cluster's next
 
     __forceinline__ void enqueue(int batch, int matrix, u32 start, u32 end) {
       const RunTiles<C> tiles(problem, start, end);
       const u32 count = tiles.count();
 #pragma unroll 1
-      for (; skipped < count; skipped += clusters)
+      for (; skipped < count; skipped += clusters) {
         pipeline.put(tiles.owns(skipped), tiles.tile_info(skipped, batch, matrix));
+      }
       skipped -= count;
     }
   };

@@ -1,9 +1,11 @@
-// Deterministic split-K. Several warpgroups, in one block or across a cluster, each hold a part of the
-// same sums. Quad q belongs to part q % parts: the others send their values to its inbox, and it adds
-// them in a fixed order. Values stay with the same thread index throughout, so the epilogue sees
-// ordinary fragments.
+// `ClusterSplitK` reduces split-K partials in a fixed order through shared memory, with no workspace and no atomics.
 //
-// A block leaves only after its inbox is full, so no sender ever writes to a block that has gone.
+// Several warpgroups, in one CTA or across a cluster, each hold a partial of the same results. The n8 fragment f is
+// *owned* by the warpgroup whose `partial_index` is f % partials. The others send their values to the owner's *inbox*,
+// and the owner waits for them and adds them. A value keeps its thread index within a warpgroup throughout, so the
+// epilogue sees ordinary fragments.
+//
+// A CTA exits only after its inbox is full, so no sender ever writes to a CTA that has gone.
 #pragma once
 
 #include "sm90/matmul/config.cuh"
@@ -15,7 +17,7 @@ template <Config C>
 struct ClusterSplitK {
   using Acc = Accumulator<C.block_m>;
   static constexpr int kPartials = C.partials(), kFragments = C.fragments();
-  // With fewer quads than parts, only some warpgroups own any.
+  // With fewer fragments than partials, only some of a CTA's warpgroups own any.
   static constexpr int kOwners = ceil_div(smaller(kFragments, kPartials), C.split_k);
 
   struct Inbox {
@@ -33,6 +35,7 @@ struct ClusterSplitK {
     auto& slots = inbox.slots[wg_n];
     Barrier* filled = &inbox.filled[wg_n * C.warpgroups_k];
 
+    // Send each fragment to its owner.
     if constexpr (C.split_k > 1) {
       if (warpgroup_thread() == 0) filled[wg_k].arrive_expecting(owned * sizeof(slots[0][0]));
     }
@@ -50,12 +53,15 @@ struct ClusterSplitK {
         *to = own;
       }
     });
+
+    // Wait for the fragments that this warpgroup owns.
     if constexpr (C.split_k > 1) {
       filled[wg_k].wait_for_cluster(0);
     } else {
       sync_threads(kSplitKBarriers + wg_n, C.warpgroups_k * kWarpgroupThreads);
     }
 
+    // Add them to its own, in the order of their senders.
     static_for<C.owned_fragments() * C.wg_n_tiles>([&](auto i) {
       const int n8 = i / C.wg_n_tiles, tile = i % C.wg_n_tiles;
       if (n8 >= kFragments / kPartials && n8 >= owned) return;
@@ -70,6 +76,7 @@ struct ClusterSplitK {
   }
 };
 
+// This specialization serves kernels that do not split K.
 template <Config C>
   requires(C.partials() == 1)
 struct ClusterSplitK<C> {

@@ -1,4 +1,7 @@
-// The reader that takes TMA.
+// A `TmaReader` loads a full-size operand of an epilogue by TMA, which reads zeros past the edges.
+//
+// The operand follows the last step of K through the mainloop's pipeline. So it arrives while the mainloop ends, and
+// takes no shared memory of its own. The producer calls `stage`, and a consumer calls `read` once the stage is full.
 #pragma once
 
 #include "common/epilogue/readers.cuh"
@@ -7,8 +10,6 @@
 
 namespace jbs::sm90 {
 
-// For full-size operands. They follow the last step of K through the ring, so they arrive while the mainloop
-// ends, and take no shared memory of their own. TMA reads zeros past the edges.
 template <Config C, class T, int kSpan, bool kIsBatched>
 struct TmaReader : Reader {
   using Tile = SwizzledTile<T, kSpan, C.chunk_m(C.stage_chunks)>;

@@ -1,4 +1,9 @@
-// The writer that takes TMA.
+// A `TmaWriter` stages an epilogue's result in shared memory and stores it by TMA, which clips the edges. The stores
+// drain while the next tile's MMAs run.
+//
+// Each warpgroup has its own part of the buffer, and its first thread issues the stores. That thread waits at a barrier
+// for the warpgroup's writes before it stores. Before the next tile's writes, the warpgroup waits for that thread to
+// see its stores read the buffer.
 #pragma once
 
 #include "common/epilogue/writers.cuh"
@@ -7,8 +12,7 @@
 
 namespace jbs::sm90 {
 
-// Through shared memory and TMA, which clips the edges and drains under the next tile's MMAs.
-// Each store takes `kStoreM`: a chunk or the whole tile.
+// Each store takes `kStoreM` rows: a chunk or the whole tile.
 template <Config C, class T, int kSpan, int kStoreM>
 struct TmaWriter : Writer {
   static_assert(C.partials() == 1, "a warpgroup must own whole tiles");
@@ -47,7 +51,7 @@ struct TmaWriter : Writer {
     });
   }
 
-  // The shared memory must outlive the stores that read it.
+  // Waits until the stores have read the shared memory, which must outlive them.
   void drain() {
     if (warpgroup_thread() == 0) wait_for_store_reads<0>();
   }
