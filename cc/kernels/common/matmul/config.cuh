@@ -22,7 +22,9 @@ namespace jbs::matmul {
 // A `Tiling` is a kernel's compile-time shape. The generated source sets its fields by name from `Tiling` in
 // jax_blockscale/backends/gpu/matmul/config.py, which explains each of them.
 struct Tiling {
-  int block_m, warpgroups_n, wg_n_tiles, warpgroups_k, wg_k_tiles, stages, m_granularity, chunk_fragments;
+  int block_m, warpgroups_n, wg_n_tiles;
+  int warpgroups_k = 1;
+  int wg_k_tiles, stages, m_granularity, chunk_fragments;
   bool unrolls_chunks;
   int split_k = 1;                   // CTAs of a cluster that split K
   int stage_chunks = 1;              // epilogue chunks whose operands share a pipeline stage
