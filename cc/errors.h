@@ -1,3 +1,4 @@
+// This header defines the macro with which the FFI handlers pass an error up to their caller.
 #pragma once
 
 #include "xla/ffi/api/ffi.h"

@@ -1,4 +1,5 @@
-// Hands the FFI handlers to Python, which registers them with JAX.
+// This is the extension module, `_jax_blockscale`. It exports the FFI handlers, which jax_blockscale/backends/native.py
+// registers with JAX, and lets Python read and set the CPU's ISA.
 #include <nanobind/nanobind.h>
 
 #include "cc/cpu/ffi/handlers.h"
@@ -29,6 +30,7 @@ NB_MODULE(_jax_blockscale, module) {
   module.def("cpu_level", [] { return jbs::cpu::ActiveIsa().name; });
   module.def("set_cpu_level", [](const char* name) { return jbs::cpu::SetIsa(name); });
 #ifdef JBS_CUDA_LAUNCHER
+  // A launcher has two FFI stages: "initialize" loads the kernels, and "execute" launches them.
   const auto stages = [](XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
     nb::dict stages;
     stages["initialize"] = Capsule(initialize);

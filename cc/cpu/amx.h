@@ -1,6 +1,7 @@
-// Intel's matrix unit. Its eight registers, which Intel calls tiles, are used here as 16 rows of 16 words.
+// This header wraps Intel's Advanced Matrix Extensions (AMX). AMX has eight tile registers, and each is configured here
+// as 16 rows of 16 32-bit words.
 //
-// The instructions are written out, since GCC's intrinsics hide from the optimizer what memory they read.
+// The instructions are inline assembly, because GCC's intrinsics do not tell the optimizer which memory they read.
 #pragma once
 
 // A compiler with these headers comes with an assembler that knows the instructions.
@@ -15,10 +16,11 @@
 
 namespace jbs::cpu {
 
-// Other libraries shape the registers in their own way on the same threads. So each task holds one of these.
+// An `AmxUnit` configures the thread's tile registers, and releases them when it is destroyed. Other libraries
+// configure them differently on the same threads, so each task must hold its own.
 class AmxUnit {
  public:
-  // Whether the CPU has one for bfloat16, and Linux lets this process use it.
+  // Asks Linux to let this process use AMX. Returns false if Linux refuses, or if the CPU lacks AMX-BF16.
   static bool Request() {
     constexpr unsigned kBfloat16AndTiles = 1 << 22 | 1 << 24;
     constexpr long kRequestPermission = 0x1023, kTileData = 18;  // ARCH_REQ_XCOMP_PERM, which old headers lack
@@ -43,7 +45,7 @@ class AmxUnit {
   void Load(const void* from, int64_t stride) {
     asm volatile("tileloadd (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTo) : "memory");
   }
-  // For what is read once, and should not displace the rest of L1.
+  // Loads a tile with the hint that it is read only once, so that it does not evict the rest of L1.
   template <int kTo>
   void Stream(const void* from, int64_t stride) {
     asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" ::"r"(from), "r"(stride), "i"(kTo) : "memory");
@@ -52,7 +54,8 @@ class AmxUnit {
   void Store(void* to, int64_t stride) {
     asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(stride), "i"(kFrom) : "memory");
   }
-  // sums[i][j] += left[i][k] . right[k][j], where a word is a float or two bfloat16. Subnormals count as zero.
+  // Computes `acc[i][j] += dot(a[i][k], b[k][j])` over k, on the tile registers with those numbers. A word of `acc` is
+  // a float, and a word of `a` or `b` is two bfloat16 values. Subnormals count as zero.
   template <int kAcc, int kA, int kB>
   void MultiplyAdd() {
     asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kAcc), "i"(kA), "i"(kB));

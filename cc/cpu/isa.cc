@@ -1,3 +1,4 @@
+// This file detects which ISAs the CPU supports, and holds the active one.
 #include "cc/cpu/isa.h"
 
 #include <atomic>
@@ -13,8 +14,11 @@ namespace {
 
 std::vector<const Isa*> Detect() {
   std::vector<const Isa*> isas{&kPortable};
-  // Each needs those before it.
-  const auto add = [&](const Isa& isa, bool is_present) { return is_present && (isas.push_back(&isa), true); };
+  // Each ISA needs those before it, so the list stops at the first that is missing.
+  const auto add = [&](const Isa& isa, bool is_present) {
+    if (is_present) isas.push_back(&isa);
+    return is_present;
+  };
 #if defined(__x86_64__)
 #define JBS_HAS __builtin_cpu_supports
   add(kAvx2, JBS_HAS("avx2") && JBS_HAS("fma") && JBS_HAS("bmi2")) &&
@@ -33,10 +37,11 @@ std::vector<const Isa*> Detect() {
   return isas;
 }
 
+// Returns the ISA that is active until `SetIsa` is called.
 const Isa* Best() {
   const Isa* last = SupportedIsas().back();
 #ifdef __x86_64__
-  // Intel's bfloat16 instruction is slower than the two multiplications that it stands for.
+  // On Intel CPUs, the bfloat16 dot product is slower than the two float32 FMAs that it replaces.
   if (last == &kAvx512Bf16 && __builtin_cpu_is("intel")) return &kAvx512Vnni;
 #endif
   return last;
@@ -58,7 +63,10 @@ const Isa& ActiveIsa() { return *Active(); }
 
 bool SetIsa(std::string_view name) {
   for (const Isa* isa : SupportedIsas()) {
-    if (name == isa->name) return Active() = isa, true;
+    if (name == isa->name) {
+      Active() = isa;
+      return true;
+    }
   }
   return false;
 }

@@ -1,4 +1,6 @@
-// The kernels for each level of a CPU's instruction set, of which one is chosen at run time.
+// This header declares the run-time dispatch on the CPU's instruction set (ISA). Each file in isa/ compiles the headers
+// in kernels/ for its ISAs, and exports a table of function pointers for each. Users know an ISA as a "level", from
+// JAX_BLOCKSCALE_CPU_LEVEL.
 #pragma once
 
 #include <cstdint>
@@ -12,29 +14,31 @@ namespace jbs::cpu {
 struct Attention;
 struct MicrokernelArgs;
 
+// An `Isa` is the table of kernels that were compiled for one instruction set.
 struct Isa {
   const char* name;
   void (*matmul_f32)(const MicrokernelArgs&);
   void (*matmul_int8)(const MicrokernelArgs&);
-  void (*matmul_bf16)(const MicrokernelArgs&);  // null without such an instruction
+  void (*matmul_bf16)(const MicrokernelArgs&);  // null if the ISA has no bfloat16 dot product
   void (*attend)(const Attention&, int64_t task);
   RowKernels rows;
-  bool has_amx = false;  // then bfloat16 is faster even than integers, for many tokens
+  bool has_amx = false;  // with AMX, bfloat16 is faster even than int8 at large M
 };
 
-// Those that this CPU runs, from the plainest.
+// Returns the ISAs that this CPU supports, from the most basic to the most advanced.
 const std::vector<const Isa*>& SupportedIsas();
 const Isa& ActiveIsa();
-// False if it is not supported.
+// Makes the named ISA the active one. Returns false, and changes nothing, if this CPU does not support it.
 bool SetIsa(std::string_view name);
 
-// Each is defined by its file in levels/, where that suits the architecture.
+// The files in isa/ define these tables, each only on the architecture that it is for.
 extern const Isa kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx, kNeon, kNeonDot;
 
 }  // namespace jbs::cpu
 
-// Functions between these two may use more instructions. Flags for a whole file would not do: the linker could take
-// its copy of a library's inline function, and run that on any CPU. So include every other header before them.
+// Functions between JBS_BEGIN_TARGET and JBS_END_TARGET may use the named CPU features. Compiler flags for a whole file
+// would be unsafe: the linker could keep that file's copy of a library's inline function, and run it on any CPU. For
+// the same reason, include every other header before JBS_BEGIN_TARGET.
 #define JBS_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define JBS_BEGIN_TARGET(features) \
@@ -49,5 +53,5 @@ extern const Isa kPortable, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAmx, kNeo
 
 #define JBS_INLINE inline __attribute__((always_inline))
 #define JBS_UNROLL JBS_PRAGMA(GCC unroll 16)
-// GCC would unroll a short loop first, and then fail to vectorize it.
+// JBS_VECTORIZE keeps a short loop rolled. GCC would otherwise unroll it first, and then fail to vectorize it.
 #define JBS_VECTORIZE JBS_PRAGMA(GCC unroll 1)

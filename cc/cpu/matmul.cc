@@ -1,3 +1,4 @@
+// This file cuts a matmul into tasks, and runs a task: the active ISA's microkernel, and then the scales and bias.
 #include "cc/cpu/matmul.h"
 
 #include <algorithm>
@@ -6,7 +7,7 @@
 namespace jbs::cpu {
 namespace {
 
-constexpr int64_t kInt8BlockM = 32;  // their sums stay in L1
+constexpr int64_t kInt8BlockM = 32;  // so that a block's accumulators stay in L1
 
 }  // namespace
 
@@ -29,12 +30,13 @@ void Matmul::Run(const RowBlock& block, int64_t n_tile) const {
   const int64_t first_column = n_tile * kTileN;
   const int columns = std::min<int64_t>(kTileN, n - first_column);
   const auto results = [&](int64_t row) { return out + (block.batch * m + block.first_row + row) * n + first_column; };
-  // An empty sum is zero even under a row scale of NaN.
+  // A sum over nothing is zero, even under a row scale of NaN.
   if (block.matrix == RowBlock::kNoMatrix || first_k_tile(block.batch) == end_k_tile(block.batch)) {
     for (int64_t row = 0; row < block.rows; ++row) std::fill_n(results(row), columns, 0.f);
     return;
   }
 
+  // Run the microkernel over the whole span of K.
   const int64_t x_row = (x_is_batched ? block.batch : 0) * m + block.first_row;
   const int64_t tile_row = block.matrix * n_tiles() + n_tile, weight_row = block.matrix * n + first_column;
   alignas(64) RowAccumulators accumulators[kMaxBlockM];
@@ -53,9 +55,12 @@ void Matmul::Run(const RowBlock& block, int64_t n_tile) const {
                              .is_extreme = std::any_of(row_info + x_row, row_info + x_row + block.rows,
                                                        [](auto each) { return each.is_extreme; }),
                              .accumulators = accumulators};
-  (x_form == PackedForm::kF32 ? isa->matmul_f32
-                              : (x_form == PackedForm::kBf16 ? isa->matmul_bf16 : isa->matmul_int8))(args);
+  const auto microkernel = x_form == PackedForm::kF32
+                               ? isa->matmul_f32
+                               : (x_form == PackedForm::kBf16 ? isa->matmul_bf16 : isa->matmul_int8);
+  microkernel(args);
 
+  // Epilogue: add each column's two lanes, apply the scales of x's row and of the weight's column, and add the bias.
   const float* scales = row_scales + tile_row * kTileN;
   for (int64_t row = 0; row < block.rows; ++row) {
     float* to = results(row);

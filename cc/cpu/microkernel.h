@@ -1,8 +1,16 @@
-// What a matmul's vector kernels are given: some tokens, and a row of a weight's tiles.
+// This header defines what the CPU matmul's microkernels are given: some packed rows of x, and the tiles that hold 64
+// columns of a prepared weight.
 //
-// A tile's 64 channels by 64 of K lie in 128 lanes: lane 2 c + s has channel c on side s, the first or last 32 of K.
-// So a vector's lanes each have a scale of their own, and meet a pair of activations that is broadcast.
-// jax_blockscale/array/bit_layouts.py orders the bits.
+// A weight tile is 64 columns (N) by 64 of K. jax_blockscale/array/bit_layouts.py orders its bits. These terms describe
+// it:
+//
+// - A side is the first or last 32 of a tile's K, which is one MX block.
+// - A half is the first or last 16 of a side, which is one NVFP4 block.
+// - A lane is one column on one side: lane 2 c + s holds column c on side s. A SIMD vector takes consecutive lanes.
+// - A quartet is four consecutive codes of a lane. They fill a 32-bit word once each is widened to a byte.
+// - A plane is one 32-bit word from each of the 128 lanes. A tile is its planes, followed by its scale bytes.
+//
+// So each lane of a vector has its own scale, and the activations are broadcast in pairs, one for each side.
 #pragma once
 
 #include <cstdint>
@@ -13,18 +21,18 @@ namespace jbs::cpu {
 
 constexpr int kTileN = 64, kTileK = 64;
 constexpr int kTileLanes = 2 * kTileN, kSideK = kTileK / 2;
-constexpr int kPlaneBytes = 4 * kTileLanes;  // a word of each lane
-constexpr int kQuartets = kSideK / 4;        // a lane's codes, four to a word once each is a byte
-constexpr int kMaxGemvM = 4;                 // so few are not worth decoding a weight into memory for
-constexpr int kMaxBlockM = 96;               // the most in one product
-constexpr int kAmxTileM = 16;                // that a matrix unit reads at once, whether or not they exist
+constexpr int kPlaneBytes = 4 * kTileLanes;
+constexpr int kQuartets = kSideK / 4;  // quartets per lane
+constexpr int kMaxGemvM = 4;           // up to this M, decoding the weight into memory costs more than it saves
+constexpr int kMaxBlockM = 96;         // the most rows of x in one call of a microkernel
+constexpr int kAmxTileM = 16;          // the rows of x that AMX loads at once, whether or not they exist
 
 struct WeightFormat {
   Encoding element;
   ScaleType scale_type;
   int64_t float_scales_per_row, tiles_per_float_scale;
 
-  // That stored E8M0 bytes carry: `decoding_bias` in jax_blockscale/array/exponents.py.
+  // Returns the bias that a prepared weight's E8M0 bytes carry: `decoding_bias` in jax_blockscale/array/exponents.py.
   int scale_bias() const { return element.is_integer ? 127 : 126 + element.min_exponent; }
   int code_bytes() const { return kTileN * kTileK * element.bits / 8; }
   int tile_bytes() const {
@@ -32,54 +40,59 @@ struct WeightFormat {
   }
 };
 
-// One token's activations for one tile, in each form.
+// packing.cc packs x in one of these forms. Each has a struct below, which holds one row's 64 values for one K tile.
 enum class PackedForm { kF32, kBf16, kInt8, kDigits };
 
 struct F32Tile {
   static constexpr PackedForm kForm = PackedForm::kF32;
-  float values[kSideK][2];
+  float values[kSideK][2];  // [k][side]
 };
 struct Bf16Tile {
   static constexpr PackedForm kForm = PackedForm::kBf16;
-  uint16_t values[kSideK / 2][2][2];
+  uint16_t values[kSideK / 2][2][2];  // [k / 2][side][k % 2]
 };
-// Half of each side. E2M1 codes meet these as unsigned bytes: twice their values, plus `kCodeOffset`.
+// An `Int8Half` holds one half of both sides as signed bytes. x86's dot-product instructions need one unsigned operand,
+// so E2M1 weights are decoded to twice their value plus `kCodeOffset`.
 struct Int8Half {
   static constexpr int kCodeOffset = 12;
 
-  int8_t codes[kQuartets / 2][2][4];
-  int32_t corrections[2];  // for the offset
-  float scales[2];
+  int8_t codes[kQuartets / 2][2][4];  // [quartet][side][k % 4]
+  int32_t corrections[2];             // for each side, the term that cancels `kCodeOffset`
+  float scales[2];                    // one for each side
 };
 struct Int8Tile {
   static constexpr PackedForm kForm = PackedForm::kInt8;
-  Int8Half halves[2];  // with the same scales
+  Int8Half halves[2];  // both halves have the same scales
 };
-// bfloat16 values as exact sums of integers: each two digits hold the top bits of what those before them have left.
+// A `DigitTile` holds bfloat16 values exactly, as sums of scaled signed bytes (digits), so that the int8 kernels can
+// multiply them. Each pair of digits holds the top 16 bits of what the earlier pairs left over.
 struct DigitTile {
   static constexpr PackedForm kForm = PackedForm::kDigits;
   static constexpr int kMaxDigits = 6;
 
-  int32_t counts[2];  // for each half, at least two
+  int32_t counts[2];  // the digits that each half uses, at least two
   Int8Half digits[2][kMaxDigits];
 };
 
-// The padding keeps tokens from lying a multiple of 4 KiB apart, where a load waits for an unrelated store.
+// `RowAccumulators` has one accumulator for each lane. The padding keeps rows from being a multiple of 4 KiB apart,
+// where a load would wait for an unrelated store (4K aliasing).
 using RowAccumulators = float[kTileLanes + 16];
 
+// `MicrokernelArgs` describes one block of the matmul: `m` rows of x by `n` columns of the weight, over a range of K
+// tiles.
 struct MicrokernelArgs {
   WeightFormat format;
-  const uint8_t* tiles;       // from the row's start
-  const float* float_scales;  // of its first channel
-  int n;                      // that exist
+  const uint8_t* tiles;       // these columns' tiles, from K tile 0
+  const float* float_scales;  // the float32 scales, from the first of these columns
+  int n;                      // the columns that exist, at most `kTileN`
   int64_t first_k_tile, end_k_tile;
 
   PackedForm form;
-  const void* x;  // [tiles, x_stride], from the first token
+  const void* x;  // [k_tiles, x_stride] of the form's struct, from the block's first row
   int64_t x_stride, m;
-  bool is_extreme;
+  bool is_extreme;  // whether any row has `RowInfo::is_extreme`
 
-  RowAccumulators* accumulators;  // for each token, added to
+  RowAccumulators* accumulators;  // [m]; the caller zeroes them
 
   const uint8_t* Tile(int64_t k_tile) const { return tiles + k_tile * format.tile_bytes(); }
   template <class Packed>

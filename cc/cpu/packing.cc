@@ -1,4 +1,5 @@
-// Puts a matmul's activations in the form that its kernel reads.
+// This file chooses the form in which a matmul's microkernel reads x, and packs x into it. microkernel.h defines the
+// forms, and the terms side, half and digit.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -10,11 +11,13 @@
 namespace jbs::cpu {
 namespace {
 
-// A token's largest mxint8 scale counts as two to this power: no sum overflows, and far smaller blocks still count.
+// A row's mxint8 scales are shifted so that the largest is 2 to this power. No accumulator can then overflow, and much
+// smaller blocks still contribute.
 constexpr int kMaxScaleExponent = 60;
 constexpr int kHalfK = kSideK / 2;
 
-// Digits are the faster form for a token that meets its matrix alone. They lie after the floats, which any token fits.
+// Returns whether rows are also packed as digits, the faster form for a row that has its weight matrix to itself. Not
+// every row fits in digits, so they are stored in addition to the float32 form, after it.
 bool TriesDigits(const Matmul& matmul) {
   return matmul.form() == PackedForm::kF32 && matmul.dtype == Dtype::kBfloat16 && matmul.m <= matmul.groups &&
          matmul.format.element.bits == 4 && matmul.format.scale_type != ScaleType::kFloat32;
@@ -29,7 +32,7 @@ int64_t PackedTiles(const Matmul& matmul) {
   return (matmul.x_is_batched ? matmul.batch : 1) * matmul.k_tiles * matmul.padded_m();
 }
 
-// Calls `pack(to, values)` for each tile of a row of `length`, with zeros past its end.
+// Calls `pack(to, values)` for each K tile of a row of x. The row has `length` values, and is padded with zeros.
 template <class Tile, class T>
 void ForEachTile(const Matmul& matmul, int64_t row, int64_t length, auto pack) {
   const T* from = static_cast<const T*>(matmul.x) + row * length;
@@ -72,7 +75,7 @@ RowInfo PackBf16(const Matmul& matmul, int64_t row) {
   return {1, false};
 }
 
-// The scales of a token's mxint8 blocks, in turn, relative to the largest.
+// `BlockScales` reads a row's mxint8 scales in order, relative to the row's largest.
 class BlockScales {
  public:
   BlockScales(const Matmul& matmul, int64_t row)
@@ -83,7 +86,7 @@ class BlockScales {
   float Next() {
     return next_ < end_ ? from_bits(std::max(*next_++ - max_byte_ + kMaxScaleExponent + 127, 0) << 23) : 0;
   }
-  // What that leaves to the sums. A code counts sixty-fourths.
+  // Returns the factor that `Next` leaves out. It includes 2^-6, which is the unit of an mxint8 code.
   double RowScale() const {
     return max_byte_ == 0xff ? std::numeric_limits<double>::quiet_NaN()
                              : std::ldexp(1., max_byte_ - 127 - kMaxScaleExponent - 6);
@@ -94,7 +97,7 @@ class BlockScales {
   int max_byte_;
 };
 
-// A code times its scale is exact in bfloat16.
+// Packs an mxint8 row for AMX. A code times its scale is exact in bfloat16.
 RowInfo PackInt8AsBf16(const Matmul& matmul, int64_t row) {
   BlockScales scales(matmul, row);
   ForEachTile<Bf16Tile, int8_t>(matmul, row, matmul.k, [&](Bf16Tile& to, const int8_t* codes) {
@@ -122,16 +125,18 @@ RowInfo PackInt8(const Matmul& matmul, int64_t row) {
       for (int half = 0; half < 2; ++half) SetSide(to.halves[half], side, codes + half * kHalfK, scale);
     }
   });
-  return {scales.RowScale() / 2, false};  // codes meet twice a weight
+  return {scales.RowScale() / 2, false};  // weights are decoded to twice their value
 }
 
+// A `DigitPair` reports on the two digits that `TakeDigits` wrote.
 struct DigitPair {
-  bool needs_both, is_exact;
+  bool needs_both;  // whether any low digit is not zero
+  bool is_exact;    // whether nothing is left over
 };
 
-// Moves the top sixteen bits of half a side from `rest` to two digits, exactly.
+// Moves the top 16 bits of one half of a side from `rest` into the digits `to[0]` and `to[1]`, exactly.
 DigitPair TakeDigits(float* __restrict rest, Int8Half* to, int side) {
-  int16_t exponent = 16;  // of the largest, but so that the unit is a normal number
+  int16_t exponent = 16;  // the largest value's exponent, but at least enough that `unit` is normal
   JBS_VECTORIZE
   for (int k = 0; k < kHalfK; ++k) exponent = std::max<int16_t>(exponent, to_bits(rest[k]) >> 23 & 0xff);
   const float unit = from_bits((exponent - 14) << 23), inverse = from_bits((254 + 14 - exponent) << 23);
@@ -140,14 +145,19 @@ DigitPair TakeDigits(float* __restrict rest, Int8Half* to, int side) {
   JBS_VECTORIZE
   for (int k = 0; k < kHalfK; ++k) {
     const int16_t units = std::min<int16_t>(int(rest[k] * inverse), 127 * 256 + 127);
-    high[k] = (units + 128) >> 8, any_low |= low[k] = units;
-    left |= to_bits(rest[k] -= units * unit) << 1;
+    high[k] = (units + 128) >> 8;
+    low[k] = units;
+    any_low |= low[k];
+    rest[k] -= units * unit;
+    left |= to_bits(rest[k]) << 1;
   }
-  SetSide(to[0], side, high, 128 * unit), SetSide(to[1], side, low, unit / 2);  // codes meet twice a weight
+  // The digits' units are 256 and 1 times `unit`, halved because weights are decoded to twice their value.
+  SetSide(to[0], side, high, 128 * unit);
+  SetSide(to[1], side, low, unit / 2);
   return {any_low != 0, left == 0};
 }
 
-// The number of digits that both sides of a half take, or zero if that is too many.
+// Splits one half of both sides into digits. Returns how many it needs, or zero if that is more than `kMaxDigits`.
 int SplitHalf(const bfloat16* values, Int8Half* to) {
   float rest[2][kHalfK];
   for (int side = 0; side < 2; ++side) {
@@ -160,7 +170,7 @@ int SplitHalf(const bfloat16* values, Int8Half* to) {
   return 0;
 }
 
-// For a token that is not extreme. False if some of it does not fit.
+// Packs a row that is not extreme as digits. Returns false if any half needs too many.
 bool PackDigits(const Matmul& matmul, int64_t row) {
   bool fits = true;
   ForEachTile<DigitTile, bfloat16>(matmul, row, matmul.k, [&](DigitTile& to, const bfloat16* values) {
@@ -182,7 +192,8 @@ PackedForm Matmul::form() const {
   return is_exact && isa->matmul_bf16 && has_many ? PackedForm::kBf16 : PackedForm::kF32;
 }
 
-// A matrix unit reads past the last token. The padding also keeps a power of two from mapping tiles to the same sets.
+// AMX reads past the last row, so its rows are padded. The padding also keeps a power-of-two M from mapping every K
+// tile to the same cache sets.
 int64_t Matmul::padded_m() const { return m + (isa->has_amx && form() == PackedForm::kBf16 ? kAmxTileM : 0); }
 
 int64_t Matmul::packed_bytes() const {

@@ -1,4 +1,5 @@
-// Between plain matrices and packed ones of any format, whose description arrives as numbers.
+// This header declares quantize and dequantize on the CPU: conversions between plain matrices and the packed layout.
+// The format is described by run-time values, so one build serves every format.
 #pragma once
 
 #include <cstdint>
@@ -7,15 +8,16 @@
 
 namespace jbs::cpu {
 
+// A `QuantizeProblem` holds the format, shape and buffers of one conversion, in either direction.
 struct QuantizeProblem {
   Encoding element;
   ScaleType scale_type;
-  int64_t block, block_rows;
-  Dtype dtype;
+  int64_t block, block_rows;  // a block's size along a row, and across rows
+  Dtype dtype;                // the type of `plain`
   int64_t batch, rows, length;
   bool is_transposed;
 
-  void* plain;                 // [batch, rows, length], or [batch, length, rows]
+  void* plain;                 // [batch, rows, length], or [batch, length, rows] if `is_transposed`
   uint8_t* data;               // [batch, rows, row_bytes()]
   void* scales;                // [batch, scale_rows(), blocks()]
   const float* tensor_scales;  // [batch, rows], for E4M3 scales
@@ -29,9 +31,9 @@ struct QuantizeProblem {
             block,   blocks(),    scale_type == ScaleType::kE4m3 ? tensor_scales : nullptr};
   }
 
-  // Each takes a band of rows.
+  // Returns the number of independent tasks. Each converts a range of one matrix's rows.
   int64_t tasks() const;
-  // With `seeds`, which are [batch, rows, 2], it rounds stochastically.
+  // Quantizes one task's rows. Rounding is stochastic if `seeds`, which is [batch, rows, 2], is not null.
   void Quantize(int64_t task, int rule, const uint32_t* seeds) const;
   void Dequantize(int64_t task, float limit) const;
 };

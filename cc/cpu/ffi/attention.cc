@@ -1,4 +1,5 @@
-// Optional operands and attributes are empty where they are absent.
+// This file is the FFI handler for CPU attention, which jax_blockscale/backends/cpu/attention.py calls. `Attention` in
+// cc/cpu/attention.h documents the buffers. An optional operand or attribute is empty when it is absent.
 #include "cc/cpu/attention.h"
 #include "cc/cpu/ffi/handlers.h"
 #include "cc/cpu/ffi/parallel.h"
@@ -15,11 +16,12 @@ using Indices = ffi::Buffer<ffi::S32, 2>;
 using Numbers = ffi::Span<const int32_t>;
 using Floats = ffi::Buffer<ffi::F32>;
 
-// Below this many multiplications a thread, waking it costs more than it saves.
+// Waking a thread for fewer multiplications than this costs more than it saves.
 constexpr int64_t kMultipliesPerThread = 1 << 16;
 
-// `format` is the block, the type of scale and the element's fields, or empty. There are three operands from `first`
-// on: the data, the scales and the tensor scales.
+// Checks the keys or the values, and describes them in `rows`. They are the three operands from `first` on: data,
+// scales and tensor scales. `format` lists the block length, the scale type and the element's fields; for plain rows it
+// has fewer than two entries.
 ffi::Error Describe(ffi::RemainingArgs operands, size_t first, Numbers format, int64_t length, const Attention& a,
                     int64_t pages, Rows& rows) {
   const auto data = operands.get<ffi::AnyBuffer>(first), scales = operands.get<ffi::AnyBuffer>(first + 1);
@@ -47,6 +49,8 @@ ffi::Error Describe(ffi::RemainingArgs operands, size_t first, Numbers format, i
               : ffi::Error::InvalidArgument("keys or values are smaller than their format needs");
 }
 
+// Checks that the last axis of a bias, mask or sinks operand has `keys` entries or broadcasts, and describes it in
+// `dense`.
 template <class Buffer, class T>
 ffi::Error Describe(const Buffer& buffer, int64_t keys, Dense<T>& dense) {
   dense.data = DataOrNull(buffer);
@@ -74,15 +78,29 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
     if (store.size() != 3 || std::min({store[0], store[1], store[2]}) < 1 || shape[2] % store[1] != 0) {
       return ffi::Error::InvalidArgument("store must be the pages, a divisor of the heads, and the page size");
     }
-    a.batch = shape[0], a.queries = shape[1], a.heads = shape[2], a.key_dim = shape[3];
-    a.keys = slots.dimensions()[1], a.value_dim = out->dimensions()[3], a.kv_heads = store[1], a.page_size = store[2];
-    a.scale = scale, a.soft_cap = soft_cap, a.is_head_major = is_head_major;
+    a.batch = shape[0];
+    a.queries = shape[1];
+    a.heads = shape[2];
+    a.key_dim = shape[3];
+    a.keys = slots.dimensions()[1];
+    a.value_dim = out->dimensions()[3];
+    a.kv_heads = store[1];
+    a.page_size = store[2];
+    a.scale = scale;
+    a.soft_cap = soft_cap;
+    a.is_head_major = is_head_major;
     a.rounds_probabilities = rounds_probabilities;
-    a.query = query.typed_data(), a.out = out->typed_data(), a.log_sum_exp = log_sum_exp->typed_data();
-    a.pages = pages.typed_data(), a.slots = slots.typed_data(), a.starts = starts.typed_data();
-    a.ends = ends.typed_data(), a.query_segments = DataOrNull(query_segments);
+    a.query = query.typed_data();
+    a.out = out->typed_data();
+    a.log_sum_exp = log_sum_exp->typed_data();
+    a.pages = pages.typed_data();
+    a.slots = slots.typed_data();
+    a.starts = starts.typed_data();
+    a.ends = ends.typed_data();
+    a.query_segments = DataOrNull(query_segments);
     a.key_segments = DataOrNull(key_segments);
 
+    // The kernel trusts these shapes and indices, so check them here.
     JBS_RETURN_IF_ERROR(CheckShape("out", out->dimensions(), {a.batch, a.queries, a.heads, a.value_dim}));
     JBS_RETURN_IF_ERROR(CheckShape("log_sum_exp", log_sum_exp->dimensions(), {a.batch, a.queries, a.heads}));
     for (const Indices* each : {&pages, &slots, a.key_segments ? &key_segments : &slots}) {

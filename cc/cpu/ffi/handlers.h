@@ -1,4 +1,5 @@
-// The CPU's FFI handlers, and what they have in common.
+// This header declares the CPU's FFI handlers, and the helpers that they share. A handler checks its buffers and
+// attributes, describes the problem in a struct, and hands that struct's tasks to XLA's thread pool.
 #pragma once
 
 #include <algorithm>
@@ -26,7 +27,8 @@ inline xla::ffi::Error CheckShape(const std::string& name, xla::ffi::Span<const 
   return xla::ffi::Error::InvalidArgument(name + " must have shape [" + sizes + "]");
 }
 
-// From `Encoding.fields` in jax_blockscale/formats.py. Anything else gives one of no bits.
+// Returns the encoding that `Encoding.fields` in jax_blockscale/formats.py lists, or one with `bits == 0` if the list
+// is malformed.
 inline Encoding EncodingOf(xla::ffi::Span<const int32_t> fields) {
   if (fields.size() != 6 || (fields[0] != 4 && fields[0] != 6 && fields[0] != 8)) return {};
   return {fields[0], fields[1], fields[2], fields[3], fields[4], fields[5] != 0};
@@ -39,7 +41,7 @@ inline std::optional<Dtype> DtypeOf(const xla::ffi::AnyBuffer& buffer) {
   return std::nullopt;
 }
 
-// An optional operand is empty where it is absent.
+// Returns an optional operand's data, or null if it is absent. Python passes an absent operand as an empty array.
 template <class Buffer>
 auto DataOrNull(const Buffer& buffer) {
   return buffer.element_count() == 0 ? nullptr : buffer.typed_data();

@@ -1,3 +1,5 @@
+// This file is the FFI handler for the CPU matmul, which jax_blockscale/backends/cpu/backend.py calls. `Matmul` in
+// cc/cpu/matmul.h documents the buffers.
 #include <thread>
 
 #include "cc/cpu/ffi/handlers.h"
@@ -17,7 +19,7 @@ using Integers = ffi::Buffer<ffi::S32, kRank>;
 template <size_t kRank>
 using Bytes = ffi::Buffer<ffi::U8, kRank>;
 
-// Below this many products a thread, waking it costs more than it saves.
+// Waking a thread for fewer multiplications than this costs more than it saves.
 constexpr int64_t kMultipliesPerThread = 1 << 17;
 
 ffi::Error CheckFormats(const Matmul& matmul, const ffi::AnyBuffer& x, const Bytes<3>& x_scales) {
@@ -79,20 +81,22 @@ struct alignas(64) CacheLine {
   uint8_t bytes[64];
 };
 
-// What the threads of one call share.
+// A `Job` is the state that the threads of one call share. Its first tasks pack x, and the rest multiply.
 struct Job {
   explicit Job(const Matmul& planned)
       : matmul(planned),
         blocks(matmul.Blocks()),
         packed(new CacheLine[(matmul.packed_bytes() + sizeof(CacheLine) - 1) / sizeof(CacheLine)]),
         row_info(matmul.x_rows()) {
-    matmul.packed = reinterpret_cast<uint8_t*>(packed.get()), matmul.row_info = row_info.data();
+    matmul.packed = reinterpret_cast<uint8_t*>(packed.get());
+    matmul.row_info = row_info.data();
   }
 
   int64_t packing_tasks() const { return (matmul.x_rows() + kPackedRows - 1) / kPackedRows; }
   int64_t tasks() const { return packing_tasks() + blocks.size() * matmul.n_tiles(); }
 
-  // Tasks are taken in order, so whatever a product waits for is already running.
+  // A multiplying task spins until all packing has finished. That cannot deadlock: tasks start in order, so every
+  // packing task is already running.
   void Run(int64_t task) {
     if (task < packing_tasks()) {
       const int64_t end = std::min((task + 1) * kPackedRows, matmul.x_rows());
@@ -110,7 +114,7 @@ struct Job {
   std::vector<RowBlock> blocks;
   std::unique_ptr<CacheLine[]> packed;
   std::vector<RowInfo> row_info;
-  std::atomic<int64_t> finished = 0;  // packing tasks
+  std::atomic<int64_t> finished = 0;  // the number of packing tasks that have finished
 };
 
 ffi::Future Execute(ffi::ThreadPool pool, ffi::AnyBuffer x, Bytes<3> x_scales, Bytes<4> tiles, Floats<3> float_scales,

@@ -1,3 +1,4 @@
+// This header runs a handler's tasks on XLA's thread pool.
 #pragma once
 
 #include <algorithm>
@@ -9,8 +10,8 @@
 
 namespace jbs::cpu {
 
-// Runs `task(0)` to `task(count - 1)` on this thread and XLA's pool. It never blocks, since this thread
-// may be one of the pool's, so `task` must own what it refers to.
+// Runs `task(0)` to `task(count - 1)` on this thread and XLA's pool, starting them in that order. It never waits for
+// the other threads, because this thread may itself belong to the pool. So `task` must own whatever it refers to.
 template <class Task>
 xla::ffi::Future ParallelFor(xla::ffi::ThreadPool& pool, int64_t count, int64_t max_threads, Task task) {
   const int64_t threads = std::max<int64_t>(1, std::min({count, max_threads, pool.num_threads()}));

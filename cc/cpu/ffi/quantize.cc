@@ -1,3 +1,5 @@
+// This file holds the FFI handlers for quantize and dequantize, which jax_blockscale/backends/cpu/backend.py calls.
+// `QuantizeProblem` in cc/cpu/quantize.h documents the buffers.
 #include "cc/cpu/quantize.h"
 #include "cc/cpu/ffi/handlers.h"
 #include "cc/cpu/ffi/parallel.h"
@@ -7,8 +9,9 @@ namespace jbs::cpu {
 
 namespace ffi = xla::ffi;
 
+// A `Format` is the decoded "format" attribute.
 struct Format {
-  int32_t scale;
+  int32_t scale;  // a `ScaleType`
   int64_t block, block_rows;
   bool is_transposed;
 };
@@ -26,9 +29,10 @@ using Codes = ffi::Buffer<ffi::U8, 3>;
 using TensorScales = ffi::Buffer<ffi::F32>;
 using Seeds = ffi::Buffer<ffi::U32>;
 
-// Below this many values a thread, waking it costs more than it saves.
+// Waking a thread for fewer values than this costs more than it saves.
 constexpr int64_t kValuesPerThread = 1 << 13;
 
+// Checks the attributes and buffers, and fills in `problem` from them.
 ffi::Error Describe(const Format& format, Fields encoding, ffi::AnyBuffer plain, const Codes& data,
                     ffi::AnyBuffer scales, const TensorScales& tensor_scales, QuantizeProblem& problem) {
   if (plain.dimensions().size() != 3 || !DtypeOf(plain)) {

@@ -1,4 +1,6 @@
-// Between a weight's rows and its tiles, by the list of moves that jax_blockscale/array/bit_layouts.py gives.
+// This file holds the FFI handlers that repack a weight between the packed layout (rows) and a prepared one (tiles).
+// They know no layout: they apply the list of bit moves that jax_blockscale/array/bit_layouts.py passes as an
+// attribute.
 #include <vector>
 
 #include "cc/cpu/ffi/handlers.h"
@@ -15,6 +17,7 @@ using Moves = ffi::Span<const uint32_t>;
 
 constexpr int64_t kTaskTiles = 16;
 
+// A `Move` means `result[to] |= rotate_left(source[origin], rotation) & mask`, on the 32-bit words of one row pair.
 struct Move {
   uint32_t to, origin, rotation, mask;
 };
@@ -44,13 +47,13 @@ ffi::Future Repack(ffi::ThreadPool& pool, const Bytes& data, const Bytes& scales
   return ParallelFor(pool, tasks, tasks, [=](int64_t task) {
     const int64_t end = std::min(count, (task + 1) * kTaskTiles) * kTileRowPairs;
     for (int64_t row_pair = task * kTaskTiles * kTileRowPairs; row_pair < end; ++row_pair) {
-      repack_row_pair<kToPrepared>(
-          shape, k_tiles, row_pair, pointers[0], pointers[1], pointers[2], [&](auto& from, auto& to) {
-            for (const Move move : moves) {
-              to[move.to / 4][move.to % 4] |=
-                  rotate_left(from[move.origin / 4][move.origin % 4], move.rotation) & move.mask;
-            }
-          });
+      const auto move_bits = [&](auto& from, auto& to) {
+        for (const Move move : moves) {
+          to[move.to / 4][move.to % 4] |=
+              rotate_left(from[move.origin / 4][move.origin % 4], move.rotation) & move.mask;
+        }
+      };
+      repack_row_pair<kToPrepared>(shape, k_tiles, row_pair, pointers[0], pointers[1], pointers[2], move_bits);
     }
   });
 }

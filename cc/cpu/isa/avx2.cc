@@ -1,3 +1,4 @@
+// This file compiles the kernels for AVX2, with FMA and BMI2.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -17,7 +18,7 @@ Words LoadWidenedHalves(const uint8_t* from) {
   return Words(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
-// Eight such products fit sixteen bits.
+// Each 16-bit sum takes eight products of a weight up to 24 and a signed byte, so it cannot overflow.
 JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   __m256i pairs{};
   JBS_UNROLL

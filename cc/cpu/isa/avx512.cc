@@ -1,4 +1,5 @@
-// AVX-512, alone and with its instructions for bytes (VNNI), for bfloat16 and for matrices (AMX).
+// This file compiles the kernels for AVX-512. Three more ISAs share them, and each adds one matmul: int8 on VNNI,
+// bfloat16 on AVX512-BF16, and bfloat16 on AMX.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -19,7 +20,7 @@ Words LoadWidenedHalves(const uint8_t* from) {
   return Words(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_epi8(from)));
 }
 
-// Eight such products fit sixteen bits.
+// Each 16-bit sum takes eight products of a weight up to 24 and a signed byte, so it cannot overflow.
 JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   __m512i pairs{};
   JBS_UNROLL
@@ -30,7 +31,8 @@ JBS_INLINE Ints FinishDots(Ints acc, Words pairs) {
   return acc + Ints(_mm512_madd_epi16(__m512i(pairs), _mm512_set1_epi16(1)));
 }
 
-// One register holds all sixteen values, and a look-up heeds only the lowest four bits of its index.
+// This decoder replaces the one in decoders.h. One register holds all 16 E2M1 values, and the permute reads only the
+// low four bits of each index, so the codes need no masking.
 #define JBS_HAS_OWN_FP4_DECODER
 struct Fp4Decoder {
   static constexpr int kBits = 4;
@@ -47,17 +49,21 @@ struct Fp4Decoder {
 
 #include "cc/cpu/kernels/all.h"
 
-// Two weights in a word. A code times a scale byte is exact in bfloat16, unless it is subnormal.
+// Packs `values[0]` and `values[1]` into the two halves of each word, as bfloat16. Truncation is enough, because a code
+// times its scale byte is exact in bfloat16 unless it is subnormal.
 JBS_INLINE Words JoinBfloat16(const Floats* values) {
-  const __m512i tops = __m512i(Repeated(0x0302, 0x0706, 0x0b0a, 0x0f0e));
-  return Words(_mm512_mask_shuffle_epi8(__m512i(values[1]), 0x3333333333333333, __m512i(values[0]), tops));
+  const __m512i high_halves = __m512i(Repeated(0x0302, 0x0706, 0x0b0a, 0x0f0e));
+  return Words(_mm512_mask_shuffle_epi8(__m512i(values[1]), 0x3333333333333333, __m512i(values[0]), high_halves));
 }
 
 #ifdef JBS_HAS_AMX
+// Returns the even (side 0) or odd (side 1) lanes of two consecutive vectors.
 JBS_INLINE Words OneSide(Words low, Words high, int side) {
   const Words even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
   return Words(_mm512_permutex2var_epi32(__m512i(low), __m512i(even + side), __m512i(high)));
 }
+
+// Loads eight floats into the even lanes, and zeroes the odd ones.
 JBS_INLINE Floats LoadToFirstSide(const float* from) {
   return Floats(_mm512_maskz_cvtepu32_epi64(0xff, _mm256_loadu_epi8(from)));
 }
@@ -84,6 +90,7 @@ JBS_END_TARGET
 JBS_BEGIN_TARGET("avx2,fma,bmi2,avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")
 namespace bf16 {
 
+// This `Step` of gemm_panels.h multiplies two bfloat16 values of K in each lane.
 struct Step {
   using Tile = Bf16Tile;
   static constexpr int kStepK = 2;

@@ -1,4 +1,4 @@
-// NEON, alone and with its dot products of bytes.
+// This file compiles the kernels for 64-bit Arm's NEON, and the int8 kernels again for its dot-product extension.
 #ifdef __aarch64__
 #include <arm_neon.h>
 
@@ -19,7 +19,7 @@ Words LoadWidenedBytes(const uint8_t* from) {
 }
 Words LoadWidenedHalves(const uint8_t* from) { return Words(vmovl_u16(vreinterpret_u16_u8(vld1_u8(from)))); }
 
-// Eight such products fit sixteen bits.
+// Each 16-bit sum takes eight products of a weight up to 24 and a signed byte, so it cannot overflow.
 JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   int16x8_t low{}, high{};
   JBS_UNROLL

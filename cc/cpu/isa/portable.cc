@@ -1,4 +1,5 @@
-// For any CPU: the compiler makes what it can of vectors of sixteen bytes.
+// This file compiles the kernels for any CPU, on 16-byte vectors that the compiler maps to whatever instructions it
+// has. It is the shortest example of what an ISA must define: see kernels/vectors.h and kernels/gemm_int8.h.
 #include "cc/cpu/kernels/prelude.h"
 
 namespace jbs::cpu {
@@ -10,7 +11,8 @@ constexpr bool kLooksUpInOneStep = false;
 
 Words LookUp(Words table, Words indices) {
   uint8_t entries[kBytes], bytes[kBytes];
-  std::memcpy(entries, &table, kBytes), std::memcpy(bytes, &indices, kBytes);
+  std::memcpy(entries, &table, kBytes);
+  std::memcpy(bytes, &indices, kBytes);
   for (uint8_t& byte : bytes) byte = entries[byte];
   return LoadWords(bytes);
 }

@@ -1,4 +1,4 @@
-// Every kernel, each header after those that it uses.
+// This header includes the kernels that every ISA compiles, each after those that it uses.
 // clang-format off
 #include "cc/cpu/kernels/decoders.h"
 #include "cc/cpu/kernels/gemm_panels.h"

@@ -1,12 +1,14 @@
-// Attention. A query's head is a lane, so the softmax never works across a vector.
+// This header is flash attention on the CPU. A task walks over the keys a tile at a time, with an online softmax.
+//
+// Each SIMD lane holds one query row, which is one head of one query, so the softmax never reduces across a vector.
 
-constexpr int kTileKeys = 128;  // as TILE_KEYS in jax_blockscale/reference/attention/fp8.py
+constexpr int kTileKeys = 128;  // must equal TILE_KEYS in jax_blockscale/reference/attention/fp8.py
 constexpr float kMasked = -std::numeric_limits<float>::infinity(), kLowest = std::numeric_limits<float>::lowest();
 constexpr float kLog2E = 1.44269504f;
 
 JBS_INLINE Floats Larger(Floats a, Floats b) { return a > b ? a : b; }
 
-// For x up to zero. It keeps a NaN.
+// Returns exp(x) for x <= 0. A NaN stays NaN.
 JBS_INLINE Floats Exp(Floats x) {
   const Floats power = x * kLog2E, rounded = power + 1.5f * kRounder,
                rest = (power - (rounded - 1.5f * kRounder)) / kLog2E;
@@ -15,7 +17,8 @@ JBS_INLINE Floats Exp(Floats x) {
   return power < -125 ? 0 : series * Floats(((Ints(rounded) & 0x1ff) + 127) << 23 & 0x7f800000);
 }
 
-// As `exp` in fp8.py, for x relative to its tile's largest.
+// Returns exp(x) on the grid of E4M3, as jax_blockscale/reference/attention/fp8.py defines it. x is a logit minus its
+// tile's maximum.
 JBS_INLINE Floats Fp8Exp(Floats x) {
   const Floats steps = x * (8 * kLog2E), near = steps > -120 ? steps : -120;
   const Ints whole = __builtin_convertvector(near, Ints);
@@ -24,7 +27,8 @@ JBS_INLINE Floats Fp8Exp(Floats x) {
   return x == x ? values : x;
 }
 
-// `out[i][lane] = sum over j of left[i * i_step + j * j_step] * right[j][lane]`, for whole eights of i.
+// Computes `out[i][lane] = sum over j of left[i * i_step + j * j_step] * right[j][lane]`, for `kVectors` vectors of
+// lanes. It may round `is` up to a multiple of 8, so `left` and `out` must have room for that.
 template <int kVectors>
 void MultiplyLanes(const float* left, int64_t i_step, int64_t j_step, const float* right, float* out, int64_t is,
                    int64_t js) {
@@ -46,6 +50,7 @@ void MultiplyLanes(const float* left, int64_t i_step, int64_t j_step, const floa
   }
 }
 
+// A `Task` computes the output of up to `kTaskLanes` query rows that share a KV head.
 class Task {
  public:
   Task(const Attention& a, int64_t task)
@@ -64,22 +69,36 @@ class Task {
         codes_(stride_) {}
 
   void Run() {
+    // Prologue: transpose the queries into lanes, and find the range of keys that any of them sees.
     int64_t start = a_.keys, end = 0;
     for (int lane = 0; lane < lanes_; ++lane) {
       for (int64_t i = 0; i < a_.key_dim; ++i) queries_[i * kTaskLanes + lane] = a_.query[Row(lane) * a_.key_dim + i];
-      if (Start(lane) < End(lane)) start = std::min(start, Start(lane)), end = std::max(end, End(lane));
+      if (Start(lane) < End(lane)) {
+        start = std::min(start, Start(lane));
+        end = std::max(end, End(lane));
+      }
     }
     std::fill_n(row_max_, kTaskLanes, kLowest);
+
+    // Mainloop: take one aligned tile of keys at a time.
     for (int64_t first = start, last; first < end; first = last) {
       last = std::min(first / kTileKeys * kTileKeys + kTileKeys, end);
+
+      // Compute the logits, Q K^T.
       DecodeTile(a_.key, a_.key_dim, first, last);
       Multiply(stride_, 1, queries_, logits_, last - first, a_.key_dim);
       for (int lane = 0; lane < lanes_; ++lane) TransformAndMask(lane, first, last);
+
+      // Turn the logits into probabilities, in place.
       for (int lane = 0; lane < lanes_; lane += kLanes) Exponentiate(lane, last - first);
+
+      // Compute P V, and merge it into the running output.
       DecodeTile(a_.value, a_.value_dim, first, last);
       Multiply(1, stride_, logits_, tile_out_, a_.value_dim, last - first);
       for (int lane = 0; lane < lanes_; lane += kLanes) Accumulate(lane);
     }
+
+    // Epilogue: normalise, and write the results.
     for (int lane = 0; lane < lanes_; ++lane) Finish(lane);
   }
 
@@ -91,6 +110,7 @@ class Task {
   int64_t Start(int lane) const { return std::max(a_.starts[Token(lane)], 0); }
   int64_t End(int lane) const { return std::min<int64_t>(a_.ends[Token(lane)], a_.keys); }
 
+  // Decodes the keys or the values from `first` up to `last` into `decoded_`.
   void DecodeTile(const Rows& rows, int64_t length, int64_t first, int64_t last) {
     for (int64_t key = first; key < last; ++key) {
       const int64_t page = a_.pages[batch_ * a_.keys + key], slot = a_.slots[batch_ * a_.keys + key];
@@ -109,6 +129,7 @@ class Task {
     if (lane < lanes_) MultiplyLanes<1>(decoded_.data(), i_step, j_step, &right[lane], &out[lane], is, js);
   }
 
+  // Applies the scale, the soft cap, the bias and every mask to one query row's logits.
   void TransformAndMask(int lane, int64_t first, int64_t last) {
     const int64_t start = Start(lane), end = End(lane);
     const auto each = [&](auto change) {
@@ -131,22 +152,27 @@ class Task {
       const int32_t own = a_.query_segments[Token(lane)], *row = a_.key_segments + batch_ * a_.keys;
       each([&](float logit, int64_t key) { return row[key] == own ? logit : kMasked; });
     }
-    if (first < start || end < last)
+    if (first < start || end < last) {
       each([&](float x, int64_t key) { return start <= key && key < end ? x : kMasked; });
+    }
   }
 
-  // Relative to the tile's own largest logit.
+  // Exponentiates a vector of query rows' logits, relative to the tile's own maximum, and records that maximum and the
+  // sum.
   void Exponentiate(int lane, int64_t keys) {
     float* logits = &logits_[lane];
     Floats tile_max = Floats{} + kLowest, tile_sum = {};
     for (int64_t key = 0; key < keys; ++key) tile_max = Larger(LoadFloats(logits + key * kTaskLanes), tile_max);
     for (int64_t key = 0; key < keys; ++key, logits += kTaskLanes) {
       const Floats below = LoadFloats(logits) - tile_max, power = a_.rounds_probabilities ? Fp8Exp(below) : Exp(below);
-      Store(logits, power), tile_sum += power;
+      Store(logits, power);
+      tile_sum += power;
     }
-    Store(tile_max_ + lane, tile_max), Store(tile_sum_ + lane, tile_sum);
+    Store(tile_max_ + lane, tile_max);
+    Store(tile_sum_ + lane, tile_sum);
   }
 
+  // Merges the tile's sum and output into the running ones, rescaling both to the new maximum.
   void Accumulate(int lane) {
     const Floats earlier = LoadFloats(row_max_ + lane), own = LoadFloats(tile_max_ + lane),
                  row_max = Larger(own, earlier);
@@ -158,6 +184,8 @@ class Task {
     }
   }
 
+  // Writes one query row's output and log-sum-exp. The sink joins the denominator, and a row that saw no key gives
+  // zeros.
   void Finish(int lane) const {
     const float sink = a_.sinks.data == nullptr ? kMasked : *a_.sinks.Row(batch_, Head(lane), 0);
     const float row_max = std::max(row_max_[lane], sink), rescale = expf(row_max_[lane] - row_max);
@@ -170,7 +198,8 @@ class Task {
 
   const Attention& a_;
   const int64_t gqa_group_, batch_, kv_head_, first_lane_, lanes_, stride_;
-  std::vector<float> queries_, decoded_, logits_, tile_out_, out_;  // all but `decoded_` have lanes innermost
+  // Each of these buffers but `decoded_` has the lane as its last axis.
+  std::vector<float> queries_, decoded_, logits_, tile_out_, out_;
   std::vector<uint8_t> codes_;
   float row_max_[kTaskLanes], row_sum_[kTaskLanes] = {}, tile_max_[kTaskLanes], tile_sum_[kTaskLanes];
 };

@@ -1,6 +1,7 @@
-// From a tile's codes and scale bytes to floats. A vector takes `kLanes` neighbouring lanes of the tile.
+// This header decodes a weight tile's codes and scale bytes to floats. A vector takes `kLanes` consecutive lanes of the
+// tile. cc/cpu/microkernel.h defines the terms lane, side, half, quartet and plane.
 
-// Codes with a sign, an exponent and a mantissa.
+// A `Minifloat` decodes floating-point codes, each of which must be in the top bits of its word.
 class Minifloat {
  public:
   explicit Minifloat(Encoding e)
@@ -9,7 +10,8 @@ class Minifloat {
         rebias_((126 + e.min_exponent) << 23),
         smallest_normal_(from_bits((127 + e.min_exponent) << 23)) {}
 
-  // Of the code at the top of each word. Read as a normal number, a subnormal one lies above its line to zero.
+  // Returns each code's magnitude. `normal` is too large for a subnormal code and `subnormal` is never too small for a
+  // normal one, so the smaller of the two is right.
   JBS_INLINE Floats Magnitude(Words top) const {
     const Floats normal = Floats(((top & magnitude_mask_) >> (8 - exponent_bits_)) + rebias_);
     const Floats subnormal = 2 * normal - smallest_normal_;
@@ -23,11 +25,12 @@ class Minifloat {
   float smallest_normal_;
 };
 
+// Returns one quartet of 4-bit codes from each lane, with each code in the low bits of a byte.
 JBS_INLINE Words Nibbles(const uint8_t* codes, int quartet) {
   return LoadWords(codes + quartet / 2 * kPlaneBytes) >> 4 * (quartet % 2) & 0x0f0f0f0f;
 }
 
-// A signed byte of each word, times 2^24.
+// Returns signed byte number `byte` of each word, times 2^24.
 JBS_INLINE Floats ByteAtTop(Words bytes, int byte) {
   const uint32_t picks = byte << 24 | 0x808080, next = 4 << 24;
   const bool saves_a_step = kLooksUpInOneStep && (byte == 1 || byte == 2);
@@ -36,14 +39,16 @@ JBS_INLINE Floats ByteAtTop(Words bytes, int byte) {
   return __builtin_convertvector(Ints(top), Floats);
 }
 
-// A decoder's `Quartet` gives four bytes in each lane, and its `Value` one of those, `kGain` times too large.
+// Every decoder has the same interface. `Quartet` loads one quartet of each lane, as four bytes. `Value` decodes one of
+// those bytes to `kGain` times its value, and the caller divides the gain out.
 #ifndef JBS_HAS_OWN_FP4_DECODER
 struct Fp4Decoder {
   static constexpr int kBits = 4;
   static constexpr float kGain = 0x1p25f;
 
   JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
-    return LookUp(Repeated(0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc), Nibbles(codes, quartet));  // doubled
+    // The table holds twice each E2M1 value, as a signed byte.
+    return LookUp(Repeated(0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc), Nibbles(codes, quartet));
   }
   JBS_INLINE Floats Value(Words quartet, int byte) const { return ByteAtTop(quartet, byte); }
 };
@@ -65,6 +70,8 @@ struct MinifloatDecoder {
 
   JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
     if (kBits == 8) return LoadWords(codes + quartet * kPlaneBytes);
+    // In FP6, three quartets take the top six bits of three planes' bytes, and a fourth takes the two bits that each
+    // byte has left.
     const uint8_t* three = codes + quartet / 4 * 3 * kPlaneBytes;
     if (quartet % 4 < 3) return LoadWords(three + quartet % 4 * kPlaneBytes);
     Words spare_bits{};
@@ -75,6 +82,7 @@ struct MinifloatDecoder {
   JBS_INLINE Floats Value(Words quartet, int byte) const { return decode(quartet << (24 - 8 * byte)); }
 };
 
+// Calls `visit` with the decoder for a run-time encoding.
 template <class Visit>
 JBS_INLINE void WithDecoder(Encoding e, Visit visit) {
   if (e.bits == 4) return visit(Fp4Decoder{});
@@ -83,19 +91,20 @@ JBS_INLINE void WithDecoder(Encoding e, Visit visit) {
   visit(MinifloatDecoder<8>{Minifloat(e)});
 }
 
-// For each half of a side.
+// `Scales` holds a vector of block scales for each half of a side.
 struct Scales {
   Floats halves[2];
 };
 
-// Scale bytes that are not finite have made their row's scale NaN, so nothing here looks for them.
+// Neither of the two loaders below checks for a NaN scale byte: such a byte has already made its column's entry of
+// `row_scales` NaN.
 JBS_INLINE Scales LoadE8m0Scales(const uint8_t* bytes, int lane, int bias) {
   const Ints exponent = Ints(LoadWidenedBytes(bytes + lane)) - bias;
   const Floats scale = Floats((exponent > 0 ? exponent : 0) << 23);
   return {scale, scale};
 }
 
-// They lie by side and then by channel.
+// Within a pair of columns, E4M3 scales are stored by side and then by column, so this permutes them into lane order.
 JBS_INLINE Scales LoadE4m3Scales(const uint8_t* bytes, int lane) {
   const Words by_side = LoadWidenedHalves(bytes + 2 * lane);
   const Words both = LookUp(by_side, Repeated(0x03020100, 0x0b0a0908, 0x07060504, 0x0f0e0d0c));
@@ -103,10 +112,11 @@ JBS_INLINE Scales LoadE4m3Scales(const uint8_t* bytes, int lane) {
   return {decode.Magnitude(both << 24), decode.Magnitude(both << 16)};
 }
 
-// The scales of a tile's lanes, from `first` up to `end`.
+// `TileScales` holds one tile's block scales as floats, by half and lane, whatever their stored type.
 struct TileScales {
   float halves[2][kTileLanes];
 
+  // Loads the scales of the lanes from `first` up to `end`.
   void Load(const MicrokernelArgs& args, int64_t k_tile, int first, int end) {
     const WeightFormat& format = args.format;
     if (format.scale_type == ScaleType::kFloat32) {
@@ -121,12 +131,13 @@ struct TileScales {
     const bool is_e8m0 = format.scale_type == ScaleType::kE8m0;
     for (int lane = first, bias = format.scale_bias(); lane < end; lane += kLanes) {
       const Scales scales = is_e8m0 ? LoadE8m0Scales(bytes, lane, bias) : LoadE4m3Scales(bytes, lane);
-      Store(halves[0] + lane, scales.halves[0]), Store(halves[1] + lane, scales.halves[1]);
+      Store(halves[0] + lane, scales.halves[0]);
+      Store(halves[1] + lane, scales.halves[1]);
     }
   }
 };
 
-enum class Cache { kL2 = 2, kL1 = 3 };  // as the compiler numbers them
+enum class Cache { kL2 = 2, kL1 = 3 };  // the locality argument of `__builtin_prefetch`
 
 template <int kLength, Cache kInto = Cache::kL1>
 JBS_INLINE void PrefetchBytes(const uint8_t* from) {
@@ -134,8 +145,9 @@ JBS_INLINE void PrefetchBytes(const uint8_t* from) {
   for (int offset = 0; offset < kLength; offset += 64) __builtin_prefetch(from + offset, 0, int(kInto));
 }
 
-// A tile is read across its pieces, which a CPU does not foresee. So whoever takes `kCount` lanes of one asks for as
-// large a share of a later one, counting the most scales that it may have.
+// Prefetches a share of the tile at `later`. Microkernels stride across a tile's planes, which the hardware prefetcher
+// does not predict. So a caller that reads `kCount` lanes of one tile prefetches the same fraction of a later one,
+// sized for the format with the most scale bytes.
 template <int kBits, int kCount>
 JBS_INLINE void Prefetch(const uint8_t* later, int lane) {
   constexpr int kLaneBytes = 4 * kBits + 2;

@@ -1,10 +1,12 @@
-// Many bfloat16 tokens on a `AmxUnit`: 32 channels of a few tiles are decoded into L1, and 32 tokens at a time pass
-// over them.
+// This header is the GEMM for bfloat16 activations on AMX. A panel of 32 columns by a few K tiles is decoded into L1,
+// and x passes over it 32 rows at a time.
 //
-// A column of a matrix must meet the same activations as the others, so a channel's two lanes go to neighbouring rows.
-// That takes `OneSide(low, high, side)`: every other lane of two vectors. `LoadToFirstSide` spreads sums out again.
+// All columns of an AMX tile multiply the same activations, so the two sides of a weight's column cannot stay in
+// adjacent lanes: they go to adjacent rows of the AMX tile. The ISA's file must first define `OneSide`, which separates
+// the sides, `LoadToFirstSide`, which puts the results back in lane order, and `JoinBfloat16`.
 
-// Brings the next panel's tiles into L2, a few lines at each step of this one, so that memory is never idle.
+// A `Lookahead` prefetches the next panel's tiles into L2, a few cache lines at each step of the current panel, so that
+// memory is never idle.
 class Lookahead {
  public:
   Lookahead(const uint8_t* start, int64_t bytes, int64_t steps)
@@ -23,11 +25,13 @@ struct AmxPanel {
   static constexpr int kMaxKTiles = 8, kPanelN = 2 * kLanes;
   using AccumulatorRow = float[kPanelN];
 
-  // By tile, half of a side and sixteen channels. The rows are in the order of a `Bf16Tile`.
+  // The weights are indexed by K tile, half and group of 16 columns. Each entry is one AMX tile, whose rows are in the
+  // order of a `Bf16Tile`.
   Words weights[kMaxKTiles][2][2][kSideK / 4][2];
   int64_t first_k_tile, k_tiles;
   int first_column;
 
+  // Fills `weights` with the panel's decoded and scaled values.
   template <class Decoder>
   void Decode(const MicrokernelArgs args, const Decoder decoder, Lookahead& ahead) {
     for (int64_t i = 0; i < k_tiles; ++i) {
@@ -54,40 +58,60 @@ struct AmxPanel {
         Floats values[4];
         JBS_UNROLL
         for (int byte = 0; byte < 4; ++byte) values[byte] = decoder.Value(quartet, byte) * (1 / decoder.kGain) * scale;
-        rows[2 * q][side] = JoinBfloat16(values), rows[2 * q + 1][side] = JoinBfloat16(values + 2);
+        rows[2 * q][side] = JoinBfloat16(values);
+        rows[2 * q + 1][side] = JoinBfloat16(values + 2);
       }
     }
   }
 
-  // Registers 0 to 3 hold sums, 4 and 5 activations, and 6 and 7 weights. None is renamed, so a load waits for the last
-  // use of its register: each must serve two products to keep the unit busy.
+  // This is the microkernel. It multiplies 16 rows of x by the panel, or 32 with `kHasTwoTiles`.
+  //
+  // Tile registers 0 to 3 hold accumulators, 4 and 5 activations, and 6 and 7 weights. The CPU does not rename them, so
+  // a load waits for the last use of its register. Each load must therefore feed two multiplications to keep the unit
+  // busy.
   template <bool kHasTwoTiles>
   void Multiply(AmxUnit& amx, const MicrokernelArgs& args, int64_t row, AccumulatorRow* acc, Lookahead& ahead) const {
+    // Load the accumulators.
     AccumulatorRow* below = acc + kAmxTileM;
-    amx.Load<0>(*acc, sizeof(AccumulatorRow)), amx.Load<1>(*acc + kLanes, sizeof(AccumulatorRow));
-    if (kHasTwoTiles) amx.Load<2>(*below, sizeof(AccumulatorRow)), amx.Load<3>(*below + kLanes, sizeof(AccumulatorRow));
+    amx.Load<0>(*acc, sizeof(AccumulatorRow));
+    amx.Load<1>(*acc + kLanes, sizeof(AccumulatorRow));
+    if (kHasTwoTiles) {
+      amx.Load<2>(*below, sizeof(AccumulatorRow));
+      amx.Load<3>(*below + kLanes, sizeof(AccumulatorRow));
+    }
+
+    // Mainloop: take 32 of K in each step, which is one half of both sides.
     const int64_t stride = args.x_stride;
     const Bf16Tile* x = args.X<Bf16Tile>(first_k_tile, row);
     for (int64_t i = 0; i < k_tiles; ++i, x += stride) {
       for (int half = 0; half < 2; ++half) {
         const int k = half * kSideK / 4;
         amx.Stream<4>(x->values[k], sizeof *x);
-        amx.Load<6>(weights[i][half][0], kBytes), amx.MultiplyAdd<0, 4, 6>();
-        amx.Load<7>(weights[i][half][1], kBytes), amx.MultiplyAdd<1, 4, 7>();
+        amx.Load<6>(weights[i][half][0], kBytes);
+        amx.MultiplyAdd<0, 4, 6>();
+        amx.Load<7>(weights[i][half][1], kBytes);
+        amx.MultiplyAdd<1, 4, 7>();
         if (kHasTwoTiles) {
           amx.Stream<5>(x[kAmxTileM].values[k], sizeof *x);
-          amx.MultiplyAdd<2, 5, 6>(), amx.MultiplyAdd<3, 5, 7>();
+          amx.MultiplyAdd<2, 5, 6>();
+          amx.MultiplyAdd<3, 5, 7>();
         }
         ahead.Step();
       }
     }
-    amx.Store<0>(*acc, sizeof(AccumulatorRow)), amx.Store<1>(*acc + kLanes, sizeof(AccumulatorRow));
-    if (kHasTwoTiles)
-      amx.Store<2>(*below, sizeof(AccumulatorRow)), amx.Store<3>(*below + kLanes, sizeof(AccumulatorRow));
+
+    // Store the accumulators.
+    amx.Store<0>(*acc, sizeof(AccumulatorRow));
+    amx.Store<1>(*acc + kLanes, sizeof(AccumulatorRow));
+    if (kHasTwoTiles) {
+      amx.Store<2>(*below, sizeof(AccumulatorRow));
+      amx.Store<3>(*below + kLanes, sizeof(AccumulatorRow));
+    }
   }
 };
 
-// The last matrix may have rows past the tokens. Their sums are dropped.
+// Multiplies the block a panel at a time. The last AMX tile may have rows past M: packing.cc leaves room to read them,
+// and their results are dropped.
 void GemmAmx(const MicrokernelArgs& args) {
   constexpr int kPassM = 2 * kAmxTileM, kPanelN = AmxPanel::kPanelN;
   static_assert(kLanes == 16 && kMaxBlockM % kPassM == 0);
@@ -96,6 +120,8 @@ void GemmAmx(const MicrokernelArgs& args) {
   AmxPanel panel;
   alignas(64) AmxPanel::AccumulatorRow acc[kTileN / kPanelN][kMaxBlockM];
   for (auto& each : acc) std::memset(each, 0, passes * kPassM * sizeof *each);
+
+  // Decode each panel, and pass every row of x over it.
   for (panel.first_k_tile = args.first_k_tile; panel.first_k_tile < args.end_k_tile;
        panel.first_k_tile += panel.kMaxKTiles) {
     panel.k_tiles = std::min<int64_t>(panel.kMaxKTiles, args.end_k_tile - panel.first_k_tile);
@@ -110,6 +136,8 @@ void GemmAmx(const MicrokernelArgs& args) {
       }
     }
   }
+
+  // Add the results to the caller's accumulators, in each column's first lane.
   for (int64_t row = 0; row < args.m; ++row) {
     for (int column = 0; column < kTileN; column += kLanes / 2) {
       float* to = args.accumulators[row] + 2 * column;

@@ -1,9 +1,15 @@
-// Many tokens: a panel of a few vectors' weights is decoded into L1, and every token then passes over it.
+// This header is the GEMM for float32 or bfloat16 activations. As in BLIS, a panel of the weight, a few vectors wide,
+// is decoded into L1, and a register-blocked microkernel then passes every row of x over it.
 //
-// `Step` is what one multiplication takes: its `Tile` of activations, how many of K (`kStepK`), `Join` to put that many
-// weights in a word, and `MultiplyAdd`.
+// A `Step` describes one multiply-add instruction:
+//
+// - `Tile` is the packed form of x that it reads.
+// - `kStepK` is how many values of K it takes in each lane.
+// - `Join` packs that many decoded weights into a word.
+// - `MultiplyAdd` is the instruction.
 
-constexpr int kPanelVectors = kRegisters / 8, kMicrokernelM = 6;  // their sums take three quarters of the registers
+// The microkernel's accumulators take three quarters of the registers.
+constexpr int kPanelVectors = kRegisters / 8, kMicrokernelM = 6;
 constexpr int kPanelBytes = 16 << 10;
 
 template <class Step>
@@ -13,15 +19,19 @@ struct Panel {
 
   Words weights[kMaxKTiles][kSteps][kPanelVectors];
   int64_t first_k_tile, k_tiles;
-  int lane;
+  int lane;  // the panel's first lane within a tile
 
+  // Fills `weights` with the panel's decoded and scaled values.
   template <class Decoder>
   void Decode(const MicrokernelArgs args, const Decoder decoder) {
     for (int64_t i = 0; i < k_tiles; ++i) {
+      // Prefetch the next panel's tile, and load this tile's scales.
       const uint8_t* tile = args.Tile(first_k_tile + i);
       Prefetch<Decoder::kBits, kPanelVectors * kLanes>(args.Tile(first_k_tile + i + kMaxKTiles), lane);
       TileScales scales;
       scales.Load(args, first_k_tile + i, lane, lane + kPanelVectors * kLanes);
+
+      // Decode and scale each quartet, and store it in the order in which `Multiply` reads.
       for (int vector = 0; vector < kPanelVectors; ++vector) {
         JBS_UNROLL
         for (int q = 0; q < kQuartets; ++q) {
@@ -41,8 +51,10 @@ struct Panel {
     }
   }
 
+  // This is the microkernel. It multiplies `kRows` rows of x by the panel.
   template <int kRows>
   void Multiply(const MicrokernelArgs& args, int64_t first_row) const {
+    // Mainloop: broadcast each row's pair of activations, and accumulate in registers.
     Floats acc[kRows][kPanelVectors] = {};
     for (int64_t i = 0; i < k_tiles; ++i) {
       const auto* x = args.X<typename Step::Tile>(first_k_tile + i, first_row);
@@ -58,6 +70,8 @@ struct Panel {
         }
       }
     }
+
+    // Add the registers to the block's accumulators.
     JBS_UNROLL
     for (int row = 0; row < kRows; ++row) {
       JBS_UNROLL
@@ -76,12 +90,22 @@ void GemmPanels(const MicrokernelArgs& args) {
        panel.first_k_tile += panel.kMaxKTiles) {
     panel.k_tiles = std::min<int64_t>(panel.kMaxKTiles, args.end_k_tile - panel.first_k_tile);
     for (panel.lane = 0; panel.lane < 2 * args.n; panel.lane += kPanelVectors * kLanes) {
+      // Decode the panel.
       WithDecoder(args.format.element, [&](auto decoder) { panel.Decode(args, decoder); });
+
+      // Multiply it by `kMicrokernelM` rows at a time, and then by the rows that remain.
       int64_t first_row = 0;
-      for (; first_row + kMicrokernelM <= args.m; first_row += kMicrokernelM)
+      for (; first_row + kMicrokernelM <= args.m; first_row += kMicrokernelM) {
         panel.template Multiply<kMicrokernelM>(args, first_row);
-      if (first_row + 4 <= args.m) panel.template Multiply<4>(args, first_row), first_row += 4;
-      if (first_row + 2 <= args.m) panel.template Multiply<2>(args, first_row), first_row += 2;
+      }
+      if (first_row + 4 <= args.m) {
+        panel.template Multiply<4>(args, first_row);
+        first_row += 4;
+      }
+      if (first_row + 2 <= args.m) {
+        panel.template Multiply<2>(args, first_row);
+        first_row += 2;
+      }
       if (first_row < args.m) panel.template Multiply<1>(args, first_row);
     }
   }

@@ -1,5 +1,7 @@
-// Float activations.
+// This header is the matmul for float32 activations. It holds the GEMV for small M, and `MatmulF32`, which chooses
+// between that and the GEMM of gemm_panels.h.
 
+// This `Step` of gemm_panels.h is one float32 multiply-add in each lane.
 struct F32Step {
   using Tile = F32Tile;
   static constexpr int kStepK = 1;
@@ -8,11 +10,13 @@ struct F32Step {
   JBS_INLINE static Floats MultiplyAdd(Words a, Words b, Floats total) { return Floats(a) * Floats(b) + total; }
 };
 
-// A few tokens meet codes straight from registers, and scales apply to their sums, which stay `kGain` times too large.
+// Multiplies `kRows` rows of x by codes that are decoded in registers. Block scales multiply the partial sums, not the
+// codes, so this is not safe for extreme activations.
 template <int kRows, class Decoder>
 void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_row) {
-  constexpr int kVectors = 4 / kRows;  // enough sums to hide a multiplication's latency
+  constexpr int kVectors = 4 / kRows;  // enough independent accumulators to hide a multiply-add's latency
   for (int64_t k_tile = args.first_k_tile; k_tile < args.end_k_tile; ++k_tile) {
+    // Load the tile's scales.
     const uint8_t* tile = args.Tile(k_tile);
     const F32Tile* x = args.X<F32Tile>(k_tile, first_row);
     TileScales scales;
@@ -21,6 +25,7 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
       Prefetch<Decoder::kBits, kVectors * kLanes>(args.Tile(k_tile + 2), lane);
       Floats acc[kRows][kVectors] = {};
       for (int half = 0; half < 2; ++half) {
+        // Decode one half of each side, and accumulate its unscaled products.
         const uint8_t* codes = tile + half * Decoder::kBits / 2 * kPlaneBytes + 4 * lane;
         JBS_UNROLL
         for (int k = 0; k < kSideK / 2; k += 4) {
@@ -39,7 +44,9 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
             }
           }
         }
-        if (half == 0 && args.format.scale_type != ScaleType::kE4m3) continue;  // the other half has the same scale
+
+        // Promote: scale the partial sums, and add them to the accumulators. Only E4M3 scales differ between halves.
+        if (half == 0 && args.format.scale_type != ScaleType::kE4m3) continue;
         JBS_UNROLL
         for (int row = 0; row < kRows; ++row) {
           JBS_UNROLL
@@ -52,6 +59,8 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
       }
     }
   }
+
+  // Divide out the decoder's gain.
   for (int row = 0; row < kRows; ++row) {
     for (float& total : args.accumulators[first_row + row]) total *= 1 / Decoder::kGain;
   }

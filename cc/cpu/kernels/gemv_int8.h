@@ -1,19 +1,22 @@
-// One token by E2M1 weights, exactly, in integers: an mxint8 token as it is, and a bfloat16 one as a few digits.
+// This header holds the GEMVs of one row of x by E2M1 weights, whose dot products are exact in int32. `GemvInt8` takes
+// an mxint8 row, and `GemvDigits` a bfloat16 row that was split into digits (see `DigitTile`).
 //
-// A first pass reads codes in the order in which they lie and starts their dots, and a second finishes and scales
-// those. In one pass, a core's scheduler fills up with the long chain from a load to a float.
+// Both work in two passes. The first reads the codes in memory order and starts their dot products, and the second
+// finishes and scales them. In a single pass, the long dependency chain from a load to a float would fill the core's
+// scheduler.
 
 constexpr int kHalfBytes = 2 * kPlaneBytes, kTileVectors = kTileLanes / kLanes;
 using StartedHalf = Words[kTileVectors];
 
-// For as many bytes as are being read at `from`. L2 can wait for more lines at once than L1, so it is asked first.
+// Prefetches `kLength` bytes for a reader that is now at `from`. L2 can have more misses in flight than L1, so it is
+// asked first, from further ahead.
 template <int kLength, int kAhead>
 JBS_INLINE void ReadAhead(const uint8_t* from) {
   PrefetchBytes<kLength, Cache::kL2>(from + kAhead);
   PrefetchBytes<kLength>(from + 1152);
 }
 
-// A vector of half a tile, for each digit.
+// Decodes one vector of half a tile, and starts its dot product with each of `kDigits` digits.
 template <int kDigits, int kAhead>
 JBS_INLINE void StartVector(const uint8_t* codes, int vector, const Int8Half* x, StartedHalf* __restrict started) {
   ReadAhead<2 * kBytes, kAhead>(codes + 2 * kBytes * vector);
@@ -24,7 +27,7 @@ JBS_INLINE void StartVector(const uint8_t* codes, int vector, const Int8Half* x,
   for (int i = 0; i < kDigits; ++i) started[i][vector] = Start(weights, x[i]);
 }
 
-// Calls `visit(vector, scales)` for each vector of a tile.
+// Replaces each vector of the accumulators with `visit(vector, scales, accumulators)`, under one tile's scales.
 template <bool kHalvesShareScale, int kAhead>
 JBS_INLINE void ForEachScale(const MicrokernelArgs& args, int64_t k_tile, auto visit) {
   const uint8_t* bytes = args.Tile(k_tile) + 2 * kHalfBytes;
@@ -36,13 +39,16 @@ JBS_INLINE void ForEachScale(const MicrokernelArgs& args, int64_t k_tile, auto v
   }
 }
 
-// This is bound by memory, from which a core gets the most if it reads a few streams at once.
+// Multiplies one mxint8 row. Memory bandwidth is the limit, and a core gets the most from reading a few streams at
+// once. So the K tiles are cut into `kStreams` ranges, which advance together.
 template <bool kHalvesShareScale>
 void GemvInt8(const MicrokernelArgs args) {
   constexpr int kStreams = 3, kAhead = 2304;
   const int64_t length = (args.end_k_tile - args.first_k_tile + kStreams - 1) / kStreams;
   for (int64_t first = args.first_k_tile; first < args.first_k_tile + length; ++first) {
     const int streams = (args.end_k_tile - first + length - 1) / length;
+
+    // First pass: decode one tile of each stream, and start its dot products.
     StartedHalf started[kStreams][2];
     for (int half = 0; half < 2; ++half) {
       JBS_PRAGMA(GCC unroll 1)
@@ -56,6 +62,8 @@ void GemvInt8(const MicrokernelArgs args) {
         }
       }
     }
+
+    // Second pass: finish them, scale them, and add them to the accumulators.
     JBS_PRAGMA(GCC unroll 1)
     for (int stream = 0; stream < streams; ++stream) {
       const Int8Tile x = *args.X<Int8Tile>(first + stream * length, 0);
@@ -68,16 +76,21 @@ void GemvInt8(const MicrokernelArgs args) {
   }
 }
 
-constexpr int kDigitsAhead = 4608;
+constexpr int kDigitsAhead = 4608;  // the prefetch distance into L2, in bytes
 
+// Multiplies half a tile by `kDigits` digits, under their scales. The result replaces `acc`, or with `kAdds` is added
+// to it.
 template <int kDigits, bool kAdds = false>
 JBS_INLINE void MultiplyHalf(const uint8_t* codes, const Int8Half* x, Floats* __restrict acc) {
+  // First pass: decode, and start the dot products.
   StartedHalf started[kDigits];
   JBS_PRAGMA(GCC unroll 1)
   for (int vector = 0; vector < kTileVectors; ++vector) StartVector<kDigits, kDigitsAhead>(codes, vector, x, started);
+
+  // Second pass: finish them, and add up the digits.
   JBS_PRAGMA(GCC unroll 2)
   for (int vector = 0; vector < kTileVectors; ++vector) {
-    Floats total = kAdds ? acc[vector] : -Floats{};  // the compiler may skip adding to a negative zero
+    Floats total = kAdds ? acc[vector] : -Floats{};  // the compiler may drop an addition to negative zero
     JBS_UNROLL
     for (int i = 0; i < kDigits; ++i) {
       total += __builtin_convertvector(Finish(started[i][vector], x[i]), Floats) * Floats(BroadcastPair(x[i].scales));
@@ -86,10 +99,13 @@ JBS_INLINE void MultiplyHalf(const uint8_t* codes, const Int8Half* x, Floats* __
   }
 }
 
-// This is bound by multiplication. Most halves have two or three digits, which share the decoding.
+// Multiplies one row of digits. Arithmetic is the limit. Most halves have two or three digits, which share one decoding
+// of the weights.
 void GemvDigits(const MicrokernelArgs args) {
   for (int64_t k_tile = args.first_k_tile; k_tile < args.end_k_tile; ++k_tile) {
     const DigitTile& x = *args.X<DigitTile>(k_tile, 0);
+
+    // Multiply each half by its digits: two or three at first, and then two at a time.
     Floats acc[2][kTileVectors];
     JBS_PRAGMA(GCC unroll 1)
     for (int half = 0; half < 2; ++half) {
@@ -99,6 +115,8 @@ void GemvDigits(const MicrokernelArgs args) {
       done == 2 ? MultiplyHalf<2>(codes, digits, acc[half]) : MultiplyHalf<3>(codes, digits, acc[half]);
       for (; done < x.counts[half]; done += 2) MultiplyHalf<2, true>(codes, digits + done, acc[half]);
     }
+
+    // Promote: apply the weight's scales, and add to the accumulators.
     const auto add = [&](int vector, Scales scales, Floats total) {
       return total + acc[0][vector] * scales.halves[0] + acc[1][vector] * scales.halves[1];
     };

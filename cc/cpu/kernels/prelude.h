@@ -1,5 +1,6 @@
-// All that the other headers in this folder need. They have no guards and include nothing: each file in levels/ takes
-// them into a namespace of its own, after vectors.h and its few instructions.
+// This header includes everything that the other headers in this folder need from outside it. They have no include
+// guards and include nothing from outside, because each file in isa/ includes them inside its own namespace and target
+// pragma, after vectors.h and its own few instructions.
 #pragma once
 
 #include <algorithm>

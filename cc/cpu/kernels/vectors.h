@@ -1,4 +1,5 @@
-// Vectors of a level's `kBytes`, of which it has `kRegisters`.
+// This header defines the SIMD types that the kernels are written on. The ISA's file must first define `kBytes`, the
+// size of a vector register, and `kRegisters`, the number of them.
 
 constexpr int kLanes = kBytes / 4;
 
@@ -14,7 +15,7 @@ JBS_INLINE Words LoadWords(const void* from) {
 JBS_INLINE Floats LoadFloats(const float* from) { return Floats(LoadWords(from)); }
 JBS_INLINE void Store(float* to, Floats values) { std::memcpy(to, &values, kBytes); }
 
-// Two words, in every two lanes.
+// Returns the two words at `from`, repeated across the vector.
 JBS_INLINE Words BroadcastPair(const void* from) {
   using Pairs = uint64_t __attribute__((vector_size(kBytes)));
   uint64_t pair;
@@ -22,16 +23,17 @@ JBS_INLINE Words BroadcastPair(const void* from) {
   return Words(Pairs{} + pair);
 }
 
-// Four words, in every four lanes.
+// Returns the four words, repeated across the vector.
 JBS_INLINE Words Repeated(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
   const uint32_t words[] = {a, b, c, d, a, b, c, d, a, b, c, d, a, b, c, d};
   return LoadWords(words);
 }
 
-// What each level defines for itself.
+// Each ISA defines the three functions below.
 
-// Within each sixteen bytes, the one of `table` that each byte of `indices` names. They are below sixteen,
-// or where a level `kLooksUpInOneStep`, 0x80 for a zero.
+// Shuffles bytes within each 16 bytes of the vector: byte i of the result is `table[indices[i]]`. An index must be
+// below 16. On an ISA that sets `kLooksUpInOneStep` it may also be 0x80, which gives zero.
 JBS_INLINE Words LookUp(Words table, Words indices);
+// These load `kLanes` values of 8 or 16 bits, and zero-extend each to a word.
 JBS_INLINE Words LoadWidenedBytes(const uint8_t* from);
 JBS_INLINE Words LoadWidenedHalves(const uint8_t* from);

@@ -1,4 +1,5 @@
-// Stands in for cc/kernels/common/ptx/intrinsics.cuh where a CPU kernel uses the portable headers.
+// This header replaces cc/kernels/common/ptx/intrinsics.cuh when the CPU kernels include the portable headers. It is
+// found first because cc/host comes before cc/kernels on the include path. The original documents each function.
 #pragma once
 
 #include <fenv.h>
@@ -17,10 +18,14 @@ struct alignas(16) uint4 {
 
 namespace jbs {
 
-// The portable headers need subnormals, which XLA's threads flush.
+// A `KeepingSubnormals` puts the thread in the default floating-point environment while it lives. The portable headers
+// need subnormals, which XLA's threads flush to zero.
 class KeepingSubnormals {
  public:
-  KeepingSubnormals() { fegetenv(&callers_), fesetenv(FE_DFL_ENV); }
+  KeepingSubnormals() {
+    fegetenv(&callers_);
+    fesetenv(FE_DFL_ENV);
+  }
   ~KeepingSubnormals() { fesetenv(&callers_); }
 
  private:
