@@ -1,3 +1,5 @@
+// This file is the launcher for JAX's CUDA platform. Its initialize stage loads a call's cubins. Its execute stage
+// encodes their TMA tensor maps, and launches the kernels in order on XLA's stream.
 #include "cc/launcher/launcher.h"
 
 #include <algorithm>
@@ -20,13 +22,13 @@ namespace {
 
 constexpr int kMaxRank = 5;
 
-// One row of the `tensor_maps` attribute. Dimensions are innermost first; the start and strides are in bytes. The
-// engine spreads elements of 4 and 6 bits out to a byte each.
+// A `TensorMapPlan` is one row of the "tensor_maps" attribute. Dimensions are listed innermost first, and `start` and
+// the strides are in bytes. TMA pads elements of 4 or 6 bits, so that each 16 take 16 bytes of shared memory.
 struct TensorMapPlan {
   int64_t buffer, start, element_bits, rank, sizes[kMaxRank], strides[kMaxRank], box[kMaxRank];
 };
 
-// Runs `body(driver, context)` with the stream's context current, whichever thread this is.
+// Runs `body(driver, context)` with the stream's context current, whichever thread calls it.
 template <class Body>
 ffi::Error InContext(CUstream stream, Body body) {
   const auto loaded = Driver::Get();
@@ -40,7 +42,8 @@ ffi::Error InContext(CUstream stream, Body body) {
   return outcome;
 }
 
-// The kernels loaded on one device. They are never unloaded: a captured graph may hold them.
+// `LoadedKernels` caches the kernels of one CUDA context. They are never unloaded, because a captured CUDA graph may
+// still refer to them.
 class LoadedKernels {
  public:
   static LoadedKernels& Of(CUcontext context) {
@@ -50,6 +53,7 @@ class LoadedKernels {
     return by_context[context];
   }
 
+  // Sets `function` to the launch's kernel, which it loads on first use.
   ffi::Error Find(const Driver& driver, const Launch& launch, CUfunction& function) {
     const std::lock_guard lock(mutex_);
     if (const auto found = by_digest_.find(launch.digest); found != by_digest_.end()) {
@@ -57,7 +61,7 @@ class LoadedKernels {
       return ffi::Error::Success();
     }
     CUmodule module;
-    const std::string name(launch.name), image(launch.cubin);  // the attribute's bytes may be unaligned
+    const std::string name(launch.name), image(launch.cubin);  // copied, as the attribute may be unaligned
     JBS_RETURN_IF_ERROR(driver.Check(driver.cuModuleLoadData(&module, image.data()), "load " + name + " on this GPU"));
     JBS_RETURN_IF_ERROR(driver.Check(driver.cuModuleGetFunction(&function, module, name.c_str()), "find " + name));
     JBS_RETURN_IF_ERROR(driver.Check(
@@ -68,11 +72,13 @@ class LoadedKernels {
   }
 
  private:
-  // Loading can wait for the device, and so for a collective on another: each device has its own lock.
+  // Each context has its own lock. Loading can wait for the device, which may be in a collective that waits for another
+  // device to load a kernel.
   std::mutex mutex_;
   std::map<std::string, CUfunction, std::less<>> by_digest_;
 };
 
+// Encodes a tensor map. The swizzle spans one row of the box, which must therefore have 32, 64 or 128 bytes.
 ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::vector<void*>& pointers,
                   CUtensorMap& map) {
   static const std::map<int64_t, CUtensorMapDataType> kTypes = {{4, CU_TENSOR_MAP_DATA_TYPE_16U4_ALIGN16B},
@@ -91,7 +97,10 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
   cuuint64_t sizes[kMaxRank], strides[kMaxRank];
   cuuint32_t box[kMaxRank], steps[kMaxRank];
   for (int i = 0; i < kMaxRank; ++i) {
-    sizes[i] = plan.sizes[i], strides[i] = plan.strides[i], box[i] = plan.box[i], steps[i] = 1;
+    sizes[i] = plan.sizes[i];
+    strides[i] = plan.strides[i];
+    box[i] = plan.box[i];
+    steps[i] = 1;
   }
   void* start = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(pointers[plan.buffer]) + plan.start);
   // The driver takes no stride for the innermost dimension.
@@ -102,22 +111,24 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
       "encode a tensor map");
 }
 
-// From Hopper on, each kernel of a call may start while the one before it runs, and must itself wait for that one's
-// results.
+// Returns a kernel's launch attributes. From Hopper on, each kernel after a call's first uses programmatic dependent
+// launch (PDL): it may start while the previous one runs, and must itself wait for that one's results.
 std::vector<CUlaunchAttribute> Attributes(const Launch& launch, bool is_first) {
   std::vector<CUlaunchAttribute> attributes;
   if (launch.allows_pdl && !is_first) {
     attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes.back().value.programmaticStreamSerializationAllowed = 1;
   }
-  if (launch.max_carveout) {  // an SM can set aside shared memory for the next only when it is idle
+  // An SM can change its carve-out only while it is idle, so this kernel reserves the shared memory that the next will
+  // need beside it.
+  if (launch.max_carveout) {
     attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
     attributes.back().value.sharedMemCarveout = CU_SHAREDMEM_CARVEOUT_MAX_SHARED;
   }
   return attributes;
 }
 
-// Runs `visit(driver, launch, function, is_first)` on each of a call's kernels.
+// Loads each of a call's kernels if need be, and runs `visit(driver, launch, function, is_first)` on it.
 template <class Visit>
 ffi::Error ForEachKernel(CUstream stream, ffi::Dictionary attributes, Visit visit) {
   const auto count = attributes.get<int64_t>("kernels");
@@ -142,6 +153,8 @@ ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function
       !std::all_of(launch.buffers.begin(), launch.buffers.end(), exists)) {
     return Malformed();
   }
+
+  // The kernel's parameters are its tensor maps if it has any, a pointer for each buffer, and its scalars.
   std::vector<void*> pointers, parameters;
   for (const int64_t index : launch.buffers) pointers.push_back(buffers[index]);
 
@@ -154,14 +167,20 @@ ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function
 
   std::vector<CUlaunchAttribute> attributes = Attributes(launch, is_first);
   CUlaunchConfig config{};
-  config.gridDimX = launch.grid[0], config.gridDimY = launch.grid[1], config.gridDimZ = launch.grid[2];
-  config.blockDimX = launch.threads, config.blockDimY = config.blockDimZ = 1;
-  config.sharedMemBytes = launch.shared_bytes, config.hStream = stream;
-  config.attrs = attributes.data(), config.numAttrs = attributes.size();
+  config.gridDimX = launch.grid[0];
+  config.gridDimY = launch.grid[1];
+  config.gridDimZ = launch.grid[2];
+  config.blockDimX = launch.threads;
+  config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = launch.shared_bytes;
+  config.hStream = stream;
+  config.attrs = attributes.data();
+  config.numAttrs = attributes.size();
   return driver.Check(driver.cuLaunchKernelEx(&config, function, parameters.data(), nullptr), "launch a kernel");
 }
 
-// Loading synchronises the device, which must not happen while a graph is captured or a collective waits.
+// Loads the kernels before execution. Loading synchronises the device, which must not happen during a graph capture or
+// while a collective waits.
 ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
   return ForEachKernel(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
 }
@@ -186,7 +205,7 @@ auto Bind() {
 }  // namespace
 }  // namespace jbs
 
-// XLA wants the same traits on every stage.
+// XLA requires the same traits on every stage of a handler.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCudaInitialize, jbs::Initialize, jbs::Bind<xla::ffi::ExecutionStage::kInitialize>(),
                               {xla::ffi::Traits::kCmdBufferCompatible});
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsCudaExecute, jbs::Execute, jbs::Bind<xla::ffi::ExecutionStage::kExecute>(),

@@ -1,3 +1,4 @@
+// This file loads the CUDA driver with `dlopen`.
 #include "cc/launcher/cuda_driver.h"
 
 #include <dlfcn.h>
@@ -10,9 +11,10 @@ namespace ffi = xla::ffi;
 
 namespace {
 
+// Quoting through a second macro expands a name first, so that `dlsym` gets the versioned symbol.
 #define JBS_QUOTE(name) #name
 
-// Returns what went wrong, or nothing.
+// Resolves the driver's functions. Returns an error message, or an empty string on success.
 std::string Load(Driver& driver) {
   void* library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   if (!library) return dlerror();

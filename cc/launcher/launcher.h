@@ -1,5 +1,7 @@
-// The GPU handlers, one for each platform: they launch whatever kernels their custom call carries.
-// jax_blockscale/backends/gpu/launch.py writes the attributes and describes the calling convention.
+// This header declares the GPU launchers, one for CUDA and one for ROCm. A launcher is an FFI handler that knows no
+// kernel: it loads and launches whichever compiled kernels its custom call carries as attributes.
+// jax_blockscale/backends/gpu/launch.py writes those attributes, and kernel.py beside it describes the calling
+// convention.
 #pragma once
 
 #include "xla/ffi/api/ffi.h"

@@ -1,4 +1,5 @@
-// The handler for JAX's ROCm platform. It declares the little of HIP that it calls, so building needs no ROCm.
+// This file is the launcher for JAX's ROCm platform. Its initialize stage loads a call's code objects, and its execute
+// stage launches them in order. It declares the few HIP functions that it calls, so building it needs no ROCm.
 #include <dlfcn.h>
 #include <link.h>
 
@@ -16,7 +17,7 @@ using Stream = struct HipStream*;
 using Module = struct HipModule*;
 using Function = struct HipFunction*;
 
-// Each gives a hipError_t, which is zero for success.
+// `Hip` holds the HIP runtime's functions. An `int` result is a `hipError_t`, which is zero on success.
 struct Hip {
   int (*hipGetDevice)(int*);
   int (*hipSetDevice)(int);
@@ -34,7 +35,8 @@ struct Hip {
   }
 };
 
-// A stream means nothing to any other copy of the runtime than the one that JAX has loaded, whatever its version.
+// Returns the path of the HIP runtime that this process has loaded, or an empty string. The launcher must use JAX's own
+// copy, whatever its version, because a stream means nothing to any other.
 std::string LoadedRuntime() {
   std::string path;
   const auto visit = [](dl_phdr_info* library, size_t, void* path) -> int {
@@ -47,7 +49,7 @@ std::string LoadedRuntime() {
   return path;
 }
 
-// Returns what went wrong, or nothing.
+// Resolves HIP's functions. Returns an error message, or an empty string on success.
 std::string Load(Hip& hip) {
   const std::string path = LoadedRuntime();
   if (path.empty()) return "this process has not loaded libamdhip64";
@@ -67,7 +69,7 @@ std::string Load(Hip& hip) {
   return {};
 }
 
-// Runs `body(hip, device)` with the stream's device current, whichever thread this is.
+// Runs `body(hip, device)` with the stream's device current, whichever thread calls it.
 template <class Body>
 ffi::Error OnDevice(Stream stream, Body body) {
   static Hip hip;
@@ -82,7 +84,7 @@ ffi::Error OnDevice(Stream stream, Body body) {
   return outcome;
 }
 
-// The kernels loaded on one device. They are never unloaded, since one may still be running.
+// `Modules` caches the kernels of one device. They are never unloaded, because one may still be running.
 class Modules {
  public:
   static Modules& Of(int device) {
@@ -92,6 +94,7 @@ class Modules {
     return by_device[device];
   }
 
+  // Sets `function` to the launch's kernel, which it loads on first use.
   ffi::Error Find(const Hip& hip, const Launch& launch, Function& function) {
     const std::lock_guard lock(mutex_);
     Loaded& loaded = by_digest_[std::string(launch.digest)];
@@ -110,7 +113,7 @@ class Modules {
 
  private:
   struct Loaded {
-    std::string image;  // HIP may go on pointing into it
+    std::string image;  // the code object, kept because HIP may hold pointers into it
     Function function = nullptr;
   };
 
@@ -118,7 +121,7 @@ class Modules {
   std::map<std::string, Loaded> by_digest_;
 };
 
-// Runs `visit(hip, launch, function)` on each of a call's kernels.
+// Loads each of a call's kernels if need be, and runs `visit(hip, launch, function)` on it.
 template <class Visit>
 ffi::Error ForEachKernel(Stream stream, ffi::Dictionary attributes, Visit visit) {
   const auto count = attributes.get<int64_t>("kernels");
@@ -135,7 +138,7 @@ ffi::Error ForEachKernel(Stream stream, ffi::Dictionary attributes, Visit visit)
   });
 }
 
-// Loading may wait for the device, which must not happen while a collective does.
+// Loads the kernels before execution. Loading may wait for the device, which must not happen while a collective waits.
 ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
   return ForEachKernel(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
 }
@@ -166,6 +169,7 @@ auto Bind() {
 }  // namespace
 }  // namespace jbs
 
-// They do not offer to run in a command buffer: only the card can show that HIP captures these launches.
+// These handlers do not claim to be compatible with command buffers. Only a run on the GPU could show that HIP captures
+// these launches.
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsRocmInitialize, jbs::Initialize, jbs::Bind<xla::ffi::ExecutionStage::kInitialize>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(JbsRocmExecute, jbs::Execute, jbs::Bind<xla::ffi::ExecutionStage::kExecute>());
