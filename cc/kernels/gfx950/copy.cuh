@@ -1,14 +1,15 @@
-// The copy from global memory to LDS that passes by the registers.
+// This header wraps `global_load_lds`, the asynchronous copy from global memory to LDS that bypasses the registers.
 #pragma once
 
 #include "common/util/bits.cuh"
 
 namespace jbs::gfx950 {
 
-// Only starts it. The whole wave gives one `to`, and lane l writes at `to + l * kBytes`.
+// Starts a copy, which `barrier` later waits for. Every lane of the wave must pass the same `to`, and lane l writes at
+// `to + l * kBytes`.
 //
-// It is assembly because the compiler, given its built-in, waits for every copy in flight before any read of LDS.
-// M0 holds the destination, and needs one wait state after it is written.
+// The instruction is inline assembly because, with the built-in, the compiler waits for every copy in flight before any
+// read of LDS. Register M0 holds the destination, and needs one wait state after it is written.
 template <int kBytes>
 __forceinline__ void copy_to_lds(void* to, const void* from) {
   static_assert(kBytes == 4 || kBytes == 16);

@@ -1,4 +1,5 @@
-// Packed codes as the instructions take them, and as the operands of a 16-bit MFMA.
+// This header prepares packed codes for an MFMA. It names their format for the scaled MFMA, or decodes them to
+// bfloat16.
 #pragma once
 
 #include "common/format/codes.cuh"
@@ -13,7 +14,7 @@ constexpr CodeFormat code_format(Encoding e) {
   return kE2M1;
 }
 
-// The eight codes from number `kFirst` on, times `scale`.
+// Returns the eight codes from index `kFirst` on, decoded and multiplied by `scale`.
 template <Encoding E, int kFirst, int kWords>
 __forceinline__ Vector<bfloat16, 8> decode_eight(const Vector<u32, kWords>& codes, float scale) {
   const auto value = [&](int index) {
@@ -29,7 +30,8 @@ __forceinline__ Vector<bfloat16, 8> decode_eight(const Vector<u32, kWords>& code
     } else {
       pair = widen_pair<code_format(E), kIndex % kInWord / 2>(codes[kIndex / kInWord]);
     }
-    values[2 * i] = pair[0] * scale, values[2 * i + 1] = pair[1] * scale;
+    values[2 * i] = pair[0] * scale;
+    values[2 * i + 1] = pair[1] * scale;
   });
   return narrow<bfloat16>(values);
 }

@@ -1,4 +1,7 @@
-// The CDNA4 instructions that the kernels are written on, but for the one in copy.cuh.
+// This header wraps the CDNA4 instructions that the gfx950 kernels use, except the copy in copy.cuh.
+//
+// The kernels use AMD's terms. A wave is 64 lanes that run in lockstep, like a CUDA warp. LDS is a block's shared
+// memory. An MFMA is a matrix multiply-add that a whole wave executes.
 #pragma once
 
 #include "common/util/bits.cuh"
@@ -9,28 +12,29 @@ constexpr int kLanes = 64;
 
 template <class T, int kCount>
 using Registers = T __attribute__((ext_vector_type(kCount)));
-using Dwordx4 = Registers<int, 4>;
-using Codes = Registers<int, 8>;  // 32 of them, from the lowest bit on
+using Dwordx4 = Registers<int, 4>;  // 16 bytes: an operand of a 16-bit or int8 MFMA
+using Codes = Registers<int, 8>;    // 32 codes, packed from the lowest bit: an operand of the scaled MFMA
 
 inline int lane() { return threadIdx.x % kLanes; }
 inline int wave() { return threadIdx.x / kLanes; }
 
-// The other lane must take part.
+// Returns the `word` of lane `other`, which must also be executing this call.
 inline u32 from_lane(int other, u32 word) { return __builtin_amdgcn_ds_bpermute(4 * other, word); }
 
-// Within a unit in the last place. They flush subnormals.
+// These two approximations are accurate to one unit in the last place, and flush subnormals.
 inline float approximate_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 inline float approximate_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 
-// No instruction: it keeps the compiler from moving accesses past it.
+// Keeps the compiler from moving memory accesses across this point. It emits no instruction.
 inline void order_accesses() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "wavefront"); }
 
-// The block meets, once each wave's accesses to LDS are done, and all but its last `kInFlight` copies.
-// `__syncthreads` would wait for those too.
+// Synchronises the block. Each wave first waits for its own LDS accesses, and for all but its latest `kInFlight`
+// copies. `__syncthreads` would wait for those copies too.
 template <int kInFlight = 0>
 __forceinline__ void barrier() {
   static_assert(kInFlight < 64);
-  // vmcnt lies in bits 0 to 3, 14 and 15. expcnt, in 4 to 6, is not waited for, and lgkmcnt is zero.
+  // In the immediate of s_waitcnt, vmcnt takes bits 0 to 3, 14 and 15. expcnt, in bits 4 to 6, is set so as not to
+  // wait, and lgkmcnt is zero.
   constexpr int kCounts = kInFlight % 16 | 7 << 4 | kInFlight / 16 << 14;
   order_accesses();
   __builtin_amdgcn_s_waitcnt(kCounts);
@@ -38,10 +42,10 @@ __forceinline__ void barrier() {
   order_accesses();
 }
 
-// As the CBSZ and BLGP fields number them.
+// The enumerators have the values of the scaled MFMA's CBSZ and BLGP fields.
 enum CodeFormat { kE4M3, kE5M2, kE2M3, kE3M2, kE2M1 };
 
-// Pair number `kPair` of the codes in a word.
+// Returns pair number `kPair` of the codes in a word, as floats.
 template <CodeFormat kFormat, int kPair>
 inline Registers<float, 2> widen_pair(u32 codes) {
   static_assert(kFormat == kE4M3 || kFormat == kE5M2 || kFormat == kE2M1);
@@ -50,10 +54,11 @@ inline Registers<float, 2> widen_pair(u32 codes) {
   if constexpr (kFormat == kE2M1) return __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1.f, kPair);
 }
 
-// `acc += a * transpose(b)`, with `kSize` lines in each of a and b. The whole wave must take part.
+// An `Mfma` computes `acc += a * transpose(b)`, where a and b each have `kSize` rows of K values. The whole wave must
+// take part.
 //
-// A lane holds a part of one `row()` of each, and the lanes of a `group()` hold the same part of K. Its sums are those
-// of its own line of b with a few lines of a.
+// A lane holds a slice of row `row()` of a, and the same slice of that row of b. The `kSize` lanes of a `group()` hold
+// the same slice of K. A lane's accumulators pair its own row of b with a few rows of a.
 template <int kSize>
 struct Mfma {
   static_assert(kSize == 16 || kSize == 32);
@@ -62,11 +67,13 @@ struct Mfma {
 
   static int row() { return lane() % kSize; }
   static int group() { return lane() / kSize; }
-  // Each four sums are neighbours.
+  // Returns the row of a that the lane's accumulator number `index` belongs to. Each four accumulators have consecutive
+  // rows.
   static int a_row(int index) { return (index / 4 * kGroups + group()) * 4 + index % 4; }
 
-  // Group g gives the E8M0 scale of block g of K, in byte `kByte` of its words. Under 8 bits it holds that block's
-  // codes too, but in 8 bits it holds the 16 from 16 g on, in each half of K.
+  // Multiplies block-scaled operands. Group g supplies the E8M0 scale of block g of K, in byte `kByte` of `a_scales`
+  // and `b_scales`. For FP4 and FP6 it also holds that block's codes. For FP8 it instead holds the 16 codes from 16 g
+  // on, in each half of K.
   template <CodeFormat kA, CodeFormat kB, int kByte>
   __forceinline__ static Accumulators multiply_scaled(Codes a, int a_scales, Codes b, int b_scales, Accumulators acc) {
     if constexpr (kSize == 16) {
@@ -76,12 +83,12 @@ struct Mfma {
     }
   }
 
-  // Scales that are the constant zero ask the compiler for the instruction that has none.
+  // Multiplies E4M3 operands. Scales that are the constant zero make the compiler choose the unscaled instruction.
   __forceinline__ static Accumulators multiply_e4m3(Codes a, Codes b, Accumulators acc) {
     return __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, acc, kE4M3, kE4M3, 0, 0, 0, 0);
   }
 
-  // In these, group g holds piece g of K.
+  // In the three MFMAs below, group g holds bytes 16 g to 16 g + 15 of each row.
   __forceinline__ static Accumulators multiply_bfloat16(Dwordx4 a, Dwordx4 b, Accumulators acc) {
     using Halves = Registers<__bf16, 8>;
     if constexpr (kSize == 16) {

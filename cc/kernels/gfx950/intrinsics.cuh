@@ -1,5 +1,6 @@
-// Stands in for common/ptx/intrinsics.cuh, and for the parts of CUDA that the portable headers use. Names in `jbs` hide
-// HIP's own, which differ from version to version.
+// This header replaces common/ptx/intrinsics.cuh on gfx950, and supplies the CUDA built-ins that the portable headers
+// use. The original documents each function. The names are declared in `jbs` so that they hide HIP's own, which differ
+// between versions.
 #pragma once
 
 #include "gfx950/instructions.cuh"
@@ -16,7 +17,7 @@ struct alignas(16) uint4 {
   u32 x, y, z, w;
 };
 
-// An int beside an unsigned becomes unsigned.
+// If one argument is an int and the other is unsigned, the result is unsigned.
 inline auto min(auto a, auto b) { return a < b ? a : b; }
 inline auto max(auto a, auto b) { return a > b ? a : b; }
 
@@ -24,7 +25,7 @@ inline auto __ldg(const auto* from) { return *from; }
 inline auto settled(auto* pointer) { return pointer; }
 inline void prefetch_to_l1(const void*) {}
 
-// Two values rounded to nearest, the first in the low half.
+// Rounds two values to the nearest `Half`, and packs the first into the low 16 bits.
 template <class Half>
 inline u32 round_to_halves(float low, float high) {
   using gfx950::Registers;
@@ -48,7 +49,8 @@ inline u32 max_u16x2(u32 a, u32 b) {
 inline u32 min_u16x2(u32 a, u32 b) { return ~max_u16x2(~a, ~b); }
 inline u32 signs_as_bytes(u32 low, u32 high) { return spread_signs(low, high); }
 
-// It rounds to float32 first. That is harmless in pairs.cuh, whose products are by powers of two.
+// Unlike NVIDIA's instruction, this rounds to float32 before it rounds to bfloat16. That is harmless in
+// common/format/blocks_x2.cuh, which multiplies by powers of two.
 inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   const auto of = [](auto... bits) { return __builtin_fmaf(__builtin_bit_cast(float, bits)...); };
   return round_to_bf16x2(of(a << 16, b << 16, c << 16), of(a & 0xffff0000, b & 0xffff0000, c & 0xffff0000));
@@ -63,7 +65,7 @@ inline float fast_exp2(float x) { return gfx950::approximate_exp2(x); }
 inline float fast_reciprocal(float x) { return gfx950::approximate_reciprocal(x); }
 inline float fast_divide(float a, float b) { return a / b; }
 
-// A warp is one half of a wave, whose lanes are in step already.
+// The portable headers' warp of 32 lanes is half of a wave, whose lanes already run in lockstep.
 inline void __syncwarp() { gfx950::order_accesses(); }
 
 template <class T>
@@ -91,7 +93,8 @@ inline uint4 load_column(auto row) {
   return __builtin_bit_cast(uint4, column);
 }
 
-// Among the lanes that differ only in the bits from `kNearest` up to `kLanes`.
+// Returns the maximum over the lanes whose indices differ only in the bits from `kNearest` up to, but not including,
+// `kLanes`.
 template <int kLanes, int kNearest = 1>
 inline float max_of_lanes(float value) {
 #pragma unroll

@@ -1,7 +1,7 @@
-// The mainloop for bfloat16 activations by a weight of any format, which is decoded in registers.
+// This header is the mainloop for bfloat16 activations by a weight of any format, which is decoded in registers.
 //
-// The order of K does not matter so long as both operands have the same. So a lane takes 32 neighbouring values, which
-// share their scales, and gives 8 of them to each of four MFMAs.
+// The order of K does not matter, so long as both operands use the same order. So a lane takes 32 consecutive values,
+// which share their scales, and gives 8 of them to each of four MFMAs.
 #pragma once
 
 #include "gfx950/decoder.cuh"
@@ -9,11 +9,12 @@
 
 namespace jbs::gfx950 {
 
-// `kTerms` bfloat16 values add up to an activation, and lie in turns of 64.
+// Each activation is the sum of `kTerms` bfloat16 values. A row of x interleaves the terms, 64 values of K at a time.
 template <Tiling C, Encoding W, class Scale, int kTerms>
 struct DecodingMainloop {
   using Mma = Mfma<C.mma>;
-  // A float32 scale would not be exact in bfloat16, so it multiplies each step's sums.
+  // A code times a float32 scale would not be exact in bfloat16, so such a scale multiplies each K tile's partial
+  // accumulators instead.
   static constexpr bool kPromotes = kSame<Scale, float32>;
   static constexpr int kScaleBytes = kSame<Scale, float8_e4m3fn> ? 8 : 4;
 
@@ -35,8 +36,11 @@ struct DecodingMainloop {
 
   __forceinline__ static void multiply(const Stage& stage, WaveTile<C>& tile) {
     if constexpr (kPromotes) {
+      // Accumulate this K tile on its own.
       WaveTile<C> partial{};
       accumulate(stage, partial);
+
+      // Promote: scale the partial accumulators, and add them to the wave's tile.
       tile.for_each([&](int i, int j) {
         static_for<Mma::kAccumulators>([&](int index) {
           const float scale = from_bits(stage.scales.template read<4>(tile.first_n(i) + Mma::a_row(index), 0)[0]);
@@ -57,13 +61,16 @@ struct DecodingMainloop {
     }
   }
 
-  // The lane's values from `k + kFirst` on.
+  // Multiplies the lane's eight values of K from `k + kFirst` on, for every MFMA of the wave's tile.
   template <int kFirst>
   __forceinline__ static void multiply_eight(const Stage& stage, u32 k, WaveTile<C>& tile) {
     static_for<C.n_mmas()>([&](int i) {
+      // Decode the weight's fragment, once for all of M.
       const int row = tile.first_n(i) + Mma::row();
       const auto codes = stage.codes.template read<4 * W.bits>(row, k / 8 * W.bits);
       const auto w = __builtin_bit_cast(Dwordx4, decode_eight<W, kFirst>(codes, scale_of(stage, row, k + kFirst)));
+
+      // Issue the MFMAs, for each term of x.
       static_for<kTerms>([&](int term) {
         const u32 vector = (k / 64 * kTerms + term) * 8 + (k % 64 + kFirst) / 8;
         static_for<C.m_mmas()>([&](int j) {
@@ -74,15 +81,17 @@ struct DecodingMainloop {
     });
   }
 
-  // jax_blockscale/backends/rocm/matmul/operands.py leaves the rest of each scale to a factor for the whole row.
+  // Returns the factor by which a row's codes at `k` are multiplied as they are decoded.
+  // jax_blockscale/backends/rocm/matmul/operands.py moves the rest of each scale into a factor for the whole row, which
+  // the epilogue applies.
   __forceinline__ static float scale_of(const Stage& stage, int row, u32 k) {
     if constexpr (kPromotes) {
-      return 0.5f / (1 << W.max_exponent);  // so that sums have the range of the activations
+      return 0.5f / (1 << W.max_exponent);  // so that the accumulators have the range of the activations
     } else if constexpr (kSame<Scale, float8_e4m3fn>) {
       return widen(Scale{u8(stage.scales.template read<4>(row, k / 64 * 4)[0] >> k / 16 % 4 * 8)});
     } else {
       const u8 byte = stage.scales.template read<4>(row, 0)[0] >> k / 32 * 8;
-      return byte == 0 ? 0 : widen(Scale{byte});  // zero marks a block too far below its row's largest
+      return byte == 0 ? 0 : widen(Scale{byte});  // zero marks a block that is too far below its row's largest
     }
   }
 };

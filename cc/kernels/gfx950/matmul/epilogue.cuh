@@ -1,4 +1,7 @@
-// What becomes of a tile's sums. A thread takes runs of neighbouring channels, as in common/epilogue/standalone.cuh.
+// This header holds the two destinations of a tile's accumulators: the fused `Epilogue`, and the `Workspace` for
+// split-K partials. Each has a method `finish`, which reads the accumulators through `accumulators_at(row, site)`.
+//
+// As in common/epilogue/standalone.cuh, a thread takes a run at a time: `kRunLength` consecutive columns of one row.
 #pragma once
 
 #include "common/epilogue/standalone.cuh"
@@ -8,7 +11,7 @@ namespace jbs::gfx950 {
 
 using OutputVector = Vector<float, kRunLength>;
 
-// A thread's runs are all in one column of the tile.
+// A `ThreadMap` assigns a tile's runs to the block's threads. All of a thread's runs start at the same column.
 template <Tiling C>
 struct ThreadMap {
   static constexpr int kRowThreads = C.block_n / kRunLength, kRowsAtOnce = C.threads() / kRowThreads;
@@ -16,7 +19,8 @@ struct ThreadMap {
 
   static int column() { return threadIdx.x % kRowThreads * kRunLength; }
 
-  // `visit(row, site)`. Lanes outside the product come along, since a quantized output needs whole waves.
+  // Calls `visit(row, site)` for each of the thread's runs. Lanes outside the output make the call too, because a
+  // quantized output needs whole waves.
   __forceinline__ static void for_each(const Work& work, auto visit) {
 #pragma nounroll
     for (int first = 0; first < work.m; first += kRowsAtOnce) {
@@ -27,7 +31,7 @@ struct ThreadMap {
   }
 };
 
-// Float32 sums for each split of K, as [splits * batch * tokens, channels in whole runs].
+// A `Workspace` holds the float32 split-K partials, as [splits * batch * M, N rounded up to whole runs].
 template <class Float>
 struct Workspace {
   Float* partials;
@@ -44,7 +48,7 @@ struct Workspace {
     });
   }
 
-  // In a fixed order.
+  // Returns the sum of a run's partials. They are added in a fixed order, so the result is deterministic.
   __forceinline__ OutputVector total(const ProblemShape& problem, Site site) const {
     OutputVector total{};
     for (int split = 0; split < problem.splits && site.room > 0; ++split) {
@@ -55,7 +59,8 @@ struct Workspace {
   }
 };
 
-// `row_scales` and `bias` are [matrices, channels], or else nullptr.
+// An `Epilogue` applies the weight's row scales and the bias, runs `Functor`, and stores its results. `row_scales` and
+// `bias` are each [matrices, N], or nullptr.
 template <class Functor, class RowScales, class Bias, class Inputs, class Outputs>
 struct Epilogue {
   RowScales row_scales;
@@ -79,6 +84,7 @@ struct Epilogue {
   }
 
  private:
+  // A `RegisterReader` presents a run that is already in registers as the epilogue's input.
   struct RegisterReader {
     OutputVector values;
 
@@ -88,6 +94,7 @@ struct Epilogue {
     }
   };
 
+  // A `ZeroingWriter` stores zeros in place of the results if `is_zero` is set.
   template <class Output>
   struct ZeroingWriter {
     Output output;
@@ -99,6 +106,7 @@ struct Epilogue {
     }
   };
 
+  // Returns the entries of `array` for the thread's columns, or `otherwise` for each if `array` is nullptr.
   template <Tiling C>
   __forceinline__ static OutputVector per_column(auto array, float otherwise, const ProblemShape& problem,
                                                  const Work& work) {

@@ -1,4 +1,5 @@
-// The mainloop for two MX operands, whose codes and scales the MFMA takes as they are.
+// This header is the mainloop for two MX operands. The scaled MFMA takes their codes and E8M0 scales as they are, so
+// nothing is decoded. In this file, a block of K is an MX block of 32 values, and a K tile has four.
 #pragma once
 
 #include "gfx950/decoder.cuh"
@@ -6,7 +7,7 @@
 
 namespace jbs::gfx950 {
 
-// One step of an operand.
+// A `ScaledTile` holds one operand's codes and scales for one K tile.
 template <Tiling C, Encoding E, int kRows>
 struct ScaledTile {
   static_assert(!E.is_integer);
@@ -22,7 +23,7 @@ struct ScaledTile {
     scales.template fetch<C.waves()>(from_scales, window);
   }
 
-  // The lane's share in the MFMA that starts at `first_row` and at `first_block` of K.
+  // Returns the lane's fragment for the MFMA that starts at row `first_row` and at block `first_block` of K.
   __forceinline__ Codes codes_at(int first_row, int first_block) const {
     const int row = first_row + Mma::row();
     if constexpr (E.bits == 8) {
@@ -35,7 +36,7 @@ struct ScaledTile {
     }
   }
 
-  // Byte b is the lane's scale in the MFMA that starts at block b.
+  // Returns a word whose byte b is the lane's scale for the MFMA that starts at block b of K.
   __forceinline__ u32 scales_at(int first_row) const {
     return scales.template read<4>(first_row + Mma::row(), 0)[0] >> 8 * Mma::group();
   }
@@ -58,6 +59,7 @@ struct ScaledMainloop {
     stage.w.fetch(w_codes, w_scales, w);
   }
 
+  // Issues one K tile's MFMAs. Each MFMA covers `Mma::kGroups` blocks of K.
   __forceinline__ static void multiply(const Stage& stage, WaveTile<C>& tile) {
     static_for<4 / Mma::kGroups>([&](auto slice) {
       constexpr int kBlock = slice.value * Mma::kGroups;

@@ -1,4 +1,8 @@
-// How a product is cut up: into a tile for each block, each wave and each MFMA.
+// This header defines how a matmul is tiled: into a tile for each block, within that one for each wave, and within that
+// one for each MFMA.
+//
+// The weight is the MFMA's operand a and x is its operand b, so a lane's accumulators are consecutive columns (N) of
+// one row (M) of the output.
 #pragma once
 
 #include "common/util/meta.cuh"
@@ -6,12 +10,14 @@
 
 namespace jbs::gfx950 {
 
-constexpr int kBlockK = 128;  // of K, in one stage
+constexpr int kBlockK = 128;  // the length of a K tile, which is what one pipeline stage holds
 
-// Mirrors jax_blockscale/backends/rocm/matmul/config.py. Weights are the MFMA's a, so a lane's sums are neighbouring
-// channels of one token.
+// A `Tiling` is a kernel's compile-time configuration, which jax_blockscale/backends/rocm/matmul/config.py chooses.
 struct Tiling {
-  int block_m, block_n, wave_m, wave_n, mma, stages;
+  int block_m, block_n;  // a block's tile
+  int wave_m, wave_n;    // a wave's tile
+  int mma;               // the side of an MFMA's tile: 16 or 32
+  int stages;            // the pipeline's stages in LDS
 
   constexpr int waves() const { return block_m / wave_m * (block_n / wave_n); }
   constexpr int threads() const { return waves() * kLanes; }
@@ -19,7 +25,7 @@ struct Tiling {
   constexpr int n_mmas() const { return wave_n / mma; }
 };
 
-// A wave's part of its block's tile.
+// A `WaveTile` holds the accumulators of one wave's part of the block's tile.
 template <Tiling C>
 struct WaveTile {
   static_assert(C.block_m % C.wave_m == 0 && C.block_n % C.wave_n == 0);
@@ -27,10 +33,11 @@ struct WaveTile {
 
   typename Mfma<C.mma>::Accumulators acc[C.n_mmas()][C.m_mmas()];
 
-  // Where each MFMA starts in the block's tile.
+  // These return the row and the column of the block's tile at which the wave's MFMA number `mma` starts.
   static int first_m(int mma) { return wave() % (C.block_m / C.wave_m) * C.wave_m + mma * C.mma; }
   static int first_n(int mma) { return wave() / (C.block_m / C.wave_m) * C.wave_n + mma * C.mma; }
 
+  // Calls `visit(i, j)` for each MFMA, with i along N and j along M.
   __forceinline__ static void for_each(auto visit) {
     static_for<C.n_mmas() * C.m_mmas()>([&](int i) { visit(i / C.m_mmas(), i % C.m_mmas()); });
   }
