@@ -39,7 +39,7 @@ class Sm90(CudaBackend):
             return CANNOT_QUANTIZE
         config = {
             "tensor_cores": str(OperandFormats.of(problem).layout),
-            "dequant_to_fp8": problem.dequantized_from is not None,
+            "expands": problem.dequantized_from is not None,
             **plan.report,
             "grid": plan.config.grid(problem, gpu),
         }
