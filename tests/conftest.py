@@ -1,4 +1,7 @@
+"""Sets up JAX, the back ends and their simulators for every test, and skips the tests whose hardware is missing."""
+
 import gc
+import importlib.metadata
 import inspect
 import os
 import pathlib
@@ -9,6 +12,12 @@ from support.marks import on
 # Before JAX starts: several CPU devices for meshes, and a GPU that parallel workers can share.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+if os.environ.get("JBS_TEST_QUICK_XLA"):
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_backend_optimization_level=0"
+    # The oldest XLA still has its earlier code generator, which compiles in under half the time.
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    del os.environ["JBS_TEST_QUICK_XLA"]  # workers and subprocesses inherit the flags
 
 import jax
 import numpy as np
@@ -32,6 +41,7 @@ BACKEND_FIXTURES = ("implementation", "epilogue_backend", "generated_backend", "
 
 def pytest_addoption(parser):
     parser.addoption("--as-rtx-3090", action="store_true", help="run that card's plans and source on a newer GPU")
+    parser.addoption("--backend", action="append", help="of tests that run on each back end, take only these cases")
     parser.addoption("--installed", action="store_true", help="refuse to test the package in the checkout")
 
 
@@ -47,10 +57,8 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     """Skips a test whose markers ask for hardware or tools that are missing."""
     if item.get_closest_marker("gpu"):
-        gpu, backend = (
-            cuda_backend.local_gpu(),
-            registry.BACKENDS["sm90" if item.get_closest_marker("hopper") else "sm80"],
-        )
+        gpu = cuda_backend.local_gpu()
+        backend = registry.BACKENDS["sm90" if item.get_closest_marker("hopper") else "sm80"]
         if reason := "needs an NVIDIA GPU" if gpu is None else backend.gpu_unsupported_reason(gpu):
             pytest.skip(reason)
     if item.get_closest_marker("nvrtc") and sys.platform != "linux":
@@ -59,12 +67,19 @@ def pytest_runtest_setup(item):
         pytest.skip("needs the compilers that `make gfx950` installs")
 
 
+def backend_of(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return next((parameters[name] for name in BACKEND_FIXTURES if name in parameters), None)
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Gives the cases of a test that runs on every back end the tiers that its markers ask for."""
+def pytest_collection_modifyitems(config, items):
+    """Applies `--backend`, and gives each back end's cases of a test the tier that its markers ask for."""
+    if chosen := config.getoption("--backend"):
+        config.hook.pytest_deselected(items=[item for item in items if backend_of(item) not in (None, *chosen)])
+        items[:] = [item for item in items if backend_of(item) in (None, *chosen)]
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        backend = next((parameters[name] for name in BACKEND_FIXTURES if name in parameters), None)
+        backend = backend_of(item)
         if any(backend in marker.args for marker in item.iter_markers("slow_on")):
             item.add_marker(pytest.mark.slow)
         if backend == "gfx950" and not item.get_closest_marker("gfx950_sample"):
