@@ -4,7 +4,7 @@ The names below are the public API, with the Flax layers in `jax_blockscale.nnx`
 need Flax, so they are imported on demand: `from jax_blockscale import nnx`. Every other submodule is private.
 """
 
-from jax_blockscale import _pickles  # noqa: F401
+from jax_blockscale import _pickles
 from jax_blockscale.array.from_packed import from_packed
 from jax_blockscale.array.join import concatenate, interleave, stack
 from jax_blockscale.array.pad import pad
@@ -65,3 +65,7 @@ __all__ = [
     "swiglu",
     "unprepare",
 ]
+
+# nnx/convert.py recognizes the results of `make_dot_general` by that function's module, so it keeps its own.
+_pickles.publish(__name__, [name for name in __all__ if name != "make_dot_general"])
+_pickles.restore_old_names()

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -148,10 +148,15 @@ class QuantizedArray:
             size = repr(self._storage)
         return f"QuantizedArray({self.format}, {size}{', prepared' if self._is_prepared else ''})"
 
-    def __reduce__(self) -> tuple[Callable[..., QuantizedArray], tuple[Any, ...]]:
-        """Pickles hold the packed form, so they outlive the prepared layout."""
-        meta = (self.format.value, self.shape[self.axis], self.axis, self.dtype.name)
-        return _unpickle, (*self.to_packed(), *meta)
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns the packed form, so that pickles outlive the prepared layout. Stored pickles hold these keys."""
+        fields = {"format": self.format.value, "length": self.shape[self.axis], "axis": self.axis}
+        return {**self.to_packed()._asdict(), **fields, "dtype": self.dtype.name}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        packed, format = Packed(state["data"], state["scales"], state["tensor_scale"]), Format(state["format"])
+        q = self._wrap(packed, format, length=state["length"], axis=state["axis"], dtype=np.dtype(state["dtype"]))
+        self._storage, self._metadata = q._storage, q._metadata
 
     def __copy__(self) -> QuantizedArray:
         return self._replace(self._storage)
@@ -249,14 +254,6 @@ def _leaf_dtypes(format: Format, is_prepared: bool) -> tuple[np.dtype | None, ..
     if is_prepared:
         return np.dtype(np.uint8), np.dtype(np.uint32), np.dtype(np.uint32)
     return tuple(None if leaf is None else leaf.dtype for leaf in packed_types(SPECS[format], (0, 0)))
-
-
-def _unpickle(
-    data: jax.Array, scales: jax.Array, tensor_scale: jax.Array | None, format: str, length: int, axis: int, dtype: str
-) -> QuantizedArray:
-    """Stored pickles name this function: keep its place and its arguments."""
-    packed = Packed(data, scales, tensor_scale)
-    return QuantizedArray._wrap(packed, Format(format), length=length, axis=axis, dtype=np.dtype(dtype))
 
 
 def check_quantized(q: object, argument: str = "q") -> QuantizedArray:

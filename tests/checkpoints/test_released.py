@@ -1,6 +1,11 @@
-"""What version 0.1.0 stored through `save`, pickle and Orbax still opens, by the calls that it documented."""
+"""What version 0.1.0 stored through `save`, pickle and Orbax still opens, and new pickles name only public paths."""
 
+import inspect
+import io
 import pickle
+import subprocess
+import sys
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +13,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from support import doc_pages
 from support.oracles import oracle
 from support.paths import FIXTURES
 
@@ -23,6 +29,52 @@ CACHES = {
     "paged": {"capacity": 16, "format": "nvfp4", "page_size": 4},
     "ring": {"capacity": 12, "format": "mxfp4", "window": 4},
 }
+# The globals that a pickle of version 0.1.0 can hold, by module: the public names, and the types inside treedefs,
+# layers, and the results of `to_packed` and `explain`.
+OLD_GLOBALS = {
+    "array.from_packed": "from_packed",
+    "array.join": "concatenate interleave stack",
+    "array.layouts": "Layout",
+    "array.packed": "Packed",
+    "array.pad": "pad",
+    "array.parts": "Parts",
+    "array.quantized": "QuantizedArray _Static _unpickle",
+    "checkpoints.load": "load",
+    "checkpoints.save": "save",
+    "export": "export_checks",
+    "formats": "Format",
+    "linen.dense": "Dense",
+    "nnx.attention": "MultiHeadAttention",
+    "nnx.convert": "quantize_model",
+    "nnx.experts": "Experts",
+    "nnx.general": "Einsum LinearGeneral",
+    "nnx.linear": "Linear",
+    "nnx.variables": "QuantizedParam",
+    "ops.activations": "geglu swiglu",
+    "ops.attention": "dot_product_attention",
+    "ops.attention_fn": "make_attention_fn",
+    "ops.dot_general": "make_dot_general",
+    "ops.epilogue": "apply_epilogue",
+    "ops.explain": "explain",
+    "ops.kv_cache": "KVCache",
+    "ops.matmul": "matmul",
+    "ops.moe": "moe",
+    "ops.placement": "device_put partition_specs",
+    "ops.prepare": "prepare unprepare",
+    "ops.quantize": "dequantize fake_quantize quantize",
+    "ops.ragged_dot": "ragged_dot",
+    "ops.recipe": "Recipe",
+    "ops.reduce_scatter": "matmul_reduce_scatter",
+    "ops.report": "KernelReport Reports",
+    "ops.scaled_matmul": "scaled_matmul",
+}
+# Version 0.1.0's pickle, in protocol 0, of the `_Static` in the treedef of an unpadded float32 mxfp4 array.
+OLD_METADATA = (
+    b"ccopy_reg\n_reconstructor\np0\n(cjax_blockscale.array.quantized\n_Static\nc__builtin__\nobject\nNtR(dVformat\n"
+    b"cjax_blockscale.formats\nFormat\n(Vmxfp4\ntRsVaxis\nI-1\nsVdtype\ncnumpy\ndtype\n(Vf4\nI00\nI01\ntR(I3\nV<\n"
+    b"NNNI-1\nI-1\nI0\ntbsVrow_parts\ng0\n(cjax_blockscale.array.parts\nParts\np1\nc__builtin__\ntuple\np2\n(I1\n"
+    b"NttRsVlength_parts\ng0\n(g1\ng2\n(I32\nNttRsVlayout\nNsb."
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # its own uses of jax
 
@@ -92,3 +144,105 @@ def test_other_pickled_objects():
     assert objects["recipe"] == jbs.Recipe.named("nvfp4")
     assert objects["format"] is jbs.Format.MXFP4
     assert objects["activation"] is jbs.swiglu
+
+
+def test_old_pickles_open_before_the_package_is_imported():
+    # The first global names a module that exists only once the package has been imported.
+    script = (
+        "import pathlib, pickle, sys\n"
+        "assert 'jax_blockscale' not in sys.modules\n"
+        "geglu = pickle.loads(b'cjax_blockscale.ops.activations\\ngeglu\\n.')\n"
+        "objects = pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())\n"
+        "print(geglu.__name__, objects['arrays']['nvfp4'].format, objects['caches']['ring'].window)"
+    )
+    command = [sys.executable, "-c", script, RELEASED / "objects.pickle"]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    assert output.split() == ["geglu", "nvfp4", "4"]
+
+
+@pytest.mark.parametrize("module", OLD_GLOBALS)
+def test_old_globals_resolve(module):
+    package = doc_pages.imported("jax_blockscale.nnx") if module.startswith("nnx.") else jbs
+    for name in OLD_GLOBALS[module].split():
+        found = pickle.loads(f"cjax_blockscale.{module}\n{name}\n.".encode())
+        assert found is getattr(package, name) if name in package.__all__ else callable(found)
+
+
+def test_old_treedefs_equal_new_ones():
+    q = jbs.from_packed(np.zeros((1, 16), np.uint8), np.zeros((1, 1), np.uint8), "mxfp4", dtype=np.float32)
+    restored = jbs.QuantizedArray.tree_unflatten(pickle.loads(OLD_METADATA), q.to_packed())
+    assert jax.tree.structure(restored) == jax.tree.structure(q)
+
+
+def round_trip(value, protocol=None):
+    """Returns `value` by way of a pickle, and checks that each of our globals in that pickle is public."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("jax_blockscale"):
+                assert module in ("jax_blockscale", "jax_blockscale.nnx", "jax_blockscale.linen"), f"{module}.{name}"
+                assert name in sys.modules[module].__all__
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(pickle.dumps(value, protocol))).load()
+
+
+def assert_same_bits(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for one, other in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (one.dtype, one.shape) == (other.dtype, other.shape)
+        assert np.asarray(one).tobytes() == np.asarray(other).tobytes()
+
+
+@pytest.mark.parametrize("name", ARRAYS)
+def test_new_pickles_of_arrays_are_public_and_exact(name):
+    q = from_pickle()["arrays"][name]
+    data, scales, tensor_scale = (None if leaf is None else np.array(leaf) for leaf in q.to_packed())
+    if scales.dtype == np.float32:
+        scales.view(np.uint32).flat[0] = 0xFFC01234  # a NaN with a sign and a payload
+    else:
+        scales.flat[0] = 0xFF  # NaN in both E8M0 and E4M3
+    with_nan = jbs.from_packed(data, scales, q.format, tensor_scale=tensor_scale, length=q.shape[q.axis])
+    with_nan = with_nan if q.axis == -1 else with_nan.mT
+
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        assert_same_bits(round_trip(with_nan, protocol), with_nan)
+    assert_same_bits(round_trip(jbs.prepare(with_nan)), with_nan)
+
+
+@pytest.mark.parametrize("name", CACHES)
+def test_new_pickles_of_caches_are_public_and_exact(name):
+    cache = from_pickle()["caches"][name]
+    assert_same_bits(round_trip(cache), cache)
+
+
+def test_new_pickles_of_other_objects_are_public():
+    (report,) = jbs.explain(jbs.dequantize, from_pickle()["arrays"]["mxfp4"])
+    for value in (report, jbs.Recipe.named("nvfp4"), *jbs.Format):
+        assert round_trip(value) == value
+
+
+UNPUBLISHED = pytest.mark.xfail(reason="it keeps its private module", raises=AssertionError, strict=True)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[UNPUBLISHED] * (name == "make_dot_general")) for name in jbs.__all__]
+)
+def test_public_names_pickle_by_their_public_path(name):
+    assert round_trip(getattr(jbs, name)) is getattr(jbs, name)
+
+
+@UNPUBLISHED
+@pytest.mark.parametrize("package", ["jax_blockscale.nnx", "jax_blockscale.linen"])
+def test_flax_names_pickle_by_their_public_path(package):
+    package = doc_pages.imported(package)
+    for name in package.__all__:
+        assert round_trip(getattr(package, name)) is getattr(package, name)
+
+
+@pytest.mark.parametrize("name", jbs.__all__)
+def test_public_names_keep_their_type_hints_and_source(name):
+    public = getattr(jbs, name)
+    assert typing.get_type_hints(public).keys() >= inspect.get_annotations(public).keys()
+    if not isinstance(public, type):
+        assert f"def {name}(" in inspect.getsource(public)
