@@ -1,7 +1,19 @@
-"""Matmul, experts and attention on block-scaled arrays (MXFP4, NVFP4, MXFP8, block FP8) in JAX, without expanding them.
+"""This package runs matmul, experts and attention on block-scaled arrays in JAX, without expanding them.
 
-The names below are the public API, with the Flax layers in `jax_blockscale.nnx` and `jax_blockscale.linen`. Those two
-need Flax, so they are imported on demand: `from jax_blockscale import nnx`. Every other submodule is private.
+The formats include MXFP4, NVFP4, MXFP8 and block FP8. The names below are the public API, with the Flax layers in
+`jax_blockscale.nnx` and `jax_blockscale.linen`. Those two need Flax, so they are imported on demand:
+`from jax_blockscale import nnx`. Every other submodule is private. Start reading at ops/matmul/api.py.
+
+    formats.py, array/     the table of formats; `QuantizedArray` and its layouts
+    problems/              the data types that operations, the reference and back ends share
+    reference/             the definition of each operation, in plain JAX
+    fusion/                the compiler from an epilogue function to a program that a kernel runs
+    sharding/              the rules by which an operation runs on each shard
+    backends/              planning, compiling and launching the CPU and GPU kernels
+    ops/                   the public operations: argument checks, primitives and derivatives
+    checkpoints/           `load` and `save`
+    nnx/, linen/           the Flax layers
+    cli/, selftest/        the `jax-blockscale` command, and the checks that it runs
 """
 
 from jax_blockscale import _pickles

@@ -1,4 +1,4 @@
-"""`python -m jax_blockscale` is the `jax-blockscale` command."""
+"""`python -m jax_blockscale` runs the `jax-blockscale` command."""
 
 import sys
 

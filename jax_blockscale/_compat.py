@@ -1,4 +1,4 @@
-"""Everything that the package takes from JAX's private modules."""
+"""This module holds everything that the package takes from JAX's private modules."""
 
 from typing import Any
 
@@ -13,11 +13,12 @@ __all__ = ["NamedAxisEffect", "allow_custom_partitioning", "match_varying_axes",
 
 
 def allow_custom_partitioning(primitive: Primitive) -> None:
+    """Tells JAX that lowering `primitive` needs the devices, as `custom_partitioning` does."""
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def mesh_of_lowering(context: Any, visible: AbstractMesh) -> AbstractMesh:
-    """The mesh on which an operation will run. The one that is `visible` in its types may be empty."""
+    """Returns the mesh on which an operation will run. The mesh that is `visible` in its types may be empty."""
     axes = context.module_context.axis_context
     if isinstance(axes, SPMDAxisContext):
         mesh = axes.mesh.abstract_mesh
@@ -28,4 +29,5 @@ def mesh_of_lowering(context: Any, visible: AbstractMesh) -> AbstractMesh:
 
 
 def spec_of(sharding: Any, rank: int, mesh: AbstractMesh) -> PartitionSpec:
+    """Returns the `PartitionSpec` on `mesh` that equals any kind of `sharding`, for an array of `rank` axes."""
     return parse_flatten_op_sharding(sharding._to_xla_hlo_sharding(rank), mesh)[0]

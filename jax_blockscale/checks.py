@@ -1,4 +1,4 @@
-"""Argument checks that several public functions share."""
+"""These argument checks are shared by the public functions. `argument` is the name that an error gives."""
 
 import operator
 from typing import Any
@@ -27,7 +27,10 @@ def array(value: Any, argument: str) -> jax.Array:
 
 
 def float_array(value: Any, argument: str) -> jax.Array:
-    """Python's floats are float32 in 64-bit mode too. A float64 array is refused, since it would lose its precision."""
+    """Returns `value` as a bfloat16, float16 or float32 array.
+
+    A Python float becomes float32, in 64-bit mode too. A float64 array is refused, since it would lose its precision.
+    """
     converted = array(value, argument)
     if converted.dtype == np.float64 and jax.typeof(converted).weak_type:
         converted = converted.astype(np.float32)
@@ -36,13 +39,16 @@ def float_array(value: Any, argument: str) -> jax.Array:
 
 
 def coefficients(value: Any, argument: str) -> jax.Array:
-    """A bias or a weight that is applied in float32, and has no say in the result's dtype. So it may be float64."""
+    """Returns a bias, or other coefficients that are applied in float32, as a float array.
+
+    Coefficients have no say in the result's dtype, so float64 is accepted and cast to float32.
+    """
     converted = array(value, argument)
     return float_array(converted.astype(np.float32) if converted.dtype == np.float64 else converted, argument)
 
 
 def index_array(value: Any, argument: str) -> jax.Array:
-    """As int32. Values beyond its range saturate, where a cast would wrap them into range."""
+    """Returns `value` as int32. Values beyond that range saturate, where a cast would wrap them into it."""
     limits = np.iinfo(np.int32)
     if isinstance(value, int) and not isinstance(value, bool):
         value = min(max(value, limits.min), limits.max)
@@ -65,12 +71,13 @@ def integer(value: Any, argument: str) -> int:
 
 
 def countable(count: int, what: str, most: int = 2**31 - 1) -> None:
-    """Indices are int32."""
+    """Raises `ValueError` if `count` exceeds `most`, which by default is the limit of int32 indices."""
     if count > most:
         raise ValueError(f"there may be up to {most} {what}, not {count}; split the operation")
 
 
 def key(value: Any) -> None:
+    """Raises `TypeError` unless `value` is a PRNG key, typed or raw, or None."""
     dtype = getattr(value, "dtype", None)
     is_key = dtype is not None and (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32)
     if value is not None and not is_key:

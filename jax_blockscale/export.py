@@ -1,4 +1,4 @@
-"""What `jax.export` needs: leave to use the custom calls, and a serialized form of the pytrees."""
+"""This module supports `jax.export`: it permits the custom calls, and serializes the package's pytrees."""
 
 import json
 from typing import Any
@@ -16,7 +16,7 @@ from jax_blockscale.ops.kv_cache.cache import KVCache
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """The `disabled_checks` with which `jax.export.export` accepts this package's kernels.
+    """Returns the `disabled_checks` with which `jax.export.export` accepts this package's kernels.
 
     Whoever runs the result must import `jax_blockscale`. A kernel's name carries the version of its interface, so a
     program is never run by a kernel that would misread it.
@@ -55,7 +55,7 @@ def _deserialize_array(data: bytes) -> Metadata:
 
 
 def _deserialize_cache(data: bytes) -> tuple[Any, ...]:
-    format, capacity, head_dim, window, num_pages = (*json.loads(data), None)[:5]  # version 0.1.0 wrote four
+    format, capacity, head_dim, window, num_pages = (*json.loads(data), None)[:5]  # 0.1.0 wrote four fields
     return format and Format(format), capacity, head_dim, window, num_pages
 
 

@@ -1,4 +1,4 @@
-"""What the NNX and Linen layers share."""
+"""This module holds what the NNX and Linen layers share. A *kernel* here is Flax's word for a weight matrix."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,13 +15,15 @@ from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe
 from jax_blockscale.ops.quantize.api import quantize
 from jax_blockscale.ops.quantize.prepare import prepare
 
-Promote = Callable[[tuple[Any, ...]], Any]  # a layer's `promote_dtype`, given its `dtype`
+Promote = Callable[[tuple[Any, ...]], Any]  # a layer's `promote_dtype`, with its `dtype` bound
 
 ROUNDING = "rounding"  # the stream of random keys for recipes that round stochastically
 NO_DOT_GENERAL = "this layer multiplies by matmul, and takes no dot_general; give it a recipe instead"
 
 
 class Formats(NamedTuple):
+    """`Formats` holds a layer's quantization options: `format` and `input_format` to serve, or `recipe` to train."""
+
     format: Format | None
     input_format: Format | None
     recipe: Recipe | None
@@ -42,7 +44,7 @@ def needs_key(recipe: Recipe | None) -> bool:
 
 
 def stored(kernel: Operand, format: Format | None, input_format: Format | None) -> Operand:
-    """A `[..., K, N]` kernel as a layer holds it."""
+    """Returns a `[..., K, N]` kernel as a layer holds it: prepared if it is or is to be quantized, else unchanged."""
     if not isinstance(kernel, QuantizedArray):
         return kernel if format is None else stored(quantize(kernel, format, axis=-2), format, input_format)
     if format not in (None, kernel.format):
@@ -52,22 +54,26 @@ def stored(kernel: Operand, format: Format | None, input_format: Format | None) 
 
 
 def promoted(promote: Promote, x: jax.Array, *weights: Operand | None, only_casts: bool) -> tuple[Any, ...]:
-    """Flax's promotion: the result's dtype, `x` and the weights. A quantized one counts as its `dtype`, and stays.
+    """Applies Flax's dtype promotion, and returns the result's dtype, `x` and the weights.
 
-    `only_casts` says that `promote` is known to do nothing else to `x`.
+    A quantized weight counts as its `dtype`, and is returned unchanged. `only_casts` says that `promote` is known to do
+    nothing to `x` but cast it.
     """
     is_quantized = [isinstance(weight, QuantizedArray) for weight in weights]
     stand_ins = (jnp.zeros((), w.dtype) if isinstance(w, QuantizedArray) else w for w in weights)
     cast, *others = promote((x, *stand_ins))
-    # Widening adds nothing to bfloat16, and would cost it the fastest kernels.
+    # Widening a bfloat16 input adds no precision, and would rule out the fastest matmul kernels.
     keeps_input = only_casts and any(is_quantized) and x.dtype == jnp.bfloat16 and cast.dtype == jnp.float32
-    kept = (weight if stays else other for weight, other, stays in zip(weights, others, is_quantized, strict=True))
+    kept = (w if is_kept else other for w, other, is_kept in zip(weights, others, is_quantized, strict=True))
     return cast.dtype, x if keeps_input else cast, *kept
 
 
 def check_only_casts(promote: Promote, kernels: int) -> None:
-    """A quantized kernel does not go through `promote`, so whatever that does to it beyond a cast would be lost."""
-    arrays = (jax.ShapeDtypeStruct((1, 1), jnp.float32),) * (1 + 2 * kernels)  # the input, kernels and biases
+    """Raises `ValueError` if `promote` does more than cast the layer's `kernels` kernels.
+
+    A quantized kernel does not go through `promote`, so any other effect on it would be lost.
+    """
+    arrays = (jax.ShapeDtypeStruct((1, 1), jnp.float32),) * (1 + 2 * kernels)  # the input, the kernels and the biases
     jaxpr = jax.make_jaxpr(promote)(arrays).jaxpr
     for kernel, result in zip(jaxpr.invars[1 : 1 + kernels], jaxpr.outvars[1:], strict=False):
         casts = [kernel]
@@ -80,11 +86,12 @@ def check_only_casts(promote: Promote, kernels: int) -> None:
 
 
 def composed(first: Epilogue | None, second: Epilogue | None) -> Epilogue | None:
+    """Returns the epilogue that applies `first` and then `second`. Either may be None."""
     check_callable(first)
     check_callable(second)
     return first or second if first is None or second is None else lambda y: second(first(y))
 
 
 def giving(weight: Operand | None) -> Callable[..., Any]:
-    """An initializer."""
+    """Returns a Flax initializer that ignores its arguments and gives `weight`."""
     return lambda *_: weight

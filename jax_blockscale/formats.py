@@ -1,4 +1,4 @@
-"""The one table of formats."""
+"""This module defines the block-scaled formats. `SPECS` is the one table of their elements, scales and blocks."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
-    """How a code of at most eight bits stands for a number."""
+    """An `Encoding` says how a *code*, the bit pattern of an element of at most eight bits, stands for a number."""
 
     dtype: np.dtype
     bits: int
     mantissa_bits: int
-    min_exponent: int  # of the smallest normal value
-    largest: float
+    min_exponent: int  # the exponent of the smallest normal value
+    largest: float  # the largest finite value
 
     @classmethod
     def floating(cls, dtype: Any) -> Encoding:
@@ -48,7 +48,7 @@ class Encoding:
 
     @property
     def values(self) -> np.ndarray:
-        """The float32 value of every code."""
+        """Returns the float32 value of every code, indexed by the code."""
         values = np.arange(1 << self.bits, dtype=np.uint8).view(self.dtype).astype(np.float32)
         return values / (1 << self.mantissa_bits) if self.is_integer else values
 
@@ -69,20 +69,20 @@ RULES = ("rceil", "floor", "even", "nearest", "mse")
 
 
 class Scale(enum.Enum):
-    """The type of a block's scale, by its dtype."""
+    """A `Scale` is the type of a block's scale. Its value is the scale's dtype."""
 
     E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
-    E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)  # times a float32 tensor scale
+    E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)  # multiplied by a float32 tensor scale
     FLOAT32 = np.dtype(np.float32)
 
     @property
     def number(self) -> int:
-        """Of `ScaleType` in cc/cpu/rows.h."""
+        """Returns the value of this type in `ScaleType` of cc/cpu/rows.h."""
         return list(Scale).index(self)
 
     @property
     def rules(self) -> tuple[str, ...]:
-        """The ways to choose it, the default first."""
+        """Returns the `scale_rule`s that can choose a scale of this type, with the default first."""
         if self is Scale.E8M0:
             return ("rceil", "floor", "even", "mse")
         return ("nearest", "mse") if self is Scale.E4M3 else ("nearest",)
@@ -90,29 +90,31 @@ class Scale(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
+    """A `Spec` describes a format: its elements, its scales, and the shape of the block that shares a scale."""
+
     element: Encoding
     scale: Scale
-    block: int | None  # None: a whole row
-    block_rows: int = 1
+    block: int | None  # a block's length along the blocked axis; None for a whole row
+    block_rows: int = 1  # the number of rows that share a block
 
     def __post_init__(self) -> None:
-        # Decoders are chosen by width, so another encoding would compile, and be read as one of these.
+        # Kernels choose a decoder by bit width, so another encoding would compile, and be misread as one of these.
         if self.element not in (E2M1, E2M3, E3M2, E4M3, E5M2, INT8):
             raise NotImplementedError(f"the kernels have no decoder for {self.element.dtype}")
 
     @property
     def is_mx(self) -> bool:
-        """This is true of the OCP microscaling formats, whose block scales are powers of two."""
+        """Tells whether this is an OCP microscaling format, whose block scales are powers of two."""
         return self.scale is Scale.E8M0
 
     @property
     def has_tensor_scale(self) -> bool:
-        """This is true of NVFP4, whose E4M3 block scales lie under a float32 scale for the tensor or for each row."""
+        """Tells whether this is NVFP4, whose E4M3 block scales lie under a float32 scale for the tensor or each row."""
         return self.scale is Scale.E4M3
 
     @property
     def has_float_scales(self) -> bool:
-        """This is true of the FP8 formats, whose block scales are float32."""
+        """Tells whether this is a block FP8 format, whose block scales are float32."""
         return self.scale is Scale.FLOAT32
 
     @property
@@ -121,24 +123,26 @@ class Spec:
         return "row" if self.has_tensor_scale else None
 
     def blocks(self, length: int) -> int:
+        """Returns the number of blocks in a row of `length` elements."""
         return 1 if self.block is None else -(-length // self.block)
 
     def block_length(self, length: int) -> int:
+        """Returns the number of elements in one block of a row of `length` elements."""
         return length if self.block is None else self.block
 
     def capacity(self, length: int) -> int:
-        """`length` rounded up to whole blocks."""
+        """Returns `length` rounded up to whole blocks."""
         return self.blocks(length) * self.block_length(length)
 
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
-        """For an array of `shape`, blocked along its last axis."""
+        """Returns the shape of the scales of an array of `shape` that is blocked along its last axis."""
         if self.block_rows == 1:
             return (*shape[:-1], self.blocks(shape[-1]))
         return (*shape[:-2], -(-shape[-2] // self.block_rows), self.blocks(shape[-1]))
 
 
 class Format(enum.StrEnum):
-    """A block-scaled format. `Format(name)` takes any letter case, and a member equals its name.
+    """A `Format` names a block-scaled format. `Format(name)` takes any letter case, and a member equals its name.
 
     >>> Format("MXFP8") is Format.MXFP8_E4M3
     True

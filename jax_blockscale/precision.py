@@ -1,4 +1,4 @@
-"""How many bits of their operands products keep."""
+"""This module maps JAX's `precision` to how many bits of its operands a matmul keeps."""
 
 import enum
 from typing import Any
@@ -11,7 +11,7 @@ PrecisionLike = Any  # whatever `lax.dot_general` takes as its `precision`
 
 
 class Precision(enum.IntEnum):
-    """The three levels that kernels tell apart, from the fastest to the most accurate."""
+    """A `Precision` is one of the three levels that kernels tell apart, from the fastest to the most accurate."""
 
     BFLOAT16 = 0  # plain operands are rounded to bfloat16 first
     DEFAULT = 1  # plain operands keep at least the bits that XLA keeps
@@ -43,7 +43,7 @@ class Precision(enum.IntEnum):
         return cls.BFLOAT16 if bits <= 8 else cls.DEFAULT if bits <= 11 else cls.HIGHEST
 
 
-# As in XLA on a GPU, the string "bfloat16" only means the default. It takes an algorithm to round.
+# As in XLA on a GPU, the string "bfloat16" only means the default. Only a dot algorithm asks for rounding.
 _NAMES = {
     Precision.BFLOAT16: "BF16_BF16_F32 BF16_BF16_BF16 ANY_F8_ANY_F8_F32 ANY_F8_ANY_F8_F32_FAST_ACCUM ANY_F8_ANY_F8_ANY "
     "ANY_F8_ANY_F8_ANY_FAST_ACCUM",
@@ -57,7 +57,7 @@ _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 
 
 def nearest_bfloat16(x: jax.Array) -> jax.Array:
-    """Returns float32 values that bfloat16 holds. A finite value stays finite."""
+    """Returns `x` rounded to bfloat16's precision, in float32. A finite value stays finite."""
     x = x.astype(jnp.float32)
     # Unlike a pair of casts, XLA never removes this rounding.
     return lax.reduce_precision(jnp.where(jnp.isfinite(x), jnp.clip(x, -_BFLOAT16_MAX, _BFLOAT16_MAX), x), 8, 7)

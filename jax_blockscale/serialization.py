@@ -1,4 +1,4 @@
-"""Teaches `flax.serialization` to store quantized arrays and caches. The NNX and Linen packages both import it.
+"""This module registers quantized arrays and caches with `flax.serialization`, for both NNX and Linen.
 
 A quantized array's state dict is `{description: packed leaves}`. The description is a key, and not a value, so that
 the leaves are all arrays, which `jit` and `scan` take.
@@ -23,7 +23,7 @@ from jax_blockscale.ops.quantize.prepare import repack
 
 
 def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
-    """The unprepared array that a state dict holds."""
+    """Returns the packed array that a state dict holds."""
     try:
         ((description, leaves),) = state.items()
         fields, packed = json.loads(description), Packed(**leaves)
@@ -42,7 +42,7 @@ def _array_state(q: QuantizedArray) -> dict[str, Any]:
 
 
 def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> QuantizedArray:
-    """The result is prepared, and its leaves are annotated, as those of `target` are."""
+    """Returns the stored array, with the dtype, the layout and the leaves' annotations of `target`."""
     like, q = _unboxed(target), array_from_state(state)
     if (q.format, q.shape, q.axis) != (like.format, like.shape, like.axis):
         raise ValueError(f"{serialization.current_path()} was stored as {q}, so it cannot be restored into {like}")
@@ -54,7 +54,7 @@ def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> Quantize
 
 
 def _unboxed(q: QuantizedArray) -> QuantizedArray:
-    """Linen annotates each leaf by putting it in a box."""
+    """Returns `q` without the boxes in which Linen keeps each leaf's sharding annotation."""
     return jax.tree.unflatten(jax.tree.structure(q, is_leaf=meta.is_axis_metadata), jax.tree.leaves(q))
 
 

@@ -1,10 +1,11 @@
-"""Where each bit of a prepared tile's codes lies.
+"""This module defines where each bit of a prepared tile's codes lies.
 
-cc/kernels/common/format/weight_tile.cuh and cc/cpu/kernels/decoders.h read them.
+A tile is 32 row pairs. A *row pair* is two adjacent rows (N) by 64 of K, and feeds four *lanes*: four threads of a
+warpgroup, or four words of a CPU's vector. A lane's 32 codes form eight *quartets*, each the four codes that fill one
+32-bit word once every code is widened to a byte.
 
-A tile is 32 row pairs. A row pair is two neighbouring rows by 64 of K, and feeds four lanes: threads of a
-warpgroup, or words of a CPU's vector. Laying it out only moves bits, so one list of moves defines it for JAX and for
-every native kernel.
+Repacking only moves bits, so one list of moves defines it for JAX and for every native kernel. The tiles are read by
+cc/kernels/common/format/weight_tile.cuh and cc/cpu/kernels/decoders.h.
 """
 
 import collections
@@ -17,29 +18,33 @@ TILE_N = 64
 TILE_K = 64
 VECTOR_WORDS = 4
 
-# For each (half, channel), where the first neighbour's mantissa, two exponent bits and sign lie in a word of
-# eight E2M1 codes. The second neighbour's lie 16 bits on.
-# `decode_e2m1` in cc/kernels/common/format/decode_bf16.cuh undoes it.
+# In the BF16 layout, a word holds eight E2M1 codes, two for each (half, row). This table gives the bits of the first
+# code's mantissa, two exponent bits and sign. The second code's lie 16 bits further on, modulo 32.
+# `decode_e2m1` in cc/kernels/common/format/decode_bf16.cuh undoes this order.
 _E2M1_BITS = (((6, 7, 8, 15), (12, 13, 14, 21)), ((9, 10, 11, 18), (3, 4, 0, 1)))
 
 
 class Layout(enum.StrEnum):
-    """By the tensor cores or vectors that read it, which give a lane different elements of K."""
+    """A `Layout` is an order of bits, named for the tensor cores or vectors that read it.
 
-    BF16 = "bf16"  # k = 16 slice + 8 half + 2 lane + neighbour
-    FP8 = "fp8"  # k = 32 slice + 16 half + 4 lane + neighbour
-    SCALED = "scaled"  # block-scaled `mma.sync`, a byte for each code: k as for FP8
-    SCALED_FP4 = "scaled_fp4"  # and where both operands have four bits: k = 32 half + 8 lane + neighbour
-    LANES = "lanes"  # for CPUs: k = 32 side + 4 quartet + neighbour, in lane 2 channel + side
+    Each gives a lane different elements of K. In the formulas, `step` counts a tile's MMAs along K, `half` is the half
+    of one MMA's K, `side` is the half of the tile's K, and `i` counts consecutive elements.
+    """
+
+    BF16 = "bf16"  # k = 16 step + 8 half + 2 lane + i
+    FP8 = "fp8"  # k = 32 step + 16 half + 4 lane + i
+    SCALED = "scaled"  # for block-scaled `mma.sync` with a byte for each code: k as for FP8
+    SCALED_FP4 = "scaled_fp4"  # for block-scaled `mma.sync` of two 4-bit operands: k = 32 half + 8 lane + i
+    LANES = "lanes"  # for CPUs: k = 32 side + 4 quartet + i, in lane 2 row + side
 
     @property
     def keeps_scales(self) -> bool:
-        """Whether tensor cores take its E8M0 bytes as they are."""
+        """Tells whether the tensor cores take this layout's E8M0 bytes as they are."""
         return self in (Layout.SCALED, Layout.SCALED_FP4)
 
 
 class Move(NamedTuple):
-    """`result[to] |= rotate_left(source[origin], rotation) & mask`, on 32-bit words."""
+    """A `Move` does `result[to] |= rotate_left(source[origin], rotation) & mask` on 32-bit words."""
 
     to: int
     origin: int
@@ -48,16 +53,20 @@ class Move(NamedTuple):
 
 
 class Shuffle(NamedTuple):
-    """Between a row pair's packed words, the even channel's and then the odd one's, and its words in a tile."""
+    """A `Shuffle` lists the moves between a row pair's packed words and its words in a tile, in one direction.
 
-    words: int
+    The packed words are the even row's and then the odd row's.
+    """
+
+    words: int  # the number of 32-bit words in a row pair
     moves: tuple[Move, ...]
-    # This many strips take turns in a tile, a 16-byte piece each. Eight pieces are one matrix of `ldmatrix` or wgmma.
+    # The number of row pairs whose 16-byte vectors alternate in a tile. Eight vectors are a `ldmatrix` or wgmma matrix.
     interleaved: int
 
 
 @functools.cache
 def shuffle(bits: int, layout: Layout, to_prepared: bool) -> Shuffle:
+    """Returns the shuffle of `bits`-bit codes from the packed form to `layout`, or back if not `to_prepared`."""
     masks: dict[tuple[int, int, int], int] = collections.defaultdict(int)
     for packed, (row, k, bit) in enumerate(itertools.product(range(2), range(TILE_K), range(bits))):
         prepared = _position(bits, layout, row, k, bit)
@@ -69,26 +78,25 @@ def shuffle(bits: int, layout: Layout, to_prepared: bool) -> Shuffle:
 
 
 def _position(bits: int, layout: Layout, row: int, k: int, bit: int) -> int:
-    """In the row pair. A lane's 32 codes are eight quartets: what one word holds once each is a byte."""
-    if layout is Layout.LANES:  # a piece has a word of each lane
+    """Returns the bit offset, within a prepared row pair, of one `bit` of the code at (`row`, `k`)."""
+    if layout is Layout.LANES:  # a 16-byte vector has one word of each lane
         lane, quartet, byte = 2 * row + k // 32, k // 4 % 8, k % 4
-        vector, in_byte = {4: (quartet // 2, 4 * (quartet % 2) + bit), 6: _six_bits(quartet, bit), 8: (quartet, bit)}[
-            bits
-        ]
+        by_width = {4: (quartet // 2, 4 * (quartet % 2) + bit), 6: _six_bits(quartet, bit), 8: (quartet, bit)}
+        vector, in_byte = by_width[bits]
         return 32 * (VECTOR_WORDS * vector + lane) + 8 * byte + in_byte
     if layout is Layout.SCALED_FP4:
         return 32 * (4 * (k // 8 % 4) + 2 * (k // 32) + row) + 4 * (k % 8) + bit
     if layout is Layout.BF16:
-        slice, half, lane, neighbour = k // 16, k // 8 % 2, k // 2 % 4, k % 2
-        quartet, byte = 2 * slice + half, 2 * row + neighbour
+        step, half, lane, i = k // 16, k // 8 % 2, k // 2 % 4, k % 2
+        quartet, byte = 2 * step + half, 2 * row + i
         if bits == 4:
-            return 32 * (4 * lane + slice) + (_E2M1_BITS[half][row][bit] + 16 * neighbour) % 32
+            return 32 * (4 * lane + step) + (_E2M1_BITS[half][row][bit] + 16 * i) % 32
     else:
         half, lane = k // 16 % 2, k // 4 % 4
         quartet, byte = 4 * row + k // 16, k % 4
         if bits == 4 and layout is Layout.SCALED:
             return 32 * (4 * lane + quartet // 2) + 8 * byte + 4 * half + bit
-        if bits == 4:  # magnitudes are `prmt` selectors, and a sign lies at or one nibble below its byte's top
+        if bits == 4:  # magnitudes are `prmt` selectors, and a sign lies at or one nibble below its byte's top bit
             in_word = 8 * byte + 7 - 4 * half if bit == 3 else 16 * half + 4 * byte + bit
             return 32 * (4 * lane + quartet // 2) + in_word
     if bits == 8:
@@ -98,7 +106,7 @@ def _position(bits: int, layout: Layout, row: int, k: int, bit: int) -> int:
 
 
 def _six_bits(quartet: int, bit: int) -> tuple[int, int]:
-    """A lane's word, and the place in a byte of it.
+    """Returns which of a lane's words holds a `bit` of a quartet of 6-bit codes, and its place in a byte.
 
     Three quartets take the top six bits of three words' bytes, and the fourth the two bits that each has left.
     """

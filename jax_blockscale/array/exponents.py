@@ -1,4 +1,8 @@
-"""Powers of two, and the row exponents that bring E8M0-scaled values into the range of tensor cores' operands."""
+"""These functions choose the row exponents that bring E8M0-scaled values into the range of tensor cores' operands.
+
+For bfloat16 tensor cores, a row's scales are shifted by its *lift*. For FP8 tensor cores, the block scales are *folded*
+into E4M3 elements, so that a whole row shares one power of two.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -9,29 +13,32 @@ from jax_blockscale.formats import E4M3, E8M0_BIAS, E8M0_NAN, Encoding, Spec
 
 # A block this many powers of two below its row's largest must still be exact in bfloat16.
 _EXACT_SPAN = 100
-# The most powers of two by which E4M3 can hold every E2M1 value.
+# E4M3 holds every E2M1 value times 2^n for n up to this.
 E2M1_TO_E4M3 = 6
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
-    """For int32 exponents from -126 to 127."""
+    """Returns 2^exponent in float32, for int32 exponents from -126 to 127."""
     return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
 
 
 def exponent_of(x: jax.Array) -> jax.Array:
-    """For float32; zero and subnormals give -127."""
+    """Returns the unbiased exponent of float32 values. Zero and subnormals give -127."""
     return (lax.bitcast_convert_type(x, jnp.int32) >> 23 & 0xFF) - 127
 
 
 def decoding_bias(element: Encoding) -> int:
-    """A code's bits, put in a bfloat16, read as its value times 2^-bias. So a kernel's scale carries 2^bias."""
+    """Returns the bias for which a code's bits, placed in a bfloat16, read as its value times 2^-bias.
+
+    A kernel's scale makes up for that by carrying 2^bias.
+    """
     return 127 if element.is_integer else 126 + element.min_exponent
 
 
 def row_lift(scales: jax.Array, element: Encoding) -> jax.Array:
-    """What to add to each row's E8M0 bytes before multiplying in bfloat16; the row's sum is then scaled by 2^-lift.
+    """Returns what to add to each row's E8M0 bytes before a bfloat16 matmul, whose result is then scaled by 2^-lift.
 
-    It is as small as will do, so that a sum overflows or underflows only about where the true one would.
+    The lift is as small as will do, so that an accumulator overflows or underflows only about where the true sum would.
     """
     max_scale = jnp.max(scales, axis=-1, initial=0, where=scales != E8M0_NAN).astype(jnp.int32)
     smallest_element = element.min_exponent - element.mantissa_bits
@@ -41,7 +48,7 @@ def row_lift(scales: jax.Array, element: Encoding) -> jax.Array:
 
 
 def fold_exponents(packed: Packed, spec: Spec) -> tuple[jax.Array, jax.Array]:
-    """Returns the power of two that would bring each MX block to the top of E4M3, and which blocks are not zero.
+    """Returns the power of two that brings each MX block into E4M3's highest binade, and which blocks are not zero.
 
     A subnormal code counts as the smallest normal one.
     cc/kernels/common/quantize/fold_rows.cuh does the same for activations.
@@ -56,7 +63,7 @@ def fold_exponents(packed: Packed, spec: Spec) -> tuple[jax.Array, jax.Array]:
 
 
 def folded_row_exponent(greatest: jax.Array, element: Encoding) -> jax.Array:
-    """Returns the power of two for a whole row, from the greatest of its blocks' own."""
+    """Returns the power of two that a whole row shares, given the `greatest` of its blocks' `fold_exponents`."""
     # Only E5M2 can still overflow at 127, with values far beyond float32's. Its row's scale is then infinite.
     return jnp.clip(greatest, -126, 127 + (element.max_exponent > E4M3.max_exponent))
 
@@ -70,5 +77,5 @@ def greatest_fold_depth(element: Encoding) -> int:
 
 
 def _highest_binade(element: Encoding) -> int:
-    """E4M3's own top binade lacks the last mantissa of three bits."""
+    """Returns the highest E4M3 binade that holds every mantissa of `element`. E4M3's last binade lacks 0b111."""
     return E4M3.max_exponent - (element.mantissa_bits == E4M3.mantissa_bits)

@@ -1,4 +1,4 @@
-"""Wraps bytes that something else quantized."""
+"""`from_packed` wraps bytes that another tool has quantized."""
 
 import functools
 from typing import Any
@@ -29,7 +29,7 @@ def from_packed(
     """Builds an array, blocked along its last axis, from element and scale bytes. They are kept as they are.
 
     Args:
-        data: `[..., rows, bytes]` uint8, or one element an entry in the format's own dtype. FP4 has the
+        data: `[..., rows, bytes]` uint8, or one element per entry in the format's own dtype. FP4 has the
             even element in the low nibble; FP6 has four codes in three bytes, little-endian, and its own dtype only
             in a NumPy array.
         scales: `[..., rows, blocks]`, or `[..., ceil(rows / 128), blocks]` for `fp8_128x128`. E8M0 and
@@ -66,7 +66,7 @@ def from_packed(
 
 
 def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:
-    """The data as packed uint8, and how many elements a row of it holds."""
+    """Returns `data` as packed uint8, and the number of elements that one of its rows holds."""
     spec = SPECS[format]
     element, dtype = spec.element, getattr(data, "dtype", type(data).__name__)
     if dtype not in (np.uint8, element.dtype):
@@ -86,6 +86,7 @@ def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:
 
 
 def _as_scales(scales: Any, format: Format) -> jax.Array:
+    """Returns `scales` as the packed form stores them: uint8 for E8M0 and E4M3 scales, and otherwise float32."""
     scales, scale = checks.array(scales, "scales"), SPECS[format].scale
     if scale is not Scale.FLOAT32:
         if scales.dtype not in (np.uint8, scale.value):
@@ -98,7 +99,7 @@ def _as_scales(scales: Any, format: Format) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("spec", "length"))
 def _fill_last_block(data: jax.Array, spec: Spec, length: int) -> jax.Array:
-    """Zeroes what lies past `length`, where a stale NaN code would otherwise reach a product."""
+    """Pads `data` to whole blocks and zeroes it past `length`, where a stale NaN code would reach a matmul."""
     bits, capacity = spec.element.bits, spec.capacity(length)
     codes = unpack_codes(pad_to(data, capacity * bits // 8), bits)
     return pack_codes(pad_to(codes[..., :length], capacity), bits)

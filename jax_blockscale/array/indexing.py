@@ -1,4 +1,4 @@
-"""Takes a NumPy-style index of a quantized array apart."""
+"""These functions split a NumPy-style index of a quantized array into indices for its leaves."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def is_scalar(index: Any) -> bool:
 
 
 def split(index: Any, shape: tuple[int, ...], axis: int) -> tuple[tuple[Any, ...], Any]:
-    """The index of the leading axes and that of the rows. The blocked `axis` must be left whole."""
+    """Returns the index of the leading axes and the index of the rows. The blocked `axis` must be left whole."""
     entries = _one_per_axis(index if isinstance(index, tuple) else (index,), len(shape))
     blocked = entries.pop(axis)
     if not isinstance(blocked, slice) or blocked.indices(shape[axis]) != (0, shape[axis], 1):
@@ -35,7 +35,7 @@ def split(index: Any, shape: tuple[int, ...], axis: int) -> tuple[tuple[Any, ...
 
 
 def block_index(row: Any, block_rows: int, rows: int) -> Any:
-    """The index of the scales that go with `row`, or None if it cuts through their blocks."""
+    """Returns the index of the scales that go with the index `row`, or None if `row` splits their blocks."""
     if block_rows == 1:
         return row
     if isinstance(row, slice):
@@ -46,6 +46,7 @@ def block_index(row: Any, block_rows: int, rows: int) -> Any:
 
 
 def _one_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
+    """Returns `index` with a full slice for each axis that it leaves out or covers by an ellipsis."""
     if any(np.ndim(entry) != 1 and getattr(entry, "dtype", type(entry)) == np.dtype(bool) for entry in index):
         raise IndexError("a boolean index must have one axis")
     ellipses = [i for i, entry in enumerate(index) if entry is Ellipsis]

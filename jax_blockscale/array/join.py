@@ -1,4 +1,4 @@
-"""`concatenate`, `stack` and `interleave`: joining arrays without requantizing."""
+"""`concatenate`, `stack` and `interleave` join quantized arrays without requantizing them."""
 
 from collections.abc import Callable, Sequence
 
@@ -20,8 +20,13 @@ def concatenate(qs: Sequence[QuantizedArray], axis: int = 0) -> QuantizedArray:
 
     Along the blocked axis, all but the last must end on a whole block, and `nvfp4` rows must agree in their
     tensor scale: a traced one that does not gives NaN. Joining inside an `fp8_128x128` block gives `fp8_1x128`.
+
+    >>> import jax_blockscale as jbs
+    >>> q, k = (jbs.quantize(jnp.ones((32, n)), "mxfp4", axis=0) for n in (8, 2))
+    >>> concatenate([q, k], axis=1).shape
+    (32, 10)
     """
-    qs = _alike(qs, "qs")
+    qs = _check_joinable(qs, "qs")
     first, axis = qs[0], checks.integer(axis, "axis")
     if not -first.ndim <= axis < first.ndim:
         raise ValueError(f"axis={axis} is out of range for shape {first.shape}")
@@ -36,8 +41,14 @@ def concatenate(qs: Sequence[QuantizedArray], axis: int = 0) -> QuantizedArray:
 
 
 def stack(qs: Sequence[QuantizedArray]) -> QuantizedArray:
-    """Stacks arrays of one format and shape along a new first axis, exactly, as for `scan` or experts."""
-    qs = _alike(qs, "qs")
+    """Stacks arrays of one format and shape along a new first axis, exactly, as for `scan` or experts.
+
+    >>> import jax_blockscale as jbs
+    >>> expert = jbs.quantize(jnp.ones((32, 8)), "mxfp4", axis=0)
+    >>> stack([expert, expert]).shape
+    (2, 32, 8)
+    """
+    qs = _check_joinable(qs, "qs")
     _check_shapes(qs)
     if len({jax.tree.structure(q) for q in qs}) == 1:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *qs)
@@ -54,7 +65,7 @@ def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
     >>> jbs.dequantize(interleave(gate, up))[0]
     Array([1., 2., 1., 2.], dtype=float32)
     """
-    qs = _alike([check_quantized(a, "a"), check_quantized(b, "b")], "a and b")
+    qs = _check_joinable([check_quantized(a, "a"), check_quantized(b, "b")], "a and b")
     _check_shapes(qs)
     if a.ndim < 2:
         raise ValueError(f"a and b need at least two axes to be interleaved, but their shape is {a.shape}")
@@ -62,7 +73,8 @@ def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
     return _join(qs, lambda leaves: jax.lax.collapse(jnp.stack(leaves, rows + 1), rows, rows + 2), splits_blocks=True)
 
 
-def _alike(qs: Sequence[QuantizedArray], argument: str) -> Sequence[QuantizedArray]:
+def _check_joinable(qs: Sequence[QuantizedArray], argument: str) -> Sequence[QuantizedArray]:
+    """Returns `qs`, after checking that they have one blocked axis and formats that can be joined."""
     if not isinstance(qs, Sequence):
         raise TypeError(f"{argument} must be a list or tuple of QuantizedArrays, not {type(qs).__name__}")
     if not qs:
@@ -87,28 +99,29 @@ def _check_shapes(qs: Sequence[QuantizedArray], free_axis: int | None = None) ->
 def _join(
     qs: Sequence[QuantizedArray], join: Callable[[Sequence[jax.Array]], jax.Array], splits_blocks: bool
 ) -> QuantizedArray:
-    """Along an axis that every leaf has."""
+    """Joins the arrays leaf by leaf, along an axis that every leaf has."""
     format, packed_arrays = _in_one_format(qs, splits_blocks)
-    return _like(qs, jax.tree.map(lambda *leaves: join(leaves), *packed_arrays), format, qs[0].shape[qs[0].axis])
+    return _wrap_joined(qs, jax.tree.map(lambda *leaves: join(leaves), *packed_arrays), format, qs[0].shape[qs[0].axis])
 
 
 def _concatenate_blocks(qs: Sequence[QuantizedArray]) -> QuantizedArray:
+    """Concatenates the arrays along their blocked axis."""
     format, packed_arrays = _in_one_format(qs, splits_blocks=False)
     block, lengths = SPECS[format].block, [q.shape[q.axis] for q in qs]
     if block is not None and any(length % block for length in lengths[:-1]):
         raise ValueError(f"lengths {lengths} along the blocked axis would cut blocks of {block}; pad all but the last")
     data = jnp.concatenate([packed.data for packed in packed_arrays], axis=-1)
     if block is None:
-        scales = _common([packed.scales for packed in packed_arrays], "scale")
+        scales = _shared_row_scale([packed.scales for packed in packed_arrays], "scale")
     else:
         scales = jnp.concatenate([packed.scales for packed in packed_arrays], axis=-1)
     tensor_scales = [packed.tensor_scale for packed in packed_arrays if packed.tensor_scale is not None]
-    tensor_scale = _common(tensor_scales, "tensor_scale") if tensor_scales else None
-    return _like(qs, Packed(data, scales, tensor_scale), format, sum(lengths))
+    tensor_scale = _shared_row_scale(tensor_scales, "tensor_scale") if tensor_scales else None
+    return _wrap_joined(qs, Packed(data, scales, tensor_scale), format, sum(lengths))
 
 
-def _common(row_scales: Sequence[jax.Array], name: str) -> jax.Array:
-    """A row has one such scale, so its parts must agree."""
+def _shared_row_scale(row_scales: Sequence[jax.Array], name: str) -> jax.Array:
+    """Returns the per-row scale that the arrays share. Where traced scales differ, the row gets NaN."""
     stacked = jnp.stack(row_scales)
     agree = ((stacked == stacked[:1]) | jnp.isnan(stacked[:1]) & jnp.isnan(stacked)).all(axis=0)
     if not isinstance(agree, jax.core.Tracer) and not np.all(agree):
@@ -117,6 +130,7 @@ def _common(row_scales: Sequence[jax.Array], name: str) -> jax.Array:
 
 
 def _in_one_format(qs: Sequence[QuantizedArray], splits_blocks: bool) -> tuple[Format, list[Packed]]:
+    """Returns a common format and the packed leaves in it. `fp8_128x128` becomes `fp8_1x128` where it must."""
     formats, packed_arrays = {q.format for q in qs}, [q.to_packed() for q in qs]
     if Format.FP8_128X128 not in formats or (len(formats) == 1 and not splits_blocks):
         return qs[0].format, packed_arrays
@@ -126,7 +140,8 @@ def _in_one_format(qs: Sequence[QuantizedArray], splits_blocks: bool) -> tuple[F
     ]
 
 
-def _like(qs: Sequence[QuantizedArray], packed: Packed, format: Format, length: int) -> QuantizedArray:
+def _wrap_joined(qs: Sequence[QuantizedArray], packed: Packed, format: Format, length: int) -> QuantizedArray:
+    """Wraps the joined leaves with the axis and promoted dtype of `qs`, and prepares them if all of `qs` are."""
     dtype = np.dtype(jnp.result_type(*(q.dtype for q in qs)))
     joined = storage.wrap(packed, format, length=length, axis=qs[0].axis, dtype=dtype)
     return storage.in_layout(joined, storage.layout(qs[0]) if all(storage.is_prepared(q) for q in qs) else None)

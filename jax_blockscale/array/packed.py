@@ -1,4 +1,4 @@
-"""The packed layout: what checkpoints hold, with the blocked axis last."""
+"""This module defines the packed form, which checkpoints hold: row-major codes and scales, blocked axis last."""
 
 from typing import Any, NamedTuple
 
@@ -9,13 +9,15 @@ from jax_blockscale.formats import Spec
 
 
 class Packed(NamedTuple):
-    data: jax.Array  # uint8 [..., rows, bytes], whole blocks
+    """A `Packed` holds the leaves of a packed array."""
+
+    data: jax.Array  # uint8 [..., rows, bytes]: the codes, padded to whole blocks
     scales: jax.Array  # [..., rows, blocks]: uint8 for E8M0 and E4M3, else float32
     tensor_scale: jax.Array | None  # float32 [..., rows], for nvfp4
 
 
 def packed_types(spec: Spec, shape: tuple[int, ...]) -> Packed:
-    """The leaves of an array of `shape`, as `ShapeDtypeStruct`s."""
+    """Returns `ShapeDtypeStruct`s for the leaves of an array of `shape` that is blocked along its last axis."""
     *rows, length = shape
     leaves: list[Any] = [
         jax.ShapeDtypeStruct((*rows, spec.capacity(length) * spec.element.bits // 8), jnp.uint8),
@@ -26,7 +28,7 @@ def packed_types(spec: Spec, shape: tuple[int, ...]) -> Packed:
 
 
 def split_last(x: jax.Array, *trailing: int) -> jax.Array:
-    """Splits the last axis, ending in `trailing`. Unlike a reshape with -1, it takes empty arrays."""
+    """Reshapes the last axis to `[-1, *trailing]`. Unlike a reshape with -1, this works on empty arrays."""
     count = x.shape[-1]
     for size in trailing:
         count //= size
@@ -34,11 +36,12 @@ def split_last(x: jax.Array, *trailing: int) -> jax.Array:
 
 
 def merge_last(x: jax.Array, axes: int = 2) -> jax.Array:
+    """Merges the last `axes` axes of `x` into one."""
     return jax.lax.collapse(x, x.ndim - axes)
 
 
 def pad_to(x: jax.Array, *trailing_shape: int, value: float = 0) -> jax.Array:
-    """Grows the last axes of `x`, at their ends."""
+    """Pads the last axes of `x` at their ends, up to `trailing_shape`."""
     shape = (*x.shape[: x.ndim - len(trailing_shape)], *trailing_shape)
     if shape == x.shape:
         return x
@@ -46,7 +49,7 @@ def pad_to(x: jax.Array, *trailing_shape: int, value: float = 0) -> jax.Array:
 
 
 def pack_codes(codes: jax.Array, bits: int) -> jax.Array:
-    """One uint8 code an element to a little-endian stream of `bits`-bit codes."""
+    """Packs codes that take a uint8 each into a little-endian stream of `bits`-bit codes."""
     if bits == 8:
         return codes
     if bits == 4:

@@ -1,4 +1,4 @@
-"""Zero padding without requantizing."""
+"""`pad` adds zeros to a quantized array without requantizing it."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,14 @@ from jax_blockscale.formats import SPECS
 
 
 def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
-    """Grows `q` to `shape` with zeros at the end of each axis. Exact; a prepared array stays prepared."""
+    """Grows `q` to `shape`, exactly, with zeros at the end of each axis. A prepared array stays prepared.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> q = jbs.quantize(jnp.ones((1, 2)), "mxfp4")
+    >>> jbs.dequantize(pad(q, (2, 3)))
+    Array([[1., 1., 0.],
+           [0., 0., 0.]], dtype=float32)
+    """
     q = check_quantized(q)
     if not isinstance(shape, Sequence):
         raise TypeError(f"shape must be a sequence of integers, not {shape!r}")

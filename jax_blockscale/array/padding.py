@@ -1,4 +1,4 @@
-"""How an axis is padded in storage: at its end, or if it is sharded, at the end of each shard."""
+"""An axis is padded in storage at its end, or, if it is sharded, at the end of each shard."""
 
 from __future__ import annotations
 
@@ -9,28 +9,29 @@ import jax.numpy as jnp
 
 
 class ShardPadding(NamedTuple):
-    """An axis is stored as equal parts, each padded to a multiple of `multiple`.
+    """A `ShardPadding` says that an axis is stored as equal shards, each padded to a multiple of `multiple`.
 
-    How many there are follows from the storage, so that a shard knows its own size inside `shard_map`.
+    The number of shards follows from the stored size, so that a shard knows its own size inside `shard_map`.
     """
 
     multiple: int
-    shard_size: int | None = None  # of a part, before padding; None where nothing is padded
+    shard_size: int | None = None  # a shard's size before padding; None where nothing is padded
 
     @classmethod
     def of(cls, size: int, multiple: int, num_shards: int = 1) -> ShardPadding:
         return cls(multiple, size // num_shards if size // num_shards % multiple else None)
 
     def max_shards(self, size: int) -> int:
-        """An axis of `size` may be cut into any number of shards that divides this."""
+        """Returns a number that the count of shards must divide, for an axis of `size` that keeps this padding."""
         return size // (self.shard_size or self.multiple)
 
     def num_shards(self, size: int) -> int:
+        """Returns the number of separately padded shards in an axis of `size`."""
         return 1 if self.shard_size is None else size // self.shard_size
 
 
 def resize_shards(x: jax.Array, axis: int, num_shards: int, size: int) -> jax.Array:
-    """Cuts off each of `num_shards` parts along `axis` at `size`, or pads it to that with zeros."""
+    """Truncates or zero-pads each of the `num_shards` shards along `axis` to `size`."""
     axis %= x.ndim
     if x.shape[axis] == num_shards * size:
         return x

@@ -1,11 +1,11 @@
-"""The prepared form: 64 x 64 tiles in the order in which a warpgroup feeds them to its tensor cores.
+"""This module defines the prepared form: 64 x 64 tiles, in the order in which a warpgroup feeds its tensor cores.
 
-Tiles are small, so that any shard or expert is padded little, and a row of tiles is contiguous, so that
-a kernel fetches any number of them in one copy. Each holds its codes, as layouts.py orders them, and then its
-scale bytes, as [channel pair 32][block pair][channel 2][block 2].
+Tiles are small, so that a shard or an expert needs little padding. A row of tiles is contiguous, so that a kernel
+fetches any number of them in one copy. Each tile holds its codes, as bit_layouts.py orders them, and then its scale
+bytes, as [row pair 32][block pair][row 2][block 2].
 
-Each row also has a float32 scale for what the tensor cores' operands cannot hold. It is NaN if any of the row's codes
-or scale bytes is not finite, so decoders need not care about those. For FP8 tensor cores it is negated if the row's
+Each row also has a float32 *row scale* for what the tensor cores' operands cannot hold. It is NaN if any of the row's
+codes or scale bytes is not finite, so decoders need not handle those. For FP8 tensor cores it is negated if the row's
 blocks lie too far apart to share it, as cc/kernels/common/format/fold_scales.cuh explains.
 """
 
@@ -27,14 +27,14 @@ from jax_blockscale.array.packed import Packed, merge_last, split_last
 from jax_blockscale.array.padding import resize_shards
 from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Spec
 
-# Raise it with any change to a layout: it is in the leaves' names, so stale checkpoints are refused.
+# Raise the version with any change to a layout. It is in the leaves' names, so stale checkpoints are refused.
 VERSION = 3
 _ROW_PAIRS = TILE_N // 2
-_UNUSED = -512  # below the exponent of any block that is not zero
+_UNUSED = -512  # an exponent below that of any block that is not zero
 
 
 class Prepared(NamedTuple):
-    """The leaves of a prepared array.
+    """A `Prepared` holds the leaves of a prepared array.
 
     Its float32 scales are held as uint32 bits, so that casting a tree's floats or decaying its weights passes them by.
     """
@@ -52,13 +52,13 @@ class Prepared(NamedTuple):
         return jax.tree.map(lambda x: lax.bitcast_convert_type(x, jnp.float32), (self.row_scales, self.float_scales))
 
 
-# Between a tiled array's bytes and its codes and scale bytes by row, padded to whole tiles. Back ends have their own.
+# These are the signatures of `repack_to_prepared` and `repack_to_packed`, which a back end may replace by its kernels.
 RepackToPrepared = Callable[[jax.Array, jax.Array, Shuffle], jax.Array]
 RepackToPacked = Callable[[jax.Array, Shuffle], tuple[jax.Array, jax.Array]]
 
 
 def scales_per_tile(spec: Spec) -> int:
-    """Scale bytes for each row of a tile."""
+    """Returns the number of scale bytes in each row of a tile."""
     return 0 if spec.has_float_scales else spec.blocks(TILE_K)
 
 
@@ -67,19 +67,21 @@ def tile_bytes(spec: Spec) -> int:
 
 
 def tiles_shape(data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> tuple[int, ...]:
+    """Returns the shape of the tiles that `repack_to_prepared` makes from these codes and scale bytes."""
     *leading, rows, row_bytes = data.shape
     k_tiles = row_bytes // (2 * shuffle.words)
     return (*leading, rows // TILE_N, k_tiles, TILE_N * (row_bytes + scale_bytes.shape[-1]) // k_tiles)
 
 
 def rows_shapes(tiles: jax.Array, shuffle: Shuffle) -> list[tuple[int, ...]]:
-    """Of the codes and of the scale bytes."""
+    """Returns the shapes of the codes and of the scale bytes that `repack_to_packed` makes from `tiles`."""
     *leading, row_tiles, k_tiles, size = tiles.shape
     widths = (2 * shuffle.words, size // TILE_N - 2 * shuffle.words)
     return [(*leading, row_tiles * TILE_N, k_tiles * width) for width in widths]
 
 
 def repack_to_prepared(data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array:
+    """Repacks row-major codes and scale bytes, which are padded to whole tiles, into tiles."""
     *leading, row_tiles, k_tiles, _ = tiles_shape(data, scale_bytes, shuffle)
 
     def row_pairs(x: jax.Array, width: int) -> jax.Array:
@@ -93,6 +95,7 @@ def repack_to_prepared(data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle
 
 
 def repack_to_packed(tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+    """Repacks tiles into row-major codes and scale bytes, which keep their padding."""
     codes, scale_bytes = jnp.split(tiles, [4 * _ROW_PAIRS * shuffle.words], axis=-1)
     vectors = split_last(codes, shuffle.words // VECTOR_WORDS, shuffle.interleaved, VECTOR_WORDS, 4).swapaxes(-4, -3)
     words = _move(split_last(merge_last(lax.bitcast_convert_type(vectors, jnp.uint32), 4), shuffle.words), shuffle)
@@ -107,7 +110,7 @@ def repack_to_packed(tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax
 
 
 def _move(words: jax.Array, shuffle: Shuffle) -> jax.Array:
-    """Each round makes one move into every word."""
+    """Applies the shuffle to each row pair's `words`. It works in rounds, each making one move into every word."""
     by_word = (list(moves) for _, moves in itertools.groupby(shuffle.moves, lambda move: move.to))
 
     def moved(moves: tuple[Move, ...]) -> jax.Array:
@@ -163,6 +166,7 @@ def unprepare_leaves(
     num_shards: tuple[int, int],
     repack: RepackToPacked,
 ) -> Packed:
+    """Inverts `prepare_leaves`. `shape` is the array's rows and length, without padding."""
     rows, length = shape[0] // num_shards[0], shape[1] // num_shards[1]
     shuffle = bit_layouts.shuffle(spec.element.bits, layout, to_prepared=False)
     data, scale_bytes = (repack if leaves.tiles.size else repack_to_packed)(leaves.tiles, shuffle)
@@ -184,7 +188,9 @@ def _resized(x: jax.Array, num_shards: tuple[int, int], rows: int, length: int) 
 
 
 def _row_scales(packed: Packed, spec: Spec, layout: Layout, length_mesh_axes: tuple[Hashable, ...]) -> jax.Array:
-    def of_whole_row(x: jax.Array) -> jax.Array:
+    """Returns each row's float32 row scale, which is the same on every shard of the row."""
+
+    def max_over_shards(x: jax.Array) -> jax.Array:
         return lax.pmax(x.astype(jnp.int32), length_mesh_axes).astype(x.dtype) if length_mesh_axes else x
 
     data, scales, tensor_scale = packed
@@ -193,38 +199,38 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, length_mesh_axes: tu
         is_nan = jnp.max(data & 0x7F, axis=-1, initial=0) >= int(not_finite[0])
 
     if spec.has_float_scales:
-        size = scales[..., 0] if spec.block is None else jnp.ones(is_nan.shape, jnp.float32)
+        row_scale = scales[..., 0] if spec.block is None else jnp.ones(is_nan.shape, jnp.float32)
     elif spec.has_tensor_scale:
         assert tensor_scale is not None
-        size, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
+        row_scale, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
     elif layout.keeps_scales:
-        size = jnp.ones(is_nan.shape, jnp.float32)
+        row_scale = jnp.ones(is_nan.shape, jnp.float32)
     elif layout is Layout.FP8:
         by_block, is_used = exponents.fold_exponents(packed, spec)
-        greatest = of_whole_row(jnp.max(by_block, axis=-1, initial=_UNUSED, where=is_used))
+        greatest = max_over_shards(jnp.max(by_block, axis=-1, initial=_UNUSED, where=is_used))
         exponent = jnp.where(greatest == _UNUSED, 0, exponents.folded_row_exponent(greatest, spec.element))
-        is_far = is_used & (exponent[..., None] - by_block > exponents.greatest_fold_depth(spec.element))
-        size = jnp.where(of_whole_row(is_far.any(axis=-1)), -power_of_two(exponent), power_of_two(exponent))
+        is_deep = is_used & (exponent[..., None] - by_block > exponents.greatest_fold_depth(spec.element))
+        row_scale = jnp.where(max_over_shards(is_deep.any(axis=-1)), -power_of_two(exponent), power_of_two(exponent))
     else:
-        size = power_of_two(of_whole_row(-exponents.row_lift(scales, spec.element)))
+        row_scale = power_of_two(max_over_shards(-exponents.row_lift(scales, spec.element)))
     if spec.is_mx:
         is_nan |= (scales == E8M0_NAN).any(axis=-1)
-    return jnp.where(of_whole_row(is_nan), np.float32(np.nan), size)
+    return jnp.where(max_over_shards(is_nan), np.float32(np.nan), row_scale)
 
 
 def _recode_e8m0(scales: jax.Array, row_scales: jax.Array, spec: Spec, layout: Layout, storing: bool) -> jax.Array:
-    """Between a block's scale byte and the one that its decoder takes."""
+    """Converts E8M0 scale bytes to the bytes that the layout's decoder takes, or back if not `storing`."""
 
     def by_row(byte: jax.Array) -> jax.Array:
-        """A NaN row has no exponent to record this in, and its products do not matter."""
+        """Returns each row's offset. A NaN row gets 0: it has no exponent to record one, and its results are NaN."""
         return jnp.where(jnp.isnan(row_scales), 0, byte).astype(jnp.uint8)[..., None]
 
     if layout.keeps_scales:
         return scales
-    if layout is not Layout.FP8:  # the exponent of a bfloat16 multiplier
+    if layout is not Layout.FP8:  # the decoder takes the exponent of a bfloat16 multiplier
         offset = by_row(exponents.decoding_bias(spec.element) - exponent_of(row_scales))
         return scales + offset if storing else scales - offset
-    if spec.element.bits == 4:  # how far it lies below the row's largest
+    if spec.element.bits == 4:  # the decoder takes how far the block lies below the row's largest
         return by_row(exponent_of(row_scales) + E8M0_BIAS + exponents.E2M1_TO_E4M3) - scales
     return scales
 

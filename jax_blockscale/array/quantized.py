@@ -1,4 +1,4 @@
-"""Defines `QuantizedArray`. The rest of the package reaches its private members only through storage.py."""
+"""This module defines `QuantizedArray`. The rest of the package reaches its private members through storage.py."""
 
 from __future__ import annotations
 
@@ -22,24 +22,33 @@ from jax_blockscale.formats import SPECS, Format
 
 @dataclasses.dataclass(frozen=True)
 class Metadata:
+    """`Metadata` is the static part of a `QuantizedArray`, which its treedef holds."""
+
     format: Format
     axis: int
     dtype: np.dtype
-    # Sizes themselves come from the leaves, so they stay right under `vmap`, `scan` and `shard_map`.
+    # The shape is not stored. It comes from the leaves, so that it stays right under `vmap`, `scan` and `shard_map`.
     row_padding: ShardPadding
     length_padding: ShardPadding
-    layout: Layout | None = None  # if it is prepared
+    layout: Layout | None = None  # the prepared layout; None if the array is packed
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class QuantizedArray:
-    """An array in a block-scaled format, made by `quantize` or `from_packed`.
+    """A `QuantizedArray` is an array in a block-scaled format, made by `quantize` or `from_packed`.
 
     It is a pytree whose leading axes are its leaves' leading axes, so `vmap` and `scan` can map over them.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> w = jbs.quantize(jnp.ones((64, 2)), "mxfp4", axis=0)
+    >>> w
+    QuantizedArray(mxfp4, shape=(64, 2), axis=-2, dtype=float32, nbytes=68)
+    >>> jnp.ones((1, 64)) @ w
+    Array([[64., 64.]], dtype=float32)
     """
 
     __slots__ = ("_metadata", "_storage")
-    __array_ufunc__ = None  # makes NumPy hand `x @ q` over to us
+    __array_ufunc__ = None  # makes NumPy leave `x @ q` to `__rmatmul__`
 
     def __init__(self, storage: Packed | Prepared, metadata: Metadata) -> None:
         self._storage, self._metadata = storage, metadata
@@ -52,56 +61,56 @@ class QuantizedArray:
 
     @property
     def format(self) -> Format:
-        """Of the elements and their scales."""
+        """Returns the format of the elements and their scales."""
         return self._metadata.format
 
     @property
     def axis(self) -> int:
-        """The blocked axis: -1 or -2."""
+        """Returns the blocked axis, which is -1 or -2."""
         return self._metadata.axis
 
     @property
     def dtype(self) -> np.dtype:
-        """The dtype that it was made from, and that `dequantize` returns."""
+        """Returns the dtype that the array was made from, which `dequantize` gives by default."""
         return self._metadata.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the values that it stands for, whatever the layout."""
+        """Returns the shape of the values that the array stands for, whatever its layout."""
         shape = self._stored_shape
         return shape if self.axis == -1 else (*shape[:-2], shape[-1], shape[-2])
 
     @property
     def ndim(self) -> int:
-        """The length of `shape`."""
+        """Returns the number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
-        """The number of values, without padding."""
+        """Returns the number of values, without padding."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The memory it takes, scales and padding included."""
+        """Returns the number of bytes that the array takes, scales and padding included."""
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self._storage if leaf is not None)
 
     @property
     def mT(self) -> QuantizedArray:
-        """The last two axes swapped. No data moves."""
+        """Returns the array with its last two axes swapped. No data moves."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         return self._replace(self._storage, axis=-3 - self.axis)
 
     @property
     def T(self) -> QuantizedArray:
-        """The transpose of a matrix. No data moves."""
+        """Returns the transpose of a matrix. No data moves."""
         if self.ndim > 2:
             raise ValueError(f"T of shape {self.shape} would move the blocked axis; mT swaps the last two axes")
         return self.mT if self.ndim == 2 else self
 
     def to_packed(self) -> Packed:
-        """`(data, scales, tensor_scale)` with the blocked axis last, as `from_packed` takes them."""
+        """Returns `(data, scales, tensor_scale)` with the blocked axis last, as `from_packed` takes them."""
         packed = self._in_layout(None)._storage
         assert isinstance(packed, Packed)
         return packed
@@ -184,7 +193,7 @@ class QuantizedArray:
 
     @property
     def _stored_shape(self) -> tuple[int, ...]:
-        """The shape with the blocked axis last. Every operation asks for it, so the leaves are checked here."""
+        """Returns the shape with the blocked axis last. Every operation asks for it, so it also checks the leaves."""
         self._check_dtypes()
         spec, shape, metadata = SPECS[self.format], self._storage[0].shape, self._metadata
         needs_rows = self.axis == -2 or spec.block_rows > 1
@@ -214,7 +223,10 @@ class QuantizedArray:
                 )
 
     def _unpadded(self, stored: int, padding: ShardPadding, block: int, padded_to: int | None = None) -> int:
-        """Rows are padded to a `padded_to` that may be less than their grain."""
+        """Returns the size of an axis without its padding, and refuses leaves that were split inside a block or tile.
+
+        `padded_to` is the multiple that each shard is stored in, where that may be less than `padding.multiple`.
+        """
         if padding.shard_size is None:
             size, is_whole = stored, stored % padding.multiple == 0
         else:
@@ -228,7 +240,7 @@ class QuantizedArray:
         return size
 
     def _in_layout(self, layout: Layout | None) -> QuantizedArray:
-        """In `layout`, or packed for None, wherever its shards lie."""
+        """Returns the array in `layout`, or packed for None. Each shard is repacked where it lies."""
         from jax_blockscale.ops.quantize.prepare import repack  # ops imports this module
 
         self._check_dtypes()

@@ -1,4 +1,4 @@
-"""The package's internal interface to how a `QuantizedArray` is stored.
+"""This module is the package's internal interface to how a `QuantizedArray` is stored.
 
 The class's public members describe the values that an array stands for. These functions tell and change how those
 values are stored: the leaves, their layout and their padding. No other module touches the class's private members.

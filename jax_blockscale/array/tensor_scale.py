@@ -1,4 +1,4 @@
-"""The shapes in which callers may give a tensor scale."""
+"""These functions check a caller's NVFP4 tensor scale, and broadcast it to one value for each row."""
 
 from typing import Any
 
@@ -16,11 +16,12 @@ def refuse_unused_tensor_scale(tensor_scale: Any, format: Format) -> None:
 
 
 def is_given(tensor_scale: Any) -> bool:
+    """Tells whether `tensor_scale` holds values, as opposed to None or "row", which ask to compute them."""
     return tensor_scale is not None and not isinstance(tensor_scale, str)
 
 
 def check_tensor_scale(tensor_scale: Any, argument: str = "tensor_scale") -> None:
-    """For quantizing: None, "row", or values to divide by."""
+    """Checks a tensor scale to quantize with: None, "row", or positive finite values to divide by."""
     if isinstance(tensor_scale, str) and tensor_scale != "row":
         raise ValueError(f'{argument}={tensor_scale!r} must be "row", a number, an array or None')
     if is_given(tensor_scale) and not isinstance(tensor_scale, jax.core.Tracer):
@@ -31,7 +32,7 @@ def check_tensor_scale(tensor_scale: Any, argument: str = "tensor_scale") -> Non
 
 
 def tensor_scale_per_row(tensor_scale: Any, rows_shape: tuple[int, ...], argument: str = "tensor_scale") -> jax.Array:
-    """Spreads a scalar, one value a matrix or one value a row over `rows_shape`, which is [..., rows]."""
+    """Broadcasts a scalar, a value for each matrix or a value for each row to `rows_shape`, `[..., rows]`."""
     scale = checks.array(tensor_scale, argument).astype(jnp.float32)
     given = scale.shape
     if scale.size == 1:

@@ -1,7 +1,7 @@
-"""Turns equations into a program's steps.
+"""`Builder` turns an epilogue's equations into a program's steps.
 
-Values that come from the product are translated going forward. What they meet is then followed backward,
-through element-wise operations and broadcasts, to arrays that can be read as they are.
+Values that depend on the accumulator are translated going forward. Their other inputs are then followed backward,
+through element-wise operations and broadcasts, to arrays that the kernel can read as they are.
 """
 
 from typing import NamedTuple
@@ -13,40 +13,44 @@ from jax_blockscale.fusion.labels import COLUMN, PARITY, Labels, fitted, is_in_s
 from jax_blockscale.fusion.operations import DTYPES, ELEMENTWISE, IDENTITIES
 from jax_blockscale.fusion.program import ACCUMULATOR, ALL_COLUMNS, COLUMN_PAIR, ONE_COLUMN, Step
 
-# Each takes registers, and a level of the C++ compiler's template recursion.
+# Each operand takes registers, and a level of the C++ compiler's template recursion.
 MAX_OPERANDS = 64
-# A longer chain of operations on operands is cut, and its start computed first: following it is recursive.
+# Operands are followed backward by recursion, so the start of a longer chain of operations runs before the kernel.
 _MAX_DEPTH = 64
 
 _CAST = "convert_element_type"
 
 
 class Unfusable(Exception):
-    """Its message says why."""
+    """`Unfusable` is raised for an equation that a kernel cannot run. `explain` shows its message as the reason."""
 
 
 class Fused(NamedTuple):
+    """A `Fused` is a value inside the kernel: the index of the step that computes it, and its axes' labels."""
+
     step: int
     labels: Labels
 
 
 class Leaf(NamedTuple):
-    """An array that the kernel reads."""
+    """A `Leaf` is an array that the kernel reads as an operand."""
 
     value: Value
     labels: Labels
 
 
 class Builder:
+    """A `Builder` collects the steps and leaves of the equations that it is given, and the values that they fuse."""
+
     def __init__(self, accumulator: Value, labels: Labels, rank: int) -> None:
         self.steps = [ACCUMULATOR]
         self.leaves: list[Leaf] = []
         self.fused = {accumulator: Fused(0, fitted(labels, accumulator.shape))}
         self._rank, self._depth = rank, 0
-        self._pulled: dict[tuple[Value, Labels, int], int] = {}
+        self._operand_steps: dict[tuple[Value, Labels, int], int] = {}
 
     def fuse(self, equation: Equation) -> None:
-        """Each input is fused already, or independent of the product."""
+        """Fuses `equation`, or raises `Unfusable`. Each input must be fused, or independent of the accumulator."""
         first, output = equation.inputs[0], equation.outputs[0]
         if _is_elementwise(equation):
             outputs = [self._elementwise(equation)]
@@ -60,13 +64,13 @@ class Builder:
             outputs = [self._slice(first, ranges)]
         elif equation.name == "unstack" and self.fused[first].labels[equation.params["axis"]] == PARITY:
             step, labels = self.fused[first]
-            outputs = [Fused(self._pick(step, i), tuple(x for x in labels if x != PARITY)) for i in range(2)]
+            outputs = [Fused(self._take_alternate(step, i), tuple(x for x in labels if x != PARITY)) for i in range(2)]
         else:
             raise Unfusable("it is not an element-wise operation that kernels have")
         self.fused.update(zip(equation.outputs, outputs, strict=True))
 
     def _elementwise(self, equation: Equation) -> Fused:
-        if reason := _unsupported(equation):
+        if reason := _unsupported_reason(equation):
             raise Unfusable(reason)
         own = [value for value in equation.inputs if value in self.fused]
         kinds = {(self.fused[value].labels, self.steps[self.fused[value].step].span) for value in own}
@@ -99,26 +103,27 @@ class Builder:
 
     def _slice(self, value: Value, ranges: list[range]) -> Fused:
         step, labels = self.fused[value]
-        cut = [axis for axis, size in enumerate(value.shape) if ranges[axis] != range(size)]
-        if not cut:
+        sliced = [axis for axis, size in enumerate(value.shape) if ranges[axis] != range(size)]
+        if not sliced:
             return self.fused[value]
-        axis, size = cut[0], value.shape[cut[0]]
-        takes_alternate = len(cut) == 1 and ranges[axis] in (range(0, size, 2), range(1, size, 2))
+        axis, size = sliced[0], value.shape[sliced[0]]
+        takes_alternate = len(sliced) == 1 and ranges[axis] in (range(0, size, 2), range(1, size, 2))
         if takes_alternate and (labels[axis] == PARITY or self._has_pairs(value, axis)):
-            return Fused(self._pick(step, ranges[axis].start), fitted(labels, (*map(len, ranges),)))
+            return Fused(self._take_alternate(step, ranges[axis].start), fitted(labels, (*map(len, ranges),)))
         raise Unfusable("kernels take only the even or the odd ones of an even number of columns")
 
     def _has_pairs(self, value: Value, axis: int) -> bool:
-        """Whether `axis` runs along all of the product's columns, and they are an even number."""
+        """Tells whether `axis` runs along all of the accumulator's columns, and their number is even."""
         step, labels = self.fused[value]
         is_whole = labels[axis : axis + 1] == (COLUMN,) and self.steps[step].span == ONE_COLUMN and PARITY not in labels
         return is_whole and value.shape[axis] % 2 == 0
 
-    def _pick(self, step: int, parity: int) -> int:
+    def _take_alternate(self, step: int, parity: int) -> int:
+        """Adds a step that takes the even (`parity` 0) or odd (1) columns of `step`, and returns its index."""
         return self._add(Step("slice", (step,), self.steps[step].dtype, COLUMN_PAIR, parity))
 
     def _translate(self, equation: Equation, labels: Labels, span: int) -> int:
-        inputs = tuple(self._pull(value, fitted(labels, value.shape), span) for value in equation.inputs)
+        inputs = tuple(self._step_for(value, fitted(labels, value.shape), span) for value in equation.inputs)
         dtype = equation.outputs[0].aval.dtype
         if equation.name not in ELEMENTWISE:
             return self._cast(inputs[0], dtype)
@@ -126,31 +131,32 @@ class Builder:
         widest = max(self.steps[i].span for i in inputs)
         return self._add(Step(equation.name, inputs, dtype, widest, parameter and equation.params[parameter]))
 
-    def _pull(self, value: Value, labels: Labels, span: int) -> int:
-        """The step for `value`, whose axes have `labels`, where the columns have `span`."""
+    def _step_for(self, value: Value, labels: Labels, span: int) -> int:
+        """Returns the step that gives `value`, adding it if need be, for a use with these `labels` and `span`."""
         if value in self.fused:
             return self.fused[value].step
         key = (value, labels, span if COLUMN in labels else ALL_COLUMNS)
-        if key not in self._pulled:
+        if key not in self._operand_steps:
             self._depth += 1
-            self._pulled[key] = self._follow(*key) if self._depth < _MAX_DEPTH else self._read(*key)
+            self._operand_steps[key] = self._follow(*key) if self._depth < _MAX_DEPTH else self._read(*key)
             self._depth -= 1
-        return self._pulled[key]
+        return self._operand_steps[key]
 
     def _follow(self, value: Value, labels: Labels, span: int) -> int:
+        """Returns a step that computes `value` from its producer's inputs, or else one that reads it from memory."""
         equation = value.producer
         if value.body_result is not None:
-            return self._pull(value.body_result, labels, span)
+            return self._step_for(value.body_result, labels, span)
         if equation is None:
             return self._read(value, labels, span)
         if equation.name == "iota":
             axis = labels[equation.params["dimension"]]
             coordinate = Step("coordinate", (), np.dtype(np.int32), span if axis == COLUMN else ALL_COLUMNS, axis)
             return self._cast(self._add(coordinate), value.aval.dtype)
-        if (_is_elementwise(equation) or equation.name == "pvary") and not _unsupported(equation):
+        if (_is_elementwise(equation) or equation.name == "pvary") and not _unsupported_reason(equation):
             return self._translate(equation, labels, span)
         if (earlier := _labels_of_input(equation, labels)) is not None:
-            return self._pull(equation.inputs[0], earlier, span)
+            return self._step_for(equation.inputs[0], earlier, span)
         return self._read(value, labels, span)
 
     def _read(self, value: Value, labels: Labels, span: int) -> int:
@@ -171,7 +177,8 @@ def _is_elementwise(equation: Equation) -> bool:
     return equation.name in (*ELEMENTWISE, *IDENTITIES, _CAST)
 
 
-def _unsupported(equation: Equation) -> str | None:
+def _unsupported_reason(equation: Equation) -> str | None:
+    """Returns why kernels cannot run an element-wise equation, or None if they can."""
     first, output = equation.inputs[0].aval, equation.outputs[0].aval
     for value in (*equation.inputs, *equation.outputs):
         if value.aval.dtype not in DTYPES:
@@ -184,7 +191,7 @@ def _unsupported(equation: Equation) -> str | None:
 
 
 def _labels_of_input(equation: Equation, labels: Labels) -> Labels | None:
-    """If the equation only rearranges or broadcasts its input."""
+    """Returns the input's labels, given the output's, if the equation only rearranges or broadcasts it, or None."""
     if equation.name == "broadcast_in_dim":
         return fitted([labels[i] for i in equation.params["broadcast_dimensions"]], equation.inputs[0].shape)
     if equation.name == "transpose":
@@ -195,4 +202,5 @@ def _labels_of_input(equation: Equation, labels: Labels) -> Labels | None:
 
 
 def _keeps_order(equation: Equation) -> bool:
+    """Tells whether the equation changes only the shape, and leaves the elements in row-major order."""
     return equation.name == "squeeze" or (equation.name == "reshape" and equation.params["dimensions"] is None)

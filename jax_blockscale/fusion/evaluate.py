@@ -1,4 +1,4 @@
-"""A program in plain JAX: its definition, and what runs on a CPU."""
+"""`evaluate` runs a program in plain JAX. It defines what a program means, and is what runs on a CPU."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from jax_blockscale.reference.quantize import quantize
 def evaluate(
     program: Program, accumulator: jax.Array, operands: Sequence[jax.Array], shape: tuple[int, ...]
 ) -> list[jax.Array | Packed]:
-    """`accumulator` and the operands broadcast to `shape`."""
+    """Returns the program's results. `accumulator` and the operands must broadcast to the matmul's `shape`."""
     operands = [x.mT if operand.transposed else x for x, operand in zip(operands, program.operands, strict=True)]
     values = [accumulator.astype(jnp.float32)]
     for step in program.steps[1:]:
@@ -29,7 +29,7 @@ def evaluate(
             return (value.mT if result.transposed else value).astype(result.dtype)
         spec, scale = SPECS[result.format], result.tensor_scale
         given = None if scale is None else jnp.broadcast_to(operands[scale][..., 0], shape[:-1])
-        # Without the barrier XLA may compute the values twice, and not alike: for the scales and for the codes.
+        # Without the barrier XLA may compute the values twice, for the scales and for the codes, with unequal bits.
         value = lax.optimization_barrier(value.astype(jnp.float32))
         return quantize(value, spec, spec.scale.rules[0], given, None)._replace(tensor_scale=None)
 

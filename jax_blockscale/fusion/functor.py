@@ -1,6 +1,6 @@
-"""Writes a program as a C++ functor on one token's pair of neighbouring channels.
+"""This module writes a program as a C++ functor on one row's pair of adjacent columns.
 
-Only numbered names and entries of `operations` reach the source: no text, and no value, of the caller's.
+Only numbered names and entries of operations.py reach the source. No text or value of the caller's does.
 """
 
 import collections
@@ -12,23 +12,23 @@ from jax_blockscale.fusion.program import ALL_COLUMNS, FLOAT32, ONE_COLUMN, Prog
 
 
 def lanes(span: int) -> int:
-    """How many elements a value has for each pair of channels."""
+    """Returns how many elements a value of this `span` has for each pair of columns."""
     return 2 if span == ONE_COLUMN else 1
 
 
 def input_steps(program: Program) -> dict[int, Step]:
-    """What `Functor::apply` takes after the product, in order and by index."""
+    """Returns the steps that `Functor::apply` takes as arguments after the accumulator, in order, by index."""
     return {index: step for index, step in enumerate(program.steps) if step.op in ("operand", "coordinate")}
 
 
 def instructions(program: Program) -> float:
-    """Roughly, for each element of the product."""
+    """Returns a rough count of the program's instructions for each element of the accumulator."""
     steps = (step for step in program.steps if step.op in ELEMENTWISE and step.span != ALL_COLUMNS)
     return sum(ELEMENTWISE[step.op].instructions / step.span for step in steps)
 
 
 def source(program: Program) -> str:
-    """`Functor::apply` returns a `Tuple` of `Vector`s, which writers still have to narrow."""
+    """Returns the C++ `Functor`. Its `apply` returns a `Tuple` of `Vector`s, which the writers still have to narrow."""
     writer = _Writer(program)
     parameters = ["Pair<float> in0"] + [
         f"Vector<{step.dtype.name}, {lanes(step.span)}> in{index}" for index, step in input_steps(program).items()
@@ -49,11 +49,12 @@ struct Functor {{
 
 
 def _wide(dtype: np.dtype) -> str:
+    """Returns the C++ type in which values of `dtype` are computed."""
     return "float" if dtype in FLOATS else dtype.name
 
 
 class _Writer:
-    """Writes a statement for each lane of each step whose name has been asked for."""
+    """A `_Writer` writes a statement for each lane of each step whose name has been asked for."""
 
     def __init__(self, program: Program) -> None:
         self._steps = program.steps
@@ -61,19 +62,20 @@ class _Writer:
         self._uses = collections.Counter(used)
         is_16_bit = all(result.format is None and result.dtype in HALVES for result in program.results)
         self._plus_tanh = "op::plus_coarse_tanh" if is_16_bit else "op::plus_tanh"
-        self._wanted: set[tuple[int, int]] = set()
+        self._needed: set[tuple[int, int]] = set()
 
     def name(self, index: int, lane: int) -> str:
         lane = min(lane, lanes(self._steps[index].span) - 1)
-        self._wanted.add((index, lane))
+        self._needed.add((index, lane))
         return f"v{index}_{lane}"
 
     def statements(self) -> list[str]:
+        """Returns the statements in order. They are written last to first, since each asks for its inputs' names."""
         backwards = [
             f"const {_wide(self._steps[index].dtype)} v{index}_{lane} = {self._expression(index, lane)};"
             for index in reversed(range(len(self._steps)))
             for lane in (1, 0)
-            if (index, lane) in self._wanted
+            if (index, lane) in self._needed
         ]
         return backwards[::-1]
 
@@ -98,10 +100,10 @@ class _Writer:
         return f"round_to<{step.dtype.name}>({expression})" if step.dtype in NARROW_FLOATS else expression
 
     def _contracted(self, step: Step, lane: int) -> str | None:
-        """An addition and one of its inputs as one operation.
+        """Returns one expression, such as an FMA, for an addition and one of its inputs, or None if there is none.
 
-        The compiler may not contract by itself, since it would choose differently from kernel to kernel,
-        and a quantized result must come from the very bits that a float32 one has.
+        The compiler is not allowed to contract by itself, since it would choose differently from kernel to kernel, and
+        a quantized result must come from the very bits that a float32 result has.
         """
         if step.op != "add" or step.dtype != FLOAT32:
             return None

@@ -1,4 +1,4 @@
-"""A traced function as a flat list of equations, any part of which can be run."""
+"""A `Graph` is a traced function as a flat list of equations, any subset of which can be run."""
 
 from __future__ import annotations
 
@@ -12,19 +12,22 @@ from jax.extend.core import JaxprEqn, Literal
 
 from jax_blockscale._compat import NamedAxisEffect
 
-# Calls that matter to differentiation only, and the parameter that holds their body. They fuse whole or not at
-# all, so that one which stays outside keeps its rule.
+# An *annotated call* matters only to differentiation. This table gives the parameter that holds the body of each.
+# Such a call fuses whole or not at all, so that one which stays outside the kernel keeps its derivative rule.
 _ANNOTATED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
 _MOVES = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "split", "unstack", "rev")
-# Outside `jit`, JAX 0.11 cannot differentiate these on explicit mesh axes. `Graph` inlines `jnp.maximum`'s.
+# Outside `jit`, JAX 0.11 cannot differentiate these on explicit mesh axes. `Graph` inlines the `jit` that
+# `jnp.maximum` has, so they are given one again.
 _JITTED = {"max": jax.jit(lax.max, inline=True), "min": jax.jit(lax.min, inline=True)}
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
+    """A `Value` is an array in a graph: its argument, a constant, or an output of an equation."""
+
     aval: Any
-    producer: Equation | None = None  # None for the argument and for constants
-    body_result: Value | None = None  # the same value inside an annotated call
+    producer: Equation | None = None  # the equation that computes it; None for the argument and for constants
+    body_result: Value | None = None  # for an annotated call's output, the result of the call's inlined body
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -33,6 +36,8 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Equation:
+    """An `Equation` is a jaxpr equation, with its `position` in the graph and `Value`s for its variables."""
+
     source: JaxprEqn
     position: int
     inputs: list[Value]
@@ -48,6 +53,7 @@ class Equation:
 
     @property
     def only_moves(self) -> bool:
+        """Tells whether the equation only rearranges, repeats or drops elements, and does no arithmetic."""
         return self.name in _MOVES
 
     @property
@@ -67,16 +73,16 @@ class Equation:
 
 
 def run(equations: Iterable[Equation], known: dict[Value, Any]) -> None:
-    """Adds their outputs to what is `known`."""
+    """Runs the equations in order on the `known` arrays, and adds their outputs to `known`."""
     for equation in equations:
         known.update(zip(equation.outputs, equation.bind([known[value] for value in equation.inputs]), strict=True))
 
 
 class Graph:
-    """`function` of one array, with every `jit` inlined. `known` holds the values that have been computed."""
+    """A `Graph` traces a `function` of one array, and inlines every `jit`. `known` holds the arrays computed so far."""
 
     def __init__(self, function: Callable[[jax.Array], Any], aval: Any) -> None:
-        # JAX caches traces by function, and this one may close over something that has since changed.
+        # JAX caches traces by function, and `function` may close over something that has since changed.
         traced, shapes = jax.make_jaxpr(lambda y: function(y), return_shape=True)(aval)
         self.equations: list[Equation] = []
         self.known: dict[Value, Any] = {}
@@ -87,24 +93,24 @@ class Graph:
         self._drop_unused()
 
     def needed_for(self, targets: Iterable[Value], given: Container[Value], *, effects: bool) -> list[Equation]:
-        """The equations that lead from the `given` values to the targets and, if asked, to every effect."""
-        wanted, needed = set(targets), []
+        """Returns the equations that lead from the `given` values to the targets and, if asked, to every effect."""
+        live, needed = set(targets), []
         for equation in reversed(self.equations):
             missing = (value for value in equation.outputs if value not in given)
-            if (effects and equation.has_effects) or not wanted.isdisjoint(missing):
+            if (effects and equation.has_effects) or not live.isdisjoint(missing):
                 needed.append(equation)
-                wanted.update(equation.inputs)
+                live.update(equation.inputs)
         return needed[::-1]
 
     def run(self, equations: Iterable[Equation]) -> None:
         run(equations, self.known)
 
     def _drop_unused(self) -> None:
-        wanted, kept = set(self.results), []
+        live, kept = set(self.results), []
         for equation in reversed(self.equations):
-            if equation.has_effects or not wanted.isdisjoint(equation.outputs):
+            if equation.has_effects or not live.isdisjoint(equation.outputs):
                 kept.append(equation)
-                wanted.update(equation.inputs, (value.body_result for value in equation.outputs if value.body_result))
+                live.update(equation.inputs, (value.body_result for value in equation.outputs if value.body_result))
         self.equations = kept[::-1]
 
     def _inline(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:

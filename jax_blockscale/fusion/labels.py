@@ -1,7 +1,7 @@
-"""Follows the product's axes through the operations that only rearrange an array.
+"""These functions follow the accumulator's axes through the operations that only rearrange an array.
 
-A value has a label for each of its axes: the product's axis that it runs along, counted from the end, or
-None where its size is one.
+A value has a *label* for each of its axes: the accumulator's axis that it runs along, counted from the end, or None
+where its size is one.
 """
 
 from collections.abc import Sequence
@@ -9,19 +9,19 @@ from collections.abc import Sequence
 Labels = tuple[int | None, ...]
 
 ROW, COLUMN = -2, -1
-PARITY = 0  # the last axis after a reshape to [..., N / 2, 2]
+PARITY = 0  # the label of the last axis after a reshape to [..., N / 2, 2]
 
 
 def fitted(labels: Sequence[int | None], shape: tuple[int, ...]) -> Labels:
-    """For an array of `shape` that broadcasts against one with `labels`. A scalar has none."""
+    """Returns the labels of an array of `shape` that broadcasts against one with `labels`. A scalar has none."""
     return tuple(None if size == 1 else label for label, size in zip(labels, shape, strict=False))
 
 
 def reshaped(labels: Labels, old: tuple[int, ...], new: tuple[int, ...]) -> Labels | None:
-    """None unless the shapes differ only in axes of size one."""
+    """Returns the labels after a reshape from `old` to `new`, or None unless only axes of size one differ."""
     if [size for size in old if size != 1] != [size for size in new if size != 1]:
         return None
-    remaining = iter(_real(labels))
+    remaining = iter(_without_none(labels))
     return tuple(None if size == 1 else next(remaining) for size in new)
 
 
@@ -30,13 +30,13 @@ def is_transposed(labels: Labels) -> bool:
 
 
 def storage_order(labels: Labels, rank: int) -> list[int]:
-    """The product's axes in the order in which a kernel reads or writes this value."""
+    """Returns the accumulator's axes in the order in which a kernel reads or writes a value with `labels`."""
     return [*range(-rank, ROW), *((COLUMN, ROW) if is_transposed(labels) else (ROW, COLUMN))]
 
 
 def is_in_storage_order(labels: Labels, rank: int) -> bool:
-    return _real(labels) == [axis for axis in storage_order(labels, rank) if axis in labels]
+    return _without_none(labels) == [axis for axis in storage_order(labels, rank) if axis in labels]
 
 
-def _real(labels: Labels) -> list[int]:
+def _without_none(labels: Labels) -> list[int]:
     return [label for label in labels if label is not None]

@@ -1,8 +1,10 @@
-"""Runs an epilogue's equations so that a ragged product's rows that are in no group reach no result or derivative.
+"""This module runs an epilogue so that an M-grouped matmul's rows in no group reach no result or derivative.
 
-Zeroing a result's rows is not enough for its derivatives. Their cotangent is zero, but the function may not be finite
-there, as a normalization is not, and zero times NaN would be summed into the gradient of whatever the rows share. So
-each masked value is computed from guarded inputs, by the row-wise equations that lead to it.
+`row_mask` is true for the rows that are *kept*, which are those in a group. rowwise.py defines `outer`.
+
+Zeroing a result's other rows is not enough for its derivatives. Their cotangent is zero, but the function may not be
+finite there, as a normalization is not, and zero times NaN would be summed into the gradient of whatever the rows
+share. So each masked value is computed from guarded inputs, by the row-wise equations that lead to it.
 """
 
 import functools
@@ -29,7 +31,7 @@ class _Step(NamedTuple):
 
 
 class _Path(NamedTuple):
-    """The row-wise steps that lead to a masked value, and the arrays that they start from."""
+    """A `_Path` holds the row-wise steps that lead to a masked value, and the arrays that they start from."""
 
     steps: list[_Step]
     sources: list[Use]
@@ -42,7 +44,7 @@ def run(
     masked: Mapping[Value, int],
     row_mask: jax.Array,
 ) -> None:
-    """Adds the targets to what is `known`. Values that are `masked`, by their `outer`, are zero in rows not kept."""
+    """Computes the targets into `known`. Each `masked` value, given with its `outer`, is zero in rows not kept."""
     needed, paths, plain = set(targets), {}, set()
     for equation in reversed(equations):
         for value in needed.intersection(equation.outputs, masked):
@@ -61,6 +63,7 @@ def run(
 
 
 def _path_to(target: Value, equations: Sequence[Equation], masked: Mapping[Value, int], row_mask: jax.Array) -> _Path:
+    """Follows `target` backward through row-wise equations, stopping at other masked values."""
     steps: list[_Step] = []
     needs: dict[Value, dict[Outer, None]] = {target: {masked[target]: None}}  # ordered, so that traces repeat
     for equation in reversed(equations):
@@ -77,6 +80,7 @@ def _path_to(target: Value, equations: Sequence[Equation], masked: Mapping[Value
 
 
 def _follow(path: _Path, known: Mapping[Value, Any], row_mask: jax.Array) -> dict[Use, Any]:
+    """Runs a path, with guards on the sources that need them, and returns every array along it."""
     arrays = {use: known[use[0]] for use in path.sources}
     if path.steps and any(isinstance(array, jax.core.Tracer) for array in arrays.values()):
         uses = [use for use, array in arrays.items() if _needs_guard(use, array, row_mask)]
@@ -89,19 +93,22 @@ def _follow(path: _Path, known: Mapping[Value, Any], row_mask: jax.Array) -> dic
 
 def _needs_guard(use: Use, array: Any, row_mask: jax.Array) -> bool:
     value, outer = use
-    if outer is None or len(row_mask) == 1:  # only its tangent would change
+    if outer is None or len(row_mask) == 1:  # the guard would change only the array's tangent
         return isinstance(array, jax.core.Tracer) and _varies_as(value.aval, row_mask)
     return not jax.dtypes.issubdtype(value.aval.dtype, jax.dtypes.extended) and _varies_as(value.aval, row_mask)
 
 
 def _varies_as(aval: Any, row_mask: jax.Array) -> bool:
-    """In `shard_map`, masking an array that does not vary as `row_mask` does would change its type."""
+    """Tells whether `aval` varies across every manual mesh axis that `row_mask` does.
+
+    In `shard_map`, masking any other array would change its type.
+    """
     return bool(jax.typeof(row_mask).manual_axis_type.varying <= aval.manual_axis_type.varying)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _guard(outers: tuple[Outer, ...], row_mask: jax.Array, arrays: list[Any]) -> list[Any]:
-    """The identity, but for derivatives, in which rows that are not kept stand still.
+    """Returns `arrays` unchanged. Under differentiation, it zeroes their tangents in the rows that are not kept.
 
     Where the rows share an array that is differentiated, those rows also become copies of one that is kept. The
     function is then as finite in them as it is in that one.
@@ -122,7 +129,10 @@ def _guard_jvp(outers: tuple[Outer, ...], primals: Any, tangents: Any) -> tuple[
 
 
 def _filled(row_mask: jax.Array, outer: int, x: jax.Array) -> jax.Array:
-    """Rows that are not kept become the first that is. Unlike a slice, a sum works on rows that are sharded."""
+    """Returns `x` with each row that is not kept replaced by the first row that is.
+
+    That row is picked by a masked sum, which unlike a slice works on rows that are sharded.
+    """
     rows = len(row_mask)
     axes = rowwise.row_axes(x.shape, outer, rows)
     before, after = x.shape[: axes.start], x.shape[axes.stop :]
@@ -133,7 +143,7 @@ def _filled(row_mask: jax.Array, outer: int, x: jax.Array) -> jax.Array:
 
 
 def _where(row_mask: jax.Array, outer: Outer, x: jax.Array, others: jax.Array) -> jax.Array:
-    """`x` in the rows that are kept. An array that the rows share is kept if any of them is."""
+    """Returns `x` in the kept rows and `others` elsewhere. An array that the rows share is kept if any row is."""
     if outer is None or len(row_mask) == 1:
         return jnp.where(row_mask.any(), x, others)
     axes = rowwise.row_axes(x.shape, outer, len(row_mask))

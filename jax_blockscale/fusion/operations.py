@@ -1,4 +1,4 @@
-"""The operations and types that fuse."""
+"""These tables list the primitives and dtypes that can be fused into a kernel's epilogue."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,10 +15,12 @@ DTYPES = (*FLOATS, np.dtype(bool), *(np.dtype(f"{kind}{size}") for kind in "iu" 
 
 
 class Elementwise(NamedTuple):
-    function: Callable[..., jax.Array]  # of the inputs, and then the parameter if there is one
-    source: str  # a C++ expression; `op` is cc/kernels/common/epilogue/operations.cuh
-    parameter: str | None = None  # which of the equation's
-    instructions: int = 1  # roughly
+    """An `Elementwise` gives one primitive's implementation in JAX and in C++."""
+
+    function: Callable[..., jax.Array]  # the JAX function of the inputs, and then the parameter if there is one
+    source: str  # a C++ expression; namespace `op` is in cc/kernels/common/epilogue/operations.cuh
+    parameter: str | None = None  # the name of the equation's parameter that the operation takes
+    instructions: int = 1  # a rough count of instructions for one element
 
 
 def _from_header(*names: str, instructions: int = 1) -> dict[str, Elementwise]:
@@ -33,7 +35,7 @@ def _infix(function: Callable[..., Any], operator: str) -> Elementwise:
     return Elementwise(function, f"{{0}} {operator} {{1}}")
 
 
-# By the name of JAX's primitive.
+# The keys are the names of JAX's primitives.
 ELEMENTWISE = {
     **_from_header("add", "sub", "mul", "neg", "abs", "sign", "max", "min", "select_n", "is_finite"),
     **_from_header("shift_left", "shift_right_logical", "shift_right_arithmetic", "logistic", "div", instructions=4),
@@ -61,5 +63,5 @@ ELEMENTWISE = {
     ),
 }
 
-# Primitives that change no value.
+# These primitives change no value.
 IDENTITIES = ("copy", "name", "stop_gradient")

@@ -1,7 +1,7 @@
-"""The fused part of an epilogue: element-wise steps on the product and its operands.
+"""A `Program` is the fused part of an epilogue: element-wise steps on a matmul's accumulator and on operands.
 
-The product is `[..., M, N]`. Operands have its rank and broadcast with it. Axes count from the end, so a
-program stays the same under `vmap`.
+The accumulator is `[..., M, N]`. Operands have its rank and broadcast with it. Axes count from the end, so a program
+stays the same under `vmap`.
 """
 
 from __future__ import annotations
@@ -18,18 +18,21 @@ from jax_blockscale.formats import SPECS, Format
 
 FLOAT32 = np.dtype(np.float32)
 
-# A value's span is how many of the product's columns one of its elements stands for.
+# A value's span is how many of the accumulator's columns one of its elements stands for.
 ALL_COLUMNS, ONE_COLUMN, COLUMN_PAIR = 0, 1, 2
 
 
 class Step(NamedTuple):
-    """An entry of `operations.ELEMENTWISE`, or one of these, by their parameter:
+    """A `Step` computes one value of a program from the earlier steps whose indices are `inputs`.
 
-    accumulator none: it is the first step
-    operand     its index
-    coordinate  the axis along which it counts, in int32; None for an axis of size one
-    slice       0 for the even columns of its input, 1 for the odd
-    cast        none: it converts to `dtype`
+    Its `op` is a key of `operations.ELEMENTWISE`, or one of these:
+
+    op           parameter
+    accumulator  none: it is the first step
+    operand      the operand's index
+    coordinate   the axis along which it counts, in int32; None for an axis of size one
+    slice        0 for the even columns of its input, 1 for the odd
+    cast         none: it converts to `dtype`
     """
 
     op: str
@@ -43,29 +46,36 @@ ACCUMULATOR = Step("accumulator", (), FLOAT32, ONE_COLUMN)
 
 
 class Operand(NamedTuple):
+    """An `Operand` describes an array that a program reads."""
+
     span: int
-    transposed: bool = False  # its last two axes are swapped
+    transposed: bool = False  # whether the array's last two axes are swapped
 
 
 class Result(NamedTuple):
+    """A `Result` describes an array that a program writes: the value of one step, cast or quantized."""
+
     step: int
     dtype: np.dtype
     transposed: bool = False
-    format: Format | None = None  # one whose blocks lie within a row
-    tensor_scale: int | None = None  # an operand with one value a row
+    format: Format | None = None  # the format to quantize to, whose blocks must lie within a row
+    tensor_scale: int | None = None  # the index of the operand that holds each row's tensor scale
 
 
 @dataclasses.dataclass(frozen=True)
 class Program:
+    """A `Program` is hashable and holds no array, so that it can be a static parameter of a primitive."""
+
     steps: tuple[Step, ...]
     operands: tuple[Operand, ...]
     results: tuple[Result, ...]
-    # For `explain`: what it does, and what of the same epilogue runs after it and why.
+    # `explain` shows these: the fused operations, and the operations that run after the kernel, with the reasons.
     names: tuple[str, ...] = ()
     outside: tuple[str, ...] = ()
 
     @classmethod
     def cast(cls, dtype: np.dtype) -> Program:
+        """Returns the program that only casts the accumulator to `dtype`."""
         return cls((ACCUMULATOR,), (), (Result(0, dtype),))
 
     @property
@@ -73,7 +83,7 @@ class Program:
         return len(self.steps) == 1 and all(r.format is None and not r.transposed for r in self.results)
 
     def preceded_by(self, op: str, operand: jax.Array, name: str) -> Program:
-        """The same, on `op(accumulator, operand)`. The operand becomes the last."""
+        """Returns this program applied to `op(accumulator, operand)`. `operand` becomes its last operand."""
         span = ALL_COLUMNS if operand.shape[-1] == 1 else ONE_COLUMN
         first = (
             ACCUMULATOR,
@@ -87,7 +97,10 @@ class Program:
         return Program((*first, *rest), (*self.operands, Operand(span)), results, (name, *self.names), self.outside)
 
     def masked(self) -> Program:
-        """The same, with zeros in some rows. It takes two more operands: which rows to keep, and a boolean False."""
+        """Returns this program with its results zeroed in some rows.
+
+        The new program takes two more operands: a mask of the rows to keep, and a boolean False.
+        """
         steps, first = list(self.steps), len(self.operands)
         steps += [Step("operand", (), np.dtype(bool), ALL_COLUMNS, first + i) for i in range(2)]
         row_mask, false = len(steps) - 2, len(steps) - 1
@@ -101,7 +114,7 @@ class Program:
         return dataclasses.replace(self, steps=tuple(steps), operands=operands, results=tuple(results))
 
     def result_types(self, shape: tuple[int, ...]) -> list[jax.ShapeDtypeStruct | Packed]:
-        """For a product of `shape`. A quantized result lacks its tensor scale."""
+        """Returns the results' types for an accumulator of `shape`. A quantized result lacks its tensor scale."""
         return [self._result_type(result, shape) for result in self.results]
 
     def _result_type(self, result: Result, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct | Packed:

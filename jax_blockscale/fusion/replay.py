@@ -1,4 +1,4 @@
-"""The fused part of an epilogue as its author wrote it, for derivatives: a program has lost custom rules."""
+"""Derivatives use a `Replay` of an epilogue's fused part, since a `Program` has lost the custom derivative rules."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -12,18 +12,18 @@ from jax_blockscale.fusion.graph import Equation, Value, run
 
 @dataclasses.dataclass(frozen=True)
 class Replay:
-    """It holds no tracer, so it may outlive the trace that made it."""
+    """A `Replay` reruns the fused equations as traced. It holds no tracer, so it may outlive the trace that made it."""
 
     equations: Sequence[Equation]
-    arguments: Sequence[Value]  # the product, and then the tracers that the epilogue closes over
+    arguments: Sequence[Value]  # the accumulator, and then the tracers that the epilogue closes over
     constants: Mapping[Value, Any]
     results: Sequence[Value]
-    outers: Mapping[Value, int]  # where the results have the product's rows
+    outers: Mapping[Value, int]  # each result's `outer`, which rowwise.py defines
 
     def __call__(
         self, accumulator: jax.Array, traced: Sequence[jax.Array], row_mask: jax.Array | None
     ) -> list[jax.Array]:
-        """With `row_mask`, the other rows are zero."""
+        """Returns the results. Given a `row_mask`, they are zero in the rows where it is false."""
         known = {**self.constants, **dict(zip(self.arguments, (accumulator, *traced), strict=True))}
         if row_mask is None:
             run(self.equations, known)

@@ -1,6 +1,6 @@
-"""Follows a ragged product's rows through the unfused part of an epilogue, to find where to zero those in no group.
+"""This module finds where to zero an M-grouped matmul's rows that are in no group, in an epilogue's unfused part.
 
-rowwise.py defines `outer`, which says where a value has the rows.
+It follows the rows forward through the equations. rowwise.py defines `outer`, which says where a value has them.
 """
 
 import math
@@ -13,10 +13,10 @@ from jax_blockscale.fusion.graph import Equation, Value
 def values_to_mask(
     equations: Sequence[Equation], results: Iterable[Value], given: Mapping[Value, int], rows: int
 ) -> dict[Value, int]:
-    """The values to zero, each with its `outer`. The `given` values are zero already.
+    """Returns the values to zero, each with its `outer`. The `given` values are zeroed already.
 
-    A result is zeroed where it was last computed, if it still had the rows there. So is what the first operation that
-    mixes rows takes in, so that a sum over the rows counts zeros.
+    A result is zeroed where it was last computed, if it still had the rows there. So are the inputs of the first
+    operation that mixes rows, so that a sum over the rows counts zeros.
     """
     outers, unmixed, mixed = dict(given), dict(given), set[Value]()
     last_computed, masked = set(map(_before_moves, results)), dict[Value, int]()
@@ -40,7 +40,7 @@ def values_to_mask(
 def _unmixed_outer(
     equation: Equation, index: int, likely: int | None, unmixed: Mapping[Value, int], rows: int
 ) -> int | None:
-    """The `outer` of an output, if each of its rows is certain to come from that row of the product alone."""
+    """Returns an output's `outer` if each of its rows is certain to come from that accumulator row alone, or None."""
     shape = equation.outputs[index].shape
     for outer in filter(None, (likely, *(math.prod(shape[:axis]) for axis in range(len(shape))))):
         needs = None if math.prod(shape) % (outer * rows) else rowwise.input_outers(equation.source, index, outer, rows)
@@ -50,13 +50,17 @@ def _unmixed_outer(
 
 
 def _before_moves(value: Value) -> Value:
+    """Returns the value from which `value` was made by operations that only move elements."""
     while value.producer is not None and value.producer.only_moves:
         value = value.producer.inputs[0]
     return value
 
 
 def _follow(equation: Equation, input: Value, outer: int, rows: int, output: Value) -> int | None:
-    """`output`'s `outer`, or None if it has lost the rows. Their axis may survive an operation that mixes them."""
+    """Returns the `outer` of `output`, or None if it has lost the rows.
+
+    The rows' axis may survive an operation that mixes them.
+    """
     if equation.name in ("reshape", "squeeze") or rows == 1:
         return outer
     axes = rowwise.row_axes(input.shape, outer, rows)
@@ -68,7 +72,7 @@ def _follow(equation: Equation, input: Value, outer: int, rows: int, output: Val
 
 
 def _moved(equation: Equation, input: Value, axis: int) -> int | None:
-    """Where an axis of `input` lies in the output. Unless the operation says otherwise, it stays put."""
+    """Returns where an axis of `input` lies in the output, or None if it is gone. By default an axis stays put."""
     params, gone = equation.params, equation.params.get("axes", ())
     match equation.name:
         case "transpose":

@@ -1,7 +1,7 @@
-"""Tells whether an equation computes each row of an output from that row of its inputs, and from no other.
+"""This module tells whether an equation computes each row of an output from that row of its inputs alone.
 
-An array that has a product's rows could be reshaped to `[outer, rows, anything]`, so `outer` says where they lie.
-An `outer` of None stands for an array that all the rows share.
+An array that has the accumulator's rows could be reshaped to `[outer, rows, anything]`, so the number `outer` says
+where they lie. An `outer` of None stands for an array that all the rows share.
 """
 
 import math
@@ -22,7 +22,7 @@ _ELEMENTWISE = (
     *("pvary", "reshard", "sharding_constraint"),
 )
 _REDUCTIONS = ("argmax", "argmin", *(f"reduce_{kind}" for kind in ("sum", "prod", "max", "min", "and", "or", "xor")))
-# Operations that work along some axes and leave the others alone, and the parameter that names those.
+# These operations work along some axes and leave the others alone. Each maps to the parameter that names its axes.
 _ALONG = {
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "split", "top_k"), "axis"),
     **dict.fromkeys(("sort", "concatenate"), "dimension"),
@@ -32,14 +32,14 @@ _CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "c
 
 
 def row_axes(shape: Sequence[int], outer: int, rows: int) -> range:
-    """The axes that the rows have a part in. There must be several rows."""
+    """Returns the axes of `shape` over which the rows are spread. There must be more than one row."""
     sizes = [math.prod(shape[:axis]) for axis in range(len(shape) + 1)]
     first = max(axis for axis, size in enumerate(sizes) if outer % size == 0)
     return range(first, min(axis for axis, size in enumerate(sizes) if size % (outer * rows) == 0))
 
 
 def input_outers(equation: JaxprEqn, output: int, outer: int, rows: int) -> list[Outer] | None:
-    """Where each input has the rows, given where one output has them. It is None if the equation may mix rows."""
+    """Returns each input's `outer`, given that of the output at index `output`, or None if rows may be mixed."""
     name, params = equation.primitive.name, equation.params
     inputs, shape = [_shape(var) for var in equation.invars], _shape(equation.outvars[output])
     if equation.effects or any(0 in each for each in (shape, *inputs)):
@@ -49,12 +49,12 @@ def input_outers(equation: JaxprEqn, output: int, outer: int, rows: int) -> list
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
         return [outer]
     if name in _CALLS:
-        return _of_bodies([params[_CALLS[name]]], {output: outer}, rows)
+        return _body_outers([params[_CALLS[name]]], {output: outer}, rows)
     if name == "cond":
-        outers = _of_bodies(params["branches"], {output: outer}, rows)
+        outers = _body_outers(params["branches"], {output: outer}, rows)
         return outers if outers is None else [None, *outers]
     if name == "scan":
-        return _of_scan(equation, output, outer, rows)
+        return _scan_outers(equation, output, outer, rows)
 
     axes = row_axes(shape, outer, rows)
     by_axis = [each for axis in axes if (each := _input_axes(equation, axis, shape)) is not None]
@@ -73,7 +73,7 @@ def input_outers(equation: JaxprEqn, output: int, outer: int, rows: int) -> list
 
 
 def _input_axes(equation: JaxprEqn, axis: int, shape: tuple[int, ...]) -> list[int | None] | None:
-    """Each input's axis, if it has one, that runs along an `axis` of the output. It is None if that axis is mixed."""
+    """Returns each input's axis, if any, that runs along `axis` of the output, or None if that axis is mixed."""
     name, params, inputs = equation.primitive.name, equation.params, [_shape(var) for var in equation.invars]
     same: list[int | None] = [axis if input else None for input in inputs]
     if name in _ELEMENTWISE:
@@ -109,6 +109,7 @@ def _input_axes(equation: JaxprEqn, axis: int, shape: tuple[int, ...]) -> list[i
 def _gathered_axes(
     params: Mapping[str, Any], operand: tuple[int, ...], axis: int, shape: tuple[int, ...]
 ) -> list[int | None] | None:
+    """Returns `_input_axes` for a `gather`, whose inputs are the operand and the indices."""
     numbers = params["dimension_numbers"]
     if axis in numbers.offset_dims:
         sliced = _without(operand, [*numbers.collapsed_slice_dims, *numbers.operand_batching_dims])
@@ -119,14 +120,14 @@ def _gathered_axes(
     return [batching.get(of_indices), of_indices]
 
 
-def _of_bodies(bodies: Sequence[Any], outputs: Mapping[int, Outer], rows: int) -> list[Outer] | None:
-    """`input_outers` for jaxprs that take the same inputs. None of those may be needed in two ways."""
+def _body_outers(bodies: Sequence[Any], outputs: Mapping[int, Outer], rows: int) -> list[Outer] | None:
+    """Returns `input_outers` for jaxprs that take the same inputs, or None if an input is needed with two `outer`s."""
     needs = [set().union(*each) for each in zip(*(_needs(body, outputs, rows) for body in bodies), strict=True)]
     return None if any(len(each) > 1 for each in needs) else [next(iter(each), None) for each in needs]
 
 
 def _needs(body: Any, outputs: Mapping[int, Outer], rows: int) -> list[set[Outer]]:
-    """The ways in which some outputs of a jaxpr need each of its inputs."""
+    """Returns, for each input of a jaxpr, the `outer`s with which the given `outputs` need it."""
     jaxpr = getattr(body, "jaxpr", body)
     needs: dict[Any, set[Outer]] = {}
 
@@ -145,8 +146,8 @@ def _needs(body: Any, outputs: Mapping[int, Outer], rows: int) -> list[set[Outer
     return [needs.get(var, set()) for var in jaxpr.invars]
 
 
-def _of_scan(equation: JaxprEqn, output: int, outer: int, rows: int) -> list[Outer] | None:
-    """A scan keeps rows apart if it maps over them, or if its carry keeps them apart."""
+def _scan_outers(equation: JaxprEqn, output: int, outer: int, rows: int) -> list[Outer] | None:
+    """Returns `input_outers` for a scan, which keeps rows apart if it maps over them or if its carry does."""
     body = equation.params["jaxpr"]
     # JAX's versions name the numbers of constants and of carries differently. Only xs and ys gain an axis.
     xs = sum(len(_shape(var)) > aval.ndim for var, aval in zip(equation.invars, body.in_avals, strict=True))
@@ -156,19 +157,20 @@ def _of_scan(equation: JaxprEqn, output: int, outer: int, rows: int) -> list[Out
         is_map = not carries and outer == 1 and equation.params["length"] == rows
         return [*[None] * constants, *[1] * xs] if is_map else None
 
-    wanted: dict[int, Outer] = {output: outer}
+    carry_outers: dict[int, Outer] = {output: outer}
     while True:
-        needs = _needs(body, wanted, rows)[constants : constants + carries]
-        if not (more := {i: next(iter(each)) for i, each in enumerate(needs) if each and i not in wanted}):
+        needs = _needs(body, carry_outers, rows)[constants : constants + carries]
+        if not (more := {i: next(iter(each)) for i, each in enumerate(needs) if each and i not in carry_outers}):
             break
-        wanted |= more
-    outers = _of_bodies([body], wanted, rows)
-    if outers is None or any(outers[constants + carries :]) or any(needs[i] - {own} for i, own in wanted.items()):
+        carry_outers |= more
+    outers = _body_outers([body], carry_outers, rows)
+    if outers is None or any(outers[constants + carries :]) or any(needs[i] - {own} for i, own in carry_outers.items()):
         return None
-    return [wanted.get(index - constants, own) for index, own in enumerate(outers)]
+    return [carry_outers.get(index - constants, own) for index, own in enumerate(outers)]
 
 
 def _without(shape: tuple[int, ...], axes: Sequence[int]) -> list[int]:
+    """Returns the axes of `shape` that are not in `axes`."""
     return [axis for axis in range(len(shape)) if axis not in axes]
 
 

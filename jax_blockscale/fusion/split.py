@@ -1,4 +1,4 @@
-"""Splits an epilogue into what runs before a kernel, inside it and after it."""
+"""`Split` divides an epilogue into what runs before a kernel, inside it and after it."""
 
 import collections
 import math
@@ -20,12 +20,12 @@ _UNNAMED = ("accumulator", "operand", "coordinate")
 
 
 class Stored(NamedTuple):
-    """What becomes of one of the program's results."""
+    """A `Stored` describes one of the program's results, and what the rest of the epilogue does with it."""
 
-    aval: Any  # as the epilogue has it
-    is_final: bool  # the epilogue returns it
-    is_only_moved: bool  # no arithmetic follows, so it may be cast early
-    ends_in_columns: bool
+    aval: Any  # the value's type in the traced epilogue
+    is_final: bool  # whether the epilogue returns the value
+    is_only_moved: bool  # whether no arithmetic follows, so that the value may be cast early
+    ends_in_columns: bool  # whether the value's last axis is the accumulator's columns
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -33,14 +33,17 @@ class Stored(NamedTuple):
 
 
 class _Note(NamedTuple):
+    """A `_Note` gives the reason why an operation runs after the kernel."""
+
     operation: str
     reason: str
 
 
 class Split:
-    """Traces `epilogue` on a value of type `aval`, whose axes are the `labels` of a product of `rank` axes.
+    """A `Split` traces `epilogue` on a value of type `aval`, and fuses what it can.
 
-    A kernel is to run `program` on `operands`, once they have that rank, and `finish` does the rest.
+    `labels` relate that value's axes to those of an accumulator of `rank` axes. A kernel is to run `program` on
+    `operands`, once they have that rank. `finish` then runs the *remainder*: the equations that were not fused.
     """
 
     def __init__(self, epilogue: Callable[[jax.Array], Any], aval: Any, labels: Labels, rank: int) -> None:
@@ -50,26 +53,28 @@ class Split:
         notes = self._fuse_what_can_be()
 
         self._final = [value for value in dict.fromkeys(graph.results) if value in self._fused]
-        self._remainder, self._handed_on = self._cut([value for value in graph.results if value not in self._fused])
+        self._remainder, self._intermediates = self._find_remainder(
+            [value for value in graph.results if value not in self._fused]
+        )
         outside = _by_reason(notes[equation] for equation in self._remainder if equation in notes)
-        self.program, self.operands = self._assemble([*self._final, *self._handed_on], outside)
+        self.program, self.operands = self._assemble([*self._final, *self._intermediates], outside)
         self.stored = [self._describe(value, is_final=True) for value in self._final]
-        self.stored += [self._describe(value, is_final=False) for value in self._handed_on]
+        self.stored += [self._describe(value, is_final=False) for value in self._intermediates]
 
     @property
     def distinct_results(self) -> list[Any]:
-        """The types of what the epilogue returns."""
+        """Returns the types of the epilogue's results, with a value that it returns twice listed once."""
         return [value.aval for value in dict.fromkeys(self._graph.results)]
 
     @property
     def is_all_in_program(self) -> bool:
-        """Whether the program has the epilogue's values, and its derivatives too."""
+        """Tells whether the program alone gives the epilogue's values, and its derivatives too."""
         has_rules = any(equation.has_own_derivative for equation in self._graph.equations)
         return not has_rules and not self._remainder and len(self._final) == len(self._graph.results)
 
     def replay(self) -> tuple[Replay, list[jax.Array]]:
-        """What computes the `stored` values, and the tracers to give it."""
-        graph, stored = self._graph, [*self._final, *self._handed_on]
+        """Returns a `Replay` that computes the `stored` values, and the tracers to give it."""
+        graph, stored = self._graph, [*self._final, *self._intermediates]
         equations = graph.needed_for(stored, (), effects=False)
         read = {x: graph.constants[x] for equation in equations for x in equation.inputs if x in graph.constants}
         traced = {value: array for value, array in read.items() if isinstance(array, jax.core.Tracer)}
@@ -80,33 +85,37 @@ class Split:
     def finish(
         self, results: Sequence[Any], convert: Callable[[Any], Any], get_row_mask: Callable[[], jax.Array | None]
     ) -> Any:
-        """What the epilogue returns, with `convert` applied to each leaf. `results` have their `stored` shapes.
+        """Runs the remainder, and returns the epilogue's results with `convert` applied to each leaf.
 
-        Where only some rows are kept, the others are zero in `results`, and so again in what is computed from them.
+        `results` are the program's, in their `stored` shapes. Where only some rows are kept, the others are zero in
+        `results`, and are zeroed again in what is computed from them.
         """
         final = dict(zip(self._final, results[: len(self._final)], strict=True))
-        self._graph.known.update(zip(self._handed_on, results[len(self._final) :], strict=True))
+        self._graph.known.update(zip(self._intermediates, results[len(self._final) :], strict=True))
         if not self._remainder or (row_mask := get_row_mask()) is None:
             self._graph.run(self._remainder)
         else:
             targets = self._graph.results
-            masked = rows.values_to_mask(self._remainder, targets, self._outers(self._handed_on), len(row_mask))
+            masked = rows.values_to_mask(self._remainder, targets, self._outers(self._intermediates), len(row_mask))
             masking.run(self._remainder, self._graph.known, targets, masked, row_mask)
         values = self._graph.known | final
         converted = {value: convert(values[value]) for value in dict.fromkeys(self._graph.results)}
         return jax.tree.unflatten(self._graph.result_tree, [converted[value] for value in self._graph.results])
 
     def _outers(self, values: Iterable[Value]) -> dict[Value, int]:
-        """Where fused values have the product's rows, as rowwise.py counts it. A lone row has no label."""
+        """Returns the `outer` of each fused value, which rowwise.py defines. A single row has no label."""
         labelled = ((value, self._fused[value].labels) for value in values if 0 not in value.shape)
         return {
             value: math.prod(value.shape[: labels.index(ROW) if ROW in labels else 0]) for value, labels in labelled
         }
 
     def _fuse_what_can_be(self) -> dict[Equation, _Note]:
-        """Returns why each equation that depends on the product would run after the kernel, if it came to that."""
+        """Fuses every equation that it can.
+
+        Returns, for each equation that depends on the accumulator, the reason to show if it runs after the kernel.
+        """
         notes: dict[Equation, _Note] = {}
-        blockers: dict[Value, _Note] = {}  # values that only exist after the kernel, and the first cause
+        blockers: dict[Value, _Note] = {}  # values that only exist after the kernel, each with its first cause
         for equation in self._graph.equations:
             inner = [value.body_result for value in equation.outputs if value.body_result is not None]
             earlier = next((blockers[value] for value in equation.inputs if value in blockers), None)
@@ -121,7 +130,7 @@ class Split:
         return notes
 
     def _try_to_fuse(self, equation: Equation, inner: list[Value]) -> _Note | None:
-        """Fuses the equation, or tells why not."""
+        """Fuses the equation and returns None, or returns why it cannot be fused."""
         try:
             self._fuse(equation, inner)
         except Unfusable as error:
@@ -136,18 +145,18 @@ class Split:
         else:
             self._builder.fuse(equation)
 
-    def _cut(self, targets: list[Value]) -> tuple[list[Equation], list[Value]]:
-        """The equations after the kernel, and what it hands them: the latest single value that will do."""
+    def _find_remainder(self, targets: list[Value]) -> tuple[list[Equation], list[Value]]:
+        """Returns the equations that run after the kernel, and their fused input: the latest one value that will do."""
         available = set(self._fused)
         while True:
             remainder = self._graph.needed_for(targets, available, effects=True)
-            handed_on = {value for equation in remainder for value in equation.inputs if value in available}
-            if len(handed_on) <= 1:
-                return remainder, list(handed_on)
-            available.remove(max(handed_on, key=lambda value: value.producer.position if value.producer else -1))
+            intermediates = {value for equation in remainder for value in equation.inputs if value in available}
+            if len(intermediates) <= 1:
+                return remainder, list(intermediates)
+            available.remove(max(intermediates, key=lambda value: value.producer.position if value.producer else -1))
 
     def _assemble(self, stored: list[Value], outside: tuple[str, ...]) -> tuple[Program, list[Any]]:
-        """Keeps the steps and operands that `stored` needs."""
+        """Returns the program and its operands, with only the steps and operands that `stored` needs."""
         all_steps, live = self._builder.steps, {0, *(self._fused[value].step for value in stored)}
         for index in reversed(range(len(all_steps))):
             if index in live:
@@ -171,7 +180,10 @@ class Split:
         return program, [self._arrange(leaf) for leaf in leaves]
 
     def _arrange(self, leaf: Leaf) -> Any:
-        """Its axes in storage order. Leading ones are left off, since an eager reshape would copy."""
+        """Returns a leaf's array with its axes in storage order.
+
+        Leading axes of size one are not added, since an eager reshape would copy the array.
+        """
         array, order = self._graph.known[leaf.value], storage_order(leaf.labels, self._rank)
         if not isinstance(array, jax.Array):
             array = np.asarray(array, leaf.value.aval.dtype)
@@ -201,6 +213,7 @@ class Split:
 
 
 def _by_reason(notes: Iterable[_Note]) -> tuple[str, ...]:
+    """Returns a line "operations: reason" for each distinct reason."""
     names: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for operation, reason in notes:
         names[reason][operation] = None

@@ -1,4 +1,8 @@
-"""Which rows of a ragged product meet which expert."""
+"""These types describe grouped matmuls.
+
+In an M-grouped (*ragged*) matmul, each group of rows is multiplied by its own expert. In a K-grouped (*segmented*)
+matmul, each segment of K gives its own result.
+"""
 
 from typing import NamedTuple
 
@@ -6,21 +10,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-SEGMENT_ALIGNMENT = 128  # a whole number of any format's blocks, and of the stages of a kernel that takes segments
+# Segments start on a multiple of this, which is a whole number of any format's blocks and of a kernel's K stages.
+SEGMENT_ALIGNMENT = 128
 
 
 class Groups(NamedTuple):
-    """For each of a batch of ragged products, in int32."""
+    """`Groups` holds the int32 arrays that assign rows to experts, for each of a batch of M-grouped matmuls."""
 
-    sizes: jax.Array  # [batch, groups]
-    offsets: jax.Array  # [batch]: the group that meets the first expert
-    stacks: jax.Array  # [batch]: which stack of experts it takes
+    sizes: jax.Array  # [batch, groups]: the number of rows in each group
+    offsets: jax.Array  # [batch]: the index of the first expert's group
+    stacks: jax.Array  # [batch]: the index of the stack of experts that each matmul uses
 
 
 def group_bounds(sizes: jax.Array, offsets: jax.Array, experts: int, rows: int) -> jax.Array:
-    """`[..., experts + 1]`: each expert's first row, and then the last one's end.
+    """Returns `[..., experts + 1]` bounds: each expert's first row, and then the end of the last expert's rows.
 
-    A negative size counts as zero, and groups are cut off at `rows`. An expert that has no group has no rows.
+    A negative size counts as zero, and groups are truncated at `rows`. An expert that has no group has no rows.
     """
     count = sizes.shape[-1]
     lengths = jnp.clip(sizes, 0, rows).astype(jnp.uint32)
@@ -31,27 +36,31 @@ def group_bounds(sizes: jax.Array, offsets: jax.Array, experts: int, rows: int) 
 
 
 def is_in_a_group(bounds: jax.Array, rows: int) -> jax.Array:
-    """`[..., rows]`."""
+    """Returns a `[..., rows]` mask of the rows that lie within `bounds`."""
     row = _along_last(rows, bounds.ndim)
     return (bounds[..., :1] <= row) & (row < bounds[..., -1:])
 
 
 def expert_of_rows(bounds: jax.Array, rows: int) -> jax.Array:
-    """`[..., rows]`. A row in no group gets the first or the last."""
+    """Returns each row's expert, as `[..., rows]`. A row in no group gets the first or the last expert."""
     row = _along_last(rows, bounds.ndim + 1)
     return jnp.sum(bounds[..., 1:-1, None] <= row, axis=-2, dtype=jnp.int32)
 
 
 def _along_last(count: int, rank: int) -> jax.Array:
+    """Returns `arange(count)` along the last of `rank` axes."""
     return lax.broadcast_to_rank(jnp.arange(count, dtype=jnp.int32), rank)
 
 
 class Segments(NamedTuple):
-    """The ranges of K that each give a product of their own."""
+    """`Segments` holds the ranges of K that each give their own result in a K-grouped matmul."""
 
-    bounds: jax.Array  # int32 [segments + 1]
+    bounds: jax.Array  # int32 [segments + 1]: each segment's start, and then the last one's end
 
     def spans(self, k: int) -> jax.Array:
-        """`[segments, 2]`: starts and ends, within `k`, in order, and rounded down to whole grains."""
+        """Returns each segment's start and end, as `[segments, 2]`.
+
+        Both are clamped to `k` and rounded down to `SEGMENT_ALIGNMENT`, and no end lies before its start.
+        """
         bounds = jnp.clip(self.bounds, 0, k) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
         return jnp.stack([bounds[:-1], jnp.maximum(bounds[:-1], bounds[1:])], axis=-1)

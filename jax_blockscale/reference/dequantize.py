@@ -1,4 +1,4 @@
-"""Decoding, as plain JAX."""
+"""This module defines dequantization in plain JAX."""
 
 import math
 
@@ -15,7 +15,7 @@ from jax_blockscale.reference import elements, exact
 
 
 def dequantize(q: QuantizedArray, limit: float = math.inf) -> jax.Array:
-    """The float32 values of `q`, each rounded once.
+    """Returns the float32 values of `q`, each rounded once.
 
     Values that quantizing may have rounded up past `limit` saturate there. Rounding at most doubles a value.
     """
@@ -33,25 +33,25 @@ def dequantize(q: QuantizedArray, limit: float = math.inf) -> jax.Array:
 
 
 def factor(q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
-    """`q` as values that are safe to multiply, times a float32 scale for each line along the blocked axis.
+    """Factors `q` into values that are safe to multiply, and a float32 scale that is constant along the blocked axis.
 
     The values leave out the tensor scale, and any power of two that would make them subnormal.
     """
     packed, spec = storage.unprepare_local(q).to_packed(), SPECS[q.format]
-    is_mx = spec.is_mx
-    lift = (row_lift(packed.scales, spec.element) if is_mx else jnp.zeros(packed.data.shape[:-1], jnp.int32))[..., None]
+    lift = row_lift(packed.scales, spec.element) if spec.is_mx else jnp.zeros(packed.data.shape[:-1], jnp.int32)
+    lift = lift[..., None]
     values = _block_scaled(q, packed, lift).astype(factored_dtype(q.format))
     scale = power_of_two(-lift) if packed.tensor_scale is None else packed.tensor_scale[..., None]
     return (values, scale) if q.axis == -1 else (values.mT, scale.mT)
 
 
 def factored_dtype(format: Format) -> np.dtype:
-    """A code times a scale byte is exact in bfloat16."""
+    """Returns the dtype of `factor`'s values. A code times a one-byte scale is exact in bfloat16."""
     return np.dtype(jnp.float32 if SPECS[format].has_float_scales else jnp.bfloat16)
 
 
 def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int = 0, fraction: float = 1) -> jax.Array:
-    """A `fraction` of each code times its block's scale, with the blocked axis last."""
+    """Returns each element times `fraction`, its block's scale and, for MX, 2^lift, with the blocked axis last."""
     spec, length = SPECS[q.format], q.shape[q.axis]
     codes = unpack_codes(packed.data, spec.element.bits)
     values = elements.decode(codes, spec.element) * fraction

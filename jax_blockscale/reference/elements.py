@@ -1,4 +1,7 @@
-"""Rounding to codes, and back. JAX's own narrow casts neither saturate nor survive XLA's simplifier."""
+"""These functions round float32 values to element codes, and decode the codes.
+
+JAX's own casts to narrow floats cannot serve: they do not saturate, and XLA's simplifier may remove them.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +15,7 @@ _COLUMN_STEP = np.uint32(0x9E3779B9)
 
 
 def round_magnitude(magnitude: jax.Array, encoding: Encoding, noise: jax.Array | None = None) -> jax.Array:
-    """The int32 code of a non-negative float32: nearest with ties to even, or stochastic by uniform `noise`."""
+    """Returns the int32 code of a non-negative float32, rounded to nearest even, or stochastically by `noise`."""
     magnitude = jnp.minimum(magnitude, encoding.largest)
     exponent = jnp.maximum(exponent_of(magnitude), encoding.min_exponent)
     steps = magnitude * power_of_two(encoding.mantissa_bits - exponent)
@@ -22,9 +25,9 @@ def round_magnitude(magnitude: jax.Array, encoding: Encoding, noise: jax.Array |
 
 
 def noise(seeds: jax.Array, length: int) -> jax.Array:
-    """Uniform in (0, 1), for `length` columns of rows that each have two uint32 `seeds`.
+    """Returns noise that is uniform in (0, 1), for `length` columns of rows that each have two uint32 `seeds`.
 
-    It is a hash, with MurmurHash3's multipliers, that a kernel works out in a few instructions.
+    The noise is a hash, with MurmurHash3's multipliers, that a kernel computes in a few instructions.
     """
     columns = lax.broadcasted_iota(jnp.uint32, (*seeds.shape[:-1], length), seeds.ndim - 1)
     hashed = columns * _COLUMN_STEP + seeds[..., :1]
@@ -34,17 +37,18 @@ def noise(seeds: jax.Array, length: int) -> jax.Array:
 
 
 def seeds_from_column(seeds: jax.Array, column: jax.Array | int) -> jax.Array:
-    """Those whose noise starts at `column` of these."""
+    """Returns the seeds whose noise is that of `seeds` from `column` on."""
     return seeds.at[..., 0].add(jnp.asarray(column, jnp.uint32) * _COLUMN_STEP)
 
 
 def with_sign(code: jax.Array, negative: jax.Array, encoding: Encoding) -> jax.Array:
+    """Returns the uint8 code for a magnitude's `code`, negated where `negative` is true."""
     flipped = -code & 0xFF if encoding.is_integer else code | 1 << (encoding.bits - 1)
     return jnp.where(negative, flipped, code).astype(jnp.uint8)
 
 
 def decode(codes: jax.Array, encoding: Encoding) -> jax.Array:
-    """The float32 values of `codes`. Arithmetic, since a table look-up is slow on accelerators."""
+    """Returns the float32 values of `codes`. It uses arithmetic, since a table look-up is slow on accelerators."""
     if encoding.is_integer:
         signed = lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.int8)
         return signed.astype(jnp.float32) * 2.0**-encoding.mantissa_bits

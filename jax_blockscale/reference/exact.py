@@ -1,7 +1,7 @@
-"""Float32 arithmetic on integers, which gives the same bits on every platform.
+"""This module does float32 arithmetic on integers, which gives the same bits on every platform.
 
-XLA's own does not: CPUs flush subnormals, GPUs divide approximately, and a division by a constant becomes
-a product with its reciprocal.
+XLA's float arithmetic does not: CPUs flush subnormals, GPUs divide approximately, and a division by a constant becomes
+a multiplication by its reciprocal.
 """
 
 from __future__ import annotations
@@ -20,14 +20,14 @@ _QUOTIENT_BITS = 18
 
 
 def to_bits(x: jax.Array) -> jax.Array:
-    """The float32 bits of `x`, as int32. Magnitudes order as their bits do, with NaN above infinity."""
+    """Returns the float32 bits of `x`, as int32. Magnitudes order as their bits do, with NaN above infinity."""
     if x.dtype == jnp.bfloat16:  # a cast would let XLA skip the rounding that made `x`
         return lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32) << 16
     return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.int32)
 
 
 def transpose(x: jax.Array) -> jax.Array:
-    """`x.mT`. CPUs move bfloat16 by way of float32, and flush subnormals as they do."""
+    """Returns `x.mT`, moved as integers. CPUs move bfloat16 by way of float32, and flush subnormals as they do."""
     return lax.bitcast_convert_type(lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}").mT, x.dtype)
 
 
@@ -36,13 +36,14 @@ def from_bits(bits: jax.Array) -> jax.Array:
 
 
 class Magnitude(NamedTuple):
-    """`mantissa * 2^(exponent - 23)`, with bit 23 of the mantissa set unless it is zero."""
+    """A `Magnitude` is the number `mantissa * 2^(exponent - 23)`. Bit 23 of the mantissa is set unless it is zero."""
 
     mantissa: jax.Array
     exponent: jax.Array
 
     @classmethod
     def of(cls, bits: jax.Array) -> Magnitude:
+        """Returns the magnitude of the float32 that has these `bits`. A subnormal is normalized."""
         field = (bits & MAGNITUDE) >> 23
         mantissa = (bits & 0x7FFFFF) | jnp.where(field > 0, SMALLEST_NORMAL, 0).astype(jnp.int32)
         shift = lax.clz(mantissa) - 8
@@ -52,7 +53,7 @@ class Magnitude(NamedTuple):
         return Magnitude(self.mantissa, self.exponent + power)
 
     def bits(self) -> jax.Array:
-        """Overflows to infinity; a subnormal result is truncated."""
+        """Returns the float32 bits. A result that overflows is infinity, and a subnormal one is truncated."""
         field = jnp.minimum(self.exponent + 127, 255)
         normal = jnp.minimum(((field - 1) << 23) + (self.mantissa & 0x7FFFFF), INFINITY - SMALLEST_NORMAL)
         subnormal = self.mantissa >> jnp.clip(1 - field, 0, 31)
@@ -60,15 +61,17 @@ class Magnitude(NamedTuple):
 
 
 def times_two_to(values: jax.Array, power: jax.Array) -> jax.Array:
+    """Returns `values * 2^power`, without flushing subnormals. Values that are not finite stay as they are."""
     bits = to_bits(values)
     scaled = Magnitude.of(bits).times_two_to(power).bits() | (bits & ~MAGNITUDE)
     return jnp.where(jnp.isfinite(values), from_bits(scaled), values)
 
 
 def quotient(x: Magnitude, divisor: Magnitude, factor: jax.Array | float = 1.0) -> jax.Array:
-    """`x / (divisor * factor)`, for a positive `factor` of at most four significant bits.
+    """Returns `x / (divisor * factor)`, for a positive `factor` of at most four significant bits.
 
-    The result is cut to 16 bits and made odd if inexact, so rounding it to a few bits rounds once. It is at most 2^16.
+    The result is rounded to odd at 16 bits, so rounding it again to a few bits has the effect of rounding once. It is
+    at most 2^16.
     """
     small = Magnitude.of(to_bits(jnp.asarray(factor, jnp.float32)))
     denominator = divisor.mantissa * (small.mantissa >> 20)
@@ -84,7 +87,7 @@ def quotient(x: Magnitude, divisor: Magnitude, factor: jax.Array | float = 1.0) 
 
 
 def divide_by_constant(x: Magnitude, constant: float) -> jax.Array:
-    """The bits of the correctly rounded `x / constant`, whose odd factor must be below 32."""
+    """Returns the bits of the correctly rounded `x / constant`. The constant's odd factor must be below 32."""
     twos = int(math.log2(int(constant) & -int(constant)))
     whole, remainder = jnp.divmod(x.mantissa << 7, int(constant) >> twos)
     return Magnitude.of(to_bits(whole | (remainder != 0))).times_two_to(x.exponent - 30 - twos).bits()

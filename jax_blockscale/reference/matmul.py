@@ -1,4 +1,4 @@
-"""Products as plain JAX. They expand quantized operands in memory, and run on any platform."""
+"""This module defines the matmuls in plain JAX. They expand quantized operands in memory, and run on any platform."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,19 +13,19 @@ from jax_blockscale.reference.dequantize import factor
 
 
 def matmul(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray) -> jax.Array:
-    """The float32 product of `[..., M, K]` and `[..., K, N]`."""
+    """Returns the float32 matmul of `x`, `[..., M, K]`, and `w`, `[..., K, N]`."""
     x_values, x_scale = factor(x) if isinstance(x, QuantizedArray) else (x, 1.0)
     w_values, w_scale = factor(w) if isinstance(w, QuantizedArray) else (w, 1.0)
     return _in_float32(jnp.matmul, x_values, w_values) * w_scale * x_scale
 
 
 def ragged_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, bounds: jax.Array) -> jax.Array:
-    """The float32 product of `[M, K]` and `[E, K, N]`. Rows outside `bounds` hold anything."""
+    """Returns the float32 M-grouped matmul of `[M, K]` and `[E, K, N]`. Rows outside `bounds` are unspecified."""
     if 0 in (*x.shape, *w.shape):
         return jnp.zeros((x.shape[0], w.shape[-1]), jnp.float32)
     x_values, x_scale = factor(x) if isinstance(x, QuantizedArray) else (x, 1.0)
     w_values, w_scale = factor(w) if isinstance(w, QuantizedArray) else (w, 1.0)
-    # XLA may multiply every expert by zeros for the rows of the others, which would spread one's NaN to all.
+    # XLA may multiply every expert by zeros for the rows of the others, which would spread one expert's NaN to all.
     is_finite = jnp.isfinite(w_values)
     w_values, w_scale = jnp.where(is_finite, w_values, 0), jnp.where(is_finite.all(1, keepdims=True), w_scale, jnp.nan)
     accumulators = _in_float32(lax.ragged_dot, jnp.roll(x_values, -bounds[0], axis=0), w_values, jnp.diff(bounds))
@@ -33,13 +33,16 @@ def ragged_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, bou
 
 
 def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, segments: Segments) -> jax.Array:
-    """The float32 products of `[M, K]` and `[K, N]` over each segment. An empty one is NaN where a tensor scale is."""
+    """Returns the float32 K-grouped matmul of `[M, K]` and `[K, N]`: an `[M, N]` result for each segment of K.
+
+    The result of an empty segment is zero, but NaN wherever a tensor scale is NaN.
+    """
     x_values, x_scale = factor(x) if isinstance(x, QuantizedArray) else (x, 1.0)
     w_values, w_scale = factor(w) if isinstance(w, QuantizedArray) else (w, 1.0)
     k = jnp.arange(x.shape[-1], dtype=jnp.int32)
 
     def multiply(span: jax.Array) -> jax.Array:
-        # Both are masked, since zero times another segment's NaN is NaN.
+        # Both operands are masked, since zero times another segment's NaN is NaN.
         is_inside = (span[0] <= k) & (k < span[1])
         masked = jnp.where(is_inside[None], x_values, 0), jnp.where(is_inside[:, None], w_values, 0)
         return _in_float32(jnp.matmul, *masked) * w_scale * x_scale
@@ -49,6 +52,6 @@ def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, 
 
 
 def _in_float32(multiply: Callable[..., jax.Array], x: jax.Array, w: jax.Array, *rest: Any) -> jax.Array:
-    if x.dtype == w.dtype == jnp.bfloat16:  # products of bfloat16 are exact already
+    if x.dtype == w.dtype == jnp.bfloat16:  # the product of two bfloat16 values is exact in float32
         return multiply(x, w, *rest, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
     return multiply(x.astype(jnp.float32), w.astype(jnp.float32), *rest, precision=lax.Precision.HIGHEST)

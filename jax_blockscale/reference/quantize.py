@@ -1,4 +1,4 @@
-"""Quantizing, as plain JAX: the definition that every back end matches byte for byte."""
+"""This module defines quantization in plain JAX. Every back end matches it byte for byte."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Encoding
 from jax_blockscale.reference import elements, exact
 from jax_blockscale.reference.exact import Magnitude
 
-# The E4M3 scale bytes that "mse" tries, from the nearest. Seven up puts the block's largest on 3, not 6.
+# The rule "mse" tries these offsets from the nearest E4M3 scale byte. An offset of 7 puts a block's amax on 3, not 6.
 _E4M3_CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6, 7)
 
 
@@ -19,9 +19,10 @@ _E4M3_CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6, 7)
 def quantize(
     x: jax.Array, spec: Spec, rule: str, tensor_scale: jax.Array | str | None, seeds: jax.Array | None
 ) -> Packed:
-    """Blocks the last axis. `tensor_scale` is [..., rows], "row", or None for one a matrix.
+    """Quantizes `x` in blocks along its last axis.
 
-    With `seeds`, which are [..., rows, 2], it rounds stochastically. Rows that share blocks need equal tensor scales.
+    `tensor_scale` is a `[..., rows]` array, "row" to compute one for each row, or None to compute one for each matrix.
+    Rows that share blocks need equal tensor scales. With `seeds`, `[..., rows, 2]`, elements round stochastically.
     """
     check_shared_scales(spec, rule, tensor_scale)
     bits, amax = _blocks(x, spec)
@@ -42,7 +43,7 @@ def quantize(
 
 
 def check_shared_scales(spec: Spec, rule: str, tensor_scale: jax.Array | str | None) -> None:
-    """Either choice would give the rows of one block different scales."""
+    """Refuses the options that would give different scales to rows that share a block."""
     is_by_row = rule == "mse" or (spec.has_tensor_scale and isinstance(tensor_scale, str))
     if spec.block_rows > 1 and is_by_row:
         raise ValueError(f"blocks of {spec.block_rows} rows take neither scale_rule='mse' nor tensor_scale='row'")
@@ -50,17 +51,17 @@ def check_shared_scales(spec: Spec, rule: str, tensor_scale: jax.Array | str | N
 
 @jax.numpy_dtype_promotion("standard")
 def default_tensor_scale(x: jax.Array, spec: Spec, choice: str | None) -> jax.Array:
-    """What `quantize` takes for each row, given "row" or None."""
+    """Returns the tensor scale that `quantize` computes for each row, where `choice` is "row" or None."""
     return choose_tensor_scale(block_maxima(x, spec), spec.element, choice)
 
 
 def block_maxima(x: jax.Array, spec: Spec) -> jax.Array:
-    """The bits of each block's largest magnitude."""
+    """Returns the float32 bits of each block's amax, which is its largest magnitude."""
     return _blocks(x, spec)[1][..., 0]
 
 
 def _blocks(x: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
-    """The bits of each block's values, and of its largest magnitude, which is repeated in each of its rows."""
+    """Returns the float32 bits of each block's values, and of its amax, which is repeated in each of its rows."""
     *rows_shape, length = x.shape
     bits = pad_to(exact.to_bits(x), spec.capacity(length))
     bits = bits.reshape(*rows_shape, spec.blocks(length), spec.block_length(length))
@@ -72,51 +73,51 @@ def _blocks(x: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
     return bits, amax[..., None]
 
 
-# Each of these returns the scales, the magnitudes over them, and which blocks are finite.
+# Each `_scale_*` function returns the scales, the magnitudes divided by them, and which blocks are finite.
 _Scaled = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def _scale_e8m0(blocks: Magnitude, amax: jax.Array, element: Encoding, rule: str) -> _Scaled:
-    def over(exponent: jax.Array) -> jax.Array:
+    def divided_by(exponent: jax.Array) -> jax.Array:
         return exact.from_bits(blocks.times_two_to(-exponent).bits())
 
     def in_range(exponent: jax.Array) -> jax.Array:
-        """No scale is so large that a code under it would overflow float32."""
+        """Clamps a scale's exponent, so that no code under that scale overflows float32."""
         return jnp.clip(exponent, -E8M0_BIAS, E8M0_BIAS - element.max_exponent)
 
-    largest_amax = Magnitude.of(amax)
-    exponent = largest_amax.exponent - element.max_exponent
+    block_amax = Magnitude.of(amax)
+    exponent = block_amax.exponent - element.max_exponent
     if rule == "even":
-        exponent += largest_amax.mantissa >= (1 << 24) - (1 << (22 - element.mantissa_bits))
+        exponent += block_amax.mantissa >= (1 << 24) - (1 << (22 - element.mantissa_bits))
     elif rule != "floor":
-        exponent += largest_amax.mantissa > int(element.largest * 2.0 ** (23 - element.max_exponent))
+        exponent += block_amax.mantissa > int(element.largest * 2.0 ** (23 - element.max_exponent))
     exponent = in_range(exponent)
     if rule == "mse":
         lower = in_range(exponent - 1)
-        exponent = _least_error([exponent, lower], over, lambda e: jnp.where(e == exponent, 1.0, 0.5), element)
+        exponent = _least_error([exponent, lower], divided_by, lambda e: jnp.where(e == exponent, 1.0, 0.5), element)
 
     finite = amax < exact.INFINITY
-    return jnp.where(finite, exponent + E8M0_BIAS, E8M0_NAN).astype(jnp.uint8), over(exponent), finite
+    return jnp.where(finite, exponent + E8M0_BIAS, E8M0_NAN).astype(jnp.uint8), divided_by(exponent), finite
 
 
 def _scale_e4m3(blocks: Magnitude, amax: jax.Array, row_scales: jax.Array, element: Encoding, rule: str) -> _Scaled:
     row_bits = exact.to_bits(row_scales)
     row_scale = Magnitude.of(row_bits)
 
-    def over(byte: jax.Array) -> jax.Array:
+    def divided_by(byte: jax.Array) -> jax.Array:
         return exact.quotient(blocks, row_scale, elements.decode(byte, E4M3))
 
     def in_range(byte: jax.Array) -> jax.Array:
-        """A scale of zero would lose values that the smallest one keeps."""
+        """Clamps a scale byte to be finite and not zero. Zero would lose values that the smallest scale keeps."""
         return jnp.clip(byte, 1, E4M3_NAN - 1)
 
     byte = in_range(elements.round_magnitude(exact.quotient(Magnitude.of(amax), row_scale, element.largest), E4M3))
     if rule == "mse":
         candidates = [in_range(byte + offset) for offset in _E4M3_CANDIDATES]
-        byte = _least_error(candidates, over, lambda byte: elements.decode(byte, E4M3), element)
+        byte = _least_error(candidates, divided_by, lambda byte: elements.decode(byte, E4M3), element)
 
     finite = (amax < exact.INFINITY) & (row_bits > 0) & (row_bits < exact.INFINITY)
-    return jnp.where(finite, byte * (amax > 0), E4M3_NAN).astype(jnp.uint8), over(byte), finite
+    return jnp.where(finite, byte * (amax > 0), E4M3_NAN).astype(jnp.uint8), divided_by(byte), finite
 
 
 def _scale_float32(blocks: Magnitude, amax: jax.Array, element: Encoding) -> _Scaled:
@@ -126,7 +127,7 @@ def _scale_float32(blocks: Magnitude, amax: jax.Array, element: Encoding) -> _Sc
 
 @jax.numpy_dtype_promotion("standard")
 def choose_tensor_scale(amax: jax.Array, element: Encoding, given: jax.Array | str | None) -> jax.Array:
-    """From the bits of the largest magnitudes, which are [..., rows, any number]."""
+    """Returns `given` if it is an array, or else each row's tensor scale from the `amax` bits, `[..., rows, any]`."""
     if given is not None and not isinstance(given, str):
         return given
     axes = -1 if given == "row" or amax.ndim == 1 else (-2, -1)
@@ -135,24 +136,27 @@ def choose_tensor_scale(amax: jax.Array, element: Encoding, given: jax.Array | s
 
 
 def _float_scale(amax: jax.Array, largest: float) -> jax.Array:
-    """`amax / largest`, but never subnormal, and one where there are only zeros."""
+    """Returns `amax / largest`, raised to be at least a normal number, or one where `amax` is zero."""
     bits = jnp.maximum(exact.divide_by_constant(Magnitude.of(amax), largest), exact.SMALLEST_NORMAL)
     return jnp.where(amax > 0, exact.from_bits(bits), np.float32(1))
 
 
 def _least_error(
     candidates: Sequence[jax.Array],
-    over: Callable[[jax.Array], jax.Array],
-    size: Callable[[jax.Array], jax.Array],
+    divided_by: Callable[[jax.Array], jax.Array],
+    scale_value: Callable[[jax.Array], jax.Array],
     element: Encoding,
 ) -> jax.Array:
-    """Each block's first candidate scale with the least squared error."""
+    """Returns each block's first candidate scale that has the least squared error.
+
+    `divided_by` gives the block's magnitudes over a candidate, and `scale_value` that candidate's relative size.
+    """
 
     def error(candidate: jax.Array) -> jax.Array:
-        scaled = over(candidate)
+        scaled = divided_by(candidate)
         miss = scaled - elements.decode(elements.round_magnitude(scaled, element), element)
-        miss = jnp.where(jnp.abs(miss) < 2.0**-20, 0, miss) * size(candidate)  # so no square is subnormal
-        # Masking stops a fused multiply-add, and halving fixes the order of the sum.
+        miss = jnp.where(jnp.abs(miss) < 2.0**-20, 0, miss) * scale_value(candidate)  # so that no square is subnormal
+        # Clearing the last bit prevents an FMA, and adding halves fixes the order of the sum.
         squares = exact.from_bits(exact.to_bits(miss * miss) & ~1)
         while squares.shape[-1] > 1:
             squares = jnp.add(*jnp.split(squares, 2, axis=-1))

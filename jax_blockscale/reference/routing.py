@@ -1,4 +1,7 @@
-"""Tokens on their way to their experts and back, as plain JAX. A batch is the first axis of every array."""
+"""This module defines MoE routing in plain JAX: `dispatch` sorts tokens by expert, and `combine` sums the results.
+
+Every array has a batch axis first, which the shapes in this file leave out.
+"""
 
 from typing import NamedTuple
 
@@ -8,15 +11,20 @@ import numpy as np
 
 
 class DispatchOutput(NamedTuple):
-    rows: jax.Array  # [tokens * top_k, K]: a token for each choice, sorted by expert, and last those of no local one
-    sizes: jax.Array  # [experts]
-    row_indices: jax.Array  # [tokens, top_k]: each choice's row, or for no local expert, its complement
+    """A `DispatchOutput` holds the tokens sorted by expert, and where each token's copies went."""
+
+    rows: jax.Array  # [tokens * top_k, K]: a token for each choice, sorted by expert; non-local choices come last
+    sizes: jax.Array  # [experts]: the number of rows that each local expert has
+    row_indices: jax.Array  # [tokens, top_k]: each choice's row, bitwise complemented if its expert is not local
 
 
 def dispatch(x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> DispatchOutput:
-    """`[tokens, K]` by `[tokens, top_k]` ids, of which `offsets` is the first local one."""
+    """Copies each token of `x`, `[tokens, K]`, once for each of its `ids`, `[tokens, top_k]`, and sorts by expert.
 
-    def of_one(x: jax.Array, ids: jax.Array, offset: jax.Array) -> DispatchOutput:
+    The local experts are the `experts` ids that start at `offsets`.
+    """
+
+    def unbatched(x: jax.Array, ids: jax.Array, offset: jax.Array) -> DispatchOutput:
         is_local = (ids >= offset) & ((ids - offset).astype(jnp.uint32) < experts)
         buckets = jnp.where(is_local, ids - offset, experts).ravel()
         order = jnp.argsort(buckets, stable=True).astype(jnp.int32)
@@ -24,14 +32,14 @@ def dispatch(x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> 
         sizes = jnp.zeros(experts + 1, jnp.int32).at[buckets].add(1)[:experts]
         return DispatchOutput(x[order // max(ids.shape[-1], 1)], sizes, jnp.where(is_local, row_indices, ~row_indices))
 
-    return jax.vmap(of_one)(x, ids, offsets)
+    return jax.vmap(unbatched)(x, ids, offsets)
 
 
 def combine(rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The sum of each token's rows times their weights, in float32."""
+    """Returns the sum of each token's rows times their weights, computed in float32 and cast to `dtype`."""
 
-    def of_one(rows: jax.Array, row_indices: jax.Array, weights: jax.Array) -> jax.Array:
+    def unbatched(rows: jax.Array, row_indices: jax.Array, weights: jax.Array) -> jax.Array:
         terms = rows[row_indices].astype(jnp.float32) * weights.astype(jnp.float32)[..., None]
         return jnp.where(row_indices[..., None] >= 0, terms, 0).sum(axis=1).astype(dtype)
 
-    return jax.vmap(of_one)(rows, row_indices, weights)
+    return jax.vmap(unbatched)(rows, row_indices, weights)
