@@ -6,8 +6,8 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -31,6 +31,13 @@ class Metadata:
     row_padding: ShardPadding
     length_padding: ShardPadding
     layout: Layout | None = None  # the prepared layout; None if the array is packed
+
+
+class Operations:
+    """`Operations` holds what `QuantizedArray`'s methods need from ops/, which imports this module and so sets them."""
+
+    matmul: ClassVar[Callable[..., jax.Array]]
+    repack: ClassVar[Callable[..., QuantizedArray]]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -138,14 +145,10 @@ class QuantizedArray:
         return (self[i] for i in range(len(self)))
 
     def __matmul__(self, other: Any) -> jax.Array:
-        from jax_blockscale.ops.matmul.api import matmul  # ops imports this module
-
-        return matmul(self, other)
+        return Operations.matmul(self, other)
 
     def __rmatmul__(self, other: Any) -> jax.Array:
-        from jax_blockscale.ops.matmul.api import matmul
-
-        return matmul(other, self)
+        return Operations.matmul(other, self)
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise TypeError("a QuantizedArray is not expanded implicitly; call dequantize")
@@ -241,10 +244,8 @@ class QuantizedArray:
 
     def _in_layout(self, layout: Layout | None) -> QuantizedArray:
         """Returns the array in `layout`, or packed for None. Each shard is repacked where it lies."""
-        from jax_blockscale.ops.quantize.prepare import repack  # ops imports this module
-
         self._check_dtypes()
-        return self if layout == self._layout else repack(self, layout, "reference")
+        return self if layout == self._layout else Operations.repack(self, layout, "reference")
 
     def _replace(self, storage: Packed | Prepared, **changes: Any) -> QuantizedArray:
         return QuantizedArray(storage, dataclasses.replace(self._metadata, **changes))

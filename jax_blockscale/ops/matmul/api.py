@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
+from jax_blockscale.array import quantized
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
@@ -190,3 +191,6 @@ def _result_shape(x: tuple[int, ...], w: tuple[int, ...]) -> tuple[int, ...]:
     except ValueError:
         raise ValueError(f"the batch axes of x {x} and w {w} do not broadcast") from None
     return (*batch, *x[-2:-1], *w[1:][-1:])
+
+
+quantized.Operations.matmul = matmul

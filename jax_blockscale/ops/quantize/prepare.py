@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
-from jax_blockscale.array import storage
+from jax_blockscale.array import quantized, storage
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
@@ -142,3 +142,6 @@ def _implement(
 
 
 _prepare = Operation("prepare", _result, _implement, matrix_axes)
+
+
+quantized.Operations.repack = repack
