@@ -5,24 +5,24 @@
 
 namespace jbs::sm100 {
 
-template <int kBlocks>
+template <int kCtas>
 struct Cluster {
-  static u32 index() { return blockIdx.x / kBlocks; }
-  static u32 count() { return gridDim.x / kBlocks; }
-  static int rank() { return blockIdx.x % kBlocks; }
+  static u32 index() { return blockIdx.x / kCtas; }
+  static u32 count() { return gridDim.x / kCtas; }
+  static int rank() { return blockIdx.x % kCtas; }
   static bool is_leader() { return rank() == 0; }
 
   // Once for the whole warp.
   static void arrive_at_leader(sm90::Barrier& barrier) {
     __syncwarp();
     const bool arrives = threadIdx.x % 32 == 0;
-    kBlocks == 1 ? barrier.arrive_if(arrives) : barrier.arrive_in_if(arrives, 0);
+    kCtas == 1 ? barrier.arrive_if(arrives) : barrier.arrive_in_if(arrives, 0);
   }
 
   // Ordinary writes become visible only within each block.
   static void sync() {
     __syncthreads();
-    if constexpr (kBlocks > 1) sm90::cluster_arrive(), sm90::cluster_wait();
+    if constexpr (kCtas > 1) sm90::cluster_arrive(), sm90::cluster_wait();
   }
 };
 

@@ -23,7 +23,7 @@ constexpr u32 element_type(Kind kind, Encoding e) {
 }
 
 // Both operands' scales start at `scale_byte` of their columns.
-constexpr u32 instruction_descriptor(Formats formats, u32 mma_m, u32 mma_n, u32 scale_byte) {
+constexpr u32 instruction_descriptor(OperandFormats formats, u32 mma_m, u32 mma_n, u32 scale_byte) {
   const Kind kind = formats.kind();
   const u32 a = element_type(kind, formats.weights), b = element_type(kind, formats.activations);
   const u32 has_e8m0_scales = kind != Kind::kNvf4;

@@ -9,19 +9,19 @@ namespace jbs::sm100 {
 enum class Kind { kMxf8f6f4, kMxf4, kNvf4 };
 
 // Of one block, or of a cluster's two. A kernel must not mix these.
-template <int kBlocks>
+template <int kCtas>
 struct TensorCore {
   // The same warp of each block calls these three.
   static void allocate(u32& address_in_shared, int columns) {
-    asm volatile("tcgen05.alloc.cta_group::%0.sync.aligned.shared::cta.b32 [%1], %2;" ::"n"(kBlocks),
+    asm volatile("tcgen05.alloc.cta_group::%0.sync.aligned.shared::cta.b32 [%1], %2;" ::"n"(kCtas),
                  "r"(shared_address(&address_in_shared)), "r"(columns)
                  : "memory");
   }
   static void stop_allocating() {
-    asm volatile("tcgen05.relinquish_alloc_permit.cta_group::%0.sync.aligned;" ::"n"(kBlocks) : "memory");
+    asm volatile("tcgen05.relinquish_alloc_permit.cta_group::%0.sync.aligned;" ::"n"(kCtas) : "memory");
   }
   static void deallocate(u32 address, int columns) {
-    asm volatile("tcgen05.dealloc.cta_group::%0.sync.aligned.b32 %1, %2;" ::"n"(kBlocks), "r"(address), "r"(columns)
+    asm volatile("tcgen05.dealloc.cta_group::%0.sync.aligned.b32 %1, %2;" ::"n"(kCtas), "r"(address), "r"(columns)
                  : "memory");
   }
 
@@ -30,7 +30,7 @@ struct TensorCore {
   // 32 rows of 16 bytes, to four columns of each quarter of the lanes.
   static void copy_to_each_quarter(u32 to, u64 from) {
     if (!sm90::elect_one()) return;
-    asm volatile("tcgen05.cp.cta_group::%0.32x128b.warpx4 [%1], %2;" ::"n"(kBlocks), "r"(to), "l"(from) : "memory");
+    asm volatile("tcgen05.cp.cta_group::%0.32x128b.warpx4 [%1], %2;" ::"n"(kCtas), "r"(to), "l"(from) : "memory");
   }
 
   template <Kind kKind>
@@ -38,7 +38,7 @@ struct TensorCore {
     if (!sm90::elect_one()) return;
 #define JBS_MMA(kind)                                                                                          \
   asm volatile("{.reg .pred p; setp.ne.u32 p, %7, 0; tcgen05.mma.cta_group::%0.kind::" kind                    \
-               " [%1], %2, %3, %4, [%5], [%6], p;}" ::"n"(kBlocks),                                            \
+               " [%1], %2, %3, %4, [%5], [%6], p;}" ::"n"(kCtas),                                              \
                "r"(acc), "l"(a), "l"(b), "r"(instruction), "r"(a_scales), "r"(b_scales), "r"(int(accumulates)) \
                : "memory")
     if constexpr (kKind == Kind::kMxf8f6f4) JBS_MMA("mxf8f6f4.block_scale.block32");
@@ -50,7 +50,7 @@ struct TensorCore {
   // Arrives on the barrier, and on its twin in the other block, once all copies and MMAs so far are done.
   static void commit(sm90::Barrier& barrier) {
     if (!sm90::elect_one()) return;
-    if constexpr (kBlocks == 1) {
+    if constexpr (kCtas == 1) {
       asm volatile(
           "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%0];" ::"r"(shared_address(&barrier))
           : "memory");

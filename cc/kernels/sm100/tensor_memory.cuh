@@ -21,7 +21,7 @@ struct AccumulatorTile {
     });
     wait_for_loads();
     Reduced<kEpilogueTile> reduced;
-    for_each_fragment([&](int own, int tile) { reduced.fragments[own][tile] = as_neighbours(cells[own][tile]); });
+    for_each_fragment([&](int own, int tile) { reduced.fragments[own][tile] = as_adjacent_n(cells[own][tile]); });
     return reduced;
   }
 
@@ -33,7 +33,7 @@ struct AccumulatorTile {
 
   // A thread has lanes eight apart, and an epilogue wants neighbours. So two threads trade, for the channels that
   // `Subtile::own_n` gives them.
-  static float4 as_neighbours(Vector<float, 4> cells) {
+  static float4 as_adjacent_n(Vector<float, 4> cells) {
     const bool is_odd = threadIdx.x & 4;
     const float first = __shfl_xor_sync(~0u, is_odd ? cells[0] : cells[2], 4);
     const float second = __shfl_xor_sync(~0u, is_odd ? cells[1] : cells[3], 4);

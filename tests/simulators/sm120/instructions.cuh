@@ -19,7 +19,7 @@ inline float minifloat(u32 code, int exponent_bits, int mantissa_bits) {
   return code >> (exponent_bits + mantissa_bits) & 1 ? -magnitude : magnitude;
 }
 
-inline float of_byte(Element element, u32 byte) {
+inline float value_of_byte(Element element, u32 byte) {
   switch (element) {
     case Element::e2m1:
       return byte & 0xc3 ? not_a_number() : minifloat(byte >> 2, 2, 1);
@@ -37,7 +37,7 @@ inline float of_byte(Element element, u32 byte) {
 
 inline double scale(Kind kind, u32 bytes, int block) {
   const u32 byte = bytes >> 8 * block & 0xff;
-  if (kind == Kind::kNvfp4) return byte & 0x80 ? not_a_number() : of_byte(Element::e4m3, byte);
+  if (kind == Kind::kNvfp4) return byte & 0x80 ? not_a_number() : value_of_byte(Element::e4m3, byte);
   return byte == 0xff ? not_a_number() : ldexp(1.0, int(byte) - 127);
 }
 
@@ -48,7 +48,7 @@ __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_sca
   constexpr int kBits = 256 / kMmaK, kPerWord = 32 / kBits;
   const auto value = [](Element element, u32 word, int i) {
     const u32 code = word >> i % kPerWord * kBits & ((1 << kBits) - 1);
-    return kBits == 4 ? minifloat(code, 2, 1) : of_byte(element, code);
+    return kBits == 4 ? minifloat(code, 2, 1) : value_of_byte(element, code);
   };
   const auto from = [](u32 word, int lane) { return __shfl_sync(~0u, word, lane); };
   const int own = threadIdx.x % 32;
@@ -75,13 +75,13 @@ __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_sca
 #pragma unroll 1
   for (int i = 0; i < 4; ++i) {
     const At at = c_element(own, i);
-    const u32 of_row = from(a_scales, lane_with_a_scales(at.row));
-    const u32 of_column = from(b_scales, lane_with_b_scales(at.column));
+    const u32 row_scales = from(a_scales, lane_with_a_scales(at.row));
+    const u32 column_scales = from(b_scales, lane_with_b_scales(at.column));
     double sum = d[i];
 #pragma unroll 1
     for (int k = 0; k < kMmaK; ++k) {
-      sum += rows[at.row == last.row][k] * scale(kKind, of_row, k / kBlock) *
-             (columns[at.column == last.column][k] * scale(kKind, of_column, k / kBlock));
+      sum += rows[at.row == last.row][k] * scale(kKind, row_scales, k / kBlock) *
+             (columns[at.column == last.column][k] * scale(kKind, column_scales, k / kBlock));
     }
     d[i] = sum;
   }

@@ -13,7 +13,7 @@ constexpr int kLanes = 128;  // of tensor memory, and so the channels of one blo
 
 enum class Side { kWeights, kActivations };
 
-struct Formats {
+struct OperandFormats {
   Encoding weights, activations;
   int block;
 
@@ -38,7 +38,7 @@ struct alignas(16) ScaleTile {
 // Mirrors Config in jax_blockscale/backends/cuda/sm100/matmul/config.py, which explains each field.
 struct Config : Tiling {
   int accumulators;
-  Formats formats;
+  OperandFormats formats;
 
   constexpr int blocks() const { return warpgroups_n; }
   constexpr int mmas() const { return block_k() / formats.mma_k(); }

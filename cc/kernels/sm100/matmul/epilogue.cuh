@@ -50,16 +50,16 @@ struct SplitKEpilogue {
 
   __forceinline__ void finish(const Job& job, const Subtile<kEpilogueTile>& subtile,
                               const Reduced<kEpilogueTile>& reduced) const {
-    of(job, subtile)->write(subtile, reduced);
+    partial_of(job, subtile)->write(subtile, reduced);
   }
 
   // `job` is the first split.
   __forceinline__ Reduced<kEpilogueTile> add(const Job& job, const Subtile<kEpilogueTile>& subtile, int splits) const {
-    return Partial::add(subtile, of(job, subtile), splits);
+    return Partial::add(subtile, partial_of(job, subtile), splits);
   }
 
  private:
-  Partial* of(const Job& job, const Subtile<kEpilogueTile>& subtile) const {
+  Partial* partial_of(const Job& job, const Subtile<kEpilogueTile>& subtile) const {
     return subtiles + u64(subtile.work.first_m - job.first_m) / kEpilogueTile.block_m * jobs + job.number;
   }
 };

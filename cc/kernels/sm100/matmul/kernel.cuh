@@ -53,8 +53,8 @@ class Matmul {
   template <class Epilogue>
   __forceinline__ static void reduce_splits(const auto& scheduler, const SplitKEpilogue<C>& partials,
                                             Epilogue epilogue) {
-    const u32 subtiles = SplitKEpilogue<C>::kSubtiles, of_tiles = blockIdx.x / subtiles;
-    const Job job = scheduler.job(of_tiles / C.blocks(), 0, of_tiles % C.blocks());
+    const u32 subtiles = SplitKEpilogue<C>::kSubtiles, cta_tile = blockIdx.x / subtiles;
+    const Job job = scheduler.job(cta_tile / C.blocks(), 0, cta_tile % C.blocks());
     const Work work = job.rows_from(blockIdx.x % subtiles * kEpilogueTile.block_m);
     const Subtile<kEpilogueTile> subtile{scheduler.problem, work, 0, warpgroup_index()};
     pdl_wait();

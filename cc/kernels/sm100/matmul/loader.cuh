@@ -11,7 +11,7 @@ using sm90::TensorMaps;
 
 // What `ScaleTiler` left of one operand.
 template <Config C, Side kSide>
-struct Source {
+struct TmaOperand {
   using Codes = u8[C.loaded_rows(kSide)][C.row_bytes()];
   using Scales = ScaleTile[C.scale_tiles(kSide)];
 
@@ -37,8 +37,8 @@ struct Source {
 
 template <Config C>
 struct Loader {
-  using Weights = Source<C, Side::kWeights>;
-  using Activations = Source<C, Side::kActivations>;
+  using Weights = TmaOperand<C, Side::kWeights>;
+  using Activations = TmaOperand<C, Side::kActivations>;
 
   struct alignas(1024) Stage {
     typename Weights::Codes weights;

@@ -33,7 +33,7 @@ struct Mainloop {
         const u32 instruction =
             instruction_descriptor(C.formats, C.blocks() * kLanes, tile_m, block % ScaleTile::kBlocks);
         Core::template multiply<C.formats.kind()>(
-            acc.address, slice_of(stage.weights, mma), slice_of(stage.activations, mma), instruction,
+            acc.address, slice_descriptor(stage.weights, mma), slice_descriptor(stage.activations, mma), instruction,
             weight_scales.of_block(block), x_scales.of_block(block), step > job.first_step || mma > 0);
       });
       Core::commit(pipeline.barriers.empty[pipeline.cursor.stage]);
@@ -50,7 +50,7 @@ struct Mainloop {
   }
 
  private:
-  static u64 slice_of(const void* codes, int mma) {
+  static u64 slice_descriptor(const void* codes, int mma) {
     return matrix_descriptor<C.row_bytes()>(shared_address(codes), mma * kSliceBytes);
   }
 };

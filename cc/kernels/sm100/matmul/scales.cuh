@@ -32,21 +32,21 @@ struct ScaleTiler {
     const auto for_each_word = [&](auto visit) {
       static_for<C.row_tiles(kSide) * ScaleTile::kColumns>([&](int pass) {
         const int row = 32 * pass + threadIdx.x / kSpanTiles;
-        const u64 of_all = u64(matrix) * shape.rows + first_row + row;
-        visit(row, of_all, first_row + row < end_row ? min(shape.blocks - block, ScaleTile::kBlocks) : 0);
+        const u64 global_row = u64(matrix) * shape.rows + first_row + row;
+        visit(row, global_row, first_row + row < end_row ? min(shape.blocks - block, ScaleTile::kBlocks) : 0);
       });
     };
 
     ScaleTile* to = tiles + (u64(index) * kSpanTiles + k_tile) * C.row_tiles(kSide);
     u32 signs = 0;
-    for_each_word([&](int row, u64 of_all, int count) {
-      const u32 word = read_word(scales + of_all * shape.blocks + block, count);
+    for_each_word([&](int row, u64 global_row, int count) {
+      const u32 word = read_word(scales + global_row * shape.blocks + block, count);
       to[row / ScaleTile::kRows].of_row(row % ScaleTile::kRows) = word & ~kSigns, signs |= word & kSigns;
     });
     if constexpr (kSigns != 0) {
       const bool has_any = __syncthreads_or(signs != 0);
       if (threadIdx.x == 0) has_signs[index] = has_any;
-      if (has_any) for_each_word([&](int, u64 of_all, int count) { move_signs(of_all, block, count); });
+      if (has_any) for_each_word([&](int, u64 global_row, int count) { move_signs(global_row, block, count); });
     }
   }
 

@@ -10,7 +10,7 @@ using namespace sm80;
 
 // Codes as the MMA takes them, and scale bytes, in rows that are padded with zeros to whole stages.
 template <Tiling C, Kind kKind, Element kElement_>
-struct CodedRows {
+struct QuantizedRows {
   static_assert(C.wg_k_tiles == 2);
   static constexpr Element kElement = kElement_;
   static constexpr int kRowBytes = C.wg_k_tiles * slices_of(kKind) * kSliceBytes, kRowVectors = kRowBytes / 16;
@@ -30,7 +30,7 @@ struct CodedRows {
   class Stream {
    public:
     Stream() = default;
-    __forceinline__ Stream(const CodedRows& x, const Problem& problem, const Work& work, int k_tile, int k_tiles)
+    __forceinline__ Stream(const QuantizedRows& x, const Problem& problem, const Work& work, int k_tile, int k_tiles)
         : rows_(min(work.end_m - work.first_m, C.block_m)), row_stages_(ceil_div(k_tiles, C.wg_k_tiles)) {
       const u64 first = first_row_of(problem, work) * row_stages_ + k_tile / C.wg_k_tiles;
       codes_ = own_source<kRowVectors>(reinterpret_cast<const uint4*>(x.codes), first);

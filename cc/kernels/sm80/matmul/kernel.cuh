@@ -60,12 +60,12 @@ class Matmul {
     return {problem, work, int(warpgroup % C.warpgroups_n), C.warpgroups_k == 1 ? 0 : int(warpgroup / C.warpgroups_n)};
   }
 
-  // `meanwhile` runs while the first stages are on their way.
+  // `during_first_loads` runs while the first stages are on their way.
   template <class Loader>
-  __forceinline__ static Reduced<C> multiply(const Loader& loader, const Subtile<C>& subtile, auto meanwhile) {
+  __forceinline__ static Reduced<C> multiply(const Loader& loader, const Subtile<C>& subtile, auto during_first_loads) {
     typename Loader::Pipeline pipeline(loader, shared<typename Loader::Stages[C.warpgroups_k]>()[subtile.partial_index],
                                        subtile);
-    meanwhile();
+    during_first_loads();
     Accumulator<C.block_m> acc[C.wg_n_tiles];
     dispatch_tile_m<C>(C.tile_m_index(subtile.work.end_m - subtile.work.first_m), acc,
                        [&](auto, auto& tile_acc)

@@ -35,9 +35,9 @@ struct alignas(8) Barrier {
     if ((bytes -= count) == 0 && pending == 0) pending = arrivals, parity ^= 1;
   }
 
-  void wait(u32 of_phase) {
+  void wait(u32 phase_parity) {
     simulator::require(mark == kReady, "a wait on a barrier that is not initialised");
-    cpu::sleep_while(parity, of_phase);
+    cpu::sleep_while(parity, phase_parity);
     simulator::after_wait();
   }
 

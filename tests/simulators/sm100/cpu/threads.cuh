@@ -107,8 +107,8 @@ inline void run_thread() {
 inline void run_cluster(u32 first_block) {
   memset(blocks, 0, sizeof(blocks)), cluster_sync = {}, copies_in_flight = 0;
   for (Block& each : blocks) memset(each.shared, 0xff, sizeof(each.shared));
-  for (auto& of_block : threads) {
-    for (Thread& each : of_block) each.watched = nullptr, each.has_started = each.has_ended = false;
+  for (auto& cta_threads : threads) {
+    for (Thread& each : cta_threads) each.watched = nullptr, each.has_started = each.has_ended = false;
   }
   const int warps = block_threads / 32;
   u32 slow_warps = 0;

@@ -12,9 +12,9 @@ from jax_blockscale.backends.gpu.matmul.epilogue import Plan
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
 
-_LONE_SHAPES = (Config(32), Config(64), Config(128))
+_SINGLE_CTA_SHAPES = (Config(32), Config(64), Config(128))
 # Two accumulators of 256 tokens would leave no columns for scales.
-_PAIR_SHAPES = (Config(128, warpgroups_n=2), Config(192, warpgroups_n=2))
+_CTA_PAIR_SHAPES = (Config(128, warpgroups_n=2), Config(192, warpgroups_n=2))
 _M_GRANULARITY = 16
 _BUSY_GROUP = 1.75  # over the mean size
 _MIN_STAGES, _MIN_SPLIT_STEPS = 4, 4
@@ -23,7 +23,7 @@ _MIN_STAGES, _MIN_SPLIT_STEPS = 4, 4
 def shapes(formats: OperandFormats, is_ragged: bool = False, is_k_grouped: bool = False) -> list[Config]:
     """A stage has 128 bytes of each row, unless that could cross the end of a segment."""
     k_tiles = 4 if formats.container_bits == 4 and not is_k_grouped else 2
-    every = _LONE_SHAPES if is_ragged else _LONE_SHAPES + _PAIR_SHAPES
+    every = _SINGLE_CTA_SHAPES if is_ragged else _SINGLE_CTA_SHAPES + _CTA_PAIR_SHAPES
     sized = (
         dataclasses.replace(shape, wg_k_tiles=k_tiles, m_granularity=_M_GRANULARITY * is_ragged) for shape in every
     )
@@ -32,13 +32,15 @@ def shapes(formats: OperandFormats, is_ragged: bool = False, is_k_grouped: bool 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
     suited = shapes(OperandFormats.of(problem), problem.is_m_grouped, problem.is_k_grouped)
-    lone, pairs = ([shape for shape in suited if shape.blocks == blocks] for blocks in (1, 2))
+    singles, pairs = ([shape for shape in suited if shape.blocks == blocks] for blocks in (1, 2))
     m = _BUSY_GROUP * problem.m / problem.group_counts.groups if problem.is_m_grouped else problem.m
-    shape = next((shape for shape in lone if shape.block_m >= m), lone[-1])
+    shape = next((shape for shape in singles if shape.block_m >= m), singles[-1])
     if pairs and m > shape.block_m and problem.n > LANES:  # the fewest rounds' worth of tokens
-        shape = min(reversed(pairs), key=lambda pair: pair.block_m * math.ceil(1 / _idleness(problem, pair, gpu)))
+        shape = min(
+            reversed(pairs), key=lambda pair: pair.block_m * math.ceil(1 / _clusters_per_tile(problem, pair, gpu))
+        )
     steps = ceil_div(problem.mean_k_tiles, shape.wg_k_tiles)
-    splits = min(int(_idleness(problem, shape, gpu)), steps // _MIN_SPLIT_STEPS, MAX_SPLIT_K)
+    splits = min(int(_clusters_per_tile(problem, shape, gpu)), steps // _MIN_SPLIT_STEPS, MAX_SPLIT_K)
     return dataclasses.replace(shape, split_k=problem.options.split_k or max(splits, 1))
 
 
@@ -58,6 +60,6 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
     return None
 
 
-def _idleness(problem: MatmulProblem, shape: Config, gpu: Gpu) -> float:
+def _clusters_per_tile(problem: MatmulProblem, shape: Config, gpu: Gpu) -> float:
     """Clusters for each tile."""
     return gpu.multiprocessors // shape.blocks / math.prod(shape.output_tiles(problem))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jax_blockscale.array.bit_layouts import TILE_K
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm80.matmul.config import CODED_BLOCK_K, Config, OperandFormats
+from jax_blockscale.backends.cuda.sm80.matmul.config import QUANTIZED_BLOCK_K, Config, OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import MatmulProblem
 
@@ -65,7 +65,7 @@ def with_stages(shape: Config, formats: OperandFormats, gpu: Gpu) -> Config | No
     pipelines = [(k_tiles, stages) for k_tiles, stages in _PIPELINES if k_tiles <= most_k_tiles]
     for blocks, (k_tiles, stages) in itertools.product(range(most_blocks, 0, -1), pipelines):
         config = dataclasses.replace(shape, wg_k_tiles=k_tiles, stages=stages, resident_blocks=blocks)
-        if formats.x_format and k_tiles * TILE_K != CODED_BLOCK_K:
+        if formats.x_format and k_tiles * TILE_K != QUANTIZED_BLOCK_K:
             continue
         if config.shared_bytes(formats) <= gpu.shared_bytes_among(blocks):
             return config

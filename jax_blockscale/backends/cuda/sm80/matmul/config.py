@@ -9,7 +9,7 @@ from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS, Tiling
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.formats import SPECS
 
-CODED_BLOCK_K = 128  # of a stage of quantized activations: a token's scales are then whole words
+QUANTIZED_BLOCK_K = 128  # of a stage of quantized activations: a token's scales are then whole words
 
 
 @dataclasses.dataclass(frozen=True)

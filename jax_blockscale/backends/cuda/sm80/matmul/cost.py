@@ -31,7 +31,7 @@ _LONE_WARP = 0.43  # the share of its time that a warp waits, where it has a ten
 _START = 5800.0
 _PER_ACC_BYTE = 0.028  # to store it, and again for each team or split that adds to it
 _REDUCE_SPLITS = 2700.0
-# Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
+# Computing and memory overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 4
 
 
@@ -45,21 +45,21 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     tiles = sum(by_tile_m.values())
     fragments = sum(tile_m * count for tile_m, count in by_tile_m.items()) / tiles / FRAGMENT_M
     blocks = ceil_div(math.ceil(tiles) * config.split_k, gpu.multiprocessors)  # on the busiest SM
-    together = min(blocks, config.resident_blocks)
+    resident = min(blocks, config.resident_blocks)
 
     steps = ceil_div(ceil_div(problem.mean_k_tiles, config.block_k_tiles), config.split_k)
-    step = _step(formats, config, fragments, rates) * config.consumers
-    step *= 1 + _LONE_WARP / (together * config.consumers) ** 2
-    computing = blocks * steps * step + _START * blocks / together
+    step = _step_cycles(formats, config, fragments, rates) * config.consumers
+    step *= 1 + _LONE_WARP / (resident * config.consumers) ** 2
+    compute = blocks * steps * step + _START * blocks / resident
     weight_bytes = matrices * problem.n_tiles * problem.k_tiles * formats.tile_bytes
-    fetching = weight_bytes / (rates.memory_bytes * gpu.multiprocessors)
+    memory = weight_bytes / (rates.memory_bytes * gpu.multiprocessors)
 
     is_split = config.split_k > 1
-    finishing = _PER_ACC_BYTE * config.acc_bytes * (blocks * config.warpgroups_k + is_split * config.split_k)
-    return (computing**_OVERLAP + fetching**_OVERLAP) ** (1 / _OVERLAP) + finishing + is_split * _REDUCE_SPLITS
+    epilogue = _PER_ACC_BYTE * config.acc_bytes * (blocks * config.warpgroups_k + is_split * config.split_k)
+    return (compute**_OVERLAP + memory**_OVERLAP) ** (1 / _OVERLAP) + epilogue + is_split * _REDUCE_SPLITS
 
 
-def _step(formats: OperandFormats, config: Config, fragments: float, rates: _Rates) -> float:
+def _step_cycles(formats: OperandFormats, config: Config, fragments: float, rates: _Rates) -> float:
     """One warp's."""
     per_fragment = formats.x_bits / 16 * (4 * rates.mma_cycles + _LOAD_FRAGMENT / config.wg_n_tiles)
     per_fragment += _SCALE_FRAGMENT * formats.has_group_scales
