@@ -1,4 +1,4 @@
-// Clang's built-ins for the card, and the names that hipRTC provides, for a kernel that is built for the CPU.
+// This file defines Clang's gfx950 built-ins, and the names that hipRTC provides, so that a kernel builds for the CPU.
 #pragma once
 
 #include <math.h>
@@ -47,12 +47,13 @@ inline auto widened_pair(Format format, unsigned word, int select) {
 
 inline float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 
-// One place off, as the instructions may be, except at powers of two.
+// Returns `x` one ulp off, as the hardware's approximate instructions may be. Powers of two stay exact.
 inline float approximate(float x) {
   int exponent;
   return flushed(isnormal(x) && fabsf(frexpf(x, &exponent)) != 0.5f ? nextafterf(x, 0) : x);
 }
 
+// Calls `kernel` with the parameters that `values` points to. Braces make the compiler read them from left to right.
 template <class... Parameters>
 void call(void (*kernel)(Parameters...), void** values) {
   struct InOrder {
@@ -80,7 +81,7 @@ void call(void (*kernel)(Parameters...), void** values) {
 #define __builtin_amdgcn_s_waitcnt simulator::s_waitcnt
 #define __builtin_amdgcn_s_barrier simulator::s_barrier
 #define __builtin_amdgcn_fence(order, scope) simulator::reconverge()
-#define __builtin_amdgcn_readfirstlane(value) (value)  // which all lanes have alike
+#define __builtin_amdgcn_readfirstlane(value) (value)  // the kernels use it only on uniform values
 #define __builtin_amdgcn_exp2f(x) simulator::approximate(exp2f(simulator::flushed(x)))
 #define __builtin_amdgcn_rcpf(x) simulator::approximate(1 / simulator::flushed(x))
 
@@ -88,4 +89,7 @@ void call(void (*kernel)(Parameters...), void** values) {
 #define __popc __builtin_popcount
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
-inline void __syncthreads() { simulator::s_waitcnt(0), simulator::s_barrier(); }
+inline void __syncthreads() {
+  simulator::s_waitcnt(0);
+  simulator::s_barrier();
+}

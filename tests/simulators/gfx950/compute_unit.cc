@@ -1,9 +1,11 @@
-// Runs a block, with a fiber for each lane. It takes the liberties that show up a missing wait or barrier:
+// This file runs a workgroup on the CPU, with a fiber for each lane. A lane runs until it reaches an instruction that
+// involves its wave, and waits there until the scheduler executes that instruction for all lanes that have reached it.
 //
+// The simulator takes the liberties that expose a missing wait or barrier:
 // - LDS starts out as NaN.
-// - A wave runs all the way to its next barrier before another moves. They go first and last in turn.
+// - A wave runs all the way to its next barrier before another moves. The waves' order is reversed at each barrier.
 // - A copy to LDS spoils its destination at once, and lands only when s_waitcnt demands it.
-#undef _FORTIFY_SOURCE  // which forbids a jump to another stack
+#undef _FORTIFY_SOURCE  // it would forbid a jump to another stack
 #include <fenv.h>
 #include <setjmp.h>
 #include <ucontext.h>
@@ -26,6 +28,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024, kStackBytes = 256 << 10, kLdsBytes = 160 << 10;
 
+// An `At` is the instruction at which a lane has stopped. A lane at `kNothing` is free to run.
 enum class At { kNothing, kMfma, kPermute, kCopy, kWait, kReconverge, kBarrier, kEnd };
 
 struct Permute {
@@ -65,13 +68,15 @@ void require(bool condition, const char* rule) {
   if (!condition) throw std::runtime_error(rule);
 }
 
-// swapcontext would make a system call each time.
+// Suspends this lane at an instruction. It uses _setjmp, because swapcontext would make a system call each time.
 void stop_at(At at, void* operands = nullptr) {
   Lane& lane = all_lanes[thread_index.x];
-  lane.at = at, lane.operands = operands;
+  lane.at = at;
+  lane.operands = operands;
   if (_setjmp(lane.place) == 0) _longjmp(scheduler, 1);
 }
 
+// Runs a lane until it stops again. A lane's fiber is made on first use, and then serves one workgroup after another.
 void resume(Lane& lane) {
   thread_index.x = &lane - all_lanes;
   if (_setjmp(scheduler) != 0) return;
@@ -79,7 +84,8 @@ void resume(Lane& lane) {
   lane.stack.reset(new char[kStackBytes]);
   ucontext_t context;
   getcontext(&context);
-  context.uc_stack.ss_sp = lane.stack.get(), context.uc_stack.ss_size = kStackBytes;
+  context.uc_stack.ss_sp = lane.stack.get();
+  context.uc_stack.ss_size = kStackBytes;
   const auto serve = [] {
     for (;; stop_at(At::kEnd)) running->run(running_parameters);
   };
@@ -107,6 +113,7 @@ void start_copy(Wave& wave) {
   wave.copies.push_back(std::move(copy));
 }
 
+// Executes s_waitcnt: lands the oldest copies until at most vmcnt are left, and notes whether lgkmcnt is zero.
 void wait(Wave& wave, int immediate) {
   const size_t vmcnt = (immediate & 15) | (immediate >> 14 & 3) << 4;
   for (; wave.copies.size() > vmcnt; wave.copies.pop_front()) {
@@ -115,6 +122,7 @@ void wait(Wave& wave, int immediate) {
   wave.has_waited_for_lds = (immediate >> 8 & 15) == 0;
 }
 
+// Executes an instruction for the lanes in the mask `active`, and frees them to run on.
 void execute(Wave& wave, At instruction, uint64_t active) {
   require(instruction == At::kPermute || instruction == At::kReconverge || active == ~0ull,
           "the whole wave must reach an MFMA, a copy or a wait");
@@ -136,7 +144,8 @@ void execute(Wave& wave, At instruction, uint64_t active) {
   }
 }
 
-// A wait comes last, since lanes that reach it early are the other side of a branch.
+// Returns the instruction to execute next. A wait comes last, since lanes that reach it early have only skipped a
+// branch that the others are still in.
 At next_instruction(const Wave& wave) {
   At next = At::kEnd;
   for (int lane = 0; lane < kWave; ++lane) {
@@ -146,7 +155,7 @@ At next_instruction(const Wave& wave) {
   return next;
 }
 
-// Gives whether it has stopped at a barrier, and not at the end.
+// Runs a wave to its next barrier or to its end, and returns whether it stopped at a barrier.
 bool advance(Wave& wave) {
   for (;;) {
     for (int lane = 0; lane < kWave; ++lane) {
@@ -166,8 +175,10 @@ bool advance(Wave& wave) {
 void run_block(unsigned threads) {
   if (running->lds) std::memset(running->lds, 0xff, running->lds_end - running->lds);
   std::vector<Wave> waves(threads / kWave);
-  for (unsigned i = 0; i < threads; ++i)
-    all_lanes[i].at = At::kNothing, waves[i / kWave].lanes = &all_lanes[i - i % kWave];
+  for (unsigned i = 0; i < threads; ++i) {
+    all_lanes[i].at = At::kNothing;
+    waves[i / kWave].lanes = &all_lanes[i - i % kWave];
+  }
   for (unsigned iteration = block_index.x, waiting = 1; waiting > 0; ++iteration) {
     waiting = 0;
     for (size_t i = 0; i < waves.size(); ++i) waiting += advance(waves[iteration % 2 ? waves.size() - 1 - i : i]);
@@ -198,12 +209,16 @@ void reconverge() { stop_at(At::kReconverge); }
 void run_grid(const Kernel& kernel, unsigned blocks, unsigned threads, void** parameters) {
   require(threads % kWave == 0 && int(threads) <= std::min(kernel.max_threads, kMaxThreads), "a block is whole waves");
   require(kernel.lds_end - kernel.lds <= kLdsBytes, "a block has 160 KiB of LDS");
-  running = &kernel, running_parameters = parameters;
+  running = &kernel;
+  running_parameters = parameters;
 
   // XLA's threads flush subnormals, and the card does not.
   struct KeepingSubnormals {
     fenv_t callers;
-    KeepingSubnormals() { fegetenv(&callers), fesetenv(FE_DFL_ENV); }
+    KeepingSubnormals() {
+      fegetenv(&callers);
+      fesetenv(FE_DFL_ENV);
+    }
     ~KeepingSubnormals() { fesetenv(&callers); }
   } scope;
   try {

@@ -1,4 +1,4 @@
-// Stands in for cc/kernels/gfx950/copy.cuh, which is assembly.
+// This file stands in for cc/kernels/gfx950/copy.cuh, which is assembly.
 #pragma once
 
 namespace jbs::gfx950 {

@@ -1,5 +1,5 @@
-// Stands in for libamdhip64. A code object is the path of a kernel that was built for the CPU, and a stream is its
-// device's number.
+// This file stands in for libamdhip64. A code object is the path of a kernel that was built for the CPU, and a stream
+// is its device's number.
 #include <dlfcn.h>
 
 #include <cstdint>
@@ -11,6 +11,7 @@
 
 namespace {
 
+// A `Loaded` is a module or a function, with the device that it was loaded on.
 struct Loaded {
   int device;
   void* handle;
@@ -19,7 +20,10 @@ struct Loaded {
 thread_local int current_device = 0;
 thread_local std::string failure;
 
-int fail(std::string reason) { return failure = std::move(reason), 1; }
+int fail(std::string reason) {
+  failure = std::move(reason);
+  return 1;
+}
 
 }  // namespace
 
@@ -28,20 +32,32 @@ extern "C" {
 int modules_loaded = 0;
 
 const char* hipGetErrorString(int) { return failure.c_str(); }
-int hipGetDevice(int* device) { return *device = current_device, 0; }
-int hipSetDevice(int device) { return current_device = device, 0; }
-int hipStreamGetDevice(void* stream, int* device) { return *device = intptr_t(stream), 0; }
+int hipGetDevice(int* device) {
+  *device = current_device;
+  return 0;
+}
+int hipSetDevice(int device) {
+  current_device = device;
+  return 0;
+}
+int hipStreamGetDevice(void* stream, int* device) {
+  *device = intptr_t(stream);
+  return 0;
+}
 
 int hipModuleLoadData(Loaded** module, const void* image) {
   void* library = dlopen(static_cast<const char*>(image), RTLD_NOW | RTLD_LOCAL);
   if (!library) return fail(dlerror());
-  return ++modules_loaded, *module = new Loaded{current_device, library}, 0;
+  ++modules_loaded;
+  *module = new Loaded{current_device, library};
+  return 0;
 }
 
 int hipModuleGetFunction(Loaded** function, Loaded* module, const char* name) {
   void* kernel = dlsym(module->handle, (std::string(name) + "_descriptor").c_str());
   if (!kernel) return fail("named symbol not found");
-  return *function = new Loaded{module->device, kernel}, 0;
+  *function = new Loaded{module->device, kernel};
+  return 0;
 }
 
 int hipModuleLaunchKernel(Loaded* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,

@@ -1,4 +1,5 @@
-// MFMA, by sections 7.1.4, 7.1.5 and 7.2 of the manual. It sums in float64 and rounds once; the card rounds more often.
+// This file simulates MFMA, following sections 7.1.4, 7.1.5 and 7.2 of the manual that simulator.h names. It sums in
+// float64 and rounds once, whereas the card rounds more often.
 #include <array>
 #include <cmath>
 #include <cstdint>
@@ -12,6 +13,7 @@ namespace {
 
 constexpr int kMaxRows = 32, kMaxK = 128;
 
+// A `Place` is where a matrix element lies: its lane, and its index among the *items* in that lane's registers.
 struct Place {
   int lane, item;
 };
@@ -28,7 +30,7 @@ double minifloat(unsigned code, int exponent_bits, int mantissa_bits) {
   return code >> (exponent_bits + mantissa_bits) ? -magnitude : magnitude;
 }
 
-// By format and code.
+// Returns the table of every code's value, indexed by format and then by code.
 const auto& values() {
   static double table[kI8 + 1][1 << 16];
   [[maybe_unused]] static const bool is_filled = [] {
@@ -45,14 +47,14 @@ const auto& values() {
   return table;
 }
 
-// Items lie in a lane's registers as one little-endian stream.
+// Returns the code of one item. Items lie in a lane's registers as one little-endian stream of bits.
 unsigned item_of(const void* registers, int item, int bits) {
   const auto* bytes = static_cast<const uint8_t*>(registers) + item * bits / 8;
   const int shift = item * bits % 8;
   return (bytes[0] | (shift + bits > 8 ? bytes[1] << 8 : 0)) >> shift & ((1 << bits) - 1);
 }
 
-// Of A[line, k], and of B[k, line].
+// Returns the place of A[row, k], which is also that of B[k, row].
 Place input_place(const Mfma& m, Format format, int row, int k) {
   if (format == kFp8 || format == kBf8) {
     const int half = m.mma_k / 2;
@@ -62,12 +64,13 @@ Place input_place(const Mfma& m, Format format, int row, int k) {
   return {row + m.size * (k / k_l), k % k_l};
 }
 
-// Of D[i, j].
+// Returns the place of D[i, j].
 Place output_place(const Mfma& m, int i, int j) {
   const int h = 4, m_i = kWave / m.size;
   return {j + m.size * (i / h % m_i), i % h + h * (i / (h * m_i))};
 }
 
+// Collects one operand from all lanes into `matrix`, multiplied by its scales.
 void gather(const Mfma* const (&lanes)[kWave], Mfma::Operand Mfma::* operand, double (&matrix)[kMaxRows][kMaxK]) {
   const Mfma& m = *lanes[0];
   const Format format = (m.*operand).format;
@@ -96,7 +99,8 @@ float widened(Format format, unsigned word, int item) {
 void multiply(const Mfma* const (&lanes)[kWave]) {
   const Mfma& m = *lanes[0];
   double a[kMaxRows][kMaxK], b[kMaxRows][kMaxK];
-  gather(lanes, &Mfma::a, a), gather(lanes, &Mfma::b, b);
+  gather(lanes, &Mfma::a, a);
+  gather(lanes, &Mfma::b, b);
   for (int i = 0; i < m.size; ++i) {
     for (int j = 0; j < m.size; ++j) {
       double partials[4] = {};

@@ -1,5 +1,6 @@
-// Calls the package's ROCm handlers from JAX's CPU platform, as the ROCm platform would: with a stream, and first to
-// initialize. Each buffer is moved to memory of its own, where results start out as NaN and an overrun is noticed.
+// This file calls the package's ROCm handlers from JAX's CPU platform, as the ROCm platform would: with a stream, and
+// first to initialize and then to execute. Each buffer is moved to memory of its own, where results start out as NaN
+// and an overrun is noticed.
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -42,7 +43,7 @@ size_t bytes_of(const XLA_FFI_Buffer& buffer) {
   return bytes;
 }
 
-// It ends within 16 bytes of a page that cannot be read.
+// A `Guarded` is a buffer between margins of NaN. It ends within 16 bytes of a page that cannot be read.
 class Guarded {
  public:
   explicit Guarded(size_t bytes) : bytes_(bytes), room_((bytes / kPage + 2) * kPage) {
@@ -72,8 +73,9 @@ class Guarded {
 }  // namespace
 
 extern "C" XLA_FFI_Error* call_as_rocm(XLA_FFI_CallFrame* original) {
-  if (original->extension_start) return execute_handler(original);  // it only asks about the handler
+  if (original->extension_start) return execute_handler(original);  // XLA only asks about the handler
 
+  // Give the handlers a stream.
   XLA_FFI_Api api = *original->api;
   api.XLA_FFI_Stream_Get = [](XLA_FFI_Stream_Get_Args* args) -> XLA_FFI_Error* {
     args->stream = reinterpret_cast<void*>(stream_device);
@@ -85,6 +87,7 @@ extern "C" XLA_FFI_Error* call_as_rocm(XLA_FFI_CallFrame* original) {
     return *static_cast<XLA_FFI_Buffer*>(i < operands ? original->args.args[i] : original->rets.rets[i - operands]);
   };
 
+  // Move the buffers to guarded memory.
   std::map<std::pair<void*, size_t>, Guarded> memory;  // an operand and a result may be one buffer
   std::vector<XLA_FFI_Buffer> buffers(count);
   std::vector<void*> pointers(count);
@@ -94,13 +97,17 @@ extern "C" XLA_FFI_Error* call_as_rocm(XLA_FFI_CallFrame* original) {
     buffers[i].data = memory.try_emplace({given(i).data, bytes}, bytes).first->second.data();
     if (i < operands) std::memcpy(buffers[i].data, given(i).data, bytes);
   }
-  frame.api = &api, frame.args.args = pointers.data(), frame.rets.rets = pointers.data() + operands;
+  frame.api = &api;
+  frame.args.args = pointers.data();
+  frame.rets.rets = pointers.data() + operands;
 
+  // Run both stages.
   frame.stage = XLA_FFI_ExecutionStage_INITIALIZE;
   if (XLA_FFI_Error* error = initialize_handler(&frame)) return error;
   frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
   if (XLA_FFI_Error* error = execute_handler(&frame)) return error;
 
+  // Copy the results back, and check the margins.
   for (int64_t i = operands; i < count; ++i) std::memcpy(given(i).data, buffers[i].data, bytes_of(given(i)));
   if (std::all_of(memory.begin(), memory.end(), [](const auto& each) { return each.second.has_clean_margins(); })) {
     return nullptr;

@@ -1,5 +1,5 @@
-// A simulator of a CDNA4 compute unit, after AMD's "CDNA4 Instruction Set Architecture". It shares no code with the
-// kernels.
+// This file is the interface of a simulated CDNA4 compute unit, which follows AMD's manual "CDNA4 Instruction Set
+// Architecture". The simulator shares no code with the kernels.
 #pragma once
 
 namespace simulator {
@@ -11,10 +11,10 @@ struct Index {
 };
 extern Index thread_index, block_index;
 
-// The first five are the values of CBSZ and BLGP.
+// A `Format` is an MFMA operand's element type. The first five have the values of the CBSZ and BLGP fields.
 enum Format { kFp8, kBf8, kFp6, kBf6, kFp4, kBf16, kF16, kI8 };
 
-// One lane's view of an MFMA of `size` by `size` by `mma_k`.
+// An `Mfma` is one lane's view of an MFMA of `size` by `size` by `mma_k`.
 struct Mfma {
   int size, mma_k;
   struct Operand {
@@ -27,10 +27,10 @@ struct Mfma {
   void* acc;
 };
 
-// Of item number `item` in a register.
+// Returns the value of element number `item` of a register.
 float widened(Format format, unsigned word, int item);
 
-// A lane stays in each of these until the rest of its wave has come as far as it can.
+// A lane waits in each of these instructions until the rest of its wave has come as far as it can.
 void mfma(const Mfma&);
 unsigned ds_bpermute(unsigned address, unsigned data);
 void global_load_lds(const void* global, void* lds, int bytes);
@@ -38,7 +38,7 @@ void s_waitcnt(int immediate);
 void s_barrier();
 void reconverge();
 
-// What the runtime finds under a kernel's name.
+// A `Kernel` is the descriptor that the simulated runtime finds under a kernel's name.
 struct Kernel {
   void (*run)(void** parameters);
   char *lds, *lds_end;

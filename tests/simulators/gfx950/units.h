@@ -1,4 +1,5 @@
-// How the simulator's parts call each other. They throw std::runtime_error where a kernel breaks a rule.
+// This file declares the functions by which the simulator's parts call each other. They throw std::runtime_error where
+// a kernel breaks a rule.
 #pragma once
 
 #include "simulator.h"

@@ -1,4 +1,5 @@
-// Stands in for cc/kernels/sm100/instructions.cuh. Copies and MMAs run only when a commit follows them.
+// This file stands in for cc/kernels/sm100/instructions.cuh. Copies and MMAs are queued, and run only when a commit
+// follows them.
 #pragma once
 
 #include "common/ptx/mbarrier_cluster.cuh"
@@ -10,14 +11,16 @@ enum class Kind { kMxf8f6f4, kMxf4, kNvf4 };
 
 template <int kGroup>
 struct TensorCore {
-  // It gives the last columns, full of NaN, so a kernel can count on neither their place nor their contents.
+  // Allocates the last columns and fills them with NaN, so a kernel can rely on neither their place nor their contents.
   static void allocate(u32& address_in_shared, int columns) {
     using namespace simulator;
     require(columns >= 32 && columns <= kColumns && (columns & columns - 1) == 0, "no such number of columns");
     require(!sm().has_relinquished && sm().columns == 0, "a second allocation");
     for (int i = lane(); i < kColumns * kLanes; i += 32) sm().cells[i / kLanes][i % kLanes] = ~0u;
     by_one_lane([&] {
-      sm().columns = columns, sm().allocating_warp = threadIdx.x / 32, sm().group = kGroup;
+      sm().columns = columns;
+      sm().allocating_warp = threadIdx.x / 32;
+      sm().group = kGroup;
       address_in_shared = sm().first_column = kColumns - columns;
     });
   }
@@ -44,7 +47,8 @@ struct TensorCore {
     issue({kind, acc, a, b, instruction, a_scales, b_scales, accumulates});
   }
 
-  // Copies go first, since nothing holds them behind earlier MMAs.
+  // Runs the queue, and then arrives on `barrier`. Copies go first, since the hardware does not hold them behind
+  // earlier MMAs.
   __noinline__ static void commit(sm90::Barrier& barrier) {
     using namespace simulator;
     for (int i = 0; i < sm().queued; ++i) {
@@ -60,9 +64,11 @@ struct TensorCore {
 
  private:
   static void by_one_lane(auto change) {
-    __threadfence(), __syncwarp();
+    __threadfence();
+    __syncwarp();
     if (simulator::lane() == 0) change();
-    __threadfence(), __syncwarp();
+    __threadfence();
+    __syncwarp();
   }
 
   __noinline__ static void issue(const simulator::Operation& operation) {
@@ -76,7 +82,7 @@ struct TensorCore {
   }
 };
 
-// .16x256b.x1
+// Simulates `tcgen05.ld` with the shape .16x256b.x1.
 __noinline__ inline Vector<float, 4> load_16_lanes_by_8(u32 address) {
   using namespace simulator;
   before_issue();

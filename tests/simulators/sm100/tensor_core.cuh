@@ -1,11 +1,12 @@
-// What `tcgen05.cp` and the block-scaled `tcgen05.mma` do, from the bits of their descriptors. A warp shares the work.
-// Sums are exact within one MMA, and rounded to float32 after it.
+// This file simulates `tcgen05.cp` and the block-scaled `tcgen05.mma`, from the bits of their descriptors. The lanes of
+// a warp share the work. One MMA sums in float64, and rounds to float32 at its end.
 #pragma once
 
 #include "tensor_maps.cuh"
 
 namespace jbs::simulator {
 
+// Returns bits `first` to `last` of `word`, inclusive.
 inline u32 field(u64 word, int first, int last) { return word >> first & (2ull << (last - first)) - 1; }
 
 inline double two_to(int exponent) { return __builtin_bit_cast(double, u64(1023 + exponent) << 52); }
@@ -27,7 +28,7 @@ struct FloatType {
   }
 };
 
-// A shared-memory descriptor of a K-major matrix.
+// A `Matrix` is a K-major matrix in shared memory, decoded from its descriptor.
 class Matrix {
  public:
   Matrix(u64 descriptor, int rank)
@@ -43,7 +44,8 @@ class Matrix {
     row_bytes_ = mode == 0 ? 16 : 256 >> mode / 2;
   }
 
-  // Rows come in eights, `stride` apart. With no swizzle each has 16 bytes, and the next 16 are `leading` on.
+  // Returns 16-byte vector number `index` of a row. Rows come in groups of eight, `stride_` apart. With no swizzle a
+  // row has 16 contiguous bytes, and its next 16 are `leading_` further on.
   const u32* sixteen_bytes(int row, int index) const {
     const u32 address = start_ + row / 8 * stride_ + row % 8 * row_bytes_ + index * (row_bytes_ == 16 ? leading_ : 16);
     require(address >= 1024 && address < (228 << 10), "a matrix lies outside shared memory");
@@ -55,7 +57,7 @@ class Matrix {
   u32 start_, leading_, stride_, row_bytes_;
 };
 
-// The first of `count` columns, all of which must be allocated.
+// Returns the column of `address`, and checks that `count` columns from there are allocated.
 inline int columns_at(const Sm& owner, u32 address, int count) {
   const int column = field(address, 0, 15);
   require(column >= owner.first_column && column + count <= owner.first_column + owner.columns,
@@ -63,16 +65,17 @@ inline int columns_at(const Sm& owner, u32 address, int count) {
   return column;
 }
 
-// For what reaches all lanes. The ISA states no alignment of columns, so this is the one that CUTLASS keeps.
+// Returns the column of an access that reaches all lanes, and checks its alignment too. The ISA states no alignment for
+// columns, so this is the one that CUTLASS keeps.
 inline int whole_columns_at(const Sm& owner, u32 address, int count) {
   require(field(address, 16, 31) == 0 && address % 4 == 0, "an address in tensor memory is not aligned");
   return columns_at(owner, address, count);
 }
 
-// The SMs of a `cta_group`, by rank.
+// Returns the SM that has this rank in the `cta_group`.
 inline Sm& member(int rank) { return sms[blockIdx.x - own_rank() + rank]; }
 
-// .32x128b.warpx4
+// Simulates `tcgen05.cp` with the shape .32x128b.warpx4.
 inline void run_copy(const Operation& copy, int group) {
   for (int rank = 0; rank < group; ++rank) {
     const int column = whole_columns_at(member(rank), copy.to, 4);
@@ -81,7 +84,7 @@ inline void run_copy(const Operation& copy, int group) {
   }
 }
 
-// One of an MMA's two operands.
+// A `Multiplicand` is one of an MMA's two operands.
 struct Multiplicand {
   FloatType type;
   int mma_k, scales_per_row, scale_id;
@@ -89,7 +92,7 @@ struct Multiplicand {
   u64 descriptor;
   u32 scales;
 
-  // Row `row` of the shared memory of `rank`, times the scales that `reader` has for row `scale_row`.
+  // Reads row `row` from the shared memory of CTA `rank`, times the scales that `reader` has for row `scale_row`.
   __noinline__ void read(double (&values)[64], int rank, int row, const Sm& reader, int scale_row) const {
     const Matrix matrix(descriptor, rank);
     const u32* copies = &reader.cells[whole_columns_at(reader, scales, scale_row / 32 + 1) + scale_row / 32][0];
@@ -120,6 +123,7 @@ struct Multiplicand {
   }
 };
 
+// Decodes operand A or B from an MMA's instruction descriptor.
 inline Multiplicand multiplicand(const Operation& mma, bool is_b) {
   const u32 word = mma.instruction, code = is_b ? field(word, 10, 12) : field(word, 7, 9);
   Multiplicand operand{.type = {2, 1},
@@ -142,7 +146,7 @@ inline Multiplicand multiplicand(const Operation& mma, bool is_b) {
   return operand;
 }
 
-// Each SM has 128 rows of A and of the sums, and an equal share of the rows of B.
+// Simulates one MMA. Each SM has 128 rows of A and of the accumulators, and an equal share of the rows of B.
 __noinline__ inline void run_mma(const Operation& mma, int group) {
   const u32 word = mma.instruction;
   require(!field(word, 0, 3) && !field(word, 6, 6) && !field(word, 15, 16) && !field(word, 24, 26) && word >> 31 == 0,
@@ -164,8 +168,10 @@ __noinline__ inline void run_mma(const Operation& mma, int group) {
         const double* other = sm().b[column];
         double partials[4] = {mma.accumulates ? __builtin_bit_cast(float, cell) : 0};
         for (int k = 0; k < a.mma_k; k += 4) {
-          partials[0] += values[k] * other[k], partials[1] += values[k + 1] * other[k + 1];
-          partials[2] += values[k + 2] * other[k + 2], partials[3] += values[k + 3] * other[k + 3];
+          partials[0] += values[k] * other[k];
+          partials[1] += values[k + 1] * other[k + 1];
+          partials[2] += values[k + 2] * other[k + 2];
+          partials[3] += values[k + 3] * other[k + 3];
         }
         cell = __builtin_bit_cast(u32, float(partials[0] + partials[1] + partials[2] + partials[3]));
       }

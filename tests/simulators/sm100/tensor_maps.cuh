@@ -1,11 +1,12 @@
-// Tiled copies in software: all of them on a CPU, and on Hopper those of 4- and 6-bit types, which it lacks.
+// This file does TMA's tiled copies in software. On a CPU it does all of them, and on Hopper only those of the packed
+// 4- and 6-bit types, which Hopper lacks.
 #pragma once
 
 #include "state.cuh"
 
 namespace jbs::simulator {
 
-// Bits 4 and up of an address, exclusive-or as many from bit 7.
+// Returns a swizzled address: the bits from 4 up that lie within `span_bytes`, exclusive-or as many bits from 7 up.
 inline u32 swizzled(u32 address, u32 span_bytes) { return address ^ (address >> 3 & (span_bytes - 1) & ~15u); }
 
 inline const Map& map_of(const void* handle) {
@@ -16,8 +17,8 @@ inline const Map& map_of(const void* handle) {
 
 inline bool is_packed(const Map& map) { return map.plan.element_bits < 8; }
 
-// To `address` in this block. Each 16 elements take 16 bytes, of which packed ones leave the last undefined.
-// Gives the bytes that the barrier is to count.
+// Copies the box at `at` to `address` in this CTA, and returns the bytes that the barrier must count. Each 16 elements
+// take 16 bytes, of which packed types leave the last ones undefined.
 inline int copy_box(const Map& map, u32 address, int3 at) {
   const MapPlan& plan = map.plan;
   const int words = plan.element_bits / 2, row_bytes = plan.box[0];

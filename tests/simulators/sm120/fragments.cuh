@@ -1,5 +1,6 @@
-// Which lane of a warp holds what in a block-scaled `mma.sync`, from the PTX ISA's sections on m16n8k32, m16n8k64 and
-// block scaling. Element i of a lane lies in its registers after those before it. `kMmaK` is 32 or 64.
+// This file says which lane of a warp holds each element of a block-scaled `mma.sync`. It follows the PTX ISA's
+// sections on m16n8k32, m16n8k64 and block scaling. A lane's elements lie in its registers in the order of `i`, and
+// `kMmaK` is 32 or 64.
 #pragma once
 
 namespace simulator {
@@ -23,7 +24,7 @@ constexpr At b_element(int lane, int i) {
 
 constexpr At c_element(int lane, int i) { return {(lane >> 2) + (i >= 2) * 8, (lane & 3) * 2 + (i & 1)}; }
 
-// Where both selectors are zero.
+// These return the lane that supplies a row's or a column's scales, where the byte and thread selectors are both zero.
 constexpr int lane_with_a_scales(int row) { return row % 8 * 4 + row / 8; }
 constexpr int lane_with_b_scales(int column) { return column * 4; }
 

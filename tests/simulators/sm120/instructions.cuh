@@ -1,4 +1,5 @@
-// The block-scaled `mma.sync` in ordinary instructions. It gives NaN for padding bits that are not zero.
+// This file stands in for cc/kernels/sm120/instructions.cuh, and simulates the block-scaled `mma.sync` in ordinary
+// instructions. An element whose padding bits are not zero reads as NaN.
 #pragma once
 
 #include "sm120/fragments.cuh"
@@ -41,7 +42,8 @@ inline double scale(Kind kind, u32 bytes, int block) {
   return byte == 0xff ? not_a_number() : ldexp(1.0, int(byte) - 127);
 }
 
-// Each lane looks through the whole warp's registers for the two rows and two columns of its own results.
+// Returns this lane's four results. Each lane looks through the whole warp's registers for the two rows and the two
+// columns that they need.
 template <Kind kKind, Element kA, Element kB>
 __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_scales) {
   constexpr int kMmaK = kKind == Kind::kBytes ? 32 : 64, kBlock = kKind == Kind::kNvfp4 ? 16 : 32;
@@ -54,6 +56,7 @@ __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_sca
   const int own = threadIdx.x % 32;
   const At first = c_element(own, 0), last = c_element(own, 3);
 
+  // Gather the rows and columns.
   float rows[2][kMmaK], columns[2][kMmaK];
 #pragma unroll 1
   for (int lane = 0; lane < 32; ++lane) {
@@ -71,6 +74,7 @@ __noinline__ float4 multiply(float4 c, uint4 a, uint2 b, u32 a_scales, u32 b_sca
     }
   }
 
+  // Scale them and accumulate, in float64.
   float d[] = {c.x, c.y, c.z, c.w};
 #pragma unroll 1
   for (int i = 0; i < 4; ++i) {
@@ -96,7 +100,10 @@ template <Kind kKind, Element kRows, Element kColumns>
 inline void scaled_mma(float* acc, const Vector<u32, 4>& a, const Pair<u32>& b, u32 a_scales, u32 b_scales) {
   const float4 d = simulator::multiply<kKind, kRows, kColumns>(
       {acc[0], acc[1], acc[2], acc[3]}, {a[0], a[1], a[2], a[3]}, {b[0], b[1]}, a_scales, b_scales);
-  acc[0] = d.x, acc[1] = d.y, acc[2] = d.z, acc[3] = d.w;
+  acc[0] = d.x;
+  acc[1] = d.y;
+  acc[2] = d.z;
+  acc[3] = d.w;
 }
 
 }  // namespace jbs::sm120

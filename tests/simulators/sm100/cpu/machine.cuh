@@ -1,7 +1,7 @@
-// The simulator on a CPU: CUDA's built-ins on the coroutines of threads.cuh.
+// This file runs the sm100 simulator on a CPU. It defines CUDA's built-ins on top of the coroutines of threads.cuh.
 #pragma once
 
-// The arithmetic will do as it is, but not the ways in which threads meet.
+// The host's arithmetic intrinsics serve as they are, but its ways of synchronizing threads must be replaced.
 #define __syncthreads replaced_syncthreads
 #define __syncwarp replaced_syncwarp
 #define max_of_lanes replaced_max_of_lanes
@@ -42,7 +42,9 @@ inline void __syncthreads() { cpu::sync_at(cpu::block().barriers[0], cpu::block_
 
 inline bool __syncthreads_or(bool vote) {
   bool& any = cpu::block().votes[cpu::block().barriers[0].round % 2];
-  return any |= vote, __syncthreads(), any;
+  any |= vote;
+  __syncthreads();
+  return any;
 }
 
 template <class T>
@@ -76,7 +78,7 @@ inline float max_of_lanes(float value) {
   return value;
 }
 
-// As on a GPU, the block's rank is above the address within it.
+// Returns a shared-memory address. As on a GPU, its high bits hold the CTA's rank in its cluster.
 inline u32 __cvta_generic_to_shared(const void* pointer) {
   return cpu::rank() << 24 | static_cast<const u8*>(pointer) - cpu::block().shared;
 }

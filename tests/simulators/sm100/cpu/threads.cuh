@@ -1,5 +1,8 @@
-// A cluster's threads as coroutines. Warps run at speeds that keep changing, and copies land late and in any order, so
-// that a missing wait shows. The same kernel always meets the same order.
+// This file runs a cluster's threads as coroutines on a CPU. A thread runs until it must wait, and then sleeps until
+// the byte that it watches changes.
+//
+// Warps run at speeds that keep changing, and copies land late and in any order, so that a missing wait shows. The seed
+// is fixed, so the same kernel always meets the same order.
 #pragma once
 
 #include <setjmp.h>
@@ -10,7 +13,7 @@ namespace jbs::cpu {
 
 constexpr int kMaxThreads = 320, kMaxBlocks = 2, kMaxCopies = 256, kStackBytes = 1 << 20;
 
-// Its `round` changes when the last thread comes.
+// A `SyncPoint` is a barrier for a warp, a CTA or a cluster. Its `round` changes when the last thread arrives.
 struct SyncPoint {
   int arrivals;
   u8 round;
@@ -25,14 +28,14 @@ struct Block {
 
 struct Thread {
   jmp_buf resume;
-  const u8* watched;  // it sleeps while this is `unchanged`
+  const u8* watched;  // the thread sleeps while this byte equals `unchanged`
   u8 unchanged;
   bool has_started, has_ended;
 
   bool can_run() const { return !has_ended && !(watched && *watched == unchanged); }
 };
 
-// An asynchronous copy, of a box if it has a map.
+// A `Copy` is an asynchronous copy in flight. `from` is either its source, or the tensor map of the box at `at`.
 struct Copy {
   void (*land)(const Copy&);
   void *to, *barrier;
@@ -58,26 +61,32 @@ inline Block& block() { return blocks[rank()]; }
 inline Thread& thread() { return threads[rank()][threadIdx.x]; }
 inline u32 random_below(u32 limit) { return ((seed = seed * 1664525 + 1013904223) >> 12) % limit; }
 
-[[noreturn]] inline void fail(const char* rule) { failure = rule, _longjmp(scheduler, 1); }
+[[noreturn]] inline void fail(const char* rule) {
+  failure = rule;
+  _longjmp(scheduler, 1);
+}
 
 inline void sleep_while(const u8& watched, u8 unchanged) {
   if (watched != unchanged) return;
-  thread().watched = &watched, thread().unchanged = unchanged;
+  thread().watched = &watched;
+  thread().unchanged = unchanged;
   if (_setjmp(thread().resume) == 0) _longjmp(scheduler, 1);
   thread().watched = nullptr;
 }
 
 inline void sync_at(SyncPoint& point, int count) {
   if (++point.arrivals < count) return sleep_while(point.round, point.round);
-  point.arrivals = 0, ++point.round;
+  point.arrivals = 0;
+  ++point.round;
 }
 
-// Each lane's value.
+// Waits for the whole warp, and returns the `value` of each of its lanes.
 inline const u32* gather(u32 value) {
   SyncPoint& warp = block().warps[threadIdx.x / 32];
   u32* values = warp.values[warp.round % 2];
   values[threadIdx.x % 32] = value;
-  return sync_at(warp, 32), values;
+  sync_at(warp, 32);
+  return values;
 }
 
 inline void start(const Copy& copy) {
@@ -92,7 +101,7 @@ inline void land_a_copy() {
   chosen = copies[--copies_in_flight];
 }
 
-// Until it sleeps or ends.
+// Runs the current thread until it sleeps or ends.
 inline void run_thread() {
   if (_setjmp(scheduler) != 0) return;
   if (thread().has_started) _longjmp(thread().resume, 1);
@@ -100,16 +109,29 @@ inline void run_thread() {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = {.ss_sp = stacks[rank()][threadIdx.x], .ss_size = kStackBytes};
-  makecontext(&context, [] { kernel(), thread().has_ended = true, _longjmp(scheduler, 1); }, 0);
+  const auto run_to_end = [] {
+    kernel();
+    thread().has_ended = true;
+    _longjmp(scheduler, 1);
+  };
+  makecontext(&context, run_to_end, 0);
   setcontext(&context);
 }
 
 inline void run_cluster(u32 first_block) {
-  memset(blocks, 0, sizeof(blocks)), cluster_sync = {}, copies_in_flight = 0;
+  // Reset the cluster, and fill its shared memory with NaN.
+  memset(blocks, 0, sizeof(blocks));
+  cluster_sync = {};
+  copies_in_flight = 0;
   for (Block& each : blocks) memset(each.shared, 0xff, sizeof(each.shared));
   for (auto& cta_threads : threads) {
-    for (Thread& each : cta_threads) each.watched = nullptr, each.has_started = each.has_ended = false;
+    for (Thread& each : cta_threads) {
+      each.watched = nullptr;
+      each.has_started = each.has_ended = false;
+    }
   }
+
+  // In each iteration, perhaps land a copy, and run every thread that can run. Slow warps sit out most iterations.
   const int warps = block_threads / 32;
   u32 slow_warps = 0;
   for (int running = cluster_blocks * block_threads, iteration = 0; running > 0 && !failure; ++iteration) {
@@ -122,9 +144,11 @@ inline void run_cluster(u32 first_block) {
       Thread* lanes = &threads[warp / warps][warp % warps * 32];
       for (int lane = 0; lane < 32 && !failure; ++lane) {
         if (!lanes[lane].can_run()) continue;
-        is_alive = true, threadIdx.x = warp % warps * 32 + lane;
+        is_alive = true;
+        threadIdx.x = warp % warps * 32 + lane;
         if (rests) break;
-        run_thread(), running -= lanes[lane].has_ended;
+        run_thread();
+        running -= lanes[lane].has_ended;
       }
     }
     if (!is_alive) failure = "a deadlock";
@@ -132,11 +156,16 @@ inline void run_cluster(u32 first_block) {
   if (copies_in_flight > 0 && !failure) failure = "a block leaves while a copy to it is in flight";
 }
 
-// The rule that the kernel broke, if any.
+// Runs a kernel, one cluster after another. It returns the rule that the kernel broke, or null.
 inline const char* run_grid(u32 grid, int cluster, int threads_of_block, void (*body)()) {
   const KeepingSubnormals scope;
-  gridDim.x = grid, cluster_blocks = cluster, block_threads = threads_of_block, kernel = body;
-  failure = nullptr, seed = 1, stacks = new char[kMaxBlocks][kMaxThreads][kStackBytes];
+  gridDim.x = grid;
+  cluster_blocks = cluster;
+  block_threads = threads_of_block;
+  kernel = body;
+  failure = nullptr;
+  seed = 1;
+  stacks = new char[kMaxBlocks][kMaxThreads][kStackBytes];
   for (u32 first = 0; first < grid && !failure; first += cluster) run_cluster(first);
   delete[] stacks;
   return failure;

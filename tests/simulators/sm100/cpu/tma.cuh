@@ -1,4 +1,4 @@
-// Stands in for cc/kernels/common/ptx/tma.cuh. A copy spoils its destination at once, and fills it later.
+// This file stands in for cc/kernels/common/ptx/tma.cuh. A copy spoils its destination at once, and fills it later.
 #pragma once
 
 #include "../tensor_maps.cuh"
@@ -36,7 +36,7 @@ struct TensorMap {
   }
 };
 
-// Static, since all threads see a grid's constant at one address.
+// The maps are static, because all threads must see a grid constant at the same address.
 template <int kCount>
 struct TensorMaps {
   static inline TensorMap maps[kCount];

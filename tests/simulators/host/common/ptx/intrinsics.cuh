@@ -1,5 +1,5 @@
-// The rest of cc/kernels/common/ptx/intrinsics.cuh, and CUDA's built-ins, so that a whole GPU kernel builds for the
-// host.
+// This file stands in for cc/kernels/common/ptx/intrinsics.cuh, so that a whole GPU kernel builds for the host. It adds
+// CUDA's built-ins, and the intrinsics that cc/host lacks.
 #pragma once
 
 #include <setjmp.h>
@@ -24,7 +24,7 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 namespace jbs {
 
 inline float fast_exp2(float x) { return exp2f(x); }
-// One place off, as the instruction may be. Powers of two are exact there too.
+// Returns the reciprocal one ulp off, as the instruction may. Powers of two are exact, as they are on a GPU.
 inline float fast_reciprocal(float x) {
   int exponent;
   return isnormal(1 / x) && fabsf(frexpf(x, &exponent)) != 0.5f ? nextafterf(1 / x, 0) : 1 / x;
@@ -54,12 +54,13 @@ inline uint4 load_column(auto row) {
   return __builtin_bit_cast(uint4, column);
 }
 
-// Threads run one after another, each as far as the first meeting that the others have not reached. The block then
-// starts again, until all get through.
+// Threads run one after another, each as far as the first barrier that the others have not reached. The whole CTA then
+// starts again from the top, and passes one more barrier each time, until all threads get through.
 static thread_local std::vector<std::vector<float>> shared_values;
 static thread_local unsigned syncs, complete_syncs, block_threads;
 static thread_local jmp_buf next_thread;
 
+// Acts as a barrier for the CTA, and returns the `value` that each thread brought to it.
 inline const std::vector<float>& sync_and_share(float value) {
   if (syncs < complete_syncs) return shared_values[syncs++];
   if (shared_values.size() == syncs) shared_values.emplace_back(block_threads);
@@ -68,7 +69,7 @@ inline const std::vector<float>& sync_and_share(float value) {
 }
 
 inline void __syncthreads() { sync_and_share(0); }
-inline void __syncwarp() { sync_and_share(0); }  // stronger than on a GPU: the whole block meets
+inline void __syncwarp() { sync_and_share(0); }  // stronger than on a GPU: it waits for the whole CTA
 
 template <int kLanes>
 inline float max_of_lanes(float value) {
