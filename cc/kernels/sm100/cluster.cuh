@@ -1,4 +1,4 @@
-// The one or two blocks that share each MMA. The first is the leader, which issues it.
+// A `Cluster` is the one or two CTAs that share each MMA. The first is the *leader*, which issues it.
 #pragma once
 
 #include "common/ptx/mbarrier_cluster.cuh"
@@ -12,17 +12,20 @@ struct Cluster {
   static int rank() { return blockIdx.x % kCtas; }
   static bool is_leader() { return rank() == 0; }
 
-  // Once for the whole warp.
+  // Arrives on the leader's copy of `barrier`, once for the whole warp.
   static void arrive_at_leader(sm90::Barrier& barrier) {
     __syncwarp();
     const bool arrives = threadIdx.x % 32 == 0;
     kCtas == 1 ? barrier.arrive_if(arrives) : barrier.arrive_in_if(arrives, 0);
   }
 
-  // Ordinary writes become visible only within each block.
+  // Waits for every thread of the cluster. Ordinary writes become visible only within each CTA.
   static void sync() {
     __syncthreads();
-    if constexpr (kCtas > 1) sm90::cluster_arrive(), sm90::cluster_wait();
+    if constexpr (kCtas > 1) {
+      sm90::cluster_arrive();
+      sm90::cluster_wait();
+    }
   }
 };
 

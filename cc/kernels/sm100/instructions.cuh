@@ -1,17 +1,20 @@
-// Every tcgen05 instruction that the kernel uses. A whole warp calls each of these. Those that take one thread elect
-// it, and always get the same: a commit covers only its own thread's work.
+// This file wraps every tcgen05 instruction that the kernel uses. Tests replace it with a simulator.
+//
+// A whole warp calls each wrapper. Where the instruction takes one thread, the wrapper elects it, and always gets the
+// same one. That matters because a commit covers only its own thread's work.
 #pragma once
 
 #include "common/ptx/mbarrier_cluster.cuh"
 
 namespace jbs::sm100 {
 
+// A `Kind` is the kind of a block-scaled MMA: any two MX formats, two MXFP4 operands, or two NVFP4 operands.
 enum class Kind { kMxf8f6f4, kMxf4, kNvf4 };
 
-// Of one block, or of a cluster's two. A kernel must not mix these.
+// A `TensorCore` has the instructions of a `cta_group` of one CTA, or of a pair. A kernel must not mix the two sizes.
 template <int kCtas>
 struct TensorCore {
-  // The same warp of each block calls these three.
+  // The same warp of each CTA calls these three functions.
   static void allocate(u32& address_in_shared, int columns) {
     asm volatile("tcgen05.alloc.cta_group::%0.sync.aligned.shared::cta.b32 [%1], %2;" ::"n"(kCtas),
                  "r"(shared_address(&address_in_shared)), "r"(columns)
@@ -25,14 +28,15 @@ struct TensorCore {
                  : "memory");
   }
 
-  // One block issues the rest for both, whose memories they reach at the same addresses.
+  // The leader issues the remaining instructions for both CTAs, whose memories they reach at the same addresses.
 
-  // 32 rows of 16 bytes, to four columns of each quarter of the lanes.
+  // Copies 32 rows of 16 bytes from shared memory to four columns in each quarter of tensor memory's lanes.
   static void copy_to_each_quarter(u32 to, u64 from) {
     if (!sm90::elect_one()) return;
     asm volatile("tcgen05.cp.cta_group::%0.32x128b.warpx4 [%1], %2;" ::"n"(kCtas), "r"(to), "l"(from) : "memory");
   }
 
+  // Starts an MMA of the matrices that the descriptors `a` and `b` name. Unless it `accumulates`, it overwrites `acc`.
   template <Kind kKind>
   static void multiply(u32 acc, u64 a, u64 b, u32 instruction, u32 a_scales, u32 b_scales, bool accumulates) {
     if (!sm90::elect_one()) return;
@@ -47,7 +51,7 @@ struct TensorCore {
 #undef JBS_MMA
   }
 
-  // Arrives on the barrier, and on its twin in the other block, once all copies and MMAs so far are done.
+  // Arrives on `barrier` in every CTA of the group, once all copies and MMAs issued so far are done.
   static void commit(sm90::Barrier& barrier) {
     if (!sm90::elect_one()) return;
     if constexpr (kCtas == 1) {
@@ -64,8 +68,9 @@ struct TensorCore {
   }
 };
 
-// Thread t gets columns 2 (t % 4) and the next, of lane t / 4 and then of the lane eight on. Warp w reaches only the
-// lanes from 32 (w % 4).
+// Starts a load of 16 lanes by 8 columns of tensor memory, which `wait_for_loads` completes.
+// Thread t gets columns 2 (t % 4) and the next, of lane t / 4 and then of lane t / 4 + 8.
+// Warp w can reach only the 32 lanes that start at 32 (w % 4).
 inline Vector<float, 4> load_16_lanes_by_8(u32 address) {
   Vector<float, 4> cells;
   asm volatile("tcgen05.ld.sync.aligned.16x256b.x1.b32 {%0, %1, %2, %3}, [%4];"
@@ -76,7 +81,7 @@ inline Vector<float, 4> load_16_lanes_by_8(u32 address) {
 }
 inline void wait_for_loads() { asm volatile("tcgen05.wait::ld.sync.aligned;" ::: "memory"); }
 
-// Barriers alone do not order these instructions between threads.
+// These fences go around a barrier, which alone does not order tcgen05 instructions between threads.
 inline void fence_before_sync() { asm volatile("tcgen05.fence::before_thread_sync;" ::: "memory"); }
 inline void fence_after_sync() { asm volatile("tcgen05.fence::after_thread_sync;" ::: "memory"); }
 

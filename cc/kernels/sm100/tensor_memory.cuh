@@ -1,17 +1,19 @@
-// A block's share of tensor memory: the accumulators, then each stage's scales of weights, then those of tokens.
+// This file lays out a CTA's tensor memory, which is 128 lanes by up to 512 columns of 32-bit cells.
 //
-// An address has the lane in its upper half and the column in its lower.
+// The columns hold the accumulator tiles, then each stage's weight scales, and then each stage's scales of x. An
+// address has the lane in its upper 16 bits and the column in its lower 16.
 #pragma once
 
 #include "sm100/descriptors.cuh"
 
 namespace jbs::sm100 {
 
-// A lane for each channel, and a column for each token.
+// An `AccumulatorTile` is an output tile's accumulators in tensor memory: a lane for each n, and a column for each m.
 struct AccumulatorTile {
   u32 address;
 
-  // This thread's share of the slice from `m`, for the warpgroup that finishes this `partial_index` of it.
+  // Returns this thread's fragments of the epilogue subtile that starts at row `m`. `partial_index` says which of the
+  // two epilogue warpgroups the thread is in.
   __forceinline__ Reduced<kEpilogueTile> read(int m, int partial_index) const {
     const u32 first_lane = warp_index() % 4 * 32;
     Vector<float, 4> cells[kEpilogueTile.owned_fragments()][kEpilogueTile.wg_n_tiles];
@@ -31,8 +33,8 @@ struct AccumulatorTile {
         [&](int i) { visit(i / kEpilogueTile.wg_n_tiles, i % kEpilogueTile.wg_n_tiles); });
   }
 
-  // A thread has lanes eight apart, and an epilogue wants neighbours. So two threads trade, for the channels that
-  // `Subtile::own_n` gives them.
+  // Returns `cells` as the epilogue takes them. A thread loads lanes that are eight apart, but the epilogue needs two
+  // adjacent n. So pairs of threads trade values, and each ends with the n that `Subtile::own_n` gives it.
   static float4 as_adjacent_n(Vector<float, 4> cells) {
     const bool is_odd = threadIdx.x & 4;
     const float first = __shfl_xor_sync(~0u, is_odd ? cells[0] : cells[2], 4);
@@ -41,13 +43,14 @@ struct AccumulatorTile {
   }
 };
 
-// One stage's, of one operand.
+// `ScaleColumns` are the columns that hold one operand's scales for one pipeline stage.
 template <Config C, Side kSide>
 struct ScaleColumns {
   static constexpr int kCount = C.scale_tiles(kSide) * ScaleTile::kColumns;
 
   u32 address;
 
+  // Starts the copies of a stage's scale tiles from shared memory to these columns.
   void fill(const ScaleTile (&tiles)[C.scale_tiles(kSide)]) const {
     static_for<C.scale_tiles(kSide)>([&](int tile) {
       const u64 from = matrix_descriptor<sizeof(tiles->words[0])>(shared_address(tiles), tile * sizeof(ScaleTile));
@@ -55,13 +58,14 @@ struct ScaleColumns {
     });
   }
 
-  // Where an MMA finds all its rows' scales for this block of K.
+  // Returns the address at which an MMA finds all of its rows' scales for one scale block of the stage.
   u32 of_block(int block) const {
     return address + block / ScaleTile::kBlocks * C.row_tiles(kSide) * ScaleTile::kColumns;
   }
 };
 
-// Nothing orders a copy after the MMAs before it, so each stage of the ring has scale columns of its own.
+// A `TensorMemory` is a CTA's allocation. Each pipeline stage has scale columns of its own, because nothing orders a
+// copy after the MMAs that were issued before it.
 template <Config C>
 class TensorMemory {
   using Core = TensorCore<C.blocks()>;
@@ -75,12 +79,12 @@ class TensorMemory {
   static constexpr int kColumns = kFirstXScale + C.stages * XScales::kCount;
   static_assert(kColumns <= 512, "the accumulators and scales need more than tensor memory's 512 columns");
 
-  // By one warp of each block, once both have started.
+  // One warp of each CTA calls this, once both CTAs of a pair have started.
   static void allocate(u32& address_in_shared) {
     Core::allocate(address_in_shared, kAllocated);
     Core::stop_allocating();
   }
-  // By the same warps, once neither block uses any of it.
+  // The same warps call this, once neither CTA uses any of the memory.
   void deallocate() const { Core::deallocate(address_, kAllocated); }
 
   explicit TensorMemory(u32 address) : address_(address) {}
@@ -90,7 +94,7 @@ class TensorMemory {
   XScales x_scales(int stage) const { return {address_ + kFirstXScale + stage * XScales::kCount}; }
 
  private:
-  static constexpr int kAllocated = kColumns <= 128 ? 128 : kColumns <= 256 ? 256 : 512;  // a power of two
+  static constexpr int kAllocated = kColumns <= 128 ? 128 : kColumns <= 256 ? 256 : 512;  // must be a power of two
 
   u32 address_;
 };

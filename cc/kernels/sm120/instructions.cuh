@@ -1,15 +1,16 @@
-// The block-scaled `mma.sync`. Nothing else in these kernels needs Blackwell, so tests replace this file with a model.
+// This file wraps the block-scaled `mma.sync`. Nothing else in these kernels needs Blackwell, so tests replace this
+// file with a simulator.
 #pragma once
 
 #include "sm120/kinds.cuh"
 
 namespace jbs::sm120 {
 
-// Adds 16 rows by 32 bytes of K, times those by 8 columns, to a quad of sums.
-// Each block of a row or column is multiplied by its scale.
+// Multiplies 16 rows by 8 columns over 32 bytes of K, and adds the result to the n8 fragment at `acc`. Each scale block
+// of a row or a column is multiplied by its scale.
 //
-// Of the four lanes that hold a part of rows r and r + 8 and of column r, the first gives the scales of row r and of
-// the column, and the second those of row r + 8: a byte for each block, from the lowest.
+// Four lanes hold the parts of rows r and r + 8 and of column r. The first of them gives the scales of row r and of the
+// column, and the second gives those of row r + 8. A word of scales has a byte for each block, from the lowest byte up.
 template <Kind kKind, Element kRows, Element kColumns>
 inline void scaled_mma(float* acc, const Vector<u32, 4>& rows, const Pair<u32>& columns, u32 row_scales,
                        u32 column_scales) {

@@ -1,4 +1,4 @@
-// What these kernels need of a warp's tensor cores, beyond common/ptx/mma.cuh.
+// This file wraps the warp-level tensor-core instructions that the sm80 kernels need beyond common/ptx/mma.cuh.
 #pragma once
 
 #include "common/ptx/cp_async.cuh"
@@ -9,8 +9,8 @@ namespace jbs::sm80 {
 
 inline u32 lane() { return threadIdx.x % 32; }
 
-// Four matrices of 8 by 8 16-bit values in shared memory. Lane l names row l % 8 of matrix l / 8, and gets two values
-// of row l / 4 of each, or if `kTransposes`, of that column.
+// Loads four 8 by 8 matrices of 16-bit values from shared memory. Lane l gives the address of row l % 8 of matrix l /
+// 8. From each matrix it gets two values of row l / 4, or of that column if `kTransposes`.
 template <bool kTransposes = false>
 inline Vector<u32, 4> load_matrices(SmemAddress row) {
   Vector<u32, 4> words;
@@ -28,7 +28,8 @@ inline Vector<u32, 4> load_matrices(SmemAddress row) {
   return words;
 }
 
-// Adds 16 rows, times 8 columns that are one half of four matrices, to a quad of sums. K is 32 bytes of T.
+// Multiplies 16 rows by 8 columns over 32 bytes of K, and adds the result to fragment `n8` of `acc`. The columns are
+// the first or the second `half` of the four `matrices`.
 template <class T, int kColumns, class Sum>
 inline void add_mma(Accumulator<kColumns, Sum>& acc, int n8, const Fragment& rows, const Vector<u32, 4>& matrices,
                     int half) {

@@ -1,7 +1,8 @@
-// A ring of accumulators between the leader's multiplying warp and the epilogue warps of both blocks.
+// This file is the pipeline of accumulator tiles between the leader's MMA warp and the epilogue warps of the cluster.
 //
-// That warp waits on the leader's `empty`, and its commit completes `full` in each block. Epilogue warps wait on their
-// own block's `full`, and arrive on the leader's `empty` when they have read their sums.
+// - The MMA warp waits on the leader's `empty`. Its commit then completes `full` in each CTA.
+// - Each epilogue warp waits on its own CTA's `full`, and arrives on the leader's `empty` when it has read its
+//   accumulators.
 #pragma once
 
 #include "common/pipeline/tma_pipeline.cuh"
@@ -20,6 +21,7 @@ struct Accumulators {
     Barriers& barriers;
     typename Pipeline::Cursor cursor{0, 1};
 
+    // Waits for a free accumulator tile, calls `start_mmas` on it, and commits those MMAs to the epilogue.
     __forceinline__ void produce(auto start_mmas) {
       barriers.empty[cursor.stage].wait(cursor.parity);
       fence_after_sync();
@@ -48,12 +50,14 @@ struct Accumulators {
   };
 };
 
-// Until every stage of a producer's ring is back. A block must not leave while arrivals are on their way to it.
+// Waits until the consumers have released every stage of a producer's pipeline. A CTA must not exit while arrivals are
+// still on their way to it.
 template <int kStages>
 inline void wait_until_empty(auto& producer) {
 #pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage, producer.cursor.advance()) {
+  for (int stage = 0; stage < kStages; ++stage) {
     producer.barriers.empty[producer.cursor.stage].wait(producer.cursor.parity);
+    producer.cursor.advance();
   }
 }
 

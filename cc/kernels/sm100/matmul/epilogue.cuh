@@ -1,4 +1,5 @@
-// What becomes of a job's sums. The epilogue warps `open` an ending for each job, and `finish` each slice.
+// This file has the two epilogues that can take a job's accumulators. The epilogue warps call `open` once for each job,
+// and then `finish` for each of its subtiles.
 #pragma once
 
 #include "common/epilogue/epilogue.cuh"
@@ -7,12 +8,13 @@
 
 namespace jbs::sm100 {
 
+// A `FusedEpilogue` applies x's tensor scales if it is NVFP4, and writes the results through the common `Epilogue`.
 template <Config C, class Epilogue>
 struct FusedEpilogue {
   static constexpr int kSharedBytes = Epilogue::kSharedBytes;
 
   Epilogue epilogue;
-  const float* x_tensor_scales;  // NVFP4's tensor scale, [batch or 1, tokens]
+  const float* x_tensor_scales;  // NVFP4's tensor scale for each row of x: [batch or 1, M]
 
   void attach(u8* shared) { epilogue.attach(shared); }
   void open(const Subtile<kEpilogueTile>& subtile) { epilogue.open(subtile); }
@@ -24,6 +26,7 @@ struct FusedEpilogue {
   }
 
  private:
+  // Multiplies each row of the results by its tensor scale. Rows past M take the last row's.
   __forceinline__ void scale_x_rows(const Subtile<kEpilogueTile>& subtile, Reduced<kEpilogueTile>& reduced) const {
     const Problem& problem = subtile.problem;
     const float* scales = x_tensor_scales + u64(problem.x_is_batched ? subtile.work.batch : 0) * problem.m;
@@ -36,13 +39,13 @@ struct FusedEpilogue {
   }
 };
 
-// Where K is split: a workspace, which a second kernel adds up in a fixed order.
+// A `SplitKEpilogue` writes split-K partials to a workspace, which a second kernel adds up in a fixed order.
 template <Config C>
 struct SplitKEpilogue {
   static constexpr int kSharedBytes = 0, kSubtiles = C.block_m / kEpilogueTile.block_m;
   using Partial = sm80::Partial<kEpilogueTile>;
 
-  Partial* subtiles;  // [slices, jobs]
+  Partial* subtiles;  // the workspace: [subtiles of a job, jobs]
   u32 jobs;
 
   void attach(u8*) {}
@@ -53,7 +56,7 @@ struct SplitKEpilogue {
     partial_of(job, subtile)->write(subtile, reduced);
   }
 
-  // `job` is the first split.
+  // Returns the sum of a subtile's partials over all `splits`. `job` must be the first split.
   __forceinline__ Reduced<kEpilogueTile> add(const Job& job, const Subtile<kEpilogueTile>& subtile, int splits) const {
     return Partial::add(subtile, partial_of(job, subtile), splits);
   }

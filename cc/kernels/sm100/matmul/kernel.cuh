@@ -1,10 +1,15 @@
-// epilogue(x @ w + bias) on a B200's block-scaled tensor cores.
+// This file is the B200's matmul kernel, which computes `epilogue(x @ w + bias)` on block-scaled tensor cores. Start
+// here. config.cuh defines the terms, and scales.cuh is the kernel that runs before this one.
 //
-// A block is eight epilogue warps, a loading warp and a multiplying warp. The loader runs ahead of the MMAs as far as
-// the ring of stages allows, and the MMAs ahead of the epilogue as far as the ring of accumulators does.
+// The kernel is persistent and warp-specialized. Every warp walks the same list of jobs (scheduler.cuh):
+// - One loading warp waits for empty pipeline stages, and fills them by TMA. It runs ahead of the MMAs as far as there
+//   are stages.
+// - One MMA warp waits for a free accumulator tile and for full stages, and issues the MMAs. It runs ahead of the
+//   epilogue as far as there are accumulator tiles.
+// - Eight epilogue warps wait for a full accumulator tile, read it from tensor memory, and write the results.
 //
-// Two blocks may share each MMA. Each then loads its own channels and half of the tokens, and finishes its own
-// channels. The leader's `full` barriers wait for both blocks' stages, and its commits reach both blocks.
+// A pair of CTAs may share each MMA. Each then loads its own range of N and half of the rows of x, and runs the
+// epilogue for its own N. The leader's `full` barriers wait for both CTAs' stages, and its commits reach both CTAs.
 #pragma once
 
 #include "sm100/matmul/accumulators.cuh"
@@ -13,7 +18,7 @@
 
 namespace jbs::sm100 {
 
-// `kSharedBytes` is what the launch provides.
+// `kSharedBytes` is the dynamic shared memory that the launch provides.
 template <Config C, int kSharedBytes>
 class Matmul {
   static_assert(C.block_m % kEpilogueTile.block_m == 0 && C.block_m <= 256 && C.blocks() <= 2 && C.warpgroups_k == 1);
@@ -25,6 +30,7 @@ class Matmul {
     const int warp = warp_index();
     pdl_launch_dependents();
 
+    // Prologue: initialize the barriers, allocate tensor memory, and wait for the kernel that tiles the scales.
     if (warp == kLoadingWarp && sm90::elect_one()) {
       loader.prefetch();
       shared.stage_barriers.init(1, Blocks::is_leader() ? C.blocks() : 1);
@@ -37,6 +43,7 @@ class Matmul {
     const TensorMemory<C> memory(shared.tensor_memory);
     pdl_wait();
 
+    // Take a role.
     if (warp == kLoadingWarp) {
       load(shared, scheduler, loader);
     } else if (warp == kMultiplyingWarp) {
@@ -45,11 +52,13 @@ class Matmul {
       finish(shared, scheduler, memory, epilogue);
     }
 
+    // Drain: free tensor memory, once no warp of the cluster uses it.
     sync_around_tensor_memory();
     if (warp == kMultiplyingWarp) memory.deallocate();
   }
 
-  // After a kernel whose ending was `SplitKEpilogue`. It has only the epilogue warps, and a block for each slice.
+  // Adds the partials that a kernel with a `SplitKEpilogue` wrote, and runs the real epilogue on the sums. This is a
+  // kernel of its own, with only the epilogue warps, and a CTA for each subtile.
   template <class Epilogue>
   __forceinline__ static void reduce_splits(const auto& scheduler, const SplitKEpilogue<C>& partials,
                                             Epilogue epilogue) {
@@ -76,7 +85,7 @@ class Matmul {
     u8 for_writers[larger(Epilogue::kSharedBytes, 16)];
     typename Pipeline::Barriers stage_barriers;
     typename Accumulators<C>::Barriers acc_barriers;
-    u32 tensor_memory;
+    u32 tensor_memory;  // the address of the allocation
   };
 
   template <class T>
@@ -86,6 +95,7 @@ class Matmul {
     return *reinterpret_cast<T*>(memory);
   }
 
+  // Waits for the whole cluster, with the fences that order tensor-memory instructions across the wait.
   static void sync_around_tensor_memory() {
     __syncwarp();
     fence_before_sync();
@@ -93,12 +103,14 @@ class Matmul {
     fence_after_sync();
   }
 
+  // Runs the loading warp.
   __forceinline__ static void load(auto& shared, const auto& scheduler, const Loader<C>& loader) {
     typename Pipeline::Producer pipeline{shared.stages, shared.stage_barriers};
     scheduler.for_each([&](const Job& job) { loader.load(pipeline, scheduler.problem, job); });
     wait_until_empty<C.stages>(pipeline);
   }
 
+  // Runs the MMA warp. Only the leader CTA issues MMAs.
   __forceinline__ static void multiply(auto& shared, const auto& scheduler, TensorMemory<C> memory) {
     typename Pipeline::Consumer pipeline{shared.stages, shared.stage_barriers};
     if (!Blocks::is_leader()) return scheduler.for_each([&](const Job& job) { Mainloop<C>::relay(pipeline, job); });
@@ -111,7 +123,7 @@ class Matmul {
     wait_until_empty<C.accumulators>(accumulators);
   }
 
-  // A job with no steps has sums of zero, and takes no accumulator.
+  // Runs an epilogue warp. A job with no steps has results of zero, and takes no accumulator tile.
   __forceinline__ static void finish(auto& shared, const auto& scheduler, TensorMemory<C> memory, auto& epilogue) {
     typename Accumulators<C>::Consumer accumulators{memory, shared.acc_barriers};
     const int partial_index = warpgroup_index();
@@ -121,10 +133,15 @@ class Matmul {
       const AccumulatorTile acc = job.has_steps() ? accumulators.acquire() : AccumulatorTile{};
 #pragma unroll 1
       for (int offset = 0; offset < job.rows(); offset += kEpilogueTile.block_m) {
+        // Read a subtile from tensor memory.
         const Work work = job.rows_from(offset);
         const Reduced<kEpilogueTile> reduced =
             job.has_steps() ? acc.read(offset, partial_index) : Reduced<kEpilogueTile>{};
+
+        // Release the accumulators after the last read, so that the next MMAs need not wait for the stores.
         if (job.has_steps() && offset + kEpilogueTile.block_m >= job.rows()) accumulators.release();
+
+        // Write the subtile.
         epilogue.finish(job, {scheduler.problem, work, 0, partial_index}, reduced);
       }
     });

@@ -1,4 +1,7 @@
-// Fills a ring of stages by TMA: codes from the packed arrays as they are, and scales from their tiles.
+// This file is the loading warp's part, which fills pipeline stages by TMA. It reads codes from the packed arrays as
+// they are, and scales from the tiles that scales.cuh has written.
+//
+// The warp waits on a stage's `empty`, which the MMA warp's commit completes. The copies then complete its `full`.
 #pragma once
 
 #include "common/pipeline/tma_pipeline.cuh"
@@ -9,23 +12,26 @@ namespace jbs::sm100 {
 
 using sm90::TensorMaps;
 
-// What `ScaleTiler` left of one operand.
+// A `TmaOperand` is one operand in global memory: its codes, and what `ScaleTiler` wrote for it. scales.cuh defines
+// spans and row blocks.
 template <Config C, Side kSide>
 struct TmaOperand {
   using Codes = u8[C.loaded_rows(kSide)][C.row_bytes()];
   using Scales = ScaleTile[C.scale_tiles(kSide)];
 
   static constexpr int kBits = (kSide == Side::kWeights ? C.formats.weights : C.formats.activations).bits;
-  // A barrier counts the bytes that were read, and not the gaps that spread them out.
+  // A barrier counts only the bytes that TMA reads, and not the padding with which it spreads narrow codes.
   static constexpr int kBytes = sizeof(Codes) * kBits / C.formats.container_bits() + sizeof(Scales);
 
   const sm90::TensorMap* codes;
   const ScaleTile* scales;
-  int spans;
+  int spans;  // spans in each row block
+  // Only NVFP4 has these: the codes with their scales' signs moved in, and whether each span must read them.
   const sm90::TensorMap* signed_codes;
   const u8* has_signs;
 
-  // A map's first coordinate counts codes if it spreads them, and else bytes. Both come to the bytes of a stage's row.
+  // Starts the copies of one step's codes and scales. A tensor map's first coordinate counts codes if the map spreads
+  // them, and otherwise bytes. Either way, a step advances it by the bytes of a stage's row.
   void load(Codes& to, Scales& scales_to, int matrix, int row, u32 row_block, int step, sm90::Barrier& full) const {
     const u64 tile = u64(row_block) * spans * kSpanTiles + step * C.k_scale_tiles();
     const bool is_signed = C.formats.has_signed_scales() && has_signs[tile / kSpanTiles];
@@ -52,13 +58,17 @@ struct Loader {
 
   Weights weights;
   Activations activations;
-  u32 m_blocks;  // with scales of their own: a batch that shares its x shares these too
+  u32 m_blocks;  // the M blocks that have scale tiles; a batch that shares its x shares these too
 
-  void prefetch() const { weights.codes->prefetch(), activations.codes->prefetch(); }
+  void prefetch() const {
+    weights.codes->prefetch();
+    activations.codes->prefetch();
+  }
 
+  // Loads every step of a job.
   __forceinline__ void load(typename Pipeline::Producer& pipeline, const Problem& problem, const Job& job) const {
     const int n = job.n_tile * kTileN, per_matrix = ceil_div(problem.n, kLanes);
-    // The second block of a pair may lie past the last channel, where any scales will do.
+    // The second CTA of a pair may lie past the end of N, where any scales will do.
     const u32 n_block = job.matrix * per_matrix + min(n / kLanes, per_matrix - 1);
     const int m = job.first_m + Cluster<C.blocks()>::rank() * C.loaded_rows(Side::kActivations);
     const int batch = problem.x_is_batched ? job.batch : 0;

@@ -1,5 +1,5 @@
-// The multiplying warp's part. For each stage it copies the scales to tensor memory and starts the MMAs, whose commit
-// hands the stage back to the loaders.
+// This file is the MMA warp's part. For each stage, the warp waits on `full`, copies the scales to tensor memory, and
+// issues the MMAs. It does not wait for them: its commit completes the stage's `empty` in each CTA when they are done.
 #pragma once
 
 #include "sm100/matmul/loader.cuh"
@@ -12,22 +12,28 @@ struct Mainloop {
   using Core = TensorCore<C.blocks()>;
   using Pipeline = typename Loader<C>::Pipeline::Consumer;
 
-  // For the epilogue: NVFP4's tensor scales are left to it.
+  // These tell the epilogue which scales are left to it. Only NVFP4 leaves any: the weight's tensor scales.
   static constexpr bool kScalesRows = C.formats.kind() != Kind::kNvf4;
   static constexpr float kAccScale = 1;
 
+  // Issues all of a job's MMAs, which accumulate in `acc`.
   __forceinline__ static void multiply(Pipeline& pipeline, TensorMemory<C> memory, AccumulatorTile acc,
                                        const Job& job) {
-    // A pair's blocks each bring half of the MMA's tokens, so only a lone block can stop at the last that exists.
+    // Each CTA of a pair supplies half of the rows of x, so only a single CTA can shrink the MMA to the job's rows.
     const int tile_m = C.blocks() == 1 ? round_up(job.rows(), 16) : C.block_m;
 #pragma unroll 1
     for (int step = job.first_step; step < job.end_step; ++step) {
+      // Wait for the stage.
       const auto& stage = pipeline.acquire();
       fence_after_sync();
+
+      // Copy its scales to tensor memory.
       const auto weight_scales = memory.weight_scales(pipeline.cursor.stage);
       const auto x_scales = memory.x_scales(pipeline.cursor.stage);
       weight_scales.fill(stage.weight_scales);
       x_scales.fill(stage.x_scales);
+
+      // Issue the MMAs. The job's first one overwrites the accumulators.
       static_for<C.mmas()>([&](int mma) {
         const int block = mma * C.formats.mma_k() / C.formats.block;
         const u32 instruction =
@@ -36,11 +42,13 @@ struct Mainloop {
             acc.address, slice_descriptor(stage.weights, mma), slice_descriptor(stage.activations, mma), instruction,
             weight_scales.of_block(block), x_scales.of_block(block), step > job.first_step || mma > 0);
       });
+
+      // Release the stage when they are done.
       Core::commit(pipeline.barriers.empty[pipeline.cursor.stage]);
     }
   }
 
-  // In a pair's second block, this warp only tells the leader when each stage has come.
+  // Tells the leader when each of a job's stages is full. That is all that this warp does in the second CTA of a pair.
   __forceinline__ static void relay(Pipeline& pipeline, const Job& job) {
 #pragma unroll 1
     for (int step = job.first_step; step < job.end_step; ++step) {

@@ -1,31 +1,36 @@
-// The kernel before the product, which puts both operands' scales into tiles. Each block takes a span of K, of the
-// rows that one MMA multiplies.
+// This file is the kernel that runs before the matmul, and repacks both operands' scales into `ScaleTile`s.
 //
-// Tensor cores read NVFP4's scales as unsigned. No quantizer writes a negative one, but a file may hold some. A span
-// that has any is copied with those signs moved into its codes, and marked so that the product reads the copy.
+// A *row block* is the rows of an operand that one MMA multiplies: 128 of a weight, or up to `block_m` of x. A *span*
+// is `kSpanTiles` scale tiles along K. Each CTA takes one span of one row block.
+//
+// The tensor cores read NVFP4's scales as unsigned. No quantizer writes a negative one, but a file may hold some. A
+// span that has any is copied with those signs moved into its codes, and is marked so that the matmul reads the copy.
 #pragma once
 
 #include "sm100/matmul/scheduler.cuh"
 
 namespace jbs::sm100 {
 
-constexpr int kSpanTiles = 4;  // along K
+constexpr int kSpanTiles = 4;
 
+// A `PackedShape` has the sizes of one packed matrix: its rows, and the scale blocks, code bytes and spans of each row.
 struct PackedShape {
   int rows, blocks, row_bytes, spans;
 };
 
+// A `ScaleTiler` repacks the scales of one operand.
 template <Config C, Side kSide>
 struct ScaleTiler {
   const u8* scales;  // [matrices, rows, blocks]
   ScaleTile* tiles;  // [row blocks, spans, kSpanTiles, row tiles]
   PackedShape shape;
-  // Only where scales have signs.
+  // The remaining fields are set only where scales have signs.
   const u8* codes;
   u8* signed_codes;
   u8* has_signs;  // [row blocks, spans]
 
-  // A thread takes one word of every 32nd row, and those are neighbours in a tile.
+  // Repacks span number `index`, counted over all row blocks. A thread takes one word (four scales) of every 32nd row,
+  // since those words are adjacent in a tile.
   __forceinline__ void run(u32 index, int matrix, int first_row, int end_row) const {
     const int k_tile = threadIdx.x % kSpanTiles;
     const int block = (index % shape.spans * kSpanTiles + k_tile) * ScaleTile::kBlocks;
@@ -37,12 +42,16 @@ struct ScaleTiler {
       });
     };
 
+    // Write the scales without their signs.
     ScaleTile* to = tiles + (u64(index) * kSpanTiles + k_tile) * C.row_tiles(kSide);
     u32 signs = 0;
     for_each_word([&](int row, u64 global_row, int count) {
       const u32 word = read_word(scales + global_row * shape.blocks + block, count);
-      to[row / ScaleTile::kRows].of_row(row % ScaleTile::kRows) = word & ~kSigns, signs |= word & kSigns;
+      to[row / ScaleTile::kRows].of_row(row % ScaleTile::kRows) = word & ~kSigns;
+      signs |= word & kSigns;
     });
+
+    // If any scale was negative, mark the span and write its signed codes.
     if constexpr (kSigns != 0) {
       const bool has_any = __syncthreads_or(signs != 0);
       if (threadIdx.x == 0) has_signs[index] = has_any;
@@ -53,7 +62,7 @@ struct ScaleTiler {
  private:
   static constexpr u32 kSigns = C.formats.has_signed_scales() ? 0x80808080 : 0;
 
-  // Zeros follow the `count` that exist. They meet codes of zero, and must only not be NaN.
+  // Returns the `count` scales at `from`, padded with zeros. The padding meets codes of zero, so any but NaN would do.
   u32 read_word(const u8* from, int count) const {
     if (count == ScaleTile::kBlocks && reinterpret_cast<u64>(from) % 4 == 0) return load_vector<u32>(from);
     u32 word = 0;
@@ -61,6 +70,7 @@ struct ScaleTiler {
     return word;
   }
 
+  // Copies `count` scale blocks of a row's codes to `signed_codes`, and negates those whose scale is negative.
   void move_signs(u64 row, int first_block, int count) const {
     for (int block = first_block; block < first_block + count; ++block) {
       const u64 at = row * shape.row_bytes + block * sizeof(u64);
@@ -70,6 +80,7 @@ struct ScaleTiler {
   }
 };
 
+// Returns whether any row of x meets this weight matrix, in a ragged matmul.
 inline bool has_rows(const Groups& groups, const Problem& problem, int matrix) {
   const int expert = matrix % groups.counts.experts, stack = matrix / groups.counts.experts;
   for (int batch = 0; batch < problem.batch; ++batch) {
@@ -79,7 +90,8 @@ inline bool has_rows(const Groups& groups, const Problem& problem, int matrix) {
   return false;
 }
 
-// The first `weight_spans` blocks take the weights. `work_list` is null unless the product is ragged.
+// Runs the kernel. The first `weight_spans` CTAs take the weights, and the rest take x. In a ragged matmul they also
+// write each M block to `work_list`, which is otherwise null.
 template <Config C>
 __forceinline__ void tile_scales(const ScaleTiler<C, Side::kWeights>& weights,
                                  const ScaleTiler<C, Side::kActivations>& activations, const auto& m_scheduler,
@@ -89,7 +101,7 @@ __forceinline__ void tile_scales(const ScaleTiler<C, Side::kWeights>& weights,
     const u32 row_block = blockIdx.x / weights.shape.spans, per_matrix = ceil_div(problem.n, kLanes);
     const int matrix = row_block / per_matrix;
     if constexpr (C.is_ragged()) {
-      if (!has_rows(m_scheduler.groups, problem, matrix)) return;  // as most experts, where tokens are few
+      if (!has_rows(m_scheduler.groups, problem, matrix)) return;  // most experts have none when M is small
     }
     return weights.run(blockIdx.x, matrix, row_block % per_matrix * kLanes, problem.n);
   }

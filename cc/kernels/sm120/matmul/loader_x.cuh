@@ -1,4 +1,5 @@
-// How a team copies quantized activations into the stages of its ring.
+// This file copies quantized activations into a team's pipeline stages. It takes the place of sm80/matmul/loader_x.cuh
+// in sm80's kernel, and sm80/matmul/loader.cuh defines teams and says who waits on whom.
 #pragma once
 
 #include "sm120/kinds.cuh"
@@ -8,7 +9,8 @@ namespace jbs::sm120 {
 
 using namespace sm80;
 
-// Codes as the MMA takes them, and scale bytes, in rows that are padded with zeros to whole stages.
+// `QuantizedRows` is x in global memory: its codes as the MMA takes them, and its scale bytes. Each row is padded with
+// zeros to whole stages.
 template <Tiling C, Kind kKind, Element kElement_>
 struct QuantizedRows {
   static_assert(C.wg_k_tiles == 2);
@@ -20,13 +22,14 @@ struct QuantizedRows {
     u8 codes[C.block_m][kRowBytes];
     Vector<u32, kScaleWords> scales[C.block_m];
 
-    // Swizzled, so that eight rows have each piece in different banks.
+    // Returns a row's 16-byte vector. Rows are swizzled, so that the same vector of eight rows lies in different banks.
     u8* vector_at(int row, int index) { return &codes[row][(index ^ row * kRowVectors / 8 % kRowVectors) * 16]; }
   };
 
   const u8 *codes, *scales;
-  const float* tensor_scales;  // for NVFP4
+  const float* tensor_scales;  // NVFP4's tensor scale for each row
 
+  // A `Stream` is one thread's position in x, which each `load` moves on by a step.
   class Stream {
    public:
     Stream() = default;
@@ -37,7 +40,7 @@ struct QuantizedRows {
       scales_ = own_source<kScaleWords>(reinterpret_cast<const u32*>(x.scales), first);
     }
 
-    // Rows with no token keep what they held.
+    // Starts this thread's copies for the next stage. Rows past the end of the tile keep whatever they held.
     __forceinline__ void load(Stage& stage, int tiles_left) {
       constexpr int kRows = kTeamThreads<C> / kRowVectors;
       static_assert(C.block_m * kScaleWords <= kTeamThreads<C>);
@@ -49,11 +52,12 @@ struct QuantizedRows {
                        codes_ + u64(row) * row_stages_ * kRowVectors);
       });
       copy_word_if(thread / kScaleWords < rows, &stage.scales[0][0] + thread, scales_);
-      codes_ += C.warpgroups_k * kRowVectors, scales_ += C.warpgroups_k * kScaleWords;
+      codes_ += C.warpgroups_k * kRowVectors;
+      scales_ += C.warpgroups_k * kScaleWords;
     }
 
    private:
-    // Where `kRowThreads` neighbouring threads copy one token's share of a stage.
+    // Returns this thread's first source address, where `kRowThreads` adjacent threads copy one row of a stage.
     template <int kRowThreads, class T>
     const T* own_source(const T* data, u64 first) const {
       return data + (first + u64(team_thread<C>() / kRowThreads) * row_stages_) * kRowThreads +
@@ -61,7 +65,7 @@ struct QuantizedRows {
     }
 
     int rows_;
-    u32 row_stages_;
+    u32 row_stages_;  // the length of a row of x, in stages
     const uint4* codes_;
     const u32* scales_;
   };

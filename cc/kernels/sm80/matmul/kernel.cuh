@@ -1,7 +1,9 @@
-// epilogue(x @ w + bias) on any GPU from Ampere on, assembled from a scheduler, a loader, a mainloop and an epilogue.
+// This file is the matmul kernel for every GPU from Ampere on, which computes `epilogue(x @ w + bias)`. Start here: it
+// assembles a scheduler, a loader, a mainloop and an epilogue. common/matmul/config.cuh defines the terms.
 //
-// All warps both load and multiply. Shared memory holds first the rings, then the teams' sums, and then whatever the
-// writers need, with a barrier of the whole block between each and the next.
+// A CTA takes one output tile, or one split of its K. All warps both load and multiply, in the teams that loader.cuh
+// defines. Shared memory holds first the teams' pipelines, then their split-K partials, and then the writers' buffers.
+// The whole CTA waits at a barrier between each use and the next.
 #pragma once
 
 #include "common/epilogue/epilogue.cuh"
@@ -13,10 +15,11 @@
 
 namespace jbs::sm80 {
 
-// `kSharedBytes` is what the launch provides.
+// `kSharedBytes` is the dynamic shared memory that the launch provides.
 template <Tiling C, class Mainloop, int kSharedBytes>
 class Matmul {
  public:
+  // Runs the whole matmul, where K is not split between CTAs.
   __forceinline__ static void run(const auto& scheduler, const Problem& problem, const auto& loader, auto epilogue) {
     Work work;
     if (!scheduler.find(problem, blockIdx.x, work)) return;
@@ -25,18 +28,20 @@ class Matmul {
     finish(epilogue, subtile, reduced);
   }
 
-  // Where K is split between blocks, one kernel runs this and the next one `reduce_splits`.
+  // Writes the partial of one split of K to the workspace. The next kernel runs `reduce_splits`.
   __forceinline__ static void run_split(const auto& scheduler, const Problem& problem, const auto& loader, u32 splits,
                                         Partial<C>* partials) {
     pdl_launch_dependents();
     Work work;
     if (!scheduler.find(problem, blockIdx.x / splits, work)) return;
     const u32 steps = work.end_step, split = blockIdx.x % splits;
-    work.first_step = steps * split / splits, work.end_step = steps * (split + 1) / splits;
+    work.first_step = steps * split / splits;
+    work.end_step = steps * (split + 1) / splits;
     const Subtile<C> subtile = subtile_of(problem, work);
     partials[blockIdx.x].write(subtile, multiply(loader, subtile, [] {}));
   }
 
+  // Adds a tile's partials in a fixed order, and runs the epilogue on the sums.
   __forceinline__ static void reduce_splits(const auto& scheduler, const Problem& problem, u32 splits,
                                             const Partial<C>* partials, auto epilogue) {
     Work work;
@@ -60,17 +65,25 @@ class Matmul {
     return {problem, work, int(warpgroup % C.warpgroups_n), C.warpgroups_k == 1 ? 0 : int(warpgroup / C.warpgroups_n)};
   }
 
-  // `during_first_loads` runs while the first stages are on their way.
+  // Returns this warpgroup's fragments of the tile, summed over the CTA's range of K. `during_first_loads` runs while
+  // the first stages are in flight.
   template <class Loader>
   __forceinline__ static Reduced<C> multiply(const Loader& loader, const Subtile<C>& subtile, auto during_first_loads) {
+    // Prologue: start the first loads.
     typename Loader::Pipeline pipeline(loader, shared<typename Loader::Stages[C.warpgroups_k]>()[subtile.partial_index],
                                        subtile);
     during_first_loads();
+
+    // Run the mainloop of the smallest `tile_m` that holds the tile's rows.
     Accumulator<C.block_m> acc[C.wg_n_tiles];
     dispatch_tile_m<C>(C.tile_m_index(subtile.work.end_m - subtile.work.first_m), acc,
                        [&](auto, auto& tile_acc)
                            __attribute__((always_inline)) { Mainloop::multiply(loader, pipeline, subtile, tile_acc); });
-    wait_for_copy_groups<0>();  // the last write zeros
+
+    // Drain: the loads past the end of K still write zeros, and must land before shared memory is used again.
+    wait_for_copy_groups<0>();
+
+    // Add the teams' partials.
     if constexpr (C.warpgroups_k == 1) {
       return Reduced<C>::from_unsplit(acc);
     } else {

@@ -1,14 +1,18 @@
-// What a stage of a ring holds, and how it is filled.
+// This file defines what a pipeline stage holds, and fills the stages with `cp.async`.
 //
-// A team is the warpgroups that take the same part of K. It has a ring to itself, and loads it too, so teams drift
-// apart and one multiplies while another waits at its barrier.
+// A *team* is the warpgroups of a CTA that take the same part of K. Each team has a pipeline to itself, and both loads
+// and multiplies. So teams drift apart, and one multiplies while another waits.
+//
+// There is no producer warp. In each step, a thread waits for its own copies into the stage, and then for the rest of
+// its team at a barrier. That barrier shows both that the stage is full, and that the previous stage is free to refill.
 #pragma once
 
 #include "sm80/matmul/loader_x.cuh"
 
 namespace jbs::sm80 {
 
-// One float32 for each 128 of K and each `kRows` of a weight: [matrices, rows, groups].
+// `GroupScales` are a weight's float32 scales, one for each `kRows` rows and each *group* of 128 of K. Their shape is
+// [matrices, rows, groups].
 template <int kRows>
 struct GroupScales {
   const float* data;
@@ -20,7 +24,8 @@ struct GroupScales {
 };
 struct NoGroupScales {};
 
-// `Activations` has a `Stage`, and a `Stream` that fills one after another.
+// A `Loader` points to both operands in global memory. `Activations` has a `Stage`, and a `Stream` that fills one such
+// stage after another (loader_x.cuh).
 template <Tiling C, class Decoder_, class Activations_, class Scales>
 struct Loader {
   using Decoder = Decoder_;
@@ -42,24 +47,26 @@ struct Loader {
 
   Activations x;
   const Tile* tiles;
-  int x_tiles;  // along K. A weight may have one more, which is padding.
+  int x_tiles;  // x's tiles along K; a weight may have one more, which is padding
   Scales scales;
 
   class Pipeline;
 };
 
+// A `Pipeline` is one thread's view of its team's stages. Its constructor starts the loads of all stages but one.
 template <Tiling C, class Decoder, class Activations, class Scales>
 class Loader<C, Decoder, Activations, Scales>::Pipeline {
  public:
   __forceinline__ Pipeline(const Loader& loader, Stages& stages, const Subtile<C>& subtile)
       : stages_(stages), team_(subtile.partial_index), first_tile_(subtile.wg_n * C.wg_n_tiles) {
+    // Find the team's range of K.
     const Problem& problem = subtile.problem;
     const Work& work = subtile.work;
     const int k_tile = (work.first_step * C.warpgroups_k + team_) * C.wg_k_tiles;
     tiles_left_ = min(work.end_step * C.block_k_tiles(), loader.x_tiles) - k_tile;
     steps_ = ceil_div(max(tiles_left_, 0), C.block_k_tiles());
 
-    // Past the last channel any will do: the writer drops those results.
+    // Point at the operands. Past the end of N any weights will do, since the writer drops those results.
     static_for<C.wg_n_tiles>([&](int i) {
       const int row = min(work.n_tile + first_tile_ + i, problem.n_tiles() - 1);
       const Tile* first = loader.tiles + (u64(work.matrix) * problem.n_tiles() + row) * problem.k_tiles + k_tile;
@@ -71,17 +78,20 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
     k_tile_ = k_tile;
     x_ = {loader.x, problem, work, k_tile, loader.x_tiles};
 
+    // Start the first loads.
 #pragma unroll 1
     for (int stage = 0; stage < C.stages - 1; ++stage) load(stages_[stage]);
   }
 
   int steps() const { return steps_; }
 
-  // The team's barrier also shows that all are done with the stage before, which is filled next.
+  // Waits for the next stage and returns it. The team's barrier also shows that every thread is done with the previous
+  // stage, which `refill` then fills.
   __forceinline__ Stage& acquire() {
     wait_for_copy_groups<C.stages - 2>();
     C.warpgroups_k == 1 ? __syncthreads() : sync_threads(kTeamPipelineBarriers + team_, kTeamThreads<C>);
-    previous_ = current_, current_ = current_ + 1 == C.stages ? 0 : current_ + 1;
+    previous_ = current_;
+    current_ = current_ + 1 == C.stages ? 0 : current_ + 1;
     return stages_[current_];
   }
   __forceinline__ void refill() { load(stages_[previous_]); }
@@ -89,7 +99,7 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
  private:
   static constexpr int kTileVectors = sizeof(Tile) / 16;
 
-  // Past the end of K, both operands are zeros.
+  // Starts the copies of the next step, as one `cp.async` group. Tiles past the end of K are zeros in both operands.
   __forceinline__ void load(Stage& stage) {
     load_weights(stage);
     x_.load(stage.activations, tiles_left_);
@@ -111,7 +121,7 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
     });
   }
 
-  // Each tile has a copy of its group's. Those past the end of K repeat one that exists.
+  // Gives each weight tile a copy of its group's scales. Tiles past the end of K repeat a group that exists.
   __forceinline__ void load_scales(Stage& stage) {
     static_assert(C.wg_k_tiles * kTileN <= kWarpgroupThreads);
     const int tile = warpgroup_thread() / kTileN;
@@ -127,7 +137,7 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
   const int team_, first_tile_;
   int current_ = C.stages - 1, previous_;
   int steps_;
-  // Of the next load.
+  // The remaining members say where the next load starts.
   int k_tile_, tiles_left_;
   typename Activations::Stream x_;
   const uint4* weights_[C.wg_n_tiles];

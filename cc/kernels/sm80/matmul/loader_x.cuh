@@ -1,4 +1,4 @@
-// How a team copies bfloat16 activations into the stages of its ring.
+// This file copies bfloat16 activations into a team's pipeline stages. loader.cuh defines teams and their waits.
 #pragma once
 
 #include "common/epilogue/subtile.cuh"
@@ -15,12 +15,13 @@ inline u32 team_thread() {
   return threadIdx.x % kTeamThreads<C>;
 }
 
-// Among all the tokens of x.
+// Returns the index of a tile's first row among all the rows of x, over the whole batch.
 inline u64 first_row_of(const Problem& problem, const Work& work) {
   return u64(work.batch * problem.x_is_batched) * problem.m + work.first_m;
 }
 
-// Each activation is the sum of `kTerms` values, whose tiles alternate along K.
+// `Bfloat16Rows` is x in global memory. Each activation is the sum of `kTerms` bfloat16 *terms*, whose tiles alternate
+// along K.
 template <Tiling C, int kTerms_>
 struct Bfloat16Rows {
   static constexpr int kTerms = kTerms_;
@@ -28,6 +29,7 @@ struct Bfloat16Rows {
 
   const bfloat16* data;
 
+  // A `Stream` is one thread's position in x, which each `load` moves on by a step.
   class Stream {
    public:
     Stream() = default;
@@ -38,7 +40,8 @@ struct Bfloat16Rows {
               threadIdx.x % kRowVectors;
     }
 
-    // A pass takes some rows of one tile, or several whole tiles. Rows with no token keep what they held.
+    // Starts this thread's copies for the next stage. In each pass the team copies some rows of one tile, or several
+    // whole tiles. Rows past the end of the output tile keep whatever they held.
     __forceinline__ void load(Stage& stage, int tiles_left) {
       constexpr int kTiles = C.wg_k_tiles * kTerms, kRows = kTeamThreads<C> / kRowVectors;
       constexpr int kPassTiles = larger(kRows / C.block_m, 1), kTilePasses = ceil_div(C.block_m, kRows);

@@ -18,6 +18,8 @@ _BORROWED = {"borrowed_from": Sm80.name}  # what `explain` shows of a kernel tha
 
 
 class Sm100(Sm80):
+    """`Sm100` has its own matmul for two quantized operands, and borrows the other kernels from `Sm80`."""
+
     name = "sm100"
     is_verified = False
     nominal_gpu = Gpu("B200", (10, 0), multiprocessors=148, shared_bytes=227 * 1024)
@@ -61,6 +63,8 @@ class Sm100(Sm80):
 
 @dataclasses.dataclass(frozen=True)
 class _BorrowedAttention:
+    """A `_BorrowedAttention` is an `sm80` attention kernel whose `config` says that it is borrowed."""
+
     kernel: AttentionKernel
 
     @property

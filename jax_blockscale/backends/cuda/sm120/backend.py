@@ -1,4 +1,4 @@
-"""Defines the back end for RTX 50 cards: `sm80`, but two quantized operands meet on block-scaled tensor cores."""
+"""Defines the back end for RTX 50 cards, whose block-scaled `mma.sync` multiplies two quantized operands."""
 
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends.activations import packed_activations
@@ -12,6 +12,8 @@ from jax_blockscale.formats import SPECS, Format
 
 
 class Sm120(Sm80):
+    """`Sm120` is `Sm80` with another mainloop for the pairs of formats that its tensor cores take."""
+
     name = "sm120"
     is_verified = False
     nominal_gpu = Gpu("RTX 5090", (12, 0), multiprocessors=170, shared_bytes=99 * 1024)

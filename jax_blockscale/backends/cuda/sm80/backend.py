@@ -16,6 +16,8 @@ from jax_blockscale.formats import Format
 
 
 class Sm80(CudaBackend):
+    """`Sm80` multiplies every weight format on bfloat16 tensor cores, after decoding it in registers."""
+
     name = "sm80"
     nominal_gpu = Gpu("A100", (8, 0), multiprocessors=108, shared_bytes=163 * 1024)
 

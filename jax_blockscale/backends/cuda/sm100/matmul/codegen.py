@@ -23,8 +23,8 @@ from jax_blockscale.fusion import functor
 _HEADERS = [*codegen.EPILOGUE_HEADERS, "sm100/matmul/kernel.cuh"]
 _TILER_THREADS = 128
 _EPILOGUE_THREADS = EPILOGUE_TILE.consumers * WARPGROUP_THREADS
-_WORK_WORDS = 10  # in a `Work`
-# Activations that are expected to stay in L2 while weights stream past.
+_WORK_WORDS = 10  # the size of the C++ struct `Work`, in 32-bit words
+# A raster group has this many bytes of activations, which are expected to stay in L2 while weights stream past.
 _RASTER_GROUP_BYTES = 16 << 20
 
 
@@ -53,6 +53,7 @@ class _Declarations:
         self._arrays, self._parameters = arrays, Parameters()
 
     def tiler(self) -> Kernel:
+        """Returns the kernel that repacks both operands' scales into tiles, and lists a ragged matmul's M blocks."""
         p, parameters = self._problem, self._parameters
         weight_spans, x_spans = (operand.row_blocks * operand.spans for operand in self._operands)
         work_list = jax.ShapeDtypeStruct((self._activations.row_blocks, _WORK_WORDS), jnp.int32)
@@ -75,12 +76,15 @@ class _Declarations:
         )
 
     def matmul(self, gpu: Gpu, tiler: Kernel) -> Kernel:
+        """Returns the persistent kernel that multiplies, which reads the results of `tiler`."""
         p, c, parameters = self._problem, self._config, self._parameters
         from_tiler = iter([parameters.operand(result) for result in tiler.results])
         tiled = [[next(from_tiler) for _ in operand.tiles] for operand in self._operands]
         precomputed = cpp.Object("PrecomputedScheduler", f"(const Work*){next(from_tiler)}") if p.is_m_grouped else None
-        sources = (self._source(operand, *names) for operand, names in zip(self._operands, tiled, strict=True))
-        loader = f"{{{', '.join(sources)}, {parameters.integer(self._activations.row_blocks, 'u32')}}}"
+        tma_operands = (
+            self._tma_operand(operand, *names) for operand, names in zip(self._operands, tiled, strict=True)
+        )
+        loader = f"{{{', '.join(tma_operands)}, {parameters.integer(self._activations.row_blocks, 'u32')}}}"
         scheduler = self._scheduler(precomputed or self._m_scheduler())
         epilogue = (
             self._fused_epilogue() if c.split_k == 1 else self._split_k_epilogue(parameters.result(self._partials_type))
@@ -100,6 +104,7 @@ class _Declarations:
         )
 
     def reduce_splits(self, matmul: Kernel) -> Kernel:
+        """Returns the kernel that adds the split-K partials of `matmul` and runs the epilogue."""
         c, parameters = self._config, self._parameters
         shared_bytes = quantizing_bytes(EPILOGUE_TILE, [output for _, output in self._plan.writers])
         partials = self._split_k_epilogue(parameters.operand(matmul.results[0]))
@@ -125,6 +130,7 @@ static_assert(kEpilogueTile.block_m == {EPILOGUE_TILE.block_m} && kEpilogueWarps
 
     @property
     def _partials_type(self) -> jax.ShapeDtypeStruct:
+        """Returns the type of the split-K workspace: [subtiles of a job, jobs, accumulators of a subtile]."""
         c = self._config
         shape = (c.block_m // EPILOGUE_TILE.block_m, self._tiles * c.blocks * c.split_k, EPILOGUE_TILE.block_m * LANES)
         return jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -139,7 +145,9 @@ static_assert(kEpilogueTile.block_m == {EPILOGUE_TILE.block_m} && kEpilogueWarps
         codes = [parameters.operand(operand.codes)] if signs else []
         return f"{{{', '.join((scales, f'(ScaleTile*){tiles}', shape, *codes, *signs))}}}"
 
-    def _source(self, operand: Operand, tiles: str, signed_codes: str = "", has_signs: str = "") -> str:
+    def _tma_operand(self, operand: Operand, tiles: str, signed_codes: str = "", has_signs: str = "") -> str:
+        """Returns the initialiser of a `TmaOperand`. The strings name the buffers that the tiler wrote."""
+
         def mapped(buffer: str) -> str:
             return f"&{self._parameters.tensor_map(operand.tensor_map(buffer))}"
 

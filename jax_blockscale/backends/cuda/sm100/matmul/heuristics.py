@@ -1,4 +1,7 @@
-"""Chooses a kernel's tile, and fits its rings and its epilogue in. These are rules of thumb, and not from timings."""
+"""Chooses an `sm100` kernel's tile, and fits its pipeline and its epilogue into memory.
+
+The choices are rules of thumb, and do not come from timings.
+"""
 
 import dataclasses
 import math
@@ -13,15 +16,18 @@ from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
 
 _SINGLE_CTA_SHAPES = (Config(32), Config(64), Config(128))
-# Two accumulators of 256 tokens would leave no columns for scales.
+# Two accumulator tiles with a `block_m` of 256 would leave no columns of tensor memory for scales.
 _CTA_PAIR_SHAPES = (Config(128, warpgroups_n=2), Config(192, warpgroups_n=2))
 _M_GRANULARITY = 16
-_BUSY_GROUP = 1.75  # over the mean size
+_BUSY_GROUP = 1.75  # the size of a busy group in a ragged matmul, as a multiple of the mean size
 _MIN_STAGES, _MIN_SPLIT_STEPS = 4, 4
 
 
 def shapes(formats: OperandFormats, is_ragged: bool = False, is_k_grouped: bool = False) -> list[Config]:
-    """A stage has 128 bytes of each row, unless that could cross the end of a segment."""
+    """Returns the tile shapes that leave room in tensor memory for `_MIN_STAGES` stages.
+
+    A stage has 128 bytes of each row, unless that much of K could cross the end of a segment.
+    """
     k_tiles = 4 if formats.container_bits == 4 and not is_k_grouped else 2
     every = _SINGLE_CTA_SHAPES if is_ragged else _SINGLE_CTA_SHAPES + _CTA_PAIR_SHAPES
     sized = (
@@ -31,11 +37,12 @@ def shapes(formats: OperandFormats, is_ragged: bool = False, is_k_grouped: bool 
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
+    """Returns the tile shape for `problem`, and a split of K that gives work to clusters that would be idle."""
     suited = shapes(OperandFormats.of(problem), problem.is_m_grouped, problem.is_k_grouped)
     singles, pairs = ([shape for shape in suited if shape.blocks == blocks] for blocks in (1, 2))
     m = _BUSY_GROUP * problem.m / problem.group_counts.groups if problem.is_m_grouped else problem.m
     shape = next((shape for shape in singles if shape.block_m >= m), singles[-1])
-    if pairs and m > shape.block_m and problem.n > LANES:  # the fewest rounds' worth of tokens
+    if pairs and m > shape.block_m and problem.n > LANES:  # take the pair with the least `block_m` times waves
         shape = min(
             reversed(pairs), key=lambda pair: pair.block_m * math.ceil(1 / _clusters_per_tile(problem, pair, gpu))
         )
@@ -45,7 +52,10 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
-    """None if this tile cannot quantize the results."""
+    """Returns `config` with its epilogue's readers and writers, and with as many stages as fit.
+
+    The result is None if this tile cannot quantize the results, or if not even two stages fit.
+    """
     inputs, outputs = operands.inputs(problem.epilogue), operands.outputs(problem.epilogue)
     if not epilogue.holds_blocks(EPILOGUE_TILE, outputs):
         return None
@@ -55,11 +65,11 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
     for stages in range(config.stages, 1, -1):
         staged = dataclasses.replace(config, stages=stages, chunk_fragments=EPILOGUE_TILE.chunk_fragments)
         if staged.shared_bytes(formats, writer_bytes) <= shared_limit and staged.columns(formats) <= COLUMNS:
-            # Where K is split, the writers are another kernel's.
+            # Where K is split, the writers run in the kernel that adds the partials.
             return Plan(staged, readers, writers, staged.shared_bytes(formats, writer_bytes * (config.split_k == 1)))
     return None
 
 
 def _clusters_per_tile(problem: MatmulProblem, shape: Config, gpu: Gpu) -> float:
-    """Clusters for each tile."""
+    """Returns the clusters that the GPU holds over the number of output tiles. Above 1, some would be idle."""
     return gpu.multiprocessors // shape.blocks / math.prod(shape.output_tiles(problem))

@@ -1,4 +1,7 @@
-"""A packed operand as TMA reads it, and its scales as tiles."""
+"""Describes how the `sm100` kernel reads a packed operand: its codes through TMA, and its scales as tiles.
+
+cc/kernels/sm100/matmul/scales.cuh defines row blocks and spans.
+"""
 
 import dataclasses
 import functools
@@ -19,29 +22,33 @@ from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Spec
 
-_SPAN_TILES = 4  # as in scales.cuh
-_SPREAD_CODES = 128  # TMA spreads rows of whole multiples of this
+_SPAN_TILES = 4  # the scale tiles in a span: `kSpanTiles` in scales.cuh
+_SPREAD_CODES = 128  # TMA can spread only rows whose length is a multiple of this many codes
 _ROW_ALIGNMENT = 16
 
 
 @dataclasses.dataclass(frozen=True)
 class Operand:
+    """An `Operand` is the weight or x, with the sizes that its tensor map and its scale tiles need."""
+
     formats: OperandFormats
     spec: Spec
     packed: Packed
     matrices: int
     rows: int
     k: int
-    row_blocks: int  # of all matrices
-    row_tiles: int  # of scales, in each of those
-    box: tuple[int, int]  # the bytes of a row in shared memory, and the rows
+    row_blocks: int  # the row blocks of all the matrices together
+    row_tiles: int  # the scale tiles that cover the rows of one row block
+    box: tuple[int, int]  # TMA's box: the bytes of a row in shared memory, and the number of rows
 
     @property
     def is_spread(self) -> bool:
+        """Returns whether TMA pads the codes as it loads them, to 16 codes in each 16 bytes."""
         return self.spec.element.bits < self.formats.container_bits
 
     @property
     def blocks(self) -> int:
+        """Returns the number of scale blocks in a row."""
         return self.spec.blocks(self.k)
 
     @property
@@ -50,6 +57,7 @@ class Operand:
 
     @property
     def row_bytes(self) -> int:
+        """Returns the bytes of a row of codes in global memory, padded as TMA requires."""
         codes = round_up(self.k, _SPREAD_CODES) if self.is_spread else self.spec.capacity(self.k)
         return round_up(codes * self.spec.element.bits // 8, _ROW_ALIGNMENT)
 
@@ -59,7 +67,10 @@ class Operand:
 
     @property
     def tiles(self) -> list[jax.ShapeDtypeStruct]:
-        """What `ScaleTiler` writes: the scales, and for NVFP4 the signed codes and the marks of their spans."""
+        """Returns the types of the buffers that `ScaleTiler` writes.
+
+        The first holds the scale tiles. NVFP4 also has the signed codes, and a flag for each span that needs them.
+        """
         scales = _bytes(self.row_blocks, self.spans, _SPAN_TILES * self.row_tiles * SCALE_TILE_BYTES)
         return [scales, self.codes_type, _bytes(self.row_blocks, self.spans)] if self.formats.is_nvfp4 else [scales]
 
@@ -75,7 +86,7 @@ class Operand:
 
 
 def of_matmul(p: MatmulProblem, config: Config, w: Packed, x: Packed) -> tuple[Operand, Operand]:
-    """The weights and the tokens."""
+    """Returns the weight and x as operands, in that order."""
     formats, x_batch = OperandFormats.of(p), p.batch if p.x_is_batched else 1
     n_blocks = p.matrices * ceil_div(p.n, LANES)
     m_blocks = (p.batch if p.is_m_grouped else x_batch) * config.m_blocks(p)

@@ -11,6 +11,7 @@ ELEMENTS = {E2M1: "e2m1", E2M3: "e2m3", E3M2: "e3m2", E4M3: "e4m3", E5M2: "e5m2"
 
 
 def scaled_mainloop(problem: MatmulProblem, x: Packed) -> Mainloop:
+    """Returns the block-scaled mainloop for `problem`, with the quantized activations `x` in the form that it reads."""
     formats = OperandFormats.of(problem)
     kind = "kNvfp4" if formats.x_spec.has_tensor_scale else "kMxfp4" if formats.x_bits == 4 else "kBytes"
     x_codes, w_codes = (f"Kind::{kind}, Element::{ELEMENTS[spec.element]}" for spec in (formats.x_spec, formats.w_spec))
@@ -18,7 +19,7 @@ def scaled_mainloop(problem: MatmulProblem, x: Packed) -> Mainloop:
 
 
 def _as_rows(x: Packed, formats: OperandFormats, k: int) -> Packed:
-    """Returns `x` as `QuantizedRows` reads it: padded to whole stages, with each code in the bits that the MMA takes."""
+    """Returns `x` as `QuantizedRows` reads it: padded to whole stages, with each code in the bits the MMA takes."""
     codes, padded = x.data, round_up(k, QUANTIZED_BLOCK_K)
     if (bits := formats.x_spec.element.bits) < formats.x_bits:
         codes = unpack_codes(codes, bits) << (2 if bits == 4 else 0)

@@ -1,4 +1,7 @@
-"""The kernels that may run a product. tests/backends/cuda/sm80/test_build.py refuses spills."""
+"""Lists the `sm80` kernel configurations that may run a matmul.
+
+None may spill registers, which tests/backends/cuda/sm80/test_build.py checks.
+"""
 
 import dataclasses
 import functools
@@ -12,7 +15,7 @@ from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import MatmulProblem
 
 _SMALL_M = (8, 16, 32)
-# Tiles of 128 tokens are hardly faster, and spill registers on some cards.
+# Tiles with a `block_m` of 128 are hardly faster, and spill registers on some cards.
 _SHAPES = (
     *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=2) for m in (*_SMALL_M, 64)),
     *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2, resident_blocks=4) for m in _SMALL_M),
@@ -20,31 +23,33 @@ _SHAPES = (
     Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=2, wg_k_tiles=2),
     Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, resident_blocks=3),
 )
-# Few will do, since each holds a mainloop for every width up to its own.
+# A few ragged shapes are enough, since each holds a mainloop for every `tile_m` up to its `block_m`.
 _RAGGED_SHAPES = (
     Config(8, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=2, m_granularity=8),
     Config(32, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, m_granularity=16, resident_blocks=4),
     Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, m_granularity=16, resident_blocks=3),
 )
 
-# The depths and stages of a ring, the best first. A longer one is slower.
+# Each pipeline is (`wg_k_tiles`, `stages`), and the best comes first. Longer pipelines than these are slower.
 _PIPELINES = ((2, 3), (2, 2), (1, 3), (1, 2))
 _SEGMENT_TILES = 2  # a stage must not cross the end of a segment
 
 
 @functools.cache
 def shapes(formats: OperandFormats, gpu: Gpu, is_ragged: bool = False) -> tuple[Config, ...]:
+    """Returns the tile shapes that suit these formats on `gpu`, each with the best pipeline that fits."""
     suited = (shape for shape in (_RAGGED_SHAPES if is_ragged else _SHAPES) if _has_registers(shape, formats))
     return tuple(filter(None, (with_stages(shape, formats, gpu) for shape in suited)))
 
 
 def _has_registers(shape: Config, formats: OperandFormats) -> bool:
+    """Returns whether a thread has enough registers. Two terms of x, or float32 scales along K, need more."""
     is_light = formats.terms == 1 and not formats.has_group_scales
     return is_light or shape.consumers * shape.resident_blocks < 4 or shape.block_m * shape.wg_n_tiles < 64
 
 
 def _register_limits(shape: Config, formats: OperandFormats, gpu: Gpu) -> tuple[int, int]:
-    """The most resident blocks, and the deepest stage, with which the largest tiles do not spill."""
+    """Returns the most resident CTAs, and the largest `wg_k_tiles`, with which `shape` does not spill."""
     is_light = formats.terms == 1 and not formats.has_group_scales and gpu.capability[0] != 10
     if is_light or shape.block_m * shape.wg_n_tiles < 128:
         return shape.resident_blocks, shape.wg_k_tiles
@@ -52,6 +57,7 @@ def _register_limits(shape: Config, formats: OperandFormats, gpu: Gpu) -> tuple[
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
+    """Yields every shape that can run `problem`, with every split of K that it may have."""
     forced = problem.options.split_k
     splits = [1] if problem.is_k_grouped else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
     for shape in shapes(OperandFormats.of(problem), gpu, problem.is_m_grouped):
@@ -60,7 +66,10 @@ def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
 
 
 def with_stages(shape: Config, formats: OperandFormats, gpu: Gpu) -> Config | None:
-    """With the best that fits in shared memory, beside as many other blocks as leave it room."""
+    """Returns `shape` with the best pipeline that fits in shared memory, or None if none fits.
+
+    More resident CTAs on an SM take priority over a better pipeline.
+    """
     most_blocks, most_k_tiles = _register_limits(shape, formats, gpu)
     pipelines = [(k_tiles, stages) for k_tiles, stages in _PIPELINES if k_tiles <= most_k_tiles]
     for blocks, (k_tiles, stages) in itertools.product(range(most_blocks, 0, -1), pipelines):

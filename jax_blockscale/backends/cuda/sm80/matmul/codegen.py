@@ -18,20 +18,22 @@ from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
 
-# Activations that are expected to stay in L2 while weights stream past. Ampere's smaller cards have under 6 MB.
+# A raster group has this many bytes of activations, which are expected to stay in L2 while weights stream past.
+# Ampere's smaller cards have under 6 MB of L2.
 _RASTER_GROUP_BYTES, _MIN_RASTER_ROWS = 4 << 20, 1024
 
 
 class Mainloop(NamedTuple):
     """A `Mainloop` names the C++ parts that depend on the tensor cores, and holds the activations that they read."""
 
-    namespace: str  # which is also the back end's name, and its folder in cc/kernels
-    decoder: str
-    x_loader: str
+    namespace: str  # the C++ namespace, which is also the back end's name and its folder in cc/kernels
+    decoder: str  # the C++ type that turns packed weights into MMA operands
+    x_loader: str  # the C++ type that copies x into the pipeline
     x: Sequence[jax.Array | None]  # the members of `x_loader`
 
 
 def bfloat16_mainloop(problem: MatmulProblem, x: jax.Array) -> Mainloop:
+    """Returns the mainloop that decodes weights to bfloat16. `x` must come from `as_bfloat16`."""
     formats = OperandFormats.of(problem)
     decoder = f"{BFLOAT16_DECODERS[formats.w_spec.scale]}<{cpp.encoding(formats.w_spec.element)}>"
     return Mainloop("sm80", decoder, f"Bfloat16Rows<C, {formats.terms}>", [x])

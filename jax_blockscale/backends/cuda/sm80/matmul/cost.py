@@ -16,22 +16,23 @@ from jax_blockscale.formats import Format
 
 
 class _Rates(NamedTuple):
-    mma_cycles: float  # of one of an SM's four tensor cores
-    memory_bytes: float  # in a cycle, for each SM
+    mma_cycles: float  # the cycles of one MMA, on one of an SM's four tensor cores
+    memory_bytes: float  # the memory bandwidth, in bytes for each cycle and each SM
 
 
 _DATA_CENTRE, _DESKTOP = _Rates(5.9, 16.4), _Rates(32, 5)
 _RATES = {(8, 0): _Rates(8, 11), (9, 0): _DATA_CENTRE, (10, 0): _DATA_CENTRE, (10, 3): _DATA_CENTRE}
 
-# A warp's cycles for one tile of weights: to decode it, and for each quad of tokens beside the MMAs.
+# These are a warp's cycles for one weight tile: to decode it, and then for each n8 fragment, apart from its MMAs, to
+# load the activations and to apply float32 scales.
 _DECODE, _DECODE_OF_BYTES = {Format.MXFP4: 50.0, Format.NVFP4: 58.0}, 97.0
 _LOAD_FRAGMENT, _SCALE_FRAGMENT = 11.8, 11.7
-_STEP = 39.0
+_STEP = 39.0  # a warp's fixed cycles in each step of the mainloop
 _LONE_WARP = 0.43  # the share of its time that a warp waits, where it has a tensor core to itself
-_START = 5800.0
-_PER_ACC_BYTE = 0.028  # to store it, and again for each team or split that adds to it
-_REDUCE_SPLITS = 2700.0
-# Computing and memory overlap, but not perfectly: their times combine as a norm of this order.
+_START = 5800.0  # the fixed cycles of each wave of resident CTAs
+_PER_ACC_BYTE = 0.028  # the cycles to store a byte of accumulators, and again for each team or split that adds to it
+_REDUCE_SPLITS = 2700.0  # the fixed cycles of the kernel that adds split-K partials
+# Compute and memory traffic overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 4
 
 
@@ -40,11 +41,12 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
+    """Returns the estimated time of `problem` under `config`, in clock cycles."""
     formats, rates = OperandFormats.of(problem), _RATES.get(gpu.capability, _DESKTOP)
     by_tile_m, matrices = config.expected_tiles(problem)
     tiles = sum(by_tile_m.values())
     fragments = sum(tile_m * count for tile_m, count in by_tile_m.items()) / tiles / FRAGMENT_M
-    blocks = ceil_div(math.ceil(tiles) * config.split_k, gpu.multiprocessors)  # on the busiest SM
+    blocks = ceil_div(math.ceil(tiles) * config.split_k, gpu.multiprocessors)  # the CTAs of the busiest SM
     resident = min(blocks, config.resident_blocks)
 
     steps = ceil_div(ceil_div(problem.mean_k_tiles, config.block_k_tiles), config.split_k)
@@ -60,7 +62,7 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
 
 
 def _step_cycles(formats: OperandFormats, config: Config, fragments: float, rates: _Rates) -> float:
-    """One warp's."""
+    """Returns one warp's cycles for one step of the mainloop, in a tile of `fragments` n8 fragments."""
     per_fragment = formats.x_bits / 16 * (4 * rates.mma_cycles + _LOAD_FRAGMENT / config.wg_n_tiles)
     per_fragment += _SCALE_FRAGMENT * formats.has_group_scales
     tile = _DECODE.get(formats.format, _DECODE_OF_BYTES) + fragments * per_fragment

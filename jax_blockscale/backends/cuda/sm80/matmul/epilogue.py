@@ -12,7 +12,10 @@ from jax_blockscale.fusion import functor
 
 
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
-    """None if this tile cannot quantize the results."""
+    """Returns `config` with its epilogue's readers and writers, and with the largest chunk that fits.
+
+    The result is None if this tile cannot quantize the results, or if no chunk fits in shared memory.
+    """
     inputs, outputs = operands.inputs(problem.epilogue), operands.outputs(problem.epilogue)
     if not epilogue.holds_blocks(config, outputs):
         return None
