@@ -38,7 +38,7 @@ class Matmul {
       sm90::fence_barrier_init();
     }
     if constexpr (C.blocks() > 1) Blocks::sync();
-    if (warp == kMultiplyingWarp) TensorMemory<C>::allocate(shared.tensor_memory);
+    if (warp == kMmaWarp) TensorMemory<C>::allocate(shared.tensor_memory);
     sync_around_tensor_memory();
     const TensorMemory<C> memory(shared.tensor_memory);
     pdl_wait();
@@ -46,7 +46,7 @@ class Matmul {
     // Take a role.
     if (warp == kLoadingWarp) {
       load(shared, scheduler, loader);
-    } else if (warp == kMultiplyingWarp) {
+    } else if (warp == kMmaWarp) {
       multiply(shared, scheduler, memory);
     } else {
       finish(shared, scheduler, memory, epilogue);
@@ -54,7 +54,7 @@ class Matmul {
 
     // Drain: free tensor memory, once no warp of the cluster uses it.
     sync_around_tensor_memory();
-    if (warp == kMultiplyingWarp) memory.deallocate();
+    if (warp == kMmaWarp) memory.deallocate();
   }
 
   // Adds the partials that a kernel with a `SplitKEpilogue` wrote, and runs the real epilogue on the sums. This is a
@@ -74,7 +74,7 @@ class Matmul {
   }
 
  private:
-  static constexpr int kLoadingWarp = kEpilogueWarps, kMultiplyingWarp = kLoadingWarp + 1;
+  static constexpr int kLoadingWarp = kEpilogueWarps, kMmaWarp = kLoadingWarp + 1;
 
   using Blocks = Cluster<C.blocks()>;
   using Pipeline = typename Loader<C>::Pipeline;
