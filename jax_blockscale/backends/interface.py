@@ -183,9 +183,9 @@ class Unsupported:
     reason: str
 
 
-Result = TypeVar("Result")
+_T = TypeVar("_T")
 # A plan is a function that emits the kernel and returns its result, or else the reason that there is no kernel.
-Plan = Callable[[], Result] | Unsupported
+MaybeKernel = Callable[[], _T] | Unsupported
 
 
 class MatmulArrays(NamedTuple):
@@ -238,18 +238,20 @@ class Backend(Protocol):
 
     def plan_append(
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None
-    ) -> Plan[KVStore]:
+    ) -> MaybeKernel[KVStore]:
         """Plans the kernel that returns the store with these keys and values in it."""
 
-    def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Plan[Any]:
+    def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> MaybeKernel[Any]:
         """Plans the kernel that runs an epilogue on a matmul's result in memory."""
 
-    def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Plan[DispatchOutput]:
+    def plan_dispatch(
+        self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int
+    ) -> MaybeKernel[DispatchOutput]:
         """Plans the reference's `dispatch`, for arrays that are not empty."""
 
     def plan_combine(
         self, rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype
-    ) -> Plan[jax.Array]:
+    ) -> MaybeKernel[jax.Array]:
         """Plans the reference's `combine`, for arrays that are not empty."""
 
     def quantize(

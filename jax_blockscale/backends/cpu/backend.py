@@ -151,7 +151,7 @@ class _Matmul:
             row_scales,
             native.or_empty(bias, jnp.float32, rank=2),
             *self._group_bounds(groups),
-            self._spans(groups),
+            self._k_ranges(groups),
             encoding=np.array([*spec.element.fields.values()], np.int32),
             scale=np.int32(spec.scale.number),
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_K)),
@@ -176,7 +176,7 @@ class _Matmul:
         experts = self.problem.group_counts.experts
         return group_bounds(groups.sizes, groups.offsets, experts, m), groups.stacks * experts
 
-    def _spans(self, groups: Groups | Segments | None) -> jax.Array:
+    def _k_ranges(self, groups: Groups | Segments | None) -> jax.Array:
         """The tiles of K at which each of the batch starts and ends."""
         if isinstance(groups, Segments):
             return groups.spans(self.problem.k) // TILE_K

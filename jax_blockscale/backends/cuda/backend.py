@@ -71,7 +71,7 @@ class CudaBackend(GpuBackend):
         rows = problem.batch * problem.m if problem.is_m_grouped else 0
         if max(*problem.out_shape, problem.k, rows) > MAX_SIZE:
             return Unsupported(
-                f"the {self.name} kernel takes sizes up to {MAX_SIZE}; split this {problem.out_shape} product"
+                f"the {self.name} kernel takes sizes up to {MAX_SIZE}; split this {problem.out_shape} matmul"
             )
         return self._plan_matmul(problem)
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import Shuffle
 from jax_blockscale.array.packed import Packed, pad_to
-from jax_blockscale.backends.gpu import moe, quantize
+from jax_blockscale.backends.gpu import moe, quantize, repack
 from jax_blockscale.backends.gpu.attention import append
 from jax_blockscale.backends.gpu.epilogue import apply
 from jax_blockscale.backends.gpu.kernel import Kernel
@@ -19,7 +19,7 @@ from jax_blockscale.backends.interface import (
     EpilogueProblem,
     MatmulArrays,
     MatmulProblem,
-    Plan,
+    MaybeKernel,
     QuantizeProblem,
     Unsupported,
 )
@@ -28,7 +28,7 @@ from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, choose_tensor_scale
 from jax_blockscale.reference.routing import DispatchOutput
 
-CANNOT_QUANTIZE = Unsupported("the tile that suits this product cannot hold the quantized blocks")
+CANNOT_QUANTIZE = Unsupported("the tile that suits this matmul cannot hold the quantized blocks")
 
 
 class GpuBackend(abc.ABC):
@@ -38,20 +38,22 @@ class GpuBackend(abc.ABC):
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         """Compiles the kernels and runs them in one custom call. It returns the results of the last that has any."""
 
-    def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Plan[Any]:
+    def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> MaybeKernel[Any]:
         return lambda: problem.unflatten(self.launch(apply.kernel(problem, y, operands)))
 
-    def plan_dispatch(self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Plan[DispatchOutput]:
+    def plan_dispatch(
+        self, x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int
+    ) -> MaybeKernel[DispatchOutput]:
         return lambda: DispatchOutput(*self.launch(moe.dispatch(x, ids, offsets, experts)))
 
     def plan_combine(
         self, rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype
-    ) -> Plan[jax.Array]:
+    ) -> MaybeKernel[jax.Array]:
         return lambda: self.launch(moe.combine(rows, row_indices, weights, dtype))[0]
 
     def plan_append(
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None
-    ) -> Plan[KVStore]:
+    ) -> MaybeKernel[KVStore]:
         def run() -> KVStore:
             key, value = (pad_to(x, append.width(store.keys)) for x in tokens)
             results = self.launch(append.kernel(store, key, value, counts))
@@ -88,11 +90,11 @@ class GpuBackend(abc.ABC):
 
     def repack_to_prepared(self, data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array:
         tiles = jax.ShapeDtypeStruct(prepared.tiles_shape(data, scale_bytes, shuffle), jnp.uint8)
-        return self.launch(quantize.shuffle(shuffle, data, scale_bytes, tiles, to_prepared=True))[0]
+        return self.launch(repack.kernel(shuffle, data, scale_bytes, tiles, to_prepared=True))[0]
 
     def repack_to_packed(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
         types = [jax.ShapeDtypeStruct(shape, jnp.uint8) for shape in prepared.rows_shapes(tiles, shuffle)]
-        data, *scale_bytes = self.launch(quantize.shuffle(shuffle, types[0], types[1], tiles, to_prepared=False))
+        data, *scale_bytes = self.launch(repack.kernel(shuffle, types[0], types[1], tiles, to_prepared=False))
         return data, scale_bytes[0] if scale_bytes else data[..., :0]
 
 

@@ -69,11 +69,11 @@ Buffer = jax.Array | Result
 class Parameters:
     """`Parameters` collects one kernel's parameters and their values. Each method returns a C++ expression."""
 
-    def __init__(self, follows: Sequence["Kernel"] = ()) -> None:
+    def __init__(self, earlier: Sequence["Kernel"] = ()) -> None:
         """Starts with the results of the kernels that this one `follows` as operands, under their names there."""
         self.tensor_maps: dict[str, TensorMap] = {}
         self.operands: dict[str, Buffer] = {
-            name: result for earlier in follows for name, result in earlier.parameters.results.items()
+            name: result for kernel in earlier for name, result in kernel.parameters.results.items()
         }
         self.results: dict[str, Result] = {}
         self.aliases: dict[int, int] = {}  # from operands to the results that share their buffers

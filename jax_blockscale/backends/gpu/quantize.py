@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.array.bit_layouts import TILE_N, VECTOR_WORDS, Shuffle
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
@@ -19,7 +18,6 @@ _TILE_LENGTH = 128
 _LONGEST_RUN = 32
 # Small arrays take shorter runs, to keep this many threads busy.
 _BUSY_THREADS = 1 << 16
-_SHUFFLE_THREADS = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,33 +35,35 @@ class Partition:
 
     def kernel(self, name: str, call: str, operands: Sequence[jax.Array | None], results: list[Any]) -> Kernel:
         """`call` takes the operands, of which any may be None, then the results and then the sizes."""
-        c, parameters = self.problem, Parameters()
-        if max(c.rows, c.length) > MAX_SIZE:
-            raise ValueError(f"{name} takes up to {MAX_SIZE} rows and columns; split this {c.plain_type.shape} array")
-        row_tiles, length_tiles = -(-c.rows // self.rows), -(-c.length // _TILE_LENGTH)
-        blocks, threads = c.batch * row_tiles * length_tiles, self.rows * _TILE_LENGTH // self.run
+        problem, parameters = self.problem, Parameters()
+        if max(problem.rows, problem.length) > MAX_SIZE:
+            raise ValueError(
+                f"{name} takes up to {MAX_SIZE} rows and columns; split this {problem.plain_type.shape} array"
+            )
+        row_tiles, length_tiles = -(-problem.rows // self.rows), -(-problem.length // _TILE_LENGTH)
+        blocks, threads = problem.batch * row_tiles * length_tiles, self.rows * _TILE_LENGTH // self.run
         arguments = [
             *map(parameters.operand, operands),
             *map(parameters.result, results),
             parameters.struct(
                 "Matrices",
-                rows=c.rows,
-                length=c.length,
+                rows=problem.rows,
+                length=problem.length,
                 capacity=self.capacity,
-                blocks=c.spec.blocks(c.length),
+                blocks=problem.spec.blocks(problem.length),
                 row_tiles=row_tiles,
                 length_tiles=length_tiles,
                 tiles=blocks,
             ),
         ]
         partition = cpp.designated(
-            element=cpp.encoding(c.spec.element),
-            block=c.spec.block or 0,
-            block_rows=c.spec.block_rows,
+            element=cpp.encoding(problem.spec.element),
+            block=problem.spec.block or 0,
+            block_rows=problem.spec.block_rows,
             run=self.run,
             rows=self.rows,
-            is_transposed=c.is_transposed,
-            is_aligned=c.plain_type.shape[-1] % 8 == 0,  # so every row starts on 16 bytes
+            is_transposed=problem.is_transposed,
+            is_aligned=problem.plain_type.shape[-1] % 8 == 0,  # so every row starts on 16 bytes
             scales_by_block=self.for_mma,
         )
         preamble = f"constexpr Partition P{partition};"
@@ -84,12 +84,11 @@ def needs_row_amax(problem: QuantizeProblem) -> bool:
 
 def find_amax(problem: QuantizeProblem, x: jax.Array) -> Kernel:
     """The first pass of a format whose scales depend on whole rows."""
-    c, spec = problem, problem.spec
-    result = jax.ShapeDtypeStruct((c.batch, -(-c.length // _TILE_LENGTH), c.rows), jnp.float32)
-    call = f"Quantize<P, {spec.scale.value.name}, Rule::kNearest, {c.dtype.name}>::find_amax"
-    return Partition(c, spec.block_rows if spec.block_rows > 1 else _LONGEST_RUN, 64).kernel(
-        "quantize", call, [x], [result]
-    )
+    spec = problem.spec
+    result = jax.ShapeDtypeStruct((problem.batch, -(-problem.length // _TILE_LENGTH), problem.rows), jnp.float32)
+    call = f"Quantize<P, {spec.scale.value.name}, Rule::kNearest, {problem.dtype.name}>::find_amax"
+    run = spec.block_rows if spec.block_rows > 1 else _LONGEST_RUN
+    return Partition(problem, run, rows=64).kernel("quantize", call, [x], [result])
 
 
 def quantize(
@@ -100,52 +99,26 @@ def quantize(
     seeds: jax.Array | None,
     for_mma: bool = False,
 ) -> Kernel:
-    c, spec = problem, problem.spec
-    by_rows, needs_whole_blocks = spec.block is None and not c.is_transposed, spec.block_rows > 1 or rule == "mse"
+    spec = problem.spec
+    by_rows = spec.block is None and not problem.is_transposed
+    needs_whole_blocks = spec.block_rows > 1 or rule == "mse"
     run = min(spec.block or _LONGEST_RUN, _LONGEST_RUN) if needs_whole_blocks else _LONGEST_RUN
     if by_rows:
-        partition = Partition(c, 16, 32, for_mma)
-    elif c.is_transposed or needs_whole_blocks:  # 64 rows of float32 fill a static shared array
-        partition = Partition(c, run, max(spec.block_rows, 64), for_mma)
+        partition = Partition(problem, 16, 32, for_mma)
+    elif problem.is_transposed or needs_whole_blocks:  # 64 rows of float32 fill a static shared array
+        partition = Partition(problem, run, max(spec.block_rows, 64), for_mma)
     else:  # only a division is worth spreading over 32 values, whose codes then take two stores
         run = 16 if spec.is_mx else run
-        while run > 8 and math.prod(c.plain_type.shape) < run * _BUSY_THREADS:
+        while run > 8 and math.prod(problem.plain_type.shape) < run * _BUSY_THREADS:
             run //= 2
-        partition = Partition(c, run, run, for_mma)
-    data = jax.ShapeDtypeStruct((c.batch, c.rows, partition.capacity * spec.element.bits // 8), jnp.uint8)
-    call = f"Quantize<P, {spec.scale.value.name}, {cpp.rule(rule)}, {c.dtype.name}>::run{'_rows' * by_rows}"
-    kernel = partition.kernel("quantize", call, [x, row_values, seeds], [data, c.packed_types.scales])
-    return dataclasses.replace(kernel, blocks=c.batch * c.rows) if by_rows else kernel
+        partition = Partition(problem, run, run, for_mma)
+    data = jax.ShapeDtypeStruct((problem.batch, problem.rows, partition.capacity * spec.element.bits // 8), jnp.uint8)
+    call = f"Quantize<P, {spec.scale.value.name}, {cpp.rule(rule)}, {problem.dtype.name}>::run{'_rows' * by_rows}"
+    kernel = partition.kernel("quantize", call, [x, row_values, seeds], [data, problem.packed_types.scales])
+    return dataclasses.replace(kernel, blocks=problem.batch * problem.rows) if by_rows else kernel
 
 
 def dequantize(problem: QuantizeProblem, packed: Packed, limit: float) -> Kernel:
     partition = Partition(problem, run=32, rows=64) if problem.is_transposed else Partition(problem, run=8, rows=16)
     call = f"dequantize<P, {problem.spec.scale.value.name}, {np.float32(limit).view(np.uint32):#x}>"
     return partition.kernel("dequantize", call, packed, [problem.plain_type])
-
-
-def shuffle(plan: Shuffle, data: Any, stored: Any, tiles: Any, to_prepared: bool) -> Kernel:
-    """It neither takes nor gives `stored` where there are no scale bytes."""
-    parameters, k_tiles = Parameters(), tiles.shape[-2]
-    by_rows = parameters.operand if to_prepared else parameters.result
-    by_tiles = parameters.result if to_prepared else parameters.operand
-    pointers = (by_rows(data), by_rows(stored) if stored.shape[-1] else "nullptr", by_tiles(tiles))
-    count = math.prod(tiles.shape[:-1])
-    sizes = parameters.scalars("Pair<u32>", (count, k_tiles))
-
-    def word(array: str, index: int) -> str:
-        return f"{array}[{index // VECTOR_WORDS}][{index % VECTOR_WORDS}]"
-
-    moves = "".join(
-        f"    {word('result', to)} |= rotate_left({word('source', origin)}, {rotation}) & {mask:#x};\n"
-        for to, origin, rotation, mask in plan.moves
-    )
-    shape = cpp.designated(words=plan.words, scale_bytes=stored.shape[-1] // k_tiles, interleaved=plan.interleaved)
-    body = f"""const u64 row_pair = u64(blockIdx.x) * {_SHUFFLE_THREADS} + threadIdx.x;
-  if (row_pair / kTileRowPairs >= {sizes}[0]) return;
-  repack_row_pair<{int(to_prepared)}>({shape}, {sizes}[1], row_pair, {", ".join(f"(u8*){name}" for name in pointers)},
-                   [](const auto& source, auto& result) {{
-{moves}  }});"""
-    blocks = -(-count * (TILE_N // 2) // _SHUFFLE_THREADS)
-    name = "jbs_to_tiles" if to_prepared else "jbs_from_tiles"
-    return Kernel(name, ["common/format/repack.cuh"], body, blocks, _SHUFFLE_THREADS, parameters)

@@ -6,7 +6,7 @@ def source(name: str, columns: int, types: str, from_registers: bool, transposes
 
     With `transposes_b`, B has its columns contiguous in shared memory, and not its K.
     """
-    count, is_integer, is_wide = columns // 2, types.startswith("s32"), types.endswith("16")
+    count, is_integer, is_16_bit = columns // 2, types.startswith("s32"), types.endswith("16")
     acc = ", ".join(f"%{i}" for i in range(count))
     outputs = ", ".join(f'"+{"r" if is_integer else "f"}"(acc.values[{i}])' for i in range(count))
     if from_registers:
@@ -15,12 +15,12 @@ def source(name: str, columns: int, types: str, from_registers: bool, transposes
     else:
         type, a, inputs = "u64", f"%{count + 2}", '"l"(a)'
     signs = "" if is_integer else ", 1, 1"
-    orders = f"{'' if from_registers else ', 0'}, {int(transposes_b)}" if is_wide else ""
+    transposes = f"{'' if from_registers else ', 0'}, {int(transposes_b)}" if is_16_bit else ""
     return f"""\
 template <bool kAdds>
 __forceinline__ void {name}(Accumulator<{columns}{", int" * is_integer}>& acc, {type} a, u64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k{16 if is_wide else 32}.{types}"
-               " {{{acc}}}, {a}, %{count}, %{count + 1}{signs}{orders};"
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k{16 if is_16_bit else 32}.{types}"
+               " {{{acc}}}, {a}, %{count}, %{count + 1}{signs}{transposes};"
                : {outputs}
                : "l"(b), "n"(int(kAdds)), {inputs});
 }}

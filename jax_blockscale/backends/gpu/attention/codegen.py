@@ -147,7 +147,7 @@ class Declarations:
     """
 
     def __init__(self, problem: Problem, earlier: Sequence[Kernel] = ()) -> None:
-        self._problem, self.parameters = problem, Parameters(follows=earlier)
+        self._problem, self.parameters = problem, Parameters(earlier)
 
     @property
     def features(self) -> str:

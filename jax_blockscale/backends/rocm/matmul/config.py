@@ -72,8 +72,8 @@ def choose(problem: MatmulProblem) -> Config:
     candidates = shapes(OperandFormats.of(problem))
     m = ceil_div(problem.m, max(problem.group_counts.groups, 1)) if problem.is_m_grouped else problem.m
     block_m = next((shape for shape in candidates if shape.block_m >= m), candidates[-1]).block_m
-    narrow, *wider = (shape for shape in candidates if shape.block_m == block_m)
-    shape = next((shape for shape in wider if math.prod(shape.tiles(problem)) >= _COMPUTE_UNITS), narrow)
+    narrowest, *wider = (shape for shape in candidates if shape.block_m == block_m)
+    shape = next((shape for shape in wider if math.prod(shape.tiles(problem)) >= _COMPUTE_UNITS), narrowest)
 
     k_tiles = ceil_div(problem.k, BLOCK_K) // (problem.batch if problem.is_k_grouped else 1)
     useful = min(_COMPUTE_UNITS // math.prod(shape.tiles(problem)), k_tiles // _MIN_SPLIT_K_TILES, MAX_SPLIT_K)

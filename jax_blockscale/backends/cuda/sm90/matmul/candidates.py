@@ -68,21 +68,21 @@ _MAX_GRID_YZ = 65535
 def shapes(formats: OperandFormats) -> tuple[Config, ...]:
     if not formats.promotes:
         return SHAPES
-    return tuple(_promoting(shape, formats) for shape in _PROMOTE_SHAPES if _suits(shape, formats))
+    return tuple(_promoting(shape, formats) for shape in _PROMOTE_SHAPES if _has_registers_for(shape, formats))
 
 
 def _promoting(shape: Config, formats: OperandFormats) -> Config:
-    is_wide = shape.block_m >= 64
+    has_large_m = shape.block_m >= 64
     return dataclasses.replace(
         shape,
         promotes=True,
         m_splits=2 if shape.block_m > (128 if formats.layout is Layout.BF16 else 192) else 1,
-        looks_ahead=not formats.is_in_place and (shape.wg_n_tiles == 2 or (is_wide and shape.consumers == 2)),
-        swap_ab=not (is_wide and shape.wg_n_tiles == 2) or formats.needs_swap_ab,
+        looks_ahead=not formats.is_in_place and (shape.wg_n_tiles == 2 or (has_large_m and shape.consumers == 2)),
+        swap_ab=not (has_large_m and shape.wg_n_tiles == 2) or formats.needs_swap_ab,
     )
 
 
-def _suits(shape: Config, formats: OperandFormats) -> bool:
+def _has_registers_for(shape: Config, formats: OperandFormats) -> bool:
     """The longer decoders lack the registers for the largest shapes."""
     if formats.terms > 1 and shape.consumers == 4:
         return shape.block_m <= 32
@@ -116,20 +116,20 @@ def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
 
 def ragged_schedules(shape: Config, splits: Iterable[int]) -> Iterator[Config]:
     for split_k in splits:
-        is_whole = shape.warpgroups_k * split_k == 1
-        yield dataclasses.replace(shape, split_k=split_k, persistent=is_whole, tma_store=is_whole)
+        is_unsplit = shape.warpgroups_k * split_k == 1
+        yield dataclasses.replace(shape, split_k=split_k, persistent=is_unsplit, tma_store=is_unsplit)
 
 
 def _schedules(shape: Config, splits: Iterable[int], problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     formats, tiles = OperandFormats.of(problem), shape.output_tiles(problem)
     for split_k in splits:
-        is_whole = shape.warpgroups_k * split_k == 1
-        if is_whole and (problem.is_k_grouped or math.prod(tiles) > gpu.multiprocessors):
+        is_unsplit = shape.warpgroups_k * split_k == 1
+        if is_unsplit and (problem.is_k_grouped or math.prod(tiles) > gpu.multiprocessors):
             yield dataclasses.replace(shape, persistent=True, tma_store=True)
         elif not problem.is_k_grouped and max(tiles[1:]) <= _MAX_GRID_YZ:
             yield dataclasses.replace(shape, split_k=split_k)
         # With no decoding, the largest tiles wait for L2.
-        if is_whole and formats.is_in_place and shape.wg_n_tiles == 2 and tiles[1] > 1:
+        if is_unsplit and formats.is_in_place and shape.wg_n_tiles == 2 and tiles[1] > 1:
             paired = dataclasses.replace(shape, persistent=True, tma_store=True, cluster_blocks=2)
             yield dataclasses.replace(paired, stores_chunks=math.prod(tiles) <= gpu.multiprocessors)
 
@@ -144,7 +144,7 @@ def with_stages(config: Config, formats: OperandFormats, shared_bytes: int) -> C
         and (config.wg_n_tiles, config.block_m) == (2, 128)
     ):
         return None  # it has no registers left to add parts in
-    wanted = _RAGGED_WEIGHT_BYTES_IN_FLIGHT if config.is_ragged and config.persistent else _WEIGHT_BYTES_IN_FLIGHT
-    in_flight = ceil_div(wanted, config.block_n_tiles * config.block_k_tiles * formats.tile_bytes)
+    target_bytes = _RAGGED_WEIGHT_BYTES_IN_FLIGHT if config.is_ragged and config.persistent else _WEIGHT_BYTES_IN_FLIGHT
+    in_flight = ceil_div(target_bytes, config.block_n_tiles * config.block_k_tiles * formats.tile_bytes)
     staged = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1))
     return next((each for each in staged if each.shared_bytes(formats.stage_bytes(each)) <= shared_bytes), None)

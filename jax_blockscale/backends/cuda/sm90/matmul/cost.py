@@ -25,10 +25,10 @@ class _Overheads(NamedTuple):
     add_partial: float
     send_partial: float  # to another block
     join_cluster: float
-    per_further_block: float  # of the cluster
+    per_further_cta: float  # of the cluster
 
 
-class _Group(NamedTuple):
+class _GroupCycles(NamedTuple):
     """A warp's cycles for one group of K of one channel tile."""
 
     decode: float
@@ -37,24 +37,24 @@ class _Group(NamedTuple):
 
 
 # With one accumulator. A warp's cycles to decode and issue one MMA, without and for each token.
-_ISSUE, _ISSUE_OF_BYTES = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}, 34.0
+_ISSUE, _ISSUE_OTHER_FORMATS = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}, 34.0
 _ISSUE_PER_ROW = 0.27
 _ISSUE_WITH_TWO_WARPS = 2.4  # more, where MMAs are too short for two warps to hide each other's waits
 _TENSOR_CORE_PER_ROW = 0.5
 _PER_SHARED_BYTE = 1 / 500
-_OVERHEADS = _Overheads(1400, 6.6, 13, 0, 800, 120)
+_BF16_OVERHEADS = _Overheads(1400, 6.6, 13, 0, 800, 120)
 
 # With two.
-_IN_PLACE = _Group(46.6, 2.13, 54)
-_FP8_BLOCKWISE = _Group(18.8, 0.932, 192)
-_FOLDED_FP4 = _Group(202, 1.46, 397)
-_FOLDED = _Group(230, 2.63, 418)
-_TO_BFLOAT16 = _Group(200, 4.9, 422)
+_IN_PLACE = _GroupCycles(46.6, 2.13, 54)
+_FP8_BLOCKWISE = _GroupCycles(18.8, 0.932, 192)
+_FOLDED_FP4 = _GroupCycles(202, 1.46, 397)
+_FOLDED = _GroupCycles(230, 2.63, 418)
+_TO_BFLOAT16 = _GroupCycles(200, 4.9, 422)
 _X_SCALE = 1.35
 _LATENCY_PER_ROW = 3.97
 _TRANSPOSE = 3.57  # as `store`
 _L2_BYTES_PER_CYCLE = 5290
-_BLOCKS_TO_FILL_L2 = 81.2
+_CTAS_TO_SATURATE_L2 = 81.2
 _PROMOTE_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487, 0)
 
 _MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
@@ -64,7 +64,7 @@ _LAUNCH = 2000
 # Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 5
 # A narrow tile of a wide kernel has short steps, in which a warpgroup's fixed cost and the ring's depth both show.
-_RAGGED_STEP, _LOADED_LATENCY = 60, 3500
+_RAGGED_STEP, _LATENCY_UNDER_LOAD = 60, 3500
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
@@ -82,13 +82,13 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
-    formats, fixed = OperandFormats.of(problem), _PROMOTE_OVERHEADS if config.promotes else _OVERHEADS
+    formats, fixed = OperandFormats.of(problem), _PROMOTE_OVERHEADS if config.promotes else _BF16_OVERHEADS
     by_tile_m, matrices = config.expected_tiles(problem)
     tiles = sum(by_tile_m.values())
-    blocks = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
+    ctas = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
     steps = ceil_div(ceil_div(problem.mean_k_tiles, config.block_k_tiles), config.split_k)
     step = (
-        sum(count * _any_step(formats, config.with_block_m(tile_m), blocks) for tile_m, count in by_tile_m.items())
+        sum(count * _step_cycles(formats, config.with_block_m(tile_m), ctas) for tile_m, count in by_tile_m.items())
         / tiles
     )
     adding = fixed.add_partial * (config.partials - 1) + fixed.send_partial * (config.split_k - 1)
@@ -96,7 +96,7 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     rows = (
         sum(tile_m * count for tile_m, count in by_tile_m.items()) / tiles if config.partials == 1 else config.block_m
     )
-    joining = fixed.join_cluster * (config.split_k > 1) + fixed.per_further_block * (config.split_k - 1)
+    joining = fixed.join_cluster * (config.split_k > 1) + fixed.per_further_cta * (config.split_k - 1)
     finish = rows * config.block_n_tiles * per_row + joining
 
     waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
@@ -109,15 +109,15 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     return _overlapped(computing, fetching)
 
 
-def _any_step(formats: OperandFormats, config: Config, blocks: int) -> float:
-    step = _promoting_step(formats, config, blocks) if config.promotes else _step(formats, config)
+def _step_cycles(formats: OperandFormats, config: Config, ctas: int) -> float:
+    step = _promote_step_cycles(formats, config, ctas) if config.promotes else _bf16_step_cycles(formats, config)
     if not config.is_ragged:
         return step
-    return _overlapped(step + _RAGGED_STEP * config.consumers, _LOADED_LATENCY / (config.stages - 1))
+    return _overlapped(step + _RAGGED_STEP * config.consumers, _LATENCY_UNDER_LOAD / (config.stages - 1))
 
 
-def _step(formats: OperandFormats, config: Config) -> float:
-    issue = _ISSUE.get(formats.format, _ISSUE_OF_BYTES) + _ISSUE_PER_ROW * config.block_m * formats.terms
+def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
+    issue = _ISSUE.get(formats.format, _ISSUE_OTHER_FORMATS) + _ISSUE_PER_ROW * config.block_m * formats.terms
     if config.consumers == 2 and config.block_m <= 32:
         issue += _ISSUE_WITH_TWO_WARPS
     mmas, multiplying = (
@@ -127,7 +127,7 @@ def _step(formats: OperandFormats, config: Config) -> float:
     return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * formats.stage_bytes(config)
 
 
-def _promoting_step(formats: OperandFormats, config: Config, blocks: int) -> float:
+def _promote_step_cycles(formats: OperandFormats, config: Config, ctas: int) -> float:
     if formats.is_in_place:
         cost = _IN_PLACE if config.swap_ab else _FP8_BLOCKWISE
     elif formats.layout is Layout.FP8:
@@ -141,7 +141,7 @@ def _promoting_step(formats: OperandFormats, config: Config, blocks: int) -> flo
     return _overlapped(
         issuing,
         waiting,
-        max(blocks, _BLOCKS_TO_FILL_L2) * (formats.stage_bytes(config) - shared_weights) / _L2_BYTES_PER_CYCLE,
+        max(ctas, _CTAS_TO_SATURATE_L2) * (formats.stage_bytes(config) - shared_weights) / _L2_BYTES_PER_CYCLE,
     )
 
 
