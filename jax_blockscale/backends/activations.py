@@ -1,4 +1,4 @@
-"""Quantizes a matmul's activations, for the kernels that take them packed."""
+"""This module quantizes a matmul's activations, for the kernels that take them packed."""
 
 import jax
 
@@ -17,5 +17,6 @@ def packed_activations(backend: Backend, x: Operand, format: Format) -> Packed:
 
 
 def along_k(x: jax.Array, spec: Spec) -> QuantizeProblem:
+    """Returns the problem of quantizing `[batch, M, K]` activations in blocks along K."""
     batch, m, k = x.shape
     return QuantizeProblem(spec, x.dtype, batch, m, k, is_transposed=False)

@@ -1,4 +1,8 @@
-"""What the operations ask of a back end."""
+"""This module defines what the operations ask of a back end: the `Backend` protocol, and the problems it is given.
+
+A *problem* holds an operation's static shapes, types and options. A back end *plans* it, and returns either a kernel or
+`Unsupported`. Calling the kernel emits it into the program that JAX is tracing.
+"""
 
 import dataclasses
 import enum
@@ -24,6 +28,8 @@ from jax_blockscale.reference.routing import DispatchOutput
 
 @dataclasses.dataclass(frozen=True)
 class MatmulOptions:
+    """`MatmulOptions` holds the caller's static choices for a matmul."""
+
     split_k: int | None = None
     implementation: str | None = None
     config: Any = None  # a back end's own tile choice, forced by tests and benchmarks
@@ -37,12 +43,12 @@ class MatmulOptions:
 
 @dataclasses.dataclass(frozen=True)
 class EpilogueProblem:
-    """A program on a product of `shape`, which a kernel sees as `[batch, M, N]`."""
+    """An `EpilogueProblem` is a program to run on a matmul's result, which a kernel sees as `[batch, M, N]`."""
 
     program: Program
-    shape: tuple[int, ...]
-    batch_axes: tuple[int, ...] = ()  # all others but the last make up M
-    operands: tuple[jax.ShapeDtypeStruct, ...] = ()
+    shape: tuple[int, ...]  # the shape of the matmul's result, with the caller's axes
+    batch_axes: tuple[int, ...] = ()  # the axes that make up the batch; the last is N, and all others make up M
+    operands: tuple[jax.ShapeDtypeStruct, ...] = ()  # the types of the program's other operands
 
     @classmethod
     def of(
@@ -67,7 +73,7 @@ class EpilogueProblem:
         return self.shape[-1]
 
     def unflatten(self, buffers: Sequence[jax.Array]) -> Any:
-        """The program's results, from their leaves."""
+        """Returns the program's results, given their leaves as a kernel writes them."""
         return jax.tree.unflatten(jax.tree.structure(self.program.result_types(self.shape)), buffers)
 
 
@@ -82,24 +88,25 @@ class MatmulKind(enum.StrEnum):
 class GroupCounts(NamedTuple):
     """`GroupCounts` has the static sizes of an M-grouped matmul."""
 
-    groups: int = 1  # that share out the rows of x
-    experts: int = 1  # in one stack of weights
-    stacks: int = 1  # of weights, which `vmap` adds
+    groups: int = 1  # the groups that share out the rows of x
+    experts: int = 1  # the matrices in one stack of weights
+    stacks: int = 1  # the stacks of weights, which `vmap` adds
 
 
 @dataclasses.dataclass(frozen=True)
 class MatmulProblem:
-    """`epilogue([batch or 1, M, K] @ [matrices, K, N] + [matrices, N])`, none of them empty.
+    """A `MatmulProblem` is `epilogue([batch or 1, M, K] @ [matrices, K, N] + [matrices, N])`. No size is zero.
 
-    Each of the batch has a matrix, unless it is M-grouped. Then `Groups` give each row of x one, or results of zero.
-    If it is K-grouped, the batch shares one x and one matrix, and `Segments` give each its range of K. An
-    empty range has results of zero.
+    - In a dense matmul, each member of the batch has its own weight matrix.
+    - In an M-grouped (ragged) matmul, `Groups` give each row of x a matrix. A row in no group has results of zero.
+    - In a K-grouped (segmented) matmul, the batch shares one x and one matrix, and `Segments` give each member its
+      range of K. An empty range has results of zero.
     """
 
-    x_type: np.dtype | Format  # a format only where the back end `takes_quantized`
-    format: Format
+    x_type: np.dtype | Format  # the activations' dtype, or their format where the back end `takes_quantized`
+    format: Format  # the weight's format
     k: int
-    x_is_batched: bool
+    x_is_batched: bool  # false if the whole batch shares one x
     bias_dtype: np.dtype | None
     epilogue: EpilogueProblem
     options: MatmulOptions
@@ -139,15 +146,17 @@ class MatmulProblem:
 
     @property
     def n_tiles(self) -> int:
+        """Returns how many tiles of a prepared weight span N."""
         return -(-self.n // TILE_N)
 
     @property
     def k_tiles(self) -> int:
+        """Returns how many tiles of a prepared weight span K, once that is padded to whole scale blocks."""
         return -(-SPECS[self.format].capacity(self.k) // TILE_K)
 
     @property
     def mean_k_tiles(self) -> int:
-        """That one result sums over."""
+        """Returns how many tiles of K one result sums over, on average."""
         return -(-self.k_tiles // self.batch) if self.is_k_grouped else self.k_tiles
 
     @property
@@ -157,14 +166,14 @@ class MatmulProblem:
 
 @dataclasses.dataclass(frozen=True)
 class QuantizeProblem:
-    """Between `batch` plain matrices and packed ones of `rows` by `length`, none of them empty."""
+    """A `QuantizeProblem` converts between `batch` plain matrices and packed ones, either way. No size is zero."""
 
     spec: Spec
-    dtype: np.dtype  # of the plain ones
+    dtype: np.dtype  # the dtype of the plain matrices
     batch: int
     rows: int
-    length: int
-    is_transposed: bool  # the plain ones are `length` by `rows`
+    length: int  # the size of the blocked axis, along which a row runs
+    is_transposed: bool  # the plain matrices are `length` by `rows`
 
     @property
     def plain_type(self) -> jax.ShapeDtypeStruct:
@@ -184,7 +193,7 @@ class Unsupported:
 
 
 _T = TypeVar("_T")
-# A plan is a function that emits the kernel and returns its result, or else the reason that there is no kernel.
+# A `MaybeKernel` is a function that emits the kernel and returns its result, or else the reason that there is none.
 MaybeKernel = Callable[[], _T] | Unsupported
 
 
@@ -195,10 +204,12 @@ class MatmulArrays(NamedTuple):
     weight: Any  # `Prepared`, or `Packed` if that is the back end's layout
     bias: jax.Array | None
     groups: Groups | Segments | None
-    operands: Sequence[jax.Array]  # the epilogue's
+    operands: Sequence[jax.Array]  # the epilogue's operands
 
 
 class MatmulKernel(Protocol):
+    """A `MatmulKernel` is a planned matmul. Calling it emits the kernel."""
+
     @property
     def config(self) -> Mapping[str, Any]:
         """Returns what `explain` shows."""
@@ -208,27 +219,34 @@ class MatmulKernel(Protocol):
 
 
 class AttentionKernel(Protocol):
+    """An `AttentionKernel` is a planned attention call. Calling it emits the kernel."""
+
     @property
     def config(self) -> Mapping[str, Any]:
-        """What `explain` shows."""
+        """Returns what `explain` shows."""
 
     def __call__(self) -> AttentionOutput: ...
 
 
 class Backend(Protocol):
+    """A `Backend` runs the operations on one kind of hardware. Its results are defined by `reference/`."""
+
     name: str
     platform: str
-    is_verified: bool  # on its own hardware. If not, it runs only when named
-    max_split_k: int | None  # None where the kernels never split K, and so take any
+    is_verified: bool  # it has been tested on its own hardware; if not, it runs only when named
+    max_split_k: int | None  # the largest `split_k`, or None where the kernels never split K and so accept any
 
     def unavailable(self, assume_hardware: bool) -> str | None:
-        """Why it cannot run here at all, if so."""
+        """Returns why this back end cannot run here at all, or None if it can.
+
+        With `assume_hardware`, only what compiling needs is checked.
+        """
 
     def layout(self, x_format: Format | None, format: Format) -> Layout | None:
-        """The one in which it reads a weight of `format`, at the default precision; None for the packed one."""
+        """Returns the layout in which a weight of `format` is read at the default precision, or None for packed."""
 
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
-        """Whether, at the default precision, it multiplies such activations as they are, and not expanded."""
+        """Says whether, at the default precision, the kernel multiplies such activations without dequantizing them."""
 
     def plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
         """Plans a matmul. If only its epilogue is unsupported, the same matmul with a float32 result has a kernel."""
@@ -262,10 +280,13 @@ class Backend(Protocol):
         tensor_scale: jax.Array | str | None,
         seeds: jax.Array | None,
     ) -> Packed:
-        """As the reference's. Only a format that has a tensor scale is given one."""
+        """Quantizes as the reference's `quantize` does. Only a format that has a tensor scale is given one."""
 
-    def dequantize(self, problem: QuantizeProblem, packed: Packed, limit: float) -> jax.Array: ...
+    def dequantize(self, problem: QuantizeProblem, packed: Packed, limit: float) -> jax.Array:
+        """Dequantizes as the reference's `dequantize` does with this `limit`, to the problem's plain type."""
 
-    def repack_to_prepared(self, data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array: ...
+    def repack_to_prepared(self, data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> jax.Array:
+        """Returns the tiles of a prepared weight, given its codes and scale bytes padded to whole tiles."""
 
-    def repack_to_packed(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]: ...
+    def repack_to_packed(self, tiles: jax.Array, shuffle: Shuffle) -> tuple[jax.Array, jax.Array]:
+        """Returns the codes and the scale bytes of a prepared weight, still padded to whole tiles."""

@@ -1,4 +1,4 @@
-"""Loads the compiled extension and registers its handlers with JAX."""
+"""This module loads the compiled extension, and registers its FFI handlers with JAX."""
 
 import os
 import pathlib
@@ -8,6 +8,7 @@ import _jax_blockscale as extension
 import jax
 import jax.numpy as jnp
 
+# Exported programs hold these target names.
 CPU_MATMUL = "jax_blockscale_cpu_matmul_v5"
 CPU_ATTENTION = "jax_blockscale_cpu_attention_v2"
 CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
@@ -18,22 +19,23 @@ CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"
 ROCM_LAUNCH = "jax_blockscale_rocm_launch_v1"
 _CPU_TARGETS = (CPU_MATMUL, CPU_ATTENTION, CPU_QUANTIZE, CPU_DEQUANTIZE, CPU_REPACK_TO_PREPARED, CPU_REPACK_TO_PACKED)
 TARGETS = (*_CPU_TARGETS, CUDA_LAUNCH, ROCM_LAUNCH)
-CPU_ISAS: tuple[str, ...] = tuple(extension.cpu_levels)  # of the instruction set, from the plainest
+CPU_ISAS: tuple[str, ...] = tuple(extension.cpu_levels)  # this CPU's instruction sets, the plainest first
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
 HAS_ROCM_LAUNCHER = extension.rocm_launcher is not None
 
 
 def or_empty(array: jax.Array | None, dtype: jax.typing.DTypeLike, rank: int = 1) -> jax.Array:
-    """An optional operand, as the CPU's handlers take it."""
+    """Returns an optional operand as the CPU's handlers take it: in `dtype`, and empty if it is absent."""
     return jnp.zeros((0,) * rank, dtype) if array is None else array.astype(dtype)
 
 
 def cpu_isa() -> str:
+    """Returns the name of the instruction set that the CPU kernels use."""
     return str(extension.cpu_level())
 
 
 def set_cpu_isa(name: str) -> None:
-    """It also holds for programs that are compiled already."""
+    """Sets the instruction set that the CPU kernels use, even in programs that are already compiled."""
     if not extension.set_cpu_level(name.lower()):
         raise ValueError(f"JAX_BLOCKSCALE_CPU_LEVEL={name!r} must be one that this CPU has: {', '.join(CPU_ISAS)}")
 
@@ -62,7 +64,7 @@ def _register() -> None:
         jax.ffi.register_ffi_target(ROCM_LAUNCH, extension.rocm_launcher, platform="ROCM")
 
 
-# On import, since a program from the compilation cache needs the handlers without being lowered.
+# This runs on import, since a program from the compilation cache needs the handlers without being lowered.
 _register()
 if _isa := os.environ.get("JAX_BLOCKSCALE_CPU_LEVEL"):
     set_cpu_isa(_isa)

@@ -1,4 +1,4 @@
-"""Which back ends exist, and which one runs."""
+"""This module lists the back ends, and chooses the one that runs."""
 
 import functools
 import warnings
@@ -14,11 +14,11 @@ from jax_blockscale.backends.interface import Backend
 from jax_blockscale.backends.rocm.backend import Gfx950
 
 REFERENCE = "reference"
-# The best first.
+# The back ends are in order of preference.
 BACKENDS: dict[str, Backend] = {
     backend.name: backend for backend in (Cpu(), Sm90(), Sm100(), Sm120(), Sm80(), Gfx950())
 }
-NATIVE_PLATFORMS = ("cpu", "cuda", "rocm")  # where running the reference by default deserves a warning
+NATIVE_PLATFORMS = ("cpu", "cuda", "rocm")  # platforms where falling back to the reference deserves a warning
 
 
 def check_known(name: object, argument: str) -> None:
@@ -27,6 +27,7 @@ def check_known(name: object, argument: str) -> None:
 
 
 def platform_of(target: str | None) -> str:
+    """Returns the platform of the back end that `target` names, or else that of JAX's default device."""
     if target in BACKENDS:
         return BACKENDS[target].platform
     device = jax.config.jax_default_device
@@ -37,9 +38,10 @@ def platform_of(target: str | None) -> str:
 
 
 def choose(named: str | None, platform: str, target: str | None) -> tuple[Backend | None, str | None]:
-    """A back end, or None for the reference; and the reason, if that was not what was wanted.
+    """Returns the back end that runs, or None for the reference, and the reason if that is a fallback.
 
-    `target` names a back end whose hardware is assumed to be present.
+    `named` is the caller's `implementation`, which raises an error if it cannot run. `target` names a back end whose
+    hardware is assumed to be present.
     """
     if (named or target) == REFERENCE:
         return None, None
@@ -60,12 +62,13 @@ def choose(named: str | None, platform: str, target: str | None) -> tuple[Backen
                 return backend, None
             reasons.append(reason)
     if reasons:
-        return None, reasons[-1]  # the back end that asks the least
+        return None, reasons[-1]  # the reason of the back end that needs the least
     return None, f"there are no {platform} kernels" if platform in NATIVE_PLATFORMS else None
 
 
 @functools.cache
 def warn_of_fallback(reason: str) -> None:
+    """Warns that the reference is running, once for each reason."""
     warnings.warn(
         f"jax_blockscale is running its plain-JAX reference, which expands any quantized weight in memory: {reason}. "
         'Pass implementation="reference" to accept that.',

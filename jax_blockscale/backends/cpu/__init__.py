@@ -1,0 +1,1 @@
+"""This package is the CPU back end, which calls the precompiled kernels of cc/cpu. Start at `backend.py`."""

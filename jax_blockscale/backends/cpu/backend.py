@@ -1,4 +1,4 @@
-"""The threaded C++ kernels in cc/cpu, for every format and type of activation."""
+"""This module defines the CPU back end, which calls the threaded C++ kernels in cc/cpu."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -34,6 +34,8 @@ _LEFT_TO_XLA = Unsupported("on a CPU, XLA runs this")
 
 
 class Cpu:
+    """`Cpu` has kernels for every format and every type of activation. XLA runs epilogues, MoE routing and appends."""
+
     name = "cpu"
     platform = "cpu"
     is_verified = True
@@ -124,6 +126,8 @@ def _shuffle_attributes(shuffle: Shuffle) -> dict[str, Any]:
 
 @dataclasses.dataclass(frozen=True)
 class _Matmul:
+    """A `_Matmul` is a planned matmul on the CPU, whose result is float32. Calling it emits the FFI call."""
+
     backend: Cpu
     problem: MatmulProblem
 
@@ -140,7 +144,7 @@ class _Matmul:
         if spec.has_float_scales:
             assert given_scales is not None
             float_scales = scales_by_row(given_scales, spec.block_rows, n)
-        if spec.block is None:  # its row scales hold them
+        if spec.block is None:  # a block is a whole row, so `row_scales` already holds its scale
             float_scales = jnp.ones_like(float_scales)
 
         call = jax.ffi.ffi_call(native.CPU_MATMUL, jax.ShapeDtypeStruct(self.problem.out_shape, jnp.float32))
@@ -161,14 +165,14 @@ class _Matmul:
         return [out.reshape([epilogue.shape[axis] for axis in order]).transpose(np.argsort(order))]
 
     def _activations(self, x: jax.Array | QuantizedArray) -> tuple[jax.Array, jax.Array]:
-        """Plain values and no scales, or mxint8 codes and their scales."""
+        """Returns plain values with empty scales, or mxint8 codes with their scales."""
         if self.problem.x_format is not None:
             return packed_activations(self.backend, x, self.problem.x_format)[:2]
         assert not isinstance(x, QuantizedArray)
         return x, native.or_empty(None, jnp.uint8, rank=3)
 
     def _group_bounds(self, groups: Groups | Segments | None) -> tuple[jax.Array, jax.Array]:
-        """The bounds of the runs of tokens in each of the batch, and the matrix that the first run meets."""
+        """Returns, for each member of the batch, the row bounds of its groups and the first group's matrix."""
         batch, m, _ = self.problem.out_shape
         if not isinstance(groups, Groups):
             matrices = jnp.zeros(batch, jnp.int32) if self.problem.is_k_grouped else jnp.arange(batch, dtype=jnp.int32)
@@ -177,7 +181,7 @@ class _Matmul:
         return group_bounds(groups.sizes, groups.offsets, experts, m), groups.stacks * experts
 
     def _k_ranges(self, groups: Groups | Segments | None) -> jax.Array:
-        """The tiles of K at which each of the batch starts and ends."""
+        """Returns, for each member of the batch, the tiles of K at which it starts and ends."""
         if isinstance(groups, Segments):
             return groups.spans(self.problem.k) // TILE_K
         return jnp.tile(jnp.array([[0, self.problem.k_tiles]], jnp.int32), (self.problem.batch, 1))

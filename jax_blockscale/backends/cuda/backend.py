@@ -1,4 +1,4 @@
-"""Implements what the NVIDIA back ends share: the checks of the GPU and of sizes, and launching."""
+"""This module implements what the NVIDIA back ends share: the checks of the GPU and of sizes, and launching."""
 
 import abc
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, Mat
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions
 
-_FIRST_WITH_PDL = 90  # the compute capability, as in common/ptx/pdl.cuh
+_FIRST_WITH_PDL = 90  # the first compute capability with programmatic dependent launch, as in common/ptx/pdl.cuh
 
 
 class CudaBackend(GpuBackend):
@@ -38,7 +38,8 @@ class CudaBackend(GpuBackend):
 
     @property
     @abc.abstractmethod
-    def architecture(self) -> str: ...
+    def architecture(self) -> str:
+        """Returns the architecture that NVRTC compiles for, such as `sm_90a`."""
 
     @abc.abstractmethod
     def layout(self, x_format: Format | None, format: Format) -> Layout | None: ...

@@ -1,4 +1,4 @@
-"""Compiles CUDA C++ to a cubin with NVRTC. It needs no GPU and no toolkit."""
+"""This module compiles CUDA C++ to a cubin with NVRTC. It needs no GPU and no CUDA toolkit."""
 
 import ctypes
 import functools
@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 from jax_blockscale.backends.gpu import cache
 from jax_blockscale.backends.gpu.headers import headers_folder
 
-# A contraction of its own could make one epilogue round differently in two kernels.
+# The compiler must not contract to FMAs by itself, which could make one epilogue round differently in two kernels.
 _OPTIONS = ("--std=c++20", "--fmad=false", "--device-as-default-execution-space", "--ptxas-options=--verbose")
 
 
 class Compiled(NamedTuple):
     cubin: bytes
-    log: str  # includes ptxas's account of registers and spills
+    log: str  # the compiler's messages, with ptxas's account of registers and spills
 
 
 def unavailable() -> str | None:
+    """Returns why NVRTC cannot be loaded, or None if it can."""
     try:
         _version()
     except (ImportError, OSError, RuntimeError) as error:
@@ -28,19 +29,20 @@ def unavailable() -> str | None:
 
 @functools.cache
 def unsupported_reason(architecture: str) -> str | None:
+    """Returns why the installed NVRTC cannot compile for `architecture`, or None if it can."""
     if generation(architecture) in _checked(_nvrtc().nvrtcGetSupportedArchs())[0]:
         return None
     return "NVRTC {}.{} cannot compile for {}; upgrade it".format(*_version(), architecture)
 
 
 def generation(architecture: str) -> int:
-    """90 for sm_90a."""
+    """Returns an architecture's number, such as 90 for `sm_90a`."""
     return int(architecture.removeprefix("sm_").removesuffix("a"))
 
 
 @functools.cache
 def cubin(source: str, architecture: str) -> bytes:
-    """`build`, through the disk cache."""
+    """Returns the cubin for `source`, from the disk cache if it is there."""
     key = hashlib.sha256(repr((source, architecture, _headers(), _OPTIONS, _version())).encode()).hexdigest()
     if (cached := cache.read(key)) is None:
         cache.write(key, cached := build(source, architecture).cubin)
@@ -48,6 +50,7 @@ def cubin(source: str, architecture: str) -> bytes:
 
 
 def build(source: str, architecture: str) -> Compiled:
+    """Compiles `source`, without using the cache."""
     nvrtc = _nvrtc()
     names, texts = zip(*_headers().items(), strict=True)
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names))
@@ -64,7 +67,7 @@ def build(source: str, architecture: str) -> Compiled:
 
 @functools.cache
 def _nvrtc() -> Any:
-    from cuda import pathfinder  # optional dependencies
+    from cuda import pathfinder  # these are optional dependencies
     from cuda.bindings import nvrtc
 
     # NVRTC opens its built-ins by bare name. Where JAX's plugin has loaded it from a wheel, that finds nothing.
@@ -81,7 +84,7 @@ def _version() -> tuple[int, ...]:
 
 @functools.cache
 def _headers() -> dict[bytes, bytes]:
-    """The device headers by include path."""
+    """Returns the text of each device header, by include path."""
     root = headers_folder()
     return {path.relative_to(root).as_posix().encode(): path.read_bytes() for path in sorted(root.rglob("*.cuh"))}
 

@@ -1,28 +1,30 @@
-"""What planning needs to know about the GPU."""
+"""This module describes the GPU that kernels are planned for."""
 
 import dataclasses
 import functools
 
 import jax
 
-_RESERVED_BYTES = 1024  # of shared memory, which the driver takes for each block
+_RESERVED_BYTES = 1024  # the shared memory that the driver takes for each CTA
 
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
+    """A `Gpu` holds what planning needs to know about a card."""
+
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    shared_bytes: int  # the most that one block may have
+    shared_bytes: int  # the most shared memory that one CTA may have
 
     def shared_bytes_among(self, blocks: int) -> int:
-        """The most that each may have, if so many are to share an SM."""
+        """Returns the most shared memory that each CTA may have, if `blocks` of them are to share an SM."""
         return (self.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
 
 
 @functools.cache
 def local_gpu() -> Gpu | None:
-    """This process's first CUDA device; its others are taken to be alike."""
+    """Returns this process's first CUDA device, or None if it has none. Its others are taken to be alike."""
     try:
         device = jax.local_devices(backend="cuda")[0]
     except RuntimeError:

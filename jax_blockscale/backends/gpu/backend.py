@@ -1,4 +1,4 @@
-"""Implements the operations that every GPU back end shares: all but matmul and attention."""
+"""This module implements the operations that every GPU back end shares: all but matmul and attention."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -36,7 +36,7 @@ class GpuBackend(abc.ABC):
 
     @abc.abstractmethod
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
-        """Compiles the kernels and runs them in one custom call. It returns the results of the last that has any."""
+        """Compiles the kernels and runs them in one custom call. Returns the results of the last that has any."""
 
     def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> MaybeKernel[Any]:
         return lambda: problem.unflatten(self.launch(apply.kernel(problem, y, operands)))
@@ -103,7 +103,7 @@ class GpuMatmul(NamedTuple):
 
     backend: GpuBackend
     problem: MatmulProblem
-    config: Mapping[str, Any]
+    config: Mapping[str, Any]  # what `explain` shows
     kernels: Callable[[MatmulArrays], Sequence[Kernel]]
 
     def __call__(self, arrays: MatmulArrays) -> Any:

@@ -1,6 +1,7 @@
-"""Compiled kernels on disk.
+"""This module keeps compiled kernels on disk.
 
-An entry is the SHA-256 of its key and contents, and then the contents. So damage is a miss, as is another key's entry.
+An entry is the SHA-256 of its key and contents, followed by the contents. A damaged entry is therefore a miss, and so
+is another key's entry.
 """
 
 import hashlib
@@ -29,7 +30,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, contents: bytes) -> None:
-    """By rename, so that a concurrent reader sees all of an entry or none."""
+    """Stores an entry by renaming a finished file, so that a concurrent reader sees all of it or none."""
     draft = folder() / f"{key}.{uuid.uuid4().hex}.tmp"
     try:
         folder().mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Writes Python values as the C++ expressions of generated kernel source."""
+"""This module writes Python values as the C++ expressions of generated kernel source."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -41,5 +41,8 @@ def rule(name: str) -> str:
 
 
 def default_quantizing(spec: Spec) -> str:
-    """Returns the template arguments that quantize by default: the element, the block or zero, the scale, the rule."""
+    """Returns the template arguments for quantizing by a format's default rule.
+
+    They are the element's encoding, the block size (zero for a whole row), the scale's type, and the rule.
+    """
     return f"{encoding(spec.element)}, {spec.block or 0}, {spec.scale.value.name}, {rule(spec.scale.rules[0])}"

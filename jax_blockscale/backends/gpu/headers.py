@@ -1,4 +1,4 @@
-"""Finds the device headers that the kernels' source includes."""
+"""This module finds the device headers that the kernels' source includes."""
 
 import pathlib
 

@@ -1,4 +1,4 @@
-"""Describes a GPU kernel: its generated source, its grid, and the arrays and scalars that it is given.
+"""This module describes a GPU kernel: its generated source, its grid, and the arrays and scalars that it is given.
 
 A kernel's parameters are an array of its tensor maps, a pointer for each operand and for each result, and one struct
 of 32-bit scalars. One call of a `Parameters` method both declares a parameter in the source and binds its value, so
@@ -15,22 +15,23 @@ import numpy as np
 
 from jax_blockscale.backends.gpu import cpp
 
-# Kernels' coordinates are int32, and may run a tile past the edge.
+# The largest size is a little below 2^31, since kernels' coordinates are int32 and may run a tile past the edge.
 MAX_SIZE = 2**31 - 4096
 _MAX_RANK = 5
 
 
 @dataclasses.dataclass(frozen=True)
 class TensorMap:
-    """A `TensorMap` is TMA's view of one buffer, swizzled over a row of its box. Its axes are innermost first."""
+    """A `TensorMap` is TMA's view of one buffer. Its axes are innermost first, and its swizzle spans a box's row."""
 
-    buffer: str  # the name of its parameter
+    buffer: str  # the name of the buffer's parameter
     element_bytes: int
     sizes: tuple[int, ...]
-    strides: tuple[int, ...]  # in elements
-    box: tuple[int, ...]
-    start: int = 0  # in elements; it may lie before the buffer
-    # Codes of 4 or 6 bits, which a B200 spreads out to 16 in each 16 bytes. The first size and box then count codes.
+    strides: tuple[int, ...]  # the strides in elements
+    box: tuple[int, ...]  # the shape that one TMA instruction copies
+    start: int = 0  # the offset of the origin in elements, which may lie before the buffer
+    # The bits in a code, 4 or 6, where a B200's TMA pads every 16 codes to 16 bytes. The first size and box then count
+    # codes.
     spread_bits: int | None = None
 
     def encode(self, buffers: Sequence[str]) -> list[int]:
@@ -67,17 +68,20 @@ Buffer = jax.Array | Result
 
 
 class Parameters:
-    """`Parameters` collects one kernel's parameters and their values. Each method returns a C++ expression."""
+    """`Parameters` collects one kernel's parameters and their values.
+
+    Each method adds to them, and returns the C++ by which the kernel's body refers to what was added.
+    """
 
     def __init__(self, earlier: Sequence["Kernel"] = ()) -> None:
-        """Starts with the results of the kernels that this one `follows` as operands, under their names there."""
+        """Starts with the results of the `earlier` kernels of the same launch as operands, under the same names."""
         self.tensor_maps: dict[str, TensorMap] = {}
         self.operands: dict[str, Buffer] = {
             name: result for kernel in earlier for name, result in kernel.parameters.results.items()
         }
         self.results: dict[str, Result] = {}
-        self.aliases: dict[int, int] = {}  # from operands to the results that share their buffers
-        self.words: list[int] = []
+        self.aliases: dict[int, int] = {}  # from an operand's index to that of the result that shares its buffer
+        self.words: list[int] = []  # the values of the scalars, as int32 words
         self._members: list[str] = []
 
     def tensor_map(self, view: TensorMap) -> str:
@@ -93,11 +97,15 @@ class Parameters:
         return name
 
     def result(self, type: Any, name: str | None = None) -> str:
+        """Adds a result with the shape and dtype of `type`, and returns the name of its pointer."""
         self.results[name := name or f"result{len(self.results)}"] = Result(type.shape, type.dtype)
         return name
 
     def updated(self, array: jax.Array) -> tuple[str, str]:
-        """Returns an operand, and the result that is written over it in place."""
+        """Passes `array` to be updated in place, and returns the names of an operand's and a result's pointers.
+
+        The two share one buffer, so whatever the kernel does not write keeps its value.
+        """
         self.aliases[len(self.operands)] = len(self.results)
         return self.operand(array), self.result(array)
 
@@ -118,12 +126,14 @@ class Parameters:
 
     @property
     def scalars_struct(self) -> str:
+        """Returns the definition of the struct that holds all the scalars."""
         return (
             f"struct Scalars {{ {' '.join(self._members)} }};\nstatic_assert(sizeof(Scalars) == {4 * len(self.words)});"
         )
 
     @property
     def declaration(self) -> str:
+        """Returns the kernel's parameter list."""
         return ", ".join(
             [
                 *[f"const __grid_constant__ TensorMaps<{len(self.tensor_maps)}> maps"] * bool(self.tensor_maps),
@@ -145,17 +155,18 @@ class Kernel:
     """A `Kernel` is everything that a GPU back end needs to compile and launch one kernel."""
 
     name: str
-    headers: Sequence[str]
-    body: str
-    blocks: int  # along the grid's x axis
-    threads: int
+    headers: Sequence[str]  # include paths, relative to cc/kernels
+    body: str  # the C++ inside the kernel's function
+    blocks: int  # CTAs along the grid's x axis
+    threads: int  # threads in a CTA
     parameters: Parameters
-    preamble: str = ""
-    resident_blocks: int | None = None  # that an SM must have the registers for
-    shared_bytes: int = 0  # of dynamic shared memory
-    cluster_blocks: int = 1
+    preamble: str = ""  # the C++ before the kernel's function
+    resident_blocks: int | None = None  # CTAs that an SM must have the registers for
+    shared_bytes: int = 0  # bytes of dynamic shared memory
+    cluster_blocks: int = 1  # CTAs in a cluster
     grid_yz: tuple[int, int] = (1, 1)
-    # The kernel gives up L1, so that the next of its launch can have its shared memory beside this one.
+    # The kernel asks for the largest shared-memory carve-out. It gives up L1, so that the next kernel of its launch can
+    # start beside it.
     max_carveout: bool = False
 
     def __post_init__(self) -> None:

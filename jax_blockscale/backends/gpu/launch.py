@@ -1,4 +1,4 @@
-"""Emits the custom call that runs compiled kernels through a generic launcher in cc/launcher."""
+"""This module emits the custom call that runs compiled kernels through a generic launcher in cc/launcher."""
 
 import hashlib
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Plans and writes the kernels that take tokens to their experts and back, which run on any NVIDIA GPU."""
+"""This module writes the MoE kernels of cc/kernels/common/moe, which take tokens to their experts and back."""
 
 import math
 
@@ -8,14 +8,15 @@ import numpy as np
 
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
 
-MAX_EXPERTS = 4096  # their counts lie in static shared memory
-# Each block counts every choice, so there are only enough to keep memory busy.
+MAX_EXPERTS = 4096  # the experts' counts must fit in static shared memory
+# Each CTA counts every choice, so there are only enough CTAs to keep memory busy.
 _DISPATCH_BLOCKS, _DISPATCH_THREADS = 256, 512
-_COMBINE_THREADS, _RUN = 128, 8
+_COMBINE_THREADS, _RUN = 128, 8  # a run is the adjacent features that one thread takes
 _VECTOR_BYTES = 16
 
 
 def dispatch(x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> Kernel:
+    """Returns the kernel that sorts the tokens' choices by expert, and copies each token to its choices' rows."""
     (batch, tokens, top_k), features = ids.shape, x.shape[-1]
     vector_bytes = math.gcd(features * x.dtype.itemsize, _VECTOR_BYTES)
     row_vectors, block_tokens = (
@@ -48,6 +49,7 @@ def dispatch(x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> 
 
 
 def combine(rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype) -> Kernel:
+    """Returns the kernel that gives each token the weighted sum of its experts' results."""
     (batch, tokens, top_k), features, parameters = row_indices.shape, rows.shape[-1], Parameters()
     run = math.gcd(features, _RUN)
     row_blocks = -(-features // run // _COMBINE_THREADS)

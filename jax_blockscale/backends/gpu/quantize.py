@@ -1,4 +1,8 @@
-"""Plans and writes the kernels that quantize, dequantize and lay out, which run on any NVIDIA GPU."""
+"""This module plans and writes the GPU kernels that quantize and dequantize.
+
+A *row* runs along the blocked axis. A CTA takes a *tile* of some rows by 128 values, and each thread a *run* of
+adjacent values in one row, as in cc/kernels/common/quantize/partition.cuh.
+"""
 
 import dataclasses
 import math
@@ -22,19 +26,19 @@ _BUSY_THREADS = 1 << 16
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """A block takes `rows` by 128 of the blocked axis, and each thread `run` neighbouring values of a row."""
+    """A `Partition` says how a kernel shares out a problem among its CTAs and threads."""
 
     problem: QuantizeProblem
-    run: int
-    rows: int
-    for_mma: bool = False  # rows are padded to whole groups of 128, and scales are [batch, blocks, rows]
+    run: int  # values in a thread's run
+    rows: int  # rows in a CTA's tile
+    for_mma: bool = False  # each row is padded to a multiple of 128, and scales are [batch, blocks, rows]
 
     @property
     def capacity(self) -> int:
         return capacity(self.problem, _TILE_LENGTH if self.for_mma else _LONGEST_RUN)
 
     def kernel(self, name: str, call: str, operands: Sequence[jax.Array | None], results: list[Any]) -> Kernel:
-        """`call` takes the operands, of which any may be None, then the results and then the sizes."""
+        """Returns the kernel that calls `call` with the operands, the results and the sizes. An operand may be None."""
         problem, parameters = self.problem, Parameters()
         if max(problem.rows, problem.length) > MAX_SIZE:
             raise ValueError(
@@ -72,18 +76,21 @@ class Partition:
 
 
 def capacity(problem: QuantizeProblem, run: int = _LONGEST_RUN) -> int:
-    """Codes in a row, as the kernels have it: where a block is a whole row, that is padded to whole runs."""
+    """Returns the codes in a row as the kernels store it. A block that is a whole row is padded to whole runs."""
     spec, length = problem.spec, problem.length
     return -(-length // run) * run if spec.block is None else spec.capacity(length)
 
 
 def needs_row_amax(problem: QuantizeProblem) -> bool:
-    """Whether `quantize` must be given each row's largest magnitude."""
+    """Says whether `quantize` must be given each row's largest magnitude."""
     return problem.spec.block is None and problem.is_transposed
 
 
 def find_amax(problem: QuantizeProblem, x: jax.Array) -> Kernel:
-    """The first pass of a format whose scales depend on whole rows."""
+    """Returns the kernel that finds the largest magnitude in each row of each tile.
+
+    It is the first pass for a format whose scales depend on whole rows.
+    """
     spec = problem.spec
     result = jax.ShapeDtypeStruct((problem.batch, -(-problem.length // _TILE_LENGTH), problem.rows), jnp.float32)
     call = f"Quantize<P, {spec.scale.value.name}, Rule::kNearest, {problem.dtype.name}>::find_amax"
@@ -99,6 +106,11 @@ def quantize(
     seeds: jax.Array | None,
     for_mma: bool = False,
 ) -> Kernel:
+    """Returns the kernel that writes the codes and the scales of `x`.
+
+    `row_values` holds each row's tensor scale, or its largest magnitude where `needs_row_amax`. `seeds` asks for
+    stochastic rounding. `for_mma` asks for the form that Hopper's matmul reads (see `Partition`).
+    """
     spec = problem.spec
     by_rows = spec.block is None and not problem.is_transposed
     needs_whole_blocks = spec.block_rows > 1 or rule == "mse"

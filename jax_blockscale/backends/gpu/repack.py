@@ -11,7 +11,11 @@ _THREADS = 128
 
 
 def kernel(shuffle: Shuffle, data: Any, scale_bytes: Any, tiles: Any, to_prepared: bool) -> Kernel:
-    """It neither takes nor gives `scale_bytes` where there are no scale bytes."""
+    """Returns the kernel that repacks `data` and `scale_bytes` to `tiles`, or the other way unless `to_prepared`.
+
+    The sources are arrays, and the destinations only their types. If the format has no scale bytes, `scale_bytes` is
+    neither an operand nor a result. Each thread moves one row pair (cc/kernels/common/format/repack.cuh).
+    """
     parameters, k_tiles = Parameters(), tiles.shape[-2]
     declare_packed = parameters.operand if to_prepared else parameters.result
     declare_prepared = parameters.result if to_prepared else parameters.operand

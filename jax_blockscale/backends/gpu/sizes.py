@@ -1,4 +1,4 @@
-"""Whole-number arithmetic for plans."""
+"""This module has the integer arithmetic that the GPU planners share."""
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -10,5 +10,5 @@ def round_up(size: int, multiple: int) -> int:
 
 
 def divisors(number: int) -> list[int]:
-    """The largest first."""
+    """Returns the divisors of `number`, the largest first."""
     return [divisor for divisor in range(number, 0, -1) if number % divisor == 0]

@@ -1,4 +1,4 @@
-"""Defines the back end for AMD's CDNA4. All but its matmul and attention are the portable kernels."""
+"""This module defines the back end for AMD's gfx950 (CDNA4). All but its matmul and attention are portable kernels."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,8 +17,8 @@ from jax_blockscale.backends.rocm.matmul import codegen, config, operands
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions
 
-_MAX_K = 2**28  # so that a row's bytes are an int32
-_MAX_THREADS = 2**32 - 1  # of a whole grid
+_MAX_K = 2**28  # the limit that keeps a row's size in bytes within an int32
+_MAX_THREADS = 2**32 - 1  # the most threads in a whole grid
 
 
 class Gfx950(GpuBackend):

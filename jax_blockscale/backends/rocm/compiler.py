@@ -1,4 +1,4 @@
-"""Compiles a kernel to a code object with hipRTC. It needs ROCm, but no GPU."""
+"""This module compiles a kernel to a code object with hipRTC. It needs ROCm, but no GPU."""
 
 import ctypes
 import functools
@@ -12,12 +12,13 @@ from jax_blockscale.backends.gpu.headers import headers_folder
 
 ARCHITECTURE = "gfx950"
 WAVE_THREADS = 64
-# A contraction of its own could make one epilogue round differently in two kernels.
+# The compiler must not contract to FMAs by itself, which could make one epilogue round differently in two kernels.
 OPTIONS = ("-std=c++20", "-ffp-contract=off", "-Wno-c++11-narrowing")
 _OLDEST_ROCM = 7  # an older hipRTC does not refuse this card, but crashes
 
 
 def unavailable() -> str | None:
+    """Returns why hipRTC cannot be loaded, or None if it can."""
     try:
         _hiprtc(_library_path())
     except OSError as error:
@@ -27,7 +28,7 @@ def unavailable() -> str | None:
 
 @functools.cache
 def code_object(source: str) -> bytes:
-    """`build`, through the disk cache."""
+    """Returns the code object for `source`, from the disk cache if it is there."""
     library = _library_path()
     compiler = (library.name, library.stat().st_size)  # hiprtcVersion does not change with the release
     key = hashlib.sha256(repr((source, ARCHITECTURE, headers(), OPTIONS, compiler)).encode()).hexdigest()
@@ -37,6 +38,7 @@ def code_object(source: str) -> bytes:
 
 
 def build(source: str, architecture: str, library: pathlib.Path) -> bytes:
+    """Compiles `source` with the hipRTC at `library`, without using the cache."""
     hiprtc, program = _hiprtc(library), ctypes.c_void_p()
 
     def call(function: str, *arguments: object) -> None:
@@ -69,7 +71,10 @@ def build(source: str, architecture: str, library: pathlib.Path) -> bytes:
 
 
 def for_device(source: str) -> str:
-    """The headers mark no function as the device's. A call that stayed one would put its arrays on the stack."""
+    """Returns `source` with pragmas that make every function a device function, and always inline.
+
+    The headers mark no function as the device's. A call that was not inlined would put its arrays on the stack.
+    """
     return f"""#pragma clang force_cuda_host_device begin
 #pragma clang attribute push(__attribute__((always_inline)), apply_to = function)
 {source}
@@ -80,7 +85,7 @@ def for_device(source: str) -> str:
 
 @functools.cache
 def headers() -> dict[str, str]:
-    """By include path."""
+    """Returns the text of each device header, by include path. AMD's intrinsics take the place of NVIDIA's."""
     root = headers_folder()
     paths = (path for folder in ("common", ARCHITECTURE) for path in sorted((root / folder).rglob("*.cuh")))
     texts = {path.relative_to(root).as_posix(): path.read_text() for path in paths}
@@ -88,7 +93,7 @@ def headers() -> dict[str, str]:
 
 
 def _library_path() -> pathlib.Path:
-    """The first that is new enough: beside the HIP runtime that JAX has loaded, or else in an installed ROCm."""
+    """Returns the first hipRTC that is new enough: beside the HIP runtime that JAX has loaded, or else in ROCm."""
     loaded = re.findall(r"(/.*)/libamdhip64[^/\n]*$", pathlib.Path("/proc/self/maps").read_text(), re.MULTILINE)
     folders = [*loaded[:1], os.path.join(os.environ.get("ROCM_PATH") or "/opt/rocm", "lib")]
     for folder in folders:

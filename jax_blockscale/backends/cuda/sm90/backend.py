@@ -1,4 +1,4 @@
-"""Defines the Hopper back end, which plans the matmul kernel that the cost model picks."""
+"""This module defines the Hopper back end, which plans the matmul kernel that the cost model picks."""
 
 import functools
 

@@ -1,10 +1,12 @@
-"""Writes the wrappers of the warpgroup MMA, whose instruction lists every register."""
+"""This module writes the C++ wrappers of Hopper's warpgroup MMA (`wgmma`), whose instruction lists every register."""
 
 
 def source(name: str, columns: int, types: str, from_registers: bool, transposes_b: bool = False) -> str:
-    """`name<kAdds>(acc, a, b)`, as wgmma.cuh describes. `types` are the instruction's: the sum's, A's and B's.
+    """Returns the definition of `name<kAdds>(acc, a, b)`, which cc/kernels/sm90/wgmma.cuh describes.
 
-    With `transposes_b`, B has its columns contiguous in shared memory, and not its K.
+    `types` is the instruction's suffix: the types of the accumulator, A and B. With `from_registers`, A is in
+    registers, and not in shared memory. With `transposes_b`, B has its columns contiguous in shared memory, and not its
+    K.
     """
     count, is_integer, is_16_bit = columns // 2, types.startswith("s32"), types.endswith("16")
     acc = ", ".join(f"%{i}" for i in range(count))

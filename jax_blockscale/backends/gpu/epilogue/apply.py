@@ -1,4 +1,4 @@
-"""Plans and writes the kernel of cc/kernels/common/epilogue/standalone.cuh, which runs an epilogue on any GPU."""
+"""This module writes the kernel of cc/kernels/common/epilogue/standalone.cuh, which runs an unfused epilogue."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ _RUN_LENGTH, _THREADS = 8, 256
 
 
 def kernel(problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> Kernel:
-    """Returns the kernel that runs the epilogue on `y`. All of the product's rows are tokens."""
+    """Returns the kernel that runs the epilogue on `y`. The problem has no batch axes, so all rows count as M."""
     outputs = epilogue_operands.outputs(problem)
     runs = -(-max(output.view.span * _columns(output.view) for output in outputs) // _RUN_LENGTH)
     row_threads = min(1 << (runs - 1).bit_length(), _THREADS)

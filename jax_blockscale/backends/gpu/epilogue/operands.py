@@ -1,4 +1,4 @@
-"""An epilogue's operands and results as the C++ objects of cc/kernels/common."""
+"""This module declares an epilogue's operands and results as the C++ objects of cc/kernels/common/epilogue."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,22 +19,26 @@ from jax_blockscale.fusion.program import Step
 
 @dataclasses.dataclass(frozen=True)
 class Input:
+    """An `Input` is what an epilogue reads besides the accumulators: an array, or a coordinate (an iota)."""
+
     view: View
     dtype: np.dtype
-    operand: int | None  # None for a coordinate
+    operand: int | None  # the index among the epilogue's operands, or None for a coordinate
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    view: View  # of the blocks, if it is quantized
-    span: int
+    """An `Output` is one of an epilogue's results, which may be quantized."""
+
+    view: View  # the view of the values, or of the scale blocks if the result is quantized
+    span: int  # the matmul's columns that one value stands for
     type: jax.ShapeDtypeStruct | Packed
-    spec: Spec | None
+    spec: Spec | None  # the result's format, if it is quantized
     tensor_scale: Input | None
 
 
 def inputs(problem: EpilogueProblem) -> list[Input]:
-    """In the order in which the functor takes them."""
+    """Returns the epilogue's inputs, in the order in which the generated functor takes them."""
 
     def of(step: Step) -> Input:
         assert step.parameter is None or isinstance(step.parameter, int)
@@ -65,7 +69,10 @@ def _operand(problem: EpilogueProblem, index: int) -> Input:
 
 
 class Declarations:
-    """Adds the arrays to a kernel's parameters. Each access takes `columns` channels."""
+    """`Declarations` adds an epilogue's arrays to a kernel's parameters, and returns their C++ objects.
+
+    `columns` is how many adjacent columns (along N) the kernel takes in one access.
+    """
 
     def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], columns: int) -> None:
         self._parameters, self._columns = parameters, columns

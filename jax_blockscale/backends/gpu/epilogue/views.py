@@ -1,4 +1,8 @@
-"""How an array's elements follow from a kernel's coordinates. See cc/kernels/common/epilogue/operands.cuh."""
+"""This module works out how a kernel addresses an epilogue's arrays from its coordinates: batch, M and N.
+
+Batch and M may each merge several of the caller's axes. A view lists the axes that an array really has, so no array is
+broadcast or transposed in memory. cc/kernels/common/epilogue/operands.cuh has the C++ side.
+"""
 
 import dataclasses
 import math
@@ -11,16 +15,20 @@ BATCH, M, N = "Batch", "M", "N"
 
 
 class Axis(NamedTuple):
-    source: str
+    """An `Axis` is one axis of an array in memory, and the coordinate that indexes it."""
+
+    source: str  # the coordinate: `BATCH`, `M` or `N`
     size: int
     divisor: int = 1
-    is_part: bool = False  # of its source, and so `coordinate // divisor % size`
+    is_part: bool = False  # the axis is only part of its coordinate, so its index is `coordinate // divisor % size`
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    span: int
-    axes: tuple[Axis, ...]
+    """A `View` maps a position in the matmul's result to an element of an array."""
+
+    span: int  # the result's columns that one element stands for, or `ALL_COLUMNS`
+    axes: tuple[Axis, ...]  # the array's axes, outermost first
 
     def __post_init__(self) -> None:
         if (rows := math.prod(axis.size for axis in self.axes[:-1])) >= 2**32:
@@ -28,11 +36,13 @@ class View:
 
     @property
     def type(self) -> str:
+        """Returns the view's C++ type, which holds no sizes."""
         sources = (f"k{'PartOf' * axis.is_part}{axis.source}" for axis in self.axes)
         return f"View<{', '.join([str(self.span), *sources])}>"
 
     @property
     def words(self) -> list[int]:
+        """Returns the view's sizes and divisors, which the kernel is given at run time."""
         return [word for axis in self.axes or [Axis(BATCH, 1)] for word in (axis.size, axis.divisor)]
 
     @property
@@ -41,12 +51,12 @@ class View:
 
     @property
     def is_row_major(self) -> bool:
-        """Whether it is [batch, token, channel] or [token, channel], each whole."""
+        """Says whether the array is `[batch, M, N]` or `[M, N]`, with each coordinate whole."""
         sources = [axis.source for axis in self.axes if not axis.is_part]
         return len(sources) == len(self.axes) and sources in ([BATCH, M, N], [M, N])
 
     def is_packed(self, columns: int) -> bool:
-        """Whether the elements for that many channels are one aligned access."""
+        """Says whether the elements for that many adjacent columns are one aligned access."""
         last = self.axes[-1] if self.axes else None
         return self.span == ALL_COLUMNS or (
             last is not None and last.source == N and last.size * self.span % columns == 0
@@ -54,7 +64,7 @@ class View:
 
 
 def of_array(problem: EpilogueProblem, shape: tuple[int, ...], span: int, transposed: bool = False) -> View:
-    """For an array that broadcasts with the product. `shape` is as stored."""
+    """Returns the view of an array that broadcasts with the matmul's result. `shape` is its shape in memory."""
     order = list(range(len(shape)))
     if transposed:
         order[-2:] = order[:-3:-1]
@@ -73,7 +83,7 @@ def of_array(problem: EpilogueProblem, shape: tuple[int, ...], span: int, transp
 
 
 def of_result(problem: EpilogueProblem, shape: tuple[int, ...], span: int, transposed: bool = False) -> View:
-    """A batch or a token axis of size one is listed too, so that such sizes need no kernel of their own."""
+    """Returns the view of a result. It keeps a batch or an M of one, so that such sizes need no kernel of their own."""
     axes = list(of_array(problem, shape, span, transposed).axes)
     if problem.m == 1:
         axes.insert(-1, Axis(M, 1))
@@ -83,6 +93,7 @@ def of_result(problem: EpilogueProblem, shape: tuple[int, ...], span: int, trans
 
 
 def of_coordinate(problem: EpilogueProblem, axis: int | None, span: int) -> View:
+    """Returns the view of an iota along `axis` of the matmul's result, or of zeros if `axis` is None."""
     shape = [1] * len(problem.shape)
     if axis is not None:
         shape[axis] = problem.shape[axis] // max(span, 1)

@@ -1,4 +1,4 @@
-"""A product as the C++ objects of cc/kernels/common/matmul."""
+"""This module declares a matmul's sizes, weight, scheduler and epilogue as the C++ objects of cc/kernels/common."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ def bias_type(problem: MatmulProblem) -> str:
 
 
 def declare_sizes(parameters: Parameters, p: MatmulProblem, block_m: int, raster_rows: int) -> str:
-    """`raster_rows` are those whose activations may stay in L2 while the weights stream past."""
+    """Passes the matmul's sizes. `raster_rows` is how many rows of x may stay in L2 while the weights stream past."""
     raster_group = max(1, min(raster_rows // block_m, ceil_div(p.m, block_m)))
     return parameters.struct(
         "Problem",
@@ -66,7 +66,10 @@ def declare_scheduler(parameters: Parameters, p: MatmulProblem, groups: Groups |
 
 
 class EpilogueDeclarations:
-    """Declares an epilogue's operands, and its readers and writers. Each starts with the braces of its base class."""
+    """`EpilogueDeclarations` declares a fused epilogue's operands, readers and writers.
+
+    The initialiser of each reader and writer starts with empty braces, which are for its C++ base class.
+    """
 
     def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], tiling: str = "C") -> None:
         self._parameters, self._declare = parameters, Declarations(parameters, operands, columns=2)

@@ -1,4 +1,15 @@
-"""How a matmul kernel cuts up a product."""
+"""This module defines how an NVIDIA matmul kernel tiles its problem.
+
+The terms are those of cc/kernels/common/matmul/config.cuh:
+
+- An *output tile* is the `block_m` by `block_n` results of one CTA.
+- A *weight tile* is 64 of N by 64 of K. Names such as `wg_n_tiles` count these.
+- A *consumer* is a warpgroup that multiplies.
+- A *step* is the `block_k` of K that one pipeline stage holds.
+- The *partials* of a result are its split-K sums, one for each warpgroup that works on it.
+- An *n8 fragment* is the accumulators for 8 rows of x. The weight is the MMA's A operand, so M is its n.
+- A *ragged* matmul is M-grouped.
+"""
 
 import collections
 import dataclasses
@@ -9,28 +20,29 @@ from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
 
 WARPGROUP_THREADS = 128
-FRAGMENT_M = 8
+FRAGMENT_M = 8  # rows of x in an n8 fragment
 MAX_SPLIT_K = 8  # Hopper's largest portable cluster
 
-# Group sizes are not known when a kernel is chosen. These, over their mean, stand for a mildly uneven router.
+# Group sizes are not known when a kernel is chosen. These multiples of the mean size stand for a mildly uneven router.
 _POPULARITIES = (0.4, 0.6, 0.75, 0.9, 1.05, 1.2, 1.35, 1.75)
 
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """`warpgroups_n * warpgroups_k` warpgroups of a block multiply. They are its consumers."""
+    """A `Tiling` is a kernel's compile-time shape. Its CTA has `warpgroups_n` by `warpgroups_k` consumers."""
 
-    block_m: int  # of a block's output tile
-    warpgroups_n: int  # warpgroups side by side along the channels
-    wg_n_tiles: int  # 64-channel tiles that each of them holds
-    warpgroups_k: int  # warpgroups that share the same outputs and take turns along K
-    wg_k_tiles: int  # 64-deep tiles that a warpgroup takes from each stage
-    split_k: int = 1  # blocks that share the same outputs
-    stages: int = 2  # of a ring in shared memory
-    m_granularity: int = 0  # for a ragged product: a tile's MMAs take a multiple of this many tokens, or half
-    # The epilogue's plan sets these.
-    chunk_fragments: int = 1  # quads of tokens that a warpgroup finishes at a time
-    unrolls_chunks: bool = False  # on inner tiles
+    block_m: int  # rows of x in an output tile
+    warpgroups_n: int  # consumers side by side along N
+    wg_n_tiles: int  # weight tiles along N that each consumer takes
+    warpgroups_k: int  # consumers that work on the same results, and split each step's K between them
+    wg_k_tiles: int  # weight tiles along K that each consumer takes from a stage
+    split_k: int = 1  # CTAs that work on the same output tile, and split K between them
+    stages: int = 2  # pipeline stages in shared memory
+    # In a ragged kernel, a tile's MMAs take a multiple of this many rows, or half of it. It is zero in other kernels.
+    m_granularity: int = 0
+    # The epilogue's plan sets the next two.
+    chunk_fragments: int = 1  # n8 fragments in a chunk, which a warpgroup takes through the epilogue at one time
+    unrolls_chunks: bool = False  # the loop over chunks is unrolled, in tiles that do not cross the result's edge
 
     @property
     def consumers(self) -> int:
@@ -54,7 +66,7 @@ class Tiling:
 
     @property
     def partials(self) -> int:
-        """Warpgroups that share out the tokens of an output tile, to finish them."""
+        """Returns how many warpgroups add up their partials of a result. They share out its tile's epilogue by rows."""
         return self.warpgroups_k
 
     @property
@@ -63,7 +75,7 @@ class Tiling:
 
     @property
     def tile_m_values(self) -> tuple[int, ...]:
-        """The numbers of tokens that a tile's MMAs can take."""
+        """Returns the numbers of rows of x that a tile's MMAs can take. A ragged kernel has a mainloop for each."""
         if not self.is_ragged:
             return (self.block_m,)
         return (
@@ -77,29 +89,32 @@ class Tiling:
 
     @property
     def owned_fragments(self) -> int:
-        """That one warpgroup finishes."""
+        """Returns how many of a tile's n8 fragments one warpgroup takes through the epilogue."""
         return ceil_div(self.fragments, self.partials)
 
     def m_blocks(self, problem: MatmulProblem) -> int:
-        """A ragged product may have fewer."""
+        """Returns the number of output tiles along M. For a ragged matmul, that is an upper bound."""
         if not problem.is_m_grouped:
             return ceil_div(problem.m, self.block_m)
-        runs = min(problem.group_counts.experts + 2, problem.m)  # two are the tokens in no group
+        runs = min(problem.group_counts.experts + 2, problem.m)  # two runs are the rows before and after all groups
         return runs + (problem.m - runs) // self.block_m
 
     def output_tiles(self, problem: MatmulProblem) -> tuple[int, int, int]:
-        """Along the channels, the tokens and the batch."""
+        """Returns the numbers of output tiles along N, M and the batch."""
         return ceil_div(problem.n, self.block_n), self.m_blocks(problem), problem.batch
 
     def expected_tiles(self, problem: MatmulProblem) -> tuple[dict[int, float], float]:
-        """How many output tiles have each width, and how many matrices they read, if tokens pick groups at random."""
+        """Returns how many output tiles have each `tile_m`, and how many weight matrices they read.
+
+        For a ragged matmul these are estimates, which assume that rows pick their groups at random.
+        """
         if not problem.is_m_grouped:
             return {self.block_m: math.prod(self.output_tiles(problem))}, problem.matrices
         groups, experts, _ = problem.group_counts
         by_tile_m, matrices = collections.defaultdict[int, float](float), 0.0
         for popularity in _POPULARITIES:
             mean = popularity * problem.m / groups
-            is_used = -math.expm1(-mean)
+            is_used = -math.expm1(-mean)  # the chance that a Poisson-sized group has any rows
             size, count = min(mean / is_used, problem.m), is_used * problem.batch * experts / len(_POPULARITIES)
             blocks = math.ceil(size / self.block_m)
             tile_m = next(tile_m for tile_m in self.tile_m_values if tile_m * blocks >= size)

@@ -1,7 +1,7 @@
-"""An epilogue's readers and writers, and what they ask of a tile.
+"""This module defines a fused epilogue's readers and writers, and what they need of a tile.
 
-The tile shape and the split of K are settled before, without regard to the epilogue. So a product has the
-same bits whatever follows it, and a quantized result those of the float32 one.
+The tile shape and the split of K are settled first, and the epilogue changes neither the split nor the order of any
+sum. So a matmul has the same bits whatever follows it, and a quantized result comes from the bits of the float32 one.
 """
 
 import dataclasses
@@ -14,29 +14,36 @@ from jax_blockscale.backends.gpu.epilogue.views import M
 from jax_blockscale.backends.gpu.matmul.config import FRAGMENT_M, Tiling
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 
-# For each element. A longer functor would take seconds to compile unrolled, and gain little.
+# This limit counts a functor's instructions for each element. A longer functor would take seconds to compile unrolled,
+# and gain little.
 MAX_UNROLLED_INSTRUCTIONS = 24
-# A writer that goes straight to memory holds an address for each token of a chunk.
+# A writer that goes straight to memory holds an address for each row of a chunk, which limits the chunk's fragments.
 MAX_ADDRESSED_FRAGMENTS = 4
 
 Config = TypeVar("Config", bound=Tiling)
 
 
 class Reader(enum.StrEnum):
-    HELD = "HeldReader"
-    DIRECT = "DirectReader"
-    TMA = "TmaReader"  # Hopper's
+    """A `Reader` is a way to bring an epilogue's operand to the accumulators. Its value is the C++ template's name."""
+
+    HELD = "HeldReader"  # holds an operand that does not vary along M in registers
+    DIRECT = "DirectReader"  # reads global memory at the point of use
+    TMA = "TmaReader"  # stages the operand through the mainloop's pipeline; only on Hopper
 
 
 class Writer(enum.StrEnum):
-    DIRECT = "DirectWriter"
-    TRANSPOSING = "TransposingWriter"
-    TMA = "TmaWriter"  # Hopper's
-    QUANTIZING = "QuantizingWriter"
+    """A `Writer` is a way to store an epilogue's result. Its value is the C++ template's name."""
+
+    DIRECT = "DirectWriter"  # stores straight from registers
+    TRANSPOSING = "TransposingWriter"  # stores two rows in one access, where M is the last axis in memory
+    TMA = "TmaWriter"  # stores through shared memory and TMA; only on Hopper
+    QUANTIZING = "QuantizingWriter"  # gathers each scale block through shared memory, and quantizes it
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan(Generic[Config]):
+    """A `Plan` is a kernel's final configuration, with a reader for each input and a writer for each output."""
+
     config: Config
     readers: tuple[tuple[Reader, Input], ...]
     writers: tuple[tuple[Writer, Output], ...]
@@ -44,16 +51,18 @@ class Plan(Generic[Config]):
 
     @property
     def report(self) -> dict[str, Any]:
-        """What `explain` shows."""
+        """Returns what `explain` shows."""
         readers, writers = ([kind.name.lower() for kind, _ in planned] for planned in (self.readers, self.writers))
         return {**dataclasses.asdict(self.config), "readers": readers, "writers": writers}
 
 
 def unstaged_reader(input: Input) -> Reader:
+    """Returns the reader for an input that TMA does not stage in shared memory."""
     return Reader.DIRECT if input.operand is None or input.view.varies_along_m else Reader.HELD
 
 
 def unstaged_writer(tiling: Tiling, output: Output) -> Writer:
+    """Returns the writer for an output that TMA does not store."""
     if output.spec:
         return Writer.QUANTIZING
     last = output.view.axes[-1]
@@ -62,12 +71,12 @@ def unstaged_writer(tiling: Tiling, output: Output) -> Writer:
 
 
 def holds_blocks(tiling: Tiling, outputs: list[Output]) -> bool:
-    """Whether each block of a quantized result lies within one tile."""
+    """Says whether each scale block of a quantized result lies within one output tile."""
     return not any(output.spec and tiling.warpgroups_n % _team_warpgroups(tiling, output) for output in outputs)
 
 
 def quantizing_bytes(tiling: Tiling, outputs: list[Output]) -> int:
-    """The sum of `QuantizingWriter::kSharedBytes`."""
+    """Returns the shared memory that the quantizing writers take: the sum of `QuantizingWriter::kSharedBytes`."""
 
     def of(output: Output) -> int:
         warpgroups = _team_warpgroups(tiling, output)
@@ -78,4 +87,5 @@ def quantizing_bytes(tiling: Tiling, outputs: list[Output]) -> int:
 
 
 def _team_warpgroups(tiling: Tiling, output: Output) -> int:
+    """Returns how many warpgroups along N hold one scale block of `output`, and so quantize it together."""
     return ceil_div(output.view.span, tiling.wg_n_tiles * TILE_N)

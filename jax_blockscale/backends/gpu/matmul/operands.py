@@ -1,4 +1,4 @@
-"""Describes a matmul's pair of operands, and brings plain activations to bfloat16 tensor cores."""
+"""This module describes a matmul's pair of operands, and brings plain activations to bfloat16 tensor cores."""
 
 import dataclasses
 from typing import Self
@@ -14,16 +14,16 @@ from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale, Spec
 from jax_blockscale.precision import nearest_bfloat16
 
-GROUP_K = 128  # of K that shares a float32 scale
+GROUP_K = 128  # the length of a scale group: the values along K that share a float32 scale
 BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale.FLOAT32: "UnscaledDecoder"}
 
 
 @dataclasses.dataclass(frozen=True)
 class OperandFormats:
-    """`OperandFormats` says what a GPU mainloop multiplies. Each back end's subclass adds what follows for its own."""
+    """`OperandFormats` says what a GPU mainloop multiplies. Each back end's subclass adds what its kernel needs."""
 
-    format: Format  # of the weight
-    x_format: Format | None = None  # of activations that stay quantized; None for bfloat16
+    format: Format  # the weight's format
+    x_format: Format | None = None  # the format of activations that stay quantized, or None for bfloat16
     terms: int = 1  # bfloat16 values that add up to one activation. Two hold a float16, and 16 bits of a float32
 
     @classmethod

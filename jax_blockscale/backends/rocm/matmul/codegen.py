@@ -1,4 +1,4 @@
-"""Writes the few lines of C++ that pick a matmul kernel's parts from cc/kernels/gfx950/matmul."""
+"""This module writes the few lines of C++ that pick a matmul kernel's parts from cc/kernels/gfx950/matmul."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ from jax_blockscale.problems.groups import Segments, group_bounds
 
 _HEADERS = [*EPILOGUE_HEADERS, "gfx950/matmul/kernels.cuh"]
 _TILING_FIELDS = [field.name for field in dataclasses.fields(Config) if field.name != "split_k"]
-_RUN_LENGTH = 8
+_RUN_LENGTH = 8  # adjacent columns that a thread takes through the epilogue at one time
 
 
 def kernels(problem: MatmulProblem, config: Config, matrices: Matrices, arrays: MatmulArrays) -> list[Kernel]:

@@ -1,4 +1,4 @@
-"""A product's operands as the mainloops of cc/kernels/gfx950/matmul read them."""
+"""This module brings a matmul's operands into the form that the mainloops of cc/kernels/gfx950/matmul read."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,14 +17,17 @@ from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.formats import E8M0_NAN, SPECS, Format, Spec
 
-BLOCK_K = 128
+BLOCK_K = 128  # the length of K that one pipeline stage holds
 SCALED_FORMATS = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2, Format.MXFP8_E4M3, Format.MXFP8_E5M2)
-_VECTOR_BYTES, _WORD_BYTES = 16, 4  # in which codes and scales are copied
+_VECTOR_BYTES, _WORD_BYTES = 16, 4  # the units in which codes and scales are copied
 
 
 @dataclasses.dataclass(frozen=True)
 class OperandFormats(operands.OperandFormats):
-    """Two MX formats meet in the scaled MFMA. Any other weight is decoded, to meet bfloat16 activations."""
+    """`OperandFormats` chooses the mainloop for a pair of operands, and sizes its stages.
+
+    Two MX formats meet in the scaled MFMA. Any other weight is decoded, to meet bfloat16 activations.
+    """
 
     @property
     def mainloop(self) -> str:
@@ -35,7 +38,7 @@ class OperandFormats(operands.OperandFormats):
 
     @property
     def x_row_bytes(self) -> tuple[int, ...]:
-        """Of one row, in each of the tiles that a stage has for x."""
+        """Returns the bytes that one row takes in each of a stage's arrays for x: its values, and any scales."""
         return (2 * BLOCK_K * self.terms,) if self.x_format is None else _row_bytes(SPECS[self.x_format])
 
     @property
@@ -44,6 +47,8 @@ class OperandFormats(operands.OperandFormats):
 
 
 class Matrices(NamedTuple):
+    """`Matrices` holds the arrays of x and the weight, as the kernel takes them."""
+
     loaded: Sequence[jax.Array]  # what the mainloop reads, in the order of its members
     row_scales: jax.Array | None  # the factor that the mainloop leaves out of each of the weight's rows
 
@@ -59,13 +64,19 @@ def for_decoding(problem: MatmulProblem, arrays: MatmulArrays) -> Matrices:
 
 
 def in_whole_vectors(data: jax.Array, scales: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """MX and NVFP4 rows need no padding if K is a multiple of 128, and their codes none for a multiple of 64."""
+    """Returns the codes padded to whole 16-byte vectors, and the scales padded to whole words.
+
+    MX and NVFP4 rows need no padding if K is a multiple of 128, and their codes need none for a multiple of 64.
+    """
     words = round_up(scales.shape[-1], _WORD_BYTES // scales.dtype.itemsize)
     return pad_to(data, round_up(data.shape[-1], _VECTOR_BYTES)), pad_to(scales, words)
 
 
 def factored(weight: Packed, spec: Spec, k: int) -> tuple[jax.Array, jax.Array]:
-    """For decoding: block scales under which the codes are in bfloat16's range, and what that leaves for each row."""
+    """Returns the block scales and the row scales into which the decoding mainloop needs a weight's scales split.
+
+    Under the block scales, the decoded values lie in bfloat16's range. The epilogue applies the row scales.
+    """
     rows = weight.data.shape[:-1]
     if spec.has_tensor_scale:
         assert weight.tensor_scale is not None

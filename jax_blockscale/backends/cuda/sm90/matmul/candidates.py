@@ -1,4 +1,8 @@
-"""The kernels that may run a product. tests/backends/cuda/sm90/test_build.py refuses spills and serialised MMAs."""
+"""This module lists the configurations that may run a matmul on Hopper.
+
+A *shape* is a `Config` with only its tile and mainloop chosen. A candidate is a shape with a schedule and a pipeline
+depth too. tests/backends/cuda/sm90/test_build.py fails if a shape spills registers or has its MMAs serialised.
+"""
 
 import dataclasses
 import functools
@@ -14,6 +18,7 @@ from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format
 
+# These shapes are for `Bf16Mainloop`, which has one accumulator. The first argument is `block_m`.
 SHAPES = (
     *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=2) for m in (8, 16, 32)),
     *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=2, wg_k_tiles=2) for m in (8, 16, 32, 48, 64, 80)),
@@ -25,7 +30,7 @@ SHAPES = (
     *(Config(m, warpgroups_n=4, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2) for m in (8, 16, 32, 48, 64)),
     *(Config(m, warpgroups_n=2, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=1) for m in (96, 128)),
 )
-# For the mainloops with a second accumulator, whose stages hold whole groups of K.
+# These shapes are for the promoting mainloops, which have a second accumulator and take whole scale groups of K.
 _PROMOTE_SHAPES = (
     *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=2) for m in (8, 16, 32, 64)),
     *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=2, wg_k_tiles=2) for m in (8, 16, 32, 48, 64, 96, 128)),
@@ -34,7 +39,8 @@ _PROMOTE_SHAPES = (
     *(Config(m, warpgroups_n=4, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2) for m in (8, 16, 32, 48, 64)),
     *(Config(m, warpgroups_n=2, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2) for m in (64, 128)),
 )
-# For ragged products: with any decoder, and then by whether it leaves registers for larger tiles.
+# These shapes are for ragged (M-grouped) matmuls with any decoder. The lists after them add larger tiles: a *light*
+# decoder leaves the registers for larger ones than a *heavy* decoder does.
 _RAGGED_SHAPES = (
     Config(8, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=2, m_granularity=8),
     Config(64, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=2, wg_k_tiles=2, m_granularity=16),
@@ -58,7 +64,7 @@ _LIGHT_PROMOTE_RAGGED_SHAPES = (
     Config(192, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2, m_granularity=16),
 )
 
-# Enough requests to cover the latency of memory. A deeper ring is slower.
+# A CTA needs this many bytes of weights in flight to cover the latency of memory. A deeper pipeline is slower.
 _WEIGHT_BYTES_IN_FLIGHT, _RAGGED_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024, 96 * 1024
 _MAX_STAGES = 7
 _MAX_GRID_YZ = 65535
@@ -66,12 +72,14 @@ _MAX_GRID_YZ = 65535
 
 @functools.cache
 def shapes(formats: OperandFormats) -> tuple[Config, ...]:
+    """Returns the shapes for a matmul that is not ragged."""
     if not formats.promotes:
         return SHAPES
     return tuple(_promoting(shape, formats) for shape in _PROMOTE_SHAPES if _has_registers_for(shape, formats))
 
 
 def _promoting(shape: Config, formats: OperandFormats) -> Config:
+    """Returns `shape` with the options of the promoting mainloop that suit it."""
     has_large_m = shape.block_m >= 64
     return dataclasses.replace(
         shape,
@@ -83,11 +91,11 @@ def _promoting(shape: Config, formats: OperandFormats) -> Config:
 
 
 def _has_registers_for(shape: Config, formats: OperandFormats) -> bool:
-    """The longer decoders lack the registers for the largest shapes."""
+    """Says whether these formats can take `shape`. The longer decoders lack the registers for the largest shapes."""
     if formats.terms > 1 and shape.consumers == 4:
         return shape.block_m <= 32
     if formats.is_in_place:
-        return shape.block_m < 256  # only a decoder gains from bands
+        return shape.block_m < 256  # M-splits gain only where they share a decoding
     if formats.layout is Layout.FP8 and formats.format is Format.MXFP4:
         return True
     if formats.layout is Layout.FP8 and formats.format is Format.MXFP8_E5M2:
@@ -97,7 +105,7 @@ def _has_registers_for(shape: Config, formats: OperandFormats) -> bool:
 
 @functools.cache
 def ragged_shapes(formats: OperandFormats) -> tuple[Config, ...]:
-    """Few will do, since each holds a mainloop for every width up to its own."""
+    """Returns the shapes for a ragged matmul. Few are needed, since each has a mainloop for several `tile_m`."""
     is_light = formats.is_in_place or (formats.format in (Format.MXFP4, Format.NVFP4) and formats.terms == 1)
     if not formats.promotes:
         return (*_RAGGED_SHAPES, *(_LIGHT_RAGGED_SHAPES if is_light else _HEAVY_RAGGED_SHAPES))
@@ -107,6 +115,7 @@ def ragged_shapes(formats: OperandFormats) -> tuple[Config, ...]:
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
+    """Yields every configuration that suits `problem` and fits in the GPU's shared memory."""
     formats, forced = OperandFormats.of(problem), problem.options.split_k
     splits = [1] if problem.is_k_grouped else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
     for shape in ragged_shapes(formats) if problem.is_m_grouped else shapes(formats):
@@ -115,12 +124,14 @@ def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
 
 
 def ragged_schedules(shape: Config, splits: Iterable[int]) -> Iterator[Config]:
+    """Yields a ragged shape with each split of K. It is persistent where K is not split at all."""
     for split_k in splits:
         is_unsplit = shape.warpgroups_k * split_k == 1
         yield dataclasses.replace(shape, split_k=split_k, persistent=is_unsplit, tma_store=is_unsplit)
 
 
 def _schedules(shape: Config, splits: Iterable[int], problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
+    """Yields a shape with each split of K, as a persistent kernel or with a CTA for each tile and split."""
     formats, tiles = OperandFormats.of(problem), shape.output_tiles(problem)
     for split_k in splits:
         is_unsplit = shape.warpgroups_k * split_k == 1
@@ -128,7 +139,7 @@ def _schedules(shape: Config, splits: Iterable[int], problem: MatmulProblem, gpu
             yield dataclasses.replace(shape, persistent=True, tma_store=True)
         elif not problem.is_k_grouped and max(tiles[1:]) <= _MAX_GRID_YZ:
             yield dataclasses.replace(shape, split_k=split_k)
-        # With no decoding, the largest tiles wait for L2.
+        # With no decoding, L2 limits the largest tiles, so a pair of CTAs may share its weights by multicast.
         if is_unsplit and formats.is_in_place and shape.wg_n_tiles == 2 and tiles[1] > 1:
             paired = dataclasses.replace(shape, persistent=True, tma_store=True, cluster_blocks=2)
             yield dataclasses.replace(paired, stores_chunks=math.prod(tiles) <= gpu.multiprocessors)
@@ -136,14 +147,14 @@ def _schedules(shape: Config, splits: Iterable[int], problem: MatmulProblem, gpu
 
 @functools.cache
 def with_stages(config: Config, formats: OperandFormats, shared_bytes: int) -> Config | None:
-    """With the deepest useful ring that fits in shared memory, if any does."""
+    """Returns `config` with the deepest useful pipeline that fits in shared memory, or None if it cannot run."""
     if (
         config.promotes
         and not formats.is_in_place
         and config.partials > 1
         and (config.wg_n_tiles, config.block_m) == (2, 128)
     ):
-        return None  # it has no registers left to add parts in
+        return None  # this tile has no registers left for adding split-K partials
     target_bytes = _RAGGED_WEIGHT_BYTES_IN_FLIGHT if config.is_ragged and config.persistent else _WEIGHT_BYTES_IN_FLIGHT
     in_flight = ceil_div(target_bytes, config.block_n_tiles * config.block_k_tiles * formats.tile_bytes)
     staged = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1))

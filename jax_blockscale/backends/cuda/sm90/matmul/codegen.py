@@ -1,4 +1,4 @@
-"""Writes the few lines of CUDA C++ that pick a kernel's parts from cc/kernels/sm90."""
+"""This module writes the few lines of CUDA C++ that pick a matmul kernel's parts from cc/kernels/sm90/matmul."""
 
 import dataclasses
 import math
@@ -34,9 +34,9 @@ _HEADERS = (
 )
 _TILING_FIELDS = (*codegen.TILING_FIELDS, "split_k", "stage_chunks")
 _OPTION_FIELDS = ("cluster_blocks", "m_splits", "looks_ahead", "swap_ab", "moves_registers", "direct_epilogue")
-_EXACT_COLUMNS = 64  # of the exact loop's MMAs in mainloop_exact.cuh
-_SWIZZLE_BYTES = 128  # of a token, in one swizzled tile of activations
-# Activations that the persistent schedule expects to stay in L2 while weights stream past.
+_EXACT_COLUMNS = 64  # the columns of the exact loop's MMAs in mainloop_exact.cuh
+_SWIZZLE_BYTES = 128  # the bytes of a row of x in one swizzle atom
+# The persistent scheduler expects this many bytes of activations to stay in L2 while the weights stream past.
 _RASTER_GROUP_BYTES = 16 << 20
 
 
@@ -156,7 +156,7 @@ def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Acti
 
 
 class _EpilogueDeclarations(codegen.EpilogueDeclarations):
-    """With the readers and writers that use TMA."""
+    """`_EpilogueDeclarations` adds Hopper's TMA reader and writer to the common ones."""
 
     def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], config: Config) -> None:
         super().__init__(parameters, operands)
@@ -185,14 +185,18 @@ class _EpilogueDeclarations(codegen.EpilogueDeclarations):
 
 
 def _by_atoms(buffer: str, view: View, dtype: np.dtype, box_rows: int) -> TensorMap:
-    """Its box is one panel of a `SwizzledTile`."""
+    """Returns the tensor map of a row-major array, whose box is one swizzle atom of a `SwizzledTile`."""
     columns, rows, batch = [*(axis.size for axis in reversed(view.axes)), 1][:3]
     box = (min(TILE_N // view.span, 128 // dtype.itemsize), box_rows, 1)
     return TensorMap(buffer, dtype.itemsize, (columns, rows, batch), (1, columns, rows * columns), box)
 
 
 def _by_windows(map: TensorMap, height: int) -> TensorMap:
-    """For `first_row_of` in config.cuh, from a map whose second axis is the tokens and whose last is the batch."""
+    """Returns `map` as overlapping windows of `height` rows, one of which ends at each row.
+
+    TMA clips only at the end of an axis, so this is how a ragged tile stops at its group's end: see `first_row_of` in
+    cc/kernels/sm90/matmul/config.cuh. The second axis of `map` must be M, and its last the batch.
+    """
     (columns, rows, *middle, batch), row = map.sizes, map.strides[1]
     sizes = (columns, height, *middle, batch * rows + 1)
     return dataclasses.replace(map, sizes=sizes, strides=(*map.strides[:-1], row), start=-height * row)

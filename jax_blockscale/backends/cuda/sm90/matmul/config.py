@@ -1,4 +1,4 @@
-"""The shape of one Hopper matmul kernel, and what follows from it."""
+"""This module defines the configuration of a Hopper matmul kernel. gpu/matmul/config.py defines the terms."""
 
 import dataclasses
 
@@ -11,18 +11,25 @@ from jax_blockscale.backends.interface import MatmulProblem
 
 @dataclasses.dataclass(frozen=True)
 class Config(Tiling):
-    """A block has a producer beside its consumers, and the blocks that split K are a cluster."""
+    """A `Config` adds Hopper's choices to a `Tiling`.
 
-    persistent: bool = False  # a block takes many output tiles; only where nothing is split
-    tma_store: bool = False  # write through shared memory and TMA, where a result allows it
-    stores_chunks: bool = False  # as each is finished: sooner for a block's only tile, but at a barrier each
-    cluster_blocks: int = 1  # persistent blocks that take neighbouring tokens and fetch each weight once for all
-    promotes: bool = False  # there is a second accumulator, for one MMA's results. The next three need one.
-    m_splits: int = 1  # MMAs that share out the tokens, and one decoding of the weights
-    looks_ahead: bool = False  # the next stage's weights are decoded under this one's MMAs
+    A CTA has a producer, which loads the pipeline's stages, beside its consumers. The CTAs that split K are a cluster.
+    """
+
+    persistent: bool = False  # each CTA loops over many output tiles; only where K is not split
+    tma_store: bool = False  # results go through shared memory and TMA, where their layout allows it
+    # A TMA store is issued for each epilogue chunk, and not for the whole tile. That lowers latency when a CTA has one
+    # tile, and costs a barrier for each chunk.
+    stores_chunks: bool = False
+    cluster_blocks: int = 1  # persistent CTAs that take adjacent tiles along M, and share their weights by multicast
+    # The MMAs sum each scale group of K into a second accumulator, which is then scaled and added to the main one.
+    # Only such a kernel may change the next three.
+    promotes: bool = False
+    m_splits: int = 1  # MMAs that share out a tile's rows, and share one decoding of the weights
+    looks_ahead: bool = False  # the next stage's weights are decoded while this stage's MMAs run
     swap_ab: bool = True  # the weight is the MMA's A operand, so that M is its column count
-    # The epilogue's plan sets these.
-    stage_chunks: int = 1  # chunks whose operands share a stage
+    # The epilogue's plan sets the next two.
+    stage_chunks: int = 1  # epilogue chunks whose operands share a pipeline stage
     direct_epilogue: bool = False  # without `swap_ab`, the epilogue takes the accumulators with no transpose
 
     @property
@@ -32,21 +39,25 @@ class Config(Tiling):
 
     @property
     def partials(self) -> int:
+        """Returns how many warpgroups add up their partials of a result, which here includes the whole cluster's."""
         return self.warpgroups_k * self.split_k
 
     @property
     def mma_columns(self) -> int:
+        """Returns the n of the kernel's wgmma instruction."""
         return self.block_m // self.m_splits if self.swap_ab else self.wg_n_tiles * TILE_N
 
     def with_block_m(self, tile_m: int) -> "Config":
+        """Returns the configuration of a ragged kernel's mainloop for tiles of up to `tile_m` rows."""
         return dataclasses.replace(self, block_m=tile_m, m_splits=ceil_div(tile_m * self.m_splits, self.block_m))
 
     @property
     def moves_registers(self) -> bool:
-        """Whether consumers take most of the producer's."""
+        """Says whether the consumers take most of the producer's registers, which makes it a whole warpgroup."""
         return self.wg_n_tiles * self.block_m + self.promotes * self.mma_columns > (64 if self.consumers == 4 else 128)
 
     def chunk_m(self, count: int = 1) -> int:
+        """Returns the rows that `count` epilogue chunks span, over all the warpgroups that share out the tile."""
         return min(count * self.chunk_fragments * self.partials, self.fragments) * FRAGMENT_M
 
     def m_blocks(self, problem: MatmulProblem) -> int:
@@ -62,11 +73,11 @@ class Config(Tiling):
         return (n_blocks * self.split_k, m_blocks, batch)
 
     def shared_bytes(self, stage_bytes: int, writer_bytes: int = 0) -> int:
-        """`sizeof(Matmul::Shared)`, which the generated source asserts."""
-        inbox = 16
+        """Returns `sizeof(Matmul::Shared)`, which the generated source asserts."""
+        inbox = 16  # where the split-K partials of other warpgroups arrive
         if self.partials > 1:
             owners = self.warpgroups_n * ceil_div(min(self.fragments, self.partials), self.split_k)
             slots = owners * self.owned_fragments * self.wg_n_tiles * (self.partials - 1) * WARPGROUP_THREADS
             inbox = 16 * slots + round_up(8 * self.consumers, 16)
-        queue = 176 if self.is_ragged else 16
+        queue = 176 if self.is_ragged else 16  # where a ragged kernel's scheduler puts its tiles
         return round_up(self.stages * (stage_bytes + 16) + max(writer_bytes, 16) + inbox + queue, 1024)

@@ -1,7 +1,11 @@
-"""Picks a kernel by estimating each candidate's time, in clock cycles.
+"""This module picks a Hopper matmul kernel by estimating each candidate's time.
 
-The constants are a fit to kernel times on an H100 and an H200.
-`python -m benchmarks.tuning.tiles --log` collects such times.
+The model has two sides, which overlap. *Computing* is the waves of output tiles, each of which runs its steps of K and
+then its epilogue. *Fetching* is reading the weight once from memory. A *row* is a row of x, and gpu/matmul/config.py
+defines the other terms.
+
+All times are in clock cycles. The constants are a fit to kernel times on an H100 and an H200, which `python -m
+benchmarks.tuning.tiles --log` collects.
 """
 
 import math
@@ -20,61 +24,72 @@ from jax_blockscale.formats import Format
 
 
 class _Overheads(NamedTuple):
-    fill_pipeline: float
-    store: float  # this and the next two are for each token of each 64-channel tile that a block finishes
-    add_partial: float
-    send_partial: float  # to another block
-    join_cluster: float
-    per_further_cta: float  # of the cluster
+    """`_Overheads` holds the cycles that a kernel spends outside its mainloop."""
+
+    fill_pipeline: float  # starting a CTA, up to its first full stage
+    # The next three are for each row of each 64 of N that a CTA takes through the epilogue.
+    store: float  # storing the results
+    add_partial: float  # adding one more split-K partial
+    send_partial: float  # sending a partial to another CTA
+    join_cluster: float  # synchronising a split-K cluster
+    per_further_cta: float  # each CTA of that cluster after the first
 
 
 class _GroupCycles(NamedTuple):
-    """A warp's cycles for one group of K of one channel tile."""
+    """`_GroupCycles` holds a warp's cycles for one scale group (128 of K) of 64 of N, in a promoting mainloop."""
 
-    decode: float
-    per_row: float
-    latency: float  # that only other warps can hide
+    decode: float  # issue time that does not depend on M, such as decoding the weights
+    per_row: float  # issue time for each row
+    latency: float  # waiting, which only other warps can hide
 
 
-# With one accumulator. A warp's cycles to decode and issue one MMA, without and for each token.
-_ISSUE, _ISSUE_OTHER_FORMATS = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}, 34.0
-_ISSUE_PER_ROW = 0.27
-_ISSUE_WITH_TWO_WARPS = 2.4  # more, where MMAs are too short for two warps to hide each other's waits
-_TENSOR_CORE_PER_ROW = 0.5
-_PER_SHARED_BYTE = 1 / 500
-_BF16_OVERHEADS = _Overheads(1400, 6.6, 13, 0, 800, 120)
+# These constants are for `Bf16Mainloop`, which has one accumulator.
+_ISSUE = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}  # a warp's time to decode and issue one MMA, by weight format
+_ISSUE_OTHER_FORMATS = 34.0
+_ISSUE_PER_ROW = 0.27  # the further issue time for each row of the MMA
+_ISSUE_WITH_TWO_WARPS = 2.4  # the further issue time where MMAs are too short for two warps to hide each other's waits
+_TENSOR_CORE_PER_ROW = 0.5  # the tensor cores' time for each row of an MMA
+_PER_SHARED_BYTE = 1 / 500  # the time for each byte of a pipeline stage
+_BF16_OVERHEADS = _Overheads(
+    fill_pipeline=1400, store=6.6, add_partial=13, send_partial=0, join_cluster=800, per_further_cta=120
+)
 
-# With two.
-_IN_PLACE = _GroupCycles(46.6, 2.13, 54)
-_FP8_BLOCKWISE = _GroupCycles(18.8, 0.932, 192)
-_FOLDED_FP4 = _GroupCycles(202, 1.46, 397)
-_FOLDED = _GroupCycles(230, 2.63, 418)
-_TO_BFLOAT16 = _GroupCycles(200, 4.9, 422)
-_X_SCALE = 1.35
-_LATENCY_PER_ROW = 3.97
-_TRANSPOSE = 3.57  # as `store`
-_L2_BYTES_PER_CYCLE = 5290
-_CTAS_TO_SATURATE_L2 = 81.2
-_PROMOTE_OVERHEADS = _Overheads(2670, 1.14, 8.73, 11.5, 487, 0)
+# These constants are for the promoting mainloops, which have two accumulators.
+_IN_PLACE = _GroupCycles(decode=46.6, per_row=2.13, latency=54)  # an FP8 weight that needs no decoding
+_FP8_BLOCKWISE = _GroupCycles(decode=18.8, per_row=0.932, latency=192)  # such a weight without `swap_ab`
+_FOLDED_FP4 = _GroupCycles(decode=202, per_row=1.46, latency=397)  # an MXFP4 weight that is decoded to E4M3
+_FOLDED = _GroupCycles(decode=230, per_row=2.63, latency=418)  # any other MX weight that is decoded to E4M3
+_TO_BFLOAT16 = _GroupCycles(decode=200, per_row=4.9, latency=422)  # an FP8 weight that is decoded to bfloat16
+_X_SCALE = 1.35  # the further issue time for each row, where x has a scale for each group and `swap_ab` is set
+_LATENCY_PER_ROW = 3.97  # the further waiting for each row
+_TRANSPOSE = 3.57  # the time to transpose the accumulators without `swap_ab`, in the units of `_Overheads.store`
+_L2_BYTES_PER_CYCLE = 5290  # L2's bandwidth, over the whole GPU
+_CTAS_TO_SATURATE_L2 = 81.2  # with fewer CTAs than this, each gets no larger a share of that bandwidth
+_PROMOTE_OVERHEADS = _Overheads(
+    fill_pipeline=2670, store=1.14, add_partial=8.73, send_partial=11.5, join_cluster=487, per_further_cta=0
+)
 
-_MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740
-# TMA is far slower to write a row of zeros, for a token past the last, than to load one.
+# These constants are for every mainloop.
+_MEMORY_LATENCY, _MEMORY_BYTES_PER_CYCLE = 650, 1740  # the latency and the bandwidth of global memory
+# TMA is far slower to fill a row past the end of M with zeros than to load a real one.
 _ZERO_BYTES_PER_CYCLE = 16
-_LAUNCH = 2000
+_LAUNCH = 2000  # the time to launch a second kernel
 # Computing and fetching overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 5
-# A narrow tile of a wide kernel has short steps, in which a warpgroup's fixed cost and the ring's depth both show.
+# A ragged tile with few rows has short steps, in which two more costs show: a fixed one for each consumer, and the
+# latency of busy memory, which the stages in flight divide between them.
 _RAGGED_STEP, _LATENCY_UNDER_LOAD = 60, 3500
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
+    """Returns the candidate with the least estimated time."""
     times = {config: cycles(problem, config, gpu) for config in candidates(problem, gpu)}
     if not times:
         raise ValueError(f"split_k={problem.options.split_k} needs too large a grid for {problem.out_shape}; use None")
     best = min(times, key=times.__getitem__)
     if best.partials > 1 or best.promotes:
         return best
-    # The epilogue must not change the product's bits, so it has a say only among tiles that sum K in one run.
+    # The epilogue must not change the matmul's bits, so it has a say only among tiles that sum K in one run.
     unsplit, outputs = (config for config in times if config.partials == 1), operands.outputs(problem.epilogue)
     # Where a tile cannot quantize its results, they go through memory as float32 to a second kernel.
     unfused = _LAUNCH + 2 * 4 * problem.batch * problem.m * problem.n / _MEMORY_BYTES_PER_CYCLE
@@ -82,15 +97,20 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
+    """Returns the estimated time of `problem` under `config`."""
     formats, fixed = OperandFormats.of(problem), _PROMOTE_OVERHEADS if config.promotes else _BF16_OVERHEADS
     by_tile_m, matrices = config.expected_tiles(problem)
     tiles = sum(by_tile_m.values())
     ctas = min(math.ceil(tiles) * config.split_k, gpu.multiprocessors)
+
+    # Time the mainloop of an average tile.
     steps = ceil_div(ceil_div(problem.mean_k_tiles, config.block_k_tiles), config.split_k)
     step = (
         sum(count * _step_cycles(formats, config.with_block_m(tile_m), ctas) for tile_m, count in by_tile_m.items())
         / tiles
     )
+
+    # Time its split-K reduction and its epilogue.
     adding = fixed.add_partial * (config.partials - 1) + fixed.send_partial * (config.split_k - 1)
     per_row = (fixed.store + adding) / config.split_k + _TRANSPOSE * (not config.swap_ab)
     rows = (
@@ -99,17 +119,21 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     joining = fixed.join_cluster * (config.split_k > 1) + fixed.per_further_cta * (config.split_k - 1)
     finish = rows * config.block_n_tiles * per_row + joining
 
+    # Add up the waves of tiles, and any wait for the zeros past the end of M.
     waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
     computing = waves * (steps * step + finish) + fixed.fill_pipeline * (1 if config.persistent else waves)
     if not config.is_ragged:
         zeros = -problem.m % config.block_m * config.block_k_tiles * formats.x_row_bytes / _ZERO_BYTES_PER_CYCLE
         computing += steps * max(zeros - step, 0) * max(waves / config.m_blocks(problem), 1)
+
+    # Overlap that with fetching the weight.
     weight_bytes = matrices * problem.n_tiles * problem.k_tiles * formats.tile_bytes
     fetching = _MEMORY_LATENCY + weight_bytes / _MEMORY_BYTES_PER_CYCLE + finish
     return _overlapped(computing, fetching)
 
 
 def _step_cycles(formats: OperandFormats, config: Config, ctas: int) -> float:
+    """Returns the time of one step of K, while `ctas` CTAs are running."""
     step = _promote_step_cycles(formats, config, ctas) if config.promotes else _bf16_step_cycles(formats, config)
     if not config.is_ragged:
         return step
@@ -128,6 +152,7 @@ def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
 
 
 def _promote_step_cycles(formats: OperandFormats, config: Config, ctas: int) -> float:
+    """Returns the time of a promoting step, which issuing, latency or L2's bandwidth may limit."""
     if formats.is_in_place:
         cost = _IN_PLACE if config.swap_ab else _FP8_BLOCKWISE
     elif formats.layout is Layout.FP8:
@@ -146,11 +171,15 @@ def _promote_step_cycles(formats: OperandFormats, config: Config, ctas: int) -> 
 
 
 def _overlapped(*times: float) -> float:
+    """Returns the time of activities that overlap imperfectly, which is somewhat more than the longest."""
     return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
 
 
 def _clusters_at_once(size: int, gpu: Gpu) -> int:
-    """A cluster lies within one GPC. Those hold up to 18 SMs, in pairs, and differ from card to card."""
+    """Returns how many clusters of `size` CTAs run at one time.
+
+    A cluster lies within one GPC. GPCs hold up to 18 SMs, in pairs, and differ from card to card.
+    """
     if size <= 2:
         return gpu.multiprocessors // size
     return max(1, gpu.multiprocessors // 18) * (16 // size)

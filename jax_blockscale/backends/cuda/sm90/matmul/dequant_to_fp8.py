@@ -1,4 +1,7 @@
-"""For many tokens on 8-bit tensor cores, an MX weight is decoded once, into scratch memory, and not by every block."""
+"""This module decodes an MX weight to FP8 in a kernel of its own, before a matmul with a large M.
+
+On FP8 tensor cores, every CTA would otherwise decode the same tiles again. `explain` shows this as `expands=True`.
+"""
 
 import dataclasses
 
@@ -20,7 +23,10 @@ _BLOCK_TILES, _THREADS = 4, 128
 
 
 def after_dequantizing(problem: MatmulProblem) -> MatmulProblem:
-    """What is left to multiply. The scratch is never larger than x and the result in bfloat16."""
+    """Returns the matmul that is left after decoding the weight, or `problem` if that is not worth doing.
+
+    The decoded weight is scratch memory, which is never larger than x and the result together in bfloat16.
+    """
     formats, (_, m, n), k = OperandFormats.of(problem), problem.out_shape, problem.k
     decodes = formats.layout is Layout.FP8 and not formats.is_in_place and problem.options.config is None
     if not decodes or problem.is_m_grouped or m < _MIN_M or n * k > 2 * m * (n + k):
@@ -29,7 +35,10 @@ def after_dequantizing(problem: MatmulProblem) -> MatmulProblem:
 
 
 def kernel(weight: prepared.Prepared, problem: MatmulProblem) -> Kernel:
-    """Returns the kernel that writes the E4M3 tiles, their row scales, and the block scales of their deep rows."""
+    """Returns the kernel that writes the E4M3 tiles, their row scales, and the block scales of their deep rows.
+
+    A *deep* row is one whose scales lie too far apart to fold into one (cc/kernels/common/format/fold_scales.cuh).
+    """
     assert problem.dequantized_from is not None
     (batch, rows, k_tiles, _), parameters = weight.tiles.shape, Parameters()
     row_blocks = ceil_div(problem.k_tiles, _BLOCK_TILES)

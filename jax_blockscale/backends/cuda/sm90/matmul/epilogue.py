@@ -1,4 +1,4 @@
-"""Chooses an epilogue's readers and writers, and fits them into a kernel's shared memory."""
+"""This module chooses a fused epilogue's readers and writers, and fits them into the kernel's shared memory."""
 
 import dataclasses
 
@@ -16,18 +16,19 @@ from jax_blockscale.backends.gpu.sizes import divisors, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.fusion import functor
 
-# The ring gives way to a writer down to this depth: to one that is only faster, and to one that is needed.
-# The first is one less with a second accumulator, where stages hold more of K.
+# The pipeline gives up stages to a writer down to these depths. The first is for a TMA writer, which is only faster,
+# and is one less in a promoting kernel, whose stages hold more of K. The second is for a quantizing writer, which is
+# needed.
 _STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
 
 
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
-    """None if this tile cannot quantize the results."""
+    """Returns the plan for `config` with the problem's epilogue, or None if its tile cannot quantize the results."""
     inputs, outputs = operands.inputs(problem.epilogue), operands.outputs(problem.epilogue)
     if not epilogue.holds_blocks(config, outputs):
         return None
     stage_bytes = OperandFormats.of(problem).stage_bytes(config)
-    # A chunk's values are in registers beside all the sums, and four consumers have few to spare.
+    # A chunk's values are in registers beside all the accumulators, and four consumers have few to spare.
     if config.consumers == 4:
         most_fragments, most_instructions = 2, 0
     else:
@@ -40,14 +41,14 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
         if fragments <= most_fragments
         for chunks in divisors(config.owned_fragments // fragments)
     )
-    # Among those that stage the most operands: the largest chunk, and then the fewest stages.
+    # Among the plans that stage the most operands, take the largest chunk, and then the most chunks to a stage.
     plans = filter(None, (_fit(chunking, inputs, outputs, stage_bytes, shared_limit) for chunking in chunkings))
     best = max(plans, key=lambda plan: sum(kind is Reader.TMA for kind, _ in plan.readers), default=None)
     return _with_direct_epilogue(best) if best and not config.swap_ab and is_short else best
 
 
 def _with_direct_epilogue(plan: Plan[Config]) -> Plan[Config]:
-    """With the epilogue of cc/kernels/sm90/matmul/epilogue_direct.cuh, where that will do."""
+    """Returns `plan` with cc/kernels/sm90/matmul/epilogue_direct.cuh as its epilogue, if that can serve it."""
     (kind, output), *others = plan.writers
     if plan.readers or others or kind is not Writer.TMA or output.span != 1:
         return plan
@@ -59,6 +60,8 @@ def _with_direct_epilogue(plan: Plan[Config]) -> Plan[Config]:
 def _fit(
     config: Config, inputs: list[Input], outputs: list[Output], stage_bytes: int, shared_limit: int
 ) -> Plan[Config] | None:
+    """Returns the plan for one size of chunk, or None if the writers cannot take it. It may give up pipeline stages."""
+
     def fits(writer_bytes: int, stages: int) -> bool:
         shallow = dataclasses.replace(config, stages=min(stages, config.stages))
         return shallow.shared_bytes(stage_bytes, writer_bytes) <= shared_limit
@@ -84,7 +87,7 @@ def _fit(
 
 
 def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Reader, Input], ...]:
-    """Staged operands share the `room` of one stage."""
+    """Returns each input with its reader. The inputs that TMA stages share `room`, the bytes of one stage."""
     readers = []
     for input in inputs:
         kind = epilogue.unstaged_reader(input)
@@ -97,7 +100,7 @@ def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Read
 
 
 def _suits_tma(view: View, dtype: np.dtype) -> bool:
-    """TMA takes rows that are a multiple of 16 bytes."""
+    """Says whether TMA can copy an array. Its rows must be a multiple of 16 bytes."""
     return view.is_row_major and dtype.itemsize <= 4 and view.axes[-1].size * dtype.itemsize % 16 == 0
 
 

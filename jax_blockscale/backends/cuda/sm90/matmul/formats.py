@@ -1,4 +1,4 @@
-"""Which tensor cores, decoder and mainloop multiply a pair of operands."""
+"""This module says which tensor cores, decoder and mainloop multiply a pair of operands on Hopper."""
 
 import dataclasses
 import enum
@@ -14,7 +14,7 @@ from jax_blockscale.formats import Format, Spec
 
 _SUB_BYTE_MX = (Format.MXFP4, Format.MXFP6_E2M3, Format.MXFP6_E3M2)
 _MXFP8 = (Format.MXFP8_E4M3, Format.MXFP8_E5M2)
-# The weights that each format of activations meets on 8-bit tensor cores.
+# Each format of activations meets these formats of weight on FP8 tensor cores.
 FP8_PAIRS = {
     Format.FP8_1X128: (Format.FP8_128X128, Format.FP8_1X128, *_SUB_BYTE_MX),
     Format.FP8_ROW: (Format.FP8_ROW, *_SUB_BYTE_MX),
@@ -23,12 +23,12 @@ FP8_PAIRS = {
 
 
 class Scaling(enum.StrEnum):
-    """What shares one float32 scale of an operand, once any scale bytes have gone into its elements."""
+    """A `Scaling` says what shares one float32 scale of an operand, once any scale bytes are in its elements."""
 
-    NONE = "kNone"
-    ROW = "kRow"
-    GROUP = "kGroup"
-    BLOCK = "kBlock"  # a group of 128 rows
+    NONE = "kNone"  # the operand has no scales
+    ROW = "kRow"  # a whole row
+    GROUP = "kGroup"  # a scale group: 128 of K in one row
+    BLOCK = "kBlock"  # 128 of K in 128 rows
 
     @classmethod
     def of(cls, spec: Spec) -> "Scaling":
@@ -39,7 +39,7 @@ class Scaling(enum.StrEnum):
 
 @dataclasses.dataclass(frozen=True)
 class OperandFormats(operands.OperandFormats):
-    """Quantized activations meet the weight on FP8 tensor cores, and plain ones on bfloat16 tensor cores."""
+    """`OperandFormats` sends quantized activations to FP8 tensor cores, and plain ones to bfloat16 tensor cores."""
 
     is_dequantized: bool = False  # the weight is an MX one that dequant_to_fp8.py has decoded
 
@@ -66,11 +66,12 @@ class OperandFormats(operands.OperandFormats):
 
     @property
     def promotes(self) -> bool:
+        """Says whether the mainloop needs a second accumulator: for FP8 MMAs, or float32 scales that vary along K."""
         return self.layout is Layout.FP8 or self.w_scaling is not Scaling.ROW
 
     @property
     def is_in_place(self) -> bool:
-        """Whether the MMA reads the weight from shared memory, with no decoding."""
+        """Says whether the MMA reads the weight straight from shared memory, with no decoding."""
         return self.layout is Layout.FP8 and self.w_spec.has_float_scales
 
     @property
@@ -92,11 +93,11 @@ class OperandFormats(operands.OperandFormats):
 
     @property
     def x_row_bytes(self) -> int:
-        """For each tile of K. An MMA takes 32 of them."""
+        """Returns the bytes that a row of x takes for each tile of K. An MMA takes 32 of those bytes."""
         return TILE_K * (1 if self.layout is Layout.FP8 else 2 * self.terms)
 
     def stage_bytes(self, config: Config) -> int:
-        """`sizeof(Loader::Stage)`."""
+        """Returns `sizeof(Loader::Stage)`."""
         groups = config.block_k // GROUP_K
         x_scales = config.block_m * {Scaling.ROW: 1, Scaling.GROUP: groups}.get(self.x_scaling, 0)
         w_rows = {Scaling.GROUP: config.block_n, Scaling.BLOCK: ceil_div(config.block_n, 128)}.get(self.w_scaling, 0)

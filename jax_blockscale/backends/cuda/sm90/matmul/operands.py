@@ -1,4 +1,9 @@
-"""Brings a matmul's activations, weight and scales into the form that Hopper's loader reads."""
+"""This module brings a matmul's activations, weight and scales into the form that Hopper's loader reads.
+
+A *prologue* is a kernel that writes the activations, and runs just before the matmul in the same custom call. To *fold*
+MX scales is to multiply them into E4M3 elements, under one scale for each row
+(cc/kernels/common/format/fold_scales.cuh).
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -24,13 +29,13 @@ from jax_blockscale.formats import SPECS, Spec
 _FOLD_THREADS = 128
 # From this many activations, a prologue gains more from its L1 than the matmul does from starting beside it.
 _LONG_PROLOGUE = 1 << 24
-# From here on, scales are worth transposing first: a gather down the rows takes the kernel more time than that.
+# From this M, or this many results, scales are transposed first. Gathering them down the rows would take longer.
 _TRANSPOSING_M, _TRANSPOSING_RESULTS = 2048, 1 << 23
 
 
 class Activations(NamedTuple):
     values: Buffer  # bfloat16 terms, or E4M3 codes padded to whole groups of K
-    scales: Buffer | None = None  # float32, for each row or group
+    scales: Buffer | None = None  # float32 scales, for each row or scale group
     block_scales: Buffer | None = None  # the MX scale bytes of rows that could not be folded
     scales_by_group: bool = False  # `scales` is [batch, groups, M], and not [batch, M, groups]
 
@@ -38,7 +43,7 @@ class Activations(NamedTuple):
 class Weight(NamedTuple):
     tiles: jax.Array
     row_scales: jax.Array
-    scales: jax.Array | None = None  # float32, where they change along K
+    scales: jax.Array | None = None  # float32 scales, where they vary along K
     block_scales: jax.Array | None = None  # the MX scale bytes of rows that could not be folded
     scales_by_group: bool = False  # `scales` is [matrices, groups, N], and not [matrices, N, groups]
 
@@ -85,6 +90,7 @@ def weight(backend: CudaBackend, problem: MatmulProblem, w: Prepared) -> Weight:
 
 
 def _as_prologue(kernel: Kernel, problem: MatmulProblem) -> Kernel:
+    """Returns `kernel` changed so that the matmul can start beside it, by programmatic dependent launch (PDL)."""
     x_batch = 1 if problem.is_k_grouped else problem.batch
     return dataclasses.replace(
         kernel,
