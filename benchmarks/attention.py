@@ -29,72 +29,74 @@ class Entry(NamedTuple):
     max_error: float = MAX_RELATIVE_ERROR
 
 
-Field = dict[str, Callable[[], Entry]]
+Contenders = dict[str, Callable[[], Entry]]
 
 
-def prefill(size: int, tokens: int, is_causal: bool) -> Field:
-    query, *both = (_normal(seed, (PREFILL_TOKENS // tokens, tokens, PREFILL_WIDTH // size, size)) for seed in range(3))
+def prefill(head_size: int, tokens: int, is_causal: bool) -> Contenders:
+    query, *kv = (
+        _normal(seed, (PREFILL_TOKENS // tokens, tokens, PREFILL_WIDTH // head_size, head_size)) for seed in range(3)
+    )
     cudnn = functools.partial(_cudnn, is_causal=is_causal)
 
     def ours(format: str | None = None, compute: str | None = None) -> Entry:
-        def attend(query: jax.Array, both: Any) -> Any:
-            return jbs.dot_product_attention(query, *both, is_causal=is_causal, compute=compute, implementation="sm90")
+        def attend(query: jax.Array, kv: Any) -> Any:
+            return jbs.dot_product_attention(query, *kv, is_causal=is_causal, compute=compute, implementation="sm90")
 
-        held = [jbs.quantize(x, format) for x in both] if format else both
-        graph, expected = _graph(attend, query, held, _PREFILL_COPIES), cudnn(query, [*map(_plain, held)])
+        stored = [jbs.quantize(x, format) for x in kv] if format else kv
+        graph, expected = _graph(attend, query, stored, _PREFILL_COPIES), cudnn(query, [*map(_plain, stored)])
         return Entry(graph, expected, MAX_FP8_ERROR if compute else MAX_RELATIVE_ERROR)
 
     return {
-        "cuDNN": lambda: Entry(_graph(cudnn, query, both, _PREFILL_COPIES), cudnn(query, both)),
+        "cuDNN": lambda: Entry(_graph(cudnn, query, kv, _PREFILL_COPIES), cudnn(query, kv)),
         "bf16": ours,
         "fp8": functools.partial(ours, compute="fp8"),
         "mxfp4 keys and values": functools.partial(ours, "mxfp4"),
     }
 
 
-def decode(size: int, batch: int, tokens: int, is_uneven: bool) -> Field:
+def decode(head_size: int, batch: int, tokens: int, is_uneven: bool) -> Contenders:
     """Uneven lengths are the inverse of a sequence's rank, in a random order."""
-    query, rng = _normal(0, (batch, 1, DECODE_HEADS, size)), np.random.default_rng(0)
-    both = [_normal(seed, (batch, tokens, DECODE_KV_HEADS, size)) for seed in (1, 2)]
+    query, rng = _normal(0, (batch, 1, DECODE_HEADS, head_size)), np.random.default_rng(0)
+    kv = [_normal(seed, (batch, tokens, DECODE_KV_HEADS, head_size)) for seed in (1, 2)]
     lengths = jnp.asarray(tokens // (1 + rng.permutation(batch)), jnp.int32) if is_uneven else None
     cudnn = functools.partial(_cudnn, key_value_seq_lengths=lengths)
     table = rng.permutation(batch * tokens // PAGE_SIZE).reshape(batch, -1)
 
     def ours(format: str | None, page_size: int | None = None) -> Entry:
-        cache = jbs.KVCache.create(batch, tokens, DECODE_KV_HEADS, size, format, page_size=page_size)
-        cache = (cache.replace(page_table=table) if page_size else cache).append(both[0], both[1], lengths)
+        cache = jbs.KVCache.create(batch, tokens, DECODE_KV_HEADS, head_size, format, page_size=page_size)
+        cache = (cache.replace(page_table=table) if page_size else cache).append(kv[0], kv[1], lengths)
         scale = "row" if format == "nvfp4" else None
-        held = [jbs.dequantize(jbs.quantize(x, format, tensor_scale=scale)) if format else x for x in both]
+        stored = [jbs.dequantize(jbs.quantize(x, format, tensor_scale=scale)) if format else x for x in kv]
         graph = _graph(lambda query, cache: cache.attend(query, implementation="sm90"), query, cache, _DECODE_COPIES)
-        return Entry(graph, cudnn(query, held))
+        return Entry(graph, cudnn(query, stored))
 
     return {
-        "cuDNN": lambda: Entry(_graph(cudnn, query, both, _DECODE_COPIES), cudnn(query, both)),
+        "cuDNN": lambda: Entry(_graph(cudnn, query, kv, _DECODE_COPIES), cudnn(query, kv)),
         "bf16": functools.partial(ours, None),
         **{format: functools.partial(ours, format) for format in CACHE_FORMATS},
         **{f"{format}, paged": functools.partial(ours, format, PAGE_SIZE) for format in CACHE_FORMATS},
     }
 
 
-def cases() -> Iterator[tuple[str, str, Callable[[], Field]]]:
-    for size in HEAD_SIZES:
+def cases() -> Iterator[tuple[str, str, Callable[[], Contenders]]]:
+    for head_size in HEAD_SIZES:
         for tokens in 8192, 16384:
             for is_causal in False, True:
-                name = f"{size}; {PREFILL_TOKENS // tokens} x {tokens}{', causal' * is_causal}"
-                yield "Prefill", name, functools.partial(prefill, size, tokens, is_causal)
+                name = f"{head_size}; {PREFILL_TOKENS // tokens} x {tokens}{', causal' * is_causal}"
+                yield "Prefill", name, functools.partial(prefill, head_size, tokens, is_causal)
         for batch, tokens, is_uneven in (32, 8192, False), (1, 131072, False), (16, 32768, True):
-            name = f"{size}; {batch} x {'up to ' * is_uneven}{tokens}"
-            yield "Decode", name, functools.partial(decode, size, batch, tokens, is_uneven)
+            name = f"{head_size}; {batch} x {'up to ' * is_uneven}{tokens}"
+            yield "Decode", name, functools.partial(decode, head_size, batch, tokens, is_uneven)
 
 
-def measure(work: str, case: str, field: Field) -> Iterator[dict[str, Any]]:
-    entries = {name: make() for name, make in field.items()}
+def measure(work: str, case: str, contenders: Contenders) -> Iterator[dict[str, Any]]:
+    entries = {name: make() for name, make in contenders.items()}
     graphs = {name: entry.graph for name, entry in entries.items()}
-    times = timing.microseconds(graphs, 3 if work == "Prefill" else 5, 0.1, settles=True)
+    times = timing.microseconds(graphs, 3 if work == "Prefill" else 5, 0.1, warms_up=True)
     print(work, case, ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
     for name, (graph, expected, max_error) in entries.items():
-        got, wanted = (x.astype(jnp.float32).ravel() for x in (graph.first_output(), expected))
-        if not (error := float(jnp.linalg.norm(got - wanted) / jnp.linalg.norm(wanted))) < max_error:
+        got, reference = (x.astype(jnp.float32).ravel() for x in (graph.first_output(), expected))
+        if not (error := float(jnp.linalg.norm(got - reference) / jnp.linalg.norm(reference))) < max_error:
             raise SystemExit(f"{name} is off by {error:.3f} in {work} {case}")
         yield {"work": work, "case": case, "contender": name, "us": round(times[name], 1), "error": round(error, 4)}
 
@@ -108,12 +110,12 @@ def _plain(x: Any) -> Any:
     return jbs.dequantize(x) if isinstance(x, jbs.QuantizedArray) else x
 
 
-def _cudnn(query: jax.Array, both: Any, **options: Any) -> Any:
-    return jax.nn.dot_product_attention(query, *both, **options, implementation="cudnn")
+def _cudnn(query: jax.Array, kv: Any, **options: Any) -> Any:
+    return jax.nn.dot_product_attention(query, *kv, **options, implementation="cudnn")
 
 
-def _graph(attend: Callable[[Any, Any], Any], query: jax.Array, held: Any, copies: int) -> timing.Graph:
-    each = [jax.tree.map(jnp.copy, held) for _ in range(copies)]
+def _graph(attend: Callable[[Any, Any], Any], query: jax.Array, stored: Any, copies: int) -> timing.Graph:
+    each = [jax.tree.map(jnp.copy, stored) for _ in range(copies)]
     return timing.jax_graph(lambda *operands: attend(*operands).reshape(-1, query.shape[-1]), query, each)
 
 
@@ -138,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
-    cells = [cell for work, case, field in cases() for cell in measure(work, case, field())]
+    cells = [cell for work, case, contenders in cases() for cell in measure(work, case, contenders())]
     cudnn = cuda_versions.cudnn_get_version() if cuda_versions else 0
     versions = {"jax": jax.__version__, "cuDNN": f"{cudnn // 10000}.{cudnn // 100 % 100}"}
     results = {"gpu": jax.devices()[0].device_kind, "versions": versions, "cells": cells}

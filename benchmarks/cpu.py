@@ -22,8 +22,8 @@ import jax_blockscale as jbs
 from benchmarks.harness import report, timing
 from jax_blockscale.backends import native
 
-SIZE, TOKENS = 8192, (1, 16, 512)
-LONG = 100  # tokens
+SIZE, M_VALUES = 8192, (1, 16, 512)
+LARGE_M = 100  # tokens
 CYCLED_BYTES = 1e9  # several times the largest last-level cache
 OURS = (("mxint8", "mxfp4"), ("mxint8", "nvfp4"), (None, "mxfp4"), (None, "nvfp4"), (None, "mxfp8"))
 # XLA's reductions differ in speed, and the fastest counts.
@@ -34,16 +34,16 @@ def copies(array: Any) -> list[Any]:
     return [jax.tree.map(jnp.copy, array) for _ in range(int(-(-CYCLED_BYTES // array.nbytes)))]
 
 
-def graph(product: Callable[..., jax.Array], x: jax.Array, weights: Sequence[Any]) -> timing.Graph:
+def graph(matmul: Callable[..., jax.Array], x: jax.Array, weights: Sequence[Any]) -> timing.Graph:
     """Layers in one `jit`, each fed by the one before. A long product runs alone, on each weight in turn."""
-    chains = [[weight] for weight in weights] if len(x) >= LONG else [weights]
-    chain = jax.jit(functools.partial(functools.reduce, product)).lower(chains[0], x).compile()
-    turns = itertools.cycle(chains)
+    chains = [[weight] for weight in weights] if len(x) >= LARGE_M else [weights]
+    chain = jax.jit(functools.partial(functools.reduce, matmul)).lower(chains[0], x).compile()
+    cycle = itertools.cycle(chains)
 
     def launch() -> None:
-        chain(next(turns), x).block_until_ready()
+        chain(next(cycle), x).block_until_ready()
 
-    return timing.Graph(len(chains[0]), launch, lambda: None, lambda: product(x, weights[0]))
+    return timing.Graph(len(chains[0]), launch, lambda: None, lambda: matmul(x, weights[0]))
 
 
 def reading(reduce: Callable[[jax.Array], jax.Array], weights: Sequence[jax.Array]) -> timing.Graph:
@@ -68,8 +68,8 @@ def measure() -> dict[str, Any]:
     }
     readers = {f"read {index}": reading(reduce, plain["float32"]) for index, reduce in enumerate(READS)}
     cells, bandwidth = [], 0.0
-    for tokens in TOKENS:
-        x = (weight[:tokens] * SIZE**0.5).astype(jnp.bfloat16)
+    for m in M_VALUES:
+        x = (weight[:m] * SIZE**0.5).astype(jnp.bfloat16)
         graphs = {f"XLA {dtype}": graph(jnp.matmul, x.astype(dtype), each) for dtype, each in plain.items()}
         sizes = {f"XLA {dtype}": each[0].nbytes for dtype, each in plain.items()}
         for input_format, format in OURS:
@@ -77,9 +77,9 @@ def measure() -> dict[str, Any]:
             graphs[name] = graph(functools.partial(jbs.matmul, input_format=input_format), x, weights)
             check(name, graphs[name].first_output(), jbs.quantize(x, input_format) if input_format else x, weights[0])
             sizes[name] = weights[0].nbytes
-        times = timing.microseconds(graphs | (readers if tokens == 1 else {}), rounds=5, settles=tokens < LONG)
+        times = timing.microseconds(graphs | (readers if m == 1 else {}), rounds=5, warms_up=m < LARGE_M)
         bandwidth = bandwidth or weight.nbytes / min(times[name] for name in readers) * 1e6
-        cells += [{"contender": name, "m": tokens, "us": times[name], "bytes": sizes[name]} for name in graphs]
+        cells += [{"contender": name, "m": m, "us": times[name], "bytes": sizes[name]} for name in graphs]
     return {
         "cpu": cpu_name(),
         "level": native.cpu_isa(),
@@ -99,16 +99,16 @@ def section(results: dict[str, Any]) -> str:
     cells = {(cell["contender"], cell["m"]): cell for cell in results["cells"]}
 
     def row(name: str) -> list[str]:
-        peers = (min(cells[f"XLA {dtype}", m]["us"] for dtype in ("float32", "bfloat16")) for m in TOKENS)
-        times = [cells[name, m]["us"] for m in TOKENS]
-        share = cells[name, 1]["bytes"] / times[0] * 1e6 / results["bandwidth"]
+        baselines = (min(cells[f"XLA {dtype}", m]["us"] for dtype in ("float32", "bfloat16")) for m in M_VALUES)
+        times = [cells[name, m]["us"] for m in M_VALUES]
+        fraction = cells[name, 1]["bytes"] / times[0] * 1e6 / results["bandwidth"]
         return [
             name,
-            f"{share:.0%}",
-            *(f"**{peer / us:.2f}** ({us / 1e3:.2f})" for peer, us in zip(peers, times, strict=True)),
+            f"{fraction:.0%}",
+            *(f"**{baseline / us:.2f}** ({us / 1e3:.2f})" for baseline, us in zip(baselines, times, strict=True)),
         ]
 
-    head = ["activations x weights", "bandwidth at M = 1", *(f"M = {m}" for m in TOKENS)]
+    head = ["activations x weights", "bandwidth at M = 1", *(f"M = {m}" for m in M_VALUES)]
     return f"""\
 ## Level {results["level"]}
 

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import jax_blockscale as jbs
 from benchmarks.harness import timing
 
-TOKENS = (16, 1024, 8192)
+M_VALUES = (16, 1024, 8192)
 # Rounding to bfloat16 alone gives 0.0017, and to MXFP8 0.027.
 MAX_RELATIVE_ERROR = {"plain": 0.01, "gelu": 0.01, "swiglu": 0.035}
 TITLES = {"gelu": "Bias, GELU and a bfloat16 residual", "swiglu": "SwiGLU with MXFP8 output"}
@@ -87,9 +87,9 @@ def measure_shape(format: str, n: int, k: int) -> list[dict[str, Any]]:
     names = [("plain", "fused"), *((work, way) for work in TITLES for way in WAYS)]
     copies, rows = weights(format, n, k), []
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        cells = list(pool.map(functools.partial(Cell, copies=copies), TOKENS))
+        cells = list(pool.map(functools.partial(Cell, copies=copies), M_VALUES))
         jobs = [{name: pool.submit(cell.graph, *name) for name in names} for cell in cells]
-    for m, cell, cell_jobs in zip(TOKENS, cells, jobs, strict=True):
+    for m, cell, cell_jobs in zip(M_VALUES, cells, jobs, strict=True):
         graphs = {name: job.result() for name, job in cell_jobs.items()}
         for (work, way), graph in graphs.items():
             if not (error := cell.relative_error(work, graph)) < MAX_RELATIVE_ERROR[work]:
@@ -102,7 +102,7 @@ def measure_shape(format: str, n: int, k: int) -> list[dict[str, Any]]:
     return rows
 
 
-def markdown(run: dict[str, Any]) -> str:
+def page(run: dict[str, Any]) -> str:
     parts = [
         "# Epilogue timings",
         f"{run['gpu']}, jax {run['jax']}. Microseconds per call in a graph, and the cost over the plain matmul. "
@@ -131,7 +131,7 @@ def main() -> None:
     run = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "cells": cells}
     arguments.out.mkdir(parents=True, exist_ok=True)
     (arguments.out / "epilogue.json").write_text(json.dumps(run) + "\n")
-    (arguments.out / "epilogue.md").write_text(text := markdown(run))
+    (arguments.out / "epilogue.md").write_text(text := page(run))
     print(text)
 
 

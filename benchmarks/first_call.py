@@ -15,15 +15,15 @@ print(time.perf_counter() - start)
 """
 
 
-def seconds(tokens: int, cache: str) -> float:
+def seconds(m: int, cache: str) -> float:
     environment = os.environ | {"JAX_BLOCKSCALE_CACHE_DIR": cache}
-    return float(subprocess.check_output([sys.executable, "-c", _PROGRAM, str(tokens)], env=environment))
+    return float(subprocess.check_output([sys.executable, "-c", _PROGRAM, str(m)], env=environment))
 
 
 def main() -> None:
-    for tokens in (1, 8192):
+    for m in (1, 8192):
         with tempfile.TemporaryDirectory() as cache:
-            print(f"M = {tokens}: {seconds(tokens, cache):.2f} s, then {seconds(tokens, cache):.2f} s from the cache")
+            print(f"M = {m}: {seconds(m, cache):.2f} s, then {seconds(m, cache):.2f} s from the cache")
 
 
 if __name__ == "__main__":

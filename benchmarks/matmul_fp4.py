@@ -20,8 +20,8 @@ ENTRIES = {
     "scaled_dot mxfp4": Entry(partial(ScaledDot, format="mxfp4")),
 }
 COMPARISONS = (
-    *(("ours mxfp4", peer) for peer in ("humming mxfp4", "cublas bf16", "scaled_dot mxfp4")),
-    *(("ours nvfp4", peer) for peer in ("humming nvfp4", "cublas bf16")),
+    *(("ours mxfp4", baseline) for baseline in ("humming mxfp4", "cublas bf16", "scaled_dot mxfp4")),
+    *(("ours nvfp4", baseline) for baseline in ("humming nvfp4", "cublas bf16")),
 )
 
 

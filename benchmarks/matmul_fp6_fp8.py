@@ -43,7 +43,7 @@ def main() -> None:
     folder = parser.parse_args().out
     print(
         report.write(
-            report.Run(compare.run(ENTRIES, settles=True)), "formats", "Six and eight bits", COMPARISONS, folder
+            report.Run(compare.run(ENTRIES, warms_up=True)), "formats", "Six and eight bits", COMPARISONS, folder
         )
     )
 

@@ -17,7 +17,7 @@ ENTRIES = {
     "humming mxfp4": Entry(partial(Humming, format="mxfp4"), (1, 16, 64)),
     "cublas bf16": Entry(Cublas),
 }
-COMPARISONS = [("sm80 mxfp4", peer) for peer in ("humming mxfp4", "cublas bf16", "sm90 mxfp4")]
+COMPARISONS = [("sm80 mxfp4", baseline) for baseline in ("humming mxfp4", "cublas bf16", "sm90 mxfp4")]
 
 
 def main() -> None:

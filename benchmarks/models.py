@@ -116,9 +116,9 @@ def read_bandwidth() -> float:
 def page(results: dict[str, Any]) -> str:
     def row(cell: dict[str, Any]) -> list[str]:
         rate, limit = cell["batch"] / cell["seconds"], cell["batch"] * results["bandwidth"] / cell["bytes"]
-        peer = baselines.get((cell["model"], cell["batch"]))
+        baseline = baselines.get((cell["model"], cell["batch"]))
         figures = f"{cell['seconds'] * 1e3:.2f}", f"{rate:.0f}", f"{limit:.0f} ({rate / limit:.0%})"
-        speedup = f"**{peer / cell['seconds']:.2f}**" if peer else ""
+        speedup = f"**{baseline / cell['seconds']:.2f}**" if baseline else ""
         return [f"{cell['model']}, {cell['contender']}", str(cell["batch"]), *figures, speedup]
 
     cells = results["cells"]

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from benchmarks.baselines.moe import TOP_K, WIDTH, Humming, Layer, Ours, plain_moe, routings
+from benchmarks.baselines.moe import HIDDEN_SIZE, TOP_K, Humming, Layer, Ours, plain_moe, routings
 from benchmarks.harness import report, timing
 
 EXPERTS, TOKENS, ROUTINGS = (32, 128), (1, 16, 64, 256, 1024, 8192), ("uniform", "skewed")
@@ -32,13 +32,13 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[tuple[d
     """Each cell, and its graph if its kernels are to be timed too."""
     layer = Layer.random(experts)
     ours = {mode: Ours(layer, format) for mode, format in MODES.items()}
-    peers = {(mode, name): Humming(layer, MODES[mode], **PADDINGS[name]) for mode in MODES for name in PADDINGS}
+    baselines = {(mode, name): Humming(layer, MODES[mode], **PADDINGS[name]) for mode in MODES for name in PADDINGS}
 
     def graphs(tokens: int, routing: str, mode: str) -> dict[str, timing.Graph]:
         drawn, own = routings(experts, tokens, routing == "skewed"), ours[mode]
         return {
             "ragged_dot": own.graph(own.ragged_dot, _normal(tokens * TOP_K), drawn),
-            "both products": own.graph(own.both_products, _normal(tokens * TOP_K), drawn),
+            "both matmuls": own.graph(own.both_matmuls, _normal(tokens * TOP_K), drawn),
             "moe": own.graph(own.moe, _normal(tokens), drawn),
         }
 
@@ -49,7 +49,9 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[tuple[d
     cases = [(tokens, routing) for routing in ROUTINGS for tokens in TOKENS[::-1]]
     plains = {case: pool.submit(plain, *case) for case in cases}
     jobs = {(*case, mode): pool.submit(graphs, *case, mode) for case in cases for mode in MODES}
-    compiling: list[Any] = [pool.submit(peer.compile, tokens * TOP_K) for peer in peers.values() for tokens in TOKENS]
+    compiling: list[Any] = [
+        pool.submit(baseline.compile, tokens * TOP_K) for baseline in baselines.values() for tokens in TOKENS
+    ]
     for job in [*compiling, *plains.values(), *jobs.values()]:
         job.result()
 
@@ -60,19 +62,24 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[tuple[d
         us = 1e6 * whole.seconds(calls)
         yield cell | {"mode": "bf16", "contender": "lax.ragged_dot layer", "us": round(us, 1)}, None
 
-        product = _by_expert(rows, layer.gate_up, drawn[0].sizes)
+        expected = _by_expert(rows, layer.gate_up, drawn[0].sizes)
         for mode in MODES:
-            field = jobs[tokens, routing, mode].result() | {n: peers[mode, n].graph(rows, drawn) for n in PADDINGS}
-            _check(field, dict.fromkeys(["ragged_dot", *PADDINGS], product) | {"moe": whole.first_output()}, mode)
-            times = timing.microseconds(field, 3, 0.06 if tokens >= 1024 else 0.03, settles=tokens >= 1024)
+            contenders = jobs[tokens, routing, mode].result() | {
+                n: baselines[mode, n].graph(rows, drawn) for n in PADDINGS
+            }
+            _check(contenders, dict.fromkeys(["ragged_dot", *PADDINGS], expected) | {"moe": whole.first_output()}, mode)
+            times = timing.microseconds(contenders, 3, 0.06 if tokens >= 1024 else 0.03, warms_up=tokens >= 1024)
             print(cell, mode, ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)
             for name, us in times.items():
-                is_short = tokens == 1 and name in ("moe", "both products")
-                yield cell | {"mode": mode, "contender": name, "us": round(us, 1)}, field[name] if is_short else None
+                is_short = tokens == 1 and name in ("moe", "both matmuls")
+                yield (
+                    cell | {"mode": mode, "contender": name, "us": round(us, 1)},
+                    contenders[name] if is_short else None,
+                )
 
 
 def _normal(rows: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(rows), (rows, WIDTH), jnp.bfloat16)
+    return jax.random.normal(jax.random.key(rows), (rows, HIDDEN_SIZE), jnp.bfloat16)
 
 
 def _by_expert(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> torch.Tensor:
@@ -80,11 +87,11 @@ def _by_expert(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> torch.T
     return torch.cat([group @ weight for group, weight in groups])
 
 
-def _check(field: Mapping[str, timing.Graph], expected: Mapping[str, Any], mode: str) -> None:
+def _check(contenders: Mapping[str, timing.Graph], expected: Mapping[str, Any], mode: str) -> None:
     for name, values in expected.items():
-        field[name].seconds(1)
-        got, wanted = (torch.from_dlpack(array).float() for array in (field[name].first_output(), values))
-        if not (error := float((got - wanted).norm() / wanted.norm())) < MAX_RELATIVE_ERRORS[mode]:
+        contenders[name].seconds(1)
+        got, reference = (torch.from_dlpack(array).float() for array in (contenders[name].first_output(), values))
+        if not (error := float((got - reference).norm() / reference.norm())) < MAX_RELATIVE_ERRORS[mode]:
             raise SystemExit(f"{name} with {mode} activations is off by {error:.3f} for a result of {tuple(got.shape)}")
 
 
@@ -98,12 +105,12 @@ def page(results: dict[str, Any]) -> str:
         return float(min(us[mode, name, *case] for name in PADDINGS) / us[mode, "ragged_dot", *case])
 
     def grouped(mode: str, *case: Any) -> str:
-        peers = ", ".join(str(us[mode, name, *case]) for name in PADDINGS)
-        return f"**{speedup(mode, *case):.2f}** ({us[mode, 'ragged_dot', *case]}; {peers})"
+        baselines = ", ".join(str(us[mode, name, *case]) for name in PADDINGS)
+        return f"**{speedup(mode, *case):.2f}** ({us[mode, 'ragged_dot', *case]}; {baselines})"
 
     def layer(mode: str, *case: Any, measure: str = "us") -> str:
-        whole, products = (cells[mode, name, *case][measure] for name in ("moe", "both products"))
-        return f"{whole} ({whole - products:+.1f}, {whole / products - 1:+.0%})"
+        whole, matmuls = (cells[mode, name, *case][measure] for name in ("moe", "both matmuls"))
+        return f"{whole} ({whole - matmuls:+.1f}, {whole / matmuls - 1:+.0%})"
 
     def table(cell: Any) -> str:
         rows = ([f"{e}, {r}", *(cell(e, r, tokens) for tokens in TOKENS)] for e in EXPERTS for r in ROUTINGS)

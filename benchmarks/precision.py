@@ -17,21 +17,21 @@ from jax import lax
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
 
-SIZE, TOKENS = 8192, (1, 16, 256, 8192)  # N and K; M
+SIZE, M_VALUES = 8192, (1, 16, 256, 8192)  # N and K; M
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 FAST = lax.DotAlgorithmPreset.BF16_BF16_F32
 
 # What makes each contender's graph. The others are compared with the first.
-Field = dict[str, Callable[[], timing.Graph]]
+Contenders = dict[str, Callable[[], timing.Graph]]
 
 
-def product(tokens: int) -> Field:
+def matmul(m: int) -> Contenders:
     def ours(dtype: Any, precision: Any = None) -> timing.Graph:
         multiply = functools.partial(jbs.matmul, precision=precision)
-        return _graph(multiply, _normal(0, tokens, SIZE, dtype=dtype), timing.random_weight("mxfp4", SIZE, SIZE))
+        return _graph(multiply, _normal(0, m, SIZE, dtype=dtype), timing.random_weight("mxfp4", SIZE, SIZE))
 
     def xla(dtype: Any) -> timing.Graph:
-        return _graph(jnp.matmul, _normal(0, tokens, SIZE, dtype=dtype), _normal(1, SIZE, SIZE, dtype=dtype))
+        return _graph(jnp.matmul, _normal(0, m, SIZE, dtype=dtype), _normal(1, SIZE, SIZE, dtype=dtype))
 
     return {
         "bfloat16": lambda: ours(jnp.bfloat16),
@@ -43,14 +43,14 @@ def product(tokens: int) -> Field:
     }
 
 
-def attention(batch: int, queries: int, keys: int, format: str | None) -> Field:
+def attention(batch: int, queries: int, keys: int, format: str | None) -> Contenders:
     def graph(attend: Callable[..., jax.Array], dtype: Any, format: str | None, **options: Any) -> timing.Graph:
-        both: list[Any] = [_normal(seed, batch, keys, KV_HEADS, HEAD_SIZE, dtype=dtype) for seed in (1, 2)]
+        kv: list[Any] = [_normal(seed, batch, keys, KV_HEADS, HEAD_SIZE, dtype=dtype) for seed in (1, 2)]
         query = _normal(0, batch, queries, HEADS, HEAD_SIZE, dtype=dtype)
         return _graph(
-            lambda query, both: attend(query, *both, is_causal=queries > 1, **options).reshape(-1, HEAD_SIZE),
+            lambda query, kv: attend(query, *kv, is_causal=queries > 1, **options).reshape(-1, HEAD_SIZE),
             query,
-            [jbs.quantize(x, format) for x in both] if format else both,
+            [jbs.quantize(x, format) for x in kv] if format else kv,
             copies=2 if queries > 1 else 16,
         )
 
@@ -65,48 +65,48 @@ def attention(batch: int, queries: int, keys: int, format: str | None) -> Field:
     }
 
 
-def deep_rows(tokens: int) -> Field:
+def deep_rows(m: int) -> Contenders:
     def ours(deep: slice) -> timing.Graph:
-        x = jbs.quantize(_normal(0, tokens, SIZE).at[deep, :32].multiply(2.0**14), "mxfp8")
+        x = jbs.quantize(_normal(0, m, SIZE).at[deep, :32].multiply(2.0**14), "mxfp8")
         return _graph(jbs.matmul, x, timing.random_weight("mxfp8", SIZE, SIZE, "mxfp8"))
 
     return {"none": lambda: ours(slice(0)), "one token": lambda: ours(slice(1)), "all": lambda: ours(slice(None))}
 
 
-def outlier_heads() -> Field:
+def outlier_heads() -> Contenders:
     def ours(heads: int, compute: str | None = "fp8") -> timing.Graph:
         key, value = (_normal(seed, 1, SIZE, KV_HEADS, HEAD_SIZE) for seed in (1, 2))
         attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
-        query, both = _normal(0, 1, SIZE, HEADS, HEAD_SIZE), (key.at[:, -256:, :heads].multiply(1000), value)
-        return _graph(lambda query, both: attend(query, *both).reshape(-1, HEAD_SIZE), query, both, copies=2)
+        query, kv = _normal(0, 1, SIZE, HEADS, HEAD_SIZE), (key.at[:, -256:, :heads].multiply(1000), value)
+        return _graph(lambda query, kv: attend(query, *kv).reshape(-1, HEAD_SIZE), query, kv, copies=2)
 
     return {"none": lambda: ours(0), "one": lambda: ours(1), "all": lambda: ours(8), "bfloat16": lambda: ours(0, None)}
 
 
-def cases() -> Iterator[tuple[str, str, Field]]:
-    for tokens in TOKENS:
-        yield "Activations by MXFP4 weights", f"M = {tokens}", product(tokens)
+def cases() -> Iterator[tuple[str, str, Contenders]]:
+    for m in M_VALUES:
+        yield "Activations by MXFP4 weights", f"M = {m}", matmul(m)
     yield "Attention", "causal, 1 x 4096", attention(1, 4096, 4096, None)
     for format in None, "mxfp4":
         yield "Attention", f"decode, 16 x 8192, {format or 'plain'}", attention(16, 1, 8192, format)
-    for tokens in TOKENS[1:]:
-        yield "MXFP8 by MXFP8, by the tokens that are deep rows", f"M = {tokens}", deep_rows(tokens)
+    for m in M_VALUES[1:]:
+        yield "MXFP8 by MXFP8, by the tokens that are deep rows", f"M = {m}", deep_rows(m)
     yield "FP8 attention, by the key heads that are spoiled", "causal, 1 x 8192", outlier_heads()
 
 
-def measure(field: Field) -> dict[str, float]:
+def measure(contenders: Contenders) -> dict[str, float]:
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        graphs = dict(zip(field, pool.map(lambda make: make(), field.values()), strict=True))
-    return {name: round(us, 1) for name, us in timing.microseconds(graphs, 3, 0.05, settles=True).items()}
+        graphs = dict(zip(contenders, pool.map(lambda make: make(), contenders.values()), strict=True))
+    return {name: round(us, 1) for name, us in timing.microseconds(graphs, 3, 0.05, warms_up=True).items()}
 
 
 def _normal(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
     return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
 
 
-def _graph(function: Callable[[Any, Any], Any], x: Any, held: Any, copies: int | None = None) -> timing.Graph:
-    copies = copies or timing.weight_copies(held.nbytes, len(x))
-    return timing.jax_graph(function, x, [jax.tree.map(jnp.copy, held) for _ in range(copies)])
+def _graph(function: Callable[[Any, Any], Any], x: Any, operand: Any, copies: int | None = None) -> timing.Graph:
+    copies = copies or timing.weight_copies(operand.nbytes, len(x))
+    return timing.jax_graph(function, x, [jax.tree.map(jnp.copy, operand) for _ in range(copies)])
 
 
 def page(results: dict[str, Any]) -> str:
@@ -130,8 +130,8 @@ def main() -> None:
     parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     folder = parser.parse_args().out
     tables: dict[str, dict[str, dict[str, float]]] = {}
-    for title, case, field in cases():
-        tables.setdefault(title, {})[case] = measure(field)
+    for title, case, contenders in cases():
+        tables.setdefault(title, {})[case] = measure(contenders)
     results = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "tables": tables}
     print(report.save(folder, "precision", results, page(results)))
 

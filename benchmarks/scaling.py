@@ -25,7 +25,7 @@ from benchmarks.harness import report, timing
 GROWTH = 10
 FORMAT, CACHE_FORMAT = "mxfp4", "mxfp8"
 HEADS, KV_HEADS, HEAD_SIZE, TOP_K = 16, 4, 128, 4
-CYCLED_BYTES, MOST_COPIES = 4e8, 16  # enough calls in a graph to hide the host, and few enough to compile quickly
+CYCLED_BYTES, MAX_COPIES = 4e8, 16  # enough calls in a graph to hide the host, and few enough to compile quickly
 
 # A function of two operands, and those. Timing cycles through copies of the second.
 Problem = tuple[Callable[[Any, Any], Any], Any, Any]
@@ -118,7 +118,7 @@ def measure(case: Case) -> dict[str, Any]:
         memory = jax.jit(function).lower(first, second).compile().memory_analysis()
         assert memory is not None
         temporaries.append(memory.temp_size_in_bytes)
-        count = min(max(math.ceil(CYCLED_BYTES / _bytes((first, second))), 2), MOST_COPIES)
+        count = min(max(math.ceil(CYCLED_BYTES / _bytes((first, second))), 2), MAX_COPIES)
         graphs[factor] = timing.jax_graph(function, first, [jax.tree.map(jnp.copy, second) for _ in range(count)])
     times = timing.microseconds(graphs, rounds=3, burst_seconds=0.05)
     return _row(case.name, case.sizes, case.grown, case.power, list(times.values()), temporaries)

@@ -44,13 +44,13 @@ def relative_error(got: tuple[jax.Array, ...], exact: tuple[jax.Array, ...]) -> 
     return jnp.stack([jnp.linalg.norm(a - b) / jnp.linalg.norm(b) for a, b in pairs]).max()
 
 
-def measure(peer: Layer, exact: Layer, ours: dict[str, Layer], tokens: int, w_shape: tuple[int, ...]) -> dict[str, Any]:
-    shapes = [(tokens, w_shape[-2]), w_shape, (tokens, w_shape[-1])]
+def measure(baseline: Layer, exact: Layer, ours: dict[str, Layer], m: int, w_shape: tuple[int, ...]) -> dict[str, Any]:
+    shapes = [(m, w_shape[-2]), w_shape, (m, w_shape[-1])]
     arrays = [jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) for seed, shape in enumerate(shapes)]
-    graphs = {name: graph(layer, arrays) for name, layer in {"bf16": peer, **ours}.items()}
+    graphs = {name: graph(layer, arrays) for name, layer in {"bf16": baseline, **ours}.items()}
     expected = graph(exact, arrays).first_output()
     errors = {name: float(relative_error(graphs[name].first_output(), expected)) for name in ours}
-    return {"us": timing.microseconds(graphs, settles=True), "errors": errors}
+    return {"us": timing.microseconds(graphs, warms_up=True), "errors": errors}
 
 
 def dense() -> dict[str, Any]:
@@ -62,16 +62,16 @@ def dense() -> dict[str, Any]:
 
 def ragged() -> dict[str, Any]:
     """`lax.ragged_dot` multiplies every row by every expert, so the peer is given equal groups, as a batch."""
-    tokens, experts, depth, columns = RAGGED
-    sizes = jnp.bincount(jax.random.randint(jax.random.key(0), (tokens,), 0, experts), length=experts)
+    m, experts, k, n = RAGGED
+    sizes = jnp.bincount(jax.random.randint(jax.random.key(0), (m,), 0, experts), length=experts)
 
     def batched(x: jax.Array, w: jax.Array) -> jax.Array:
-        return (x.reshape(experts, -1, depth) @ w).reshape(tokens, columns)
+        return (x.reshape(experts, -1, k) @ w).reshape(m, n)
 
     ours: dict[str, Layer] = {
         name: functools.partial(jbs.ragged_dot, group_sizes=sizes, recipe=name) for name in RECIPES[:2]
     }
-    return measure(batched, functools.partial(jax.lax.ragged_dot, group_sizes=sizes), ours, tokens, RAGGED[1:])
+    return measure(batched, functools.partial(jax.lax.ragged_dot, group_sizes=sizes), ours, m, RAGGED[1:])
 
 
 def page(results: dict[str, Any]) -> str:

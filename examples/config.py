@@ -33,12 +33,18 @@ class Rope:
         if kind not in ("llama3", "yarn"):
             raise ValueError(f"rope_type={kind!r} is not one of 'default', 'llama3' and 'yarn'")
 
-        factor, turns = settings["factor"], settings["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+        factor, rotations = (
+            settings["factor"],
+            settings["original_max_position_embeddings"] * frequencies / (2 * math.pi),
+        )
         if kind == "llama3":
-            slowed, gain = np.interp(turns, [settings["low_freq_factor"], settings["high_freq_factor"]], [1, 0]), 1.0
+            slowed, gain = (
+                np.interp(rotations, [settings["low_freq_factor"], settings["high_freq_factor"]], [1, 0]),
+                1.0,
+            )
         else:
             limits = settings.get("beta_fast", 32), settings.get("beta_slow", 1)
-            first, last = (head_size / 2 * math.log(turns[0] / limit, theta) for limit in limits)
+            first, last = (head_size / 2 * math.log(rotations[0] / limit, theta) for limit in limits)
             if settings.get("truncate", True):
                 first, last = math.floor(first), math.ceil(last)
             slowed = np.interp(pairs, [max(first, 0), min(last, head_size - 1)], [0, 1])

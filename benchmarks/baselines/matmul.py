@@ -54,11 +54,11 @@ class _InJax(Contender):
     def before_timing(self, x: jax.Array) -> Any:
         return x if self.input_format is None else jbs.quantize(x, self.input_format)
 
-    def product(self, x: Any, weight: Any) -> jax.Array:
+    def matmul(self, x: Any, weight: Any) -> jax.Array:
         raise NotImplementedError
 
     def compile(self, x: jax.Array) -> None:
-        self._graphs[len(x)] = timing.jax_graph(self.product, self.before_timing(x), self._copies.cycled_with(x))
+        self._graphs[len(x)] = timing.jax_graph(self.matmul, self.before_timing(x), self._copies.cycled_with(x))
 
     def graph(self, x: jax.Array) -> timing.Graph:
         return self._graphs[len(x)]
@@ -73,7 +73,7 @@ class Ours(_InJax):
         super().__init__(q.T, q.nbytes)
         self.input_format, self.values = input_format, _values(q)
 
-    def product(self, x: Any, weight: jbs.QuantizedArray) -> jax.Array:
+    def matmul(self, x: Any, weight: jbs.QuantizedArray) -> jax.Array:
         return jbs.matmul(x, weight, implementation=self._implementation)
 
 
@@ -83,7 +83,7 @@ class OursQuantizing(Ours):
     def before_timing(self, x: jax.Array) -> jax.Array:
         return x
 
-    def product(self, x: Any, weight: jbs.QuantizedArray) -> jax.Array:
+    def matmul(self, x: Any, weight: jbs.QuantizedArray) -> jax.Array:
         return jbs.matmul(x, weight, input_format=self.input_format, implementation=self._implementation)
 
 
@@ -99,7 +99,7 @@ class ScaledDot(_InJax):
     def before_timing(self, x: jax.Array) -> Any:
         return (x, None) if self.input_format is None else self._operand(jbs.quantize(x, self.input_format))
 
-    def product(self, x: Any, weight: Any) -> jax.Array:
+    def matmul(self, x: Any, weight: Any) -> jax.Array:
         options: dict[str, Any] = {
             "dimension_numbers": (((1,), (1,)), ((), ())),
             "preferred_element_type": jnp.bfloat16,
@@ -135,7 +135,7 @@ class CublasBlockFp8(Contender):
     def graph(self, x: jax.Array) -> timing.Graph:
         codes, scales = self._operand(jbs.quantize(x, self.input_format))
         # It wants the scales of x with tokens contiguous.
-        return timing.torch_graph(self._product, (codes, scales.T.contiguous().T), self._copies.cycled_with(x))
+        return timing.torch_graph(self._matmul, (codes, scales.T.contiguous().T), self._copies.cycled_with(x))
 
     @staticmethod
     def _operand(q: jbs.QuantizedArray) -> tuple[torch.Tensor, torch.Tensor]:
@@ -143,7 +143,7 @@ class CublasBlockFp8(Contender):
         return torch.from_dlpack(data).view(torch.float8_e4m3fn), torch.from_dlpack(scales)
 
     @staticmethod
-    def _product(x: Any, weight: Any) -> torch.Tensor:
+    def _matmul(x: Any, weight: Any) -> torch.Tensor:
         return torch._scaled_mm(x[0], weight[0], x[1], weight[1], out_dtype=torch.bfloat16)
 
 
@@ -176,15 +176,15 @@ class Humming(Contender):
         HummingKernel.prepare_kernels(self._config.to_str(), None, self._tuning(len(x)))
 
     def graph(self, x: jax.Array) -> timing.Graph:
-        product = functools.partial(self._product, tuning=self._tuning(len(x)))
-        return timing.torch_graph(product, torch.from_dlpack(x), self._copies.cycled_with(x))
+        matmul = functools.partial(self._matmul, tuning=self._tuning(len(x)))
+        return timing.torch_graph(matmul, torch.from_dlpack(x), self._copies.cycled_with(x))
 
-    def _tuning(self, tokens: int) -> dict[str, Any]:
+    def _tuning(self, m: int) -> dict[str, Any]:
         """Humming's own choice for this M. Left to itself it would first compile its choice for every M."""
         from humming.tune import get_heuristics_config
 
-        return dict(get_heuristics_config(self._config, shape_m=tokens))
+        return dict(get_heuristics_config(self._config, shape_m=m))
 
     @staticmethod
-    def _product(x: torch.Tensor, layer: Any, tuning: dict[str, Any]) -> torch.Tensor:
+    def _matmul(x: torch.Tensor, layer: Any, tuning: dict[str, Any]) -> torch.Tensor:
         return layer(x, tuning_config=tuning)

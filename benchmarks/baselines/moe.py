@@ -17,7 +17,7 @@ import jax_blockscale as jbs
 from benchmarks.baselines.matmul import HUMMING_FORMATS
 from benchmarks.harness import timing
 
-WIDTH, TOP_K = 2880, 4  # the hidden size is the width too
+HIDDEN_SIZE, TOP_K = 2880, 4  # the hidden size is the width too
 ACTIVATION = functools.partial(jbs.swiglu, alpha=1.702, limit=7.0, offset=1.0)
 _CYCLED_EXPERTS = 256  # in copies of a layer, so that even one token's calls read theirs from memory
 
@@ -48,7 +48,7 @@ class Layer(NamedTuple):
     @classmethod
     def random(cls, experts: int) -> "Layer":
         """In bfloat16, of values that MXFP4 holds."""
-        shapes = ((WIDTH, 2 * WIDTH), (WIDTH, WIDTH), (2 * WIDTH,), (WIDTH,))
+        shapes = ((HIDDEN_SIZE, 2 * HIDDEN_SIZE), (HIDDEN_SIZE, HIDDEN_SIZE), (2 * HIDDEN_SIZE,), (HIDDEN_SIZE,))
         return cls._make(_normal((experts, *shape)) for shape in shapes).quantized(jbs.dequantize)
 
     def quantized(self, finish: Callable[[jbs.QuantizedArray], Any]) -> "Layer":
@@ -58,7 +58,7 @@ class Layer(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _normal(shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.normal(jax.random.key(0), shape, jnp.bfloat16) * WIDTH**-0.5
+    return jax.random.normal(jax.random.key(0), shape, jnp.bfloat16) * HIDDEN_SIZE**-0.5
 
 
 def _cycled(copies: Sequence[Any], each_call: Sequence[Any]) -> list[tuple[Any, Any]]:
@@ -73,17 +73,17 @@ class Ours:
         self.copies = [jax.tree.map(jnp.copy, packed) for _ in range(_CYCLED_EXPERTS // len(layer.down))]
         self._options: dict[str, Any] = {"input_format": input_format, "implementation": "sm90"}
 
-    def graph(self, product: Callable[[Any, Any], Any], x: jax.Array, routings: Sequence[Routing]) -> timing.Graph:
+    def graph(self, method: Callable[[Any, Any], Any], x: jax.Array, routings: Sequence[Routing]) -> timing.Graph:
         """For one of the methods below. It is passed only the arrays that it needs, to spare the host."""
-        copies = [layer.gate_up for layer in self.copies] if product == self.ragged_dot else self.copies
+        copies = [layer.gate_up for layer in self.copies] if method == self.ragged_dot else self.copies
         return timing.jax_graph(
-            product, x, _cycled(copies, [r[:2] if product == self.moe else r.sizes for r in routings])
+            method, x, _cycled(copies, [r[:2] if method == self.moe else r.sizes for r in routings])
         )
 
     def ragged_dot(self, rows: jax.Array, call: tuple[Any, jax.Array]) -> Any:
         return jbs.ragged_dot(rows, *call, **self._options)
 
-    def both_products(self, rows: jax.Array, call: tuple[Layer, jax.Array]) -> Any:
+    def both_matmuls(self, rows: jax.Array, call: tuple[Layer, jax.Array]) -> Any:
         layer, sizes = call
         hidden = jbs.ragged_dot(
             rows, layer.gate_up, sizes, bias=layer.gate_up_bias, epilogue=ACTIVATION, **self._options
@@ -115,8 +115,8 @@ class Humming:
     def __init__(self, layer: Layer, input_format: str | None, **padding: int) -> None:
         from humming.layer import HummingLayer
 
-        self._spare = -WIDTH % 128 if input_format else 0  # it quantizes whole groups only
-        weight = torch.nn.functional.pad(torch.from_dlpack(layer.gate_up).mT, (0, self._spare)).contiguous()
+        self._k_padding = -HIDDEN_SIZE % 128 if input_format else 0  # it quantizes whole groups only
+        weight = torch.nn.functional.pad(torch.from_dlpack(layer.gate_up).mT, (0, self._k_padding)).contiguous()
         weights, inputs = (copy.copy(HUMMING_FORMATS[each]) for each in ("mxfp4", input_format))
         with torch.device("cuda"):
             packed = HummingLayer(
@@ -136,7 +136,7 @@ class Humming:
     def graph(self, rows: jax.Array, routings: Sequence[Routing]) -> timing.Graph:
         options = {"compute_config": self._COMPUTE, "tuning_config": self._tuning(len(rows))}
         starts = [torch.tensor([0, *np.cumsum(np.asarray(routing.sizes))], device="cuda") for routing in routings]
-        x = torch.nn.functional.pad(torch.from_dlpack(rows), (0, self._spare))
+        x = torch.nn.functional.pad(torch.from_dlpack(rows), (0, self._k_padding))
         return timing.torch_graph(
             lambda x, call: call[0](x, expert_layout=call[1], **options), x, _cycled(self._copies, starts)
         )

@@ -14,19 +14,19 @@ from benchmarks.harness import timing
 
 # Rounding the output to bfloat16 alone gives 0.0017.
 MAX_RELATIVE_ERROR = 0.01
-_AT_POWER_LIMIT = 1024  # tokens
+_POWER_LIMITED_M = 1024  # tokens
 
 
 class Entry(NamedTuple):
     make: Callable[[jax.Array], Contender]
-    tokens: Sequence[int] = timing.STANDARD_TOKENS
+    m_values: Sequence[int] = timing.STANDARD_M_VALUES
 
 
-def run(entries: Mapping[str, Entry], settles: bool = False) -> dict[str, Any]:
+def run(entries: Mapping[str, Entry], warms_up: bool = False) -> dict[str, Any]:
     """With `settles`, large products wait for the clock to follow their load, which close races need."""
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         raise SystemExit("this benchmark needs a Hopper GPU")
-    measured = [pair for n, k in timing.STANDARD_SHAPES for pair in _measure_shape(n, k, entries, settles)]
+    measured = [pair for n, k in timing.STANDARD_SHAPES for pair in _measure_shape(n, k, entries, warms_up)]
     return {
         "gpu": torch.cuda.get_device_name(),
         "versions": {name: importlib.metadata.version(name) for name in ("jax", "torch", "humming-kernels")},
@@ -35,24 +35,26 @@ def run(entries: Mapping[str, Entry], settles: bool = False) -> dict[str, Any]:
 
 
 def _measure_shape(
-    n: int, k: int, entries: Mapping[str, Entry], settles: bool
+    n: int, k: int, entries: Mapping[str, Entry], warms_up: bool
 ) -> Iterator[tuple[dict[str, Any], timing.Graph]]:
     weight = jax.random.normal(jax.random.key(0), (n, k), jnp.bfloat16) * k**-0.5
-    tokens = sorted({m for entry in entries.values() for m in entry.tokens})
-    activations = {m: jax.random.normal(jax.random.key(m), (m, k), jnp.bfloat16) for m in tokens}
-    field = {name: entry.make(weight) for name, entry in entries.items()}
+    m_values = sorted({m for entry in entries.values() for m in entry.m_values})
+    activations = {m: jax.random.normal(jax.random.key(m), (m, k), jnp.bfloat16) for m in m_values}
+    contenders = {name: entry.make(weight) for name, entry in entries.items()}
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        for job in [pool.submit(field[name].compile, activations[m]) for name in field for m in entries[name].tokens]:
+        for job in [
+            pool.submit(contenders[name].compile, activations[m]) for name in contenders for m in entries[name].m_values
+        ]:
             job.result()
 
     for m, x in activations.items():
-        graphs = {name: contender.graph(x) for name, contender in field.items() if m in entries[name].tokens}
-        errors = {name: _relative_error(graph, field[name].expected(x)) for name, graph in graphs.items()}
+        graphs = {name: contender.graph(x) for name, contender in contenders.items() if m in entries[name].m_values}
+        errors = {name: _relative_error(graph, contenders[name].expected(x)) for name, graph in graphs.items()}
         if wrong := {name: error for name, error in errors.items() if not error < MAX_RELATIVE_ERROR}:
             raise SystemExit(f"wrong results at M={m}, N={n}, K={k}: {wrong}")
         times = (
-            timing.microseconds(graphs, 4, 0.15, settles=True)
-            if settles and m >= _AT_POWER_LIMIT
+            timing.microseconds(graphs, 4, 0.15, warms_up=True)
+            if warms_up and m >= _POWER_LIMITED_M
             else timing.microseconds(graphs)
         )
         print(f"N={n} K={k} M={m}:", ", ".join(f"{name} {us:.1f}" for name, us in times.items()), flush=True)

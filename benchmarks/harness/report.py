@@ -6,9 +6,9 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from benchmarks.harness.timing import STANDARD_SHAPES, STANDARD_TOKENS
+from benchmarks.harness.timing import STANDARD_M_VALUES, STANDARD_SHAPES
 
-_HEAD = ("M", *map(str, STANDARD_TOKENS))
+_HEAD = ("M", *map(str, STANDARD_M_VALUES))
 
 
 class Run:
@@ -18,15 +18,15 @@ class Run:
         self.contenders = list(dict.fromkeys(cell["contender"] for cell in results["cells"]))
         self.setting = ", ".join([results["gpu"], *map(" ".join, results["versions"].items())])
 
-    def speedups(self, contender: str, peer: str, m: int) -> list[float]:
+    def speedups(self, contender: str, baseline: str, m: int) -> list[float]:
         """For each shape at which both ran."""
-        pairs = ([self.cells.get((name, m, shape)) for name in (peer, contender)] for shape in STANDARD_SHAPES)
+        pairs = ([self.cells.get((name, m, shape)) for name in (baseline, contender)] for shape in STANDARD_SHAPES)
         return [theirs["us"] / ours["us"] for theirs, ours in pairs if theirs and ours]
 
 
 def write(run: Run, name: str, title: str, comparisons: Iterable[tuple[str, str]], folder: pathlib.Path) -> str:
-    def ratio(contender: str, peer: str, m: int) -> str:
-        speedups = run.speedups(contender, peer, m)
+    def ratio(contender: str, baseline: str, m: int) -> str:
+        speedups = run.speedups(contender, baseline, m)
         return f"{statistics.geometric_mean(speedups):.2f} ({min(speedups):.2f})" if speedups else ""
 
     def time(contender: str, m: int, shape: tuple[int, int]) -> str:
@@ -38,11 +38,11 @@ def write(run: Run, name: str, title: str, comparisons: Iterable[tuple[str, str]
         f"# {title}",
         f"{run.setting}. Written by `python -m benchmarks.{name}`; see [the method](../performance.md#method).",
         "## Speed-up, as a geometric mean over the three shapes, and in brackets at the worst",
-        table(_HEAD, ([" over ".join(pair), *(ratio(*pair, m) for m in STANDARD_TOKENS)] for pair in ran)),
+        table(_HEAD, ([" over ".join(pair), *(ratio(*pair, m) for m in STANDARD_M_VALUES)] for pair in ran)),
         "## Microseconds per call in a graph, and in brackets in its kernels",
     ]
     for shape in STANDARD_SHAPES:
-        rows = ([contender, *(time(contender, m, shape) for m in STANDARD_TOKENS)] for contender in run.contenders)
+        rows = ([contender, *(time(contender, m, shape) for m in STANDARD_M_VALUES)] for contender in run.contenders)
         parts += [f"N = {shape[0]}, K = {shape[1]}", table(_HEAD, rows)]
     return save(folder, name, run.results, "\n\n".join(parts) + "\n")
 
@@ -66,9 +66,9 @@ def plot(run: Run, path: pathlib.Path) -> None:
     colours = {"ours": "tab:blue", "humming": "tab:orange", "cublas": "black", "scaled_dot": "tab:green"}
     for name in run.contenders:
         who, format = name.split()
-        speedups = [statistics.geometric_mean(run.speedups(name, "cublas bf16", m)) for m in STANDARD_TOKENS]
+        speedups = [statistics.geometric_mean(run.speedups(name, "cublas bf16", m)) for m in STANDARD_M_VALUES]
         axes.plot(
-            list(map(str, STANDARD_TOKENS)),
+            list(map(str, STANDARD_M_VALUES)),
             speedups,
             "s--" if format == "nvfp4" else "o-",
             color=colours[who],

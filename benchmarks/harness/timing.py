@@ -17,7 +17,7 @@ import jax_blockscale as jbs
 Key = TypeVar("Key")
 
 STANDARD_SHAPES = ((8192, 8192), (28672, 4096), (4096, 4096))  # (N, K)
-STANDARD_TOKENS = (1, 16, 64, 128, 256, 1024, 8192)
+STANDARD_M_VALUES = (1, 16, 64, 128, 256, 1024, 8192)
 
 # Weights cycled through for each graph: many times L2, so that every call reads its own from memory.
 _CYCLED_BYTES = 1.5e9
@@ -50,9 +50,9 @@ def random_weight(format: str, n: int, k: int, input_format: str | None = None) 
     return jbs.prepare(jbs.quantize(weight, format), input_format=input_format).T
 
 
-def weight_copies(weight_bytes: int, tokens: int = 1) -> int:
+def weight_copies(weight_bytes: int, m: int = 1) -> int:
     """Long calls need fewer: their activations and outputs clear L2 too."""
-    return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, tokens // 256)), 4), MAX_COPIES)
+    return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, m // 256)), 4), MAX_COPIES)
 
 
 def _passes(weights: Sequence[Any]) -> int:
@@ -60,8 +60,8 @@ def _passes(weights: Sequence[Any]) -> int:
 
 
 @functools.cache  # so that graphs that differ only in their data are compiled once
-def _chain(product: Callable[[Any, Any], Any]) -> Any:
-    product = jax.jit(product)
+def _chain(function: Callable[[Any, Any], Any]) -> Any:
+    function = jax.jit(function)
 
     def chain(_: Any, inputs: Sequence[Any], weights: Sequence[Any]) -> tuple[Any, jax.Array]:
         outputs: list[Any] = []
@@ -69,7 +69,7 @@ def _chain(product: Callable[[Any, Any], Any]) -> Any:
             # The barrier keeps a weight's uses a whole pass apart.
             x, outputs = jax.lax.optimization_barrier((x, outputs))
             # This one stops XLA from sharing between calls any work on x alone, such as quantizing it.
-            outputs += [product(*jax.lax.optimization_barrier((x, w))) for w in weights]
+            outputs += [function(*jax.lax.optimization_barrier((x, w))) for w in weights]
         outputs = jax.lax.optimization_barrier(outputs)
         # One small kernel, which is timed too, keeps every call alive.
         return outputs[0], jnp.concatenate([jax.tree.leaves(output)[0][0, :1] for output in outputs[1:]])
@@ -77,13 +77,13 @@ def _chain(product: Callable[[Any, Any], Any]) -> Any:
     return jax.jit(chain, donate_argnums=0, keep_unused=True)
 
 
-def jax_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
+def jax_graph(function: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
     inputs = [jax.tree.map(jnp.copy, x) for _ in range(_passes(weights))]  # distinct, or XLA would merge the passes
     calls = len(inputs) * len(weights)
     # Donated results keep their addresses, so XLA replays the graph without updating it.
-    first = jax.tree.map(jnp.zeros_like, jax.eval_shape(product, x, weights[0]))
+    first = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, x, weights[0]))
     results = (first, jnp.zeros(calls - 1, jax.tree.leaves(first)[0].dtype))
-    compiled = _chain(product).lower(results, inputs, weights).compile()
+    compiled = _chain(function).lower(results, inputs, weights).compile()
 
     def launch() -> None:
         nonlocal results
@@ -92,21 +92,21 @@ def jax_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]
     return Graph(calls, launch, lambda: jax.block_until_ready(results), lambda: results[0])
 
 
-def torch_graph(product: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
+def torch_graph(function: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
     import torch
 
-    product(x, weights[0])
+    function(x, weights[0])
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        outputs = [product(x, w) for _ in range(_passes(weights)) for w in weights]
+        outputs = [function(x, w) for _ in range(_passes(weights)) for w in weights]
     # The graph holds addresses only, so the closure keeps the operands alive.
     held = (outputs, x, weights)
     return Graph(len(outputs), graph.replay, torch.cuda.synchronize, lambda: held[0][0])
 
 
 def microseconds(
-    graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: float = 0.1, settles: bool = False
+    graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: float = 0.1, warms_up: bool = False
 ) -> dict[Key, float]:
     """The median over rounds in which the graphs take turns, so that all meet the same clocks and heat.
 
@@ -122,7 +122,7 @@ def microseconds(
     for _ in range(rounds):
         # Shuffling keeps any one from always following the hottest.
         for key in order.sample(list(graphs), len(graphs)):
-            if settles:
+            if warms_up:
                 graphs[key].seconds(launches[key])
             samples[key].append(graphs[key].seconds(launches[key]))
     return {key: statistics.median(seconds) * 1e6 for key, seconds in samples.items()}

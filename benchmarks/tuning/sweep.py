@@ -13,7 +13,7 @@ from jax_blockscale.backends.gpu.kernel import Buffer
 from jax_blockscale.backends.gpu.launch import CompiledKernel
 
 _POOL_BYTES = 2 << 30  # many times L2
-_GRAPH_MICROSECONDS, _MOST_CALLS = 300, 24
+_GRAPH_MICROSECONDS, _MAX_CALLS = 300, 24
 _CLOSE = 1.25  # of the fastest: these are timed again, for longer
 
 
@@ -29,21 +29,21 @@ class Sweep:
         self._scales, self._out = jnp.ones(1 << 24), jnp.zeros(_POOL_BYTES, jnp.uint8)
         jax.block_until_ready((self._tiles, self._x, self._scales, self._out))
 
-    def microseconds(self, launches: Sequence[CompiledKernel]) -> list[float]:
+    def microseconds(self, kernels: Sequence[CompiledKernel]) -> list[float]:
         """Per call in a graph. Those far from the fastest are timed only roughly, but never the first."""
-        times = cuda_graph.microseconds([self._graph(launch, 2) for launch in launches], rounds=1)
-        calls = min(math.ceil(_GRAPH_MICROSECONDS / min(times)), _MOST_CALLS)
+        times = cuda_graph.microseconds([self._graph(compiled, 2) for compiled in kernels], rounds=1)
+        calls = min(math.ceil(_GRAPH_MICROSECONDS / min(times)), _MAX_CALLS)
         for factor, rounds in ((_CLOSE**2, 1), (_CLOSE, 5)):
             close = [index for index, time in enumerate(times) if index == 0 or time < factor * min(times)]
-            graphs = [self._graph(launches[index], calls) for index in close]
+            graphs = [self._graph(kernels[index], calls) for index in close]
             for index, time in zip(close, cuda_graph.microseconds(graphs, rounds), strict=True):
                 times[index] = time
         return times
 
-    def _graph(self, launch: CompiledKernel, calls: int) -> cuda_graph.Graph:
-        (x, *others), (out,) = launch.kernel.parameters.operands.values(), launch.kernel.results
+    def _graph(self, compiled: CompiledKernel, calls: int) -> cuda_graph.Graph:
+        (x, *others), (out,) = compiled.kernel.parameters.operands.values(), compiled.kernel.results
         return cuda_graph.Graph(
-            launch,
+            compiled,
             [[_within(self._x, x), *map(self._operand, others), _within(self._out, out)] for _ in range(calls)],
         )
 

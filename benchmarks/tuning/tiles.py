@@ -35,21 +35,21 @@ Size = tuple[int, int, int]  # M, N, K
 BFLOAT16 = np.dtype(jnp.bfloat16)
 TOLERANCE = 0.1
 MAX_DIFFERENCE = 0.01
-_MOST_COPIES = 24
+_MAX_COPIES = 24
 
 
 def problem(size: Size, format: jbs.Format, x_format: jbs.Format | None, config: Config | None = None) -> MatmulProblem:
     m, n, k = size
-    ending, options = EpilogueProblem(Program.cast(BFLOAT16), (m, n)), MatmulOptions(implementation="sm90")
+    epilogue, options = EpilogueProblem(Program.cast(BFLOAT16), (m, n)), MatmulOptions(implementation="sm90")
     return MatmulProblem(
-        x_format or BFLOAT16, format, k, False, None, ending, dataclasses.replace(options, config=config)
+        x_format or BFLOAT16, format, k, False, None, epilogue, dataclasses.replace(options, config=config)
     )
 
 
 def launches(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[Config, CompiledKernel]:
     """Of every candidate, and first the cost model's choice."""
-    backend, product = Sm90(), problem(size, format, x_format)
-    configs = dict.fromkeys([cost.choose(product, backend.gpu), *candidates(product, backend.gpu)])
+    backend, unforced = Sm90(), problem(size, format, x_format)
+    configs = dict.fromkeys([cost.choose(unforced, backend.gpu), *candidates(unforced, backend.gpu)])
     (m, n, k), kernels = size, dict[Config, Kernel]()
 
     def plan() -> None:
@@ -74,18 +74,18 @@ def jax_graphs(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> d
     m, n, k = size
     x = jnp.asarray(np.random.default_rng(0).standard_normal((m, k), np.float32).astype(BFLOAT16))
     prepared = timing.random_weight(format, n, k, x_format)
-    count = min(timing.weight_copies(prepared.nbytes, m), _MOST_COPIES)
+    count = min(timing.weight_copies(prepared.nbytes, m), _MAX_COPIES)
 
-    def graph(product: Any, weight: jbs.QuantizedArray) -> timing.Graph:
-        return timing.jax_graph(product, x, [jax.tree.map(jnp.copy, weight) for _ in range(count)])
+    def graph(matmul: Any, weight: jbs.QuantizedArray) -> timing.Graph:
+        return timing.jax_graph(matmul, x, [jax.tree.map(jnp.copy, weight) for _ in range(count)])
 
     return {
         "ours": graph(lambda x, w: jbs.matmul(x, w, input_format=x_format, implementation="sm90"), prepared),
-        "peer": graph(lambda x, w: x @ jbs.dequantize(w, BFLOAT16).T, jax.jit(jbs.unprepare)(prepared.T)),
+        "baseline": graph(lambda x, w: x @ jbs.dequantize(w, BFLOAT16).T, jax.jit(jbs.unprepare)(prepared.T)),
     }
 
 
-def against_peer(size: Size, graphs: dict[str, timing.Graph], is_exact: bool) -> dict[str, float]:
+def against_baseline(size: Size, graphs: dict[str, timing.Graph], is_exact: bool) -> dict[str, float]:
     times = timing.microseconds(graphs, rounds=3, burst_seconds=0.04, settles=True)
     difference = _difference(*(graph.first_output() for graph in graphs.values()))
     if not difference < MAX_DIFFERENCE * (1 if is_exact else 10):
@@ -101,7 +101,7 @@ def _difference(ours: jax.Array, theirs: jax.Array) -> jax.Array:
 def page(results: dict[str, Any]) -> str:
     rows = sorted(results["rows"], key=lambda row: row["size"])
     excesses = [row["chosen_us"] / row["fastest_us"] - 1 for row in rows]
-    speedups = [row["peer_us"] / row["ours_us"] for row in rows]
+    speedups = [row["baseline_us"] / row["ours_us"] for row in rows]
     cells = (
         [*map(str, [*row["size"], row["kernels"]]), f"{row['ours_us']:.1f}", f"{excess:.0%}", f"{speedup:.2f}"]
         for row, excess, speedup in zip(rows, excesses, speedups, strict=True)
@@ -146,7 +146,7 @@ def main() -> None:
     for size, kernels, pair in cases:
         times = sweep.microseconds(list(kernels.values()))
         row = {"size": size, "kernels": len(times), "chosen_us": round(times[0], 2), "fastest_us": round(min(times), 2)}
-        rows.append(row | against_peer(size, pair, is_exact=arguments.input_format is None))
+        rows.append(row | against_baseline(size, pair, is_exact=arguments.input_format is None))
         print(rows[-1], flush=True)
         if arguments.log:
             with arguments.log.open("a") as log:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 
 class Model(NamedTuple):
-    width: int
-    hidden: int
+    hidden_size: int
+    intermediate_size: int
     queries: int
     keys: int
     vocabulary: int
@@ -22,17 +22,17 @@ MODELS = (
     Model(5120, 13824, 5120, 5120, 32000),
     Model(8192, 28672, 8192, 1024, 128256),
 )
-_MOST_TOKENS, _MOST_PREDICTED_TOKENS = 8192, 256
+_MAX_M, _MAX_HEAD_M = 8192, 256
 
 
 def draw(count: int, seed: int) -> list[tuple[int, int, int]]:
     """(M, N, K) of a layer or the head of each model in turn, whole or one device's share. M is log-uniform."""
     rng, sizes = random.Random(seed), []
-    for turn in range(count):
-        width, hidden, queries, keys, vocabulary = MODELS[turn % len(MODELS)]
+    for index in range(count):
+        hidden_size, intermediate_size, queries, keys, vocabulary = MODELS[index % len(MODELS)]
         shards = rng.choice((1, 1, 2, 4))
-        widening = [(n // shards, width) for n in (queries + 2 * keys, 2 * hidden, vocabulary)]
-        n, k = rng.choice([*widening, *((width, k // shards) for k in (queries, hidden))])
-        most = _MOST_PREDICTED_TOKENS if n == vocabulary // shards else _MOST_TOKENS
-        sizes.append((round(most ** rng.random()), n, k))
+        column_parallel = [(n // shards, hidden_size) for n in (queries + 2 * keys, 2 * intermediate_size, vocabulary)]
+        n, k = rng.choice([*column_parallel, *((hidden_size, k // shards) for k in (queries, intermediate_size))])
+        max_m = _MAX_HEAD_M if n == vocabulary // shards else _MAX_M
+        sizes.append((round(max_m ** rng.random()), n, k))
     return sizes

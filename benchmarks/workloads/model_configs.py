@@ -42,28 +42,39 @@ GPT_OSS_120B = {
 
 def random_checkpoint(settings: dict[str, Any]) -> dict[str, Any]:
     """As `load` would give it."""
-    width, hidden, vocabulary = settings["hidden_size"], settings["intermediate_size"], settings["vocab_size"]
+    hidden_size, intermediate, vocabulary = (
+        settings["hidden_size"],
+        settings["intermediate_size"],
+        settings["vocab_size"],
+    )
     queries, keys = (settings[f"num_{kind}_heads"] * settings["head_dim"] for kind in ("attention", "key_value"))
-    matrices = {"self_attn.q_proj": (queries, width), "self_attn.o_proj": (width, queries)}
-    matrices |= {f"self_attn.{name}_proj": (keys, width) for name in "kv"}
+    matrices = {"self_attn.q_proj": (queries, hidden_size), "self_attn.o_proj": (hidden_size, queries)}
+    matrices |= {f"self_attn.{name}_proj": (keys, hidden_size) for name in "kv"}
     if experts := settings.get("num_local_experts"):
-        matrices["mlp.router"] = (experts, width)
+        matrices["mlp.router"] = (experts, hidden_size)
     else:
-        matrices |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width), "mlp.down_proj": (width, hidden)}
+        matrices |= {
+            "mlp.gate_proj": (intermediate, hidden_size),
+            "mlp.up_proj": (intermediate, hidden_size),
+            "mlp.down_proj": (hidden_size, intermediate),
+        }
 
     seeds, ones = itertools.count(), functools.partial(jnp.ones, dtype=jnp.bfloat16)
     tensors = {
-        "model.embed_tokens.weight": _normal(next(seeds), (vocabulary, width), 1.0),
-        "model.norm.weight": ones(width),
-        "lm_head.weight": _normal(next(seeds), (vocabulary, width), width**-0.5),
+        "model.embed_tokens.weight": _normal(next(seeds), (vocabulary, hidden_size), 1.0),
+        "model.norm.weight": ones(hidden_size),
+        "lm_head.weight": _normal(next(seeds), (vocabulary, hidden_size), hidden_size**-0.5),
     }
     for index in range(settings["num_hidden_layers"]):
         layer = {f"{name}.weight": _normal(next(seeds), shape, shape[1] ** -0.5) for name, shape in matrices.items()}
-        layer |= {f"{name}_layernorm.weight": ones(width) for name in ("input", "post_attention")}
+        layer |= {f"{name}_layernorm.weight": ones(hidden_size) for name in ("input", "post_attention")}
         if experts:
             layer |= {f"{name}.bias": _normal(next(seeds), shape[:1], 0.01) for name, shape in matrices.items()}
             layer["self_attn.sinks"] = ones(settings["num_attention_heads"])
-            for name, shape in (("gate_up", (experts, 2 * hidden, width)), ("down", (experts, width, hidden))):
+            for name, shape in (
+                ("gate_up", (experts, 2 * intermediate, hidden_size)),
+                ("down", (experts, hidden_size, intermediate)),
+            ):
                 layer[f"mlp.experts.{name}_proj"] = _mxfp4(next(seeds), shape)
                 layer[f"mlp.experts.{name}_proj_bias"] = _normal(next(seeds), shape[:2], 0.01)
         tensors |= {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}

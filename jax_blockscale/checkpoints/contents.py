@@ -28,10 +28,10 @@ def contents(path: Path) -> dict[str, Entry]:
     folder = folder_of(path)
     # Each read of a tensor checks its own file. These decide which files belong together, and what they mean.
     deciding = [folder / name for name in (*CONFIGS, *((WEIGHTS, INDEX) if path == folder else ()))]
-    before = [_as_it_is(each) for each in deciding]
-    found = _of_files(*weight_files(path), folder)
+    before = [_snapshot(each) for each in deciding]
+    found = _entries_in_files(*weight_files(path), folder)
     for each, was in zip(deciding, before, strict=True):
-        if _as_it_is(each) != was:
+        if _snapshot(each) != was:
             raise changed(each)
     return {
         name: found[name]
@@ -51,11 +51,11 @@ def weight_files(path: Path) -> tuple[list[Path], dict[str, Path]]:
     return sorted(set(index.values())), index
 
 
-def _as_it_is(path: Path) -> File | None:
+def _snapshot(path: Path) -> File | None:
     return File.of(path, path.stat()) if path.exists() else None
 
 
-def _of_files(paths: list[Path], index: Mapping[str, Path], folder: Path) -> dict[str, Entry]:
+def _entries_in_files(paths: list[Path], index: Mapping[str, Path], folder: Path) -> dict[str, Entry]:
     if _is_gguf(paths[0]):
         return gguf_blocks.read_entries(paths)
     headers = {path: read_header(path) for path in paths}

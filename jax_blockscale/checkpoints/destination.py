@@ -9,7 +9,7 @@ from jax_blockscale.checkpoints.files.folder import INDEX, INDEXES, WEIGHTS, nam
 from jax_blockscale.checkpoints.files.safetensors_file import Header, read_header
 from jax_blockscale.checkpoints.layouts import manifest
 
-_OF_LAYOUT = ("quantization_config", "_quantization_metadata")  # keys of other tools' metadata
+_LAYOUT_KEYS = ("quantization_config", "_quantization_metadata")  # keys of other tools' metadata
 
 
 class Destination(NamedTuple):
@@ -38,7 +38,7 @@ class Destination(NamedTuple):
         quantized = [name for name, header in headers.items() if any(each.may_be_codes for each in header.tensors)]
         return cls(
             [*indexes, *weights],
-            {key: value for key, value in metadata.items() if key not in _OF_LAYOUT and isinstance(value, str)},
+            {key: value for key, value in metadata.items() if key not in _LAYOUT_KEYS and isinstance(value, str)},
             any(name in quantized for name in weights),
             next((name for name in quantized if name not in weights and not manifest.describes(headers[name])), None),
         )

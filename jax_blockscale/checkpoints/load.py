@@ -55,7 +55,7 @@ def load(
     for name, entry in entries.items():
         sharding = sharding_of(name, entry.type.shape)
         with about(name):
-            placements[name] = _of_leaves(entry.type, sharding)
+            placements[name] = _leaf_shardings(entry.type, sharding)
 
     tensors = {}
     with progress_bar("Loading", sum(entry.nbytes for entry in entries.values()), progress) as advance:
@@ -75,7 +75,7 @@ def _as_function(shardings: Any, entries: dict[str, Entry]) -> ShardingOf:
     return shardings if callable(shardings) else lambda name, shape: shardings
 
 
-def _of_leaves(type: Any, sharding: Sharding | None) -> Any:
+def _leaf_shardings(type: Any, sharding: Sharding | None) -> Any:
     """Returns a tree like `type` of shardings, each of which divides its leaf."""
     if sharding is not None and not isinstance(sharding, Sharding):
         raise TypeError(f"its sharding must be a jax.sharding.Sharding or None, not {sharding!r}")
@@ -87,14 +87,14 @@ def _of_leaves(type: Any, sharding: Sharding | None) -> Any:
 
 
 def _put(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
-    array = _as_jax_holds_it(array)
+    array = _with_canonical_dtype(array)
     if sharding is None:
         return jax.device_put(array)
     # Unlike `device_put`, this does not gather the processes' copies to compare them.
     return jax.make_array_from_callback(array.shape, sharding, lambda index: array[index], array.dtype)
 
 
-def _as_jax_holds_it(array: np.ndarray) -> np.ndarray:
+def _with_canonical_dtype(array: np.ndarray) -> np.ndarray:
     if (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
         return array
     with np.errstate(over="ignore"):

@@ -31,14 +31,14 @@ from jax_blockscale.ops.quantize.api import dequantize, quantize
 class Error:
     """The sums of the squares of a tensor's error and of its values."""
 
-    of_error: float = 0.0
-    of_values: float = 0.0
+    squared_error: float = 0.0
+    squared_values: float = 0.0
 
     def __add__(self, other: "Error") -> "Error":
-        return Error(self.of_error + other.of_error, self.of_values + other.of_values)
+        return Error(self.squared_error + other.squared_error, self.squared_values + other.squared_values)
 
     def __str__(self) -> str:
-        return f"{math.sqrt(self.of_error / self.of_values) if self.of_values else 0:.2%}"
+        return f"{math.sqrt(self.squared_error / self.squared_values) if self.squared_values else 0:.2%}"
 
 
 def run(
@@ -114,7 +114,7 @@ class _Quantizer:
             return jax.tree.map(lambda *leaves: np.stack(leaves), *parts), sum(errors, Error())
         q, by_row = jax.device_get(_quantize_matrix(x, tensor_scale, format, axis, self._scale_rule))
         error = Error(*(float(np.square(norms, dtype=np.float64).sum()) for norms in by_row))
-        if not math.isfinite(error.of_error + error.of_values):
+        if not math.isfinite(error.squared_error + error.squared_values):
             raise ValueError(
                 "it holds NaN or infinity, which would spread to the rest of a block; leave it out with --exclude"
             )

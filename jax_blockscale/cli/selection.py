@@ -37,18 +37,18 @@ def select(model: Model, format: Format, include: Sequence[str], exclude: Sequen
     choices = {name: _choice(name, kind, model, format) for name, kind in possible.items() if name not in excluded}
     left: dict[str, str] = {}
     if include:
-        wanted = _matching(list(possible), include, "--include", "floating-point matrix")
+        requested = _matching(list(possible), include, "--include", "floating-point matrix")
     else:
         left = _left_alone(possible, choices, model, format)
-        wanted = possible.keys() - left.keys()
+        requested = possible.keys() - left.keys()
 
     # What is in `format` already is copied, unless it must share a new tensor scale.
-    changing = {name for name in wanted & choices.keys() if getattr(entries[name].type, "format", None) != format}
+    changing = {name for name in requested & choices.keys() if getattr(entries[name].type, "format", None) != format}
     fused = {layers.fused_group(name) for name in changing} if format is Format.NVFP4 else set()
     chosen = {
         name: choice
         for name, choice in choices.items()
-        if name in changing or (name in wanted and layers.fused_group(name) in fused)
+        if name in changing or (name in requested and layers.fused_group(name) in fused)
     }
     left = {name: reason for name, reason in left.items() if name in choices and not entries[name].is_quantized}
     if not chosen:

@@ -14,7 +14,7 @@ from jax_blockscale.cli.text import printable
 from jax_blockscale.selftest import checks, timing, worker
 from jax_blockscale.selftest.worker import Verdict
 
-_PATIENCE = 180  # seconds for one check
+_TIMEOUT_SECONDS = 180  # seconds for one check
 
 
 def run(implementation: Sequence[str], only: Sequence[str]) -> None:
@@ -33,7 +33,7 @@ def run(implementation: Sequence[str], only: Sequence[str]) -> None:
         )
         counts = collections.Counter[Verdict]()
         tasks = [partial(_on_device, runners[name], name, backend) for name in names]
-        for name, report in zip(names, worker.reports(tasks, _PATIENCE), strict=True):
+        for name, report in zip(names, worker.reports(tasks, _TIMEOUT_SECONDS), strict=True):
             counts[report.verdict] += 1
             print(f"  {report.verdict:7}  {name:{max(map(len, names))}}  {printable(report.detail)}", flush=True)
         print(f"{backend}: {', '.join(f'{counts[verdict]} {verdict.lower()}' for verdict in Verdict)}")

@@ -23,7 +23,7 @@ from jax_blockscale.ops.matmul.dot_general import make_dot_general
 Model = TypeVar("Model", bound=nnx.Module)
 
 _COUNTERPARTS: dict[type, type[Layer]] = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Einsum: Einsum}
-_PRODUCTS = ("dot_general", "dot_general_cls", "einsum_op")
+_MATMUL_ATTRIBUTES = ("dot_general", "dot_general_cls", "einsum_op")
 _SETTINGS = ("format", "input_format", "recipe", "epilogue", "rounding")  # what `Layer._configure` sets
 
 
@@ -118,11 +118,11 @@ def _chosen(model: nnx.Module, filter: nnx.filterlib.Filter | None) -> dict[Path
 
 
 def _check_convertible(layer: nnx.Module) -> None:
-    for name in _PRODUCTS:
-        product = getattr(layer, name, None)
+    for name in _MATMUL_ATTRIBUTES:
+        function = getattr(layer, name, None)
         # A recipe is for training, and the format takes its place, as it does in our own layers.
-        is_recipe = getattr(product, "__module__", None) == make_dot_general.__module__
-        if product not in (None, lax.dot_general, jnp.einsum) and not is_recipe:
+        is_recipe = getattr(function, "__module__", None) == make_dot_general.__module__
+        if function not in (None, lax.dot_general, jnp.einsum) and not is_recipe:
             raise ValueError(f"its own {name} would no longer be called; leave it out by filter, or reset that")
     if taken := [name for name in _SETTINGS if hasattr(layer, name)]:
         raise ValueError(f"its own {taken[0]} would be overwritten; leave it out by filter, or rename that")
@@ -152,7 +152,7 @@ def _apply_norms(model: nnx.Module, uses: Mapping[int, list[_Use]]) -> None:
                     with _naming(use.path):
                         if kernel.shape != use.fold.shape:
                             raise ValueError(f"it is stacked inside a {type(norm).__name__}; convert it under nnx.vmap")
-                        norms.apply_for_good(norm, path, kernel)
+                        norms.apply_permanently(norm, path, kernel)
 
 
 def _become_ours(module: nnx.Module) -> None:

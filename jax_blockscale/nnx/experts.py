@@ -142,7 +142,7 @@ class Experts(Layer):
         variables = self.gate_up, self.down, self.gate_up_bias, self.down_bias
         dtype, x, gate_up, down, gate_up_bias, down_bias = self._promoted(inputs, *variables)
         options = {"activation": self.activation, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
-        y = moe(x, gate_up, down, expert_ids, expert_weights, **options, **self._product_options(key))
+        y = moe(x, gate_up, down, expert_ids, expert_weights, **options, **self._matmul_options(key))
         epilogue = flax_common.composed(self.epilogue, epilogue)
         return y.astype(dtype) if epilogue is None else apply_epilogue(epilogue, y, out_dtype=dtype)
 

@@ -37,7 +37,7 @@ class _Contracting(Layer):
         if bias is not None and bias_order is not None:
             bias = bias.reshape(fold.sizes(bias_order)).transpose([*map(bias_order.index, (*fold.batch, *fold.free))])
         multiply = functools.partial(
-            matmul, epilogue=epilogue, out_dtype=self.preferred_element_type or dtype, **self._product_options(None)
+            matmul, epilogue=epilogue, out_dtype=self.preferred_element_type or dtype, **self._matmul_options(None)
         )
         matrix = kernel if isinstance(kernel, QuantizedArray) else fold.matrix(kernel)
         return fold.contract(multiply, x, matrix, contracted, batch, bias, out_sharding)
@@ -65,8 +65,8 @@ class Einsum(_Contracting, nnx.Einsum):
             inputs, left = inputs.sum(alone), [label for label in left if label in (*right, *result)]
 
         contracted, batch = ([left.index(right[axis]) for axis in axes] for axes in (fold.contracted, fold.batch))
-        tokens = [label for label in left if label not in right]
-        order = [*(right[axis] for axis in fold.batch), *tokens, *(right[axis] for axis in fold.free)]
+        m_labels = [label for label in left if label not in right]
+        order = [*(right[axis] for axis in fold.batch), *m_labels, *(right[axis] for axis in fold.free)]
         permutation = [*map(order.index, result)]
         if out_sharding is not None:
             mesh_axes = mesh_axes_of_spec(getattr(out_sharding, "spec", out_sharding), len(result))

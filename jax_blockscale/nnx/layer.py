@@ -59,7 +59,7 @@ class Layer(nnx.Module):
     def _promote(self, arrays: tuple[Any, ...]) -> Any:
         return self.promote_dtype(arrays, dtype=self.dtype)
 
-    def _product_options(self, key: jax.Array | None) -> dict[str, Any]:
+    def _matmul_options(self, key: jax.Array | None) -> dict[str, Any]:
         """Those that `matmul` and `moe` share."""
         return {
             "input_format": self.input_format,

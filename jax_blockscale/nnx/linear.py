@@ -103,7 +103,7 @@ class Linear(Layer, nnx.Linear):
             epilogue=flax_common.composed(self.epilogue, epilogue),
             out_dtype=self.preferred_element_type or dtype,
             out_sharding=out_sharding,
-            **self._product_options(key),
+            **self._matmul_options(key),
         )
 
     def _folds(self) -> Mapping[str, Fold]:

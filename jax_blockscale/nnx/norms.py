@@ -6,7 +6,7 @@ from flax.typing import PathParts
 Norm = nnx.WeightNorm | nnx.SpectralNorm
 
 
-def apply_for_good(norm: Norm, path: PathParts, kernel: nnx.Variable) -> None:
+def apply_permanently(norm: Norm, path: PathParts, kernel: nnx.Variable) -> None:
     """Normalizes the kernel at `path` in the wrapped layer, as the next call would, and makes `norm` forget it."""
     if isinstance(norm, nnx.WeightNorm):
         norm._weightnorm_inplace(path, kernel)

@@ -30,34 +30,34 @@ def _random(*shape: int, format: str | None = None, spread: int = 3) -> Any:
 
 
 def _quantize(format: Format, implementation: str) -> Outcome:
-    right = oracle.values(_random(131, 300, format=format))
-    return jbs.quantize(_random(131, 300), format, implementation=implementation), Expected(right)
+    correct = oracle.values(_random(131, 300, format=format))
+    return jbs.quantize(_random(131, 300), format, implementation=implementation), Expected(correct)
 
 
 def _dequantize(format: Format, implementation: str) -> Outcome:
-    right = oracle.values(q := _random(131, 300, format=format))
-    return jbs.dequantize(q, jnp.float32, implementation=implementation), Expected(right, 2.0**-23 * np.abs(right))
+    correct = oracle.values(q := _random(131, 300, format=format))
+    return jbs.dequantize(q, jnp.float32, implementation=implementation), Expected(correct, 2.0**-23 * np.abs(correct))
 
 
-class _Products:
+class _MatmulChecks:
     def __init__(self, x_format: str | None, format: str) -> None:
         self.name, self._formats = f"{x_format or 'bfloat16'} x {format}", (x_format, format)
 
     def plain(self, size: tuple[int, ...], implementation: str, **options: Any) -> Outcome:
         x, w = self._operands(*size)
-        return jbs.matmul(x, w, out_dtype=jnp.float32, implementation=implementation, **options), oracle.product(x, w)
+        return jbs.matmul(x, w, out_dtype=jnp.float32, implementation=implementation, **options), oracle.matmul(x, w)
 
     def epilogue(self, implementation: str) -> Outcome:
         (x, w), bias, residual = self._operands(70, 264, 300), _random(264), _random(70, 264)
         options: dict[str, Any] = {"bias": bias, "out_dtype": jnp.float32, "implementation": implementation}
         result = jbs.matmul(x, w, epilogue=lambda y: jax.nn.relu(y) + residual, **options)
-        y, bound = oracle.product(x, w)
-        right = np.maximum(y + oracle.values(bias), 0) + oracle.values(residual)
-        return result, Expected(right, bound + 2.0**-22 * np.abs(right))
+        y, bound = oracle.matmul(x, w)
+        correct = np.maximum(y + oracle.values(bias), 0) + oracle.values(residual)
+        return result, Expected(correct, bound + 2.0**-22 * np.abs(correct))
 
     def quantized_result(self, implementation: str) -> Outcome:
         x, w = self._operands(70, 256, 300)
-        y, bound = oracle.product(x, w)
+        y, bound = oracle.matmul(x, w)
         rounding = 2.0**-4 * (np.abs(y) + bound) + 2.0**-16 * np.abs(y).max()
         return jbs.matmul(x, w, out_format="mxfp8", implementation=implementation), Expected(y, bound + rounding)
 
@@ -65,7 +65,7 @@ class _Products:
         sizes, (x_format, format) = np.array([7, 0, 290, 30], np.int32), self._formats
         x, w = _random(327, 300, format=x_format), _random(4, 136, 300, format=format).mT
         own = np.arange(4).repeat(sizes), np.arange(327)
-        expected = Expected(*(np.asarray(part)[own] for part in oracle.product(x, w)))
+        expected = Expected(*(np.asarray(part)[own] for part in oracle.matmul(x, w)))
         return jbs.ragged_dot(x, w, sizes, out_dtype=jnp.float32, implementation=implementation), expected
 
     def repeat(self, implementation: str) -> Outcome:
@@ -92,16 +92,16 @@ def _checks() -> Iterator[tuple[str, Check]]:
         yield f"quantize {format}", partial(_quantize, format)
         yield f"dequantize {format}", partial(_dequantize, format)
     for pair in dict.fromkeys((*_MAIN_PAIRS, *_OTHER_PAIRS, *((None, str(format)) for format in SPECS))):
-        products = _Products(*pair)
+        checks = _MatmulChecks(*pair)
         for size in (1, 65, 33), (300, 520, 2880):
-            yield f"{products.name}, M N K = {size[0]} {size[1]} {size[2]}", partial(products.plain, size)
+            yield f"{checks.name}, M N K = {size[0]} {size[1]} {size[2]}", partial(checks.plain, size)
         if pair in _MAIN_PAIRS:
-            yield f"{products.name}, batched", partial(products.plain, (3, 17, 130, 200))
-            yield f"{products.name}, split K", partial(products.plain, (17, 130, 1100), split_k=2)
-            yield f"{products.name}, epilogue", products.epilogue
-            yield f"{products.name}, quantized result", products.quantized_result
-            yield f"{products.name}, ragged", products.ragged
-            yield f"{products.name}, repeated", products.repeat
+            yield f"{checks.name}, batched", partial(checks.plain, (3, 17, 130, 200))
+            yield f"{checks.name}, split K", partial(checks.plain, (17, 130, 1100), split_k=2)
+            yield f"{checks.name}, epilogue", checks.epilogue
+            yield f"{checks.name}, quantized result", checks.quantized_result
+            yield f"{checks.name}, ragged", checks.ragged
+            yield f"{checks.name}, repeated", checks.repeat
     yield "attention", partial(_attention, 300, None, None)
     yield "attention in FP8", partial(_attention, 300, None, "fp8")
     yield "attention of one query to mxfp4", partial(_attention, 1, "mxfp4", None)
@@ -113,5 +113,5 @@ CHECKS = dict(_checks())
 def run(name: str, implementation: str) -> str:
     """Raises unless every element is right."""
     result, expected = CHECKS[name](implementation)
-    share = expected.share_of_bound(result)
-    return f"{share:.2g} of the bound" if share else "exact"
+    fraction = expected.fraction_of_bound(result)
+    return f"{fraction:.2g} of the bound" if fraction else "exact"

@@ -12,7 +12,7 @@ class Expected(NamedTuple):
     values: np.ndarray
     bound: np.ndarray | float = 0.0
 
-    def share_of_bound(self, result: Any) -> float:
+    def fraction_of_bound(self, result: Any) -> float:
         """The worst element's. Raises if it is more than all of it."""
         got = values(result)
         if got.shape != self.values.shape:
@@ -43,7 +43,7 @@ def values(array: Any) -> np.ndarray:
     return decoded if array.axis == -1 else decoded.swapaxes(-1, -2)
 
 
-def product(x: Any, w: Any) -> Expected:
+def matmul(x: Any, w: Any) -> Expected:
     """Of bfloat16 or quantized activations, as float32."""
     tolerance = 2.0**-7 if isinstance(x, QuantizedArray) else max(2.0**-14, x.shape[-1] * 2.0**-26)
     x, w = values(x), values(w)

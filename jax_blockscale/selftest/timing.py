@@ -14,32 +14,32 @@ import jax_blockscale as jbs
 SIZE = 4096
 _PAIRS = ((None, "mxfp4"), ("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"))
 CASES = {
-    f"time {x_format or 'bfloat16'} x {format}, {tokens}": (x_format, format, tokens == "prefill")
+    f"time {x_format or 'bfloat16'} x {format}, {phase}": (x_format, format, phase == "prefill")
     for x_format, format in _PAIRS
-    for tokens in ("decode", "prefill")
+    for phase in ("decode", "prefill")
 }
 
 
 def run(name: str, implementation: str) -> str:
     x_format, format, is_prefill = CASES[name]
     # Enough weights that one token finds them outside the caches.
-    tokens, layers = ((256, 1) if implementation == "cpu" else (SIZE, 4)) if is_prefill else (1, 16)
-    x = jax.random.normal(jax.random.key(0), (tokens, SIZE), jnp.bfloat16)
+    m, layers = ((256, 1) if implementation == "cpu" else (SIZE, 4)) if is_prefill else (1, 16)
+    x = jax.random.normal(jax.random.key(0), (m, SIZE), jnp.bfloat16)
     w = jax.random.normal(jax.random.key(1), (SIZE, SIZE), jnp.bfloat16) * SIZE**-0.5
     prepared = jbs.prepare(jbs.quantize(w, format, axis=0), input_format=x_format, target=implementation)
     ours = _seconds(partial(jbs.matmul, input_format=x_format, implementation=implementation), x, prepared, layers)
     dtype = jnp.float32 if implementation == "cpu" else jnp.bfloat16  # the faster for XLA
     xla = _seconds(jnp.matmul, x.astype(dtype), w.astype(dtype), layers)
-    return f"M = {tokens}: {ours * 1e6:.1f} us, {xla / ours:.2f} times as fast as XLA's {jnp.dtype(dtype).name}"
+    return f"M = {m}: {ours * 1e6:.1f} us, {xla / ours:.2f} times as fast as XLA's {jnp.dtype(dtype).name}"
 
 
-def _seconds(product: Callable[..., Any], x: jax.Array, w: Any, layers: int) -> float:
+def _seconds(matmul: Callable[..., Any], x: jax.Array, w: Any, layers: int) -> float:
     """For each of a chain of products, whose one dispatch is included."""
 
     @jax.jit
     def chain(x: jax.Array, weights: Sequence[Any]) -> jax.Array:
         for w in weights:
-            x = product(x, w)
+            x = matmul(x, w)
         return x
 
     weights, times = [jax.tree.map(jnp.copy, w) for _ in range(layers)], []

@@ -46,8 +46,8 @@ def reports(tasks: Sequence[Task], patience: float) -> Iterator[Report]:
         try:
             while done < len(tasks):
                 try:
-                    late = Report(Verdict.FAILED, f"no answer in {patience:g} s")
-                    report = receiver.recv() if receiver.poll(patience) else late
+                    timed_out = Report(Verdict.FAILED, f"no answer in {patience:g} s")
+                    report = receiver.recv() if receiver.poll(patience) else timed_out
                 except EOFError:
                     process.join()
                     report = Report(Verdict.FAILED, f"the process ended with code {process.exitcode}")

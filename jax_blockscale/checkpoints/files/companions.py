@@ -25,7 +25,7 @@ _LEFT_BEHIND = re.compile(
     re.DOTALL,
 )
 # What is taken from beside a lone file, where the other files may be anything of the user's.
-_OF_ANY_MODEL = re.compile(
+_KNOWN_COMPANIONS = re.compile(
     r"tokenizer.*|(special_tokens_map|added_tokens|tekken|generation_config|.*processor_config)\.json|vocab\..*"
     r"|merges\.txt|.*piece.*\.model|.*\.tiktoken|chat_template\..*|(LICEN[CS]E|NOTICE).*"
     r"|(configuration|modeling|tokenization|(image_)?processing)_.*\.py"
@@ -44,7 +44,7 @@ def find(source: Path, weights: Collection[Path], destination: Path) -> dict[str
     if is_whole_model:
         names = _walk(folder, destination)
     else:
-        names = list(filter(_OF_ANY_MODEL.fullmatch, names_in(folder, "*")))
+        names = list(filter(_KNOWN_COMPANIONS.fullmatch, names_in(folder, "*")))
     found: dict[str, Path | bytes] = {
         name: folder / name
         for name in names

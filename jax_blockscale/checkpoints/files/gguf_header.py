@@ -19,7 +19,7 @@ _PLAIN = {name: DTYPES[name] for name in ("BF16", "F16", "F32", "F64", "I8", "I1
 # The `struct` code of each type of scalar, by its number in the file.
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_LONGEST_NAME, _MOST_AXES = 2**16 - 1, 4  # the format's own limits
+_MAX_NAME_BYTES, _MAX_RANK = 2**16 - 1, 4  # the format's own limits
 
 
 def read_header(path: Path, file_count: int) -> list[tuple[Stored, Any]]:
@@ -64,13 +64,13 @@ class _Cursor:
 
     def _name(self) -> str:
         (length,) = self._unpack("Q")
-        if not 0 < length <= _LONGEST_NAME:
+        if not 0 < length <= _MAX_NAME_BYTES:
             raise ValueError(f"it has a name of {length} bytes")
         return self._unpack(f"{length}s")[0].decode()
 
     def _shape(self) -> tuple[int, ...]:
         (rank,) = self._unpack("I")
-        if rank > _MOST_AXES:
+        if rank > _MAX_RANK:
             raise ValueError(f"it has a tensor of {rank} axes")
         return self._unpack(f"{rank}Q")[::-1]
 

@@ -33,7 +33,7 @@ DTYPES: dict[str, np.dtype] = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 METADATA = "__metadata__"
 _LENGTH_BYTES = 8
-_LONGEST_HEADER = 100_000_000  # the format's own limit
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
 class Header(NamedTuple):
@@ -58,7 +58,7 @@ def read_header(path: Path) -> Header:
 def copy_header(file: BinaryIO, path: Path) -> None:
     """Copies a file's header into a file of the same size, whose tensors are a hole that takes no space."""
     prefix = file.read(_LENGTH_BYTES)
-    path.write_bytes(prefix + file.read(min(int.from_bytes(prefix, "little"), _LONGEST_HEADER)))
+    path.write_bytes(prefix + file.read(min(int.from_bytes(prefix, "little"), _MAX_HEADER_BYTES)))
     os.truncate(path, file.seek(0, os.SEEK_END))
 
 
@@ -67,7 +67,7 @@ def _parse(file: BinaryIO, size: int) -> dict[str, Any]:
     if prefix == b"version ":
         raise ValueError("this is a Git LFS pointer, not the weights; fetch them with git lfs pull")
     length = int.from_bytes(prefix, "little")
-    if length > min(size - _LENGTH_BYTES, _LONGEST_HEADER):
+    if length > min(size - _LENGTH_BYTES, _MAX_HEADER_BYTES):
         raise ValueError(f"its header claims {length} bytes, of a file of {size}: it is truncated, or not safetensors")
     with about("its header is damaged"):
         fields = json.loads(file.read(length), object_pairs_hook=_without_repeats)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-_MOST_AXES = 32
-_LARGEST_EMPTY = 2**48  # a file's size does not bound an empty tensor's other axes, whose strides must not overflow
+_MAX_RANK = 32
+_MAX_EMPTY_EXTENT = 2**48  # a file's size does not bound an empty tensor's other axes, whose strides must not overflow
 
 
 class File(NamedTuple):
@@ -42,9 +42,9 @@ class Stored:
     is_transposed: bool = False  # the file has the last two axes of `shape` the other way round
 
     def __post_init__(self) -> None:
-        if len(self.shape) > _MOST_AXES:
-            raise ValueError(f"{self.name} has {len(self.shape)} axes; up to {_MOST_AXES} are read")
-        if 0 in self.shape and math.prod(filter(None, self.shape)) > _LARGEST_EMPTY:
+        if len(self.shape) > _MAX_RANK:
+            raise ValueError(f"{self.name} has {len(self.shape)} axes; up to {_MAX_RANK} are read")
+        if 0 in self.shape and math.prod(filter(None, self.shape)) > _MAX_EMPTY_EXTENT:
             raise ValueError(f"{self.name} is empty, but its other axes are too long: {self.shape}")
 
     @property

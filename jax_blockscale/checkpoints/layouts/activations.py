@@ -23,7 +23,9 @@ _NAMES = {
     **dict.fromkeys((Format.MXFP4, Format.FP8_ROW, Format.FP8_1X128, Format.FP8_128X128), _FP8_MULTIPLIERS),
 }
 _KEY_SCALE = re.compile(r"(attn|attention|k_proj)\.k_scale\Z")
-_OF_FORMAT = re.compile(rf"{'|'.join(_MULTIPLIERS)}|(in|out)put_((global_)?scale(_2|_ub)?|zero_point)|weight_shape")
+_FORMAT_SPECIFIC = re.compile(
+    rf"{'|'.join(_MULTIPLIERS)}|(in|out)put_((global_)?scale(_2|_ub)?|zero_point)|weight_shape"
+)
 
 
 def input_scale(weight: str, entries: Mapping[str, Entry]) -> str | None:
@@ -58,7 +60,7 @@ def cache_declaration(entries: Mapping[str, Entry]) -> dict[str, Any] | None:
 def weight_of(name: str) -> list[str]:
     """Names the weights that a tensor may belong to, if it has a meaning only beside a weight in a given format."""
     module, _, leaf = name.rpartition(".")
-    if _OF_FORMAT.fullmatch(leaf):
+    if _FORMAT_SPECIFIC.fullmatch(leaf):
         return [f"{module}.weight"]
     return [name.removesuffix(f"_{each}") for each in _MULTIPLIERS if name.endswith(f"_{each}")]  # a stack's
 

@@ -15,7 +15,7 @@ from jax_blockscale.checkpoints.files.stored import Stored
 from jax_blockscale.formats import SPECS, Format, Scale
 
 UINT8, INT8 = np.dtype(np.uint8), np.dtype(np.int8)
-_MOST_BYTES_FOR_EMPTY = 2**22  # one stored scale may stand for any number of empty rows
+_MAX_BYTES_FOR_EMPTY = 2**22  # one stored scale may stand for any number of empty rows
 _SCALE_DTYPES = {
     Scale.E8M0: (UINT8, Scale.E8M0.value),
     Scale.E4M3: (Scale.E4M3.value, UINT8),
@@ -81,7 +81,7 @@ def quantized(
     """`read` gives the elements' bytes, which may end inside a block, and the scales as they are stored."""
     leaves = type.to_packed()
 
-    if type.size == 0 and type.nbytes > _MOST_BYTES_FOR_EMPTY:
+    if type.size == 0 and type.nbytes > _MAX_BYTES_FOR_EMPTY:
         raise ValueError(f"it is empty, but its shape {type.shape} would take {type.nbytes} bytes of scales")
 
     def read_all() -> QuantizedArray:

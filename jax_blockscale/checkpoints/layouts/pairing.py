@@ -64,8 +64,10 @@ def _check_unpaired(rest: dict[str, Stored], scheme: Scheme) -> None:
             if scale := next(beside, None) or next(iter(scales[name]), None):
                 raise ValueError(f"{name}: {scale} looks like its scale, but the two are in an unknown scheme")
     for name, tensor in rest.items():
-        is_of_blocks = scheme.method and name.endswith(("_scales", ".scales", ".scale")) and tensor.dtype.itemsize == 1
-        if is_of_blocks or _WEIGHT_SCALE.fullmatch(name):
+        is_block_scale = (
+            scheme.method and name.endswith(("_scales", ".scales", ".scale")) and tensor.dtype.itemsize == 1
+        )
+        if is_block_scale or _WEIGHT_SCALE.fullmatch(name):
             raise ValueError(f"{name} is a scale, but the checkpoint has no quantized weight that takes it")
 
 

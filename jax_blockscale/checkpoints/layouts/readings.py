@@ -66,9 +66,9 @@ def choose(data: Stored, scales: Stored, known: Known) -> Reading:
     """Returns the one reading that the tensors allow. Blocks that the config declares come before the usual ones."""
     if len(scales.shape) == len(data.shape) + 2 and scales.shape[-3::2] == (1, 1):  # ModelOpt's [rows, 1, columns, 1]
         scales = scales.reshaped((*scales.shape[:-3], scales.shape[-2]))
-    readings = _of_blocks(known.blocks, data, scales, known)
+    readings = _readings_for(known.blocks, data, scales, known)
     if not readings:
-        readings = _of_blocks(USUAL_BLOCKS, data, scales, known)
+        readings = _readings_for(USUAL_BLOCKS, data, scales, known)
         # A last block that is cut short fits many sizes, so it is no evidence against a config.
         readings = [each for each in readings if not known.blocks or _has_whole_blocks(each)]
     if not readings:
@@ -90,7 +90,7 @@ def choose(data: Stored, scales: Stored, known: Known) -> Reading:
     return first
 
 
-def _of_blocks(blocks: Sequence[Block], data: Stored, scales: Stored, known: Known) -> list[Reading]:
+def _readings_for(blocks: Sequence[Block], data: Stored, scales: Stored, known: Known) -> list[Reading]:
     """Returns the readings along one axis: the last, unless a stack is known or shown to be stored inputs first."""
     stored = [reading for block in blocks for reading in _fits(block, data, scales, known)]
     if known.is_inputs_first is False:
