@@ -1,8 +1,6 @@
 """Checks and times attention beside cuDNN's in bfloat16. Writes attention.json and attention.md."""
 
-import argparse
 import functools
-import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -123,7 +121,7 @@ def page(results: dict[str, Any]) -> str:
     setting = ", ".join([results["gpu"], *map(" ".join, results["versions"].items())])
     parts = [
         "# Attention",
-        f"{setting}. Written by `python -m benchmarks.attention`; see [the method](../performance.md#attention).",
+        f"{setting}. Written by `python -m benchmarks.attention`; see [the method](README.md#attention).",
         "Speed-up over cuDNN in bfloat16, and in brackets microseconds.",
     ]
     for work in dict.fromkeys(cell["work"] for cell in results["cells"]):
@@ -137,14 +135,12 @@ def page(results: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder = parser.parse_args().out
+    out = report.argument_parser(__doc__).parse_args().out
     cells = [cell for work, case, contenders in cases() for cell in measure(work, case, contenders())]
     cudnn = cuda_versions.cudnn_get_version() if cuda_versions else 0
     versions = {"jax": jax.__version__, "cuDNN": f"{cudnn // 10000}.{cudnn // 100 % 100}"}
     results = {"gpu": jax.devices()[0].device_kind, "versions": versions, "cells": cells}
-    print(report.save(folder, "attention", results, page(results)))
+    report.save(out, "attention", results, page(results))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 Writes the section of cpu.md for this CPU's level, and keeps the others.
 """
 
-import argparse
 import functools
 import itertools
 import json
@@ -122,7 +121,7 @@ def page(by_isa: dict[str, Any]) -> str:
     introduction = f"""\
 # Matmul on a CPU
 
-`python -m benchmarks.cpu` writes the section for its machine's level; see [the method](../performance.md#cpus).
+`python -m benchmarks.cpu` writes the section for its machine's level; see [the method](README.md#cpus).
 
 N = K = {SIZE}. Speed-up over the faster of XLA's two products, and in brackets milliseconds. Bandwidth is the weight's
 bytes over the time, as a share of the rate of XLA's fastest reduction in the same run.
@@ -131,14 +130,12 @@ bytes over the time, as a share of the rate of XLA's fastest reduction in the sa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder = parser.parse_args().out
-    saved = folder / "cpu.json"
+    out = report.argument_parser(__doc__).parse_args().out
+    saved = report.results_path(out, "cpu")
     by_isa = json.loads(saved.read_text()) if saved.exists() else {}
     with jax.default_device(jax.devices("cpu")[0]):
         by_isa[native.cpu_isa()] = measure()
-    print(report.save(folder, "cpu", by_isa, page(by_isa)))
+    report.save(out, "cpu", by_isa, page(by_isa))
 
 
 if __name__ == "__main__":

@@ -3,11 +3,8 @@
 Writes epilogue.json, and from it the table epilogue.md.
 """
 
-import argparse
 import concurrent.futures
 import functools
-import json
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_blockscale as jbs
-from benchmarks.harness import timing
+from benchmarks.harness import report, timing
 
 M_VALUES = (16, 1024, 8192)
 # Rounding to bfloat16 alone gives 0.0017, and to MXFP8 0.027.
@@ -102,25 +99,24 @@ def measure_shape(format: str, n: int, k: int) -> list[dict[str, Any]]:
     return rows
 
 
-def page(run: dict[str, Any]) -> str:
+def page(results: dict[str, Any]) -> str:
     parts = [
         "# Epilogue timings",
-        f"{run['gpu']}, jax {run['jax']}. Microseconds per call in a graph, and the cost over the plain matmul. "
-        "Written by `python -m benchmarks.epilogue`; see [the method](../performance.md#epilogues).",
+        f"{results['gpu']}, jax {results['jax']}. Microseconds per call in a graph, and the cost over the plain matmul. "
+        "Written by `python -m benchmarks.epilogue`; see [the method](README.md#epilogues).",
     ]
     for work, title in TITLES.items():
-        rows = [["Weight", "N", "K", "M", "plain", *WAYS.values()], ["---", *["--:"] * (4 + len(WAYS))]]
-        for cell in run["cells"]:
+        rows = []
+        for cell in results["cells"]:
             plain, times = cell["plain fused"], [cell[f"{work} {way}"] for way in WAYS]
             costs = [f"{us:.1f} ({us / plain - 1:+.1%})" for us in times]
             rows.append([*(str(cell[key]) for key in ("format", "n", "k", "m")), f"{plain:.1f}", *costs])
-        parts += [f"## {title}", "\n".join(f"| {' | '.join(row)} |" for row in rows)]
+        parts += [f"## {title}", report.table(["Weight", "N", "K", "M", "plain", *WAYS.values()], rows)]
     return "\n\n".join(parts) + "\n"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    parser = report.argument_parser(__doc__)
     parser.add_argument("--formats", nargs="+", default=["mxfp4", "nvfp4"], help="of the weight")
     arguments = parser.parse_args()
     if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
@@ -128,11 +124,8 @@ def main() -> None:
 
     sizes = [(format, n, k) for format in arguments.formats for n, k in timing.STANDARD_SHAPES]
     cells = [cell for size in sizes for cell in measure_shape(*size)]
-    run = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "cells": cells}
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "epilogue.json").write_text(json.dumps(run) + "\n")
-    (arguments.out / "epilogue.md").write_text(text := page(run))
-    print(text)
+    results = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "cells": cells}
+    report.save(arguments.out, "epilogue", results, page(results))
 
 
 if __name__ == "__main__":

@@ -3,12 +3,11 @@
 Writes matmul.json, and from it the table matmul.md and the plot matmul.png.
 """
 
-import argparse
-import pathlib
 from functools import partial
+from typing import Any
 
 from benchmarks.baselines.matmul import Cublas, Humming, Ours, ScaledDot
-from benchmarks.harness import compare, report
+from benchmarks.harness import compare, matmul_report, report
 from benchmarks.harness.compare import Entry
 
 ENTRIES = {
@@ -25,16 +24,19 @@ COMPARISONS = (
 )
 
 
+def page(results: dict[str, Any]) -> str:
+    return matmul_report.page(results, "matmul_fp4", "bfloat16 by FP4", COMPARISONS)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
+    parser = report.argument_parser(__doc__)
     parser.add_argument("--no-scaled-dot", action="store_true", help="skip lax.scaled_dot, which is slow to compile")
     arguments = parser.parse_args()
 
     skipped = ["scaled_dot mxfp4"] if arguments.no_scaled_dot else []
-    run = report.Run(compare.run({name: entry for name, entry in ENTRIES.items() if name not in skipped}))
-    print(report.write(run, "matmul", "bfloat16 by FP4", COMPARISONS, arguments.out))
-    report.plot(run, arguments.out / "matmul.png")
+    results = compare.run({name: entry for name, entry in ENTRIES.items() if name not in skipped})
+    report.save(arguments.out, "matmul", results, page(results))
+    matmul_report.plot(results, report.page_path(arguments.out, "matmul").with_suffix(".png"))
 
 
 if __name__ == "__main__":

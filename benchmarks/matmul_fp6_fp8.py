@@ -3,12 +3,11 @@
 Writes formats.json, and from it the table formats.md.
 """
 
-import argparse
-import pathlib
 from functools import partial
+from typing import Any
 
 from benchmarks.baselines.matmul import Cublas, CublasBlockFp8, Humming, Ours, OursQuantizing, ScaledDot
-from benchmarks.harness import compare, report
+from benchmarks.harness import compare, matmul_report, report
 from benchmarks.harness.compare import Entry
 
 _DECODE, _BLOCK_FP8, _ENDS = (1, 16, 64), (16, 64, 1024, 8192), (16, 8192)
@@ -37,15 +36,14 @@ COMPARISONS = (
 )
 
 
+def page(results: dict[str, Any]) -> str:
+    return matmul_report.page(results, "matmul_fp6_fp8", "Six and eight bits", COMPARISONS)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder = parser.parse_args().out
-    print(
-        report.write(
-            report.Run(compare.run(ENTRIES, warms_up=True)), "formats", "Six and eight bits", COMPARISONS, folder
-        )
-    )
+    out = report.argument_parser(__doc__).parse_args().out
+    results = compare.run(ENTRIES, warms_up=True)
+    report.save(out, "formats", results, page(results))
 
 
 if __name__ == "__main__":

@@ -3,12 +3,11 @@
 Writes sm80.json, and from it the table sm80.md.
 """
 
-import argparse
-import pathlib
 from functools import partial
+from typing import Any
 
 from benchmarks.baselines.matmul import Cublas, Humming, Ours
-from benchmarks.harness import compare, report
+from benchmarks.harness import compare, matmul_report, report
 from benchmarks.harness.compare import Entry
 
 ENTRIES = {
@@ -20,11 +19,14 @@ ENTRIES = {
 COMPARISONS = [("sm80 mxfp4", baseline) for baseline in ("humming mxfp4", "cublas bf16", "sm90 mxfp4")]
 
 
+def page(results: dict[str, Any]) -> str:
+    return matmul_report.page(results, "matmul_sm80", "The sm80 back end, on Hopper", COMPARISONS)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder = parser.parse_args().out
-    print(report.write(report.Run(compare.run(ENTRIES)), "sm80", "The sm80 back end, on Hopper", COMPARISONS, folder))
+    out = report.argument_parser(__doc__).parse_args().out
+    results = compare.run(ENTRIES)
+    report.save(out, "sm80", results, page(results))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Times decoding with the example models, on random weights of the real shapes. Writes models.md."""
 
-import argparse
 import itertools
 import os
 import pathlib
@@ -128,7 +127,7 @@ def page(results: dict[str, Any]) -> str:
 # Decoding whole models
 
 {results["gpu"]}, jax {results["jax"]}. Written by `python -m benchmarks.models`; see
-[the method](../performance.md#models).
+[the method](README.md#models).
 
 {report.table(head, map(row, cells))}
 
@@ -139,13 +138,11 @@ Its cache is mxfp8.
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder, device = parser.parse_args().out, jax.devices()[0]
+    out, device = report.argument_parser(__doc__).parse_args().out, jax.devices()[0]
     results: dict[str, Any] = {"gpu": device.device_kind, "jax": jax.__version__, "bandwidth": read_bandwidth()}
     results |= gpt_oss_results()
     results["cells"] += llama_cells()
-    print(report.save(folder, "models", results, page(results)))
+    report.save(out, "models", results, page(results))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """Checks and times ragged_dot beside Humming's grouped GEMM, and gpt-oss's expert layer. Writes moe.json and moe.md."""
 
-import argparse
 import concurrent.futures
 import functools
 import importlib.metadata
 import itertools
-import pathlib
 import statistics
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -118,7 +116,7 @@ def page(results: dict[str, Any]) -> str:
 
     parts = [
         "# Mixture of experts",
-        f"{setting}. Written by `python -m benchmarks.moe`; see [the method](../performance.md#experts).",
+        f"{setting}. Written by `python -m benchmarks.moe`; see [the method](README.md#experts).",
         "## `ragged_dot`",
         "Speed-up over the faster Humming, and in brackets microseconds: ours; Humming's unpadded, padded.",
     ]
@@ -145,16 +143,14 @@ def page(results: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder = parser.parse_args().out
+    out = report.argument_parser(__doc__).parse_args().out
     with concurrent.futures.ThreadPoolExecutor() as pool:
         # The most first, which needs the memory that kept graphs hold.
         measured = [pair for experts in EXPERTS[::-1] for pair in measure(experts, pool)]
     cells = [cell | ({"kernel_us": round(timing.kernel_microseconds(g), 1)} if g else {}) for cell, g in measured]
     versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "humming-kernels")}
     results = {"gpu": torch.cuda.get_device_name(), "versions": versions, "cells": cells}
-    print(report.save(folder, "moe", results, page(results)))
+    report.save(out, "moe", results, page(results))
 
 
 if __name__ == "__main__":

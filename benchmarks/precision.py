@@ -3,10 +3,8 @@
 Writes precision.json and precision.md.
 """
 
-import argparse
 import concurrent.futures
 import functools
-import pathlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -113,7 +111,7 @@ def page(results: dict[str, Any]) -> str:
     parts = [
         "# Precision",
         f"{results['gpu']}, jax {results['jax']}. Written by `python -m benchmarks.precision`; see "
-        "[the method](../performance.md#precision).",
+        "[the method](README.md#precision).",
         "Time over that of the first column, and in brackets microseconds.",
     ]
     for title, rows in results["tables"].items():
@@ -126,14 +124,12 @@ def page(results: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder = parser.parse_args().out
+    out = report.argument_parser(__doc__).parse_args().out
     tables: dict[str, dict[str, dict[str, float]]] = {}
     for title, case, contenders in cases():
         tables.setdefault(title, {})[case] = measure(contenders)
     results = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "tables": tables}
-    print(report.save(folder, "precision", results, page(results)))
+    report.save(out, "precision", results, page(results))
 
 
 if __name__ == "__main__":

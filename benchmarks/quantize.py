@@ -1,9 +1,8 @@
 """Checks and times quantize on 8192 x 8192 bfloat16, as a share of the card's read bandwidth. Writes quantize.md."""
 
-import argparse
 import concurrent.futures
 import functools
-import pathlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,11 +32,24 @@ def quantize_graph(format: jbs.Format, axis: int, inputs: list[jax.Array]) -> ti
     return graph
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder = parser.parse_args().out
+def page(results: dict[str, Any]) -> str:
+    bytes_per_us, rows = results["bytes_per_us"], dict[str, list[str]]()
+    for cell in results["cells"]:
+        figures = f"{cell['us']:.1f} ({cell['bytes'] / cell['us'] / bytes_per_us:.0%})"
+        rows.setdefault(cell["format"], [cell["format"]]).append(figures)
+    return f"""\
+# Quantizing 8192 x 8192 bfloat16
 
+{results["gpu"]}, jax {results["jax"]}. Written by `python -m benchmarks.quantize`. Microseconds per call
+in a graph, and in brackets the bytes of input and result over that time, as a share of the
+{bytes_per_us / 1e6:.2f} TB/s at which the faster of XLA and PyTorch reads 2 GiB.
+
+{report.table(["format", "axis=1", "axis=0"], rows.values())}
+"""
+
+
+def main() -> None:
+    out = report.argument_parser(__doc__).parse_args().out
     inputs = [jax.random.normal(jax.random.key(seed), (SIZE, SIZE), jnp.bfloat16) for seed in range(COPIES)]
     cases = [(format, axis) for format in jbs.Format for axis in (1, 0)]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
@@ -47,22 +59,22 @@ def main() -> None:
     times = timing.microseconds({**graphs, **readers}, rounds=3)
     bytes_per_us = large.nbytes / min(times[name] for name in readers)
 
-    def cell(format: jbs.Format, axis: int) -> str:
-        moved, us = inputs[0].nbytes + graphs[format, axis].first_output().nbytes, times[format, axis]
-        return f"{us:.1f} ({moved / us / bytes_per_us:.0%})"
-
-    text = f"""\
-# Quantizing 8192 x 8192 bfloat16
-
-{torch.cuda.get_device_name()}, jax {jax.__version__}. Written by `python -m benchmarks.quantize`. Microseconds per call
-in a graph, and in brackets the bytes of input and result over that time, as a share of the
-{bytes_per_us / 1e6:.2f} TB/s at which the faster of XLA and PyTorch reads 2 GiB.
-
-{report.table(["format", "axis=1", "axis=0"], ([format, cell(format, 1), cell(format, 0)] for format in jbs.Format))}
-"""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "quantize.md").write_text(text)
-    print(text)
+    cells = [
+        {
+            "format": format,
+            "axis": axis,
+            "us": times[format, axis],
+            "bytes": inputs[0].nbytes + graph.first_output().nbytes,
+        }
+        for (format, axis), graph in graphs.items()
+    ]
+    results = {
+        "gpu": torch.cuda.get_device_name(),
+        "jax": jax.__version__,
+        "bytes_per_us": bytes_per_us,
+        "cells": cells,
+    }
+    report.save(out, "quantize", results, page(results))
 
 
 if __name__ == "__main__":

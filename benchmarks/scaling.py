@@ -3,11 +3,9 @@
 Runs on the default device, and writes scaling-cpu.md or scaling-gpu.md.
 """
 
-import argparse
 import dataclasses
 import functools
 import math
-import pathlib
 import statistics
 import tempfile
 import time
@@ -183,13 +181,11 @@ Python's and NumPy's.
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
-    folder, device = parser.parse_args().out, jax.devices()[0]
+    out, device = report.argument_parser(__doc__).parse_args().out, jax.devices()[0]
     is_cpu = device.platform == "cpu"
     rows = [*map(measure, cases(is_cpu)), *(measure_files() if is_cpu else ())]
     results = {"device": cpu.cpu_name() if is_cpu else device.device_kind, "jax": jax.__version__, "rows": rows}
-    print(report.save(folder, f"scaling-{device.platform}", results, page(results)))
+    report.save(out, f"scaling-{device.platform}", results, page(results))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,6 @@
 """A layer's forward and backward passes under each recipe, all quantizing included, against bfloat16 in XLA."""
 
-import argparse
 import functools
-import pathlib
 from collections.abc import Callable
 from typing import Any
 
@@ -85,7 +83,7 @@ def page(results: dict[str, Any]) -> str:
     parts = [
         "# Training",
         f"{results['gpu']}, jax {results['jax']}. Written by `python -m benchmarks.training`; see "
-        "[the method](../performance.md#method). Each time is that of a product and both its gradients, from bfloat16 "
+        "[the method](README.md#method). Each time is that of a product and both its gradients, from bfloat16 "
         "operands. The error is the largest of the three results', in the Frobenius norm, on normal random values.",
         f"## `matmul`, {SIZE} x {SIZE} x {SIZE}, against `jnp.matmul`",
         table(results["dense"]),
@@ -98,11 +96,9 @@ def page(results: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"))
-    folder = parser.parse_args().out
+    out = report.argument_parser(__doc__).parse_args().out
     results = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "dense": dense(), "ragged": ragged()}
-    print(report.save(folder, "training", results, page(results)))
+    report.save(out, "training", results, page(results))
 
 
 if __name__ == "__main__":

@@ -141,9 +141,8 @@ def main() -> None:
         "--text", type=pathlib.Path, nargs="+", default=[], help="files; by default Python's own source"
     )
     parser.add_argument("--recipes", nargs="+", choices=RECIPES[1:], default=RECIPES[1:])
-    parser.add_argument(
-        "--plot", type=pathlib.Path, default=pathlib.Path("losses.png"), help="the figures go beside it"
-    )
+    parser.add_argument("--plot", type=pathlib.Path, default=pathlib.Path("losses.png"), help="the image to write")
+    parser.add_argument("--results", type=pathlib.Path, help="the JSON file of losses; by default beside the plot")
     for name, default in Size()._asdict().items():
         parser.add_argument(f"--{name}", type=int, default=default)
     arguments = parser.parse_args()
@@ -163,7 +162,8 @@ def main() -> None:
         last, baseline = curves[recipe][size.steps], curves["bf16"][size.steps]
         print(f"{recipe:6} ends at {last:.4f} nats a byte, {last / baseline - 1:+.2%} on bf16", flush=True)
     setting = {"device": jax.devices()[0].device_kind, "bytes": len(text), **size._asdict()}
-    arguments.plot.with_suffix(".json").write_text(json.dumps({**setting, "losses": curves}) + "\n")
+    results = arguments.results or arguments.plot.with_suffix(".json")
+    results.write_text(json.dumps({**setting, "losses": curves}) + "\n")
     plot(curves, arguments.plot)
 
 

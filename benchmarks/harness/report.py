@@ -1,81 +1,42 @@
-"""Turns a run of benchmarks.race into tables and a plot."""
+"""Saves a benchmark's raw results and its page of Markdown tables.
 
+Results go to benchmarks/results and pages to docs/benchmarks, unless `--out` names one folder for both.
+"""
+
+import argparse
 import json
 import pathlib
-import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from benchmarks.harness.timing import STANDARD_M_VALUES, STANDARD_SHAPES
-
-_HEAD = ("M", *map(str, STANDARD_M_VALUES))
-
-
-class Run:
-    def __init__(self, results: dict[str, Any]) -> None:
-        self.results = results
-        self.cells = {(cell["contender"], cell["m"], (cell["n"], cell["k"])): cell for cell in results["cells"]}
-        self.contenders = list(dict.fromkeys(cell["contender"] for cell in results["cells"]))
-        self.setting = ", ".join([results["gpu"], *map(" ".join, results["versions"].items())])
-
-    def speedups(self, contender: str, baseline: str, m: int) -> list[float]:
-        """For each shape at which both ran."""
-        pairs = ([self.cells.get((name, m, shape)) for name in (baseline, contender)] for shape in STANDARD_SHAPES)
-        return [theirs["us"] / ours["us"] for theirs, ours in pairs if theirs and ours]
+_ROOT = pathlib.Path(__file__).parents[2]
+_RESULTS, _PAGES = _ROOT / "benchmarks/results", _ROOT / "docs/benchmarks"
 
 
-def write(run: Run, name: str, title: str, comparisons: Iterable[tuple[str, str]], folder: pathlib.Path) -> str:
-    def ratio(contender: str, baseline: str, m: int) -> str:
-        speedups = run.speedups(contender, baseline, m)
-        return f"{statistics.geometric_mean(speedups):.2f} ({min(speedups):.2f})" if speedups else ""
-
-    def time(contender: str, m: int, shape: tuple[int, int]) -> str:
-        cell = run.cells.get((contender, m, shape))
-        return "{us:.1f} ({kernel_us:.1f})".format(**cell) if cell else ""
-
-    ran = (pair for pair in comparisons if set(pair) <= set(run.contenders))
-    parts = [
-        f"# {title}",
-        f"{run.setting}. Written by `python -m benchmarks.{name}`; see [the method](../performance.md#method).",
-        "## Speed-up, as a geometric mean over the three shapes, and in brackets at the worst",
-        table(_HEAD, ([" over ".join(pair), *(ratio(*pair, m) for m in STANDARD_M_VALUES)] for pair in ran)),
-        "## Microseconds per call in a graph, and in brackets in its kernels",
-    ]
-    for shape in STANDARD_SHAPES:
-        rows = ([contender, *(time(contender, m, shape) for m in STANDARD_M_VALUES)] for contender in run.contenders)
-        parts += [f"N = {shape[0]}, K = {shape[1]}", table(_HEAD, rows)]
-    return save(folder, name, run.results, "\n\n".join(parts) + "\n")
+def argument_parser(description: str | None) -> argparse.ArgumentParser:
+    """Returns a parser that has `--out`, whose value the functions below take as `out`."""
+    parser = argparse.ArgumentParser(description=description)
+    help = "write both the results and the page to this folder, and not to benchmarks/results and docs/benchmarks"
+    parser.add_argument("--out", type=pathlib.Path, help=help)
+    return parser
 
 
-def save(folder: pathlib.Path, name: str, results: dict[str, Any], page: str) -> str:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.json").write_text(json.dumps(results) + "\n")
-    (folder / f"{name}.md").write_text(page)
-    return page
+def results_path(out: pathlib.Path | None, name: str) -> pathlib.Path:
+    return (out or _RESULTS) / f"{name}.json"
+
+
+def page_path(out: pathlib.Path | None, name: str) -> pathlib.Path:
+    return (out or _PAGES) / f"{name}.md"
+
+
+def save(out: pathlib.Path | None, name: str, results: dict[str, Any], page: str) -> None:
+    """Writes `name`.json and `name`.md, and prints the page."""
+    for path, text in (results_path(out, name), json.dumps(results) + "\n"), (page_path(out, name), page):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+    print(page)
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Returns a Markdown table, with every column but the first aligned to the right."""
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---", *["--:"] * (len(head) - 1)], *rows])
-
-
-def plot(run: Run, path: pathlib.Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7.5, 4), layout="constrained")
-    axes = figure.subplots()
-    colours = {"ours": "tab:blue", "humming": "tab:orange", "cublas": "black", "scaled_dot": "tab:green"}
-    for name in run.contenders:
-        who, format = name.split()
-        speedups = [statistics.geometric_mean(run.speedups(name, "cublas bf16", m)) for m in STANDARD_M_VALUES]
-        axes.plot(
-            list(map(str, STANDARD_M_VALUES)),
-            speedups,
-            "s--" if format == "nvfp4" else "o-",
-            color=colours[who],
-            label=name,
-        )
-    axes.set(xlabel="M (tokens)", ylabel="speed-up over cuBLAS bf16", ylim=(0, None))
-    axes.set_title(run.setting, fontsize=10)
-    axes.grid(alpha=0.3)
-    axes.legend()
-    figure.savefig(path, dpi=110)

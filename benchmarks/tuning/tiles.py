@@ -3,7 +3,6 @@
 Writes tiles.json, and from it the table tiles.md.
 """
 
-import argparse
 import concurrent.futures
 import dataclasses
 import json
@@ -111,7 +110,7 @@ def page(results: dict[str, Any]) -> str:
 # Random layers, {results["operands"]}
 
 {results["gpu"]}, jax {results["jax"]}. Written by `python -m benchmarks.tuning.tiles`; see
-[the method](../performance.md#other-shapes).
+[the method](README.md#other-shapes).
 
 The cost model's kernel is within {TOLERANCE:.0%} of the fastest on {sum(e <= TOLERANCE for e in excesses)} of \
 {len(rows)} shapes, and {np.mean(excesses):.1%} over it on average. The
@@ -124,14 +123,13 @@ least speed-up over `dequantize` and XLA's product is {min(speedups):.2f}.
 def main() -> None:
     from benchmarks.tuning.sweep import Sweep  # it needs a GPU
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report.argument_parser(__doc__)
     parser.add_argument("sizes", nargs="*", metavar="M,N,K", help="default: random ones")
     parser.add_argument("--count", type=int, default=40, help="of random sizes")
     parser.add_argument("--seed", type=int, default=0, help="fit the cost model on any other")
     parser.add_argument("--format", type=jbs.Format, default=jbs.Format.MXFP4)
     parser.add_argument("--input-format", type=jbs.Format, help="one that meets the weight on 8-bit tensor cores")
     parser.add_argument("--log", type=pathlib.Path, help="append every kernel's time to this file, as lines of JSON")
-    parser.add_argument("--out", type=pathlib.Path, default=pathlib.Path("docs/benchmarks"), help="folder to write to")
     arguments = parser.parse_args()
 
     formats = arguments.format, arguments.input_format
@@ -153,7 +151,7 @@ def main() -> None:
                 for config, us in zip(kernels, times, strict=True):
                     print(json.dumps({"operands": operands, "size": size, "us": us, **vars(config)}), file=log)
     results = {"gpu": jax.devices()[0].device_kind, "jax": jax.__version__, "operands": operands, "rows": rows}
-    print(report.save(arguments.out, "tiles", results, page(results)))
+    report.save(arguments.out, "tiles", results, page(results))
 
 
 if __name__ == "__main__":
