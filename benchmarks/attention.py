@@ -11,6 +11,7 @@ from jax._src.lib import cuda_versions
 
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
+from benchmarks.workloads.random_arrays import normal
 
 HEAD_SIZES = (128, 64)
 PREFILL_TOKENS, PREFILL_WIDTH = 16384, 2048  # in a batch, and over all heads
@@ -32,7 +33,7 @@ Contenders = dict[str, Callable[[], Entry]]
 
 def prefill(head_size: int, tokens: int, is_causal: bool) -> Contenders:
     query, *kv = (
-        _normal(seed, (PREFILL_TOKENS // tokens, tokens, PREFILL_WIDTH // head_size, head_size)) for seed in range(3)
+        normal(seed, (PREFILL_TOKENS // tokens, tokens, PREFILL_WIDTH // head_size, head_size)) for seed in range(3)
     )
     cudnn = functools.partial(_cudnn, is_causal=is_causal)
 
@@ -54,8 +55,8 @@ def prefill(head_size: int, tokens: int, is_causal: bool) -> Contenders:
 
 def decode(head_size: int, batch: int, tokens: int, is_uneven: bool) -> Contenders:
     """Uneven lengths are the inverse of a sequence's rank, in a random order."""
-    query, rng = _normal(0, (batch, 1, DECODE_HEADS, head_size)), np.random.default_rng(0)
-    kv = [_normal(seed, (batch, tokens, DECODE_KV_HEADS, head_size)) for seed in (1, 2)]
+    query, rng = normal(0, (batch, 1, DECODE_HEADS, head_size)), np.random.default_rng(0)
+    kv = [normal(seed, (batch, tokens, DECODE_KV_HEADS, head_size)) for seed in (1, 2)]
     lengths = jnp.asarray(tokens // (1 + rng.permutation(batch)), jnp.int32) if is_uneven else None
     cudnn = functools.partial(_cudnn, key_value_seq_lengths=lengths)
     table = rng.permutation(batch * tokens // PAGE_SIZE).reshape(batch, -1)
@@ -97,11 +98,6 @@ def measure(work: str, case: str, contenders: Contenders) -> Iterator[dict[str, 
         if not (error := float(jnp.linalg.norm(got - reference) / jnp.linalg.norm(reference))) < max_error:
             raise SystemExit(f"{name} is off by {error:.3f} in {work} {case}")
         yield {"work": work, "case": case, "contender": name, "us": round(times[name], 1), "error": round(error, 4)}
-
-
-def _normal(seed: int, shape: tuple[int, ...]) -> jax.Array:
-    """Drawn in bfloat16, they would take only 128 values."""
-    return jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16)
 
 
 def _plain(x: Any) -> Any:

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 
 from benchmarks.baselines.moe import HIDDEN_SIZE, TOP_K, Humming, Layer, Ours, plain_moe, routings
 from benchmarks.harness import report, timing
+from benchmarks.workloads.random_arrays import coarse_normal
 
 EXPERTS, TOKENS, ROUTINGS = (32, 128), (1, 16, 64, 256, 1024, 8192), ("uniform", "skewed")
 MODES = {"bf16": None, "fp8": "fp8_1x128"}
@@ -35,14 +35,14 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[tuple[d
     def graphs(tokens: int, routing: str, mode: str) -> dict[str, timing.Graph]:
         drawn, own = routings(experts, tokens, routing == "skewed"), ours[mode]
         return {
-            "ragged_dot": own.graph(own.ragged_dot, _normal(tokens * TOP_K), drawn),
-            "both matmuls": own.graph(own.both_matmuls, _normal(tokens * TOP_K), drawn),
-            "moe": own.graph(own.moe, _normal(tokens), drawn),
+            "ragged_dot": own.graph(own.ragged_dot, _activations(tokens * TOP_K), drawn),
+            "both matmuls": own.graph(own.both_matmuls, _activations(tokens * TOP_K), drawn),
+            "moe": own.graph(own.moe, _activations(tokens), drawn),
         }
 
     def plain(tokens: int, routing: str) -> timing.Graph:
         drawn = routings(experts, tokens, routing == "skewed")[:2]
-        return timing.jax_graph(plain_moe, _normal(tokens), [(layer, each) for each in drawn])
+        return timing.jax_graph(plain_moe, _activations(tokens), [(layer, each) for each in drawn])
 
     cases = [(tokens, routing) for routing in ROUTINGS for tokens in TOKENS[::-1]]
     plains = {case: pool.submit(plain, *case) for case in cases}
@@ -54,7 +54,7 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[tuple[d
         job.result()
 
     for tokens, routing in sorted(cases):
-        rows, drawn = _normal(tokens * TOP_K), routings(experts, tokens, routing == "skewed")
+        rows, drawn = _activations(tokens * TOP_K), routings(experts, tokens, routing == "skewed")
         cell, whole = {"experts": experts, "tokens": tokens, "routing": routing}, plains[tokens, routing].result()
         calls = max(1, round(0.02 / whole.seconds(1)))
         us = 1e6 * whole.seconds(calls)
@@ -76,8 +76,8 @@ def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[tuple[d
                 )
 
 
-def _normal(rows: int) -> jax.Array:
-    return jax.random.normal(jax.random.key(rows), (rows, HIDDEN_SIZE), jnp.bfloat16)
+def _activations(rows: int) -> jax.Array:
+    return coarse_normal(rows, (rows, HIDDEN_SIZE))
 
 
 def _by_expert(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> torch.Tensor:

@@ -14,6 +14,7 @@ from jax import lax
 
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
+from benchmarks.workloads.random_arrays import normal
 
 SIZE, M_VALUES = 8192, (1, 16, 256, 8192)  # N and K; M
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
@@ -26,10 +27,10 @@ Contenders = dict[str, Callable[[], timing.Graph]]
 def matmul(m: int) -> Contenders:
     def ours(dtype: Any, precision: Any = None) -> timing.Graph:
         multiply = functools.partial(jbs.matmul, precision=precision)
-        return _graph(multiply, _normal(0, m, SIZE, dtype=dtype), timing.random_weight("mxfp4", SIZE, SIZE))
+        return _graph(multiply, normal(0, (m, SIZE), dtype), timing.random_weight("mxfp4", SIZE, SIZE))
 
     def xla(dtype: Any) -> timing.Graph:
-        return _graph(jnp.matmul, _normal(0, m, SIZE, dtype=dtype), _normal(1, SIZE, SIZE, dtype=dtype))
+        return _graph(jnp.matmul, normal(0, (m, SIZE), dtype), normal(1, (SIZE, SIZE), dtype))
 
     return {
         "bfloat16": lambda: ours(jnp.bfloat16),
@@ -43,8 +44,8 @@ def matmul(m: int) -> Contenders:
 
 def attention(batch: int, queries: int, keys: int, format: str | None) -> Contenders:
     def graph(attend: Callable[..., jax.Array], dtype: Any, format: str | None, **options: Any) -> timing.Graph:
-        kv: list[Any] = [_normal(seed, batch, keys, KV_HEADS, HEAD_SIZE, dtype=dtype) for seed in (1, 2)]
-        query = _normal(0, batch, queries, HEADS, HEAD_SIZE, dtype=dtype)
+        kv: list[Any] = [normal(seed, (batch, keys, KV_HEADS, HEAD_SIZE), dtype) for seed in (1, 2)]
+        query = normal(0, (batch, queries, HEADS, HEAD_SIZE), dtype)
         return _graph(
             lambda query, kv: attend(query, *kv, is_causal=queries > 1, **options).reshape(-1, HEAD_SIZE),
             query,
@@ -65,7 +66,7 @@ def attention(batch: int, queries: int, keys: int, format: str | None) -> Conten
 
 def deep_rows(m: int) -> Contenders:
     def ours(deep: slice) -> timing.Graph:
-        x = jbs.quantize(_normal(0, m, SIZE).at[deep, :32].multiply(2.0**14), "mxfp8")
+        x = jbs.quantize(normal(0, (m, SIZE)).at[deep, :32].multiply(2.0**14), "mxfp8")
         return _graph(jbs.matmul, x, timing.random_weight("mxfp8", SIZE, SIZE, "mxfp8"))
 
     return {"none": lambda: ours(slice(0)), "one token": lambda: ours(slice(1)), "all": lambda: ours(slice(None))}
@@ -73,9 +74,9 @@ def deep_rows(m: int) -> Contenders:
 
 def outlier_heads() -> Contenders:
     def ours(heads: int, compute: str | None = "fp8") -> timing.Graph:
-        key, value = (_normal(seed, 1, SIZE, KV_HEADS, HEAD_SIZE) for seed in (1, 2))
+        key, value = (normal(seed, (1, SIZE, KV_HEADS, HEAD_SIZE)) for seed in (1, 2))
         attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
-        query, kv = _normal(0, 1, SIZE, HEADS, HEAD_SIZE), (key.at[:, -256:, :heads].multiply(1000), value)
+        query, kv = normal(0, (1, SIZE, HEADS, HEAD_SIZE)), (key.at[:, -256:, :heads].multiply(1000), value)
         return _graph(lambda query, kv: attend(query, *kv).reshape(-1, HEAD_SIZE), query, kv, copies=2)
 
     return {"none": lambda: ours(0), "one": lambda: ours(1), "all": lambda: ours(8), "bfloat16": lambda: ours(0, None)}
@@ -96,10 +97,6 @@ def measure(contenders: Contenders) -> dict[str, float]:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         graphs = dict(zip(contenders, pool.map(lambda make: make(), contenders.values()), strict=True))
     return {name: round(us, 1) for name, us in timing.microseconds(graphs, 3, 0.05, warms_up=True).items()}
-
-
-def _normal(seed: int, *shape: int, dtype: Any = jnp.bfloat16) -> jax.Array:
-    return jax.random.normal(jax.random.key(seed), shape).astype(dtype)
 
 
 def _graph(function: Callable[[Any, Any], Any], x: Any, operand: Any, copies: int | None = None) -> timing.Graph:

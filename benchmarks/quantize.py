@@ -10,6 +10,7 @@ import torch
 
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
+from benchmarks.workloads.random_arrays import coarse_normal
 
 SIZE, COPIES = 8192, 8
 
@@ -50,7 +51,7 @@ in a graph, and in brackets the bytes of input and result over that time, as a s
 
 def main() -> None:
     out = report.argument_parser(__doc__).parse_args().out
-    inputs = [jax.random.normal(jax.random.key(seed), (SIZE, SIZE), jnp.bfloat16) for seed in range(COPIES)]
+    inputs = [coarse_normal(seed, (SIZE, SIZE)) for seed in range(COPIES)]
     cases = [(format, axis) for format in jbs.Format for axis in (1, 0)]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         graphs = dict(zip(cases, pool.map(lambda case: quantize_graph(case[0], case[1], inputs), cases), strict=True))

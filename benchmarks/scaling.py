@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import jax_blockscale as jbs
 from benchmarks import cpu
 from benchmarks.harness import report, timing
+from benchmarks.workloads.random_arrays import coarse_normal
 
 GROWTH = 10
 FORMAT, CACHE_FORMAT = "mxfp4", "mxfp8"
@@ -38,46 +39,44 @@ class Case:
     power: int = 1  # of it, to which the work is proportional
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _normal(shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.normal(jax.random.key(0, impl="rbg"), shape, jnp.bfloat16)
+_draw = jax.jit(coarse_normal, static_argnums=(0, 1, 2))
 
 
-def normal(*shape: int) -> jax.Array:
-    return _normal(shape)
+def operand(*shape: int) -> jax.Array:
+    return _draw(0, shape, "rbg")
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def weight(shape: tuple[int, ...]) -> jbs.QuantizedArray:
     """`shape` is `[..., N, K]`."""
-    return jbs.prepare(jbs.quantize(normal(*shape) * shape[-1] ** -0.5, FORMAT)).mT
+    return jbs.prepare(jbs.quantize(operand(*shape) * shape[-1] ** -0.5, FORMAT)).mT
 
 
 def matmul(m: int, n: int, k: int) -> Problem:
-    return jbs.matmul, normal(m, k), weight((n, k))
+    return jbs.matmul, operand(m, k), weight((n, k))
 
 
 def ragged_dot(rows: int, experts: int, width: int) -> Problem:
     sizes = jnp.full(experts, rows // experts, jnp.int32)
-    return lambda x, w: jbs.ragged_dot(x, w, sizes), normal(rows, width), weight((experts, width, width))
+    return lambda x, w: jbs.ragged_dot(x, w, sizes), operand(rows, width), weight((experts, width, width))
 
 
 def moe(tokens: int, experts: int, width: int) -> Problem:
-    weights, ids = jax.lax.top_k(normal(tokens, experts), TOP_K)
+    weights, ids = jax.lax.top_k(operand(tokens, experts), TOP_K)
     matrices = weight((experts, 2 * width, width)), weight((experts, width, width))
-    return lambda x, w: jbs.moe(x[0], w[0], w[1], x[1], x[2]), (normal(tokens, width), ids, weights), matrices
+    return lambda x, w: jbs.moe(x[0], w[0], w[1], x[1], x[2]), (operand(tokens, width), ids, weights), matrices
 
 
 def quantize(rows: int, length: int) -> Problem:
-    return lambda _, x: jbs.quantize(x, FORMAT), (), normal(rows, length)
+    return lambda _, x: jbs.quantize(x, FORMAT), (), operand(rows, length)
 
 
 def prefill(tokens: int) -> Problem:
     def attend(query: jax.Array, stored: tuple[jax.Array, jax.Array]) -> jax.Array:
         return jbs.dot_product_attention(query, *stored, is_causal=True).reshape(tokens, -1)
 
-    key = normal(1, tokens, KV_HEADS, HEAD_SIZE)
-    return attend, normal(1, tokens, HEADS, HEAD_SIZE), (key, -key)
+    key = operand(1, tokens, KV_HEADS, HEAD_SIZE)
+    return attend, operand(1, tokens, HEADS, HEAD_SIZE), (key, -key)
 
 
 def decode(batch: int, keys: int) -> Problem:
@@ -85,7 +84,7 @@ def decode(batch: int, keys: int) -> Problem:
     def filled(tokens: jax.Array) -> jbs.KVCache:
         return jbs.KVCache.create(batch, keys, KV_HEADS, HEAD_SIZE, CACHE_FORMAT).append(tokens, -tokens)
 
-    query, cache = normal(batch, 1, HEADS, HEAD_SIZE), filled(normal(batch, keys, KV_HEADS, HEAD_SIZE))
+    query, cache = operand(batch, 1, HEADS, HEAD_SIZE), filled(operand(batch, keys, KV_HEADS, HEAD_SIZE))
     return lambda query, cache: cache.attend(query).reshape(batch, -1), query, cache
 
 
@@ -125,7 +124,7 @@ def measure(case: Case) -> dict[str, Any]:
 def measure_files(tensors: int = 8, width: int = 4096) -> list[dict[str, Any]]:
     """Their temporaries are the most that Python and NumPy hold at once, beyond what they still hold afterwards."""
     found: dict[str, list[tuple[float, int]]] = {"save": [], "load": []}
-    q = jbs.quantize(normal(width, width), FORMAT)
+    q = jbs.quantize(operand(width, width), FORMAT)
     for factor in 1, GROWTH:
         named = {f"layer{index}.weight": jax.tree.map(jnp.copy, q) for index in range(factor * tensors)}
         with tempfile.TemporaryDirectory() as folder:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 import jax_blockscale as jbs
 from benchmarks.harness import timing
+from benchmarks.workloads.random_arrays import coarse_normal
 
 LAYERS, SIZE = 32, 8192
 
@@ -33,8 +34,8 @@ def graph(model: Callable[..., jax.Array], x: jax.Array, weights: Any) -> tuple[
 
 
 def main() -> None:
-    x = jax.random.normal(jax.random.key(0), (1, SIZE), jnp.bfloat16)
-    weight = jax.random.normal(jax.random.key(1), (SIZE, SIZE), jnp.bfloat16) * SIZE**-0.5
+    x = coarse_normal(0, (1, SIZE))
+    weight = coarse_normal(1, (SIZE, SIZE)) * SIZE**-0.5
     layer = jbs.prepare(jbs.quantize(weight, "mxfp4")).T
     stack = jax.tree.map(lambda leaf: jnp.stack([leaf] * LAYERS), layer)
     ways = {

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
+from benchmarks.workloads.random_arrays import coarse_normal
 
 RECIPES = ("fp8", "mxfp8", "nvfp4", "mxfp4")
 SIZE = 8192
@@ -44,7 +45,7 @@ def relative_error(got: tuple[jax.Array, ...], exact: tuple[jax.Array, ...]) -> 
 
 def measure(baseline: Layer, exact: Layer, ours: dict[str, Layer], m: int, w_shape: tuple[int, ...]) -> dict[str, Any]:
     shapes = [(m, w_shape[-2]), w_shape, (m, w_shape[-1])]
-    arrays = [jax.random.normal(jax.random.key(seed), shape, jnp.bfloat16) for seed, shape in enumerate(shapes)]
+    arrays = [coarse_normal(seed, shape) for seed, shape in enumerate(shapes)]
     graphs = {name: graph(layer, arrays) for name, layer in {"bf16": baseline, **ours}.items()}
     expected = graph(exact, arrays).first_output()
     errors = {name: float(relative_error(graphs[name].first_output(), expected)) for name in ours}

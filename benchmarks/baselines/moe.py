@@ -16,6 +16,7 @@ from jax import lax
 import jax_blockscale as jbs
 from benchmarks.baselines.matmul import HUMMING_FORMATS
 from benchmarks.harness import timing
+from benchmarks.workloads.random_arrays import coarse_normal
 
 HIDDEN_SIZE, TOP_K = 2880, 4  # the hidden size is the width too
 ACTIVATION = functools.partial(jbs.swiglu, alpha=1.702, limit=7.0, offset=1.0)
@@ -49,7 +50,7 @@ class Layer(NamedTuple):
     def random(cls, experts: int) -> "Layer":
         """In bfloat16, of values that MXFP4 holds."""
         shapes = ((HIDDEN_SIZE, 2 * HIDDEN_SIZE), (HIDDEN_SIZE, HIDDEN_SIZE), (2 * HIDDEN_SIZE,), (HIDDEN_SIZE,))
-        return cls._make(_normal((experts, *shape)) for shape in shapes).quantized(jbs.dequantize)
+        return cls._make(_random_weight((experts, *shape)) for shape in shapes).quantized(jbs.dequantize)
 
     def quantized(self, finish: Callable[[jbs.QuantizedArray], Any]) -> "Layer":
         gate_up, down = (finish(jbs.quantize(w, "mxfp4", axis=1)) for w in (self.gate_up, self.down))
@@ -57,8 +58,8 @@ class Layer(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _normal(shape: tuple[int, ...]) -> jax.Array:
-    return jax.random.normal(jax.random.key(0), shape, jnp.bfloat16) * HIDDEN_SIZE**-0.5
+def _random_weight(shape: tuple[int, ...]) -> jax.Array:
+    return coarse_normal(0, shape) * HIDDEN_SIZE**-0.5
 
 
 def _cycled(copies: Sequence[Any], each_call: Sequence[Any]) -> list[tuple[Any, Any]]:

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import torch
 
 from benchmarks.baselines.matmul import Contender
 from benchmarks.harness import timing
+from benchmarks.workloads.random_arrays import coarse_normal
 
 # Rounding the output to bfloat16 alone gives 0.0017.
 MAX_RELATIVE_ERROR = 0.01
@@ -37,9 +37,9 @@ def run(entries: Mapping[str, Entry], warms_up: bool = False) -> dict[str, Any]:
 def _measure_shape(
     n: int, k: int, entries: Mapping[str, Entry], warms_up: bool
 ) -> Iterator[tuple[dict[str, Any], timing.Graph]]:
-    weight = jax.random.normal(jax.random.key(0), (n, k), jnp.bfloat16) * k**-0.5
+    weight = coarse_normal(0, (n, k)) * k**-0.5
     m_values = sorted({m for entry in entries.values() for m in entry.m_values})
-    activations = {m: jax.random.normal(jax.random.key(m), (m, k), jnp.bfloat16) for m in m_values}
+    activations = {m: coarse_normal(m, (m, k)) for m in m_values}
     contenders = {name: entry.make(weight) for name, entry in entries.items()}
     with concurrent.futures.ThreadPoolExecutor() as pool:
         for job in [

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_blockscale as jbs
+from benchmarks.workloads.random_arrays import coarse_normal
 
 Key = TypeVar("Key")
 
@@ -46,7 +47,7 @@ class Graph:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def random_weight(format: str, n: int, k: int, input_format: str | None = None) -> jbs.QuantizedArray:
-    weight = jax.random.normal(jax.random.key(0), (n, k), jnp.bfloat16) * k**-0.5
+    weight = coarse_normal(0, (n, k)) * k**-0.5
     return jbs.prepare(jbs.quantize(weight, format), input_format=input_format).T
 
 

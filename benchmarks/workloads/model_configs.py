@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 import jax_blockscale as jbs
+from benchmarks.workloads.random_arrays import normal
 
 LLAMA_3_8B = {
     "model_type": "llama",
@@ -61,29 +62,31 @@ def random_checkpoint(settings: dict[str, Any]) -> dict[str, Any]:
 
     seeds, ones = itertools.count(), functools.partial(jnp.ones, dtype=jnp.bfloat16)
     tensors = {
-        "model.embed_tokens.weight": _normal(next(seeds), (vocabulary, hidden_size), 1.0),
+        "model.embed_tokens.weight": _random_weight(next(seeds), (vocabulary, hidden_size), 1.0),
         "model.norm.weight": ones(hidden_size),
-        "lm_head.weight": _normal(next(seeds), (vocabulary, hidden_size), hidden_size**-0.5),
+        "lm_head.weight": _random_weight(next(seeds), (vocabulary, hidden_size), hidden_size**-0.5),
     }
     for index in range(settings["num_hidden_layers"]):
-        layer = {f"{name}.weight": _normal(next(seeds), shape, shape[1] ** -0.5) for name, shape in matrices.items()}
+        layer = {
+            f"{name}.weight": _random_weight(next(seeds), shape, shape[1] ** -0.5) for name, shape in matrices.items()
+        }
         layer |= {f"{name}_layernorm.weight": ones(hidden_size) for name in ("input", "post_attention")}
         if experts:
-            layer |= {f"{name}.bias": _normal(next(seeds), shape[:1], 0.01) for name, shape in matrices.items()}
+            layer |= {f"{name}.bias": _random_weight(next(seeds), shape[:1], 0.01) for name, shape in matrices.items()}
             layer["self_attn.sinks"] = ones(settings["num_attention_heads"])
             for name, shape in (
                 ("gate_up", (experts, 2 * intermediate, hidden_size)),
                 ("down", (experts, hidden_size, intermediate)),
             ):
                 layer[f"mlp.experts.{name}_proj"] = _mxfp4(next(seeds), shape)
-                layer[f"mlp.experts.{name}_proj_bias"] = _normal(next(seeds), shape[:2], 0.01)
+                layer[f"mlp.experts.{name}_proj_bias"] = _random_weight(next(seeds), shape[:2], 0.01)
         tensors |= {f"model.layers.{index}.{name}": tensor for name, tensor in layer.items()}
     return tensors
 
 
 @functools.partial(jax.jit, static_argnames="shape")
-def _normal(seed: int, shape: tuple[int, ...], deviation: float) -> jax.Array:
-    return (deviation * jax.random.normal(jax.random.key(seed), shape)).astype(jnp.bfloat16)
+def _random_weight(seed: int, shape: tuple[int, ...], deviation: float) -> jax.Array:
+    return (deviation * normal(seed, shape, jnp.float32)).astype(jnp.bfloat16)
 
 
 @functools.partial(jax.jit, static_argnames="shape")
@@ -91,6 +94,6 @@ def _mxfp4(seed: int, shape: tuple[int, int, int]) -> jbs.QuantizedArray:
     """An expert at a time, so that the stack is never held unquantized."""
 
     def expert(index: jax.Array) -> jbs.QuantizedArray:
-        return jbs.quantize(_normal(seed * shape[0] + index, shape[1:], shape[2] ** -0.5), "mxfp4")
+        return jbs.quantize(_random_weight(seed * shape[0] + index, shape[1:], shape[2] ** -0.5), "mxfp4")
 
     return jax.lax.map(expert, jnp.arange(shape[0]))
