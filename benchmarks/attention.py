@@ -14,15 +14,17 @@ from benchmarks.harness import report, timing
 from benchmarks.workloads.random_arrays import normal
 
 HEAD_SIZES = (128, 64)
-PREFILL_TOKENS, PREFILL_WIDTH = 16384, 2048  # in a batch, and over all heads
+PREFILL_TOKENS, PREFILL_WIDTH = 16384, 2048  # the tokens in a batch, and the channels of all heads
 DECODE_HEADS, DECODE_KV_HEADS, PAGE_SIZE = 32, 8, 64
 CACHE_FORMATS = ("mxfp8", "mxfp4", "nvfp4")
 _PREFILL_COPIES, _DECODE_COPIES = 2, 8
-# Against cuDNN on the values that the contender holds.
+# Errors are measured against cuDNN, run on the values that the contender holds.
 MAX_RELATIVE_ERROR, MAX_FP8_ERROR = 0.01, 0.06
 
 
 class Entry(NamedTuple):
+    """An `Entry` is a contender's graph, and the result that it must come within `max_error` of."""
+
     graph: timing.Graph
     expected: jax.Array
     max_error: float = MAX_RELATIVE_ERROR
@@ -54,7 +56,7 @@ def prefill(head_size: int, tokens: int, is_causal: bool) -> Contenders:
 
 
 def decode(head_size: int, batch: int, tokens: int, is_uneven: bool) -> Contenders:
-    """Uneven lengths are the inverse of a sequence's rank, in a random order."""
+    """Returns the contenders for decoding. Uneven lengths are `tokens` over a sequence's rank, in a random order."""
     query, rng = normal(0, (batch, 1, DECODE_HEADS, head_size)), np.random.default_rng(0)
     kv = [normal(seed, (batch, tokens, DECODE_KV_HEADS, head_size)) for seed in (1, 2)]
     lengths = jnp.asarray(tokens // (1 + rng.permutation(batch)), jnp.int32) if is_uneven else None

@@ -1,6 +1,6 @@
 """Checks and times the CPU's matmul beside XLA's unquantized one, with cold caches.
 
-Writes the section of cpu.md for this CPU's level, and keeps the others.
+It rewrites the entry of cpu.json and the section of cpu.md for this CPU's ISA level, and keeps the others.
 """
 
 import functools
@@ -22,7 +22,7 @@ from benchmarks.harness import report, timing
 from jax_blockscale.backends import native
 
 SIZE, M_VALUES = 8192, (1, 16, 512)
-LARGE_M = 100  # tokens
+LARGE_M = 100
 CYCLED_BYTES = 1e9  # several times the largest last-level cache
 OURS = (("mxint8", "mxfp4"), ("mxint8", "nvfp4"), (None, "mxfp4"), (None, "nvfp4"), (None, "mxfp8"))
 # XLA's reductions differ in speed, and the fastest counts.
@@ -34,7 +34,7 @@ def copies(array: Any) -> list[Any]:
 
 
 def graph(matmul: Callable[..., jax.Array], x: jax.Array, weights: Sequence[Any]) -> timing.Graph:
-    """Layers in one `jit`, each fed by the one before. A long product runs alone, on each weight in turn."""
+    """Chains layers in one `jit`, each fed by the one before. With a large M, each launch is one layer, in rotation."""
     chains = [[weight] for weight in weights] if len(x) >= LARGE_M else [weights]
     chain = jax.jit(functools.partial(functools.reduce, matmul)).lower(chains[0], x).compile()
     cycle = itertools.cycle(chains)
@@ -46,11 +46,12 @@ def graph(matmul: Callable[..., jax.Array], x: jax.Array, weights: Sequence[Any]
 
 
 def reading(reduce: Callable[[jax.Array], jax.Array], weights: Sequence[jax.Array]) -> timing.Graph:
+    """Returns a graph that only reads the weights, to measure the memory's bandwidth."""
     return graph(lambda total, w: total + reduce(w).max(), jnp.zeros(1), weights)
 
 
 def check(name: str, result: jax.Array, x: Any, w: jbs.QuantizedArray) -> None:
-    """A few columns, against float64."""
+    """Exits unless the last columns of `result` agree with float64."""
     x = np.asarray(jbs.dequantize(x, jnp.float32) if isinstance(x, jbs.QuantizedArray) else x, np.float64)
     columns = np.asarray(jbs.dequantize(w[:, -100:], jnp.float32), np.float64)
     exact = x @ columns
@@ -123,7 +124,7 @@ def page(by_isa: dict[str, Any]) -> str:
 
 `python -m benchmarks.cpu` writes the section for its machine's level; see [the method](README.md#cpus).
 
-N = K = {SIZE}. Speed-up over the faster of XLA's two products, and in brackets milliseconds. Bandwidth is the weight's
+N = K = {SIZE}. Speed-up over the faster of XLA's two matmuls, and in brackets milliseconds. Bandwidth is the weight's
 bytes over the time, as a share of the rate of XLA's fastest reduction in the same run.
 """
     return "\n".join([introduction, *map(section, by_isa.values())])

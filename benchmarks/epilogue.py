@@ -1,6 +1,6 @@
 """Checks and times fused epilogues on Hopper, beside the plain matmul and the same work unfused.
 
-Writes epilogue.json, and from it the table epilogue.md.
+It writes epilogue.json and epilogue.md.
 """
 
 import concurrent.futures
@@ -28,6 +28,7 @@ def function(work: str, bias: jax.Array, residual: jax.Array) -> Callable[[jax.A
 
 
 def layer(work: str, way: str, x: jax.Array, w: jbs.QuantizedArray, bias: jax.Array, residual: jax.Array) -> Any:
+    """Runs one `work`, in one `way`: fused, or as a plain matmul followed by `apply_epilogue` or by plain JAX."""
     epilogue, format = function(work, bias, residual), "mxfp8" if work == "swiglu" else None
     if work == "plain":
         return matmul(x, w)
@@ -42,7 +43,10 @@ def layer(work: str, way: str, x: jax.Array, w: jbs.QuantizedArray, bias: jax.Ar
 
 
 class Cell:
-    """One size. A small residual is shared like x, which is in L2 too; each call reads its own large one."""
+    """A `Cell` holds the operands for one size.
+
+    Calls share a small residual, as they do x, which is in L2 too. Each call reads its own copy of a large one.
+    """
 
     def __init__(self, m: int, copies: list[jbs.QuantizedArray]) -> None:
         (k, n), keys = copies[0].shape, jax.random.split(jax.random.key(m), 3)
@@ -102,8 +106,8 @@ def measure_shape(format: str, n: int, k: int) -> list[dict[str, Any]]:
 def page(results: dict[str, Any]) -> str:
     parts = [
         "# Epilogue timings",
-        f"{results['gpu']}, jax {results['jax']}. Microseconds per call in a graph, and the cost over the plain matmul. "
-        "Written by `python -m benchmarks.epilogue`; see [the method](README.md#epilogues).",
+        f"{results['gpu']}, jax {results['jax']}. Microseconds per call in a graph, and the cost over the plain "
+        "matmul. Written by `python -m benchmarks.epilogue`; see [the method](README.md#epilogues).",
     ]
     for work, title in TITLES.items():
         rows = []
@@ -117,7 +121,7 @@ def page(results: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = report.argument_parser(__doc__)
-    parser.add_argument("--formats", nargs="+", default=["mxfp4", "nvfp4"], help="of the weight")
+    parser.add_argument("--formats", nargs="+", default=["mxfp4", "nvfp4"], help="the weight's formats")
     arguments = parser.parse_args()
     if getattr(jax.devices()[0], "compute_capability", None) != "9.0":
         raise SystemExit("this benchmark needs a Hopper GPU")

@@ -1,6 +1,6 @@
 """Checks and times bfloat16 by FP4 on Hopper, beside Humming, cuBLAS and lax.scaled_dot.
 
-Writes matmul.json, and from it the table matmul.md and the plot matmul.png.
+It writes matmul.json, matmul.md and the plot matmul.png.
 """
 
 from functools import partial

@@ -1,6 +1,6 @@
 """Checks and times the 6-bit and 8-bit formats on Hopper, beside Humming, cuBLAS and lax.scaled_dot.
 
-Writes formats.json, and from it the table formats.md.
+It writes formats.json and formats.md.
 """
 
 from functools import partial
@@ -10,6 +10,7 @@ from benchmarks.baselines.matmul import Cublas, CublasBlockFp8, Humming, Ours, O
 from benchmarks.harness import compare, matmul_report, report
 from benchmarks.harness.compare import Entry
 
+# To save time, most contenders run at only some values of M.
 _DECODE, _BLOCK_FP8, _ENDS = (1, 16, 64), (16, 64, 1024, 8192), (16, 8192)
 ENTRIES = {
     "cublas bf16": Entry(Cublas, _ENDS),

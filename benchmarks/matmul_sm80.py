@@ -1,6 +1,6 @@
-"""Checks and times the `sm80` back end on Hopper, beside Humming, cuBLAS and Hopper's own.
+"""Checks and times the `sm80` back end on Hopper, beside Humming, cuBLAS and the `sm90` back end.
 
-Writes sm80.json, and from it the table sm80.md.
+It writes sm80.json and sm80.md.
 """
 
 from functools import partial

@@ -1,4 +1,7 @@
-"""Times decoding with the example models, on random weights of the real shapes. Writes models.md."""
+"""Times decoding with the example models, on random weights of the real shapes.
+
+It writes models.json and models.md.
+"""
 
 import itertools
 import os
@@ -29,11 +32,11 @@ from jax_blockscale.nnx import quantize_model
 
 CONTEXT, ROUNDS, STEPS, UNTIMED = 1024, 5, 8 * STEPS_PER_CALL, 2 * STEPS_PER_CALL
 ALL_STEPS = ROUNDS * (UNTIMED + STEPS) + STEPS_PER_CALL
-Contender = tuple[Decoder, str | None]  # and the format of its cache
+Contender = tuple[Decoder, str | None]  # a model, and the format of its cache
 
 
 def start(model: Decoder, batch: int, cache_format: str | None) -> tuple[jax.Array, list[jbs.KVCache]]:
-    """Different tokens, after a context of random keys and values."""
+    """Returns a different token for each sequence, and caches that hold a context of random keys and values."""
     config, append = model.config, jax.jit(jbs.KVCache.append, donate_argnums=0)
     rows = jax.random.normal(jax.random.key(0), (2, batch, CONTEXT, config.kv_heads, config.head_size), jnp.bfloat16)
     caches = model.empty_caches(batch, CONTEXT, ALL_STEPS, cache_format)
@@ -41,13 +44,13 @@ def start(model: Decoder, batch: int, cache_format: str | None) -> tuple[jax.Arr
 
 
 def step_seconds(stream: Iterator[np.ndarray]) -> float:
-    """From the arrival of one call's tokens to that of a later call's."""
+    """Returns the time of one step, measured from the arrival of one call's tokens to that of a later call's."""
     times = [time.perf_counter() for _ in itertools.islice(stream, UNTIMED + STEPS)]
     return (times[-1] - times[UNTIMED - 1]) / STEPS
 
 
 def step_bytes(model: Decoder, tokens: jax.Array, caches: list[jbs.KVCache]) -> float:
-    """What one step must read: the weights, but only the experts that it chooses, and the visible keys and values."""
+    """Returns the bytes that a step must read: the weights, less unchosen experts, and the visible keys and values."""
     total, hidden = float(model.layer_bytes + model.head.kernel.nbytes), model.embedding[tokens].astype(jnp.float32)
     for block, cache in zip(model.blocks, caches, strict=True):
         total += cache.nbytes * (cache.window or CONTEXT + ALL_STEPS // 2) / cache.capacity
@@ -104,7 +107,7 @@ def llama_cells() -> Iterator[dict[str, Any]]:
 
 
 def read_bandwidth() -> float:
-    """Bytes a second."""
+    """Returns the bytes a second at which a reduction reads the card's memory."""
     array, largest = jnp.ones(1 << 30), jax.jit(jnp.max)
     largest(array).block_until_ready()
     began = time.perf_counter()

@@ -22,12 +22,12 @@ PADDINGS: dict[str, dict[str, int]] = {
     "humming": {},
     "humming padded": {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128},
 }
-# Against bfloat16 products of the same weight values. Quantizing activations to FP8 alone gives 0.027 a product.
+# Errors are measured against bfloat16 matmuls of the same weight values. FP8 activations alone give 0.027 a matmul.
 MAX_RELATIVE_ERRORS = {"bf16": 0.01, "fp8": 0.06}
 
 
 def measure(experts: int, pool: concurrent.futures.Executor) -> Iterator[tuple[dict[str, Any], timing.Graph | None]]:
-    """Each cell, and its graph if its kernels are to be timed too."""
+    """Yields each cell of results, with its graph if its kernels are to be timed too."""
     layer = Layer.random(experts)
     ours = {mode: Ours(layer, format) for mode, format in MODES.items()}
     baselines = {(mode, name): Humming(layer, MODES[mode], **PADDINGS[name]) for mode in MODES for name in PADDINGS}
@@ -81,6 +81,7 @@ def _activations(rows: int) -> jax.Array:
 
 
 def _by_expert(rows: jax.Array, weights: jax.Array, sizes: jax.Array) -> torch.Tensor:
+    """Returns the expected result of `ragged_dot`, from one PyTorch matmul for each expert."""
     groups = zip(torch.from_dlpack(rows).split(sizes.tolist()), torch.from_dlpack(weights), strict=True)
     return torch.cat([group @ weight for group, weight in groups])
 
@@ -145,7 +146,7 @@ def page(results: dict[str, Any]) -> str:
 def main() -> None:
     out = report.argument_parser(__doc__).parse_args().out
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        # The most first, which needs the memory that kept graphs hold.
+        # The layer with the most experts goes first, since it needs the memory that the kept graphs will hold.
         measured = [pair for experts in EXPERTS[::-1] for pair in measure(experts, pool)]
     cells = [cell | ({"kernel_us": round(timing.kernel_microseconds(g), 1)} if g else {}) for cell, g in measured]
     versions = {name: importlib.metadata.version(name) for name in ("jax", "torch", "humming-kernels")}

@@ -1,6 +1,6 @@
-"""Times what keeping bits costs: float32 and float16 operands, and the exact paths beside FP8 tensor cores.
+"""Times what accuracy costs: float32 and float16 operands, and the exact paths that FP8 kernels take for outliers.
 
-Writes precision.json and precision.md.
+It writes precision.json and precision.md.
 """
 
 import concurrent.futures
@@ -16,11 +16,12 @@ import jax_blockscale as jbs
 from benchmarks.harness import report, timing
 from benchmarks.workloads.random_arrays import normal
 
-SIZE, M_VALUES = 8192, (1, 16, 256, 8192)  # N and K; M
+SIZE = 8192  # N and K, and the tokens of FP8 attention
+M_VALUES = (1, 16, 256, 8192)
 HEADS, KV_HEADS, HEAD_SIZE = 32, 8, 128
 FAST = lax.DotAlgorithmPreset.BF16_BF16_F32
 
-# What makes each contender's graph. The others are compared with the first.
+# Each contender has a function that makes its graph. The others are compared with the first.
 Contenders = dict[str, Callable[[], timing.Graph]]
 
 
@@ -65,14 +66,18 @@ def attention(batch: int, queries: int, keys: int, format: str | None) -> Conten
 
 
 def deep_rows(m: int) -> Contenders:
+    """Returns MXFP8 matmuls in which none, one or all of x's rows are too wide in range to fold into one scale."""
+
     def ours(deep: slice) -> timing.Graph:
         x = jbs.quantize(normal(0, (m, SIZE)).at[deep, :32].multiply(2.0**14), "mxfp8")
         return _graph(jbs.matmul, x, timing.random_weight("mxfp8", SIZE, SIZE, "mxfp8"))
 
-    return {"none": lambda: ours(slice(0)), "one token": lambda: ours(slice(1)), "all": lambda: ours(slice(None))}
+    return {"none": lambda: ours(slice(0)), "one": lambda: ours(slice(1)), "all": lambda: ours(slice(None))}
 
 
 def outlier_heads() -> Contenders:
+    """Returns FP8 attention in which none, one or all of the key heads have outliers, and bfloat16 attention."""
+
     def ours(heads: int, compute: str | None = "fp8") -> timing.Graph:
         key, value = (normal(seed, (1, SIZE, KV_HEADS, HEAD_SIZE)) for seed in (1, 2))
         attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
@@ -89,8 +94,8 @@ def cases() -> Iterator[tuple[str, str, Contenders]]:
     for format in None, "mxfp4":
         yield "Attention", f"decode, 16 x 8192, {format or 'plain'}", attention(16, 1, 8192, format)
     for m in M_VALUES[1:]:
-        yield "MXFP8 by MXFP8, by the tokens that are deep rows", f"M = {m}", deep_rows(m)
-    yield "FP8 attention, by the key heads that are spoiled", "causal, 1 x 8192", outlier_heads()
+        yield "MXFP8 by MXFP8, by the rows of x that take the exact loop", f"M = {m}", deep_rows(m)
+    yield "FP8 attention, by the key heads that have outliers", "causal, 1 x 8192", outlier_heads()
 
 
 def measure(contenders: Contenders) -> dict[str, float]:

@@ -1,4 +1,7 @@
-"""Checks and times quantize on 8192 x 8192 bfloat16, as a share of the card's read bandwidth. Writes quantize.md."""
+"""Checks and times quantize on 8192 x 8192 bfloat16, as a share of the card's read bandwidth.
+
+It writes quantize.json and quantize.md.
+"""
 
 import concurrent.futures
 import functools
@@ -16,7 +19,7 @@ SIZE, COPIES = 8192, 8
 
 
 def read_graphs(array: jax.Array) -> dict[str, timing.Graph]:
-    """Reductions that only read."""
+    """Returns graphs of reductions, which only read and so measure the bandwidth."""
     return {
         "xla": timing.jax_graph(lambda _, x: x.max().reshape(1, 1), (), [array, array + 1]),
         "torch": timing.torch_graph(lambda _, x: x.sum(), (), [torch.from_dlpack(array)] * 2),

@@ -1,6 +1,6 @@
-"""How time and temporary memory grow when one size of an operation is made ten times as large.
+"""Measures how time and temporary memory grow when one size of an operation is made ten times as large.
 
-Runs on the default device, and writes scaling-cpu.md or scaling-gpu.md.
+It runs on the default device, and writes the .json and .md of scaling-cpu or scaling-gpu.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ FORMAT, CACHE_FORMAT = "mxfp4", "mxfp8"
 HEADS, KV_HEADS, HEAD_SIZE, TOP_K = 16, 4, 128, 4
 CYCLED_BYTES, MAX_COPIES = 4e8, 16  # enough calls in a graph to hide the host, and few enough to compile quickly
 
-# A function of two operands, and those. Timing cycles through copies of the second.
+# A problem is a function of two operands, and those operands. Timing cycles through copies of the second.
 Problem = tuple[Callable[[Any, Any], Any], Any, Any]
 
 
@@ -35,8 +35,8 @@ class Case:
     name: str
     make: Callable[..., Problem]
     sizes: dict[str, int]
-    grown: str  # which of them
-    power: int = 1  # of it, to which the work is proportional
+    grown: str  # the name of the size that grows
+    power: int = 1  # the work is proportional to this power of that size
 
 
 _draw = jax.jit(coarse_normal, static_argnums=(0, 1, 2))
@@ -48,7 +48,7 @@ def operand(*shape: int) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=0)
 def weight(shape: tuple[int, ...]) -> jbs.QuantizedArray:
-    """`shape` is `[..., N, K]`."""
+    """Returns a prepared `[..., K, N]` weight, given a `shape` of `[..., N, K]`."""
     return jbs.prepare(jbs.quantize(operand(*shape) * shape[-1] ** -0.5, FORMAT)).mT
 
 
@@ -122,7 +122,10 @@ def measure(case: Case) -> dict[str, Any]:
 
 
 def measure_files(tensors: int = 8, width: int = 4096) -> list[dict[str, Any]]:
-    """Their temporaries are the most that Python and NumPy hold at once, beyond what they still hold afterwards."""
+    """Measures `save` and `load`.
+
+    Their temporaries are the most that Python and NumPy hold at once, beyond what they still hold afterwards.
+    """
     found: dict[str, list[tuple[float, int]]] = {"save": [], "load": []}
     q = jbs.quantize(operand(width, width), FORMAT)
     for factor in 1, GROWTH:
@@ -135,6 +138,7 @@ def measure_files(tensors: int = 8, width: int = 4096) -> list[dict[str, Any]]:
 
 
 def _on_the_host(function: Callable[[], Any]) -> tuple[float, int]:
+    """Returns a function's median microseconds, and the peak bytes of its temporaries."""
     tracemalloc.start()
     result = jax.block_until_ready(function())
     held, peak = tracemalloc.get_traced_memory()
@@ -172,7 +176,7 @@ def page(results: dict[str, Any]) -> str:
 
 The size in bold is made {GROWTH} times as large. Weights are `{FORMAT}` and the cache `{CACHE_FORMAT}`. Attention has
 {HEADS} heads of {HEAD_SIZE} on {KV_HEADS} of keys, and `moe` gives each token {TOP_K} experts. Temporaries are XLA's,
-beyond operands and results. They leave out the copy of x that a CPU's product packs for itself. For files, they are
+beyond operands and results. They leave out the copy of x that a CPU's matmul packs for itself. For files, they are
 Python's and NumPy's.
 
 {report.table(head, map(cells, results["rows"]))}

@@ -23,6 +23,7 @@ def through_stack(x: jax.Array, stack: jbs.QuantizedArray, unroll: bool = False)
 
 
 def graph(model: Callable[..., jax.Array], x: jax.Array, weights: Any) -> tuple[timing.Graph, int]:
+    """Returns a model's graph, and the bytes of its temporaries."""
     compiled = jax.jit(model).lower(x, weights).compile()
     outputs = [x]
 

@@ -1,4 +1,7 @@
-"""A layer's forward and backward passes under each recipe, all quantizing included, against bfloat16 in XLA."""
+"""Times a layer's forward, dgrad and wgrad matmuls under each recipe, against bfloat16 in XLA.
+
+All quantizing is included. It writes training.json and training.md.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,8 +16,7 @@ from benchmarks.workloads.random_arrays import coarse_normal
 
 RECIPES = ("fp8", "mxfp8", "nvfp4", "mxfp4")
 SIZE = 8192
-# Tokens, experts, K and N.
-RAGGED = (32768, 16, 2048, 4096)
+RAGGED = (32768, 16, 2048, 4096)  # M, experts, K and N
 
 
 Layer = Callable[[jax.Array, jax.Array], jax.Array]
@@ -26,7 +28,10 @@ def passes(layer: Layer, x: jax.Array, w: jax.Array, cotangent: jax.Array) -> tu
 
 
 def graph(layer: Layer, arrays: list[jax.Array]) -> timing.Graph:
-    """One call, since it takes milliseconds and its operands are many times L2. All three results are written."""
+    """Returns a graph of one call, which writes all three results.
+
+    One is enough, since it takes milliseconds and its operands are many times the size of L2.
+    """
     step = jax.jit(functools.partial(passes, layer))
     results = step(*arrays)
 
@@ -60,7 +65,10 @@ def dense() -> dict[str, Any]:
 
 
 def ragged() -> dict[str, Any]:
-    """`lax.ragged_dot` multiplies every row by every expert, so the peer is given equal groups, as a batch."""
+    """Measures `ragged_dot`.
+
+    `lax.ragged_dot` multiplies every row by every expert, so the baseline is a batched matmul on equal groups.
+    """
     m, experts, k, n = RAGGED
     sizes = jnp.bincount(jax.random.randint(jax.random.key(0), (m,), 0, experts), length=experts)
 
@@ -84,7 +92,7 @@ def page(results: dict[str, Any]) -> str:
     parts = [
         "# Training",
         f"{results['gpu']}, jax {results['jax']}. Written by `python -m benchmarks.training`; see "
-        "[the method](README.md#method). Each time is that of a product and both its gradients, from bfloat16 "
+        "[the method](README.md#method). Each time is that of a matmul and both its gradients, from bfloat16 "
         "operands. The error is the largest of the three results', in the Frobenius norm, on normal random values.",
         f"## `matmul`, {SIZE} x {SIZE} x {SIZE}, against `jnp.matmul`",
         table(results["dense"]),

@@ -11,7 +11,7 @@ import numpy as np
 import jax_blockscale as jbs
 
 TOKENS = pathlib.Path(__file__).parents[1] / "tests/fixtures/smollm2_tokens.npy"
-# Activations and weights.
+# Each pair is the format of the activations, and that of the weights.
 PAIRS = (
     ("fp8_1x128", "fp8_128x128"),
     ("fp8_row", "fp8_row"),

@@ -1,4 +1,4 @@
-"""What the examples need of a Hugging Face `config.json`."""
+"""Reads what the examples need from a Hugging Face `config.json`."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ import numpy as np
 
 
 def file_of(source: str | pathlib.Path, name: str) -> pathlib.Path:
-    """From a model's folder or hub id."""
+    """Returns the path of one of a model's files, given its folder or hub id. It downloads the file if need be."""
     if pathlib.Path(source).is_dir():
         return pathlib.Path(source, name)
     return pathlib.Path(huggingface_hub.hf_hub_download(str(source), name))
@@ -19,12 +19,14 @@ def file_of(source: str | pathlib.Path, name: str) -> pathlib.Path:
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
+    """A `Rope` holds the frequencies of a rotary position embedding (RoPE), and a gain on its result."""
+
     frequencies: tuple[float, ...]
     gain: float = 1.0
 
     @classmethod
     def of(cls, head_size: int, settings: dict[str, Any]) -> Self:
-        """Longer contexts slow the channels that turn only a few times in the original one."""
+        """Reads RoPE's settings. Scaling for long contexts slows channels that rotate few times in the original one."""
         theta, kind = settings.get("rope_theta", 10000.0), settings.get("rope_type", settings.get("type", "default"))
         pairs = np.arange(head_size // 2)
         frequencies = theta ** (-2 * pairs / head_size)
@@ -54,11 +56,13 @@ class Rope:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
+    """A `Config` holds the settings of a decoder that its weights' shapes do not show."""
+
     model_type: str
     heads: int
     kv_heads: int
     head_size: int
-    windows: tuple[int | None, ...]  # for each layer, the keys that a query sees
+    windows: tuple[int | None, ...]  # for each layer, how many keys a query sees; None for all
     rope: Rope
     norm_epsilon: float
     end_tokens: tuple[int, ...]

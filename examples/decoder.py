@@ -1,6 +1,6 @@
-"""A decoder-only language model in Flax NNX: all that llama.py and gpt_oss.py have in common.
+"""Defines a decoder-only language model in Flax NNX: all that llama.py and gpt_oss.py have in common.
 
-The residual stream is float32, and each product that writes to it adds it in its epilogue.
+The residual stream is float32, and each matmul that writes to it adds it in its epilogue.
 """
 
 import functools
@@ -31,7 +31,7 @@ class RMSNorm(nnx.Module):
 
 
 def rotate(rope: Rope, x: jax.Array, positions: jax.Array) -> jax.Array:
-    """`x` is `[batch, tokens, heads, size]`, and channel i turns with channel i + size / 2."""
+    """Applies RoPE to `[batch, tokens, heads, size]`. Channel i rotates with channel i + size / 2."""
     frequencies = np.outer([-1, 1], rope.frequencies).astype(np.float32)  # the sign of the sine, for each half
     angles, halves = positions[..., None, None, None] * frequencies[None, None, None], x.reshape(*x.shape[:-1], 2, -1)
     return rope.gain * (halves * jnp.cos(angles) + halves[..., ::-1, :] * jnp.sin(angles)).reshape(x.shape)
@@ -70,7 +70,7 @@ class Attention(nnx.Module):
         return self.out(attended.reshape(batch, tokens, -1), epilogue=lambda y: residual + y), cache
 
 
-FeedForward = Callable[[jax.Array, jax.Array], jax.Array]  # of the normalized input and the residual
+FeedForward = Callable[[jax.Array, jax.Array], jax.Array]  # takes the normalized input and the residual
 
 
 class Block(nnx.Module):
@@ -79,7 +79,7 @@ class Block(nnx.Module):
         self.attention = Attention(config, weights.under("self_attn"), window)
         self.mlp_norm, self.mlp = RMSNorm(config, weights.under("post_attention_layernorm")), mlp
 
-    @jax.jit  # so that alike layers are traced once
+    @jax.jit  # so that layers of the same structure are traced once
     def __call__(
         self, hidden: jax.Array, positions: jax.Array, cache: jbs.KVCache | None
     ) -> tuple[jax.Array, jbs.KVCache | None]:
@@ -103,10 +103,11 @@ class Decoder(nnx.Module):
         self.head = Linear.from_weights(kernel, dtype=dtype, preferred_element_type=jnp.float32)
 
     def __call__(self, tokens: jax.Array | np.ndarray) -> jax.Array:
-        """The logits of `[batch, tokens]`."""
+        """Returns the logits for `[batch, tokens]` token ids."""
         return self.head(self.norm(self.hidden(tokens, [None] * len(self.blocks))[0]))
 
     def hidden(self, tokens: jax.Array | np.ndarray, caches: Sequence[jbs.KVCache | None]) -> tuple[jax.Array, list]:
+        """Returns the last block's output, and the caches with `tokens` appended."""
         hidden, appended = self.embedding[tokens].astype(jnp.float32), []
         positions = jnp.arange(tokens.shape[1])[None] + (0 if caches[0] is None else caches[0].lengths[:, None])
         for block, cache in zip(self.blocks, caches, strict=True):
@@ -115,7 +116,7 @@ class Decoder(nnx.Module):
         return hidden, appended
 
     def empty_caches(self, batch: int, prompt: int, limit: int, format: str | None) -> list[jbs.KVCache]:
-        """For a prompt of so many tokens and `limit` more. A layer with a window keeps a ring."""
+        """Returns a cache for each layer, for `prompt` tokens and `limit` more. A layer with a window keeps a ring."""
         heads = self.config.kv_heads, self.config.head_size
         return [
             jbs.KVCache.create(
@@ -125,13 +126,13 @@ class Decoder(nnx.Module):
         ]
 
     def next_tokens(self, tokens: jax.Array | np.ndarray, caches: list[jbs.KVCache]) -> tuple[jax.Array, list]:
-        """`[batch, 1]`: the likeliest after each sequence's cache and `tokens`."""
+        """Returns the likeliest `[batch, 1]` tokens after each sequence's cache and `tokens`, and the new caches."""
         hidden, caches = self.hidden(tokens, caches)
         return self.head(self.norm(hidden[:, -1:])).argmax(axis=-1), caches
 
     def decode(self, tokens: jax.Array, caches: list[jbs.KVCache]) -> Iterator[np.ndarray]:
-        """`tokens` and all that follow them. It uses up `caches`, and stays a call ahead of its reader."""
-        leaves, structure = jax.tree.flatten(self)  # once, as it is slow
+        """Yields `tokens` and all that follow them. It donates `caches`, and stays one call ahead of its reader."""
+        leaves, structure = jax.tree.flatten(self)  # flattening is slow, so it is done once
         ready = tokens[None]
         while True:
             (tokens, caches), following = _steps(structure, leaves, tokens, caches)
@@ -139,7 +140,7 @@ class Decoder(nnx.Module):
             ready = following
 
     def generate(self, prompt: Sequence[int], limit: int, cache_format: str | None = "mxfp8") -> Iterator[int]:
-        """The likeliest next token, up to `limit` times."""
+        """Yields the likeliest next token, up to `limit` times or until an end token."""
         first = self.next_tokens(np.array([prompt]), self.empty_caches(1, len(prompt), limit, cache_format))
         for _, tokens in zip(range(limit), self.decode(*first), strict=False):
             if (token := tokens.item()) in self.config.end_tokens:
@@ -147,7 +148,7 @@ class Decoder(nnx.Module):
             yield token
 
     def perplexity(self, sequences: Iterable[np.ndarray], cache_format: str | None = None) -> float:
-        """With a `cache_format`, attention reads its keys and values from such a cache."""
+        """Returns the perplexity. With a `cache_format`, attention reads its keys and values from such a cache."""
         means = []
         for tokens in sequences:
             caches = self.empty_caches(1, len(tokens), 0, cache_format) if cache_format else [None] * len(self.blocks)
@@ -156,7 +157,7 @@ class Decoder(nnx.Module):
 
     @property
     def layer_bytes(self) -> int:
-        """Of the blocks' matrices."""
+        """Returns the size of the blocks' matrices."""
         weights = (variable.get_value() for _, variable in nnx.to_flat_state(nnx.state(self.blocks)))
         return sum(weight.nbytes for weight in weights if weight.ndim > 1)
 
@@ -172,5 +173,5 @@ def _steps(structure: Any, leaves: list[jax.Array], tokens: jax.Array, caches: l
 
 @jax.jit
 def loss(logits: jax.Array, tokens: jax.Array) -> jax.Array:
-    """The mean cross entropy of each token, given those before it."""
+    """Returns the mean cross entropy of each token, given those before it."""
     return -jnp.take_along_axis(jax.nn.log_softmax(logits[:, :-1]), tokens[:, 1:, None], axis=-1).mean()

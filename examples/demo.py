@@ -32,7 +32,7 @@ console = Console(markup=False, highlight=False)
 
 
 def load(source: str, format: str) -> dict[str, Decoder]:
-    """By their formats: a quantized checkpoint as it is, and a plain one before and after quantizing."""
+    """Returns models by their formats: a quantized checkpoint as it is, or a plain one before and after quantizing."""
     config, tensors = Config.read(source, tuple(MLPS)), jbs.load(source)
     if found := {tensor.format for tensor in tensors.values() if isinstance(tensor, jbs.QuantizedArray)}:
         return {", ".join(sorted(found)): Decoder(config, Weights(tensors), MLPS[config.model_type])}
@@ -49,7 +49,8 @@ def show_generation(model: Decoder, tokenizer: Tokenizer, prompt: str, limit: in
             tokens.append(token)
             times.append(time.perf_counter())
             live.update(Text(tokenizer.decode(tokens) + "\n"))
-    if len(ends := times[::STEPS_PER_CALL]) > 2:  # of the calls, of which the first includes compiling
+    # The rate is timed between the ends of calls. It leaves out the first call, which includes compiling.
+    if len(ends := times[::STEPS_PER_CALL]) > 2:
         rate = (len(ends) - 2) * STEPS_PER_CALL / (ends[-1] - ends[1])
         console.print(f"{len(tokens)} tokens, {rate:.0f} a second\n", style="dim")
 
@@ -82,7 +83,7 @@ def run_models(models: dict[str, Decoder], tokenizer: Tokenizer, arguments: argp
 
 
 def run_built_in(format: str) -> None:
-    """One random layer."""
+    """Quantizes and reports on one random layer, which needs no download."""
     x = jax.random.normal(jax.random.key(0), (16, 2048), jnp.bfloat16)
     weight = jax.random.normal(jax.random.key(1), (2048, 2048), jnp.bfloat16)
     packed = jbs.prepare(jbs.quantize(weight, format, axis=0))
@@ -110,8 +111,9 @@ def main() -> None:
         help="for a model that is not quantized: %(choices)s",
     )
     parser.add_argument("--prompt", default="Why is the sky blue?", help="what to ask")
-    parser.add_argument("--tokens", type=positive, default=64, help="the most to generate")
-    parser.add_argument("--sequences", type=positive, default=8, help=f"of {SEQUENCE_LENGTH} tokens, for perplexity")
+    parser.add_argument("--tokens", type=positive, default=64, help="the most tokens to generate")
+    help = f"how many sequences of {SEQUENCE_LENGTH} tokens to measure perplexity on"
+    parser.add_argument("--sequences", type=positive, default=8, help=help)
     arguments = parser.parse_args()
 
     source = arguments.model

@@ -1,4 +1,4 @@
-"""gpt-oss: MXFP4 experts, attention sinks, and a sliding window in every other layer."""
+"""Loads gpt-oss, which has MXFP4 experts, attention sinks, and a sliding window in every other layer."""
 
 import functools
 import pathlib
@@ -17,7 +17,7 @@ from jax_blockscale.nnx import Experts
 MODEL_TYPES = ("gpt_oss",)
 
 
-@functools.cache  # layers with the same function are alike to `jit`
+@functools.cache  # layers share one trace only if they hold the very same function
 def activation(limit: float) -> Callable[[jax.Array], jax.Array]:
     return functools.partial(jbs.swiglu, alpha=1.702, limit=limit, offset=1.0)
 
@@ -26,7 +26,7 @@ class MixtureOfExperts(nnx.Module):
     def __init__(self, config: Config, weights: Weights) -> None:
         self.top_k, self.router = config.experts_per_token, weights.plain().linear("router")
         gate_up, down = weights.take("experts.gate_up_proj"), weights.take("experts.down_proj")
-        is_packed = isinstance(down, jbs.QuantizedArray)  # and then stored [E, N, K]
+        is_packed = isinstance(down, jbs.QuantizedArray)  # `load` returns quantized experts as [E, N, K]
         self.experts = Experts.from_weights(
             gate_up.mT if is_packed else gate_up,
             down.mT if is_packed else down,
@@ -39,6 +39,7 @@ class MixtureOfExperts(nnx.Module):
         )
 
     def route(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the ids and the weights of each token's top experts."""
         logits, ids = jax.lax.top_k(self.router(x), self.top_k)
         return ids, jax.nn.softmax(logits)
 
@@ -47,5 +48,5 @@ class MixtureOfExperts(nnx.Module):
 
 
 def load(source: str | pathlib.Path, **options: Any) -> Decoder:
-    """From a folder or a hub id, such as "openai/gpt-oss-20b". `options` are those of `Weights`."""
+    """Loads a model from a folder or a hub id, such as "openai/gpt-oss-20b". `options` are those of `Weights`."""
     return Decoder(Config.read(source, MODEL_TYPES), Weights(jbs.load(source), **options), MixtureOfExperts)

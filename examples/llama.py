@@ -1,4 +1,4 @@
-"""Llama, Mistral and Qwen: dense models with a gated feed-forward layer."""
+"""Loads Llama, Mistral and Qwen, which are dense models with a gated feed-forward layer."""
 
 import pathlib
 from typing import Any
@@ -15,7 +15,7 @@ MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 
 
 class MLP(nnx.Module):
-    """Two kernels: the activation and the residual are their epilogues."""
+    """An `MLP` runs as two matmuls, whose epilogues are the activation and the residual."""
 
     def __init__(self, config: Config, weights: Weights) -> None:
         self.gate_up = weights.linear("gate_proj", "up_proj", interleaved=True, out_dtype=weights.dtype)
@@ -26,5 +26,5 @@ class MLP(nnx.Module):
 
 
 def load(source: str | pathlib.Path, **options: Any) -> Decoder:
-    """From a folder or a hub id. `options` are those of `Weights`, such as a `format` to quantize it to."""
+    """Loads a model from a folder or a hub id. `options` are those of `Weights`, such as a `format` to quantize to."""
     return Decoder(Config.read(source, MODEL_TYPES), Weights(jbs.load(source), **options), MLP)

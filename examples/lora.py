@@ -20,7 +20,7 @@ HELD_OUT = 8
 
 
 class Adapted(nnx.Module):
-    """The adapter's result joins the frozen product inside its kernel, before the activation or the residual."""
+    """An `Adapted` layer adds a LoRA update to a frozen matmul in its epilogue, before the activation or residual."""
 
     def __init__(self, base: Linear, rank: int, rngs: nnx.Rngs) -> None:
         self.base, self.lora = base, nnx.LoRA(base.in_features, rank, base.out_features, dtype=base.dtype, rngs=rngs)
@@ -31,7 +31,7 @@ class Adapted(nnx.Module):
 
 
 def adapt(model: Decoder, rank: int, rngs: nnx.Rngs) -> None:
-    """Puts an adapter on each linear layer of its blocks."""
+    """Puts an adapter on each linear layer of the model's blocks."""
     for _, module in list(nnx.iter_modules(model.blocks)):
         for name, child in list(nnx.iter_children(module)):
             if isinstance(child, Linear):
@@ -50,8 +50,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("model", nargs="?", default=demo.DEFAULT_MODEL, help="a Llama-family model's folder or hub id")
     parser.add_argument("--format", type=jbs.Format, default="nvfp4", help="for a model that is not quantized")
-    parser.add_argument("--rank", type=demo.positive, default=8, help="of the adapters")
-    parser.add_argument("--steps", type=demo.positive, default=40, help="of training")
+    parser.add_argument("--rank", type=demo.positive, default=8, help="the adapters' rank")
+    parser.add_argument("--steps", type=demo.positive, default=40, help="training steps")
     parser.add_argument("--batch", type=demo.positive, default=2, help="sequences in a step")
     parser.add_argument("--length", type=demo.positive, default=128, help="tokens in a sequence")
     parser.add_argument("--out", type=pathlib.Path, help="a folder to save the adapters in")

@@ -1,4 +1,4 @@
-"""Tokens for the examples."""
+"""Tokenizes prompts and sample text for the examples."""
 
 import pathlib
 from pydoc_data.topics import topics
@@ -7,7 +7,7 @@ import numpy as np
 from config import file_of
 from tokenizers import Tokenizer
 
-# Each is for the models that have its first token.
+# A model uses the first chat template whose opening token is in its vocabulary.
 _CHATS = (
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n",
     "<|start_header_id|>user<|end_header_id|>\n\n{}<|eot_id|><|start_header_id|>assistant<|end_header_id|>\n\n",
@@ -25,6 +25,6 @@ def chat_prompt(tokenizer: Tokenizer, message: str) -> list[int]:
 
 
 def help_pages(tokenizer: Tokenizer, length: int) -> np.ndarray:
-    """`[sequences, length]` of Python's own help: English that needs no download."""
+    """Returns `[sequences, length]` tokens of Python's own help, which is English that needs no download."""
     ids = tokenizer.encode("\n".join(topics[name] for name in sorted(topics)), add_special_tokens=False).ids
     return np.reshape(ids[: len(ids) // length * length], (-1, length))

@@ -34,7 +34,10 @@ class Size(NamedTuple):
 
 
 def read_text(paths: Sequence[pathlib.Path]) -> tuple[np.ndarray, np.ndarray]:
-    """Bytes to train on, and every twentieth stretch of them, held out. By default, Python's standard library."""
+    """Returns the bytes to train on, and every twentieth stretch as held-out text.
+
+    By default it reads Python's standard library.
+    """
     paths = paths or sorted(pathlib.Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = np.frombuffer(b"".join(path.read_bytes() for path in paths), np.uint8)
     stretches = text[: len(text) // 1000 * 1000].reshape(50, 20, -1)
@@ -62,7 +65,7 @@ def normalized(x: jax.Array) -> jax.Array:
 
 
 def rotated(x: jax.Array) -> jax.Array:
-    """Rotary positions, on `[batch, tokens, heads, channels]`. Normalizing first keeps runs from drifting apart."""
+    """Applies RoPE to `[batch, tokens, heads, channels]`. Normalizing first keeps runs from drifting apart."""
     x = normalized(x.astype(jnp.float32))
     angles = np.arange(x.shape[1])[None, :, None, None] * 1e4 ** -np.linspace(0, 1, HEAD_DIM // 2, endpoint=False)
     (first, second), cos, sin = jnp.split(x, 2, axis=-1), np.cos(angles), np.sin(angles)
@@ -70,7 +73,10 @@ def rotated(x: jax.Array) -> jax.Array:
 
 
 def loss(weights: dict[str, Any], text: jax.Array, key: jax.Array, recipe: str) -> jax.Array:
-    """The recipe applies to every product of every block. The embedding, attention and the head stay as they are."""
+    """Returns the mean cross entropy.
+
+    The recipe applies to every matmul of every block, but not to the embedding, attention or the head.
+    """
 
     def linear(x: jax.Array, w: jax.Array, key: jax.Array, **options: Any) -> jax.Array:
         training: dict[str, Any] = {} if recipe == "bf16" else {"recipe": recipe, "key": key}
@@ -91,7 +97,7 @@ def loss(weights: dict[str, Any], text: jax.Array, key: jax.Array, recipe: str) 
 
 
 def train(recipe: str, size: Size, text: np.ndarray, held_out: np.ndarray) -> dict[int, float]:
-    """The loss on held-out text, in nats a byte, by step."""
+    """Trains with one recipe, and returns the loss on held-out text by step, in nats a byte."""
     schedule = optax.warmup_cosine_decay_schedule(0, 1e-3, size.steps // 15, size.steps)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95, weight_decay=0.1))
 

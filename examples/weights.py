@@ -14,12 +14,15 @@ from jax_blockscale.nnx import Linear
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
-    """Each tensor is removed as it is taken, so a weight and its prepared copy share memory only briefly."""
+    """`Weights` hands out a checkpoint's tensors, and builds layers from them.
+
+    Each tensor is removed as it is taken, so a weight and its prepared copy are both in memory only briefly.
+    """
 
     tensors: MutableMapping[str, Any]
-    format: str | None = None  # for the layers' matrices that the checkpoint has not quantized
+    format: str | None = None  # the format for the layers' matrices that the checkpoint has not quantized
     input_format: str | None = None
-    dtype: DTypeLike = jnp.bfloat16  # of the products' inputs
+    dtype: DTypeLike = jnp.bfloat16  # the dtype of the matmuls' inputs
     prefix: str = ""
 
     def under(self, name: str) -> "Weights":
@@ -34,14 +37,14 @@ class Weights:
         return self.tensors.pop(self.prefix + name)
 
     def matrix(self, name: str) -> Any:
-        """`[..., N, K]`. Each is quantized before any are joined, and so has a tensor scale of its own."""
+        """Takes a `[..., N, K]` matrix. Each is quantized before any are joined, and so has its own tensor scale."""
         weight = self.take(name)
         if isinstance(weight, jbs.QuantizedArray):
             return weight
         return weight.astype(self.dtype) if self.format is None else jbs.quantize(weight, self.format)
 
     def linear(self, *names: str, interleaved: bool = False, out_dtype: DTypeLike = jnp.float32) -> Linear:
-        """One layer for all of `names`, with their outputs side by side or else interleaved."""
+        """Returns one layer for all of `names`, with their outputs side by side or else interleaved."""
         join = _interleave if interleaved else _concatenate
         kernel = join([self.matrix(f"{name}.weight") for name in names]).T
         bias = join([self.take(f"{name}.bias") for name in names]) if f"{names[0]}.bias" in self else None
@@ -50,7 +53,7 @@ class Weights:
         )
 
     def plain(self) -> "Weights":
-        """For the layers that are too sensitive to quantize."""
+        """Returns a view that quantizes nothing, for the layers that are too sensitive."""
         return dataclasses.replace(self, format=None, input_format=None)
 
 

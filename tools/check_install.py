@@ -1,4 +1,7 @@
-"""Runs the package's main job as an install gives it, and holds that to float64. It needs the extra `nvrtc`."""
+"""Checks an installed package: it runs a fused matmul against float64, and compiles one for sm90.
+
+It needs the extra `nvrtc`, and no GPU.
+"""
 
 import pathlib
 import sysconfig
@@ -28,7 +31,7 @@ def main() -> None:
     expected = np.maximum(wide @ kernel, 0) + residual.astype(np.float64)
     error = np.abs(np.asarray(jax.jit(layer)(x, w, residual), np.float64) - expected)
     if not (error <= 2.0**-14 * np.abs(wide) @ np.abs(kernel)).all():
-        raise SystemExit(f"the product is wrong, by up to {error.max()}")
+        raise SystemExit(f"the matmul is wrong, by up to {error.max()}")
 
     # Compiling takes the kernel headers that the wheel ships.
     reports = jbs.explain(layer, x, w, residual, target="sm90")

@@ -1,4 +1,4 @@
-"""Each way to multiply activations by one weight."""
+"""Defines the contenders for a dense matmul: ours, JAX's, cuBLAS's and Humming's."""
 
 import copy
 import functools
@@ -15,13 +15,13 @@ from benchmarks.harness import timing
 
 
 class Contender:
-    """Takes bfloat16 activations, and with an `input_format`, multiplies their quantized values."""
+    """A `Contender` multiplies bfloat16 activations by one weight. With an `input_format`, it quantizes them first."""
 
     input_format: str | None = None
     values: torch.Tensor  # the [N, K] weight that it really multiplies by
 
     def compile(self, x: jax.Array) -> None:
-        """The slow part of `graph`, safe to run on several threads."""
+        """Does the slow part of `graph`. It is safe to run on several threads."""
 
     def graph(self, x: jax.Array) -> timing.Graph:
         raise NotImplementedError
@@ -32,7 +32,7 @@ class Contender:
 
 
 class _Copies:
-    """Enough of one weight to overflow L2."""
+    """`_Copies` holds enough copies of one weight to overflow L2."""
 
     def __init__(self, make: Callable[[], Any], weight_bytes: int) -> None:
         self._weight_bytes = weight_bytes
@@ -52,6 +52,7 @@ class _InJax(Contender):
         self._graphs: dict[int, timing.Graph] = {}
 
     def before_timing(self, x: jax.Array) -> Any:
+        """Returns the activations as the timed calls take them."""
         return x if self.input_format is None else jbs.quantize(x, self.input_format)
 
     def matmul(self, x: Any, weight: Any) -> jax.Array:
@@ -65,6 +66,8 @@ class _InJax(Contender):
 
 
 class Ours(_InJax):
+    """`Ours` is `jbs.matmul` on a prepared weight. With an `input_format`, x is quantized before the timing."""
+
     def __init__(
         self, weight: jax.Array, format: str, input_format: str | None = None, implementation: str = "sm90"
     ) -> None:
@@ -78,7 +81,7 @@ class Ours(_InJax):
 
 
 class OursQuantizing(Ours):
-    """Every timed call quantizes x."""
+    """`OursQuantizing` is `jbs.matmul` with x quantized in every timed call."""
 
     def before_timing(self, x: jax.Array) -> jax.Array:
         return x
@@ -88,11 +91,11 @@ class OursQuantizing(Ours):
 
 
 class ScaledDot(_InJax):
-    """JAX's own block-scaled product."""
+    """`ScaledDot` is `lax.scaled_dot`, JAX's own block-scaled matmul."""
 
     def __init__(self, weight: jax.Array, format: str, input_format: str | None = None) -> None:
         q = jbs.quantize(weight, format)
-        # It expands the weight to bfloat16, so that is the size that must overflow L2.
+        # XLA expands the weight to bfloat16, so that is the size that must overflow L2.
         super().__init__(self._operand(q), weight.nbytes)
         self.input_format, self.values = input_format, _values(q)
 
@@ -114,7 +117,7 @@ class ScaledDot(_InJax):
 
 
 class Cublas(Contender):
-    """The unquantized bfloat16 product."""
+    """`Cublas` is the unquantized bfloat16 matmul, through PyTorch."""
 
     def __init__(self, weight: jax.Array) -> None:
         self.values = torch.from_dlpack(weight)
@@ -125,6 +128,8 @@ class Cublas(Contender):
 
 
 class CublasBlockFp8(Contender):
+    """`CublasBlockFp8` is cuBLAS's matmul of `fp8_1x128` by `fp8_128x128`, through `torch._scaled_mm`."""
+
     input_format = "fp8_1x128"
 
     def __init__(self, weight: jax.Array) -> None:
@@ -134,7 +139,7 @@ class CublasBlockFp8(Contender):
 
     def graph(self, x: jax.Array) -> timing.Graph:
         codes, scales = self._operand(jbs.quantize(x, self.input_format))
-        # It wants the scales of x with tokens contiguous.
+        # cuBLAS wants the scales of x to be contiguous along M.
         return timing.torch_graph(self._matmul, (codes, scales.T.contiguous().T), self._copies.cycled_with(x))
 
     @staticmethod
@@ -157,7 +162,7 @@ HUMMING_FORMATS: dict[str | None, dict[str, Any] | None] = {
 
 
 class Humming(Contender):
-    """With an `input_format`, every timed call quantizes x."""
+    """`Humming` is that library's GEMM. With an `input_format`, every timed call quantizes x."""
 
     def __init__(self, weight: jax.Array, format: str, input_format: str | None = None) -> None:
         from humming.layer import HummingLayer
@@ -180,7 +185,7 @@ class Humming(Contender):
         return timing.torch_graph(matmul, torch.from_dlpack(x), self._copies.cycled_with(x))
 
     def _tuning(self, m: int) -> dict[str, Any]:
-        """Humming's own choice for this M. Left to itself it would first compile its choice for every M."""
+        """Returns Humming's own choice of kernel for this M. By default it would first compile one for every M."""
         from humming.tune import get_heuristics_config
 
         return dict(get_heuristics_config(self._config, shape_m=m))

@@ -1,4 +1,4 @@
-"""Each way to run gpt-oss's experts, and the routings to run them on."""
+"""Defines the contenders for gpt-oss's experts, and the routings to run them on."""
 
 import copy
 import functools
@@ -18,9 +18,10 @@ from benchmarks.baselines.matmul import HUMMING_FORMATS
 from benchmarks.harness import timing
 from benchmarks.workloads.random_arrays import coarse_normal
 
-HIDDEN_SIZE, TOP_K = 2880, 4  # the hidden size is the width too
+HIDDEN_SIZE, TOP_K = 2880, 4  # gpt-oss's intermediate size equals its hidden size
 ACTIVATION = functools.partial(jbs.swiglu, alpha=1.702, limit=7.0, offset=1.0)
-_CYCLED_EXPERTS = 256  # in copies of a layer, so that even one token's calls read theirs from memory
+# Calls cycle through copies of a layer with this many experts in all, so that even one token's come from memory.
+_CYCLED_EXPERTS = 256
 
 
 class Routing(NamedTuple):
@@ -30,7 +31,7 @@ class Routing(NamedTuple):
 
 
 def routings(experts: int, tokens: int, is_skewed: bool) -> list[Routing]:
-    """One for each call of a graph. Skewed, an expert's odds are the inverse of its rank in a random order."""
+    """Returns a routing for each call of a graph. If skewed, an expert's odds are the inverse of its random rank."""
     rng, drawn = np.random.default_rng(tokens), []
     for _ in range(timing.MAX_COPIES if tokens == 1 else 8 if tokens < 8192 else 4):
         logits = rng.gumbel(size=(tokens, experts)) - is_skewed * np.log(1 + rng.permutation(experts))
@@ -48,7 +49,7 @@ class Layer(NamedTuple):
 
     @classmethod
     def random(cls, experts: int) -> "Layer":
-        """In bfloat16, of values that MXFP4 holds."""
+        """Returns a bfloat16 layer whose weights MXFP4 holds exactly."""
         shapes = ((HIDDEN_SIZE, 2 * HIDDEN_SIZE), (HIDDEN_SIZE, HIDDEN_SIZE), (2 * HIDDEN_SIZE,), (HIDDEN_SIZE,))
         return cls._make(_random_weight((experts, *shape)) for shape in shapes).quantized(jbs.dequantize)
 
@@ -67,7 +68,7 @@ def _cycled(copies: Sequence[Any], each_call: Sequence[Any]) -> list[tuple[Any, 
 
 
 class Ours:
-    """With an `input_format`, every timed call quantizes its activations."""
+    """`Ours` runs `ragged_dot` and `moe`. With an `input_format`, every timed call quantizes its activations."""
 
     def __init__(self, layer: Layer, input_format: str | None) -> None:
         packed = layer.quantized(functools.partial(jbs.prepare, input_format=input_format))
@@ -75,7 +76,7 @@ class Ours:
         self._options: dict[str, Any] = {"input_format": input_format, "implementation": "sm90"}
 
     def graph(self, method: Callable[[Any, Any], Any], x: jax.Array, routings: Sequence[Routing]) -> timing.Graph:
-        """For one of the methods below. It is passed only the arrays that it needs, to spare the host."""
+        """Returns the graph of one of the methods below. It is passed only the arrays it needs, to spare the host."""
         copies = [layer.gate_up for layer in self.copies] if method == self.ragged_dot else self.copies
         return timing.jax_graph(
             method, x, _cycled(copies, [r[:2] if method == self.moe else r.sizes for r in routings])
@@ -99,7 +100,7 @@ class Ours:
 
 
 def plain_moe(x: jax.Array, call: tuple[Layer, Routing]) -> jax.Array:
-    """The layer as JAX users write it, on bfloat16 weights."""
+    """Runs the layer as JAX users write it, on bfloat16 weights."""
     layer, (ids, weights, _) = call
     order, sizes = jnp.argsort(ids.ravel()), jnp.bincount(ids.ravel(), length=len(layer.down))
     experts = ids.ravel()[order]
@@ -109,14 +110,14 @@ def plain_moe(x: jax.Array, call: tuple[Layer, Routing]) -> jax.Array:
 
 
 class Humming:
-    """Its grouped GEMM on contiguous rows. With an `input_format`, every timed call quantizes them."""
+    """`Humming` is that library's contiguous grouped GEMM. With an `input_format`, every timed call quantizes x."""
 
     _COMPUTE = json.dumps({"gemm_type": "grouped_contiguous"})
 
     def __init__(self, layer: Layer, input_format: str | None, **padding: int) -> None:
         from humming.layer import HummingLayer
 
-        self._k_padding = -HIDDEN_SIZE % 128 if input_format else 0  # it quantizes whole groups only
+        self._k_padding = -HIDDEN_SIZE % 128 if input_format else 0  # Humming quantizes whole groups only
         weight = torch.nn.functional.pad(torch.from_dlpack(layer.gate_up).mT, (0, self._k_padding)).contiguous()
         weights, inputs = (copy.copy(HUMMING_FORMATS[each]) for each in ("mxfp4", input_format))
         with torch.device("cuda"):
@@ -143,7 +144,7 @@ class Humming:
         )
 
     def _tuning(self, rows: int) -> dict[str, Any]:
-        """Humming's own choice for this many."""
+        """Returns Humming's own choice of kernel for this many rows."""
         from humming.tune import get_heuristics_config
 
         return dict(get_heuristics_config(self._config, shape_m=rows, gemm_type="grouped_contiguous"))

@@ -1,0 +1,1 @@
+"""This package times contenders in graphs, checks their results, and writes the tables. Start with timing.py."""

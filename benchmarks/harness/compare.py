@@ -1,4 +1,4 @@
-"""Checks and times contenders at the standard shapes."""
+"""Checks and times matmul contenders at the standard shapes."""
 
 import concurrent.futures
 import importlib.metadata
@@ -14,16 +14,21 @@ from benchmarks.workloads.random_arrays import coarse_normal
 
 # Rounding the output to bfloat16 alone gives 0.0017.
 MAX_RELATIVE_ERROR = 0.01
-_POWER_LIMITED_M = 1024  # tokens
+_POWER_LIMITED_M = 1024  # from this M on, the card runs at its power limit
 
 
 class Entry(NamedTuple):
+    """An `Entry` has a function that makes a contender from an `[N, K]` weight, and the values of M to run it at."""
+
     make: Callable[[jax.Array], Contender]
     m_values: Sequence[int] = timing.STANDARD_M_VALUES
 
 
 def run(entries: Mapping[str, Entry], warms_up: bool = False) -> dict[str, Any]:
-    """With `settles`, large products wait for the clock to follow their load, which close races need."""
+    """Returns every contender's times and errors.
+
+    With `warms_up`, large matmuls wait for the clock to follow their load, which close comparisons need.
+    """
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         raise SystemExit("this benchmark needs a Hopper GPU")
     measured = [pair for n, k in timing.STANDARD_SHAPES for pair in _measure_shape(n, k, entries, warms_up)]

@@ -18,12 +18,13 @@ class _Run:
         self.setting = ", ".join([results["gpu"], *map(" ".join, results["versions"].items())])
 
     def speedups(self, contender: str, baseline: str, m: int) -> list[float]:
-        """For each shape at which both ran."""
+        """Returns the contender's speed-up over the baseline, for each shape at which both ran."""
         pairs = ([self.cells.get((name, m, shape)) for name in (baseline, contender)] for shape in STANDARD_SHAPES)
         return [theirs["us"] / ours["us"] for theirs, ours in pairs if theirs and ours]
 
 
 def page(results: dict[str, Any], script: str, title: str, comparisons: Iterable[tuple[str, str]]) -> str:
+    """Returns the page of `benchmarks.<script>`. Each of the `comparisons` is a contender and its baseline."""
     run = _Run(results)
 
     def ratio(contender: str, baseline: str, m: int) -> str:
@@ -49,6 +50,7 @@ def page(results: dict[str, Any], script: str, title: str, comparisons: Iterable
 
 
 def plot(results: dict[str, Any], path: pathlib.Path) -> None:
+    """Plots each contender's speed-up over cuBLAS against M."""
     from matplotlib.figure import Figure
 
     run = _Run(results)

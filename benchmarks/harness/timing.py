@@ -1,4 +1,8 @@
-"""Time per call inside a graph, for JAX and PyTorch alike."""
+"""Measures the time per call inside a graph, for JAX and PyTorch alike.
+
+A graph is a chain of calls that the host launches at once: one `jax.jit`, or one CUDA graph. A burst is a run of
+launches that is timed as a whole.
+"""
 
 import dataclasses
 import functools
@@ -20,7 +24,7 @@ Key = TypeVar("Key")
 STANDARD_SHAPES = ((8192, 8192), (28672, 4096), (4096, 4096))  # (N, K)
 STANDARD_M_VALUES = (1, 16, 64, 128, 256, 1024, 8192)
 
-# Weights cycled through for each graph: many times L2, so that every call reads its own from memory.
+# Each graph cycles through this many bytes of weights. That is many times L2, so every call reads from memory.
 _CYCLED_BYTES = 1.5e9
 # JAX spends up to 2 us of host time on each array that it is passed, which can outlast the shortest kernels. So
 # small weights stop at this many copies, still over eight times L2, and the graph goes through them several times.
@@ -29,7 +33,7 @@ MAX_COPIES, _PASSES = 48, 4
 
 @dataclasses.dataclass
 class Graph:
-    """Several calls, cycling through copies of the weight, which the GPU runs one after another."""
+    """A `Graph` is several calls, cycling through copies of the weight, which the device runs one after another."""
 
     calls: int
     launch: Callable[[], None]
@@ -37,7 +41,7 @@ class Graph:
     first_output: Callable[[], Any]
 
     def seconds(self, launches: int) -> float:
-        """Per call. Launches queue up, so the host's share is hidden."""
+        """Returns the time per call. Launches queue up, so the host's time is hidden."""
         start = time.perf_counter()
         for _ in range(launches):
             self.launch()
@@ -47,12 +51,13 @@ class Graph:
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def random_weight(format: str, n: int, k: int, input_format: str | None = None) -> jbs.QuantizedArray:
+    """Returns a prepared `[K, N]` weight."""
     weight = coarse_normal(0, (n, k)) * k**-0.5
     return jbs.prepare(jbs.quantize(weight, format), input_format=input_format).T
 
 
 def weight_copies(weight_bytes: int, m: int = 1) -> int:
-    """Long calls need fewer: their activations and outputs clear L2 too."""
+    """Returns how many copies of a weight to cycle through. A large M needs fewer: x and the results clear L2 too."""
     return min(max(math.ceil(_CYCLED_BYTES / weight_bytes / max(1, m // 256)), 4), MAX_COPIES)
 
 
@@ -79,6 +84,7 @@ def _chain(function: Callable[[Any, Any], Any]) -> Any:
 
 
 def jax_graph(function: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
+    """Returns a graph of `function(x, w)` for each of the `weights`, in one `jax.jit`."""
     inputs = [jax.tree.map(jnp.copy, x) for _ in range(_passes(weights))]  # distinct, or XLA would merge the passes
     calls = len(inputs) * len(weights)
     # Donated results keep their addresses, so XLA replays the graph without updating it.
@@ -94,6 +100,7 @@ def jax_graph(function: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any
 
 
 def torch_graph(function: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
+    """Returns a graph of `function(x, w)` for each of the `weights`, captured as a CUDA graph."""
     import torch
 
     function(x, weights[0])
@@ -109,10 +116,10 @@ def torch_graph(function: Callable[[Any, Any], Any], x: Any, weights: Sequence[A
 def microseconds(
     graphs: Mapping[Key, Graph], rounds: int = 6, burst_seconds: float = 0.1, warms_up: bool = False
 ) -> dict[Key, float]:
-    """The median over rounds in which the graphs take turns, so that all meet the same clocks and heat.
+    """Returns each graph's median time per call, over rounds that interleave them under the same clocks and heat.
 
-    Bursts are long, since starting and ending one can cost the host a millisecond. At the power limit the clock
-    takes about a burst to follow the load; with `settles`, an untimed one comes before each.
+    Bursts are long, since starting and ending one can cost the host a millisecond. At the power limit the clock takes
+    about a burst to follow the load; with `warms_up`, an untimed burst comes before each timed one.
     """
     launches = {}
     for key, graph in graphs.items():
@@ -130,7 +137,7 @@ def microseconds(
 
 
 def kernel_microseconds(graph: Graph) -> float:
-    """CUPTI's time for all the kernels of a call. CUPTI slows later launches, so use it last."""
+    """Returns CUPTI's time for all the kernels of a call. CUPTI slows later launches, so use this last."""
     import torch
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:

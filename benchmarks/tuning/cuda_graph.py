@@ -22,7 +22,7 @@ _loaded: dict[bytes, Any] = {}
 
 
 class Graph:
-    """One call for each list of addresses: those of the operands, and then of the results."""
+    """A `Graph` calls a kernel once for each list of addresses: those of its operands, and then of its results."""
 
     def __init__(self, compiled: CompiledKernel, calls: Sequence[Sequence[int]]) -> None:
         kernel = compiled.kernel
@@ -55,7 +55,7 @@ class Graph:
 
 
 def microseconds(graphs: Sequence[Graph], rounds: int) -> list[float]:
-    """Per call: the median over rounds in which the graphs take turns, with no gap for the GPU to rest in."""
+    """Returns each graph's median time per call, over rounds that interleave them and never let the GPU idle."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(rounds * len(graphs) + 1)]
     for graph in graphs:
         graph.start()
@@ -78,7 +78,7 @@ def _function(kernel: Kernel, cubin: bytes) -> Any:
 
 
 def _encoded(view: TensorMap, address: int) -> bytes:
-    """As `Encode` in cc/launcher/cuda.cc."""
+    """Returns the bytes of a `CUtensorMap`. It must match `Encode` in cc/launcher/cuda.cc."""
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
             _ELEMENTS[view.element_bytes],

@@ -1,4 +1,4 @@
-"""Times many Hopper kernels for one product against each other."""
+"""Times many Hopper kernels for one matmul against each other."""
 
 import math
 from collections.abc import Sequence
@@ -14,11 +14,14 @@ from jax_blockscale.backends.gpu.launch import CompiledKernel
 
 _POOL_BYTES = 2 << 30  # many times L2
 _GRAPH_MICROSECONDS, _MAX_CALLS = 300, 24
-_CLOSE = 1.25  # of the fastest: these are timed again, for longer
+_CLOSE = 1.25  # kernels within this factor of the fastest are timed again, for longer
 
 
 class Sweep:
-    """Any run of prepared tiles is a weight, so each call takes its own from one pool."""
+    """A `Sweep` holds the pools of memory that the kernels run on.
+
+    Any run of prepared tiles is a valid weight, so each call takes its own from one pool.
+    """
 
     def __init__(self, format: jbs.Format, input_format: jbs.Format | None = None) -> None:
         tiles = max(jax.tree.leaves(timing.random_weight(format, 8192, 8192, input_format)), key=jnp.size)
@@ -30,7 +33,7 @@ class Sweep:
         jax.block_until_ready((self._tiles, self._x, self._scales, self._out))
 
     def microseconds(self, kernels: Sequence[CompiledKernel]) -> list[float]:
-        """Per call in a graph. Those far from the fastest are timed only roughly, but never the first."""
+        """Returns each kernel's time per call. Those far from the fastest are timed only roughly, except the first."""
         times = cuda_graph.microseconds([self._graph(compiled, 2) for compiled in kernels], rounds=1)
         calls = min(math.ceil(_GRAPH_MICROSECONDS / min(times)), _MAX_CALLS)
         for factor, rounds in ((_CLOSE**2, 1), (_CLOSE, 5)):
@@ -48,6 +51,7 @@ class Sweep:
         )
 
     def _operand(self, array: Buffer) -> int:
+        """Returns the address of a weight's tiles, which moves on through the pool, or that of some scales."""
         if array.dtype != jnp.uint8:
             return _within(self._scales, array)
         count = array.size // self._tile_bytes

@@ -1,6 +1,6 @@
-"""On random model-like products, times the cost model's kernel beside every other legal one, and beside dequantizing.
+"""Times the cost model's kernel beside every other legal one, and beside dequantizing, on random model-like matmuls.
 
-Writes tiles.json, and from it the table tiles.md.
+It writes tiles.json and tiles.md.
 """
 
 import concurrent.futures
@@ -46,7 +46,7 @@ def problem(size: Size, format: jbs.Format, x_format: jbs.Format | None, config:
 
 
 def launches(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[Config, CompiledKernel]:
-    """Of every candidate, and first the cost model's choice."""
+    """Compiles the matmul kernel of every candidate config. The cost model's choice comes first."""
     backend, unforced = Sm90(), problem(size, format, x_format)
     configs = dict.fromkeys([cost.choose(unforced, backend.gpu), *candidates(unforced, backend.gpu)])
     (m, n, k), kernels = size, dict[Config, Kernel]()
@@ -69,7 +69,7 @@ def launches(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dic
 
 
 def jax_graphs(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> dict[str, timing.Graph]:
-    """The peer is given the layout that dequantizes soonest."""
+    """Returns the graphs of `matmul` and of its baseline, which is given the layout that dequantizes fastest."""
     m, n, k = size
     x = jnp.asarray(np.random.default_rng(0).standard_normal((m, k), np.float32).astype(BFLOAT16))
     prepared = timing.random_weight(format, n, k, x_format)
@@ -114,7 +114,7 @@ def page(results: dict[str, Any]) -> str:
 
 The cost model's kernel is within {TOLERANCE:.0%} of the fastest on {sum(e <= TOLERANCE for e in excesses)} of \
 {len(rows)} shapes, and {np.mean(excesses):.1%} over it on average. The
-least speed-up over `dequantize` and XLA's product is {min(speedups):.2f}.
+least speed-up over `dequantize` and XLA's matmul is {min(speedups):.2f}.
 
 {report.table(head, cells)}
 """
@@ -124,11 +124,11 @@ def main() -> None:
     from benchmarks.tuning.sweep import Sweep  # it needs a GPU
 
     parser = report.argument_parser(__doc__)
-    parser.add_argument("sizes", nargs="*", metavar="M,N,K", help="default: random ones")
-    parser.add_argument("--count", type=int, default=40, help="of random sizes")
-    parser.add_argument("--seed", type=int, default=0, help="fit the cost model on any other")
+    parser.add_argument("sizes", nargs="*", metavar="M,N,K", help="the sizes to time; by default random ones")
+    parser.add_argument("--count", type=int, default=40, help="how many random sizes to draw")
+    parser.add_argument("--seed", type=int, default=0, help="draws the sizes; fit the cost model on another seed")
     parser.add_argument("--format", type=jbs.Format, default=jbs.Format.MXFP4)
-    parser.add_argument("--input-format", type=jbs.Format, help="one that meets the weight on 8-bit tensor cores")
+    parser.add_argument("--input-format", type=jbs.Format, help="a format of x for the FP8 tensor cores")
     parser.add_argument("--log", type=pathlib.Path, help="append every kernel's time to this file, as lines of JSON")
     arguments = parser.parse_args()
 

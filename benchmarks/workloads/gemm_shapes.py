@@ -1,4 +1,4 @@
-"""Random products of the kind that models run."""
+"""Draws random matmul shapes of the kind that models run."""
 
 import random
 from typing import NamedTuple
@@ -26,7 +26,7 @@ _MAX_M, _MAX_HEAD_M = 8192, 256
 
 
 def draw(count: int, seed: int) -> list[tuple[int, int, int]]:
-    """(M, N, K) of a layer or the head of each model in turn, whole or one device's share. M is log-uniform."""
+    """Returns the (M, N, K) of a layer or the head of each model in rotation, whole or sharded. M is log-uniform."""
     rng, sizes = random.Random(seed), []
     for index in range(count):
         hidden_size, intermediate_size, queries, keys, vocabulary = MODELS[index % len(MODELS)]

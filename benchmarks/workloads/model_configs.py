@@ -1,4 +1,4 @@
-"""Real models' configurations, and random checkpoints that fit them."""
+"""Holds real models' configurations, and makes random checkpoints that fit them."""
 
 import functools
 import itertools
@@ -42,7 +42,7 @@ GPT_OSS_120B = {
 
 
 def random_checkpoint(settings: dict[str, Any]) -> dict[str, Any]:
-    """As `load` would give it."""
+    """Returns random tensors for a model, with the names and shapes that `load` would give."""
     hidden_size, intermediate, vocabulary = (
         settings["hidden_size"],
         settings["intermediate_size"],
@@ -91,7 +91,7 @@ def _random_weight(seed: int, shape: tuple[int, ...], deviation: float) -> jax.A
 
 @functools.partial(jax.jit, static_argnames="shape")
 def _mxfp4(seed: int, shape: tuple[int, int, int]) -> jbs.QuantizedArray:
-    """An expert at a time, so that the stack is never held unquantized."""
+    """Returns a random stack of MXFP4 experts. It draws one at a time, so that the stack is never held unquantized."""
 
     def expert(index: jax.Array) -> jbs.QuantizedArray:
         return jbs.quantize(_random_weight(seed * shape[0] + index, shape[1:], shape[2] ** -0.5), "mxfp4")

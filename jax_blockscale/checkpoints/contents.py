@@ -26,7 +26,8 @@ from jax_blockscale.checkpoints.layouts.schemes import Scheme
 def contents(path: Path) -> dict[str, Entry]:
     """Lists the tensors of a file, an index or a folder in order of name, with layer 10 after layer 9."""
     folder = folder_of(path)
-    # Each read of a tensor checks its own file. These decide which files belong together, and what they mean.
+    # A concurrent save must not go unnoticed. Each read of a tensor checks its own file, but the files below decide
+    # which files belong together and what they mean, so they are checked here.
     deciding = [folder / name for name in (*CONFIGS, *((WEIGHTS, INDEX) if path == folder else ()))]
     before = [_snapshot(each) for each in deciding]
     found = _entries_in_files(*weight_files(path), folder)
@@ -52,10 +53,12 @@ def weight_files(path: Path) -> tuple[list[Path], dict[str, Path]]:
 
 
 def _snapshot(path: Path) -> File | None:
+    """Returns a file's present identity, or None if there is no such file."""
     return File.of(path, path.stat()) if path.exists() else None
 
 
 def _entries_in_files(paths: list[Path], index: Mapping[str, Path], folder: Path) -> dict[str, Entry]:
+    """Lists the tensors in these files. A tensor that `index` places in another file is skipped."""
     if _is_gguf(paths[0]):
         return gguf_blocks.read_entries(paths)
     headers = {path: read_header(path) for path in paths}

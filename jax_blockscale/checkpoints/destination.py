@@ -1,4 +1,4 @@
-"""What a save finds in its folder: the files that it replaces, and those that it must leave alone."""
+"""Surveys the folder of a save, for the files that it replaces and those that it must leave alone."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -9,13 +9,15 @@ from jax_blockscale.checkpoints.files.folder import INDEX, INDEXES, WEIGHTS, nam
 from jax_blockscale.checkpoints.files.safetensors_file import Header, read_header
 from jax_blockscale.checkpoints.layouts import manifest
 
-_LAYOUT_KEYS = ("quantization_config", "_quantization_metadata")  # keys of other tools' metadata
+_LAYOUT_KEYS = ("quantization_config", "_quantization_metadata")  # other tools' metadata about the old weights
 
 
 class Destination(NamedTuple):
+    """A `Destination` is what a folder holds before a save."""
+
     replaced: list[str]  # the index first, and then the files of weights
-    metadata: dict[str, str]  # of the replaced weights
-    is_quantized: bool  # whether they are
+    metadata: dict[str, str]  # the replaced weights' metadata, which the new files inherit
+    is_quantized: bool  # whether the replaced weights are quantized
     neighbour: str | None  # another tool's quantized file, which needs the folder's configs
 
     @classmethod

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def about(subject: object) -> Iterator[None]:
+    """Puts `subject` in front of the message of a `TypeError` or `ValueError` that is raised inside."""
     try:
         yield
     except RecursionError:

@@ -1,4 +1,4 @@
-"""`load`."""
+"""Implements `load`, which reads a checkpoint onto devices."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -95,6 +95,7 @@ def _put(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
 
 
 def _with_canonical_dtype(array: np.ndarray) -> np.ndarray:
+    """Narrows a 64-bit array to the dtype that JAX would give it, and raises if that changes a value."""
     if (dtype := jax.dtypes.canonicalize_dtype(array.dtype)) == array.dtype:
         return array
     with np.errstate(over="ignore"):

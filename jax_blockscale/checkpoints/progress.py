@@ -1,4 +1,4 @@
-"""A progress bar on stderr."""
+"""Shows a progress bar on stderr."""
 
 import contextlib
 import importlib.util
@@ -14,7 +14,10 @@ def is_terminal() -> bool:
 
 @contextlib.contextmanager
 def progress_bar(label: str, nbytes: int, show: bool | None = None) -> Iterator[Callable[[int], None]]:
-    """Gives a function that advances it by some bytes. By default it shows on a terminal, if rich is installed."""
+    """Yields a function that advances the bar by a number of bytes.
+
+    By default the bar shows if stderr is a terminal and rich is installed.
+    """
     if show is None:
         show = is_terminal() and importlib.util.find_spec("rich") is not None
     if not show:

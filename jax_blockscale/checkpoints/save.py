@@ -1,4 +1,4 @@
-"""`save`."""
+"""Implements `save`, and the `write` that it shares with the `quantize` command."""
 
 import logging
 import math
@@ -99,7 +99,7 @@ def write(
         for name, source in others.items():
             stage.copy(name, source)
 
-        # The weights go first: they describe themselves, so `load` reads them rightly beside the old config.
+        # The weights go first: they describe themselves, so `load` reads them correctly beside the old config.
         shards.publish(stage, planned, found.replaced)
         for name in others:
             stage.publish(name)
@@ -109,7 +109,7 @@ def write(
 
 
 def _entry(value: Any) -> tuple[Entry, int | None]:
-    """Returns a value's entry and, if all its rows have one scale, the bits of that."""
+    """Returns a value's entry and, if all its rows have one scale, the bits of that scale."""
     if not isinstance(value, QuantizedArray | jax.Array | np.ndarray | np.generic):
         raise TypeError(f"it must be an array or a QuantizedArray, not {type(value).__name__}")
     for leaf in jax.tree.leaves(value):
@@ -131,18 +131,25 @@ def _entry(value: Any) -> tuple[Entry, int | None]:
 
 @jax.jit
 def _scale_of_each_row(q: QuantizedArray) -> jax.Array:
-    """This is compiled so that a prepared array's elements are not laid out for it."""
+    """Returns the per-row scales. It is jitted so that XLA drops the repacking of a prepared array's elements."""
     _, scales, tensor_scale = q.to_packed()
     return scales if tensor_scale is None else tensor_scale
 
 
 def _on_host(array: Any) -> np.ndarray:
-    """Goes through a copy: a `jax.Array` keeps its host value for life, and those would add up to the whole model."""
+    """Returns an array's values in host memory.
+
+    It goes through a copy, since a `jax.Array` caches its host value for life, and those would add up to the whole
+    model.
+    """
     return np.asarray(array.copy() if isinstance(array, jax.Array) else array)
 
 
 def _warn_of_unshared(tensor_scales: Mapping[str, int | None]) -> None:
-    """`save` keeps every byte, so it cannot give fused matrices one tensor scale as the `quantize` command does."""
+    """Warns if NVFP4 matrices that servers fuse have different tensor scales.
+
+    `save` keeps every byte, so it cannot give them one tensor scale as the `quantize` command does.
+    """
     firsts: dict[str, str] = {}
     for name, scale in tensor_scales.items():
         if scale != tensor_scales[first := firsts.setdefault(layers.fused_group(name), name)]:
@@ -160,6 +167,7 @@ def _has_scheme(folder: Path, config: Config) -> bool:
 
 
 def _with_scheme(config: Config, scheme: Config | None) -> Config:
+    """Returns `config` with `scheme` as its only `quantization_config`, or with none."""
     config = {key: value for key, value in config.items() if key != "quantization_config"}
     if isinstance(config.get("text_config"), dict):
         config["text_config"] = _with_scheme(config["text_config"], None)

@@ -37,7 +37,7 @@ def size_in_bytes(size: int | str) -> int:
 
 
 def plan(entries: Mapping[str, Entry], described: Mapping[str, Record | Alias], limit: float) -> dict[str, Shard]:
-    """Deals the entries out to files, in order. A weight stays with its scales, even if they exceed the limit."""
+    """Assigns the entries to files, in order. A weight stays with its scales, even if they exceed the limit."""
     owners, nbytes = {METADATA: "the file's metadata"}, 0
     shards: list[Shard] = [{}]
     for name, entry in entries.items():
@@ -63,7 +63,7 @@ def write(
     metadata: dict[str, str],
     advance: Callable[[int], None],
 ) -> None:
-    """Reads each of a shard's entries once, and holds one at a time."""
+    """Writes one shard. Each of its entries is read once, and only one is in memory at a time."""
     own = {name: described[name] for name in shard if name in described}
     types = {stored: type for types in shard.values() for stored, type in types.items()}
     writer = Writer(file, types, metadata | manifest.metadata(own))
@@ -83,7 +83,8 @@ def write(
 def publish(stage: Stage, shards: Mapping[str, Shard], replaced: Sequence[str]) -> None:
     """Swaps drafts for the `replaced` files, so that at every moment the folder resolves to one whole checkpoint.
 
-    `model.safetensors` counts before an index, and an index decides which shards count.
+    The order relies on how loaders look: `model.safetensors` takes precedence over an index, and an index decides
+    which shards are read.
     """
     if folder.WEIGHTS in shards:
         stage.publish(folder.WEIGHTS)

@@ -1,4 +1,4 @@
-"""`jax-blockscale info`."""
+"""Implements `jax-blockscale info`, which prints versions, devices, the kernels in use and what to install."""
 
 import collections
 import importlib.metadata
@@ -39,6 +39,7 @@ def run() -> None:
 
 
 def _missing(platform: str) -> Iterator[tuple[str, str]]:
+    """Yields each extra that is not installed and would be of use, with what it is for."""
     if compiler.unavailable() if platform == "cuda" else shutil.which("nvidia-smi"):
         yield "cuda", "the NVIDIA GPU's kernels"
     for extra, (use, packages) in _EXTRAS.items():

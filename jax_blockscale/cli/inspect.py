@@ -1,4 +1,4 @@
-"""`jax-blockscale inspect`."""
+"""Implements `jax-blockscale inspect`, which lists a checkpoint's tensors from its headers."""
 
 import collections
 

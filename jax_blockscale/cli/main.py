@@ -1,4 +1,4 @@
-"""The `jax-blockscale` command: its arguments and exit codes."""
+"""Parses the arguments of the `jax-blockscale` command, runs a subcommand, and turns errors into exit codes."""
 
 import argparse
 import os
@@ -44,7 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
-    """The command's function as "run", and its arguments. It exits if they are wrong."""
+    """Returns the subcommand's arguments, with its function under "run". It exits if they are wrong."""
     parser = _parser()
     options = vars(parser.parse_args(arguments))
     if (rule := options.get("scale_rule")) and rule not in (rules := SPECS[options["format"]].scale.rules):
@@ -95,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser(
         "selftest",
         help="check and time the kernels on this machine, and print a report",
-        description="Check each back end that can run on the default device against float64, time a few products, and "
+        description="Check each back end that can run on the default device against float64, time a few matmuls, and "
         "print a report. It takes a few minutes, and sends nothing anywhere.",
     )
     command.set_defaults(run=selftest.run)

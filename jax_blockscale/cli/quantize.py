@@ -1,4 +1,4 @@
-"""`jax-blockscale quantize`."""
+"""Implements `jax-blockscale quantize`, which writes a quantized copy of a checkpoint one tensor at a time."""
 
 import collections
 import dataclasses
@@ -29,7 +29,7 @@ from jax_blockscale.ops.quantize.api import dequantize, quantize
 
 @dataclasses.dataclass(frozen=True)
 class Error:
-    """The sums of the squares of a tensor's error and of its values."""
+    """An `Error` holds the sums of squares of a tensor's error and of its values. It prints as a relative RMS error."""
 
     squared_error: float = 0.0
     squared_values: float = 0.0
@@ -81,7 +81,7 @@ def run(
 
 
 class _Quantizer:
-    """Quantizes tensors as they are written, and keeps their errors."""
+    """A `_Quantizer` quantizes tensors as they are written, and keeps their errors."""
 
     def __init__(self, entries: Mapping[str, Entry], selection: Selection, scale_rule: str | None) -> None:
         self._entries, self._chosen, self._scale_rule = entries, selection.chosen, scale_rule
@@ -99,7 +99,7 @@ class _Quantizer:
         return q
 
     def _shared_tensor_scale(self, group: str) -> np.ndarray | None:
-        """Returns the tensor scale that a group's matrices would have as one. It reads them an extra time."""
+        """Returns the tensor scale that a fused group's matrices would have if joined. It reads them an extra time."""
         if len(self._fused[group]) > 1 and group not in self._tensor_scales:
             amax = max(float(_finite_amax(self._entries[name].read())) for name in self._fused[group])
             self._tensor_scales[group] = np.asarray(
@@ -108,7 +108,7 @@ class _Quantizer:
         return self._tensor_scales.get(group)
 
     def _quantize(self, x: Any, format: Format, axis: int, tensor_scale: Any) -> tuple[QuantizedArray, Error]:
-        """Takes one matrix at a time, since a stack of experts is too large to expand."""
+        """Quantizes one matrix at a time, since a stack of experts is too large to expand."""
         if x.ndim > 2:
             parts, errors = zip(*(self._quantize(matrix, format, axis, tensor_scale) for matrix in x), strict=True)
             return jax.tree.map(lambda *leaves: np.stack(leaves), *parts), sum(errors, Error())

@@ -17,13 +17,15 @@ _NO_PLACE = "in a layer whose K ends inside a block, which other tools cannot re
 
 
 class Choice(NamedTuple):
-    """What becomes of one tensor."""
+    """A `Choice` says what one tensor is quantized to."""
 
     type: Any  # a `QuantizedArray` of `ShapeDtypeStruct`s
-    is_transposed: bool = False  # it is a plain [E, K, N] stack, and becomes [E, N, K] as `load` returns experts
+    is_transposed: bool = False  # a plain [E, K, N] stack becomes [E, N, K], as `load` returns experts
 
 
 class Selection(NamedTuple):
+    """A `Selection` holds the tensors to quantize, and the reasons for leaving others plain."""
+
     chosen: dict[str, Choice]
     left: dict[str, str]  # for each matrix that stays plain unasked, words that complete "it is"
     is_private: bool  # other tools cannot read the result
@@ -67,13 +69,13 @@ def select(model: Model, format: Format, include: Sequence[str], exclude: Sequen
             f"no scheme that other tools read holds {odd}, in {after.entries[odd].type.format}, with the other "
             "weights; to write a file that only jax_blockscale reads, choose the tensors with --include"
         )
-    # No other tool would look for these in a quantized form.
+    # No other tool would look for an embedding, a norm or a router in a quantized form.
     return Selection(chosen, left, is_private or any(kinds[name] in (Kind.TABLE, Kind.ROUTER) for name in chosen))
 
 
 def _left_alone(kinds: dict[str, Kind], choices: dict[str, Choice], model: Model, format: Format) -> dict[str, str]:
     """Returns the matrices that are not quantized by default, each with the reason."""
-    taken = (Kind.LINEAR, Kind.TOWER, Kind.CONV1D, Kind.OTHER)  # if they are quantized already
+    taken = (Kind.LINEAR, Kind.TOWER, Kind.CONV1D, Kind.OTHER)  # kinds that are taken if they are quantized already
     left = {
         name: str(kind)
         for name, kind in kinds.items()
@@ -101,6 +103,7 @@ def _choice(name: str, kind: Kind, model: Model, format: Format) -> Choice:
 
 
 def _is_inputs_first(stack: str, model: Model) -> bool:
+    """Says whether a stack of experts is [E, K, N], by its layer's shapes or else by the model's type."""
     beside = [model.entries[name] for name in layers.stacks_beside(stack) if name in model.entries]
     shown = layers.are_inputs_first(*(entry.type.shape for entry in beside if not entry.is_quantized))
     is_known = "experts" in stack and layers.stores_inputs_first(layers.model_type(model.config))

@@ -1,4 +1,4 @@
-"""`jax-blockscale selftest`."""
+"""Implements `jax-blockscale selftest`, which runs the `selftest` package on each back end and prints a report."""
 
 import collections
 import fnmatch
@@ -14,7 +14,7 @@ from jax_blockscale.cli.text import printable
 from jax_blockscale.selftest import checks, timing, worker
 from jax_blockscale.selftest.worker import Verdict
 
-_TIMEOUT_SECONDS = 180  # seconds for one check
+_TIMEOUT_SECONDS = 180  # the limit for one check
 
 
 def run(implementation: Sequence[str], only: Sequence[str]) -> None:
@@ -44,7 +44,7 @@ def run(implementation: Sequence[str], only: Sequence[str]) -> None:
 
 
 def _backends(named: Sequence[str]) -> list[str]:
-    """By default, all that can run on the default device."""
+    """Returns the named back ends, or by default all that can run on the default device."""
     platform = registry.platform_of(None)
     for name in named:
         registry.choose(name, "cpu" if name == "cpu" else platform, None)

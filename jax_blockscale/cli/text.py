@@ -1,15 +1,15 @@
-"""Plain text for a terminal or a pipe: one line for each row, however long, so that `grep` can find it."""
+"""Formats plain text for a terminal or a pipe. Each row is one line, however long, so that `grep` can find it."""
 
 from collections.abc import Sequence
 
 
 def printable(text: object) -> str:
-    """Names come from files, and may hold a terminal's escape sequences."""
+    """Escapes unprintable characters, since names come from files and may hold a terminal's escape sequences."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text))
 
 
 def print_table(rows: Sequence[Sequence[object]], alignment: str) -> None:
-    """`alignment` has < or > for each column."""
+    """Prints rows in aligned columns. `alignment` has < or > for each column."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

@@ -1,4 +1,4 @@
-"""A Flax Linen layer on block-scaled weights. The name below is public, and every submodule is private."""
+"""This package has `Dense`, a Flax Linen layer on block-scaled weights. Its submodules are private."""
 
 from jax_blockscale.linen.dense import Dense
 

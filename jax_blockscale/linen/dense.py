@@ -1,4 +1,4 @@
-"""`Dense`."""
+"""Defines `Dense`, the Linen layer on `matmul`."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -18,16 +18,16 @@ from jax_blockscale.ops.matmul.recipe import Recipe
 
 
 class Dense(linen.Dense):
-    """`flax.linen.Dense` on `matmul`, with its bias and an epilogue fused. It takes no `dot_general`.
+    """`Dense` is `flax.linen.Dense` on `matmul`, with its bias and an epilogue fused. It takes no `dot_general`.
 
     Attributes:
         format: for serving: the kernel is a prepared `QuantizedArray` in the collection "quantized", where optimizers
-            and `jax.grad` of "params" do not meet it. A kernel that is given in "params" is quantized and used instead,
+            and `jax.grad` of "params" do not see it. A kernel that is given in "params" is quantized and used instead,
             and is stored in "quantized" if that is mutable.
         input_format: quantizes the inputs too, as in `matmul`.
         recipe: for training: the kernel stays plain. A recipe that rounds stochastically draws its keys from the
             stream "rounding", or else from "params".
-        epilogue: a function of the float32 product and bias, as in `matmul`.
+        epilogue: a function of the float32 `inputs @ kernel + bias`, as in `matmul`.
 
     >>> import jax.numpy as jnp
     >>> variables = Dense(8, format="mxfp4").init(jax.random.key(0), jnp.ones((2, 64)))
@@ -42,7 +42,13 @@ class Dense(linen.Dense):
 
     @linen.compact
     def __call__(self, inputs: jax.Array, *, epilogue: Epilogue | None = None) -> Any:
-        """`epilogue` follows the layer's own, and may close over arrays such as a residual."""
+        """Applies the layer. `epilogue` runs after the layer's own, and may close over arrays such as a residual.
+
+        >>> import jax.numpy as jnp
+        >>> layer, trained = Dense(2, use_bias=False, format="mxfp4"), {"params": {"kernel": jnp.ones((64, 2))}}
+        >>> layer.apply(trained, jnp.ones((1, 64)), epilogue=lambda y: y + 1)
+        Array([[65., 65.]], dtype=float32)
+        """
         format, input_format, recipe = flax_common.Formats.checked(self.format, self.input_format, self.recipe)
         if self.dot_general is not None or self.dot_general_cls is not None:
             raise TypeError(flax_common.NO_DOT_GENERAL)
@@ -76,7 +82,10 @@ class Dense(linen.Dense):
 
     @linen.nowrap
     def _frozen_kernel(self, shape: tuple[int, int], format: Format, input_format: Format | None) -> QuantizedArray:
-        """A trained kernel in "params" comes before the one in "quantized", which may be a random one from `init`."""
+        """Returns the quantized kernel.
+
+        A trained kernel in "params" takes precedence over the one in "quantized", which may be random, from `init`.
+        """
 
         def initial() -> Any:
             return _quantized(self.kernel_init(self.make_rng("params"), shape, self.param_dtype), format, input_format)

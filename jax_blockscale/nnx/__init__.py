@@ -1,4 +1,7 @@
-"""Flax NNX layers on block-scaled weights. The names below are public, and every submodule is private."""
+"""This package has Flax NNX layers on block-scaled weights, and `quantize_model`, which converts an existing model.
+
+The names below are public, and every submodule is private. Start reading with linear.py, and its base in layer.py.
+"""
 
 from jax_blockscale import serialization  # noqa: F401 (it registers our types with Flax)
 from jax_blockscale.nnx.attention import MultiHeadAttention

@@ -1,4 +1,4 @@
-"""`MultiHeadAttention`."""
+"""Defines `MultiHeadAttention`, the NNX layer on `dot_product_attention` and `KVCache`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -21,21 +21,21 @@ _REPLACED = ("attention_fn", "qkv_dot_general", "out_dot_general", "qkv_dot_gene
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
-    """`flax.nnx.MultiHeadAttention` on `matmul` and `dot_product_attention`, which decodes from a `KVCache`.
+    """`MultiHeadAttention` is Flax's layer on `matmul` and `dot_product_attention`. It decodes from a `KVCache`.
 
     Args:
-        format: as in `Linear`, for the four projections.
-        input_format: likewise.
-        recipe: likewise.
-        epilogue: fused into the output projection. It keeps the shape.
-        cache_format: of the keys and values that decoding stores; None leaves them unquantized.
+        format: for serving: the four projections' kernels are quantized, prepared and frozen.
+        input_format: quantizes the projections' inputs too, as in `matmul`.
+        recipe: for training: how the projections and their gradients are quantized, as in `Linear`.
+        epilogue: a function that is fused into the output projection. It must keep the shape.
+        cache_format: the format of the keys and values that decoding stores; None leaves them unquantized.
         window: how many keys a query sees, its own included. It makes the layer causal.
         use_sinks: learns a logit for each head that joins the softmax's denominator.
-        logits_soft_cap: as in `dot_product_attention`.
-        compute: likewise, when it is not decoding.
+        logits_soft_cap: caps the logits, as in `dot_product_attention`.
+        compute: "fp8" multiplies in 8 bits, as in `dot_product_attention`. Decoding does not use it.
         rotary: a function that embeds `[..., T]` positions in `[..., T, heads, head_dim]` queries or keys:
             `rotary(x, positions)`.
-        **options: those of `flax.nnx.MultiHeadAttention`, but for `attention_fn` and the `dot_general`s.
+        **options: the arguments of `flax.nnx.MultiHeadAttention`, except `attention_fn` and the `dot_general`s.
 
     >>> layer = MultiHeadAttention(2, 64, format="mxfp4", cache_format="mxfp8", decode=True, rngs=nnx.Rngs(0))
     >>> layer.init_cache((1, 16, 64))
@@ -81,13 +81,19 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def init_cache(self, input_shape: Sequence[int], dtype: Any = None, **options: Any) -> None:
         """Makes an empty `cache` for inputs of `[batch..., capacity, features]`.
 
-        Without a `cache_format` it stores `dtype`, which by default is that of the layer's keys: the layer's `dtype`,
-        or else its weights' promoted with its inputs'. `options` are `KVCache.create`'s `page_size` and `num_pages`.
-        With a `window` that fits the capacity it is a ring, which need only cover that and one call's tokens.
+        Without a `cache_format`, the cache stores `dtype`. By default that is the dtype of the layer's keys: the
+        layer's `dtype`, or else that of its weights promoted with that of its inputs. `options` are `KVCache.create`'s
+        `page_size` and `num_pages`. With a `window` that fits the capacity, the cache is a ring, which need only cover
+        the window and one call's tokens.
+
+        >>> layer = MultiHeadAttention(2, 64, cache_format="mxfp8", rngs=nnx.Rngs(0))
+        >>> layer.init_cache((3, 16, 64))
+        >>> layer.cache.capacity, layer.cache.lengths
+        (16, Array([0, 0, 0], dtype=int32))
         """
         *batch, capacity, _ = input_shape
         sizes = math.prod(batch), capacity, self.num_kv_heads, self.head_dim
-        # A window that is wider hides none of the tokens that fit, and a ring would lose keys that it needs.
+        # A window wider than the capacity masks none of the tokens that fit, and a ring would lose needed keys.
         window = self.window if self.window is not None and self.window <= capacity else None
         self._promotes_cache = self.cache_format is None and dtype is None and self.dtype is None
         if self.cache_format is None:
@@ -113,13 +119,17 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         lengths: ArrayLike | None = None,
         epilogue: Epilogue | None = None,
     ) -> jax.Array:
-        """As Flax's, but decoding takes any number of tokens, is causal and takes no `mask`.
+        """Attends as Flax's layer does, except that decoding takes any number of tokens, is causal and takes no `mask`.
 
         Args:
-            input_positions: `[..., T]`, for `rotary`. By default tokens follow those in the cache.
+            input_positions: the `[..., T]` positions for `rotary`. By default tokens follow those in the cache.
             lengths: `[batch...]`: how many of each sequence's tokens count, where they are padded on the right.
-                They cut the keys too, unless `inputs_k` is another array than `inputs_q`: give that a `mask`.
-            epilogue: follows the layer's own, as in `Linear`.
+                They mask the keys too, unless `inputs_k` is another array than `inputs_q`: give that a `mask`.
+            epilogue: a function that runs after the layer's own epilogue, as in `Linear`.
+
+        >>> layer = MultiHeadAttention(2, 64, decode=False, rngs=nnx.Rngs(0))
+        >>> layer(jnp.ones((2, 5, 64)), is_causal=True, lengths=jnp.array([5, 3])).shape
+        (2, 5, 64)
         """
         if inputs_k is None and inputs_v is not None:
             raise ValueError("inputs_v needs inputs_k; to give one array for both, pass it as inputs_k")
@@ -183,4 +193,5 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
 
 
 def _widened(cache: KVCache, dtype: Any) -> KVCache:
+    """Casts the keys and values of an unquantized cache to `dtype`."""
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.dtype == cache.dtype != dtype else leaf, cache)

@@ -1,4 +1,4 @@
-"""`quantize_model`."""
+"""Implements `quantize_model`, which turns Flax's layers in a copy of a model into this package's."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ _SETTINGS = ("format", "input_format", "recipe", "epilogue", "rounding")  # what
 
 
 class _Use(NamedTuple):
-    """One layer's use of a kernel, which it holds as the attribute `name`."""
+    """A `_Use` is one layer's use of a kernel, which the layer holds as the attribute `name`."""
 
     path: PathParts
     layer: Layer
@@ -47,7 +47,7 @@ def quantize_model(
     filter: nnx.filterlib.Filter | None = None,
     input_format: Format | str | None = None,
 ) -> Model:
-    """A copy of `model` whose linear layers are quantized, prepared and frozen.
+    """Returns a copy of `model` whose linear layers are quantized, prepared and frozen.
 
     It takes Flax's `Linear`, `LinearGeneral` and `Einsum`, their subclasses and this package's layers, also when they
     are stacked for `nnx.scan`. A layer that is quantized already stays as it is, and tied kernels stay tied.
@@ -98,12 +98,13 @@ def quantize_model(
 
 
 def adopt(module: Any, formats: flax_common.Formats, rngs: nnx.Rngs | None = None) -> None:
-    """Makes one of Flax's layers one of ours, in place."""
+    """Turns one of Flax's layers into this package's counterpart, in place."""
     _become_ours(module)
     module._configure(formats, None, rngs)
 
 
 def _chosen(model: nnx.Module, filter: nnx.filterlib.Filter | None) -> dict[PathParts, Any]:
+    """Returns the unquantized layers that `filter` takes, by their paths."""
     plain = {
         path: module
         for path, module in nnx.iter_modules(model, graph=True)
@@ -118,6 +119,7 @@ def _chosen(model: nnx.Module, filter: nnx.filterlib.Filter | None) -> dict[Path
 
 
 def _check_convertible(layer: nnx.Module) -> None:
+    """Raises if converting a layer would drop its custom matmul, or overwrite one of its attributes."""
     for name in _MATMUL_ATTRIBUTES:
         function = getattr(layer, name, None)
         # A recipe is for training, and the format takes its place, as it does in our own layers.
@@ -129,7 +131,7 @@ def _check_convertible(layer: nnx.Module) -> None:
 
 
 def _check_ties(model: nnx.Module, uses: Mapping[int, list[_Use]]) -> None:
-    """One quantized kernel must be able to serve everything that holds the plain one."""
+    """Raises unless one quantized kernel can serve everything that holds the plain one."""
     by_path = {(*use.path, use.name): use for each in uses.values() for use in each}
     for paths in nnx.find_duplicates(model, only=nnx.Variable):
         if first := next(filter(None, map(by_path.get, paths)), None):
@@ -144,7 +146,7 @@ def _check_ties(model: nnx.Module, uses: Mapping[int, list[_Use]]) -> None:
 
 
 def _apply_norms(model: nnx.Module, uses: Mapping[int, list[_Use]]) -> None:
-    """The outermost goes first, as in a call."""
+    """Applies each `WeightNorm` and `SpectralNorm` to the kernels in `uses`: the outermost first, as in a call."""
     for _, norm in sorted(nnx.iter_modules(model, graph=True), key=lambda item: len(item[0])):
         if isinstance(norm, norms.Norm):
             for path, kernel in nnx.to_flat_state(nnx.state(norm.layer_instance, graph=True)):
@@ -161,13 +163,14 @@ def _become_ours(module: nnx.Module) -> None:
 
 @functools.cache
 def _counterpart(cls: Any) -> type:
-    """A subclass keeps its own methods, whose `super()` then reaches ours."""
+    """Returns this package's class for a Flax layer's. A subclass keeps its methods, whose `super()` reaches ours."""
     ours = next(ours for theirs, ours in _COUNTERPARTS.items() if issubclass(cls, theirs))
     return ours if cls in _COUNTERPARTS else type(cls)(cls.__name__, (cls, ours), {"__module__": cls.__module__})
 
 
 @contextlib.contextmanager
 def _naming(path: PathParts) -> Iterator[None]:
+    """Puts a layer's path in front of the message of a `TypeError` or `ValueError` that is raised inside."""
     try:
         yield
     except (TypeError, ValueError) as error:

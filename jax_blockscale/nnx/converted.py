@@ -1,4 +1,4 @@
-"""The variable that takes a kernel's place in `quantize_model`."""
+"""Defines `ConvertedParam`, the variable that takes a kernel's place in `quantize_model`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,11 +15,12 @@ from jax_blockscale.ops.quantize.api import dequantize
 
 
 def _on_values(name: str) -> Callable[..., Any]:
+    """Returns a method that calls the method `name` of the dequantized values."""
     return lambda self, *arguments: getattr(self.__jax_array__(), name)(*arguments)
 
 
 class ConvertedParam(QuantizedParam):
-    """A quantized kernel in a model whose own code may still read it as Flax's array.
+    """A `ConvertedParam` is a quantized kernel in a model whose own code may still read it as Flax's array.
 
     Such a read gives the dequantized values in Flax's shape. `get_value` gives the folded `QuantizedArray`.
     """
@@ -51,7 +52,7 @@ class ConvertedParam(QuantizedParam):
     mT = property(lambda self: self[...].mT)
 
 
-# Flax's variables hand these on to `get_value()`, which is the folded array.
+# Flax's variables would forward these methods to `get_value()`, which is the folded array.
 for _name in (
     *("astype", "reshape", "swapaxes", "transpose", "__getitem__", "__iter__", "__neg__", "__pow__"),
     *(f"__{side}{operator}__" for operator in ("add", "sub", "mul", "truediv", "matmul") for side in ("", "r")),

@@ -1,4 +1,4 @@
-"""`Experts`."""
+"""Defines `Experts`, the NNX layer on `moe`."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -26,18 +26,18 @@ _NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 class Experts(Layer):
-    """Gated experts on `moe`. The router is the caller's.
+    """`Experts` is a layer of gated experts on `moe`. The caller supplies the router.
 
     Its kernels are `gate_up`, `[num_experts, in_features, 2 * hidden_features]` with gate and up interleaved, and
     `down`, `[num_experts, hidden_features, out_features]`.
 
     Args:
-        out_features: by default `in_features`.
-        activation: from gate and up to the hidden values. It is the first product's epilogue.
+        out_features: the size of the result's last axis; by default `in_features`.
+        activation: the function from gate and up to the hidden values. It is the first matmul's epilogue.
         epilogue: a function of the weighted sum.
-        kernel_init: for `gate_up`, and unless `out_kernel_init` is given, for `down`. Each `out_` argument is `down`'s.
+        kernel_init: initializes `gate_up`, and `down` too unless `out_kernel_init` is given.
 
-    The other arguments are as in `Linear`.
+    `out_kernel_init`, `out_bias_init` and the `out_` metadata belong to `down`. The other arguments are as in `Linear`.
 
     >>> layer = Experts(4, 32, 64, format="mxfp4", rngs=nnx.Rngs(0))
     >>> layer(jnp.ones((3, 32)), jnp.array([[0, 1], [1, 2], [2, 3]]), jnp.full((3, 2), 0.5)).shape
@@ -103,7 +103,14 @@ class Experts(Layer):
         epilogue: Epilogue | None = None,
         dtype: DTypeLike | None = None,
     ) -> Self:
-        """A layer that holds these weights, plain or quantized, sharded as they are. A checkpoint's are `weight.mT`."""
+        """Returns a layer that holds `[E, K, 2H]` and `[E, H, N]` weights, plain or quantized, sharded as they are.
+
+        For a quantized weight from `load`, pass `weight.mT`.
+
+        >>> layer = Experts.from_weights(jnp.ones((4, 32, 128)), jnp.ones((4, 64, 32)), format="mxfp4")
+        >>> layer.num_experts, layer.hidden_features
+        (4, 64)
+        """
         gate_up, down = (
             arguments.operand(gate_up, "gate_up", contracted=-2),
             arguments.operand(down, "down", contracted=-2),
@@ -138,7 +145,14 @@ class Experts(Layer):
         epilogue: Epilogue | None = None,
         key: jax.Array | None = None,
     ) -> Any:
-        """The ids and weights are `[..., top_k]`. `epilogue` and `key` are as in `Linear`."""
+        """Returns the weighted sum of each token's experts, whose ids and weights are `[..., top_k]`.
+
+        `epilogue` and `key` are as in `Linear`.
+
+        >>> layer, x = Experts(4, 32, 64, rngs=nnx.Rngs(0)), jnp.ones((1, 32))
+        >>> layer(x, jnp.array([[0, 3]]), jnp.array([[0.75, 0.25]]), epilogue=lambda y: x + y).shape
+        (1, 32)
+        """
         variables = self.gate_up, self.down, self.gate_up_bias, self.down_bias
         dtype, x, gate_up, down, gate_up_bias, down_bias = self._promoted(inputs, *variables)
         options = {"activation": self.activation, "gate_up_bias": gate_up_bias, "down_bias": down_bias}

@@ -1,4 +1,4 @@
-"""What Flax's `LinearGeneral` and `Einsum` become in `quantize_model` and `MultiHeadAttention`."""
+"""Defines what Flax's `LinearGeneral` and `Einsum` become in `quantize_model` and `MultiHeadAttention`."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,8 @@ from jax_blockscale.sharding.axes import as_spec, mesh_axes_of_spec
 
 
 class _Contracting(Layer):
+    """A `_Contracting` layer has one kernel of any rank, and runs its contraction as a `matmul`."""
+
     kernel: Any
     bias: Any
     preferred_element_type: Any
@@ -31,7 +33,10 @@ class _Contracting(Layer):
         bias_order: Sequence[int] | None = None,
         epilogue: Epilogue | None = None,
     ) -> jax.Array:
-        """`bias_order` has the kernel's axes in the order of the bias, if that is not batch and then free."""
+        """Multiplies `inputs` by the kernel over the `contracted` axes of `inputs`, and adds the bias.
+
+        `bias_order` has the kernel's axes in the order of the bias, if that is not batch and then free.
+        """
         dtype, x, kernel, bias = self._promoted(inputs, self.kernel, self.bias)
         fold = self._folds()["kernel"]
         if bias is not None and bias_order is not None:
@@ -44,8 +49,10 @@ class _Contracting(Layer):
 
 
 class LinearGeneral(_Contracting, nnx.LinearGeneral):
+    """`LinearGeneral` is Flax's layer of that name, on `matmul`."""
+
     def __call__(self, inputs: jax.Array, out_sharding: Any = None, *, epilogue: Epilogue | None = None) -> jax.Array:
-        """`epilogue` sees the output features as one axis, and keeps the shape."""
+        """Applies the layer. `epilogue` sees the output features as one axis, and must keep the shape."""
         contracted, batch = (sorted(axis % inputs.ndim for axis in axes) for axes in (self.axis, self.batch_axis))
         return self._contract(inputs, contracted, batch, out_sharding, epilogue=epilogue)
 
@@ -56,6 +63,8 @@ class LinearGeneral(_Contracting, nnx.LinearGeneral):
 
 
 class Einsum(_Contracting, nnx.Einsum):
+    """`Einsum` is Flax's layer of that name, on `matmul`. Its equation must be a matmul with the kernel."""
+
     def __call__(self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None) -> jax.Array:
         equation, fold = einsum_str or self.einsum_str, self._folds()["kernel"]
         if _fold_of(equation, fold.shape) != fold:
@@ -79,7 +88,10 @@ class Einsum(_Contracting, nnx.Einsum):
 
 
 def _labels(equation: str, rank: int | None = None) -> list[list[str]]:
-    """Of the input, the kernel and the result. Given the input's `rank`, digits stand for the axes of "..."."""
+    """Returns the axis labels of the input, the kernel and the result.
+
+    Given the input's `rank`, digits stand for the axes of the ellipsis.
+    """
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     if len(terms) != 3:
         raise ValueError(f"{equation!r} must have two operands and a result")

@@ -1,4 +1,4 @@
-"""The base of the layers that multiply by weights."""
+"""Defines `Layer`, the base of the NNX layers that multiply by weights."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,7 @@ from jax_blockscale.ops.matmul.contraction import Fold
 
 
 class Layer(nnx.Module):
-    """It holds its kernels plain, in Flax's shapes, or else quantized, prepared and folded to `[..., K, N]`."""
+    """A `Layer` holds its kernels plain, in Flax's shapes, or else quantized, prepared and folded to `[..., K, N]`."""
 
     dtype: Any
     precision: Any
@@ -25,10 +25,11 @@ class Layer(nnx.Module):
     epilogue: Epilogue | None = None
 
     def _folds(self) -> Mapping[str, Fold]:
-        """By the names of its kernels."""
+        """Returns how each kernel folds to `[..., K, N]`, by the name of its attribute."""
         raise NotImplementedError
 
     def _configure(self, formats: flax_common.Formats, epilogue: Epilogue | None, rngs: nnx.Rngs | None) -> None:
+        """Sets the formats, the epilogue and the stream of rounding keys, and freezes the kernels to be quantized."""
         check_callable(epilogue)
         self.format, self.input_format, self.recipe = formats
         self.epilogue = epilogue
@@ -43,7 +44,7 @@ class Layer(nnx.Module):
             flax_common.check_only_casts(self._promote, kernels=len(found))
 
     def _store(self, name: str, fold: Fold, formats: flax_common.Formats) -> Format | None:
-        """Freezes a kernel that is quantized or is to be, and gives its format."""
+        """Freezes a kernel that is quantized or is to be, and returns its format. A plain one gives None."""
         variable = getattr(self, name)
         if not isinstance(variable, QuantizedParam):
             if formats.format is None and not isinstance(variable.get_value(), QuantizedArray):
@@ -52,6 +53,7 @@ class Layer(nnx.Module):
         return variable.get_value().format
 
     def _promoted(self, inputs: jax.Array, *variables: nnx.Variable | None) -> tuple[Any, ...]:
+        """Returns the result's dtype, and then the inputs and the variables' values after Flax's dtype promotion."""
         weights: list[Operand | None] = [None if variable is None else variable.get_value() for variable in variables]
         x = checks.array(inputs, "inputs")
         return flax_common.promoted(self._promote, x, *weights, only_casts=self.promote_dtype is dtypes.promote_dtype)
@@ -60,7 +62,7 @@ class Layer(nnx.Module):
         return self.promote_dtype(arrays, dtype=self.dtype)
 
     def _matmul_options(self, key: jax.Array | None) -> dict[str, Any]:
-        """Those that `matmul` and `moe` share."""
+        """Returns the options that `matmul` and `moe` share. It draws a rounding key if one is needed and not given."""
         return {
             "input_format": self.input_format,
             "recipe": self.recipe,

@@ -1,4 +1,4 @@
-"""`Linear`."""
+"""Defines `Linear`, the NNX layer on `matmul`."""
 
 from collections.abc import Mapping
 from typing import Any, Self
@@ -19,15 +19,15 @@ from jax_blockscale.ops.matmul.recipe import Recipe
 
 
 class Linear(Layer, nnx.Linear):
-    """`flax.nnx.Linear` on `matmul`, with its bias and an epilogue fused.
+    """`Linear` is `flax.nnx.Linear` on `matmul`, with its bias and an epilogue fused.
 
     Args:
         format: for serving: the kernel is quantized, prepared and frozen.
         input_format: quantizes the inputs too, as in `matmul`.
         recipe: for training: the kernel stays a plain `nnx.Param`. A recipe that rounds stochastically draws its keys
             from the stream "rounding" of `rngs`, or else from "params".
-        epilogue: a function of the float32 product and bias, as in `matmul`.
-        **options: those of `flax.nnx.Linear`, but for `dot_general`.
+        epilogue: a function of the float32 `inputs @ kernel + bias`, as in `matmul`.
+        **options: the arguments of `flax.nnx.Linear`, except `dot_general`.
 
     >>> import jax.numpy as jnp
     >>> layer = Linear(64, 8, format="mxfp4", epilogue=jax.nn.relu, rngs=nnx.Rngs(0))
@@ -65,7 +65,15 @@ class Linear(Layer, nnx.Linear):
         dtype: DTypeLike | None = None,
         preferred_element_type: DTypeLike | None = None,
     ) -> Self:
-        """A layer around a `[K, N]` kernel, plain or quantized, sharded as it is. A checkpoint's is `weight.T`."""
+        """Returns a layer that holds a `[K, N]` kernel, plain or quantized, sharded as it is.
+
+        For a weight from `load`, pass `weight.T`.
+
+        >>> import jax.numpy as jnp, jax_blockscale as jbs
+        >>> weight = jbs.quantize(jnp.ones((2, 64)), "mxfp4")
+        >>> Linear.from_weights(weight.T)(jnp.ones((1, 64)))
+        Array([[64., 64.]], dtype=float32)
+        """
         kernel = arguments.operand(kernel, "kernel", contracted=-2)
         bias = None if bias is None else checks.coefficients(bias, "bias")
         if kernel.ndim != 2 or (bias is not None and bias.shape != kernel.shape[1:]):
@@ -94,7 +102,16 @@ class Linear(Layer, nnx.Linear):
         epilogue: Epilogue | None = None,
         key: jax.Array | None = None,
     ) -> Any:
-        """`epilogue` follows the layer's own, and may close over arrays such as a residual. `key` replaces its draw."""
+        """Applies the layer to `[..., in_features]` inputs.
+
+        `epilogue` runs after the layer's own, and may close over arrays such as a residual. `key` replaces the one that
+        a recipe would draw for stochastic rounding.
+
+        >>> import jax.numpy as jnp
+        >>> layer, residual = Linear.from_weights(jnp.ones((64, 2)), format="mxfp4"), jnp.array([[1.0, 2.0]])
+        >>> layer(jnp.ones((1, 64)), epilogue=lambda y: y + residual)
+        Array([[65., 66.]], dtype=float32)
+        """
         dtype, x, kernel, bias = self._promoted(inputs, self.kernel, self.bias)
         return matmul(
             x,

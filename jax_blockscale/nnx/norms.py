@@ -1,4 +1,7 @@
-"""Flax's `WeightNorm` and `SpectralNorm` rewrite a kernel in every call, which they cannot do to a frozen one."""
+"""Applies Flax's `WeightNorm` and `SpectralNorm` to a kernel once, before it is quantized.
+
+Those wrappers rewrite a kernel in every call, which they cannot do to a frozen one.
+"""
 
 from flax import nnx
 from flax.typing import PathParts

@@ -1,4 +1,4 @@
-"""`QuantizedParam`."""
+"""Defines `QuantizedParam`, the NNX variable that holds a `QuantizedArray`."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -19,10 +19,15 @@ _VALUE_HOOKS = ("on_create_value", "on_get_value", "on_set_value")
 
 
 class QuantizedParam(nnx.Variable[QuantizedArray]):
-    """A frozen `QuantizedArray`. It is not an `nnx.Param`, so optimizers and `nnx.grad` leave it alone.
+    """A `QuantizedParam` holds a frozen `QuantizedArray`.
 
-    A sharding annotation describes the array's own shape. `nnx.get_partition_spec` and `nnx.eval_shape` turn it into
-    one for each leaf.
+    It is not an `nnx.Param`, so optimizers and `nnx.grad` leave it alone. A sharding annotation describes the array's
+    own shape. `nnx.get_partition_spec` and `nnx.eval_shape` turn it into one for each leaf.
+
+    >>> import jax.numpy as jnp, jax_blockscale as jbs
+    >>> kernel = QuantizedParam(jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0))
+    >>> kernel.get_value().shape, isinstance(kernel, nnx.Param)
+    ((64, 8), False)
     """
 
     def __init__(self, value: QuantizedArray, *, eager_sharding: bool | None = None, **metadata: Any) -> None:
@@ -55,7 +60,7 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
         return cls(check_quantized(flax_common.stored(kernel, formats.format, formats.input_format)), **metadata)
 
     def __getattr__(self, name: str) -> Any:
-        """`nnx.eval_shape` asks for `sharding`, and goes by the annotation only where there is none."""
+        """Adds `sharding`, which `nnx.eval_shape` asks for. It goes by the annotation only where there is none."""
         if name == "sharding" and isinstance(q := self.get_raw_value(), QuantizedArray):
             return sharding_of(q)
         return super().__getattr__(name)
@@ -67,7 +72,10 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
         super().set_value(self._for_each_leaf(value), **options)
 
     def _for_each_leaf(self, value: Any) -> Any:
-        """Flax's sharding functions put one spec, or one sharded type, in the place of a variable's value."""
+        """Expands one spec, or one sharded type, into one for each leaf of the array.
+
+        Flax's sharding functions put a single one in the place of a variable's value.
+        """
         q = self.get_raw_value()
         if isinstance(q, QuantizedArray) and isinstance(value, PartitionSpec):
             return partition_specs(q, value)
@@ -78,7 +86,10 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
 
 
 def _sharding_function(q: QuantizedArray, mesh: Mesh | AbstractMesh) -> Callable[[Any, Any], Any]:
-    """Traced arrays are sharded as Flax does it. Under `vmap`, `jax.device_put` would count the mapped axis."""
+    """Returns the function that shards `q`'s leaves.
+
+    Traced arrays are sharded as Flax does it, since under `vmap`, `jax.device_put` would count the mapped axis.
+    """
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(q)):
         if mesh.are_all_axes_explicit:
             return jax.sharding.reshard

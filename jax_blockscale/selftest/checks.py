@@ -1,4 +1,4 @@
-"""Each check runs one operation on a back end, and gives its result and the right one."""
+"""Defines the checks. Each runs one operation on a back end, and returns its result and the expected one."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,13 +16,14 @@ from jax_blockscale.selftest.oracle import Expected
 Outcome = tuple[Any, Expected]
 Check = Callable[[str], Outcome]
 
-# The pairs that some tensor cores take as they are. Every path is checked on the first few, and sizes on all.
+# These are (activation, weight) formats, most of which some tensor cores take natively. Every pair is checked at two
+# sizes, and the main pairs on every path too.
 _MAIN_PAIRS = (("mxfp8", "mxfp8"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4"), (None, "mxfp4"))
 _OTHER_PAIRS = (("mxfp8", "mxfp4"), ("mxfp6", "mxfp6"), ("mxfp8_e5m2", "mxfp6_e3m2"), ("fp8_1x128", "fp8_128x128"))
 
 
 def _random(*shape: int, format: str | None = None, spread: int = 3) -> Any:
-    """Magnitudes change every 16 values, so that a scale in the wrong place shows."""
+    """Returns bfloat16 or quantized values whose magnitude changes every 16, so that a misplaced scale shows."""
     rng = np.random.default_rng(shape)
     sizes = 2.0 ** rng.integers(-spread, spread + 1, (*shape[:-1], shape[-1] // 16 + 1))
     x = jnp.asarray((rng.standard_normal(shape) * sizes.repeat(16, -1)[..., : shape[-1]]).astype(jnp.bfloat16))
@@ -40,6 +41,8 @@ def _dequantize(format: Format, implementation: str) -> Outcome:
 
 
 class _MatmulChecks:
+    """`_MatmulChecks` has a method for each check of matmul on one pair of formats."""
+
     def __init__(self, x_format: str | None, format: str) -> None:
         self.name, self._formats = f"{x_format or 'bfloat16'} x {format}", (x_format, format)
 
@@ -69,6 +72,7 @@ class _MatmulChecks:
         return jbs.ragged_dot(x, w, sizes, out_dtype=jnp.float32, implementation=implementation), expected
 
     def repeat(self, implementation: str) -> Outcome:
+        """Checks that repeated runs give the same bits."""
         run = partial(jbs.matmul, *self._operands(300, 520, 2880), implementation=implementation)
         return np.stack([run() for _ in range(10)]), Expected(np.stack([oracle.values(run())] * 10))
 
@@ -111,7 +115,7 @@ CHECKS = dict(_checks())
 
 
 def run(name: str, implementation: str) -> str:
-    """Raises unless every element is right."""
+    """Runs a check and says how close it came to its error bound. It raises unless every element is within it."""
     result, expected = CHECKS[name](implementation)
     fraction = expected.fraction_of_bound(result)
     return f"{fraction:.2g} of the bound" if fraction else "exact"

@@ -1,4 +1,4 @@
-"""Right answers in NumPy float64, and how far from them the documentation allows a result to be."""
+"""Computes expected results in NumPy float64, with the error bounds that the documentation promises."""
 
 from typing import Any, NamedTuple
 
@@ -9,11 +9,13 @@ from jax_blockscale.formats import SPECS
 
 
 class Expected(NamedTuple):
+    """An `Expected` holds the exact values, and a bound on each element's absolute error."""
+
     values: np.ndarray
     bound: np.ndarray | float = 0.0
 
     def fraction_of_bound(self, result: Any) -> float:
-        """The worst element's. Raises if it is more than all of it."""
+        """Returns the worst element's error as a fraction of its bound, and raises if any element exceeds its bound."""
         got = values(result)
         if got.shape != self.values.shape:
             raise AssertionError(f"the shape is {got.shape} and not {self.values.shape}")
@@ -27,7 +29,7 @@ class Expected(NamedTuple):
 
 
 def values(array: Any) -> np.ndarray:
-    """A quantized array is decoded from its bytes, with no kernel."""
+    """Returns an array's values in float64. A quantized array is decoded from its bytes, with no kernel."""
     if not isinstance(array, QuantizedArray):
         return np.asarray(array).astype(np.float64)
     spec, length, packed = SPECS[array.format], array.shape[array.axis], array.to_packed()
@@ -44,14 +46,17 @@ def values(array: Any) -> np.ndarray:
 
 
 def matmul(x: Any, w: Any) -> Expected:
-    """Of bfloat16 or quantized activations, as float32."""
+    """Returns `x @ w`, with the bound for bfloat16 or quantized activations and a float32 result."""
     tolerance = 2.0**-7 if isinstance(x, QuantizedArray) else max(2.0**-14, x.shape[-1] * 2.0**-26)
     x, w = values(x), values(w)
     return Expected(x @ w, tolerance * (np.abs(x) @ np.abs(w)))
 
 
 def causal_attention(query: Any, key: Any, value: Any, tolerance: float) -> Expected:
-    """The queries are the last tokens. `tolerance` is a share of the weighted mean of the values' magnitudes."""
+    """Returns causal attention for queries that are the last tokens.
+
+    `tolerance` is a fraction of the attention-weighted mean of the values' magnitudes.
+    """
     q, k, v = (values(x).repeat(query.shape[2] // x.shape[2], 2).swapaxes(1, 2) for x in (query, key, value))
     queries, keys = q.shape[2], k.shape[2]
     weights = np.exp(q @ k.swapaxes(2, 3) / np.sqrt(q.shape[3])) * np.tri(queries, keys, keys - queries)

@@ -1,4 +1,4 @@
-"""A rough timing of a product beside XLA's. benchmarks/ in the repository has the careful ones."""
+"""Times a matmul roughly, beside XLA's. The careful timings are in the repository's benchmarks/."""
 
 import statistics
 import time
@@ -22,19 +22,19 @@ CASES = {
 
 def run(name: str, implementation: str) -> str:
     x_format, format, is_prefill = CASES[name]
-    # Enough weights that one token finds them outside the caches.
+    # Decoding goes through enough weights that none of them stays in a cache.
     m, layers = ((256, 1) if implementation == "cpu" else (SIZE, 4)) if is_prefill else (1, 16)
     x = jax.random.normal(jax.random.key(0), (m, SIZE), jnp.bfloat16)
     w = jax.random.normal(jax.random.key(1), (SIZE, SIZE), jnp.bfloat16) * SIZE**-0.5
     prepared = jbs.prepare(jbs.quantize(w, format, axis=0), input_format=x_format, target=implementation)
     ours = _seconds(partial(jbs.matmul, input_format=x_format, implementation=implementation), x, prepared, layers)
-    dtype = jnp.float32 if implementation == "cpu" else jnp.bfloat16  # the faster for XLA
+    dtype = jnp.float32 if implementation == "cpu" else jnp.bfloat16  # whichever XLA is faster in
     xla = _seconds(jnp.matmul, x.astype(dtype), w.astype(dtype), layers)
     return f"M = {m}: {ours * 1e6:.1f} us, {xla / ours:.2f} times as fast as XLA's {jnp.dtype(dtype).name}"
 
 
 def _seconds(matmul: Callable[..., Any], x: jax.Array, w: Any, layers: int) -> float:
-    """For each of a chain of products, whose one dispatch is included."""
+    """Returns the median time of one matmul in a chain of `layers`. The chain's one dispatch is included."""
 
     @jax.jit
     def chain(x: jax.Array, weights: Sequence[Any]) -> jax.Array:

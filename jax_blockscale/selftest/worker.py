@@ -1,5 +1,7 @@
-"""Runs checks in a process of their own: a kernel that has never met its card may hang, crash, or spoil the driver's
-state for whatever follows."""
+"""Runs checks in a child process.
+
+A kernel that has never run on its card may hang, crash, or corrupt the driver's state for whatever follows.
+"""
 
 import enum
 import multiprocessing
@@ -9,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-Task = Callable[[], str]  # that can be pickled
+Task = Callable[[], str]  # a task returns its report's detail, and must be picklable
 
 
 class Verdict(enum.StrEnum):
@@ -24,6 +26,7 @@ class Report(NamedTuple):
 
 
 def attempt(task: Task) -> Report:
+    """Runs a task in this process, and turns its result or its exception into a `Report`."""
     try:
         return Report(Verdict.OK, task())
     except Exception as error:
@@ -36,7 +39,10 @@ def attempt(task: Task) -> Report:
 
 
 def reports(tasks: Sequence[Task], patience: float) -> Iterator[Report]:
-    """One for each task. After a failure, a new process takes the rest."""
+    """Yields a report for each task, waiting up to `patience` seconds.
+
+    After a failure, a new process takes the rest.
+    """
     context, done = multiprocessing.get_context("spawn"), 0
     while done < len(tasks):
         receiver, sender = context.Pipe(duplex=False)
@@ -62,7 +68,7 @@ def reports(tasks: Sequence[Task], patience: float) -> Iterator[Report]:
 
 
 def _work(tasks: Sequence[Task], sender: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers it
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent handles Ctrl-C
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     for task in tasks:
         sender.send(attempt(task))

@@ -1,4 +1,4 @@
-"""The files that go with a checkpoint's weights: its tokenizer, its code, its licence and whatever else it has."""
+"""Finds a checkpoint's companions: the files that go with its weights, such as its tokenizer, code and licence."""
 
 import os
 import re
@@ -17,14 +17,14 @@ from jax_blockscale.checkpoints.files.folder import (
     read_json,
 )
 
-# The same weights for other runtimes or in other precisions, a trainer's state, and tools' own files.
+# These are not copied: the weights for other runtimes or in other precisions, a trainer's state, and tools' own files.
 _LEFT_BEHIND = re.compile(
     r"((pytorch_|diffusion_pytorch_|tf_|flax_|rust_)?model|consolidated)([.-][^/]*)?\.(safetensors|bin|pth?|h5|msgpack|ot)"
     r"(\.index[^/]*)?|[^/]*\.(gguf|onnx|onnx_data|tflite)|optimizer\.(pt|bin)|hf_quant_config\.json|config\.json"
     r"|(original|onnx|openvino|coreml|metal|checkpoint-\d+)(/.*)?|(.*/)?(\.[^/]*|__pycache__)(/.*)?",
     re.DOTALL,
 )
-# What is taken from beside a lone file, where the other files may be anything of the user's.
+# Only these are copied from beside a lone file of weights, since the rest of its folder may be anything of the user's.
 _KNOWN_COMPANIONS = re.compile(
     r"tokenizer.*|(special_tokens_map|added_tokens|tekken|generation_config|.*processor_config)\.json|vocab\..*"
     r"|merges\.txt|.*piece.*\.model|.*\.tiktoken|chat_template\..*|(LICEN[CS]E|NOTICE).*"
@@ -33,7 +33,7 @@ _KNOWN_COMPANIONS = re.compile(
 
 
 def is_companion(name: str) -> bool:
-    """Whether a file is to be copied with new weights, by its path in the model's folder."""
+    """Says whether a file is to be copied with new weights, by its path in the model's folder."""
     return not _LEFT_BEHIND.fullmatch(name)
 
 

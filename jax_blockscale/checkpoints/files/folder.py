@@ -1,4 +1,4 @@
-"""Which files of a folder are the checkpoint."""
+"""Decides which files of a folder make up its checkpoint, and reads its JSON files."""
 
 import fnmatch
 import json
@@ -16,7 +16,7 @@ CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MISTRAL_CONFIG = "params.json"
 CONFIGS = (CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG)
-# The order in which transformers and then diffusers look for a checkpoint.
+# transformers and then diffusers look for a checkpoint in this order.
 _PREFERRED = (WEIGHTS, INDEX, "diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors")
 _SHARD_NUMBER = re.compile(r"-\d{1,9}-of-(?P<count>\d{1,9})(?=\.)")
 _VARIANT = re.compile(r"\.((b?fp?|int)\d\w*|(non[_-])?ema)(?=\.safetensors$)")
@@ -43,12 +43,15 @@ def folder_of(source: Path) -> Path:
 
 
 def names_in(folder: Path, pattern: str) -> list[str]:
-    """Lists the matching files but for hidden ones: macOS puts a `._` file beside each one that it copies."""
+    """Lists the matching files, except hidden ones: macOS puts a `._` file beside each one that it copies."""
     return sorted(path.name for path in folder.glob(pattern) if not path.name.startswith("."))
 
 
 def is_inside(name: str) -> bool:
-    """Whether a relative path stays in its folder, by its spelling: the hub's cache is made of links out of it."""
+    """Says whether a relative path stays in its folder.
+
+    Links are not resolved, since the hub's cache is made of links that lead out.
+    """
     path = PureWindowsPath(name)  # which knows both kinds of separator and of root
     return not path.anchor and ".." not in path.parts
 

@@ -1,7 +1,8 @@
-"""The GGUF container: counts, metadata, a table of tensors, and then their bytes.
+"""Reads the header of a GGUF file, which holds counts, metadata, a table of tensors, and then the tensors' bytes.
 
-The gguf package's reader trusts every count in a header, so that one damaged bit can make it loop without end. It also
-makes an array of each string in a vocabulary, which takes seconds. The tensors' types and sizes are still its own.
+The gguf package's reader is not used. It trusts every count in a header, so that one damaged bit can make it loop
+without end. It also makes an array of each string in a vocabulary, which takes seconds. The tensors' types and sizes
+still come from that package.
 """
 
 import io
@@ -48,7 +49,7 @@ def read_header(path: Path, file_count: int) -> list[tuple[Stored, Any]]:
 
 
 class _Cursor:
-    """Reads a header front to back, and never past the end of its file."""
+    """A `_Cursor` reads a header front to back, and never past the end of its file."""
 
     def __init__(self, file: BinaryIO, size: int) -> None:
         self._file, self._left = file, size

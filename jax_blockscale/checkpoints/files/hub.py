@@ -20,7 +20,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Source(NamedTuple):
-    """A checkpoint as a user names it."""
+    """A `Source` is a checkpoint as a user names it: a path or a hub id."""
 
     name: str | os.PathLike[str]
     revision: str | None = None
@@ -36,7 +36,7 @@ class Source(NamedTuple):
 
     @contextlib.contextmanager
     def local_headers(self) -> Iterator[Path]:
-        """Gives what `local_path` does, but safetensors files that would have to be downloaded are only headers."""
+        """Yields a path like `local_path`'s, but downloads only the headers of safetensors files."""
         if path := self._on_disk():
             yield path
             return
@@ -54,7 +54,7 @@ class Source(NamedTuple):
             yield Path(scratch)
 
     def _on_disk(self) -> Path | None:
-        """Returns None for what may be a hub id."""
+        """Checks the arguments and returns the source's path, or None if it may be a hub id."""
         name = self.name
         if not isinstance(name, str | os.PathLike):
             raise TypeError(f"source must be a path or a hub id, not {type(name).__name__}")
@@ -75,7 +75,10 @@ class Source(NamedTuple):
 
 
 class _Repository:
-    """A folder of one commit of a model. Its names are relative to `folder`, its place in the cache."""
+    """A `_Repository` is one folder of one commit on the hub.
+
+    Names are relative to `folder`, its place in the cache.
+    """
 
     def __init__(self, source: Source, progress: bool | None = None) -> None:
         self._id, missing = str(source.name), f"there is no file or folder {source.name!r}"
@@ -97,7 +100,7 @@ class _Repository:
         self._names = [name.removeprefix(self._prefix) for name in listed if name.startswith(self._prefix)]
 
     def weights(self) -> list[str]:
-        """Fetches the configs and the index, and names the files of weights."""
+        """Fetches the configs and the index, and returns the names of the files of weights."""
         place = f"{self._id}/{self._prefix}".rstrip("/")
         if self._unlisted:
             place = f"the hub cannot be reached ({self._unlisted}), and the cache's copy of {place}"
@@ -141,6 +144,7 @@ def _failing_with(kind: type[OSError], message: str) -> Iterator[None]:
 
 
 def _hidden_bar() -> Any:
+    """Returns a tqdm class that shows nothing."""
     from huggingface_hub.utils import tqdm
 
     class Hidden(tqdm):

@@ -1,7 +1,7 @@
-"""The safetensors container: a length, a JSON header, then the tensors' bytes with no gaps.
+"""Reads and writes safetensors files, which hold a length, a JSON header, and then the tensors' bytes with no gaps.
 
-The safetensors package cannot give FP8 tensors to NumPy, does not say which tensor a short file cuts, and writes only
-what is all in memory at once.
+The safetensors package is not used. It cannot give FP8 tensors to NumPy, does not say which tensor a truncated file
+cuts, and writes only what is all in memory at once.
 """
 
 import json
@@ -100,12 +100,15 @@ def _locate(name: str, field: Any, file: File, start: int) -> Stored:
 
 
 class Writer:
-    """Writes tensors in any order and the header last. `metadata` may change by then, but not grow."""
+    """A `Writer` takes tensors in any order, and writes the header last.
+
+    `metadata` may change by then, but not grow.
+    """
 
     def __init__(self, file: BinaryIO, types: Mapping[str, jax.ShapeDtypeStruct], metadata: dict[str, str]) -> None:
         self._file, end = file, 0
         self._fields: dict[str, Any] = {}
-        # The widest first, so that each is aligned for readers that map the file.
+        # The widest dtypes go first, so that each tensor is aligned for readers that map the file.
         for name, type in sorted(types.items(), key=lambda item: -item[1].dtype.itemsize):
             begin, end = end, end + math.prod(type.shape) * type.dtype.itemsize
             self._fields[name] = {"dtype": DTYPE_NAMES[type.dtype], "shape": type.shape, "data_offsets": (begin, end)}

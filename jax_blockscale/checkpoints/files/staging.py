@@ -17,7 +17,7 @@ _DRAFTS = f".*.{'[0-9a-f]' * 32}.tmp"
 
 
 class Stage:
-    """Hidden drafts of a folder's files."""
+    """A `Stage` holds hidden drafts of a folder's files until they are published."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -43,6 +43,7 @@ class Stage:
             shutil.copyfileobj(old, file)
 
     def publish(self, name: str, new_name: str | None = None) -> None:
+        """Renames the draft of `name` into place, as `new_name` if that is given."""
         path = self.folder / (new_name or name)
         path.parent.mkdir(parents=True, exist_ok=True)
         self._drafts.pop(name).replace(path)
@@ -53,7 +54,7 @@ class Stage:
         self._sync()
 
     def _sync(self) -> None:
-        """Makes each change to the folder last before the next begins, so that a power cut keeps their order."""
+        """Flushes each change to the folder before the next begins, so that a power cut keeps their order."""
         descriptor = os.open(self.folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -63,7 +64,10 @@ class Stage:
 
 @contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Stage]:
-    """Waits until no other save is writing to a folder. It clears away drafts, and those of killed saves too."""
+    """Locks a folder against other saves, and yields its `Stage`.
+
+    Drafts are cleared away before and after, including those that killed saves left.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / _LOCK):
         try:

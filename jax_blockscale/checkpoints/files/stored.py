@@ -1,4 +1,4 @@
-"""Where a tensor's bytes lie in a file."""
+"""Describes where a tensor's bytes lie in a file, and reads them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAX_EMPTY_EXTENT = 2**48  # a file's size does not bound an empty tensor's othe
 
 
 class File(NamedTuple):
-    """A file as it was at one moment. It compares unequal once the file has been replaced or written to."""
+    """A `File` identifies a file at one moment. It compares unequal once the file has been replaced or written to."""
 
     path: Path
     inode: int
@@ -34,8 +34,10 @@ def changed(path: Path) -> OSError:
 
 @dataclasses.dataclass(frozen=True)
 class Stored:
+    """A `Stored` is one tensor in a file. Transposing or reshaping it reads nothing."""
+
     name: str
-    file: File  # when its header was read
+    file: File  # the file as it was when its header was read
     offset: int
     dtype: np.dtype
     shape: tuple[int, ...]
@@ -57,7 +59,7 @@ class Stored:
 
     @property
     def may_be_codes(self) -> bool:
-        """Whether the tensor may hold quantized elements: a byte each or less, or several packed in an integer."""
+        """Says whether the tensor may hold quantized elements: a byte each or less, or several packed in an integer."""
         is_packed = self.dtype.kind in "iu" and "weight" in self.name.rpartition(".")[2]
         return self.dtype != np.bool_ and (self.dtype.itemsize == 1 or is_packed)
 
@@ -72,7 +74,7 @@ class Stored:
         return self.reshaped((*self.shape[:-2], math.prod(self.shape[-2:])))
 
     def read(self) -> np.ndarray:
-        """Copies the tensor out. A CPU array would alias a memory map, and so stay tied to the file."""
+        """Copies the tensor into memory. With a memory map, a CPU array would alias the file and stay tied to it."""
         with self.file.path.open("rb") as opened:
             flat = np.fromfile(opened, np.uint8, self.nbytes, offset=self.offset)
             if File.of(self.file.path, os.fstat(opened.fileno())) != self.file:

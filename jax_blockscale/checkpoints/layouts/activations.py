@@ -1,4 +1,4 @@
-"""The calibrated scales of activations and of the KV cache, which a config must declare if a file has them."""
+"""Handles the calibrated scales of activations and of the KV cache, which a config must declare if a file has them."""
 
 import re
 from collections.abc import Mapping
@@ -62,7 +62,7 @@ def weight_of(name: str) -> list[str]:
     module, _, leaf = name.rpartition(".")
     if _FORMAT_SPECIFIC.fullmatch(leaf):
         return [f"{module}.weight"]
-    return [name.removesuffix(f"_{each}") for each in _MULTIPLIERS if name.endswith(f"_{each}")]  # a stack's
+    return [name.removesuffix(f"_{each}") for each in _MULTIPLIERS if name.endswith(f"_{each}")]  # stacked experts
 
 
 def _is_one_float(entry: Entry) -> bool:

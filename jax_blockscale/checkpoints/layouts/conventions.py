@@ -1,4 +1,8 @@
-"""The names, dtypes and configs under which other tools expect each format."""
+"""Chooses the names, dtypes and config under which other tools expect each format.
+
+A convention is one tool's way of storing weights: gpt-oss's, DeepSeek's block FP8, or compressed-tensors'. If none of
+them holds all the quantized tensors, the checkpoint is private, and only this package reads it.
+"""
 
 import json
 import re
@@ -21,7 +25,7 @@ COMPRESSED_FORMATS = {
     Format.MXFP8_E4M3: "mxfp8-quantized",
     **dict.fromkeys((Format.FP8_1X128, Format.FP8_128X128, Format.FP8_ROW), "float-quantized"),
 }
-# Keys of a replaced `quantization_config` that described only the tensors that were replaced.
+# These keys of a replaced `quantization_config` described only the tensors that were replaced.
 _OUTDATED = (
     *("ignored_layers", "modules_to_convert", "scale_fmt", "expert_dtype", "store_dtype", "moe_quant_algo"),
     *("quant_algo", "quantized_layers", "group_size", "global_compression_ratio"),
@@ -30,7 +34,7 @@ _OUTDATED = (
 
 
 class Model(NamedTuple):
-    """The tensors that are to be stored, and the config that they go with."""
+    """A `Model` is the tensors that are to be stored, and the config that they go with."""
 
     entries: Mapping[str, Entry]
     config: Config
@@ -50,7 +54,7 @@ class Model(NamedTuple):
                 plain.add(module)
             elif entry.type.ndim == 3 and "moe." in name:  # transformers gathers such stacks into one module
                 plain.add(f"{module.rpartition('.')[0]}.experts")
-        # To leave a module alone is to leave all that it holds.
+        # A config that skips a module skips its children too, so no parent of a quantized module may count as plain.
         holders = {module[: dot.start()] for module in quantized for dot in re.finditer(r"\.|$", module)}
         return plain - holders - {""}, quantized
 
@@ -63,7 +67,7 @@ class Model(NamedTuple):
 
 
 class Description(NamedTuple):
-    """How to store each quantized tensor and each scale of activations, and the `quantization_config`."""
+    """A `Description` has the `quantization_config`, and says how to store quantized tensors and activation scales."""
 
     records: dict[str, Record]
     aliases: dict[str, Alias]
@@ -75,12 +79,14 @@ class Description(NamedTuple):
 
 
 class Convention(NamedTuple):
-    record: Callable[[str, Model], Record | None]  # None if it has no place for that tensor
+    """A `Convention` is one tool's way of storing quantized weights."""
+
+    record: Callable[[str, Model], Record | None]  # returns None if there is no place for the tensor
     describe: Callable[[dict[str, Record], Model], Description]
 
 
 def describe(model: Model, *, is_private: bool = False) -> Description:
-    """Takes the first convention that holds every quantized tensor, since a config can name only one."""
+    """Describes a model by the first convention that holds every quantized tensor, since a config can name only one."""
     quantized = model.quantized
     if not quantized:
         return Description({}, {}, None)
@@ -92,16 +98,17 @@ def describe(model: Model, *, is_private: bool = False) -> Description:
 
 
 def has_public_scheme(model: Model) -> bool:
-    """Whether one of other tools' conventions has a place for every quantized tensor."""
+    """Says whether one of other tools' conventions has a place for every quantized tensor."""
     return any(all(convention.record(name, model) for name in model.quantized) for convention in _CONVENTIONS)
 
 
 def is_public(name: str, model: Model) -> bool:
-    """Whether some other tool's convention has a place for a quantized tensor."""
+    """Says whether some other tool's convention has a place for the quantized tensor `name`."""
     return any(convention.record(name, model) for convention in _CONVENTIONS)
 
 
 def _first_that_fits(name: str, model: Model) -> Record:
+    """Returns a tensor's record in a private checkpoint: by any convention that holds it, or else by our own names."""
     fitting, entry = (record for each in _CONVENTIONS if (record := each.record(name, model))), model.entries[name]
     tensor_scale = f"{name}_tensor_scale" if entry.type.format is Format.NVFP4 else None
     return next(fitting, _record(entry, f"{name}_data", f"{name}_scales", tensor_scale))
@@ -187,7 +194,7 @@ def _describe_compressed_tensors(records: dict[str, Record], model: Model) -> De
             inputs = activations.declaration(format)
             if alias := activations.alias(scale, model.entries[scale], format):
                 aliases[scale] = alias
-        elif format is Format.FP8_ROW and layers.experts_of(module):  # vLLM has no kernel for them without
+        elif format is Format.FP8_ROW and layers.experts_of(module):  # vLLM needs FP8 inputs for such experts
             inputs = activations.DYNAMIC_FP8
         schemes[module] = {"format": COMPRESSED_FORMATS[format], "weights": weights, "input_activations": inputs}
 
@@ -219,7 +226,7 @@ def _config_groups(schemes: dict[str, Config], plain: set[str]) -> dict[str, Con
 
 
 def _dynamic_inputs(weights: Config, earlier: Config) -> Config | None:
-    """Returns how the earlier config quantized the inputs of such weights at run time, of which no tensor tells."""
+    """Returns how the earlier config quantized the inputs of such weights at run time, which no tensor shows."""
     groups = earlier.get("config_groups")
     for group in groups.values() if isinstance(groups, dict) else ():
         match group:

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors as `load` returns them, checked from the headers and not yet read."""
+"""Builds entries: a checkpoint's tensors as `load` returns them, checked from the headers and not yet read."""
 
 import math
 from collections.abc import Callable
@@ -24,10 +24,10 @@ _SCALE_DTYPES = {
 
 
 class Entry(NamedTuple):
-    """A tensor's type, and a function that reads it."""
+    """An `Entry` is a tensor's type, and a function that reads it."""
 
     type: Any  # a `ShapeDtypeStruct`, or a `QuantizedArray` of them
-    read: Callable[[], Any]  # the same of NumPy arrays
+    read: Callable[[], Any]  # returns a tree like `type`, of NumPy arrays
     has_one_scale: bool = False  # all rows have the same tensor scale in nvfp4, or the same scale in fp8_row
 
     @property
@@ -45,8 +45,10 @@ def total_nbytes(types: Any) -> int:
 
 
 class TensorScale(NamedTuple):
+    """A `TensorScale` is a tensor scale that has not yet been read."""
+
     read: Callable[[], np.ndarray]  # float32 multipliers that broadcast to [..., rows]
-    is_single: bool
+    is_single: bool  # one value serves every row
 
     @classmethod
     def constant(cls, value: Any) -> "TensorScale":
@@ -71,14 +73,17 @@ def plain(tensor: Stored) -> Entry:
 
 
 def quantized_type(format: Format, shape: tuple[int, ...], dtype: np.dtype, axis: int = -1) -> QuantizedArray:
-    """`shape` has the blocked axis last."""
+    """Returns a `QuantizedArray` of `ShapeDtypeStruct`s. `shape` has the blocked axis last."""
     return storage.wrap(packed_types(SPECS[format], shape), format, length=shape[-1], axis=axis, dtype=dtype)
 
 
 def quantized(
     type: QuantizedArray, read: Callable[[], tuple[np.ndarray, np.ndarray]], tensor_scale: TensorScale | None
 ) -> Entry:
-    """`read` gives the elements' bytes, which may end inside a block, and the scales as they are stored."""
+    """Returns the entry of a quantized array.
+
+    `read` returns the elements' bytes, which may end inside a block, and the scales as they are stored.
+    """
     leaves = type.to_packed()
 
     if type.size == 0 and type.nbytes > _MAX_BYTES_FOR_EMPTY:
@@ -97,6 +102,7 @@ def quantized(
 
 
 def from_stored(type: QuantizedArray, data: Stored, scales: Stored, tensor_scale: TensorScale | None = None) -> Entry:
+    """Returns the entry of a quantized array, after checking its tensors' dtypes and shapes against `type`."""
     format, spec, shape = type.format, SPECS[type.format], storage.shape(type)
     _check_dtype(data, (spec.element.dtype,) if spec.element.bits == 8 else (UINT8, INT8), format)
     _check_dtype(scales, _SCALE_DTYPES[spec.scale], format)

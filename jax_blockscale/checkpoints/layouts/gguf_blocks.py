@@ -1,4 +1,4 @@
-"""GGUF's tensors, whose blocks hold their own scales."""
+"""Reads GGUF's tensors, whose blocks hold their own scales."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from jax_blockscale.checkpoints.layouts.entries import UINT8, Entry, TensorScale
 from jax_blockscale.formats import E4M3_NAN, SPECS, Format
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-# The format, and how many of its blocks make one of GGUF's: their scales, then their elements.
+# Each type has a format, and a count of that format's blocks in one of GGUF's. Their scales precede their elements.
 _PACKED = {"MXFP4": (Format.MXFP4, 1), "NVFP4": (Format.NVFP4, 4)}
 _STEP = 1 << 14  # blocks that are converted at once, which keeps the temporaries small
 
@@ -35,6 +35,7 @@ def read_entries(paths: Sequence[Path]) -> dict[str, Entry]:
 
 
 def _packed(tensor: Stored, kind: Any, multiplier: Stored | None) -> Entry:
+    """Returns the entry of an MXFP4 or NVFP4 tensor, which stays quantized."""
     format, count = _PACKED[kind.name]
     block = SPECS[format].block_length(0)
     *rows, nbytes = tensor.shape
@@ -56,7 +57,7 @@ def _packed(tensor: Stored, kind: Any, multiplier: Stored | None) -> Entry:
 
 
 def _expanded(tensor: Stored, kind: Any, multiplier: Stored | None) -> Entry:
-    """Has the gguf package decode a type that no format holds, and rounds its values to bfloat16."""
+    """Returns the entry of a type that no format holds. The gguf package decodes it, and it is rounded to bfloat16."""
     gguf = require("gguf", "reading a GGUF file")
     block, block_nbytes = gguf.GGML_QUANT_SIZES[kind]
     try:
@@ -79,12 +80,15 @@ def _expanded(tensor: Stored, kind: Any, multiplier: Stored | None) -> Entry:
 
 
 def _tensor_scale(multiplier: Stored | None, rows_shape: tuple[int, ...]) -> TensorScale:
-    """Writers leave out a tensor scale of 1."""
+    """Returns the stored tensor scale, or else 1, which writers leave out."""
     return TensorScale.stored(multiplier, rows_shape) if multiplier else TensorScale.constant(1)
 
 
 def _in_pair_order(data: np.ndarray, block: int) -> np.ndarray:
-    """GGUF has the first half of a block in its bytes' low nibbles, and the second half in their high ones."""
+    """Repacks 4-bit codes so that each byte holds two neighbours.
+
+    GGUF has the first half of a block in its bytes' low nibbles, and the second half in their high ones.
+    """
     paired = np.empty(data.shape, UINT8)
     for start in range(0, len(data), _STEP):
         halves = data[start : start + _STEP].reshape(-1, block // 2)

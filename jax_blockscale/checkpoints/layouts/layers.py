@@ -1,4 +1,4 @@
-"""What the names and shapes of a checkpoint's tensors say about its layers, which a checkpoint does not record."""
+"""Infers a checkpoint's layers, which it does not record, from the names and shapes of its tensors."""
 
 import enum
 import re
@@ -13,7 +13,7 @@ _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transfo
 
 
 class Kind(enum.StrEnum):
-    """What a tensor of two or more axes is. Its value completes the words "it is"."""
+    """A `Kind` says what a tensor of two or more axes is. Its value completes the words "it is" in a message."""
 
     LINEAR = "a linear layer"
     HEAD = "a head"
@@ -35,7 +35,7 @@ _KINDS = {
     Kind.ROUTER: r"router|(^|\.)(gate|gate\.wg|\w+_gate_inp\w*|shared_expert_gate)$",
     Kind.HEAD: r"(^|\.)((\w+_)?heads?|cls)(\.|$)|(^|\.)(classifier|score|output_layer)$|^((language_)?model\.)?output$",
 }
-# Heads that are tied to the embedding, and so have no tensor, under names other than lm_head.
+# These models' heads are tied to the embedding, and so have no tensor, and are not called lm_head.
 _TIED_HEADS = {
     "biogpt": "output_projection",
     "distilbert": "vocab_projector",
@@ -84,7 +84,8 @@ def kinds(shapes: Mapping[str, Shape], config: Mapping[str, Any]) -> dict[str, K
     found = {name: kind(name, shape) for name, shape in shapes.items() if len(shape) >= 2}
     if Kind.LINEAR in found.values():
         return found
-    return {name: Kind.LINEAR if kind is Kind.TOWER else kind for name, kind in found.items()}  # it is the whole model
+    # With no linear layer outside it, the tower is the whole model.
+    return {name: Kind.LINEAR if kind is Kind.TOWER else kind for name, kind in found.items()}
 
 
 def model_type(config: Mapping[str, Any]) -> str:
@@ -101,6 +102,7 @@ def kind_by_name(module: str) -> Kind | None:
 
 
 def stores_inputs_first(model_type: str) -> bool:
+    """Says whether a model type stores its stacks of experts as [E, K, N], and not [E, N, K]."""
     return model_type.startswith(_INPUTS_FIRST_MODELS)
 
 
@@ -110,7 +112,7 @@ def tied_heads(config: Mapping[str, Any]) -> set[str]:
 
 
 def fused_group(name: str) -> str:
-    """Returns a key that the weights share which servers concatenate, as they do q, k and v."""
+    """Returns a key that is equal for the weights that servers concatenate, such as q, k and v."""
     parent, _, leaf = name.removesuffix(".weight").rpartition(".")
     return next((f"{parent} {pattern}" for pattern in _FUSED if re.fullmatch(pattern, leaf)), name)
 
@@ -127,7 +129,7 @@ def stacks_beside(name: str) -> tuple[str, ...]:
 
 
 def are_inputs_first(*shapes: Shape) -> bool | None:
-    """Whether a layer's two stacks are [E, K, N] or [E, N, K], which their shapes show together."""
+    """Says whether a layer's two stacks are [E, K, N] and not [E, N, K]. None means that their shapes do not tell."""
     match shapes:
         case (_, a, b), (_, c, d) if (a, b) in ((d, 2 * c), (2 * d, c)):
             return a == d
@@ -139,7 +141,10 @@ def _is_conv1d_name(module: str) -> bool:
 
 
 def _has_conv1d(shapes: Mapping[str, Shape], model_type: str) -> bool:
-    """Other models give linear layers the names of GPT-2's. Only a Conv1D has its outputs, and so its bias, last."""
+    """Says whether the layers that have GPT-2's names are `Conv1D`s, stored as [K, N].
+
+    Other models give those names to linear layers. Only a `Conv1D` has its outputs, and so its bias's size, last.
+    """
     for name, shape in shapes.items():
         if len(shape) == 2 and _is_conv1d_name(module := name.removesuffix(".weight")) and shape[0] != shape[1]:
             if (bias := shapes.get(f"{module}.bias")) is not None:

@@ -1,4 +1,4 @@
-"""What `save` records in a file's metadata, so that the file describes itself."""
+"""Writes and reads the manifest: what `save` records in a file's metadata, so that the file describes itself."""
 
 import json
 import math
@@ -26,7 +26,10 @@ _DTYPES = {dtype.name: dtype for dtype in checks.FLOAT_DTYPES}
 
 
 class Record(NamedTuple):
-    """How one quantized array is stored. Files hold these fields by name: changing one needs a new version."""
+    """A `Record` says how one quantized array is stored.
+
+    Files hold its fields by name: a change needs a new version.
+    """
 
     format: str
     shape: tuple[int, ...]  # with the blocked axis last
@@ -63,12 +66,12 @@ class Record(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """How a plain tensor of one value is stored as float32 `[1]`, under the name that another tool expects."""
+    """An `Alias` says how a plain tensor of one value is stored: as float32 `[1]`, under another tool's name for it."""
 
     data: str
     shape: tuple[int, ...]
     dtype: str
-    multiplier: str | None = None  # as in `Record`
+    multiplier: str | None = None  # the multiplier's bits, if the file holds its reciprocal
 
     def types(self) -> dict[str, jax.ShapeDtypeStruct]:
         return {self.data: jax.ShapeDtypeStruct((1,), np.float32)}
@@ -84,6 +87,8 @@ def inverted(multiplier: Any) -> tuple[np.ndarray, str]:
 
 
 def metadata(described: Mapping[str, Record | Alias]) -> dict[str, str]:
+    """Returns the manifest as safetensors metadata."""
+
     def listed(kind: type) -> str:
         fields = {
             name: {key: value for key, value in each._asdict().items() if value not in (None, False)}
@@ -99,6 +104,7 @@ def metadata(described: Mapping[str, Record | Alias]) -> dict[str, str]:
 
 
 def describes(header: Header) -> bool:
+    """Says whether a file has a manifest."""
     return _VERSION_KEY in header.metadata
 
 
@@ -163,7 +169,10 @@ def _aliased(alias: Alias, rest: dict[str, Stored]) -> Entry:
 
 
 def _multiplier(tensor: Stored, rows_shape: tuple[int, ...], bits: str | None) -> TensorScale:
-    """The file's value counts. `bits` only undo the rounding of a reciprocal that nobody has edited."""
+    """Returns the multiplier that a tensor holds, or whose reciprocal it holds if `bits` is given.
+
+    The file's value takes precedence: `bits` only undoes the rounding of a reciprocal that nobody has edited.
+    """
     in_file = TensorScale.stored(tensor, rows_shape, is_divisor=bits is not None)
     if bits is None:
         return in_file

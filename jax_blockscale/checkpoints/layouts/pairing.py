@@ -16,11 +16,11 @@ from jax_blockscale.formats import SPECS, Format
 _BLOCKS = re.compile(r"(?P<key>.+)(?P<separator>[_.])blocks", re.DOTALL)
 _WEIGHT = re.compile(r"(?P<prefix>(.*\.)?)weight(_packed)?", re.DOTALL)
 _WEIGHT_SCALE = re.compile(r"(.*[._])?(weight_(scale|scale_2|scale_inv|global_scale)|q?scale_weight)", re.DOTALL)
-# The last parts of names under which any tool may keep a weight's codes and scales, or another tensor's scales.
+# These match the last part of a name under which any tool may keep a weight's codes, its scales, or other scales.
 _ANY_CODES = re.compile(r"weight|kernel|data|^w(_q)?$", re.IGNORECASE)
 _ANY_SCALE = re.compile(r"scal(e|ing)|absmax|^scb$", re.IGNORECASE)
 _OTHER_SCALE = re.compile(r"input|output|act(_|iv|$)|cache|^[qkv]_scale$", re.IGNORECASE)
-# What changes a layer's result, but has no place in a `QuantizedArray`.
+# These tensors change a layer's result, but have no place in a `QuantizedArray`.
 _UNAPPLIED = (
     "pre_quant_scale",
     "svdquant_lora_a",
@@ -32,6 +32,7 @@ _UNAPPLIED = (
 
 
 def pair(tensors: dict[str, Stored], scheme: Scheme) -> dict[str, Entry]:
+    """Returns an entry for each quantized weight with its scales, and a plain entry for every other tensor."""
     codes = [tensor for tensor in tensors.values() if tensor.may_be_codes and not _WEIGHT_SCALE.fullmatch(tensor.name)]
     with about(codes[0].name if codes else "the checkpoint"):
         scheme.check_method()
@@ -131,7 +132,7 @@ def _weight(
 
 
 def _is_inputs_first(stack: Stored, tensors: dict[str, Stored], scheme: Scheme) -> bool | None:
-    """Whether a stack of experts is stored as [E, K, N], or None if nothing shows it."""
+    """Says whether a stack of experts is stored as [E, K, N], or returns None if nothing shows it."""
     pair = [tensors.get(name) for name in layers.stacks_beside(stack.name)]
     shapes = (each.shape for each in pair if each and each.dtype.kind not in "iu")  # packing would hide the sizes
     if (shown := layers.are_inputs_first(*shapes)) is not None:
@@ -142,7 +143,7 @@ def _is_inputs_first(stack: Stored, tensors: dict[str, Stored], scheme: Scheme) 
 
 
 def _is_swizzled(scheme: Scheme) -> bool | None:
-    """SGLang's configs name the layout of the scales."""
+    """Says whether the scales are swizzled, as SGLang's configs record, or returns None if that is unknown."""
     layout = scheme.settings.get("checkpoint_weight_scale_layout")
     return None if layout is None and scheme.has_exported_header else layout == "swizzled"
 

@@ -13,11 +13,11 @@ from jax_blockscale.checkpoints.layouts.schemes import USUAL_BLOCKS, Block
 from jax_blockscale.formats import E4M3, E5M2, SPECS, Format, Scale
 
 _MX_FORMATS = {"fp4": Format.MXFP4, "fp6_e2m3": Format.MXFP6_E2M3, "fp6_e3m2": Format.MXFP6_E3M2}
-_TILE_ROWS, _TILE_COLUMNS = 128, 4  # of cuBLAS's swizzled layout of scales
+_TILE_ROWS, _TILE_COLUMNS = 128, 4  # one tile of cuBLAS's swizzled layout of scales
 
 
 class Known(NamedTuple):
-    """What the rest of a checkpoint says about one weight. None stands for not known."""
+    """`Known` holds what the rest of a checkpoint says about one weight. None stands for unknown."""
 
     blocks: Sequence[Block]
     is_inputs_first: bool | None  # the file has it as [E, K, N]
@@ -26,10 +26,10 @@ class Known(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """One way to take a pair of tensors, both seen with the blocked axis last."""
+    """A `Reading` is one interpretation of a weight's elements and scales, both seen with the blocked axis last."""
 
     block: Block
-    format: Format | None  # that holds its values exactly
+    format: Format | None  # the format that holds the values exactly, if there is one
     shape: tuple[int, ...]
     data: Stored
     scales: Stored
@@ -37,7 +37,7 @@ class Reading(NamedTuple):
 
     @property
     def extent(self) -> tuple[int, int]:
-        """The rows and columns of a block, as far as the matrix has them."""
+        """Returns the rows and columns of a block, clipped to the size of the matrix."""
         rows, columns = (max(size, 1) for size in self.shape[-2:])
         if self.block.columns is None:
             return rows if self.scales.shape[-2] == 1 else 1, columns
@@ -106,6 +106,7 @@ def _readings_for(blocks: Sequence[Block], data: Stored, scales: Stored, known: 
 
 
 def _fits(block: Block, data: Stored, scales: Stored, known: Known) -> Iterator[Reading]:
+    """Yields the readings with this `block` that the tensors' dtypes and shapes allow."""
     bits = int(digit[0]) if (digit := re.search("[1-8]", block.element)) else 8
     dtypes = (E4M3.dtype, E5M2.dtype) if block.element == "fp8" else (UINT8, INT8)
     if data.dtype not in dtypes or data.shape[-1] * 8 % bits:
@@ -126,7 +127,7 @@ def _fits(block: Block, data: Stored, scales: Stored, known: Known) -> Iterator[
 
 
 def _format(block: Block, data: np.dtype, scales: np.dtype, known: Known) -> Format | None:
-    """Returns the format whose blocks divide `block`, and whose scales hold these."""
+    """Returns the format whose blocks divide `block`, and whose scales can hold values of the dtype `scales`."""
     is_e8m0, is_float = scales in (UINT8, Scale.E8M0.value), scales in checks.FLOAT_DTYPES
     columns = block.columns or 0
     if block.rows.bit_count() > 1:  # no tool writes such blocks, so the config is more likely damaged

@@ -19,7 +19,7 @@ Settings = dict[str, Any]
 
 
 class Block(NamedTuple):
-    """The elements that share one scale."""
+    """A `Block` describes the elements that share one scale."""
 
     element: str
     rows: int = 1
@@ -32,7 +32,7 @@ class Block(NamedTuple):
 
 _NVFP4, _MXFP4, _MXFP8 = Block("fp4", 1, 16), Block("fp4", 1, 32), Block("fp8", 1, 32)
 _FP8_ROW, _FP8_SQUARE = Block("fp8"), Block("fp8", 128, 128)
-# What a file may hold without a config's word for it.
+# A file may hold these blocks even if no config declares them.
 USUAL_BLOCKS = (
     *(_NVFP4, _MXFP4, Block("fp6_e2m3", 1, 32), Block("fp6_e3m2", 1, 32), _MXFP8, Block("fp8", 32, 32)),
     *(_FP8_ROW, Block("fp8", 1, 128), _FP8_SQUARE),
@@ -49,13 +49,13 @@ _MODELOPT_ALGORITHMS = {
 
 @dataclasses.dataclass(frozen=True)
 class Scheme:
-    """A checkpoint's `quantization_config`, wherever its writer put it, and what its model's config adds."""
+    """A `Scheme` is a checkpoint's `quantization_config`, wherever it was put, and what its model's config adds."""
 
     method: str  # empty if no config says that anything is quantized
     settings: Settings
-    dtype: np.dtype  # of the model
+    dtype: np.dtype  # the model's dtype
     model_type: str
-    metadata: Mapping[str, Any]  # of the file
+    metadata: Mapping[str, Any]  # the safetensors file's metadata
 
     @classmethod
     def of(cls, folder: Path, metadata: Mapping[str, Any]) -> "Scheme":
@@ -93,7 +93,7 @@ class Scheme:
 
     @property
     def has_exported_header(self) -> bool:
-        """Whether the file is ModelOpt's export for ComfyUI, which does not record if it swizzled the scales."""
+        """Says whether the file is ModelOpt's export for ComfyUI, which does not record if it swizzled the scales."""
         return self.method == "modelopt" and "quantization_config" in self.metadata
 
     @functools.cached_property  # the header lists every layer, and every layer asks
@@ -131,7 +131,10 @@ def _block(element: str, sizes: Any) -> Block:
 
 
 def _fp8(settings: Settings, module: str) -> list[Block]:
-    """Experts may have another format, under keys that differ from model to model. Their tensors show it."""
+    """Returns the block of an `fp8` config.
+
+    Experts may have another format, under keys that differ from model to model. Their tensors show it.
+    """
     sizes = settings.get("weight_block_size", (128, 128))
     return [_block("fp8", sizes) if sizes else _FP8_ROW]
 
@@ -160,7 +163,10 @@ def _modelopt(settings: Settings, module: str) -> list[Block]:
 
 
 def _compressed_tensors(settings: Settings, module: str) -> list[Block]:
-    """Every group counts: several groups' `targets` may match one module, and by names that the file does not use."""
+    """Returns the blocks of every group in a compressed-tensors config, first those that name `module` exactly.
+
+    No group is ruled out: several groups' `targets` may match one module, and by names that the file does not use.
+    """
     if _section(settings, "transform_config"):
         raise ValueError("the config's transform_config rotates the weights, and no such transform is applied here")
     if _word(_section(settings, "sparsity_config"), "format", "dense") != "dense":

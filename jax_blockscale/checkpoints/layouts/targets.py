@@ -60,12 +60,13 @@ def not_converting(plain: Collection[str], quantized: Collection[str]) -> list[s
 
 
 def _spellings(module: str) -> set[Parts]:
+    """Returns the dotted parts of a module's name, both as it is and as transformers may rename it."""
     names = (module, *(re.sub(old, new, module) for old, new in _RENAMED.items()))
     return {tuple(name.split(".")) for name in names}
 
 
 class _Others:
-    """The modules that a pattern must not match."""
+    """`_Others` holds the modules that a pattern must not match."""
 
     def __init__(self, modules: Iterable[str]) -> None:
         self._starts: set[Parts] = set()
