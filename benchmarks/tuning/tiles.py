@@ -85,7 +85,7 @@ def jax_graphs(size: Size, format: jbs.Format, x_format: jbs.Format | None) -> d
 
 
 def against_baseline(size: Size, graphs: dict[str, timing.Graph], is_exact: bool) -> dict[str, float]:
-    times = timing.microseconds(graphs, rounds=3, burst_seconds=0.04, settles=True)
+    times = timing.microseconds(graphs, rounds=3, burst_seconds=0.04, warms_up=True)
     difference = _difference(*(graph.first_output() for graph in graphs.values()))
     if not difference < MAX_DIFFERENCE * (1 if is_exact else 10):
         raise SystemExit(f"the results at {size} differ by {difference}")
