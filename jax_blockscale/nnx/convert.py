@@ -17,8 +17,8 @@ from jax_blockscale.nnx.converted import ConvertedParam
 from jax_blockscale.nnx.general import Einsum, LinearGeneral
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.nnx.linear import Linear
+from jax_blockscale.ops.matmul import dot_general
 from jax_blockscale.ops.matmul.contraction import Fold
-from jax_blockscale.ops.matmul.dot_general import make_dot_general
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -123,7 +123,7 @@ def _check_convertible(layer: nnx.Module) -> None:
     for name in _MATMUL_ATTRIBUTES:
         function = getattr(layer, name, None)
         # A recipe is for training, and the format takes its place, as it does in our own layers.
-        is_recipe = getattr(function, "__module__", None) == make_dot_general.__module__
+        is_recipe = getattr(function, "__module__", None) == dot_general.__name__
         if function not in (None, lax.dot_general, jnp.einsum) and not is_recipe:
             raise ValueError(f"its own {name} would no longer be called; leave it out by filter, or reset that")
     if taken := [name for name in _SETTINGS if hasattr(layer, name)]:
