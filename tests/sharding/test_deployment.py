@@ -14,14 +14,16 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
-from support import meshes
+from support import meshes, paths
 from support.oracles import oracle
 
 WORKER = pathlib.Path(__file__).with_name("deployment_worker.py")
 
 
 def start(*arguments, devices):
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    # The worker imports `support`, and pytest's `pythonpath` does not reach other processes.
+    path = os.pathsep.join(filter(None, [str(paths.TESTS), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices), "PYTHONPATH": path}
     command = [sys.executable, WORKER, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
