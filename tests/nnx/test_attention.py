@@ -1,10 +1,12 @@
-"""Decoding, lengths and precision in `MultiHeadAttention`, and in Flax's own layers on `make_attention_fn`."""
+"""`nnx.MultiHeadAttention`, and Flax's own layers on `make_attention_fn`, agree with float64 in prefill and decode."""
+
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen, nnx, serialization
 
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
@@ -18,21 +20,80 @@ def make(**options):
     return qnn.MultiHeadAttention(2, 64, decode=False, rngs=nnx.Rngs(0), **options)
 
 
-def expected(layer, x, memory=None, **options):
-    """The layer's result in float64. Its biases are zero."""
+def make_gqa(**options):
+    """Returns a layer whose two query heads share one KV head, with random biases."""
+    bias_init = nnx.initializers.normal(1.0)
+    layer = qnn.MultiHeadAttention(2, 64, num_kv_heads=1, bias_init=bias_init, rngs=nnx.Rngs(0), **options)
+    if layer.sinks is not None:
+        layer.sinks[...] = jnp.array([1.0, -1.0])
+    return layer
+
+
+def expected(layer, x, memory=None, cache_format=None, **options):
+    """Returns the result in float64 of an NNX layer, or of a Linen layer's parameters."""
 
     def project(name, x):
-        kernel = layer[name]["kernel"] if isinstance(layer, dict) else getattr(layer, name).kernel[...]
-        return x @ oracle.values(kernel).reshape(64, 64)
+        if isinstance(layer, dict):
+            kernel, bias = layer[name]["kernel"], layer[name]["bias"]
+        else:
+            kernel, bias = getattr(layer, name).kernel.get_value(), getattr(layer, name).bias[...]
+        return x @ oracle.values(kernel).reshape(64, -1) + oracle.values(bias).ravel()
 
     inputs = {"query": x, "key": x if memory is None else memory, "value": x if memory is None else memory}
-    heads = (project(name, oracle.values(each)).reshape(*each.shape[:2], 2, 32) for name, each in inputs.items())
-    return project("out", Attention.of(*heads, **options).out.reshape(x.shape))
+    query, key, value = (
+        project(name, oracle.values(each)).reshape(*each.shape[:2], -1, 32) for name, each in inputs.items()
+    )
+    if rotary := getattr(layer, "rotary", None):
+        query, key = (rotary(each, np.arange(x.shape[1])) for each in (query, key))
+    if cache_format is not None:
+        key, value = (jbs.quantize(each.astype(np.float32), cache_format) for each in (key, value))
+    return project("out", Attention.of(query, key, value, **options).out.reshape(x.shape))
 
 
 def decoded(layer, x, **arguments):
     step = nnx.jit(lambda layer, x: layer(x, decode=True, **arguments))
     return np.concatenate([step(layer, x[:, i : i + 1]) for i in range(x.shape[1])], axis=1)
+
+
+def scaled_by_position(x, positions):
+    return x * (1 + positions[..., None, None] / 8)
+
+
+def test_plain_it_has_flax_s_parameters_and_result(rng):
+    layer, x = make_gqa(precision="highest"), normal(rng, 2, 6, 64, dtype=F32)
+    stock = nnx.MultiHeadAttention(2, 64, num_kv_heads=1, bias_init=RANDOM, rngs=nnx.Rngs(0))
+    jax.tree.map(np.testing.assert_array_equal, nnx.state(layer), nnx.state(stock))
+    y = nnx.jit(lambda layer: layer(x, mask=nnx.make_causal_mask(x[..., 0])))(layer)
+    np.testing.assert_allclose(y, expected(layer, x, is_causal=True), atol=1e-4)
+
+
+def test_every_option_with_and_without_the_cache(rng, on_cpu):
+    options = {"window": 3, "use_sinks": True, "logits_soft_cap": 2.0, "rotary": scaled_by_position}
+    layer, x = make_gqa(format="nvfp4", cache_format="mxfp8", **options), normal(rng, 2, 6, 64, dtype=F32)
+    exact = functools.partial(expected, layer, x, local_window_size=(2, 0), sinks=layer.sinks[...], logits_soft_cap=2.0)
+    np.testing.assert_allclose(nnx.jit(lambda layer: layer(x))(layer), exact(), atol=1e-4)
+
+    layer.init_cache((2, 5, 64))
+    step = nnx.jit(lambda layer, x: layer(x, decode=True, epilogue=lambda y: y + x))
+    decoded = np.concatenate([step(layer, x[:, start : start + 2]) for start in (0, 2, 4)], axis=1)
+    np.testing.assert_allclose(decoded, exact(cache_format="mxfp8") + x, atol=1e-4)
+    assert (layer.cache.format, layer.cache.lengths.tolist()) == ("mxfp8_e4m3", [6, 6])
+
+
+def test_padded_prompts(rng):
+    layer, x = make_gqa(format="mxfp4", decode=True), normal(rng, 2, 6, 64, dtype=F32)
+    layer.init_cache((2, 8, 64))
+    y = nnx.jit(lambda layer: layer(x, lengths=[6, 2]))(layer)
+    lengths = {"query_seq_lengths": [6, 2], "key_value_seq_lengths": [6, 2]}
+    np.testing.assert_allclose(y, expected(layer, x, is_causal=True, **lengths), atol=0.05)  # bfloat16 cache
+    assert layer.cache.lengths.tolist() == [6, 2]
+
+
+def test_a_recipe_reaches_every_parameter():
+    layer = make_gqa(recipe="nvfp4", use_sinks=True)
+    gradients = nnx.eval_shape(nnx.grad(lambda layer: layer(jnp.ones((1, 16, 64))).sum()), layer)
+    assert jax.tree.map(jnp.shape, gradients) == jax.tree.map(jnp.shape, nnx.state(layer, nnx.Param))
+    assert layer.query.recipe == jbs.Recipe.named("nvfp4")
 
 
 @pytest.mark.parametrize("param_dtype", [F32, BF16])
@@ -119,9 +180,49 @@ def test_a_prompt_that_cannot_fit_leaves_the_cache_as_it_was():
     assert layer.cache.lengths.tolist() == [0]
 
 
+def test_flax_s_serialization_stores_a_state_with_a_cache(rng):
+    def make(seed, capacity=8):
+        layer = qnn.MultiHeadAttention(2, 64, format="mxfp4", cache_format="nvfp4", decode=True, rngs=nnx.Rngs(seed))
+        layer.init_cache((1, capacity, 64))
+        return layer
+
+    def pure(layer):
+        return nnx.to_pure_dict(nnx.state(layer))
+
+    layer = make(0)
+    nnx.jit(lambda layer: layer(normal(rng, 1, 3, 64)))(layer)
+    stored = serialization.to_bytes(pure(layer))
+    jax.tree.map(np.testing.assert_array_equal, serialization.from_bytes(pure(make(1)), stored), pure(layer))
+    with pytest.raises(ValueError, match="/cache"):
+        serialization.from_bytes(pure(make(1, capacity=256)), stored)
+
+
+@pytest.mark.parametrize(
+    ("options", "arguments", "message"),
+    [
+        ({"decode": True}, {}, "call init_cache first"),
+        ({"dropout_rate": 0.1}, {}, "never hold"),
+        ({}, {"sow_weights": True}, "never hold"),
+        ({}, {"input_positions": jnp.zeros((1, 2))}, "rotary function"),
+        ({"window": 0}, {}, "window=0"),
+    ],
+)
+def test_errors(options, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        nnx.eval_shape(lambda: make_gqa(**options)(jnp.ones((1, 2, 64)), **arguments))
+
+
 class TestFlaxsOwnLayers:
     # The mask hides the third key, from its own query too.
     MASK = np.array([True, True, False, True, True]).reshape(1, 1, 1, 5)
+
+    def test_nnx_gives_flax_s_result(self, rng, on_cpu):  # on a GPU, Flax's attention ignores its precision
+        def run(**options):
+            layer = nnx.MultiHeadAttention(2, 32, decode=False, precision="highest", rngs=nnx.Rngs(0), **options)
+            return nnx.jit(lambda layer: layer(x, is_causal=True))(layer)
+
+        x = normal(rng, 1, 32, 32, dtype=F32)
+        np.testing.assert_allclose(run(attention_fn=jbs.make_attention_fn()), run(), atol=1e-5)
 
     def test_nnx_decodes_causally(self, rng):
         x, attention_fn = normal(rng, 2, 5, 64, dtype=F32), jbs.make_attention_fn(is_causal=True)
