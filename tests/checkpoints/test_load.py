@@ -1,4 +1,4 @@
-"""Each tool's layout, against that tool's own values or the formats' definitions."""
+"""`load` reads each tool's layout, and gives that tool's own values or those that the format defines."""
 
 import json
 
@@ -11,6 +11,7 @@ import pytest
 import jax_blockscale as jbs
 from support import checkpoint_files
 from support.checkpoint_files import BF16, E4M3, E8M0, FIXTURES, random_codes
+from support.operands import host_normal
 from support.oracles import oracle
 
 FORMATS = {
@@ -59,16 +60,14 @@ def test_other_tools_files(fixture):
         q = tensors[name]
         assert (q.format, q.shape, q.axis, q.dtype) == (FORMATS[fixture], values.shape, -1, BF16)
         assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(q))
-        # The expected products were rounded to float32, as is the reciprocal of a global scale.
+        # Each expected element times its scale was rounded to float32, as is the reciprocal of a global scale.
         tolerance = {"nvfp4": 2.0**-23, "fp8_128x128": 2.0**-24}.get(q.format, 0)
         np.testing.assert_allclose(oracle.values(q), values, rtol=tolerance, atol=0)
 
 
 def test_bytes_are_kept_and_the_rest_comes_as_stored():
-    stored, tensors = (
-        checkpoint_files.read(FIXTURES / "modelopt_nvfp4"),
-        jbs.load(FIXTURES / "modelopt_nvfp4/model.safetensors"),
-    )
+    stored = checkpoint_files.read(FIXTURES / "modelopt_nvfp4")
+    tensors = jbs.load(FIXTURES / "modelopt_nvfp4/model.safetensors")
     for name in [name for name, tensor in tensors.items() if isinstance(tensor, jbs.QuantizedArray)]:
         data, scales, tensor_scale = tensors.pop(name).to_packed()
         np.testing.assert_array_equal(data, stored.pop(name), strict=True)
@@ -80,7 +79,7 @@ def test_bytes_are_kept_and_the_rest_comes_as_stored():
 
 def test_a_weight_that_ends_inside_a_block_multiplies(rng):
     w = jbs.load(FIXTURES / "fp8_block")["model.layers.0.mlp.up_proj.weight"].T
-    x = rng.normal(size=(2, 160)).astype(BF16)
+    x = host_normal(rng, 2, 160, dtype=BF16)
     oracle.assert_product(jbs.matmul(x, w), x, w)
 
 
@@ -97,20 +96,19 @@ def test_tensor_scale_is_not_inverted(tmp_path, data, name, value, scheme):
         "weight_scale": np.full((1, 1), 448, E4M3),
         name: np.float32(value),
     }
-    q = jbs.load(checkpoint_files.write(tmp_path, {f"up.{key}": tensor for key, tensor in tensors.items()}, scheme))[
-        "up.weight"
-    ]
+    checkpoint_files.write(tmp_path, {f"up.{key}": tensor for key, tensor in tensors.items()}, scheme)
+    q = jbs.load(tmp_path)["up.weight"]
     np.testing.assert_allclose(oracle.values(q), np.ones((1, 16)), rtol=2.0**-24)
 
 
 def test_nibble_order(tmp_path):
     block = np.uint8([127, 0x21] + [0] * 15)
-    of_gguf = jbs.load(checkpoint_files.write_gguf(tmp_path / "w.gguf", {"w": (block[None], "MXFP4")}))["w"]
-    np.testing.assert_array_equal(oracle.values(of_gguf), [[0.5] + [0] * 15 + [1] + [0] * 15])
-    of_gpt_oss = jbs.load(
+    from_gguf = jbs.load(checkpoint_files.write_gguf(tmp_path / "w.gguf", {"w": (block[None], "MXFP4")}))["w"]
+    np.testing.assert_array_equal(oracle.values(from_gguf), [[0.5] + [0] * 15 + [1] + [0] * 15])
+    from_gpt_oss = jbs.load(
         checkpoint_files.write(tmp_path, {"w_blocks": block[None, None, 1:], "w_scales": block[None, :1]})
     )["w"]
-    np.testing.assert_array_equal(oracle.values(of_gpt_oss), [[0.5, 1] + [0] * 30])
+    np.testing.assert_array_equal(oracle.values(from_gpt_oss), [[0.5, 1] + [0] * 30])
 
 
 def test_gpt_oss_under_its_original_names(tmp_path):
@@ -193,16 +191,20 @@ def test_gguf_nvfp4(tmp_path, rng, options):
     checkpoint_files.assert_same(loaded, {"norm": norm})
 
 
-def _shouted(value):
+def _case_swapped(value):
     if isinstance(value, dict):
-        return {key: _shouted(each) for key, each in value.items()}
+        return {key: _case_swapped(each) for key, each in value.items()}
     return value.swapcase() if isinstance(value, str) else value
 
 
-def _bare(value):
+def _only_needed_keys(value):
     needed = {"quantization_config", "quant_method", "format", "quant_algo"}
     needed |= {"global_quant_config", "weight", "dtype", "group_size"}  # Quark's
-    return {key: _bare(each) for key, each in value.items() if key in needed} if isinstance(value, dict) else value
+    return (
+        {key: _only_needed_keys(each) for key, each in value.items() if key in needed}
+        if isinstance(value, dict)
+        else value
+    )
 
 
 @pytest.mark.parametrize("fixture", [fixture for fixture in FORMATS if "gguf" not in fixture])
@@ -211,10 +213,10 @@ def test_configs_as_people_save_them(tmp_path, fixture):
     config = checkpoint_files.config(folder)
     for text in (
         "\ufeff" + json.dumps(config, indent=2).replace("\n", "\r\n"),
-        json.dumps(_shouted(config)),
+        json.dumps(_case_swapped(config)),
         json.dumps(json.loads(json.dumps(config), parse_int=float)),
         json.dumps(json.loads(json.dumps(config), parse_int=str)),
-        json.dumps(_bare(config)),
+        json.dumps(_only_needed_keys(config)),
         json.dumps({"text_config": config}),
     ):
         (folder / "config.json").write_bytes(text.encode())

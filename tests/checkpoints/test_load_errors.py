@@ -1,4 +1,4 @@
-"""A damaged or unknown checkpoint is refused from its headers, with the tensor and the cause."""
+"""A damaged or unknown checkpoint is refused from its headers, by an error that names the tensor and the cause."""
 
 import json
 
@@ -15,7 +15,7 @@ EXPERTS = "model.layers.0.mlp.experts.down_proj"
 
 
 def edited(tmp_path, fixture, changes):
-    """None takes a tensor out."""
+    """Returns a copy of the fixture with the tensors in `changes`, where None removes one."""
     tensors = checkpoint_files.read(FIXTURES / fixture) | changes
     return checkpoint_files.write(
         checkpoint_files.copy(fixture, tmp_path), {name: x for name, x in tensors.items() if x is not None}
@@ -119,10 +119,8 @@ def test_a_damaged_config(tmp_path, text, message):
     ],
 )
 def test_a_damaged_file(tmp_path, damage, message):
-    path = (
-        checkpoint_files.write(tmp_path, {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)})
-        / "model.safetensors"
-    )
+    checkpoint_files.write(tmp_path, {"a": np.ones(2, np.float32), "b": np.ones(2, np.float32)})
+    path = tmp_path / "model.safetensors"
     path.write_bytes(damage(path.read_bytes()))
     assert_refused(path, f"model.safetensors: .*{message}")
 
@@ -168,7 +166,7 @@ def test_a_folder_without_one_checkpoint(tmp_path):
     assert_refused(tmp_path, "w is stored twice, in a.safetensors and in b.safetensors")
 
 
-def test_gguf(tmp_path):
+def test_an_unknown_truncated_or_partial_gguf(tmp_path):
     path, mxfp4 = tmp_path / "model.gguf", (np.zeros((2, 17), np.uint8), "MXFP4")
     assert_refused(
         checkpoint_files.write_gguf(path, {"w": (np.zeros((1, 292), np.uint8), "Q8_K")}), "w: it is Q8_K, an unknown"

@@ -1,4 +1,4 @@
-"""Hub ids, through the real client and a hub of our own."""
+"""`load` and the command take hub ids. The tests use the real client, and all but one use a hub on this machine."""
 
 import huggingface_hub.constants
 import huggingface_hub.hf_api
@@ -59,9 +59,9 @@ def test_a_repository_without_an_index(hub, caplog, fixture, needed):
 def test_inspecting_a_repository_downloads_no_weights(sharded, hub, capsys):
     hub.serve(sharded)
     assert main(["inspect", ID]) == 0
-    of_hub = capsys.readouterr()
+    from_hub = capsys.readouterr()
     assert main(["inspect", str(NVFP4)]) == 0
-    assert of_hub == capsys.readouterr()
+    assert from_hub == capsys.readouterr()
     assert hub.downloaded == {"config.json", "model.safetensors.index.json"}
 
 
@@ -125,6 +125,7 @@ def test_a_mistyped_path_is_called_one(hub, source):
 
 
 @pytest.mark.model
+@pytest.mark.slow
 def test_the_real_hub():
     tensors = jbs.load("sentence-transformers/all-MiniLM-L6-v2")
     assert (len(tensors), tensors["embeddings.word_embeddings.weight"].shape) == (104, (30522, 384))

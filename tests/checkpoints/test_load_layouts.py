@@ -1,4 +1,4 @@
-"""Published layouts, which dtypes and shapes tell apart where configs do not."""
+"""`load` tells published layouts apart by their dtypes and shapes, where their configs do not."""
 
 import json
 
@@ -42,12 +42,13 @@ def modelopt(algorithm, **settings):
 
 
 def spread(scales, block, shape):
+    """Returns the scale of each element of an array of `shape`."""
     rows, columns = (np.arange(size) // length for size, length in zip(shape[-2:], block, strict=True))
     return scales.astype(np.float64)[..., rows[:, None], columns]
 
 
 def powers_of_two(rng, shape):
-    """Every dtype of scales holds these."""
+    """Returns scales that every scale dtype holds exactly."""
     return 2.0 ** rng.integers(-5, 6, shape)
 
 
@@ -116,17 +117,15 @@ def test_float_scales_that_are_not_the_powers_of_two_that_the_config_promises(tm
         jbs.load(tmp_path)
 
 
-@pytest.mark.parametrize("is_inputs_first", [False, True])
+@pytest.mark.parametrize("is_k_first", [False, True])
 @pytest.mark.parametrize("hidden", [256, 128, 160], ids=["square gate_up", "square down", "partial blocks"])
-def test_a_layers_two_stacks_show_their_order(tmp_path, rng, is_inputs_first, hidden):
+def test_a_layers_two_stacks_show_their_order(tmp_path, rng, is_k_first, hidden):
     tensors, expected = {}, {}
     for name, shape in {GATE_UP: (2, 256, hidden), DOWN: (2, hidden, 128)}.items():
-        (data, values), scales = (
-            random_codes(rng, "fp8_128x128", shape),
-            rng.uniform(1, 9, -(-np.array(shape) // [1, 128, 128])),
-        )
+        data, values = random_codes(rng, "fp8_128x128", shape)
+        scales = rng.uniform(1, 9, -(-np.array(shape) // [1, 128, 128]))
         stored = {name: data.view(E4M3), f"{name}_scale_inv": scales.astype(np.float32)}
-        tensors |= {key: x.mT if is_inputs_first else x for key, x in stored.items()}
+        tensors |= {key: x.mT if is_k_first else x for key, x in stored.items()}
         expected[name] = values * spread(scales.astype(np.float32), (128, 128), shape)
     for name, q in jbs.load(checkpoint_files.write(tmp_path, tensors, FP8)).items():
         assert q.axis == -1
@@ -182,7 +181,7 @@ TILE = {
         (TILE, {"quantization_config": json.dumps(modelopt("NVFP4"))}, "did not record whether it swizzled"),
     ],
 )
-def test_two_readings(tmp_path, tensors, metadata, message):
+def test_a_layout_that_has_two_readings_is_refused(tmp_path, tensors, metadata, message):
     assert_refused(checkpoint_files.write(tmp_path, tensors, metadata=metadata), message)
 
 

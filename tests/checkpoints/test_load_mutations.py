@@ -33,23 +33,21 @@ def little_memory():
 
 
 def small(fixture, tmp_path):
-    """One quantized layer, and a plain tensor."""
-    folder, tensors = (
-        checkpoint_files.copy(fixture, tmp_path),
-        checkpoint_files.read(checkpoint_files.FIXTURES / fixture),
-    )
+    """Returns a copy of the fixture that keeps one quantized layer and a plain tensor."""
+    folder = checkpoint_files.copy(fixture, tmp_path)
+    tensors = checkpoint_files.read(folder)
     kept = "model.norm.", "model.layers.0.mlp.up_proj.", "model.layers.0.mlp.experts.down_proj"
     return checkpoint_files.write(folder, {name: x for name, x in tensors.items() if name.startswith(kept)})
 
 
 def stored_bytes(tensor):
-    """A tensor scale may be a value in the header, whose damage shows no more than that of an element would."""
+    # The tensor scale is left out: it may be a value in the header, where damage is as undetectable as in an element.
     leaves = tensor.to_packed()[:2] if isinstance(tensor, jbs.QuantizedArray) else [tensor]
     return [np.asarray(leaf).tobytes() for leaf in leaves]
 
 
-def survives(path, mutate, seed, capsys, is_right=None):
-    """By default, what has kept its name and shape must have kept its bytes."""
+def assert_survives(path, mutate, seed, capsys, check_values=None):
+    """Loads mutations of `path`. Each is refused, or the tensors that keep their name and shape keep their bytes."""
     folder, original, rng = path.parent, path.read_bytes(), np.random.default_rng(seed)
     expected, refusals = jbs.load(folder), 0
     for number in range(MUTATIONS):
@@ -66,31 +64,31 @@ def survives(path, mutate, seed, capsys, is_right=None):
                 assert oracle.values(tensor).shape == tensor.shape
             if name in expected and (type(tensor), tensor.shape) == (type(expected[name]), expected[name].shape):
                 assert stored_bytes(tensor) == stored_bytes(expected[name]), (number, name)
-            if is_right:
-                is_right(tensor, expected[name])
+            if check_values:
+                check_values(tensor, expected[name])
         status = main(["inspect", str(folder)])
         assert capsys.readouterr().err.count("\n") == status <= (not loaded)
     assert refusals
 
 
-def is_same(tensor, expected):
+def assert_same_values(tensor, expected):
     np.testing.assert_array_equal(oracle.values(tensor), oracle.values(expected), strict=True)
 
 
-def of_text(*within):
+def text_mutator(*within):
     def mutate(rng, contents):
         if rng.random() < 0.2:
-            return mutations.of_bytes(rng, contents)
-        return mutations.of_json(rng, contents, within).encode()
+            return mutations.mutate_bytes(rng, contents)
+        return mutations.mutate_json(rng, contents, within).encode()
 
     return mutate
 
 
-def of_header(edit):
+def header_mutator(edit):
     def mutate(rng, contents):
         end = 8 + int.from_bytes(contents[:8], "little")
         if rng.random() < 0.3:
-            return mutations.of_bytes(rng, contents, end)
+            return mutations.mutate_bytes(rng, contents, end)
         header = edit(rng, contents[8:end]).encode()
         return len(header).to_bytes(8, "little") + header + contents[end:]
 
@@ -100,19 +98,23 @@ def of_header(edit):
 @SEEDS
 @pytest.mark.parametrize("fixture", FOREIGN)
 def test_a_safetensors_header(tmp_path, capsys, fixture, seed):
-    survives(small(fixture, tmp_path) / "model.safetensors", of_header(mutations.of_json), seed, capsys)
+    assert_survives(small(fixture, tmp_path) / "model.safetensors", header_mutator(mutations.mutate_json), seed, capsys)
 
 
 @SEEDS
 @pytest.mark.parametrize("fixture", FOREIGN)
 def test_a_config(tmp_path, capsys, fixture, seed):
-    survives(small(fixture, tmp_path) / "config.json", of_text("quantization_config"), seed, capsys, is_same)
+    assert_survives(
+        small(fixture, tmp_path) / "config.json", text_mutator("quantization_config"), seed, capsys, assert_same_values
+    )
 
 
 @SEEDS
 def test_modelopts_own_config(tmp_path, capsys, seed):
     (small("modelopt_nvfp4", tmp_path) / "config.json").unlink()
-    survives(tmp_path / "modelopt_nvfp4" / "hf_quant_config.json", of_text(), seed, capsys, is_same)
+    assert_survives(
+        tmp_path / "modelopt_nvfp4" / "hf_quant_config.json", text_mutator(), seed, capsys, assert_same_values
+    )
 
 
 @SEEDS
@@ -120,7 +122,7 @@ def test_an_index(tmp_path, capsys, seed):
     folder = small("compressed_tensors_nvfp4", tmp_path)
     checkpoint_files.write_shards(folder, checkpoint_files.read(folder))
     (folder / "model.safetensors").unlink()
-    survives(folder / "model.safetensors.index.json", of_text(), seed, capsys, is_same)
+    assert_survives(folder / "model.safetensors.index.json", text_mutator(), seed, capsys, assert_same_values)
 
 
 @SEEDS
@@ -132,12 +134,12 @@ def test_our_manifest(rng, tmp_path, capsys, seed):
 
     def edit(rng, text):
         if rng.random() < 0.2:
-            return mutations.of_json(rng, text, ["__metadata__"])
+            return mutations.mutate_json(rng, text, ["__metadata__"])
         metadata = (header := json.loads(text))["__metadata__"]
-        metadata[MANIFEST] = mutations.of_json(rng, metadata[MANIFEST])
+        metadata[MANIFEST] = mutations.mutate_json(rng, metadata[MANIFEST])
         return json.dumps(header)
 
-    survives(tmp_path / "model.safetensors", of_header(edit), seed, capsys)
+    assert_survives(tmp_path / "model.safetensors", header_mutator(edit), seed, capsys)
 
 
 @SEEDS
@@ -154,7 +156,7 @@ def test_a_gguf_header(rng, tmp_path, capsys, part, seed):
     path = checkpoint_files.write_gguf(tmp_path / "model.gguf", tensors, metadata if part == "metadata" else {})
     listed = gguf.GGUFReader(path).tensors
     end = listed[0].field.offset if part == "metadata" else listed[-1].field.offset + 40
-    survives(path, lambda rng, contents: mutations.of_bytes(rng, contents, end), seed, capsys)
+    assert_survives(path, lambda rng, contents: mutations.mutate_bytes(rng, contents, end), seed, capsys)
 
 
 def test_a_gguf_array_that_claims_the_rest_of_the_file(tmp_path):

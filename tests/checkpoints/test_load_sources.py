@@ -1,4 +1,4 @@
-"""Where `load` reads from, and where it puts what it reads."""
+"""`load` finds a checkpoint's files in a folder, and puts its tensors on the devices that are asked for."""
 
 import json
 import sys

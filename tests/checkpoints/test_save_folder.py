@@ -22,7 +22,7 @@ SIZES = pytest.mark.parametrize("size", [None, 256], ids=["whole", "sharded"])
 
 
 def version(number):
-    """Each of its tensors takes 256 bytes."""
+    """Returns a checkpoint of three 256-byte tensors that are filled with `number`."""
     return {name: np.full(64, number, np.float32) for name in "abc"}
 
 
@@ -60,7 +60,7 @@ def test_a_size_that_is_not_one(tmp_path):
 @SIZES
 @pytest.mark.parametrize("old_size", [None, 256, 512])
 def test_a_crash_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, monkeypatch, old_size, size):
-    """Each draft is synced, and so is the folder after each change. The next save clears up."""
+    """A save syncs each draft, and the folder after each change, so a crash at each fsync reaches every step."""
     seen, allowed = [], iter(())
 
     def fsync(descriptor):
@@ -69,6 +69,7 @@ def test_a_crash_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, monk
 
     monkeypatch.setattr(os, "fsync", fsync)
     for syncs in itertools.count():
+        # This save also clears up after the last crash.
         allowed = itertools.count()
         jbs.save(tmp_path, version(1), max_shard_size=old_size)
         assert len(os.listdir(tmp_path)) == {None: 1, 256: 4, 512: 3}[old_size]
@@ -83,10 +84,8 @@ def test_a_crash_at_any_step_leaves_the_old_checkpoint_or_the_new(tmp_path, monk
 
 
 def test_new_weights_are_read_rightly_beside_the_old_config(tmp_path):
-    folder, new = (
-        checkpoint_files.copy("fp8_block", tmp_path),
-        {"up.weight": jbs.quantize(np.ones((2, 32), BF16), "mxfp6")},
-    )
+    folder = checkpoint_files.copy("fp8_block", tmp_path)
+    new = {"up.weight": jbs.quantize(np.ones((2, 32), BF16), "mxfp6")}
     jbs.save(folder, new)
     (folder / "config.json").write_bytes((FIXTURES / "fp8_block/config.json").read_bytes())
     checkpoint_files.assert_same(jbs.load(folder), new)
@@ -165,10 +164,8 @@ def test_files_keep_their_modes_and_their_metadata(tmp_path, size):
     (tmp_path / "model.safetensors").chmod(0o600)
     (tmp_path / "config.json").chmod(0o666)
     jbs.save(tmp_path, version(2), max_shard_size=size)
-    assert (checkpoint_files.config(tmp_path), (tmp_path / "config.json").stat().st_mode & 0o777) == (
-        {"model_type": "toy"},
-        0o666,
-    )
+    assert checkpoint_files.config(tmp_path) == {"model_type": "toy"}
+    assert (tmp_path / "config.json").stat().st_mode & 0o777 == 0o666
     for name in SHARDS if size else ["model.safetensors"]:
         assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
         with safetensors.safe_open(tmp_path / name, "np") as file:

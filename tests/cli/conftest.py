@@ -1,4 +1,4 @@
-"""Runs the `jax-blockscale` command in this process."""
+"""The `run` fixture runs the `jax-blockscale` command in this process."""
 
 import re
 
@@ -10,7 +10,7 @@ from jax_blockscale.cli.main import main
 @pytest.fixture
 def run(capsys):
     def run(*arguments, code=0):
-        """Gives the rows of its output, or if it is to fail, its error."""
+        """Returns the output's rows by their first cell, or the error message if `code` says that it must fail."""
         try:
             assert main([str(argument) for argument in arguments]) == code
         except SystemExit as exit:

@@ -1,3 +1,5 @@
+"""`jax-blockscale` explains its arguments, and its `info` and `inspect` commands report what they find."""
+
 import re
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""`jax-blockscale quantize`, and what servers need of its files. tests/interop has transformers load them."""
+"""`jax-blockscale quantize` writes files that inference servers can read. tests/interop has transformers load them."""
 
 import json
 import re
@@ -208,7 +208,7 @@ def test_fp8_row_experts_declare_dynamic_activations(export, tmp_path):
         ({"h.0.attn.c_attn.weight": (96, 32)}, {"model_type": "gpt_bigcode"}, False),
     ],
 )
-def test_conv1d_is_quantized_along_its_inputs_or_not_at_all(export, tmp_path, shapes, config, is_conv1d):
+def test_conv1d_is_quantized_along_k_or_not_at_all(export, tmp_path, shapes, config, is_conv1d):
     name = "h.0.attn.c_proj.weight"
     shapes = shapes | {name: (32, 32), "up.weight": (8, 32)}
     export(shapes, "mxfp8", **config)
@@ -220,7 +220,7 @@ def test_conv1d_is_quantized_along_its_inputs_or_not_at_all(export, tmp_path, sh
     assert says(rows, "Only jax_blockscale") == is_conv1d
 
 
-def test_stacks_that_are_stored_inputs_first_are_quantized_along_their_inputs(export, tmp_path):
+def test_stacks_that_are_stored_k_first_are_quantized_along_k(export, tmp_path):
     shapes = {"mlp.experts.gate_up_proj": (2, 64, 64), "mlp.experts.down_proj": (2, 32, 64)}
     tensors, _ = export(shapes, "mxfp4", "--include", "*_proj")
     checkpoint_files.assert_same(

@@ -1,4 +1,4 @@
-"""`jax-blockscale selftest`: that it passes right kernels, and outlives wrong ones."""
+"""`jax-blockscale selftest` passes correct kernels, and survives and reports wrong ones."""
 
 import functools
 import os
@@ -21,13 +21,10 @@ from support.oracles import oracle
     [pytest.param("cpu", marks=pytest.mark.thorough), *GPU_BACKENDS, on("gfx950")],
     indirect=True,
 )
-@pytest.mark.parametrize("part", range(8))
-def test_every_check_passes(kernel_backend, part):
-    reports = {
-        name: worker.attempt(functools.partial(checks.run, name, kernel_backend))
-        for name in list(checks.CHECKS)[part::8]
-    }
-    assert {name: report for name, report in reports.items() if report.verdict is not Verdict.OK} == {}
+@pytest.mark.parametrize("name", checks.CHECKS)
+def test_every_check_passes(kernel_backend, name):
+    report = worker.attempt(functools.partial(checks.run, name, kernel_backend))
+    assert report.verdict is Verdict.OK, report.detail
 
 
 @pytest.mark.thorough

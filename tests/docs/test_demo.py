@@ -1,4 +1,4 @@
-"""The main job: a real model on packed weights, on the GPU where there is one."""
+"""examples/demo.py runs a real model on packed weights, on the GPU where there is one."""
 
 import os
 import re
@@ -25,7 +25,7 @@ def run_demo(*arguments, **environment):
 
 @pytest.fixture(scope="module")
 def source():
-    """The model's folder. Its files are asked for by name, since some mirrors of the hub cannot list a commit."""
+    """Returns the model's folder. It asks for each file by name, since some mirrors of the hub cannot list a commit."""
     try:
         paths = [file_of(demo.DEFAULT_MODEL, name) for name in FILES]
     except OSError as error:
@@ -44,7 +44,7 @@ def test_perplexity_agrees_with_torchao(source, format, torchao):
 
 @pytest.mark.model
 @pytest.mark.thorough
-def test_perplexity_with_eight_bit_attention(source):
+def test_perplexity_with_fp8_attention(source):
     model = llama.load(source)
     exact = model.perplexity(TOKENS[:2])
     model.set_attributes(compute="fp8")
@@ -54,6 +54,7 @@ def test_perplexity_with_eight_bit_attention(source):
 
 
 @pytest.mark.model
+@pytest.mark.slow
 def test_the_demo_answers_and_reports(source):
     result = run_demo(source, "--prompt", "What is the capital of France?", "--tokens", 12, "--sequences", 1)
     assert result.returncode == 0, result.stderr

@@ -17,7 +17,7 @@ from support.paths import ROOT
 
 MODULES = {"": "jax_blockscale", "nnx.": "jax_blockscale.nnx", "linen.": "jax_blockscale.linen"}
 MADE_BY_FUNCTIONS = (jbs.QuantizedArray, jbs.KVCache)
-# JAX and Flax define these, or call them.
+# docs/api.md leaves out these members, which JAX and Flax define or call.
 HOOKS = {
     "QuantizedArray": {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten"},
     "QuantizedParam": {"replace", "set_value"},
@@ -35,7 +35,7 @@ def anchors(path):
 
 
 def links(page):
-    """Each as a path and an anchor."""
+    """Returns the page's relative links, each as a path and an anchor."""
     targets = re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", prose(PAGES[page]))
     return [(((ROOT / page).parent / path).resolve() if path else ROOT / page, anchor) for path, anchor in targets]
 
@@ -84,7 +84,7 @@ def test_the_table_of_formats_is_whole():
 
 
 def shown(default):
-    """As the reference shows it. The reprs of JAX's and Flax's objects change between versions."""
+    """Returns a default as docs/api.md shows it. The reprs of JAX's and Flax's objects change between versions."""
     if isinstance(default, type) or getattr(default, "__module__", "").startswith("jax_blockscale"):
         return default.__name__
     if isinstance(default, Mapping):
@@ -97,6 +97,7 @@ class Verbatim(str):
 
 
 def written(parameters):
+    """Returns a parameter list as docs/api.md writes it, without `self` or annotations."""
     bare = [
         each.replace(
             annotation=each.empty, default=each.empty if each.default is each.empty else Verbatim(shown(each.default))
@@ -123,6 +124,7 @@ def constructor(cls):
 
 
 def entries(name, public):
+    """Yields the entries that docs/api.md must have for a function, or for a class and its members."""
     if not isinstance(public, type):
         yield name + signature(public)
         return

@@ -23,7 +23,7 @@ from support.paths import FIXTURES
 
 GPT_OSS = FIXTURES / "checkpoints/gpt_oss"
 SCALED = {"rope_theta": 100.0, "factor": 8.0, "original_max_position_embeddings": 64}
-# A checkpoint, and changes to its config.
+# Each model is a checkpoint with changes to its config.
 FAMILY = {
     "llama3": (
         "compressed_tensors_nvfp4",
@@ -51,7 +51,7 @@ def test_gpt_oss_in_float32(reference, on_cpu):
 
 
 def decoded(model, tokens, cache_format):
-    """Logits, two tokens at a time."""
+    """Returns the logits of `tokens`, decoded two at a time."""
 
     @jax.jit
     def step(model, tokens, caches):
@@ -116,13 +116,13 @@ def test_adapters_learn_and_the_packed_weights_stay():
     jax.tree.map(np.testing.assert_array_equal, jax.tree.leaves(rest), frozen)
 
 
-# These name the back end of a card that is seldom present, so they are only planned.
+# These pages name the back end of a card that is seldom present, so their examples are only planned.
 PAGES_OF_CARDS = {
     "docs/hardware/gpus.md": "sm120",
     "docs/hardware/sm100.md": "sm100",
     "docs/hardware/gfx950.md": "gfx950",
 }
-# What a page's examples must leave behind, beyond finite arrays.
+# A page's examples must leave finite arrays behind, and these pages' must also pass a check.
 OUTCOMES = {
     "README.md": lambda names, printed: "w=nvfp4[1024,1024] prepared=True" in printed,
     "docs/guide/attention.md": lambda names, _: names["cache"].lengths.tolist() == [16],
@@ -153,7 +153,7 @@ def test_the_examples_of_a_page(page, tmp_path, monkeypatch, capsys, on_cpu):
 @pytest.mark.parametrize(("page", "target"), PAGES_OF_CARDS.items())
 def test_the_examples_for_other_cards(page, target, monkeypatch):
     monkeypatch.setattr(compiler, "unavailable", lambda: None)
-    monkeypatch.setattr(compiler, "code_object", lambda source: b"")  # test_gfx950_build.py has the compiler
-    product = jbs.explain(lambda: doc_pages.run(page)["y"], target=target)[-1]
-    assert (product.op, product.implementation, product.config["prepared"]) == ("matmul", target, True)
-    assert product.config["tensor_cores"] != "bf16"
+    monkeypatch.setattr(compiler, "code_object", lambda source: b"")  # tests/backends/rocm runs the compiler
+    report = jbs.explain(lambda: doc_pages.run(page)["y"], target=target)[-1]
+    assert (report.op, report.implementation, report.config["prepared"]) == ("matmul", target, True)
+    assert report.config["tensor_cores"] != "bf16"

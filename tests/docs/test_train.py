@@ -1,4 +1,4 @@
-"""examples/train.py, at a size that a CPU manages."""
+"""examples/train.py learns with a recipe, at a size that a CPU manages."""
 
 import numpy as np
 import train

@@ -53,7 +53,7 @@ FORMATS = ("nvfp4", "mxfp4", "mxfp6", "mxfp8", "fp8_row", "fp8_1x128", "fp8_128x
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    """Gives a model's class and the folder that transformers has saved it in."""
+    """Returns a function that gives a model's class and the folder that transformers has saved it in."""
     made = {}
 
     def original(name):
@@ -98,7 +98,8 @@ def with_our_values(source, exported, folder, dtype):
 
 
 def assert_our_logits(kind, source, exported):
-    """compressed-tensors expands packed weights to bfloat16, which holds MX values exactly but rounds NVFP4's."""
+    """Checks that transformers gives the same logits for the export as for the values that we load from it."""
+    # compressed-tensors dequantizes packed weights to bfloat16, which holds MX values exactly but rounds NVFP4's.
     formats = {q.format for q in jbs.load(exported).values() if isinstance(q, jbs.QuantizedArray)}
     dtype = torch.float32 if all(format.startswith("fp8") for format in formats) else torch.bfloat16
     expected = logits(kind, with_our_values(source, exported, exported.parent / "expected", dtype), dtype)

@@ -1,4 +1,4 @@
-"""`linen.Dense`, and the functions that plug into Flax's own layers."""
+"""`linen.Dense` agrees with float64 under Linen's transformations, and Flax's own layers take our functions."""
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ import jax_blockscale as jbs
 from jax_blockscale.array import storage
 from jax_blockscale.linen import Dense
 from support import meshes
+from support.operands import normal
 from support.oracles import attention_oracle, oracle
-from support.oracles.attention_oracle import normal
 
 KEY, RANDOM = jax.random.key(0), linen.initializers.normal(1.0)
 
@@ -21,9 +21,9 @@ def test_a_quantized_kernel_lies_outside_params(rng):
     variables = layer.init(KEY, x)
     kernel, stock = variables["quantized"]["kernel"], linen.Dense(64, bias_init=RANDOM).init(KEY, x)["params"]
     oracle.assert_same_bytes(kernel, jbs.quantize(stock["kernel"], "mxfp4", axis=0))
-    product = oracle.Product(x, kernel, stock["bias"])
-    active, product.exact = product.exact > 0, np.maximum(product.exact, 0) - 1
-    product.assert_is(layer.apply(variables, x, epilogue=lambda y: y - 1))
+    expected = oracle.Product(x, kernel, stock["bias"])
+    active, expected.exact = expected.exact > 0, np.maximum(expected.exact, 0) - 1
+    expected.assert_is(layer.apply(variables, x, epilogue=lambda y: y - 1))
 
     gradients = jax.grad(lambda params: layer.apply({**variables, "params": params}, x).sum())(variables["params"])
     np.testing.assert_array_equal(gradients.pop("bias"), active.sum(axis=0))
@@ -99,8 +99,8 @@ def test_scan_and_partitioning(rng, on_cpu):
     shardings = linen.get_sharding(jax.eval_shape(model.init, KEY, x, None), mesh)
     variables = jax.jit(model.init, out_shardings=shardings)(KEY, x, None)
     kernel = linen.unbox(variables)["quantized"]["Dense_0"]["kernel"]
-    wanted = jbs.partition_specs(kernel, jax.NamedSharding(mesh, jax.P("data", None, "model")))
-    for leaf, sharding in zip(jax.tree.leaves(kernel), jax.tree.leaves(wanted), strict=True):
+    expected = jbs.partition_specs(kernel, jax.NamedSharding(mesh, jax.P("data", None, "model")))
+    for leaf, sharding in zip(jax.tree.leaves(kernel), jax.tree.leaves(expected), strict=True):
         assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
     oracle.assert_product(jax.jit(model.apply)(variables, x, None)[1], x, kernel)
     restored = serialization.msgpack_restore(serialization.to_bytes(variables))

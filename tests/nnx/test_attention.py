@@ -10,10 +10,12 @@ from flax import linen, nnx, serialization
 
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
+from support.operands import normal
 from support.oracles import oracle
-from support.oracles.attention_oracle import Attention, normal
+from support.oracles.attention_oracle import Attention
 
 BF16, F16, F32 = jnp.bfloat16, jnp.float16, jnp.float32
+RANDOM = nnx.initializers.normal(1.0)
 
 
 def make(**options):
@@ -22,8 +24,7 @@ def make(**options):
 
 def make_gqa(**options):
     """Returns a layer whose two query heads share one KV head, with random biases."""
-    bias_init = nnx.initializers.normal(1.0)
-    layer = qnn.MultiHeadAttention(2, 64, num_kv_heads=1, bias_init=bias_init, rngs=nnx.Rngs(0), **options)
+    layer = qnn.MultiHeadAttention(2, 64, num_kv_heads=1, bias_init=RANDOM, rngs=nnx.Rngs(0), **options)
     if layer.sinks is not None:
         layer.sinks[...] = jnp.array([1.0, -1.0])
     return layer
@@ -51,6 +52,7 @@ def expected(layer, x, memory=None, cache_format=None, **options):
 
 
 def decoded(layer, x, **arguments):
+    """Returns the layer's results for the tokens of `x`, decoded one at a time."""
     step = nnx.jit(lambda layer, x: layer(x, decode=True, **arguments))
     return np.concatenate([step(layer, x[:, i : i + 1]) for i in range(x.shape[1])], axis=1)
 
@@ -59,7 +61,7 @@ def scaled_by_position(x, positions):
     return x * (1 + positions[..., None, None] / 8)
 
 
-def test_plain_it_has_flax_s_parameters_and_result(rng):
+def test_an_unquantized_layer_has_flax_s_parameters_and_result(rng):
     layer, x = make_gqa(precision="highest"), normal(rng, 2, 6, 64, dtype=F32)
     stock = nnx.MultiHeadAttention(2, 64, num_kv_heads=1, bias_init=RANDOM, rngs=nnx.Rngs(0))
     jax.tree.map(np.testing.assert_array_equal, nnx.state(layer), nnx.state(stock))
@@ -131,7 +133,7 @@ def test_the_layer_s_precision_reaches_attention(decode):
         jbs.make_attention_fn()(*[jnp.ones((1, 1, 32))] * 3, precision="exact")
     layer = make()
     layer.init_cache((1, 4, 64))
-    layer.precision = "exact"  # the projections keep their own
+    layer.precision = "exact"  # the projections keep their own precision
     with pytest.raises(ValueError, match="precision='exact'"):
         layer(jnp.ones((1, 1, 64)), decode=decode)
 
@@ -144,7 +146,7 @@ def test_a_window_that_is_wider_than_the_capacity(rng):
     assert np.isnan(y[:, 4:]).all()
 
 
-def test_lengths_cut_the_keys_of_self_attention_only(rng):
+def test_lengths_mask_the_keys_of_self_attention_only(rng):
     layer, (x, memory), lengths = make(precision="highest"), normal(rng, 2, 2, 4, 64, dtype=F32), [4, 2]
     of_memory = expected(layer, x, memory, query_seq_lengths=lengths)
     np.testing.assert_allclose(layer(x, memory, lengths=lengths), of_memory, atol=2e-5)
@@ -213,7 +215,7 @@ def test_errors(options, arguments, message):
 
 
 class TestFlaxsOwnLayers:
-    # The mask hides the third key, from its own query too.
+    # The third key is masked, even for its own query.
     MASK = np.array([True, True, False, True, True]).reshape(1, 1, 1, 5)
 
     def test_nnx_gives_flax_s_result(self, rng, on_cpu):  # on a GPU, Flax's attention ignores its precision

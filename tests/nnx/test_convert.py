@@ -1,4 +1,4 @@
-"""A converted model gives what Flax's own layers give on the rounded kernels."""
+"""A model that `quantize_model` has converted gives what Flax's own layers give on the rounded kernels."""
 
 import warnings
 
@@ -11,14 +11,14 @@ from flax import nnx
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
 from jax_blockscale.array import storage
+from support.operands import normal
 from support.oracles import oracle
-from support.oracles.attention_oracle import normal
 
 RANDOM = nnx.initializers.normal(1.0)
 
 
 def exact_in_mxfp4(key, shape, dtype):
-    """Whichever axis is blocked, so that the oracle need not know."""
+    """Initializes a kernel that MXFP4 holds exactly along any axis, so the oracle need not know the blocked one."""
     return jax.random.choice(key, jnp.array([-6, -4, -1.5, 0.5, 1, 3, 4, 6], dtype), shape)
 
 
@@ -50,9 +50,8 @@ def test_each_kind_of_layer(rng, make, shape, equation, bias_shape):
     assert isinstance(layer, type(stock))
     assert isinstance(layer.kernel, qnn.QuantizedParam)
     assert isinstance(stock.kernel, nnx.Param)
-    expected = np.einsum(equation, *map(oracle.values, (x, stock.kernel[...]))) + oracle.values(
-        stock.bias[...]
-    ).reshape(bias_shape)
+    bias = oracle.values(stock.bias[...]).reshape(bias_shape)
+    expected = np.einsum(equation, oracle.values(x), oracle.values(stock.kernel[...])) + bias
     np.testing.assert_allclose(nnx.jit(lambda layer: layer(x))(layer), expected, rtol=1e-6, atol=1e-6, strict=False)
 
 
@@ -97,7 +96,7 @@ def test_a_stack_for_scan(rng):
     oracle.assert_product(y.reshape(2, 3, 8), x, stock.kernel[...].reshape(2, 32, 8))
 
 
-def test_what_is_no_matrix_product_is_refused_by_its_path():
+def test_an_einsum_that_is_no_matmul_is_refused_by_its_path():
     model = nnx.Sequential(nnx.Einsum("tk,k->tk", (32,), rngs=nnx.Rngs(0), kernel_init=RANDOM))
     with pytest.raises(ValueError, match="cannot quantize layers/0: 'tk,k->tk' is not a matrix product"):
         qnn.quantize_model(model, "mxfp4")
@@ -115,7 +114,7 @@ def weights(layer):
 
 
 def assert_converts(stock, x, **options):
-    """The kernels are exact in the format, so only the order of sums may differ."""
+    """Converts `stock` and checks its result. Its kernels are exact in MXFP4, so only the order of sums may differ."""
     model = qnn.quantize_model(stock, "mxfp4", **options)
     assert nnx.state(model, qnn.QuantizedParam)
     np.testing.assert_allclose(nnx.jit(lambda model: model(x))(model), stock(x), rtol=1e-5, atol=1e-3)
@@ -164,6 +163,7 @@ def test_stacked_norms_are_converted_under_vmap(rng, on_cpu):
         lambda kernel: jnp.stack(list(kernel)),
         lambda kernel: kernel.astype(jnp.float32).reshape(kernel.shape),
     ],
+    ids=["indexing", "asarray", "arithmetic", "transpose", "iteration", "methods"],
 )
 def test_a_converted_kernel_still_reads_as_flax_s(read):
     stock = nnx.vmap(

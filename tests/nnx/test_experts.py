@@ -7,8 +7,8 @@ from flax import nnx
 
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
+from support.operands import normal
 from support.oracles import oracle
-from support.oracles.attention_oracle import normal
 
 RANDOM = nnx.initializers.normal(1.0)
 IDS, SHARES = np.array([[0, 2], [1, 2], [2, 0]]), np.array([[0.5, 0.25], [1.0, 2.0], [0.75, -1.0]], np.float32)

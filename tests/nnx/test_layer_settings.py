@@ -1,4 +1,4 @@
-"""Each layer on empty inputs, in 64-bit mode and on an explicit mesh of one device, forward and backward."""
+"""Each layer runs forward and backward on empty inputs, in 64-bit mode, and on an explicit mesh of one device."""
 
 import contextlib
 
@@ -59,17 +59,17 @@ def one_device():
 
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
 @pytest.mark.parametrize(
-    ("setting", "tokens"),
+    ("setting", "m"),
     [(contextlib.nullcontext, 0), (lambda: jax.enable_x64(True), 2), (one_device, 2)],
     ids=["empty", "64-bit", "one device"],
 )
-def test_forward_and_backward(make, setting, tokens):
+def test_forward_and_backward(make, setting, m):
     def both(x):
         y, backward = jax.vjp(layer, x)
         return y, *backward(jnp.ones_like(y))
 
     with setting():
         layer = make()
-        y, gradient = jax.jit(both)(jnp.ones((tokens, 32), jnp.float32))
-    np.testing.assert_array_equal(y, np.full((tokens, 8), 16, np.float32), strict=True)
-    np.testing.assert_array_equal(gradient, np.full((tokens, 32), 4, np.float32), strict=True)
+        y, gradient = jax.jit(both)(jnp.ones((m, 32), jnp.float32))
+    np.testing.assert_array_equal(y, np.full((m, 8), 16, np.float32), strict=True)
+    np.testing.assert_array_equal(gradient, np.full((m, 32), 4, np.float32), strict=True)

@@ -12,8 +12,8 @@ from flax import nnx
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
 from jax_blockscale.array import storage
+from support.operands import normal
 from support.oracles import oracle
-from support.oracles.attention_oracle import normal
 
 RANDOM = nnx.initializers.normal(1.0)
 
@@ -49,9 +49,9 @@ def test_bias_and_both_epilogues_run_in_one_kernel_on_bfloat16(rng):
 
 def test_a_call_s_epilogue_follows_the_layer_s(rng):
     layer, x = linear(epilogue=jax.nn.relu), normal(rng, 3, 64)
-    product = oracle.Product(x, *weights(layer))
-    product.exact = np.maximum(product.exact, 0) - 1
-    product.assert_is(layer(x, epilogue=lambda y: y - 1))
+    expected = oracle.Product(x, *weights(layer))
+    expected.exact = np.maximum(expected.exact, 0) - 1
+    expected.assert_is(layer(x, epilogue=lambda y: y - 1))
 
 
 def test_dtypes(rng):
@@ -76,8 +76,8 @@ def test_from_weights_keeps_the_bytes(rng):
 def test_grad_and_optimizers_leave_the_kernel_alone(rng):
     layer, x = linear(), normal(rng, 3, 64, dtype=jnp.float32)
     kernel, bias = weights(layer)
-    gradients, of_x = nnx.grad(lambda layer, x: layer(x).sum(), argnums=(0, 1))(layer, x)
-    oracle.assert_product(of_x, np.ones((3, 64)), oracle.values(kernel).T)
+    gradients, dgrad = nnx.grad(lambda layer, x: layer(x).sum(), argnums=(0, 1))(layer, x)
+    oracle.assert_product(dgrad, np.ones((3, 64)), oracle.values(kernel).T)
     assert list(gradients) == ["bias"]
     nnx.Optimizer(layer, optax.sgd(1.0), wrt=nnx.Param).update(layer, gradients)
     np.testing.assert_allclose(layer.bias[...], bias - 3, atol=1e-6)

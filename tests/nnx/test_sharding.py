@@ -12,8 +12,9 @@ from jax.sharding import NamedSharding
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
 from support import doc_pages, meshes
+from support.cases import pairwise
+from support.operands import normal
 from support.oracles import oracle
-from support.oracles.attention_oracle import normal
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
@@ -22,7 +23,7 @@ UNNAMED = {nnx.PARTITION_NAME: None}  # a stacked axis that is not sharded
 
 
 def whole_numbers(key, shape, dtype):
-    """An initializer whose values do not depend on what XLA fuses it with."""
+    """Initializes a kernel with integers, which do not depend on what XLA fuses them with."""
     return jax.random.randint(key, shape, -99, 99).astype(dtype)
 
 
@@ -45,8 +46,8 @@ def test_annotations_describe_the_logical_shape(rng, mesh, wrap):
         y = nnx.jit(lambda layer: layer(x))(layer)
     kernel = layer.kernel.get_value()
     oracle.assert_product(y, x, kernel)
-    wanted = jbs.partition_specs(kernel, NamedSharding(mesh, jax.P("data", "model")))
-    for shardings in (wanted, nnx.get_named_sharding(nnx.state(layer), mesh)["kernel"]):
+    expected = jbs.partition_specs(kernel, NamedSharding(mesh, jax.P("data", "model")))
+    for shardings in (expected, nnx.get_named_sharding(nnx.state(layer), mesh)["kernel"]):
         for leaf, sharding in zip(jax.tree.leaves(kernel), jax.tree.leaves(shardings), strict=True):
             assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
 
@@ -75,16 +76,18 @@ def test_quantize_model_keeps_a_model_sharded_by_heads(rng, mesh):
     oracle.assert_product(np.asarray(y).reshape(8, 64), x, layer.kernel.get_value())
 
 
-@pytest.mark.parametrize(
-    ("make", "name"),
-    [
-        (functools.partial(qnn.Linear, 64, 96, kernel_metadata={"out_sharding": (None, "model")}), "kernel"),
-        (functools.partial(qnn.Experts, 4, 64, 32, kernel_metadata={"out_sharding": ("model",)}), "gate_up"),
-    ],
-    ids=["linear", "experts"],
-)
-@pytest.mark.parametrize("stacked", [nnx.vmap, functools.partial(nnx.scan, in_axes=0, out_axes=0)])
-def test_a_stack_is_sharded_as_flax_s(mesh, make, name, stacked):
+# Each kind of layer has a constructor, and the name of the weight to check.
+SHARDED_LAYERS = {
+    "linear": (functools.partial(qnn.Linear, 64, 96, kernel_metadata={"out_sharding": (None, "model")}), "kernel"),
+    "experts": (functools.partial(qnn.Experts, 4, 64, 32, kernel_metadata={"out_sharding": ("model",)}), "gate_up"),
+}
+STACKING = {"vmap": nnx.vmap, "scan": functools.partial(nnx.scan, in_axes=0, out_axes=0)}
+
+
+@pairwise(axes=["auto", "explicit"], kind=SHARDED_LAYERS, transform=STACKING)
+def test_a_stack_is_sharded_as_flax_s(axes, kind, transform):
+    (make, name), stacked = SHARDED_LAYERS[kind], STACKING[transform]
+
     def stack(format):
         layer = stacked(
             lambda key: make(format=format, kernel_init=whole_numbers, rngs=nnx.Rngs(key)),
@@ -92,7 +95,7 @@ def test_a_stack_is_sharded_as_flax_s(mesh, make, name, stacked):
         )
         return getattr(layer(jax.random.split(jax.random.key(0), 2)), name)
 
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(meshes.make(axes)):
         plain, quantized = stack(None), stack("nvfp4")
     assert "model" in plain.sharding.spec[1:]
     assert_sharded(quantized.get_value(), plain.sharding)

@@ -1,4 +1,4 @@
-"""Programs that leave their process: `jax.export`, the persistent cache, and `jax.distributed`."""
+"""Programs still work outside their process: through `jax.export`, the persistent cache and `jax.distributed`."""
 
 import contextlib
 import os
@@ -9,12 +9,12 @@ import sys
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
 from support import meshes, paths
+from support.operands import host_normal, random_weight
 from support.oracles import oracle
 
 WORKER = pathlib.Path(__file__).with_name("deployment_worker.py")
@@ -28,7 +28,7 @@ def start(*arguments, devices):
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def outputs(*processes):
+def last_lines(*processes):
     try:
         streams = [process.communicate(timeout=200) for process in processes]
     finally:
@@ -44,7 +44,7 @@ def test_export_on_one_device(rng, implementation):
         cache = cache.append(y, y, implementation=implementation)
         return cache.attend(y, implementation=implementation), cache
 
-    w = jbs.prepare(oracle.random_quantized(rng, "mxfp4", (70, 32), axis=-2))
+    w = jbs.prepare(random_weight(rng, "mxfp4", 70, 32))
     arrays = (jnp.asarray(rng.standard_normal((3, 70)) / 16, jnp.bfloat16), w, jbs.KVCache.create(1, 4, 1, 32, "mxfp8"))
     platforms = ["cpu"] if implementation == "cpu" else None
     exported = jax.export.export(jax.jit(step), platforms=platforms, disabled_checks=jbs.export_checks())(*arrays)
@@ -53,12 +53,9 @@ def test_export_on_one_device(rng, implementation):
 
 @pytest.mark.parametrize("kind", ["explicit", "manual"])
 def test_export_on_a_mesh(rng, on_cpu, kind):
-    x, w = rng.standard_normal((8, 256), np.float32), oracle.random_quantized(rng, "mxfp4", (256, 8), axis=-2)
-    mesh, specs, function = (
-        meshes.make("auto" if kind == "manual" else kind),
-        (P("data", "model"), P("model")),
-        jbs.matmul,
-    )
+    x, w = host_normal(rng, 8, 256), random_weight(rng, "mxfp4", 256, 8)
+    mesh = meshes.make("auto" if kind == "manual" else kind)
+    specs, function = (P("data", "model"), P("model")), jbs.matmul
     if kind == "manual":
         in_specs = (specs[0], jbs.partition_specs(w, specs[1]))
         function = jax.shard_map(
@@ -76,15 +73,15 @@ def test_a_second_process_finds_every_program_in_the_cache(tmp_path):
         return sorted(path.name.split("-")[0] for path in tmp_path.glob("jit_on_*-cache"))
 
     for hits in (0, 3):
-        assert outputs(start("cache", tmp_path, devices=4)) == [f"{hits} hits"]
+        assert last_lines(start("cache", tmp_path, devices=4)) == [f"{hits} hits"]
         assert entries() == ["jit_on_explicit_axes", "jit_on_manual_axes", "jit_on_one_device"]
 
 
-def test_two_processes_share_a_product():
+def test_two_processes_share_a_matmul():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     processes = [start("distributed", address, index, devices=2) for index in range(2)]
-    assert outputs(*processes) == ["3 ways agree on 4 devices"] * 2
+    assert last_lines(*processes) == ["3 ways agree on 4 devices"] * 2
 
 
 def test_a_program_with_no_mesh_names_none():

@@ -1,4 +1,4 @@
-"""`moe`, attention, the cache and `matmul_reduce_scatter` on eight CPU devices."""
+"""`moe`, attention, `KVCache` and `matmul_reduce_scatter` give one device's results on eight CPU devices."""
 
 import functools
 
@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
 from support import meshes
-from support.meshes import check, normal
+from support.meshes import check
+from support.operands import host_normal, random_operands, random_weight
 from support.oracles import oracle
 
 pytestmark = pytest.mark.usefixtures("on_cpu")
@@ -22,10 +23,10 @@ def moe(x, gate_up, down, ids, weights, gate_up_bias, down_bias, **options):
 
 
 def moe_arrays(rng, format):
-    weights = [normal(rng, 4, 32, 256) / 6, normal(rng, 4, 128, 32) / 6]
+    weights = [host_normal(rng, 4, 32, 256) / 6, host_normal(rng, 4, 128, 32) / 6]
     weights = [jbs.prepare(jbs.quantize(w, format, axis=1)) if format else w for w in weights]
-    routes = rng.integers(-1, 4, (2, 6, 2)).astype(np.int32), normal(rng, 2, 6, 2)
-    return (normal(rng, 2, 6, 32), *weights, *routes, normal(rng, 4, 256), normal(rng, 4, 32))
+    routes = rng.integers(-1, 4, (2, 6, 2)).astype(np.int32), host_normal(rng, 2, 6, 2)
+    return (host_normal(rng, 2, 6, 32), *weights, *routes, host_normal(rng, 4, 256), host_normal(rng, 4, 32))
 
 
 def moe_specs(tokens, experts=None, hidden=None):
@@ -49,9 +50,9 @@ def test_moe(rng, mesh, specs, counts):
 
 
 def test_moe_gradients_stay_on_their_shards(rng, mesh):
-    moving, specs = (0, 1, 2, 4, 5, 6), moe_specs("data", experts="model")
-    gradients = jax.grad(lambda *arrays: (moe(*arrays) ** 2).sum(), moving)
-    shardings = tuple(NamedSharding(mesh, specs[index]) for index in moving)
+    argnums, specs = (0, 1, 2, 4, 5, 6), moe_specs("data", experts="model")
+    gradients = jax.grad(lambda *arrays: (moe(*arrays) ** 2).sum(), argnums)
+    shardings = tuple(NamedSharding(mesh, specs[index]) for index in argnums)
     run = check(mesh, gradients, moe_arrays(rng, None), specs, None, out_shardings=shardings)
     assert set(run.collectives) == {"all-reduce"}
 
@@ -78,15 +79,15 @@ def test_attention(rng, mesh, heads, kv_heads, kv_axis):
     def attend(query, key, value, sinks, lengths):
         return jbs.dot_product_attention(query, key, value, is_causal=True, sinks=sinks, key_value_seq_lengths=lengths)
 
-    rows = [jbs.quantize(normal(rng, 2, 9, kv_heads, 32), "nvfp4", tensor_scale="row") for _ in range(2)]
-    arrays = (normal(rng, 2, 9, heads, 32), *rows, normal(rng, heads), np.array([9, 4], np.int32))
+    rows = [jbs.quantize(host_normal(rng, 2, 9, kv_heads, 32), "nvfp4", tensor_scale="row") for _ in range(2)]
+    arrays = (host_normal(rng, 2, 9, heads, 32), *rows, host_normal(rng, heads), np.array([9, 4], np.int32))
     specs = (P("data", None, "model"), *[P("data", None, kv_axis)] * 2, P("model"), P("data"))
     check(mesh, attend, arrays, specs, {})
 
 
 def test_attention_gradients_sum_over_the_shards_that_share_keys(rng, mesh):
     gradients = jax.grad(lambda *x: (jbs.dot_product_attention(*x, is_causal=True) ** 2).sum(), (0, 1, 2))
-    arrays = [normal(rng, 2, 5, heads, 8) for heads in (8, 2, 2)]
+    arrays = [host_normal(rng, 2, 5, heads, 8) for heads in (8, 2, 2)]
     specs = (P("data", None, "model"), P("data"), P("data"))
     run = check(mesh, gradients, arrays, specs, None, out_shardings=tuple(NamedSharding(mesh, spec) for spec in specs))
     assert set(run.collectives) == {"all-reduce"}
@@ -102,7 +103,7 @@ def decode(cache, query, key):
 )
 def test_the_cache(rng, mesh, options, batch):
     cache, spec = jbs.KVCache.create(2, 8, 4, 32, "nvfp4", **options), P(batch, None, "model")
-    run = check(mesh, decode, (cache, normal(rng, 2, 3, 8, 32), normal(rng, 2, 3, 4, 32)), [spec] * 3, {})
+    run = check(mesh, decode, (cache, host_normal(rng, 2, 3, 8, 32), host_normal(rng, 2, 3, 4, 32)), [spec] * 3, {})
     expected = jbs.partition_specs(cache, NamedSharding(mesh, spec))
     for leaf, sharding in zip(jax.tree.leaves(run.result[1]), jax.tree.leaves(expected), strict=True):
         assert leaf.sharding.is_equivalent_to(sharding, leaf.ndim)
@@ -110,14 +111,13 @@ def test_the_cache(rng, mesh, options, batch):
 
 def test_a_pool_of_pages_is_written_by_every_shard_of_the_batch(rng, mesh):
     cache = jbs.KVCache.create(2, 8, 4, 32, None, page_size=2)
-    check(
-        mesh, decode, (cache, normal(rng, 2, 3, 8, 32), normal(rng, 2, 3, 4, 32)), [P("data", None, "model")] * 3, None
-    )
+    arrays = (cache, host_normal(rng, 2, 3, 8, 32), host_normal(rng, 2, 3, 4, 32))
+    check(mesh, decode, arrays, [P("data", None, "model")] * 3, None)
 
 
 def test_the_cache_in_shard_map(rng):
     mesh, spec = meshes.make("auto"), P("data", None, "model")
-    arrays = (jbs.KVCache.create(2, 8, 4, 32, "fp8_row"), normal(rng, 2, 3, 8, 32), normal(rng, 2, 3, 4, 32))
+    arrays = (jbs.KVCache.create(2, 8, 4, 32, "fp8_row"), host_normal(rng, 2, 3, 8, 32), host_normal(rng, 2, 3, 4, 32))
     specs = jbs.partition_specs(arrays[0], spec)
     mapped = jax.shard_map(decode, mesh=mesh, in_specs=(specs, spec, spec), out_specs=(spec, specs))
     meshes.assert_as_on_one_device(jax.jit(mapped)(*meshes.put(mesh, arrays, [spec] * 3)), decode, arrays)
@@ -126,6 +126,8 @@ def test_the_cache_in_shard_map(rng):
 
 
 def scattered(w, **options):
+    """Returns a `shard_map` of `matmul_reduce_scatter` with a bias and an epilogue, and its operands' specs."""
+
     def shard(x, w, bias, residual):
         return jbs.matmul_reduce_scatter(x, w, "model", bias=bias, epilogue=lambda y: y * y + residual, **options)
 
@@ -134,15 +136,15 @@ def scattered(w, **options):
     return jax.shard_map(shard, mesh=meshes.make("auto"), in_specs=in_specs, out_specs=P("model")), specs
 
 
-@pytest.mark.parametrize(("rows", "hops"), [(8, 3), (1028, 6)], ids=["one ring", "two rings"])
-def test_matmul_reduce_scatter(rng, rows, hops):
-    x, w = normal(rng, rows, 256), jbs.prepare(oracle.random_quantized(rng, "mxfp4", (256, 24), axis=-2))
-    bias, residual = normal(rng, 24), normal(rng, rows, 24)
+@pytest.mark.parametrize(("m", "hops"), [(8, 3), (1028, 6)], ids=["one ring", "two rings"])
+def test_matmul_reduce_scatter(rng, m, hops):
+    x, w = host_normal(rng, m, 256), jbs.prepare(random_weight(rng, "mxfp4", 256, 24))
+    bias, residual = host_normal(rng, 24), host_normal(rng, m, 24)
     mapped, specs = scattered(w, precision="highest")
     run = meshes.run(meshes.make("auto"), mapped, (x, w, bias, residual), specs)
-    product = oracle.Product(x, w, bias)
-    bound = 2 * product.bound * (np.abs(product.exact) + product.bound) + 2**-22 * (product.exact**2 + np.abs(residual))
-    assert (np.abs(oracle.values(run.result) - (product.exact**2 + residual)) <= bound).all()
+    matmul = oracle.Product(x, w, bias)
+    bound = 2 * matmul.bound * (np.abs(matmul.exact) + matmul.bound) + 2**-22 * (matmul.exact**2 + np.abs(residual))
+    assert (np.abs(oracle.values(run.result) - (matmul.exact**2 + residual)) <= bound).all()
     assert run.collectives == {"collective-permute": ["f32"] * hops}
 
 
@@ -159,9 +161,7 @@ def test_matmul_reduce_scatter_trains(rng):
 
 
 def test_matmul_reduce_scatter_of_a_quantized_x_under_pmap(rng):
-    x, w = (
-        oracle.random_quantized(rng, "fp8_128x128", (2, *shape), axis) for shape, axis in (((6, 40), -1), ((40, 8), -2))
-    )
+    x, w = random_operands(rng, "fp8_128x128", "fp8_128x128", (2, 6, 40), (2, 40, 8))
     function = functools.partial(jbs.matmul_reduce_scatter, axis_name="k", precision="highest", out_dtype=jnp.float32)
     result = jax.pmap(function, "k", devices=jax.devices("cpu")[:2])(x, w)
     oracle.assert_product(np.asarray(result).reshape(6, 8), np.hstack(oracle.values(x)), np.vstack(oracle.values(w)))
@@ -171,8 +171,8 @@ def test_matmul_reduce_scatter_of_a_quantized_x_under_pmap(rng):
 
 @pytest.mark.nvrtc
 def test_each_hop_is_added_inside_a_kernel(rng):
-    w = jbs.prepare(oracle.random_quantized(rng, "mxfp4", (256, 64), axis=-2))
-    arrays = (normal(rng, 8, 256), w, normal(rng, 64), normal(rng, 8, 64))
+    w = jbs.prepare(random_weight(rng, "mxfp4", 256, 64))
+    arrays = (host_normal(rng, 8, 256), w, host_normal(rng, 64), host_normal(rng, 8, 64))
     reports = jbs.explain(scattered(w)[0], *arrays, target="sm90")
     assert ["add" in report.fused for report in reports] == [False, True, True, True]
     assert not any(report.outside for report in reports)

@@ -1,4 +1,4 @@
-"""Products and conversions on eight CPU devices: the values of one device, by the fewest collectives."""
+"""Matmuls and quantization on eight CPU devices give one device's results, with the fewest collectives."""
 
 import functools
 
@@ -11,7 +11,8 @@ from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
 from support import meshes
-from support.meshes import check, normal
+from support.meshes import check
+from support.operands import host_normal, random_weight
 from support.oracles import oracle
 
 BOTH = ("data", "model")
@@ -20,9 +21,8 @@ BOTH = ("data", "model")
 pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
-def weight(rng, *shape, format="mxfp4", prepared=True):
-    w = oracle.random_quantized(rng, format, shape, axis=-2)
-    return jbs.prepare(w) if prepared else w
+def prepared_weight(rng, format, *shape):
+    return jbs.prepare(random_weight(rng, format, *shape))
 
 
 def layer(x, w, bias, residual):
@@ -45,14 +45,15 @@ def layer(x, w, bias, residual):
 )
 def test_matmul(rng, mesh, x_spec, w_spec, out_spec, counts):
     """Shards of 96 by 40 are whole blocks, but not whole tiles."""
-    arrays = (normal(rng, 2, 8, 384), weight(rng, 384, 160, format="nvfp4"), normal(rng, 160), normal(rng, 2, 8, 80))
+    x, w = host_normal(rng, 2, 8, 384), prepared_weight(rng, "nvfp4", 384, 160)
+    arrays = (x, w, host_normal(rng, 160), host_normal(rng, 2, 8, 80))
     run = check(mesh, layer, arrays, (x_spec, w_spec, P(*w_spec[1:]), out_spec), counts)
     assert run.result.sharding.is_equivalent_to(NamedSharding(mesh, out_spec), 3)
     assert set(run.collectives.get("all-reduce", [])) <= {"f32"}
 
 
 def test_mixed_axes_and_vmap(rng):
-    arrays = (normal(rng, 2, 8, 128), weight(rng, 2, 128, 64, prepared=False))
+    arrays = (host_normal(rng, 2, 8, 128), random_weight(rng, "mxfp4", 2, 128, 64))
     specs = (P("data"), P("data", None, "model"))
     check(meshes.make("mixed"), jax.vmap(jbs.matmul), arrays, specs, {})
 
@@ -62,12 +63,12 @@ def test_fsdp_gathers_the_weight_packed_in_both_passes(rng, mesh, w_spec):
     def step(x, w):
         return jax.value_and_grad(lambda x: (jbs.matmul(x, w) ** 2).sum())(x)[1]
 
-    arrays = (normal(rng, 512, 128), weight(rng, 128, 128, prepared=False))
+    arrays = (host_normal(rng, 512, 128), random_weight(rng, "mxfp4", 128, 128))
     run = check(mesh, step, arrays, (P("data"), w_spec), None)
     assert {name: set(dtypes) for name, dtypes in run.collectives.items()} == {"all-gather": {"u8"}}
 
 
-def test_k_shards_sum_in_float32_and_end_once(mesh):
+def test_k_shards_are_reduced_in_float32_before_one_epilogue(mesh):
     """Rounding each shard's sum, or adding the bias four times, would lose the ones."""
     x = np.zeros((8, 128), jnp.bfloat16)
     x[:, 0], x[:, 1], x[:, 64] = 4096, 1, -4096
@@ -81,15 +82,15 @@ def test_k_shards_sum_in_float32_and_end_once(mesh):
     assert run.collectives == {"all-reduce": ["f32"]}
 
 
-def test_a_sum_is_scattered_where_the_result_is_wanted(rng, mesh):
+def test_partial_sums_are_reduce_scattered_to_the_out_sharding(rng, mesh):
     is_explicit, spec = AxisType.Explicit in mesh.axis_types, P("model")
 
     def function(x, w, out_sharding=None):
         return jbs.matmul(x, w, epilogue=lambda y: y + jnp.arange(8.0)[:, None], out_sharding=out_sharding)
 
-    arrays, options = (normal(rng, 8, 256), weight(rng, 256, 24)), {"out_shardings": NamedSharding(mesh, spec)}
+    arrays = (host_normal(rng, 8, 256), prepared_weight(rng, "mxfp4", 256, 24))
     sharded = functools.partial(function, out_sharding=spec if is_explicit else None)
-    run = meshes.run(mesh, sharded, arrays, (P(None, "model"), P("model")), **options)
+    run = meshes.run(mesh, sharded, arrays, (P(None, "model"), P("model")), out_shardings=NamedSharding(mesh, spec))
     meshes.assert_as_on_one_device(run.result, function, arrays)
     assert run.collectives == {"reduce-scatter": ["f32"]}
 
@@ -105,8 +106,8 @@ def test_a_sum_is_scattered_where_the_result_is_wanted(rng, mesh):
     ],
     ids=["a result's block", "a pair", "a block of x", "a row's scale", "a tensor scale"],
 )
-def test_what_a_shard_would_cut_is_still_right(rng, options, specs):
-    arrays = (normal(rng, 4, 128), weight(rng, 128, 44, prepared=False))
+def test_a_shard_boundary_inside_a_block_or_a_pair_gives_the_right_result(rng, options, specs):
+    arrays = (host_normal(rng, 4, 128), random_weight(rng, "mxfp4", 128, 44))
     check(meshes.make("auto"), functools.partial(jbs.matmul, **options), arrays, specs, None)
 
 
@@ -124,12 +125,13 @@ def test_ragged_dot(rng, mesh, x_spec, w_spec, counts):
     def function(x, w, bias, sizes):
         return jbs.ragged_dot(x, w, sizes, group_offset=1, bias=bias, epilogue=lambda y: jbs.swiglu(y / 16) + 1)
 
-    arrays = (normal(rng, 40, 64), weight(rng, 4, 64, 32), normal(rng, 4, 32), np.array([3, 9, 0, 20, 4]))
-    check(mesh, function, arrays, (x_spec, w_spec, P(*(*w_spec, None, None, None)[0:3:2]), P()), counts)
+    x, w, bias = host_normal(rng, 40, 64), prepared_weight(rng, "mxfp4", 4, 64, 32), host_normal(rng, 4, 32)
+    experts, _, n = (*w_spec, None, None, None)[:3]
+    check(mesh, function, (x, w, bias, np.array([3, 9, 0, 20, 4])), (x_spec, w_spec, P(experts, n), P()), counts)
 
 
-def training_step(product, x, w, bias):
-    return jax.grad(lambda *x: (product(*x) ** 2).sum(), (0, 1, 2))(x, w, bias)
+def training_step(forward, x, w, bias):
+    return jax.grad(lambda *x: (forward(*x) ** 2).sum(), (0, 1, 2))(x, w, bias)
 
 
 @pytest.mark.parametrize(
@@ -141,37 +143,36 @@ def training_step(product, x, w, bias):
     ids=["tensor parallel", "FSDP"],
 )
 def test_a_recipe(rng, mesh, x_spec, w_spec, moved):
-    def product(x, w, bias):
+    def forward(x, w, bias):
         return jbs.matmul(x, w, bias=bias, epilogue=lambda y: 2 * y, recipe="mxfp8")
 
     # Small integers, so that no rounding depends on the order of a sum.
     arrays = [rng.integers(-3, 4, shape).astype(np.float32) for shape in ((2, 256, 64), (64, 128), (128,))]
     specs = (x_spec, w_spec, P(*w_spec[1:]))
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
-    run = check(mesh, functools.partial(training_step, product), arrays, specs, None, out_shardings=shardings)
+    run = check(mesh, functools.partial(training_step, forward), arrays, specs, None, out_shardings=shardings)
     assert {name: set(dtypes) for name, dtypes in run.collectives.items()} == moved
 
 
 def test_gradients_of_a_sharded_batch_of_weights(rng, mesh):
-    def product(x, w, bias):
+    def forward(x, w, bias):
         return jbs.matmul(x, w, bias=bias)
 
-    arrays, specs = (normal(rng, 2, 1, 3, 8), normal(rng, 4, 8, 5), normal(rng, 5)), (P("data"), P("model"), P())
+    arrays = (host_normal(rng, 2, 1, 3, 8), host_normal(rng, 4, 8, 5), host_normal(rng, 5))
+    specs = (P("data"), P("model"), P())
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
-    run = check(mesh, functools.partial(training_step, product), arrays, specs, None, out_shardings=shardings)
+    run = check(mesh, functools.partial(training_step, forward), arrays, specs, None, out_shardings=shardings)
     assert set(run.collectives) == {"all-reduce"}
 
 
 def test_ragged_gradients(rng, mesh):
-    def product(x, w, bias):
+    def forward(x, w, bias):
         return jbs.ragged_dot(x, w, [7, 0, 20, 9], bias=bias, epilogue=jnp.tanh)
 
-    arrays, specs = (
-        (normal(rng, 40, 16) / 4, normal(rng, 4, 16, 8), normal(rng, 4, 8)),
-        (P("data"), P("model"), P("model")),
-    )
+    arrays = (host_normal(rng, 40, 16) / 4, host_normal(rng, 4, 16, 8), host_normal(rng, 4, 8))
+    specs = (P("data"), P("model"), P("model"))
     shardings = tuple(NamedSharding(mesh, spec) for spec in specs)
-    run = check(mesh, functools.partial(training_step, product), arrays, specs, None, out_shardings=shardings)
+    run = check(mesh, functools.partial(training_step, forward), arrays, specs, None, out_shardings=shardings)
     assert set(run.collectives) == {"all-reduce"}
 
 
@@ -179,7 +180,7 @@ def test_apply_epilogue(rng, mesh):
     def function(y):
         return jbs.apply_epilogue(lambda y: jbs.swiglu(y) + jnp.arange(128.0)[None], y, out_format="mxfp8")
 
-    check(mesh, function, [normal(rng, 4, 256)], [P(*BOTH)], {})
+    check(mesh, function, [host_normal(rng, 4, 256)], [P(*BOTH)], {})
 
 
 @pytest.mark.parametrize(
@@ -192,12 +193,12 @@ def test_apply_epilogue(rng, mesh):
         ("nvfp4", {"tensor_scale": "row"}, {"all-reduce": 1}),
     ],
 )
-def test_conversions_give_the_same_bytes(rng, mesh, format, options, counts):
+def test_quantize_and_dequantize_give_one_device_s_bytes(rng, mesh, format, options, counts):
     def function(x):
         q = jbs.quantize(x, format, **options)
         return q, jbs.dequantize(q)
 
-    x = normal(rng, 256, 512)
+    x = host_normal(rng, 256, 512)
     x[3, 5], x[:, :128], x[9] = np.inf, 0, 0
     run, (q, values) = meshes.run(mesh, function, [x], [P(*BOTH)]), jax.jit(function)(x)
     oracle.assert_same_bytes(run.result[0], q)
@@ -207,18 +208,18 @@ def test_conversions_give_the_same_bytes(rng, mesh, format, options, counts):
 
 @pytest.mark.parametrize(("format", "input_format"), [("mxfp4", "mxfp8"), ("mxfp8_e5m2", None), ("nvfp4", None)])
 def test_prepare_pads_each_shard_on_its_own(rng, mesh, format, input_format):
-    packed, sharding = weight(rng, 384, 10, format=format, prepared=False), NamedSharding(mesh, P("model", "data"))
+    packed, sharding = random_weight(rng, format, 384, 10), NamedSharding(mesh, P("model", "data"))
     prepare = functools.partial(jbs.prepare, input_format=input_format, target="sm90")
     w = prepare(jbs.device_put(packed, sharding))
     assert (w.shape, w.nbytes) == (packed.shape, jbs.device_put(prepare(packed), sharding).nbytes)
     assert {shard.data.shape[:2] for shard in jax.tree.leaves(w)[0].addressable_shards} == {(1, 2)}
     oracle.assert_same_bytes(w, packed)
-    x = normal(rng, 3, 384)
+    x = host_normal(rng, 3, 384)
     oracle.assert_product(jbs.matmul(x, jax.device_get(w)), x, packed, is_tight=False)
 
 
 def test_a_shard_has_its_own_shape_in_shard_map(rng):
-    mesh, x, packed = meshes.make("auto"), normal(rng, 4, 384), weight(rng, 384, 10, prepared=False)
+    mesh, x, packed = meshes.make("auto"), host_normal(rng, 4, 384), random_weight(rng, "mxfp4", 384, 10)
     w = jbs.device_put(jbs.prepare(packed), NamedSharding(mesh, P("model", "data")))
 
     def shard(x, w):
@@ -234,26 +235,26 @@ def test_a_shard_has_its_own_shape_in_shard_map(rng):
 
 @pytest.mark.parametrize(("manual", "other"), [BOTH, BOTH[::-1]])
 def test_in_a_partly_manual_shard_map(rng, mesh, manual, other):
-    def product(x, w):
+    def forward(x, w):
         return jbs.matmul(x, w, bias=jnp.ones(256))
 
-    arrays = (normal(rng, 4, 256), weight(rng, 256, 256))
-    mapped = jax.shard_map(product, mesh=mesh, in_specs=(P(manual), P()), out_specs=P(manual), axis_names={manual})
+    arrays = (host_normal(rng, 4, 256), prepared_weight(rng, "mxfp4", 256, 256))
+    mapped = jax.shard_map(forward, mesh=mesh, in_specs=(P(manual), P()), out_specs=P(manual), axis_names={manual})
     run = meshes.run(mesh, mapped, arrays, (P(manual, other), P(other)))
-    meshes.assert_as_on_one_device(run.result, product, arrays)
-    jax_gathers = AxisType.Explicit in mesh.axis_types and jax.__version_info__ < (0, 11)  # on the way in
+    meshes.assert_as_on_one_device(run.result, forward, arrays)
+    jax_gathers = AxisType.Explicit in mesh.axis_types and jax.__version_info__ < (0, 11)  # as it enters the shard_map
     assert run.counts == {"all-reduce": 1} or jax_gathers
 
 
 def test_gradients_in_shard_map(rng):
-    def product(x, w, gain):
+    def forward(x, w, gain):
         return jbs.matmul(x, w, epilogue=lambda y: y * gain, recipe="mxfp8")
 
     mesh = meshes.make("auto")
-    mapped = jax.shard_map(product, mesh=mesh, in_specs=(P("data"), P(None, "model"), P()), out_specs=P(*BOTH))
+    mapped = jax.shard_map(forward, mesh=mesh, in_specs=(P("data"), P(None, "model"), P()), out_specs=P(*BOTH))
     arrays = [rng.integers(-3, 4, shape).astype(np.float32) for shape in ((64, 32), (32, 128), (1, 1))]
     result = jax.jit(functools.partial(training_step, mapped))(*arrays)
-    meshes.assert_as_on_one_device(result, functools.partial(training_step, product), arrays)
+    meshes.assert_as_on_one_device(result, functools.partial(training_step, forward), arrays)
 
 
 def test_shards_round_differently():
@@ -263,14 +264,13 @@ def test_shards_round_differently():
         layer = functools.partial(jbs.matmul, w=jnp.eye(128), recipe="nvfp4", key=key)
         return jbs.fake_quantize(x, "nvfp4", key=key), *jax.vjp(layer, x)[1](x)
 
-    for rows in jax.jit(jax.shard_map(shard, mesh=mesh, in_specs=(P(BOTH), P()), out_specs=P(BOTH)))(
-        x, jax.random.key(0)
-    ):
+    mapped = jax.shard_map(shard, mesh=mesh, in_specs=(P(BOTH), P()), out_specs=P(BOTH))
+    for rows in jax.jit(mapped)(x, jax.random.key(0)):
         assert len(np.unique(rows, axis=0)) == 8
 
 
 @pytest.mark.parametrize("prepared", [False, True])
-def test_a_cut_block_is_an_error_that_says_how_to_pad(prepared):
+def test_a_shard_boundary_inside_a_block_is_an_error_that_says_how_to_pad(prepared):
     sharding, w = NamedSharding(meshes.make("auto"), P("model")), jbs.quantize(jnp.ones((2880, 8)), "mxfp4", axis=0)
     w = jbs.prepare(w) if prepared else w
     with pytest.raises(ValueError, match=r"pad\(q, \(2944, 8\)\)"):
@@ -279,8 +279,8 @@ def test_a_cut_block_is_an_error_that_says_how_to_pad(prepared):
     np.testing.assert_array_equal(jbs.matmul(jnp.ones((1, 2944)), padded), np.full((1, 8), 2880))
 
 
-def test_leaves_cut_by_hand_are_refused(rng):
-    w, mesh = weight(rng, 100, 8, prepared=False), meshes.make("auto")
+def test_leaves_sharded_by_hand_are_refused(rng):
+    w, mesh = random_weight(rng, "mxfp4", 100, 8), meshes.make("auto")
     with pytest.raises(ValueError, match="pad it so that each shard has a multiple of 32"):
         jax.shard_map(jbs.dequantize, mesh=mesh, in_specs=P(None, "data"), out_specs=P("data"))(w)
 
@@ -297,4 +297,4 @@ def test_leaves_cut_by_hand_are_refused(rng):
 )
 def test_errors(rng, call, error, message):
     with pytest.raises(error, match=message):
-        call(weight(rng, 128, 8), meshes.make("auto"))
+        call(prepared_weight(rng, "mxfp4", 128, 8), meshes.make("auto"))

@@ -29,7 +29,7 @@ def write(folder, tensors, scheme=None, file="model.safetensors", metadata=None,
 
 
 def write_shards(folder, tensors, count=2):
-    """Deals the tensors out in order of name, so that scales lie apart from their elements."""
+    """Writes the tensors round-robin in order of name, so that scales and their elements are in different shards."""
     index = {name: f"model-{i % count + 1:05}-of-{count:05}.safetensors" for i, name in enumerate(sorted(tensors))}
     for file in set(index.values()):
         write(folder, {name: tensors[name] for name in index if index[name] == file}, file=file)
@@ -38,7 +38,7 @@ def write_shards(folder, tensors, count=2):
 
 
 def write_gguf(path, tensors, metadata=None, **options):
-    """A tensor is an array, or its blocks' bytes and the name of their type."""
+    """Writes a GGUF file. Each tensor is an array, or a pair of its blocks' bytes and the name of their GGML type."""
     writer = gguf.GGUFWriter(path, "llama", **options)
     for key, value in (metadata or {}).items():
         (writer.add_array if isinstance(value, list) else writer.add_uint32)(key, value)
@@ -64,6 +64,7 @@ def config(folder):
 
 
 def snapshot(folder):
+    """Returns the bytes of each file under `folder`, by relative path."""
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
@@ -77,7 +78,7 @@ def sharded_copy(source, folder):
 
 
 def edit_header(path, edit):
-    """`edit` changes the parsed header in place."""
+    """Rewrites a safetensors file after `edit` has changed its parsed header in place."""
     contents = path.read_bytes()
     end = 8 + int.from_bytes(contents[:8], "little")
     edit(header := json.loads(contents[8:end]))
@@ -86,13 +87,14 @@ def edit_header(path, edit):
 
 
 def random_codes(rng, format, shape):
-    """Returns their bytes, and their values before scaling."""
+    """Returns the packed bytes of random finite codes, and their values before scaling."""
     definition = oracle.FORMATS[format]
     codes = rng.choice(np.flatnonzero(np.isfinite(definition.values)), shape)
     return oracle.pack(codes, definition.bits), definition.values[codes]
 
 
 def assert_refused(source, message, error=ValueError):
+    """Checks that `load` raises from the headers alone, before it reads any tensor."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Stored, "read", lambda tensor: pytest.fail(f"{tensor.name} was read first"))
         with pytest.raises(error, match=message):

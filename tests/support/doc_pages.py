@@ -1,4 +1,4 @@
-"""The README and the pages under docs/, and a way to run their examples."""
+"""Reads the README and the pages under docs/, and runs their examples."""
 
 import doctest
 import importlib
@@ -28,7 +28,7 @@ def examples(page, on_real_model=False):
 
 
 def run(page, on_real_model=False):
-    """In order, as a reader who began with the README would. Gives the names that they define."""
+    """Runs a page's examples in order, with the README's imports, and returns the names that they define."""
     names = {} if page == "README.md" else {"jax": jax, "jnp": jnp, "jbs": jbs}
     for code in examples(page, on_real_model):
         if code.startswith(">>> "):
@@ -40,7 +40,7 @@ def run(page, on_real_model=False):
 
 
 def imported(module):
-    """Skips the test if it is a module that Flax does not yet allow on this jax."""
+    """Imports `module`, or skips the test if it needs `flax.nnx` and this jax is too new for that."""
     if module.startswith("jax_blockscale.nnx") and jax.__version_info__ >= (0, 12, 2):
         try:
             importlib.import_module("flax.nnx")

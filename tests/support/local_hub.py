@@ -1,4 +1,4 @@
-"""A hub on this machine, with as much of the protocol as `huggingface_hub` needs to fetch a model."""
+"""Serves a Hugging Face hub on this machine, with just enough of the protocol for `huggingface_hub` to fetch models."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ ID = "some/model"
 
 
 class Hub(http.server.ThreadingHTTPServer):
-    """Serves folders as the revisions of one repository."""
+    """A `Hub` serves folders as the revisions of one repository."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)

@@ -1,4 +1,4 @@
-"""Runs a function on eight CPU devices, and tells which collectives it took."""
+"""Runs a function on eight CPU devices, and reports which collectives XLA compiled for it."""
 
 import collections
 import contextlib
@@ -18,13 +18,13 @@ _COLLECTIVE = re.compile(
 
 
 def make(kind):
-    """Two devices of "data" by four of "model". `kind` is "auto", "explicit" or "mixed"."""
+    """Returns a 2 x 4 mesh with the axes "data" and "model". `kind` is "auto", "explicit" or "mixed"."""
     types = {"auto": "Auto Auto", "explicit": "Explicit Explicit", "mixed": "Explicit Auto"}[kind].split()
     return jax.make_mesh((2, 4), ("data", "model"), tuple(AxisType[type] for type in types), devices=jax.devices("cpu"))
 
 
 def normal(rng, *shape):
-    """On the host, for `put` to place."""
+    """Returns normal random values on the host, for `put` to place."""
     return rng.standard_normal(shape, np.float32)
 
 
@@ -34,7 +34,7 @@ def put(mesh, arrays, specs):
 
 class Run(NamedTuple):
     result: Any
-    collectives: dict[str, list[str]]  # the dtype that each moves
+    collectives: dict[str, list[str]]  # for each kind of collective, the dtype that each instance moves
 
     @property
     def counts(self):
@@ -53,7 +53,7 @@ def run(mesh, function, arrays, specs, **options):
 
 
 def assert_as_on_one_device(result, function, arrays, tolerance=1e-5):
-    """Only the order of float32 sums may differ."""
+    """Checks `result` against `function` on unsharded arrays. Only the order of float32 sums may differ."""
 
     def leaves(tree):
         return jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, jbs.QuantizedArray))
@@ -65,7 +65,7 @@ def assert_as_on_one_device(result, function, arrays, tolerance=1e-5):
 
 
 def check(mesh, function, arrays, specs, counts, tolerance=1e-5, **options):
-    """`counts` of each collective, or None for any."""
+    """Runs `function` sharded, and checks its result and the `counts` of its collectives (None allows any)."""
     outcome = run(mesh, function, arrays, specs, **options)
     assert_as_on_one_device(outcome.result, function, arrays, tolerance)
     assert counts is None or outcome.counts == counts, outcome.collectives

@@ -1,4 +1,4 @@
-"""Seeded damage to a file's bytes, and to one value of a JSON document."""
+"""Damages a file's bytes, or one value of a JSON document, at random from a seed."""
 
 import json
 
@@ -13,8 +13,8 @@ def _one(rng, options):
     return options[rng.integers(len(options))]
 
 
-def of_bytes(rng, contents, header=None):
-    """A cut or a tail anywhere, or a change within the first `header` bytes."""
+def mutate_bytes(rng, contents, header=None):
+    """Returns `contents` truncated anywhere, extended, or changed within its first `header` bytes."""
     at = int(rng.integers(header or len(contents)))
     width = _one(rng, [4, 8])
     number = (_one(rng, ODD_NUMBERS) % 256**width).to_bytes(width, "little")
@@ -25,8 +25,8 @@ def of_bytes(rng, contents, header=None):
     return _one(rng, [flipped, flipped, flipped, overwritten, overwritten, *others])
 
 
-def of_json(rng, text, within=()):
-    """One value is removed or replaced. Most often it lies under one of the keys `within`."""
+def mutate_json(rng, text, within=()):
+    """Returns `text` with one value removed or replaced, most often a value under one of the keys `within`."""
     root = [json.loads(text)]
     places = list(_places(root))
     favoured = [place for parent, key in places if key in within for place in _places(parent[key])]
