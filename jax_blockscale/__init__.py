@@ -78,6 +78,5 @@ __all__ = [
     "unprepare",
 ]
 
-# nnx/convert.py recognizes the results of `make_dot_general` by that function's module, so it keeps its own.
-_pickles.publish(__name__, [name for name in __all__ if name != "make_dot_general"])
+_pickles.publish(__name__, __all__)
 _pickles.restore_old_names()

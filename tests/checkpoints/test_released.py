@@ -222,17 +222,11 @@ def test_new_pickles_of_other_objects_are_public():
         assert round_trip(value) == value
 
 
-UNPUBLISHED = pytest.mark.xfail(reason="it keeps its private module", raises=AssertionError, strict=True)
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[UNPUBLISHED] * (name == "make_dot_general")) for name in jbs.__all__]
-)
+@pytest.mark.parametrize("name", jbs.__all__)
 def test_public_names_pickle_by_their_public_path(name):
     assert round_trip(getattr(jbs, name)) is getattr(jbs, name)
 
 
-@UNPUBLISHED
 @pytest.mark.parametrize("package", ["jax_blockscale.nnx", "jax_blockscale.linen"])
 def test_flax_names_pickle_by_their_public_path(package):
     package = doc_pages.imported(package)
