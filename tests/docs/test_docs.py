@@ -72,9 +72,9 @@ def test_commands_parse(arguments):
 
 
 def test_make_has_the_targets_that_the_pages_name():
-    named = {target for text in PAGES.values() for target in re.findall(r"`make (\w+)", text)}
+    named = {target for text in PAGES.values() for target in re.findall(r"`make ([\w-]+)", text)}
     named |= {arguments[0] for arguments in shell_commands("make")}
-    assert {"demo", "test"} <= named <= set(re.findall(r"^(\w+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+    assert {"demo", "test"} <= named <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 
 
 def test_the_table_of_formats_is_whole():
