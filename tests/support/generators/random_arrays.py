@@ -1,4 +1,4 @@
-"""Seeded cases of quantizing, and of what is done to a quantized array."""
+"""Draws seeded cases of quantizing, and of what is done to a quantized array."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +10,7 @@ from support.oracles import oracle
 
 
 def round_trip(draw, implementation):
-    """Under the scales that were chosen, each element is the nearest of its format, and none is far."""
+    """Draws a quantization. Under the chosen scales, each element must be the nearest of its format, and none far."""
     format, dtype, axis = draw.format(), draw.one(*DTYPES), draw.one(-1, -2)
     shape, definition = (*draw.batch(), draw.size(140), draw.size(300)), oracle.FORMATS[format]
     rules = ("rceil", "floor", "even", "mse") if format in oracle.MX else ("nearest", "mse")[: 1 + (format == "nvfp4")]
@@ -36,7 +36,7 @@ def round_trip(draw, implementation):
         scales = oracle.element_scales(q)
         scales = np.where(scales == 0, 1, scales)
         np.testing.assert_array_equal(values, oracle.round_to_grid(x / scales, definition.grid) * scales)
-        # The largest of a block is in its top binades, whatever the rule.
+        # A block's largest element is in the format's highest binades, whatever the rule.
         assert (np.abs(values - x) <= np.abs(x).max((-2, -1), keepdims=True, initial=0) / 2).all()
 
     return Case(
@@ -45,7 +45,7 @@ def round_trip(draw, implementation):
 
 
 def edits(draw, implementation):
-    """A few views, slices, joins and paddings, each of which NumPy follows; then a product with what is left."""
+    """Draws a few views, slices, joins and paddings, each of which NumPy follows, and then a matmul of the result."""
     shape = (*draw.batch(), draw.size(270), draw.size(270))
     q = draw.array(shape, draw.format())
     values, steps = oracle.values(q), []
@@ -97,7 +97,7 @@ def _padded(draw, q, values):
 
 def _another(draw, q, shape):
     other = draw.array(shape, q.format, q.axis)
-    return draw.laid_out(other), oracle.values(other)
+    return draw.rearranged(other), oracle.values(other)
 
 
 def _concatenated(draw, q, values):

@@ -1,4 +1,4 @@
-"""Seeded cases of `dot_product_attention`, and of a `KVCache`'s life."""
+"""Draws seeded cases of `dot_product_attention`, and of a `KVCache`'s life."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +11,7 @@ from support.oracles.attention_oracle import EIGHT_BITS, Attention, precision
 
 
 def _heads(draw):
-    """Of the queries and of the keys, and their size."""
+    """Returns the numbers of query heads and of KV heads, and the head size."""
     kv_heads = draw.between(1, 3)
     return kv_heads * draw.one(1, 1, 2, 5), kv_heads, draw.one(64, 128, draw.size(256, least=1))
 
@@ -57,13 +57,13 @@ def attention(draw, implementation):
         assert result.dtype == dtype
         Attention.of(x, **rest, **options).check(result, EIGHT_BITS if compute else precision(implementation))
 
-    given = arrays | {name: draw.laid_out(arrays[name]) for name in ("key", "value")}
+    given = arrays | {name: draw.rearranged(arrays[name]) for name in ("key", "value")}
     description = stack, logits, kv_heads, size, dtype, formats, [*makers], options, compute
     return Case(description, stack.around(function), given, stack.checking_each(check, arrays))
 
 
 def cache(draw, implementation):
-    """Ragged steps, each of which appends and attends. The pages are shuffled."""
+    """Draws steps of uneven lengths, each of which appends and attends. The pages are shuffled."""
     batch, (heads, kv_heads, size), format = draw.between(1, 3), _heads(draw), draw.one(None, *oracle.FORMATS)
     counts = [draw.size(140, least=1), *(draw.size(4, least=1) for _ in range(draw.between(0, 2)))]
     window, page_size = draw.one(None, draw.size(70, least=1)), draw.one(None, draw.size(70, least=1))

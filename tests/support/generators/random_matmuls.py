@@ -1,4 +1,4 @@
-"""Seeded cases of `matmul`, `ragged_dot` and `moe`."""
+"""Draws seeded cases of `matmul`, `ragged_dot` and `moe`."""
 
 import contextlib
 import math
@@ -19,7 +19,7 @@ from support.oracles.moe_oracle import Layer
 
 
 def _kinds(draw):
-    """Of x and of w, and `input_format`. Pairs that have tensor cores of their own come often."""
+    """Returns the types of x and of w, and an `input_format`. Pairs that have tensor cores of their own come often."""
     x, w = draw.one(draw.one(*oracle.FP8_PAIRS), draw.one(*oracle.SCALED_PAIRS), (draw.format(), draw.format()))
     plain = draw.one(jnp.bfloat16, *DTYPES)
     return draw.one((plain, w, None), (plain, w, None), (plain, w, x), (x, w, None))
@@ -39,7 +39,7 @@ def _is_tight(x_kind, options):
 
 
 def _shapes(draw, has_vectors=False):
-    """Of x, of w and of their product."""
+    """Returns the shapes of x, of w and of `x @ w`."""
     batch, m, k, n = draw.batch(), draw.size(140), draw.size(600), draw.size(270)
     x, w = (*draw.broadcasting_to(batch), m, k), (*draw.broadcasting_to(batch), k, n)
     x, w = ((k,) if has_vectors and draw.chance(0.1) else shape for shape in (x, w))
@@ -47,12 +47,12 @@ def _shapes(draw, has_vectors=False):
 
 
 def _arrays(draw, stack, **types):
-    """Each type is a shape, a dtype or format, and perhaps the blocked axis."""
+    """Returns an array for each of `types`, which is a shape, a dtype or format, and perhaps the blocked axis."""
     return {name: draw.array((*stack.leading(name), *shape), *rest) for name, (shape, *rest) in types.items()}
 
 
-def _laid_out(draw, arrays, input_format=None):
-    return {name: draw.laid_out(value, input_format if name != "x" else None) for name, value in arrays.items()}
+def _rearranged(draw, arrays, input_format=None):
+    return {name: draw.rearranged(value, input_format if name != "x" else None) for name, value in arrays.items()}
 
 
 def matmul(draw, implementation):
@@ -66,7 +66,7 @@ def matmul(draw, implementation):
     options, stack = _options(draw, input_format), Stack(draw, [*types], is_differentiable=x_kind in DTYPES)
     arrays = _arrays(draw, stack, **types)
     # Tiles hold rows together, so a prepared stack of vectors cannot be mapped over.
-    given = arrays | _laid_out(draw, {name: arrays[name] for name in "xw" if len(types[name][0]) > 1}, input_format)
+    given = arrays | _rearranged(draw, {name: arrays[name] for name in "xw" if len(types[name][0]) > 1}, input_format)
 
     def check(result, x, w, bias=None):
         assert result.dtype == options["out_dtype"]
@@ -78,7 +78,7 @@ def matmul(draw, implementation):
 
 
 def _exact_operands(draw, stack, x_shape, w_shape):
-    """Their product has the same bits on every back end."""
+    """Returns operands whose matmul has the same bits on every back end."""
     format, k = draw.one(*oracle.FP4), x_shape[-1]
     x, _, _ = epilogue_cases.operands(draw.rng, (*stack.leading("x"), *x_shape), (k, 1), format)
     _, w, _ = epilogue_cases.operands(draw.rng, (1, k), (*stack.leading("w"), *w_shape), format)
@@ -110,31 +110,31 @@ def epilogue(draw, implementation):
             epilogue_cases.assert_close(result, expected, 0.0 if error is None else error)
 
     description = stack, x_shape, w_shape, out_dtype
-    return Case(description, stack.around(function), _laid_out(draw, arrays), stack.checking_each(check, arrays))
+    return Case(description, stack.around(function), _rearranged(draw, arrays), stack.checking_each(check, arrays))
 
 
 def quantized_result(draw, implementation):
     (x_shape, w_shape, shape), out_format = _shapes(draw), draw.format()
     stack = Stack(draw, ["x", "w", "bias", "residual"], is_differentiable=False)
     tensor_scale = draw.one(None, "row", 0.03) if out_format == "nvfp4" else None
-    ending = draw.one(lambda y: y, lambda y: y.mT, lambda y: y[..., ::2], lambda y: y[..., ::-1])
+    view = draw.one(lambda y: y, lambda y: y.mT, lambda y: y[..., ::2], lambda y: y[..., ::-1])
     arrays = _with_residual(draw, stack, x_shape, w_shape, shape)
 
     def function(residual, **operands):
         options = {"out_format": out_format, "out_tensor_scale": tensor_scale, "implementation": implementation}
-        return jbs.matmul(**operands, epilogue=lambda y: ending(_plus(y, residual)), out_dtype=jnp.float32, **options)
+        return jbs.matmul(**operands, epilogue=lambda y: view(_plus(y, residual)), out_dtype=jnp.float32, **options)
 
     def check(result, residual, **operands):
-        y = ending(oracle.Product(**operands).exact + residual).astype(np.float32)
+        y = view(oracle.Product(**operands).exact + residual).astype(np.float32)
         expected = jbs.quantize(y, out_format, tensor_scale=tensor_scale, implementation="reference")
         oracle.assert_same_bytes(result, expected)
 
     description = stack, x_shape, w_shape, out_format, tensor_scale
-    return Case(description, stack.around(function), _laid_out(draw, arrays), stack.checking_each(check, arrays))
+    return Case(description, stack.around(function), _rearranged(draw, arrays), stack.checking_each(check, arrays))
 
 
 def tangent(draw, implementation):
-    """It passes straight through `input_format`."""
+    """Draws a JVP, whose tangent passes straight through `input_format`."""
     (x_shape, w_shape, _), dtype, input_format = _shapes(draw), draw.one(*DTYPES), draw.one(None, draw.format())
     types = {"x": (x_shape, dtype), "dx": (x_shape, dtype), "w": (w_shape, draw.format(), -2)}
     options, stack = _options(draw, input_format), Stack(draw, [*types], "jvp", together=("x", "dx"))
@@ -144,7 +144,7 @@ def tangent(draw, implementation):
         oracle.assert_product(result, dx, w, is_tight=_is_tight(dtype, options))
 
     function = stack.around(lambda x, dx, w: jbs.matmul(x, w, **options, implementation=implementation))
-    return Case((stack, types, options), function, _laid_out(draw, arrays), stack.checking_each(check, arrays))
+    return Case((stack, types, options), function, _rearranged(draw, arrays), stack.checking_each(check, arrays))
 
 
 def gradient(draw, implementation):
@@ -167,17 +167,17 @@ def gradient(draw, implementation):
             bound[stack.place_in_gradient(index)] += _summed_to(product.bound, x_shape)
         epilogue_cases.assert_close(result, exact, bound)
 
-    return Case((stack, types, options), stack.around(function), _laid_out(draw, arrays), check)
+    return Case((stack, types, options), stack.around(function), _rearranged(draw, arrays), check)
 
 
 def _summed_to(array, shape):
-    """Undoes broadcasting."""
+    """Sums `array` over the axes along which `shape` broadcasts to it."""
     array = array.sum(tuple(range(array.ndim - len(shape))))
     return array.sum(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
 
 
 def _group_sizes(draw, shape, rows):
-    """Some are empty or negative, and they may sum to more or less than the rows."""
+    """Returns group sizes, of which some are zero or negative. They may sum to more or less than `rows`."""
     sizes = draw.rng.integers(0, 3 * rows // max(shape[-1], 1) + 2, shape)
     return (sizes * draw.rng.choice([1, 0, -1], shape, p=[0.75, 0.2, 0.05])).astype(np.int32)
 
@@ -198,12 +198,10 @@ def ragged_dot(draw, implementation):
         return jbs.ragged_dot(x, w, sizes, group_offset=offset, bias=bias, **options, implementation=implementation)
 
     def check(result, x, **rest):
-        is_tight = _is_tight(x_kind, options)
-        oracle.RaggedProduct(as_multiplied(x, input_format, is_ragged=True), **rest, is_tight=is_tight).assert_is(
-            result
-        )
+        x = as_multiplied(x, input_format, is_ragged=True)
+        oracle.RaggedProduct(x, **rest, is_tight=_is_tight(x_kind, options)).assert_is(result)
 
-    given = _laid_out(draw, arrays, input_format)
+    given = _rearranged(draw, arrays, input_format)
     return Case((stack, types, options), stack.around(function), given, stack.checking_each(check, arrays))
 
 
@@ -226,37 +224,37 @@ def moe(draw, implementation):
 
     function = stack.around(lambda **each: Layer(**each).run(group_offset=offset, implementation=implementation))
     check = stack.checking_each(lambda result, **each: Layer(**each).assert_gives(result, offset), arrays)
-    return Case((stack, types, offset), function, _laid_out(draw, arrays), check)
+    return Case((stack, types, offset), function, _rearranged(draw, arrays), check)
 
 
-def sharded_product(draw, implementation):
-    """Each operand lies over eight CPU devices in its own way."""
+def sharded_matmul(draw, implementation):
+    """Draws a matmul whose operands are each sharded over eight CPU devices in their own way."""
     mesh, is_ragged = meshes.make(draw.one("auto", "explicit")), draw.chance(0.4)
     x_kind, w_kind, input_format = _kinds(draw)
     definitions = [oracle.FORMATS[kind] for kind in (x_kind, w_kind) if kind in oracle.FORMATS]
     rows = [oracle.FORMATS[kind].block_rows if kind in oracle.FORMATS else 1 for kind in (x_kind, w_kind)]
-    grains = {"e": 1, "m": rows[0], "k": math.lcm(*(each.block or 1 for each in definitions)), "n": rows[1]}
+    multiples = {"e": 1, "m": rows[0], "k": math.lcm(*(each.block or 1 for each in definitions)), "n": rows[1]}
     axes = {"x": "mk", "w": "ekn"[not is_ragged :], "bias": "en"[not is_ragged :]}
-    cuts = {name: _cuts(draw, own) for name, own in axes.items()}
+    mesh_axes = {name: _mesh_axes(draw, own) for name, own in axes.items()}
     sizes = {}
-    for axis, grain in grains.items():
-        shards = max(math.prod(mesh.shape[each] for each in own.get(axis, ())) for own in cuts.values())
+    for axis, multiple in multiples.items():
+        shards = max(math.prod(mesh.shape[each] for each in own.get(axis, ())) for own in mesh_axes.values())
         sizes[axis] = (
-            grain * shards * draw.between(1, max(1, 40 // grain // shards)) if shards > 1 else draw.size(70, 1)
+            multiple * shards * draw.between(1, max(1, 40 // multiple // shards)) if shards > 1 else draw.size(70, 1)
         )
     kinds = {"x": (x_kind,), "w": (w_kind, -2), "bias": (jnp.float32,)}
     arrays = {name: draw.array(tuple(sizes[axis] for axis in own), *kinds[name]) for name, own in axes.items()}
     groups, options = _group_sizes(draw, (sizes["e"],), sizes["m"]), _options(draw, input_format)
-    specs = [P(*(cut or None for cut in own.values())) for own in cuts.values()]
-    x, w, bias = meshes.put(mesh, _laid_out(draw, arrays, input_format).values(), specs)
+    specs = [P(*(names or None for names in own.values())) for own in mesh_axes.values()]
+    x, w, bias = meshes.put(mesh, _rearranged(draw, arrays, input_format).values(), specs)
 
-    def product(x, w, bias):
+    def multiply(x, w, bias):
         keywords = {"bias": bias, "implementation": implementation, **options}
         return jbs.ragged_dot(x, w, groups, **keywords) if is_ragged else jbs.matmul(x, w, **keywords)
 
     def function(operands):
         with jax.set_mesh(mesh) if mesh.explicit_axes else contextlib.nullcontext():
-            return jax.jit(product)(*operands)
+            return jax.jit(multiply)(*operands)
 
     def check(result):
         (x, w, bias), is_tight = arrays.values(), _is_tight(x_kind, options)
@@ -264,10 +262,10 @@ def sharded_product(draw, implementation):
         (oracle.RaggedProduct if is_ragged else oracle.Product)(*operands, is_tight=is_tight).assert_is(result)
 
     operands = x, jbs.prepare(w, input_format=input_format) if draw.chance(0.5) else w, bias
-    return Case((mesh, cuts, sizes, kinds, options), function, operands, check)
+    return Case((mesh, mesh_axes, sizes, kinds, options), function, operands, check)
 
 
-def _cuts(draw, axes):
-    """The mesh axes that cut each of an operand's."""
+def _mesh_axes(draw, axes):
+    """Returns, for each of an operand's `axes`, the mesh axes that shard it."""
     chosen = {name: draw.one(None, *axes) for name in ("data", "model")}
     return {axis: tuple(name for name in chosen if chosen[name] == axis) for axis in axes}

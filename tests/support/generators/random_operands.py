@@ -1,4 +1,4 @@
-"""Seeded draws of sizes, arrays and layouts."""
+"""Draws seeded sizes, arrays and layouts."""
 
 import pickle
 
@@ -14,6 +14,8 @@ TARGETS = [None, "reference", "cpu", "sm80", "sm90", "sm100", "sm120", "gfx950"]
 
 
 class Draw:
+    """A `Draw` makes the random choices of one case from a seed."""
+
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         self.spans_devices = self.chance(0.3)
@@ -28,7 +30,7 @@ class Draw:
         return int(self.rng.integers(least, most + 1))
 
     def size(self, most, least=0):
-        """Often on or beside the edge of a block or a tile, and now and then the least."""
+        """Returns a size that is often on or beside the edge of a block or a tile, and now and then the `least`."""
         edge = self.one(*(edge for edge in (2, 8, 16, 32, 64, 128, 256, 512) if edge < most)) + self.between(-1, 1)
         size = self.one(1, edge, edge, edge, *(self.between(1, most) for _ in range(3)))
         # XLA fails, or crashes, on a `shard_map` of empty arrays.
@@ -44,13 +46,13 @@ class Draw:
         return self.one(*oracle.FORMATS)
 
     def array(self, shape, kind, axis=-1):
-        """`kind` is a dtype or a format. The leaves are NumPy's, so that taking a part compiles nothing."""
+        """Returns an array of `kind`, a dtype or a format. Its leaves are NumPy's, so slicing compiles nothing."""
         if kind in oracle.FORMATS:
             return on_host(oracle.random_quantized(self.rng, kind, shape, axis))
         return np.asarray(self.rng.standard_normal(shape), kind)
 
-    def laid_out(self, q, input_format=None):
-        """The same values, by way of views, slices and joins, and perhaps prepared for any back end."""
+    def rearranged(self, q, input_format=None):
+        """Returns `q`'s values by way of views, slices and joins, and perhaps prepared for any back end."""
         if not isinstance(q, jbs.QuantizedArray) or q.ndim < 2:
             return q
         for _ in range(self.one(0, 0, 1, 2)):
@@ -63,8 +65,8 @@ class Draw:
 
     def _sliced_and_joined(self, q):
         axis = self.one(*(axis for axis in range(-q.ndim, 0) if axis != q.axis))
-        cut, rest = self.between(0, q.shape[axis]), [slice(None)] * (-1 - axis)
-        return jbs.concatenate([q[..., :cut, *rest], q[..., cut:, *rest]], axis)
+        split, rest = self.between(0, q.shape[axis]), [slice(None)] * (-1 - axis)
+        return jbs.concatenate([q[..., :split, *rest], q[..., split:, *rest]], axis)
 
     def _padded_and_sliced(self, q):
         shape = list(q.shape)
@@ -80,7 +82,7 @@ def on_host(tree):
 
 
 def as_multiplied(x, input_format, is_ragged=False):
-    """What `input_format` makes of x."""
+    """Returns x as `input_format` rounds it."""
     if input_format is None:
         return x
     tensor_scale = "row" if input_format == "nvfp4" else None

@@ -1,4 +1,4 @@
-"""Seeded nestings of JAX's transformations around a function of named arguments."""
+"""Draws seeded nestings of JAX's transformations around a function of named arguments."""
 
 import functools
 from collections.abc import Callable
@@ -16,13 +16,17 @@ MAPS = ("vmap", "scan", "pmap", "shard_map")
 
 
 class Case(NamedTuple):
+    """A `Case` passes if `check(function(arguments))` does not raise."""
+
     description: Any
     function: Callable
     arguments: Any
-    check: Callable  # of `function(arguments)`
+    check: Callable
 
 
 class Layer(NamedTuple):
+    """A `Layer` is one transformation of a `Stack`."""
+
     kind: str
     size: int | None = None  # of the leading axis that a map gives the results
     mapped: tuple[str, ...] = ()
@@ -30,14 +34,14 @@ class Layer(NamedTuple):
 
 
 class Stack:
-    """Its layers are listed from the outside in.
+    """A `Stack` is a random nesting of transformations. Its layers are listed from the outside in.
 
     A `derivative` is one of them: "jvp" gives the tangent for `dx`, and "grad" the gradient of the results' sum, both
     with respect to `x`. Without one, the values may be those that "linearize" gives on its way.
     """
 
     def __init__(self, draw, names, derivative=None, is_differentiable=True, together=()):
-        """The names that are `together` are mapped alike."""
+        """Draws the layers. Any of the arguments in `names` may be mapped, and those in `together` are mapped alike."""
         self.devices = jax.devices(jax.config.jax_default_device.platform)
         kinds = ["jit", "checkpoint", "cond", "vmap", "vmap", "vmap", "scan", "scan"]
         kinds += ["linearize"] * (is_differentiable and not derivative)
@@ -61,33 +65,33 @@ class Stack:
         return " of ".join(f"{kind}[{size}]{mapped}" if size else kind for kind, size, mapped, _ in self.layers)
 
     def leading(self, name):
-        """The axes that an argument has for the maps."""
+        """Returns the sizes of the leading axes that an argument has for the maps."""
         return tuple(layer.size for layer in self.maps if name in layer.mapped)
 
     def indices(self):
         return np.ndindex(*(layer.size for layer in self.maps))
 
     def take(self, arguments, index):
-        """What the innermost function is given for one index of the maps."""
+        """Returns what the innermost function is given for one index of the maps."""
         return {
             name: _at(value, tuple(i for i, layer in zip(index, self.maps, strict=True) if name in layer.mapped))
             for name, value in arguments.items()
         }
 
     def place_in_gradient(self, index):
-        """Inside "grad", the maps that share x add to one gradient."""
+        """Returns the gradient's index for `index`. Inside "grad", the maps that share x add to one gradient."""
         outside = sum(layer.kind in MAPS for layer in self.layers[: self.layers.index(Layer("grad"))])
         return tuple(i for depth, i in enumerate(index) if depth < outside or "x" in self.maps[depth].mapped)
 
     def around(self, function):
-        """Of a dict of the arguments."""
+        """Returns `function` inside the layers, as a function of one dict of its arguments."""
         wrapped = functools.partial(_with_keywords, function)
         for layer in reversed(self.layers):
             wrapped = functools.partial(getattr(self, f"_{layer.kind}"), wrapped, layer)
         return wrapped
 
     def checking_each(self, check, arguments):
-        """From a check of one result of the innermost function, a check of them all."""
+        """Turns a check of one result of the innermost function into a check of them all."""
 
         def check_all(results):
             results, sizes = on_host(jbs.unprepare(results)), tuple(layer.size for layer in self.maps)
@@ -116,7 +120,7 @@ class Stack:
         return jax.jvp(lambda x: function(arguments | {"x": x}), (arguments["x"],), (arguments["dx"],))[1]
 
     def _grad(self, function, _, arguments):
-        # As `shard_map` types it, so that it is not summed over the devices.
+        # Make x vary as the other arguments do, so that `shard_map` does not sum its gradient over the devices.
         varying = {axis for leaf in jax.tree.leaves(arguments) for axis in jax.typeof(leaf).manual_axis_type.varying}
         x = arguments["x"]
         x = jax.lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying")
