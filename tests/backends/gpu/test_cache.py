@@ -1,4 +1,4 @@
-"""Whatever happens to the cache's folder, a kernel that is read from it is the one that was written."""
+"""Checks that, whatever happens to the cache's folder, a kernel that is read from it is the one that was written."""
 
 import concurrent.futures
 import contextlib
@@ -13,7 +13,7 @@ import pytest
 from jax_blockscale.backends.gpu import cache
 
 KERNEL, OTHER = bytes(range(256)) * 40, b"another kernel"
-# By its path, so that these processes need not import JAX.
+# The writers load the module by its path, so that they need not import JAX.
 WRITER = f"""
 import runpy, sys
 cache = runpy.run_path({cache.__file__!r})
@@ -117,7 +117,7 @@ def test_a_write_that_runs_out_of_room_leaves_nothing(folder):
 
 
 def test_threads_and_processes_that_write_at_once_see_whole_entries(folder):
-    """Unlike real ones, each writes other contents, so that a mixture would show."""
+    """Unlike real writers, each of these writes other contents, so that a mixture would show."""
     shutil.rmtree(folder)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
 
