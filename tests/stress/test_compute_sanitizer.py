@@ -1,4 +1,4 @@
-"""Every family of GPU kernels under NVIDIA's compute-sanitizer."""
+"""Runs every family of GPU kernels under NVIDIA's compute-sanitizer."""
 
 import contextlib
 import itertools
@@ -11,11 +11,16 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from typing import NamedTuple
 
 import pytest
 
 from support.gpu import kernel_families
+from support.gpu.header_edits import (
+    EVERY_LANE_RELEASES,
+    SANITIZER_FAULTS,
+    STAGES_RELEASED_TOO_SOON,
+    WARPGROUPS_TAKE_EQUAL_STEPS,
+)
 
 pytestmark = [
     pytest.mark.gpu,
@@ -24,51 +29,21 @@ pytestmark = [
 ]
 
 FOUND_ERRORS, PATIENCE, ATTEMPTS = 77, 900, 3
-FAMILIES_A_PROCESS = 10
+FAMILIES_PER_PROCESS = 10
 HUNG = f"a wait of {PATIENCE} s"
 A_REPORT = re.compile(r"^=========(?! COMPUTE-SANITIZER$)", re.MULTILINE)
-
-
-class Edit(NamedTuple):
-    header: str
-    old: str
-    new: str
-
-
-# Each tool must report an edit that breaks a kernel.
-FAULTS = {
-    "memcheck": Edit("common/quantize/quantize.cuh", "row >= m.rows || start", "start"),
-    "racecheck": Edit("common/quantize/quantize.cuh", "    __syncthreads();\n\n", ""),
-    "synccheck": Edit("common/quantize/quantize.cuh", "__syncthreads();\n\n", "if (threadIdx.x != 5) __syncthreads();"),
-}
-# The race checker does not carry the order of a __syncwarp() on through the arrival of one lane.
-EVERY_LANE_RELEASES = [
-    Edit("common/pipeline/tma_pipeline.cuh", "consumer_warps * kBlocks", "consumer_warps * kBlocks * 32"),
-    Edit("common/pipeline/tma_pipeline.cuh", "exists && threadIdx.x % 32 < kBlocks", "exists"),
-    Edit(
-        "common/pipeline/tma_pipeline.cuh",
-        "empty.arrive_in_if(arrives, threadIdx.x % kBlocks)",
-        "static_for<kBlocks>([&](int rank) { empty.arrive_in_if(arrives, rank); })",
-    ),
-]
-# Nor does it honour a __syncthreads() that warps reach after different numbers of named barriers.
-TEAMS_TAKE_EQUAL_STEPS = Edit(
-    "sm80/matmul/loader.cuh", "ceil_div(max(tiles_left_, 0), C.block_k_tiles())", "work.end_step - work.first_step"
-)
 WITH_EDITS = """
 import json, runpy, sys
 from jax_blockscale.backends.cuda import compiler
+from support.gpu.header_edits import Edit, edited_for_nvrtc
 compiler._OPTIONS += ("--generate-line-info",)
-for edit in json.loads(sys.argv.pop(1)):
-    header, old, new = map(str.encode, edit)
-    assert compiler._headers()[header].count(old) == 1, edit
-    compiler._headers()[header] = compiler._headers()[header].replace(old, new)
+compiler._headers().update(edited_for_nvrtc(map(Edit._make, json.loads(sys.argv.pop(1)))))
 runpy.run_module("support.gpu.kernel_families", run_name="__main__")
 """
 
 
 def sanitized(tool, edits, backend, names):
-    """The exit code and output of those families. The tool sums up whatever they do, unless it crashes itself."""
+    """Returns the tool's exit code and output for those families. It prints a summary unless it crashes itself."""
     for _ in range(ATTEMPTS):
         code, output = run_tool(tool, edits, backend, names)
         if "SUMMARY" in output:
@@ -104,37 +79,33 @@ def run_tool(tool, edits, backend, names):
 
 
 def batches():
-    for backend, tool in itertools.product(("sm90", "sm80", "sm100", "sm120"), FAULTS):
+    for backend, tool in itertools.product(("sm90", "sm80", "sm100", "sm120"), SANITIZER_FAULTS):
         if (backend, tool) == ("sm100", "racecheck"):
-            continue  # the simulator of its tensor core keeps order by means that the checker cannot see
-        names, label = list(kernel_families.FAMILIES[backend]), "sm100_on_sm90" if backend == "sm100" else backend
-        for start in range(0, len(names), FAMILIES_A_PROCESS):
-            batch = names[start : start + FAMILIES_A_PROCESS]
-            yield pytest.param(tool, backend, batch, id=f"{tool}-{label}-{batch[0]}")
+            continue  # the simulator of its tensor core keeps order by means that racecheck cannot see
+        names, marks = list(kernel_families.FAMILIES[backend]), kernel_families.MARKS[backend]
+        for start in range(0, len(names), FAMILIES_PER_PROCESS):
+            batch = names[start : start + FAMILIES_PER_PROCESS]
+            yield pytest.param(tool, backend, batch, marks=marks, id=f"{tool}-{backend}-{batch[0]}")
 
 
 @pytest.mark.parametrize(("tool", "backend", "names"), list(batches()))
 def test_no_errors(tool, backend, names):
-    edits = [*EVERY_LANE_RELEASES, TEAMS_TAKE_EQUAL_STEPS] if tool == "racecheck" else []
+    edits = [*EVERY_LANE_RELEASES, WARPGROUPS_TAKE_EQUAL_STEPS] if tool == "racecheck" else []
     code, output = sanitized(tool, edits, backend, names)
     assert (code, re.findall(r"^ran (\w+)", output, re.MULTILINE)) == (0, names), output
 
 
-@pytest.mark.parametrize("tool", FAULTS)
+@pytest.mark.parametrize("tool", SANITIZER_FAULTS)
 def test_the_tool_finds_a_fault(tool):
-    code, output = sanitized(tool, [FAULTS[tool]], "sm80", ["nvfp4_across"])
+    code, output = sanitized(tool, [SANITIZER_FAULTS[tool]], "sm80", ["nvfp4_across"])
     assert code != 0, output
     assert re.search(r"SUMMARY: [1-9]", output), output
     assert "jbs_quantize" in output
 
 
-def test_the_race_checker_finds_a_stage_released_too_soon_on_sm90():
-    early = Edit(
-        "sm90/matmul/mainloop_bf16.cuh", "pipeline.acquire();", "pipeline.acquire(); pipeline.release_current();"
-    )
-    never_again = Edit("sm90/matmul/mainloop_bf16.cuh", "step != work.first_step", "false")
-    nor_at_the_end = Edit("sm90/matmul/mainloop_bf16.cuh", "\n    pipeline.release_current();\n  }", "}")
-    edits = [*EVERY_LANE_RELEASES, early, never_again, nor_at_the_end]
+@pytest.mark.hopper
+def test_racecheck_finds_a_stage_released_too_soon_on_sm90():
+    edits = [*EVERY_LANE_RELEASES, *STAGES_RELEASED_TOO_SOON]
     code, output = sanitized("racecheck", edits, "sm90", ["transposed_result"])
     assert code != 0, output
     assert "Race reported" in output, output

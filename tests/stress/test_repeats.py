@@ -1,4 +1,4 @@
-"""The same inputs give the same bits, whatever else is going on."""
+"""Checks that the same inputs give the same bits, whatever else is going on."""
 
 import concurrent.futures
 import contextlib
@@ -23,12 +23,8 @@ REPEATS, THREADS = 1000, 4
 def cases():
     for backend, families in FAMILIES.items():
         for name in families:
-            on_cpu = () if name == "one_token" else pytest.mark.thorough
-            # The simulator of sm100 needs Hopper, which the name tells conftest.py.
-            label = "sm100_on_sm90" if backend == "sm100" else backend
-            yield pytest.param(
-                backend, name, id=f"{label}-{name}", marks=on_cpu if backend == "cpu" else pytest.mark.gpu
-            )
+            on_cpu = () if name == "one_row" else pytest.mark.thorough
+            yield pytest.param(backend, name, marks=on_cpu if backend == "cpu" else kernel_families.MARKS[backend])
 
 
 @jax.jit
@@ -48,16 +44,16 @@ def test_repeats_give_the_same_bits(backend, name):
     firsts = [program(*arguments) for arguments in inputs]
     assert count_differences(np.int32(0), *firsts) > 0
 
-    def differences(turns):
+    def differences(calls):
         count = np.int32(0)
-        for turn in turns:
-            count = count_differences(count, program(*inputs[turn % 2]), firsts[turn % 2])
+        for call in calls:
+            count = count_differences(count, program(*inputs[call % 2]), firsts[call % 2])
         return int(count)
 
     assert differences(range(REPEATS)) == 0
-    shares = np.array_split(np.arange(REPEATS), THREADS)
+    per_thread = np.array_split(np.arange(REPEATS), THREADS)
     with contextlib.nullcontext() if backend == "cpu" else busy_gpu(), concurrent.futures.ThreadPoolExecutor() as pool:
-        assert list(pool.map(differences, shares)) == [0] * THREADS
+        assert list(pool.map(differences, per_thread)) == [0] * THREADS
 
 
 @pytest.mark.nvrtc
@@ -74,7 +70,7 @@ def test_the_families_have_every_nvidia_kernel(monkeypatch):
     backends = pathlib.Path(launch.__file__).parents[1]
     plans = "".join(path.read_text() for folder in ("gpu", "cuda") for path in (backends / folder).rglob("*.py"))
     assert set(re.findall(r'"(jbs_\w+)"', plans)) | {"jbs_quantize", "jbs_dequantize"} <= launched
-    products = {re.match(r"jbs_(matmul|\w+_dot)_[^_]+|", name)[0] for name in launched}
+    matmuls = {re.match(r"jbs_(matmul|\w+_dot)_[^_]+|", name)[0] for name in launched}
     for operation in ("matmul", "ragged_dot"):
-        assert {f"jbs_{operation}_{kind}" for kind in ("bf16", "fp8", "sm80", "sm100", "sm120")} <= products
-    assert {"jbs_segmented_dot_fp8", "jbs_segmented_dot_sm80"} <= products
+        assert {f"jbs_{operation}_{kind}" for kind in ("bf16", "fp8", "sm80", "sm100", "sm120")} <= matmuls
+    assert {"jbs_segmented_dot_fp8", "jbs_segmented_dot_sm80"} <= matmuls

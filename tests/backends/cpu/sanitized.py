@@ -1,4 +1,4 @@
-"""A pytest plugin for `make sanitize`: swaps the extension's CPU handlers before the package registers them."""
+"""This pytest plugin, for `make sanitize`, swaps the extension's CPU handlers before the package registers them."""
 
 import ctypes
 import os

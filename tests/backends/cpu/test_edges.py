@@ -1,4 +1,4 @@
-"""Each CPU kernel at sizes that end inside its vectors, tiles and tasks. CI runs these under `make sanitize`."""
+"""Runs each CPU kernel at sizes that end inside its vectors, tiles and tasks. CI does so under `make sanitize`."""
 
 import functools
 
@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from support.operands import normal, random_weight
 from support.oracles import oracle
-from support.oracles.attention_oracle import EIGHT_BITS, EXACT, Attention, every_option, normal, qkv
+from support.oracles.attention_oracle import EIGHT_BITS, EXACT, Attention, every_option, qkv
 
 pytestmark = [
     pytest.mark.thorough,
@@ -17,17 +18,13 @@ pytestmark = [
     pytest.mark.parametrize("implementation", ["cpu"], indirect=True),
 ]
 DTYPES = [jnp.bfloat16, jnp.float16, jnp.float32]
-# Each with a type of plain values, in turn.
+# The formats rotate through the dtypes of plain values.
 formats = pytest.mark.parametrize(("format", "dtype"), [(f, DTYPES[i % 3]) for i, f in enumerate(oracle.FORMATS)])
-
-
-def weight(rng, format, *shape):
-    return oracle.random_quantized(rng, format, shape, axis=-2)
 
 
 def check_matmuls(rng, implementation, format, dtypes, sizes, input_format=None):
     for n, k, counts in sizes:
-        w, bias = jbs.prepare(weight(rng, format, k, n)), normal(rng, n)
+        w, bias = jbs.prepare(random_weight(rng, format, k, n)), normal(rng, n)
         for dtype in dtypes:
             for m in counts:
                 x = normal(rng, m, k, dtype=dtype, format=input_format)
@@ -37,7 +34,7 @@ def check_matmuls(rng, implementation, format, dtypes, sizes, input_format=None)
 
 @formats
 def test_matmul(rng, implementation, format, dtype):
-    """Up to four tokens are multiplied directly, and more by panels, of bfloat16 where there are such instructions."""
+    """Up to four rows are multiplied directly, and more by panels, which are bfloat16 if the ISA has that."""
     check_matmuls(rng, implementation, format, dict.fromkeys([jnp.bfloat16, dtype]), [(65, 129, (1, 3, 13))])
 
 
@@ -50,7 +47,7 @@ def test_matmul_of_four_bits(rng, implementation, format, input_format):
 
 @pytest.mark.parametrize("input_format", [None, "mxint8"])
 def test_ragged_dot(rng, implementation, input_format):
-    x, w, bias = normal(rng, 40, 70, format=input_format), weight(rng, "mxfp4", 4, 70, 33), normal(rng, 4, 33)
+    x, w, bias = normal(rng, 40, 70, format=input_format), random_weight(rng, "mxfp4", 4, 70, 33), normal(rng, 4, 33)
     for sizes in [1, 0, 5, 34], [0, 1, 0, 1], [0, 0, 0, 2**31 - 1]:
         result = jbs.ragged_dot(x, w, np.int32(sizes), bias=bias, out_dtype=jnp.float32, implementation=implementation)
         oracle.RaggedProduct(x, w, sizes, bias, is_tight=input_format is None).assert_is(result)
@@ -59,10 +56,13 @@ def test_ragged_dot(rng, implementation, input_format):
 @pytest.mark.parametrize("input_format", [None, "mxint8"])
 @pytest.mark.parametrize("m", [1, 7])
 def test_activations_of_any_size_spoil_only_their_row(rng, implementation, m, input_format):
-    """These would overflow a conversion to integers, or a shift by an exponent."""
+    """These values would overflow a conversion to integers, or a shift by an exponent."""
     extremes = [np.nan, np.inf, 3e38, 2.0**64, 2.0**-100, 2.0**-133, 0, 1]
     x = jnp.asarray((np.reshape(extremes, (-1, 1, 1)) * rng.uniform(-1, 1, (m, 40))).astype(jnp.bfloat16))
-    x, w = x if input_format is None else jbs.quantize(x, input_format), weight(rng, "mxfp4", len(extremes), 40, 5)
+    x, w = (
+        x if input_format is None else jbs.quantize(x, input_format),
+        random_weight(rng, "mxfp4", len(extremes), 40, 5),
+    )
     result = jbs.matmul(x, w, out_dtype=jnp.float32, implementation=implementation)
     assert not np.isfinite(result[:2]).any()
     oracle.assert_product(result[-2:], x[-2:], w[-2:], is_tight=input_format is None)
@@ -101,9 +101,9 @@ def test_quantize_and_dequantize(rng, implementation, format, dtype, shape, axis
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp6_e2m3", "mxfp8_e5m2", "fp8_1x128"])
 @pytest.mark.parametrize("shape", [(1, 1), (3, 65, 130)])
-def test_to_tiles_and_back(rng, implementation, format, shape):
-    """From one layout to another reads tiles, and writes them."""
-    q = weight(rng, format, *shape)
+def test_repacking(rng, implementation, format, shape):
+    """Repacking from one prepared layout to another both reads tiles and writes them."""
+    q = random_weight(rng, format, *shape)
     again = jbs.prepare(jbs.prepare(q, target="sm90"), target=implementation)
     oracle.assert_same_bytes(jbs.unprepare(again), q)
 

@@ -1,4 +1,4 @@
-"""The CPU's ISAs. The contract suite runs on every ISA too: see conftest.py."""
+"""Checks how the CPU's ISA is chosen. The contract tests run on every ISA too: see conftest.py."""
 
 import functools
 import itertools
@@ -44,6 +44,6 @@ def test_a_gemv_keeps_every_bit(rng, implementation):
     w = jbs.from_packed(codes, scales, "mxfp4").T
     matmul = functools.partial(jbs.matmul, implementation=implementation, out_dtype=jnp.float32)
     mantissas = np.concatenate([np.arange(128, 256), -np.arange(128, 256)]) / 128
-    for top, spread in itertools.product((-60, 0, 63), (1, 9, 16, 24, 32, 38, 60)):
-        x = rng.permutation(mantissas)[None] * 2.0 ** (top - rng.integers(0, spread, (1, size)))
+    for exponent, spread in itertools.product((-60, 0, 63), (1, 9, 16, 24, 32, 38, 60)):
+        x = rng.permutation(mantissas)[None] * 2.0 ** (exponent - rng.integers(0, spread, (1, size)))
         np.testing.assert_array_equal(matmul(x.astype(jnp.bfloat16), w), x @ oracle.values(w))

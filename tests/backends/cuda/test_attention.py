@@ -1,4 +1,4 @@
-"""The GPU's attention kernels: that they compile well, and on a GPU, their shapes and schedules."""
+"""Checks that the NVIDIA attention kernels compile without spills and, on a GPU, their tile shapes and schedules."""
 
 import functools
 
@@ -9,12 +9,15 @@ import pytest
 
 import jax_blockscale as jbs
 from support.gpu.kernel_variants import build
-from support.marks import GPU_BACKENDS
+from support.marks import on
+from support.operands import abstract, normal
 from support.oracles import oracle
-from support.oracles.attention_oracle import BFLOAT16, EIGHT_BITS, EXACT, TWO_TERMS, Attention, normal, qkv
+from support.oracles.attention_oracle import BFLOAT16, EIGHT_BITS, EXACT, TWO_TERMS, Attention, qkv
+
+slow = pytest.mark.slow
 
 
-@pytest.fixture(params=GPU_BACKENDS[:2])  # the others share these kernels
+@pytest.fixture(params=[on("sm90"), on("sm80")])  # the other back ends share sm80's kernels
 def backend(request):
     return request.param
 
@@ -24,27 +27,22 @@ def attend(backend):
     return functools.partial(jbs.dot_product_attention, implementation=backend)
 
 
-def array(*shape, dtype=jnp.bfloat16, format=None):
-    plain = jax.ShapeDtypeStruct(shape, dtype)
-    return plain if format is None else jax.eval_shape(lambda x: jbs.quantize(x, format), plain)
-
-
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
     ("size", "dtype", "format", "options"),
     [
         (128, jnp.bfloat16, None, {}),
-        (128, jnp.bfloat16, None, {"compute": "fp8", "is_causal": True}),
-        (64, jnp.float16, None, {"is_causal": True, "logits_soft_cap": 30}),
-        (200, jnp.float32, "mxfp6", {"compute": "fp8"}),
-        (128, jnp.bfloat16, "nvfp4", {}),
-        (96, jnp.bfloat16, None, {"segment_ids": np.zeros(8192, int)}),
+        pytest.param(128, jnp.bfloat16, None, {"compute": "fp8", "is_causal": True}, marks=slow),
+        pytest.param(64, jnp.float16, None, {"is_causal": True, "logits_soft_cap": 30}, marks=slow),
+        pytest.param(200, jnp.float32, "mxfp6", {"compute": "fp8"}, marks=slow),
+        pytest.param(128, jnp.bfloat16, "nvfp4", {}, marks=slow),
+        pytest.param(96, jnp.bfloat16, None, {"segment_ids": np.zeros(8192, int)}, marks=slow),
     ],
 )
 def test_no_spills_in_the_flash_kernel_of_sm90(size, dtype, format, options):
-    key = array(2, 8192, 4, size, dtype=dtype, format=format)
+    key = abstract(2, 8192, 4, size, dtype=dtype, format=format)
     attend = functools.partial(jbs.dot_product_attention, **options)
-    (report,), spilled = build("sm90", attend, array(2, 8192, 16, size, dtype=dtype), key, key)
+    (report,), spilled = build("sm90", attend, abstract(2, 8192, 16, size, dtype=dtype), key, key)
     assert (report.op, report.config["kernel"], spilled) == ("attention", "flash", 0)
 
 
@@ -53,25 +51,29 @@ def test_no_spills_in_the_flash_kernel_of_sm90(size, dtype, format, options):
     ("format", "size", "queries", "options"),
     [
         ("mxfp8", 128, 1, {"page_size": 64}),
-        ("nvfp4", 128, 1, {}),
-        ("mxfp4", 64, 4, {"window": 128}),
-        ("fp8_1x128", 256, 1, {}),
+        pytest.param("nvfp4", 128, 1, {}, marks=slow),
+        pytest.param("mxfp4", 64, 4, {"window": 128}, marks=slow),
+        pytest.param("fp8_1x128", 256, 1, {}, marks=slow),
     ],
 )
 def test_no_spills_to_speak_of_in_the_decode_kernel(format, size, queries, options):
     """A split keeps its place in the batch on the stack, outside the loop over keys."""
     cache = jax.eval_shape(lambda: jbs.KVCache.create(32, 8192, 8, size, format, **options))
-    (report,), spilled = build("sm90", jbs.KVCache.attend, cache, array(32, queries, 32, size))
+    (report,), spilled = build("sm90", jbs.KVCache.attend, cache, abstract(32, queries, 32, size))
     assert report.config["kernel"] == "decode"
     assert spilled <= 64 * bool(report.config["splits"])
 
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
-    ("queries", "format", "precision"), [(1, None, "highest"), (1, "nvfp4", None), (512, None, None)]
+    ("queries", "format", "precision"),
+    [(1, None, "highest"), pytest.param(1, "nvfp4", None, marks=slow), pytest.param(512, None, None, marks=slow)],
 )
 def test_no_spills_with_operands_in_several_terms(queries, format, precision):
-    query, key = array(2, queries, 8, 64, dtype=jnp.float32), array(2, 512, 2, 64, dtype=jnp.float32, format=format)
+    query, key = (
+        abstract(2, queries, 8, 64, dtype=jnp.float32),
+        abstract(2, 512, 2, 64, dtype=jnp.float32, format=format),
+    )
     (report,), spilled = build(
         "sm90", functools.partial(jbs.dot_product_attention, precision=precision), query, key, key
     )
@@ -80,7 +82,7 @@ def test_no_spills_with_operands_in_several_terms(queries, format, precision):
 
 @pytest.mark.nvrtc
 def test_larger_heads_are_left_to_the_reference():
-    x = array(1, 4, 1, 320)
+    x = abstract(1, 4, 1, 320)
     assert jbs.explain(jbs.dot_product_attention, x, x, x, target="sm90")[0].implementation == "reference"
     with pytest.raises(ValueError, match="heads of up to 256"):
         jbs.explain(functools.partial(jbs.dot_product_attention, implementation="sm90"), x, x, x, target="sm90")
@@ -98,7 +100,7 @@ def check_heads(out, operands, heads, precision, **options):
     ("size", "format", "compute"),
     [(size, *kind) for size in (64, 128, 256) for kind in [(None, None), (None, "fp8"), ("mxfp4", None)]],
 )
-def test_blocks_that_take_many_work_tiles(rng, attend, size, format, compute, options):
+def test_ctas_that_take_many_work_tiles(rng, attend, size, format, compute, options):
     operands = qkv(rng, 2, 2100, 2200, 18, 6, size, format=format)
     options = {**options, "query_seq_lengths": [2100, 700], "key_value_seq_lengths": [2177, 1000]}
     out = attend(*operands, **options, compute=compute)

@@ -1,3 +1,5 @@
+"""Checks that NVRTC compiles a kernel once, across processes, and again when anything that it depends on changes."""
+
 import os
 import subprocess
 import sys
@@ -62,8 +64,9 @@ def test_an_unwritable_cache_only_warns(folder):
         assert cubin().startswith(b"\x7fELF")
 
 
+@pytest.mark.slow
 def test_compiling_after_something_else_has_loaded_nvrtc():
-    """As JAX's CUDA plugin does."""
+    """JAX's CUDA plugin loads it first, from a wheel."""
     program = f"""
 import ctypes, nvidia.cu13
 ctypes.CDLL(nvidia.cu13.__path__[0] + "/lib/libnvrtc.so.13")
@@ -73,15 +76,16 @@ print(len(compiler.build({SOURCE!r}, "sm_90a").cubin))
     assert int(subprocess.check_output([sys.executable, "-c", program], env=os.environ | {"JAX_PLATFORMS": "cpu"})) > 0
 
 
+@pytest.mark.slow
 def test_jaxs_compilation_cache_hits_across_processes(tmp_path):
     program = """
 import jax, jax.numpy as jnp, jax_blockscale as jbs
 w = jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
-def product(x, w):
+def layer(x, w):
     return jbs.matmul(x, w)
-assert (jax.jit(product)(jnp.ones((2, 64), jnp.bfloat16), w) == 64).all()
+assert (jax.jit(layer)(jnp.ones((2, 64), jnp.bfloat16), w) == 64).all()
 """
     options = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
     for _ in range(2):
         subprocess.run([sys.executable, "-c", program], check=True, env=os.environ | options)
-    assert len(list(tmp_path.glob("jit_product*-cache"))) == 1
+    assert len(list(tmp_path.glob("jit_layer*-cache"))) == 1

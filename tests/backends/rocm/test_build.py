@@ -17,6 +17,7 @@ from jax_blockscale.formats import Format
 from jax_blockscale.fusion.operations import ELEMENTWISE
 from support.gpu import amd_tools
 from support.gpu.kernel_variants import forced, forced_ragged
+from support.operands import abstract, abstract_weight
 
 pytestmark = pytest.mark.gfx950(simulated=False)
 
@@ -25,7 +26,7 @@ FIELD_VALUES = {"mxfp8_e4m3": 0, "mxfp8_e5m2": 1, "mxfp6_e2m3": 2, "mxfp6_e3m2":
 
 @pytest.fixture
 def build(monkeypatch):
-    """Gives the disassembly of each of a function's kernels."""
+    """Gives a function that returns the disassembly of each of a function's kernels."""
 
     def build(function, *arguments):
         kernels = []
@@ -35,15 +36,6 @@ def build(monkeypatch):
         return kernels
 
     return build
-
-
-def plain(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-@functools.cache
-def quantized(format, *shape, axis=-2):
-    return jax.eval_shape(lambda x: jbs.quantize(x, format, axis=axis), plain(*shape))
 
 
 def name(value):
@@ -66,7 +58,7 @@ def mfmas(kernel):
 
 
 def assert_copies_stay_in_flight(kernel, shape):
-    """The loop's only wait for global memory is the pipeline's own."""
+    """Asserts that the mainloop's only wait for global memory is the pipeline's own."""
     before, loop, *_ = kernel.split("s_barrier")
     copies = len(re.findall("global_load_lds", before)) // (shape.stages - 1)
     assert copies > 0
@@ -77,7 +69,7 @@ def assert_copies_stay_in_flight(kernel, shape):
 
 @pytest.mark.parametrize(("x_format", "format", "shape"), SCALED, ids=name)
 def test_scaled_matmuls(build, x_format, format, shape):
-    x, w = quantized(x_format, 300, 512, axis=-1), quantized(format, 512, 512)
+    x, w = abstract(300, 512, format=x_format), abstract_weight(format, 512, 512)
     (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, w)
     assert mfmas(kernel) == {f"v_mfma_scale_f32_{shape.mma}x{shape.mma}x{2048 // shape.mma}_f8f6f4"}
     assert_copies_stay_in_flight(kernel, shape)
@@ -91,8 +83,8 @@ def test_scaled_matmuls(build, x_format, format, shape):
 
 @pytest.mark.parametrize(("terms", "format", "shape"), DECODING, ids=name)
 def test_decoding_matmuls(build, terms, format, shape):
-    x = plain(300, 512, dtype=jnp.bfloat16 if terms == 1 else jnp.float32)
-    (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, quantized(format, 512, 512))
+    x = abstract(300, 512, dtype=jnp.bfloat16 if terms == 1 else jnp.float32)
+    (kernel,) = build(functools.partial(forced, shape, backend="gfx950"), x, abstract_weight(format, 512, 512))
     assert mfmas(kernel) == {f"v_mfma_f32_{shape.mma}x{shape.mma}x{512 // shape.mma}_bf16"}
     assert_copies_stay_in_flight(kernel, shape)
 
@@ -107,8 +99,8 @@ def test_a_ragged_matmul_with_a_long_epilogue_in_the_largest_tile(build, split_k
 
         return forced_ragged(shape, x, w, sizes, bias, epilogue, out_format="mxfp4", backend="gfx950")
 
-    x, w = quantized("mxfp8", 300, 512, axis=-1), quantized("mxfp8", 4, 512, 512)
-    kernels = build(layer, x, w, plain(4, dtype=jnp.int32), plain(4, 512), plain(300, 512))
+    x, w = abstract(300, 512, format="mxfp8"), abstract_weight("mxfp8", 4, 512, 512)
+    kernels = build(layer, x, w, abstract(4, dtype=jnp.int32), abstract(4, 512), abstract(300, 512))
     assert [bool(mfmas(kernel)) for kernel in kernels] == ([True] if split_k == 1 else [True, False])
     assert not any("atomic" in kernel for kernel in kernels)
 
@@ -126,13 +118,13 @@ ATTENTION_MFMAS = {
 @pytest.mark.parametrize("kind", ATTENTION_MFMAS)
 def test_attention(build, kind, queries, size):
     dtype, compute = ("bfloat16", "fp8") if kind == "fp8" else (kind, None)
-    query, key = plain(1, queries, 2, size, dtype=dtype), plain(1, 300, 1, size, dtype=dtype)
+    query, key = abstract(1, queries, 2, size, dtype=dtype), abstract(1, 300, 1, size, dtype=dtype)
     attend = functools.partial(jbs.dot_product_attention, is_causal=True, compute=compute)
     kernel, *recomputing = build(attend, query, key, key)
     assert mfmas(kernel) == ATTENTION_MFMAS[kind]
     assert [*map(mfmas, recomputing)] == [ATTENTION_MFMAS["bfloat16"]] * (kind == "fp8")
     assert all("vmcnt(0)" in part for part in kernel.split("s_barrier")[:-1])
-    # On its way through LDS, P takes one more for its largest logit and one for each term.
+    # On its way through LDS, P takes one more for its row max and one for each term.
     assert kernel.count("s_barrier") == (2 if queries == 300 else 5 if kind == "float32" else 4)
 
 
@@ -140,8 +132,8 @@ def test_the_portable_kernels(build):
     def layer(x, gate_up, down, ids, weights):
         return jbs.dequantize(jbs.quantize(jbs.moe(x, gate_up, down, ids, weights), "mxfp4", axis=0))
 
-    w = quantized("mxfp4", 4, 128, 256), quantized("mxfp4", 4, 128, 128)
-    kernels = build(layer, plain(9, 128), *w, plain(9, 2, dtype=jnp.int32), plain(9, 2))
+    w = abstract_weight("mxfp4", 4, 128, 256), abstract_weight("mxfp4", 4, 128, 128)
+    kernels = build(layer, abstract(9, 128), *w, abstract(9, 2, dtype=jnp.int32), abstract(9, 2))
     names = [re.search(r"<jbs_([a-z]+)", kernel)[1] for kernel in kernels]
     assert names == ["dispatch", "ragged", "ragged", "combine", "quantize", "dequantize"]
 
@@ -154,13 +146,13 @@ def test_hiprtc_has_every_function_that_an_epilogue_can_call(build):
         terms = (function(*[y] * (1 + (name in ("pow", "atan2")))) for name, function in functions.items())
         return sum(terms) + jnp.round(y) % y
 
-    assert len(build(functools.partial(jbs.apply_epilogue, epilogue), plain(8, 1, dtype=jnp.float32))) == 1
+    assert len(build(functools.partial(jbs.apply_epilogue, epilogue), abstract(8, 1, dtype=jnp.float32))) == 1
 
 
 def test_it_lowers_for_rocm(monkeypatch):
     monkeypatch.setattr(compiler, "unavailable", lambda: None)
     monkeypatch.setattr(compiler, "code_object", lambda _: b"code")
     traced = jax.jit(functools.partial(jbs.matmul, implementation="gfx950")).trace(
-        plain(3, 128), quantized("mxfp4", 128, 8)
+        abstract(3, 128), abstract_weight("mxfp4", 128, 8)
     )
     assert native.ROCM_LAUNCH in traced.lower(lowering_platforms=("rocm",)).as_text()

@@ -1,24 +1,21 @@
-"""Finding and calling hipRTC, and what the gfx950 back end refuses."""
+"""Checks how hipRTC is found and called, and what the gfx950 back end refuses."""
 
 import functools
 import sys
 import types
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.rocm import compiler
-from support.gpu import amd_tools
+from support.gpu import amd_tools, header_edits
+from support.operands import abstract, abstract_weight
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ROCm is for Linux")
 
-X = jax.ShapeDtypeStruct((3, 128), jnp.bfloat16)
-W = jax.eval_shape(
-    functools.partial(jbs.quantize, format="mxfp4", axis=0), jax.ShapeDtypeStruct((128, 8), jnp.bfloat16)
-)
+X, W = abstract(3, 128), abstract_weight("mxfp4", 128, 8)
 
 
 @pytest.fixture
@@ -62,19 +59,16 @@ def test_too_many_splits_are_refused():
 
 @pytest.mark.gfx950(simulated=False)
 class TestOnAnOlderHiprtc:
-    """It compiles for the card before this one, so the instructions that are new are taken out."""
+    """That hipRTC compiles for the card before gfx950, so the instructions that are new are taken out."""
 
     @pytest.fixture(autouse=True)
     def older(self, monkeypatch):
-        headers = compiler.headers()
+        headers = header_edits.edited(compiler.headers(), [header_edits.GFX942_COPIES])
         new = ("scale_f32_16x16x128_f8f6f4", "f32_16x16x32_bf16", "f32_16x16x32_f16", "i32_16x16x64_i8")
-        macros = "".join(f"#define __builtin_amdgcn_mfma_{name}(a, b, sums, ...) sums\n" for name in new)
+        macros = "".join(f"#define __builtin_amdgcn_mfma_{name}(a, b, acc, ...) acc\n" for name in new)
         macros += "#define __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, byte) float(codes)\n"
-        changed = {
-            "gfx950/instructions.cuh": macros + headers["gfx950/instructions.cuh"],
-            "gfx950/copy.cuh": headers["gfx950/copy.cuh"].replace("dwordx4", "dword"),
-        }
-        monkeypatch.setattr(compiler, "headers", lambda: headers | changed)
+        headers["gfx950/instructions.cuh"] = macros + headers["gfx950/instructions.cuh"]
+        monkeypatch.setattr(compiler, "headers", lambda: headers)
         monkeypatch.setattr(compiler, "ARCHITECTURE", "gfx942")
         monkeypatch.setattr(compiler, "_library_path", lambda: (amd_tools.PREFIX / "lib/libhiprtc.so").resolve())
 
@@ -84,7 +78,7 @@ class TestOnAnOlderHiprtc:
             return y, jbs.dot_product_attention(key, key, key), jbs.dot_product_attention(key, key, key, compute="fp8")
 
         monkeypatch.setenv("JAX_BLOCKSCALE_CACHE_DIR", str(tmp_path))
-        jbs.explain(layer, X, W, key := jax.ShapeDtypeStruct((1, 9, 1, 64), jnp.bfloat16), target="gfx950")
+        jbs.explain(layer, X, W, key := abstract(1, 9, 1, 64), target="gfx950")
         assert [entry.read_bytes()[32:36] for entry in tmp_path.iterdir()] == [b"\x7fELF"] * 5
 
         compiler.code_object.cache_clear()

@@ -1,4 +1,4 @@
-"""The kernels' MFMAs, on the simulator, with their registers filled as Triton would fill them.
+"""Runs the kernels' MFMAs on the simulator, with their registers filled as Triton would fill them.
 
 Triton has no FP6. For that, Composable Kernel's test of these instructions has each lane hold 32 neighbours, as in FP4.
 """
@@ -26,7 +26,7 @@ PLAIN_TYPES = {"bf16": "bfloat16", "fp16": "float16", "i8": "int8"}
 
 
 def in_registers(matrix, layout):
-    """`[lanes, items]`"""
+    """Returns `matrix` as the lanes hold it under `layout`: `[lanes, items]`."""
 
     def offsets(bases):
         bits = np.arange(2 ** len(bases))[:, None] >> np.arange(len(bases)) & 1
@@ -36,11 +36,12 @@ def in_registers(matrix, layout):
 
 
 def run(size, call, *registers):
-    """Gives each lane's sums, and the row and column that the kernels take each to be in."""
+    """Returns each lane's accumulators, and the row and column that the kernels take each to be in."""
     parameters, count = Parameters(), size * size // 64
     arrays = [np.ascontiguousarray(each).view(np.int32) for each in registers]
     loads = [f"((const Registers<int, {x.shape[1]}>*){parameters.operand(x)})[lane()]" for x in arrays]
-    parameters.result(jax.ShapeDtypeStruct((64, count, 3), jnp.float32)), parameters.scalars("int", [0])
+    parameters.result(jax.ShapeDtypeStruct((64, count, 3), jnp.float32))
+    parameters.integer(0)
     body = f"""using M = Mfma<{size}>;
   const auto acc = M::{call.format(*loads)};
   for (int i = 0; i < M::kAccumulators; ++i) {{
@@ -58,7 +59,7 @@ def assert_accumulators(found, product, layout):
 
 
 def scaled_operand(rng, side, format, size):
-    """Its values as `[lines, K]`, its codes' registers and its scales'."""
+    """Returns a random operand's values as `[size, K]`, the registers of its codes, and those of its scales."""
     values, layout = VALUES[format], TRITON.get((format, size), TRITON["e2m1", size])
     codes = rng.choice(np.flatnonzero(np.isfinite(values)), (size, layout["depth"])).astype(np.uint8)
     scales = rng.integers(120, 135, (size, layout["depth"] // 32), np.int32)

@@ -1,8 +1,9 @@
-"""Each gfx950 kernel on the simulator, against float64; and the faults that the simulator must notice."""
+"""Checks each gfx950 kernel against float64 on the simulator, and that the simulator notices faults."""
 
 import ctypes
 import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -18,22 +19,23 @@ from jax_blockscale.backends.rocm.matmul.operands import SCALED_FORMATS, Operand
 from jax_blockscale.formats import Format
 from simulators.gfx950 import gfx950_simulator
 from support.generators.epilogue_cases import assert_close, gelu
-from support.gpu import kernel_variants
+from support.gpu import header_edits, kernel_variants
 from support.gpu.kernel_variants import forced
+from support.operands import normal, random_operands
 from support.oracles import attention_oracle, oracle
-from support.oracles.attention_oracle import Attention, normal
+from support.oracles.attention_oracle import Attention
 
 pytestmark = pytest.mark.gfx950
 
-# Past one tile each way in the largest shape, and once round the longest ring. FP6 rows need padding.
+# These reach past one tile each way in the largest shape, and wrap the longest pipeline. FP6 rows need padding.
 M, N, K = 131, 259, 600
+SCALED, SHAPES = list(map(str, SCALED_FORMATS)), range(len(config.SHAPES))
 
 
 @functools.cache
-def operands(x_format, format, m=M):
-    rng = np.random.default_rng(0)
-    x = oracle.random_quantized(rng, x_format, (m, K)) if x_format else normal(rng, m, K)
-    w = oracle.random_quantized(rng, format, (K, N), axis=-2)
+def case(x_format, format, m=M):
+    """Returns x, w and their oracle."""
+    x, w = random_operands(np.random.default_rng(0), x_format, format, (m, K), (K, N))
     return x, w, oracle.Product(x, w)
 
 
@@ -44,32 +46,34 @@ def shape_of(x_format, format, index, **changes):
 
 
 def check_matmul(x_format, format, shape):
-    x, w, expected = operands(x_format, format, shape.block_m + 3)
+    x, w, expected = case(x_format, format, shape.block_m + 3)
     expected.assert_is(forced(shape, x, w, out_dtype=jnp.float32, backend="gfx950"))
 
 
-@pytest.mark.parametrize(
-    ("x_format", "format", "index"),
-    [
-        # CI has each format on each side, and each shape.
-        pytest.param(x, w, index, marks=[pytest.mark.thorough] * ((j, index) != ((i + 2) % 5, i % 4)))
-        for i, x in enumerate(map(str, SCALED_FORMATS))
-        for j, w in enumerate(map(str, SCALED_FORMATS))
-        for index in range(len(config.SHAPES))
-    ],
-)
+# CI has each format on each side, and each of the tile shapes, which go by their indices.
+SCALED_IN_CI = [
+    ("mxfp4", "mxfp6_e3m2", 0),
+    ("mxfp6_e2m3", "mxfp8_e4m3", 1),
+    ("mxfp6_e3m2", "mxfp8_e5m2", 2),
+    ("mxfp8_e4m3", "mxfp4", 3),
+    ("mxfp8_e5m2", "mxfp6_e2m3", 0),
+]
+DECODING_IN_CI = [("mxfp6_e3m2", 0), ("fp8_128x128", 0), ("mxint8", 1)]
+
+
+def combinations(*options, in_ci):
+    """Returns every combination of `options` as a case. Those not `in_ci` are thorough."""
+    cases = list(itertools.product(*options))
+    assert set(in_ci) <= set(cases)
+    return [pytest.param(*case, marks=() if case in in_ci else pytest.mark.thorough) for case in cases]
+
+
+@pytest.mark.parametrize(("x_format", "format", "index"), combinations(SCALED, SCALED, SHAPES, in_ci=SCALED_IN_CI))
 def test_scaled_matmuls(x_format, format, index):
     check_matmul(x_format, format, shape_of(x_format, format, index))
 
 
-@pytest.mark.parametrize(
-    ("format", "index"),
-    [
-        pytest.param(format, index, marks=[pytest.mark.thorough] * (i % 6 != 2 + index * 3))
-        for i, format in enumerate(oracle.FORMATS)
-        for index in range(2)
-    ],
-)
+@pytest.mark.parametrize(("format", "index"), combinations(oracle.FORMATS, (0, 1), in_ci=DECODING_IN_CI))
 def test_decoding_matmuls(format, index):
     check_matmul(None, format, shape_of(None, format, index))
 
@@ -86,16 +90,9 @@ def test_other_tiles(shape):
     check_matmul("mxfp8_e4m3", "mxfp6_e3m2", shape)
 
 
-@pytest.mark.parametrize(
-    ("index", "split_k"),
-    [
-        pytest.param(index, split_k, marks=[pytest.mark.thorough] * ((index, split_k) != (3, 3)))
-        for index in range(len(config.SHAPES))
-        for split_k in (1, 3, 7)
-    ],
-)
+@pytest.mark.parametrize(("index", "split_k"), combinations(SHAPES, (1, 3, 7), in_ci=[(3, 3)]))
 def test_epilogues_whether_or_not_k_is_split(rng, index, split_k):
-    x, w, expected = operands("mxfp4", "mxfp4")
+    x, w, expected = case("mxfp4", "mxfp4")
     bias, residual = normal(rng, N), normal(rng, M, N)
     shape = shape_of("mxfp4", "mxfp4", index, split_k=split_k)
     run = functools.partial(forced, shape, x, w, bias, lambda y: jax.nn.gelu(y) + residual, backend="gfx950")
@@ -119,51 +116,32 @@ def test_probabilities_in_registers_and_in_lds(queries, rows, place, compute):
     assert check_attention(queries, compute).items() >= {"rows": rows, "probabilities": place}.items()
 
 
-def scaled(index=1):
-    check_matmul("mxfp6_e2m3", "mxfp8_e5m2", shape_of("mxfp6_e2m3", "mxfp8_e5m2", index))
-
-
-def decoding():
-    check_matmul(None, "mxfp6_e3m2", shape_of(None, "mxfp6_e3m2", 0))
-
-
-def attention():
-    check_attention(5, None)
-
-
-FAULTS = {
-    "a scale's index": (scaled, "matmul/scaled.cuh", ">> 8 * Mma::group()", ">> 8 * (Mma::group() ^ 1)"),
-    "OP_SEL": (scaled, "instructions.cuh", "kByte, b_scales", "0, b_scales"),
-    "CBSZ": (scaled, "instructions.cuh", "kE4M3, kE5M2,", "kE5M2, kE4M3,"),
-    "BLGP": (scaled, "instructions.cuh", "kE2M3, kE3M2,", "kE3M2, kE2M3,"),
-    "FP8's halves": (scaled, "matmul/scaled.cuh", "Mma::group(), Mma::kGroups)", "2 * Mma::group(), 1)"),
-    "vmcnt": (scaled, "matmul/pipeline.cuh", "* kCopies>", "* kCopies + 1>"),
-    "the stage to refill": (scaled, "matmul/pipeline.cuh", "empty = full;", "empty = (full + 1) % kStages;"),
-    "a decoder's scale": (decoding, "matmul/decoding.cuh", ">> k / 32 * 8", ">> k / 64 * 8"),
-    "P's barrier": (attention, "attention/probabilities.cuh", "barrier();\n    return lds_", "return lds_"),
-    "the order of keys": (attention, "attention/flash.cuh", "key_of(mma, Mma::row()))", "16 * mma + Mma::row())"),
+CHECKS = {
+    "scaled": lambda: check_matmul("mxfp6_e2m3", "mxfp8_e5m2", shape_of("mxfp6_e2m3", "mxfp8_e5m2", 1)),
+    "decoding": lambda: check_matmul(None, "mxfp6_e3m2", shape_of(None, "mxfp6_e3m2", 0)),
+    "attention": lambda: check_attention(5, None),
 }
 
 
-@pytest.mark.parametrize("check", [scaled, decoding])
-def test_the_kernels_that_are_broken_below_are_right(check):
-    check()
+@pytest.mark.parametrize("kernel", ["scaled", "decoding"])
+def test_the_kernels_that_are_broken_below_are_right(kernel):
+    CHECKS[kernel]()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", header_edits.GFX950_FAULTS)
 def test_the_simulator_notices(monkeypatch, fault):
-    check, header, right, wrong = FAULTS[fault]
-    headers, path = compiler.headers(), f"gfx950/{header}"
-    assert right in headers[path]
-    monkeypatch.setattr(compiler, "headers", lambda: headers | {path: headers[path].replace(right, wrong)})
+    edit, kernel = header_edits.GFX950_FAULTS[fault]
+    headers = header_edits.edited(compiler.headers(), [edit])
+    monkeypatch.setattr(compiler, "headers", lambda: headers)
     with gfx950_simulator.lowering_anew(), pytest.raises(AssertionError, match=r"\d+ of \d+ (are )?wrong"):
-        check()
+        CHECKS[kernel]()
 
 
 def launch(body, blocks=1):
     parameters = Parameters()
     parameters.operand(numbers := jnp.ones(64, jnp.int32))
-    parameters.result(numbers), parameters.scalars("int", [7])
+    parameters.result(numbers)
+    parameters.integer(7)
     kernel = Kernel("jbs_test", ["common/util/numerics.cuh"], body, blocks, 64, parameters)
     return np.asarray(registry.BACKENDS["gfx950"].launch(kernel)[0])
 
@@ -172,11 +150,8 @@ class TestLauncher:
     SUM = "result0[threadIdx.x] = operand0[threadIdx.x] + scalars.member0;"
 
     def test_a_kernel_is_loaded_once_for_each_device(self, monkeypatch):
-        device, loads = ctypes.c_ssize_t, ctypes.c_int
-        device, loads = (
-            device.in_dll(gfx950_simulator.runtime(), "stream_device"),
-            loads.in_dll(gfx950_simulator.runtime(), "modules_loaded"),
-        )
+        device = ctypes.c_ssize_t.in_dll(gfx950_simulator.runtime(), "stream_device")
+        loads = ctypes.c_int.in_dll(gfx950_simulator.runtime(), "modules_loaded")
         before, counts = loads.value, []
         for number in (5, 5, 6, 5):
             monkeypatch.setattr(device, "value", number)

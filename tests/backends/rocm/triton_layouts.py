@@ -1,6 +1,7 @@
-"""Prints tests/fixtures/gfx950_layouts.json: where Triton puts an MFMA's operands, scales and sums. It needs no GPU.
+"""Prints tests/fixtures/gfx950_layouts.json: where Triton puts an MFMA's operands, scales and accumulators.
 
-Each layout gives, for every bit of an item's number and of its lane's, what that bit adds to the row and the column.
+It needs no GPU. Each layout gives, for every bit of an item's number and of its lane's, what that bit adds to the row
+and the column.
 """
 
 import json
@@ -22,7 +23,7 @@ def tile(pointer, rows: tl.constexpr, columns: tl.constexpr):
 
 
 @triton.jit
-def product(a, b, scales, out, size: tl.constexpr, depth: tl.constexpr, items: tl.constexpr, format: tl.constexpr):
+def matmul(a, b, scales, out, size: tl.constexpr, depth: tl.constexpr, items: tl.constexpr, format: tl.constexpr):
     a, b = tl.load(tile(a, size, items)), tl.load(tile(b, items, size))
     if a.dtype.is_fp8() or a.dtype.is_uint8():
         scale = tl.load(tile(scales, size, depth // 32))
@@ -36,7 +37,7 @@ def layouts(format, size, depth):
     items = depth // 2 if format == "e2m1" else depth  # a byte is one of Triton's
     constants = {"size": 128, "depth": 4 * depth, "items": 4 * items, "format": format}  # it widens small ones
     pointers = {"a": f"*{TYPES[format]}", "b": f"*{TYPES[format]}", "scales": "*u8", "out": "*fp32"}
-    source = triton.compiler.ASTSource(product, pointers | dict.fromkeys(constants, "constexpr"), constants)
+    source = triton.compiler.ASTSource(matmul, pointers | dict.fromkeys(constants, "constexpr"), constants)
     code = triton.compile(source, GPUTarget("hip", "gfx950", 64), {"num_warps": 4, "matrix_instr_nonkdim": size}).asm
     instruction = re.findall(r"^\s*(v_mfma.*)", code["amdgcn"], re.MULTILINE)[0]
     (k_width,) = set(re.findall(r"kWidth = (\d+)", code["ttgir"]))

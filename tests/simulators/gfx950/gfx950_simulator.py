@@ -1,5 +1,8 @@
-"""Runs the gfx950 back end on the CPU. Its plans, headers and FFI handler are the real ones; this folder stands
-in for the compiler's built-ins, the card and the HIP runtime."""
+"""Runs the gfx950 back end on the CPU.
+
+Its plans, headers and FFI handler are the real ones. This folder stands in for the compiler's built-ins, the card and
+the HIP runtime.
+"""
 
 import contextlib
 import ctypes
@@ -14,6 +17,7 @@ import jax
 from jax_blockscale.backends import native, registry
 from jax_blockscale.backends.rocm import compiler
 from support.gpu import amd_tools
+from support.gpu.kernel_variants import EVERY_KERNEL
 from support.paths import SIMULATORS
 
 FOLDER = SIMULATORS / "gfx950"
@@ -47,7 +51,7 @@ def build(source, include_folder):
 
 
 def code_object(source):
-    if os.environ.get("JBS_TEST_EVERY_KERNEL"):
+    if EVERY_KERNEL:
         _check_once(source)
     threads, name = re.search(r"__launch_bounds__\((\d+)\) void (\w+)", source).groups()
     descriptor = f"""extern "C" const simulator::Kernel {name}_descriptor{{
@@ -57,7 +61,7 @@ def code_object(source):
 
 @contextlib.contextmanager
 def lowering_anew():
-    """For headers that a test has changed: JAX would otherwise keep the kernels of before, and then these."""
+    """Clears JAX's caches on entry and on exit, so that only the calls inside get a test's edited headers."""
     jax.clear_caches()
     try:
         yield

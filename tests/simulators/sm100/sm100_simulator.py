@@ -1,4 +1,4 @@
-"""The `sm100` kernels on this folder's simulator: on Hopper, or with their threads as coroutines on a CPU."""
+"""Runs the `sm100` kernels on this folder's simulator: on Hopper, or with their threads as coroutines on a CPU."""
 
 import contextlib
 import ctypes
@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import tempfile
+from typing import ClassVar
 from unittest import mock
 
 import jax
@@ -20,18 +21,20 @@ from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm100.backend import Sm100
 from jax_blockscale.backends.gpu.kernel import Result
 from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
-from simulators.host.backend import GUARD, Host, poisoned
+from simulators.host.backend import Host, pointer_arguments, run_guarded
+from support.gpu import header_edits
+from support.marks import on
 from support.paths import KERNELS, SIMULATORS
 
 FOLDER = SIMULATORS / "sm100"
 
 
 class Simulated(Sm100):
-    """A B200 of six SMs, so that small products have several tiles for each. `faults` are edits to its headers."""
+    """A `Simulated` B200 has six SMs, so that small matmuls have several tiles for each. `faults` are `Edit`s."""
 
     nominal_gpu = dataclasses.replace(Sm100.nominal_gpu, multiprocessors=6)
-    machine: str
-    stand_ins = (("sm100/instructions.cuh", FOLDER / "instructions.cuh"),)
+    machine: str  # the header that implements the simulator's machine
+    stand_ins: ClassVar = {"sm100/instructions.cuh": FOLDER / "instructions.cuh"}
     edits = ()
 
     def __init__(self, *faults):
@@ -41,20 +44,20 @@ class Simulated(Sm100):
         return None
 
     def source(self, kernel):
-        """One text, with every header in it."""
-        stand_ins, seen = dict(self.stand_ins), set()
+        """Returns a kernel's source with every header expanded in it, after the stand-ins and the edits."""
+        seen = set()
 
         def expand(text, folder):
             def include(match):
-                places = stand_ins.get(match[1]), folder / match[1], KERNELS / match[1]
+                places = self.stand_ins.get(match[1]), folder / match[1], KERNELS / match[1]
                 path = next(place for place in places if place and place.exists()).resolve()
                 if path in seen:
                     return ""
                 seen.add(path)
                 header = path.read_text().replace("#pragma once", "")
-                for _, old, new in (edit for edit in self.edits if edit[0] == match[1]):
-                    assert header.count(old) == 1, f"{match[1]} no longer has {old!r} once"
-                    header = header.replace(old, new)
+                for edit in self.edits:
+                    if edit.header == match[1]:
+                        header = edit.applied_to(header)
                 return expand(header, path.parent)
 
             return re.sub(r'#include "(.*)"', include, text)
@@ -72,7 +75,7 @@ def is_sm100(kernel):
 
 
 def instrumented(kernel):
-    """The simulator is told of the tensor maps in the words that the launcher would get."""
+    """Returns a kernel that first tells the simulator of its tensor maps, in the words that the launcher would get."""
     parameters = kernel.parameters
     buffers = [*parameters.operands, *parameters.results]
     plans = [view.encode(buffers) for view in parameters.tensor_maps.values()]
@@ -87,7 +90,7 @@ def instrumented(kernel):
 
 
 def _check_tensor_map(element_bits, rank, sizes, strides, box):
-    """What cuda.h asks of the arguments of cuTensorMapEncodeTiled."""
+    """Asserts what cuda.h asks of the arguments of cuTensorMapEncodeTiled."""
     is_packed = element_bits in (4, 6)
     row_bytes = sizes[0] * element_bits / 8
     assert (sizes[:rank] > 0).all()
@@ -97,36 +100,18 @@ def _check_tensor_map(element_bits, rank, sizes, strides, box):
     assert (sizes[0] % 128, box[0]) == (0, 128) if is_packed else box[0] * element_bits // 8 in (32, 64, 128)
 
 
-def _at_start(header, signature, statement):
-    return header, f"{signature} {{", f"{signature} {{ {statement}"
-
-
 class OnHopper(Simulated):
-    architecture, machine = "sm_90a", "hopper.cuh"
-    edits = (
-        _at_start(
-            "common/ptx/mbarrier_cluster.cuh", "void wait(u32 parity)", "simulator::wait_patiently(this, parity);"
-        ),
-        _at_start("common/ptx/mbarrier_cluster.cuh", "void arrive_if(bool condition)", "simulator::before_arrival();"),
-        _at_start(
-            "common/ptx/mbarrier_cluster.cuh",
-            "void arrive_in_if(bool condition, int rank)",
-            "simulator::before_arrival();",
-        ),
-        _at_start(
-            "common/ptx/tma.cuh",
-            "void load(void* to, int3 at, Barrier& barrier) const",
-            "if (simulator::load_if_packed(this, to, at, &barrier)) return;",
-        ),
-    )
+    """`OnHopper` simulates the tensor core and its memory. Barriers, clusters and most TMA copies are real."""
 
+    architecture, machine = "sm_90a", "hopper.cuh"
+    edits = header_edits.SM100_HOOKS_ON_HOPPER
     launch_portable = Sm100.launch
 
     def run(self, kernels):
         return custom_call(native.CUDA_LAUNCH, [self._compiled(kernel) for kernel in kernels], uses_pdl=True)
 
     def _compiled(self, kernel):
-        """Hopper's driver has no packed maps, so it is given plain ones that are never read."""
+        """Compiles a kernel. Hopper's driver has no packed tensor maps, so it gets plain ones that are never read."""
         if kernel.parameters.tensor_maps:
             kernel = dataclasses.replace(kernel, body=f"simulator::Tenancy tenancy;\n  {kernel.body}")
         cubin, parameters = compiler.cubin(self.source(kernel), self.architecture), kernel.parameters
@@ -137,28 +122,17 @@ class OnHopper(Simulated):
 
 
 class OnCpu(Simulated):
-    """It has only the products of `sm100`'s own. What comes before them is the CPU back end's."""
+    """`OnCpu` has only the matmuls that are `sm100`'s own. The CPU back end quantizes and repacks for them."""
 
     platform, machine = "cpu", "cpu/machine.cuh"
-    stand_ins = (
-        *Simulated.stand_ins,
-        ("common/ptx/intrinsics.cuh", SIMULATORS / "host/common/ptx/intrinsics.cuh"),
-        ("common/ptx/mbarrier_cluster.cuh", FOLDER / "cpu" / "ptx.cuh"),
-        ("common/ptx/tma.cuh", FOLDER / "cpu" / "tma.cuh"),
-    )
-    edits = (
-        (
-            "sm100/matmul/kernel.cuh",
-            "extern __shared__ __align__(1024) u8 memory[]",
-            "u8* memory = cpu::block().shared + 1024",
-        ),
-    )
-    quantize, dequantize, repack_to_prepared, repack_to_packed = (
-        Cpu.quantize,
-        Cpu.dequantize,
-        Cpu.repack_to_prepared,
-        Cpu.repack_to_packed,
-    )
+    stand_ins = Simulated.stand_ins | {
+        "common/ptx/intrinsics.cuh": SIMULATORS / "host/common/ptx/intrinsics.cuh",
+        "common/ptx/mbarrier_cluster.cuh": FOLDER / "cpu" / "ptx.cuh",
+        "common/ptx/tma.cuh": FOLDER / "cpu" / "tma.cuh",
+    }
+    edits = header_edits.SM100_HOOKS_ON_CPU
+    quantize, dequantize = Cpu.quantize, Cpu.dequantize
+    repack_to_prepared, repack_to_packed = Cpu.repack_to_prepared, Cpu.repack_to_packed
     launch_portable = Host.launch
 
     def run(self, kernels):
@@ -177,10 +151,7 @@ class OnCpu(Simulated):
         return jax.pure_callback(call, [result.type for result in kernels[-1].results], *operands)
 
     def _with_entry(self, kernel):
-        parameters = kernel.parameters
-        arrays = [*parameters.operands.values(), *parameters.results.values()]
-        pointers = [f"({array.dtype.name}*)buffers[{i}]" for i, array in enumerate(arrays)]
-        arguments = ", ".join([*["{}"] * bool(parameters.tensor_maps), *pointers, "*scalars"])
+        arguments = ", ".join([*["{}"] * bool(kernel.parameters.tensor_maps), *pointer_arguments(kernel), "*scalars"])
         return f"""{self.source(kernel)}
 extern "C" [[gnu::visibility("default")]] const char* run(unsigned blocks, void** given, const jbs::Scalars* words) {{
   using namespace jbs;
@@ -205,31 +176,24 @@ def _build(text):
 
 
 def _run_on_cpu(kernel, program, inputs):
-    parameters = kernel.parameters
-    arrays = [*parameters.operands.values(), *parameters.results.values()]
-    memory = [poisoned(array) for array in arrays]
-    views = [m[GUARD:-GUARD].view(a.dtype).reshape(a.shape) for m, a in zip(memory, arrays, strict=True)]
-    for view, values in zip(views, inputs, strict=False):
-        view[...] = np.asarray(values).reshape(view.shape)
-    buffers = (ctypes.c_void_p * len(views))(*(view.ctypes.data for view in views))
-    if rule := program(kernel.blocks, buffers, (ctypes.c_int32 * len(parameters.words))(*parameters.words)):
-        raise RuntimeError(f"the simulator refuses {kernel.name}: {rule.decode()}")
-    assert all((m[:GUARD] == 0xFF).all() and (m[-GUARD:] == 0xFF).all() for m in memory)
-    return views[len(inputs) :]
+    def run(*arguments):
+        if rule := program(*arguments):
+            raise RuntimeError(f"the simulator refuses {kernel.name}: {rule.decode()}")
+
+    return run_guarded(kernel, run, inputs)
 
 
-# A GPU test that has sm90 in its name needs Hopper.
 MACHINES = {"cpu": OnCpu, "sm90": OnHopper, "b200": Sm100}
-ON_GPUS = [pytest.param(machine, marks=pytest.mark.gpu) for machine in ("sm90", "b200")]
+ON_GPUS = [on("sm90"), pytest.param("b200", marks=pytest.mark.gpu)]
 
 
 @contextlib.contextmanager
 def installed(machine, *faults):
-    """Within it, `implementation="sm100"` runs on that machine, and must have run a kernel of its own by the end."""
+    """Makes `implementation="sm100"` run on `machine`. By the end it must have run a kernel of its own."""
     backend = MACHINES[machine](*faults)
     if reason := backend.unavailable(assume_hardware=False):
         pytest.skip(reason)
-    jax.clear_caches()  # of products that were lowered for another machine, or with another fault
+    jax.clear_caches()  # of matmuls that were lowered for another machine, or with another fault
     device = jax.devices("cpu" if machine == "cpu" else None)[0]
     with (
         mock.patch.dict(registry.BACKENDS, sm100=backend),

@@ -1,4 +1,4 @@
-"""Runs `sm120` on a GPU that lacks its instruction. The headers in tests/simulators/sm120 take the place of its own."""
+"""Runs `sm120` on a GPU that lacks its block-scaled MMA. This folder's headers take the place of its own."""
 
 import functools
 
@@ -6,13 +6,14 @@ import jax
 
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda import compiler
+from support.gpu import header_edits
 from support.paths import SIMULATORS
 
 _FLAG = "JBS_SIMULATED"
 
 
 def with_simulators(headers):
-    """Source that starts with `simulated` sees the simulators."""
+    """Returns `headers` with the simulator's added. Only source that has been through `simulated` sees those."""
     simulators = {
         path.relative_to(SIMULATORS).as_posix().encode(): path.read_bytes() for path in SIMULATORS.glob("sm120/*.cuh")
     }
@@ -27,7 +28,7 @@ def simulated(source):
 
 
 def simulate(monkeypatch, architecture):
-    """The plans stay those of the back end's own card."""
+    """Makes `sm120` compile the simulator for `architecture`. The plans stay those of the back end's own card."""
     backend, cubin, headers = registry.BACKENDS["sm120"], compiler.cubin, with_simulators(compiler._headers())
 
     def for_real_gpu(source, wanted):
@@ -43,16 +44,18 @@ def _present(backend, assume_hardware):
     return type(backend).unavailable(backend, assume_hardware=True)
 
 
-def with_fault(monkeypatch, header, right, wrong, function):
-    """What `function` gives when one piece of a kernel's source is changed."""
-    headers, path = compiler._headers(), header.encode()
-    assert headers[path].count(right.encode()) == 1
+def with_fault(monkeypatch, edit, function):
+    """Returns what `function` gives when a header has that `Edit`."""
+    headers = header_edits.edited_for_nvrtc([edit])
     with monkeypatch.context() as patch:
-        patch.setattr(
-            compiler, "_headers", lambda: headers | {path: headers[path].replace(right.encode(), wrong.encode())}
-        )
+        patch.setattr(compiler, "_headers", lambda: headers)
         try:
-            compiler.cubin.cache_clear(), jax.clear_caches()
+            _forget_kernels()
             return jax.block_until_ready(function())
         finally:
-            compiler.cubin.cache_clear(), jax.clear_caches()
+            _forget_kernels()
+
+
+def _forget_kernels():
+    compiler.cubin.cache_clear()
+    jax.clear_caches()

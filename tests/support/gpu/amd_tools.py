@@ -1,5 +1,7 @@
-"""Builds gfx950 kernels with the tools that `make gfx950` installs. Their hipRTC is older than the card, so Clang
-compiles in its place, with hipRTC's own header and options."""
+"""Builds gfx950 kernels with the tools that `make gfx950` installs.
+
+Their hipRTC is older than the card, so Clang compiles in its place, with hipRTC's own header and options.
+"""
 
 import ctypes
 import functools
@@ -26,7 +28,7 @@ def _scratch():
 
 
 def new_folder():
-    """It lasts as long as the process."""
+    """Returns an empty folder that lasts as long as the process."""
     return pathlib.Path(tempfile.mkdtemp(dir=_scratch().name))
 
 
@@ -40,7 +42,7 @@ def _written(headers):
 
 
 def include_folder():
-    """With the headers that hipRTC would be given."""
+    """Returns a folder with the headers that hipRTC would be given."""
     return _written(tuple(compiler.headers().items()))
 
 
@@ -61,7 +63,7 @@ def _device_options():
 
 
 def checked(source):
-    """The disassembly of a kernel that has no spills, and whose parameters are as the launcher passes them."""
+    """Returns a kernel's disassembly, having checked that it has no spills and the parameters that it is passed."""
     path = new_folder() / "kernel.hsaco"
     run("clang++-22", *_device_options(), f"-I{include_folder()}", "-o", path, "-", input=compiler.for_device(source))
     notes = run("llvm-readelf-22", "--notes", path)

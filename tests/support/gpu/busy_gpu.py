@@ -18,7 +18,7 @@ extern "C" __global__ void churn(unsigned* words, unsigned count) {
 
 @contextlib.contextmanager
 def busy_gpu():
-    """Another stream takes a changing share of the SMs, and sweeps through L2."""
+    """Runs a kernel on another stream that takes a changing share of the SMs, and sweeps through L2."""
     started, is_over = threading.Event(), threading.Event()
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         job = pool.submit(_churn, started, is_over)

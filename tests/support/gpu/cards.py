@@ -1,4 +1,4 @@
-"""GPUs that the `sm80` back end serves, and a way to run their code on another."""
+"""Lists GPUs that the `sm80` back end serves, and runs an RTX 3090's code on another card."""
 
 from jax_blockscale.backends.cuda import backend, compiler
 from jax_blockscale.backends.cuda.device import Gpu
@@ -14,7 +14,7 @@ CARDS = [
 
 
 def pass_for_rtx_3090(real):
-    """Plans and source become that card's. Only the machine code is the real GPU's."""
+    """Makes the plans and the source those of an RTX 3090. Only the machine code is for the `real` GPU."""
     cubin, architecture = compiler.cubin, "sm_{}{}".format(*real.capability)
 
     def for_real_gpu(source, wanted):
@@ -22,4 +22,5 @@ def pass_for_rtx_3090(real):
             return cubin(source, wanted)
         return cubin(f"#undef __CUDA_ARCH__\n#define __CUDA_ARCH__ 860\n{source}", architecture)
 
+    for_real_gpu.cache_clear = cubin.cache_clear
     backend.local_gpu, compiler.cubin = lambda: RTX_3090, for_real_gpu

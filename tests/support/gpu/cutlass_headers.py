@@ -1,4 +1,4 @@
-"""NVIDIA's own definitions, to compare ours with."""
+"""Reads NVIDIA's own definitions from CUTLASS's headers, to compare ours with."""
 
 import importlib.metadata
 import re
@@ -13,7 +13,7 @@ def header(path):
 
 
 def layout(text, after, name):
-    """The first layout of this name after that text, as the index that each thread's each value has."""
+    """Returns the first layout called `name` that follows `after` in `text`, as indices by `[thread, value]`."""
     definition = re.search(rf"using {name}\s*= Layout<(Shape.*?)(Stride.*?);", text[text.index(after) :], re.DOTALL)
     shape, strides = ([int(n) for n in re.findall(r"_(\d+)", re.sub("//.*", "", part))] for part in definition.groups())
     indices = np.tensordot(strides, np.indices(shape), 1)

@@ -1,6 +1,7 @@
-"""A small call for each family of kernels. Every axis ends inside a tile, and K wraps every ring.
+"""Defines a small call for each family of kernels. Every axis ends inside a tile, and K wraps every pipeline.
 
-`python tests/support/gpu/kernel_families.py BACKEND NAME...` runs some once, as the sanitizers do.
+A family is a function of a random generator and a back end's name, which returns a function and its arguments.
+`python -m support.gpu.kernel_families BACKEND NAME...`, in tests/, runs some once, as compute-sanitizer does.
 """
 
 import contextlib
@@ -15,27 +16,25 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda.device import local_gpu
-from ops.matmul.test_segmented import segmented
 from simulators.sm100 import sm100_simulator
 from simulators.sm120 import sm120_simulator
 from support.gpu import kernel_variants
 from support.gpu.sm90_variants import Pair
+from support.marks import NEEDS
+from support.operands import normal
+from support.segmented import segmented
 
 _K, _N = 1160, 328
 _GROUPS = np.array([70, 1, 0, 17, 131, 40], np.int32)
 _BOUNDS = (128, 128, 256, 896, 1152)
 
 
-def _normal(rng, *shape):
-    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(jnp.bfloat16))
-
-
 def _operands(rng, backend, pair, x_shape, w_shape):
-    w = jbs.quantize(_normal(rng, *w_shape), pair.w, axis=-2)
-    return pair.activations(_normal(rng, *x_shape)), jbs.prepare(w, input_format=pair.input_format, target=backend)
+    w = jbs.quantize(normal(rng, *w_shape), pair.format, axis=-2)
+    return pair.activations(normal(rng, *x_shape)), jbs.prepare(w, input_format=pair.x_format, target=backend)
 
 
-def product(x_type, format, m, quantizes=False, **options):
+def matmul(x_type, format, m, quantizes=False, **options):
     def make(rng, backend):
         x, w = _operands(rng, backend, Pair(x_type, format), (m, _K), (_K, _N))
         extra = {"input_format": x_type} if quantizes else {}
@@ -46,7 +45,7 @@ def product(x_type, format, m, quantizes=False, **options):
 
 
 def hopper_tile(pair, is_wanted, epilogue=lambda y, residual: y, **options):
-    """The first kernel that `is_wanted`. Persistent blocks get more than one tile."""
+    """Returns the family of the first Hopper config that `is_wanted`. Persistent CTAs get more than one tile."""
 
     def make(rng, backend):
         config = next(filter(is_wanted, (config for shape in pair.shapes for config in pair.schedules(shape))))
@@ -56,7 +55,7 @@ def hopper_tile(pair, is_wanted, epilogue=lambda y, residual: y, **options):
         def run(x, w, residual):
             return kernel_variants.forced(config, x, w, None, lambda y: epilogue(y, residual), **options)
 
-        return run, (x, w, _normal(rng, batch, m, _N))
+        return run, (x, w, normal(rng, batch, m, _N))
 
     return make
 
@@ -84,11 +83,14 @@ def moe(rng, backend):
 
 def lone_epilogue(rng, backend):
     apply = functools.partial(jbs.apply_epilogue, jbs.swiglu, out_format="mxfp8", implementation=backend)
-    return apply, (_normal(rng, 131, 520),)
+    return apply, (normal(rng, 131, 520),)
 
 
 def round_trip(format, axis, **options):
-    """Every array is a result: XLA keeps temporaries in one allocation, where the checker sees no overrun."""
+    """Returns a family that quantizes, prepares and dequantizes.
+
+    Every array is a result, since XLA keeps temporaries in one allocation, where memcheck sees no overrun.
+    """
 
     def make(rng, backend):
         def run(x):
@@ -96,32 +98,30 @@ def round_trip(format, axis, **options):
             prepared = jbs.prepare(q, target=backend)
             return q, prepared, jbs.dequantize(jax.lax.optimization_barrier(prepared), implementation=backend)
 
-        return run, (_normal(rng, 2, 136, 264),)
+        return run, (normal(rng, 2, 136, 264),)
 
     return make
 
 
 def deep_rows(x_type, format, m):
-    """One token and one channel have a block far above their others."""
+    """Returns a family in which one row of x and one column of w have a block far above their others."""
 
     def make(rng, backend):
-        x = jbs.quantize(_normal(rng, m, _K).at[-1, :32].multiply(2**20), x_type)
-        w = jbs.quantize(_normal(rng, _K, _N).at[:32, -1].multiply(2**20), format, axis=0)
-        return functools.partial(jbs.matmul, implementation=backend), (
-            x,
-            jbs.prepare(w, input_format=x_type, target=backend),
-        )
+        x = jbs.quantize(normal(rng, m, _K).at[-1, :32].multiply(2**20), x_type)
+        w = jbs.quantize(normal(rng, _K, _N).at[:32, -1].multiply(2**20), format, axis=0)
+        w = jbs.prepare(w, input_format=x_type, target=backend)
+        return functools.partial(jbs.matmul, implementation=backend), (x, w)
 
     return make
 
 
 def prefill(format=None, dtype=jnp.bfloat16, last_key=1, **options):
     def make(rng, backend):
-        query, *rows = (_normal(rng, 2, 600, heads, 128).astype(dtype) for heads in (16, 2, 2))
-        rows[0] = rows[0].at[:, -1].multiply(last_key)
-        rows = [jbs.quantize(x, format) if format else x for x in rows]
+        query, *key_value = (normal(rng, 2, 600, heads, 128).astype(dtype) for heads in (16, 2, 2))
+        key_value[0] = key_value[0].at[:, -1].multiply(last_key)
+        key_value = [jbs.quantize(x, format) if format else x for x in key_value]
         attend = functools.partial(jbs.dot_product_attention, is_causal=True, implementation=backend, **options)
-        return functools.partial(attend, key_value_seq_lengths=np.array([600, 333])), (query, *rows)
+        return functools.partial(attend, key_value_seq_lengths=np.array([600, 333])), (query, *key_value)
 
     return make
 
@@ -132,9 +132,9 @@ def decode(format, **options):
             cache = cache.append(key, value, implementation=backend)
             return cache, cache.attend(query, implementation=backend)
 
-        prompt = _normal(rng, 3, 1400, 2, 128)
+        prompt = normal(rng, 3, 1400, 2, 128)
         cache = jbs.KVCache.create(3, 1536, 2, 128, format, **options).append(prompt, -prompt, np.array([1400, 0, 77]))
-        return run, (cache, *(_normal(rng, 3, 1, heads, 128) for heads in (8, 2, 2)))
+        return run, (cache, *(normal(rng, 3, 1, heads, 128) for heads in (8, 2, 2)))
 
     return make
 
@@ -145,11 +145,11 @@ def _gelu_and_residual(y, residual):
 
 _FP4, _BLOCK_FP8 = Pair("bfloat16", "mxfp4"), Pair("fp8_1x128", "fp8_128x128")
 _EVERYWHERE = {
-    "one_token": product("bfloat16", "mxfp4", 1),
-    "few_tokens": product("bfloat16", "nvfp4", 19, split_k=3),
-    "many_tokens": product("bfloat16", "mxfp6_e2m3", 259, split_k=1),
-    "float_scales": product("bfloat16", "fp8_128x128", 70),
-    "quantized_result": product("bfloat16", "mxfp4", 70, epilogue=jbs.swiglu, out_format="mxfp8"),
+    "one_row": matmul("bfloat16", "mxfp4", 1),
+    "few_rows": matmul("bfloat16", "nvfp4", 19, split_k=3),
+    "many_rows": matmul("bfloat16", "mxfp6_e2m3", 259, split_k=1),
+    "float_scales": matmul("bfloat16", "fp8_128x128", 70),
+    "quantized_result": matmul("bfloat16", "mxfp4", 70, epilogue=jbs.swiglu, out_format="mxfp8"),
     "ragged": ragged("bfloat16", "mxfp4", split_k=1),
     "ragged_split": ragged("bfloat16", "nvfp4", split_k=2),
     "weight_gradient": weight_gradient,
@@ -168,12 +168,12 @@ _EVERYWHERE = {
     "decode_paged": decode("mxfp8", page_size=64),
 }
 _BLOCK_SCALED = {
-    "mixed": product("mxfp8_e4m3", "mxfp4", 70, split_k=1),
-    "nvfp4_split": product("nvfp4", "nvfp4", 19, split_k=3),
+    "mixed": matmul("mxfp8_e4m3", "mxfp4", 70, split_k=1),
+    "nvfp4_split": matmul("nvfp4", "nvfp4", 19, split_k=3),
     "ragged": ragged("mxfp4", "mxfp4"),
 }
 FAMILIES = {
-    "cpu": _EVERYWHERE | {"integers": product("mxint8", "mxfp4", 19, quantizes=True)},
+    "cpu": _EVERYWHERE | {"integers": matmul("mxint8", "mxfp4", 19, quantizes=True)},
     "sm90": {
         **_EVERYWHERE,
         "warpgroups_split": hopper_tile(_FP4, lambda c: c.warpgroups_k == 4 and c.block_m == 32 and c.split_k == 1),
@@ -182,9 +182,9 @@ FAMILIES = {
         "folding": hopper_tile(Pair("fp8_1x128", "mxfp4"), lambda c: c.looks_ahead and c.tma_store),
         "multicast": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.cluster_blocks == 2),
         "transposed_accumulators": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.tma_store, _gelu_and_residual),
-        "pdl": product("fp8_1x128", "fp8_1x128", 19, quantizes=True),
-        "folded_rows": product("mxfp8_e4m3", "mxfp8_e4m3", 70),
-        "dequant_to_fp8": product("fp8_1x128", "mxfp4", 2051),
+        "pdl": matmul("fp8_1x128", "fp8_1x128", 19, quantizes=True),
+        "folded_rows": matmul("mxfp8_e4m3", "mxfp8_e4m3", 70),
+        "dequant_to_fp8": matmul("fp8_1x128", "mxfp4", 2051),
         "deep_rows": deep_rows("mxfp8_e4m3", "mxfp8_e5m2", 70),
         "deep_dequant_to_fp8": deep_rows("mxfp8_e4m3", "mxfp4", 2051),
         "deep_fp8_blockwise": deep_rows("fp8_1x128", "mxfp4", 2051),
@@ -194,11 +194,13 @@ FAMILIES = {
     "sm100": _BLOCK_SCALED,
     "sm120": _BLOCK_SCALED,
 }
+# The markers of each GPU back end's families. Those of sm100 run on its simulator, which needs Hopper.
+MARKS = NEEDS | {"sm100": NEEDS["sm90"]}
 
 
 @contextlib.contextmanager
 def running(backend):
-    """A back end whose card is missing runs on the simulator of its instructions."""
+    """Runs a back end whose card is missing on the simulator of its instructions."""
     is_missing = backend in ("sm100", "sm120") and registry.BACKENDS[backend].gpu_unsupported_reason(local_gpu())
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         if is_missing and backend == "sm100":
@@ -209,7 +211,7 @@ def running(backend):
 
 
 def compiled(backend, name, inputs=1):
-    """The family's program, and so many sets of arguments. The CPU makes those, so a GPU runs nothing else."""
+    """Returns a family's program, and `inputs` sets of arguments. The CPU makes those, so a GPU runs nothing else."""
     with jax.default_device(jax.devices("cpu")[0]):
         functions, sets = zip(
             *(FAMILIES[backend][name](np.random.default_rng(seed), backend) for seed in range(inputs)), strict=True

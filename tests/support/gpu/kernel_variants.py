@@ -1,6 +1,8 @@
-"""Products on one very kernel of a GPU back end, and what compiling them shows."""
+"""Chooses among a GPU back end's matmul kernels, forces one of them to run, and reports what compiling it shows."""
 
 import dataclasses
+import itertools
+import os
 import re
 
 import jax
@@ -12,17 +14,71 @@ import jax_blockscale as jbs
 from jax_blockscale.array import prepared
 from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm80.matmul.config import Config as Sm80Config
-from jax_blockscale.backends.interface import MatmulArrays, MatmulKind, MatmulOptions
-from jax_blockscale.formats import SPECS
+from jax_blockscale.backends.interface import (
+    EpilogueProblem,
+    GroupCounts,
+    MatmulArrays,
+    MatmulKind,
+    MatmulOptions,
+    MatmulProblem,
+)
+from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.matmul import ragged_dot
 from jax_blockscale.ops.matmul.api import multiply
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.problems.groups import Groups, Segments
 
+# Build tests take a sample of the kernels, unless this is set.
+EVERY_KERNEL = bool(os.environ.get("JBS_TEST_EVERY_KERNEL"))
+
 
 def name(shape):
-    return f"{shape.block_m}x{shape.block_n}-k{shape.warpgroups_k}"
+    """Returns a tile shape's name: M by N, and then its warpgroups along N and along K."""
+    return f"{shape.block_m}x{shape.block_n}-n{shape.warpgroups_n}k{shape.warpgroups_k}"
+
+
+def warpgroup_layout(shape):
+    return shape.warpgroups_n, shape.wg_n_tiles, shape.warpgroups_k
+
+
+def covering(cases, features):
+    """Returns few of `cases`, in order, that between them have every feature. `features(case)` is a set."""
+    featured = [(case, features(case)) for case in cases]
+    covered, chosen = set(), set()
+    for least_new in range(max(len(own) for _, own in featured), 0, -1):
+        for index, (_, own) in enumerate(featured):
+            if len(own - covered) >= least_new:
+                covered |= own
+                chosen.add(index)
+    return [featured[index][0] for index in sorted(chosen)]
+
+
+def varied_shapes(shapes):
+    """Returns tile shapes that have each `block_m`, and each layout of warpgroups with both a small and a large one."""
+    return covering(shapes, lambda shape: {shape.block_m, (warpgroup_layout(shape), shape.block_m >= 64)})
+
+
+def rotating_splits(shapes, start=0):
+    """Returns `shapes` with split-K factors, of which about half are 1."""
+    splits = itertools.islice(itertools.cycle([1, 2, 1, 3, 1, 8, 5]), start, None)
+    return [dataclasses.replace(shape, split_k=split_k) for shape, split_k in zip(shapes, splits, strict=False)]
+
+
+def problem(x_type, format, m, n, k, batch=1, split_k=None, bias_dtype=None, **fields):
+    """Returns a `MatmulProblem` with a bfloat16 result. `x_type` names a dtype or a format."""
+    cast = EpilogueProblem(Program.cast(np.dtype(jnp.bfloat16)), (batch, m, n), batch_axes=(0,))
+    x_type = jnp.dtype(x_type) if x_type in ("bfloat16", "float32") else Format(x_type)
+    return MatmulProblem(x_type, Format(format), k, False, bias_dtype, cast, MatmulOptions(split_k), **fields)
+
+
+def m_grouped(problem, groups):
+    return dataclasses.replace(problem, kind=MatmulKind.M_GROUPED, group_counts=GroupCounts(groups, groups, 1))
+
+
+def k_grouped(problem):
+    return dataclasses.replace(problem, kind=MatmulKind.K_GROUPED)
 
 
 def backend_of(config):
@@ -36,6 +92,7 @@ def _options(config, backend):
 def forced(
     config, x, w, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, out_tensor_scale=None, backend=None
 ):
+    """Runs `matmul` on the kernel of `config`, in place of the one that the back end would choose."""
     output_spec = OutputSpec.checked(np.dtype(out_dtype), None, out_format, out_tensor_scale)
     return multiply(x, w, bias, epilogue, output_spec, _options(config, backend))
 
@@ -43,6 +100,7 @@ def forced(
 def forced_ragged(
     config, x, w, sizes, bias=None, epilogue=None, out_dtype=jnp.bfloat16, out_format=None, offset=0, backend=None
 ):
+    """Runs `ragged_dot` on the kernel of `config`."""
     operands = MGroupedOperands(x, w, bias, _options(config, backend), sizes, jnp.int32(offset))
     return ragged_dot.multiply(operands, epilogue, OutputSpec.checked(np.dtype(out_dtype), None, out_format, None))
 
@@ -56,7 +114,7 @@ def swiglu(config, x, w, **options):
 
 
 def build(target, function, *arguments):
-    """Compiles a function's kernels. Gives the reports, and the most bytes that any spills."""
+    """Compiles a function's kernels. Returns its reports, and the most bytes that any kernel spills."""
 
     def ffi_call(_, results, input_output_aliases):
         def call(*_, **__):
@@ -83,13 +141,8 @@ def planned_kernels(backend, problem):
         return x if format is None else jbs.quantize(x, format, implementation="reference")
 
     def plan():
-        x = zeros(
-            problem.x_format,
-            jnp.bfloat16 if problem.x_format else problem.x_type,
-            x_batch,
-            problem.m,
-            problem.k,
-        )
+        x_dtype = jnp.bfloat16 if problem.x_format else problem.x_type
+        x = zeros(problem.x_format, x_dtype, x_batch, problem.m, problem.k)
         w = zeros(problem.format, jnp.bfloat16, problem.matrices, problem.n, problem.k).to_packed()
         if layout := backend.layout(problem.x_format, problem.format):
             w = prepared.prepare_leaves(w, spec, layout)

@@ -1,6 +1,7 @@
-"""The contract on `sm100`'s own kernels. Its tests mostly have plain activations, which those kernels do not take.
+"""Reruns contract tests on `sm100`'s own kernels.
 
-So here every product is given an `input_format`, and the oracle sees x as that rounds it. The bounds stay the same.
+Those tests mostly have plain activations, which these kernels do not take. So here every matmul is given an
+`input_format`, and the oracle sees x as that rounds it. The bounds stay the same.
 """
 
 import functools
@@ -22,10 +23,10 @@ def implementation(request, monkeypatch):
     def x_format(w):
         return "nvfp4" if w.format == "nvfp4" else getattr(request.cls, "mx_format", "mxfp8")
 
-    def quantizing(product, x, w, *arguments, **options):
+    def quantizing(matmul, x, w, *arguments, **options):
         if options.get("implementation") == "sm100" and not isinstance(x, jbs.QuantizedArray):
             options["input_format"] = options.get("input_format") or x_format(w)
-        return product(x, w, *arguments, **options)
+        return matmul(x, w, *arguments, **options)
 
     def rounding(self, x, w, *arguments, init, **options):
         if not isinstance(x, jbs.QuantizedArray):

@@ -1,4 +1,4 @@
-"""The `sm100` kernel's descriptors and layouts, and the simulator's, against those in CUTLASS's headers."""
+"""Compares the `sm100` kernel's descriptors and layouts, and the simulator's, with those in CUTLASS's headers."""
 
 import itertools
 import re
@@ -22,7 +22,7 @@ ELEMENTS = {"mxfp4": "E2M1", "mxfp6_e2m3": "E2M3", "mxfp6_e3m2": "E3M2", "mxfp8_
 SHAPES = [(128, 16), (128, 112), (128, 256), (256, 128), (256, 192)]
 # By the bytes of a row: the swizzle, and the layout in units of 16 bytes that CUTLASS documents for it.
 MATRICES = {16: ("NONE", "INTERLEAVE"), 64: ("64B", "B64"), 128: ("128B", "B128")}
-PLACES = [(0x400, 0), (0x1000400, 96), (0x38C00, 7 * 512)]  # the second is in a cluster's second block
+PLACES = [(0x400, 0), (0x1000400, 96), (0x38C00, 7 * 512)]  # the second is in a cluster's second CTA
 
 
 def definitions():
@@ -35,7 +35,7 @@ def definitions():
 
 
 def instruction_descriptors():
-    """As C++: ours, and theirs."""
+    """Yields pairs of C++ expressions: our descriptor, and CUTLASS's."""
     for (x, w), (m, n), byte in itertools.product(oracle.SCALED_PAIRS, SHAPES, range(4)):
         if (x, w) != ("mxfp8_e4m3", "mxfp4") and ((m, n), byte) != (SHAPES[0], 0):
             continue
@@ -67,7 +67,7 @@ def filled(union, fields):
 
 
 def layout(path, after, **values):
-    """The first one after that text, as its index at each coordinate. Modes are flattened, the first fastest."""
+    """Returns the index at each coordinate of the first layout that follows `after`. The first mode is fastest."""
     text = header(path)
     shape, strides = re.search(r"Layout ?<\s*(Shape.*?)(Stride.*?);", text[text.index(after) :], re.DOTALL).groups()
     for name, value in values.items():
@@ -97,7 +97,7 @@ PROBE = """
 
 @pytest.fixture(scope="module")
 def probed():
-    """What the kernel's headers and the simulator give, from one run on the CPU."""
+    """Returns what the kernel's headers and the simulator give, from one run on the CPU."""
     parameters, shapes = Parameters(), {"tile": (128,), "columns": (8, 128), "fragments": (32, 4)}
     words = {name: list(pairs()) for name, pairs in DESCRIPTORS.items()}
     shapes |= {name: (len(pairs), 2, 2) for name, pairs in words.items()}
@@ -108,7 +108,7 @@ def probed():
         body += (
             f"{{ const u64 words[] = {{{', '.join(itertools.chain(*pairs))}}}; memcpy({name}, words, sizeof(words)); }}"
         )
-    parameters.scalars("int", [0])
+    parameters.integer(0)
     preamble = f"#include <stdint.h>\nusing namespace sm100;\n{definitions()}"
     kernel = Kernel("probe", ["sm100/tensor_memory.cuh"], body + PROBE, 1, 32, parameters, preamble)
     with jax.default_device(jax.devices("cpu")[0]):

@@ -1,4 +1,4 @@
-"""Each `sm100` kernel against float64: on the simulator of its instructions, or on a B200."""
+"""Checks each `sm100` kernel against float64: on the simulator of its instructions, or on a B200."""
 
 import dataclasses
 import functools
@@ -14,20 +14,23 @@ from jax_blockscale.backends.cuda.sm100.matmul import heuristics
 from jax_blockscale.backends.cuda.sm100.matmul.config import Config, OperandFormats
 from jax_blockscale.formats import Format
 from jax_blockscale.selftest import checks
-from ops.matmul.test_segmented import SegmentedProduct, segmented
 from simulators.sm100 import sm100_simulator
 from support.generators import epilogue_cases
 from support.generators.epilogue_cases import assert_close, eighths
 from support.gpu import kernel_variants
+from support.gpu.header_edits import SM100_FAULTS, WRONG_RESULT
+from support.marks import on
+from support.operands import normal, random_operands
 from support.oracles import oracle
+from support.segmented import SegmentedProduct, segmented
 
 thorough = pytest.mark.thorough
 forced = functools.partial(kernel_variants.forced, backend="sm100")
 forced_ragged = functools.partial(kernel_variants.forced_ragged, backend="sm100")
 
-# One for each kind of MMA.
+# One pair for each kind of MMA.
 MIXED, MXFP4, NVFP4 = KINDS = [("mxfp8_e4m3", "mxfp4"), ("mxfp4", "mxfp4"), ("nvfp4", "nvfp4")]
-# Groups of every width, of several tiles, and of none; and tokens before and after the local groups.
+# These give every `tile_m`, groups of several tiles and of none, and rows before and after the local groups.
 SIZES = np.array([70, 1, 0, 8, 17, 33, 64, 0, 0, 131, 3, 40], np.int32)
 ROWS, EXPERTS = int(SIZES.sum()) + 5, len(SIZES) - 2
 
@@ -43,17 +46,12 @@ def shapes(pair, **problem):
 
 
 def variants(in_ci, **problem):
-    """Every shape of every kind. They take the splits in turn."""
+    """Yields every tile shape of every kind of MMA. They rotate through split-K factors."""
     cases = ((pair, shape) for pair in KINDS for shape in shapes(pair, **problem))
     for (pair, shape), split_k in zip(cases, itertools.cycle([1, 1, 3, 1, 2, 1, 8]), strict=False):
         name = f"{pair[0]}-{shape.block_m}x{shape.block_n}"
         config = dataclasses.replace(shape, split_k=split_k)
         yield pytest.param(pair, config, id=f"{name}-split{split_k}", marks=() if name in in_ci else thorough)
-
-
-def operands(rng, pair, x_shape, w_shape):
-    """NVFP4's have negative scales among them."""
-    return oracle.random_quantized(rng, pair[0], x_shape), oracle.random_quantized(rng, pair[1], w_shape, axis=-2)
 
 
 @pytest.mark.parametrize(
@@ -65,21 +63,21 @@ def operands(rng, pair, x_shape, w_shape):
 )
 def test_every_pair(rng, machine, pair):
     for m, n, k in (1, 1, 1), (3, 65, 33), (19, 131, 650):
-        x, w = operands(rng, pair, (m, k), (k, n))
+        x, w = random_operands(rng, *pair, (m, k), (k, n))
         oracle.assert_product(jbs.matmul(x, w, out_dtype=jnp.float32, split_k=1, implementation="sm100"), x, w)
 
 
 @pytest.mark.parametrize(("pair", "config"), list(variants({"mxfp4-128x256", "nvfp4-128x128"})))
 def test_dense(rng, machine, pair, config):
-    """Each axis ends inside a tile, a pair's second block past the last channel, and every ring wraps."""
+    """Each axis ends inside a tile, a pair's second CTA lies past N, and every pipeline wraps."""
     m = config.block_m + 35
-    (x, w), bias = operands(rng, pair, (2, m, 1100), (2, 1100, 328)), eighths(rng, 2, 1, 328)
+    (x, w), bias = random_operands(rng, *pair, (2, m, 1100), (2, 1100, 328)), eighths(rng, 2, 1, 328)
     oracle.assert_product(forced(dataclasses.replace(config, stages=3), x, w, bias, None, jnp.float32), x, w, bias)
 
 
 @pytest.mark.parametrize(("pair", "config"), list(variants({"nvfp4-32x128"}, is_ragged=True)))
 def test_ragged(rng, machine, pair, config):
-    (x, w), bias = operands(rng, pair, (ROWS, 600), (EXPERTS, 600, 136)), eighths(rng, EXPERTS, 136)
+    (x, w), bias = random_operands(rng, *pair, (ROWS, 600), (EXPERTS, 600, 136)), eighths(rng, EXPERTS, 136)
     result = forced_ragged(config, x, w, SIZES, bias, None, jnp.float32, offset=1)
     oracle.RaggedProduct(x, w, SIZES, bias, 1).assert_is(result)
 
@@ -87,14 +85,14 @@ def test_ragged(rng, machine, pair, config):
 @pytest.mark.parametrize(("pair", "config"), list(variants({"mxfp4-192x256"}, is_k_grouped=True)))
 def test_segmented(rng, machine, pair, config):
     bounds = 128 * np.cumsum([1, 0, 1, 3, 0, 0, 2, 1, 0])
-    x, w = operands(rng, pair, (config.block_m + 3, 1152), (1152, 136))
+    x, w = random_operands(rng, *pair, (config.block_m + 3, 1152), (1152, 136))
     SegmentedProduct(x, w, bounds, "sm100").assert_is(segmented(x, w, bounds, "sm100", config=config))
 
 
 @thorough
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_one_accumulator_of_the_widest_mma(rng, machine, blocks):
-    x, w = operands(rng, NVFP4, (800, 520), (520, 300))
+    x, w = random_operands(rng, *NVFP4, (800, 520), (520, 300))
     config = Config(256, warpgroups_n=blocks, wg_k_tiles=4, accumulators=1)
     oracle.assert_product(forced(config, x, w, None, None, jnp.float32), x, w)
 
@@ -104,7 +102,7 @@ def test_one_accumulator_of_the_widest_mma(rng, machine, blocks):
     "shapes", [((3, 5, 96), (96, 10)), ((5, 96), (3, 96, 10)), ((2, 1, 4, 96), (3, 96, 10))], ids=str
 )
 def test_tensor_scales_of_x_broadcast_with_it(rng, machine, shapes):
-    x, w = operands(rng, NVFP4, *shapes)
+    x, w = random_operands(rng, *NVFP4, *shapes)
     oracle.assert_product(jbs.matmul(x, w, out_dtype=jnp.float32, implementation="sm100"), x, w)
 
 
@@ -118,7 +116,7 @@ def test_a_few_negative_scales(rng, machine):
         scales[tuple(zip(*places, strict=True))] |= 0x80
         return jbs.from_packed(data, scales, "nvfp4", tensor_scale=tensor_scale, length=q.shape[q.axis])
 
-    x, w = operands(rng, NVFP4, (300, 1040), (1040, 300))
+    x, w = random_operands(rng, *NVFP4, (300, 1040), (1040, 300))
     x, w = with_negatives(x, (0, 64), (255, 16)), with_negatives(w, (127, 15), (299, 32)).mT
     oracle.assert_product(jbs.matmul(x, w, out_dtype=jnp.float32, implementation="sm100"), x, w)
 
@@ -153,7 +151,7 @@ def test_every_code_under_every_scale(machine, format):
     ],
 )
 def test_every_reader_and_writer(rng, machine, block_m, blocks, split_k, format):
-    """There are inner and edge slices."""
+    """There are inner and edge epilogue subtiles."""
     config, m, n = Config(block_m, warpgroups_n=blocks, split_k=split_k), block_m + 34 + split_k // 2, 352
     x, w, y = epilogue_cases.operands(rng, (2, m, 300), (2, 300, n))
     full, half = eighths(rng, 2, m, n, dtype=jnp.bfloat16), eighths(rng, 1, m, n // 2)
@@ -176,8 +174,8 @@ def test_every_reader_and_writer(rng, machine, block_m, blocks, split_k, format)
 @pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
 def test_gradients_under_a_recipe(rng, machine, recipe):
     """Every back end rounds to the same bytes, so only the order of the sums differs from the reference's."""
-    x, w = (jnp.asarray(rng.standard_normal(shape), jnp.float32) for shape in ((70, 96), (3, 96, 40)))
-    cotangent = jnp.asarray(rng.standard_normal((70, 40)), jnp.float32)
+    x, w = (normal(rng, *shape, dtype=jnp.float32) for shape in ((70, 96), (3, 96, 40)))
+    cotangent = normal(rng, 70, 40, dtype=jnp.float32)
 
     def gradients(implementation):
         options = {"recipe": recipe, "key": jax.random.key(0), "implementation": implementation}
@@ -191,72 +189,36 @@ def test_gradients_under_a_recipe(rng, machine, recipe):
         np.testing.assert_allclose(got, expected, rtol=0, atol=2.0**-14 * np.abs(expected).max())
 
 
-# A header, a piece of it, what breaks that, and how the simulator shows it.
-WRONG = r"\d+ of \d+ wrong"
-FAULTS = {
-    "scale id": ("descriptors", "scale_byte << 4 |", "(scale_byte ^ 1) << 4 |", WRONG),
-    "swizzle": ("descriptors", "kRowBytes == 128 ? 2", "kRowBytes == 128 ? 4", WRONG),
-    "row of a scale": ("matmul/config", "words[row % 32][row / 32]", "words[row / 4][row % 4]", WRONG),
-    "element type": ("descriptors", "3 - e.mantissa_bits", "e.mantissa_bits - 2", WRONG),
-    "stride": ("descriptors", "= 8 * kRowBytes / 16", "= 4 * kRowBytes / 16", WRONG),
-    "stage's columns": (
-        "matmul/mainloop",
-        "x_scales.of_block(block)",
-        "memory.x_scales(0).of_block(block)",
-        WRONG,
-    ),
-    "accumulation": ("matmul/mainloop", "step > job.first_step || mma > 0", "true", WRONG),
-    "neighbours": ("tensor_memory", "threadIdx.x & 4", "!(threadIdx.x & 4)", WRONG),
-    # On a GPU these would trap, or need not show.
-    "version": ("descriptors", "kVersion = 1", "kVersion = 0", "bits 46 to 48"),
-    "scale type": ("descriptors", "kind != Kind::kNvf4", "kind == Kind::kNvf4", "only UE8M0"),
-    "shape": ("descriptors", "mma_m / 128 << 27", "mma_m / 256 << 27", "no such shape"),
-    "lanes": ("tensor_memory", "warp_index() % 4 * 32", "0", "lanes that are not its own"),
-    "columns": ("tensor_memory", "{address_ + index * C.block_m}", "{512 - 4}", "not allocated"),
-    "counted bytes": ("matmul/loader", "* kBits / C.formats.container_bits()", "", "deadlock"),
-    "fence": ("matmul/accumulators", "fence_before_sync();", "", "no fence::before_thread_sync"),
-    "other fence": ("matmul/mainloop", "fence_after_sync();", "", "no fence::after_thread_sync"),
-    "deallocation": ("matmul/kernel", "memory.deallocate()", "", "leaves with tensor memory"),
-    "peer's stage": ("matmul/kernel", "Blocks::is_leader() ? C.blocks() : 1", "1", f"{WRONG}|the simulator refuses"),
-    "accumulator's wait": (
-        "matmul/accumulators",
-        "barriers.full[cursor.stage].wait(cursor.parity);",
-        "",
-        f"{WRONG}|refuses",
-    ),
-}
-
-
 def faults():
-    for name, (*_, symptom) in FAULTS.items():
+    for name, (_, symptom) in SM100_FAULTS.items():
         yield pytest.param("cpu", name, marks=() if name in ("scale id", "swizzle") else thorough)
-        if symptom == WRONG:
-            yield pytest.param("sm90", name, marks=pytest.mark.gpu)
+        if symptom == WRONG_RESULT:
+            yield on("sm90", name)
 
 
-def product_of_a_pair_of_blocks(rng):
-    x, w = operands(rng, MIXED, (130, 384), (384, 200))
+def check_a_matmul_on_a_pair_of_ctas(rng):
+    x, w = random_operands(rng, *MIXED, (130, 384), (384, 200))
     oracle.assert_product(forced(Config(128, warpgroups_n=2), x, w, None, None, jnp.float32), x, w)
 
 
 def test_with_no_fault(rng, machine):
-    product_of_a_pair_of_blocks(rng)
+    check_a_matmul_on_a_pair_of_ctas(rng)
 
 
 @pytest.mark.parametrize(("place", "fault"), list(faults()))
 def test_a_fault_is_caught(rng, place, fault):
-    header, right, wrong, symptom = FAULTS[fault]
+    edit, symptom = SM100_FAULTS[fault]
     with (
-        sm100_simulator.installed(place, (f"sm100/{header}.cuh", right, wrong)),
+        sm100_simulator.installed(place, edit),
         pytest.raises((AssertionError, jax.errors.JaxRuntimeError, ValueError), match=symptom),
     ):
-        product_of_a_pair_of_blocks(rng)
+        check_a_matmul_on_a_pair_of_ctas(rng)
 
 
 @pytest.mark.parametrize("place", sm100_simulator.ON_GPUS)
-@pytest.mark.parametrize("share", range(7))
-def test_selftest(place, share):
-    """It also has the kernels that are borrowed from `sm80`."""
+@pytest.mark.parametrize("shard", range(7))
+def test_selftest(place, shard):
+    """The self-test also runs the kernels that are borrowed from `sm80`."""
     with sm100_simulator.installed(place):
-        for name in list(checks.CHECKS)[share::7]:
+        for name in list(checks.CHECKS)[shard::7]:
             checks.run(name, "sm100")

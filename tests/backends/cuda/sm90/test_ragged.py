@@ -1,4 +1,4 @@
-"""What only a Hopper GPU can check of `ragged_dot` and `moe`, beyond the contract."""
+"""Checks what only a Hopper GPU can of `ragged_dot` and `moe`, beyond the contract."""
 
 import functools
 
@@ -14,44 +14,52 @@ from support.generators.epilogue_cases import assert_close, eighths
 from support.gpu import kernel_variants, sm90_variants
 from support.gpu.kernel_variants import forced_ragged
 from support.gpu.sm90_variants import Pair
+from support.marks import NEEDS
 from support.oracles import oracle
 
-pytestmark = pytest.mark.gpu
+pytestmark = NEEDS["sm90"]
 
 COMMON_PAIRS = [Pair("bfloat16", "mxfp4"), Pair("fp8_1x128", "mxfp4"), Pair("fp8_1x128", "fp8_128x128")]
-# Every width, groups of several tiles, and tokens before and after the local groups.
+# These give every `tile_m`, groups of several tiles, and rows before and after the local groups.
 SIZES = np.array([70, 1, 0, 8, 9, *range(31, 257, 16), 0, 0, 257, 600, 3, 90], np.int32)
 ROWS, EXPERTS = int(SIZES.sum()) + 5, len(SIZES) - 2
 
 
-def shapes_of(pairs, stride):
-    return [
-        pytest.param(pair, shape, id=f"{pair}-{kernel_variants.name(shape)}")
-        for turn, pair in enumerate(pairs)
-        for shape in pair.ragged_shapes[turn % stride :: stride]
-        if pair.ragged_schedules(shape)
-    ]
+def kernels(cases):
+    params = [pytest.param(pair, shape, id=f"{pair}-{kernel_variants.name(shape)}") for pair, shape in cases]
+    return pytest.mark.parametrize(("pair", "shape"), params)
+
+
+def every_shape(pairs):
+    return [(pair, shape) for pair in pairs for shape in pair.ragged_shapes]
+
+
+# These have each of the other pairs, and each of their tile shapes.
+OTHER_KERNELS = kernel_variants.covering(
+    every_shape(pair for pair in sm90_variants.PAIRS if pair not in COMMON_PAIRS),
+    lambda case: {case[0], kernel_variants.name(case[1])},
+)
 
 
 @functools.lru_cache(1)
 def case(pair):
     rng = np.random.default_rng(0)
     x = pair.activations(jnp.asarray(rng.standard_normal((ROWS, 1160), np.float32) * rng.uniform(1, 9, (ROWS, 1))))
-    w, bias = pair.prepare(oracle.random_quantized(rng, pair.w, (EXPERTS, 584, 1160))).mT, eighths(rng, EXPERTS, 584)
-    return x, w, bias, oracle.RaggedProduct(x, w, SIZES, bias, 1, is_tight=not pair.input_format)
+    w, bias = (
+        pair.prepare(oracle.random_quantized(rng, pair.format, (EXPERTS, 584, 1160))).mT,
+        eighths(rng, EXPERTS, 584),
+    )
+    return x, w, bias, oracle.RaggedProduct(x, w, SIZES, bias, 1, is_tight=not pair.x_format)
 
 
-@pytest.mark.parametrize(
-    ("pair", "shape"),
-    shapes_of(COMMON_PAIRS, 1) + shapes_of([p for p in sm90_variants.PAIRS if p not in COMMON_PAIRS], 13),
-)
+@kernels(every_shape(COMMON_PAIRS) + OTHER_KERNELS)
 def test_every_tile_shape(pair, shape):
-    x, w, bias, product = case(pair)
+    x, w, bias, expected = case(pair)
     for config in pair.ragged_schedules(shape)[0 if pair in COMMON_PAIRS else -1 :]:
-        product.assert_is(forced_ragged(config, x, w, SIZES, bias, offset=1), config)
+        expected.assert_is(forced_ragged(config, x, w, SIZES, bias, offset=1), config)
 
 
-@pytest.mark.parametrize(("pair", "shape"), shapes_of(COMMON_PAIRS[:1], 2))
+@kernels(every_shape(COMMON_PAIRS[:1]))
 def test_every_reader_and_writer(rng, pair, shape):
     x, w, _ = epilogue_cases.operands(rng, (ROWS, 128), (EXPERTS, 128, 336))
     residual, by_row = eighths(rng, ROWS, 336, dtype=jnp.bfloat16), eighths(rng, ROWS, 1)
@@ -70,14 +78,12 @@ def test_every_reader_and_writer(rng, pair, shape):
 
 
 @pytest.mark.parametrize("rows", [40, 400, 2000])
-def test_rare_weight_rows_in_narrow_tiles(rng, rows):
-    """Blocks far below their row's largest take the careful loop, which is compiled for the widest tile only."""
+def test_deep_weight_rows_in_tiles_of_few_rows(rng, rows):
+    """Blocks far below their row's largest take the careful loop, which is compiled for the largest `tile_m` only."""
     x = jbs.quantize(rng.standard_normal((rows, 512), np.float32), "fp8_1x128")
     scales = 2.0 ** np.repeat(rng.integers(-13, 1, (8, 16, 4096)), 32, axis=1)
-    w, sizes = (
-        jbs.quantize(rng.standard_normal(scales.shape, np.float32) * scales, "mxfp4", axis=1),
-        [3, 0, 9, 17, 1, 5, 0, 99],
-    )
+    w = jbs.quantize(rng.standard_normal(scales.shape, np.float32) * scales, "mxfp4", axis=1)
+    sizes = [3, 0, 9, 17, 1, 5, 0, 99]
     oracle.RaggedProduct(x, w, sizes, is_tight=False).assert_is(jbs.ragged_dot(x, w, sizes, implementation="sm90"))
 
 

@@ -1,4 +1,4 @@
-"""What only a Hopper GPU can check, beyond the contract."""
+"""Checks what only a Hopper GPU can of `matmul`, beyond the contract."""
 
 import itertools
 import os
@@ -17,20 +17,34 @@ from support.generators.epilogue_cases import assert_close, eighths
 from support.gpu import kernel_variants, sm90_variants
 from support.gpu.kernel_variants import forced
 from support.gpu.sm90_variants import Pair
+from support.marks import NEEDS
+from support.operands import abstract, abstract_weight, normal
 from support.oracles import oracle
 
-pytestmark = pytest.mark.gpu
+pytestmark = NEEDS["sm90"]
 
-# These take every shape, and the others take the shapes in turn.
 COMMON_PAIRS = [*sm90_variants.FP4_PAIRS, Pair("fp8_1x128", "fp8_128x128"), Pair("fp8_1x128", "mxfp4")]
 
 
-def normal(rng, *shape, dtype=jnp.bfloat16):
-    return jnp.asarray(rng.standard_normal(shape, np.float32).astype(dtype))
+def features(kernel):
+    """Asks for every tile shape of a common pair or of a mainloop, and every layout of warpgroups of any pair."""
+    pair, shape = kernel
+    mainloop = pair.formats.x_scaling, pair.formats.terms, pair.formats.promotes, pair.formats.is_in_place
+    return {(pair if pair in COMMON_PAIRS else mainloop, shape), (pair, kernel_variants.warpgroup_layout(shape))}
 
 
-def varied(rng, *shape):
-    """Neighbouring blocks and rows differ in scale."""
+KERNELS = kernel_variants.covering([(pair, shape) for pair in sm90_variants.PAIRS for shape in pair.shapes], features)
+
+
+def one_schedule_each(shapes, schedules, start=0):
+    """Yields a config for each of `shapes` that has any `schedules`. The shapes rotate through theirs."""
+    for index, shape in enumerate(shapes, start):
+        if configs := schedules(shape):
+            yield configs[index % len(configs)]
+
+
+def unevenly_scaled(rng, *shape):
+    """Returns normal bfloat16 values whose neighbouring blocks and rows differ in scale."""
     scales = 2 ** rng.uniform(-2, 2, (*shape[:-1], shape[-1] // 32 + 1)).repeat(32, -1)[..., : shape[-1]]
     return jnp.asarray((rng.standard_normal(shape, np.float32) * scales).astype(jnp.bfloat16))
 
@@ -38,16 +52,19 @@ def varied(rng, *shape):
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("pair", sm90_variants.PAIRS, ids=str)
 def test_every_tile_shape(rng, pair, persistent):
-    """Each axis ends inside a tile, K wraps every ring, and persistent blocks get several tiles."""
+    """Each axis ends inside a tile, K wraps every pipeline, and persistent CTAs get several tiles."""
     batch, k = (36, 1160) if persistent else (2, 4200)
-    x = pair.activations(varied(rng, batch, 259, k) if pair.input_format else normal(rng, batch, 259, k, dtype=pair.x))
-    w, bias = pair.prepare(oracle.random_quantized(rng, pair.w, (batch, 328, k))).mT, normal(rng, batch, 1, 328)
-    product = oracle.Product(x, w, bias, is_tight=not pair.input_format)
-    index, is_common = sm90_variants.PAIRS.index(pair), pair in COMMON_PAIRS
-    for turn, shape in enumerate(pair.shapes[::-1][0 if is_common else index % 4 :: 1 if is_common else 4], index):
-        configs = [config for config in pair.schedules(shape) if config.persistent == persistent]
-        for config in configs[turn % max(len(configs), 1) :][:1]:
-            product.assert_is(forced(config, x, w, bias, None, "bfloat16" if config.tma_store else "float32"), config)
+    x = unevenly_scaled(rng, batch, 259, k) if pair.x_format else normal(rng, batch, 259, k, dtype=pair.x_type)
+    x = pair.activations(x)
+    w, bias = pair.prepare(oracle.random_quantized(rng, pair.format, (batch, 328, k))).mT, normal(rng, batch, 1, 328)
+    expected = oracle.Product(x, w, bias, is_tight=not pair.x_format)
+
+    def schedules(shape):
+        return [config for config in pair.schedules(shape) if config.persistent == persistent]
+
+    shapes = [shape for own, shape in KERNELS if own == pair]
+    for config in one_schedule_each(shapes[::-1], schedules, sm90_variants.PAIRS.index(pair)):
+        expected.assert_is(forced(config, x, w, bias, None, "bfloat16" if config.tma_store else "float32"), config)
 
 
 @pytest.mark.parametrize(
@@ -55,16 +72,16 @@ def test_every_tile_shape(rng, pair, persistent):
     [
         pytest.param(pair, shape, id=f"{pair}-{kernel_variants.name(shape)}")
         for pair in (Pair("bfloat16", "mxfp4"), Pair("mxfp8_e4m3", "mxfp4"))
-        for shape in pair.shapes[:: 2 if pair.input_format else 1]
+        for shape in (kernel_variants.varied_shapes(pair.shapes[::-1]) if pair.x_format else pair.shapes)
     ],
 )
 def test_every_reader_and_writer_on_every_tile_shape(rng, pair, shape):
-    """There are inner and edge tiles. The schedules take the operands' types and the formats in turn."""
-    turn = pair.shapes.index(shape)
-    dtypes = itertools.islice(itertools.cycle([jnp.bfloat16, jnp.float32, jnp.int8]), turn, None)
-    formats = itertools.islice(itertools.cycle([*oracle.MX, "nvfp4", "fp8_1x128"]), turn, None)
+    """There are inner and edge tiles. The schedules rotate through the operands' dtypes and the formats."""
+    index = pair.shapes.index(shape)
+    dtypes = itertools.islice(itertools.cycle([jnp.bfloat16, jnp.float32, jnp.int8]), index, None)
+    formats = itertools.islice(itertools.cycle([*oracle.MX, "nvfp4", "fp8_1x128"]), index, None)
     for config, dtype, format in zip(pair.schedules(shape), dtypes, formats, strict=False):
-        batch, m, n = 24 if config.persistent else 2, 2 * shape.block_m + 2 + turn % 2, 352
+        batch, m, n = 24 if config.persistent else 2, 2 * shape.block_m + 2 + index % 2, 352
         x, w, y = epilogue_cases.operands(rng, (batch, m, 600), (batch, 600, n))
         x = pair.activations(x)
         full, half = eighths(rng, batch, m, n, dtype=dtype), eighths(rng, 1, m, n // 2, dtype=dtype)
@@ -97,39 +114,44 @@ DEEP_PAIRS = [
 
 
 def with_deep_rows(rng, pair, m, n, k, *stack):
-    """Some tokens and channels have one block far above their others. It meets zeros, so that those decide the sum."""
-    x, w = np.array(varied(rng, m, k), np.float32), np.array(varied(rng, *stack, n, k), np.float32)
+    """Returns x and w, of which some rows and columns have one block far above their others.
+
+    That block meets zeros in the other operand, so that the small blocks decide the result.
+    """
+    x, w = np.array(unevenly_scaled(rng, m, k), np.float32), np.array(unevenly_scaled(rng, *stack, n, k), np.float32)
     x[:, -128:], w[..., :128] = 0, 0
     for rows, block in (x, np.s_[:32]), (w, np.s_[-32:]):
         for row in 5, 6, rows.shape[-2] - 2:
             rows[..., row, block] *= 2.0 ** rng.integers(14, 40)
     w[..., 70, 200] = np.nan
-    return pair.activations(x), pair.prepare(jbs.quantize(w, pair.w)).mT
+    return pair.activations(x), pair.prepare(jbs.quantize(w, pair.format)).mT
 
 
 @pytest.mark.parametrize("pair", DEEP_PAIRS, ids=str)
 def test_deep_rows_on_every_tile_shape(rng, pair):
     x, w = with_deep_rows(rng, pair, 600, 840, 1160)
-    product = oracle.Product(x, w, is_tight=False)
-    for turn, shape in enumerate(pair.shapes[:: -1 if pair in (DEEP_PAIRS[0], DEEP_PAIRS[4]) else -4]):
-        for config in itertools.islice(itertools.cycle(pair.schedules(shape)), turn, turn + 1):
-            product.assert_is(forced(config, x, w), config)
+    expected = oracle.Product(x, w, is_tight=False)
+    shapes = pair.shapes[::-1]
+    shapes = shapes if pair in (DEEP_PAIRS[0], DEEP_PAIRS[4]) else kernel_variants.varied_shapes(shapes)
+    for config in one_schedule_each(shapes, pair.schedules):
+        expected.assert_is(forced(config, x, w), config)
 
 
-@pytest.mark.parametrize("pair", DEEP_PAIRS[::2], ids=str)
-def test_deep_rows_in_ragged_products(rng, pair):
+@pytest.mark.parametrize(
+    "pair", [Pair("fp8_1x128", "mxfp4"), Pair("fp8_row", "mxfp6_e2m3"), Pair("mxfp8_e4m3", "mxfp8_e4m3")], ids=str
+)
+def test_deep_rows_in_ragged_matmuls(rng, pair):
     (x, w), sizes = with_deep_rows(rng, pair, 600, 330, 1160, 4), jnp.array([3, 9, 300, 287])
-    product = oracle.RaggedProduct(x, w, sizes, is_tight=False)
-    for turn, shape in enumerate(pair.ragged_shapes):
-        for config in pair.ragged_schedules(shape)[::-1][turn % 2 :][:1]:
-            product.assert_is(kernel_variants.forced_ragged(config, x, w, sizes), config)
+    expected = oracle.RaggedProduct(x, w, sizes, is_tight=False)
+    for config in one_schedule_each(pair.ragged_shapes, pair.ragged_schedules, start=1):
+        expected.assert_is(kernel_variants.forced_ragged(config, x, w, sizes), config)
 
 
 @pytest.mark.parametrize("pair", DEEP_PAIRS, ids=str)
 @pytest.mark.parametrize(("m", "n"), [(2051, 330), (4100, 2500)])
 def test_deep_rows_of_dequantized_weights(rng, pair, m, n):
     x, w = with_deep_rows(rng, pair, m, n, 700)
-    assert jbs.explain(jbs.matmul, x, w)[0].config["dequant_to_fp8"]
+    assert jbs.explain(jbs.matmul, x, w)[0].config["expands"]
     for out_dtype in jnp.float32, jnp.bfloat16:
         oracle.assert_product(jbs.matmul(x, w, out_dtype=out_dtype), x, w, is_tight=False)
 
@@ -137,7 +159,7 @@ def test_deep_rows_of_dequantized_weights(rng, pair, m, n):
 @pytest.mark.parametrize("m", [40, 2048])
 @pytest.mark.parametrize("x_format", ["fp8_1x128", "fp8_row", "mxfp8"])
 def test_a_column_that_overflows_does_not_take_its_neighbours(x_format, m):
-    """Theirs are tiny, under activations that are huge."""
+    """The neighbours' weights are tiny, under activations that are huge."""
     x = jbs.quantize(jnp.full((m, 256), 2.0**120), x_format)
     w = jbs.quantize(jnp.full((256, 256), 2.0**-100).at[:, 7].set(2.0**20), "mxfp4", axis=0)
     expected = np.full((m, 256), 2.0**28)
@@ -148,17 +170,16 @@ def test_a_column_that_overflows_does_not_take_its_neighbours(x_format, m):
 @pytest.mark.parametrize("pair", [DEEP_PAIRS[0], DEEP_PAIRS[1], DEEP_PAIRS[3]], ids=str)
 def test_tiny_rows_under_huge_activations(rng, pair):
     """Some tiles have a row whose blocks lie far apart, or whose values are all tiny. Other tiles have none."""
-    data, scales, _ = map(np.array, oracle.random_quantized(rng, pair.w, (520, 700)).to_packed())
+    data, scales, _ = map(np.array, oracle.random_quantized(rng, pair.format, (520, 700)).to_packed())
     scales[[5, 400]] -= rng.integers(0, 40, (2, scales.shape[1]), np.uint8)
     scales[130:132] -= 100
-    w, x = (
-        pair.prepare(jbs.from_packed(data, scales, pair.w, length=700)).T,
-        pair.activations(varied(rng, 259, 700) * 2.0**105),
-    )
-    product = oracle.Product(x, w, is_tight=False)
-    for turn, shape in enumerate(pair.shapes[:: -1 if pair in COMMON_PAIRS else -4]):
-        for config in itertools.islice(itertools.cycle(pair.schedules(shape)), turn, turn + 1):
-            product.assert_is(forced(config, x, w), config)
+    w = pair.prepare(jbs.from_packed(data, scales, pair.format, length=700)).T
+    x = pair.activations(unevenly_scaled(rng, 259, 700) * 2.0**105)
+    expected = oracle.Product(x, w, is_tight=False)
+    shapes = pair.shapes[::-1]
+    shapes = shapes if pair in COMMON_PAIRS else kernel_variants.varied_shapes(shapes)
+    for config in one_schedule_each(shapes, pair.schedules):
+        expected.assert_is(forced(config, x, w), config)
 
 
 @pytest.mark.parametrize("k", [700, 1024])
@@ -175,12 +196,12 @@ def test_tiny_rows_under_huge_activations(rng, pair):
 )
 def test_weights_that_are_dequantized_first(rng, pair, k):
     """One row's blocks lie far apart, a block of 128 rows is tiny, and a row is NaN."""
-    data, scales, _ = map(np.array, oracle.random_quantized(rng, pair.w, (2, 330, k)).to_packed())
+    data, scales, _ = map(np.array, oracle.random_quantized(rng, pair.format, (2, 330, k)).to_packed())
     scales[0, 5] -= rng.integers(0, 40, scales.shape[-1], np.uint8)
     scales[1, 128:256], scales[1, 300, 1] = scales[1, 128:256] - 90, 255
-    w = pair.prepare(jbs.from_packed(data, scales, pair.w, length=k)).mT
-    x, bias = pair.activations(varied(rng, 2, 2051, k) * 2.0**110), normal(rng, 330)
-    assert jbs.explain(jbs.matmul, x, w)[0].config["dequant_to_fp8"]
+    w = pair.prepare(jbs.from_packed(data, scales, pair.format, length=k)).mT
+    x, bias = pair.activations(unevenly_scaled(rng, 2, 2051, k) * 2.0**110), normal(rng, 330)
+    assert jbs.explain(jbs.matmul, x, w)[0].config["expands"]
     oracle.assert_product(jbs.matmul(x, w, bias=bias), x, w, bias, is_tight=False)
 
 
@@ -188,11 +209,11 @@ def test_weights_that_are_dequantized_first(rng, pair, k):
 @pytest.mark.parametrize(
     ("x_format", "format"), [("fp8_1x128", "fp8_128x128"), ("fp8_row", "mxfp6_e2m3"), ("mxfp8", "mxfp4")]
 )
-def test_a_product_waits_for_its_quantized_activations(rng, x_format, format, m):
+def test_a_matmul_waits_for_its_quantized_activations(rng, x_format, format, m):
     """The two kernels overlap, and each call finds the last one's activations in its scratch memory."""
     w = jbs.prepare(oracle.random_quantized(rng, format, (2, 520, 1100)), input_format=x_format).mT
     for _ in range(10):
-        x = varied(rng, 2, m, 1100)
+        x = unevenly_scaled(rng, 2, m, 1100)
         np.testing.assert_array_equal(jbs.matmul(x, w, input_format=x_format), jbs.matmul(jbs.quantize(x, x_format), w))
 
 
@@ -206,21 +227,24 @@ def test_several_raster_groups(rng, out_dtype):
 
 @pytest.mark.parametrize("pair", [Pair("fp8_1x128", "fp8_1x128"), Pair("fp8_1x128", "fp8_128x128")], ids=str)
 def test_scales_that_are_transposed_first(rng, pair):
-    x, w = pair.activations(varied(rng, 2, 2051, 700)), oracle.random_quantized(rng, pair.w, (2, 520, 700)).mT
+    x, w = (
+        pair.activations(unevenly_scaled(rng, 2, 2051, 700)),
+        oracle.random_quantized(rng, pair.format, (2, 520, 700)).mT,
+    )
     oracle.assert_product(jbs.matmul(x, w), x, w, is_tight=False)
 
 
 @pytest.mark.parametrize(("m", "split_k"), [(1, None), (64, 2), (100, 5), (4096, None)])
 @pytest.mark.parametrize("pair", [Pair("bfloat16", "mxfp4"), Pair("fp8_1x128", "fp8_128x128")], ids=str)
 def test_repeats_give_the_same_bits(rng, pair, m, split_k):
-    x = pair.activations(varied(rng, m, 4096))
-    w = pair.prepare(oracle.random_quantized(rng, pair.w, (4096, 4096))).T
+    x = pair.activations(unevenly_scaled(rng, m, 4096))
+    w = pair.prepare(oracle.random_quantized(rng, pair.format, (4096, 4096))).T
     first = jbs.matmul(x, w, split_k=split_k)
     assert all((jbs.matmul(x, w, split_k=split_k) == first).all() for _ in range(100))
 
 
 def test_the_coarse_tanh_keeps_the_promise():
-    """It serves 16-bit results only, so the error is taken inside the kernel."""
+    """The coarse tanh serves 16-bit results only, so the error is taken inside the kernel."""
     y = np.linspace(-10, 10, 1 << 22, dtype=np.float32)
     tanh, gelu = np.tanh(y.astype(np.float64)).astype(np.float32), epilogue_cases.gelu(y.astype(np.float64))
 
@@ -241,8 +265,8 @@ def test_offsets_past_32_bits(rng):
 
 @pytest.mark.parametrize("m", [1, 8192])
 def test_a_prepared_weight_is_not_copied_or_expanded(m):
-    w = jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((4096, 4096)), "nvfp4", axis=0)))
-    compiled = jax.jit(jbs.matmul).lower(jax.ShapeDtypeStruct((m, 4096), jnp.bfloat16), w).compile()
+    w = abstract_weight("nvfp4", 4096, 4096, target="sm90")
+    compiled = jax.jit(jbs.matmul).lower(abstract(m, 4096), w).compile()
     assert compiled.memory_analysis().temp_size_in_bytes == 0
 
 
@@ -265,11 +289,11 @@ def test_scan_reads_stacked_weights_in_place(rng):
 
 
 def test_the_launcher_checks_buffer_sizes(rng, monkeypatch):
+    # The weight is prepared beforehand, so that the matmul is the only call to lose a row.
+    x, w = normal(rng, 2, 64), jbs.prepare(oracle.random_quantized(rng, "mxfp4", (8, 64)), target="sm90").T
     kernel_variants.cut_first_operand(monkeypatch)
     with pytest.raises(Exception, match="buffer 0 has 128 bytes, but the kernel was planned for 256"):
-        forced(
-            candidates.SHAPES[0], normal(rng, 2, 64), oracle.random_quantized(rng, "mxfp4", (8, 64)).T
-        ).block_until_ready()
+        forced(candidates.SHAPES[0], x, w).block_until_ready()
 
 
 CHAIN = """
