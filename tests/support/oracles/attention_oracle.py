@@ -1,30 +1,27 @@
-"""Attention in NumPy float64, with the whole matrix of logits. It shares no code with the package."""
+"""Computes attention in NumPy float64, from the whole matrix of logits, with none of the package's code."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 
-import jax_blockscale as jbs
+from support.operands import normal
 from support.oracles import oracle
 
-# How far each term may move: in float32; when probabilities and operands are rounded to 16 bits; and to 8 bits.
+# These bound the relative error of each term: in float32, and with probabilities and operands in bfloat16 or in FP8.
 EXACT, BFLOAT16, EIGHT_BITS = 2.0**-18, 2.0**-8, 2.0**-4
-# When they are rounded to float16, and when each is two bfloat16 terms.
+# These bound it with probabilities and operands in float16, and with each split into two bfloat16 terms.
 FLOAT16, TWO_TERMS = 2.0**-11, 2.0**-14
 
 
-def normal(rng, *shape, dtype=jnp.bfloat16, format=None):
-    x = jnp.asarray(rng.standard_normal(shape).astype(dtype))
-    return x if format is None else jbs.quantize(x, format)
-
-
 def qkv(rng, batch, queries, keys, heads, kv_heads, size, dtype=jnp.bfloat16, format=None):
+    """Returns a random query, key and value with heads of `size` channels. A `format` quantizes the last two."""
     key, value = (normal(rng, batch, keys, kv_heads, size, dtype=dtype, format=format) for _ in range(2))
     return normal(rng, batch, queries, heads, size, dtype=dtype), key, value
 
 
 def every_option(rng, queries, keys):
+    """Returns keywords that mask and change the logits in many ways at once, for two sequences of four query heads."""
     return {
         "bias": normal(rng, 1, 4, queries, keys),
         "mask": rng.random((2, 1, queries, keys)) < 0.8,
@@ -39,16 +36,18 @@ def every_option(rng, queries, keys):
 
 
 def precision(implementation, dtype=jnp.bfloat16):
-    """For queries of `dtype`."""
+    """Returns the bound on each term's relative error that this back end keeps, for queries of `dtype`."""
     on_gpu = {"bfloat16": BFLOAT16, "float16": FLOAT16, "float32": TWO_TERMS}[np.dtype(dtype).name]
     return on_gpu if implementation.startswith(("sm", "gfx")) else EXACT
 
 
 class Attention(NamedTuple):
+    """An `Attention` is the exact result of attention, and what is needed to bound a kernel's error."""
+
     out: np.ndarray
     log_sum_exp: np.ndarray
     sensitivity: np.ndarray  # how far `out` moves, at most, for a relative change of one in every term
-    weights: np.ndarray
+    weights: np.ndarray  # the softmax probabilities, [B, N, T, S]
 
     @classmethod
     def of(
@@ -68,6 +67,7 @@ class Attention(NamedTuple):
         query_seq_lengths=None,
         key_value_seq_lengths=None,
     ):
+        """Returns the exact result for these arguments of `dot_product_attention`."""
         q, k, v = map(oracle.values, (query, key, value))
         (batch, queries, heads, size), keys = q.shape, k.shape[1]
         i, j = np.ogrid[:queries, :keys]
@@ -103,6 +103,7 @@ class Attention(NamedTuple):
         return cls(*(x.swapaxes(1, 2) for x in (weights @ v, log_sum_exp[..., 0], sensitivity)), weights)
 
     def check(self, result, precision):
+        """Asserts that `result` is right, but for a relative error of `precision` in each term and its own rounding."""
         assert result.shape == self.out.shape
         bound = precision * self.sensitivity + jnp.finfo(result.dtype).eps.astype(float) / 2 * np.abs(self.out) * 1.01
         bound += 2.0**-25 * (result.dtype == jnp.float16) * (self.sensitivity > 0)
