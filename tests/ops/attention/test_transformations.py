@@ -1,4 +1,4 @@
-"""dot_product_attention under JAX's transformations, on every back end."""
+"""Checks `dot_product_attention` under JAX's transformations, on every back end."""
 
 import functools
 
@@ -9,8 +9,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
+from support.operands import abstract, host_normal, normal
 from support.oracles import oracle
-from support.oracles.attention_oracle import Attention, every_option, normal, precision, qkv
+from support.oracles.attention_oracle import Attention, every_option, precision, qkv
 
 
 @pytest.fixture
@@ -18,29 +19,32 @@ def attend(implementation):
     return functools.partial(jbs.dot_product_attention, implementation=implementation)
 
 
-def draw(rng):
+def random_arguments(rng):
     query, key, value = qkv(rng, 2, 5, 9, 2, 1, 32, format="nvfp4")
-    lengths, bias, sinks = jnp.asarray(rng.integers(10, size=2)), normal(rng, 5, 9), normal(rng, 2)
+    lengths, bias, sinks = rng.integers(10, size=2).astype(np.int32), normal(rng, 5, 9), normal(rng, 2)
     return {"query": query, "key": key, "value": value, "bias": bias, "sinks": sinks, "key_value_seq_lengths": lengths}
 
 
 @pytest.mark.parametrize("mapped", ["query", "key", "bias sinks", "key_value_seq_lengths", "query key value bias"])
 def test_vmap(rng, implementation, attend, mapped):
-    shared, each = draw(rng), [{name: draw(rng)[name] for name in mapped.split()} for _ in range(3)]
+    shared, each = (
+        random_arguments(rng),
+        [{name: random_arguments(rng)[name] for name in mapped.split()} for _ in range(3)],
+    )
     results = jax.vmap(lambda own: attend(**shared | own))(jax.tree.map(lambda *leaves: jnp.stack(leaves), *each))
-    for result, own in zip(results, each, strict=True):
+    for result, own in zip(np.asarray(results), each, strict=True):
         Attention.of(**shared | own).check(result, precision(implementation))
 
 
 def test_nested_vmap(rng, implementation, attend):
-    queries, keys = normal(rng, 2, 1, 3, 2, 32), normal(rng, 3, 1, 7, 1, 32)
-    results = jax.vmap(jax.vmap(attend, (0, None, None)), (None, 0, 0))(queries, keys, keys)
+    queries, keys = (host_normal(rng, *shape, dtype=jnp.bfloat16) for shape in ((2, 1, 3, 2, 32), (3, 1, 7, 1, 32)))
+    results = np.asarray(jax.vmap(jax.vmap(attend, (0, None, None)), (None, 0, 0))(queries, keys, keys))
     for i, j in np.ndindex(3, 2):
         Attention.of(queries[j], keys[i], keys[i]).check(results[i, j], precision(implementation))
 
 
-def test_vmap_does_not_copy_shared_keys(rng):
-    queries, key = normal(rng, 16, 1, 1, 8, 64), normal(rng, 1, 4096, 8, 64, format="mxfp8")
+def test_vmap_does_not_copy_shared_keys():
+    queries, key = abstract(16, 1, 1, 8, 64), abstract(1, 4096, 8, 64, format="mxfp8")
     compiled = jax.jit(jax.vmap(jbs.dot_product_attention, (0, None, None))).lower(queries, key, key).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * key.nbytes
 
@@ -57,13 +61,13 @@ def test_pmap_and_shard_map(rng, implementation, attend):
     np.testing.assert_allclose(oracle.values(gradient).sum(axis=1), 2 * 5, rtol=2**-7)
 
 
-def test_derivatives_against_differences_in_float64(rng, attend):
+def test_derivatives_against_finite_differences_in_float64(rng, attend):
     options = every_option(rng, 300, 40)
     moving = dict(zip(["query", "key", "value"], qkv(rng, 2, 300, 40, 4, 2, 8), strict=True))
     moving |= {name: options.pop(name) for name in ("bias", "sinks", "scale")}
     moving = {name: np.asarray(x, np.float32) for name, x in moving.items()}
-    directions = {name: rng.standard_normal(x.shape).astype(np.float32) for name, x in moving.items()}
-    cotangent = rng.standard_normal(moving["query"].shape).astype(np.float32)
+    directions = {name: host_normal(rng, *x.shape) for name, x in moving.items()}
+    cotangent = host_normal(rng, *moving["query"].shape)
 
     def difference(name):
         def moved(step):
@@ -81,7 +85,7 @@ def test_derivatives_against_differences_in_float64(rng, attend):
         assert along == pytest.approx(np.vdot(cotangent, expected[name]), rel=1e-4, abs=1e-3), name
 
 
-def test_gradients_pass_through_eight_bits_and_around_padding(rng, attend):
+def test_gradients_pass_through_fp8_and_around_padding(rng, attend):
     def gradients(*operands, **options):
         lengths = {"query_seq_lengths": [3, 4], "key_value_seq_lengths": [5, 0]}
         return jax.grad(lambda *x: attend(*x, **lengths, **options).sum(), (0, 1, 2))(*operands)
@@ -104,7 +108,7 @@ def test_quantized_keys_are_constants(rng, attend):
 
 def test_memory_is_linear_in_the_length(attend):
     def scratch(tokens):
-        x = jax.ShapeDtypeStruct((1, tokens, 1, 64), jnp.bfloat16)
+        x = abstract(1, tokens, 1, 64)
         both = jax.value_and_grad(lambda *operands: attend(*operands, is_causal=True).sum(), (0, 1, 2))
         return jax.jit(both).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
