@@ -1,4 +1,4 @@
-"""The kernel that appends a few tokens leaves the very cache that `quantize` and a scatter do."""
+"""Checks that the kernel that appends a few tokens leaves the same cache as `quantize` and a scatter do."""
 
 import functools
 
@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from support.operands import abstract
 
 THOROUGH = pytest.mark.thorough
 
 
-def awkward(rng, shape, dtype):
+def extreme_tokens(rng, shape, dtype):
+    """Returns heads of widely varied magnitudes, with some that are zero and a few elements that are not finite."""
     x = rng.standard_normal(shape) * 2.0 ** rng.integers(-140, 120, (*shape[:-1], 1))
     x[rng.random(shape[:-1]) < 0.1] = 0
     x[rng.random(shape) < 0.002] = rng.choice([np.nan, np.inf])
@@ -21,7 +23,7 @@ def awkward(rng, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    ("format", "size", "dtype", "options"),
+    ("format", "head_dim", "dtype", "options"),
     [
         (None, 40, jnp.float32, {"window": 3}),
         (None, 32, jnp.bfloat16, {"dtype": jnp.float16, "page_size": 2, "window": 4}),
@@ -36,23 +38,25 @@ def awkward(rng, shape, dtype):
     ],
 )
 @pytest.mark.parametrize(("tokens", "has_counts"), [(9, True), pytest.param(1, False, marks=THOROUGH)])
-def test_as_the_reference(rng, generated_backend, format, size, dtype, options, tokens, has_counts):
-    def step(implementation):
+def test_the_kernel_agrees_with_the_reference(
+    rng, generated_backend, format, head_dim, dtype, options, tokens, has_counts
+):
+    def jitted_append(implementation):
         return jax.jit(functools.partial(jbs.KVCache.append, implementation=implementation), donate_argnums=0)
 
-    cache, expected = (jbs.KVCache.create(3, 7, 3, size, format, **options) for _ in range(2))
+    cache, expected = (jbs.KVCache.create(3, 7, 3, head_dim, format, **options) for _ in range(2))
     if cache.page_table is not None:  # the last sequence is short of pages, and the others' are out of order
         table = np.full(cache.page_table.size, -1)
         table[: cache.num_pages] = rng.permutation(cache.num_pages)
         cache, expected = (each.replace(page_table=table.reshape(3, -1)) for each in (cache, expected))
-    ours, reference = step(generated_backend), step("reference")
-    for turn in range(10):
-        key, value = (awkward(rng, (3, tokens, 3, size), dtype) for _ in range(2))
+    ours, reference = jitted_append(generated_backend), jitted_append("reference")
+    for step in range(10):
+        key, value = (extreme_tokens(rng, (3, tokens, 3, head_dim), dtype) for _ in range(2))
         counts = rng.choice([-1, 0, 1, 2, 3, 20], 3) if has_counts else None
         cache, expected = ours(cache, key, value, counts), reference(expected, key, value, counts)
-        for got, wanted in zip(jax.tree.leaves(cache), jax.tree.leaves(expected), strict=True):
-            np.testing.assert_array_equal(np.asarray(got, np.float64), np.asarray(wanted, np.float64))
-        if turn % 4 == 3 and has_counts:
+        for got, from_reference in zip(jax.tree.leaves(cache), jax.tree.leaves(expected), strict=True):
+            np.testing.assert_array_equal(np.asarray(got, np.float64), np.asarray(from_reference, np.float64))
+        if step % 4 == 3 and has_counts:
             lengths = rng.integers(0, np.asarray(cache.lengths) + 2)
             table = None if cache.page_table is None else np.array(cache.page_table)
             if table is not None:  # the second sequence is given a page of the first, which only one may write to
@@ -64,6 +68,7 @@ def test_as_the_reference(rng, generated_backend, format, size, dtype, options, 
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(("tokens", "ops"), [(16, ["append"]), (17, ["quantize", "quantize"])])
-def test_only_a_short_append_takes_it(tokens, ops):
-    cache, x = jbs.KVCache.create(2, 32, 8, 128, "nvfp4"), jnp.ones((2, tokens, 8, 128))
+def test_only_a_short_append_takes_the_kernel(tokens, ops):
+    cache = jax.eval_shape(lambda: jbs.KVCache.create(2, 32, 8, 128, "nvfp4"))
+    x = abstract(2, tokens, 8, 128, dtype=jnp.float32)
     assert [report.op for report in jbs.explain(jbs.KVCache.append, cache, x, x, target="sm90")] == ops

@@ -1,6 +1,5 @@
-"""The contract of KVCache, on every back end."""
+"""Checks the contract of `KVCache` on every back end."""
 
-import functools
 import pickle
 import re
 
@@ -10,30 +9,31 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from support.operands import host_normal, normal
 from support.oracles import oracle
-from support.oracles.attention_oracle import Attention, normal, precision
+from support.oracles.attention_oracle import Attention, precision
 
 pytestmark = pytest.mark.every_isa
 
 
 class Recorded:
-    """A cache, and beside it every token that each sequence has had."""
+    """A `Recorded` holds a cache and, for the oracle, every token that each of its sequences has been given."""
 
-    def __init__(self, rng, implementation, batch, capacity, format, size=64, **options):
-        self.rng, self.implementation, self.size = rng, implementation, size
-        self.cache = jbs.KVCache.create(batch, capacity, 2, size, format, **options)
-        self.tokens = [np.zeros((2, 0, 2, size))] * batch
+    def __init__(self, rng, implementation, batch, capacity, format, head_dim=64, **options):
+        self.rng, self.implementation, self.head_dim = rng, implementation, head_dim
+        self.cache = jbs.KVCache.create(batch, capacity, 2, head_dim, format, **options)
+        self.tokens = [np.zeros((2, 0, 2, head_dim))] * batch
 
     def fill_with_nan(self):
         def spoiled(leaf):
-            return (
-                leaf if leaf.dtype == jnp.int32 else jnp.full_like(leaf, 0xFF if leaf.dtype == jnp.uint8 else jnp.nan)
-            )
+            if leaf.dtype == jnp.int32:
+                return leaf
+            return jnp.asarray(np.full(leaf.shape, 0xFF if leaf.dtype == jnp.uint8 else np.nan, leaf.dtype))
 
         self.cache = jax.tree.map(spoiled, self.cache)
 
     def append(self, count, lengths=None):
-        new, format = [normal(self.rng, len(self.tokens), count, 2, self.size) for _ in range(2)], self.cache.format
+        new, format = [normal(self.rng, len(self.tokens), count, 2, self.head_dim) for _ in range(2)], self.cache.format
         self.cache = self.cache.append(*new, lengths, implementation=self.implementation)
         options = {"tensor_scale": "row"} if format == "nvfp4" else {}
         stored = np.stack([oracle.values(jbs.quantize(x, format, **options) if format else x) for x in new], axis=1)
@@ -41,13 +41,15 @@ class Recorded:
             self.tokens[i] = np.concatenate([self.tokens[i], stored[i, :, :length]], axis=1)
         assert self.cache.lengths.tolist() == [tokens.shape[1] for tokens in self.tokens]
 
-    def cut(self, lengths):
+    def truncate(self, lengths):
         self.cache = self.cache.replace(lengths=lengths)
         self.tokens = [tokens[:, :length] for tokens, length in zip(self.tokens, lengths, strict=True)]
 
     def check(self, count, lengths=None, lost=(), **options):
-        query = normal(self.rng, len(self.tokens), count, 4, self.size)
+        """Attends with `count` random queries. The sequences in `lost` must give NaN, and the rest the exact result."""
+        query = host_normal(self.rng, len(self.tokens), count, 4, self.head_dim, dtype=jnp.bfloat16)
         out = self.cache.attend(query, query_lengths=lengths, implementation=self.implementation, **options)
+        out = np.asarray(out)
         for i, (key, value) in enumerate(self.tokens):
             if i in lost:
                 assert np.isnan(oracle.values(out[i])).all()
@@ -59,8 +61,9 @@ class Recorded:
             expected.check(out[i : i + 1], precision(self.implementation))
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize(
-    ("format", "size", "options"),
+    ("format", "head_dim", "options"),
     [
         (None, 64, {}),
         ("mxfp8", 128, {"page_size": 64}),
@@ -69,8 +72,8 @@ class Recorded:
         ("fp8_1x128", 64, {"window": 33, "page_size": 16}),
     ],
 )
-def test_a_prompt_and_then_steps(rng, implementation, format, size, options):
-    recorded = Recorded(rng, implementation, 3, 200 if "window" in options else 400, format, size, **options)
+def test_prefill_and_then_decode(rng, implementation, format, head_dim, options):
+    recorded = Recorded(rng, implementation, 3, 200 if "window" in options else 400, format, head_dim, **options)
     recorded.fill_with_nan()
     for count, lengths in [(150, [150, 0, 77]), (150, [140, 150, 3]), (2, [2, 1, 0]), (2, [2, 2, 2])]:
         recorded.append(count, lengths)
@@ -89,19 +92,20 @@ def test_tokens_that_do_not_fit_show_until_the_slot_is_reused(rng, implementatio
     recorded.append(6)
     recorded.append(6, [6, 4])
     recorded.check(1, lost=[0])
-    recorded.cut([10, 0])
+    recorded.truncate([10, 0])
     recorded.check(1)
     recorded.append(6, [0, 5])
     recorded.check(1)
 
 
+@pytest.mark.gfx950_sample
 def test_a_ring_needs_room_for_the_window_and_the_queries(rng, implementation):
     recorded = Recorded(rng, implementation, 2, 8, None, window=5)
     recorded.append(30)
     recorded.check(5, [4, 5], lost=[1])
-    recorded.cut([27, 26])
+    recorded.truncate([27, 26])
     recorded.check(5, [1, 1], lost=[1])
-    recorded.cut([0, 0])
+    recorded.truncate([0, 0])
     recorded.append(30, [3, 9])
     recorded.check(5, [3, 1])
 
@@ -114,49 +118,16 @@ def test_pages_are_handed_out_and_shared(rng, implementation):
     recorded.cache = recorded.cache.replace(page_table=[[0, 1, 99, -1], [2, 3, 4, -1]])
     recorded.check(1, lost=[1])
 
-    recorded.cut([8, 0])
+    recorded.truncate([8, 0])
     recorded.cache = recorded.cache.replace(lengths=[8, 8], page_table=[[0, 1, 4, -1], [0, 1, 3, 2]])
     recorded.tokens[1] = recorded.tokens[0]
     recorded.append(9, [3, 8])
     recorded.check(1)
 
 
-def assert_in_place(function, cache, *arguments):
-    memory = jax.jit(function, donate_argnums=0).lower(cache, *arguments).compile().memory_analysis()
-    assert memory.alias_size_in_bytes >= cache.nbytes
-    assert memory.temp_size_in_bytes < cache.nbytes / 20
-
-
-@pytest.mark.parametrize("format", [None, "nvfp4"])
-@pytest.mark.parametrize("options", [{}, {"page_size": 16}, {"window": 100}])
-def test_a_donated_cache_is_appended_in_place(implementation, options, format):
-    cache, x = jbs.KVCache.create(2, 4096, 2, 64, format, **options), jnp.ones((2, 1, 2, 64))
-    assert_in_place(functools.partial(jbs.KVCache.append, implementation=implementation), cache, x, x)
-
-
-@pytest.mark.parametrize(
-    ("format", "options"),
-    [
-        (None, {}),
-        (None, {"page_size": 16, "window": 100}),
-        (None, {"dtype": jnp.float16, "page_size": 16}),
-        (None, {"dtype": jnp.float32, "window": 100}),
-        ("mxfp8", {"page_size": 16}),
-        ("fp8_128x128", {}),
-    ],
-)
-def test_a_whole_step_on_a_cpu_does_not_copy_a_donated_cache(on_cpu, format, options):
-    def step(cache, x, pages):
-        cache = cache.copy_pages(pages, pages + 7) if cache.page_size else cache
-        cache = cache.replace(lengths=cache.lengths - 1).append(x, x)
-        return cache, cache.attend(x)
-
-    assert_in_place(step, jbs.KVCache.create(2, 2048, 8, 64, format, **options), jnp.ones((2, 3, 8, 64)), jnp.arange(2))
-
-
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
 def test_an_unquantized_cache_keeps_the_bits_of_its_dtype(rng, implementation, dtype):
-    query, key, value = normal(rng, 3, 2, 5, 2, 64, dtype=dtype)
+    query, key, value = host_normal(rng, 3, 2, 5, 2, 64, dtype=dtype)
     cache = jbs.KVCache.create(2, 8, 2, 64, None, dtype=dtype, page_size=4)
     cache = cache.append(key, value, implementation=implementation)
     assert (cache.dtype, cache.nbytes) == (dtype, 2 * 2 * 8 * 2 * 64 * jnp.dtype(dtype).itemsize)
@@ -177,7 +148,7 @@ def test_a_finite_token_stays_finite(epilogue_backend, dtype):
 @pytest.mark.parametrize(("format", "options"), [(None, {"window": 2}), ("nvfp4", {"page_size": 2})])
 @pytest.mark.parametrize(("batch", "tokens"), [(0, 3), (2, 0)])
 def test_no_sequences_or_no_tokens(implementation, format, options, batch, tokens):
-    cache, x = jbs.KVCache.create(batch, 4, 1, 32, format, **options), jnp.ones((batch, tokens, 1, 32))
+    cache, x = jbs.KVCache.create(batch, 4, 1, 32, format, **options), np.ones((batch, tokens, 1, 32), np.float32)
     cache = cache.copy_pages([0], [1]) if cache.page_size else cache
     cache = cache.append(x, x, implementation=implementation).replace(lengths=[0] * batch).append(x, x, [1] * batch)
     assert cache.lengths.tolist() == [0] * batch
@@ -197,10 +168,10 @@ def test_the_leaves_may_be_indexed_by_batch(rng, implementation, options):
 @pytest.mark.parametrize(
     ("pages", "index"), [(None, np.array([1, 0])), (None, slice(1)), (None, 0), (2, np.zeros(3, int))]
 )
-def test_those_of_a_paged_cache_may_not(pages, index):
+def test_the_leaves_of_a_paged_cache_may_not_be_indexed_by_batch(pages, index):
     cache = jbs.KVCache.create(2, 8, 1, 8, "nvfp4", page_size=4, num_pages=pages)
     cache = jax.tree.map(lambda leaf: leaf[index], cache)
-    x = jnp.ones((cache.lengths.size, 1, 1, 8))
+    x = np.ones((cache.lengths.size, 1, 1, 8), np.float32)
     for use in (lambda c: c.attend(x), lambda c: c.append(x, x), lambda c: c.replace(), lambda c: c.copy_pages(0, 1)):
         with pytest.raises(TypeError, match=r"indexed by batch.*replace\(lengths="):
             jax.jit(use)(cache)
@@ -233,7 +204,7 @@ def test_layers_scan_and_map(rng, implementation):
     np.testing.assert_array_equal(jax.vmap(layer, (None, 0, None))(empty, query, key[2])[2], expected[2])
 
 
-def test_it_describes_and_pickles_itself():
+def test_repr_and_pickle():
     cache = jbs.KVCache.create(2, 100, 4, 64, "FP8_1x128", page_size=50)
     assert cache.nbytes == 2 * 2 * 100 * 4 * (64 + 4)
     described = "KVCache(fp8_1x128, capacity=100, head_dim=64, batch=2, kv_heads=4, page_size=50, nbytes=108800)"

@@ -1,4 +1,4 @@
-"""Sequences that share, swap and copy pages attend to their own tokens, or else to NaN."""
+"""Checks that sequences that share, swap and copy pages attend to their own tokens, or else to NaN."""
 
 import functools
 
@@ -10,20 +10,21 @@ from jax import P
 
 import jax_blockscale as jbs
 from support import meshes
-from support.oracles.attention_oracle import Attention, normal, precision
+from support.operands import host_normal, normal
+from support.oracles.attention_oracle import Attention, precision
 
-SIZE = 32
+HEAD_DIM = 32
 
 
 class Sequences:
-    """A paged cache, and beside it the values that each sequence should attend to.
+    """A `Sequences` holds a paged cache, and the values that each of its sequences should attend to.
 
     Keys are zero and values are small integers, so a query gives the mean of the values that it sees.
     """
 
     def __init__(self, rng, implementation, batch, capacity, **options):
-        self.rng, self.cache = rng, jbs.KVCache.create(batch, capacity, 1, SIZE, None, **options)
-        self.values = [np.zeros((0, SIZE))] * batch
+        self.rng, self.cache = rng, jbs.KVCache.create(batch, capacity, 1, HEAD_DIM, None, **options)
+        self.values = [np.zeros((0, HEAD_DIM))] * batch
         self.implementation = implementation
 
     @property
@@ -31,13 +32,13 @@ class Sequences:
         return np.array(self.cache.page_table)
 
     def append(self, counts, tokens=6):
-        new = self.rng.integers(-100, 100, (len(counts), tokens, 1, SIZE)).astype(np.float32)
+        new = self.rng.integers(-100, 100, (len(counts), tokens, 1, HEAD_DIM)).astype(np.float32)
         self.cache = self.cache.append(0 * new, new, np.asarray(counts), implementation=self.implementation)
         self.values = [np.concatenate([self.values[i], new[i, :count, 0]]) for i, count in enumerate(counts)]
         return self
 
     def replace(self, lengths=None, table=None, parents=None):
-        """Each sequence becomes a prefix of its parent, which by default is itself."""
+        """Makes each sequence a prefix of its parent, which by default is itself."""
         values = self.values if parents is None else [self.values[parent] for parent in parents]
         lengths = [*map(len, values)] if lengths is None else lengths
         self.values = [own[:length] for own, length in zip(values, lengths, strict=True)]
@@ -47,7 +48,7 @@ class Sequences:
     def lost(self):
         """Returns the sequences that attend to NaN, having checked all the others."""
         assert self.cache.lengths.tolist() == [*map(len, self.values)]
-        out = np.asarray(self.cache.attend(np.ones((len(self.values), 1, 1, SIZE), np.float32)))[:, 0, 0]
+        out = np.asarray(self.cache.attend(np.ones((len(self.values), 1, 1, HEAD_DIM), np.float32)))[:, 0, 0]
         is_lost = np.isnan(out).all(axis=1)
         for i in np.flatnonzero(~is_lost):
             seen = self.values[i][-(self.cache.window or self.cache.capacity) :]
@@ -57,7 +58,7 @@ class Sequences:
 
 @pytest.fixture
 def sequences(rng, epilogue_backend):
-    """Makes two sequences with three pages of four. Each back end appends in its own way."""
+    """Returns a maker of two sequences of three pages of four tokens, on each back end that appends in its own way."""
     return functools.partial(Sequences, rng, epilogue_backend, batch=2, capacity=12, page_size=4, num_pages=7)
 
 
@@ -114,17 +115,17 @@ def test_what_was_overwritten_or_refused_follows_the_pages(sequences):
 
 
 @pytest.mark.parametrize("window", [None, 6])
-def test_a_random_life(rng, epilogue_backend, window):
-    """The last page is part of a page. A sequence may be lost only for a reason that this model knows."""
+def test_random_appends_forks_and_truncations(rng, epilogue_backend, window):
+    """A sequence may be lost only for a reason that `may_be_lost` tracks. The capacity ends inside a page."""
     batch, capacity, page_size, pages, tokens = 3, 11, 3, 16, 4
-    all_of = Sequences(rng, epilogue_backend, batch, capacity, page_size=page_size, num_pages=pages, window=window)
+    state = Sequences(rng, epilogue_backend, batch, capacity, page_size=page_size, num_pages=pages, window=window)
     may_be_lost, refusals, checked = np.zeros(batch, bool), 0, 0
 
     def free_pages():
-        return rng.permutation(np.setdiff1d(np.arange(pages), all_of.table))
+        return rng.permutation(np.setdiff1d(np.arange(pages), state.table))
 
     for _ in range(60 if epilogue_backend == "host" else 400):
-        table, lengths, before = all_of.table, np.array([*map(len, all_of.values)]), all_of.lost()
+        table, lengths, before = state.table, np.array([*map(len, state.values)]), state.lost()
         action, one, other = rng.integers(10), *rng.permutation(batch)[:2]
         column, parents = rng.integers(table.shape[1]), np.arange(batch)
         if action < 4:
@@ -134,44 +135,45 @@ def test_a_random_life(rng, epilogue_backend, window):
                 written = table[i, positions % capacity // page_size]
                 is_shared = any(page < 0 or (table == page).sum() > 1 for page in written)
                 may_be_lost[i] |= is_shared or (window is None and (positions >= capacity).any())
-            after = all_of.append(counts, tokens).lost()
+            after = state.append(counts, tokens).lost()
             assert all(counts[i] for i in set(after) ^ set(before))
             refusals += len(set(after) - set(before))
         elif action == 4:  # drops tokens, which a ring may then miss
             lengths[one] = rng.integers(max(lengths[one] - 7, 0), lengths[one] + 1)
-            may_be_lost[one] |= window is not None and len(all_of.values[one]) > capacity
-            all_of.replace(lengths)
+            may_be_lost[one] |= window is not None and len(state.values[one]) > capacity
+            state.replace(lengths)
         elif action == 5:  # reuses a slot
             lengths[one], may_be_lost[one] = 0, False
-            all_of.replace(lengths)
+            state.replace(lengths)
             table[one] = free_pages()[: table.shape[1]]
-            all_of.replace(table=table)
+            state.replace(table=table)
         elif action == 6 and not may_be_lost[other]:  # forks into an emptied slot
             lengths[one], may_be_lost[one], parents[one] = 0, False, other
-            all_of.replace(lengths)
+            state.replace(lengths)
             table[one], lengths[one] = table[other], lengths[other]
-            all_of.replace(lengths, table, parents)
+            state.replace(lengths, table, parents)
         elif action == 7:  # gives a sequence its own copy of a page
             target = free_pages()[0]
-            all_of.cache = all_of.cache.copy_pages(table[one, column], target)
+            state.cache = state.cache.copy_pages(table[one, column], target)
             table[one, column] = target
-            all_of.replace(table=table)
+            state.replace(table=table)
         elif action == 8 and column * page_size >= lengths[one]:  # maps any page, or none, ahead of a sequence
             table[one, column] = rng.integers(-1, pages)
-            all_of.replace(table=table)
+            state.replace(table=table)
         elif action == 9 and not may_be_lost.any():
             parents = rng.permutation(batch)
-            all_of.replace(table=table[parents], parents=parents)
-        assert may_be_lost[all_of.lost()].all()
-        checked += sum(len(values) > 0 for values in all_of.values) - len(all_of.lost())
+            state.replace(table=table[parents], parents=parents)
+        assert may_be_lost[state.lost()].all()
+        checked += sum(len(values) > 0 for values in state.values) - len(state.lost())
     assert refusals > 0
     assert checked > 50
 
 
 @pytest.mark.parametrize("format", [None, "nvfp4"])
 def test_a_fork_under_jit(rng, implementation, format):
-    (query, _, _), (_, key, value) = normal(rng, 3, 2, 1, 2, 64), normal(rng, 3, 2, 9, 2, 64)
-    key, value = (x.at[1, :6].set(x[0, :6]) for x in (key, value))
+    query = host_normal(rng, 3, 2, 1, 2, 64, dtype=jnp.bfloat16)[0]
+    _, key, value = host_normal(rng, 3, 2, 9, 2, 64, dtype=jnp.bfloat16)
+    key[1, :6], value[1, :6] = key[0, :6], value[0, :6]
 
     @functools.partial(jax.jit, donate_argnums=0)
     def fork(cache):
@@ -180,9 +182,8 @@ def test_a_fork_under_jit(rng, implementation, format):
         return cache.replace(lengths=cache.lengths.at[1].set(6), page_table=table.at[1, 0].set(table[0, 0]))
 
     cache = fork(jbs.KVCache.create(2, 12, 2, 64, format, page_size=4).append(key, value, [6, 0]))
-    out = cache.append(key[:, 6:], value[:, 6:], implementation=implementation).attend(
-        query, implementation=implementation
-    )
+    cache = cache.append(key[:, 6:], value[:, 6:], implementation=implementation)
+    out = cache.attend(query, implementation=implementation)
     stored = (jbs.quantize(x, format, tensor_scale="row") if format else x for x in (key, value))
     Attention.of(query, *stored).check(out, precision(implementation))
 
@@ -199,7 +200,7 @@ def test_copy_pages_reads_first_and_skips_what_is_outside_the_pool(rng, format):
     stack = jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), cache)
     mapped = jax.vmap(lambda cache, page: cache.copy_pages(page, 0).replace(lengths=[3, 1]))(stack, jnp.array([2, 5]))
     expected = cache.copy_pages(5, 0).replace(lengths=[3, 1])
-    jax.tree.map(lambda got, wanted: np.testing.assert_array_equal(got[1], wanted), mapped, expected)
+    jax.tree.map(lambda got, unmapped: np.testing.assert_array_equal(np.asarray(got)[1], unmapped), mapped, expected)
 
 
 def test_shards_of_the_batch_see_what_the_others_share(rng, on_cpu, mesh):
@@ -208,10 +209,8 @@ def test_shards_of_the_batch_see_what_the_others_share(rng, on_cpu, mesh):
         cache = cache.replace(lengths=[3, 3], page_table=[[0, 1, 2, 3], [7, 1, 5, 6]]).append(key, key)
         return jnp.nan_to_num(cache.attend(key), nan=9), cache._held
 
-    arrays, spec = (
-        (jbs.KVCache.create(2, 8, 4, 32, None, page_size=2), meshes.normal(rng, 2, 3, 4, 32)),
-        P("data", None, "model"),
-    )
+    arrays = jbs.KVCache.create(2, 8, 4, 32, None, page_size=2), host_normal(rng, 2, 3, 4, 32)
+    spec = P("data", None, "model")
     out, _ = meshes.check(mesh, fork, arrays, [spec] * 2, None).result
     assert (np.asarray(out) == 9).all(axis=(1, 2, 3)).tolist() == [False, True]
 

@@ -1,4 +1,4 @@
-"""The contract of `moe`, on every back end."""
+"""Checks the contract of `moe` on every back end."""
 
 import jax
 import jax.numpy as jnp
@@ -7,18 +7,17 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
-from support.generators import epilogue_cases
 from support.oracles import oracle
 from support.oracles.moe_oracle import Layer
 
-MOST = 2**31 - 1
+INT32_MAX = 2**31 - 1
 
 
 @pytest.mark.parametrize(
     "sizes",
     [
         {"tokens": (2, 19), "dtype": jnp.bfloat16},
-        {"tokens": (), "top_k": 1, "format": "nvfp4"},
+        pytest.param({"tokens": (), "top_k": 1, "format": "nvfp4"}, marks=pytest.mark.gfx950_sample),
         {"tokens": (600,), "top_k": 2, "experts": 70, "k": 33, "hidden": 5, "n": 7, "dtype": jnp.float16},
     ],
     ids=["gpt-oss", "one token", "odd sizes"],
@@ -30,10 +29,10 @@ def test_a_layer(rng, epilogue_backend, sizes):
     np.testing.assert_array_equal(layer.run(implementation=epilogue_backend), result)
 
 
-@pytest.mark.parametrize("offset", [0, 3, -2, MOST - 1])
+@pytest.mark.parametrize("offset", [0, 3, -2, INT32_MAX - 1])
 def test_ids_of_no_local_expert_contribute_zero(rng, epilogue_backend, offset):
     layer = Layer.random(rng)
-    ids = rng.choice([-MOST - 1, -1, 0, 2, 4, 5, 7, 8, MOST], layer.expert_ids.shape)
+    ids = rng.choice([-INT32_MAX - 1, -1, 0, 2, 4, 5, 7, 8, INT32_MAX], layer.expert_ids.shape)
     is_local = (offset <= ids) & (ids < offset + 5)
     layer = layer._replace(expert_ids=ids, expert_weights=jnp.where(is_local, layer.expert_weights, jnp.nan))
     layer = layer._replace(x=jnp.where(is_local.any(-1, keepdims=True), layer.x, jnp.nan))
@@ -70,17 +69,17 @@ def test_gate_and_up_as_a_pair(rng, implementation):
 
 
 @pytest.mark.parametrize("input_format", ["fp8_1x128", "mxfp8"])
-def test_both_products_take_the_input_format(rng, implementation, input_format):
-    """Each product is held to the oracle on the very values that it is given."""
+def test_both_matmuls_take_the_input_format(rng, implementation, input_format):
+    """Each matmul is compared with the oracle on the very values that it is given."""
     layer = Layer.random(rng, top_k=1, k=200, hidden=160, dtype=jnp.bfloat16)
     layer = layer._replace(expert_ids=np.sort(layer.expert_ids, axis=0), expert_weights=jnp.full((37, 1), 0.5))
     options = {"input_format": input_format, "implementation": implementation}
     sizes = np.bincount(layer.expert_ids[:, 0], minlength=5)
     hidden = jbs.ragged_dot(layer.x, layer.gate_up, sizes, bias=layer.gate_up_bias, epilogue=jbs.swiglu, **options)
-    product = oracle.RaggedProduct(
+    expected = oracle.RaggedProduct(
         jbs.quantize(hidden, input_format), layer.down, sizes, layer.down_bias, is_tight=False
     )
-    product.assert_is(2 * jbs.moe(**layer._asdict(), **options))
+    expected.assert_is(2 * jbs.moe(**layer._asdict(), **options))
 
 
 @pytest.mark.parametrize("sizes", [{"tokens": (0,)}, {"top_k": 0}], ids=str)
@@ -131,7 +130,7 @@ def test_experts_sharded_in_shard_map(rng):
 def test_a_layer_is_four_kernels_with_the_activation_fused(rng):
     layer = Layer.random(rng, dtype=jnp.bfloat16)
     layer = layer._replace(gate_up=jbs.prepare(layer.gate_up), down=jbs.prepare(layer.down))
-    reports = epilogue_cases.sm90_reports(Layer.run, layer)
+    reports = jbs.explain(Layer.run, layer, target="sm90")
     assert [report.op for report in reports] == ["dispatch", "ragged_dot", "ragged_dot", "combine"]
     assert {report.implementation for report in reports} == {"sm90"}
     assert {"bias", "logistic"} <= {*reports[1].fused}
