@@ -1,4 +1,4 @@
-"""Bad input is refused while tracing, with a message that names it."""
+"""Checks that bad input is refused, while tracing or by the CPU's FFI handler, with a message that names it."""
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ DATA, SCALES = np.zeros((8, 32), np.uint8), np.zeros((8, 2), np.uint8)
 
 
 def w(format="mxfp4", shape=(64, 8)):
+    """Returns a packed weight of ones, which unlike a random one costs nothing to make while tracing."""
     return jbs.quantize(jnp.ones(shape), format, axis=-2)
 
 
@@ -129,6 +130,7 @@ def test_a_named_implementation_never_falls_back(on_cpu, name, platform):
 
 
 def call_cpu_matmul(short=None, bounds=(0, 2), first_matrix=0, span=(0, 1)):
+    """Calls the CPU's matmul handler directly, with the buffer named `short` cut short along one axis."""
     buffers = {
         "x": np.zeros((1, 2, 64), np.uint8),
         "x_scales": np.zeros((1, 2, 2), np.uint8),

@@ -1,4 +1,4 @@
-"""What holds for every public operation: in 64-bit mode, on a mesh of one device, for empty inputs, and eagerly."""
+"""Checks every public operation in 64-bit mode, on a mesh of one device, on empty inputs, and in eager calls."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jax_blockscale as jbs
 from support.oracles import oracle
 
-NUMBERS = ((((1,), (0,)), ((), ())),)
+DIMENSION_NUMBERS = (((1,), (0,)), ((), ()))
 
 
 def frozen(w, format="nvfp4"):
@@ -29,7 +29,7 @@ def heads(x):
 
 
 def routed(x):
-    """Python's and NumPy's defaults are 64 bits wide."""
+    """Returns expert ids and weights for the rows of `x`, in NumPy's default dtypes, which are 64 bits wide."""
     return np.arange(2 * len(x)).reshape(-1, 2) % 3, np.full((len(x), 2), 0.5)
 
 
@@ -49,12 +49,12 @@ def scaled(x, w):
     return jbs.scaled_matmul(lhs, rhs, *(jnp.ones((1, len(each), 2), jnp.float8_e8m0fnu) for each in (x, w)))
 
 
-def ring(x, w):
-    part = functools.partial(jbs.matmul_reduce_scatter, axis_name="k", bias=1.0, epilogue=jnp.tanh)
-    return jax.vmap(part, axis_name="k")(experts(w[: len(x)]), frozen(experts(w)))
+def reduce_scatter(x, w):
+    shard = functools.partial(jbs.matmul_reduce_scatter, axis_name="k", bias=1.0, epilogue=jnp.tanh)
+    return jax.vmap(shard, axis_name="k")(experts(w[: len(x)]), frozen(experts(w)))
 
 
-# Functions of x, [rows, 64], and w, [64, 64].
+# Each operation is a function of x, [M, 64], and w, [64, 64].
 DIFFERENTIABLE = {
     "fake_quantize": lambda x, w: jbs.fake_quantize(x, "nvfp4", tensor_scale=0.5, key=jax.random.key(0)),
     "matmul": lambda x, w: jbs.matmul(x, frozen(w), bias=1.0, input_format="mxfp8"),
@@ -63,7 +63,7 @@ DIFFERENTIABLE = {
     "unfused epilogue": lambda x, w: jbs.matmul(x, frozen(w), epilogue=lambda y: jax.nn.softmax(jax.nn.relu(y) + x)),
     "apply_epilogue": lambda x, w: jbs.apply_epilogue(lambda y: jbs.swiglu(y * x, alpha=1.7, limit=7.0), x),
     "recipe": lambda x, w: jbs.matmul(x, w, recipe="nvfp4", key=jax.random.key(0)),
-    "dot_general": lambda x, w: jbs.make_dot_general("fp8")(x, w, *NUMBERS),
+    "dot_general": lambda x, w: jbs.make_dot_general("fp8")(x, w, DIMENSION_NUMBERS),
     "ragged_dot": lambda x, w: jbs.ragged_dot(x, experts(w), [1, 3, 2], group_offset=1, bias=w[:2]),
     "ragged epilogue": lambda x, w: jbs.ragged_dot(
         x, frozen(experts(w)), np.array([3, 2]), bias=1.0, epilogue=lambda y: jax.nn.softmax(y * w[0, 0] + x)
@@ -73,7 +73,7 @@ DIFFERENTIABLE = {
     "moe, gathered": lambda x, w: jbs.moe(
         x, (experts(w),) * 2, experts(w), *routed(x), activation=lambda y: jax.nn.relu(y[:, ::2]) * y[:, 1::2]
     ),
-    "reduce_scatter": ring,
+    "reduce_scatter": reduce_scatter,
     "attention": lambda x, w: jbs.dot_product_attention(
         *[heads(x)] * 3, np.zeros((1, 1)), is_causal=True, scale=0.1, key_value_seq_lengths=[5], sinks=np.ones(2)
     ),
@@ -92,14 +92,20 @@ OPERATIONS = DIFFERENTIABLE | {
     "paged ring": functools.partial(decode, format=None, page_size=4, window=16),
 }
 every_operation = pytest.mark.parametrize("name", OPERATIONS)
+# A costly test runs on one operation of each kind by default, and on the others in the slow tier.
+ONE_OF_EACH_KIND = {"quantize", "matmul", "closure", "recipe", "ragged_dot", "moe", "attention", "cache"}
+every_operation_mostly_slow = pytest.mark.parametrize(
+    "name", [name if name in ONE_OF_EACH_KIND else pytest.param(name, marks=pytest.mark.slow) for name in OPERATIONS]
+)
 
 
-def operands(rng, rows=8):
-    return [rng.standard_normal(shape, np.float32) / 4 for shape in ((rows, 64), (64, 64))]
+def small_operands(rng, m=8):
+    """Returns x and w as unquantized NumPy arrays, with a standard deviation of 1/4."""
+    return [rng.standard_normal(shape, np.float32) / 4 for shape in ((m, 64), (64, 64))]
 
 
-def both_ways(name):
-    """The operation's result, and its gradients if it has them."""
+def with_gradients(name):
+    """Returns a function that gives the operation's result, and its gradients if it is differentiable."""
 
     def run(x, w):
         if name not in DIFFERENTIABLE:
@@ -112,30 +118,31 @@ def both_ways(name):
 
 @functools.cache
 def expected(name):
-    return jax.jit(both_ways(name))(*operands(np.random.default_rng(0)))
+    """Returns the operation's results under `jit`, with default settings."""
+    return jax.jit(with_gradients(name))(*small_operands(np.random.default_rng(0)))
 
 
 def assert_as_expected(results, name):
     leaves = functools.partial(jax.tree.leaves, is_leaf=lambda node: isinstance(node, jbs.QuantizedArray))
-    for got, wanted in zip(leaves(results), leaves(expected(name)), strict=True):
-        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
-        got, wanted = oracle.values(got), oracle.values(wanted)
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max(), equal_nan=False)
+    for got, want in zip(leaves(results), leaves(expected(name)), strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype)
+        got, want = oracle.values(got), oracle.values(want)
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max(), equal_nan=False)
 
 
 @every_operation
 def test_64_bit_mode(rng, name):
     with jax.enable_x64(True):
-        results = jax.jit(both_ways(name))(*operands(rng))
+        results = jax.jit(with_gradients(name))(*small_operands(rng))
     assert_as_expected(results, name)
 
 
-@every_operation
+@every_operation_mostly_slow
 def test_an_explicit_mesh_of_one_device(rng, name):
     mesh = jax.make_mesh((1,), ("rows",), (AxisType.Explicit,))
-    x, w = operands(rng)
+    x, w = small_operands(rng)
     with jax.set_mesh(mesh):
-        results = jax.jit(both_ways(name))(jax.device_put(x, P("rows")), jax.device_put(w, P()))
+        results = jax.jit(with_gradients(name))(jax.device_put(x, P("rows")), jax.device_put(w, P()))
     assert_as_expected(results, name)
 
 
@@ -144,8 +151,8 @@ def test_out_sharding_on_a_mesh_of_one_device():
         x, w, sizes = jax.device_put((jnp.ones((16, 32)), jnp.ones((2, 32, 32)), jnp.array([8, 8])), P())
         y, pull_back = jax.vjp(lambda x, w: jbs.ragged_dot(x, w, sizes, out_sharding=P("rows", None)), x, w)
         assert y.sharding.spec == P("rows", None)
-        for got, wanted in zip((y, *pull_back(y)), (32, 32 * 32, 32 * 8), strict=True):
-            np.testing.assert_array_equal(got, np.full(got.shape, wanted))
+        for got, want in zip((y, *pull_back(y)), (32, 32 * 32, 32 * 8), strict=True):
+            np.testing.assert_array_equal(got, np.full(got.shape, want))
 
 
 def test_an_eager_gradient_of_an_epilogue_on_an_explicit_mesh():
@@ -162,7 +169,7 @@ def test_float64_operands_are_refused_and_not_rounded():
 
 @every_operation
 def test_no_rows(rng, name):
-    results = jax.jit(both_ways(name))(*operands(rng, rows=0))
+    results = jax.jit(with_gradients(name))(*small_operands(rng, m=0))
     assert len(jax.tree.leaves(results)) == len(jax.tree.leaves(expected(name)))
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(results))
 
@@ -174,6 +181,7 @@ def test_scaled_matmul_over_no_blocks():
 
 @contextlib.contextmanager
 def compilations():
+    """Yields a list that collects the name of each function that XLA compiles."""
     names = []
 
     def listen(event, _, fun_name=None, **__):
@@ -186,11 +194,11 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@every_operation
+@every_operation_mostly_slow
 def test_a_repeated_eager_call_compiles_nothing(rng, name):
     def call():
-        x, w = map(jnp.asarray, operands(rng))
-        return OPERATIONS[name](x, w), both_ways(name)(x, w)
+        x, w = map(jnp.asarray, small_operands(rng))
+        return OPERATIONS[name](x, w), with_gradients(name)(x, w)
 
     call()
     with compilations() as names:

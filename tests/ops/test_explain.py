@@ -1,3 +1,5 @@
+"""Checks what `explain` reports, and what happens on a GPU for which there is no kernel."""
+
 import functools
 
 import jax
@@ -8,17 +10,10 @@ import jax_blockscale as jbs
 from jax_blockscale.backends import native, registry
 from jax_blockscale.backends.cuda import backend, compiler
 from jax_blockscale.backends.cuda.device import Gpu
+from support.operands import abstract, abstract_weight
 from support.oracles import oracle
 
-
-def activations(m, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct((m, 4096), dtype)
-
-
-def weight(format="mxfp4", *leading, target="sm90"):
-    return jax.eval_shape(
-        lambda: jbs.prepare(jbs.quantize(jnp.zeros((*leading, 4096, 4096)), format, axis=-2), target=target)
-    )
+K = N = 4096
 
 
 def lower_for_cuda(*operands, **options):
@@ -34,9 +29,10 @@ def fresh_warnings():
 @pytest.mark.nvrtc
 def test_sm90_needs_no_gpu():
     def layer(x, w):
-        return jbs.matmul(x, w, bias=jnp.ones(4096))
+        return jbs.matmul(x, w, bias=jnp.ones(N))
 
-    (decode,), (prefill,) = (jbs.explain(layer, activations(m), weight(), target="sm90") for m in (1, 8192))
+    w = abstract_weight("mxfp4", K, N, target="sm90")
+    (decode,), (prefill,) = (jbs.explain(layer, abstract(m, K), w, target="sm90") for m in (1, 8192))
     assert (decode.op, decode.implementation, decode.fused) == ("matmul", "sm90", ("bias",))
     assert (decode.config["block_m"], decode.config["prepared"], decode.config["persistent"]) == (8, True, False)
     assert prefill.config["persistent"]
@@ -48,17 +44,19 @@ def test_the_default_is_what_would_run(implementation):
     if implementation != "reference" and not registry.BACKENDS[implementation].is_verified:
         pytest.skip("it runs only when named")
     named = "reference" if implementation == "reference" else None
-    (report,) = jbs.explain(lambda x, w: jbs.matmul(x, w, implementation=named), activations(1), weight())
+    w = abstract_weight("mxfp4", K, N, target="sm90")
+    (report,) = jbs.explain(lambda x, w: jbs.matmul(x, w, implementation=named), abstract(1, K), w)
     assert report.implementation == implementation
 
 
-def test_it_looks_inside_transformations_and_prints_a_table():
+def test_explain_looks_inside_transformations_and_prints_a_table():
     def model(x, layers, head):
         x, _ = jax.lax.scan(lambda x, w: (jax.vmap(lambda row: row @ w)(x), None), x, layers)
         return jax.jit(jbs.matmul)(x, head), jbs.matmul(x, x.T)
 
-    weights, isa = (weight("nvfp4", 2, target="cpu"), weight("mxfp8", target="cpu")), native.cpu_isa()
-    assert str(jbs.explain(model, activations(3), *weights, target="cpu")).splitlines() == [
+    weights = abstract_weight("nvfp4", 2, K, N, target="cpu"), abstract_weight("mxfp8", K, N, target="cpu")
+    isa = native.cpu_isa()
+    assert str(jbs.explain(model, abstract(3, K), *weights, target="cpu")).splitlines() == [
         "op      implementation  fused  config",
         f"matmul  cpu             -      x=bfloat16[3,1,4096] w=nvfp4[1,4096,4096] prepared=True level={isa}",
         f"matmul  cpu             -      x=bfloat16[3,4096] w=mxfp8_e4m3[4096,4096] prepared=True level={isa}",
@@ -70,10 +68,13 @@ def test_it_looks_inside_transformations_and_prints_a_table():
 def test_which_tensor_cores_each_pair_uses(monkeypatch, precision):
     monkeypatch.setattr(compiler, "unavailable", lambda: None)
     monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
-    for x_format, w_format in [*oracle.FP8_PAIRS[::4], ("nvfp4", "nvfp4"), ("mxfp8", "nvfp4"), ("fp8_row", "mxfp8")]:
-        w = jax.eval_shape(functools.partial(jbs.prepare, input_format=x_format, target="sm90"), weight(w_format))
-        product = functools.partial(jbs.matmul, input_format=x_format, precision=precision)
-        quantizing, report = jbs.explain(product, activations(16), w, target="sm90")
+    for x_format, w_format in [*oracle.FP8_PAIRS, ("nvfp4", "nvfp4"), ("mxfp8", "nvfp4"), ("fp8_row", "mxfp8")]:
+        w = jax.eval_shape(
+            functools.partial(jbs.prepare, input_format=x_format, target="sm90"),
+            abstract_weight(w_format, K, N, target="sm90"),
+        )
+        matmul = functools.partial(jbs.matmul, input_format=x_format, precision=precision)
+        quantizing, report = jbs.explain(matmul, abstract(16, K), w, target="sm90")
         is_pair = (x_format, w_format) in oracle.FP8_PAIRS
         assert (quantizing.op, quantizing.implementation, report.implementation) == ("quantize", "sm90", "sm90")
         assert report.config["tensor_cores"] == ("fp8" if is_pair and not precision else "bf16")
@@ -91,11 +92,12 @@ def test_which_tensor_cores_each_pair_uses(monkeypatch, precision):
 )
 def test_a_gpu_without_a_kernel(monkeypatch, module, name, value, reason):
     monkeypatch.setattr(module, name, lambda: value)
+    w = abstract_weight("mxfp4", K, N, target="sm90")
     with pytest.warns(RuntimeWarning, match=reason):
-        lower_for_cuda(activations(1), weight())
-    assert "custom_call" not in lower_for_cuda(activations(2), weight()).as_text()  # and no second warning
+        lower_for_cuda(abstract(1, K), w)
+    assert "custom_call" not in lower_for_cuda(abstract(2, K), w).as_text()  # and no second warning
     with pytest.raises(ValueError, match=reason):
-        lower_for_cuda(activations(1), weight(), implementation="sm80")
+        lower_for_cuda(abstract(1, K), w, implementation="sm80")
     registry.warn_of_fallback.cache_clear()
     with pytest.warns(RuntimeWarning, match=reason):
-        jax.jit(lambda y: jbs.apply_epilogue(jnp.tanh, y)).trace(activations(1)).lower(lowering_platforms=("cuda",))
+        jax.jit(lambda y: jbs.apply_epilogue(jnp.tanh, y)).trace(abstract(1, K)).lower(lowering_platforms=("cuda",))

@@ -1,4 +1,4 @@
-"""Sizes at and past what int32 counts, and the other stated limits: planned or refused from shapes alone."""
+"""Checks that sizes near the range of int32, and the other stated limits, are planned or refused from shapes alone."""
 
 import functools
 
@@ -9,6 +9,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import compiler
+from support.operands import abstract, abstract_weight
 
 NEAR, PAST = 2**31 - 8192, 2**31 + 128
 GPUS = [pytest.param(name, marks=pytest.mark.nvrtc) for name in ("sm90", "sm80")]
@@ -16,62 +17,59 @@ GPUS = [pytest.param(name, marks=pytest.mark.nvrtc) for name in ("sm90", "sm80")
 
 @pytest.fixture(autouse=True)
 def without_compiling(monkeypatch):
-    """Sizes are not compiled in."""
+    """Skips NVRTC, which would check nothing here, since sizes are not compiled into the kernels."""
     monkeypatch.setattr(compiler, "cubin", lambda source, architecture: b"")
 
 
-def plain(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
 def integers(*shape):
-    return plain(*shape, dtype=jnp.int32)
-
-
-def weight(*shape):
-    return jax.eval_shape(functools.partial(jbs.quantize, format="mxfp4", axis=-2), plain(*shape))
+    return abstract(*shape, dtype=jnp.int32)
 
 
 def moe(tokens, experts=2):
     return (
         jbs.moe,
-        plain(tokens, 64),
-        weight(experts, 64, 64),
-        weight(experts, 32, 64),
+        abstract(tokens, 64),
+        abstract_weight("mxfp4", experts, 64, 64),
+        abstract_weight("mxfp4", experts, 32, 64),
         integers(tokens, 1),
-        plain(tokens, 1),
+        abstract(tokens, 1),
     )
 
 
-def attention(batch=1, queries=1, keys=8, heads=1, size=64):
-    return jbs.dot_product_attention, plain(batch, queries, heads, size), *[plain(batch, keys, heads, size)] * 2
+def attention(batch=1, queries=1, keys=8, heads=1, head_dim=64):
+    return (
+        jbs.dot_product_attention,
+        abstract(batch, queries, heads, head_dim),
+        *[abstract(batch, keys, heads, head_dim)] * 2,
+    )
 
 
 def append(tokens):
-    return lambda x: jbs.KVCache.create(1, 8, 1, 64, "mxfp4", window=4).append(x, x), plain(1, tokens, 1, 64)
+    return lambda x: jbs.KVCache.create(1, 8, 1, 64, "mxfp4", window=4).append(x, x), abstract(1, tokens, 1, 64)
 
 
-# For a size, a function and its arguments.
+# Each case takes a size, and returns a function and its arguments.
 COUNTED_EVERYWHERE = {
-    "rows": lambda size: (jbs.matmul, plain(size, 64), weight(64, 64)),
-    "matrices": lambda size: (jbs.matmul, plain(size, 1, 64), weight(size, 64, 64)),
-    "ragged rows": lambda size: (jbs.ragged_dot, plain(size, 64), weight(2, 64, 64), integers(2)),
+    "M": lambda size: (jbs.matmul, abstract(size, 64), abstract_weight("mxfp4", 64, 64)),
+    "matrices": lambda size: (jbs.matmul, abstract(size, 1, 64), abstract_weight("mxfp4", size, 64, 64)),
+    "ragged M": lambda size: (jbs.ragged_dot, abstract(size, 64), abstract_weight("mxfp4", 2, 64, 64), integers(2)),
     "groups": lambda size: (
         functools.partial(jbs.ragged_dot, group_offset=1),
-        *(plain(8, 64), weight(2, 64, 64), integers(size)),
+        *(abstract(8, 64), abstract_weight("mxfp4", 2, 64, 64), integers(size)),
     ),
     "choices": moe,
 }
 COUNTED_ON_GPUS = {
-    "channels": lambda size: (jbs.matmul, plain(8, 64), weight(64, size)),
-    "depth": lambda size: (jbs.matmul, plain(8, size), weight(size, 64)),
-    "quantized rows": lambda size: (functools.partial(jbs.quantize, format="mxfp4"), plain(size, 32)),
-    "dequantized length": lambda size: (jbs.dequantize, weight(size, 2)),
-    "epilogue columns": lambda size: (functools.partial(jbs.apply_epilogue, jnp.tanh), plain(2, size)),
+    "N": lambda size: (jbs.matmul, abstract(8, 64), abstract_weight("mxfp4", 64, size)),
+    "K": lambda size: (jbs.matmul, abstract(8, size), abstract_weight("mxfp4", size, 64)),
+    "quantized rows": lambda size: (functools.partial(jbs.quantize, format="mxfp4"), abstract(size, 32)),
+    "dequantized length": lambda size: (jbs.dequantize, abstract_weight("mxfp4", size, 2)),
+    "epilogue columns": lambda size: (functools.partial(jbs.apply_epilogue, jnp.tanh), abstract(2, size)),
 }
 
 
 def assert_limited(case, target):
+    """Asserts that `target` plans the case just under 2^31, and refuses it just over."""
     assert target in {report.implementation for report in jbs.explain(*case(NEAR), target=target)}
     with pytest.raises(ValueError, match=r"up to 21474\d{5}\b.*; split"):
         jbs.explain(*case(PAST), target=target)
@@ -79,13 +77,13 @@ def assert_limited(case, target):
 
 @pytest.mark.parametrize("target", ["cpu", *GPUS])
 @pytest.mark.parametrize("name", COUNTED_EVERYWHERE)
-def test_what_every_kernel_counts(name, target):
+def test_sizes_that_every_kernel_counts_in_int32(name, target):
     assert_limited(COUNTED_EVERYWHERE[name], target)
 
 
 @pytest.mark.parametrize("target", GPUS)
 @pytest.mark.parametrize("name", COUNTED_ON_GPUS)
-def test_what_gpu_kernels_count(name, target):
+def test_sizes_that_gpu_kernels_count_in_int32(name, target):
     assert_limited(COUNTED_ON_GPUS[name], target)
 
 
@@ -93,7 +91,7 @@ def test_what_gpu_kernels_count(name, target):
 def test_vmap_counts_towards_the_rows(target):
     mapped = jax.vmap(jbs.ragged_dot, (0, None, None))
     with pytest.raises(ValueError, match="rows in all of a ragged_dot's batch, not 4294967296"):
-        jbs.explain(mapped, plain(2**29, 8, 64), weight(2, 64, 64), integers(2), target=target)
+        jbs.explain(mapped, abstract(2**29, 8, 64), abstract_weight("mxfp4", 2, 64, 64), integers(2), target=target)
 
 
 @pytest.mark.parametrize(
@@ -120,15 +118,15 @@ def test_attention_on_too_many_heads_says_why_it_takes_the_reference(target):
 
 
 @pytest.mark.parametrize("target", GPUS)
-def test_the_experts_of_a_gpu(target):
+def test_the_most_experts_on_a_gpu(target):
     assert {report.implementation for report in jbs.explain(*moe(8, experts=4096), target=target)} == {target}
     with pytest.raises(ValueError, match="up to 4096 experts"):
         jbs.explain(*moe(8, experts=4097), target=target)
 
 
 @pytest.mark.parametrize("target", GPUS)
-def test_the_largest_split(target):
-    operands = plain(8, 4096), weight(4096, 64)
+def test_the_largest_split_k(target):
+    operands = abstract(8, 4096), abstract_weight("mxfp4", 4096, 64)
     (report,) = jbs.explain(functools.partial(jbs.matmul, split_k=8), *operands, target=target)
     assert report.config["split_k"] == 8
     with pytest.raises(ValueError, match="split_k=9 is more than the 8"):
