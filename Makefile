@@ -163,8 +163,8 @@ BAZEL := $(abspath $(BUILD))/bazel
 bazel: $(BAZEL)/bin/bazel
 	$(PYTHON) -m venv $(BAZEL)/venv
 	$(BAZEL)/venv/bin/pip install --quiet jax==0.10.2 filelock nanobind 'nvidia-cuda-runtime==13.0.*' pytest
-	PYTHON_BIN_PATH=$(BAZEL)/venv/bin/python JAVA_HOME=$(BAZEL)/lib/jvm PATH="$$PATH:$(BAZEL)/bin" \
-	  bazel --batch --output_user_root=$(BAZEL)/output test //:matmul_test --per_file_copt=.@-O0 \
+	TEST_TMPDIR=$(BAZEL)/output PYTHON_BIN_PATH=$(BAZEL)/venv/bin/python JAVA_HOME=$(BAZEL)/lib/jvm PATH="$$PATH:$(BAZEL)/bin" \
+	  bazel --batch test //:matmul_test --per_file_copt=.@-O0 \
 	  --test_arg=-k --test_arg=mxfp4 $(ARGS)
 
 $(BAZEL)/bin/bazel: .bazelversion
