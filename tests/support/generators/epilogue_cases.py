@@ -1,4 +1,4 @@
-"""Products that every back end gets exactly right, so that tests see the epilogue's own error."""
+"""Makes matmuls that every back end gets exactly right, so that tests see the epilogue's own error."""
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,12 @@ from support.oracles import oracle
 
 
 def eighths(rng, *shape, dtype=jnp.float32):
-    """Values in [-2, 2] that every float type holds."""
+    """Returns multiples of 1/8 in [-2, 2], which bfloat16, float16 and float32 all hold exactly."""
     return jnp.asarray((rng.integers(-16, 17, shape) / 8).astype(dtype))
 
 
 def operands(rng, x_shape, w_shape, format="mxfp4"):
-    """x, a prepared w, and their float64 product: multiples of 1/64, mostly within [-4, 4]."""
+    """Returns x, a prepared w, and `x @ w` in float64, which holds multiples of 1/64, mostly within [-4, 4]."""
     *batch, k, n = w_shape
     keep = rng.random(x_shape) < 24 / max(k, 1)
     x = jnp.asarray((keep * rng.integers(-2, 3, x_shape) / 8).astype(jnp.bfloat16))
@@ -26,7 +26,10 @@ def operands(rng, x_shape, w_shape, format="mxfp4"):
 
 
 def assert_close(result, expected, error=None):
-    """Within the 1e-5 that transcendentals may be off, before the result's own rounding. Each leaf of a pytree."""
+    """Checks that each leaf of `result` is within `error` of `expected`, before its own rounding.
+
+    The default is the 1e-5 by which transcendental functions may be off.
+    """
     assert jax.tree.structure(result) == jax.tree.structure(expected)
     for got, exact in zip(jax.tree.leaves(result), jax.tree.leaves(expected), strict=True):
         assert got.shape == np.shape(exact)
@@ -55,5 +58,5 @@ def swiglu(y):
 
 
 def sm90_reports(function, *arguments):
-    """Compiles for Hopper."""
+    """Compiles `function` for Hopper, and returns the reports of `explain`."""
     return jbs.explain(function, *arguments, target="sm90")

@@ -1,4 +1,4 @@
-"""Seeded random epilogues, each with a bound on how far two right answers may differ."""
+"""Makes seeded random epilogues, each with a bound on how far two right answers may differ."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,10 @@ import numpy as np
 import jax_blockscale as jbs
 from support.generators.epilogue_cases import eighths
 
-# Their slope is at most two, so an error grows no faster.
+# These functions have a slope of at most two, so they at most double an error.
 SMOOTH = [jax.nn.gelu, jax.nn.silu, jax.nn.softplus, jax.nn.elu, jax.nn.mish, jax.nn.hard_silu, jax.nn.sigmoid]
 SMOOTH += [jnp.tanh, jnp.sin, jnp.arctan, jax.lax.erf, jnp.abs, jnp.negative, jax.nn.soft_sign]
-# These jump, so they take only values without an error.
+# These functions may jump, so they take only values without an error.
 EXACT = [jnp.floor, jnp.round, jnp.sign, jax.nn.relu, lambda a: a % 1.5, lambda a: jnp.clip(a, -1, 2)]
 EXACT += [
     lambda a, t=t: jnp.nan_to_num(a, posinf=3, neginf=-3).astype(t).astype(jnp.float32)
@@ -22,8 +22,10 @@ DTYPES = [jnp.float32, jnp.bfloat16, jnp.float16, jnp.int8]
 
 
 class Bounded(NamedTuple):
+    """A `Bounded` is an intermediate value of an epilogue, with a bound on its error."""
+
     value: jax.Array
-    error: jax.Array | None = None  # None: every back end has these very bits
+    error: jax.Array | None = None  # None where every back end gives the same bits
 
 
 def _error(term):
@@ -31,21 +33,26 @@ def _error(term):
 
 
 def _inexact(value, carried, own=2.0**-22):
+    """Returns `value` with the error that its inputs `carried`, plus the operation's `own` relative error."""
     return Bounded(value, jnp.nan_to_num(carried, nan=0.0) + own * jnp.maximum(1, jnp.abs(value)))
 
 
 class RandomEpilogue:
-    """For a product of `shape`, drawn if not given. Calls draw the same choices and operands again."""
+    """A `RandomEpilogue` is an epilogue for a matmul whose result has `shape`, which is drawn if not given.
+
+    Every call draws the same operations and operands again.
+    """
 
     def __init__(self, seed, shape=None):
         self.seed, rng = seed, np.random.default_rng(seed)
-        rows, columns = rng.choice([1, 3, 16, 70, 130]), rng.choice([2, 18, 64, 136, 256])
-        self.shape = shape or (*rng.choice([1, 2, 3], rng.integers(3)).tolist(), int(rows), int(columns))
+        m, n = rng.choice([1, 3, 16, 70, 130]), rng.choice([2, 18, 64, 136, 256])
+        self.shape = shape or (*rng.choice([1, 2, 3], rng.integers(3)).tolist(), int(m), int(n))
 
     def __call__(self, y):
         return tuple(term.value for term in self.bounded(y))
 
     def bounded(self, y):
+        """Returns the epilogue's results, each as a `Bounded`."""
         self.rng = np.random.default_rng(self.seed)
         terms = [Bounded(y)]
         for _ in range(self.rng.integers(3, 10)):
@@ -67,19 +74,16 @@ class RandomEpilogue:
         if kind == "multiply":
             return _inexact(a.value * b.value, _error(a) * jnp.abs(b.value) + _error(b) * jnp.abs(a.value))
         if kind == "where":
-            tested = self._choose(
-                [term for term in peers if term.error is None] or [Bounded(self._iota(a.value.shape))]
-            )
-            mask = self._choose([jnp.less, jnp.greater_equal, jnp.not_equal])(
-                tested.value, self._operand(a.value.shape)
-            )
+            exact_peers = [term for term in peers if term.error is None]
+            tested = self._choose(exact_peers or [Bounded(self._iota(a.value.shape))])
+            compare = self._choose([jnp.less, jnp.greater_equal, jnp.not_equal])
+            mask = compare(tested.value, self._operand(a.value.shape))
             error = None if a.error is None and b.error is None else jnp.where(mask, _error(a), _error(b))
             return Bounded(jnp.where(mask, a.value, b.value), error)
         if kind == "pair" and a.value.shape == self.shape and self.shape[-1] > 2 and self.shape[-1] % 2 == 0:
             even, odd = (jax.tree.map(lambda x, i=i: x[..., i::2], a) for i in range(2))
-            carried = (2 * _error(even) + 1e-5 * jnp.abs(even.value)) * jnp.abs(odd.value) + _error(odd) * jnp.abs(
-                even.value
-            )
+            gate_error = 2 * _error(even) + 1e-5 * jnp.abs(even.value)
+            carried = gate_error * jnp.abs(odd.value) + _error(odd) * jnp.abs(even.value)
             return _inexact(self._choose([jbs.swiglu, jbs.geglu])(a.value), carried)
         return _inexact(self._choose(SMOOTH)(a.value), 2 * _error(a), own=1e-5)
 

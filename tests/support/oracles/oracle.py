@@ -1,4 +1,4 @@
-"""The formats in NumPy float64, written from their specifications. It shares no code with the package."""
+"""Defines the formats and the matmul in NumPy float64, from their specifications and not from the package's code."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import jax_blockscale as jbs
 
 
 def minifloat(exponent_bits, mantissa_bits, specials=None):
-    """The value of every code: sign, exponent, mantissa."""
+    """Returns the value of every code of a float whose bits are a sign, an exponent and a mantissa."""
     exponent, mantissa = np.divmod(np.arange(2 ** (exponent_bits + mantissa_bits)), 2**mantissa_bits)
     bias = 2 ** (exponent_bits - 1) - 1
     values = ((exponent > 0) + mantissa / 2**mantissa_bits) * 2.0 ** (np.maximum(exponent, 1) - bias)
@@ -25,9 +25,11 @@ INT8 = np.concatenate([np.arange(128), np.arange(-128, 0)]) / 64
 
 
 class Definition(NamedTuple):
-    values: np.ndarray
-    block: int | None
-    scale_values: np.ndarray | None  # None: float32 scales
+    """A `Definition` says what the codes and the scales of one format mean."""
+
+    values: np.ndarray  # the value of each element code
+    block: int | None  # the elements in a block, or None for a whole row
+    scale_values: np.ndarray | None  # the value of each scale byte, or None for float32 scales
     block_rows: int = 1
 
     @property
@@ -36,7 +38,7 @@ class Definition(NamedTuple):
 
     @property
     def grid(self):
-        """The finite non-negative values, in the order of their codes."""
+        """Returns the finite non-negative values, in the order of their codes."""
         positive = self.values[: len(self.values) // 2]
         return positive[np.isfinite(positive)]
 
@@ -56,13 +58,13 @@ FORMATS = {
 MX = [name for name in FORMATS if name.startswith("mx")]
 FP4 = ["mxfp4", "nvfp4"]
 _SUB_BYTE, _MXFP8 = ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"], ["mxfp8_e4m3", "mxfp8_e5m2"]
-# Activations and weights that meet on Hopper's 8-bit tensor cores.
+# These formats of activations and weights meet on Hopper's FP8 tensor cores.
 FP8_PAIRS = [
     *(("fp8_1x128", w) for w in ["fp8_128x128", "fp8_1x128", *_SUB_BYTE]),
     *(("fp8_row", w) for w in ["fp8_row", *_SUB_BYTE]),
     *((x, w) for x in _MXFP8 for w in [*_MXFP8, *_SUB_BYTE]),
 ]
-# And on tensor cores that apply both's scales.
+# These meet on block-scaled tensor cores, which apply the scales of both operands.
 SCALED_PAIRS = [("nvfp4", "nvfp4"), *((x, w) for x in [*_MXFP8, *_SUB_BYTE] for w in [*_MXFP8, *_SUB_BYTE])]
 
 
@@ -78,7 +80,7 @@ def unpack(data, bits):
 
 
 def element_scales(q):
-    """The whole multiplier of each element, with the blocked axis last."""
+    """Returns each element's block scale times its tensor scale, with the blocked axis last."""
     definition, length = FORMATS[q.format], q.shape[q.axis]
     data, scales, tensor_scale = (None if leaf is None else np.asarray(leaf) for leaf in q.to_packed())
     scales = scales.astype(np.float64) if definition.scale_values is None else definition.scale_values[scales]
@@ -89,7 +91,7 @@ def element_scales(q):
 
 
 def values(q):
-    """The float64 value of a plain or quantized array."""
+    """Returns the float64 values of a plain or quantized array."""
     if not isinstance(q, jbs.QuantizedArray):
         return np.asarray(q).astype(np.float64)
     definition = FORMATS[q.format]
@@ -100,7 +102,7 @@ def values(q):
 
 
 def round_to_grid(x, grid):
-    """Nearest, ties to the even code, saturating."""
+    """Rounds the magnitudes of `x` to the nearest value of `grid`, with ties to the even code, and saturates."""
     magnitude = np.minimum(np.abs(x), grid[-1])
     above = np.clip(np.searchsorted(grid, magnitude), 1, len(grid) - 1)
     middle = (grid[above - 1] + grid[above]) / 2
@@ -109,7 +111,7 @@ def round_to_grid(x, grid):
 
 
 def random_quantized(rng, format, shape, axis=-1):
-    """Random finite codes under varied scales: what no quantizer would choose, but a file may hold."""
+    """Returns random finite codes under varied scales, which no quantizer would choose but a file may hold."""
     definition = FORMATS[format]
     *rows, length = shape if axis == -1 else (*shape[:-2], shape[-1], shape[-2])
     blocks = 1 if definition.block is None else -(-length // definition.block)
@@ -129,31 +131,38 @@ def random_quantized(rng, format, shape, axis=-1):
 
 
 def row_tops(x, w):
-    """The largest magnitudes along K."""
+    """Returns the largest magnitude along K of each row of `x`, and of each column of `w`."""
     return np.abs(x).max(-1, keepdims=True, initial=0), np.abs(w).max(-min(2, w.ndim), keepdims=True, initial=0)
 
 
-def _folding_moves(x, row_top):
-    """How far each of the magnitudes `x` may move: by 2^-7 of its block's largest, and 2^-14 of its row's."""
+def _folding_error(x, row_max):
+    """Returns how far each magnitude in `x` may move when its block's scale is folded into it for FP8 tensor cores.
+
+    That is the lesser of 2^-7 of its block's maximum and 2^-14 of its row's.
+    """
     padded = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % 32)])
-    block_top = padded.reshape(*x.shape[:-1], padded.shape[-1] // 32, 32).max(-1).repeat(32, -1)[..., : x.shape[-1]]
-    return np.minimum(2.0**-7 * block_top, 2.0**-14 * row_top)
+    block_max = padded.reshape(*x.shape[:-1], padded.shape[-1] // 32, 32).max(-1).repeat(32, -1)[..., : x.shape[-1]]
+    return np.minimum(2.0**-7 * block_max, 2.0**-14 * row_max)
 
 
-def _bounded(x, w, bias, is_tight, both_quantized, tops=None):
+def _bounded(x, w, bias, is_tight, both_quantized, maxima=None):
+    """Returns `x @ w + bias` and the bound on its error. `maxima` stands in for the operands' own `row_tops`."""
     exact, x, w = x @ w + bias, np.abs(x), np.abs(w)
     bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
     if both_quantized and not is_tight:
-        # An eighth of the promise, which on a long K would hide a missing tile.
-        x_top, w_top = tops or row_tops(x, w)
-        w_moves = _folding_moves(w, w_top) if w.ndim == 1 else _folding_moves(w.mT, w_top.mT).mT
-        moved = (x + _folding_moves(x, x_top)) @ (w + w_moves)
+        # The test allows an eighth of the documented bound, since on a long K the whole would hide a missing tile.
+        x_max, w_max = maxima or row_tops(x, w)
+        w_error = _folding_error(w, w_max) if w.ndim == 1 else _folding_error(w.mT, w_max.mT).mT
+        moved = (x + _folding_error(x, x_max)) @ (w + w_error)
         bound = bound / 8 + moved - x @ w
     return exact, bound + 2.0**-24 * np.abs(exact)
 
 
 class Product:
-    """The float64 product, and a documented bound on each element's error before the output's rounding."""
+    """A `Product` holds a float64 matmul, and the documented bound on each element's error before its last rounding.
+
+    Without `is_tight`, the bound is the looser one for FP8 and block-scaled tensor cores, and for rounding to bfloat16.
+    """
 
     def __init__(self, x, w, bias=None, *, is_tight=True):
         both_quantized = isinstance(x, jbs.QuantizedArray) and isinstance(w, jbs.QuantizedArray)
@@ -171,7 +180,7 @@ class Product:
 
 
 def experts_of_rows(sizes, rows, experts, offset=0):
-    """Each row's local expert, or -1."""
+    """Returns each row's local expert, or -1 for a row that has none."""
     groups = [group for group, size in enumerate(np.asarray(sizes).tolist()) for _ in range(min(size, rows))]
     return np.array(
         [g - offset if 0 <= g - offset < experts else -1 for g in groups[:rows]] + [-1] * (rows - len(groups)), int
@@ -179,7 +188,7 @@ def experts_of_rows(sizes, rows, experts, offset=0):
 
 
 class RaggedProduct(Product):
-    """Rows in no group must be exactly zero."""
+    """A `RaggedProduct` is the `Product` of an M-grouped matmul. Rows in no group must be exactly zero."""
 
     def __init__(self, x, w, sizes, bias=None, offset=0, *, is_tight=True):
         experts = experts_of_rows(sizes, x.shape[0], len(w), offset)
@@ -192,6 +201,7 @@ class RaggedProduct(Product):
             self.exact[rows], self.bound[rows] = _bounded(x[rows], w[expert], bias[expert], is_tight, both_quantized)
 
 
+# Each output dtype has its mantissa bits and its smallest subnormal.
 _ROUNDINGS = {"bfloat16": (7, 2.0**-133), "float16": (10, 2.0**-24), "float32": (23, 0)}
 
 
