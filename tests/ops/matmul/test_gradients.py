@@ -1,4 +1,4 @@
-"""Derivatives without a recipe, against those of plain JAX in float64."""
+"""Tests derivatives without a recipe, against those of plain JAX in float64."""
 
 import functools
 
@@ -8,41 +8,12 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from support.derivatives import NESTINGS, assert_agrees, gradients, mapped, plain_moe
+from support.operands import host_normal, random_weight
 from support.oracles import oracle
 
 
-def normal(rng, *shape, dtype=np.float32):
-    return rng.standard_normal(shape).astype(dtype)
-
-
-def assert_agrees(transform, ours, plain, *arrays, tolerance=2e-5):
-    """`plain` gets the float64 values of the same arrays."""
-    got = jax.jit(transform(ours))(*arrays)
-    wide = [oracle.values(x) if isinstance(x, jbs.QuantizedArray) or x.dtype.kind != "i" else x for x in arrays]
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]), jax.numpy_rank_promotion("allow"):
-        expected = jax.tree.map(np.asarray, jax.jit(transform(plain))(*wide))
-    for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
-        assert one.shape == other.shape
-        np.testing.assert_allclose(oracle.values(one), other, rtol=0, atol=tolerance * np.abs(other).max(initial=0))
-
-
-def loss(function):
-    """Its cotangents differ from element to element."""
-
-    def total(*arrays):
-        leaves = jax.tree.leaves(function(*arrays))
-        return sum(
-            (y.ravel() * (np.arange(y.size) % 7 - 3).astype(y.dtype) + y.ravel() ** 2 / 64).sum() for y in leaves
-        )
-
-    return total
-
-
-def gradients(*which):
-    return lambda function: jax.grad(loss(function), which)
-
-
-def plain_ragged(x, w, sizes, bias, epilogue=lambda y: y, offset=0):
+def plain_ragged_dot(x, w, sizes, bias, epilogue=lambda y: y, offset=0):
     experts = jnp.searchsorted(jnp.cumsum(sizes), jnp.arange(len(x)), side="right") - offset
     y = epilogue(jnp.einsum("mk,mkn->mn", x, w[experts]) + bias[experts])
     return jnp.where(((experts >= 0) & (experts < len(w)))[:, None], y, 0)
@@ -57,32 +28,32 @@ exact_matmul = functools.partial(jbs.matmul, precision="highest")
 
 
 @pytest.mark.parametrize(("format", "dtype"), [("mxfp4", jnp.bfloat16), ("fp8_128x128", jnp.float32)])
-def test_the_input_gradient_flows_through_a_frozen_weight(rng, implementation, format, dtype):
-    w = jbs.prepare(oracle.random_quantized(rng, format, (150, 70), axis=-2), target=implementation)
-    x, cotangent = normal(rng, 9, 150, dtype=dtype), normal(rng, 9, 70, dtype=dtype)
+def test_the_dgrad_flows_through_a_frozen_weight(rng, implementation, format, dtype):
+    w = jbs.prepare(random_weight(rng, format, 150, 70), target=implementation)
+    x, cotangent = host_normal(rng, 9, 150, dtype=dtype), host_normal(rng, 9, 70, dtype=dtype)
     _, pull_back = jax.vjp(lambda x: jbs.matmul(x, w, implementation=implementation), x)
     oracle.assert_product(*pull_back(jnp.asarray(cotangent)), cotangent, oracle.values(w).T)
 
 
-def test_ones_give_the_number_of_columns():
+def test_with_all_ones_the_dgrad_is_n():
     w = jbs.quantize(jnp.ones((64, 32)), "mxfp4", axis=0)
     np.testing.assert_array_equal(jax.grad(lambda x: (x @ w).sum())(jnp.ones((2, 64))), np.full((2, 64), 32))
 
 
 def test_a_frozen_weight_is_kept_packed_for_the_backward_pass(rng):
-    w = jbs.prepare(oracle.random_quantized(rng, "nvfp4", (256, 512), axis=-2))
+    w = jbs.prepare(random_weight(rng, "nvfp4", 256, 512))
 
     def layer(x, down, up):
         return jbs.matmul(x, w, epilogue=lambda y: jbs.swiglu(y + x @ down @ up))
 
     _, pull_back = jax.eval_shape(
-        functools.partial(jax.vjp, layer), *(normal(rng, *s) for s in [(2, 256), (256, 4), (4, 512)])
+        functools.partial(jax.vjp, layer), *(host_normal(rng, *s) for s in [(2, 256), (256, 4), (4, 512)])
     )
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(pull_back)) < w.nbytes + 2**16
 
 
 def test_a_quantized_array_is_a_constant(rng):
-    w = oracle.random_quantized(rng, "fp8_row", (32, 4), axis=-2)
+    w = random_weight(rng, "fp8_row", 32, 4)
     gradient = jax.grad(lambda w: jbs.matmul(jnp.ones((1, 32)), w, epilogue=jnp.tanh).sum(), allow_int=True)(w)
     assert not jax.tree.leaves(gradient)[1].any()
 
@@ -99,7 +70,7 @@ def test_a_quantized_array_is_a_constant(rng):
     ids=str,
 )
 def test_plain_operands_that_broadcast(rng, shapes):
-    arrays = [normal(rng, *shape) for shape in shapes]
+    arrays = [host_normal(rng, *shape) for shape in shapes]
     assert_agrees(gradients(0, 1, 2), lambda x, w, b: jbs.matmul(x, w, bias=b), lambda x, w, b: x @ w + b, *arrays)
 
 
@@ -111,8 +82,15 @@ def test_through_an_epilogue_and_what_it_closes_over(rng, matmul):
     def ours(x, w, bias, *closed):
         return matmul(x, w, bias=bias, epilogue=functools.partial(epilogue, *closed))
 
-    w = jbs.quantize(normal(rng, 40, 16) / 4, "mxfp6", axis=0)
-    arrays = (normal(rng, 5, 40), w, normal(rng, 16), np.float32(0.5), normal(rng, 8), normal(rng, 5, 8))
+    w = jbs.quantize(host_normal(rng, 40, 16) / 4, "mxfp6", axis=0)
+    arrays = (
+        host_normal(rng, 5, 40),
+        w,
+        host_normal(rng, 16),
+        np.float32(0.5),
+        host_normal(rng, 8),
+        host_normal(rng, 5, 8),
+    )
     assert_agrees(gradients(0, 2, 3, 4, 5), ours, lambda x, w, b, *closed: epilogue(*closed, x @ w + b), *arrays)
 
 
@@ -128,17 +106,17 @@ def test_an_epilogue_keeps_its_custom_rules_and_its_integers():
 
 
 def test_quantizing_x_passes_the_gradient_straight_through(rng):
-    x, w, cotangent = normal(rng, 5, 64), normal(rng, 64, 8), normal(rng, 5, 8)
+    x, w, cotangent = host_normal(rng, 5, 64), host_normal(rng, 64, 8), host_normal(rng, 5, 8)
     _, pull_back = jax.vjp(functools.partial(exact_matmul, input_format="nvfp4"), x, w)
     dx, dw = pull_back(jnp.asarray(cotangent))
     oracle.assert_product(dx, cotangent, w.T)
     oracle.assert_product(dw, jbs.quantize(x, "nvfp4", tensor_scale="row").mT, cotangent)
 
 
-def test_the_weight_gradient_of_a_quantized_x(rng):
+def test_the_wgrad_of_a_quantized_x(rng):
     x = oracle.random_quantized(rng, "mxfp8_e4m3", (5, 40))
     ours = functools.partial(exact_matmul, out_dtype=jnp.float32)
-    assert_agrees(gradients(1), ours, jnp.matmul, x, normal(rng, 40, 6))
+    assert_agrees(gradients(1), ours, jnp.matmul, x, host_normal(rng, 40, 6))
 
 
 def test_a_quantized_x_may_exceed_a_float16_cotangents_range():
@@ -156,56 +134,31 @@ def test_out_format_is_refused(options):
         jax.grad(total)(jnp.ones((1, 32)))
 
 
-def _scanned(layer):
-    def stack(x, w, *rest):
-        return jax.lax.scan(lambda x, _: (jax.checkpoint(layer)(x, w, *rest), None), x, length=2)[0]
-
-    return stack
-
-
-def _hessian_times_vector(layer):
-    return lambda x, w, *rest: jax.jvp(lambda x, w: gradients(0, 1)(layer)(x, w, *rest), (x, w), (x * x, w * w))
-
-
-def _mapped(layer, axes):
-    def mapped(*arrays):
-        stacks = [x if axis is None else jnp.stack([x, x / 2]) for x, axis in zip(arrays, axes, strict=False)]
-        return jax.vmap(lambda *some: layer(*some, *arrays[len(axes) :]), axes)(*stacks)
-
-    return mapped
-
-
-NESTINGS = {
-    "jvp": lambda f: lambda x, w, b, *rest: jax.jvp(lambda *some: f(*some, *rest), (x, w, b), (x * x, w * w, b * b)),
-    "grad of vmap over x": lambda f: gradients(0, 1, 2)(_mapped(f, (0, None))),
-    "grad of vmap over the bias": lambda f: gradients(0, 1, 2)(_mapped(f, (None, None, 0))),
-    "vmap over w of grad": lambda f: _mapped(gradients(0, 1, 2)(f), (None, 0)),
-    "grad of scan of checkpoint": lambda f: gradients(0, 1, 2)(_scanned(f)),
-    "jvp of grad": _hessian_times_vector,
-    "grad of grad": lambda f: gradients(0, 1)(gradients(0, 1)(f)),
-}
-
-
 @pytest.mark.parametrize("nesting", NESTINGS)
 @pytest.mark.parametrize("is_ragged", [False, True], ids=["matmul", "ragged_dot"])
-def test_nestings(rng, nesting, is_ragged):
+def test_nested_transformations(rng, nesting, is_ragged):
     def ours(x, w, bias, sizes):
         options = {"bias": bias, "epilogue": lambda y: jnp.tanh(y) + x}
         return jbs.ragged_dot(x, w, sizes, group_offset=1, **options) if is_ragged else jbs.matmul(x, w, **options)
 
     def plain(x, w, bias, sizes):
-        return (
-            plain_ragged(x, w, sizes, bias, lambda y: jnp.tanh(y) + x, 1) if is_ragged else jnp.tanh(x @ w + bias) + x
-        )
+        if is_ragged:
+            return plain_ragged_dot(x, w, sizes, bias, lambda y: jnp.tanh(y) + x, offset=1)
+        return jnp.tanh(x @ w + bias) + x
 
     experts = (3,) * is_ragged
-    arrays = (normal(rng, 12, 8), normal(rng, *experts, 8, 8) / 3, normal(rng, *experts, 8), np.array([2, 3, 0, 5]))
+    arrays = (
+        host_normal(rng, 12, 8),
+        host_normal(rng, *experts, 8, 8) / 3,
+        host_normal(rng, *experts, 8),
+        np.array([2, 3, 0, 5]),
+    )
     assert_agrees(NESTINGS[nesting], ours, plain, *arrays)
 
 
 def test_ragged_rows_in_no_group_may_hold_anything(rng):
-    w, sizes = oracle.random_quantized(rng, "mxfp4", (3, 40, 6), axis=-2), np.array([2, 0, 5])
-    x, cotangent = normal(rng, 9, 40), normal(rng, 9, 6)
+    w, sizes = random_weight(rng, "mxfp4", 3, 40, 6), np.array([2, 0, 5])
+    x, cotangent = host_normal(rng, 9, 40), host_normal(rng, 9, 6)
     x[7:] = cotangent[7:] = np.nan
 
     @jax.jit
@@ -228,12 +181,6 @@ def test_empty_experts_get_zero_gradients(implementation, recipe):
         np.testing.assert_array_equal(gradient.T, np.broadcast_to([8, 0, 8, 0], gradient.T.shape))
 
 
-def plain_moe(activation, x, gate_up, down, weights, gate_up_bias, down_bias, ids):
-    hidden = activation((jnp.einsum("tk,tckh->tch", x, gate_up[ids]) + gate_up_bias[ids]).reshape(ids.size, -1))
-    results = jnp.einsum("tch,tchn->tcn", hidden.reshape(*ids.shape, -1), down[ids]) + down_bias[ids]
-    return jnp.where(((ids >= 0) & (ids < len(down)))[..., None], results * weights[..., None], 0).sum(1)
-
-
 def squared_relu(y):
     return jax.nn.relu(y[:, ::2]) ** 2 * y[:, 1::2]
 
@@ -243,9 +190,11 @@ def squared_relu(y):
     [
         (jbs.swiglu, "mxfp4", gradients(0, 3, 4, 5)),
         (squared_relu, None, gradients(0, 1, 2, 3, 4, 5)),
-        (jbs.swiglu, None, NESTINGS["vmap over w of grad"]),
-        (jbs.geglu, None, lambda f: gradients(0, 1)(_mapped(jax.checkpoint(f), (0,)))),
-        (jbs.swiglu, None, _hessian_times_vector),
+        pytest.param(jbs.swiglu, None, NESTINGS["vmap over w of grad"], marks=pytest.mark.slow),
+        pytest.param(
+            jbs.geglu, None, lambda f: gradients(0, 1)(mapped(jax.checkpoint(f), (0,))), marks=pytest.mark.slow
+        ),
+        pytest.param(jbs.swiglu, None, NESTINGS["jvp of grad"], marks=pytest.mark.slow),
     ],
     ids=["frozen", "custom rule", "vmap of grad", "grad of vmap", "jvp of grad"],
 )
@@ -254,7 +203,7 @@ def test_moe(rng, activation, format, transform):
         options = {"gate_up_bias": gate_up_bias, "down_bias": down_bias, "precision": "highest"}
         return jbs.moe(x, gate_up, down, ids, weights, activation=activation, **options)
 
-    weights = [normal(rng, 3, 16, 24) / 4, normal(rng, 3, 12, 16) / 4]
+    weights = [host_normal(rng, 3, 16, 24) / 4, host_normal(rng, 3, 12, 16) / 4]
     weights = [jbs.quantize(w, format, axis=1) if format else w for w in weights]
-    rest = (normal(rng, 7, 2), normal(rng, 3, 24), normal(rng, 3, 16), rng.integers(-1, 4, (7, 2)))
-    assert_agrees(transform, ours, functools.partial(plain_moe, activation), normal(rng, 7, 16), *weights, *rest)
+    rest = (host_normal(rng, 7, 2), host_normal(rng, 3, 24), host_normal(rng, 3, 16), rng.integers(-1, 4, (7, 2)))
+    assert_agrees(transform, ours, functools.partial(plain_moe, activation), host_normal(rng, 7, 16), *weights, *rest)

@@ -1,3 +1,5 @@
+"""Tests `scaled_matmul`, which takes the arguments of `jax.nn.scaled_matmul`."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,8 @@ from support.oracles import oracle
 E4M3, E5M2, E8M0, E2M1 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e8m0fnu, jnp.float4_e2m1fn
 
 
-def operand(rng, rows, dtype, scale_dtype, block):
+def scaled_operand(rng, rows, dtype, scale_dtype, block):
+    """Returns the elements, the scales and the float64 values of a `[2, rows, 256]` operand."""
     elements = (2 * rng.standard_normal((2, rows, 256))).astype(dtype)
     scales = (2.0 ** rng.uniform(-3, 3, (2, rows, 256 // block))).astype(scale_dtype)
     return elements, scales, elements.astype(np.float64) * scales.astype(np.float64).repeat(block, axis=-1)
@@ -27,7 +30,7 @@ def operand(rng, rows, dtype, scale_dtype, block):
     ],
 )
 def test_formats_stay_packed_and_the_rest_is_expanded(rng, left, right, formats):
-    (lhs, lhs_scales, x), (rhs, rhs_scales, w) = operand(rng, 9, *left), operand(rng, 70, *right)
+    (lhs, lhs_scales, x), (rhs, rhs_scales, w) = scaled_operand(rng, 9, *left), scaled_operand(rng, 70, *right)
     arguments = (lhs, rhs, lhs_scales, rhs_scales)
     oracle.assert_product(jbs.scaled_matmul(*arguments), x, w.mT, is_tight="float32" in formats)
     oracle.assert_product(jbs.scaled_matmul(*arguments, jnp.bfloat16, precision="highest"), x, w.mT)
@@ -35,10 +38,10 @@ def test_formats_stay_packed_and_the_rest_is_expanded(rng, left, right, formats)
     assert [config[name].split("[")[0] for name in "xw"] == formats.split()
 
 
+@pytest.mark.gpu
 def test_it_agrees_with_jax(rng):
-    (lhs, lhs_scales, x), (rhs, rhs_scales, w) = (operand(rng, rows, E4M3, E8M0, 32) for rows in (128, 256))
-    if jax.default_backend() != "gpu":
-        pytest.skip("jax.nn.scaled_matmul needs a GPU")
+    """`jax.nn.scaled_matmul` runs only on a GPU."""
+    (lhs, lhs_scales, x), (rhs, rhs_scales, w) = (scaled_operand(rng, rows, E4M3, E8M0, 32) for rows in (128, 256))
     ours, theirs = (f(lhs, rhs, lhs_scales, rhs_scales) for f in (jbs.scaled_matmul, jax.nn.scaled_matmul))
     assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
     assert (np.abs(ours - theirs) <= 2.0**-10 * (np.abs(x) @ np.abs(w).mT)).all()
@@ -54,7 +57,7 @@ def test_the_smallest_scale_and_nan(block):
 
 
 def test_vmap(rng):
-    lhs, scales, x = operand(rng, 5, E4M3, E8M0, 32)
+    lhs, scales, x = scaled_operand(rng, 5, E4M3, E8M0, 32)
     result = jax.vmap(lambda a, s: jbs.scaled_matmul(a, a, s, s, precision="highest"))(lhs[:, None], scales[:, None])
     oracle.assert_product(result[:, 0], x, x.mT)
 
