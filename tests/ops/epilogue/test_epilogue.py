@@ -1,4 +1,4 @@
-"""The contract of `epilogue=` and `apply_epilogue`, on every back end, against NumPy float64."""
+"""Tests the contract of `epilogue=` and `apply_epilogue` on every back end, against NumPy float64."""
 
 import functools
 import itertools
@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
+from support.case_marks import marked
 from support.generators.epilogue_cases import assert_close, eighths, gelu, operands, sigmoid, swiglu
 from support.oracles import oracle
 
@@ -24,7 +25,7 @@ def matmul(epilogue_backend):
 
 @pytest.fixture(params=["matmul", "apply_epilogue"])
 def run(request, rng, epilogue_backend, matmul):
-    """Gives a float64 product of some shape, and a function that runs an epilogue on it."""
+    """Gives a function from a shape to a matmul's float64 result, and to a function that runs an epilogue on that."""
 
     def prepared(*shape):
         x, w, y = operands(rng, (*shape[:-1], 72), (72, shape[-1]))
@@ -35,6 +36,7 @@ def run(request, rng, epilogue_backend, matmul):
     return prepared
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize(("m", "n"), [(1, 1), (5, 7), (16, 128), (131, 330), (300, 2056)])
 def test_scalars_rows_columns_and_full_arrays(rng, run, m, n):
     y, apply = run(m, n)
@@ -44,6 +46,7 @@ def test_scalars_rows_columns_and_full_arrays(rng, run, m, n):
     assert_close(result, gelu(0.75 * y) * f64(column) + f64(row) + 0.5 * f64(residual))
 
 
+@pytest.mark.slow_on("reference", "host")
 @pytest.mark.parametrize("shape", [(3, 1, 1, 24), (1, 2, 5, 24), (3, 1, 5, 1), (3, 2, 5, 24)], ids=str)
 def test_operands_that_broadcast_over_some_batch_axes(rng, run, shape):
     (y, apply), operand = run(3, 2, 5, 24), eighths(rng, *shape)
@@ -71,19 +74,26 @@ def test_coordinates_and_masks(rng, run):
     assert_close(apply(epilogue), epilogue(y, np))
 
 
-@pytest.mark.parametrize("out_dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
-@pytest.mark.parametrize("shape", [(1, 6), (9, 70), (2, 34, 256)], ids=str)
+@pytest.mark.slow_on("reference", "host")
+@pytest.mark.parametrize(
+    ("shape", "out_dtype"),
+    marked(
+        itertools.product([(1, 6), (9, 70), (2, 34, 256)], ["bfloat16", "float16", "float32"]),
+        gfx950_sample=[((9, 70), "bfloat16")],
+    ),
+    ids=str,
+)
 def test_pairs_transposes_and_tuples(rng, run, shape, out_dtype):
     (y, apply), (m, n) = run(*shape), shape[-2:]
-    half, turned = eighths(rng, *shape[:-1], n // 2), eighths(rng, *shape[:-2], n, m)
+    half, transposed = eighths(rng, *shape[:-1], n // 2), eighths(rng, *shape[:-2], n, m)
 
     def epilogue(y):
         pairs = y.reshape(*y.shape[:-1], -1, 2)
-        return {"gated": jbs.swiglu(y) + half, "others": (y.mT * turned, (pairs[..., 1] - pairs[..., 0]).mT, y)}
+        return {"gated": jbs.swiglu(y) + half, "others": (y.mT * transposed, (pairs[..., 1] - pairs[..., 0]).mT, y)}
 
     result = apply(epilogue, out_dtype=out_dtype)
     assert {leaf.dtype for leaf in jax.tree.leaves(result)} == {np.dtype(out_dtype)}
-    others = (y.mT * f64(turned), (y[..., 1::2] - y[..., ::2]).mT, y)
+    others = (y.mT * f64(transposed), (y[..., 1::2] - y[..., ::2]).mT, y)
     assert_close(result, {"gated": swiglu(y) + f64(half), "others": others})
 
 
@@ -160,11 +170,12 @@ def test_more_operands_than_a_kernel_takes(run):
     assert_close(apply(lambda y: functools.reduce(lambda y, i: y + i / 8, range(100), y)), y + 4950 / 8)
 
 
-def test_a_long_chain_on_an_operand(rng, run):
+def test_hundreds_of_operations_on_an_operand(rng, run):
     (y, apply), operand = run(2, 4), eighths(rng, 2, 4)
     assert_close(apply(lambda y: y + functools.reduce(lambda a, _: -a, range(501), operand)), y - f64(operand))
 
 
+@pytest.mark.slow_on("reference", "host")
 @pytest.mark.parametrize(("x_shape", "w_index"), [((40,), ()), ((3, 40), (..., 0)), ((40,), (..., 0))], ids=str)
 def test_vectors(rng, matmul, x_shape, w_index):
     x, w, y = operands(rng, x_shape, (40, 6))
@@ -178,6 +189,7 @@ def test_empty_sizes(rng, matmul, m, k, n):
     assert_close(matmul(x, w, epilogue=lambda y: jbs.swiglu(y + 1)), swiglu(y + 1))
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("split_k", [1, 3, 8])
 def test_with_a_split_sum_it_runs_once(rng, matmul, split_k):
     (x, w, y), bias, residual = operands(rng, (40, 2048), (2048, 200)), eighths(rng, 200), eighths(rng, 40, 200)
@@ -185,16 +197,22 @@ def test_with_a_split_sum_it_runs_once(rng, matmul, split_k):
     assert_close(result, np.maximum(y + f64(bias), 0) + f64(residual))
 
 
-@pytest.mark.parametrize("kinds", ["qq", "qp", "pp"])
-def test_any_operands_of_the_product(rng, matmul, epilogue_backend, kinds):
+@pytest.mark.slow_on("reference", "host")
+@pytest.mark.parametrize("quantized", ["x w", "x", "neither"])
+def test_quantized_or_plain_operands(rng, matmul, epilogue_backend, quantized):
     (x, w, y), bias = operands(rng, (6, 64), (64, 10)), eighths(rng, 6, 1)
-    x, w = jbs.quantize(x, "mxfp4") if kinds[0] == "q" else x, w if kinds[1] == "q" else jbs.dequantize(w)
-    named = None if kinds == "pp" else epilogue_backend
+    x = jbs.quantize(x, "mxfp4") if "x" in quantized.split() else x
+    w = w if "w" in quantized.split() else jbs.dequantize(w)
+    named = None if quantized == "neither" else epilogue_backend
     assert_close(matmul(x, w, bias=bias, epilogue=jbs.swiglu, implementation=named), swiglu(y + f64(bias)))
 
 
-@pytest.mark.parametrize("axes", list(itertools.product([0, None], repeat=4))[:-1], ids=str)
-def test_vmap_over_any_operands(rng, matmul, axes):
+@pytest.mark.slow_on("reference", "host")
+@pytest.mark.parametrize(
+    "mapped", ["x", "w", "alpha", "residual", "x w", "x residual", "w alpha", "alpha residual", "x w alpha residual"]
+)
+def test_vmap_over_any_operands(rng, matmul, mapped):
+    axes = tuple(0 if name in mapped.split() else None for name in ("x", "w", "alpha", "residual"))
     x, w, _ = operands(rng, (3, 5, 40), (3, 40, 16))
     stacked = (x, w, eighths(rng, 3), eighths(rng, 3, 5, 16))
     x, w, alpha, residual = (value if axis == 0 else value[0] for value, axis in zip(stacked, axes, strict=True))

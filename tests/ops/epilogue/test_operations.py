@@ -1,4 +1,4 @@
-"""Each operation that fuses, at ordinary and at special values, against JAX itself."""
+"""Tests each operation that fuses, at ordinary and at special values, against JAX itself."""
 
 import functools
 import itertools
@@ -11,10 +11,13 @@ from jax import lax
 
 import jax_blockscale as jbs
 from jax_blockscale.fusion.operations import DTYPES, ELEMENTWISE
+from support.case_marks import marked
 from support.generators.epilogue_cases import assert_close, sm90_reports
+from support.operands import abstract
 
 FLOAT_VALUES = [np.nan, np.inf, -np.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.5, -2.5, 0.3, -0.8, 3.0, -7.0]
 FLOAT_VALUES += [1e-4, 20.0, -20.0, 100.0, -100.0, 464.0, 465.0, 61439.0, 61440.0, 65520.0, 3e9, -3e9, 1e30, -1e30]
+INTEGER_DTYPES = [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32]
 INTEGER_VALUES = [0, 1, -1, 2, -3, 7, 8, 31, 32, 33, 100, 127, -128, 255, 32767, -32768, 2**31 - 1, -(2**31)]
 
 ACTIVATIONS = {
@@ -35,12 +38,12 @@ BINARY = ["add", "sub", "mul", "div", "rem", "max", "min", "eq", "ne", "lt", "le
 BITWISE = ["and", "or", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic"]
 
 
-def named(names, *arguments):
+def results_of(names, *arguments):
     return {name: ELEMENTWISE[name].function(*arguments) for name in names}
 
 
 def on_floats(a, b):
-    return named(UNARY, a) | named([*BINARY, "pow", "atan2"], a, b) | {
+    return results_of(UNARY, a) | results_of([*BINARY, "pow", "atan2"], a, b) | {
         "round": (jnp.round(a), lax.round(a)),
         "integer_pow": (a**0, a**3, a**-2),
         "clamp": lax.clamp(-b, a, b),
@@ -53,7 +56,11 @@ def on_floats(a, b):
 
 def on_integers(a, b):
     signed = ["neg", "abs", "sign"] if jnp.issubdtype(a.dtype, jnp.signedinteger) else []
-    return named(["not", "square", *signed], a) | named(BINARY + BITWISE, a, b) | {"float": a.astype(jnp.float32)}
+    return (
+        results_of(["not", "square", *signed], a)
+        | results_of(BINARY + BITWISE, a, b)
+        | {"float": a.astype(jnp.float32)}
+    )
 
 
 def all_pairs(values, dtype):
@@ -63,8 +70,8 @@ def all_pairs(values, dtype):
     )
 
 
-def check(function, y, implementation):
-    """All of it fuses, and agrees with JAX's eager result on a CPU."""
+def assert_fuses_and_agrees(function, y, implementation):
+    """Checks that all of `function` fuses, and that it agrees with JAX's eager result on a CPU."""
     run = functools.partial(jbs.apply_epilogue, function, implementation=implementation)
     assert not jbs.explain(run, y)[0].outside
     with jax.default_device(jax.devices("cpu")[0]):
@@ -77,24 +84,27 @@ def check(function, y, implementation):
 
 
 def test_every_operation_is_covered():
-    assert {*on_floats(jnp.ones(1), jnp.ones(1)), *on_integers(jnp.int32(1), jnp.int32(1))} >= set(ELEMENTWISE)
+    a, i = abstract(1, dtype=jnp.float32), abstract(1, dtype=jnp.int32)
+    assert {*jax.eval_shape(on_floats, a, a), *jax.eval_shape(on_integers, i, i)} >= set(ELEMENTWISE)
 
 
 def test_float32(generated_backend):
     a, b = all_pairs(FLOAT_VALUES, np.float32)
-    check(lambda a: on_floats(a, jnp.asarray(b)), a, generated_backend)
+    assert_fuses_and_agrees(lambda a: on_floats(a, jnp.asarray(b)), a, generated_backend)
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
 def test_16_bit_arithmetic_rounds(generated_backend, dtype):
     a, b = all_pairs([0.3, -1.7, 255.0, 1e-3, np.inf, np.nan], np.float32)
-    check(lambda a: named(BINARY, a.astype(dtype), jnp.asarray(b, dtype)), a, generated_backend)
+    assert_fuses_and_agrees(lambda a: results_of(BINARY, a.astype(dtype), jnp.asarray(b, dtype)), a, generated_backend)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32])
+@pytest.mark.parametrize("dtype", marked(INTEGER_DTYPES, slow=[np.uint8, np.int16, np.uint16, np.int32]))
 def test_integers(generated_backend, dtype):
     a, b = all_pairs(INTEGER_VALUES, dtype)
-    check(lambda y: on_integers(y.astype(dtype) + a, jnp.asarray(b)), np.zeros(a.shape, np.float32), generated_backend)
+    assert_fuses_and_agrees(
+        lambda y: on_integers(y.astype(dtype) + a, jnp.asarray(b)), np.zeros(a.shape, np.float32), generated_backend
+    )
 
 
 def test_casts(generated_backend):
@@ -102,15 +112,18 @@ def test_casts(generated_backend):
         narrow = {dtype.name: y.astype(dtype) for dtype in DTYPES if dtype.itemsize < 8}
         return narrow | {f"from {name}": value.astype(jnp.float32) for name, value in narrow.items()}
 
-    check(casts, np.array(FLOAT_VALUES, np.float32), generated_backend)
+    assert_fuses_and_agrees(casts, np.array(FLOAT_VALUES, np.float32), generated_backend)
 
 
 def test_activations(generated_backend):
     y = np.concatenate([FLOAT_VALUES, np.linspace(-12, 12, 1001)]).astype(np.float32)
     for names in np.array_split(list(ACTIVATIONS), 2):  # together they have too many constants
-        check(lambda y, names=names: {str(name): ACTIVATIONS[name](y) for name in names}, y, generated_backend)
+        assert_fuses_and_agrees(
+            lambda y, names=names: {str(name): ACTIVATIONS[name](y) for name in names}, y, generated_backend
+        )
 
 
+@pytest.mark.slow
 @pytest.mark.nvrtc
 def test_all_of_them_compile_for_sm90():
     def everything(y):

@@ -1,4 +1,4 @@
-"""`out_format` writes the bytes that `quantize` gives for the float32 result."""
+"""Tests that `out_format` writes the bytes that `quantize` gives for the float32 result."""
 
 import functools
 
@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from support.case_marks import marked
 from support.generators.epilogue_cases import eighths, operands
+from support.operands import normal, random_weight
 from support.oracles import oracle
 
 
@@ -20,14 +22,13 @@ def assert_quantized(result, values, format, **options):
 
 
 def hard_values(rng, format):
-    """Every binade, subnormals, non-finite blocks, and values on and beside every tie."""
+    """Returns rows that hold every binade, subnormals, non-finite blocks, and values on and beside every tie."""
     spread = rng.standard_normal((278, 128)) * 2.0 ** np.arange(-152, 126)[:, None]
     special = np.tile(rng.standard_normal(128), (6, 1))
     special[:3, 5], special[3], special[4], special[5, 9] = (np.nan, np.inf, -np.inf), 0.0, -0.0, 3.4e38
-    edges = np.outer(2.0 ** np.array([-127, -126, 0, 127]), np.ones(128)).repeat(32, 0) * rng.uniform(
-        0.5, 1, (128, 128)
-    )
-    edges[:, ::16] = np.outer(2.0 ** np.array([-127, -126, 0, 127]), np.linspace(1, 2, 33)[1:] - 1 / 64).reshape(-1, 1)
+    binades = 2.0 ** np.array([-127, -126, 0, 127])
+    edges = binades.repeat(32)[:, None] * rng.uniform(0.5, 1, (128, 128))
+    edges[:, ::16] = np.outer(binades, np.linspace(1, 2, 33)[1:] - 1 / 64).reshape(-1, 1)
 
     grid = oracle.FORMATS[format].grid
     scales = np.concatenate([rng.uniform(0.5, 2, 96), 2.0 ** rng.integers(-9, 9, 32)]).astype(np.float32)[:, None]
@@ -58,10 +59,17 @@ def test_tensor_scales(rng, epilogue_backend, choice):
     oracle.assert_same_bytes(*both(y, traced))
 
 
-@pytest.mark.parametrize(("m", "n"), [(1, 2), (19, 330), pytest.param(300, 1024, marks=pytest.mark.thorough)])
-@pytest.mark.parametrize("format", oracle.FORMATS)
+@pytest.mark.slow_on("reference")
+@pytest.mark.parametrize(
+    ("format", "m", "n"),
+    marked(
+        [(format, m, n) for format in oracle.FORMATS for m, n in [(1, 2), (19, 330), (300, 1024)]],
+        thorough=[(format, 300, 1024) for format in oracle.FORMATS],
+        gfx950_sample=[("nvfp4", 19, 330)],
+    ),
+)
 def test_after_a_product(rng, implementation, format, m, n):
-    x, w = jnp.asarray(rng.standard_normal((m, 520)), jnp.bfloat16), oracle.random_quantized(rng, "nvfp4", (n, 520)).T
+    x, w = normal(rng, m, 520), random_weight(rng, "nvfp4", 520, n)
     residual = eighths(rng, m, n, dtype=jnp.bfloat16)
     run = functools.partial(jbs.matmul, x, w, implementation=implementation)
     run = functools.partial(run, epilogue=lambda y: (jbs.swiglu(y), jax.nn.gelu(y) + residual))
@@ -71,14 +79,16 @@ def test_after_a_product(rng, implementation, format, m, n):
 
 
 @pytest.mark.gpu
+@pytest.mark.hopper
 @pytest.mark.parametrize("m", [19, 90, 160])
-def test_a_tile_chosen_to_hold_whole_blocks_has_the_same_sums_on_sm90(rng, m):
-    x = jnp.asarray(rng.standard_normal((m, 520)), jnp.bfloat16)
-    w = oracle.random_quantized(rng, "nvfp4", (25000, 520)).T
+def test_a_tile_chosen_to_hold_whole_blocks_has_the_same_accumulators_on_sm90(rng, m):
+    x = normal(rng, m, 520)
+    w = random_weight(rng, "nvfp4", 520, 25000)
     run = functools.partial(jbs.matmul, x, w, implementation="sm90")
     assert_quantized(run(out_format="fp8_1x128"), run(out_dtype=jnp.float32), "fp8_1x128")
 
 
+@pytest.mark.slow_on("reference", "host")
 @pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_1x128"])
 def test_short_blocks_transposes_and_remainders(rng, epilogue_backend, format):
     x, w, y = operands(rng, (2, 37, 64), (2, 64, 70))
@@ -111,8 +121,8 @@ def test_under_vmap_each_matrix_has_its_own_scales(rng, implementation, format):
 
 
 def test_one_layer_feeds_the_next(rng, implementation):
-    x = jnp.asarray(rng.standard_normal((9, 96)), jnp.bfloat16)
-    gate, up, down = (oracle.random_quantized(rng, "mxfp4", shape).T for shape in ((80, 96), (80, 96), (96, 80)))
+    x = normal(rng, 9, 96)
+    gate, up, down = (random_weight(rng, "mxfp4", k, n) for k, n in ((96, 80), (96, 80), (80, 96)))
     matmul = functools.partial(jbs.matmul, implementation=implementation)
     hidden = matmul(x, jbs.prepare(jbs.interleave(gate, up)), epilogue=jbs.swiglu, out_format="mxfp8")
     assert matmul(hidden, down).dtype == jnp.bfloat16

@@ -1,4 +1,4 @@
-"""Random epilogues: each compiles for sm90, and agrees with JAX running it unfused."""
+"""Tests that random epilogues compile for sm90, and agree with JAX running them unfused."""
 
 import functools
 
@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import pytest
 
 import jax_blockscale as jbs
+from support.case_marks import marked
 from support.generators.epilogue_cases import assert_close, operands, sm90_reports
 from support.generators.random_epilogues import RandomEpilogue
 
-MORE_SEEDS = [pytest.param(seed, marks=pytest.mark.thorough) for seed in range(10, 40)]
-pytestmark = pytest.mark.parametrize("seed", [*range(10), *MORE_SEEDS])
+pytestmark = pytest.mark.parametrize("seed", marked(range(40), slow=range(2, 10), thorough=range(10, 40)))
 
 
 def case(rng, seed):
-    """Odd seeds have a weight for each batch entry."""
+    """Returns an epilogue, x, w and `x @ w`. With an odd seed, each batch entry has its own weight."""
     epilogue = RandomEpilogue(seed)
     *batch, m, n = epilogue.shape
     return epilogue, *operands(rng, (*batch, m, 200), (*batch * (seed % 2), 200, n))

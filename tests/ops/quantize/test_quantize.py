@@ -1,9 +1,13 @@
+"""Tests `quantize`, `dequantize` and `fake_quantize` against the formats' definitions, and against torchao's bytes."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from support.case_marks import marked
+from support.operands import random_weight
 from support.oracles import oracle
 from support.paths import FIXTURES
 
@@ -13,6 +17,7 @@ TORCHAO = dict(np.load(FIXTURES / "quantize.npz"))
 
 
 def row(*values, length=32):
+    """Returns a matrix of one row: `values`, and then zeros."""
     return np.array([[*values, *[0] * (length - len(values))]], np.float32)
 
 
@@ -54,11 +59,11 @@ def test_mx_scale_rules(rng, format, rule):
     edges = np.array([grid[-1], 1, 1.75, 1.875, 1.9375, 2 - 2.0**-7], np.float32).view(np.int32)
     amax = (edges[:, None] + np.arange(-2, 3, dtype=np.int32)).view(np.float32).ravel()
     amax = np.outer(2.0 ** np.array([-140, -126, -30, 0, 90]), amax).ravel().astype(np.float32)
-    exact, top = amax.astype(np.float64), np.floor(np.log2(grid[-1]))
+    exact, max_exponent = amax.astype(np.float64), np.floor(np.log2(grid[-1]))
     if rule == "even":
-        step = 2 ** np.floor(np.log2(exact)) * (grid[-1] - grid[-2]) / 2**top
+        step = 2 ** np.floor(np.log2(exact)) * (grid[-1] - grid[-2]) / 2**max_exponent
         exact = np.floor(exact / step + 0.5) * step
-    exponent = np.ceil(np.log2(exact / grid[-1])) if rule == "rceil" else np.floor(np.log2(exact)) - top
+    exponent = np.ceil(np.log2(exact / grid[-1])) if rule == "rceil" else np.floor(np.log2(exact)) - max_exponent
     scales = jbs.quantize(amax[:, None], format, scale_rule=rule).to_packed().scales
     np.testing.assert_array_equal(scales[:, 0], np.maximum(exponent + 127, 0))
 
@@ -71,8 +76,8 @@ def test_float_scales_are_correctly_rounded(rng):
         packed = jbs.quantize(x, format, **options).to_packed()
         return packed.scales if packed.tensor_scale is None else packed.tensor_scale
 
-    def expect(actual, top, largest):
-        np.testing.assert_array_equal(actual, np.broadcast_to((top / largest).astype(np.float32), actual.shape))
+    def expect(actual, block_amax, largest):
+        np.testing.assert_array_equal(actual, np.broadcast_to((block_amax / largest).astype(np.float32), actual.shape))
 
     expect(scales("fp8_row")[..., 0], amax.max(2), 448)
     expect(scales("fp8_1x128")[..., 2], amax[..., 256:].max(2), 448)
@@ -193,7 +198,7 @@ def test_either_axis_and_a_short_last_block(rng, format):
     np.testing.assert_array_equal(oracle.values(q), oracle.values(padded)[..., :133].swapaxes(1, 2))
 
 
-@pytest.mark.parametrize("format", ["mxfp6", "nvfp4", "fp8_128x128", "fp8_row"])
+@pytest.mark.parametrize("format", marked(["mxfp6", "nvfp4", "fp8_128x128", "fp8_row"], slow=["mxfp6", "fp8_row"]))
 @pytest.mark.parametrize("shape", [(0, 40), (3, 0)])
 def test_empty_arrays(format, shape):
     q = jbs.prepare(jbs.quantize(np.zeros(shape, np.float32), format))
@@ -202,7 +207,7 @@ def test_empty_arrays(format, shape):
 
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_dequantize_matches_the_oracle(rng, format):
-    q = oracle.random_quantized(rng, format, (2, 150, 131), axis=-2)
+    q = random_weight(rng, format, 2, 150, 131)
     np.testing.assert_array_equal(jbs.dequantize(q, jnp.float32), oracle.values(q).astype(np.float32))
     assert jbs.dequantize(q).dtype == jnp.bfloat16
 
