@@ -1,3 +1,5 @@
+"""Tests `QuantizedArray`: its packed and prepared forms, indexing, padding, and its behaviour as a pytree."""
+
 import copy
 import functools
 import pickle
@@ -10,6 +12,8 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale import formats
 from jax_blockscale.array import storage
+from support.case_marks import marked
+from support.operands import random_weight
 from support.oracles import oracle
 
 
@@ -80,6 +84,7 @@ def test_tensor_scale_is_a_multiplier_stored_per_row(given):
     assert (jbs.dequantize(q) == 2).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "input_format"),
     [*((name, None) for name in oracle.FORMATS), *{w: x for x, w in oracle.FP8_PAIRS}.items()],
@@ -114,7 +119,7 @@ def test_prepared_leaves_name_their_layout(rng, input_format, layout):
 
 
 def test_pickles_are_packed_and_copies_are_not(rng):
-    q = oracle.random_quantized(rng, "nvfp4", (40, 7), axis=-2)
+    q = random_weight(rng, "nvfp4", 40, 7)
     restored = pickle.loads(pickle.dumps(jbs.prepare(q)))
     assert jax.tree.structure(restored) == jax.tree.structure(q)
     oracle.assert_same_bytes(restored, q)
@@ -125,7 +130,7 @@ IDS = np.array([2, 0, 2])
 ALL = slice(None)
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128"])
+@pytest.mark.parametrize("format", marked(["nvfp4", "fp8_128x128"], slow=["fp8_128x128"]))
 @pytest.mark.parametrize("form", [jbs.unprepare, jbs.prepare])
 def test_indexing(rng, format, form):
     q = form(oracle.random_quantized(rng, format, (3, 260, 40)))
@@ -150,7 +155,7 @@ def test_traced_row_lookup(rng):
 
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_pad(rng, format):
-    q = oracle.random_quantized(rng, format, (2, 37, 5), axis=-2)
+    q = random_weight(rng, format, 2, 37, 5)
     padded = jbs.pad(q, (3, 140, 130))
     np.testing.assert_array_equal(oracle.values(padded), np.pad(oracle.values(q), [(0, 1), (0, 103), (0, 125)]))
 
@@ -162,16 +167,16 @@ def test_pad_keeps_an_array_prepared(rng):
     oracle.assert_same_bytes(padded, jbs.pad(q, (70, 70)))
 
 
-@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_128x128"])
+@pytest.mark.parametrize("format", marked(["mxfp4", "nvfp4", "fp8_128x128"], slow=["mxfp4", "fp8_128x128"]))
 @pytest.mark.parametrize("spec", [jax.P(), jax.P("data", "model"), jax.P(None, "data", "model")], ids=str)
 def test_unprepare_takes_abstract_arrays_and_keeps_their_shardings(rng, on_cpu, mesh, format, spec):
-    def abstract(tree):
+    def with_abstract_leaves(tree):
         return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), tree)
 
     shape = (2, 512, 512) if format == "fp8_128x128" else (2, 128, 40)
-    q = jbs.device_put(oracle.random_quantized(rng, format, shape, axis=-2), jax.NamedSharding(mesh, spec))
+    q = jbs.device_put(random_weight(rng, format, *shape), jax.NamedSharding(mesh, spec))
     prepared = jbs.prepare(q)
-    for packed in jbs.unprepare(abstract(prepared)), jbs.unprepare(prepared):
+    for packed in jbs.unprepare(with_abstract_leaves(prepared)), jbs.unprepare(prepared):
         assert jax.tree.structure(packed) == jax.tree.structure(q)
         for leaf, wanted in zip(jax.tree.leaves(packed), jax.tree.leaves(q), strict=True):
             assert (leaf.shape, leaf.dtype) == (wanted.shape, wanted.dtype)
@@ -220,14 +225,14 @@ def test_leaves_that_were_cast_are_refused(rng, use):
 
 
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "fp8_128x128"])
-def test_casting_a_tree_s_floats_leaves_a_prepared_array_alone(rng, format):
-    q = oracle.random_quantized(rng, format, (64, 4), axis=-2)
+def test_casting_a_trees_floats_leaves_a_prepared_array_alone(rng, format):
+    q = random_weight(rng, format, 64, 4)
     oracle.assert_same_bytes(cast(jbs.prepare(q), jnp.floating, jnp.bfloat16), q)
 
 
 @pytest.mark.parametrize("form", [jbs.unprepare, jbs.prepare])
 def test_tree_operations_may_put_anything_in_the_leaves(rng, form):
-    q = form(oracle.random_quantized(rng, "nvfp4", (64, 4), axis=-2))
+    q = form(random_weight(rng, "nvfp4", 64, 4))
     for other in None, True, jax.P(), np.ones(3, bool), storage.leaves(cast(q, jnp.number, jnp.bfloat16))[0]:
         replaced = jax.tree.map(lambda _, other=other: other, q)
         assert all(leaf is other for leaf in jax.tree.leaves(jax.tree.map(lambda leaf: leaf, replaced)))

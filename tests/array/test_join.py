@@ -1,4 +1,4 @@
-"""`concatenate`, `stack` and `interleave` keep every value."""
+"""Tests that `concatenate`, `stack` and `interleave` keep every value."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from support.case_marks import marked
 from support.oracles import oracle
 
-every_format = pytest.mark.parametrize("format", oracle.FORMATS)
+# Joining only moves bytes, so these formats add little to the others.
+SLOW_FORMATS = ["mxfp6_e3m2", "mxfp8_e4m3", "mxfp8_e5m2", "mxint8"]
+every_format = pytest.mark.parametrize("format", marked(oracle.FORMATS, slow=SLOW_FORMATS))
 either_axis = pytest.mark.parametrize("blocked", [-1, -2])
 
 
@@ -44,9 +47,9 @@ def test_concatenate_along_the_blocked_axis(rng, format, blocked):
 def test_stack_and_interleave(rng, format, blocked):
     a, b = (oracle.random_quantized(rng, format, (2, 130, 70), blocked) for _ in range(2))
     assert_values(jbs.stack([a, b]), np.stack([oracle.values(a), oracle.values(b)]))
-    channels = np.moveaxis(oracle.values(jbs.interleave(a, b)), -3 - blocked, 0)
-    assert_values(a, np.moveaxis(channels[0::2], 0, -3 - blocked))
-    assert_values(b, np.moveaxis(channels[1::2], 0, -3 - blocked))
+    interleaved = np.moveaxis(oracle.values(jbs.interleave(a, b)), -3 - blocked, 0)
+    assert_values(a, np.moveaxis(interleaved[0::2], 0, -3 - blocked))
+    assert_values(b, np.moveaxis(interleaved[1::2], 0, -3 - blocked))
 
 
 @pytest.mark.parametrize("join", [jbs.stack, jbs.concatenate, lambda qs: jbs.interleave(*qs)])

@@ -1,4 +1,4 @@
-"""What goes into a Hopper kernel and what stays outside. Needs no GPU."""
+"""Tests which parts of an epilogue go into a Hopper kernel, and which stay outside. They need no GPU."""
 
 import functools
 import re
@@ -11,10 +11,11 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import compiler
 from support.generators.epilogue_cases import sm90_reports
+from support.operands import abstract, abstract_weight
 
 M, K, N = 24, 128, 256
-X = jax.ShapeDtypeStruct((M, K), jnp.bfloat16)
-W = jax.eval_shape(lambda: jbs.prepare(jbs.quantize(jnp.zeros((K, N)), "mxfp4", axis=0), target="sm90"))
+X = abstract(M, K)
+W = abstract_weight("mxfp4", K, N, target="sm90")
 
 pytestmark = pytest.mark.nvrtc
 
@@ -28,7 +29,7 @@ def lowered(function, *arguments):
 
 
 def kernel_types(text):
-    """The operand and result types of the one kernel."""
+    """Returns the operand types and the result types of the one kernel in the StableHLO `text`."""
     (line,) = (line for line in text.splitlines() if "custom_call @jax_blockscale" in line)
     return [re.findall(r"tensor<(\w+)>", side) for side in line.rsplit(" : ", 1)[1].split("->")]
 
@@ -75,7 +76,7 @@ def test_a_second_pass_is_reported(options, note, ops):
 
 @pytest.mark.parametrize("options", [{"out_format": "nvfp4", "out_tensor_scale": 0.1}, {"out_format": "fp8_1x128"}])
 def test_one_pass_where_the_scales_are_at_hand(options):
-    (report,) = reports(None, jax.ShapeDtypeStruct((16384, K), jnp.bfloat16), **options)
+    (report,) = reports(None, abstract(16384, K), **options)
     assert (report.fused, report.outside) == ((f"quantize {options['out_format']}",), ())
 
 
@@ -93,7 +94,7 @@ def test_operands_reach_the_kernel_as_they_are():
         return jbs.matmul(x, w, epilogue=epilogue)
 
     shapes = [(3, M, K), (), (3, M, 1), (1, 1, N), (1, M, N), (3, M, N)]
-    x, *arrays = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes)
+    x, *arrays = (abstract(*shape) for shape in shapes)
     text = lowered(layer, x, W, *arrays)
     operands, results = kernel_types(text)
     assert sorted(operands[3:]) == sorted(
@@ -107,7 +108,7 @@ def test_vmap_does_not_copy_a_shared_operand():
     def layer(x, w, residual):
         return jbs.matmul(x, w, epilogue=lambda y: y + residual)
 
-    x, residual = jax.ShapeDtypeStruct((7, M, K), jnp.bfloat16), jax.ShapeDtypeStruct((M, N), jnp.float32)
+    x, residual = abstract(7, M, K), abstract(M, N, dtype=jnp.float32)
     assert kernel_types(lowered(jax.vmap(layer, (0, None, None)), x, W, residual))[0][3:] == ["1x24x256xf32"]
 
 
@@ -126,11 +127,11 @@ def test_new_values_need_no_new_kernel(monkeypatch):
     sources = set()
     monkeypatch.setattr(compiler, "cubin", lambda source, architecture: sources.add(source) or b"")
     for alpha, m in ((1.0, 3), (0.0, 4), (-2.5, 5), (np.float32(7), 6), (jnp.float32(np.inf), 7)):
-        reports(lambda y, alpha=alpha: jax.nn.gelu(alpha * y), jax.ShapeDtypeStruct((m, K), jnp.bfloat16))
+        reports(lambda y, alpha=alpha: jax.nn.gelu(alpha * y), abstract(m, K))
     assert len(sources) == 1
 
 
-def test_nor_does_xla_compile_again_in_eager_calls(implementation, caplog):
+def test_new_values_do_not_make_xla_compile_again_in_eager_calls(implementation, caplog):
     x, w = jnp.ones(X.shape, X.dtype), jbs.prepare(jbs.quantize(jnp.ones((K, N)), "mxfp4", axis=0))
 
     def call(alpha):
