@@ -191,7 +191,7 @@ def test_empty_sizes(rng, matmul, m, k, n):
 
 @pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("split_k", [1, 3, 8])
-def test_with_a_split_sum_it_runs_once(rng, matmul, split_k):
+def test_with_split_k_it_runs_once(rng, matmul, split_k):
     (x, w, y), bias, residual = operands(rng, (40, 2048), (2048, 200)), eighths(rng, 200), eighths(rng, 40, 200)
     result = matmul(x, w, bias=bias, split_k=split_k, epilogue=lambda y: jax.nn.relu(y) + residual)
     assert_close(result, np.maximum(y + f64(bias), 0) + f64(residual))

@@ -68,7 +68,7 @@ def test_tensor_scales(rng, epilogue_backend, choice):
         gfx950_sample=[("nvfp4", 19, 330)],
     ),
 )
-def test_after_a_product(rng, implementation, format, m, n):
+def test_after_a_matmul(rng, implementation, format, m, n):
     x, w = normal(rng, m, 520), random_weight(rng, "nvfp4", 520, n)
     residual = eighths(rng, m, n, dtype=jnp.bfloat16)
     run = functools.partial(jbs.matmul, x, w, implementation=implementation)

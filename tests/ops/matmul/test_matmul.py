@@ -119,7 +119,7 @@ def test_the_largest_mxint8_products_under_extreme_scales(matmul, x_scale, w_sca
 @pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "mxfp6_e3m2", "mxfp8_e5m2", "mxint8", "fp8_128x128"])
 @pytest.mark.parametrize("m", [1, pytest.param(2, marks=pytest.mark.thorough)])
-def test_a_token_or_two(rng, matmul, format, m):
+def test_m_of_one_or_two(rng, matmul, format, m):
     w = jbs.prepare(random_weight(rng, format, 300, 150))
     for magnitude in (1.0, 2.0**-60, 2.0**70):
         x = normal(rng, m, 300) * magnitude
@@ -260,7 +260,7 @@ def test_nan_reaches_only_its_row_and_column(rng, matmul, format):
     oracle.assert_product(result, x, w)
 
 
-def test_each_channel_keeps_its_tensor_scale(matmul):
+def test_each_column_keeps_its_tensor_scale(matmul):
     w = uniform_weight("nvfp4", 64, 4, 2, np.uint8(0x38), tensor_scale=np.array([1.0, 2, 1, 2]))
     assert matmul(jnp.ones((1, 64), jnp.bfloat16), w).tolist() == [[64, 128, 64, 128]]
 
@@ -287,6 +287,6 @@ def test_stale_memory_is_not_read(matmul, m):
 @pytest.mark.parametrize(
     ("format", "one", "scale"), [("mxfp4", 2, 127), ("mxfp8_e4m3", 0x38, 127), ("fp8_1x128", 0x38, 1)]
 )
-def test_long_sums(matmul, format, one, scale, precision):
+def test_long_k(matmul, format, one, scale, precision):
     w = uniform_weight(format, 65536, 2, one, np.uint8(scale) if format in oracle.MX else np.float32(scale))
     assert (matmul(w.T, w, out_dtype=jnp.float32, precision=precision, split_k=1) == 65536).all()

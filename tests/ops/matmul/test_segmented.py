@@ -25,7 +25,7 @@ def same_format_operands(rng, format, m=37, n=70, k=K):
 
 
 @pytest.mark.parametrize("format", marked(FORMATS, gfx950_sample=["mxfp8_e4m3"]))
-def test_each_segment_is_a_product(rng, implementation, format):
+def test_each_segment_is_a_matmul(rng, implementation, format):
     x, w = same_format_operands(rng, format)
     SegmentedProduct(x, w, BOUNDS, implementation).assert_is(segmented(x, w, BOUNDS, implementation))
 

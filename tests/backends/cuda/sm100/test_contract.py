@@ -71,11 +71,11 @@ def with_tests(module, names, **narrowed):
 @with_tests(
     test_matmul,
     """sizes dtypes broadcasting forced_split_k extreme_scale_bytes a_block_far_below_its_rows_largest
-    each_channel_keeps_its_tensor_scale subnormal_e4m3_scales stale_memory_is_not_read""",
+    each_column_keeps_its_tensor_scale subnormal_e4m3_scales stale_memory_is_not_read""",
     input_format_quantizes_each_row_of_x=("x_format, w_format", [("mxfp6", "mxfp4"), ("nvfp4", "nvfp4")]),
-    a_token_or_two=("format, m", [("mxfp4", 1), ("nvfp4", 1), ("mxfp6_e3m2", 2), ("mxfp8_e5m2", 2)]),
+    m_of_one_or_two=("format, m", [("mxfp4", 1), ("nvfp4", 1), ("mxfp6_e3m2", 2), ("mxfp8_e5m2", 2)]),
     nan_reaches_only_its_row_and_column=("format", ["mxfp4", "nvfp4", "mxfp8"]),
-    long_sums=("format, one, scale, precision", [("mxfp4", 2, 127, None), ("mxfp8_e4m3", 0x38, 127, None)]),
+    long_k=("format, one, scale, precision", [("mxfp4", 2, 127, None), ("mxfp8_e4m3", 0x38, 127, None)]),
 )
 class TestMatmul:
     @pytest.fixture
@@ -88,7 +88,7 @@ class TestMatmul:
     """scalars_rows_columns_and_full_arrays operands_that_broadcast_over_some_batch_axes
     operands_and_results_follow_the_weights_batch_axes coordinates_and_masks pairs_transposes_and_tuples
     gated_activations an_explicit_cast_rounds what_cannot_fuse_runs_afterwards dropout control_flow_and_nested_calls
-    more_operands_than_a_kernel_takes vectors with_a_split_sum_it_runs_once vmap_over_any_operands scan 64_bit_mode""",
+    more_operands_than_a_kernel_takes vectors with_split_k_it_runs_once vmap_over_any_operands scan 64_bit_mode""",
 )
 class TestEpilogue:
     mx_format = "mxfp4"  # which holds these tests' activations exactly
@@ -108,7 +108,7 @@ class TestEpilogue:
 
 @with_tests(
     test_out_format,
-    "after_a_product short_blocks_transposes_and_remainders under_vmap_each_matrix_has_its_own_scales",
+    "after_a_matmul short_blocks_transposes_and_remainders under_vmap_each_matrix_has_its_own_scales",
 )
 class TestOutFormat:
     pass
@@ -130,7 +130,7 @@ class TestRaggedDot:
 @with_tests(
     test_segmented,
     "bad_bounds_are_clamped an_empty_segment_is_zero_beside_nans",
-    each_segment_is_a_product=("format", ["mxfp8_e4m3", "nvfp4", "mxfp4"]),
+    each_segment_is_a_matmul=("format", ["mxfp8_e4m3", "nvfp4", "mxfp4"]),
     plain_activations_are_quantized=("format", ["mxfp8_e4m3", "nvfp4", "mxfp4"]),
 )
 class TestSegmented:
