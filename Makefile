@@ -63,8 +63,10 @@ test-slow: $(VENV)/test.installed
 test-all: $(VENV)/test.installed
 	$(QUICK_XLA) $(PYTEST) -m 'not (gpu or gfx950)' $(ARGS)
 
+# A process keeps the GPU memory that it has once used, so the large cases would leave none for other workers.
 test-gpu: $(VENV)/test.installed
-	$(PYTEST) -m gpu $(ARGS)
+	$(PYTEST) -m 'gpu and not large' $(ARGS)
+	$(BIN)/pytest --quiet -m 'gpu and large' $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

@@ -12,7 +12,7 @@ import pytest
 import jax_blockscale as jbs
 from jax_blockscale import formats
 from jax_blockscale.array import storage
-from support.case_marks import marked
+from support.cases import marked
 from support.operands import random_weight
 from support.oracles import oracle
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support.case_marks import marked
+from support.cases import marked
 from support.oracles import oracle
 
 # Joining only moves bytes, so these formats add little to the others.

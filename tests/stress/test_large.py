@@ -18,6 +18,8 @@ from support.operands import normal
 from support.oracles import oracle
 from support.oracles.attention_oracle import Attention, precision
 
+pytestmark = pytest.mark.large
+
 
 @dataclasses.dataclass(frozen=True)
 class Machine:

@@ -1,4 +1,4 @@
-"""Chooses a test's cases so that they cover each pair of option values, where all combinations would be too many."""
+"""Chooses a test's cases so that they cover each pair of option values, and marks some of them."""
 
 import itertools
 
@@ -31,3 +31,18 @@ def covering_cases(*options, first=()):
         uncovered -= every_case[best]
         cases.append(tuple(values[index] for values, index in zip(options, best, strict=True)))
     return cases
+
+
+def marked(cases, **chosen):
+    """Returns `cases` for `parametrize`. Each keyword is a marker's name, and lists the cases that get that marker.
+
+    A case is a tuple of values, or one value that is not a tuple.
+    """
+    cases = list(cases)
+    assert all(case in cases for some in chosen.values() for case in some)
+
+    def with_marks(case):
+        marks = [getattr(pytest.mark, name) for name, some in chosen.items() if case in some]
+        return pytest.param(*(case if isinstance(case, tuple) else (case,)), marks=marks)
+
+    return [with_marks(case) for case in cases]

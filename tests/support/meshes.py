@@ -23,11 +23,6 @@ def make(kind):
     return jax.make_mesh((2, 4), ("data", "model"), tuple(AxisType[type] for type in types), devices=jax.devices("cpu"))
 
 
-def normal(rng, *shape):
-    """Returns normal random values on the host, for `put` to place."""
-    return rng.standard_normal(shape, np.float32)
-
-
 def put(mesh, arrays, specs):
     return [jbs.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arrays, specs, strict=True)]
 

@@ -134,6 +134,7 @@ def test_splits_of_any_lengths(rng, attend, format, size, queries, heads, batch)
 
 
 @pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.large
 def test_pages_past_four_gigabytes(rng, backend, queries):
     pages, (query, key, value) = 35_000, qkv(rng, 1, queries, 256, 8, 8, 128)
     cache = jbs.KVCache.create(1, 256, 8, 128, None, page_size=64, num_pages=pages)

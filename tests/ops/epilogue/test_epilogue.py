@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
-from support.case_marks import marked
+from support.cases import marked
 from support.generators.epilogue_cases import assert_close, eighths, gelu, operands, sigmoid, swiglu
 from support.oracles import oracle
 

@@ -11,7 +11,7 @@ from jax import lax
 
 import jax_blockscale as jbs
 from jax_blockscale.fusion.operations import DTYPES, ELEMENTWISE
-from support.case_marks import marked
+from support.cases import marked
 from support.generators.epilogue_cases import assert_close, sm90_reports
 from support.operands import abstract
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support.case_marks import marked
+from support.cases import marked
 from support.generators.epilogue_cases import eighths, operands
 from support.operands import normal, random_weight
 from support.oracles import oracle

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import jax_blockscale as jbs
-from support.case_marks import marked
+from support.cases import marked
 from support.generators.epilogue_cases import assert_close, operands, sm90_reports
 from support.generators.random_epilogues import RandomEpilogue
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support.case_marks import marked
+from support.cases import marked
 from support.gpu.kernel_variants import name
 from support.gpu.sm90_variants import Pair
 from support.marks import GPU_BACKENDS, on

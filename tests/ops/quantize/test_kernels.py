@@ -173,6 +173,7 @@ def test_prepare(rng, kernel_backend, format, layout, length):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.large
 def test_offsets_past_32_bits(rng, axis):
     corner = rng.standard_normal((128, 128)).astype(jnp.bfloat16)
     q = jbs.quantize(jnp.zeros((1 << 16, 33 << 10), jnp.bfloat16).at[-128:, -128:].set(corner), "mxfp4", axis=axis)

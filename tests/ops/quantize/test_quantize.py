@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
-from support.case_marks import marked
+from support.cases import marked
 from support.operands import random_weight
 from support.oracles import oracle
 from support.paths import FIXTURES

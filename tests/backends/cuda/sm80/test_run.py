@@ -106,6 +106,7 @@ def test_repeats_give_the_same_bits(rng, m, split_k):
     assert all((matmul(implementation="sm80") == first).all() for _ in range(100))
 
 
+@pytest.mark.large
 def test_offsets_past_32_bits(rng):
     """The last of 257 experts lies past 2^32 bytes, and its rows of the result past 2^31 elements."""
     x, last = prepared_operands(rng, MXFP4, (1024, 4096), (8192, 4096))

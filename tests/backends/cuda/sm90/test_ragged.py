@@ -87,6 +87,7 @@ def test_deep_weight_rows_in_tiles_of_few_rows(rng, rows):
     oracle.RaggedProduct(x, w, sizes, is_tight=False).assert_is(jbs.ragged_dot(x, w, sizes, implementation="sm90"))
 
 
+@pytest.mark.large
 def test_offsets_past_32_bits():
     def weights():
         one = jbs.prepare(jbs.quantize(jnp.ones((1, 2048, 4096), jnp.bfloat16), "fp8_128x128"))

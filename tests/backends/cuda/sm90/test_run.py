@@ -255,6 +255,7 @@ def test_the_coarse_tanh_keeps_the_promise():
         assert jnp.abs(error).max() < 8e-6
 
 
+@pytest.mark.large
 def test_offsets_past_32_bits(rng):
     """The last of 257 experts lies past 2^32 bytes, and its rows of the result past 2^31 elements."""
     last = jbs.prepare(oracle.random_quantized(rng, "mxfp4", (8192, 4096))).T
