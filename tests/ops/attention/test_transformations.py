@@ -112,7 +112,8 @@ def test_memory_is_linear_in_the_length(attend):
         both = jax.value_and_grad(lambda *operands: attend(*operands, is_causal=True).sum(), (0, 1, 2))
         return jax.jit(both).lower(x, x, x).compile().memory_analysis().temp_size_in_bytes
 
-    assert scratch(131072) < min(4.5 * scratch(32768), 131072**2 / 16)
+    # Up to 32768 tokens, XLA on a GPU needs one buffer of logits fewer, which would look like growth.
+    assert scratch(262144) < min(4.5 * scratch(65536), 262144**2 / 32)
 
 
 def test_64_bit_mode(rng, implementation, attend):
