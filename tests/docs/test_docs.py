@@ -50,6 +50,15 @@ def test_links_lead_somewhere():
     assert not broken
 
 
+def test_the_source_files_that_the_pages_name_exist():
+    """A page may give only the end of a path, as far as it needs."""
+    folders = ("jax_blockscale", "cc", "tests", "benchmarks", "examples", "tools")
+    files = [path.as_posix() for folder in folders for path in (ROOT / folder).rglob("*")]
+    named = {name for text in PAGES.values() for name in re.findall(r"`([\w/]+\.(?:py|cuh|cc|h))`", prose(text))}
+    assert "ops/matmul/api.py" in named
+    assert {name for name in named if not any(file.endswith(f"/{name}") for file in files)} <= {"cuda.h"}  # NVIDIA's
+
+
 def test_the_readme_leads_to_every_page():
     manual = {ROOT / page for page in PAGES if page.startswith("docs/") and "/benchmarks/" not in page}
     assert manual <= {path for path, _ in links("README.md")}

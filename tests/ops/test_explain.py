@@ -38,6 +38,25 @@ def test_sm90_needs_no_gpu():
     assert prefill.config["persistent"]
 
 
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("target", "x_format", "m", "shown"),
+    [
+        ("sm90", None, 16, {"tensor_cores": "bf16", "expands": False}),
+        ("sm90", "mxfp8", 8192, {"tensor_cores": "fp8", "expands": True}),
+        ("sm120", "mxfp4", 16, {"tensor_cores": "scaled_fp4"}),
+        ("sm100", "mxfp8", 16, {"tensor_cores": "mxf8f6f4"}),
+        ("sm100", None, 16, {"borrowed_from": "sm80"}),
+        ("cpu", None, 16, {"level": native.cpu_isa()}),
+    ],
+)
+def test_the_keys_that_the_docs_show_keep_their_names(monkeypatch, target, x_format, m, shown):
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
+    w = abstract_weight("mxfp4", K, N, target=target, input_format=x_format)
+    (report,) = jbs.explain(jbs.matmul, abstract(m, K, format=x_format), w, target=target)
+    assert report.config.items() >= (shown | {"prepared": True, "w": f"mxfp4[{K},{N}]"}).items()
+
+
 def test_the_default_is_what_would_run(implementation):
     if implementation == "sm80" and not registry.BACKENDS["sm90"].unavailable(assume_hardware=False):
         pytest.skip("Hopper has kernels of its own")
