@@ -66,7 +66,7 @@ test-all: $(VENV)/test.installed
 # A process keeps the GPU memory that it has once used, so the large cases would leave none for other workers.
 test-gpu: $(VENV)/test.installed
 	$(PYTEST) -m 'gpu and not large' $(ARGS)
-	$(BIN)/pytest --quiet -m 'gpu and large' $(ARGS)
+	$(BIN)/pytest --quiet -m 'gpu and large' $(ARGS) || [ $$? = 5 ]  # 5: ARGS selects no large case
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
