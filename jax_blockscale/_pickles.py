@@ -23,8 +23,6 @@ def publish(package: str, names: Iterable[str]) -> None:
     """
     for name in names:
         public = getattr(sys.modules[package], name)
-        # doctest skips what seems to come from another module, unless it is listed in `__test__`.
-        vars(sys.modules[public.__module__]).setdefault("__test__", {})[name] = public
         if isinstance(public, type):
             # `typing.get_type_hints` would look the names in string annotations up in the new module.
             public.__annotations__ = inspect.get_annotations(public, eval_str=True)

@@ -66,7 +66,7 @@ def lower_epilogue(y: jax.Array, *operands: jax.Array, program: Program, impleme
     kernel = _plan(backend, y, operands, program)
     name, fused = (backend.name, program.names) if backend and kernel else (registry.REFERENCE, ())
     site.report(KernelReport("apply_epilogue", name, fused, {"y": describe(y)}, program.outside))
-    return run_epilogue(backend, y, operands, program)
+    return kernel() if kernel else run_epilogue(None, y, operands, program)
 
 
 def run_epilogue(backend: Backend | None, y: jax.Array, operands: Sequence[jax.Array], program: Program) -> Any:

@@ -12,7 +12,7 @@ from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90 import wgmma
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
-from jax_blockscale.backends.cuda.sm90.matmul.operands import Activations, Weight, has_prologue
+from jax_blockscale.backends.cuda.sm90.matmul.operands import Activations, Weight
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.cpp import Object
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
@@ -75,7 +75,7 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});"""
   const Writers writers{{{writers.members}}};
   const Load loader{{{loader}}};
   const Finish epilogue{{{row_scales}, {bias}, readers, writers}};
-  Kernel::run<{int(has_prologue(p))}>({scheduler}, loader, epilogue, {sizes});"""
+  Kernel::run<{int(x.has_prologue)}>({scheduler}, loader, epilogue, {sizes});"""
     grid = c.grid(p, gpu)
     return Kernel(
         f"jbs_{p.kind}_{formats.layout}_{p.format}_{c.block_m}x{c.block_n}",

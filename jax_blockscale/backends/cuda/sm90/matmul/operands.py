@@ -20,7 +20,7 @@ from jax_blockscale.backends.cuda.backend import CudaBackend
 from jax_blockscale.backends.cuda.sm90.matmul import dequant_to_fp8
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu import cpp, quantize
-from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters
+from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters, Result
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, as_bfloat16
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
@@ -39,6 +39,11 @@ class Activations(NamedTuple):
     block_scales: Buffer | None = None  # the MX scale bytes of rows that could not be folded
     scales_by_group: bool = False  # `scales` is [batch, groups, M], and not [batch, M, groups]
 
+    @property
+    def has_prologue(self) -> bool:
+        """Says whether a kernel in the same call writes these, so that the matmul must wait for it."""
+        return isinstance(self.values, Result)
+
 
 class Weight(NamedTuple):
     tiles: jax.Array
@@ -46,12 +51,6 @@ class Weight(NamedTuple):
     scales: jax.Array | None = None  # float32 scales, where they vary along K
     block_scales: jax.Array | None = None  # the MX scale bytes of rows that could not be folded
     scales_by_group: bool = False  # `scales` is [matrices, groups, N], and not [matrices, N, groups]
-
-
-def has_prologue(problem: MatmulProblem) -> bool:
-    """Says whether a kernel in the same call writes the activations, to quantize them or to fold their scale bytes."""
-    formats = OperandFormats.of(problem)
-    return formats.folds_x or (formats.x_format is not None and problem.options.input_format is not None)
 
 
 def activations(backend: CudaBackend, problem: MatmulProblem, x: Operand) -> tuple[list[Kernel], Activations]:
