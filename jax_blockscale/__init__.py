@@ -33,7 +33,8 @@ from jax_blockscale.ops.epilogue.api import apply_epilogue
 from jax_blockscale.ops.explain import explain
 from jax_blockscale.ops.kv_cache.cache import KVCache
 from jax_blockscale.ops.matmul.api import matmul
-from jax_blockscale.ops.matmul.dot_general import make_dot_general
+from jax_blockscale.ops.matmul.dot_general import dot_general, make_dot_general
+from jax_blockscale.ops.matmul.einsum import einsum
 from jax_blockscale.ops.matmul.ragged_dot import ragged_dot
 from jax_blockscale.ops.matmul.recipe import Recipe
 from jax_blockscale.ops.matmul.reduce_scatter import matmul_reduce_scatter
@@ -53,7 +54,9 @@ __all__ = [
     "concatenate",
     "dequantize",
     "device_put",
+    "dot_general",
     "dot_product_attention",
+    "einsum",
     "explain",
     "export_checks",
     "fake_quantize",

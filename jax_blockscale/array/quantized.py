@@ -12,12 +12,18 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from jax_blockscale.array import indexing, prepared
+from jax_blockscale.array import indexing, prepared, stored_view
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.array.packed import Packed, packed_types, scales_by_row
 from jax_blockscale.array.padding import ShardPadding
 from jax_blockscale.array.prepared import Prepared
+from jax_blockscale.array.view import View
 from jax_blockscale.formats import SPECS, Format
+
+WHAT_TO_CALL = (
+    "To run code that was written for plain arrays, call it through jax_blockscale.intercept. Otherwise use that "
+    "package's matmul, einsum, dot_general or take, or expand the array with its dequantize"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,12 +31,13 @@ class Metadata:
     """`Metadata` is the static part of a `QuantizedArray`, which its treedef holds."""
 
     format: Format
-    axis: int
+    axis: int  # -2 if the array is the `mT` of its stored matrices, and otherwise -1
     dtype: np.dtype
     # The shape is not stored. It comes from the leaves, so that it stays right under `vmap`, `scan` and `shard_map`.
     row_padding: ShardPadding
     length_padding: ShardPadding
     layout: Layout | None = None  # the prepared layout; None if the array is packed
+    view: View | None = None  # any other way in which the array views its matrices, as stored_view.py has it
 
 
 class Operations:
@@ -72,9 +79,12 @@ class QuantizedArray:
         return self._metadata.format
 
     @property
-    def axis(self) -> int:
-        """Returns the blocked axis, which is -1 or -2."""
-        return self._metadata.axis
+    def axis(self) -> Any:
+        """Returns the blocked axis, counted from the end, or a tuple of the axes that are blocked as one."""
+        if self._metadata.view is None:
+            return self._metadata.axis
+        axes = tuple(axis - self.ndim for axis in self._view.along(-1))
+        return axes[0] if len(axes) == 1 else axes
 
     @property
     def dtype(self) -> np.dtype:
@@ -84,6 +94,8 @@ class QuantizedArray:
     @property
     def shape(self) -> tuple[int, ...]:
         """Returns the shape of the values that the array stands for, whatever its layout."""
+        if self._metadata.view is not None:
+            return self._view.shape
         shape = self._stored_shape
         return shape if self.axis == -1 else (*shape[:-2], shape[-1], shape[-2])
 
@@ -107,6 +119,8 @@ class QuantizedArray:
         """Returns the array with its last two axes swapped. No data moves."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
+        if self._metadata.view is not None:
+            return self._with_view(self._view.transpose([*range(self.ndim - 2), -1, -2]))
         return self._replace(self._storage, axis=-3 - self.axis)
 
     @property
@@ -151,7 +165,7 @@ class QuantizedArray:
         return Operations.matmul(other, self)
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
-        raise TypeError("a QuantizedArray is not expanded implicitly; call dequantize")
+        raise TypeError(f"a QuantizedArray is not expanded implicitly. {WHAT_TO_CALL}")
 
     def __repr__(self) -> str:
         try:
@@ -199,7 +213,7 @@ class QuantizedArray:
         """Returns the shape with the blocked axis last. Every operation asks for it, so it also checks the leaves."""
         self._check_dtypes()
         spec, shape, metadata = SPECS[self.format], self._storage[0].shape, self._metadata
-        needs_rows = self.axis == -2 or spec.block_rows > 1
+        needs_rows = metadata.axis == -2 or spec.block_rows > 1
         if len(shape) < (3 if self._is_prepared else 1 + needs_rows):
             raise ValueError(f"only the axes before the last two of this {self.format} array can be mapped over")
         if self._is_prepared:
@@ -212,6 +226,18 @@ class QuantizedArray:
             *shape[:-1],
             self._unpadded(shape[-1] * 8 // spec.element.bits, metadata.length_padding, spec.block or 1),
         )
+
+    @property
+    def _view(self) -> View:
+        """Returns the array as a view of its stored matrices, which have the blocked axis last."""
+        view = stored_view.TRANSPOSED if self._metadata.axis == -2 else self._metadata.view
+        return stored_view.restored(view, self._stored_shape)
+
+    def _with_view(self, view: View) -> QuantizedArray:
+        stored = stored_view.stored(view)
+        if stored == stored_view.TRANSPOSED:
+            return self._replace(self._storage, axis=-2, view=None)
+        return self._replace(self._storage, axis=-1, view=stored)
 
     def _check_dtypes(self) -> None:
         """Refuses leaves that were cast. Tangents, specs and whatever else holds no numbers may stand in for them."""

@@ -5,9 +5,10 @@ values are stored: the leaves, their layout and their padding. No other module t
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
+import jax
 import numpy as np
 
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
@@ -23,6 +24,7 @@ from jax_blockscale.array.prepared import (
     unprepare_leaves,
 )
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.view import View
 from jax_blockscale.formats import SPECS, Format, Scale
 
 Label = TypeVar("Label")
@@ -62,6 +64,38 @@ def shape(q: QuantizedArray) -> tuple[int, ...]:
     return q._stored_shape
 
 
+def view(q: QuantizedArray) -> View:
+    """Returns `q` as a view of `matrices(q)`."""
+    own = q._view
+    return View(own.axes, max(own.source_rank, 2))
+
+
+def has_view(q: QuantizedArray) -> bool:
+    """Tells whether `q` is any other view of its matrices than themselves or their `mT`. No kernel takes such a one."""
+    return q._metadata.view is not None
+
+
+def matrices(q: QuantizedArray) -> QuantizedArray:
+    """Returns the matrices that `q` stores, `[..., rows, length]`. A vector has one row."""
+    stored = q._replace(q._storage, axis=-1, view=None)
+    return stored if len(shape(q)) > 1 else jax.tree.map(lambda leaf: leaf[None], stored)
+
+
+def with_view(q: QuantizedArray, view: View) -> QuantizedArray:
+    """Returns another view of `matrices(q)`. No data moves."""
+    return matrices(q)._with_view(view)
+
+
+def on_matrices(function: Callable[[QuantizedArray], QuantizedArray], q: QuantizedArray) -> QuantizedArray:
+    """Applies a function that keeps the shape and takes no view, such as a repack, to an array that may have one."""
+    result = function(q._replace(q._storage, view=None))
+    return result._replace(result._storage, view=q._metadata.view)
+
+
+def row_padding(q: QuantizedArray) -> ShardPadding:
+    return q._metadata.row_padding
+
+
 def padded_shards(q: QuantizedArray) -> tuple[int, int]:
     """Returns the number of separately padded shards along the rows and along the blocked axis."""
     *_, rows, length = (1, *shape(q))
@@ -72,12 +106,23 @@ def max_shards(q: QuantizedArray) -> tuple[int, ...]:
     """Returns, for each axis of `q`, a number that its count of shards must divide unless it is repacked first."""
     *leading, rows, length = (1, *shape(q))
     last = q._metadata.row_padding.max_shards(rows), q._metadata.length_padding.max_shards(length)
-    return (*leading, *(last if q.axis == -1 else last[::-1]))[1:]
+    if not has_view(q):
+        return (*leading, *(last if q.axis == -1 else last[::-1]))[1:]
+    own = view(q)
+    by_axis = zip(own.labels((*leading, *last)), own.axes, strict=True)
+    return tuple(1 if most is None else math.gcd(most, factors[0].size) for most, factors in by_axis)
+
+
+def stored_labels(q: QuantizedArray, labels: Sequence[Label | None]) -> Sequence[Label | None]:
+    """Turns a label for each axis of `q` into one for each axis of its matrices, as `View.labels` does."""
+    if has_view(q):
+        return q._view.inverse().labels(labels)
+    return labels if q.axis == -1 else (*labels[:-2], labels[-1], labels[-2])
 
 
 def labels_by_leaf(q: QuantizedArray, labels: Sequence[Label | None]) -> list[tuple[Label | None, ...]]:
     """Turns a label for each axis of `q`, such as its mesh axes, into a label for each axis of each leaf."""
-    *rows, length = labels if q.axis == -1 else (*labels[:-2], labels[-1], labels[-2])
+    *rows, length = stored_labels(q, labels)
     spec, whole = SPECS[q.format], (*rows, length)
     scales = whole if spec.block else (*rows, None)
     if not is_prepared(q):

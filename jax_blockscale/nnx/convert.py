@@ -14,11 +14,11 @@ from jax_blockscale import flax_common
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.nnx import norms
 from jax_blockscale.nnx.converted import ConvertedParam
+from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.general import Einsum, LinearGeneral
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.nnx.linear import Linear
 from jax_blockscale.ops.matmul import dot_general
-from jax_blockscale.ops.matmul.contraction import Fold
 
 Model = TypeVar("Model", bound=nnx.Module)
 

@@ -9,8 +9,8 @@ from flax import nnx
 
 from jax_blockscale import flax_common
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.variables import QuantizedParam
-from jax_blockscale.ops.matmul.contraction import Fold
 from jax_blockscale.ops.quantize.api import dequantize
 
 

@@ -13,11 +13,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_blockscale import flax_common
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
+from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.epilogue.activations import swiglu
 from jax_blockscale.ops.epilogue.api import Epilogue, apply_epilogue
-from jax_blockscale.ops.matmul.contraction import Fold
 from jax_blockscale.ops.matmul.recipe import Recipe
 from jax_blockscale.ops.moe.api import moe
 

@@ -10,10 +10,10 @@ import numpy as np
 from flax import nnx
 
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.ops.epilogue.api import Epilogue
 from jax_blockscale.ops.matmul.api import matmul
-from jax_blockscale.ops.matmul.contraction import Fold
 from jax_blockscale.sharding.axes import as_spec, mesh_axes_of_spec
 
 

@@ -10,9 +10,9 @@ from flax.nnx.nn import dtypes
 from jax_blockscale import checks, flax_common
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.formats import Format
+from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.variables import QuantizedParam
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
-from jax_blockscale.ops.matmul.contraction import Fold
 
 
 class Layer(nnx.Module):

@@ -10,11 +10,11 @@ from jax.typing import DTypeLike
 from jax_blockscale import checks, flax_common
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
+from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.epilogue.api import Epilogue
 from jax_blockscale.ops.matmul.api import matmul
-from jax_blockscale.ops.matmul.contraction import Fold
 from jax_blockscale.ops.matmul.recipe import Recipe
 
 

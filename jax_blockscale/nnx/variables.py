@@ -10,7 +10,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_blockscale import flax_common
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
-from jax_blockscale.ops.matmul.contraction import Fold
+from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.ops.placement import partition_specs, place
 from jax_blockscale.ops.quantize.prepare import sharding_of
 

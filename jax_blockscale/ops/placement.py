@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_blockscale.array import storage
+from jax_blockscale.array import regroup, storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS
 from jax_blockscale.ops.kv_cache.cache import KVCache
@@ -37,6 +37,12 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
     mesh_axes = _mesh_axes(spec, _rank(q))
     if not isinstance(q, QuantizedArray):
         return spec
+    if any(entry and not can for entry, can in zip(mesh_axes, _can_be_cut(q), strict=True)):
+        raise ValueError(
+            f"{_spec_of(spec)} shards an axis that this {q.format} array of shape {q.shape} stores inside another; "
+            "shard it with device_put, and take the specs of the result. Of axes that are blocked as one, only the "
+            "first can be sharded"
+        )
     if num_shards := _num_shards(spec, mesh_axes):
         _check_blocks(q, num_shards)
         if not _fits(q, num_shards):
@@ -70,23 +76,29 @@ def device_put(q: Placed, sharding: Any) -> Placed:
 
 def place(q: Placed, sharding: PartitionSpec | NamedSharding, put: Callable[[Any, Any], Any]) -> Placed:
     """Shards `q` by `put`, which takes a tree and a spec for each of its leaves."""
-    placed: Any = q
-    if (
-        isinstance(q, QuantizedArray)
-        and storage.is_prepared(q)
-        and (num_shards := _num_shards(sharding, _mesh_axes(sharding, q.ndim)))
-    ):
-        rows, length = num_shards[-2:] if q.axis == -1 else num_shards[:-3:-1]
-        if (
-            not _fits(q, num_shards)
-            or storage.padded_shards(q)[0] not in (1, rows)
-            or storage.padded_shards(q)[1] not in (1, length)
-        ):
-            _check_blocks(q, num_shards)
-            placed = repack(
-                place(storage.in_layout(q, None), sharding, put), storage.layout(q), num_shards=(rows, length)
-            )
+    placed: Any = _divisible(q, sharding, put) if isinstance(q, QuantizedArray) else q
     return put(placed, partition_specs(placed, sharding))
+
+
+def _divisible(
+    q: QuantizedArray, sharding: PartitionSpec | NamedSharding, put: Callable[[Any, Any], Any]
+) -> QuantizedArray:
+    """Returns `q` stored so that its leaves divide as `sharding` asks, if they can."""
+    mesh_axes = _mesh_axes(sharding, q.ndim)
+    q = regroup.with_outermost(q, [axis for axis, entry in enumerate(mesh_axes) if entry])
+    if not storage.is_prepared(q) or not (num_shards := _num_shards(sharding, mesh_axes)):
+        return q
+    *_, rows, length = (count or 1 for count in storage.stored_labels(q, num_shards))
+    padded_rows, padded_length = storage.padded_shards(q)
+    if _fits(q, num_shards) and padded_rows in (1, rows) and padded_length in (1, length):
+        return q
+    return repack(place(storage.in_layout(q, None), sharding, put), storage.layout(q), num_shards=(rows, length))
+
+
+def _can_be_cut(q: QuantizedArray) -> list[bool | None]:
+    """Tells for each axis of `q` whether a range of it is a range of the leaves."""
+    view = storage.view(q)
+    return [size == 1 or label for size, label in zip(q.shape, view.labels([True] * view.source_rank), strict=True)]
 
 
 def _rank(q: Any) -> int:
@@ -124,9 +136,12 @@ def _fits(q: QuantizedArray, num_shards: list[int]) -> bool:
 
 
 def _check_blocks(q: QuantizedArray, num_shards: list[int]) -> None:
-    spec, blocks = SPECS[q.format], [1] * max(q.ndim, 2)
-    blocks[q.axis], blocks[-3 - q.axis] = spec.block or 1, spec.block_rows
-    multiples = [count * block if count > 1 else 1 for count, block in zip(num_shards, blocks[-q.ndim :], strict=True)]
+    spec, view = SPECS[q.format], storage.view(q)
+    blocks = view.labels([*[1] * view.source_rank, spec.block_rows, spec.block or 1])
+    # One step along an axis passes over all the axes that are stored inside it.
+    steps = (factors[0].stride if factors else 1 for factors in view.axes)
+    units = ((block or 1) // math.gcd(block or 1, step) for block, step in zip(blocks, steps, strict=True))
+    multiples = [count * unit if count > 1 else 1 for count, unit in zip(num_shards, units, strict=True)]
     padded = tuple(size + -size % multiple for size, multiple in zip(q.shape, multiples, strict=True))
     if padded != q.shape:
         raise ValueError(

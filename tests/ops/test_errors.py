@@ -34,7 +34,7 @@ CASES = [
     (lambda: jbs.quantize(w(), "mxfp4"), TypeError, "x must be an array"),
     (lambda: jbs.quantize(1.0, "mxfp4"), ValueError, "at least 1 axes"),
     (lambda: jbs.quantize(X[0], "fp8_128x128"), ValueError, "at least 2 axes"),
-    (lambda: jbs.quantize(X[None], "mxfp4", axis=0), ValueError, "axis=0.*last two"),
+    (lambda: jbs.quantize(X[None], "mxfp4", axis=(0, 2)), ValueError, "neighbouring"),
     (lambda: jbs.quantize(X, "mxfp4", axis=2), ValueError, "axis=2"),
     (lambda: jbs.quantize(X, "mxfp4", axis=0.5), TypeError, "axis"),
     (lambda: jbs.quantize(X, "nvfp4", scale_rule="floor"), ValueError, "scale_rule='floor'.*nearest"),

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_blockscale import checks
+from jax_blockscale.array import regroup
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.ops.attention.primitive import attend
@@ -160,9 +161,11 @@ def checked_lengths(lengths: Any, argument: str, batch: int) -> jax.Array | None
 def _kv_array(array: Any, argument: str) -> KVArray:
     if not isinstance(array, QuantizedArray):
         return checks.float_array(array, argument)
-    if array.axis != -1:
-        raise ValueError(f"{argument} of shape {array.shape} is blocked along axis -2; quantize it with axis=-1")
-    return array
+    if (rows := regroup.as_matrices(array, -1)) is None:
+        raise ValueError(
+            f"{argument} of shape {array.shape} is blocked along axis {array.axis}; quantize it with axis=-1"
+        )
+    return rows
 
 
 def _number(value: Any, argument: str) -> float:

@@ -7,7 +7,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from jax_blockscale import checks
-from jax_blockscale.array import storage
+from jax_blockscale.array import regroup, storage
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends import registry
@@ -20,17 +20,30 @@ from jax_blockscale.sharding.axes import MeshAxesByDim, mesh_axes_of_spec
 
 def operand(value: Any, argument: str, contracted: int) -> Operand:
     """Returns `value` as an operand of a matmul that contracts its axis `contracted`. Errors call it `argument`."""
-    checked = value if isinstance(value, QuantizedArray) else checks.float_array(value, argument)
+    checked = plain_or_quantized(value, argument)
     if checked.ndim == 0:
         raise ValueError(f"{argument} must have at least one axis, but it is a scalar")
-    if isinstance(checked, QuantizedArray) and checked.ndim > 1 and checked.axis != contracted:
-        if SPECS[checked.format].block_rows > 1:
-            return _blocked_along_other_axis(checked)
-        raise ValueError(
-            f"{argument} of shape {checked.shape} is blocked along axis {checked.axis}, but the matmul contracts axis "
-            f"{contracted}; pass {argument}.mT if it is stored transposed, or quantize it with axis={contracted}"
-        )
-    return checked
+    if not isinstance(checked, QuantizedArray) or (checked.ndim == 1 and not storage.has_view(checked)):
+        return checked
+    if (matrices := as_operand(checked, contracted)) is not None:
+        return matrices
+    advice = f"pass {argument}.mT if it is stored transposed" if checked.axis in (-1, -2) else "use einsum"
+    raise ValueError(
+        f"{argument} of shape {checked.shape} is blocked along axis {checked.axis}, but the matmul contracts axis "
+        f"{contracted}; {advice}, or quantize it with axis={contracted}"
+    )
+
+
+def plain_or_quantized(value: Any, argument: str) -> Operand:
+    return value if isinstance(value, QuantizedArray) else checks.float_array(value, argument)
+
+
+def as_operand(q: QuantizedArray, contracted: int) -> QuantizedArray | None:
+    """Returns `q` as a kernel takes it to contract that axis, or None if its blocks run along another."""
+    if (matrices := regroup.as_matrices(q, contracted)) is not None or SPECS[q.format].block_rows == 1:
+        return matrices
+    transposed = regroup.as_matrices(q, -3 - contracted)
+    return None if transposed is None else _blocked_along_other_axis(transposed)
 
 
 def _blocked_along_other_axis(q: QuantizedArray) -> QuantizedArray:

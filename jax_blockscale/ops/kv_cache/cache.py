@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_blockscale import checks
 from jax_blockscale.array import storage
 from jax_blockscale.array.packed import packed_types
+from jax_blockscale.array.trees import OwnsArrays
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.attention import api
@@ -32,7 +33,7 @@ from jax_blockscale.problems.kv_store import KVStore
     meta_fields=["format", "capacity", "head_dim", "window", "num_pages"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
-class KVCache:
+class KVCache(OwnsArrays):
     """A `KVCache` holds the keys and values of a batch of sequences, in a block-scaled format.
 
     `create` makes one. It is a pytree and is never changed: its methods return another.

@@ -1,96 +1,179 @@
-"""Expresses a `dot_general` as a `matmul`, by merging the contracted axes into K and the weight's free axes into N."""
+"""Runs any contraction of two arrays as a `matmul`, which is what `dot_general`, `einsum` and `intercept` come down to.
+
+The contracted axes are merged into K, and the weight's free axes into N. A quantized weight's storage decides the
+order of both, so that its bytes stay where they are, and only the activations and the result are transposed.
+"""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import NamedSharding
 
-from jax_blockscale.array.quantized import Operand
+from jax_blockscale import checks
+from jax_blockscale.array import regroup, storage
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.array.view import View
 from jax_blockscale.ops.core import arguments
-from jax_blockscale.sharding.axes import as_spec
-from jax_blockscale.sharding.types import mesh_axes_of, mesh_of, resharded
+from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec
+from jax_blockscale.ops.matmul.api import multiply
+from jax_blockscale.ops.matmul.recipe import Training
+from jax_blockscale.sharding.types import resharded
+
+Label = str | int
+
+
+class Contraction(NamedTuple):
+    """A `Contraction` labels the axes of the activations, the weight and the result, as an einsum does.
+
+    No array repeats a label, and each label is in at least two of the three.
+    """
+
+    x: Sequence[Label]
+    w: Sequence[Label]
+    result: Sequence[Label]
+    order: Sequence[Label] = ()  # the order in which to merge a plain weight's contracted axes, if not its own
+
+    @classmethod
+    def of_dot_general(cls, dimension_numbers: Any, lhs_rank: int, rhs_rank: int) -> "Contraction":
+        """Returns the contraction that has `lhs` as its activations."""
+        (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
+        shared = dict(zip((*rhs_contracted, *rhs_batch), (*lhs_contracted, *lhs_batch), strict=True))
+        lhs, rhs = list(range(lhs_rank)), [shared.get(axis, lhs_rank + axis) for axis in range(rhs_rank)]
+        free = (label for label in (*lhs, *rhs) if label not in shared.values())
+        return cls(lhs, rhs, [*lhs_batch, *free], lhs_contracted)
+
+    def swapped(self) -> "Contraction":
+        return self._replace(x=self.w, w=self.x)
+
+    @property
+    def contracted(self) -> list[Label]:
+        return [*self.order] or [label for label in self.w if label not in self.result]
+
+
+class NotBlockedAlongK(ValueError):
+    """`NotBlockedAlongK` is raised for a quantized operand whose blocks do not run along contracted axes."""
+
+
+def contract(
+    x: Operand,
+    w: Operand,
+    labels: Contraction,
+    *,
+    bias: Any = None,
+    epilogue: Epilogue | None = None,
+    input_format: Any = None,
+    out_dtype: Any = None,
+    out_format: Any = None,
+    out_tensor_scale: Any = None,
+    recipe: Any = None,
+    key: jax.Array | None = None,
+    precision: Any = None,
+    split_k: int | None = None,
+    out_sharding: Any = None,
+    implementation: str | None = None,
+) -> Any:
+    """Contracts checked arrays. The options are `matmul`'s, and refer to the contraction's result."""
+    plan, sizes = Plan.of(labels, w), dict(zip((*labels.x, *labels.w), (*x.shape, *w.shape), strict=True))
+    shape = tuple(sizes[label] for label in labels.result)
+    options = arguments.options(x, input_format, precision, split_k, implementation)
+    output_spec = OutputSpec.checked(jnp.result_type(x.dtype, w.dtype), out_dtype, out_format, out_tensor_scale)
+    training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
+    mesh_axes = arguments.checked_out_sharding(out_sharding, len(shape), (x, w))
+    check_callable(epilogue)
+    if bias is not None:
+        bias = checks.coefficients(bias, "bias")
+        if not arguments.broadcasts_to(bias.shape, shape):
+            raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
+        bias = jax.lax.broadcast_to_rank(bias, len(shape))
+
+    partial = (*labels.result, *plan.summed)
+    accumulator = _merging([sizes[label] for label in partial], partial, plan.accumulator_groups)
+
+    def as_result(y: jax.Array) -> jax.Array:
+        y = accumulator.inverse().apply(y)
+        if plan.summed:
+            y = y.sum(range(len(shape), y.ndim))
+            y = y if bias is None else y + bias
+        return y if mesh_axes is None else resharded(y, mesh_axes)
+
+    run = functools.partial(
+        multiply,
+        *plan.operands(x, w),
+        None if bias is None or plan.summed else plan.bias(bias, sizes),
+        output_spec=output_spec,
+        options=options,
+        training=training,
+        out_mesh_axes=mesh_axes and [each or () for each in accumulator.labels([*mesh_axes, *[()] * len(plan.summed)])],
+    )
+    if epilogue is None and output_spec.format is None and not plan.summed:
+        return as_result(run(None))
+    return run(as_result if epilogue is None else lambda y: epilogue(as_result(y)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Fold:
-    """A `Fold` says how a weight of `shape` becomes `[batch..., K, N]`.
+class Plan:
+    """A `Plan` says which labels become which axes of `[batch..., m..., K] @ [batch..., K, N]`."""
 
-    Axes before those of `shape`, as in a stack of layers, stay first.
-    """
+    labels: Contraction
+    batch: list[Label]  # includes free axes that the weight has stacked, along which x is broadcast
+    m: list[Label]  # not merged, since they may be sharded
+    k: list[Label]
+    n: list[Label]
 
-    shape: tuple[int, ...]
-    contracted: tuple[int, ...]
-    batch: tuple[int, ...] = ()
+    @classmethod
+    def of(cls, labels: Contraction, w: Operand) -> "Plan":
+        order, k, stacked = list(labels.w), labels.contracted, []
+        if isinstance(w, QuantizedArray):
+            view = storage.view(w)
+            axes = (axis for source_axis in range(view.source_rank) for axis in view.along(source_axis))
+            order = list(dict.fromkeys((*(labels.w[axis] for axis in axes), *order)))
+            stacked = [labels.w[axis] for axis in regroup.stacked_axes(w) if w.shape[axis] != 1]
+            blocked = [labels.w[axis] for axis in regroup.blocked_axes(w)]
+            k = blocked if {*blocked} <= {*k} else [label for label in order if label in k and label not in stacked]
+        batch = [label for label in order if label not in k and (label in labels.x or label in stacked)]
+        m = [label for label in labels.x if label not in labels.w]
+        return cls(labels, batch, m, k, [label for label in order if label not in (*batch, *k)])
 
     @property
-    def free(self) -> tuple[int, ...]:
-        return tuple(axis for axis in range(len(self.shape)) if axis not in (*self.contracted, *self.batch))
+    def summed(self) -> list[Label]:
+        """Returns the contracted labels that are not blocked. The matmul has them as a batch, which is then summed."""
+        return [label for label in self.batch if label not in self.labels.result]
 
-    def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
-        return tuple(self.shape[axis] for axis in axes)
+    @property
+    def accumulator_groups(self) -> list[list[Label]]:
+        return [*([label] for label in self.batch), *([[label] for label in self.m] or [[]]), self.n]
 
-    def matrix(self, weight: jax.Array) -> jax.Array:
-        """Transposes and reshapes the weight to `[batch..., K, N]`."""
-        stacked = weight.ndim - len(self.shape)
-        order = (stacked + axis for axis in (*self.batch, *self.contracted, *self.free))
-        k, n = (math.prod(self.sizes(axes)) for axes in (self.contracted, self.free))
-        folded = (*weight.shape[:stacked], *self.sizes(self.batch), k, n)
-        mesh_axes = self.names(mesh_axes_of(jax.typeof(weight)))
-        return _reshaped(weight.transpose(*range(stacked), *order), folded, mesh_axes)
+    def operands(self, x: Operand, w: Operand) -> tuple[Operand, Operand]:
+        """Returns the matmul's operands, or raises `NotBlockedAlongK`."""
+        x_groups = [*self.accumulator_groups[:-1], self.k]
+        w_groups = [*self.accumulator_groups[:-2], self.k, self.n]
+        return self._operand(x, self.labels.x, x_groups, -1), self._operand(w, self.labels.w, w_groups, -2)
 
-    def weight(self, matrix: jax.Array) -> jax.Array:
-        """Undoes `matrix`. It splits one axis at a time, so that JAX can infer explicit shardings."""
-        stacked, order = matrix.ndim - 2 - len(self.batch), (*self.batch, *self.contracted, *self.free)
-        weight = matrix.reshape(*matrix.shape[:-1], *self.sizes(self.free))
-        weight = weight.reshape(*matrix.shape[:stacked], *self.sizes(order))
-        return weight.transpose(*range(stacked), *(stacked + order.index(axis) for axis in range(len(order))))
+    def bias(self, bias: jax.Array, sizes: dict[Label, int]) -> jax.Array:
+        """Returns a bias that has the result's rank as one that has the accumulator's."""
+        own = dict(zip(self.labels.result, bias.shape, strict=True))
+        if any(own[label] != 1 for label in self.n):
+            bias = jnp.broadcast_to(bias, [sizes[label] if label in self.n else own[label] for label in own])
+        return _merging(bias.shape, self.labels.result, self.accumulator_groups).apply(bias)
 
-    def names(self, names: Sequence[Any]) -> tuple[Any, ...]:
-        """Turns the weight's sharding annotation into the matrix's. Merged axes take the first name among them."""
-        padded, stacked = (*names, *[None] * len(self.shape)), max(len(names) - len(self.shape), 0)
-        groups = (*((axis,) for axis in self.batch), self.contracted, self.free)
-        merged = (next(filter(None, (padded[stacked + axis] for axis in group)), None) for group in groups)
-        return (*names[:stacked], *merged)
-
-    def contract(
-        self,
-        multiply: Callable[..., jax.Array],
-        x: jax.Array,
-        matrix: Operand,
-        contracted: Sequence[int],
-        batch: Sequence[int] = (),
-        bias: jax.Array | None = None,
-        out_sharding: Any = None,
-    ) -> jax.Array:
-        """Returns `[batch..., the free axes of x..., those of the weight...]`, by calling `multiply` as `matmul`.
-
-        `contracted` and `batch` are axes of `x`, and `bias` has the weight's batch and free axes.
-        """
-        found = tuple(x.shape[axis] for axis in (*batch, *contracted))
-        if found != (expected := self.sizes((*self.batch, *self.contracted))):
-            raise ValueError(f"axes {(*batch, *contracted)} of an input of shape {x.shape} must have sizes {expected}")
-        free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
-        leading, m_shape = self.sizes(self.batch), [x.shape[axis] for axis in free]
-        shape, kept = (*leading, *m_shape, *self.sizes(self.free)), len(batch) + len(free)
-
-        # The free axes of x are not merged, as they may be sharded.
-        x = x.transpose(*batch, *free, *contracted).reshape(*leading, *(m_shape or [1]), matrix.shape[-2])
-        ones = (1,) * (x.ndim - 2 - len(batch))
-        w = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, range(len(batch), x.ndim - 2)), matrix)
-        bias = None if bias is None else bias.reshape(*leading, *ones, 1, matrix.shape[-1])
-
-        if (mesh_axes := arguments.checked_out_sharding(out_sharding, len(shape), (x, matrix))) is None:
-            return multiply(x, w, bias=bias).reshape(shape)
-        # Of the weight's free axes, only the first can stay sharded while they are merged.
-        merged = (*mesh_axes[:kept], *[()] * (x.ndim - 1 - kept), *(mesh_axes[kept : kept + 1] or [()]))
-        return resharded(multiply(x, w, bias=bias, out_sharding=as_spec(merged)).reshape(shape), mesh_axes)
+    def _operand(self, array: Operand, labels: Sequence[Label], groups: list[list[Label]], k_axis: int) -> Operand:
+        view = _merging(array.shape, labels, groups)
+        if not isinstance(array, QuantizedArray):
+            return view.apply(array)
+        if (matrices := arguments.as_operand(regroup.viewed(array, view), k_axis)) is not None:
+            return matrices
+        contracted = tuple(labels.index(label) - len(labels) for label in self.labels.contracted)
+        wanted = contracted[0] if len(contracted) == 1 else contracted
+        raise NotBlockedAlongK(
+            f"the operand of shape {array.shape} is blocked along axis {array.axis}, but axis {wanted} is contracted; "
+            f"quantize it with axis={wanted}"
+        )
 
 
-def _reshaped(x: jax.Array, shape: tuple[int, ...], mesh_axes: Sequence[Any]) -> jax.Array:
-    """Reshapes `x` to a given explicit sharding, since JAX infers that of only the simplest reshapes."""
-    sharding = NamedSharding(mesh_of([jax.typeof(x)]), as_spec(mesh_axes)) if any(mesh_axes) else None
-    return jax.lax.reshape(x, shape, out_sharding=sharding)
+def _merging(shape: Sequence[int], labels: Sequence[Label], groups: Sequence[Sequence[Label]]) -> View:
+    """Returns the view that merges each group's axes. It skips the labels that the array lacks."""
+    return View.merging(shape, ([labels.index(label) for label in group if label in labels] for group in groups))

@@ -1,6 +1,5 @@
-"""Defines `make_dot_general`, which brings a training recipe to code that takes a `lax.dot_general`."""
+"""Defines `dot_general`, and `make_dot_general`, which brings a training recipe to code that takes such a function."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +8,54 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_blockscale import checks
-from jax_blockscale.ops.matmul.api import matmul
-from jax_blockscale.ops.matmul.contraction import Fold
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.ops.core import arguments
+from jax_blockscale.ops.matmul.contraction import Contraction, contract
 from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe, check_key
+from jax_blockscale.precision import PrecisionLike
+
+
+def dot_general(
+    lhs: ArrayLike | QuantizedArray,
+    rhs: ArrayLike | QuantizedArray,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    *,
+    out_sharding: Any = None,
+    **options: Any,
+) -> Any:
+    """Computes `lax.dot_general` as one `matmul`. A quantized operand must be blocked along contracted axes.
+
+    The weight is `rhs`, unless only `lhs` is quantized. `options` are `matmul`'s, with the `bias` and the `epilogue`
+    in the shape of this result. That has the operands' promoted dtype by default, as in JAX.
+
+    >>> import jax_blockscale as jbs
+    >>> w = jbs.quantize(jnp.ones((32, 2, 1)), "mxfp4", axis=0)
+    >>> dot_general(jnp.ones(32), w, (((0,), (0,)), ((), ())))
+    Array([[32.],
+           [32.]], dtype=float32)
+    """
+    a, b = arguments.plain_or_quantized(lhs, "lhs"), arguments.plain_or_quantized(rhs, "rhs")
+    shapes = (jax.ShapeDtypeStruct(side.shape, jnp.float32) for side in (a, b))
+    jax.eval_shape(lambda a, b: lax.dot_general(a, b, dimension_numbers), *shapes)  # for its checks
+    labels = Contraction.of_dot_general(dimension_numbers, a.ndim, b.ndim)
+    return contract_either_way(
+        a, b, labels, preferred_element_type, precision=precision, out_sharding=out_sharding, **options
+    )
+
+
+def contract_either_way(
+    a: Operand, b: Operand, labels: Contraction, preferred_element_type: DTypeLike | None = None, **options: Any
+) -> Any:
+    """Contracts two arrays with `b` as the weight, unless only `a` is quantized."""
+    if preferred_element_type is not None:
+        if options.get("out_dtype") is not None:
+            raise ValueError("preferred_element_type and out_dtype mean the same; give one of them")
+        options["out_dtype"] = preferred_element_type
+    if isinstance(a, QuantizedArray) and not isinstance(b, QuantizedArray):
+        return contract(b, a, labels.swapped(), **options)
+    return contract(a, b, labels, **options)
 
 
 def make_dot_general(recipe: Recipe | str, *, key: jax.Array | None = None) -> Callable[..., jax.Array]:
@@ -31,22 +74,8 @@ def make_dot_general(recipe: Recipe | str, *, key: jax.Array | None = None) -> C
     recipe = as_recipe(recipe)
     check_key(key, recipe)
 
-    def dot_general(
-        lhs: ArrayLike,
-        rhs: ArrayLike,
-        dimension_numbers: lax.DotDimensionNumbers,
-        precision: Any = None,
-        preferred_element_type: DTypeLike | None = None,
-        *,
-        out_sharding: Any = None,
-    ) -> jax.Array:
-        lhs, rhs = checks.float_array(lhs, "lhs"), checks.float_array(rhs, "rhs")
-        shapes = (jax.ShapeDtypeStruct(side.shape, jnp.float32) for side in (lhs, rhs))
-        jax.eval_shape(lambda a, b: lax.dot_general(a, b, dimension_numbers), *shapes)  # for its checks
-        (lhs_contracted, rhs_contracted), (lhs_batch, rhs_batch) = dimension_numbers
-        fold = Fold(rhs.shape, tuple(rhs_contracted), tuple(rhs_batch))
-        dtype = jnp.result_type(lhs, rhs) if preferred_element_type is None else preferred_element_type
-        multiply = functools.partial(matmul, recipe=recipe, key=key, out_dtype=dtype, precision=precision)
-        return fold.contract(multiply, lhs, fold.matrix(rhs), lhs_contracted, lhs_batch, out_sharding=out_sharding)
+    # Flax holds this as a static attribute, and `quantize_model` knows it by its module.
+    def with_recipe(*args: Any, **options: Any) -> jax.Array:
+        return dot_general(*args, recipe=recipe, key=key, **options)
 
-    return dot_general
+    return with_recipe

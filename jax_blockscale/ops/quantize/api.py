@@ -1,6 +1,8 @@
 """Defines `quantize`, `dequantize` and `fake_quantize`, and the primitives of the first two."""
 
 import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,15 +13,16 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
 from jax_blockscale._compat import match_varying_axes
-from jax_blockscale.array import storage
+from jax_blockscale.array import storage, trees
 from jax_blockscale.array.packed import packed_types
-from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tensor_scale import (
     check_tensor_scale,
     is_given,
     refuse_unused_tensor_scale,
     tensor_scale_per_row,
 )
+from jax_blockscale.array.view import View
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core.primitive import Operation, Site, with_rank
@@ -33,18 +36,22 @@ def quantize(
     x: ArrayLike,
     format: Format | str,
     *,
-    axis: int = -1,
+    axis: int | Sequence[int] = -1,
     scale_rule: str | None = None,
     tensor_scale: ArrayLike | str | None = None,
     key: jax.Array | None = None,
     implementation: str | None = None,
 ) -> QuantizedArray:
-    """Quantizes `x` in blocks along `axis`, which is one of the last two and may have any length.
+    """Quantizes `x` in blocks along `axis`, which may have any length. The result has the shape of `x`.
+
+    The axes before `axis` stack matrices, and those after it are the rows of each. If none is after it, the one before
+    it is the rows.
 
     Args:
         x: a bfloat16, float16 or float32 array.
         format: a `Format` or its name.
-        axis: the axis that a matmul will contract: 0 for a `[K, N]` weight.
+        axis: the axis that a matmul will contract: 0 for a `[K, N]` weight. A tuple of neighbouring axes is blocked as
+            one: `(0, 1)` for a `[heads, size, N]` weight.
         scale_rule: for MX formats "rceil" (default), "floor", "even" or "mse"; for `nvfp4` "nearest"
             (default) or "mse".
         tensor_scale: `nvfp4`'s multiplier. By default amax / 2688 of each matrix; "row" for one a row; or given.
@@ -53,40 +60,64 @@ def quantize(
 
     >>> quantize(np.ones((64, 8), np.float32), "mxfp4", axis=0)
     QuantizedArray(mxfp4, shape=(64, 8), axis=-2, dtype=float32, nbytes=272)
+    >>> quantize(np.ones((4, 16, 8), np.float32), "mxfp4", axis=(0, 1))
+    QuantizedArray(mxfp4, shape=(4, 16, 8), axis=(-3, -2), dtype=float32, nbytes=272)
     """
     x, format = checks.float_array(x, "x"), as_format(format)
     spec = SPECS[format]
     if x.ndim < (needed := 1 if spec.block_rows == 1 else 2):
         raise ValueError(f"x needs at least {needed} axes for {format}, but its shape is {x.shape}")
-    axis = checks.integer(axis, "axis")
-    if (from_end := axis - x.ndim if axis >= 0 else axis) not in (-1, -2)[: x.ndim]:
-        raise ValueError(f"axis={axis} must be one of the last two axes of x, whose shape is {x.shape}")
-
-    rule = spec.scale.rules[0] if scale_rule is None else scale_rule
-    if rule not in spec.scale.rules:
-        raise ValueError(f"scale_rule={scale_rule!r} does not apply to {format}; use {' or '.join(spec.scale.rules)}")
+    blocked = _blocked_axes(axis, x.shape)
+    rule = checked_rule(spec.scale.rules[0] if scale_rule is None else scale_rule, format)
     refuse_unused_tensor_scale(tensor_scale, format)
     check_tensor_scale(tensor_scale)
-    rows_shape = x.shape[:-1] if from_end == -1 else (*x.shape[:-2], x.shape[-1])
-    given = tensor_scale_per_row(tensor_scale, rows_shape) if is_given(tensor_scale) else None
     checks.key(key)
     registry.check_known(implementation, "implementation")
-    return bind_quantize(
-        x, given, key, QuantizeOptions(format, from_end, rule, isinstance(tensor_scale, str), implementation)
-    )
+
+    others = [each for each in range(x.ndim) if each not in blocked]
+    stacked = others[: blocked[0]] if blocked[-1] < x.ndim - 1 else others[:-1]
+    matrices = View.merging(x.shape, [*([each] for each in stacked), others[len(stacked) :], blocked])
+    given = None
+    if is_given(tensor_scale):
+        scale, rows_shape = checks.array(tensor_scale, "tensor_scale"), matrices.shape[:-1] if x.ndim > 1 else ()
+        is_by_row = scale.shape == tuple(x.shape[each] for each in others)
+        given = tensor_scale_per_row(scale.reshape(rows_shape) if is_by_row else scale, rows_shape)
+    options = QuantizeOptions(format, -1, rule, isinstance(tensor_scale, str), implementation)
+    if x.ndim == 1:
+        return bind_quantize(x, given, key, options)
+    return quantize_matrices(x, given, key, matrices, options)
 
 
-def dequantize(q: QuantizedArray, dtype: DTypeLike | None = None, *, implementation: str | None = None) -> jax.Array:
+def _blocked_axes(axis: Any, shape: tuple[int, ...]) -> list[int]:
+    given = [checks.integer(each, "axis") for each in (axis if isinstance(axis, tuple | list) else [axis])]
+    if not all(-len(shape) <= each < len(shape) for each in given):
+        raise ValueError(f"axis={axis} is out of range for x, whose shape is {shape}")
+    axes = [each % len(shape) for each in given]
+    if not axes or any(second != first + 1 for first, second in itertools.pairwise(axes)):
+        raise ValueError(f"axis={axis} must be one axis of x, or neighbouring ones in order; its shape is {shape}")
+    return axes
+
+
+def checked_rule(scale_rule: str, format: Format) -> str:
+    if scale_rule not in (rules := SPECS[format].scale.rules):
+        raise ValueError(f"scale_rule={scale_rule!r} does not apply to {format}; use {' or '.join(rules)}")
+    return scale_rule
+
+
+def dequantize(q: Any, dtype: DTypeLike | None = None, *, implementation: str | None = None) -> Any:
     """Returns the values of `q` as a plain array, by default of the dtype that it was made from.
 
-    In that dtype, a value that quantizing rounded up past the largest finite one saturates.
+    In that dtype, a value that quantizing rounded up past the largest finite one saturates. `q` may be a pytree, whose
+    other leaves and `KVCache`s stay as they are.
 
     >>> dequantize(quantize(jnp.array([0.9, 2.1, 6.0]), "mxfp4"))
     Array([1., 2., 6.], dtype=float32)
     """
-    q = check_quantized(q)
     registry.check_known(implementation, "implementation")
-    return _bind_dequantize(q, q.dtype if dtype is None else checks.float_dtype(dtype, "dtype"), implementation)
+    asked = None if dtype is None else checks.float_dtype(dtype, "dtype")
+    if asked is not None and trees.may_stand_in(q):
+        return q.astype(asked)
+    return trees.map_quantized(lambda q: bind_dequantize(q, asked or q.dtype, implementation), q)
 
 
 def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Array:
@@ -129,6 +160,24 @@ def bind_quantize(
     seeds = None if key is None else jax.random.bits(key_for_shard(key, x), (*rows, 2), jnp.uint32)
     q = _quantize(matrices, None if given is None else given.reshape(rows), seeds, options=options)
     return q if x.ndim > 1 else jax.tree.map(lambda leaf: leaf[0], q)
+
+
+@functools.partial(jax.jit, static_argnames=("matrices", "options"))
+def quantize_matrices(
+    x: jax.Array, given: jax.Array | None, key: jax.Array | None, matrices: View, options: QuantizeOptions
+) -> QuantizedArray:
+    """Quantizes the view `matrices` of `x` along its last axis, and returns that in the shape of `x`."""
+    if _ends_in_rows(matrices.inverse()):  # a kernel reads either way, so XLA need not transpose
+        transposed = matrices.transpose([*range(len(matrices.axes) - 2), -1, -2])
+        q = bind_quantize(transposed.apply(x), given, key, options._replace(axis=-2))
+    else:
+        q = bind_quantize(matrices.apply(x), given, key, options)
+    return storage.with_view(q, matrices.inverse())
+
+
+def _ends_in_rows(view: View) -> bool:
+    """Tells whether the innermost axis of a view of `[..., rows, length]` runs along the rows."""
+    return [factor.axis for factors in view.axes for factor in factors][-1:] == [-2]
 
 
 def _blocked_last(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
@@ -183,18 +232,26 @@ _quantize = Operation(
 )
 
 
-@functools.partial(jax.jit, static_argnames=("dtype", "implementation"))
-def _bind_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None) -> jax.Array:
-    matrices = with_rank(lax.stop_gradient(q), max(q.ndim, 2))
-    return _dequantize(matrices, dtype=dtype, implementation=implementation).reshape(q.shape)
+Notes = tuple[tuple[str, str], ...]
 
 
-def _dequantized_type(q: QuantizedArray, dtype: np.dtype, implementation: str | None) -> jax.ShapeDtypeStruct:
+@functools.partial(jax.jit, static_argnames=("dtype", "implementation", "notes"))
+def bind_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None, notes: Notes = ()) -> jax.Array:
+    """Binds the primitive on checked arguments. `explain` shows the `notes`, each a name and a value, in its config."""
+    matrices, view = lax.stop_gradient(storage.matrices(q)), storage.view(q)
+    if _ends_in_rows(view):
+        matrices, view = matrices.mT, view.of_transposed_source()
+    return view.apply(_dequantize(matrices, dtype=dtype, implementation=implementation, notes=notes))
+
+
+def _dequantized_type(q: QuantizedArray, dtype: np.dtype, **_: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(q.shape, dtype)
 
 
-def _implement_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None, site: Site) -> jax.Array:
-    return run_dequantize(choose_backend("dequantize", q, implementation, site), q, dtype)
+def _implement_dequantize(
+    q: QuantizedArray, dtype: np.dtype, implementation: str | None, notes: Notes, site: Site
+) -> jax.Array:
+    return run_dequantize(choose_backend("dequantize", q, implementation, site, **dict(notes)), q, dtype)
 
 
 def matrix_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:

@@ -8,10 +8,10 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
-from jax_blockscale.array import quantized, storage
+from jax_blockscale.array import quantized, storage, trees
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.packed import packed_types
-from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core.primitive import Operation, Site, is_quantized
@@ -24,16 +24,14 @@ from jax_blockscale.sharding.types import may_be_sharded, mesh_axes_of, shard_co
 Tree = TypeVar("Tree")
 
 
-def prepare(
-    q: QuantizedArray, *, input_format: Format | str | None = None, target: str | None = None
-) -> QuantizedArray:
+def prepare(q: Tree, *, input_format: Format | str | None = None, target: str | None = None) -> Tree:
     """Returns the same values in the layout that the kernels read. Preparing is lossless and idempotent.
 
     Do it once, outside `jit`: `matmul` repacks a weight on every call if it is unprepared, or prepared for other tensor
     cores. Shard the weight first: each shard is then padded on its own.
 
     Args:
-        q: a weight of at least two axes.
+        q: a weight of at least two axes, or a pytree. Its other leaves and its `KVCache`s stay as they are.
         input_format: the format of the activations that it will meet; None for plain ones, and for
             `precision="highest"`.
         target: the implementation that will read it; by default that of the default device. It need not be present.
@@ -42,16 +40,19 @@ def prepare(
     >>> prepare(jbs.quantize(jnp.ones((64, 64)), "mxfp4", axis=0), target="sm90")
     QuantizedArray(mxfp4, shape=(64, 64), axis=-2, dtype=float32, nbytes=2432, prepared)
     """
-    q = check_quantized(q)
-    if q.ndim < 2:
-        raise ValueError(f"q needs at least two axes to be prepared, but its shape is {q.shape}")
     input_format = None if input_format is None else as_format(input_format, "input_format")
     registry.check_known(target, "target")
     if Precision.of(None) is Precision.HIGHEST:  # matmuls will then expand their activations
         input_format = None
     reader = registry.BACKENDS.get(target) if target else registry.choose(None, registry.platform_of(None), None)[0]
-    layout = Layout.BF16 if reader is None else reader.layout(input_format, q.format)
-    return repack(q, layout, target if target == registry.REFERENCE else None)
+
+    def prepared(q: QuantizedArray) -> QuantizedArray:
+        if len(storage.shape(q)) < 2:
+            raise ValueError(f"q needs at least two axes to be prepared, but its shape is {q.shape}")
+        layout = Layout.BF16 if reader is None else reader.layout(input_format, q.format)
+        return repack(q, layout, target if target == registry.REFERENCE else None)
+
+    return trees.map_quantized(prepared, q)
 
 
 def unprepare(tree: Tree) -> Tree:
@@ -63,7 +64,9 @@ def unprepare(tree: Tree) -> Tree:
     >>> unprepare({"w": prepare(jbs.quantize(jnp.ones((64, 64)), "mxfp4", axis=0))})
     {'w': QuantizedArray(mxfp4, shape=(64, 64), axis=-2, dtype=float32, nbytes=2176)}
     """
-    return jax.tree.map(lambda node: _packed(node) if is_quantized(node) else node, tree, is_leaf=is_quantized)
+    return jax.tree.map(
+        lambda node: storage.on_matrices(_packed, node) if is_quantized(node) else node, tree, is_leaf=is_quantized
+    )
 
 
 def _packed(q: QuantizedArray) -> QuantizedArray:
@@ -89,8 +92,8 @@ def sharding_of(q: QuantizedArray) -> Sharding | None:
     sharding = getattr(codes, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return sharding
-    mesh_axes = mesh_axes_of_spec(sharding.spec, codes.ndim)[: q.ndim]
-    return sharding.update(spec=as_spec(mesh_axes if q.axis == -1 else (*mesh_axes[:-2], mesh_axes[-1], mesh_axes[-2])))
+    mesh_axes = mesh_axes_of_spec(sharding.spec, codes.ndim)[: len(storage.shape(q))]
+    return sharding.update(spec=as_spec(storage.view(q).labels(mesh_axes)))
 
 
 def repack(
@@ -106,6 +109,8 @@ def repack(
     """
     if layout == storage.layout(q) and num_shards in (None, storage.padded_shards(q)):
         return q
+    if storage.has_view(q):
+        return storage.on_matrices(lambda matrices: repack(matrices, layout, implementation, num_shards), q)
     if layout is None and not may_be_sharded(q) and not any(mesh_axes_of(jax.typeof(storage.leaves(q)[0]))):
         return storage.unprepare_local(q)
     return _bind(q, layout, (1, 1) if layout is None else num_shards or _shard_counts(q), implementation)
