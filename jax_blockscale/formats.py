@@ -87,6 +87,11 @@ class Scale(enum.Enum):
             return ("rceil", "floor", "even", "mse")
         return ("nearest", "mse") if self is Scale.E4M3 else ("nearest",)
 
+    @property
+    def best_rule(self) -> str:
+        """Returns the most accurate of `rules`, which is the default of the functions that quantize a whole model."""
+        return "mse" if "mse" in self.rules else self.rules[0]
+
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
