@@ -43,6 +43,7 @@ from jax_blockscale.ops.moe.api import moe
 from jax_blockscale.ops.placement import device_put, partition_specs
 from jax_blockscale.ops.quantize.api import dequantize, fake_quantize, quantize
 from jax_blockscale.ops.quantize.prepare import prepare, unprepare
+from jax_blockscale.ops.quantize.take import take
 
 __all__ = [
     "Format",
@@ -78,6 +79,7 @@ __all__ = [
     "scaled_matmul",
     "stack",
     "swiglu",
+    "take",
     "unprepare",
 ]
 

@@ -12,8 +12,8 @@ blocks lie too far apart to share it, as cc/kernels/common/format/fold_scales.cu
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from jax_blockscale.formats import E4M3_NAN, E8M0_BIAS, E8M0_NAN, Spec
 # Raise the version with any change to a layout. It is in the leaves' names, so stale checkpoints are refused.
 VERSION = 3
 _ROW_PAIRS = TILE_N // 2
+_VECTOR_BYTES = 4 * VECTOR_WORDS
 _UNUSED = -512  # an exponent below that of any block that is not zero
 
 
@@ -167,11 +168,75 @@ def unprepare_leaves(
     repack: RepackToPacked,
 ) -> Packed:
     """Inverts `prepare_leaves`. `shape` is the array's rows and length, without padding."""
-    rows, length = shape[0] // num_shards[0], shape[1] // num_shards[1]
     shuffle = bit_layouts.shuffle(spec.element.bits, layout, to_prepared=False)
     data, scale_bytes = (repack if leaves.tiles.size else repack_to_packed)(leaves.tiles, shuffle)
+    return _as_packed(data, scale_bytes, *leaves.floats(), spec, layout, shape, num_shards)
+
+
+def unprepare_row(
+    leaves: Prepared,
+    position: Sequence[jax.Array],
+    spec: Spec,
+    layout: Layout,
+    shape: tuple[int, int],
+    num_shards: tuple[int, int],
+) -> Packed:
+    """Returns one row of what `unprepare_leaves` gives, as a matrix, and reads only its row pair's bytes.
+
+    `position` has an int32 index for each leading axis, and then the row's.
+    """
+    (*leading, row), (row_tiles, k_tiles, _) = position, leaves.tiles.shape[-3:]
+    shard, row_in_shard = jnp.divmod(row, shape[0] // num_shards[0])
+    padded_row = shard * (row_tiles * TILE_N // num_shards[0]) + row_in_shard
+    tile, pair = jnp.divmod(padded_row // 2, _ROW_PAIRS)
+
+    def from_each_tile(start: jax.Array, size: int) -> jax.Array:
+        starts, sizes = (*leading, tile, jnp.int32(0), start), (*[1] * len(position), k_tiles, size)
+        return lax.dynamic_slice(leaves.tiles, starts, sizes, allow_negative_indices=False).reshape(k_tiles, size)
+
+    def own_row(x: jax.Array, width: int) -> jax.Array:
+        even, odd = jnp.unstack(split_last(x, 2, width), axis=-2)
+        return jnp.where(padded_row % 2 == 0, even, odd).reshape(1, x.size // 2)
+
+    shuffle = bit_layouts.shuffle(spec.element.bits, layout, to_prepared=False)
+    count, (group, place) = shuffle.words // VECTOR_WORDS, jnp.divmod(pair, shuffle.interleaved)
+    starts = ((group * count + lax.iota(jnp.int32, count)) * shuffle.interleaved + place) * _VECTOR_BYTES
+    vectors = jax.vmap(lambda start: from_each_tile(start, _VECTOR_BYTES), out_axes=1)(starts)
+    words = _move(merge_last(lax.bitcast_convert_type(split_last(vectors, 4), jnp.uint32)), shuffle)
+    data = own_row(merge_last(lax.bitcast_convert_type(words, jnp.uint8)), 2 * shuffle.words)
+    size = 2 * scales_per_tile(spec)
+    scale_bytes = own_row(from_each_tile(4 * _ROW_PAIRS * shuffle.words + pair * size, size), 2)
+
+    own = leaves._replace(
+        row_scales=row_of(leaves.row_scales, (*leading, padded_row)),
+        float_scales=row_of(leaves.float_scales, (*leading, row // spec.block_rows)),
+    )
+    return _as_packed(data, scale_bytes, *own.floats(), spec, layout, (1, shape[1]), (1, num_shards[1]))
+
+
+def row_of(leaf: jax.Array | None, position: Sequence[jax.Array]) -> Any:
+    """Returns `leaf[position]` with a first axis of size one, or None for a leaf that the format lacks."""
+    if leaf is None:
+        return None
+    # A gather that has an index for every axis, in order, is one for which XLA does not transpose the leaf.
+    rest = leaf.shape[len(position) :]
+    starts, sizes = (*position, *[jnp.int32(0)] * len(rest)), (*[1] * len(position), *rest)
+    return lax.dynamic_slice(leaf, starts, sizes, allow_negative_indices=False).reshape(1, *rest)
+
+
+def _as_packed(
+    data: jax.Array,
+    scale_bytes: jax.Array,
+    row_scales: jax.Array,
+    float_scales: jax.Array | None,
+    spec: Spec,
+    layout: Layout,
+    shape: tuple[int, int],
+    num_shards: tuple[int, int],
+) -> Packed:
+    """Drops the padding of repacked codes and scale bytes, and undoes what the layout does to their values."""
+    rows, length = shape[0] // num_shards[0], shape[1] // num_shards[1]
     data = _resized(data, num_shards, rows, spec.capacity(length) * spec.element.bits // 8)
-    row_scales, float_scales = leaves.floats()
     if spec.has_float_scales:
         assert float_scales is not None
         return Packed(data, float_scales, None)
