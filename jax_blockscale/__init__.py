@@ -11,6 +11,7 @@ The formats include MXFP4, NVFP4, MXFP8 and block FP8. The names below are the p
     sharding/              the rules by which an operation runs on each shard
     backends/              planning, compiling and launching the CPU and GPU kernels
     ops/                   the public operations: argument checks, primitives and derivatives
+    transforms/            `intercept` and `quantize_params`, which run any traced model on packed weights
     checkpoints/           `load` and `save`
     nnx/, linen/           the Flax layers
     cli/, selftest/        the `jax-blockscale` command, and the checks that it runs
@@ -44,6 +45,8 @@ from jax_blockscale.ops.placement import device_put, partition_specs
 from jax_blockscale.ops.quantize.api import dequantize, fake_quantize, quantize
 from jax_blockscale.ops.quantize.prepare import prepare, unprepare
 from jax_blockscale.ops.quantize.take import take
+from jax_blockscale.transforms.intercept import intercept
+from jax_blockscale.transforms.quantize_params import quantize_params
 
 __all__ = [
     "Format",
@@ -63,6 +66,7 @@ __all__ = [
     "fake_quantize",
     "from_packed",
     "geglu",
+    "intercept",
     "interleave",
     "load",
     "make_attention_fn",
@@ -74,6 +78,7 @@ __all__ = [
     "partition_specs",
     "prepare",
     "quantize",
+    "quantize_params",
     "ragged_dot",
     "save",
     "scaled_matmul",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -81,6 +82,12 @@ class Axes:
         )
         return cls(of_operands, of_results, ())
 
+    def with_operands(self, operands: Sequence[Any]) -> Axes:
+        """Returns the rule for operands that may be quantized, in the place of the plain arrays that it names."""
+        max_shards = dict(self.max_shards)
+        by_leaf = [_labelled(*each, max_shards) for each in zip(operands, self.operands, strict=True)]
+        return dataclasses.replace(self, operands=tuple(itertools.chain(*by_leaf)), max_shards=(*max_shards.items(),))
+
     def with_out_sharding(self, names: Names, mesh_axes: MeshAxesByDim) -> Axes:
         """Returns the rule with `mesh_axes` asked for, for a result whose axes have these `names`."""
         known = dict(self.max_shards)
@@ -134,6 +141,11 @@ def _names_by_leaf(node: Any, last: str, max_shards: dict[str, int]) -> list[Nam
     names = tuple(
         None if size == 1 else name for name, size in zip(with_batch(last, node.ndim), node.shape, strict=True)
     )
+    return _labelled(node, names, max_shards)
+
+
+def _labelled(node: Any, names: Names, max_shards: dict[str, int]) -> list[Names]:
+    """Does the work of `_names_by_leaf`, given a name for each of the array's axes."""
     is_quantized = isinstance(node, QuantizedArray)
     for name, most in zip(names, storage.max_shards(node) if is_quantized else node.shape, strict=True):
         if name is not None:

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
 
+from jax_blockscale.array.quantized import Operand
 from jax_blockscale.ops.core.autodiff import with_replaced
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.sharding import types
@@ -51,6 +52,26 @@ class _Local:
 
     def cast(self, shards: Shards, *leaves: jax.Array) -> Leaves:
         return [x.astype(type.dtype) for x, type in zip(self.function(shards, *leaves), self.results, strict=True)]
+
+
+def per_shard_with_quantized(local: _Local, operands: Sequence[Operand], call: Callable[..., Leaves]) -> Leaves:
+    """Binds the primitive again, with quantized arrays in the place of some plain operands, as `intercept` does.
+
+    `call(function, *shards)` must run the traced function, which takes plain arrays, on the operands' shards.
+    """
+    leaves, tree = jax.tree.flatten(list(operands))
+
+    def function(shards: Shards, *leaves: jax.Array) -> Leaves:
+        return call(functools.partial(local.function, shards), *jax.tree.unflatten(tree, leaves))
+
+    rebound = _Local(function, local.results, local.axes.with_operands(operands))
+    results: Leaves = _per_shard(*leaves, local=rebound)
+    return results
+
+
+def jaxpr_of_whole(local: _Local, avals: Sequence[Any]) -> Any:
+    """Traces the function of a bound primitive on one shard that is the whole."""
+    return jax.make_jaxpr(functools.partial(local.cast, Shards()))(*_plain(avals))
 
 
 def _plain(avals: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:

@@ -108,6 +108,8 @@ def multiply(
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
     operands = MatmulOperands(x, w, bias, options)
+    if training is None:
+        check_named_implementation(operands)
     if epilogue is None and output_spec.format is None:
         return _without_epilogue(operands, training, out_mesh_axes, output_spec.dtype)
     producer = _MatmulProducer(operands, training, out_mesh_axes)
@@ -144,7 +146,6 @@ def _bind(
     if training is not None:
         training = jax.tree.map(lambda seed: with_rank(seed, rank - 1), training)
         return matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes, training)
-    check_named_implementation(operands)
     return bind_matmul(operands.with_quantized_as_constant(), epilogue_operands, program, out_mesh_axes)
 
 

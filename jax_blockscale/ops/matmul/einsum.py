@@ -56,9 +56,7 @@ def _parsed(subscripts: str, *shapes: tuple[int, ...]) -> tuple[str, str, str, d
             raise ValueError(f"{subscripts!r} gives {len(labels)} subscripts to an operand of shape {shape}")
         for label, size in zip(labels, shape, strict=True):
             if (known := sizes.get(label, 1)) != 1 and size not in (1, known):
-                raise ValueError(
-                    f"{subscripts!r} gives one axis the sizes {known} and {size}, of the shapes {shapes}"
-                )
+                raise ValueError(f"{subscripts!r} gives one axis the sizes {known} and {size}, of the shapes {shapes}")
             sizes[label] = size if known == 1 else known
     return left, right, result, sizes
 

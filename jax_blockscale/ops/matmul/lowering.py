@@ -12,7 +12,7 @@ import jax
 from jax import lax
 
 from jax_blockscale import checks
-from jax_blockscale.array import storage
+from jax_blockscale.array import storage, trees
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulKind, MatmulOptions, Unsupported
@@ -30,7 +30,7 @@ def check_named_implementation(operands: MatmulOperands) -> None:
     """Raises, while tracing, if the implementation that the user named has no kernel for these operands."""
     if (backend := registry.BACKENDS.get(operands.options.implementation or "")) is not None:
         _check_split_k(backend, operands.options)
-        if operands.unsupported_reason:
+        if operands.unsupported_reason and not any(map(trees.may_stand_in, (operands.x, operands.w))):
             raise ValueError(
                 f"implementation={backend.name!r} cannot run this {operands.op}: {operands.unsupported_reason}"
             )

@@ -85,6 +85,9 @@ class MatmulOperands:
         """Returns the operands with no gradient flowing into a quantized one, not even into its float scales."""
         return dataclasses.replace(self, x=as_constant(self.x), w=as_constant(self.w))
 
+    def with_input_format(self, format: Format | None) -> Self:
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, input_format=format))
+
     def on_shard(self, shards: Shards) -> Self:
         """Adapts any groups to one shard. The arrays are that shard's already."""
         return self

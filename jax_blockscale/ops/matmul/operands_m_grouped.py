@@ -13,6 +13,7 @@ from jax import lax
 
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends.interface import GroupCounts, MatmulKind
+from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.problems.groups import Groups, expert_of_rows, group_bounds, is_in_a_group
@@ -48,6 +49,10 @@ class MGroupedOperands(MatmulOperands):
     @property
     def batch_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, size in enumerate(self.shape[:-2]) if size != 1)
+
+    def with_input_format(self, format: Format | None) -> Self:
+        # Square blocks would span groups, and rows that are in none.
+        return super().with_input_format(Format.FP8_1X128 if format is Format.FP8_128X128 else format)
 
     def on_shard(self, shards: Shards) -> Self:
         if not shards.axes("e", "m"):

@@ -110,9 +110,9 @@ def multiply(
     out_mesh_axes: MeshAxesByDim | None = None,
 ) -> Any:
     """Runs `ragged_dot` on arguments that have been checked."""
-    options = operands.options
-    if options.input_format is Format.FP8_128X128:  # its blocks would span groups, and rows that are in none
-        operands = dataclasses.replace(operands, options=dataclasses.replace(options, input_format=Format.FP8_1X128))
+    options, operands = operands.options, operands.with_input_format(operands.options.input_format)
+    if training is None:
+        check_named_implementation(operands)
     if epilogue is None and output_spec.format is None:
         return _without_epilogue(operands, training, out_mesh_axes, output_spec.dtype)
     producer = _RaggedDotProducer(operands, training, out_mesh_axes)
@@ -139,7 +139,6 @@ def _bind(
     operands = dataclasses.replace(operands, bias=bias)
     if training is not None:
         return matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes or (), training)
-    check_named_implementation(operands)
     return bind_matmul(operands.with_quantized_as_constant(), epilogue_operands, program, out_mesh_axes or ())
 
 

@@ -1,0 +1,11 @@
+"""This package runs a model that was written for plain arrays on packed weights, by tracing it.
+
+Both entry points trace the model with plain arrays in the place of quantized ones (tracing.py), and then follow each
+weight through the jaxpr. equations.py reads JAX's equations for both.
+
+    quantize_params.py   quantizes the leaves that uses.py finds to be weights
+    intercept.py         has interpreter.py run the jaxpr again, with a `Weight` (weight.py) for each such array
+
+The interpreter has three kinds of rule. moves.py keeps a weight packed through transposes, slices and lookups.
+products.py multiplies by it, with the equations that epilogues.py chooses fused. calls.py enters `scan` and its like.
+"""

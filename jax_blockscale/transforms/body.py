@@ -1,0 +1,85 @@
+"""A `Body` is a jaxpr as the interpreter runs it: with small calls of `jit` inlined, and without dead equations."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.sharding import Sharding
+
+from jax_blockscale.fusion.graph import Equation, Value
+from jax_blockscale.transforms.equations import MOVES, PRODUCTS, open_jaxpr, types_of
+
+
+class Body:
+    """A `Body` has the equations of a jaxpr, of whose inputs those for which `are_weights` holds are weights."""
+
+    def __init__(self, jaxpr: Any, are_weights: Sequence[bool]) -> None:
+        self.inputs = [*map(Value, types_of(open_jaxpr(jaxpr).invars))]
+        self.constants: dict[Value, Any] = {}
+        self.equations: list[Equation] = []
+        self._weights = {value for value, is_weight in zip(self.inputs, are_weights, strict=True) if is_weight}
+        self.results = self._inline(jaxpr, self.inputs, None)
+
+        # The equations that read each value, and None for the jaxpr's own results.
+        self.users: dict[Value, list[Equation | None]] = collections.defaultdict(list)
+        for value in self.results:
+            self.users[value].append(None)
+        live = []
+        for equation in reversed(self.equations):
+            if equation.has_effects or any(value in self.users for value in equation.outputs):
+                live.append(equation)
+                for value in equation.inputs:
+                    self.users[value].append(equation)
+        self.equations = live[::-1]
+
+    def _inline(self, closed: Any, inputs: Sequence[Value], call: JaxprEqn | None) -> list[Value]:
+        jaxpr = open_jaxpr(closed)
+        constants = zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
+        values = {variable: self._constant(variable.aval, x) for variable, x in constants}
+        values.update(zip(jaxpr.invars, inputs, strict=True))
+
+        def read(atom: Any) -> Value:
+            return self._constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+        for source in jaxpr.eqns:
+            outputs = self._add(source if call is None else _located_at(call, source), [*map(read, source.invars)])
+            values.update(zip(source.outvars, outputs, strict=True))
+        return [*map(read, jaxpr.outvars)]
+
+    def _add(self, source: JaxprEqn, inputs: list[Value]) -> list[Value]:
+        takes_weight = not self._weights.isdisjoint(inputs)
+        if takes_weight and _is_small_jit(source):
+            return self._inline(source.params["jaxpr"], inputs, source)
+        equation = Equation(source, len(self.equations), inputs)
+        equation.outputs = [Value(aval, equation) for aval in types_of(source.outvars)]
+        self.equations.append(equation)
+        if takes_weight and equation.name in MOVES:
+            self._weights.update(equation.outputs)
+        return equation.outputs
+
+    def _constant(self, aval: Any, array: Any) -> Value:
+        self.constants[value := Value(aval)] = array
+        return value
+
+
+def _is_small_jit(equation: JaxprEqn) -> bool:
+    """Tells whether to inline a call, so that what follows its product can fuse.
+
+    A call with several products stays one, since a model's layers then share its trace and its lowering.
+    """
+    if equation.primitive.name != "jit":
+        return False
+    shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
+    return not any(isinstance(each, Sharding) for each in shardings) and _products(equation) <= 1
+
+
+def _products(equation: JaxprEqn) -> int:
+    inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
+    return (equation.primitive.name in PRODUCTS) + sum(map(_products, inner))
+
+
+def _located_at(call: JaxprEqn, equation: JaxprEqn) -> JaxprEqn:
+    """Gives an inlined equation the call's place in the source. Its own is that of whichever call was traced first."""
+    name_stack = call.source_info.name_stack + equation.source_info.name_stack
+    return equation.replace(source_info=call.source_info.replace(name_stack=name_stack))
