@@ -22,7 +22,8 @@ def float_dtype(dtype: Any, argument: str) -> np.dtype:
 
 def array(value: Any, argument: str) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | float | int) and not hasattr(value, "__jax_array__"):
-        raise TypeError(f"{argument} must be an array, not {type(value).__name__}")
+        refusal, advice = f"{argument} must be an array, not {type(value).__name__}", getattr(value, "_advice", None)
+        raise TypeError(f"{refusal}. {advice}" if advice else refusal)
     return jnp.asarray(value)
 
 

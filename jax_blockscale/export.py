@@ -10,6 +10,7 @@ from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.padding import ShardPadding
 from jax_blockscale.array.quantized import Metadata, QuantizedArray
+from jax_blockscale.array.view import Factor, View
 from jax_blockscale.backends import native
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.kv_cache.cache import KVCache
@@ -40,18 +41,22 @@ def _serialize_array(metadata: Metadata) -> bytes:
         metadata.length_padding,
         layout,
     ]
-    return json.dumps(fields).encode()
+    view = [] if metadata.view is None else [metadata.view.axes, metadata.view.source_rank]
+    return json.dumps(fields + view).encode()
 
 
 def _deserialize_array(data: bytes) -> Metadata:
-    format, axis, dtype, rows, length, layout = json.loads(data)
+    format, axis, dtype, rows, length, layout, *view = json.loads(data)
     if layout and layout[1] != prepared.VERSION:
         raise ValueError(
             f"this program takes arrays prepared in layout {layout[1]}, not {prepared.VERSION}; export it again"
         )
-    return Metadata(
-        Format(format), axis, np.dtype(dtype), ShardPadding(*rows), ShardPadding(*length), layout and Layout(layout[0])
-    )
+    paddings, layout = (ShardPadding(*rows), ShardPadding(*length)), layout and Layout(layout[0])
+    return Metadata(Format(format), axis, np.dtype(dtype), *paddings, layout, _view(*view) if view else None)
+
+
+def _view(axes: list[list[list[int]]], source_rank: int) -> View:
+    return View(tuple(tuple(Factor(*factor) for factor in factors) for factors in axes), source_rank)
 
 
 def _deserialize_cache(data: bytes) -> tuple[Any, ...]:

@@ -9,14 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from flax import serialization
 from flax.core import meta
 
 from jax_blockscale.array import storage
+from jax_blockscale.array.arrangement import stored_like
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
-from jax_blockscale.formats import Format
 from jax_blockscale.ops.core.primitive import is_quantized
 from jax_blockscale.ops.kv_cache.cache import KVCache
 from jax_blockscale.ops.quantize.prepare import repack
@@ -26,9 +25,7 @@ def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
     """Returns the packed array that a state dict holds."""
     try:
         ((description, leaves),) = state.items()
-        fields, packed = json.loads(description), Packed(**leaves)
-        options = {"length": fields["length"], "axis": fields["axis"], "dtype": np.dtype(fields["dtype"])}
-        q = storage.wrap(packed, Format(fields["format"]), **options)
+        q = storage.from_fields(Packed(**leaves), json.loads(description))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         where = serialization.current_path() or "the kernel"
         raise ValueError(f"{where} is no QuantizedArray; restore it as it was stored, and then quantize it") from error
@@ -37,15 +34,15 @@ def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
 
 def _array_state(q: QuantizedArray) -> dict[str, Any]:
     q = _unboxed(q)
-    fields = {"format": q.format.value, "length": q.shape[q.axis], "axis": q.axis, "dtype": q.dtype.name}
-    return {json.dumps(fields): q.to_packed()._asdict()}
+    return {json.dumps(storage.fields(q)): q.to_packed()._asdict()}
 
 
 def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> QuantizedArray:
-    """Returns the stored array, with the dtype, the layout and the leaves' annotations of `target`."""
-    like, q = _unboxed(target), array_from_state(state)
-    if (q.format, q.shape, q.axis) != (like.format, like.shape, like.axis):
-        raise ValueError(f"{serialization.current_path()} was stored as {q}, so it cannot be restored into {like}")
+    """Returns the stored array, with the dtype, the view, the layout and the leaves' annotations of `target`."""
+    like, stored = _unboxed(target), array_from_state(state)
+    q = stored_like(stored, like) if (stored.shape, stored.axis) == (like.shape, like.axis) else None
+    if q is None or q.format != like.format:
+        raise ValueError(f"{serialization.current_path()} was stored as {stored}, so it cannot be restored into {like}")
     q = storage.with_dtype(q, like.dtype)
     return meta.replace_boxed(
         target,

@@ -1,5 +1,6 @@
 """These functions split a NumPy-style index of a quantized array into indices for its leaves."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,26 @@ def is_scalar(index: Any) -> bool:
     return not isinstance(index, slice) and index is not None and np.ndim(index) == 0
 
 
+def gathers(entry: Any) -> bool:
+    """Tells whether an entry of an index is an integer or an array, which NumPy calls an advanced index."""
+    return not (isinstance(entry, slice) or entry is None or entry is Ellipsis)
+
+
+def gathers_in_place(index: Sequence[Any]) -> bool:
+    """Tells whether the entries that gather are neighbours. Otherwise their axes come first in the result."""
+    positions = [position for position, entry in enumerate(index) if gathers(entry)]
+    return not positions or positions[-1] - positions[0] < len(positions)
+
+
+def check_whole(entry: Any, shape: tuple[int, ...], axis: int) -> None:
+    if not isinstance(entry, slice) or entry.indices(shape[axis]) != (0, shape[axis], 1):
+        raise IndexError(f"axis {axis} of shape {shape} is blocked and cannot be indexed; dequantize it first")
+
+
 def split(index: Any, shape: tuple[int, ...], axis: int) -> tuple[tuple[Any, ...], Any]:
     """Returns the index of the leading axes and the index of the rows. The blocked `axis` must be left whole."""
-    entries = _one_per_axis(index if isinstance(index, tuple) else (index,), len(shape))
-    blocked = entries.pop(axis)
-    if not isinstance(blocked, slice) or blocked.indices(shape[axis]) != (0, shape[axis], 1):
-        raise IndexError(f"axis {axis} of shape {shape} is blocked and cannot be indexed; dequantize it first")
+    entries = one_per_axis(index if isinstance(index, tuple) else (index,), len(shape))
+    check_whole(entries.pop(axis), shape, axis)
     if len(shape) == 1 or entries[-1] is None:
         if axis == -2:
             raise IndexError("a new axis cannot go between the last two")
@@ -45,7 +60,7 @@ def block_index(row: Any, block_rows: int, rows: int) -> Any:
     return None
 
 
-def _one_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
+def one_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
     """Returns `index` with a full slice for each axis that it leaves out or covers by an ellipsis."""
     if any(np.ndim(entry) != 1 and getattr(entry, "dtype", type(entry)) == np.dtype(bool) for entry in index):
         raise IndexError("a boolean index must have one axis")

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale import checks
-from jax_blockscale.array import storage
+from jax_blockscale.array import regroup, storage
+from jax_blockscale.array.arrangement import Arrangement
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.formats import SPECS, Format
@@ -33,6 +34,8 @@ def concatenate(qs: Sequence[QuantizedArray], axis: int = 0) -> QuantizedArray:
     axis = axis % first.ndim - first.ndim
     _check_shapes(qs, free_axis=axis)
 
+    if any(map(storage.has_view, qs)):
+        return _concatenate_views(qs, axis)
     if axis == first.axis:
         return _concatenate_blocks(qs)
     stored_axis = min(axis, -2)
@@ -50,15 +53,19 @@ def stack(qs: Sequence[QuantizedArray]) -> QuantizedArray:
     """
     qs = _check_joinable(qs, "qs")
     _check_shapes(qs)
-    if len({jax.tree.structure(q) for q in qs}) == 1:
+    if len({(jax.tree.structure(q), storage.shape(q)) for q in qs}) == 1:
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *qs)
+    if any(map(storage.has_view, qs)):
+        own = Arrangement.of(qs[0])
+        matrices = _matrices(qs, own)
+        return _prepared_like(storage.viewed_as(stack(matrices), own.viewed(matrices[0])), qs)
     return _join(qs, jnp.stack, splits_blocks=False)
 
 
 def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
     """Alternates the output channels of two weights, exactly: `a` gives the even ones, as `swiglu`'s gate.
 
-    Output channels are the one of the last two axes that is not blocked. `fp8_128x128` gives `fp8_1x128`.
+    Output channels are the last axis that is not blocked. `fp8_128x128` gives `fp8_1x128`.
 
     >>> import jax_blockscale as jbs
     >>> gate, up = (jbs.quantize(jnp.full((32, 2), value), "mxfp4", axis=0) for value in (1.0, 2.0))
@@ -69,8 +76,43 @@ def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
     _check_shapes(qs)
     if a.ndim < 2:
         raise ValueError(f"a and b need at least two axes to be interleaved, but their shape is {a.shape}")
+    if any(map(storage.has_view, qs)):
+        return _interleave_views(qs)
     rows = a.ndim - 2
     return _join(qs, lambda leaves: jax.lax.collapse(jnp.stack(leaves, rows + 1), rows, rows + 2), splits_blocks=True)
+
+
+def _concatenate_views(qs: Sequence[QuantizedArray], axis: int) -> QuantizedArray:
+    own, shape = Arrangement.of(qs[0]), [*qs[0].shape]
+    part, shape[axis] = own.parts[axis][0], sum(q.shape[axis] for q in qs)
+    if (joined := own.including([part]).resized(shape)) is None:
+        raise ValueError(
+            f"the arrays are {regroup.blocks_described(qs[0])}, so joining them along axis {axis} would mix their "
+            "blocks; join them before quantizing them"
+        )
+    opened = joined.with_outermost([part])
+    matrices = concatenate(_matrices(qs, opened), opened.stored_axis(part))
+    return _prepared_like(joined.apply(opened.viewed(matrices)), qs)
+
+
+def _interleave_views(qs: Sequence[QuantizedArray]) -> QuantizedArray:
+    own, shape = Arrangement.of(qs[0]), [*qs[0].shape]
+    free = [axis for axis, parts in enumerate(own.parts) if not any(part in own.blocked for part in parts)]
+    if not free:
+        raise ValueError(f"a and b need an axis that is not blocked, but they are {regroup.blocks_described(qs[0])}")
+    shape[free[-1]] *= 2
+    joined = own.with_innermost(own.parts[free[-1]][0]).resized(shape)
+    assert joined is not None
+    return _prepared_like(joined.viewed(interleave(*_matrices(qs, joined))), qs)
+
+
+def _matrices(qs: Sequence[QuantizedArray], arrangement: Arrangement) -> list[QuantizedArray]:
+    """Returns the packed matrices of each array in one arrangement, after checking that their blocks correspond."""
+    for q in qs:
+        if not Arrangement.of(q).has_blocks_of(arrangement.resized(q.shape)):
+            stored = [storage.shape(q) for q in qs]
+            raise ValueError(f"the arrays are different views of their matrices, {stored}; quantize them alike")
+    return [arrangement.matrices(storage.in_layout(q, None)) for q in qs]
 
 
 def _check_joinable(qs: Sequence[QuantizedArray], argument: str) -> Sequence[QuantizedArray]:
@@ -83,7 +125,8 @@ def _check_joinable(qs: Sequence[QuantizedArray], argument: str) -> Sequence[Qua
     if len(formats) > 1 and formats != _BLOCK_FP8:
         raise ValueError(f"{argument} must have one format, not {' and '.join(sorted(formats))}")
     if len({q.axis for q in qs}) > 1:
-        raise ValueError(f"{argument} must be blocked along one axis, not {[q.axis for q in qs]}; mT swaps it")
+        advice = "mT swaps it" if all(q.axis in (-1, -2) for q in qs) else "quantize them alike"
+        raise ValueError(f"{argument} must be blocked along one axis, not {[q.axis for q in qs]}; {advice}")
     return qs
 
 
@@ -144,4 +187,8 @@ def _wrap_joined(qs: Sequence[QuantizedArray], packed: Packed, format: Format, l
     """Wraps the joined leaves with the axis and promoted dtype of `qs`, and prepares them if all of `qs` are."""
     dtype = np.dtype(jnp.result_type(*(q.dtype for q in qs)))
     joined = storage.wrap(packed, format, length=length, axis=qs[0].axis, dtype=dtype)
+    return _prepared_like(joined, qs)
+
+
+def _prepared_like(joined: QuantizedArray, qs: Sequence[QuantizedArray]) -> QuantizedArray:
     return storage.in_layout(joined, storage.layout(qs[0]) if all(storage.is_prepared(q) for q in qs) else None)

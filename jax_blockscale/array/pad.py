@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from jax_blockscale import checks
-from jax_blockscale.array import storage
+from jax_blockscale.array import regroup, storage
+from jax_blockscale.array.arrangement import Arrangement
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.formats import SPECS
@@ -24,6 +25,8 @@ def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
     shape = tuple(checks.integer(size, "each size in shape") for size in shape)
     if len(shape) != q.ndim or any(new < old for new, old in zip(shape, q.shape, strict=True)):
         raise ValueError(f"shape={shape} must be at least q.shape={q.shape} on each of its axes")
+    if storage.has_view(q):
+        return _pad_view(q, shape)
 
     spec, length = SPECS[q.format], shape[q.axis]
     rows_shape = shape[:-1] if q.axis == -1 else (*shape[:-2], shape[-1])
@@ -35,3 +38,16 @@ def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
     )
     padded = storage.wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
     return storage.in_layout(padded, storage.layout(q))
+
+
+def _pad_view(q: QuantizedArray, shape: tuple[int, ...]) -> QuantizedArray:
+    own = Arrangement.of(q)
+    grown = [parts[0] for parts, new, old in zip(own.parts, shape, q.shape, strict=True) if new != old]
+    if (padded := own.including(grown).resized(shape)) is None:
+        raise ValueError(
+            f"q of shape {q.shape} is {regroup.blocks_described(q)}, so padding it to {shape} would put zeros between "
+            "the values of a block; pad it before quantizing it"
+        )
+    opened = padded.with_outermost(grown)
+    matrices = pad(opened.matrices(storage.in_layout(q, None)), opened.stored_shape)
+    return storage.in_layout(padded.apply(opened.viewed(matrices)), storage.layout(q))

@@ -6,8 +6,8 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn
 
 import jax
 import numpy as np
@@ -41,8 +41,9 @@ class Metadata:
 
 
 class Operations:
-    """`Operations` holds what `QuantizedArray`'s methods need from ops/, which imports this module and so sets them."""
+    """`Operations` holds what `QuantizedArray`'s methods need from modules that import this one, and so set them."""
 
+    index_view: ClassVar[Callable[..., QuantizedArray]]
     matmul: ClassVar[Callable[..., jax.Array]]
     repack: ClassVar[Callable[..., QuantizedArray]]
 
@@ -63,6 +64,7 @@ class QuantizedArray:
 
     __slots__ = ("_metadata", "_storage")
     __array_ufunc__ = None  # makes NumPy leave `x @ q` to `__rmatmul__`
+    _advice = WHAT_TO_CALL  # for `checks.array`, which cannot import this class
 
     def __init__(self, storage: Packed | Prepared, metadata: Metadata) -> None:
         self._storage, self._metadata = storage, metadata
@@ -72,6 +74,17 @@ class QuantizedArray:
         spec = SPECS[format]
         rows = ShardPadding(1) if spec.block_rows == 1 else ShardPadding.of(packed.data.shape[-2], spec.block_rows)
         return cls(packed, Metadata(format, axis, dtype, rows, ShardPadding.of(length, spec.block or 1)))
+
+    @classmethod
+    def _from_fields(cls, packed: Packed, fields: Mapping[str, Any]) -> QuantizedArray:
+        format, axis = Format(fields["format"]), -1 if "view" in fields else fields["axis"]
+        q = cls._wrap(packed, format, length=fields["length"], axis=axis, dtype=np.dtype(fields["dtype"]))
+        return q._with_view(View.from_lists(fields["view"], q.shape)) if "view" in fields else q
+
+    def _fields(self) -> dict[str, Any]:
+        # A view takes the place of the axis, so that a release which knows no views fails instead of dropping it.
+        order = {"axis": self.axis} if self._metadata.view is None else {"view": self._view.to_lists()}
+        return {"format": self.format.value, "length": self._stored_shape[-1], **order, "dtype": self.dtype.name}
 
     @property
     def format(self) -> Format:
@@ -131,13 +144,18 @@ class QuantizedArray:
         return self.mT if self.ndim == 2 else self
 
     def to_packed(self) -> Packed:
-        """Returns `(data, scales, tensor_scale)` with the blocked axis last, as `from_packed` takes them."""
+        """Returns `(data, scales, tensor_scale)` of the stored matrices, as `from_packed` takes them.
+
+        Those are `[..., rows, length]`, with the blocked axis last: `[heads * size, D]` for `[D, heads, size]`.
+        """
         packed = self._in_layout(None)._storage
         assert isinstance(packed, Packed)
         return packed
 
     def __getitem__(self, index: Any) -> QuantizedArray:
-        """Indexes any axis but the blocked one."""
+        """Indexes any axis but the blocked ones."""
+        if self._metadata.view is not None:
+            return Operations.index_view(self, index)
         leading, row = indexing.split(index, self.shape, self.axis)
         if indexing.is_whole(row):
             return jax.tree.map(lambda leaf: leaf[leading], self)
@@ -164,8 +182,24 @@ class QuantizedArray:
     def __rmatmul__(self, other: Any) -> jax.Array:
         return Operations.matmul(other, self)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # `__jax_array__` would bring this advice to `jnp.dot` too, but `x @ q` calls it before `__rmatmul__`.
         raise TypeError(f"a QuantizedArray is not expanded implicitly. {WHAT_TO_CALL}")
+
+    def _refuse_arithmetic(self, *args: Any) -> NoReturn:
+        raise TypeError(f"a QuantizedArray has no arithmetic but @. {WHAT_TO_CALL}")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse_arithmetic
+    __pow__ = __rpow__ = __neg__ = __pos__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse_arithmetic
+
+    if not TYPE_CHECKING:  # or mypy would accept any attribute
+
+        def __getattr__(self, name: str) -> Any:
+            if hasattr(QuantizedArray, name):  # its own error, such as that of a leaf without a shape, says more
+                return object.__getattribute__(self, name)
+            is_of_arrays = not name.startswith("_") and (name == "at" or hasattr(np.ndarray, name))
+            advice = f". {WHAT_TO_CALL}" if is_of_arrays else ""
+            raise AttributeError(f"'QuantizedArray' object has no attribute {name!r}{advice}", name=name, obj=self)
 
     def __repr__(self) -> str:
         try:
@@ -176,12 +210,10 @@ class QuantizedArray:
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns the packed form, so that pickles outlive the prepared layout. Stored pickles hold these keys."""
-        fields = {"format": self.format.value, "length": self.shape[self.axis], "axis": self.axis}
-        return {**self.to_packed()._asdict(), **fields, "dtype": self.dtype.name}
+        return {**self.to_packed()._asdict(), **self._fields()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        packed, format = Packed(state["data"], state["scales"], state["tensor_scale"]), Format(state["format"])
-        q = self._wrap(packed, format, length=state["length"], axis=state["axis"], dtype=np.dtype(state["dtype"]))
+        q = self._from_fields(Packed(state["data"], state["scales"], state["tensor_scale"]), state)
         self._storage, self._metadata = q._storage, q._metadata
 
     def __copy__(self) -> QuantizedArray:
@@ -191,7 +223,7 @@ class QuantizedArray:
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Metadata]:
-        return list(zip(_LEAF_KEYS[self._layout], self._storage, strict=True)), self._metadata
+        return list(zip(_leaf_keys(self._layout, self._metadata.view), self._storage, strict=True)), self._metadata
 
     def tree_flatten(self) -> tuple[Packed | Prepared, Metadata]:
         return self._storage, self._metadata
@@ -279,13 +311,13 @@ class QuantizedArray:
 
 Operand = jax.Array | QuantizedArray
 
-_LEAF_KEYS: dict[Layout | None, list[Any]] = {
-    None: [jax.tree_util.GetAttrKey(name) for name in Packed._fields],
-    **{
-        layout: [jax.tree_util.GetAttrKey(f"{name}_{layout}_v{prepared.VERSION}") for name in Prepared._fields]
-        for layout in Layout
-    },
-}
+
+@functools.cache
+def _leaf_keys(layout: Layout | None, view: View | None) -> list[Any]:
+    """Names the leaves for the order of their bytes, so that a tool which restores by name refuses any other."""
+    names = Packed._fields if layout is None else [f"{name}_{layout}_v{prepared.VERSION}" for name in Prepared._fields]
+    order = [] if view is None else ["order", *map(str, view.order())]
+    return [jax.tree_util.GetAttrKey("_".join([name, *order])) for name in names]
 
 
 @functools.cache

@@ -38,7 +38,15 @@ def stacked_axes(q: QuantizedArray) -> list[int]:
 def can_regroup(q: QuantizedArray) -> bool:
     """Tells whether the blocked axis of the matrices is made of whole axes of `q`, as `regrouped` needs it to be."""
     view, blocked = storage.view(q), blocked_axes(q)
-    return len(coalesced(factor for axis in blocked for factor in view.axes[axis])) <= 1
+    factors = coalesced(factor for axis in blocked for factor in view.axes[axis])
+    return [factor.axis for factor in factors] in ([], [LENGTH])
+
+
+def blocks_described(q: QuantizedArray) -> str:
+    """Says how `q` is blocked, for an error."""
+    if can_regroup(q):
+        return f"blocked along axis {q.axis}"
+    return f"a reshape of matrices of shape {storage.shape(q)}, and so blocked along only a part of axis {q.axis}"
 
 
 def regrouped(q: QuantizedArray, stacked: Sequence[int], rows: Sequence[int]) -> QuantizedArray:
@@ -46,13 +54,14 @@ def regrouped(q: QuantizedArray, stacked: Sequence[int], rows: Sequence[int]) ->
 
     Its other axes must be the blocked ones, or have size one.
     """
-    view, matrices, blocked = storage.view(q), storage.matrices(q), blocked_axes(q)
-    unit = [axis for axis in range(q.ndim) if axis not in (*stacked, *rows, *blocked)]
+    view, matrices = storage.view(q), storage.matrices(q)
+    others = [axis for axis in range(q.ndim) if axis not in (*stacked, *rows)]
+    blocked = [axis for axis in view.along(LENGTH) if axis in others] or others
     groups = [*([axis] for axis in stacked), rows]
     move = [coalesced(factor for axis in group for factor in view.axes[axis]) for group in groups]
     if [*map(coalesced, View.identity(matrices.shape).axes[:-1])] != move:
         matrices = _moved(matrices if _keeps_tiles(matrices, move[-1]) else _row_by_row(matrices), move)
-    return storage.with_view(matrices, View.merging(q.shape, [*groups, (*blocked, *unit)]).inverse())
+    return storage.with_view(matrices, View.merging(q.shape, [*groups, blocked]).inverse())
 
 
 def as_matrices(q: QuantizedArray, axis: int) -> QuantizedArray | None:
@@ -63,7 +72,16 @@ def as_matrices(q: QuantizedArray, axis: int) -> QuantizedArray | None:
         return None
     if storage.shape(q)[LENGTH] != q.shape[axis]:
         return None
-    return regrouped(q, range(q.ndim - 2), [q.ndim - 3 - axis])
+    matrices = storage.matrices(regrouped(q, range(q.ndim - 2), [q.ndim - 3 - axis]))
+    return matrices if axis == LENGTH else matrices.mT
+
+
+def as_vector(q: QuantizedArray) -> QuantizedArray | None:
+    """Returns an array of one axis with no view, or None unless it is stored as one row."""
+    if not storage.has_view(q):
+        return q
+    row = as_matrices(viewed(q, View.merging(q.shape, [[], [0]])), LENGTH)
+    return None if row is None else row[0]
 
 
 def with_first_stacked(q: QuantizedArray, axes: Sequence[int]) -> QuantizedArray:

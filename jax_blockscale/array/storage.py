@@ -5,8 +5,8 @@ values are stored: the leaves, their layout and their padding. No other module t
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -33,6 +33,15 @@ Label = TypeVar("Label")
 def wrap(packed: Packed, format: Format, *, length: int, axis: int, dtype: np.dtype) -> QuantizedArray:
     """Builds an array around packed leaves, without checking them. `length` is the blocked axis's, before padding."""
     return QuantizedArray._wrap(packed, format, length=length, axis=axis, dtype=dtype)
+
+
+def fields(q: QuantizedArray) -> dict[str, Any]:
+    """Returns what `from_fields` needs beside the packed leaves, as plain values. Stored data holds these keys."""
+    return q._fields()
+
+
+def from_fields(packed: Packed, fields: Mapping[str, Any]) -> QuantizedArray:
+    return QuantizedArray._from_fields(packed, fields)
 
 
 def leaves(q: QuantizedArray) -> Packed | Prepared:
@@ -75,6 +84,12 @@ def has_view(q: QuantizedArray) -> bool:
     return q._metadata.view is not None
 
 
+def shared_axes(q: QuantizedArray) -> int:
+    """Returns the number of first axes of `q` that are also the first axes of its leaves, before their rows."""
+    own = q._metadata.view
+    return max(len(shape(q)) - max(2, 0 if own is None else own.source_rank), 0)
+
+
 def matrices(q: QuantizedArray) -> QuantizedArray:
     """Returns the matrices that `q` stores, `[..., rows, length]`. A vector has one row."""
     stored = q._replace(q._storage, axis=-1, view=None)
@@ -86,10 +101,14 @@ def with_view(q: QuantizedArray, view: View) -> QuantizedArray:
     return matrices(q)._with_view(view)
 
 
+def viewed_as(stored: QuantizedArray, q: QuantizedArray) -> QuantizedArray:
+    """Views an array of the stored shape of `q` as `q` views its own matrices."""
+    return stored._replace(stored._storage, axis=q._metadata.axis, view=q._metadata.view)
+
+
 def on_matrices(function: Callable[[QuantizedArray], QuantizedArray], q: QuantizedArray) -> QuantizedArray:
     """Applies a function that keeps the shape and takes no view, such as a repack, to an array that may have one."""
-    result = function(q._replace(q._storage, view=None))
-    return result._replace(result._storage, view=q._metadata.view)
+    return viewed_as(function(q._replace(q._storage, view=None)), q)
 
 
 def row_padding(q: QuantizedArray) -> ShardPadding:
@@ -160,4 +179,4 @@ def unprepare_local(q: QuantizedArray, repack: RepackToPacked = repack_to_packed
         return q
     *_, rows, length = shape(q)
     packed = unprepare_leaves(q._storage, SPECS[q.format], layout(q), (rows, length), padded_shards(q), repack)
-    return wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
+    return viewed_as(wrap(packed, q.format, length=length, axis=-1, dtype=q.dtype), q)

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 
 Label = TypeVar("Label")
@@ -48,6 +49,32 @@ class View:
         """Returns the view that has one axis for each group of the axes of a source of `shape`."""
         rank = len(shape)
         return cls(tuple(tuple(Factor(axis % rank - rank, 1, shape[axis]) for axis in group) for group in groups), rank)
+
+    @classmethod
+    def from_lists(cls, lists: Any, shape: Sequence[int]) -> View:
+        """Reads what `to_lists` gave. It raises `ValueError` unless that has each value of a source of `shape` once."""
+        if not isinstance(lists, list) or not all(isinstance(axis, list) for axis in lists):
+            raise ValueError(f"the view {lists} is damaged: it must have a list for each axis")
+        for factor in (factor for axis in lists for factor in axis):
+            is_triple = isinstance(factor, list) and [*map(type, factor)] == [int] * 3
+            if not is_triple or not -len(shape) <= factor[0] < 0 or min(factor[1:]) < 0:
+                raise ValueError(f"the view {lists} is damaged: {factor} is not an axis, a stride and a size")
+        view, covered = (
+            cls(tuple(tuple(Factor(*each) for each in axis) for axis in lists), len(shape)),
+            [1] * len(shape),
+        )
+        fits = True
+        for axis, index in reversed(view._in_source_order()):
+            factor = view.axes[axis][index]
+            fits &= factor.stride == covered[factor.axis]
+            covered[factor.axis] *= factor.size
+        if not fits or covered != [*shape]:
+            raise ValueError(f"the view {lists} is damaged: it does not fit matrices of shape {tuple(shape)}")
+        return view
+
+    def to_lists(self) -> list[list[list[int]]]:
+        """Returns the factors of each axis as plain lists, which is how files and pickles hold them."""
+        return [[[*factor] for factor in factors] for factors in self.axes]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,17 +141,27 @@ class View:
         """Returns where the outermost factor of each axis of the source is: its axis here, and its index in that."""
         return {*{self.axes[axis][index].axis: (axis, index) for axis, index in self._in_source_order()[::-1]}.values()}
 
+    def order(self) -> list[int]:
+        """Numbers the factors as this view lists them, and returns those numbers in the order of the source."""
+        places = self._in_source_order()
+        return [*map(sorted(places).index, places)]
+
     def apply(self, source: jax.Array) -> jax.Array:
-        """Reshapes and transposes `source`. An explicit sharding is kept wherever the view's axes can express it."""
+        """Reshapes and transposes `source`. An explicit sharding is kept wherever the view's axes can express it.
+
+        A NumPy array stays on the host.
+        """
         places = self._in_source_order()
         split = View(tuple((self.axes[axis][index],) for axis, index in places), self.source_rank)
         if places == sorted(places) or source.size == 0:
             return self._reshaped(source, source)
         permutation = sorted(range(len(places)), key=places.__getitem__)
-        return self._reshaped(lax.transpose(split._reshaped(source, source), permutation), source)
+        return self._reshaped(split._reshaped(source, source).transpose(permutation), source)
 
     def _reshaped(self, x: jax.Array, source: jax.Array) -> jax.Array:
         """Gives `x` this view's shape and the sharding of `source`. JAX infers that of only the simplest reshapes."""
+        if isinstance(x, np.ndarray):
+            return x.reshape(self.shape)
         sharding = jax.typeof(source).sharding
         if not any(sharding.spec) or source.size == 0:
             return lax.reshape(x, self.shape)
@@ -139,8 +176,9 @@ class View:
 
     def _in_source_order(self) -> list[tuple[int, int]]:
         """Returns the axis and the index of each factor, in the row-major order of the source."""
+        # A stride is zero outside a factor of size zero. Equal strides belong to factors of size one, and one other.
         keys = {
-            (axis, index): (factor.axis, -factor.stride, -factor.size)
+            (axis, index): (factor.axis, -factor.stride or -math.inf, factor.stride and factor.size == 1)
             for axis, factors in enumerate(self.axes)
             for index, factor in enumerate(factors)
         }

@@ -1,5 +1,6 @@
 """Implements `load`, which reads a checkpoint onto devices."""
 
+import functools
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,13 +9,14 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, Sharding
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.contents import contents
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.files.hub import Source
 from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.checkpoints.progress import progress_bar
-from jax_blockscale.ops.placement import partition_specs
+from jax_blockscale.ops.placement import partition_specs, regrouped_for
 
 ShardingOf = Callable[[str, tuple[int, ...]], Sharding | None]
 
@@ -55,7 +57,8 @@ def load(
     for name, entry in entries.items():
         sharding = sharding_of(name, entry.type.shape)
         with about(name):
-            placements[name] = _leaf_shardings(entry.type, sharding)
+            entries[name] = _regrouped(entry, sharding)
+            placements[name] = _leaf_shardings(entries[name].type, sharding)
 
     tensors = {}
     with progress_bar("Loading", sum(entry.nbytes for entry in entries.values()), progress) as advance:
@@ -73,6 +76,14 @@ def _as_function(shardings: Any, entries: dict[str, Entry]) -> ShardingOf:
             raise ValueError(f"shardings names tensors that the checkpoint does not have: {', '.join(unknown)}")
         return lambda name, shape: shardings.get(name)
     return shardings if callable(shardings) else lambda name, shape: shardings
+
+
+def _regrouped(entry: Entry, sharding: Any) -> Entry:
+    """Returns an entry whose leaves have the axes that `sharding` cuts, as `device_put` would store it."""
+    if not (entry.is_quantized and storage.has_view(entry.type) and isinstance(sharding, NamedSharding)):
+        return entry
+    regroup = functools.partial(regrouped_for, sharding=sharding)
+    return entry._replace(type=jax.eval_shape(regroup, entry.type), read=lambda: regroup(entry.read()))
 
 
 def _leaf_shardings(type: Any, sharding: Sharding | None) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints import shards
 from jax_blockscale.checkpoints.destination import Destination
@@ -20,7 +19,7 @@ from jax_blockscale.checkpoints.files.safetensors_file import DTYPE_NAMES
 from jax_blockscale.checkpoints.files.staging import staged
 from jax_blockscale.checkpoints.layouts import conventions, layers
 from jax_blockscale.checkpoints.layouts.conventions import Config, Description, Model
-from jax_blockscale.checkpoints.layouts.entries import Entry, quantized_type
+from jax_blockscale.checkpoints.layouts.entries import Entry, type_like
 from jax_blockscale.checkpoints.progress import progress_bar
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.quantize.prepare import unprepare
@@ -122,7 +121,7 @@ def _entry(value: Any) -> tuple[Entry, int | None]:
             raise TypeError(f"safetensors cannot hold its dtype, {value.dtype}")
         return Entry(jax.ShapeDtypeStruct(value.shape, value.dtype), lambda: _on_host(value)), None
 
-    packed = quantized_type(value.format, storage.shape(value), value.dtype, value.axis)
+    packed = type_like(value, value.format)
     by_row = _scale_of_each_row(value) if value.format in (Format.NVFP4, Format.FP8_ROW) else None
     values = None if by_row is None else np.unique(_on_host(by_row).view(np.uint32))
     scale = int(values[0]) if values is not None and len(values) == 1 else None

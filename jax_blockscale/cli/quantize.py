@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.contents import contents, weight_files
 from jax_blockscale.checkpoints.files import companions
@@ -95,6 +96,9 @@ class _Quantizer:
     def read(self, name: str) -> QuantizedArray:
         (type, is_transposed), tensor_scale = self._chosen[name], self._shared_tensor_scale(layers.fused_group(name))
         x = self._entries[name].read()
+        if storage.has_view(type):
+            q, self.errors[name] = self._quantize(storage.matrices(x), type.format, -1, tensor_scale)
+            return storage.with_view(q, storage.view(x))
         q, self.errors[name] = self._quantize(x.mT if is_transposed else x, type.format, type.axis, tensor_scale)
         return q
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_blockscale import checks
-from jax_blockscale.array import storage
 from jax_blockscale.checkpoints.files.stored import swap_last_two
 from jax_blockscale.checkpoints.layouts import conventions, layers
 from jax_blockscale.checkpoints.layouts.conventions import Model
-from jax_blockscale.checkpoints.layouts.entries import quantized_type
+from jax_blockscale.checkpoints.layouts.entries import quantized_type, type_like
 from jax_blockscale.checkpoints.layouts.layers import Kind
 from jax_blockscale.formats import Format
 
@@ -93,7 +92,7 @@ def _left_alone(kinds: dict[str, Kind], choices: dict[str, Choice], model: Model
 def _choice(name: str, kind: Kind, model: Model, format: Format) -> Choice:
     old = model.entries[name].type
     if model.entries[name].is_quantized:
-        return Choice(quantized_type(format, storage.shape(old), old.dtype, old.axis))
+        return Choice(type_like(old, format))
     swapped = swap_last_two(old.shape)
     if kind is Kind.CONV1D:
         return Choice(quantized_type(format, swapped, old.dtype, axis=-2))

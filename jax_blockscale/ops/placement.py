@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jax_blockscale.array import regroup, storage
+from jax_blockscale.array import arrangement, storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS
 from jax_blockscale.ops.kv_cache.cache import KVCache
@@ -45,6 +45,11 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
         )
     if num_shards := _num_shards(spec, mesh_axes):
         _check_blocks(q, num_shards)
+        if not _fits(q, num_shards) and not storage.is_prepared(q):
+            raise ValueError(
+                f"{_spec_of(spec)} would cut inside the matrices {storage.shape(q)} that this {q.format} array of "
+                f"shape {q.shape} stores; its numbers of shards must divide {storage.max_shards(q)}"
+            )
         if not _fits(q, num_shards):
             raise ValueError(
                 f"{_spec_of(spec)} would cut the tiles of this prepared {q.format} array of shape {q.shape}; shard it "
@@ -80,12 +85,16 @@ def place(q: Placed, sharding: PartitionSpec | NamedSharding, put: Callable[[Any
     return put(placed, partition_specs(placed, sharding))
 
 
+def regrouped_for(q: QuantizedArray, sharding: PartitionSpec | NamedSharding) -> QuantizedArray:
+    """Returns `q` with leaves that have each axis which `sharding` cuts, if they can."""
+    return arrangement.with_outermost(q, [axis for axis, entry in enumerate(_mesh_axes(sharding, q.ndim)) if entry])
+
+
 def _divisible(
     q: QuantizedArray, sharding: PartitionSpec | NamedSharding, put: Callable[[Any, Any], Any]
 ) -> QuantizedArray:
     """Returns `q` stored so that its leaves divide as `sharding` asks, if they can."""
-    mesh_axes = _mesh_axes(sharding, q.ndim)
-    q = regroup.with_outermost(q, [axis for axis, entry in enumerate(mesh_axes) if entry])
+    q, mesh_axes = regrouped_for(q, sharding), _mesh_axes(sharding, q.ndim)
     if not storage.is_prepared(q) or not (num_shards := _num_shards(sharding, mesh_axes)):
         return q
     *_, rows, length = (count or 1 for count in storage.stored_labels(q, num_shards))

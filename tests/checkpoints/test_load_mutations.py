@@ -130,6 +130,7 @@ def test_our_manifest(rng, tmp_path, capsys, seed):
     shapes = {"nvfp4": (3, 32), "mxfp4": (2, 3, 32), "fp8_row": (2, 5), "fp8_128x128": (3, 7), "mxfp6_e2m3": (9,)}
     tensors = {f"{format}.weight": oracle.random_quantized(rng, format, shape) for format, shape in shapes.items()}
     tensors["single.weight"] = jbs.from_packed(*tensors["nvfp4.weight"].to_packed()[:2], "nvfp4", tensor_scale=0.3)
+    tensors["heads"] = jbs.quantize(np.ones((32, 2, 3), np.float32), "mxfp4", axis=0)
     jbs.save(tmp_path, jax.device_get(tensors) | {"plain": np.ones(3, np.float32)})
 
     def edit(rng, text):

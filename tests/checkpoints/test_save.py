@@ -187,7 +187,7 @@ def test_it_replaces_another_tools_checkpoint(tmp_path):
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("version", "2", "format version 2, but this jax_blockscale reads only up to 1"),
+        ("version", "3", "format version 3, but this jax_blockscale reads only up to 2"),
         ("quantized", "[", "jax_blockscale.quantized is damaged"),
         (
             "quantized",

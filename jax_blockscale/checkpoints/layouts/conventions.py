@@ -115,16 +115,22 @@ def _first_that_fits(name: str, model: Model) -> Record:
 
 
 def _record(entry: Entry, *names: Any) -> Record:
-    q = entry.type
-    return Record(q.format.value, storage.shape(q), q.axis, q.dtype.name, *names)
+    q, fields = entry.type, storage.fields(entry.type)
+    record = Record(q.format.value, storage.shape(q), fields.get("axis", -1), q.dtype.name, *names)
+    return record._replace(view=fields.get("view"))
 
 
 def _is_linear(name: str, entry: Entry) -> bool:
-    return name.endswith(".weight") and entry.type.ndim == 2 and entry.type.axis == -1
+    return name.endswith(".weight") and entry.type.ndim == 2 and _is_as_stored(entry)
 
 
 def _is_stack(entry: Entry) -> bool:
-    return entry.type.ndim == 3 and entry.type.axis == -1
+    return entry.type.ndim == 3 and _is_as_stored(entry)
+
+
+def _is_as_stored(entry: Entry) -> bool:
+    """Says whether an array is its stored matrices. Other tools would take any view of those for the matrices."""
+    return entry.type.axis == -1 and not storage.has_view(entry.type)
 
 
 def _has_whole_blocks(entry: Entry) -> bool:

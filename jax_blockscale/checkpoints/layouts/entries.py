@@ -77,6 +77,11 @@ def quantized_type(format: Format, shape: tuple[int, ...], dtype: np.dtype, axis
     return storage.wrap(packed_types(SPECS[format], shape), format, length=shape[-1], axis=axis, dtype=dtype)
 
 
+def type_like(q: QuantizedArray, format: Format) -> QuantizedArray:
+    """Returns the type of a packed array in `format` that has the shape, the view and the dtype of `q`."""
+    return storage.viewed_as(quantized_type(format, storage.shape(q), q.dtype), q)
+
+
 def quantized(
     type: QuantizedArray, read: Callable[[], tuple[np.ndarray, np.ndarray]], tensor_scale: TensorScale | None
 ) -> Entry:

@@ -19,7 +19,7 @@ from jax_blockscale.checkpoints.layouts import entries
 from jax_blockscale.checkpoints.layouts.entries import Entry, TensorScale
 from jax_blockscale.formats import SPECS, Format
 
-VERSION = 1
+VERSION = 2  # version 2 added views; a file without any is written as version 1, which every release reads
 UNREAD = "7fc00000"  # holds a multiplier's place in a header until its tensor has been read
 _VERSION_KEY, _RECORDS_KEY, _ALIASES_KEY = (f"jax_blockscale.{key}" for key in ("version", "quantized", "aliases"))
 _DTYPES = {dtype.name: dtype for dtype in checks.FLOAT_DTYPES}
@@ -42,6 +42,7 @@ class Record(NamedTuple):
     multiplier: str | None = None
     has_block_axis: bool = False  # `data` is [..., rows, blocks, bytes], as gpt-oss has it
     is_per_tensor: bool = False  # `scales` is one value for all rows; its shape shows that, so files leave this out
+    view: list[list[list[int]]] | None = None  # the array as a `View` of matrices of `shape`, unless `axis` says all
 
     def array_type(self) -> QuantizedArray:
         shape, format = self.shape, Format(self.format)
@@ -49,7 +50,12 @@ class Record(NamedTuple):
             raise ValueError(f"axis {self.axis} is not one of the last two of {shape}")
         if SPECS[format].block_rows > 1 and len(shape) < 2:
             raise ValueError(f"{format} needs two axes, but the shape is {shape}")
-        return entries.quantized_type(format, shape, _DTYPES[self.dtype], self.axis)
+        type = entries.quantized_type(format, shape, _DTYPES[self.dtype], self.axis)
+        if self.view is None:
+            return type
+        if self.axis != -1:
+            raise ValueError(f"it has both a view and the axis {self.axis}")
+        return storage.from_fields(type.to_packed(), {**self._asdict(), "length": shape[-1]})
 
     def types(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the shape and dtype of each of its tensors in the file."""
@@ -99,8 +105,9 @@ def metadata(described: Mapping[str, Record | Alias]) -> dict[str, str]:
             each.pop("is_per_tensor", None)
         return json.dumps(fields, separators=(",", ":"))
 
+    version = 2 if any(isinstance(each, Record) and each.view is not None for each in described.values()) else 1
     # transformers refuses a file whose metadata does not name a framework that it knows.
-    return {"format": "pt", _VERSION_KEY: str(VERSION), _RECORDS_KEY: listed(Record), _ALIASES_KEY: listed(Alias)}
+    return {"format": "pt", _VERSION_KEY: str(version), _RECORDS_KEY: listed(Record), _ALIASES_KEY: listed(Alias)}
 
 
 def describes(header: Header) -> bool:
@@ -110,7 +117,7 @@ def describes(header: Header) -> bool:
 
 def read_entries(header: Header, elsewhere: Collection[str]) -> dict[str, Entry]:
     """Lists a file's tensors, but for those that an index takes from `elsewhere`."""
-    if (version := header.metadata[_VERSION_KEY]) != str(VERSION):
+    if (version := header.metadata[_VERSION_KEY]) not in map(str, range(1, VERSION + 1)):
         raise ValueError(
             f"it has format version {version}, but this jax_blockscale reads only up to {VERSION}; upgrade it"
         )

@@ -23,14 +23,15 @@ def operand(value: Any, argument: str, contracted: int) -> Operand:
     checked = plain_or_quantized(value, argument)
     if checked.ndim == 0:
         raise ValueError(f"{argument} must have at least one axis, but it is a scalar")
-    if not isinstance(checked, QuantizedArray) or (checked.ndim == 1 and not storage.has_view(checked)):
+    if not isinstance(checked, QuantizedArray):
         return checked
-    if (matrices := as_operand(checked, contracted)) is not None:
-        return matrices
+    contracted = max(contracted, -checked.ndim)
+    if (found := regroup.as_vector(checked) if checked.ndim == 1 else as_operand(checked, contracted)) is not None:
+        return found
     advice = f"pass {argument}.mT if it is stored transposed" if checked.axis in (-1, -2) else "use einsum"
     raise ValueError(
-        f"{argument} of shape {checked.shape} is blocked along axis {checked.axis}, but the matmul contracts axis "
-        f"{contracted}; {advice}, or quantize it with axis={contracted}"
+        f"{argument} of shape {checked.shape} is {regroup.blocks_described(checked)}, but the matmul contracts axis "
+        f"{contracted}; {f'{advice}, or ' if regroup.can_regroup(checked) else ''}quantize it with axis={contracted}"
     )
 
 

@@ -166,12 +166,22 @@ class Plan:
             return view.apply(array)
         if (matrices := arguments.as_operand(regroup.viewed(array, view), k_axis)) is not None:
             return matrices
-        contracted = tuple(labels.index(label) - len(labels) for label in self.labels.contracted)
-        wanted = contracted[0] if len(contracted) == 1 else contracted
+        contracted = [labels.index(label) - len(labels) for label in self.labels.contracted]
         raise NotBlockedAlongK(
-            f"the operand of shape {array.shape} is blocked along axis {array.axis}, but axis {wanted} is contracted; "
-            f"quantize it with axis={wanted}"
+            f"the operand of shape {array.shape} is {regroup.blocks_described(array)}, but {_advice(contracted)}"
         )
+
+
+def _advice(contracted: Sequence[int]) -> str:
+    """Says which axes of an operand are contracted, and gives the longest run of them that `quantize` takes."""
+    if not contracted:
+        return "none of its axes is contracted; dequantize it"
+    first = last = max(contracted)
+    while first - 1 in contracted:
+        first -= 1
+    axis = last if first == last else tuple(range(first, last + 1))
+    which = f"axis {last} is" if len(contracted) == 1 else f"the axes {tuple(contracted)} are"
+    return f"{which} contracted; quantize it with axis={axis}"
 
 
 def _merging(shape: Sequence[int], labels: Sequence[Label], groups: Sequence[Sequence[Label]]) -> View:

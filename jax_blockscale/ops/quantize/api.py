@@ -25,6 +25,7 @@ from jax_blockscale.array.tensor_scale import (
 from jax_blockscale.array.view import View
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import Operation, Site, with_rank
 from jax_blockscale.ops.quantize.lowering import choose_backend, quantize_shard, run_dequantize
 from jax_blockscale.reference import elements
@@ -80,8 +81,10 @@ def quantize(
     given = None
     if is_given(tensor_scale):
         scale, rows_shape = checks.array(tensor_scale, "tensor_scale"), matrices.shape[:-1] if x.ndim > 1 else ()
-        is_by_row = scale.shape == tuple(x.shape[each] for each in others)
-        given = tensor_scale_per_row(scale.reshape(rows_shape) if is_by_row else scale, rows_shape)
+        by_row = tuple(x.shape[each] for each in others)
+        if scale.ndim == len(by_row) != len(rows_shape) and arguments.broadcasts_to(scale.shape, by_row):
+            scale = jnp.broadcast_to(scale, by_row).reshape(rows_shape)
+        given = tensor_scale_per_row(scale, rows_shape)
     options = QuantizeOptions(format, -1, rule, isinstance(tensor_scale, str), implementation)
     if x.ndim == 1:
         return bind_quantize(x, given, key, options)

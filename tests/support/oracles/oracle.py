@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 import jax_blockscale as jbs
+from jax_blockscale.array import storage
 
 
 def minifloat(exponent_bits, mantissa_bits, specials=None):
@@ -94,11 +95,22 @@ def values(q):
     """Returns the float64 values of a plain or quantized array."""
     if not isinstance(q, jbs.QuantizedArray):
         return np.asarray(q).astype(np.float64)
+    if "view" in (fields := storage.fields(q)):
+        return _viewed(values(storage.matrices(q)), fields["view"])
     definition = FORMATS[q.format]
     codes = unpack(q.to_packed().data, definition.bits)[..., : q.shape[q.axis]]
     with np.errstate(invalid="ignore"):
         decoded = definition.values[codes] * element_scales(q)
     return decoded if q.axis == -1 else decoded.swapaxes(-1, -2)
+
+
+def _viewed(matrices, view):
+    """Gathers the values of a view, which has for each of its axes a list of `[axis of the matrices, stride, size]`."""
+    sizes = [size for factors in view for _, _, size in factors]
+    index = np.zeros((matrices.ndim, *sizes), int)
+    for (axis, stride, _), steps in zip((each for factors in view for each in factors), np.indices(sizes), strict=True):
+        index[axis] += stride * steps
+    return matrices[tuple(index)].reshape([int(np.prod([size for _, _, size in factors])) for factors in view])
 
 
 def round_to_grid(x, grid):
