@@ -37,7 +37,7 @@ def with_vjp(x, w):
 
 with_vjp.defvjp(lambda x, w: (x @ w, w), lambda w, dy: (dy @ w.T, None))
 
-FIRST, IDS = np.int32(1), np.array([2, 0])
+FIRST, IDS = np.int32(1), np.array([2, 0], np.int32)
 # Each case is the weight's shape, the model, the axis to be blocked, and the number of products.
 CASES = {
     "matrix": ((D, 40), lambda w, x: x @ w, -2, 1),
