@@ -32,8 +32,9 @@ def _matmul(context: Context, equation: Equation, inputs: Sequence[Any]) -> Any:
         options = formats.options(operands.x, operands.w, equation.position)
         training = Training.checked(options["recipe"], options["key"], {"x": operands.x, "w": operands.w}, None)
         seed_rank = operands.x.ndim - 1 if operands.kind is MatmulKind.DENSE else 1
-        return matmul_with_recipe(operands, *rest, jax.tree.map(lambda seed: with_rank(seed, seed_rank), training))
-    return bind_matmul(operands.with_quantized_as_constant(), *rest, tag)
+        training = jax.tree.map(lambda seed: with_rank(seed, seed_rank), training)
+        return jax.tree.leaves(matmul_with_recipe(operands, *rest, training))
+    return jax.tree.leaves(bind_matmul(operands.with_quantized_as_constant(), *rest, tag))
 
 
 def _attention(context: Context, equation: Equation, inputs: Sequence[Any]) -> Any:

@@ -71,26 +71,26 @@ class Origin:
         batch, n, k = factors(True, True), factors(False, True), factors(True, False)
         if 0 in self.shape or any(factor.axis == _POSITIONS for factor in k):
             return None
-        groups = (*([factor] for factor in (*self.stacked, *batch)), n, k)
-        *stacked, rows, length = self._whole([*map(self._merged, groups)])
+        groups = [*([factor] for factor in (*self.stacked, *batch)), n, k]
+        *stacked, rows, length = map(self._merged, self._whole(groups))
         if (missing := self._missing([*itertools.chain(*stacked, rows, length)])) is None or not length:
             return None
         return View((*filter(None, stacked), *((factor,) for factor in missing), rows, length), len(self.shape))
 
-    def _merged(self, factors: Sequence[Factor]) -> list[Factor]:
+    def _merged(self, factors: Sequence[Factor]) -> Factors:
         """Coalesces factors, but keeps one that is a whole axis of size one, so that a plain matrix stays one."""
         own = [factor for factor in factors if factor.axis != _POSITIONS]
-        return [*coalesced(own)] or [factor for factor in own if self.shape[factor.axis] == 1][:1]
+        return coalesced(own) or tuple(factor for factor in own if self.shape[factor.axis] == 1)[:1]
 
-    def _whole(self, groups: list[list[Factor]]) -> list[Factors]:
+    def _whole(self, groups: list[list[Factor]]) -> list[list[Factor]]:
         """Grows the outermost of the factors that lie in each one that was cut, to that one's end."""
         for whole in reversed(self.cut):
             end = whole.stride * whole.size
             inside = [x for group in groups for x in group if x.axis == whole.axis and x.stride < end]
-            if outer := max(inside, key=lambda factor: factor.stride, default=None):
+            if outer := max(inside, key=lambda factor: (factor.stride, factor.size), default=None):
                 grown = outer._replace(size=max(outer.size, end // outer.stride))
                 groups = [[grown if factor == outer else factor for factor in group] for group in groups]
-        return [*map(tuple, groups)]
+        return groups
 
     def _missing(self, factors: Sequence[Factor]) -> list[Factor] | None:
         """Returns the parameter's other factors, or None if these do not divide its axes."""

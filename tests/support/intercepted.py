@@ -44,7 +44,7 @@ def check(model, params, *args, format="nvfp4"):
     intercepted = jax.jit(jbs.intercept(model))
     got = intercepted(packed, *args)
     assert_close(got, in_float64(model, packed, *args))
-    plain = jax.eval_shape(model, jax.eval_shape(jbs.dequantize, [packed])[0], *args)
+    plain = jax.eval_shape(lambda *args: model(*jbs.dequantize(args)), packed, *args)
     assert [leaf.dtype for leaf in jax.tree.leaves(got)] == [leaf.dtype for leaf in jax.tree.leaves(plain)]
     return packed, jbs.explain(intercepted, packed, *args)
 
