@@ -4,12 +4,28 @@ Values that depend on the accumulator are translated going forward. Their other 
 through element-wise operations and broadcasts, to arrays that the kernel can read as they are.
 """
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.fusion.graph import Equation, Value
-from jax_blockscale.fusion.labels import COLUMN, PARITY, Labels, fitted, is_in_storage_order, reshaped
+from jax_blockscale.fusion.graph import Equation, Graph, Value
+from jax_blockscale.fusion.labels import (
+    COLUMN,
+    ROW,
+    Label,
+    Labels,
+    adjacent_columns,
+    differ_only_in_ones,
+    fitted,
+    reshaped,
+    runs_along,
+    shape_of,
+    whole,
+    with_adjacent_columns,
+)
 from jax_blockscale.fusion.operations import DTYPES, ELEMENTWISE, IDENTITIES
 from jax_blockscale.fusion.program import ACCUMULATOR, ALL_COLUMNS, COLUMN_PAIR, ONE_COLUMN, Step
 
@@ -40,14 +56,23 @@ class Leaf(NamedTuple):
 
 
 class Builder:
-    """A `Builder` collects the steps and leaves of the equations that it is given, and the values that they fuse."""
+    """A `Builder` collects the steps and leaves of the equations that it is given, and the values that they fuse.
 
-    def __init__(self, accumulator: Value, labels: Labels, rank: int) -> None:
+    The graph's argument has these `axes` of an accumulator of `rank` axes, whose others have size one.
+    """
+
+    def __init__(self, graph: Graph, axes: Sequence[int], rank: int, has_row_mask: Callable[[], bool]) -> None:
+        sizes = dict(zip(axes, graph.argument.shape, strict=True))
         self.steps = [ACCUMULATOR]
         self.leaves: list[Leaf] = []
-        self.fused = {accumulator: Fused(0, fitted(labels, accumulator.shape))}
-        self._rank, self._depth = rank, 0
+        self.fused = {graph.argument: Fused(0, tuple(map(whole, axes, graph.argument.shape)))}
+        self._graph, self._has_row_mask, self._depth = graph, has_row_mask, 0
+        self._shape = tuple(sizes.get(axis, 1) for axis in range(-rank, 0))
         self._operand_steps: dict[tuple[Value, Labels, int], int] = {}
+
+    def shape(self, span: int) -> tuple[int, ...]:
+        """Returns the accumulator's shape, with one column for each element of a value of this `span`."""
+        return (*self._shape[:-1], self._shape[-1] // max(span, 1))
 
     def fuse(self, equation: Equation) -> None:
         """Fuses `equation`, or raises `Unfusable`. Each input must be fused, or independent of the accumulator."""
@@ -57,14 +82,20 @@ class Builder:
         elif _keeps_order(equation) or (equation.name == "broadcast_in_dim" and first.aval.size == output.aval.size):
             outputs = [self._reshape(first, output.shape)]
         elif equation.name == "transpose":
-            outputs = [self._transpose(first, equation.params["permutation"])]
+            step, labels = self.fused[first]
+            outputs = [Fused(step, tuple(labels[axis] for axis in equation.params["permutation"]))]
         elif equation.name == "slice":
             starts, limits = equation.params["start_indices"], equation.params["limit_indices"]
             ranges = [*map(range, starts, limits, equation.params["strides"] or [1] * len(starts))]
             outputs = [self._slice(first, ranges)]
-        elif equation.name == "unstack" and self.fused[first].labels[equation.params["axis"]] == PARITY:
-            step, labels = self.fused[first]
-            outputs = [Fused(self._take_alternate(step, i), tuple(x for x in labels if x != PARITY)) for i in range(2)]
+        elif (
+            equation.name == "unstack"
+            and len(equation.outputs) == 2
+            and self._has_pairs(first, equation.params["axis"])
+        ):
+            axis = equation.params["axis"]
+            halves = (self._take_alternate(first, axis, parity) for parity in range(2))
+            outputs = [Fused(step, labels[:axis] + labels[axis + 1 :]) for step, labels in halves]
         else:
             raise Unfusable("it is not an element-wise operation that kernels have")
         self.fused.update(zip(equation.outputs, outputs, strict=True))
@@ -79,8 +110,6 @@ class Builder:
         if len(kinds) > 1:
             raise Unfusable("it combines elements from different places")
         ((labels, span),) = kinds
-        if PARITY in labels:
-            raise Unfusable("its input is split into pairs; take the even and odd columns first")
         step = self._translate(equation, labels, span)
         if len(self.leaves) > MAX_OPERANDS:
             raise Unfusable(f"a kernel takes at most {MAX_OPERANDS} operands and constants")
@@ -88,39 +117,33 @@ class Builder:
 
     def _reshape(self, value: Value, shape: tuple[int, ...]) -> Fused:
         step, labels = self.fused[value]
-        if (kept := reshaped(labels, value.shape, shape)) is not None:
-            return Fused(step, kept)
-        if self._has_pairs(value, len(labels) - 1) and shape == (*value.shape[:-1], value.shape[-1] // 2, 2):
-            return Fused(step, fitted((*labels, PARITY), shape))
-        raise Unfusable("it regroups the product's axes")
-
-    def _transpose(self, value: Value, permutation: tuple[int, ...]) -> Fused:
-        step, labels = self.fused[value]
-        labels = tuple(labels[axis] for axis in permutation)
-        if not is_in_storage_order(labels, self._rank):
-            raise Unfusable("kernels swap only the last two axes")
-        return Fused(step, labels)
+        if (moved := reshaped(labels, value.shape, shape)) is None:
+            raise Unfusable("it cuts the product's axes unevenly")
+        # masking.py cannot follow the rows through an operand that has only some factors of them.
+        if runs_along(moved, ROW) and whole(ROW, self._shape[ROW]) not in moved and self._has_row_mask():
+            raise Unfusable("it splits or merges the rows of a ragged product")
+        return Fused(step, moved)
 
     def _slice(self, value: Value, ranges: list[range]) -> Fused:
-        step, labels = self.fused[value]
         sliced = [axis for axis, size in enumerate(value.shape) if ranges[axis] != range(size)]
         if not sliced:
             return self.fused[value]
         axis, size = sliced[0], value.shape[sliced[0]]
         takes_alternate = len(sliced) == 1 and ranges[axis] in (range(0, size, 2), range(1, size, 2))
-        if takes_alternate and (labels[axis] == PARITY or self._has_pairs(value, axis)):
-            return Fused(self._take_alternate(step, ranges[axis].start), fitted(labels, (*map(len, ranges),)))
+        if takes_alternate and self._has_pairs(value, axis):
+            return self._take_alternate(value, axis, ranges[axis].start)
         raise Unfusable("kernels take only the even or the odd ones of an even number of columns")
 
     def _has_pairs(self, value: Value, axis: int) -> bool:
-        """Tells whether `axis` runs along all of the accumulator's columns, and their number is even."""
+        """Tells whether elements 2i and 2i + 1 along `axis` are a pair of the accumulator's columns."""
         step, labels = self.fused[value]
-        is_whole = labels[axis : axis + 1] == (COLUMN,) and self.steps[step].span == ONE_COLUMN and PARITY not in labels
-        return is_whole and value.shape[axis] % 2 == 0
+        return self.steps[step].span == ONE_COLUMN and adjacent_columns(labels[axis]) % 2 == 0
 
-    def _take_alternate(self, step: int, parity: int) -> int:
-        """Adds a step that takes the even (`parity` 0) or odd (1) columns of `step`, and returns its index."""
-        return self._add(Step("slice", (step,), self.steps[step].dtype, COLUMN_PAIR, parity))
+    def _take_alternate(self, value: Value, axis: int, parity: int) -> Fused:
+        """Adds a step that takes the even (`parity` 0) or odd (1) columns of `value`, which lie along `axis`."""
+        step, labels = self.fused[value]
+        taken = self._add(Step("slice", (step,), self.steps[step].dtype, COLUMN_PAIR, parity))
+        return Fused(taken, with_adjacent_columns(labels, axis, adjacent_columns(labels[axis]) // 2))
 
     def _translate(self, equation: Equation, labels: Labels, span: int) -> int:
         inputs = tuple(self._step_for(value, fitted(labels, value.shape), span) for value in equation.inputs)
@@ -135,7 +158,7 @@ class Builder:
         """Returns the step that gives `value`, adding it if need be, for a use with these `labels` and `span`."""
         if value in self.fused:
             return self.fused[value].step
-        key = (value, labels, span if COLUMN in labels else ALL_COLUMNS)
+        key = (value, labels, span if runs_along(labels, COLUMN) else ALL_COLUMNS)
         if key not in self._operand_steps:
             self._depth += 1
             self._operand_steps[key] = self._follow(*key) if self._depth < _MAX_DEPTH else self._read(*key)
@@ -150,14 +173,37 @@ class Builder:
         if equation is None:
             return self._read(value, labels, span)
         if equation.name == "iota":
-            axis = labels[equation.params["dimension"]]
-            coordinate = Step("coordinate", (), np.dtype(np.int32), span if axis == COLUMN else ALL_COLUMNS, axis)
-            return self._cast(self._add(coordinate), value.aval.dtype)
+            return self._cast(self._count_along(labels[equation.params["dimension"]], span), value.aval.dtype)
         if (_is_elementwise(equation) or equation.name == "pvary") and not _unsupported_reason(equation):
             return self._translate(equation, labels, span)
-        if (earlier := _labels_of_input(equation, labels)) is not None:
+        if (earlier := self._labels_of_input(equation, labels, span)) is not None:
             return self._step_for(equation.inputs[0], earlier, span)
         return self._read(value, labels, span)
+
+    def _labels_of_input(self, equation: Equation, labels: Labels, span: int) -> Labels | None:
+        """Returns the input's labels, given the output's, if the equation only rearranges or broadcasts it, or None."""
+        if equation.name == "broadcast_in_dim":
+            return fitted([labels[i] for i in equation.params["broadcast_dimensions"]], equation.inputs[0].shape)
+        if equation.name == "transpose":
+            return tuple(labels[i] for i in np.argsort(equation.params["permutation"]))
+        if not _keeps_order(equation):
+            return None
+        before, after = equation.inputs[0].shape, equation.outputs[0].shape
+        # An array that has the accumulator's own axes can be read as it is, which what it was regrouped from may not.
+        is_ready = all(self._is_whole(label, span) for label in labels) and not differ_only_in_ones(before, after)
+        return None if is_ready else reshaped(labels, after, before)
+
+    def _count_along(self, label: Label, span: int) -> int:
+        """Returns a step that counts along an axis with `label`. A kernel counts only along the accumulator's own."""
+        span = span if runs_along([label], COLUMN) else ALL_COLUMNS
+        if self._is_whole(label, span):
+            return self._add(Step("coordinate", (), np.dtype(np.int32), span, label[0].axis if label else None))
+        indices = jnp.arange(*shape_of((label,)), dtype=np.int32)
+        return self._read(self._graph.constant(jax.typeof(indices), indices), (label,), span)
+
+    def _is_whole(self, label: Label, span: int) -> bool:
+        """Tells whether an axis with `label` is one of the accumulator's own, or has size one."""
+        return not label or label == whole(label[0].axis, self.shape(span)[label[0].axis])
 
     def _read(self, value: Value, labels: Labels, span: int) -> int:
         self.leaves.append(Leaf(value, labels))
@@ -187,17 +233,6 @@ def _unsupported_reason(equation: Equation) -> str | None:
         return "it changes the number of elements"
     if equation.params.get("accuracy") is not None or equation.params.get("out_dtype") is not None:
         return "it asks for an accuracy or a type of its own"
-    return None
-
-
-def _labels_of_input(equation: Equation, labels: Labels) -> Labels | None:
-    """Returns the input's labels, given the output's, if the equation only rearranges or broadcasts it, or None."""
-    if equation.name == "broadcast_in_dim":
-        return fitted([labels[i] for i in equation.params["broadcast_dimensions"]], equation.inputs[0].shape)
-    if equation.name == "transpose":
-        return tuple(labels[i] for i in np.argsort(equation.params["permutation"]))
-    if _keeps_order(equation):
-        return reshaped(labels, equation.outputs[0].shape, equation.inputs[0].shape)
     return None
 
 

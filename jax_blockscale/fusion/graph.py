@@ -15,7 +15,8 @@ from jax_blockscale._compat import NamedAxisEffect
 # An *annotated call* matters only to differentiation. This table gives the parameter that holds the body of each.
 # Such a call fuses whole or not at all, so that one which stays outside the kernel keeps its derivative rule.
 _ANNOTATED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
-_MOVES = ("reshape", "squeeze", "broadcast_in_dim", "transpose", "slice", "split", "unstack", "rev")
+_REARRANGEMENTS = ("reshape", "squeeze", "transpose")
+_MOVES = (*_REARRANGEMENTS, "broadcast_in_dim", "slice", "split", "unstack", "rev")
 # Outside `jit`, JAX 0.11 cannot differentiate these on explicit mesh axes. `Graph` inlines the `jit` that
 # `jnp.maximum` has, so they are given one again.
 _JITTED = {"max": jax.jit(lax.max, inline=True), "min": jax.jit(lax.min, inline=True)}
@@ -50,6 +51,12 @@ class Equation:
     @property
     def params(self) -> dict[str, Any]:
         return self.source.params
+
+    @property
+    def only_rearranges(self) -> bool:
+        """Tells whether the output has each of the input's elements once."""
+        is_unit_broadcast = self.name == "broadcast_in_dim" and self.inputs[0].aval.size == self.outputs[0].aval.size
+        return is_unit_broadcast or self.name in _REARRANGEMENTS
 
     @property
     def only_moves(self) -> bool:
@@ -105,6 +112,10 @@ class Graph:
     def run(self, equations: Iterable[Equation]) -> None:
         run(equations, self.known)
 
+    def constant(self, aval: Any, array: Any) -> Value:
+        self.known[value := Value(aval)] = array
+        return value
+
     def _drop_unused(self) -> None:
         live, kept = set(self.results), []
         for equation in reversed(self.equations):
@@ -115,11 +126,11 @@ class Graph:
 
     def _inline(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
         jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        values = {var: self._constant(var.aval, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
+        values = {var: self.constant(var.aval, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
         values.update(zip(jaxpr.invars, arguments, strict=True))
 
         def read(atom: Any) -> Value:
-            return self._constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+            return self.constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
 
         for source in jaxpr.eqns:
             values.update(zip(source.outvars, self._add(source, [*map(read, source.invars)]), strict=True))
@@ -134,7 +145,3 @@ class Graph:
         equation.outputs = [Value(var.aval, equation, same) for var, same in zip(source.outvars, inner, strict=True)]
         self.equations.append(equation)
         return equation.outputs
-
-    def _constant(self, aval: Any, array: Any) -> Value:
-        self.known[value := Value(aval)] = array
-        return value

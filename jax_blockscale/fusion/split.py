@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.fusion import masking, rows
 from jax_blockscale.fusion.builder import Builder, Leaf, Unfusable
 from jax_blockscale.fusion.graph import Equation, Graph, Value
-from jax_blockscale.fusion.labels import COLUMN, PARITY, ROW, Labels, is_in_storage_order, is_transposed, storage_order
+from jax_blockscale.fusion.labels import ROW, Labels, is_transposed, runs_along
+from jax_blockscale.fusion.moves import from_storage, is_in_storage_order, to_storage
 from jax_blockscale.fusion.program import Operand, Program, Result
 from jax_blockscale.fusion.replay import Replay
 
@@ -25,11 +25,16 @@ class Stored(NamedTuple):
     aval: Any  # the value's type in the traced epilogue
     is_final: bool  # whether the epilogue returns the value
     is_only_moved: bool  # whether no arithmetic follows, so that the value may be cast early
-    ends_in_columns: bool  # whether the value's last axis is the accumulator's columns
+    labels: Labels
+    transposed: bool  # whether the kernel swaps the last two axes
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.aval.shape)
+
+    def restore(self, result: jax.Array) -> jax.Array:
+        """Returns the program's result with the axes that the epilogue gave it."""
+        return from_storage(result, self.labels, self.transposed)
 
 
 class _Note(NamedTuple):
@@ -42,24 +47,35 @@ class _Note(NamedTuple):
 class Split:
     """A `Split` traces `epilogue` on a value of type `aval`, and fuses what it can.
 
-    `labels` relate that value's axes to those of an accumulator of `rank` axes. A kernel is to run `program` on
+    That value has these `axes`, counted from the end, of an accumulator of `rank` axes. A kernel is to run `program` on
     `operands`, once they have that rank. `finish` then runs the *remainder*: the equations that were not fused.
+
+    `get_row_mask` gives the rows to keep, or None for all. Without `fuses_transposes`, the program reads and writes
+    only in the accumulator's order.
     """
 
-    def __init__(self, epilogue: Callable[[jax.Array], Any], aval: Any, labels: Labels, rank: int) -> None:
+    def __init__(
+        self,
+        epilogue: Callable[[jax.Array], Any],
+        aval: Any,
+        axes: Sequence[int],
+        rank: int,
+        get_row_mask: Callable[[], jax.Array | None] = lambda: None,
+        fuses_transposes: bool = True,
+    ) -> None:
         self._graph = graph = Graph(epilogue, aval)
-        self._builder = Builder(graph.argument, labels, rank)
-        self._rank, self._fused = rank, self._builder.fused
+        self._builder = Builder(graph, axes, rank, lambda: get_row_mask() is not None)
+        self._fused, self._get_row_mask, self._fuses_transposes = self._builder.fused, get_row_mask, fuses_transposes
         notes = self._fuse_what_can_be()
 
         self._final = [value for value in dict.fromkeys(graph.results) if value in self._fused]
         self._remainder, self._intermediates = self._find_remainder(
             [value for value in graph.results if value not in self._fused]
         )
-        outside = _by_reason(notes[equation] for equation in self._remainder if equation in notes)
-        self.program, self.operands = self._assemble([*self._final, *self._intermediates], outside)
         self.stored = [self._describe(value, is_final=True) for value in self._final]
         self.stored += [self._describe(value, is_final=False) for value in self._intermediates]
+        outside = _by_reason(notes[equation] for equation in _without_last_moves(self._remainder) if equation in notes)
+        self.program, self.operands = self._assemble([*self._final, *self._intermediates], outside)
 
     @property
     def distinct_results(self) -> list[Any]:
@@ -70,7 +86,8 @@ class Split:
     def is_all_in_program(self) -> bool:
         """Tells whether the program alone gives the epilogue's values, and its derivatives too."""
         has_rules = any(equation.has_own_derivative for equation in self._graph.equations)
-        return not has_rules and not self._remainder and len(self._final) == len(self._graph.results)
+        are_in_order = all(is_in_storage_order(stored.labels, stored.transposed) for stored in self.stored)
+        return not has_rules and are_in_order and not self._remainder and len(self._final) == len(self._graph.results)
 
     def replay(self) -> tuple[Replay, list[jax.Array]]:
         """Returns a `Replay` that computes the `stored` values, and the tracers to give it."""
@@ -82,9 +99,7 @@ class Split:
         replay = Replay(equations, (graph.argument, *traced), constants, stored, self._outers(stored))
         return replay, list(traced.values())
 
-    def finish(
-        self, results: Sequence[Any], convert: Callable[[Any], Any], get_row_mask: Callable[[], jax.Array | None]
-    ) -> Any:
+    def finish(self, results: Sequence[Any], convert: Callable[[Any], Any]) -> Any:
         """Runs the remainder, and returns the epilogue's results with `convert` applied to each leaf.
 
         `results` are the program's, in their `stored` shapes. Where only some rows are kept, the others are zero in
@@ -92,7 +107,7 @@ class Split:
         """
         final = dict(zip(self._final, results[: len(self._final)], strict=True))
         self._graph.known.update(zip(self._intermediates, results[len(self._final) :], strict=True))
-        if not self._remainder or (row_mask := get_row_mask()) is None:
+        if not self._remainder or (row_mask := self._get_row_mask()) is None:
             self._graph.run(self._remainder)
         else:
             targets = self._graph.results
@@ -104,10 +119,11 @@ class Split:
 
     def _outers(self, values: Iterable[Value]) -> dict[Value, int]:
         """Returns the `outer` of each fused value, which rowwise.py defines. A single row has no label."""
-        labelled = ((value, self._fused[value].labels) for value in values if 0 not in value.shape)
-        return {
-            value: math.prod(value.shape[: labels.index(ROW) if ROW in labels else 0]) for value, labels in labelled
-        }
+        outers = {}
+        for value in (value for value in values if 0 not in value.shape):
+            row_axes = (axis for axis, label in enumerate(self._fused[value].labels) if runs_along([label], ROW))
+            outers[value] = math.prod(value.shape[: next(row_axes, 0)])
+        return outers
 
     def _fuse_what_can_be(self) -> dict[Equation, _Note]:
         """Fuses every equation that it can.
@@ -168,39 +184,28 @@ class Split:
             if step.op == "operand":
                 assert isinstance(step.parameter, int)
                 leaves.append(self._builder.leaves[step.parameter])
-                operands.append(Operand(step.span, is_transposed(leaves[-1].labels)))
+                operands.append(Operand(step.span, self._fuses_transposes and is_transposed(leaves[-1].labels)))
                 step = step._replace(parameter=len(operands) - 1)
             steps.append(step._replace(inputs=tuple(renumbered[i] for i in step.inputs)))
 
-        fused = [self._fused[value] for value in stored]
-        results = [Result(renumbered[i], all_steps[i].dtype, is_transposed(labels)) for i, labels in fused]
+        last_steps = zip((self._fused[value].step for value in stored), self.stored, strict=True)
+        results = [Result(renumbered[i], all_steps[i].dtype, each.transposed) for i, each in last_steps]
         names = [step.op for step in steps if step.op not in _UNNAMED] + ["transpose" for r in results if r.transposed]
         program = Program(tuple(steps), tuple(operands), tuple(results), tuple(dict.fromkeys(names)), outside)
         self._graph.run(self._graph.needed_for((leaf.value for leaf in leaves), (), effects=False))
-        return program, [self._arrange(leaf) for leaf in leaves]
+        return program, [*map(self._arrange, leaves, operands)]
 
-    def _arrange(self, leaf: Leaf) -> Any:
-        """Returns a leaf's array with its axes in storage order.
-
-        Leading axes of size one are not added, since an eager reshape would copy the array.
-        """
-        array, order = self._graph.known[leaf.value], storage_order(leaf.labels, self._rank)
+    def _arrange(self, leaf: Leaf, operand: Operand) -> Any:
+        """Returns a leaf's array as the kernel reads it."""
+        array = self._graph.known[leaf.value]
         if not isinstance(array, jax.Array):
             array = np.asarray(array, leaf.value.aval.dtype)
-        sizes = dict(zip(leaf.labels, leaf.value.shape, strict=True))
-        if not is_in_storage_order(leaf.labels, self._rank):
-            array = jnp.transpose(
-                array, np.argsort([-1 if x is None else order.index(x) for x in leaf.labels]).tolist()
-            )
-        shape = [sizes.get(axis, 1) for axis in order]
-        while len(shape) > array.ndim and shape[0] == 1:
-            del shape[0]
-        return array.reshape(shape)
+        return to_storage(array, leaf.labels, self._builder.shape(operand.span), operand.transposed)
 
     def _describe(self, value: Value, is_final: bool) -> Stored:
         labels = self._fused[value].labels
-        ends_in_columns = labels[-1:] == (COLUMN,) or (labels[-1:] == (None,) and not {COLUMN, PARITY} & {*labels})
-        return Stored(value.aval, is_final, is_final or self._is_only_moved(value), ends_in_columns)
+        transposed = self._fuses_transposes and is_transposed(labels) and is_in_storage_order(labels, transposed=True)
+        return Stored(value.aval, is_final, is_final or self._is_only_moved(value), labels, transposed)
 
     def _is_only_moved(self, value: Value) -> bool:
         reached = {value}
@@ -210,6 +215,16 @@ class Split:
                     return False
                 reached.update(equation.outputs)
         return True
+
+
+def _without_last_moves(equations: Sequence[Equation]) -> list[Equation]:
+    """Returns the equations without the reshapes and transposes that no other work follows."""
+    kept, read = [], set[Value]()
+    for equation in reversed(equations):
+        if not equation.only_rearranges or equation.outputs[0] in read:
+            kept.append(equation)
+            read.update(equation.inputs)
+    return kept[::-1]
 
 
 def _by_reason(notes: Iterable[_Note]) -> tuple[str, ...]:

@@ -10,6 +10,9 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.ops.core import arguments
+from jax_blockscale.ops.epilogue.output_spec import OutputSpec
+from jax_blockscale.ops.matmul.api import multiply
 from support.generators.epilogue_cases import sm90_reports
 from support.operands import abstract, abstract_weight
 
@@ -48,7 +51,7 @@ def test_a_report_lists_what_fuses():
         (lambda y: jnp.sort(2 * y), "sort: it is not an element-wise"),
         (lambda y: jax.nn.glu(2 * y), "split: it is not an element-wise"),
         (lambda y: (2 * y)[:, 1:], "slice: kernels take only the even or the odd"),
-        (lambda y: (2 * y).reshape(-1), "reshape: it regroups"),
+        (lambda y: (2 * y).reshape(N, M) + 1, "reshape: it cuts the product's axes unevenly"),
         (lambda y: (2 * y)[None] + jnp.ones((3, 1, 1)), "add: it broadcasts the product"),
         (lambda y: (2 * y).astype(jnp.complex64).real, "do not compute in complex64"),
         (lambda y: jax.debug.print("{}", z := 2 * y) or z, "it has side effects"),
@@ -102,6 +105,45 @@ def test_operands_reach_the_kernel_as_they_are():
     )
     assert results == ["3x24x256xbf16"]
     assert "iota" not in text
+
+
+@jax.numpy_rank_promotion("allow")
+def test_element_wise_work_fuses_through_heads():
+    def layer(x, w, bias, table, residual):
+        def epilogue(y):
+            heads = (y.reshape(3, M, 4, 64) + bias) * table + jnp.arange(4)[:, None]
+            return heads.transpose(0, 2, 1, 3) + residual
+
+        return jbs.matmul(x, w, epilogue=epilogue)
+
+    x, *arrays = (abstract(*shape) for shape in [(3, M, K), (4, 64), (M, 1, 64), (3, 4, M, 64)])
+    operands, results = kernel_types(lowered(layer, x, W, *arrays))
+    assert operands[3:] == ["1x1x256xbf16", "1x24x256xbf16", "1x1x256xi32", "3x24x256xbf16"]
+    assert results == ["3x24x256xbf16"]
+
+
+@pytest.mark.parametrize(
+    ("epilogue", "options", "fused"),
+    [
+        (lambda y: jnp.tanh(y.reshape(M, -1, 2)), {}, ("tanh",)),
+        (lambda y: jnp.tanh(y).reshape(N, M).T, {}, ("tanh",)),
+        (lambda y: jnp.tanh(y.reshape(M, 4, 64)[..., ::2]), {}, ("slice", "tanh")),
+        (lambda y: y.reshape(M, 4, 64).swapaxes(0, 1), {"out_format": "mxfp4"}, ("quantize mxfp4",)),
+    ],
+)
+def test_moves_leave_nothing_outside(epilogue, options, fused):
+    (report,) = reports(epilogue, **options)
+    assert (report.fused, report.outside) == (fused, ())
+
+
+@pytest.mark.parametrize(("fuses_transposes", "shape"), [(True, "256x24"), (False, "24x256")])
+def test_transposes_can_be_left_to_xla(fuses_transposes, shape):
+    def layer(x, w, residual):
+        output_spec = OutputSpec(x.dtype, fuses_transposes=fuses_transposes)
+        return multiply(x, w, None, lambda y: y.T + residual, output_spec, arguments.options(x, None, None, None, None))
+
+    operands, results = kernel_types(lowered(layer, X, W, abstract(N, M)))
+    assert operands[3:] == results == [f"{shape}xbf16"]
 
 
 def test_vmap_does_not_copy_a_shared_operand():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tensor_scale import check_tensor_scale, is_given, tensor_scale_per_row
 from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.fusion.labels import COLUMN, adjacent_columns, runs_along, with_adjacent_columns
+from jax_blockscale.fusion.moves import from_storage, to_storage
 from jax_blockscale.fusion.program import ALL_COLUMNS, Operand, Program
 from jax_blockscale.fusion.split import Split, Stored
 from jax_blockscale.sharding.types import sharded_as
@@ -35,6 +38,8 @@ class OutputSpec:
     dtype: np.dtype
     format: Format | None = None
     tensor_scale: Any = None
+    # Whether a kernel may read and write transposed arrays. If not, XLA transposes, and may cancel one against another.
+    fuses_transposes: bool = True
 
     @classmethod
     def checked(cls, default_dtype: np.dtype, out_dtype: Any, out_format: Any, out_tensor_scale: Any) -> OutputSpec:
@@ -65,13 +70,13 @@ class OutputSpec:
             if is_float(result.dtype) and self.format is None and stored.is_only_moved:
                 results[index] = result._replace(dtype=self.dtype)
             elif is_float(result.dtype) and self._quantizes_in_kernel(stored):
-                scale = self._scale_by_row(stored)
+                scale = self._scale_for_kernel(stored, rows_shape)
                 results[index] = result._replace(
                     format=self.format, tensor_scale=None if scale is None else len(arrays)
                 )
                 if scale is not None:
                     operands.append(Operand(ALL_COLUMNS))
-                    arrays.append(scale.reshape(*rows_shape, 1))
+                    arrays.append(scale)
 
         names, outside, quantized = program.names, program.outside, sum(r.format is not None for r in results)
         if quantized:
@@ -85,8 +90,8 @@ class OutputSpec:
 
         def restored(result: jax.Array | Packed, stored: Stored) -> jax.Array | QuantizedArray:
             if not isinstance(result, Packed):
-                return sharded_as(result.reshape(stored.shape), stored.aval)
-            data, scales = (leaf.reshape(*stored.shape[:-1], leaf.shape[-1]) for leaf in result[:2])
+                return sharded_as(stored.restore(result), stored.aval)
+            data, scales = (_restored_leaf(leaf, stored) for leaf in result[:2])
             return self.wrap(Packed(data, scales, self._scale_by_row(stored)), stored.shape[-1])
 
         return [*map(restored, results, stored)]
@@ -96,17 +101,50 @@ class OutputSpec:
         return storage.wrap(packed, self.format, length=length, axis=-1, dtype=self.dtype)
 
     def _quantizes_in_kernel(self, stored: Stored) -> bool:
-        needs_second_pass = self.blocks_span_tiles or self.lacks_tensor_scale
-        return self.format is not None and stored.is_final and stored.ends_in_columns and not needs_second_pass
+        if self.format is None or not stored.is_final or not stored.shape:
+            return False
+        if self.blocks_span_tiles or self.lacks_tensor_scale:
+            return False
+        *leading, last = stored.labels
+        if not runs_along([*leading, last[:-1]], COLUMN) and adjacent_columns(last) == stored.shape[-1]:
+            return True  # The value's rows are the kernel's.
+        return not self._has_many_tensor_scales and adjacent_columns(last) % SPECS[self.format].block_length(1) == 0
+
+    @property
+    def _has_many_tensor_scales(self) -> bool:
+        return is_given(self.tensor_scale) and np.size(self.tensor_scale) != 1
 
     def _reason_for_second_pass(self) -> str:
         if self.blocks_span_tiles:
             return "its blocks span many tiles"
         if self.lacks_tensor_scale:
             return "its tensor scale needs every value first; give out_tensor_scale"
+        if self._has_many_tensor_scales:
+            return "its blocks or its tensor scales do not run along the kernel's axes"
         return "its blocks do not run along the kernel's columns"
 
     def _scale_by_row(self, stored: Stored) -> jax.Array | None:
         if self.tensor_scale is None:
             return None
         return tensor_scale_per_row(self.tensor_scale, stored.shape[:-1], "out_tensor_scale")
+
+    def _scale_for_kernel(self, stored: Stored, rows_shape: tuple[int, ...]) -> jax.Array | None:
+        """Returns the tensor scale of each of the accumulator's rows, as `[..., M, 1]`."""
+        if self.tensor_scale is None:
+            return None
+        if self._has_many_tensor_scales:
+            scale = to_storage(self._scale_by_row(stored), stored.labels[:-1], (*rows_shape, 1))
+        else:
+            scale = tensor_scale_per_row(self.tensor_scale, rows_shape, "out_tensor_scale")
+        return scale.reshape(*rows_shape, 1)
+
+
+def _restored_leaf(leaf: jax.Array, stored: Stored) -> jax.Array:
+    """Returns the codes or the scales of a result that the kernel quantized, with the value's leading axes."""
+    runs = math.prod(
+        factor.size
+        for label in (*stored.labels[:-1], stored.labels[-1][:-1])
+        for factor in label
+        if factor.axis == COLUMN
+    )
+    return from_storage(leaf, with_adjacent_columns(stored.labels, len(stored.labels) - 1, leaf.shape[-1] // runs))

@@ -70,9 +70,10 @@ def _run(
     producer: Producer, epilogue: Callable[[jax.Array], Any] | None, output_spec: OutputSpec, implementation: str | None
 ) -> Any:
     shape, dropped_axes = producer.shape, producer.dropped_axes
-    labels = tuple(axis for axis in range(-len(shape), 0) if axis not in dropped_axes)
+    axes = tuple(axis for axis in range(-len(shape), 0) if axis not in dropped_axes)
     (aval,) = _in_float32.trace(producer).jaxpr.out_avals
-    split = Split(functools.partial(_checked_results, epilogue), aval, labels, len(shape))
+    checked = functools.partial(_checked_results, epilogue)
+    split = Split(checked, aval, axes, len(shape), producer.row_mask, output_spec.fuses_transposes)
 
     program, operands = output_spec.add_to(split, shape[:-1])
     results: list[Any]
@@ -83,7 +84,7 @@ def _run(
     else:
         results = _differentiable(producer, split, program, operands)
     convert = functools.partial(_convert, output_spec=output_spec, implementation=implementation)
-    return split.finish(results, convert, producer.row_mask)
+    return split.finish(results, convert)
 
 
 _run_jitted = jax.jit(_run, static_argnums=(1, 2, 3))
@@ -92,12 +93,12 @@ _in_float32 = jax.jit(lambda producer: producer.unfused(FLOAT32))  # traced for 
 
 def _differentiable(producer: Producer, split: Split, program: Program, operands: list[Any]) -> list[jax.Array]:
     """Returns the program's results. Under differentiation the epilogue runs as plain JAX, after the producer."""
-    avals, (replay, traced) = [stored.aval for stored in split.stored], split.replay()
+    stored, (replay, traced) = split.stored, split.replay()
 
     @jax.custom_jvp
     def fused(producer: Producer, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
-        results = zip(producer.fused(program, operands), avals, strict=True)
-        return [sharded_as(result.reshape(aval.shape), aval) for result, aval in results]
+        results = zip(producer.fused(program, operands), stored, strict=True)
+        return [sharded_as(each.restore(result), each.aval) for result, each in results]
 
     def replayed(producer: Producer, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
         y = producer.unfused(FLOAT32)

@@ -1,5 +1,7 @@
 """Makes seeded random epilogues, each with a bound on how far two right answers may differ."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 import jax
@@ -37,6 +39,20 @@ def _inexact(value, carried, own=2.0**-22):
     return Bounded(value, jnp.nan_to_num(carried, nan=0.0) + own * jnp.maximum(1, jnp.abs(value)))
 
 
+def _prime_factors(size):
+    """Returns the prime factors of `size`, with the twos last."""
+    prime = next((prime for prime in range(2, size + 1) if size % prime == 0), None)
+    return [] if prime is None else [*_prime_factors(size // prime), prime]
+
+
+class Digit(NamedTuple):
+    """A `Digit` is one prime factor of an axis of the matmul's result. Moves regroup and reorder whole digits."""
+
+    axis: int  # counted from the end
+    place: int  # 0 for the axis's minor digit
+    size: int
+
+
 class RandomEpilogue:
     """A `RandomEpilogue` is an epilogue for a matmul whose result has `shape`, which is drawn if not given.
 
@@ -54,11 +70,28 @@ class RandomEpilogue:
     def bounded(self, y):
         """Returns the epilogue's results, each as a `Bounded`."""
         self.rng = np.random.default_rng(self.seed)
-        terms = [Bounded(y)]
-        for _ in range(self.rng.integers(3, 10)):
-            terms.append(self._step(terms[-1], [term for term in terms if term.value.shape == terms[-1].value.shape]))
-        results = [terms[-1], *(self._choose(terms) for _ in range(self.rng.integers(2)))]
+        self.digits = [  # those of each axis of the latest term
+            [Digit(axis, place, size) for place, size in enumerate(_prime_factors(y.shape[axis])[::-1])][::-1]
+            for axis in range(-y.ndim, 0)
+        ]
+        terms = [(self.digits, Bounded(y))]
+        for _ in range(self.rng.integers(3, 12)):
+            last, peers = terms[-1][1], [term for digits, term in terms if digits == self.digits]
+            term = self._move(last) if self.rng.random() < 0.25 else self._step(last, peers)
+            terms.append((self.digits, term))
+        results = [terms[-1][1], *(self._choose(terms)[1] for _ in range(self.rng.integers(2)))]
         return [jax.tree.map(jnp.matrix_transpose, term) if self.rng.random() < 0.2 else term for term in results]
+
+    def _move(self, a):
+        """Transposes `a`, or reshapes it to between two and five axes."""
+        if self.rng.random() < 0.4:
+            order = self.rng.permutation(a.value.ndim).tolist()
+            self.digits = [self.digits[axis] for axis in order]
+            return jax.tree.map(lambda x: x.transpose(order), a)
+        flat = [*itertools.chain(*self.digits)]
+        cuts = sorted(self.rng.integers(len(flat) + 1, size=self.rng.integers(1, 5)))
+        self.digits = [flat[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(flat)])]
+        return jax.tree.map(lambda x: x.reshape([math.prod(digit.size for digit in axis) for axis in self.digits]), a)
 
     def _choose(self, options):
         return options[self.rng.integers(len(options))]
@@ -80,7 +113,8 @@ class RandomEpilogue:
             mask = compare(tested.value, self._operand(a.value.shape))
             error = None if a.error is None and b.error is None else jnp.where(mask, _error(a), _error(b))
             return Bounded(jnp.where(mask, a.value, b.value), error)
-        if kind == "pair" and a.value.shape == self.shape and self.shape[-1] > 2 and self.shape[-1] % 2 == 0:
+        if kind == "pair" and self.digits[-1][-1:] == [Digit(axis=-1, place=0, size=2)]:
+            self.digits = [*self.digits[:-1], self.digits[-1][:-1]]
             even, odd = (jax.tree.map(lambda x, i=i: x[..., i::2], a) for i in range(2))
             gate_error = 2 * _error(even) + 1e-5 * jnp.abs(even.value)
             carried = gate_error * jnp.abs(odd.value) + _error(odd) * jnp.abs(even.value)
