@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_blockscale.array.view import size_of
 from jax_blockscale.fusion.graph import Equation, Graph, Value
 from jax_blockscale.fusion.labels import (
     COLUMN,
@@ -22,7 +23,6 @@ from jax_blockscale.fusion.labels import (
     fitted,
     reshaped,
     runs_along,
-    shape_of,
     whole,
     with_adjacent_columns,
 )
@@ -198,7 +198,7 @@ class Builder:
         span = span if runs_along([label], COLUMN) else ALL_COLUMNS
         if self._is_whole(label, span):
             return self._add(Step("coordinate", (), np.dtype(np.int32), span, label[0].axis if label else None))
-        indices = jnp.arange(*shape_of((label,)), dtype=np.int32)
+        indices = jnp.arange(size_of(label), dtype=np.int32)
         return self._read(self._graph.constant(jax.typeof(indices), indices), (label,), span)
 
     def _is_whole(self, label: Label, span: int) -> bool:

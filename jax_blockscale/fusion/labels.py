@@ -1,37 +1,23 @@
 """These functions follow the accumulator's axes through the operations that only rearrange an array.
 
-A value has a *label* for each of its axes: the factors of the accumulator's axes that it runs along, major first. An
-axis of size one has none. Factors that could be one are always merged, so equal labels mean equal places. Once the even
-or the odd columns have been taken, factors of the columns count pairs.
+A value is a `View` of the accumulator, and the *label* of each of its axes lists that axis's factors. Labels are always
+coalesced, so equal labels mean equal places. Once the even or the odd columns have been taken, factors of the columns
+count pairs.
 """
 
-import itertools
-import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+
+from jax_blockscale.array.view import Factor, Factors, View, coalesced
 
 ROW, COLUMN = -2, -1
 
-
-class Factor(NamedTuple):
-    """A `Factor` is the index `i // stride % size`, where i runs along one of the accumulator's axes."""
-
-    axis: int  # counted from the end
-    stride: int
-    size: int
-
-
-Label = tuple[Factor, ...]
+Label = Factors
 Labels = tuple[Label, ...]
 
 
 def whole(axis: int, size: int) -> Label:
     """Returns the label of all of an accumulator's axis."""
     return () if size == 1 else (Factor(axis, 1, size),)
-
-
-def shape_of(labels: Labels) -> tuple[int, ...]:
-    return tuple(math.prod(factor.size for factor in label) for label in labels)
 
 
 def fitted(labels: Sequence[Label], shape: tuple[int, ...]) -> Labels:
@@ -43,16 +29,6 @@ def runs_along(labels: Iterable[Label], axis: int) -> bool:
     return any(factor.axis == axis for label in labels for factor in label)
 
 
-def flattened(labels: Labels) -> Label:
-    """Returns the label after a reshape to one axis."""
-    merged: list[Factor] = []
-    for factor in itertools.chain(*labels):
-        if merged and merged[-1][:2] == (factor.axis, factor.stride * factor.size):
-            factor = factor._replace(size=merged.pop().size * factor.size)
-        merged.append(factor)
-    return tuple(merged)
-
-
 def differ_only_in_ones(old: Sequence[int], new: Sequence[int]) -> bool:
     return [size for size in old if size != 1] == [size for size in new if size != 1]
 
@@ -62,22 +38,8 @@ def reshaped(labels: Labels, old: tuple[int, ...], new: tuple[int, ...]) -> Labe
     if differ_only_in_ones(old, new):
         kept = filter(None, labels)
         return tuple(() if size == 1 else next(kept) for size in new)
-    if 0 in old:
-        return None
-    remaining, result = list(flattened(labels)), []
-    for size in new:
-        label = []
-        while size > 1:
-            factor = remaining.pop(0)
-            if factor.size > size and factor.size % size == 0:
-                remaining.insert(0, minor := factor._replace(size=factor.size // size))
-                factor = Factor(factor.axis, minor.stride * minor.size, size)
-            elif size % factor.size:
-                return None
-            label.append(factor)
-            size //= factor.size
-        result.append(tuple(label))
-    return tuple(result)
+    view = View(labels, source_rank=0).reshape(new)
+    return None if view is None else view.axes
 
 
 def adjacent_columns(label: Label) -> int:
@@ -90,7 +52,7 @@ def with_adjacent_columns(labels: Labels, axis: int, count: int) -> Labels:
     old = adjacent_columns(labels[axis])
     others = [*labels[:axis], labels[axis][:-1], *labels[axis + 1 :]]
     result = [tuple(f._replace(stride=f.stride // old * count) if f.axis == COLUMN else f for f in x) for x in others]
-    result[axis] = flattened((result[axis], whole(COLUMN, count)))
+    result[axis] = coalesced([*result[axis], Factor(COLUMN, 1, count)])
     return tuple(result)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +16,7 @@ from jax_blockscale.array import storage
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tensor_scale import check_tensor_scale, is_given, tensor_scale_per_row
+from jax_blockscale.array.view import size_of
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.fusion.labels import COLUMN, adjacent_columns, runs_along, with_adjacent_columns
 from jax_blockscale.fusion.moves import from_storage, to_storage
@@ -141,10 +142,6 @@ class OutputSpec:
 
 def _restored_leaf(leaf: jax.Array, stored: Stored) -> jax.Array:
     """Returns the codes or the scales of a result that the kernel quantized, with the value's leading axes."""
-    runs = math.prod(
-        factor.size
-        for label in (*stored.labels[:-1], stored.labels[-1][:-1])
-        for factor in label
-        if factor.axis == COLUMN
-    )
+    others = itertools.chain(*stored.labels[:-1], stored.labels[-1][:-1])
+    runs = size_of(factor for factor in others if factor.axis == COLUMN)  # of neighbouring columns, in one row
     return from_storage(leaf, with_adjacent_columns(stored.labels, len(stored.labels) - 1, leaf.shape[-1] // runs))
