@@ -104,7 +104,8 @@ def contract(
         multiply,
         *plan.operands(x, w),
         None if bias is None or plan.summed else plan.bias(bias, sizes),
-        output_spec=output_spec,
+        # XLA can cancel a transpose against the next product's, which it cannot do inside a kernel.
+        output_spec=dataclasses.replace(output_spec, fuses_transposes=False),
         options=options,
         training=training,
         out_mesh_axes=mesh_axes
