@@ -73,7 +73,7 @@ class Origin:
             return None
         groups = [*([factor] for factor in (*self.stacked, *batch)), n, k]
         *stacked, rows, length = map(self._merged, self._whole(groups))
-        if (missing := self._missing([*itertools.chain(*stacked, rows, length)])) is None or not length:
+        if (missing := self._missing([*itertools.chain(*stacked, rows, length)])) is None or size_of(length) == 1:
             return None
         return View((*filter(None, stacked), *((factor,) for factor in missing), rows, length), len(self.shape))
 
