@@ -1,12 +1,14 @@
 """This module holds what the NNX and Linen layers share. A *kernel* here is Flax's word for a weight matrix."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_blockscale import checks
+from jax_blockscale.array import trees
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.ops.core import arguments
@@ -43,39 +45,45 @@ def needs_key(recipe: Recipe | None) -> bool:
     return recipe is not None and recipe.stochastic_gradients
 
 
-def stored(kernel: Operand, format: Format | None, input_format: Format | None) -> Operand:
+def stored(
+    kernel: Operand, format: Format | None, input_format: Format | None, scale_rule: str | None = None
+) -> Operand:
     """Returns a `[..., K, N]` kernel as a layer holds it: prepared if it is or is to be quantized, else unchanged."""
     if not isinstance(kernel, QuantizedArray):
-        return kernel if format is None else stored(quantize(kernel, format, axis=-2), format, input_format)
+        if format is None:
+            return kernel
+        kernel = quantize(kernel, format, axis=-2, scale_rule=scale_rule)
     if format not in (None, kernel.format):
         raise ValueError(f"format={format} would round a kernel that is {kernel.format} already; leave it out")
     arguments.operand(kernel, "kernel", contracted=-2)
     return prepare(kernel, input_format=input_format)
 
 
-def promoted(promote: Promote, x: jax.Array, *weights: Operand | None, only_casts: bool) -> tuple[Any, ...]:
+def promoted(
+    promote: Promote, x: jax.Array, weights: Sequence[Any], is_frozen: Sequence[bool], only_casts: bool
+) -> tuple[Any, ...]:
     """Applies Flax's dtype promotion, and returns the result's dtype, `x` and the weights.
 
-    A quantized weight counts as its `dtype`, and is returned unchanged. `only_casts` says that `promote` is known to do
-    nothing to `x` but cast it.
+    A quantized weight counts as its `dtype`, and is returned unchanged. So is what stands in for a frozen one under
+    `intercept`. `only_casts` says that `promote` is known to do nothing to `x` but cast it.
     """
-    is_quantized = [isinstance(weight, QuantizedArray) for weight in weights]
-    stand_ins = (jnp.zeros((), w.dtype) if isinstance(w, QuantizedArray) else w for w in weights)
-    cast, *others = promote((x, *stand_ins))
+    by_weight = zip(weights, is_frozen, strict=True)
+    is_kept = [isinstance(w, QuantizedArray) or (frozen and trees.may_stand_in(w)) for w, frozen in by_weight]
+    scalars = (jnp.zeros((), w.dtype) if keeps else w for w, keeps in zip(weights, is_kept, strict=True))
+    cast, *others = promote((x, *scalars))
     # Widening a bfloat16 input adds no precision, and would rule out the fastest matmul kernels.
-    keeps_input = only_casts and any(is_quantized) and x.dtype == jnp.bfloat16 and cast.dtype == jnp.float32
-    kept = (w if is_kept else other for w, other, is_kept in zip(weights, others, is_quantized, strict=True))
+    keeps_input = only_casts and any(is_kept) and x.dtype == jnp.bfloat16 and cast.dtype == jnp.float32
+    kept = (w if keeps else other for w, other, keeps in zip(weights, others, is_kept, strict=True))
     return cast.dtype, x if keeps_input else cast, *kept
 
 
-def check_only_casts(promote: Promote, kernels: int) -> None:
-    """Raises `ValueError` if `promote` does more than cast the layer's `kernels` kernels.
+def check_only_casts(promote: Promote, is_kernel: Sequence[bool]) -> None:
+    """Raises `ValueError` if `promote` does more than cast a kernel. `is_kernel` describes each array that it takes.
 
     A quantized kernel does not go through `promote`, so any other effect on it would be lost.
     """
-    arrays = (jax.ShapeDtypeStruct((1, 1), jnp.float32),) * (1 + 2 * kernels)  # the input, the kernels and the biases
-    jaxpr = jax.make_jaxpr(promote)(arrays).jaxpr
-    for kernel, result in zip(jaxpr.invars[1 : 1 + kernels], jaxpr.outvars[1:], strict=False):
+    jaxpr = jax.make_jaxpr(promote)((jax.ShapeDtypeStruct((1, 1), jnp.float32),) * len(is_kernel)).jaxpr
+    for kernel, result in itertools.compress(zip(jaxpr.invars, jaxpr.outvars, strict=False), is_kernel):
         casts = [kernel]
         for equation in jaxpr.eqns:
             is_cast = equation.primitive is jax.lax.convert_element_type_p and equation.invars[0] in casts

@@ -9,8 +9,8 @@ from flax import linen
 from flax.linen import dtypes
 
 from jax_blockscale import checks, flax_common, serialization
-from jax_blockscale.array import storage
-from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array import storage, trees
+from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.epilogue.api import Epilogue
 from jax_blockscale.ops.matmul.api import matmul
@@ -62,8 +62,9 @@ class Dense(linen.Dense):
 
         only_casts = self.promote_dtype is dtypes.promote_dtype
         if format is not None and not only_casts:
-            flax_common.check_only_casts(self._promote, kernels=1)
-        dtype, x, kernel, bias = flax_common.promoted(self._promote, x, kernel, bias, only_casts=only_casts)
+            flax_common.check_only_casts(self._promote, [False, True, False])
+        is_frozen = format is not None, False
+        dtype, x, kernel, bias = flax_common.promoted(self._promote, x, (kernel, bias), is_frozen, only_casts)
         return matmul(
             x,
             kernel,
@@ -81,8 +82,8 @@ class Dense(linen.Dense):
         return self.promote_dtype(*arrays, dtype=self.dtype)
 
     @linen.nowrap
-    def _frozen_kernel(self, shape: tuple[int, int], format: Format, input_format: Format | None) -> QuantizedArray:
-        """Returns the quantized kernel.
+    def _frozen_kernel(self, shape: tuple[int, int], format: Format, input_format: Format | None) -> Operand:
+        """Returns the quantized kernel, or under `intercept` the plain array that stands in for it.
 
         A trained kernel in "params" takes precedence over the one in "quantized", which may be random, from `init`.
         """
@@ -99,7 +100,8 @@ class Dense(linen.Dense):
             kernel = self.variable("quantized", "kernel", initial).value
         if isinstance(kernel, Mapping):  # from `msgpack_restore`
             kernel = serialization.array_from_state(kernel)
-        if not isinstance(kernel, QuantizedArray) or (kernel.format, kernel.shape) != (format, shape):
+        has_format = kernel.format == format if isinstance(kernel, QuantizedArray) else trees.may_stand_in(kernel)
+        if not has_format or kernel.shape != shape:
             raise ValueError(f"the kernel of {'/'.join(self.path) or 'Dense'} must be {format} {shape}, not {kernel}")
         return kernel
 

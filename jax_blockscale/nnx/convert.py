@@ -11,18 +11,25 @@ from flax.typing import PathParts
 from jax import lax
 
 from jax_blockscale import flax_common
-from jax_blockscale.formats import Format, as_format
+from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.nnx import norms
 from jax_blockscale.nnx.converted import ConvertedParam
+from jax_blockscale.nnx.embed import Embed
 from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.general import Einsum, LinearGeneral
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.nnx.linear import Linear
 from jax_blockscale.ops.matmul import dot_general
+from jax_blockscale.ops.quantize.api import checked_rule
 
 Model = TypeVar("Model", bound=nnx.Module)
 
-_COUNTERPARTS: dict[type, type[Layer]] = {nnx.Linear: Linear, nnx.LinearGeneral: LinearGeneral, nnx.Einsum: Einsum}
+_COUNTERPARTS: dict[type, type[Layer]] = {
+    nnx.Linear: Linear,
+    nnx.LinearGeneral: LinearGeneral,
+    nnx.Einsum: Einsum,
+    nnx.Embed: Embed,
+}
 _MATMUL_ATTRIBUTES = ("dot_general", "dot_general_cls", "einsum_op")
 _SETTINGS = ("format", "input_format", "recipe", "epilogue", "rounding")  # what `Layer._configure` sets
 
@@ -46,6 +53,7 @@ def quantize_model(
     *,
     filter: nnx.filterlib.Filter | None = None,
     input_format: Format | str | None = None,
+    scale_rule: str | None = None,
 ) -> Model:
     """Returns a copy of `model` whose linear layers are quantized, prepared and frozen.
 
@@ -55,20 +63,24 @@ def quantize_model(
     Args:
         model: any NNX module. It is not changed, and shares its other arrays with the copy.
         format: a `Format` or its name.
-        filter: which layers to take: an NNX filter, such as a function of a layer's path and the layer.
+        filter: which layers to take: an NNX filter, such as a function of a layer's path and the layer. It is asked
+            about each `Embed` too. Without one, an `Embed` stays plain, and so does a layer that is tied to it.
         input_format: quantizes those layers' inputs too, as in `matmul`.
+        scale_rule: as in `quantize`, but by default the most accurate: "mse", for the formats that have it.
 
     Raises:
         ValueError: if there is no layer to take, or if one would no longer do what it did. The error names its path.
 
     >>> model = nnx.Sequential(nnx.Linear(64, 32, rngs=nnx.Rngs(0)), nnx.Linear(32, 2, rngs=nnx.Rngs(1)))
-    >>> small = quantize_model(model, "nvfp4", filter=lambda path, layer: layer.out_features > 2)
+    >>> small = quantize_model(model, "nvfp4", filter=lambda path, layer: path != ("layers", 1))
     >>> [isinstance(layer.kernel, nnx.Param) for layer in small.layers]
     [False, True]
     """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be an nnx.Module, not {type(model).__name__}")
-    formats = flax_common.Formats.checked(as_format(format), input_format, None)
+    format = as_format(format)
+    formats = flax_common.Formats.checked(format, input_format, None)
+    scale_rule = checked_rule(SPECS[format].scale.best_rule if scale_rule is None else scale_rule, format)
     model = nnx.clone(model, graph=True)
     chosen = _chosen(model, filter)
 
@@ -88,7 +100,7 @@ def quantize_model(
 
     for first, *others in uses.values():
         with _naming(first.path):
-            kernel = ConvertedParam._from_kernel(first.kernel, first.fold, formats_of(first.layer))
+            kernel = ConvertedParam._from_kernel(first.kernel, first.fold, formats_of(first.layer), scale_rule)
         for use in (first, *others):
             setattr(use.layer, use.name, kernel)
     for path, layer in chosen.items():
@@ -104,18 +116,39 @@ def adopt(module: Any, formats: flax_common.Formats, rngs: nnx.Rngs | None = Non
 
 
 def _chosen(model: nnx.Module, filter: nnx.filterlib.Filter | None) -> dict[PathParts, Any]:
-    """Returns the unquantized layers that `filter` takes, by their paths."""
+    """Returns the unquantized layers to take, by their paths."""
     plain = {
         path: module
         for path, module in nnx.iter_modules(model, graph=True)
         if (module.format is None if isinstance(module, Layer) else isinstance(module, tuple(_COUNTERPARTS)))
     }
     if not plain:
-        raise ValueError("model has no Linear, LinearGeneral, Einsum or Experts that is not quantized already")
-    is_chosen = nnx.filterlib.to_predicate(True if filter is None else filter)
-    if chosen := {path: layer for path, layer in plain.items() if is_chosen(path, layer)}:
-        return chosen
-    raise ValueError(f"filter takes none of the model's plain layers, whose paths are like {next(iter(plain))}")
+        raise ValueError("model has no Linear, LinearGeneral, Einsum, Experts or Embed that is not quantized already")
+    embeds = {path for path, layer in plain.items() if isinstance(layer, nnx.Embed)}
+    tied = {embed: _holders(model, (*embed, "embedding")) for embed in embeds}
+
+    if filter is None:
+        left_out = embeds.union(*tied.values())
+        if chosen := {path: layer for path, layer in plain.items() if path not in left_out}:
+            return chosen
+        raise ValueError(
+            "model has no Linear, LinearGeneral, Einsum or Experts to quantize, and an Embed and the layers that are "
+            "tied to it are taken only by a filter; give filter=True to take them"
+        )
+
+    is_chosen = nnx.filterlib.to_predicate(filter)
+    taken = {path for path, layer in plain.items() if is_chosen(path, layer)}
+    if not taken:
+        raise ValueError(f"filter takes none of the model's plain layers, whose paths are like {next(iter(plain))}")
+    # A filter that leaves a head plain leaves its table plain. If that leaves nothing, `_check_ties` says why.
+    taken = {path for path in taken if tied.get(path, set()) <= taken} or taken
+    return {path: layer for path, layer in plain.items() if path in taken}
+
+
+def _holders(model: nnx.Module, path: PathParts) -> set[PathParts]:
+    """Returns the paths of all that hold the variable at `path`, if several do."""
+    duplicates = nnx.find_duplicates(model, only=nnx.Variable)
+    return {each[:-1] for paths in duplicates if path in paths for each in paths}
 
 
 def _check_convertible(layer: nnx.Module) -> None:

@@ -1,18 +1,18 @@
-"""Expresses a `dot_general` as a `matmul`, by merging the contracted axes into K and the weight's free axes into N."""
+"""Defines `Fold`, which converts between a kernel in Flax's shape and the `[..., K, N]` form that a layer freezes."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from jax_blockscale.array.quantized import Operand
+from jax_blockscale.array import regroup, storage
+from jax_blockscale.array.quantized import Operand, QuantizedArray
+from jax_blockscale.array.view import View
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.sharding.axes import as_spec
-from jax_blockscale.sharding.types import mesh_axes_of, mesh_of, resharded
+from jax_blockscale.sharding.types import mesh_axes_of, mesh_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,67 +30,42 @@ class Fold:
     def free(self) -> tuple[int, ...]:
         return tuple(axis for axis in range(len(self.shape)) if axis not in (*self.contracted, *self.batch))
 
-    def sizes(self, axes: Sequence[int]) -> tuple[int, ...]:
-        return tuple(self.shape[axis] for axis in axes)
-
-    def matrix(self, weight: jax.Array) -> jax.Array:
+    def matrix(self, weight: Operand) -> Operand:
         """Transposes and reshapes the weight to `[batch..., K, N]`."""
-        stacked = weight.ndim - len(self.shape)
-        order = (stacked + axis for axis in (*self.batch, *self.contracted, *self.free))
-        k, n = (math.prod(self.sizes(axes)) for axes in (self.contracted, self.free))
-        folded = (*weight.shape[:stacked], *self.sizes(self.batch), k, n)
+        if weight.shape[-len(self.shape) :] != self.shape:
+            raise ValueError(f"a kernel has shape {weight.shape}; only axes before its {self.shape} can be stacked")
+        view = self._view(weight.shape[: -len(self.shape)])
+        if isinstance(weight, QuantizedArray):
+            return regroup.viewed(weight, view)
+        # The view would keep only the sharding of the first of the merged axes, and so differ from `names`.
         mesh_axes = self.names(mesh_axes_of(jax.typeof(weight)))
-        return _reshaped(weight.transpose(*range(stacked), *order), folded, mesh_axes)
+        sharding = NamedSharding(mesh_of([jax.typeof(weight)]), as_spec(mesh_axes)) if any(mesh_axes) else None
+        order = [factor.axis + weight.ndim for factors in view.axes for factor in factors]
+        return jax.lax.reshape(weight.transpose(order), view.shape, out_sharding=sharding)
 
-    def weight(self, matrix: jax.Array) -> jax.Array:
-        """Undoes `matrix`. It splits one axis at a time, so that JAX can infer explicit shardings."""
-        stacked, order = matrix.ndim - 2 - len(self.batch), (*self.batch, *self.contracted, *self.free)
-        weight = matrix.reshape(*matrix.shape[:-1], *self.sizes(self.free))
-        weight = weight.reshape(*matrix.shape[:stacked], *self.sizes(order))
-        return weight.transpose(*range(stacked), *(stacked + order.index(axis) for axis in range(len(order))))
+    def weight(self, matrix: Operand) -> Operand:
+        """Undoes `matrix`. A quantized one's bytes do not move."""
+        view = self._view(matrix.shape[: -2 - len(self.batch)])
+        if matrix.shape != view.shape:
+            raise ValueError(f"a frozen kernel of shape {self.shape} must be held as {view.shape}, not {matrix.shape}")
+        if not isinstance(matrix, QuantizedArray):
+            return view.inverse().apply(matrix)
+        blocked = arguments.operand(matrix, "kernel", contracted=-2)
+        assert isinstance(blocked, QuantizedArray)
+        return storage.with_view(blocked, view.inverse().of_transposed_source())
 
     def names(self, names: Sequence[Any]) -> tuple[Any, ...]:
         """Turns the weight's sharding annotation into the matrix's. Merged axes take the first name among them."""
         padded, stacked = (*names, *[None] * len(self.shape)), max(len(names) - len(self.shape), 0)
-        groups = (*((axis,) for axis in self.batch), self.contracted, self.free)
-        merged = (next(filter(None, (padded[stacked + axis] for axis in group)), None) for group in groups)
+        merged = (next(filter(None, (padded[stacked + axis] for axis in group)), None) for group in self._groups)
         return (*names[:stacked], *merged)
 
-    def contract(
-        self,
-        multiply: Callable[..., jax.Array],
-        x: jax.Array,
-        matrix: Operand,
-        contracted: Sequence[int],
-        batch: Sequence[int] = (),
-        bias: jax.Array | None = None,
-        out_sharding: Any = None,
-    ) -> jax.Array:
-        """Returns `[batch..., the free axes of x..., those of the weight...]`, by calling `multiply` as `matmul`.
+    @property
+    def _groups(self) -> tuple[tuple[int, ...], ...]:
+        """Returns the weight's axes that each axis of the matrix merges."""
+        return (*((axis,) for axis in self.batch), self.contracted, self.free)
 
-        `contracted` and `batch` are axes of `x`, and `bias` has the weight's batch and free axes.
-        """
-        found = tuple(x.shape[axis] for axis in (*batch, *contracted))
-        if found != (expected := self.sizes((*self.batch, *self.contracted))):
-            raise ValueError(f"axes {(*batch, *contracted)} of an input of shape {x.shape} must have sizes {expected}")
-        free = [axis for axis in range(x.ndim) if axis not in (*contracted, *batch)]
-        leading, m_shape = self.sizes(self.batch), [x.shape[axis] for axis in free]
-        shape, kept = (*leading, *m_shape, *self.sizes(self.free)), len(batch) + len(free)
-
-        # The free axes of x are not merged, as they may be sharded.
-        x = x.transpose(*batch, *free, *contracted).reshape(*leading, *(m_shape or [1]), matrix.shape[-2])
-        ones = (1,) * (x.ndim - 2 - len(batch))
-        w = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, range(len(batch), x.ndim - 2)), matrix)
-        bias = None if bias is None else bias.reshape(*leading, *ones, 1, matrix.shape[-1])
-
-        if (mesh_axes := arguments.checked_out_sharding(out_sharding, len(shape), (x, matrix))) is None:
-            return multiply(x, w, bias=bias).reshape(shape)
-        # Of the weight's free axes, only the first can stay sharded while they are merged.
-        merged = (*mesh_axes[:kept], *[()] * (x.ndim - 1 - kept), *(mesh_axes[kept : kept + 1] or [()]))
-        return resharded(multiply(x, w, bias=bias, out_sharding=as_spec(merged)).reshape(shape), mesh_axes)
-
-
-def _reshaped(x: jax.Array, shape: tuple[int, ...], mesh_axes: Sequence[Any]) -> jax.Array:
-    """Reshapes `x` to a given explicit sharding, since JAX infers that of only the simplest reshapes."""
-    sharding = NamedSharding(mesh_of([jax.typeof(x)]), as_spec(mesh_axes)) if any(mesh_axes) else None
-    return jax.lax.reshape(x, shape, out_sharding=sharding)
+    def _view(self, stack: tuple[int, ...]) -> View:
+        """Returns the matrices as a view of a stack of weights."""
+        own = ([len(stack) + axis for axis in group] for group in self._groups)
+        return View.merging((*stack, *self.shape), [*([axis] for axis in range(len(stack))), *own])

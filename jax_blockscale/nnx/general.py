@@ -1,60 +1,58 @@
 """Defines what Flax's `LinearGeneral` and `Einsum` become in `quantize_model` and `MultiHeadAttention`."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
-from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.quantized import Operand
+from jax_blockscale.array.view import View
 from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.layer import Layer
-from jax_blockscale.ops.epilogue.api import Epilogue
-from jax_blockscale.ops.matmul.api import matmul
-from jax_blockscale.sharding.axes import as_spec, mesh_axes_of_spec
+from jax_blockscale.nnx.variables import QuantizedParam
+from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
+from jax_blockscale.ops.matmul.contraction import NotBlockedAlongK
+from jax_blockscale.ops.matmul.dot_general import dot_general
+from jax_blockscale.ops.matmul.einsum import einsum
 
 
 class _Contracting(Layer):
-    """A `_Contracting` layer has one kernel of any rank, and runs its contraction as a `matmul`."""
+    """A `_Contracting` layer has one kernel of any rank."""
 
     kernel: Any
     bias: Any
     preferred_element_type: Any
 
-    def _contract(
-        self,
-        inputs: jax.Array,
-        contracted: Sequence[int],
-        batch: Sequence[int],
-        out_sharding: Any,
-        bias_order: Sequence[int] | None = None,
-        epilogue: Epilogue | None = None,
-    ) -> jax.Array:
-        """Multiplies `inputs` by the kernel over the `contracted` axes of `inputs`, and adds the bias.
-
-        `bias_order` has the kernel's axes in the order of the bias, if that is not batch and then free.
-        """
+    def _arguments(self, inputs: jax.Array) -> tuple[jax.Array, Operand, jax.Array | None, dict[str, Any]]:
+        """Returns the promoted inputs, the kernel in Flax's shape, the bias, and the options of their contraction."""
         dtype, x, kernel, bias = self._promoted(inputs, self.kernel, self.bias)
-        fold = self._folds()["kernel"]
-        if bias is not None and bias_order is not None:
-            bias = bias.reshape(fold.sizes(bias_order)).transpose([*map(bias_order.index, (*fold.batch, *fold.free))])
-        multiply = functools.partial(
-            matmul, epilogue=epilogue, out_dtype=self.preferred_element_type or dtype, **self._matmul_options(None)
-        )
-        matrix = kernel if isinstance(kernel, QuantizedArray) else fold.matrix(kernel)
-        return fold.contract(multiply, x, matrix, contracted, batch, bias, out_sharding)
+        if isinstance(self.kernel, QuantizedParam):
+            kernel = self._folds()["kernel"].weight(kernel)
+        return x, kernel, bias, {"out_dtype": self.preferred_element_type or dtype, **self._matmul_options(None)}
 
 
 class LinearGeneral(_Contracting, nnx.LinearGeneral):
-    """`LinearGeneral` is Flax's layer of that name, on `matmul`."""
+    """`LinearGeneral` is Flax's layer of that name, on `dot_general`."""
 
     def __call__(self, inputs: jax.Array, out_sharding: Any = None, *, epilogue: Epilogue | None = None) -> jax.Array:
         """Applies the layer. `epilogue` sees the output features as one axis, and must keep the shape."""
-        contracted, batch = (sorted(axis % inputs.ndim for axis in axes) for axes in (self.axis, self.batch_axis))
-        return self._contract(inputs, contracted, batch, out_sharding, epilogue=epilogue)
+        check_callable(epilogue)
+        (x, kernel, bias, options), fold = self._arguments(inputs), self._folds()["kernel"]
+        contracted, batch = (sorted(axis % x.ndim for axis in axes) for axes in (self.axis, self.batch_axis))
+        kept = x.ndim - len(contracted)  # the result's axes before the features
+        if bias is not None:
+            bias = bias.reshape(*self.batch_axis.values(), *[1] * (kept - len(batch)), *self.out_features)
+
+        def on_merged_features(y: jax.Array) -> jax.Array:
+            assert epilogue is not None
+            m = [[axis] for axis in range(len(batch), kept)] or [[]]
+            view = View.merging(y.shape, [*([axis] for axis in range(len(batch))), *m, range(kept, y.ndim)])
+            return view.inverse().apply(epilogue(view.apply(y)))
+
+        options |= {"bias": bias, "epilogue": None if epilogue is None else on_merged_features}
+        dimensions = (contracted, fold.contracted), (batch, fold.batch)
+        return dot_general(x, kernel, dimensions, out_sharding=out_sharding, **options)
 
     def _folds(self) -> Mapping[str, Fold]:
         batch = len(self.batch_axis)
@@ -63,51 +61,26 @@ class LinearGeneral(_Contracting, nnx.LinearGeneral):
 
 
 class Einsum(_Contracting, nnx.Einsum):
-    """`Einsum` is Flax's layer of that name, on `matmul`. Its equation must be a matmul with the kernel."""
+    """`Einsum` is Flax's layer of that name, on `einsum`. Its equation must be a matmul with the kernel."""
 
     def __call__(self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None) -> jax.Array:
-        equation, fold = einsum_str or self.einsum_str, self._folds()["kernel"]
-        if _fold_of(equation, fold.shape) != fold:
-            raise ValueError(f"the kernel was quantized for {self.einsum_str!r}, so it cannot serve {equation!r}")
-        left, right, result = _labels(equation, inputs.ndim)
-        if alone := [axis for axis, label in enumerate(left) if label not in (*right, *result)]:
-            inputs, left = inputs.sum(alone), [label for label in left if label in (*right, *result)]
-
-        contracted, batch = ([left.index(right[axis]) for axis in axes] for axes in (fold.contracted, fold.batch))
-        m_labels = [label for label in left if label not in right]
-        order = [*(right[axis] for axis in fold.batch), *m_labels, *(right[axis] for axis in fold.free)]
-        permutation = [*map(order.index, result)]
-        if out_sharding is not None:
-            mesh_axes = mesh_axes_of_spec(getattr(out_sharding, "spec", out_sharding), len(result))
-            out_sharding = as_spec(mesh_axes[axis] for axis in np.argsort(permutation))
-        bias_order = [right.index(label) for label in result if label in right]
-        return jnp.transpose(self._contract(inputs, contracted, batch, out_sharding, bias_order), permutation)
+        equation = (einsum_str or self.einsum_str).replace(" ", "")
+        self._einsum_str_check(equation)
+        x, kernel, bias, options = self._arguments(inputs)
+        if bias is not None:
+            bias = bias.reshape(self._infer_broadcasted_bias_shape(equation, x, kernel))  # type: ignore[arg-type]
+        try:
+            return einsum(equation, x, kernel, bias=bias, out_sharding=out_sharding, **options)
+        except NotBlockedAlongK:
+            message = f"the kernel was quantized for {self.einsum_str!r}, so it cannot serve {equation!r}"
+            raise ValueError(message) from None
 
     def _folds(self) -> Mapping[str, Fold]:
-        return {"kernel": _fold_of(self.einsum_str, tuple(self.kernel_shape))}
-
-
-def _labels(equation: str, rank: int | None = None) -> list[list[str]]:
-    """Returns the axis labels of the input, the kernel and the result.
-
-    Given the input's `rank`, digits stand for the axes of the ellipsis.
-    """
-    terms = equation.replace(" ", "").replace("->", ",").split(",")
-    if len(terms) != 3:
-        raise ValueError(f"{equation!r} must have two operands and a result")
-    unnamed = [] if rank is None else [str(axis) for axis in range(rank - len(terms[0].replace("...", "")))]
-    labels = [
-        [*before, *(unnamed if dots else []), *after] for before, dots, after in (t.partition("...") for t in terms)
-    ]
-    if rank not in (None, len(labels[0])):
-        raise ValueError(f"{equation!r} does not suit an input of {rank} axes")
-    return labels
-
-
-def _fold_of(equation: str, shape: tuple[int, ...]) -> Fold:
-    left, right, result = _labels(equation)
-    contracted = tuple(axis for axis, label in enumerate(right) if label not in result)
-    repeats = any(len(set(term)) < len(term) for term in (left, right))
-    if repeats or len(right) != len(shape) or not contracted or any(right[axis] not in left for axis in contracted):
-        raise ValueError(f"{equation!r} is not a matrix product with a kernel of shape {shape}")
-    return Fold(shape, contracted, tuple(axis for axis, label in enumerate(right) if label in left and label in result))
+        equation, shape = self.einsum_str, tuple(self.kernel_shape)
+        left, right, result = equation.replace(" ", "").replace("...", "").replace("->", ",").split(",")
+        contracted = tuple(axis for axis, label in enumerate(right) if label not in result)
+        repeats = any(len(set(term)) < len(term) for term in (left, right))
+        if repeats or len(right) != len(shape) or not contracted or any(right[axis] not in left for axis in contracted):
+            raise ValueError(f"{equation!r} is not a matrix product with a kernel of shape {shape}")
+        batch = tuple(axis for axis, label in enumerate(right) if label in left and label in result)
+        return {"kernel": Fold(shape, contracted, batch)}

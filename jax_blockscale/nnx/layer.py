@@ -41,7 +41,12 @@ class Layer(nnx.Module):
         found = [self._store(name, fold, formats) for name, fold in self._folds().items()]
         self.format = next(filter(None, found), None)
         if self.format is not None and self.promote_dtype is not dtypes.promote_dtype:
-            flax_common.check_only_casts(self._promote, kernels=len(found))
+            self._check_only_casts()
+
+    def _check_only_casts(self) -> None:
+        """Checks a custom `promote_dtype`, which takes the inputs, the kernels and then the biases."""
+        count = len(self._folds())
+        flax_common.check_only_casts(self._promote, [False, *[True] * count, *[False] * count])
 
     def _store(self, name: str, fold: Fold, formats: flax_common.Formats) -> Format | None:
         """Freezes a kernel that is quantized or is to be, and returns its format. A plain one gives None."""
@@ -56,10 +61,11 @@ class Layer(nnx.Module):
         """Returns the result's dtype, and then the inputs and the variables' values after Flax's dtype promotion."""
         weights: list[Operand | None] = [None if variable is None else variable.get_value() for variable in variables]
         x = checks.array(inputs, "inputs")
-        return flax_common.promoted(self._promote, x, *weights, only_casts=self.promote_dtype is dtypes.promote_dtype)
+        is_frozen = [isinstance(variable, QuantizedParam) for variable in variables]
+        return flax_common.promoted(self._promote, x, weights, is_frozen, self.promote_dtype is dtypes.promote_dtype)
 
-    def _promote(self, arrays: tuple[Any, ...]) -> Any:
-        return self.promote_dtype(arrays, dtype=self.dtype)
+    def _promote(self, arrays: tuple[Any, ...], **options: Any) -> Any:
+        return self.promote_dtype(arrays, dtype=self.dtype, **options)
 
     def _matmul_options(self, key: jax.Array | None) -> dict[str, Any]:
         """Returns the options that `matmul` and `moe` share. It draws a rounding key if one is needed and not given."""

@@ -9,6 +9,8 @@ from flax.nnx.spmd import get_var_pspec
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_blockscale import flax_common
+from jax_blockscale.array import trees
+from jax_blockscale.array.holders import UsesQuantized
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.ops.placement import partition_specs, place
@@ -18,7 +20,7 @@ from jax_blockscale.ops.quantize.prepare import sharding_of
 _VALUE_HOOKS = ("on_create_value", "on_get_value", "on_set_value")
 
 
-class QuantizedParam(nnx.Variable[QuantizedArray]):
+class QuantizedParam(nnx.Variable[QuantizedArray], UsesQuantized):
     """A `QuantizedParam` holds a frozen `QuantizedArray`.
 
     It is not an `nnx.Param`, so optimizers and `nnx.grad` leave it alone. A sharding annotation describes the array's
@@ -31,8 +33,10 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
     """
 
     def __init__(self, value: QuantizedArray, *, eager_sharding: bool | None = None, **metadata: Any) -> None:
+        if not trees.may_stand_in(value):
+            check_quantized(value, "value")
         # Flax would give every leaf the same spec.
-        super().__init__(check_quantized(value, "value"), eager_sharding=False, **metadata)
+        super().__init__(value, eager_sharding=False, **metadata)
         is_eager = nnx.using_eager_sharding() if eager_sharding is None else eager_sharding
         mesh = self.get_metadata("mesh", None) or jax.sharding.get_abstract_mesh()
         if is_eager and self.get_metadata("out_sharding", None) and not mesh.empty:
@@ -41,7 +45,15 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
             self.set_raw_value(place(value, sharding, _sharding_function(value, mesh)))
 
     @classmethod
-    def _from_kernel(cls, variable: nnx.Variable, fold: Fold, formats: flax_common.Formats, /, **metadata: Any) -> Self:
+    def _from_kernel(
+        cls,
+        variable: nnx.Variable,
+        fold: Fold,
+        formats: flax_common.Formats,
+        scale_rule: str | None = None,
+        /,
+        **metadata: Any,
+    ) -> Self:
         """Folds, quantizes and prepares a layer's kernel, and keeps its metadata."""
         kernel = variable.get_value()
         metadata |= {key: value for key, value in variable.get_metadata().items() if key not in _VALUE_HOOKS}
@@ -53,11 +65,10 @@ class QuantizedParam(nnx.Variable[QuantizedArray]):
             if kernel.ndim > max(len(names), len(fold.shape)):
                 # The names may lack the stacked axes, so the kernel stays sharded as it is.
                 metadata["eager_sharding"] = False
-        if not isinstance(kernel, QuantizedArray):
-            if kernel.shape[-len(fold.shape) :] != fold.shape:
-                raise ValueError(f"a kernel has shape {kernel.shape}; only axes before its {fold.shape} can be stacked")
-            kernel = fold.matrix(kernel)
-        return cls(check_quantized(flax_common.stored(kernel, formats.format, formats.input_format)), **metadata)
+        if not isinstance(kernel, QuantizedArray) or kernel.shape[-len(fold.shape) :] == fold.shape:
+            kernel = fold.matrix(kernel)  # an initializer may also give a quantized kernel that is folded already
+        stored = flax_common.stored(kernel, formats.format, formats.input_format, scale_rule)
+        return cls(check_quantized(stored), **metadata)
 
     def __getattr__(self, name: str) -> Any:
         """Adds `sharding`, which `nnx.eval_shape` asks for. It goes by the annotation only where there is none."""

@@ -78,7 +78,9 @@ def test_a_model_with_attention_a_subclass_and_a_shared_layer(rng, on_cpu):
     for path, variable in nnx.to_flat_state(nnx.state(stock)):
         if path in quantized:
             original = variable[...].reshape(32, 32)
-            oracle.assert_same_bytes(quantized[path].get_value(), jbs.quantize(original, "nvfp4", axis=0))
+            oracle.assert_same_bytes(
+                quantized[path].get_value(), jbs.quantize(original, "nvfp4", axis=0, scale_rule="mse")
+            )
             variable[...] = jnp.asarray(oracle.values(quantized[path].get_value()), jnp.float32).reshape(variable.shape)
     run = nnx.jit(lambda model: model(x))
     np.testing.assert_allclose(run(model), run(stock), atol=1e-4)
@@ -133,7 +135,7 @@ def weight_norm(layer):
 def test_a_norm_is_applied_before_the_kernel_is_frozen(rng, on_cpu, wrap):
     layers = nnx.LinearGeneral(32, (2, 4), **options()), nnx.Linear(4, 4, **options())
     stock, x = wrap(nnx.Sequential(*layers)), normal(rng, 3, 32, dtype=jnp.float32)
-    model = qnn.quantize_model(stock, "mxint8", filter=nnx.LinearGeneral)
+    model = qnn.quantize_model(stock, "mxint8", filter=nnx.LinearGeneral, scale_rule="rceil")
     y = model(x)
     stock(x)  # which normalizes its kernels in place
     (kernel,) = (variable.get_value() for _, variable in nnx.to_flat_state(nnx.state(model, qnn.QuantizedParam)))
@@ -147,7 +149,7 @@ def test_stacked_norms_are_converted_under_vmap(rng, on_cpu):
     stock = nnx.vmap(lambda _: weight_norm(nnx.Linear(32, 8, **options())))(jnp.arange(2))
     with pytest.raises(ValueError, match="cannot quantize layer_instance: it is stacked inside a WeightNorm"):
         qnn.quantize_model(stock, "mxint8")
-    model = nnx.vmap(lambda layer: qnn.quantize_model(layer, "mxint8"))(stock)
+    model = nnx.vmap(lambda layer: qnn.quantize_model(layer, "mxint8", scale_rule="rceil"))(stock)
     nnx.vmap(lambda layer: layer(jnp.ones((1, 32))))(stock)
     expected = jbs.quantize(stock.layer_instance.kernel[...], "mxint8", axis=1)
     oracle.assert_same_bytes(model.layer_instance.kernel.get_value(), expected)
@@ -251,13 +253,70 @@ def test_a_tie_that_cannot_be_kept_is_refused_by_both_paths():
     plain, other = nnx.Linear(32, 32, **options()), nnx.Linear(32, 32, **options())
     head.kernel = plain.kernel = embed.embedding
     with pytest.raises(ValueError, match="layers/1: its kernel is tied to layers/0/embedding, which is not being"):
-        qnn.quantize_model(nnx.Sequential(embed, head), "mxfp4")
+        qnn.quantize_model(nnx.Sequential(embed, head), "mxfp4", filter=nnx.Einsum)
     with pytest.raises(ValueError, match="layers/0: its kernel is tied to layers/1/kernel, which would be blocked"):
         qnn.quantize_model(nnx.Sequential(plain, head), "mxfp4")
     with pytest.raises(ValueError, match="layers/1: its kernel is tied to layers/0/kernel, which is not being"):
         qnn.quantize_model(nnx.Sequential(plain, head), "mxfp4", filter=nnx.Einsum)
     model = qnn.quantize_model(nnx.Sequential(embed, other, head), "mxfp4", filter=nnx.Linear)
     assert model.layers[2].kernel is model.layers[0].embedding
+
+
+@pytest.mark.parametrize(("format", "rule"), [("mxfp4", "mse"), ("fp8_row", "nearest")])
+def test_the_scale_rule_is_by_default_the_most_accurate(format, rule):
+    stock = nnx.Linear(32, 8, rngs=nnx.Rngs(0))
+    expected = jbs.quantize(stock.kernel[...], format, axis=0, scale_rule=rule)
+    oracle.assert_same_bytes(qnn.quantize_model(stock, format).kernel.get_value(), expected)
+    with pytest.raises(ValueError, match=f"^scale_rule='best' does not apply to {format}"):
+        qnn.quantize_model(stock, format, scale_rule="best")
+
+
+@pytest.mark.parametrize("tokens", [(3,), pytest.param((), marks=pytest.mark.slow)])
+def test_an_epilogue_sees_the_features_as_one_axis(rng, tokens):
+    stock, x = nnx.LinearGeneral(32, (2, 4), **options()), rng.integers(-4, 5, (*tokens, 32)).astype(np.float32)
+    y = nnx.jit(lambda layer: layer(x, epilogue=lambda y: y.cumsum(axis=1)))(qnn.quantize_model(stock, "mxfp4"))
+    expected = x @ oracle.values(stock.kernel[...]).reshape(32, 8) + oracle.values(stock.bias[...]).ravel()
+    np.testing.assert_allclose(y, expected.cumsum(axis=-1).reshape(*tokens, 2, 4), atol=1e-4)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.slow
+@pytest.mark.parametrize(("inputs", "features"), [((2, 32), (64,)), ((64,), (2, 32))])
+def test_the_bias_and_an_epilogue_run_in_the_matmul_of_a_general_layer(inputs, features):
+    stock = nnx.LinearGeneral(inputs, features, axis=range(-len(inputs), 0), **options())
+    layer, x = qnn.quantize_model(stock, "mxfp4"), jnp.ones((3, 5, *inputs), jnp.bfloat16)
+    layer = jbs.prepare(layer, target="sm90")
+    (report,) = jbs.explain(lambda layer: layer(x, epilogue=lambda y: y + x.reshape(y.shape)), layer, target="sm90")
+    assert (report.fused, report.outside) == (("bias", "cast", "add"), ())
+
+
+def test_a_square_kernel_that_is_made_plain_again_is_not_transposed(rng):
+    stock, x = nnx.Einsum("tk,nk->tn", (32, 32), **options()), rng.integers(-4, 5, (3, 32)).astype(np.float32)
+    dequantized, updated, assigned = (qnn.quantize_model(stock, "mxfp4") for _ in range(3))
+    nnx.update(dequantized, jbs.dequantize(nnx.state(dequantized)))
+    nnx.update(updated, nnx.state(stock))
+    assigned.kernel.value = stock.kernel[...]
+    for layer in dequantized, updated, assigned:
+        assert isinstance(layer.kernel.get_value(), jax.Array)
+        np.testing.assert_array_equal(layer.kernel[...], stock.kernel[...])
+        np.testing.assert_array_equal(layer(x), x @ oracle.values(stock.kernel[...]).T)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("equation", "shape", "x_shape"),
+    [("tk,k->t", (32,), (3, 32)), ("thk,hkn->tn", (1, 32, 1), (3, 1, 32)), ("tek,ekn->ten", (2, 32, 4), (3, 1, 32))],
+)
+def test_an_einsum_with_axes_of_size_one(rng, on_cpu, equation, shape, x_shape):
+    assert_converts(nnx.Einsum(equation, shape, **options()), normal(rng, *x_shape, dtype=jnp.float32))
+
+
+@pytest.mark.slow
+def test_a_kernel_that_is_quantized_in_flax_s_shape_keeps_its_values(rng, on_cpu):
+    stock, x = nnx.Einsum("tk,hnk->thn", (2, 4, 32), **options()), normal(rng, 3, 32, dtype=jnp.float32)
+    expected = stock(x)
+    stock.kernel = nnx.Param(jbs.quantize(stock.kernel[...], "mxfp4"))
+    np.testing.assert_allclose(qnn.quantize_model(stock, "mxfp4")(x), expected, atol=1e-4)
 
 
 def test_converting_nothing_is_an_error():

@@ -37,7 +37,7 @@ def test_a_trained_layer_is_quantized_for_serving(rng):
     assert set(gradients) == {"gate_up", "gate_up_bias", "down", "down_bias"}
     served = qnn.quantize_model(layer, "mxfp4")
     assert (served.recipe, served.format) == (None, "mxfp4")
-    oracle.assert_same_bytes(served.down.get_value(), jbs.quantize(layer.down[...], "mxfp4", axis=1))
+    oracle.assert_same_bytes(served.down.get_value(), jbs.quantize(layer.down[...], "mxfp4", axis=1, scale_rule="mse"))
 
 
 def test_from_weights_quantizes_nothing_unasked():

@@ -124,7 +124,7 @@ def test_a_kernel_folds_and_unfolds_with_two_axes_sharded(mesh):
     with jax.set_mesh(mesh):
         stock = nnx.LinearGeneral((2, 32), (4, 2), axis=(-2, -1), kernel_metadata=metadata, rngs=nnx.Rngs(0))
         values = qnn.quantize_model(stock, "mxfp4").kernel[...]
-    expected = jbs.quantize(np.asarray(stock.kernel[...]).reshape(64, 8), "mxfp4", axis=0)
+    expected = jbs.quantize(np.asarray(stock.kernel[...]).reshape(64, 8), "mxfp4", axis=0, scale_rule="mse")
     np.testing.assert_array_equal(values, oracle.values(expected).reshape(2, 32, 4, 2))
 
 
