@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -35,6 +36,16 @@ def test_nnx_layers_run_on_their_kernels_or_on_stand_ins(replace):
     with trees.standing_in():
         traced = jax.make_jaxpr(lambda layers, tokens: layers(tokens))(layers, abstract(3, dtype=jnp.int32))
     assert [(aval.shape, aval.dtype) for aval in traced.out_avals] == [((3, 2, 4), jnp.float32)]
+
+
+@pytest.mark.slow
+def test_intercept_runs_a_converted_model_packed(on_cpu):
+    def run(layers):
+        return layers(jnp.arange(3))
+
+    layers = model()
+    np.testing.assert_allclose(jax.jit(jbs.intercept(run))(layers), run(layers), atol=1e-6)
+    assert [report.op for report in jbs.explain(jbs.intercept(run), layers)] == ["take", "matmul", "matmul"]
 
 
 @pytest.mark.parametrize("input_format", [None, "mxfp8"])
