@@ -10,7 +10,6 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from jax_blockscale import flax_common
 from jax_blockscale.array import trees
-from jax_blockscale.array.holders import UsesQuantized
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.ops.placement import partition_specs, place
@@ -20,7 +19,7 @@ from jax_blockscale.ops.quantize.prepare import sharding_of
 _VALUE_HOOKS = ("on_create_value", "on_get_value", "on_set_value")
 
 
-class QuantizedParam(nnx.Variable[QuantizedArray], UsesQuantized):
+class QuantizedParam(nnx.Variable[QuantizedArray]):
     """A `QuantizedParam` holds a frozen `QuantizedArray`.
 
     It is not an `nnx.Param`, so optimizers and `nnx.grad` leave it alone. A sharding annotation describes the array's

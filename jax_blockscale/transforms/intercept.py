@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.tree_util import DictKey, SequenceKey
+import jax.numpy as jnp
 
-from jax_blockscale import checks
-from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.array.quantized import Operand, QuantizedArray, check_quantized
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe
 from jax_blockscale.transforms import tracing
@@ -43,34 +42,25 @@ def intercept(
         None if recipe is None else as_recipe(recipe),
     )
 
-    def with_updates(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[int, Any]]:
-        """Calls `fn`, and also returns what it has stored in NNX variables, which here are copies of the caller's."""
-        variables = _variables((args, kwargs))
-        before = [variable.get_raw_value() for variable in variables]
-        result, after = fn(*args, **kwargs), (variable.get_raw_value() for variable in variables)
-        return result, {index: new for index, new in enumerate(after) if new is not before[index]}
-
     # A model may be an object, whose attributes are not the wrapper's to have.
     @functools.wraps(fn, updated=())
     def intercepted(*args: Any, **kwargs: Any) -> Any:
-        trains, interpreter = formats.recipe is not None, Interpreter(formats)
-        tagged = (
-            tuple(
-                _tagged(arg, (SequenceKey(index),) * (index > 0), trains and index == 0)
-                for index, arg in enumerate(args)
-            ),
-            {name: _tagged(arg, (DictKey(name),), False) for name, arg in kwargs.items()},
-        )
-        given = {id(leaf) for leaf in jax.tree.leaves(tagged, tracing.is_leaf)}
+        interpreter, weights = Interpreter(formats), _Weights()
+        first = weights.tag(args[0], trains=formats.recipe is not None) if args else None
+        rest, named = weights.tag(dict(enumerate(args[1:], 1))), weights.tag(kwargs)
+        if formats.recipe is not None and not weights.originals:
+            raise ValueError("recipe trains the matrices in fn's first argument, but that holds none")
 
-        def untagged(leaf: Any) -> Any:
+        def untag(leaf: Any) -> Any:
             if not is_weight(leaf):
                 return leaf
-            if id(leaf) in given:
-                return leaf.array
+            if id(leaf) in weights.originals:
+                return weights.originals[id(leaf)]
             return interpreter.expanded(leaf, "the result", "the function returns a cast, a view or a part of it")
 
-        result, updates = jax.tree.map(untagged, interpreter.call(with_updates, *tagged), is_leaf=is_weight)
+        tagged = (first, *rest.values())[: len(args)], {name: named[name] for name in kwargs}
+        outputs = interpreter.call(functools.partial(_with_updates, fn), *tagged)
+        result, updates = jax.tree.map(untag, outputs, is_leaf=is_weight)
         variables = _variables((args, kwargs)) if updates else []
         for index, value in updates.items():
             variables[index].set_raw_value(value)
@@ -79,17 +69,35 @@ def intercept(
     return intercepted
 
 
-def _tagged(tree: Any, prefix: tuple[Any, ...], trains: bool) -> Any:
-    """Turns a tree's quantized arrays into `Weight`s, and if it `trains`, its plain matrices too."""
+class _Weights:
+    """`_Weights` turns the leaves of one call's arguments into `Weight`s, and remembers what each was."""
 
-    def tag(path: str, leaf: Any) -> Any:
-        if isinstance(leaf, QuantizedArray):
-            return Weight(check_quantized(leaf), leaf.dtype, Name(path))
-        if trains and tracing.is_float_array(leaf) and leaf.ndim > 1:
-            return Weight(array := checks.float_array(leaf, path), array.dtype, Name(path))
-        return leaf
+    def __init__(self) -> None:
+        self.originals: dict[int, Any] = {}  # by the identity of its `Weight`
 
-    return tracing.map_named(tag, tree, prefix)
+    def tag(self, tree: Any, trains: bool = False) -> Any:
+        """Takes a tree's quantized arrays, and if it `trains`, its plain matrices too."""
+
+        def weight(path: str, leaf: Any) -> Any:
+            array: Operand
+            if isinstance(leaf, QuantizedArray):
+                array = check_quantized(tracing.unboxed(leaf))
+            elif trains and tracing.is_float_array(leaf) and leaf.ndim > 1:
+                array = jnp.asarray(leaf)
+            else:
+                return leaf
+            self.originals[id(tagged := Weight(array, array.dtype, Name(path)))] = leaf
+            return tagged
+
+        return tracing.map_named(weight, tree)
+
+
+def _with_updates(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[int, Any]]:
+    """Calls `fn`, and also returns what it has stored in NNX variables, which here are copies of the caller's."""
+    variables = _variables((args, kwargs))
+    before = [variable.get_raw_value() for variable in variables]
+    result, after = fn(*args, **kwargs), (variable.get_raw_value() for variable in variables)
+    return result, {index: new for index, new in enumerate(after) if new is not before[index]}
 
 
 def _variables(tree: Any) -> list[Any]:

@@ -55,16 +55,16 @@ def is_leaf(node: object) -> bool:
     return isinstance(node, Weight) or trees.is_leaf(node)
 
 
-def map_named(function: Callable[[str, Any], Any], tree: Any, prefix: KeyPath = ()) -> Any:
+def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
     """Maps over a tree's leaves and their paths, which are like "layers/3/mlp/up"."""
 
     def of_node(path: KeyPath, node: Any) -> Any:
-        name = jax.tree_util.keystr((*prefix, *path), simple=True, separator="/")
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
         return jax.tree.map(lambda leaf: function(name, leaf), node, is_leaf=is_leaf)
 
     # Flax wraps an array in a variable or a box, whose own key would only add "value" to every path.
     return jax.tree.map_with_path(
-        of_node, tree, is_leaf=lambda node: is_leaf(node) or is_variable(node) or hasattr(type(node), "unbox")
+        of_node, tree, is_leaf=lambda node: is_leaf(node) or is_variable(node) or _is_box(node)
     )
 
 
@@ -78,12 +78,23 @@ def is_variable(node: object) -> bool:
     return hasattr(type(node), "set_raw_value")
 
 
+def unboxed(q: QuantizedArray) -> QuantizedArray:
+    """Returns `q` without the boxes in which `linen.Dense` keeps each leaf's sharding annotation."""
+    plain: QuantizedArray = jax.tree.unflatten(jax.tree.structure(q, _is_box), jax.tree.leaves(q))
+    return plain
+
+
+def _is_box(node: object) -> bool:
+    return hasattr(type(node), "unbox")
+
+
 def _plain_type(leaf: Any) -> Any:
     """Returns the type of the plain array that stands in for a leaf."""
     if isinstance(leaf, Weight):
         return _plain_type(leaf.array).update(dtype=leaf.dtype)
     if not isinstance(leaf, QuantizedArray):
         return jax.typeof(leaf)
+    leaf = unboxed(leaf)
     codes = jax.typeof(storage.leaves(leaf)[0])
     spec = as_spec(storage.view(leaf).labels(mesh_axes_of(codes)[: len(storage.shape(leaf))]))
     return codes.update(shape=leaf.shape, dtype=leaf.dtype, sharding=codes.sharding.update(spec=spec))

@@ -9,7 +9,6 @@ from flax import nnx
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
 from jax_blockscale.array import storage, trees
-from jax_blockscale.array.holders import UsesQuantized
 from jax_blockscale.linen import Dense
 from support.operands import abstract
 
@@ -22,10 +21,8 @@ def model():
     return qnn.quantize_model(nnx.Sequential(*layers), "mxfp4", filter=True)
 
 
-def test_a_frozen_kernel_is_marked_and_yet_reached_by_prepare():
+def test_a_frozen_kernel_is_reached_by_prepare():
     state = nnx.state(nnx.eval_shape(model), qnn.QuantizedParam)
-    marked = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, UsesQuantized))
-    assert [type(node.get_value()) for node in marked] == [jbs.QuantizedArray] * 3
     prepared = jax.eval_shape(lambda state: jbs.prepare(state, target="sm90"), state)
     assert {storage.layout(kernel.get_value()) for _, kernel in nnx.to_flat_state(prepared)} == {"bf16"}
 

@@ -204,6 +204,7 @@ def test_the_jaxpr_grows_linearly_with_the_layers(w, x):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda: jbs.intercept(jnp.dot, recipe="fp8")(jnp.ones(2), jnp.eye(2)), ValueError, "first argument"),
         (lambda: jbs.intercept(None), TypeError, "fn must be a function"),
         (lambda: jbs.intercept(jnp.dot, input_format="fp5"), ValueError, "input_format='fp5'"),
         (lambda: jbs.intercept(jnp.dot, recipe="fp5"), ValueError, "recipe='fp5'"),

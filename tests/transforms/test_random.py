@@ -28,7 +28,13 @@ def test_random_model(seed, is_found):
             assert "multiplies by no plain leaf" in str(error)  # noqa: PT017
             print("NOT FOUND")
         else:
-            print("OPS", [(r.op, r.config.get("reason"), r.config.get("prepared")) for r in jbs.explain(jbs.intercept(model), q, x)])
+            print(
+                "OPS",
+                [
+                    (r.op, r.config.get("reason"), r.config.get("prepared"))
+                    for r in jbs.explain(jbs.intercept(model), q, x)
+                ],
+            )
 
     def with_gradient(model):
         return lambda w, x: (y := jax.vjp(lambda x: model(w, x), x))[0:1] + y[1](y[0])

@@ -109,7 +109,7 @@ def contract(
         options=options,
         training=training,
         out_mesh_axes=mesh_axes
-        and tuple(each or () for each in accumulator.labels(mesh_axes + ((),) * len(plan.summed))),
+        and tuple(each or () for each in accumulator.labels([*mesh_axes, *[()] * len(plan.summed)])),
     )
     if epilogue is None and output_spec.format is None and not plan.summed:
         return as_result(run(None))
