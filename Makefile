@@ -41,6 +41,8 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.precision $(ARGS)
 	$(BIN)/python -m benchmarks.quantize $(ARGS)
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)
+	$(BIN)/python -m benchmarks.intercept $(ARGS)
+	$(BIN)/python -m benchmarks.tracing $(ARGS)
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
