@@ -18,7 +18,7 @@ Weights = dict[str, Any]
 Layer = Callable[[Weights, jax.Array, jax.Array], jax.Array]  # takes `[1, M, D]` activations and M positions
 
 HEAD_SIZE, GROUP_SIZE = 128, 4  # a group is the query heads that share a key
-RULES = {"mxfp4": "floor", "nvfp4": "nearest"}
+RULES = {"mxfp4": "rceil", "nvfp4": "nearest"}  # the defaults of `quantize`
 
 
 class Sizes(NamedTuple):
