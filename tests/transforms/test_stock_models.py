@@ -183,6 +183,9 @@ class EquinoxTransformer(eqx.Module):
         return jax.vmap(self.head)(x)
 
 
+EQUINOX_FUSED = [{"div"}, set(), BIAS, BIAS, GELU, BIAS, set()]
+
+
 def equinox_forward(model, tokens):
     return jax.vmap(model)(tokens)
 
@@ -200,18 +203,20 @@ def test_equinox(equinox_model):
     assert packed.mlp.activation is jax.nn.gelu
     logits = eqx.filter_jit(jbs.intercept(equinox_forward))(packed, TOKENS)
     assert_close(logits, exact(equinox_forward, packed, TOKENS))
-    fused = [{"div"}, set(), BIAS, BIAS, GELU, BIAS, set()]
-    assert_runs_packed(equinox_forward, packed, TOKENS, ops=["matmul"] * 7, fused=fused)
+    assert_runs_packed(equinox_forward, packed, TOKENS, ops=["matmul"] * 7, fused=EQUINOX_FUSED)
 
 
 @pytest.mark.slow
 def test_equinox_with_a_tied_head_and_vmap_outside(equinox_model):
-    tied = eqx.tree_at(lambda model: model.head.weight, equinox_model, equinox_model.embed.weight)
-    call = EquinoxTransformer.__call__
-    assert not is_quantized(jbs.quantize_params(call, tied, TOKENS[0], format="nvfp4").head.weight)
-    packed, _ = packed_everywhere(call, tied, TOKENS[0])
+    def call(model, tokens):
+        return eqx.tree_at(lambda model: model.head.weight, model, model.embed.weight)(tokens)
+
+    assert not is_quantized(jbs.quantize_params(call, equinox_model, TOKENS[0], format="nvfp4").embed.weight)
+    packed, axes = packed_everywhere(call, equinox_model, TOKENS[0])
+    assert (axes["embed/weight"], "head/weight" in axes) == (-1, False)
     logits = eqx.filter_jit(jax.vmap(jbs.intercept(call), in_axes=(None, 0)))(packed, TOKENS)
-    assert_close(logits, exact(equinox_forward, packed, TOKENS))
+    assert_close(logits, exact(jax.vmap(call, in_axes=(None, 0)), packed, TOKENS))
+    assert_runs_packed(call, packed, TOKENS[0], ops=["take", *["matmul"] * 7], fused=EQUINOX_FUSED)
 
 
 @pytest.mark.slow
