@@ -84,7 +84,7 @@ NEWEST := $(abspath $(BUILD))/newest
 # It runs outside the checkout, where a test's own subprocesses would find the source.
 INSTALLED_PYTEST := cd $(NEWEST) && bin/pytest -n $(WORKERS) --quiet --installed -m 'not (thorough or gpu or gfx950)'
 NEWEST_JAX := PYTHONPATH=$(NEWEST)/newest-jax
-ON_NEWEST_JAX := array fusion ops sharding linen checkpoints cli docs/test_docstrings.py backends/cuda/test_compiling.py
+ON_NEWEST_JAX := array fusion ops transforms sharding linen checkpoints cli docs/test_docstrings.py backends/cuda/test_compiling.py
 in_tests = $(addprefix $(CURDIR)/tests/,$(1))
 
 $(NEWEST)/wheel.built: $(shell find jax_blockscale -name '*.py') $(shell find cc -type f) pyproject.toml CMakeLists.txt

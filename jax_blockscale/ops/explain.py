@@ -8,6 +8,7 @@ import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jax_blockscale.backends import registry
+from jax_blockscale.ops.core.autodiff import with_replaced
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, Reports
 
@@ -17,7 +18,7 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
 
     Args:
         fn: any function that `jax.jit` can trace.
-        *args: its arguments, or `jax.ShapeDtypeStruct`s in their place.
+        *args: its arguments, or `jax.ShapeDtypeStruct`s in their place. Leaves that are no arrays are not traced.
         target: one of `matmul`'s implementations, to plan and compile for it whether or not its hardware is
             present. By default, the default device.
 
@@ -31,7 +32,13 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
     registry.check_known(target, "target")
     reports = Reports()
     site = Site(registry.platform_of(target), reports.append, target)
-    _visit(jax.make_jaxpr(fn)(*args).jaxpr, site)
+    leaves, tree = jax.tree.flatten(args)
+    arrays = [index for index, leaf in enumerate(leaves) if hasattr(leaf, "shape") and hasattr(leaf, "dtype")]
+
+    def of_arrays(*traced: jax.Array) -> None:
+        fn(*jax.tree.unflatten(tree, with_replaced(leaves, arrays, traced)))
+
+    _visit(jax.make_jaxpr(of_arrays)(*(leaves[index] for index in arrays)).jaxpr, site)
     return reports
 
 

@@ -10,7 +10,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.fusion.graph import Equation
 from jax_blockscale.ops.quantize.api import bind_dequantize
 from jax_blockscale.transforms import tracing
-from jax_blockscale.transforms.products import Formats
+from jax_blockscale.transforms.options import Formats
 from jax_blockscale.transforms.weight import Weight, is_weight, typed_as
 
 

@@ -12,7 +12,7 @@ from jax_blockscale.formats import Format, as_format
 from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe
 from jax_blockscale.transforms import tracing
 from jax_blockscale.transforms.interpreter import Interpreter
-from jax_blockscale.transforms.products import Formats
+from jax_blockscale.transforms.options import Formats
 from jax_blockscale.transforms.weight import Name, Weight, is_weight
 
 

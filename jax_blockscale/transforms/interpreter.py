@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -35,9 +35,8 @@ class Interpreter(Context):
                     with _located_at(equation):
                         known.update(zip(equation.outputs, self._apply(equation, inputs), strict=True))
                     continue
-                chain = (
-                    Chain([], *equation.outputs) if self.is_linear else epilogues.choose(equation, body.users, fused)
-                )
+                alone = Chain([], *equation.outputs)
+                chain = alone if self.is_linear else epilogues.choose(equation, body.users, fused)
                 fused.update(chain.equations)
                 waiting[(equation, *chain.equations)[-1]] = equation, chain
             if equation in waiting:
@@ -59,13 +58,13 @@ class Interpreter(Context):
             except MustExpand as reason:
                 return self.bind(equation, inputs, str(reason))
 
-    def _multiply(self, product: Equation, chain: Chain, known: Mapping[Value, Any]) -> Any:
+    def _multiply(self, product: Equation, chain: Chain, known: dict[Value, Any]) -> Any:
         """Runs a product by a weight, and returns the result of the `chain` that is its epilogue."""
         (output,), inputs = product.outputs, _with_narrow_activations(product, known)
         steps = (*epilogues.operand_equations(chain, known), *chain.equations)
 
         def epilogue(y: jax.Array) -> Any:
-            values: MutableMapping[Value, Any] = collections.ChainMap({output: typed_as(y, output.aval)}, known)  # type: ignore[arg-type]
+            values = collections.ChainMap({output: typed_as(y, output.aval)}, known)
             for step in steps:
                 values.update(zip(step.outputs, self.bind(step, [values[each] for each in step.inputs]), strict=True))
             return values[chain.result]
@@ -73,18 +72,11 @@ class Interpreter(Context):
         dtype = chain.result.aval.dtype
         options = {"out_dtype": dtype if jnp.issubdtype(dtype, jnp.floating) else None}
         options["epilogue"] = epilogue if chain.equations else None
-        with product.source.ctx.manager:
-            try:
-                return products.multiply(product, inputs, self.formats, **options)
-            except MustExpand as error:
-                reason = str(error)
-            if all(map(is_packed, inputs[:2])):  # one of the two may yet serve
-                for side in range(2):
-                    with contextlib.suppress(MustExpand):
-                        tried = [*inputs]
-                        (tried[side],) = self.plain(product, [inputs[side]], [product.inputs[side].aval], reason)
-                        return products.multiply(product, tried, self.formats, **options)
-        return epilogue(*self.bind(product, [known[value] for value in product.inputs], reason))
+        try:
+            with product.source.ctx.manager:
+                return products.multiply(self, product, inputs, **options)
+        except MustExpand as reason:
+            return epilogue(*self.bind(product, [known[value] for value in product.inputs], str(reason)))
 
 
 def _with_narrow_activations(product: Equation, known: Mapping[Value, Any]) -> list[Any]:
@@ -95,7 +87,7 @@ def _with_narrow_activations(product: Equation, known: Mapping[Value, Any]) -> l
     inputs = [known[value] for value in product.inputs]
     for side, value in enumerate(product.inputs[:2]):
         cast = value.producer
-        if is_packed(inputs[1 - side]) and cast is not None and cast.name == equations.CAST:
+        if is_packed(inputs[1 - side]) and value.aval.dtype == jnp.float32 and cast and cast.name == equations.CAST:
             (narrow,) = cast.inputs
             if narrow.aval.dtype == jnp.bfloat16 and narrow in known and not is_weight(known[narrow]):
                 inputs[side] = known[narrow]

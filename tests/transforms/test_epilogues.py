@@ -99,6 +99,12 @@ def test_bfloat16_is_read_and_stored_as_bfloat16(params):
     assert (matmul.invars[0].aval.dtype, matmul.outvars[0].aval.dtype) == (jnp.bfloat16, jnp.bfloat16)
 
 
+def test_a_cast_that_rounds_the_activations_is_kept():
+    w, x = jbs.quantize(jnp.eye(D, dtype=jnp.float16), "mxfp4", axis=0), jnp.full(D, 1e-9, jnp.bfloat16)
+    y = jbs.intercept(lambda w, x: jnp.dot(x.astype(w.dtype), w, preferred_element_type=jnp.float32))(w, x)
+    np.testing.assert_array_equal(y, 0)
+
+
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_layer_runs_on_each_back_end(rng, implementation, dtype, monkeypatch):
     def layer(x, p):
