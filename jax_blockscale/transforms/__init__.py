@@ -6,7 +6,7 @@ weight through the jaxpr. equations.py reads JAX's equations for both.
     quantize_params.py   quantizes the leaves that uses.py finds to be weights
     intercept.py         has interpreter.py run the jaxpr again, with a `Weight` (weight.py) for each such array
 
-The interpreter's rules see it as a `Context` (context.py). moves.py keeps a weight packed through transposes, slices and
-lookups. products.py multiplies by it, with the equations that epilogues.py chooses fused, and operations.py hands it to
-this package's own primitives. calls.py enters `scan` and its like, and derivatives.py functions with custom rules.
+The interpreter's rules see it as a `Context` (context.py). moves.py keeps a weight packed through transposes, slices
+and lookups. products.py multiplies by it, with the equations that epilogues.py chooses fused, and operations.py hands
+it to this package's own primitives. calls.py enters `scan` and its like, and derivatives.py custom derivatives.
 """
