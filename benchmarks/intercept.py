@@ -22,7 +22,11 @@ from benchmarks.workloads.llama_layers import Layer, Sizes, Weights
 
 # The contenders round to bfloat16 in different places, in each of several layers.
 MAX_RELATIVE_ERROR = 0.04
-LOOPS = {"list": llama.through_list, "scan": llama.through_scan, "indices": llama.through_indices}
+LOOPS: dict[str, Callable[..., jax.Array]] = {
+    "list": llama.through_list,
+    "scan": llama.through_scan,
+    "indices": llama.through_indices,
+}
 # With few tokens, passing the weights can take the host longer than the layers take the GPU. So one launch goes
 # through them several times.
 FEW_TOKENS, PASSES = 64, 3
@@ -72,8 +76,8 @@ def stacked(layers: list[Weights]) -> Weights:
 def compile_case(case: Case, layers: list[Weights], stack: Weights, inputs: Any) -> tuple[timing.Graph, dict[str, Any]]:
     """Returns a case's graph, whose calls are layers, and what its compiled program does with memory."""
     contender, weights = CONTENDERS[case.contender], layers if case.loop == "list" else stack
-    model = functools.partial(LOOPS[case.loop], contender.layer)
-    model = jax.jit(jbs.intercept(model) if contender.is_intercepted else model)
+    loop = functools.partial(LOOPS[case.loop], contender.layer)
+    model = jax.jit(jbs.intercept(loop) if contender.is_intercepted else loop)
 
     def passes(results: list[jax.Array], weights: Any, inputs: Any) -> list[jax.Array]:
         outputs: list[jax.Array] = []

@@ -24,7 +24,8 @@ Params = dict[str, Any]
 
 def load(source: str | pathlib.Path) -> tuple[Config, Params]:
     """Returns a checkpoint's settings and its parameters, with the layers stacked."""
-    config, tensors = Config.read(source, ("llama",)), jbs.load(source)
+    config = Config.read(source, ("llama",))
+    tensors: Params = jbs.load(source)
 
     def stack(name: str) -> jax.Array:
         return jnp.stack([tensors.pop(f"model.layers.{i}.{name}.weight").T for i in range(len(config.windows))])
