@@ -64,9 +64,8 @@ def exact(model, params, *args):
 
 def assert_runs_packed(model, packed, *args, ops, fused):
     """Checks that `explain` shows exactly `ops`, so nothing is expanded, and that these epilogues run, in any order."""
-    intercepted, arrays = _of_arrays(jbs.intercept(model), packed)
-    assert_packed(jbs.explain(intercepted, arrays, *args), *ops)
-    found = epilogues(intercepted, arrays, *args)
+    assert_packed(jbs.explain(jbs.intercept(model), packed, *args), *ops)
+    found = epilogues(*_of_arrays(jbs.intercept(model), packed), *args)
     assert sorted(map(sorted, found)) == sorted(map(sorted, fused)), found
 
 
