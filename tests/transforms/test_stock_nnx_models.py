@@ -3,7 +3,6 @@
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jax_blockscale as jbs
 from support.intercepted import assert_close, is_quantized
@@ -22,6 +21,13 @@ from support.whole_models import (
     packed_everywhere,
     randomized,
 )
+
+try:
+    from flax import nnx
+except Exception as error:
+    if jax.__version_info__ < (0, 12, 2):
+        raise
+    pytest.skip(f"flax.nnx cannot be imported beside jax {jax.__version__}: {error!r}", allow_module_level=True)
 
 
 class Block(nnx.Module):
