@@ -1,7 +1,8 @@
 """A `Body` is a jaxpr as the interpreter runs it: with small calls of `jit` inlined, and without dead equations."""
 
 import collections
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
@@ -71,12 +72,16 @@ def _is_small_jit(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "jit":
         return False
     shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
-    return not any(isinstance(each, Sharding) for each in shardings) and _products(equation) <= 1
+    has_several = any(itertools.islice(_products(equation), 1, None))
+    return not has_several and not any(isinstance(each, Sharding) for each in shardings)
 
 
-def _products(equation: JaxprEqn) -> int:
-    inner = (each for jaxpr in jaxprs_in_params(equation.params) for each in jaxpr.eqns)
-    return (equation.primitive.name in PRODUCTS) + sum(map(_products, inner))
+def _products(equation: JaxprEqn) -> Iterator[JaxprEqn]:
+    if equation.primitive.name in PRODUCTS:
+        yield equation
+    for jaxpr in jaxprs_in_params(equation.params):
+        for each in jaxpr.eqns:
+            yield from _products(each)
 
 
 def _located_at(call: JaxprEqn, equation: JaxprEqn) -> JaxprEqn:

@@ -1,5 +1,6 @@
 """These functions trace a function of any pytrees, with plain arrays standing in for some of their leaves."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jax.tree_util import KeyPath
 from jax_blockscale import checks
 from jax_blockscale.array import storage, trees
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.view import View
 from jax_blockscale.ops.core.autodiff import with_replaced
 from jax_blockscale.sharding.axes import as_spec
 from jax_blockscale.sharding.types import mesh_axes_of
@@ -91,10 +93,16 @@ def _is_box(node: object) -> bool:
 def _plain_type(leaf: Any) -> Any:
     """Returns the type of the plain array that stands in for a leaf."""
     if isinstance(leaf, Weight):
-        return _plain_type(leaf.array).update(dtype=leaf.dtype)
-    if not isinstance(leaf, QuantizedArray):
-        return jax.typeof(leaf)
-    leaf = unboxed(leaf)
-    codes = jax.typeof(storage.leaves(leaf)[0])
-    spec = as_spec(storage.view(leaf).labels(mesh_axes_of(codes)[: len(storage.shape(leaf))]))
-    return codes.update(shape=leaf.shape, dtype=leaf.dtype, sharding=codes.sharding.update(spec=spec))
+        array, dtype = leaf.array, leaf.dtype
+    else:
+        array, dtype = unboxed(leaf) if isinstance(leaf, QuantizedArray) else leaf, leaf.dtype
+    if not isinstance(array, QuantizedArray):
+        return jax.typeof(array)
+    return _values_type(jax.typeof(storage.leaves(array)[0]), storage.view(array), dtype)
+
+
+@functools.lru_cache(maxsize=256)  # a model's layers have the same few types
+def _values_type(codes: Any, view: View, dtype: np.dtype) -> Any:
+    """Returns the type of an array's values, which are sharded as its `codes` are."""
+    spec = as_spec(view.labels([(), *mesh_axes_of(codes)][: 1 + view.source_rank]))
+    return codes.update(shape=view.shape, dtype=dtype, sharding=codes.sharding.update(spec=spec))
