@@ -94,14 +94,14 @@ def _divisible(
     q: QuantizedArray, sharding: PartitionSpec | NamedSharding, put: Callable[[Any, Any], Any]
 ) -> QuantizedArray:
     """Returns `q` stored so that its leaves divide as `sharding` asks, if they can."""
-    q, mesh_axes = regrouped_for(q, sharding), _mesh_axes(sharding, q.ndim)
-    if not storage.is_prepared(q) or not (num_shards := _num_shards(sharding, mesh_axes)):
+    layout, q = storage.layout(q), regrouped_for(q, sharding)  # regrouping unprepares what it cuts inside a tile
+    if layout is None or not (num_shards := _num_shards(sharding, _mesh_axes(sharding, q.ndim))):
         return q
     *_, rows, length = (count or 1 for count in storage.stored_labels(q, num_shards))
     padded_rows, padded_length = storage.padded_shards(q)
-    if _fits(q, num_shards) and padded_rows in (1, rows) and padded_length in (1, length):
+    if storage.is_prepared(q) and _fits(q, num_shards) and padded_rows in (1, rows) and padded_length in (1, length):
         return q
-    return repack(place(storage.in_layout(q, None), sharding, put), storage.layout(q), num_shards=(rows, length))
+    return repack(place(storage.in_layout(q, None), sharding, put), layout, num_shards=(rows, length))
 
 
 def _can_be_cut(q: QuantizedArray) -> list[bool | None]:

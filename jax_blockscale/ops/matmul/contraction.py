@@ -92,6 +92,9 @@ def contract(
 
     partial = (*labels.result, *plan.summed)
     accumulator = _merging([sizes[label] for label in partial], partial, plan.accumulator_groups)
+    out_mesh_axes = None
+    if mesh_axes is not None:
+        out_mesh_axes = tuple(each or () for each in accumulator.labels([*mesh_axes, *[()] * len(plan.summed)]))
 
     def as_result(y: jax.Array) -> jax.Array:
         y = accumulator.inverse().apply(y)
@@ -108,8 +111,7 @@ def contract(
         output_spec=dataclasses.replace(output_spec, fuses_transposes=False),
         options=options,
         training=training,
-        out_mesh_axes=mesh_axes
-        and tuple(each or () for each in accumulator.labels([*mesh_axes, *[()] * len(plan.summed)])),
+        out_mesh_axes=out_mesh_axes,
     )
     if epilogue is None and output_spec.format is None and not plan.summed:
         return as_result(run(None))

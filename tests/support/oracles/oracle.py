@@ -191,6 +191,15 @@ class Product:
         assert at is None, f"{(~right).sum()} of {right.size} wrong; at {at}, {got[at]} for {exact[at]}. {note}"
 
 
+class Einsum(Product):
+    """An `Einsum` is the `Product` of any subscripts, within the tight bound for a K of up to 4096."""
+
+    def __init__(self, subscripts, a, b, bias=None):
+        a, b = values(a), values(b)
+        self.exact = np.einsum(subscripts, a, b) + (0.0 if bias is None else values(bias))
+        self.bound = 2.0**-14 * np.einsum(subscripts, np.abs(a), np.abs(b)) + 2.0**-24 * np.abs(self.exact)
+
+
 def experts_of_rows(sizes, rows, experts, offset=0):
     """Returns each row's local expert, or -1 for a row that has none."""
     groups = [group for group, size in enumerate(np.asarray(sizes).tolist()) for _ in range(min(size, rows))]
