@@ -84,6 +84,7 @@ def test_random_indices(seed):
     assert_values(jbs.dequantize(q, jnp.float32), values.astype(np.float32))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_joins_and_pads(seed):
     drawn = Drawn(seed)
@@ -133,7 +134,7 @@ def test_arrays_that_are_stored_differently_join(rng):
     assert_values(jbs.concatenate([b, a], 2), np.concatenate([b_values, a_values], 2))
 
 
-@pytest.mark.parametrize("pattern", ["output", "spanning"])
+@pytest.mark.parametrize("pattern", marked(["output", "spanning"], slow=["spanning"]))
 def test_the_outermost_blocked_axis_joins_and_pads(rng, pattern):
     q, values = viewed(rng, "mxfp4", PATTERNS[pattern], H=4)
     assert_values(jbs.concatenate([q, q], 0), np.concatenate([values, values]))

@@ -44,7 +44,8 @@ def as_operand(q: QuantizedArray, contracted: int) -> QuantizedArray | None:
     if (matrices := regroup.as_matrices(q, contracted)) is not None or SPECS[q.format].block_rows == 1:
         return matrices
     transposed = regroup.as_matrices(q, -3 - contracted)
-    return None if transposed is None else _blocked_along_other_axis(transposed)
+    # Regrouping that cuts through square blocks leaves blocks of one row, which serve one axis only.
+    return _blocked_along_other_axis(transposed) if transposed is not None and transposed.format == q.format else None
 
 
 def _blocked_along_other_axis(q: QuantizedArray) -> QuantizedArray:

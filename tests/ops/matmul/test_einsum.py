@@ -10,13 +10,14 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from jax_blockscale.ops.matmul.contraction import NotBlockedAlongK
 from support.cases import marked
 from support.generators.random_views import PATTERNS, random_pattern, viewed
 from support.operands import host_normal, normal
 from support.oracles import oracle
 
 CHOSEN = os.environ.get("JBS_TEST_SEEDS")
-SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else marked(range(20), slow=range(3, 20))
+SEEDS = range(*map(int, CHOSEN.split(":"))) if CHOSEN else marked(range(20), slow=range(2, 20))
 
 
 class Case:
@@ -145,6 +146,26 @@ def test_random_dot_generals_under_transformations(on_cpu, seed):
         check(f"l{case.x},{case.w}->l{result}", jax.jit(mapped)(xs, jbs.stack([w, w])), xs, w_values)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", SEEDS)
+def test_operands_blocked_along_any_axes_are_multiplied_or_refused(on_cpu, seed):
+    case = Case(seed)
+    rng = case.rng
+
+    def quantized(letters):
+        first, format = int(rng.integers(len(letters))), rng.choice(["nvfp4", "fp8_128x128"][: len(letters)])
+        axis = tuple(range(first, min(first + rng.integers(1, 3), len(letters))))
+        return jbs.quantize(host_normal(rng, *case.shape(letters)), str(format), axis=axis)
+
+    x, w = quantized(case.x) if rng.random() < 0.25 else host_normal(rng, *case.shape(case.x)), quantized(case.w)
+    try:
+        result = jax.jit(functools.partial(jbs.einsum, case.subscripts))(x, w)
+    except NotBlockedAlongK:
+        assert isinstance(x, jbs.QuantizedArray) or not all(case.w[axis] in case.k for axis in np.ravel(w.axis))
+    else:
+        oracle.Einsum(case.subscripts, x, w).assert_is(result)
+
+
 @pytest.mark.slow_on("reference")
 def test_the_projections_of_attention(rng, implementation):
     x, bias = normal(rng, 2, 9, 96), host_normal(rng, 3, 24)
@@ -187,6 +208,8 @@ def test_square_blocks_serve_the_other_axes_too(rng):
     w, values = viewed(rng, "fp8_128x128", PATTERNS["heads"])
     x = host_normal(rng, 4, 3, 8)
     oracle.Einsum("ths,dhs->td", x, values).assert_is(jax.jit(functools.partial(jbs.einsum, "ths,dhs->td"))(x, w))
+    with pytest.raises(ValueError, match="quantize it with axis=-1"):  # each head has only a part of a block
+        jbs.einsum("ths,dhs->thd", x, w)
 
 
 @pytest.mark.parametrize(
