@@ -115,6 +115,12 @@ def with_outermost(q: QuantizedArray, axes: Sequence[int]) -> QuantizedArray:
     return q if regrouped is split else regroup.viewed(regrouped, View.merging(split.shape, parts))
 
 
+def with_first_stacked(q: QuantizedArray, axis: int) -> QuantizedArray:
+    """Returns `q` with `axis`, which is not blocked, as the first axis of its leaves."""
+    split, parts = _split(q)
+    return regroup.viewed(regroup.with_first_stacked(split, parts[axis]), View.merging(split.shape, parts))
+
+
 def _split(q: QuantizedArray) -> tuple[QuantizedArray, list[list[int]]]:
     """Returns `q` with an axis for each part, and the parts of each of its own axes."""
     if regroup.can_regroup(q):

@@ -33,15 +33,18 @@ def check_whole(entry: Any, shape: tuple[int, ...], axis: int) -> None:
 
 
 def split(index: Any, shape: tuple[int, ...], axis: int) -> tuple[tuple[Any, ...], Any]:
-    """Returns the index of the leading axes and the index of the rows. The blocked `axis` must be left whole."""
+    """Returns the index of the leading axes and the index of the rows. The blocked `axis` must be left whole.
+
+    Where a new axis follows the rows, it is the rows' index, and their own is among the leading ones.
+    """
     entries = one_per_axis(index if isinstance(index, tuple) else (index,), len(shape))
     check_whole(entries.pop(axis), shape, axis)
-    if len(shape) == 1 or entries[-1] is None:
-        if axis == -2:
-            raise IndexError("a new axis cannot go between the last two")
+    if len(shape) == 1:
         return tuple(entries), _WHOLE
 
     *leading, row = entries
+    if axis == -2 and row is None:
+        raise IndexError("a new axis cannot go between the last two")
     if axis == -2 and not isinstance(row, slice):
         fancy = [entry for entry in entries if entry is not None and not isinstance(entry, slice)]
         if np.ndim(row) > 1 or (len(fancy) > 1 and not all(map(is_scalar, fancy))):

@@ -163,7 +163,7 @@ class QuantizedArray:
         *_, rows, length = self._stored_shape
         format, (data, scales, tensor_scale) = self.format, self.to_packed()
         scale_row = indexing.block_index(row, SPECS[format].block_rows, rows)
-        if scale_row is None:
+        if scale_row is None and SPECS[format].block_rows > 1:
             format, scales, scale_row = Format.FP8_1X128, scales_by_row(scales, SPECS[format].block_rows, rows), row
         at = (*leading, row)
         packed = Packed(data[at], scales[*leading, scale_row], None if tensor_scale is None else tensor_scale[at])

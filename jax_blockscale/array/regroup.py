@@ -146,9 +146,14 @@ def sliced(q: QuantizedArray, axis: int, start: int, stop: int) -> QuantizedArra
     def cut(leaf: jax.Array, leaf_axis: int, scaled: Callable[[int], int]) -> jax.Array:
         return lax.slice_in_dim(leaf, scaled(start), scaled(stop), axis=leaf_axis)
 
-    if not is_aligned(q := with_outermost(q, [axis])):
-        q = storage.with_view(_row_by_row(storage.matrices(q)), storage.view(q))
-    return mapped_along(q, axis, stop - start, cut) if is_aligned(q) else None
+    def row_by_row(q: QuantizedArray) -> QuantizedArray:
+        return storage.with_view(_row_by_row(storage.matrices(q)), storage.view(q))
+
+    # Types alone decide, so that a slice that cannot be taken leaves nothing in the trace.
+    for stored in (lambda q: with_outermost(q, [axis]), lambda q: row_by_row(with_outermost(q, [axis]))):
+        if is_aligned(q) or is_aligned(jax.eval_shape(stored, q)):
+            return mapped_along(stored(q), axis, stop - start, cut)
+    return None
 
 
 def _keeps_tiles(matrices: QuantizedArray, rows: Factors) -> bool:

@@ -8,7 +8,7 @@ import jax
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
-from jax_blockscale.array import regroup
+from jax_blockscale.array import arrangement, regroup
 from jax_blockscale.fusion.graph import Equation
 from jax_blockscale.ops.placement import partition_specs, place
 from jax_blockscale.transforms.context import Context
@@ -61,9 +61,9 @@ def _scan(context: Context, equation: Equation, inputs: Sequence[Any]) -> Any:
     def stacked(value: Any, aval: Any) -> Any:
         if not is_packed(value):
             return value
-        if 0 in regroup.blocked_axes(value.array) or not regroup.can_regroup(value.array):
+        if 0 in regroup.blocked_axes(value.array):
             return context.plain(equation, [value], [aval], "it is scanned along the axis that is blocked")[0]
-        return value.with_array(regroup.with_first_stacked(value.array, [0]))
+        return value.with_array(arrangement.with_first_stacked(value.array, 0))
 
     initial = context.plain(equation, inputs[first:end], avals[first:end], _CARRIED)
     options = {name: params[name] for name in ("length", "reverse", "unroll")}

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jax_blockscale.array import regroup, storage
+from jax_blockscale.array import arrangement, regroup, storage
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.view import View
@@ -89,7 +89,7 @@ def _slice(equation: Equation, q: QuantizedArray) -> list[QuantizedArray]:
 def _index(equation: Equation, q: QuantizedArray, *indices: jax.Array) -> list[Any]:
     """Looks rows up in a table, or takes matrices from a stack."""
     indexing = equations.indexing_of(equation.source)
-    if indexing is None or indexing.axis in regroup.blocked_axes(q) or not regroup.can_regroup(q):
+    if indexing is None or indexing.axis in regroup.blocked_axes(q):
         raise MustExpand("it is indexed by other than single positions along one axis that is not blocked")
     axis, output = indexing
     positions, fill_value = _positions(equation, axis, indices)
@@ -103,7 +103,7 @@ def _index(equation: Equation, q: QuantizedArray, *indices: jax.Array) -> list[A
     # Where it fills, `jnp.take` gives all ones or NaN, which every scale reads as NaN but one layout's.
     if fill_value is not None and (not math.isnan(fill_value) or storage.layout(q) is Layout.FP8):
         raise MustExpand('it is indexed with a fill value; use mode="clip"')
-    q = regroup.with_first_stacked(q, [axis])
+    q = arrangement.with_first_stacked(q, axis)
     q = regroup.viewed(q, View.merging(q.shape, [[each] for each in (axis, *others)]))
     return [regroup.viewed(jax.tree.map(lambda leaf: _take(leaf, positions, fill_value is not None), q), output)]
 
@@ -133,7 +133,7 @@ def _positions(equation: Equation, axis: int, indices: Sequence[jax.Array]) -> t
 def _all_gather(equation: Equation, q: QuantizedArray) -> list[QuantizedArray]:
     """Gathers the shards of a weight, as FSDP does inside `shard_map`."""
     axis, params = equation.params["all_gather_dimension"], equation.params
-    q = regroup.with_outermost(q, [axis])
+    q = arrangement.with_outermost(q, [axis])
     view, spec = storage.view(q), SPECS[q.format]
     block = view.labels([*[1] * view.source_rank, spec.block_rows, spec.block or 1])[axis]
     if (

@@ -134,7 +134,19 @@ ALL = slice(None)
 @pytest.mark.parametrize("form", [jbs.unprepare, jbs.prepare])
 def test_indexing(rng, format, form):
     q = form(oracle.random_quantized(rng, format, (3, 260, 40)))
-    by_row = [1, -1, IDS, None, (0, 5), (ALL, slice(3, 200, 2)), (IDS, IDS), (1, IDS[None]), (..., 7, ALL)]
+    by_row = [
+        1,
+        -1,
+        IDS,
+        None,
+        (ALL, ALL, None),
+        (1, IDS, None),
+        (0, 5),
+        (ALL, slice(3, 200, 2)),
+        (IDS, IDS),
+        (1, IDS[None]),
+        (..., 7, ALL),
+    ]
     by_column = [1, (..., 5), (ALL, ALL, slice(128, None)), (..., IDS), (2, ..., -1), (None, IDS > 0)]
     for array, indices in ((q, by_row), (q.mT, by_column)):
         for index in indices:

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jax_blockscale as jbs
+from support.cases import marked
 from support.intercepted import assert_close, in_float64, parameters
 
 D = 64
@@ -69,7 +70,7 @@ def operands(rng):
     return stack, 1 + gain, 8 * x
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("name", marked(LAYERS, slow=["heads", "cond", "jit", "rule in the epilogue", "own"]))
 def test_gradients_pass_through_frozen_weights(operands, name):
     loss, (stack, gain, x) = loss_of(LAYERS[name]), operands
     packed = jbs.quantize_params(loss, stack, gain, x, format="nvfp4")
@@ -79,6 +80,7 @@ def test_gradients_pass_through_frozen_weights(operands, name):
     assert_close(jax.jit(jbs.intercept(jax.value_and_grad(loss, (1, 2))))(packed, gain, x), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["epilogue", "custom_jvp"])
 def test_second_derivatives(operands, name):
     def along_x(loss, stack, gain, x):
@@ -108,7 +110,7 @@ def test_a_rule_is_told_which_inputs_are_perturbed(operands):
     assert seen == [[True, False, False]]
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8", "fp8"])
+@pytest.mark.parametrize("recipe", marked(["mxfp8", "fp8"], slow=["fp8"]))
 def test_a_recipe_trains_as_by_hand(rng, recipe):
     def loss(multiply, params, tokens):
         def layer(x, w):
@@ -123,7 +125,7 @@ def test_a_recipe_trains_as_by_hand(rng, recipe):
         "layers": parameters(rng, **{"in": (2, D, 2, 16), "out": (2, 2, 16, D)}),
         **parameters(rng, table=(32, D)),
     }
-    tokens, plain = rng.integers(0, 32, 32), functools.partial(loss, jnp.einsum)
+    tokens, plain = rng.integers(0, 32, 32, np.int32), functools.partial(loss, jnp.einsum)
     got = jax.jit(jax.value_and_grad(jbs.intercept(plain, recipe=recipe)))(params, tokens)
     by_hand = jax.jit(jax.value_and_grad(functools.partial(loss, functools.partial(jbs.einsum, recipe=recipe))))
     assert_close(got, jax.tree.map(np.asarray, by_hand(params, tokens)), 2.0**-20)
@@ -132,6 +134,7 @@ def test_a_recipe_trains_as_by_hand(rng, recipe):
     assert not np.allclose(got[1]["table"], exact[1]["table"], atol=2.0**-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["custom_jvp", "custom_vjp", "own"])
 def test_a_recipe_keeps_custom_rules(operands, name):
     loss = loss_of(LAYERS[name])

@@ -105,8 +105,9 @@ def test_a_cast_that_rounds_the_activations_is_kept():
     np.testing.assert_array_equal(y, 0)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
-def test_a_layer_runs_on_each_back_end(rng, implementation, dtype, monkeypatch):
+def test_a_layer_runs_on_each_back_end(rng, implementation, dtype):
     def layer(x, p):
         q = jnp.einsum("btd,dhs->bhts", rms_norm(x), p["q"]) + p["bias"][None, :, None]
         x += jnp.einsum("bhts,hsd->btd", jnp.tanh(q), p["o"])
@@ -118,7 +119,7 @@ def test_a_layer_runs_on_each_back_end(rng, implementation, dtype, monkeypatch):
     shapes = {"q": (D, 3, 32), "bias": (3, 32), "o": (3, 32, D), "gate": (D, 96), "up": (D, 96), "down": (96, D)}
     layers = parameters(rng, **{name: (2, *shape) for name, shape in shapes.items()})
     params = jax.tree.map(lambda x: x.astype(dtype), {"layers": layers, **parameters(rng, table=(100, D))})
-    tokens = rng.integers(0, 100, (2, 5))
+    tokens = rng.integers(0, 100, (2, 5), np.int32)
     packed = jbs.quantize_params(model, params, tokens, format=lambda path, weight: "nvfp4")
     logits = jax.jit(jbs.intercept(model))(packed, tokens)
     # In bfloat16 each of a dozen steps rounds to 8 bits.

@@ -159,7 +159,9 @@ OWN = {
 
 
 @pytest.mark.parametrize("name", OWN)
-@pytest.mark.parametrize("wrap", [lambda function: function, in_scan], ids=["direct", "in scan"])
+@pytest.mark.parametrize(
+    "wrap", [pytest.param(lambda f: f, marks=pytest.mark.slow), in_scan], ids=["direct", "in scan"]
+)
 def test_own_operations_get_the_packed_weight(w, x, name, wrap):
     function, ops = OWN[name]
     got, expected = jax.jit(jbs.intercept(wrap(function)))(w, x), jax.jit(function)(w, x)

@@ -7,7 +7,11 @@ import pytest
 from jax import lax
 
 import jax_blockscale as jbs
+from jax_blockscale.array import storage
+from jax_blockscale.array.bit_layouts import Layout
+from jax_blockscale.backends import registry
 from support.intercepted import blocked_axes, check, parameters
+from support.operands import abstract
 from support.oracles import oracle
 
 D = 64
@@ -88,16 +92,12 @@ def test_each_layer_has_the_bytes_that_quantize_gives_it(rng, format, given, rul
         oracle.assert_same_bytes(packed[layer], jbs.quantize(stack[layer], format, axis=0, scale_rule=rule))
 
 
-def test_weights_are_prepared_for_the_input_format(rng, monkeypatch):
-    monkeypatch.setattr(
-        type(jbs.backends.registry.BACKENDS["cpu"]),
-        "layout",
-        lambda _, x, w: seen.append((x, w)) or jbs.array.bit_layouts.Layout.FP8,
-    )
-    seen = []
-    with jax.default_device(jax.devices("cpu")[0]):
-        jbs.quantize_params(lambda w, x: x @ w, jnp.ones((D, D)), jnp.ones(D), format="mxfp4", input_format="mxfp8")
-    assert {*seen} == {("mxfp8_e4m3", "mxfp4")}
+def test_weights_are_prepared_for_the_input_format(monkeypatch):
+    monkeypatch.setattr(registry, "choose", lambda *_: (registry.BACKENDS["sm90"], None))
+    w, x = abstract(D, D), abstract(D)
+    for input_format, layout in (None, Layout.BF16), ("mxfp8", Layout.FP8):
+        q = jbs.quantize_params(lambda w, x: x @ w, w, x, format="mxfp4", input_format=input_format)
+        assert storage.layout(q) is layout
 
 
 def test_abstract_parameters_give_the_types_to_restore_into(params):

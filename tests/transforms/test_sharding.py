@@ -71,6 +71,7 @@ def test_tensor_parallel_layers_only_sum(rng, mesh, x):
     assert outcome.counts == {"all-reduce": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_outside", [False, True])
 def test_shard_map(rng, mesh, x, is_outside):
     local = functools.partial(layers, summed=lambda y: lax.psum(y, "model"))
@@ -89,6 +90,7 @@ def test_shard_map(rng, mesh, x, is_outside):
     assert_close(got, in_float64(layers, whole, x))
 
 
+@pytest.mark.slow
 def test_shard_map_divides_weights_that_were_prepared_whole(rng, x):
     mesh, params = meshes.make("auto"), parameters(rng, **SHAPES)
     local = functools.partial(layers, summed=lambda y: lax.psum(y, "model"))
@@ -103,6 +105,7 @@ def test_shard_map_divides_weights_that_were_prepared_whole(rng, x):
         assert_close(got, in_float64(layers, packed, x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("way", ["all_gather", "constraint"])
 def test_fsdp_gathers_packed_bytes(rng, mesh, x, way, axis):
@@ -123,12 +126,13 @@ def test_fsdp_gathers_packed_bytes(rng, mesh, x, way, axis):
     assert {*outcome.collectives["all-gather"]} <= {"u8", "u32"}
 
 
+@pytest.mark.slow
 def test_a_sharded_tied_table(rng, mesh):
     def model(params, tokens, **options):
         return params["table"].at[tokens].get(**options) @ params["table"].T
 
     sharded = functools.partial(model, out_sharding=P("data")) if mesh.are_all_axes_explicit else model
-    params, tokens = parameters(rng, table=(256, D)), rng.integers(0, 256, 4)
+    params, tokens = parameters(rng, table=(256, D)), rng.integers(0, 256, 4, np.int32)
     outcome = run(mesh, sharded, params, {"table": P("model")}, tokens, P("data"), model, lambda *_: "mxfp4")
     assert "u8" not in outcome.collectives.get("all-gather", ())
 
@@ -142,6 +146,7 @@ def test_a_jit_keeps_its_shardings(rng, x):
     oracle.assert_product(y, x, w)
 
 
+@pytest.mark.slow
 def test_a_recipe_trains_on_shards(rng, mesh, x):
     def loss(model, params, x):
         return jnp.sin(model(params, x)).sum()

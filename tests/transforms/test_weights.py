@@ -69,6 +69,7 @@ CASES = {
     "scan of one": ((1, D, D), lambda w, x: scan(jnp.matmul, x, w), -2, 1),
     "scan of heads": ((2, 4, 16, D), lambda w, x: scan(lambda x, w: jnp.tensordot(heads(x), w), x, w), (-3, -2), 1),
     "scan inside": ((D, 3, D), lambda w, x: scan(jnp.matmul, x, w.swapaxes(0, 1)), -3, 1),
+    "scan of flat": ((2, D * D), lambda w, x: scan(lambda x, w: x @ w.reshape(D, D), x, w), -1, 1),
     "scan of scans": ((2, 3, D, D), lambda w, x: scan(functools.partial(scan, jnp.matmul), x, w), -2, 1),
     "scan of pairs": ((4, D, D), lambda w, x: scan(lambda x, w: x @ w[0] @ w[1], x, w.reshape(2, 2, D, D)), -2, 2),
     "scan's constant": ((D, 8), lambda w, x: lax.map(lambda x: x @ w, x), -2, 1),
@@ -111,7 +112,7 @@ def test_ragged_dot(rng, transposed):
     assert_packed(reports, "ragged_dot")
 
 
-TOKENS = np.array([[0, 69, -1], [70, -71, 5]])
+TOKENS = np.array([[0, 69, -1], [70, -71, 5]], np.int32)
 LOOKUPS = {
     "index": lambda table, tokens: table[tokens],
     "take": lambda table, tokens: jnp.take(table, tokens, axis=0),
