@@ -86,7 +86,7 @@ class _Weights:
                 array = jnp.asarray(leaf)
             else:
                 return leaf
-            self.originals[id(tagged := Weight(array, array.dtype, Name(path)))] = leaf
+            self.originals[id(tagged := Weight(array, array.dtype, Name(path or "the first argument")))] = leaf
             return tagged
 
         return tracing.map_named(weight, tree)

@@ -131,6 +131,8 @@ def _options(format: Format, scale_rule: str | None) -> QuantizeOptions:
 def _quantized(leaf: Any, matrices: View, options: QuantizeOptions, input_format: Format | None) -> QuantizedArray:
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return jax.eval_shape(lambda x: _quantized(x, matrices, options, input_format), leaf)
+    if jax.typeof(leaf).memory_space is jax.memory.Space.Host:
+        leaf = jax.device_put(leaf, leaf.sharding.with_memory_kind("device"))
     weight = checks.float_array(leaf, "it")
     q = quantize_matrices(weight, None, None, matrices, options)
     if isinstance(weight, jax.core.Tracer):

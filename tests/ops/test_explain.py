@@ -120,3 +120,11 @@ def test_a_gpu_without_a_kernel(monkeypatch, module, name, value, reason):
     registry.warn_of_fallback.cache_clear()
     with pytest.warns(RuntimeWarning, match=reason):
         jax.jit(lambda y: jbs.apply_epilogue(jnp.tanh, y)).trace(abstract(1, K)).lower(lowering_platforms=("cuda",))
+
+
+def test_leaves_that_are_no_arrays_are_not_traced():
+    def layer(x, options):
+        return options["name"], options["activation"](jbs.matmul(x, options["w"])[: options["rows"]])
+
+    options = {"w": abstract_weight("mxfp4", 64, 8), "activation": jax.nn.gelu, "rows": 1, "name": "up"}
+    assert [report.op for report in jbs.explain(layer, abstract(2, 64), options)] == ["matmul"]

@@ -1,5 +1,7 @@
 """Tests which leaves `quantize_params` takes, and how it quantizes them."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ import jax_blockscale as jbs
 from jax_blockscale.array import storage
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends import registry
-from support.intercepted import blocked_axes, check, parameters
+from support.intercepted import assert_packed, blocked_axes, check, parameters
 from support.operands import abstract
 from support.oracles import oracle
 
@@ -107,6 +109,36 @@ def test_abstract_parameters_give_the_types_to_restore_into(params):
     expected = jax.eval_shape(lambda tree: tree, quantized(params))
     assert jax.tree.flatten(jax.eval_shape(quantized, params)) == jax.tree.flatten(expected)
     assert jax.tree.flatten(quantized(jax.eval_shape(lambda tree: tree, params))) == jax.tree.flatten(expected)
+
+
+def test_parameters_may_be_in_pinned_host_memory(params):
+    mesh = jax.sharding.Mesh(jax.devices()[-1:], "model")
+    pinned = jax.device_put(params, jax.NamedSharding(mesh, jax.P(), memory_kind="pinned_host"))
+    got, expected = (jbs.quantize_params(mixture, tree, TOKENS, format="nvfp4")["in"] for tree in (pinned, params))
+    assert {(leaf.sharding.mesh, leaf.sharding.memory_kind) for leaf in jax.tree.leaves(got)} == {(mesh, "device")}
+    np.testing.assert_array_equal(oracle.values(got), oracle.values(expected))
+
+
+@pytest.mark.parametrize("way", ["save", "pickle", pytest.param("orbax", marks=pytest.mark.slow)])
+def test_the_result_is_stored_and_runs_again(rng, tmp_path, way):
+    def model(params, x):
+        return lax.map(lambda w: jnp.einsum("d,hds->hs", x, w), params["w"].swapaxes(0, 1))
+
+    params, x = parameters(rng, w=(4, 2, D, 16)), jnp.ones(D)
+    packed = jbs.quantize_params(model, params, x, format="nvfp4")
+    if way == "save":
+        jbs.save(tmp_path, packed)
+        restored = jbs.load(tmp_path)
+    elif way == "pickle":
+        restored = pickle.loads(pickle.dumps(packed))
+    else:
+        target = jbs.quantize_params(model, jax.eval_shape(lambda: params), x, format="nvfp4")
+        with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+            checkpointer.save(tmp_path / "tree", jbs.unprepare(packed))
+            checkpointer.wait_until_finished()
+            restored = checkpointer.restore(tmp_path / "tree", jbs.unprepare(target))
+    oracle.assert_same_bytes(restored["w"], packed["w"])
+    assert_packed(check(model, jbs.prepare(restored), x, format=None)[1], "matmul")
 
 
 def test_a_quantized_leaf_stays_as_it_is(rng):

@@ -137,6 +137,17 @@ def test_a_sharded_tied_table(rng, mesh):
     assert "u8" not in outcome.collectives.get("all-gather", ())
 
 
+def test_pmap_inside_and_outside(rng, x):
+    def model(w, x):
+        return jnp.tanh(jnp.einsum("d,dhs->hs", x, w))
+
+    w = jbs.quantize_params(model, parameters(rng, w=(D, 2, 8))["w"], x[0], format="mxfp4")
+    mapped = functools.partial(jax.pmap, in_axes=(None, 0), devices=jax.devices("cpu")[: len(x)])
+    for function in mapped(jbs.intercept(model)), jbs.intercept(mapped(model)):
+        assert_close(function(jax.device_get(w), x), in_float64(jax.vmap(model, (None, 0)), w, x))
+        assert [report.op for report in jbs.explain(function, w, x)] == ["matmul"]
+
+
 def test_a_jit_keeps_its_shardings(rng, x):
     sharding = NamedSharding(meshes.make("auto"), P("data"))
     inner = jax.jit(lambda w, x: x @ w, in_shardings=(sharding, sharding), out_shardings=sharding)
