@@ -20,7 +20,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.precision import Precision
-from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput
+from jax_blockscale.problems.attention import AttentionBackward, AttentionOperands, AttentionOptions, AttentionOutput
 from jax_blockscale.problems.groups import Groups, Segments
 from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.reference.routing import DispatchOutput
@@ -228,6 +228,17 @@ class AttentionKernel(Protocol):
     def __call__(self) -> AttentionOutput: ...
 
 
+class AttentionBackwardKernel(Protocol):
+    """An `AttentionBackwardKernel` is a planned gradient of attention. Calling it emits the kernel."""
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """Returns what `explain` shows."""
+
+    def __call__(self, output: AttentionOutput) -> dict[str, jax.Array]:
+        """Returns each wanted gradient by its operand's name and of its type, given the forward pass's output."""
+
+
 class Backend(Protocol):
     """A `Backend` runs the operations on one kind of hardware. Its results are defined by `reference/`."""
 
@@ -253,6 +264,9 @@ class Backend(Protocol):
 
     def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> AttentionKernel | Unsupported:
         """Plans attention for a call that has queries and keys, of which none are prepared."""
+
+    def plan_attention_backward(self, problem: AttentionBackward) -> AttentionBackwardKernel | Unsupported:
+        """Plans the gradient of a call that has queries and keys. Keys and values that are wanted do not repeat."""
 
     def plan_append(
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None

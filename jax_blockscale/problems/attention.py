@@ -71,6 +71,15 @@ class AttentionOutput(NamedTuple):
     log_sum_exp: jax.Array  # float32 [B, T, N]
 
 
+class AttentionBackward(NamedTuple):
+    """An `AttentionBackward` asks for some gradients of an attention call, whose options are not `is_fp8`."""
+
+    operands: AttentionOperands
+    options: AttentionOptions
+    cotangent: jax.Array  # the cotangent of the result
+    wanted: tuple[str, ...]  # the names of the operands whose gradients to compute, none of which is quantized
+
+
 def key_count(operands: AttentionOperands, options: AttentionOptions) -> int:
     """Returns S, which for a cache is its capacity."""
     return operands.key.shape[1] if options.capacity is None else options.capacity

@@ -24,7 +24,7 @@ from jax_blockscale.backends.interface import (
 )
 from jax_blockscale.formats import E2M1, RULES, SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
-from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions
+from jax_blockscale.problems.attention import AttentionBackward, AttentionOperands, AttentionOptions
 from jax_blockscale.problems.groups import Groups, Segments, group_bounds
 from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.reference import exact
@@ -57,6 +57,9 @@ class Cpu:
 
     def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> CpuAttention:
         return CpuAttention(operands, options)
+
+    def plan_attention_backward(self, problem: AttentionBackward) -> Unsupported:
+        return Unsupported("only sm90 has a backward kernel for attention")
 
     def plan_append(self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Unsupported:
         return _LEFT_TO_XLA

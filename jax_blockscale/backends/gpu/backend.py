@@ -16,6 +16,7 @@ from jax_blockscale.backends.gpu.attention import append
 from jax_blockscale.backends.gpu.epilogue import apply
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.interface import (
+    AttentionBackwardKernel,
     EpilogueProblem,
     MatmulArrays,
     MatmulProblem,
@@ -23,6 +24,7 @@ from jax_blockscale.backends.interface import (
     QuantizeProblem,
     Unsupported,
 )
+from jax_blockscale.problems.attention import AttentionBackward
 from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, choose_tensor_scale
@@ -50,6 +52,9 @@ class GpuBackend(abc.ABC):
         self, rows: jax.Array, row_indices: jax.Array, weights: jax.Array, dtype: np.dtype
     ) -> MaybeKernel[jax.Array]:
         return lambda: self.launch(moe.combine(rows, row_indices, weights, dtype))[0]
+
+    def plan_attention_backward(self, problem: AttentionBackward) -> AttentionBackwardKernel | Unsupported:
+        return Unsupported("only sm90 has a backward kernel for attention")
 
     def plan_append(
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None

@@ -101,13 +101,13 @@ class Parameters:
         self.results[name := name or f"result{len(self.results)}"] = Result(type.shape, type.dtype)
         return name
 
-    def updated(self, array: jax.Array) -> tuple[str, str]:
+    def updated(self, array: jax.Array, name: str | None = None) -> tuple[str, str]:
         """Passes `array` to be updated in place, and returns the names of an operand's and a result's pointers.
 
         The two share one buffer, so whatever the kernel does not write keeps its value.
         """
         self.aliases[len(self.operands)] = len(self.results)
-        return self.operand(array), self.result(array)
+        return self.operand(array), self.result(array, name)
 
     def struct(self, type: str, **fields: int | float | Sequence[int]) -> str:
         """Passes a struct of 32-bit fields. The source does not compile unless the C++ struct has these, in order."""

@@ -13,7 +13,7 @@ from jax_blockscale import checks
 from jax_blockscale.array import regroup
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
-from jax_blockscale.ops.attention.primitive import attend
+from jax_blockscale.ops.attention.attend import attend
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.precision import Precision, PrecisionLike

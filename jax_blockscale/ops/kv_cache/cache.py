@@ -18,7 +18,7 @@ from jax_blockscale.array.trees import OwnsArrays
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.attention import api
-from jax_blockscale.ops.attention.primitive import attend
+from jax_blockscale.ops.attention.attend import attend
 from jax_blockscale.ops.kv_cache import paging
 from jax_blockscale.ops.kv_cache.append import append, stored_format
 from jax_blockscale.precision import Precision, PrecisionLike

@@ -7,6 +7,20 @@
 
 namespace jbs::attention {
 
+// Returns `transform` of eight neighbouring channels in a row of an accumulator. A quad of lanes has 32 channels in
+// pairs, and trades those.
+template <class Out>
+__forceinline__ Vector<Out, 8> gather_eight_channels(const auto& accumulator, int half, int index,
+                                                     const auto& transform) {
+  using Bits = Conditional<sizeof(Out) == 2, u32, u64>;
+  Vector<Bits, 4> pairs;
+  static_for<4>([&](int i) {
+    const float* own = &accumulator.values[16 * index + 4 * i + 2 * half];
+    pairs[i] = __builtin_bit_cast(Bits, narrow<Out>(Pair<float>{transform(own[0]), transform(own[1])}));
+  });
+  return __builtin_bit_cast(Vector<Out, 8>, transposed_in_quad(pairs));
+}
+
 // In `Softmax16Bit`, the second matmul accumulates straight into `out`.
 template <Features F, int kKeys, int kChannels, class T>
 struct Softmax16Bit {
@@ -22,16 +36,9 @@ struct Softmax16Bit {
   float final_max(int half) const { return p.row_max[half].value; }
   float final_sum(int half) const { return sum_of_lanes<4>(p.row_sum[half]); }
 
-  // Returns eight neighbouring channels of the result. A quad of lanes has 32 channels in pairs, and trades those.
   template <class Out>
   __forceinline__ Vector<Out, 8> eight_channels(int half, int index, const auto& normalise) const {
-    using Bits = Conditional<sizeof(Out) == 2, u32, u64>;
-    Vector<Bits, 4> pairs;
-    static_for<4>([&](int i) {
-      const float* own = &out.values[16 * index + 4 * i + 2 * half];
-      pairs[i] = __builtin_bit_cast(Bits, narrow<Out>(Pair<float>{normalise(own[0]), normalise(own[1])}));
-    });
-    return __builtin_bit_cast(Vector<Out, 8>, transposed_in_quad(pairs));
+    return gather_eight_channels<Out>(out, half, index, normalise);
   }
 };
 

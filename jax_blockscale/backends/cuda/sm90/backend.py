@@ -6,7 +6,7 @@ from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.backend import CudaBackend
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm90.attention import flash
+from jax_blockscale.backends.cuda.sm90.attention import backward, flash
 from jax_blockscale.backends.cuda.sm90.matmul import codegen, cost, dequant_to_fp8, epilogue, operands
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import FP8_PAIRS, OperandFormats
@@ -16,6 +16,7 @@ from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
+from jax_blockscale.problems.attention import AttentionBackward
 
 
 class Sm90(CudaBackend):
@@ -52,3 +53,6 @@ class Sm90(CudaBackend):
 
     def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:
         return flash.choose(problem, gpu)
+
+    def plan_attention_backward(self, problem: AttentionBackward) -> backward.Backward | Unsupported:
+        return backward.plan(self, problem, self.gpu)

@@ -1,12 +1,14 @@
 """This module writes the C++ wrappers of Hopper's warpgroup MMA (`wgmma`), whose instruction lists every register."""
 
 
-def source(name: str, columns: int, types: str, from_registers: bool, transposes_b: bool = False) -> str:
+def source(
+    name: str, columns: int, types: str, from_registers: bool, transposes_b: bool = False, transposes_a: bool = False
+) -> str:
     """Returns the definition of `name<kAdds>(acc, a, b)`, which cc/kernels/sm90/wgmma.cuh describes.
 
     `types` is the instruction's suffix: the types of the accumulator, A and B. With `from_registers`, A is in
     registers, and not in shared memory. With `transposes_b`, B has its columns contiguous in shared memory, and not its
-    K.
+    K. With `transposes_a`, so has A its rows.
     """
     count, is_integer, is_16_bit = columns // 2, types.startswith("s32"), types.endswith("16")
     acc = ", ".join(f"%{i}" for i in range(count))
@@ -17,7 +19,7 @@ def source(name: str, columns: int, types: str, from_registers: bool, transposes
     else:
         type, a, inputs = "u64", f"%{count + 2}", '"l"(a)'
     signs = "" if is_integer else ", 1, 1"
-    transposes = f"{'' if from_registers else ', 0'}, {int(transposes_b)}" if is_16_bit else ""
+    transposes = f"{'' if from_registers else f', {int(transposes_a)}'}, {int(transposes_b)}" if is_16_bit else ""
     return f"""\
 template <bool kAdds>
 __forceinline__ void {name}(Accumulator<{columns}{", int" * is_integer}>& acc, {type} a, u64 b) {{

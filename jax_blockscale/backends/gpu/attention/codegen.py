@@ -174,9 +174,14 @@ using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};
 
     def problem(self) -> str:
         """Declares the sizes and all operands but the query, keys and values, and returns the C++ `Problem`."""
+        members = (self.sizes(), *map(self.parameters.operand, self._problem.operands[3:]))
+        return f"attention::Problem<F, Bias>{{{', '.join(members)}}}"
+
+    def sizes(self) -> str:
+        """Declares the `Sizes`, and returns them."""
         p = self._problem
         operands, options, cap = p.operands, p.options, (p.options.soft_cap or 1) * _LOG2_E
-        sizes = self.parameters.struct(
+        return self.parameters.struct(
             "Sizes",
             batch=p.batch,
             queries=p.queries,
@@ -192,8 +197,6 @@ using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};
             mask=_dense_shape(operands.mask),
             sinks=_dense_shape(operands.sinks),
         )
-        members = (sizes, *map(self.parameters.operand, operands[3:]))
-        return f"attention::Problem<F, Bias>{{{', '.join(members)}}}"
 
     def reader(self, array: KVArray) -> cpp.Object:
         """Declares the leaves of queries, keys or values, and returns their reader from qkv_reader.cuh."""

@@ -1,1 +1,1 @@
-"""This package plans the flash attention kernel for Hopper. It is all in `flash.py`."""
+"""This package plans attention on Hopper: the forward pass in `flash.py`, and its gradient in `backward.py`."""

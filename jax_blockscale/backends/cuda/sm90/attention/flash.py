@@ -115,18 +115,22 @@ def _needs_paged_loader(problem: Problem) -> bool:
     return is_packed or operands.page_table is not None or problem.options.is_ring
 
 
+def declare_tiles(d: Declarations, array: jax.Array, rows: int, is_head_major: bool = False) -> str:
+    """Declares the tensor map by which TMA copies `rows` tokens of one head of a 16-bit array, an atom at a time."""
+    sequences, outer, inner, length = array.shape
+    axes = [(inner, length), (outer, inner * length)]
+    (heads, head_stride), (tokens, token_stride) = axes[::-1] if is_head_major else axes
+    sizes, strides = (length, heads, tokens, sequences), (1, head_stride, token_stride, outer * inner * length)
+    box = (_ATOM_CHANNELS, 1, rows, 1)
+    return d.parameters.tensor_map(TensorMap(d.parameters.operand(array), 2, sizes, strides, box))
+
+
 def _loader_16bit(d: Declarations, problem: Problem, c: Config) -> str:
     """Declares the operands, and returns the loader for 16-bit MMAs. XLA splits into terms what TMA is to copy."""
 
     def tensor_map(array: jax.Array, rows: int, is_head_major: bool) -> str:
         array = array if problem.terms == 1 else as_bfloat16(array.astype(jnp.float32))
-        sequences, outer, inner, length = array.shape
-        axes = [(inner, length), (outer, inner * length)]
-        (heads, head_stride), (tokens, token_stride) = axes[::-1] if is_head_major else axes
-        sizes, strides = (length, heads, tokens, sequences), (1, head_stride, token_stride, outer * inner * length)
-        return d.parameters.tensor_map(
-            TensorMap(d.parameters.operand(array), 2, sizes, strides, (_ATOM_CHANNELS, 1, rows, 1))
-        )
+        return declare_tiles(d, array, rows, is_head_major)
 
     operands = problem.operands
     queries = tensor_map(operands.query, c.queries, is_head_major=False)

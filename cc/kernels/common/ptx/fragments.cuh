@@ -1,0 +1,28 @@
+// This file wraps Hopper's instructions on words of two 16-bit floats, of which MMA operands are made.
+#pragma once
+
+#include "common/ptx/mbarrier_cluster.cuh"
+
+namespace jbs::sm90 {
+
+// Stores a warp's fragments of an A operand, which are 16 rows of 16 values. Lane l gives the address of eight values:
+// those in half `l / 16` of row `l % 16`.
+inline void store_fragment(void* to, const Fragment& fragment) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(to)),
+               "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
+               : "memory");
+}
+
+// Returns two values of type T, with zero in the place of NaN.
+template <class T>
+inline u32 without_nans(u32 pair) {
+  u32 keeps;
+  if constexpr (kSame<T, bfloat16>) {
+    asm("set.num.u32.bf16x2 %0, %1, %1;" : "=r"(keeps) : "r"(pair));
+  } else {
+    asm("set.num.u32.f16x2 %0, %1, %1;" : "=r"(keeps) : "r"(pair));
+  }
+  return pair & keeps;
+}
+
+}  // namespace jbs::sm90

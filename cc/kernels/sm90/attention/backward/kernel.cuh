@@ -1,0 +1,210 @@
+// This is the backward kernel of attention for Hopper. config.cuh defines its terms.
+//
+// The kernel is persistent and warp-specialised. A CTA keeps a tile of keys and values in shared memory, and each step
+// takes one tile of one head's queries and cotangents. S and dP are computed transposed, so P and dS are the next
+// matmuls' operands straight from registers. Only dS also goes through shared memory, for dQ. A CTA has two consumer
+// warpgroups, and a third warpgroup in which one warp is the producer and two are dQ's writers.
+//
+// Who waits on whom:
+// - The producer tells the others each tile of keys, and refills a stage once every consumer warp has released it.
+// - Before its block of dQ, a consumer waits for the other's dS. There are two buffers of dS, and two sets of barriers
+//   for them, so one consumer may run most of a step ahead, and do its softmax during the other's MMAs.
+// - A consumer waits for a free stage of dQ, and that stage's writer waits for both consumers to fill it.
+// - A writer waits for the CTA with the previous tile of keys to have added to the same tile of dQ (scheduler.cuh).
+#pragma once
+
+#include "sm90/attention/backward/gradients.cuh"
+#include "sm90/attention/backward/mainloop.cuh"
+#include "sm90/attention/backward/scheduler.cuh"
+
+namespace jbs::attention {
+
+// `BackwardInputs` has what the producer loads. The maps' axes are channels, heads, tokens and sequences.
+template <BackwardConfig C>
+struct BackwardInputs {
+  const TensorMap &queries, &keys, &values, &cotangents;
+  const QueryStatistics<C.queries>* statistics;  // [sequences, heads, query tiles]
+};
+
+template <BackwardConfig C, Features F, class T>
+class AttentionBackward {
+  static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
+  using Mainloop = BackwardMainloop<C, F, T>;
+  static constexpr int kRounds = DqBlocks<C, F>::kRounds;
+
+ public:
+  using Shared = BackwardShared<C, F>;
+
+  template <class Out>
+  __forceinline__ static void run(const auto& scheduler, const BackwardInputs<C>& inputs, const DqSums<C, F>& dq,
+                                  Out* dk, Out* dv) {
+    extern __shared__ __align__(1024) u8 memory[];
+    Shared& shared = *reinterpret_cast<Shared*>(memory);
+    if (threadIdx.x == 0) {
+      shared.init();
+      fence_barrier_init();
+    }
+    __syncthreads();
+
+    if (const int group = warpgroup_index(); group == kConsumers) {
+      shrink_registers<kProducerRegisters>();
+      if (const int warp = warp_index() % 4; warp < kDqWriters) {
+        write_dq(shared, scheduler, dq, warp);
+      } else if (warp == kDqWriters) {
+        produce(shared, scheduler, inputs);
+      }
+    } else {
+      grow_registers<kConsumerRegisters>();
+      consume(shared, scheduler, group, dk, dv);
+    }
+  }
+
+ private:
+  __forceinline__ static void produce(Shared& shared, const auto& scheduler, const BackwardInputs<C>& inputs) {
+    typename Shared::Work::Producer announcements{shared.work, shared.work_barriers};
+    typename Shared::Keys::Producer keys{shared.keys, shared.key_barriers};
+    typename Shared::Queries::Producer queries{shared.queries, shared.query_barriers};
+    const auto load = [](auto& tile, const TensorMap& map, int head, int token, int sequence, Barrier& barrier) {
+      static_for<F.head_size / 64>(
+          [&](int i) { map.load(&tile.atoms[i], int4{64 * i, head, token, sequence}, barrier); });
+    };
+
+    while (true) {
+      const KeyTile work = scheduler.take();
+      announcements.put(threadIdx.x % 32 == 0, work);
+      if (!scheduler.is_work(work)) return;
+      bool has_keys = false;
+      scheduler.for_each_step(work, [&](int query_tile, int head) __attribute__((always_inline)) {
+        constexpr int kStatisticsBytes = sizeof(*inputs.statistics);
+        queries.produce(2 * sizeof(SmemTile<C.queries, F.head_size>) + kStatisticsBytes, [&](auto& stage, Barrier& full) {
+          load(stage.queries, inputs.queries, head, query_tile * C.queries, work.sequence, full);
+          load(stage.cotangents, inputs.cotangents, head, query_tile * C.queries, work.sequence, full);
+          load_bytes<1>(&stage.statistics, &inputs.statistics[scheduler.query_tile_index(work, query_tile, head)],
+                        kStatisticsBytes, full, CachePolicy::choose(false));
+        });
+        // The keys come after the first queries, since their one stage is the last to come free.
+        if (has_keys) return;
+        has_keys = true;
+        const int page = u32(work.sequence) % scheduler.problem.sizes.pages;
+        keys.produce(sizeof(shared.keys), [&](auto& stage, Barrier& full) {
+          load(stage.keys, inputs.keys, work.kv_head, work.index * C.keys, page, full);
+          load(stage.values, inputs.values, work.kv_head, work.index * C.keys, page, full);
+        });
+      });
+    }
+  }
+
+  // Calls `visit` with each tile of keys that the producer takes.
+  __forceinline__ static void for_each_key_tile(Shared& shared, const auto& scheduler, auto visit) {
+    typename Shared::Work::Consumer announcements{shared.work, shared.work_barriers};
+    while (true) {
+      const KeyTile work = uniform(announcements.acquire());
+      announcements.release_current();
+      if (!scheduler.is_work(work)) return;
+      visit(work);
+    }
+  }
+
+  __forceinline__ static void write_dq(Shared& shared, const auto& scheduler, const DqSums<C, F>& dq, int writer) {
+    typename Shared::Dq::Consumer partials{shared.dq, shared.dq_barriers};
+    for_each_key_tile(shared, scheduler, [&](const KeyTile& work) __attribute__((always_inline)) {
+      scheduler.for_each_step(work, [&](int query_tile, int head) __attribute__((always_inline)) {
+        static_for<kRounds>([&](int round) __attribute__((always_inline)) {
+          if ((partials.cursor.stage + 1) % kDqWriters != writer) return partials.cursor.advance();
+          dq.add(partials, work, query_tile, scheduler.query_tile_index(work, query_tile, head) * kRounds + round);
+        });
+      });
+    });
+  }
+
+  template <class Out>
+  __forceinline__ static void consume(Shared& shared, const auto& scheduler, int consumer, Out* dk, Out* dv) {
+    typename Shared::Keys::Consumer keys{shared.keys, shared.key_barriers};
+    typename Shared::Queries::Consumer queries{shared.queries, shared.query_barriers};
+    typename Shared::Dq::Producer partials{shared.dq, shared.dq_barriers};
+    const auto& problem = scheduler.problem;
+    const Sizes& sizes = problem.sizes;
+    int buffer = 0;
+
+    for_each_key_tile(shared, scheduler, [&](const KeyTile& work) __attribute__((always_inline)) {
+      // Prologue: find which queries see this thread's keys, and wait for the keys.
+      Mainloop mainloop(shared.keys.payloads[0], consumer);
+      const Sequence sequence = problem.sequence(work.sequence);
+      const auto row = [&](int half) -> KeyRow {
+        const int key = work.index * C.keys + mainloop.first_key() + fragment_row() + 8 * half;
+        const u64 index = u64(work.sequence) * sizes.keys + min(key, sizes.keys - 1);
+        return {key, scheduler.queries_of(sequence, key), F.has_segments ? __ldg(&problem.key_segments[index]) : 0};
+      };
+      const KeyRow rows[] = {row(0), row(1)};
+      if (!work.is_empty()) {
+        keys.acquire();
+        mainloop.clean_keys(sequence.keys - work.index * C.keys);
+      }
+
+      scheduler.for_each_step(work, [&](int query_tile, int head) __attribute__((always_inline)) {
+        // Issue S and dP, and compute P while dP runs.
+        typename Mainloop::Softmax softmax;
+        softmax.load_segments(problem, work.sequence, query_tile * C.queries);
+        const auto& stage = queries.acquire();
+        mainloop.start_scores(softmax, stage);
+        wait_for_mma_groups<1>();
+        pin(softmax.scores);
+        softmax.exponentiate(sizes, stage.statistics);
+        pin(softmax.scores);
+
+        // Compute dS, and give it to the other consumer.
+        wait_for_mma_groups<0>();
+        pin(softmax.gradients);
+        softmax.differentiate(sizes, stage.statistics);
+        softmax.mask(problem, rows, work.sequence, head, query_tile * C.queries);
+        softmax.cast();
+        if constexpr (C.variant & 2) mainloop.start_dv(softmax, stage);
+        mainloop.store_ds(softmax, shared.ds[buffer]);
+        arrive_at(kDsBarriers + kConsumers * buffer + consumer, kConsumerThreads);
+
+        // Issue dV and dK, and once the other consumer's dS is there too, dQ.
+        Accumulator<64> dq;
+        if constexpr (!(C.variant & 2)) mainloop.start_dv(softmax, stage);
+        if constexpr (!(C.variant & 1)) mainloop.start_dk(softmax, stage);
+        sync_threads(kDsBarriers + kConsumers * buffer + 1 - consumer, kConsumerThreads);
+        mainloop.start_dq(dq, shared.ds[buffer], 0);
+        if constexpr (C.variant & 1) {
+          mainloop.start_dk(softmax, stage);
+          wait_for_mma_groups<1>();
+        } else {
+          wait_for_mma_groups<1>();
+          mainloop.finish_dk_and_dv(softmax);
+          queries.release_current();
+        }
+
+        // Give each block of dQ to a writer.
+        static_for<kRounds>([&](int round) __attribute__((always_inline)) {
+          if (round > 0) mainloop.start_dq(dq, shared.ds[buffer], round);
+          if constexpr (!(C.variant & 1)) wait_for_mma_groups<0>();
+          pin(dq);
+          partials.write([&](DqPartial& partial) { partial.store(dq, consumer); });
+        });
+        if constexpr (C.variant & 1) {
+          wait_for_mma_groups<0>();
+          mainloop.finish_dk_and_dv(softmax);
+          queries.release_current();
+        }
+        buffer ^= 1;
+      });
+      keys.release_current(!work.is_empty());
+
+      // Epilogue: store dK and dV, which are zeros for keys that no query sees.
+      if constexpr (C.has_kv_gradients) {
+        static_for<2>([&](int half) __attribute__((always_inline)) {
+          const int key = rows[half].key;
+          const u64 index = (u64(work.sequence) * sizes.keys + key) * F.kv_heads + work.kv_head;
+          const u64 offset = index * F.head_size + mainloop.first_channel();
+          store_row(dk + offset, key < sizes.keys, mainloop.dk, half, natural_scale(sizes));
+          store_row(dv + offset, key < sizes.keys, mainloop.dv, half, 1);
+        });
+      }
+    });
+  }
+};
+
+}  // namespace jbs::attention
