@@ -93,6 +93,12 @@ def test_attention_gradients_sum_over_the_shards_that_share_keys(rng, mesh):
     assert set(run.collectives) == {"all-reduce"}
 
 
+def test_a_sharded_gradient_runs_the_forward_pass_once(rng, mesh):
+    gradient = jax.grad(lambda x: (jbs.dot_product_attention(x, x, x) ** 2).sum())
+    x = jax.device_put(host_normal(rng, 2, 5, 8, 8), NamedSharding(mesh, P("data", None, "model")))
+    assert [report.op for report in jbs.explain(gradient, x)] == ["attention", "attention_backward"]
+
+
 def decode(cache, query, key):
     cache = cache.append(key, -key)
     return cache.attend(query), cache

@@ -126,6 +126,11 @@ def prefill(format=None, dtype=jnp.bfloat16, last_key=1, **options):
     return make
 
 
+def prefill_gradient(rng, backend):
+    attend, operands = prefill()(rng, backend)
+    return jax.grad(lambda *x: (attend(*x).astype(jnp.float32) ** 2).sum(), (0, 1, 2)), operands
+
+
 def decode(format, **options):
     def make(rng, backend):
         def run(cache, query, key, value):
@@ -182,6 +187,7 @@ FAMILIES = {
         "folding": hopper_tile(Pair("fp8_1x128", "mxfp4"), lambda c: c.looks_ahead and c.tma_store),
         "multicast": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.cluster_blocks == 2),
         "transposed_accumulators": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.tma_store, _gelu_and_residual),
+        "prefill_gradient": prefill_gradient,
         "pdl": matmul("fp8_1x128", "fp8_1x128", 19, quantizes=True),
         "folded_rows": matmul("mxfp8_e4m3", "mxfp8_e4m3", 70),
         "dequant_to_fp8": matmul("fp8_1x128", "mxfp4", 2051),

@@ -17,7 +17,7 @@ __forceinline__ void store_row(Out* row, bool exists, const Accumulator<kChannel
 }
 
 // Returns the scale that the caller gave, which dQ and dK lack until they are stored.
-inline float natural_scale(const Sizes& sizes) { return sizes.scale / kLog2E; }
+inline float natural_scale(const Sizes& sizes) { return sizes.scale * (1 / kLog2E); }
 
 // `DqSums` has dQ's float32 sums over the tiles of keys. Both arrays are [sequences, heads, query tiles, rounds].
 template <BackwardConfig C, Features F>

@@ -102,6 +102,7 @@ class AttentionBackward {
       announcements.release_current();
       if (!scheduler.is_work(work)) return;
       visit(work);
+      __syncwarp();  // without this, ptxas takes the loop to diverge, and uses no uniform registers in it
     }
   }
 
@@ -147,24 +148,32 @@ class AttentionBackward {
         softmax.load_segments(problem, work.sequence, query_tile * C.queries);
         const auto& stage = queries.acquire();
         mainloop.start_scores(softmax, stage);
-        wait_for_mma_groups<1>();
+        wait_for_mma_groups<F.has_soft_cap ? 0 : 1>();
         pin(softmax.scores);
+        if constexpr (F.has_soft_cap) pin(softmax.gradients);
         softmax.exponentiate(sizes, stage.statistics);
+        softmax.mask(problem, rows, work.sequence, head, query_tile * C.queries);
         pin(softmax.scores);
 
         // Compute dS, and give it to the other consumer.
-        wait_for_mma_groups<0>();
+        if constexpr (C.variant & 4) {
+          softmax.cast_p();
+          mainloop.start_dv(softmax, stage);
+          wait_for_mma_groups<1>();
+        } else {
+          wait_for_mma_groups<0>();
+        }
         pin(softmax.gradients);
-        softmax.differentiate(sizes, stage.statistics);
-        softmax.mask(problem, rows, work.sequence, head, query_tile * C.queries);
-        softmax.cast();
+        softmax.differentiate(stage.statistics);
+        if constexpr (!(C.variant & 4)) softmax.cast_p();
+        softmax.cast_ds();
         if constexpr (C.variant & 2) mainloop.start_dv(softmax, stage);
         mainloop.store_ds(softmax, shared.ds[buffer]);
         arrive_at(kDsBarriers + kConsumers * buffer + consumer, kConsumerThreads);
 
         // Issue dV and dK, and once the other consumer's dS is there too, dQ.
         Accumulator<64> dq;
-        if constexpr (!(C.variant & 2)) mainloop.start_dv(softmax, stage);
+        if constexpr (!(C.variant & 6)) mainloop.start_dv(softmax, stage);
         if constexpr (!(C.variant & 1)) mainloop.start_dk(softmax, stage);
         sync_threads(kDsBarriers + kConsumers * buffer + 1 - consumer, kConsumerThreads);
         mainloop.start_dq(dq, shared.ds[buffer], 0);

@@ -31,15 +31,17 @@ class BackwardMainloop {
   int first_key() const { return kSharesKeys ? 0 : 64 * consumer_; }
   int first_channel() const { return kSharesKeys ? kChannels * consumer_ : 0; }
 
-  // Sets to zero the keys from `count` on, and any NaN in the others, since dQ multiplies even hidden keys by a dS of
-  // zero. A query that does see a NaN has one in its log-sum-exp too. Both consumers must call this.
+  // Sets to zero the keys and values from `count` on, and any NaN in the others, since even hidden ones are multiplied,
+  // by zero. A query that does see a NaN has one in its statistics too. Both consumers must call this.
   __forceinline__ void clean_keys(int count) {
-    auto* vectors = reinterpret_cast<Vector<u32, 4>*>(&tile_.keys);
-    static_for<sizeof(Keys) / 16 / kConsumerThreads>([&](int pass) {
-      const int index = pass * kConsumerThreads + threadIdx.x, row = index / (kSwizzleBytes / 16) % C.keys;
-      auto vector = load_vector<Vector<u32, 4>>(&vectors[index]);
-      static_for<4>([&](int i) { vector[i] = row < count ? without_nans<T>(vector[i]) : 0; });
-      store_vector(&vectors[index], vector);
+    constexpr int kRowThreads = kSwizzleBytes / 16, kPassRows = kConsumerThreads / kRowThreads;
+    auto* own = reinterpret_cast<Vector<u32, 4>*>(&tile_) + threadIdx.x;
+    const int rows_left = count - int(threadIdx.x / kRowThreads);
+    static_for<sizeof(tile_) / 16 / kConsumerThreads>([&](int pass) {
+      const bool exists = pass * kPassRows % C.keys < rows_left;
+      auto vector = load_vector<Vector<u32, 4>>(own + pass * kConsumerThreads);
+      static_for<4>([&](int i) { vector[i] = exists ? without_nans<T>(vector[i]) : 0; });
+      store_vector(own + pass * kConsumerThreads, vector);
     });
     fence_async_proxy();
     sync_threads(kCleanKeysBarrier, kConsumerThreads);

@@ -29,29 +29,19 @@ struct SoftmaxGradient {
     }
   }
 
-  // Does the work that needs only S. That gives P, or with a soft cap only the tanh, whose slope dS needs too.
+  // Computes P. With a soft cap this needs dP too, which it multiplies by the slope of the tanh while it has that.
   __forceinline__ void exponentiate(const Sizes& sizes, const QueryStatistics<kQueries>& statistics) {
     static_for<kQueries / 2>([&](int i) {
-      float& score = scores.values[i];
-      score = F.has_soft_cap ? fast_tanh(score * sizes.scale * sizes.inverse_cap)
-                             : fast_exp2(fmaf(score, sizes.scale, -of_query(statistics.log_sum_exp, i)));
-    });
-  }
-
-  // Computes dS, but for the factor of the scale.
-  __forceinline__ void differentiate(const Sizes& sizes, const QueryStatistics<kQueries>& statistics) {
-    static_for<kQueries / 2>([&](int i) {
       float &score = scores.values[i], &gradient = gradients.values[i];
-      gradient -= of_query(statistics.delta, i);
       if constexpr (F.has_soft_cap) {
-        gradient *= fmaf(-score, score, 1);
-        score = fast_exp2(fmaf(score, sizes.cap, -of_query(statistics.log_sum_exp, i)));
+        score = fast_tanh(score * sizes.scale * sizes.inverse_cap);
+        gradient = (gradient - of_query(statistics.delta, i)) * fmaf(-score, score, 1);
       }
-      gradient *= score;
+      score = fast_exp2(fmaf(score, F.has_soft_cap ? sizes.cap : sizes.scale, -of_query(statistics.log_sum_exp, i)));
     });
   }
 
-  // Sets P and dS to zero, whatever they hold, where the query does not see the key. Without a dense mask, only the
+  // Sets P to zero, whatever it holds, where the query does not see the key. Without a dense mask, only the
   // tiles at the edge of a window, a length or a segment pay for this.
   __forceinline__ void mask(const auto& problem, const KeyRow (&rows)[2], int sequence, int head, int first_query) {
     bool sees_all =
@@ -71,21 +61,29 @@ struct SoftmaxGradient {
         const KeyRow& row = rows[half];
         bool sees = row.queries.has(query) && row.segment == segment;
         if constexpr (F.has_mask) sees &= problem.mask[shape.row_offset(sequence, head, query) + shape.column(row.key)];
-        const int i = n / 2 * 4 + 2 * half + n % 2;
-        scores.values[i] = sees ? scores.values[i] : 0;
-        gradients.values[i] = sees ? gradients.values[i] : 0;
+        float& score = scores.values[n / 2 * 4 + 2 * half + n % 2];
+        score = sees ? score : 0;
       });
     });
   }
 
-  __forceinline__ void cast() {
-    static_for<kQueries / 4>([&](int i) {
-      p[i / 4][i % 4] = probability_terms<T, 1>({scores.values[2 * i], scores.values[2 * i + 1]})[0];
-      ds[i / 4][i % 4] = probability_terms<T, 1>({gradients.values[2 * i], gradients.values[2 * i + 1]})[0];
+  // Computes dS, but for the factor of the scale.
+  __forceinline__ void differentiate(const QueryStatistics<kQueries>& statistics) {
+    static_for<kQueries / 2>([&](int i) {
+      if constexpr (!F.has_soft_cap) gradients.values[i] -= of_query(statistics.delta, i);
+      gradients.values[i] *= scores.values[i];
     });
   }
 
+  __forceinline__ void cast_p() { cast(p, scores); }
+  __forceinline__ void cast_ds() { cast(ds, gradients); }
+
  private:
+  __forceinline__ static void cast(Fragment (&operand)[kQueries / 16], const Accumulator<kQueries>& from) {
+    static_for<kQueries / 4>(
+        [&](int i) { operand[i / 4][i % 4] = probability_terms<T, 1>({from.values[2 * i], from.values[2 * i + 1]})[0]; });
+  }
+
   // Returns the statistic of the query that an accumulator's element `index` belongs to.
   static float of_query(const float* statistic, int index) {
     return load_vector<Pair<float>>(statistic + index / 4 * 8 + fragment_column())[index % 2];

@@ -28,7 +28,7 @@ from jax_blockscale.reference.dequantize import dequantize
 _SHARED_BYTES = 227 * 1024  # all that a CTA can have
 _PARTIAL_FLOATS = 2 * 64 * 64  # the size of a `DqPartial`
 _SECTION_HEADS = 16  # with fewer KV heads in a section, CTAs wait for one another; with more, L2 is of less use
-_VARIANT = 0
+_VARIANT = 4
 
 
 @dataclasses.dataclass(frozen=True)
