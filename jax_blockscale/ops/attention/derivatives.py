@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
 from jax_blockscale.backends import registry
@@ -141,7 +142,8 @@ def _jvp(
     def of_leaves(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(definition(*tree.unflatten(leaves), **params))
 
-    return jvp_of_perturbed(of_leaves, tuple(primals), tuple(tangents))
+    leaves = tuple(SymbolicZero(x.aval) if isinstance(x, ad.Zero) else x for x in tangents)  # a `Zero` is no leaf
+    return jvp_of_perturbed(of_leaves, tuple(primals), leaves)
 
 
 def _transpose_tangent(cotangents: Sequence[Any], *leaves: Any, tree: Any, options: AttentionOptions) -> list[Any]:
