@@ -8,7 +8,7 @@ from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput, KVArray, KVView
-from jax_blockscale.reference.attention import fp8
+from jax_blockscale.reference.attention import fp8, key_ranges
 from jax_blockscale.reference.dequantize import dequantize
 
 _BLOCK_LOGITS, _BLOCK_QUERIES = 2**26, 256  # the most logits and queries in a block
@@ -17,7 +17,10 @@ _BLOCK_LOGITS, _BLOCK_QUERIES = 2**26, 256  # the most logits and queries in a b
 def attend(
     operands: AttentionOperands, options: AttentionOptions, precision: lax.Precision = lax.Precision.HIGHEST
 ) -> AttentionOutput:
-    """Computes attention a block of queries at a time, so that memory is linear in the length."""
+    """Computes attention a block of queries at a time, so that memory is linear in the length.
+
+    Unless it `is_fp8`, a block takes only a range of keys around those that it sees.
+    """
     view = KVView.of(operands, options)
     query, key, value = float_operands(operands, options, view)
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
@@ -25,16 +28,20 @@ def attend(
     size = -(-queries // blocks)
     einsum = functools.partial(jnp.einsum, precision=precision)
 
-    @jax.checkpoint  # so that a gradient keeps no block's logits
     def block(index: jax.Array) -> AttentionOutput:
         rows = jnp.minimum(index * size + jnp.arange(size), max(queries - 1, 0))
+        visible = _is_visible(operands, view, rows)
+        widths = key_ranges.widths(operands, options, size) if blocks > 1 else [keys]
+        return key_ranges.on_narrowest(functools.partial(on_keys, rows, visible), visible, widths)
+
+    def on_keys(rows: jax.Array, visible: jax.Array, take: key_ranges.Take) -> AttentionOutput:
         grouped = query[:, rows].reshape(batch, size, key.shape[2], heads // key.shape[2], query.shape[-1])
-        logits = options.scale * lax.collapse(einsum("btkgh,bskh->bkgts", grouped, key), 1, 3)
+        logits = options.scale * lax.collapse(einsum("btkgh,bskh->bkgts", grouped, take(key, 1)), 1, 3)
         if options.soft_cap is not None:
             logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
         if operands.bias is not None:
-            logits += _dense_rows(operands.bias, rows, batch).astype(jnp.float32)
-        logits = jnp.where(_is_visible(operands, view, rows), logits, -jnp.inf)
+            logits += take(_dense_rows(operands.bias, rows, batch), 3).astype(jnp.float32)
+        logits = jnp.where(take(visible, 3), logits, -jnp.inf)
 
         sinks = -jnp.inf if operands.sinks is None else _repeated(operands.sinks, batch)[..., None, None]
         row_max = jnp.maximum(logits.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min), sinks)
@@ -42,15 +49,16 @@ def attend(
         weights = (fp8.exp if options.is_fp8 and keys else jnp.exp)(logits - row_max)
         row_sum = weights.sum(axis=-1, keepdims=True)
         total = row_sum + jnp.exp(sinks - row_max)
-        weights = weights.reshape(batch, *grouped.shape[2:4], size, keys)
-        out = lax.collapse(einsum("bkgts,bskh->bkgth", weights, value), 1, 3)
+        weights = weights.reshape(batch, *grouped.shape[2:4], *weights.shape[2:])
+        out = lax.collapse(einsum("bkgts,bskh->bkgth", weights, take(value, 1)), 1, 3)
         out = jnp.where(row_sum == 0, 0, out / jnp.where(row_sum == 0, 1, total))
         return AttentionOutput(out.astype(operands.query.dtype), lax.stop_gradient(jnp.log(total) + row_max)[..., 0])
 
     def in_order(x: jax.Array) -> jax.Array:
         return lax.collapse(jnp.moveaxis(x, (0, 3), (1, 2)), 1, 3)[:, :queries]
 
-    return view.poison(AttentionOutput._make(map(in_order, lax.map(block, jnp.arange(blocks)))))
+    by_block = lax.map(jax.checkpoint(block), jnp.arange(blocks))  # so that a gradient keeps no block's logits
+    return view.poison(AttentionOutput._make(map(in_order, by_block)))
 
 
 def float_operands(

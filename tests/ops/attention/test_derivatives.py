@@ -10,7 +10,7 @@ import pytest
 import jax_blockscale as jbs
 from support.operands import abstract, host_normal
 from support.oracles import attention_gradient_oracle
-from support.oracles.attention_oracle import TWO_TERMS, every_option, qkv
+from support.oracles.attention_oracle import EXACT, TWO_TERMS, Attention, every_option, qkv
 
 slow = pytest.mark.slow
 ours = functools.partial(jbs.dot_product_attention, is_causal=True, precision="highest")
@@ -105,3 +105,31 @@ def test_explain_lists_the_gradients_that_are_computed():
     gradient = jax.grad(lambda *x: jbs.dot_product_attention(*x).sum(), (0, 2))
     forward, backward = jbs.explain(gradient, *[abstract(1, 8, 2, 16)] * 3, target="reference")
     assert (forward.op, backward.op, backward.config["gradients"]) == ("attention", "attention_backward", "query,value")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"is_causal": True},
+        pytest.param({"local_window_size": (100, 30), "bias": np.linspace(-1, 1, 1100)}, marks=slow),
+        pytest.param({"segment_ids": np.arange(1100)[None] // 400, "query_seq_lengths": [800]}, marks=slow),
+    ],
+    ids=["causal", "window", "segments"],
+)
+def test_blocks_of_queries_that_skip_keys(rng, options):
+    *operands, cotangent = (host_normal(rng, 1, 1100, heads, 8) for heads in (2, 1, 1, 2))
+    attend = functools.partial(jbs.dot_product_attention, **options, implementation="reference")
+    out, gradients = jax.jit(lambda *x: (attend(*x), jax.vjp(attend, *x)[1](cotangent)))(*operands)
+    Attention.of(*operands, **options).check(out, EXACT)
+    expected = attention_gradient_oracle.gradients(cotangent, *operands, **options)
+    for name, gradient in zip(["query", "key", "value"], gradients, strict=True):
+        expected[name].check(gradient, TWO_TERMS)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_window_spares_the_gradient_most_of_its_work():
+    def flops(**options):
+        gradient = jax.grad(lambda x: jbs.dot_product_attention(x, x, x, **options, implementation="reference").sum())
+        return jax.jit(gradient).lower(abstract(1, 8192, 1, 64)).cost_analysis()["flops"]
+
+    assert flops(local_window_size=128) < flops() / 8
