@@ -27,6 +27,12 @@ def attend(backend):
     return functools.partial(jbs.dot_product_attention, implementation=backend)
 
 
+@pytest.fixture
+def largest_tiles(monkeypatch):
+    """Gives a causal call of 2048 keys the tiles of a longer one."""
+    monkeypatch.setattr("jax_blockscale.backends.cuda.sm90.attention.flash._LONG_CAUSAL", 2048)
+
+
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
     ("size", "dtype", "format", "options"),
@@ -100,6 +106,7 @@ def check_heads(out, operands, heads, precision, **options):
     ("size", "format", "compute"),
     [(size, *kind) for size in (64, 128, 256) for kind in [(None, None), (None, "fp8"), ("mxfp4", None)]],
 )
+@pytest.mark.usefixtures("largest_tiles")
 def test_ctas_that_take_many_work_tiles(rng, attend, size, format, compute, options):
     operands = qkv(rng, 2, 2100, 2200, 18, 6, size, format=format)
     options = {**options, "query_seq_lengths": [2100, 700], "key_value_seq_lengths": [2177, 1000]}
@@ -166,6 +173,7 @@ def test_operands_in_several_terms(rng, attend, size, dtype, format, queries, pr
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.usefixtures("largest_tiles")
 def test_only_the_flagged_tiles_of_queries_are_recomputed(rng, attend, size):
     """There is more work than SMs. One head's mean takes in large late keys, and another has a large last value."""
     query, key, value = qkv(rng, 2, 2100, 2100, 12, 6, size)

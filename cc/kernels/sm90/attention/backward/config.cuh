@@ -21,7 +21,6 @@ constexpr int kDqWriters = 2;  // the warps that add to dQ, each of which has a 
 struct BackwardConfig {
   int queries, keys, stages;
   bool has_kv_gradients;
-  int variant;
 };
 
 // A `KeyTile` is the unit of work: a tile of one KV head's keys, and the tiles of queries that may see any of them.

@@ -76,12 +76,13 @@ class AttentionBackward {
       bool has_keys = false;
       scheduler.for_each_step(work, [&](int query_tile, int head) __attribute__((always_inline)) {
         constexpr int kStatisticsBytes = sizeof(*inputs.statistics);
-        queries.produce(2 * sizeof(SmemTile<C.queries, F.head_size>) + kStatisticsBytes, [&](auto& stage, Barrier& full) {
-          load(stage.queries, inputs.queries, head, query_tile * C.queries, work.sequence, full);
-          load(stage.cotangents, inputs.cotangents, head, query_tile * C.queries, work.sequence, full);
-          load_bytes<1>(&stage.statistics, &inputs.statistics[scheduler.query_tile_index(work, query_tile, head)],
-                        kStatisticsBytes, full, CachePolicy::choose(false));
-        });
+        queries.produce(
+            2 * sizeof(SmemTile<C.queries, F.head_size>) + kStatisticsBytes, [&](auto& stage, Barrier& full) {
+              load(stage.queries, inputs.queries, head, query_tile * C.queries, work.sequence, full);
+              load(stage.cotangents, inputs.cotangents, head, query_tile * C.queries, work.sequence, full);
+              load_bytes<1>(&stage.statistics, &inputs.statistics[scheduler.query_tile_index(work, query_tile, head)],
+                            kStatisticsBytes, full, CachePolicy::choose(false));
+            });
         // The keys come after the first queries, since their one stage is the last to come free.
         if (has_keys) return;
         has_keys = true;
@@ -155,48 +156,44 @@ class AttentionBackward {
         softmax.mask(problem, rows, work.sequence, head, query_tile * C.queries);
         pin(softmax.scores);
 
-        // Compute dS, and give it to the other consumer.
-        if constexpr (C.variant & 4) {
-          softmax.cast_p();
-          mainloop.start_dv(softmax, stage);
-          wait_for_mma_groups<1>();
-        } else {
-          wait_for_mma_groups<0>();
-        }
+        // Issue dV. While that runs, compute dS, and give it to the other consumer.
+        softmax.cast_p();
+        mainloop.start_dv(softmax, stage);
+        wait_for_mma_groups<C.has_kv_gradients>();
         pin(softmax.gradients);
         softmax.differentiate(stage.statistics);
-        if constexpr (!(C.variant & 4)) softmax.cast_p();
         softmax.cast_ds();
-        if constexpr (C.variant & 2) mainloop.start_dv(softmax, stage);
         mainloop.store_ds(softmax, shared.ds[buffer]);
         arrive_at(kDsBarriers + kConsumers * buffer + consumer, kConsumerThreads);
 
-        // Issue dV and dK, and once the other consumer's dS is there too, dQ.
+        // Issue dK, and once the other consumer's dS is there too, dQ, whose blocks go to the writers.
         Accumulator<64> dq;
-        if constexpr (!(C.variant & 6)) mainloop.start_dv(softmax, stage);
-        if constexpr (!(C.variant & 1)) mainloop.start_dk(softmax, stage);
-        sync_threads(kDsBarriers + kConsumers * buffer + 1 - consumer, kConsumerThreads);
-        mainloop.start_dq(dq, shared.ds[buffer], 0);
-        if constexpr (C.variant & 1) {
-          mainloop.start_dk(softmax, stage);
-          wait_for_mma_groups<1>();
-        } else {
-          wait_for_mma_groups<1>();
-          mainloop.finish_dk_and_dv(softmax);
-          queries.release_current();
-        }
-
-        // Give each block of dQ to a writer.
-        static_for<kRounds>([&](int round) __attribute__((always_inline)) {
-          if (round > 0) mainloop.start_dq(dq, shared.ds[buffer], round);
-          if constexpr (!(C.variant & 1)) wait_for_mma_groups<0>();
+        const auto start_dq = [&](int round) __attribute__((always_inline)) {
+          if (round == 0) sync_threads(kDsBarriers + kConsumers * buffer + 1 - consumer, kConsumerThreads);
+          mainloop.start_dq(dq, shared.ds[buffer], round);
+        };
+        const auto finish_dq = [&]() __attribute__((always_inline)) {
           pin(dq);
           partials.write([&](DqPartial& partial) { partial.store(dq, consumer); });
-        });
-        if constexpr (C.variant & 1) {
+        };
+        if constexpr (C.stages > 1) {  // dQ goes first, and is stored while dK runs
+          static_assert(kRounds == 1);
+          start_dq(0);
+          mainloop.start_dk(softmax, stage);
+          wait_for_mma_groups<C.has_kv_gradients>();
+          finish_dq();
           wait_for_mma_groups<0>();
-          mainloop.finish_dk_and_dv(softmax);
-          queries.release_current();
+          mainloop.finish_dk_and_dv(softmax, queries);
+        } else {  // dK goes first, so that the only stage is refilled while dQ runs
+          mainloop.start_dk(softmax, stage);
+          start_dq(0);
+          wait_for_mma_groups<1>();
+          mainloop.finish_dk_and_dv(softmax, queries);
+          static_for<kRounds>([&](int round) __attribute__((always_inline)) {
+            if (round > 0) start_dq(round);
+            wait_for_mma_groups<0>();
+            finish_dq();
+          });
         }
         buffer ^= 1;
       });

@@ -61,15 +61,17 @@ class BackwardMainloop {
     fence_async_proxy();
   }
 
-  // These two start dV += P dO, and dK += dS Q.
+  // These two start dV += P dO, and dK += dS Q. Without `has_kv_gradients`, they commit no group.
   __forceinline__ void start_dv(Softmax& softmax, const auto& stage) { start_sum(dv, softmax.p, stage.cotangents); }
   __forceinline__ void start_dk(Softmax& softmax, const auto& stage) { start_sum(dk, softmax.ds, stage.queries); }
 
-  __forceinline__ void finish_dk_and_dv(Softmax& softmax) {
+  // Releases the stage of queries. This must follow the wait for dV and dK.
+  __forceinline__ void finish_dk_and_dv(Softmax& softmax, auto& pipeline) {
     if constexpr (C.has_kv_gradients) {
       pin_operands(dv, softmax.p);
       pin_operands(dk, softmax.ds);
     }
+    pipeline.release_current();
   }
 
   // Starts this consumer's block of dQ = dS^T K.

@@ -80,8 +80,9 @@ struct SoftmaxGradient {
 
  private:
   __forceinline__ static void cast(Fragment (&operand)[kQueries / 16], const Accumulator<kQueries>& from) {
-    static_for<kQueries / 4>(
-        [&](int i) { operand[i / 4][i % 4] = probability_terms<T, 1>({from.values[2 * i], from.values[2 * i + 1]})[0]; });
+    static_for<kQueries / 4>([&](int i) {
+      operand[i / 4][i % 4] = probability_terms<T, 1>({from.values[2 * i], from.values[2 * i + 1]})[0];
+    });
   }
 
   // Returns the statistic of the query that an accumulator's element `index` belongs to.

@@ -27,8 +27,8 @@ from jax_blockscale.reference.dequantize import dequantize
 
 _SHARED_BYTES = 227 * 1024  # all that a CTA can have
 _PARTIAL_FLOATS = 2 * 64 * 64  # the size of a `DqPartial`
-_SECTION_HEADS = 16  # with fewer KV heads in a section, CTAs wait for one another; with more, L2 is of less use
-_VARIANT = 4
+# These are the KV heads in a section, by head size. With fewer, CTAs wait for one another, and with more they miss L2.
+_SECTION_HEADS = {64: 32, 128: 16, 256: 16}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,6 @@ class Config:
     keys: int  # the keys that a CTA holds
     stages: int  # the stages of the queries' pipeline
     has_kv_gradients: bool  # false if keys and values are constants, which spares two of the five matmuls
-    variant: int
 
 
 # These are the largest tiles, and the most stages, that registers and shared memory hold at each head size.
@@ -57,7 +56,7 @@ def plan(backend: GpuBackend, call: AttentionBackward, gpu: Gpu) -> "Backward | 
     if codegen.terms(operands, options) > 1:
         return Unsupported("the backward kernel would round these operands; pass bfloat16 ones, or BF16_BF16_F32")
     size = next(n for n in codegen.HEAD_SIZES if n >= operands.query.shape[-1])
-    return Backward(backend, call, Config(*_SHAPES[size], not {"key", "value"}.isdisjoint(call.wanted), _VARIANT), gpu)
+    return Backward(backend, call, Config(*_SHAPES[size], not {"key", "value"}.isdisjoint(call.wanted)), gpu)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,6 +83,7 @@ class Backward:
         cotangent = cotangent.astype(problem.mma_dtype)
         delta = (output.out.astype(jnp.float32) * cotangent.astype(jnp.float32)).sum(axis=-1)
 
+        delta = lax.optimization_barrier(delta)  # fused with the transpose below, this sum is four times as slow
         statistics = _statistics(output.log_sum_exp, delta, self.shape.queries)
         dtype = np.dtype(jnp.result_type(*plain[:3]))
         main = _main_kernel(problem, self.shape, self.gpu, pad_to(cotangent, problem.head_size), statistics, dtype)
@@ -158,7 +158,7 @@ def _main_kernel(
         p.result(kv_type, f"{name}_gradient") if c.has_kv_gradients else "(float*)nullptr" for name in ("key", "value")
     ]
     spans = p.operand(_segment_spans(problem, c.keys))
-    section = p.integer(ceil_div(heads, max(heads // _SECTION_HEADS, 1)))
+    section = p.integer(ceil_div(heads, max(heads // _SECTION_HEADS[size], 1)))
 
     types = "f32.f16.f16" if problem.mma_dtype == jnp.float16 else "f32.bf16.bf16"
     preamble = f"""{_preamble(d, c)}

@@ -19,6 +19,7 @@ from jax_blockscale.problems.attention import UNBOUNDED
 _ATOM_CHANNELS = 64  # the 16-bit channels in a swizzle atom
 _BARRIER_BYTES = 1024  # the pipelines' barriers, with the padding after them
 _LONG = 2048  # the visible keys from which larger tiles pay
+_LONG_CAUSAL = 8192  # those from which a third consumer pays under a causal mask
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +59,7 @@ def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
         return Config(128, size, consumers=2, stages=3, producer_registers=104, ping_pong=True)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
     is_large = problem.visible_keys(1) >= _LONG and not problem.has_dense_operands
-    if is_large and size == 64:
+    if is_large and size == 64 and (options.window_right == UNBOUNDED or problem.visible_keys(1) >= _LONG_CAUSAL):
         return Config(128, size, consumers=3, stages=2, producer_registers=32, ping_pong=True)
     keys = 176 if is_large and options.window_right == UNBOUNDED else 128
     return Config(keys, size, consumers=2, stages=2, producer_registers=24, ping_pong=False)
