@@ -103,13 +103,9 @@ def _implement_backward(
     site: Site,
 ) -> Arrays:
     """Lowers the gradients to a back end's kernel or to the reference, and reports which it chose."""
-
-    def fold(moving: Arrays) -> tuple[Arrays, AttentionOperands]:
-        folded = with_one_batch_axis(operands._replace(**moving))
-        return {name: getattr(folded, name) for name in moving}, folded
-
     mapped = mapped_shape(operands, output, cotangent)
-    _, unfold, folded = jax.vjp(fold, _in_full(operands, wanted, mapped), has_aux=True)
+    moving = _in_full(operands, wanted, mapped)
+    folded = with_one_batch_axis(operands._replace(**moving))
     saved, own_cotangent = jax.tree.map(
         lambda x: lax.collapse(_broadcast(x, mapped), 0, len(mapped) + 1), (output, cotangent)
     )
@@ -130,8 +126,8 @@ def _implement_backward(
         return _reference_gradients(operands, output, cotangent, options, wanted)
     site.report(KernelReport("attention_backward", backend.name, (), {**config, **kernel.config}))
     # The probabilities that a kernel computes again must be those that the output came from.
-    gradients: Arrays = unfold(kernel(attention(*folded, options=problem.options) if options.is_fp8 else saved))[0]
-    return gradients
+    gradients = kernel(attention(*folded, options=problem.options) if options.is_fp8 else saved)
+    return {name: _summed_to(x.reshape(*mapped, -1, *x.shape[1:]), moving[name]) for name, x in gradients.items()}
 
 
 def _jvp(
@@ -164,7 +160,7 @@ def _transpose_backward(
 
 
 def _summed_to(x: jax.Array, aval: Any) -> jax.Array:
-    """Sums over the axes that `vmap` maps in `x`, but not in an array of the type `aval`."""
+    """Sums `x` over the axes along which an array of the type `aval` was broadcast to its shape."""
     axes = [axis for axis, size in enumerate(aval.shape) if size != x.shape[axis]]
     return x.sum(axes, keepdims=True) if axes else x
 

@@ -7,8 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
+from jax_blockscale.backends import registry
 from support.gpu.kernel_variants import build
 from support.marks import on
 from support.operands import abstract, normal
@@ -82,6 +84,20 @@ def test_explain_says_why_the_reference_runs(monkeypatch, target, dtype, options
     _, report = jbs.explain(gradient, abstract(1, 8, 1, 64, dtype=dtype), target=target)
     assert (report.op, report.implementation) == ("attention_backward", "reference")
     assert reason in report.config["reason"]
+
+
+@pytest.mark.nvrtc
+def test_the_kernel_lowers_inside_shard_map(monkeypatch):
+    """There the operands' types have varying axes, which `explain` leaves out and a kernel's results lack."""
+    monkeypatch.setattr("jax_blockscale.backends.cuda.compiler.cubin", lambda *_: b"")
+    monkeypatch.setattr(registry, "choose", lambda *_: (registry.BACKENDS["sm90"], None))
+    mesh, spec = jax.sharding.Mesh(jax.devices("cpu")[:2], ["heads"]), P(None, None, "heads")
+
+    def attend(x):
+        return jbs.dot_product_attention(x, x, x, sinks=x[0, 0, :, 0], segment_ids=np.zeros(8, int), compute="fp8")
+
+    gradient = jax.jit(jax.grad(lambda x: jax.shard_map(attend, mesh=mesh, in_specs=spec, out_specs=spec)(x).sum()))
+    assert "jbs_flash_backward" in gradient.trace(abstract(2, 8, 4, 64)).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def packed(*lengths):
@@ -205,13 +221,14 @@ def test_float32_operands_at_bfloat16_precision(rng, attend):
 def test_vmap_over_queries_that_share_their_keys(rng, attend):
     _, key, value = qkv(rng, 2, 1, 200, 4, 2, 64)
     queries, cotangents = (normal(rng, 3, 2, 150, 4, 64) for _ in range(2))
+    sinks = normal(rng, 4, dtype=jnp.float32)
 
     def of_one(cotangent, query):
-        alone = gradients_of(attend, key=key, value=value)(cotangent, {"query": query})
-        return alone, gradients_of(attend)(cotangent, by_name((query, key, value)))
+        alone = gradients_of(attend, key=key, value=value, sinks=sinks)(cotangent, {"query": query})
+        return alone, gradients_of(attend)(cotangent, by_name((query, key, value)) | {"sinks": sinks})
 
     results = jax.jit(jax.vmap(of_one))(cotangents, queries)
     for i in range(3):
-        expected = attention_gradient_oracle.gradients(cotangents[i], queries[i], key, value)
+        expected = attention_gradient_oracle.gradients(cotangents[i], queries[i], key, value, sinks=sinks)
         for gradients in results:
             check({name: x[i] for name, x in gradients.items()}, expected)
