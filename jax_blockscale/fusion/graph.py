@@ -85,6 +85,19 @@ def run(equations: Iterable[Equation], known: dict[Value, Any]) -> None:
         known.update(zip(equation.outputs, equation.bind([known[value] for value in equation.inputs]), strict=True))
 
 
+def needed_for(
+    equations: Sequence[Equation], targets: Iterable[Value], given: Container[Value], *, effects: bool = False
+) -> list[Equation]:
+    """Returns the equations that lead from the `given` values to the targets and, if asked, to every effect."""
+    live, needed = set(targets), []
+    for equation in reversed(equations):
+        missing = (value for value in equation.outputs if value not in given)
+        if (effects and equation.has_effects) or not live.isdisjoint(missing):
+            needed.append(equation)
+            live.update(equation.inputs)
+    return needed[::-1]
+
+
 class Graph:
     """A `Graph` traces a `function` of one array, and inlines every `jit`. `known` holds the arrays computed so far."""
 
@@ -100,14 +113,7 @@ class Graph:
         self._drop_unused()
 
     def needed_for(self, targets: Iterable[Value], given: Container[Value], *, effects: bool) -> list[Equation]:
-        """Returns the equations that lead from the `given` values to the targets and, if asked, to every effect."""
-        live, needed = set(targets), []
-        for equation in reversed(self.equations):
-            missing = (value for value in equation.outputs if value not in given)
-            if (effects and equation.has_effects) or not live.isdisjoint(missing):
-                needed.append(equation)
-                live.update(equation.inputs)
-        return needed[::-1]
+        return needed_for(self.equations, targets, given, effects=effects)
 
     def run(self, equations: Iterable[Equation]) -> None:
         run(equations, self.known)

@@ -54,6 +54,7 @@ ELEMENTWISE = {
     "or": _infix(lax.bitwise_or, "|"),
     "xor": _infix(lax.bitwise_xor, "^"),
     "not": Elementwise(lax.bitwise_not, "op::bitwise_not({0})"),
+    "stop_gradient": Elementwise(lax.stop_gradient, "{0}", instructions=0),
     "square": Elementwise(lax.square, "op::mul({0}, {0})"),
     "clamp": Elementwise(lax.clamp, "op::min(op::max({0}, {1}), {2})"),
     "integer_pow": Elementwise(lax.integer_pow, "op::integer_pow<{parameter:d}>({0})", "y"),
@@ -64,4 +65,4 @@ ELEMENTWISE = {
 }
 
 # These primitives change no value.
-IDENTITIES = ("copy", "name", "stop_gradient")
+IDENTITIES = ("copy", "name")

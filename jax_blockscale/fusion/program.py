@@ -82,6 +82,10 @@ class Program:
     def only_casts(self) -> bool:
         return len(self.steps) == 1 and all(r.format is None and not r.transposed for r in self.results)
 
+    @property
+    def quantizes(self) -> bool:
+        return any(result.format for result in self.results)
+
     def preceded_by(self, op: str, operand: jax.Array, name: str) -> Program:
         """Returns this program applied to `op(accumulator, operand)`. `operand` becomes its last operand."""
         span = ALL_COLUMNS if operand.shape[-1] == 1 else ONE_COLUMN

@@ -92,11 +92,17 @@ class Split:
     def replay(self) -> tuple[Replay, list[jax.Array]]:
         """Returns a `Replay` that computes the `stored` values, and the tracers to give it."""
         graph, stored = self._graph, [*self._final, *self._intermediates]
-        equations = graph.needed_for(stored, (), effects=False)
-        read = {x: graph.constants[x] for equation in equations for x in equation.inputs if x in graph.constants}
+        # What ran before the kernel is not run again, unless masking.py has to follow the rows through it.
+        given = graph.known if self._get_row_mask() is None else graph.constants
+        equations = graph.needed_for(stored, given, effects=False)
+        read = {x: given[x] for equation in equations for x in equation.inputs if x in given}
         traced = {value: array for value, array in read.items() if isinstance(array, jax.core.Tracer)}
         constants = {value: array for value, array in read.items() if value not in traced}
-        replay = Replay(equations, (graph.argument, *traced), constants, stored, self._outers(stored))
+        steps = self._live_steps(stored)
+        fused = {
+            value: each._replace(step=steps[each.step]) for value, each in self._fused.items() if each.step in steps
+        }
+        replay = Replay(equations, graph.argument, list(traced), constants, stored, fused, self._outers(fused))
         return replay, list(traced.values())
 
     def finish(self, results: Sequence[Any], convert: Callable[[Any], Any]) -> Any:
@@ -171,14 +177,17 @@ class Split:
                 return remainder, list(intermediates)
             available.remove(max(intermediates, key=lambda value: value.producer.position if value.producer else -1))
 
+    def _live_steps(self, stored: list[Value]) -> dict[int, int]:
+        """Returns the builder's index of each step that `stored` needs, with its index in the program."""
+        live = {0, *(self._fused[value].step for value in stored)}
+        for index, step in reversed([*enumerate(self._builder.steps)]):
+            if index in live:
+                live.update(step.inputs)
+        return {old: new for new, old in enumerate(sorted(live))}
+
     def _assemble(self, stored: list[Value], outside: tuple[str, ...]) -> tuple[Program, list[Any]]:
         """Returns the program and its operands, with only the steps and operands that `stored` needs."""
-        all_steps, live = self._builder.steps, {0, *(self._fused[value].step for value in stored)}
-        for index in reversed(range(len(all_steps))):
-            if index in live:
-                live.update(all_steps[index].inputs)
-        renumbered = {old: new for new, old in enumerate(sorted(live))}
-
+        all_steps, renumbered = self._builder.steps, self._live_steps(stored)
         steps, leaves, operands = [], [], []
         for step in (all_steps[index] for index in renumbered):
             if step.op == "operand":

@@ -91,7 +91,9 @@ def _is_worth_storing(equation: Equation) -> bool:
     return dtype in checks.FLOAT_DTYPES or not jnp.issubdtype(dtype, jnp.floating)
 
 
-_ZERO_IF_FIRST = frozenset((*RESHAPES, *IDENTITIES, CAST, "slice", "neg", "abs", "square", "tanh", "erf", "div"))
+_ZERO_IF_FIRST = frozenset(
+    (*RESHAPES, *IDENTITIES, CAST, "stop_gradient", "slice", "neg", "abs", "square", "tanh", "erf", "div")
+)
 _ZERO_IF_ALL = frozenset(("add", "sub", "max", "min"))
 
 

@@ -3,6 +3,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters.partial_eval import dce_jaxpr
 
 import jax_blockscale as jbs
 from support.oracles import oracle
@@ -17,6 +19,24 @@ def assert_agrees(transform, ours, plain, *arrays, tolerance=2e-5):
     for one, other in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
         assert one.shape == other.shape
         np.testing.assert_allclose(oracle.values(one), other, rtol=0, atol=tolerance * np.abs(other).max(initial=0))
+
+
+def equations(function, *arguments):
+    """Returns the equations of `function` that are not dead, with those of the jaxprs in their parameters."""
+
+    def within(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation
+            for inner in jaxprs_in_params(equation.params):
+                yield from within(inner)
+
+    traced = jax.make_jaxpr(function)(*arguments)
+    return list(within(dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals))[0]))
+
+
+def kept_for_backward(function, *arguments):
+    """Returns the types of the residuals of `function`."""
+    return jax.tree.leaves(jax.eval_shape(lambda *some: jax.vjp(function, *some)[1], *arguments))
 
 
 def loss(function):

@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
@@ -92,7 +93,10 @@ def broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
 
 def as_constant(value: Operand) -> Operand:
     """Stops the gradient of a quantized array, and returns a plain array as it is."""
-    return lax.stop_gradient(value) if isinstance(value, QuantizedArray) else value
+    if not isinstance(value, QuantizedArray):
+        return value
+    # Integers have no gradient to stop, and a `scan` would keep their copies for its backward pass.
+    return jax.tree.map(lambda x: lax.stop_gradient(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, value)
 
 
 def _format_to_take(x: Operand, input_format: Format | str | None) -> Format | None:

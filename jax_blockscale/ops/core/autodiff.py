@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 
 def is_perturbed(tangent: Any) -> bool:
@@ -23,12 +23,19 @@ def with_replaced(items: Sequence[Any], indices: Iterable[int], values: Iterable
     return [replaced.get(index, item) for index, item in enumerate(items)]
 
 
+def without_dead_code(function: Callable[[], list[jax.Array]]) -> list[jax.Array]:
+    """Returns `function()`, and binds only the equations that lead to it. That drops the primal half of a `jax.jvp`."""
+    traced = jax.make_jaxpr(function)()
+    jaxpr, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)
+    return list(jax.core.eval_jaxpr(jaxpr, traced.consts))
+
+
 def jvp_of_perturbed(
     function: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Any, Any]:
     """Works as `jax.jvp` does, but takes symbolic zeros among the tangents, and computes nothing for them."""
     leaves, tree = jax.tree.flatten(primals)
-    tangent_leaves = jax.tree.leaves(tangents)
+    tangent_leaves = jax.tree.leaves(tangents, is_leaf=lambda node: isinstance(node, ad.Zero))
     perturbed = [index for index, leaf in enumerate(tangent_leaves) if is_perturbed(leaf)]
 
     def of_perturbed(*values: jax.Array) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import ad
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
@@ -15,7 +16,14 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.primitive import Operation, with_rank
-from jax_blockscale.ops.epilogue.lowering import lower_epilogue, max_n_shards, program_axis_names, whole_shape
+from jax_blockscale.ops.epilogue.autodiff import program_tangents
+from jax_blockscale.ops.epilogue.lowering import (
+    lower_epilogue,
+    max_n_shards,
+    program_axis_names,
+    run_epilogue,
+    whole_shape,
+)
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
 from jax_blockscale.sharding.axes import Axes
@@ -58,6 +66,8 @@ def check_callable(epilogue: Any) -> None:
 class _InMemory(Producer):
     """This producer's values have been computed already, so its kernel runs the epilogue alone."""
 
+    is_in_memory = True
+
     y: jax.Array
     implementation: str | None
 
@@ -74,6 +84,9 @@ class _InMemory(Producer):
 
     def unfused(self, dtype: np.dtype) -> jax.Array:
         return jnp.astype(self.y, dtype)
+
+    def residual_dtype(self, out_dtype: np.dtype) -> np.dtype:
+        return self.y.dtype
 
 
 @functools.partial(jax.jit, static_argnames=("program", "implementation"))
@@ -92,10 +105,16 @@ def _axes(result: Any, y: jax.Array, *operands: jax.Array, program: Program, imp
     return Axes.of(([y, *operands], ["m n", *operand_names]), (result, result_names), "m n", limits)
 
 
-_apply_epilogue = Operation(
-    "apply_epilogue",
-    _result,
-    lower_epilogue,
-    _axes,
-    instead="leave out_format out and use fake_quantize",
-)
+def _jvp(primals: Any, tangents: Any, *, tree: Any, program: Program, implementation: str | None) -> tuple[Any, Any]:
+    if program.quantizes:
+        raise TypeError("apply_epilogue cannot be differentiated; leave out_format out and use fake_quantize instead")
+
+    def unfused(y: jax.Array, *operands: jax.Array) -> Any:
+        return run_epilogue(None, y, operands, program)
+
+    results = _apply_epilogue(*primals, program=program, implementation=implementation)
+    return results, program_tangents(unfused, primals, tangents, results)
+
+
+_apply_epilogue = Operation("apply_epilogue", _result, lower_epilogue, _axes)
+ad.primitive_jvps[_apply_epilogue.primitive] = _jvp

@@ -7,24 +7,23 @@ float32 accumulators, and the rest runs afterwards as plain JAX. Start at `run_w
 import abc
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale import checks
-from jax_blockscale._compat import match_varying_axes
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tensor_scale import is_given
 from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.fusion.split import Split
-from jax_blockscale.ops.core.autodiff import is_traced, jvp_of_perturbed
+from jax_blockscale.ops.core.autodiff import is_traced
 from jax_blockscale.ops.epilogue import activations
+from jax_blockscale.ops.epilogue.autodiff import Differentiable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec, is_float
 from jax_blockscale.ops.quantize.api import quantize
-from jax_blockscale.sharding.types import sharded_as
 
 
 class Producer(abc.ABC):
@@ -32,6 +31,8 @@ class Producer(abc.ABC):
 
     Subclasses are pytrees of their arrays, since they pass through `jit` and `custom_jvp`.
     """
+
+    is_in_memory: ClassVar[bool] = False  # whether `unfused` is free, so that derivatives need no residual
 
     @property
     @abc.abstractmethod
@@ -50,6 +51,10 @@ class Producer(abc.ABC):
     @abc.abstractmethod
     def unfused(self, dtype: np.dtype) -> jax.Array:
         """Returns the epilogue's input in `dtype`, shaped and sharded as the epilogue sees it."""
+
+    @abc.abstractmethod
+    def residual_dtype(self, out_dtype: np.dtype) -> np.dtype:
+        """Returns the dtype in which derivatives keep the epilogue's input, and its tangent."""
 
     def row_mask(self) -> jax.Array | None:
         """Returns which rows are in a group, or None if there are no groups. Other rows are zero in every result."""
@@ -79,35 +84,18 @@ def _run(
     results: list[Any]
     if not program.results:
         results = []
-    elif any(result.format for result in program.results) or not is_traced((producer, operands)):
+    elif program.quantizes or not is_traced((producer, operands)):
         results = output_spec.restore(producer.fused(program, operands), split.stored)
     else:
-        results = _differentiable(producer, split, program, operands)
+        replay, traced = split.replay()
+        differentiable = Differentiable(program, replay, producer.residual_dtype(output_spec.dtype))
+        results = differentiable(producer, operands, traced)
     convert = functools.partial(_convert, output_spec=output_spec, implementation=implementation)
     return split.finish(results, convert)
 
 
 _run_jitted = jax.jit(_run, static_argnums=(1, 2, 3))
 _in_float32 = jax.jit(lambda producer: producer.unfused(FLOAT32))  # traced for its type only, which `jit` caches
-
-
-def _differentiable(producer: Producer, split: Split, program: Program, operands: list[Any]) -> list[jax.Array]:
-    """Returns the program's results. Under differentiation the epilogue runs as plain JAX, after the producer."""
-    stored, (replay, traced) = split.stored, split.replay()
-
-    @jax.custom_jvp
-    def fused(producer: Producer, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
-        results = zip(producer.fused(program, operands), stored, strict=True)
-        return [sharded_as(each.restore(result), each.aval) for result, each in results]
-
-    def replayed(producer: Producer, operands: list[Any], traced: list[jax.Array]) -> list[jax.Array]:
-        y = producer.unfused(FLOAT32)
-        values = zip(replay(y, traced, producer.row_mask()), program.results, strict=True)
-        # All of a kernel's results vary over the manual axes that any operand does.
-        return [match_varying_axes(value.astype(result.dtype), y, *operands)[0] for value, result in values]
-
-    fused.defjvp(functools.partial(jvp_of_perturbed, replayed), symbolic_zeros=True)
-    return fused(producer, operands, traced)
 
 
 def _checked_results(epilogue: Callable[[jax.Array], Any] | None, y: jax.Array) -> Any:

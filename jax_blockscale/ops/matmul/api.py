@@ -23,7 +23,7 @@ from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
-from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
+from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe, residual_dtype
 from jax_blockscale.ops.matmul.lowering import check_named_implementation
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
@@ -132,7 +132,20 @@ def _bind(
     program: Program,
     epilogue_operands: Sequence[jax.Array],
 ) -> Any:
-    """Brings all arrays to one rank and binds the primitive. The `jit` spares a repeated eager call all of that."""
+    """Binds the primitive. The `jit` spares a repeated eager call the work of `_bind_at_one_rank`."""
+    bind = functools.partial(_bind_at_one_rank, operands, training, out_mesh_axes, program, epilogue_operands)
+    is_reshaped = isinstance(operands.w, QuantizedArray) and operands.w.ndim < operands.x.ndim
+    # The backward pass reshapes the weight again. A `scan` would otherwise keep a reshaped copy of every layer's.
+    return jax.checkpoint(bind, prevent_cse=False)() if is_reshaped else bind()
+
+
+def _bind_at_one_rank(
+    operands: MatmulOperands,
+    training: Training | None,
+    out_mesh_axes: MeshAxesByDim | None,
+    program: Program,
+    epilogue_operands: Sequence[jax.Array],
+) -> Any:
     x, w, bias = operands.x, operands.w, operands.bias
     dropped_axes, result_rank = _dropped_axes(operands), len(_result_shape(x.shape, w.shape))
     rank = result_rank + len(dropped_axes)
@@ -171,6 +184,9 @@ class _MatmulProducer(Producer):
 
     def unfused(self, dtype: np.dtype) -> jax.Array:
         return _without_epilogue(self.operands, self.training, self.out_mesh_axes, dtype)
+
+    def residual_dtype(self, out_dtype: np.dtype) -> np.dtype:
+        return residual_dtype(self.operands, out_dtype)
 
 
 def _dropped_axes(operands: MatmulOperands) -> tuple[int, ...]:

@@ -1,8 +1,8 @@
 """Defines the derivative rules of `matmul` and `ragged_dot`.
 
 The forward matmul, its dgrad (the gradient of x) and its wgrad (the gradient of w) are each bilinear, and the
-transposes of any one are the other two. These rules cover only programs that are a bare cast, since
-ops/epilogue/producer.py takes an epilogue off before it differentiates.
+transposes of any one are the other two. These rules are for programs that are a bare cast, since
+ops/epilogue/autodiff.py differentiates an epilogue apart from its matmul.
 
 With a recipe, the JVP is an unquantized matmul tagged with that recipe. Its transpose rule reads the tag and quantizes
 the dgrad and wgrad operands.
@@ -18,11 +18,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
+from jax_blockscale._compat import match_varying_axes
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.interface import MatmulKind
 from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.autodiff import is_perturbed
+from jax_blockscale.ops.epilogue.autodiff import program_tangents
+from jax_blockscale.ops.epilogue.lowering import whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import OPERATIONS, bind_matmul
 from jax_blockscale.ops.matmul.recipe import Training
@@ -58,7 +62,7 @@ def matmul_with_recipe(
 
 @functools.partial(matmul_with_recipe.defjvp, symbolic_zeros=True)
 def _recipe_jvp(program: Program, out_mesh_axes: MeshAxesByDim, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    _check_only_casts(program)
+    _check_not_quantized(program)
     operands, epilogue_operands, training = primals
     (result,) = matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes, training)
     return [result], [_tangent(operands, tangents[0], training, result)]
@@ -67,14 +71,31 @@ def _recipe_jvp(program: Program, out_mesh_axes: MeshAxesByDim, primals: Any, ta
 def _matmul_jvp(
     primals: Any, tangents: Any, *, tree: Any, program: Program, out_mesh_axes: MeshAxesByDim
 ) -> tuple[Any, Any]:
-    _check_only_casts(program)
-    operands, training = tree.unflatten(primals)
-    (result,) = bind_matmul(operands, (), program, out_mesh_axes, training)
-    return [result], [_tangent(operands, tree.unflatten(tangents)[0], training, result)]
+    _check_not_quantized(program)
+    operands, training, *epilogue_operands = tree.unflatten(primals)
+    results = bind_matmul(operands, epilogue_operands, program, out_mesh_axes, training)
+    if program.only_casts and len(results) == 1:
+        return results, [_tangent(operands, tree.unflatten(tangents)[0], training, *results)]
+
+    def unfused(*leaves: jax.Array) -> Any:
+        operands, _, *epilogue_operands = tree.unflatten(leaves)
+        (y,) = bind_matmul(operands, (), Program.cast(FLOAT32), out_mesh_axes)
+        after, arrays = operands.outside_kernel(program, epilogue_operands)
+        return evaluate(after, y, arrays, whole_shape(y.shape, arrays))
+
+    return results, program_tangents(unfused, primals, tangents, results)
 
 
-def _check_only_casts(program: Program) -> None:
-    if not program.only_casts:
+def residual_dtype(operands: MatmulOperands, out_dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which an epilogue's derivative keeps the product: bfloat16 only for a bfloat16 layer.
+
+    A float16 layer's product may exceed that type's range where its epilogue's result does not.
+    """
+    return out_dtype if operands.x.dtype == out_dtype == jnp.bfloat16 and not operands.options.is_highest else FLOAT32
+
+
+def _check_not_quantized(program: Program) -> None:
+    if program.quantizes:
         raise TypeError("out_format cannot be differentiated; leave it out, and apply fake_quantize to the result")
 
 
@@ -95,8 +116,9 @@ def _tangent(
         )
     if is_perturbed(operand_tangents.bias):
         terms.append(_bias_tangent(replace(unbiased, bias=operand_tangents.bias), aval))
-    # Zeros give the sum the result's type, where a term lacks some of its axes. XLA drops them.
-    return functools.reduce(jnp.add, terms, jnp.zeros_like(result))
+    if not terms:
+        return jnp.zeros_like(result)
+    return functools.reduce(jnp.add, match_varying_axes(result, *terms)[1:])
 
 
 def _derivative_options(operands: MatmulOperands) -> Any:
@@ -148,7 +170,7 @@ def _matmul_transpose(
 
 
 def _narrowed(cotangent: jax.Array, dtype: np.dtype, operands: MatmulOperands) -> jax.Array:
-    """Casts a cotangent to bfloat16 for a bfloat16 layer, since an epilogue hands it back in float32."""
+    """Casts a cotangent to bfloat16 for a bfloat16 layer, whose `out_dtype` may be wider."""
     return cotangent.astype(dtype) if dtype == jnp.bfloat16 and not operands.options.is_highest else cotangent
 
 

@@ -154,7 +154,7 @@ class Plan:
     def operands(self, x: Operand, w: Operand) -> tuple[Operand, Operand]:
         """Returns the matmul's operands, or raises `NotBlockedAlongK`."""
         x_groups = [*self.accumulator_groups[:-1], self.k]
-        w_groups = [*self.accumulator_groups[:-2], self.k, self.n]
+        w_groups = [*(self.accumulator_groups[:-2] if self.batch else ()), self.k, self.n]
         return self._operand(x, self.labels.x, x_groups, -1), self._operand(w, self.labels.w, w_groups, -2)
 
     def bias(self, bias: jax.Array, sizes: dict[Label, int]) -> jax.Array:

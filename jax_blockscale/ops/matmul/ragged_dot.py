@@ -19,7 +19,7 @@ from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
-from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
+from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe, residual_dtype
 from jax_blockscale.ops.matmul.lowering import check_named_implementation
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
@@ -160,6 +160,9 @@ class _RaggedDotProducer(Producer):
 
     def unfused(self, dtype: np.dtype) -> jax.Array:
         return _without_epilogue(self.operands, self.training, self.out_mesh_axes, dtype)
+
+    def residual_dtype(self, out_dtype: np.dtype) -> np.dtype:
+        return residual_dtype(self.operands, out_dtype)
 
     def row_mask(self) -> jax.Array:
         return _row_mask(self.operands)

@@ -32,7 +32,7 @@ ACTIVATIONS = {
 UNARY = [
     *("neg", "abs", "sign", "logistic", "is_finite", "exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "cbrt"),
     *("erf", "erfc", "floor", "ceil", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh"),
-    *("acosh", "atanh", "square"),
+    *("acosh", "atanh", "square", "stop_gradient"),
 ]
 BINARY = ["add", "sub", "mul", "div", "rem", "max", "min", "eq", "ne", "lt", "le", "gt", "ge"]
 BITWISE = ["and", "or", "xor", "shift_left", "shift_right_logical", "shift_right_arithmetic"]
