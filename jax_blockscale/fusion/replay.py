@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jax_blockscale.fusion import masking
 from jax_blockscale.fusion.builder import Fused
@@ -44,15 +45,18 @@ class Replay:
         perturbed = set(values)
         for equation in self.equations:
             if equation.name != "stop_gradient" and not perturbed.isdisjoint(equation.inputs):
-                perturbed.update(x for x in equation.outputs if jax.dtypes.issubdtype(x.aval.dtype, jax.numpy.inexact))
+                perturbed.update(x for x in equation.outputs if jnp.issubdtype(x.aval.dtype, jnp.inexact))
         return perturbed
+
+    def read_by_derivative(self, perturbed: Collection[Value]) -> set[Value]:
+        return {value for equation in self.equations for value in _read_by_derivative(equation, perturbed)}
 
     def residual(self, perturbed: Collection[Value]) -> Value | None:
         """Returns the latest one value from which the derivative can compute all that it reads of the accumulator.
 
         That is None where the equations are affine in the accumulator, with coefficients that are not `perturbed`.
         """
-        read = {value for equation in self.equations for value in _read_by_derivative(equation, perturbed)}
+        read = self.read_by_derivative(perturbed)
         # Computing another output of a value's equation would overwrite the value.
         available = {x for x in self.fused if x.producer is None or len(x.producer.outputs) == 1}
         while True:
@@ -61,9 +65,9 @@ class Replay:
                 return next(iter(sources), None)
             available.remove(max(sources, key=lambda value: value.producer.position if value.producer else -1))
 
-    def checkpoint_names(self, value: Value) -> list[str]:
-        """Returns the names that `checkpoint_name` gave to a fused value, and to those from which it is computed."""
-        equations = needed_for(self.equations, [value], ())
+    def checkpoint_names(self, values: Iterable[Value]) -> list[str]:
+        """Returns the names that `checkpoint_name` gave to fused values among these, or on the way to them."""
+        equations = needed_for(self.equations, values, ())
         return [each.params["name"] for each in equations if each.name == "name" and each.outputs[0] in self.fused]
 
 

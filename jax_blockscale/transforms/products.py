@@ -11,6 +11,7 @@ from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.array.view import View
 from jax_blockscale.fusion.graph import Equation
 from jax_blockscale.ops.core import arguments
+from jax_blockscale.ops.core.saveable import replacing
 from jax_blockscale.ops.matmul.contraction import NotBlockedAlongK, contract
 from jax_blockscale.ops.matmul.ragged_dot import ragged_dot
 from jax_blockscale.transforms import equations
@@ -32,7 +33,8 @@ def multiply(context: Context, equation: Equation, inputs: Sequence[Any], **opti
         raise MustExpand("there is nothing to quantize")
     options |= {"precision": equation.params["precision"], "out_sharding": aval.sharding.spec}
     rule = _dot_general if equation.name == "dot_general" else _ragged_dot
-    return rule(context, equation, inputs, options)
+    with replacing(equation.source):
+        return rule(context, equation, inputs, options)
 
 
 def _dot_general(context: Context, equation: Equation, inputs: Sequence[Any], options: dict[str, Any]) -> Any:

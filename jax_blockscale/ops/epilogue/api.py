@@ -25,7 +25,8 @@ from jax_blockscale.ops.epilogue.lowering import (
     whole_shape,
 )
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
+from jax_blockscale.ops.epilogue.producer import Producer
+from jax_blockscale.ops.epilogue.run import run_with_epilogue
 from jax_blockscale.sharding.axes import Axes
 
 Epilogue = Callable[[jax.Array], Any]
@@ -66,8 +67,6 @@ def check_callable(epilogue: Any) -> None:
 class _InMemory(Producer):
     """This producer's values have been computed already, so its kernel runs the epilogue alone."""
 
-    is_in_memory = True
-
     y: jax.Array
     implementation: str | None
 
@@ -78,6 +77,9 @@ class _InMemory(Producer):
     @property
     def dropped_axes(self) -> tuple[int, ...]:
         return tuple(range(-2, -self.y.ndim))
+
+    def stand_in(self) -> None:
+        return None
 
     def fused(self, program: Program, epilogue_operands: Sequence[Any]) -> Sequence[Any]:
         return _bind(self.y, epilogue_operands, program, self.implementation)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,10 +24,9 @@ from jax_blockscale.fusion.moves import from_storage
 from jax_blockscale.fusion.program import FLOAT32, Program, Result
 from jax_blockscale.fusion.replay import Replay
 from jax_blockscale.ops.core.autodiff import is_perturbed, jvp_of_perturbed, with_replaced, without_dead_code
+from jax_blockscale.ops.core.saveable import StandIn, saveable
+from jax_blockscale.ops.epilogue.producer import Producer
 from jax_blockscale.sharding.types import sharded_as, varying_axes
-
-if TYPE_CHECKING:
-    from jax_blockscale.ops.epilogue.producer import Producer
 
 Arrays = list[jax.Array]
 
@@ -39,6 +38,7 @@ class Differentiable:
     program: Program
     replay: Replay
     dtype: np.dtype  # of the residual, if that is float32 in the epilogue, and of the accumulator's tangent
+    stand_in: StandIn | None
 
     def __call__(self, producer: Producer, operands: list[Any], traced: Arrays) -> Arrays:
         """Returns the arrays of `replay.results`. `operands` are the program's, and `traced` are the replay's."""
@@ -58,24 +58,19 @@ class Differentiable:
         sources = zip((replay.accumulator, *replay.traced), (tangents[0], *tangents[2]), strict=True)
         perturbed = replay.perturbed_by(value for value, t in sources if any(map(is_perturbed, jax.tree.leaves(t))))
         residual = replay.residual(perturbed)
-        # In `shard_map`, all of a kernel's results vary over the manual axes that any operand does.
-        is_written = (
-            residual is not None
-            and not producer.is_in_memory
-            and varying_axes((producer, operands)) <= residual.aval.manual_axis_type.varying
-        )
-        kernel, index = self._also_writing(residual) if residual and is_written else (self, 0)
-        # A policy that saves a name must find all that follows it saved, or the product would be computed again.
-        arrays = [
-            functools.reduce(checkpoint_name, replay.checkpoint_names(value), array)
-            for array, value in zip(kernel(*primals), kernel.replay.results, strict=True)
-        ]
-        results, saved = arrays[: len(replay.results)], {residual: arrays[index]} if residual and is_written else {}
+        saved = {}
+        if residual is not None and self._can_write(residual, producer, operands):
+            kernel, index = self._also_writing(residual)
+            arrays = kernel(*primals)
+            names = replay.checkpoint_names(replay.read_by_derivative(perturbed))
+            results, saved[residual] = arrays[: len(replay.results)], for_policies(arrays[index], self.stand_in, names)
+        else:
+            results = self(*primals)
         changed = [value for value in replay.results if value in perturbed]
 
         def changes() -> Arrays:
             y, y_tangent = jvp_of_perturbed(lambda each: each.unfused(self.dtype), (producer,), tangents[:1])
-            y = y if residual and not is_written else jnp.zeros_like(y)  # only its type matters
+            y = jnp.zeros_like(y) if residual is None or saved else y  # nothing reads the zeros
             arrays = {replay.accumulator: y, **dict(zip(replay.traced, traced, strict=True))}
             given = dict(zip(arrays, (y_tangent, *tangents[2]), strict=True))
             given = {value: tangent for value, tangent in given.items() if value in perturbed}
@@ -91,6 +86,12 @@ class Differentiable:
             for value, result in zip(replay.results, results, strict=True)
         ]
 
+    def _can_write(self, residual: Value, producer: Producer, operands: list[Any]) -> bool:
+        """Tells whether the kernel is to write `residual`. If not, the derivative starts from the unfused producer."""
+        # In `shard_map`, all of a kernel's results vary over the manual axes that any operand does.
+        has_its_type = varying_axes((producer, operands)) <= residual.aval.manual_axis_type.varying
+        return self.stand_in is not None and has_its_type
+
     def _also_writing(self, residual: Value) -> tuple[Differentiable, int]:
         """Returns a `Differentiable` that has `residual` among its results, and its index there."""
         program, replay = self.program, self.replay
@@ -100,7 +101,7 @@ class Differentiable:
                 return self, index
         program = dataclasses.replace(program, results=(*program.results, Result(step, dtype)))
         replay = dataclasses.replace(replay, results=(*replay.results, residual))
-        return Differentiable(program, replay, self.dtype), len(self.program.results)
+        return dataclasses.replace(self, program=program, replay=replay), len(self.program.results)
 
     def _tangents(
         self,
@@ -124,6 +125,15 @@ class Differentiable:
         for residual in perturbed.intersection(saved):
             tangents = tangents | {residual: jvp([residual], arrays, tangents)[0]}
         return jvp(targets, arrays | saved, tangents)
+
+
+def for_policies(result: Any, stand_in: StandIn | None, names: Sequence[str]) -> Any:
+    """Returns a kernel's result such that a checkpoint policy that saves the product, or one of `names`, saves it.
+
+    Any result that was not saved would have the kernel run again.
+    """
+    result = result if stand_in is None else saveable(result, stand_in)
+    return functools.reduce(checkpoint_name, names, result)
 
 
 def program_tangents(

@@ -20,9 +20,11 @@ from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
+from jax_blockscale.ops.core.saveable import StandIn, saveable
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
+from jax_blockscale.ops.epilogue.producer import Producer
+from jax_blockscale.ops.epilogue.run import run_with_epilogue
 from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe, residual_dtype
 from jax_blockscale.ops.matmul.lowering import check_named_implementation
 from jax_blockscale.ops.matmul.operands import MatmulOperands
@@ -110,9 +112,9 @@ def multiply(
     operands = MatmulOperands(x, w, bias, options)
     if training is None:
         check_named_implementation(operands)
-    if epilogue is None and output_spec.format is None:
-        return _without_epilogue(operands, training, out_mesh_axes, output_spec.dtype)
     producer = _MatmulProducer(operands, training, out_mesh_axes)
+    if epilogue is None and output_spec.format is None:
+        return saveable(producer.unfused(output_spec.dtype), producer.stand_in())
     return run_with_epilogue(producer, epilogue, output_spec, options.implementation)
 
 
@@ -178,6 +180,9 @@ class _MatmulProducer(Producer):
     @property
     def dropped_axes(self) -> tuple[int, ...]:
         return _dropped_axes(self.operands)
+
+    def stand_in(self) -> StandIn:
+        return StandIn.of_matmul(self.operands.x.shape, self.operands.w.shape, self.operands.x.dtype)
 
     def fused(self, program: Program, epilogue_operands: Sequence[Any]) -> Sequence[Any]:
         return _bind(self.operands, self.training, self.out_mesh_axes, program, epilogue_operands)

@@ -16,9 +16,11 @@ from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
+from jax_blockscale.ops.core.saveable import StandIn, saveable
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.epilogue.producer import Producer, run_with_epilogue
+from jax_blockscale.ops.epilogue.producer import Producer
+from jax_blockscale.ops.epilogue.run import run_with_epilogue
 from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe, residual_dtype
 from jax_blockscale.ops.matmul.lowering import check_named_implementation
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
@@ -113,9 +115,9 @@ def multiply(
     options, operands = operands.options, operands.with_input_format(operands.options.input_format)
     if training is None:
         check_named_implementation(operands)
-    if epilogue is None and output_spec.format is None:
-        return _without_epilogue(operands, training, out_mesh_axes, output_spec.dtype)
     producer = _RaggedDotProducer(operands, training, out_mesh_axes)
+    if epilogue is None and output_spec.format is None:
+        return saveable(producer.unfused(output_spec.dtype), producer.stand_in())
     return run_with_epilogue(producer, epilogue, output_spec, options.implementation)
 
 
@@ -154,6 +156,10 @@ class _RaggedDotProducer(Producer):
     @property
     def shape(self) -> tuple[int, ...]:
         return self.operands.shape
+
+    def stand_in(self) -> StandIn:
+        x, w = self.operands.x, self.operands.w
+        return StandIn.of_batched(len(w), len(x), x.shape[-1], w.shape[-1], x.dtype)
 
     def fused(self, program: Program, epilogue_operands: Sequence[Any]) -> Sequence[Any]:
         return _bind(self.operands, self.training, self.out_mesh_axes, program, epilogue_operands)
