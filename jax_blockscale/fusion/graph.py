@@ -65,7 +65,7 @@ class Equation:
 
     @property
     def has_own_derivative(self) -> bool:
-        return self.name in (*_ANNOTATED_CALLS, "stop_gradient")
+        return self.name in _ANNOTATED_CALLS
 
     @property
     def has_effects(self) -> bool:

@@ -55,6 +55,7 @@ ELEMENTWISE = {
     "xor": _infix(lax.bitwise_xor, "^"),
     "not": Elementwise(lax.bitwise_not, "op::bitwise_not({0})"),
     "stop_gradient": Elementwise(lax.stop_gradient, "{0}", instructions=0),
+    "add_any": Elementwise(lax.add, "op::add({all})"),  # the sum of two tangents or cotangents
     "square": Elementwise(lax.square, "op::mul({0}, {0})"),
     "clamp": Elementwise(lax.clamp, "op::min(op::max({0}, {1}), {2})"),
     "integer_pow": Elementwise(lax.integer_pow, "op::integer_pow<{parameter:d}>({0})", "y"),

@@ -17,7 +17,7 @@ Outer = int | None
 _ELEMENTWISE = (
     *ELEMENTWISE,
     *IDENTITIES,
-    *("convert_element_type", "reduce_precision", "add_any", "nextafter", "complex", "real", "imag", "conj"),
+    *("convert_element_type", "reduce_precision", "nextafter", "complex", "real", "imag", "conj"),
     *("erf_inv", "lgamma", "digamma", "polygamma", "igamma", "igammac", "zeta", "bessel_i0e", "bessel_i1e"),
     *("pvary", "reshard", "sharding_constraint"),
 )

@@ -84,10 +84,14 @@ class Split:
 
     @property
     def is_all_in_program(self) -> bool:
-        """Tells whether the program alone gives the epilogue's values, and its derivatives too."""
-        has_rules = any(equation.has_own_derivative for equation in self._graph.equations)
+        """Tells whether the program alone gives the epilogue's values."""
         are_in_order = all(is_in_storage_order(stored.labels, stored.transposed) for stored in self.stored)
-        return not has_rules and are_in_order and not self._remainder and len(self._final) == len(self._graph.results)
+        return are_in_order and not self._remainder and len(self._final) == len(self._graph.results)
+
+    @property
+    def has_custom_derivatives(self) -> bool:
+        """Tells whether the epilogue has derivative rules, which the program has lost."""
+        return any(equation.has_own_derivative for equation in self._graph.equations)
 
     def replay(self) -> tuple[Replay, list[jax.Array]]:
         """Returns a `Replay` that computes the `stored` values, and the tracers to give it."""

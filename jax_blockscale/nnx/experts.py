@@ -16,7 +16,7 @@ from jax_blockscale.formats import Format
 from jax_blockscale.nnx.fold import Fold
 from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.ops.core import arguments
-from jax_blockscale.ops.epilogue.activations import swiglu
+from jax_blockscale.ops.epilogue.activations import is_gated, swiglu
 from jax_blockscale.ops.epilogue.api import Epilogue, apply_epilogue
 from jax_blockscale.ops.matmul.recipe import Recipe
 from jax_blockscale.ops.moe.api import moe
@@ -26,7 +26,7 @@ _NONE: Mapping[str, Any] = MappingProxyType({})
 
 
 class Experts(Layer):
-    """`Experts` is a layer of gated experts on `moe`. The caller supplies the router.
+    """`Experts` is a layer of experts on `moe`. The caller supplies the router.
 
     Its kernels are `gate_up`, `[num_experts, in_features, 2 * hidden_features]` with gate and up interleaved, and
     `down`, `[num_experts, hidden_features, out_features]`.
@@ -34,6 +34,7 @@ class Experts(Layer):
     Args:
         out_features: the size of the result's last axis; by default `in_features`.
         activation: the function from gate and up to the hidden values. It is the first matmul's epilogue.
+        gated: if False, `gate_up` has only `hidden_features` columns, and `activation` must keep that width.
         epilogue: a function of the weighted sum.
         kernel_init: initializes `gate_up`, and `down` too unless `out_kernel_init` is given.
 
@@ -44,6 +45,8 @@ class Experts(Layer):
     (3, 32)
     """
 
+    gated: bool = True  # a pickle of a gated layer may lack the attribute
+
     def __init__(
         self,
         num_experts: int,
@@ -52,6 +55,7 @@ class Experts(Layer):
         out_features: int | None = None,
         *,
         activation: Callable[[jax.Array], jax.Array] = swiglu,
+        gated: bool = True,
         format: Format | str | None = None,
         input_format: Format | str | None = None,
         recipe: Recipe | str | None = None,
@@ -72,9 +76,14 @@ class Experts(Layer):
         out_bias_metadata: Mapping[str, Any] = _NONE,
     ) -> None:
         formats = flax_common.Formats.checked(format, input_format, recipe)
+        if not gated and is_gated(activation):
+            raise ValueError(
+                f"{activation.__name__} is for gated experts, whose gate_up is [E, K, 2H]; for [E, K, H], give an "
+                "activation that keeps the width"
+            )
         self.num_experts, self.in_features, self.hidden_features = num_experts, in_features, hidden_features
         self.out_features = in_features if out_features is None else out_features
-        self.activation, self.use_bias, self.precision = activation, use_bias, precision
+        self.activation, self.gated, self.use_bias, self.precision = activation, gated, use_bias, precision
         self.dtype, self.param_dtype, self.promote_dtype = dtype, param_dtype, promote_dtype
 
         def param(init: nnx.Initializer, shape: tuple[int, ...], metadata: Mapping[str, Any]) -> nnx.Param:
@@ -105,7 +114,7 @@ class Experts(Layer):
     ) -> Self:
         """Returns a layer that holds `[E, K, 2H]` and `[E, H, N]` weights, plain or quantized, sharded as they are.
 
-        For a quantized weight from `load`, pass `weight.mT`.
+        A `gate_up` of `[E, K, H]` makes it ungated. For a quantized weight from `load`, pass `weight.mT`.
 
         >>> layer = Experts.from_weights(jnp.ones((4, 32, 128)), jnp.ones((4, 64, 32)), format="mxfp4")
         >>> layer.num_experts, layer.hidden_features
@@ -115,14 +124,19 @@ class Experts(Layer):
             arguments.operand(gate_up, "gate_up", contracted=-2),
             arguments.operand(down, "down", contracted=-2),
         )
-        if gate_up.ndim != 3 or down.ndim != 3 or gate_up.shape[::2] != (len(down), 2 * down.shape[1]):
-            raise ValueError(f"gate_up must be [E, K, 2H] and down [E, H, N], not {gate_up.shape} and {down.shape}")
+        shapes = [(len(down), width * down.shape[1]) for width in (2, 1)] if down.ndim == 3 else []
+        if gate_up.ndim != 3 or gate_up.shape[::2] not in shapes:
+            raise ValueError(
+                f"gate_up must be [E, K, 2H], or [E, K, H] if ungated, and down [E, H, N], not {gate_up.shape} and "
+                f"{down.shape}"
+            )
         if (gate_up_bias is None) != (down_bias is None):
             raise ValueError("give both gate_up_bias and down_bias, or neither")
         return cls(
             *gate_up.shape[:2],
             *down.shape[1:],
             activation=activation,
+            gated=gate_up.shape[::2] == shapes[0],
             format=format,
             input_format=input_format,
             epilogue=epilogue,
@@ -161,7 +175,8 @@ class Experts(Layer):
         return y.astype(dtype) if epilogue is None else apply_epilogue(epilogue, y, out_dtype=dtype)
 
     def _folds(self) -> Mapping[str, Fold]:
+        width = (2 if self.gated else 1) * self.hidden_features
         return {
-            "gate_up": Fold((self.num_experts, self.in_features, 2 * self.hidden_features), (1,), (0,)),
+            "gate_up": Fold((self.num_experts, self.in_features, width), (1,), (0,)),
             "down": Fold((self.num_experts, self.hidden_features, self.out_features), (1,), (0,)),
         }

@@ -18,7 +18,7 @@ def expected(layer, x):
     variables = layer.gate_up, layer.gate_up_bias, layer.down, layer.down_bias
     gate_up, first, down, second = (oracle.values(variable.get_value())[IDS] for variable in variables)
     y = np.einsum("tk,tekh->teh", oracle.values(x), gate_up) + first
-    hidden = y[..., ::2] / (1 + np.exp(-y[..., ::2])) * y[..., 1::2]
+    hidden = y[..., ::2] / (1 + np.exp(-y[..., ::2])) * y[..., 1::2] if layer.gated else np.maximum(y, 0) ** 2
     return np.einsum("te,ten->tn", SHARES, np.einsum("teh,tehn->ten", hidden, down) + second)
 
 
@@ -38,6 +38,18 @@ def test_a_trained_layer_is_quantized_for_serving(rng):
     served = qnn.quantize_model(layer, "mxfp4")
     assert (served.recipe, served.format) == (None, "mxfp4")
     oracle.assert_same_bytes(served.down.get_value(), jbs.quantize(layer.down[...], "mxfp4", axis=1, scale_rule="mse"))
+
+
+def test_ungated_experts(rng):
+    options = {"activation": lambda y: nnx.relu(y) ** 2}
+    layer = qnn.Experts(3, 64, 32, 8, gated=False, bias_init=RANDOM, **options, rngs=nnx.Rngs(0))
+    served, x = qnn.quantize_model(layer, "mxfp4"), normal(rng, 3, 64, dtype=jnp.float32)
+    variables = served.gate_up, served.down, served.gate_up_bias, served.down_bias
+    rebuilt = qnn.Experts.from_weights(*(variable.get_value() for variable in variables), **options)
+    assert (rebuilt.gated, rebuilt.gate_up.get_value().shape) == (False, (3, 64, 32))
+    np.testing.assert_allclose(nnx.jit(lambda layer: layer(x, IDS, SHARES))(rebuilt), expected(served, x), atol=1e-3)
+    with pytest.raises(ValueError, match="keeps the width"):
+        qnn.Experts(3, 64, 32, gated=False, rngs=nnx.Rngs(0))
 
 
 def test_from_weights_quantizes_nothing_unasked():

@@ -57,6 +57,16 @@ def test_moe_gradients_stay_on_their_shards(rng, mesh):
     assert set(run.collectives) == {"all-reduce"}
 
 
+@pytest.mark.parametrize("activation", [lambda y: jax.nn.relu(y) ** 2, jax.nn.gelu], ids=["custom rule", "gelu"])
+def test_ungated_experts_and_their_gradients_stay_on_their_shards(rng, mesh, activation):
+    (x, _, down, *routes, bias, down_bias), specs = moe_arrays(rng, "mxfp4"), moe_specs(None, "data", "model")
+    up = jbs.prepare(jbs.quantize(host_normal(rng, 4, 32, 128) / 6, "mxfp4", axis=1))
+    policy = jax.checkpoint_policies.dots_saveable
+    total = jax.checkpoint(lambda *arrays: (moe(*arrays, activation=activation) ** 2).sum(), policy=policy)
+    run = check(mesh, jax.value_and_grad(total), (x, up, down, *routes, bias[:, ::2], down_bias), specs, None)
+    assert set(run.collectives) == {"all-reduce"}
+
+
 def test_moe_with_an_activation_that_needs_whole_rows(rng, mesh):
     function = functools.partial(moe, activation=lambda y: jax.nn.softmax(y)[:, ::2])
     check(mesh, function, moe_arrays(rng, "mxfp4"), moe_specs("data", experts="model"), None)

@@ -43,6 +43,11 @@ def is_pure(function: object) -> bool:
     return id(function) in _PURE
 
 
+def is_gated(function: object) -> bool:
+    """Returns whether `function` is known to take gate and up, and so to halve the columns."""
+    return function is swiglu or function is geglu
+
+
 def _gate_and_up(y: ArrayLike, limit: ArrayLike | None, offset: ArrayLike) -> tuple[jax.Array, jax.Array]:
     y = checks.array(y, "y")
     if y.ndim == 0 or y.shape[-1] % 2:

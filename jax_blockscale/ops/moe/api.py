@@ -1,4 +1,4 @@
-"""Defines `moe`, a layer of gated experts, and checks its arguments."""
+"""Defines `moe`, a layer of experts, and checks its arguments."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -14,7 +14,7 @@ from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import FLOAT32
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
-from jax_blockscale.ops.epilogue.activations import swiglu
+from jax_blockscale.ops.epilogue.activations import is_gated, swiglu
 from jax_blockscale.ops.matmul.ragged_dot import checked_bias, checked_offset
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.ops.moe.layer import Layer, interleaved, run_layer
@@ -48,12 +48,14 @@ def moe(
 
     Args:
         x: `[..., K]`.
-        gate_up: `[E, K, 2H]` with gate and up interleaved, which is fastest, or a pair of `[E, K, H]`.
+        gate_up: `[E, K, 2H]` with gate and up interleaved, which is fastest, or a pair of `[E, K, H]`. Ungated
+            experts have one `[E, K, H]`.
         down: `[E, H, N]`.
         expert_ids: `[..., top_k]` integers. One that names no local expert contributes zero.
         expert_weights: `[..., top_k]`.
-        activation: from `[rows, 2H]` to `[rows, H]`, each row on its own. It fuses as an epilogue does.
-        gate_up_bias: `[E, 2H]` interleaved, or a pair of `[E, H]`.
+        activation: from `[rows, 2H]`, or `[rows, H]` if ungated, to `[rows, H]`, each row on its own. It fuses as an
+            epilogue does.
+        gate_up_bias: `[E, 2H]` interleaved, or a pair of `[E, H]`; one `[E, H]` if ungated.
         down_bias: `[E, N]`. It is added before the expert's weight applies.
         input_format: quantizes the activations of both matmuls. Tell `prepare` too.
         recipe: trains plain weights, as in `matmul`.
@@ -78,8 +80,8 @@ def moe(
     checks.countable(ids.size, "expert_ids")
     if not callable(activation):
         raise TypeError(f"activation must be a function, not {type(activation).__name__}")
-    gate_ups, down = _checked_weights(x, gate_up, down)
-    biases = _gate_up_biases(gate_up_bias, len(gate_ups), down)
+    gate_ups, down = _checked_weights(x, gate_up, down, activation)
+    biases = _gate_up_biases(gate_up_bias, gate_ups, down)
     if down_bias is not None:
         down_bias = checked_bias(down_bias, (len(down), down.shape[-1]), "down_bias")
     options = arguments.options(x, input_format, precision, None, implementation)
@@ -96,26 +98,32 @@ def moe(
     return lax.psum(run_layer(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
 
 
-def _checked_weights(x: jax.Array, gate_up: Any, down: Any) -> tuple[list[Operand], Operand]:
+def _checked_weights(x: jax.Array, gate_up: Any, down: Any, activation: Any) -> tuple[list[Operand], Operand]:
     gate_ups = [arguments.operand(w, "gate_up", contracted=-2) for w in _one_or_pair(gate_up, "gate_up")]
     last = arguments.operand(down, "down", contracted=-2)
     if last.ndim != 3:
         raise ValueError(f"down must be [E, H, N], but its shape is {last.shape}")
     expected = (len(last), x.shape[-1], 2 * last.shape[1] // len(gate_ups))
-    if any(w.shape != expected for w in gate_ups):
+    ungated = (*expected[:2], last.shape[1])
+    may_be_ungated = len(gate_ups) == 1 and not is_gated(activation)
+    if any(w.shape != expected for w in gate_ups) and not (may_be_ungated and gate_ups[0].shape == ungated):
+        advice = f"; ungated experts have one of shape {ungated}, and an activation that keeps the width"
         raise ValueError(
             f"x {x.shape} and down {last.shape} need {'a pair' if len(gate_ups) == 2 else 'one'} of shape {expected}, "
-            f"but gate_up has {' and '.join(str(w.shape) for w in gate_ups)}"
+            f"but gate_up has {' and '.join(str(w.shape) for w in gate_ups)}{advice * (len(gate_ups) == 1)}"
         )
     return gate_ups, last
 
 
-def _gate_up_biases(bias: Any, count: int, down: Operand) -> list[jax.Array | None]:
-    """Returns a bias for each of `count` weights, interleaving a pair or splitting one array as needed."""
+def _gate_up_biases(bias: Any, gate_ups: list[Operand], down: Operand) -> list[jax.Array | None]:
+    """Returns a bias for each of the weights, interleaving a pair or splitting one array as needed."""
+    count, width = len(gate_ups), sum(w.shape[-1] for w in gate_ups)
     if bias is None:
         return [None] * count
     parts = _one_or_pair(bias, "gate_up_bias")
-    shape = (len(down), 2 * down.shape[1] // len(parts))
+    if len(parts) == 2 and width != 2 * down.shape[1]:
+        raise ValueError("gate_up_bias must be one array, not a pair, since the experts are ungated")
+    shape = (len(down), width // len(parts))
     checked = [jnp.broadcast_to(checked_bias(part, shape, "gate_up_bias"), shape) for part in parts]
     if len(checked) == count:
         return [*checked]

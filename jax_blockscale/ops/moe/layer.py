@@ -14,19 +14,18 @@ from jax import lax
 from jax_blockscale.array.quantized import Operand
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import SPECS, Format
-from jax_blockscale.fusion.evaluate import evaluate
-from jax_blockscale.fusion.labels import COLUMN, ROW
-from jax_blockscale.fusion.program import COLUMN_PAIR, FLOAT32, Program
-from jax_blockscale.fusion.split import Split
+from jax_blockscale.fusion.program import COLUMN_PAIR, FLOAT32, ONE_COLUMN
 from jax_blockscale.ops.core.arguments import as_constant
 from jax_blockscale.ops.core.autodiff import is_traced
 from jax_blockscale.ops.core.per_shard import per_shard
+from jax_blockscale.ops.core.saveable import StandIn, saveable
 from jax_blockscale.ops.epilogue import activations
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.matmul import ragged_dot
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.recipe import Training
 from jax_blockscale.ops.moe import routing
+from jax_blockscale.ops.moe.shard_activation import ShardActivation
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import Axes, max_shards_for_blocks
 from jax_blockscale.sharding.shards import Shards
@@ -40,12 +39,17 @@ class Layer(NamedTuple):
     x: jax.Array  # [..., K]
     ids: jax.Array  # [..., top_k]
     weights: jax.Array  # [..., top_k]: the router's weights
-    gate_ups: list[Operand]  # one weight with gate and up interleaved, or one for each
+    gate_ups: list[Operand]  # one weight, with any gate and up interleaved, or one for each
     gate_up_biases: list[jax.Array | None]
     down: Operand
     down_bias: jax.Array | None  # [E or 1, N or 1]
     offset: jax.Array  # the id of the first local expert
     training: Training | None
+
+    @property
+    def activation_width(self) -> int:
+        """Returns the columns of the activation's input: 2H if the experts are gated, and otherwise H."""
+        return sum(w.shape[-1] for w in self.gate_ups)
 
     def widened(self) -> "Layer":
         """Casts a float16 layer to float32, since what it weights and sums may overflow where the total does not."""
@@ -62,8 +66,9 @@ def run_layer(layer: Layer, activation: Activation, options: MatmulOptions, dtyp
 
 
 def _run(layer: Layer, activation: Activation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
-    if types.may_be_sharded(layer) and (fused := _as_program(activation, layer)):
-        return _run_sharded(layer, *fused, options=options, dtype=dtype)
+    if types.may_be_sharded(layer) and (fused := _for_any_shard(activation, layer)):
+        (experts, hidden, columns), out = layer.down.shape, _run_sharded(layer, fused, options, dtype)
+        return saveable(out, StandIn.of_batched(experts, layer.ids.size, hidden, columns, dtype))
     x, ids, weights = map(types.gathered, layer[:3])
     return _run_local(layer._replace(x=x, ids=ids, weights=weights), activation, options, dtype)
 
@@ -88,46 +93,38 @@ def _run_local(layer: Layer, activation: Activation, options: MatmulOptions, dty
 
     # A pair takes a matmul each, since interleaving the weights here would read every expert.
     gate = multiply(0, rows, layer.gate_ups[0], layer.gate_up_biases[0], FLOAT32) if len(layer.gate_ups) == 2 else None
-    activate = functools.partial(_activate, activation, gate)
+    activate = functools.partial(_activate, activation, layer.down.shape[1], gate)
     hidden = multiply(1, rows, layer.gate_ups[-1], layer.gate_up_biases[-1], x.dtype, activate)
     results = types.gathered(multiply(2, hidden, layer.down, layer.down_bias, jnp.promote_types(x.dtype, dtype)))
     out = routing.combine(results, row_indices, weights, dtype, implementation)
     return out.reshape(*layer.x.shape[:-1], out.shape[-1])
 
 
-def _activate(activation: Activation, gate: jax.Array | None, y: jax.Array) -> jax.Array:
+def _activate(activation: Activation, width: int, gate: jax.Array | None, y: jax.Array) -> jax.Array:
     y = y if gate is None else interleaved(gate, y)
-    hidden, expected = activation(y), (y.shape[0], y.shape[1] // 2)
+    hidden, expected = activation(y), (y.shape[0], width)
     if getattr(hidden, "shape", None) != expected:
-        raise ValueError(f"activation must turn {y.shape} into one array of shape {expected}, but it gave {hidden}")
+        advice = "; for a gated activation, gate_up must be [E, K, 2H]" if y.shape == expected else ""
+        raise ValueError(
+            f"activation must turn {y.shape} into one array of shape {expected}, but it gave {hidden}{advice}"
+        )
     return hidden
 
 
-def _as_program(activation: Activation, layer: Layer) -> tuple[list[Any], Program] | None:
-    """Returns the activation's operands and program if it can run on a shard of any size, and otherwise None.
-
-    It can if it treats every pair of columns alike.
-    """
-    aval = jax.typeof(layer.offset)
+def _for_any_shard(activation: Activation, layer: Layer) -> ShardActivation | None:
+    """Returns the activation in a form that runs on a shard of any size, or None if it has none."""
+    aval, hidden = jax.typeof(layer.offset), layer.down.shape[1]
     sharding = aval.sharding.update(spec=jax.P())
-    aval = aval.update(shape=(layer.ids.size, 2 * layer.down.shape[1]), dtype=FLOAT32, sharding=sharding)
-    split = Split(functools.partial(_activate, activation, None), aval, (ROW, COLUMN), rank=2)
-    program = split.program
-    if not split.is_all_in_program or any(step.op == "coordinate" for step in program.steps):
-        return None
-    (result,) = program.results
-    is_pairwise = program.steps[result.step].span == COLUMN_PAIR and not result.transposed
-    return (split.operands, program) if is_pairwise and all(x.size == 1 for x in split.operands) else None
+    aval = aval.update(shape=(layer.ids.size, layer.activation_width), dtype=FLOAT32, sharding=sharding)
+    span = ONE_COLUMN if layer.activation_width == hidden else COLUMN_PAIR
+    return ShardActivation.of(functools.partial(_activate, activation, hidden, None), aval, span)
 
 
-@functools.partial(jax.jit, static_argnames=("program", "options", "dtype"))
-def _run_sharded(layer: Layer, scalars: list[Any], program: Program, options: MatmulOptions, dtype: np.dtype) -> Any:
+@functools.partial(jax.jit, static_argnames=("options", "dtype"))
+def _run_sharded(layer: Layer, activation: ShardActivation, options: MatmulOptions, dtype: np.dtype) -> jax.Array:
     """Runs the layer on each shard, which routes its own tokens to its own experts."""
 
-    def local(shards: Shards, layer: Layer, scalars: list[jax.Array]) -> jax.Array:
-        def activation(y: jax.Array) -> Any:
-            return evaluate(program, y, scalars, y.shape)[0]
-
+    def local(shards: Shards, layer: Layer, activation: ShardActivation) -> jax.Array:
         layer = layer._replace(
             down_bias=jax.tree.map(lambda bias: jnp.where(shards.index("h") == 0, bias, 0), layer.down_bias),
             offset=layer.offset + shards.index("e") * len(layer.down),
@@ -136,16 +133,19 @@ def _run_sharded(layer: Layer, scalars: list[Any], program: Program, options: Ma
         return _run_local(layer, activation, options, FLOAT32 if shards.axes("e", "h") else dtype)
 
     layer = layer._replace(gate_ups=[*map(as_constant, layer.gate_ups)], down=as_constant(layer.down))
-    operands = (layer, [scalar.reshape(1, 1) for scalar in scalars])
+    operands = (layer, jax.tree.map(lambda scalar: scalar.reshape(1, 1), activation))
     result = jax.ShapeDtypeStruct((*layer.x.shape[:-1], layer.down.shape[-1]), dtype)
     tokens, count = " ".join(f"t{axis}" for axis in range(layer.x.ndim - 1)), len(layer.gate_ups)
     training = layer.training and layer.training.axis_names
     names = Layer._make([*[f"{tokens} _"] * 3, ["e _ h"] * count, ["e h"] * count, "e h _", "e _", "", training])
     limits = {"h": max_shards_for_blocks(layer.down.shape[1], _hidden_block(layer, options))}
-    axes = Axes.of((operands, (names, ["_ _"] * len(scalars))), (result, f"{tokens} _"), f"e {tokens} h", limits)
+    axes = Axes.of(
+        (operands, (names, jax.tree.map(lambda _: "_ _", activation))), (result, f"{tokens} _"), f"e {tokens} h", limits
+    )
     axes = dataclasses.replace(axes, may_reduce_scatter=True, pinned_axis="e")
     axes = axes.with_out_sharding(axes.results[0], types.mesh_axes_of(jax.typeof(layer.x)))
-    return per_shard(local, operands, result, axes)
+    out: jax.Array = per_shard(local, operands, result, axes)
+    return out
 
 
 def _hidden_block(layer: Layer, options: MatmulOptions) -> int:

@@ -49,6 +49,7 @@ def on_floats(a, b):
         "clamp": lax.clamp(-b, a, b),
         "select_n": (jnp.where(a > b, a, b), lax.select_n(jnp.int32(a > 0) + (a > 1), a, b, -a)),
         "bitcast_convert_type": (jnp.signbit(jnp.nan_to_num(a)), lax.bitcast_convert_type(b, jnp.int32) + (a > 0)),
+        "add_any": jax.vjp(lambda a: (a, a), a)[1]((a, b))[0],
         "not": ~(a > b),
         "plus tanh": jnp.tanh(a) + b,
     }  # fmt: skip
