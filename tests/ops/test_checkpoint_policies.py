@@ -123,7 +123,7 @@ def test_an_intercepted_model_saves_what_the_plain_one_does(operands, name, caps
     assert saved(ours, x, w) == saved(plain, x, dense) + collections.Counter(ACTIVATIONS.get(name))
 
 
-@pytest.mark.parametrize("name", ["dots", "name", "offloaded"])
+@pytest.mark.parametrize("name", ["dots", *(pytest.param(x, marks=pytest.mark.slow) for x in ("name", "offloaded"))])
 def test_gradients_are_unchanged(operands, name):
     with jax.default_matmul_precision("highest"):
         assert_agrees(gradients(0), jbs.intercept(checkpointed(POLICIES[name])), checkpointed(None), *operands)

@@ -57,7 +57,11 @@ def test_moe_gradients_stay_on_their_shards(rng, mesh):
     assert set(run.collectives) == {"all-reduce"}
 
 
-@pytest.mark.parametrize("activation", [lambda y: jax.nn.relu(y) ** 2, jax.nn.gelu], ids=["custom rule", "gelu"])
+@pytest.mark.parametrize(
+    "activation",
+    [lambda y: jax.nn.relu(y) ** 2, pytest.param(jax.nn.gelu, marks=pytest.mark.slow)],
+    ids=["custom rule", "gelu"],
+)
 def test_ungated_experts_and_their_gradients_stay_on_their_shards(rng, mesh, activation):
     (x, _, down, *routes, bias, down_bias), specs = moe_arrays(rng, "mxfp4"), moe_specs(None, "data", "model")
     up = jbs.prepare(jbs.quantize(host_normal(rng, 4, 32, 128) / 6, "mxfp4", axis=1))

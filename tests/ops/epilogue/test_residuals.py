@@ -71,6 +71,7 @@ def test_other_layers_keep_float32(rng, dtype, options):
     assert forward.outvars[1].aval.dtype == F32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EPILOGUES)
 def test_gradients(rng, name):
     epilogue, _ = EPILOGUES[name]
@@ -78,7 +79,7 @@ def test_gradients(rng, name):
     assert_agrees(gradients(0, 2), ours, lambda x, w, r: epilogue(x @ w, r), *arrays(rng, F32))
 
 
-@pytest.mark.parametrize("activation", [jbs.swiglu, jax.nn.gelu])
+@pytest.mark.parametrize("activation", [jbs.swiglu, pytest.param(jax.nn.gelu, marks=pytest.mark.slow)])
 def test_the_value_has_the_same_bits_and_the_gradient_is_as_accurate_as_xlas(rng, implementation, activation):
     w = jbs.prepare(jbs.quantize(host_normal(rng, K, 256) / 8, "mxfp4", axis=0), target=implementation)
     x, dense = host_normal(rng, 48, K, dtype=BF16), oracle.values(w)
@@ -117,6 +118,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_second_derivatives_through_a_scan(rng, form):
     def scanned(multiply, x, w):
