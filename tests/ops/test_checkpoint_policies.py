@@ -72,6 +72,26 @@ def test_moe_is_saved(operands):
     assert runs(DOTS) == runs(policies.everything_saveable) < runs(None)
 
 
+def test_attention_saves_its_output_and_its_log_sum_exp(rng, capsys):
+    def checkpointed(policy):
+        return jax.checkpoint(
+            lambda q: jnp.sin(jbs.dot_product_attention(q, q, q, is_causal=True)).sum(), policy=policy
+        )
+
+    def runs(policy):
+        traced = equations(jax.value_and_grad(checkpointed(policy)), query)
+        return sum(
+            each.primitive.name in ("jbs_attention", "jbs_attention_backward", "jbs_per_shard") for each in traced
+        )
+
+    query = host_normal(rng, 1, M, 2, 8)
+    assert (runs(DOTS), runs(UNBATCHED), runs(None)) == (2, 3, 3)
+    print_saved_residuals(checkpointed(DOTS), query)
+    saved = [line.split()[0] for line in capsys.readouterr().out.splitlines() if " output of " in line]
+    assert sorted(saved) == [f"f32[1,{M},2,8]", f"f32[1,{M},2]"]
+    np.testing.assert_allclose(*(jax.jit(jax.grad(checkpointed(each)))(query) for each in (DOTS, None)), rtol=1e-6)
+
+
 def model(x, w):
     hidden = jax.nn.gelu(checkpoint_name(x @ w[0] + 1, "hidden"))
     heads = jnp.einsum("emk,ekn->emn", (x + hidden @ w[1]).reshape(2, -1, K), w)

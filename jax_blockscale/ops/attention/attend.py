@@ -18,7 +18,8 @@ from jax_blockscale.ops.attention.primitive import attention, output_type
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.autodiff import is_perturbed
 from jax_blockscale.ops.core.per_shard import per_shard
-from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput
+from jax_blockscale.ops.core.saveable import StandIn, saveable
+from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput, key_count
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import Axes
 from jax_blockscale.sharding.shards import Shards
@@ -51,7 +52,10 @@ def _sharded_jvp(
         moving = {name: getattr(own, name) for name in moving}
         return attention_tangent(_with_own_kv_heads(operands, options, shards), output, moving, options=options)
 
-    (operands,), output = primals, _sharded(options, *primals)
+    (operands,) = primals
+    batch, queries, heads, size = operands.query.shape
+    scores = StandIn.of_batched(batch * heads, queries, size, key_count(operands, options), operands.query.dtype)
+    output = saveable(_sharded(options, operands), scores)
     zeros = AttentionOutput._make(zero_from_primal(x, symbolic_zeros=True) for x in output)
     if not (moving := {name: x for name, x in tangents[0]._asdict().items() if _is_moving(x)}):
         return output, zeros
