@@ -12,7 +12,7 @@ from jax.custom_derivatives import zero_from_primal
 
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Unsupported
-from jax_blockscale.ops.core.autodiff import jvp_of_perturbed
+from jax_blockscale.ops.core.autodiff import is_perturbed
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.reference import routing
@@ -47,12 +47,31 @@ def combine(
 
 @functools.partial(combine.defjvp, symbolic_zeros=True)
 def _combine_jvp(dtype: np.dtype, implementation: str | None, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    def in_plain_jax(rows: jax.Array, row_indices: jax.Array, weights: jax.Array) -> jax.Array:
-        picked = rows.at[_distinct(row_indices)].get(unique_indices=True, mode="fill", fill_value=0)
-        weights = jnp.where(row_indices >= 0, weights, 0).astype(jnp.float32)
-        return (picked.astype(jnp.float32) * weights[..., None]).sum(axis=1).astype(dtype)
+    (rows, row_indices, weights), (rows_tangent, _, weights_tangent) = primals, tangents
 
-    return combine(*primals, dtype, implementation), jvp_of_perturbed(in_plain_jax, primals, tangents)[1]
+    def weighted_sum(by_choice: jax.Array, weights: jax.Array) -> jax.Array:
+        weights = jnp.where(row_indices >= 0, weights, 0).astype(jnp.float32)
+        return (by_choice.astype(jnp.float32) * weights[..., None]).sum(axis=1)
+
+    result, terms = combine(*primals, dtype, implementation), []
+    if is_perturbed(rows_tangent):
+        terms.append(weighted_sum(_scattered_to_choices(rows_tangent, row_indices), weights))
+    if is_perturbed(weights_tangent):
+        by_choice = rows.at[_distinct(row_indices)].get(unique_indices=True, mode="fill", fill_value=0)
+        terms.append(weighted_sum(by_choice, weights_tangent))
+    return result, functools.reduce(jnp.add, terms, jnp.zeros_like(result, jnp.float32)).astype(dtype)
+
+
+def _scattered_to_choices(rows: jax.Array, row_indices: jax.Array) -> jax.Array:
+    """Returns each choice's row, as `[tokens, top_k, K]`, or zeros for a choice of no local expert.
+
+    It scatters, so that its transpose gathers. XLA fuses that gather with the weighting, and writes each row once.
+    """
+    count = row_indices.size
+    choices = jnp.arange(count, dtype=jnp.int32)
+    choice_of_rows = (choices + count).at[_distinct(row_indices).ravel()].set(choices, unique_indices=True, mode="drop")
+    by_choice = jnp.zeros_like(rows).at[choice_of_rows].add(rows, unique_indices=True, mode="drop")
+    return by_choice.reshape(*row_indices.shape, rows.shape[-1])
 
 
 def _distinct(row_indices: jax.Array) -> jax.Array:
