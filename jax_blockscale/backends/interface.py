@@ -113,6 +113,7 @@ class MatmulProblem:
     kind: MatmulKind = MatmulKind.DENSE
     group_counts: GroupCounts = dataclasses.field(default_factory=GroupCounts)
     dequantized_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
+    is_dgrad: bool = False  # the weight is blocked along N: its leaves are those of a `[N, K]` weight
 
     @property
     def x_format(self) -> Format | None:
@@ -151,8 +152,8 @@ class MatmulProblem:
 
     @property
     def k_tiles(self) -> int:
-        """Returns how many tiles of a prepared weight span K, once that is padded to whole scale blocks."""
-        return -(-SPECS[self.format].capacity(self.k) // TILE_K)
+        """Returns how many tiles of a prepared weight span K, with any padding to whole scale blocks."""
+        return -(-(self.k if self.is_dgrad else SPECS[self.format].capacity(self.k)) // TILE_K)
 
     @property
     def mean_k_tiles(self) -> int:
@@ -258,6 +259,9 @@ class Backend(Protocol):
 
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         """Says whether, at the default precision, the kernel multiplies such activations without dequantizing them."""
+
+    def dgrad_unsupported_reason(self, problem: MatmulProblem) -> str | None:
+        """Returns why a dgrad's weight is to be dequantized for XLA, or None if `plan_matmul` takes the problem."""
 
     def plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
         """Plans a matmul. If only its epilogue is unsupported, the same matmul with a float32 result has a kernel."""

@@ -32,6 +32,37 @@ def ragged_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, bou
     return jnp.roll(accumulators, bounds[0], axis=0) * w_scale[expert_of_rows(bounds, len(accumulators)), 0] * x_scale
 
 
+def ragged_dot_by_expert(
+    x: jax.Array, weight: Callable[[jax.Array], jax.Array], bounds: jax.Array, n: int
+) -> jax.Array:
+    """Returns what `ragged_dot` does, but holds only one expert's `[K, N]` matrix at a time, `weight(expert)`.
+
+    An expert takes its rows in windows of the mean group's size, so all of them together multiply at most twice M rows.
+    """
+    (m, k), experts = x.shape, len(bounds) - 1
+    zeros = jnp.zeros_like(x, jnp.float32, shape=(m, n))
+    if 0 in (m, k, experts):
+        return zeros
+    height = -(-m // experts)
+
+    def add_group(expert: jax.Array, y: jax.Array) -> jax.Array:
+        start, end, w = bounds[expert], bounds[expert + 1], weight(expert)
+
+        def add_window(index: jax.Array, y: jax.Array) -> jax.Array:
+            first = jnp.minimum(start + index * height, m - height)
+            row = first + lax.broadcasted_iota(jnp.int32, (height, 1), 0)
+            x_window, y_window = (lax.dynamic_slice_in_dim(array, first, height) for array in (x, y))
+            y_window = jnp.where((start <= row) & (row < end), _in_float32(jnp.matmul, x_window, w), y_window)
+            return lax.dynamic_update_slice_in_dim(y, y_window, first, 0)
+
+        return lax.fori_loop(jnp.int32(0), -((start - end) // height), add_window, y)
+
+    # Experts with no rows are sorted last, and are never expanded.
+    is_empty = jnp.diff(bounds) == 0
+    order = jnp.argsort(is_empty).astype(jnp.int32)
+    return lax.fori_loop(0, experts - is_empty.sum(), lambda index, y: add_group(order[index], y), zeros)
+
+
 def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, segments: Segments) -> jax.Array:
     """Returns the float32 K-grouped matmul of `[M, K]` and `[K, N]`: an `[M, N]` result for each segment of K.
 

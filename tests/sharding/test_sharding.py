@@ -298,3 +298,18 @@ def test_leaves_sharded_by_hand_are_refused(rng):
 def test_errors(rng, call, error, message):
     with pytest.raises(error, match=message):
         call(prepared_weight(rng, "mxfp4", 128, 8), meshes.make("auto"))
+
+
+@pytest.mark.parametrize(
+    "w_spec",
+    [
+        P("model"),
+        pytest.param(P(None, "model"), marks=pytest.mark.slow),
+        pytest.param(P(None, None, "model"), marks=pytest.mark.slow),
+    ],
+    ids=["experts", "k", "n"],
+)
+def test_the_dgrad_of_frozen_experts(rng, mesh, w_spec):
+    gradient = jax.grad(lambda x, w: jbs.ragged_dot(x, w, [7, 0, 20, 9], epilogue=jnp.square).sum())
+    arrays = (host_normal(rng, 40, 256), prepared_weight(rng, "mxfp4", 4, 256, 256))
+    check(mesh, gradient, arrays, (P("data"), w_spec), None, tolerance=1e-4)

@@ -50,6 +50,9 @@ class Cpu:
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         return x_format is Format.MXINT8 and SPECS[format].element is E2M1
 
+    def dgrad_unsupported_reason(self, problem: MatmulProblem) -> str | None:
+        return "the CPU has no dgrad kernel"
+
     def plan_matmul(self, problem: MatmulProblem) -> "_Matmul | Unsupported":
         if problem.epilogue.program != Program.cast(FLOAT32):
             return Unsupported("on a CPU, XLA runs the epilogue after the matmul")

@@ -40,6 +40,9 @@ class GpuBackend(abc.ABC):
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         """Compiles the kernels and runs them in one custom call. Returns the results of the last that has any."""
 
+    def dgrad_unsupported_reason(self, problem: MatmulProblem) -> str | None:
+        return "this GPU has no dgrad kernel"
+
     def plan_epilogue(self, problem: EpilogueProblem, y: jax.Array, operands: Sequence[jax.Array]) -> MaybeKernel[Any]:
         return lambda: problem.unflatten(self.launch(apply.kernel(problem, y, operands)))
 

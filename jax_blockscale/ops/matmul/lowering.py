@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale import checks
@@ -21,7 +22,7 @@ from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.epilogue.lowering import run_epilogue, whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
-from jax_blockscale.ops.quantize.lowering import run_quantize, run_repack
+from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize, run_quantize, run_repack
 from jax_blockscale.precision import rounded
 from jax_blockscale.reference.dequantize import factor
 
@@ -43,6 +44,10 @@ def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array
         checks.countable(math.prod(operands.shape[:-1]), f"rows in all of a {operands.op}'s batch")
     plan, epilogue = _plan(backend, operands), _Epilogue(program, epilogue_operands)
 
+    if operands.is_dgrad:
+        # Without the barrier XLA may expand or repack every layer's weight long before its cotangent arrives.
+        x, w = lax.optimization_barrier((operands.x, operands.w))
+        operands = replace(operands, x=x, w=w)
     operands = _rounded(operands)
     if plan.quantizes_x_first:
         operands = _with_quantized_x(backend, operands)
@@ -51,7 +56,7 @@ def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array
         operands = replace(operands, bias=None)
 
     if backend is None:
-        return _run_reference(operands, epilogue)
+        return _run_reference(operands, epilogue, site)
     return _run_kernel(backend, plan, operands, epilogue, site)
 
 
@@ -105,6 +110,9 @@ def _choose_backend(operands: MatmulOperands, program: Program, site: Site) -> B
         _check_split_k(backend, options)
     if 0 in (*x.shape, *w.shape, *operands.shape):
         backend, reason = None, "an operand is empty"
+    if backend is not None and operands.is_dgrad:
+        reason = backend.dgrad_unsupported_reason(operands.problem(Program.cast(FLOAT32), ()))
+        backend = None if reason else backend
     if backend is None:
         config = {"x": describe(x), "w": describe(w)} | ({"reason": reason} if reason else {})
         site.report(KernelReport(operands.op, registry.REFERENCE, (), config, program.outside))
@@ -135,13 +143,23 @@ def _with_quantized_x(backend: Backend | None, operands: MatmulOperands) -> Matm
     return replace(operands, x=quantized, options=replace(operands.options, input_format=None))
 
 
-def _run_reference(operands: MatmulOperands, epilogue: _Epilogue) -> Any:
+def _run_reference(operands: MatmulOperands, epilogue: _Epilogue, site: Site) -> Any:
     program, epilogue_operands = operands.outside_kernel(*epilogue)
-    return run_epilogue(None, operands.reference(), epilogue_operands, program)
+    y = _expanded_dgrad(operands, site) if operands.is_dgrad else operands.reference()
+    return run_epilogue(None, y, epilogue_operands, program)
+
+
+def _expanded_dgrad(operands: MatmulOperands, site: Site) -> jax.Array:
+    """Returns a dgrad that no kernel takes, in float32. XLA multiplies by the weight once it has been dequantized."""
+    x, options = operands.x, operands.options
+    dtype = x.dtype if x.dtype == jnp.bfloat16 and not options.is_highest else FLOAT32
+    backend = choose_backend("dequantize", operands.w, options.implementation, site)
+    return operands.reference_dgrad(lambda w: run_dequantize(backend, w, dtype))
 
 
 def _run_kernel(backend: Backend, plan: _Plan, operands: MatmulOperands, epilogue: _Epilogue, site: Site) -> Any:
     config: dict[str, Any] = {"x": describe(operands.x), "w": describe(operands.w)}
+    config |= {"dgrad": True} if operands.is_dgrad else {}
 
     # Bring the operands into the layouts that the kernel reads.
     x, w = (operands.w.mT, operands.x.mT) if plan.swaps_operands else (operands.x, operands.w)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -54,6 +54,11 @@ class MatmulOperands:
     def x_format(self) -> Format | None:
         """Returns the format that x has, or that `input_format` will give it."""
         return self.x.format if isinstance(self.x, QuantizedArray) else self.options.input_format
+
+    @property
+    def is_dgrad(self) -> bool:
+        """Returns whether w is quantized in blocks along N, as the transpose of a frozen weight is."""
+        return isinstance(self.w, QuantizedArray) and self.w.axis == -1
 
     @property
     def unsupported_reason(self) -> str | None:
@@ -113,6 +118,11 @@ class MatmulOperands:
         """Returns `x @ w` in float32, computed in plain JAX and without the bias."""
         return matmul(self.x, self.w)
 
+    def reference_dgrad(self, expand: Callable[[QuantizedArray], jax.Array]) -> jax.Array:
+        """Returns what `reference` does for a dgrad, whose weight `expand` dequantizes."""
+        assert isinstance(self.w, QuantizedArray)
+        return matmul(self.x, expand(self.w))
+
     def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
         """Describes this matmul, with its epilogue, to a back end."""
         assert isinstance(self.w, QuantizedArray)
@@ -129,6 +139,7 @@ class MatmulOperands:
             self.options,
             self.kind,
             self._group_counts,
+            is_dgrad=self.is_dgrad,
         )
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import jax
@@ -92,22 +92,31 @@ class MGroupedOperands(MatmulOperands):
         return masked(program, epilogue_operands, self.row_mask())
 
     def reference(self) -> jax.Array:
-        leading, groups, experts, rows = self.offset.ndim, self._groups(), self.w.shape[-3], self.x.shape[-2]
+        return self._map_batch(
+            lambda x, stack, bounds: matmul.ragged_dot(x, _pick(self.w, self.offset.ndim, stack), bounds)
+        )
+
+    def reference_dgrad(self, expand: Callable[[QuantizedArray], jax.Array]) -> jax.Array:
+        *_, experts, _, n = self.w.shape
+
+        def multiply(x: jax.Array, stack: jax.Array, bounds: jax.Array) -> jax.Array:
+            def weight(expert: jax.Array) -> jax.Array:
+                return expand(_pick(self.w, self.offset.ndim + 1, stack * experts + expert))
+
+            return matmul.ragged_dot_by_expert(x, weight, bounds, n)
+
+        return self._map_batch(multiply)
+
+    def _map_batch(self, multiply: Callable[[Any, jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        """Returns `multiply(x, index of the stack of experts, row bounds)` for each matmul of the batch."""
         if 0 in self.shape:
             return jnp.zeros(self.shape, jnp.float32)
-
-        def pick(operand: Operand, index: jax.Array) -> Operand:
-            def of(leaf: jax.Array) -> jax.Array:
-                return leaf.reshape(math.prod(leaf.shape[:leading]), *leaf.shape[leading:])[index]
-
-            return jax.tree.map(of, operand)
-
-        def multiply(each: tuple[jax.Array, ...]) -> jax.Array:
-            x_index, stack, bounds = each
-            return matmul.ragged_dot(pick(self.x, x_index), pick(self.w, stack), bounds)
-
-        bounds = group_bounds(groups.sizes, groups.offsets, experts, rows)
-        results: jax.Array = lax.map(multiply, (self._indices(self.x.shape[:-2]), groups.stacks, bounds))
+        groups = self._groups()
+        bounds = group_bounds(groups.sizes, groups.offsets, self.w.shape[-3], self.x.shape[-2])
+        results: jax.Array = lax.map(
+            lambda each: multiply(_pick(self.x, self.offset.ndim, each[0]), *each[1:]),
+            (self._indices(self.x.shape[:-2]), groups.stacks, bounds),
+        )
         return results.reshape(self.shape)
 
     @property
@@ -135,6 +144,13 @@ class MGroupedOperands(MatmulOperands):
         """Returns, for each matmul of the batch, its flat index in an operand that has these leading axes."""
         places = np.arange(math.prod(leading), dtype=np.int32).reshape(leading)
         return jnp.asarray(np.broadcast_to(places, self.shape[:-2]).ravel())
+
+
+def _pick(operand: Operand, leading: int, index: jax.Array) -> Any:
+    """Returns what an operand has at a flat `index` into its first `leading` axes."""
+    return jax.tree.map(
+        lambda leaf: leaf.reshape(math.prod(leaf.shape[:leading]), *leaf.shape[leading:])[index], operand
+    )
 
 
 def masked(

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
@@ -28,8 +27,7 @@ from jax_blockscale.ops.epilogue.lowering import (
 from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.recipe import Training
-from jax_blockscale.ops.quantize.lowering import choose_backend, quantize_shard, run_dequantize
-from jax_blockscale.precision import rounded
+from jax_blockscale.ops.quantize.lowering import quantize_shard
 from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, max_shards_for_blocks, with_batch
 
 
@@ -43,8 +41,8 @@ def bind_matmul(
     """Binds the primitive for the operands' kind, and returns the program's results.
 
     `out_mesh_axes` asks for a sharding of the result's last axes, but does not enforce it. `training` tags a tangent:
-    it changes no value, only how the matmul is transposed. A quantized `w` that is blocked along N, as in a dgrad, is
-    dequantized just before its use.
+    it changes no value, only how the matmul is transposed. A quantized `w` may be blocked along N, as it is in a
+    dgrad.
     """
     return OPERATIONS[operands.kind](
         operands, training, *epilogue_operands, program=program, out_mesh_axes=tuple(out_mesh_axes)
@@ -91,7 +89,7 @@ def _implement(
     site: Site,
 ) -> Any:
     shards = site.shards
-    operands = _with_w_blocked_along_k(whole.on_shard(shards), site)
+    operands = whole.on_shard(shards)
     if not (summed := shards.axes("e", "k")):
         shape = whole_shape(operands.shape, jax.tree.leaves((operands.bias, epilogue_operands)))
         program, epilogue_operands = program_on_shard(program, epilogue_operands, shape, shards)
@@ -104,18 +102,6 @@ def _implement(
     return lower_epilogue(
         y, *epilogue_operands, program=program, implementation=operands.options.implementation, site=site
     )
-
-
-def _with_w_blocked_along_k(operands: MatmulOperands, site: Site) -> MatmulOperands:
-    """Dequantizes a `w` that is blocked along N, which no kernel takes. Other operands stay as they are."""
-    if not isinstance(operands.w, QuantizedArray) or operands.w.axis == -2:
-        return operands
-    # Without the barrier XLA may expand every layer's weight long before its cotangent arrives.
-    x, w = lax.optimization_barrier((operands.x, operands.w))
-    x = rounded(x, operands.options.precision)
-    dtype = x.dtype if x.dtype == jnp.bfloat16 and not operands.options.is_highest else FLOAT32
-    backend = choose_backend("dequantize", w, operands.options.implementation, site)
-    return replace(operands, x=x, w=run_dequantize(backend, w, dtype))
 
 
 def _for_partial_sum(operands: MatmulOperands, site: Site) -> MatmulOperands:

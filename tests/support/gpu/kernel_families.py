@@ -69,6 +69,22 @@ def ragged(x_type, format, **options):
     return make
 
 
+def dgrad(format, m, groups=None):
+    """Returns the family of the gradient of x through a frozen weight, which is ragged if there are `groups`."""
+
+    def make(rng, backend):
+        experts = () if groups is None else (len(groups),)
+        x, w = _operands(rng, backend, Pair("bfloat16", format), (m, _N), (*experts, _N, _K))
+        multiply = jbs.matmul if groups is None else functools.partial(jbs.ragged_dot, group_sizes=groups)
+
+        def run(x, w, cotangent):
+            return jax.vjp(lambda x: multiply(x, w, implementation=backend), x)[1](cotangent)
+
+        return run, (x, w, normal(rng, m, _K))
+
+    return make
+
+
 def weight_gradient(rng, backend):
     x, w = _operands(rng, backend, Pair("mxfp8_e4m3", "mxfp8_e4m3"), (130, _BOUNDS[-1]), (_BOUNDS[-1], _N))
     return functools.partial(segmented, implementation=backend), (x, w, np.array(_BOUNDS))
@@ -177,10 +193,16 @@ _BLOCK_SCALED = {
     "nvfp4_split": matmul("nvfp4", "nvfp4", 19, split_k=3),
     "ragged": ragged("mxfp4", "mxfp4"),
 }
+_DGRADS = {
+    "dgrad": dgrad("nvfp4", 251),
+    "dgrad_float_scales": dgrad("fp8_1x128", 19),
+    "ragged_dgrad": dgrad("mxfp4", int(_GROUPS.sum()) + 5, _GROUPS),
+}
 FAMILIES = {
     "cpu": _EVERYWHERE | {"integers": matmul("mxint8", "mxfp4", 19, quantizes=True)},
     "sm90": {
         **_EVERYWHERE,
+        **_DGRADS,
         "warpgroups_split": hopper_tile(_FP4, lambda c: c.warpgroups_k == 4 and c.block_m == 32 and c.split_k == 1),
         "staged": hopper_tile(_FP4, lambda c: c.tma_store and c.wg_n_tiles == 2, _gelu_and_residual),
         "transposed_result": hopper_tile(_FP4, lambda c: c.persistent, lambda y, _: y.mT),
@@ -196,7 +218,7 @@ FAMILIES = {
         "deep_fp8_blockwise": deep_rows("fp8_1x128", "mxfp4", 2051),
         "ragged_fp8": ragged("fp8_1x128", "mxfp4", split_k=1),
     },
-    "sm80": _EVERYWHERE,
+    "sm80": _EVERYWHERE | _DGRADS,
     "sm100": _BLOCK_SCALED,
     "sm120": _BLOCK_SCALED,
 }

@@ -67,6 +67,19 @@ class Pair(NamedTuple):
         return list(filter(None, staged))
 
 
+class DgradPair(Pair):
+    """A `DgradPair` is the dtype of a cotangent, and the format of the weight through which it flows back."""
+
+    @property
+    def formats(self):
+        return dataclasses.replace(super().formats, is_dgrad=True)
+
+
+# The kernel takes wider cotangents only with MX weights, which it decodes exactly.
+DGRAD_PAIRS = [
+    *(DgradPair("bfloat16", format) for format in oracle.FORMATS),
+    *(DgradPair("float32", format) for format in oracle.FORMATS if format.startswith("mx")),
+]
 FP4_PAIRS = [Pair("bfloat16", format) for format in oracle.FP4]
 # One pair for each mainloop and decoder. MX activations share those of `fp8_row`, once their scales are folded.
 PAIRS = list(

@@ -33,34 +33,47 @@ inline u32 both_high(u32 word) {
 // exponents.
 inline u32 mx_scales(u32 bytes, int slice) { return (slice < 2 ? bytes << 7 : bytes >> 1) & 0x7f807f80; }
 
-// Decodes a word of eight E2M1 codes. Three codes of each half word reach their place by shifts, and one integer
-// multiplication gathers the scattered bits of the fourth.
+// Three E2M1 codes of each half word reach their place by shifts, and one integer multiplication gathers the scattered
+// bits of the fourth.
+constexpr u32 kE2m1InPlace = 0x81c081c0, kE2m1Scattered = 0x001b001b, kE2m1Gather = 0x4108;
+
+// Decodes a word of eight E2M1 codes.
 inline Fragment decode_e2m1(u32 word, u32 scales) {
-  constexpr u32 kInPlace = 0x81c081c0, kScattered = 0x001b001b, kGather = 0x4108;
   const u32 rotated = __funnelshift_r(word, word, 6);
   const u32 even = both_low(scales), odd = both_high(scales);
-  return {multiply_bf16x2(word & kInPlace, even), multiply_bf16x2(rotated & kInPlace, odd),
-          multiply_bf16x2((rotated << 3) & kInPlace, even),
-          multiply_bf16x2(((word & kScattered) * kGather) & kInPlace, odd)};
+  return {multiply_bf16x2(word & kE2m1InPlace, even), multiply_bf16x2(rotated & kE2m1InPlace, odd),
+          multiply_bf16x2((rotated << 3) & kE2m1InPlace, even),
+          multiply_bf16x2(((word & kE2m1Scattered) * kE2m1Gather) & kE2m1InPlace, odd)};
 }
 
-// Decodes one slice of 6-bit or 8-bit codes. A float code is sign-extended, so that one shift places its magnitude and
-// leaves a sign in the top bit.
+// Puts the 6-bit or 8-bit codes in the bytes `low` and `high` of a quartet at their places in a word. A float code is
+// sign-extended, so that one shift places its magnitude and leaves a sign in the top bit. An integer is raised by 128.
+template <Encoding E>
+inline u32 place_two_bytes(u32 quartet, u32 low, u32 high) {
+  if constexpr (E.is_integer) {
+    return permute_bytes(quartet ^ 0x80808080, 0, 0x4040 | low | high << 8);
+  } else {
+    constexpr int kLowestBit = 7 - E.mantissa_bits;
+    constexpr u32 kInPlace = (0x8000u | ((1 << (E.bits - 1)) - 1) << kLowestBit) * 0x10001;
+    return permute_bytes(quartet, 0, 0x8080 | low * 0x11 | high * 0x1100) << (kLowestBit - (8 - E.bits)) & kInPlace;
+  }
+}
+
+// Multiplies two placed codes by their scales. Any unsigned byte reads as itself times 2^-133, so the 128 that was
+// added to an integer is subtracted as a float.
+template <Encoding E>
+inline u32 scale_placed(u32 placed, u32 scales) {
+  if constexpr (E.is_integer) return multiply_add_bf16x2(placed, scales, multiply_bf16x2(0x80808080, scales));
+  return multiply_bf16x2(placed, scales);
+}
+
+// Decodes one slice of 6-bit or 8-bit codes.
 template <Encoding E>
 inline Fragment decode_bytes(const auto& packed, int slice, u32 scales) {
   Fragment fragment;
   static_for<4>([&](int i) {
     const u32 quartet = packed.quartet(2 * slice + i / 2), scale = i % 2 == 0 ? both_low(scales) : both_high(scales);
-    if constexpr (E.is_integer) {
-      // Any unsigned byte reads as itself times 2^-133. So add 128 as an integer, and subtract it as a float.
-      const u32 raised = permute_bytes(quartet ^ 0x80808080, 0, i % 2 == 0 ? 0x4140 : 0x4342);
-      fragment[i] = multiply_add_bf16x2(raised, scale, multiply_bf16x2(0x80808080, scale));
-    } else {
-      constexpr int kLowestBit = 7 - E.mantissa_bits;
-      constexpr u32 kInPlace = (0x8000u | ((1 << (E.bits - 1)) - 1) << kLowestBit) * 0x10001;
-      const u32 extended = permute_bytes(quartet, 0, i % 2 == 0 ? 0x9180 : 0xb3a2);
-      fragment[i] = multiply_bf16x2(extended << (kLowestBit - (8 - E.bits)) & kInPlace, scale);
-    }
+    fragment[i] = scale_placed<E>(place_two_bytes<E>(quartet, i % 2 * 2, i % 2 * 2 + 1), scale);
   });
   return fragment;
 }
@@ -87,12 +100,15 @@ struct Nvfp4Decoder : Bf16Decoder {
   static constexpr float kAccScale = 256.f;
 
   static Fragment decode(const typename Tile::PackedFragment& packed, int slice) {
-    constexpr u32 kTwoTo119 = two_to_bf16x2(119);
     const u32 bytes = packed.scales[slice / 2];
-    // In place, an E4M3 scale reads as its value times 2^-120. Multiplying, unlike adding to the exponent, keeps zero
-    // and subnormal scales right.
-    const u32 tiny = (slice % 2 == 0 ? bytes << 4 : bytes >> 4) & 0x07f007f0;
-    return decode_e2m1(packed.codes[slice], multiply_bf16x2(multiply_bf16x2(tiny, kTwoTo119), kTwoTo119));
+    return decode_e2m1(packed.codes[slice], widened(slice % 2 == 0 ? bytes << 4 : bytes >> 4));
+  }
+
+  // Returns the bfloat16 multipliers for two E4M3 scales, each at bit 4 of its half word. There a scale reads as its
+  // value times 2^-120. Multiplying, unlike adding to the exponent, keeps zero and subnormal scales right.
+  static u32 widened(u32 in_place) {
+    constexpr u32 kTwoTo119 = two_to_bf16x2(119);
+    return multiply_bf16x2(multiply_bf16x2(in_place & 0x07f007f0, kTwoTo119), kTwoTo119);
   }
 };
 
@@ -102,9 +118,10 @@ struct UnscaledDecoder : Bf16Decoder {
   using Tile = jbs::Tile<E.bits, 0>;
   // The largest code comes out just under one, so that the accumulators have the range of the activations.
   static constexpr float kAccScale = 2 << E.max_exponent;
+  static constexpr u32 kScales = two_to_bf16x2(125 + E.min_exponent - E.max_exponent);
 
   static Fragment decode(const typename Tile::PackedFragment& packed, int slice) {
-    return decode_bytes<E>(packed, slice, two_to_bf16x2(125 + E.min_exponent - E.max_exponent));
+    return decode_bytes<E>(packed, slice, kScales);
   }
 };
 

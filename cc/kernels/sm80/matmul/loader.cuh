@@ -7,6 +7,7 @@
 // its team at a barrier. That barrier shows both that the stage is full, and that the previous stage is free to refill.
 #pragma once
 
+#include "common/matmul/dgrad_rows.cuh"
 #include "sm80/matmul/loader_x.cuh"
 
 namespace jbs::sm80 {
@@ -25,13 +26,14 @@ struct GroupScales {
 struct NoGroupScales {};
 
 // A `Loader` points to both operands in global memory. `Activations` has a `Stage`, and a `Stream` that fills one such
-// stage after another (loader_x.cuh).
+// stage after another (loader_x.cuh). A dgrad has `DgradRows` as its `Scales`, and a stage's scales are then
+// multipliers.
 template <Tiling C, class Decoder_, class Activations_, class Scales>
 struct Loader {
   using Decoder = Decoder_;
   using Activations = Activations_;
   using Tile = typename Decoder::Tile;
-  static constexpr bool kHasScales = !kSame<Scales, NoGroupScales>;
+  static constexpr bool kIsDgrad = kSame<Scales, DgradRows>, kHasScales = !kIsDgrad && !kSame<Scales, NoGroupScales>;
 
   struct alignas(1024) Tiles {
     typename Activations::Stage activations;
@@ -42,8 +44,23 @@ struct Loader {
     Tile weights[C.block_n_tiles()][C.wg_k_tiles];
     float scales[C.block_n_tiles()][C.wg_k_tiles][kTileN];
   };
-  using Stage = Conditional<kHasScales, ScaledTiles, Tiles>;
+  using Stage = Conditional<kHasScales || kIsDgrad, ScaledTiles, Tiles>;
   using Stages = Stage[C.stages];
+
+  // Returns a function of a stage and of a weight tile's place in it, which gives what this thread decodes of that
+  // tile. The whole warp must call both.
+  static auto tile_reader() {
+    if constexpr (kIsDgrad) {
+      return [decoder = Decoder()](const Stage& stage, int n_tile, int k_tile) {
+        const auto& multipliers = *reinterpret_cast<const Multipliers*>(stage.scales[n_tile][k_tile]);
+        return decoder.load_fragment(stage.weights[n_tile][k_tile], multipliers);
+      };
+    } else {
+      return [](const Stage& stage, int n_tile, int k_tile) {
+        return stage.weights[n_tile][k_tile].load_fragment(warpgroup_thread());
+      };
+    }
+  }
 
   Activations x;
   const Tile* tiles;
@@ -70,6 +87,12 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
     static_for<C.wg_n_tiles>([&](int i) {
       const int row = min(work.n_tile + first_tile_ + i, problem.n_tiles() - 1);
       const Tile* first = loader.tiles + (u64(work.matrix) * problem.n_tiles() + row) * problem.k_tiles + k_tile;
+      if constexpr (kIsDgrad) {
+        first = loader.tiles + loader.scales.tile_index(problem, work.matrix, row, k_tile);
+        const Multipliers* multipliers = loader.scales.multipliers_of(problem, work.matrix, row, 0);
+        scales_[i] = reinterpret_cast<const float*>(multipliers) + warpgroup_thread() % kTileN;
+        k_stride_ = loader.scales.shape.row_tiles * kTileVectors;
+      }
       weights_[i] = reinterpret_cast<const uint4*>(first) + warpgroup_thread();
       if constexpr (kHasScales) {
         scales_[i] = loader.scales.of_row(problem, work.matrix, row * kTileN + warpgroup_thread() % kTileN);
@@ -101,9 +124,9 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
 
   // Starts the copies of the next step, as one `cp.async` group. Tiles past the end of K are zeros in both operands.
   __forceinline__ void load(Stage& stage) {
-    load_weights(stage);
+    kIsDgrad ? load_transposed_weights(stage) : load_weights(stage);
     x_.load(stage.activations, tiles_left_);
-    if constexpr (kHasScales) load_scales(stage);
+    if constexpr (kHasScales || kIsDgrad) load_scales(stage);
     commit_copy_group();
     tiles_left_ -= C.block_k_tiles();
   }
@@ -121,14 +144,30 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
     });
   }
 
-  // Gives each weight tile a copy of its group's scales. Tiles past the end of K repeat a group that exists.
+  // Copies a dgrad's weights, whose tiles along K are not adjacent.
+  __forceinline__ void load_transposed_weights(Stage& stage) {
+    static_for<C.wg_n_tiles * C.wg_k_tiles>([&](int j) {
+      const int i = j / C.wg_k_tiles, k = j % C.wg_k_tiles;
+      const SmemAddress to = reinterpret_cast<uint4*>(&stage.weights[first_tile_ + i][k]) + warpgroup_thread();
+      static_for<ceil_div(kTileVectors, kWarpgroupThreads)>([&](int pass) {
+        const u32 first = pass * kWarpgroupThreads;
+        copy_vector_if(first + warpgroup_thread() < kTileVectors, to + 16 * first, weights_[i] + k * k_stride_ + first,
+                       k < tiles_left_);
+      });
+    });
+    static_for<C.wg_n_tiles>([&](int i) { weights_[i] += u64(C.block_k_tiles()) * k_stride_; });
+  }
+
+  // Gives each weight tile a copy of its group's scales, or in a dgrad its multipliers. Tiles past the end of K repeat
+  // some that exist.
   __forceinline__ void load_scales(Stage& stage) {
     static_assert(C.wg_k_tiles * kTileN <= kWarpgroupThreads);
     const int tile = warpgroup_thread() / kTileN;
-    const u32 group = (k_tile_ + min(tile, tiles_left_ - 1)) / 2;
+    const int k_tile = k_tile_ + min(tile, tiles_left_ - 1);
+    const u32 offset = kIsDgrad ? k_tile * kTileN : k_tile / 2;
     static_for<C.wg_n_tiles>([&](int i) {
       copy_word_if(tile < C.wg_k_tiles && tiles_left_ > 0, &stage.scales[first_tile_ + i][0][0] + warpgroup_thread(),
-                   scales_[i] + group);
+                   scales_[i] + offset);
     });
     k_tile_ += C.block_k_tiles();
   }
@@ -137,6 +176,7 @@ class Loader<C, Decoder, Activations, Scales>::Pipeline {
   const int team_, first_tile_;
   int current_ = C.stages - 1, previous_;
   int steps_;
+  u32 k_stride_;  // in a dgrad, the vectors from one tile to the next along K
   // The remaining members say where the next load starts.
   int k_tile_, tiles_left_;
   typename Activations::Stream x_;

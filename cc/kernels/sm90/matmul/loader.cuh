@@ -115,9 +115,17 @@ struct Loader {
     return (n_tile / kJoined * C.block_k_tiles() + k_tile) * kJoined + n_tile % kJoined;
   }
 
+  // Returns a function of a stage and of a weight tile's place in it, which gives what this thread decodes of that
+  // tile. The whole warp must call both.
+  static auto tile_reader() {
+    return [](const Stage& stage, int n_tile, int k_tile) {
+      return stage.weights[weight_index(n_tile, k_tile)].load_fragment(warpgroup_thread());
+    };
+  }
+
   // Returns where the activations of the warpgroups at `wg_k` start. Tiles of a `tile_m` below `block_m` lie closer
   // together.
-  static const u8* activations(const Stage& stage, int tile_m, int wg_k) {
+  static const u8* activations(const auto& stage, int tile_m, int wg_k) {
     return reinterpret_cast<const u8*>(stage.activations) +
            wg_k * (kActivationTiles / C.warpgroups_k) * tile_m * kSwizzleBytes;
   }

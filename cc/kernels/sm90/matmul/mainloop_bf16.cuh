@@ -1,5 +1,5 @@
 // `Bf16Mainloop` multiplies bfloat16 activations by weights whose block scales fit in bfloat16. The decoder applies
-// those scales, so one set of accumulators runs through all of K.
+// those scales, so one set of accumulators runs through all of K. With loader_dgrad.cuh, it is a dgrad's mainloop too.
 //
 // A consumer waits for the producer to fill each stage, and decodes its next weights in registers while its previous
 // group of MMAs runs. It releases a stage once the MMAs that read it have retired, which is early in the next step.
@@ -13,7 +13,6 @@ namespace jbs::sm90 {
 template <Config C, class Loader>
 struct Bf16Mainloop {
   using Decoder = typename Loader::Decoder;
-  using PackedFragment = typename Decoder::Tile::PackedFragment;
   // The epilogue multiplies the accumulators by the weight's row scales, times `kAccScale`.
   static constexpr float kAccScale = Decoder::kAccScale;
   static constexpr bool kScalesRows = false;
@@ -28,6 +27,7 @@ struct Bf16Mainloop {
     });
     if (work.first_step >= work.end_step) return;
 
+    const auto read_tile = Loader::tile_reader();
     Fragments last = {};  // the operands of the MMAs that are in flight from one step to the next
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
@@ -35,14 +35,12 @@ struct Bf16Mainloop {
       const auto& stage = pipeline.acquire();
       const Descriptor activations(Loader::activations(stage, C.block_m, wg_k));
       const auto load_packed = [&](int i) {
-        const int tile = wg_n * C.wg_n_tiles + i % C.wg_n_tiles;
-        return stage.weights[Loader::weight_index(tile, wg_k * C.wg_k_tiles + i / C.wg_n_tiles)].load_fragment(
-            warpgroup_thread());
+        return read_tile(stage, wg_n * C.wg_n_tiles + i % C.wg_n_tiles, wg_k * C.wg_k_tiles + i / C.wg_n_tiles);
       };
-      PackedFragment next = load_packed(0);
+      auto next = load_packed(0);
       static_for<kWeightTiles>([&](auto i) {
         // Load the next weight tile's fragment, to hide its latency.
-        const PackedFragment packed = next;
+        const auto packed = next;
         if constexpr (i + 1 < kWeightTiles) next = load_packed(i + 1);
         static_for<kGroups>([&](auto group) {
           // Decode.
@@ -72,7 +70,7 @@ struct Bf16Mainloop {
   static constexpr int kGroups = kWeightTiles % 2 == 0 ? 1 : 2, kGroupSlices = Decoder::kSlices / kGroups;
   using Fragments = Fragment[kGroupSlices];
 
-  __forceinline__ static void decode(Fragments& weights, const PackedFragment& packed, int first_slice) {
+  __forceinline__ static void decode(Fragments& weights, const auto& packed, int first_slice) {
 #pragma unroll
     for (int i = 0; i < kGroupSlices; ++i) {
       weights[i] = Decoder::decode(packed, first_slice + i);

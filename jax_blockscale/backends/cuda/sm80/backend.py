@@ -34,6 +34,11 @@ class Sm80(CudaBackend):
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         return False
 
+    def dgrad_unsupported_reason(self, problem: MatmulProblem) -> str | None:
+        if cost.is_dequantizing_faster(problem, self.gpu):
+            return f"at M = {problem.m}, dequantizing the weight is faster than the dgrad kernel on this GPU"
+        return super().dgrad_unsupported_reason(problem)
+
     def _plan_matmul(self, problem: MatmulProblem) -> GpuMatmul | Unsupported:
         plan = epilogue.plan(problem, problem.options.config or cost.choose(problem, self.gpu), self.gpu.shared_bytes)
         if plan is None:

@@ -5,11 +5,12 @@ from typing import Any
 
 import jax
 
-from jax_blockscale.array.bit_layouts import TILE_N
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N
 from jax_blockscale.backends.gpu.cpp import Object, as_tuple
 from jax_blockscale.backends.gpu.epilogue.operands import Declarations, Input, Output
 from jax_blockscale.backends.gpu.kernel import Parameters
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
+from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight, has_groups
 from jax_blockscale.backends.gpu.matmul.operands import OperandFormats
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
@@ -48,6 +49,17 @@ def declare_tiles(parameters: Parameters, p: MatmulProblem, tiles: jax.Array) ->
 def declare_row_scales(parameters: Parameters, p: MatmulProblem, row_scales: jax.Array) -> str:
     """Passes a prepared weight's row scales, which it holds as the bits of their float32 values."""
     return f"(const float*){parameters.operand(row_scales, (p.matrices, p.n_tiles * TILE_N))}"
+
+
+def declare_dgrad_weight(parameters: Parameters, p: MatmulProblem, w: DgradWeight) -> tuple[str, str]:
+    """Passes a dgrad's weight. Returns its tiles, and its `DgradRows` of cc/kernels/common/matmul/dgrad_rows.cuh."""
+    formats = OperandFormats.of(p)
+    row_tiles = ceil_div(formats.w_spec.capacity(p.n), TILE_K)
+    groups = formats.w_spec.blocks(p.n) if has_groups(formats.w_spec) else 1
+    tiles = parameters.operand(w.tiles, (p.matrices, p.k_tiles, row_tiles, formats.tile_bytes))
+    multipliers = parameters.operand(w.multipliers, (p.matrices, groups, p.k_tiles * TILE_N))
+    shape = parameters.struct("DgradRows::Shape", row_tiles=row_tiles, groups=groups)
+    return f"(const Decoder::Tile*){tiles}", f"{{(const Multipliers*){multipliers}, {shape}}}"
 
 
 def declare_scheduler(parameters: Parameters, p: MatmulProblem, groups: Groups | Segments | None, dense: str) -> Object:

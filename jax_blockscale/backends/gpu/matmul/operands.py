@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import TILE_K
 from jax_blockscale.array.packed import merge_last, pad_to, split_last
+from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale, Spec
 from jax_blockscale.precision import nearest_bfloat16
 
 GROUP_K = 128  # the length of a scale group: the values along K that share a float32 scale
-BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale.FLOAT32: "UnscaledDecoder"}
+_BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale.FLOAT32: "UnscaledDecoder"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +26,12 @@ class OperandFormats:
     format: Format  # the weight's format
     x_format: Format | None = None  # the format of activations that stay quantized, or None for bfloat16
     terms: int = 1  # bfloat16 values that add up to one activation. Two hold a float16, and 16 bits of a float32
+    is_dgrad: bool = False  # the weight is blocked along N
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
         is_split = problem.x_format is None and problem.x_type != jnp.bfloat16
-        return cls(problem.format, problem.x_format, 2 if is_split else 1)
+        return cls(problem.format, problem.x_format, 2 if is_split else 1, problem.is_dgrad)
 
     @property
     def w_spec(self) -> Spec:
@@ -39,6 +41,13 @@ class OperandFormats:
     def x_spec(self) -> Spec:
         assert self.x_format is not None
         return SPECS[self.x_format]
+
+    @property
+    def bfloat16_decoder(self) -> str:
+        """Returns the C++ type that decodes the weight for bfloat16 tensor cores."""
+        element = cpp.encoding(self.w_spec.element)
+        forward = f"{_BFLOAT16_DECODERS[self.w_spec.scale]}<{element}>"
+        return f"TransposedDecoder<{forward}, {element}>" if self.is_dgrad else forward
 
     @property
     def tile_bytes(self) -> int:

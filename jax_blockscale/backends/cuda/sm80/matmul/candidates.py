@@ -29,6 +29,14 @@ _RAGGED_SHAPES = (
     Config(32, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, m_granularity=16, resident_blocks=4),
     Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, m_granularity=16, resident_blocks=3),
 )
+# A dgrad's decoder needs more registers, so its shapes have fewer resident CTAs and shorter steps.
+_DGRAD_SHAPES = (
+    Config(16, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=1),
+    Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=1, resident_blocks=2),
+)
+_RAGGED_DGRAD_SHAPES = (
+    Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=1, m_granularity=16, resident_blocks=2),
+)
 
 # Each pipeline is (`wg_k_tiles`, `stages`), and the best comes first. Longer pipelines than these are slower.
 _PIPELINES = ((2, 3), (2, 2), (1, 3), (1, 2))
@@ -38,7 +46,8 @@ _SEGMENT_TILES = 2  # a stage must not cross the end of a segment
 @functools.cache
 def shapes(formats: OperandFormats, gpu: Gpu, is_ragged: bool = False) -> tuple[Config, ...]:
     """Returns the tile shapes that suit these formats on `gpu`, each with the best pipeline that fits."""
-    suited = (shape for shape in (_RAGGED_SHAPES if is_ragged else _SHAPES) if _has_registers(shape, formats))
+    dense, ragged = (_DGRAD_SHAPES, _RAGGED_DGRAD_SHAPES) if formats.is_dgrad else (_SHAPES, _RAGGED_SHAPES)
+    suited = (shape for shape in (ragged if is_ragged else dense) if _has_registers(shape, formats))
     return tuple(filter(None, (with_stages(shape, formats, gpu) for shape in suited)))
 
 

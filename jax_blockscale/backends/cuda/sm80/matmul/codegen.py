@@ -13,7 +13,8 @@ from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.backends.gpu.matmul import codegen
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, quantizing_bytes
-from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_K
+from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
+from jax_blockscale.backends.gpu.matmul.operands import GROUP_K
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
@@ -35,8 +36,7 @@ class Mainloop(NamedTuple):
 def bfloat16_mainloop(problem: MatmulProblem, x: jax.Array) -> Mainloop:
     """Returns the mainloop that decodes weights to bfloat16. `x` must come from `as_bfloat16`."""
     formats = OperandFormats.of(problem)
-    decoder = f"{BFLOAT16_DECODERS[formats.w_spec.scale]}<{cpp.encoding(formats.w_spec.element)}>"
-    return Mainloop("sm80", decoder, f"Bfloat16Rows<C, {formats.terms}>", [x])
+    return Mainloop("sm80", formats.bfloat16_decoder, f"Bfloat16Rows<C, {formats.terms}>", [x])
 
 
 def kernels(problem: MatmulProblem, plan: Plan[Config], mainloop: Mainloop, arrays: MatmulArrays) -> list[Kernel]:
@@ -44,8 +44,12 @@ def kernels(problem: MatmulProblem, plan: Plan[Config], mainloop: Mainloop, arra
 
     The problem's sizes are parameters; only their alignment reaches the source.
     """
+    if problem.is_dgrad:
+        arrays = arrays._replace(weight=DgradWeight.of(arrays.weight, problem))
     c, first = plan.config, _Declarations(problem, plan, mainloop, arrays)
-    name = f"jbs_{problem.kind}_{mainloop.namespace}_{problem.format}_{c.block_m}x{c.block_n}"
+    name = (
+        f"jbs_{problem.kind}{'_dgrad' * problem.is_dgrad}_{mainloop.namespace}_{problem.format}_{c.block_m}x{c.block_n}"
+    )
     tiles = math.prod(c.output_tiles(problem))
     loader, schedule = first.loader(), first.schedule()
     if c.split_k == 1:
@@ -74,12 +78,14 @@ class _Declarations:
     def loader(self) -> str:
         p, parameters, weight = self._problem, self.parameters, self._arrays.weight
         x = ", ".join(map(parameters.operand, self._mainloop.x))
-        tiles = codegen.declare_tiles(parameters, p, weight.tiles)
-        scales = ""
+        if p.is_dgrad:
+            tiles, scales = codegen.declare_dgrad_weight(parameters, p, weight)
+        else:
+            tiles, scales = codegen.declare_tiles(parameters, p, weight.tiles), "{}"
         if self._formats.has_group_scales:
             shape = (p.matrices, ceil_div(p.n, self._formats.w_spec.block_rows), ceil_div(p.k, GROUP_K))
-            scales = f"(const float*){parameters.operand(weight.float_scales, shape)}"
-        return f"Load{{{{{x}}}, {tiles}, {parameters.integer(ceil_div(p.k, TILE_K))}, {{{scales}}}}}"
+            scales = f"{{(const float*){parameters.operand(weight.float_scales, shape)}}}"
+        return f"Load{{{{{x}}}, {tiles}, {parameters.integer(ceil_div(p.k, TILE_K))}, {scales}}}"
 
     def schedule(self) -> str:
         p, parameters = self._problem, self.parameters
@@ -100,7 +106,8 @@ class _Declarations:
 
     def kernel(self, name: str, blocks: int, call: str, shared_bytes: int) -> Kernel:
         c, formats, (namespace, decoder, x_loader, _) = self._plan.config, self._formats, self._mainloop
-        scales = f"GroupScales<{formats.w_spec.block_rows}>" if formats.has_group_scales else "NoGroupScales"
+        ungrouped = "DgradRows" if formats.is_dgrad else "NoGroupScales"
+        scales = f"GroupScales<{formats.w_spec.block_rows}>" if formats.has_group_scales else ungrouped
         preamble = f"""using namespace {namespace};
 {functor.source(self._problem.epilogue.program)}
 constexpr Tiling C{cpp.from_fields(c, codegen.TILING_FIELDS)};

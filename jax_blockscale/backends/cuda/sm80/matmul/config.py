@@ -18,9 +18,9 @@ class OperandFormats(operands.OperandFormats):
 
     @property
     def has_group_scales(self) -> bool:
-        """Returns whether the weight has float32 scales that change along K."""
+        """Returns whether the weight has float32 scales that change along K, and multiply the accumulators."""
         spec = SPECS[self.format]
-        return spec.has_float_scales and spec.block is not None
+        return spec.has_float_scales and spec.block is not None and not self.is_dgrad
 
     @property
     def x_bits(self) -> int:
@@ -56,7 +56,8 @@ class Config(Tiling):
 
     def stage_bytes(self, formats: OperandFormats) -> int:
         """Returns `sizeof(Loader::Stage)`."""
-        weights = self.block_n_tiles * (formats.tile_bytes + 4 * TILE_N * formats.has_group_scales)
+        scales = TILE_N * (formats.has_group_scales or formats.is_dgrad)
+        weights = self.block_n_tiles * (formats.tile_bytes + 4 * scales)
         return round_up(self.wg_k_tiles * (self.block_m * formats.x_row_bytes + weights), 1024)
 
     def shared_bytes(self, formats: OperandFormats) -> int:

@@ -34,6 +34,14 @@ _PER_ACC_BYTE = 0.028  # the cycles to store a byte of accumulators, and again f
 _REDUCE_SPLITS = 2700.0  # the fixed cycles of the kernel that adds split-K partials
 # Compute and memory traffic overlap, but not perfectly: their times combine as a norm of this order.
 _OVERLAP = 4
+# On a data centre's cards, this kernel has about half of XLA's speed at large M. Above this M, a dgrad would lose more
+# by that than dequantizing the weight costs.
+_DGRAD_MAX_M = 256
+
+
+def is_dequantizing_faster(problem: MatmulProblem, gpu: Gpu) -> bool:
+    """Says whether a dgrad takes longer in the kernel than in XLA, on a weight that is dequantized for it."""
+    return gpu.capability in _RATES and not problem.is_m_grouped and problem.m > _DGRAD_MAX_M
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:

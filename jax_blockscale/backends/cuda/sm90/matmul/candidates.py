@@ -63,6 +63,19 @@ _LIGHT_PROMOTE_RAGGED_SHAPES = (
     Config(128, warpgroups_n=2, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=2, m_granularity=16),
     Config(192, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2, m_granularity=16),
 )
+# These shapes are for dgrads. Their decoder is longer, so a tall tile, which decodes least, suits them best.
+_DGRAD_SHAPES = (
+    *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=4, wg_k_tiles=1) for m in (8, 32)),
+    *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=2, wg_k_tiles=1) for m in (64, 128)),
+    *(Config(m, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1) for m in range(96, 257, 32)),
+    *(Config(m, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1) for m in (160, 192)),
+    *(Config(m, warpgroups_n=4, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1) for m in (16, 64)),
+)
+_RAGGED_DGRAD_SHAPES = (
+    Config(32, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=16),
+    Config(96, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=16),
+    Config(192, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=16),
+)
 
 # A CTA needs this many bytes of weights in flight to cover the latency of memory. A deeper pipeline is slower.
 _WEIGHT_BYTES_IN_FLIGHT, _RAGGED_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024, 96 * 1024
@@ -73,6 +86,8 @@ _MAX_GRID_YZ = 65535
 @functools.cache
 def shapes(formats: OperandFormats) -> tuple[Config, ...]:
     """Returns the shapes for a matmul that is not ragged."""
+    if formats.is_dgrad:
+        return _DGRAD_SHAPES
     if not formats.promotes:
         return SHAPES
     return tuple(_promoting(shape, formats) for shape in _PROMOTE_SHAPES if _has_registers_for(shape, formats))
@@ -106,6 +121,8 @@ def _has_registers_for(shape: Config, formats: OperandFormats) -> bool:
 @functools.cache
 def ragged_shapes(formats: OperandFormats) -> tuple[Config, ...]:
     """Returns the shapes for a ragged matmul. Few are needed, since each has a mainloop for several `tile_m`."""
+    if formats.is_dgrad:
+        return _RAGGED_DGRAD_SHAPES
     is_light = formats.is_in_place or (formats.format in (Format.MXFP4, Format.NVFP4) and formats.terms == 1)
     if not formats.promotes:
         return (*_RAGGED_SHAPES, *(_LIGHT_RAGGED_SHAPES if is_light else _HEAVY_RAGGED_SHAPES))

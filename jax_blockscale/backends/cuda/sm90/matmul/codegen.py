@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,8 +19,9 @@ from jax_blockscale.backends.gpu.cpp import Object
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
 from jax_blockscale.backends.gpu.epilogue.views import BATCH, View
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters, TensorMap
-from jax_blockscale.backends.gpu.matmul import codegen
+from jax_blockscale.backends.gpu.matmul import codegen, multipliers
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
+from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_K
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
@@ -41,12 +43,15 @@ _RASTER_GROUP_BYTES = 16 << 20
 
 
 def kernel(
-    problem: MatmulProblem, plan: Plan[Config], gpu: Gpu, x: Activations, w: Weight, arrays: MatmulArrays
+    problem: MatmulProblem, plan: Plan[Config], gpu: Gpu, x: Activations, w: Weight | DgradWeight, arrays: MatmulArrays
 ) -> Kernel:
     """Returns the matmul kernel. The problem's sizes are parameters; only their alignment reaches the source."""
     p, c, formats, parameters = problem, plan.config, OperandFormats.of(problem), Parameters()
     assert c.persistent or not p.is_k_grouped
-    loader, row_scales = _declare_loader(parameters, p, c, x, w)
+    if isinstance(w, DgradWeight):
+        loader = _declare_dgrad_loader(parameters, p, c, x, w)
+    else:
+        loader = _declare_loader(parameters, p, c, x, w)
     bias = parameters.operand(arrays.bias, (p.matrices, p.n))
     x_row_bytes = ceil_div(_atoms(p) * p.mean_k_tiles, p.k_tiles) * _SWIZZLE_BYTES
     sizes = codegen.declare_sizes(parameters, p, c.block_m * c.cluster_blocks, _RASTER_GROUP_BYTES // x_row_bytes)
@@ -55,13 +60,12 @@ def kernel(
     readers, writers = _EpilogueDeclarations(parameters, arrays.operands, c).declare(plan)
 
     header, mainloop = _mainloop(formats, c)
-    scalings = f"Scaling::{formats.x_scaling}, Scaling::{formats.w_scaling}, {int(formats.folds_x)}"
     preamble = f"""{_mmas(formats, c)}
 using namespace sm90;
 {functor.source(p.epilogue.program)}
 constexpr Config C{{{cpp.from_fields(c, _TILING_FIELDS)}, {cpp.from_fields(c, _OPTION_FIELDS)}}};
-using Decoder = {formats.decoder}<{cpp.encoding(formats.w_spec.element)}>;
-using Load = Loader<C, Decoder, {formats.terms}, {scalings}>;
+using Decoder = {formats.decoder};
+using Load = {loader.object.type};
 using Loop = {f"GroupedMainloop<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}<C, Load>"};
 using Bias = {codegen.bias_type(p)};
 using Readers = {readers.type};
@@ -73,13 +77,13 @@ static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes});
 static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});"""
     body = f"""const Readers readers{{{readers.members}}};
   const Writers writers{{{writers.members}}};
-  const Load loader{{{loader}}};
-  const Finish epilogue{{{row_scales}, {bias}, readers, writers}};
+  const Load loader{{{loader.object.members}}};
+  const Finish epilogue{{{loader.row_scales}, {bias}, readers, writers}};
   Kernel::run<{int(x.has_prologue)}>({scheduler}, loader, epilogue, {sizes});"""
     grid = c.grid(p, gpu)
     return Kernel(
-        f"jbs_{p.kind}_{formats.layout}_{p.format}_{c.block_m}x{c.block_n}",
-        [*_HEADERS, header],
+        f"jbs_{p.kind}_{'dgrad' if p.is_dgrad else formats.layout}_{p.format}_{c.block_m}x{c.block_n}",
+        [*_HEADERS, loader.header, header],
         body,
         blocks=grid[0],
         threads=c.threads,
@@ -117,9 +121,14 @@ def _atoms(p: MatmulProblem) -> int:
     return ceil_div(ceil_div(p.k, TILE_K) * OperandFormats.of(p).x_row_bytes, _SWIZZLE_BYTES)
 
 
-def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Activations, w: Weight) -> tuple[str, str]:
-    """Returns the members of the loader, and the weight's row scales, which the epilogue takes too."""
-    formats, x_batch, groups = OperandFormats.of(p), p.batch if p.x_is_batched else 1, ceil_div(p.k, GROUP_K)
+class _Loader(NamedTuple):
+    header: str
+    object: Object
+    row_scales: str  # the scale for each n, which the epilogue applies
+
+
+def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Activations, w: Weight) -> _Loader:
+    formats, groups = OperandFormats.of(p), ceil_div(p.k, GROUP_K)
 
     def scales(of: Activations | Weight, rows: int, groups: int) -> str:
         if of.scales is None:
@@ -139,20 +148,39 @@ def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Acti
         data = parameters.operand(of.block_scales)
         return f"{{{data}, {parameters.struct('BlockScales::Shape', rows=rows, blocks=blocks)}}}"
 
-    element_bytes = x.values.dtype.itemsize
-    atom, atoms = _SWIZZLE_BYTES // element_bytes, _atoms(p)
-    values = parameters.operand(x.values, (x_batch, p.m, row := atoms * atom))
+    x_maps = _declare_activations(parameters, p, c, x)
     x_scales, x_blocks = scales(x, p.m, 1 if formats.x_scaling is Scaling.ROW else groups), block_scales(x)
     tiles = codegen.declare_tiles(parameters, p, w.tiles)
     row_scales = codegen.declare_row_scales(parameters, p, w.row_scales)
     w_blocks, w_scales = block_scales(w), scales(w, ceil_div(p.n, formats.w_spec.block_rows), groups)
+    scalings = f"Scaling::{formats.x_scaling}, Scaling::{formats.w_scaling}, {int(formats.folds_x)}"
+    members = ", ".join((x_maps, tiles, row_scales, x_scales, w_scales, x_blocks, w_blocks))
+    return _Loader(
+        "sm90/matmul/loader.cuh", Object(f"Loader<C, Decoder, {formats.terms}, {scalings}>", members), row_scales
+    )
+
+
+def _declare_dgrad_loader(
+    parameters: Parameters, p: MatmulProblem, c: Config, x: Activations, w: DgradWeight
+) -> _Loader:
+    formats = OperandFormats.of(p)
+    members = ", ".join((_declare_activations(parameters, p, c, x), *codegen.declare_dgrad_weight(parameters, p, w)))
+    loader = Object(f"DgradLoader<C, Decoder, {formats.terms}, {int(multipliers.has_groups(formats.w_spec))}>", members)
+    return _Loader("sm90/matmul/loader_dgrad.cuh", loader, codegen.declare_row_scales(parameters, p, w.row_scales))
+
+
+def _declare_activations(parameters: Parameters, p: MatmulProblem, c: Config, x: Activations) -> str:
+    """Passes the activations, and returns the address of their first tensor map."""
+    formats, x_batch, element_bytes = OperandFormats.of(p), p.batch if p.x_is_batched else 1, x.values.dtype.itemsize
+    atom, atoms = _SWIZZLE_BYTES // element_bytes, _atoms(p)
+    values = parameters.operand(x.values, (x_batch, p.m, row := atoms * atom))
 
     # An M-grouped kernel has a tensor map for each size of its MMAs, and finds the others after the first.
     sizes, strides = (atom, p.m, atoms, x_batch), (1, row, atom, p.m * row)
     boxes = ((atom, tile_m, c.block_k_tiles * formats.x_row_bytes // _SWIZZLE_BYTES, 1) for tile_m in c.tile_m_values)
     maps = (TensorMap(values, element_bytes, sizes, strides, box) for box in boxes)
     x_map, *_ = (parameters.tensor_map(_by_windows(map, map.box[1]) if p.is_m_grouped else map) for map in maps)
-    return ", ".join((f"&{x_map}", tiles, row_scales, x_scales, w_scales, x_blocks, w_blocks)), row_scales
+    return f"&{x_map}"
 
 
 class _EpilogueDeclarations(codegen.EpilogueDeclarations):

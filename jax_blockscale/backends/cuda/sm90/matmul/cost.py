@@ -46,6 +46,7 @@ class _GroupCycles(NamedTuple):
 # These constants are for `Bf16Mainloop`, which has one accumulator.
 _ISSUE = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}  # a warp's time to decode and issue one MMA, by weight format
 _ISSUE_OTHER_FORMATS = 34.0
+_ISSUE_FOR_DGRAD = 12.0  # the further time that the transposed decoder takes
 _ISSUE_PER_ROW = 0.27  # the further issue time for each row of the MMA
 _ISSUE_WITH_TWO_WARPS = 2.4  # the further issue time where MMAs are too short for two warps to hide each other's waits
 _TENSOR_CORE_PER_ROW = 0.5  # the tensor cores' time for each row of an MMA
@@ -142,6 +143,8 @@ def _step_cycles(formats: OperandFormats, config: Config, ctas: int) -> float:
 
 def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
     issue = _ISSUE.get(formats.format, _ISSUE_OTHER_FORMATS) + _ISSUE_PER_ROW * config.block_m * formats.terms
+    if formats.is_dgrad:
+        issue += _ISSUE_FOR_DGRAD
     if config.consumers == 2 and config.block_m <= 32:
         issue += _ISSUE_WITH_TWO_WARPS
     mmas, multiplying = (

@@ -6,8 +6,9 @@ from typing import Self
 
 from jax_blockscale.array.bit_layouts import TILE_K, Layout
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
-from jax_blockscale.backends.gpu.matmul import operands
-from jax_blockscale.backends.gpu.matmul.operands import BFLOAT16_DECODERS, GROUP_K
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.matmul import multipliers, operands
+from jax_blockscale.backends.gpu.matmul.operands import GROUP_K
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format, Spec
@@ -67,7 +68,7 @@ class OperandFormats(operands.OperandFormats):
     @property
     def promotes(self) -> bool:
         """Says whether the mainloop needs a second accumulator: for FP8 MMAs, or float32 scales that vary along K."""
-        return self.layout is Layout.FP8 or self.w_scaling is not Scaling.ROW
+        return self.layout is Layout.FP8 or (self.w_scaling is not Scaling.ROW and not self.is_dgrad)
 
     @property
     def is_in_place(self) -> bool:
@@ -81,15 +82,11 @@ class OperandFormats(operands.OperandFormats):
 
     @property
     def decoder(self) -> str:
-        if self.layout is Layout.FP8:
-            return (
-                "DequantizedDecoder"
-                if self.is_dequantized
-                else "InPlaceDecoder"
-                if self.is_in_place
-                else "FoldingDecoder"
-            )
-        return BFLOAT16_DECODERS[self.w_spec.scale]
+        """Returns the C++ type that turns the weight's tiles into MMA operands."""
+        if self.layout is Layout.BF16:
+            return self.bfloat16_decoder
+        kind = "Dequantized" if self.is_dequantized else "InPlace" if self.is_in_place else "Folding"
+        return f"{kind}Decoder<{cpp.encoding(self.w_spec.element)}>"
 
     @property
     def x_row_bytes(self) -> int:
@@ -97,9 +94,12 @@ class OperandFormats(operands.OperandFormats):
         return TILE_K * (1 if self.layout is Layout.FP8 else 2 * self.terms)
 
     def stage_bytes(self, config: Config) -> int:
-        """Returns `sizeof(Loader::Stage)`."""
+        """Returns the size of a `Stage` of the `Loader` or the `DgradLoader`."""
+        tiles = config.block_k_tiles * (config.block_m * self.x_row_bytes + config.block_n_tiles * self.tile_bytes)
+        if self.is_dgrad:
+            sets = config.block_n_tiles if multipliers.has_groups(self.w_spec) else 1
+            return round_up(tiles + sets * config.block_k * 4, 1024)
         groups = config.block_k // GROUP_K
         x_scales = config.block_m * {Scaling.ROW: 1, Scaling.GROUP: groups}.get(self.x_scaling, 0)
         w_rows = {Scaling.GROUP: config.block_n, Scaling.BLOCK: ceil_div(config.block_n, 128)}.get(self.w_scaling, 0)
-        tiles = config.block_k_tiles * (config.block_m * self.x_row_bytes + config.block_n_tiles * self.tile_bytes)
         return round_up(tiles + 4 * (x_scales + groups * w_rows), 1024)

@@ -21,6 +21,7 @@ from jax_blockscale.backends.cuda.sm90.matmul import dequant_to_fp8
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu import cpp, quantize
 from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters, Result
+from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, as_bfloat16
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
@@ -75,9 +76,11 @@ def activations(backend: CudaBackend, problem: MatmulProblem, x: Operand) -> tup
     return [_as_prologue(kernel, problem)], written
 
 
-def weight(backend: CudaBackend, problem: MatmulProblem, w: Prepared) -> Weight:
-    """Returns the weight that the matmul kernel reads: `w` itself, or its decoding to FP8."""
+def weight(backend: CudaBackend, problem: MatmulProblem, w: Prepared) -> Weight | DgradWeight:
+    """Returns the weight that the matmul kernel reads: `w` itself, its decoding to FP8, or a dgrad's form."""
     formats = OperandFormats.of(problem)
+    if formats.is_dgrad:
+        return DgradWeight.of(w, problem)
     if formats.is_dequantized:
         tiles, row_scales, block_scales = backend.launch(dequant_to_fp8.kernel(w, problem))
         return Weight(tiles, row_scales, block_scales=block_scales)
