@@ -47,6 +47,7 @@ def test_one_wrong_element_fails(monkeypatch, on_cpu, spoil):
     assert report.detail.startswith("1 of 65 wrong; at (0, 7)")
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_a_crash_and_an_error():
     tasks = [functools.partial(os._exit, 3), functools.partial(int, "x"), functools.partial(str, "fine")]
     crash, error, last = worker.reports(tasks, patience=600)

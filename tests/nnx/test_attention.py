@@ -161,6 +161,7 @@ def test_lengths_mask_the_keys_of_self_attention_only(rng):
         layer(x[:, :1], memory, lengths=[1, 1], decode=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2, 0, 64), (0, 3, 64), (2, 0, 3, 64), (0, 64)])
 @pytest.mark.parametrize("options", [{}, {"format": "mxfp4", "cache_format": "mxfp8", "rotary": lambda x, _: x}])
 def test_empty_inputs(shape, options):

@@ -57,6 +57,7 @@ def one_device():
     return jax.set_mesh(jax.make_mesh((1, 1), ("data", "model"), explicit, devices=jax.devices()[:1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
 @pytest.mark.parametrize(
     ("setting", "m"),

@@ -84,6 +84,7 @@ SHARDED_LAYERS = {
 STACKING = {"vmap": nnx.vmap, "scan": functools.partial(nnx.scan, in_axes=0, out_axes=0)}
 
 
+@pytest.mark.slow
 @pairwise(axes=["auto", "explicit"], kind=SHARDED_LAYERS, transform=STACKING)
 def test_a_stack_is_sharded_as_flax_s(axes, kind, transform):
     (make, name), stacked = SHARDED_LAYERS[kind], STACKING[transform]
@@ -102,6 +103,7 @@ def test_a_stack_is_sharded_as_flax_s(axes, kind, transform):
     oracle.assert_same_bytes(quantized.get_value(), jbs.quantize(np.asarray(plain[...]), "nvfp4", axis=-2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metadata", [UNNAMED, {}], ids=["annotated", "not annotated"])
 def test_stacked_projections_are_sharded_by_heads(mesh, metadata):
     def stack(layer, **options):
@@ -134,6 +136,7 @@ def test_an_abstract_stack_keeps_the_shardings_of_its_types():
     assert_sharded(stack.kernel.get_value(), NamedSharding(mesh.abstract_mesh, jax.P(None, "data", "model")))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # its own uses of jax
 def test_orbax_restores_onto_another_mesh(rng, mesh, tmp_path):
     import orbax.checkpoint as ocp  # slow to import

@@ -130,6 +130,7 @@ def assert_as_expected(results, name):
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max(), equal_nan=False)
 
 
+@pytest.mark.slow
 @every_operation
 def test_64_bit_mode(rng, name):
     with jax.enable_x64(True):
@@ -137,6 +138,7 @@ def test_64_bit_mode(rng, name):
     assert_as_expected(results, name)
 
 
+@pytest.mark.slow
 @every_operation_mostly_slow
 def test_an_explicit_mesh_of_one_device(rng, name):
     mesh = jax.make_mesh((1,), ("rows",), (AxisType.Explicit,))
@@ -167,6 +169,7 @@ def test_float64_operands_are_refused_and_not_rounded():
         jbs.matmul(np.ones((2, 32)), np.ones((32, 2), np.float32))
 
 
+@pytest.mark.slow
 @every_operation
 def test_no_rows(rng, name):
     results = jax.jit(with_gradients(name))(*small_operands(rng, m=0))

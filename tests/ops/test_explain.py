@@ -100,6 +100,7 @@ def test_which_tensor_cores_each_pair_uses(monkeypatch, precision):
         assert report.config["prepared"] == (not (is_pair and precision))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("fresh_warnings")
 @pytest.mark.parametrize(
     ("module", "name", "value", "reason"),

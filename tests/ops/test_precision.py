@@ -36,6 +36,7 @@ def test_precision_takes_what_jax_takes():
         Precision.of(lax.DotAlgorithmPreset.F64_F64_F64)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_matmuls_round_activations_only_when_asked(rng, implementation, dtype):
     x, w = normal(rng, 9, 128, dtype=dtype), random_weight(rng, "mxfp4", 2, 128, 40)

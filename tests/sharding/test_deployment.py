@@ -68,6 +68,7 @@ def test_export_on_a_mesh(rng, on_cpu, kind):
     oracle.assert_product(result, x, w, is_tight=False)
 
 
+@pytest.mark.slow
 def test_a_second_process_finds_every_program_in_the_cache(tmp_path):
     def entries():
         return sorted(path.name.split("-")[0] for path in tmp_path.glob("jit_on_*-cache"))
@@ -77,6 +78,7 @@ def test_a_second_process_finds_every_program_in_the_cache(tmp_path):
         assert entries() == ["jit_on_explicit_axes", "jit_on_manual_axes", "jit_on_one_device"]
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_matmul():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -49,6 +49,7 @@ def test_moe(rng, mesh, specs, counts):
     assert "u8" not in run.collectives.get("all-gather", [])
 
 
+@pytest.mark.slow
 def test_moe_gradients_stay_on_their_shards(rng, mesh):
     argnums, specs = (0, 1, 2, 4, 5, 6), moe_specs("data", experts="model")
     gradients = jax.grad(lambda *arrays: (moe(*arrays) ** 2).sum(), argnums)

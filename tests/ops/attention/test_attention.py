@@ -66,6 +66,7 @@ def test_shapes_and_windows(rng, implementation, name, compute):
     check(implementation, *qkv(rng, *shape, dtype), **options, compute=compute)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize(
     ("queries", "compute"),
     [pytest.param(3, None, marks=GFX950_SAMPLE), (200, None), pytest.param(200, "fp8", marks=GFX950_SAMPLE)],

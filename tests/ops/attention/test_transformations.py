@@ -25,6 +25,7 @@ def random_arguments(rng):
     return {"query": query, "key": key, "value": value, "bias": bias, "sinks": sinks, "key_value_seq_lengths": lengths}
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("mapped", ["query", "key", "bias sinks", "key_value_seq_lengths", "query key value bias"])
 def test_vmap(rng, implementation, attend, mapped):
     shared, each = (
@@ -106,6 +107,7 @@ def test_quantized_keys_are_constants(rng, attend):
         jax.grad(lambda x: attend(query, jbs.quantize(x, "mxfp8"), value).sum())(jbs.dequantize(key))
 
 
+@pytest.mark.slow_on("reference")
 def test_memory_is_linear_in_the_length(attend):
     def scratch(tokens):
         x = abstract(1, tokens, 1, 64)

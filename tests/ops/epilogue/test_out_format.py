@@ -39,6 +39,7 @@ def hard_values(rng, format):
     return np.concatenate([spread, special, edges, ties, beside, ties * 2.0**-110, ties * 2.0**100]).astype(np.float32)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("format", oracle.FORMATS)
 def test_hard_values(rng, epilogue_backend, format):
     y = hard_values(rng, format)
@@ -110,6 +111,7 @@ def test_short_blocks_transposes_and_remainders(rng, epilogue_backend, format):
         assert_quantized(result, values, format, **options)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
 def test_under_vmap_each_matrix_has_its_own_scales(rng, implementation, format):
     (x, w, y), gains = operands(rng, (3, 5, 64), (64, 40)), jnp.array([1.0, 8.0, 64.0])

@@ -20,6 +20,7 @@ def assert_in_place(function, cache, *arguments):
     assert memory.temp_size_in_bytes < cache.nbytes / 20
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("format", [None, "nvfp4"])
 @pytest.mark.parametrize("options", [{}, {"page_size": 16}, {"window": 100}], ids=["contiguous", "paged", "ring"])
 def test_a_donated_cache_is_appended_in_place(implementation, options, format):

@@ -80,6 +80,7 @@ def test_prefill_and_then_decode(rng, implementation, format, head_dim, options)
         recorded.check(count, lengths)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("format", ["mxfp6", "mxint8", "fp8_128x128"])
 def test_other_formats_and_options(rng, implementation, format):
     recorded = Recorded(rng, implementation, 1, 40, format, 200)
@@ -145,6 +146,7 @@ def test_a_finite_token_stays_finite(epilogue_backend, dtype):
     np.testing.assert_array_equal(oracle.values(cache._values), expected)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize(("format", "options"), [(None, {"window": 2}), ("nvfp4", {"page_size": 2})])
 @pytest.mark.parametrize(("batch", "tokens"), [(0, 3), (2, 0)])
 def test_no_sequences_or_no_tokens(implementation, format, options, batch, tokens):
@@ -155,6 +157,7 @@ def test_no_sequences_or_no_tokens(implementation, format, options, batch, token
     assert cache.attend(x, implementation=implementation).shape == x.shape
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("options", [{}, {"window": 3}])
 def test_the_leaves_may_be_indexed_by_batch(rng, implementation, options):
     recorded, order = Recorded(rng, implementation, 2, 8, "mxfp8", **options), np.array([1, 0, 1])
@@ -192,6 +195,7 @@ def test_a_cache_whose_leaves_were_cast(rng):
                 use(damaged)
 
 
+@pytest.mark.slow_on("reference")
 def test_layers_scan_and_map(rng, implementation):
     empty, (query, key) = jbs.KVCache.create(2, 8, 1, 32, "mxfp4", page_size=2), normal(rng, 2, 3, 2, 5, 1, 32)
 

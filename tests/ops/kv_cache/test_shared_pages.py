@@ -114,6 +114,7 @@ def test_what_was_overwritten_or_refused_follows_the_pages(sequences):
     assert both.replace(table=both.table[::-1], parents=[1, 0]).lost() == [0]
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("window", [None, 6])
 def test_random_appends_forks_and_truncations(rng, epilogue_backend, window):
     """A sequence may be lost only for a reason that `may_be_lost` tracks. The capacity ends inside a page."""
@@ -169,6 +170,7 @@ def test_random_appends_forks_and_truncations(rng, epilogue_backend, window):
     assert checked > 50
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("format", [None, "nvfp4"])
 def test_a_fork_under_jit(rng, implementation, format):
     query = host_normal(rng, 3, 2, 1, 2, 64, dtype=jnp.bfloat16)[0]
@@ -203,6 +205,7 @@ def test_copy_pages_reads_first_and_skips_what_is_outside_the_pool(rng, format):
     jax.tree.map(lambda got, unmapped: np.testing.assert_array_equal(np.asarray(got)[1], unmapped), mapped, expected)
 
 
+@pytest.mark.slow
 def test_shards_of_the_batch_see_what_the_others_share(rng, on_cpu, mesh):
     def fork(cache, key):
         cache = cache.append(key, -key, [3, 0]).copy_pages([0], [7])

@@ -27,6 +27,7 @@ def matmul(implementation):
 exact_matmul = functools.partial(jbs.matmul, precision="highest")
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize(("format", "dtype"), [("mxfp4", jnp.bfloat16), ("fp8_128x128", jnp.float32)])
 def test_the_dgrad_flows_through_a_frozen_weight(rng, implementation, format, dtype):
     w = jbs.prepare(random_weight(rng, format, 150, 70), target=implementation)

@@ -143,6 +143,7 @@ def test_dtypes(rng, matmul, out_dtype, bias_dtype):
     oracle.assert_product(result, x, w, bias)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize(
     ("x_shape", "w_shape", "bias_shape"),
     [

@@ -91,6 +91,7 @@ def test_nan_stays_in_its_row_and_its_expert(rng, ragged_dot):
     assert np.isnan(oracle.values(result)).sum() == 20 + 20
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize(("m", "k", "n", "experts"), [(0, 32, 4, 2), (5, 0, 4, 2), (5, 32, 0, 2), (5, 32, 4, 0)])
 def test_empty_operands(rng, ragged_dot, m, k, n, experts):
     x, w, bias = expert_operands(rng, (), m, k, n, experts, "mxfp4")

@@ -24,6 +24,7 @@ def same_format_operands(rng, format, m=37, n=70, k=K):
     return random_operands(rng, format, format, (m, k), (k, n))
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("format", marked(FORMATS, gfx950_sample=["mxfp8_e4m3"]))
 def test_each_segment_is_a_matmul(rng, implementation, format):
     x, w = same_format_operands(rng, format)

@@ -29,6 +29,7 @@ def test_a_layer(rng, epilogue_backend, sizes):
     np.testing.assert_array_equal(layer.run(implementation=epilogue_backend), result)
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("offset", [0, 3, -2, INT32_MAX - 1])
 def test_ids_of_no_local_expert_contribute_zero(rng, epilogue_backend, offset):
     layer = Layer.random(rng)
@@ -68,6 +69,7 @@ def test_gate_and_up_as_a_pair(rng, implementation):
         layer.assert_gives(layer._replace(**pairs).run(implementation=implementation))
 
 
+@pytest.mark.slow_on("reference")
 @pytest.mark.parametrize("input_format", ["fp8_1x128", "mxfp8"])
 def test_both_matmuls_take_the_input_format(rng, implementation, input_format):
     """Each matmul is compared with the oracle on the very values that it is given."""

@@ -54,6 +54,7 @@ def test_the_activation_keeps_its_derivative_at_zero():
     np.testing.assert_array_equal(jax.jit(jax.grad(total))(jnp.array([1.0, -1.0])), [0, 0])
 
 
+@pytest.mark.slow
 def test_the_activation_fuses(rng):
     x, up, down, *rest = arrays(rng, "mxfp4", hidden=64)
     reports = jbs.explain(moe, x, *(jbs.prepare(w, target="sm90") for w in (up, down)), *rest, target="sm90")

@@ -136,6 +136,7 @@ def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
         assert not faults(kernel, *abstract_operands(pair, n), bias and abstract(n, dtype=bias)), config
 
 
+@pytest.mark.slow
 @kernels(EPILOGUE_SAMPLES, [pair for pair in PAIRS if str(pair) in EPILOGUE_SAMPLES], lambda pair: pair.shapes)
 def test_no_spills_with_the_common_epilogues(faults, pair, shape):
     schedules = pair.schedules(shape)
