@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src.lib import cuda_versions
 
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
@@ -105,9 +104,7 @@ def page(results: dict[str, Any]) -> str:
 def main() -> None:
     out = report.argument_parser(__doc__).parse_args().out
     cells = [cell for case in CASES for cell in measure(case)]
-    cudnn = cuda_versions.cudnn_get_version() if cuda_versions else 0
-    versions = {"jax": jax.__version__, "cuDNN": f"{cudnn // 10000}.{cudnn // 100 % 100}"}
-    results = {"gpu": jax.devices()[0].device_kind, "versions": versions, "cells": cells}
+    results = {"gpu": jax.devices()[0].device_kind, "versions": report.cudnn_versions(), "cells": cells}
     report.save(out, "attention_training", results, page(results))
 
 

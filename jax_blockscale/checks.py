@@ -1,6 +1,8 @@
 """These argument checks are shared by the public functions. `argument` is the name that an error gives."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -83,3 +85,13 @@ def key(value: Any) -> None:
     is_key = dtype is not None and (jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key) or dtype == np.uint32)
     if value is not None and not is_key:
         raise TypeError(f"key must come from jax.random.key, not be {value!r}")
+
+
+@contextlib.contextmanager
+def naming(subject: object) -> Iterator[None]:
+    """Puts `subject` in front of the message of a `TypeError` or `ValueError` that is raised inside."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{subject}: {error}") from error

@@ -12,7 +12,7 @@ import jax
 from flax import serialization
 from flax.core import meta
 
-from jax_blockscale.array import storage
+from jax_blockscale.array import storage, trees
 from jax_blockscale.array.arrangement import stored_like
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
@@ -33,13 +33,13 @@ def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
 
 
 def _array_state(q: QuantizedArray) -> dict[str, Any]:
-    q = _unboxed(q)
+    q = trees.unboxed(q)
     return {json.dumps(storage.fields(q)): q.to_packed()._asdict()}
 
 
 def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> QuantizedArray:
     """Returns the stored array, with the dtype, the view, the layout and the leaves' annotations of `target`."""
-    like, stored = _unboxed(target), array_from_state(state)
+    like, stored = trees.unboxed(target), array_from_state(state)
     q = stored_like(stored, like) if (stored.shape, stored.axis) == (like.shape, like.axis) else None
     if q is None or q.format != like.format:
         raise ValueError(f"{serialization.current_path()} was stored as {stored}, so it cannot be restored into {like}")
@@ -48,11 +48,6 @@ def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> Quantize
         target,
         repack(q, storage.layout(like), num_shards=storage.padded_shards(like)) if storage.is_prepared(like) else q,
     )
-
-
-def _unboxed(q: QuantizedArray) -> QuantizedArray:
-    """Returns `q` without the boxes in which Linen keeps each leaf's sharding annotation."""
-    return jax.tree.unflatten(jax.tree.structure(q, is_leaf=meta.is_axis_metadata), jax.tree.leaves(q))
 
 
 def _cache_fields(cache: KVCache) -> dict[str, Any]:

@@ -9,6 +9,9 @@ import pathlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import jax
+from jax._src.lib import cuda_versions
+
 _ROOT = pathlib.Path(__file__).parents[2]
 _RESULTS, _PAGES = _ROOT / "benchmarks/results", _ROOT / "docs/benchmarks"
 
@@ -35,6 +38,12 @@ def save(out: pathlib.Path | None, name: str, results: dict[str, Any], page: str
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, "utf-8")
     print(page)
+
+
+def cudnn_versions() -> dict[str, str]:
+    """Returns the versions that a comparison with cuDNN records."""
+    cudnn = cuda_versions.cudnn_get_version() if cuda_versions else 0
+    return {"jax": jax.__version__, "cuDNN": f"{cudnn // 10000}.{cudnn // 100 % 100}"}
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

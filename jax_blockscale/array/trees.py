@@ -20,6 +20,17 @@ def is_leaf(node: object) -> bool:
     return isinstance(node, QuantizedArray | OwnsArrays)
 
 
+def is_box(node: object) -> bool:
+    """Tells whether `node` is one of the boxes in which Linen keeps a sharding annotation, without importing Flax."""
+    return hasattr(type(node), "unbox")
+
+
+def unboxed(q: QuantizedArray) -> QuantizedArray:
+    """Returns `q` without the boxes that `linen.Dense` puts around each of its leaves."""
+    plain: QuantizedArray = jax.tree.unflatten(jax.tree.structure(q, is_box), jax.tree.leaves(q))
+    return plain
+
+
 def map_quantized(function: Callable[[QuantizedArray], Any], tree: Any) -> Any:
     """Applies `function` to a quantized array, or to each in a pytree. A plain array on its own is refused."""
     if jax.tree_util.all_leaves([tree]) and not may_stand_in(tree):

@@ -3,14 +3,14 @@
 import contextlib
 from collections.abc import Iterator
 
+from jax_blockscale import checks
+
 
 @contextlib.contextmanager
 def about(subject: object) -> Iterator[None]:
-    """Puts `subject` in front of the message of a `TypeError` or `ValueError` that is raised inside."""
+    """Names `subject` in errors as `checks.naming` does, also where a file's nesting exhausts the stack."""
     try:
-        yield
+        with checks.naming(subject):
+            yield
     except RecursionError:
         raise ValueError(f"{subject}: it is nested too deeply") from None
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{subject}: {error}") from error

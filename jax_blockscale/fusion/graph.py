@@ -98,6 +98,25 @@ def needed_for(
     return needed[::-1]
 
 
+def inline(
+    closed: Any,
+    arguments: Sequence[Value],
+    constant: Callable[[Any, Any], Value],
+    add: Callable[[JaxprEqn, list[Value]], list[Value]],
+) -> list[Value]:
+    """Returns a jaxpr's results. `constant(aval, array)` and `add(equation, inputs)` make the values on the way."""
+    jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
+    values = {var: constant(var.aval, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
+    values.update(zip(jaxpr.invars, arguments, strict=True))
+
+    def read(atom: Any) -> Value:
+        return constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+    for source in jaxpr.eqns:
+        values.update(zip(source.outvars, add(source, [*map(read, source.invars)]), strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+
 class Graph:
     """A `Graph` traces a `function` of one array, and inlines every `jit`. `known` holds the arrays computed so far."""
 
@@ -131,16 +150,7 @@ class Graph:
         self.equations = kept[::-1]
 
     def _inline(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr, constants = getattr(closed, "jaxpr", closed), getattr(closed, "consts", ())
-        values = {var: self.constant(var.aval, x) for var, x in zip(jaxpr.constvars, constants, strict=True)}
-        values.update(zip(jaxpr.invars, arguments, strict=True))
-
-        def read(atom: Any) -> Value:
-            return self.constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
-
-        for source in jaxpr.eqns:
-            values.update(zip(source.outvars, self._add(source, [*map(read, source.invars)]), strict=True))
-        return [*map(read, jaxpr.outvars)]
+        return inline(closed, arguments, self.constant, self._add)
 
     def _add(self, source: JaxprEqn, inputs: list[Value]) -> list[Value]:
         if source.primitive.name == "jit":

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ from flax import nnx
 from flax.typing import PathParts
 from jax import lax
 
-from jax_blockscale import flax_common
+from jax_blockscale import checks, flax_common
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.nnx import norms
 from jax_blockscale.nnx.converted import ConvertedParam
@@ -201,14 +201,8 @@ def _counterpart(cls: Any) -> type:
     return ours if cls in _COUNTERPARTS else type(cls)(cls.__name__, (cls, ours), {"__module__": cls.__module__})
 
 
-@contextlib.contextmanager
-def _naming(path: PathParts) -> Iterator[None]:
-    """Puts a layer's path in front of the message of a `TypeError` or `ValueError` that is raised inside."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"cannot quantize {_joined(path)}: {error}") from error
+def _naming(path: PathParts) -> contextlib.AbstractContextManager[None]:
+    return checks.naming(f"cannot quantize {_joined(path)}")
 
 
 def _joined(path: PathParts) -> str:

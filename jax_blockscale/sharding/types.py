@@ -1,7 +1,7 @@
 """Reads and sets what arrays' types say of the mesh: explicit shardings, and the manual axes over which they vary."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -54,6 +54,12 @@ def may_be_sharded(tree: Any) -> bool:
 
 def varying_axes(tree: Any) -> set[Hashable]:
     return {axis for leaf in jax.tree.leaves(tree) for axis in jax.typeof(leaf).manual_axis_type.varying}
+
+
+def varying_over(x: jax.Array, axes: Iterable[Hashable]) -> jax.Array:
+    """Returns `x` typed as varying over these manual axes too."""
+    missing = {*axes} - varying_axes(x)
+    return jax.lax.pcast(x, tuple(missing), to="varying") if missing else x
 
 
 def resharded(x: jax.Array, mesh_axes: MeshAxesByDim) -> jax.Array:

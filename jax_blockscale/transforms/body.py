@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.sharding import Sharding
 
-from jax_blockscale.fusion.graph import Equation, Value
+from jax_blockscale.fusion.graph import Equation, Value, inline
 from jax_blockscale.transforms.equations import MOVES, PRODUCTS, open_jaxpr, types_of
 
 
@@ -20,7 +20,7 @@ class Body:
         self.constants: dict[Value, Any] = {}
         self.equations: list[Equation] = []
         self._weights = {value for value, is_weight in zip(self.inputs, are_weights, strict=True) if is_weight}
-        self.results = self._inline(jaxpr, self.inputs, None)
+        self.results = inline(jaxpr, self.inputs, self._constant, self._add)
 
         # The equations that read each value, and None for the jaxpr's own results.
         self.users: dict[Value, list[Equation | None]] = collections.defaultdict(list)
@@ -34,24 +34,15 @@ class Body:
                     self.users[value].append(equation)
         self.equations = live[::-1]
 
-    def _inline(self, closed: Any, inputs: Sequence[Value], call: JaxprEqn | None) -> list[Value]:
-        jaxpr = open_jaxpr(closed)
-        constants = zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
-        values = {variable: self._constant(variable.aval, x) for variable, x in constants}
-        values.update(zip(jaxpr.invars, inputs, strict=True))
-
-        def read(atom: Any) -> Value:
-            return self._constant(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
-
-        for source in jaxpr.eqns:
-            outputs = self._add(source if call is None else _located_at(call, source), [*map(read, source.invars)])
-            values.update(zip(source.outvars, outputs, strict=True))
-        return [*map(read, jaxpr.outvars)]
-
     def _add(self, source: JaxprEqn, inputs: list[Value]) -> list[Value]:
         takes_weight = not self._weights.isdisjoint(inputs)
         if takes_weight and _is_small_jit(source):
-            return self._inline(source.params["jaxpr"], inputs, source)
+            return inline(
+                source.params["jaxpr"],
+                inputs,
+                self._constant,
+                lambda inner, own: self._add(_located_at(source, inner), own),
+            )
         equation = Equation(source, len(self.equations), inputs)
         equation.outputs = [Value(aval, equation) for aval in types_of(source.outvars)]
         self.equations.append(equation)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_blockscale.array import trees
 from jax_blockscale.array.quantized import Operand, QuantizedArray, check_quantized
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe
@@ -81,7 +82,7 @@ class _Weights:
         def weight(path: str, leaf: Any) -> Any:
             array: Operand
             if isinstance(leaf, QuantizedArray):
-                array = check_quantized(tracing.unboxed(leaf))
+                array = check_quantized(trees.unboxed(leaf))
             elif trains and tracing.is_float_array(leaf) and leaf.ndim > 1:
                 array = jnp.asarray(leaf)
             else:

@@ -20,6 +20,7 @@ from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion.graph import Equation
 from jax_blockscale.ops.placement import partition_specs
 from jax_blockscale.ops.quantize.take import lookup
+from jax_blockscale.sharding.types import varying_over
 from jax_blockscale.transforms import equations
 from jax_blockscale.transforms.weight import MustExpand, Weight, is_packed, typed_as
 
@@ -145,8 +146,7 @@ def _all_gather(equation: Equation, q: QuantizedArray) -> list[QuantizedArray]:
         raise MustExpand("it is gathered along a new axis, or from shards that end inside a block")
 
     def gather(leaf: jax.Array, leaf_axis: int, _: Any) -> jax.Array:
-        missing = {*params["axis_name"]} - jax.typeof(leaf).manual_axis_type.varying
-        leaf = lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+        leaf = varying_over(leaf, params["axis_name"])
         return equation.source.primitive.bind(leaf, **params | {"all_gather_dimension": leaf_axis})
 
     return [regroup.mapped_along(q, axis, equation.outputs[0].shape[axis], gather)]

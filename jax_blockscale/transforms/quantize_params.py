@@ -1,7 +1,6 @@
 """Defines `quantize_params`, which finds a model's weights by tracing it, and quantizes them."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -74,7 +73,7 @@ def quantize_params(
 
     def choose(path: str, leaf: Any) -> None:
         weight = found[len(chosen)]
-        with _naming(path):
+        with checks.naming(f"cannot quantize {path}"):
             own = weight and (format(path, leaf) if callable(format) else None if weight.is_sensitive else named)
             chosen.append(_options(as_format(own), scale_rule) if own is not None else None)
 
@@ -90,7 +89,7 @@ def quantize_params(
         if weight is None or options is None:
             return leaf
         if (key := (id(leaf), weight.matrices, options)) not in done:
-            with _naming(path):
+            with checks.naming(f"cannot quantize {path}"):
                 done[key] = _quantized(leaf, weight.matrices, options, input_format)
         return done[key]
 
@@ -134,13 +133,14 @@ def _quantized(leaf: Any, matrices: View, options: QuantizeOptions, input_format
     if jax.typeof(leaf).memory_space is jax.memory.Space.Host:
         leaf = jax.device_put(leaf, leaf.sharding.with_memory_kind("device"))
     weight = checks.float_array(leaf, "it")
-    q = quantize_matrices(weight, None, None, matrices, options)
-    if isinstance(weight, jax.core.Tracer):
-        return prepare(q, input_format=input_format)
-    if isinstance(sharding := weight.sharding, NamedSharding):
-        q = device_put(prepare(device_put(q, sharding), input_format=input_format), sharding)
+    sharding = None if isinstance(weight, jax.core.Tracer) else weight.sharding
+
+    def placed(q: QuantizedArray) -> QuantizedArray:
+        return device_put(q, sharding) if isinstance(sharding, NamedSharding) else q
+
+    q = placed(prepare(placed(quantize_matrices(weight, None, None, matrices, options)), input_format=input_format))
     # Waiting keeps the host from sending the next weights while this one's plain copy is still on the device.
-    return jax.block_until_ready(prepare(q, input_format=input_format))
+    return q if sharding is None else jax.block_until_ready(q)
 
 
 def _nothing_to_quantize(has_weights: bool, is_function: bool) -> str:
@@ -152,12 +152,3 @@ def _nothing_to_quantize(has_weights: bool, is_function: bool) -> str:
     if is_function:
         return "format gives None for every weight"
     return "every weight is a tied embedding or a router, which a format's name leaves plain; pass a function instead"
-
-
-@contextlib.contextmanager
-def _naming(path: str) -> Iterator[None]:
-    """Puts a weight's path in front of the message of a `TypeError` or `ValueError` that is raised inside."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"cannot quantize {path}: {error}") from error

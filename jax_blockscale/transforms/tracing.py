@@ -66,7 +66,7 @@ def map_named(function: Callable[[str, Any], Any], tree: Any) -> Any:
 
     # Flax wraps an array in a variable or a box, whose own key would only add "value" to every path.
     return jax.tree.map_with_path(
-        of_node, tree, is_leaf=lambda node: is_leaf(node) or is_variable(node) or _is_box(node)
+        of_node, tree, is_leaf=lambda node: is_leaf(node) or is_variable(node) or trees.is_box(node)
     )
 
 
@@ -80,22 +80,12 @@ def is_variable(node: object) -> bool:
     return hasattr(type(node), "set_raw_value")
 
 
-def unboxed(q: QuantizedArray) -> QuantizedArray:
-    """Returns `q` without the boxes in which `linen.Dense` keeps each leaf's sharding annotation."""
-    plain: QuantizedArray = jax.tree.unflatten(jax.tree.structure(q, _is_box), jax.tree.leaves(q))
-    return plain
-
-
-def _is_box(node: object) -> bool:
-    return hasattr(type(node), "unbox")
-
-
 def _plain_type(leaf: Any) -> Any:
     """Returns the type of the plain array that stands in for a leaf."""
     if isinstance(leaf, Weight):
         array, dtype = leaf.array, leaf.dtype
     else:
-        array, dtype = unboxed(leaf) if isinstance(leaf, QuantizedArray) else leaf, leaf.dtype
+        array, dtype = trees.unboxed(leaf) if isinstance(leaf, QuantizedArray) else leaf, leaf.dtype
     if not isinstance(array, QuantizedArray):
         return jax.typeof(array)
     return _values_type(jax.typeof(storage.leaves(array)[0]), storage.view(array), dtype)

@@ -6,10 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from jax_blockscale.array.quantized import Operand, QuantizedArray
-from jax_blockscale.sharding.types import sharded_as, varying_axes
+from jax_blockscale.sharding.types import sharded_as, varying_over
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +45,4 @@ class MustExpand(Exception):
 
 def typed_as(x: jax.Array, aval: Any) -> jax.Array:
     """Gives `x` the dtype, the explicit sharding and the varying axes of the traced value whose place it takes."""
-    x = sharded_as(x.astype(aval.dtype), aval)
-    missing = aval.manual_axis_type.varying - varying_axes(x)
-    return lax.pcast(x, tuple(missing), to="varying") if missing else x
+    return varying_over(sharded_as(x.astype(aval.dtype), aval), aval.manual_axis_type.varying)
