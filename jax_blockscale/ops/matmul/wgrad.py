@@ -5,7 +5,6 @@ the forward matmul. autodiff.py has the derivative rules.
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any, cast
 
@@ -16,7 +15,6 @@ from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.interface import MatmulKind
-from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.matmul import wgrad_inputs
@@ -25,12 +23,10 @@ from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.recipe import Training
-from jax_blockscale.ops.matmul.wgrad_scales import quantize_by_group
+from jax_blockscale.ops.matmul.wgrad_recipe import WgradQuantizer
 from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize
 from jax_blockscale.precision import rounded
 from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, with_batch
-
-_ROLES = ("activations", "gradients")  # the recipe's roles of x and of the cotangent
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,12 +104,7 @@ class _LocalWgrad:
     site: Site
 
     def dense(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        pair = (
-            (x, cotangent)
-            if self.training is None
-            else map(self._quantized, _ROLES, self._hadamard_transformed(x, cotangent))
-        )
-        left, right = pair
+        left, right = (x, cotangent) if self.training is None else self._quantizer.dense(x, cotangent)
         return self._run(MatmulOperands(left.mT, right, None, self.operands.options), Program.cast(dtype))
 
     def batched_k_grouped(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -137,30 +128,16 @@ class _LocalWgrad:
         if self.training is None:
             x, cotangent = (rounded(each, self.operands.options.precision) for each in (x, cotangent))
             return wgrad_inputs.unquantized_grouped_wgrad(x, cotangent, bounds).astype(dtype)
-        (x, cotangent), bounds = wgrad_inputs.align_groups((x, cotangent), bounds)
-        recipe = self.training.recipe
-        (left, by_row), (right, by_column) = (
-            quantize_by_group(functools.partial(self._quantized, role), getattr(recipe, role), values, bounds)
-            for role, values in zip(_ROLES, self._hadamard_transformed(x, cotangent), strict=True)
-        )
-        program, scales = Program.cast(dtype), []
-        for scale, axis in (by_row, 2), (by_column, 1):
-            if scale is not None:
-                scales.append(jnp.expand_dims(scale, axis))
-                program = program.preceded_by("mul", scales[-1], "scale of the group")
-        return self._run(KGroupedOperands(left.mT, right, None, self.operands.options, bounds), program, *scales)
+        groups, program = self._quantizer.grouped(x, cotangent, bounds), Program.cast(dtype)
+        for scale in groups.scales:
+            program = program.preceded_by("mul", scale, "scale of the group")
+        operands = KGroupedOperands(groups.x.mT, groups.cotangent, None, self.operands.options, groups.bounds)
+        return self._run(operands, program, *groups.scales)
 
-    def _hadamard_transformed(self, x: jax.Array, cotangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    @property
+    def _quantizer(self) -> WgradQuantizer:
         assert self.training is not None
-        if not (recipe := self.training.recipe).hadamard:
-            return x, cotangent
-        size = min(SPECS[Format(recipe.gradients)].block or 32, 32)
-        return wgrad_inputs.hadamard_transform(x, size), wgrad_inputs.hadamard_transform(cotangent, size) / size
-
-    def _quantized(self, role: str, values: jax.Array) -> QuantizedArray:
-        assert self.training is not None
-        key = self.training.key() if role == "gradients" else None
-        return self.training.quantized(values, role, -2, self.operands.options.implementation, key)
+        return WgradQuantizer(self.training, self.operands.options.implementation, self.site)
 
     def _run(self, operands: MatmulOperands, program: Program, *epilogue_operands: jax.Array) -> jax.Array:
         return lower_matmul(operands, epilogue_operands, program, self.site)[0]
