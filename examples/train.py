@@ -85,7 +85,7 @@ def loss(weights: dict[str, Any], text: jax.Array, key: jax.Array, recipe: str) 
     def block(x: jax.Array, each: tuple[dict[str, jax.Array], jax.Array]) -> tuple[jax.Array, None]:
         w, keys = each
         q, k, v = jnp.unstack(linear(normalized(x), w["qkv"], keys[0]).reshape(*x.shape[:2], 3, -1, HEAD_DIM), axis=2)
-        attended = jax.nn.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
+        attended = jbs.dot_product_attention(rotated(q), rotated(k), v, is_causal=True)
         x += linear(attended.reshape(x.shape), w["out"], keys[1])
         hidden = linear(normalized(x), w["gate_up"], keys[2], epilogue=jbs.swiglu)
         return x + linear(hidden, w["down"], keys[3]), None

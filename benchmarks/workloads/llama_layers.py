@@ -38,7 +38,7 @@ def rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
 
 
 def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
-    angles = positions[:, None, None] * 500000.0 ** -jnp.linspace(0, 1, HEAD_SIZE // 2, endpoint=False)
+    angles = positions[:, None, None] * 500000.0 ** -jnp.linspace(0, 1, x.shape[-1] // 2, endpoint=False)
     (first, second), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)
 

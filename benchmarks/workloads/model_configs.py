@@ -39,6 +39,11 @@ GPT_OSS_120B = {
     "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
     "rms_norm_eps": 1e-5,
 }
+GPT_OSS_20B = GPT_OSS_120B | {
+    "num_hidden_layers": 24,
+    "num_local_experts": 32,
+    "layer_types": ["sliding_attention", "full_attention"] * 12,
+}
 
 
 def random_checkpoint(settings: dict[str, Any]) -> dict[str, Any]:
