@@ -28,6 +28,8 @@ BATCH, TOKENS = 2, 2048
 TIMED_SECONDS = 1.5
 MAX_GRADIENT_DIFFERENCE = 0.2
 OPTIMIZER = optax.adamw(1e-4)
+# cuBLAS runs XLA's matmuls, and chooses its own kernels. Tuning the adapters' many small ones would take minutes.
+XLA_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 class Contender(NamedTuple):
@@ -48,6 +50,7 @@ CONTENDERS = {  # each model's first is its baseline
 }
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def start(model: Model, is_packed: bool) -> tuple[Any, Any, jax.Array]:
     """Returns the arguments of the first `step`."""
     adapters = model.random_adapters()
@@ -55,6 +58,7 @@ def start(model: Model, is_packed: bool) -> tuple[Any, Any, jax.Array]:
     return (adapters, OPTIMIZER.init(adapters)), model.random_weights(is_packed), tokens
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
 def step(model: Model, operations: Operations, state: Any, weights: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
     adapters, moments = state
     loss, gradients = jax.value_and_grad(functools.partial(model.loss, operations))(adapters, weights, tokens)
@@ -63,12 +67,11 @@ def step(model: Model, operations: Operations, state: Any, weights: Any, tokens:
 
 
 def compiled_start(model: Model, contender: Contender) -> Any:
-    return jax.jit(functools.partial(start, model, contender.is_packed)).lower().compile()
+    return start.lower(model, contender.is_packed).compile(XLA_OPTIONS)
 
 
 def compiled_step(model: Model, contender: Contender) -> Any:
-    arguments = jax.eval_shape(functools.partial(start, model, contender.is_packed))
-    return jax.jit(functools.partial(step, model, contender.operations), donate_argnums=0).lower(*arguments).compile()
+    return step.lower(model, contender.operations, *start.eval_shape(model, contender.is_packed)).compile(XLA_OPTIONS)
 
 
 def compile_all() -> dict[str, dict[str, list[Any]]]:

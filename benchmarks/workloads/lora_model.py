@@ -99,7 +99,12 @@ class Model:
         h, positions = rms_norm(x, w["attention_norm"]), jnp.arange(x.shape[1])
         q, k, v = (linear(name, h).reshape(*x.shape[:2], -1, self.settings["head_dim"]) for name in "qkv")
         attended = operations.attention(
-            rotate(q, positions), rotate(k, positions), v, is_causal=True, local_window_size=window, sinks=w.get("sinks")
+            rotate(q, positions),
+            rotate(k, positions),
+            v,
+            is_causal=True,
+            local_window_size=window,
+            sinks=w.get("sinks"),
         )
         middle = linear("out", lax.collapse(attended, 2), lambda y: x + y)
         h = rms_norm(middle, w["mlp_norm"])
@@ -137,7 +142,7 @@ class Model:
             return layer | {name: in_mxfp4(name, *shape) for name, shape in self.adapted_shapes.items()}
         for name, shape in self.adapted_shapes.items():
             layer |= {name: matrix(name, *shape), f"{name}_bias": bias(shape[1])}
-        experts = {}
+        experts: Weights = {}
         for name, (k, n) in {"gate_up": (width, 2 * hidden), "down": (hidden, width)}.items():
             experts |= {name: in_mxfp4(name, self.experts, k, n), f"{name}_bias": bias(self.experts, n)}
         sinks = jnp.ones(self.settings["num_attention_heads"])
