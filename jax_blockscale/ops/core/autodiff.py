@@ -30,6 +30,15 @@ def without_dead_code(function: Callable[[], list[jax.Array]]) -> list[jax.Array
     return list(jax.core.eval_jaxpr(jaxpr, traced.consts))
 
 
+def without_copies(function: Callable[[], Any]) -> Any:
+    """Returns `function()`. Its backward pass keeps only the arrays that it closes over, and derives others again.
+
+    A `scan` stacks each array that a backward pass keeps, unless it is one of the scan's own operands. So it would
+    otherwise copy every layer's weight for the sake of a mere reshape or `stop_gradient`.
+    """
+    return jax.checkpoint(function, prevent_cse=False)()
+
+
 def jvp_of_perturbed(
     function: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]
 ) -> tuple[Any, Any]:

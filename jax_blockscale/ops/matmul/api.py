@@ -19,6 +19,7 @@ from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
+from jax_blockscale.ops.core.autodiff import without_copies
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.core.saveable import StandIn, saveable
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
@@ -105,7 +106,7 @@ def multiply(
     training: Training | None = None,
     out_mesh_axes: MeshAxesByDim | None = None,
 ) -> Any:
-    """Runs `matmul` on arguments that have each been checked."""
+    """Runs `matmul` on arguments that have each been checked. A quantized one may still have a view."""
     shape = _result_shape(x.shape, w.shape)
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
@@ -136,9 +137,7 @@ def _bind(
 ) -> Any:
     """Binds the primitive. The `jit` spares a repeated eager call the work of `_bind_at_one_rank`."""
     bind = functools.partial(_bind_at_one_rank, operands, training, out_mesh_axes, program, epilogue_operands)
-    is_reshaped = isinstance(operands.w, QuantizedArray) and operands.w.ndim < operands.x.ndim
-    # The backward pass reshapes the weight again. A `scan` would otherwise keep a reshaped copy of every layer's.
-    return jax.checkpoint(bind, prevent_cse=False)() if is_reshaped else bind()
+    return without_copies(bind) if isinstance(operands.w, QuantizedArray) else bind()
 
 
 def _bind_at_one_rank(
@@ -148,8 +147,8 @@ def _bind_at_one_rank(
     program: Program,
     epilogue_operands: Sequence[jax.Array],
 ) -> Any:
-    x, w, bias = operands.x, operands.w, operands.bias
-    dropped_axes, result_rank = _dropped_axes(operands), len(_result_shape(x.shape, w.shape))
+    x, w = arguments.operand(operands.x, "x", contracted=-1), arguments.operand(operands.w, "w", contracted=-2)
+    bias, dropped_axes, result_rank = operands.bias, _dropped_axes(operands), len(_result_shape(x.shape, w.shape))
     rank = result_rank + len(dropped_axes)
     out_mesh_axes = () if out_mesh_axes is None else _with_dropped_axes(out_mesh_axes, dropped_axes, ())
     if bias is not None:

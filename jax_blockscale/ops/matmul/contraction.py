@@ -152,7 +152,7 @@ class Plan:
         return [*([label] for label in self.batch), *([[label] for label in self.m] or [[]]), self.n]
 
     def operands(self, x: Operand, w: Operand) -> tuple[Operand, Operand]:
-        """Returns the matmul's operands, or raises `NotBlockedAlongK`."""
+        """Returns the matmul's operands, or raises `NotBlockedAlongK`. A quantized one is only given a view."""
         x_groups = [*self.accumulator_groups[:-1], self.k]
         w_groups = [*(self.accumulator_groups[:-2] if self.batch else ()), self.k, self.n]
         return self._operand(x, self.labels.x, x_groups, -1), self._operand(w, self.labels.w, w_groups, -2)
@@ -168,12 +168,15 @@ class Plan:
         view = _merging(array.shape, labels, groups)
         if not isinstance(array, QuantizedArray):
             return view.apply(array)
-        if (matrices := arguments.as_operand(regroup.viewed(array, view), k_axis)) is not None:
-            return matrices
+        if _as_operand.eval_shape(viewed := regroup.viewed(array, view), k_axis) is not None:
+            return viewed
         contracted = [labels.index(label) - len(labels) for label in self.labels.contracted]
         raise NotBlockedAlongK(
             f"the operand of shape {array.shape} is {regroup.blocks_described(array)}, but {_advice(contracted)}"
         )
+
+
+_as_operand = jax.jit(arguments.as_operand, static_argnums=1)  # traced for its type only, which `jit` caches
 
 
 def _advice(contracted: Sequence[int]) -> str:

@@ -9,7 +9,7 @@ import pytest
 
 import jax_blockscale as jbs
 from support.derivatives import assert_agrees, equations, gradients, kept_for_backward
-from support.operands import host_normal
+from support.operands import abstract, host_normal
 from support.oracles import oracle
 
 M, K, N = 6, 64, 32
@@ -164,3 +164,28 @@ def test_a_scan_keeps_no_second_copy_of_its_weights(rng, name, batch):
     traced = equations(total, host_normal(rng, *batch, M, K, dtype=BF16), weights)
     forward, _ = (each for each in traced if each.primitive.name == "scan")
     assert {result.aval.dtype for result in forward.outvars} == {BF16}
+
+
+EXPERTS = {
+    "einsum": lambda x, w: jbs.einsum("gecd,edf->gecf", x, w),
+    "einsum with an epilogue": lambda x, w: jbs.einsum("gecd,edf->gecf", x, w, epilogue=jnp.tanh),
+    "intercepted einsum": jbs.intercept(lambda x, w: jnp.einsum("gecd,edf->gecf", x, w)),
+    "matmul": lambda x, w: jbs.matmul(x[0], w)[None],
+}
+STORED = {
+    "prepared": lambda w: jbs.prepare(jbs.quantize(w, "mxfp4", axis=2)),
+    "with float scales": lambda w: jbs.quantize(w, "fp8_row", axis=2),
+}
+
+
+@pytest.mark.parametrize("storage", STORED)
+@pytest.mark.parametrize("name", EXPERTS)
+def test_a_scan_keeps_no_second_copy_of_its_experts(name, storage):
+    def total(x, weights):
+        return jax.lax.scan(lambda x, w: (jnp.sin(EXPERTS[name](x, w)), None), x, weights)[0].sum()
+
+    weights = jax.eval_shape(STORED[storage], abstract(3, 2, K, K))
+    traced = equations(jax.grad(total), abstract(1, 2, M, K), weights)
+    forward, _ = (each for each in traced if each.primitive.name == "scan")
+    kept = {(result.aval.dtype, result.aval.size) for result in forward.outvars}
+    assert kept.isdisjoint((leaf.dtype, leaf.size) for leaf in jax.tree.leaves(weights))
