@@ -61,6 +61,12 @@ def test_a_saved_product_is_computed_once(operands, name):
     assert count(block, UNBATCHED, *operands) == count(block, OFFLOADED, *operands) == once + is_batched
 
 
+def test_an_inner_policy_holds_within_an_outer_checkpoint(operands):
+    inner = jax.checkpoint(lambda x, w: jnp.sin(jbs.matmul(x, w[0])), policy=DOTS)
+    plain = jax.checkpoint(lambda x, w: jnp.sin(x @ w), policy=DOTS)
+    assert count(inner, None, *operands) == count(plain, None, operands[0], jnp.ones((K, K)))
+
+
 def test_moe_is_saved(operands):
     def block(x, w):
         return jbs.moe(x, w, w, IDS, jnp.ones(IDS.shape), activation=jnp.tanh)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
+from jax.ad_checkpoint import Recompute
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
@@ -82,6 +83,8 @@ def _ask_policy(policy: Callable[..., Any], unknown: Sequence[bool], instantiate
     """Has JAX split a jitted identity in the equation's place, under the policy's answer for the stand-in."""
     primitive, avals, params = eqn.params["stand_in"]
     answer = False if any(unknown) else policy(primitive, *avals, **dict(params))
+    if answer is False or answer is Recompute:  # the equation stays, since an inner checkpoint's policy may yet save it
+        return None if any(unknown) else eqn, eqn, list(unknown), [True], [] if all(instantiated) else list(eqn.invars)
     with eqn.ctx.manager:
         (call,) = jax.make_jaxpr(product)(eqn.invars[0].aval).eqns
     call = call.replace(invars=eqn.invars, outvars=eqn.outvars, source_info=eqn.source_info)
