@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_blockscale as jbs
 from support import meshes
+from support.derivatives import equations, kept_for_backward
 from support.meshes import check
 from support.operands import host_normal, random_operands, random_weight
 from support.oracles import oracle
@@ -56,6 +57,60 @@ def test_moe_gradients_stay_on_their_shards(rng, mesh):
     shardings = tuple(NamedSharding(mesh, specs[index]) for index in argnums)
     run = check(mesh, gradients, moe_arrays(rng, None), specs, None, out_shardings=shardings)
     assert set(run.collectives) == {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    ("policy", "matmuls"),
+    [("no checkpoint", 4), ("dots_saveable", 4), ("dots_with_no_batch_dims_saveable", 6), ("nothing_saveable", 6)],
+)
+def test_on_explicit_axes_the_policy_says_whether_moe_runs_again(rng, policy, matmuls):
+    def total(*arrays):
+        return jnp.sin(moe(*arrays)).sum()
+
+    if policy != "no checkpoint":
+        total = jax.checkpoint(total, policy=getattr(jax.checkpoint_policies, policy))
+    with jax.set_mesh(mesh := meshes.make("explicit")):
+        arrays = meshes.put(mesh, moe_arrays(rng, "mxfp4"), moe_specs("data", experts="model"))
+        names = [equation.primitive.name for equation in equations(jax.value_and_grad(total, (0, 4)), *arrays)]
+    assert (names.count("jbs_ragged_dot"), names.count("jbs_per_shard")) == (matmuls, 0)
+
+
+def test_the_backward_pass_of_moe_keeps_no_gathered_weight(rng):
+    with jax.set_mesh(mesh := meshes.make("explicit")):
+        specs = (P("data"), P(None, "data"), P(None, None, "data"), P("data"), P("data"), P(), P())
+        x, gate_up, down, *rest = meshes.put(mesh, moe_arrays(rng, None), specs)
+        kept = kept_for_backward(lambda *some: moe(*some, *rest), x, gate_up, down)
+    shardings = [(array.shape, array.sharding.spec) for array in kept if array.shape in (gate_up.shape, down.shape)]
+    assert shardings == [(w.shape, jax.typeof(w).sharding.spec) for w in (gate_up, down)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "specs",
+    [
+        pytest.param(moe_specs(None, "data", "model"), id="experts and hidden"),
+        pytest.param(moe_specs("data", "data"), id="tokens meet experts on one axis", marks=pytest.mark.thorough),
+    ],
+)
+def test_moe_gradients_on_explicit_axes(rng, specs):
+    gradients = jax.value_and_grad(lambda *arrays: (moe(*arrays) ** 2).sum(), (0, 1, 2, 4, 5, 6))
+    check(meshes.make("explicit"), gradients, moe_arrays(rng, None), specs, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["moe", "attention"])
+def test_gradients_on_an_explicit_axis_beside_a_manual_one(rng, name):
+    def gradients(function):
+        return jax.grad(lambda *arrays: (function(*arrays) ** 2).sum(), (0, 1))
+
+    function, arrays = moe, moe_arrays(rng, None)
+    manual, specs = moe_specs("data"), moe_specs("data", experts="model")
+    if name == "attention":
+        function, arrays = jbs.dot_product_attention, [host_normal(rng, 2, 5, 4, 8) for _ in range(3)]
+        manual, specs = (P("data"),) * 3, (P("data", None, "model"),) * 3
+    mapped = jax.shard_map(function, in_specs=manual, out_specs=P("data"), axis_names={"data"})
+    run = meshes.run(meshes.make("explicit"), gradients(mapped), arrays, specs)
+    meshes.assert_as_on_one_device(run.result, gradients(function), arrays)
 
 
 @pytest.mark.parametrize(

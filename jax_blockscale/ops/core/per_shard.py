@@ -1,7 +1,7 @@
 """Runs any function on each device's shards, like a `shard_map` that takes its specs from the operands' shardings.
 
 The function is a parameter of one primitive, whose batching, JVP and transpose rules bind that primitive again. So
-derivatives stay on their shards too.
+derivatives stay on their shards too. If all mesh axes are explicit, the JVP is that of a real `shard_map`.
 """
 
 import dataclasses
@@ -12,12 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad, batching
+from jax.sharding import AxisType
 
 from jax_blockscale.array.quantized import Operand
 from jax_blockscale.ops.core.autodiff import with_replaced
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.sharding import types
-from jax_blockscale.sharding.axes import Axes, by_name
+from jax_blockscale.sharding.axes import Axes, by_name, mesh_axes_of_spec
 from jax_blockscale.sharding.shards import Shards
 
 Leaves = Sequence[jax.Array]
@@ -79,7 +80,15 @@ def _plain(avals: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
 
 
 def _implement(*leaves: jax.Array, local: _Local, site: Site) -> Leaves:
-    shards, results = site.shards, []
+    # While lowering, operands still vary over a caller's manual axes, but any operation's result does not. Transposing
+    # needs the two to agree.
+    plain = (x[None].squeeze(0) if types.varying_axes(x) else x for x in leaves)
+    return _summed(site.shards, local, *plain)
+
+
+def _summed(shards: Shards, local: _Local, *leaves: jax.Array) -> Leaves:
+    """Returns one shard's results, each summed over the mesh axes that do not shard it."""
+    results = []
     for partial, names, type in zip(local.function(shards, *leaves), local.axes.results, local.results, strict=True):
         over = tuple(axis for axis in shards.used if axis not in shards.axes(*names))
         results.append(
@@ -110,8 +119,15 @@ def _batch(leaves: Leaves, dims: Sequence[int | None], *, tree: Any, local: _Loc
 
 
 def _jvp(primals: Leaves, tangents: Leaves, *, tree: Any, local: _Local) -> tuple[Leaves, Leaves]:
-    """Differentiates the function on each shard. Every result must be floating-point."""
+    """Differentiates the function on each shard. Every result must be floating-point.
+
+    The shapes of a shard's residuals depend on the sharding, which XLA chooses later on automatic axes. So there the
+    tangent keeps only the operands, and computes the function again.
+    """
     count, perturbed = len(primals), [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    # JAX cannot lower the residuals of a `shard_map` within another, so a manual axis rules this out too.
+    if {*types.mesh_of([*map(jax.typeof, primals)]).axis_types} == {AxisType.Explicit}:
+        return _jvp_in_shard_map(primals, tangents, perturbed, local)
 
     def tangent(shards: Shards, *leaves: jax.Array) -> Leaves:
         def of_perturbed(*values: jax.Array) -> Leaves:
@@ -127,6 +143,28 @@ def _jvp(primals: Leaves, tangents: Leaves, *, tree: Any, local: _Local) -> tupl
         *primals, *(tangents[i] for i in perturbed), local=_Local(tangent, local.results, axes)
     )
     return results, [*map(types.sharded_as, result_tangents, map(jax.typeof, results))]
+
+
+def _jvp_in_shard_map(primals: Leaves, tangents: Leaves, perturbed: list[int], local: _Local) -> tuple[Leaves, Leaves]:
+    """Has JAX differentiate the function in `shard_map`, where a backward pass can keep each shard's products."""
+    avals = [*map(jax.typeof, primals)]
+    mesh, shards = types.mesh_of(avals), types.explicit_shards(local.axes, avals)
+    in_specs, out_specs = shards.operand_specs(local.axes), shards.result_specs(local.axes)
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names={*shards.sizes})
+    def on_shards(*leaves: jax.Array) -> Leaves:
+        # The transpose of `varying_over` is the sum of the shards' gradients, which is to be in float32.
+        varying = (types.varying_over(leaves[i].astype(jnp.float32), shards.used) for i in perturbed)
+        moving = (x.astype(leaves[i].dtype) for i, x in zip(perturbed, varying, strict=True))
+        return tuple(_summed(shards, local, *with_replaced(leaves, perturbed, moving)))
+
+    # Without the checkpoint, the backward pass would also keep the weights as they were gathered and cast.
+    @functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable, prevent_cse=False)
+    def of_perturbed(*values: jax.Array) -> Leaves:
+        leaves = zip(with_replaced(primals, perturbed, values), in_specs, strict=True)
+        return on_shards(*(types.resharded(x, mesh_axes_of_spec(spec, x.ndim)) for x, spec in leaves))
+
+    return jax.jvp(of_perturbed, [primals[i] for i in perturbed], [tangents[i] for i in perturbed])
 
 
 def _transpose(cotangents: Leaves, *leaves: Any, tree: Any, local: _Local) -> list[jax.Array | None]:

@@ -15,7 +15,6 @@ from jax_blockscale.array.quantized import Operand
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import COLUMN_PAIR, FLOAT32, ONE_COLUMN
-from jax_blockscale.ops.core.arguments import as_constant
 from jax_blockscale.ops.core.autodiff import is_traced
 from jax_blockscale.ops.core.per_shard import per_shard
 from jax_blockscale.ops.core.saveable import StandIn, saveable
@@ -132,7 +131,6 @@ def _run_sharded(layer: Layer, activation: ShardActivation, options: MatmulOptio
         )
         return _run_local(layer, activation, options, FLOAT32 if shards.axes("e", "h") else dtype)
 
-    layer = layer._replace(gate_ups=[*map(as_constant, layer.gate_ups)], down=as_constant(layer.down))
     operands = (layer, jax.tree.map(lambda scalar: scalar.reshape(1, 1), activation))
     result = jax.ShapeDtypeStruct((*layer.x.shape[:-1], layer.down.shape[-1]), dtype)
     tokens, count = " ".join(f"t{axis}" for axis in range(layer.x.ndim - 1)), len(layer.gate_ups)
