@@ -16,7 +16,7 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.primitive import Operation, with_rank
-from jax_blockscale.ops.epilogue.autodiff import program_tangents
+from jax_blockscale.ops.epilogue.autodiff import program_cotangents, program_tangents
 from jax_blockscale.ops.epilogue.lowering import (
     lower_epilogue,
     max_n_shards,
@@ -110,13 +110,18 @@ def _axes(result: Any, y: jax.Array, *operands: jax.Array, program: Program, imp
 def _jvp(primals: Any, tangents: Any, *, tree: Any, program: Program, implementation: str | None) -> tuple[Any, Any]:
     if program.quantizes:
         raise TypeError("apply_epilogue cannot be differentiated; leave out_format out and use fake_quantize instead")
-
-    def unfused(y: jax.Array, *operands: jax.Array) -> Any:
-        return run_epilogue(None, y, operands, program)
-
     results = _apply_epilogue(*primals, program=program, implementation=implementation)
-    return results, program_tangents(unfused, primals, tangents, results)
+    return results, program_tangents(functools.partial(_unfused, program), primals, tangents, results)
+
+
+def _transpose(cotangents: Any, *leaves: Any, tree: Any, program: Program, implementation: str | None) -> list[Any]:
+    return program_cotangents(functools.partial(_unfused, program), leaves, cotangents)
+
+
+def _unfused(program: Program, y: jax.Array, *operands: jax.Array) -> Any:
+    return run_epilogue(None, y, operands, program)
 
 
 _apply_epilogue = Operation("apply_epilogue", _result, lower_epilogue, _axes)
 ad.primitive_jvps[_apply_epilogue.primitive] = _jvp
+ad.primitive_transposes[_apply_epilogue.primitive] = _transpose
