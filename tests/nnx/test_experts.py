@@ -1,5 +1,7 @@
 """`nnx.Experts` agrees with float64, and can be trained, converted or built from weights."""
 
+import pickle
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,6 +14,10 @@ from support.oracles import oracle
 
 RANDOM = nnx.initializers.normal(1.0)
 IDS, SHARES = np.array([[0, 2], [1, 2], [2, 0]]), np.array([[0.5, 0.25], [1.0, 2.0], [0.75, -1.0]], np.float32)
+
+
+def squared_relu(y):
+    return nnx.relu(y) ** 2
 
 
 def expected(layer, x):
@@ -41,7 +47,7 @@ def test_a_trained_layer_is_quantized_for_serving(rng):
 
 
 def test_ungated_experts(rng):
-    options = {"activation": lambda y: nnx.relu(y) ** 2}
+    options = {"activation": squared_relu}
     layer = qnn.Experts(3, 64, 32, 8, gated=False, bias_init=RANDOM, **options, rngs=nnx.Rngs(0))
     served, x = qnn.quantize_model(layer, "mxfp4"), normal(rng, 3, 64, dtype=jnp.float32)
     variables = served.gate_up, served.down, served.gate_up_bias, served.down_bias
@@ -50,6 +56,23 @@ def test_ungated_experts(rng):
     np.testing.assert_allclose(nnx.jit(lambda layer: layer(x, IDS, SHARES))(rebuilt), expected(served, x), atol=1e-3)
     with pytest.raises(ValueError, match="keeps the width"):
         qnn.Experts(3, 64, 32, gated=False, rngs=nnx.Rngs(0))
+
+
+@pytest.mark.parametrize("way", ["save", "pickle"])
+def test_ungated_experts_are_stored_and_restored(rng, tmp_path, way):
+    layer = qnn.Experts(
+        3, 64, 32, 8, gated=False, activation=squared_relu, format="mxfp4", bias_init=RANDOM, rngs=nnx.Rngs(0)
+    )
+    if way == "pickle":
+        restored = pickle.loads(pickle.dumps(layer))
+    else:
+        jbs.save(tmp_path, {name: variable.get_value() for (name,), variable in nnx.to_flat_state(nnx.state(layer))})
+        restored = qnn.Experts.from_weights(**jbs.load(tmp_path), activation=squared_relu)
+    assert (restored.gated, restored.hidden_features) == (False, 32)
+    for name in ("gate_up", "down"):
+        oracle.assert_same_bytes(*(jbs.unprepare(getattr(each, name).get_value()) for each in (restored, layer)))
+    x = normal(rng, 3, 64, dtype=jnp.float32)
+    np.testing.assert_allclose(nnx.jit(lambda layer: layer(x, IDS, SHARES))(restored), expected(layer, x), atol=1e-3)
 
 
 def test_from_weights_quantizes_nothing_unasked():
