@@ -25,7 +25,7 @@ from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.autodiff import is_perturbed
-from jax_blockscale.ops.epilogue.autodiff import program_tangents
+from jax_blockscale.ops.epilogue.autodiff import program_cotangents, program_tangents
 from jax_blockscale.ops.epilogue.lowering import whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import OPERATIONS, bind_matmul
@@ -76,14 +76,18 @@ def _matmul_jvp(
     results = bind_matmul(operands, epilogue_operands, program, out_mesh_axes, training)
     if program.only_casts and len(results) == 1:
         return results, [_tangent(operands, tree.unflatten(tangents)[0], training, *results)]
-
-    def unfused(*leaves: jax.Array) -> Any:
-        operands, _, *epilogue_operands = tree.unflatten(leaves)
-        (y,) = bind_matmul(operands, (), Program.cast(FLOAT32), out_mesh_axes)
-        after, arrays = operands.outside_kernel(program, epilogue_operands)
-        return evaluate(after, y, arrays, whole_shape(y.shape, arrays))
-
+    unfused = functools.partial(_unfused, tree, program, out_mesh_axes)
     return results, program_tangents(unfused, primals, tangents, results)
+
+
+def _unfused(tree: Any, program: Program, out_mesh_axes: MeshAxesByDim, *leaves: jax.Array) -> Any:
+    """Returns the primitive's results, by way of a matmul that has no bias and only casts."""
+    operands, _, *epilogue_operands = tree.unflatten(leaves)
+    (y,) = bind_matmul(replace(operands, bias=None), (), Program.cast(FLOAT32), out_mesh_axes)
+    if operands.bias is not None:
+        y += _bias_tangent(replace(operands, options=_derivative_options(operands)), jax.typeof(y))
+    after, arrays = operands.outside_kernel(program, epilogue_operands)
+    return evaluate(after, y, arrays, whole_shape(y.shape, arrays))
 
 
 def residual_dtype(operands: MatmulOperands, out_dtype: np.dtype) -> np.dtype:
@@ -154,8 +158,10 @@ def _matmul_transpose(
     cotangents: Any, *leaves: Any, tree: Any, program: Program, out_mesh_axes: MeshAxesByDim
 ) -> list[Any]:
     """Returns the dgrad or the wgrad, whichever belongs to the operand in which the matmul is linear."""
-    (operands, training), (cotangent,) = tree.unflatten(leaves), cotangents
-    if type(cotangent) is ad.Zero:
+    operands, training, *_ = tree.unflatten(leaves)
+    if operands.bias is not None or not program.only_casts or len(cotangents) > 1:
+        return program_cotangents(functools.partial(_unfused, tree, program, out_mesh_axes), leaves, cotangents)
+    if type(cotangent := cotangents[0]) is ad.Zero:
         return [None] * len(leaves)
     if ad.is_undefined_primal(operands.x):
         linear, narrowed = operands.x, _narrowed(cotangent, operands.x.aval.dtype, operands)
