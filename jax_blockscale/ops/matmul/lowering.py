@@ -44,8 +44,9 @@ def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array
         checks.countable(math.prod(operands.shape[:-1]), f"rows in all of a {operands.op}'s batch")
     plan, epilogue = _plan(backend, operands), _Epilogue(program, epilogue_operands)
 
-    if operands.is_dgrad:
-        # Without the barrier XLA may expand or repack every layer's weight long before its cotangent arrives.
+    if operands.is_dgrad and not _reads_in_place(backend, operands.w):
+        # Without the barrier XLA may expand or repack every layer's weight long before its cotangent arrives. With it,
+        # a `scan` copies the weight out of its stack.
         x, w = lax.optimization_barrier((operands.x, operands.w))
         operands = replace(operands, x=x, w=w)
     operands = _rounded(operands)
@@ -119,6 +120,12 @@ def _choose_backend(operands: MatmulOperands, program: Program, site: Site) -> B
     elif options.input_format is not None:
         site.report(KernelReport("quantize", backend.name, (), {"x": describe(x), "format": options.input_format}))
     return backend
+
+
+def _reads_in_place(backend: Backend | None, w: Any) -> bool:
+    """Returns whether a kernel multiplies plain activations by the quantized `w` as it is stored."""
+    is_whole = storage.padded_shards(w) == (1, 1)
+    return backend is not None and is_whole and storage.layout(w) == backend.layout(None, w.format)
 
 
 def _check_split_k(backend: Backend, options: MatmulOptions) -> None:

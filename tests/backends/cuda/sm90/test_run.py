@@ -289,6 +289,19 @@ def test_scan_reads_stacked_weights_in_place(rng):
     oracle.assert_product(hidden, inputs, up, bias[:, None])
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="older XLA may copy the slices")
+def test_the_backward_pass_of_a_scan_reads_stacked_weights_in_place(rng):
+    weights = jbs.prepare(oracle.random_quantized(rng, "mxfp4", (3, 2048, 2048))).mT
+
+    def gradients(xs, weights, cotangents):
+        return jax.vjp(lambda xs: jax.lax.map(lambda each: jbs.matmul(*each), (xs, weights)), xs)[1](cotangents)[0]
+
+    xs, cotangents = normal(rng, 3, 2, 2048), normal(rng, 3, 2, 2048)
+    compiled = jax.jit(gradients).lower(xs, weights, cotangents).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < weights[0].nbytes / 4
+    oracle.assert_product(compiled(xs, weights, cotangents), cotangents, oracle.values(weights).mT)
+
+
 def test_the_launcher_checks_buffer_sizes(rng, monkeypatch):
     # The weight is prepared beforehand, so that the matmul is the only call to lose a row.
     x, w = normal(rng, 2, 64), jbs.prepare(oracle.random_quantized(rng, "mxfp4", (8, 64)), target="sm90").T
