@@ -15,6 +15,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
+from jax_blockscale.ops.core.autodiff import without_copies
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.core.saveable import StandIn, saveable
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
@@ -141,7 +142,9 @@ def _bind(
     operands = dataclasses.replace(operands, bias=bias)
     if training is not None:
         return matmul_with_recipe(operands, epilogue_operands, program, out_mesh_axes or (), training)
-    return bind_matmul(operands.with_quantized_as_constant(), epilogue_operands, program, out_mesh_axes or ())
+    return without_copies(
+        lambda: bind_matmul(operands.with_quantized_as_constant(), epilogue_operands, program, out_mesh_axes or ())
+    )
 
 
 @functools.partial(

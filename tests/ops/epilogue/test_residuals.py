@@ -171,6 +171,8 @@ EXPERTS = {
     "einsum with an epilogue": lambda x, w: jbs.einsum("gecd,edf->gecf", x, w, epilogue=jnp.tanh),
     "intercepted einsum": jbs.intercept(lambda x, w: jnp.einsum("gecd,edf->gecf", x, w)),
     "matmul": lambda x, w: jbs.matmul(x[0], w)[None],
+    "ragged_dot": lambda x, w: jbs.ragged_dot(x.reshape(-1, K), w, [M, M]).reshape(x.shape),
+    "moe": lambda x, w: jbs.moe(x, w, w, np.ones((1, 2, M, 1), int), x[..., :1], activation=jnp.tanh),
 }
 STORED = {
     "prepared": lambda w: jbs.prepare(jbs.quantize(w, "mxfp4", axis=2)),
