@@ -46,6 +46,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.tracing $(ARGS)
 	$(BIN)/python -m benchmarks.training $(ARGS)
 	$(BIN)/python -m benchmarks.frozen $(ARGS)
+	$(BIN)/python -m benchmarks.lora $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
