@@ -101,10 +101,12 @@ class MatmulProblem:
     - In an M-grouped (ragged) matmul, `Groups` give each row of x a matrix. A row in no group has results of zero.
     - In a K-grouped (segmented) matmul, the batch shares one x and one matrix, and `Segments` give each member its
       range of K. An empty range has results of zero.
+
+    A *plain* problem is a grouped matmul of two bfloat16 operands. Its ranges of K may start anywhere.
     """
 
     x_type: np.dtype | Format  # the activations' dtype, or their format where the back end `takes_quantized`
-    format: Format  # the weight's format
+    w_type: np.dtype | Format  # the weight's format, or its dtype where the back end `has_plain_kernel`
     k: int
     x_is_batched: bool  # false if the whole batch shares one x
     bias_dtype: np.dtype | None
@@ -114,6 +116,17 @@ class MatmulProblem:
     group_counts: GroupCounts = dataclasses.field(default_factory=GroupCounts)
     dequantized_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
     is_dgrad: bool = False  # the weight is blocked along N: its leaves are those of a `[N, K]` weight
+    w_is_transposed: bool = False  # a plain weight's array is `[matrices, N, K]`
+
+    @property
+    def is_plain(self) -> bool:
+        return not isinstance(self.w_type, Format)
+
+    @property
+    def format(self) -> Format:
+        """Returns the format of a weight that is quantized."""
+        assert isinstance(self.w_type, Format)
+        return self.w_type
 
     @property
     def x_format(self) -> Format | None:
@@ -153,7 +166,7 @@ class MatmulProblem:
     @property
     def k_tiles(self) -> int:
         """Returns how many tiles of a prepared weight span K, with any padding to whole scale blocks."""
-        return -(-(self.k if self.is_dgrad else SPECS[self.format].capacity(self.k)) // TILE_K)
+        return -(-(self.k if self.is_dgrad or self.is_plain else SPECS[self.format].capacity(self.k)) // TILE_K)
 
     @property
     def mean_k_tiles(self) -> int:
@@ -201,8 +214,10 @@ MaybeKernel = Callable[[], _T] | Unsupported
 class MatmulArrays(NamedTuple):
     """`MatmulArrays` holds the arrays of a `MatmulProblem`."""
 
-    x: jax.Array | QuantizedArray  # a plain x is still to be quantized, if the problem's `x_type` is a format
-    weight: Any  # `Prepared`, or `Packed` if that is the back end's layout
+    # A plain x is still to be quantized, if the problem's `x_type` is a format. In a plain K-grouped matmul, it is
+    # `[1, K, M]`.
+    x: jax.Array | QuantizedArray
+    weight: Any  # `Prepared`, or `Packed` if that is the back end's layout, or the array of a plain weight
     bias: jax.Array | None
     groups: Groups | Segments | None
     operands: Sequence[jax.Array]  # the epilogue's operands
@@ -247,6 +262,7 @@ class Backend(Protocol):
     platform: str
     is_verified: bool  # it has been tested on its own hardware; if not, it runs only when named
     max_split_k: int | None  # the largest `split_k`, or None where the kernels never split K and so accept any
+    has_plain_kernel: bool  # `plan_matmul` takes grouped matmuls of two bfloat16 operands
 
     def unavailable(self, assume_hardware: bool) -> str | None:
         """Returns why this back end cannot run here at all, or None if it can.

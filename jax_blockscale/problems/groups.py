@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-# Segments start on a multiple of this, which is a whole number of any format's blocks and of a kernel's K stages.
+# Quantized segments start on a multiple of this: a whole number of any format's blocks and of a kernel's steps.
 SEGMENT_ALIGNMENT = 128
 
 

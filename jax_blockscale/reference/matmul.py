@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.problems.groups import Segments, expert_of_rows
+from jax_blockscale.problems.groups import Segments, expert_of_rows, is_in_a_group
 from jax_blockscale.reference.dequantize import factor
 
 
@@ -33,12 +33,15 @@ def ragged_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, bou
 
 
 def ragged_dot_by_expert(
-    x: jax.Array, weight: Callable[[jax.Array], jax.Array], bounds: jax.Array, n: int
+    x: jax.Array | QuantizedArray, weight: Callable[[jax.Array], jax.Array], bounds: jax.Array, n: int
 ) -> jax.Array:
     """Returns what `ragged_dot` does, but holds only one expert's `[K, N]` matrix at a time, `weight(expert)`.
 
     An expert takes its rows in windows of the mean group's size, so all of them together multiply at most twice M rows.
     """
+    if isinstance(x, QuantizedArray):
+        values, scale = factor(x)
+        return ragged_dot_by_expert(values, weight, bounds, n) * scale
     (m, k), experts = x.shape, len(bounds) - 1
     zeros = jnp.zeros_like(x, jnp.float32, shape=(m, n))
     if 0 in (m, k, experts):
@@ -80,6 +83,48 @@ def segmented_dot(x: jax.Array | QuantizedArray, w: jax.Array | QuantizedArray, 
 
     results: jax.Array = lax.map(multiply, segments.spans(len(k)))
     return results
+
+
+def ragged_wgrad(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
+    """Returns each group's `x.T @ cotangent`, as `[E, K, N]` in float32. Rows in no group may hold anything."""
+    row_mask = is_in_a_group(bounds, len(x))[:, None]
+    x, cotangent = (jnp.roll(jnp.where(row_mask, each, 0), -bounds[0], axis=0) for each in (x, cotangent))
+    dimensions = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), [0], [])
+    # XLA may multiply the rows of other groups by zeros, which would spread one's NaN to all.
+    left, right = (jnp.where(jnp.isfinite(each), each, 0) for each in (x, cotangent))
+    gradient = _in_float32(lax.ragged_dot_general, left, right, jnp.diff(bounds), dimensions)
+    x_is_finite, cotangent_is_finite = (_is_finite_by_group(each, bounds - bounds[0]) for each in (x, cotangent))
+    return jnp.where(x_is_finite[:, :, None] & cotangent_is_finite[:, None, :], gradient, jnp.nan)
+
+
+def ragged_wgrad_by_expert(x: jax.Array, cotangent: jax.Array, bounds: jax.Array) -> jax.Array:
+    """Returns what `ragged_wgrad` does, in the windows that `ragged_dot_by_expert` takes. No size may be zero."""
+    (m, k), n = x.shape, cotangent.shape[1]
+    height = -(-m // (len(bounds) - 1))
+
+    def of_group(span: tuple[jax.Array, jax.Array]) -> jax.Array:
+        start, end = span
+
+        def add_window(index: jax.Array, total: jax.Array) -> jax.Array:
+            first = jnp.minimum(start + index * height, m - height)
+            row = first + lax.broadcasted_iota(jnp.int32, (height, 1), 0)
+            # Both operands are masked, since zero times another group's NaN is NaN.
+            is_new = (start + index * height <= row) & (row < end)
+            left, right = (jnp.where(is_new, lax.dynamic_slice_in_dim(a, first, height), 0) for a in (x, cotangent))
+            return total + _in_float32(jnp.matmul, left.T, right)
+
+        zeros = jnp.zeros_like(x, jnp.float32, shape=(k, n))
+        return lax.fori_loop(jnp.int32(0), -((start - end) // height), add_window, zeros)
+
+    gradients: jax.Array = lax.map(of_group, (bounds[:-1], bounds[1:]))
+    return gradients
+
+
+def _is_finite_by_group(x: jax.Array, bounds: jax.Array) -> jax.Array:
+    """Returns `[E, columns]` flags of whether all a group's rows are finite. A matmul counts those that are not."""
+    row = jnp.arange(len(x), dtype=jnp.int32)[None]
+    is_inside = (bounds[:-1, None] <= row) & (row < bounds[1:, None])
+    return _in_float32(jnp.matmul, is_inside.astype(jnp.bfloat16), (~jnp.isfinite(x)).astype(jnp.bfloat16)) == 0
 
 
 def _in_float32(multiply: Callable[..., jax.Array], x: jax.Array, w: jax.Array, *rest: Any) -> jax.Array:

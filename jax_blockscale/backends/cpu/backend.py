@@ -40,6 +40,7 @@ class Cpu:
     platform = "cpu"
     is_verified = True
     max_split_k: int | None = None
+    has_plain_kernel = False
 
     def unavailable(self, assume_hardware: bool) -> None:
         return None

@@ -31,6 +31,7 @@ class CudaBackend(GpuBackend):
     platform = "cuda"
     is_verified = True
     max_split_k: int | None = MAX_SPLIT_K
+    has_plain_kernel = True
     nominal_gpu: Gpu  # what to plan for when compiling without the hardware
 
     @abc.abstractmethod

@@ -143,7 +143,9 @@ def _bias_tangent(operands: MatmulOperands, aval: Any) -> jax.Array:
     bias = operands.bias.astype(FLOAT32)
     if operands.kind is MatmulKind.DENSE:
         return types.broadcast_as(bias, aval).astype(aval.dtype)
-    ones = jnp.ones((1,) * (bias.ndim - 2) + (aval.shape[-2], 1), FLOAT32)
+    # With a bfloat16 cotangent, bfloat16 ones let the kernel for plain experts sum it.
+    dtype = jnp.promote_types(aval.dtype, jnp.bfloat16)
+    ones = jnp.ones((1,) * (bias.ndim - 2) + (aval.shape[-2], 1), dtype)
     bias = jnp.broadcast_to(bias, (*bias.shape[:-2], operands.w.shape[-3], aval.shape[-1]))
     return _tangent_matmul(replace(operands, x=ones, w=bias[..., None, :], bias=None), None, aval)
 
@@ -183,7 +185,7 @@ def _narrowed(cotangent: jax.Array, dtype: np.dtype, operands: MatmulOperands) -
 def _dgrad(operands: MatmulOperands, training: Training | None, aval: Any) -> jax.Array:
     """Returns the gradient of an x of type `aval`. `operands` hold the cotangent as x, and the forward weight as w."""
     training = training and replace(training.with_stream(_DGRAD), is_backward=True)
-    return _summed_to(replace(operands, w=operands.w.mT), training, aval)
+    return _summed_to(operands.with_transposed_w(), training, aval)
 
 
 def _summed_to(operands: MatmulOperands, training: Training | None, aval: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Lowers one shard of any matmul to the form that kernels run: `[B or 1, M, K]` by prepared `[matrices, K, N]`.
+"""Lowers one shard of any matmul to the form that kernels run: `[B or 1, M, K]` by `[matrices, K, N]`.
 
 `lower_matmul` chooses a back end, decides in `_plan` what must happen to the operands, and then carries that out.
 """
@@ -31,10 +31,15 @@ def check_named_implementation(operands: MatmulOperands) -> None:
     """Raises, while tracing, if the implementation that the user named has no kernel for these operands."""
     if (backend := registry.BACKENDS.get(operands.options.implementation or "")) is not None:
         _check_split_k(backend, operands.options)
-        if operands.unsupported_reason and not any(map(trees.may_stand_in, (operands.x, operands.w))):
-            raise ValueError(
-                f"implementation={backend.name!r} cannot run this {operands.op}: {operands.unsupported_reason}"
-            )
+        reason = _unsupported_reason(backend, operands)
+        if reason and not any(map(trees.may_stand_in, (operands.x, operands.w))):
+            raise ValueError(f"implementation={backend.name!r} cannot run this {operands.op}: {reason}")
+
+
+def _unsupported_reason(backend: Backend, operands: MatmulOperands) -> str | None:
+    if operands.is_plain and not backend.has_plain_kernel:
+        return f"w is not quantized, and {backend.name} has no kernel for plain experts"
+    return operands.unsupported_reason
 
 
 def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
@@ -76,7 +81,7 @@ def _plan(backend: Backend | None, operands: MatmulOperands) -> _Plan:
     w_format = w.format if isinstance(w, QuantizedArray) else None
     keeps_x_quantized = expands_x = swaps_operands = False
     if backend is not None:
-        swaps_operands = w_format is None
+        swaps_operands = w_format is None and not operands.is_plain
         if x_format is not None and w_format is not None:
             keeps_x_quantized = not options.is_highest and backend.takes_quantized(x_format, w_format)
             expands_x = not keeps_x_quantized
@@ -105,8 +110,8 @@ def _choose_backend(operands: MatmulOperands, program: Program, site: Site) -> B
     backend, reason = registry.choose(options.implementation, site.platform, site.target)
     if operands.unsupported_reason is None:
         site.warn_of_fallback(reason)
-    elif backend is not None:
-        backend, reason = None, operands.unsupported_reason
+    if backend is not None and (reason := _unsupported_reason(backend, operands)):
+        backend = None
     if backend is not None:
         _check_split_k(backend, options)
     if 0 in (*x.shape, *w.shape, *operands.shape):
@@ -152,7 +157,14 @@ def _with_quantized_x(backend: Backend | None, operands: MatmulOperands) -> Matm
 
 def _run_reference(operands: MatmulOperands, epilogue: _Epilogue, site: Site) -> Any:
     program, epilogue_operands = operands.outside_kernel(*epilogue)
-    y = _expanded_dgrad(operands, site) if operands.is_dgrad else operands.reference()
+    # On CPUs and GPUs, `lax.ragged_dot` multiplies every row by every expert.
+    avoids_ragged_dot = (
+        site.platform in registry.NATIVE_PLATFORMS and operands.options.implementation != registry.REFERENCE
+    )
+    if operands.is_dgrad:
+        y = _expanded_dgrad(operands, site)
+    else:
+        y = operands.reference_by_expert() if operands.is_plain and avoids_ragged_dot else operands.reference()
     return run_epilogue(None, y, epilogue_operands, program)
 
 
@@ -168,18 +180,19 @@ def _run_kernel(backend: Backend, plan: _Plan, operands: MatmulOperands, epilogu
     config: dict[str, Any] = {"x": describe(operands.x), "w": describe(operands.w)}
     config |= {"dgrad": True} if operands.is_dgrad else {}
 
-    # Bring the operands into the layouts that the kernel reads.
+    # Bring quantized operands into the layouts that the kernel reads.
     x, w = (operands.w.mT, operands.x.mT) if plan.swaps_operands else (operands.x, operands.w)
-    assert isinstance(w, QuantizedArray)
-    layout = backend.layout(operands.x_format if plan.keeps_x_quantized else None, w.format)
-    config["prepared"] = storage.layout(w) == layout and storage.padded_shards(w) == (1, 1)
     if isinstance(x, QuantizedArray):
         x = run_repack(backend, x, None)
         if plan.expands_x:
             values, scale = factor(x)
             x = rounded(values, operands.options.precision)
             epilogue = epilogue.preceded_by("mul", lax.broadcast_to_rank(scale, len(operands.shape)), "scale of x")
-    operands = replace(operands, x=x, w=run_repack(backend, w, layout))
+    if isinstance(w, QuantizedArray):
+        layout = backend.layout(operands.x_format if plan.keeps_x_quantized else None, w.format)
+        config["prepared"] = storage.layout(w) == layout and storage.padded_shards(w) == (1, 1)
+        w = run_repack(backend, w, layout)
+    operands = replace(operands, x=x, w=w)
 
     # Plan the kernel. If it cannot run the epilogue, it writes float32.
     kernel = _fused_kernel(backend, plan, operands, epilogue)

@@ -23,7 +23,8 @@ from jax_blockscale.backends.interface import (
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.arguments import as_constant
-from jax_blockscale.problems.groups import Groups
+from jax_blockscale.precision import Precision
+from jax_blockscale.problems.groups import Groups, Segments
 from jax_blockscale.reference.matmul import matmul
 from jax_blockscale.sharding.shards import Shards
 
@@ -61,9 +62,23 @@ class MatmulOperands:
         return isinstance(self.w, QuantizedArray) and self.w.axis == -1
 
     @property
+    def is_plain(self) -> bool:
+        """Returns whether this is a grouped matmul whose w is not quantized."""
+        return self.kind is not MatmulKind.DENSE and not isinstance(self.w, QuantizedArray)
+
+    @property
     def unsupported_reason(self) -> str | None:
         """Returns why no back end has a kernel for these operands, or None."""
-        return None if self.x_format or isinstance(self.w, QuantizedArray) else "neither operand is quantized"
+        if isinstance(self.w, QuantizedArray):
+            return None
+        if self.kind is MatmulKind.DENSE:
+            return None if self.x_format else "neither operand is quantized"
+        if self.x_format:
+            return "w is not quantized, but x is"
+        wider = [each.dtype for each in (self.w, self.x) if each.dtype != jnp.bfloat16]
+        if wider and self.options.precision is not Precision.BFLOAT16:
+            return f"w is not quantized, and the kernel for plain experts would round {wider[0]} to bfloat16"
+        return None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -92,6 +107,10 @@ class MatmulOperands:
 
     def with_input_format(self, format: Format | None) -> Self:
         return dataclasses.replace(self, options=dataclasses.replace(self.options, input_format=format))
+
+    def with_transposed_w(self) -> Self:
+        """Returns the operands with `w.mT` as their weight, as a dgrad has."""
+        return dataclasses.replace(self, w=self.w.mT)
 
     def on_shard(self, shards: Shards) -> Self:
         """Adapts any groups to one shard. The arrays are that shard's already."""
@@ -123,15 +142,18 @@ class MatmulOperands:
         assert isinstance(self.w, QuantizedArray)
         return matmul(self.x, expand(self.w))
 
+    def reference_by_expert(self) -> jax.Array:
+        """Returns what `reference` does for a plain grouped matmul, without multiplying every row by every expert."""
+        raise NotImplementedError
+
     def problem(self, program: Program, epilogue_operands: Sequence[jax.Array]) -> MatmulProblem:
         """Describes this matmul, with its epilogue, to a back end."""
-        assert isinstance(self.w, QuantizedArray)
         epilogue = EpilogueProblem.of(program, self.shape, self.batch_axes, epilogue_operands)
         bias_dtype = None if self.bias is None else self.bias.dtype
         x_type, k = self.x_format or self.x.dtype, self.w.shape[-2]
         return MatmulProblem(
             x_type,
-            self.w.format,
+            self.w.format if isinstance(self.w, QuantizedArray) else self.w.dtype,
             k,
             self._x_is_batched,
             bias_dtype,
@@ -140,21 +162,28 @@ class MatmulOperands:
             self.kind,
             self._group_counts,
             is_dgrad=self.is_dgrad,
+            w_is_transposed=self._reads_w_transposed,
         )
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
         """Calls `kernel` with the arrays' leading axes merged as its `MatmulProblem` describes them."""
         *leading, _, n = self.w.shape
         matrices, x = math.prod(leading), jax.tree.map(self._as_rows, self.x)
-        weight = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), self.w)
+        w = self.w.mT if self._reads_w_transposed else self.w  # XLA cancels the two transposes
+        w = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), w)
+        weight = storage.leaves(w) if isinstance(w, QuantizedArray) else w
         bias = None if self.bias is None else jnp.broadcast_to(self.bias, self._bias_shape).reshape(matrices, n)
-        return kernel(MatmulArrays(x, storage.leaves(weight), bias, self._groups(), epilogue_operands))
+        return kernel(MatmulArrays(x, weight, bias, self._groups(), epilogue_operands))
+
+    @property
+    def _reads_w_transposed(self) -> bool:
+        return False
 
     @property
     def _group_counts(self) -> GroupCounts:
         return GroupCounts()
 
-    def _groups(self) -> Groups | None:
+    def _groups(self) -> Groups | Segments | None:
         return None
 
     @property

@@ -21,9 +21,11 @@ from jax_blockscale.reference import matmul
 class KGroupedOperands(MatmulOperands):
     """`KGroupedOperands` multiply `[M, K]` by `[K, N]` over each of E ranges of K, to give `[E, M, N]`.
 
-    That is the wgrad of an M-grouped matmul. K and the bounds are multiples of 128, and there is no bias. An empty
-    range gives zeros. A prepared row has one multiplier for all of K, through which one range's NaN would reach the
-    others; wgrad_scales.py prevents that.
+    That is the wgrad of an M-grouped matmul. There is no bias, and an empty range gives zeros.
+
+    - With a quantized w, K and the bounds are multiples of 128. A prepared row has one multiplier for all of K, through
+      which one range's NaN would reach the others; wgrad_scales.py prevents that.
+    - With plain operands, the bounds may be any that ascend within K, and a kernel reads `x.mT`.
     """
 
     kind: ClassVar[MatmulKind] = MatmulKind.K_GROUPED
@@ -32,12 +34,8 @@ class KGroupedOperands(MatmulOperands):
 
     def __post_init__(self) -> None:
         assert self.x.ndim == self.w.ndim == 2
-        assert self.x.shape[-1] % SEGMENT_ALIGNMENT == 0
+        assert self.is_plain or self.x.shape[-1] % SEGMENT_ALIGNMENT == 0
         assert self.bias is None
-
-    @property
-    def unsupported_reason(self) -> str | None:
-        return None if isinstance(self.w, QuantizedArray) else "w is not quantized"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -50,15 +48,28 @@ class KGroupedOperands(MatmulOperands):
     def outside_kernel(
         self, program: Program, epilogue_operands: Sequence[jax.Array]
     ) -> tuple[Program, Sequence[jax.Array]]:
-        row_mask = jnp.diff(Segments(self.bounds).spans(self.x.shape[-1])) > 0
-        return masked(program, epilogue_operands, row_mask)
+        lengths = jnp.diff(self.bounds)[:, None] if self.is_plain else jnp.diff(self._groups().spans(self.x.shape[-1]))
+        return masked(program, epilogue_operands, lengths > 0)
 
     def reference(self) -> jax.Array:
-        return matmul.segmented_dot(self.x, self.w, Segments(self.bounds))
+        if isinstance(self.x, QuantizedArray) or isinstance(self.w, QuantizedArray):
+            return matmul.segmented_dot(self.x, self.w, self._groups())
+        return matmul.ragged_wgrad(self.x.mT, self.w, self.bounds)
+
+    def reference_by_expert(self) -> jax.Array:
+        if len(self.x) == 1:  # as for a bias's gradient; loops would cost more than they save
+            return self.reference()
+        assert not isinstance(self.x, QuantizedArray)
+        assert not isinstance(self.w, QuantizedArray)
+        return matmul.ragged_wgrad_by_expert(self.x.mT, self.w, self.bounds)
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
-        x, weight = jax.tree.map(lambda leaf: leaf[None], (self.x, self.w))
-        return kernel(MatmulArrays(x, storage.leaves(weight), None, Segments(self.bounds), epilogue_operands))
+        x, w = jax.tree.map(lambda leaf: leaf[None], (self.x.mT if self.is_plain else self.x, self.w))
+        weight = storage.leaves(w) if isinstance(w, QuantizedArray) else w
+        return kernel(MatmulArrays(x, weight, None, self._groups(), epilogue_operands))
+
+    def _groups(self) -> Segments:
+        return Segments(self.bounds)
 
     @property
     def _x_is_batched(self) -> bool:

@@ -57,7 +57,7 @@ def ragged_dot(
 
     Args:
         x: `[M, K]`, with the groups one after another.
-        w: `[E, K, N]`: the local experts. It is fastest after `prepare`.
+        w: `[E, K, N]`: the local experts. Quantized ones are fastest after `prepare`, and plain ones in bfloat16.
         group_sizes: `[E]` integers, or with `group_offset`, those of all groups. They may be traced. A negative size
             counts as zero, and groups are cut off at row M.
         group_offset: the group that `w[0]` belongs to: an integer, or an array of one.

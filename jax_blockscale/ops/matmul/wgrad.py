@@ -17,7 +17,6 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.interface import MatmulKind
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Operation, Site
-from jax_blockscale.ops.matmul import wgrad_inputs
 from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
@@ -25,7 +24,6 @@ from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.recipe import Training
 from jax_blockscale.ops.matmul.wgrad_recipe import WgradQuantizer
 from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize
-from jax_blockscale.precision import rounded
 from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, with_batch
 
 
@@ -126,8 +124,9 @@ class _LocalWgrad:
 
     def _k_grouped(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         if self.training is None:
-            x, cotangent = (rounded(each, self.operands.options.precision) for each in (x, cotangent))
-            return wgrad_inputs.unquantized_grouped_wgrad(x, cotangent, bounds).astype(dtype)
+            return self._run(
+                KGroupedOperands(x.mT, cotangent, None, self.operands.options, bounds), Program.cast(dtype)
+            )
         groups, program = self._quantizer.grouped(x, cotangent, bounds), Program.cast(dtype)
         for scale in groups.scales:
             program = program.preceded_by("mul", scale, "scale of the group")

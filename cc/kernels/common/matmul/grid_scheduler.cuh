@@ -28,9 +28,9 @@ struct DenseScheduler {
   }
 };
 
-template <Tiling C>
+template <Tiling C, class Bounds = Segments<C>>
 struct SegmentedScheduler {
-  Segments<C> segments;
+  Bounds segments;
 
   __forceinline__ bool find(const Problem& problem, u32 tile, Work& work) const {
     DenseScheduler<C>::find(problem, tile, work);

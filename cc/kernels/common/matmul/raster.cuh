@@ -43,4 +43,26 @@ struct Segments {
   }
 };
 
+// `UnalignedSegments` are segments that start and end anywhere. Each counts its steps from its own start, and the
+// loader fills the rest of the last with zeros.
+template <Tiling C>
+struct UnalignedSegments {
+  const int32* bounds;  // [batch + 1]
+  int k;
+
+  // Returns a segment's start and its end.
+  int2 span(int index) const {
+    const int start = min(max(__ldg(bounds + index), 0), k);
+    return {start, min(max(__ldg(bounds + index + 1), start), k)};
+  }
+
+  void confine(Work& work, const Problem&) const {
+    const int2 own = span(work.batch);
+    work.matrix = 0;
+    work.first_step = 0;
+    work.end_step = ceil_div(own.y - own.x, C.block_k());
+    work.is_void = work.end_step == 0;
+  }
+};
+
 }  // namespace jbs::matmul

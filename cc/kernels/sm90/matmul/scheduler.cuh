@@ -71,11 +71,11 @@ struct PersistentScheduler {
 };
 
 // A `SegmentedScheduler` is a persistent scheduler that restricts each tile to its segment of K.
-template <Config C>
+template <Config C, class Bounds = Segments<C>>
 struct SegmentedScheduler {
   using Queue = NoQueue;
 
-  Segments<C> segments;
+  Bounds segments;
 
   __forceinline__ void for_each(Queue& queue, const Problem& problem, auto visit) const {
     PersistentScheduler<C>::for_each(queue, problem, [&](Work work) __attribute__((always_inline)) {

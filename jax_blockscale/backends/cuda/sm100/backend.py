@@ -24,6 +24,7 @@ class Sm100(Sm80):
     is_verified = False
     nominal_gpu = Gpu("B200", (10, 0), multiprocessors=148, shared_bytes=227 * 1024)
     architecture = "sm_100a"
+    has_plain_kernel = False  # `sm80`'s would leave most of this card's tensor cores idle
 
     def gpu_unsupported_reason(self, gpu: Gpu) -> str | None:
         has_it = gpu.capability == self.nominal_gpu.capability

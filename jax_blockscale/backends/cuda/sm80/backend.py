@@ -10,7 +10,7 @@ from jax_blockscale.backends.cuda.sm80.matmul import codegen, cost, epilogue
 from jax_blockscale.backends.gpu.attention.codegen import Problem
 from jax_blockscale.backends.gpu.backend import CANNOT_QUANTIZE, GpuMatmul
 from jax_blockscale.backends.gpu.kernel import Kernel
-from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
+from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16, with_whole_vectors
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
 
@@ -47,7 +47,7 @@ class Sm80(CudaBackend):
         def kernels(arrays: MatmulArrays) -> list[Kernel]:
             return codegen.kernels(problem, plan, self._mainloop(problem, arrays), arrays)
 
-        cores = str(self.layout(problem.x_format, problem.format))
+        cores = str(Layout.BF16 if problem.is_plain else self.layout(problem.x_format, problem.format))
         return GpuMatmul(
             self, problem, {"tensor_cores": cores, "architecture": self.architecture, **plan.report}, kernels
         )
@@ -55,7 +55,7 @@ class Sm80(CudaBackend):
     def _mainloop(self, problem: MatmulProblem, arrays: MatmulArrays) -> codegen.Mainloop:
         """Returns the mainloop for this problem with its activations, which is all that `sm120` replaces."""
         assert not isinstance(arrays.x, QuantizedArray)
-        return codegen.bfloat16_mainloop(problem, as_bfloat16(arrays.x))
+        return codegen.bfloat16_mainloop(problem, (with_whole_vectors if problem.is_plain else as_bfloat16)(arrays.x))
 
     def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:
         return flash.choose(problem, gpu)

@@ -2,6 +2,8 @@
 
 import functools
 
+import jax
+
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.backend import CudaBackend
@@ -14,6 +16,7 @@ from jax_blockscale.backends.gpu.attention.codegen import Problem
 from jax_blockscale.backends.gpu.backend import CANNOT_QUANTIZE, GpuMatmul
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan
+from jax_blockscale.backends.gpu.matmul.operands import with_whole_vectors
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionBackward
@@ -47,6 +50,10 @@ class Sm90(CudaBackend):
         return GpuMatmul(self, problem, config, functools.partial(self._matmul_kernels, problem, plan))
 
     def _matmul_kernels(self, problem: MatmulProblem, plan: Plan[Config], arrays: MatmulArrays) -> list[Kernel]:
+        if problem.is_plain:
+            assert isinstance(arrays.x, jax.Array)
+            rows, weight = operands.Activations(with_whole_vectors(arrays.x)), with_whole_vectors(arrays.weight)
+            return [codegen.kernel(problem, plan, self.gpu, rows, weight, arrays)]
         prologue, x = operands.activations(self, problem, arrays.x)
         w = operands.weight(self, problem, arrays.weight)
         return [*prologue, codegen.kernel(problem, plan, self.gpu, x, w, arrays)]

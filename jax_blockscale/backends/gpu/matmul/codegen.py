@@ -62,10 +62,19 @@ def declare_dgrad_weight(parameters: Parameters, p: MatmulProblem, w: DgradWeigh
     return f"(const Decoder::Tile*){tiles}", f"{{(const Multipliers*){multipliers}, {shape}}}"
 
 
+def declare_unaligned_segments(parameters: Parameters, p: MatmulProblem, groups: Groups | Segments | None) -> str:
+    """Passes the `UnalignedSegments` of a plain matmul, which are empty unless it is K-grouped."""
+    if not isinstance(groups, Segments):
+        return "{}"
+    return f"{{{parameters.operand(groups.bounds, (p.batch + 1,))}, {parameters.integer(p.k)}}}"
+
+
 def declare_scheduler(parameters: Parameters, p: MatmulProblem, groups: Groups | Segments | None, dense: str) -> Object:
     """Returns the scheduler for `groups`, or without any, the one whose template is named `dense`."""
     if groups is None:
         return Object(f"{dense}<C>", "")
+    if isinstance(groups, Segments) and p.is_plain:
+        return Object("SegmentedScheduler<C, UnalignedSegments<C>>", declare_unaligned_segments(parameters, p, groups))
     if isinstance(groups, Segments):
         return Object("SegmentedScheduler<C>", f"{{{parameters.operand(groups.bounds, (p.batch + 1,))}}}")
     members = (

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array import prepared
-from jax_blockscale.array.bit_layouts import TILE_K
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N
 from jax_blockscale.array.packed import merge_last, pad_to, split_last
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.sizes import round_up
@@ -23,18 +23,25 @@ _BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale
 class OperandFormats:
     """`OperandFormats` says what a GPU mainloop multiplies. Each back end's subclass adds what its kernel needs."""
 
-    format: Format  # the weight's format
+    format: Format | None  # the weight's format, or None for a plain bfloat16 weight
     x_format: Format | None = None  # the format of activations that stay quantized, or None for bfloat16
     terms: int = 1  # bfloat16 values that add up to one activation. Two hold a float16, and 16 bits of a float32
     is_dgrad: bool = False  # the weight is blocked along N
+    w_is_transposed: bool = dataclasses.field(default=False, kw_only=True)  # a plain weight's rows run along K
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
         is_split = problem.x_format is None and problem.x_type != jnp.bfloat16
-        return cls(problem.format, problem.x_format, 2 if is_split else 1, problem.is_dgrad)
+        format, terms = None if problem.is_plain else problem.format, 2 if is_split else 1
+        return cls(format, problem.x_format, terms, problem.is_dgrad, w_is_transposed=problem.w_is_transposed)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.format is None
 
     @property
     def w_spec(self) -> Spec:
+        assert self.format is not None
         return SPECS[self.format]
 
     @property
@@ -45,14 +52,21 @@ class OperandFormats:
     @property
     def bfloat16_decoder(self) -> str:
         """Returns the C++ type that decodes the weight for bfloat16 tensor cores."""
+        if self.is_plain:
+            return f"PlainDecoder<{int(self.w_is_transposed)}>"
         element = cpp.encoding(self.w_spec.element)
         forward = f"{_BFLOAT16_DECODERS[self.w_spec.scale]}<{element}>"
         return f"TransposedDecoder<{forward}, {element}>" if self.is_dgrad else forward
 
     @property
     def tile_bytes(self) -> int:
-        """Returns the size of one prepared tile of the weight."""
-        return prepared.tile_bytes(self.w_spec)
+        """Returns the size of one tile of the weight."""
+        return 2 * TILE_N * TILE_K if self.is_plain else prepared.tile_bytes(self.w_spec)
+
+
+def with_whole_vectors(x: jax.Array) -> jax.Array:
+    """Returns a bfloat16 array whose rows are padded to a multiple of 16 bytes, as asynchronous copies need."""
+    return pad_to(x, round_up(x.shape[-1], 8))
 
 
 def as_bfloat16(x: jax.Array) -> jax.Array:

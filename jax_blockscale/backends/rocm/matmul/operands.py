@@ -31,7 +31,7 @@ class OperandFormats(operands.OperandFormats):
 
     @property
     def mainloop(self) -> str:
-        spec = SPECS[self.format]
+        spec = self.w_spec
         if self.x_format is None:
             return f"DecodingMainloop<C, {cpp.encoding(spec.element)}, {spec.scale.value.name}, {self.terms}>"
         return f"ScaledMainloop<C, {cpp.encoding(SPECS[self.x_format].element)}, {cpp.encoding(spec.element)}>"
@@ -43,7 +43,7 @@ class OperandFormats(operands.OperandFormats):
 
     @property
     def w_row_bytes(self) -> tuple[int, ...]:
-        return _row_bytes(SPECS[self.format])
+        return _row_bytes(self.w_spec)
 
 
 class Matrices(NamedTuple):

@@ -37,6 +37,15 @@ _DGRAD_SHAPES = (
 _RAGGED_DGRAD_SHAPES = (
     Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=1, m_granularity=16, resident_blocks=2),
 )
+# Plain weights need no registers for decoding. In a segmented matmul, `block_m` is whole swizzle atoms.
+_PLAIN_SHAPES = (
+    Config(64, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=1, resident_blocks=2),
+    Config(128, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=1, resident_blocks=2),
+)
+_RAGGED_PLAIN_SHAPES = (
+    Config(16, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=16, resident_blocks=4),
+    Config(128, warpgroups_n=1, wg_n_tiles=2, warpgroups_k=1, wg_k_tiles=1, m_granularity=32, resident_blocks=2),
+)
 
 # Each pipeline is (`wg_k_tiles`, `stages`), and the best comes first. Longer pipelines than these are slower.
 _PIPELINES = ((2, 3), (2, 2), (1, 3), (1, 2))
@@ -46,8 +55,14 @@ _SEGMENT_TILES = 2  # a stage must not cross the end of a segment
 @functools.cache
 def shapes(formats: OperandFormats, gpu: Gpu, is_ragged: bool = False) -> tuple[Config, ...]:
     """Returns the tile shapes that suit these formats on `gpu`, each with the best pipeline that fits."""
-    dense, ragged = (_DGRAD_SHAPES, _RAGGED_DGRAD_SHAPES) if formats.is_dgrad else (_SHAPES, _RAGGED_SHAPES)
-    suited = (shape for shape in (ragged if is_ragged else dense) if _has_registers(shape, formats))
+    listed: tuple[Config, ...] = _RAGGED_SHAPES if is_ragged else _SHAPES
+    if formats.is_dgrad:
+        listed = _RAGGED_DGRAD_SHAPES if is_ragged else _DGRAD_SHAPES
+    elif formats.is_plain:
+        listed = _RAGGED_PLAIN_SHAPES if is_ragged else _PLAIN_SHAPES
+        if gpu.capability[0] == 12:  # taller tiles spill on these cards
+            listed = tuple(dataclasses.replace(shape, block_m=min(shape.block_m, 64)) for shape in listed)
+    suited = (shape for shape in listed if _has_registers(shape, formats))
     return tuple(filter(None, (with_stages(shape, formats, gpu) for shape in suited)))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.backends.gpu.matmul import codegen
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, quantizing_bytes
 from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
-from jax_blockscale.backends.gpu.matmul.operands import GROUP_K
+from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, with_whole_vectors
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
@@ -34,7 +34,7 @@ class Mainloop(NamedTuple):
 
 
 def bfloat16_mainloop(problem: MatmulProblem, x: jax.Array) -> Mainloop:
-    """Returns the mainloop that decodes weights to bfloat16. `x` must come from `as_bfloat16`."""
+    """Returns the mainloop that decodes weights to bfloat16. `x` must be padded for its loader."""
     formats = OperandFormats.of(problem)
     return Mainloop("sm80", formats.bfloat16_decoder, f"Bfloat16Rows<C, {formats.terms}>", [x])
 
@@ -46,9 +46,11 @@ def kernels(problem: MatmulProblem, plan: Plan[Config], mainloop: Mainloop, arra
     """
     if problem.is_dgrad:
         arrays = arrays._replace(weight=DgradWeight.of(arrays.weight, problem))
+    if problem.is_plain:
+        arrays = arrays._replace(weight=with_whole_vectors(arrays.weight))
     c, first = plan.config, _Declarations(problem, plan, mainloop, arrays)
     name = (
-        f"jbs_{problem.kind}{'_dgrad' * problem.is_dgrad}_{mainloop.namespace}_{problem.format}_{c.block_m}x{c.block_n}"
+        f"jbs_{problem.kind}{'_dgrad' * problem.is_dgrad}_{mainloop.namespace}_{problem.w_type}_{c.block_m}x{c.block_n}"
     )
     tiles = math.prod(c.output_tiles(problem))
     loader, schedule = first.loader(), first.schedule()
@@ -77,6 +79,9 @@ class _Declarations:
 
     def loader(self) -> str:
         p, parameters, weight = self._problem, self.parameters, self._arrays.weight
+        if p.is_plain:
+            operands = ", ".join(map(self._matrices, (*self._mainloop.x, weight)))
+            return f"Load{{{operands}, {codegen.declare_unaligned_segments(parameters, p, self._arrays.groups)}}}"
         x = ", ".join(map(parameters.operand, self._mainloop.x))
         if p.is_dgrad:
             tiles, scales = codegen.declare_dgrad_weight(parameters, p, weight)
@@ -86,6 +91,12 @@ class _Declarations:
             shape = (p.matrices, ceil_div(p.n, self._formats.w_spec.block_rows), ceil_div(p.k, GROUP_K))
             scales = f"{{(const float*){parameters.operand(weight.float_scales, shape)}}}"
         return f"Load{{{{{x}}}, {tiles}, {parameters.integer(ceil_div(p.k, TILE_K))}, {scales}}}"
+
+    def _matrices(self, array: Any) -> str:
+        """Passes a plain operand as the `Matrices` of loader_plain.cuh."""
+        _, rows, columns = array.shape
+        shape = self.parameters.struct("Matrices::Shape", rows=rows, columns=columns)
+        return f"{{{self.parameters.operand(array)}, {shape}}}"
 
     def schedule(self) -> str:
         p, parameters = self._problem, self.parameters
@@ -98,7 +109,7 @@ class _Declarations:
 
     def epilogue(self) -> str:
         p, parameters, arrays = self._problem, self.parameters, self._arrays
-        row_scales = codegen.declare_row_scales(parameters, p, arrays.weight.row_scales)
+        row_scales = "nullptr" if p.is_plain else codegen.declare_row_scales(parameters, p, arrays.weight.row_scales)
         bias = parameters.operand(arrays.bias, (p.matrices, p.n))
         readers, writers = codegen.EpilogueDeclarations(parameters, arrays.operands).declare(self._plan)
         types = f"C, Loop, {codegen.bias_type(p)}, Functor, {readers.type}, {writers.type}"
@@ -108,15 +119,18 @@ class _Declarations:
         c, formats, (namespace, decoder, x_loader, _) = self._plan.config, self._formats, self._mainloop
         ungrouped = "DgradRows" if formats.is_dgrad else "NoGroupScales"
         scales = f"GroupScales<{formats.w_spec.block_rows}>" if formats.has_group_scales else ungrouped
+        header, loader, loop = "mainloop", f"Loader<C, Decoder, {x_loader}, {scales}>", "Mainloop"
+        if formats.is_plain:
+            header, loader, loop = "mainloop_plain", "PlainLoader<C, Decoder>", "PlainMainloop"
         preamble = f"""using namespace {namespace};
 {functor.source(self._problem.epilogue.program)}
 constexpr Tiling C{cpp.from_fields(c, codegen.TILING_FIELDS)};
 using Decoder = {decoder};
-using Load = Loader<C, Decoder, {x_loader}, {scales}>;
-using Loop = {namespace}::Mainloop<C, Load>;
+using Load = {loader};
+using Loop = {namespace}::{loop}<C, Load>;
 static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes} && sizeof(Partial<C>) == {c.acc_bytes});"""
         body = f"Matmul<C, Loop, {shared_bytes}>::{call};"
-        headers = [*codegen.EPILOGUE_HEADERS, f"{namespace}/matmul/mainloop.cuh", "sm80/matmul/kernel.cuh"]
+        headers = [*codegen.EPILOGUE_HEADERS, f"{namespace}/matmul/{header}.cuh", "sm80/matmul/kernel.cuh"]
         return Kernel(
             name, headers, body, blocks, c.threads, self.parameters, preamble, c.resident_blocks, shared_bytes
         )

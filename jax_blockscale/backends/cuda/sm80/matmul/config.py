@@ -19,8 +19,7 @@ class OperandFormats(operands.OperandFormats):
     @property
     def has_group_scales(self) -> bool:
         """Returns whether the weight has float32 scales that change along K, and multiply the accumulators."""
-        spec = SPECS[self.format]
-        return spec.has_float_scales and spec.block is not None and not self.is_dgrad
+        return not (self.is_plain or self.is_dgrad) and self.w_spec.has_float_scales and self.w_spec.block is not None
 
     @property
     def x_bits(self) -> int:
@@ -30,7 +29,7 @@ class OperandFormats(operands.OperandFormats):
         """
         if self.x_format is None:
             return 16 * self.terms
-        return 4 if SPECS[self.x_format].element.bits == SPECS[self.format].element.bits == 4 else 8
+        return 4 if SPECS[self.x_format].element.bits == self.w_spec.element.bits == 4 else 8
 
     @property
     def x_row_bytes(self) -> int:

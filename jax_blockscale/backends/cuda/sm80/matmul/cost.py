@@ -24,8 +24,8 @@ _DATA_CENTRE, _DESKTOP = _Rates(5.9, 16.4), _Rates(32, 5)
 _RATES = {(8, 0): _Rates(8, 11), (9, 0): _DATA_CENTRE, (10, 0): _DATA_CENTRE, (10, 3): _DATA_CENTRE}
 
 # These are a warp's cycles for one weight tile: to decode it, and then for each n8 fragment, apart from its MMAs, to
-# load the activations and to apply float32 scales.
-_DECODE, _DECODE_OF_BYTES = {Format.MXFP4: 50.0, Format.NVFP4: 58.0}, 97.0
+# load the activations and to apply float32 scales. None is the format of a plain weight.
+_DECODE, _DECODE_OF_BYTES = {Format.MXFP4: 50.0, Format.NVFP4: 58.0, None: 50.0}, 97.0
 _LOAD_FRAGMENT, _SCALE_FRAGMENT = 11.8, 11.7
 _STEP = 39.0  # a warp's fixed cycles in each step of the mainloop
 _LONE_WARP = 0.43  # the share of its time that a warp waits, where it has a tensor core to itself

@@ -76,6 +76,16 @@ _RAGGED_DGRAD_SHAPES = (
     Config(96, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=16),
     Config(192, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=16),
 )
+# These shapes are for plain weights, whose tiles take two to four times the shared memory. In a segmented matmul,
+# `block_m` is whole swizzle atoms.
+_PLAIN_SHAPES = (
+    *(Config(m, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1) for m in (64, 128, 256)),
+    Config(192, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1),
+)
+_RAGGED_PLAIN_SHAPES = (
+    Config(32, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2, m_granularity=16),
+    *(Config(m, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=32) for m in (128, 192, 256)),
+)
 
 # A CTA needs this many bytes of weights in flight to cover the latency of memory. A deeper pipeline is slower.
 _WEIGHT_BYTES_IN_FLIGHT, _RAGGED_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024, 96 * 1024
@@ -88,6 +98,8 @@ def shapes(formats: OperandFormats) -> tuple[Config, ...]:
     """Returns the shapes for a matmul that is not ragged."""
     if formats.is_dgrad:
         return _DGRAD_SHAPES
+    if formats.is_plain:
+        return _PLAIN_SHAPES
     if not formats.promotes:
         return SHAPES
     return tuple(_promoting(shape, formats) for shape in _PROMOTE_SHAPES if _has_registers_for(shape, formats))
@@ -123,6 +135,8 @@ def ragged_shapes(formats: OperandFormats) -> tuple[Config, ...]:
     """Returns the shapes for a ragged matmul. Few are needed, since each has a mainloop for several `tile_m`."""
     if formats.is_dgrad:
         return _RAGGED_DGRAD_SHAPES
+    if formats.is_plain:
+        return _RAGGED_PLAIN_SHAPES
     is_light = formats.is_in_place or (formats.format in (Format.MXFP4, Format.NVFP4) and formats.terms == 1)
     if not formats.promotes:
         return (*_RAGGED_SHAPES, *(_LIGHT_RAGGED_SHAPES if is_light else _HEAVY_RAGGED_SHAPES))

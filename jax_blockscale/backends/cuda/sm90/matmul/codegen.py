@@ -18,7 +18,7 @@ from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.cpp import Object
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
 from jax_blockscale.backends.gpu.epilogue.views import BATCH, View
-from jax_blockscale.backends.gpu.kernel import Kernel, Parameters, TensorMap
+from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters, TensorMap
 from jax_blockscale.backends.gpu.matmul import codegen, multipliers
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
 from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
@@ -26,6 +26,7 @@ from jax_blockscale.backends.gpu.matmul.operands import GROUP_K
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
+from jax_blockscale.problems.groups import Groups, Segments
 
 _HEADERS = (
     *codegen.EPILOGUE_HEADERS,
@@ -43,15 +44,22 @@ _RASTER_GROUP_BYTES = 16 << 20
 
 
 def kernel(
-    problem: MatmulProblem, plan: Plan[Config], gpu: Gpu, x: Activations, w: Weight | DgradWeight, arrays: MatmulArrays
+    problem: MatmulProblem,
+    plan: Plan[Config],
+    gpu: Gpu,
+    x: Activations,
+    w: Weight | DgradWeight | jax.Array,
+    arrays: MatmulArrays,
 ) -> Kernel:
     """Returns the matmul kernel. The problem's sizes are parameters; only their alignment reaches the source."""
     p, c, formats, parameters = problem, plan.config, OperandFormats.of(problem), Parameters()
     assert c.persistent or not p.is_k_grouped
     if isinstance(w, DgradWeight):
         loader = _declare_dgrad_loader(parameters, p, c, x, w)
-    else:
+    elif isinstance(w, Weight):
         loader = _declare_loader(parameters, p, c, x, w)
+    else:
+        loader = _declare_plain_loader(parameters, p, c, x, w, arrays.groups)
     bias = parameters.operand(arrays.bias, (p.matrices, p.n))
     x_row_bytes = ceil_div(_atoms(p) * p.mean_k_tiles, p.k_tiles) * _SWIZZLE_BYTES
     sizes = codegen.declare_sizes(parameters, p, c.block_m * c.cluster_blocks, _RASTER_GROUP_BYTES // x_row_bytes)
@@ -60,7 +68,8 @@ def kernel(
     readers, writers = _EpilogueDeclarations(parameters, arrays.operands, c).declare(plan)
 
     header, mainloop = _mainloop(formats, c)
-    preamble = f"""{_mmas(formats, c)}
+    epilogue, row_scaling = "DirectEpilogue" if c.direct_epilogue else "Epilogue", "Unscaled" if p.is_plain else "Loop"
+    preamble = f"""{_mmas(p, c)}
 using namespace sm90;
 {functor.source(p.epilogue.program)}
 constexpr Config C{{{cpp.from_fields(c, _TILING_FIELDS)}, {cpp.from_fields(c, _OPTION_FIELDS)}}};
@@ -70,7 +79,7 @@ using Loop = {f"GroupedMainloop<C, {mainloop}, Load>" if c.is_ragged else f"{mai
 using Bias = {codegen.bias_type(p)};
 using Readers = {readers.type};
 using Writers = {writers.type};
-using Finish = {"DirectEpilogue" if c.direct_epilogue else "Epilogue"}<C, Loop, Bias, Functor, Readers, Writers>;
+using Finish = {epilogue}<C, {row_scaling}, Bias, Functor, Readers, Writers>;
 using Kernel = Matmul<C, {scheduler.type}, Load, Loop, Finish>;
 static_assert(Kernel::kThreads == {c.threads});
 static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes});
@@ -82,7 +91,7 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});"""
   Kernel::run<{int(x.has_prologue)}>({scheduler}, loader, epilogue, {sizes});"""
     grid = c.grid(p, gpu)
     return Kernel(
-        f"jbs_{p.kind}_{'dgrad' if p.is_dgrad else formats.layout}_{p.format}_{c.block_m}x{c.block_n}",
+        f"jbs_{p.kind}_{'dgrad' if p.is_dgrad else formats.layout}_{p.w_type}_{c.block_m}x{c.block_n}",
         [*_HEADERS, loader.header, header],
         body,
         blocks=grid[0],
@@ -105,14 +114,16 @@ def _mainloop(formats: OperandFormats, config: Config) -> tuple[str, str]:
     return "sm90/matmul/mainloop_bf16.cuh", "Bf16Mainloop"
 
 
-def _mmas(formats: OperandFormats, config: Config) -> str:
+def _mmas(p: MatmulProblem, config: Config) -> str:
     """Returns a wgmma wrapper for each instruction shape that the kernel issues."""
+    formats, x_is_transposed = OperandFormats.of(p), p.is_plain and p.is_k_grouped
     columns = {config.with_block_m(tile_m).mma_columns for tile_m in config.tile_m_values}
     if formats.layout is Layout.FP8:
         columns.add(_EXACT_COLUMNS)
     types = "f32.e4m3.e4m3" if formats.layout is Layout.FP8 else "f32.bf16.bf16"
     return "".join(
-        wgmma.source("mma", count, types, from_registers=not formats.is_in_place) for count in sorted(columns)
+        wgmma.source("mma", count, types, from_registers=not formats.is_in_place, transposes_b=x_is_transposed)
+        for count in sorted(columns)
     )
 
 
@@ -169,6 +180,24 @@ def _declare_dgrad_loader(
     return _Loader("sm90/matmul/loader_dgrad.cuh", loader, codegen.declare_row_scales(parameters, p, w.row_scales))
 
 
+def _declare_plain_loader(
+    parameters: Parameters, p: MatmulProblem, c: Config, x: Activations, w: jax.Array, groups: Groups | Segments | None
+) -> _Loader:
+    def tensor_maps(array: Buffer, heights: Sequence[int]) -> str:
+        (batch, rows, columns), buffer = array.shape, parameters.operand(array)
+        sizes, strides = (columns, rows, batch), (1, columns, rows * columns)
+        maps = (TensorMap(buffer, 2, sizes, strides, (_SWIZZLE_BYTES // 2, height, 1)) for height in heights)
+        first, *_ = (parameters.tensor_map(_by_windows(map, TILE_K) if p.is_k_grouped else map) for map in maps)
+        return f"&{first}"
+
+    members = (
+        tensor_maps(x.values, [TILE_K] if p.is_k_grouped else c.tile_m_values),
+        tensor_maps(w, [TILE_N if p.w_is_transposed else TILE_K]),
+        codegen.declare_unaligned_segments(parameters, p, groups),
+    )
+    return _Loader("sm90/matmul/loader_plain.cuh", Object("PlainLoader<C, Decoder>", ", ".join(members)), "nullptr")
+
+
 def _declare_activations(parameters: Parameters, p: MatmulProblem, c: Config, x: Activations) -> str:
     """Passes the activations, and returns the address of their first tensor map."""
     formats, x_batch, element_bytes = OperandFormats.of(p), p.batch if p.x_is_batched else 1, x.values.dtype.itemsize
@@ -223,7 +252,7 @@ def _by_windows(map: TensorMap, height: int) -> TensorMap:
     """Returns `map` as overlapping windows of `height` rows, one of which ends at each row.
 
     TMA clips only at the end of an axis, so this is how a ragged tile stops at its group's end: see `first_row_of` in
-    cc/kernels/sm90/matmul/config.cuh. The second axis of `map` must be M, and its last the batch.
+    cc/kernels/sm90/matmul/config.cuh. The second axis of `map` must be the rows, and its last the batch.
     """
     (columns, rows, *middle, batch), row = map.sizes, map.strides[1]
     sizes = (columns, height, *middle, batch * rows + 1)

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.sm90.matmul import epilogue
 from jax_blockscale.backends.cuda.sm90.matmul.candidates import candidates
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu.epilogue import operands
-from jax_blockscale.backends.gpu.matmul.epilogue import holds_blocks
+from jax_blockscale.backends.gpu.matmul.epilogue import Writer, holds_blocks
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import Format
@@ -44,13 +45,16 @@ class _GroupCycles(NamedTuple):
 
 
 # These constants are for `Bf16Mainloop`, which has one accumulator.
-_ISSUE = {Format.MXFP4: 26.4, Format.NVFP4: 31.2}  # a warp's time to decode and issue one MMA, by weight format
+# A warp's time to decode and issue one MMA, by the weight's format, which is None for a plain weight.
+_ISSUE = {Format.MXFP4: 26.4, Format.NVFP4: 31.2, None: 20.0}
 _ISSUE_OTHER_FORMATS = 34.0
 _ISSUE_FOR_DGRAD = 12.0  # the further time that the transposed decoder takes
 _ISSUE_PER_ROW = 0.27  # the further issue time for each row of the MMA
 _ISSUE_WITH_TWO_WARPS = 2.4  # the further issue time where MMAs are too short for two warps to hide each other's waits
 _TENSOR_CORE_PER_ROW = 0.5  # the tensor cores' time for each row of an MMA
 _PER_SHARED_BYTE = 1 / 500  # the time for each byte of a pipeline stage
+_PLAIN_BYTES_PER_CYCLE = 54  # the rate at which L2 fills an SM's stages, which limits only plain weights
+_PER_UNSTAGED_RESULT = 1e-3  # the further time to store a result without TMA, for which their stages may leave no room
 _BF16_OVERHEADS = _Overheads(
     fill_pipeline=1400, store=6.6, add_partial=13, send_partial=0, join_cluster=800, per_further_cta=120
 )
@@ -94,7 +98,16 @@ def choose(problem: MatmulProblem, gpu: Gpu) -> Config:
     unsplit, outputs = (config for config in times if config.partials == 1), operands.outputs(problem.epilogue)
     # Where a tile cannot quantize its results, they go through memory as float32 to a second kernel.
     unfused = _LAUNCH + 2 * 4 * problem.batch * problem.m * problem.n / _MEMORY_BYTES_PER_CYCLE
+    if problem.is_plain:
+        times = {config: time + _unstaged_cycles(problem, config, gpu) for config, time in times.items()}
     return min(unsplit, key=lambda config: times[config] + (0 if holds_blocks(config, outputs) else unfused))
+
+
+def _unstaged_cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
+    """Returns the further time of the results that `config` stores straight from registers."""
+    plan = epilogue.plan(problem, config, gpu.shared_bytes) if config.partials == 1 else None
+    shares = (1 / output.span for kind, output in plan.writers if kind is Writer.DIRECT) if plan else ()
+    return _PER_UNSTAGED_RESULT * math.prod(problem.out_shape) * sum(shares)
 
 
 def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
@@ -151,6 +164,8 @@ def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
         4 * config.block_n_tiles * config.block_k_tiles,
         _TENSOR_CORE_PER_ROW * config.block_m * formats.terms,
     )
+    if formats.is_plain:
+        return _overlapped(mmas * max(issue, multiplying), formats.stage_bytes(config) / _PLAIN_BYTES_PER_CYCLE)
     return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * formats.stage_bytes(config)
 
 

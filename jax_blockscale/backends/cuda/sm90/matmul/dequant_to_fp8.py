@@ -31,7 +31,7 @@ def after_dequantizing(problem: MatmulProblem) -> MatmulProblem:
     decodes = formats.layout is Layout.FP8 and not formats.is_in_place and problem.options.config is None
     if not decodes or problem.is_m_grouped or m < _MIN_M or n * k > 2 * m * (n + k):
         return problem
-    return dataclasses.replace(problem, format=Format.FP8_ROW, dequantized_from=problem.format)
+    return dataclasses.replace(problem, w_type=Format.FP8_ROW, dequantized_from=problem.format)
 
 
 def kernel(weight: prepared.Prepared, problem: MatmulProblem) -> Kernel:

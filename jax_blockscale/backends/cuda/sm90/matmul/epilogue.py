@@ -17,8 +17,8 @@ from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.fusion import functor
 
 # The pipeline gives up stages to a writer down to these depths. The first is for a TMA writer, which is only faster,
-# and is one less in a promoting kernel, whose stages hold more of K. The second is for a quantizing writer, which is
-# needed.
+# and is one less where stages are larger: in a promoting kernel, or with a plain weight. The second is for a quantizing
+# writer, which is needed.
 _STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
 
 
@@ -27,7 +27,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
     inputs, outputs = operands.inputs(problem.epilogue), operands.outputs(problem.epilogue)
     if not epilogue.holds_blocks(config, outputs):
         return None
-    stage_bytes = OperandFormats.of(problem).stage_bytes(config)
+    formats = OperandFormats.of(problem)
     # A chunk's values are in registers beside all the accumulators, and four consumers have few to spare.
     if config.consumers == 4:
         most_fragments, most_instructions = 2, 0
@@ -42,7 +42,7 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
         for chunks in divisors(config.owned_fragments // fragments)
     )
     # Among the plans that stage the most operands, take the largest chunk, and then the most chunks to a stage.
-    plans = filter(None, (_fit(chunking, inputs, outputs, stage_bytes, shared_limit) for chunking in chunkings))
+    plans = filter(None, (_fit(chunking, inputs, outputs, formats, shared_limit) for chunking in chunkings))
     best = max(plans, key=lambda plan: sum(kind is Reader.TMA for kind, _ in plan.readers), default=None)
     return _with_direct_epilogue(best) if best and not config.swap_ab and is_short else best
 
@@ -58,9 +58,10 @@ def _with_direct_epilogue(plan: Plan[Config]) -> Plan[Config]:
 
 
 def _fit(
-    config: Config, inputs: list[Input], outputs: list[Output], stage_bytes: int, shared_limit: int
+    config: Config, inputs: list[Input], outputs: list[Output], formats: OperandFormats, shared_limit: int
 ) -> Plan[Config] | None:
     """Returns the plan for one size of chunk, or None if the writers cannot take it. It may give up pipeline stages."""
+    stage_bytes = formats.stage_bytes(config)
 
     def fits(writer_bytes: int, stages: int) -> bool:
         shallow = dataclasses.replace(config, stages=min(stages, config.stages))
@@ -74,7 +75,7 @@ def _fit(
         kind = epilogue.unstaged_writer(config, output)
         if config.tma_store and not isinstance(output.type, Packed) and _suits_tma(output.view, output.type.dtype):
             staging = _tiles_bytes(config, config.block_m, output.span, output.type.dtype.itemsize)
-            if fits(writer_bytes + staging, _STAGES_WITH_STAGING - config.promotes):
+            if fits(writer_bytes + staging, _STAGES_WITH_STAGING - (config.promotes or formats.is_plain)):
                 kind, writer_bytes = Writer.TMA, writer_bytes + staging
         if kind in (Writer.DIRECT, Writer.TRANSPOSING) and config.chunk_fragments > epilogue.MAX_ADDRESSED_FRAGMENTS:
             return None

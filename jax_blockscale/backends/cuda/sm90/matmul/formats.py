@@ -63,12 +63,12 @@ class OperandFormats(operands.OperandFormats):
 
     @property
     def w_scaling(self) -> Scaling:
-        return Scaling.of(self.w_spec)
+        return Scaling.NONE if self.is_plain else Scaling.of(self.w_spec)
 
     @property
     def promotes(self) -> bool:
         """Says whether the mainloop needs a second accumulator: for FP8 MMAs, or float32 scales that vary along K."""
-        return self.layout is Layout.FP8 or (self.w_scaling is not Scaling.ROW and not self.is_dgrad)
+        return self.layout is Layout.FP8 or (self.w_scaling in (Scaling.GROUP, Scaling.BLOCK) and not self.is_dgrad)
 
     @property
     def is_in_place(self) -> bool:
@@ -94,7 +94,7 @@ class OperandFormats(operands.OperandFormats):
         return TILE_K * (1 if self.layout is Layout.FP8 else 2 * self.terms)
 
     def stage_bytes(self, config: Config) -> int:
-        """Returns the size of a `Stage` of the `Loader` or the `DgradLoader`."""
+        """Returns the size of a loader's `Stage`."""
         tiles = config.block_k_tiles * (config.block_m * self.x_row_bytes + config.block_n_tiles * self.tile_bytes)
         if self.is_dgrad:
             sets = config.block_n_tiles if multipliers.has_groups(self.w_spec) else 1

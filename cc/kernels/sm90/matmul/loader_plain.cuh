@@ -1,0 +1,118 @@
+// A `PlainLoader` fills the pipeline of a grouped matmul of two bfloat16 operands, which TMA brings from the arrays as
+// they lie in memory. The mainloop is mainloop_bf16.cuh.
+//
+// - In a ragged (M-grouped) matmul, x is [M, K], and each weight is [K, N] or, in a dgrad, [N, K].
+// - In a segmented (K-grouped) matmul, x is [K, M] and the weight [K, N]. A segment may start and end at any row. TMA
+//   clips only at the end of an axis, so both are mapped as overlapping windows of rows, and each step takes the window
+//   that ends where it does. The rows after that are zeros in both operands, whatever the next segment holds.
+#pragma once
+
+#include "common/matmul/plain_tile.cuh"
+#include "common/matmul/raster.cuh"
+#include "common/pipeline/tma_pipeline.cuh"
+#include "common/ptx/tma.cuh"
+#include "sm90/matmul/config.cuh"
+
+namespace jbs::sm90 {
+
+// Loads a box as `TensorMap::load` does, under a cache policy.
+inline void load_box(void* to, const TensorMap& map, int3 at, Barrier& barrier, CachePolicy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&barrier)), "l"(policy.bits)
+      : "memory");
+}
+
+// `Unscaled` takes the mainloop's place in the type of an epilogue, and tells it that there are no row scales to apply.
+struct Unscaled {
+  static constexpr float kAccScale = 1.f;
+  static constexpr bool kScalesRows = true;
+};
+
+template <Config C, class Decoder_>
+struct PlainLoader {
+  static_assert(C.swap_ab && C.cluster_blocks == 1);
+  static_assert(C.is_ragged() || (C.block_m % kTileN == 0 && C.block_k() == kTileK && !Decoder_::kIsKMajor));
+
+  using Decoder = Decoder_;
+  using Tile = typename Decoder::Tile;
+  static constexpr int kTerms = 1;
+
+  // In a segmented matmul, a tile of activations is a row of swizzle atoms, each of which is laid out as a `Tile`.
+  struct Stage {
+    ActivationTile<C.block_m> activations[C.block_k_tiles()];
+    Tile weights[C.block_n_tiles()][C.block_k_tiles()];
+  };
+  using Pipeline = TmaPipeline<Stage, C.stages, 1>;
+
+  // The mainloop reads a stage through the next three functions, as it does with `Loader`.
+  static const void* activations(const Stage& stage, int, int wg_k) { return &stage.activations[wg_k * C.wg_k_tiles]; }
+  static constexpr int activation_offset(int, int k_tile, int slice, int) {
+    if (C.is_ragged()) return k_tile * sizeof(Stage::activations[0]) + slice * kSliceBytes;
+    // The offset is added to a descriptor, so its upper half sets the distance between atoms, as `across_atoms` does.
+    return 16 * slice * kSwizzleBytes | sizeof(Tile) << 16;
+  }
+  static auto tile_reader() {
+    return [](const Stage& stage, int n, int k) { return Decoder::load_fragment(stage.weights[n][k]); };
+  }
+
+  const TensorMap* x;  // one map for each `tile_m`
+  const TensorMap* w;
+  UnalignedSegments<C> segments;  // only in a segmented matmul
+
+  // Fills a stage for each step of `work`. The whole producer warp calls it.
+  __forceinline__ void load(typename Pipeline::Producer& pipeline, const Problem& problem, const Work& work) const {
+    C.is_ragged() ? load_ragged(pipeline, problem, work) : load_segment(pipeline, problem, work);
+  }
+
+  void prefetch_weights(const Problem&, const Work&) const {}
+
+ private:
+  // Rows of x past the tile's end belong to other groups. They reach only results that the writer drops.
+  __forceinline__ void load_ragged(typename Pipeline::Producer& pipeline, const Problem& problem,
+                                   const Work& work) const {
+    const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.m_blocks == 1);
+    const int tile_m_index = C.tile_m_index(work.end_m - work.first_m), x_batch = work.batch * problem.x_is_batched;
+    const int bytes = C.tile_m(tile_m_index) * C.block_k_tiles() * kSwizzleBytes + sizeof(Stage::weights);
+#pragma unroll 1
+    for (int step = work.first_step; step < work.end_step; ++step) {
+      pipeline.produce(bytes, [&](Stage& stage, Barrier& barrier) {
+        static_for<C.block_n_tiles() * C.block_k_tiles()>([&](int i) {
+          const int n_tile = i / C.block_k_tiles(), k_tile = i % C.block_k_tiles();
+          const int n = first_column(work.n_tile + n_tile, problem.n), k = step * C.block_k() + k_tile * kTileK;
+          const int3 at = Decoder::kIsKMajor ? int3{k, n, work.matrix} : int3{n, k, work.matrix};
+          load_box(&stage.weights[n_tile][k_tile], *w, at, barrier, policy);
+        });
+        static_for<C.block_k_tiles()>([&](int k_tile) {
+          const int3 at{step * C.block_k() + k_tile * kTileK, work.first_m, x_batch};
+          x[tile_m_index].load(&stage.activations[k_tile], at, barrier);
+        });
+      });
+    }
+  }
+
+  __forceinline__ void load_segment(typename Pipeline::Producer& pipeline, const Problem& problem,
+                                    const Work& work) const {
+    const int2 span = segments.span(work.batch);
+#pragma unroll 1
+    for (int start = span.x; start < span.y; start += kTileK) {
+      const int end = min(start + kTileK, span.y), row = kTileK - (end - start);
+      pipeline.produce(sizeof(Stage), [&](Stage& stage, Barrier& barrier) {
+        static_for<C.block_n_tiles()>([&](int tile) {
+          w->load(stage.weights[tile], int3{first_column(work.n_tile + tile, problem.n), row, end}, barrier);
+        });
+        static_for<C.block_m / kTileN>([&](int atom) {
+          const int m = first_column(work.first_m / kTileN + atom, problem.m);
+          x->load(stage.activations[0].rows[atom * kTileK], int3{m, row, end}, barrier);
+        });
+      });
+    }
+  }
+
+  // Returns where a tile starts along an axis of the result. Tiles past the last repeat the last, since TMA is slow to
+  // fill one with zeros, and the writer drops their results.
+  static int first_column(int tile, int size) { return min(tile, (size - 1) / kTileN) * kTileN; }
+};
+
+}  // namespace jbs::sm90
