@@ -42,13 +42,6 @@ struct Tiling {
   // multiple of `m_granularity`, and half of it where that is whole n8 fragments.
   constexpr int has_half_tile() const { return m_granularity > kFragmentM; }
   constexpr int tile_m_count() const { return is_ragged() ? has_half_tile() + block_m / m_granularity : 1; }
-  constexpr int tile_m(int index) const {
-    return is_ragged() ? larger((index + 1 - has_half_tile()) * m_granularity, m_granularity / 2) : block_m;
-  }
-  // Returns the index of the smallest `tile_m` that holds `count` rows.
-  constexpr int tile_m_index(int count) const {
-    return tile_m_count() == 1 || count <= tile_m(0) ? 0 : ceil_div(count, m_granularity) - 1 + has_half_tile();
-  }
 
   // The warpgroups that hold the partials of a tile share out its n8 fragments. Each finishes those that it owns, in
   // chunks of `chunk_fragments`.
@@ -60,6 +53,21 @@ struct Tiling {
     return smaller(count * chunk_fragments * partials(), fragments()) * kFragmentM;
   }
 };
+
+// Returns a kernel's `tile_m` at `index`. This and the next function are not members of `Tiling`, since NVRTC reads a
+// template argument from global memory when one of its methods is called at run time.
+template <Tiling C>
+constexpr int tile_m_at(int index) {
+  constexpr int kStep = C.m_granularity, kHalfTiles = C.has_half_tile();
+  return kStep > 0 ? larger((index + 1 - kHalfTiles) * kStep, kStep / 2) : C.block_m;
+}
+
+// Returns the index of the smallest `tile_m` that holds `rows`.
+template <Tiling C>
+constexpr int tile_m_index_for(int rows) {
+  constexpr int kStep = larger(C.m_granularity, 1), kHalfTiles = C.has_half_tile(), kCount = C.tile_m_count();
+  return kCount == 1 || rows <= tile_m_at<C>(0) ? 0 : ceil_div(rows, kStep) - 1 + kHalfTiles;
+}
 
 // A `Problem` holds a matmul's run-time sizes. The generated source checks its fields by name.
 struct Problem {

@@ -12,7 +12,7 @@ template <Tiling C>
 __forceinline__ void dispatch_tile_m(int index, Accumulator<C.block_m> (&acc)[C.wg_n_tiles], auto multiply) {
   static_for<C.tile_m_count()>([&](auto candidate) __attribute__((always_inline)) {
     if (min(u32(index), C.tile_m_count() - 1u) != candidate) return;  // tells the compiler that one of them runs
-    constexpr int kTileM = C.tile_m(candidate.value);
+    constexpr int kTileM = tile_m_at<C>(candidate.value);
     Accumulator<kTileM> tile_acc[C.wg_n_tiles];
     multiply(Index<kTileM>{}, tile_acc);
     static_for<C.wg_n_tiles>([&](int tile) {

@@ -76,7 +76,7 @@ class Matmul {
 
     // Run the mainloop of the smallest `tile_m` that holds the tile's rows.
     Accumulator<C.block_m> acc[C.wg_n_tiles];
-    dispatch_tile_m<C>(C.tile_m_index(subtile.work.end_m - subtile.work.first_m), acc,
+    dispatch_tile_m<C>(tile_m_index_for<C>(subtile.work.end_m - subtile.work.first_m), acc,
                        [&](auto, auto& tile_acc)
                            __attribute__((always_inline)) { Mainloop::multiply(loader, pipeline, subtile, tile_acc); });
 

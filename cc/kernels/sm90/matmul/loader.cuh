@@ -159,8 +159,8 @@ struct Loader {
     u32 rows[kOwnRows];
     static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
     const bool leads = u32(work.m_block) % 4 == 0;  // one in four of the tiles that share weights prefetches them
-    const int tile_m_index = C.tile_m_index(work.end_m - work.first_m);
-    const FirstRow at = first_row_of<C>(problem, work, x_batch, C.tile_m(tile_m_index));
+    const int tile_m_index = tile_m_index_for<C>(work.end_m - work.first_m);
+    const FirstRow at = first_row_of<C>(problem, work, x_batch, tile_m_at<C>(tile_m_index));
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
@@ -179,7 +179,7 @@ struct Loader {
                                                 step * kGroups);
         }
       };
-      pipeline.produce(C.tile_m(tile_m_index) * kXRowBytes + sizeof(Stage::weights), copy_tiles, copy_scales);
+      pipeline.produce(tile_m_at<C>(tile_m_index) * kXRowBytes + sizeof(Stage::weights), copy_tiles, copy_scales);
     }
   }
 

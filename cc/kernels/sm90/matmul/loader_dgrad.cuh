@@ -44,7 +44,7 @@ struct DgradLoader {
   // Fills a stage for each step of `work`. The whole producer warp calls it.
   __forceinline__ void load(typename Pipeline::Producer& pipeline, const Problem& problem, const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.m_blocks == 1);
-    const int tile_m_index = C.tile_m_index(work.end_m - work.first_m), tile_m = C.tile_m(tile_m_index);
+    const int tile_m_index = tile_m_index_for<C>(work.end_m - work.first_m), tile_m = tile_m_at<C>(tile_m_index);
     const FirstRow at = first_row_of<C>(problem, work, work.batch * problem.x_is_batched, tile_m);
     const int row_bytes = weight_bytes(work);
     const int bytes = tile_m * kXRowBytes + C.block_k_tiles() * row_bytes + sizeof(Stage::multipliers);

@@ -87,7 +87,7 @@ class ExactMainloop {
   static constexpr int kSplitM = C.block_m % 64 == 0 ? 64 : C.block_m / C.m_splits;
 
   __forceinline__ void add_step(const Stage& stage, int step, Acc (&acc)[C.wg_n_tiles]) const {
-    const int tile_m = C.tile_m(C.tile_m_index(operands_.valid_m()));
+    const int tile_m = tile_m_at<C>(tile_m_index_for<C>(operands_.valid_m()));
     const int first_block = (step * C.warpgroups_k + operands_.wg_k) * kGroupBlocks;
     const Descriptor activations(Loader::activations(stage, tile_m, operands_.wg_k));
 #pragma unroll 1

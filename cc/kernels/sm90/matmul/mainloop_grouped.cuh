@@ -18,7 +18,7 @@ class GroupedMainloop {
   __forceinline__ static void multiply(const Loader& loader, typename Loader::Pipeline::Consumer& pipeline,
                                        Accumulator<C.block_m> (&acc)[C.wg_n_tiles], const Problem& problem,
                                        const Work& work, int wg_n, int wg_k) {
-    int index = C.tile_m_index(work.end_m - work.first_m);
+    int index = tile_m_index_for<C>(work.end_m - work.first_m);
     if constexpr (requires { &Largest::needs_largest; }) {
       if (Largest::needs_largest(loader, pipeline, problem, work, wg_n)) index = C.tile_m_count() - 1;
     }
