@@ -35,6 +35,10 @@ class MatmulOptions:
     config: Any = None  # a back end's own tile choice, forced by tests and benchmarks
     input_format: Format | None = None
     precision: Precision = Precision.DEFAULT
+    weight_format: Format | None = None  # a recipe's format for a plain weight, whose scales must each lie in one block
+    # These two say that it is the operand's `mT` that lies in memory, so a kernel should read that. No value changes.
+    x_is_transposed: bool = False
+    w_is_transposed: bool = False
 
     @property
     def is_highest(self) -> bool:
@@ -116,7 +120,11 @@ class MatmulProblem:
     group_counts: GroupCounts = dataclasses.field(default_factory=GroupCounts)
     dequantized_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
     is_dgrad: bool = False  # the weight is blocked along N: its leaves are those of a `[N, K]` weight
-    w_is_transposed: bool = False  # a plain weight's array is `[matrices, N, K]`
+
+    @property
+    def w_is_transposed(self) -> bool:
+        """Returns whether the weight's array is plain, and is `[matrices, N, K]`."""
+        return self.options.w_is_transposed and (self.is_plain or self.options.weight_format is not None)
 
     @property
     def is_plain(self) -> bool:
@@ -275,6 +283,9 @@ class Backend(Protocol):
 
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         """Says whether, at the default precision, the kernel multiplies such activations without dequantizing them."""
+
+    def quantizes_weight(self, x_format: Format, format: Format) -> bool:
+        """Says whether `plan_matmul` takes a plain weight with this `weight_format`, by such activations."""
 
     def dgrad_unsupported_reason(self, problem: MatmulProblem) -> str | None:
         """Returns why a dgrad's weight is to be dequantized for XLA, or None if `plan_matmul` takes the problem."""

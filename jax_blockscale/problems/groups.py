@@ -47,6 +47,17 @@ def expert_of_rows(bounds: jax.Array, rows: int) -> jax.Array:
     return jnp.sum(bounds[..., 1:-1, None] <= row, axis=-2, dtype=jnp.int32)
 
 
+def aligned_bounds(bounds: jax.Array) -> jax.Array:
+    """Returns the bounds of groups that start at row zero, and are each padded to a multiple of `SEGMENT_ALIGNMENT`."""
+    sizes = jnp.diff(bounds)
+    return jnp.cumulative_sum(sizes + -sizes % SEGMENT_ALIGNMENT, dtype=jnp.int32, include_initial=True)
+
+
+def aligned_capacity(rows: int, groups: int) -> int:
+    """Returns the most rows that so many `groups` of these `rows` can take under `aligned_bounds`."""
+    return (rows + groups * (SEGMENT_ALIGNMENT - 1)) // SEGMENT_ALIGNMENT * SEGMENT_ALIGNMENT
+
+
 def _along_last(count: int, rank: int) -> jax.Array:
     """Returns `arange(count)` along the last of `rank` axes."""
     return lax.broadcast_to_rank(jnp.arange(count, dtype=jnp.int32), rank)

@@ -52,6 +52,12 @@ def may_be_sharded(tree: Any) -> bool:
     return bool(sizes_of(mesh, AxisType.Explicit)) or any(size > 1 for size in sizes_of(mesh, AxisType.Auto).values())
 
 
+def may_shard_matrices(x: jax.Array) -> bool:
+    """Returns whether a mesh shards the last two axes of `x`, or has automatic axes that may."""
+    aval = jax.typeof(x)
+    return any(mesh_axes_of(aval)[-2:]) or any(size > 1 for size in sizes_of(mesh_of([aval]), AxisType.Auto).values())
+
+
 def varying_axes(tree: Any) -> set[Hashable]:
     return {axis for leaf in jax.tree.leaves(tree) for axis in jax.typeof(leaf).manual_axis_type.varying}
 

@@ -22,7 +22,9 @@ def _matmul(context: Context, equation: Equation, inputs: Sequence[Any]) -> Any:
     """Runs `matmul` or `ragged_dot`. The options of `intercept` apply unless the call has one of its own."""
     params, formats = equation.params, context.formats
     traced, *_ = params["tree"].unflatten(inputs)
-    operands, tag, *epilogue_operands = _operands(context, equation, inputs, [(traced.x, -1), (traced.w, -2)])
+    # A recipe quantizes plain values, so a packed weight that reaches it is expanded.
+    blocked = [] if traced.options.weight_format else [(traced.x, -1), (traced.w, -2)]
+    operands, tag, *epilogue_operands = _operands(context, equation, inputs, blocked)
     rest = (epilogue_operands, params["program"], params["out_mesh_axes"])
 
     is_open = tag is None and operands.x_format is None and is_weight(traced.w) and not is_weight(traced.x)

@@ -120,7 +120,8 @@ class Uses:
             labels = axes and Contraction(axes[:2], range(3), (axes[0], axes[2]))
         else:
             operands, *_ = equation.params["tree"].unflatten(range(len(inputs)))
-            if not isinstance(operands.x, int) or not isinstance(operands.w, int):  # quantized already
+            is_quantized = not isinstance(operands.x, int) or not isinstance(operands.w, int)
+            if is_quantized or operands.options.weight_format:
                 return _NONE
             x, w, (*batch, k, n) = inputs[operands.x], inputs[operands.w], range(ranks[operands.w])
             labels = Contraction((*batch, k), (*batch, k, n), (*batch, n))

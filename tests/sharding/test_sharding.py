@@ -154,6 +154,13 @@ def test_a_recipe(rng, mesh, x_spec, w_spec, moved):
     assert {name: set(dtypes) for name, dtypes in run.collectives.items()} == moved
 
 
+@pytest.mark.parametrize("w_spec", [P("model"), P(None, "model")], ids=["K", "N"])
+def test_a_recipes_blocks_stay_whole_where_the_mesh_shows_only_after_tracing(rng, w_spec):
+    x, w = host_normal(rng, 8, 256), host_normal(rng, 256, 256)
+    traced = jax.make_jaxpr(functools.partial(jbs.matmul, recipe="fp8"))(x, w)
+    check(meshes.make("auto"), functools.partial(jax.core.eval_jaxpr, traced.jaxpr, ()), (x, w), (P(), w_spec), None)
+
+
 def test_gradients_of_a_sharded_batch_of_weights(rng, mesh):
     def forward(x, w, bias):
         return jbs.matmul(x, w, bias=bias)

@@ -145,6 +145,14 @@ def test_a_recipe_keeps_custom_rules(operands, name):
     assert_close(gradients, jax.tree.map(np.asarray, jax.grad(loss, (0, 1))(*operands)), 2.0**-3)
 
 
+def test_a_models_own_recipe_quantizes_the_values_of_a_packed_weight(rng):
+    def model(w, x):
+        return jbs.matmul(x, w, recipe="mxfp8")
+
+    w, x = jbs.quantize(parameters(rng, w=(D, D))["w"], "nvfp4", axis=0), jnp.eye(D)
+    np.testing.assert_array_equal(jax.jit(jbs.intercept(model))(w, x), jax.jit(model)(jbs.dequantize(w), x))
+
+
 def test_a_recipe_takes_only_the_first_arguments_matrices(rng):
     def model(params, x, other):
         return x @ params["w"] @ other @ params["frozen"] @ (params["w"] @ params["w"]) @ params["vector"]

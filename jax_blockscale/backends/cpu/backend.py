@@ -51,6 +51,9 @@ class Cpu:
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         return x_format is Format.MXINT8 and SPECS[format].element is E2M1
 
+    def quantizes_weight(self, x_format: Format, format: Format) -> bool:
+        return False
+
     def dgrad_unsupported_reason(self, problem: MatmulProblem) -> str | None:
         return "the CPU has no dgrad kernel"
 

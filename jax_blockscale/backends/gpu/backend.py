@@ -24,6 +24,7 @@ from jax_blockscale.backends.interface import (
     QuantizeProblem,
     Unsupported,
 )
+from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionBackward
 from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.reference import exact
@@ -39,6 +40,9 @@ class GpuBackend(abc.ABC):
     @abc.abstractmethod
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         """Compiles the kernels and runs them in one custom call. Returns the results of the last that has any."""
+
+    def quantizes_weight(self, x_format: Format, format: Format) -> bool:
+        return False
 
     def dgrad_unsupported_reason(self, problem: MatmulProblem) -> str | None:
         return "this GPU has no dgrad kernel"

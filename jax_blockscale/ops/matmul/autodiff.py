@@ -46,17 +46,23 @@ def matmul_with_recipe(
     out_mesh_axes: MeshAxesByDim,
     training: Training,
 ) -> Any:
-    """Quantizes two plain operands as the recipe says, and binds the primitive on them."""
-    (x, w), options, recipe = jax.tree.leaves((operands.x, operands.w)), operands.options, training.recipe
-    if training.is_backward:  # XLA cancels the two transposes
-        w = training.quantized(w.mT, "weights", -1, options.implementation).mT
+    """Binds the primitive on two plain operands, quantized as the recipe says.
+
+    The matmul quantizes an operand itself where it can, which is quicker. A sharded weight is quantized beforehand,
+    so that any gather moves fewer bytes.
+    """
+    (x, w), implementation = jax.tree.leaves((operands.x, operands.w)), operands.options.implementation
+    if (format := training.kernel_format("weights")) and not types.may_shard_matrices(w):
+        operands = replace(operands, options=replace(operands.options, weight_format=format))
+    elif training.is_backward:  # XLA cancels the two transposes
+        operands = replace(operands, w=training.quantized(w.mT, "weights", -1, implementation).mT)
     else:
-        w = training.quantized(w, "weights", -2, options.implementation)
+        operands = replace(operands, w=training.quantized(w, "weights", -2, implementation))
     role, key = ("gradients", training.key()) if training.is_backward else ("activations", None)
-    if key is None and recipe.scale_rule is None:  # the kernel's own pass over x is quicker
-        operands = replace(operands, w=w, options=replace(options, input_format=getattr(recipe, role)))
+    if format := training.kernel_format(role):
+        operands = operands.with_input_format(format)
     else:
-        operands = replace(operands, x=training.quantized(x, role, -1, options.implementation, key), w=w)
+        operands = replace(operands, x=training.quantized(x, role, -1, implementation, key))
     return bind_matmul(operands, epilogue_operands, program, out_mesh_axes)
 
 

@@ -17,6 +17,7 @@ from jax_blockscale.array import storage, trees
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulKind, MatmulOptions, Unsupported
+from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
@@ -47,6 +48,8 @@ def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array
     backend = _choose_backend(operands, program, site)
     if backend is not None or operands.kind is MatmulKind.M_GROUPED:
         checks.countable(math.prod(operands.shape[:-1]), f"rows in all of a {operands.op}'s batch")
+    if operands.options.weight_format and not quantizes_weight(backend, operands.x_format, operands.options):
+        operands = _with_quantized_w(backend, operands)
     plan, epilogue = _plan(backend, operands), _Epilogue(program, epilogue_operands)
 
     if operands.is_dgrad and not _reads_in_place(backend, operands.w):
@@ -66,6 +69,13 @@ def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array
     return _run_kernel(backend, plan, operands, epilogue, site)
 
 
+def quantizes_weight(backend: Backend | None, x_format: Format | None, options: MatmulOptions) -> bool:
+    """Returns whether a back end's matmul applies the `weight_format` itself."""
+    if backend is None or x_format is None or options.weight_format is None or options.is_highest:
+        return False
+    return backend.quantizes_weight(x_format, options.weight_format)
+
+
 class _Plan(NamedTuple):
     """A `_Plan` holds the decisions that bring a matmul's operands to the form that its back end takes."""
 
@@ -77,8 +87,7 @@ class _Plan(NamedTuple):
 
 
 def _plan(backend: Backend | None, operands: MatmulOperands) -> _Plan:
-    x_format, w, options = operands.x_format, operands.w, operands.options
-    w_format = w.format if isinstance(w, QuantizedArray) else None
+    x_format, w_format, options = operands.x_format, operands.w_format, operands.options
     keeps_x_quantized = expands_x = swaps_operands = False
     if backend is not None:
         swaps_operands = w_format is None and not operands.is_plain
@@ -122,8 +131,10 @@ def _choose_backend(operands: MatmulOperands, program: Program, site: Site) -> B
     if backend is None:
         config = {"x": describe(x), "w": describe(w)} | ({"reason": reason} if reason else {})
         site.report(KernelReport(operands.op, registry.REFERENCE, (), config, program.outside))
-    elif options.input_format is not None:
-        site.report(KernelReport("quantize", backend.name, (), {"x": describe(x), "format": options.input_format}))
+        return None
+    for operand, format in (w, options.weight_format), (x, options.input_format):
+        if format is not None:
+            site.report(KernelReport("quantize", backend.name, (), {"x": describe(operand), "format": format}))
     return backend
 
 
@@ -141,10 +152,10 @@ def _check_split_k(backend: Backend, options: MatmulOptions) -> None:
 
 
 def _rounded(operands: MatmulOperands) -> MatmulOperands:
-    """Rounds the plain operands as the precision asks. An x that is yet to be quantized stays as it is."""
+    """Rounds the plain operands as the precision asks. One that is yet to be quantized stays as it is."""
     precision = operands.options.precision
     x = operands.x if operands.x_format else rounded(operands.x, precision)
-    return replace(operands, x=x, w=rounded(operands.w, precision))
+    return replace(operands, x=x, w=operands.w if operands.w_format else rounded(operands.w, precision))
 
 
 def _with_quantized_x(backend: Backend | None, operands: MatmulOperands) -> MatmulOperands:
@@ -153,6 +164,17 @@ def _with_quantized_x(backend: Backend | None, operands: MatmulOperands) -> Matm
     assert not isinstance(x, QuantizedArray)
     quantized = run_quantize(backend, x, format, tensor_scale="row")
     return replace(operands, x=quantized, options=replace(operands.options, input_format=None))
+
+
+def _with_quantized_w(backend: Backend | None, operands: MatmulOperands) -> MatmulOperands:
+    w, format = operands.w, operands.options.weight_format
+    assert format is not None
+    assert not isinstance(w, QuantizedArray)
+    if operands.options.w_is_transposed:  # XLA cancels the two transposes
+        quantized = run_quantize(backend, w.mT, format).mT
+    else:
+        quantized = run_quantize(backend, w, format, axis=-2)
+    return replace(operands, w=quantized, options=replace(operands.options, weight_format=None))
 
 
 def _run_reference(operands: MatmulOperands, epilogue: _Epilogue, site: Site) -> Any:

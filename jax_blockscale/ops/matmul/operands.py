@@ -57,6 +57,11 @@ class MatmulOperands:
         return self.x.format if isinstance(self.x, QuantizedArray) else self.options.input_format
 
     @property
+    def w_format(self) -> Format | None:
+        """Returns the format that w has, or that `weight_format` will give it."""
+        return self.w.format if isinstance(self.w, QuantizedArray) else self.options.weight_format
+
+    @property
     def is_dgrad(self) -> bool:
         """Returns whether w is quantized in blocks along N, as the transpose of a frozen weight is."""
         return isinstance(self.w, QuantizedArray) and self.w.axis == -1
@@ -64,12 +69,12 @@ class MatmulOperands:
     @property
     def is_plain(self) -> bool:
         """Returns whether this is a grouped matmul whose w is not quantized."""
-        return self.kind is not MatmulKind.DENSE and not isinstance(self.w, QuantizedArray)
+        return self.kind is not MatmulKind.DENSE and self.w_format is None
 
     @property
     def unsupported_reason(self) -> str | None:
         """Returns why no back end has a kernel for these operands, or None."""
-        if isinstance(self.w, QuantizedArray):
+        if self.w_format:
             return None
         if self.kind is MatmulKind.DENSE:
             return None if self.x_format else "neither operand is quantized"
@@ -110,7 +115,8 @@ class MatmulOperands:
 
     def with_transposed_w(self) -> Self:
         """Returns the operands with `w.mT` as their weight, as a dgrad has."""
-        return dataclasses.replace(self, w=self.w.mT)
+        options = dataclasses.replace(self.options, w_is_transposed=not self.options.w_is_transposed)
+        return dataclasses.replace(self, w=self.w.mT, options=options)
 
     def on_shard(self, shards: Shards) -> Self:
         """Adapts any groups to one shard. The arrays are that shard's already."""
@@ -153,7 +159,7 @@ class MatmulOperands:
         x_type, k = self.x_format or self.x.dtype, self.w.shape[-2]
         return MatmulProblem(
             x_type,
-            self.w.format if isinstance(self.w, QuantizedArray) else self.w.dtype,
+            self.w_format or self.w.dtype,
             k,
             self._x_is_batched,
             bias_dtype,
@@ -162,22 +168,18 @@ class MatmulOperands:
             self.kind,
             self._group_counts,
             is_dgrad=self.is_dgrad,
-            w_is_transposed=self._reads_w_transposed,
         )
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
         """Calls `kernel` with the arrays' leading axes merged as its `MatmulProblem` describes them."""
         *leading, _, n = self.w.shape
         matrices, x = math.prod(leading), jax.tree.map(self._as_rows, self.x)
-        w = self.w.mT if self._reads_w_transposed else self.w  # XLA cancels the two transposes
+        reads_transposed = self.options.w_is_transposed and not isinstance(self.w, QuantizedArray)
+        w = self.w.mT if reads_transposed else self.w  # XLA cancels the two transposes
         w = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), w)
         weight = storage.leaves(w) if isinstance(w, QuantizedArray) else w
         bias = None if self.bias is None else jnp.broadcast_to(self.bias, self._bias_shape).reshape(matrices, n)
         return kernel(MatmulArrays(x, weight, bias, self._groups(), epilogue_operands))
-
-    @property
-    def _reads_w_transposed(self) -> bool:
-        return False
 
     @property
     def _group_counts(self) -> GroupCounts:

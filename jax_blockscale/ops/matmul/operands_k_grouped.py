@@ -25,7 +25,8 @@ class KGroupedOperands(MatmulOperands):
 
     - With a quantized w, K and the bounds are multiples of 128. A prepared row has one multiplier for all of K, through
       which one range's NaN would reach the others; wgrad_scales.py prevents that.
-    - With plain operands, the bounds may be any that ascend within K, and a kernel reads `x.mT`.
+    - With plain operands, the bounds may be any that ascend within K, and a kernel reads `x.mT`. If they are to be
+      quantized, blocks and row scales restart at each range.
     """
 
     kind: ClassVar[MatmulKind] = MatmulKind.K_GROUPED
@@ -34,7 +35,7 @@ class KGroupedOperands(MatmulOperands):
 
     def __post_init__(self) -> None:
         assert self.x.ndim == self.w.ndim == 2
-        assert self.is_plain or self.x.shape[-1] % SEGMENT_ALIGNMENT == 0
+        assert not isinstance(self.w, QuantizedArray) or self.x.shape[-1] % SEGMENT_ALIGNMENT == 0
         assert self.bias is None
 
     @property
@@ -48,7 +49,8 @@ class KGroupedOperands(MatmulOperands):
     def outside_kernel(
         self, program: Program, epilogue_operands: Sequence[jax.Array]
     ) -> tuple[Program, Sequence[jax.Array]]:
-        lengths = jnp.diff(self.bounds)[:, None] if self.is_plain else jnp.diff(self._groups().spans(self.x.shape[-1]))
+        is_aligned = isinstance(self.w, QuantizedArray)
+        lengths = jnp.diff(self._groups().spans(self.x.shape[-1])) if is_aligned else jnp.diff(self.bounds)[:, None]
         return masked(program, epilogue_operands, lengths > 0)
 
     def reference(self) -> jax.Array:

@@ -24,7 +24,7 @@ from jax_blockscale.sharding.shards import Shards
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["x", "w", "bias", "sizes", "offset"],
-    meta_fields=["options", "w_is_transposed"],
+    meta_fields=["options"],
 )
 @dataclasses.dataclass(frozen=True)
 class MGroupedOperands(MatmulOperands):
@@ -38,8 +38,6 @@ class MGroupedOperands(MatmulOperands):
 
     sizes: jax.Array  # [..., groups]: the number of rows in each group
     offset: jax.Array  # [...]: the group that the first expert belongs to
-    # It is `w.mT` that lies in memory, so a kernel should read that. This changes no value.
-    w_is_transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,9 +51,6 @@ class MGroupedOperands(MatmulOperands):
     def with_input_format(self, format: Format | None) -> Self:
         # Square blocks would span groups, and rows that are in none.
         return super().with_input_format(Format.FP8_1X128 if format is Format.FP8_128X128 else format)
-
-    def with_transposed_w(self) -> Self:
-        return dataclasses.replace(self, w=self.w.mT, w_is_transposed=not self.w_is_transposed)
 
     def on_shard(self, shards: Shards) -> Self:
         if not shards.axes("e", "m"):
@@ -106,7 +101,9 @@ class MGroupedOperands(MatmulOperands):
         if self.w.shape[-2] <= 1:  # as for a bias's tangent; loops would cost more than they save
             return self.reference()
         return (
-            self._by_expert(self.w.mT, jnp.transpose) if self.w_is_transposed else self._by_expert(self.w, jnp.asarray)
+            self._by_expert(self.w.mT, jnp.transpose)
+            if self.options.w_is_transposed
+            else self._by_expert(self.w, jnp.asarray)
         )
 
     def _by_expert(self, stored: Operand, as_matrix: Callable[[Any], jax.Array]) -> jax.Array:
@@ -132,10 +129,6 @@ class MGroupedOperands(MatmulOperands):
             (self._indices(self.x.shape[:-2]), groups.stacks, bounds),
         )
         return results.reshape(self.shape)
-
-    @property
-    def _reads_w_transposed(self) -> bool:
-        return self.w_is_transposed and self.is_plain
 
     @property
     def _group_counts(self) -> GroupCounts:

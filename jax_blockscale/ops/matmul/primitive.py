@@ -4,6 +4,7 @@ A shard of M or N is a matmul of its own. Shards of K or of the experts give flo
 before the epilogue runs. autodiff.py has the derivative rules.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -67,11 +68,12 @@ def _axes(
     program: Program,
     out_mesh_axes: MeshAxesByDim,
 ) -> Axes:
-    (*_, rows, k), columns = operands.x.shape, operands.w.shape[-1]
-    limits = {"n": max_n_shards(program, columns)}
-    if operands.options.input_format is not None:
-        spec = SPECS[operands.options.input_format]
-        limits |= {"m": max_shards_for_blocks(rows, spec.block_rows), "k": max_shards_for_blocks(k, spec.block or 1)}
+    (*_, rows, k), columns, options = operands.x.shape, operands.w.shape[-1], operands.options
+    limits = {"m": 0, "n": max_n_shards(program, columns), "k": 0}
+    for name, size, format in ("m", rows, options.input_format), ("n", columns, options.weight_format):
+        if format is not None:  # the blocks that a shard quantizes must be whole
+            limits[name] = math.gcd(limits[name], max_shards_for_blocks(size, SPECS[format].block_rows))
+            limits["k"] = math.gcd(limits["k"], max_shards_for_blocks(k, SPECS[format].block or 1))
     operand_names, result_names = program_axis_names(program)
     # No axis of the seed is sharded: the result may lack its batch axes.
     names = (operands.axis_names, jax.tree.map(lambda seed: "_ " * seed.ndim, training), *operand_names)

@@ -133,6 +133,14 @@ class Training:
             return self
         return dataclasses.replace(self, seed=jax.lax.broadcast_to_rank(jax.random.key_data(key), self.seed.ndim))
 
+    def kernel_format(self, role: str) -> Format | None:
+        """Returns the format for `role` if it can be a matmul's `input_format` or `weight_format`, or else None."""
+        format = Format(getattr(self.recipe, role))
+        if self.recipe.scale_rule is not None or (role == "gradients" and self.seed is not None):
+            return None
+        spans_shards = SPECS[format].has_tensor_scale or SPECS[format].block is None
+        return None if role == "weights" and spans_shards else format
+
     def quantized(
         self, x: jax.Array, role: str, axis: int, implementation: str | None, key: jax.Array | None = None
     ) -> QuantizedArray:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.interface import MatmulKind
+from jax_blockscale.backends.interface import MatmulKind, MatmulOptions
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.matmul.lowering import lower_matmul
@@ -102,8 +102,10 @@ class _LocalWgrad:
     site: Site
 
     def dense(self, x: jax.Array, cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
-        left, right = (x, cotangent) if self.training is None else self._quantizer.dense(x, cotangent)
-        return self._run(MatmulOperands(left.mT, right, None, self.operands.options), Program.cast(dtype))
+        operands = MatmulOperands(x.mT, cotangent, None, self._options)
+        if self.training is not None:
+            operands = WgradQuantizer(self.training, self.site).dense(operands)
+        return self._run(operands, Program.cast(dtype))
 
     def batched_k_grouped(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
         rank = x.ndim - 2
@@ -123,20 +125,17 @@ class _LocalWgrad:
         return lax.map(of_one, (jnp.arange(math.prod(batch)), stacks)).reshape(shape)
 
     def _k_grouped(self, x: jax.Array, cotangent: jax.Array, bounds: jax.Array, dtype: np.dtype) -> jax.Array:
+        operands, program = KGroupedOperands(x.mT, cotangent, None, self._options, bounds), Program.cast(dtype)
         if self.training is None:
-            return self._run(
-                KGroupedOperands(x.mT, cotangent, None, self.operands.options, bounds), Program.cast(dtype)
-            )
-        groups, program = self._quantizer.grouped(x, cotangent, bounds), Program.cast(dtype)
-        for scale in groups.scales:
+            return self._run(operands, program)
+        operands, scales = WgradQuantizer(self.training, self.site).grouped(operands)
+        for scale in scales:
             program = program.preceded_by("mul", scale, "scale of the group")
-        operands = KGroupedOperands(groups.x.mT, groups.cotangent, None, self.operands.options, groups.bounds)
-        return self._run(operands, program, *groups.scales)
+        return self._run(operands, program, *scales)
 
     @property
-    def _quantizer(self) -> WgradQuantizer:
-        assert self.training is not None
-        return WgradQuantizer(self.training, self.operands.options.implementation, self.site)
+    def _options(self) -> MatmulOptions:
+        return dataclasses.replace(self.operands.options, x_is_transposed=True, w_is_transposed=False)
 
     def _run(self, operands: MatmulOperands, program: Program, *epilogue_operands: jax.Array) -> jax.Array:
         return lower_matmul(operands, epilogue_operands, program, self.site)[0]

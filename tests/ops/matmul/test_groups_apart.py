@@ -153,6 +153,14 @@ def test_groups_share_no_scale_of_x(rng, implementation):
     oracle.RaggedProduct(jbs.quantize(x, "fp8_1x128"), w, [3, 4], is_tight=False).assert_is(result)
 
 
+def test_a_recipes_square_blocks_span_no_groups(rng):
+    x, w = host_normal(rng, 8, 128), host_normal(rng, 2, 128, 8)
+    x[:3] *= 2.0**30
+    result = jbs.ragged_dot(x, w, [3, 5], recipe=jbs.Recipe(*["fp8_128x128"] * 3))
+    operands = jbs.quantize(x, "fp8_1x128"), jbs.quantize(w, "fp8_128x128", axis=1)
+    oracle.RaggedProduct(*operands, [3, 5], is_tight=False).assert_is(result)
+
+
 @jax.jit
 def pulled_back(x, w, bias, cotangent):
     y, pull_back = jax.vjp(lambda x, w, b: jbs.ragged_dot(x, w, [3, 4], bias=b, epilogue=jnp.square), x, w, bias)

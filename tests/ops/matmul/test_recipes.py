@@ -177,6 +177,14 @@ def test_zero_and_tiny_blocks_have_finite_gradients(name):
     assert not any(zeros.any() for zeros in (y[1], y[0, 0], dx[0]))
 
 
+@pytest.mark.parametrize(("m", "k"), [(0, 32), (4, 0)])
+def test_an_empty_layer_has_zero_gradients(implementation, m, k):
+    layer = functools.partial(jbs.matmul, recipe="mxfp8", implementation=implementation)
+    results = jax.jit(functools.partial(three_passes, layer))(jnp.ones((m, k)), jnp.ones((k, 8)), jnp.ones((m, 8)))
+    for result, shape in zip(results, [(m, 8), (m, k), (k, 8)], strict=True):
+        np.testing.assert_array_equal(result, np.zeros(shape, np.float32), strict=True)
+
+
 def test_moe_trains_under_scan_and_checkpoint(rng):
     x, ids, weights = (
         uneven_normal(rng, 40, 32, dtype=np.float32),

@@ -120,6 +120,16 @@ def test_either_side_of_every_tie(rng, kernel_backend, format, axis):
     assert_quantizes_as_the_reference(kernel_backend, x, format, axis=axis, tensor_scale=scales[:, 0])
 
 
+@on_backends("format, dtype", [("fp8_1x128", jnp.bfloat16), ("fp8_1x128", jnp.float16)], backends=("host", "sm90"))
+def test_16_bit_values_near_ties_under_float_scales(rng, kernel_backend, format, dtype):
+    """Each row has one of the largest magnitudes that a binade holds, and the values nearest to its ties."""
+    info, grid = jnp.finfo(dtype), np.arange(0x7F, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float64)
+    mantissas = np.resize(1 + np.arange(2**info.nmant) * float(info.eps), (2048, 1))
+    amax = mantissas * 2.0 ** rng.integers(info.minexp, info.maxexp, mantissas.shape)
+    x = (np.concatenate([[448, 0], (grid[1:] + grid[:-1]) / 2]) / 448 * amax).astype(dtype)
+    assert_quantizes_as_the_reference(kernel_backend, np.where(rng.random(x.shape) < 0.5, x, -x), format)
+
+
 @on_backends(
     "format, dtype, axis, is_aligned",
     covering_cases(oracle.FORMATS, DTYPES, AXES, BOOLEANS),

@@ -90,6 +90,20 @@ def weight_gradient(rng, backend):
     return functools.partial(segmented, implementation=backend), (x, w, np.array(_BOUNDS))
 
 
+def training(recipe):
+    """Returns the family of a ragged layer's three matmuls, each of which quantizes both its operands."""
+
+    def make(rng, backend):
+        def passes(x, w):
+            layer = functools.partial(jbs.ragged_dot, group_sizes=_GROUPS, recipe=recipe, implementation=backend)
+            y, pull_back = jax.vjp(layer, x, w)
+            return y, *pull_back(y)
+
+        return passes, (normal(rng, _GROUPS.sum() + 5, _K), normal(rng, len(_GROUPS), _K, _N))
+
+    return make
+
+
 def moe(rng, backend):
     x, gate_up = _operands(rng, backend, Pair("bfloat16", "mxfp4"), (77, 200), (5, 200, 264))
     _, down = _operands(rng, backend, Pair("bfloat16", "mxfp4"), (1, 1), (5, 132, 200))
@@ -216,6 +230,8 @@ FAMILIES = {
         "deep_rows": deep_rows("mxfp8_e4m3", "mxfp8_e5m2", 70),
         "deep_dequant_to_fp8": deep_rows("mxfp8_e4m3", "mxfp4", 2051),
         "deep_fp8_blockwise": deep_rows("fp8_1x128", "mxfp4", 2051),
+        "fp8_recipe": training("fp8"),
+        "mxfp8_recipe": training("mxfp8"),
         "ragged_fp8": ragged("fp8_1x128", "mxfp4", split_k=1),
     },
     "sm80": _EVERYWHERE | _DGRADS,

@@ -1,5 +1,5 @@
-// This file holds faster forms of the steps in blocks.cuh, which take two 16-bit values in each instruction and give
-// the same results.
+// This file holds faster forms of the steps in blocks.cuh, for 16-bit values, which give the same results. Most take
+// two values in each instruction.
 #pragma once
 
 #include "common/format/blocks.cuh"
@@ -51,6 +51,39 @@ __forceinline__ auto encode_pairs(Encoding e, PowerOfTwoDivisor divisor, const V
   Vector<u32, kCount / 4> quartets;
   static_for<kCount / 4>([&](int i) { quartets[i] = pair(words[2 * i]) + (pair(words[2 * i + 1]) << 2 * e.bits); });
   return quartets;
+}
+
+// A `ReciprocalDivisor` divides a block of 16-bit values by their float32 scale, in two instructions.
+//
+// The scale is `amax / largest`, rounded. Such short values times `largest / amax` either lie on a tie between two
+// codes, or at least 2^-16 of themselves away from one. So rounding the scale can only break ties, and breaks all of a
+// block's the same way. A bias of 2^-20 does that too, and the quotient's own error is far smaller.
+class ReciprocalDivisor {
+ public:
+  ReciprocalDivisor(float scale, float amax, float largest) {
+    // The estimate is short, so its products are exact. It is also too small, so that a zero keeps its sign.
+    estimate_ = from_bits(to_bits(fast_reciprocal(scale) * (1 - 0x1p-12f)) & ~0xfffu);
+    const float remainder = fmaf(-scale, estimate_, 1), boost = scale < 1 ? 0x1p32f : 1;
+    const float excess = fmaf(-scale * boost, largest, amax * boost);  // unboosted, it could underflow
+    const bool is_exact = excess == 0 || amax < 0x1p-126f * largest;   // the smallest scale is a power of two
+    correction_ = fmaf(remainder, remainder, remainder) + (is_exact ? 0 : copysignf(0x1p-20f, excess));
+  }
+
+  float for_rounding(float value) const { return fmaf(value * estimate_, correction_, value * estimate_); }
+
+ private:
+  float estimate_, correction_;
+};
+
+// Returns what `encode_run` does with `ToNearest`, under the float32 scale that was chosen for `amax`.
+template <class T, int kCount>
+__forceinline__ auto encode_under_float_scale(Encoding e, const auto& scale, float amax, const Vector<T, kCount>& run) {
+  if constexpr (sizeof(T) == 2) {
+    const BlockScale<float, ReciprocalDivisor> quick{scale.stored, scale.is_finite, {scale.stored, amax, e.largest()}};
+    return encode_run(e, quick, widen(run), ToNearest{});
+  } else {
+    return encode_run(e, scale, widen(run), ToNearest{});
+  }
 }
 
 // Returns the largest bfloat16 that is no more than `a * b`, or with `excludes_equal` less than it, in both halves of a

@@ -100,4 +100,46 @@ class Fold {
   u32 first_, second_;
 };
 
+// A `FoldRange` is the range of the row scales that some blocks of MXFP8 would each choose for themselves. Once it
+// includes all of a row's blocks, its highest is that row's scale.
+template <Encoding E>
+struct FoldRange {
+  // The high half is the highest scale as an E8M0 byte, or `kNan`. The low half is `kTop` less the lowest. So the
+  // maximum of each half joins two ranges.
+  u32 halves = 1 << 16;
+
+  FoldRange() = default;
+
+  // Makes the range of one block, from its largest code and its scale. A block of zeros suits any row scale.
+  FoldRange(u32 largest, int byte) {
+    const int own = byte + binade_of<E>(largest) - kTargetBinade;
+    if (largest > 0) halves = max(own, 1) << 16 | (kTop - own);
+    if (largest >= (E.mantissa_bits == 3 ? 0x7f : 0x7c) || byte == 0xff) halves = kNan << 16;
+  }
+
+  void include(FoldRange other) { halves = max_u16x2(halves, other.halves); }
+
+  bool is_deep() const {
+    return !is_nan() && kTop - int(halves & 0xffff) - highest() + kTargetBinade < kLeastFoldedBinade;
+  }
+  float row_scale() const { return from_bits(is_nan() ? kNanBits : highest() << 23 | is_deep() * kSignBit); }
+
+  // Turns some of a block's codes into E4M3. In a deep row the block keeps a scale of its own, which this returns.
+  template <int kWords>
+  __forceinline__ int fold(Vector<u32, kWords>& codes, u32 largest, int byte) const {
+    const OwnScale<E> own(largest, byte);
+    const Fold<E> fold(is_deep() ? own.shift : byte - highest());
+    static_for<kWords>([&](int i) { codes[i] = fold(codes[i]); });
+    return own.byte;
+  }
+
+ private:
+  static constexpr int kTargetBinade = kE4m3.max_exponent - (E.mantissa_bits == kE4m3.mantissa_bits);
+  static constexpr int kTop = 512;
+  static constexpr u32 kNan = 0xffff;
+
+  bool is_nan() const { return halves >> 16 == kNan; }
+  int highest() const { return min(int(halves >> 16), 254 + (E.max_exponent > kE4m3.max_exponent)); }
+};
+
 }  // namespace jbs

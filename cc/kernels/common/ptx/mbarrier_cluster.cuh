@@ -37,6 +37,14 @@ inline void arrive_at(int barrier, int threads) {
 inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
+// Waits for all the cluster's threads, whose writes are then visible.
+inline void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Stores `value` to the twin of `slot` in CTA `rank`.
+inline void store_in(int rank, void* slot, u64 value) {
+  asm volatile("st.shared::cluster.u64 [%0], %1;" ::"r"(cluster_address(slot, rank)), "l"(value) : "memory");
+}
+
 template <int kRegisters>
 inline void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));

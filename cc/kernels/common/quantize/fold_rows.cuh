@@ -17,8 +17,6 @@ template <Encoding E, int kThreads>
 __forceinline__ void fold_row(const u8* data, const u8* scales, u8* folded, float* row_scales, u8* block_scales,
                               FoldedRows rows) {
   using Codes = Vector<u32, 4>;
-  constexpr u32 kFirstNotFinite = E.mantissa_bits == 3 ? 0x7f : 0x7c;
-  constexpr int kTarget = kE4m3.max_exponent - (E.mantissa_bits == kE4m3.mantissa_bits);
   const u64 row = blockIdx.x;
 
   // This calls `visit(index, codes, scale_byte)` for each 16 codes of the row. Whole warps call it, with zeros past the
@@ -46,36 +44,22 @@ __forceinline__ void fold_row(const u8* data, const u8* scales, u8* folded, floa
     return max(own, __shfl_xor_sync(~0u, own, 1));
   };
 
-  // Find the highest and the lowest row scale, as E8M0 bytes, that any block would choose. The highest is the row's
-  // scale, and is NaN if any block is not finite.
-  float highest = 1, lowest = 512;
-  for_each_vector([&](int, const Codes& vector, int byte) {
-    const u32 largest = largest_of_block(vector);
-    const float own = byte + binade_of<E>(largest) - kTarget;
-    if (largest > 0) {
-      highest = max_or_nan(highest, own);
-      lowest = fminf(lowest, own);
-    }
-    if (largest >= kFirstNotFinite || byte == 0xff) highest = from_bits(kNanBits);
-  });
-  highest = min_or_nan(max_of_block<kThreads>(highest), 254 + (E.max_exponent > kE4m3.max_exponent));
-  const bool is_deep = __syncthreads_or(lowest - highest + kTarget < kLeastFoldedBinade);
-  if (threadIdx.x == 0) {
-    row_scales[row] = highest == highest ? from_bits(u32(highest) << 23 | is_deep * kSignBit) : highest;
-  }
+  // Find the range of the row's scales.
+  FoldRange<E> range;
+  for_each_vector([&](int, const Codes& vector, int byte) { range.include({largest_of_block(vector), byte}); });
+  __shared__ u32 of_warps[kThreads / 32];
+  of_warps[threadIdx.x / 32] =
+      __reduce_max_sync(~0u, range.halves & 0xffff0000) | __reduce_max_sync(~0u, range.halves & 0xffff);
+  __syncthreads();
+  for (const u32 halves : of_warps) range.halves = max_u16x2(range.halves, halves);
+  if (threadIdx.x == 0) row_scales[row] = range.row_scale();
 
   // Fold the row, or write its blocks' own scales if it is deep.
   u8* own_scales =
       block_scales + u64(blockIdx.x / rows.count) * rows.folded_blocks * rows.count + blockIdx.x % rows.count;
   for_each_vector([&](int i, Codes vector, int byte) {
-    int shift = byte - int(highest);
-    if (is_deep) {
-      const OwnScale<E> own(largest_of_block(vector), byte);
-      if (i < 2 * rows.folded_blocks) own_scales[u64(i / 2) * rows.count] = own.byte;
-      shift = own.shift;
-    }
-    const Fold<E> fold(shift);
-    static_for<4>([&](int j) { vector[j] = fold(vector[j]); });
+    const int own_byte = range.fold(vector, OwnScale<E>::kShifts ? largest_of_block(vector) : 0, byte);
+    if (range.is_deep() && i < 2 * rows.folded_blocks) own_scales[u64(i / 2) * rows.count] = own_byte;
     if (i < 2 * rows.folded_blocks) store_vector(folded + 32 * row * rows.folded_blocks + 16 * i, vector);
   });
 }

@@ -39,7 +39,7 @@ class Quantize {
       const auto scale = choose_scale(Scale{}, P.element, kRule, amax, widen(subruns[i]), row_value);
       if (row >= m.rows || start >= m.capacity) return;
 
-      const auto codes = encode(scale, row_value, subruns[i], rounding(seeds, row_index, start));
+      const auto codes = encode(scale, amax, row_value, subruns[i], rounding(seeds, row_index, start));
       // If the offsets are computed before the loop, the compiler puts a run's two stores far apart, which is slower.
       const u64 first_code = codes_offset<P>(m, origin.matrix, row, column);
       store_codes<P.element.bits>(data + first_code + i * kSubrun / 8 * P.element.bits, codes, scale.is_finite);
@@ -59,13 +59,13 @@ class Quantize {
     for (u32 column = threadIdx.x * P.run; column < m.length; column += P.threads() * P.run) {
       amax = max_or_nan(amax, largest_magnitude(load_along(x, m, matrix, row, column)));
     }
-    const auto scale =
-        choose_scale(Scale{}, P.element, kRule, max_of_block<P.threads()>(amax), Vector<float, 1>{}, 1.f);
+    amax = max_of_block<P.threads()>(amax);
+    const auto scale = choose_scale(Scale{}, P.element, kRule, amax, Vector<float, 1>{}, 1.f);
     if (threadIdx.x == 0) scales[blockIdx.x] = scale.stored;
 #pragma unroll 2
     for (u32 column = threadIdx.x * P.run; column < m.capacity; column += P.threads() * P.run) {
       const Run values = load_along(x, m, matrix, row, column);
-      const auto codes = encode(scale, 1.f, values, rounding(seeds, blockIdx.x, column));
+      const auto codes = encode(scale, amax, 1.f, values, rounding(seeds, blockIdx.x, column));
       store_codes<P.element.bits>(data + codes_offset<P>(m, matrix, row, column), codes, scale.is_finite);
     }
   }
@@ -101,12 +101,15 @@ class Quantize {
     return {column, seeds[2 * row], seeds[2 * row + 1]};
   }
 
-  __forceinline__ static auto encode(const auto& scale, float tensor_scale, const Subrun& values, auto round) {
+  __forceinline__ static auto encode(const auto& scale, float amax, float tensor_scale, const Subrun& values,
+                                     auto round) {
     constexpr bool kTakesPairs = kSame<T, bfloat16> && kSame<decltype(round), ToNearest>;
     if constexpr (kTakesPairs && kSame<Scale, float8_e8m0fnu> && P.element.bits < 8) {
       return encode_pairs(P.element, scale.divide, values);
     } else if constexpr (kTakesPairs && kSame<Scale, float8_e4m3fn> && P.element.bits == 4) {
       return encode_by_midpoints(tensor_scale, widen(Scale{u8(larger(scale.stored, 1))}), values);
+    } else if constexpr (kSame<Scale, float32> && kSame<decltype(round), ToNearest>) {
+      return encode_under_float_scale(P.element, scale, amax, values);
     } else {
       return encode_run(P.element, scale, widen(values), round);
     }

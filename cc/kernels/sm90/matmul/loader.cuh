@@ -83,8 +83,9 @@ struct StageOf<Activations, Weights, 0> {
 
 // A `Loader` holds the operands' addresses, and the layout of a stage. Each activation is the sum of `kTerms` values,
 // whose tiles alternate along K. `kX` and `kW` are the scalings of x and of the weight. With `kIsXFolded`,
-// common/quantize/fold_rows.cuh wrote the activations, so x may have deep rows.
-template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_, bool kIsXFolded_>
+// an earlier kernel has folded the activations, so x may have deep rows. With `kScalesSegments`, each segment of a
+// K-grouped matmul has row scales of its own, in both operands.
+template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_, bool kIsXFolded_, bool kScalesSegments>
 struct Loader {
   using Decoder = Decoder_;
   using Tile = typename Decoder::Tile;
@@ -148,7 +149,7 @@ struct Loader {
   }
   const float* row_scale(const Problem& problem, const Work& work, int tile, int n) const {
     const int row_tile = min(work.n_tile + tile, problem.n_tiles() - 1);
-    return row_scales + (u64(work.matrix) * problem.n_tiles() + row_tile) * kTileN + n;
+    return row_scales + (u64(kScalesSegments ? work.batch : work.matrix) * problem.n_tiles() + row_tile) * kTileN + n;
   }
 
   // Fills a stage for each step of `work`. The whole producer warp calls it.
@@ -170,8 +171,8 @@ struct Loader {
       };
       const auto copy_scales = [&](Stage& stage) {
         if constexpr (kXScales > 0) {
-          x_scales.gather<kXScales / C.block_m, C.block_m>(&stage.scales[0], x_batch, work.first_m, work.end_m,
-                                                           step * kGroups);
+          x_scales.gather<kXScales / C.block_m, C.block_m>(&stage.scales[0], kScalesSegments ? work.batch : x_batch,
+                                                           work.first_m, work.end_m, step * kGroups);
         }
         if constexpr (kWeightRows > 0) {
           const int row = kW == Scaling::kBlock ? work.n_tile / 2 : work.n_tile * kTileN;
@@ -210,8 +211,8 @@ struct Loader {
 
   // Prefetches the weight's row scales, without which a mainloop that folds cannot start.
   void prefetch_row_scales(const Problem& problem, const Work& work) const {
-    const int lane = threadIdx.x % 32, tile = min(work.n_tile + lane / 8 % C.block_n_tiles(), problem.n_tiles() - 1);
-    prefetch_to_l1(row_scales + (u64(work.matrix) * problem.n_tiles() + tile) * kTileN + lane % 8 * 8);
+    const int lane = threadIdx.x % 32;
+    prefetch_to_l1(row_scale(problem, work, lane / 8 % C.block_n_tiles(), lane % 8 * 8));
   }
 
   void prefetch_step(const u32 (&rows)[kOwnRows], int step, const Problem& problem, const Work& work) const {

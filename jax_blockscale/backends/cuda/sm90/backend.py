@@ -9,7 +9,7 @@ from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.backend import CudaBackend
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.attention import backward, flash
-from jax_blockscale.backends.cuda.sm90.matmul import codegen, cost, dequant_to_fp8, epilogue, operands
+from jax_blockscale.backends.cuda.sm90.matmul import codegen, cost, dequant_to_fp8, epilogue, operands, quantize
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import FP8_PAIRS, OperandFormats
 from jax_blockscale.backends.gpu.attention.codegen import Problem
@@ -20,6 +20,7 @@ from jax_blockscale.backends.gpu.matmul.operands import with_whole_vectors
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionBackward
+from jax_blockscale.problems.groups import Segments, aligned_bounds
 
 
 class Sm90(CudaBackend):
@@ -36,14 +37,17 @@ class Sm90(CudaBackend):
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
         return format in FP8_PAIRS.get(x_format, ())
 
+    def quantizes_weight(self, x_format: Format, format: Format) -> bool:
+        return self.takes_quantized(x_format, format) and format in quantize.FORMATS and x_format in quantize.FORMATS
+
     def _plan_matmul(self, problem: MatmulProblem) -> GpuMatmul | Unsupported:
-        problem, gpu = dequant_to_fp8.after_dequantizing(problem), self.gpu
+        problem, gpu = dequant_to_fp8.after_dequantizing(quantize.after_quantizing(problem)), self.gpu
         plan = epilogue.plan(problem, problem.options.config or cost.choose(problem, gpu), gpu.shared_bytes)
         if plan is None:
             return CANNOT_QUANTIZE
         config = {
             "tensor_cores": str(OperandFormats.of(problem).layout),
-            "expands": problem.dequantized_from is not None,
+            "expands": problem.dequantized_from is not None and problem.options.weight_format is None,
             **plan.report,
             "grid": plan.config.grid(problem, gpu),
         }
@@ -54,8 +58,12 @@ class Sm90(CudaBackend):
             assert isinstance(arrays.x, jax.Array)
             rows, weight = operands.Activations(with_whole_vectors(arrays.x)), with_whole_vectors(arrays.weight)
             return [codegen.kernel(problem, plan, self.gpu, rows, weight, arrays)]
-        prologue, x = operands.activations(self, problem, arrays.x)
-        w = operands.weight(self, problem, arrays.weight)
+        bounds = None
+        if isinstance(arrays.groups, Segments) and problem.options.weight_format is not None:
+            bounds = arrays.groups.bounds
+            arrays = arrays._replace(groups=Segments(aligned_bounds(bounds)))
+        prologue, x = operands.activations(self, problem, arrays.x, bounds)
+        w = operands.weight(self, problem, arrays.weight, bounds)
         return [*prologue, codegen.kernel(problem, plan, self.gpu, x, w, arrays)]
 
     def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:

@@ -46,9 +46,12 @@ def declare_tiles(parameters: Parameters, p: MatmulProblem, tiles: jax.Array) ->
     return f"(const Decoder::Tile*){parameters.operand(tiles, shape)}"
 
 
-def declare_row_scales(parameters: Parameters, p: MatmulProblem, row_scales: jax.Array) -> str:
+def declare_row_scales(
+    parameters: Parameters, p: MatmulProblem, row_scales: jax.Array, by_segment: bool = False
+) -> str:
     """Passes a prepared weight's row scales, which it holds as the bits of their float32 values."""
-    return f"(const float*){parameters.operand(row_scales, (p.matrices, p.n_tiles * TILE_N))}"
+    shape = (p.batch if by_segment else p.matrices, p.n_tiles * TILE_N)
+    return f"(const float*){parameters.operand(row_scales, shape)}"
 
 
 def declare_dgrad_weight(parameters: Parameters, p: MatmulProblem, w: DgradWeight) -> tuple[str, str]:

@@ -33,7 +33,8 @@ class OperandFormats:
     def of(cls, problem: MatmulProblem) -> Self:
         is_split = problem.x_format is None and problem.x_type != jnp.bfloat16
         format, terms = None if problem.is_plain else problem.format, 2 if is_split else 1
-        return cls(format, problem.x_format, terms, problem.is_dgrad, w_is_transposed=problem.w_is_transposed)
+        w_is_transposed = problem.is_plain and problem.w_is_transposed
+        return cls(format, problem.x_format, terms, problem.is_dgrad, w_is_transposed=w_is_transposed)
 
     @property
     def is_plain(self) -> bool:

@@ -159,12 +159,13 @@ def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Acti
         data = parameters.operand(of.block_scales)
         return f"{{{data}, {parameters.struct('BlockScales::Shape', rows=rows, blocks=blocks)}}}"
 
+    by_segment = p.is_k_grouped and formats.folds_x and p.options.weight_format is not None
     x_maps = _declare_activations(parameters, p, c, x)
     x_scales, x_blocks = scales(x, p.m, 1 if formats.x_scaling is Scaling.ROW else groups), block_scales(x)
     tiles = codegen.declare_tiles(parameters, p, w.tiles)
-    row_scales = codegen.declare_row_scales(parameters, p, w.row_scales)
+    row_scales = codegen.declare_row_scales(parameters, p, w.row_scales, by_segment)
     w_blocks, w_scales = block_scales(w), scales(w, ceil_div(p.n, formats.w_spec.block_rows), groups)
-    scalings = f"Scaling::{formats.x_scaling}, Scaling::{formats.w_scaling}, {int(formats.folds_x)}"
+    scalings = f"Scaling::{formats.x_scaling}, Scaling::{formats.w_scaling}, {int(formats.folds_x)}, {int(by_segment)}"
     members = ", ".join((x_maps, tiles, row_scales, x_scales, w_scales, x_blocks, w_blocks))
     return _Loader(
         "sm90/matmul/loader.cuh", Object(f"Loader<C, Decoder, {formats.terms}, {scalings}>", members), row_scales

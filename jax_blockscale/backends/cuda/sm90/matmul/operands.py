@@ -11,15 +11,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.array.bit_layouts import Layout
+from jax_blockscale.array.bit_layouts import TILE_K, Layout
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.prepared import Prepared
 from jax_blockscale.array.quantized import Operand, QuantizedArray
-from jax_blockscale.backends.activations import along_k, packed_activations
+from jax_blockscale.backends.activations import along_k
 from jax_blockscale.backends.cuda.backend import CudaBackend
-from jax_blockscale.backends.cuda.sm90.matmul import dequant_to_fp8
+from jax_blockscale.backends.cuda.sm90.matmul import dequant_to_fp8, quantize
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
-from jax_blockscale.backends.gpu import cpp, quantize
+from jax_blockscale.backends.cuda.sm90.matmul.quantize import PlainOperand
+from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu import quantize as portable_quantize
 from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters, Result
 from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, as_bfloat16
@@ -54,8 +56,13 @@ class Weight(NamedTuple):
     scales_by_group: bool = False  # `scales` is [matrices, groups, N], and not [matrices, N, groups]
 
 
-def activations(backend: CudaBackend, problem: MatmulProblem, x: Operand) -> tuple[list[Kernel], Activations]:
-    """Returns the prologue kernel, if one is needed, and the activations that the matmul kernel reads."""
+def activations(
+    backend: CudaBackend, problem: MatmulProblem, x: Operand, bounds: jax.Array | None
+) -> tuple[list[Kernel], Activations]:
+    """Returns the prologue kernel, if one is needed, and the activations that the matmul kernel reads.
+
+    `bounds` are those of a K-grouped matmul whose operands are still to be quantized.
+    """
     formats = OperandFormats.of(problem)
     if formats.layout is Layout.BF16:
         assert not isinstance(x, QuantizedArray)
@@ -63,22 +70,29 @@ def activations(backend: CudaBackend, problem: MatmulProblem, x: Operand) -> tup
 
     assert formats.x_format is not None
     spec, k = SPECS[formats.x_format], round_up(problem.k, GROUP_K)
-    if formats.folds_x:
-        kernel = _fold(packed_activations(backend, x, formats.x_format), spec, k)
+    is_transposed = problem.options.x_is_transposed
+    if isinstance(x, QuantizedArray) and formats.folds_x:
+        kernel = _fold(x.to_packed(), spec, k)
     elif isinstance(x, QuantizedArray):
         data, scales, _ = x.to_packed()
         by_group = problem.m >= _TRANSPOSING_M or problem.m * problem.n >= _TRANSPOSING_RESULTS
         return [], Activations(pad_to(data, k), scales.mT if by_group else scales, scales_by_group=by_group)
+    elif formats.folds_x or is_transposed:  # XLA cancels the two transposes
+        kernel = quantize.kernel(PlainOperand(x.mT if is_transposed else x, is_transposed, spec, False, k, bounds))
     else:
-        kernel = quantize.quantize(along_k(x, spec), spec.scale.rules[0], x, None, None, for_mma=True)
+        kernel = portable_quantize.quantize(along_k(x, spec), spec.scale.rules[0], x, None, None, for_mma=True)
     codes, float_scales, *block_scales = kernel.results
     written = Activations(codes, float_scales, next(iter(block_scales), None), scales_by_group=True)
     return [_as_prologue(kernel, problem)], written
 
 
-def weight(backend: CudaBackend, problem: MatmulProblem, w: Prepared) -> Weight | DgradWeight:
+def weight(
+    backend: CudaBackend, problem: MatmulProblem, w: Prepared | jax.Array, bounds: jax.Array | None
+) -> Weight | DgradWeight:
     """Returns the weight that the matmul kernel reads: `w` itself, its decoding to FP8, or a dgrad's form."""
     formats = OperandFormats.of(problem)
+    if not isinstance(w, Prepared):
+        return _quantized_weight(backend, problem, w, bounds)
     if formats.is_dgrad:
         return DgradWeight.of(w, problem)
     if formats.is_dequantized:
@@ -89,6 +103,17 @@ def weight(backend: CudaBackend, problem: MatmulProblem, w: Prepared) -> Weight 
     assert w.float_scales is not None
     by_group = formats.w_scaling is Scaling.GROUP and problem.m >= _TRANSPOSING_M
     return Weight(w.tiles, w.row_scales, w.float_scales.mT if by_group else w.float_scales, scales_by_group=by_group)
+
+
+def _quantized_weight(backend: CudaBackend, problem: MatmulProblem, w: jax.Array, bounds: jax.Array | None) -> Weight:
+    """Applies `weight_format`. That cannot be a prologue, since the matmul reads a weight's scales before it waits."""
+    assert problem.options.weight_format is not None
+    spec, capacity = SPECS[problem.options.weight_format], problem.k_tiles * TILE_K
+    plain = PlainOperand(w, not problem.w_is_transposed, spec, True, capacity, bounds)
+    tiles, scales, *block_scales = backend.launch(quantize.kernel(plain))
+    if spec.is_mx:
+        return Weight(tiles, scales, block_scales=block_scales[0])
+    return Weight(tiles, jnp.ones((len(w), plain.padded_rows), jnp.float32), scales, scales_by_group=True)
 
 
 def _as_prologue(kernel: Kernel, problem: MatmulProblem) -> Kernel:
