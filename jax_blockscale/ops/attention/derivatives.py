@@ -41,7 +41,7 @@ def _reference(operands: AttentionOperands, options: AttentionOptions, moving: A
     operands = operands._replace(**moving)
     is_float32 = operands.query.dtype == jnp.float32 and options.precision is not Precision.BFLOAT16
     precision = lax.Precision.HIGHEST if is_float32 or options.precision is Precision.HIGHEST else lax.Precision.DEFAULT
-    out = reference.attend(with_one_batch_axis(operands), dataclasses.replace(options, is_fp8=False), precision).out
+    out = reference.differentiable(with_one_batch_axis(operands), dataclasses.replace(options, is_fp8=False), precision)
     return out.reshape(*mapped_shape(operands), *operands.query.shape[-4:])
 
 
@@ -88,6 +88,10 @@ def _reference_gradients(
     options: AttentionOptions,
     wanted: tuple[str, ...],
 ) -> Arrays:
+    # A cotangent that is not finite would reach hidden values, so its query, which cannot, is made NaN in its place.
+    is_finite = jnp.isfinite(cotangent)
+    operands = operands._replace(query=operands.query + jnp.where(is_finite, 0, jnp.nan).astype(operands.query.dtype))
+    cotangent = jnp.where(is_finite, cotangent, 0)
     moving = _in_full(operands, wanted, mapped_shape(operands, output, cotangent))
     out, pull_back = jax.vjp(functools.partial(_reference, operands, options), moving)
     gradients: Arrays = pull_back(jnp.broadcast_to(cotangent, out.shape))[0]

@@ -1,6 +1,7 @@
 """This module computes attention in plain JAX. It defines the operation and its derivatives."""
 
-import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,51 +15,126 @@ from jax_blockscale.reference.dequantize import dequantize
 _BLOCK_LOGITS, _BLOCK_QUERIES = 2**26, 256  # the most logits and queries in a block
 
 
-def attend(
-    operands: AttentionOperands, options: AttentionOptions, precision: lax.Precision = lax.Precision.HIGHEST
-) -> AttentionOutput:
+def attend(operands: AttentionOperands, options: AttentionOptions) -> AttentionOutput:
     """Computes attention a block of queries at a time, so that memory is linear in the length.
 
     Unless it `is_fp8`, a block takes only a range of keys around those that it sees.
     """
     view = KVView.of(operands, options)
     query, key, value = float_operands(operands, options, view)
-    (batch, queries, heads, _), keys = query.shape, key.shape[1]
+
+    def on_keys(rows: jax.Array, visible: jax.Array, take: key_ranges.Take) -> AttentionOutput:
+        logits = _logits(query[:, rows], take(key, 1), _bias(operands, rows, take), options, lax.Precision.HIGHEST)
+        softmax = _Softmax.of(jnp.where(visible, logits, -jnp.inf), operands, options)
+        out = _weighted_sum(softmax.weights, take(value, 1), lax.Precision.HIGHEST)
+        return softmax.output(jnp.where(softmax.is_empty, 0, softmax.normalised(out)), operands)
+
+    return _by_blocks(on_keys, operands, options, view)
+
+
+def differentiable(operands: AttentionOperands, options: AttentionOptions, precision: lax.Precision) -> jax.Array:
+    """Returns `attend`'s result for finite operands, in a form whose derivatives never cross a mask.
+
+    A gradient multiplies the zeros of a hidden pair by its query and its key, and zero times infinity is NaN. So the
+    matmuls take only finite elements, and a token that has any others gets a logit of NaN wherever it is not hidden.
+    """
+    view = KVView.of(operands, options)
+    query, key, value = float_operands(operands, options, view)
+    is_query_finite = jnp.isfinite(query).all(axis=-1).mT
+    is_key_finite = (jnp.isfinite(key) & jnp.isfinite(value)).all(axis=-1).mT.repeat(query.shape[2] // key.shape[2], 1)
+    query, key, value = map(_finite_part, (query, key, value))
+
+    def on_keys(rows: jax.Array, visible: jax.Array, take: key_ranges.Take) -> AttentionOutput:
+        bias = _bias(operands, rows, take)
+        visible = visible if bias is None else visible & ~jnp.isneginf(bias)
+        logits = _logits(query[:, rows], take(key, 1), bias, options, precision)
+        logits += jnp.where(is_query_finite[:, :, rows, None] & take(is_key_finite, 2)[:, :, None], 0, jnp.nan)
+        softmax = _Softmax.of(jnp.where(visible, logits, -jnp.inf), operands, options)
+        probabilities = jnp.where(visible, softmax.normalised(softmax.weights), 0)
+        return softmax.output(_weighted_sum(probabilities, take(value, 1), precision), operands)
+
+    return _by_blocks(on_keys, operands, options, view).out
+
+
+@jax.custom_jvp
+def _finite_part(x: jax.Array) -> jax.Array:
+    """Returns `x` with zeros for its infinities and NaNs, which keep their derivative."""
+    return jnp.where(jnp.isfinite(x), x, 0)
+
+
+_finite_part.defjvp(lambda primals, tangents: (_finite_part(primals[0]), tangents[0]))
+
+
+def _by_blocks(
+    on_keys: Callable[[jax.Array, jax.Array, key_ranges.Take], AttentionOutput],
+    operands: AttentionOperands,
+    options: AttentionOptions,
+    view: KVView,
+) -> AttentionOutput:
+    """Joins the results, each `[B, N, rows, ...]`, of `on_keys(rows, visible, take)` for each block of queries."""
+    (batch, queries, heads, _), keys = operands.query.shape, view.slots.shape[1]
     blocks = max(-(-queries // max(min(_BLOCK_LOGITS // max(batch * heads * keys, 1), _BLOCK_QUERIES), 1)), 1)
     size = -(-queries // blocks)
-    einsum = functools.partial(jnp.einsum, precision=precision)
 
     def block(index: jax.Array) -> AttentionOutput:
         rows = jnp.minimum(index * size + jnp.arange(size), max(queries - 1, 0))
         visible = _is_visible(operands, view, rows)
         widths = key_ranges.widths(operands, options, size) if blocks > 1 else [keys]
-        return key_ranges.on_narrowest(functools.partial(on_keys, rows, visible), visible, widths)
-
-    def on_keys(rows: jax.Array, visible: jax.Array, take: key_ranges.Take) -> AttentionOutput:
-        grouped = query[:, rows].reshape(batch, size, key.shape[2], heads // key.shape[2], query.shape[-1])
-        logits = options.scale * lax.collapse(einsum("btkgh,bskh->bkgts", grouped, take(key, 1)), 1, 3)
-        if options.soft_cap is not None:
-            logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
-        if operands.bias is not None:
-            logits += take(_dense_rows(operands.bias, rows, batch), 3).astype(jnp.float32)
-        logits = jnp.where(take(visible, 3), logits, -jnp.inf)
-
-        sinks = -jnp.inf if operands.sinks is None else _repeated(operands.sinks, batch)[..., None, None]
-        row_max = jnp.maximum(logits.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min), sinks)
-        row_max = lax.stop_gradient(row_max)
-        weights = (fp8.exp if options.is_fp8 and keys else jnp.exp)(logits - row_max)
-        row_sum = weights.sum(axis=-1, keepdims=True)
-        total = row_sum + jnp.exp(sinks - row_max)
-        weights = weights.reshape(batch, *grouped.shape[2:4], *weights.shape[2:])
-        out = lax.collapse(einsum("bkgts,bskh->bkgth", weights, take(value, 1)), 1, 3)
-        out = jnp.where(row_sum == 0, 0, out / jnp.where(row_sum == 0, 1, total))
-        return AttentionOutput(out.astype(operands.query.dtype), lax.stop_gradient(jnp.log(total) + row_max)[..., 0])
+        return key_ranges.on_narrowest(lambda take: on_keys(rows, take(visible, 3), take), visible, widths)
 
     def in_order(x: jax.Array) -> jax.Array:
         return lax.collapse(jnp.moveaxis(x, (0, 3), (1, 2)), 1, 3)[:, :queries]
 
     by_block = lax.map(jax.checkpoint(block), jnp.arange(blocks))  # so that a gradient keeps no block's logits
     return view.poison(AttentionOutput._make(map(in_order, by_block)))
+
+
+def _bias(operands: AttentionOperands, rows: jax.Array, take: key_ranges.Take) -> jax.Array | None:
+    if operands.bias is None:
+        return None
+    return take(_dense_rows(operands.bias, rows, len(operands.query)), 3).astype(jnp.float32)
+
+
+def _logits(
+    query: jax.Array, key: jax.Array, bias: jax.Array | None, options: AttentionOptions, precision: lax.Precision
+) -> jax.Array:
+    (batch, queries, heads, size), kv_heads = query.shape, key.shape[2]
+    grouped = query.reshape(batch, queries, kv_heads, heads // kv_heads, size)
+    logits = options.scale * lax.collapse(jnp.einsum("btkgh,bskh->bkgts", grouped, key, precision=precision), 1, 3)
+    if options.soft_cap is not None:
+        logits = options.soft_cap * jnp.tanh(logits / options.soft_cap)
+    return logits if bias is None else logits + bias
+
+
+def _weighted_sum(weights: jax.Array, value: jax.Array, precision: lax.Precision) -> jax.Array:
+    (batch, heads, queries, keys), kv_heads = weights.shape, value.shape[2]
+    grouped = weights.reshape(batch, kv_heads, heads // kv_heads, queries, keys)
+    return lax.collapse(jnp.einsum("bkgts,bskh->bkgth", grouped, value, precision=precision), 1, 3)
+
+
+class _Softmax(NamedTuple):
+    """A `_Softmax` has a block's weights, which are relative to `row_max`, and their `total` with the sink's."""
+
+    weights: jax.Array
+    row_max: jax.Array
+    total: jax.Array
+    is_empty: jax.Array
+
+    @classmethod
+    def of(cls, logits: jax.Array, operands: AttentionOperands, options: AttentionOptions) -> "_Softmax":
+        sinks = -jnp.inf if operands.sinks is None else _repeated(operands.sinks, len(logits))[..., None, None]
+        row_max = jnp.maximum(logits.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min), sinks)
+        row_max = lax.stop_gradient(row_max)
+        weights = (fp8.exp if options.is_fp8 and logits.shape[-1] else jnp.exp)(logits - row_max)
+        row_sum = weights.sum(axis=-1, keepdims=True)
+        return cls(weights, row_max, row_sum + jnp.exp(sinks - row_max), row_sum == 0)
+
+    def normalised(self, x: jax.Array) -> jax.Array:
+        return x / jnp.where(self.is_empty, 1, self.total)
+
+    def output(self, out: jax.Array, operands: AttentionOperands) -> AttentionOutput:
+        log_sum_exp = lax.stop_gradient(jnp.log(self.total) + self.row_max)
+        return AttentionOutput(out.astype(operands.query.dtype), log_sum_exp[..., 0])
 
 
 def float_operands(
