@@ -37,6 +37,7 @@ class Case(NamedTuple):
 CASES = (
     Case(2, 8192, 32, 8, 128),
     Case(8, 2048, 16, 16, 64),
+    Case(1, 2048, 32, 8, 128),
     Case(2, 8192, 32, 8, 128, is_causal=False),
     Case(2, 8192, 32, 8, 128, window=1024),
     Case(2, 8192, 32, 8, 128, segment=1024),
@@ -59,8 +60,8 @@ def contenders(case: Case) -> dict[str, Callable[..., Any]]:
         sequences = (x.reshape(-1, case.segment or case.tokens, *x.shape[2:]) for x in operands)
         return jax.nn.dot_product_attention(*sequences, **options, implementation="cudnn")
 
-    ours = functools.partial(jbs.dot_product_attention, **options, segment_ids=ids, implementation="sm90")
-    return {"cuDNN": cudnn, "bf16": ours}
+    ours = functools.partial(jbs.dot_product_attention, **options, segment_ids=ids)
+    return {"cuDNN": cudnn, **{name: functools.partial(ours, implementation=name) for name in ("sm90", "sm80")}}
 
 
 def measure(case: Case) -> Iterator[dict[str, Any]]:
@@ -95,7 +96,8 @@ def page(results: dict[str, Any]) -> str:
     parts = [
         "# Attention, forward and backward",
         f"{setting}. Written by `python -m benchmarks.attention_training`; see [the method](README.md#attention).",
-        "Speed-up over cuDNN in bfloat16, and in brackets microseconds.",
+        "Speed-up over cuDNN, and in brackets microseconds. All are in bfloat16. `sm80` is the kernel for other NVIDIA "
+        "cards, and uses none of the instructions that Hopper added.",
         report.table(head, lines),
     ]
     return "\n\n".join(parts) + "\n"

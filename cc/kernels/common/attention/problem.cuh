@@ -45,6 +45,15 @@ struct Features {
   constexpr bool transforms_logits() const { return has_soft_cap || has_bias || !has_positive_scale; }
 };
 
+// Returns the tanh of a soft cap, by the fastest means that keeps the operands' precision.
+template <Features F>
+inline float precise_tanh(float x) {
+#ifdef JBS_HAS_FAST_TANH
+  if constexpr (F.terms < 3) return fast_tanh(x);
+#endif
+  return tanhf(x);
+}
+
 // A `DenseShape` is the shape of a bias, a mask or the sinks. An axis that is shorter than the problem's repeats.
 struct DenseShape {
   int batch, heads, queries, keys;
@@ -154,7 +163,7 @@ struct Problem {
 
     // Applies the soft cap and then the bias to a scaled logit.
     float transformed(float logit, int key) const {
-      if constexpr (F.has_soft_cap) logit = sizes.cap * precise_tanh(logit * sizes.inverse_cap);
+      if constexpr (F.has_soft_cap) logit = sizes.cap * precise_tanh<F>(logit * sizes.inverse_cap);
       if constexpr (F.has_bias) logit += to_log2_units(widen(bias[sizes.bias.column(key)]));
       return logit;
     }
@@ -194,14 +203,6 @@ struct Problem {
         sequence.has_missing_keys ? from_bits(kNanBits) : fmaf(row_sum, rescale, fast_exp2(sink - largest));
     return {rescale * fast_reciprocal(total), from_log2_units(largest + __log2f(total)),
             row_sum == 0 && !sequence.has_missing_keys};
-  }
-
- private:
-  static float precise_tanh(float x) {
-#ifdef JBS_HAS_FAST_TANH
-    if constexpr (F.terms < 3) return fast_tanh(x);
-#endif
-    return tanhf(x);
   }
 };
 

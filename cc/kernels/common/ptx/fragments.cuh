@@ -13,16 +13,4 @@ inline void store_fragment(void* to, const Fragment& fragment) {
                : "memory");
 }
 
-// Returns two values of type T, with zero in the place of NaN.
-template <class T>
-inline u32 without_nans(u32 pair) {
-  u32 keeps;
-  if constexpr (kSame<T, bfloat16>) {
-    asm("set.num.u32.bf16x2 %0, %1, %1;" : "=r"(keeps) : "r"(pair));
-  } else {
-    asm("set.num.u32.f16x2 %0, %1, %1;" : "=r"(keeps) : "r"(pair));
-  }
-  return pair & keeps;
-}
-
 }  // namespace jbs::sm90

@@ -1,7 +1,8 @@
-// This file wraps the instructions with which CTAs add to one buffer in global memory in a fixed order: TMA's bulk
-// stores and additions, and a semaphore that passes the buffer from one CTA to the next.
+// This file wraps the instructions with which Hopper's CTAs add to one buffer in global memory in a fixed order: TMA's
+// bulk stores and additions, and the fences that put those between a semaphore's `acquire` and `release`.
 #pragma once
 
+#include "common/ptx/semaphore.cuh"
 #include "common/ptx/tma.cuh"
 
 namespace jbs::sm90 {
@@ -20,24 +21,17 @@ inline void store_or_add_floats(bool adds, void* to, const void* from, int bytes
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// A `Semaphore` is a word of global memory that orders the bulk stores of threads in different CTAs.
-struct Semaphore {
-  int value;
+// Acquires a semaphore for this thread's later bulk stores.
+inline void acquire_for_bulk_stores(const Semaphore& semaphore, int expected) {
+  semaphore.acquire(expected);
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
-  // Waits until another thread has released `expected`. This thread's later bulk stores then follow that one's.
-  void acquire(int expected) const {
-    for (int seen = ~expected; seen != expected;) {
-      asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(this) : "memory");
-    }
-    asm volatile("fence.proxy.async.global;" ::: "memory");
-  }
-
-  // Waits until this thread's bulk stores have been written, and then sets the value.
-  void release(int next) {
-    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
-    asm volatile("fence.proxy.async.global;" ::: "memory");
-    asm volatile("st.release.gpu.global.s32 [%0], %1;" ::"l"(this), "r"(next) : "memory");
-  }
-};
+// Waits until this thread's bulk stores have been written, and then releases a semaphore.
+inline void release_after_bulk_stores(Semaphore& semaphore, int next) {
+  asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+  semaphore.release(next);
+}
 
 }  // namespace jbs::sm90

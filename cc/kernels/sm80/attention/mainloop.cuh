@@ -5,13 +5,10 @@
 // eight columns in an accumulator.
 #pragma once
 
-#include "common/attention/smem_tile.cuh"
 #include "common/attention/softmax.cuh"
-#include "sm80/instructions.cuh"
+#include "sm80/attention/square.cuh"
 
 namespace jbs::attention {
-
-using namespace sm80;
 
 // `FlashConfig` is the shape of a CTA. jax_blockscale/backends/cuda/sm80/attention/flash.py chooses it.
 struct FlashConfig {
@@ -97,12 +94,6 @@ struct Mainloop16Bit {
     static_for<4>([&](int i) { own[i] = accumulator.values[4 * n8 + i]; });
     add_terms<T, F.terms>(own, rows, columns);
     static_for<4>([&](int i) { accumulator.values[4 * n8 + i] = own[i]; });
-  }
-
-  // Returns a lane's address for ldmatrix: one half of one row of the 16 by 16 values at `first_row` and `slice`.
-  static SmemAddress square(auto& smem_tile, int first_row, int slice, u32 row, u32 half) {
-    const SmemAddress first = smem_tile.atoms[0].vector_at(row, slice % 4 * 2 + half);
-    return first + slice / 4 * sizeof(smem_tile.atoms[0]) + first_row * kSwizzleBytes;
   }
 };
 

@@ -1,21 +1,20 @@
-// This is the backward kernel of attention for Hopper. config.cuh defines its terms.
+// This is the backward kernel of attention for Hopper. common/attention/backward/config.cuh defines its terms.
 //
-// The kernel is persistent and warp-specialised. A CTA keeps a tile of keys and values in shared memory, and each step
-// takes one tile of one head's queries and cotangents. S and dP are computed transposed, so P and dS are the next
-// matmuls' operands straight from registers. Only dS also goes through shared memory, for dQ. A CTA has two consumer
-// warpgroups, and a third warpgroup in which one warp is the producer and two are dQ's writers.
+// The kernel is persistent and warp-specialised. A CTA has two consumer warpgroups, and a third warpgroup in which one
+// warp is the producer and two are dQ's writers.
 //
 // Who waits on whom:
 // - The producer tells the others each tile of keys, and refills a stage once every consumer warp has released it.
-// - Before its block of dQ, a consumer waits for the other's dS. There are two buffers of dS, and two sets of barriers
+// - Before its strips of dQ, a consumer waits for the other's dS. There are two buffers of dS, and two sets of barriers
 //   for them, so one consumer may run most of a step ahead, and do its softmax during the other's MMAs.
 // - A consumer waits for a free stage of dQ, and that stage's writer waits for both consumers to fill it.
 // - A writer waits for the CTA with the previous tile of keys to have added to the same tile of dQ (scheduler.cuh).
 #pragma once
 
-#include "sm90/attention/backward/gradients.cuh"
+#include "common/attention/backward/non_finite.cuh"
+#include "common/attention/backward/scheduler.cuh"
+#include "common/ptx/ordered_sum.cuh"
 #include "sm90/attention/backward/mainloop.cuh"
-#include "sm90/attention/backward/scheduler.cuh"
 
 namespace jbs::attention {
 
@@ -30,7 +29,7 @@ template <BackwardConfig C, Features F, class T>
 class AttentionBackward {
   static constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
   using Mainloop = BackwardMainloop<C, F, T>;
-  static constexpr int kRounds = DqBlocks<C, F>::kRounds;
+  static constexpr int kRounds = DqSums<C, F>::kRounds;
 
  public:
   using Shared = BackwardShared<C, F>;
@@ -45,6 +44,7 @@ class AttentionBackward {
       fence_barrier_init();
     }
     __syncthreads();
+    pdl_launch_dependents();
 
     if (const int group = warpgroup_index(); group == kConsumers) {
       shrink_registers<kProducerRegisters>();
@@ -74,13 +74,13 @@ class AttentionBackward {
       announcements.put(threadIdx.x % 32 == 0, work);
       if (!scheduler.is_work(work)) return;
       bool has_keys = false;
-      scheduler.for_each_step(work, [&](int query_tile, int head) __attribute__((always_inline)) {
+      scheduler.for_each_step(work, [&](Step step) __attribute__((always_inline)) {
         constexpr int kStatisticsBytes = sizeof(*inputs.statistics);
         queries.produce(
             2 * sizeof(SmemTile<C.queries, F.head_size>) + kStatisticsBytes, [&](auto& stage, Barrier& full) {
-              load(stage.queries, inputs.queries, head, query_tile * C.queries, work.sequence, full);
-              load(stage.cotangents, inputs.cotangents, head, query_tile * C.queries, work.sequence, full);
-              load_bytes<1>(&stage.statistics, &inputs.statistics[scheduler.query_tile_index(work, query_tile, head)],
+              load(stage.queries, inputs.queries, step.head, step.query_tile * C.queries, work.sequence, full);
+              load(stage.cotangents, inputs.cotangents, step.head, step.query_tile * C.queries, work.sequence, full);
+              load_bytes<1>(&stage.statistics, &inputs.statistics[scheduler.query_tile_index(work, step)],
                             kStatisticsBytes, full, CachePolicy::choose(false));
             });
         // The keys come after the first queries, since their one stage is the last to come free.
@@ -88,8 +88,8 @@ class AttentionBackward {
         has_keys = true;
         const int page = u32(work.sequence) % scheduler.problem.sizes.pages;
         keys.produce(sizeof(shared.keys), [&](auto& stage, Barrier& full) {
-          load(stage.keys, inputs.keys, work.kv_head, work.index * C.keys, page, full);
-          load(stage.values, inputs.values, work.kv_head, work.index * C.keys, page, full);
+          load(stage.keys, inputs.keys, scheduler.kv_head(work), work.index * C.keys, page, full);
+          load(stage.values, inputs.values, scheduler.kv_head(work), work.index * C.keys, page, full);
         });
       });
     }
@@ -110,13 +110,28 @@ class AttentionBackward {
   __forceinline__ static void write_dq(Shared& shared, const auto& scheduler, const DqSums<C, F>& dq, int writer) {
     typename Shared::Dq::Consumer partials{shared.dq, shared.dq_barriers};
     for_each_key_tile(shared, scheduler, [&](const KeyTile& work) __attribute__((always_inline)) {
-      scheduler.for_each_step(work, [&](int query_tile, int head) __attribute__((always_inline)) {
+      scheduler.for_each_step(work, [&](Step step) __attribute__((always_inline)) {
         static_for<kRounds>([&](int round) __attribute__((always_inline)) {
           if ((partials.cursor.stage + 1) % kDqWriters != writer) return partials.cursor.advance();
-          dq.add(partials, work, query_tile, scheduler.query_tile_index(work, query_tile, head) * kRounds + round);
+          add_partial(partials, dq, work, step, scheduler.query_tile_index(work, step) * kRounds + round);
         });
       });
     });
+  }
+
+  // Adds the next partial of a pipeline to sum number `index`, after those of all earlier tiles of keys.
+  __forceinline__ static void add_partial(auto& partials, const DqSums<C, F>& dq, const KeyTile& work, Step step,
+                                          u32 index) {
+    const bool is_leader = threadIdx.x % 32 == 0, is_first = work.is_first_at(step.query_tile);
+    if (is_leader && !is_first) acquire_for_bulk_stores(dq.semaphores[index], work.index);
+    __syncwarp();
+    const auto& partial = partials.acquire();
+    if (is_leader) {
+      store_or_add_floats(!is_first, &dq.sums[index], &partial, sizeof(partial));
+      wait_for_store_reads<0>();
+    }
+    partials.release_current();
+    if (is_leader) release_after_bulk_stores(dq.semaphores[index], work.index + 1);
   }
 
   template <class Out>
@@ -131,29 +146,29 @@ class AttentionBackward {
     for_each_key_tile(shared, scheduler, [&](const KeyTile& work) __attribute__((always_inline)) {
       // Prologue: find which queries see this thread's keys, and wait for the keys.
       Mainloop mainloop(shared.keys.payloads[0], consumer);
-      const Sequence sequence = problem.sequence(work.sequence);
-      const auto row = [&](int half) -> KeyRow {
-        const int key = work.index * C.keys + mainloop.first_key() + fragment_row() + 8 * half;
-        const u64 index = u64(work.sequence) * sizes.keys + min(key, sizes.keys - 1);
-        return {key, scheduler.queries_of(sequence, key), F.has_segments ? __ldg(&problem.key_segments[index]) : 0};
-      };
-      const KeyRow rows[] = {row(0), row(1)};
+      const auto& sums = mainloop.sums;
+      const KeyRow rows[] = {scheduler.key_row(work, sums.key(0)), scheduler.key_row(work, sums.key(1))};
       if (!work.is_empty()) {
         keys.acquire();
-        mainloop.clean_keys(sequence.keys - work.index * C.keys);
+        clean_keys<T>(shared.keys.payloads[0]);
+        finish_cleaning();
       }
 
-      scheduler.for_each_step(work, [&](int query_tile, int head) __attribute__((always_inline)) {
+      scheduler.for_each_step(work, [&](Step step) __attribute__((always_inline)) {
         // Issue S and dP, and compute P while dP runs.
         typename Mainloop::Softmax softmax;
-        softmax.load_segments(problem, work.sequence, query_tile * C.queries);
+        softmax.load_segments(problem, work.sequence, step.query_tile * C.queries);
         const auto& stage = queries.acquire();
         mainloop.start_scores(softmax, stage);
+        if (may_be_non_finite(stage.statistics)) {  // the MMAs may read either value, since P will be NaN or zero
+          clean_queries<T>(shared.queries.payloads[queries.cursor.stage]);
+          finish_cleaning();
+        }
         wait_for_mma_groups<F.has_soft_cap ? 0 : 1>();
         pin(softmax.scores);
         if constexpr (F.has_soft_cap) pin(softmax.gradients);
         softmax.exponentiate(sizes, stage.statistics);
-        softmax.mask(problem, rows, work.sequence, head, query_tile * C.queries);
+        softmax.mask(problem, rows, work.sequence, step.head, step.query_tile * C.queries);
         pin(softmax.scores);
 
         // Issue dV. While that runs, compute dS, and give it to the other consumer.
@@ -162,11 +177,15 @@ class AttentionBackward {
         wait_for_mma_groups<C.has_kv_gradients>();
         pin(softmax.gradients);
         softmax.differentiate(stage.statistics);
-        softmax.cast_ds();
         mainloop.store_ds(softmax, shared.ds[buffer]);
+        if (softmax.needs_mask_ds()) {  // before the first stores, a branch would keep them from overlapping dS
+          softmax.mask_ds();
+          mainloop.store_ds(softmax, shared.ds[buffer]);
+        }
+        fence_async_proxy();
         arrive_at(kDsBarriers + kConsumers * buffer + consumer, kConsumerThreads);
 
-        // Issue dK, and once the other consumer's dS is there too, dQ, whose blocks go to the writers.
+        // Issue dK, and once the other consumer's dS is there too, dQ, whose strips go to the writers.
         Accumulator<64> dq;
         const auto start_dq = [&](int round) __attribute__((always_inline)) {
           if (round == 0) sync_threads(kDsBarriers + kConsumers * buffer + 1 - consumer, kConsumerThreads);
@@ -174,9 +193,9 @@ class AttentionBackward {
         };
         const auto finish_dq = [&]() __attribute__((always_inline)) {
           pin(dq);
-          partials.write([&](DqPartial& partial) { partial.store(dq, consumer); });
+          partials.write([&](auto& partial) { partial.strips[threadIdx.x / 32].store(dq); });
         };
-        if constexpr (C.stages > 1) {  // dQ goes first, and is stored while dK runs
+        if constexpr (Shared::kQueryStages > 1) {  // dQ goes first, and is stored while dK runs
           static_assert(kRounds == 1);
           start_dq(0);
           mainloop.start_dk(softmax, stage);
@@ -198,18 +217,14 @@ class AttentionBackward {
         buffer ^= 1;
       });
       keys.release_current(!work.is_empty());
-
-      // Epilogue: store dK and dV, which are zeros for keys that no query sees.
-      if constexpr (C.has_kv_gradients) {
-        static_for<2>([&](int half) __attribute__((always_inline)) {
-          const int key = rows[half].key;
-          const u64 index = (u64(work.sequence) * sizes.keys + key) * F.kv_heads + work.kv_head;
-          const u64 offset = index * F.head_size + mainloop.first_channel();
-          store_row(dk + offset, key < sizes.keys, mainloop.dk, half, natural_scale(sizes));
-          store_row(dv + offset, key < sizes.keys, mainloop.dv, half, 1);
-        });
-      }
+      sums.store(sizes, work, dk, dv);
     });
+  }
+
+  // Waits until both consumers' MMAs can read what either has cleaned.
+  __forceinline__ static void finish_cleaning() {
+    fence_async_proxy();
+    sync_threads(kCleanKeysBarrier, kConsumerThreads);
   }
 };
 
