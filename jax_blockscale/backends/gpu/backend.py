@@ -61,7 +61,7 @@ class GpuBackend(abc.ABC):
         return lambda: self.launch(moe.combine(rows, row_indices, weights, dtype))[0]
 
     def plan_attention_backward(self, problem: AttentionBackward) -> AttentionBackwardKernel | Unsupported:
-        return Unsupported("only sm90 has a backward kernel for attention")
+        return Unsupported("only NVIDIA GPUs have a backward kernel for attention")
 
     def plan_append(
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None

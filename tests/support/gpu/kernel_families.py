@@ -234,7 +234,7 @@ FAMILIES = {
         "mxfp8_recipe": training("mxfp8"),
         "ragged_fp8": ragged("fp8_1x128", "mxfp4", split_k=1),
     },
-    "sm80": _EVERYWHERE | _DGRADS,
+    "sm80": _EVERYWHERE | _DGRADS | {"prefill_gradient": prefill_gradient},
     "sm100": _BLOCK_SCALED,
     "sm120": _BLOCK_SCALED,
 }

@@ -34,7 +34,7 @@ enum NamedBarrier {
   kSplitKBarriers = 1,        // 1 to 4, in sm90's matmul: for the warpgroups that hold partials of the same results
   kPingPongBarriers = 1,      // from 1, in sm90's attention: each consumer's, for its turn at the tensor cores
   kDsBarriers = 1,            // 1 to 4, in sm90's attention backward: each consumer's, for each buffer of dS
-  kCleanKeysBarrier = 5,      // in the same kernel: both consumers', for the keys that they have cleaned
+  kCleanKeysBarrier = 5,      // in the same kernel: both consumers', for the keys or queries that they have cleaned
   kWriterBarriers = 5,        // 5 to 12, in any matmul: for the teams of an epilogue's writers
   kTransposeBarriers = 13,    // 13 to 15, in sm90's matmul: each consumer's, for transposing its accumulators
 };

@@ -1,6 +1,7 @@
 """Defines the B200's back end: block-scaled tensor cores for the pairs that they take, and `sm80` for all else."""
 
 import dataclasses
+from typing import Any
 
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends.activations import packed_activations
@@ -10,9 +11,15 @@ from jax_blockscale.backends.cuda.sm100.matmul import codegen, heuristics
 from jax_blockscale.backends.cuda.sm100.matmul.config import OperandFormats
 from jax_blockscale.backends.gpu.backend import CANNOT_QUANTIZE, GpuMatmul
 from jax_blockscale.backends.gpu.kernel import Kernel
-from jax_blockscale.backends.interface import AttentionKernel, MatmulArrays, MatmulProblem, Unsupported
+from jax_blockscale.backends.interface import (
+    AttentionBackwardKernel,
+    AttentionKernel,
+    MatmulArrays,
+    MatmulProblem,
+    Unsupported,
+)
 from jax_blockscale.formats import Format
-from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions, AttentionOutput
+from jax_blockscale.problems.attention import AttentionBackward, AttentionOperands, AttentionOptions
 
 _BORROWED = {"borrowed_from": Sm80.name}  # what `explain` shows of a kernel that is `sm80`'s
 
@@ -61,16 +68,20 @@ class Sm100(Sm80):
         kernel = super().plan_attention(operands, options)
         return kernel if isinstance(kernel, Unsupported) else _BorrowedAttention(kernel)
 
+    def plan_attention_backward(self, problem: AttentionBackward) -> AttentionBackwardKernel | Unsupported:
+        kernel = super().plan_attention_backward(problem)
+        return kernel if isinstance(kernel, Unsupported) else _BorrowedAttention(kernel)
+
 
 @dataclasses.dataclass(frozen=True)
 class _BorrowedAttention:
     """A `_BorrowedAttention` is an `sm80` attention kernel whose `config` says that it is borrowed."""
 
-    kernel: AttentionKernel
+    kernel: Any  # an `AttentionKernel` or an `AttentionBackwardKernel`
 
     @property
     def config(self) -> dict[str, object]:
         return {**_BORROWED, **self.kernel.config}
 
-    def __call__(self) -> AttentionOutput:
-        return self.kernel()
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.kernel(*arguments, **keywords)

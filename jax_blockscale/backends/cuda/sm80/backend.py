@@ -5,14 +5,15 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.backend import CudaBackend
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm80.attention import flash
+from jax_blockscale.backends.cuda.sm80.attention import backward, flash
 from jax_blockscale.backends.cuda.sm80.matmul import codegen, cost, epilogue
 from jax_blockscale.backends.gpu.attention.codegen import Problem
 from jax_blockscale.backends.gpu.backend import CANNOT_QUANTIZE, GpuMatmul
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16, with_whole_vectors
-from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem, Unsupported
+from jax_blockscale.backends.interface import AttentionBackwardKernel, MatmulArrays, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
+from jax_blockscale.problems.attention import AttentionBackward
 
 
 class Sm80(CudaBackend):
@@ -59,3 +60,6 @@ class Sm80(CudaBackend):
 
     def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:
         return flash.choose(problem, gpu)
+
+    def plan_attention_backward(self, problem: AttentionBackward) -> AttentionBackwardKernel | Unsupported:
+        return backward.plan(self, problem, self.gpu)
