@@ -16,7 +16,7 @@ from benchmarks.harness import report, timing
 from benchmarks.workloads.random_arrays import normal
 
 WIDTH, HIDDEN, M_VALUES = 4096, 14336, (512, 4096)  # Llama-3-8B's gated layer
-FORMATS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8", "fp8_128x128")
+FORMATS = ("mxfp4", "nvfp4", "mxfp6", "mxfp8", "fp8_128x128", "fp8_row", "fp8_1x128")
 EXPERTS, EXPERT_WIDTH, TOP_K, TOKENS = 32, 2880, 4, 2048  # gpt-oss-20b's layer of experts
 
 Call = tuple[Callable[..., Any], *tuple[Any, ...]]  # a function, and then its arguments
@@ -27,6 +27,13 @@ def weight(seed: int, shape: tuple[int, ...], format: str | None = None) -> Any:
     """Returns a `[..., K, N]` weight: prepared in `format`, or bfloat16 without one."""
     w = normal(seed, shape) * shape[-2] ** -0.5
     return jbs.prepare(jbs.quantize(w, format, axis=-2)) if format else w
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def fused_nvfp4(shape: tuple[int, int], is_interleaved: bool) -> jbs.QuantizedArray:
+    """Returns a prepared `[K, N]` weight whose two halves have tensor scales of their own."""
+    halves = [jbs.quantize(weight(seed, (shape[0], shape[1] // 2)) / seed, "nvfp4", axis=0) for seed in (1, 3)]
+    return jbs.prepare(jbs.interleave(*halves) if is_interleaved else jbs.concatenate(halves, axis=1))
 
 
 def measure(calls: Mapping[str, Call]) -> dict[str, Any]:
@@ -59,6 +66,11 @@ def dgrad(cotangent: jax.Array, w: Any) -> Any:
     return jax.vjp(lambda x: x @ w, jnp.zeros((len(cotangent), w.shape[0]), cotangent.dtype))[1](cotangent)
 
 
+def rounding_dgrad(cotangent: jax.Array, w: Any) -> Any:
+    with jax.default_matmul_precision("BF16_BF16_F32"):
+        return dgrad(cotangent, w)
+
+
 def expanded_dgrad(cotangent: jax.Array, w: jbs.QuantizedArray) -> jax.Array:
     return cotangent @ jbs.dequantize(w, jnp.bfloat16).T
 
@@ -66,10 +78,16 @@ def expanded_dgrad(cotangent: jax.Array, w: jbs.QuantizedArray) -> jax.Array:
 def dgrad_alone(m: int) -> dict[str, Any]:
     cotangent, shape = normal(0, (m, 2 * HIDDEN)), (WIDTH, 2 * HIDDEN)
     calls: dict[str, Call] = {name: (dgrad, cotangent, weight(1, shape, name)) for name in FORMATS}
+    interleaved, wide = fused_nvfp4(shape, True), cotangent.astype(jnp.float32)
     return measure(
         {
             "XLA bf16": (dgrad, cotangent, weight(1, shape)),
             **calls,
+            "nvfp4, two joined": (dgrad, cotangent, fused_nvfp4(shape, False)),
+            "nvfp4, two interleaved": (dgrad, cotangent, interleaved),
+            "nvfp4, two interleaved, `BF16_BF16_F32`": (rounding_dgrad, cotangent, interleaved),
+            "fp8_row, `BF16_BF16_F32`": (rounding_dgrad, *calls["fp8_row"][1:]),
+            "nvfp4, float32 cotangent": (dgrad, wide, calls["nvfp4"][2]),
             "mxfp4, dequantized first": (expanded_dgrad, *calls["mxfp4"][1:]),
         }
     )

@@ -15,7 +15,6 @@ from jax_blockscale.backends.gpu.attention import codegen
 from jax_blockscale.backends.gpu.backend import GpuBackend
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel
 from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
-from jax_blockscale.backends.gpu.matmul import multipliers
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
@@ -71,7 +70,7 @@ class CudaBackend(GpuBackend):
         return compiler.unavailable() or compiler.unsupported_reason(self.architecture)
 
     def dgrad_unsupported_reason(self, problem: MatmulProblem) -> str | None:
-        return multipliers.unsupported_reason(problem)
+        return None
 
     def plan_matmul(self, problem: MatmulProblem) -> MatmulKernel | Unsupported:
         rows = problem.batch * problem.m if problem.is_m_grouped else 0

@@ -15,9 +15,15 @@ from jax_blockscale.backends.cuda.sm80.matmul import candidates as sm80_candidat
 from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats as Sm80Formats
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.matmul import cost
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.matmul.operands import MatmulOperands
+from jax_blockscale.ops.matmul.primitive import bind_matmul
+from jax_blockscale.precision import Precision
+from support.dgrad_weights import mixed_weight, nan_for_infinity
 from support.gpu import kernel_variants
 from support.gpu.cards import CARDS, RTX_3090
-from support.gpu.kernel_variants import forced, forced_ragged
+from support.gpu.kernel_variants import forced_ragged
 from support.gpu.sm90_variants import DGRAD_PAIRS
 from support.marks import NEEDS, on
 from support.operands import abstract, abstract_weight, host_normal, normal, random_weight
@@ -31,6 +37,12 @@ ROWS, EXPERTS = int(SIZES.sum()) + 5, len(SIZES) - 2
 
 
 on_gpus = pytest.mark.parametrize("backend", [on("sm90"), on("sm80")])
+
+
+def forced(config, cotangent, w, out_dtype=jnp.bfloat16, backend=None, precision=Precision.DEFAULT):
+    """Runs a dense dgrad on the kernel of `config`. `matmul` would refuse a weight that is blocked along N."""
+    options = MatmulOptions(None, backend or kernel_variants.backend_of(config), config, precision=precision)
+    return bind_matmul(MatmulOperands(cotangent, w, None, options), (), Program.cast(np.dtype(out_dtype)))[0]
 
 
 def configs(backend, pair, is_ragged, card=RTX_3090):
@@ -89,8 +101,15 @@ def test_no_spills(monkeypatch, backend, pair, shape):
     assert_no_spills(monkeypatch, backend, pair, shape, is_ragged=False)
 
 
+def ragged_tier(backend, index):
+    """Returns a ragged kernel's marks. Those of `sm80` compile slowly, and its dense ones have the same decoders."""
+    if backend == "sm80":
+        return pytest.mark.slow if index == 0 else pytest.mark.thorough
+    return () if index == 0 else pytest.mark.slow
+
+
 @pytest.mark.nvrtc
-@kernels(True, lambda backend, index: () if (backend, index) == ("sm90", 0) else pytest.mark.slow)
+@kernels(True, ragged_tier)
 def test_no_spills_in_ragged_kernels(monkeypatch, backend, pair, shape):
     assert_no_spills(monkeypatch, backend, pair, shape, is_ragged=True)
 
@@ -106,40 +125,31 @@ def test_every_size_has_a_kernel(rng):
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
-    ("format", "dtype", "precision", "reason"),
-    [
-        ("nvfp4", "bfloat16", None, None),
-        ("mxfp4", "float16", "highest", None),
-        ("fp8_row", "float32", "BF16_BF16_F32", None),
-        ("nvfp4", "float32", None, "a float32 cotangent needs more bits"),
-        ("fp8_128x128", "bfloat16", "highest", 'precision="highest" needs more bits'),
-    ],
+    ("format", "dtype", "precision"),
+    [("mxfp4", "float16", "highest"), ("fp8_row", "float32", "BF16_BF16_F32"), ("nvfp4", "float32", None)],
 )
-def test_explain_lists_the_kernel_or_says_why_not(monkeypatch, format, dtype, precision, reason):
+def test_explain_lists_the_kernel(monkeypatch, format, dtype, precision):
     monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
     gradient = jax.grad(lambda x, w: jbs.matmul(x, w, precision=precision).sum())
     x, w = abstract(16, 256, dtype=dtype), abstract_weight(format, 256, 128, target="sm90")
-    _, dgrad, *others = jbs.explain(gradient, x, w, target="sm90")
-    if reason is None:
-        assert (dgrad.implementation, dgrad.config["dgrad"], dgrad.config["prepared"], others) == (
-            "sm90",
-            True,
-            True,
-            [],
-        )
-    else:
-        assert (dgrad.implementation, [report.op for report in others]) == ("reference", ["dequantize"])
-        assert reason in dgrad.config["reason"]
+    _, dgrad = jbs.explain(gradient, x, w, target="sm90")
+    assert (dgrad.implementation, dgrad.config["dgrad"], dgrad.config["prepared"]) == ("sm90", True, True)
 
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
-    ("card", "m", "implementation"), [(CARDS[0], 256, "sm80"), (CARDS[0], 257, "reference"), (RTX_3090, 4096, "sm80")]
+    ("card", "m", "format", "implementation"),
+    [
+        (CARDS[0], 512, "mxfp4", "sm80"),
+        (CARDS[0], 513, "mxfp4", "reference"),
+        (CARDS[0], 4096, "nvfp4", "sm80"),
+        (RTX_3090, 4096, "mxfp4", "sm80"),
+    ],
 )
-def test_sm80_leaves_a_large_m_to_xla_on_fast_tensor_cores(monkeypatch, card, m, implementation):
+def test_sm80_leaves_a_large_m_to_xla_on_fast_tensor_cores(monkeypatch, card, m, format, implementation):
     monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
     monkeypatch.setattr(cuda_backend, "local_gpu", lambda: card)
-    gradient, w = jax.grad(lambda x, w: (x @ w).sum()), abstract_weight("mxfp4", 256, 128, target="sm80")
+    gradient, w = jax.grad(lambda x, w: (x @ w).sum()), abstract_weight(format, 256, 128, target="sm80")
     assert jbs.explain(gradient, abstract(m, 256), w, target="sm80")[1].implementation == implementation
 
 
@@ -150,42 +160,49 @@ def transposed(w, backend):
     return jax.device_put(prepared.mT, jax.devices()[0])
 
 
-def is_exact(format):
-    """Says whether the kernel decodes any weight of this format with no rounding."""
-    return format.startswith("mx")
-
-
 @kernels(False, lambda backend, _: NEEDS[backend])
 def test_every_tile_shape(rng, backend, pair, shape):
     every = configs(backend, pair, is_ragged=False)[shape]
     rows = every[0].block_m + 10
-    cotangent, w = normal(rng, 2, rows, N, dtype=jnp.dtype(pair.x_type)), random_weight(rng, pair.format, 2, K, N)
-    expected, w = oracle.Product(cotangent, oracle.values(w).mT, is_tight=is_exact(pair.format)), transposed(w, backend)
+    cotangent, w = normal(rng, 2, rows, N, dtype=jnp.dtype(pair.x_type)), mixed_weight(rng, pair.format, 2, K, N)
+    expected, w = oracle.Product(cotangent, nan_for_infinity(w).mT), transposed(w, backend)
     for config in dict.fromkeys(every):
         expected.assert_is(forced(config, cotangent, w, out_dtype=jnp.float32), config)
 
 
 @kernels(True, lambda backend, _: NEEDS[backend])
 def test_every_ragged_tile_shape(rng, backend, pair, shape):
-    cotangent, w = normal(rng, ROWS, N, dtype=jnp.dtype(pair.x_type)), random_weight(rng, pair.format, EXPERTS, K, N)
-    expected = oracle.RaggedProduct(cotangent, oracle.values(w).mT, SIZES, offset=1, is_tight=is_exact(pair.format))
+    cotangent, w = normal(rng, ROWS, N, dtype=jnp.dtype(pair.x_type)), mixed_weight(rng, pair.format, EXPERTS, K, N)
+    expected = oracle.RaggedProduct(cotangent, nan_for_infinity(w).mT, SIZES, offset=1)
     for config in dict.fromkeys(configs(backend, pair, is_ragged=True)[shape]):
         expected.assert_is(forced_ragged(config, cotangent, transposed(w, backend), SIZES, offset=1), config)
 
 
-def as_decoded(w, backend):
+def as_decoded(w, backend, precision=Precision.DEFAULT):
     """Returns each value of a weight as the kernel decodes it, by taking the identity as the cotangent."""
-    identity = jnp.asarray(np.eye(w.shape[-1], dtype=jnp.bfloat16))
-    return oracle.values(forced(None, identity, transposed(w, backend), out_dtype=jnp.float32, backend=backend)).mT
+    identity = np.broadcast_to(np.eye(w.shape[-1], dtype=jnp.bfloat16), (*w.shape[:-2], w.shape[-1], w.shape[-1]))
+    return oracle.values(
+        forced(None, jnp.asarray(identity), transposed(w, backend), jnp.float32, backend, precision)
+    ).mT
 
 
 @on_gpus
 @pytest.mark.parametrize("format", oracle.FORMATS)
-def test_each_value_is_rounded_at_most_once(rng, backend, format):
+def test_each_value_is_exact_or_has_two_terms(rng, backend, format):
+    w = mixed_weight(rng, format, 4, K, 200)
+    expected = nan_for_infinity(w) + 0 * nan_for_infinity(w).sum(-1, keepdims=True)  # the identity's zeros spread NaN
+    # Two terms are within 2^-17 of a scale, and two more within 2^-16 of a code times those.
+    tolerance = 0 if format in oracle.MX else 2.0**-17 + 2.0**-16
+    np.testing.assert_allclose(as_decoded(w, backend), expected, rtol=tolerance, atol=0)
+
+
+@on_gpus
+@pytest.mark.parametrize("format", ["nvfp4", "fp8_row"])
+def test_a_precision_of_bfloat16_rounds_each_value_once(rng, backend, format):
     w = random_weight(rng, format, K, 200)
-    # Rounding to bfloat16 moves a value by up to 2^-8 of it, and the two terms of its scale add two errors of 2^-15.
-    tolerance = 0 if is_exact(format) else 2.0**-8 + 2.0**-14
-    np.testing.assert_allclose(as_decoded(w, backend), oracle.values(w), rtol=tolerance, atol=0)
+    decoded = as_decoded(w, backend, Precision.BFLOAT16)
+    np.testing.assert_array_equal(decoded, decoded.astype(jnp.bfloat16).astype(np.float64))
+    np.testing.assert_allclose(decoded, oracle.values(w), rtol=2.0**-8 + 2.0**-15, atol=0)
 
 
 @on_gpus

@@ -75,11 +75,7 @@ class DgradPair(Pair):
         return dataclasses.replace(super().formats, is_dgrad=True)
 
 
-# The kernel takes wider cotangents only with MX weights, which it decodes exactly.
-DGRAD_PAIRS = [
-    *(DgradPair("bfloat16", format) for format in oracle.FORMATS),
-    *(DgradPair("float32", format) for format in oracle.FORMATS if format.startswith("mx")),
-]
+DGRAD_PAIRS = [DgradPair(x_type, format) for x_type in ("bfloat16", "float32") for format in oracle.FORMATS]
 FP4_PAIRS = [Pair("bfloat16", format) for format in oracle.FP4]
 # One pair for each mainloop and decoder. MX activations share those of `fp8_row`, once their scales are folded.
 PAIRS = list(

@@ -14,6 +14,7 @@ struct DgradRows {
   };
 
   const Multipliers* multipliers;  // [matrices, groups, tiles of K]
+  const bool* is_irregular;        // [matrices]; common/format/decode_transposed.cuh defines the term
   Shape shape;
 
   // Returns a tile's index among all the matrices', which fits in 32 bits on any card.

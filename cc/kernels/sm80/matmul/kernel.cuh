@@ -74,11 +74,16 @@ class Matmul {
                                        subtile);
     during_first_loads();
 
-    // Run the mainloop of the smallest `tile_m` that holds the tile's rows.
+    // Run the mainloop of the smallest `tile_m` that holds the tile's rows. A dgrad's mainloop chooses for itself.
     Accumulator<C.block_m> acc[C.wg_n_tiles];
-    dispatch_tile_m<C>(tile_m_index_for<C>(subtile.work.end_m - subtile.work.first_m), acc,
-                       [&](auto, auto& tile_acc)
-                           __attribute__((always_inline)) { Mainloop::multiply(loader, pipeline, subtile, tile_acc); });
+    if constexpr (requires { Mainloop::kDispatchesTileM; }) {
+      Mainloop::multiply(loader, pipeline, subtile, acc);
+    } else {
+      dispatch_tile_m<C>(tile_m_index_for<C>(subtile.work.end_m - subtile.work.first_m), acc,
+                         [&](auto, auto& tile_acc) __attribute__((always_inline)) {
+                           Mainloop::multiply(loader, pipeline, subtile, tile_acc);
+                         });
+    }
 
     // Drain: the loads past the end of K still write zeros, and must land before shared memory is used again.
     wait_for_copy_groups<0>();

@@ -47,21 +47,6 @@ struct Loader {
   using Stage = Conditional<kHasScales || kIsDgrad, ScaledTiles, Tiles>;
   using Stages = Stage[C.stages];
 
-  // Returns a function of a stage and of a weight tile's place in it, which gives what this thread decodes of that
-  // tile. The whole warp must call both.
-  static auto tile_reader() {
-    if constexpr (kIsDgrad) {
-      return [decoder = Decoder()](const Stage& stage, int n_tile, int k_tile) {
-        const auto& multipliers = *reinterpret_cast<const Multipliers*>(stage.scales[n_tile][k_tile]);
-        return decoder.load_fragment(stage.weights[n_tile][k_tile], multipliers);
-      };
-    } else {
-      return [](const Stage& stage, int n_tile, int k_tile) {
-        return stage.weights[n_tile][k_tile].load_fragment(warpgroup_thread());
-      };
-    }
-  }
-
   Activations x;
   const Tile* tiles;
   int x_tiles;  // x's tiles along K; a weight may have one more, which is padding

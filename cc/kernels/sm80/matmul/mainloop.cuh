@@ -26,15 +26,14 @@ class Mainloop {
                                        Accumulator<kTileM> (&acc)[C.wg_n_tiles]) {
     const int first_tile = subtile.wg_n * C.wg_n_tiles;
     static_for<C.wg_n_tiles>([&](int tile) { acc[tile] = {}; });
-    const auto read_tile = Loader::tile_reader();
 #pragma unroll 1
     for (int step = 0; step < pipeline.steps(); ++step) {
       // Wait for the stage, and read its packed weights into registers.
       Stage& stage = pipeline.acquire();
-      decltype(read_tile(stage, 0, 0)) packed[C.wg_k_tiles][C.wg_n_tiles];
+      typename Decoder::Tile::PackedFragment packed[C.wg_k_tiles][C.wg_n_tiles];
       static_for<C.wg_k_tiles * C.wg_n_tiles>([&](int i) {
         const int k_tile = i / C.wg_n_tiles, tile = i % C.wg_n_tiles;
-        packed[k_tile][tile] = read_tile(stage, first_tile + tile, k_tile);
+        packed[k_tile][tile] = stage.weights[first_tile + tile][k_tile].load_fragment(warpgroup_thread());
       });
 
       // Start the loads into the stage that the previous step used.

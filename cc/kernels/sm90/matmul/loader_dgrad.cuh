@@ -14,7 +14,7 @@ struct DgradLoader {
 
   using Decoder = Decoder_;
   using Tile = typename Decoder::Tile;
-  using Forward = Loader<C, Decoder, kTerms_, Scaling::kNone, Scaling::kRow, false>;
+  using Forward = Loader<C, Decoder, kTerms_, Scaling::kNone, Scaling::kRow, false, false>;
   static constexpr int kTerms = kTerms_, kMultiplierSets = kHasGroups ? C.block_n_tiles() : 1;
 
   struct Stage {
@@ -24,17 +24,15 @@ struct DgradLoader {
   };
   using Pipeline = TmaPipeline<Stage, C.stages, 1>;
 
-  // The mainloop reads a stage through the next three functions, as it does with `Loader`.
+  // The mainloop reads a stage through the next three functions.
   static const u8* activations(const Stage& stage, int tile_m, int wg_k) {
     return Forward::activations(stage, tile_m, wg_k);
   }
-  static constexpr int activation_offset(int tile_m, int k_tile, int slice, int term) {
-    return Forward::activation_offset(tile_m, k_tile, slice, term);
+  static constexpr int activation_offset(int tile_m, int slice, int term) {
+    return Forward::activation_offset(tile_m, /*k_tile=*/0, slice, term);
   }
-  static auto tile_reader() {
-    return [decoder = Decoder()](const Stage& stage, int n_tile, int k_tile) {
-      return decoder.load_fragment(stage.weights[k_tile][n_tile], stage.multipliers[k_tile][kHasGroups ? n_tile : 0]);
-    };
+  static const Multipliers& multipliers(const Stage& stage, int n_tile, int k_tile) {
+    return stage.multipliers[k_tile][kHasGroups ? n_tile : 0];
   }
 
   const TensorMap* x;  // one map for each `tile_m`

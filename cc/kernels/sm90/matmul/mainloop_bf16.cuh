@@ -1,5 +1,5 @@
 // `Bf16Mainloop` multiplies bfloat16 activations by weights whose block scales fit in bfloat16. The decoder applies
-// those scales, so one set of accumulators runs through all of K. With loader_dgrad.cuh, it is a dgrad's mainloop too.
+// those scales, so one set of accumulators runs through all of K.
 //
 // A consumer waits for the producer to fill each stage, and decodes its next weights in registers while its previous
 // group of MMAs runs. It releases a stage once the MMAs that read it have retired, which is early in the next step.

@@ -61,8 +61,9 @@ def declare_dgrad_weight(parameters: Parameters, p: MatmulProblem, w: DgradWeigh
     groups = formats.w_spec.blocks(p.n) if has_groups(formats.w_spec) else 1
     tiles = parameters.operand(w.tiles, (p.matrices, p.k_tiles, row_tiles, formats.tile_bytes))
     multipliers = parameters.operand(w.multipliers, (p.matrices, groups, p.k_tiles * TILE_N))
+    is_irregular = parameters.operand(w.is_irregular, (p.matrices,))
     shape = parameters.struct("DgradRows::Shape", row_tiles=row_tiles, groups=groups)
-    return f"(const Decoder::Tile*){tiles}", f"{{(const Multipliers*){multipliers}, {shape}}}"
+    return f"(const Decoder::Tile*){tiles}", f"{{(const Multipliers*){multipliers}, {is_irregular}, {shape}}}"
 
 
 def declare_unaligned_segments(parameters: Parameters, p: MatmulProblem, groups: Groups | Segments | None) -> str:

@@ -13,7 +13,7 @@ from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Format, Scale, Spec
-from jax_blockscale.precision import nearest_bfloat16
+from jax_blockscale.precision import Precision, nearest_bfloat16
 
 GROUP_K = 128  # the length of a scale group: the values along K that share a float32 scale
 _BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale.FLOAT32: "UnscaledDecoder"}
@@ -28,13 +28,17 @@ class OperandFormats:
     terms: int = 1  # bfloat16 values that add up to one activation. Two hold a float16, and 16 bits of a float32
     is_dgrad: bool = False  # the weight is blocked along N
     w_is_transposed: bool = dataclasses.field(default=False, kw_only=True)  # a plain weight's rows run along K
+    rounds_w: bool = dataclasses.field(default=False, kw_only=True)  # a dgrad may round the weight to bfloat16
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
         is_split = problem.x_format is None and problem.x_type != jnp.bfloat16
         format, terms = None if problem.is_plain else problem.format, 2 if is_split else 1
         w_is_transposed = problem.is_plain and problem.w_is_transposed
-        return cls(format, problem.x_format, terms, problem.is_dgrad, w_is_transposed=w_is_transposed)
+        rounds_w = problem.is_dgrad and problem.options.precision is Precision.BFLOAT16
+        return cls(
+            format, problem.x_format, terms, problem.is_dgrad, w_is_transposed=w_is_transposed, rounds_w=rounds_w
+        )
 
     @property
     def is_plain(self) -> bool:
@@ -57,7 +61,7 @@ class OperandFormats:
             return f"PlainDecoder<{int(self.w_is_transposed)}>"
         element = cpp.encoding(self.w_spec.element)
         forward = f"{_BFLOAT16_DECODERS[self.w_spec.scale]}<{element}>"
-        return f"TransposedDecoder<{forward}, {element}>" if self.is_dgrad else forward
+        return f"TransposedDecoder<{forward}, {element}, {int(self.rounds_w)}>" if self.is_dgrad else forward
 
     @property
     def tile_bytes(self) -> int:

@@ -122,6 +122,8 @@ class _Declarations:
         header, loader, loop = "mainloop", f"Loader<C, Decoder, {x_loader}, {scales}>", "Mainloop"
         if formats.is_plain:
             header, loader, loop = "mainloop_plain", "PlainLoader<C, Decoder>", "PlainMainloop"
+        elif formats.is_dgrad:
+            header, loop = "mainloop_dgrad", "DgradMainloop"
         preamble = f"""using namespace {namespace};
 {functor.source(self._problem.epilogue.program)}
 constexpr Tiling C{cpp.from_fields(c, codegen.TILING_FIELDS)};

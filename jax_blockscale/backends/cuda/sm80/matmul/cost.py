@@ -6,13 +6,16 @@ The constants are a fit to kernel times on an H200. Other cards differ only by t
 import math
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.matmul.candidates import candidates
 from jax_blockscale.backends.cuda.sm80.matmul.config import Config, OperandFormats
 from jax_blockscale.backends.gpu.matmul.config import FRAGMENT_M
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import Format
+from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.precision import Precision
 
 
 class _Rates(NamedTuple):
@@ -36,12 +39,16 @@ _REDUCE_SPLITS = 2700.0  # the fixed cycles of the kernel that adds split-K part
 _OVERLAP = 4
 # On a data centre's cards, this kernel has about half of XLA's speed at large M. Above this M, a dgrad would lose more
 # by that than dequantizing the weight costs.
-_DGRAD_MAX_M = 256
+_DGRAD_MAX_M = 512
 
 
 def is_dequantizing_faster(problem: MatmulProblem, gpu: Gpu) -> bool:
     """Says whether a dgrad takes longer in the kernel than in XLA, on a weight that is dequantized for it."""
-    return gpu.capability in _RATES and not problem.is_m_grouped and problem.m > _DGRAD_MAX_M
+    precision = problem.options.precision
+    # XLA is faster only in bfloat16, which holds MX values exactly, and would round any others.
+    is_exact = SPECS[problem.format].is_mx and problem.x_type == jnp.bfloat16 and precision is Precision.DEFAULT
+    may_use_bfloat16 = is_exact or precision is Precision.BFLOAT16
+    return may_use_bfloat16 and gpu.capability in _RATES and not problem.is_m_grouped and problem.m > _DGRAD_MAX_M
 
 
 def choose(problem: MatmulProblem, gpu: Gpu) -> Config:

@@ -75,7 +75,7 @@ using namespace sm90;
 constexpr Config C{{{cpp.from_fields(c, _TILING_FIELDS)}, {cpp.from_fields(c, _OPTION_FIELDS)}}};
 using Decoder = {formats.decoder};
 using Load = {loader.object.type};
-using Loop = {f"GroupedMainloop<C, {mainloop}, Load>" if c.is_ragged else f"{mainloop}<C, Load>"};
+using Loop = {f"GroupedMainloop<C, {mainloop}, Load>" if c.is_ragged and not p.is_dgrad else f"{mainloop}<C, Load>"};
 using Bias = {codegen.bias_type(p)};
 using Readers = {readers.type};
 using Writers = {writers.type};
@@ -107,6 +107,8 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});"""
 
 def _mainloop(formats: OperandFormats, config: Config) -> tuple[str, str]:
     """Returns the header and the name of the mainloop."""
+    if formats.is_dgrad:
+        return "sm90/matmul/mainloop_dgrad.cuh", "DgradMainloop"
     if not config.swap_ab:
         return "sm90/matmul/mainloop_fp8_blockwise.cuh", "Fp8BlockwiseMainloop"
     if formats.promotes:
