@@ -73,7 +73,8 @@ struct PlainLoader {
   __forceinline__ void load_ragged(typename Pipeline::Producer& pipeline, const Problem& problem,
                                    const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.m_blocks == 1);
-    const int tile_m_index = tile_m_index_for<C>(work.end_m - work.first_m), x_batch = work.batch * problem.x_is_batched;
+    const int tile_m_index = tile_m_index_for<C>(work.end_m - work.first_m),
+              x_batch = work.batch * problem.x_is_batched;
     const int bytes = tile_m_at<C>(tile_m_index) * C.block_k_tiles() * kSwizzleBytes + sizeof(Stage::weights);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
