@@ -91,7 +91,7 @@ def weight_gradient(rng, backend):
 
 
 def training(recipe):
-    """Returns the family of a ragged layer's three matmuls, each of which quantizes both its operands."""
+    """Returns the family of a ragged layer's three matmuls, under a `recipe` or on plain experts."""
 
     def make(rng, backend):
         def passes(x, w):
@@ -207,16 +207,17 @@ _BLOCK_SCALED = {
     "nvfp4_split": matmul("nvfp4", "nvfp4", 19, split_k=3),
     "ragged": ragged("mxfp4", "mxfp4"),
 }
-_DGRADS = {
+_GRADIENTS = {
     "dgrad": dgrad("nvfp4", 251),
     "dgrad_float_scales": dgrad("fp8_1x128", 19),
     "ragged_dgrad": dgrad("mxfp4", int(_GROUPS.sum()) + 5, _GROUPS),
+    "plain_experts": training(None),
 }
 FAMILIES = {
     "cpu": _EVERYWHERE | {"integers": matmul("mxint8", "mxfp4", 19, quantizes=True)},
     "sm90": {
         **_EVERYWHERE,
-        **_DGRADS,
+        **_GRADIENTS,
         "warpgroups_split": hopper_tile(_FP4, lambda c: c.warpgroups_k == 4 and c.block_m == 32 and c.split_k == 1),
         "staged": hopper_tile(_FP4, lambda c: c.tma_store and c.wg_n_tiles == 2, _gelu_and_residual),
         "transposed_result": hopper_tile(_FP4, lambda c: c.persistent, lambda y, _: y.mT),
@@ -234,7 +235,7 @@ FAMILIES = {
         "mxfp8_recipe": training("mxfp8"),
         "ragged_fp8": ragged("fp8_1x128", "mxfp4", split_k=1),
     },
-    "sm80": _EVERYWHERE | _DGRADS | {"prefill_gradient": prefill_gradient},
+    "sm80": _EVERYWHERE | _GRADIENTS | {"prefill_gradient": prefill_gradient},
     "sm100": _BLOCK_SCALED,
     "sm120": _BLOCK_SCALED,
 }
