@@ -45,6 +45,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.intercept $(ARGS)
 	$(BIN)/python -m benchmarks.tracing $(ARGS)
 	$(BIN)/python -m benchmarks.training $(ARGS)
+	$(BIN)/python -m benchmarks.plain_experts $(ARGS)
 	$(BIN)/python -m benchmarks.frozen $(ARGS)
 	$(BIN)/python -m benchmarks.lora $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
