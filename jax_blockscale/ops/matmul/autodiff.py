@@ -132,7 +132,7 @@ def _tangent(
 
 
 def _derivative_options(operands: MatmulOperands) -> Any:
-    return replace(operands.options, input_format=None, split_k=None, config=None)
+    return replace(operands.options, input_format=None, weight_format=None, split_k=None, config=None)
 
 
 def _x_as_multiplied(operands: MatmulOperands) -> Any:

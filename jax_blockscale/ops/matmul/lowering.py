@@ -199,7 +199,7 @@ def _expanded_dgrad(operands: MatmulOperands, site: Site) -> jax.Array:
 
 
 def _run_kernel(backend: Backend, plan: _Plan, operands: MatmulOperands, epilogue: _Epilogue, site: Site) -> Any:
-    config: dict[str, Any] = {"x": describe(operands.x), "w": describe(operands.w)}
+    config: dict[str, Any] = {"x": describe(operands.x), "w": describe(operands.w), "prepared": False}
     config |= {"dgrad": True} if operands.is_dgrad else {}
 
     # Bring quantized operands into the layouts that the kernel reads.

@@ -22,6 +22,7 @@ from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
 from support.gpu import kernel_variants
+from support.gpu.disassembly import disassemble
 from support.gpu.kernel_variants import problem
 from support.gpu.sm90_variants import FP4_PAIRS, PAIRS, Pair
 from support.operands import abstract, abstract_weight
@@ -134,6 +135,15 @@ def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
         n, out = (4096, jnp.bfloat16) if config.tma_store else (n, out)
         kernel = functools.partial(kernel_variants.forced, config, out_dtype=out)
         assert not faults(kernel, *abstract_operands(pair, n), bias and abstract(n, dtype=bias)), config
+
+
+@pytest.mark.slow
+def test_a_kernel_does_not_read_its_tiling_from_global_memory():
+    """The addresses of global variables are in constant bank 4."""
+    pair = Pair("fp8_1x128", "fp8_128x128")
+    ragged = kernel_variants.m_grouped(problem(Format(pair.x_format), pair.format, 64, 256, 256), 4)
+    source = source_of(ragged, pair.ragged_schedules(pair.ragged_shapes[1])[-1])
+    assert "c[0x4]" not in disassemble(compiler.build(source, Sm90.architecture).cubin)
 
 
 @pytest.mark.slow
