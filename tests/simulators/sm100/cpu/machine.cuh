@@ -16,6 +16,9 @@
 #define __device__ static
 #define __noinline__
 
+struct int2 {
+  int x, y;
+};
 struct int3 {
   int x, y, z;
 };
