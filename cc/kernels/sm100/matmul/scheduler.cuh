@@ -17,7 +17,7 @@ using DenseScheduler = sm80::DenseScheduler<Tiling(C)>;
 template <Config C>
 using RaggedScheduler = sm80::RaggedScheduler<Tiling(C)>;
 template <Config C>
-using SegmentedScheduler = sm80::SegmentedScheduler<Tiling(C)>;
+using SegmentedScheduler = sm80::SegmentedScheduler<Tiling(C), matmul::Segments<Tiling(C)>>;
 
 // Returns M block number `index`. A ragged matmul may need fewer blocks than it numbers, and the rest have no rows.
 template <Config C>
