@@ -115,21 +115,6 @@ class Quantize {
     }
   }
 
-  // Loads 16 bytes, with zeros after the first `room` elements.
-  static Vector16 load_16_bytes(const T* from, int room) {
-    if constexpr (P.is_aligned) {
-      uint4 words{};
-      if (room > 0) words = *reinterpret_cast<const uint4*>(from);
-      return __builtin_bit_cast(Vector16, words);
-    } else {
-      Vector16 vector{};
-      static_for<kVector>([&](int i) {
-        if (i < room) vector[i] = from[i];
-      });
-      return vector;
-    }
-  }
-
   __forceinline__ static auto load_subruns(const T* x, const Matrices& m, TileOrigin origin, int row, int column) {
     Run run;
     if constexpr (!P.is_transposed) {
@@ -148,7 +133,8 @@ class Quantize {
     const T* from = x + plain_offset<P>(m, matrix, row, column);
     const int room = row < m.rows ? m.length - column : 0;
     Vector<Vector16, P.run / kVector> vectors;
-    static_for<P.run / kVector>([&](int i) { vectors[i] = load_16_bytes(from + i * kVector, room - i * kVector); });
+    static_for<P.run / kVector>(
+        [&](int i) { vectors[i] = load_first<kVector, P.is_aligned>(from + i * kVector, room - i * kVector); });
     return __builtin_bit_cast(Run, vectors);
   }
 
@@ -168,7 +154,8 @@ class Quantize {
     Vector<Vector16, P.run / kVector> vectors;
     static_for<P.run / kVector>([&](int i) {
       const bool exists = origin.column + first_column + i * kColumnsAtOnce < m.length;
-      vectors[i] = load_16_bytes(from + u64(m.rows) * (i * kColumnsAtOnce), exists ? m.rows - origin.row - row : 0);
+      vectors[i] = load_first<kVector, P.is_aligned>(from + u64(m.rows) * (i * kColumnsAtOnce),
+                                                     exists ? m.rows - origin.row - row : 0);
     });
     __syncwarp();  // without it, ptxas may make a load wait for the registers of an earlier one
     static_for<P.run / kVector>([&](int i) {

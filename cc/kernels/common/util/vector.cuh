@@ -42,6 +42,24 @@ inline V load_vector(const void* from) {
   return __builtin_bit_cast(V, words);
 }
 
+// Loads up to 16 bytes of adjacent values, with zeros after the first `room`. With `kIsAligned` that is one access, and
+// `room` must not end inside it.
+template <int kCount, bool kIsAligned, class T>
+inline Vector<T, kCount> load_first(const T* from, int room) {
+  using Values = Vector<T, kCount>;
+  if constexpr (kIsAligned) {
+    Word<Values> word{};
+    if (room > 0) word = *reinterpret_cast<const Word<Values>*>(from);
+    return __builtin_bit_cast(Values, word);
+  } else {
+    Values values{};
+    static_for<kCount>([&](int i) {
+      if (i < room) values[i] = from[i];
+    });
+    return values;
+  }
+}
+
 template <class V>
 inline void store_vector(void* to, V vector) {
   const auto words = __builtin_bit_cast(Words<V>, vector);

@@ -85,7 +85,7 @@ class RowPair {
       u32 stride = shape_.rows;
       hold(stride);  // or its 32 multiples would be kept in registers from before a loop
       static_for<kRun>([&](int i) {
-        const auto pair = load_first<2>(from + u64(stride) * i, i < room ? shape_.rows - even_row : 0);
+        const auto pair = load_first<2, P.is_aligned>(from + u64(stride) * i, i < room ? shape_.rows - even_row : 0);
         static_for<2>([&](int row) { runs[row][i] = pair[row]; });
       });
     } else {
@@ -93,8 +93,9 @@ class RowPair {
       static_for<2>([&](int row) {
         const T* from = x + (u64(matrix) * shape_.rows + even_row + row) * shape_.length + span.first + column;
         Vector<Vector<T, kVector>, kRun / kVector> vectors;
-        static_for<kRun / kVector>(
-            [&](int i) { vectors[i] = load_first<kVector>(from + i * kVector, room_in(row) - i * kVector); });
+        static_for<kRun / kVector>([&](int i) {
+          vectors[i] = load_first<kVector, P.is_aligned>(from + i * kVector, room_in(row) - i * kVector);
+        });
         runs[row] = __builtin_bit_cast(Vector<T, kRun>, vectors);
       });
     }
@@ -155,23 +156,6 @@ class RowPair {
       const auto own = load_vector<Codes16>(&vectors[in_cta / 2][in_cta % 2 * kRowVectors + vector]);
       if (row < shape_.padded_rows && own_column < padded_length()) store_vector(in_rows(codes, row, own_column), own);
     });
-  }
-
-  // Loads adjacent values, with zeros after the first `room`.
-  template <int kCount>
-  __forceinline__ static Vector<T, kCount> load_first(const T* from, int room) {
-    using Values = Vector<T, kCount>;
-    if constexpr (P.is_aligned) {
-      Word<Values> word{};
-      if (room > 0) word = *reinterpret_cast<const Word<Values>*>(from);
-      return __builtin_bit_cast(Values, word);
-    } else {
-      Values values{};
-      static_for<kCount>([&](int i) {
-        if (i < room) values[i] = from[i];
-      });
-      return values;
-    }
   }
 
   const OperandShape& shape_;
