@@ -23,6 +23,7 @@ from jax_blockscale.precision import Precision
 from jax_blockscale.problems.attention import AttentionBackward, AttentionOperands, AttentionOptions, AttentionOutput
 from jax_blockscale.problems.groups import Groups, Segments
 from jax_blockscale.problems.kv_store import KVStore
+from jax_blockscale.problems.ragged_step import RaggedResult, RaggedStep
 from jax_blockscale.reference.routing import DispatchOutput
 
 
@@ -263,6 +264,16 @@ class AttentionBackwardKernel(Protocol):
         """Returns each wanted gradient by its operand's name and of its type, given the forward pass's output."""
 
 
+class RaggedKernel(Protocol):
+    """A `RaggedKernel` is a planned ragged step. Calling it emits the kernel."""
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """Returns what `explain` shows."""
+
+    def __call__(self) -> RaggedResult: ...
+
+
 class Backend(Protocol):
     """A `Backend` runs the operations on one kind of hardware. Its results are defined by `reference/`."""
 
@@ -298,6 +309,9 @@ class Backend(Protocol):
 
     def plan_attention_backward(self, problem: AttentionBackward) -> AttentionBackwardKernel | Unsupported:
         """Plans the gradient of a call that has queries and keys. Keys and values that are wanted do not repeat."""
+
+    def plan_ragged_step(self, step: RaggedStep, options: AttentionOptions) -> RaggedKernel | Unsupported:
+        """Plans a step that has tokens, sequences and pages. Without a kernel, `plan_attention` is asked instead."""
 
     def plan_append(
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None

@@ -32,6 +32,10 @@ class AttentionOptions:
     capacity: int | None = None  # set only for a cache, whose queries are its sequences' last tokens
     implementation: str | None = None
     precision: Precision = Precision.DEFAULT
+    value_size: int = dataclasses.field(kw_only=True)  # the channels of a value, and so of the result
+    # The values are also the keys' first channels, and `AttentionOperands.key` has only the channels after those.
+    is_latent: bool = False
+    is_ragged: bool = False  # the call is a `RaggedStep`, whose pages are no ring even under a window
 
     @property
     def is_cache(self) -> bool:
@@ -40,7 +44,7 @@ class AttentionOptions:
     @property
     def is_ring(self) -> bool:
         """Returns whether the keys are in a cache with a sliding window, which reuses its oldest slots."""
-        return self.is_cache and self.window_left != UNBOUNDED
+        return self.is_cache and not self.is_ragged and self.window_left != UNBOUNDED
 
 
 class AttentionOperands(NamedTuple):
@@ -52,7 +56,7 @@ class AttentionOperands(NamedTuple):
 
     query: jax.Array  # [B, T, N, H]
     key: KVArray  # [B, S, K, H]
-    value: KVArray
+    value: KVArray  # [B, S, K, value size]
     bias: jax.Array | None = None  # [B, N, T, S], where any may be 1
     mask: jax.Array | None = None
     sinks: jax.Array | None = None  # float32 [B, N]
@@ -67,7 +71,7 @@ class AttentionOperands(NamedTuple):
 class AttentionOutput(NamedTuple):
     """`AttentionOutput` has attention's result, and the logarithm of each softmax's denominator."""
 
-    out: jax.Array  # of the query's shape and dtype
+    out: jax.Array  # [B, T, N, value size], of the query's dtype
     log_sum_exp: jax.Array  # float32 [B, T, N]
 
 

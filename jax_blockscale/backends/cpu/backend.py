@@ -27,6 +27,7 @@ from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.problems.attention import AttentionBackward, AttentionOperands, AttentionOptions
 from jax_blockscale.problems.groups import Groups, Segments, group_bounds
 from jax_blockscale.problems.kv_store import KVStore
+from jax_blockscale.problems.ragged_step import RaggedStep
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, default_tensor_scale
 
@@ -66,7 +67,10 @@ class Cpu:
         return CpuAttention(operands, options)
 
     def plan_attention_backward(self, problem: AttentionBackward) -> Unsupported:
-        return Unsupported("only sm90 has a backward kernel for attention")
+        return Unsupported("only NVIDIA GPUs have a backward kernel for attention")
+
+    def plan_ragged_step(self, step: RaggedStep, options: AttentionOptions) -> Unsupported:
+        return _LEFT_TO_XLA
 
     def plan_append(self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None) -> Unsupported:
         return _LEFT_TO_XLA

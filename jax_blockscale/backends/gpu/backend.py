@@ -22,11 +22,13 @@ from jax_blockscale.backends.interface import (
     MatmulProblem,
     MaybeKernel,
     QuantizeProblem,
+    RaggedKernel,
     Unsupported,
 )
 from jax_blockscale.formats import Format
-from jax_blockscale.problems.attention import AttentionBackward
+from jax_blockscale.problems.attention import AttentionBackward, AttentionOptions
 from jax_blockscale.problems.kv_store import KVStore
+from jax_blockscale.problems.ragged_step import RaggedStep
 from jax_blockscale.reference import exact
 from jax_blockscale.reference.quantize import check_shared_scales, choose_tensor_scale
 from jax_blockscale.reference.routing import DispatchOutput
@@ -62,6 +64,9 @@ class GpuBackend(abc.ABC):
 
     def plan_attention_backward(self, problem: AttentionBackward) -> AttentionBackwardKernel | Unsupported:
         return Unsupported("only NVIDIA GPUs have a backward kernel for attention")
+
+    def plan_ragged_step(self, step: RaggedStep, options: AttentionOptions) -> RaggedKernel | Unsupported:
+        return Unsupported("only NVIDIA GPUs have kernels for a whole ragged step")
 
     def plan_append(
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None

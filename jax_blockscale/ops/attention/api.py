@@ -102,7 +102,14 @@ def dot_product_attention(
     right = min(right, 0) if is_causal else right
     cap = checked_cap(logits_soft_cap)
     options = AttentionOptions(
-        factor, left, right, cap, compute == "fp8", implementation=implementation, precision=Precision.of(precision)
+        factor,
+        left,
+        right,
+        cap,
+        compute == "fp8",
+        implementation=implementation,
+        precision=Precision.of(precision),
+        value_size=value.shape[-1],
     )
     out, residual = attend(operands, options)
     out = out.reshape(result_shape)

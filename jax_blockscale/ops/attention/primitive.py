@@ -18,7 +18,7 @@ from jax_blockscale.reference.attention.outliers import with_outlier_recompute
 
 def output_type(*fields: Any, options: AttentionOptions) -> Any:
     operands = AttentionOperands(*fields)
-    shape = (*mapped_shape(operands), *operands.query.shape[-4:])
+    shape = (*mapped_shape(operands), *operands.query.shape[-4:-1], options.value_size)
     return AttentionOutput._make(
         (jax.ShapeDtypeStruct(shape, operands.query.dtype), jax.ShapeDtypeStruct(shape[:-1], "float32"))
     )

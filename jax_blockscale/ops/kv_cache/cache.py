@@ -208,6 +208,7 @@ class KVCache(OwnsArrays):
             capacity=self.capacity,
             implementation=implementation,
             precision=Precision.of(precision),
+            value_size=self.head_dim,
         )
         return attend(operands, options).out
 

@@ -29,7 +29,7 @@ __forceinline__ void for_each_logit(const auto& rows, int first_key, auto visit)
 // of a window, a length or a segment pay for this.
 template <Features F, int kKeys, class T>
 __forceinline__ void apply_mask(T (&logits)[kKeys / 2], const auto& rows, int first_key, T masked) {
-  bool sees_all = !F.has_mask && rows[0].span.covers(first_key, kKeys) && rows[1].span.covers(first_key, kKeys);
+  bool sees_all = rows[0].sees_all(first_key, kKeys) && rows[1].sees_all(first_key, kKeys);
   int segments[ceil_div(kKeys, 32)] = {};  // the keys' segment ids, spread over the lanes
   if constexpr (F.has_segments) {
     const int common = __shfl_sync(~0u, rows[0].segment, 0);

@@ -7,6 +7,7 @@
 // - A GQA group is the query heads that share one KV head.
 // - A slot is a key's place in its page. Without a page table, each sequence has one page.
 // - A ring is a cache with a sliding window, which keeps position p in slot `p % capacity`.
+// - An entry is some of one sequence's new tokens in a ragged step. A kernel's batch is then a list of entries.
 #pragma once
 
 #include "common/ptx/pdl.cuh"
@@ -34,10 +35,13 @@ constexpr int kMaxLength = 0x7fff0000;
 
 // `Features` has what a kernel is compiled for. jax_blockscale/backends/gpu/attention/codegen.py fills it in.
 struct Features {
-  int heads, kv_heads, head_size;
-  int page_size;  // the slots in a page, or zero without a page table
-  int terms;      // the most bfloat16 terms that add up to an operand's element, or to a probability
-  bool is_cache, is_ring, has_soft_cap, has_bias, has_mask, has_segments, has_positive_scale;
+  int heads, kv_heads;
+  int head_size, value_size;  // the channels of a query or a key, and those of a value
+  int page_size;              // the slots in a page, or zero without a page table
+  int terms;                  // the most bfloat16 terms that add up to an operand's element, or to a probability
+  bool is_cache, is_ring, is_ragged;
+  bool is_latent;  // the values are also the keys' first channels, and the array of keys has only the others
+  bool has_soft_cap, has_bias, has_mask, has_segments, has_positive_scale;
 
   constexpr int gqa_group() const { return heads / kv_heads; }
   // Returns whether a logit is more than a positive multiple of its score. If not, the largest score gives the largest
@@ -64,7 +68,8 @@ struct DenseShape {
   int column(int key) const { return min(u32(key), keys - 1); }
 };
 
-// `Sizes` has the numbers that a kernel is given at launch.
+// `Sizes` has the numbers that a kernel is given at launch. In a ragged step, `batch` is the most entries that there
+// can be, and `queries` the most in one of them.
 struct Sizes {
   int batch, queries, keys, pages, table_width, window_left, window_right;
   float scale, cap, inverse_cap;  // for logits in units of log2
@@ -74,11 +79,21 @@ struct Sizes {
 // outliers.cuh flags this many queries together, for a 16-bit kernel to recompute.
 constexpr int kRecomputeQueries = 128;
 
-// A `Sequence` is one entry of the batch, with its true numbers of queries and keys.
-struct Sequence {
+// A `Sequence` is one member of the batch, with its true numbers of queries and keys.
+struct alignas(16) Sequence {
   int index, queries, keys;
   int offset;             // the position of its first query
   bool has_missing_keys;  // a query needs a key that the cache does not hold, so the results are NaN
+
+  // Only an entry has these. Its `index` is its row of the page table, and its `keys` end with its own last query.
+  int first_token;    // the place of its first query among the step's tokens
+  int first_new_key;  // the position of the first token that its sequence has in this step
+};
+
+// `Entries` is a ragged step's batch for one kernel. It is in global memory, with room for `Sizes::batch` entries.
+struct Entries {
+  int count;
+  Sequence list[1];
 };
 
 // A `Span` is the keys from `start` up to but not including `end`. It is empty if `end` is not past `start`.
@@ -105,8 +120,15 @@ struct Problem {
   const bool* mask;
   const float* sinks;
   const int *query_segments, *key_segments, *query_lengths, *key_lengths, *page_table, *held;
+  const Entries* entries = nullptr;
+
+  int batch() const { return F.is_ragged ? entries->count : sizes.batch; }
+
+  // Returns how many queries of a sequence have rows in the result. The rows after an entry's are another entry's.
+  int written_queries(const Sequence& sequence) const { return F.is_ragged ? sequence.queries : sizes.queries; }
 
   Sequence sequence(int index) const {
+    if constexpr (F.is_ragged) return (&entries->list[0])[index];
     const int queries = query_lengths ? min(max(__ldg(&query_lengths[index]), 0), sizes.queries) : sizes.queries;
     const int given = key_lengths ? max(__ldg(&key_lengths[index]), 0) : sizes.keys;
     const int keys = min(given, F.is_ring ? kMaxLength : sizes.keys);
@@ -125,10 +147,14 @@ struct Problem {
             first_query < sequence.queries ? max(end, 0) : 0};
   }
 
-  // Returns the keys that every query sees, as far as the window and the lengths go.
+  // Returns some keys that every query with a result sees, as far as the window, the lengths and a mask go.
   Span common_span(const Sequence& sequence) const {
-    return {span(sequence, sizes.queries - 1).start, sequence.queries == sizes.queries ? span(sequence, 0).end : 0};
+    const int queries = written_queries(sequence), end = sequence.queries == queries ? span(sequence, 0).end : 0;
+    return {span(sequence, queries - 1).start, F.has_mask ? min(end, first_masked_key(sequence)) : end};
   }
+
+  // Returns the key that a mask's first column stands for. A ragged step's mask covers only new tokens.
+  static int first_masked_key(const Sequence& sequence) { return F.is_ragged ? sequence.first_new_key : 0; }
 
   PageSlot locate(const Sequence& sequence, u32 key) const {
     const u32 slot = F.is_ring ? key % sizes.keys : key;
@@ -147,8 +173,14 @@ struct Problem {
     return (min(page_slot.page, sizes.pages - 1) * F.kv_heads + kv_head) * F.page_size + page_slot.slot;
   }
 
+  // Returns a query's token and sequence in the array of queries, which in a ragged step has one sequence.
+  static Pair<int> query_coordinates(const Sequence& sequence, int query) {
+    return F.is_ragged ? Pair<int>{sequence.first_token + query, 0} : Pair<int>{query, sequence.index};
+  }
+
   u32 query_row_index(const Sequence& sequence, int query, int head) const {
-    return (u32(sequence.index) * sizes.queries + query) * F.heads + head;
+    const Pair<int> at = query_coordinates(sequence, query);
+    return (u32(at[1]) * sizes.queries + at[0]) * F.heads + head;
   }
 
   // A `QueryRow` has the mask and the logit transform of one head of one query. Its methods take any key, even one
@@ -159,7 +191,7 @@ struct Problem {
     const Bias* bias;
     const bool* mask;
     const int* key_segments;
-    int segment;
+    int segment, first_masked_key;
 
     // Applies the soft cap and then the bias to a scaled logit.
     float transformed(float logit, int key) const {
@@ -172,8 +204,18 @@ struct Problem {
 
     bool sees(int key, int key_segment) const {
       bool sees = span.has(key) && key_segment == segment;
-      if constexpr (F.has_mask) sees &= mask[sizes.mask.column(key)];
+      if constexpr (F.has_mask) {
+        const int column = key - first_masked_key;
+        sees &= mask[sizes.mask.column(column)] || (F.is_ragged && u32(column) >= sizes.mask.keys);
+      }
       return sees;
+    }
+
+    // Returns whether the query is sure to see `count` keys, segments aside.
+    bool sees_all(int first_key, int count) const {
+      const int column = first_key - first_masked_key;
+      const bool is_unmasked = !F.has_mask || (F.is_ragged && (column + count <= 0 || column >= sizes.mask.keys));
+      return is_unmasked && span.covers(first_key, count);
     }
   };
 
@@ -182,9 +224,10 @@ struct Problem {
     return {sizes,
             span(sequence, query),
             F.has_bias ? bias + sizes.bias.row_offset(index, head, query) : nullptr,
-            F.has_mask ? mask + sizes.mask.row_offset(index, head, query) : nullptr,
+            F.has_mask ? mask + sizes.mask.row_offset(index, head, query_coordinates(sequence, query)[0]) : nullptr,
             F.has_segments ? key_segments + index * sizes.keys : nullptr,
-            F.has_segments ? query_segments[index * sizes.queries + min(query, sizes.queries - 1)] : 0};
+            F.has_segments ? query_segments[index * sizes.queries + min(query, sizes.queries - 1)] : 0,
+            first_masked_key(sequence)};
   }
 
   // A `Normaliser` ends a softmax: it divides by the denominator, sink included. A row that saw no key gives zeros.

@@ -22,7 +22,7 @@ struct WorkTile {
 // one, and takes only the work tiles that outliers.cuh has flagged.
 template <auto C, Features F, class Bias, bool kIsRecompute>
 struct Scheduler {
-  static constexpr int kChannelSplits = F.head_size / C.channels;
+  static constexpr int kChannelSplits = F.value_size / C.channels;
 
   const Problem<F, Bias>& problem;
   // `segment_spans` is [sequences, query tiles]. Outside a tile's span, no key has the segment id of any of its
@@ -82,7 +82,7 @@ struct Scheduler {
   template <class Out>
   __forceinline__ void write(const WorkTile& work, int query, const auto& softmax, Out* out, float* log_sum_exp) const {
     static_for<2>([&](auto half) __attribute__((always_inline)) {
-      const bool exists = query + 8 * half < problem.sizes.queries;
+      const bool exists = query + 8 * half < problem.written_queries(work.sequence);
       const u32 row = problem.query_row_index(work.sequence, query + 8 * half, work.head);
       const auto normalise =
           problem.normaliser(work.sequence, work.head, softmax.final_max(half), softmax.final_sum(half));

@@ -40,7 +40,7 @@ class FlashConfig(abc.ABC):
 
     def work_count(self, problem: Problem) -> int:
         """Returns the number of work tiles."""
-        channel_splits = problem.head_size // self.channels
+        channel_splits = problem.value_size // self.channels
         return problem.batch * problem.heads * channel_splits * ceil_div(problem.queries, self.queries)
 
     def declare_scheduler(self, d: Declarations, problem: Problem, pairs: str) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,10 +31,28 @@ _MAX_TOKENS, _MAX_ROWS = 2**29, 2**26  # a row has up to 64 runs, which kernels 
 _LOG2_E = 1 / math.log(2)
 
 
-def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -> str | None:
-    """Returns why no GPU kernel can run this call, or None if its sizes are within their limits."""
-    if operands.query.shape[-1] > HEAD_SIZES[-1]:
-        return f"the GPU's attention kernels take heads of up to {HEAD_SIZES[-1]}, not {operands.query.shape[-1]}"
+class Heads(NamedTuple):
+    """`Heads` are the sizes that a kernel is compiled for. Smaller heads are padded to them."""
+
+    head_size: int  # the channels of a query, and so of a whole key
+    value_size: int
+    is_latent: bool = False
+
+    def holds(self, operands: AttentionOperands, options: AttentionOptions) -> bool:
+        shared, own_shared = (x.value_size * x.is_latent for x in (options, self))
+        fits = operands.query.shape[-1] - shared <= self.head_size - own_shared
+        return fits and options.value_size <= self.value_size and options.is_latent == self.is_latent
+
+
+EQUAL_HEADS = tuple(Heads(size, size) for size in HEAD_SIZES)  # every attention kernel takes these
+
+
+def unsupported_reason(
+    operands: AttentionOperands, options: AttentionOptions, choices: Sequence[Heads] = EQUAL_HEADS
+) -> str | None:
+    """Returns why no kernel for the `choices` of heads can run this call, or None if it is within their limits."""
+    if not any(heads.holds(operands, options) for heads in choices):
+        return _heads_reason(operands, options, [heads for heads in choices if heads.is_latent == options.is_latent])
     (batch, queries, *_), keys = operands.query.shape, key_count(operands, options)
     rows = max(math.prod(x.shape[:-1]) for x in (operands.query, operands.key))
     if rows > _MAX_ROWS or batch * keys > MAX_SIZE or max(queries, keys) > _MAX_TOKENS:
@@ -42,6 +61,20 @@ def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -
             f"and {_MAX_ROWS} heads of all tokens in an array"
         )
     return None
+
+
+def _heads_reason(operands: AttentionOperands, options: AttentionOptions, choices: Sequence[Heads]) -> str:
+    if not choices:
+        return "this GPU's attention kernel takes no latent keys"
+    size, largest = operands.query.shape[-1], max(choices)
+    if not options.is_latent:
+        return (
+            f"this GPU's attention kernel takes heads of up to {largest.head_size}, not {max(size, options.value_size)}"
+        )
+    return (
+        f"this GPU's attention kernel takes latent keys of up to {largest.value_size} + "
+        f"{largest.head_size - largest.value_size} channels, not {options.value_size} + {size - options.value_size}"
+    )
 
 
 def terms(operands: AttentionOperands, options: AttentionOptions) -> int:
@@ -63,19 +96,29 @@ def _plain_dtypes(operands: AttentionOperands) -> list[str]:
 class Problem:
     """A `Problem` is an attention call that has been padded for the GPU kernels.
 
-    Its query has one of the `HEAD_SIZES`, and its keys and values have a multiple of `ROW_MULTIPLE` channels.
+    Its query has a kernel's head size, and its keys and values have a multiple of `ROW_MULTIPLE` channels.
     """
 
     operands: AttentionOperands
     options: AttentionOptions
     result: jax.ShapeDtypeStruct  # the output as the caller wants it, without padding
+    value_size: int  # the channels of the kernel's result
     is_recompute: bool = False  # its kernel follows an FP8 one, and takes only the tiles that outliers.cuh flagged
 
     @classmethod
-    def of(cls, operands: AttentionOperands, options: AttentionOptions) -> "Problem":
-        query = pad_to(operands.query, next(n for n in HEAD_SIZES if n >= operands.query.shape[-1]))
-        padded = operands._replace(query=query, key=_in_whole_runs(operands.key), value=_in_whole_runs(operands.value))
-        return cls(padded, options, jax.ShapeDtypeStruct(operands.query.shape, operands.query.dtype))
+    def of(
+        cls, operands: AttentionOperands, options: AttentionOptions, choices: Sequence[Heads] = EQUAL_HEADS
+    ) -> "Problem":
+        """Pads a call to the smallest of the `choices` of heads that holds it."""
+        query, heads = operands.query, min(heads for heads in choices if heads.holds(operands, options))
+        result = jax.ShapeDtypeStruct((*query.shape[:-1], options.value_size), query.dtype)
+        if options.is_latent and options.value_size < heads.value_size:
+            shared, rest = jnp.split(query, [options.value_size], axis=-1)
+            query = jnp.concatenate([pad_to(shared, heads.value_size), rest], axis=-1)
+        operands = operands._replace(query=pad_to(query, heads.head_size))
+        if not options.is_cache:
+            operands = operands._replace(key=_in_whole_runs(operands.key), value=_in_whole_runs(operands.value))
+        return cls(operands, options, result, heads.value_size)
 
     @property
     def mma_dtype(self) -> np.dtype:
@@ -158,10 +201,13 @@ class Declarations:
             heads=p.heads,
             kv_heads=p.kv_heads,
             head_size=p.head_size,
+            value_size=p.value_size,
             page_size=0 if operands.page_table is None else operands.key.shape[2],
             terms=p.terms,
             is_cache=options.is_cache,
             is_ring=options.is_ring,
+            is_ragged=options.is_ragged,
+            is_latent=options.is_latent,
             has_soft_cap=options.soft_cap is not None,
             has_bias=operands.bias is not None,
             has_mask=operands.mask is not None,
@@ -198,9 +244,12 @@ using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};
             sinks=_dense_shape(operands.sinks),
         )
 
-    def reader(self, array: KVArray) -> cpp.Object:
-        """Declares the leaves of queries, keys or values, and returns their reader from qkv_reader.cuh."""
-        size = self._problem.head_size
+    def reader(self, array: KVArray, size: int | None = None) -> cpp.Object:
+        """Declares the leaves of queries, keys or values, and returns their reader from qkv_reader.cuh.
+
+        `size` is the channels that the kernel reads in a row, which by default is its head size.
+        """
+        size = size or self._problem.head_size
         if not isinstance(array, QuantizedArray):
             data = self.parameters.operand(array)
             return cpp.Object(f"PlainReader<{array.dtype.name}, {array.shape[-1]}, {size}>", data)
@@ -217,7 +266,7 @@ using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};
 
     def results(self) -> str:
         """Declares the output and the log-sum-exp, or overwrites those of an earlier kernel, and returns both."""
-        shape, dtype = self._problem.operands.query.shape, self._problem.result.dtype
+        shape, dtype = (*self._problem.result.shape[:-1], self._problem.value_size), self._problem.result.dtype
         if "out" not in self.parameters.operands:
             self.parameters.result(jax.ShapeDtypeStruct(shape, dtype), "out")
             self.parameters.result(jax.ShapeDtypeStruct(shape[:-1], jnp.float32), "log_sum_exp")
