@@ -65,7 +65,8 @@ struct PagedLoader {
     __forceinline__ TileIterator(const PagedLoader& loader, const Problem& problem, const WorkTile& work,
                                  Shared& shared)
         : loader_(loader), problem_(problem), work_(work), shared_(shared), next_(locate(work.last_tile)) {
-      const int query = min(work.first_query + C.first_query() + int(lane()), problem.sizes.queries - 1);
+      const int query =
+          min(work.first_query + C.first_query() + int(lane()), problem.written_queries(work.sequence) - 1);
       Transfer<Queries, 16 * C.m_tiles, F.head_size> queries;
       queries.start(loader.queries, problem.query_row_index(work.sequence, query, work.head), shared.queries);
       queries.store(shared.queries);

@@ -42,9 +42,7 @@ struct PagedLoader {
       });
 
       // Load the queries only now, since their one stage is the last to come free.
-      if (tile == 0 && warp_index() % kWarps == 0) {
-        tma_load_tile(pipelines.queries, queries, work.head, work.first_query, work.sequence.index);
-      }
+      if (tile == 0 && warp_index() % kWarps == 0) tma_load_queries(pipelines, queries, problem, work);
 
       // Fill a stage of values, and start loading the next keys.
       pipelines.values.write([&](auto& smem_tile) __attribute__((always_inline)) {

@@ -17,6 +17,13 @@ __forceinline__ void tma_load_tile(auto& pipeline, const TensorMap& map, int hea
   });
 }
 
+// Fills the stage of queries. Rows past those of the work tile's sequence are loaded too, but give no results.
+__forceinline__ void tma_load_queries(auto& pipelines, const TensorMap& map, const auto& problem,
+                                      const WorkTile& work) {
+  const Pair<int> at = problem.query_coordinates(work.sequence, work.first_query);
+  tma_load_tile(pipelines.queries, map, work.head, at[0], at[1]);
+}
+
 // Loads a work tile's operands in the order in which consumers use them, with keys one tile ahead of values. Only the
 // queries come later than that, after the first keys, since their one stage is the last to come free.
 template <FlashConfig C>
@@ -48,7 +55,7 @@ struct TmaLoader {
   __forceinline__ void load(auto& pipelines, const auto& problem, const WorkTile& work) const {
     const int head = work.head / F.gqa_group(), page = problem.locate(work.sequence, 0).page;
     in_order_of_use<C>(
-        work, [&] { tma_load_tile(pipelines.queries, queries, work.head, work.first_query, work.sequence.index); },
+        work, [&] { tma_load_queries(pipelines, queries, problem, work); },
         [&](int key) { tma_load_tile(pipelines.keys, keys, head, key, page); },
         [&](int key) { tma_load_tile(pipelines.values, values, head, key, page); });
   }
