@@ -8,6 +8,7 @@ import jax
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cuda import compiler
+from jax_blockscale.backends.cuda.attention import ragged
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.attention.plan import Attention
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
@@ -16,9 +17,10 @@ from jax_blockscale.backends.gpu.backend import GpuBackend
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel
 from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
-from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, MatmulProblem, Unsupported
+from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, MatmulProblem, RaggedKernel, Unsupported
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions
+from jax_blockscale.problems.ragged_step import RaggedStep
 
 _FIRST_WITH_PDL = 90  # the first compute capability with programmatic dependent launch, as in common/ptx/pdl.cuh
 
@@ -84,6 +86,12 @@ class CudaBackend(GpuBackend):
         if reason := codegen.unsupported_reason(operands, options):
             return Unsupported(reason)
         return Attention.plan(self, codegen.Problem.of(operands, options), self._choose_flash, self.gpu)
+
+    def plan_ragged_step(self, step: RaggedStep, options: AttentionOptions) -> RaggedKernel | Unsupported:
+        operands = ragged.operands_of(step)
+        if reason := codegen.unsupported_reason(operands, options):
+            return Unsupported(reason)
+        return ragged.Ragged.plan(self, step, codegen.Problem.of(operands, options), self._choose_flash, self.gpu)
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         compiled = [CompiledKernel(kernel, compiler.cubin(kernel.source, self.architecture)) for kernel in kernels]

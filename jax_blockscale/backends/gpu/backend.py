@@ -72,8 +72,7 @@ class GpuBackend(abc.ABC):
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None
     ) -> MaybeKernel[KVStore]:
         def run() -> KVStore:
-            key, value = (pad_to(x, append.width(store.keys)) for x in tokens)
-            results = self.launch(append.kernel(store, key, value, counts))
+            results = self.launch(append.kernel(store, *tokens, counts))
             return jax.tree.unflatten(jax.tree.structure(store), (*results, *jax.tree.leaves(store.page_table)))
 
         return run if append.suits(store, tokens[0]) else Unsupported("the append kernel takes only a few tokens")

@@ -168,6 +168,7 @@ class Kernel:
     # The kernel asks for the largest shared-memory carve-out. It gives up L1, so that the next kernel of its launch can
     # start beside it.
     max_carveout: bool = False
+    has_outputs: bool = False  # its results are what its launch returns, and those of any later kernel are scratch
 
     def __post_init__(self) -> None:
         if self.blocks > MAX_SIZE:

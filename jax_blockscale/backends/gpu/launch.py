@@ -16,10 +16,10 @@ class CompiledKernel(NamedTuple):
 
 
 def custom_call(target: str, compiled: Sequence[CompiledKernel], uses_pdl: bool) -> Sequence[jax.Array]:
-    """Runs the kernels in order, in one call, and returns the results of the last that has any.
+    """Runs the kernels in order, in one call, and returns the results of the one that `has_outputs`.
 
-    A kernel with no results of its own may go on writing an earlier one's. With `uses_pdl`, each kernel may start
-    before the one before it ends, by programmatic dependent launch (PDL).
+    By default that is the last that has any results. A kernel may go on writing an earlier one's. With `uses_pdl`, each
+    kernel may start before the one before it ends, by programmatic dependent launch (PDL).
     """
     kernels = [each.kernel for each in compiled]
     arrays = [x for kernel in kernels for x in kernel.parameters.operands.values() if not isinstance(x, Result)]
@@ -43,10 +43,10 @@ def custom_call(target: str, compiled: Sequence[CompiledKernel], uses_pdl: bool)
     sizes = np.array([x.size * x.dtype.itemsize for x in every_buffer], np.int64)
     call = jax.ffi.ffi_call(target, [result.type for result in results], input_output_aliases=aliases)
     written = call(*arrays, buffer_bytes=sizes, **attributes)
-    returned = next(kernel.results for kernel in reversed(kernels) if kernel.results)
+    returned = max(reversed(kernels), key=lambda kernel: (kernel.has_outputs, bool(kernel.results))).results
     # Without the barrier, XLA runs the kernel twice, once on a copy of the weight, where a `scan` both stacks a result
     # and goes on to use it.
-    return jax.lax.optimization_barrier(written[-len(returned) :])
+    return jax.lax.optimization_barrier([written[results.index(result)] for result in returned])
 
 
 def _attributes(kernel: Kernel, binary: bytes, buffers: Sequence[int], uses_pdl: bool) -> dict[str, Any]:

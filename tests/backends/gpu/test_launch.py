@@ -1,5 +1,6 @@
 """Checks which buffers `custom_call` binds to the parameters of each kernel of a launch."""
 
+import dataclasses
 import itertools
 import types
 
@@ -69,6 +70,12 @@ def test_a_kernel_with_no_results_goes_on_with_those_of_the_one_that_it_follows(
     first = kernel([vector(1)], [10, 11])
     seen = launch(first, kernel([vector(2)], [], follows=[first]))
     assert (seen.bound, seen.returned) == ([[1, 10, 11], [10, 11, 2]], [10, 11])
+
+
+def test_the_kernel_that_has_the_outputs_need_not_be_the_last_with_results(launch):
+    first = kernel([vector(1)], [10])
+    second = dataclasses.replace(kernel([], [20, 21], follows=[first]), has_outputs=True)
+    assert launch(first, second, kernel([], [30], follows=[first, second])).returned == [20, 21]
 
 
 def test_a_later_kernel_updates_an_operand_in_place(launch):

@@ -1,14 +1,11 @@
 // The append kernel quantizes a few new tokens into a KV cache and updates the cache's lengths, all in place.
 //
-// One CTA takes one sequence, and reads no other sequence's state. A row is one head of one token. `kLanes`
-// neighbouring lanes share a row, and each of them has a run of `kAppendRun` neighbouring channels.
+// One CTA takes one sequence, and reads no other sequence's state. `kLanes` lanes share a row (row_writers.cuh).
 #pragma once
 
-#include "common/format/blocks.cuh"
+#include "common/attention/row_writers.cuh"
 
 namespace jbs {
-
-constexpr int kAppendRun = 8;
 
 struct AppendSizes {
   int tokens, heads;
@@ -27,80 +24,19 @@ struct CacheState {
   int32* new_held;
 };
 
-// A `HeadSlot` says where in the cache a thread's run belongs, and whether it is stored at all.
-struct HeadSlot {
-  u64 row;
-  int channel;
-  bool is_stored;
-};
-
-// A `PlainWriter` stores rows of `kWidth` channels in an unquantized cache.
-template <int kWidth_, class T>
-struct PlainWriter {
-  static constexpr int kWidth = kWidth_;
-  T* data;
-
-  // Stores a run. A finite value that is too large for T saturates to T's largest.
-  template <int>
-  void store(HeadSlot slot, Vector<float, kAppendRun> run) const {
-    if constexpr (!kSame<T, float>) {
-      constexpr u32 kLargestBits = kSame<T, float16> ? 0x477fe000 : 0x7f7f0000;
-      static_for<kAppendRun>([&](int i) {
-        const u32 sign = to_bits(run[i]) & kSignBit, magnitude = to_bits(run[i]) ^ sign;
-        if (kLargestBits < magnitude && magnitude < kInfinityBits) run[i] = from_bits(sign | kLargestBits);
-      });
-    }
-    if (slot.is_stored) store_vector(data + slot.row * kWidth + slot.channel, narrow<T>(run));
-  }
-};
-
-// A `QuantizedWriter` stores rows with a scale for each `kBlock` channels, or for the whole row if `kBlock` is zero. In
-// NVFP4 each row has a tensor scale too.
-template <int kWidth_, Encoding E, int kBlock, class Scale, Rule kRule>
-struct QuantizedWriter {
-  static constexpr int kWidth = kWidth_, kBlockWidth = kBlock == 0 ? kWidth : kBlock;
-  u8* data;
-  StoredScale<Scale>* scales;
-  float* tensor_scales;
-
-  // Quantizes and stores a run. Lanes exchange their maxima, so the whole warp must call this, even lanes that store
-  // nothing.
-  template <int kLanes>
-  void store(HeadSlot slot, const Vector<float, kAppendRun>& run) const {
-    const float amax = max_of_lanes<kBlock == 0 ? kLanes : kBlock / kAppendRun>(largest_magnitude(run));
-    float tensor_scale = 1;
-    if constexpr (kSame<Scale, float8_e4m3fn>) {
-      const float head_amax = max_of_lanes<kLanes>(to_bits(amax) < kInfinityBits ? amax : 0);
-      tensor_scale = float_scale(head_amax, E.largest() * widen(float8_e4m3fn{0x7e}));
-      if (slot.is_stored && slot.channel == 0) tensor_scales[slot.row] = tensor_scale;
-    }
-    if (!slot.is_stored) return;
-    const auto scale = choose_scale(Scale{}, E, kRule, amax, run, tensor_scale);
-    const u64 element = slot.row * kWidth + slot.channel;
-    store_codes<E.bits>(data + element / 8 * E.bits, encode_run(E, scale, run, ToNearest{}), scale.is_finite);
-    if (slot.channel % kBlockWidth == 0) scales[element / kBlockWidth] = scale.stored;
-  }
-};
-
 // Appends each sequence's first `counts` tokens, or all of them if `counts` is null. If `table` is null, each sequence
 // has one page. The rules must stay those of `KVStore.after_append` in jax_blockscale/problems/kv_store.py, which
 // explains `held`.
-template <int kLanes, int kThreads, class Writer>
-__forceinline__ void append(CacheState state, Writer keys, Writer values, const int32* table, const auto* key,
-                            const auto* value, const int32* counts, const AppendSizes& a) {
+template <int kLanes, int kThreads>
+__forceinline__ void append(CacheState state, const auto& keys, const auto& values, const int32* table,
+                            const int32* counts, const AppendSizes& a) {
   const u64 sequence = blockIdx.x;
-  const int rows = a.tokens * a.heads, channel = threadIdx.x % kLanes * kAppendRun;
-  const auto load = [&]<class T>(const T* from, int row) {
-    Vector<T, kAppendRun> run{};
-    if (row < rows && channel < Writer::kWidth) {
-      run = load_vector<decltype(run)>(from + (sequence * rows + row) * Writer::kWidth + channel);
-    }
-    return run;
-  };
+  const int rows = a.tokens * a.heads;
+  const auto load = [&](const auto& from, int row) { return from.load(sequence * rows + row, row < rows); };
 
   // Start the first loads now, since they do not depend on the lengths.
-  auto next_key = load(key, threadIdx.x / kLanes);
-  auto next_value = load(value, threadIdx.x / kLanes);
+  auto next_key = load(keys, threadIdx.x / kLanes);
+  auto next_value = load(values, threadIdx.x / kLanes);
 
   // Work out the positions from `first` to `end` that the sequence will hold.
   const auto slot_of = [&](int position) { return u32(position) % a.capacity; };
@@ -123,16 +59,16 @@ __forceinline__ void append(CacheState state, Writer keys, Writer values, const 
   // Quantize and store the rows. Each pass starts the loads of the next.
   for (int pass = 0; pass < rows; pass += kThreads / kLanes) {
     const int row = pass + threadIdx.x / kLanes, position = start + row / a.heads;
-    const auto key_run = widen(next_key), value_run = widen(next_value);
-    next_key = load(key, row + kThreads / kLanes);
-    next_value = load(value, row + kThreads / kLanes);
+    const auto key = next_key;
+    const auto value = next_value;
+    next_key = load(keys, row + kThreads / kLanes);
+    next_value = load(values, row + kThreads / kLanes);
 
-    HeadSlot slot{0, channel, first <= position && position < end && channel < Writer::kWidth};
-    if (slot.is_stored) {
-      slot.row = (u64(page_of(position)) * a.heads + row % a.heads) * a.page_size + slot_of(position) % a.page_size;
-    }
-    keys.template store<kLanes>(slot, key_run);
-    values.template store<kLanes>(slot, value_run);
+    const bool is_stored = first <= position && position < end;
+    const u64 page = is_stored ? page_of(position) : 0;
+    const u64 target = (page * a.heads + row % a.heads) * a.page_size + slot_of(position) % a.page_size;
+    keys.store(key, target, is_stored);
+    values.store(value, target, is_stored);
   }
 
   // Update the state. It is overwritten in place, so every thread must have read it first.

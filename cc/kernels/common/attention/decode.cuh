@@ -27,15 +27,16 @@ struct DecodeConfig {
 // `DecodeAttention` is a CTA's work on one chunk of one sequence's keys. T is the type of the MMAs' operands.
 template <DecodeConfig D, class T, Features F, class Bias, class Query, class Keys, class Values>
 class DecodeAttention {
-  static constexpr int kHeadSize = F.head_size, kStep = 16 * D.key_tiles, kRows = 8 * D.query_tiles;
-  static constexpr int kSlices = kHeadSize / 16, kKeyStride = F.is_cache ? 1 : F.kv_heads;
+  static constexpr int kStep = 16 * D.key_tiles, kRows = 8 * D.query_tiles, kKeyStride = F.is_cache ? 1 : F.kv_heads;
+  static constexpr int kKeySlices = F.head_size / 16, kValueSlices = F.value_size / 16;
 
   // A `RowFragment` is what one thread holds of a key or a value that `kLanes` threads share. Its runs are of up to 16
   // bytes, and each is either whole scale blocks or lies within one.
-  template <class Reader, int kLanes>
+  template <class Reader, int kChannels, int kLanes>
   struct RowFragment {
-    static constexpr int kRun = smaller(kHeadSize / kLanes, Reader::kBits == 6 ? 16 : 128 / Reader::kBits);
-    static constexpr int kRuns = kHeadSize / kLanes / kRun;
+    static constexpr int kOwn = kChannels / kLanes;
+    static constexpr int kRun = smaller(kOwn & -kOwn, Reader::kBits == 6 ? 16 : 128 / Reader::kBits);
+    static constexpr int kRuns = kOwn / kRun;
 
     typename Reader::template Run<kRun> runs[kRuns];
 
@@ -44,11 +45,11 @@ class DecodeAttention {
       static_for<kRuns>([&](int run) { runs[run] = reader.template load<kRun, true>(row, column(lane, run)); });
     }
   };
-  using KeyFragment = RowFragment<Keys, 4>;
-  using ValueFragment = RowFragment<Values, 8>;
+  using KeyFragment = RowFragment<Keys, F.head_size, 4>;
+  using ValueFragment = RowFragment<Values, F.value_size, 8>;
   using KeyOperand = Operand<Keys, T, F.terms, false>;
   using ValueOperand = Operand<Values, T, F.terms, false>;
-  using QueryOperand = Operand<PlainReader<Query, kHeadSize, kHeadSize>, T, F.terms, false>;
+  using QueryOperand = Operand<PlainReader<Query, F.head_size, F.head_size>, T, F.terms, false>;
   using Logits = Vector<float, 4>[D.key_tiles][D.query_tiles];
 
  public:
@@ -87,13 +88,14 @@ class DecodeAttention {
       row_max_[i] = {};
       row_sum_[i] = 0;
     });
-    static_for<D.query_tiles * kSlices>([&](int i) { out_[i / kSlices][i % kSlices] = {}; });
+    static_for<D.query_tiles * kValueSlices>([&](int i) { out_[i / kValueSlices][i % kValueSlices] = {}; });
 
     // Prologue: load the first step's keys, and look up the second step's pages.
     const Span unmasked = problem_.common_span(sequence_);
     int first = span.start + threadIdx.x / 32 * kStep;
     Step step = step_at(locate(first));
     PageSlot next = locate(first + kStride);
+    problem_.wait_for_keys();
     load_keys(step);
     prepare();
     for (; first < span.end; first += kStride) {
@@ -130,10 +132,10 @@ class DecodeAttention {
   }
 
   // Records how extreme the fragments' MX scales are, so that `run` can tell whether the fast path was right.
-  template <class Reader, int kLanes, int kCount>
-  __forceinline__ void note_scales(const RowFragment<Reader, kLanes> (&fragments)[kCount]) {
+  template <class Reader, int kChannels, int kLanes, int kCount>
+  __forceinline__ void note_scales(const RowFragment<Reader, kChannels, kLanes> (&fragments)[kCount]) {
     if constexpr (Reader::kHasExtremeScales) {
-      constexpr int kRuns = RowFragment<Reader, kLanes>::kRuns;
+      constexpr int kRuns = RowFragment<Reader, kChannels, kLanes>::kRuns;
       static_for<kCount * kRuns>(
           [&](int i) { extremity_ = max(extremity_, scale_extremity(fragments[i / kRuns].runs[i % kRuns].scales)); });
     }
@@ -148,7 +150,7 @@ class DecodeAttention {
   // Returns this lane's query operands for two slices of 16 channels, which are in the same order as the keys'
   // channels. They stay in shared memory, since registers are better spent on loads in flight.
   static Vector<u32, 4>& queries(int term, int tile, int two_slices) {
-    __shared__ Vector<u32, 4> operands[QueryOperand::kTerms][D.query_tiles][kSlices / 2][32];
+    __shared__ Vector<u32, 4> operands[QueryOperand::kTerms][D.query_tiles][kKeySlices / 2][32];
     return operands[term][tile][two_slices][lane()];
   }
 
@@ -156,8 +158,8 @@ class DecodeAttention {
     constexpr int kRun = KeyFragment::kRun;
     for (int task = threadIdx.x / 32; task < D.query_tiles * KeyFragment::kRuns; task += D.warps) {
       const int tile = task / KeyFragment::kRuns, index = task % KeyFragment::kRuns, row = 8 * tile + mma_row();
-      const u32 row_index =
-          problem_.query_row_index(sequence_, min(query_of(row), problem_.sizes.queries - 1), head_of(row));
+      const u32 row_index = problem_.query_row_index(
+          sequence_, min(query_of(row), problem_.written_queries(sequence_) - 1), head_of(row));
       const typename QueryOperand::Reader reader{query};
       const auto run = reader.template load<kRun>(row_index, KeyFragment::column(quad_lane(), index));
       static_for<kRun / 2>([&](int pair) {
@@ -215,7 +217,7 @@ class DecodeAttention {
     note_scales(key_fragments_);
     static_for<D.key_tiles * D.query_tiles>([&](int i) { logits[i % D.key_tiles][i / D.key_tiles] = {}; });
     Vector<u32, 4> own[D.query_tiles][QueryOperand::kTerms];
-    static_for<kSlices * D.key_tiles>([&](int step) {
+    static_for<kKeySlices * D.key_tiles>([&](int step) {
       const int key_tile = step % D.key_tiles, slice = step / D.key_tiles;
       Vector<u32, 4> operand[KeyOperand::kTerms];
       static_for<4>([&](int n) {
@@ -236,7 +238,7 @@ class DecodeAttention {
   }
 
   // Applies the scale, the soft cap, the bias and the mask. If `is_unmasked`, all of the step's keys are inside every
-  // query's window and length.
+  // query's window and length, and before any that a mask covers.
   __forceinline__ void transform_and_mask(Logits& logits, int first, bool is_unmasked, float key_factor) const {
     const auto each = [&](auto change) {
       static_for<4 * D.key_tiles * D.query_tiles>([&](int n) {
@@ -254,7 +256,7 @@ class DecodeAttention {
     each([&](float logit, const auto& row, int key_group) {
       return row.transformed(logit * scales[key_group], key(key_group));
     });
-    if (is_unmasked && !F.has_mask && !F.has_segments) return;
+    if (is_unmasked && !F.has_segments) return;
     each([&](float logit, const auto& row, int key_group) {
       return row.sees(key(key_group), row.segment_of(key(key_group))) ? logit : kMasked;
     });
@@ -278,7 +280,7 @@ class DecodeAttention {
       static_for<3>([&](int level) { largest[i] = fmaxf(largest[i], __shfl_xor_sync(~0u, largest[i], 4 << level)); });
       const float rescale = row_max_[i].update(largest[i]);
       row_sum_[i] *= rescale;
-      static_for<2 * kSlices>([&](int n) { out_[i / 2][n / 2][n % 2 * 2 + i % 2] *= rescale; });
+      static_for<2 * kValueSlices>([&](int n) { out_[i / 2][n / 2][n % 2 * 2 + i % 2] *= rescale; });
     });
   }
 
@@ -303,7 +305,7 @@ class DecodeAttention {
           static_for<F.terms>([&](int term) { weights[tile][term][half] = transposed(terms[term]); });
         });
       });
-      static_for<kSlices>([&](int slice) {
+      static_for<kValueSlices>([&](int slice) {
         Vector<u32, 4> operand[ValueOperand::kTerms];
         static_for<4>([&](int n) {
           const int channel = 2 * slice + n % 2, run = channel / ValueFragment::kRun, i = channel % ValueFragment::kRun;
@@ -318,11 +320,11 @@ class DecodeAttention {
 
   // Merges the warps' partials through shared memory, in a fixed order, and hands the results to `write`.
   __forceinline__ void merge_warps(auto write) {
-    __shared__ StoredPartial<kHeadSize> by_warp[D.warps][kRows];
+    __shared__ StoredPartial<F.value_size> by_warp[D.warps][kRows];
     static_for<2 * D.query_tiles>([&](int i) {
       Partial partial{row_max_[i].value, row_sum_[i]};
       static_for<3>([&](int level) { partial.row_sum += __shfl_xor_sync(~0u, partial.row_sum, 4 << level); });
-      static_for<kSlices / 2>([&](int vector) {
+      static_for<kValueSlices / 2>([&](int vector) {
         static_for<4>([&](int n) { partial.out[n] = out_[i / 2][2 * vector + n / 2][n % 2 * 2 + i % 2]; });
         const int column =
             ValueFragment::column(mma_row(), 4 * vector / ValueFragment::kRun) + 4 * vector % ValueFragment::kRun;
@@ -331,9 +333,10 @@ class DecodeAttention {
     });
     __syncthreads();
 
-    const int rows = min(problem_.sizes.queries * F.gqa_group() - first_row_, kRows);
-    for (int index = threadIdx.x; index < rows * kHeadSize / 4; index += 32 * D.warps) {
-      const int row = index / (kHeadSize / 4), vector = index % (kHeadSize / 4);
+    constexpr int kVectors = F.value_size / 4;
+    const int rows = min(problem_.written_queries(sequence_) * F.gqa_group() - first_row_, kRows);
+    for (int index = threadIdx.x; index < rows * kVectors; index += 32 * D.warps) {
+      const int row = index / kVectors, vector = index % kVectors;
       Partial merged = by_warp[0][row].read(vector), others[D.warps - 1];
       static_for<D.warps - 1>([&](int warp) { others[warp] = by_warp[warp + 1][row].read(vector); });
       merged.add(others);
@@ -354,11 +357,11 @@ class DecodeAttention {
 
   RowMax<8> row_max_[2 * D.query_tiles];
   float row_sum_[2 * D.query_tiles];
-  Vector<float, 4> out_[D.query_tiles][kSlices];
+  Vector<float, 4> out_[D.query_tiles][kValueSlices];
 };
 
-// Runs the decode kernel. If `partials` is nullptr, each sequence is one split. Otherwise the sequences that lie in
-// several splits leave their results in `partials`, and `merge` must follow.
+// Runs the decode kernel. If `partials` is nullptr, no sequence is cut. Otherwise the sequences that lie in several
+// splits leave their results in `partials`, and `merge` must follow.
 template <DecodeConfig D, class T, Features F, class Bias, class Query, class Keys, class Values>
 __forceinline__ void decode(const Problem<F, Bias>& problem, const Query* query, const Keys& keys, const Values& values,
                             int splits, auto* out, float* log_sum_exp, auto partials) {
@@ -379,13 +382,13 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, const Query* query,
       }
     });
   };
+  if constexpr (kSplitsKv || F.is_ragged) pdl_launch_dependents();
   if constexpr (kSplitsKv) {
-    pdl_launch_dependents();
     SplitKv<16 * D.key_tiles, D.warps, F, Bias>(problem, splits).for_each_chunk(split, attend);
   } else {
-    const Sequence sequence = problem.sequence(split);
-    attend({sequence, problem.span(sequence, 0, problem.sizes.queries), true, true});
+    for_each_whole_sequence(problem, split, gridDim.x / split_blocks, attend);
   }
+  problem.wait_for_keys();
 }
 
 }  // namespace jbs::attention

@@ -32,9 +32,9 @@ struct Partial {
 };
 
 // A `StoredPartial` has a whole query row's partial, as it lies in global or shared memory.
-template <int kHeadSize>
+template <int kChannels>
 struct StoredPartial {
-  Vector<float, 4> out[kHeadSize / 4];
+  Vector<float, 4> out[kChannels / 4];
   Pair<float> max_and_sum;
 
   Partial read(int vector) const {
@@ -55,34 +55,24 @@ inline void write_output(const Problem<F, Bias>& problem, const Sequence& sequen
   const u32 row_index = problem.query_row_index(sequence, 0, 0) + row;
   const auto normalise = problem.normaliser(sequence, row % F.heads, merged.row_max, merged.row_sum);
   static_for<4>([&](int i) { merged.out[i] = normalise(merged.out[i]); });
-  store_vector(out + u64(row_index) * F.head_size + 4 * vector, narrow<Out>(merged.out));
+  store_vector(out + u64(row_index) * F.value_size + 4 * vector, narrow<Out>(merged.out));
   if (vector == 0) log_sum_exp[row_index] = normalise.log_sum_exp;
 }
 
-// Merges one query row of one sequence in each CTA. A group of threads has a thread for each vector of the row.
-template <int kThreads, int kStep, int kWarps, Features F, class Bias>
-__forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* out, float* log_sum_exp,
-                           const StoredPartial<F.head_size>* partials) {
-  constexpr int kVectors = F.head_size / 4, kGroups = kThreads / kVectors, kInFlight = 5;
-  __shared__ StoredPartial<F.head_size> by_group[kGroups];
+// Returns, in the first group of threads, the sum of one query row's partials. A group has a thread for each vector of
+// the row. `partial_of` returns the row's partial of a split.
+template <int kThreads, int kChannels>
+__forceinline__ Partial sum_of_splits(int splits, auto partial_of) {
+  constexpr int kVectors = kChannels / 4, kGroups = kThreads / kVectors, kInFlight = 5;
+  __shared__ StoredPartial<kChannels> by_group[kGroups];
   const int vector = threadIdx.x % kVectors, group = threadIdx.x / kVectors;
-  const u32 rows = problem.sizes.queries * F.heads, row = blockIdx.x % rows;
-
-  const SplitRange range = SplitKv<kStep, kWarps, F, Bias>(problem, splits).split_range(blockIdx.x / rows);
-  const Sequence sequence = problem.sequence(range.sequence);
-  // Some CTA must wait in any case, since whatever follows the call waits only for this kernel.
-  if (range.splits > 1 || blockIdx.x == 0) pdl_wait();
-  if (range.splits <= 1) return;
 
   // Each group adds up its share of the splits, with `kInFlight` loads at a time.
   Partial merged;
-  for (int first = group; first < range.splits; first += kInFlight * kGroups) {
+  for (int first = group; first < splits; first += kInFlight * kGroups) {
     Partial loaded[kInFlight];
     static_for<kInFlight>([&](int n) {
-      const int i = first + n * kGroups;
-      if (i < range.splits) {
-        loaded[n] = partials[partial_index(range.first_split + i, i == 0) * rows + row].read(vector);
-      }
+      if (const int split = first + n * kGroups; split < splits) loaded[n] = partial_of(split)->read(vector);
     });
     merged.add(loaded);
   }
@@ -90,11 +80,34 @@ __forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* ou
   // The first group adds the other groups' sums to its own.
   by_group[group].write(vector, merged);
   __syncthreads();
-  if (group > 0) return;
-  Partial others[kGroups - 1];
-  static_for<kGroups - 1>([&](int i) { others[i] = by_group[i + 1].read(vector); });
-  merged.add(others);
-  write_output(problem, sequence, row, vector, merged, out, log_sum_exp);
+  if (group == 0) {
+    Partial others[kGroups - 1];
+    static_for<kGroups - 1>([&](int i) { others[i] = by_group[i + 1].read(vector); });
+    merged.add(others);
+  }
+  return merged;
+}
+
+// Merges one query row of one sequence in each CTA. Most entries of a ragged step have only one query, so there a CTA
+// takes one head of all the entry's queries.
+template <int kThreads, int kStep, int kWarps, Features F, class Bias>
+__forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* out, float* log_sum_exp,
+                           const StoredPartial<F.value_size>* partials) {
+  const u32 rows = problem.sizes.queries * F.heads, blocks = F.is_ragged ? F.heads : rows;
+  if constexpr (F.is_ragged) pdl_launch_dependents();
+
+  const SplitRange range = SplitKv<kStep, kWarps, F, Bias>(problem, splits).split_range(blockIdx.x / blocks);
+  const Sequence sequence = problem.sequence(range.sequence);
+  // Some CTA must wait in any case, since whatever follows waits only for this kernel.
+  if (range.splits > 1 || blockIdx.x == 0) pdl_wait();
+  if (range.splits <= 1) return;
+
+  for (u32 row = blockIdx.x % blocks;; __syncthreads()) {
+    const Partial merged = sum_of_splits<kThreads, F.value_size>(
+        range.splits, [&](int i) { return &partials[partial_index(range.first_split + i, i == 0) * rows + row]; });
+    if (threadIdx.x < F.value_size / 4) write_output(problem, sequence, row, threadIdx.x, merged, out, log_sum_exp);
+    if (row += blocks; !F.is_ragged || row >= sequence.queries * F.heads) return;
+  }
 }
 
 }  // namespace jbs::attention

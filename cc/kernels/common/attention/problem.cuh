@@ -91,8 +91,10 @@ struct alignas(16) Sequence {
 };
 
 // `Entries` is a ragged step's batch for one kernel. It is in global memory, with room for `Sizes::batch` entries.
+// ragged/plan.cuh writes it, and says when it may be read.
 struct Entries {
   int count;
+  mutable u32 taken;  // the work tiles that a persistent kernel's CTAs have taken after their first
   Sequence list[1];
 };
 
@@ -123,6 +125,12 @@ struct Problem {
   const Entries* entries = nullptr;
 
   int batch() const { return F.is_ragged ? entries->count : sizes.batch; }
+
+  // Waits until a ragged step's new tokens are in the pool. Some CTA of each kernel must call this, even with no work,
+  // since the next kernel waits only for this one.
+  static void wait_for_keys() {
+    if constexpr (F.is_ragged) pdl_wait();
+  }
 
   // Returns how many queries of a sequence have rows in the result. The rows after an entry's are another entry's.
   int written_queries(const Sequence& sequence) const { return F.is_ragged ? sequence.queries : sizes.queries; }

@@ -33,12 +33,21 @@ struct Scheduler {
   int pairs;
   const bool* needs_recompute;  // [sequences, heads, tiles of `kRecomputeQueries`]
 
-  // Calls `visit` with each work tile of this CTA, in a persistent kernel.
+  // Returns whether this CTA has any work, which in a ragged step it may not, and waits until it can start that.
+  __forceinline__ bool start() const {
+    const bool has_work = !F.is_ragged || exists(blockIdx.x);
+    if (has_work || blockIdx.x == 0) problem.wait_for_keys();
+    return has_work;
+  }
+
+  bool exists(u32 index) const { return index / query_tiles() / kChannelSplits / F.heads < problem.batch(); }
+
+  // Calls `visit` with each work tile of this CTA, in a persistent kernel whose work is known at launch.
   template <bool kAreAligned>
   __forceinline__ void for_each(auto visit) const {
     for (u32 iteration = 0;; ++iteration) {
       const u32 index = (((iteration >> pairs) * gridDim.x + blockIdx.x) << pairs) + (iteration & pairs);
-      if (index / query_tiles() / kChannelSplits / F.heads >= problem.sizes.batch) return;
+      if (!exists(index)) return;
       if (const WorkTile own = work<kAreAligned>(index); !skips(own)) visit(own);
     }
   }
@@ -57,6 +66,7 @@ struct Scheduler {
   // the last one ends with the last visible key, so that no slot after that is read.
   template <bool kAreAligned>
   __forceinline__ WorkTile work(u32 index) const {
+    if constexpr (F.is_ragged) index = in_order_of_entries(index);
     const u32 tiles = query_tiles(), place = index % tiles, head = index / tiles / kChannelSplits;
     const u32 batch = head / F.heads;
     const int tile = (place & pairs) != 0 ? place / 2 : tiles - 1 - (place >> pairs);
@@ -76,7 +86,16 @@ struct Scheduler {
             max(ceil_div(end - span.start, C.keys), 1)};
   }
 
-  u32 query_tiles() const { return ceil_div(problem.sizes.queries, C.queries()); }
+  u32 query_tiles() const { return F.is_ragged ? 1 : ceil_div(problem.sizes.queries, C.queries()); }
+
+  // Renumbers a ragged step's work tile. A few neighbouring entries, which are mostly of one sequence and so share
+  // their keys, are taken together for one head after another.
+  u32 in_order_of_entries(u32 index) const {
+    constexpr u32 kTogether = 8, kEntryTiles = F.heads * kChannelSplits;
+    const u32 first = index / (kTogether * kEntryTiles) * kTogether, place = index % (kTogether * kEntryTiles);
+    const u32 entries = min(problem.batch() - first, kTogether);
+    return (first + place % entries) * kEntryTiles + place / entries;
+  }
 
   // Normalises and stores this thread's channels of `query`, and of the query eight further on.
   template <class Out>

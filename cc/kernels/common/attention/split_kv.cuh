@@ -24,26 +24,38 @@ struct SplitRange {
 // split, and one for a sequence that `starts` in it.
 inline u32 partial_index(u32 split, bool starts) { return 2 * split + starts; }
 
+// Visits the chunks of one of `count` splits that cut no sequence. There is a split for each sequence, except in a
+// ragged step, where the number of entries is not known at launch.
+template <Features F, class Bias>
+__forceinline__ void for_each_whole_sequence(const Problem<F, Bias>& problem, int split, int count, auto visit) {
+  for (int index = split; !F.is_ragged || index < problem.batch(); index += count) {
+    const Sequence sequence = problem.sequence(index);
+    visit(KvChunk{sequence, problem.span(sequence, 0, problem.sizes.queries), true, true});
+    if constexpr (!F.is_ragged) return;
+  }
+}
+
 // `SplitKv` works out the splits from the lengths on the device. Costs are in steps of `kStep` keys, which a CTA's
 // `kWarps` warps share. Each warp works out the splits for itself, so all of its lanes must make each call.
 template <int kStep, int kWarps, Features F, class Bias>
 class SplitKv {
  public:
-  __forceinline__ SplitKv(const Problem<F, Bias>& problem, int count) : problem_(problem), count_(count) {
+  __forceinline__ SplitKv(const Problem<F, Bias>& problem, int count)
+      : problem_(problem), batch_(problem.batch()), count_(count) {
     int total = 0, longest = 0;
-    for (int first = 0; first < problem.sizes.batch; first += 32) {
+    for (int first = 0; first < batch_; first += 32) {
       const int cost = lane_cost(first);
       total += __reduce_add_sync(~0u, cost);
       longest = max(longest, __reduce_max_sync(~0u, cost));
     }
     quota_ = max(ceil_div(total, count), 2 * kWarps);
     // Sequences that are nearly one split each are not worth cutting.
-    if (problem.sizes.batch <= count && longest <= quota_ + quota_ / 8) quota_ = least_cost_ = longest;
+    if (batch_ <= count && longest <= quota_ + quota_ / 8) quota_ = least_cost_ = longest;
   }
 
   __forceinline__ void for_each_chunk(int split, auto visit) const {
-    auto [index, start] = seek(split * quota_, problem_.sizes.batch);
-    for (start -= split * quota_; index < problem_.sizes.batch && start < quota_; ++index) {
+    auto [index, start] = seek(split * quota_, batch_);
+    for (start -= split * quota_; index < batch_ && start < quota_; ++index) {
       const Sequence sequence = problem_.sequence(index);
       const Span all = span_of(sequence);
       const int end = start + cost_of(all);
@@ -59,9 +71,8 @@ class SplitKv {
   // there are fewer splits than that, for the last sequence that starts in each split. A slot with no sequence gives no
   // splits.
   __forceinline__ SplitRange split_range(int slot) const {
-    const int batch = problem_.sizes.batch;
-    const auto [index, start] = batch <= count_ ? seek(count_ * quota_, slot) : seek((slot + 1) * quota_ - 1, batch);
-    if (index == batch || (batch > count_ && start < slot * quota_)) return {};
+    const auto [index, start] = batch_ <= count_ ? seek(count_ * quota_, slot) : seek((slot + 1) * quota_ - 1, batch_);
+    if (index >= batch_ || (batch_ > count_ && start < slot * quota_)) return {};
     return {index, start / quota_, ceil_div(start % quota_ + cost_of(span_of(problem_.sequence(index))), quota_)};
   }
 
@@ -88,10 +99,11 @@ class SplitKv {
 
   int lane_cost(int first) const {
     const int index = first + threadIdx.x % 32;
-    return index < problem_.sizes.batch ? cost_of(span_of(problem_.sequence(index))) : 0;
+    return index < batch_ ? cost_of(span_of(problem_.sequence(index))) : 0;
   }
 
   const Problem<F, Bias>& problem_;
+  int batch_;
   int count_;           // the number of splits
   int quota_;           // the cost of one split
   int least_cost_ = 0;  // the least that a sequence counts for

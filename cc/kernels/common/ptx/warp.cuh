@@ -15,6 +15,13 @@ inline u32 running_sum(u32 value, u32 limit = ~0u) {
   return value;
 }
 
+// Returns the largest `value`, which must not be negative, of the lanes before this one. The first lane gets zero.
+inline int earlier_max(int value) {
+  static_for<5>([&](int level) { value = max(value, __shfl_up_sync(~0u, value, 1 << level)); });
+  const int earlier = __shfl_up_sync(~0u, value, 1);
+  return threadIdx.x % 32 == 0 ? 0 : earlier;
+}
+
 // Returns the sum over each `kLanes` adjacent lanes, all of which get the same bits.
 template <int kLanes>
 inline float sum_of_lanes(float value) {

@@ -26,6 +26,7 @@ __forceinline__ void flash(const Scheduler<C, F, Bias, kIsRecompute>& scheduler,
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const auto& problem = scheduler.problem;
 
+  if (!scheduler.start()) return;
   const WorkTile work = scheduler.template work<Mainloop::kAlignsTiles>(blockIdx.x);
   if (scheduler.skips(work)) return;
   const auto query = [&](int m_tile) { return work.first_query + C.first_query(m_tile) + int(lane()) / 4; };

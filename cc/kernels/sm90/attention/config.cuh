@@ -1,8 +1,7 @@
 // These types give the shape of Hopper's flash kernel, and what it holds in shared memory.
 #pragma once
 
-#include "common/attention/scheduler.cuh"
-#include "common/pipeline/tma_pipeline.cuh"
+#include "sm90/attention/work_queue.cuh"
 #include "sm90/wgmma.cuh"
 
 namespace jbs::attention {
@@ -32,6 +31,7 @@ struct Pipelines {
   typename Queries::Barriers query_barriers;
   typename Keys::Barriers key_barriers;
   typename Values::Barriers value_barriers;
+  WorkQueue work;
 
   void init(int producer_arrivals) {
     query_barriers.init(4 * C.consumers);

@@ -30,8 +30,10 @@ class FlashAttention {
   __forceinline__ static void run(const auto& scheduler, const Loader& loader, Out* out, float* log_sum_exp) {
     extern __shared__ __align__(1024) u8 memory[];
     Shared& shared = *reinterpret_cast<Shared*>(memory);
+    if (!scheduler.start()) return;
     if (threadIdx.x == 0) {
       shared.init(Loader::kWarps);
+      shared.work.barriers.init(4 * C.consumers + Loader::kWarps);
       fence_barrier_init();
     }
     __syncthreads();
@@ -55,7 +57,8 @@ class FlashAttention {
                 {shared.keys, shared.key_barriers},
                 {shared.values, shared.value_barriers}};
     loader.start();
-    scheduler.template for_each<Mainloop::kAlignsTiles>(
+    shared.work.template for_each<Mainloop::kAlignsTiles>(
+        scheduler, warp_index() % 4 == 0,
         [&](const WorkTile& work) __attribute__((always_inline)) { loader.load(pipelines, scheduler.problem, work); });
   }
 
@@ -81,7 +84,7 @@ class FlashAttention {
     const PingPong ping_pong{group};
     if (group == C.consumers - 1) ping_pong.pass();  // so that consumer 0 starts
 
-    scheduler.template for_each<Mainloop::kAlignsTiles>([&](const WorkTile& work) __attribute__((always_inline)) {
+    const auto attend = [&](const WorkTile& work) __attribute__((always_inline)) {
       const int query = work.first_query + 64 * group + fragment_row();
       const auto row = [&](int half) { return problem.query_row(work.sequence, query + 8 * half, work.head); };
       const decltype(row(0)) rows[] = {row(0), row(1)};
@@ -127,7 +130,8 @@ class FlashAttention {
 
       // Epilogue: normalise and store.
       scheduler.write(work, query, mainloop.softmax, out, log_sum_exp);
-    });
+    };
+    shared.work.template for_each<Mainloop::kAlignsTiles>(scheduler, false, attend);
   }
 };
 

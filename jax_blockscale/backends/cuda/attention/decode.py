@@ -12,9 +12,11 @@ from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
 from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.formats import SPECS
+from jax_blockscale.problems.attention import KVArray
 
 _HEADERS = ["common/attention/decode.cuh"]
 _MERGE_THREADS = 256
+_PARTIAL_STATISTICS = 4  # the floats that a partial's row max and row sum take, with their padding
 _SM_REGISTERS = 1 << 16
 _UNSPLIT_ROUNDS = 4  # a CTA's warps take this many steps each in about the time that the merge kernel costs
 _LEAST_USE = 0.9  # the fraction of the SMs that the splits must keep busy, over all waves of CTAs
@@ -30,16 +32,34 @@ class Config:
     resident_blocks: int  # the CTAs on an SM, which sets a thread's registers
     splits: int  # the splits of the whole batch's keys; zero leaves each sequence whole
 
+    def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
+        """Returns the `earlier` kernels of the call, the decode kernel, and the merge kernel if the keys are split."""
+        kernels = [*earlier, _decode_kernel(problem, self, earlier)]
+        return (
+            [*kernels, merge_kernel(problem, self.splits, 16 * self.key_tiles, self.warps, kernels)]
+            if self.splits
+            else kernels
+        )
+
+
+def entry_queries(problem: Problem) -> int:
+    """Returns how many queries of a ragged step's entry fit in one CTA.
+
+    A second tile of query rows slows a sequence that has one query, so it is only for steps that verify drafts.
+    """
+    has_drafts = problem.operands.mask is not None and _has_room_for_two_tiles(problem)
+    return max((16 if has_drafts else 8) * problem.kv_heads // problem.heads, 1)
+
+
+def _has_room_for_two_tiles(problem: Problem) -> bool:
+    return problem.value_size < 256
+
 
 def choose(problem: Problem, gpu: Gpu) -> Config:
     """Chooses the shape from an estimate of a thread's registers, and then enough splits to fill the SMs."""
-    size, operands = problem.head_size, problem.operands
-    tiles = 2 if problem.queries * problem.heads // problem.kv_heads > 8 and size < 256 else 1
-    bits = sum(
-        SPECS[x.format].element.bits if isinstance(x, QuantizedArray) else 8 * x.dtype.itemsize
-        for x in (operands.key, operands.value)
-    )
-    tile_registers = size * bits // 64
+    size, operands = problem.value_size, problem.operands
+    tiles = 2 if problem.queries * problem.heads // problem.kv_heads > 8 and _has_room_for_two_tiles(problem) else 1
+    tile_registers = (problem.head_size * _bits(operands.key) + size * _bits(operands.value)) // 64
     key_tiles = 2 if tile_registers <= 16 else 1
     registers = max(key_tiles * tile_registers + tiles * (size // 4 + 8 * problem.terms) + 48 + 8 * problem.terms, 128)
     warps = 8 if registers == 128 else 4  # eight warps' results then fit in static shared memory too
@@ -56,31 +76,40 @@ def split_blocks(problem: Problem, config: Config) -> int:
     return problem.kv_heads * -(-problem.queries * problem.heads // problem.kv_heads // (8 * config.query_tiles))
 
 
-def kernels(problem: Problem, c: Config) -> list[Kernel]:
-    """Returns the decode kernel, and then the merge kernel if the keys are split."""
-    d, operands, rows = Declarations(problem), problem.operands, problem.queries * problem.heads
-    # Each row of this array is a StoredPartial of merge.cuh.
-    partials = jax.ShapeDtypeStruct((2 * c.splits, rows, problem.head_size + 4), jnp.float32)
+def _bits(kv: KVArray) -> int:
+    return SPECS[kv.format].element.bits if isinstance(kv, QuantizedArray) else 8 * kv.dtype.itemsize
+
+
+def _decode_kernel(problem: Problem, c: Config, earlier: list[Kernel]) -> Kernel:
+    d, operands = Declarations(problem, earlier), problem.operands
     arguments = (
         d.problem(),
         d.parameters.operand(operands.query),
         str(d.reader(operands.key)),
-        str(d.reader(operands.value)),
+        str(d.reader(operands.value, problem.value_size)),
         d.parameters.integer(c.splits),
         d.results(),
-        f"(StoredPartial<F.head_size>*){d.parameters.result(partials, 'partials')}" if c.splits else "nullptr",
+        declare_partials(d, problem, c.splits),
     )
     shape = f"DecodeConfig{cpp.designated(warps=c.warps, key_tiles=c.key_tiles, query_tiles=c.query_tiles)}"
     body = f"decode<{shape}, {problem.mma_dtype.name}>({', '.join(arguments)});"
-    blocks = (c.splits or problem.batch) * split_blocks(problem, c)
-    kernel = Kernel("jbs_decode", _HEADERS, body, blocks, 32 * c.warps, d.parameters, d.features, c.resident_blocks)
-    if not c.splits:
-        return [kernel]
+    blocks = (c.splits or problem.sequences) * split_blocks(problem, c)
+    return Kernel("jbs_decode", _HEADERS, body, blocks, 32 * c.warps, d.parameters, d.features, c.resident_blocks)
 
-    m = Declarations(problem, [kernel])
-    body = f"""static_assert(sizeof(StoredPartial<F.head_size>) == {4 * partials.shape[-1]});
-  merge<{_MERGE_THREADS}, {16 * c.key_tiles}, {c.warps}>({m.problem()}, {m.parameters.integer(c.splits)},
-      {m.results()}, (const StoredPartial<F.head_size>*)partials);"""
-    blocks = min(problem.batch, c.splits) * rows
-    merge = Kernel("jbs_merge", _HEADERS, body, blocks, _MERGE_THREADS, m.parameters, m.features)
-    return [kernel, merge]
+
+def declare_partials(d: Declarations, problem: Problem, splits: int) -> str:
+    """Declares the partials of so many splits, and returns them as merge.cuh's type. No splits give a null pointer."""
+    if not splits:
+        return "nullptr"
+    shape = 2 * splits, problem.queries * problem.heads, problem.value_size + _PARTIAL_STATISTICS
+    return f"(StoredPartial<F.value_size>*){d.parameters.result(jax.ShapeDtypeStruct(shape, jnp.float32), 'partials')}"
+
+
+def merge_kernel(problem: Problem, splits: int, step: int, warps: int, earlier: list[Kernel]) -> Kernel:
+    """Returns the kernel that joins the partials of the last `earlier` one, whose `SplitKv` has this step and warps."""
+    d = Declarations(problem, earlier)
+    body = f"""static_assert(sizeof(StoredPartial<F.value_size>) == {4 * (problem.value_size + _PARTIAL_STATISTICS)});
+  merge<{_MERGE_THREADS}, {step}, {warps}>({d.problem()}, {d.parameters.integer(splits)},
+      {d.results()}, (const StoredPartial<F.value_size>*)partials);"""
+    blocks = min(problem.batch, splits) * problem.heads * (1 if problem.options.is_ragged else problem.queries)
+    return Kernel("jbs_merge", ["common/attention/merge.cuh"], body, blocks, _MERGE_THREADS, d.parameters, d.features)

@@ -33,7 +33,9 @@ class Attention:
         """Plans a call. `flash` is the architecture's function that chooses the shape of its flash kernel."""
         has_recompute = may_need_recompute(problem.operands, problem.options)
         recompute = flash(problem.for_recompute(), gpu) if has_recompute else None
-        return cls(backend, problem, _choose(problem, flash(problem, gpu), gpu), recompute, gpu)
+        decode_config, flash_config = decode.choose(problem, gpu), flash(problem, gpu)
+        shape = decode_config if prefers_decode(problem, decode_config, flash_config, gpu) else flash_config
+        return cls(backend, problem, shape, recompute, gpu)
 
     @property
     def config(self) -> Mapping[str, Any]:
@@ -42,22 +44,17 @@ class Attention:
         return {"kernel": kernel, "terms": terms, **dataclasses.asdict(self.shape)}
 
     def __call__(self) -> AttentionOutput:
-        if isinstance(self.shape, FlashConfig):
-            kernels = self.shape.kernels(self.problem, self.gpu, [])
-        else:
-            kernels = decode.kernels(self.problem, self.shape)
+        kernels = self.shape.kernels(self.problem, self.gpu, [])
         if self.recompute is not None:
             kernels = self.recompute.kernels(self.problem.for_recompute(), self.gpu, kernels)
         return self.problem.output(*self.backend.launch(*kernels)[:2])
 
 
-def _choose(problem: Problem, flash_config: FlashConfig, gpu: Gpu) -> decode.Config | FlashConfig:
-    """Returns the config of the kernel that should be faster.
+def prefers_decode(problem: Problem, decode_config: decode.Config, flash_config: FlashConfig, gpu: Gpu) -> bool:
+    """Returns whether the decode kernel should be faster than the flash kernel.
 
     The flash kernel does not split the keys, so with little work it leaves SMs idle. The decode kernel has no FP8 form.
     """
-    decode_config = decode.choose(problem, gpu)
     flash_time = max(flash_config.work_count(problem), gpu.multiprocessors) * problem.visible_keys(flash_config.queries)
     decode_time = _DECODE_COST * problem.batch * decode.split_blocks(problem, decode_config) * problem.visible_keys(1)
-    prefers_decode = problem.queries < flash_config.queries and decode_time < flash_time
-    return decode_config if prefers_decode and not problem.options.is_fp8 else flash_config
+    return problem.queries < flash_config.queries and decode_time < flash_time and not problem.options.is_fp8

@@ -16,10 +16,12 @@ from jax_blockscale.backends.interface import (
     AttentionKernel,
     MatmulArrays,
     MatmulProblem,
+    RaggedKernel,
     Unsupported,
 )
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionBackward, AttentionOperands, AttentionOptions
+from jax_blockscale.problems.ragged_step import RaggedStep
 
 _BORROWED = {"borrowed_from": Sm80.name}  # what `explain` shows of a kernel that is `sm80`'s
 
@@ -68,6 +70,10 @@ class Sm100(Sm80):
         kernel = super().plan_attention(operands, options)
         return kernel if isinstance(kernel, Unsupported) else _BorrowedAttention(kernel)
 
+    def plan_ragged_step(self, step: RaggedStep, options: AttentionOptions) -> RaggedKernel | Unsupported:
+        kernel = super().plan_ragged_step(step, options)
+        return kernel if isinstance(kernel, Unsupported) else _BorrowedAttention(kernel)
+
     def plan_attention_backward(self, problem: AttentionBackward) -> AttentionBackwardKernel | Unsupported:
         kernel = super().plan_attention_backward(problem)
         return kernel if isinstance(kernel, Unsupported) else _BorrowedAttention(kernel)
@@ -77,7 +83,7 @@ class Sm100(Sm80):
 class _BorrowedAttention:
     """A `_BorrowedAttention` is an `sm80` attention kernel whose `config` says that it is borrowed."""
 
-    kernel: Any  # an `AttentionKernel` or an `AttentionBackwardKernel`
+    kernel: Any  # an `AttentionKernel`, an `AttentionBackwardKernel` or a `RaggedKernel`
 
     @property
     def config(self) -> dict[str, object]:

@@ -2,45 +2,31 @@
 
 import jax
 
-from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.attention import row_writers
 from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
-from jax_blockscale.formats import SPECS
-from jax_blockscale.problems.attention import KVArray
 from jax_blockscale.problems.kv_pages import MAX_LENGTH
 from jax_blockscale.problems.kv_store import KVStore
 
-_RUN, _THREADS, _WARP = 8, 256, 32
+_THREADS = 256
 _MOST_PASSES = 8  # one CTA takes a whole sequence, so a prompt is quicker by way of XLA
-
-
-def width(kv: KVArray) -> int:
-    """Returns the number of codes that one head of a token takes."""
-    return SPECS[kv.format].capacity(kv.shape[-1]) if isinstance(kv, QuantizedArray) else kv.shape[-1]
 
 
 def suits(store: KVStore, key: jax.Array) -> bool:
     """Returns whether the kernel should take this append: a head must fit in a warp, and the tokens must be few."""
-    lanes = _lanes(store)
-    return lanes <= _WARP and 0 < key.shape[1] * key.shape[2] * lanes <= _MOST_PASSES * _THREADS
+    lanes, width = row_writers.lanes(store.keys, store.values), max(map(row_writers.width, (store.keys, store.values)))
+    return width <= row_writers.MAX_WIDTH and 0 < key.shape[1] * key.shape[2] * lanes <= _MOST_PASSES * _THREADS
 
 
 def kernel(store: KVStore, key: jax.Array, value: jax.Array, counts: jax.Array | None) -> Kernel:
     """Returns the kernel whose results are the store's leaves, all but the page table, updated in place."""
-    parameters, (batch, tokens, heads, size) = Parameters(), key.shape
-
-    def updated(kv: KVArray) -> str:
-        pointers = ", ".join(parameters.updated(leaf)[1] for leaf in jax.tree.leaves(kv))
-        if not isinstance(kv, QuantizedArray):
-            return f"PlainWriter<{size}, {kv.dtype.name}>{{{pointers}}}"
-        return f"QuantizedWriter<{size}, {cpp.default_quantizing(SPECS[kv.format])}>{{{pointers}}}"
-
+    parameters, (batch, tokens, heads, _) = Parameters(), key.shape
+    lanes = row_writers.lanes(store.keys, store.values)
     state = f"CacheState{{{', '.join((*parameters.updated(store.lengths), *parameters.updated(store.held)))}}}"
     arguments = [
         state,
-        updated(store.keys),
-        updated(store.values),
-        *map(parameters.operand, (store.page_table, key, value, counts)),
+        row_writers.new_rows(parameters, "keys", lanes, store.keys, key),
+        row_writers.new_rows(parameters, "values", lanes, store.values, value),
+        *map(parameters.operand, (store.page_table, counts)),
     ]
     pages, _, page_size, _ = store.keys.shape
     sizes = parameters.struct(
@@ -54,10 +40,5 @@ def kernel(store: KVStore, key: jax.Array, value: jax.Array, counts: jax.Array |
         page_size=page_size,
         table_columns=0 if store.page_table is None else store.page_table.shape[1],
     )
-    body = f"append<{_lanes(store)}, {_THREADS}>({', '.join(arguments)}, {sizes});"
+    body = f"append<{lanes}, {_THREADS}>({', '.join(arguments)}, {sizes});"
     return Kernel("jbs_append", ["common/attention/append.cuh"], body, batch, _THREADS, parameters)
-
-
-def _lanes(store: KVStore) -> int:
-    """Returns the number of lanes that share one head of a token, which is a power of two."""
-    return 1 << (width(store.keys) // _RUN - 1).bit_length()

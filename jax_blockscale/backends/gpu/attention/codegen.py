@@ -54,6 +54,7 @@ def unsupported_reason(
     if not any(heads.holds(operands, options) for heads in choices):
         return _heads_reason(operands, options, [heads for heads in choices if heads.is_latent == options.is_latent])
     (batch, queries, *_), keys = operands.query.shape, key_count(operands, options)
+    batch = batch if operands.page_table is None else len(operands.page_table)  # a ragged step has one row of queries
     rows = max(math.prod(x.shape[:-1]) for x in (operands.query, operands.key))
     if rows > _MAX_ROWS or batch * keys > MAX_SIZE or max(queries, keys) > _MAX_TOKENS:
         return (
@@ -92,6 +93,14 @@ def _plain_dtypes(operands: AttentionOperands) -> list[str]:
     return [x.dtype.name for x in (operands.query, operands.key, operands.value) if not isinstance(x, QuantizedArray)]
 
 
+class Entries(NamedTuple):
+    """`Entries` describes one of a ragged step's lists of entries, which problem.cuh defines."""
+
+    name: str  # the result of an earlier kernel that holds the list
+    capacity: int  # the most entries that there can be
+    queries: int  # the most queries in an entry
+
+
 @dataclasses.dataclass(frozen=True)
 class Problem:
     """A `Problem` is an attention call that has been padded for the GPU kernels.
@@ -104,6 +113,7 @@ class Problem:
     result: jax.ShapeDtypeStruct  # the output as the caller wants it, without padding
     value_size: int  # the channels of the kernel's result
     is_recompute: bool = False  # its kernel follows an FP8 one, and takes only the tiles that outliers.cuh flagged
+    entries: Entries | None = None  # what stands for the batch in a ragged step's kernel
 
     @classmethod
     def of(
@@ -152,11 +162,17 @@ class Problem:
 
     @property
     def batch(self) -> int:
-        return self.operands.query.shape[0]
+        return self.operands.query.shape[0] if self.entries is None else self.entries.capacity
 
     @property
     def queries(self) -> int:
-        return self.operands.query.shape[1]
+        return self.operands.query.shape[1] if self.entries is None else self.entries.queries
+
+    @property
+    def sequences(self) -> int:
+        """Returns the batch, or in a ragged step, the number of entries if every sequence has one."""
+        table = self.operands.page_table
+        return self.batch if table is None else min(self.batch, len(table))
 
     @property
     def heads(self) -> int:
@@ -220,7 +236,9 @@ using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};
 
     def problem(self) -> str:
         """Declares the sizes and all operands but the query, keys and values, and returns the C++ `Problem`."""
-        members = (self.sizes(), *map(self.parameters.operand, self._problem.operands[3:]))
+        members = [self.sizes(), *map(self.parameters.operand, self._problem.operands[3:])]
+        if (entries := self._problem.entries) is not None:
+            members.append(f"(const Entries*){entries.name}")
         return f"attention::Problem<F, Bias>{{{', '.join(members)}}}"
 
     def sizes(self) -> str:
@@ -232,7 +250,7 @@ using Bias = {"float32" if operands.bias is None else operands.bias.dtype.name};
             batch=p.batch,
             queries=p.queries,
             keys=p.keys,
-            pages=len(operands.key),
+            pages=operands.key.shape[0],
             table_width=0 if operands.page_table is None else operands.page_table.shape[1],
             window_left=options.window_left,
             window_right=options.window_right,

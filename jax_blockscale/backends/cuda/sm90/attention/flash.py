@@ -46,7 +46,8 @@ def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
     size, options = problem.head_size, problem.options
     if options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, ping_pong=False)
-    if problem.is_recompute and problem.needs_casts:  # sm80's kernel casts only what it reads: usually nothing
+    # sm80's kernel casts only what it reads, which is usually nothing in a recompute, and a small part of a pool.
+    if problem.needs_casts and (problem.is_recompute or problem.operands.page_table is not None):
         return flash.choose(problem, gpu)
     if problem.terms == 2 and size < 256 and not _needs_paged_loader(problem):
         return Config(8192 // size, size, consumers=2, stages=2, producer_registers=24, ping_pong=False)
