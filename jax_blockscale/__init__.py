@@ -33,6 +33,7 @@ from jax_blockscale.ops.epilogue.activations import geglu, swiglu
 from jax_blockscale.ops.epilogue.api import apply_epilogue
 from jax_blockscale.ops.explain import explain
 from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.kv_cache.pool import KVPool
 from jax_blockscale.ops.matmul.api import matmul
 from jax_blockscale.ops.matmul.dot_general import dot_general, make_dot_general
 from jax_blockscale.ops.matmul.einsum import einsum
@@ -45,12 +46,14 @@ from jax_blockscale.ops.placement import device_put, partition_specs
 from jax_blockscale.ops.quantize.api import dequantize, fake_quantize, quantize
 from jax_blockscale.ops.quantize.prepare import prepare, unprepare
 from jax_blockscale.ops.quantize.take import take
+from jax_blockscale.ops.ragged_attention.api import ragged_paged_attention
 from jax_blockscale.transforms.intercept import intercept
 from jax_blockscale.transforms.quantize_params import quantize_params
 
 __all__ = [
     "Format",
     "KVCache",
+    "KVPool",
     "KernelReport",
     "QuantizedArray",
     "Recipe",
@@ -80,6 +83,7 @@ __all__ = [
     "quantize",
     "quantize_params",
     "ragged_dot",
+    "ragged_paged_attention",
     "save",
     "scaled_matmul",
     "stack",

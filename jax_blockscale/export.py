@@ -14,6 +14,7 @@ from jax_blockscale.array.view import Factor, View
 from jax_blockscale.backends import native
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.kv_cache.pool import KVPool
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -59,9 +60,15 @@ def _view(axes: list[list[list[int]]], source_rank: int) -> View:
     return View(tuple(tuple(Factor(*factor) for factor in factors) for factors in axes), source_rank)
 
 
+def _deserialize_pool(data: bytes) -> tuple[Any, ...]:
+    format, *sizes = json.loads(data)
+    return format and Format(format), *sizes
+
+
 def _deserialize_cache(data: bytes) -> tuple[Any, ...]:
-    format, capacity, head_dim, window, num_pages = (*json.loads(data), None)[:5]  # 0.1.0 wrote four fields
-    return format and Format(format), capacity, head_dim, window, num_pages
+    format, capacity, head_dim, window, *later = _deserialize_pool(data)
+    defaults = None, head_dim, False  # for num_pages, value_dim and latent, which earlier versions did not write
+    return format, capacity, head_dim, window, *later, *defaults[len(later) :]
 
 
 jax.export.register_pytree_node_serialization(
@@ -76,4 +83,11 @@ jax.export.register_pytree_node_serialization(
     serialize_auxdata=lambda fields: json.dumps(fields).encode(),
     deserialize_auxdata=_deserialize_cache,
     from_children=lambda fields, children: KVCache(*children, *fields),
+)
+jax.export.register_pytree_node_serialization(
+    KVPool,
+    serialized_name="jax_blockscale.KVPool.v1",
+    serialize_auxdata=lambda fields: json.dumps(fields).encode(),
+    deserialize_auxdata=_deserialize_pool,
+    from_children=lambda fields, children: KVPool(*children, *fields),
 )

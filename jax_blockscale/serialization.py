@@ -18,6 +18,7 @@ from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
 from jax_blockscale.ops.core.primitive import is_quantized
 from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.kv_cache.pool import KVPool
 from jax_blockscale.ops.quantize.prepare import repack
 
 
@@ -50,12 +51,12 @@ def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> Quantize
     )
 
 
-def _cache_fields(cache: KVCache) -> dict[str, Any]:
+def _cache_fields(cache: KVCache | KVPool) -> dict[str, Any]:
     fields = jax.tree.leaves_with_path(cache, is_leaf=is_quantized)
     return {jax.tree_util.keystr(path, simple=True, separator="."): value for path, value in fields}
 
 
-def _restore_cache(target: KVCache, state: dict[str, Any]) -> KVCache:
+def _restore_cache(target: KVCache | KVPool, state: dict[str, Any]) -> Any:
     fields = _cache_fields(target)
     restored = serialization.from_state_dict(fields, state)
     if state.keys() != fields.keys() or any(restored[name].shape != own.shape for name, own in fields.items()):
@@ -64,6 +65,7 @@ def _restore_cache(target: KVCache, state: dict[str, Any]) -> KVCache:
 
 
 serialization.register_serialization_state(QuantizedArray, _array_state, _restore_array)
-serialization.register_serialization_state(
-    KVCache, lambda cache: serialization.to_state_dict(_cache_fields(cache)), _restore_cache
-)
+for _type in (KVCache, KVPool):
+    serialization.register_serialization_state(
+        _type, lambda cache: serialization.to_state_dict(_cache_fields(cache)), _restore_cache
+    )

@@ -12,6 +12,7 @@ from jax_blockscale.array import arrangement, storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS
 from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.kv_cache.pool import KVPool
 from jax_blockscale.ops.quantize.prepare import repack
 from jax_blockscale.sharding.axes import MeshAxesByDim, as_spec, mesh_axes_of_spec
 
@@ -22,8 +23,9 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
     """Returns a tree like `q` with a spec for each leaf, as `shard_map` and `jit` take it. A sharding gives shardings.
 
     Args:
-        q: a `QuantizedArray`, a `KVCache` or a plain array. Its leaves may be `jax.ShapeDtypeStruct`s.
-        spec: how to shard the axes of `q.shape`, or for a cache, those of `[batch, tokens, kv_heads, head_dim]`.
+        q: a `QuantizedArray`, a `KVCache`, a `KVPool` or a plain array. Its leaves may be `jax.ShapeDtypeStruct`s.
+        spec: how to shard the axes of `q.shape`, or for a cache, those of `[batch, tokens, kv_heads, head_dim]`, or
+            for a pool, those of `[num_pages, page_size, kv_heads, head_dim]`.
 
     >>> import jax.numpy as jnp, jax_blockscale as jbs
     >>> w = jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
@@ -34,6 +36,8 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
         raise TypeError(f"spec must be a PartitionSpec or a NamedSharding, not {type(spec).__name__}")
     if isinstance(q, KVCache):
         return _of_cache(q, spec)
+    if isinstance(q, KVPool):
+        return _of_pool(q, spec)
     mesh_axes = _mesh_axes(spec, _rank(q))
     if not isinstance(q, QuantizedArray):
         return spec
@@ -61,10 +65,10 @@ def partition_specs(q: Any, spec: PartitionSpec | NamedSharding) -> Any:
 
 
 def device_put(q: Placed, sharding: Any) -> Placed:
-    """Places a `QuantizedArray` or a `KVCache` on devices, as `jax.device_put` places a plain array.
+    """Places a `QuantizedArray`, a `KVCache` or a `KVPool` on devices, as `jax.device_put` places a plain array.
 
-    `sharding` describes the axes of `q.shape`, or for a cache, `[batch, tokens, kv_heads, head_dim]`. Every shard must
-    hold whole blocks. A prepared array is repacked if its shards need other padding.
+    `sharding` describes the axes that `partition_specs` lists. Every shard must hold whole blocks. A prepared array
+    is repacked if its shards need other padding.
 
     >>> import jax.numpy as jnp, jax_blockscale as jbs
     >>> w = jbs.quantize(jnp.ones((64, 8)), "mxfp4", axis=0)
@@ -112,7 +116,7 @@ def _can_be_cut(q: QuantizedArray) -> list[bool | None]:
 
 def _rank(q: Any) -> int:
     if not hasattr(q, "ndim"):
-        raise TypeError(f"q must be a QuantizedArray, a KVCache or an array, not {type(q).__name__}")
+        raise TypeError(f"q must be a QuantizedArray, a KVCache, a KVPool or an array, not {type(q).__name__}")
     return int(q.ndim)
 
 
@@ -174,3 +178,14 @@ def _of_cache(cache: KVCache, spec: PartitionSpec | NamedSharding) -> KVCache:
         _values=partition_specs(cache._values, store),
         _held=by_sequence,
     )
+
+
+def _of_pool(pool: KVPool, spec: PartitionSpec | NamedSharding) -> KVPool:
+    *stack, pages, tokens, heads, head_dim = _mesh_axes(spec, pool._keys.ndim)
+    if pages or tokens or head_dim:
+        raise ValueError(
+            "a pool's axes are [num_pages, page_size, kv_heads, head_dim], and it is sharded by kv_heads only, but "
+            f"{_spec_of(spec)} cuts other axes"
+        )
+    store = _like(spec, (*stack, (), heads, (), ()))
+    return pool._with(partition_specs(pool._keys, store), partition_specs(pool._values, store))

@@ -40,11 +40,15 @@ class CpuAttention:
 
 
 def _attend(operands: AttentionOperands, options: AttentionOptions) -> AttentionOutput:
-    shape, dtype, view = operands.query.shape, operands.query.dtype, KVView.of(operands, options)
-    if options.is_fp8:  # XLA quantizes the operands, and the kernel quantizes the probabilities
+    shape, dtype = (*operands.query.shape[:-1], options.value_size), operands.query.dtype
+    view = KVView.of(operands, options)
+    # XLA joins latent keys, and quantizes FP8 operands. The kernel quantizes the probabilities.
+    if options.is_fp8 or options.is_latent:
         query, key, value = float_operands(operands, options, view)
         operands = operands._replace(query=query, key=key, value=value)
-        view = KVView.of(operands, options)
+        options = dataclasses.replace(options, capacity=None, is_latent=False)
+        pages, slots = jnp.indices(view.slots.shape)
+        view = view._replace(pages=pages, slots=slots)
 
     (key_format, keys), (value_format, values) = _described(operands.key), _described(operands.value)
     results = jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)

@@ -48,7 +48,7 @@ def dot_product_attention(
     Args:
         query: `[B, T, N, H]` or `[T, N, H]`.
         key: `[B, S, K, H]` or `[S, K, H]`, where K divides N (GQA). It may be quantized along H.
-        value: has the key's shape, and may be quantized along H too.
+        value: has the key's shape, but for its last axis, which is the result's. It may be quantized along that.
         bias: numbers that are added to the logits. It broadcasts to `[B, N, T, S]`.
         mask: booleans that are true where a key is visible. It broadcasts to `[B, N, T, S]`.
         scale: the factor of the logits; by default `H ** -0.5`.
@@ -74,12 +74,14 @@ def dot_product_attention(
     shapes = f"query {query.shape}, key {key.shape} and value {value.shape}"
     if not {query.ndim, key.ndim, value.ndim} <= {3, 4}:
         raise ValueError(f"query, key and value must be [B, tokens, heads, H] or [tokens, heads, H], not {shapes}")
-    result_shape = query.shape
+    result_shape = (*query.shape[:-1], value.shape[-1])
     query, key, value = (with_rank(operand, 4) for operand in (query, key, value))
-    if key.shape != value.shape:
-        raise ValueError(f"key and value must have one shape, but there are {shapes}")
+    if key.shape[:-1] != value.shape[:-1]:
+        raise ValueError(f"key and value must have one shape, apart from their head sizes, but there are {shapes}")
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
     check_query(query, key.shape[0], *key.shape[2:])
+    if value.shape[-1] == 0:
+        raise ValueError(f"the values need at least one channel, but there are {shapes}")
     check_tokens(key, "key")
     if compute not in (None, "fp8"):
         raise ValueError(f'compute={compute!r} must be None or "fp8"')

@@ -42,7 +42,7 @@ def _reference(operands: AttentionOperands, options: AttentionOptions, moving: A
     is_float32 = operands.query.dtype == jnp.float32 and options.precision is not Precision.BFLOAT16
     precision = lax.Precision.HIGHEST if is_float32 or options.precision is Precision.HIGHEST else lax.Precision.DEFAULT
     out = reference.differentiable(with_one_batch_axis(operands), dataclasses.replace(options, is_fp8=False), precision)
-    return out.reshape(*mapped_shape(operands), *operands.query.shape[-4:])
+    return out.reshape(*mapped_shape(operands), *operands.query.shape[-4:-1], options.value_size)
 
 
 def _in_full(operands: AttentionOperands, names: Sequence[str], mapped: tuple[int, ...]) -> Arrays:
@@ -58,8 +58,10 @@ def _full_type(x: Any, mapped: tuple[int, ...]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(mapped + x.shape[len(mapped) :], x.dtype)
 
 
-def _tangent_type(operands: AttentionOperands, *others: Any, options: AttentionOptions) -> jax.ShapeDtypeStruct:
-    return _full_type(operands.query, mapped_shape(operands, *others))
+def _tangent_type(
+    operands: AttentionOperands, output: AttentionOutput, tangents: Arrays, options: AttentionOptions
+) -> jax.ShapeDtypeStruct:
+    return _full_type(output.out, mapped_shape(operands, output, tangents))
 
 
 def _reference_tangent(
@@ -90,7 +92,8 @@ def _reference_gradients(
 ) -> Arrays:
     # A cotangent that is not finite would reach hidden values, so its query, which cannot, is made NaN in its place.
     is_finite = jnp.isfinite(cotangent)
-    operands = operands._replace(query=operands.query + jnp.where(is_finite, 0, jnp.nan).astype(operands.query.dtype))
+    poison = jnp.where(is_finite.all(axis=-1, keepdims=True), 0, jnp.nan).astype(operands.query.dtype)
+    operands = operands._replace(query=operands.query + poison)
     cotangent = jnp.where(is_finite, cotangent, 0)
     moving = _in_full(operands, wanted, mapped_shape(operands, output, cotangent))
     out, pull_back = jax.vjp(functools.partial(_reference, operands, options), moving)

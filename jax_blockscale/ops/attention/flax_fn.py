@@ -77,7 +77,7 @@ def attend_as_flax(
     operands = (query.astype(dtype), key.astype(dtype), value.astype(dtype), bias, mask if mask is None else mask != 0)
     if query.ndim > 4:
         operands = jax.tree.map(lambda x: _with_one_batch_axis(x, query.shape[:-3]), operands)
-    return dot_product_attention(*operands, **options).reshape(query.shape)
+    return dot_product_attention(*operands, **options).reshape(*query.shape[:-1], value.shape[-1])
 
 
 def _for_decoding(options: dict[str, Any]) -> dict[str, Any]:

@@ -40,9 +40,7 @@ def _implement(*fields: Any, options: AttentionOptions, site: Site) -> Attention
         backend, reason = None, "an operand is empty"
     kernel = None if backend is None else backend.plan_attention(_with_packed_kv(backend, operands), options)
     if isinstance(kernel, Unsupported):
-        if options.implementation is not None:
-            raise ValueError(f"implementation={options.implementation!r} cannot run this: {kernel.reason}")
-        site.warn_of_fallback(kernel.reason)
+        site.refuse_or_warn(options.implementation, kernel.reason)
         reason, kernel = kernel.reason, None
 
     config = {name: describe(getattr(operands, name)) for name in ("query", "key", "value")}

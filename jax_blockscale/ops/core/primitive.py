@@ -41,6 +41,12 @@ class Site:
         if reason and self.observe is None:
             registry.warn_of_fallback(reason)
 
+    def refuse_or_warn(self, implementation: str | None, reason: str) -> None:
+        """Handles a call that has no kernel: it raises if the caller named an `implementation`, and otherwise warns."""
+        if implementation is not None:
+            raise ValueError(f"implementation={implementation!r} cannot run this: {reason}")
+        self.warn_of_fallback(reason)
+
 
 class Operation:
     """An `Operation` is a JAX primitive with pytrees as its operands and its result. Calling it binds the primitive.

@@ -8,21 +8,18 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale import checks
-from jax_blockscale.array import storage
-from jax_blockscale.array.packed import packed_types
-from jax_blockscale.array.trees import OwnsArrays
 from jax_blockscale.backends import registry
-from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.formats import Format
 from jax_blockscale.ops.attention import api
 from jax_blockscale.ops.attention.attend import attend
 from jax_blockscale.ops.kv_cache import paging
-from jax_blockscale.ops.kv_cache.append import append, stored_format
-from jax_blockscale.precision import Precision, PrecisionLike
-from jax_blockscale.problems.attention import ROW_MULTIPLE, UNBOUNDED, AttentionOperands, AttentionOptions, KVArray
+from jax_blockscale.ops.kv_cache.append import append
+from jax_blockscale.ops.kv_cache.arrays import KVArrays, checked_size, empty_fields
+from jax_blockscale.precision import PrecisionLike
+from jax_blockscale.problems.attention import AttentionOperands, KVArray
 from jax_blockscale.problems.kv_pages import MAX_LENGTH
 from jax_blockscale.problems.kv_store import KVStore
 
@@ -30,10 +27,10 @@ from jax_blockscale.problems.kv_store import KVStore
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["lengths", "page_table", "_keys", "_values", "_held"],
-    meta_fields=["format", "capacity", "head_dim", "window", "num_pages"],
+    meta_fields=["format", "capacity", "head_dim", "window", "num_pages", "value_dim", "latent"],
 )
 @dataclasses.dataclass(frozen=True, eq=False)
-class KVCache(OwnsArrays):
+class KVCache(KVArrays):
     """A `KVCache` holds the keys and values of a batch of sequences, in a block-scaled format.
 
     `create` makes one. It is a pytree and is never changed: its methods return another.
@@ -53,7 +50,9 @@ class KVCache(OwnsArrays):
     capacity: int
     head_dim: int
     window: int | None
-    num_pages: int | None = None  # static, so that it shows when a tree operation has cut the pool
+    num_pages: int | None  # static, so that it shows when a tree operation has cut the pool
+    value_dim: int
+    latent: bool
 
     @classmethod
     def create(
@@ -65,6 +64,8 @@ class KVCache(OwnsArrays):
         format: Format | str | None,
         *,
         dtype: DTypeLike = jnp.bfloat16,
+        value_dim: int | None = None,
+        latent: bool = False,
         window: int | None = None,
         page_size: int | None = None,
         num_pages: int | None = None,
@@ -75,9 +76,11 @@ class KVCache(OwnsArrays):
             batch: the number of sequences.
             capacity: the most tokens that a sequence holds.
             kv_heads: the number of key and value heads.
-            head_dim: the number of channels in a head.
+            head_dim: the number of channels in a key.
             format: a `Format` or its name; None stores `dtype`.
-            dtype: bfloat16, float16 or float32. With a format, it does not change what is stored.
+            dtype: bfloat16, float16 or float32, for whatever is not quantized.
+            value_dim: the number of channels in a value; by default, `head_dim`.
+            latent: the values are the keys' first `value_dim` channels, as in `KVPool.create`.
             window: how many keys a query sees, its own included. The cache is then a ring, whose `capacity` must cover
                 the window and one append.
             page_size: stores tokens in a pool of pages of this many, which `page_table` maps.
@@ -90,12 +93,9 @@ class KVCache(OwnsArrays):
         Array([[0, 1],
                [2, 3]], dtype=int32)
         """
-        sizes = {"capacity": capacity, "kv_heads": kv_heads, "head_dim": head_dim}
         options = {"window": window, "page_size": page_size, "num_pages": num_pages}
-        batch, dtype = _size(batch, "batch", least=0), checks.float_dtype(dtype, "dtype")
-        capacity, kv_heads, head_dim = (_size(size, name) for name, size in sizes.items())
-        window, page_size, num_pages = (None if size is None else _size(size, name) for name, size in options.items())
-        format = None if format is None else as_format(format)
+        batch, capacity = checked_size(batch, "batch", least=0), checked_size(capacity, "capacity")
+        window, page_size, num_pages = (None if n is None else checked_size(n, name) for name, n in options.items())
         if window is not None and window > capacity:
             raise ValueError(f"window={window} needs a capacity of at least that, not {capacity}")
         if num_pages is not None and page_size is None:
@@ -107,50 +107,44 @@ class KVCache(OwnsArrays):
             num_pages = num_pages or batch * columns.size
             share = min(num_pages // max(batch, 1), columns.size)
             table = jnp.where(columns < share, jnp.arange(batch, dtype=jnp.int32)[:, None] * share + columns, -1)
-        shape = (num_pages or batch, kv_heads, page_size or capacity, head_dim + -head_dim % ROW_MULTIPLE)
-        stores = _zeros(shape, format, dtype), _zeros(shape, format, dtype), jnp.zeros((batch, 2), jnp.int32)
-        return cls(jnp.zeros(batch, jnp.int32), table, *stores, format, capacity, head_dim, window, num_pages)
-
-    @property
-    def dtype(self) -> np.dtype:
-        """Returns the dtype of the keys and values. With a format, that is the dtype that they stand for."""
-        return self._keys.dtype
-
-    @property
-    def kv_heads(self) -> int:
-        """Returns the number of key and value heads."""
-        return self._keys.shape[-3]
+        return cls(
+            lengths=jnp.zeros(batch, jnp.int32),
+            page_table=table,
+            _held=jnp.zeros((batch, 2), jnp.int32),
+            capacity=capacity,
+            window=window,
+            num_pages=num_pages,
+            **empty_fields(
+                num_pages or batch, page_size or capacity, kv_heads, head_dim, format, dtype, value_dim, latent
+            ),
+        )
 
     @property
     def page_size(self) -> int | None:
         """Returns the number of tokens in a page, or None if the cache is not paged."""
         return None if self.page_table is None else self._keys.shape[-2]
 
-    @property
-    def nbytes(self) -> int:
-        """Returns the bytes of memory that the keys and values take."""
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((self._keys, self._values)))
-
     def append(
-        self, key: ArrayLike, value: ArrayLike, lengths: ArrayLike | None = None, *, implementation: str | None = None
+        self,
+        key: ArrayLike,
+        value: ArrayLike | None,
+        lengths: ArrayLike | None = None,
+        *,
+        implementation: str | None = None,
     ) -> KVCache:
         """Quantizes and adds `[batch, T, kv_heads, head_dim]` tokens: all T, or each sequence's first `lengths`.
 
         The append is in place where `jit` is given the cache as a donated argument. Tokens that do not fit, or that
         would overwrite another sequence's, are not stored, and their sequence attends to NaN until `replace` shortens
-        it.
+        it. `value` has `value_dim` channels, or is None if the cache is latent.
 
         >>> cache = KVCache.create(batch=2, capacity=8, kv_heads=1, head_dim=32, format="mxfp8")
         >>> tokens = jnp.ones((2, 3, 1, 32))
         >>> cache.append(tokens, tokens, lengths=[3, 1]).lengths
         Array([3, 1], dtype=int32)
         """
-        key, value, batch = checks.float_array(key, "key"), checks.float_array(value, "value"), self._batch()
-        if key.shape != value.shape or (*key.shape[:1], *key.shape[2:]) != (batch, self.kv_heads, self.head_dim):
-            raise ValueError(
-                f"key and value must both be [{batch}, T, {self.kv_heads}, {self.head_dim}], but their shapes are "
-                f"{key.shape} and {value.shape}"
-            )
+        batch = self._checked_batch()
+        key, value = self._checked_tokens(key, value, batch, None)
         api.check_tokens(key, "key")
         if lengths is None and self.window is None and key.shape[1] > self.capacity:
             raise ValueError(
@@ -159,10 +153,8 @@ class KVCache(OwnsArrays):
             )
         registry.check_known(implementation, "implementation")
         counts = api.checked_lengths(lengths, "lengths", batch)
-        store = append(self._store(), _without_derivative((key, value)), counts, implementation)
-        return dataclasses.replace(
-            self, lengths=store.lengths, _held=store.held, _keys=store.keys, _values=store.values
-        )
+        store = append(self._store(), *_without_derivative((key, value)), counts, self.value_dim, implementation)
+        return self._with(store.keys, store.values, lengths=store.lengths, _held=store.held)
 
     def attend(
         self,
@@ -186,7 +178,7 @@ class KVCache(OwnsArrays):
         Array([2., 3.], dtype=float32)
         """
         query = checks.float_array(query, "query")
-        api.check_query(query, self._batch(), self.kv_heads, self.head_dim)
+        api.check_query(query, self._checked_batch(), self.kv_heads, self.head_dim)
         registry.check_known(implementation, "implementation")
         query, factor = api.with_scale(query, scale)
         operands = AttentionOperands(
@@ -199,17 +191,7 @@ class KVCache(OwnsArrays):
             page_table=self.page_table,
             held=self._held,
         )
-        left, cap = UNBOUNDED if self.window is None else self.window - 1, api.checked_cap(logits_soft_cap)
-        options = AttentionOptions(
-            factor,
-            left,
-            0,
-            cap,
-            capacity=self.capacity,
-            implementation=implementation,
-            precision=Precision.of(precision),
-            value_size=self.head_dim,
-        )
+        options = self._options(factor, self.window, logits_soft_cap, self.capacity, precision, implementation)
         return attend(operands, options).out
 
     def replace(self, *, lengths: ArrayLike | None = None, page_table: ArrayLike | None = None) -> KVCache:
@@ -223,7 +205,7 @@ class KVCache(OwnsArrays):
         >>> cache.replace(lengths=[1]).attend(jnp.ones((1, 1, 1, 1))).ravel()  # the second token is dropped
         Array([2.], dtype=float32)
         """
-        given, table = api.checked_lengths(lengths, "lengths", self._batch()), self.page_table
+        given, table = api.checked_lengths(lengths, "lengths", self._checked_batch()), self.page_table
         if page_table is not None:
             if self.page_table is None:
                 raise ValueError("page_table needs a cache that was created with a page_size")
@@ -245,34 +227,28 @@ class KVCache(OwnsArrays):
         >>> cache.copy_pages([0], [1]).replace(lengths=[1, 1]).attend(jnp.ones((2, 1, 1, 1))).ravel()
         Array([3., 3.], dtype=float32)
         """
-        self._batch()
+        self._checked_batch()
         if self.page_table is None:
             raise ValueError("copy_pages needs a cache that was created with a page_size")
-        sources, targets = checks.index_array(sources, "sources"), checks.index_array(targets, "targets")
-        if sources.shape != targets.shape:
-            raise ValueError(f"sources and targets must have one shape, not {sources.shape} and {targets.shape}")
-        keys, values = paging.copy_pages((self._keys, self._values), sources.ravel(), targets.ravel())
-        return dataclasses.replace(self, _keys=keys, _values=values)
+        return self._with_copied_pages(sources, targets)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restores a pickle, and fills in `num_pages`, which pickles of version 0.1.0 lack."""
-        vars(self).update(state)
+        """Restores a pickle, and fills in the fields that pickles of earlier versions lack."""
+        vars(self).update({"num_pages": None, "value_dim": state["head_dim"], "latent": False} | state)
         if "num_pages" not in state and self.page_table is not None:
             vars(self)["num_pages"] = self._keys.shape[-4]
 
     def __repr__(self) -> str:
-        try:
-            sizes = {"batch": self.lengths.shape[-1], "kv_heads": self.kv_heads, "page_size": self.page_size}
-            sizes["nbytes"], stored = self.nbytes, self.format or self.dtype.name
-        except (AttributeError, IndexError, TypeError):  # tree operations put anything in the leaves
-            sizes, stored = {}, self.format or "unquantized"
-        sizes = {"capacity": self.capacity, "head_dim": self.head_dim, "window": self.window, **sizes}
-        told = ", ".join(f"{name}={size}" for name, size in sizes.items() if size is not None)
-        return f"KVCache({stored}, {told})"
+        sizes = "capacity", "head_dim", "value_dim", "latent", "window"
+        return self._described(*sizes, "_batch", "kv_heads", "page_size", "nbytes")
 
+    @property
     def _batch(self) -> int:
+        return self.lengths.shape[-1]
+
+    def _checked_batch(self) -> int:
         """Returns the number of sequences, having checked that no tree operation has damaged the leaves."""
-        self._check_dtypes()
+        self._check_dtypes(self.lengths, self.page_table, self._held)
         pool = jax.tree.leaves(self._keys)[0]
         if self.page_table is not None and self.lengths.ndim <= 1 and (pool.ndim, len(pool)) != (4, self.num_pages):
             raise TypeError(
@@ -284,37 +260,9 @@ class KVCache(OwnsArrays):
             raise ValueError(f"this is a stack of caches, with lengths {self.lengths.shape}; use vmap or scan over it")
         return len(self.lengths)
 
-    def _check_dtypes(self) -> None:
-        keys, values, indices = (
-            [leaf.dtype for leaf in jax.tree.leaves(tree)]
-            for tree in (self._keys, self._values, (self.lengths, self.page_table, self._held))
-        )
-        allowed = [[dtype] for dtype in checks.FLOAT_DTYPES]
-        if self.format is not None:
-            allowed = [[leaf.dtype for leaf in jax.tree.leaves(packed_types(SPECS[self.format], (1, 1)))]]
-        if keys not in allowed or values != keys or any(dtype != jnp.int32 for dtype in indices):
-            raise TypeError(
-                f"the leaves of this cache were cast, to {', '.join(sorted({*map(str, keys + values + indices)}))}; "
-                "leave caches out when casting a tree, and choose their format and dtype in KVCache.create"
-            )
-
     def _store(self) -> KVStore:
         arrays = self.lengths, self._held, self._keys, self._values, self.page_table
         return KVStore(*arrays, self.format, self.capacity, is_ring=self.window is not None)
-
-
-def _size(value: Any, argument: str, least: int = 1) -> int:
-    if not least <= (size := checks.integer(value, argument)) < UNBOUNDED:
-        raise ValueError(f"{argument}={size} must be from {least} to {UNBOUNDED - 1}")
-    return size
-
-
-def _zeros(shape: tuple[int, ...], format: Format | None, dtype: np.dtype) -> KVArray:
-    if format is None:
-        return jnp.zeros(shape, dtype)
-    format = stored_format(format, shape[-1])
-    packed = jax.tree.map(jnp.zeros_like, packed_types(SPECS[format], shape))
-    return storage.wrap(packed, format, length=shape[-1], axis=-1, dtype=dtype)
 
 
 @jax.custom_jvp

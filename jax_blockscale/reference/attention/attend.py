@@ -41,7 +41,8 @@ def differentiable(operands: AttentionOperands, options: AttentionOptions, preci
     view = KVView.of(operands, options)
     query, key, value = float_operands(operands, options, view)
     is_query_finite = jnp.isfinite(query).all(axis=-1).mT
-    is_key_finite = (jnp.isfinite(key) & jnp.isfinite(value)).all(axis=-1).mT.repeat(query.shape[2] // key.shape[2], 1)
+    is_key_finite = jnp.isfinite(key).all(axis=-1) & jnp.isfinite(value).all(axis=-1)
+    is_key_finite = is_key_finite.mT.repeat(query.shape[2] // key.shape[2], 1)
     query, key, value = map(_finite_part, (query, key, value))
 
     def on_keys(rows: jax.Array, visible: jax.Array, take: key_ranges.Take) -> AttentionOutput:
@@ -142,7 +143,7 @@ def float_operands(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the query, keys and values in float32, in the view's order, with zeros in slots that may hold anything.
 
-    With `options.is_fp8`, they are as `fp8.fake_quantize_qkv` returns them.
+    Latent keys are returned whole. With `options.is_fp8`, all three are as `fp8.fake_quantize_qkv` returns them.
     """
     indices = jnp.arange(view.slots.shape[1])[None]
     first = view.starts[:, :1] if options.is_ring and view.starts.size else 0
@@ -151,15 +152,20 @@ def float_operands(
     def in_view(leaf: jax.Array) -> jax.Array:
         return leaf[view.pages, :, view.slots] if options.is_cache else _repeated(leaf, len(operands.query))
 
-    def values(kv: KVArray) -> jax.Array:
+    def decoded(kv: KVArray, channels: int) -> jax.Array:
         kv = jax.tree.map(in_view, kv)
         plain = dequantize(kv) if isinstance(kv, QuantizedArray) else kv.astype(jnp.float32)
-        return jnp.where(is_used, plain[..., : operands.query.shape[-1]], 0)
+        return jnp.where(is_used, plain[..., :channels], 0)
 
     query = jnp.where((view.starts < view.ends)[..., None, None], operands.query.astype(jnp.float32), 0)
+    value = decoded(operands.value, options.value_size)
+    if options.is_latent:
+        key = jnp.concatenate([value, decoded(operands.key, query.shape[-1] - options.value_size)], axis=-1)
+    else:
+        key = decoded(operands.key, query.shape[-1])
     if options.is_fp8 and indices.size:
-        return fp8.fake_quantize_qkv(query, values(operands.key), values(operands.value), view.lengths)
-    return query, values(operands.key), values(operands.value)
+        return fp8.fake_quantize_qkv(query, key, value, view.lengths)
+    return query, key, value
 
 
 def _is_visible(operands: AttentionOperands, view: KVView, rows: jax.Array) -> jax.Array:

@@ -48,7 +48,7 @@ class Attention:
 
 def unsupported_reason(operands: AttentionOperands, options: AttentionOptions) -> str | None:
     """Returns why there is no kernel for this call, or None if there is one."""
-    if terms(operands, options) == 3 and operands.query.shape[-1] > 128:
+    if terms(operands, options) == 3 and max(operands.query.shape[-1], options.value_size) > 128:
         return 'at precision="highest", the keys and values of heads larger than 128 do not fit in LDS'
     return shared_unsupported_reason(operands, options)
 
