@@ -6,7 +6,8 @@
 namespace jbs {
 
 // Loads a `Unit` of up to 16 bytes from global memory, zero-extended if it has under four. With `kAreReadOnce` the load
-// bypasses L1. Without it, the load stays ahead of any `__syncwarp` that follows.
+// bypasses L1. Without it, the load stays ahead of any `__syncwarp` that follows. No load is `.nc`, which would let ptxas
+// move it above a `pdl_wait`.
 template <class Unit, bool kAreReadOnce = false>
 inline auto load_now(const void* from) {
   Conditional<sizeof(Unit) < 4, u32, Unit> word;
@@ -23,7 +24,7 @@ inline auto load_now(const void* from) {
                  : "l"(from));                                                                     \
   }
   if constexpr (kAreReadOnce) {  // short loads still use L1, since they share their sectors with other loads
-    JBS_LOAD("ld.global.nc", "ld.global.nc.L1::no_allocate.L2::128B")
+    JBS_LOAD("ld.global", "ld.global.L1::no_allocate.L2::128B")
   } else {
     JBS_LOAD("ld.global", "ld.global")
   }
