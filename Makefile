@@ -39,6 +39,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.moe $(ARGS)
 	$(BIN)/python -m benchmarks.attention $(ARGS)
 	$(BIN)/python -m benchmarks.attention_training $(ARGS)
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(BIN)/python -m benchmarks.precision $(ARGS)
 	$(BIN)/python -m benchmarks.quantize $(ARGS)
 	$(BIN)/python -m benchmarks.epilogue $(ARGS)

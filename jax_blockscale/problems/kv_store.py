@@ -54,6 +54,11 @@ class KVStore:
         mark = jnp.where(has_limit & (end == lengths), mark, end)
         return dataclasses.replace(self, lengths=lengths, held=jnp.stack([first, mark], axis=1))
 
+    def slots_since(self, lengths: jax.Array, tokens: int) -> tuple[jax.Array, jax.Array]:
+        """Returns the slots of each sequence's `tokens` positions from `lengths` on, and whether it holds each."""
+        positions = lengths[:, None] + jnp.arange(tokens, dtype=jnp.int32)[None]
+        return positions % self.capacity, (self.held[:, :1] <= positions) & (positions < self.ends[:, None])
+
     def held_with(self, lengths: jax.Array, page_table: jax.Array | None) -> jax.Array:
         """Returns `held` for other lengths and pages.
 

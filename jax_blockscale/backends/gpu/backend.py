@@ -71,11 +71,9 @@ class GpuBackend(abc.ABC):
     def plan_append(
         self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None
     ) -> MaybeKernel[KVStore]:
-        def run() -> KVStore:
-            results = self.launch(append.kernel(store, *tokens, counts))
-            return jax.tree.unflatten(jax.tree.structure(store), (*results, *jax.tree.leaves(store.page_table)))
-
-        return run if append.suits(store, tokens[0]) else Unsupported("the append kernel takes only a few tokens")
+        if reason := append.unsupported_reason(store, tokens[0]):
+            return Unsupported(reason)
+        return lambda: append.run(self.launch, store, *tokens, counts)
 
     def quantize(
         self,

@@ -1,4 +1,4 @@
-"""This module adds tokens to a cache: a few by one kernel if there is one, and otherwise by `quantize` and scatters."""
+"""This module adds tokens to a cache: by one kernel if there is one, and otherwise by `quantize` and scatters."""
 
 import dataclasses
 import functools
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.interpreters import batching
 
 from jax_blockscale.backends import registry
@@ -48,9 +47,7 @@ def _scattered(store: KVStore, tokens: Tokens, counts: jax.Array | None, impleme
     """Appends without a kernel: it quantizes the tokens, and scatters them into each leaf."""
     count = tokens[0].shape[1]
     advanced = store.after_append(count, counts)
-    positions = store.lengths[:, None] + jnp.arange(count, dtype=jnp.int32)[None]
-    is_stored = (advanced.held[:, :1] <= positions) & (positions < advanced.ends[:, None])
-    places = Places(positions % store.capacity, is_stored, store.page_table)
+    places = Places(*advanced.slots_since(store.lengths, count), store.page_table)
     keys, values = with_tokens((store.keys, store.values), tokens, places, store.format, implementation)
     return dataclasses.replace(advanced, keys=keys, values=values)
 

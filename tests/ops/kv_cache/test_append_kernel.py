@@ -1,4 +1,4 @@
-"""Checks that the kernel that appends a few tokens leaves the same cache as `quantize` and a scatter do."""
+"""Checks that the kernels that append tokens leave the same cache as `quantize` and a scatter do."""
 
 import functools
 
@@ -38,9 +38,27 @@ def extreme_tokens(rng, shape, dtype):
     ],
 )
 @pytest.mark.parametrize(("tokens", "has_counts"), [(9, True), pytest.param(1, False, marks=THOROUGH)])
-def test_the_kernel_agrees_with_the_reference(
-    rng, generated_backend, format, head_dim, dtype, options, tokens, has_counts
-):
+def test_a_few_tokens(rng, generated_backend, format, head_dim, dtype, options, tokens, has_counts):
+    check_appends(rng, generated_backend, format, head_dim, dtype, options, tokens, has_counts)
+
+
+@pytest.mark.parametrize(
+    ("format", "head_dim", "options"),
+    [
+        ("nvfp4", 576, {"value_dim": 512, "latent": True, "page_size": 2, "num_pages": 8}),
+        pytest.param(None, 40, {"window": 3, "value_dim": 72}, marks=THOROUGH),
+        pytest.param("mxfp6", 320, {"page_size": 4, "window": 5, "num_pages": 5}, marks=THOROUGH),
+        pytest.param("fp8_1x128", 192, {"value_dim": 128}, marks=THOROUGH),
+    ],
+)
+@pytest.mark.parametrize("is_prompt", [True, pytest.param(False, marks=THOROUGH)])
+def test_prompts_and_wide_heads(rng, generated_backend, monkeypatch, format, head_dim, options, is_prompt):
+    if is_prompt:
+        monkeypatch.setattr("jax_blockscale.backends.gpu.attention.append._MOST_PASSES", 0)
+    check_appends(rng, generated_backend, format, head_dim, jnp.bfloat16, options, 8 + is_prompt, has_counts=True)
+
+
+def check_appends(rng, backend, format, head_dim, dtype, options, tokens, has_counts):
     def jitted_append(implementation):
         return jax.jit(functools.partial(jbs.KVCache.append, implementation=implementation), donate_argnums=0)
 
@@ -49,9 +67,10 @@ def test_the_kernel_agrees_with_the_reference(
         table = np.full(cache.page_table.size, -1)
         table[: cache.num_pages] = rng.permutation(cache.num_pages)
         cache, expected = (each.replace(page_table=table.reshape(3, -1)) for each in (cache, expected))
-    ours, reference = jitted_append(generated_backend), jitted_append("reference")
+    ours, reference = jitted_append(backend), jitted_append("reference")
     for step in range(10):
-        key, value = (extreme_tokens(rng, (3, tokens, 3, head_dim), dtype) for _ in range(2))
+        key, value = (extreme_tokens(rng, (3, tokens, 3, size), dtype) for size in (head_dim, cache.value_dim))
+        value = None if cache.latent else value
         counts = rng.choice([-1, 0, 1, 2, 3, 20], 3) if has_counts else None
         cache, expected = ours(cache, key, value, counts), reference(expected, key, value, counts)
         for got, from_reference in zip(jax.tree.leaves(cache), jax.tree.leaves(expected), strict=True):
@@ -67,8 +86,8 @@ def test_the_kernel_agrees_with_the_reference(
 
 
 @pytest.mark.nvrtc
-@pytest.mark.parametrize(("tokens", "ops"), [(16, ["append"]), (17, ["quantize", "quantize"])])
-def test_only_a_short_append_takes_the_kernel(tokens, ops):
-    cache = jax.eval_shape(lambda: jbs.KVCache.create(2, 32, 8, 128, "nvfp4"))
-    x = abstract(2, tokens, 8, 128, dtype=jnp.float32)
+@pytest.mark.parametrize(("head_dim", "ops"), [(512, ["append"]), (544, ["quantize", "quantize"])])
+def test_a_prompt_takes_a_kernel_unless_its_heads_are_too_wide(head_dim, ops):
+    cache = jax.eval_shape(lambda: jbs.KVCache.create(2, 32, 8, head_dim, "nvfp4"))
+    x = abstract(2, 17, 8, head_dim, dtype=jnp.float32)
     assert [report.op for report in jbs.explain(jbs.KVCache.append, cache, x, x, target="sm90")] == ops

@@ -174,6 +174,20 @@ def decode(format, **options):
     return make
 
 
+def ragged_step(format):
+    """Returns the family of a step with short, long, idle and invalid sequences, and padding."""
+
+    def make(rng, backend):
+        def run(pool, query, key, value, *indices):
+            return jbs.ragged_paged_attention(query, key, value, pool, *indices, implementation=backend)
+
+        pool, table = jbs.KVPool.create(200, 16, 2, 128, format), rng.permutation(200).reshape(5, 40).astype(np.int32)
+        indices = np.int32([600, 333, 9, 641, 640]), table, np.int32([0, 1, 300, 300, 303, 308])
+        return run, (pool, *(normal(rng, 320, heads, 128) for heads in (8, 2, 2)), *indices)
+
+    return make
+
+
 def _gelu_and_residual(y, residual):
     return jax.nn.gelu(y) + residual
 
@@ -213,6 +227,7 @@ _GRADIENTS = {
     "ragged_dgrad": dgrad("mxfp4", int(_GROUPS.sum()) + 5, _GROUPS),
     "plain_experts": training(None),
 }
+_SERVING = {"ragged_step": ragged_step(None), "ragged_step_packed": ragged_step("nvfp4")}
 FAMILIES = {
     "cpu": _EVERYWHERE | {"integers": matmul("mxint8", "mxfp4", 19, quantizes=True)},
     "sm90": {
@@ -224,6 +239,7 @@ FAMILIES = {
         "folding": hopper_tile(Pair("fp8_1x128", "mxfp4"), lambda c: c.looks_ahead and c.tma_store),
         "multicast": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.cluster_blocks == 2),
         "transposed_accumulators": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.tma_store, _gelu_and_residual),
+        **_SERVING,
         "prefill_gradient": prefill_gradient,
         "pdl": matmul("fp8_1x128", "fp8_1x128", 19, quantizes=True),
         "folded_rows": matmul("mxfp8_e4m3", "mxfp8_e4m3", 70),
@@ -235,7 +251,7 @@ FAMILIES = {
         "mxfp8_recipe": training("mxfp8"),
         "ragged_fp8": ragged("fp8_1x128", "mxfp4", split_k=1),
     },
-    "sm80": _EVERYWHERE | _GRADIENTS | {"prefill_gradient": prefill_gradient},
+    "sm80": _EVERYWHERE | _GRADIENTS | _SERVING | {"prefill_gradient": prefill_gradient},
     "sm100": _BLOCK_SCALED,
     "sm120": _BLOCK_SCALED,
 }

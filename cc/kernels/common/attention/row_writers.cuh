@@ -86,4 +86,22 @@ struct NewRows {
   static int channel() { return threadIdx.x % kLanes * kRun; }
 };
 
+// Returns this thread's row, in a kernel whose threads have one each.
+template <int kLanes, int kThreads>
+inline u32 row_of_thread() {
+  return blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes;
+}
+
+// Stores any number of tokens, with a row for each thread. A token's target is the cache's row for its first head, or
+// negative if it is not to be stored. `new_rows` has the keys' and the values' `NewRows`.
+template <int kLanes, int kThreads>
+__forceinline__ void store_tokens(const int32* targets, u32 tokens, u32 heads, u32 page_size, const auto&... new_rows) {
+  const u32 row = row_of_thread<kLanes, kThreads>();
+  const int target = row / heads < tokens ? targets[row / heads] : -1;
+  const auto store = [&](const auto&... runs) {
+    (new_rows.store(runs, target + row % heads * page_size, target >= 0), ...);
+  };
+  store(new_rows.load(row, target >= 0)...);  // so that the loads are in flight together
+}
+
 }  // namespace jbs

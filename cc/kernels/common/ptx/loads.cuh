@@ -6,8 +6,8 @@
 namespace jbs {
 
 // Loads a `Unit` of up to 16 bytes from global memory, zero-extended if it has under four. With `kAreReadOnce` the load
-// bypasses L1. Without it, the load stays ahead of any `__syncwarp` that follows. No load is `.nc`, which would let ptxas
-// move it above a `pdl_wait`.
+// bypasses L1. Without it, the load stays ahead of any `__syncwarp` that follows. No load is `.nc`, which would let
+// ptxas move it above a `pdl_wait`.
 template <class Unit, bool kAreReadOnce = false>
 inline auto load_now(const void* from) {
   Conditional<sizeof(Unit) < 4, u32, Unit> word;

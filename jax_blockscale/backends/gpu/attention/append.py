@@ -1,23 +1,75 @@
-"""This module plans and writes the kernel that appends a few tokens to a KV cache, on any GPU."""
+"""This module appends tokens to a KV cache, on any GPU.
+
+A few tokens take one kernel, which also updates the lengths. For a prompt, XLA works out the lengths and the slots.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from jax_blockscale.backends.gpu.attention import row_writers
-from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
+from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.backends.gpu.sizes import ceil_div
+from jax_blockscale.problems.attention import locate
 from jax_blockscale.problems.kv_pages import MAX_LENGTH
 from jax_blockscale.problems.kv_store import KVStore
 
 _THREADS = 256
-_MOST_PASSES = 8  # one CTA takes a whole sequence, so a prompt is quicker by way of XLA
+_MOST_PASSES = 8  # the most passes of one CTA over a sequence's tokens, past which they count as a prompt
 
 
-def suits(store: KVStore, key: jax.Array) -> bool:
-    """Returns whether the kernel should take this append: a head must fit in a warp, and the tokens must be few."""
-    lanes, width = row_writers.lanes(store.keys, store.values), max(map(row_writers.width, (store.keys, store.values)))
-    return width <= row_writers.MAX_WIDTH and 0 < key.shape[1] * key.shape[2] * lanes <= _MOST_PASSES * _THREADS
+def unsupported_reason(store: KVStore, key: jax.Array) -> str | None:
+    """Returns why no kernel can take this append, or None if one can."""
+    if (width := max(map(row_writers.width, (store.keys, store.values)))) > row_writers.MAX_WIDTH:
+        return f"the append kernels take heads of up to {row_writers.MAX_WIDTH}, not {width}"
+    if (rows := max(math.prod(x.shape[:-1]) for x in (key, store.keys))) > MAX_SIZE:
+        return f"the append kernels take up to {MAX_SIZE} heads of tokens, not {rows}"
+    return None
 
 
-def kernel(store: KVStore, key: jax.Array, value: jax.Array, counts: jax.Array | None) -> Kernel:
+def run(
+    launch: Callable[[Kernel], Sequence[jax.Array]],
+    store: KVStore,
+    key: jax.Array,
+    value: jax.Array,
+    counts: jax.Array | None,
+) -> KVStore:
+    """Returns the store with each sequence's first `counts` tokens added in place."""
+    _, tokens, heads, _ = key.shape
+    if tokens * heads * row_writers.lanes(store.keys, store.values) <= _MOST_PASSES * _THREADS:
+        results = launch(_few_tokens_kernel(store, key, value, counts))
+        return jax.tree.unflatten(jax.tree.structure(store), (*results, *jax.tree.leaves(store.page_table)))
+
+    advanced, (pages, _, page_size, _) = store.after_append(tokens, counts), store.keys.shape
+    slots, is_stored = advanced.slots_since(store.lengths, tokens)
+    page, slot = locate(store.page_table, slots, pages, page_size)
+    targets = jnp.where(is_stored & (page >= 0) & (page < pages), page * heads * page_size + slot, -1).astype(jnp.int32)
+    results = launch(_prompt_kernel(store, key, value, targets))
+    keys, values = jax.tree.unflatten(jax.tree.structure((store.keys, store.values)), results)
+    return dataclasses.replace(advanced, keys=keys, values=values)
+
+
+def _prompt_kernel(store: KVStore, key: jax.Array, value: jax.Array, targets: jax.Array) -> Kernel:
+    """Returns the kernel whose results are the leaves of the keys and the values, updated in place."""
+    parameters, (_, heads, page_size, _) = Parameters(), store.keys.shape
+    lanes = row_writers.lanes(store.keys, store.values)
+    arguments = [
+        parameters.operand(targets),
+        parameters.integer(targets.size),
+        str(heads),
+        parameters.integer(page_size),
+        row_writers.new_rows(parameters, "keys", lanes, store.keys, key),
+        row_writers.new_rows(parameters, "values", lanes, store.values, value),
+    ]
+    body = f"store_tokens<{lanes}, {_THREADS}>({', '.join(arguments)});"
+    blocks = ceil_div(targets.size * heads * lanes, _THREADS)
+    return Kernel("jbs_store_tokens", ["common/attention/row_writers.cuh"], body, blocks, _THREADS, parameters)
+
+
+def _few_tokens_kernel(store: KVStore, key: jax.Array, value: jax.Array, counts: jax.Array | None) -> Kernel:
     """Returns the kernel whose results are the store's leaves, all but the page table, updated in place."""
     parameters, (batch, tokens, heads, _) = Parameters(), key.shape
     lanes = row_writers.lanes(store.keys, store.values)

@@ -43,15 +43,10 @@ __forceinline__ void store_step(int tokens, StepPlan plan, auto* out, float* log
   pdl_wait();
   pdl_launch_dependents();
 
-  const u32 row = blockIdx.x * (kThreads / kLanes) + threadIdx.x / kLanes, token = row / F.kv_heads;
-  const int target = token < tokens ? plan.targets[token] : kZeroTarget;
-  const bool is_stored = target >= 0;
-  // All of the loads come before any store.
-  [&](const auto&... runs) {
-    (new_rows.store(runs, target + row % F.kv_heads * F.page_size, is_stored), ...);
-  }(new_rows.load(row, is_stored)...);
-
-  if (!is_stored && token < tokens) fill_results<kLanes, F>(row, target == kNanTarget, out, log_sum_exp);
+  store_tokens<kLanes, kThreads>(plan.targets, tokens, F.kv_heads, F.page_size, new_rows...);
+  const u32 row = row_of_thread<kLanes, kThreads>(), token = row / F.kv_heads;
+  if (token < tokens && plan.targets[token] < 0)
+    fill_results<kLanes, F>(row, plan.targets[token] == kNanTarget, out, log_sum_exp);
   sort_long_entries<kThreads>(*plan.long_entries, plan.unsorted);
 }
 
