@@ -76,7 +76,8 @@ def _attend(operands: AttentionOperands, options: AttentionOptions) -> Attention
 def _described(kv: KVArray) -> tuple[np.ndarray, list[jax.Array]]:
     """Returns the format attribute and the three operands that `Describe` in cc/cpu/ffi/attention.cc takes."""
     if not isinstance(kv, QuantizedArray):
-        return np.zeros(1, np.int32), [kv, *[native.or_empty(None, jnp.float32)] * 2]
+        # The kernel needs only the rows. With axes of size one, jax 0.10 would copy a reshaped bfloat16 array.
+        return np.zeros(1, np.int32), [kv.reshape(-1, kv.shape[-1]), *[native.or_empty(None, jnp.float32)] * 2]
     spec, (data, scales, tensor_scale) = SPECS[kv.format], kv.to_packed()
     format = np.array([spec.block_length(kv.shape[-1]), spec.scale.number, *spec.element.fields.values()], np.int32)
     scales = scales_by_row(scales, spec.block_rows, kv.shape[-2])

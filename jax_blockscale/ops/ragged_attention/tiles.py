@@ -96,9 +96,11 @@ def _attend_chunk(
     (pages, kv_heads, page_size, _), (queries, heads, size) = step.keys.shape, query.shape
     page = step.page_table.at[tile.sequence, keys // page_size].get(mode="clip").clip(0, pages - 1)
     rows = (page[None] * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)[:, None]) * page_size + keys[None] % page_size
+    # Where XLA reads a bfloat16 pool on a CPU, jax 0.10 would otherwise widen all of it ahead of the loops.
+    pool, rows = lax.optimization_barrier(((step.keys, step.values), rows))
     operands = AttentionOperands(
         query.reshape(queries, kv_heads, -1, size).swapaxes(0, 1),
-        *jax.tree.map(lambda leaf: leaf.reshape(-1, 1, 1, *leaf.shape[3:]), (step.keys, step.values)),
+        *jax.tree.map(lambda leaf: leaf.reshape(-1, 1, 1, *leaf.shape[3:]), pool),
         mask=_is_visible(step, options, tile, keys)[None, None],
         query_lengths=jnp.full(kv_heads, tile.count),
         key_lengths=jnp.full(kv_heads, jnp.minimum(count, len(keys))),
