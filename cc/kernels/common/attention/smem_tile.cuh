@@ -22,11 +22,12 @@ struct SmemTile {
 // `SmemTile`. There, a row's terms lie one after another.
 //
 // A thread has 16 channels of one row in each pass. Eight neighbouring lanes take one swizzle atom of two rows, and so
-// store to different banks.
+// store to different banks. A row whose lanes would not divide the warp takes a pass for each of its atoms.
 template <class Operand, int kRows, int kHeadSize>
 class GatheredRows {
   using Reader = typename Operand::Reader;
-  static constexpr int kRowLanes = kHeadSize / 16, kPassRows = 32 / kRowLanes, kPasses = kRows / kPassRows;
+  static constexpr int kRowPasses = 512 % kHeadSize == 0 ? 1 : kHeadSize / 64, kRowLanes = kHeadSize / 16 / kRowPasses;
+  static constexpr int kPassRows = 32 / kRowLanes, kPasses = kRows / kPassRows * kRowPasses;
   static_assert(kRows % kPassRows == 0);
 
  public:
@@ -37,8 +38,9 @@ class GatheredRows {
   // Starts the loads. Each lane gives one of the warp's row indices in `rows`, and `batch` says which `kRows` of those
   // to take.
   __forceinline__ GatheredRows(const Reader& reader, u32 rows, int batch = 0) : row_scales(reader.row_scale(rows)) {
-    static_for<kPasses>(
-        [&](int pass) { runs[pass] = reader.template load<16>(__shfl_sync(~0u, rows, row(batch, pass)), 16 * run()); });
+    static_for<kPasses>([&](int pass) {
+      runs[pass] = reader.template load<16>(__shfl_sync(~0u, rows, row(batch, pass)), 16 * run(pass));
+    });
     __syncwarp();
   }
 
@@ -48,7 +50,7 @@ class GatheredRows {
       static_for<2>([&](int i) {
         const auto terms = in_order(runs[pass], 8 * i, row_scale);
         static_for<Operand::kTerms>([&](int term) {
-          store_vector(smem_tile.vector_at(warp_row + row(batch, pass), term * kHeadSize / 8 + 2 * run() + i),
+          store_vector(smem_tile.vector_at(warp_row + row(batch, pass), term * kHeadSize / 8 + 2 * run(pass) + i),
                        terms[term]);
         });
       });
@@ -56,9 +58,11 @@ class GatheredRows {
   }
 
  private:
-  static int run() { return threadIdx.x % 4 + threadIdx.x / 8 % (kRowLanes / 4) * 4; }
+  static int run(int pass) {
+    return pass % kRowPasses * kRowLanes + threadIdx.x % 4 + threadIdx.x / 8 % (kRowLanes / 4) * 4;
+  }
   static int row(int batch, int pass) {
-    return (batch * kPasses + pass) * kPassRows + threadIdx.x / 4 % 2 + threadIdx.x % 32 / (2 * kRowLanes) * 2;
+    return batch * kRows + pass / kRowPasses * kPassRows + threadIdx.x / 4 % 2 + threadIdx.x % 32 / (2 * kRowLanes) * 2;
   }
 
   // Returns each term of eight channels, put back from the order in which they decode into their own.
@@ -79,5 +83,9 @@ class GatheredRows {
     return terms;
   }
 };
+
+// `DecodedRows` are gathered rows that become one 16-bit term each, with all of their scales.
+template <class Reader, int kRows, int kHeadSize>
+using DecodedRows = GatheredRows<Operand<Reader, typename Reader::Decoded, 1, true>, kRows, kHeadSize>;
 
 }  // namespace jbs::attention

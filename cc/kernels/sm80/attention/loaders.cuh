@@ -96,7 +96,7 @@ struct PagedLoader {
     PageSlot next_;  // where this lane's key of the next tile lies, looked up one tile ahead
     u32 rows_;
     Transfer<Keys, kWarpRows, F.head_size> keys_;
-    Transfer<Values, kWarpRows, F.head_size> values_;
+    Transfer<Values, kWarpRows, F.value_size> values_;
   };
 };
 

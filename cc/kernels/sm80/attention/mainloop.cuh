@@ -31,7 +31,7 @@ struct Mainloop16Bit {
   struct Shared {
     SmemTile<C.queries(), kQueryTerms * F.head_size> queries;
     SmemTile<C.keys, kKeyTerms * F.head_size> keys;
-    SmemTile<C.keys, kValueTerms * F.head_size> values;
+    SmemTile<C.keys, kValueTerms * F.value_size> values;
   };
 
   Shared& shared;
@@ -43,7 +43,7 @@ struct Mainloop16Bit {
   __forceinline__ void multiply_keys(auto rows, int first_key) {
     // Issue the MMAs. All M tiles share each load of keys.
     static_for<C.m_tiles>([&](int m_tile) { softmaxes[m_tile].p.scores = {}; });
-    static_for<kSlices>([&](int slice) {
+    static_for<F.head_size / 16>([&](int slice) {
       Fragment queries[C.m_tiles][kQueryTerms];
       static_for<C.m_tiles>([&](int m_tile) {
         load_terms(queries[m_tile], shared.queries, 16 * m_tile, slice, C.first_query() + lane() % 16, lane() / 16);
@@ -76,10 +76,9 @@ struct Mainloop16Bit {
   }
 
  private:
-  static constexpr int kSlices = F.head_size / 16;
-
   template <bool kTransposes = false, int kTerms>
   static void load_terms(Fragment (&terms)[kTerms], auto& smem_tile, int first_row, int slice, u32 row, u32 half) {
+    constexpr int kSlices = 4 * sizeof(smem_tile) / sizeof(smem_tile.atoms[0]) / kTerms;
     static_for<kTerms>([&](int term) {
       terms[term] = load_matrices<kTransposes>(square(smem_tile, first_row, term * kSlices + slice, row, half));
     });

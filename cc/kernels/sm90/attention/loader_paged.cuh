@@ -28,14 +28,14 @@ struct PagedLoader {
     const auto after = [&](const auto& half) { return rows + zero_after(half.runs[0], problem.sizes.batch); };
 
     // Prologue: start loading the first keys.
-    Half<Keys> early_keys(keys, rows, 0);
+    KeyHalf early_keys(keys, rows, 0);
 #pragma unroll 1
     for (int tile = 0, key = work.last_tile; tile < work.tiles; ++tile, key -= C.keys) {
       // Look up the next tile's pages, and fill a stage of keys.
       const PageSlot next = locate(key - C.keys);
-      Half<Values> early_values;
+      ValueHalf early_values;
       pipelines.keys.write([&](auto& smem_tile) __attribute__((always_inline)) {
-        const Half<Keys> late(keys, after(early_keys), 1);
+        const KeyHalf late(keys, after(early_keys), 1);
         early_keys.store(smem_tile, warp_row(), 0);
         early_values = {values, rows, 0};
         late.store(smem_tile, warp_row(), 1);
@@ -46,7 +46,7 @@ struct PagedLoader {
 
       // Fill a stage of values, and start loading the next keys.
       pipelines.values.write([&](auto& smem_tile) __attribute__((always_inline)) {
-        const Half<Values> late(values, after(early_values), 1);
+        const ValueHalf late(values, after(early_values), 1);
         early_values.store(smem_tile, warp_row(), 0);
         rows = problem.kv_row_index(next, work.head / F.gqa_group());
         early_keys = {keys, rows, 0};
@@ -57,8 +57,8 @@ struct PagedLoader {
 
  private:
   static constexpr int kWarpRows = C.keys / kWarps;
-  template <class Reader>
-  using Half = GatheredRows<Operand<Reader, typename Reader::Decoded, 1, true>, kWarpRows / 2, F.head_size>;
+  using KeyHalf = DecodedRows<Keys, kWarpRows / 2, F.head_size>;
+  using ValueHalf = DecodedRows<Values, kWarpRows / 2, F.value_size>;
 
   static int warp_row() { return warpgroup_thread() / 32 * kWarpRows; }
 };

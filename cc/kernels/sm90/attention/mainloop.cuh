@@ -19,7 +19,7 @@ class Mainloop16Bit {
   static constexpr bool kAlignsTiles = false;
   using Queries = SmemTile<C.queries(), F.terms * F.head_size>;
   using Keys = SmemTile<C.keys, F.terms * F.head_size>;
-  using Values = Keys;
+  using Values = SmemTile<C.keys, F.terms * F.value_size>;
 
   Softmax16Bit<F, C.keys, C.channels, T> softmax;
 

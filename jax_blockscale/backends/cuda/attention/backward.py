@@ -85,7 +85,7 @@ class Backward:
             return Unsupported("the backward kernel takes no bias")
         if codegen.terms(operands, options) > 1:
             return Unsupported("the backward kernel would round these operands; pass bfloat16 ones, or BF16_BF16_F32")
-        tiles = choose(next(n for n in codegen.HEAD_SIZES if n >= operands.query.shape[-1]))
+        tiles = choose(next(n for n in codegen.HEAD_SIZES if n >= max(operands.query.shape[-1], options.value_size)))
         shape = dataclasses.replace(tiles, has_kv_gradients=not {"key", "value"}.isdisjoint(call.wanted))
         return cls(backend, call, dataclasses.replace(shape, splits=_choose_splits(call, shape, gpu)), gpu)
 

@@ -27,7 +27,7 @@ class Config(FlashConfig):
 
     def shared_bytes_16bit(self, problem: Problem) -> int:
         """Returns the most that `sizeof(Mainloop16Bit::Shared)` can be."""
-        return 2 * problem.terms * self.channels * (self.queries + 2 * self.keys)
+        return 2 * problem.terms * (problem.head_size * (self.queries + self.keys) + self.channels * self.keys)
 
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
         if problem.options.is_fp8:
@@ -38,7 +38,7 @@ class Config(FlashConfig):
         else:
             d, dtype = Declarations(problem, earlier), problem.mma_dtype.name
             shared_bytes = self.shared_bytes_16bit(problem)
-            readers = [d.reader(x) for x in problem.operands[:3]]
+            readers = [*map(d.reader, problem.operands[:2]), d.reader(problem.operands.value, problem.value_size)]
             types, members = ", ".join(x.type for x in readers), ", ".join(map(str, readers))
             loader = f"PagedLoader<C, F, {dtype}, {types}>{{{members}}}"
             mainloop = f"Mainloop16Bit<C, F, {dtype}, decltype(loader)>"
@@ -62,11 +62,12 @@ class Config(FlashConfig):
 
 def choose(problem: Problem, gpu: Gpu) -> Config:
     """Chooses the kernel's shape, within the GPU's shared memory and a thread's registers."""
-    size, operands = problem.head_size, problem.operands
+    size, operands = problem.value_size, problem.operands
     if problem.options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(TILE_KEYS, min(size, 128), warps=4, m_tiles=1)
     if problem.terms > 1:
-        shapes = (Config(keys, size, warps, m_tiles=1) for keys, warps in _SHAPES_FOR_TERMS)
+        least_rows = 8 if problem.head_size % 128 else 1  # a warp gathers such rows eight at a time
+        shapes = (Config(keys, size, warps, 1) for keys, warps in _SHAPES_FOR_TERMS if keys >= least_rows * warps)
         return next(shape for shape in shapes if shape.shared_bytes_16bit(problem) <= gpu.shared_bytes)
     # Two M tiles share each load of keys and values, but leave no registers for decoded rows or dense operands.
     is_copied = all(not isinstance(kv, QuantizedArray) and kv.dtype == problem.mma_dtype for kv in operands[1:3])

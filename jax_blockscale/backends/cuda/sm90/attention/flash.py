@@ -43,31 +43,40 @@ class Config(FlashConfig):
 
 def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
     """Chooses the kernel's shape, or Ampere's kernel for the problems that Hopper's does not suit."""
-    size, options = problem.head_size, problem.options
+    size, options = problem.value_size, problem.options
     if options.is_fp8:  # two accumulators of 256 channels would not fit
         return Config(128, min(size, 128), consumers=2, stages=3, producer_registers=24, ping_pong=False)
     # sm80's kernel casts only what it reads, which is usually nothing in a recompute, and a small part of a pool.
     if problem.needs_casts and (problem.is_recompute or problem.operands.page_table is not None):
         return flash.choose(problem, gpu)
     if problem.terms == 2 and size < 256 and not _needs_paged_loader(problem):
-        return Config(8192 // size, size, consumers=2, stages=2, producer_registers=24, ping_pong=False)
+        return Config(
+            {64: 128, 128: 64, 192: 48}[problem.head_size],
+            size,
+            consumers=2,
+            stages=2,
+            producer_registers=24,
+            ping_pong=False,
+        )
     if problem.terms > 1:  # the terms do not fit in shared memory, or a producer lacks the registers to make them
         return flash.choose(problem, gpu)
     if size == 256:
         registers = 88 if _needs_paged_loader(problem) else 24
         return Config(64, size, consumers=2, stages=2, producer_registers=registers, ping_pong=True)
+    if problem.head_size == 192 and _needs_paged_loader(problem):
+        keys = 128 if all(isinstance(kv, QuantizedArray) for kv in problem.operands[1:3]) else 64
+        return Config(keys, size, consumers=2, stages=2, producer_registers=104, ping_pong=True)
     if _needs_paged_loader(problem):
         return Config(128, size, consumers=2, stages=3, producer_registers=104, ping_pong=True)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
     is_large = problem.visible_keys(1) >= _LONG and not problem.has_dense_operands
     if is_large and size == 64 and (options.window_right == UNBOUNDED or problem.visible_keys(1) >= _LONG_CAUSAL):
         return Config(128, size, consumers=3, stages=2, producer_registers=32, ping_pong=True)
-    keys = 176 if is_large and options.window_right == UNBOUNDED else 128
+    keys = 176 if is_large and options.window_right == UNBOUNDED and problem.head_size <= 128 else 128
     return Config(keys, size, consumers=2, stages=2, producer_registers=24, ping_pong=False)
 
 
 def _kernels(problem: Problem, c: Config, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
-    size = problem.head_size
     if problem.options.is_fp8:
         quantized = QuantizedQkv(problem, c.queries, c.channels)
         earlier, (query_bytes, *tile_bytes) = quantized.kernels(), quantized.tile_bytes
@@ -78,8 +87,8 @@ def _kernels(problem: Problem, c: Config, gpu: Gpu, earlier: list[Kernel]) -> li
     else:
         d = Declarations(problem, earlier)
         loader, dtype = _loader_16bit(d, problem, c), problem.mma_dtype
-        row_bytes = 2 * problem.terms * size
-        query_bytes, tile_bytes = row_bytes * c.queries, [row_bytes * c.keys] * 2
+        key_bytes, value_bytes = (2 * problem.terms * size for size in (problem.head_size, problem.value_size))
+        query_bytes, tile_bytes = key_bytes * c.queries, [key_bytes * c.keys, value_bytes * c.keys]
         key_types = value_types = "f32.f16.f16" if dtype == jnp.float16 else "f32.bf16.bf16"
         mainloop, columns = f"Mainloop16Bit<C, F, {dtype.name}>", c.channels
 
@@ -137,7 +146,7 @@ def _loader_16bit(d: Declarations, problem: Problem, c: Config) -> str:
     operands = problem.operands
     queries = tensor_map(operands.query, c.queries, is_head_major=False)
     if _needs_paged_loader(problem):
-        keys, values = d.reader(operands.key), d.reader(operands.value)
+        keys, values = d.reader(operands.key), d.reader(operands.value, problem.value_size)
         return f"PagedLoader<C, F, {keys.type}, {values.type}>{{{queries}, {keys}, {values}}}"
     maps = (tensor_map(jnp.asarray(kv), c.keys, problem.options.is_cache) for kv in (operands.key, operands.value))
     return f"TmaLoader<C, F>{{{queries}, {', '.join(maps)}}}"
