@@ -64,6 +64,16 @@ struct TmaPipeline {
       cursor.advance();
     }
 
+    // Fills the next stage by TMA. Every lane runs `start_copies(payload, barrier)`, and the warp brings `bytes` in
+    // all.
+    __forceinline__ void produce_by_lanes(int bytes, auto start_copies) {
+      const int stage = cursor.stage;
+      produce(bytes, [](Payload&, Barrier&) {});
+      __syncwarp();
+      start_copies(stages.payloads[stage], barriers.full[stage]);
+      __syncwarp();
+    }
+
     // Fills the next stage by ordinary stores. Each of the producer's warps runs `write_own(payload)`.
     __forceinline__ void write(auto write_own) {
       barriers.empty[cursor.stage].wait(cursor.parity);

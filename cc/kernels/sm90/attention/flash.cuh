@@ -57,7 +57,7 @@ class FlashAttention {
                 {shared.keys, shared.key_barriers},
                 {shared.values, shared.value_barriers}};
     loader.start();
-    shared.work.template for_each<Mainloop::kAlignsTiles>(
+    shared.work.template for_each<Loader::kAlignsTiles>(
         scheduler, warp_index() % 4 == 0,
         [&](const WorkTile& work) __attribute__((always_inline)) { loader.load(pipelines, scheduler.problem, work); });
   }
@@ -131,7 +131,7 @@ class FlashAttention {
       // Epilogue: normalise and store.
       scheduler.write(work, query, mainloop.softmax, out, log_sum_exp);
     };
-    shared.work.template for_each<Mainloop::kAlignsTiles>(scheduler, false, attend);
+    shared.work.template for_each<Loader::kAlignsTiles>(scheduler, false, attend);
   }
 };
 

@@ -1,66 +1,60 @@
-// This is the producer for keys and values that TMA cannot copy: those that are quantized, paged or in a ring. Its four
-// warps gather the rows into registers, and decode them into the pipelines' stages. The queries still come by TMA.
+// This is the producer for 16-bit keys and values in pages or in a ring. TMA copies them in boxes of rows, none of
+// which crosses the end of a page. Each of the four warps copies a quarter of a tile, and each lane stands for one row.
+//
+// Slots outside the work tile's span may hold NaN. Among the keys that does no harm, since masking replaces a logit.
+// But a masked value is still multiplied by zero, so a box of values that the span's edge cuts is copied row by row.
 #pragma once
 
 #include "sm90/attention/loaders.cuh"
 
 namespace jbs::attention {
 
-// In `PagedLoader`, each warp decodes a quarter of a tile's rows. It takes them in an early and a late half, and loads
-// each half while it decodes the one before.
-template <FlashConfig C, Features F, class Keys, class Values>
+template <FlashConfig C, Features F, int kBoxRows>
 struct PagedLoader {
-  static constexpr int kWarps = 4;
+  static constexpr int kWarps = 4, kWarpRows = C.keys / kWarps;
+  static constexpr bool kAlignsTiles = true;
+  static_assert(kWarpRows <= 32 && kWarpRows % kBoxRows == 0);
 
-  const TensorMap& queries;
-  Keys keys;
-  Values values;
+  const TensorMap &queries, &keys, &values;
+  const TensorMap& value_rows;  // its box is a single row
 
-  void start() const { queries.prefetch(); }
+  void start() const {
+    queries.prefetch();
+    keys.prefetch();
+    values.prefetch();
+  }
 
   __forceinline__ void load(auto& pipelines, const auto& problem, const WorkTile& work) const {
-    const auto locate = [&](int tile) {
-      return problem.locate(work.sequence, work.span.nearest(tile + warp_row() + threadIdx.x % 32));
-    };
-    u32 rows = problem.kv_row_index(locate(work.last_tile), work.head / F.gqa_group());
-    // `after` delays a load until an early half has arrived. No load need be delayed for a late half, since ptxas gives
-    // loads that are used nearby a wait of their own.
-    const auto after = [&](const auto& half) { return rows + zero_after(half.runs[0], problem.sizes.batch); };
-
-    // Prologue: start loading the first keys.
-    KeyHalf early_keys(keys, rows, 0);
-#pragma unroll 1
-    for (int tile = 0, key = work.last_tile; tile < work.tiles; ++tile, key -= C.keys) {
-      // Look up the next tile's pages, and fill a stage of keys.
-      const PageSlot next = locate(key - C.keys);
-      ValueHalf early_values;
-      pipelines.keys.write([&](auto& smem_tile) __attribute__((always_inline)) {
-        const KeyHalf late(keys, after(early_keys), 1);
-        early_keys.store(smem_tile, warp_row(), 0);
-        early_values = {values, rows, 0};
-        late.store(smem_tile, warp_row(), 1);
-      });
-
-      // Load the queries only now, since their one stage is the last to come free.
-      if (tile == 0 && warp_index() % kWarps == 0) tma_load_queries(pipelines, queries, problem, work);
-
-      // Fill a stage of values, and start loading the next keys.
-      pipelines.values.write([&](auto& smem_tile) __attribute__((always_inline)) {
-        const ValueHalf late(values, after(early_values), 1);
-        early_values.store(smem_tile, warp_row(), 0);
-        rows = problem.kv_row_index(next, work.head / F.gqa_group());
-        early_keys = {keys, rows, 0};
-        late.store(smem_tile, warp_row(), 1);
-      });
-    }
+    in_order_of_use<C>(
+        work,
+        [&] {
+          if (warp_index() % kWarps == 0) tma_load_queries(pipelines, queries, problem, work);
+        },
+        [&](int key) { copy<false>(pipelines.keys, keys, problem, work, key); },
+        [&](int key) { copy<true>(pipelines.values, values, problem, work, key); });
   }
 
  private:
-  static constexpr int kWarpRows = C.keys / kWarps;
-  using KeyHalf = DecodedRows<Keys, kWarpRows / 2, F.head_size>;
-  using ValueHalf = DecodedRows<Values, kWarpRows / 2, F.value_size>;
+  // Fills this warp's rows of the next stage. What lies outside the span is read from before a page, and so is zeros.
+  template <bool kAreValues>
+  __forceinline__ void copy(auto& pipeline, const TensorMap& boxes, const auto& problem, const WorkTile& work,
+                            int first_key) const {
+    const int lane = threadIdx.x % 32, row = warp_index() % kWarps * kWarpRows + lane;
+    const int key = first_key + row, box = key - lane % kBoxRows;
+    const PageSlot at = problem.locate(work.sequence, work.span.nearest(key));
+    const int head = work.head / F.gqa_group(), page = min(at.page, problem.sizes.pages - 1);
+    const bool is_seen = max(box, work.span.start) < min(box + kBoxRows, work.span.end);
+    const bool is_cut = kAreValues && is_seen && !work.span.covers(box, kBoxRows);
 
-  static int warp_row() { return warpgroup_thread() / 32 * kWarpRows; }
+    pipeline.produce_by_lanes(sizeof(pipeline.stages.payloads[0]) / kWarps, [&](auto& tile, Barrier& barrier) {
+      if (lane >= kWarpRows) return;
+      if (is_cut) {
+        tma_load_rows(tile, row, value_rows, head, work.span.has(key) ? at.slot : -1, page, barrier);
+      } else if (key == box) {
+        tma_load_rows(tile, row, boxes, head, is_seen ? at.slot / kBoxRows * kBoxRows : -kBoxRows, page, barrier);
+      }
+    });
+  }
 };
 
 }  // namespace jbs::attention

@@ -1,6 +1,7 @@
-// Loaders are the ways in which the producer fills the flash kernel's pipelines. loader_paged.cuh has one more.
+// Loaders are the ways in which the producer fills the flash kernel's pipelines. Each loader_*.cuh has more.
 //
-// A loader uses `kWarps` of the producer's warps. They call `start` once, and then `load` for each work tile.
+// A loader uses `kWarps` of the producer's warps. They call `start` once, and then `load` for each work tile. With
+// `kAlignsTiles`, it needs the tiles of keys to start at multiples of their size.
 #pragma once
 
 #include "common/ptx/tma.cuh"
@@ -8,13 +9,18 @@
 
 namespace jbs::attention {
 
-// Fills a pipeline's next stage by TMA, one swizzle atom at a time. The map's axes are channels, heads, tokens and
-// sequences. Tokens before the first read as zeros.
+// Copies the map's box to a tile, from `row` on, one swizzle atom at a time. The map's axes are channels, heads, tokens
+// and sequences. Tokens before the first read as zeros.
+__forceinline__ void tma_load_rows(auto& tile, int row, const TensorMap& map, int head, int token, int sequence,
+                                   Barrier& barrier) {
+  static_for<sizeof(tile) / sizeof(tile.atoms[0])>(
+      [&](int i) { map.load(tile.atoms[i].rows[row], int4{64 * i, head, token, sequence}, barrier); });
+}
+
+// Fills a pipeline's next stage with one box.
 __forceinline__ void tma_load_tile(auto& pipeline, const TensorMap& map, int head, int token, int sequence) {
-  pipeline.produce(sizeof(pipeline.stages.payloads[0]), [&](auto& tile, Barrier& barrier) {
-    static_for<sizeof(tile) / sizeof(tile.atoms[0])>(
-        [&](int i) { map.load(&tile.atoms[i], int4{64 * i, head, token, sequence}, barrier); });
-  });
+  pipeline.produce(sizeof(pipeline.stages.payloads[0]),
+                   [&](auto& tile, Barrier& barrier) { tma_load_rows(tile, 0, map, head, token, sequence, barrier); });
 }
 
 // Fills the stage of queries. Rows past those of the work tile's sequence are loaded too, but give no results.
@@ -43,6 +49,7 @@ __forceinline__ void in_order_of_use(const WorkTile& work, auto load_queries, au
 template <FlashConfig C, Features F>
 struct TmaLoader {
   static constexpr int kWarps = 1;
+  static constexpr bool kAlignsTiles = false;
 
   const TensorMap &queries, &keys, &values;
 
@@ -65,6 +72,7 @@ struct TmaLoader {
 template <FlashConfig C, Features F>
 struct Fp8Loader {
   static constexpr int kWarps = 1;
+  static constexpr bool kAlignsTiles = true;
 
   QuantizedQkv<F.head_size, C.channels> from;
 

@@ -16,7 +16,6 @@ namespace jbs::attention {
 template <FlashConfig C, Features F, class T>
 class Mainloop16Bit {
  public:
-  static constexpr bool kAlignsTiles = false;
   using Queries = SmemTile<C.queries(), F.terms * F.head_size>;
   using Keys = SmemTile<C.keys, F.terms * F.head_size>;
   using Values = SmemTile<C.keys, F.terms * F.value_size>;
@@ -92,7 +91,6 @@ class MainloopFp8 {
   static_assert(C.keys == kTileKeys);
 
  public:
-  static constexpr bool kAlignsTiles = true;
   using Queries = QuantizedQueries<F.head_size>[C.consumers];
   using Keys = QuantizedKeys<F.head_size>;
   using Values = QuantizedValues<C.channels>;

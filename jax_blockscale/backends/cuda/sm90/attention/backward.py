@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_blockscale.backends.cuda.attention.backward import Backward, BackwardConfig
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90 import wgmma
-from jax_blockscale.backends.cuda.sm90.attention.flash import declare_tiles
+from jax_blockscale.backends.cuda.sm90.attention.loaders import declare_tiles
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
 from jax_blockscale.backends.gpu.backend import GpuBackend
 from jax_blockscale.backends.interface import Unsupported

@@ -2,7 +2,6 @@
 
 import dataclasses
 
-import jax
 import jax.numpy as jnp
 
 from jax_blockscale.array.quantized import QuantizedArray
@@ -11,15 +10,16 @@ from jax_blockscale.backends.cuda.attention.fp8 import QuantizedQkv
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm80.attention import flash
 from jax_blockscale.backends.cuda.sm90 import wgmma
+from jax_blockscale.backends.cuda.sm90.attention.loaders import Source, declare_loader
+from jax_blockscale.backends.cuda.sm90.attention.scratch import KvScratch
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
-from jax_blockscale.backends.gpu.kernel import Kernel, TensorMap
-from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16
+from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.problems.attention import UNBOUNDED
 
-_ATOM_CHANNELS = 64  # the 16-bit channels in a swizzle atom
 _BARRIER_BYTES = 1024  # the pipelines' barriers, with the padding after them
 _LONG = 2048  # the visible keys from which larger tiles pay
 _LONG_CAUSAL = 8192  # those from which a third consumer pays under a causal mask
+_KEYS_IN_TWO_TERMS = {64: 128, 128: 64, 192: 48}  # the keys in a tile that shared memory holds, by head size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,25 +49,21 @@ def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
     # sm80's kernel casts only what it reads, which is usually nothing in a recompute, and a small part of a pool.
     if problem.needs_casts and (problem.is_recompute or problem.operands.page_table is not None):
         return flash.choose(problem, gpu)
-    if problem.terms == 2 and size < 256 and not _needs_paged_loader(problem):
-        return Config(
-            {64: 128, 128: 64, 192: 48}[problem.head_size],
-            size,
-            consumers=2,
-            stages=2,
-            producer_registers=24,
-            ping_pong=False,
-        )
+    source = Source.of(problem)
+    if problem.terms == 2 and size < 256 and source is Source.IN_ORDER:
+        return Config(_KEYS_IN_TWO_TERMS[problem.head_size], size, 2, stages=2, producer_registers=24, ping_pong=False)
     if problem.terms > 1:  # the terms do not fit in shared memory, or a producer lacks the registers to make them
         return flash.choose(problem, gpu)
     if size == 256:
-        registers = 88 if _needs_paged_loader(problem) else 24
+        registers = {Source.IN_ORDER: 24, Source.PAGES: 40, Source.ROWS: 88}[source]
         return Config(64, size, consumers=2, stages=2, producer_registers=registers, ping_pong=True)
-    if problem.head_size == 192 and _needs_paged_loader(problem):
+    if source is Source.ROWS and problem.head_size == 192:  # plain rows take more of the producer's registers
         keys = 128 if all(isinstance(kv, QuantizedArray) for kv in problem.operands[1:3]) else 64
         return Config(keys, size, consumers=2, stages=2, producer_registers=104, ping_pong=True)
-    if _needs_paged_loader(problem):
+    if source is Source.ROWS:
         return Config(128, size, consumers=2, stages=3, producer_registers=104, ping_pong=True)
+    if source is Source.PAGES:
+        return Config(128, size, consumers=2, stages=2, producer_registers=40, ping_pong=False)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
     is_large = problem.visible_keys(1) >= _LONG and not problem.has_dense_operands
     if is_large and size == 64 and (options.window_right == UNBOUNDED or problem.visible_keys(1) >= _LONG_CAUSAL):
@@ -85,8 +81,10 @@ def _kernels(problem: Problem, c: Config, gpu: Gpu, earlier: list[Kernel]) -> li
         key_types, value_types = "s32.s8.s8", "f32.e4m3.e4m3"
         mainloop, columns = "MainloopFp8<C, F>", c.channels + 8
     else:
+        scratch = KvScratch.plan(problem, margin=c.keys)
+        earlier = [*earlier, scratch.kernel(gpu, earlier)] if scratch else earlier
         d = Declarations(problem, earlier)
-        loader, dtype = _loader_16bit(d, problem, c), problem.mma_dtype
+        loader, dtype = declare_loader(d, problem, c, scratch), problem.mma_dtype
         key_bytes, value_bytes = (2 * problem.terms * size for size in (problem.head_size, problem.value_size))
         query_bytes, tile_bytes = key_bytes * c.queries, [key_bytes * c.keys, value_bytes * c.keys]
         key_types = value_types = "f32.f16.f16" if dtype == jnp.float16 else "f32.bf16.bf16"
@@ -107,7 +105,7 @@ constexpr FlashConfig C{c.initializer};
   Kernel::run({scheduler}, loader, {d.results()});"""
     kernel = Kernel(
         "jbs_flash_fp8" if options.is_fp8 else "jbs_flash",
-        ["sm90/attention/flash.cuh", "sm90/attention/loader_paged.cuh"],
+        ["sm90/attention/flash.cuh", "sm90/attention/loader_gather.cuh", "sm90/attention/loader_paged.cuh"],
         body,
         min(work, gpu.multiprocessors),
         128 * (c.consumers + 1),
@@ -117,36 +115,3 @@ constexpr FlashConfig C{c.initializer};
         shared_bytes=shared_bytes,
     )
     return [*earlier, kernel]
-
-
-def _needs_paged_loader(problem: Problem) -> bool:
-    """Returns whether the keys or values are quantized, paged or in a ring, so that TMA cannot copy them."""
-    operands = problem.operands
-    is_packed = any(isinstance(kv, QuantizedArray) for kv in (operands.key, operands.value))
-    return is_packed or operands.page_table is not None or problem.options.is_ring
-
-
-def declare_tiles(d: Declarations, array: jax.Array, rows: int, is_head_major: bool = False) -> str:
-    """Declares the tensor map by which TMA copies `rows` tokens of one head of a 16-bit array, an atom at a time."""
-    sequences, outer, inner, length = array.shape
-    axes = [(inner, length), (outer, inner * length)]
-    (heads, head_stride), (tokens, token_stride) = axes[::-1] if is_head_major else axes
-    sizes, strides = (length, heads, tokens, sequences), (1, head_stride, token_stride, outer * inner * length)
-    box = (_ATOM_CHANNELS, 1, rows, 1)
-    return d.parameters.tensor_map(TensorMap(d.parameters.operand(array), 2, sizes, strides, box))
-
-
-def _loader_16bit(d: Declarations, problem: Problem, c: Config) -> str:
-    """Declares the operands, and returns the loader for 16-bit MMAs. XLA splits into terms what TMA is to copy."""
-
-    def tensor_map(array: jax.Array, rows: int, is_head_major: bool) -> str:
-        array = array if problem.terms == 1 else as_bfloat16(array.astype(jnp.float32))
-        return declare_tiles(d, array, rows, is_head_major)
-
-    operands = problem.operands
-    queries = tensor_map(operands.query, c.queries, is_head_major=False)
-    if _needs_paged_loader(problem):
-        keys, values = d.reader(operands.key), d.reader(operands.value, problem.value_size)
-        return f"PagedLoader<C, F, {keys.type}, {values.type}>{{{queries}, {keys}, {values}}}"
-    maps = (tensor_map(jnp.asarray(kv), c.keys, problem.options.is_cache) for kv in (operands.key, operands.value))
-    return f"TmaLoader<C, F>{{{queries}, {', '.join(maps)}}}"
