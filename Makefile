@@ -38,6 +38,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul_sm80 $(ARGS)
 	$(BIN)/python -m benchmarks.moe $(ARGS)
 	$(BIN)/python -m benchmarks.attention $(ARGS)
+	$(BIN)/python -m benchmarks.attention_prefill $(ARGS)
 	$(BIN)/python -m benchmarks.attention_training $(ARGS)
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(BIN)/python -m benchmarks.precision $(ARGS)

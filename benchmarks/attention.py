@@ -43,11 +43,11 @@ def prefill(head_size: int, tokens: int, is_causal: bool) -> Contenders:
             return jbs.dot_product_attention(query, *kv, is_causal=is_causal, compute=compute, implementation="sm90")
 
         stored = [jbs.quantize(x, format) for x in kv] if format else kv
-        graph, expected = _graph(attend, query, stored, _PREFILL_COPIES), cudnn(query, [*map(_plain, stored)])
+        graph, expected = graph_of(attend, query, stored, _PREFILL_COPIES), cudnn(query, [*map(_plain, stored)])
         return Entry(graph, expected, MAX_FP8_ERROR if compute else MAX_RELATIVE_ERROR)
 
     return {
-        "cuDNN": lambda: Entry(_graph(cudnn, query, kv, _PREFILL_COPIES), cudnn(query, kv)),
+        "cuDNN": lambda: Entry(graph_of(cudnn, query, kv, _PREFILL_COPIES), cudnn(query, kv)),
         "bf16": ours,
         "fp8": functools.partial(ours, compute="fp8"),
         "mxfp4 keys and values": functools.partial(ours, "mxfp4"),
@@ -65,13 +65,11 @@ def decode(head_size: int, batch: int, tokens: int, is_uneven: bool) -> Contende
     def ours(format: str | None, page_size: int | None = None) -> Entry:
         cache = jbs.KVCache.create(batch, tokens, DECODE_KV_HEADS, head_size, format, page_size=page_size)
         cache = (cache.replace(page_table=table) if page_size else cache).append(kv[0], kv[1], lengths)
-        scale = "row" if format == "nvfp4" else None
-        stored = [jbs.dequantize(jbs.quantize(x, format, tensor_scale=scale)) if format else x for x in kv]
-        graph = _graph(lambda query, cache: cache.attend(query, implementation="sm90"), query, cache, _DECODE_COPIES)
-        return Entry(graph, cudnn(query, stored))
+        graph = graph_of(lambda query, cache: cache.attend(query, implementation="sm90"), query, cache, _DECODE_COPIES)
+        return Entry(graph, cudnn(query, [as_cached(x, format) for x in kv]))
 
     return {
-        "cuDNN": lambda: Entry(_graph(cudnn, query, kv, _DECODE_COPIES), cudnn(query, kv)),
+        "cuDNN": lambda: Entry(graph_of(cudnn, query, kv, _DECODE_COPIES), cudnn(query, kv)),
         "bf16": functools.partial(ours, None),
         **{format: functools.partial(ours, format) for format in CACHE_FORMATS},
         **{f"{format}, paged": functools.partial(ours, format, PAGE_SIZE) for format in CACHE_FORMATS},
@@ -101,6 +99,11 @@ def measure(work: str, case: str, contenders: Contenders) -> Iterator[dict[str, 
         yield {"work": work, "case": case, "contender": name, "us": round(times[name], 1), "error": round(error, 4)}
 
 
+def as_cached(x: jax.Array, format: str | None) -> jax.Array:
+    """Returns the values that a cache of this format holds for `x`."""
+    return jbs.dequantize(jbs.quantize(x, format, tensor_scale="row" if format == "nvfp4" else None)) if format else x
+
+
 def _plain(x: Any) -> Any:
     return jbs.dequantize(x) if isinstance(x, jbs.QuantizedArray) else x
 
@@ -109,9 +112,9 @@ def _cudnn(query: jax.Array, kv: Any, **options: Any) -> Any:
     return jax.nn.dot_product_attention(query, *kv, **options, implementation="cudnn")
 
 
-def _graph(attend: Callable[[Any, Any], Any], query: jax.Array, stored: Any, copies: int) -> timing.Graph:
+def graph_of(attend: Callable[[Any, Any], Any], query: jax.Array, stored: Any, copies: int) -> timing.Graph:
     each = [jax.tree.map(jnp.copy, stored) for _ in range(copies)]
-    return timing.jax_graph(lambda *operands: attend(*operands).reshape(-1, query.shape[-1]), query, each)
+    return timing.jax_graph(lambda *operands: jax.lax.collapse(attend(*operands), 0, 3), query, each)
 
 
 def page(results: dict[str, Any]) -> str:
