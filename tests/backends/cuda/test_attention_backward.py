@@ -229,6 +229,14 @@ def test_quantized_keys_and_values(rng, attend, format, size):
     check(run(attend, cotangent, {"query": query}, **options), expected)
 
 
+@pytest.mark.parametrize(("size", "value_size"), [(192, 128), (64, 128)])
+def test_values_of_their_own_size(rng, attend, size, value_size):
+    moving = by_name(normal(rng, 2, 300, *shape) for shape in [(4, size), (2, size), (2, value_size)])
+    cotangent = normal(rng, 2, 300, 4, value_size)
+    expected = attention_gradient_oracle.gradients(cotangent, **moving, is_causal=True)
+    check(run(attend, cotangent, moving, is_causal=True), expected)
+
+
 def test_fp8_has_the_gradients_of_bfloat16(rng, attend):
     moving, cotangent = by_name(qkv(rng, 1, 300, 300, 4, 2, 128)), normal(rng, 1, 300, 4, 128)
     fp8, plain = (run(attend, cotangent, moving, is_causal=True, compute=compute) for compute in ("fp8", None))
