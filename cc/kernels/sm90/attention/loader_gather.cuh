@@ -8,8 +8,8 @@
 
 namespace jbs::attention {
 
-// In `GatherLoader`, each warp decodes a quarter of a tile's rows. It takes them in an early and a late half, and loads
-// each half while it decodes the one before.
+// In `GatherLoader`, each warp decodes a quarter of a tile's rows. It takes them in parts, and loads
+// each part while it decodes the one before.
 template <FlashConfig C, Features F, class Keys, class Values>
 struct GatherLoader {
   static constexpr int kWarps = 4;
@@ -26,42 +26,47 @@ struct GatherLoader {
       return problem.locate(work.sequence, work.span.nearest(tile + warp_row() + threadIdx.x % 32));
     };
     u32 rows = problem.kv_row_index(locate(work.last_tile), work.head / F.gqa_group());
-    // `after` delays a load until an early half has arrived. No load need be delayed for a late half, since ptxas gives
-    // loads that are used nearby a wait of their own.
-    const auto after = [&](const auto& half) { return rows + zero_after(half.runs[0], problem.sizes.batch); };
+
+    // Fills a stage, whose first part is already loading. `start_next` starts loading the first part of the next stage.
+    // Each other load is delayed until the part before has arrived. That one need not be, since ptxas gives loads that
+    // are used nearby a wait of their own.
+    const auto fill = [&](auto& pipeline, const auto& reader, auto part,
+                          auto start_next) __attribute__((always_inline)) {
+      pipeline.write([&](auto& smem_tile) __attribute__((always_inline)) {
+        static_for<kParts - 1>([&](int index) __attribute__((always_inline)) {
+          const decltype(part) next(reader, rows + zero_after(part.runs[0], problem.sizes.batch), index + 1);
+          part.store(smem_tile, warp_row(), index);
+          part = next;
+        });
+        start_next();
+        part.store(smem_tile, warp_row(), kParts - 1);
+      });
+    };
 
     // Prologue: start loading the first keys.
-    KeyHalf early_keys(keys, rows, 0);
+    DecodedRows<Keys, kPartRows, F.head_size> first_keys(keys, rows);
 #pragma unroll 1
     for (int tile = 0, key = work.last_tile; tile < work.tiles; ++tile, key -= C.keys) {
       // Look up the next tile's pages, and fill a stage of keys.
       const PageSlot next = locate(key - C.keys);
-      ValueHalf early_values;
-      pipelines.keys.write([&](auto& smem_tile) __attribute__((always_inline)) {
-        const KeyHalf late(keys, after(early_keys), 1);
-        early_keys.store(smem_tile, warp_row(), 0);
-        early_values = {values, rows, 0};
-        late.store(smem_tile, warp_row(), 1);
-      });
+      DecodedRows<Values, kPartRows, F.value_size> first_values;
+      fill(pipelines.keys, keys, first_keys, [&] { first_values = {values, rows}; });
 
       // Load the queries only now, since their one stage is the last to come free.
       if (tile == 0 && warp_index() % kWarps == 0) tma_load_queries(pipelines, queries, problem, work);
 
       // Fill a stage of values, and start loading the next keys.
-      pipelines.values.write([&](auto& smem_tile) __attribute__((always_inline)) {
-        const ValueHalf late(values, after(early_values), 1);
-        early_values.store(smem_tile, warp_row(), 0);
+      fill(pipelines.values, values, first_values, [&] {
         rows = problem.kv_row_index(next, work.head / F.gqa_group());
-        early_keys = {keys, rows, 0};
-        late.store(smem_tile, warp_row(), 1);
+        first_keys = {keys, rows};
       });
     }
   }
 
  private:
-  static constexpr int kWarpRows = C.keys / kWarps;
-  using KeyHalf = DecodedRows<Keys, kWarpRows / 2, F.head_size>;
-  using ValueHalf = DecodedRows<Values, kWarpRows / 2, F.value_size>;
+  // A warp has registers for two parts, of up to 2048 channels each.
+  static constexpr int kWarpRows = C.keys / kWarps, kParts = kWarpRows * F.head_size > 4096 ? 4 : 2;
+  static constexpr int kPartRows = kWarpRows / kParts;
 
   static int warp_row() { return warpgroup_thread() / 32 * kWarpRows; }
 };

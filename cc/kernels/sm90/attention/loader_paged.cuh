@@ -43,15 +43,16 @@ struct PagedLoader {
     const int key = first_key + row, box = key - lane % kBoxRows;
     const PageSlot at = problem.locate(work.sequence, work.span.nearest(key));
     const int head = work.head / F.gqa_group(), page = min(at.page, problem.sizes.pages - 1);
+    const int slot = at.slot, box_slot = at.slot / kBoxRows * kBoxRows;
     const bool is_seen = max(box, work.span.start) < min(box + kBoxRows, work.span.end);
     const bool is_cut = kAreValues && is_seen && !work.span.covers(box, kBoxRows);
 
     pipeline.produce_by_lanes(sizeof(pipeline.stages.payloads[0]) / kWarps, [&](auto& tile, Barrier& barrier) {
       if (lane >= kWarpRows) return;
       if (is_cut) {
-        tma_load_rows(tile, row, value_rows, head, work.span.has(key) ? at.slot : -1, page, barrier);
+        tma_load_rows(tile, row, value_rows, head, work.span.has(key) ? slot : -1, page, barrier);
       } else if (key == box) {
-        tma_load_rows(tile, row, boxes, head, is_seen ? at.slot / kBoxRows * kBoxRows : -kBoxRows, page, barrier);
+        tma_load_rows(tile, row, boxes, head, is_seen ? box_slot : -kBoxRows, page, barrier);
       }
     });
   }

@@ -4,7 +4,6 @@ import dataclasses
 
 import jax.numpy as jnp
 
-from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.attention.fp8 import QuantizedQkv
 from jax_blockscale.backends.cuda.device import Gpu
@@ -57,11 +56,9 @@ def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
     if size == 256:
         registers = {Source.IN_ORDER: 24, Source.PAGES: 40, Source.ROWS: 88}[source]
         return Config(64, size, consumers=2, stages=2, producer_registers=registers, ping_pong=True)
-    if source is Source.ROWS and problem.head_size == 192:  # plain rows take more of the producer's registers
-        keys = 128 if all(isinstance(kv, QuantizedArray) for kv in problem.operands[1:3]) else 64
-        return Config(keys, size, consumers=2, stages=2, producer_registers=104, ping_pong=True)
     if source is Source.ROWS:
-        return Config(128, size, consumers=2, stages=3, producer_registers=104, ping_pong=True)
+        stages = 3 if problem.head_size <= 128 else 2
+        return Config(128, size, consumers=2, stages=stages, producer_registers=104, ping_pong=True)
     if source is Source.PAGES:
         return Config(128, size, consumers=2, stages=2, producer_registers=40, ping_pong=False)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
