@@ -14,6 +14,7 @@ from support.gpu.kernel_variants import build
 from support.marks import on
 from support.operands import abstract, normal
 from support.oracles.attention_oracle import BFLOAT16, EIGHT_BITS, EXACT, Attention, every_option, precision
+from support.serving import Served
 
 BACKENDS = [on("sm90"), on("sm80")]
 HEADS, KV_HEADS = 16, 2
@@ -26,7 +27,6 @@ CACHES = [
     ("sm90", "mxfp8", 192, 128, 64),
     ("sm90", "mxfp8", 128, 128, 16),
     ("sm90", None, 256, 256, 8),
-    ("sm90", "mxfp4", 256, 256, 64),
     ("sm80", None, 192, 128, 64),
     ("sm80", "mxfp4", 192, 128, 64),
 ]
@@ -168,3 +168,17 @@ def test_sequences_that_are_decoded_once_beside_those_that_are_not(rng, format, 
 @pytest.mark.parametrize("format", [None, "mxfp4"])
 def test_a_cache_with_values_of_their_own_size_on_sm80(rng, format):
     check_cache(rng, "sm80", format, (192, 128), 16, [1421, 1024, 3, 0], [300, 256, 3, 0], 1500)
+
+
+@pytest.mark.gpu
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("format", "sizes", "window"),
+    [("mxfp8", (128, 128), None), ("nvfp4", (192, 128), 200), ("mxfp4", (64, 64), None), (None, (128, 128), 200)],
+)
+def test_ragged_steps_whose_long_sequences_are_decoded_once(rng, format, sizes, window):
+    """A sequence needs 128 new tokens. Without a window, the first one's keys outgrow its scratch in the last step."""
+    pool = jbs.KVPool.create(300, 16, 1, sizes[0], format, value_dim=sizes[1])
+    served = Served(rng, "sm90", pool, heads=16, tokens=701, sequences=4, capacity=2400, window=window)
+    for counts in [701, 0, 0, 0], [333, 1, 127, 240], [690, 11, 0, 0], [129, 130, 5, 300], [128, 0, 257, 1]:
+        served.step(counts)

@@ -32,11 +32,13 @@ struct KvScratch {
 
   int first_slot(u32 token) const { return u64(token) * density / (64 * kChunk) * kChunk; }
 
+  // Returns a sequence's share. The entries of one sequence all have that sequence's.
   template <Features F, class Bias>
-  Share share(const Problem<F, Bias>& problem, const Sequence& sequence) const {
-    const int token = sequence.index * problem.sizes.queries, first = first_slot(token) + margin;
+  Share share(const Problem<F, Bias>& problem, const Sequence& member) const {
+    const Sequence sequence = problem.whole_sequence(member);
+    const int token = problem.token_index(sequence, 0), first = first_slot(token) + margin;
     const Span span = problem.span(sequence, 0, sequence.queries);
-    const bool fits = span.end - span.start <= first_slot(token + problem.sizes.queries) - first;
+    const bool fits = span.end - span.start <= first_slot(token + problem.written_queries(sequence)) - first;
     return {span, first, fits && sequence.queries >= min_queries};
   }
 };
@@ -49,7 +51,8 @@ struct GlobalRows {
   void* vector_at(int row, int index) const { return first + row * kChannels + 8 * index; }
 };
 
-// Fills the scratch. The warps stride over each sequence's chunks and, within a chunk, over the KV heads.
+// Fills the scratch. Each sequence or entry has the chunks that its own tokens bring, and a warp takes one KV head of
+// one chunk at a time.
 template <Features F, class Bias, class Keys, class Values>
 __forceinline__ void dequantize_kv(const Problem<F, Bias>& problem, const KvScratch& scratch, const Keys& keys,
                                    const Values& values, bfloat16* to_keys, bfloat16* to_values) {
@@ -62,7 +65,7 @@ __forceinline__ void dequantize_kv(const Problem<F, Bias>& problem, const KvScra
     const u32 head = index % F.kv_heads, chunk = index / F.kv_heads;
     const Sequence sequence = problem.sequence(chunk / chunks);
     const KvScratch::Share share = scratch.share(problem, sequence);
-    const int slot = scratch.first_slot(problem.query_row_index(sequence, 0, 0) / F.heads) + chunk % chunks * kChunk;
+    const int slot = scratch.first_slot(problem.token_index(sequence, 0)) + chunk % chunks * kChunk;
     if (!share.is_used || slot >= share.slot_of(share.span.end)) continue;
 
     const int key = share.span.nearest(share.key_at(slot) + threadIdx.x % kChunk);

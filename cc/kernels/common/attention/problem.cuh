@@ -88,6 +88,7 @@ struct alignas(16) Sequence {
   // Only an entry has these. Its `index` is its row of the page table, and its `keys` end with its own last query.
   int first_token;    // the place of its first query among the step's tokens
   int first_new_key;  // the position of the first token that its sequence has in this step
+  int new_tokens;     // the number of those tokens, or zero if the sequence is not valid
 };
 
 // `Entries` is a ragged step's batch for one kernel. It is in global memory, with room for `Sizes::batch` entries.
@@ -147,6 +148,17 @@ struct Problem {
     return {index, queries, keys, offset, has_missing_keys};
   }
 
+  // Returns an entry's sequence, with all of its new tokens as queries. Any other member of a batch is whole already.
+  static Sequence whole_sequence(Sequence member) {
+    if constexpr (F.is_ragged) {
+      member.first_token -= member.offset - member.first_new_key;
+      member.offset = member.first_new_key;
+      member.queries = member.new_tokens;
+      member.keys = member.first_new_key + member.new_tokens;
+    }
+    return member;
+  }
+
   // Returns the keys that any of `count` queries sees, as far as the window and the lengths go.
   Span span(const Sequence& sequence, int first_query, int count = 1) const {
     const int end =
@@ -186,9 +198,14 @@ struct Problem {
     return F.is_ragged ? Pair<int>{sequence.first_token + query, 0} : Pair<int>{query, sequence.index};
   }
 
-  u32 query_row_index(const Sequence& sequence, int query, int head) const {
+  // Returns a query's place among the tokens of all the sequences.
+  u32 token_index(const Sequence& sequence, int query) const {
     const Pair<int> at = query_coordinates(sequence, query);
-    return (u32(at[1]) * sizes.queries + at[0]) * F.heads + head;
+    return u32(at[1]) * sizes.queries + at[0];
+  }
+
+  u32 query_row_index(const Sequence& sequence, int query, int head) const {
+    return token_index(sequence, query) * F.heads + head;
   }
 
   // A `QueryRow` has the mask and the logit transform of one head of one query. Its methods take any key, even one

@@ -2,6 +2,7 @@
 
 import enum
 import math
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +68,7 @@ def declare_loader(d: Declarations, problem: Problem, c: FlashConfig, scratch: K
             return f"{gather}{{{members}}}"
         maps = (declare_tiles(d, d.parameters.operands[name], warp_rows, True) for name in scratch.ARRAYS)
         return f"ScratchLoader<C, F, {gather}>{{{{{members}}}, {scratch.declare(d)}, {', '.join(maps)}}}"
-    key, value = map(jnp.asarray, operands[1:3])
+    key, value = cast("tuple[jax.Array, jax.Array]", operands[1:3])
     if source is Source.IN_ORDER:
         return f"TmaLoader<C, F>{{{queries}, {tensor_map(key, c.keys)}, {tensor_map(value, c.keys)}}}"
     box = math.gcd(_unbroken_slots(problem), warp_rows)

@@ -37,13 +37,15 @@ class KvScratch:
     def plan(cls, problem: Problem, margin: int) -> "KvScratch | None":
         """Returns the scratch for tiles of `margin` keys, or None if the flash kernel should decode every key."""
         min_queries = ceil_div(_MIN_READERS * problem.kv_heads, problem.heads)
+        queries = problem.operands.query.shape[1]
         is_quantized = any(isinstance(kv, QuantizedArray) for kv in problem.operands[1:3])
-        if not is_quantized or problem.is_recompute or problem.queries < min_queries:
+        if not is_quantized or problem.is_recompute or queries < min_queries:
             return None
         slot_bytes = 2 * problem.kv_heads * (problem.head_size + problem.value_size)
         modest = _DENSITY_TOKENS * _MODEST_BYTES // (slot_bytes * _tokens(problem))
         allowed = min(max(modest, _DENSITY_TOKENS * _FEWEST_SLOTS), _DENSITY_TOKENS * _MOST_SLOTS)
-        needed = ceil_div(_DENSITY_TOKENS * (problem.visible_keys(problem.queries) + margin + _CHUNK), problem.queries)
+        fewest = min_queries if problem.options.is_ragged else queries  # the tokens that bring a sequence its slots
+        needed = ceil_div(_DENSITY_TOKENS * (problem.visible_keys(fewest) + margin + _CHUNK), fewest)
         return cls(problem, min(needed, allowed), margin, min_queries)
 
     @property
