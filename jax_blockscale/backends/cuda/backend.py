@@ -83,15 +83,17 @@ class CudaBackend(GpuBackend):
         return self._plan_matmul(problem)
 
     def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> AttentionKernel | Unsupported:
-        if reason := codegen.unsupported_reason(operands, options):
+        choices = codegen.EQUAL_HEADS if options.is_fp8 else codegen.FORWARD_HEADS
+        if reason := codegen.unsupported_reason(operands, options, choices):
             return Unsupported(reason)
-        return Attention.plan(self, codegen.Problem.of(operands, options), self._choose_flash, self.gpu)
+        return Attention.plan(self, codegen.Problem.of(operands, options, choices), self._choose_flash, self.gpu)
 
     def plan_ragged_step(self, step: RaggedStep, options: AttentionOptions) -> RaggedKernel | Unsupported:
         operands = ragged.operands_of(step)
-        if reason := codegen.unsupported_reason(operands, options):
+        if reason := codegen.unsupported_reason(operands, options, codegen.FORWARD_HEADS):
             return Unsupported(reason)
-        return ragged.Ragged.plan(self, step, codegen.Problem.of(operands, options), self._choose_flash, self.gpu)
+        problem = codegen.Problem.of(operands, options, codegen.FORWARD_HEADS)
+        return ragged.Ragged.plan(self, step, problem, self._choose_flash, self.gpu)
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         compiled = [CompiledKernel(kernel, compiler.cubin(kernel.source, self.architecture)) for kernel in kernels]

@@ -45,6 +45,7 @@ class Heads(NamedTuple):
 
 
 EQUAL_HEADS = tuple(Heads(size, size) for size in HEAD_SIZES)  # every attention kernel takes these
+FORWARD_HEADS = (*EQUAL_HEADS, Heads(192, 128))  # NVIDIA's 16-bit flash and decode kernels take these
 
 
 def unsupported_reason(

@@ -112,7 +112,7 @@ class StepPlanner {
     for (int number = threadIdx.x; number < ceil_div(queries, size); number += kThreads) {
       const int end = queries - number * size, first = max(end - size, 0), first_new_key = keys - queries;
       entries[number] = is_valid ? Sequence{index, end - first,       first_new_key + end, first_new_key + first,
-                                            false, own.start + first, first_new_key, queries}
+                                            false, own.start + first, first_new_key,       queries}
                                  : Sequence{index, end - first, 0, 0, true, own.start + first, 0};
     }
   }
