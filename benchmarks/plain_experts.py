@@ -4,7 +4,6 @@ It writes plain_experts.json and plain_experts.md.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ import numpy as np
 import jax_blockscale as jbs
 from benchmarks.frozen import Call, measure
 from benchmarks.harness import report
+from benchmarks.training import batched, passes
 from benchmarks.workloads.random_arrays import normal
 
 TRAINING = ((32768, 16, 2048, 4096), (8192, 32, 2880, 5760))  # M, experts, K and N; the second is gpt-oss-20b's
@@ -21,30 +21,21 @@ PASSES = {"forward": (0,), "dgrad": (1,), "wgrad": (2,), "all three": (0, 1, 2)}
 DECODING = ((4, 1), (32, 4))  # the experts that have rows, and the rows of each
 BACKENDS = ("sm90", "sm80")
 
-Layer = Callable[[jax.Array, jax.Array, jax.Array], jax.Array]
 
-
-def batched(x: jax.Array, w: jax.Array, _: jax.Array) -> jax.Array:
-    return (x.reshape(len(w), -1, x.shape[1]) @ w).reshape(len(x), -1)
-
-
-def passes(
-    layer: Layer, wanted: tuple[int, ...], x: jax.Array, w: jax.Array, sizes: jax.Array, cotangent: jax.Array
-) -> list[jax.Array]:
-    y, pull_back = jax.vjp(lambda x, w: layer(x, w, sizes), x, w)
-    results = (y, *pull_back(cotangent))
+def wanted_passes(backend: str, wanted: tuple[int, ...], sizes: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+    """Returns the `wanted` results of `passes`, on a back end or "batched". XLA drops the work of the others."""
+    ours = functools.partial(jbs.ragged_dot, group_sizes=sizes, implementation=backend)
+    results = passes(batched if backend == "batched" else ours, *arrays)
     return [results[index] for index in wanted]
 
 
 def training(m: int, experts: int, k: int, n: int) -> dict[str, Any]:
     sizes = np.bincount(np.random.default_rng(0).integers(0, experts, m), minlength=experts)
-    arrays = (normal(0, (m, k)), normal(1, (experts, k, n)), jnp.asarray(sizes), normal(2, (m, n)))
+    arrays = (jnp.asarray(sizes), normal(0, (m, k)), normal(1, (experts, k, n)), normal(2, (m, n)))
     calls: dict[str, Call] = {}
     for name, wanted in PASSES.items():
-        calls[f"batched {name}"] = (functools.partial(passes, batched, wanted), *arrays)
-        for backend in BACKENDS if len(wanted) > 1 else BACKENDS[:1]:
-            layer = functools.partial(jbs.ragged_dot, implementation=backend)
-            calls[f"{backend} {name}"] = (functools.partial(passes, layer, wanted), *arrays)
+        for backend in ("batched", *(BACKENDS if len(wanted) > 1 else BACKENDS[:1])):
+            calls[f"{backend} {name}"] = (functools.partial(wanted_passes, backend, wanted), *arrays)
     return measure(calls)
 
 

@@ -27,6 +27,11 @@ def passes(layer: Layer, x: jax.Array, w: jax.Array, cotangent: jax.Array) -> tu
     return (y, *pull_back(cotangent))
 
 
+def batched(x: jax.Array, w: jax.Array) -> jax.Array:
+    """Multiplies equal groups of rows by their experts. It is the baseline for `ragged_dot`."""
+    return (x.reshape(len(w), -1, x.shape[1]) @ w).reshape(len(x), -1)
+
+
 def graph(layer: Layer, arrays: list[jax.Array]) -> timing.Graph:
     """Returns a graph of one call, which writes all three results.
 
@@ -69,12 +74,8 @@ def ragged() -> dict[str, Any]:
 
     `lax.ragged_dot` multiplies every row by every expert, so the baseline is a batched matmul on equal groups.
     """
-    m, experts, k, n = RAGGED
+    m, experts, *_ = RAGGED
     sizes = jnp.bincount(jax.random.randint(jax.random.key(0), (m,), 0, experts), length=experts)
-
-    def batched(x: jax.Array, w: jax.Array) -> jax.Array:
-        return (x.reshape(experts, -1, k) @ w).reshape(m, n)
-
     ours: dict[str, Layer] = {
         name: functools.partial(jbs.ragged_dot, group_sizes=sizes, recipe=name) for name in RECIPES[:2]
     }
