@@ -40,6 +40,8 @@ class MatmulOptions:
     # These two say that it is the operand's `mT` that lies in memory, so a kernel should read that. No value changes.
     x_is_transposed: bool = False
     w_is_transposed: bool = False
+    # This is a ragged dgrad or wgrad of the "fp8" recipe, and the other runs too. So one kernel may quantize for both.
+    shares_cotangent: bool = False
 
     @property
     def is_highest(self) -> bool:

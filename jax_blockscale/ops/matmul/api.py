@@ -21,15 +21,13 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.autodiff import without_copies
 from jax_blockscale.ops.core.primitive import with_rank
-from jax_blockscale.ops.core.saveable import StandIn, saveable
+from jax_blockscale.ops.core.saveable import StandIn
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.epilogue.producer import Producer
-from jax_blockscale.ops.epilogue.run import run_with_epilogue
-from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe, residual_dtype
-from jax_blockscale.ops.matmul.lowering import check_named_implementation
+from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
+from jax_blockscale.ops.matmul.producer import MatmulProducer
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.sharding.axes import MeshAxesByDim
@@ -110,13 +108,7 @@ def multiply(
     shape = _result_shape(x.shape, w.shape)
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
-    operands = MatmulOperands(x, w, bias, options)
-    if training is None:
-        check_named_implementation(operands)
-    producer = _MatmulProducer(operands, training, out_mesh_axes)
-    if epilogue is None and output_spec.format is None:
-        return saveable(producer.unfused(output_spec.dtype), producer.stand_in())
-    return run_with_epilogue(producer, epilogue, output_spec, options.implementation)
+    return _DenseProducer(MatmulOperands(x, w, bias, options), training, out_mesh_axes).run(epilogue, output_spec)
 
 
 def _without_epilogue(
@@ -167,10 +159,8 @@ def _bind_at_one_rank(
     jax.tree_util.register_dataclass, data_fields=["operands", "training"], meta_fields=["out_mesh_axes"]
 )
 @dataclasses.dataclass(frozen=True)
-class _MatmulProducer(Producer):
-    operands: MatmulOperands  # as the user gave them, so of any ranks
-    training: Training | None
-    out_mesh_axes: MeshAxesByDim | None
+class _DenseProducer(MatmulProducer):
+    """A `_DenseProducer` holds the operands as the user gave them, so of any ranks."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -188,9 +178,6 @@ class _MatmulProducer(Producer):
 
     def unfused(self, dtype: np.dtype) -> jax.Array:
         return _without_epilogue(self.operands, self.training, self.out_mesh_axes, dtype)
-
-    def residual_dtype(self, out_dtype: np.dtype) -> np.dtype:
-        return residual_dtype(self.operands, out_dtype)
 
 
 def _dropped_axes(operands: MatmulOperands) -> tuple[int, ...]:

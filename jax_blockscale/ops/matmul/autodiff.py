@@ -29,7 +29,7 @@ from jax_blockscale.ops.epilogue.autodiff import program_cotangents, program_tan
 from jax_blockscale.ops.epilogue.lowering import whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import OPERATIONS, bind_matmul
-from jax_blockscale.ops.matmul.recipe import Training
+from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.ops.matmul.wgrad import Weight, wgrad
 from jax_blockscale.ops.quantize.api import fake_quantize
 from jax_blockscale.sharding import types
@@ -53,7 +53,7 @@ def matmul_with_recipe(
     """
     (x, w), implementation = jax.tree.leaves((operands.x, operands.w)), operands.options.implementation
     if (format := training.kernel_format("weights")) and not types.may_shard_matrices(w):
-        operands = replace(operands, options=replace(operands.options, weight_format=format))
+        operands = operands.with_options(weight_format=format)
     elif training.is_backward:  # XLA cancels the two transposes
         operands = replace(operands, w=training.quantized(w.mT, "weights", -1, implementation).mT)
     else:
@@ -96,14 +96,6 @@ def _unfused(tree: Any, program: Program, out_mesh_axes: MeshAxesByDim, *leaves:
     return evaluate(after, y, arrays, whole_shape(y.shape, arrays))
 
 
-def residual_dtype(operands: MatmulOperands, out_dtype: np.dtype) -> np.dtype:
-    """Returns the dtype in which an epilogue's derivative keeps the product: bfloat16 only for a bfloat16 layer.
-
-    A float16 layer's product may exceed that type's range where its epilogue's result does not.
-    """
-    return out_dtype if operands.x.dtype == out_dtype == jnp.bfloat16 and not operands.options.is_highest else FLOAT32
-
-
 def _check_not_quantized(program: Program) -> None:
     if program.quantizes:
         raise TypeError("out_format cannot be differentiated; leave it out, and apply fake_quantize to the result")
@@ -117,6 +109,8 @@ def _tangent(
     Quantizing passes a tangent straight through.
     """
     aval, unbiased = jax.typeof(result), replace(operands, bias=None, options=_derivative_options(operands))
+    if is_perturbed(operand_tangents.x) and is_perturbed(operand_tangents.w):
+        unbiased = unbiased.with_options(shares_cotangent=_may_share_cotangent(operands, training))
     terms = []
     if is_perturbed(operand_tangents.x) and not isinstance(operands.x, QuantizedArray):
         terms.append(_tangent_matmul(replace(unbiased, x=operand_tangents.x), training, aval))
@@ -131,8 +125,15 @@ def _tangent(
     return functools.reduce(jnp.add, match_varying_axes(result, *terms)[1:])
 
 
+def _may_share_cotangent(operands: MatmulOperands, training: Training | None) -> bool:
+    """Returns whether one kernel may quantize the cotangent for both gradients. They must see the same shard of it."""
+    is_fp8 = training is not None and training.recipe == Recipe.named("fp8")
+    return is_fp8 and operands.kind is MatmulKind.M_GROUPED and not types.may_be_sharded(operands)
+
+
 def _derivative_options(operands: MatmulOperands) -> Any:
-    return replace(operands.options, input_format=None, weight_format=None, split_k=None, config=None)
+    options = operands.options
+    return replace(options, input_format=None, weight_format=None, split_k=None, config=None, shares_cotangent=False)
 
 
 def _x_as_multiplied(operands: MatmulOperands) -> Any:

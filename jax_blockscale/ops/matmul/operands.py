@@ -110,13 +110,15 @@ class MatmulOperands:
         """Returns the operands with no gradient flowing into a quantized one, not even into its float scales."""
         return dataclasses.replace(self, x=as_constant(self.x), w=as_constant(self.w))
 
+    def with_options(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **changes))
+
     def with_input_format(self, format: Format | None) -> Self:
-        return dataclasses.replace(self, options=dataclasses.replace(self.options, input_format=format))
+        return self.with_options(input_format=format)
 
     def with_transposed_w(self) -> Self:
         """Returns the operands with `w.mT` as their weight, as a dgrad has."""
-        options = dataclasses.replace(self.options, w_is_transposed=not self.options.w_is_transposed)
-        return dataclasses.replace(self, w=self.w.mT, options=options)
+        return dataclasses.replace(self, w=self.w.mT).with_options(w_is_transposed=not self.options.w_is_transposed)
 
     def on_shard(self, shards: Shards) -> Self:
         """Adapts any groups to one shard. The arrays are that shard's already."""

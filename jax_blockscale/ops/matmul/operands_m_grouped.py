@@ -62,6 +62,8 @@ class MGroupedOperands(MatmulOperands):
     def shard_bounds(self, shards: Shards, experts: int) -> jax.Array:
         """Returns the row bounds of this shard's `experts`, clipped to the shard's own rows."""
         rows, first = self.x.shape[-2], shards.index("e") * experts
+        if not shards.axes("e", "m"):  # a dgrad finds them likewise, which `shares_cotangent` relies on
+            return group_bounds(self.sizes, self.offset, experts, rows)
         whole = self._bounds_from_shard(shards, experts * shards.count("e"), rows)
         return jnp.clip(lax.dynamic_slice_in_dim(whole, first, experts + 1, -1), 0, rows)
 

@@ -17,15 +17,13 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.autodiff import without_copies
 from jax_blockscale.ops.core.primitive import with_rank
-from jax_blockscale.ops.core.saveable import StandIn, saveable
+from jax_blockscale.ops.core.saveable import StandIn
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
-from jax_blockscale.ops.epilogue.producer import Producer
-from jax_blockscale.ops.epilogue.run import run_with_epilogue
-from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe, residual_dtype
-from jax_blockscale.ops.matmul.lowering import check_named_implementation
+from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
+from jax_blockscale.ops.matmul.producer import MatmulProducer
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.sharding.axes import MeshAxesByDim
@@ -113,13 +111,8 @@ def multiply(
     out_mesh_axes: MeshAxesByDim | None = None,
 ) -> Any:
     """Runs `ragged_dot` on arguments that have been checked."""
-    options, operands = operands.options, operands.with_input_format(operands.options.input_format)
-    if training is None:
-        check_named_implementation(operands)
-    producer = _RaggedDotProducer(operands, training, out_mesh_axes)
-    if epilogue is None and output_spec.format is None:
-        return saveable(producer.unfused(output_spec.dtype), producer.stand_in())
-    return run_with_epilogue(producer, epilogue, output_spec, options.implementation)
+    operands = operands.with_input_format(operands.options.input_format)
+    return _RaggedDotProducer(operands, training, out_mesh_axes).run(epilogue, output_spec)
 
 
 def _without_epilogue(
@@ -151,10 +144,8 @@ def _bind(
     jax.tree_util.register_dataclass, data_fields=["operands", "training"], meta_fields=["out_mesh_axes"]
 )
 @dataclasses.dataclass(frozen=True)
-class _RaggedDotProducer(Producer):
+class _RaggedDotProducer(MatmulProducer):
     operands: MGroupedOperands
-    training: Training | None
-    out_mesh_axes: MeshAxesByDim | None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -169,9 +160,6 @@ class _RaggedDotProducer(Producer):
 
     def unfused(self, dtype: np.dtype) -> jax.Array:
         return _without_epilogue(self.operands, self.training, self.out_mesh_axes, dtype)
-
-    def residual_dtype(self, out_dtype: np.dtype) -> np.dtype:
-        return residual_dtype(self.operands, out_dtype)
 
     def row_mask(self) -> jax.Array:
         return _row_mask(self.operands)

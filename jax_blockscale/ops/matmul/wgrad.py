@@ -116,10 +116,11 @@ class _LocalWgrad:
         if rank == 0:
             return self._k_grouped(x, cotangent, bounds, dtype)
         stacks = [lax.collapse(jnp.broadcast_to(a, batch + a.shape[rank:]), 0, rank) for a in (x, cotangent, bounds)]
+        unshared = self.operands.with_options(shares_cotangent=False)  # XLA cannot merge a call inside a loop
 
         def of_one(each: Any) -> jax.Array:
             index, (x, cotangent, bounds) = each
-            own = dataclasses.replace(self, training=self.training and self.training.with_stream(index))
+            own = _LocalWgrad(unshared, self.training and self.training.with_stream(index), self.site)
             return own._k_grouped(x, cotangent, bounds, dtype)
 
         return lax.map(of_one, (jnp.arange(math.prod(batch)), stacks)).reshape(shape)

@@ -49,18 +49,18 @@ struct TmaPipeline {
     Barriers& barriers;
     Cursor cursor{0, 1};  // a fresh barrier passes a wait for odd parity, so every stage starts empty
 
-    // Fills the next stage by TMA. The whole warp first runs any `start_small_copies(payload)`. One thread then runs
-    // `start_copies(payload, barrier)`, which must bring exactly `bytes` into this CTA.
+    // Fills the next stage by TMA. One thread runs `start_copies(payload, barrier)`, which must bring exactly `bytes`
+    // into this CTA. The whole warp then runs any `start_small_copies(payload)`, which take less time to land.
     __forceinline__ void produce(int bytes, auto start_copies, auto... start_small_copies) {
       Payload& payload = stages.payloads[cursor.stage];
       Barrier& full = barriers.full[cursor.stage];
       barriers.empty[cursor.stage].wait(cursor.parity);
-      (start_small_copies(payload), ...);
-      if constexpr (kLanesCopy) full.arrive_after_copies();
       if (elect_one()) {
         full.arrive_expecting(bytes);
         start_copies(payload, full);
       }
+      (start_small_copies(payload), ...);
+      if constexpr (kLanesCopy) full.arrive_after_copies();
       cursor.advance();
     }
 

@@ -23,7 +23,8 @@ struct Matmul {
   // Each thread starts with an equal share of the SM's registers. Where the accumulators need more, the consumers take
   // most of the producer's, which must then be a whole warpgroup.
   static constexpr int kEqualShare = 512 / (C.consumers() + 1) / 8 * 8;
-  static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : C.looks_ahead || !C.swap_ab ? 24 : 40;
+  static constexpr bool kNeedsAll = C.looks_ahead || !C.swap_ab || C.holds_x_scales;
+  static constexpr int kProducerRegisters = C.consumers() > 2 ? 32 : kNeedsAll ? 24 : 40;
   static constexpr int kConsumerRegisters = kEqualShare + (kEqualShare - kProducerRegisters) / C.consumers();
   static constexpr int kProducerWarps = C.moves_registers ? 4 : 1 + C.is_ragged();
   static constexpr int kThreads = C.consumers() * kWarpgroupThreads + kProducerWarps * 32;

@@ -1,8 +1,8 @@
 // This file defines what a pipeline stage of Hopper's matmul holds, and how the producer warp fills it.
 //
 // A stage holds one step of K: the swizzled activations and the prepared weight tiles, which TMA brings, and their
-// float32 scales, which the lanes bring by `cp.async`. Only the weight's row scales stay in global memory. In a cluster
-// that shares its weights, each CTA loads a part of them and multicasts it to all.
+// float32 scales, which the lanes bring by `cp.async` unless they suit TMA too. Only the weight's row scales stay in
+// global memory. In a cluster that shares its weights, each CTA loads a part of them and multicasts it to all.
 //
 // A *scale group* is the 128 of K that share a float32 scale.
 #pragma once
@@ -30,8 +30,8 @@ struct Scales {
   const float* data;
   Shape shape;
 
-  // Copies `kGroups` by `kRows` scales to a stage. It uses `cp.async`, since scales have no alignment that TMA could
-  // use. Rows from `end_row` on keep what the stage held, since their results are dropped. Groups past the last repeat
+  // Copies `kGroups` by `kRows` scales to a stage. It uses `cp.async`, which needs no alignment.
+  // Rows from `end_row` on keep what the stage held, since their results are dropped. Groups past the last repeat
   // the last.
   template <int kGroups, int kRows>
   void gather(float* to, int batch, int first_row, int end_row, int first_group) const {
@@ -48,6 +48,12 @@ struct Scales {
         copy_word_if(32 * i < rows, to + group * kRows + row + 32 * i, matrix + (first + 32 * i * shape.row_stride));
       });
     });
+  }
+
+  // Copies one group's scales of `count` rows by TMA. The rows must be innermost, and lie in whole vectors of four.
+  void load(float* to, int batch, int first_row, int count, int group, Barrier& barrier) const {
+    const float* from = data + (u64(batch) * shape.groups + group) * shape.rows + first_row;
+    if (count > 0) load_bytes<1>(to, from, count * sizeof(float), barrier, CachePolicy::choose(/*read_once=*/false));
   }
 };
 
@@ -84,8 +90,10 @@ struct StageOf<Activations, Weights, 0> {
 // A `Loader` holds the operands' addresses, and the layout of a stage. Each activation is the sum of `kTerms` values,
 // whose tiles alternate along K. `kX` and `kW` are the scalings of x and of the weight. With `kIsXFolded`,
 // an earlier kernel has folded the activations, so x may have deep rows. With `kScalesSegments`, each segment of a
-// K-grouped matmul has row scales of its own, in both operands.
-template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_, bool kIsXFolded_, bool kScalesSegments>
+// K-grouped matmul has row scales of its own, in both operands. With `kScalesSuitTma`, both have a scale for each
+// group, which `Scales::load` can bring.
+template <Config C, class Decoder_, int kTerms_, Scaling kX_, Scaling kW_, bool kIsXFolded_, bool kScalesSegments,
+          bool kScalesSuitTma>
 struct Loader {
   using Decoder = Decoder_;
   using Tile = typename Decoder::Tile;
@@ -107,7 +115,8 @@ struct Loader {
 
   using Stage =
       StageOf<ActivationTile<C.block_m>[kActivationTiles], Tile[C.block_n_tiles() * C.block_k_tiles()], kScales>;
-  using Pipeline = TmaPipeline<Stage, C.stages, C.cluster_blocks, (kScales > 0)>;
+  using Pipeline = TmaPipeline<Stage, C.stages, C.cluster_blocks, (kScales > 0 && !kScalesSuitTma)>;
+  static_assert(!kScalesSuitTma || (kX == Scaling::kGroup && kW == Scaling::kGroup && kGroups == 1));
 
   // Returns a weight tile's index in a stage. Without `swap_ab`, one MMA reads two tiles that are adjacent along N, so
   // those lie together.
@@ -180,7 +189,18 @@ struct Loader {
                                                 step * kGroups);
         }
       };
-      pipeline.produce(tile_m_at<C>(tile_m_index) * kXRowBytes + sizeof(Stage::weights), copy_tiles, copy_scales);
+      const int tile_bytes = tile_m_at<C>(tile_m_index) * kXRowBytes + sizeof(Stage::weights);
+      if constexpr (kScalesSuitTma) {
+        const int first_n = work.n_tile * kTileN;
+        const int m = max(min(work.end_m - work.first_m, C.block_m), 0), n = min(problem.n - first_n, kWeightRows);
+        pipeline.produce(tile_bytes + (m + n) * sizeof(float), [&](Stage& stage, Barrier& barrier) {
+          x_scales.load(&stage.scales[0], x_batch, work.first_m, m, step, barrier);
+          w_scales.load(&stage.scales[kXScales], work.matrix, first_n, n, step, barrier);
+          copy_tiles(stage, barrier);
+        });
+      } else {
+        pipeline.produce(tile_bytes, copy_tiles, copy_scales);
+      }
     }
   }
 

@@ -42,6 +42,18 @@ struct Span {
 
 using RunCodes = Vector<u32, kRun / 4>;
 
+// jax_blockscale/array/bit_layouts.py defines a weight tile's order. Each 16 of K of eight row pairs' even rows are a
+// core matrix. These run along K, and those of the odd rows follow.
+constexpr int kCoreMatrixBytes = 128, kOddRowBytes = kTileK / 16 * kCoreMatrixBytes;
+
+// Returns where a weight's tiles hold the 16 codes of an even row that start at `k`.
+inline u8* in_tiles(u8* tiles, const OperandShape& shape, u32 matrix, u32 even_row, u32 k) {
+  const u64 row_tile = u64(matrix) * (shape.padded_rows / kTileN) + even_row / kTileN;
+  u8* tile = tiles + (row_tile * (shape.capacity / kTileK) + k / kTileK) * sizeof(Tile<8, 0>);
+  const u32 pair = even_row % kTileN / 2;
+  return tile + (pair / 8 * 2 * kOddRowBytes + k % kTileK / 16 * kCoreMatrixBytes + pair % 8 * 16);
+}
+
 // A `RowPair` is one thread's two rows. Its columns count from the start of the span.
 template <OperandPartition P, class T>
 class RowPair {
@@ -131,13 +143,10 @@ class RowPair {
     return codes + (u64(matrix) * shape_.padded_rows + row) * shape_.capacity + span.to + column;
   }
 
-  // jax_blockscale/array/bit_layouts.py defines a tile's order, in which eight row pairs alternate by 16 bytes.
   __forceinline__ void store_in_tile(u8* codes, int row, u32 k, const RunCodes& run) const {
-    const u64 row_tile = u64(matrix) * (shape_.padded_rows / kTileN) + even_row / kTileN;
-    u8* tile = codes + (row_tile * (shape_.capacity / kTileK) + k / kTileK) * sizeof(Tile<8, 0>);
-    const u32 pair = even_row % kTileN / 2, vector = pair / 8 * 64 + (4 * row + k % kTileK / 16) * 8 + pair % 8;
+    u8* to = in_tiles(codes, shape_, matrix, even_row, k) + row * kOddRowBytes;
     const auto halves = __builtin_bit_cast(Pair<Codes16>, run);
-    static_for<2>([&](int half) { store_vector(tile + 16 * (vector + 8 * half), halves[half]); });
+    static_for<2>([&](int half) { store_vector(to + half * kCoreMatrixBytes, halves[half]); });
   }
 
   // Here a warp's lanes hold different rows, and would each write a different cache line. So the CTA first exchanges

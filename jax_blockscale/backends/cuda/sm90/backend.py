@@ -20,7 +20,7 @@ from jax_blockscale.backends.gpu.matmul.operands import with_whole_vectors
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionBackward
-from jax_blockscale.problems.groups import Segments, aligned_bounds
+from jax_blockscale.problems.groups import Groups, Segments, aligned_bounds, group_bounds
 
 
 class Sm90(CudaBackend):
@@ -58,12 +58,14 @@ class Sm90(CudaBackend):
             assert isinstance(arrays.x, jax.Array)
             rows, weight = operands.Activations(with_whole_vectors(arrays.x)), with_whole_vectors(arrays.weight)
             return [codegen.kernel(problem, plan, self.gpu, rows, weight, arrays)]
-        bounds = None
-        if isinstance(arrays.groups, Segments) and problem.options.weight_format is not None:
-            bounds = arrays.groups.bounds
+        bounds, groups = None, arrays.groups
+        if isinstance(groups, Segments) and problem.options.weight_format is not None:
+            bounds = groups.bounds
             arrays = arrays._replace(groups=Segments(aligned_bounds(bounds)))
+        elif isinstance(groups, Groups) and problem.options.shares_cotangent and problem.batch == 1:
+            bounds = group_bounds(groups.sizes[0], groups.offsets[0], problem.group_counts.experts, problem.m)
         prologue, x = operands.activations(self, problem, arrays.x, bounds)
-        w = operands.weight(self, problem, arrays.weight, bounds)
+        w = operands.weight(self, problem, arrays.weight, bounds if problem.is_k_grouped else None)
         return [*prologue, codegen.kernel(problem, plan, self.gpu, x, w, arrays)]
 
     def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:

@@ -10,12 +10,15 @@ import numpy as np
 import pytest
 
 import jax_blockscale as jbs
+from jax_blockscale.backends import native
+from jax_blockscale.backends.cuda import compiler
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.matmul import candidates, quantize
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats
 from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
+from jax_blockscale.ops.core import primitive
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands import MatmulOperands
@@ -127,6 +130,83 @@ def test_folding_moves_a_value_by_no_more_than_its_bound(rng, format, layout, is
         assert (error.reshape(blocks.shape) <= 2.0**-7 * blocks.max(-1, keepdims=True)).all()
         assert (error <= 2.0**-17 * blocks.max((1, 2))[:, None]).all()
     assert (row_scales[:, -1, 1] < 0).all()
+
+
+@on_hopper
+@pytest.mark.parametrize(("n", "dtype"), [(328, jnp.bfloat16), (131, jnp.bfloat16), (136, jnp.float16)])
+def test_one_kernel_writes_the_bytes_of_the_two_for_each_axis(rng, n, dtype):
+    x = hard_rows(rng, 1, 2600, n, dtype=dtype)
+    x[:, 300:304] = x[:, :4]  # the first rows are in no segment
+
+    @jax.jit
+    def run(x, bounds):
+        both, spec = quantize.both_axes(x, bounds), SPECS[Format.FP8_1X128]
+        weight = quantize.PlainOperand(x, True, spec, True, both.results[0].shape[2] * 64, bounds)
+        rows = quantize.PlainOperand(x, False, spec, False, both.results[2].shape[2])
+        return Sm90().launch(both), [*Sm90().launch(quantize.kernel(weight)), *Sm90().launch(quantize.kernel(rows))]
+
+    groups, rows = (-(-np.diff(BOUNDS) // 128)).sum(), slice(BOUNDS[0], BOUNDS[-1])
+    written = np.s_[:, :, : 2 * groups], np.s_[:, :groups], np.s_[:, rows], np.s_[..., rows]
+    for got, expected, part in zip(*run(x, BOUNDS), written, strict=True):
+        np.testing.assert_array_equal(np.asarray(got)[part], np.asarray(expected)[part])
+
+
+def fp8_gradients(wanted, x, w, cotangent, sizes, **options):
+    """Returns the gradients of the `wanted` operands of a ragged layer."""
+
+    def weighted_sum(x, w):
+        return (jbs.ragged_dot(x, w, sizes, recipe="fp8", **options) * cotangent).sum()
+
+    return jax.grad(weighted_sum, wanted)(x, w)
+
+
+@on_hopper
+def test_sharing_the_cotangent_changes_no_gradient(rng):
+    """Some rows are in other shards' groups or in none, and their NaNs must not matter."""
+    x, w, cotangent = (
+        host_normal(rng, *shape).astype(jnp.bfloat16) for shape in ((900, 136), (3, 136, 200), (900, 200))
+    )
+    cotangent[:7], cotangent[837:] = np.nan, np.nan
+    run = jax.jit(functools.partial(fp8_gradients, group_offset=1), static_argnums=0)
+    arrays = x, w, cotangent, np.array([7, 530, 0, 300, 20], np.int32)
+    for index, together in enumerate(run((0, 1), *arrays)):
+        assert np.isfinite(together).all()
+        np.testing.assert_array_equal(together, run(index, *arrays))
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(("wanted", "shared"), [((0, 1), 1), (0, 0), (1, 0)])
+def test_xla_merges_the_two_calls_that_quantize_the_cotangent(monkeypatch, wanted, shared):
+    """The CPU's compiler stands in for the GPU's, so the calls get a target that it knows. They never run."""
+    monkeypatch.setattr(primitive, "Site", lambda _, shards: Site("cuda", target="sm90", shards=shards))
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
+    monkeypatch.setattr(native, "CUDA_LAUNCH", native.CPU_QUANTIZE)
+    arrays = abstract(700, 128), abstract(3, 128, 256), abstract(700, 256), abstract(3, dtype=jnp.int32)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices("cpu")[:1], "x")):
+        program = jax.jit(functools.partial(fp8_gradients, wanted)).lower(*arrays).compile().as_text()
+    assert program.count("jbs_quantize_both_axes") == shared
+
+
+@on_hopper
+@pytest.mark.parametrize(("m", "n"), [(300, 328), (131, 330)], ids=["scales by TMA", "scales by lanes"])
+def test_holding_the_scales_of_x_changes_no_bit_of_a_wgrad(rng, m, n):
+    """There are more tiles than CTAs, and with an M of 300 a CTA of each last cluster has no rows."""
+    formats = OperandFormats(Format.FP8_1X128, Format.FP8_1X128)
+    (shape,) = (shape for shape in candidates.shapes(formats) if shape.holds_x_scales)
+    holding = dataclasses.replace(shape, persistent=True, tma_store=True, cluster_blocks=2, stages=3)
+    x, w = (hard_rows(rng, rows, 2600, dtype=jnp.bfloat16) for rows in (m, n))
+    bounds = np.concatenate([BOUNDS, np.arange(2502, 2600, 4, dtype=np.int32)])
+
+    def wgrad(config, x, w, bounds):
+        options = MatmulOptions(None, "sm90", config, formats.x_format, weight_format=formats.format)
+        operands = KGroupedOperands(x, w, None, options, bounds).with_options(x_is_transposed=True)
+        return lower_matmul(operands, (), Program.cast(np.dtype(jnp.bfloat16)), Site("cuda"))[0].astype(jnp.float32)
+
+    got, expected = (
+        jax.jit(functools.partial(wgrad, config))(x, w.T, bounds)
+        for config in (holding, dataclasses.replace(holding, holds_x_scales=False))
+    )
+    np.testing.assert_array_equal(got, expected)
 
 
 def configs(kind):

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
-from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats
+from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
@@ -107,13 +107,15 @@ def shapes(formats: OperandFormats) -> tuple[Config, ...]:
 
 def _promoting(shape: Config, formats: OperandFormats) -> Config:
     """Returns `shape` with the options of the promoting mainloop that suit it."""
-    has_large_m = shape.block_m >= 64
+    has_large_m, is_largest = shape.block_m >= 64, (shape.block_m, shape.wg_n_tiles) == (128, 2)
+    is_groupwise = formats.x_scaling is formats.w_scaling is Scaling.GROUP
     return dataclasses.replace(
         shape,
         promotes=True,
         m_splits=2 if shape.block_m > (128 if formats.layout is Layout.BF16 else 192) else 1,
         looks_ahead=not formats.is_in_place and (shape.wg_n_tiles == 2 or (has_large_m and shape.consumers == 2)),
         swap_ab=not (has_large_m and shape.wg_n_tiles == 2) or formats.needs_swap_ab,
+        holds_x_scales=is_groupwise and is_largest and not shape.is_ragged,
     )
 
 

@@ -36,7 +36,15 @@ _HEADERS = (
     "sm90/matmul/epilogue_direct.cuh",
 )
 _TILING_FIELDS = (*codegen.TILING_FIELDS, "split_k", "stage_chunks")
-_OPTION_FIELDS = ("cluster_blocks", "m_splits", "looks_ahead", "swap_ab", "moves_registers", "direct_epilogue")
+_OPTION_FIELDS = (
+    "cluster_blocks",
+    "m_splits",
+    "looks_ahead",
+    "swap_ab",
+    "holds_x_scales",
+    "moves_registers",
+    "direct_epilogue",
+)
 _EXACT_COLUMNS = 64  # the columns of the exact loop's MMAs in mainloop_exact.cuh
 _SWIZZLE_BYTES = 128  # the bytes of a row of x in one swizzle atom
 # The persistent scheduler expects this many bytes of activations to stay in L2 while the weights stream past.
@@ -111,6 +119,8 @@ def _mainloop(formats: OperandFormats, config: Config) -> tuple[str, str]:
         return "sm90/matmul/mainloop_dgrad.cuh", "DgradMainloop"
     if not config.swap_ab:
         return "sm90/matmul/mainloop_fp8_blockwise.cuh", "Fp8BlockwiseMainloop"
+    if config.holds_x_scales:
+        return "sm90/matmul/mainloop_fp8_groupwise.cuh", "Fp8GroupwiseMainloop"
     if formats.promotes:
         return "sm90/matmul/mainloop_promote.cuh", "PromoteMainloop"
     return "sm90/matmul/mainloop_bf16.cuh", "Bf16Mainloop"
@@ -167,7 +177,9 @@ def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Acti
     tiles = codegen.declare_tiles(parameters, p, w.tiles)
     row_scales = codegen.declare_row_scales(parameters, p, w.row_scales, by_segment)
     w_blocks, w_scales = block_scales(w), scales(w, ceil_div(p.n, formats.w_spec.block_rows), groups)
-    scalings = f"Scaling::{formats.x_scaling}, Scaling::{formats.w_scaling}, {int(formats.folds_x)}, {int(by_segment)}"
+    suit_tma = c.holds_x_scales and x.scales_by_group and w.scales_by_group and p.m % 4 == p.n % 4 == 0
+    flags = ", ".join(str(int(flag)) for flag in (formats.folds_x, by_segment, suit_tma))
+    scalings = f"Scaling::{formats.x_scaling}, Scaling::{formats.w_scaling}, {flags}"
     members = ", ".join((x_maps, tiles, row_scales, x_scales, w_scales, x_blocks, w_blocks))
     return _Loader(
         "sm90/matmul/loader.cuh", Object(f"Loader<C, Decoder, {formats.terms}, {scalings}>", members), row_scales

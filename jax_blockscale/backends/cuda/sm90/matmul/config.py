@@ -23,11 +23,12 @@ class Config(Tiling):
     stores_chunks: bool = False
     cluster_blocks: int = 1  # persistent CTAs that take adjacent tiles along M, and share their weights by multicast
     # The MMAs sum each scale group of K into a second accumulator, which is then scaled and added to the main one.
-    # Only such a kernel may change the next three.
+    # Only such a kernel may change the next four.
     promotes: bool = False
     m_splits: int = 1  # MMAs that share out a tile's rows, and share one decoding of the weights
     looks_ahead: bool = False  # the next stage's weights are decoded while this stage's MMAs run
     swap_ab: bool = True  # the weight is the MMA's A operand, so that M is its column count
+    holds_x_scales: bool = False  # a step's scales of x stay in registers for all of a warpgroup's weight tiles
     # The epilogue's plan sets the next two.
     stage_chunks: int = 1  # epilogue chunks whose operands share a pipeline stage
     direct_epilogue: bool = False  # without `swap_ab`, the epilogue takes the accumulators with no transpose

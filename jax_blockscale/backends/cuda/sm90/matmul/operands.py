@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.array.bit_layouts import TILE_K, Layout
+from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.prepared import Prepared
 from jax_blockscale.array.quantized import Operand, QuantizedArray
@@ -61,7 +61,7 @@ def activations(
 ) -> tuple[list[Kernel], Activations]:
     """Returns the prologue kernel, if one is needed, and the activations that the matmul kernel reads.
 
-    `bounds` are those of a K-grouped matmul whose operands are still to be quantized.
+    `bounds` are those of a K-grouped matmul whose operands are still to be quantized, or of a dgrad that shares x.
     """
     formats = OperandFormats.of(problem)
     if formats.layout is Layout.BF16:
@@ -77,6 +77,8 @@ def activations(
         data, scales, _ = x.to_packed()
         by_group = problem.m >= _TRANSPOSING_M or problem.m * problem.n >= _TRANSPOSING_RESULTS
         return [], Activations(pad_to(data, k), scales.mT if by_group else scales, scales_by_group=by_group)
+    elif problem.is_m_grouped and bounds is not None and _is_shared(problem, x):
+        return [], _shared_cotangent(backend, x, bounds)[0]
     elif formats.folds_x or is_transposed:  # XLA cancels the two transposes
         kernel = quantize.kernel(PlainOperand(x.mT if is_transposed else x, is_transposed, spec, False, k, bounds))
     else:
@@ -108,12 +110,30 @@ def weight(
 def _quantized_weight(backend: CudaBackend, problem: MatmulProblem, w: jax.Array, bounds: jax.Array | None) -> Weight:
     """Applies `weight_format`. That cannot be a prologue, since the matmul reads a weight's scales before it waits."""
     assert problem.options.weight_format is not None
+    if bounds is not None and _is_shared(problem, w):
+        return _shared_cotangent(backend, w, bounds)[1]
     spec, capacity = SPECS[problem.options.weight_format], problem.k_tiles * TILE_K
     plain = PlainOperand(w, not problem.w_is_transposed, spec, True, capacity, bounds)
     tiles, scales, *block_scales = backend.launch(quantize.kernel(plain))
-    if spec.is_mx:
-        return Weight(tiles, scales, block_scales=block_scales[0])
-    return Weight(tiles, jnp.ones((len(w), plain.padded_rows), jnp.float32), scales, scales_by_group=True)
+    return Weight(tiles, scales, block_scales=block_scales[0]) if spec.is_mx else _under_float_scales(tiles, scales)
+
+
+def _is_shared(problem: MatmulProblem, cotangent: jax.Array) -> bool:
+    return problem.options.shares_cotangent and cotangent.dtype.itemsize == 2
+
+
+def _shared_cotangent(backend: CudaBackend, cotangent: jax.Array, bounds: jax.Array) -> tuple[Activations, Weight]:
+    """Returns a ragged matmul's cotangent as its dgrad's activations, and as its wgrad's weight.
+
+    Each of the two calls this with the same arguments, and XLA merges the identical custom calls into one.
+    """
+    tiles, column_scales, codes, row_scales = backend.launch(quantize.both_axes(cotangent, bounds))
+    return Activations(codes, row_scales, scales_by_group=True), _under_float_scales(tiles, column_scales)
+
+
+def _under_float_scales(tiles: jax.Array, scales: jax.Array) -> Weight:
+    matrices, n_tiles, *_ = tiles.shape
+    return Weight(tiles, jnp.ones((matrices, n_tiles * TILE_N), jnp.float32), scales, scales_by_group=True)
 
 
 def _as_prologue(kernel: Kernel, problem: MatmulProblem) -> Kernel:

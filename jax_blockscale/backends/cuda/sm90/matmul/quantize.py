@@ -69,10 +69,26 @@ def kernel(operand: PlainOperand) -> Kernel:
     - Float32 scales are `[matrices, groups, blocks of rows]`.
     - MXFP8 has row scales, `[matrices or segments, rows]`, and deep rows' block scales, `[matrices, blocks, rows]`.
     """
-    return _folded(operand) if operand.spec.is_mx else _float_scales(operand)
+    if operand.spec.is_mx:
+        return _folded(operand)
+    return _by_groups(operand, "float_scales", f"quantize_groups<P, {operand.spec.block_rows}>")
 
 
-def _float_scales(operand: PlainOperand) -> Kernel:
+def both_axes(cotangent: jax.Array, bounds: jax.Array) -> Kernel:
+    """Returns the kernel that quantizes a ragged matmul's 16-bit `[1, M, N]` cotangent to `fp8_1x128` along each axis.
+
+    It writes the wgrad's weight and then the dgrad's activations, each as `kernel` does. Rows that lie outside `bounds`
+    are left unwritten.
+    """
+    _, m, n = cotangent.shape
+    operand = PlainOperand(cotangent, True, SPECS[Format.FP8_1X128], True, aligned_capacity(m, len(bounds) - 1), bounds)
+    codes = jax.ShapeDtypeStruct((1, m, round_up(n, GROUP_K)), jnp.uint8)
+    scales = jax.ShapeDtypeStruct((1, ceil_div(n, GROUP_K), m), jnp.float32)
+    return _by_groups(operand, "both_axes", f"QuantizeBothAxes<P, {cotangent.dtype.name}>::run", codes, scales)
+
+
+def _by_groups(operand: PlainOperand, name: str, call: str, *more_results: jax.ShapeDtypeStruct) -> Kernel:
+    """Returns a kernel whose spans are scale groups, and whose scales are float32."""
     groups, block_rows, table = operand.capacity // GROUP_K, operand.spec.block_rows, None
     if (bounds := operand.bounds) is not None:
         aligned, to = aligned_bounds(bounds), GROUP_K * jnp.arange(groups, dtype=jnp.int32)
@@ -81,7 +97,7 @@ def _float_scales(operand: PlainOperand) -> Kernel:
         table = jnp.stack([first, first + jnp.minimum(bounds[1:][segment] - first, GROUP_K), to], axis=-1)
     scales = jax.ShapeDtypeStruct((len(operand.values), groups, ceil_div(operand.rows, block_rows)), jnp.float32)
     partition = _Partition(operand, runs=GROUP_K // _RUN, cluster_blocks=1, spans=groups, span_length=GROUP_K)
-    return partition.kernel("float_scales", f"quantize_groups<P, {block_rows}>", table, scales)
+    return partition.kernel(name, call, table, scales, *more_results)
 
 
 def _folded(operand: PlainOperand) -> Kernel:
@@ -114,7 +130,7 @@ class _Partition:
     spans: int
     span_length: int  # unless a table lists the spans
 
-    def kernel(self, name: str, call: str, table: jax.Array | None, *scales: jax.ShapeDtypeStruct) -> Kernel:
+    def kernel(self, name: str, call: str, table: jax.Array | None, *results: jax.ShapeDtypeStruct) -> Kernel:
         operand, pairs = self.operand, _THREADS // self.runs
         matrices, rows, parameters = len(operand.values), operand.padded_rows, Parameters()
         tiles = (rows // TILE_N, operand.capacity // TILE_K, TILE_N * TILE_K)
@@ -122,7 +138,7 @@ class _Partition:
         row_blocks = ceil_div(rows, 2 * pairs)
         arguments = (
             *map(parameters.operand, (operand.values, table)),
-            *map(parameters.result, (codes, *scales)),
+            *map(parameters.result, (codes, *results)),
             parameters.struct(
                 "OperandShape",
                 rows=operand.rows,
