@@ -57,8 +57,8 @@ def choose(problem: Problem, gpu: Gpu) -> FlashConfig:
         registers = {Source.IN_ORDER: 24, Source.PAGES: 40, Source.ROWS: 88}[source]
         return Config(64, size, consumers=2, stages=2, producer_registers=registers, ping_pong=True)
     if source is Source.ROWS:
-        stages = 3 if problem.head_size <= 128 else 2
-        return Config(128, size, consumers=2, stages=stages, producer_registers=104, ping_pong=True)
+        stages, registers = (3, 104) if problem.head_size <= 128 else (2, 120)
+        return Config(128, size, consumers=2, stages=stages, producer_registers=registers, ping_pong=True)
     if source is Source.PAGES:
         return Config(128, size, consumers=2, stages=2, producer_registers=40, ping_pong=False)
     # Larger tiles need long sequences to pay, and leave no registers for dense operands.
