@@ -16,7 +16,7 @@ from support.doc_pages import PAGES
 from support.paths import ROOT
 
 MODULES = {"": "jax_blockscale", "nnx.": "jax_blockscale.nnx", "linen.": "jax_blockscale.linen"}
-MADE_BY_FUNCTIONS = (jbs.QuantizedArray, jbs.KVCache)
+MADE_BY_FUNCTIONS = (jbs.QuantizedArray, jbs.KVCache, jbs.KVPool)
 # docs/api.md leaves out these members, which JAX and Flax define or call.
 HOOKS = {
     "QuantizedArray": {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten"},
@@ -139,7 +139,8 @@ def entries(name, public):
         return
     yield name + (arguments := constructor(public))
     covered = HOOKS.get(public.__name__, set()) | set(re.findall(r"[( ](\w+)", arguments))
-    for member in {*vars(public), *inspect.get_annotations(public)} - covered:
+    members = dir(public) if public in MADE_BY_FUNCTIONS else vars(public)  # the others inherit Flax's or Python's
+    for member in {*members, *inspect.get_annotations(public)} - covered:
         if member == "__call__" or not member.startswith("_"):
             value = getattr(public, member, None)
             yield f"{name}.{member}{signature(value) if inspect.isroutine(value) else ''}"

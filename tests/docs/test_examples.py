@@ -19,6 +19,7 @@ import jax_blockscale as jbs
 from jax_blockscale.backends.rocm import compiler
 from jax_blockscale.nnx import QuantizedParam
 from support import doc_pages
+from support.oracles.ragged_oracle import as_stored, causal
 from support.paths import FIXTURES
 
 GPT_OSS = FIXTURES / "checkpoints/gpt_oss"
@@ -128,8 +129,25 @@ OUTCOMES = {
     "docs/guide/attention.md": lambda names, _: names["cache"].lengths.tolist() == [16],
     "docs/guide/checkpoints.md": lambda names, _: jbs.load("out").keys() == names["params"].keys(),
     "docs/guide/flax.md": lambda names, _: (names["y"].shape, *names["attention"].cache.lengths) == ((16, 512), 21),
+    "docs/guide/serving.md": lambda names, _: served_as_one_by_one(names),
     "docs/guide/sharding.md": lambda names, _: names["y"].sharding.spec == jax.P("data", "model"),
 }
+
+
+def served_as_one_by_one(names):
+    """Tells whether the page's server gave each request the greedy tokens of attention with no pool and no batch."""
+    embeddings = np.asarray(names["embeddings"], np.float64)
+    keys, _ = as_stored(names["pool"], names["embeddings"][:, None], names["embeddings"][:, None])
+
+    def is_greedy(request):
+        tokens = request.tokens
+        out = causal(embeddings[tokens, None], keys[tokens], keys[tokens]).out[0, :, 0]
+        logits = (out @ np.asarray(names["head"], np.float64))[-1 - names["NEW_TOKENS"] : -1]
+        chosen = np.take_along_axis(logits, np.array(tokens[-names["NEW_TOKENS"] :])[:, None], axis=1)
+        return (chosen >= logits.max(axis=1, keepdims=True) - 1e-4).all()
+
+    are_pages_free = not names["owners"].any()
+    return len(names["finished"]) == 5 and all(map(is_greedy, names["finished"])) and are_pages_free
 
 
 def pages_that_run():

@@ -38,6 +38,15 @@ def decode(x, w, **options):
     return cache.replace(lengths=np.array([len(x)])).append(heads(w[:1]), heads(w[:1])).attend(heads(x[:1]))
 
 
+def serve(x, w):
+    tokens, pool = heads(x)[0], jbs.KVPool.create(8, 4, 2, 32, "nvfp4")
+    table, starts, mask = np.arange(8).reshape(2, 4), np.array([0, len(x) // 3, len(x)]), np.tri(len(x), 2) > 0
+    out, pool = jbs.ragged_paged_attention(
+        tokens, tokens, -tokens, pool, np.diff(starts), table, starts, window=3, sinks=np.ones(2), mask=mask
+    )
+    return out, pool.copy_pages([4], [5])
+
+
 def edited(x, w):
     q = jbs.quantize(x, "nvfp4", tensor_scale=0.5)
     joined = jbs.concatenate([q, jbs.pad(q, q.shape)])
@@ -88,6 +97,7 @@ OPERATIONS = DIFFERENTIABLE | {
     "out_format": lambda x, w: jbs.matmul(x, frozen(w), epilogue=jbs.swiglu, out_format="nvfp4", out_tensor_scale=0.5),
     "scaled_matmul": scaled,
     "cache": functools.partial(decode, format="nvfp4"),
+    "ragged step": serve,
     "mapped pages": lambda x, w: jax.vmap(lambda x: decode(x, w, format="mxfp8", page_size=16))(experts(x)),
     "paged ring": functools.partial(decode, format=None, page_size=4, window=16),
 }

@@ -48,6 +48,11 @@ def append(tokens):
     return lambda x: jbs.KVCache.create(1, 8, 1, 64, "mxfp4", window=4).append(x, x), abstract(1, tokens, 1, 64)
 
 
+def step(tokens=1, num_pages=8, pages=1):
+    pool, x = jax.eval_shape(lambda: jbs.KVPool.create(num_pages, 16, 2, 64, None)), abstract(tokens, 2, 64)
+    return jbs.ragged_paged_attention, x, x, x, pool, integers(1), integers(1, pages), integers(2)
+
+
 # Each case takes a size, and returns a function and its arguments.
 COUNTED_EVERYWHERE = {
     "M": lambda size: (jbs.matmul, abstract(size, 64), abstract_weight("mxfp4", 64, 64)),
@@ -102,6 +107,9 @@ def test_vmap_counts_towards_the_rows(target):
         (lambda: attention(batch=PAST), "up to 2147483647 sequences"),
         (lambda: append(PAST), "up to 1073741823 tokens in a sequence of key"),
         (lambda: [lambda: jbs.KVCache.create(1, 2**30, 1, 64, None)], "capacity=1073741824 must be from 1 to"),
+        (lambda: step(tokens=2**30), "up to 1073741823 tokens in a step"),
+        (lambda: step(num_pages=2**26), "up to 2147483647 heads of tokens in a pool"),
+        (lambda: step(pages=2**26), "up to 1073741823 slots in a row of page_indices"),
     ],
 )
 def test_attention_is_refused_while_tracing(case, message):

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jax_blockscale as jbs
 from support.operands import host_normal
@@ -12,6 +13,25 @@ from support.oracles.attention_oracle import precision
 from support.oracles.ragged_oracle import Pages, as_stored
 
 GARBAGE = np.int32([-1, -(2**31), 2**31 - 1, 10**6, 0])  # page numbers where none is needed
+
+# Each has a format, a page size, a head size and options.
+SETUPS = {
+    "plain": (None, 16, 64, {}),
+    "drafts": ("mxfp8", 64, 128, {"has_sinks": True, "drafts": 8}),
+    "window": ("nvfp4", 3, 40, {"window": 300, "logits_soft_cap": 3.0, "scale": 0.2}),
+    "narrow window": ("mxfp4", 1, 64, {"window": 5, "drafts": 150}),
+    "shared scales": ("fp8_128x128", 128, 128, {"dtype": jnp.float16}),
+}
+
+
+def pool_of(format, page_size=16, kv_heads=2, head_dim=64, **options):
+    """Returns a pool with room for what `Served.serve` stores, and some pages to spare."""
+    return jbs.KVPool.create(1600 // page_size + 8, page_size, kv_heads, head_dim, format, **options)
+
+
+def skip_without_kernel(implementation, head_dim, latent=False):
+    if implementation == "gfx950" and (head_dim > 256 or latent):
+        pytest.skip("gfx950 has no kernel for wide heads or latent keys")
 
 
 def filled_with_nan(pool):
@@ -62,6 +82,12 @@ class Served:
         self.lengths = np.zeros(sequences, np.int32)
         self.table = rng.choice(GARBAGE, (sequences, -(-capacity // pool.page_size)))
 
+    @classmethod
+    def of(cls, rng, implementation, name):
+        """Returns one of the `SETUPS`. All tests of one setup share a compiled program."""
+        format, page_size, head_dim, options = SETUPS[name]
+        return cls(rng, implementation, pool_of(format, page_size, head_dim=head_dim), **options)
+
     def new_tokens(self):
         """Returns a random query, key and value."""
         pool, random = self.pool, functools.partial(host_normal, self.rng, self.tokens, dtype=self.dtype)
@@ -78,18 +104,22 @@ class Served:
         self.lengths += counts
         return self.lengths.copy(), self.table.copy(), np.cumsum([0, *counts], dtype=np.int32)
 
+    def random_mask(self):
+        return self.rng.random((self.tokens, self.drafts)) < 0.6 if self.drafts else None
+
+    def call(self, tokens, indices, mask):
+        """Runs a step on the pool alone, and returns its result and its residual."""
+        step = compiled_step(self.implementation, **self.options)
+        (out, residual), self.pool = step(*tokens, self.pool, *indices, sinks=self.sinks, mask=mask)
+        assert (out.shape, out.dtype) == ((self.tokens, self.heads, self.pool.value_dim), self.dtype)
+        return out, residual
+
     def run(self, tokens, indices):
         """Runs a step on any tokens and indices, checks its result, and returns the exact `Step`."""
-        query, key, value = tokens
-        arrays = {
-            "sinks": self.sinks,
-            "mask": self.rng.random((self.tokens, self.drafts)) < 0.6 if self.drafts else None,
-        }
-        expected = self.model.step(query, *as_stored(self.pool, key, value), *indices, **arrays, **self.options)
-        step = compiled_step(self.implementation, **self.options)
-        (out, residual), self.pool = step(query, key, value, self.pool, *indices, **arrays)
-        assert (out.shape, out.dtype) == ((self.tokens, self.heads, self.pool.value_dim), query.dtype)
-        expected.check(out, residual, precision(self.implementation, query.dtype))
+        (query, key, value), mask = tokens, self.random_mask()
+        stored = as_stored(self.pool, key, value)
+        expected = self.model.step(query, *stored, *indices, sinks=self.sinks, mask=mask, **self.options)
+        expected.check(*self.call(tokens, indices, mask), precision(self.implementation, self.dtype))
         return expected
 
     def step(self, counts):

@@ -87,8 +87,11 @@ class Operation:
             mlir.register_lowering(primitive, functools.partial(self._lower, platform or "other"), platform=platform)
 
     def __call__(self, *operands: Any, **options: Hashable) -> Any:
+        return self._bind(*varying_alike(operands), **options)
+
+    def _bind(self, *operands: Any, **options: Hashable) -> Any:
         leaves, tree = jax.tree.flatten(operands)
-        results = self.primitive.bind(*_compat.match_varying_axes(*leaves), tree=tree, **options)
+        results = self.primitive.bind(*leaves, tree=tree, **options)
         return jax.tree.unflatten(jax.tree.structure(self._result(*operands, **options)), results)
 
     def implement(self, *leaves: jax.Array, tree: Any, site: Site, **options: Hashable) -> list[jax.Array]:
@@ -139,6 +142,12 @@ class Operation:
 def _jitted(primitive: Primitive, **params: Hashable) -> Callable[..., list[jax.Array]]:
     """Returns one jitted function for each set of parameters, so that a repeated eager call compiles nothing."""
     return jax.jit(functools.partial(primitive.bind, **params))
+
+
+def varying_alike(operands: Any) -> Any:
+    """Returns a pytree in which each leaf varies over every manual mesh axis that any of them does."""
+    leaves, tree = jax.tree.flatten(operands)
+    return jax.tree.unflatten(tree, _compat.match_varying_axes(*leaves))
 
 
 def is_quantized(node: object) -> bool:

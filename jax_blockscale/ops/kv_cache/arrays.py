@@ -124,7 +124,7 @@ class KVArrays(OwnsArrays):
 
         usual = {"value_dim": self.head_dim, "latent": False}
         sizes = (f"{name.lstrip('_')}={told(name)}" for name in names if told(name) not in (None, usual.get(name)))
-        stored = self.format or getattr(told("dtype"), "name", "unquantized")
+        stored = self.format or ("unquantized" if told("dtype") is None else self.dtype.name)
         return f"{type(self).__name__}({stored}, {', '.join(sizes)})"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jax_blockscale.ops.attention.attend import attend
 from jax_blockscale.ops.kv_cache import paging
 from jax_blockscale.ops.kv_cache.append import append
 from jax_blockscale.ops.kv_cache.arrays import KVArrays, checked_size, empty_fields
+from jax_blockscale.ops.kv_cache.encode import without_derivative
 from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.problems.attention import AttentionOperands, KVArray
 from jax_blockscale.problems.kv_pages import MAX_LENGTH
@@ -153,7 +154,8 @@ class KVCache(KVArrays):
             )
         registry.check_known(implementation, "implementation")
         counts = api.checked_lengths(lengths, "lengths", batch)
-        store = append(self._store(), *_without_derivative((key, value)), counts, self.value_dim, implementation)
+        key, value = without_derivative("append", (key, value))
+        store = append(self._store(), key, value, counts, self.value_dim, implementation)
         return self._with(store.keys, store.values, lengths=store.lengths, _held=store.held)
 
     def attend(
@@ -263,14 +265,3 @@ class KVCache(KVArrays):
     def _store(self) -> KVStore:
         arrays = self.lengths, self._held, self._keys, self._values, self.page_table
         return KVStore(*arrays, self.format, self.capacity, is_ring=self.window is not None)
-
-
-@jax.custom_jvp
-def _without_derivative(tokens: Any) -> Any:
-    """Returns the tokens unchanged, but raises `TypeError` if they are differentiated."""
-    return tokens
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(*_: Any) -> NoReturn:
-    raise TypeError("append cannot be differentiated; use dot_product_attention, with fake_quantize, instead")

@@ -1,6 +1,7 @@
 """This module stores tokens without a kernel of its own: it encodes them by `quantize`, and scatters each leaf."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,17 @@ def stored_format(format: Format, width: int) -> Format:
     if not spec.has_float_scales:
         return format
     return Format.FP8_ROW if spec.blocks(width) == 1 else Format.FP8_1X128
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def without_derivative(operation: str, tokens: Any) -> Any:
+    """Returns the tokens unchanged, but raises `TypeError` if they are differentiated."""
+    return tokens
+
+
+@without_derivative.defjvp
+def _refuse_derivative(operation: str, *_: Any) -> NoReturn:
+    raise TypeError(f"{operation} cannot be differentiated; use dot_product_attention, with fake_quantize, instead")
 
 
 def as_rows(arrays: tuple[KVArray, KVArray], key: jax.Array, value: jax.Array | None, value_size: int) -> Tokens:

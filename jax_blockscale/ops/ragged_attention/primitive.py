@@ -6,7 +6,7 @@ In the axes' names, n is the query heads, and g the KV heads.
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -17,8 +17,9 @@ from jax.interpreters import batching
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Unsupported
 from jax_blockscale.formats import Format
-from jax_blockscale.ops.core.primitive import Operation, Site
+from jax_blockscale.ops.core.primitive import Operation, Site, varying_alike
 from jax_blockscale.ops.core.report import KernelReport, describe
+from jax_blockscale.ops.kv_cache.encode import without_derivative
 from jax_blockscale.ops.ragged_attention import tiles
 from jax_blockscale.ops.ragged_attention.store import stored
 from jax_blockscale.problems.attention import AttentionOptions, AttentionOutput
@@ -36,15 +37,18 @@ def run(step: RaggedStep, options: AttentionOptions, format: Format | None) -> R
         empty = _result(step, options, format)
         return empty._replace(output=jax.tree.map(jnp.zeros_like, empty.output))
     if format is Format.FP8_128X128:  # a token's heads share their scales, so they cannot be quantized by shard
-        step = stored(step, options, format)
+        step = stored(without_derivative(_NAME, step), options, format)
     result: RaggedResult = _step(step, options=options, format=format)
     return result
 
 
 def _result(step: RaggedStep, options: AttentionOptions, format: Format | None) -> RaggedResult:
     rows = step.query.shape[:-1]
-    types = jax.ShapeDtypeStruct((*rows, options.value_size), step.query.dtype), jax.ShapeDtypeStruct(rows, jnp.float32)
-    return RaggedResult(AttentionOutput._make(types), step.keys, step.values)
+    output = (
+        jax.ShapeDtypeStruct((*rows, options.value_size), step.query.dtype),
+        jax.ShapeDtypeStruct(rows, jnp.float32),
+    )
+    return RaggedResult(AttentionOutput._make(output), step.keys, step.values)
 
 
 def _axes(result: RaggedResult, step: RaggedStep, **_: Any) -> Axes:
@@ -55,6 +59,7 @@ def _axes(result: RaggedResult, step: RaggedStep, **_: Any) -> Axes:
 
 
 def _implement(step: RaggedStep, options: AttentionOptions, format: Format | None, site: Site) -> RaggedResult:
+    step = varying_alike(step)
     if step.keys.shape[1] == 1 or site.shards.count("g") == site.shards.count("n"):
         return _lowered(step, options, format, site)
     return _by_kv_head(stored(step, options, format), options, format, site)
@@ -117,5 +122,20 @@ def _batch(leaves: Sequence[jax.Array], dims: Sequence[int | None], **params: An
     return results, [0] * len(results)
 
 
-_step = Operation(_NAME, _result, _implement, _axes, instead="use dot_product_attention, with segment_ids,")
+class _Step(Operation):
+    """`_Step` lets a pool stay replicated in `shard_map`, as a latent one is, where only the query heads vary."""
+
+    def __call__(self, *operands: Any, **options: Hashable) -> Any:
+        (step,) = operands
+        varying = varying_alike(step)
+        storing = varying_alike(step._replace(query=None, sinks=None, mask=None))
+        return self._bind(storing._replace(query=varying.query, sinks=varying.sinks, mask=varying.mask), **options)
+
+    def _abstract_eval(self, *avals: Any, **params: Any) -> list[Any]:
+        out, log_sum_exp, *pool = super()._abstract_eval(*avals, **params)
+        (step,) = params["tree"].unflatten(avals)
+        return [out, log_sum_exp, *(x.update(manual_axis_type=step.key_lengths.manual_axis_type) for x in pool)]
+
+
+_step = _Step(_NAME, _result, _implement, _axes, instead="use dot_product_attention, with segment_ids,")
 batching.primitive_batchers[_step.primitive] = _batch

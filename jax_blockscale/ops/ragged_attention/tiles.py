@@ -5,7 +5,8 @@ counts are traced, so the time follows the step's real lengths, and the memory i
 """
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from jax import lax
 from jax_blockscale.ops.attention.primitive import attention
 from jax_blockscale.problems.attention import UNBOUNDED, AttentionOperands, AttentionOptions, AttentionOutput
 from jax_blockscale.problems.ragged_step import RaggedStep, Sequences
+from jax_blockscale.sharding import types
 
 _TILE_QUERIES, _CHUNK_KEYS = 64, 512
 _FEW_QUERIES = 2  # so few are taken one at a time, since a kernel also computes the unused rows of a tile
@@ -24,7 +26,7 @@ class _Tile(NamedTuple):
 
     sequence: jax.Array
     offset: jax.Array  # the position of the sequence's first new token
-    count: jax.Array  # the rows that are in use
+    used: jax.Array  # the number of rows that are in use
     rows: jax.Array
     positions: jax.Array
 
@@ -60,14 +62,14 @@ def _with_tiles(
         own = _attend_tile(step, options, _Tile(i, offset, count, rows, offset + first + within))
         return AttentionOutput._make(old.at[rows].set(new, mode="drop") for old, new in zip(output, own, strict=True))
 
-    result: AttentionOutput = lax.fori_loop(jnp.int32(0), ends[-1], with_tile, output)
+    result: AttentionOutput = _loop(ends[-1], with_tile, output)
     return result
 
 
 def _attend_tile(step: RaggedStep, options: AttentionOptions, tile: _Tile) -> AttentionOutput:
     """Merges the tile's results for each chunk of keys, as an online softmax does. The sinks start it."""
     query = step.query.at[tile.rows].get(mode="clip").astype(jnp.float32)  # so that the partial results are float32
-    first, end = jnp.maximum(tile.positions[0] - options.window_left, 0), tile.positions[0] + tile.count
+    first, end = jnp.maximum(tile.positions[0] - options.window_left, 0), tile.positions[0] + tile.used
     size = min(_CHUNK_KEYS, options.capacity or _CHUNK_KEYS, options.window_left + len(query))
 
     def merged(chunk: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -81,7 +83,7 @@ def _attend_tile(step: RaggedStep, options: AttentionOptions, tile: _Tile) -> At
     sinks = jnp.full(query.shape[:2], -jnp.inf if step.sinks is None else step.sinks, jnp.float32)
     row_max = jnp.maximum(sinks, jnp.finfo(jnp.float32).min)
     state = jnp.zeros((*sinks.shape, options.value_size), jnp.float32), jnp.exp(sinks - row_max), row_max
-    out, total, row_max = lax.fori_loop(jnp.int32(0), (end - first + size - 1) // size, merged, state)
+    out, total, row_max = _loop((end - first + size - 1) // size, merged, state)
     return AttentionOutput(out / jnp.where(total == 0, 1, total)[..., None], jnp.log(total) + row_max)
 
 
@@ -98,11 +100,13 @@ def _attend_chunk(
     rows = (page[None] * kv_heads + jnp.arange(kv_heads, dtype=jnp.int32)[:, None]) * page_size + keys[None] % page_size
     # Where XLA reads a bfloat16 pool on a CPU, jax 0.10 would otherwise widen all of it ahead of the loops.
     pool, rows = lax.optimization_barrier(((step.keys, step.values), rows))
+    key, value = jax.tree.map(lambda leaf: leaf.reshape(-1, 1, 1, *leaf.shape[3:]), pool)
     operands = AttentionOperands(
         query.reshape(queries, kv_heads, -1, size).swapaxes(0, 1),
-        *jax.tree.map(lambda leaf: leaf.reshape(-1, 1, 1, *leaf.shape[3:]), pool),
+        key,
+        value,
         mask=_is_visible(step, options, tile, keys)[None, None],
-        query_lengths=jnp.full(kv_heads, tile.count),
+        query_lengths=jnp.full(kv_heads, tile.used),
         key_lengths=jnp.full(kv_heads, jnp.minimum(count, len(keys))),
         page_table=rows,
     )
@@ -122,3 +126,9 @@ def _is_visible(step: RaggedStep, options: AttentionOptions, tile: _Tile, keys: 
     new = keys[None] - tile.offset
     is_covered = (new >= 0) & (new < step.mask.shape[1])
     return visible & (step.mask.at[tile.rows[:, None], new].get(mode="clip") | ~is_covered)
+
+
+def _loop(count: jax.Array, body: Callable[[jax.Array, Any], Any], state: Any) -> Any:
+    """Runs `fori_loop`. In `shard_map`, a state must vary from the start as the step's arrays do."""
+    state = jax.tree.map(lambda x: types.varying_over(x, types.varying_axes(count)), state)
+    return lax.fori_loop(jnp.zeros_like(count), count, body, state)

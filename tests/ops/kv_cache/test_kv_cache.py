@@ -12,6 +12,7 @@ import jax_blockscale as jbs
 from support.operands import host_normal, normal
 from support.oracles import oracle
 from support.oracles.attention_oracle import Attention, precision
+from support.serving import filled_with_nan
 
 pytestmark = pytest.mark.every_isa
 
@@ -23,14 +24,6 @@ class Recorded:
         self.rng, self.implementation, self.head_dim = rng, implementation, head_dim
         self.cache = jbs.KVCache.create(batch, capacity, 2, head_dim, format, **options)
         self.tokens = [np.zeros((2, 0, 2, head_dim))] * batch
-
-    def fill_with_nan(self):
-        def spoiled(leaf):
-            if leaf.dtype == jnp.int32:
-                return leaf
-            return jnp.asarray(np.full(leaf.shape, 0xFF if leaf.dtype == jnp.uint8 else np.nan, leaf.dtype))
-
-        self.cache = jax.tree.map(spoiled, self.cache)
 
     def append(self, count, lengths=None):
         new, format = [normal(self.rng, len(self.tokens), count, 2, self.head_dim) for _ in range(2)], self.cache.format
@@ -74,7 +67,7 @@ class Recorded:
 )
 def test_prefill_and_then_decode(rng, implementation, format, head_dim, options):
     recorded = Recorded(rng, implementation, 3, 200 if "window" in options else 400, format, head_dim, **options)
-    recorded.fill_with_nan()
+    recorded.cache = filled_with_nan(recorded.cache)
     for count, lengths in [(150, [150, 0, 77]), (150, [140, 150, 3]), (2, [2, 1, 0]), (2, [2, 2, 2])]:
         recorded.append(count, lengths)
         recorded.check(count, lengths)
