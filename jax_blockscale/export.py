@@ -1,6 +1,7 @@
 """This module supports `jax.export`: it permits the custom calls, and serializes the package's pytrees."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -71,23 +72,21 @@ def _deserialize_cache(data: bytes) -> tuple[Any, ...]:
     return format, capacity, head_dim, window, *later, *defaults[len(later) :]
 
 
+def _register_dataclass(cls: type, deserialize: Callable[[bytes], tuple[Any, ...]]) -> None:
+    jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jax_blockscale.{cls.__name__}.v1",
+        serialize_auxdata=lambda fields: json.dumps(fields).encode(),
+        deserialize_auxdata=deserialize,
+        from_children=lambda fields, children: cls(*children, *fields),
+    )
+
+
 jax.export.register_pytree_node_serialization(
     QuantizedArray,
     serialized_name="jax_blockscale.QuantizedArray.v1",
     serialize_auxdata=_serialize_array,
     deserialize_auxdata=_deserialize_array,
 )
-jax.export.register_pytree_node_serialization(
-    KVCache,
-    serialized_name="jax_blockscale.KVCache.v1",
-    serialize_auxdata=lambda fields: json.dumps(fields).encode(),
-    deserialize_auxdata=_deserialize_cache,
-    from_children=lambda fields, children: KVCache(*children, *fields),
-)
-jax.export.register_pytree_node_serialization(
-    KVPool,
-    serialized_name="jax_blockscale.KVPool.v1",
-    serialize_auxdata=lambda fields: json.dumps(fields).encode(),
-    deserialize_auxdata=_deserialize_pool,
-    from_children=lambda fields, children: KVPool(*children, *fields),
-)
+_register_dataclass(KVCache, _deserialize_cache)
+_register_dataclass(KVPool, _deserialize_pool)

@@ -109,6 +109,7 @@ def _attend_chunk(
         query_lengths=jnp.full(kv_heads, tile.used),
         key_lengths=jnp.full(kv_heads, jnp.minimum(count, len(keys))),
         page_table=rows,
+        held=jnp.tile(jnp.int32([[0, len(keys)]]), (kv_heads, 1)),
     )
     masked = dataclasses.replace(
         options, window_left=UNBOUNDED, window_right=UNBOUNDED, capacity=len(keys), is_ragged=False

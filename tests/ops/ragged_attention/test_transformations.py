@@ -21,6 +21,7 @@ def small_pool(format="mxfp4"):
     return jbs.KVPool.create(3, 2, 1, 32, format)
 
 
+@pytest.mark.gfx950_sample
 @pytest.mark.slow_on("reference")
 def test_layers_map_and_scan(rng, implementation):
     def layer(pool, query, key):
