@@ -40,6 +40,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.attention $(ARGS)
 	$(BIN)/python -m benchmarks.attention_prefill $(ARGS)
 	$(BIN)/python -m benchmarks.attention_training $(ARGS)
+	$(BIN)/python -m benchmarks.latent_attention $(ARGS)
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(BIN)/python -m benchmarks.precision $(ARGS)
 	$(BIN)/python -m benchmarks.quantize $(ARGS)

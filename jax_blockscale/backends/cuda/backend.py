@@ -8,7 +8,7 @@ import jax
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cuda import compiler
-from jax_blockscale.backends.cuda.attention import ragged
+from jax_blockscale.backends.cuda.attention import ragged, wide
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.attention.plan import Attention
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
@@ -23,6 +23,13 @@ from jax_blockscale.problems.attention import AttentionOperands, AttentionOption
 from jax_blockscale.problems.ragged_step import RaggedStep
 
 _FIRST_WITH_PDL = 90  # the first compute capability with programmatic dependent launch, as in common/ptx/pdl.cuh
+
+
+def _attention_problem(operands: AttentionOperands, options: AttentionOptions) -> codegen.Problem | Unsupported:
+    """Pads an attention call to the smallest heads that a kernel takes, or says why none does."""
+    choices = codegen.EQUAL_HEADS if options.is_fp8 else (*codegen.FORWARD_HEADS, *wide.HEADS)
+    reason = codegen.unsupported_reason(operands, options, choices)
+    return Unsupported(reason) if reason else codegen.Problem.of(operands, options, choices)
 
 
 class CudaBackend(GpuBackend):
@@ -57,6 +64,9 @@ class CudaBackend(GpuBackend):
     @abc.abstractmethod
     def _choose_flash(self, problem: codegen.Problem, gpu: Gpu) -> FlashConfig: ...
 
+    def _choose_wide(self, problem: codegen.Problem, gpu: Gpu) -> wide.Config:
+        return wide.choose(problem, gpu)
+
     @property
     def gpu(self) -> Gpu:
         """Returns the GPU to plan for: the local one if it suits, and otherwise the nominal one."""
@@ -83,16 +93,18 @@ class CudaBackend(GpuBackend):
         return self._plan_matmul(problem)
 
     def plan_attention(self, operands: AttentionOperands, options: AttentionOptions) -> AttentionKernel | Unsupported:
-        choices = codegen.EQUAL_HEADS if options.is_fp8 else codegen.FORWARD_HEADS
-        if reason := codegen.unsupported_reason(operands, options, choices):
-            return Unsupported(reason)
-        return Attention.plan(self, codegen.Problem.of(operands, options, choices), self._choose_flash, self.gpu)
+        if isinstance(problem := _attention_problem(operands, options), Unsupported):
+            return problem
+        if wide.is_wide(problem):
+            shape = self._choose_wide(problem, self.gpu).with_splits(problem, self.gpu)
+            return Attention(self, problem, shape, None, self.gpu)
+        return Attention.plan(self, problem, self._choose_flash, self.gpu)
 
     def plan_ragged_step(self, step: RaggedStep, options: AttentionOptions) -> RaggedKernel | Unsupported:
-        operands = ragged.operands_of(step)
-        if reason := codegen.unsupported_reason(operands, options, codegen.FORWARD_HEADS):
-            return Unsupported(reason)
-        problem = codegen.Problem.of(operands, options, codegen.FORWARD_HEADS)
+        if isinstance(problem := _attention_problem(ragged.operands_of(step), options), Unsupported):
+            return problem
+        if wide.is_wide(problem):
+            return ragged.Ragged.plan_wide(self, step, problem, self._choose_wide, self.gpu)
         return ragged.Ragged.plan(self, step, problem, self._choose_flash, self.gpu)
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:

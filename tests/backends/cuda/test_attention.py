@@ -87,11 +87,12 @@ def test_no_spills_with_operands_in_several_terms(queries, format, precision):
 
 
 @pytest.mark.nvrtc
-def test_larger_heads_are_left_to_the_reference():
-    x = abstract(1, 4, 1, 320)
-    assert jbs.explain(jbs.dot_product_attention, x, x, x, target="sm90")[0].implementation == "reference"
-    with pytest.raises(ValueError, match="heads of up to 256"):
-        jbs.explain(functools.partial(jbs.dot_product_attention, implementation="sm90"), x, x, x, target="sm90")
+@pytest.mark.parametrize(("size", "compute", "largest"), [(544, None, 512), (320, "fp8", 256)])
+def test_larger_heads_are_left_to_the_reference(size, compute, largest):
+    x, attend = abstract(1, 4, 1, size), functools.partial(jbs.dot_product_attention, compute=compute)
+    assert jbs.explain(attend, x, x, x, target="sm90")[0].implementation == "reference"
+    with pytest.raises(ValueError, match=f"heads of up to {largest}"):
+        jbs.explain(functools.partial(attend, implementation="sm90"), x, x, x, target="sm90")
 
 
 def check_heads(out, operands, heads, precision, **options):

@@ -174,6 +174,17 @@ def decode(format, **options):
     return make
 
 
+def latent(format, queries):
+    """Returns the family of attention to a latent cache."""
+
+    def make(rng, backend):
+        cache = jbs.KVCache.create(3, 704, 1, 576, format, value_dim=512, latent=True, page_size=16)
+        cache = cache.append(normal(rng, 3, 700, 1, 576), None, np.array([700, 40, 77]))
+        return functools.partial(jbs.KVCache.attend, implementation=backend), (cache, normal(rng, 3, queries, 5, 576))
+
+    return make
+
+
 def ragged_step(format):
     """Returns the family of a step with short, long, idle and invalid sequences, and padding."""
 
@@ -215,6 +226,9 @@ _EVERYWHERE = {
     "prefill_packed": prefill("mxfp4"),
     "decode": decode("nvfp4"),
     "decode_paged": decode("mxfp8", page_size=64),
+    "latent_decode": latent(None, 1),
+    "latent_decode_packed": latent("nvfp4", 3),
+    "latent_prefill": latent("mxfp4", 30),
 }
 _BLOCK_SCALED = {
     "mixed": matmul("mxfp8_e4m3", "mxfp4", 70, split_k=1),

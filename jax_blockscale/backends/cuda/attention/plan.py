@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jax_blockscale.backends.cuda.attention import decode
+from jax_blockscale.backends.cuda.attention import decode, wide
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu.attention.codegen import Problem
@@ -22,7 +22,7 @@ class Attention:
 
     backend: GpuBackend
     problem: Problem
-    shape: decode.Config | FlashConfig
+    shape: decode.Config | FlashConfig | wide.Config
     recompute: FlashConfig | None  # the 16-bit kernel for the tiles that are flagged as too coarse in FP8
     gpu: Gpu
 
@@ -40,6 +40,7 @@ class Attention:
     @property
     def config(self) -> Mapping[str, Any]:
         kernel = "flash" if isinstance(self.shape, FlashConfig) else "decode"
+        kernel = self.shape.name if isinstance(self.shape, wide.Config) else kernel
         terms = 1 if self.problem.options.is_fp8 else self.problem.terms
         return {"kernel": kernel, "terms": terms, **dataclasses.asdict(self.shape)}
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_blockscale.backends.cuda.attention import decode
+from jax_blockscale.backends.cuda.attention import decode, wide
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.attention.plan import prefers_decode
 from jax_blockscale.backends.cuda.device import Gpu
@@ -41,12 +41,25 @@ def operands_of(step: RaggedStep) -> AttentionOperands:
     )
 
 
+def _entries(step: RaggedStep, most_short: int, short_queries: int, long_queries: int) -> tuple[Entries, Entries]:
+    """Returns room for a step's short entries and for its long ones, which have up to so many queries."""
+
+    def room(name: str, size: int, sequences: int, tokens: int) -> Entries:
+        return Entries(name, sequences + (tokens - sequences) // size, size)  # each sequence may have a partial entry
+
+    tokens, sequences, size = len(step.query), len(step.key_lengths), min(short_queries, most_short)
+    return (
+        room("short_entries", size, min(sequences, tokens), min(sequences * most_short, tokens)),
+        room("long_entries", long_queries, min(sequences, tokens // (most_short + 1)), tokens),
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Part:
     """A `Part` is the attention kernel for a step's short sequences, or for its long ones."""
 
     entries: Entries
-    shape: decode.Config | FlashConfig
+    shape: decode.Config | FlashConfig | wide.Config
 
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
         """Returns the `earlier` kernels, and then this part's own."""
@@ -75,20 +88,33 @@ class Ragged:
         gpu: Gpu,
     ) -> "Ragged":
         """Plans a step. `flash` is the architecture's function that chooses the shape of its flash kernel."""
-        tokens, sequences, flash_config = len(step.query), len(step.key_lengths), flash(problem, gpu)
+        tokens, flash_config = len(step.query), flash(problem, gpu)
         # A step with few tokens is for decoding, and is spared the flash kernel's launch.
         is_small = tokens <= _MOST_SHORT or prefers_decode(problem, decode.choose(problem, gpu), flash_config, gpu)
         most_short = tokens if is_small else _MOST_SHORT
-
-        def entries(name: str, size: int, sequences: int, tokens: int) -> Entries:
-            """Returns room for the entries of so many sequences and tokens. Each sequence may have a partial entry."""
-            return Entries(name, sequences + (tokens - sequences) // size, size)
-
-        size = min(decode.entry_queries(problem), most_short)
-        short = entries("short_entries", size, min(sequences, tokens), min(sequences * most_short, tokens))
+        short, long = _entries(step, most_short, decode.entry_queries(problem), flash_config.queries)
         short_part = Part(short, decode.choose(dataclasses.replace(problem, entries=short), gpu))
-        long = entries("long_entries", flash_config.queries, min(sequences, tokens // (most_short + 1)), tokens)
         return cls(backend, step, problem, most_short, short_part, None if is_small else Part(long, flash_config), gpu)
+
+    @classmethod
+    def plan_wide(
+        cls,
+        backend: GpuBackend,
+        step: RaggedStep,
+        problem: Problem,
+        choose: Callable[[Problem, Gpu], wide.Config],
+        gpu: Gpu,
+    ) -> "Ragged":
+        """Plans a step with heads of 512. `choose` is the architecture's function that chooses a kernel for those."""
+        tokens = len(step.query)
+        is_small = tokens <= max(_MOST_SHORT, len(step.key_lengths))
+        most_short = tokens if is_small else _MOST_SHORT
+        # A short sequence is taken to have one query, unless the step verifies drafts.
+        usual = Entries("short_entries", 1, 1 if problem.operands.mask is None else most_short)
+        short_shape, long_shape = choose(dataclasses.replace(problem, entries=usual), gpu), choose(problem, gpu)
+        short, long = _entries(step, most_short, short_shape.queries(problem), long_shape.queries(problem))
+        short_part = Part(short, short_shape.with_splits(dataclasses.replace(problem, entries=short), gpu))
+        return cls(backend, step, problem, most_short, short_part, None if is_small else Part(long, long_shape), gpu)
 
     @property
     def config(self) -> Mapping[str, Any]:

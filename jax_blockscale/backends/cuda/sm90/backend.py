@@ -6,9 +6,10 @@ import jax
 
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
+from jax_blockscale.backends.cuda.attention.wide import Config as WideConfig
 from jax_blockscale.backends.cuda.backend import CudaBackend
 from jax_blockscale.backends.cuda.device import Gpu
-from jax_blockscale.backends.cuda.sm90.attention import backward, flash
+from jax_blockscale.backends.cuda.sm90.attention import backward, flash, wide
 from jax_blockscale.backends.cuda.sm90.matmul import codegen, cost, dequant_to_fp8, epilogue, operands, quantize
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import FP8_PAIRS, OperandFormats
@@ -70,6 +71,9 @@ class Sm90(CudaBackend):
 
     def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:
         return flash.choose(problem, gpu)
+
+    def _choose_wide(self, problem: Problem, gpu: Gpu) -> WideConfig:
+        return wide.choose(problem, gpu)
 
     def plan_attention_backward(self, problem: AttentionBackward) -> backward.Backward | Unsupported:
         return backward.plan(self, problem, self.gpu)

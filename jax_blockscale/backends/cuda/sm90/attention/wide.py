@@ -1,0 +1,82 @@
+"""This module plans and writes Hopper's kernels for wide heads, those of cc/kernels/sm90/attention/wide."""
+
+import dataclasses
+
+import jax.numpy as jnp
+
+from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.cuda.attention import wide
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.cuda.sm90 import wgmma
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
+from jax_blockscale.backends.gpu.kernel import Kernel
+
+_TILE = 64  # the rows in a tile of queries, keys or values
+_OTHER_BYTES = 9 * 1024  # the shared memory for the probabilities and the barriers
+_DECODE_ROWS = 16  # the query rows in a CTA of the decode kernels
+
+
+@dataclasses.dataclass(frozen=True)
+class Config(wide.Config):
+    """A `Config` is the shape of Hopper's flash kernel for wide heads."""
+
+    producer_registers: int  # the registers that each thread of the producer keeps
+
+    @property
+    def name(self) -> str:
+        return "wide_flash"
+
+    def kernel(self, problem: Problem, d: Declarations, grid: str, blocks: int) -> Kernel:
+        readers = d.reader(problem.operands.query), *wide.readers(d, problem)
+        types = _mma_types(problem)
+        preamble = f"""{d.features}
+{wgmma.source("multiply_keys", _TILE, types, from_registers=False)}
+{wgmma.source("multiply_values", problem.value_size // 2, types, from_registers=True, transposes_b=True)}"""
+        shared_bytes = 3 * _TILE * 2 * problem.head_size + _OTHER_BYTES
+        loader = f"WideLoader<F, {', '.join(reader.type for reader in readers)}>{{{', '.join(map(str, readers))}}}"
+        body = f"""const auto problem = {d.problem()};
+  using Kernel = WideFlashAttention<{problem.mma_dtype.name}, F, {self.producer_registers}>;
+  static_assert(sizeof(Kernel::Shared) <= {shared_bytes});
+  Kernel::run({grid}, {loader});"""
+        headers = ["sm90/attention/wide/flash.cuh"]
+        return Kernel("jbs_wide_flash", headers, body, blocks, 3 * 128, d.parameters, preamble, 1, shared_bytes)
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentConfig(wide.Config):
+    """A `LatentConfig` is the shape of Hopper's decode kernel for latent attention."""
+
+    @property
+    def name(self) -> str:
+        return "latent_decode"
+
+    def kernel(self, problem: Problem, d: Declarations, grid: str, blocks: int) -> Kernel:
+        query, (keys, values) = d.parameters.operand(problem.operands.query), wide.readers(d, problem)
+        types, is_packed = _mma_types(problem), isinstance(problem.operands.value, QuantizedArray)
+        preamble = f"""{d.features}
+{wgmma.source("multiply_keys", self.rows, types, from_registers=is_packed)}
+{wgmma.source("multiply_values", self.rows, types, from_registers=False, transposes_a=True)}"""
+        tile_channels = problem.value_size if is_packed else problem.head_size
+        shared_bytes = 2 * (_TILE * tile_channels + self.rows * (problem.head_size + _TILE)) + 1024
+        scores = f"{'Packed' if is_packed else 'Plain'}Scores<F, {keys.type}, {values.type}>"
+        body = f"""const auto problem = {d.problem()};
+  using Kernel = LatentDecodeAttention<{problem.mma_dtype.name}, F, {scores}>;
+  static_assert(sizeof(Kernel::Shared) <= {shared_bytes});
+  Kernel::run({grid}, {query}, {keys}, {values});"""
+        headers, resident = ["sm90/attention/wide/latent_decode.cuh"], self.resident_blocks
+        return Kernel("jbs_latent_decode", headers, body, blocks, 128, d.parameters, preamble, resident, shared_bytes)
+
+
+def _mma_types(problem: Problem) -> str:
+    return "f32.f16.f16" if problem.mma_dtype == jnp.float16 else "f32.bf16.bf16"
+
+
+def choose(problem: Problem, gpu: Gpu) -> wide.Config:
+    """Chooses Hopper's kernel for many query rows. It copies plain operands as they are, and has room for one term."""
+    rows = problem.queries * problem.heads // problem.kv_heads
+    if problem.terms > 1 or problem.needs_casts or (rows <= _DECODE_ROWS and not problem.options.is_latent):
+        return wide.choose(problem, gpu)
+    if rows <= _DECODE_ROWS:
+        return LatentConfig(_DECODE_ROWS, _TILE, start_steps=2, resident_blocks=2)
+    is_packed = any(isinstance(x, QuantizedArray) for x in (problem.operands.key, problem.operands.value))
+    return Config(_TILE, _TILE, start_steps=2, resident_blocks=1, producer_registers=104 if is_packed else 88)
