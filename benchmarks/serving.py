@@ -1,6 +1,5 @@
 """Checks and times `ragged_paged_attention` beside `KVCache`. Writes serving.json and serving.md."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -46,20 +45,16 @@ CASES = {
 }
 
 
-@dataclasses.dataclass
-class Steps(timing.Graph):
-    """`Steps` is a graph that advances its caches' lengths, and so needs them afresh for each launch."""
-
-    prepare: Callable[[int], None]
-
-    def seconds(self, launches: int) -> float:
-        self.prepare(launches)
-        return super().seconds(launches)
-
-
 def apart(caches: Sequence[jbs.KVCache], tokens: Sequence[Any]) -> tuple[Any, Any]:
-    caches = [cache.append(key, value) for cache, (_, key, value) in zip(caches, tokens, strict=True)]
-    return [cache.attend(query) for cache, (query, _, _) in zip(caches, tokens, strict=True)], caches
+    """Returns each cache's result and the caches, whose lengths must not grow from one launch to the next."""
+    outs, kept = [], []
+    for cache, (query, key, value, counts) in zip(caches, tokens, strict=True):
+        new = cache.append(key, value, counts)
+        outs.append(new.attend(query))
+        # Only a prompt's lengths can be put back at no cost. A decoding cache is already full, and its counts are zero.
+        rewound = jax.tree.map(lambda old, new: new if _is_storage(new) else old, cache, new)
+        kept.append(rewound if counts is None else new)
+    return outs, kept
 
 
 def ragged(state: tuple[Any, ...], tokens: Any) -> tuple[Any, Any]:
@@ -67,8 +62,12 @@ def ragged(state: tuple[Any, ...], tokens: Any) -> tuple[Any, Any]:
     return [out], (pool, *state[1:])
 
 
-def layers(step: Callable[[Any, Any], tuple[Any, Any]], states: Sequence[Any], tokens: Any) -> tuple[Any, Any]:
-    """Runs `step` on each layer's state, one after another, and returns all the results and the new states."""
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2), keep_unused=True)
+def layers(step: Callable[[Any, Any], tuple[Any, Any]], _: Any, states: Sequence[Any], tokens: Any) -> tuple[Any, Any]:
+    """Runs `step` on each layer's state, one after another, and returns all the results and the new states.
+
+    The earlier results are donated too, so that every address stays the same and XLA replays its graph as it is.
+    """
     results: list[Any] = []
     for state in states:
         tokens, results = jax.lax.optimization_barrier((tokens, results))
@@ -76,30 +75,19 @@ def layers(step: Callable[[Any, Any], tuple[Any, Any]], states: Sequence[Any], t
     return [out for out, _ in results], [state for _, state in results]
 
 
-_layers = jax.jit(layers, static_argnums=0, donate_argnums=1)
-_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
-
-
 def _is_storage(leaf: jax.Array) -> bool:
     return leaf.ndim > 2
 
 
-def _graph(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, tokens: Any) -> Steps:
-    leaves, tree = jax.tree.flatten([_copy(state) for _ in range(_LAYERS)])
-    lengths, outputs = _copy([leaf for leaf in leaves if not _is_storage(leaf)]), None
-    fresh: list[list[jax.Array]] = []
-
-    def prepare(launches: int) -> None:
-        fresh.extend(jax.block_until_ready([_copy(lengths) for _ in range(launches)]))
+def _graph(step: Callable[[Any, Any], tuple[Any, Any]], state: Any, tokens: Any) -> timing.Graph:
+    outs = jax.tree.map(jnp.zeros_like, [jax.eval_shape(step, state, tokens)[0]] * _LAYERS)
+    states = jax.tree.map(jnp.copy, [state] * _LAYERS)
 
     def launch() -> None:
-        nonlocal leaves, outputs
-        own = iter(fresh.pop())
-        states = jax.tree.unflatten(tree, [leaf if _is_storage(leaf) else next(own) for leaf in leaves])
-        outputs, states = _layers(step, states, tokens)
-        leaves = jax.tree.leaves(states)
+        nonlocal outs, states
+        outs, states = layers(step, outs, states, tokens)
 
-    return Steps(_LAYERS, launch, lambda: jax.block_until_ready(outputs), lambda: outputs, prepare)
+    return timing.Graph(_LAYERS, launch, lambda: jax.block_until_ready(outs), lambda: outs[0])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -109,10 +97,11 @@ def operands(case: Case, format: str | None) -> tuple[tuple[Any, Any], tuple[Any
     for seed, (sequences, new_tokens, length) in enumerate(case.batches):
         cache = jbs.KVCache.create(sequences, length, KV_HEADS, HEAD_SIZE, format, page_size=case.page_size)
         cache = cache.replace(page_table=rng.permutation(sequences * length // case.page_size).reshape(sequences, -1))
-        earlier = normal(seed, (2, sequences, length - new_tokens, KV_HEADS, HEAD_SIZE))
-        caches.append(cache.append(*earlier))
-        heads = HEADS, KV_HEADS, KV_HEADS
-        tokens.append([normal(10 + i, (sequences, new_tokens, n, HEAD_SIZE)) for i, n in enumerate(heads)])
+        query = normal(0, (sequences, new_tokens, HEADS, HEAD_SIZE))
+        kv = normal(1 + seed, (2, sequences, length, KV_HEADS, HEAD_SIZE))
+        counts = jnp.zeros(sequences, jnp.int32) if new_tokens == 1 else None
+        caches.append(cache.append(*(kv[:, :, :-new_tokens] if counts is None else kv)))
+        tokens.append((query, *kv[:, :, -new_tokens:], counts))
 
     # The pool has the pages of one cache after those of another.
     firsts = np.cumsum([0, *(cache.num_pages for cache in caches)])
@@ -120,9 +109,9 @@ def operands(case: Case, format: str | None) -> tuple[tuple[Any, Any], tuple[Any
     pool = jbs.KVPool.create(int(firsts[-1]), case.page_size, KV_HEADS, HEAD_SIZE, format)
     pool = jax.tree.unflatten(jax.tree.structure(pool), map(jnp.concatenate, pages))
     table = jnp.concatenate([cache.page_table + first for cache, first in zip(caches, firsts, strict=False)])
-    _, counts, lengths = np.repeat(np.array(case.batches, np.int32), [each.sequences for each in case.batches], 0).T
-    packed = [jnp.pad(_packed(x), [(0, case.padding), (0, 0), (0, 0)]) for x in zip(*tokens, strict=True)]
-    return (caches, tokens), ((pool, lengths, table, jnp.cumulative_sum(counts, include_initial=True)), packed)
+    _, queries, lengths = np.repeat(np.array(case.batches, np.int32), [each.sequences for each in case.batches], 0).T
+    packed = [jnp.pad(_packed(x), [(0, case.padding), (0, 0), (0, 0)]) for x in [*zip(*tokens, strict=True)][:3]]
+    return (caches, tokens), ((pool, lengths, table, jnp.cumulative_sum(queries, include_initial=True)), packed)
 
 
 def _packed(batches: Sequence[jax.Array]) -> jax.Array:
@@ -134,7 +123,7 @@ def measure(name: str, format: str | None) -> dict[str, Any]:
     graphs = {"apart": _graph(apart, *for_caches), "ragged": _graph(ragged, *for_pool)}
     times = timing.microseconds(graphs, 5, 0.05, warms_up=True)
     print(name, format, times, flush=True)
-    expected, got = (_packed(graph.first_output()[0]).astype(jnp.float32) for graph in graphs.values())
+    expected, got = (_packed(graph.first_output()).astype(jnp.float32) for graph in graphs.values())
     error = float(jnp.linalg.norm(got[: len(expected)] - expected) / jnp.linalg.norm(expected))
     if not error < MAX_RELATIVE_ERROR:
         raise SystemExit(f"the ragged step is off by {error:.3f} in {name}, {format}")
