@@ -27,7 +27,7 @@ set_source_files_properties(${QUANTIZE_SOURCES} PROPERTIES COMPILE_OPTIONS "-ffp
 
 # These sources only check arguments and hand out tasks, so a lower optimization level just shortens the build.
 set(PLUMBING cc/module.cc cc/cpu/ffi/attention.cc cc/cpu/ffi/quantize.cc cc/cpu/ffi/matmul.cc
-             cc/launcher/rocm.cc)
+             cc/cpu/ffi/write_tokens.cc cc/launcher/rocm.cc)
 set_source_files_properties(${PLUMBING} PROPERTIES COMPILE_OPTIONS -O1)
 
 file(GLOB_RECURSE CPU_SOURCES CONFIGURE_DEPENDS cc/cpu/*.cc)

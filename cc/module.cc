@@ -20,6 +20,7 @@ NB_MODULE(_jax_blockscale, module) {
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
   module.attr("cpu_matmul") = Capsule(JbsCpuMatmul);
   module.attr("cpu_attention") = Capsule(JbsCpuAttention);
+  module.attr("cpu_write_tokens") = Capsule(JbsCpuWriteTokens);
   module.attr("cpu_quantize") = Capsule(JbsCpuQuantize);
   module.attr("cpu_dequantize") = Capsule(JbsCpuDequantize);
   module.attr("cpu_to_tiles") = Capsule(JbsCpuRepackToPrepared);

@@ -29,6 +29,7 @@ struct Dense {
 struct Attention {
   int64_t batch, queries, heads, keys, kv_heads;
   int64_t key_dim, value_dim;  // the head sizes of the keys and of the values
+  bool is_latent;              // a key is its value, and then its row of `key`
   float scale, soft_cap;       // `soft_cap` is zero if there is none
   bool rounds_probabilities;   // whether probabilities are rounded to E4M3, for `compute="fp8"`
 
@@ -44,6 +45,9 @@ struct Attention {
 
   float* out;          // [batch, queries, heads, value_dim]
   float* log_sum_exp;  // [batch, queries, heads]
+
+  // Returns the number of a key's first channels that are stored in `value`.
+  int64_t shared_dim() const { return is_latent ? value_dim : 0; }
 
   // A task takes up to `kTaskLanes` query rows that share a KV head, so a GQA group decodes its keys once.
   int64_t lane_blocks() const { return (queries * (heads / kv_heads) + kTaskLanes - 1) / kTaskLanes; }

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 # Exported programs hold these target names.
 CPU_MATMUL = "jax_blockscale_cpu_matmul_v5"
 CPU_ATTENTION = "jax_blockscale_cpu_attention_v2"
+CPU_WRITE_TOKENS = "jax_blockscale_cpu_write_tokens_v1"
 CPU_QUANTIZE = "jax_blockscale_cpu_quantize_v1"
 CPU_DEQUANTIZE = "jax_blockscale_cpu_dequantize_v2"
 CPU_REPACK_TO_PREPARED = "jax_blockscale_cpu_to_tiles_v1"
@@ -18,7 +19,7 @@ CPU_REPACK_TO_PACKED = "jax_blockscale_cpu_from_tiles_v1"
 CUDA_LAUNCH = "jax_blockscale_cuda_launch_v3"
 ROCM_LAUNCH = "jax_blockscale_rocm_launch_v1"
 _CPU_TARGETS = (CPU_MATMUL, CPU_ATTENTION, CPU_QUANTIZE, CPU_DEQUANTIZE, CPU_REPACK_TO_PREPARED, CPU_REPACK_TO_PACKED)
-TARGETS = (*_CPU_TARGETS, CUDA_LAUNCH, ROCM_LAUNCH)
+TARGETS = (*_CPU_TARGETS, CPU_WRITE_TOKENS, CUDA_LAUNCH, ROCM_LAUNCH)
 CPU_ISAS: tuple[str, ...] = tuple(extension.cpu_levels)  # this CPU's instruction sets, the plainest first
 HAS_CUDA_LAUNCHER = extension.cuda_launcher is not None
 HAS_ROCM_LAUNCHER = extension.rocm_launcher is not None
@@ -54,6 +55,7 @@ def _register() -> None:
         )
     jax.ffi.register_ffi_target(CPU_MATMUL, extension.cpu_matmul, platform="cpu")
     jax.ffi.register_ffi_target(CPU_ATTENTION, extension.cpu_attention, platform="cpu")
+    jax.ffi.register_ffi_target(CPU_WRITE_TOKENS, extension.cpu_write_tokens, platform="cpu")
     jax.ffi.register_ffi_target(CPU_QUANTIZE, extension.cpu_quantize, platform="cpu")
     jax.ffi.register_ffi_target(CPU_DEQUANTIZE, extension.cpu_dequantize, platform="cpu")
     jax.ffi.register_ffi_target(CPU_REPACK_TO_PREPARED, extension.cpu_to_tiles, platform="cpu")

@@ -75,8 +75,10 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
   Attention a;
   const auto describe = [&] {
     const auto shape = query.dimensions();
-    if (store.size() != 3 || std::min({store[0], store[1], store[2]}) < 1 || shape[2] % store[1] != 0) {
-      return ffi::Error::InvalidArgument("store must be the pages, a divisor of the heads, and the page size");
+    if (store.size() < 3 || store.size() > 4 || std::min({store[0], store[1], store[2]}) < 1 ||
+        shape[2] % store[1] != 0) {
+      return ffi::Error::InvalidArgument(
+          "store must be the pages, a divisor of the heads, the page size, and optionally whether the keys are latent");
     }
     a.batch = shape[0];
     a.queries = shape[1];
@@ -86,6 +88,8 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
     a.value_dim = out->dimensions()[3];
     a.kv_heads = store[1];
     a.page_size = store[2];
+    a.is_latent = store.size() == 4 && store[3] != 0;
+    if (a.is_latent && a.value_dim > a.key_dim) return ffi::Error::InvalidArgument("latent values exceed their keys");
     a.scale = scale;
     a.soft_cap = soft_cap;
     a.is_head_major = is_head_major;
@@ -114,7 +118,7 @@ ffi::Future Attend(ffi::ThreadPool pool, ffi::Buffer<ffi::F32, 4> query, Indices
     JBS_RETURN_IF_ERROR(Describe(bias, a.keys, a.bias));
     JBS_RETURN_IF_ERROR(Describe(mask, a.keys, a.mask));
     JBS_RETURN_IF_ERROR(Describe(sinks, 1, a.sinks));
-    JBS_RETURN_IF_ERROR(Describe(rows, 0, key_format, a.key_dim, a, store[0], a.key));
+    JBS_RETURN_IF_ERROR(Describe(rows, 0, key_format, a.key_dim - a.shared_dim(), a, store[0], a.key));
     return Describe(rows, 3, value_format, a.value_dim, a, store[0], a.value);
   };
   if (const ffi::Error error = describe(); error.failure()) return FailedFuture(error);

@@ -62,7 +62,7 @@ class Task {
         lanes_(std::min<int64_t>(kTaskLanes, a.queries * gqa_group_ - first_lane_)),
         stride_(round_up(std::max(a.key_dim, a.value_dim), kSubblock)),
         queries_(a.key_dim * kTaskLanes),
-        decoded_(kTileKeys * stride_),
+        decoded_(kTileKeys * stride_ + kSubblock),
         logits_(kTileKeys * kTaskLanes),
         tile_out_(stride_ * kTaskLanes),
         out_(stride_ * kTaskLanes),
@@ -85,7 +85,7 @@ class Task {
       last = std::min(first / kTileKeys * kTileKeys + kTileKeys, end);
 
       // Compute the logits, Q K^T.
-      DecodeTile(a_.key, a_.key_dim, first, last);
+      DecodeTile(a_.key, a_.key_dim, first, last, a_.shared_dim());
       Multiply(stride_, 1, queries_, logits_, last - first, a_.key_dim);
       for (int lane = 0; lane < lanes_; ++lane) TransformAndMask(lane, first, last);
 
@@ -93,7 +93,7 @@ class Task {
       for (int lane = 0; lane < lanes_; lane += kLanes) Exponentiate(lane, last - first);
 
       // Compute P V, and merge it into the running output.
-      DecodeTile(a_.value, a_.value_dim, first, last);
+      if (!a_.is_latent) DecodeTile(a_.value, a_.value_dim, first, last, 0);
       Multiply(1, stride_, logits_, tile_out_, a_.value_dim, last - first);
       for (int lane = 0; lane < lanes_; lane += kLanes) Accumulate(lane);
     }
@@ -110,13 +110,16 @@ class Task {
   int64_t Start(int lane) const { return std::max(a_.starts[Token(lane)], 0); }
   int64_t End(int lane) const { return std::min<int64_t>(a_.ends[Token(lane)], a_.keys); }
 
-  // Decodes the keys or the values from `first` up to `last` into `decoded_`.
-  void DecodeTile(const Rows& rows, int64_t length, int64_t first, int64_t last) {
+  // Decodes the keys or the values from `first` up to `last` into `decoded_`. Their first `shared` channels come from
+  // the values. A row's last vector may overrun, so the parts are decoded in the order of their addresses.
+  void DecodeTile(const Rows& rows, int64_t length, int64_t first, int64_t last, int64_t shared) {
     for (int64_t key = first; key < last; ++key) {
       const int64_t page = a_.pages[batch_ * a_.keys + key], slot = a_.slots[batch_ * a_.keys + key];
       const int64_t row = a_.is_head_major ? (page * a_.kv_heads + kv_head_) * a_.page_size + slot
                                            : (page * a_.page_size + slot) * a_.kv_heads + kv_head_;
-      DecodeRow(rows, {row, row, 0, length}, &decoded_[(key - first) * stride_], codes_.data());
+      float* to = &decoded_[(key - first) * stride_];
+      if (shared > 0) DecodeRow(a_.value, {row, row, 0, shared}, to, codes_.data());
+      DecodeRow(rows, {row, row, 0, length - shared}, to + shared, codes_.data());
     }
   }
 

@@ -42,13 +42,10 @@ class CpuAttention:
 def _attend(operands: AttentionOperands, options: AttentionOptions) -> AttentionOutput:
     shape, dtype = (*operands.query.shape[:-1], options.value_size), operands.query.dtype
     view = KVView.of(operands, options)
-    # XLA joins latent keys, and quantizes FP8 operands. The kernel quantizes the probabilities.
-    if options.is_fp8 or options.is_latent:
+    if options.is_fp8:  # XLA quantizes the operands, and the kernel quantizes the probabilities
         query, key, value = float_operands(operands, options, view)
         operands = operands._replace(query=query, key=key, value=value)
-        options = dataclasses.replace(options, capacity=None, is_latent=False)
-        pages, slots = jnp.indices(view.slots.shape)
-        view = view._replace(pages=pages, slots=slots)
+        view = KVView.of(operands, options)
 
     (key_format, keys), (value_format, values) = _described(operands.key), _described(operands.value)
     results = jax.ShapeDtypeStruct(shape, jnp.float32), jax.ShapeDtypeStruct(shape[:-1], jnp.float32)
@@ -62,7 +59,7 @@ def _attend(operands: AttentionOperands, options: AttentionOptions) -> Attention
         native.or_empty(operands.mask, bool, rank=4),
         *keys,
         *values,
-        store=np.array([len(operands.key), kv_heads(operands, options), page_size], np.int64),
+        store=np.array([len(operands.key), kv_heads(operands, options), page_size, options.is_latent], np.int64),
         key_format=key_format,
         value_format=value_format,
         scale=np.float32(options.scale),

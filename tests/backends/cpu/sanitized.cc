@@ -64,6 +64,7 @@ extern "C" {
 
 XLA_FFI_Error* cpu_matmul(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuMatmul, frame); }
 XLA_FFI_Error* cpu_attention(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuAttention, frame); }
+XLA_FFI_Error* cpu_write_tokens(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuWriteTokens, frame); }
 XLA_FFI_Error* cpu_quantize(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuQuantize, frame); }
 XLA_FFI_Error* cpu_dequantize(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuDequantize, frame); }
 XLA_FFI_Error* cpu_to_tiles(XLA_FFI_CallFrame* frame) { return OnExactBuffers(JbsCpuRepackToPrepared, frame); }

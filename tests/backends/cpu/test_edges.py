@@ -11,6 +11,7 @@ import jax_blockscale as jbs
 from support.operands import normal, random_weight
 from support.oracles import oracle
 from support.oracles.attention_oracle import EIGHT_BITS, EXACT, Attention, every_option, qkv
+from support.oracles.ragged_oracle import as_stored, causal
 
 pytestmark = [
     pytest.mark.thorough,
@@ -141,3 +142,11 @@ def test_a_full_cache(rng, implementation, format, page_size):
     result = cache.append(key, value, implementation=implementation).attend(query, implementation=implementation)
     stored = (jbs.quantize(x, format) if format else x for x in (key, value))
     Attention.of(query, *stored, is_causal=True).check(result, EXACT)
+
+
+@pytest.mark.parametrize(("format", "head_dim", "value_dim"), [(None, 31, 30), ("mxfp6", 64, 33), ("nvfp4", 32, 32)])
+def test_a_full_latent_cache(rng, implementation, format, head_dim, value_dim):
+    query, key, _ = qkv(rng, 1, 3, 128, 2, 1, head_dim)
+    cache = jbs.KVCache.create(1, 128, 1, head_dim, format, value_dim=value_dim, latent=True, page_size=8)
+    result = cache.append(key, None, implementation=implementation).attend(query, implementation=implementation)
+    causal(query[0], *as_stored(cache, key[0], None)).check(result, EXACT)

@@ -47,3 +47,11 @@ def test_a_whole_step_on_a_cpu_does_not_copy_a_donated_cache(on_cpu, format, opt
 
     x, pages = abstract(2, 3, 8, 64, dtype=jnp.float32), abstract(2, dtype=jnp.int32)
     assert_in_place(step, abstract_cache(2, 2048, 8, 64, format, **options), x, pages)
+
+
+def test_a_cpu_writes_only_the_new_tokens_of_a_bfloat16_cache(on_cpu):
+    """An update that widens the whole cache can still be in place, so the planned memory does not show it."""
+    cache, x = abstract_cache(2, 2048, 8, 64, None), abstract(2, 3, 8, 64)
+    program = jax.jit(jbs.KVCache.append, donate_argnums=0).lower(cache, x, x).compile().as_text()
+    assert "bf16[2,8,2048,64]" in program
+    assert "f32[2,8,2048,64]" not in program
