@@ -154,20 +154,13 @@ class Ragged:
         }
         for name, length in lengths.items():
             p.result(jax.ShapeDtypeStruct((length,), jnp.int32), name)
-        sizes = p.struct(
-            "StepSizes",
-            tokens=tokens,
-            sequences=sequences,
-            most_short=self.most_short,
-            short_queries=short.queries,
-            long_queries=long.queries,
-        )
+        sizes = p.struct("StepSizes", tokens=tokens, sequences=sequences, most_short=self.most_short)
         each = ceil_div(sequences + 1, _MOST_PLAN_BLOCKS)
         body = f"""static_assert(sizeof(Sequence) == {4 * _ENTRY_WORDS});
   static_assert(sizeof(Entries) == {4 * (_HEADER_WORDS + _ENTRY_WORDS)});
   const auto problem = {d.problem()};
-  StepPlanner<{_THREADS}, F, Bias>(problem, {sizes}, {p.operand(self.step.query_starts)}, {_STEP_PLAN})
-      .run({p.integer(each)});"""
+  using Planner = StepPlanner<{_THREADS}, {short.queries}, {long.queries}, F, Bias>;
+  Planner(problem, {sizes}, {p.operand(self.step.query_starts)}, {_STEP_PLAN}).run({p.integer(each)});"""
         return Kernel("jbs_plan_step", _HEADERS, body, ceil_div(sequences + 1, each), _THREADS, p, d.features)
 
     def _store_kernel(self, plan: Kernel) -> Kernel:

@@ -18,8 +18,7 @@ constexpr int kZeroTarget = -1, kNanTarget = -2;
 
 struct StepSizes {
   int tokens, sequences;
-  int most_short;                   // the most new tokens that a short sequence has
-  int short_queries, long_queries;  // the most queries in an entry of each list
+  int most_short;  // the most new tokens that a short sequence has
 };
 
 // A `StepPlan` is what the plan kernel writes.
@@ -31,8 +30,10 @@ struct StepPlan {
 };
 
 // A `StepPlanner` is a CTA's work on a few neighbouring sequences. It reads the offsets of all the sequences before
-// them, and so waits for no other CTA.
-template <int kThreads, Features F, class Bias>
+// them, and so waits for no other CTA. An entry has up to `kShortQueries` or `kLongQueries`.
+//
+// Its instructions are not in the cache when it starts, and every later kernel waits for it. So few loops are unrolled.
+template <int kThreads, int kShortQueries, int kLongQueries, Features F, class Bias>
 class StepPlanner {
  public:
   __forceinline__ StepPlanner(const Problem<F, Bias>& problem, const StepSizes& step, const int* offsets, StepPlan plan)
@@ -42,6 +43,7 @@ class StepPlanner {
   __forceinline__ void run(int count) {
     pdl_launch_dependents();
     const int first = blockIdx.x * count;
+#pragma unroll 1
     for (int index = first; index < min(first + count, step_.sequences); ++index) plan_sequence(index);
     if (blockIdx.x < gridDim.x - 1) return;
 
@@ -71,16 +73,19 @@ class StepPlanner {
   }
 
   bool is_short(int queries) const { return queries <= step_.most_short; }
-  int entry_queries(int queries) const { return is_short(queries) ? step_.short_queries : step_.long_queries; }
+  int entry_count(u32 queries) const {
+    return is_short(queries) ? (queries + kShortQueries - 1) / kShortQueries
+                             : (queries + kLongQueries - 1) / kLongQueries;
+  }
 
   // Adds the sequences before number `end` to the totals. Each warp does so for itself, with a sequence in each lane.
   __forceinline__ void pass(int end) {
-#pragma unroll 4
+#pragma unroll 1
     for (int first = passed_; first < end; first += 32) {
       const int index = first + threadIdx.x % 32;
       const Offsets own = index < end ? offsets_of(index) : Offsets{};
       const int queries = own.queries(max(reach_, earlier_max(own.claim())));
-      const int entries = ceil_div(queries, entry_queries(queries));
+      const int entries = entry_count(queries);
       short_entries_ += __reduce_add_sync(~0u, is_short(queries) ? entries : 0);
       long_entries_ += __reduce_add_sync(~0u, is_short(queries) ? 0 : entries);
       reach_ = max(reach_, __reduce_max_sync(~0u, own.claim()));
@@ -108,12 +113,19 @@ class StepPlanner {
     // not valid. They are cut from the last query back, which leaves any partial one the fewest keys.
     Sequence* entries =
         is_short(queries) ? &plan_.short_entries->list[0] + short_entries_ : plan_.unsorted + long_entries_;
-    const int size = entry_queries(queries);
-    for (int number = threadIdx.x; number < ceil_div(queries, size); number += kThreads) {
-      const int end = queries - number * size, first = max(end - size, 0), first_new_key = keys - queries;
-      entries[number] = is_valid ? Sequence{index, end - first,       first_new_key + end, first_new_key + first,
-                                            false, own.start + first, first_new_key,       queries}
-                                 : Sequence{index, end - first, 0, 0, true, own.start + first, 0};
+    const int size = is_short(queries) ? kShortQueries : kLongQueries, first_new_key = keys - queries;
+#pragma unroll 1
+    for (int number = threadIdx.x; number < entry_count(queries); number += kThreads) {
+      const int end = queries - number * size, first = max(end - size, 0);
+      Sequence entry{
+          .index = index, .queries = end - first, .has_missing_keys = !is_valid, .first_token = own.start + first};
+      if (is_valid) {
+        entry.keys = first_new_key + end;
+        entry.offset = first_new_key + first;
+        entry.first_new_key = first_new_key;
+        entry.new_tokens = queries;
+      }
+      entries[number] = entry;
     }
   }
 
@@ -131,8 +143,9 @@ class StepPlanner {
   // Marks the tokens from `reach_` to `end` as no valid sequence's. Those that lie before the first sequence, or at or
   // after `padding`, give zeros.
   __forceinline__ void mark_unused(int end, int padding) const {
+    const Offsets first = offsets_of(0);
+#pragma unroll 1
     for (int token = reach_ + threadIdx.x; token < end; token += kThreads) {
-      const Offsets first = offsets_of(0);
       plan_.targets[token] = token >= padding || (first.is_ordered && token < first.start) ? kZeroTarget : kNanTarget;
     }
   }
