@@ -64,7 +64,6 @@ inline void write_output(const Problem<F, Bias>& problem, const Sequence& sequen
 template <int kThreads, int kChannels>
 __forceinline__ Partial sum_of_splits(int splits, auto partial_of) {
   constexpr int kVectors = kChannels / 4, kGroups = kThreads / kVectors, kInFlight = 5;
-  __shared__ StoredPartial<kChannels> by_group[kGroups];
   const int vector = threadIdx.x % kVectors, group = threadIdx.x / kVectors;
 
   // Each group adds up its share of the splits, with `kInFlight` loads at a time.
@@ -78,12 +77,15 @@ __forceinline__ Partial sum_of_splits(int splits, auto partial_of) {
   }
 
   // The first group adds the other groups' sums to its own.
-  by_group[group].write(vector, merged);
-  __syncthreads();
-  if (group == 0) {
-    Partial others[kGroups - 1];
-    static_for<kGroups - 1>([&](int i) { others[i] = by_group[i + 1].read(vector); });
-    merged.add(others);
+  if constexpr (kGroups > 1) {
+    __shared__ StoredPartial<kChannels> by_group[kGroups];
+    by_group[group].write(vector, merged);
+    __syncthreads();
+    if (group == 0) {
+      Partial others[kGroups - 1];
+      static_for<kGroups - 1>([&](int i) { others[i] = by_group[i + 1].read(vector); });
+      merged.add(others);
+    }
   }
   return merged;
 }

@@ -3,6 +3,7 @@
 //
 // Loading and decoding are separate steps, so that many loads can be in flight. Both readers have these members:
 // - `load` returns a run as it is stored, and `row_scale` returns the scale of a whole row, or 1 if there is none.
+//   Runs that differ only in a constant number of `later` channels share their address arithmetic.
 // - `floats` decodes a run to float32, and `value` decodes one channel of it without the row's scale.
 // - `pair` decodes one channel of each of two runs into a word of 16-bit floats, which is what MMA operands are made
 //   of. Given the row's scale, it returns their values. Without it, `pair` takes fewer instructions, and leaves that
@@ -45,9 +46,12 @@ struct PlainReader {
   using Run = Vector<u32, kCount * sizeof(T) / 4>;
 
   template <int kCount, bool kIsReadOnce = false>
-  Run<kCount> load(Row row, u32 column) const {
-    const u32 run = within_row<kLength, kHeadSize>(column) / kCount;
-    return load_from_row<kCount * sizeof(T), kLength / kCount, kIsReadOnce>(data, row, run);
+  Run<kCount> load(Row row, u32 column, int later = 0) const {
+    if (kLength < kHeadSize) {
+      column = within_row<kLength, kHeadSize>(column + later);
+      later = 0;
+    }
+    return load_from_row<kCount * sizeof(T), kLength / kCount, kIsReadOnce>(data, row, column / kCount, later / kCount);
   }
   float row_scale(u32) const { return 1; }
 
@@ -123,13 +127,17 @@ struct PackedReader {
   };
 
   template <int kCount, bool kIsReadOnce = false>
-  __forceinline__ Run<kCount> load(Row row, u32 column) const {
+  __forceinline__ Run<kCount> load(Row row, u32 column, int later = 0) const {
     constexpr int kBytes = kCount * kBits / 8, kBlocks = ceil_div(kCount, P.block);
-    column = within_row<P.length, kHeadSize>(column);
-    Run<kCount> run{load_from_row<kBytes, P.row_bytes / kBytes, kIsReadOnce>(data, row, column / kCount)};
+    if (P.length < kHeadSize || later % P.block != 0) {
+      column = within_row<P.length, kHeadSize>(column + later);
+      later = 0;
+    }
+    Run<kCount> run{
+        load_from_row<kBytes, P.row_bytes / kBytes, kIsReadOnce>(data, row, column / kCount, later / kCount)};
     if constexpr (kHasBlockScales) {
       run.scales = load_from_row<kBlocks * sizeof(Scale), P.row_blocks / kBlocks, kIsReadOnce>(
-          scales, row, column / (kBlocks * P.block))[0];
+          scales, row, column / (kBlocks * P.block), later / (kBlocks * P.block))[0];
     }
     return run;
   }

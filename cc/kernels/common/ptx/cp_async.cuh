@@ -44,4 +44,10 @@ inline void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Waits for all of this thread's copies.
+inline void wait_for_copies() {
+  commit_copy_group();
+  wait_for_copy_groups<0>();
+}
+
 }  // namespace jbs

@@ -56,13 +56,13 @@ struct Row {
 };
 
 // Loads run number `run` of a row that has `kRuns` runs of `kBytes` each. The array must have under 2^32 runs, so that
-// a thread need not hold a 64-bit address of its own.
+// a thread need not hold a 64-bit address of its own. A constant number of `later_runs` is added at no cost.
 template <int kBytes, int kRuns, bool kAreReadOnce>
-inline auto load_from_row(const void* rows, Row row, u32 run) {
+inline auto load_from_row(const void* rows, Row row, u32 run, int later_runs = 0) {
   using Unit = Word<Vector<u8, kBytes>>;
   const Unit* from;
   asm("mad.wide.u32 %0, %1, %2, %3;" : "=l"(from) : "r"(row.index * kRuns + run), "n"(kBytes), "l"(rows));
-  from += row.further * kRuns * (kBytes / sizeof(Unit));
+  from += (row.further * kRuns + later_runs) * (kBytes / sizeof(Unit));
   Vector<u32, ceil_div(kBytes, 4)> words{};
   if constexpr (sizeof(Unit) >= 4) {
     Words<decltype(words)> units;

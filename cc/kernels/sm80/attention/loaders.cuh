@@ -11,11 +11,6 @@
 
 namespace jbs::attention {
 
-inline void wait_for_copies() {
-  commit_copy_group();
-  wait_for_copy_groups<0>();
-}
-
 // A `Transfer` moves a warp's `kRows` rows of a tile, of which each lane names one. In general the rows wait in
 // registers, to be decoded or split into terms.
 template <class Operand, int kRows, int kHeadSize, class Reader = typename Operand::Reader>

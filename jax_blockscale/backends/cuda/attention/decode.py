@@ -105,11 +105,13 @@ def declare_partials(d: Declarations, problem: Problem, splits: int) -> str:
     return f"(StoredPartial<F.value_size>*){d.parameters.result(jax.ShapeDtypeStruct(shape, jnp.float32), 'partials')}"
 
 
-def merge_kernel(problem: Problem, splits: int, step: int, warps: int, earlier: list[Kernel]) -> Kernel:
+def merge_kernel(
+    problem: Problem, splits: int, step: int, warps: int, earlier: list[Kernel], threads: int = _MERGE_THREADS
+) -> Kernel:
     """Returns the kernel that joins the partials of the last `earlier` one, whose `SplitKv` has this step and warps."""
     d = Declarations(problem, earlier)
     body = f"""static_assert(sizeof(StoredPartial<F.value_size>) == {4 * (problem.value_size + _PARTIAL_STATISTICS)});
-  merge<{_MERGE_THREADS}, {step}, {warps}>({d.problem()}, {d.parameters.integer(splits)},
+  merge<{threads}, {step}, {warps}>({d.problem()}, {d.parameters.integer(splits)},
       {d.results()}, (const StoredPartial<F.value_size>*)partials);"""
     blocks = min(problem.batch, splits) * problem.heads * (1 if problem.options.is_ragged else problem.queries)
-    return Kernel("jbs_merge", ["common/attention/merge.cuh"], body, blocks, _MERGE_THREADS, d.parameters, d.features)
+    return Kernel("jbs_merge", ["common/attention/merge.cuh"], body, blocks, threads, d.parameters, d.features)

@@ -13,6 +13,7 @@ from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.sizes import ceil_div
 
 HEADS = (Heads(512, 512), Heads(576, 512, is_latent=True))
+_MERGED_AT_ONCE, _MOST_MERGE_GROUPS = 5, 6  # the partials that a group of merge.cuh has in flight, and its groups
 _UNSPLIT_KEYS = 128  # a CTA takes this many keys in about the time that the merge kernel costs
 
 
@@ -45,7 +46,10 @@ class Config(abc.ABC):
         grid = f"wide_grid<{self.rows}, {self.keys}, {self.start_steps}>(problem, {', '.join(arguments)})"
         kernels = [*earlier, self.kernel(problem, d, grid, (splits or problem.batch) * self.split_blocks(problem))]
         if splits:
-            kernels.append(decode.merge_kernel(problem, splits, self.keys, self.start_steps, kernels))
+            # Few threads let all of the merge kernel's CTAs run at once, but a sequence in many splits needs more.
+            groups = min(ceil_div(splits, _MERGED_AT_ONCE * problem.sequences), _MOST_MERGE_GROUPS)
+            threads = groups * problem.value_size // 4
+            kernels.append(decode.merge_kernel(problem, splits, self.keys, self.start_steps, kernels, threads))
         return kernels
 
     def queries(self, problem: Problem) -> int:

@@ -33,8 +33,9 @@ struct StepFragment {
     row_scale = reader.row_scale(rows);
     static_for<kKeys / 8>([&](int n8) {
       const u32 row = __shfl_sync(~0u, rows, 8 * n8 + threadIdx.x % 32 / 4);
-      static_for<kRuns>(
-          [&](int run) { runs[n8][run] = reader.template load<kRun, true>(row, first_column + column(run)); });
+      static_for<kRuns>([&](int run) {
+        runs[n8][run] = reader.template load<kRun, true>(row, first_column + column(0), 4 * kRun * run);
+      });
     });
   }
 

@@ -2,8 +2,9 @@
 // tile's values in shared memory, as 16-bit floats. There is one for plain caches and one for quantized ones.
 //
 // The constructor starts on a chunk and stores the queries. `multiply` must be given the tiles in order, and begins
-// with a barrier, so a warp may call it as soon as it has itself finished with the tile before. `channel_at` says which
-// channel a column of the tile has. The wgmma wrapper `multiply_keys` is in the generated source.
+// with a barrier, so a warp may call it as soon as it has itself finished with the tile before. Between two calls,
+// `load` is given the next tile. `channel_at` says which channel a column of the tile has. The wgmma wrapper
+// `multiply_keys` is in the generated source.
 #pragma once
 
 #include "common/attention/wide/step_fragment.cuh"
@@ -43,7 +44,7 @@ class PlainScores {
     const auto* from = query + u64(work.query_row_index(row)) * F.head_size + 8 * vector;
     static_for<Queries::kAtoms>(
         [&](int atom) { copy_vector_if(true, queries.atoms[atom].vector_at(row, vector), from + 64 * atom); });
-    if (work.chunk.keys.start >= work.chunk.keys.end) wait_for_all_copies();  // since no tile will
+    if (work.chunk.keys.start >= work.chunk.keys.end) wait_for_copies();  // since no tile will
   }
 
   static int channel_at(int column) { return column; }
@@ -56,7 +57,7 @@ class PlainScores {
     WideRows<Values, F.value_size>(values_, rows).store(tile.atoms);
     WideRows<Keys, F.head_size - F.value_size>(keys_, rows).store(tile.atoms + F.value_size / 64);
     next_ = locate_in_tile(work, first_key + kWideTile);
-    wait_for_all_copies();
+    wait_for_copies();
     fence_async_proxy();
     __syncthreads();
 
@@ -75,11 +76,6 @@ class PlainScores {
   }
 
  private:
-  static void wait_for_all_copies() {
-    commit_copy_group();
-    wait_for_copy_groups<0>();
-  }
-
   const Keys keys_;
   const Values values_;
   PageSlot next_;
@@ -94,7 +90,7 @@ template <Features F, class Keys, class Values>
 class PackedScores {
   using KeyFragment = StepFragment<Keys, kWideWarpRows, F.head_size - F.value_size, bfloat16, 1>;
   using ValueFragment = StepFragment<Values, kWideWarpRows, F.value_size, bfloat16, 1>;
-  static constexpr int kValueAtoms = F.value_size / 64, kRunAtoms = kValueAtoms / ValueFragment::kRuns;
+  static constexpr int kValueAtoms = F.value_size / 64;
   static_assert(KeyFragment::kSlices == 4);
 
  public:
@@ -177,8 +173,9 @@ class PackedScores {
                                          : value_fragment_.template word<kIsSlowPath>(i % 2, word)[0];
       });
       pin_slices(slices);
-      if constexpr (kAtom >= 0)
+      if constexpr (kAtom >= 0) {
         static_for<4>([&](int i) { store_slice(tile.atoms, wide_warp_row(), 4 * kAtom + i, slices[i]); });
+      }
       begin_mma_group();
       static_for<4>([&](auto i) {
         const u64 own = b.swizzled(Queries::slice_offset(4 * (kAtom < 0 ? kValueAtoms : kAtom) + i));
