@@ -3,10 +3,8 @@
 import dataclasses
 import itertools
 
-import jax
-import jax.numpy as jnp
-
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.backends.cuda.attention import merge
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
@@ -15,8 +13,6 @@ from jax_blockscale.formats import SPECS
 from jax_blockscale.problems.attention import KVArray
 
 _HEADERS = ["common/attention/decode.cuh"]
-_MERGE_THREADS = 256
-_PARTIAL_STATISTICS = 4  # the floats that a partial's row max and row sum take, with their padding
 _SM_REGISTERS = 1 << 16
 _UNSPLIT_ROUNDS = 4  # a CTA's warps take this many steps each in about the time that the merge kernel costs
 _LEAST_USE = 0.9  # the fraction of the SMs that the splits must keep busy, over all waves of CTAs
@@ -35,11 +31,9 @@ class Config:
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
         """Returns the `earlier` kernels of the call, the decode kernel, and the merge kernel if the keys are split."""
         kernels = [*earlier, _decode_kernel(problem, self, earlier)]
-        return (
-            [*kernels, merge_kernel(problem, self.splits, 16 * self.key_tiles, self.warps, kernels)]
-            if self.splits
-            else kernels
-        )
+        if self.splits:
+            kernels.append(merge.kernel(problem, self.splits, 16 * self.key_tiles, self.warps, gpu, kernels))
+        return kernels
 
 
 def entry_queries(problem: Problem) -> int:
@@ -89,29 +83,9 @@ def _decode_kernel(problem: Problem, c: Config, earlier: list[Kernel]) -> Kernel
         str(d.reader(operands.value, problem.value_size)),
         d.parameters.integer(c.splits),
         d.results(),
-        declare_partials(d, problem, c.splits),
+        merge.declare_partials(d, problem, c.splits),
     )
     shape = f"DecodeConfig{cpp.designated(warps=c.warps, key_tiles=c.key_tiles, query_tiles=c.query_tiles)}"
     body = f"decode<{shape}, {problem.mma_dtype.name}>({', '.join(arguments)});"
     blocks = (c.splits or problem.sequences) * split_blocks(problem, c)
     return Kernel("jbs_decode", _HEADERS, body, blocks, 32 * c.warps, d.parameters, d.features, c.resident_blocks)
-
-
-def declare_partials(d: Declarations, problem: Problem, splits: int) -> str:
-    """Declares the partials of so many splits, and returns them as merge.cuh's type. No splits give a null pointer."""
-    if not splits:
-        return "nullptr"
-    shape = 2 * splits, problem.queries * problem.heads, problem.value_size + _PARTIAL_STATISTICS
-    return f"(StoredPartial<F.value_size>*){d.parameters.result(jax.ShapeDtypeStruct(shape, jnp.float32), 'partials')}"
-
-
-def merge_kernel(
-    problem: Problem, splits: int, step: int, warps: int, earlier: list[Kernel], threads: int = _MERGE_THREADS
-) -> Kernel:
-    """Returns the kernel that joins the partials of the last `earlier` one, whose `SplitKv` has this step and warps."""
-    d = Declarations(problem, earlier)
-    body = f"""static_assert(sizeof(StoredPartial<F.value_size>) == {4 * (problem.value_size + _PARTIAL_STATISTICS)});
-  merge<{threads}, {step}, {warps}>({d.problem()}, {d.parameters.integer(splits)},
-      {d.results()}, (const StoredPartial<F.value_size>*)partials);"""
-    blocks = min(problem.batch, splits) * problem.heads * (1 if problem.options.is_ragged else problem.queries)
-    return Kernel("jbs_merge", ["common/attention/merge.cuh"], body, blocks, threads, d.parameters, d.features)

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from typing import Self
 
-from jax_blockscale.backends.cuda.attention import decode
+from jax_blockscale.backends.cuda.attention import merge
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Heads, Problem
@@ -13,7 +13,6 @@ from jax_blockscale.backends.gpu.kernel import Kernel
 from jax_blockscale.backends.gpu.sizes import ceil_div
 
 HEADS = (Heads(512, 512), Heads(576, 512, is_latent=True))
-_MERGED_AT_ONCE, _MOST_MERGE_GROUPS = 5, 6  # the partials that a group of merge.cuh has in flight, and its groups
 _UNSPLIT_KEYS = 128  # a CTA takes this many keys in about the time that the merge kernel costs
 
 
@@ -42,14 +41,11 @@ class Config(abc.ABC):
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
         """Returns the `earlier` kernels of the call, this config's own, and the merge kernel if the keys are split."""
         d, splits = Declarations(problem, earlier), self.splits
-        arguments = d.parameters.integer(splits), d.results(), decode.declare_partials(d, problem, splits)
+        arguments = d.parameters.integer(splits), d.results(), merge.declare_partials(d, problem, splits)
         grid = f"wide_grid<{self.rows}, {self.keys}, {self.start_steps}>(problem, {', '.join(arguments)})"
         kernels = [*earlier, self.kernel(problem, d, grid, (splits or problem.batch) * self.split_blocks(problem))]
         if splits:
-            # Few threads let all of the merge kernel's CTAs run at once, but a sequence in many splits needs more.
-            groups = min(ceil_div(splits, _MERGED_AT_ONCE * problem.sequences), _MOST_MERGE_GROUPS)
-            threads = groups * problem.value_size // 4
-            kernels.append(decode.merge_kernel(problem, splits, self.keys, self.start_steps, kernels, threads))
+            kernels.append(merge.kernel(problem, splits, self.keys, self.start_steps, gpu, kernels))
         return kernels
 
     def queries(self, problem: Problem) -> int:

@@ -1,0 +1,35 @@
+"""This module plans and writes the kernel of cc/kernels/common/attention/merge.cuh, which joins split-KV partials."""
+
+import jax
+import jax.numpy as jnp
+
+from jax_blockscale.backends.cuda.device import Gpu
+from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
+from jax_blockscale.backends.gpu.kernel import Kernel
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
+
+_PARTIAL_STATISTICS = 4  # the floats that a partial's row max and row sum take, with their padding
+_IN_FLIGHT = 5  # the partials that a group of threads loads at once
+_MOST_GROUPS, _MOST_THREADS = 8, 768
+_SM_THREADS = 1024  # the threads that an SM has the registers for
+
+
+def declare_partials(d: Declarations, problem: Problem, splits: int) -> str:
+    """Declares the partials of so many splits, and returns them as merge.cuh's type. No splits give a null pointer."""
+    if not splits:
+        return "nullptr"
+    shape = 2 * splits, problem.queries * problem.heads, problem.value_size + _PARTIAL_STATISTICS
+    return f"(StoredPartial<F.value_size>*){d.parameters.result(jax.ShapeDtypeStruct(shape, jnp.float32), 'partials')}"
+
+
+def kernel(problem: Problem, splits: int, step: int, warps: int, gpu: Gpu, earlier: list[Kernel]) -> Kernel:
+    """Returns the kernel that joins the partials of the last `earlier` one, whose `SplitKv` has this step and warps."""
+    blocks = min(problem.batch, splits) * problem.heads * (1 if problem.options.is_ragged else problem.queries)
+    # More groups merge a long sequence sooner, but only CTAs of the first wave can prepare while the keys are read.
+    vectors, room = problem.value_size // 4, min(_SM_THREADS * gpu.multiprocessors // blocks, _MOST_THREADS)
+    groups = max(min(ceil_div(splits, _IN_FLIGHT), room // vectors, _MOST_GROUPS), 1)
+    d, threads = Declarations(problem, earlier), round_up(groups * vectors, 32)
+    body = f"""static_assert(sizeof(StoredPartial<F.value_size>) == {4 * (problem.value_size + _PARTIAL_STATISTICS)});
+  merge<{threads}, {step}, {warps}>({d.problem()}, {d.parameters.integer(splits)},
+      {d.results()}, (const StoredPartial<F.value_size>*)partials);"""
+    return Kernel("jbs_merge", ["common/attention/merge.cuh"], body, blocks, threads, d.parameters, d.features)
