@@ -146,6 +146,7 @@ void CheckRows(const Format& format) {
                       1,
                       kLength,
                       kLength,
+                      false,
                       0.1f,
                       0,
                       false,
