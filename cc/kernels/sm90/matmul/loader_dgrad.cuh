@@ -14,7 +14,7 @@ struct DgradLoader {
 
   using Decoder = Decoder_;
   using Tile = typename Decoder::Tile;
-  using Forward = Loader<C, Decoder, kTerms_, Scaling::kNone, Scaling::kRow, false, false>;
+  using Forward = Loader<C, Decoder, kTerms_, Scaling::kNone, Scaling::kRow, false, false, false>;
   static constexpr int kTerms = kTerms_, kMultiplierSets = kHasGroups ? C.block_n_tiles() : 1;
 
   struct Stage {
