@@ -93,6 +93,8 @@ def check_cache(rng, backend, cache, lengths, queries, heads, dtype=jnp.bfloat16
         on("sm90", "mxfp4", 3, 5, {}),
         on("sm90", "fp8_1x128", 2, 8, {"window": 300}),
         on("sm90", "mxfp6", 1, 3, {"head_dim": 300, "value_dim": 280, "page_size": 7}),
+        on("sm90", "mxfp6_e3m2", 1, 16, {"page_size": 5}),
+        on("sm90", "mxint8", 4, 4, {}),
         on("sm90", None, 1, 72, {"page_size": 16}),
         on("sm90", "nvfp4", 9, 8, {"window": 300, "page_size": 64}),
         on("sm90", "mxfp8", 40, 3, {"head_dim": 56, "value_dim": 40}),
@@ -113,10 +115,30 @@ def test_latent_caches_of_other_dtypes(rng, backend, format, dtype, queries):
     check_cache(rng, backend, latent_cache(2, 300, format, dtype=dtype), [300, 41], queries, 4, dtype)
 
 
-@pytest.mark.parametrize(("backend", "heads"), [on("sm90", 2), on("sm90", 18)])
-def test_splits_that_take_many_sequences(rng, backend, heads):
-    lengths = rng.integers(-100, 140, 300).clip(0)
-    check_cache(rng, backend, latent_cache(300, 140, None, head_dim=64, value_dim=32), lengths, 1, heads)
+@pytest.mark.parametrize(
+    ("backend", "format", "heads"), [on("sm90", None, 2), on("sm90", None, 18), on("sm90", "nvfp4", 2)]
+)
+def test_splits_that_take_many_sequences(rng, backend, format, heads):
+    lengths, sizes = rng.integers(-100, 140, 300).clip(0), {} if format else {"head_dim": 64, "value_dim": 32}
+    check_cache(rng, backend, latent_cache(300, 140, format, **sizes), lengths, 1, heads)
+
+
+@pytest.mark.parametrize(("backend", "format"), [on("sm90", None), on("sm90", "mxfp4")])
+def test_sequences_of_about_one_length_have_whole_splits(rng, backend, format):
+    """Each CTA, and each of its warpgroups, takes several tiles."""
+    check_cache(rng, backend, latent_cache(60, 1300, format, page_size=64), rng.integers(1250, 1301, 60), 1, 2)
+
+
+@pytest.mark.parametrize("backend", [on("sm90")])
+def test_extreme_mx_scales_in_a_latent_cache(rng, backend):
+    """The last sequence has both moderate and extreme scales."""
+    magnitudes = 2.0 ** np.array([-100, -50, 66, 100, 0])[:, None, None, None]
+    query, key = rng.standard_normal((5, 1, 16, 576)) / magnitudes, rng.standard_normal((5, 600, 1, 576)) * magnitudes
+    key[-1, 350:360, :, 64:128] *= 2.0**-90
+    query, key = (x.astype(jnp.bfloat16) for x in (query, key))
+    cache = latent_cache(5, 600, "mxfp4").append(key, None)
+    out = cache.attend(query, implementation=backend)
+    Attention.of(query, *as_stored(cache, key, None)).check(out, BFLOAT16)
 
 
 @pytest.mark.parametrize(("backend", "format", "queries"), [on("sm90", "mxfp8", 1), on("sm90", None, 50)])

@@ -56,16 +56,20 @@ def test_no_tokens_sequences_or_pages(implementation, tokens, sequences, pages):
 
 
 @pytest.mark.parametrize(
-    ("format", "sizes"), [(None, {}), ("fp8_128x128", {}), ("nvfp4", {"value_dim": 64, "latent": True})]
+    ("format", "head_dim", "sizes"),
+    [(None, 128, {}), ("fp8_128x128", 128, {}), ("nvfp4", 576, {"value_dim": 512, "latent": True})],
 )
 @pytest.mark.slow_on("reference")
-def test_memory_follows_the_tokens_and_not_the_pool_or_the_table(implementation, format, sizes):
+def test_memory_follows_the_tokens_and_not_the_pool_or_the_table(implementation, format, head_dim, sizes):
+    """A GPU's split-KV partials take up to about 17 MB for latent keys, however small the pool is."""
+
     def step(pool, pages, query, key, value, *indices):
         pool = pool.copy_pages(pages, pages + 7)
         return jbs.ragged_paged_attention(query, key, value, pool, *indices, implementation=implementation)
 
-    skip_without_kernel(implementation, 128, latent=bool(sizes))
-    pool, x = jax.eval_shape(lambda: jbs.KVPool.create(2**16, 16, 2, 128, format, **sizes)), abstract(64, 2, 128)
+    skip_without_kernel(implementation, head_dim, latent=bool(sizes))
+    pool = jax.eval_shape(lambda: jbs.KVPool.create(2**16, 16, 2, head_dim, format, **sizes))
+    x = abstract(64, 2, head_dim)
     pages, *indices = (abstract(*shape, dtype=jnp.int32) for shape in ([4], [32], [32, 2**13], [33]))
     lowered = jax.jit(step, donate_argnums=0).lower(pool, pages, x, x, None if sizes else x, *indices)
     memory = lowered.compile().memory_analysis()

@@ -49,8 +49,15 @@ class SplitKv {
       longest = max(longest, __reduce_max_sync(~0u, cost));
     }
     quota_ = max(ceil_div(total, count), 2 * kWarps);
-    // Sequences that are nearly one split each are not worth cutting.
-    if (batch_ <= count && longest <= quota_ + quota_ / 8) quota_ = least_cost_ = longest;
+    if (batch_ == 0 || batch_ > count) return;
+
+    // Sequences of about one length each get the same whole number of splits, so that no split starts a second one.
+    const int each = min(ceil_div(longest, quota_), count / batch_), steps = max(ceil_div(longest - kWarps, each), 1);
+    if (steps <= quota_ + max(each == 1 ? quota_ / 8 : 0, kWarps)) {
+      quota_ = steps;
+      least_cost_ = each * steps;
+      start_cost_ = 0;
+    }
   }
 
   __forceinline__ void for_each_chunk(int split, auto visit) const {
@@ -59,7 +66,9 @@ class SplitKv {
       const Sequence sequence = problem_.sequence(index);
       const Span all = span_of(sequence);
       const int end = start + cost_of(all);
-      const auto key_at = [&](int cost) { return min(max(cost - start - kWarps, 0) * kStep, all.end - all.start); };
+      const auto key_at = [&](int cost) {
+        return min(max(cost - start - start_cost_, 0) * kStep, all.end - all.start);
+      };
       const KvChunk chunk{
           sequence, {all.start + key_at(0), all.start + key_at(min(end, quota_))}, start >= 0, end <= quota_};
       start = end;
@@ -95,7 +104,9 @@ class SplitKv {
 
   Span span_of(const Sequence& sequence) const { return problem_.span(sequence, 0, problem_.sizes.queries); }
   // Starting a sequence costs one step of every warp, which also gives an empty sequence a split.
-  int cost_of(Span span) const { return max(kWarps + ceil_div(max(span.end - span.start, 0), kStep), least_cost_); }
+  int cost_of(Span span) const {
+    return max(start_cost_ + ceil_div(max(span.end - span.start, 0), kStep), least_cost_);
+  }
 
   int lane_cost(int first) const {
     const int index = first + threadIdx.x % 32;
@@ -104,8 +115,9 @@ class SplitKv {
 
   const Problem<F, Bias>& problem_;
   int batch_;
-  int count_;           // the number of splits
-  int quota_;           // the cost of one split
+  int count_;  // the number of splits
+  int quota_;  // the cost of one split
+  int start_cost_ = kWarps;
   int least_cost_ = 0;  // the least that a sequence counts for
 };
 
