@@ -132,6 +132,19 @@ def test_a_save_during_a_load(tmp_path, monkeypatch, size, moment):
         jbs.load(tmp_path, shardings=save_after(lambda name, shape: None))
 
 
+def test_an_index_that_a_save_removes_during_a_load_is_not_called_malformed(tmp_path, monkeypatch):
+    jbs.save(tmp_path, version(1), max_shard_size=256)
+    read_index = contents.read_index
+
+    def after_a_save(path):
+        jbs.save(tmp_path, version(2))
+        return read_index(path)
+
+    monkeypatch.setattr(contents, "read_index", after_a_save)
+    with pytest.raises(FileNotFoundError, match=INDEX):
+        jbs.load(tmp_path)
+
+
 def test_saves_and_loads_at_once(tmp_path):
     formats = ["mxfp4", "mxfp8"]
     weights = [jbs.quantize(np.ones((2, 32), BF16), format) for format in formats]

@@ -24,8 +24,10 @@ _VARIANT = re.compile(r"\.((b?fp?|int)\d\w*|(non[_-])?ema)(?=\.safetensors$)")
 
 def read_json(path: Path) -> dict[str, Any]:
     """Returns the JSON object in a file, or an empty one if there is no such file."""
-    if not path.exists():
-        return {}
+    return _json_object(path) if path.exists() else {}
+
+
+def _json_object(path: Path) -> dict[str, Any]:
     with about(f"{path} is not valid JSON"):
         contents = json.loads(path.read_bytes())
     if not isinstance(contents, dict):
@@ -62,7 +64,7 @@ def is_index(name: str) -> bool:
 
 def read_index(path: Path) -> dict[str, str]:
     """Returns the name of the file that holds each tensor."""
-    index = read_json(path).get("weight_map")
+    index = _json_object(path).get("weight_map")  # a concurrent save may have removed it, which must be an OSError
     if not isinstance(index, dict) or not index:
         raise ValueError(f"{path} has no weight_map from tensors to files")
     for tensor, file in index.items():
