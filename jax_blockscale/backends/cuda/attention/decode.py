@@ -1,7 +1,6 @@
 """This module plans and writes the split-KV kernels for attention with few queries."""
 
 import dataclasses
-import itertools
 
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.attention import merge
@@ -9,13 +8,13 @@ from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
 from jax_blockscale.backends.gpu.kernel import Kernel
+from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.formats import SPECS
 from jax_blockscale.problems.attention import KVArray
 
 _HEADERS = ["common/attention/decode.cuh"]
 _SM_REGISTERS = 1 << 16
 _UNSPLIT_ROUNDS = 4  # a CTA's warps take this many steps each in about the time that the merge kernel costs
-_LEAST_USE = 0.9  # the fraction of the SMs that the splits must keep busy, over all waves of CTAs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +51,7 @@ def _has_room_for_two_tiles(problem: Problem) -> bool:
 def choose(problem: Problem, gpu: Gpu) -> Config:
     """Chooses the shape from an estimate of a thread's registers, and then enough splits to fill the SMs."""
     size, operands = problem.value_size, problem.operands
-    tiles = 2 if problem.queries * problem.heads // problem.kv_heads > 8 and _has_room_for_two_tiles(problem) else 1
+    tiles = 2 if problem.query_rows > 8 and _has_room_for_two_tiles(problem) else 1
     tile_registers = (problem.head_size * _bits(operands.key) + size * _bits(operands.value)) // 64
     key_tiles = 2 if tile_registers <= 16 else 1
     registers = max(key_tiles * tile_registers + tiles * (size // 4 + 8 * problem.terms) + 48 + 8 * problem.terms, 128)
@@ -61,13 +60,12 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
     if problem.visible_keys(problem.queries) <= _UNSPLIT_ROUNDS * 16 * key_tiles * warps:
         return config
     slots, each = gpu.multiprocessors * config.resident_blocks, split_blocks(problem, config)
-    waves = next(n for n in itertools.count(1) if n * slots // each * each >= _LEAST_USE * n * slots)
-    return dataclasses.replace(config, splits=waves * slots // each)
+    return dataclasses.replace(config, splits=merge.splits_to_fill(slots, each))
 
 
 def split_blocks(problem: Problem, config: Config) -> int:
     """Returns the number of CTAs that work on one split."""
-    return problem.kv_heads * -(-problem.queries * problem.heads // problem.kv_heads // (8 * config.query_tiles))
+    return problem.kv_heads * ceil_div(problem.query_rows, 8 * config.query_tiles)
 
 
 def _bits(kv: KVArray) -> int:

@@ -1,4 +1,6 @@
-"""This module plans and writes the kernel of cc/kernels/common/attention/merge.cuh, which joins split-KV partials."""
+"""This module counts split-KV's splits, and writes the kernel of merge.cuh, which joins their partials."""
+
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,13 @@ _PARTIAL_STATISTICS = 4  # the floats that a partial's row max and row sum take,
 _IN_FLIGHT = 5  # the partials that a group of threads loads at once
 _MOST_GROUPS, _MOST_THREADS = 8, 768
 _SM_THREADS = 1024  # the threads that an SM has the registers for
+_LEAST_USE = 0.9  # the fraction of the SMs that the splits must keep busy, over all waves of CTAs
+
+
+def splits_to_fill(slots: int, split_blocks: int) -> int:
+    """Returns the splits, of so many CTAs each, that nearly fill the fewest waves of `slots` CTAs."""
+    waves = next(n for n in itertools.count(1) if n * slots // split_blocks * split_blocks >= _LEAST_USE * n * slots)
+    return waves * slots // split_blocks
 
 
 def declare_partials(d: Declarations, problem: Problem, splits: int) -> str:

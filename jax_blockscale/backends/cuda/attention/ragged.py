@@ -29,12 +29,11 @@ _STEP_PLAN = "StepPlan{(int*)targets, (Entries*)short_entries, (Entries*)long_en
 
 def operands_of(step: RaggedStep) -> AttentionOperands:
     """Returns a step's arrays as those of a paged cache whose queries are one sequence."""
-    mask = step.mask[None, None] if step.mask is not None and step.mask.size else None
     return AttentionOperands(
         step.query[None],
         step.keys,
         step.values,
-        mask=mask,
+        mask=None if step.mask is None else step.mask[None, None],
         sinks=step.sinks,
         key_lengths=step.key_lengths,
         page_table=step.page_table,

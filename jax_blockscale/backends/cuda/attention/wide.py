@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import itertools
 from typing import Self
 
 from jax_blockscale.backends.cuda.attention import merge
@@ -54,15 +53,14 @@ class Config(abc.ABC):
 
     def split_blocks(self, problem: Problem) -> int:
         """Returns the number of CTAs that work on one split."""
-        return problem.kv_heads * ceil_div(problem.queries * problem.heads // problem.kv_heads, self.rows)
+        return problem.kv_heads * ceil_div(problem.query_rows, self.rows)
 
     def with_splits(self, problem: Problem, gpu: Gpu) -> Self:
         """Returns this shape with enough splits to fill the SMs, unless one sequence's rows do that."""
         slots, each = gpu.multiprocessors * self.resident_blocks, self.split_blocks(problem)
         if each > slots or problem.visible_keys(problem.queries) <= _UNSPLIT_KEYS:
             return self
-        waves = next(n for n in itertools.count(1) if n * slots // each * each >= 0.9 * n * slots)
-        return dataclasses.replace(self, splits=waves * slots // each)
+        return dataclasses.replace(self, splits=merge.splits_to_fill(slots, each))
 
 
 @dataclasses.dataclass(frozen=True)

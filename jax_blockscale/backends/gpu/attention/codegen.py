@@ -191,6 +191,11 @@ class Problem:
     def kv_heads(self) -> int:
         return kv_heads(self.operands, self.options)
 
+    @property
+    def query_rows(self) -> int:
+        """Returns the query rows that share a KV head: a sequence's queries, times the heads in a GQA group."""
+        return self.queries * self.heads // self.kv_heads
+
     def visible_keys(self, queries: int) -> int:
         """Returns the most keys that so many neighbouring queries see between them."""
         return max(min(self.keys, self.options.window_left + self.options.window_right + queries), 1)

@@ -73,7 +73,7 @@ def _mma_types(problem: Problem) -> str:
 
 def choose(problem: Problem, gpu: Gpu) -> wide.Config:
     """Chooses Hopper's kernel for many query rows. It copies plain operands as they are, and has room for one term."""
-    rows = problem.queries * problem.heads // problem.kv_heads
+    rows = problem.query_rows
     if problem.terms > 1 or problem.needs_casts or (rows <= _DECODE_ROWS and not problem.options.is_latent):
         return wide.choose(problem, gpu)
     if rows <= _DECODE_ROWS:
