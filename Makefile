@@ -52,6 +52,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.frozen $(ARGS)
 	$(BIN)/python -m benchmarks.lora $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
+	$(BIN)/python -m benchmarks.first_token $(ARGS)
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 # Checks that need only the package's own extras
@@ -108,7 +109,7 @@ check-install: $(NEWEST)/wheel.built
 # First the newest Flax, on the newest jax that it takes. Then the newest jax, for the tests that lean on its tracing,
 # lowering and sharding. Last the quantizer under XLA's optimisations, which can change how a sum or a product rounds.
 test-newest: $(NEWEST)/wheel.built
-	export $(QUICK_XLA); $(INSTALLED_PYTEST) $(call in_tests,docs/test_examples.py nnx)
+	export $(QUICK_XLA); $(INSTALLED_PYTEST) $(call in_tests,docs/test_examples.py nnx models/test_generation.py models/test_lora.py)
 	$(NEWEST)/bin/pip install --quiet --upgrade --no-deps --target $(NEWEST)/newest-jax jax jaxlib
 	export $(QUICK_XLA) $(NEWEST_JAX); $(INSTALLED_PYTEST) --backend cpu $(call in_tests,$(ON_NEWEST_JAX))
 	export $(QUICK_XLA) $(NEWEST_JAX); $(INSTALLED_PYTEST) --backend host $(call in_tests,ops/epilogue/test_operations.py)

@@ -4,27 +4,31 @@ It writes lora.json and lora.md.
 """
 
 import concurrent.futures
+import contextlib
 import functools
 import os
 import statistics
 import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 # gpt-oss-20b in bfloat16 needs more than the share of an 80 GB card that JAX takes by default.
 os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION="0.9")
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 
 import jax_blockscale as jbs
 from benchmarks.baselines import layers
 from benchmarks.harness import report
 from benchmarks.workloads import model_configs
-from benchmarks.workloads.lora_model import RANK, Model, Operations
+from jax_blockscale import models
 
-BATCH, TOKENS = 2, 2048
+BATCH, TOKENS, RANK = 2, 2048, 16
 TIMED_SECONDS = 1.5
 MAX_GRADIENT_DIFFERENCE = 0.2
 OPTIMIZER = optax.adamw(1e-4)
@@ -33,85 +37,88 @@ XLA_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_aut
 
 
 class Contender(NamedTuple):
-    operations: Operations
     is_packed: bool
+    replaced: tuple[str, ...] = ()  # the operations that are JAX's own, and not this package's
 
 
-JAX = Operations(layers.matmul, layers.attention, layers.moe)
-OURS = Operations(jbs.matmul, jbs.dot_product_attention, jbs.moe)
-MODELS = {"Llama-3-8B": Model(model_configs.LLAMA_3_8B), "gpt-oss-20b": Model(model_configs.GPT_OSS_20B)}
+ALL = ("matmul", "dot_product_attention", "moe")
+MODELS = {
+    "Llama-3-8B": (model_configs.LLAMA_3_8B, "mxfp4"),
+    "gpt-oss-20b": (model_configs.GPT_OSS_20B, model_configs.as_released),
+}
 CONTENDERS = {  # each model's first is its baseline
-    "Llama-3-8B": {"bf16, XLA and cuDNN": Contender(JAX, False), "mxfp4": Contender(OURS, True)},
+    "Llama-3-8B": {"bf16, XLA and cuDNN": Contender(False, ALL), "mxfp4": Contender(True)},
     "gpt-oss-20b": {
-        "bf16, XLA": Contender(JAX, False),
-        "bf16, our attention and `moe`": Contender(JAX._replace(attention=OURS.attention, moe=OURS.moe), False),
-        "mxfp4 experts": Contender(JAX._replace(attention=OURS.attention, moe=OURS.moe), True),
+        "bf16, XLA": Contender(False, ALL),
+        "bf16, our attention and `moe`": Contender(False, ("matmul",)),
+        "mxfp4 experts": Contender(True),
     },
 }
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def start(model: Model, is_packed: bool) -> tuple[Any, Any, jax.Array]:
-    """Returns the arguments of the first `step`."""
-    adapters = model.random_adapters()
-    tokens = jax.random.randint(jax.random.key(0), (BATCH, TOKENS + 1), 0, model.settings["vocab_size"])
-    return (adapters, OPTIMIZER.init(adapters)), model.random_weights(is_packed), tokens
+def packed_model(name: str) -> models.Model:
+    config, format = MODELS[name]
+    model = models.from_config(config, format=format, scale_rule="rceil")  # type: ignore[arg-type]
+    model.add_lora(RANK)
+    # As in GPT-2, the layers start small beside the embedding, so that rounding errors do not grow with depth.
+    model.decoder.embedding.rows[...] *= (2 * config["num_hidden_layers"]) ** 0.5
+    return model
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="state")
-def step(model: Model, operations: Operations, state: Any, weights: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
+def step(graph: Any, state: Any, frozen: Any, tokens: jax.Array) -> tuple[Any, jax.Array]:
+    def loss_of(adapters: Any) -> jax.Array:
+        logits = nnx.merge(graph, adapters, frozen)(tokens[:, :-1], remat=True)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
     adapters, moments = state
-    loss, gradients = jax.value_and_grad(functools.partial(model.loss, operations))(adapters, weights, tokens)
+    loss, gradients = jax.value_and_grad(loss_of)(adapters)
     updates, moments = OPTIMIZER.update(gradients, moments, adapters)
     return (optax.apply_updates(adapters, updates), moments), loss
 
 
-def compiled_start(model: Model, contender: Contender) -> Any:
-    return start.lower(model, contender.is_packed).compile(XLA_OPTIONS)
+def lowered(contender: Contender, graph: Any, state: Any, frozen: Any, tokens: jax.Array) -> Any:
+    """Lowers a step of the same model for every contender, with JAX's operations in the place of some of ours."""
+    jax.clear_caches()  # they hold the blocks as another contender traced them
+    with contextlib.ExitStack() as patches:
+        for operation in contender.replaced:
+            patches.enter_context(mock.patch.object(jbs, operation, getattr(layers, operation)))
+        weights = frozen if contender.is_packed else jax.eval_shape(jbs.dequantize, frozen)
+        return jax.jit(functools.partial(step, graph), donate_argnums=0).lower(state, weights, tokens)
 
 
-def compiled_step(model: Model, contender: Contender) -> Any:
-    return step.lower(model, contender.operations, *start.eval_shape(model, contender.is_packed)).compile(XLA_OPTIONS)
-
-
-def compile_all() -> dict[str, dict[str, list[Any]]]:
-    """Returns the `start` and the `step` of each model's contenders."""
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        jobs = {
-            name: {
-                label: [pool.submit(compile, MODELS[name], contender) for compile in (compiled_start, compiled_step)]
-                for label, contender in contenders.items()
-            }
-            for name, contenders in CONTENDERS.items()
-        }
-    return dict(jax.tree.map(concurrent.futures.Future.result, jobs))
-
-
-def measure(start: Any, step: Any) -> tuple[dict[str, float], np.ndarray]:
+def measure(step: Any, state: Any, frozen: Any, tokens: jax.Array) -> tuple[dict[str, float], np.ndarray]:
     """Returns a contender's figures, and Adam's first moments after one step, which are a multiple of the gradient."""
-    state, weights, tokens = start()
-    state, loss = step(state, weights, tokens)
+    state, loss = step(jax.tree.map(jnp.copy, state), frozen, tokens)
     moments = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(optax.tree.get(state[1], "mu"))])
     times: list[float] = []
     while sum(times) < TIMED_SECONDS:
         began = time.perf_counter()
-        state, _ = jax.block_until_ready(step(state, weights, tokens))
+        state, _ = jax.block_until_ready(step(state, frozen, tokens))
         times.append(time.perf_counter() - began)
     memory = step.memory_analysis()
     figures = {
         "seconds": statistics.median(times),
         "loss": float(loss),
-        "weight_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(weights)),
+        "weight_bytes": sum(leaf.nbytes for leaf in jax.tree.leaves(frozen)),
         "scratch_bytes": memory.temp_size_in_bytes,
         "peak_bytes": memory.argument_size_in_bytes + memory.temp_size_in_bytes,  # the results reuse the arguments
     }
     return figures, moments
 
 
-def cells(name: str, programs: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
-    expected = None
-    for label in CONTENDERS[name]:
-        figures, moments = measure(*programs[label])
+def cells(name: str) -> Iterator[dict[str, Any]]:
+    graph, variables = nnx.split(model := packed_model(name))
+    adapters, frozen = nnx.filter_state(variables, nnx.LoRAParam), nnx.filter_state(variables, nnx.Not(nnx.LoRAParam))
+    state, expected = (adapters, OPTIMIZER.init(adapters)), None
+    tokens = jax.random.randint(jax.random.key(0), (BATCH, TOKENS + 1), 0, model.vocab_size)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        programs = {
+            label: pool.submit(lowered(contender, graph, state, frozen, tokens).compile, XLA_OPTIONS)
+            for label, contender in CONTENDERS[name].items()
+        }
+    plain = jbs.dequantize(frozen)
+    for label, contender in CONTENDERS[name].items():
+        figures, moments = measure(programs[label].result(), state, frozen if contender.is_packed else plain, tokens)
         expected = moments if expected is None else expected
         difference = float(np.linalg.norm(moments - expected) / np.linalg.norm(expected))
         cell = {"model": name, "contender": label, **figures, "gradient_difference": difference}
@@ -148,9 +155,9 @@ def page(results: dict[str, Any]) -> str:
 
 
 def main() -> None:
-    out, programs = report.argument_parser(__doc__).parse_args().out, compile_all()
+    out = report.argument_parser(__doc__).parse_args().out
     results: dict[str, Any] = {"gpu": jax.devices()[0].device_kind, **report.cudnn_versions()}
-    results["cells"] = [cell for name in MODELS for cell in cells(name, programs[name])]
+    results["cells"] = [cell for name in MODELS for cell in cells(name)]
     report.save(out, "lora", results, page(results))
 
 

@@ -1,46 +1,68 @@
-"""Times decoding with the example models, on random weights of the real shapes.
+"""Times prefill and decoding with `jax_blockscale.models`, on random weights of the real shapes.
 
 It writes models.json and models.md.
 """
 
+import concurrent.futures
+import functools
 import itertools
 import os
-import pathlib
 import statistics
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # gpt-oss-120b needs more than the share of a card that JAX takes by default, and in one piece.
 os.environ.update(XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION="0.92")
-sys.path.append(str(pathlib.Path(__file__).parents[1] / "examples"))
 
-import gpt_oss
 import jax
 import jax.numpy as jnp
-import llama
 import numpy as np
-from config import Config
-from decoder import STEPS_PER_CALL, Decoder
-from weights import Weights
+from flax import nnx
 
 import jax_blockscale as jbs
 from benchmarks.harness import report
 from benchmarks.workloads import model_configs
-from jax_blockscale.nnx import quantize_model
+from jax_blockscale import models
+from jax_blockscale.models import generation
+from jax_blockscale.models.buckets import Buckets
+from jax_blockscale.models.layers.attention import Step
+from jax_blockscale.models.layers.experts import MixtureOfExperts
+from jax_blockscale.models.sampling import Sampler
 
-CONTEXT, ROUNDS, STEPS, UNTIMED = 1024, 5, 8 * STEPS_PER_CALL, 2 * STEPS_PER_CALL
-ALL_STEPS = ROUNDS * (UNTIMED + STEPS) + STEPS_PER_CALL
-Contender = tuple[Decoder, str | None]  # a model, and the format of its cache
+BATCHES, CONTEXT, ROUNDS = (1, 16, 64), 1024, 5
+STEPS, UNTIMED = 8 * generation.STEPS_PER_CALL, 2 * generation.STEPS_PER_CALL
+ALL_STEPS = ROUNDS * (UNTIMED + STEPS) + generation.STEPS_PER_CALL
+State = tuple[jax.Array, list[jbs.KVCache]]  # each sequence's last token, and the caches
+
+_append = jax.jit(jbs.KVCache.append, donate_argnums=0)
 
 
-def start(model: Decoder, batch: int, cache_format: str | None) -> tuple[jax.Array, list[jbs.KVCache]]:
+def empty_caches(model: models.Model, batch: int) -> list[jbs.KVCache]:
+    buckets = Buckets.of(batch, CONTEXT, CONTEXT + ALL_STEPS)
+    return model.decoder.empty_caches(batch, buckets.capacity, buckets.longest_chunk, model.cache_format)
+
+
+def start(model: models.Model, batch: int) -> State:
     """Returns a different token for each sequence, and caches that hold a context of random keys and values."""
-    config, append = model.config, jax.jit(jbs.KVCache.append, donate_argnums=0)
-    rows = jax.random.normal(jax.random.key(0), (2, batch, CONTEXT, config.kv_heads, config.head_size), jnp.bfloat16)
-    caches = model.empty_caches(batch, CONTEXT, ALL_STEPS, cache_format)
-    return jnp.arange(batch)[:, None], [append(cache, *rows) for cache in caches]
+    caches = empty_caches(model, batch)
+    rows = jax.random.normal(
+        jax.random.key(0), (2, batch, CONTEXT, caches[0].kv_heads, caches[0].head_dim), jnp.bfloat16
+    )
+    return jnp.arange(batch), [_append(cache, *rows) for cache in caches]
+
+
+def decoded(model: models.Model, state: State, steps: int) -> Iterator[np.ndarray]:
+    leaves, structure = jax.tree.flatten(model.decoder)
+    return itertools.islice(generation.decode(structure, leaves, Sampler(), *state, 1 + steps), 1, None)
+
+
+def prefill_seconds(model: models.Model, batch: int) -> float:
+    """Returns the time from a call of `generate` with prompts of `CONTEXT` tokens to its first tokens."""
+    prompts = np.random.default_rng(0).integers(0, model.vocab_size, (batch, CONTEXT))
+    began = time.perf_counter()
+    model.generate(prompts, max_tokens=1)
+    return time.perf_counter() - began
 
 
 def step_seconds(stream: Iterator[np.ndarray]) -> float:
@@ -49,61 +71,77 @@ def step_seconds(stream: Iterator[np.ndarray]) -> float:
     return (times[-1] - times[UNTIMED - 1]) / STEPS
 
 
-def step_bytes(model: Decoder, tokens: jax.Array, caches: list[jbs.KVCache]) -> float:
+def step_bytes(model: models.Model, tokens: jax.Array, caches: list[jbs.KVCache]) -> float:
     """Returns the bytes that a step must read: the weights, less unchosen experts, and the visible keys and values."""
-    total, hidden = float(model.layer_bytes + model.head.kernel.nbytes), model.embedding[tokens].astype(jnp.float32)
-    for block, cache in zip(model.blocks, caches, strict=True):
+    decoder = model.decoder
+    total, x = float(_nbytes((decoder.blocks, decoder.head))), decoder.embedding.lookup(tokens[:, None])
+    for block, cache in zip(decoder.blocks, caches, strict=True):
         total += cache.nbytes * (cache.window or CONTEXT + ALL_STEPS // 2) / cache.capacity
-        positions = cache.lengths[:, None]
-        if isinstance(mlp := block.mlp, gpt_oss.MixtureOfExperts):
-            unused = 1 - len(np.unique(_chosen_experts(block, hidden, positions, cache))) / mlp.experts.num_experts
-            total -= unused * sum(leaf.nbytes for leaf in jax.tree.leaves(mlp.experts))
-        hidden, _ = block(hidden, positions, cache)
-    if not np.isfinite(hidden).all():
-        raise SystemExit("a model's activations are not finite")
+        if isinstance(block.mlp, MixtureOfExperts):
+            x, chosen = _with_chosen_experts(block, x, cache)
+            total -= (1 - len(np.unique(chosen)) / len(block.mlp.experts.down.get_value())) * _nbytes(block.mlp.experts)
     return total
 
 
+def _nbytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
 @jax.jit
-def _chosen_experts(block: Any, hidden: jax.Array, positions: jax.Array, cache: jbs.KVCache) -> jax.Array:
-    hidden, _ = block.attention(block.attention_norm(hidden), hidden, positions, cache)
-    return block.mlp.route(block.mlp_norm(hidden))[0]
+def _with_chosen_experts(block: Any, x: jax.Array, cache: jbs.KVCache) -> tuple[jax.Array, jax.Array]:
+    step = Step(cache.lengths[:, None], None)
+    attended, _ = block.attention(block.attention_norm(x), step, cache, lambda y: x + y)
+    return block(x, step, cache)[0], block.mlp.router(block.mlp_norm(attended))[0]
 
 
-def measure(name: str, batch: int, contenders: dict[str, Contender]) -> Iterator[dict[str, Any]]:
-    streams, sizes = {}, {}
-    for label, (model, cache_format) in contenders.items():
-        state = start(model, batch, cache_format)
-        sizes[label], streams[label] = step_bytes(model, *state), model.decode(*state)
-    rounds = [{label: step_seconds(stream) for label, stream in streams.items()} for _ in range(ROUNDS)]
-    for label in contenders:
-        seconds = statistics.median(each[label] for each in rounds)
+def warm_up(model: models.Model, batch: int) -> None:
+    """Compiles prefill and decoding. It stops at the second token."""
+    prompts = np.zeros((batch, CONTEXT), int)
+    model.generate(prompts, max_tokens=2)
+
+
+def measure(name: str, batch: int, contenders: dict[str, models.Model]) -> Iterator[dict[str, Any]]:
+    def medians(seconds: Callable[[str], float], rounds: int) -> dict[str, float]:
+        times = [{label: seconds(label) for label in contenders} for _ in range(rounds)]
+        return {label: statistics.median(each[label] for each in times) for label in contenders}
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(functools.partial(warm_up, batch=batch), contenders.values()))
+    prefill = medians(lambda label: prefill_seconds(contenders[label], batch), 1 if batch > 16 else 3)
+    states = {label: start(model, batch) for label, model in contenders.items()}
+    sizes = {label: step_bytes(model, *states[label]) for label, model in contenders.items()}
+    streams = {label: decoded(model, states.pop(label), ALL_STEPS) for label, model in contenders.items()}
+    for label, seconds in medians(lambda label: step_seconds(streams[label]), ROUNDS).items():
+        if next(streams[label]).min() < 0:
+            raise SystemExit("a model's logits are not finite")
         cell = {"model": name, "batch": batch, "contender": label, "seconds": seconds, "bytes": sizes[label]}
-        print(cell, flush=True)
+        print(cell := cell | {"prefill_seconds": prefill[label]}, flush=True)
         yield cell
 
 
 def gpt_oss_results() -> dict[str, Any]:
-    def cells(label: str, model: Decoder) -> list[dict[str, Any]]:
-        return [cell for batch in (1, 32) for cell in measure("gpt-oss-120b", batch, {label: (model, "mxfp8")})]
+    def cells(label: str, format: Callable[[str, Any], str | None]) -> list[dict[str, Any]]:
+        model = models.from_config(model_configs.GPT_OSS_120B, format=format, cache_format="mxfp8", scale_rule="rceil")
+        return [cell for batch in BATCHES for cell in measure("gpt-oss-120b", batch, {label: model})]
 
-    settings = model_configs.GPT_OSS_120B
-    model = Decoder(Config.of(settings), Weights(model_configs.random_checkpoint(settings)), gpt_oss.MixtureOfExperts)
-    released, peak = cells("as released", model), jax.devices()[0].memory_stats()["peak_bytes_in_use"]
-    model = quantize_model(model, "mxfp8", filter=lambda path, _: "router" not in path)
-    return {"peak_bytes": peak, "cells": released + cells("attention and head in mxfp8", model)}
+    def all_packed(name: str, weight: Any) -> str | None:
+        return "mxfp8" if "self_attn" in name or "lm_head" in name else model_configs.as_released(name, weight)
+
+    released, peak = (
+        cells("as released", model_configs.as_released),
+        jax.devices()[0].memory_stats()["peak_bytes_in_use"],
+    )
+    return {"peak_bytes": peak, "cells": released + cells("attention and head in mxfp8", all_packed)}
 
 
 def llama_cells() -> Iterator[dict[str, Any]]:
-    config, tensors = Config.of(model_configs.LLAMA_3_8B), model_configs.random_checkpoint(model_configs.LLAMA_3_8B)
-    packed, plain = (Decoder(config, Weights(dict(tensors), format), llama.MLP) for format in ("mxfp4", None))
-    contenders: dict[str, Contender] = {
-        "bf16": (plain, None),
-        "mxfp4": (packed, None),
-        "mxfp4, mxfp8 cache": (packed, "mxfp8"),
-    }
-    for batch in (1, 16):
-        yield from measure("Llama-3-8B", batch, contenders)
+    plain, packed = (models.from_config(model_configs.LLAMA_3_8B, format=format) for format in (None, "mxfp4"))
+    with_packed_cache = nnx.clone(packed)
+    with_packed_cache.cache_format = jbs.Format.MXFP8
+    for batch in BATCHES:
+        yield from measure(
+            "Llama-3-8B", batch, {"bf16": plain, "mxfp4": packed, "mxfp4, mxfp8 cache": with_packed_cache}
+        )
 
 
 def read_bandwidth() -> float:
@@ -119,24 +157,25 @@ def page(results: dict[str, Any]) -> str:
     def row(cell: dict[str, Any]) -> list[str]:
         rate, limit = cell["batch"] / cell["seconds"], cell["batch"] * results["bandwidth"] / cell["bytes"]
         baseline = baselines.get((cell["model"], cell["batch"]))
+        prefill = f"{cell['batch'] * CONTEXT / cell['prefill_seconds']:.0f}"
         figures = f"{cell['seconds'] * 1e3:.2f}", f"{rate:.0f}", f"{limit:.0f} ({rate / limit:.0%})"
         speedup = f"**{baseline / cell['seconds']:.2f}**" if baseline else ""
-        return [f"{cell['model']}, {cell['contender']}", str(cell["batch"]), *figures, speedup]
+        return [f"{cell['model']}, {cell['contender']}", str(cell["batch"]), prefill, *figures, speedup]
 
     cells = results["cells"]
     baselines = {(cell["model"], cell["batch"]): cell["seconds"] for cell in cells if cell["contender"] == "bf16"}
-    head = ["model, weights", "batch", "ms a step", "tokens a second", "the limit (share)", "over bf16"]
+    decoding = "decoding: ms a step", "tokens a second", "the limit (share)", "over bf16"
     return f"""\
-# Decoding whole models
+# Whole models
 
 {results["gpu"]}, jax {results["jax"]}. Written by `python -m benchmarks.models`; see
 [the method](README.md#models).
 
-{report.table(head, map(row, cells))}
+{report.table(["model, weights", "batch", "prefill: tokens a second", *decoding], map(row, cells))}
 
 The limit is what a step must read, at the {results["bandwidth"] / 1e12:.2f} TB/s that a reduction reaches on this card.
-gpt-oss-120b as released took at most {results["peak_bytes"] / 1e9:.1f} GB, from loading to decoding at batch 32.
-Its cache is mxfp8.
+gpt-oss-120b as released took at most {results["peak_bytes"] / 1e9:.1f} GB, from drawing its weights to decoding
+at batch {BATCHES[-1]}. Its cache is mxfp8.
 """
 
 

@@ -5,10 +5,11 @@ import functools
 import pathlib
 
 import demo
-import llama
+import lora
 import numpy as np
 
 import jax_blockscale as jbs
+from jax_blockscale import models
 
 TOKENS = pathlib.Path(__file__).parents[1] / "tests/fixtures/smollm2_tokens.npy"
 # Each pair is the format of the activations, and that of the weights.
@@ -24,15 +25,16 @@ PAIRS = (
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    load, tokens = functools.partial(llama.load, demo.DEFAULT_MODEL), np.load(TOKENS)
+    load, tokens = functools.partial(models.load, demo.DEFAULT_MODEL), np.load(TOKENS)
     for input_format, format in (*((None, format) for format in (None, *jbs.Format)), *PAIRS):
         perplexity = load(format=format, input_format=input_format).perplexity(tokens)
         print(f"{input_format or 'bfloat16':<10} x {format or 'bfloat16':<12} {perplexity:.2f}", flush=True)
     model = load()
     for format in jbs.Format:
-        print(f"{'cache':<12} {format:<12} {model.perplexity(tokens, format):.2f}", flush=True)
-    model.set_attributes(compute="fp8")
-    print(f"{'compute':<12} {'fp8':<12} {model.perplexity(tokens):.2f}")
+        model.cache_format = format
+        print(f"{'cache':<12} {format:<12} {model.perplexity(tokens):.2f}", flush=True)
+    model.set_attributes(compute="fp8")  # which only attention without a cache has
+    print(f"{'compute':<12} {'fp8':<12} {np.exp(np.mean([lora.loss(model, row[None]) for row in tokens])):.2f}")
 
 
 if __name__ == "__main__":

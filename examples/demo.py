@@ -2,63 +2,68 @@
 
 import argparse
 import collections
-import functools
 import sys
 import time
+from pydoc_data.topics import topics
 
-import gpt_oss
 import jax
 import jax.numpy as jnp
-import llama
-import text
-from config import Config, file_of
-from decoder import STEPS_PER_CALL, Decoder
+import numpy as np
+from flax import nnx
 from rich.console import Console
 from rich.live import Live
-from rich.progress import track
 from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
-from tokenizers import Tokenizer
-from weights import Weights
 
 import jax_blockscale as jbs
+from jax_blockscale import models
+from jax_blockscale.nnx import QuantizedParam
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SEQUENCE_LENGTH = 512
-MLPS = dict.fromkeys(llama.MODEL_TYPES, llama.MLP) | dict.fromkeys(gpt_oss.MODEL_TYPES, gpt_oss.MixtureOfExperts)
 
 console = Console(markup=False, highlight=False)
 
 
-def load(source: str, format: str) -> dict[str, Decoder]:
+def load(source: str, format: str) -> dict[str, models.Model]:
     """Returns models by their formats: a quantized checkpoint as it is, or a plain one before and after quantizing."""
-    config, tensors = Config.read(source, tuple(MLPS)), jbs.load(source)
-    if found := {tensor.format for tensor in tensors.values() if isinstance(tensor, jbs.QuantizedArray)}:
-        return {", ".join(sorted(found)): Decoder(config, Weights(tensors), MLPS[config.model_type])}
-    with console.status("Quantizing"):
-        forms = {"bfloat16": Weights(dict(tensors)), format: Weights(tensors, format)}
-        return {name: Decoder(config, weights, MLPS[config.model_type]) for name, weights in forms.items()}
+    stored = models.load(source, progress=False)
+    if found := {each.get_value().format for _, each in nnx.to_flat_state(nnx.state(stored, QuantizedParam))}:
+        return {", ".join(sorted(found)): stored}
+    return {"bfloat16": stored, format: models.load(source, format=format, progress=False)}
 
 
-def show_generation(model: Decoder, tokenizer: Tokenizer, prompt: str, limit: int) -> None:
+def help_pages(model: models.Model, length: int) -> np.ndarray:
+    """Returns `[sequences, length]` tokens of Python's own help, which is English that needs no download."""
+    ids = model.encode("\n".join(topics[name] for name in sorted(topics)))
+    return np.reshape(ids[: len(ids) // length * length], (-1, length))
+
+
+def layer_bytes(model: models.Model) -> int:
+    """Returns the size of the blocks' matrices."""
+    weights = (variable.get_value() for _, variable in nnx.to_flat_state(nnx.state(model.decoder.blocks)))
+    return sum(weight.nbytes for weight in weights if weight.ndim > 1)
+
+
+def show_generation(model: models.Model, prompt: str, limit: int) -> None:
     console.print(f"\n> {prompt}", style="bold")
-    tokens, times = [], []
+    ids = model.encode([{"role": "user", "content": prompt}] if model.chat_template else prompt)
+    tokens = []
     with Live(Spinner("dots", "Compiling"), console=console) as live:
-        for token in model.generate(text.chat_prompt(tokenizer, prompt), limit):
+        for token in model.stream(ids, max_tokens=limit):
             tokens.append(token)
-            times.append(time.perf_counter())
-            live.update(Text(tokenizer.decode(tokens) + "\n"))
-    # The rate is timed between the ends of calls. It leaves out the first call, which includes compiling.
-    if len(ends := times[::STEPS_PER_CALL]) > 2:
-        rate = (len(ends) - 2) * STEPS_PER_CALL / (ends[-1] - ends[1])
-        console.print(f"{len(tokens)} tokens, {rate:.0f} a second\n", style="dim")
+            live.update(Text(model.decode(tokens) + "\n"))
+    began = time.perf_counter()
+    model.generate(ids, max_tokens=limit)  # the same again, with nothing to compile
+    console.print(f"{len(tokens)} tokens, {len(tokens) / (time.perf_counter() - began):.0f} a second\n", style="dim")
 
 
-def kernels_in_use(model: Decoder) -> str:
-    reports = jbs.explain(model.blocks[0], jnp.zeros((1, 1, model.head.in_features)), jnp.zeros((1, 1), int), None)
-    counts = collections.Counter(report.implementation for report in reports if report.op in ("matmul", "ragged_dot"))
-    return ", ".join(f"{name} ({count * len(model.blocks)} matmuls a token)" for name, count in counts.items())
+def kernels_in_use(model: models.Model) -> str:
+    reports = jbs.explain(lambda model: model([[0]]), model)
+    packed = (each for each in reports if each.op in ("matmul", "ragged_dot") and each.config.get("prepared"))
+    counts = collections.Counter(report.implementation for report in packed)
+    return ", ".join(f"{name} ({count} matmuls a token)" for name, count in counts.items())
 
 
 def show_summary(sizes: dict[str, int], quality: list[str], kernel: str) -> None:
@@ -70,15 +75,13 @@ def show_summary(sizes: dict[str, int], quality: list[str], kernel: str) -> None
     console.print(f"Kernel: {kernel} on {jax.devices()[0].device_kind}")
 
 
-def run_models(models: dict[str, Decoder], tokenizer: Tokenizer, arguments: argparse.Namespace) -> None:
-    *_, packed = models.values()
-    show_generation(packed, tokenizer, arguments.prompt, arguments.tokens)
-    sequences = list(text.help_pages(tokenizer, SEQUENCE_LENGTH)[: arguments.sequences])
-    progress = functools.partial(track, sequences, console=console, transient=True)
-    quality = [
-        f"{model.perplexity(progress(description=f'Perplexity in {name}')):.2f}" for name, model in models.items()
-    ]
-    sizes = {name: model.layer_bytes for name, model in models.items()}
+def run_models(by_format: dict[str, models.Model], arguments: argparse.Namespace) -> None:
+    *_, packed = by_format.values()
+    show_generation(packed, arguments.prompt, arguments.tokens)
+    sequences = help_pages(packed, min(SEQUENCE_LENGTH, packed.context))[: arguments.sequences]
+    with console.status("Measuring perplexity"):
+        quality = [f"{model.perplexity(sequences):.2f}" for model in by_format.values()]
+    sizes = {name: layer_bytes(model) for name, model in by_format.items()}
     show_summary(sizes, ["Perplexity", *quality], kernels_in_use(packed))
 
 
@@ -101,7 +104,7 @@ def positive(argument: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help=f"a folder or hub id, of {', '.join(MLPS)}")
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL, help="a folder or a hub id")
     parser.add_argument(
         "--format",
         type=jbs.Format,
@@ -116,20 +119,15 @@ def main() -> None:
     parser.add_argument("--sequences", type=positive, default=8, help=help)
     arguments = parser.parse_args()
 
-    source = arguments.model
     try:
-        file_of(source, "config.json")
-    except Exception as error:  # the hub client raises its HTTP library's errors as well as its own
-        reason = f"Could not download {source} ({type(error).__name__})"
-        if source != DEFAULT_MODEL:
-            sys.exit(f"{reason}, and it is not a folder.")
-        console.print(f"{reason}: is there a network? Running a small built-in example instead.\n")
-        return run_built_in(arguments.format)
-    try:
-        models, tokenizer = load(source, arguments.format), text.tokenizer_of(source)
-    except (OSError, KeyError, ValueError) as error:
-        sys.exit(f"Could not load {source}: {error!r}")
-    return run_models(models, tokenizer, arguments)
+        with console.status("Loading"):
+            by_format = load(arguments.model, arguments.format)
+        run_models(by_format, arguments)
+    except (OSError, ValueError) as error:
+        if arguments.model != DEFAULT_MODEL or not isinstance(error, OSError):
+            sys.exit(f"Could not run {arguments.model}: {error}")
+        console.print(f"Could not download {DEFAULT_MODEL}: is there a network? Running a small example instead.\n")
+        run_built_in(arguments.format)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ The model knows nothing of formats: `quantize_params` finds its weights, and `in
 
 import argparse
 import functools
+import json
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -12,29 +13,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from config import Config
 
 import jax_blockscale as jbs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = pathlib.Path(__file__).parents[1] / "tests/fixtures/smollm2_tokens.npy"
 
+Config = dict[str, Any]
 Params = dict[str, Any]
 
 
 def load(source: str | pathlib.Path) -> tuple[Config, Params]:
-    """Returns a checkpoint's settings and its parameters, with the layers stacked."""
-    config = Config.read(source, ("llama",))
-    tensors: Params = jbs.load(source)
+    """Returns SmolLM2's settings and its parameters, with the layers stacked."""
+    tensors: Any = jbs.Checkpoint(source)
+    config = json.loads((tensors.folder / "config.json").read_bytes())
+    count, width, size = config["num_hidden_layers"], config["hidden_size"], _head_size(config)
 
     def stack(name: str) -> jax.Array:
-        return jnp.stack([tensors.pop(f"model.layers.{i}.{name}.weight").T for i in range(len(config.windows))])
+        return jnp.stack([tensors[f"model.layers.{i}.{name}.weight"].T for i in range(count)])
 
     layers = {"attention_norm": stack("input_layernorm"), "mlp_norm": stack("post_attention_layernorm")}
     layers |= {name: stack(f"mlp.{name}_proj") for name in ("gate", "up", "down")}
-    count, width = layers["mlp_norm"].shape
-    layers |= {name: stack(f"self_attn.{name}_proj").reshape(count, width, -1, config.head_size) for name in "qkv"}
-    layers["out"] = stack("self_attn.o_proj").reshape(count, -1, config.head_size, width)
+    layers |= {name: stack(f"self_attn.{name}_proj").reshape(count, width, -1, size) for name in "qkv"}
+    layers["out"] = stack("self_attn.o_proj").reshape(count, -1, size, width)
     return config, {
         "embedding": tensors["model.embed_tokens.weight"],
         "layers": layers,
@@ -42,9 +43,14 @@ def load(source: str | pathlib.Path) -> tuple[Config, Params]:
     }
 
 
+def _head_size(config: Config) -> int:
+    return int(config["hidden_size"] // config["num_attention_heads"])
+
+
 def model(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
     """Returns the logits for one sequence of tokens."""
-    angles = jnp.outer(jnp.arange(len(tokens)), jnp.array(config.rope.frequencies))[:, None]
+    frequencies = config["rope_theta"] ** -np.linspace(0, 1, _head_size(config) // 2, endpoint=False)
+    angles = jnp.outer(jnp.arange(len(tokens)), frequencies)[:, None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
 
     def rotate(x: jax.Array) -> jax.Array:
@@ -52,7 +58,7 @@ def model(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
     def norm(x: jax.Array, gain: jax.Array) -> jax.Array:
-        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + config.norm_epsilon) * gain[None]
+        return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + config["rms_norm_eps"]) * gain[None]
 
     def layer(x: jax.Array, w: Params) -> tuple[jax.Array, None]:
         h = norm(x, w["attention_norm"])

@@ -1,8 +1,9 @@
 """This package runs matmul, experts and attention on block-scaled arrays in JAX, without expanding them.
 
 The formats include MXFP4, NVFP4, MXFP8 and block FP8. The names below are the public API, with the Flax layers in
-`jax_blockscale.nnx` and `jax_blockscale.linen`. Those two need Flax, so they are imported on demand:
-`from jax_blockscale import nnx`. Every other submodule is private. Start reading at ops/matmul/api.py.
+`jax_blockscale.nnx` and `jax_blockscale.linen`, and whole models in `jax_blockscale.models`. Those three need Flax, so
+they are imported on demand: `from jax_blockscale import nnx`. Every other submodule is private. Start reading at
+ops/matmul/api.py.
 
     formats.py, array/     the table of formats; `QuantizedArray` and its layouts
     problems/              the data types that operations, the reference and back ends share
@@ -12,8 +13,9 @@ The formats include MXFP4, NVFP4, MXFP8 and block FP8. The names below are the p
     backends/              planning, compiling and launching the CPU and GPU kernels
     ops/                   the public operations: argument checks, primitives and derivatives
     transforms/            `intercept` and `quantize_params`, which run any traced model on packed weights
-    checkpoints/           `load` and `save`
+    checkpoints/           `load`, `save` and `Checkpoint`
     nnx/, linen/           the Flax layers
+    models/                language models on the public API, from a checkpoint to text
     cli/, selftest/        the `jax-blockscale` command, and the checks that it runs
 """
 
@@ -22,6 +24,7 @@ from jax_blockscale.array.from_packed import from_packed
 from jax_blockscale.array.join import concatenate, interleave, stack
 from jax_blockscale.array.pad import pad
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.checkpoints.checkpoint import Checkpoint
 from jax_blockscale.checkpoints.load import load
 from jax_blockscale.checkpoints.save import save
 from jax_blockscale.export import export_checks
@@ -51,6 +54,7 @@ from jax_blockscale.transforms.intercept import intercept
 from jax_blockscale.transforms.quantize_params import quantize_params
 
 __all__ = [
+    "Checkpoint",
     "Format",
     "KVCache",
     "KVPool",

@@ -1,6 +1,7 @@
 """Defines a transformer's operations as JAX users write them, under the signatures of this package's."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,19 @@ from jax import lax
 ElementWise = Callable[[jax.Array], jax.Array]
 
 
-def matmul(x: jax.Array, w: jax.Array, *, bias: jax.Array | None, epilogue: ElementWise) -> jax.Array:
-    return epilogue(x @ w if bias is None else x @ w + bias)
+def matmul(
+    x: jax.Array,
+    w: jax.Array,
+    *,
+    bias: jax.Array | None = None,
+    epilogue: ElementWise = lambda y: y,
+    out_dtype: Any = None,
+    **unused: None,
+) -> jax.Array:
+    return epilogue(x @ w if bias is None else x @ w + bias).astype(out_dtype or x.dtype)
 
 
-def attention(
+def dot_product_attention(
     query: jax.Array,
     key: jax.Array,
     value: jax.Array,
@@ -21,6 +30,7 @@ def attention(
     is_causal: bool,
     local_window_size: tuple[int, int] | None,
     sinks: jax.Array | None,
+    **unused: None,
 ) -> jax.Array:
     """Runs on cuDNN, or on XLA if there are sinks, which `jax.nn.dot_product_attention` does not take."""
     if sinks is None:
@@ -47,6 +57,7 @@ def moe(
     activation: ElementWise,
     gate_up_bias: jax.Array,
     down_bias: jax.Array,
+    **unused: None,
 ) -> jax.Array:
     ids = expert_ids.ravel()
     order, sizes = jnp.argsort(ids), jnp.bincount(ids, length=len(down))

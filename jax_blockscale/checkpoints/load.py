@@ -65,7 +65,7 @@ def load(
         for name, entry in entries.items():
             with about(name):
                 # Waiting frees this tensor's host memory before the next is read.
-                tensors[name] = jax.block_until_ready(jax.tree.map(_put, entry.read(), placements[name]))
+                tensors[name] = jax.block_until_ready(jax.tree.map(put, entry.read(), placements[name]))
             advance(entry.nbytes)
     return tensors
 
@@ -97,7 +97,8 @@ def _leaf_shardings(type: Any, sharding: Sharding | None) -> Any:
     return shardings
 
 
-def _put(array: np.ndarray, sharding: Sharding | None) -> jax.Array:
+def put(array: np.ndarray, sharding: Sharding | None = None) -> jax.Array:
+    """Moves one leaf of a tensor from the host to its shards, or else to the default device."""
     array = _with_canonical_dtype(array)
     if sharding is None:
         return jax.device_put(array)

@@ -1,4 +1,4 @@
-"""Implements `save`, and the `write` that it shares with the `quantize` command."""
+"""Implements `save`, and the `write` that it shares with `Checkpoint` and the `quantize` command."""
 
 import logging
 import math
@@ -49,8 +49,7 @@ def save(
     ...     sorted(os.listdir(folder))
     ['config.json', 'model.safetensors']
     """
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"folder must be a path, not {type(folder).__name__}")
+    path = folder_path(folder)
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must be a mapping from names to arrays, not {type(tensors).__name__}")
     limit = None if max_shard_size is None else shards.size_in_bytes(max_shard_size)
@@ -59,9 +58,15 @@ def save(
         if not isinstance(name, str):
             raise TypeError(f"the names in tensors must be strings, not {name!r}")
         with about(name):
-            entries[name], scales[name] = _entry(value)
-    if not write(Path(folder).expanduser(), entries, max_shard_size=limit, progress=progress).is_private:
+            entries[name], scales[name] = entry_of(value)
+    if not write(path, entries, max_shard_size=limit, progress=progress).is_private:
         _warn_of_unshared({name: scales[name] for name, q in tensors.items() if getattr(q, "format", "") == "nvfp4"})
+
+
+def folder_path(folder: str | os.PathLike[str]) -> Path:
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder must be a path, not {type(folder).__name__}")
+    return Path(folder).expanduser()
 
 
 def write(
@@ -107,7 +112,7 @@ def write(
     return description
 
 
-def _entry(value: Any) -> tuple[Entry, int | None]:
+def entry_of(value: Any) -> tuple[Entry, int | None]:
     """Returns a value's entry and, if all its rows have one scale, the bits of that scale."""
     if not isinstance(value, QuantizedArray | jax.Array | np.ndarray | np.generic):
         raise TypeError(f"it must be an array or a QuantizedArray, not {type(value).__name__}")

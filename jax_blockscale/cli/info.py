@@ -16,6 +16,7 @@ from jax_blockscale.cli.text import print_table
 _EXTRAS = {
     "checkpoints": ("hub ids, GGUF files and progress bars", ("gguf", "huggingface_hub", "rich")),
     "flax": ("the Flax layers", ("flax",)),
+    "models": ("generate, eval and jax_blockscale.models", ("jinja2", "tokenizers", "webencodings")),
 }
 
 

@@ -14,17 +14,17 @@ import numpy as np
 
 from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.checkpoints.contents import contents, weight_files
+from jax_blockscale.checkpoints.checkpoint import check_is_elsewhere, with_replaced, write_copy
+from jax_blockscale.checkpoints.contents import contents
 from jax_blockscale.checkpoints.files import companions
 from jax_blockscale.checkpoints.files.folder import CONFIG, folder_of, names_in, read_json
 from jax_blockscale.checkpoints.files.hub import Source
-from jax_blockscale.checkpoints.layouts import activations, layers
+from jax_blockscale.checkpoints.layouts import layers
 from jax_blockscale.checkpoints.layouts.conventions import Model
 from jax_blockscale.checkpoints.layouts.entries import Entry
-from jax_blockscale.checkpoints.save import write
 from jax_blockscale.cli import text
 from jax_blockscale.cli.selection import Selection, select, with_types
-from jax_blockscale.formats import Format
+from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.ops.quantize.api import dequantize, quantize
 
 
@@ -57,34 +57,22 @@ def run(
     if not overwrite and names_in(destination, "*"):
         raise FileExistsError(f"{destination} is not empty; give another folder, or --overwrite")
     path = Source(source, revision, subfolder).local_path(companions.is_companion)
-    folder, (weights, _) = folder_of(path), weight_files(path)
-    # The source may be made of links to the files that would be replaced.
-    if destination.resolve() in {folder.resolve(), *(each.resolve().parent for each in weights)}:
-        raise ValueError(f"{destination} holds the source; give another folder")
-    model = Model(contents(path), read_json(folder / CONFIG))
+    check_is_elsewhere(path, destination)
+    model = Model(contents(path), read_json(folder_of(path) / CONFIG))
     selection = select(model, format, include, exclude)
-    quantizer = _Quantizer(model.entries, selection, scale_rule)
+    quantizer = _Quantizer(model.entries, selection, scale_rule or SPECS[format].scale.best_rule)
 
-    after = {
-        name: entry._replace(read=functools.partial(quantizer.read, name)) if name in selection.chosen else entry
-        for name, entry in with_types(selection.chosen, model).entries.items()
-        if not any(weight in selection.chosen for weight in activations.weight_of(name))
-    }
-    write(
-        destination,
-        after,
-        config=model.config,
-        companions=companions.find(path, weights, destination),
-        is_private=selection.is_private,
-        max_shard_size=max_shard_size,
-    )
-    _report(model.entries, after, selection, quantizer.errors, format)
+    typed = with_types(selection.chosen, model).entries
+    quantized = {name: typed[name]._replace(read=functools.partial(quantizer.read, name)) for name in selection.chosen}
+    after = model._replace(entries=with_replaced(model.entries, quantized))
+    is_private = write_copy(path, destination, after, quantized, max_shard_size).is_private
+    _report(model.entries, after.entries, selection, quantizer.errors, format, is_private)
 
 
 class _Quantizer:
     """A `_Quantizer` quantizes tensors as they are written, and keeps their errors."""
 
-    def __init__(self, entries: Mapping[str, Entry], selection: Selection, scale_rule: str | None) -> None:
+    def __init__(self, entries: Mapping[str, Entry], selection: Selection, scale_rule: str) -> None:
         self._entries, self._chosen, self._scale_rule = entries, selection.chosen, scale_rule
         self._fused = collections.defaultdict(list)
         for name, choice in selection.chosen.items():
@@ -137,7 +125,7 @@ def _finite_amax(x: Any) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("format", "axis", "scale_rule"))
 def _quantize_matrix(
-    x: Any, tensor_scale: jax.Array | None, format: Format, axis: int, scale_rule: str | None
+    x: Any, tensor_scale: jax.Array | None, format: Format, axis: int, scale_rule: str
 ) -> tuple[QuantizedArray, list[jax.Array]]:
     """Returns the quantized matrix, and the norms of the rows of its error and of its values."""
     q = quantize(values := _values(x), format, axis=axis, scale_rule=scale_rule, tensor_scale=tensor_scale)
@@ -151,6 +139,7 @@ def _report(
     selection: Selection,
     errors: dict[str, Error],
     format: Format,
+    is_private: bool,
 ) -> None:
     def sizes(names: Sequence[str]) -> list[str]:
         return [text.size(sum(each[name].nbytes for name in names if name in each)) for each in (before, after)]
@@ -167,7 +156,7 @@ def _report(
     print(f"\nQuantized {len(chosen)} of {len(before)} tensors to {format}; the checkpoint went from {was} to {now}.")
     if dropped := [name for name in before if name not in after]:
         print(f"Dropped {len(dropped)} tensors that went with the former format, such as {text.printable(dropped[0])}.")
-    if selection.is_private:
+    if is_private:
         print("Only jax_blockscale can read this checkpoint: no scheme of other tools holds all its tensors.")
     elif format is Format.FP8_1X128:
         print("transformers can read this checkpoint, but vLLM has no scheme for fp8_1x128.")

@@ -27,7 +27,6 @@ class Selection(NamedTuple):
 
     chosen: dict[str, Choice]
     left: dict[str, str]  # for each matrix that stays plain unasked, words that complete "it is"
-    is_private: bool  # other tools cannot read the result
 
 
 def select(model: Model, format: Format, include: Sequence[str], exclude: Sequence[str]) -> Selection:
@@ -68,8 +67,7 @@ def select(model: Model, format: Format, include: Sequence[str], exclude: Sequen
             f"no scheme that other tools read holds {odd}, in {after.entries[odd].type.format}, with the other "
             "weights; to write a file that only jax_blockscale reads, choose the tensors with --include"
         )
-    # No other tool would look for an embedding, a norm or a router in a quantized form.
-    return Selection(chosen, left, is_private or any(kinds[name] in (Kind.TABLE, Kind.ROUTER) for name in chosen))
+    return Selection(chosen, left)
 
 
 def _left_alone(kinds: dict[str, Kind], choices: dict[str, Choice], model: Model, format: Format) -> dict[str, str]:

@@ -1,11 +1,17 @@
 """Formats plain text for a terminal or a pipe. Each row is one line, however long, so that `grep` can find it."""
 
+import re
 from collections.abc import Sequence
 
 
 def printable(text: object) -> str:
     """Escapes unprintable characters, since names come from files and may hold a terminal's escape sequences."""
     return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in str(text))
+
+
+def without_controls(text: str) -> str:
+    """Escapes the control characters in a model's answer, but for line ends and tabs."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: printable(match[0]), text)
 
 
 def print_table(rows: Sequence[Sequence[object]], alignment: str) -> None:

@@ -37,7 +37,7 @@ def relative_error(q, x):
 
 
 def test_quantize(run, source, tmp_path):
-    rows = run("quantize", source, tmp_path / "out", "--format", "NVFP4", "--scale-rule", "mse")
+    rows = run("quantize", source, tmp_path / "out", "--format", "NVFP4")
     before = jbs.load(source)
     expected = before | {name: jbs.quantize(before[name], "nvfp4", scale_rule="mse") for name in LINEAR}
     checkpoint_files.assert_same(jbs.load(tmp_path / "out"), expected)
@@ -55,14 +55,16 @@ def test_patterns_and_quantizing_again(run, source, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     run("quantize", source, first, "-f", "mxfp8", "--include", "experts", "--include", "lm_*")
     assert quantized(first).keys() == {"experts", "lm_head.weight"}
-    rows = run("quantize", first, second, "-f", "mxfp4", "--exclude", "*.mlp.*", "--exclude", "blk.*")
+    rows = run(
+        "quantize", first, second, "-f", "mxfp4", "--scale-rule", "floor", "--exclude", "*.mlp.*", "--exclude", "blk.*"
+    )
     old, new = quantized(first), quantized(second)
     assert {name: q.format for name, q in new.items()} == {
         "experts": "mxfp4",
         LINEAR[1]: "mxfp4",
         "lm_head.weight": "mxfp8_e4m3",
     }
-    oracle.assert_same_bytes(new["experts"], jbs.quantize(jbs.dequantize(old["experts"]), "mxfp4"))
+    oracle.assert_same_bytes(new["experts"], jbs.quantize(jbs.dequantize(old["experts"]), "mxfp4", scale_rule="floor"))
     oracle.assert_same_bytes(new["lm_head.weight"], old["lm_head.weight"])
     assert rows["experts"][-1] == relative_error(new["experts"], old["experts"])
 
@@ -131,13 +133,13 @@ def test_vllms_rule_for_fused_layers(export, tmp_path, parent, fused, alone):
     )
     elements = oracle.E2M1[np.stack([data & 15, data >> 4], axis=-1).reshape(len(data), -1)]
     served = elements * scales.astype(np.float64).repeat(16, axis=-1) / divisors.max()
-    as_one = jbs.quantize(np.concatenate([tensors[name] for name in names]), "nvfp4")
+    as_one = jbs.quantize(np.concatenate([tensors[name] for name in names]), "nvfp4", scale_rule="mse")
     np.testing.assert_allclose(served, oracle.values(as_one), rtol=2.0**-23)
     np.testing.assert_array_equal(
         np.concatenate([oracle.values(loaded[name]) for name in names]), oracle.values(as_one)
     )
     for name in others:
-        oracle.assert_same_bytes(loaded[name], jbs.quantize(tensors[name], "nvfp4"))
+        oracle.assert_same_bytes(loaded[name], jbs.quantize(tensors[name], "nvfp4", scale_rule="mse"))
 
 
 def test_a_matrix_that_is_nvfp4_already_joins_its_fused_group(export, run, tmp_path):
@@ -215,7 +217,7 @@ def test_conv1d_is_quantized_along_k_or_not_at_all(export, tmp_path, shapes, con
     assert (name not in quantized(tmp_path / "out")) == is_conv1d
     tensors, rows = export(shapes, "mxfp8", "--include", name, **config)
     oracle.assert_same_bytes(
-        quantized(tmp_path / "out")[name], jbs.quantize(tensors[name], "mxfp8", axis=-1 - is_conv1d)
+        quantized(tmp_path / "out")[name], jbs.quantize(tensors[name], "mxfp8", axis=-1 - is_conv1d, scale_rule="mse")
     )
     assert says(rows, "Only jax_blockscale") == is_conv1d
 
@@ -224,7 +226,7 @@ def test_stacks_that_are_stored_k_first_are_quantized_along_k(export, tmp_path):
     shapes = {"mlp.experts.gate_up_proj": (2, 64, 64), "mlp.experts.down_proj": (2, 32, 64)}
     tensors, _ = export(shapes, "mxfp4", "--include", "*_proj")
     checkpoint_files.assert_same(
-        jbs.load(tmp_path / "out"), {name: jbs.quantize(x.mT, "mxfp4") for name, x in tensors.items()}
+        jbs.load(tmp_path / "out"), {name: jbs.quantize(x.mT, "mxfp4", scale_rule="mse") for name, x in tensors.items()}
     )
 
 

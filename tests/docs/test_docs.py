@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import pytest
 
 import jax_blockscale as jbs
-from jax_blockscale.cli.main import parse
+from jax_blockscale.cli.arguments import parse
 from support import doc_pages
 from support.doc_pages import PAGES
 from support.paths import ROOT

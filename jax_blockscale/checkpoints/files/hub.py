@@ -28,11 +28,18 @@ class Source(NamedTuple):
 
     def local_path(self, also: Callable[[str], bool] | None = None, progress: bool | None = None) -> Path:
         """Returns a file or a folder. From the hub come the weights, their configs and the files that `also` takes."""
+        path, fetch_weights = self.locate(also, progress)
+        fetch_weights()
+        return path
+
+    def locate(self, also: Callable[[str], bool] | None, progress: bool | None) -> tuple[Path, Callable[[], None]]:
+        """Returns the path that `local_path` does, and a function that fetches the weights, which are not yet there."""
         if path := self._on_disk():
-            return path
+            return path, lambda: None
         repository = _Repository(self, progress)
-        repository.fetch([*repository.weights(), *(repository.others(also) if also else ())])
-        return repository.folder
+        weights = repository.weights()
+        repository.fetch(name for name in (repository.others(also) if also else ()) if name not in weights)
+        return repository.folder, lambda: repository.fetch(weights)
 
     @contextlib.contextmanager
     def local_headers(self) -> Iterator[Path]:
@@ -111,7 +118,7 @@ class _Repository:
 
     def others(self, is_wanted: Callable[[str], bool]) -> list[str]:
         if self._unlisted:
-            message = "the hub cannot be reached, so of %s only the files in the cache are copied"
+            message = "the hub cannot be reached, so of %s only the files in the cache are used"
             logging.getLogger("jax_blockscale").warning(message, self._id)
         return list(filter(is_wanted, self._names))
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike
 
 from jax_blockscale import checks
@@ -18,7 +19,7 @@ from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import describe
 from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize
-from jax_blockscale.sharding.axes import Axes
+from jax_blockscale.sharding.axes import Axes, as_spec
 from jax_blockscale.sharding.types import mesh_axes_of, resharded
 
 
@@ -40,9 +41,20 @@ def take(table: ArrayLike | QuantizedArray, indices: ArrayLike) -> jax.Array:
     """
     rows = checks.index_array(indices, "indices")
     if not isinstance(table, QuantizedArray):
-        return jnp.take(checks.array(table, "table"), rows, axis=0)
+        return _take_plain(checks.array(table, "table"), rows)
     _check_table(table)
     return lookup(table, jnp.where(rows < 0, rows + len(table), rows), math.nan)
+
+
+def _take_plain(table: jax.Array, rows: jax.Array) -> jax.Array:
+    """Computes `jnp.take`, which on explicit mesh axes cannot tell how to shard the rows of sharded indices."""
+    if not any(of_rows := mesh_axes_of(jax.typeof(rows))):
+        return jnp.take(table, rows, axis=0)
+    others = [
+        tuple(axis for axis in own if axis not in sum(of_rows, ())) for own in mesh_axes_of(jax.typeof(table))[1:]
+    ]
+    sharding = NamedSharding(jax.typeof(rows).sharding.mesh, as_spec([*of_rows, *others]))
+    return jnp.asarray(table).at[rows].get(mode="fill", out_sharding=sharding)
 
 
 def lookup(table: QuantizedArray, indices: jax.Array, fill_value: float | None) -> jax.Array:

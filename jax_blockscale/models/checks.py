@@ -1,0 +1,46 @@
+"""Checks the arguments of a model's methods, and tells the forms of a prompt apart."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def checked_count(value: object, name: str, least: int, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+        raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
+    return int(value)
+
+
+def checked_ids(ids: Any, vocab_size: int) -> np.ndarray:
+    array = np.asarray(ids)
+    if array.ndim != 1 or (array.size and not np.issubdtype(array.dtype, np.integer)):
+        raise TypeError(f"token ids must be a list of integers, not {ids!r:.80}")
+    if (wrong := array[(array < 0) | (array >= vocab_size)]).size:
+        raise ValueError(f"the token id {wrong[0]} is outside the model's vocabulary of {vocab_size}")
+    return array.astype(np.int32)
+
+
+def check_length(tokens: int, context: int, spare: int = 0) -> None:
+    if tokens + spare > context:
+        problem = "are past" if tokens > context else "leave no room in"
+        raise ValueError(f"{tokens} tokens {problem} the model's context of {context}")
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray | jax.Array) and value.ndim > 0)
+
+
+def is_chat(value: Any) -> bool:
+    return is_list(value) and len(value) > 0 and isinstance(value[0], Mapping)
+
+
+def is_text(prompt: object) -> bool:
+    return isinstance(prompt, str) or is_chat(prompt)
+
+
+def is_one_prompt(value: Any) -> bool:
+    """Tells a string, a chat or a flat list of ids from a list of those."""
+    return is_text(value) or (is_list(value) and len(value) > 0 and not (is_list(value[0]) or is_text(value[0])))

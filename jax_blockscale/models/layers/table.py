@@ -1,0 +1,34 @@
+"""Defines `Table`, for the matrices that a format's name leaves plain: embeddings, heads and routers."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jax_blockscale as jbs
+from jax_blockscale.models.weights import Weights, format_of
+
+
+class Table(nnx.Module):
+    """A `Table` holds a row for each token or expert, whole on every device. It looks rows up, or scores them."""
+
+    def __init__(self, weights: Weights, name: str, rows: int, width: int, dtype: Any = None) -> None:
+        (matrix,) = weights.matrices({f"{name}.weight": (rows, width)}, is_sensitive=True)
+        if dtype is not None and not format_of(matrix):
+            weights = dataclasses.replace(weights, dtype=np.dtype(dtype))
+        weights = dataclasses.replace(weights, input_format=None)
+        self.rows = weights.kernel(matrix, tensor=f"{weights.path}{name}.weight")
+        self.dtype, self.precision = weights.dtype, weights.precision
+
+    def lookup(self, ids: jax.Array) -> jax.Array:
+        """Returns float32 rows. An id that is out of range gives NaN."""
+        rows = self.rows.get_value()
+        return jbs.take(rows, jnp.where(ids < 0, len(rows), ids)).astype(jnp.float32)
+
+    def scores(self, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+        """Returns the float32 product of `x` with each row."""
+        rows = self.rows.get_value()
+        return jbs.matmul(x.astype(self.dtype), rows.mT, bias=bias, out_dtype=jnp.float32, precision=self.precision)

@@ -1,0 +1,1 @@
+"""This package turns prompts and chats into token ids, and generated ids into text."""
