@@ -49,10 +49,11 @@ def generate(
     is_new, compiling = shapes not in _seen, None
     _seen.add(shapes)
     if is_new and steps > 1:
-        # Decoding is one program for all the blocks. It compiles while prefill does, and JAX's cache then has it.
+        # Lowering compiles our kernels, so those of decoding can be made beside those of prefill. XLA's part waits,
+        # since it tunes its own kernels by timing them, and needs the GPU to itself.
         tokens = jax.ShapeDtypeStruct((buckets.batch,), jnp.int32, sharding=decoder.placement.sharding())
         arguments = structure, leaves, sampler, tokens, jax.tree.map(_type_of, caches)
-        compiling = _compiler.submit(lambda: _steps.lower(*arguments).compile())
+        compiling = _compiler.submit(_steps.lower, *arguments)
 
     with progress.spinner("Compiling", shows_progress and is_new):
         first, caches = prefill(decoder, [prompts[index] for index in padded], buckets, sampler, caches)

@@ -55,9 +55,10 @@ class Weights:
         tensor = self.source.read(self.root + self.path + name, shape)
         return jbs.dequantize(tensor) if isinstance(tensor, jbs.QuantizedArray) else tensor
 
-    def param(self, name: str, *shape: int, axis: int | None = None) -> nnx.Param:
+    def param(self, name: str, *shape: int, axis: int | None = None, dtype: Any = None) -> nnx.Param:
         """Reads such a tensor as a variable that knows its name, sharded along `axis`."""
-        return nnx.Param(self.placement.put(self.array(name, *shape), axis), tensor=self.path + name)
+        array = self.array(name, *shape)
+        return nnx.Param(self.placement.put(array.astype(dtype or array.dtype), axis), tensor=self.path + name)
 
     def matrices(
         self, shapes: Mapping[str, Shape], *, is_sensitive: bool = False, is_transposed: bool = False

@@ -56,6 +56,14 @@ def test_a_repository_without_an_index(hub, caplog, fixture, needed):
     assert (hub.downloaded, caplog.text) == (needed, "")
 
 
+def test_a_checkpoint_fetches_its_weights_when_it_needs_them(hub):
+    hub.serve(NVFP4)
+    checkpoint = jbs.Checkpoint(ID)
+    assert (checkpoint.folder / "generation_config.json").exists()
+    assert "model.safetensors" not in hub.downloaded
+    checkpoint_files.assert_same(dict(checkpoint), jbs.load(NVFP4))
+
+
 def test_inspecting_a_repository_downloads_no_weights(sharded, hub, capsys):
     hub.serve(sharded)
     assert main(["inspect", ID]) == 0

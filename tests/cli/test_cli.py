@@ -17,7 +17,7 @@ def test_info_needs_no_extra():
         "import runpy, sys; sys.modules.update(dict.fromkeys(sys.argv[1:])); sys.argv[1:] = ['info'];"
         "runpy.run_module('jax_blockscale', run_name='__main__')"
     )
-    blocked = ["flax", "gguf", "huggingface_hub", "rich", "safetensors", "cuda"]
+    blocked = ["flax", "gguf", "huggingface_hub", "jinja2", "rich", "safetensors", "tokenizers", "cuda"]
     result = subprocess.run([sys.executable, "-c", script, *blocked], capture_output=True, text=True, check=True)
     assert re.search(r"^jax +0\.\d+.*^devices +\d+ x .*^kernels +\w+", result.stdout, re.MULTILINE | re.DOTALL)
 
@@ -30,7 +30,7 @@ def test_info_says_what_to_install(run, monkeypatch, on_cpu):
 
 
 def test_help_and_wrong_arguments(run):
-    for command in [], ["info"], ["inspect"], ["quantize"]:
+    for command in [], ["info"], ["inspect"], ["quantize"], ["generate"], ["eval"]:
         assert next(iter(run(*command, "--help"))).startswith(" ".join(["usage: jax-blockscale", *command]))
     assert "COMMAND" in run(code=2)
     assert "'int4' is not a format; use one of mxfp4" in run("quantize", "a", "b", "-f", "int4", code=2)

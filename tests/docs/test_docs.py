@@ -15,7 +15,12 @@ from support import doc_pages
 from support.doc_pages import PAGES
 from support.paths import ROOT
 
-MODULES = {"": "jax_blockscale", "nnx.": "jax_blockscale.nnx", "linen.": "jax_blockscale.linen"}
+MODULES = {
+    "": "jax_blockscale",
+    "nnx.": "jax_blockscale.nnx",
+    "linen.": "jax_blockscale.linen",
+    "models.": "jax_blockscale.models",
+}
 MADE_BY_FUNCTIONS = (jbs.QuantizedArray, jbs.KVCache, jbs.KVPool)
 # docs/api.md leaves out these members, which JAX and Flax define or call.
 HOOKS = {
@@ -122,7 +127,7 @@ def signature(function):
 
 
 def constructor(cls):
-    if cls in MADE_BY_FUNCTIONS:
+    if cls in MADE_BY_FUNCTIONS or cls.__name__ == "Model":
         return ""
     if issubclass(cls, enum.Enum):
         return "(name)"
@@ -152,4 +157,6 @@ def test_the_reference_has_every_public_name_with_its_signature(prefix, module):
     public = [entry for name in module.__all__ for entry in entries(prefix + name, getattr(module, name))]
     heads = re.findall(r"^- ((?:`[^`]+`,?\s*)+):\n  \S", PAGES["docs/api.md"], re.MULTILINE)
     listed = [" ".join(entry.split()) for head in heads for entry in re.findall(r"`([^`]+)`", head)]
-    assert sorted(entry for entry in listed if re.match(r"nnx\.|linen\.|", entry)[0] == prefix) == sorted(public)
+    assert sorted(entry for entry in listed if re.match(r"nnx\.|linen\.|models\.|", entry)[0] == prefix) == sorted(
+        public
+    )

@@ -37,7 +37,9 @@ def test_every_package_has_a_docstring():
     assert [package for package in packages if not ast.get_docstring(ast.parse(SOURCES[package]))] == []
 
 
-@pytest.mark.parametrize("module", ["jax_blockscale", "jax_blockscale.nnx", "jax_blockscale.linen"])
+@pytest.mark.parametrize(
+    "module", ["jax_blockscale", "jax_blockscale.nnx", "jax_blockscale.linen", "jax_blockscale.models"]
+)
 def test_every_public_function_and_class_has_an_example(module):
     module = doc_pages.imported(module)
     assert [name for name in module.__all__ if not PROMPT.search(getattr(module, name).__doc__ or "")] == []

@@ -26,11 +26,11 @@ def model():
 
 
 @contextlib.contextmanager
-def counting_compilations():
+def counting_compilations(stage="backend_compile_duration"):
     """Yields a list of the threads that compile."""
 
     def listen(event, duration, **_):
-        compiled.extend([threading.current_thread()] * event.endswith("backend_compile_duration"))
+        compiled.extend([threading.current_thread()] * event.endswith(stage))
 
     compiled = []
     jax.monitoring.register_event_duration_secs_listener(listen)
@@ -114,11 +114,11 @@ def test_new_lengths_and_settings_compile_nothing(model):
     assert len({buckets.Buckets.of(1, length, length + 256) for length in range(1, 8192 - 256)}) == 7
 
 
-def test_decoding_compiles_once_beside_prefill():
-    with jax.default_device(None):  # which the compiling thread would not inherit
+def test_decoding_is_lowered_once_beside_prefill():
+    with jax.default_device(None):  # which the other thread would not inherit
         model = tiny_models.model("llama", changes={"vocab_size": 7})
         model.generate([1], max_tokens=1)
-        with counting_compilations() as threads:
+        with counting_compilations("jaxpr_to_mlir_module_duration") as threads:
             model.generate([1], max_tokens=9)
     assert [thread is threading.current_thread() for thread in threads] == [False]
 

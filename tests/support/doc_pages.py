@@ -24,7 +24,9 @@ def blocks(page, *languages):
 
 
 def examples(page, on_real_model=False):
-    return [code for code in blocks(page, "python", "pycon") if (REAL_MODEL in code) == on_real_model]
+    """Returns the examples that need a language model, which are all those of its own page, or else the others."""
+    codes = blocks(page, "python", "pycon")
+    return [code for code in codes if (REAL_MODEL in code or page == "docs/guide/models.md") == on_real_model]
 
 
 def run(page, on_real_model=False):
@@ -41,7 +43,7 @@ def run(page, on_real_model=False):
 
 def imported(module):
     """Imports `module`, or skips the test if it needs `flax.nnx` and this jax is too new for that."""
-    if module.startswith("jax_blockscale.nnx") and jax.__version_info__ >= (0, 12, 2):
+    if module.startswith(("jax_blockscale.nnx", "jax_blockscale.models")) and jax.__version_info__ >= (0, 12, 2):
         try:
             importlib.import_module("flax.nnx")
         except Exception as error:

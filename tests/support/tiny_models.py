@@ -49,7 +49,10 @@ SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>"]
 
 
 def model(family, dtype=jnp.float32, changes=None, **options):
-    return models.from_config(CONFIGS[family] | (changes or {}), dtype=dtype, **options)
+    model = models.from_config(CONFIGS[family] | (changes or {}), dtype=dtype, **options)
+    if model.decoder.head is None:  # or the logits would be in the hundreds, and each token would predict itself
+        model.decoder.embedding.rows[...] *= model.decoder.width**-0.5
+    return model
 
 
 def write(folder, family, dtype=jnp.bfloat16, **changes):

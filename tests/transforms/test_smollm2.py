@@ -1,17 +1,15 @@
-"""SmolLM2 in plain JAX, under `intercept`, equals the example model that was written around `matmul`."""
+"""SmolLM2 in plain JAX, under `intercept`, equals the package's own model, which is written around `matmul`."""
 
 import functools
-import os
 import sys
 
 import jax.numpy as jnp
 import numpy as np
 import plain_jax
 import pytest
-from config import file_of
 
 import jax_blockscale as jbs
-from support import doc_pages
+from support import doc_pages, real_model
 from support.intercepted import assert_packed
 
 pytestmark = pytest.mark.model
@@ -21,13 +19,7 @@ TOKENS = np.load(plain_jax.TOKENS)[:1, :128]
 
 @pytest.fixture(scope="module")
 def source():
-    try:
-        paths = [file_of(plain_jax.MODEL, name) for name in ("config.json", "model.safetensors")]
-    except OSError as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"cannot download {plain_jax.MODEL}: {error!r}")
-    return paths[0].parent
+    return real_model.folder()
 
 
 def values(weight):
@@ -35,7 +27,7 @@ def values(weight):
 
 
 def assert_same_weights(stacks, blocks):
-    """Compares the stacked weights with those of the example's blocks, which joins q, k and v, and gate and up."""
+    """Compares the stacked weights with those of our model's blocks, which join q, k and v, and gate and up."""
     w = {name: values(stacks[name]) for name in ("q", "k", "v", "out", "gate", "up", "down")}
     for index, block in enumerate(blocks):
         for layer, expected in (
@@ -51,22 +43,22 @@ def assert_same_weights(stacks, blocks):
 @pytest.mark.parametrize(
     ("format", "rule"),
     [
-        pytest.param("nvfp4", "nearest", marks=pytest.mark.slow),
-        pytest.param("mxfp4", "rceil", marks=pytest.mark.thorough),
+        pytest.param("mxfp4", "rceil", marks=pytest.mark.slow),
+        pytest.param("mxfp8", "mse", marks=pytest.mark.thorough),
     ],
 )
-def test_the_perplexity_is_the_example_models(source, format, rule, on_cpu):
-    doc_pages.imported("jax_blockscale.nnx")
-    example = doc_pages.imported("llama").load(source, format=format, dtype=jnp.float32)
+def test_the_perplexity_is_our_own_models(source, format, rule, on_cpu):
+    """NVFP4 would differ, since our model gives the matrices that it joins one tensor scale."""
+    ours = doc_pages.imported("jax_blockscale.models").load(source, format=format, scale_rule=rule, dtype=jnp.float32)
     config, params = plain_jax.load(source)
     model = functools.partial(plain_jax.model, config)
     packed = jbs.quantize_params(model, params, TOKENS[0], format=format, scale_rule=rule)
 
     assert packed["embedding"] is params["embedding"]
-    assert_same_weights(packed["layers"], example.blocks)
+    assert_same_weights(packed["layers"], ours.decoder.blocks)
     assert_packed(jbs.explain(jbs.intercept(model), packed, TOKENS[0]), *["matmul"] * 7)
     perplexity = plain_jax.perplexity(jbs.intercept(model), packed, TOKENS)
-    assert perplexity == pytest.approx(example.perplexity(TOKENS), rel=1e-4)
+    assert perplexity == pytest.approx(ours.perplexity(TOKENS), rel=1e-4)
 
 
 @pytest.mark.thorough

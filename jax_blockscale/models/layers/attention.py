@@ -61,7 +61,7 @@ class Attention(nnx.Module):
         self.out = linear(weights, "o_proj", heads * size, width, Shard(K, size), has_out_bias)
         epsilon = settings.number("rms_norm_eps")
         self.norms = nnx.List([head_norm(weights, f"{x}_norm", size, epsilon) for x in "qk"] if head_norm else [])
-        self.sinks = nnx.data(weights.param("sinks", heads) if has_sinks else None)
+        self.sinks = nnx.data(weights.param("sinks", heads, dtype=jnp.float32) if has_sinks else None)
 
     def cache_options(self) -> dict[str, Any]:
         """Returns the arguments of `KVCache.create` that this layer decides."""
@@ -70,12 +70,12 @@ class Attention(nnx.Module):
     def __call__(
         self, x: jax.Array, step: Step, cache: jbs.KVCache | None, epilogue: Epilogue
     ) -> tuple[jax.Array, jbs.KVCache | None]:
-        query, key, value = (each.reshape(*x.shape[:2], -1, self.head_dim) for each in self.qkv.each(x))
+        query, key, value = self.qkv.each(x, self.head_dim)
         if self.norms:
             query, key = self.norms[0](query), self.norms[1](key)
         query, key = self.rope(query, step.positions).astype(self.dtype), self.rope(key, step.positions)
 
-        sinks = None if self.sinks is None else self.sinks[...].astype(jnp.float32)
+        sinks = None if self.sinks is None else self.sinks[...]
         options: dict[str, Any] = {"scale": self.scale, "sinks": sinks, "precision": self.precision}
         if cache is None:
             window = None if self.window is None else (self.window - 1, 0)

@@ -56,7 +56,7 @@ class LatentAttention(nnx.Module):
     def __call__(
         self, x: jax.Array, step: Step, cache: jbs.KVCache | None, epilogue: Epilogue
     ) -> tuple[jax.Array, jbs.KVCache | None]:
-        query, latent = self.down.each(x)
+        query, latent = (each[..., 0] for each in self.down.each(x, 1))
         if self.query_norm is not None and self.query_up is not None:
             query = self.query_up(self.query_norm(query))
         query, query_rope = jnp.split(self._by_head(query), [self.plain_dim], axis=-1)

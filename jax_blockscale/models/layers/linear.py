@@ -1,5 +1,6 @@
 """Defines the linear layers, which run several of a checkpoint's matrices as one matmul, and their LoRA adapters."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -69,9 +70,13 @@ class Linear(nnx.Module):
             precision=self.precision,
         )
 
-    def each(self, x: jax.Array) -> list[jax.Array]:
-        """Returns the result of each of the checkpoint's layers."""
-        return self.columns.split(self(x))
+    def each(self, x: jax.Array, size: int) -> list[jax.Array]:
+        """Returns the result of each of the checkpoint's layers, as `[..., heads, size]`.
+
+        Splitting after the reshape lets XLA slice the values in the kernel that rotates the keys.
+        """
+        ends = list(itertools.accumulate(width // size for width in self.columns.widths))
+        return jnp.split(self(x).reshape(*x.shape[:-1], -1, size), ends[:-1], axis=-2)
 
     def plain_kernel(self) -> jax.Array:
         """Returns the `[K, N]` kernel in the layer's dtype, with the adapters added."""
@@ -109,10 +114,10 @@ class Unjoined(nnx.Module):
         self.layers, self.columns = nnx.List(layers), columns
 
     def __call__(self, x: jax.Array, epilogue: Epilogue = identity, out_dtype: Any = jnp.float32) -> jax.Array:
-        return epilogue(self.columns.join(self.each(x))).astype(out_dtype)
+        return epilogue(self.columns.join([layer(x) for layer in self.layers])).astype(out_dtype)
 
-    def each(self, x: jax.Array) -> list[jax.Array]:
-        return [layer(x) for layer in self.layers]
+    def each(self, x: jax.Array, size: int) -> list[jax.Array]:
+        return [layer(x).reshape(*x.shape[:-1], -1, size) for layer in self.layers]
 
 
 def linear(weights: Weights, name: str, inputs: int, outputs: int, shard: Shard, has_bias: bool = False) -> Linear:
