@@ -55,7 +55,8 @@ def _add_generate(commands: Any) -> None:
     )
     command.set_defaults(run=generate.run)
     _add_model(command)
-    command.add_argument("prompt", nargs="?", help="what to ask, or the text to continue")
+    # With nargs="?", Python 3.11 would not take a prompt that follows an option.
+    command.add_argument("prompt", metavar="[prompt]", help="what to ask, or the text to continue").required = False
     command.add_argument("--system", metavar="TEXT", help="a system message")
     command.add_argument("--raw", action="store_true", help="continue the prompt as it is, with no chat template")
     help = "the most tokens in an answer; by default 256"

@@ -53,6 +53,7 @@ class Model(nnx.Module):
     [5, 5]
     """
 
+    decoder: Decoder
     end_tokens: tuple[int, ...]
     cache_format: jbs.Format | None
 
