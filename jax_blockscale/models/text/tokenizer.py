@@ -69,12 +69,13 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], continues: bool = False) -> str:
         """Returns the text of ids, less special tokens. Unless it `continues` another, it may lose a first space."""
-        before = self._letter if continues else []
-        return self.backend.decode([*before, *ids]).removeprefix(self.backend.decode(before))
+        before, prefix = self._letter if continues else ([], "")
+        return self.backend.decode([*before, *ids]).removeprefix(prefix)
 
     @functools.cached_property
-    def _letter(self) -> list[int]:
-        return self.backend.encode("a", add_special_tokens=False).ids
+    def _letter(self) -> tuple[list[int], str]:
+        ids = self.backend.encode("a", add_special_tokens=False).ids
+        return ids, self.backend.decode(ids)
 
     @property
     def start(self) -> list[int]:
