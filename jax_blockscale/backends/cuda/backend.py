@@ -103,9 +103,7 @@ class CudaBackend(GpuBackend):
     def plan_ragged_step(self, step: RaggedStep, options: AttentionOptions) -> RaggedKernel | Unsupported:
         if isinstance(problem := _attention_problem(ragged.operands_of(step), options), Unsupported):
             return problem
-        if wide.is_wide(problem):
-            return ragged.Ragged.plan_wide(self, step, problem, self._choose_wide, self.gpu)
-        return ragged.Ragged.plan(self, step, problem, self._choose_flash, self.gpu)
+        return ragged.Ragged.plan(self, step, problem, self._choose_flash, self._choose_wide, self.gpu)
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         compiled = [CompiledKernel(kernel, compiler.cubin(kernel.source, self.architecture)) for kernel in kernels]

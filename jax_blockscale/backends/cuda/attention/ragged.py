@@ -83,36 +83,31 @@ class Ragged:
         backend: GpuBackend,
         step: RaggedStep,
         problem: Problem,
-        flash: Callable[[Problem, Gpu], FlashConfig],
+        choose_flash: Callable[[Problem, Gpu], FlashConfig],
+        choose_wide: Callable[[Problem, Gpu], wide.Config],
         gpu: Gpu,
     ) -> "Ragged":
-        """Plans a step. `flash` is the architecture's function that chooses the shape of its flash kernel."""
-        tokens, flash_config = len(step.query), flash(problem, gpu)
-        # A step with few tokens is for decoding, and is spared the flash kernel's launch.
-        is_small = tokens <= _MOST_SHORT or prefers_decode(problem, decode.choose(problem, gpu), flash_config, gpu)
-        most_short = tokens if is_small else _MOST_SHORT
-        short, long = _entries(step, most_short, decode.entry_queries(problem), flash_config.queries)
-        short_part = Part(short, decode.choose(dataclasses.replace(problem, entries=short), gpu))
-        return cls(backend, step, problem, most_short, short_part, None if is_small else Part(long, flash_config), gpu)
-
-    @classmethod
-    def plan_wide(
-        cls,
-        backend: GpuBackend,
-        step: RaggedStep,
-        problem: Problem,
-        choose: Callable[[Problem, Gpu], wide.Config],
-        gpu: Gpu,
-    ) -> "Ragged":
-        """Plans a step with heads of 512. `choose` is the architecture's function that chooses a kernel for those."""
+        """Plans a step. The architecture's two functions choose its flash kernel, and its kernels for heads of 512."""
         tokens = len(step.query)
-        is_small = tokens <= max(_MOST_SHORT, len(step.key_lengths))
+        long_shape = choose_wide(problem, gpu) if wide.is_wide(problem) else choose_flash(problem, gpu)
+        # A step with few tokens is for decoding, and is spared the flash kernel's launch.
+        is_small = tokens <= _MOST_SHORT or (
+            tokens <= len(step.key_lengths)
+            if isinstance(long_shape, wide.Config)
+            else prefers_decode(problem, decode.choose(problem, gpu), long_shape, gpu)
+        )
         most_short = tokens if is_small else _MOST_SHORT
-        # A short sequence is taken to have one query, unless the step verifies drafts.
-        usual = Entries("short_entries", 1, 1 if problem.operands.mask is None else most_short)
-        short_shape, long_shape = choose(dataclasses.replace(problem, entries=usual), gpu), choose(problem, gpu)
-        short, long = _entries(step, most_short, short_shape.queries(problem), long_shape.queries(problem))
-        short_part = Part(short, short_shape.with_splits(dataclasses.replace(problem, entries=short), gpu))
+
+        choose_short: Callable[[Problem, Gpu], decode.Config | wide.Config]
+        if isinstance(long_shape, wide.Config):
+            # A short sequence is taken to have one query, unless the step verifies drafts.
+            usual = Entries("short_entries", 1, 1 if problem.operands.mask is None else most_short)
+            unsplit = choose_wide(dataclasses.replace(problem, entries=usual), gpu)
+            choose_short, queries = unsplit.with_splits, (unsplit.queries(problem), long_shape.queries(problem))
+        else:
+            choose_short, queries = decode.choose, (decode.entry_queries(problem), long_shape.queries)
+        short, long = _entries(step, most_short, *queries)
+        short_part = Part(short, choose_short(dataclasses.replace(problem, entries=short), gpu))
         return cls(backend, step, problem, most_short, short_part, None if is_small else Part(long, long_shape), gpu)
 
     @property
