@@ -74,11 +74,14 @@ struct TmaPipeline {
       __syncwarp();
     }
 
-    // Fills the next stage by ordinary stores. Each of the producer's warps runs `write_own(payload)`.
+    // Fills the next stage by ordinary stores. Each of the producer's warps runs `write_own(payload)`. With
+    // `kAlsoCopies` that may start `cp.async` copies too, and each lane arrives for its own. A fence here would wait
+    // for those, so the consumer must then fence.
+    template <bool kAlsoCopies = false>
     __forceinline__ void write(auto write_own) {
       barriers.empty[cursor.stage].wait(cursor.parity);
       write_own(stages.payloads[cursor.stage]);
-      fence_async_proxy();
+      kAlsoCopies ? barriers.full[cursor.stage].arrive_after_copies() : fence_async_proxy();
       __syncwarp();
       barriers.full[cursor.stage].arrive_if(threadIdx.x % 32 == 0);
       cursor.advance();

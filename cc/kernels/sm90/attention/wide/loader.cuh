@@ -38,18 +38,12 @@ struct WideLoader {
   }
 
  private:
-  // Fills a pipeline's next stage with `rows`, and with any `later` channels after the values'. Unlike the pipeline's
-  // own `write`, this has no fence that would wait for the copies.
+  // Fills a pipeline's next stage with `rows`, and with any `later` channels after the values'.
   __forceinline__ static void fill(auto& pipeline, const auto& rows, const auto&... later) {
-    const int stage = pipeline.cursor.stage;
-    auto* atoms = pipeline.stages.payloads[stage].atoms;
-    pipeline.barriers.empty[stage].wait(pipeline.cursor.parity);
-    (later.store(atoms + F.value_size / 64), ...);
-    rows.store(atoms);
-    pipeline.barriers.full[stage].arrive_after_copies();
-    __syncwarp();
-    pipeline.barriers.full[stage].arrive_if(threadIdx.x % 32 == 0);
-    pipeline.cursor.advance();
+    pipeline.template write<true>([&](auto& tile) __attribute__((always_inline)) {
+      (later.store(tile.atoms + F.value_size / 64), ...);
+      rows.store(tile.atoms);
+    });
   }
 };
 
