@@ -61,10 +61,10 @@ inline void write_output(const Problem<F, Bias>& problem, const Sequence& sequen
 
 // Returns, in the first group of threads, the sum of one query row's partials. A group has a thread for each vector of
 // the row. `partial_of` returns the row's partial of a split.
-template <int kThreads, int kChannels>
+template <int kRows, int kRowThreads, int kChannels>
 __forceinline__ Partial sum_of_splits(int splits, auto partial_of) {
-  constexpr int kVectors = kChannels / 4, kGroups = kThreads / kVectors, kInFlight = 5;
-  const int vector = threadIdx.x % kVectors, group = threadIdx.x / kVectors;
+  constexpr int kVectors = kChannels / 4, kGroups = kRowThreads / kVectors, kInFlight = 5;
+  const int vector = threadIdx.x % kRowThreads % kVectors, group = threadIdx.x % kRowThreads / kVectors;
 
   // Each group adds up its share of the splits, with `kInFlight` loads at a time.
   Partial merged;
@@ -78,7 +78,8 @@ __forceinline__ Partial sum_of_splits(int splits, auto partial_of) {
 
   // The first group adds the other groups' sums to its own.
   if constexpr (kGroups > 1) {
-    __shared__ StoredPartial<kChannels> by_group[kGroups];
+    __shared__ StoredPartial<kChannels> by_row[kRows][kGroups];
+    auto& by_group = by_row[threadIdx.x / kRowThreads];
     by_group[group].write(vector, merged);
     __syncthreads();
     if (group == 0) {
@@ -90,25 +91,34 @@ __forceinline__ Partial sum_of_splits(int splits, auto partial_of) {
   return merged;
 }
 
-// Merges one query row of one sequence in each CTA. Most entries of a ragged step have only one query, so there a CTA
-// takes one head of all the entry's queries.
-template <int kThreads, int kStep, int kWarps, Features F, class Bias>
+// Merges `kRows` query rows of one sequence in each CTA. Most entries of a ragged step have only one query, so there a
+// CTA takes so many heads of all the entry's queries.
+template <int kRows, int kRowThreads, int kStep, int kWarps, Features F, class Bias>
 __forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* out, float* log_sum_exp,
                            const StoredPartial<F.value_size>* partials) {
-  const u32 rows = problem.sizes.queries * F.heads, blocks = F.is_ragged ? F.heads : rows;
+  const u32 rows = problem.sizes.queries * F.heads, stride = F.is_ragged ? F.heads : rows, blocks = stride / kRows;
+  static_assert(F.heads % kRows == 0);
   if constexpr (F.is_ragged) pdl_launch_dependents();
 
-  const SplitRange range = SplitKv<kStep, kWarps, F, Bias>(problem, splits).split_range(blockIdx.x / blocks);
+  // The decode kernel may leave this one no room to start early. If every warp worked out the splits, that would then
+  // take longer than the merging does.
+  __shared__ SplitRange range;
+  if (threadIdx.x < 32) {
+    const SplitRange found = SplitKv<kStep, kWarps, F, Bias>(problem, splits).split_range(blockIdx.x / blocks);
+    if (threadIdx.x == 0) range = found;
+  }
+  __syncthreads();
   const Sequence sequence = problem.sequence(range.sequence);
   // Some CTA must wait in any case, since whatever follows waits only for this kernel.
   if (range.splits > 1 || blockIdx.x == 0) pdl_wait();
   if (range.splits <= 1) return;
 
-  for (u32 row = blockIdx.x % blocks;; __syncthreads()) {
-    const Partial merged = sum_of_splits<kThreads, F.value_size>(
+  for (u32 row = blockIdx.x % blocks * kRows + threadIdx.x / kRowThreads;; __syncthreads()) {
+    const Partial merged = sum_of_splits<kRows, kRowThreads, F.value_size>(
         range.splits, [&](int i) { return &partials[partial_index(range.first_split + i, i == 0) * rows + row]; });
-    if (threadIdx.x < F.value_size / 4) write_output(problem, sequence, row, threadIdx.x, merged, out, log_sum_exp);
-    if (row += blocks; !F.is_ragged || row >= sequence.queries * F.heads) return;
+    const u32 vector = threadIdx.x % kRowThreads;
+    if (vector < F.value_size / 4) write_output(problem, sequence, row, vector, merged, out, log_sum_exp);
+    if (row += stride; !F.is_ragged || row >= sequence.queries * F.heads) return;
   }
 }
 

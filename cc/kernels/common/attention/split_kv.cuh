@@ -43,10 +43,11 @@ class SplitKv {
   __forceinline__ SplitKv(const Problem<F, Bias>& problem, int count)
       : problem_(problem), batch_(problem.batch()), count_(count) {
     int total = 0, longest = 0;
-    for (int first = 0; first < batch_; first += 32) {
-      const int cost = lane_cost(first);
-      total += __reduce_add_sync(~0u, cost);
-      longest = max(longest, __reduce_max_sync(~0u, cost));
+#pragma unroll 1
+    for (int first = 0; first < batch_; first += 64) {  // two loads are in flight, since each may miss the cache
+      const int costs[] = {lane_cost(first), lane_cost(first + 32)};
+      total += __reduce_add_sync(~0u, costs[0] + costs[1]);
+      longest = max(longest, __reduce_max_sync(~0u, max(costs[0], costs[1])));
     }
     quota_ = max(ceil_div(total, count), 2 * kWarps);
     if (batch_ == 0 || batch_ > count) return;
@@ -92,6 +93,10 @@ class SplitKv {
 
   // Returns the sequence in which `cost` falls, but none after number `last`, and the cost of all those before it.
   __forceinline__ Start seek(int cost, int last) const {
+    if (least_cost_ > 0) {  // then every sequence has that cost
+      const int index = min(cost / least_cost_, last);
+      return {index, index * least_cost_};
+    }
     Start start{};
     for (int passed = 32; passed == 32; start.index += passed) {
       const int own = lane_cost(start.index), end = start.cost + running_sum(own);
@@ -110,7 +115,7 @@ class SplitKv {
 
   int lane_cost(int first) const {
     const int index = first + threadIdx.x % 32;
-    return index < batch_ ? cost_of(span_of(problem_.sequence(index))) : 0;
+    return cost_of(span_of(problem_.sequence(max(min(index, batch_ - 1), 0)))) * (index < batch_);
   }
 
   const Problem<F, Bias>& problem_;
