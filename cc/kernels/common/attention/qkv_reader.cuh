@@ -220,10 +220,10 @@ struct PackedReader {
       const u32 groups = halves_of(first.from_bit(i / 2 * 12), 0, second.from_bit(j / 2 * 12), 0);
       const int place = i % 2 * 6;
       return (groups << (10 - place) & 0x80008000) | (groups >> place & 0x001f001f) << (7 - P.element.mantissa_bits);
-    } else {  // one step puts both signs of a byte nine bits above their magnitudes
+    } else {  // one rotation puts every magnitude nine bits below its sign, and a byte has room for two such codes
       const u32 groups = halves_of(first.codes[i / 8], i / 4 % 2, second.codes[j / 8], j / 4 % 2);
-      const u32 spread =
-          i % 4 < 2 ? select_bits(0x88008800, groups << 8, groups << 2) : select_bits(0x88008800, groups, groups >> 6);
+      const u32 rotated = __funnelshift_r(groups, groups, 6), low = select_bits(0x00880088, groups, rotated);
+      const u32 spread = i % 4 < 2 ? __funnelshift_l(low, low, 8) : select_bits(0x88008800, groups, rotated);
       return spread << (i % 2 == 0 ? 4 : 0) & 0x81c081c0;
     }
   }
