@@ -17,9 +17,9 @@ import pytest
 from support.gpu import kernel_families
 from support.gpu.header_edits import (
     EVERY_LANE_RELEASES,
+    FOR_RACECHECK,
     SANITIZER_FAULTS,
     STAGES_RELEASED_TOO_SOON,
-    WARPGROUPS_TAKE_EQUAL_STEPS,
 )
 
 pytestmark = [
@@ -90,8 +90,7 @@ def batches():
 
 @pytest.mark.parametrize(("tool", "backend", "names"), list(batches()))
 def test_no_errors(tool, backend, names):
-    edits = [*EVERY_LANE_RELEASES, WARPGROUPS_TAKE_EQUAL_STEPS] if tool == "racecheck" else []
-    code, output = sanitized(tool, edits, backend, names)
+    code, output = sanitized(tool, FOR_RACECHECK if tool == "racecheck" else [], backend, names)
     assert (code, re.findall(r"^ran (\w+)", output, re.MULTILINE)) == (0, names), output
 
 

@@ -39,6 +39,9 @@ struct Descriptor {
   }
 };
 
+// Returns a descriptor that lies `bytes` further on. That takes one instruction, where building it anew takes three.
+inline u64 advanced(u64 descriptor, int bytes) { return descriptor + (bytes >> 4); }
+
 // These overloads *pin* registers that MMAs use. The compiler does not know that an MMA uses its registers late, and a
 // pin keeps it from moving other uses of them across a fence or a wait, which would make ptxas serialize the MMAs.
 inline void pin(Fragment& fragment) {

@@ -31,6 +31,7 @@ def latent_cache(batch, capacity, format, head_dim=576, value_dim=512, **options
         ("sm90", None, 128, "wide_flash"),
         pytest.param("sm90", None, 16, "latent_decode", marks=thorough),
         pytest.param("sm90", "mxfp4", 16, "latent_decode", marks=thorough),
+        pytest.param("sm90", "mxfp8", 16, "latent_decode", marks=thorough),
         pytest.param("sm90", "nvfp4", 128, "wide_flash", marks=thorough),
         pytest.param("sm80", "mxfp8", 128, "wide_decode", marks=thorough),
     ],
@@ -56,6 +57,23 @@ def test_no_spills_in_a_prefill_with_heads_of_512(target, dtype, kernel):
     query, key = abstract(2, 4096, 16, 512, dtype=dtype), abstract(2, 4096, 2, 512, dtype=dtype)
     (report,), spilled = build(target, functools.partial(jbs.dot_product_attention, is_causal=True), query, key, key)
     assert (report.config["kernel"], report.config["splits"], spilled) == (kernel, 0, 0)
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("format", "options", "is_staged"),
+    [
+        ("nvfp4", {"page_size": 16}, True),
+        ("mxfp4", {}, True),
+        ("nvfp4", {"page_size": 8}, False),
+        ("nvfp4", {"head_dim": 544}, False),
+        ("mxfp8", {}, False),
+    ],
+)
+def test_which_latent_caches_are_staged(format, options, is_staged):
+    cache = jax.eval_shape(lambda: latent_cache(2, 512, format, **options))
+    (report,) = jbs.explain(jbs.KVCache.attend, cache, abstract(2, 1, 16, cache.head_dim), target="sm90")
+    assert report.config["is_staged"] == is_staged
 
 
 @pytest.mark.nvrtc
@@ -91,6 +109,10 @@ def check_cache(rng, backend, cache, lengths, queries, heads, dtype=jnp.bfloat16
         on("sm90", None, 1, 16, {"page_size": 64}),
         on("sm90", "nvfp4", 1, 16, {"page_size": 16}),
         on("sm90", "mxfp4", 3, 5, {}),
+        on("sm90", "nvfp4", 2, 8, {"window": 301}),
+        on("sm90", "mxfp4", 1, 16, {"window": 150, "page_size": 19}),
+        on("sm90", "nvfp4", 1, 7, {"page_size": 3}),
+        on("sm90", "mxfp4", 1, 16, {"head_dim": 512, "value_dim": 448}),
         on("sm90", "fp8_1x128", 2, 8, {"window": 300}),
         on("sm90", "mxfp6", 1, 3, {"head_dim": 300, "value_dim": 280, "page_size": 7}),
         on("sm90", "mxfp6_e3m2", 1, 16, {"page_size": 5}),
@@ -123,20 +145,27 @@ def test_splits_that_take_many_sequences(rng, backend, format, heads):
     check_cache(rng, backend, latent_cache(300, 140, format, **sizes), lengths, 1, heads)
 
 
+@pytest.mark.parametrize(("backend", "capacity"), [on("sm90", 100), on("sm90", 400)])
+def test_staged_codes_of_many_sequences(rng, backend, capacity):
+    """A split has chunks of odd and even numbers of tiles. Sequences of up to 128 keys are not split."""
+    lengths = rng.integers(-capacity // 2, capacity, 300).clip(0)
+    check_cache(rng, backend, latent_cache(300, capacity, "mxfp4", page_size=20), lengths, 1, 2)
+
+
 @pytest.mark.parametrize(("backend", "format"), [on("sm90", None), on("sm90", "mxfp4")])
 def test_sequences_of_about_one_length_have_whole_splits(rng, backend, format):
     """Each CTA, and each of its warpgroups, takes several tiles."""
     check_cache(rng, backend, latent_cache(60, 1300, format, page_size=64), rng.integers(1250, 1301, 60), 1, 2)
 
 
-@pytest.mark.parametrize("backend", [on("sm90")])
-def test_extreme_mx_scales_in_a_latent_cache(rng, backend):
+@pytest.mark.parametrize(("backend", "page_size"), [on("sm90", None), on("sm90", 4)])
+def test_extreme_mx_scales_in_a_latent_cache(rng, backend, page_size):
     """The last sequence has both moderate and extreme scales."""
     magnitudes = 2.0 ** np.array([-100, -50, 66, 100, 0])[:, None, None, None]
     query, key = rng.standard_normal((5, 1, 16, 576)) / magnitudes, rng.standard_normal((5, 600, 1, 576)) * magnitudes
     key[-1, 350:360, :, 64:128] *= 2.0**-90
     query, key = (x.astype(jnp.bfloat16) for x in (query, key))
-    cache = latent_cache(5, 600, "mxfp4").append(key, None)
+    cache = latent_cache(5, 600, "mxfp4", page_size=page_size).append(key, None)
     out = cache.attend(query, implementation=backend)
     Attention.of(query, *as_stored(cache, key, None)).check(out, BFLOAT16)
 
@@ -202,6 +231,7 @@ def test_the_highest_precision(rng, backend, format):
     ("backend", "format", "head_dim", "options"),
     [
         on("sm90", "nvfp4", 576, {"heads": 3, "has_sinks": True}),
+        on("sm90", "mxfp4", 576, {"heads": 1, "drafts": 8, "window": 100, "logits_soft_cap": 3.0}),
         on("sm90", None, 576, {"heads": 18, "window": 100}),
         on("sm90", "mxfp8", 512, {"heads": 2, "drafts": 8}),
         on("sm80", None, 576, {"heads": 2, "drafts": 8, "logits_soft_cap": 3.0}),

@@ -10,7 +10,7 @@ from support.paths import KERNELS, SIMULATORS
 EDITS = {
     "sm100 on Hopper": header_edits.SM100_HOOKS_ON_HOPPER,
     "sm100 on a CPU": header_edits.SM100_HOOKS_ON_CPU,
-    "racecheck": [*header_edits.EVERY_LANE_RELEASES, header_edits.WARPGROUPS_TAKE_EQUAL_STEPS],
+    "racecheck": header_edits.FOR_RACECHECK,
     "stages released too soon": [*header_edits.EVERY_LANE_RELEASES, *header_edits.STAGES_RELEASED_TOO_SOON],
     "gfx942": [header_edits.GFX942_COPIES],
     **{f"{tool} fault": [edit] for tool, edit in header_edits.SANITIZER_FAULTS.items()},

@@ -85,6 +85,10 @@ EVERY_LANE_RELEASES = (
 WARPGROUPS_TAKE_EQUAL_STEPS = Edit(
     "sm80/matmul/loader.cuh", "ceil_div(max(tiles_left_, 0), C.block_k_tiles())", "work.end_step - work.first_step"
 )
+# It also reports a race across the named barrier at which the latent consumers meet, unless they meet there twice.
+_LATENT_MEETING = "sync_threads(kLatentBarriers, kAllThreads);"
+LATENT_CONSUMERS_MEET_TWICE = Edit("sm90/attention/wide/latent_scores.cuh", _LATENT_MEETING, 2 * _LATENT_MEETING)
+FOR_RACECHECK = (*EVERY_LANE_RELEASES, WARPGROUPS_TAKE_EQUAL_STEPS, LATENT_CONSUMERS_MEET_TWICE)
 # These release each stage of Hopper's bfloat16 mainloop as soon as it is acquired, and not again.
 _MAINLOOP = "sm90/matmul/mainloop_bf16.cuh"
 STAGES_RELEASED_TOO_SOON = (

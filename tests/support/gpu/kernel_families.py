@@ -227,7 +227,8 @@ _EVERYWHERE = {
     "decode": decode("nvfp4"),
     "decode_paged": decode("mxfp8", page_size=64),
     "latent_decode": latent(None, 1),
-    "latent_decode_packed": latent("nvfp4", 3),
+    "latent_decode_packed": latent("mxfp8", 3),
+    "latent_decode_staged": latent("nvfp4", 3),
     "latent_prefill": latent("mxfp4", 30),
 }
 _BLOCK_SCALED = {

@@ -19,6 +19,22 @@ struct SmemAddress {
   }
 };
 
+// Loads 1, 2, 4 or 16 bytes from shared memory, zero-extended to whole words.
+template <int kBytes>
+inline auto load_shared(SmemAddress from) {
+  Vector<u32, ceil_div(kBytes, 4)> words;
+  if constexpr (kBytes == 1) asm volatile("ld.shared.u8 %0, [%1];" : "=r"(words[0]) : "r"(from.address) : "memory");
+  if constexpr (kBytes == 2) asm volatile("ld.shared.u16 %0, [%1];" : "=r"(words[0]) : "r"(from.address) : "memory");
+  if constexpr (kBytes == 4) asm volatile("ld.shared.u32 %0, [%1];" : "=r"(words[0]) : "r"(from.address) : "memory");
+  if constexpr (kBytes == 16) {
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(from.address)
+                 : "memory");
+  }
+  return words;
+}
+
 inline void copy_word_if(bool condition, void* to, const void* from) {
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.ca.shared.global [%0], [%1], 4;}" ::"r"(shared_address(to)),
@@ -32,6 +48,15 @@ inline void copy_vector_if(bool condition, SmemAddress to, const void* from, boo
       "{.reg .pred p, absent; setp.ne.u32 p, %2, 0; setp.eq.u32 absent, %3, 0;"
       "@p cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent;}" ::"r"(to.address),
       "l"(from), "r"(int(condition)), "r"(int(exists))
+      : "memory");
+}
+
+// Copies 16 bytes that are read only once. L2 evicts them first, so that they push nothing else out.
+inline void copy_vector_once(SmemAddress to, const void* from) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, policy;}" ::"r"(to.address),
+      "l"(from)
       : "memory");
 }
 

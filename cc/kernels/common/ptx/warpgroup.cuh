@@ -35,6 +35,8 @@ enum NamedBarrier {
   kPingPongBarriers = 1,      // from 1, in sm90's attention: each consumer's, for its turn at the tensor cores
   kDsBarriers = 1,            // 1 to 4, in sm90's attention backward: each consumer's, for each buffer of dS
   kCleanKeysBarrier = 5,      // in the same kernel: both consumers', for the keys or queries that they have cleaned
+  kLatentBarriers = 1,        // 1 to 3, in sm90's latent decoding: all the consumers', and each one's
+  kLatentTurnBarriers = 4,    // 4 and 5, in the same kernel: each consumer's, for its turn to decode
   kWriterBarriers = 5,        // 5 to 12, in any matmul: for the teams of an epilogue's writers
   kTransposeBarriers = 13,    // 13 to 15, in sm90's matmul: each consumer's, for transposing its accumulators
 };
@@ -42,6 +44,16 @@ enum NamedBarrier {
 // Waits until `threads` threads have arrived at the named barrier with the id `barrier`.
 inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Waits as `sync_threads` does, and returns whether `condition` holds in any of those threads.
+inline bool any_of_threads(int barrier, int threads, bool condition) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(barrier), "r"(threads), "r"(int(condition))
+               : "memory");
+  return __any_sync(~0u, any);  // this tells ptxas that the warp agrees, so that it goes on using uniform registers
 }
 
 // Returns the first of this thread's two adjacent n within a weight tile. Repacking permutes a tile's rows so that the

@@ -66,6 +66,7 @@ inline u32 __ballot_sync(u32, bool vote) {
   for (int lane = 0; lane < 32; ++lane) bits |= votes[lane] << lane;
   return bits;
 }
+inline bool __any_sync(u32 all, bool vote) { return __ballot_sync(all, vote) != 0; }
 
 inline u32 __reduce_max_sync(u32, u32 value) {
   const u32* values = cpu::gather(value);

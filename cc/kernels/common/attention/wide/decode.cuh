@@ -99,9 +99,8 @@ class WideDecodeAttention {
   // Loads the queries' channels from `first` on as A operands, in the order in which a `Layout` has its channels.
   template <class Layout>
   __forceinline__ void load_queries(QuerySlice* slices, const Query* first) const {
-    const auto row = [&](int half) { return first + u64(work_.query_row_index(lane() / 4 + 8 * half)) * F.head_size; };
     static_for<Layout::kRuns>([&](int run) {
-      Layout::template load_queries<Query>({row(0), row(1)}, run, [&](int slice, const QuerySlice& terms) {
+      Layout::load_queries(work_, first, run, [&](int slice, const QuerySlice& terms) {
         static_for<sizeof(terms) / sizeof(Fragment)>([&](int term) { slices[slice][term] = terms[term]; });
       });
     });

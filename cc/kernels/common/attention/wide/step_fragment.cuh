@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/attention/operands.cuh"
+#include "common/attention/wide/work.cuh"
 #include "common/ptx/warpgroup.cuh"
 
 namespace jbs::attention {
@@ -64,13 +65,14 @@ struct StepFragment {
     return Reader::kHasRowScales ? __shfl_sync(~0u, factor * row_scale, key) : factor;
   }
 
-  // Loads the channels of one run from two query rows, and calls `visit(slice, terms)` with each A operand that they
-  // make. `rows` point at the warp's first channel.
-  template <class Query>
-  __forceinline__ static void load_queries(Pair<const Query*> rows, int run, auto visit) {
+  // Loads the channels of one run from a work's 16 query rows, and calls `visit(slice, terms)` with each A operand that
+  // they make. `first` points at the warp's first channel in the array of queries.
+  template <Features F, class Bias, class Query>
+  __forceinline__ static void load_queries(const WideWork<F, Bias>& work, const Query* first, int run, auto visit) {
     using Queries = Operand<PlainReader<Query, kChannels, kChannels>, T, kMostTerms, false>;
     const auto load = [&](int half) {
-      return typename Queries::Reader{rows[half]}.template load<kRun>(0, column(run));
+      const Query* row = first + u64(work.query_row_index(threadIdx.x % 32 / 4 + 8 * half)) * F.head_size;
+      return typename Queries::Reader{row}.template load<kRun>(0, column(run));
     };
     const decltype(load(0)) halves[] = {load(0), load(1)};
     static_for<kRunWords / 2>([&](int slice) {

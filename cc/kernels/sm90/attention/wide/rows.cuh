@@ -47,6 +47,7 @@ class WideRows<PlainReader<T, kLength, kChannels>, kChannels> {
       : own_(reader.data + u64(rows) * kLength) {}
 
   // Starts the copies. Eight lanes take a row, one swizzle atom at a time.
+  template <bool kAreReadOnce = false>
   __forceinline__ void store(ActivationTile<kWideTile>* atoms) const {
     const u32 vector = threadIdx.x % 8;
     static_for<kWideWarpRows / 4>([&](int pass) {
@@ -54,8 +55,9 @@ class WideRows<PlainReader<T, kLength, kChannels>, kChannels> {
       const T* from = uniform(own_, row);
       const SmemAddress to = atoms[0].vector_at(wide_warp_row() + row, vector);
       static_for<kChannels / 64>([&](int atom) {
-        copy_vector_if(true, to + atom * sizeof(atoms[0]),
-                       from + within_row<kLength, kChannels>(64 * atom + 8 * vector));
+        const T* own = from + within_row<kLength, kChannels>(64 * atom + 8 * vector);
+        kAreReadOnce ? copy_vector_once(to + atom * sizeof(atoms[0]), own)
+                     : copy_vector_if(true, to + atom * sizeof(atoms[0]), own);
       });
     });
   }
