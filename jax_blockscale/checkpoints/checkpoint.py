@@ -13,7 +13,7 @@ from jax_blockscale.checkpoints import shards
 from jax_blockscale.checkpoints.contents import contents, weight_files
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.files import companions
-from jax_blockscale.checkpoints.files.folder import CONFIG, folder_of, read_json
+from jax_blockscale.checkpoints.files.folder import CONFIG, folder_of, names_in, read_json
 from jax_blockscale.checkpoints.files.hub import Source
 from jax_blockscale.checkpoints.layouts import activations, layers
 from jax_blockscale.checkpoints.layouts.conventions import Description, Model
@@ -80,23 +80,27 @@ class Checkpoint(Mapping[str, Operand]):
         tensors: Mapping[str, Operand],
         *,
         max_shard_size: int | str | None = None,
+        overwrite: bool = False,
         progress: bool | None = None,
     ) -> None:
         """Writes a copy of the checkpoint and of its other files, with `tensors` in the place of those so named.
 
-        It writes as `jax-blockscale quantize` does, a tensor at a time, and never over the checkpoint itself.
+        It writes as `jax-blockscale quantize` does, a tensor at a time, and never over the checkpoint itself. It
+        replaces another checkpoint only with `overwrite`. An adapter is not copied, since `tensors` may include it.
         """
         destination, entries = folder_path(folder), {}
         limit = None if max_shard_size is None else shards.size_in_bytes(max_shard_size)
         if unknown := [name for name in tensors if name not in self]:
             raise ValueError(f"the checkpoint has no {unknown[0]} to replace")
         check_is_elsewhere(self.path, destination)
+        if not overwrite and _has_weights(destination):
+            raise FileExistsError(f"{destination} holds a checkpoint; give another folder, or overwrite=True")
         for name, value in tensors.items():
             with about(name):
                 entries[name] = entry_of(value)[0]
         model = Model(with_replaced(self._entries, entries), read_json(self.folder / CONFIG))
         quantized = [name for name, entry in entries.items() if entry.is_quantized]
-        if write_copy(self.path, destination, model, quantized, limit, progress).is_private:
+        if write_copy(self.path, destination, model, quantized, limit, progress, with_adapter=False).is_private:
             message = "only jax_blockscale can read %s: no scheme of other tools holds all its tensors"
             logging.getLogger("jax_blockscale").warning(message, destination)
 
@@ -124,16 +128,28 @@ def write_copy(
     quantized: Collection[str],
     max_shard_size: int | None,
     progress: bool | None = None,
+    with_adapter: bool = True,
 ) -> Description:
     """Writes `model` beside the companions of `source`. `quantized` names the tensors that are newly quantized."""
+    found = companions.find(source, weight_files(source)[0], destination)
+    found = {name: file for name, file in found.items() if with_adapter or not name.startswith("adapter_")}
+    if _has_weights(destination) and (stale := companions.deciding(destination) - found.keys()):
+        raise FileExistsError(
+            f"{min(stale)} in {destination} is of the checkpoint there, and would change how the new one reads text; "
+            "remove it, or give another folder"
+        )
     kinds = layers.kinds({name: entry.type.shape for name, entry in model.entries.items()}, model.config)
     return write(
         destination,
         model.entries,
         config=model.config,
-        companions=companions.find(source, weight_files(source)[0], destination),
+        companions=found,
         # No other tool would look for an embedding, a norm or a router in a quantized form.
         is_private=any(kinds.get(name) in (layers.Kind.TABLE, layers.Kind.ROUTER) for name in quantized),
         max_shard_size=max_shard_size,
         progress=progress,
     )
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(not name.startswith("adapter_") for name in names_in(folder, "*.safetensors"))

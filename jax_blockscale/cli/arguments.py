@@ -1,6 +1,7 @@
 """Defines and checks the arguments of the `jax-blockscale` command."""
 
 import argparse
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,10 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
     """Returns the subcommand's arguments, with its function under "run". It exits if they are wrong."""
     parser = _parser()
     options = vars(parser.parse_args(arguments))
+    if not 0 <= options.get("temperature", 0) < math.inf:
+        parser.error("--temperature must be at least 0")
+    if options.get("top_p") is not None and not 0 < options["top_p"] <= 1:
+        parser.error("--top-p must be above 0 and at most 1")
     if options.get("scale_rule") and not options["format"]:
         parser.error("--scale-rule needs --format")
     if (rule := options.get("scale_rule")) and rule not in (rules := SPECS[options["format"]].scale.rules):

@@ -23,13 +23,16 @@ def run(prompt: str | None, system: str | None, raw: bool, **options: Any) -> No
     messages = [] if system is None else [{"role": "system", "content": system}]
     for line in _lines() if prompt is None else [prompt]:
         messages.append({"role": "user", "content": line})
-        messages.append({"role": "assistant", "content": _show(model.stream(messages, **sampling))})
+        answer = _show(model.stream(messages, **sampling))
+        # The history leaves out reasoning, as the templates of most reasoning models do.
+        messages.append({"role": "assistant", "content": answer.rpartition("</think>")[2].lstrip()})
 
 
 def _lines() -> Iterator[str]:
     """Yields the lines of the input that are not blank. On a terminal it asks for each."""
-    is_terminal = sys.stdin.isatty()
-    if is_terminal:
+    if sys.stdin is None:
+        raise ValueError("there is no input to chat with; give a prompt")
+    if is_terminal := sys.stdin.isatty():
         print("Each line is a message. Ctrl-D ends the chat.", file=sys.stderr)
     while True:
         if is_terminal:
@@ -42,9 +45,9 @@ def _lines() -> Iterator[str]:
 
 def _show(pieces: Iterable[str]) -> str:
     """Prints an answer as it comes, and returns it."""
-    shown = []
+    shown, encoding = [], sys.stdout.encoding or "utf-8"
     for piece in pieces:
-        print(without_controls(piece), end="", flush=True)
+        print(without_controls(piece).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
         shown.append(piece)
     print(flush=True)
     return "".join(shown)

@@ -2,7 +2,7 @@
 
 The names below are public, and every submodule is private. Start reading with families/llama.py and decoder.py.
 
-    model.py, loading.py       `Model`, and the functions that make one; checks.py has their checks
+    model.py, loading.py       `Model`, and the functions that make one; checks.py and options.py check arguments
     families/                  a file for each kind of checkpoint, which puts layers together
     decoder.py, layers/        the network
     settings.py                config.json

@@ -1,17 +1,26 @@
 """Checks the arguments of a model's methods, and tells the forms of a prompt apart."""
 
-import numbers
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
-def checked_count(value: object, name: str, least: int, most: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+def checked_count(value: Any, name: str, least: int, most: int = 2**31 - 1) -> int:
+    array = np.asarray(value)
+    if array.ndim or not np.issubdtype(array.dtype, np.integer) or not least <= int(array) <= most:
         raise ValueError(f"{name} must be an integer from {least} to {most}, not {value!r}")
-    return int(value)
+    return int(array)
+
+
+def checked_number(value: Any, name: str) -> float:
+    array = np.asarray(value)
+    if array.ndim or not jnp.issubdtype(array.dtype, jnp.number) or not 0 <= float(array) < math.inf:
+        raise ValueError(f"{name} must be a finite number of at least 0, not {value!r}")
+    return float(array)
 
 
 def checked_ids(ids: Any, vocab_size: int) -> np.ndarray:

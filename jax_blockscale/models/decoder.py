@@ -77,10 +77,12 @@ class Decoder(nnx.Module):
         self.norm = norm(weights, f"{prefix}norm", width, settings.number("rms_norm_eps"))
 
         head = "language_model.lm_head" if prefix.startswith("language_model.") else "lm_head"
-        is_tied = settings.flag("tie_word_embeddings") and f"{head}.weight" not in weights
+        embedding, is_tied = f"{prefix}embed_tokens", settings.flag("tie_word_embeddings")
+        if is_tied and f"{head}.weight" in weights:  # a file may keep either of the two, or both
+            embedding, is_tied = (embedding, False) if f"{embedding}.weight" in weights else (head, True)
         # On a CPU, XLA would widen a 16-bit head again for every token.
         dtype = jnp.float32 if jax.default_backend() == "cpu" else None
-        self.embedding = Table(weights, f"{prefix}embed_tokens", self.vocab_size, width, dtype if is_tied else None)
+        self.embedding = Table(weights, embedding, self.vocab_size, width, dtype if is_tied else None)
         self.head = nnx.data(None if is_tied else Table(weights, head, self.vocab_size, width, dtype))
 
     def hidden(

@@ -2,7 +2,7 @@
 
 import concurrent.futures
 import functools
-import operator
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -28,42 +28,31 @@ _seen: set[Hashable] = set()  # the structures and shapes that have run
 def generate(
     decoder: Decoder,
     prompts: Sequence[np.ndarray],
-    indices: Sequence[int],
-    limits: Sequence[int],
+    steps: int,
+    buckets: Buckets,
     sampler: Sampler,
     cache_format: str | None,
     shows_progress: bool,
 ) -> Iterator[np.ndarray]:
-    """Yields the next token of each of the prompts `indices`, up to the largest of their `limits`.
-
-    A sequence's tokens past its own limit mean nothing.
-    """
-    lengths, steps = [len(prompts[index]) for index in indices], max(limits)
-    buckets = Buckets.of(len(indices), max(lengths), max(map(operator.add, lengths, limits)))
-    padded = [*indices, *[indices[0]] * (buckets.batch - len(indices))]
-    sampler = sampler.for_prompts(padded)
+    """Yields the next token of each prompt, `steps` times. There are as many prompts as `buckets` has room for."""
     caches = decoder.empty_caches(buckets.batch, buckets.capacity, buckets.longest_chunk, cache_format)
     leaves, structure = jax.tree.flatten(decoder)  # flattening is slow, so it is done once
-
     shapes = structure, jax.tree.structure(sampler), buckets, cache_format, steps > 1
-    is_new, compiling = shapes not in _seen, None
-    _seen.add(shapes)
-    if is_new and steps > 1:
-        # Lowering compiles our kernels, so those of decoding can be made beside those of prefill. XLA's part waits,
-        # since it tunes its own kernels by timing them, and needs the GPU to itself.
-        tokens = jax.ShapeDtypeStruct((buckets.batch,), jnp.int32, sharding=decoder.placement.sharding())
-        arguments = structure, leaves, sampler, tokens, jax.tree.map(_type_of, caches)
-        compiling = _compiler.submit(_steps.lower, *arguments)
+    if shapes in _seen:
+        yield from decode(structure, leaves, sampler, *prefill(decoder, prompts, buckets, sampler, caches), steps)
+        return
 
-    with progress.spinner("Compiling", shows_progress and is_new):
-        first, caches = prefill(decoder, [prompts[index] for index in padded], buckets, sampler, caches)
-        jax.block_until_ready(first if is_new else None)
-    stream = decode(structure, leaves, sampler, first, caches, steps)
-    if compiling:
-        yield np.asarray(first)[: len(indices)]
-        concurrent.futures.wait([compiling])  # if it failed, decoding raises the same error
-        next(stream)
-    yield from (tokens[: len(indices)] for tokens in stream)
+    # Lowering compiles our kernels, so those of decoding can be made beside those of prefill. XLA's part waits, since
+    # it tunes its own kernels by timing them, and needs the GPU to itself.
+    _seen.add(shapes)
+    tokens = jax.ShapeDtypeStruct((buckets.batch,), jnp.int32, sharding=decoder.placement.sharding())
+    arguments = structure, leaves, sampler, tokens, jax.tree.map(_type_of, caches)
+    lowering = [_compiler.submit(_steps.lower, *arguments)] if steps > 1 else []
+    with progress.spinner("Compiling", shows_progress):
+        first, caches = jax.block_until_ready(prefill(decoder, prompts, buckets, sampler, caches))
+    yield np.asarray(first)  # which `decode` would hold back until it had compiled
+    concurrent.futures.wait(lowering)  # if that failed, decoding raises the same error
+    yield from itertools.islice(decode(structure, leaves, sampler, first, caches, steps), 1, None)
 
 
 def prefill(

@@ -15,11 +15,12 @@ import jax_blockscale as jbs
 from jax_blockscale.models import progress as bars
 from jax_blockscale.models.decoder import Decoder
 from jax_blockscale.models.families import BY_MODEL_TYPE
-from jax_blockscale.models.model import Model, Origin
+from jax_blockscale.models.model import Model
 from jax_blockscale.models.placement import Placement
+from jax_blockscale.models.saving import Origin
 from jax_blockscale.models.settings import Settings
 from jax_blockscale.models.sources import Random, Source, Stored
-from jax_blockscale.models.text.tokenizer import Tokenizer
+from jax_blockscale.models.text.files import read_tokenizer
 from jax_blockscale.models.weights import FormatOf, Weights
 
 FormatLike = jbs.Format | str | None
@@ -62,9 +63,11 @@ def load(
     checkpoint, shows_progress = jbs.Checkpoint(source, revision=revision, progress=progress), bars.is_shown(progress)
     if not (path := checkpoint.folder / "config.json").exists():
         raise FileNotFoundError(f"{os.fspath(source)} has no config.json, which says what model its tensors are")
-    settings, tokenizer = Settings.read(path), Tokenizer.read(checkpoint.folder)
+    settings, tokenizer = Settings.read(path), read_tokenizer(checkpoint.folder)
     settings.choice("model_type", BY_MODEL_TYPE)  # before the weights are downloaded
     end_tokens = _end_tokens(Settings.read(checkpoint.folder / "generation_config.json"), settings)
+    if (checkpoint.folder / "adapter_config.json").exists():
+        logging.getLogger("jax_blockscale").warning("%s also has an adapter, which only load_lora applies", source)
 
     with bars.bar("Loading", len(checkpoint), shows_progress) as advance:
         decoder = build(settings, stored := Stored(checkpoint, advance))

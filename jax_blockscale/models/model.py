@@ -1,8 +1,6 @@
 """Defines `Model`, the public face of a decoder and its tokenizer."""
 
-import dataclasses
-import math
-import numbers
+import collections
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,33 +12,29 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 import jax_blockscale as jbs
-from jax_blockscale.models import buckets, generation, lora, saving, scoring
+from jax_blockscale.models import generation, lora, saving, scoring
+from jax_blockscale.models.buckets import Buckets, batches
 from jax_blockscale.models.checks import (
     check_length,
     checked_count,
     checked_ids,
+    checked_number,
     is_chat,
     is_list,
     is_one_prompt,
     is_text,
 )
 from jax_blockscale.models.decoder import Decoder
+from jax_blockscale.models.options import Options
 from jax_blockscale.models.sampling import Sampler
+from jax_blockscale.models.saving import Origin
+from jax_blockscale.models.text.detokenizer import detokenizer_of
 from jax_blockscale.models.text.reply import Reply
 from jax_blockscale.models.text.template import Message
 from jax_blockscale.models.text.tokenizer import Tokenizer
 
 Tokens = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
 Prompt = str | Sequence[int] | Sequence[Message]
-
-
-@dataclasses.dataclass(frozen=True)
-class Origin:
-    """An `Origin` says what a model was made from, which saving needs."""
-
-    config: str  # as JSON
-    name: str | None = None  # a folder or a hub id, as the user gave it
-    path: Path | None = None
 
 
 class Model(nnx.Module):
@@ -80,7 +74,7 @@ class Model(nnx.Module):
 
     @property
     def chat_template(self) -> str | None:
-        return self._tokenizer.chat_template if self._tokenizer else None
+        return self._tokenizer.templates.get("default") if self._tokenizer else None
 
     def __call__(self, tokens: Tokens, *, remat: bool = False) -> jax.Array:
         """Returns the float32 logits, `[batch, tokens, vocabulary]`, for `[batch, tokens]` ids.
@@ -88,6 +82,8 @@ class Model(nnx.Module):
         Rows may be padded on the right. With `remat`, a gradient keeps only each block's input, and computes the rest
         again.
         """
+        if isinstance(tokens, list) and len(set(map(np.shape, tokens))) > 1:
+            raise ValueError("the rows of tokens must have one length; pad them on the right")
         ids: Any = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
         if ids.ndim != 2 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
             raise ValueError(f"tokens must be integers of the shape [batch, tokens], not {ids.dtype}{list(ids.shape)}")
@@ -118,8 +114,7 @@ class Model(nnx.Module):
             stop: strings before which a sequence ends.
             seed: with a prompt's place in the list, it decides the samples.
         """
-        sampler = Sampler.checked(temperature, top_k, top_p, seed)
-        return self._complete(prompts, {}, max_tokens, sampler, stop)
+        return self._complete(prompts, Options.checked(max_tokens, temperature, top_k, top_p, stop, seed))
 
     def chat(
         self,
@@ -140,8 +135,7 @@ class Model(nnx.Module):
         """
         if not (is_chat(messages) or (is_list(messages) and len(messages) and all(map(is_chat, messages)))):
             raise TypeError(f'messages must be like [{{"role": "user", "content": "Hello"}}], not {messages!r:.80}')
-        sampler = Sampler.checked(temperature, top_k, top_p, seed)
-        return self._complete(messages, variables or {}, max_tokens, sampler, stop)
+        return self._complete(messages, Options.checked(max_tokens, temperature, top_k, top_p, stop, seed, variables))
 
     def stream(
         self,
@@ -158,8 +152,8 @@ class Model(nnx.Module):
         """Yields what `generate` or `chat` gives for one prompt as it comes: pieces of whole characters, or ids."""
         if not is_one_prompt(prompt_or_messages):
             raise TypeError(f"stream takes one string, list of messages or list of ids, not {prompt_or_messages!r:.80}")
-        sampler = Sampler.checked(temperature, top_k, top_p, seed)
-        _, pieces = self._start([prompt_or_messages], variables or {}, max_tokens, sampler, stop)
+        options = Options.checked(max_tokens, temperature, top_k, top_p, stop, seed, variables)
+        pieces = self._run([self._sequence(prompt_or_messages, options)], options.sampler)
         if is_text(prompt_or_messages):
             return (text for _, text in pieces if text)
         return (token for ids, _ in pieces for token in ids)
@@ -192,6 +186,8 @@ class Model(nnx.Module):
         Against an original it also has the "original_perplexity", the mean "kl_divergence" from the original's
         distribution in nats, and the "top1_agreement", which is how often both have the same likeliest token.
         """
+        if not isinstance(against, Model | None):
+            raise TypeError(f"against must be a Model, not {type(against).__name__}")
         models = [self] if against is None else [self, against]
         if models[-1].vocab_size != self.vocab_size:
             raise ValueError(
@@ -201,15 +197,17 @@ class Model(nnx.Module):
         scorers = [scoring.Scorer(each.decoder, each.cache_format) for each in models]
         return scoring.score(scorers, rows, self._shows_progress)
 
-    def save(self, folder: str | os.PathLike[str], *, max_shard_size: int | str | None = None) -> None:
-        """Writes the model as `jax-blockscale quantize` does, with the other files of its checkpoint."""
+    def save(
+        self, folder: str | os.PathLike[str], *, max_shard_size: int | str | None = None, overwrite: bool = False
+    ) -> None:
+        """Writes the model as `jax-blockscale quantize` does, with the other files of its checkpoint.
+
+        It replaces a checkpoint that this model has written, but any other only with `overwrite`.
+        """
         if lora.adapters_of(self.decoder):
             raise ValueError("a checkpoint has no place for adapters; call merge_lora first, or save them by save_lora")
-        path, options = Path(folder).expanduser(), {"max_shard_size": max_shard_size, "progress": self._shows_progress}
-        if self._origin.path is None:
-            saving.save_new(self.decoder, self._origin.config, path, **options)
-        else:
-            saving.save_copy(self.decoder, self._origin.path, path, **options)
+        path = Path(folder).expanduser()
+        saving.save(self.decoder, self._origin, path, overwrite, max_shard_size, self._shows_progress)
 
     def add_lora(
         self, rank: int = 8, *, alpha: float | None = None, targets: Collection[str] | None = None, seed: int = 0
@@ -221,9 +219,9 @@ class Model(nnx.Module):
             targets: names such as "q_proj"; by default, all linear layers of the blocks but routers and routed experts.
         """
         rank = checked_count(rank, "rank", 1)
-        if not (alpha is None or (isinstance(alpha, numbers.Real) and 0 < alpha < math.inf)):
-            raise ValueError(f"alpha must be a positive number, not {alpha!r}")
-        lora.add(self.decoder, rank, float(alpha or rank), [targets] if isinstance(targets, str) else targets, seed)
+        if (alpha := checked_number(rank if alpha is None else alpha, "alpha")) == 0:
+            raise ValueError("alpha must be above 0")
+        lora.add(self.decoder, rank, alpha, [targets] if isinstance(targets, str) else targets, seed)
 
     def save_lora(self, folder: str | os.PathLike[str]) -> None:
         """Writes the adapters as PEFT does."""
@@ -237,51 +235,44 @@ class Model(nnx.Module):
         """Adds the adapters to their layers' weights, which become plain, in the model's dtype."""
         lora.merge(self.decoder)
 
-    def _complete(self, prompts: Any, *options: Any) -> Any:
+    def _complete(self, prompts: Any, options: Options) -> Any:
         if not (isinstance(prompts, str) or is_list(prompts)):
             raise TypeError(f"prompts must be a string or a list, not {type(prompts).__name__}")
         each = [prompts] if is_one_prompt(prompts) else list(prompts)
-        replies, pieces = self._start(each, *options)
-        for _ in pieces:
-            pass
-        results = ["".join(r.pieces) if is_text(prompt) else r.ids for prompt, r in zip(each, replies, strict=True)]
+        sequences = [self._sequence(prompt, options) for prompt in each]
+        collections.deque(self._run(sequences, options.sampler), maxlen=0)
+        results = [reply.text if is_text(x) else reply.ids for x, (_, reply) in zip(each, sequences, strict=True)]
         return results[0] if is_one_prompt(prompts) else results
 
-    def _start(
-        self,
-        prompts: Sequence[Prompt],
-        variables: Mapping[str, Any],
-        max_tokens: int,
-        sampler: Sampler,
-        stop: str | Sequence[str],
-    ) -> tuple[list[Reply], Iterator[tuple[list[int], str]]]:
-        """Checks all the arguments. Returns empty replies, and an iterator that fills them and yields their pieces."""
-        max_tokens, stop = checked_count(max_tokens, "max_tokens", 0), [stop] if isinstance(stop, str) else list(stop)
-        if not all(isinstance(each, str) and each for each in stop):
-            raise ValueError(f"stop must hold strings that are not empty, not {stop!r}")
-        rows, replies = [], []
-        for prompt in prompts:
-            row = self._ids(prompt, variables, self.context)
-            if not len(row):
-                raise ValueError("a prompt needs at least one token")
-            check_length(len(row), self.context, spare=1)
-            tokenizer, limit = (
-                self._text() if stop or is_text(prompt) else None,
-                min(max_tokens, self.context - len(row)),
-            )
-            rows.append(row)
-            replies.append(Reply(limit, self.end_tokens, tokenizer, stop, continues=not is_chat(prompt)))
-        return replies, self._fill(rows, replies, sampler) if max_tokens else iter(())
+    def _sequence(self, prompt: Prompt, options: Options) -> tuple[np.ndarray, Reply]:
+        """Returns a prompt's checked ids, and its reply, which is empty so far."""
+        ids = self._ids(prompt, options.variables, self.context)
+        if not len(ids):
+            raise ValueError("a prompt needs at least one token")
+        check_length(len(ids), self.context, spare=1)
+        limit = min(options.max_tokens, self.context - len(ids))
+        if not (options.stop or is_text(prompt)):
+            return ids, Reply(limit, self.end_tokens, None, ())
+        # A special token has no text in a reply, so a stop string that is one becomes an end token.
+        special = self._text().special_ids
+        end_tokens = {*self.end_tokens, *(special[stop] for stop in options.stop if stop in special)}
+        return ids, Reply(limit, end_tokens, detokenizer_of(self._text(), is_chat(prompt)), options.stop)
 
-    def _fill(self, rows: list[np.ndarray], replies: list[Reply], sampler: Sampler) -> Iterator[tuple[list[int], str]]:
-        for indices in buckets.batches([len(row) + reply.limit for row, reply in zip(rows, replies, strict=True)]):
-            own = [replies[index] for index in indices]
-            limits = [reply.limit for reply in own]
+    def _run(self, sequences: Sequence[tuple[np.ndarray, Reply]], sampler: Sampler) -> Iterator[tuple[list[int], str]]:
+        """Fills the replies, a batch at a time, and yields their ids and text as they become final."""
+        for indices in batches([len(ids) + reply.limit for ids, reply in sequences]):
+            prompts, replies = zip(*(sequences[index] for index in indices), strict=True)
+            if not (steps := max(reply.limit for reply in replies)):
+                continue
+            total = max(len(ids) + reply.limit for ids, reply in zip(prompts, replies, strict=True))
+            buckets = Buckets.of(len(prompts), max(map(len, prompts)), total)
+            padded = [*indices, *[indices[0]] * (buckets.batch - len(indices))]
+            rows, own = [sequences[index][0] for index in padded], sampler.for_prompts(padded)
             for tokens in generation.generate(
-                self.decoder, rows, indices, limits, sampler, self.cache_format, self._shows_progress
+                self.decoder, rows, steps, buckets, own, self.cache_format, self._shows_progress
             ):
-                yield from (r.add(token) for r, token in zip(own, tokens.tolist(), strict=True) if not r.is_done)
-                if all(reply.is_done for reply in own):
+                yield from (r.add(token) for r, token in zip(replies, tokens.tolist(), strict=False) if not r.is_done)
+                if all(reply.is_done for reply in replies):
                     break
 
     def _rows(self, text_or_tokens: Any, length: int, context: int) -> list[np.ndarray]:

@@ -1,7 +1,5 @@
 """Chooses each next token from its logits, on the device."""
 
-import math
-import numbers
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -9,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_blockscale.models.checks import checked_count
+from jax_blockscale.models.checks import checked_count, checked_number
 
 NOT_FINITE = -1  # stands for the token of a sequence whose logits are not finite
-_COLDEST = 1e-30  # a lower temperature could be flushed to zero
 
 
 class Sampler(NamedTuple):
@@ -26,12 +23,11 @@ class Sampler(NamedTuple):
 
     @classmethod
     def checked(cls, temperature: float, top_k: int | None, top_p: float | None, seed: int) -> Self:
-        if not (isinstance(temperature, numbers.Real) and 0 <= temperature < math.inf):
-            raise ValueError(f"temperature must be a finite number of at least 0, not {temperature!r}")
-        if not (top_p is None or (isinstance(top_p, numbers.Real) and 0 < top_p <= 1)):
+        temperature = checked_number(temperature, "temperature")
+        if not (top_p is None or 0 < checked_number(top_p, "top_p") <= 1):
             raise ValueError(f"top_p must be None, or above 0 and at most 1, not {top_p!r}")
         sampler = cls(
-            np.float32(max(temperature, _COLDEST)),
+            np.float32(np.clip(temperature, 1e-30, 1e30)),  # beyond which float32 could flush it, or overflow
             None if top_k is None else np.int32(checked_count(top_k, "top_k", 1)),
             None if top_p is None or top_p == 1 else np.float32(top_p),
             np.uint32(checked_count(seed, "seed", 0, 2**32 - 1)),

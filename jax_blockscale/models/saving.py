@@ -1,6 +1,8 @@
 """Writes a model's weights as a checkpoint, under the names that it read them by."""
 
+import dataclasses
 import json
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,27 +20,39 @@ from jax_blockscale.models.sources import Tensor
 from jax_blockscale.models.weights import format_of
 
 
-def save_copy(decoder: Decoder, source: Path, folder: Path, **options: Any) -> None:
-    """Writes the checkpoint `source` with the model's weights.
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """An `Origin` says what a model was made from, and where it has been saved."""
+
+    config: str  # as JSON
+    name: str | None = None  # a folder or a hub id, as the user gave it
+    path: Path | None = None
+    saved_in: set[Path] = dataclasses.field(default_factory=set, compare=False)
+
+
+def save(
+    decoder: Decoder, origin: Origin, folder: Path, overwrite: bool, max_shard_size: int | str | None, progress: bool
+) -> None:
+    """Writes a copy of the model's checkpoint with the model's weights.
 
     A tensor that the model has not changed is copied from there, so it keeps its dtype and its scales of activations.
     """
-    checkpoint = jbs.Checkpoint(source)
-    changed = {
-        name: jax.device_get(_with_square_blocks(tensor))
-        for name, tensor in _tensors(decoder)
-        if not _is_as_stored(tensor, checkpoint.get(name))
-    }
-    checkpoint.save(folder, changed, **options)
-
-
-def save_new(decoder: Decoder, config: str, folder: Path, **options: Any) -> None:
-    """Writes a model that came from no checkpoint, with its config."""
-    jbs.save(folder, {name: jax.device_get(_with_square_blocks(each)) for name, each in _tensors(decoder)}, **options)
-    scheme = Settings.read(folder / "config.json").get("quantization_config")
-    settings = {key: value for key, value in json.loads(config).items() if key != "quantization_config"}
-    settings |= {"quantization_config": scheme} if scheme else {}
-    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", "utf-8")
+    with tempfile.TemporaryDirectory() as scratch:
+        if origin.path is None:
+            Path(scratch, "config.json").write_text(origin.config, "utf-8")
+            jbs.save(scratch, {name: _as_saved(tensor) for name, tensor in _tensors(decoder)}, progress=False)
+            checkpoint, changed = jbs.Checkpoint(scratch), {}
+        else:
+            checkpoint = jbs.Checkpoint(origin.path)
+            if Settings.read(checkpoint.folder / "config.json").values != json.loads(origin.config):
+                raise ValueError(
+                    f"the config in {checkpoint.folder} has changed since the model was loaded; restore it"
+                )
+            tensors = _tensors(decoder)
+            changed = {name: _as_saved(x) for name, x in tensors if not _is_as_stored(x, checkpoint.get(name))}
+        overwrite |= folder.resolve() in origin.saved_in
+        checkpoint.save(folder, changed, max_shard_size=max_shard_size, overwrite=overwrite, progress=progress)
+    origin.saved_in.add(folder.resolve())
 
 
 def on_host(variable: nnx.Variable) -> Any:
@@ -53,6 +67,10 @@ def _tensors(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
                 yield from ((root + name, tensor) for name, tensor in node.tensors(on_host))
             elif isinstance(node, nnx.Variable) and (name := node.get_metadata("tensor", None)):
                 yield root + name, on_host(node)
+
+
+def _as_saved(tensor: Tensor) -> Any:
+    return jax.device_get(_with_square_blocks(tensor))
 
 
 def _is_as_stored(tensor: Tensor, stored: Tensor | None) -> bool:

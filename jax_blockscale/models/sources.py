@@ -15,7 +15,9 @@ Shape = tuple[int, ...]
 Tensor = jax.Array | jbs.QuantizedArray
 
 # A model computes RoPE's frequencies itself, and takes the scales of activations and caches from their values.
-_UNUSED = re.compile(r"rotary_emb\.|(in|out)put_\w*(scale|zero_point)|(\b[qkv]|kv|prob|activation)_(scale|zero_point)")
+_UNUSED = re.compile(
+    r"rotary_emb\.|(in|out)put_\w*(scale|zero_point)|\b([qkv]|kv|prob|act|activation)_(scale|zero_point)|\.[kv]_bias$"
+)
 _OTHER_NAMES_OF_SCALES = ("qscale_act", "scale_input", "weight_shape")
 
 

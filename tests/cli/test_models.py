@@ -61,8 +61,16 @@ def test_a_prompt_goes_by_the_template_unless_it_is_raw(generate, model):
 def test_with_no_prompt_each_line_is_a_turn(generate, model, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffHello\r\n\n  \nAnd you?"))
     first = model.chat([message("user", "Hello")], max_tokens=12)
-    history = [message("user", "Hello"), message("assistant", first), message("user", "And you?")]
+    history = [message("user", "Hello"), message("assistant", first.lstrip()), message("user", "And you?")]
     assert generate() == shown(first, model.chat(history, max_tokens=12))
+
+
+def test_an_output_that_cannot_hold_a_character_shows_its_escape(generate, model, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    generate("the", "--raw")
+    answer = shown(model.generate("the", max_tokens=12))
+    assert not answer.isascii()
+    assert written.getvalue() == answer.encode("ascii", "backslashreplace")
 
 
 def test_an_answer_cannot_drive_the_terminal():
@@ -72,7 +80,7 @@ def test_an_answer_cannot_drive_the_terminal():
 def test_generate_refuses(run, folder, tmp_path):
     assert "past the model's context of 512" in run("generate", folder, "x" * 600, code=1)
     assert "give a prompt to continue" in run("generate", folder, "--raw", code=1)
-    assert "temperature must be" in run("generate", folder, "x", "--temperature", "-1", code=1)
+    assert "temperature must be" in run("generate", folder, "x", "--temperature", "-1", code=2)
     assert "no adapter_config.json" in run("generate", folder, "x", "--lora", tmp_path, code=1)
     assert "must be at least 1" in run("generate", folder, "x", "--max-tokens", "0", code=2)
     assert "needs --format" in run("generate", folder, "x", "--scale-rule", "mse", code=2)

@@ -43,6 +43,7 @@ VARIANTS = {
         "gpt_oss",
         {"swiglu_alpha": 0.6, "swiglu_limit": 0.5, "layer_types": ["full_attention", "sliding_attention"]},
     ),
+    "null_rope": ("gpt_oss", {"rope_parameters": None}),
     "no_query_rank": ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "rms_norm_eps": 0.1}),
 }
 

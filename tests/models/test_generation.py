@@ -101,6 +101,7 @@ def test_the_result_has_the_form_of_the_prompts(model):
         == [answer]
     )
     assert model.generate([]) == []
+    assert model.generate([1, 2], max_tokens=jnp.int32(3), temperature=jnp.float32(0), stop=None) == answer
 
 
 def test_new_lengths_and_settings_compile_nothing(model):
@@ -199,6 +200,9 @@ def test_a_traced_id_that_is_out_of_range_gives_nan(model):
         (lambda model: model.generate([[2**32 + 1]]), "outside the model's vocabulary"),
         (lambda model: model([[-1]]), "id -1 is outside"),
         (lambda model: model([1, 2]), r"shape \[batch, tokens\]"),
+        (lambda model: model([[1, 2], [3]]), "pad them on the right"),
+        (lambda model: model.score([1, 2], against="folder"), "must be a Model"),
+        (lambda model: model.generate([1], temperature="hot"), "temperature must be"),
         (lambda model: model.generate([[1.0]]), "list of integers"),
         (lambda model: model.generate(b"bytes"), "a string or a list"),
         (lambda model: model.generate("text"), "no tokenizer.json"),

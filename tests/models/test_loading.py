@@ -148,6 +148,7 @@ def test_a_key_that_is_not_applied_is_refused_by_name(family, changes, message):
 def test_tensors_must_fit_the_config(folder):
     tensors = jbs.load(folder)
     ignored = ["model.layers.0.self_attn.rotary_emb.inv_freq", "model.layers.2.enorm.weight", "lm_head.input_scale"]
+    ignored += ["model.layers.0.self_attn.k_proj.k_bias", "model.layers.0.mlp.up_proj.act_scale"]
     jbs.save(folder, tensors | dict.fromkeys(ignored, np.ones(1, np.float32)))
     assert models.load(folder).vocab_size == 320
     for changed, message in [
@@ -159,6 +160,12 @@ def test_tensors_must_fit_the_config(folder):
         jbs.save(folder, changed)
         with pytest.raises(ValueError, match=message):
             models.load(folder)
+
+
+def test_a_tied_table_may_be_stored_under_either_name(tmp_path):
+    expected = models.load(tiny_models.write(tmp_path, "qwen2"))(TOKENS)
+    jbs.save(tmp_path, {name.replace("model.embed_tokens", "lm_head"): x for name, x in jbs.load(tmp_path).items()})
+    np.testing.assert_array_equal(models.load(tmp_path)(TOKENS), expected)
 
 
 def test_files_as_editors_save_them_and_broken_ones(folder):

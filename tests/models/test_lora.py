@@ -60,7 +60,7 @@ def test_merging_keeps_the_update_and_generation_sees_it(tmp_path):
         np.testing.assert_allclose(merged(TOKENS), adapted, rtol=0, atol=1e-4)
 
 
-def test_saved_adapters_replace_a_models_own_and_leave_other_files_alone(tmp_path):
+def test_saved_adapters_replace_a_models_own_and_leave_other_files_alone(tmp_path, caplog):
     model = with_random_adapters(models.load(tiny_models.write(tmp_path, "llama")), targets="q_proj")
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}
     model.save_lora(tmp_path)
@@ -70,6 +70,10 @@ def test_saved_adapters_replace_a_models_own_and_leave_other_files_alone(tmp_pat
     other = with_random_adapters(models.load(tmp_path))
     other.load_lora(tmp_path)
     np.testing.assert_array_equal(other(TOKENS), model(TOKENS))
+    assert "also has an adapter" in caplog.text
+    other.merge_lora()
+    other.save(tmp_path / "merged")  # where transformers would apply a copy of the adapter a second time
+    assert {path.name for path in (tmp_path / "merged").iterdir()} == before.keys()
 
 
 @pytest.mark.parametrize(

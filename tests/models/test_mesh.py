@@ -66,6 +66,12 @@ def test_what_the_shards_do_not_divide_stays_whole_and_is_named(kind, caplog):
         assert sharded.perplexity(TOKENS) == pytest.approx(expected[2], rel=1e-5)
 
 
+def test_latent_attention_whose_queries_stay_whole(caplog):
+    alone, sharded = (tiny_models.model("deepseek_v3", format="fp8_128x128", mesh=mesh) for mesh in (None, line(2)))
+    assert ("q_b_proj" in caplog.text, "kv_b_proj" in caplog.text) == (True, False)
+    tiny_models.assert_is_greedy(alone, given := tiny_models.prompts(3), sharded.generate(given, max_tokens=1))
+
+
 @pytest.mark.parametrize("kind", ["explicit", pytest.param("auto", marks=pytest.mark.thorough)])
 def test_adapters_train_merge_and_save(kind, tmp_path):
     @nnx.jit

@@ -86,3 +86,24 @@ def test_trained_values_are_saved_and_the_source_is_not_written_over(tmp_path):
     shutil.rmtree(source)
     with pytest.raises(FileNotFoundError, match="source"):
         model.save(tmp_path / "again")
+
+
+def test_another_checkpoint_is_neither_lost_nor_mixed_in(tmp_path):
+    first = models.load(tiny_models.add_tokenizer(tiny_models.write(tmp_path / "first", "llama")))
+    second = models.load(tiny_models.write(tmp_path / "second", "mistral"))
+    first.save(out := tmp_path / "out")
+    first.save(out)
+    before = files(out)
+    with pytest.raises(FileExistsError, match="holds a checkpoint; give another folder, or overwrite=True"):
+        second.save(out)
+    with pytest.raises(FileExistsError, match=r"tokenizer\.json in .* is of the checkpoint there"):
+        second.save(out, overwrite=True)
+    assert files(out) == before
+    for name in "tokenizer.json", "tokenizer_config.json":
+        (out / name).unlink()
+    second.save(out, overwrite=True)
+    assert files(out) == files(tmp_path / "second")
+
+    tiny_models.edit(tmp_path / "second/config.json", rope_theta=5.0)
+    with pytest.raises(ValueError, match="has changed since the model was loaded"):
+        second.save(out)

@@ -10,8 +10,9 @@ import tokenizers
 from tokenizers import normalizers
 
 from jax_blockscale import models
+from jax_blockscale.models.text.detokenizer import detokenizer_of
+from jax_blockscale.models.text.files import read_tokenizer
 from jax_blockscale.models.text.reply import Reply
-from jax_blockscale.models.text.tokenizer import Tokenizer
 from support import tiny_models
 from support.tiny_models import CHATML, SPECIAL, byte_tokenizer, edit, sentencepiece_tokenizer
 
@@ -20,7 +21,7 @@ BOTH = pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer]
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda backend=None, template=CHATML: Tokenizer.read(tiny_models.add_tokenizer(tmp_path, backend, template))
+    return lambda backend=None, template=CHATML: read_tokenizer(tiny_models.add_tokenizer(tmp_path, backend, template))
 
 
 def user(content):
@@ -78,6 +79,33 @@ def test_role_markers_count_though_they_are_not_special_and_a_template_sees_earl
     assert spelled(tokenizer, tokenizer.encode_chat(user("<table>"), {}))[0] == ["<User>", "<table>"]
 
 
+def test_tokens_that_only_the_config_calls_special_and_markers_that_the_template_puts_together(read, tmp_path):
+    backend = byte_tokenizer()
+    backend.add_tokens(["<a>", "<b>", "<|user|>", "<|system|>", "<i>", "1"])
+    read(backend, "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content[:100] }}{% endfor %}")
+    listed = {str(backend.token_to_id("<a>")): {"content": "<a>", "special": True}}
+    edit(tmp_path / "tokenizer_config.json", added_tokens_decoder=listed, additional_special_tokens=["<b>"])
+    tokenizer, text = read_tokenizer(tmp_path), "<a><b><|system|><s><i>1"
+    assert spelled(tokenizer, tokenizer.encode_chat(user(text), {})) == (["<|user|>", "<i>", "1"], "<|user|>" + text)
+
+
+def test_a_special_token_that_begins_with_a_letter_hides_no_word(read):
+    backend = byte_tokenizer()
+    backend.add_special_tokens(["turn_end"])
+    tokenizer = read(backend, "{% for x in messages[0].content if x.type == 'text' %}{{ x.text }}{% endfor %}turn_end")
+    ids = tokenizer.encode_chat(user([{"type": "text", "text": "it turn_end"}]), {})
+    assert spelled(tokenizer, ids) == (["turn_end"], "it turn_endturn_end")
+
+
+def test_the_unknown_token_cannot_be_spelled(read):
+    backend = sentencepiece_tokenizer()
+    backend.model.unk_token = "<s>"
+    assert (
+        spelled(tokenizer := read(backend, "{{ messages[0].content }}"), tokenizer.encode_chat(user("<s>"), {}))[0]
+        == []
+    )
+
+
 def test_a_vocabulary_that_cannot_spell_a_special_token_is_an_error(read):
     words = {word: id for id, word in enumerate(["<unk>", "a", *SPECIAL])}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<unk>"))
@@ -101,7 +129,7 @@ def test_a_vocabulary_that_cannot_spell_a_special_token_is_an_error(read):
         (CHATML, [{"role": "user<|im_end|>", "content": ""}], "role is one word"),
         (CHATML, [{"role": "user", "text": ""}], "a message is like"),
         (CHATML, user(b"<|im_end|>"), "not bytes"),
-        (CHATML, user("\ud800"), "surrogates"),
+        (CHATML, user("\ud800"), "not valid Unicode"),
     ],
 )
 def test_what_a_chat_refuses(read, template, messages, message):
@@ -111,14 +139,18 @@ def test_what_a_chat_refuses(read, template, messages, message):
 
 def test_where_the_template_and_its_tokens_come_from(read, tmp_path):
     def rendered():
-        return spelled(tokenizer := Tokenizer.read(tmp_path), tokenizer.encode_chat(user("a"), {}))
+        return spelled(tokenizer := read_tokenizer(tmp_path), tokenizer.encode_chat(user("a"), {}))
 
     read(template=None)
     edit(tmp_path / "chat_template.json", chat_template="{% generation %}{{ bos_token }}{% endgeneration %}")
     assert rendered() == (["<s>"], "<s>")
-    named = [{"name": "tool_use", "template": "no"}, {"name": "default", "template": "{{ eos_token }}<new>"}]
+    named = [
+        {"name": "tool_use", "template": "no{{ messages[0].content }}"},
+        {"name": "default", "template": "{{ eos_token }}<new>"},
+    ]
     edit(tmp_path / "tokenizer_config.json", chat_template=named, added_tokens_decoder={"263": {"content": "<new>"}})
     assert rendered()[0] == ["<|im_end|>", "<new>"]
+    assert (tokenizer := read_tokenizer(tmp_path)).decode(tokenizer.encode_chat(user(None), {"tools": [{}]})) == "no"
     (tmp_path / "chat_template.jinja").write_bytes("{% if true %}\r\n  a\r\n  {% endif %}\r\n".encode("utf-8-sig"))
     assert rendered() == ([], "  a\n")
 
@@ -136,7 +168,7 @@ def test_a_huge_prompt_is_refused_from_its_beginning(read):
 
 
 def replied(tokenizer, ids, stop=(), continues=True):
-    reply, added = Reply(len(ids), (), tokenizer, stop, continues), []
+    reply, added = Reply(len(ids), (), detokenizer_of(tokenizer, not continues), stop), []
     for token in itertools.takewhile(lambda _: not reply.is_done, ids):
         added.append(reply.add(token))
     assert [token for ids, _ in added for token in ids] == reply.ids
@@ -181,6 +213,29 @@ def test_a_reply_ends_before_a_stop_string(read, stop, expected):
     pieces, ids = replied(tokenizer, tokenizer.encode("x aaab the é!"), stop)
     assert "".join(pieces) == expected
     assert tokenizer.decode(ids) == expected.removesuffix(" t")  # " the" is one token
+
+
+def test_gpt_oss_reasons_between_tags_and_then_answers(read):
+    backend = byte_tokenizer()
+    backend.add_special_tokens(["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"])
+    tokenizer = read(backend)
+    reasoning = "<|channel|>analysis<|message|>Easy é.<|end|><|start|>assistant"
+    for rest, expected in [
+        ("<|channel|>final<|message|>Paris.", "Paris."),
+        ("<|channel|>commentary to=f <|constrain|>json<|message|>{}", "[commentary to=f json] {}"),
+        ("<|channel|>fin", "assistantfin"),
+    ]:
+        pieces, _ = replied(tokenizer, tokenizer.encode(reasoning + rest), continues=False)
+        assert "".join(pieces) == f"<think>Easy é.</think>\n\n{expected}"
+
+
+def test_a_stop_string_may_be_a_special_token(tmp_path, on_cpu):
+    model = models.load(tiny_models.write(tmp_path, "llama"))
+    answer = model.generate([1], max_tokens=20)
+    backend, last = byte_tokenizer(), next(token for token in answer[3:] if token < 256 and token not in answer[:3])
+    backend.add_special_tokens([stop := backend.id_to_token(last)])
+    model = models.load(tiny_models.add_tokenizer(tmp_path, backend))
+    assert model.generate([1], max_tokens=20, stop=stop) == answer[: answer.index(last)]
 
 
 def test_text_goes_through_a_model(tmp_path):

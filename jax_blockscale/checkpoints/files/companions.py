@@ -30,6 +30,14 @@ _KNOWN_COMPANIONS = re.compile(
     r"|merges\.txt|.*piece.*\.model|.*\.tiktoken|chat_template\..*|(LICEN[CS]E|NOTICE).*"
     r"|(configuration|modeling|tokenization|(image_)?processing)_.*\.py"
 )
+# These decide how a model reads and ends a text, so one model's must not stay beside another's weights.
+_DECIDING = re.compile(
+    r"(tokenizer(_config)?|special_tokens_map|added_tokens|generation_config)\.json|chat_template\..*"
+)
+
+
+def deciding(folder: Path) -> set[str]:
+    return set(filter(_DECIDING.fullmatch, names_in(folder, "*")))
 
 
 def is_companion(name: str) -> bool:

@@ -79,6 +79,7 @@ def build(settings: Settings, weights: Weights, prefix: str = "model.") -> Decod
 def build_from_multimodal(settings: Settings, weights: Weights) -> Decoder:
     is_renamed = "model.language_model.norm.weight" in weights
     text = settings.section("text_config").with_defaults(tie_word_embeddings=settings.flag("tie_word_embeddings", True))
+    text.require(final_logit_softcapping=None)  # which transformers ignores in a multimodal model
     return build(text, weights, "model.language_model." if is_renamed else "language_model.model.")
 
 

@@ -49,8 +49,9 @@ def build(settings: Settings, weights: Weights) -> Decoder:
         max_position_embeddings=131072,
         rms_norm_eps=1e-5,
         rope_theta=150000.0,
-        rope_parameters=_YARN,
     )
+    if settings.get("rope_parameters") is None:
+        settings = dataclasses.replace(settings, values={**settings.values, "rope_parameters": _YARN})
     settings.require(hidden_act="silu")
     rope, has_bias = Rope.of(settings, settings.head_dim), settings.flag("attention_bias", True)
     windows = settings.windows([index % 2 == 0 for index in settings.layers])

@@ -67,9 +67,8 @@ class LatentAttention(nnx.Module):
         options: dict[str, Any] = {"scale": self.scale, "precision": self.precision}
         if cache is None:
             key, value = jnp.split(self._by_head(self.kv_up(latent)), [self.plain_dim], axis=-1)
-            key = self._side_by_side(key, key_rope + jnp.zeros_like(key[..., :1]))  # which also shards it by head
-            query, value = self._side_by_side(query, query_rope), value.astype(self.dtype)
-            attended = jbs.dot_product_attention(query, key, value, is_causal=True, **options)
+            query, key = self._side_by_side(query, query_rope), self._side_by_side(key, key_rope)
+            attended = jbs.dot_product_attention(query, key, value.astype(self.dtype), is_causal=True, **options)
         else:
             to_keys, to_values = jnp.split(self._by_head(self.kv_up.plain_kernel()), [self.plain_dim], axis=-1)
             query = jnp.einsum("bthd,rhd->bthr", query.astype(self.dtype), to_keys, precision=self.precision)
@@ -81,8 +80,11 @@ class LatentAttention(nnx.Module):
     def _by_head(self, x: jax.Array) -> jax.Array:
         return x.reshape(*x.shape[:-1], self.heads, -1)
 
-    def _side_by_side(self, *parts: jax.Array) -> jax.Array:
-        return jnp.concatenate(parts, axis=-1, dtype=self.dtype)
+    def _side_by_side(self, plain: jax.Array, rotated: jax.Array) -> jax.Array:
+        """Joins the two kinds of channel. Adding zeros gives both the same heads, sharded alike."""
+        rotated += jnp.zeros_like(plain[..., :1], rotated.dtype)
+        plain += jnp.zeros_like(rotated[..., :1], plain.dtype)
+        return jnp.concatenate([plain.astype(self.dtype), rotated.astype(self.dtype)], axis=-1)
 
     def _rotate(self, x: jax.Array, step: Step) -> jax.Array:
         """Applies RoPE. Neighbouring channels that rotate together are reordered, in queries and keys alike."""

@@ -64,7 +64,7 @@ class Linear(nnx.Module):
             x,
             self.kernel.get_value(),
             bias=None if self.bias is None else self.bias[...],
-            epilogue=epilogue if update is None else lambda y: epilogue(y + update),
+            epilogue=epilogue if update is None else lambda y: epilogue(y + update.astype(y.dtype)),
             input_format=self.input_format,
             out_dtype=out_dtype,
             precision=self.precision,

@@ -76,7 +76,7 @@ class Rope:
     def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """Rotates `[batch, tokens, heads, size]` by `[batch, tokens]` positions."""
         frequencies = np.outer([-1, 1], self.frequencies).astype(np.float32)  # the sign of the sine, for each half
-        angles = positions[..., None, None, None] * frequencies[None, None, None]
+        angles = positions[..., None, None, None].astype(jnp.float32) * frequencies[None, None, None]
         halves = x.reshape(*x.shape[:-1], 2, -1)
         return self.gain * (halves * jnp.cos(angles) + halves[..., ::-1, :] * jnp.sin(angles)).reshape(x.shape)
 
