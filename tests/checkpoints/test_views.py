@@ -136,7 +136,9 @@ def test_the_command_inspects_and_requantizes(tmp_path, capsys):
     assert main(["inspect", str(tmp_path / "in")]) == 0
     assert "2 x 32 x 3 x 8" in capsys.readouterr().out
     assert main(["quantize", str(tmp_path / "in"), str(tmp_path / "out"), "--format", "nvfp4", "--include", "*"]) == 0
-    assert_same(jbs.load(tmp_path / "out")["q.weight"], jbs.quantize(jbs.dequantize(q), "nvfp4", axis=1))
+    assert_same(
+        jbs.load(tmp_path / "out")["q.weight"], jbs.quantize(jbs.dequantize(q), "nvfp4", axis=1, scale_rule="mse")
+    )
 
 
 def test_flax_serialization(rng, arrays):

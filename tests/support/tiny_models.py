@@ -60,7 +60,9 @@ def write(folder, family, dtype=jnp.bfloat16, **changes):
     model(family, changes=changes).save(folder)
     rng = np.random.default_rng(0)
     tensors = {name: np.asarray(x, np.float32) for name, x in jbs.load(folder).items()}
-    jbs.save(folder, {name: (x * rng.uniform(0.8, 1.2, x.shape)).astype(dtype) for name, x in tensors.items()})
+    tensors = {name: x * rng.uniform(0.8, 1.2, x.shape) for name, x in tensors.items()}
+    offset = "gemma" in family  # which adds 1 to its gains
+    jbs.save(folder, {name: (x - (offset and "norm" in name)).astype(dtype) for name, x in tensors.items()})
     return folder
 
 
