@@ -1,4 +1,4 @@
-"""Checks the arguments of a model's methods, and tells the forms of a prompt apart."""
+"""Checks the arguments and results of a model's methods, and tells the forms of a prompt apart."""
 
 import math
 from collections.abc import Mapping
@@ -36,6 +36,10 @@ def check_length(tokens: int, context: int, spare: int = 0) -> None:
     if tokens + spare > context:
         problem = "are past" if tokens > context else "leave no room in"
         raise ValueError(f"{tokens} tokens {problem} the model's context of {context}")
+
+
+def not_finite() -> FloatingPointError:
+    return FloatingPointError("the model's logits are not finite; its weights hold NaN, or its dtype overflows")
 
 
 def is_list(value: object) -> bool:

@@ -260,12 +260,12 @@ class Model(nnx.Module):
 
     def _run(self, sequences: Sequence[tuple[np.ndarray, Reply]], sampler: Sampler) -> Iterator[tuple[list[int], str]]:
         """Fills the replies, a batch at a time, and yields their ids and text as they become final."""
-        for indices in batches([len(ids) + reply.limit for ids, reply in sequences]):
+        totals = [len(ids) + reply.limit for ids, reply in sequences]
+        for indices in batches(totals):
             prompts, replies = zip(*(sequences[index] for index in indices), strict=True)
             if not (steps := max(reply.limit for reply in replies)):
                 continue
-            total = max(len(ids) + reply.limit for ids, reply in zip(prompts, replies, strict=True))
-            buckets = Buckets.of(len(prompts), max(map(len, prompts)), total)
+            buckets = Buckets.of(len(prompts), max(map(len, prompts)), max(totals[index] for index in indices))
             padded = [*indices, *[indices[0]] * (buckets.batch - len(indices))]
             rows, own = [sequences[index][0] for index in padded], sampler.for_prompts(padded)
             for tokens in generation.generate(

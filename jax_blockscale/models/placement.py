@@ -1,6 +1,5 @@
 """Places a model's arrays on a mesh."""
 
-import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -33,12 +32,12 @@ class Placement:
 
     def can_shard(self, x: Any, axis: int, unit: int) -> bool:
         """Tells whether each shard of `axis` would hold whole blocks, and whole units such as heads."""
-        if x.shape[axis] % (unit * self.shards) == 0:
-            with contextlib.suppress(ValueError):
-                if sharding := self.sharding(axis):
-                    jbs.partition_specs(x, sharding)
-                return True
-        return False
+        try:
+            if sharding := self.sharding(axis):
+                jbs.partition_specs(x, sharding)
+        except ValueError:  # a shard would cut a block
+            return False
+        return x.shape[axis] % (unit * self.shards) == 0
 
     def put(self, x: Any, axis: int | None = None) -> Any:
         """Shards an array or a cache along `axis`, or replicates it."""

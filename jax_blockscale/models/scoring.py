@@ -9,6 +9,7 @@ import numpy as np
 
 from jax_blockscale.models import progress
 from jax_blockscale.models.buckets import Buckets
+from jax_blockscale.models.checks import not_finite
 from jax_blockscale.models.decoder import Decoder
 
 
@@ -54,7 +55,7 @@ def score(scorers: Sequence[Scorer], rows: Sequence[np.ndarray], shows_progress:
                 sums += np.array(by_token, np.float64)[..., :count].sum(axis=-1)
             advance()
     if not np.isfinite(sums).all():
-        raise FloatingPointError("the model's logits are not finite; its weights hold NaN, or its dtype overflows")
+        raise not_finite()
     (loss, divergence, agreement), *others = (sums / tokens).tolist()
     scores = {"tokens": tokens, "perplexity": float(np.exp(loss))}
     if others:

@@ -2,14 +2,12 @@
 
 import json
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
-from flax import nnx
 
 from jax_blockscale import models
 from support import tiny_models
@@ -110,11 +108,7 @@ def test_transformers_loads_a_saved_model(tmp_path):
 def test_peft_loads_our_adapters(config, tmp_path):
     base = write(tmp_path / "base", config)
     model, before = models.load(tmp_path / "base", dtype=jnp.float32), logits_of(base)
-    model.add_lora(4, alpha=6)
-    rng = np.random.default_rng(0)
-    nnx.update(
-        model, jax.tree.map(lambda x: 0.05 * rng.normal(size=x.shape).astype(x.dtype), nnx.state(model, nnx.LoRAParam))
-    )
+    tiny_models.with_random_adapters(model, alpha=6)
     model.save_lora(tmp_path / "adapter")
     expected = logits_of(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"))
     assert np.abs(expected - before).max() > 0.1

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Collection, Sequence
 
+from jax_blockscale.models.checks import not_finite
 from jax_blockscale.models.sampling import NOT_FINITE
 from jax_blockscale.models.text.detokenizer import Detokenizer
 
@@ -22,7 +23,7 @@ class Reply:
     def add(self, token: int) -> tuple[list[int], str]:
         """Takes the next token, and returns the ids and the text that no stop string can take back any more."""
         if token == NOT_FINITE:
-            raise FloatingPointError("the model's logits are not finite; its weights hold NaN, or its dtype overflows")
+            raise not_finite()
         is_end = token in self._end_tokens
         if not is_end:
             self.ids.append(token)
