@@ -53,6 +53,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.lora $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
 	$(BIN)/python -m benchmarks.first_token $(ARGS)
+	$(BIN)/python -m benchmarks.calibration $(ARGS)
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 # Checks that need only the package's own extras

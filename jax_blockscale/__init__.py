@@ -36,6 +36,7 @@ from jax_blockscale.ops.epilogue.activations import geglu, swiglu
 from jax_blockscale.ops.epilogue.api import apply_epilogue
 from jax_blockscale.ops.explain import explain
 from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.kv_cache.conditioning import KeyConditioning
 from jax_blockscale.ops.kv_cache.pool import KVPool
 from jax_blockscale.ops.matmul.api import matmul
 from jax_blockscale.ops.matmul.dot_general import dot_general, make_dot_general
@@ -50,6 +51,7 @@ from jax_blockscale.ops.quantize.api import dequantize, fake_quantize, quantize
 from jax_blockscale.ops.quantize.prepare import prepare, unprepare
 from jax_blockscale.ops.quantize.take import take
 from jax_blockscale.ops.ragged_attention.api import ragged_paged_attention
+from jax_blockscale.transforms.calibration.api import LayerError, calibrate
 from jax_blockscale.transforms.intercept import intercept
 from jax_blockscale.transforms.quantize_params import quantize_params
 
@@ -59,9 +61,12 @@ __all__ = [
     "KVCache",
     "KVPool",
     "KernelReport",
+    "KeyConditioning",
+    "LayerError",
     "QuantizedArray",
     "Recipe",
     "apply_epilogue",
+    "calibrate",
     "concatenate",
     "dequantize",
     "device_put",

@@ -15,6 +15,7 @@ from jax_blockscale.array.view import Factor, View
 from jax_blockscale.backends import native
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.kv_cache.cache import KVCache
+from jax_blockscale.ops.kv_cache.conditioning import KeyConditioning
 from jax_blockscale.ops.kv_cache.pool import KVPool
 
 
@@ -72,13 +73,13 @@ def _deserialize_cache(data: bytes) -> tuple[Any, ...]:
     return format, capacity, head_dim, window, *later, *defaults[len(later) :]
 
 
-def _register_dataclass(cls: type, deserialize: Callable[[bytes], tuple[Any, ...]]) -> None:
+def _register(cls: type, deserialize: Callable[[bytes], tuple[Any, ...]]) -> None:
     jax.export.register_pytree_node_serialization(
         cls,
         serialized_name=f"jax_blockscale.{cls.__name__}.v1",
         serialize_auxdata=lambda fields: json.dumps(fields).encode(),
         deserialize_auxdata=deserialize,
-        from_children=lambda fields, children: cls(*children, *fields),
+        from_children=getattr(cls, "tree_unflatten", lambda _, children: cls(*children)),
     )
 
 
@@ -88,5 +89,6 @@ jax.export.register_pytree_node_serialization(
     serialize_auxdata=_serialize_array,
     deserialize_auxdata=_deserialize_array,
 )
-_register_dataclass(KVCache, _deserialize_cache)
-_register_dataclass(KVPool, _deserialize_pool)
+_register(KVCache, _deserialize_cache)
+_register(KVPool, _deserialize_pool)
+_register(KeyConditioning, lambda _: ())

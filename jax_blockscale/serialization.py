@@ -58,9 +58,10 @@ def _cache_fields(cache: KVCache | KVPool) -> dict[str, Any]:
 
 def _restore_cache(target: KVCache | KVPool, state: dict[str, Any]) -> Any:
     fields = _cache_fields(target)
-    restored = serialization.from_state_dict(fields, state)
-    if state.keys() != fields.keys() or any(restored[name].shape != own.shape for name, own in fields.items()):
-        raise ValueError(f"the cache at {serialization.current_path()} was created with other sizes than its target")
+    restored = serialization.from_state_dict(fields, state) if state.keys() == fields.keys() else None
+    if restored is None or any(restored[name].shape != own.shape for name, own in fields.items()):
+        where = serialization.current_path()
+        raise ValueError(f"the cache at {where} was created with other sizes or conditioning than its target")
     return jax.tree.unflatten(jax.tree.structure(target, is_leaf=is_quantized), restored.values())
 
 

@@ -79,6 +79,7 @@ class Checkpoint(Mapping[str, Operand]):
         folder: str | os.PathLike[str],
         tensors: Mapping[str, Operand],
         *,
+        files: Mapping[str, bytes] | None = None,
         max_shard_size: int | str | None = None,
         overwrite: bool = False,
         progress: bool | None = None,
@@ -87,11 +88,14 @@ class Checkpoint(Mapping[str, Operand]):
 
         It writes as `jax-blockscale quantize` does, a tensor at a time, and never over the checkpoint itself. It
         replaces another checkpoint only with `overwrite`. An adapter is not copied, since `tensors` may include it.
+        `files` has the contents of more files to write in the folder, by their names.
         """
         destination, entries = folder_path(folder), {}
         limit = None if max_shard_size is None else shards.size_in_bytes(max_shard_size)
         if unknown := [name for name in tensors if name not in self]:
             raise ValueError(f"the checkpoint has no {unknown[0]} to replace")
+        if odd := [name for name in files or () if not companions.is_plain_name(name)]:
+            raise ValueError(f"files cannot have {odd[0]!r}, which is a path, or a name of the weights or the config")
         check_is_elsewhere(self.path, destination)
         if not overwrite and _has_weights(destination):
             raise FileExistsError(f"{destination} holds a checkpoint; give another folder, or overwrite=True")
@@ -100,7 +104,7 @@ class Checkpoint(Mapping[str, Operand]):
                 entries[name] = entry_of(value)[0]
         model = Model(with_replaced(self._entries, entries), read_json(self.folder / CONFIG))
         quantized = [name for name, entry in entries.items() if entry.is_quantized]
-        if write_copy(self.path, destination, model, quantized, limit, progress, with_adapter=False).is_private:
+        if write_copy(self.path, destination, model, quantized, limit, progress, False, files).is_private:
             message = "only jax_blockscale can read %s: no scheme of other tools holds all its tensors"
             logging.getLogger("jax_blockscale").warning(message, destination)
 
@@ -129,17 +133,19 @@ def write_copy(
     max_shard_size: int | None,
     progress: bool | None = None,
     with_adapter: bool = True,
+    files: Mapping[str, bytes] | None = None,
 ) -> Description:
     """Writes `model` beside the companions of `source`. `quantized` names the tensors that are newly quantized."""
     found = companions.find(source, weight_files(source)[0], destination)
     found = {name: file for name, file in found.items() if with_adapter or not name.startswith("adapter_")}
-    if _has_weights(destination) and (stale := companions.deciding(destination) - found.keys()):
+    found, replaces = found | dict(files or {}), _has_weights(destination)
+    if replaces and (stale := companions.deciding(destination) - found.keys()):
         raise FileExistsError(
             f"{min(stale)} in {destination} is of the checkpoint there, and would change how the new one reads text; "
             "remove it, or give another folder"
         )
     kinds = layers.kinds({name: entry.type.shape for name, entry in model.entries.items()}, model.config)
-    return write(
+    description = write(
         destination,
         model.entries,
         config=model.config,
@@ -149,6 +155,9 @@ def write_copy(
         max_shard_size=max_shard_size,
         progress=progress,
     )
+    if replaces and companions.KEY_STATISTICS not in found:
+        (destination / companions.KEY_STATISTICS).unlink(missing_ok=True)  # it was fitted to the replaced weights
+    return description
 
 
 def _has_weights(folder: Path) -> bool:

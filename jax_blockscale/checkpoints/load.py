@@ -15,8 +15,8 @@ from jax_blockscale.checkpoints.contents import contents
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.files.hub import Source
 from jax_blockscale.checkpoints.layouts.entries import Entry
-from jax_blockscale.checkpoints.progress import progress_bar
 from jax_blockscale.ops.placement import partition_specs, regrouped_for
+from jax_blockscale.progress import progress_bar
 
 ShardingOf = Callable[[str, tuple[int, ...]], Sharding | None]
 

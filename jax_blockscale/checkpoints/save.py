@@ -20,9 +20,9 @@ from jax_blockscale.checkpoints.files.staging import staged
 from jax_blockscale.checkpoints.layouts import conventions, layers
 from jax_blockscale.checkpoints.layouts.conventions import Config, Description, Model
 from jax_blockscale.checkpoints.layouts.entries import Entry, type_like
-from jax_blockscale.checkpoints.progress import progress_bar
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.quantize.prepare import unprepare
+from jax_blockscale.progress import progress_bar
 
 
 def save(

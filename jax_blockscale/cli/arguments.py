@@ -15,7 +15,7 @@ PROGRAM = "jax-blockscale"
 _EXAMPLES = """examples:
   jax-blockscale info
   jax-blockscale generate HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?" --format nvfp4
-  jax-blockscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4 --format nvfp4
+  jax-blockscale quantize HuggingFaceTB/SmolLM2-135M-Instruct smollm2-nvfp4 --format nvfp4 --calibrate sample.txt
   jax-blockscale inspect smollm2-nvfp4
   jax-blockscale eval smollm2-nvfp4 --text book.txt --against HuggingFaceTB/SmolLM2-135M-Instruct
   jax-blockscale selftest
@@ -31,10 +31,19 @@ def parse(arguments: Sequence[str] | None) -> dict[str, Any]:
         parser.error("--temperature must be at least 0")
     if options.get("top_p") is not None and not 0 < options["top_p"] <= 1:
         parser.error("--top-p must be above 0 and at most 1")
-    if options.get("scale_rule") and not options["format"]:
-        parser.error("--scale-rule needs --format")
-    if (rule := options.get("scale_rule")) and rule not in (rules := SPECS[options["format"]].scale.rules):
-        parser.error(f"--scale-rule {rule} does not apply to {options['format']}; use {' or '.join(rules)}")
+    if options.get("format"):  # the patterns hold in their order, and a plain format takes the rest
+        formats = dict(options["format"])
+        options["format"] = dict(sorted(formats.items(), key=lambda item: item[0] == "*"))
+    if rule := options.get("scale_rule"):
+        if not options["format"]:
+            parser.error("--scale-rule needs --format")
+        for format in filter(None, options["format"].values()):
+            if rule not in (rules := SPECS[format].scale.rules):
+                parser.error(f"--scale-rule {rule} does not apply to {format}; use {' or '.join(rules)}")
+    if options.get("calibrate_tokens") and not options["calibrate"]:
+        parser.error("--calibrate-tokens needs --calibrate")
+    if options.get("rank") and not (options["format"] or options["against"]):
+        parser.error("--rank needs --format or --against")
     return options
 
 
@@ -91,6 +100,8 @@ def _add_eval(commands: Any) -> None:
     help = "cut the text into rows of this many tokens; by default 2048"
     command.add_argument("--length", type=_at_least(2), default=2048, metavar="N", help=help)
     command.add_argument("--max-tokens", type=_at_least(2), metavar="N", help="score only the text's first N tokens")
+    help = "also list the quantized layers by what each costs on the first N tokens, by default 1024"
+    command.add_argument("--rank", type=_at_least(2), nargs="?", const=1024, metavar="N", help=help)
 
 
 def _add_info(commands: Any) -> None:
@@ -153,10 +164,18 @@ def _add_model(command: argparse.ArgumentParser) -> None:
 
 
 def _add_format(command: argparse.ArgumentParser, is_required: bool) -> None:
-    help = f"quantize the weights to one of {', '.join(name.lower() for name in Format.__members__)}"
-    command.add_argument("-f", "--format", required=is_required, type=_format, help=help)
+    help = (
+        f"quantize the weights to one of {', '.join(name.lower() for name in Format.__members__)}; may be repeated "
+        "with patterns of whole names, as in '*.down_proj.*=fp8_row' or '*.layers.0.*=none'"
+    )
+    options: dict[str, Any] = {"required": is_required, "action": "append", "metavar": "[PATTERN=]FORMAT"}
+    command.add_argument("-f", "--format", type=_pattern_and_format, help=help, **options)
     help = "how to choose a block's scale; by default mse, the most accurate, for the formats that have it"
     command.add_argument("--scale-rule", choices=RULES, help=help)
+    help = "round a language model's weights so that it changes least on this sample text, which takes minutes"
+    command.add_argument("--calibrate", type=Path, metavar="FILE", help=help)
+    help = "the most tokens to take from that text; by default 16384"
+    command.add_argument("--calibrate-tokens", type=_at_least(32), metavar="N", help=help)
 
 
 def _add_source(command: argparse.ArgumentParser) -> None:
@@ -179,6 +198,11 @@ def _size(size: str) -> int:
         return size_in_bytes(size)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error).removeprefix("max_shard_size=")) from error
+
+
+def _pattern_and_format(text: str) -> tuple[str, Format | None]:
+    pattern, has_pattern, name = text.rpartition("=")
+    return pattern if has_pattern else "*", None if has_pattern and name == "none" else _format(name)
 
 
 def _format(name: str) -> Format:

@@ -1,18 +1,18 @@
 """Implements `jax-blockscale eval`, which scores a model on a text, alone or beside its original."""
 
-import io
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jax_blockscale.checkpoints.extras import require
 from jax_blockscale.cli import model as models
-from jax_blockscale.cli.text import print_table
+from jax_blockscale.cli.text import print_table, printable
 
-_CHANGES = ("format", "cache_format", "lora")
+_CHANGES = ("format", "cache_format", "calibrate", "lora")
 
 
-def run(text: Path, against: str | None, length: int, max_tokens: int | None, **options: Any) -> None:
-    contents, model = _read(text), models.load(**options)
+def run(text: Path, against: str | None, length: int, max_tokens: int | None, rank: int | None, **options: Any) -> None:
+    contents, model = models.read_text(text), models.load(**options)
     tokens, original = model.encode(contents)[:max_tokens], None
     if against is not None or any(options[name] for name in _CHANGES):
         revision = options["revision"] if against is None else None
@@ -30,15 +30,14 @@ def run(text: Path, against: str | None, length: int, max_tokens: int | None, **
             ("top-1 agreement", f"{scores['top1_agreement']:.2%}"),
         ]
     print_table(rows, "<>")
+    if rank and original is not None:
+        _print_ranking(model.rank_layers(tokens[:rank], against=original, length=length))
 
 
-def _read(path: Path) -> str:
-    """Reads UTF-8, or UTF-16 after its byte order mark, with any system's line ends."""
-    webencodings = require("webencodings", "eval", "models")
-    try:
-        contents, _ = webencodings.decode(path.expanduser().read_bytes(), "utf-8", errors="strict")
-    except UnicodeError as error:
-        raise ValueError(f"{path} is not UTF-8 ({error}); save it in that encoding") from error
-    if "\0" in contents:
-        raise ValueError(f"{path} has zero bytes, so it is not text, or not UTF-8; save it in that encoding")
-    return io.StringIO(contents, newline=None).read()
+def _print_ranking(ranked: Sequence[tuple[Sequence[str], float]]) -> None:
+    total = sum(cost for _, cost in ranked) or 1
+    rows = [(f"{cost:.5f}", f"{cost / total:.1%}", " ".join(patterns)) for patterns, cost in ranked]
+    print()
+    print_table([("KL alone", "share", "layer"), *rows], ">><")
+    options = " ".join(f"-f {shlex.quote(f'{pattern}=fp8_row')}" for patterns, _ in ranked[:3] for pattern in patterns)
+    print(f"\nTo keep the costliest in 8 bits, add: {printable(options)}")

@@ -23,7 +23,8 @@ from jax_blockscale.checkpoints.layouts import layers
 from jax_blockscale.checkpoints.layouts.conventions import Model
 from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.cli import text
-from jax_blockscale.cli.selection import Selection, select, with_types
+from jax_blockscale.cli.calibrated import Calibrated
+from jax_blockscale.cli.selection import Selection, names_of, select, with_types
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.ops.quantize.api import dequantize, quantize
 
@@ -47,8 +48,10 @@ def run(
     revision: str | None,
     subfolder: str | None,
     destination: Path,
-    format: Format,
+    format: Mapping[str, Format | None],
     scale_rule: str | None,
+    calibrate: Path | None,
+    calibrate_tokens: int | None,
     include: Sequence[str],
     exclude: Sequence[str],
     max_shard_size: int | None,
@@ -60,20 +63,32 @@ def run(
     check_is_elsewhere(path, destination)
     model = Model(contents(path), read_json(folder_of(path) / CONFIG))
     selection = select(model, format, include, exclude)
-    quantizer = _Quantizer(model.entries, selection, scale_rule or SPECS[format].scale.best_rule)
+    calibrated = Calibrated({}, {}, ())
+    if calibrate is not None:
+        calibrated = Calibrated.of(path, selection, scale_rule, calibrate, calibrate_tokens)
+    quantizer = _Quantizer(model.entries, selection, scale_rule, calibrated.tensors)
 
     typed = with_types(selection.chosen, model).entries
     quantized = {name: typed[name]._replace(read=functools.partial(quantizer.read, name)) for name in selection.chosen}
     after = model._replace(entries=with_replaced(model.entries, quantized))
-    is_private = write_copy(path, destination, after, quantized, max_shard_size).is_private
-    _report(model.entries, after.entries, selection, quantizer.errors, format, is_private)
+    is_private = write_copy(path, destination, after, quantized, max_shard_size, files=calibrated.files).is_private
+    if calibrate is not None:
+        calibrated.report(selection)
+    _report(model.entries, after.entries, selection, quantizer.errors, is_private)
 
 
 class _Quantizer:
-    """A `_Quantizer` quantizes tensors as they are written, and keeps their errors."""
+    """A `_Quantizer` quantizes tensors as they are written, unless they are `calibrated`, and keeps their errors."""
 
-    def __init__(self, entries: Mapping[str, Entry], selection: Selection, scale_rule: str) -> None:
+    def __init__(
+        self,
+        entries: Mapping[str, Entry],
+        selection: Selection,
+        scale_rule: str | None,
+        calibrated: Mapping[str, QuantizedArray],
+    ) -> None:
         self._entries, self._chosen, self._scale_rule = entries, selection.chosen, scale_rule
+        self._calibrated = calibrated
         self._fused = collections.defaultdict(list)
         for name, choice in selection.chosen.items():
             if choice.type.format is Format.NVFP4 and choice.type.ndim == 2:
@@ -82,8 +97,11 @@ class _Quantizer:
         self.errors: dict[str, Error] = {}
 
     def read(self, name: str) -> QuantizedArray:
-        (type, is_transposed), tensor_scale = self._chosen[name], self._shared_tensor_scale(layers.fused_group(name))
-        x = self._entries[name].read()
+        (type, is_transposed), x = self._chosen[name], self._entries[name].read()
+        if (q := self._calibrated.get(name)) is not None:
+            self.errors[name] = _error(q, x.mT if is_transposed else x)
+            return q
+        tensor_scale = self._shared_tensor_scale(layers.fused_group(name)) if type.format is Format.NVFP4 else None
         if storage.has_view(type):
             q, self.errors[name] = self._quantize(storage.matrices(x), type.format, -1, tensor_scale)
             return storage.with_view(q, storage.view(x))
@@ -104,13 +122,19 @@ class _Quantizer:
         if x.ndim > 2:
             parts, errors = zip(*(self._quantize(matrix, format, axis, tensor_scale) for matrix in x), strict=True)
             return jax.tree.map(lambda *leaves: np.stack(leaves), *parts), sum(errors, Error())
-        q, by_row = jax.device_get(_quantize_matrix(x, tensor_scale, format, axis, self._scale_rule))
-        error = Error(*(float(np.square(norms, dtype=np.float64).sum()) for norms in by_row))
-        if not math.isfinite(error.squared_error + error.squared_values):
-            raise ValueError(
-                "it holds NaN or infinity, which would spread to the rest of a block; leave it out with --exclude"
-            )
-        return q, error
+        q = _quantize_matrix(x, tensor_scale, format, axis, self._scale_rule or SPECS[format].scale.best_rule)
+        return jax.device_get(q), _error(q, x)
+
+
+def _error(q: QuantizedArray, x: Any) -> Error:
+    if x.ndim > 2:
+        return sum(map(_error, q, x), Error())
+    error = Error(*(float(np.square(norms, dtype=np.float64).sum()) for norms in jax.device_get(_norms(q, x))))
+    if not math.isfinite(error.squared_error + error.squared_values):
+        raise ValueError(
+            "it holds NaN or infinity, which would spread to the rest of a block; leave it out with --exclude"
+        )
+    return error
 
 
 def _values(x: Any) -> jax.Array:
@@ -126,11 +150,15 @@ def _finite_amax(x: Any) -> jax.Array:
 @functools.partial(jax.jit, static_argnames=("format", "axis", "scale_rule"))
 def _quantize_matrix(
     x: Any, tensor_scale: jax.Array | None, format: Format, axis: int, scale_rule: str
-) -> tuple[QuantizedArray, list[jax.Array]]:
-    """Returns the quantized matrix, and the norms of the rows of its error and of its values."""
-    q = quantize(values := _values(x), format, axis=axis, scale_rule=scale_rule, tensor_scale=tensor_scale)
-    values = values.astype(np.float32)
-    return q, [jnp.linalg.norm(each, axis=-1) for each in (dequantize(q, np.float32) - values, values)]
+) -> QuantizedArray:
+    return quantize(_values(x), format, axis=axis, scale_rule=scale_rule, tensor_scale=tensor_scale)
+
+
+@jax.jit
+def _norms(q: QuantizedArray, x: Any) -> list[jax.Array]:
+    """Returns the norms of the rows of a matrix's error, and of its values."""
+    values = _values(x).astype(np.float32)
+    return [jnp.linalg.norm(each, axis=-1) for each in (dequantize(q, np.float32) - values, values)]
 
 
 def _report(
@@ -138,13 +166,14 @@ def _report(
     after: Mapping[str, Entry],
     selection: Selection,
     errors: dict[str, Error],
-    format: Format,
     is_private: bool,
 ) -> None:
     def sizes(names: Sequence[str]) -> list[str]:
         return [text.size(sum(each[name].nbytes for name in names if name in each)) for each in (before, after)]
 
     chosen = list(selection.chosen)
+    formats = [choice.type.format for choice in selection.chosen.values()]
+    squares = [choice.type for choice in selection.chosen.values() if choice.type.format is Format.FP8_128X128]
     rows = [(name, text.shape(before[name].type.shape), *sizes([name]), errors[name]) for name in chosen]
     total = ("total", "", *sizes(chosen), sum(errors.values(), Error()))
     text.print_table([("tensor", "shape", "before", "after", "relative RMS error"), *rows, total], "<>>>>")
@@ -153,12 +182,15 @@ def _report(
         text.print_table([("left plain", "because it is"), *selection.left.items()], "<<")
 
     was, now = sizes(list(before))
-    print(f"\nQuantized {len(chosen)} of {len(before)} tensors to {format}; the checkpoint went from {was} to {now}.")
+    print(
+        f"\nQuantized {len(chosen)} of {len(before)} tensors to {names_of(formats)}; the checkpoint went from {was} to "
+        f"{now}."
+    )
     if dropped := [name for name in before if name not in after]:
         print(f"Dropped {len(dropped)} tensors that went with the former format, such as {text.printable(dropped[0])}.")
     if is_private:
         print("Only jax_blockscale can read this checkpoint: no scheme of other tools holds all its tensors.")
-    elif format is Format.FP8_1X128:
+    elif Format.FP8_1X128 in formats:
         print("transformers can read this checkpoint, but vLLM has no scheme for fp8_1x128.")
-    elif format is Format.FP8_128X128 and any(size % 128 for name in chosen for size in after[name].type.shape[-2:]):
+    elif any(size % 128 for type in squares for size in type.shape[-2:]):
         print("Some matrices end inside a block. transformers 5.27 misreads those when it dequantizes them.")

@@ -1,7 +1,7 @@
 """Decides which tensors `jax-blockscale quantize` takes, and along which axis."""
 
 import fnmatch
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jax_blockscale import checks
@@ -29,38 +29,52 @@ class Selection(NamedTuple):
     left: dict[str, str]  # for each matrix that stays plain unasked, words that complete "it is"
 
 
-def select(model: Model, format: Format, include: Sequence[str], exclude: Sequence[str]) -> Selection:
+def select(
+    model: Model, formats: Mapping[str, Format | None], include: Sequence[str], exclude: Sequence[str]
+) -> Selection:
+    """Chooses the tensors. Each gets the format of the first pattern in `formats` that matches its name."""
     entries = model.entries
     kinds = layers.kinds({name: entry.type.shape for name, entry in entries.items()}, model.config)
     possible = {name: kind for name, kind in kinds.items() if entries[name].type.dtype in checks.FLOAT_DTYPES}
     excluded = _matching(list(entries), exclude, "--exclude", "tensor")
-    choices = {name: _choice(name, kind, model, format) for name, kind in possible.items() if name not in excluded}
+    format_of: dict[str, Format | None] = {}
+    for pattern, own in reversed(list(formats.items())):
+        format_of |= dict.fromkeys(_matching(list(entries), [pattern], "--format", "tensor"), own)
+    choices = {
+        name: _choice(name, kind, model, format)
+        for name, kind in possible.items()
+        if name not in excluded and (format := format_of.get(name))
+    }
     left: dict[str, str] = {}
     if include:
         requested = _matching(list(possible), include, "--include", "floating-point matrix")
     else:
-        left = _left_alone(possible, choices, model, format)
+        left = _left_alone(possible, choices, model)
+        left = {name: reason for name, reason in left.items() if name not in formats}  # a whole name asks for it
         requested = possible.keys() - left.keys()
 
-    # What is in `format` already is copied, unless it must share a new tensor scale.
-    changing = {name for name in requested & choices.keys() if getattr(entries[name].type, "format", None) != format}
-    fused = {layers.fused_group(name) for name in changing} if format is Format.NVFP4 else set()
+    # What is in its format already is copied, unless it must share a new tensor scale.
+    wanted = {name: format_of[name] for name in requested & choices.keys()}
+    changing = {name for name, format in wanted.items() if getattr(entries[name].type, "format", None) != format}
+    fused = {layers.fused_group(name) for name in changing if wanted[name] is Format.NVFP4}
     chosen = {
         name: choice
         for name, choice in choices.items()
-        if name in changing or (name in requested and layers.fused_group(name) in fused)
+        if name in changing or (wanted.get(name) is Format.NVFP4 and layers.fused_group(name) in fused)
     }
     left = {name: reason for name, reason in left.items() if name in choices and not entries[name].is_quantized}
     if not chosen:
         surprising = [name for name in left if kinds[name] in (Kind.LINEAR, Kind.CONV1D)]
         example = f" ({surprising[0]} is {left[surprising[0]]})" if surprising else ""
         raise ValueError(
-            f"there is nothing to quantize to {format}{example}; see what inspect lists, and choose with --include"
+            f"there is nothing to quantize to {names_of(formats.values())}{example}; see what inspect lists, and "
+            "choose with --include"
         )
 
     after = with_types(chosen, model)
     is_private = not conventions.has_public_scheme(after)
-    if is_private and not include and format in conventions.COMPRESSED_FORMATS and not _is_private(model):
+    could_be_public = all(choice.type.format in conventions.COMPRESSED_FORMATS for choice in chosen.values())
+    if is_private and not include and could_be_public and not _is_private(model):
         odd = next((name for name, entry in after.quantized.items() if entry.type.ndim > 2), None)
         odd = odd or next(name for name in after.quantized if not conventions.is_public(name, after))
         raise ValueError(
@@ -70,7 +84,11 @@ def select(model: Model, format: Format, include: Sequence[str], exclude: Sequen
     return Selection(chosen, left)
 
 
-def _left_alone(kinds: dict[str, Kind], choices: dict[str, Choice], model: Model, format: Format) -> dict[str, str]:
+def names_of(formats: Iterable[Format | None]) -> str:
+    return " and ".join(dict.fromkeys(filter(None, formats))) or "none"
+
+
+def _left_alone(kinds: dict[str, Kind], choices: dict[str, Choice], model: Model) -> dict[str, str]:
     """Returns the matrices that are not quantized by default, each with the reason."""
     taken = (Kind.LINEAR, Kind.TOWER, Kind.CONV1D, Kind.OTHER)  # kinds that are taken if they are quantized already
     left = {
@@ -78,7 +96,7 @@ def _left_alone(kinds: dict[str, Kind], choices: dict[str, Choice], model: Model
         for name, kind in kinds.items()
         if kind is not Kind.LINEAR and not (kind in taken and model.entries[name].is_quantized)
     }
-    if format not in conventions.COMPRESSED_FORMATS or _is_private(model):
+    if any(each.type.format not in conventions.COMPRESSED_FORMATS for each in choices.values()) or _is_private(model):
         return left
     after = with_types(choices, model)
     unfit = {name for name in choices.keys() - left.keys() if not conventions.is_public(name, after)}

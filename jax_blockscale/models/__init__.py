@@ -9,7 +9,8 @@ The names below are public, and every submodule is private. Start reading with f
     sources.py, weights.py     a checkpoint's tensors, read and quantized; placement.py shards them
     generation.py, sampling.py prefill and decoding, in the few shapes of buckets.py
     text/                      the tokenizer, chat templates and stop strings
-    scoring.py                 perplexity, and the distance between two models
+    calibration.py             rounding the weights by sample text; key_statistics.py holds what it finds for caches
+    scoring.py, ranking.py     perplexity, the distance between two models, and each layer's share of that
     lora.py, saving.py         adapters, and writing a checkpoint
 """
 

@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 import jax_blockscale as jbs
+from jax_blockscale.models.key_statistics import KeyStatistics
 from jax_blockscale.models.layers.attention import Attention, Norm, Step
 from jax_blockscale.models.layers.experts import MixtureOfExperts
 from jax_blockscale.models.layers.latent_attention import LatentAttention
@@ -72,7 +73,7 @@ class Decoder(nnx.Module):
         self.vocab_size = settings.integer("vocab_size")
         self.prefix, self.placement = prefix, weights.placement
         self.embedding_scale, self.soft_cap = embedding_scale, soft_cap
-        self.blocks = nnx.List([block(index, weights.at_root(f"{prefix}layers.{index}.")) for index in settings.layers])
+        self.blocks = nnx.List([block(index, weights.at_root(self.root_of(index))) for index in settings.layers])
         self.context = max(each.attention.rope.context for each in self.blocks)
         self.norm = norm(weights, f"{prefix}norm", width, settings.number("rms_norm_eps"))
 
@@ -84,6 +85,15 @@ class Decoder(nnx.Module):
         dtype = jnp.float32 if jax.default_backend() == "cpu" else None
         self.embedding = Table(weights, embedding, self.vocab_size, width, dtype if is_tied else None)
         self.head = nnx.data(None if is_tied else Table(weights, head, self.vocab_size, width, dtype))
+        self.key_statistics: KeyStatistics | None = None
+
+    def root_of(self, index: int) -> str:
+        """Returns what the names of a block's tensors begin with."""
+        return f"{self.prefix}layers.{index}."
+
+    def embed(self, tokens: Ids, starts: Ids | None = None, lengths: Ids | None = None) -> tuple[jax.Array, Step]:
+        """Returns the first block's input, and where the tokens stand after `starts` earlier ones."""
+        return _embed(self.embedding, tokens, starts, lengths, self.embedding_scale)
 
     def hidden(
         self,
@@ -97,9 +107,8 @@ class Decoder(nnx.Module):
         It donates `caches`. `lengths` counts each sequence's tokens, if they are padded on the right. With `remat`, a
         gradient computes each block again.
         """
-        starts = caches[0].lengths if caches else None
-        x, step = _embed(self.embedding, tokens, starts, lengths, self.embedding_scale)
-        run, appended = jax.checkpoint(_run) if remat else _run, []
+        x, step = self.embed(tokens, caches[0].lengths if caches else None, lengths)
+        run, appended = jax.checkpoint(run_block) if remat else run_block, []
         for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):
             x, cache = run(block, x, step, cache)
             appended.append(cache)
@@ -111,7 +120,12 @@ class Decoder(nnx.Module):
     def empty_caches(self, batch: int, capacity: int, longest_step: int, format: str | None) -> list[jbs.KVCache]:
         """Returns a cache for each block. A window makes it a ring, with room for `longest_step` new tokens."""
 
-        def cache(window: int | None = None, **options: Any) -> jbs.KVCache:
+        def cache(index: int, window: int | None = None, **options: Any) -> jbs.KVCache:
+            if format in _CONDITIONED and not options.get("latent"):
+                statistics = self.key_statistics
+                options["conditioning"] = (
+                    statistics.conditioning(index, capacity) if statistics else jbs.KeyConditioning()
+                )
             is_ring = window is not None and window < capacity
             slots = min(capacity, window + longest_step) if window else capacity
             empty = _create_cache(
@@ -119,14 +133,15 @@ class Decoder(nnx.Module):
             )
             return self.placement.put(empty, None if empty.kv_heads % self.placement.shards else 2)
 
-        return [cache(**block.attention.cache_options()) for block in self.blocks]
+        return [cache(index, **block.attention.cache_options()) for index, block in enumerate(self.blocks)]
 
     def parts(self) -> Iterator[tuple[str, nnx.Module]]:
         """Yields each part of the model, after the root of its tensors' names."""
         yield from (("", part) for part in (self.embedding, self.norm, self.head) if part is not None)
-        yield from ((f"{self.prefix}layers.{index}.", block) for index, block in enumerate(self.blocks))
+        yield from ((self.root_of(index), block) for index, block in enumerate(self.blocks))
 
 
+_CONDITIONED = ("mxfp4", "nvfp4")  # wider formats lose too little to repay the work
 _CACHE_OPTIONS = ("batch", "capacity", "kv_heads", "head_dim", "format", "dtype", "value_dim", "latent", "window")
 _create_cache = jax.jit(jbs.KVCache.create, static_argnames=_CACHE_OPTIONS)
 
@@ -140,7 +155,7 @@ def _embed(
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
-def _run(block: Block, x: jax.Array, step: Step, cache: jbs.KVCache | None) -> tuple[jax.Array, jbs.KVCache | None]:
+def run_block(block: Block, x: jax.Array, step: Step, cache: Any) -> tuple[jax.Array, jbs.KVCache | None]:
     return block(x, step, cache)
 
 

@@ -1,5 +1,6 @@
 """Makes a `Model` from a checkpoint, or from a config alone."""
 
+import fnmatch
 import json
 import logging
 import os
@@ -13,8 +14,10 @@ from jax.typing import DTypeLike
 
 import jax_blockscale as jbs
 from jax_blockscale.models import progress as bars
+from jax_blockscale.models.calibration import TOKENS, Samples, calibrate
 from jax_blockscale.models.decoder import Decoder
 from jax_blockscale.models.families import BY_MODEL_TYPE
+from jax_blockscale.models.key_statistics import KeyStatistics
 from jax_blockscale.models.model import Model
 from jax_blockscale.models.placement import Placement
 from jax_blockscale.models.saving import Origin
@@ -24,16 +27,19 @@ from jax_blockscale.models.text.files import read_tokenizer
 from jax_blockscale.models.weights import FormatOf, Weights
 
 FormatLike = jbs.Format | str | None
+Formats = FormatLike | Mapping[str, FormatLike] | FormatOf
 
 
 def load(
     source: str | os.PathLike[str],
     *,
-    format: FormatLike | FormatOf = None,
+    format: Formats = None,
     dtype: DTypeLike = jnp.bfloat16,
     cache_format: FormatLike = None,
     input_format: FormatLike = None,
     scale_rule: str | None = None,
+    calibration: Any = None,
+    calibration_tokens: int = TOKENS,
     mesh: Mesh | None = None,
     revision: str | None = None,
     progress: bool | None = None,
@@ -42,12 +48,16 @@ def load(
 
     Args:
         source: a folder or a hub id, with a config.json and tensors under transformers' names.
-        format: for all matrices but embeddings, heads and routers. A function of a tensor's name and its `[..., N, K]`
-            array is asked about those too. What gets None stays as it is stored, quantized or not.
+        format: for all matrices but embeddings, heads and routers. Or a mapping from patterns of tensors' names, such
+            as "*.down_proj.weight", in which the first match holds; it takes those three only by their whole names. Or
+            a function of each name and `[..., N, K]` array. What gets None stays as it is stored, quantized or not.
         dtype: of the activations, and of plain matrices: bfloat16, float16 or float32.
         cache_format: for the KV cache; by default it holds `dtype`.
         input_format: quantizes the inputs of the blocks' matmuls too, as in `matmul`.
         scale_rule: as in `quantize`, but by default the most accurate: "mse", for the formats that have it.
+        calibration: sample data, by which to round the weights and to condition a 4-bit cache: a text, or a list of
+            texts, chats or lists of ids. Rows of ids that have one length are used as they are.
+        calibration_tokens: the most tokens to take from other data, in rows of 512 that are spread evenly over it.
         mesh: shards heads, hidden channels and experts over its axis "model", or over all its axes if it has none.
         revision: a hub repository's branch, tag or commit.
         progress: whether to show loading and compiling on stderr; by default, if that is a terminal.
@@ -69,21 +79,36 @@ def load(
     if (checkpoint.folder / "adapter_config.json").exists():
         logging.getLogger("jax_blockscale").warning("%s also has an adapter, which only load_lora applies", source)
 
+    samples = None if calibration is None else Samples.of(calibration, tokenizer, calibration_tokens)
+    for pattern in format if isinstance(format, Mapping) else ():
+        if not any(fnmatch.fnmatchcase(name, pattern) for name in checkpoint):
+            raise ValueError(
+                f"the pattern {pattern!r} matches no tensor; it must match a whole name, as '*.mlp.*' does"
+            )
+
     with bars.bar("Loading", len(checkpoint), shows_progress) as advance:
-        decoder = build(settings, stored := Stored(checkpoint, advance))
+        decoder, weights = build(settings, stored := Stored(checkpoint, advance))
     stored.check_nothing_is_left(len(decoder.blocks))
     origin = Origin(json.dumps(settings.values), os.fspath(source), checkpoint.path)
-    return Model(decoder, tokenizer, end_tokens, cache_format, origin, shows_progress)
+    model = Model(decoder, tokenizer, end_tokens, cache_format, origin, shows_progress)
+    if samples:
+        model.calibration_errors = calibrate(decoder, weights, samples, shows_progress)
+    else:
+        keys = decoder.blocks[0].attention.cache_options()
+        shape = len(decoder.blocks), keys["kv_heads"], keys["head_dim"]
+        decoder.key_statistics = KeyStatistics.read(checkpoint.folder, shape)
+    return model
 
 
 def from_config(
     config: Mapping[str, Any],
     *,
-    format: FormatLike | FormatOf = None,
+    format: Formats = None,
     dtype: DTypeLike = jnp.bfloat16,
     cache_format: FormatLike = None,
     input_format: FormatLike = None,
     scale_rule: str | None = None,
+    calibration: Any = None,
     mesh: Mesh | None = None,
     seed: int = 0,
     progress: bool | None = None,
@@ -97,16 +122,18 @@ def from_config(
     2048
     """
     build, cache_format = _builder(format, dtype, input_format, scale_rule, mesh), _checked(cache_format)
-    settings = Settings(config)
-    origin = Origin(json.dumps(dict(config)))
-    return Model(
-        build(settings, Random(seed)), None, _end_tokens(settings), cache_format, origin, bars.is_shown(progress)
-    )
+    samples = None if calibration is None else Samples.of(calibration, None, TOKENS)
+    decoder, weights = build(settings := Settings(config), Random(seed))
+    origin, shows_progress = Origin(json.dumps(dict(config))), bars.is_shown(progress)
+    model = Model(decoder, None, _end_tokens(settings), cache_format, origin, shows_progress)
+    if samples:
+        model.calibration_errors = calibrate(decoder, weights, samples, shows_progress)
+    return model
 
 
 def _builder(
-    format: FormatLike | FormatOf, dtype: DTypeLike, input_format: FormatLike, scale_rule: str | None, mesh: Mesh | None
-) -> Callable[[Settings, Source], Decoder]:
+    format: Formats, dtype: DTypeLike, input_format: FormatLike, scale_rule: str | None, mesh: Mesh | None
+) -> Callable[[Settings, Source], tuple[Decoder, Weights]]:
     """Checks the user's options, and returns the function that builds a decoder by them."""
     if np.dtype(dtype) not in (jnp.bfloat16, jnp.float16, jnp.float32):
         raise ValueError(f"dtype must be bfloat16, float16 or float32, not {np.dtype(dtype)}")
@@ -114,16 +141,18 @@ def _builder(
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
     if scale_rule is not None and format is None:
         raise ValueError(f"scale_rule={scale_rule!r} needs a format")
-    options = format if callable(format) else _checked(format), scale_rule, _checked(input_format), np.dtype(dtype)
+    patterns: Any = format if isinstance(format, Mapping) else {"*": format}
+    formats = format if callable(format) else {pattern: _checked(each) for pattern, each in patterns.items()}
+    options = formats, scale_rule, _checked(input_format), np.dtype(dtype)
 
-    def build(settings: Settings, source: Source) -> Decoder:
+    def build(settings: Settings, source: Source) -> tuple[Decoder, Weights]:
         weights = Weights(source, *options, Placement(mesh))
         decoder = BY_MODEL_TYPE[settings.choice("model_type", BY_MODEL_TYPE)](settings, weights)
         if weights.unsharded:
             message = "%d shards would cut heads, blocks or experts, so every device holds all of %s"
             names = ", ".join(sorted(weights.unsharded))
             logging.getLogger("jax_blockscale").warning(message, weights.placement.shards, names)
-        return decoder
+        return decoder, weights
 
     return build
 

@@ -12,7 +12,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 import jax_blockscale as jbs
-from jax_blockscale.models import generation, lora, saving, scoring
+from jax_blockscale.models import generation, lora, ranking, saving, scoring
 from jax_blockscale.models.buckets import Buckets, batches
 from jax_blockscale.models.checks import (
     check_length,
@@ -50,6 +50,7 @@ class Model(nnx.Module):
     decoder: Decoder
     end_tokens: tuple[int, ...]
     cache_format: jbs.Format | None
+    calibration_errors: tuple[jbs.LayerError, ...] = ()
 
     def __init__(
         self,
@@ -196,6 +197,19 @@ class Model(nnx.Module):
         rows = self._rows(text_or_tokens, checked_count(length, "length", 2), min(each.context for each in models))
         scorers = [scoring.Scorer(each.decoder, each.cache_format) for each in models]
         return scoring.score(scorers, rows, self._shows_progress)
+
+    def rank_layers(
+        self, text_or_tokens: str | Tokens, *, against: "Model", length: int = 2048
+    ) -> list[tuple[tuple[str, ...], float]]:
+        """Returns the blocks' quantized layers, the costliest first. It runs half of the model for each, on average.
+
+        A layer is given by the patterns that select its tensors in `load`'s `format`. Its cost is the KL divergence
+        from the original when it alone is quantized.
+        """
+        if not isinstance(against, Model):
+            raise TypeError(f"against must be a Model, not {type(against).__name__}")
+        rows = self._rows(text_or_tokens, checked_count(length, "length", 2), min(self.context, against.context))
+        return ranking.rank(self.decoder, against.decoder, scoring.checked_rows(rows), self._shows_progress)
 
     def save(
         self, folder: str | os.PathLike[str], *, max_shard_size: int | str | None = None, overwrite: bool = False

@@ -40,7 +40,7 @@ def save(
     with tempfile.TemporaryDirectory() as scratch:
         if origin.path is None:
             Path(scratch, "config.json").write_text(origin.config, "utf-8")
-            jbs.save(scratch, {name: _as_saved(tensor) for name, tensor in _tensors(decoder)}, progress=False)
+            jbs.save(scratch, {name: as_saved(tensor) for name, tensor in tensors_of(decoder)}, progress=False)
             checkpoint, changed = jbs.Checkpoint(scratch), {}
         else:
             checkpoint = jbs.Checkpoint(origin.path)
@@ -48,10 +48,17 @@ def save(
                 raise ValueError(
                     f"the config in {checkpoint.folder} has changed since the model was loaded; restore it"
                 )
-            tensors = _tensors(decoder)
-            changed = {name: _as_saved(x) for name, x in tensors if not _is_as_stored(x, checkpoint.get(name))}
+            tensors = tensors_of(decoder)
+            changed = {name: as_saved(x) for name, x in tensors if not _is_as_stored(x, checkpoint.get(name))}
         overwrite |= folder.resolve() in origin.saved_in
-        checkpoint.save(folder, changed, max_shard_size=max_shard_size, overwrite=overwrite, progress=progress)
+        checkpoint.save(
+            folder,
+            changed,
+            files=files_of(decoder),
+            max_shard_size=max_shard_size,
+            overwrite=overwrite,
+            progress=progress,
+        )
     origin.saved_in.add(folder.resolve())
 
 
@@ -60,7 +67,8 @@ def on_host(variable: nnx.Variable) -> Any:
     return jax.tree.map(lambda leaf: np.asarray(leaf.copy()), jbs.unprepare(variable.get_value()))
 
 
-def _tensors(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
+def tensors_of(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
+    """Yields the weights on the host, under the names and in the shapes of a checkpoint."""
     for root, part in decoder.parts():
         for _, node in nnx.iter_graph(part):
             if isinstance(node, Linear | Experts):
@@ -69,7 +77,12 @@ def _tensors(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
                 yield root + name, on_host(node)
 
 
-def _as_saved(tensor: Tensor) -> Any:
+def files_of(decoder: Decoder) -> dict[str, bytes]:
+    """Returns the contents of the files that go beside the weights."""
+    return decoder.key_statistics.files() if decoder.key_statistics else {}
+
+
+def as_saved(tensor: Tensor) -> Any:
     return jax.device_get(_with_square_blocks(tensor))
 
 

@@ -42,17 +42,22 @@ def windows(tokens: np.ndarray, length: int, start: Sequence[int]) -> list[np.nd
     ]
 
 
-def score(scorers: Sequence[Scorer], rows: Sequence[np.ndarray], shows_progress: bool) -> dict[str, float]:
-    """Scores a model, and compares it with its original if a second follows. It holds one chunk's logits at a time."""
+def checked_rows(rows: Sequence[np.ndarray]) -> list[np.ndarray]:
     if not (rows := [row for row in rows if len(row) > 1]):
         raise ValueError("there is nothing to predict: a text needs at least two tokens")
+    return rows
+
+
+def score(scorers: Sequence[Scorer], rows: Sequence[np.ndarray], shows_progress: bool) -> dict[str, float]:
+    """Scores a model, and compares it with its original if a second follows. It holds one chunk's logits at a time."""
+    rows = checked_rows(rows)
     sums, tokens = np.zeros((len(scorers), 3)), sum(len(row) - 1 for row in rows)
     with progress.bar("Scoring", len(rows), shows_progress) as advance:
         for row in rows:
             for chunks in zip(*(scorer.logits(row) for scorer in scorers), strict=True):
                 original, targets, count = chunks[-1]
-                by_token = [_by_token(logits, original, targets) for logits, _, _ in chunks]
-                sums += np.array(by_token, np.float64)[..., :count].sum(axis=-1)
+                own = [by_token(logits, original, targets) for logits, _, _ in chunks]
+                sums += np.array(own, np.float64)[..., :count].sum(axis=-1)
             advance()
     if not np.isfinite(sums).all():
         raise not_finite()
@@ -65,7 +70,7 @@ def score(scorers: Sequence[Scorer], rows: Sequence[np.ndarray], shows_progress:
 
 
 @jax.jit
-def _by_token(logits: jax.Array, reference: jax.Array, targets: jax.Array) -> jax.Array:
+def by_token(logits: jax.Array, reference: jax.Array, targets: jax.Array) -> jax.Array:
     """Returns the cross entropy, the KL divergence and the agreement at each token of one row."""
     own, other = jax.nn.log_softmax(logits[0]), jax.nn.log_softmax(reference[0])
     loss = -jnp.take_along_axis(own, targets.T, axis=-1)[:, 0]

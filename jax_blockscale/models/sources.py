@@ -46,8 +46,9 @@ class Stored:
             raise ValueError(f"{name} has the shape {tensor.shape}, but the config calls for {expected}")
         if not jnp.issubdtype(tensor.dtype, jnp.floating):
             raise ValueError(f"{name} is {tensor.dtype}, and has no scales")
-        del self._unread[name]
-        self._advance()
+        if name in self._unread:  # calibration reads tensors again
+            del self._unread[name]
+            self._advance()
         return tensor.mT if is_transposed else tensor
 
     def check_nothing_is_left(self, layers: int) -> None:

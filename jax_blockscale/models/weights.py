@@ -1,6 +1,7 @@
 """Defines `Weights`, which hands a model's layers their tensors, quantized and sharded as the user asked."""
 
 import dataclasses
+import fnmatch
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
@@ -16,6 +17,7 @@ from jax_blockscale.models.sources import Shape, Source, Tensor
 from jax_blockscale.nnx import QuantizedParam
 
 FormatOf = Callable[[str, Tensor], jbs.Format | str | None]
+Original = tuple[str, nnx.Variable, Tensor]  # a kernel's name, its variable, and its values before quantizing
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +29,7 @@ class Weights:
     """
 
     source: Source
-    format: jbs.Format | FormatOf | None
+    format: Mapping[str, jbs.Format | None] | FormatOf  # by patterns, of which the first that matches holds
     scale_rule: str | None
     input_format: jbs.Format | None
     dtype: np.dtype  # of the matmuls' inputs, and of plain matrices
@@ -35,6 +37,7 @@ class Weights:
     root: str = ""
     path: str = ""
     unsharded: set[str] = dataclasses.field(default_factory=set)  # what the mesh does not divide
+    quantized: set[str] = dataclasses.field(default_factory=set)  # the tensors that now differ from the stored ones
 
     @property
     def precision(self) -> str | None:
@@ -65,7 +68,7 @@ class Weights:
     ) -> list[Tensor]:
         """Reads `[..., N, K]` matrices that take the same input, and quantizes each.
 
-        In NVFP4 they share a tensor scale, as servers need. A format's name leaves those that are sensitive as stored.
+        In NVFP4 they share a tensor scale, as servers need. Only its own name selects one that is sensitive.
         """
         names = [self.root + self.path + name for name in shapes]
         stored = [self.source.read(*each, is_transposed) for each in zip(names, shapes.values(), strict=True)]
@@ -76,14 +79,19 @@ class Weights:
         is_new = any(format_of(matrix) != "nvfp4" for matrix in in_nvfp4)
         shared = _tensor_scale(in_nvfp4) if is_new and len(in_nvfp4) > 1 else None
 
-        def converted(matrix: Tensor, format: jbs.Format | None) -> Tensor:
+        def converted(name: str, matrix: Tensor, format: jbs.Format | None) -> Tensor:
             tensor_scale = shared if format == "nvfp4" else None
             if format is None or (format == format_of(matrix) and tensor_scale is None):
                 return matrix
+            self.quantized.add(name)
             rule = self.scale_rule or (None if format.startswith("fp8") else "mse")
             return _quantized(matrix, tensor_scale, format, rule)
 
-        return list(map(converted, stored, formats))
+        return list(map(converted, names, stored, formats))
+
+    def has_quantized(self, prefix: str) -> bool:
+        """Tells whether it has quantized any tensor whose name, after the root, begins so."""
+        return any(name.startswith(self.root + prefix) for name in self.quantized)
 
     def shard_axis(self, name: str, x: Tensor, axis: int | None, unit: int = 1) -> int | None:
         """Returns `axis` if the mesh can shard it into whole `unit`s. If not, it notes `name` and returns None."""
@@ -100,8 +108,11 @@ class Weights:
         return nnx.Param(kernel.astype(self.dtype), **metadata)
 
     def _format_of(self, name: str, matrix: Tensor, is_sensitive: bool) -> jbs.Format | None:
-        format = self.format(name, matrix) if callable(self.format) else None if is_sensitive else self.format
-        return None if format is None else jbs.Format(format)
+        if callable(self.format):
+            return None if (format := self.format(name, matrix)) is None else jbs.Format(format)
+        if is_sensitive:
+            return self.format.get(name)
+        return next((format for pattern, format in self.format.items() if fnmatch.fnmatchcase(name, pattern)), None)
 
 
 def format_of(tensor: Tensor) -> jbs.Format | None:
@@ -110,6 +121,11 @@ def format_of(tensor: Tensor) -> jbs.Format | None:
 
 def values_of(tensor: Tensor, dtype: Any = jnp.float32) -> jax.Array:
     return jbs.dequantize(tensor, dtype) if isinstance(tensor, jbs.QuantizedArray) else tensor.astype(dtype)
+
+
+def plain(tensor: Tensor) -> jax.Array:
+    """Returns a plain tensor as it is, and a quantized one's values in float32."""
+    return values_of(tensor) if isinstance(tensor, jbs.QuantizedArray) else tensor
 
 
 def can_join(tensors: Sequence[Tensor]) -> bool:
@@ -135,6 +151,5 @@ def _tensor_scale(matrices: list[Tensor]) -> jax.Array:
 def _quantized(matrix: Tensor, tensor_scale: jax.Array | None, format: jbs.Format, rule: str | None) -> Tensor:
     if matrix.ndim > 2:  # a stack of experts is too large to expand at once
         return jax.lax.map(lambda each: _quantized(each, tensor_scale, format, rule), matrix)
-    values = values_of(matrix) if isinstance(matrix, jbs.QuantizedArray) else matrix
-    data, scales, by_row = jbs.quantize(values, format, scale_rule=rule, tensor_scale=tensor_scale).to_packed()
+    data, scales, by_row = jbs.quantize(plain(matrix), format, scale_rule=rule, tensor_scale=tensor_scale).to_packed()
     return jbs.from_packed(data, scales, format, tensor_scale=by_row, length=matrix.shape[-1], dtype=matrix.dtype)

@@ -5,12 +5,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.typing import PathParts
 from jax import lax
 
 from jax_blockscale import checks, flax_common
+from jax_blockscale.array import trees
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.nnx import norms
 from jax_blockscale.nnx.converted import ConvertedParam
@@ -21,6 +23,8 @@ from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.nnx.linear import Linear
 from jax_blockscale.ops.matmul import dot_general
 from jax_blockscale.ops.quantize.api import checked_rule
+from jax_blockscale.transforms.calibration.api import Batches, calibrate, checked_batches
+from jax_blockscale.transforms.calibration.rows import on_host
 
 Model = TypeVar("Model", bound=nnx.Module)
 
@@ -54,6 +58,7 @@ def quantize_model(
     filter: nnx.filterlib.Filter | None = None,
     input_format: Format | str | None = None,
     scale_rule: str | None = None,
+    calibration: Batches | None = None,
 ) -> Model:
     """Returns a copy of `model` whose linear layers are quantized, prepared and frozen.
 
@@ -67,6 +72,8 @@ def quantize_model(
             about each `Embed` too. Without one, an `Embed` stays plain, and so does a layer that is tied to it.
         input_format: quantizes those layers' inputs too, as in `matmul`.
         scale_rule: as in `quantize`, but by default the most accurate: "mse", for the formats that have it.
+        calibration: tuples of the model's arguments, one for each batch of sample data, by which `calibrate` then
+            rounds the kernels. The model runs in the mode that it is in, and its state does not change.
 
     Raises:
         ValueError: if there is no layer to take, or if one would no longer do what it did. The error names its path.
@@ -81,6 +88,7 @@ def quantize_model(
     format = as_format(format)
     formats = flax_common.Formats.checked(format, input_format, None)
     scale_rule = checked_rule(SPECS[format].scale.best_rule if scale_rule is None else scale_rule, format)
+    calibration = None if calibration is None else checked_batches(calibration)
     model = nnx.clone(model, graph=True)
     chosen = _chosen(model, filter)
 
@@ -98,14 +106,19 @@ def quantize_model(
     def formats_of(layer: Layer) -> flax_common.Formats:
         return formats._replace(input_format=formats.input_format or layer.input_format)
 
+    originals: dict[int, Any] = {}  # by the identity of each quantized array
     for first, *others in uses.values():
         with _naming(first.path):
             kernel = ConvertedParam._from_kernel(first.kernel, first.fold, formats_of(first.layer), scale_rule)
+        if calibration is not None:
+            originals[id(kernel.get_raw_value())] = first.fold.matrix_on_host(on_host(first.kernel.get_value()))
         for use in (first, *others):
             setattr(use.layer, use.name, kernel)
     for path, layer in chosen.items():
         with _naming(path):
             layer._configure(formats_of(layer), layer.epilogue, None)
+    if calibration is not None:
+        _calibrate(model, originals, calibration)
     return model
 
 
@@ -113,6 +126,15 @@ def adopt(module: Any, formats: flax_common.Formats, rngs: nnx.Rngs | None = Non
     """Turns one of Flax's layers into this package's counterpart, in place."""
     _become_ours(module)
     module._configure(formats, None, rngs)
+
+
+def _calibrate(model: nnx.Module, originals: Mapping[int, Any], calibration: Batches) -> None:
+    graphdef, state = nnx.split(model, graph=True)
+    original = jax.tree.map(lambda leaf: originals.get(id(leaf), leaf), state, is_leaf=trees.is_leaf)
+    state, _ = calibrate(
+        lambda state, *args: nnx.merge(graphdef, state, copy=True)(*args), state, original, calibration
+    )
+    nnx.update(model, nnx.filter_state(state, ConvertedParam))
 
 
 def _chosen(model: nnx.Module, filter: nnx.filterlib.Filter | None) -> dict[PathParts, Any]:

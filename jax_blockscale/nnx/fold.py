@@ -43,6 +43,10 @@ class Fold:
         order = [factor.axis + weight.ndim for factors in view.axes for factor in factors]
         return jax.lax.reshape(weight.transpose(order), view.shape, out_sharding=sharding)
 
+    def matrix_on_host(self, weight: Any) -> Any:
+        """Does what `matrix` does to a NumPy array, which stays on the host."""
+        return self._view(weight.shape[: -len(self.shape)]).apply(weight)
+
     def weight(self, matrix: Operand) -> Operand:
         """Undoes `matrix`. A quantized one's bytes do not move."""
         view = self._view(matrix.shape[: -2 - len(self.batch)])

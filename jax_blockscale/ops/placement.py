@@ -177,6 +177,7 @@ def _of_cache(cache: KVCache, spec: PartitionSpec | NamedSharding) -> KVCache:
         _keys=partition_specs(cache._keys, store),
         _values=partition_specs(cache._values, store),
         _held=by_sequence,
+        _conditioning=jax.tree.map(lambda _: _like(spec, (*stack, batch, heads)), cache._conditioning),
     )
 
 
@@ -188,4 +189,7 @@ def _of_pool(pool: KVPool, spec: PartitionSpec | NamedSharding) -> KVPool:
             f"{_spec_of(spec)} cuts other axes"
         )
     store = _like(spec, (*stack, (), heads, (), ()))
-    return pool._with(partition_specs(pool._keys, store), partition_specs(pool._values, store))
+    conditioning = jax.tree.map(lambda _: _like(spec, (*stack, heads)), pool._conditioning)
+    return pool._with(
+        partition_specs(pool._keys, store), partition_specs(pool._values, store), _conditioning=conditioning
+    )

@@ -12,7 +12,7 @@ from jax_blockscale.reference import elements, exact
 from jax_blockscale.reference.exact import Magnitude
 
 # The rule "mse" tries these offsets from the nearest E4M3 scale byte. An offset of 7 puts a block's amax on 3, not 6.
-_E4M3_CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6, 7)
+E4M3_CANDIDATES = (0, -1, 1, -2, 2, 3, 4, 5, 6, 7)
 
 
 @jax.numpy_dtype_promotion("standard")
@@ -113,7 +113,7 @@ def _scale_e4m3(blocks: Magnitude, amax: jax.Array, row_scales: jax.Array, eleme
 
     byte = in_range(elements.round_magnitude(exact.quotient(Magnitude.of(amax), row_scale, element.largest), E4M3))
     if rule == "mse":
-        candidates = [in_range(byte + offset) for offset in _E4M3_CANDIDATES]
+        candidates = [in_range(byte + offset) for offset in E4M3_CANDIDATES]
         byte = _least_error(candidates, divided_by, lambda byte: elements.decode(byte, E4M3), element)
 
     finite = (amax < exact.INFINITY) & (row_bits > 0) & (row_bits < exact.INFINITY)

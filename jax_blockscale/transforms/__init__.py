@@ -5,6 +5,7 @@ weight through the jaxpr. equations.py reads JAX's equations for both.
 
     quantize_params.py   quantizes the leaves that uses.py finds to be weights
     intercept.py         has interpreter.py run the jaxpr again, with a `Weight` (weight.py) for each such array
+    calibration/         rounds the quantized weights again, by what the model does with sample inputs
 
 The interpreter's rules see it as a `Context` (context.py). moves.py keeps a weight packed through transposes, slices
 and lookups. products.py multiplies by it, with the equations that epilogues.py chooses fused, and operations.py hands

@@ -93,7 +93,7 @@ def _index(equation: Equation, q: QuantizedArray, *indices: jax.Array) -> list[A
     if indexing is None or indexing.axis in regroup.blocked_axes(q):
         raise MustExpand("it is indexed by other than single positions along one axis that is not blocked")
     axis, output = indexing
-    positions, fill_value = _positions(equation, axis, indices)
+    positions, fill_value = positions_of(equation, axis, indices)
     others = [each for each in range(q.ndim) if each != axis]
 
     table = View.merging(q.shape, [[axis], others])
@@ -118,7 +118,7 @@ def _take(leaf: jax.Array, positions: jax.Array, fills: bool) -> jax.Array:
     return leaf.at[positions].get(mode="fill" if fills else "clip", wrap_negative_indices=False, out_sharding=sharding)
 
 
-def _positions(equation: Equation, axis: int, indices: Sequence[jax.Array]) -> tuple[jax.Array, float | None]:
+def positions_of(equation: Equation, axis: int, indices: Sequence[jax.Array]) -> tuple[jax.Array, float | None]:
     """Returns the positions along `axis`, and what one that is out of range gives: a fill value, or None to clip."""
     if equation.name == "dynamic_slice":
         return jnp.asarray(indices[axis]), None

@@ -14,6 +14,7 @@ from jax_blockscale.ops.placement import device_put
 from jax_blockscale.ops.quantize.api import QuantizeOptions, checked_rule, quantize_matrices
 from jax_blockscale.ops.quantize.prepare import prepare
 from jax_blockscale.transforms import tracing
+from jax_blockscale.transforms.calibration.api import Batches, calibrate, check_has_values, checked_batches
 from jax_blockscale.transforms.uses import Uses
 
 Params = TypeVar("Params")
@@ -34,6 +35,7 @@ def quantize_params(
     format: Format | str | ChooseFormat,
     input_format: Format | str | None = None,
     scale_rule: str | None = None,
+    calibration: Batches | None = None,
 ) -> Params:
     """Returns `params` with each weight that `fn(params, *args)` multiplies by quantized and prepared, for `intercept`.
 
@@ -41,7 +43,7 @@ def quantize_params(
     slices. It keeps its shape and its sharding, and is blocked along the axes that are contracted.
 
     Args:
-        fn: the model. It is only traced.
+        fn: the model. Without `calibration`, it is only traced.
         params: any pytree, on the host or on devices. It is not changed, and shares its other leaves with the result.
         *args: the other arguments of `fn`, or `jax.ShapeDtypeStruct`s in their place.
         format: a `Format` or its name, which leaves plain a weight that is also gathered from (a tied embedding) or
@@ -49,6 +51,8 @@ def quantize_params(
             its path, such as "layers/3/mlp/up", and its array.
         input_format: the one that `intercept` will be given, as in `prepare`.
         scale_rule: as in `quantize`, but by default each format's most accurate: "mse", where it has that.
+        calibration: tuples like `args`, one for each batch of sample data, by which `calibrate` then rounds the
+            weights. With it, `args` may be left out.
 
     Raises:
         ValueError: if there is no weight to quantize, or one cannot be. The error names its path.
@@ -66,6 +70,10 @@ def quantize_params(
     input_format = None if input_format is None else as_format(input_format, "input_format")
     if scale_rule not in (None, *RULES):
         raise ValueError(f"scale_rule={scale_rule!r} must be None or one of {', '.join(RULES)}")
+    if calibration is not None:
+        check_has_values(params)
+        calibration = checked_batches(calibration)
+        args = args or calibration[0]
 
     # Every choice is made and checked first, so that a mistake does not wait for the weights before it.
     found = _find(fn, params, args)
@@ -94,7 +102,7 @@ def quantize_params(
         return done[key]
 
     converted: Params = tracing.map_named(convert, params)
-    return converted
+    return converted if calibration is None else calibrate(fn, converted, params, calibration)[0]
 
 
 def _find(fn: Callable[..., Any], params: Any, args: tuple[Any, ...]) -> list[_Found | None]:

@@ -14,7 +14,6 @@ from jax_blockscale.transforms.equations import open_jaxpr, types_of
 from jax_blockscale.transforms.origin import Origin
 
 _TOP_K = ("top_k", "approx_top_k")
-_OWN_PRODUCTS = ("jbs_matmul", "jbs_ragged_dot")
 
 # A value is a parameter or a view of one; or else it is known by the weights whose products it was made from, with no
 # other product in between.
@@ -25,9 +24,7 @@ Flow = Origin | frozenset[int]
 class Uses:
     """`Uses` tells what a model does with its parameters, each known by its position among the jaxpr's inputs."""
 
-    matrices: dict[int, View] = dataclasses.field(
-        default_factory=dict
-    )  # each weight as `[..., N, K]`, by its first use
+    matrices: dict[int, View] = dataclasses.field(default_factory=dict)  # each as `[..., N, K]`, by its first use
     tables: set[int] = dataclasses.field(default_factory=set)  # those that are gathered from
     routers: set[int] = dataclasses.field(default_factory=set)  # those whose product feeds a `top_k`
 
@@ -51,7 +48,7 @@ class Uses:
 
     def _outputs(self, equation: JaxprEqn, inputs: list[Flow]) -> Sequence[Flow]:
         name, params, count = equation.primitive.name, equation.params, len(equation.outvars)
-        if name in (*equations.PRODUCTS, *_OWN_PRODUCTS):
+        if name in (*equations.PRODUCTS, *equations.OWN_PRODUCTS):
             return [self._product(equation, inputs)] * count
         if name in equations.CALLS:
             return self._follow(params[equations.CALLS[name]], inputs)

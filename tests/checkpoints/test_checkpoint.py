@@ -43,3 +43,15 @@ def test_what_a_copy_refuses(tmp_path):
         with pytest.raises((TypeError, ValueError), match=message):
             checkpoint.save(folder, tensors)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_copy_takes_more_files_by_their_plain_names(tmp_path):
+    jbs.Checkpoint(SOURCE).save(tmp_path / "out", {}, files={"notes.txt": b"new", "generation_config.json": b"{}"})
+    assert [(tmp_path / "out" / name).read_bytes() for name in ("notes.txt", "generation_config.json")] == [
+        b"new",
+        b"{}",
+    ]
+    for name in "../notes.txt", "config.json", "model.safetensors", "more.safetensors", "":
+        with pytest.raises(ValueError, match="files cannot have"):
+            jbs.Checkpoint(SOURCE).save(tmp_path / "other", {}, files={name: b""})
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

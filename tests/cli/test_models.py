@@ -1,6 +1,7 @@
 """`generate` answers and chats, and `eval` compares, as the models' own methods do."""
 
 import io
+import shlex
 import subprocess
 import sys
 
@@ -127,3 +128,18 @@ def test_without_the_extra_the_command_names_it(arguments):
     result = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert result.stderr.endswith("pip install 'jax-blockscale[models]'\n")
+
+
+@pytest.mark.slow
+def test_eval_ranks_layers_by_patterns_that_the_commands_take(run, tiny_models, folder, model, tmp_path):
+    (text := tmp_path / "text.txt").write_text(TEXT, "utf-8")
+    (patterns, cost), *_ = model.rank_layers(model.encode(TEXT)[:16], against=tiny_models.models.load(folder))
+    rows = run("eval", folder, "--text", text, "--format", "nvfp4", "--rank", 16)
+    assert rows[f" {cost:.5f}"][-1] == " ".join(patterns)
+    options = shlex.split(next(row for row in rows if row.startswith("To keep")).partition("add: ")[2])
+    mixed = run("eval", folder, "--text", text, "--format", "nvfp4", *options)
+    assert float(*mixed["KL divergence"]) < float(*rows["KL divergence"])
+    run("quantize", folder, tmp_path / "mixed", "--format", "nvfp4", *options)
+    assert run("eval", tmp_path / "mixed", "--text", text, "--against", folder) == mixed
+    assert "needs --format or --against" in run("eval", folder, "--text", text, "--rank", code=2)
+    assert "needs --calibrate" in run("eval", folder, "--text", text, "--calibrate-tokens", 64, code=2)

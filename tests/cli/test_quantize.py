@@ -294,3 +294,15 @@ def test_a_lone_file_does_not_take_its_neighbours_along(run, source, tmp_path):
         "model.safetensors",
         "tokenizer.json",
     }
+
+
+def test_formats_by_pattern(run, source, tmp_path):
+    run("quantize", source, tmp_path / "out", "-f", "nvfp4", "-f", "*.mlp.*=fp8_row", "-f", "blk.*=none")
+    formats = {name: q.format for name, q in quantized(tmp_path / "out").items()}
+    assert formats == {LINEAR[0]: "fp8_row", LINEAR[1]: "nvfp4"}
+    assert checkpoint_files.config(tmp_path / "out")["quantization_config"]["format"] == "mixed-precision"
+    run("quantize", source, tmp_path / "head", "-f", "lm_head.weight=mxfp8")
+    assert list(quantized(tmp_path / "head")) == ["lm_head.weight"]
+    assert "'mlp' matches no tensor" in run("quantize", source, tmp_path / "no", "-f", "mlp=fp8_row", code=1)
+    options = "-f", "nvfp4", "-f", "*.mlp.*=fp8_row", "--scale-rule", "mse"
+    assert "does not apply to fp8_row" in run("quantize", source, tmp_path / "no", *options, code=2)

@@ -24,6 +24,8 @@ MODULES = {
 MADE_BY_FUNCTIONS = (jbs.QuantizedArray, jbs.KVCache, jbs.KVPool)
 # docs/api.md leaves out these members, which JAX and Flax define or call.
 HOOKS = {
+    "KVCache": {"tree_flatten_with_keys", "tree_unflatten"},
+    "KVPool": {"tree_flatten_with_keys", "tree_unflatten"},
     "QuantizedArray": {"tree_flatten", "tree_flatten_with_keys", "tree_unflatten"},
     "QuantizedParam": {"replace", "set_value"},
     "Dense": {"name", "parent", "scope"},
@@ -134,7 +136,7 @@ def constructor(cls):
     if dataclasses.is_dataclass(cls.__base__):  # a Linen layer, whose other fields vary with Flax
         own = [name for name in inspect.get_annotations(cls) if name not in HOOKS[cls.__name__]]
         return "(..., " + written(map(inspect.signature(cls.__init__).parameters.get, own))[1:]
-    return signature(cls.__init__)
+    return signature(cls if issubclass(cls, tuple) else cls.__init__)
 
 
 def entries(name, public):

@@ -11,6 +11,7 @@ from flax import nnx
 import jax_blockscale as jbs
 import jax_blockscale.nnx as qnn
 from jax_blockscale.array import storage
+from support.calibrated import correlated
 from support.operands import normal
 from support.oracles import oracle
 
@@ -326,3 +327,20 @@ def test_converting_nothing_is_an_error():
     for nothing in nnx.Embed(4, 4, rngs=nnx.Rngs(0)), qnn.quantize_model(model, "mxfp4"):
         with pytest.raises(ValueError, match="model has no Linear"):
             qnn.quantize_model(nothing, "nvfp4")
+
+
+def test_calibration_lowers_the_error_and_leaves_the_models_state_alone(rng):
+    class Model(nnx.Module):
+        def __init__(self, rngs):
+            self.heads, self.norm = nnx.LinearGeneral(64, (2, 32), rngs=rngs), nnx.BatchNorm(32, rngs=rngs)
+            self.out = nnx.LinearGeneral((2, 32), 64, axis=(-2, -1), rngs=rngs)
+            self.dropout = nnx.Dropout(1e-6, rngs=rngs)
+
+        def __call__(self, x):
+            return self.out(self.dropout(jnp.tanh(self.norm(self.heads(x)) / 4)))
+
+    model, (sample, x) = Model(nnx.Rngs(0)), correlated(rng, 2, 256, 64)
+    nearest, calibrated = (qnn.quantize_model(model, "mxfp4", calibration=each) for each in (None, [(sample,)]))
+    assert not calibrated.norm.mean[...].any()
+    assert jax.tree.structure(nnx.state(calibrated)) == jax.tree.structure(nnx.state(nearest))
+    assert np.linalg.norm(calibrated(x) - model(x)) < np.linalg.norm(nearest(x) - model(x)) / 2

@@ -32,6 +32,19 @@ def packed_everywhere(model, params, *args):
     return packed, {path: weight.axis for path, weight in zip(paths, weights, strict=True)}
 
 
+def assert_calibrates(model, params, weights):
+    """Checks that calibration reaches this many layers, lowers each one's error, and keeps the tree as it is."""
+    tokens = np.random.default_rng(0).integers(0, 8, (4, *TOKENS.shape), np.int32).repeat(4, axis=1)
+    nearest = jbs.quantize_params(model, params, tokens[0], format="mxfp4")
+    packed, errors = jbs.calibrate(model, nearest, params, [(batch,) for batch in tokens])
+    assert jax.tree.structure(packed) == jax.tree.structure(nearest)
+    assert len(errors) == weights, errors
+    assert all(error.after < error.before for error in errors)
+    expected = exact(model, params, tokens[0])
+    after, before = (np.linalg.norm(exact(model, each, tokens[0]) - expected) for each in (packed, nearest))
+    assert after < before
+
+
 def split(tree, is_taken):
     """Returns the leaves that are taken, and a function that gives the tree with others in their place."""
     leaves, structure = jax.tree.flatten(tree, is_quantized)

@@ -21,6 +21,7 @@ from support.whole_models import (
     TOKENS,
     VOCABULARY,
     WIDTH,
+    assert_calibrates,
     assert_gradients_close,
     assert_runs_packed,
     exact,
@@ -223,3 +224,14 @@ def test_equinox_with_a_tied_head_and_vmap_outside(equinox_model):
 def test_equinox_gradients(equinox_model):
     packed = jbs.quantize_params(equinox_forward, equinox_model, TOKENS, format="nvfp4")
     assert_gradients_close(equinox_forward, packed, TOKENS)
+
+
+@pytest.mark.thorough
+def test_linen_calibrates(rng):
+    model = LinenTransformer(scan_axis=1, remat=True, is_boxed=True)
+    assert_calibrates(model.apply, linen_variables(rng, model), 7 * LAYERS)
+
+
+@pytest.mark.thorough
+def test_equinox_calibrates(equinox_model):
+    assert_calibrates(equinox_forward, equinox_model, 7)

@@ -15,6 +15,7 @@ from support.whole_models import (
     TOKENS,
     VOCABULARY,
     WIDTH,
+    assert_calibrates,
     assert_gradients_close,
     assert_runs_packed,
     exact,
@@ -148,3 +149,8 @@ def test_decoding_updates_the_callers_cache(rng, is_stacked):
     logits = [step(packed, token) for token in np.split(TOKENS, TOKENS.shape[1], axis=1)]
     assert_close(np.concatenate(logits, axis=1), expected)
     np.testing.assert_array_equal(layer.attention.cache_index[...], TOKENS.shape[1])
+
+
+@pytest.mark.slow
+def test_calibration(rng):
+    assert_calibrates(forward, make_model(rng, is_stacked=True), 6 * LAYERS)

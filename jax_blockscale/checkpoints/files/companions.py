@@ -17,6 +17,8 @@ from jax_blockscale.checkpoints.files.folder import (
     read_json,
 )
 
+KEY_STATISTICS = "key_conditioning.npz"
+
 # These are not copied: the weights for other runtimes or in other precisions, a trainer's state, and tools' own files.
 _LEFT_BEHIND = re.compile(
     r"((pytorch_|diffusion_pytorch_|tf_|flax_|rust_)?model|consolidated)([.-][^/]*)?\.(safetensors|bin|pth?|h5|msgpack|ot)"
@@ -43,6 +45,11 @@ def deciding(folder: Path) -> set[str]:
 def is_companion(name: str) -> bool:
     """Says whether a file is to be copied with new weights, by its path in the model's folder."""
     return not _LEFT_BEHIND.fullmatch(name)
+
+
+def is_plain_name(name: str) -> bool:
+    """Says whether a companion may have this name, which must not lead out of its folder."""
+    return bool(re.fullmatch(r"\w[\w.-]*(?<!\.safetensors)", name)) and is_companion(name) and not is_index(name)
 
 
 def find(source: Path, weights: Collection[Path], destination: Path) -> dict[str, Path | bytes]:

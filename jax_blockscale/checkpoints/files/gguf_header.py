@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.extras import require
 from jax_blockscale.checkpoints.files.safetensors_file import DTYPES
 from jax_blockscale.checkpoints.files.stored import File, Stored, check_adjacent
+from jax_blockscale.extras import require
 
 _PLAIN = {name: DTYPES[name] for name in ("BF16", "F16", "F32", "F64", "I8", "I16", "I32", "I64")}
 # The `struct` code of each type of scalar, by its number in the file.

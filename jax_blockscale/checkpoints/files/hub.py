@@ -11,10 +11,10 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jax_blockscale.checkpoints.extras import require
 from jax_blockscale.checkpoints.files import folder
 from jax_blockscale.checkpoints.files.safetensors_file import copy_header
-from jax_blockscale.checkpoints.progress import is_terminal
+from jax_blockscale.extras import require
+from jax_blockscale.progress import is_terminal
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 

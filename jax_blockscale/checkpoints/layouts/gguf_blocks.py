@@ -10,11 +10,11 @@ import ml_dtypes
 import numpy as np
 
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.extras import require
 from jax_blockscale.checkpoints.files.gguf_header import read_header
 from jax_blockscale.checkpoints.files.stored import Stored, by_name
 from jax_blockscale.checkpoints.layouts import entries
 from jax_blockscale.checkpoints.layouts.entries import UINT8, Entry, TensorScale
+from jax_blockscale.extras import require
 from jax_blockscale.formats import E4M3_NAN, SPECS, Format
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)

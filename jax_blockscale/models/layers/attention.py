@@ -67,12 +67,17 @@ class Attention(nnx.Module):
         """Returns the arguments of `KVCache.create` that this layer decides."""
         return {"kv_heads": self.kv_heads, "head_dim": self.head_dim, "dtype": self.dtype, "window": self.window}
 
-    def __call__(
-        self, x: jax.Array, step: Step, cache: jbs.KVCache | None, epilogue: Epilogue
-    ) -> tuple[jax.Array, jbs.KVCache | None]:
+    def project(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns the queries and keys before RoPE, and the values."""
         query, key, value = self.qkv.each(x, self.head_dim)
         if self.norms:
             query, key = self.norms[0](query), self.norms[1](key)
+        return query, key, value
+
+    def __call__(
+        self, x: jax.Array, step: Step, cache: jbs.KVCache | None, epilogue: Epilogue
+    ) -> tuple[jax.Array, jbs.KVCache | None]:
+        query, key, value = self.project(x)
         query, key = self.rope(query, step.positions).astype(self.dtype), self.rope(key, step.positions)
 
         sinks = None if self.sinks is None else self.sinks[...]

@@ -14,7 +14,7 @@ from jax_blockscale.models.layers.columns import Columns
 from jax_blockscale.models.layers.linear import Epilogue
 from jax_blockscale.models.layers.mlp import MLP
 from jax_blockscale.models.sources import Tensor
-from jax_blockscale.models.weights import Weights, can_join, format_of, values_of
+from jax_blockscale.models.weights import Original, Weights, can_join, format_of, values_of
 
 Router = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # gives each token's experts, and their weights
 
@@ -71,6 +71,14 @@ class Experts(nnx.Module):
             gate_up = self.halves.join(self.gate_and_up.split(gate_up))
         for name, stack in ("gate_up_proj", gate_up), ("down_proj", down):
             yield self.path + name, stack if self.layout is Layout.GPT_OSS and not format_of(stack) else stack.mT
+
+    def originals(self, weights: Weights) -> Iterator[Original]:
+        """Yields both stacks as they were, if loading has quantized them. `weights` must quantize nothing."""
+        if weights.has_quantized(self.path):
+            count, hidden, width = self.down.shape
+            gate_up, down = self._read(weights.under(self.path.removesuffix(".")), count, width, hidden)
+            yield f"{weights.root}{self.path}gate_up_proj", self.gate_up, gate_up
+            yield f"{weights.root}{self.path}down_proj", self.down, down
 
     def _read(self, weights: Weights, count: int, width: int, hidden: int) -> tuple[Tensor, Tensor]:
         """Returns `[E, K, 2H]` with gate and up interleaved, and `[E, H, K]`."""

@@ -11,7 +11,7 @@ from flax import nnx
 import jax_blockscale as jbs
 from jax_blockscale.models.layers.columns import Columns
 from jax_blockscale.models.sources import Tensor
-from jax_blockscale.models.weights import Weights, can_join, values_of
+from jax_blockscale.models.weights import Original, Weights, can_join, plain, values_of
 
 Epilogue = Callable[[jax.Array], jax.Array]
 
@@ -91,6 +91,14 @@ class Linear(nnx.Module):
             yield f"{name}.weight", kernel.mT
         if self.bias is not None:
             yield from zip((f"{name}.bias" for name in self.names), self.columns.split(fetch(self.bias)), strict=True)
+
+    def originals(self, weights: Weights) -> Iterator[Original]:
+        """Yields the kernel as it was, if loading has quantized it. `weights` must quantize nothing."""
+        if any(weights.has_quantized(f"{name}.weight") for name in self.names):
+            shapes = ((width, self.kernel.shape[0]) for width in self.columns.widths)
+            matrices = weights.matrices({f"{name}.weight": x for name, x in zip(self.names, shapes, strict=True)})
+            name = "+".join([weights.root + self.names[0], *(name.rpartition(".")[2] for name in self.names[1:])])
+            yield name, self.kernel, self.columns.join([plain(matrix).mT for matrix in matrices])
 
     def _factors(self) -> tuple[jax.Array, jax.Array]:
         """Returns one pair of factors for all the adapters. Each has its own rows and columns of the second."""

@@ -1,6 +1,7 @@
 """Defines `Table`, for the matrices that a format's name leaves plain: embeddings, heads and routers."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 from flax import nnx
 
 import jax_blockscale as jbs
-from jax_blockscale.models.weights import Weights, format_of
+from jax_blockscale.models.weights import Original, Weights, format_of, plain
 
 
 class Table(nnx.Module):
@@ -22,6 +23,12 @@ class Table(nnx.Module):
         weights = dataclasses.replace(weights, input_format=None)
         self.rows = weights.kernel(matrix, tensor=f"{weights.path}{name}.weight")
         self.dtype, self.precision = weights.dtype, weights.precision
+
+    def originals(self, weights: Weights) -> Iterator[Original]:
+        """Yields the rows as they were, if loading has quantized them. `weights` must quantize nothing."""
+        if weights.has_quantized(name := self.rows.get_metadata("tensor")):
+            (matrix,) = weights.matrices({name: self.rows.shape})
+            yield weights.root + name.removesuffix(".weight"), self.rows, plain(matrix)
 
     def lookup(self, ids: jax.Array) -> jax.Array:
         """Returns float32 rows. An id that is out of range gives NaN."""

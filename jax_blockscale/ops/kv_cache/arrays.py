@@ -1,7 +1,8 @@
 """This module creates, checks and describes the arrays in which a `KVCache` or a `KVPool` stores its tokens."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from jax_blockscale.array.trees import OwnsArrays
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.attention import api
 from jax_blockscale.ops.kv_cache import paging
+from jax_blockscale.ops.kv_cache.conditioning import KeyConditioning
 from jax_blockscale.ops.kv_cache.encode import stored_format
 from jax_blockscale.precision import Precision, PrecisionLike
 from jax_blockscale.problems.attention import ROW_MULTIPLE, UNBOUNDED, AttentionOptions, KVArray
@@ -27,12 +29,17 @@ class KVArrays(OwnsArrays):
     never quantized.
     """
 
+    # A subclass's fields are its pytree's children, then its static values, and last the conditioning.
+    _children: ClassVar[tuple[str, ...]]
+    _static: ClassVar[tuple[str, ...]]
+
     _keys: KVArray
     _values: KVArray
     format: Format | None
     head_dim: int
     value_dim: int
     latent: bool
+    _conditioning: KeyConditioning | None
 
     @property
     def dtype(self) -> np.dtype:
@@ -48,6 +55,16 @@ class KVArrays(OwnsArrays):
     def nbytes(self) -> int:
         """Returns the bytes of memory that the keys and values take."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves((self._keys, self._values)))
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        """Leaves out a conditioning that is None, for which Orbax would look in vain in a stored tree."""
+        names = self._children + ("_conditioning",) * (self._conditioning is not None)
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names]
+        return children, tuple(getattr(self, name) for name in self._static)
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[Any, ...], children: Sequence[Any]) -> Self:
+        return cls(*children[: len(cls._children)], *static, *children[len(cls._children) :])
 
     def _with(self, keys: KVArray, values: KVArray, **fields: Any) -> Self:
         return dataclasses.replace(self, _keys=keys, _values=values, **fields)  # type: ignore[type-var]
@@ -100,14 +117,14 @@ class KVArrays(OwnsArrays):
 
     def _check_dtypes(self, *indices: jax.Array | None) -> None:
         """Raises `TypeError` if a tree operation has cast the keys, the values, or these int32 leaves."""
-        keys, values, integers = (
-            [leaf.dtype for leaf in jax.tree.leaves(tree)] for tree in (self._keys, self._values, indices)
-        )
+        trees = self._keys, self._values, self._conditioning, indices
+        keys, values, statistics, integers = ([leaf.dtype for leaf in jax.tree.leaves(tree)] for tree in trees)
         allowed = plain = [[dtype] for dtype in checks.FLOAT_DTYPES]
         if self.format is not None:
             allowed = [[leaf.dtype for leaf in jax.tree.leaves(packed_types(SPECS[self.format], (1, 1)))]]
         are_keys_right = keys in plain if self.latent and self.format is not None else keys == values
-        if values not in allowed or not are_keys_right or any(dtype != jnp.int32 for dtype in integers):
+        are_others_right = {*integers} <= {np.dtype(np.int32)} and {*statistics} <= {np.dtype(np.float32)}
+        if values not in allowed or not are_keys_right or not are_others_right:
             raise TypeError(
                 f"the leaves of this cache were cast, to {', '.join(sorted({*map(str, keys + values + integers)}))}; "
                 "leave caches and pools out when casting a tree, and choose their format and dtype in create"
@@ -125,7 +142,7 @@ class KVArrays(OwnsArrays):
         usual = {"value_dim": self.head_dim, "latent": False}
         sizes = (f"{name.lstrip('_')}={told(name)}" for name in names if told(name) not in (None, usual.get(name)))
         stored = self.format or ("unquantized" if told("dtype") is None else self.dtype.name)
-        return f"{type(self).__name__}({stored}, {', '.join(sizes)})"
+        return f"{type(self).__name__}({stored}, {', '.join(sizes)}{', conditioned' * bool(self._conditioning)})"
 
 
 def empty_fields(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -18,6 +17,14 @@ from jax_blockscale.ops.attention.attend import attend
 from jax_blockscale.ops.kv_cache import paging
 from jax_blockscale.ops.kv_cache.append import append
 from jax_blockscale.ops.kv_cache.arrays import KVArrays, checked_size, empty_fields
+from jax_blockscale.ops.kv_cache.conditioning import (
+    KeyConditioning,
+    conditioned_keys,
+    conditioned_queries,
+    for_storage,
+    mean_of,
+    uncentred,
+)
 from jax_blockscale.ops.kv_cache.encode import without_derivative
 from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.problems.attention import AttentionOperands, KVArray
@@ -25,11 +32,7 @@ from jax_blockscale.problems.kv_pages import MAX_LENGTH
 from jax_blockscale.problems.kv_store import KVStore
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["lengths", "page_table", "_keys", "_values", "_held"],
-    meta_fields=["format", "capacity", "head_dim", "window", "num_pages", "value_dim", "latent"],
-)
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class KVCache(KVArrays):
     """A `KVCache` holds the keys and values of a batch of sequences, in a block-scaled format.
@@ -41,6 +44,9 @@ class KVCache(KVArrays):
     >>> cache.attend(jnp.ones((1, 1, 1, 2)))
     Array([[[[2., 4.]]]], dtype=float32)
     """
+
+    _children = ("lengths", "page_table", "_keys", "_values", "_held")
+    _static = ("format", "capacity", "head_dim", "window", "num_pages", "value_dim", "latent")
 
     lengths: jax.Array  # [batch]: the tokens appended, whether or not they fitted
     page_table: jax.Array | None  # [batch, pages for the capacity]
@@ -54,6 +60,7 @@ class KVCache(KVArrays):
     num_pages: int | None  # static, so that it shows when a tree operation has cut the pool
     value_dim: int
     latent: bool
+    _conditioning: KeyConditioning | None = None  # with a copy for each sequence, so that all leaves index alike
 
     @classmethod
     def create(
@@ -70,6 +77,7 @@ class KVCache(KVArrays):
         window: int | None = None,
         page_size: int | None = None,
         num_pages: int | None = None,
+        conditioning: KeyConditioning | None = None,
     ) -> KVCache:
         """Returns an empty cache.
 
@@ -87,6 +95,7 @@ class KVCache(KVArrays):
             page_size: stores tokens in a pool of pages of this many, which `page_table` maps.
             num_pages: the size of the pool; by default, enough for every sequence. Each starts with an equal share,
                 and -1 in the rest of its table.
+            conditioning: makes the keys lose less in a 4-bit format.
 
         >>> KVCache.create(batch=2, capacity=64, kv_heads=4, head_dim=64, format="mxfp4").nbytes
         34816
@@ -108,6 +117,8 @@ class KVCache(KVArrays):
             num_pages = num_pages or batch * columns.size
             share = min(num_pages // max(batch, 1), columns.size)
             table = jnp.where(columns < share, jnp.arange(batch, dtype=jnp.int32)[:, None] * share + columns, -1)
+        pages = num_pages or batch, page_size or capacity
+        fields = empty_fields(*pages, kv_heads, head_dim, format, dtype, value_dim, latent)
         return cls(
             lengths=jnp.zeros(batch, jnp.int32),
             page_table=table,
@@ -115,9 +126,8 @@ class KVCache(KVArrays):
             capacity=capacity,
             window=window,
             num_pages=num_pages,
-            **empty_fields(
-                num_pages or batch, page_size or capacity, kv_heads, head_dim, format, dtype, value_dim, latent
-            ),
+            _conditioning=for_storage(conditioning, (batch, kv_heads, head_dim), latent),
+            **fields,
         )
 
     @property
@@ -154,7 +164,7 @@ class KVCache(KVArrays):
             )
         registry.check_known(implementation, "implementation")
         counts = api.checked_lengths(lengths, "lengths", batch)
-        key, value = without_derivative("append", (key, value))
+        key, value = without_derivative("append", (conditioned_keys(self._conditioning, key), value))
         store = append(self._store(), key, value, counts, self.value_dim, implementation)
         return self._with(store.keys, store.values, lengths=store.lengths, _held=store.held)
 
@@ -183,18 +193,20 @@ class KVCache(KVArrays):
         api.check_query(query, self._checked_batch(), self.kv_heads, self.head_dim)
         registry.check_known(implementation, "implementation")
         query, factor = api.with_scale(query, scale)
+        sinks, mean = api.checked_sinks(sinks, query.shape[2]), mean_of(self._conditioning)
         operands = AttentionOperands(
-            query,
+            conditioned_queries(self._conditioning, query, logits_soft_cap),
             self._keys,
             self._values,
-            sinks=api.checked_sinks(sinks, query.shape[2]),
+            sinks=sinks if mean is None else None,
             query_lengths=api.checked_lengths(query_lengths, "query_lengths", len(query)),
             key_lengths=self.lengths,
             page_table=self.page_table,
             held=self._held,
         )
         options = self._options(factor, self.window, logits_soft_cap, self.capacity, precision, implementation)
-        return attend(operands, options).out
+        output = attend(operands, options)
+        return (output if mean is None or sinks is None else uncentred(output, mean, query, factor, sinks)).out
 
     def replace(self, *, lengths: ArrayLike | None = None, page_table: ArrayLike | None = None) -> KVCache:
         """Returns the same storage with other lengths or pages: to reuse a slot, drop tokens, or share a prefix.

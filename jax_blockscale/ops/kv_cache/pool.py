@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +10,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.kv_cache.arrays import KVArrays, checked_size, empty_fields
+from jax_blockscale.ops.kv_cache.conditioning import KeyConditioning, for_storage
 from jax_blockscale.problems.attention import KVArray
 
 
-@functools.partial(
-    jax.tree_util.register_dataclass,
-    data_fields=["_keys", "_values"],
-    meta_fields=["format", "head_dim", "value_dim", "latent"],
-)
+@jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False)
 class KVPool(KVArrays):
     """A `KVPool` is pages of keys and values in a block-scaled format, for `ragged_paged_attention`.
@@ -30,12 +26,16 @@ class KVPool(KVArrays):
     KVPool(mxfp4, num_pages=8, page_size=16, kv_heads=2, head_dim=64, nbytes=17408)
     """
 
+    _children = ("_keys", "_values")
+    _static = ("format", "head_dim", "value_dim", "latent")
+
     _keys: KVArray
     _values: KVArray
     format: Format | None
     head_dim: int
     value_dim: int
     latent: bool
+    _conditioning: KeyConditioning | None = None
 
     @classmethod
     def create(
@@ -49,6 +49,7 @@ class KVPool(KVArrays):
         dtype: DTypeLike = jnp.bfloat16,
         value_dim: int | None = None,
         latent: bool = False,
+        conditioning: KeyConditioning | None = None,
     ) -> KVPool:
         """Returns a pool of zeros.
 
@@ -62,12 +63,14 @@ class KVPool(KVArrays):
             value_dim: the number of channels in a value; by default, `head_dim`.
             latent: the values are the keys' first `value_dim` channels, which are stored once (MLA). The other
                 channels, which carry RoPE, stay in `dtype`.
+            conditioning: makes the keys lose less in a 4-bit format.
 
         >>> KVPool.create(1, 1, 1, 576, "mxfp4", value_dim=512, latent=True).nbytes  # 512 * (1/2 + 1/32) + 64 * 2
         400
         """
         sizes = checked_size(num_pages, "num_pages"), checked_size(page_size, "page_size")
-        return cls(**empty_fields(*sizes, kv_heads, head_dim, format, dtype, value_dim, latent))
+        fields = empty_fields(*sizes, kv_heads, head_dim, format, dtype, value_dim, latent)
+        return cls(**fields, _conditioning=for_storage(conditioning, (kv_heads, head_dim), latent))
 
     @property
     def num_pages(self) -> int:

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jax_blockscale import checks
 from jax_blockscale.backends import registry
 from jax_blockscale.ops.attention import api
+from jax_blockscale.ops.kv_cache.conditioning import conditioned_keys, conditioned_queries, mean_of, uncentred
 from jax_blockscale.ops.kv_cache.pool import KVPool
 from jax_blockscale.ops.ragged_attention import ranges
 from jax_blockscale.ops.ragged_attention.primitive import run
@@ -84,9 +85,12 @@ def ragged_paged_attention(
     lengths, table, starts = _with_pages(lengths, table, starts)
     query, factor = api.with_scale(query, scale)
     sinks, mask = api.checked_sinks(sinks, query.shape[1]), _checked_mask(mask, len(query))
-    step = RaggedStep(query, key, value, pool._keys, pool._values, lengths, table, starts, sinks, mask)
+    conditioning, mean = pool._conditioning, mean_of(pool._conditioning)
+    new = conditioned_queries(conditioning, query, logits_soft_cap), conditioned_keys(conditioning, key), value
+    step = RaggedStep(*new, pool._keys, pool._values, lengths, table, starts, sinks if mean is None else None, mask)
     options = pool._options(factor, window, logits_soft_cap, table.shape[1] * pool.page_size, precision, implementation)
-    (out, residual), keys, values = run(step, dataclasses.replace(options, is_ragged=True), pool.format)
+    output, keys, values = run(step, dataclasses.replace(options, is_ragged=True), pool.format)
+    out, residual = output if mean is None else uncentred(output, mean, query, factor, sinks)
     return (out, residual) if return_residual else out, pool._with(keys, values)
 
 

@@ -5,7 +5,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 
-from jax_blockscale.checkpoints.extras import require
+from jax_blockscale.extras import require
 
 
 def is_terminal() -> bool:
