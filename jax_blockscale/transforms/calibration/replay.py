@@ -1,6 +1,7 @@
 """This module runs a jaxpr eagerly, on the quantized weights and on the originals side by side."""
 
 import contextlib
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -27,9 +28,10 @@ class Replay:
     """A `Replay` runs jaxprs. Unless it `compares`, it saves the original's work, and both values of a pair are one."""
 
     def __init__(self, compares: bool, meshes: Iterable[Mesh]) -> None:
-        self._compares, self._meshes = compares, {mesh.abstract_mesh: mesh for mesh in meshes}
+        self._meshes, self._is_per_shard = {mesh.abstract_mesh: mesh for mesh in meshes}, False
         self._body = functools.cache(lambda jaxpr: Body(jaxpr, [False] * len(equations.open_jaxpr(jaxpr).invars)))
-        self._values = functools.lru_cache(maxsize=2)(self._read)  # all batches multiply by one weight in turn
+        # All batches multiply by one weight in turn.
+        self._values = functools.lru_cache(maxsize=2)(functools.partial(_expanded, compares))
 
     def weights_changed(self) -> None:
         self._values.cache_clear()
@@ -54,8 +56,8 @@ class Replay:
         name, params = equation.name, equation.params
         if name in equations.CALLS:
             return (yield from self.run(params[equations.CALLS[name]], inputs, position))
-        if not any(isinstance(value, Part) for value in inputs) and not shards.is_per_shard(equation):
-            return _bind(equation, inputs)
+        if not any(isinstance(value, Part) for value in inputs) and not self._is_per_shard:
+            return self._bind(equation, inputs)
         if name in equations.IDENTITIES:
             return inputs
         if name in PRODUCTS and any(isinstance(value, Part) for value in inputs):
@@ -76,7 +78,7 @@ class Replay:
         if name not in equations.ALL_GATHERS:
             inputs = self._plain(inputs, equation.inputs, f"is read by {name}")
         if not shards.collective_axes(equation):
-            return _bind(equation, inputs)
+            return self._bind(equation, inputs)
         yield Stop(position, [message := shards.Message(equation, inputs)])
         return message.values
 
@@ -91,9 +93,9 @@ class Replay:
         index = max(index for index, value in enumerate(inputs) if isinstance(value, Part))
         operands = [*self._plain(inputs[:index], equation.inputs[:index], "multiplies a weight"), *inputs[index:]]
         if (found := inputs_of(equation, operands, index)) is None:
-            return _bind(equation, self._plain(operands, equation.inputs, NOT_ALONG_ROWS))
+            return self._bind(equation, self._plain(operands, equation.inputs, NOT_ALONG_ROWS))
         yield Stop(position, found)
-        return _bind(equation, self._plain(operands, equation.inputs, None))
+        return self._bind(equation, self._plain(operands, equation.inputs, None))
 
     def _scan(self, equation: Equation, inputs: Values, position: Position) -> Run:
         (first, carries), jaxpr = equations.scan_inputs(equation.source), equation.params["jaxpr"]
@@ -137,11 +139,12 @@ class Replay:
         return [*map(self._typed, outputs, equation.outputs)]
 
     def _shard_map(self, equation: Equation, inputs: Values, position: Position) -> Run:
-        jaxpr = equation.params["jaxpr"]
+        jaxpr, inner = equation.params["jaxpr"], copy.copy(self)
+        inner._is_per_shard = True
 
         def body(own: Values) -> Run:
-            outputs = yield from self.run(jaxpr, own, position)
-            return self._plain(outputs, equations.open_jaxpr(jaxpr).outvars, "is returned by a shard_map")
+            outputs = yield from inner.run(jaxpr, own, position)
+            return inner._plain(outputs, equations.open_jaxpr(jaxpr).outvars, "is returned by a shard_map")
 
         return [*map(self._typed, (yield from shards.run_shards(equation, inputs, body)), equation.outputs)]
 
@@ -157,24 +160,23 @@ class Replay:
     def _typed(self, value: Pair, variable: Any) -> Pair:
         """Gives a value the explicit sharding that it was traced with."""
         sharding = variable.aval.sharding
-        if sharding.mesh.manual_axes or not sharding.mesh.explicit_axes:
+        if self._is_per_shard or not sharding.mesh.explicit_axes:
             return value
         placed = sharding.update(mesh=self._meshes.get(sharding.mesh) or jax.sharding.get_mesh())
         return on_both(lambda x: jax.device_put(x, placed), [value])
 
-    def _read(self, part: Part, dtype: Any) -> Pair:
-        quantized = part.values(part.weight.values, dtype)
-        return Pair(quantized, part.values(part.weight.original_values, dtype) if self._compares else quantized)
+    def _bind(self, equation: Equation, inputs: Sequence[Pair]) -> list[Pair]:
+        """Runs an equation in both models. The original takes the other's integers, so both route each token alike."""
+        params, context = equation.params, None if self._is_per_shard else equation.source.ctx
+        if self._is_per_shard:  # here a shard is a whole array, on no mesh
+            params = {name: None if isinstance(value, NamedSharding) else value for name, value in params.items()}
+        outputs = on_both(_compiled(equation.source.primitive, tuple(params.items()), context), inputs)
+        return [Pair(x, x if jnp.issubdtype(x.dtype, jnp.integer) else y) for x, y in zip(*outputs, strict=True)]
 
 
-def _bind(equation: Equation, inputs: Sequence[Pair]) -> list[Pair]:
-    """Runs an equation in both models. The original takes the other's integers, so both route each token alike."""
-    # Here a shard is a whole array, on no mesh.
-    params, context = equation.params, None if shards.is_per_shard(equation) else equation.source.ctx
-    if context is None:
-        params = {name: None if isinstance(value, NamedSharding) else value for name, value in params.items()}
-    outputs = on_both(_compiled(equation.source.primitive, tuple(params.items()), context), inputs)
-    return [Pair(x, x if jnp.issubdtype(x.dtype, jnp.integer) else y) for x, y in zip(*outputs, strict=True)]
+def _expanded(compares: bool, part: Part, dtype: Any) -> Pair:
+    quantized = part.values(part.weight.values, dtype)
+    return Pair(quantized, part.values(part.weight.original_values, dtype) if compares else quantized)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -31,10 +31,6 @@ class Message:
     values: Values
 
 
-def is_per_shard(equation: Equation) -> bool:
-    return bool(equation.source.ctx.cur_abstract_mesh.manual_axes)
-
-
 def collective_axes(equation: Equation) -> set[Hashable]:
     return {effect.name for effect in equation.source.effects if isinstance(effect, NamedAxisEffect)}
 

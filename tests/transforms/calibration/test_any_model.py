@@ -268,3 +268,15 @@ def test_mistakes_are_refused(stack, by_layer):
     for original, message in (list(w[:2]), "2 leaves, not 3"), (list(w[:, :8]), "has the shape"), (nearest, "differs"):
         with pytest.raises(ValueError, match=message):
             jbs.calibrate(unrolled, nearest, original, [(x,)])
+
+
+@pytest.mark.thorough
+def test_a_loop_under_vmap_ends_for_each_token_on_its_own(rng):
+    def one(params, x, steps):
+        _, x = lax.while_loop(lambda c: c[0] < steps, lambda c: (c[0] + 1, jnp.tanh(c[1] @ params["a"])), (0, x))
+        return x @ params["b"]
+
+    model, params = jax.vmap(one, (None, 0, 0)), parameters(rng, a=(D, D), b=(D, D))
+    batch = np.sign(correlated(rng, 256, D)) / 2, np.arange(256, dtype=np.int32) % 3  # no token's weight is capped
+    _, q, (_, last) = calibrated(model, params, batch)
+    assert last.after == pytest.approx(loss(model, q, params, *batch), rel=1e-3)
