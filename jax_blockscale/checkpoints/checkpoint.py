@@ -104,7 +104,8 @@ class Checkpoint(Mapping[str, Operand]):
                 entries[name] = entry_of(value)[0]
         model = Model(with_replaced(self._entries, entries), read_json(self.folder / CONFIG))
         quantized = [name for name, entry in entries.items() if entry.is_quantized]
-        if write_copy(self.path, destination, model, quantized, limit, progress, False, files).is_private:
+        written = write_copy(self.path, destination, model, quantized, limit, progress, with_adapter=False, files=files)
+        if written.is_private:
             message = "only jax_blockscale can read %s: no scheme of other tools holds all its tensors"
             logging.getLogger("jax_blockscale").warning(message, destination)
 

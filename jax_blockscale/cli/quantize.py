@@ -97,11 +97,13 @@ class _Quantizer:
         self.errors: dict[str, Error] = {}
 
     def read(self, name: str) -> QuantizedArray:
-        (type, is_transposed), x = self._chosen[name], self._entries[name].read()
-        if (q := self._calibrated.get(name)) is not None:
+        (type, is_transposed), q = self._chosen[name], self._calibrated.get(name)
+        is_shared = q is None and type.format is Format.NVFP4
+        tensor_scale = self._shared_tensor_scale(layers.fused_group(name)) if is_shared else None
+        x = self._entries[name].read()  # only now, since finding that scale reads other tensors
+        if q is not None:
             self.errors[name] = _error(q, x.mT if is_transposed else x)
             return q
-        tensor_scale = self._shared_tensor_scale(layers.fused_group(name)) if type.format is Format.NVFP4 else None
         if storage.has_view(type):
             q, self.errors[name] = self._quantize(storage.matrices(x), type.format, -1, tensor_scale)
             return storage.with_view(q, storage.view(x))
@@ -122,6 +124,7 @@ class _Quantizer:
         if x.ndim > 2:
             parts, errors = zip(*(self._quantize(matrix, format, axis, tensor_scale) for matrix in x), strict=True)
             return jax.tree.map(lambda *leaves: np.stack(leaves), *parts), sum(errors, Error())
+        x = jax.device_put(x)  # once, for quantizing and for the error
         q = _quantize_matrix(x, tensor_scale, format, axis, self._scale_rule or SPECS[format].scale.best_rule)
         return jax.device_get(q), _error(q, x)
 

@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -33,22 +33,32 @@ def rank(decoder: Decoder, original: Decoder, rows: Sequence[np.ndarray], show: 
         raise ValueError("the model's blocks have no quantized layer to rank")
 
     sums: dict[Patterns, float] = collections.defaultdict(float)
+    tokens = sum(map(len, rows))
     with progress.bar("Ranking", len(rows) * sum(map(len, layers)), show) as advance:
         for row in rows:
-            (x, step), expected = original.embed(row[None]), original.logits(original.hidden(row[None])[0])
-            for index, block in enumerate(original.blocks):
-                for path, layer in layers[index].items():
-                    hidden = x
-                    for each in (_with_layer(block, path, layer), *list(original.blocks)[index + 1 :]):
-                        hidden, _ = run_block(each, hidden, step, None)
-                    _, divergence, _ = np.asarray(scoring.by_token(original.logits(hidden), expected, row[None]))
-                    patterns = tuple(decoder.root_of(index) + pattern for pattern in _patterns(layer))
-                    sums[patterns] += float(divergence.sum(dtype=np.float64)) / sum(map(len, rows))
-                    advance()
-                x, _ = run_block(block, x, step, None)
+            for patterns, divergence in _divergences(decoder, original, layers, row[None]):
+                sums[patterns] += divergence / tokens
+                advance()
     if not np.isfinite([*sums.values()]).all():
         raise not_finite()
     return sorted(sums.items(), key=lambda item: -item[1])
+
+
+def _divergences(
+    decoder: Decoder, original: Decoder, layers: Sequence[dict[Path, Layer]], tokens: np.ndarray
+) -> Iterator[tuple[Patterns, float]]:
+    """Yields each layer's KL divergence, summed over one row. The blocks before a layer are not run again."""
+    (x, step), blocks = original.embed(tokens), list(original.blocks)
+    expected = original.logits(original.hidden(tokens)[0])
+    for index, block in enumerate(blocks):
+        for path, layer in layers[index].items():
+            hidden = x
+            for each in (_with_layer(block, path, layer), *blocks[index + 1 :]):
+                hidden, _ = run_block(each, hidden, step, None)
+            _, divergence, _ = np.asarray(scoring.by_token(original.logits(hidden), expected, tokens))
+            patterns = tuple(decoder.root_of(index) + pattern for pattern in _patterns(layer))
+            yield patterns, float(divergence.sum(dtype=np.float64))
+        x, _ = run_block(block, x, step, None)
 
 
 def _layers(block: Block) -> dict[Path, Layer]:

@@ -21,7 +21,7 @@ INDEXINGS = ("dynamic_slice", "gather")
 ALL_GATHERS = ("all_gather", "all_gather_invariant")
 MOVES = frozenset((CAST, *RESHAPES, *IDENTITIES, *SLICES, *INDEXINGS, *ALL_GATHERS))
 PRODUCTS = ("dot_general", "ragged_dot_general")
-OWN_PRODUCTS = ("jbs_matmul", "jbs_ragged_dot")
+ALL_PRODUCTS = (*PRODUCTS, "jbs_matmul", "jbs_ragged_dot")
 
 # These call one jaxpr, once, on all their inputs. The table gives the parameter that holds it.
 CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}

@@ -48,7 +48,7 @@ class Uses:
 
     def _outputs(self, equation: JaxprEqn, inputs: list[Flow]) -> Sequence[Flow]:
         name, params, count = equation.primitive.name, equation.params, len(equation.outvars)
-        if name in (*equations.PRODUCTS, *equations.OWN_PRODUCTS):
+        if name in equations.ALL_PRODUCTS:
             return [self._product(equation, inputs)] * count
         if name in equations.CALLS:
             return self._follow(params[equations.CALLS[name]], inputs)

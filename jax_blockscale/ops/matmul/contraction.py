@@ -91,7 +91,7 @@ def contract(
         bias = jax.lax.broadcast_to_rank(bias, len(shape))
 
     partial = (*labels.result, *plan.summed)
-    accumulator = _merging([sizes[label] for label in partial], partial, plan.accumulator_groups)
+    accumulator = merging([sizes[label] for label in partial], partial, plan.accumulator_groups)
     out_mesh_axes = None
     if mesh_axes is not None:
         out_mesh_axes = tuple(each or () for each in accumulator.labels([*mesh_axes, *[()] * len(plan.summed)]))
@@ -162,10 +162,10 @@ class Plan:
         own = dict(zip(self.labels.result, bias.shape, strict=True))
         if any(own[label] != 1 for label in self.n):
             bias = jnp.broadcast_to(bias, [sizes[label] if label in self.n else own[label] for label in own])
-        return _merging(bias.shape, self.labels.result, self.accumulator_groups).apply(bias)
+        return merging(bias.shape, self.labels.result, self.accumulator_groups).apply(bias)
 
     def _operand(self, array: Operand, labels: Sequence[Label], groups: list[list[Label]], k_axis: int) -> Operand:
-        view = _merging(array.shape, labels, groups)
+        view = merging(array.shape, labels, groups)
         if not isinstance(array, QuantizedArray):
             return view.apply(array)
         if _as_operand.eval_shape(viewed := regroup.viewed(array, view), k_axis) is not None:
@@ -191,6 +191,6 @@ def _advice(contracted: Sequence[int]) -> str:
     return f"{which} contracted; quantize it with axis={axis}"
 
 
-def _merging(shape: Sequence[int], labels: Sequence[Label], groups: Sequence[Sequence[Label]]) -> View:
+def merging(shape: Sequence[int], labels: Sequence[Label], groups: Sequence[Sequence[Label]]) -> View:
     """Returns the view that merges each group's axes. It skips the labels that the array lacks."""
     return View.merging(shape, ([labels.index(label) for label in group if label in labels] for group in groups))

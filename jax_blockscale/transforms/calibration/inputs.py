@@ -1,13 +1,14 @@
 """This module tells which inputs a product gives to which rows of its weight."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.backends.interface import MatmulKind
 from jax_blockscale.fusion.graph import Equation
+from jax_blockscale.ops.matmul.contraction import merging
 from jax_blockscale.ops.quantize.api import dequantize
 from jax_blockscale.problems.groups import group_bounds
 from jax_blockscale.transforms import equations
@@ -15,7 +16,6 @@ from jax_blockscale.transforms.calibration.parts import Part, compact
 from jax_blockscale.transforms.calibration.rows import Rows
 from jax_blockscale.transforms.calibration.runs import Pair
 
-PRODUCTS = (*equations.PRODUCTS, *equations.OWN_PRODUCTS)
 NOT_ALONG_ROWS = "has a product that does not contract its whole blocked axis"
 
 
@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
 class _Grouped(NamedTuple):
     """A `_Grouped` is any product in the most general form. Its leading axes broadcast."""
 
-    x: list[np.ndarray]  # [..., M, K], of both models
+    x: list[Any]  # [..., M, K], of both models
     w: Part  # [..., E, K, N]
     bounds: np.ndarray | None  # [..., E + 1]: where each expert's rows of x begin; None if one matrix takes all
 
@@ -72,21 +72,17 @@ def _dot_general(equation: Equation, operands: Sequence[Any], index: int) -> _Gr
     batch, k = [label for label in labels.w if label in labels.x and label in labels.result], labels.contracted
     m, n = ([label for label in own if label not in (*batch, *k)] for own in (labels.x, labels.w))
 
-    def merged(array: np.ndarray, own: Sequence[Any], *groups: Sequence[Any]) -> np.ndarray:
-        axes = [[own.index(label) for label in group] for group in groups]
-        sizes = [math.prod(array.shape[axis] for axis in group) for group in axes]
-        return array.transpose([axis for group in axes for axis in group]).reshape(sizes)
-
-    x = [merged(np.asarray(each), labels.x, batch, m, k) for each in x]
-    return _Grouped(x, w.map(lambda each: merged(each, labels.w, batch, [], k, n)), None)
+    as_matrices = merging(x.quantized.shape, labels.x, [batch, m, k]).apply
+    on_host: list[Any] = [*map(np.asarray, x)]
+    return _Grouped([*map(as_matrices, on_host)], w.map(merging(w.rows.shape, labels.w, [batch, [], k, n]).apply), None)
 
 
 def _ragged_dot(equation: Equation, operands: Sequence[Any], index: int) -> _Grouped | None:
     x, w, sizes = operands
     if index != 1 or (axes := equations.ragged_axes(equation.source)) is None:
         return None
-    bounds = np.cumulative_sum(np.asarray(sizes.quantized), include_initial=True)
-    return _Grouped([*map(np.asarray, x)], w.map(lambda each: each.transpose(axes)), bounds)
+    bounds = group_bounds(jnp.asarray(sizes.quantized), jnp.int32(0), len(sizes.quantized), len(x.quantized))
+    return _Grouped([*map(np.asarray, x)], w.map(lambda each: each.transpose(axes)), np.asarray(bounds))
 
 
 def _own_product(equation: Equation, operands: Sequence[Any], index: int) -> _Grouped | None:

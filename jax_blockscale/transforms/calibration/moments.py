@@ -149,9 +149,6 @@ def _fitted(
     costs = lax.map(lambda damping: (damped(hessian, damping).whiten(y.T) ** 2).sum(), dampings)
     damping = dampings[jnp.argmin(jnp.nan_to_num(costs, nan=jnp.inf))]
     predicted = damped(hessian, damping).solve(y.T).T @ cross
-    share = jnp.clip(jnp.nan_to_num(jnp.vdot(predicted, drift) / jnp.vdot(predicted, predicted)), 0, _MOST_SHARE)
+    share = jnp.clip(jnp.nan_to_num(jnp.vdot(predicted, drift) / jnp.vdot(predicted, predicted)), 0, 1)
     factors = damped(sums.hessian, damping)
     return weights + share * factors.solve(sums.cross), factors
-
-
-_MOST_SHARE = 1.0

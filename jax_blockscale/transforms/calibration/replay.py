@@ -18,7 +18,7 @@ from jax_blockscale.sharding.types import gathered
 from jax_blockscale.transforms import equations
 from jax_blockscale.transforms.body import Body
 from jax_blockscale.transforms.calibration import parts, shards
-from jax_blockscale.transforms.calibration.inputs import NOT_ALONG_ROWS, PRODUCTS, inputs_of
+from jax_blockscale.transforms.calibration.inputs import NOT_ALONG_ROWS, inputs_of
 from jax_blockscale.transforms.calibration.moments import REPEATABLE
 from jax_blockscale.transforms.calibration.parts import Part
 from jax_blockscale.transforms.calibration.runs import Pair, Position, Run, Stop, Values, on_both, together
@@ -60,7 +60,7 @@ class Replay:
             return self._bind(equation, inputs)
         if name in equations.IDENTITIES:
             return inputs
-        if name in PRODUCTS and any(isinstance(value, Part) for value in inputs):
+        if name in equations.ALL_PRODUCTS and any(isinstance(value, Part) for value in inputs):
             return (yield from self._product(equation, inputs, position))
         if name == "cond":
             branch = int(inputs[0].quantized)
