@@ -46,6 +46,8 @@ from jax_blockscale.ops.matmul.recipe import Recipe
 from jax_blockscale.ops.matmul.reduce_scatter import matmul_reduce_scatter
 from jax_blockscale.ops.matmul.scaled_matmul import scaled_matmul
 from jax_blockscale.ops.moe.api import moe
+from jax_blockscale.ops.moe.router import Router
+from jax_blockscale.ops.overlap.api import overlap
 from jax_blockscale.ops.placement import device_put, partition_specs
 from jax_blockscale.ops.quantize.api import dequantize, fake_quantize, quantize
 from jax_blockscale.ops.quantize.prepare import prepare, unprepare
@@ -65,6 +67,7 @@ __all__ = [
     "LayerError",
     "QuantizedArray",
     "Recipe",
+    "Router",
     "apply_epilogue",
     "calibrate",
     "concatenate",
@@ -86,6 +89,7 @@ __all__ = [
     "matmul",
     "matmul_reduce_scatter",
     "moe",
+    "overlap",
     "pad",
     "partition_specs",
     "prepare",

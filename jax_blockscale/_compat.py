@@ -5,11 +5,25 @@ from typing import Any
 from jax._src import dispatch
 from jax._src.core import NamedAxisEffect
 from jax._src.core import auto_insert_reshard as match_varying_axes
+from jax._src.core import trace_state_clean as is_eager
+from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr
+from jax._src.interpreters.partial_eval import close_jaxpr, separate_consts
 from jax._src.sharding_impls import SPMDAxisContext, parse_flatten_op_sharding
 from jax.extend.core import Primitive
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-__all__ = ["NamedAxisEffect", "allow_custom_partitioning", "match_varying_axes", "mesh_of_lowering", "spec_of"]
+__all__ = [
+    "NamedAxisEffect",
+    "allow_custom_partitioning",
+    "batch_jaxpr",
+    "close_jaxpr",
+    "is_eager",
+    "match_varying_axes",
+    "mesh_of_lowering",
+    "producer_of",
+    "separate_consts",
+    "spec_of",
+]
 
 
 def allow_custom_partitioning(primitive: Primitive) -> None:
@@ -26,6 +40,16 @@ def mesh_of_lowering(context: Any, visible: AbstractMesh) -> AbstractMesh:
     devices = getattr(axes, "num_devices", 1)
     meshes = (visible, getattr(axes, "abstract_mesh", None), AbstractMesh((devices,), ("devices",)))
     return next(mesh for mesh in meshes if mesh is not None and not mesh.empty and mesh.size == devices)
+
+
+def producer_of(x: Any) -> tuple[str, dict[str, Any], Any] | None:
+    """Returns the name, the parameters and the first input of the equation that computed `x`, if it is being traced."""
+    while hasattr(x, "primal"):
+        x = x.primal
+    equation = getattr(x, "parent", None)
+    return (
+        (equation.primitive.name, equation.params, equation.in_tracers[0]) if equation and equation.in_tracers else None
+    )
 
 
 def spec_of(sharding: Any, rank: int, mesh: AbstractMesh) -> PartitionSpec:

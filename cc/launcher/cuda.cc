@@ -53,21 +53,21 @@ class LoadedKernels {
     return by_context[context];
   }
 
-  // Sets `function` to the launch's kernel, which it loads on first use.
-  ffi::Error Find(const Driver& driver, const Launch& launch, CUfunction& function) {
+  // Sets `function` to the binary's kernel, which it loads on first use.
+  ffi::Error Find(const Driver& driver, const Binary& binary, CUfunction& function) {
     const std::lock_guard lock(mutex_);
-    if (const auto found = by_digest_.find(launch.digest); found != by_digest_.end()) {
+    if (const auto found = by_digest_.find(binary.digest); found != by_digest_.end()) {
       function = found->second;
       return ffi::Error::Success();
     }
     CUmodule module;
-    const std::string name(launch.name), image(launch.cubin);  // copied, as the attribute may be unaligned
+    const std::string name(binary.name), image(binary.image);  // copied, as the attribute may be unaligned
     JBS_RETURN_IF_ERROR(driver.Check(driver.cuModuleLoadData(&module, image.data()), "load " + name + " on this GPU"));
     JBS_RETURN_IF_ERROR(driver.Check(driver.cuModuleGetFunction(&function, module, name.c_str()), "find " + name));
     JBS_RETURN_IF_ERROR(driver.Check(
-        driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, launch.shared_bytes),
+        driver.cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, binary.shared_bytes),
         "reserve shared memory for " + name));
-    by_digest_.emplace(launch.digest, function);
+    by_digest_.emplace(binary.digest, function);
     return ffi::Error::Success();
   }
 
@@ -111,11 +111,11 @@ ffi::Error Encode(const Driver& driver, const TensorMapPlan& plan, const std::ve
       "encode a tensor map");
 }
 
-// Returns a kernel's launch attributes. From Hopper on, each kernel after a call's first uses programmatic dependent
-// launch (PDL): it may start while the previous one runs, and must itself wait for that one's results.
-std::vector<CUlaunchAttribute> Attributes(const Launch& launch, bool is_first) {
+// Returns a kernel's launch attributes. Under programmatic dependent launch (PDL), it may start while the previous one
+// runs, and must itself wait for that one's results.
+std::vector<CUlaunchAttribute> Attributes(const Launch& launch) {
   std::vector<CUlaunchAttribute> attributes;
-  if (launch.allows_pdl && !is_first) {
+  if (launch.uses_pdl) {
     attributes.emplace_back().id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
     attributes.back().value.programmaticStreamSerializationAllowed = 1;
   }
@@ -128,28 +128,28 @@ std::vector<CUlaunchAttribute> Attributes(const Launch& launch, bool is_first) {
   return attributes;
 }
 
-// Loads each of a call's kernels if need be, and runs `visit(driver, launch, function, is_first)` on it.
+// Loads a call's kernels if need be, and runs `visit(driver, launch, binary, function)` on each launch.
 template <class Visit>
-ffi::Error ForEachKernel(CUstream stream, ffi::Dictionary attributes, Visit visit) {
-  const auto count = attributes.get<int64_t>("kernels");
-  if (count.has_error()) return Malformed();
+ffi::Error ForEachLaunch(CUstream stream, ffi::Dictionary attributes, Visit visit) {
+  Plan plan;
+  if (!plan.Read(attributes)) return Malformed();
   return InContext(stream, [&](const Driver& driver, CUcontext context) {
-    for (int64_t index = 0; index < *count; ++index) {
-      Launch launch;
-      if (!launch.Read(attributes, index)) return Malformed();
-      CUfunction function;
-      JBS_RETURN_IF_ERROR(LoadedKernels::Of(context).Find(driver, launch, function));
-      JBS_RETURN_IF_ERROR(visit(driver, launch, function, index == 0));
+    std::vector<CUfunction> functions;
+    for (const Binary& binary : plan.binaries) {
+      JBS_RETURN_IF_ERROR(LoadedKernels::Of(context).Find(driver, binary, functions.emplace_back()));
+    }
+    for (const Launch& launch : plan.launches) {
+      JBS_RETURN_IF_ERROR(visit(driver, launch, plan.binaries[launch.binary], functions[launch.binary]));
     }
     return ffi::Error::Success();
   });
 }
 
-ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function, const std::vector<void*>& buffers,
-                 CUstream stream, bool is_first) {
+ffi::Error Start(const Driver& driver, const Launch& launch, const Binary& binary, CUfunction function,
+                 const std::vector<void*>& buffers, CUstream stream) {
   constexpr size_t kPlanWords = sizeof(TensorMapPlan) / sizeof(int64_t);
   const auto exists = [&](size_t index) { return index < buffers.size(); };
-  if (launch.grid.size() != 3 || launch.tensor_maps.size() % kPlanWords != 0 ||
+  if (launch.tensor_maps.size() % kPlanWords != 0 ||
       !std::all_of(launch.buffers.begin(), launch.buffers.end(), exists)) {
     return Malformed();
   }
@@ -159,20 +159,20 @@ ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function
   for (const int64_t index : launch.buffers) pointers.push_back(buffers[index]);
 
   std::vector<CUtensorMap> maps(launch.tensor_maps.size() / kPlanWords);
-  const auto* plans = reinterpret_cast<const TensorMapPlan*>(launch.tensor_maps.begin());
+  const auto* plans = reinterpret_cast<const TensorMapPlan*>(launch.tensor_maps.data());
   for (size_t i = 0; i < maps.size(); ++i) JBS_RETURN_IF_ERROR(Encode(driver, plans[i], pointers, maps[i]));
   if (!maps.empty()) parameters.push_back(maps.data());
   for (void*& pointer : pointers) parameters.push_back(&pointer);
-  parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
+  parameters.push_back(const_cast<int32_t*>(launch.scalars.data()));
 
-  std::vector<CUlaunchAttribute> attributes = Attributes(launch, is_first);
+  std::vector<CUlaunchAttribute> attributes = Attributes(launch);
   CUlaunchConfig config{};
   config.gridDimX = launch.grid[0];
   config.gridDimY = launch.grid[1];
   config.gridDimZ = launch.grid[2];
   config.blockDimX = launch.threads;
   config.blockDimY = config.blockDimZ = 1;
-  config.sharedMemBytes = launch.shared_bytes;
+  config.sharedMemBytes = binary.shared_bytes;
   config.hStream = stream;
   config.attrs = attributes.data();
   config.numAttrs = attributes.size();
@@ -182,7 +182,7 @@ ffi::Error Start(const Driver& driver, const Launch& launch, CUfunction function
 // Loads the kernels before execution. Loading synchronises the device, which must not happen during a graph capture or
 // while a collective waits.
 ffi::Error Initialize(CUstream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
-  return ForEachKernel(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
+  return ForEachLaunch(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
 }
 
 ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
@@ -191,9 +191,9 @@ ffi::Error Execute(CUstream stream, ffi::RemainingArgs operands, ffi::RemainingR
   if (planned.has_error()) return Malformed();
   std::vector<void*> buffers;
   JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, *planned, buffers));
-  return ForEachKernel(stream, attributes,
-                       [&](const Driver& driver, const Launch& launch, CUfunction function, bool is_first) {
-                         return Start(driver, launch, function, buffers, stream, is_first);
+  return ForEachLaunch(stream, attributes,
+                       [&](const Driver& driver, const Launch& launch, const Binary& binary, CUfunction function) {
+                         return Start(driver, launch, binary, function, buffers, stream);
                        });
 }
 

@@ -94,14 +94,14 @@ class Modules {
     return by_device[device];
   }
 
-  // Sets `function` to the launch's kernel, which it loads on first use.
-  ffi::Error Find(const Hip& hip, const Launch& launch, Function& function) {
+  // Sets `function` to the binary's kernel, which it loads on first use.
+  ffi::Error Find(const Hip& hip, const Binary& binary, Function& function) {
     const std::lock_guard lock(mutex_);
-    Loaded& loaded = by_digest_[std::string(launch.digest)];
+    Loaded& loaded = by_digest_[std::string(binary.digest)];
     if (!loaded.function) {
-      const std::string name(launch.name);
+      const std::string name(binary.name);
       Module module;
-      loaded.image = launch.cubin;
+      loaded.image = binary.image;
       JBS_RETURN_IF_ERROR(
           hip.Check(hip.hipModuleLoadData(&module, loaded.image.data()), "load " + name + " on this GPU"));
       JBS_RETURN_IF_ERROR(hip.Check(hip.hipModuleGetFunction(&function, module, name.c_str()), "find " + name));
@@ -121,18 +121,18 @@ class Modules {
   std::map<std::string, Loaded> by_digest_;
 };
 
-// Loads each of a call's kernels if need be, and runs `visit(hip, launch, function)` on it.
+// Loads a call's kernels if need be, and runs `visit(hip, launch, binary, function)` on each launch.
 template <class Visit>
-ffi::Error ForEachKernel(Stream stream, ffi::Dictionary attributes, Visit visit) {
-  const auto count = attributes.get<int64_t>("kernels");
-  if (count.has_error()) return Malformed();
+ffi::Error ForEachLaunch(Stream stream, ffi::Dictionary attributes, Visit visit) {
+  Plan plan;
+  if (!plan.Read(attributes)) return Malformed();
   return OnDevice(stream, [&](const Hip& hip, int device) {
-    for (int64_t index = 0; index < *count; ++index) {
-      Launch launch;
-      if (!launch.Read(attributes, index) || launch.grid.size() != 3 || launch.tensor_maps.size()) return Malformed();
+    for (const Launch& launch : plan.launches) {
+      if (!launch.tensor_maps.empty()) return Malformed();
+      const Binary& binary = plan.binaries[launch.binary];
       Function function;
-      JBS_RETURN_IF_ERROR(Modules::Of(device).Find(hip, launch, function));
-      JBS_RETURN_IF_ERROR(visit(hip, launch, function));
+      JBS_RETURN_IF_ERROR(Modules::Of(device).Find(hip, binary, function));
+      JBS_RETURN_IF_ERROR(visit(hip, launch, binary, function));
     }
     return ffi::Error::Success();
   });
@@ -140,7 +140,7 @@ ffi::Error ForEachKernel(Stream stream, ffi::Dictionary attributes, Visit visit)
 
 // Loads the kernels before execution. Loading may wait for the device, which must not happen while a collective waits.
 ffi::Error Initialize(Stream stream, ffi::RemainingArgs, ffi::RemainingRets, ffi::Dictionary attributes) {
-  return ForEachKernel(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
+  return ForEachLaunch(stream, attributes, [](const auto&...) { return ffi::Error::Success(); });
 }
 
 ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes) {
@@ -148,16 +148,16 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
   if (planned.has_error()) return Malformed();
   std::vector<void*> buffers;
   JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, *planned, buffers));
-  return ForEachKernel(stream, attributes, [&](const Hip& hip, const Launch& launch, Function function) {
+  return ForEachLaunch(stream, attributes, [&](const Hip& hip, const Launch& launch, const Binary& binary, Function function) {
     std::vector<void*> parameters;
     for (const size_t index : launch.buffers) {
       if (index >= buffers.size()) return Malformed();
       parameters.push_back(&buffers[index]);
     }
-    parameters.push_back(const_cast<int32_t*>(launch.scalars.begin()));
+    parameters.push_back(const_cast<int32_t*>(launch.scalars.data()));
     return hip.Check(hip.hipModuleLaunchKernel(function, launch.grid[0], launch.grid[1], launch.grid[2], launch.threads,
-                                               1, 1, launch.shared_bytes, stream, parameters.data(), nullptr),
-                     "launch " + std::string(launch.name));
+                                               1, 1, binary.shared_bytes, stream, parameters.data(), nullptr),
+                     "launch " + std::string(binary.name));
   });
 }
 

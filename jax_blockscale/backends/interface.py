@@ -19,6 +19,7 @@ from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.formats import SPECS, Format, Spec
 from jax_blockscale.fusion.program import Program
+from jax_blockscale.fusion.prologue import Prologue
 from jax_blockscale.precision import Precision
 from jax_blockscale.problems.attention import AttentionBackward, AttentionOperands, AttentionOptions, AttentionOutput
 from jax_blockscale.problems.groups import Groups, Segments
@@ -80,8 +81,9 @@ class EpilogueProblem:
         return self.shape[-1]
 
     def unflatten(self, buffers: Sequence[jax.Array]) -> Any:
-        """Returns the program's results, given their leaves as a kernel writes them."""
-        return jax.tree.unflatten(jax.tree.structure(self.program.result_types(self.shape)), buffers)
+        """Returns the program's results, given their leaves as a kernel writes them, and any further buffers."""
+        tree: Any = jax.tree.structure(self.program.result_types(self.shape))
+        return [*tree.unflatten(buffers[: tree.num_leaves]), *buffers[tree.num_leaves :]]
 
 
 class MatmulKind(enum.StrEnum):
@@ -109,11 +111,11 @@ class MatmulProblem:
     - In a K-grouped (segmented) matmul, the batch shares one x and one matrix, and `Segments` give each member its
       range of K. An empty range has results of zero.
 
-    A *plain* problem is a grouped matmul of two bfloat16 operands. Its ranges of K may start anywhere.
+    A *plain* problem has two 16-bit operands, and is grouped or has few rows. Its ranges of K may start anywhere.
     """
 
     x_type: np.dtype | Format  # the activations' dtype, or their format where the back end `takes_quantized`
-    w_type: np.dtype | Format  # the weight's format, or its dtype where the back end `has_plain_kernel`
+    w_type: np.dtype | Format  # the weight's format, or its dtype in a plain problem
     k: int
     x_is_batched: bool  # false if the whole batch shares one x
     bias_dtype: np.dtype | None
@@ -232,6 +234,7 @@ class MatmulArrays(NamedTuple):
     bias: jax.Array | None
     groups: Groups | Segments | None
     operands: Sequence[jax.Array]  # the epilogue's operands
+    prologue: Prologue | None = None  # gives the values of x, where the back end `takes_prologue`
 
 
 class MatmulKernel(Protocol):
@@ -242,7 +245,7 @@ class MatmulKernel(Protocol):
         """Returns what `explain` shows."""
 
     def __call__(self, arrays: MatmulArrays) -> Any:
-        """Returns the program's results, with the axes of the epilogue's `shape`."""
+        """Returns the program's results, with the axes of the epilogue's `shape`, and then a prologue's."""
 
 
 class AttentionKernel(Protocol):
@@ -284,6 +287,7 @@ class Backend(Protocol):
     is_verified: bool  # it has been tested on its own hardware; if not, it runs only when named
     max_split_k: int | None  # the largest `split_k`, or None where the kernels never split K and so accept any
     has_plain_kernel: bool  # `plan_matmul` takes grouped matmuls of two bfloat16 operands
+    max_plain_rows: int  # it takes dense matmuls of two 16-bit operands too, with up to this many rows
 
     def unavailable(self, assume_hardware: bool) -> str | None:
         """Returns why this back end cannot run here at all, or None if it can.

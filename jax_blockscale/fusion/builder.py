@@ -10,9 +10,10 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jax_blockscale.array.view import size_of
-from jax_blockscale.fusion.graph import Equation, Graph, Value
+from jax_blockscale.fusion.graph import Equation, Graph, Value, types_of
 from jax_blockscale.fusion.labels import (
     COLUMN,
     ROW,
@@ -21,6 +22,7 @@ from jax_blockscale.fusion.labels import (
     adjacent_columns,
     differ_only_in_ones,
     fitted,
+    interleaved,
     reshaped,
     runs_along,
     whole,
@@ -77,9 +79,9 @@ class Builder:
     def fuse(self, equation: Equation) -> None:
         """Fuses `equation`, or raises `Unfusable`. Each input must be fused, or independent of the accumulator."""
         first, output = equation.inputs[0], equation.outputs[0]
-        if _is_elementwise(equation):
+        if is_elementwise(equation):
             outputs = [self._elementwise(equation)]
-        elif _keeps_order(equation) or (equation.name == "broadcast_in_dim" and first.aval.size == output.aval.size):
+        elif equation.keeps_order:
             outputs = [self._reshape(first, output.shape)]
         elif equation.name == "transpose":
             step, labels = self.fused[first]
@@ -96,24 +98,45 @@ class Builder:
             axis = equation.params["axis"]
             halves = (self._take_alternate(first, axis, parity) for parity in range(2))
             outputs = [Fused(step, labels[:axis] + labels[axis + 1 :]) for step, labels in halves]
+        elif (axis := joined_axis(equation.source)) is not None:
+            outputs = [self._interleave(equation, axis)]
         else:
             raise Unfusable("it is not an element-wise operation that kernels have")
         self.fused.update(zip(equation.outputs, outputs, strict=True))
 
     def _elementwise(self, equation: Equation) -> Fused:
-        if reason := _unsupported_reason(equation):
+        if reason := unsupported_reason(equation):
             raise Unfusable(reason)
-        own = [value for value in equation.inputs if value in self.fused]
-        kinds = {(self.fused[value].labels, self.steps[self.fused[value].step].span) for value in own}
-        if any(value.shape != equation.outputs[0].shape for value in own):
+        if any(value.shape != equation.outputs[0].shape for value in equation.inputs if value in self.fused):
             raise Unfusable("it broadcasts the product")
-        if len(kinds) > 1:
-            raise Unfusable("it combines elements from different places")
-        ((labels, span),) = kinds
+        labels, span = self._place_of_inputs(equation)
         step = self._translate(equation, labels, span)
+        self._check_operands()
+        return Fused(step, labels)
+
+    def _interleave(self, equation: Equation, axis: int) -> Fused:
+        """Adds a step that joins two values for each pair of columns, along `axis` of the equation's output."""
+        labels, span = self._place_of_inputs(equation)
+        if span != COLUMN_PAIR:
+            raise Unfusable("kernels join only what they compute from the even and the odd columns")
+        inputs = tuple(self._step_for(value, labels, span) for value in equation.inputs)
+        self._check_operands()
+        step = self._add(Step("interleave", inputs, equation.outputs[0].aval.dtype, ONE_COLUMN))
+        return Fused(
+            step, interleaved((*labels[:axis], (), *labels[axis:]) if equation.name == "stack" else labels, axis)
+        )
+
+    def _place_of_inputs(self, equation: Equation) -> tuple[Labels, int]:
+        """Returns the labels and the span that the equation's fused inputs share."""
+        own = (self.fused[value] for value in equation.inputs if value in self.fused)
+        place, *others = {(labels, self.steps[step].span) for step, labels in own}
+        if others:
+            raise Unfusable("it combines elements from different places")
+        return place
+
+    def _check_operands(self) -> None:
         if len(self.leaves) > MAX_OPERANDS:
             raise Unfusable(f"a kernel takes at most {MAX_OPERANDS} operands and constants")
-        return Fused(step, labels)
 
     def _reshape(self, value: Value, shape: tuple[int, ...]) -> Fused:
         step, labels = self.fused[value]
@@ -174,7 +197,7 @@ class Builder:
             return self._read(value, labels, span)
         if equation.name == "iota":
             return self._cast(self._count_along(labels[equation.params["dimension"]], span), value.aval.dtype)
-        if (_is_elementwise(equation) or equation.name == "pvary") and not _unsupported_reason(equation):
+        if (is_elementwise(equation) or equation.name == "pvary") and not unsupported_reason(equation):
             return self._translate(equation, labels, span)
         if (earlier := self._labels_of_input(equation, labels, span)) is not None:
             return self._step_for(equation.inputs[0], earlier, span)
@@ -186,7 +209,7 @@ class Builder:
             return fitted([labels[i] for i in equation.params["broadcast_dimensions"]], equation.inputs[0].shape)
         if equation.name == "transpose":
             return tuple(labels[i] for i in np.argsort(equation.params["permutation"]))
-        if not _keeps_order(equation):
+        if not equation.keeps_order:
             return None
         before, after = equation.inputs[0].shape, equation.outputs[0].shape
         # An array that has the accumulator's own axes can be read as it is, which what it was regrouped from may not.
@@ -219,11 +242,20 @@ class Builder:
         return len(self.steps) - 1
 
 
-def _is_elementwise(equation: Equation) -> bool:
+def joined_axis(equation: JaxprEqn) -> int | None:
+    """Returns the axis along which an equation stacks two arrays, or None if it does something else."""
+    parameter = {"stack": "axis", "concatenate": "dimension"}.get(equation.primitive.name)
+    if parameter is None or len(equation.invars) != 2:
+        return None
+    axis, (first, second, output) = equation.params[parameter], types_of((*equation.invars, *equation.outvars))
+    return axis if output.shape[axis] == 2 and first.shape == second.shape else None
+
+
+def is_elementwise(equation: Equation) -> bool:
     return equation.name in (*ELEMENTWISE, *IDENTITIES, _CAST)
 
 
-def _unsupported_reason(equation: Equation) -> str | None:
+def unsupported_reason(equation: Equation) -> str | None:
     """Returns why kernels cannot run an element-wise equation, or None if they can."""
     first, output = equation.inputs[0].aval, equation.outputs[0].aval
     for value in (*equation.inputs, *equation.outputs):
@@ -234,8 +266,3 @@ def _unsupported_reason(equation: Equation) -> str | None:
     if equation.params.get("accuracy") is not None or equation.params.get("out_dtype") is not None:
         return "it asks for an accuracy or a type of its own"
     return None
-
-
-def _keeps_order(equation: Equation) -> bool:
-    """Tells whether the equation changes only the shape, and leaves the elements in row-major order."""
-    return equation.name == "squeeze" or (equation.name == "reshape" and equation.params["dimensions"] is None)

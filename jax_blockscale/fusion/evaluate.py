@@ -47,6 +47,9 @@ def _step(step: Step, inputs: list[jax.Array], operands: Sequence[jax.Array], sh
             return jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(sizes)
         case "slice", int(parity):
             return inputs[0][..., parity::2]
+        case "interleave", _:
+            halves = (jnp.broadcast_to(half, (*shape[:-1], shape[-1] // 2)) for half in inputs)
+            return lax.collapse(jnp.stack([*halves], axis=-1), len(shape) - 1)
         case "cast", _:
             converted = lax.convert_element_type(inputs[0], step.dtype)
             # XLA on a GPU would skip a rounding that is followed by a wider cast.

@@ -4,6 +4,7 @@ Only numbered names and entries of operations.py reach the source. No text or va
 """
 
 import collections
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def source(program: Program) -> str:
     for result in program.results:
         step, dtype = program.steps[result.step], FLOAT32 if result.format else result.dtype
         values = ", ".join(writer.name(result.step, lane) for lane in range(lanes(step.span)))
-        results.append(f"Vector<{_wide(dtype)}, {lanes(step.span)}>{{{values}}}")
+        results.append(f"Vector<{wide(dtype)}, {lanes(step.span)}>{{{values}}}")
     statements = "".join(f"    {statement}\n" for statement in writer.statements())
     return f"""\
 struct Functor {{
@@ -48,7 +49,15 @@ struct Functor {{
 """
 
 
-def _wide(dtype: np.dtype) -> str:
+def expression(step: Step, inputs: Sequence[str], input_dtype: np.dtype) -> str:
+    """Returns the C++ of a cast or an element-wise step, given its inputs' names and the type of the first."""
+    template = "op::convert<{wide}>({0})" if step.op == "cast" else ELEMENTWISE[step.op].source
+    types = {"type": step.dtype.name, "wide": wide(step.dtype), "input_type": input_dtype.name}
+    value = template.format(*inputs, all=", ".join(inputs), parameter=step.parameter, **types)
+    return f"round_to<{step.dtype.name}>({value})" if step.dtype in NARROW_FLOATS else value
+
+
+def wide(dtype: np.dtype) -> str:
     """Returns the C++ type in which values of `dtype` are computed."""
     return "float" if dtype in FLOATS else dtype.name
 
@@ -72,7 +81,7 @@ class _Writer:
     def statements(self) -> list[str]:
         """Returns the statements in order. They are written last to first, since each asks for its inputs' names."""
         backwards = [
-            f"const {_wide(self._steps[index].dtype)} v{index}_{lane} = {self._expression(index, lane)};"
+            f"const {wide(self._steps[index].dtype)} v{index}_{lane} = {self._expression(index, lane)};"
             for index in reversed(range(len(self._steps)))
             for lane in (1, 0)
             if (index, lane) in self._needed
@@ -86,18 +95,11 @@ class _Writer:
                 return f"widen(in{index}[{lane}])"
             case "slice", int(parity):
                 return self.name(step.inputs[0], parity)
+            case "interleave", _:
+                return self.name(step.inputs[lane], 0)
         if contracted := self._contracted(step, lane):
             return contracted
-
-        inputs = [self.name(i, lane) for i in step.inputs]
-        template = "op::convert<{wide}>({0})" if step.op == "cast" else ELEMENTWISE[step.op].source
-        types = {
-            "type": step.dtype.name,
-            "wide": _wide(step.dtype),
-            "input_type": self._steps[step.inputs[0]].dtype.name,
-        }
-        expression = template.format(*inputs, all=", ".join(inputs), parameter=step.parameter, **types)
-        return f"round_to<{step.dtype.name}>({expression})" if step.dtype in NARROW_FLOATS else expression
+        return expression(step, [self.name(i, lane) for i in step.inputs], self._steps[step.inputs[0]].dtype)
 
     def _contracted(self, step: Step, lane: int) -> str | None:
         """Returns one expression, such as an FMA, for an addition and one of its inputs, or None if there is none.

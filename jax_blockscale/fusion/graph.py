@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_blockscale._compat import NamedAxisEffect
@@ -15,6 +19,10 @@ from jax_blockscale._compat import NamedAxisEffect
 # An *annotated call* matters only to differentiation. This table gives the parameter that holds the body of each.
 # Such a call fuses whole or not at all, so that one which stays outside the kernel keeps its derivative rule.
 _ANNOTATED_CALLS = {"custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr", "remat2": "jaxpr"}
+# These call one jaxpr, once, on all their inputs.
+CALLS = {"jit": "jaxpr", "jbs_overlap": "jaxpr", "jbs_known": "jaxpr", **_ANNOTATED_CALLS}
+# These matter only to JAX's transformations.
+_ANNOTATIONS = ("copy", "name", "stop_gradient", "pvary", "jbs_saveable", "jbs_identity")
 _REARRANGEMENTS = ("reshape", "squeeze", "transpose")
 _MOVES = (*_REARRANGEMENTS, "broadcast_in_dim", "slice", "split", "unstack", "rev")
 # Outside `jit`, JAX 0.11 cannot differentiate these on explicit mesh axes. `Graph` inlines the `jit` that
@@ -34,6 +42,14 @@ class Value:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.aval.shape)
 
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.aval.dtype
+
 
 @dataclasses.dataclass(eq=False)
 class Equation:
@@ -43,6 +59,13 @@ class Equation:
     position: int
     inputs: list[Value]
     outputs: list[Value] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, source: JaxprEqn, position: int, inputs: list[Value]) -> Equation:
+        """Returns the equation with new values as its outputs."""
+        equation = cls(source, position, inputs)
+        equation.outputs = [Value(aval, equation) for aval in types_of(source.outvars)]
+        return equation
 
     @property
     def name(self) -> str:
@@ -59,6 +82,20 @@ class Equation:
         return is_unit_broadcast or self.name in _REARRANGEMENTS
 
     @property
+    def keeps_order(self) -> bool:
+        """Tells whether the equation changes only the shape, and leaves the elements in row-major order."""
+        return (
+            self.only_rearranges
+            and self.name != "transpose"
+            and (self.name != "reshape" or self.params["dimensions"] is None)
+        )
+
+    @property
+    def keeps_values(self) -> bool:
+        """Tells whether the output has the input's elements in the same order."""
+        return self.keeps_order or self.name in _ANNOTATIONS
+
+    @property
     def only_moves(self) -> bool:
         """Tells whether the equation only rearranges, repeats or drops elements, and does no arithmetic."""
         return self.name in _MOVES
@@ -71,12 +108,55 @@ class Equation:
     def has_effects(self) -> bool:
         return any(not isinstance(effect, NamedAxisEffect) for effect in self.source.effects)
 
+    def location(self) -> contextlib.AbstractContextManager[Any]:
+        """Makes errors and profiles refer to the equation's own line and named scopes."""
+        info = self.source.source_info
+        name_stack = source_info_util.current_name_stack() + info.name_stack
+        return source_info_util.user_context(info.traceback, name_stack=name_stack)
+
     def bind(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Computes the outputs from arrays for the inputs."""
         primitive = self.source.primitive
         with self.source.ctx.manager:
             outputs = _JITTED.get(self.name, primitive.bind)(*inputs, **primitive.get_bind_params(self.params))
         return outputs if primitive.multiple_results else [outputs]
+
+
+def types_of(variables: Any) -> list[Any]:
+    return [variable.aval for variable in variables]
+
+
+def ranges_taken(equation: JaxprEqn) -> list[list[range]]:
+    """Returns the range of each axis of the input that each output of a `slice`, `split` or `unstack` takes."""
+    params, whole = equation.params, [*map(range, types_of(equation.invars)[0].shape)]
+    if equation.primitive.name == "slice":
+        strides = params["strides"] or [1] * len(whole)
+        return [[*map(range, params["start_indices"], params["limit_indices"], strides)]]
+    axis = params["axis"]
+    bounds = itertools.accumulate(params.get("sizes", [1] * len(whole[axis])), initial=0)
+    return [[*whole[:axis], range(*each), *whole[axis + 1 :]] for each in itertools.pairwise(bounds)]
+
+
+def located_at(call: JaxprEqn, equation: JaxprEqn) -> JaxprEqn:
+    """Gives an inlined equation the call's place in the source. Its own is that of whichever call was traced first."""
+    name_stack = call.source_info.name_stack + equation.source_info.name_stack
+    return equation.replace(source_info=call.source_info.replace(name_stack=name_stack))
+
+
+def live_equations(
+    equations: Sequence[Equation], results: Iterable[Value]
+) -> tuple[list[Equation], dict[Value, list[Equation | None]]]:
+    """Returns the equations that matter, and each value's readers from last to first. None stands for the caller."""
+    users: dict[Value, list[Equation | None]] = collections.defaultdict(list)
+    for value in results:
+        users[value].append(None)
+    live = []
+    for equation in reversed(equations):
+        if equation.has_effects or any(value in users for value in equation.outputs):
+            live.append(equation)
+            for value in equation.inputs:
+                users[value].append(equation)
+    return live[::-1], users
 
 
 def run(equations: Iterable[Equation], known: dict[Value, Any]) -> None:

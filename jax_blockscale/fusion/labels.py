@@ -56,6 +56,12 @@ def with_adjacent_columns(labels: Labels, axis: int, count: int) -> Labels:
     return tuple(result)
 
 
+def interleaved(labels: Labels, axis: int) -> Labels:
+    """Returns the labels of a value for each pair of columns, once `axis`, of size one, holds both of each pair."""
+    doubled = [tuple(f._replace(stride=2 * f.stride) if f.axis == COLUMN else f for f in label) for label in labels]
+    return (*doubled[:axis], whole(COLUMN, 2), *doubled[axis + 1 :])
+
+
 def is_transposed(labels: Labels) -> bool:
     """Tells whether a value has both rows and columns, and all of its columns come first."""
     axes = [factor.axis for label in labels for factor in label if factor.axis >= ROW]

@@ -65,5 +65,12 @@ ELEMENTWISE = {
     ),
 }
 
+# A prologue may reduce along K by these. Each has its operation above, and the C++ of that one's identity.
+REDUCTIONS = {
+    "reduce_sum": ("add", "0.f"),
+    "reduce_max": ("max", "-from_bits(kInfinityBits)"),
+    "reduce_min": ("min", "from_bits(kInfinityBits)"),
+}
+
 # These primitives change no value.
 IDENTITIES = ("copy", "name")

@@ -32,6 +32,7 @@ class Step(NamedTuple):
     operand      the operand's index
     coordinate   the axis along which it counts, in int32; None for an axis of size one
     slice        0 for the even columns of its input, 1 for the odd
+    interleave   none: its two inputs become the even and the odd columns
     cast         none: it converts to `dtype`
     """
 

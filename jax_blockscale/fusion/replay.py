@@ -12,7 +12,7 @@ from jax_blockscale.fusion.builder import Fused
 from jax_blockscale.fusion.graph import Equation, Value, needed_for, run
 
 # The derivatives of these primitives, and of those that only move elements, read none of their inputs.
-_LINEAR = ("add", "sub", "neg", "convert_element_type", "copy", "name", "pvary")
+_LINEAR = ("add", "sub", "neg", "convert_element_type", "copy", "name", "pvary", "stack", "concatenate")
 
 
 @dataclasses.dataclass(frozen=True)

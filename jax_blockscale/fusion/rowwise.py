@@ -10,6 +10,7 @@ from typing import Any
 
 from jax.extend.core import JaxprEqn, Literal
 
+from jax_blockscale.fusion.graph import CALLS
 from jax_blockscale.fusion.operations import ELEMENTWISE, IDENTITIES
 
 Outer = int | None
@@ -28,7 +29,6 @@ _ALONG = {
     **dict.fromkeys(("sort", "concatenate"), "dimension"),
     "rev": "dimensions",
 }
-_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
 
 def row_axes(shape: Sequence[int], outer: int, rows: int) -> range:
@@ -48,8 +48,8 @@ def input_outers(equation: JaxprEqn, output: int, outer: int, rows: int) -> list
         return [1] * len(inputs)
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
         return [outer]
-    if name in _CALLS:
-        return _body_outers([params[_CALLS[name]]], {output: outer}, rows)
+    if name in CALLS:
+        return _body_outers([params[CALLS[name]]], {output: outer}, rows)
     if name == "cond":
         outers = _body_outers(params["branches"], {output: outer}, rows)
         return outers if outers is None else [None, *outers]

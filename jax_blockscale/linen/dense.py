@@ -14,6 +14,7 @@ from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.epilogue.api import Epilogue
 from jax_blockscale.ops.matmul.api import matmul
+from jax_blockscale.ops.matmul.prologue import PrologueFunction, after_prologue, check_prologue
 from jax_blockscale.ops.matmul.recipe import Recipe
 
 
@@ -41,8 +42,12 @@ class Dense(linen.Dense):
     epilogue: Epilogue | None = None
 
     @linen.compact
-    def __call__(self, inputs: jax.Array, *, epilogue: Epilogue | None = None) -> Any:
+    def __call__(
+        self, inputs: jax.Array, *, prologue: PrologueFunction | None = None, epilogue: Epilogue | None = None
+    ) -> Any:
         """Applies the layer. `epilogue` runs after the layer's own, and may close over arrays such as a residual.
+
+        `prologue`, such as a norm, is `matmul`'s. It may be another module.
 
         >>> import jax.numpy as jnp
         >>> layer, trained = Dense(2, use_bias=False, format="mxfp4"), {"params": {"kernel": jnp.ones((64, 2))}}
@@ -52,7 +57,10 @@ class Dense(linen.Dense):
         format, input_format, recipe = flax_common.Formats.checked(self.format, self.input_format, self.recipe)
         if self.dot_general is not None or self.dot_general_cls is not None:
             raise TypeError(flax_common.NO_DOT_GENERAL)
-        x = checks.array(inputs, "inputs")
+        check_prologue(prologue)
+        if prologue is not None and self.is_initializing():  # a module cannot make its variables in another trace
+            inputs, prologue = prologue(inputs), None
+        x = checks.array(inputs, "inputs") if prologue is None else jax.eval_shape(lambda: prologue(inputs))
         shape = (x.shape[-1], self.features)
         if format is None:
             kernel = self.param("kernel", self.kernel_init, shape, self.param_dtype)
@@ -64,18 +72,24 @@ class Dense(linen.Dense):
         if format is not None and not only_casts:
             flax_common.check_only_casts(self._promote, [False, True, False])
         is_frozen = format is not None, False
-        dtype, x, kernel, bias = flax_common.promoted(self._promote, x, (kernel, bias), is_frozen, only_casts)
-        return matmul(
-            x,
-            kernel,
-            bias=bias,
-            epilogue=flax_common.composed(self.epilogue, epilogue),
-            input_format=input_format,
-            out_dtype=dtype,
-            recipe=recipe,
-            key=self.make_rng(flax_common.ROUNDING) if flax_common.needs_key(recipe) else None,
-            precision=self.precision,
-        )
+        key = self.make_rng(flax_common.ROUNDING) if flax_common.needs_key(recipe) else None
+
+        def run(inputs: jax.Array) -> Any:
+            x = checks.array(inputs, "inputs")
+            dtype, x, w, offsets = flax_common.promoted(self._promote, x, (kernel, bias), is_frozen, only_casts)
+            return matmul(
+                x,
+                w,
+                bias=offsets,
+                epilogue=flax_common.composed(self.epilogue, epilogue),
+                input_format=input_format,
+                out_dtype=dtype,
+                recipe=recipe,
+                key=key,
+                precision=self.precision,
+            )
+
+        return after_prologue(prologue, inputs, run)
 
     @linen.nowrap
     def _promote(self, arrays: tuple[Any, ...]) -> Any:

@@ -23,6 +23,7 @@ from jax_blockscale.models.checks import (
 from jax_blockscale.models.decoder import Block, Decoder, run_block
 from jax_blockscale.models.key_statistics import KeyStatistics
 from jax_blockscale.models.layers.attention import Attention
+from jax_blockscale.models.layers.columns import in_halves
 from jax_blockscale.models.layers.experts import Experts
 from jax_blockscale.models.layers.linear import Linear
 from jax_blockscale.models.layers.table import Table
@@ -123,6 +124,8 @@ def _calibrate(
 
 @functools.partial(jax.jit, static_argnames="stride")
 def _queries_and_keys(block: Block, x: jax.Array, stride: int) -> list[jax.Array]:
-    """Returns those of every few tokens of a row, before RoPE."""
-    assert isinstance(block.attention, Attention)
-    return [each[:, ::-stride] for each in block.attention.project(block.attention_norm(x))[:2]]
+    """Returns those of every few tokens of a row, before RoPE, with their channels in the checkpoint's order."""
+    attention = block.attention
+    assert isinstance(attention, Attention)
+    sampled = [each[:, ::-stride] for each in attention.project(block.attention_norm(x))[:2]]
+    return [in_halves(each, attention.head_dim) for each in sampled] if attention.is_in_pairs else sampled

@@ -121,10 +121,12 @@ class Decoder(nnx.Module):
         """Returns a cache for each block. A window makes it a ring, with room for `longest_step` new tokens."""
 
         def cache(index: int, window: int | None = None, **options: Any) -> jbs.KVCache:
-            if format in _CONDITIONED and not options.get("latent"):
+            if format in _CONDITIONED and isinstance(attention := self.blocks[index].attention, Attention):
                 statistics = self.key_statistics
                 options["conditioning"] = (
-                    statistics.conditioning(index, capacity) if statistics else jbs.KeyConditioning()
+                    statistics.conditioning(index, capacity, attention.is_in_pairs)
+                    if statistics
+                    else jbs.KeyConditioning()
                 )
             is_ring = window is not None and window < capacity
             slots = min(capacity, window + longest_step) if window else capacity

@@ -86,6 +86,7 @@ def decode(
 def _steps(structure: Any, leaves: list[Any], sampler: Sampler, tokens: jax.Array, caches: Caches) -> Any:
     decoder = structure.unflatten(leaves)
 
+    @jbs.overlap
     def step(state: tuple[jax.Array, Caches], _: None) -> Any:
         hidden, caches = decoder.hidden(state[0][:, None], state[1])
         tokens = sampler.choose(decoder.logits(hidden[:, 0]), caches[0].lengths)

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 import jax_blockscale as jbs
+from jax_blockscale.models.layers.columns import in_pairs
 from jax_blockscale.models.layers.rope import Rope
 
 FILE = "key_conditioning.npz"
@@ -43,10 +44,12 @@ class KeyStatistics:
             raise ValueError(f"{path} does not hold statistics for keys of {shape}; calibrate again, or remove it")
         return cls(gain)
 
-    def conditioning(self, layer: int, capacity: int) -> jbs.KeyConditioning:
+    def conditioning(self, layer: int, capacity: int, is_in_pairs: bool = False) -> jbs.KeyConditioning:
         """Returns the statistics for a sequence of up to `capacity` tokens. Past the last capacity, it only rotates."""
-        index = len(_capacities(capacity)) - 1
-        return jbs.KeyConditioning(gain=self.gain[index, layer] if index < len(self.gain) else None)
+        if (index := len(_capacities(capacity)) - 1) >= len(self.gain):
+            return jbs.KeyConditioning()
+        gain = self.gain[index, layer]
+        return jbs.KeyConditioning(gain=in_pairs(gain, gain.shape[-1]) if is_in_pairs else gain)
 
     def files(self) -> dict[str, bytes]:
         np.savez(file := io.BytesIO(), gain=self.gain)

@@ -18,8 +18,10 @@ from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.epilogue.activations import is_gated, swiglu
 from jax_blockscale.ops.epilogue.api import Epilogue, apply_epilogue
+from jax_blockscale.ops.matmul.prologue import PrologueFunction, after_prologue
 from jax_blockscale.ops.matmul.recipe import Recipe
 from jax_blockscale.ops.moe.api import moe
+from jax_blockscale.ops.moe.router import Router
 
 _EACH_LECUN_NORMAL = nnx.initializers.lecun_normal(batch_axis=0)
 _NONE: Mapping[str, Any] = MappingProxyType({})
@@ -153,26 +155,34 @@ class Experts(Layer):
     def __call__(
         self,
         inputs: jax.Array,
-        expert_ids: ArrayLike,
-        expert_weights: ArrayLike,
+        expert_ids: ArrayLike | None = None,
+        expert_weights: ArrayLike | None = None,
         *,
+        router: Router | None = None,
+        prologue: PrologueFunction | None = None,
         epilogue: Epilogue | None = None,
         key: jax.Array | None = None,
     ) -> Any:
         """Returns the weighted sum of each token's experts, whose ids and weights are `[..., top_k]`.
 
-        `epilogue` and `key` are as in `Linear`.
+        A `router` chooses them instead. `prologue`, `epilogue` and `key` are as in `Linear`.
 
         >>> layer, x = Experts(4, 32, 64, rngs=nnx.Rngs(0)), jnp.ones((1, 32))
         >>> layer(x, jnp.array([[0, 3]]), jnp.array([[0.75, 0.25]]), epilogue=lambda y: x + y).shape
         (1, 32)
         """
         variables = self.gate_up, self.down, self.gate_up_bias, self.down_bias
-        dtype, x, gate_up, down, gate_up_bias, down_bias = self._promoted(inputs, *variables)
-        options = {"activation": self.activation, "gate_up_bias": gate_up_bias, "down_bias": down_bias}
-        y = moe(x, gate_up, down, expert_ids, expert_weights, **options, **self._matmul_options(key))
-        epilogue = flax_common.composed(self.epilogue, epilogue)
-        return y.astype(dtype) if epilogue is None else apply_epilogue(epilogue, y, out_dtype=dtype)
+        options = {"router": router, "activation": self.activation, **self._matmul_options(key)}
+
+        def run(inputs: jax.Array) -> Any:
+            dtype, x, gate_up, down, gate_up_bias, down_bias = self._promoted(inputs, *variables)
+            y = moe(
+                x, gate_up, down, expert_ids, expert_weights, gate_up_bias=gate_up_bias, down_bias=down_bias, **options
+            )
+            after = flax_common.composed(self.epilogue, epilogue)
+            return y.astype(dtype) if after is None else apply_epilogue(after, y, out_dtype=dtype)
+
+        return after_prologue(prologue, inputs, run)
 
     def _folds(self) -> Mapping[str, Fold]:
         width = (2 if self.gated else 1) * self.hidden_features

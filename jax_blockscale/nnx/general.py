@@ -15,6 +15,7 @@ from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.matmul.contraction import NotBlockedAlongK
 from jax_blockscale.ops.matmul.dot_general import dot_general
 from jax_blockscale.ops.matmul.einsum import einsum
+from jax_blockscale.ops.matmul.prologue import PrologueFunction, after_prologue
 
 
 class _Contracting(Layer):
@@ -24,21 +25,36 @@ class _Contracting(Layer):
     bias: Any
     preferred_element_type: Any
 
-    def _arguments(self, inputs: jax.Array) -> tuple[jax.Array, Operand, jax.Array | None, dict[str, Any]]:
+    def _arguments(
+        self, inputs: jax.Array, options: dict[str, Any]
+    ) -> tuple[jax.Array, Operand, jax.Array | None, dict[str, Any]]:
         """Returns the promoted inputs, the kernel in Flax's shape, the bias, and the options of their contraction."""
         dtype, x, kernel, bias = self._promoted(inputs, self.kernel, self.bias)
         if isinstance(self.kernel, QuantizedParam):
             kernel = self._folds()["kernel"].weight(kernel)
-        return x, kernel, bias, {"out_dtype": self.preferred_element_type or dtype, **self._matmul_options(None)}
+        return x, kernel, bias, {"out_dtype": self.preferred_element_type or dtype, **options}
 
 
 class LinearGeneral(_Contracting, nnx.LinearGeneral):
     """`LinearGeneral` is Flax's layer of that name, on `dot_general`."""
 
-    def __call__(self, inputs: jax.Array, out_sharding: Any = None, *, epilogue: Epilogue | None = None) -> jax.Array:
+    def __call__(
+        self,
+        inputs: jax.Array,
+        out_sharding: Any = None,
+        *,
+        prologue: PrologueFunction | None = None,
+        epilogue: Epilogue | None = None,
+    ) -> jax.Array:
         """Applies the layer. `epilogue` sees the output features as one axis, and must keep the shape."""
         check_callable(epilogue)
-        (x, kernel, bias, options), fold = self._arguments(inputs), self._folds()["kernel"]
+        options = self._matmul_options(None)
+        return after_prologue(prologue, inputs, lambda x: self._apply(x, options, out_sharding, epilogue))
+
+    def _apply(
+        self, inputs: jax.Array, options: dict[str, Any], out_sharding: Any, epilogue: Epilogue | None
+    ) -> jax.Array:
+        (x, kernel, bias, options), fold = self._arguments(inputs, options), self._folds()["kernel"]
         contracted, batch = (sorted(axis % x.ndim for axis in axes) for axes in (self.axis, self.batch_axis))
         kept = x.ndim - len(contracted)  # the result's axes before the features
         if bias is not None:
@@ -63,10 +79,21 @@ class LinearGeneral(_Contracting, nnx.LinearGeneral):
 class Einsum(_Contracting, nnx.Einsum):
     """`Einsum` is Flax's layer of that name, on `einsum`. Its equation must be a matmul with the kernel."""
 
-    def __call__(self, inputs: jax.Array, einsum_str: str | None = None, out_sharding: Any = None) -> jax.Array:
+    def __call__(
+        self,
+        inputs: jax.Array,
+        einsum_str: str | None = None,
+        out_sharding: Any = None,
+        *,
+        prologue: PrologueFunction | None = None,
+    ) -> jax.Array:
         equation = (einsum_str or self.einsum_str).replace(" ", "")
         self._einsum_str_check(equation)
-        x, kernel, bias, options = self._arguments(inputs)
+        options = self._matmul_options(None)
+        return after_prologue(prologue, inputs, lambda x: self._apply(equation, x, options, out_sharding))
+
+    def _apply(self, equation: str, inputs: jax.Array, options: dict[str, Any], out_sharding: Any) -> jax.Array:
+        x, kernel, bias, options = self._arguments(inputs, options)
         if bias is not None:
             bias = bias.reshape(self._infer_broadcasted_bias_shape(equation, x, kernel))  # type: ignore[arg-type]
         try:

@@ -15,6 +15,7 @@ from jax_blockscale.nnx.layer import Layer
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.epilogue.api import Epilogue
 from jax_blockscale.ops.matmul.api import matmul
+from jax_blockscale.ops.matmul.prologue import PrologueFunction, after_prologue
 from jax_blockscale.ops.matmul.recipe import Recipe
 
 
@@ -99,29 +100,35 @@ class Linear(Layer, nnx.Linear):
         inputs: jax.Array,
         out_sharding: Any = None,
         *,
+        prologue: PrologueFunction | None = None,
         epilogue: Epilogue | None = None,
         key: jax.Array | None = None,
     ) -> Any:
         """Applies the layer to `[..., in_features]` inputs.
 
-        `epilogue` runs after the layer's own, and may close over arrays such as a residual. `key` replaces the one that
-        a recipe would draw for stochastic rounding.
+        `prologue`, such as a norm, is `matmul`'s. `epilogue` runs after the layer's own, and may close over arrays such
+        as a residual. `key` replaces the one that a recipe would draw for stochastic rounding.
 
         >>> import jax.numpy as jnp
         >>> layer, residual = Linear.from_weights(jnp.ones((64, 2)), format="mxfp4"), jnp.array([[1.0, 2.0]])
         >>> layer(jnp.ones((1, 64)), epilogue=lambda y: y + residual)
         Array([[65., 66.]], dtype=float32)
         """
-        dtype, x, kernel, bias = self._promoted(inputs, self.kernel, self.bias)
-        return matmul(
-            x,
-            kernel,
-            bias=bias,
-            epilogue=flax_common.composed(self.epilogue, epilogue),
-            out_dtype=self.preferred_element_type or dtype,
-            out_sharding=out_sharding,
-            **self._matmul_options(key),
-        )
+        options = self._matmul_options(key)
+
+        def run(inputs: jax.Array) -> Any:
+            dtype, x, kernel, bias = self._promoted(inputs, self.kernel, self.bias)
+            return matmul(
+                x,
+                kernel,
+                bias=bias,
+                epilogue=flax_common.composed(self.epilogue, epilogue),
+                out_dtype=self.preferred_element_type or dtype,
+                out_sharding=out_sharding,
+                **options,
+            )
+
+        return after_prologue(prologue, inputs, run)
 
     def _folds(self) -> Mapping[str, Fold]:
         return {"kernel": Fold((self.in_features, self.out_features), contracted=(0,))}

@@ -1,16 +1,19 @@
 """Defines `explain`, which tells which kernels a function would run."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 
 from jax_blockscale.backends import registry
+from jax_blockscale.fusion.graph import types_of
 from jax_blockscale.ops.core.autodiff import with_replaced
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, Reports
+from jax_blockscale.ops.overlap import api as overlap
+from jax_blockscale.ops.overlap.region import overlap_p
 
 
 def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> list[KernelReport]:
@@ -44,15 +47,16 @@ def explain(fn: Callable[..., Any], *args: Any, target: str | None = None) -> li
 
 def _visit(jaxpr: Any, site: Site) -> None:
     """Traces the implementation of each operation in `jaxpr`, which reports to `site`, and visits that trace too."""
-    for equation in _equations(jaxpr):
-        if operation := Operation.by_primitive.get(equation.primitive):
-            operands = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in equation.invars]  # type: ignore[attr-defined]
-            implement = functools.partial(operation.implement, **equation.params, site=site)
-            _visit(jax.make_jaxpr(implement)(*operands).jaxpr, site)
-
-
-def _equations(jaxpr: Any) -> Iterator[JaxprEqn]:
     for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _equations(inner)
+        if operation := Operation.by_primitive.get(equation.primitive):
+            _visit(_traced(operation.implement, equation, site), site)
+        elif equation.primitive is overlap_p and overlap.joins_calls(site):
+            _visit(_traced(overlap.implement, equation, site), site)
+        else:
+            for inner in jaxprs_in_params(equation.params):
+                _visit(inner, site)
+
+
+def _traced(implement: Callable[..., Any], equation: JaxprEqn, site: Site) -> Any:
+    operands = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in types_of(equation.invars)]
+    return jax.make_jaxpr(functools.partial(implement, **equation.params, site=site))(*operands).jaxpr

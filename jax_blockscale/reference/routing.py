@@ -3,6 +3,7 @@
 Every array has a batch axis first, which the shapes in this file leave out.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -16,6 +17,20 @@ class DispatchOutput(NamedTuple):
     rows: jax.Array  # [tokens * top_k, K]: a token for each choice, sorted by expert; non-local choices come last
     sizes: jax.Array  # [experts]: the number of rows that each local expert has
     row_indices: jax.Array  # [tokens, top_k]: each choice's row, bitwise complemented if its expert is not local
+
+
+@dataclasses.dataclass(frozen=True)
+class TopK:
+    """A `TopK` turns a router's logits into each token's ids and weights, as `Router` describes."""
+
+    count: int
+    normalizes: bool
+
+    def __call__(self, logits: jax.Array) -> tuple[jax.Array, jax.Array]:
+        chosen, ids = jax.lax.top_k(logits, self.count)
+        if self.normalizes:
+            return ids, jax.nn.softmax(chosen)
+        return ids, jnp.take_along_axis(jax.nn.softmax(logits), ids, axis=-1)
 
 
 def dispatch(x: jax.Array, ids: jax.Array, offsets: jax.Array, experts: int) -> DispatchOutput:

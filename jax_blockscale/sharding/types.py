@@ -45,10 +45,13 @@ def explicit_shards(axes: Axes, avals: Sequence[Any]) -> Shards:
 
 
 def may_be_sharded(tree: Any) -> bool:
-    """Returns whether an operation on these arrays may yet be sharded. On explicit axes, a single shard counts."""
+    """Returns whether an operation on these arrays may yet be sharded."""
     mesh = mesh_of([*map(jax.typeof, jax.tree.leaves(tree))])
-    if mesh.empty:
-        return jax.device_count() > 1
+    return jax.device_count() > 1 if mesh.empty else is_partitioned(mesh)
+
+
+def is_partitioned(mesh: Any) -> bool:
+    """Returns whether operations under this mesh may be cut into shards. On explicit axes, a single shard counts."""
     return bool(sizes_of(mesh, AxisType.Explicit)) or any(size > 1 for size in sizes_of(mesh, AxisType.Auto).values())
 
 

@@ -1,6 +1,5 @@
 """A `Body` is a jaxpr as the interpreter runs it: with small calls of `jit` inlined, and without dead equations."""
 
-import collections
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,8 +7,8 @@ from typing import Any
 from jax.extend.core import JaxprEqn, jaxprs_in_params
 from jax.sharding import Sharding
 
-from jax_blockscale.fusion.graph import Equation, Value, inline
-from jax_blockscale.transforms.equations import MOVES, PRODUCTS, open_jaxpr, types_of
+from jax_blockscale.fusion.graph import Equation, Value, inline, live_equations, located_at, types_of
+from jax_blockscale.transforms.equations import MOVES, PRODUCTS, open_jaxpr
 
 
 class Body:
@@ -21,18 +20,7 @@ class Body:
         self.equations: list[Equation] = []
         self._weights = {value for value, is_weight in zip(self.inputs, are_weights, strict=True) if is_weight}
         self.results = inline(jaxpr, self.inputs, self._constant, self._add)
-
-        # The equations that read each value, and None for the jaxpr's own results.
-        self.users: dict[Value, list[Equation | None]] = collections.defaultdict(list)
-        for value in self.results:
-            self.users[value].append(None)
-        live = []
-        for equation in reversed(self.equations):
-            if equation.has_effects or any(value in self.users for value in equation.outputs):
-                live.append(equation)
-                for value in equation.inputs:
-                    self.users[value].append(equation)
-        self.equations = live[::-1]
+        self.equations, self.users = live_equations(self.equations, self.results)
 
     def _add(self, source: JaxprEqn, inputs: list[Value]) -> list[Value]:
         takes_weight = not self._weights.isdisjoint(inputs)
@@ -41,10 +29,9 @@ class Body:
                 source.params["jaxpr"],
                 inputs,
                 self._constant,
-                lambda inner, own: self._add(_located_at(source, inner), own),
+                lambda inner, own: self._add(located_at(source, inner), own),
             )
-        equation = Equation(source, len(self.equations), inputs)
-        equation.outputs = [Value(aval, equation) for aval in types_of(source.outvars)]
+        equation = Equation.of(source, len(self.equations), inputs)
         self.equations.append(equation)
         if takes_weight and equation.name in MOVES:
             self._weights.update(equation.outputs)
@@ -73,9 +60,3 @@ def _products(equation: JaxprEqn) -> Iterator[JaxprEqn]:
     for jaxpr in jaxprs_in_params(equation.params):
         for each in jaxpr.eqns:
             yield from _products(each)
-
-
-def _located_at(call: JaxprEqn, equation: JaxprEqn) -> JaxprEqn:
-    """Gives an inlined equation the call's place in the source. Its own is that of whichever call was traced first."""
-    name_stack = call.source_info.name_stack + equation.source_info.name_stack
-    return equation.replace(source_info=call.source_info.replace(name_stack=name_stack))

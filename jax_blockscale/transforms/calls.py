@@ -9,10 +9,11 @@ from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
 from jax_blockscale.array import arrangement, regroup
-from jax_blockscale.fusion.graph import Equation
+from jax_blockscale.fusion.graph import Equation, types_of
+from jax_blockscale.ops.overlap.api import run_overlapped
 from jax_blockscale.ops.placement import partition_specs, place
 from jax_blockscale.transforms.context import Context
-from jax_blockscale.transforms.equations import open_jaxpr, scan_inputs, types_of
+from jax_blockscale.transforms.equations import open_jaxpr, scan_inputs
 from jax_blockscale.transforms.weight import is_packed
 
 
@@ -47,6 +48,10 @@ def _remat(context: Context, equation: Equation, inputs: Sequence[Any]) -> Any:
         return jax.checkpoint(lambda *inputs: context.run(jaxpr, inputs), prevent_cse=prevent_cse, policy=policy)
 
     return context.call_shared((jaxpr, policy, prevent_cse), make, inputs)
+
+
+def _overlap(context: Context, equation: Equation, inputs: Sequence[Any]) -> Any:
+    return run_overlapped(lambda: context.run(equation.params["jaxpr"], inputs), equation.params["any_rows"])
 
 
 def _scan(context: Context, equation: Equation, inputs: Sequence[Any]) -> Any:
@@ -126,4 +131,12 @@ def _run_to_plain(context: Context, equation: Equation, jaxpr: Any, inputs: Sequ
 # JAX turns a carry that a loop returns unchanged into a constant, so such a weight stays packed.
 _CARRIED = "a loop changes it"
 
-RULES = {"jit": _jit, "remat2": _remat, "scan": _scan, "while": _while, "cond": _cond, "shard_map": _shard_map}
+RULES = {
+    "jit": _jit,
+    "remat2": _remat,
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "shard_map": _shard_map,
+    "jbs_overlap": _overlap,
+}

@@ -8,9 +8,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_blockscale import checks
-from jax_blockscale.fusion.graph import Equation, Value
+from jax_blockscale.fusion.builder import joined_axis
+from jax_blockscale.fusion.graph import CALLS, Equation, Value, ranges_taken
 from jax_blockscale.fusion.operations import DTYPES, ELEMENTWISE, IDENTITIES
-from jax_blockscale.transforms.equations import CALLS, CAST, RESHAPES, open_jaxpr, ranges_taken
+from jax_blockscale.transforms.equations import CAST, RESHAPES, open_jaxpr
 from jax_blockscale.transforms.weight import is_weight
 
 _ELEMENTWISE = frozenset((*ELEMENTWISE, *IDENTITIES, CAST))
@@ -73,6 +74,8 @@ def _follows(equation: Equation, inside: Container[Value]) -> bool:
     if equation.name == "slice":  # the even or the odd columns, as of interleaved gate and up
         ((*_, last),), size = ranges_taken(equation.source), own[0].shape[-1]
         return 2 * output.size == own[0].size and last in (range(0, size, 2), range(1, size, 2))
+    if joined_axis(equation.source) == output.ndim - 1:  # their results side by side again, as after RoPE
+        return len(own) == 2
     return all(each.shape == output.shape for each in own) and _is_elementwise(equation.source)
 
 

@@ -1,12 +1,12 @@
 """These functions read what JAX's equations do to their first input, or to the jaxprs that they call."""
 
-import itertools
 from typing import Any, NamedTuple
 
 from jax.extend.core import JaxprEqn
 
 from jax_blockscale import checks
 from jax_blockscale.array.view import View
+from jax_blockscale.fusion.graph import types_of
 from jax_blockscale.ops.matmul.contraction import Contraction
 
 CAST = "convert_element_type"
@@ -23,13 +23,6 @@ MOVES = frozenset((CAST, *RESHAPES, *IDENTITIES, *SLICES, *INDEXINGS, *ALL_GATHE
 PRODUCTS = ("dot_general", "ragged_dot_general")
 ALL_PRODUCTS = (*PRODUCTS, "jbs_matmul", "jbs_ragged_dot")
 
-# These call one jaxpr, once, on all their inputs. The table gives the parameter that holds it.
-CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-
-
-def types_of(variables: Any) -> list[Any]:
-    return [variable.aval for variable in variables]
-
 
 def is_float_cast(equation: JaxprEqn) -> bool:
     return equation.primitive.name == CAST and equation.params["new_dtype"] in checks.FLOAT_DTYPES
@@ -45,17 +38,6 @@ def view_after(equation: JaxprEqn, view: View) -> View | None:
     if equation.primitive.name == "reshape" and equation.params["dimensions"] is not None:
         view = view.transpose(equation.params["dimensions"])
     return view.reshape(result.shape)
-
-
-def ranges_taken(equation: JaxprEqn) -> list[list[range]]:
-    """Returns, for each output of one of `SLICES`, the range that it takes of each axis of the input."""
-    params, whole = equation.params, [*map(range, types_of(equation.invars)[0].shape)]
-    if equation.primitive.name == "slice":
-        strides = params["strides"] or [1] * len(whole)
-        return [[*map(range, params["start_indices"], params["limit_indices"], strides)]]
-    axis = params["axis"]
-    bounds = itertools.accumulate(params.get("sizes", [1] * len(whole[axis])), initial=0)
-    return [[*whole[:axis], range(*each), *whole[axis + 1 :]] for each in itertools.pairwise(bounds)]
 
 
 class Indexing(NamedTuple):

@@ -11,6 +11,7 @@ from jax_blockscale.array import trees
 from jax_blockscale.array.quantized import Operand, QuantizedArray, check_quantized
 from jax_blockscale.formats import Format, as_format
 from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe
+from jax_blockscale.ops.overlap.api import run_overlapped
 from jax_blockscale.transforms import tracing
 from jax_blockscale.transforms.interpreter import Interpreter
 from jax_blockscale.transforms.options import Formats
@@ -23,7 +24,8 @@ def intercept(
     """Returns `fn` for arguments that hold `QuantizedArray`s, which it sees as plain arrays of their values.
 
     Products and lookups run packed, and the element-wise work after a product becomes its epilogue. Any other use of a
-    weight expands it, and `explain` tells where and why. A weight that `fn` returns unchanged stays packed.
+    weight expands it, and `explain` tells where and why. A weight that `fn` returns unchanged stays packed. The
+    result runs under `overlap`, so with few tokens a norm becomes its product's prologue.
 
     Args:
         fn: any function that `jax.jit` can trace. It is traced in every call, so apply `jit` to the result.
@@ -60,8 +62,12 @@ def intercept(
             return interpreter.expanded(leaf, "the result", "the function returns a cast, a view or a part of it")
 
         tagged = (first, *rest.values())[: len(args)], {name: named[name] for name in kwargs}
-        outputs = interpreter.call(functools.partial(_with_updates, fn), *tagged)
-        result, updates = jax.tree.map(untag, outputs, is_leaf=is_weight)
+
+        def run() -> Any:
+            outputs = interpreter.call(functools.partial(_with_updates, fn), *tagged)
+            return jax.tree.map(untag, outputs, is_leaf=is_weight)
+
+        result, updates = run_overlapped(run)
         variables = _variables((args, kwargs)) if updates else []
         for index, value in updates.items():
             variables[index].set_raw_value(value)

@@ -1,13 +1,11 @@
 """Defines `Interpreter`, which runs a jaxpr on packed weights."""
 
 import collections
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
 
 from jax_blockscale.fusion.graph import Equation, Value
 from jax_blockscale.transforms import calls, derivatives, epilogues, equations, moves, operations, products
@@ -32,7 +30,7 @@ class Interpreter(Context):
             if equation not in fused:
                 inputs = [known[value] for value in equation.inputs]
                 if equation.name not in equations.PRODUCTS or not any(map(is_weight, inputs)):
-                    with _located_at(equation):
+                    with equation.location():
                         known.update(zip(equation.outputs, self._apply(equation, inputs), strict=True))
                     continue
                 alone = Chain([], *equation.outputs)
@@ -41,7 +39,7 @@ class Interpreter(Context):
                 waiting[(equation, *chain.equations)[-1]] = equation, chain
             if equation in waiting:
                 product, chain = waiting.pop(equation)
-                with _located_at(product):
+                with product.location():
                     known[chain.result] = self._multiply(product, chain, known)
         return [known[value] for value in body.results]
 
@@ -92,11 +90,3 @@ def _with_narrow_activations(product: Equation, known: Mapping[Value, Any]) -> l
             if narrow.aval.dtype == jnp.bfloat16 and narrow in known and not is_weight(known[narrow]):
                 inputs[side] = known[narrow]
     return inputs
-
-
-def _located_at(equation: Equation) -> contextlib.AbstractContextManager[Any]:
-    """Makes errors and profiles refer to the model's own line and named scopes."""
-    info = equation.source.source_info
-    return source_info_util.user_context(
-        info.traceback, name_stack=source_info_util.current_name_stack() + info.name_stack
-    )

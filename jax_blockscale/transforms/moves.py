@@ -17,7 +17,7 @@ from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.view import View
 from jax_blockscale.formats import SPECS
-from jax_blockscale.fusion.graph import Equation
+from jax_blockscale.fusion.graph import Equation, ranges_taken
 from jax_blockscale.ops.placement import partition_specs
 from jax_blockscale.ops.quantize.take import lookup
 from jax_blockscale.sharding.types import varying_over
@@ -80,7 +80,7 @@ def _slice(equation: Equation, q: QuantizedArray) -> list[QuantizedArray]:
             raise MustExpand("it is sliced with a stride, or inside its blocks")
         return result
 
-    parts = [*map(part, equations.ranges_taken(equation.source))]
+    parts = [*map(part, ranges_taken(equation.source))]
     if equation.name != "unstack":
         return parts
     others = [[axis] for axis in range(q.ndim) if axis != equation.params["axis"]]

@@ -7,10 +7,11 @@ from typing import Any
 from jax.extend.core import JaxprEqn, Literal
 
 from jax_blockscale.array.view import View
+from jax_blockscale.fusion.graph import CALLS, ranges_taken, types_of
 from jax_blockscale.ops.core.per_shard import jaxpr_of_whole
 from jax_blockscale.ops.matmul.contraction import Contraction
 from jax_blockscale.transforms import equations
-from jax_blockscale.transforms.equations import open_jaxpr, types_of
+from jax_blockscale.transforms.equations import open_jaxpr
 from jax_blockscale.transforms.origin import Origin
 
 _TOP_K = ("top_k", "approx_top_k")
@@ -50,8 +51,8 @@ class Uses:
         name, params, count = equation.primitive.name, equation.params, len(equation.outvars)
         if name in equations.ALL_PRODUCTS:
             return [self._product(equation, inputs)] * count
-        if name in equations.CALLS:
-            return self._follow(params[equations.CALLS[name]], inputs)
+        if name in CALLS:
+            return self._follow(params[CALLS[name]], inputs)
         if name == "jbs_per_shard":
             return self._follow(jaxpr_of_whole(params["local"], types_of(equation.invars)), inputs)
         if name == "cond":
@@ -96,7 +97,7 @@ class Uses:
         if name == "unstack":
             return [origin.indexed(equation.params["axis"])] * len(equation.outvars)
         if name in equations.SLICES:
-            return [*map(origin.sliced, equations.ranges_taken(equation))]
+            return [*map(origin.sliced, ranges_taken(equation))]
         if name in equations.ALL_GATHERS:
             return [origin.resized(shape) if equation.params["tiled"] else None]
         indexing = equations.indexing_of(equation)

@@ -42,6 +42,7 @@ class Cpu:
     is_verified = True
     max_split_k: int | None = None
     has_plain_kernel = False
+    max_plain_rows = 0
 
     def unavailable(self, assume_hardware: bool) -> None:
         return None
@@ -150,7 +151,7 @@ class _Matmul:
         return {"level": native.cpu_isa()}
 
     def __call__(self, arrays: MatmulArrays) -> Any:
-        x, weight, bias, groups, _ = arrays
+        x, weight, bias, groups, *_ = arrays
         matrices, n = self.problem.matrices, self.problem.n
         spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
         row_scales, given_scales = weight.floats()

@@ -1,6 +1,7 @@
 """This module implements what the NVIDIA back ends share: the checks of the GPU and of sizes, and launching."""
 
 import abc
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -8,19 +9,31 @@ import jax
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.backends import native
 from jax_blockscale.backends.cuda import compiler
-from jax_blockscale.backends.cuda.attention import ragged, wide
+from jax_blockscale.backends.cuda.attention import decode, ragged, wide
 from jax_blockscale.backends.cuda.attention.flash import FlashConfig
 from jax_blockscale.backends.cuda.attention.plan import Attention
 from jax_blockscale.backends.cuda.device import Gpu, local_gpu
-from jax_blockscale.backends.gpu.attention import codegen
+from jax_blockscale.backends.gpu import moe
+from jax_blockscale.backends.gpu.attention import append, codegen, rotation
 from jax_blockscale.backends.gpu.backend import GpuBackend
 from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel
 from jax_blockscale.backends.gpu.launch import CompiledKernel, custom_call
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
-from jax_blockscale.backends.interface import AttentionKernel, MatmulKernel, MatmulProblem, RaggedKernel, Unsupported
+from jax_blockscale.backends.gpu.prologue import kernel as prologue_kernel
+from jax_blockscale.backends.interface import (
+    AttentionKernel,
+    MatmulKernel,
+    MatmulProblem,
+    MaybeKernel,
+    RaggedKernel,
+    Unsupported,
+)
 from jax_blockscale.formats import Format
+from jax_blockscale.fusion.prologue import Prologue
 from jax_blockscale.problems.attention import AttentionOperands, AttentionOptions
+from jax_blockscale.problems.kv_store import KVStore
 from jax_blockscale.problems.ragged_step import RaggedStep
+from jax_blockscale.reference.routing import DispatchOutput, TopK
 
 _FIRST_WITH_PDL = 90  # the first compute capability with programmatic dependent launch, as in common/ptx/pdl.cuh
 
@@ -104,6 +117,46 @@ class CudaBackend(GpuBackend):
         if isinstance(problem := _attention_problem(ragged.operands_of(step), options), Unsupported):
             return problem
         return ragged.Ragged.plan(self, step, problem, self._choose_flash, self._choose_wide, self.gpu)
+
+    def run_prologue(self, prologue: Prologue) -> Sequence[jax.Array]:
+        return self.launch(prologue_kernel(prologue))
+
+    def takes_prologue(self, problem: MatmulProblem) -> bool:
+        return False
+
+    def plan_routed_dispatch(
+        self, x: jax.Array, logits: jax.Array, offsets: jax.Array, experts: int, choice: TopK
+    ) -> MaybeKernel[tuple[DispatchOutput, jax.Array, jax.Array]]:
+        if reason := moe.routing_unsupported_reason(logits, choice):
+            return Unsupported(reason)
+
+        def run() -> tuple[DispatchOutput, jax.Array, jax.Array]:
+            rows, sizes, row_indices, ids, weights = self.launch(moe.dispatch(x, logits, offsets, experts, choice))
+            return DispatchOutput(rows, sizes, row_indices), ids, weights
+
+        return run
+
+    def plan_rotating_append(
+        self, store: KVStore, tokens: tuple[jax.Array, jax.Array], counts: jax.Array | None, gain: jax.Array
+    ) -> MaybeKernel[KVStore]:
+        if reason := append.unsupported_reason(store, tokens[0]):
+            return Unsupported(reason)
+        if gain.shape[-1] not in rotation.SIZES:
+            return Unsupported(f"the append kernels rotate heads of {rotation.SIZES}")
+        return lambda: append.run(self.launch, store, *tokens, counts, gain)
+
+    def plan_rotating_attention(
+        self, operands: AttentionOperands, options: AttentionOptions, gain: jax.Array
+    ) -> AttentionKernel | Unsupported:
+        plan = self.plan_attention(operands, options)
+        if not (
+            isinstance(plan, Attention)
+            and isinstance(plan.shape, decode.Config)
+            and decode.can_rotate_queries(plan.problem)
+            and plan.problem.head_size == gain.shape[-1]
+        ):
+            return Unsupported("only the decode kernel rotates queries, and only for some heads")
+        return dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, query_gain=gain))
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         compiled = [CompiledKernel(kernel, compiler.cubin(kernel.source, self.architecture)) for kernel in kernels]

@@ -39,6 +39,8 @@ CANNOT_QUANTIZE = Unsupported("the tile that suits this matmul cannot hold the q
 class GpuBackend(abc.ABC):
     """A `GpuBackend` runs the portable kernels of cc/kernels/common. A subclass says how to launch a kernel."""
 
+    max_plain_rows = 0
+
     @abc.abstractmethod
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:
         """Compiles the kernels and runs them in one custom call. Returns the results of the last that has any."""

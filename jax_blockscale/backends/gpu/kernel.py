@@ -6,9 +6,10 @@ the two cannot disagree.
 """
 
 import dataclasses
+import enum
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -67,6 +68,25 @@ class Result:
 Buffer = jax.Array | Result
 
 
+class Pdl(enum.Enum):
+    """A kernel's `Pdl` says whether it can overlap those of other operations, by programmatic dependent launch.
+
+    One that can must wait for the kernel before it, in at least one CTA. Until then it writes nothing, and reads only
+    what `Parameters.is_complete` allows.
+    """
+
+    NONE = enum.auto()
+    TRIGGERS_FIRST = enum.auto()  # it lets the next kernel start at once, so all three may be in flight together
+    WAITS_FIRST = enum.auto()  # it lets the next kernel start once the one before it has ended
+
+
+class Pitched(NamedTuple):
+    """`Pitched` describes an operand whose rows of `width` elements need not follow one another in memory."""
+
+    width: int
+    word: int  # the index of two scalars: the offset of its first element, and the distance between its rows
+
+
 class Parameters:
     """`Parameters` collects one kernel's parameters and their values.
 
@@ -82,6 +102,8 @@ class Parameters:
         self.results: dict[str, Result] = {}
         self.aliases: dict[int, int] = {}  # from an operand's index to that of the result that shares its buffer
         self.words: list[int] = []  # the values of the scalars, as int32 words
+        self.pitched: dict[int, Pitched] = {}  # by the operand's index
+        self.conditions: dict[int, Sequence[int]] = {}  # from a word of `is_complete` to its operands' indices
         self._members: list[str] = []
 
     def tensor_map(self, view: TensorMap) -> str:
@@ -95,6 +117,18 @@ class Parameters:
         assert shape in (None, array.shape), f"the kernel was planned for {shape}, and not {array.shape}"
         self.operands[name := f"operand{len(self.operands)}"] = array
         return name
+
+    def pitched_operand(self, array: jax.Array, width: int) -> str:
+        """Passes `array` as the `Pitched` of common/util/pitched.cuh. A joined call then needs no copy of a slice."""
+        self.pitched[len(self.operands)] = Pitched(width, len(self.words))
+        pointer, pitch = self.operand(array), self.struct("Pitch", first=0, stride=width)
+        return f"Pitched<{array.dtype.name}>{{{pointer}, {pitch}}}"
+
+    def is_complete(self, *arrays: Any) -> str:
+        """Returns a flag that says that the kernel overlaps an earlier one, and may read these operands meanwhile."""
+        operands = enumerate(self.operands.values())
+        self.conditions[len(self.words)] = [index for index, x in operands if any(x is each for each in arrays)]
+        return self.integer(0)
 
     def result(self, type: Any, name: str | None = None) -> str:
         """Adds a result with the shape and dtype of `type`, and returns the name of its pointer."""
@@ -169,10 +203,21 @@ class Kernel:
     # start beside it.
     max_carveout: bool = False
     has_outputs: bool = False  # its results are what its launch returns, and those of any later kernel are scratch
+    pdl: Pdl = Pdl.NONE
 
     def __post_init__(self) -> None:
         if self.blocks > MAX_SIZE:
             raise ValueError(f"{self.name} takes up to {MAX_SIZE} blocks, not {self.blocks}; split the array")
+
+    def overlapping(self) -> "Kernel":
+        """Returns a short kernel changed so that it, and the kernel after it, can start while an earlier one runs."""
+        return dataclasses.replace(
+            self,
+            headers=[*self.headers, "common/ptx/pdl.cuh"],
+            body=f"pdl_launch_dependents();\n  pdl_wait();\n  {self.body}",
+            max_carveout=True,
+            pdl=Pdl.TRIGGERS_FIRST,
+        )
 
     @property
     def grid(self) -> tuple[int, int, int]:

@@ -3,12 +3,11 @@
 import dataclasses
 
 import jax
-from flax import nnx
 
 import jax_blockscale as jbs
 from jax_blockscale.models.decoder import Block, Decoder
 from jax_blockscale.models.layers.attention import Attention
-from jax_blockscale.models.layers.experts import Experts, Layout, MixtureOfExperts
+from jax_blockscale.models.layers.experts import Experts, Layout, MixtureOfExperts, SoftmaxRouter
 from jax_blockscale.models.layers.rope import Rope
 from jax_blockscale.models.layers.table import Table
 from jax_blockscale.models.settings import Settings
@@ -28,19 +27,6 @@ class Activation:
         return jbs.swiglu(y, alpha=self.alpha, limit=self.limit, offset=1.0)
 
 
-class Router(nnx.Module):
-    """A `Router` keeps the experts with the highest logits, and takes a softmax over those."""
-
-    def __init__(self, settings: Settings, weights: Weights, experts: int) -> None:
-        self.table = Table(weights, "router", experts, settings.hidden_size)
-        self.bias = weights.param("router.bias", experts)
-        self.top_k = settings.integer("num_experts_per_tok", 4, most=experts)
-
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        logits, ids = jax.lax.top_k(self.table.scores(x, self.bias[...]), self.top_k)
-        return ids, jax.nn.softmax(logits)
-
-
 def build(settings: Settings, weights: Weights) -> Decoder:
     settings = settings.with_defaults(
         head_dim=64,
@@ -56,6 +42,7 @@ def build(settings: Settings, weights: Weights) -> Decoder:
     rope, has_bias = Rope.of(settings, settings.head_dim), settings.flag("attention_bias", True)
     windows = settings.windows([index % 2 == 0 for index in settings.layers])
     count = settings.integer("num_experts" if "num_experts" in settings.values else "num_local_experts")
+    top_k = settings.integer("num_experts_per_tok", 4, most=count)
     sizes = settings.hidden_size, settings.integer("intermediate_size")
     activation = Activation(settings.number("swiglu_alpha", 1.702), settings.number("swiglu_limit", 7.0))
 
@@ -63,6 +50,9 @@ def build(settings: Settings, weights: Weights) -> Decoder:
         attention = Attention(settings, weights, rope, windows[index], has_bias=has_bias, has_sinks=True)
         mlp = weights.under("mlp")
         experts = Experts(mlp, count, *sizes, activation, Layout.GPT_OSS)
-        return Block(settings, weights, attention, MixtureOfExperts(Router(settings, mlp, count), experts))
+        router = SoftmaxRouter(
+            Table(mlp, "router", count, settings.hidden_size), top_k, mlp.param("router.bias", count)
+        )
+        return Block(settings, weights, attention, MixtureOfExperts(router, experts))
 
     return Decoder(settings, weights, block)

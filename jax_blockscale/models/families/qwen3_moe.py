@@ -1,30 +1,14 @@
 """Builds Qwen3-MoE, which has Qwen 3's attention, and experts in most blocks."""
 
-import jax
-from flax import nnx
-
 from jax_blockscale.models.decoder import Block, Decoder
 from jax_blockscale.models.layers.attention import Attention
-from jax_blockscale.models.layers.experts import Experts, MixtureOfExperts
+from jax_blockscale.models.layers.experts import Experts, MixtureOfExperts, SoftmaxRouter
 from jax_blockscale.models.layers.mlp import activation_of, dense_mlp
 from jax_blockscale.models.layers.norm import RMSNorm
 from jax_blockscale.models.layers.rope import Rope
 from jax_blockscale.models.layers.table import Table
 from jax_blockscale.models.settings import Settings
 from jax_blockscale.models.weights import Weights
-
-
-class Router(nnx.Module):
-    """A `Router` takes a softmax over all experts and keeps the likeliest, whose weights may be made to sum to 1."""
-
-    def __init__(self, settings: Settings, weights: Weights, experts: int) -> None:
-        self.table = Table(weights, "gate", experts, settings.hidden_size)
-        self.top_k = settings.integer("num_experts_per_tok", 8, most=experts)
-        self.normalizes = settings.flag("norm_topk_prob")
-
-    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        weights, ids = jax.lax.top_k(jax.nn.softmax(self.table.scores(x)), self.top_k)
-        return ids, weights / weights.sum(axis=-1, keepdims=True) if self.normalizes else weights
 
 
 def build(settings: Settings, weights: Weights) -> Decoder:
@@ -39,7 +23,9 @@ def build(settings: Settings, weights: Weights) -> Decoder:
     def mixture(weights: Weights) -> MixtureOfExperts:
         sizes = settings.hidden_size, settings.integer("moe_intermediate_size")
         experts = Experts(weights, count, *sizes, activation_of(settings))
-        return MixtureOfExperts(Router(settings, weights, count), experts)
+        top_k = settings.integer("num_experts_per_tok", 8, most=count)
+        table = Table(weights, "gate", count, settings.hidden_size)
+        return MixtureOfExperts(SoftmaxRouter(table, top_k, normalizes=settings.flag("norm_topk_prob")), experts)
 
     def block(index: int, weights: Weights) -> Block:
         attention = Attention(settings, weights, rope, window, has_bias=has_bias, head_norm=RMSNorm)

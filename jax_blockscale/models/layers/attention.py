@@ -1,6 +1,6 @@
 """Defines grouped-query attention (GQA), with or without a cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jax_blockscale as jbs
-from jax_blockscale.models.layers.linear import Epilogue, K, N, Shard, joined, linear
+from jax_blockscale.models.layers.linear import Epilogue, K, Linear, N, Shard, joined, linear
 from jax_blockscale.models.layers.norm import RMSNorm
 from jax_blockscale.models.layers.rope import Rope
 from jax_blockscale.models.settings import Settings
@@ -56,7 +56,7 @@ class Attention(nnx.Module):
         self.compute: str | None = None  # "fp8" multiplies in 8 bits where there is no cache
 
         outputs = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
-        self.qkv = joined(weights, width, outputs, Shard(N, size), has_bias)
+        self.qkv = joined(weights, width, outputs, Shard(N, size), has_bias, paired_heads=None if head_norm else size)
         has_out_bias = has_bias if has_out_bias is None else has_out_bias
         self.out = linear(weights, "o_proj", heads * size, width, Shard(K, size), has_out_bias)
         epsilon = settings.number("rms_norm_eps")
@@ -66,6 +66,11 @@ class Attention(nnx.Module):
     def cache_options(self) -> dict[str, Any]:
         """Returns the arguments of `KVCache.create` that this layer decides."""
         return {"kv_heads": self.kv_heads, "head_dim": self.head_dim, "dtype": self.dtype, "window": self.window}
+
+    @property
+    def is_in_pairs(self) -> bool:
+        """Tells whether the channels that RoPE rotates together are neighbours, in the queries and in the keys."""
+        return self.qkv.columns.paired_heads is not None
 
     def project(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Returns the queries and keys before RoPE, and the values."""
@@ -77,9 +82,7 @@ class Attention(nnx.Module):
     def __call__(
         self, x: jax.Array, step: Step, cache: jbs.KVCache | None, epilogue: Epilogue
     ) -> tuple[jax.Array, jbs.KVCache | None]:
-        query, key, value = self.project(x)
-        query, key = self.rope(query, step.positions).astype(self.dtype), self.rope(key, step.positions)
-
+        query, key, value = self._rotated(x, step)
         sinks = None if self.sinks is None else self.sinks[...]
         options: dict[str, Any] = {"scale": self.scale, "sinks": sinks, "precision": self.precision}
         if cache is None:
@@ -92,3 +95,13 @@ class Attention(nnx.Module):
             cache = cache.append(key, value, step.lengths)
             attended = cache.attend(query, query_lengths=step.lengths, **options)
         return self.out(jax.lax.collapse(attended, 2), epilogue), cache
+
+    def _rotated(self, x: jax.Array, step: Step) -> Sequence[jax.Array]:
+        """Returns the queries and keys after RoPE, and the values."""
+        # An epilogue reads its sines for every head apart, which only a step of decoding can share among its layers.
+        if isinstance(self.qkv, Linear) and self.is_in_pairs and x.shape[1] == 1:
+            heads = sum(self.qkv.columns.widths[:2]) // self.head_dim
+            return self.qkv.each(x, self.head_dim, self.rope.epilogue(step.positions, heads, self.kv_heads), self.dtype)
+        query, key, value = self.project(x)
+        query, key = (self.rope(each, step.positions, self.is_in_pairs) for each in (query, key))
+        return query.astype(self.dtype), key, value

@@ -13,6 +13,7 @@ import jax_blockscale as jbs
 from jax_blockscale.models.layers.columns import Columns
 from jax_blockscale.models.layers.linear import Epilogue
 from jax_blockscale.models.layers.mlp import MLP
+from jax_blockscale.models.layers.table import Table
 from jax_blockscale.models.sources import Tensor
 from jax_blockscale.models.weights import Original, Weights, can_join, format_of, values_of
 
@@ -94,6 +95,18 @@ class Experts(nnx.Module):
         (gate_up,) = weights.matrices({"gate_up_proj": (count, 2 * hidden, width)}, is_transposed=is_gpt_oss)
         (down,) = weights.matrices({"down_proj": (count, width, hidden)}, is_transposed=is_gpt_oss)
         return gate_up.mT if is_gpt_oss else self.gate_and_up.join(self.halves.split(gate_up.mT)), down.mT
+
+
+class SoftmaxRouter(nnx.Module):
+    """A `SoftmaxRouter` holds the arrays of a `jbs.Router`."""
+
+    def __init__(self, table: Table, top_k: int, bias: nnx.Param | None = None, normalizes: bool = True) -> None:
+        self.table, self.top_k, self.bias, self.normalizes = table, top_k, nnx.data(bias), normalizes
+
+    def __call__(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        bias = None if self.bias is None else self.bias[...]
+        router = jbs.Router(self.table.rows.get_value().mT, self.top_k, bias, self.normalizes)
+        return router(x.astype(self.table.dtype), precision=self.table.precision)
 
 
 class MixtureOfExperts(nnx.Module):

@@ -11,7 +11,7 @@ from flax import nnx
 import jax_blockscale as jbs
 from jax_blockscale.models.layers.columns import Columns
 from jax_blockscale.models.sources import Tensor
-from jax_blockscale.models.weights import Original, Weights, can_join, plain, values_of
+from jax_blockscale.models.weights import Original, Weights, can_join, format_of, plain, values_of
 
 Epilogue = Callable[[jax.Array], jax.Array]
 
@@ -42,11 +42,16 @@ class Linear(nnx.Module):
     """A `Linear` is one matmul for one or more of a checkpoint's layers that take the same input."""
 
     def __init__(
-        self, weights: Weights, parts: Mapping[str, tuple[Tensor, jax.Array | None]], shard: Shard, interleaved: bool
+        self,
+        weights: Weights,
+        parts: Mapping[str, tuple[Tensor, jax.Array | None]],
+        shard: Shard,
+        interleaved: bool = False,
+        paired_heads: int | None = None,
     ) -> None:
         matrices, biases = zip(*parts.values(), strict=True)
         self.names = tuple(weights.path + name for name in parts)
-        self.columns = Columns(tuple(map(len, matrices)), interleaved)
+        self.columns = Columns(tuple(map(len, matrices)), interleaved, paired_heads)
         kernel = self.columns.join([matrix.mT for matrix in matrices])
         axis = weights.shard_axis(" and ".join(parts), kernel, *shard)
         self.kernel = weights.kernel(kernel, axis)
@@ -70,13 +75,14 @@ class Linear(nnx.Module):
             precision=self.precision,
         )
 
-    def each(self, x: jax.Array, size: int) -> list[jax.Array]:
+    def each(self, x: jax.Array, size: int, *options: Any) -> list[jax.Array]:
         """Returns the result of each of the checkpoint's layers, as `[..., heads, size]`.
 
-        Splitting after the reshape lets XLA slice the values in the kernel that rotates the keys.
+        Splitting after the reshape lets XLA slice the values in the kernel that rotates the keys. `options` are a
+        call's.
         """
         ends = list(itertools.accumulate(width // size for width in self.columns.widths))
-        return jnp.split(self(x).reshape(*x.shape[:-1], -1, size), ends[:-1], axis=-2)
+        return jnp.split(self(x, *options).reshape(*x.shape[:-1], -1, size), ends[:-1], axis=-2)
 
     def plain_kernel(self) -> jax.Array:
         """Returns the `[K, N]` kernel in the layer's dtype, with the adapters added."""
@@ -130,7 +136,7 @@ class Unjoined(nnx.Module):
 
 def linear(weights: Weights, name: str, inputs: int, outputs: int, shard: Shard, has_bias: bool = False) -> Linear:
     """Reads one linear layer."""
-    return Linear(weights, _read(weights, inputs, {name: outputs}, has_bias), shard, interleaved=False)
+    return Linear(weights, _read(weights, inputs, {name: outputs}, has_bias), shard)
 
 
 def joined(
@@ -140,14 +146,16 @@ def joined(
     shard: Shard,
     has_bias: bool = False,
     interleaved: bool = False,
+    paired_heads: int | None = None,
 ) -> Linear | Unjoined:
     """Reads linear layers that take the same input, and joins them if their formats and the mesh allow it."""
     parts = _read(weights, inputs, outputs, has_bias)
     # Side by side, one device would get the queries, and another the keys.
     splits_parts = shard.axis == N and weights.placement.shards > 1 and not interleaved
-    if can_join([matrix for matrix, _ in parts.values()]) and not splits_parts:
-        return Linear(weights, parts, shard, interleaved)
-    layers = [Linear(weights, {name: part}, shard, interleaved=False) for name, part in parts.items()]
+    if can_join(matrices := [matrix for matrix, _ in parts.values()]) and not splits_parts:
+        has_square_blocks = any(format_of(matrix) == "fp8_128x128" for matrix in matrices)  # moving rows would cut them
+        return Linear(weights, parts, shard, interleaved, None if has_square_blocks else paired_heads)
+    layers = [Linear(weights, {name: part}, shard) for name, part in parts.items()]
     return Unjoined(layers, Columns(tuple(outputs.values()), interleaved))
 
 

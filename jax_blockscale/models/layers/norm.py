@@ -14,7 +14,5 @@ class RMSNorm(nnx.Module):
         self.gain, self.epsilon, self.offset = weights.param(f"{name}.weight", width), epsilon, offset
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        if x.size == x.shape[-1]:  # XLA makes one kernel of a norm only if that has several rows, and otherwise two
-            return self(jnp.where(jax.lax.broadcasted_iota(int, (2, *x.shape[1:]), 0) == 0, x, 0))[:1]
         gain = jax.lax.broadcast_to_rank(self.gain[...].astype(jnp.float32) + self.offset, x.ndim)
         return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + self.epsilon) * gain

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -73,12 +74,27 @@ class Rope:
             context = max(context, int(original * factor))
         return cls(tuple((frequencies * (1 - slowed + slowed / factor)).tolist()), context, *gains)
 
-    def __call__(self, x: jax.Array, positions: jax.Array) -> jax.Array:
-        """Rotates `[batch, tokens, heads, size]` by `[batch, tokens]` positions."""
+    def __call__(self, x: jax.Array, positions: jax.Array, in_pairs: bool = False) -> jax.Array:
+        """Rotates `[batch, tokens, heads, size]` by `[batch, tokens]` positions. `in_pairs`, neighbours go together."""
         frequencies = np.outer([-1, 1], self.frequencies).astype(np.float32)  # the sign of the sine, for each half
+        frequencies, axis = (frequencies.T, -1) if in_pairs else (frequencies, -2)
         angles = positions[..., None, None, None].astype(jnp.float32) * frequencies[None, None, None]
-        halves = x.reshape(*x.shape[:-1], 2, -1)
-        return self.gain * (halves * jnp.cos(angles) + halves[..., ::-1, :] * jnp.sin(angles)).reshape(x.shape)
+        halves = x.reshape(*x.shape[:-1], *frequencies.shape)
+        return self.gain * (halves * jnp.cos(angles) + jnp.flip(halves, axis) * jnp.sin(angles)).reshape(x.shape)
+
+    def epilogue(self, positions: jax.Array, heads: int, other_heads: int) -> Callable[[jax.Array], jax.Array]:
+        """Returns the epilogue that rotates neighbouring columns of the first `heads`, and leaves the others."""
+        is_rotated = np.arange(heads + other_heads)[:, None] < heads
+        frequencies = (is_rotated * np.array(self.frequencies, np.float32)).reshape(1, 1, -1)
+        gains = np.where(is_rotated, np.float32(self.gain), 1).repeat(len(self.frequencies)).reshape(1, 1, -1)
+        angles = positions[..., None].astype(jnp.float32) * frequencies
+        cos, sin = gains * jnp.cos(angles), gains * jnp.sin(angles)
+
+        def rotate(y: jax.Array) -> jax.Array:
+            a, b = y[..., ::2], y[..., 1::2]
+            return jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=-1).reshape(y.shape)
+
+        return rotate
 
 
 def _yarn_ramp(own: Settings, most_rotations: float, theta: float, size: int) -> np.ndarray:

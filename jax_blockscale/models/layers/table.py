@@ -35,7 +35,7 @@ class Table(nnx.Module):
         rows = self.rows.get_value()
         return jbs.take(rows, jnp.where(ids < 0, len(rows), ids)).astype(jnp.float32)
 
-    def scores(self, x: jax.Array, bias: jax.Array | None = None) -> jax.Array:
+    def scores(self, x: jax.Array) -> jax.Array:
         """Returns the float32 product of `x` with each row."""
         rows = self.rows.get_value()
-        return jbs.matmul(x.astype(self.dtype), rows.mT, bias=bias, out_dtype=jnp.float32, precision=self.precision)
+        return jbs.matmul(x.astype(self.dtype), rows.mT, out_dtype=jnp.float32, precision=self.precision)

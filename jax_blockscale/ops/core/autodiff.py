@@ -7,6 +7,9 @@ import jax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 from jax.interpreters import ad, partial_eval
 
+from jax_blockscale._compat import match_varying_axes
+from jax_blockscale.sharding.types import sharded_as
+
 
 def is_perturbed(tangent: Any) -> bool:
     """Returns whether `tangent` may be nonzero: it is an array, and neither a symbolic zero nor an integer's."""
@@ -58,3 +61,16 @@ def jvp_of_perturbed(
         of_perturbed, [leaves[i] for i in perturbed], [tangent_leaves[i] for i in perturbed]
     )
     return results, jax.tree.map(typed, results, result_tangents)
+
+
+def cotangents_of(function: Callable[..., Any], leaves: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+    """Transposes a primitive, given a function that computes its results by other means."""
+    linear = [index for index, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
+    given = {index: cotangent for index, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero}
+
+    def of_linear(*values: jax.Array) -> list[jax.Array]:
+        results = function(*with_replaced(leaves, linear, values))
+        return [match_varying_axes(sharded_as(results[i], jax.typeof(x)), x)[0] for i, x in given.items()]
+
+    transposed = jax.linear_transpose(of_linear, *(leaves[index].aval for index in linear))
+    return with_replaced([None] * len(leaves), linear, transposed([*given.values()]))

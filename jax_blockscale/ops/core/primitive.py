@@ -73,7 +73,8 @@ class Operation:
         axes: Callable[..., Axes] | None = None,
         instead: str = "",
     ) -> None:
-        self._name, self._result, self._axes, self._implement, self._instead = name, result, axes, implement, instead
+        self._name, self._result, self._axes, self._instead = name, result, axes, instead
+        self.implement_trees = implement
         self.primitive = primitive = Primitive(f"jbs_{name}")
         self.by_primitive[primitive] = self
 
@@ -95,7 +96,7 @@ class Operation:
         return jax.tree.unflatten(jax.tree.structure(self._result(*operands, **options)), results)
 
     def implement(self, *leaves: jax.Array, tree: Any, site: Site, **options: Hashable) -> list[jax.Array]:
-        return jax.tree.leaves(self._implement(*tree.unflatten(leaves), **options, site=site))
+        return jax.tree.leaves(self.implement_trees(*tree.unflatten(leaves), **options, site=site))
 
     def _lower(self, platform: str, context: mlir.LoweringRuleContext, *leaves: Any, **params: Any) -> Any:
         def local(shards: Shards) -> lowering.Function:

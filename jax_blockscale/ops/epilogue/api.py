@@ -15,8 +15,9 @@ from jax_blockscale import checks
 from jax_blockscale.backends import registry
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.core.autodiff import cotangents_of
 from jax_blockscale.ops.core.primitive import Operation, with_rank
-from jax_blockscale.ops.epilogue.autodiff import program_cotangents, program_tangents
+from jax_blockscale.ops.epilogue.autodiff import program_tangents
 from jax_blockscale.ops.epilogue.lowering import (
     lower_epilogue,
     max_n_shards,
@@ -115,7 +116,7 @@ def _jvp(primals: Any, tangents: Any, *, tree: Any, program: Program, implementa
 
 
 def _transpose(cotangents: Any, *leaves: Any, tree: Any, program: Program, implementation: str | None) -> list[Any]:
-    return program_cotangents(functools.partial(_unfused, program), leaves, cotangents)
+    return cotangents_of(functools.partial(_unfused, program), leaves, cotangents)
 
 
 def _unfused(program: Program, y: jax.Array, *operands: jax.Array) -> Any:

@@ -154,22 +154,6 @@ def program_tangents(
     return with_replaced(zeros, floats, without_dead_code(changes))
 
 
-def program_cotangents(unfused: Callable[..., Any], leaves: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-    """Transposes a primitive, given a function that evaluates its program in plain JAX.
-
-    Only `jax.linear_transpose` needs this, since the tangent of a program is computed outside its kernel.
-    """
-    linear = [index for index, leaf in enumerate(leaves) if ad.is_undefined_primal(leaf)]
-    given = {index: cotangent for index, cotangent in enumerate(cotangents) if type(cotangent) is not ad.Zero}
-
-    def of_linear(*values: jax.Array) -> Arrays:
-        results = unfused(*with_replaced(leaves, linear, values))
-        return [match_varying_axes(sharded_as(results[i], jax.typeof(x)), x)[0] for i, x in given.items()]
-
-    transposed = jax.linear_transpose(of_linear, *(leaves[index].aval for index in linear))
-    return with_replaced([None] * len(leaves), linear, transposed([*given.values()]))
-
-
 def _widened(array: jax.Array, value: Value) -> jax.Array:
     """Returns an array in the dtype that its `value` has in the epilogue."""
     return array if array.dtype == value.aval.dtype else array.astype(value.aval.dtype)

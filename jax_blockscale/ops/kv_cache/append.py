@@ -9,12 +9,16 @@ import jax
 from jax.interpreters import batching
 
 from jax_blockscale.backends import registry
+from jax_blockscale.backends.fusing import FusingBackend
 from jax_blockscale.backends.interface import Unsupported
 from jax_blockscale.formats import Format
+from jax_blockscale.fusion.graph import Value
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.kv_cache.encode import Places, Tokens, as_rows, batch_name, with_tokens
+from jax_blockscale.ops.overlap.fusers import FUSERS, Fused, Surroundings
 from jax_blockscale.problems.kv_store import KVStore
+from jax_blockscale.reference.attention.rotation import Rotation
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import Axes
 
@@ -78,8 +82,37 @@ def _implement(
     backend, _ = registry.choose(implementation, site.platform, site.target)  # `attend` warns of a fallback
     if backend is None or isinstance(kernel := backend.plan_append(store, tokens, counts), Unsupported):
         return _result(_scattered(store, tokens, counts, implementation))
-    site.report(KernelReport("append", backend.name, (), {"key": describe(tokens[0]), "cache": describe(store.keys)}))
+    site.report(_report(backend.name, store, tokens))
     return _result(kernel())
+
+
+def _fuse(
+    surroundings: Surroundings,
+    store: KVStore,
+    tokens: Sequence[Value],
+    counts: Value | None,
+    implementation: str | None,
+) -> Fused | None:
+    """Lets the kernel condition the keys."""
+    key, value = tokens
+    found = surroundings.backend(implementation) and surroundings.before_rotation(key, True, key.shape[-2])
+    return Fused(_implement_rotating, (store, (found[0], value), counts, found[1])) if found else None
+
+
+def _implement_rotating(
+    store: KVStore, tokens: Tokens, counts: jax.Array | None, gain: jax.Array, implementation: str | None, site: Site
+) -> KVStore:
+    backend, _ = registry.choose(implementation, site.platform, site.target)
+    assert backend is not None
+    assert isinstance(backend, FusingBackend)
+    if isinstance(kernel := backend.plan_rotating_append(store, tokens, counts, gain), Unsupported):
+        return _implement(store, (Rotation(divides=True)(tokens[0], gain), tokens[1]), counts, implementation, site)
+    site.report(_report(backend.name, store, tokens, ("conditioning",)))
+    return _result(kernel())
+
+
+def _report(backend: str, store: KVStore, tokens: Tokens, fused: tuple[str, ...] = ()) -> KernelReport:
+    return KernelReport("append", backend, fused, {"key": describe(tokens[0]), "cache": describe(store.keys)})
 
 
 def _batch(leaves: Sequence[jax.Array], dims: Sequence[int | None], *, tree: Any, implementation: str | None) -> Any:
@@ -95,3 +128,4 @@ def _batch(leaves: Sequence[jax.Array], dims: Sequence[int | None], *, tree: Any
 
 _append = Operation("append", _result, _implement, _axes)
 batching.primitive_batchers[_append.primitive] = _batch
+FUSERS[_append.primitive] = _fuse

@@ -13,8 +13,10 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from jax_blockscale import checks
+from jax_blockscale.ops.core.call import known_as
 from jax_blockscale.ops.kv_cache.encode import without_derivative
 from jax_blockscale.problems.attention import AttentionOutput
+from jax_blockscale.reference.attention.rotation import Rotation, for_each_head
 
 # A channel that is all but dead in the samples may wake up later, so no gain is far from those of its head.
 _MAX_GAIN = 8.0
@@ -93,9 +95,8 @@ def conditioned_keys(conditioning: KeyConditioning | None, key: jax.Array) -> ja
     """Returns `[..., T, kv_heads, head_dim]` keys as they are to be stored."""
     if conditioning is None:
         return key
-    x = key.astype(jnp.float32)
-    x = x if conditioning.mean is None else x - _like(conditioning.mean, key)
-    return _rotated(x if conditioning.gain is None else x / _like(conditioning.gain, key)).astype(key.dtype)
+    x = key if conditioning.mean is None else key.astype(jnp.float32) - for_each_head(conditioning.mean, key)
+    return _rotated(x, conditioning.gain, divides=True).astype(key.dtype)
 
 
 def conditioned_queries(conditioning: KeyConditioning | None, query: jax.Array, soft_cap: float | None) -> jax.Array:
@@ -104,8 +105,7 @@ def conditioned_queries(conditioning: KeyConditioning | None, query: jax.Array, 
         return query
     if soft_cap is not None and conditioning.mean is not None:
         raise ValueError("centring keys shifts the logits, which changes what a soft cap does; fit without centre=True")
-    x = query.astype(jnp.float32)
-    return _rotated(x if conditioning.gain is None else x * _like(conditioning.gain, query)).astype(query.dtype)
+    return _rotated(query, conditioning.gain, divides=False)
 
 
 def mean_of(conditioning: KeyConditioning | None) -> jax.Array | None:
@@ -121,7 +121,7 @@ def uncentred(
     query, so the sinks join the softmax here.
     """
     out, log_sum_exp = output
-    log_sum_exp += scale * (query.astype(jnp.float32) * _like(mean, query)).sum(axis=-1)
+    log_sum_exp += scale * (query.astype(jnp.float32) * for_each_head(mean, query)).sum(axis=-1)
     if sinks is None:
         return AttentionOutput(out, log_sum_exp)
     # The kernel's log-sum-exp has no derivative, so a gradient through it would be wrong.
@@ -132,19 +132,10 @@ def uncentred(
     return AttentionOutput(weighted.astype(out.dtype), jnp.logaddexp(log_sum_exp, sinks))
 
 
-def _like(statistic: jax.Array, x: jax.Array) -> jax.Array:
-    """Returns `[..., kv_heads, head_dim]` values for each head of `x`, and for all its tokens."""
-    # `jnp.repeat` does not take an axis that is explicitly sharded.
-    copies = jnp.repeat(statistic[..., None, :, None, :], x.shape[-2] // statistic.shape[-2], axis=-2)
-    return lax.collapse(copies, copies.ndim - 3, copies.ndim - 1)
-
-
-def _rotated(x: jax.Array) -> jax.Array:
-    """Multiplies the channels by orthogonal Hadamard matrices, of the largest power of two that divides their count."""
-    size = x.shape[-1] & -x.shape[-1]
-    signs = 1 - 2 * (np.bitwise_count(np.arange(size)[:, None] & np.arange(size)) % 2).astype(np.float32)
-    groups = x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
-    return jnp.matmul(groups, signs * np.float32(size**-0.5), precision="highest").reshape(x.shape)
+def _rotated(x: jax.Array, gain: jax.Array | None, divides: bool) -> jax.Array:
+    assert gain is not None  # `for_storage` always gives gains
+    rotated: jax.Array = known_as(Rotation(divides), Rotation(divides), x, gain)
+    return rotated
 
 
 def _statistics(samples: Iterable[tuple[ArrayLike, ArrayLike]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

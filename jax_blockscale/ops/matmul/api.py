@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_blockscale import checks
+from jax_blockscale import _compat, checks
 from jax_blockscale.array import quantized
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends.interface import MatmulOptions
@@ -28,6 +29,7 @@ from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
 from jax_blockscale.ops.matmul.producer import MatmulProducer
+from jax_blockscale.ops.matmul.prologue import PrologueFunction, after_prologue
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.sharding.axes import MeshAxesByDim
@@ -38,6 +40,7 @@ def matmul(
     x: ArrayLike | QuantizedArray,
     w: ArrayLike | QuantizedArray,
     *,
+    prologue: PrologueFunction | None = None,
     bias: ArrayLike | None = None,
     epilogue: Epilogue | None = None,
     input_format: Format | str | None = None,
@@ -51,11 +54,13 @@ def matmul(
     out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> Any:
-    """Computes `epilogue(x @ w + bias)` in float32. Shapes and broadcasting are those of `jnp.matmul`.
+    """Computes `epilogue(prologue(x) @ w + bias)` in float32. Shapes and broadcasting are those of `jnp.matmul`.
 
     Args:
         x: `[..., M, K]`, plain or quantized along K.
         w: `[..., K, N]`, plain or quantized along K. It is fastest after `prepare`.
+        prologue: any JAX function of `x`, such as a norm, whose result takes the place of `x`. It may close over
+            arrays. On an NVIDIA GPU, element-wise work and sums or maxima along K run in the matmul's own call.
         bias: anything that broadcasts to `x @ w`.
         epilogue: any JAX function of the whole `x @ w + bias`. It may close over arrays and return several. What is
             element-wise runs inside a GPU's kernel, and the rest after it; `explain` tells which.
@@ -84,14 +89,19 @@ def matmul(
     >>> matmul(jnp.ones((1, 64), jnp.bfloat16), w, epilogue=jbs.swiglu, out_format="mxfp8")
     QuantizedArray(mxfp8_e4m3, shape=(1, 1), axis=-1, dtype=bfloat16, nbytes=33)
     """
-    x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
-    bias = None if bias is None else checks.coefficients(bias, "bias")
-    options = arguments.options(x, input_format, precision, split_k, implementation)
-    output_spec = OutputSpec.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
-    training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
-    out_mesh_axes = arguments.checked_out_sharding(out_sharding, len(_result_shape(x.shape, w.shape)), (x, w))
+    weight = arguments.operand(w, "w", contracted=-2)
+    offsets = None if bias is None else checks.coefficients(bias, "bias")
     check_callable(epilogue)
-    return multiply(x, w, bias, epilogue, output_spec, options, training, out_mesh_axes)
+
+    def run(x: Any) -> Any:
+        x = arguments.operand(x, "x", contracted=-1)
+        options = arguments.options(x, input_format, precision, split_k, implementation)
+        output_spec = OutputSpec.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
+        training = Training.checked(recipe, key, {"x": x, "w": weight}, input_format)
+        mesh_axes = arguments.checked_out_sharding(out_sharding, len(_result_shape(x.shape, weight.shape)), (x, weight))
+        return multiply(x, weight, offsets, epilogue, output_spec, options, training, mesh_axes)
+
+    return after_prologue(prologue, x, run)
 
 
 def multiply(
@@ -108,7 +118,26 @@ def multiply(
     shape = _result_shape(x.shape, w.shape)
     if bias is not None and not arguments.broadcasts_to(bias.shape, shape):
         raise ValueError(f"bias has shape {bias.shape}, which does not broadcast to the result's {shape}")
-    return _DenseProducer(MatmulOperands(x, w, bias, options), training, out_mesh_axes).run(epilogue, output_spec)
+    operands = MatmulOperands(x, w, bias, options)
+    if training is None and not operands.x_format and not operands.w_format and w.ndim > 1:
+        operands = operands.with_options(w_is_transposed=_is_transpose(w, w.shape[-2]))
+    return _DenseProducer(operands, training, out_mesh_axes).run(epilogue, output_spec)
+
+
+def _is_transpose(w: Any, k: int) -> bool:
+    """Returns whether a plain matrix of `k` rows was traced as the transpose of one that lies in memory.
+
+    A kernel then reads that one. XLA would otherwise copy the weight, since a custom call fixes its operands' layouts.
+    """
+    match _compat.producer_of(w):
+        case "transpose", {"permutation": permutation}, source:
+            order = [axis for axis in permutation if source.shape[axis] != 1]
+            first = next((i for i in range(1, len(order)) if order[i:] + order[:i] == sorted(order)), 0)
+            swaps = first > 0 and math.prod(source.shape[axis] for axis in order[:first]) == k
+            return swaps and not _is_transpose(source, w.size // k)
+        case "reshape" | "squeeze" | "broadcast_in_dim" | "convert_element_type" | "stop_gradient", _, source:
+            return source.size == w.size and _is_transpose(source, k)
+    return False
 
 
 def _without_epilogue(

@@ -24,8 +24,8 @@ from jax_blockscale.backends.interface import MatmulKind
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.evaluate import evaluate
 from jax_blockscale.fusion.program import FLOAT32, Program
-from jax_blockscale.ops.core.autodiff import is_perturbed
-from jax_blockscale.ops.epilogue.autodiff import program_cotangents, program_tangents
+from jax_blockscale.ops.core.autodiff import cotangents_of, is_perturbed
+from jax_blockscale.ops.epilogue.autodiff import program_tangents
 from jax_blockscale.ops.epilogue.lowering import whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import OPERATIONS, bind_matmul
@@ -169,7 +169,8 @@ def _matmul_transpose(
     """Returns the dgrad or the wgrad, whichever belongs to the operand in which the matmul is linear."""
     operands, training, *_ = tree.unflatten(leaves)
     if operands.bias is not None or not program.only_casts or len(cotangents) > 1:
-        return program_cotangents(functools.partial(_unfused, tree, program, out_mesh_axes), leaves, cotangents)
+        # Only `jax.linear_transpose` comes here, since the tangent of a program is computed outside its kernel.
+        return cotangents_of(functools.partial(_unfused, tree, program, out_mesh_axes), leaves, cotangents)
     if type(cotangent := cotangents[0]) is ad.Zero:
         return [None] * len(leaves)
     if ad.is_undefined_primal(operands.x):

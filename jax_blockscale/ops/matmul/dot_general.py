@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.matmul.contraction import Contraction, contract
+from jax_blockscale.ops.matmul.prologue import after_prologue_of_either
 from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe, check_key
 from jax_blockscale.precision import PrecisionLike
 
@@ -36,6 +37,9 @@ def dot_general(
     Array([[32.],
            [32.]], dtype=float32)
     """
+    if (prologue := options.pop("prologue", None)) is not None:
+        rest, options["out_sharding"] = (dimension_numbers, precision, preferred_element_type), out_sharding
+        return after_prologue_of_either(prologue, lhs, rhs, lambda a, b: dot_general(a, b, *rest, **options))
     a, b = arguments.plain_or_quantized(lhs, "lhs"), arguments.plain_or_quantized(rhs, "rhs")
     shapes = (jax.ShapeDtypeStruct(side.shape, jnp.float32) for side in (a, b))
     jax.eval_shape(lambda a, b: lax.dot_general(a, b, dimension_numbers), *shapes)  # for its checks

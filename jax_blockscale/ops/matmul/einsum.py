@@ -12,6 +12,7 @@ from jax_blockscale.array.view import View
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.matmul.contraction import Contraction
 from jax_blockscale.ops.matmul.dot_general import contract_either_way
+from jax_blockscale.ops.matmul.prologue import after_prologue_of_either
 
 
 def einsum(subscripts: str, a: ArrayLike | QuantizedArray, b: ArrayLike | QuantizedArray, **options: Any) -> Any:
@@ -25,6 +26,8 @@ def einsum(subscripts: str, a: ArrayLike | QuantizedArray, b: ArrayLike | Quanti
     >>> einsum("ths,hsd->td", jnp.ones((1, 2, 16)), w)
     Array([[32., 32., 32.]], dtype=float32)
     """
+    if (prologue := options.pop("prologue", None)) is not None:
+        return after_prologue_of_either(prologue, a, b, lambda a, b: einsum(subscripts, a, b, **options))
     if not isinstance(subscripts, str):
         raise TypeError(f"subscripts must be a string, not {type(subscripts).__name__}")
     first, second = arguments.plain_or_quantized(a, "a"), arguments.plain_or_quantized(b, "b")

@@ -19,12 +19,13 @@ from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulKind, MatmulOptions, Unsupported
 from jax_blockscale.formats import Format
 from jax_blockscale.fusion.program import FLOAT32, Program
+from jax_blockscale.fusion.prologue import Prologue
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.epilogue.lowering import run_epilogue, whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize, run_quantize, run_repack
-from jax_blockscale.precision import rounded
+from jax_blockscale.precision import Precision, rounded
 from jax_blockscale.reference.dequantize import factor
 
 
@@ -37,14 +38,37 @@ def check_named_implementation(operands: MatmulOperands) -> None:
             raise ValueError(f"implementation={backend.name!r} cannot run this {operands.op}: {reason}")
 
 
+def has_kernel(backend: Any, operands: MatmulOperands) -> bool:
+    return _unsupported_reason(backend, operands) is None and 0 not in (*operands.x.shape, *operands.w.shape)
+
+
+def takes_prologue(backend: Any, operands: MatmulOperands, epilogue_operands: Sequence[Any], program: Program) -> bool:
+    """Returns whether `lower_matmul` may be given a prologue, which needs x to reach the kernel as it is."""
+    is_rounded = operands.options.precision is Precision.BFLOAT16 and operands.x.dtype != jnp.bfloat16
+    if is_rounded or operands.x_format or operands.options.weight_format:
+        return False
+    return bool(backend.takes_prologue(operands.problem(program, epilogue_operands)))
+
+
 def _unsupported_reason(backend: Backend, operands: MatmulOperands) -> str | None:
+    if operands.suits_plain_kernel(backend.max_plain_rows):
+        return None
     if operands.is_plain and not backend.has_plain_kernel:
         return f"w is not quantized, and {backend.name} has no kernel for plain experts"
     return operands.unsupported_reason
 
 
-def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array], program: Program, site: Site) -> Any:
-    """Computes one shard's matmul on a back end's kernel or on the reference, and returns the program's results."""
+def lower_matmul(
+    operands: MatmulOperands,
+    epilogue_operands: Sequence[jax.Array],
+    program: Program,
+    site: Site,
+    prologue: Prologue | None = None,
+) -> Any:
+    """Computes one shard's matmul on a back end's kernel or on the reference, and returns the program's results.
+
+    A `prologue` gives the values of x, and what it stores follows those results.
+    """
     backend = _choose_backend(operands, program, site)
     if backend is not None or operands.kind is MatmulKind.M_GROUPED:
         checks.countable(math.prod(operands.shape[:-1]), f"rows in all of a {operands.op}'s batch")
@@ -66,7 +90,7 @@ def lower_matmul(operands: MatmulOperands, epilogue_operands: Sequence[jax.Array
 
     if backend is None:
         return _run_reference(operands, epilogue, site)
-    return _run_kernel(backend, plan, operands, epilogue, site)
+    return _run_kernel(backend, plan, operands, epilogue, site, prologue)
 
 
 def quantizes_weight(backend: Backend | None, x_format: Format | None, options: MatmulOptions) -> bool:
@@ -90,7 +114,7 @@ def _plan(backend: Backend | None, operands: MatmulOperands) -> _Plan:
     x_format, w_format, options = operands.x_format, operands.w_format, operands.options
     keeps_x_quantized = expands_x = swaps_operands = False
     if backend is not None:
-        swaps_operands = w_format is None and not operands.is_plain
+        swaps_operands = w_format is None and x_format is not None
         if x_format is not None and w_format is not None:
             keeps_x_quantized = not options.is_highest and backend.takes_quantized(x_format, w_format)
             expands_x = not keeps_x_quantized
@@ -198,7 +222,9 @@ def _expanded_dgrad(operands: MatmulOperands, site: Site) -> jax.Array:
     return operands.reference_dgrad(lambda w: run_dequantize(backend, w, dtype))
 
 
-def _run_kernel(backend: Backend, plan: _Plan, operands: MatmulOperands, epilogue: _Epilogue, site: Site) -> Any:
+def _run_kernel(
+    backend: Backend, plan: _Plan, operands: MatmulOperands, epilogue: _Epilogue, site: Site, prologue: Prologue | None
+) -> Any:
     config: dict[str, Any] = {"x": describe(operands.x), "w": describe(operands.w), "prepared": False}
     config |= {"dgrad": True} if operands.is_dgrad else {}
 
@@ -232,11 +258,12 @@ def _run_kernel(backend: Backend, plan: _Plan, operands: MatmulOperands, epilogu
     site.report(KernelReport(operands.op, backend.name, fused, {**config, **kernel.config}, outside))
 
     # Run the kernel, and then the epilogue if it is a pass of its own.
-    results = operands.run(kernel, in_kernel.operands)
+    results = operands.run(kernel, in_kernel.operands, prologue)
     if not unfused_reason:
         return results
     program, epilogue_operands = epilogue if epilogue.program.only_casts else operands.outside_kernel(*epilogue)
-    return run_epilogue(backend, results[0].mT if plan.swaps_operands else results[0], epilogue_operands, program)
+    y, *stored = results
+    return [*run_epilogue(backend, y.mT if plan.swaps_operands else y, epilogue_operands, program), *stored]
 
 
 def _fused_kernel(

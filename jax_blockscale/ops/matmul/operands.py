@@ -21,7 +21,9 @@ from jax_blockscale.backends.interface import (
     MatmulProblem,
 )
 from jax_blockscale.formats import Format
+from jax_blockscale.fusion.operations import HALVES
 from jax_blockscale.fusion.program import Program
+from jax_blockscale.fusion.prologue import Prologue
 from jax_blockscale.ops.core.arguments import as_constant
 from jax_blockscale.precision import Precision
 from jax_blockscale.problems.groups import Groups, Segments
@@ -84,6 +86,16 @@ class MatmulOperands:
         if wider and self.options.precision is not Precision.BFLOAT16:
             return f"w is not quantized, and the kernel for plain experts would round {wider[0]} to bfloat16"
         return None
+
+    def suits_plain_kernel(self, max_rows: int) -> bool:
+        """Returns whether this is a dense matmul of few rows, whose plain 16-bit weight TMA can read as it lies."""
+        if self.kind is not MatmulKind.DENSE or self.x_format or self.w_format or self.batch_axes:
+            return False
+        *_, k, n = self.w.shape
+        is_aligned = k % 8 == 0 and (self.options.w_is_transposed or n % 8 == 0)
+        has_types = self.x.dtype == self.w.dtype and self.x.dtype in HALVES
+        is_rounded = self.options.precision is Precision.BFLOAT16 and self.x.dtype != jnp.bfloat16
+        return is_aligned and has_types and not is_rounded and 0 < math.prod(self.shape[:-1]) <= max_rows
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -172,7 +184,7 @@ class MatmulOperands:
             is_dgrad=self.is_dgrad,
         )
 
-    def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
+    def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array], prologue: Prologue | None) -> Any:
         """Calls `kernel` with the arrays' leading axes merged as its `MatmulProblem` describes them."""
         *leading, _, n = self.w.shape
         matrices, x = math.prod(leading), jax.tree.map(self._as_rows, self.x)
@@ -181,7 +193,7 @@ class MatmulOperands:
         w = jax.tree.map(lambda leaf: leaf.reshape(matrices, *leaf.shape[len(leading) :]), w)
         weight = storage.leaves(w) if isinstance(w, QuantizedArray) else w
         bias = None if self.bias is None else jnp.broadcast_to(self.bias, self._bias_shape).reshape(matrices, n)
-        return kernel(MatmulArrays(x, weight, bias, self._groups(), epilogue_operands))
+        return kernel(MatmulArrays(x, weight, bias, self._groups(), epilogue_operands, prologue))
 
     @property
     def _group_counts(self) -> GroupCounts:

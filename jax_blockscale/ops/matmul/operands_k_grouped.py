@@ -65,7 +65,7 @@ class KGroupedOperands(MatmulOperands):
         assert not isinstance(self.w, QuantizedArray)
         return matmul.ragged_wgrad_by_expert(self.x.mT, self.w, self.bounds)
 
-    def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array]) -> Any:
+    def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array], prologue: object) -> Any:
         x, w = jax.tree.map(lambda leaf: leaf[None], (self.x.mT if self.is_plain else self.x, self.w))
         weight = storage.leaves(w) if isinstance(w, QuantizedArray) else w
         return kernel(MatmulArrays(x, weight, None, self._groups(), epilogue_operands))

@@ -24,6 +24,7 @@ from jax_blockscale.ops.matmul.autodiff import matmul_with_recipe
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
 from jax_blockscale.ops.matmul.producer import MatmulProducer
+from jax_blockscale.ops.matmul.prologue import PrologueFunction, after_prologue
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.precision import PrecisionLike
 from jax_blockscale.sharding.axes import MeshAxesByDim
@@ -36,6 +37,7 @@ def ragged_dot(
     group_sizes: ArrayLike | Sequence[int],
     *,
     group_offset: ArrayLike | None = None,
+    prologue: PrologueFunction | None = None,
     bias: ArrayLike | None = None,
     epilogue: Epilogue | None = None,
     input_format: Format | str | None = None,
@@ -68,25 +70,29 @@ def ragged_dot(
     >>> ragged_dot(jnp.ones((4, 32)), w, jnp.array([1, 2]))[:, 0]
     Array([32., 64., 64.,  0.], dtype=float32)
     """
-    x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
-    if x.ndim != 2 or w.ndim != 3 or x.shape[-1] != w.shape[-2]:
-        raise ValueError(f"x must be [M, K] and w [E, K, N], but their shapes are {x.shape} and {w.shape}")
-    sizes = checks.index_array(group_sizes, "group_sizes")
-    if sizes.ndim != 1 or len(sizes) < len(w) or (group_offset is None and len(sizes) > len(w)):
-        raise ValueError(
-            f"group_sizes has shape {sizes.shape}, but w has {len(w)} experts; give a size for each, or those of all "
-            "groups with a group_offset"
-        )
-    checks.countable(len(x), "rows in x")
-    checks.countable(len(sizes), "group_sizes")
-    options = arguments.options(x, input_format, precision, split_k, implementation)
-    output_spec = OutputSpec.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
-    bias = None if bias is None else checked_bias(bias, (len(w), w.shape[-1]), "bias")
-    operands = MGroupedOperands(x, w, bias, options, gathered(sizes), checked_offset(group_offset))
-    training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
-    out_mesh_axes = arguments.checked_out_sharding(out_sharding, 2, (x, w))
-    check_callable(epilogue)
-    return multiply(operands, epilogue, output_spec, training, out_mesh_axes)
+
+    def run(w: Any, x: Any) -> Any:
+        x, w = arguments.operand(x, "x", contracted=-1), arguments.operand(w, "w", contracted=-2)
+        if x.ndim != 2 or w.ndim != 3 or x.shape[-1] != w.shape[-2]:
+            raise ValueError(f"x must be [M, K] and w [E, K, N], but their shapes are {x.shape} and {w.shape}")
+        sizes = checks.index_array(group_sizes, "group_sizes")
+        if sizes.ndim != 1 or len(sizes) < len(w) or (group_offset is None and len(sizes) > len(w)):
+            raise ValueError(
+                f"group_sizes has shape {sizes.shape}, but w has {len(w)} experts; give a size for each, or those of "
+                "all groups with a group_offset"
+            )
+        checks.countable(len(x), "rows in x")
+        checks.countable(len(sizes), "group_sizes")
+        options = arguments.options(x, input_format, precision, split_k, implementation)
+        output_spec = OutputSpec.checked(x.dtype, out_dtype, out_format, out_tensor_scale)
+        offsets = None if bias is None else checked_bias(bias, (len(w), w.shape[-1]), "bias")
+        operands = MGroupedOperands(x, w, offsets, options, gathered(sizes), checked_offset(group_offset))
+        training = Training.checked(recipe, key, {"x": x, "w": w}, input_format)
+        out_mesh_axes = arguments.checked_out_sharding(out_sharding, 2, (x, w))
+        check_callable(epilogue)
+        return multiply(operands, epilogue, output_spec, training, out_mesh_axes)
+
+    return after_prologue(prologue, x, functools.partial(run, w))
 
 
 def checked_bias(bias: ArrayLike, shape: tuple[int, int], argument: str) -> jax.Array:

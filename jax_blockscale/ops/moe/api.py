@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -15,9 +16,12 @@ from jax_blockscale.fusion.program import FLOAT32
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
 from jax_blockscale.ops.epilogue.activations import is_gated, swiglu
+from jax_blockscale.ops.matmul.prologue import PrologueFunction, after_prologue
 from jax_blockscale.ops.matmul.ragged_dot import checked_bias, checked_offset
 from jax_blockscale.ops.matmul.recipe import Recipe, Training
 from jax_blockscale.ops.moe.layer import Layer, interleaved, run_layer
+from jax_blockscale.ops.moe.router import Router
+from jax_blockscale.ops.overlap.api import overlap
 from jax_blockscale.precision import PrecisionLike
 
 Weight = ArrayLike | QuantizedArray
@@ -27,9 +31,11 @@ def moe(
     x: ArrayLike,
     gate_up: Weight | tuple[Weight, Weight],
     down: Weight,
-    expert_ids: ArrayLike,
-    expert_weights: ArrayLike,
+    expert_ids: ArrayLike | None = None,
+    expert_weights: ArrayLike | None = None,
     *,
+    router: Router | None = None,
+    prologue: PrologueFunction | None = None,
     activation: Callable[[jax.Array], jax.Array] = swiglu,
     gate_up_bias: ArrayLike | tuple[ArrayLike, ArrayLike] | None = None,
     down_bias: ArrayLike | None = None,
@@ -53,6 +59,8 @@ def moe(
         down: `[E, H, N]`.
         expert_ids: `[..., top_k]` integers. One that names no local expert contributes zero.
         expert_weights: `[..., top_k]`.
+        router: chooses the ids and the weights instead. For few tokens on a GPU, the kernel that sorts them does that.
+        prologue: as in `matmul`. The router sees its result too.
         activation: from `[rows, 2H]`, or `[rows, H]` if ungated, to `[rows, H]`, each row on its own. It fuses as an
             epilogue does.
         gate_up_bias: `[E, 2H]` interleaved, or a pair of `[E, H]`; one `[E, H]` if ungated.
@@ -70,32 +78,48 @@ def moe(
     >>> moe(jnp.ones(32), gate_up, down, jnp.array([3, 0]), jnp.array([0.25, 0.25]))
     Array([512., 512., 512.], dtype=float32)
     """
-    x, ids = checks.float_array(x, "x"), checks.index_array(expert_ids, "expert_ids")
-    weights = checks.coefficients(expert_weights, "expert_weights")
+    if not callable(activation):
+        raise TypeError(f"activation must be a function, not {type(activation).__name__}")
+    if not isinstance(router, Router | None):
+        raise TypeError(f"router must be a Router or None, not {type(router).__name__}")
+    if [expert_ids is None, expert_weights is None] != [router is not None] * 2:
+        raise TypeError("moe needs either expert_ids and expert_weights, or a router")
+
+    def run(x: Any) -> jax.Array:
+        x, given = checks.float_array(x, "x"), (expert_ids, expert_weights)
+        ids, weights = _checked_choices(
+            x, *(router(x, precision=precision, implementation=implementation) if router else given)
+        )
+        gate_ups, last = _checked_weights(x, gate_up, down, activation)
+        if router and group_offset is None and (count := np.shape(router.weight)[-1]) != len(last):
+            raise ValueError(f"the router has {count} experts, but the layer has {len(last)}; give a group_offset")
+        biases = _gate_up_biases(gate_up_bias, gate_ups, last)
+        last_bias = None if down_bias is None else checked_bias(down_bias, (len(last), last.shape[-1]), "down_bias")
+        options = arguments.options(x, input_format, precision, None, implementation)
+        operands = {"x": x, "gate_up": gate_ups[0], "up": gate_ups[-1], "down": last}
+        training = Training.checked(recipe, key, operands, input_format)
+
+        if axis_name is not None and last_bias is not None:
+            last_bias = jnp.where(lax.axis_index(axis_name) == 0, last_bias, 0)
+        offset = checked_offset(group_offset)
+        layer = Layer(x, ids, weights, gate_ups, biases, last, with_rank(last_bias, 2), offset, training).widened()
+        if axis_name is None:
+            return run_layer(layer, activation, options, x.dtype)
+        # The shards' partial sums are rounded only once they are summed.
+        return lax.psum(run_layer(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
+
+    return after_prologue(prologue, x, overlap(run) if router else run)
+
+
+def _checked_choices(x: jax.Array, expert_ids: Any, expert_weights: Any) -> tuple[jax.Array, jax.Array]:
+    ids, weights = checks.index_array(expert_ids, "expert_ids"), checks.coefficients(expert_weights, "expert_weights")
     if x.ndim == 0 or ids.ndim == 0 or ids.shape[:-1] != x.shape[:-1] or weights.shape != ids.shape:
         raise ValueError(
             f"for x [..., K], expert_ids and expert_weights must be [..., top_k], but the shapes are {x.shape}, "
             f"{ids.shape} and {weights.shape}"
         )
     checks.countable(ids.size, "expert_ids")
-    if not callable(activation):
-        raise TypeError(f"activation must be a function, not {type(activation).__name__}")
-    gate_ups, down = _checked_weights(x, gate_up, down, activation)
-    biases = _gate_up_biases(gate_up_bias, gate_ups, down)
-    if down_bias is not None:
-        down_bias = checked_bias(down_bias, (len(down), down.shape[-1]), "down_bias")
-    options = arguments.options(x, input_format, precision, None, implementation)
-    operands = {"x": x, "gate_up": gate_ups[0], "up": gate_ups[-1], "down": down}
-    training = Training.checked(recipe, key, operands, input_format)
-
-    if axis_name is not None and down_bias is not None:
-        down_bias = jnp.where(lax.axis_index(axis_name) == 0, down_bias, 0)
-    offset = checked_offset(group_offset)
-    layer = Layer(x, ids, weights, gate_ups, biases, down, with_rank(down_bias, 2), offset, training).widened()
-    if axis_name is None:
-        return run_layer(layer, activation, options, x.dtype)
-    # The shards' partial sums are rounded only once they are summed.
-    return lax.psum(run_layer(layer, activation, options, FLOAT32), axis_name).astype(x.dtype)
+    return ids, weights
 
 
 def _checked_weights(x: jax.Array, gate_up: Any, down: Any, activation: Any) -> tuple[list[Operand], Operand]:

@@ -1,5 +1,6 @@
 """Defines the primitives that take tokens to their experts and back. reference/routing.py specifies their results."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -11,12 +12,16 @@ import numpy as np
 from jax.custom_derivatives import zero_from_primal
 
 from jax_blockscale.backends import registry
+from jax_blockscale.backends.fusing import FusingBackend
 from jax_blockscale.backends.interface import Unsupported
+from jax_blockscale.fusion.graph import Value
+from jax_blockscale.fusion.prologue import Prologue
 from jax_blockscale.ops.core.autodiff import is_perturbed
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport, describe
+from jax_blockscale.ops.overlap.fusers import FUSERS, Fused, Surroundings
 from jax_blockscale.reference import routing
-from jax_blockscale.reference.routing import DispatchOutput
+from jax_blockscale.reference.routing import DispatchOutput, TopK
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(3, 4))
@@ -120,3 +125,51 @@ def _batch(arrays: Sequence[Any], rank: int) -> tuple[int, ...]:
 
 _dispatch = Operation("dispatch", _dispatch_result, functools.partial(_implement, "dispatch"))
 _combine = Operation("combine", _combine_result, functools.partial(_implement, "combine"))
+
+
+def _fuse_into_dispatch(
+    surroundings: Surroundings, x: Value, ids: Value, offset: Value, *, experts: int, implementation: str | None
+) -> Fused | None:
+    """Lets the dispatch kernel choose the experts, and runs the tokens' prologue just before it."""
+    if surroundings.backend(implementation) is None or len(x.shape) != 2 or 0 in (*x.shape, *ids.shape, experts):
+        return None
+    known, (prologue, stored) = surroundings.known(ids, TopK), surroundings.prologue_of(x) or (None, [])
+    if known is None and prologue is None:
+        return None
+    names = prologue.names if prologue else ()
+    choices = _Logits(known.arguments[0], known.meaning) if known else ids
+    return Fused(
+        _implement_fused, (prologue or x, choices, offset), names, [*(known.results if known else ()), *stored]
+    )
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["values"], meta_fields=["choice"])
+@dataclasses.dataclass(frozen=True)
+class _Logits:
+    values: Any
+    choice: TopK
+
+
+def _implement_fused(
+    x: Any, ids: Any, offset: jax.Array, *, experts: int, implementation: str | None, site: Site
+) -> Any:
+    backend, _ = registry.choose(implementation, site.platform, site.target)
+    assert backend is not None
+    assert isinstance(backend, FusingBackend)
+    x, *stored = backend.run_prologue(x) if isinstance(x, Prologue) else [x]
+    chosen: Sequence[jax.Array] = ()
+    if isinstance(ids, _Logits):
+        logits = ids.values.reshape(len(x), -1)
+        kernel = backend.plan_routed_dispatch(x[None], logits[None], offset[None], experts, ids.choice)
+        if not isinstance(kernel, Unsupported):
+            site.report(KernelReport("dispatch", backend.name, ("top_k", "softmax"), {"x": describe(x)}))
+            return jax.tree.map(lambda result: result[0], kernel()), stored
+        ids, _ = chosen = ids.choice(logits)
+    return (
+        _implement("dispatch", x, ids, offset, experts=experts, implementation=implementation, site=site),
+        chosen,
+        stored,
+    )
+
+
+FUSERS[_dispatch.primitive] = _fuse_into_dispatch

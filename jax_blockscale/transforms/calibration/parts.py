@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale.array import storage
-from jax_blockscale.fusion.graph import Equation
+from jax_blockscale.fusion.graph import Equation, ranges_taken
 from jax_blockscale.transforms import equations, moves
 from jax_blockscale.transforms.calibration.rows import Rows
 
@@ -93,7 +93,7 @@ def moved(equation: Equation, part: Part, indices: Sequence[jax.Array]) -> list[
         new = [axis for axis in range(len(shapes[0])) if axis not in params["broadcast_dimensions"]]
         return [part.map(lambda x: np.broadcast_to(np.expand_dims(x, new), shapes[0]))]
     if name in equations.SLICES:
-        return [*map(part.sliced, equations.ranges_taken(equation.source), shapes)]
+        return [*map(part.sliced, ranges_taken(equation.source), shapes)]
     if name == "dynamic_slice":
         starts = np.clip([*map(int, indices)], 0, np.subtract(part.rows.shape, shapes[0]))
         return [part.sliced([*map(range, starts, starts + shapes[0])], shapes[0])]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
-from jax_blockscale.fusion.graph import Equation, Value
+from jax_blockscale.fusion.graph import CALLS, Equation, Value, types_of
 from jax_blockscale.ops.core.per_shard import jaxpr_of_whole
 from jax_blockscale.sharding.types import gathered
 from jax_blockscale.transforms import equations
@@ -54,8 +54,8 @@ class Replay:
 
     def _apply(self, equation: Equation, inputs: Values, position: Position) -> Run:
         name, params = equation.name, equation.params
-        if name in equations.CALLS:
-            return (yield from self.run(params[equations.CALLS[name]], inputs, position))
+        if name in CALLS:
+            return (yield from self.run(params[CALLS[name]], inputs, position))
         if not any(isinstance(value, Part) for value in inputs) and not self._is_per_shard:
             return self._bind(equation, inputs)
         if name in equations.IDENTITIES:
@@ -201,4 +201,4 @@ def _select(goes_on: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
 
 @functools.lru_cache(maxsize=16)
 def _jaxpr_of_whole(equation: Any) -> Any:
-    return jaxpr_of_whole(equation.params["local"], equations.types_of(equation.invars))
+    return jaxpr_of_whole(equation.params["local"], types_of(equation.invars))

@@ -10,10 +10,16 @@
 //
 // For each chunk of keys, the warps wait for each other only twice: until the queries are in shared memory, and before
 // they merge their results.
+//
+// On Hopper, a few short sequences need no merge kernel. The warps of a cluster of CTAs then share a sequence's steps,
+// and merge their results through the cluster's shared memory.
 #pragma once
 
 #include "common/attention/merge.cuh"
 #include "common/attention/operands.cuh"
+#include "common/attention/rotation.cuh"
+#include "common/ptx/mbarrier_cluster.cuh"
+#include "common/util/pitched.cuh"
 
 namespace jbs::attention {
 
@@ -22,6 +28,7 @@ struct DecodeConfig {
   int warps;
   int key_tiles;    // the tiles of 16 keys in a step
   int query_tiles;  // the tiles of 8 query rows in a CTA
+  int cluster;      // the CTAs that share a whole sequence
 };
 
 // `DecodeAttention` is a CTA's work on one chunk of one sequence's keys. T is the type of the MMAs' operands.
@@ -66,9 +73,9 @@ class DecodeAttention {
 
   // Attends to the keys in `span`, and calls `write(query, head, vector, partial)` for each four channels of the
   // result.
-  __forceinline__ void run(const Query* query, Span span, auto write) {
+  __forceinline__ void run(const Pitched<Query>& query, const auto& rotation, Span span, auto write) {
     mainloop<false>(span, [&] {
-      load_queries(query);
+      load_queries(query, rotation);
       __syncthreads();
     });
     // Trained models hardly ever have extreme MX scales, so a warp that has met one just starts again on the slow path.
@@ -82,7 +89,7 @@ class DecodeAttention {
   // Runs the online softmax over this warp's steps of `span`. `prepare` runs while the first keys are in flight.
   template <bool kIsSlowPath>
   __forceinline__ void mainloop(Span span, auto prepare) {
-    constexpr int kStride = kStep * D.warps;
+    constexpr int kStride = kStep * D.warps * D.cluster;
     const auto locate = [&](int first) { return problem_.locate(sequence_, span.nearest(first + lane())); };
     static_for<2 * D.query_tiles>([&](int i) {
       row_max_[i] = {};
@@ -92,7 +99,7 @@ class DecodeAttention {
 
     // Prologue: load the first step's keys, and look up the second step's pages.
     const Span unmasked = problem_.common_span(sequence_);
-    int first = span.start + threadIdx.x / 32 * kStep;
+    int first = span.start + (threadIdx.x / 32 * D.cluster + rank()) * kStep;
     Step step = step_at(locate(first));
     PageSlot next = locate(first + kStride);
     problem_.wait_for_keys();
@@ -141,6 +148,7 @@ class DecodeAttention {
     }
   }
 
+  static int rank() { return blockIdx.x % D.cluster; }
   static int lane() { return threadIdx.x % 32; }
   static int mma_row() { return lane() / 4; }
   static int quad_lane() { return lane() % 4; }
@@ -154,14 +162,21 @@ class DecodeAttention {
     return operands[term][tile][two_slices][lane()];
   }
 
-  __forceinline__ void load_queries(const Query* query) const {
+  template <class Rotation>
+  __forceinline__ void load_queries(const Pitched<Query>& query, const Rotation& rotation) const {
     constexpr int kRun = KeyFragment::kRun;
     for (int task = threadIdx.x / 32; task < D.query_tiles * KeyFragment::kRuns; task += D.warps) {
       const int tile = task / KeyFragment::kRuns, index = task % KeyFragment::kRuns, row = 8 * tile + mma_row();
-      const u32 row_index = problem_.query_row_index(
-          sequence_, min(query_of(row), problem_.written_queries(sequence_) - 1), head_of(row));
-      const typename QueryOperand::Reader reader{query};
-      const auto run = reader.template load<kRun>(row_index, KeyFragment::column(quad_lane(), index));
+      const u32 token = problem_.token_index(sequence_, min(query_of(row), problem_.written_queries(sequence_) - 1));
+      const typename QueryOperand::Reader reader{query.row(token)};
+      const int column = KeyFragment::column(quad_lane(), index);
+      auto run = reader.template load<kRun>(head_of(row), column);
+      if constexpr (!kSame<Rotation, NoRotation>) {
+        static_assert(KeyFragment::kRuns == 1, "a quad must hold a whole row");
+        const u32 gains = sequence_.index * F.kv_heads + kv_head_;
+        const auto rotated = rotation.template apply<Query>(reader.template floats<kRun>(run, 1), gains, column);
+        run = __builtin_bit_cast(decltype(run), narrow<Query>(rotated));
+      }
       static_for<kRun / 2>([&](int pair) {
         const u32 i = first_of_pair<Keys>(pair), word = index * (kRun / 2) + pair;
         const auto terms = QueryOperand::pair(run, i, run, i + Keys::kPairStride);
@@ -333,14 +348,34 @@ class DecodeAttention {
     });
     __syncthreads();
 
-    constexpr int kVectors = F.value_size / 4;
     const int rows = min(problem_.written_queries(sequence_) * F.gqa_group() - first_row_, kRows);
+    const auto finish = [&](int row, int vector, const Partial& sum) { write(query_of(row), head_of(row), vector, sum); };
+    if constexpr (D.cluster == 1) {
+      add_partials(by_warp, rows, finish);
+    } else {
+      // The CTAs take the rows in turn. None may be written to before it has started, which `decode` has announced.
+      __shared__ StoredPartial<F.value_size> by_cta[D.cluster][ceil_div(kRows, D.cluster)];
+      sm90::cluster_wait();
+      add_partials(by_warp, rows, [&](int row, int vector, const Partial& sum) {
+        sm90::twin_of(by_cta[rank()][row / D.cluster], row % D.cluster).write(vector, sum);
+      });
+      sm90::cluster_sync();
+      add_partials(by_cta, ceil_div(rows - rank(), D.cluster),
+                   [&](int turn, int vector, const Partial& sum) { finish(turn * D.cluster + rank(), vector, sum); });
+    }
+  }
+
+  // Adds up the partials of each of the first `rows`, and calls `visit(row, vector, sum)`.
+  template <int kCount, int kCapacity>
+  __forceinline__ static void add_partials(const StoredPartial<F.value_size> (&partials)[kCount][kCapacity], int rows,
+                                           auto visit) {
+    constexpr int kVectors = F.value_size / 4;
     for (int index = threadIdx.x; index < rows * kVectors; index += 32 * D.warps) {
       const int row = index / kVectors, vector = index % kVectors;
-      Partial merged = by_warp[0][row].read(vector), others[D.warps - 1];
-      static_for<D.warps - 1>([&](int warp) { others[warp] = by_warp[warp + 1][row].read(vector); });
-      merged.add(others);
-      write(query_of(row), head_of(row), vector, merged);
+      Partial sum = partials[0][row].read(vector), others[kCount - 1];
+      static_for<kCount - 1>([&](int i) { others[i] = partials[i + 1][row].read(vector); });
+      sum.add(others);
+      visit(row, vector, sum);
     }
   }
 
@@ -363,17 +398,18 @@ class DecodeAttention {
 // Runs the decode kernel. If `partials` is nullptr, no sequence is cut. Otherwise the sequences that lie in several
 // splits leave their results in `partials`, and `merge` must follow.
 template <DecodeConfig D, class T, Features F, class Bias, class Query, class Keys, class Values>
-__forceinline__ void decode(const Problem<F, Bias>& problem, const Query* query, const Keys& keys, const Values& values,
+__forceinline__ void decode(const Problem<F, Bias>& problem, Pitched<Query> query, const auto& rotation, const Keys& keys, const Values& values,
                             int splits, auto* out, float* log_sum_exp, auto partials) {
   constexpr int kRows = 8 * D.query_tiles;
   constexpr bool kSplitsKv = !kSame<decltype(partials), decltype(nullptr)>;
   const u32 row_blocks = ceil_div(problem.sizes.queries * F.gqa_group(), kRows), split_blocks = row_blocks * F.kv_heads;
-  const u32 split = blockIdx.x / split_blocks, own = blockIdx.x % split_blocks;
+  const u32 split = blockIdx.x / D.cluster / split_blocks, own = blockIdx.x / D.cluster % split_blocks;
+  static_assert(D.cluster == 1 || !(kSplitsKv || F.is_ragged));
 
   const auto attend = [&](const KvChunk& chunk) __attribute__((always_inline)) {
     DecodeAttention<D, T, F, Bias, Query, Keys, Values> decoder(problem, keys, values, chunk.sequence, own / row_blocks,
                                                                 own % row_blocks * kRows);
-    decoder.run(query, chunk.keys, [&](int token, int head, int vector, const Partial& partial) {
+    decoder.run(query, rotation, chunk.keys, [&](int token, int head, int vector, const Partial& partial) {
       if (chunk.starts && chunk.ends) {
         write_output(problem, chunk.sequence, token * F.heads + head, vector, partial, out, log_sum_exp);
       } else if constexpr (kSplitsKv) {
@@ -382,7 +418,10 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, const Query* query,
       }
     });
   };
-  if constexpr (kSplitsKv || F.is_ragged) pdl_launch_dependents();
+  if constexpr (D.cluster > 1) sm90::cluster_arrive();
+  // The merge kernel reads the lengths before it waits, so it may start only once they are written.
+  if constexpr (!F.is_ragged) pdl_wait();
+  pdl_launch_dependents();
   if constexpr (kSplitsKv) {
     SplitKv<16 * D.key_tiles, D.warps, F, Bias>(problem, splits).for_each_chunk(split, attend);
   } else {

@@ -98,7 +98,7 @@ __forceinline__ void merge(const Problem<F, Bias>& problem, int splits, auto* ou
                            const StoredPartial<F.value_size>* partials) {
   const u32 rows = problem.sizes.queries * F.heads, stride = F.is_ragged ? F.heads : rows, blocks = stride / kRows;
   static_assert(F.heads % kRows == 0);
-  if constexpr (F.is_ragged) pdl_launch_dependents();
+  pdl_launch_dependents();
 
   // The decode kernel may leave this one no room to start early. If every warp worked out the splits, that would then
   // take longer than the merging does.

@@ -138,13 +138,13 @@ struct Problem {
 
   Sequence sequence(int index) const {
     if constexpr (F.is_ragged) return (&entries->list[0])[index];
-    const int queries = query_lengths ? min(max(__ldg(&query_lengths[index]), 0), sizes.queries) : sizes.queries;
-    const int given = key_lengths ? max(__ldg(&key_lengths[index]), 0) : sizes.keys;
+    const int queries = query_lengths ? min(max(query_lengths[index], 0), sizes.queries) : sizes.queries;
+    const int given = key_lengths ? max(key_lengths[index], 0) : sizes.keys;
     const int keys = min(given, F.is_ring ? kMaxLength : sizes.keys);
     if constexpr (!F.is_cache) return {index, queries, keys, 0, false};
     const int offset = keys - queries;
     const bool has_missing_keys =
-        max(offset - sizes.window_left, 0) < __ldg(&held[2 * index]) || given > __ldg(&held[2 * index + 1]);
+        max(offset - sizes.window_left, 0) < held[2 * index] || given > held[2 * index + 1];
     return {index, queries, keys, offset, has_missing_keys};
   }
 
@@ -181,7 +181,7 @@ struct Problem {
     if constexpr (F.page_size == 0) {
       return {u32(sequence.index) % sizes.pages, slot};
     } else {
-      return {u32(__ldg(&page_table[u64(sequence.index) * sizes.table_width + slot / F.page_size])),
+      return {u32(page_table[u64(sequence.index) * sizes.table_width + slot / F.page_size]),
               slot % F.page_size};
     }
   }
@@ -225,7 +225,7 @@ struct Problem {
       return logit;
     }
 
-    int segment_of(int key) const { return F.has_segments ? __ldg(&key_segments[min(u32(key), sizes.keys - 1)]) : 0; }
+    int segment_of(int key) const { return F.has_segments ? key_segments[min(u32(key), sizes.keys - 1)] : 0; }
 
     bool sees(int key, int key_segment) const {
       bool sees = span.has(key) && key_segment == segment;
@@ -265,7 +265,7 @@ struct Problem {
 
   // Returns the normaliser of a row whose probabilities, relative to `row_max`, came to `row_sum`.
   Normaliser normaliser(const Sequence& sequence, int head, float row_max, float row_sum) const {
-    const float sink = sinks ? to_log2_units(__ldg(&sinks[sizes.sinks.row_offset(sequence.index, head, 0)])) : kMasked;
+    const float sink = sinks ? to_log2_units(sinks[sizes.sinks.row_offset(sequence.index, head, 0)]) : kMasked;
     const float largest = fmaxf(row_max, sink), rescale = fast_exp2(row_max - largest);
     const float total =
         sequence.has_missing_keys ? from_bits(kNanBits) : fmaf(row_sum, rescale, fast_exp2(sink - largest));

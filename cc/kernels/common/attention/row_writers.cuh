@@ -3,7 +3,9 @@
 // A row is one head of one token. `kLanes` neighbouring lanes share a row, and each has a run of neighbouring channels.
 #pragma once
 
+#include "common/attention/rotation.cuh"
 #include "common/format/blocks.cuh"
+#include "common/util/pitched.cuh"
 
 namespace jbs {
 
@@ -62,25 +64,34 @@ struct QuantizedWriter {
   }
 };
 
-// `NewRows` has new keys or values, of `kLength` channels in rows that lie `kStride` apart, and the writer that stores
-// them. Where the writer's rows are wider, it is given zeros.
-template <int kLanes, class T, int kLength, int kStride, class Writer>
+// `NewRows` has new keys or values, and the writer that stores `kLength` of each row's channels, from `kFirst`. A
+// token has `kHeads` rows of `kStride` channels. Where the writer's rows are wider, it is given zeros.
+template <int kLanes, class T, int kHeads, int kFirst, int kLength, int kStride, class Writer, class Rotation>
 struct NewRows {
   static constexpr int kRun = Writer::kWidth > 8 * kLanes ? 16 : 8;
-  using Run = Vector<T, kRun>;
 
-  const T* data;
+  struct Run {
+    Vector<T, kRun> values;
+    u32 row;
+  };
+
+  Pitched<T> tokens;
   Writer writer;
+  Rotation rotation;
+  int sequence_tokens;  // the new tokens of each sequence, which share their gains
 
-  Run load(u64 row, bool exists) const {
-    Run run{};
-    if (exists && channel() < kLength) run = load_vector<Run>(data + row * kStride + channel());
+  Run load(u32 row, bool exists) const {
+    Run run{{}, exists ? row : 0};
+    const T* from = tokens.row(row / kHeads) + row % kHeads * kStride + kFirst;
+    if (exists && channel() < kLength) run.values = load_vector<Vector<T, kRun>>(from + channel());
     return run;
   }
 
   // Stores what `load` returned in a row of the cache. The whole warp must call this.
   void store(const Run& run, u64 row, bool is_stored) const {
-    writer.template store<kLanes>({row, channel(), is_stored && channel() < Writer::kWidth}, widen(run));
+    const u32 gains = run.row / kHeads / sequence_tokens * kHeads + run.row % kHeads;
+    writer.template store<kLanes>({row, channel(), is_stored && channel() < Writer::kWidth},
+                                  rotation.template apply<T>(widen(run.values), gains, channel()));
   }
 
   static int channel() { return threadIdx.x % kLanes * kRun; }

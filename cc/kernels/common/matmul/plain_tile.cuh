@@ -1,4 +1,4 @@
-// A *plain* weight is bfloat16, and is neither quantized nor prepared. A `PlainDecoder` reads 64 of its N by 64 of its
+// A *plain* weight has 16 bits, and is neither quantized nor prepared. A `PlainDecoder` reads 64 of its N by 64 of its
 // K from shared memory into the registers of an MMA's A operand.
 //
 // Hopper's MMAs could read the tile in place, but a thread's two rows would then be eight apart in N. The epilogue

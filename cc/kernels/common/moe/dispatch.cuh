@@ -60,7 +60,7 @@ class Dispatch {
     __syncthreads();
     for (int first = threadIdx.x; first < choices; first += kInFlight * kThreads) {
       int loaded[kInFlight];
-      static_for<kInFlight>([&](int i) { loaded[i] = __ldg(&ids[min(first + i * kThreads, choices - 1)]); });
+      static_for<kInFlight>([&](int i) { loaded[i] = ids[min(first + i * kThreads, choices - 1)]; });
       static_for<kInFlight>([&](int i) {
         const int choice = first + i * kThreads;
         if (choice < choices) atomicAdd(&(choice < first_choice ? counts.earlier : counts.rest)[bucket(loaded[i])], 1);
@@ -86,7 +86,7 @@ class Dispatch {
   void place(int32* places) const {
     for (int first = 0; first < own_choices; first += 32) {
       const int choice = first + threadIdx.x;
-      const u32 own = choice < own_choices ? bucket(__ldg(&ids[first_choice + choice])) : d.experts;
+      const u32 own = choice < own_choices ? bucket(ids[first_choice + choice]) : d.experts;
       const u32 peers = __match_any_sync(~0u, own);
       __syncwarp();
       const int row = counts.earlier[own] + __popc(peers & ((1u << threadIdx.x) - 1));
@@ -99,7 +99,7 @@ class Dispatch {
   void copy(const Unit* from, Unit* rows, const int32* places, u32 vectors) const {
     for (u32 first = threadIdx.x; first < vectors; first += kInFlight * kThreads) {
       Unit loaded[kInFlight];
-      static_for<kInFlight>([&](int i) { loaded[i] = __ldg(&from[min(first + i * kThreads, vectors - 1)]); });
+      static_for<kInFlight>([&](int i) { loaded[i] = from[min(first + i * kThreads, vectors - 1)]; });
       static_for<kInFlight>([&](int i) {
         const u32 vector = first + i * kThreads, token = vector / d.row_vectors;
         if (vector >= vectors) return;

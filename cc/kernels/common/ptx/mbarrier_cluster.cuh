@@ -17,6 +17,14 @@ inline u32 cluster_address(const void* pointer, int rank) {
   return address;
 }
 
+// Returns `object`'s twin in CTA `rank`.
+template <class T>
+inline T& twin_of(T& object, int rank) {
+  T* twin;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(&object), "r"(rank));
+  return *twin;
+}
+
 // Keeps a value in a register, where the compiler would otherwise recompute it in every iteration of a loop.
 inline void hold(u32& value) { asm volatile("" : "+r"(value)); }
 

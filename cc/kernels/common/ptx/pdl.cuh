@@ -1,7 +1,8 @@
 // This file wraps programmatic dependent launch (PDL), which lets two consecutive kernels overlap.
 //
 // The second kernel may start once every CTA of the first has called `pdl_launch_dependents`. It sees the first
-// kernel's writes only after it has called `pdl_wait`.
+// kernel's writes only after it has called `pdl_wait`. The compiler may move an `__ldg` above that wait, so
+// nothing that the first kernel might write is read by one.
 #pragma once
 
 namespace jbs {

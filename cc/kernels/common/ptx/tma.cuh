@@ -67,6 +67,20 @@ struct alignas(64) TensorMap {
         : "memory");
   }
 
+  void load(void* to, int3 at, Barrier& barrier, CachePolicy policy) const {
+    asm volatile(
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(shared_address(to)),
+        "l"(this), "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(&barrier)), "l"(policy.bits)
+        : "memory");
+  }
+
+  // Prefetches a box into L2.
+  void prefetch(int3 at) const {
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(this), "r"(at.x), "r"(at.y),
+                 "r"(at.z));
+  }
+
   void store(const void* from, int3 at) const {
     asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];" ::"l"(this),
                  "r"(at.x), "r"(at.y), "r"(at.z), "r"(shared_address(from))

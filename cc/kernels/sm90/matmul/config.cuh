@@ -11,7 +11,7 @@ using namespace matmul;
 // `Options` holds Hopper's choices beyond the `Tiling`. The generated source sets its fields by name from `Config` in
 // jax_blockscale/backends/cuda/sm90/matmul/config.py, which explains each of them.
 struct Options {
-  int cluster_blocks, m_splits;
+  int cluster_blocks, m_splits, resident_rows;
   bool looks_ahead, swap_ab, holds_x_scales, moves_registers, direct_epilogue;
 };
 

@@ -8,6 +8,10 @@
 //   the epilogue.
 // - In a ragged matmul the producer's second warp schedules. The loading warp and the consumers wait for the tiles that
 //   it queues.
+//
+// Under PDL the kernel may start before the one that writes its activations has ended. Its consumers wait for that one
+// at once, and then let the next kernel start. If it `starts_early`, its weights and groups are complete already, so the
+// producer does not wait to fetch the weights.
 #pragma once
 
 #include "common/epilogue/epilogue.cuh"
@@ -39,27 +43,32 @@ struct Matmul {
     typename Scheduler::Queue queue;
   };
 
-  // Runs the kernel. With `kUsesPdl`, it may start before the kernel that writes its activations has ended.
-  template <bool kUsesPdl>
+  // Returns the shared memory after `Shared`, which holds any resident activations.
+  static void* spare_memory() { return memory() + sizeof(Shared); }
+
+  // Runs the kernel. `fill_x` is given where the activations are resident (resident.cuh), and does the consumers' wait.
   __forceinline__ static void run(const Scheduler& scheduler, const Loader& loader, Epilogue epilogue,
-                                  const Problem& problem) {
-    extern __shared__ __align__(1024) u8 memory[];
-    Shared& shared = *reinterpret_cast<Shared*>(memory);
+                                  const Problem& problem, bool starts_early, auto... fill_x) {
+    Shared& shared = *reinterpret_cast<Shared*>(memory());
     const int producer_warp = warp_index() - C.consumers() * 4;
 
-    // Prologue: initialize the barriers, and prefetch what the first loads need.
+    // Initialize the barriers, and prefetch what the first loads need.
     if (producer_warp == 0 && elect_one()) {
-      static_for<C.tile_m_count()>([&](int i) { loader.x[i].prefetch(); });
+      loader.prefetch_maps();
       shared.barriers.init(C.consumers() * 4);
       shared.queue.init(C.consumers() * 4);
       shared.inbox.init();
       fence_barrier_init();
     }
     if constexpr (C.is_ragged()) {
-      if (producer_warp == 1) scheduler.prefetch();
-    } else if constexpr (kSame<Scheduler, GridScheduler<C>> && !kUsesPdl) {
+      if (producer_warp == 1) {
+        if (!starts_early) pdl_wait();
+        scheduler.prefetch();
+      }
+    } else if constexpr (kSame<Scheduler, GridScheduler<C>>) {
+      // More than a step would delay the first loads.
       if (warp_index() == 0 && elect_one()) {
-        scheduler.for_each(shared.queue, problem, [&](const Work& work) { loader.prefetch_weights(problem, work); });
+        scheduler.for_each(shared.queue, problem, [&](const Work& work) { loader.prefetch_weights(problem, work, 1); });
       }
     }
     __syncthreads();
@@ -70,7 +79,7 @@ struct Matmul {
     if (const int warpgroup = warpgroup_index(); warpgroup == C.consumers()) {
       if constexpr (C.moves_registers) shrink_registers<kProducerRegisters>();
       if (producer_warp == 0) {
-        produce<kUsesPdl>(shared, scheduler, loader, epilogue, problem);
+        produce(shared, scheduler, loader, epilogue, problem, starts_early);
       } else if constexpr (C.is_ragged()) {
         if (producer_warp == 1) scheduler.fill(shared.queue, problem);
       } else if constexpr (C.cluster_blocks > 1) {
@@ -78,6 +87,9 @@ struct Matmul {
       }
     } else {
       if constexpr (C.moves_registers) grow_registers<kConsumerRegisters>();
+      (fill_x(), ...);
+      pdl_wait();
+      pdl_launch_dependents();
       consume(shared, scheduler, loader, epilogue, problem, warpgroup);
     }
 
@@ -89,21 +101,29 @@ struct Matmul {
   }
 
  private:
-  template <bool kUsesPdl>
+  static constexpr bool kIsResident = C.resident_rows > 0;
+  static constexpr int kEarlySteps = C.block_m <= 32 ? C.stages : 1;  // larger tiles are not limited by memory
+
+  static u8* memory() {
+    extern __shared__ __align__(1024) u8 bytes[];
+    return bytes;
+  }
+
   __forceinline__ static void produce(Shared& shared, const Scheduler& scheduler, const Loader& loader,
-                                      Epilogue& epilogue, const Problem& problem) {
+                                      Epilogue& epilogue, const Problem& problem, bool starts_early) {
     typename Pipeline::Producer pipeline{shared.stages, shared.barriers};
     if (elect_one()) epilogue.prefetch();
-    bool waits = kUsesPdl || C.cluster_blocks > 1;
+    bool waits = !(kIsResident && starts_early);
     scheduler.for_each(shared.queue, problem, [&](const Work& work) {
       // Before the first load, wait for the cluster's barriers and for the activations.
       if (waits) {
-        if (elect_one()) loader.prefetch_weights(problem, work);
+        if ((starts_early || C.cluster_blocks > 1) && elect_one()) loader.prefetch_weights(problem, work, kEarlySteps);
         if constexpr (C.cluster_blocks > 1) cluster_wait();
-        if constexpr (kUsesPdl) pdl_wait();
+        pdl_wait();
         waits = false;
       }
       loader.load(pipeline, problem, work);
+      if constexpr (kIsResident && Epilogue::kStagedBytes > 0) pdl_wait();
       epilogue.load(pipeline, work);
     });
   }

@@ -128,7 +128,7 @@ struct Loader {
   // Returns a function of a stage and of a weight tile's place in it, which gives what this thread decodes of that
   // tile. The whole warp must call both.
   static auto tile_reader() {
-    return [](const Stage& stage, int n_tile, int k_tile) {
+    return [](const auto& stage, int n_tile, int k_tile) {
       return stage.weights[weight_index(n_tile, k_tile)].load_fragment(warpgroup_thread());
     };
   }
@@ -163,18 +163,17 @@ struct Loader {
 
   // Fills a stage for each step of `work`. The whole producer warp calls it.
   __forceinline__ void load(typename Pipeline::Producer& pipeline, const Problem& problem, const Work& work) const {
-    const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.m_blocks == 1 && C.cluster_blocks == 1);
+    const auto copy_weights = weight_copier(problem, work);
     const int x_batch = work.batch * problem.x_is_batched;
     if constexpr (kX != Scaling::kNone) prefetch_row_scales(problem, work);
-    u32 rows[kOwnRows];
-    static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
+    const Rows rows = first_tiles(problem, work);
     const bool leads = u32(work.m_block) % 4 == 0;  // one in four of the tiles that share weights prefetches them
     const int tile_m_index = tile_m_index_for<C>(work.end_m - work.first_m);
     const FirstRow at = first_row_of<C>(problem, work, x_batch, tile_m_at<C>(tile_m_index));
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
-        load_weights(stage, rows, step * C.block_k_tiles(), problem.k_tiles, barrier, policy);
+        copy_weights(stage, step, barrier);
         x[tile_m_index].load(stage.activations, {0, at.row, step * kActivationTiles, at.matrix}, barrier);
         if (kPrefetches && leads) prefetch_step(rows, step + C.stages + 1, problem, work);
       };
@@ -204,12 +203,23 @@ struct Loader {
     }
   }
 
-  // Prefetches the first step's weights into L2, while the first loads cannot start yet. More than a step would delay
-  // those loads.
-  void prefetch_weights(const Problem& problem, const Work& work) const {
-    u32 rows[kOwnRows];
-    static_for<kOwnRows>([&](int i) { rows[i] = first_tile(problem, work, i); });
-    if (work.m_block == 0) prefetch_step(rows, work.first_step, problem, work);
+  // Returns a function of a stage, a step and a barrier, which starts the copies of that step's weights.
+  auto weight_copier(const Problem& problem, const Work& work) const {
+    const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.m_blocks == 1 && C.cluster_blocks == 1);
+    return [this, policy, rows = first_tiles(problem, work), &problem](auto& stage, int step, Barrier& barrier) {
+      load_weights(stage, rows, step * C.block_k_tiles(), problem.k_tiles, barrier, policy);
+    };
+  }
+
+  void prefetch_weight_map() const {}
+  void prefetch_maps() const {
+    static_for<C.tile_m_count()>([&](int i) { x[i].prefetch(); });
+  }
+
+  // Prefetches the weights of the first `steps` into L2, while the first loads cannot start yet.
+  void prefetch_weights(const Problem& problem, const Work& work, int steps) const {
+    if (work.m_block != 0) return;
+    for (int i = 0; i < steps; ++i) prefetch_step(first_tiles(problem, work), work.first_step + i, problem, work);
   }
 
  private:
@@ -222,11 +232,17 @@ struct Loader {
   static constexpr int kOwnRows = C.block_n_tiles() / C.cluster_blocks;
   static int first_own_row() { return blockIdx.x % C.cluster_blocks * kOwnRows; }
 
-  // Returns the index of the first tile in one of those rows, which fits in 32 bits on any card. Rows past the last
+  using Rows = Vector<u32, kOwnRows>;
+
+  // Returns the index of the first tile in each of those rows, which fits in 32 bits on any card. Rows past the last
   // repeat the last, and the writer drops their results.
-  static u32 first_tile(const Problem& problem, const Work& work, int own_row) {
-    const int row = min(work.n_tile + first_own_row() + own_row, problem.n_tiles() - 1);
-    return (u32(work.matrix) * problem.n_tiles() + row) * problem.k_tiles;
+  static Rows first_tiles(const Problem& problem, const Work& work) {
+    Rows rows;
+    static_for<kOwnRows>([&](int i) {
+      const int row = min(work.n_tile + first_own_row() + i, problem.n_tiles() - 1);
+      rows[i] = (u32(work.matrix) * problem.n_tiles() + row) * problem.k_tiles;
+    });
+    return rows;
   }
 
   // Prefetches the weight's row scales, without which a mainloop that folds cannot start.
@@ -235,13 +251,13 @@ struct Loader {
     prefetch_to_l1(row_scale(problem, work, lane / 8 % C.block_n_tiles(), lane % 8 * 8));
   }
 
-  void prefetch_step(const u32 (&rows)[kOwnRows], int step, const Problem& problem, const Work& work) const {
+  void prefetch_step(const Rows& rows, int step, const Problem& problem, const Work& work) const {
     const int k_tile = step * C.block_k_tiles();
     if (step >= work.end_step || k_tile + C.block_k_tiles() > problem.k_tiles) return;
     static_for<kOwnRows>([&](int i) { prefetch_bytes(&tiles[rows[i] + k_tile], C.block_k_tiles() * sizeof(Tile)); });
   }
 
-  void load_weights(Stage& stage, const u32 (&rows)[kOwnRows], int k_tile, int k_tiles, Barrier& barrier,
+  void load_weights(auto& stage, const Rows& rows, int k_tile, int k_tiles, Barrier& barrier,
                     CachePolicy policy) const {
     const auto load_rows = [&](int to, int from, int count) {
       static_for<kOwnRows>([&](int i) {

@@ -59,8 +59,12 @@ struct DgradLoader {
     }
   }
 
-  // Prefetches the first step's weights into L2, while the first loads cannot start yet.
-  void prefetch_weights(const Problem& problem, const Work& work) const {
+  void prefetch_maps() const {
+    static_for<C.tile_m_count()>([&](int i) { x[i].prefetch(); });
+  }
+
+  // Prefetches only the first step's weights into L2, while the first loads cannot start yet.
+  void prefetch_weights(const Problem& problem, const Work& work, int) const {
     if (work.m_block != 0) return;
     static_for<C.block_k_tiles()>([&](int k) {
       prefetch_bytes(first_tile(problem, work, k_tile_of(problem, work.first_step, k)), weight_bytes(work));

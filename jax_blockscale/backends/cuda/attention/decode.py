@@ -6,8 +6,9 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.attention import merge
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.attention import rotation
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
-from jax_blockscale.backends.gpu.kernel import Kernel
+from jax_blockscale.backends.gpu.kernel import Kernel, Pdl
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.formats import SPECS
 from jax_blockscale.problems.attention import KVArray
@@ -15,6 +16,7 @@ from jax_blockscale.problems.attention import KVArray
 _HEADERS = ["common/attention/decode.cuh"]
 _SM_REGISTERS = 1 << 16
 _UNSPLIT_ROUNDS = 4  # a CTA's warps take this many steps each in about the time that the merge kernel costs
+_CLUSTER = 8  # Hopper's largest portable cluster
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Config:
     query_tiles: int  # the tiles of 8 query rows in a CTA
     resident_blocks: int  # the CTAs on an SM, which sets a thread's registers
     splits: int  # the splits of the whole batch's keys; zero leaves each sequence whole
+    cluster: int = 1  # the CTAs that share a whole sequence
 
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
         """Returns the `earlier` kernels of the call, the decode kernel, and the merge kernel if the keys are split."""
@@ -57,15 +60,25 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
     registers = max(key_tiles * tile_registers + tiles * (size // 4 + 8 * problem.terms) + 48 + 8 * problem.terms, 128)
     warps = 8 if registers == 128 else 4  # eight warps' results then fit in static shared memory too
     config = Config(warps, key_tiles, tiles, max(_SM_REGISTERS // (32 * warps * registers), 2), splits=0)
-    if problem.visible_keys(problem.queries) <= _UNSPLIT_ROUNDS * 16 * key_tiles * warps:
+    keys, unsplit_keys = problem.visible_keys(problem.queries), _UNSPLIT_ROUNDS * 16 * key_tiles * warps
+    if keys <= unsplit_keys:
         return config
     slots, each = gpu.multiprocessors * config.resident_blocks, split_blocks(problem, config)
+    # With more terms, static shared memory has no room for a cluster's partials.
+    has_clusters = gpu.capability == (9, 0) and not problem.options.is_ragged and problem.terms == 1
+    if has_clusters and keys <= _CLUSTER * unsplit_keys and _CLUSTER * problem.batch * each <= gpu.multiprocessors:
+        return dataclasses.replace(config, cluster=_CLUSTER)
     return dataclasses.replace(config, splits=merge.splits_to_fill(slots, each))
 
 
 def split_blocks(problem: Problem, config: Config) -> int:
     """Returns the number of CTAs that work on one split."""
     return problem.kv_heads * ceil_div(problem.query_rows, 8 * config.query_tiles)
+
+
+def can_rotate_queries(problem: Problem) -> bool:
+    """Returns whether a quad of lanes holds a whole query, which needs its keys' codes to fit in 16 bytes for each."""
+    return problem.head_size in rotation.SIZES and problem.head_size * _bits(problem.operands.key) <= 512
 
 
 def _bits(kv: KVArray) -> int:
@@ -76,14 +89,25 @@ def _decode_kernel(problem: Problem, c: Config, earlier: list[Kernel]) -> Kernel
     d, operands = Declarations(problem, earlier), problem.operands
     arguments = (
         d.problem(),
-        d.parameters.operand(operands.query),
+        d.parameters.pitched_operand(operands.query, problem.heads * problem.head_size),
+        str(rotation.declare(d.parameters, problem.query_gain, divides=False)),
         str(d.reader(operands.key)),
         str(d.reader(operands.value, problem.value_size)),
         d.parameters.integer(c.splits),
         d.results(),
         merge.declare_partials(d, problem, c.splits),
     )
-    shape = f"DecodeConfig{cpp.designated(warps=c.warps, key_tiles=c.key_tiles, query_tiles=c.query_tiles)}"
+    shape = f"DecodeConfig{cpp.from_fields(c, ('warps', 'key_tiles', 'query_tiles', 'cluster'))}"
     body = f"decode<{shape}, {problem.mma_dtype.name}>({', '.join(arguments)});"
-    blocks = (c.splits or problem.sequences) * split_blocks(problem, c)
-    return Kernel("jbs_decode", _HEADERS, body, blocks, 32 * c.warps, d.parameters, d.features, c.resident_blocks)
+    return Kernel(
+        "jbs_decode",
+        _HEADERS,
+        body,
+        blocks=(c.splits or problem.sequences) * split_blocks(problem, c) * c.cluster,
+        threads=32 * c.warps,
+        parameters=d.parameters,
+        preamble=d.features,
+        resident_blocks=c.resident_blocks,
+        cluster_blocks=c.cluster,
+        pdl=Pdl.NONE if problem.options.is_ragged else Pdl.WAITS_FIRST,
+    )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
-from jax_blockscale.backends.gpu.kernel import Kernel
+from jax_blockscale.backends.gpu.kernel import Kernel, Pdl
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 
 _PARTIAL_STATISTICS = 4  # the floats that a partial's row max and row sum take, with their padding
@@ -46,4 +46,5 @@ def kernel(problem: Problem, splits: int, step: int, warps: int, gpu: Gpu, earli
     body = f"""static_assert(sizeof(StoredPartial<F.value_size>) == {4 * (problem.value_size + _PARTIAL_STATISTICS)});
   merge<{together}, {row_threads}, {step}, {warps}>({d.problem()}, {d.parameters.integer(splits)},
       {d.results()}, (const StoredPartial<F.value_size>*)partials);"""
-    return Kernel("jbs_merge", ["common/attention/merge.cuh"], body, blocks, threads, d.parameters, d.features)
+    pdl = Pdl.NONE if problem.options.is_ragged else Pdl.TRIGGERS_FIRST
+    return Kernel("jbs_merge", ["common/attention/merge.cuh"], body, blocks, threads, d.parameters, d.features, pdl=pdl)

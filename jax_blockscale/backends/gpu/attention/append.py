@@ -36,23 +36,26 @@ def run(
     key: jax.Array,
     value: jax.Array,
     counts: jax.Array | None,
+    gain: jax.Array | None = None,
 ) -> KVStore:
-    """Returns the store with each sequence's first `counts` tokens added in place."""
+    """Returns the store with each sequence's first `counts` tokens added in place. A `gain` conditions the keys."""
     _, tokens, heads, _ = key.shape
     if tokens * heads * row_writers.lanes(store.keys, store.values) <= _MOST_PASSES * _THREADS:
-        results = launch(_few_tokens_kernel(store, key, value, counts))
+        results = launch(_few_tokens_kernel(store, key, value, counts, gain))
         return jax.tree.unflatten(jax.tree.structure(store), (*results, *jax.tree.leaves(store.page_table)))
 
     advanced, (pages, _, page_size, _) = store.after_append(tokens, counts), store.keys.shape
     slots, is_stored = advanced.slots_since(store.lengths, tokens)
     page, slot = locate(store.page_table, slots, pages, page_size)
     targets = jnp.where(is_stored & (page >= 0) & (page < pages), page * heads * page_size + slot, -1).astype(jnp.int32)
-    results = launch(_prompt_kernel(store, key, value, targets))
+    results = launch(_prompt_kernel(store, key, value, targets, gain))
     keys, values = jax.tree.unflatten(jax.tree.structure((store.keys, store.values)), results)
     return dataclasses.replace(advanced, keys=keys, values=values)
 
 
-def _prompt_kernel(store: KVStore, key: jax.Array, value: jax.Array, targets: jax.Array) -> Kernel:
+def _prompt_kernel(
+    store: KVStore, key: jax.Array, value: jax.Array, targets: jax.Array, gain: jax.Array | None
+) -> Kernel:
     """Returns the kernel whose results are the leaves of the keys and the values, updated in place."""
     parameters, (_, heads, page_size, _) = Parameters(), store.keys.shape
     lanes = row_writers.lanes(store.keys, store.values)
@@ -61,7 +64,7 @@ def _prompt_kernel(store: KVStore, key: jax.Array, value: jax.Array, targets: ja
         parameters.integer(targets.size),
         str(heads),
         parameters.integer(page_size),
-        row_writers.new_rows(parameters, "keys", lanes, store.keys, key),
+        row_writers.new_rows(parameters, "keys", lanes, store.keys, key, gain=gain),
         row_writers.new_rows(parameters, "values", lanes, store.values, value),
     ]
     body = f"store_tokens<{lanes}, {_THREADS}>({', '.join(arguments)});"
@@ -69,14 +72,16 @@ def _prompt_kernel(store: KVStore, key: jax.Array, value: jax.Array, targets: ja
     return Kernel("jbs_store_tokens", ["common/attention/row_writers.cuh"], body, blocks, _THREADS, parameters)
 
 
-def _few_tokens_kernel(store: KVStore, key: jax.Array, value: jax.Array, counts: jax.Array | None) -> Kernel:
+def _few_tokens_kernel(
+    store: KVStore, key: jax.Array, value: jax.Array, counts: jax.Array | None, gain: jax.Array | None
+) -> Kernel:
     """Returns the kernel whose results are the store's leaves, all but the page table, updated in place."""
     parameters, (batch, tokens, heads, _) = Parameters(), key.shape
     lanes = row_writers.lanes(store.keys, store.values)
     state = f"CacheState{{{', '.join((*parameters.updated(store.lengths), *parameters.updated(store.held)))}}}"
     arguments = [
         state,
-        row_writers.new_rows(parameters, "keys", lanes, store.keys, key),
+        row_writers.new_rows(parameters, "keys", lanes, store.keys, key, gain=gain),
         row_writers.new_rows(parameters, "values", lanes, store.values, value),
         *map(parameters.operand, (store.page_table, counts)),
     ]
@@ -93,4 +98,4 @@ def _few_tokens_kernel(store: KVStore, key: jax.Array, value: jax.Array, counts:
         table_columns=0 if store.page_table is None else store.page_table.shape[1],
     )
     body = f"append<{lanes}, {_THREADS}>({', '.join(arguments)}, {sizes});"
-    return Kernel("jbs_append", ["common/attention/append.cuh"], body, batch, _THREADS, parameters)
+    return Kernel("jbs_append", ["common/attention/append.cuh"], body, batch, _THREADS, parameters).overlapping()

@@ -115,6 +115,7 @@ class Problem:
     value_size: int  # the channels of the kernel's result
     is_recompute: bool = False  # its kernel follows an FP8 one, and takes only the tiles that outliers.cuh flagged
     entries: Entries | None = None  # what stands for the batch in a ragged step's kernel
+    query_gain: jax.Array | None = None  # the kernel conditions the queries by this
 
     @classmethod
     def of(

@@ -5,6 +5,7 @@ import jax
 from jax_blockscale.array.packed import pad_to
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu.attention import rotation
 from jax_blockscale.backends.gpu.kernel import Parameters
 from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.formats import SPECS
@@ -27,9 +28,18 @@ def lanes(keys: KVArray, values: KVArray) -> int:
 
 
 def new_rows(
-    parameters: Parameters, name: str, lanes: int, kv: KVArray, x: jax.Array, channels: slice = slice(None)
+    parameters: Parameters,
+    name: str,
+    lanes: int,
+    kv: KVArray,
+    x: jax.Array,
+    channels: slice = slice(None),
+    gain: jax.Array | None = None,
 ) -> str:
-    """Returns the `NewRows` that stores some `channels` of `x` in `kv`, whose leaves become the kernel's results."""
+    """Returns the `NewRows` that stores some `channels` of `x` in `kv`, whose leaves become the kernel's results.
+
+    With a `gain`, the rows are keys that it conditions.
+    """
     start, end, _ = channels.indices(x.shape[-1])
     if any(n % _LONG_RUN for n in (start, end, x.shape[-1])):
         x = pad_to(x[..., channels], round_up(end - start, _LONG_RUN))
@@ -39,5 +49,7 @@ def new_rows(
         writer = f"QuantizedWriter<{width(kv)}, {cpp.default_quantizing(SPECS[kv.format])}>"
     else:
         writer = f"PlainWriter<{width(kv)}, {kv.dtype.name}>"
-    type = f"NewRows<{lanes}, {x.dtype.name}, {end - start}, {x.shape[-1]}, {writer}>"
-    return f"{type}{{{parameters.operand(x)} + {start}, {{{leaves}}}}}"
+    (tokens, heads, size), rotating = x.shape[-3:], rotation.declare(parameters, gain, divides=True)
+    type = f"NewRows<{lanes}, {x.dtype.name}, {heads}, {start}, {end - start}, {size}, {writer}, {rotating.type}>"
+    members = parameters.pitched_operand(x, heads * size), f"{{{leaves}}}", str(rotating), parameters.integer(tokens)
+    return f"{type}{{{', '.join(members)}}}"

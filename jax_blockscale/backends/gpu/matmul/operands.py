@@ -23,21 +23,28 @@ _BFLOAT16_DECODERS = {Scale.E8M0: "MxDecoder", Scale.E4M3: "Nvfp4Decoder", Scale
 class OperandFormats:
     """`OperandFormats` says what a GPU mainloop multiplies. Each back end's subclass adds what its kernel needs."""
 
-    format: Format | None  # the weight's format, or None for a plain bfloat16 weight
+    format: Format | None  # the weight's format, or None for a plain weight
     x_format: Format | None = None  # the format of activations that stay quantized, or None for bfloat16
     terms: int = 1  # bfloat16 values that add up to one activation. Two hold a float16, and 16 bits of a float32
     is_dgrad: bool = False  # the weight is blocked along N
     w_is_transposed: bool = dataclasses.field(default=False, kw_only=True)  # a plain weight's rows run along K
+    is_float16: bool = dataclasses.field(default=False, kw_only=True)  # both operands are plain, and float16
     rounds_w: bool = dataclasses.field(default=False, kw_only=True)  # a dgrad may round the weight to bfloat16
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
-        is_split = problem.x_format is None and problem.x_type != jnp.bfloat16
+        is_split = problem.x_format is None and problem.x_type != jnp.bfloat16 and not problem.is_plain
         format, terms = None if problem.is_plain else problem.format, 2 if is_split else 1
         w_is_transposed = problem.is_plain and problem.w_is_transposed
         rounds_w = problem.is_dgrad and problem.options.precision is Precision.BFLOAT16
         return cls(
-            format, problem.x_format, terms, problem.is_dgrad, w_is_transposed=w_is_transposed, rounds_w=rounds_w
+            format,
+            problem.x_format,
+            terms,
+            problem.is_dgrad,
+            w_is_transposed=w_is_transposed,
+            rounds_w=rounds_w,
+            is_float16=problem.is_plain and problem.w_type == jnp.float16,
         )
 
     @property

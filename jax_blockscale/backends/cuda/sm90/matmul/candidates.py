@@ -14,9 +14,10 @@ from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.gpu.matmul.config import MAX_SPLIT_K
-from jax_blockscale.backends.gpu.sizes import ceil_div
-from jax_blockscale.backends.interface import MatmulProblem
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
+from jax_blockscale.backends.interface import MatmulKind, MatmulProblem
 from jax_blockscale.formats import Format
+from jax_blockscale.fusion.prologue import RUN
 
 # These shapes are for `Bf16Mainloop`, which has one accumulator. The first argument is `block_m`.
 SHAPES = (
@@ -76,8 +77,8 @@ _RAGGED_DGRAD_SHAPES = (
     Config(96, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=16),
     Config(192, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=16),
 )
-# These shapes are for plain weights, whose tiles take two to four times the shared memory. In a segmented matmul,
-# `block_m` is whole swizzle atoms.
+# These shapes are for plain weights, whose tiles take two to four times the shared memory. The first are for
+# segmented matmuls, whose `block_m` is whole swizzle atoms.
 _PLAIN_SHAPES = (
     *(Config(m, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1) for m in (64, 128, 256)),
     Config(192, warpgroups_n=3, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1),
@@ -86,10 +87,25 @@ _RAGGED_PLAIN_SHAPES = (
     Config(32, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2, m_granularity=16),
     *(Config(m, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=1, m_granularity=32) for m in (128, 192, 256)),
 )
+_DENSE_PLAIN_SHAPES = (
+    *(Config(m, warpgroups_n=1, wg_n_tiles=1, warpgroups_k=2, wg_k_tiles=2) for m in (8, 16)),
+    *(Config(m, warpgroups_n=2, wg_n_tiles=1, warpgroups_k=1, wg_k_tiles=2) for m in (8, 16)),
+)
+# These shapes are for resident activations, with plain weights and with prepared ones.
+_RESIDENT_PLAIN_SHAPES, _RESIDENT_SHAPES = (
+    tuple(
+        Config(8, warpgroups_n=n, wg_n_tiles=1, warpgroups_k=k, wg_k_tiles=tiles)
+        for n, k in ((1, 4), (2, 2), (3, 1), (4, 1))
+    )
+    for tiles in (1, 2)
+)
+# Every CTA reads all of a resident x, and holds it in registers on the way.
+_MAX_RESIDENT_ROWS, _MAX_RESIDENT_VALUES = 4, 16384
 
 # A CTA needs this many bytes of weights in flight to cover the latency of memory. A deeper pipeline is slower.
 _WEIGHT_BYTES_IN_FLIGHT, _RAGGED_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024, 96 * 1024
-_MAX_STAGES = 7
+_RESIDENT_WEIGHT_BYTES_IN_FLIGHT = 128 * 1024  # these can load before x is ready
+_MAX_STAGES, _MAX_RESIDENT_STAGES = 7, 12
 _MAX_GRID_YZ = 65535
 
 
@@ -147,11 +163,42 @@ def ragged_shapes(formats: OperandFormats) -> tuple[Config, ...]:
     return tuple(shape if shape.swap_ab else dataclasses.replace(shape, m_granularity=128) for shape in promoting)
 
 
+def is_resident(problem: MatmulProblem) -> bool:
+    """Says whether all of x is to stay in shared memory, as cc/kernels/sm90/matmul/resident.cuh describes."""
+    if problem.options.config is not None:
+        return bool(problem.options.config.resident_rows)
+    formats = OperandFormats.of(problem)
+    if problem.kind is not MatmulKind.DENSE or problem.batch > 1 or formats.promotes or formats.is_dgrad:
+        return False
+    rows = _resident_rows(problem)
+    return rows <= _MAX_RESIDENT_ROWS and rows * problem.k <= _MAX_RESIDENT_VALUES and problem.k % RUN == 0
+
+
+def _resident_rows(problem: MatmulProblem) -> int:
+    return 1 << (problem.m - 1).bit_length()
+
+
+def shapes_for(problem: MatmulProblem) -> Iterable[Config]:
+    formats = OperandFormats.of(problem)
+    if problem.is_m_grouped:
+        return ragged_shapes(formats)
+    if not is_resident(problem):
+        return _DENSE_PLAIN_SHAPES if problem.is_plain and not problem.is_k_grouped else shapes(formats)
+    return (
+        dataclasses.replace(
+            shape,
+            resident_rows=_resident_rows(problem),
+            resident_row_bytes=round_up(problem.k_tiles, shape.block_k_tiles) * formats.x_row_bytes,
+        )
+        for shape in (_RESIDENT_PLAIN_SHAPES if problem.is_plain else _RESIDENT_SHAPES)
+    )
+
+
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
     """Yields every configuration that suits `problem` and fits in the GPU's shared memory."""
     formats, forced = OperandFormats.of(problem), problem.options.split_k
     splits = [1] if problem.is_k_grouped else range(1, MAX_SPLIT_K + 1) if forced is None else [forced]
-    for shape in ragged_shapes(formats) if problem.is_m_grouped else shapes(formats):
+    for shape in shapes_for(problem):
         schedules = ragged_schedules(shape, splits) if problem.is_m_grouped else _schedules(shape, splits, problem, gpu)
         yield from filter(None, (with_stages(config, formats, gpu.shared_bytes) for config in schedules))
 
@@ -189,6 +236,11 @@ def with_stages(config: Config, formats: OperandFormats, shared_bytes: int) -> C
     ):
         return None  # this tile has no registers left for adding split-K partials
     target_bytes = _RAGGED_WEIGHT_BYTES_IN_FLIGHT if config.is_ragged and config.persistent else _WEIGHT_BYTES_IN_FLIGHT
+    target_bytes, most = (
+        (_RESIDENT_WEIGHT_BYTES_IN_FLIGHT, _MAX_RESIDENT_STAGES)
+        if config.resident_rows
+        else (target_bytes, _MAX_STAGES)
+    )
     in_flight = ceil_div(target_bytes, config.block_n_tiles * config.block_k_tiles * formats.tile_bytes)
-    staged = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1))
+    staged = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, most), 2, -1))
     return next((each for each in staged if each.shared_bytes(formats.stage_bytes(each)) <= shared_bytes), None)

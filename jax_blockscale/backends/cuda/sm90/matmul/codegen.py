@@ -14,18 +14,20 @@ from jax_blockscale.backends.cuda.sm90 import wgmma
 from jax_blockscale.backends.cuda.sm90.matmul.config import Config
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Scaling
 from jax_blockscale.backends.cuda.sm90.matmul.operands import Activations, Weight
-from jax_blockscale.backends.gpu import cpp
+from jax_blockscale.backends.gpu import cpp, prologue
 from jax_blockscale.backends.gpu.cpp import Object
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
 from jax_blockscale.backends.gpu.epilogue.views import BATCH, View
-from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters, TensorMap
+from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters, Pdl, TensorMap
 from jax_blockscale.backends.gpu.matmul import codegen, multipliers
+from jax_blockscale.backends.gpu.matmul.config import WARPGROUP_THREADS
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
 from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_K
-from jax_blockscale.backends.gpu.sizes import ceil_div
+from jax_blockscale.backends.gpu.sizes import ceil_div, round_up
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
+from jax_blockscale.fusion.prologue import RUN, Prologue
 from jax_blockscale.problems.groups import Groups, Segments
 
 _HEADERS = (
@@ -39,6 +41,7 @@ _TILING_FIELDS = (*codegen.TILING_FIELDS, "split_k", "stage_chunks")
 _OPTION_FIELDS = (
     "cluster_blocks",
     "m_splits",
+    "resident_rows",
     "looks_ahead",
     "swap_ab",
     "holds_x_scales",
@@ -55,25 +58,36 @@ def kernel(
     problem: MatmulProblem,
     plan: Plan[Config],
     gpu: Gpu,
-    x: Activations,
+    x: Activations | Prologue,
     w: Weight | DgradWeight | jax.Array,
     arrays: MatmulArrays,
 ) -> Kernel:
     """Returns the matmul kernel. The problem's sizes are parameters; only their alignment reaches the source."""
     p, c, formats, parameters = problem, plan.config, OperandFormats.of(problem), Parameters()
     assert c.persistent or not p.is_k_grouped
+    by_tma = x if isinstance(x, Activations) else Activations(None)
     if isinstance(w, DgradWeight):
-        loader = _declare_dgrad_loader(parameters, p, c, x, w)
+        loader = _declare_dgrad_loader(parameters, p, c, by_tma, w)
     elif isinstance(w, Weight):
-        loader = _declare_loader(parameters, p, c, x, w)
+        loader = _declare_loader(parameters, p, c, by_tma, w)
     else:
-        loader = _declare_plain_loader(parameters, p, c, x, w, arrays.groups)
+        loader = _declare_plain_loader(parameters, p, c, by_tma, w, arrays.groups)
     bias = parameters.operand(arrays.bias, (p.matrices, p.n))
     x_row_bytes = ceil_div(_atoms(p) * p.mean_k_tiles, p.k_tiles) * _SWIZZLE_BYTES
     sizes = codegen.declare_sizes(parameters, p, c.block_m * c.cluster_blocks, _RASTER_GROUP_BYTES // x_row_bytes)
     dense = "PersistentScheduler" if c.persistent else "GridScheduler"
     scheduler = codegen.declare_scheduler(parameters, p, arrays.groups, dense)
     readers, writers = _EpilogueDeclarations(parameters, arrays.operands, c).declare(plan)
+    run_arguments = [
+        str(scheduler),
+        "loader",
+        "epilogue",
+        sizes,
+        parameters.is_complete(*jax.tree.leaves((w, arrays.groups))),
+    ]
+    if isinstance(x, Prologue):
+        loader, function = _as_resident(loader, p, c), prologue.declare(parameters, x, stores_x=False)
+        run_arguments.append(f"[&] {{ loader.fill_x({sizes}, {parameters.integer(p.k)}, {function}); }}")
 
     header, mainloop = _mainloop(formats, c)
     epilogue, row_scaling = "DirectEpilogue" if c.direct_epilogue else "Epilogue", "Unscaled" if p.is_plain else "Loop"
@@ -91,12 +105,12 @@ using Finish = {epilogue}<C, {row_scaling}, Bias, Functor, Readers, Writers>;
 using Kernel = Matmul<C, {scheduler.type}, Load, Loop, Finish>;
 static_assert(Kernel::kThreads == {c.threads});
 static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes});
-static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});"""
+static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes - c.resident_bytes});"""
     body = f"""const Readers readers{{{readers.members}}};
   const Writers writers{{{writers.members}}};
   const Load loader{{{loader.object.members}}};
   const Finish epilogue{{{loader.row_scales}, {bias}, readers, writers}};
-  Kernel::run<{int(x.has_prologue)}>({scheduler}, loader, epilogue, {sizes});"""
+  Kernel::run({", ".join(run_arguments)});"""
     grid = c.grid(p, gpu)
     return Kernel(
         f"jbs_{p.kind}_{'dgrad' if p.is_dgrad else formats.layout}_{p.w_type}_{c.block_m}x{c.block_n}",
@@ -110,6 +124,7 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes});"""
         shared_bytes=plan.shared_bytes,
         cluster_blocks=c.split_k * c.cluster_blocks,
         grid_yz=grid[1:],
+        pdl=Pdl.NONE if p.is_k_grouped or p.is_dgrad else Pdl.WAITS_FIRST,
     )
 
 
@@ -117,6 +132,8 @@ def _mainloop(formats: OperandFormats, config: Config) -> tuple[str, str]:
     """Returns the header and the name of the mainloop."""
     if formats.is_dgrad:
         return "sm90/matmul/mainloop_dgrad.cuh", "DgradMainloop"
+    if config.resident_rows:
+        return "sm90/matmul/resident.cuh", "ResidentMainloop"
     if not config.swap_ab:
         return "sm90/matmul/mainloop_fp8_blockwise.cuh", "Fp8BlockwiseMainloop"
     if config.holds_x_scales:
@@ -132,7 +149,9 @@ def _mmas(p: MatmulProblem, config: Config) -> str:
     columns = {config.with_block_m(tile_m).mma_columns for tile_m in config.tile_m_values}
     if formats.layout is Layout.FP8:
         columns.add(_EXACT_COLUMNS)
-    types = "f32.e4m3.e4m3" if formats.layout is Layout.FP8 else "f32.bf16.bf16"
+    types = (
+        "f32.e4m3.e4m3" if formats.layout is Layout.FP8 else "f32.f16.f16" if formats.is_float16 else "f32.bf16.bf16"
+    )
     return "".join(
         wgmma.source("mma", count, types, from_registers=not formats.is_in_place, transposes_b=x_is_transposed)
         for count in sorted(columns)
@@ -186,6 +205,18 @@ def _declare_loader(parameters: Parameters, p: MatmulProblem, c: Config, x: Acti
     )
 
 
+def _as_resident(weights: _Loader, p: MatmulProblem, c: Config) -> _Loader:
+    """Returns the loader that keeps x in shared memory, and takes only the weights from another."""
+    formats = OperandFormats.of(p)
+    runs = ceil_div(
+        round_up(p.k_tiles, c.block_k_tiles) * TILE_K * c.resident_rows, RUN * c.consumers * WARPGROUP_THREADS
+    )
+    type = f"ResidentLoader<C, {weights.object.type}, {'float16' if formats.is_float16 else 'bfloat16'}, {runs}>"
+    return weights._replace(
+        object=Object(type, f"{{{weights.object.members}}}, (decltype(Load::x))Kernel::spare_memory()")
+    )
+
+
 def _declare_dgrad_loader(
     parameters: Parameters, p: MatmulProblem, c: Config, x: Activations, w: DgradWeight
 ) -> _Loader:
@@ -198,7 +229,9 @@ def _declare_dgrad_loader(
 def _declare_plain_loader(
     parameters: Parameters, p: MatmulProblem, c: Config, x: Activations, w: jax.Array, groups: Groups | Segments | None
 ) -> _Loader:
-    def tensor_maps(array: Buffer, heights: Sequence[int]) -> str:
+    def tensor_maps(array: Buffer | None, heights: Sequence[int]) -> str:
+        if array is None:
+            return "nullptr"
         (batch, rows, columns), buffer = array.shape, parameters.operand(array)
         sizes, strides = (columns, rows, batch), (1, columns, rows * columns)
         maps = (TensorMap(buffer, 2, sizes, strides, (_SWIZZLE_BYTES // 2, height, 1)) for height in heights)
@@ -210,11 +243,14 @@ def _declare_plain_loader(
         tensor_maps(w, [TILE_N if p.w_is_transposed else TILE_K]),
         codegen.declare_unaligned_segments(parameters, p, groups),
     )
-    return _Loader("sm90/matmul/loader_plain.cuh", Object("PlainLoader<C, Decoder>", ", ".join(members)), "nullptr")
+    loader = Object(f"PlainLoader<C, Decoder, {int(p.is_k_grouped)}>", ", ".join(members))
+    return _Loader("sm90/matmul/loader_plain.cuh", loader, "nullptr")
 
 
 def _declare_activations(parameters: Parameters, p: MatmulProblem, c: Config, x: Activations) -> str:
     """Passes the activations, and returns the address of their first tensor map."""
+    if x.values is None:
+        return "nullptr"
     formats, x_batch, element_bytes = OperandFormats.of(p), p.batch if p.x_is_batched else 1, x.values.dtype.itemsize
     atom, atoms = _SWIZZLE_BYTES // element_bytes, _atoms(p)
     values = parameters.operand(x.values, (x_batch, p.m, row := atoms * atom))

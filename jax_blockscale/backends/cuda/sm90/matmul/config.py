@@ -22,6 +22,9 @@ class Config(Tiling):
     # tile, and costs a barrier for each chunk.
     stores_chunks: bool = False
     cluster_blocks: int = 1  # persistent CTAs that take adjacent tiles along M, and share their weights by multicast
+    # With a few rows, all of x stays in shared memory, which has room for this many rows of this many bytes.
+    resident_rows: int = 0
+    resident_row_bytes: int = 0
     # The MMAs sum each scale group of K into a second accumulator, which is then scaled and added to the main one.
     # Only such a kernel may change the next four.
     promotes: bool = False
@@ -57,6 +60,10 @@ class Config(Tiling):
         """Says whether the consumers take most of the producer's registers, which makes it a whole warpgroup."""
         return self.wg_n_tiles * self.block_m + self.promotes * self.mma_columns > (64 if self.consumers == 4 else 128)
 
+    @property
+    def resident_bytes(self) -> int:
+        return self.resident_rows * self.resident_row_bytes
+
     def chunk_m(self, count: int = 1) -> int:
         """Returns the rows that `count` epilogue chunks span, over all the warpgroups that share out the tile."""
         return min(count * self.chunk_fragments * self.partials, self.fragments) * FRAGMENT_M
@@ -74,11 +81,12 @@ class Config(Tiling):
         return (n_blocks * self.split_k, m_blocks, batch)
 
     def shared_bytes(self, stage_bytes: int, writer_bytes: int = 0) -> int:
-        """Returns `sizeof(Matmul::Shared)`, which the generated source asserts."""
+        """Returns `sizeof(Matmul::Shared)` and the bytes of any resident activations."""
         inbox = 16  # where the split-K partials of other warpgroups arrive
         if self.partials > 1:
             owners = self.warpgroups_n * ceil_div(min(self.fragments, self.partials), self.split_k)
             slots = owners * self.owned_fragments * self.wg_n_tiles * (self.partials - 1) * WARPGROUP_THREADS
             inbox = 16 * slots + round_up(8 * self.consumers, 16)
         queue = 176 if self.is_ragged else 16  # where a ragged kernel's scheduler puts its tiles
-        return round_up(self.stages * (stage_bytes + 16) + max(writer_bytes, 16) + inbox + queue, 1024)
+        fixed = round_up(self.stages * (stage_bytes + 16) + max(writer_bytes, 16) + inbox + queue, 1024)
+        return fixed + self.resident_bytes

@@ -49,11 +49,13 @@ class _GroupCycles(NamedTuple):
 _ISSUE = {Format.MXFP4: 26.4, Format.NVFP4: 31.2, None: 20.0}
 _ISSUE_OTHER_FORMATS = 34.0
 _ISSUE_FOR_DGRAD = 12.0  # the further time that the transposed decoder takes
+_SAVED_BY_MMA_SYNC = 8.0  # the time that the mainloop for resident activations saves
 _ISSUE_PER_ROW = 0.27  # the further issue time for each row of the MMA
 _ISSUE_WITH_TWO_WARPS = 2.4  # the further issue time where MMAs are too short for two warps to hide each other's waits
 _TENSOR_CORE_PER_ROW = 0.5  # the tensor cores' time for each row of an MMA
 _PER_SHARED_BYTE = 1 / 500  # the time for each byte of a pipeline stage
 _PLAIN_BYTES_PER_CYCLE = 54  # the rate at which L2 fills an SM's stages, which limits only plain weights
+_STREAMED_BYTES_PER_CYCLE = 28  # the rate at which memory does, for few rows
 _PER_UNSTAGED_RESULT = 1e-3  # the further time to store a result without TMA, for which their stages may leave no room
 _BF16_OVERHEADS = _Overheads(
     fill_pipeline=1400, store=6.6, add_partial=13, send_partial=0, join_cluster=800, per_further_cta=120
@@ -136,7 +138,7 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     # Add up the waves of tiles, and any wait for the zeros past the end of M.
     waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
     computing = waves * (steps * step + finish) + fixed.fill_pipeline * (1 if config.persistent else waves)
-    if not config.is_ragged:
+    if not config.is_ragged and not config.resident_rows:
         zeros = -problem.m % config.block_m * config.block_k_tiles * formats.x_row_bytes / _ZERO_BYTES_PER_CYCLE
         computing += steps * max(zeros - step, 0) * max(waves / config.m_blocks(problem), 1)
 
@@ -156,6 +158,8 @@ def _step_cycles(formats: OperandFormats, config: Config, ctas: int) -> float:
 
 def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
     issue = _ISSUE.get(formats.format, _ISSUE_OTHER_FORMATS) + _ISSUE_PER_ROW * config.block_m * formats.terms
+    if config.resident_rows:
+        issue -= _SAVED_BY_MMA_SYNC
     if formats.is_dgrad:
         issue += _ISSUE_FOR_DGRAD
     if config.consumers == 2 and config.block_m <= 32:
@@ -165,7 +169,8 @@ def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
         _TENSOR_CORE_PER_ROW * config.block_m * formats.terms,
     )
     if formats.is_plain:
-        return _overlapped(mmas * max(issue, multiplying), formats.stage_bytes(config) / _PLAIN_BYTES_PER_CYCLE)
+        rate = _STREAMED_BYTES_PER_CYCLE if config.block_m <= 16 and not config.is_ragged else _PLAIN_BYTES_PER_CYCLE
+        return _overlapped(mmas * max(issue, multiplying), formats.stage_bytes(config) / rate)
     return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * formats.stage_bytes(config)
 
 

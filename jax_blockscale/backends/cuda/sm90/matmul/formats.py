@@ -95,7 +95,8 @@ class OperandFormats(operands.OperandFormats):
 
     def stage_bytes(self, config: Config) -> int:
         """Returns the size of a loader's `Stage`."""
-        tiles = config.block_k_tiles * (config.block_m * self.x_row_bytes + config.block_n_tiles * self.tile_bytes)
+        x_rows = 0 if config.resident_rows else config.block_m
+        tiles = config.block_k_tiles * (x_rows * self.x_row_bytes + config.block_n_tiles * self.tile_bytes)
         if self.is_dgrad:
             sets = config.block_n_tiles if multipliers.has_groups(self.w_spec) else 1
             return round_up(tiles + sets * config.block_k * 4, 1024)

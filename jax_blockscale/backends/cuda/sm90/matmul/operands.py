@@ -22,7 +22,7 @@ from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats, Sca
 from jax_blockscale.backends.cuda.sm90.matmul.quantize import PlainOperand
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu import quantize as portable_quantize
-from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters, Result
+from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters
 from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
 from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, as_bfloat16
 from jax_blockscale.backends.gpu.sizes import round_up
@@ -37,15 +37,10 @@ _TRANSPOSING_M, _TRANSPOSING_RESULTS = 2048, 1 << 23
 
 
 class Activations(NamedTuple):
-    values: Buffer  # bfloat16 terms, or E4M3 codes padded to whole groups of K
+    values: Buffer | None  # bfloat16 terms, or E4M3 codes padded to whole groups of K; None if TMA loads none
     scales: Buffer | None = None  # float32 scales, for each row or scale group
     block_scales: Buffer | None = None  # the MX scale bytes of rows that could not be folded
     scales_by_group: bool = False  # `scales` is [batch, groups, M], and not [batch, M, groups]
-
-    @property
-    def has_prologue(self) -> bool:
-        """Says whether a kernel in the same call writes these, so that the matmul must wait for it."""
-        return isinstance(self.values, Result)
 
 
 class Weight(NamedTuple):

@@ -1,0 +1,45 @@
+// These types condition keys or queries as a kernel reads them. jax_blockscale/ops/kv_cache/conditioning.py defines the
+// result: each channel is scaled by its gain, and then a row is multiplied by an orthogonal Hadamard matrix.
+#pragma once
+
+#include "common/util/vector.cuh"
+
+namespace jbs {
+
+struct NoRotation {
+  template <class T>
+  static auto apply(const auto& run, u32, int) {
+    return run;
+  }
+};
+
+// A `Rotation` takes rows of `kSize` channels, a power of two. With `kDivides` it divides by the gains, as keys need.
+template <int kSize, bool kDivides>
+struct Rotation {
+  const float* gains;  // [rows, kSize]
+
+  // Returns a lane's run of a row, rounded to T. Neighbouring lanes hold the row in order, and the whole warp must call
+  // this. `row` is that of the gains.
+  template <class T, int kRun>
+  __forceinline__ Vector<float, kRun> apply(Vector<float, kRun> run, u32 row, int first_channel) const {
+    const auto gain = load_vector<Vector<float, kRun>>(gains + u64(row) * kSize + first_channel % kSize);
+    static_for<kRun>([&](int i) { run[i] = (kDivides ? run[i] / gain[i] : run[i] * gain[i]) * inverse_root(kSize); });
+    static_for<levels(kSize)>([&](auto level) {
+      constexpr int kDistance = 1 << level;
+      const Vector<float, kRun> before = run;
+      static_for<kRun>([&](int i) {
+        const float other =
+            kDistance < kRun ? before[(i ^ kDistance) % kRun] : __shfl_xor_sync(~0u, before[i], kDistance / kRun);
+        run[i] = (kDistance < kRun ? i : first_channel) & kDistance ? other - before[i] : other + before[i];
+      });
+    });
+    static_for<kRun>([&](int i) { run[i] = round_to<T>(run[i]); });
+    return run;
+  }
+
+ private:
+  static constexpr int levels(int size) { return size == 1 ? 0 : 1 + levels(size / 2); }
+  static constexpr float inverse_root(int size) { return size == 1 ? 1 : size == 2 ? 0.70710678f : inverse_root(size / 4) / 2; }
+};
+
+}  // namespace jbs
