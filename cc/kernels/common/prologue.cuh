@@ -8,8 +8,6 @@
 
 namespace jbs {
 
-inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-
 // A `RowTeam` is `kThreads` threads that hold one row in registers, in `kRuns` runs of eight each. A CTA's first
 // `kTeams` times `kThreads` threads must all make each call together.
 template <int kThreads, int kRuns, int kTeams = 1>

@@ -149,13 +149,10 @@ class CudaBackend(GpuBackend):
         self, operands: AttentionOperands, options: AttentionOptions, gain: jax.Array
     ) -> AttentionKernel | Unsupported:
         plan = self.plan_attention(operands, options)
-        if not (
-            isinstance(plan, Attention)
-            and isinstance(plan.shape, decode.Config)
-            and decode.can_rotate_queries(plan.problem)
-            and plan.problem.head_size == gain.shape[-1]
-        ):
-            return Unsupported("only the decode kernel rotates queries, and only for some heads")
+        if not isinstance(plan, Attention) or not isinstance(plan.shape, decode.Config):
+            return Unsupported("only the decode kernel rotates queries")
+        if gain.shape[-1] not in rotation.SIZES or gain.shape[-1] != plan.problem.head_size:
+            return Unsupported("the decode kernel rotates only heads that it does not pad")
         return dataclasses.replace(plan, problem=dataclasses.replace(plan.problem, query_gain=gain))
 
     def launch(self, *kernels: Kernel) -> Sequence[jax.Array]:

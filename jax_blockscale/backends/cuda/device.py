@@ -21,6 +21,15 @@ class Gpu:
         """Returns the most shared memory that each CTA may have, if `blocks` of them are to share an SM."""
         return (self.shared_bytes + _RESERVED_BYTES) // blocks - _RESERVED_BYTES
 
+    def clusters_at_once(self, size: int) -> int:
+        """Returns how many clusters of `size` CTAs run at one time, with a CTA on each SM.
+
+        A cluster lies within one GPC. GPCs hold up to 18 SMs, in pairs, and differ from card to card.
+        """
+        if size <= 2:
+            return self.multiprocessors // size
+        return max(1, self.multiprocessors // 18) * (16 // size)
+
 
 @functools.cache
 def local_gpu() -> Gpu | None:

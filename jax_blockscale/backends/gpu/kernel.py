@@ -209,15 +209,12 @@ class Kernel:
         if self.blocks > MAX_SIZE:
             raise ValueError(f"{self.name} takes up to {MAX_SIZE} blocks, not {self.blocks}; split the array")
 
-    def overlapping(self) -> "Kernel":
-        """Returns a short kernel changed so that it, and the kernel after it, can start while an earlier one runs."""
-        return dataclasses.replace(
-            self,
-            headers=[*self.headers, "common/ptx/pdl.cuh"],
-            body=f"pdl_launch_dependents();\n  pdl_wait();\n  {self.body}",
-            max_carveout=True,
-            pdl=Pdl.TRIGGERS_FIRST,
-        )
+    def overlapping(self, pdl: Pdl = Pdl.TRIGGERS_FIRST, max_carveout: bool = True) -> "Kernel":
+        """Returns a short kernel changed so that it can start while an earlier one runs, and waits before all else."""
+        steps = "pdl_launch_dependents();", "pdl_wait();"
+        body = "\n  ".join((*(steps if pdl is Pdl.TRIGGERS_FIRST else steps[::-1]), self.body))
+        headers = [*self.headers, "common/ptx/pdl.cuh"]
+        return dataclasses.replace(self, headers=headers, body=body, max_carveout=max_carveout, pdl=pdl)
 
     @property
     def grid(self) -> tuple[int, int, int]:

@@ -157,30 +157,46 @@ class DecodeAttention {
 
   // Returns this lane's query operands for two slices of 16 channels, which are in the same order as the keys'
   // channels. They stay in shared memory, since registers are better spent on loads in flight.
-  static Vector<u32, 4>& queries(int term, int tile, int two_slices) {
+  static Vector<u32, 4>& queries(int term, int tile, int two_slices, int of_lane = lane()) {
     __shared__ Vector<u32, 4> operands[QueryOperand::kTerms][D.query_tiles][kKeySlices / 2][32];
-    return operands[term][tile][two_slices][lane()];
+    return operands[term][tile][two_slices][of_lane];
   }
 
-  template <class Rotation>
-  __forceinline__ void load_queries(const Pitched<Query>& query, const Rotation& rotation) const {
+  u32 token_of(int row) const {
+    return problem_.token_index(sequence_, min(query_of(row), problem_.written_queries(sequence_) - 1));
+  }
+
+  __forceinline__ void load_queries(const Pitched<Query>& query, NoRotation) const {
     constexpr int kRun = KeyFragment::kRun;
     for (int task = threadIdx.x / 32; task < D.query_tiles * KeyFragment::kRuns; task += D.warps) {
       const int tile = task / KeyFragment::kRuns, index = task % KeyFragment::kRuns, row = 8 * tile + mma_row();
-      const u32 token = problem_.token_index(sequence_, min(query_of(row), problem_.written_queries(sequence_) - 1));
-      const typename QueryOperand::Reader reader{query.row(token)};
-      const int column = KeyFragment::column(quad_lane(), index);
-      auto run = reader.template load<kRun>(head_of(row), column);
-      if constexpr (!kSame<Rotation, NoRotation>) {
-        static_assert(KeyFragment::kRuns == 1, "a quad must hold a whole row");
-        const u32 gains = sequence_.index * F.kv_heads + kv_head_;
-        const auto rotated = rotation.template apply<Query>(reader.template floats<kRun>(run, 1), gains, column);
-        run = __builtin_bit_cast(decltype(run), narrow<Query>(rotated));
-      }
+      const typename QueryOperand::Reader reader{query.row(token_of(row))};
+      const auto run = reader.template load<kRun>(head_of(row), KeyFragment::column(quad_lane(), index));
       static_for<kRun / 2>([&](int pair) {
         const u32 i = first_of_pair<Keys>(pair), word = index * (kRun / 2) + pair;
         const auto terms = QueryOperand::pair(run, i, run, i + Keys::kPairStride);
         static_for<QueryOperand::kTerms>([&](int term) { queries(term, tile, word / 4)[word % 4] = terms[term]; });
+      });
+    }
+  }
+
+  // Conditions the queries on the way. A warp takes a whole row, and puts each channel where the function above would.
+  __forceinline__ void load_queries(const Pitched<Query>& query, const Rotation<F.head_size, false>& rotation) const {
+    constexpr int kOwn = F.head_size / 32, kRun = KeyFragment::kRun, kStride = Keys::kPairStride;
+    const int first = lane() * kOwn;
+    const auto gains = rotation.template load<kOwn>(sequence_.index * F.kv_heads + kv_head_, first);
+    for (int row = threadIdx.x / 32; row < kRows; row += D.warps) {
+      const typename QueryOperand::Reader reader{query.row(token_of(row))};
+      auto run = reader.template load<kOwn>(head_of(row), first);
+      const auto rotated = rotation.template apply<Query>(reader.template floats<kOwn>(run, 1), gains, first);
+      run = __builtin_bit_cast(decltype(run), narrow<Query>(rotated));
+      static_for<kOwn>([&](int own) {
+        const u32 channel = first + own, i = channel % kRun, of_lane = row % 8 * 4 + channel / kRun % 4;
+        const u32 word = channel / kRun / 4 * (kRun / 2) + i / (2 * kStride) * kStride + i % kStride;
+        const auto terms = QueryOperand::pair(run, own, run, own);
+        static_for<QueryOperand::kTerms>([&](int term) {
+          reinterpret_cast<u16*>(&queries(term, row / 8, word / 4, of_lane)[word % 4])[i / kStride % 2] = terms[term];
+        });
       });
     }
   }
@@ -395,11 +411,28 @@ class DecodeAttention {
   Vector<float, 4> out_[D.query_tiles][kValueSlices];
 };
 
+// Brings a sequence's first keys and values into L2, while the kernels that write its new ones still run. With many
+// sequences that would only delay those kernels, so all the CTAs share a fixed number of rows.
+template <DecodeConfig D, Features F, class Bias>
+__forceinline__ void prefetch_first_keys(Problem<F, Bias> guess, const auto& keys, const auto& values, int index,
+                                         int kv_head) {
+  constexpr int kRows = 16384;
+  guess.peeks = true;
+  const Sequence sequence = guess.sequence(index);
+  const Span span = guess.span(sequence, 0, guess.sizes.queries);
+  const int count = min(span.end - span.start, int(kRows / gridDim.x * D.cluster));
+  for (int i = blockIdx.x % D.cluster * blockDim.x + threadIdx.x; i < count; i += D.cluster * blockDim.x) {
+    const u32 row = guess.kv_row_index(guess.locate(sequence, span.start + i), kv_head);
+    keys.prefetch(row);
+    values.prefetch(row);
+  }
+}
+
 // Runs the decode kernel. If `partials` is nullptr, no sequence is cut. Otherwise the sequences that lie in several
 // splits leave their results in `partials`, and `merge` must follow.
 template <DecodeConfig D, class T, Features F, class Bias, class Query, class Keys, class Values>
 __forceinline__ void decode(const Problem<F, Bias>& problem, Pitched<Query> query, const auto& rotation, const Keys& keys, const Values& values,
-                            int splits, auto* out, float* log_sum_exp, auto partials) {
+                            int splits, bool starts_early, auto* out, float* log_sum_exp, auto partials) {
   constexpr int kRows = 8 * D.query_tiles;
   constexpr bool kSplitsKv = !kSame<decltype(partials), decltype(nullptr)>;
   const u32 row_blocks = ceil_div(problem.sizes.queries * F.gqa_group(), kRows), split_blocks = row_blocks * F.kv_heads;
@@ -419,6 +452,7 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, Pitched<Query> quer
     });
   };
   if constexpr (D.cluster > 1) sm90::cluster_arrive();
+  if (!kSplitsKv && !F.is_ragged && starts_early) prefetch_first_keys<D>(problem, keys, values, split, own / row_blocks);
   // The merge kernel reads the lengths before it waits, so it may start only once they are written.
   if constexpr (!F.is_ragged) pdl_wait();
   pdl_launch_dependents();

@@ -124,7 +124,9 @@ struct Problem {
   const float* sinks;
   const int *query_segments, *key_segments, *query_lengths, *key_lengths, *page_table, *held;
   const Entries* entries = nullptr;
+  bool peeks = false;  // it is read before the kernel's wait, so its lengths are only a guess
 
+  int read(const int* address) const { return peeks ? peek(address) : *address; }
   int batch() const { return F.is_ragged ? entries->count : sizes.batch; }
 
   // Waits until a ragged step's new tokens are in the pool. Some CTA of each kernel must call this, even with no work,
@@ -138,13 +140,13 @@ struct Problem {
 
   Sequence sequence(int index) const {
     if constexpr (F.is_ragged) return (&entries->list[0])[index];
-    const int queries = query_lengths ? min(max(query_lengths[index], 0), sizes.queries) : sizes.queries;
-    const int given = key_lengths ? max(key_lengths[index], 0) : sizes.keys;
+    const int queries = query_lengths ? min(max(read(query_lengths + index), 0), sizes.queries) : sizes.queries;
+    const int given = key_lengths ? max(read(key_lengths + index), 0) : sizes.keys;
     const int keys = min(given, F.is_ring ? kMaxLength : sizes.keys);
     if constexpr (!F.is_cache) return {index, queries, keys, 0, false};
     const int offset = keys - queries;
     const bool has_missing_keys =
-        max(offset - sizes.window_left, 0) < held[2 * index] || given > held[2 * index + 1];
+        max(offset - sizes.window_left, 0) < read(held + 2 * index) || given > read(held + 2 * index + 1);
     return {index, queries, keys, offset, has_missing_keys};
   }
 
@@ -181,7 +183,7 @@ struct Problem {
     if constexpr (F.page_size == 0) {
       return {u32(sequence.index) % sizes.pages, slot};
     } else {
-      return {u32(page_table[u64(sequence.index) * sizes.table_width + slot / F.page_size]),
+      return {u32(read(page_table + u64(sequence.index) * sizes.table_width + slot / F.page_size)),
               slot % F.page_size};
     }
   }

@@ -54,6 +54,7 @@ struct PlainReader {
     return load_from_row<kCount * sizeof(T), kLength / kCount, kIsReadOnce>(data, row, column / kCount, later / kCount);
   }
   float row_scale(u32) const { return 1; }
+  void prefetch(u32 row) const { prefetch_row<kLength * sizeof(T)>(data, row); }
 
   template <int kCount>
   static Vector<float, kCount> floats(const Run<kCount>& run, float) {
@@ -140,6 +141,12 @@ struct PackedReader {
           scales, row, column / (kBlocks * P.block), later / (kBlocks * P.block))[0];
     }
     return run;
+  }
+
+  void prefetch(u32 row) const {
+    prefetch_row<P.row_bytes>(data, row);
+    prefetch_row<P.row_blocks * sizeof(Scale)>(scales, row);
+    if constexpr (kHasRowScales && kHasBlockScales) prefetch_row<sizeof(float)>(tensor_scales, row);
   }
 
   float row_scale(u32 row) const {

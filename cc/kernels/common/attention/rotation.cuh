@@ -7,8 +7,12 @@
 namespace jbs {
 
 struct NoRotation {
+  template <int>
+  static int load(u32, int) {
+    return 0;
+  }
   template <class T>
-  static auto apply(const auto& run, u32, int) {
+  static auto apply(const auto& run, int, int) {
     return run;
   }
 };
@@ -18,12 +22,16 @@ template <int kSize, bool kDivides>
 struct Rotation {
   const float* gains;  // [rows, kSize]
 
-  // Returns a lane's run of a row, rounded to T. Neighbouring lanes hold the row in order, and the whole warp must call
-  // this. `row` is that of the gains.
+  template <int kRun>
+  Vector<float, kRun> load(u32 row, int first_channel) const {
+    return load_vector<Vector<float, kRun>>(gains + u64(row) * kSize + first_channel % kSize);
+  }
+
+  // Returns a lane's run of a row, rounded to T, given the gains that `load` returned. Neighbouring lanes hold the row in
+  // order, and the whole warp must call this.
   template <class T, int kRun>
-  __forceinline__ Vector<float, kRun> apply(Vector<float, kRun> run, u32 row, int first_channel) const {
-    const auto gain = load_vector<Vector<float, kRun>>(gains + u64(row) * kSize + first_channel % kSize);
-    static_for<kRun>([&](int i) { run[i] = (kDivides ? run[i] / gain[i] : run[i] * gain[i]) * inverse_root(kSize); });
+  __forceinline__ static Vector<float, kRun> apply(Vector<float, kRun> run, Vector<float, kRun> gain, int first_channel) {
+    static_for<kRun>([&](int i) { run[i] = (kDivides ? fast_divide(run[i], gain[i]) : run[i] * gain[i]) * inverse_root(kSize); });
     static_for<levels(kSize)>([&](auto level) {
       constexpr int kDistance = 1 << level;
       const Vector<float, kRun> before = run;

@@ -72,7 +72,7 @@ struct NewRows {
 
   struct Run {
     Vector<T, kRun> values;
-    u32 row;
+    decltype(Rotation{}.template load<kRun>(0, 0)) gains;
   };
 
   Pitched<T> tokens;
@@ -81,7 +81,8 @@ struct NewRows {
   int sequence_tokens;  // the new tokens of each sequence, which share their gains
 
   Run load(u32 row, bool exists) const {
-    Run run{{}, exists ? row : 0};
+    const u32 gains = row / kHeads / sequence_tokens * kHeads + row % kHeads;
+    Run run{{}, rotation.template load<kRun>(exists ? gains : 0, channel())};
     const T* from = tokens.row(row / kHeads) + row % kHeads * kStride + kFirst;
     if (exists && channel() < kLength) run.values = load_vector<Vector<T, kRun>>(from + channel());
     return run;
@@ -89,9 +90,8 @@ struct NewRows {
 
   // Stores what `load` returned in a row of the cache. The whole warp must call this.
   void store(const Run& run, u64 row, bool is_stored) const {
-    const u32 gains = run.row / kHeads / sequence_tokens * kHeads + run.row % kHeads;
     writer.template store<kLanes>({row, channel(), is_stored && channel() < Writer::kWidth},
-                                  rotation.template apply<T>(widen(run.values), gains, channel()));
+                                  rotation.template apply<T>(widen(run.values), run.gains, channel()));
   }
 
   static int channel() { return threadIdx.x % kLanes * kRun; }

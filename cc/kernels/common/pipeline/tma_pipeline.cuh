@@ -49,6 +49,11 @@ struct TmaPipeline {
     Barriers& barriers;
     Cursor cursor{0, 1};  // a fresh barrier passes a wait for odd parity, so every stage starts empty
 
+    // Waits until the stage `count` before the next has landed, if it belongs to the same pass through the buffer.
+    void limit_in_flight(int count) {
+      if (cursor.stage >= count) barriers.full[cursor.stage - count].wait(cursor.parity ^ 1);
+    }
+
     // Fills the next stage by TMA. One thread runs `start_copies(payload, barrier)`, which must bring exactly `bytes`
     // into this CTA. The whole warp then runs any `start_small_copies(payload)`, which take less time to land.
     __forceinline__ void produce(int bytes, auto start_copies, auto... start_small_copies) {

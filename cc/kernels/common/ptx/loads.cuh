@@ -1,6 +1,7 @@
 // This file holds loads that are issued where they are written, because the compiler cannot move them.
 #pragma once
 
+#include "common/ptx/pdl.cuh"
 #include "common/util/vector.cuh"
 
 namespace jbs {
@@ -54,6 +55,12 @@ struct Row {
 
   Row(u32 index, int further = 0) : index(index), further(further) {}
 };
+
+// Prefetches a row of `kBytes` into L2, which memory fills 64 bytes at a time.
+template <int kBytes>
+inline void prefetch_row(const void* rows, u32 row) {
+  static_for<ceil_div(kBytes, 64)>([&](int i) { prefetch_to_l2(static_cast<const u8*>(rows) + u64(row) * kBytes + 64 * i); });
+}
 
 // Loads run number `run` of a row that has `kRuns` runs of `kBytes` each. The array must have under 2^32 runs, so that
 // a thread need not hold a 64-bit address of its own. A constant number of `later_runs` is added at no cost.

@@ -15,4 +15,9 @@ inline void pdl_launch_dependents() {}
 inline void pdl_wait() {}
 #endif
 
+// These two are all that a kernel may do, before its wait, with memory that the kernel before it may still write. They
+// leave nothing stale in L1. `peek` may give the old value or the new one.
+inline void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+inline int peek(const int* address) { return *static_cast<const volatile int*>(address); }
+
 }  // namespace jbs

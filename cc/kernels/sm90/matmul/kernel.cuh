@@ -102,7 +102,7 @@ struct Matmul {
 
  private:
   static constexpr bool kIsResident = C.resident_rows > 0;
-  static constexpr int kEarlySteps = C.block_m <= 32 ? C.stages : 1;  // larger tiles are not limited by memory
+  static constexpr int kEarlySteps = C.block_m <= 32 ? 2 : 1;  // more would delay the activations
 
   static u8* memory() {
     extern __shared__ __align__(1024) u8 bytes[];

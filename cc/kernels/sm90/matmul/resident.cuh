@@ -29,6 +29,9 @@ struct ResidentLoader {
   };
   using Pipeline = TmaPipeline<Stage, C.stages, 1>;
 
+  // More loads than this at once would delay the first stage, and the loads of other kernels.
+  static constexpr int kStagesInFlight = sizeof(Stage) < 20480 ? 2 : 3;
+
   // `Operands` has one term of x for 64 of K. In each half, a lane finds its B operands for two MMAs.
   struct Operands {
     Vector<u32, 4> halves[2][4 * C.resident_rows];
@@ -47,6 +50,7 @@ struct ResidentLoader {
     const auto copy_weights = weights.weight_copier(problem, work);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
+      pipeline.limit_in_flight(kStagesInFlight);
       pipeline.produce(sizeof(Stage::weights), [&](Stage& stage, Barrier& barrier) { copy_weights(stage, step, barrier); });
     }
   }

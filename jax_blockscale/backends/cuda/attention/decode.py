@@ -16,7 +16,7 @@ from jax_blockscale.problems.attention import KVArray
 _HEADERS = ["common/attention/decode.cuh"]
 _SM_REGISTERS = 1 << 16
 _UNSPLIT_ROUNDS = 4  # a CTA's warps take this many steps each in about the time that the merge kernel costs
-_CLUSTER = 8  # Hopper's largest portable cluster
+_PAIRED_KEYS = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Config:
     resident_blocks: int  # the CTAs on an SM, which sets a thread's registers
     splits: int  # the splits of the whole batch's keys; zero leaves each sequence whole
     cluster: int = 1  # the CTAs that share a whole sequence
+
+    @property
+    def round_keys(self) -> int:
+        """Returns the keys in one step of all the warps that share a sequence."""
+        return 16 * self.key_tiles * self.warps * self.cluster
 
     def kernels(self, problem: Problem, gpu: Gpu, earlier: list[Kernel]) -> list[Kernel]:
         """Returns the `earlier` kernels of the call, the decode kernel, and the merge kernel if the keys are split."""
@@ -60,25 +65,31 @@ def choose(problem: Problem, gpu: Gpu) -> Config:
     registers = max(key_tiles * tile_registers + tiles * (size // 4 + 8 * problem.terms) + 48 + 8 * problem.terms, 128)
     warps = 8 if registers == 128 else 4  # eight warps' results then fit in static shared memory too
     config = Config(warps, key_tiles, tiles, max(_SM_REGISTERS // (32 * warps * registers), 2), splits=0)
-    keys, unsplit_keys = problem.visible_keys(problem.queries), _UNSPLIT_ROUNDS * 16 * key_tiles * warps
-    if keys <= unsplit_keys:
+    if problem.visible_keys(problem.queries) <= _UNSPLIT_ROUNDS * config.round_keys:
         return config
     slots, each = gpu.multiprocessors * config.resident_blocks, split_blocks(problem, config)
-    # With more terms, static shared memory has no room for a cluster's partials.
-    has_clusters = gpu.capability == (9, 0) and not problem.options.is_ragged and problem.terms == 1
-    if has_clusters and keys <= _CLUSTER * unsplit_keys and _CLUSTER * problem.batch * each <= gpu.multiprocessors:
-        return dataclasses.replace(config, cluster=_CLUSTER)
-    return dataclasses.replace(config, splits=merge.splits_to_fill(slots, each))
+    return _in_clusters(problem, config, gpu) or dataclasses.replace(config, splits=merge.splits_to_fill(slots, each))
+
+
+def _in_clusters(problem: Problem, config: Config, gpu: Gpu) -> Config | None:
+    """Returns a shape that needs no merge kernel, or None. It cannot balance the sequences, so they must be short."""
+    # With more terms or larger results, static shared memory has no room for a cluster's partials.
+    fits = problem.terms == 1 and config.query_tiles * problem.value_size <= 128
+    if gpu.capability != (9, 0) or problem.options.is_ragged or not fits:
+        return None
+    clusters, keys = problem.batch * split_blocks(problem, config), problem.visible_keys(problem.queries)
+    for size in 8, 4:
+        alone = dataclasses.replace(config, cluster=size, warps=8, resident_blocks=1)
+        if clusters <= gpu.clusters_at_once(size) and keys <= _UNSPLIT_ROUNDS * alone.round_keys:
+            return alone
+    # Pairs fill the GPU where there is about one for each SM.
+    paired = dataclasses.replace(config, cluster=2, warps=config.warps * config.resident_blocks // 2, resident_blocks=2)
+    return paired if 0.9 <= clusters / gpu.multiprocessors <= 1 and keys <= _PAIRED_KEYS else None
 
 
 def split_blocks(problem: Problem, config: Config) -> int:
     """Returns the number of CTAs that work on one split."""
     return problem.kv_heads * ceil_div(problem.query_rows, 8 * config.query_tiles)
-
-
-def can_rotate_queries(problem: Problem) -> bool:
-    """Returns whether a quad of lanes holds a whole query, which needs its keys' codes to fit in 16 bytes for each."""
-    return problem.head_size in rotation.SIZES and problem.head_size * _bits(problem.operands.key) <= 512
 
 
 def _bits(kv: KVArray) -> int:
@@ -94,6 +105,7 @@ def _decode_kernel(problem: Problem, c: Config, earlier: list[Kernel]) -> Kernel
         str(d.reader(operands.key)),
         str(d.reader(operands.value, problem.value_size)),
         d.parameters.integer(c.splits),
+        d.parameters.is_complete(),
         d.results(),
         merge.declare_partials(d, problem, c.splits),
     )

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 
 from jax_blockscale.backends.gpu.attention import row_writers
-from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters
+from jax_blockscale.backends.gpu.kernel import MAX_SIZE, Kernel, Parameters, Pdl
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.problems.attention import locate
 from jax_blockscale.problems.kv_pages import MAX_LENGTH
 from jax_blockscale.problems.kv_store import KVStore
 
-_THREADS = 256
+_THREADS, _FEW_HEADS = 256, 32
 _MOST_PASSES = 8  # the most passes of one CTA over a sequence's tokens, past which they count as a prompt
 
 
@@ -98,4 +98,9 @@ def _few_tokens_kernel(
         table_columns=0 if store.page_table is None else store.page_table.shape[1],
     )
     body = f"append<{lanes}, {_THREADS}>({', '.join(arguments)}, {sizes});"
-    return Kernel("jbs_append", ["common/attention/append.cuh"], body, batch, _THREADS, parameters).overlapping()
+    kernel = Kernel("jbs_append", ["common/attention/append.cuh"], body, batch, _THREADS, parameters)
+    # Attention follows. For a few heads it starts early, to prefetch. For many it must find the SMs idle, or they keep
+    # a matmul's carve-out, whose L1 is too small for its loads in flight.
+    return kernel.overlapping(
+        Pdl.TRIGGERS_FIRST if batch * heads <= _FEW_HEADS else Pdl.WAITS_FIRST, max_carveout=False
+    )

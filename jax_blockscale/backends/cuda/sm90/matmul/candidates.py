@@ -104,8 +104,8 @@ _MAX_RESIDENT_ROWS, _MAX_RESIDENT_VALUES = 4, 16384
 
 # A CTA needs this many bytes of weights in flight to cover the latency of memory. A deeper pipeline is slower.
 _WEIGHT_BYTES_IN_FLIGHT, _RAGGED_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024, 96 * 1024
-_RESIDENT_WEIGHT_BYTES_IN_FLIGHT = 128 * 1024  # these can load before x is ready
-_MAX_STAGES, _MAX_RESIDENT_STAGES = 7, 12
+_DENSE_PLAIN_BYTES_IN_FLIGHT = 128 * 1024  # only memory limits such a kernel, so all that it loads early is gained
+_MAX_STAGES = 7
 _MAX_GRID_YZ = 65535
 
 
@@ -236,11 +236,8 @@ def with_stages(config: Config, formats: OperandFormats, shared_bytes: int) -> C
     ):
         return None  # this tile has no registers left for adding split-K partials
     target_bytes = _RAGGED_WEIGHT_BYTES_IN_FLIGHT if config.is_ragged and config.persistent else _WEIGHT_BYTES_IN_FLIGHT
-    target_bytes, most = (
-        (_RESIDENT_WEIGHT_BYTES_IN_FLIGHT, _MAX_RESIDENT_STAGES)
-        if config.resident_rows
-        else (target_bytes, _MAX_STAGES)
-    )
+    if formats.is_plain and config.block_m <= 16:
+        target_bytes = _DENSE_PLAIN_BYTES_IN_FLIGHT
     in_flight = ceil_div(target_bytes, config.block_n_tiles * config.block_k_tiles * formats.tile_bytes)
-    staged = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, most), 2, -1))
+    staged = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1))
     return next((each for each in staged if each.shared_bytes(formats.stage_bytes(each)) <= shared_bytes), None)

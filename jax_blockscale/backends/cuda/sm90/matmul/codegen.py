@@ -112,6 +112,8 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes - c.resident_bytes});
   const Finish epilogue{{{loader.row_scales}, {bias}, readers, writers}};
   Kernel::run({", ".join(run_arguments)});"""
     grid = c.grid(p, gpu)
+    # Under PDL, CTAs go wherever there is room at the time. Two on one SM would take twice as long, beside idle SMs.
+    least_bytes = gpu.shared_bytes // 2 + 1024 if math.prod(grid) <= gpu.multiprocessors else 0
     return Kernel(
         f"jbs_{p.kind}_{'dgrad' if p.is_dgrad else formats.layout}_{p.w_type}_{c.block_m}x{c.block_n}",
         [*_HEADERS, loader.header, header],
@@ -121,7 +123,7 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes - c.resident_bytes});
         parameters=parameters,
         preamble=preamble,
         resident_blocks=1,
-        shared_bytes=plan.shared_bytes,
+        shared_bytes=max(plan.shared_bytes, least_bytes),
         cluster_blocks=c.split_k * c.cluster_blocks,
         grid_yz=grid[1:],
         pdl=Pdl.NONE if p.is_k_grouped or p.is_dgrad else Pdl.WAITS_FIRST,

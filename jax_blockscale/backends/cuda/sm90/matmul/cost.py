@@ -136,7 +136,7 @@ def cycles(problem: MatmulProblem, config: Config, gpu: Gpu) -> float:
     finish = rows * config.block_n_tiles * per_row + joining
 
     # Add up the waves of tiles, and any wait for the zeros past the end of M.
-    waves = ceil_div(math.ceil(tiles), _clusters_at_once(config.split_k, gpu))
+    waves = ceil_div(math.ceil(tiles), gpu.clusters_at_once(config.split_k))
     computing = waves * (steps * step + finish) + fixed.fill_pipeline * (1 if config.persistent else waves)
     if not config.is_ragged and not config.resident_rows:
         zeros = -problem.m % config.block_m * config.block_k_tiles * formats.x_row_bytes / _ZERO_BYTES_PER_CYCLE
@@ -196,13 +196,3 @@ def _promote_step_cycles(formats: OperandFormats, config: Config, ctas: int) -> 
 def _overlapped(*times: float) -> float:
     """Returns the time of activities that overlap imperfectly, which is somewhat more than the longest."""
     return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
-
-
-def _clusters_at_once(size: int, gpu: Gpu) -> int:
-    """Returns how many clusters of `size` CTAs run at one time.
-
-    A cluster lies within one GPC. GPCs hold up to 18 SMs, in pairs, and differ from card to card.
-    """
-    if size <= 2:
-        return gpu.multiprocessors // size
-    return max(1, gpu.multiprocessors // 18) * (16 // size)
