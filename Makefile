@@ -51,6 +51,7 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.plain_experts $(ARGS)
 	$(BIN)/python -m benchmarks.frozen $(ARGS)
 	$(BIN)/python -m benchmarks.lora $(ARGS)
+	$(BIN)/python -m benchmarks.few_tokens $(ARGS)
 	$(BIN)/python -m benchmarks.models $(ARGS)
 	$(BIN)/python -m benchmarks.first_token $(ARGS)
 	$(BIN)/python -m benchmarks.calibration $(ARGS)

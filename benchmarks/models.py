@@ -21,6 +21,7 @@ import numpy as np
 from flax import nnx
 
 import jax_blockscale as jbs
+from benchmarks.baselines.xla_model import with_xla_products
 from benchmarks.harness import report
 from benchmarks.workloads import model_configs
 from jax_blockscale import models
@@ -33,6 +34,7 @@ from jax_blockscale.models.sampling import Sampler
 BATCHES, CONTEXT, ROUNDS = (1, 16, 64), 1024, 5
 STEPS, UNTIMED = 8 * generation.STEPS_PER_CALL, 2 * generation.STEPS_PER_CALL
 ALL_STEPS = ROUNDS * (UNTIMED + STEPS) + generation.STEPS_PER_CALL
+BASELINE = "bf16 by XLA"
 State = tuple[jax.Array, list[jbs.KVCache]]  # each sequence's last token, and the caches
 
 _append = jax.jit(jbs.KVCache.append, donate_argnums=0)
@@ -138,10 +140,14 @@ def llama_cells() -> Iterator[dict[str, Any]]:
     plain, packed = (models.from_config(model_configs.LLAMA_3_8B, format=format) for format in (None, "mxfp4"))
     with_packed_cache = nnx.clone(packed)
     with_packed_cache.cache_format = jbs.Format.MXFP8
+    contenders = {
+        BASELINE: with_xla_products(plain),
+        "bf16": plain,
+        "mxfp4": packed,
+        "mxfp4, mxfp8 cache": with_packed_cache,
+    }
     for batch in BATCHES:
-        yield from measure(
-            "Llama-3-8B", batch, {"bf16": plain, "mxfp4": packed, "mxfp4, mxfp8 cache": with_packed_cache}
-        )
+        yield from measure("Llama-3-8B", batch, contenders)
 
 
 def read_bandwidth() -> float:
@@ -163,8 +169,8 @@ def page(results: dict[str, Any]) -> str:
         return [f"{cell['model']}, {cell['contender']}", str(cell["batch"]), prefill, *figures, speedup]
 
     cells = results["cells"]
-    baselines = {(cell["model"], cell["batch"]): cell["seconds"] for cell in cells if cell["contender"] == "bf16"}
-    decoding = "decoding: ms a step", "tokens a second", "the limit (share)", "over bf16"
+    baselines = {(cell["model"], cell["batch"]): cell["seconds"] for cell in cells if cell["contender"] == BASELINE}
+    decoding = "decoding: ms a step", "tokens a second", "the limit (share)", "over XLA"
     return f"""\
 # Whole models
 

@@ -32,6 +32,19 @@ def test_a_quantized_kernel_lies_outside_params(rng):
         Dense(64, format="nvfp4").apply(variables, x)
 
 
+def test_a_module_is_a_prologue(rng):
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return Dense(32, use_bias=False, format="mxfp4")(x, prologue=linen.RMSNorm(scale_init=RANDOM))
+
+    x = normal(rng, 3, 64, dtype=jnp.float32)
+    variables = jax.jit(Model().init)(KEY, x)
+    normed = linen.RMSNorm().apply({"params": variables["params"]["RMSNorm_0"]}, x)
+    kernel = variables["quantized"]["Dense_0"]["kernel"]
+    oracle.assert_product(jax.jit(Model().apply)(variables, x), normed, kernel, is_tight=False)
+
+
 def test_a_recipe_takes_flax_s_parameters_and_a_stream_of_keys(rng):
     x = normal(rng, 32, 64, dtype=jnp.float32)
     variables = linen.Dense(64).init(KEY, x)

@@ -37,6 +37,13 @@ def test_against_float64(rng, format):
     assert len(nnx.state(layer, qnn.QuantizedParam)) == (2 if format else 0)
 
 
+def test_a_router_sees_what_the_prologue_gives(rng):
+    layer = qnn.Experts(3, 64, 32, 8, format="mxfp4", bias_init=RANDOM, rngs=nnx.Rngs(0))
+    x, router = normal(rng, 3, 64, dtype=jnp.float32), jbs.Router(normal(rng, 64, 3, dtype=jnp.float32), top_k=2)
+    both = nnx.jit(lambda layer: (layer(x, router=router, prologue=jnp.negative), layer(-x, *router(-x))))
+    np.testing.assert_allclose(*both(layer), rtol=1e-5)
+
+
 def test_a_trained_layer_is_quantized_for_serving(rng):
     layer, x = qnn.Experts(3, 64, 32, 8, recipe="mxfp8", rngs=nnx.Rngs(0)), normal(rng, 3, 64, dtype=jnp.float32)
     gradients = nnx.eval_shape(nnx.grad(lambda layer: layer(x, IDS, SHARES).sum()), layer)

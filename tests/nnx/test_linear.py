@@ -47,6 +47,37 @@ def test_bias_and_both_epilogues_run_in_one_kernel_on_bfloat16(rng):
     assert (report.config["x"], report.config["prepared"]) == ("bfloat16[3,64]", True)
 
 
+def test_a_module_is_a_prologue_and_gets_its_gradient(rng):
+    modules = linear(), nnx.RMSNorm(64, scale_init=RANDOM, rngs=nnx.Rngs(0))
+    x = normal(rng, 3, 64, dtype=jnp.float32)
+
+    def gradients(apply):
+        def loss(modules):
+            y = apply(*modules)
+            return (y**2).sum(), y
+
+        return nnx.jit(nnx.grad(loss, has_aux=True))(modules)
+
+    got, y = gradients(lambda layer, norm: layer(x, prologue=norm))
+    oracle.assert_product(y, modules[1](x), *weights(modules[0]), is_tight=False)
+    expected, _ = gradients(lambda layer, norm: layer(norm(x)))
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4), got, expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda rngs: nnx.LinearGeneral((2, 32), (4, 2), axis=(-2, -1), rngs=rngs),
+        lambda rngs: nnx.Einsum("thd,hdn->tn", (2, 32, 8), rngs=rngs),
+    ],
+    ids=["LinearGeneral", "Einsum"],
+)
+def test_converted_layers_take_a_prologue(rng, make):
+    layer, x = qnn.quantize_model(make(nnx.Rngs(0)), "mxfp4"), normal(rng, 3, 2, 32, dtype=jnp.float32)
+    got, expected = nnx.jit(lambda layer: (layer(x, prologue=jnp.square), layer(x * x)))(layer)
+    np.testing.assert_array_equal(got, expected)
+
+
 def test_a_call_s_epilogue_follows_the_layer_s(rng):
     layer, x = linear(epilogue=jax.nn.relu), normal(rng, 3, 64)
     expected = oracle.Product(x, *weights(layer))

@@ -131,13 +131,29 @@ def test_the_flash_kernel_decodes_every_format(rng, attend, format, size):
     [("mxfp4", 128, 1, 32), ("mxfp6_e3m2", 64, 3, 32), ("mxint8", 128, 5, 24), (None, 128, 1, 8)],
 )
 @pytest.mark.parametrize("batch", [1, 33, 70])
-def test_splits_of_any_lengths(rng, attend, format, size, queries, heads, batch):
+def test_splits_of_any_lengths(monkeypatch, rng, attend, format, size, queries, heads, batch):
+    monkeypatch.setattr("jax_blockscale.backends.cuda.attention.decode._in_clusters", lambda *_: None)
     operands = qkv(rng, batch, queries, 1500, heads, 8, size, format=format)
     assert jbs.explain(attend, *operands)[0].config["splits"]
+    check_any_lengths(rng, attend, operands)
+
+
+@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize(("format", "size", "queries"), [(None, 128, 1), ("mxfp4", 128, 2), ("mxfp8", 64, 3)])
+@pytest.mark.parametrize(("batch", "cluster"), [(1, 8), (3, 4), (16, 2)])
+def test_clusters_of_any_lengths(rng, format, size, queries, batch, cluster):
+    operands = qkv(rng, batch, queries, 1500, 32, 8, size, format=format)
+    assert jbs.explain(jbs.dot_product_attention, *operands)[0].config["cluster"] == cluster
+    check_any_lengths(rng, jbs.dot_product_attention, operands)
+
+
+def check_any_lengths(rng, attend, operands):
+    batch, _, heads, _ = operands[0].shape
     uneven, one_long = rng.integers(-200, 1700, batch).clip(0), np.where(np.arange(batch) == batch // 2, 1500, 0)
     for lengths in np.full(batch, 1500), uneven, one_long, 0 * one_long:
         out = attend(*operands, key_value_seq_lengths=lengths)
-        check_heads(out, operands, [heads - 1], BFLOAT16, key_value_seq_lengths=lengths)
+        check_heads(out, operands, [0, heads - 2, heads - 1], BFLOAT16, key_value_seq_lengths=lengths)
         np.testing.assert_array_equal(attend(*operands, key_value_seq_lengths=lengths), out)
 
 

@@ -18,6 +18,7 @@ from jax_blockscale.backends import registry
 from jax_blockscale.backends.cuda.device import local_gpu
 from simulators.sm100 import sm100_simulator
 from simulators.sm120 import sm120_simulator
+from support import decoder_layers
 from support.gpu import kernel_variants
 from support.gpu.sm90_variants import Pair
 from support.marks import NEEDS
@@ -199,6 +200,18 @@ def ragged_step(format):
     return make
 
 
+def layers(batch):
+    """Returns the family of decoder layers in one call, whose kernels overlap."""
+
+    def make(rng, backend):
+        options = {"format": "nvfp4", "conditioning": jbs.KeyConditioning()}
+        caches = [decoder_layers.filled_cache(rng, batch, 2048, **options) for _ in range(2)]
+        h = normal(rng, batch, 1, decoder_layers.WIDTH, dtype=jnp.float32)
+        return jbs.overlap(decoder_layers.step), (decoder_layers.random_layers(rng, 2, backend), h, caches)
+
+    return make
+
+
 def _gelu_and_residual(y, residual):
     return jax.nn.gelu(y) + residual
 
@@ -256,6 +269,8 @@ FAMILIES = {
         "transposed_accumulators": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.tma_store, _gelu_and_residual),
         **_SERVING,
         "prefill_gradient": prefill_gradient,
+        "joined_resident": layers(1),
+        "joined": layers(5),
         "pdl": matmul("fp8_1x128", "fp8_1x128", 19, quantizes=True),
         "folded_rows": matmul("mxfp8_e4m3", "mxfp8_e4m3", 70),
         "dequant_to_fp8": matmul("fp8_1x128", "mxfp4", 2051),

@@ -21,6 +21,7 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands_k_grouped import KGroupedOperands
+from support import prologues
 from support.gpu import kernel_variants
 from support.gpu.disassembly import disassemble
 from support.gpu.kernel_variants import problem
@@ -135,6 +136,24 @@ def test_no_spills_and_no_serialised_mmas(faults, pair, shape):
         n, out = (4096, jnp.bfloat16) if config.tma_store else (n, out)
         kernel = functools.partial(kernel_variants.forced, config, out_dtype=out)
         assert not faults(kernel, *abstract_operands(pair, n), bias and abstract(n, dtype=bias)), config
+
+
+@pytest.mark.parametrize(
+    ("format", "m", "k", "n"),
+    [
+        ("mxfp4", 1, 14336, 4096),
+        pytest.param("nvfp4", 4, 4096, 28672, marks=slow),
+        pytest.param("mxfp6_e2m3", 2, 4096, 6144, marks=slow),
+        pytest.param(None, 1, 2880, 5120, marks=slow),
+        pytest.param(None, 16, 4096, 14336, marks=slow),
+    ],
+)
+def test_no_spills_with_a_norm_before_few_rows(faults, format, m, k, n):
+    def layer(h, gain, w):
+        return jbs.matmul(h, w, prologue=prologues.in_jax(prologues.rms_norm, gain, jnp.bfloat16), epilogue=jbs.swiglu)
+
+    w = abstract_weight(format, k, n, target="sm90") if format else abstract(k, n)
+    assert not faults(layer, abstract(m, k, dtype=jnp.float32), abstract(k), w)
 
 
 @pytest.mark.slow
