@@ -44,7 +44,8 @@ def chain_cell(m: int) -> dict[str, Any]:
     functions = {"apart": chain, "overlapped": jbs.overlap(chain)}
     graphs = {name: chain_graph(function, coarse_normal(0, (m, SIZE)), weights) for name, function in functions.items()}
     times = timing.microseconds(graphs)
-    np.testing.assert_array_equal(*(np.asarray(graph.first_output(), np.float32) for graph in graphs.values()))
+    apart, overlapped = (np.asarray(graph.first_output(), np.float32) for graph in graphs.values())
+    np.testing.assert_array_equal(overlapped, apart)
     return {"m": m, **times}
 
 

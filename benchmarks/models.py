@@ -25,6 +25,7 @@ from benchmarks.baselines.xla_model import with_xla_products
 from benchmarks.harness import report
 from benchmarks.workloads import model_configs
 from jax_blockscale import models
+from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.models import generation
 from jax_blockscale.models.buckets import Buckets
 from jax_blockscale.models.layers.attention import Step
@@ -138,15 +139,11 @@ def gpt_oss_results() -> dict[str, Any]:
 
 def llama_cells() -> Iterator[dict[str, Any]]:
     plain, packed = (models.from_config(model_configs.LLAMA_3_8B, format=format) for format in (None, "mxfp4"))
-    with_packed_cache = nnx.clone(packed)
+    baseline, with_packed_cache = with_xla_products(plain), nnx.clone(packed)
     with_packed_cache.cache_format = jbs.Format.MXFP8
-    contenders = {
-        BASELINE: with_xla_products(plain),
-        "bf16": plain,
-        "mxfp4": packed,
-        "mxfp4, mxfp8 cache": with_packed_cache,
-    }
     for batch in BATCHES:
+        ours = {"bf16": plain} if batch <= Sm90.max_plain_rows else {}  # with more rows, it is the baseline
+        contenders = {BASELINE: baseline, **ours, "mxfp4": packed, "mxfp4, mxfp8 cache": with_packed_cache}
         yield from measure("Llama-3-8B", batch, contenders)
 
 

@@ -66,7 +66,8 @@ struct Plan {
     for (std::span<const int64_t> words; headers.size() > 0;) {
       if (!Take(headers, sizeof(Header) / sizeof(int64_t), words)) return false;
       Launch& launch = launches.emplace_back(Launch{*reinterpret_cast<const Header*>(words.data()), {}, {}, {}});
-      if (static_cast<size_t>(launch.binary) >= binaries.size() || !Take(buffers, launch.buffer_count, launch.buffers) ||
+      if (static_cast<size_t>(launch.binary) >= binaries.size() ||
+          !Take(buffers, launch.buffer_count, launch.buffers) ||
           !Take(tensor_maps, launch.tensor_map_count, launch.tensor_maps) ||
           !Take(scalars, launch.scalar_count, launch.scalars)) {
         return false;

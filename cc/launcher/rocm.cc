@@ -148,17 +148,19 @@ ffi::Error Execute(Stream stream, ffi::RemainingArgs operands, ffi::RemainingRet
   if (planned.has_error()) return Malformed();
   std::vector<void*> buffers;
   JBS_RETURN_IF_ERROR(CollectBuffers(operands, results, *planned, buffers));
-  return ForEachLaunch(stream, attributes, [&](const Hip& hip, const Launch& launch, const Binary& binary, Function function) {
-    std::vector<void*> parameters;
-    for (const size_t index : launch.buffers) {
-      if (index >= buffers.size()) return Malformed();
-      parameters.push_back(&buffers[index]);
-    }
-    parameters.push_back(const_cast<int32_t*>(launch.scalars.data()));
-    return hip.Check(hip.hipModuleLaunchKernel(function, launch.grid[0], launch.grid[1], launch.grid[2], launch.threads,
-                                               1, 1, binary.shared_bytes, stream, parameters.data(), nullptr),
-                     "launch " + std::string(binary.name));
-  });
+  return ForEachLaunch(
+      stream, attributes, [&](const Hip& hip, const Launch& launch, const Binary& binary, Function function) {
+        std::vector<void*> parameters;
+        for (const size_t index : launch.buffers) {
+          if (index >= buffers.size()) return Malformed();
+          parameters.push_back(&buffers[index]);
+        }
+        parameters.push_back(const_cast<int32_t*>(launch.scalars.data()));
+        return hip.Check(
+            hip.hipModuleLaunchKernel(function, launch.grid[0], launch.grid[1], launch.grid[2], launch.threads, 1, 1,
+                                      binary.shared_bytes, stream, parameters.data(), nullptr),
+            "launch " + std::string(binary.name));
+      });
 }
 
 template <ffi::ExecutionStage kStage>

@@ -168,7 +168,7 @@ def test_the_kernel_hands_on_one_array_as_narrow_as_will_do(epilogue, stored):
 def test_new_values_need_no_new_kernel(monkeypatch):
     sources = set()
     monkeypatch.setattr(compiler, "cubin", lambda source, architecture: sources.add(source) or b"")
-    for alpha, m in ((1.0, 3), (0.0, 4), (-2.5, 5), (np.float32(7), 6), (jnp.float32(np.inf), 7)):
+    for alpha, m in ((1.0, 5), (0.0, 8), (-2.5, 5), (np.float32(7), 6), (jnp.float32(np.inf), 7)):
         reports(lambda y, alpha=alpha: jax.nn.gelu(alpha * y), abstract(m, K))
     assert len(sources) == 1
 

@@ -66,7 +66,8 @@ def test_layers_share_a_trace_unless_it_names_a_weight(w, x):
 
         return jbs.intercept(apply)
 
-    jaxpr = jax.make_jaxpr(model(jax.jit(lambda w, x: x @ w @ w)))([w] * 3, x).jaxpr
+    (overlapped,) = jax.make_jaxpr(model(jax.jit(lambda w, x: x @ w @ w)))([w] * 3, x).eqns
+    jaxpr = overlapped.params["jaxpr"]
     assert len({id(equation.params["jaxpr"]) for equation in jaxpr.eqns}) == 1 < len(jaxpr.eqns)
     reports = jbs.explain(model(jax.jit(lambda w, x: x @ w @ w.T)), [w] * 3, x)
     assert [report.config["weight"] for report in reports if report.op == "dequantize"] == ["0", "1", "2"]
@@ -200,7 +201,7 @@ def test_the_jaxpr_grows_linearly_with_the_layers(w, x):
 
         return len([*intercepted.equations(jax.make_jaxpr(jbs.intercept(model))([w] * layers, x).jaxpr)])
 
-    assert count(8) == 4 * count(2)
+    assert count(8) - count(5) == count(5) - count(2)
 
 
 @pytest.mark.parametrize(

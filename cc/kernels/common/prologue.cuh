@@ -47,7 +47,8 @@ struct RowTeam {
   template <class T>
   __forceinline__ void store(T* values, const Row<Wide<T>>& own) const {
     static_for<kRuns>([&](int run) {
-      if (stores && column(run) < length) store_vector(values + row * length + column(run), narrow<T>(run_of(own, run)));
+      if (stores && column(run) < length)
+        store_vector(values + row * length + column(run), narrow<T>(run_of(own, run)));
     });
   }
 

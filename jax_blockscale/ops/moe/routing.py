@@ -134,6 +134,8 @@ def _fuse_into_dispatch(
     if surroundings.backend(implementation) is None or len(x.shape) != 2 or 0 in (*x.shape, *ids.shape, experts):
         return None
     known, (prologue, stored) = surroundings.known(ids, TopK), surroundings.prologue_of(x) or (None, [])
+    if known and known.meaning.count != ids.shape[-1]:  # a reshape has dealt the ids out to other tokens
+        known = None
     if known is None and prologue is None:
         return None
     names = prologue.names if prologue else ()

@@ -34,7 +34,7 @@ def cubin(architecture="sm_90a"):
 
 
 def test_a_second_process_compiles_nothing(folder):
-    for arguments in (["fresh", "1"], ["cached", "3"]):
+    for arguments in (["fresh", "5"], ["cached", "7"]):
         subprocess.run(
             [sys.executable, "-c", EXPLAIN, *arguments], check=True, env=os.environ | {"JAX_PLATFORMS": "cpu"}
         )

@@ -101,6 +101,19 @@ def test_a_layer_is_one_call(rng):
     assert {report.config["call"] for report in reports} == {0}
 
 
+@pytest.mark.nvrtc
+def test_dispatch_does_not_choose_again_for_ids_that_were_reshaped(monkeypatch, rng):
+    monkeypatch.setattr("jax_blockscale.backends.cuda.compiler.cubin", lambda *_: b"")
+    layer, router = with_exact_logits(rng, (2,), 8, 2)
+
+    def run(layer, router):
+        ids, weights = (each.reshape(2, 1) for each in router(layer.x[:1]))
+        return jbs.moe(layer.x, layer.gate_up, layer.down, ids, weights)
+
+    reports = jbs.explain(jbs.overlap(run), layer, router, target="sm90")
+    assert [report.fused for report in reports if report.op == "dispatch"] == [()]
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [

@@ -127,7 +127,7 @@ def build(target, function, *arguments):
         patch.setattr(compiler, "cubin", lambda *a: logs.append(compiler.build(*a).log) or b"")
         patch.setattr(jax.ffi, "ffi_call", ffi_call)
         reports = jbs.explain(function, *arguments, target=target)
-    assert not re.findall(r".*(?:serialized|warning|C75\d\d).*", "\n".join(logs))
+    assert not (complaints := re.findall(r".*(?:serialized|warning|C75\d\d).*", "\n".join(logs))), complaints
     return reports, max(map(int, re.findall(r"(\d+) bytes spill stores", "\n".join(logs))))
 
 

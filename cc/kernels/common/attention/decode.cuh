@@ -365,7 +365,9 @@ class DecodeAttention {
     __syncthreads();
 
     const int rows = min(problem_.written_queries(sequence_) * F.gqa_group() - first_row_, kRows);
-    const auto finish = [&](int row, int vector, const Partial& sum) { write(query_of(row), head_of(row), vector, sum); };
+    const auto finish = [&](int row, int vector, const Partial& sum) {
+      write(query_of(row), head_of(row), vector, sum);
+    };
     if constexpr (D.cluster == 1) {
       add_partials(by_warp, rows, finish);
     } else {
@@ -431,8 +433,9 @@ __forceinline__ void prefetch_first_keys(Problem<F, Bias> guess, const auto& key
 // Runs the decode kernel. If `partials` is nullptr, no sequence is cut. Otherwise the sequences that lie in several
 // splits leave their results in `partials`, and `merge` must follow.
 template <DecodeConfig D, class T, Features F, class Bias, class Query, class Keys, class Values>
-__forceinline__ void decode(const Problem<F, Bias>& problem, Pitched<Query> query, const auto& rotation, const Keys& keys, const Values& values,
-                            int splits, bool starts_early, auto* out, float* log_sum_exp, auto partials) {
+__forceinline__ void decode(const Problem<F, Bias>& problem, Pitched<Query> query, const auto& rotation,
+                            const Keys& keys, const Values& values, int splits, bool starts_early, auto* out,
+                            float* log_sum_exp, auto partials) {
   constexpr int kRows = 8 * D.query_tiles;
   constexpr bool kSplitsKv = !kSame<decltype(partials), decltype(nullptr)>;
   const u32 row_blocks = ceil_div(problem.sizes.queries * F.gqa_group(), kRows), split_blocks = row_blocks * F.kv_heads;
@@ -452,7 +455,8 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, Pitched<Query> quer
     });
   };
   if constexpr (D.cluster > 1) sm90::cluster_arrive();
-  if (!kSplitsKv && !F.is_ragged && starts_early) prefetch_first_keys<D>(problem, keys, values, split, own / row_blocks);
+  if (!kSplitsKv && !F.is_ragged && starts_early)
+    prefetch_first_keys<D>(problem, keys, values, split, own / row_blocks);
   // The merge kernel reads the lengths before it waits, so it may start only once they are written.
   if constexpr (!F.is_ragged) pdl_wait();
   pdl_launch_dependents();

@@ -183,8 +183,7 @@ struct Problem {
     if constexpr (F.page_size == 0) {
       return {u32(sequence.index) % sizes.pages, slot};
     } else {
-      return {u32(read(page_table + u64(sequence.index) * sizes.table_width + slot / F.page_size)),
-              slot % F.page_size};
+      return {u32(read(page_table + u64(sequence.index) * sizes.table_width + slot / F.page_size)), slot % F.page_size};
     }
   }
 

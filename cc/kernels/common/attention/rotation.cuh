@@ -27,11 +27,13 @@ struct Rotation {
     return load_vector<Vector<float, kRun>>(gains + u64(row) * kSize + first_channel % kSize);
   }
 
-  // Returns a lane's run of a row, rounded to T, given the gains that `load` returned. Neighbouring lanes hold the row in
-  // order, and the whole warp must call this.
+  // Returns a lane's run of a row, rounded to T, given the gains that `load` returned. Neighbouring lanes hold the row
+  // in order, and the whole warp must call this.
   template <class T, int kRun>
-  __forceinline__ static Vector<float, kRun> apply(Vector<float, kRun> run, Vector<float, kRun> gain, int first_channel) {
-    static_for<kRun>([&](int i) { run[i] = (kDivides ? fast_divide(run[i], gain[i]) : run[i] * gain[i]) * inverse_root(kSize); });
+  __forceinline__ static Vector<float, kRun> apply(Vector<float, kRun> run, Vector<float, kRun> gain,
+                                                   int first_channel) {
+    static_for<kRun>(
+        [&](int i) { run[i] = (kDivides ? fast_divide(run[i], gain[i]) : run[i] * gain[i]) * inverse_root(kSize); });
     static_for<levels(kSize)>([&](auto level) {
       constexpr int kDistance = 1 << level;
       const Vector<float, kRun> before = run;
@@ -47,7 +49,9 @@ struct Rotation {
 
  private:
   static constexpr int levels(int size) { return size == 1 ? 0 : 1 + levels(size / 2); }
-  static constexpr float inverse_root(int size) { return size == 1 ? 1 : size == 2 ? 0.70710678f : inverse_root(size / 4) / 2; }
+  static constexpr float inverse_root(int size) {
+    return size == 1 ? 1 : size == 2 ? 0.70710678f : inverse_root(size / 4) / 2;
+  }
 };
 
 }  // namespace jbs

@@ -59,7 +59,8 @@ struct Row {
 // Prefetches a row of `kBytes` into L2, which memory fills 64 bytes at a time.
 template <int kBytes>
 inline void prefetch_row(const void* rows, u32 row) {
-  static_for<ceil_div(kBytes, 64)>([&](int i) { prefetch_to_l2(static_cast<const u8*>(rows) + u64(row) * kBytes + 64 * i); });
+  static_for<ceil_div(kBytes, 64)>(
+      [&](int i) { prefetch_to_l2(static_cast<const u8*>(rows) + u64(row) * kBytes + 64 * i); });
 }
 
 // Loads run number `run` of a row that has `kRuns` runs of `kBytes` each. The array must have under 2^32 runs, so that

@@ -10,8 +10,8 @@
 //   it queues.
 //
 // Under PDL the kernel may start before the one that writes its activations has ended. Its consumers wait for that one
-// at once, and then let the next kernel start. If it `starts_early`, its weights and groups are complete already, so the
-// producer does not wait to fetch the weights.
+// at once, and then let the next kernel start. If it `starts_early`, its weights and groups are complete already, so
+// the producer does not wait to fetch the weights.
 #pragma once
 
 #include "common/epilogue/epilogue.cuh"

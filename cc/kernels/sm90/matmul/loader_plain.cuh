@@ -61,8 +61,9 @@ struct PlainLoader {
   auto weight_copier(const Problem& problem, const Work& work) const {
     const CachePolicy policy = CachePolicy::choose(/*read_once=*/work.m_blocks == 1);
     return [this, policy, &problem, &work](auto& stage, int step, Barrier& barrier) {
-      for_each_box(problem, work, step,
-                   [&](int n_tile, int k_tile, int3 at) { w->load(&stage.weights[n_tile][k_tile], at, barrier, policy); });
+      for_each_box(problem, work, step, [&](int n_tile, int k_tile, int3 at) {
+        w->load(&stage.weights[n_tile][k_tile], at, barrier, policy);
+      });
     };
   }
 
@@ -75,7 +76,7 @@ struct PlainLoader {
   // Prefetches the weights of the first `steps` into L2, while the first loads cannot start yet. A single step is not
   // worth it, since a prefetch would wait for the tensor map as the loads do.
   void prefetch_weights(const Problem& problem, const Work& work, int steps) const {
-    if (kIsSegmented || steps == 1 || work.m_block != 0) return;
+    if (steps == 1 || work.m_block != 0) return;
     for (int step = work.first_step; step < min(work.first_step + steps, work.end_step); ++step) {
       for_each_box(problem, work, step, [&](int, int, int3 at) { w->prefetch(at); });
     }
@@ -93,7 +94,8 @@ struct PlainLoader {
 
   // In a ragged matmul, rows of x past the tile's end belong to other groups. They reach only results that the writer
   // drops.
-  __forceinline__ void load_rows(typename Pipeline::Producer& pipeline, const Problem& problem, const Work& work) const {
+  __forceinline__ void load_rows(typename Pipeline::Producer& pipeline, const Problem& problem,
+                                 const Work& work) const {
     const auto copy_weights = weight_copier(problem, work);
     const int tile_m_index = tile_m_index_for<C>(work.end_m - work.first_m),
               x_batch = work.batch * problem.x_is_batched;

@@ -7,9 +7,9 @@
 #pragma once
 
 #include "common/format/decode_bf16.cuh"
+#include "common/pipeline/tma_pipeline.cuh"
 #include "common/prologue.cuh"
 #include "common/ptx/mma.cuh"
-#include "common/pipeline/tma_pipeline.cuh"
 #include "sm90/matmul/config.cuh"
 
 namespace jbs::sm90 {
@@ -51,7 +51,8 @@ struct ResidentLoader {
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
       pipeline.limit_in_flight(kStagesInFlight);
-      pipeline.produce(sizeof(Stage::weights), [&](Stage& stage, Barrier& barrier) { copy_weights(stage, step, barrier); });
+      pipeline.produce(sizeof(Stage::weights),
+                       [&](Stage& stage, Barrier& barrier) { copy_weights(stage, step, barrier); });
     }
   }
 
@@ -67,7 +68,8 @@ struct ResidentLoader {
       auto rest = column < k ? Team::run_of(values, run) : Vector<float, Team::kRun>{};
       static_for<kTerms>([&](int term) {
         const auto words = __builtin_bit_cast(Vector<u32, 4>, take_term(rest));
-        static_for<4>([&](int lane) { x[column / kTileK][term].halves[word / 4][4 * row + lane][word % 4] = words[lane]; });
+        static_for<4>(
+            [&](int lane) { x[column / kTileK][term].halves[word / 4][4 * row + lane][word % 4] = words[lane]; });
       });
     });
     sync_threads(kPrologueBarrier, C.consumers() * kWarpgroupThreads);

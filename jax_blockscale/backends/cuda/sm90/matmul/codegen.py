@@ -113,7 +113,7 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes - c.resident_bytes});
   Kernel::run({", ".join(run_arguments)});"""
     grid = c.grid(p, gpu)
     # Under PDL, CTAs go wherever there is room at the time. Two on one SM would take twice as long, beside idle SMs.
-    least_bytes = gpu.shared_bytes // 2 + 1024 if math.prod(grid) <= gpu.multiprocessors else 0
+    least_bytes = gpu.shared_bytes_among(2) + 1024 if math.prod(grid) <= gpu.multiprocessors else 0
     return Kernel(
         f"jbs_{p.kind}_{'dgrad' if p.is_dgrad else formats.layout}_{p.w_type}_{c.block_m}x{c.block_n}",
         [*_HEADERS, loader.header, header],

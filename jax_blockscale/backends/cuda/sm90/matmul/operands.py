@@ -1,8 +1,7 @@
 """This module brings a matmul's activations, weight and scales into the form that Hopper's loader reads.
 
-A *prologue* is a kernel that writes the activations, and runs just before the matmul in the same custom call. To *fold*
-MX scales is to multiply them into E4M3 elements, under one scale for each row
-(cc/kernels/common/format/fold_scales.cuh).
+A kernel may write the activations just before the matmul, in the same custom call. To *fold* MX scales is to multiply
+them into E4M3 elements, under one scale for each row (cc/kernels/common/format/fold_scales.cuh).
 """
 
 import dataclasses
@@ -30,8 +29,8 @@ from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Spec
 
 _FOLD_THREADS = 128
-# From this many activations, a prologue gains more from its L1 than the matmul does from starting beside it.
-_LONG_PROLOGUE = 1 << 24
+# From this many activations, their kernel gains more from its L1 than the matmul does from starting beside it.
+_MANY_ACTIVATIONS = 1 << 24
 # From this M, or this many results, scales are transposed first. Gathering them down the rows would take longer.
 _TRANSPOSING_M, _TRANSPOSING_RESULTS = 2048, 1 << 23
 
@@ -54,7 +53,7 @@ class Weight(NamedTuple):
 def activations(
     backend: CudaBackend, problem: MatmulProblem, x: Operand, bounds: jax.Array | None
 ) -> tuple[list[Kernel], Activations]:
-    """Returns the prologue kernel, if one is needed, and the activations that the matmul kernel reads.
+    """Returns the kernel that writes the activations, if one is needed, and what the matmul kernel reads.
 
     `bounds` are those of a K-grouped matmul whose operands are still to be quantized, or of a dgrad that shares x.
     """
@@ -80,7 +79,7 @@ def activations(
         kernel = portable_quantize.quantize(along_k(x, spec), spec.scale.rules[0], x, None, None, for_mma=True)
     codes, float_scales, *block_scales = kernel.results
     written = Activations(codes, float_scales, next(iter(block_scales), None), scales_by_group=True)
-    return [_as_prologue(kernel, problem)], written
+    return [_before_matmul(kernel, problem)], written
 
 
 def weight(
@@ -103,7 +102,7 @@ def weight(
 
 
 def _quantized_weight(backend: CudaBackend, problem: MatmulProblem, w: jax.Array, bounds: jax.Array | None) -> Weight:
-    """Applies `weight_format`. That cannot be a prologue, since the matmul reads a weight's scales before it waits."""
+    """Applies `weight_format`. That is a call of its own, since a matmul reads its weight before it waits."""
     assert problem.options.weight_format is not None
     if bounds is not None and _is_shared(problem, w):
         return _shared_cotangent(backend, w, bounds)[1]
@@ -131,14 +130,14 @@ def _under_float_scales(tiles: jax.Array, scales: jax.Array) -> Weight:
     return Weight(tiles, jnp.ones((matrices, n_tiles * TILE_N), jnp.float32), scales, scales_by_group=True)
 
 
-def _as_prologue(kernel: Kernel, problem: MatmulProblem) -> Kernel:
+def _before_matmul(kernel: Kernel, problem: MatmulProblem) -> Kernel:
     """Returns `kernel` changed so that the matmul can start beside it, by programmatic dependent launch (PDL)."""
     x_batch = 1 if problem.is_k_grouped else problem.batch
     return dataclasses.replace(
         kernel,
         headers=[*kernel.headers, "common/ptx/pdl.cuh"],
         body=f"pdl_launch_dependents();\n  {kernel.body}",
-        max_carveout=x_batch * problem.m * problem.k < _LONG_PROLOGUE,
+        max_carveout=x_batch * problem.m * problem.k < _MANY_ACTIVATIONS,
     )
 
 
