@@ -19,9 +19,9 @@ ROWS = (1, 16)
 SIZE, COPIES, PASSES = 8192, 16, 6
 PLAIN_SHAPES = ((4096, 1024), (2880, 5120), (4096, 14336), (14336, 4096))  # (K, N)
 PLAIN_PRODUCTS: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    "ours": jbs.matmul,
+    "ours": functools.partial(jbs.matmul, implementation="sm90"),
     "XLA": jnp.matmul,
-    "ours transposed": lambda x, w: jbs.matmul(x, w.T),
+    "ours transposed": lambda x, w: jbs.matmul(x, w.T, implementation="sm90"),
     "XLA transposed": lambda x, w: x @ w.T,
 }
 

@@ -31,6 +31,7 @@ class Site:
     observe: Callable[[KernelReport], None] | None = None
     target: str | None = None
     shards: Shards = dataclasses.field(default_factory=Shards)
+    is_joined: bool = False  # under `overlap`, where work that is left to XLA ends a run of kernels
 
     def report(self, report: KernelReport) -> None:
         if self.observe is not None:

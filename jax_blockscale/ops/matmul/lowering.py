@@ -145,6 +145,8 @@ def _choose_backend(operands: MatmulOperands, program: Program, site: Site) -> B
         site.warn_of_fallback(reason)
     if backend is not None and (reason := _unsupported_reason(backend, operands)):
         backend = None
+    if backend is not None and _is_faster_in_xla(operands, program, site):
+        backend, reason = None, "XLA is faster for one row by a transposed plain weight, with nothing to fuse"
     if backend is not None:
         _check_split_k(backend, options)
     if 0 in (*x.shape, *w.shape, *operands.shape):
@@ -160,6 +162,14 @@ def _choose_backend(operands: MatmulOperands, program: Program, site: Site) -> B
         if format is not None:
             site.report(KernelReport("quantize", backend.name, (), {"x": describe(operand), "format": format}))
     return backend
+
+
+def _is_faster_in_xla(operands: MatmulOperands, program: Program, site: Site) -> bool:
+    options = operands.options
+    is_alone = program.only_casts and operands.bias is None and not site.is_joined
+    is_one_row = math.prod(operands.shape[:-1]) == 1
+    is_plain = operands.kind is MatmulKind.DENSE and not operands.x_format and not operands.w_format
+    return is_plain and options.w_is_transposed and is_one_row and is_alone and options.implementation is None
 
 
 def _reads_in_place(backend: Backend | None, w: Any) -> bool:

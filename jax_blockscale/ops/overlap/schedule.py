@@ -104,7 +104,7 @@ class Schedule(Surroundings):
 
     def _trace(self, function: Callable[..., Any], tree: Any, types: Sequence[Any]) -> tuple[Any, list[KernelReport]]:
         reports: list[KernelReport] = []
-        site = dataclasses.replace(self._site, observe=self._site.observe and reports.append)
+        site = dataclasses.replace(self._site, observe=self._site.observe and reports.append, is_joined=True)
         return jax.make_jaxpr(lambda *leaves: function(*tree.unflatten(leaves), site=site))(*types), reports
 
     def _reshaped(self, value: Value, like: Value) -> Value:

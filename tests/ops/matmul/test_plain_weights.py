@@ -63,6 +63,23 @@ def test_xla_multiplies_what_the_kernel_could_not_read_in_place(x, w, implementa
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
+    ("function", "implementation"),
+    [
+        (lambda x, w: jbs.matmul(x, w.T), "reference"),
+        (jbs.matmul, "sm90"),
+        (lambda x, w: jbs.matmul(x, w.T, epilogue=jnp.tanh), "sm90"),
+        (lambda x, w: jbs.matmul(x, w.T, implementation="sm90"), "sm90"),
+        (jbs.overlap(lambda x, w: jbs.matmul(x, w.T)), "sm90"),
+    ],
+)
+def test_xla_keeps_a_lone_row_by_a_transposed_weight(monkeypatch, function, implementation):
+    monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
+    (report,) = jbs.explain(function, abstract(1, 64), abstract(64, 64), target="sm90")
+    assert report.implementation == implementation
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
     ("function", "shape", "read"),
     [
         (jbs.matmul, (64, 24), "64x24"),
@@ -75,6 +92,6 @@ def test_xla_multiplies_what_the_kernel_could_not_read_in_place(x, w, implementa
 )
 def test_the_kernel_reads_the_weight_as_it_lies(monkeypatch, function, shape, read):
     monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
-    text = jax.jit(function).trace(abstract(1, 64), abstract(*shape)).lower(lowering_platforms=("cuda",)).as_text()
+    text = jax.jit(function).trace(abstract(2, 64), abstract(*shape)).lower(lowering_platforms=("cuda",)).as_text()
     (line,) = (line for line in text.splitlines() if "custom_call @jax_blockscale" in line)
     assert re.findall(r"tensor<1x(\d+x\d+)xbf16>", line)[0] == read
