@@ -48,6 +48,8 @@ class JoinedCall:
         updated = (inputs[index].buffer for index in call.aliases)
         if any(isinstance(buffer, Result) or buffer in self.operands for buffer in updated):
             return False
+        if any(self.operands[index] == input.buffer for index in self._aliases for input in inputs):
+            return False
         parts = (index for index, input in enumerate(inputs) if input.columns)
         has_room = not self._launches or self._new_bytes + _new_bytes(call) <= _MAX_NEW_BYTES
         return has_room and all(_reads_in_place(call, index, inputs[index]) for index in parts)

@@ -71,6 +71,15 @@ def test_a_run_ends_before_it_would_have_a_cache_copied(lowered):
 
 
 @pytest.mark.nvrtc
+def test_a_run_does_not_read_the_cache_that_it_has_overwritten(lowered):
+    def append_and_attend_to_the_old(cache, row):
+        return cache.append(row, row), cache.attend(row)
+
+    cache = jax.eval_shape(lambda: jbs.KVCache.create(1, 64, 1, 64, None))
+    assert len(lowered(jbs.overlap(append_and_attend_to_the_old), cache, abstract(1, 1, 1, 64))) == 2
+
+
+@pytest.mark.nvrtc
 def test_a_run_holds_a_bounded_number_of_bytes(lowered):
     wide = abstract_weight("mxfp4", 64, 1 << 19, target="sm90")  # each result has 32 MiB
     function = jbs.overlap(lambda xs, w: [jbs.matmul(x, w) for x in xs])
