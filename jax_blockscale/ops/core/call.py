@@ -45,8 +45,9 @@ def batched(axis_data: Any, jaxpr: Any, axes: Sequence[int | None]) -> tuple[Cal
     return jaxpr_as_fun(mapped), out_axes
 
 
-def without_unused(used: Sequence[bool], equation: Any) -> tuple[list[bool], Any]:
+def without_unused(used: Sequence[bool], *others: Any) -> tuple[list[bool], Any]:
     """Removes a call's unused results, and the operands that only those need. JAX takes it as a rule of DCE."""
+    equation = others[-1]  # newer versions of JAX pass the liveness of mutable inputs before it
     if not any(used):
         return [False] * len(equation.invars), None
     jaxpr, needed = partial_eval.dce_jaxpr(equation.params["jaxpr"].jaxpr, used)

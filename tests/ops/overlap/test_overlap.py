@@ -14,6 +14,7 @@ from support import decoder_layers
 from support.operands import abstract, abstract_weight, normal
 
 W = abstract_weight("mxfp4", 64, 64, target="sm90")
+MESH = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
 
 
 @pytest.fixture
@@ -93,9 +94,7 @@ def test_a_run_holds_a_bounded_number_of_bytes(lowered):
         lambda f: lambda x, w: jax.vmap(jbs.overlap(f), (0, None))(x, w),
         lambda f: jbs.overlap(lambda x, w: jax.lax.scan(lambda x, _: (f(x, w), None), x, length=3)),
         lambda f: jbs.overlap(jax.checkpoint(jax.jit(jbs.overlap(f)))),
-        lambda f: jax.shard_map(
-            jbs.overlap(f), mesh=jax.sharding.AbstractMesh((2,), ("x",)), in_specs=(P("x"), P()), out_specs=P("x")
-        ),
+        lambda f: jax.shard_map(jbs.overlap(f), mesh=MESH, in_specs=(P("x"), P()), out_specs=P("x")),
         lambda _: jbs.intercept(lambda x, w: jax.nn.softmax(x @ w) @ w),
     ],
     ids=["vmap", "scan", "nested", "shard_map", "intercept"],
