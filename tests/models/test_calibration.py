@@ -80,7 +80,8 @@ def test_the_statistics_of_the_keys_go_with_the_weights(folder, calibrated, tmp_
         return models.load(source).decoder.empty_caches(1, 64, 64, format)[1]._conditioning
 
     calibrated.save(saved := tmp_path / "saved")
-    np.testing.assert_array_equal(conditioning(saved).gain[0], calibrated.decoder.key_statistics.gain[0, 1])
+    halves = np.split(calibrated.decoder.key_statistics.gain[0, 1], 2, axis=-1)  # the model interleaves those of a head
+    np.testing.assert_array_equal(conditioning(saved).gain[0], np.stack(halves, axis=-1).reshape(2, 32))
     assert conditioning(saved, "mxfp8") is None
 
     shutil.copytree(saved, damaged := tmp_path / "damaged")

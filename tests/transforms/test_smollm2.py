@@ -29,6 +29,8 @@ def values(weight):
 def assert_same_weights(stacks, blocks):
     """Compares the stacked weights with those of our model's blocks, which join q, k and v, and gate and up."""
     w = {name: values(stacks[name]) for name in ("q", "k", "v", "out", "gate", "up", "down")}
+    for name in "qk":  # our model interleaves the halves of each head
+        w[name] = w[name].reshape(*w[name].shape[:2], -1, 2, 32).swapaxes(-1, -2).reshape(w[name].shape)
     for index, block in enumerate(blocks):
         for layer, expected in (
             (block.attention.qkv, np.concatenate([w[name][index] for name in "qkv"], axis=1)),

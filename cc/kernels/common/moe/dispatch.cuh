@@ -99,7 +99,8 @@ class Dispatch {
   void copy(const Unit* from, Unit* rows, const int32* places, u32 vectors) const {
     for (u32 first = threadIdx.x; first < vectors; first += kInFlight * kThreads) {
       Unit loaded[kInFlight];
-      static_for<kInFlight>([&](int i) { loaded[i] = from[min(first + i * kThreads, vectors - 1)]; });
+      static_for<kInFlight>(
+          [&](int i) { loaded[i] = load_vector<Unit>(from + min(first + i * kThreads, vectors - 1)); });
       static_for<kInFlight>([&](int i) {
         const u32 vector = first + i * kThreads, token = vector / d.row_vectors;
         if (vector >= vectors) return;
