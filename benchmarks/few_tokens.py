@@ -31,12 +31,7 @@ def chain(x: jax.Array, weights: Sequence[jbs.QuantizedArray]) -> jax.Array:
 
 
 def chain_graph(function: Callable[..., jax.Array], x: jax.Array, weights: Sequence[Any]) -> timing.Graph:
-    compiled, outputs = jax.jit(function).lower(x, weights).compile(), [x]
-
-    def launch() -> None:
-        outputs[0] = compiled(x, weights)
-
-    return timing.Graph(COPIES * PASSES, launch, lambda: outputs[0].block_until_ready(), lambda: outputs[0])
+    return timing.program_graph(jax.jit(function).lower(x, weights).compile(), COPIES * PASSES, x, weights)
 
 
 def chain_cell(m: int) -> dict[str, Any]:

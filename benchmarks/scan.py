@@ -25,13 +25,8 @@ def through_stack(x: jax.Array, stack: jbs.QuantizedArray, unroll: bool = False)
 def graph(model: Callable[..., jax.Array], x: jax.Array, weights: Any) -> tuple[timing.Graph, int]:
     """Returns a model's graph, and the bytes of its temporaries."""
     compiled = jax.jit(model).lower(x, weights).compile()
-    outputs = [x]
-
-    def launch() -> None:
-        outputs[0] = compiled(x, weights)
-
     temporary = compiled.memory_analysis().temp_size_in_bytes  # type: ignore[union-attr]
-    return timing.Graph(LAYERS, launch, lambda: outputs[0].block_until_ready(), lambda: outputs[0]), temporary
+    return timing.program_graph(compiled, LAYERS, x, weights), temporary
 
 
 def main() -> None:

@@ -99,6 +99,16 @@ def jax_graph(function: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any
     return Graph(calls, launch, lambda: jax.block_until_ready(results), lambda: results[0])
 
 
+def program_graph(compiled: Callable[..., Any], calls: int, *arguments: Any) -> Graph:
+    """Returns the graph of a compiled program that makes that many calls itself."""
+    outputs = [None]
+
+    def launch() -> None:
+        outputs[0] = compiled(*arguments)
+
+    return Graph(calls, launch, lambda: jax.block_until_ready(outputs[0]), lambda: outputs[0])
+
+
 def torch_graph(function: Callable[[Any, Any], Any], x: Any, weights: Sequence[Any]) -> Graph:
     """Returns a graph of `function(x, w)` for each of the `weights`, captured as a CUDA graph."""
     import torch

@@ -25,7 +25,7 @@ from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.epilogue.lowering import run_epilogue, whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize, run_quantize, run_repack
-from jax_blockscale.precision import Precision, rounded
+from jax_blockscale.precision import rounded
 from jax_blockscale.reference.dequantize import factor
 
 
@@ -44,8 +44,7 @@ def has_kernel(backend: Any, operands: MatmulOperands) -> bool:
 
 def takes_prologue(backend: Any, operands: MatmulOperands, epilogue_operands: Sequence[Any], program: Program) -> bool:
     """Returns whether `lower_matmul` may be given a prologue, which needs x to reach the kernel as it is."""
-    is_rounded = operands.options.precision is Precision.BFLOAT16 and operands.x.dtype != jnp.bfloat16
-    if is_rounded or operands.x_format or operands.options.weight_format:
+    if operands.rounds_x or operands.x_format or operands.options.weight_format:
         return False
     return bool(backend.takes_prologue(operands.problem(program, epilogue_operands)))
 
@@ -168,8 +167,8 @@ def _is_faster_in_xla(operands: MatmulOperands, program: Program, site: Site) ->
     options = operands.options
     is_alone = program.only_casts and operands.bias is None and not site.is_joined
     is_one_row = math.prod(operands.shape[:-1]) == 1
-    is_plain = operands.kind is MatmulKind.DENSE and not operands.x_format and not operands.w_format
-    return is_plain and options.w_is_transposed and is_one_row and is_alone and options.implementation is None
+    has_transposed_plain_w = operands.is_dense_and_plain and options.w_is_transposed
+    return has_transposed_plain_w and is_one_row and is_alone and options.implementation is None
 
 
 def _reads_in_place(backend: Backend | None, w: Any) -> bool:

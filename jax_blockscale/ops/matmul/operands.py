@@ -87,15 +87,23 @@ class MatmulOperands:
             return f"w is not quantized, and the kernel for plain experts would round {wider[0]} to bfloat16"
         return None
 
+    @property
+    def is_dense_and_plain(self) -> bool:
+        return self.kind is MatmulKind.DENSE and not self.x_format and not self.w_format
+
+    @property
+    def rounds_x(self) -> bool:
+        """Returns whether the precision asks for x in bfloat16, which it is not yet."""
+        return self.options.precision is Precision.BFLOAT16 and self.x.dtype != jnp.bfloat16
+
     def suits_plain_kernel(self, max_rows: int) -> bool:
         """Returns whether this is a dense matmul of few rows, whose plain 16-bit weight TMA can read as it lies."""
-        if self.kind is not MatmulKind.DENSE or self.x_format or self.w_format or self.batch_axes:
+        if not self.is_dense_and_plain or self.batch_axes:
             return False
         *_, k, n = self.w.shape
         is_aligned = k % 8 == 0 and (self.options.w_is_transposed or n % 8 == 0)
         has_types = self.x.dtype == self.w.dtype and self.x.dtype in HALVES
-        is_rounded = self.options.precision is Precision.BFLOAT16 and self.x.dtype != jnp.bfloat16
-        return is_aligned and has_types and not is_rounded and 0 < math.prod(self.shape[:-1]) <= max_rows
+        return is_aligned and has_types and not self.rounds_x and 0 < math.prod(self.shape[:-1]) <= max_rows
 
     @property
     def shape(self) -> tuple[int, ...]:
