@@ -22,6 +22,9 @@ class FusingBackend(Protocol):
     def takes_prologue(self, problem: MatmulProblem) -> bool:
         """Says whether the kernel for this matmul can be given a `Prologue` as its x."""
 
+    def sums_rows(self, problem: MatmulProblem) -> bool:
+        """Says whether the kernel for this matmul can take summed results and operands in its program."""
+
     def plan_routed_dispatch(
         self, x: jax.Array, logits: jax.Array, offsets: jax.Array, experts: int, choice: TopK
     ) -> MaybeKernel[tuple[DispatchOutput, jax.Array, jax.Array]]:

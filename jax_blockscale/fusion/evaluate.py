@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_blockscale.array.packed import Packed
+from jax_blockscale.array.bit_layouts import TILE_N
+from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.formats import SPECS
 from jax_blockscale.fusion.operations import ELEMENTWISE, NARROW_FLOATS
-from jax_blockscale.fusion.program import Program, Result, Step
+from jax_blockscale.fusion.program import Operand, Program, Result, Step
 from jax_blockscale.reference.quantize import quantize
 
 
@@ -18,13 +20,17 @@ def evaluate(
     program: Program, accumulator: jax.Array, operands: Sequence[jax.Array], shape: tuple[int, ...]
 ) -> list[jax.Array | Packed]:
     """Returns the program's results. `accumulator` and the operands must broadcast to the matmul's `shape`."""
-    operands = [x.mT if operand.transposed else x for x, operand in zip(operands, program.operands, strict=True)]
+    operands = [_read(x, operand, shape) for x, operand in zip(operands, program.operands, strict=True)]
     values = [accumulator.astype(jnp.float32)]
     for step in program.steps[1:]:
         values.append(_step(step, [values[i] for i in step.inputs], operands, shape))
 
-    def finish(result: Result) -> jax.Array | Packed:
+    def finish(result: Result, type: Any) -> jax.Array | Packed:
         value = jnp.broadcast_to(values[result.step], (*shape[:-1], shape[-1] // program.steps[result.step].span))
+        if result.is_summed:
+            tiles, rows = type.shape
+            padded = pad_to(value.reshape(-1, shape[-1]), rows, tiles * TILE_N)
+            return padded.reshape(rows, tiles, TILE_N).sum(axis=-1).mT
         if result.format is None:
             return (value.mT if result.transposed else value).astype(result.dtype)
         spec, scale = SPECS[result.format], result.tensor_scale
@@ -33,7 +39,13 @@ def evaluate(
         value = lax.optimization_barrier(value.astype(jnp.float32))
         return quantize(value, spec, spec.scale.rules[0], given, None)._replace(tensor_scale=None)
 
-    return [finish(result) for result in program.results]
+    return [*map(finish, program.results, program.result_types(shape))]
+
+
+def _read(array: jax.Array, operand: Operand, shape: tuple[int, ...]) -> jax.Array:
+    if operand.is_summed:
+        return array.sum(axis=0)[: math.prod(shape[:-1])].reshape(*shape[:-1], 1)
+    return array.mT if operand.transposed else array
 
 
 def _step(step: Step, inputs: list[jax.Array], operands: Sequence[jax.Array], shape: tuple[int, ...]) -> jax.Array:

@@ -69,7 +69,7 @@ class _Writer:
         self._steps = program.steps
         used = [*(i for step in program.steps for i in step.inputs), *(result.step for result in program.results)]
         self._uses = collections.Counter(used)
-        is_16_bit = all(result.format is None and result.dtype in HALVES for result in program.results)
+        is_16_bit = all(x.is_summed or (x.format is None and x.dtype in HALVES) for x in program.results)
         self._plus_tanh = "op::plus_coarse_tanh" if is_16_bit else "op::plus_tanh"
         self._needed: set[tuple[int, int]] = set()
 

@@ -7,12 +7,14 @@ stays the same under `vmap`.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jax_blockscale.array.bit_layouts import TILE_N
 from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.formats import SPECS, Format
 
@@ -20,6 +22,7 @@ FLOAT32 = np.dtype(np.float32)
 
 # A value's span is how many of the accumulator's columns one of its elements stands for.
 ALL_COLUMNS, ONE_COLUMN, COLUMN_PAIR = 0, 1, 2
+_SUMMED_ROWS = 8  # the rows of a summed result are padded to a multiple of this
 
 
 class Step(NamedTuple):
@@ -51,6 +54,7 @@ class Operand(NamedTuple):
 
     span: int
     transposed: bool = False  # whether the array's last two axes are swapped
+    is_summed: bool = False  # whether the array is a summed `Result`, of which the program reads each row's total
 
 
 class Result(NamedTuple):
@@ -61,6 +65,8 @@ class Result(NamedTuple):
     transposed: bool = False
     format: Format | None = None  # the format to quantize to, whose blocks must lie within a row
     tensor_scale: int | None = None  # the index of the operand that holds each row's tensor scale
+    # Only the sum of each tile's columns is written, as `[tiles, rows]`. That takes a back end that `sums_rows`.
+    is_summed: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,16 +96,27 @@ class Program:
     def preceded_by(self, op: str, operand: jax.Array, name: str) -> Program:
         """Returns this program applied to `op(accumulator, operand)`. `operand` becomes its last operand."""
         span = ALL_COLUMNS if operand.shape[-1] == 1 else ONE_COLUMN
-        first = (
+        steps = (
             ACCUMULATOR,
-            Step("operand", (), operand.dtype, span, len(self.operands)),
+            Step("operand", (), operand.dtype, span, 0),
             Step("cast", (1,), FLOAT32, span),
             Step(op, (0, 2), FLOAT32, ONE_COLUMN),
         )
-        shift = len(first) - 1
+        return self.after(Program(steps, (Operand(span),), (Result(3, FLOAT32),), (name,)))
+
+    def after(self, first: Program) -> Program:
+        """Returns this program applied to the last step of `first`, whose operands follow this one's."""
+
+        def renumbered(step: Step) -> Step:
+            if step.op != "operand" or not isinstance(step.parameter, int):
+                return step
+            return step._replace(parameter=len(self.operands) + step.parameter)
+
+        shift = len(first.steps) - 1
         rest = (step._replace(inputs=tuple(i + shift for i in step.inputs)) for step in self.steps[1:])
         results = tuple(result._replace(step=result.step + shift) for result in self.results)
-        return Program((*first, *rest), (*self.operands, Operand(span)), results, (name, *self.names), self.outside)
+        steps, operands = (*map(renumbered, first.steps), *rest), (*self.operands, *first.operands)
+        return Program(steps, operands, results, (*first.names, *self.names), self.outside)
 
     def masked(self) -> Program:
         """Returns this program with its results zeroed in some rows.
@@ -124,6 +141,9 @@ class Program:
 
     def _result_type(self, result: Result, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct | Packed:
         *batch, rows, columns = *shape[:-1], shape[-1] // self.steps[result.step].span
+        if result.is_summed:
+            padded = math.ceil(math.prod(shape[:-1]) / _SUMMED_ROWS) * _SUMMED_ROWS
+            return jax.ShapeDtypeStruct((math.ceil(columns / TILE_N), padded), result.dtype)
         if result.format is None:
             matrix = (columns, rows) if result.transposed else (rows, columns)
             return jax.ShapeDtypeStruct((*batch, *matrix), result.dtype)

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -72,6 +72,16 @@ class Prologue:
         return step.op == "cast" and self.steps[step.inputs[0]].dtype == step.dtype
 
 
+def constant_of(step: Step) -> np.ndarray:
+    """Returns the value of a constant step."""
+    assert isinstance(step.parameter, int)
+    return np.asarray(step.parameter, np.int32).view(_word_dtype(step.dtype)).astype(step.dtype)
+
+
+def _word_dtype(dtype: np.dtype) -> type:
+    return np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32
+
+
 class _Extent(NamedTuple):
     """An `_Extent` says along which of the activations' two axes a value has elements."""
 
@@ -85,12 +95,12 @@ class _Extent(NamedTuple):
 
 def find(
     x: Value,
-    reader: Equation,
+    readers: Collection[Equation],
     users: Mapping[Value, Sequence[Equation | None]],
     constants: Mapping[Value, Any],
     is_computed: Callable[[Value], bool],
 ) -> tuple[Prologue, list[Value]] | None:
-    """Returns the prologue of `reader`'s activations `x`, or None if there is no work for one.
+    """Returns the prologue of the `readers`' activations `x`, or None if there is no work for one.
 
     Its operands are `Value`s. It comes with the values of its further results, which it stores for their other users.
     """
@@ -102,11 +112,11 @@ def find(
     if not finder.steps[result].inputs or len(finder.leaves) > _MAX_OPERANDS or reductions > MAX_REDUCTIONS:
         return None
 
-    def is_read_elsewhere(value: Value) -> bool:
-        return any(user not in finder.equations and (user, value) != (reader, x) for user in users[value])
+    def is_read_elsewhere(value: Value, step: int) -> bool:
+        return any(user not in finder.equations and not (step == result and user in readers) for user in users[value])
 
     whole = ((value, step) for (value, extent), step in finder.found.items() if extent == finder.whole)
-    stored = sorted({step for value, step in whole if step in finder.computes and is_read_elsewhere(value)})
+    stored = sorted({step for value, step in whole if step in finder.computes and is_read_elsewhere(value, step)})
     leaves, by_row = zip(*finder.leaves, strict=True) if finder.leaves else ((), ())
     prologue = Prologue(list(leaves), tuple(finder.steps), by_row, (result, *stored), x.shape)
     return prologue, [finder.computes[step] for step in stored]
@@ -186,7 +196,7 @@ class _Finder:
     def _read(self, value: Value, extent: _Extent) -> int:
         constant, dtype = self._constants.get(value), value.aval.dtype
         if constant is not None and not isinstance(constant, jax.Array) and not value.shape and dtype.itemsize <= 4:
-            word = np.asarray(constant, dtype).astype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
+            word = np.asarray(constant, dtype).astype(_word_dtype(dtype))
             self.steps.append(Step("constant", (), dtype, ALL_COLUMNS, int(word.view(np.int32))))
         else:
             self.steps.append(Step("operand", (), dtype, extent.span, len(self.leaves)))

@@ -68,7 +68,7 @@ def test_the_steps_give_the_functions_values(rng, shape, index):
     h = rng.integers(-9, 10, shape).astype(np.float32)  # so that every sum is exact
     with jax.numpy_rank_promotion("allow"):
         region, expected = Region(jax.make_jaxpr(function)(h), any_rows=True), jax.jit(function)(h)
-    found, _ = prologue.find(region.results[0], None, region.users, region.constants, lambda _: False)
+    found, _ = prologue.find(region.results[0], [None], region.users, region.constants, lambda _: False)
 
     @jax.jit
     def operands(h):

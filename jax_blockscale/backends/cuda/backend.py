@@ -124,6 +124,9 @@ class CudaBackend(GpuBackend):
     def takes_prologue(self, problem: MatmulProblem) -> bool:
         return False
 
+    def sums_rows(self, problem: MatmulProblem) -> bool:
+        return False
+
     def plan_routed_dispatch(
         self, x: jax.Array, logits: jax.Array, offsets: jax.Array, experts: int, choice: TopK
     ) -> MaybeKernel[tuple[DispatchOutput, jax.Array, jax.Array]]:

@@ -43,10 +43,8 @@ def has_kernel(backend: Any, operands: MatmulOperands) -> bool:
 
 
 def takes_prologue(backend: Any, operands: MatmulOperands, epilogue_operands: Sequence[Any], program: Program) -> bool:
-    """Returns whether `lower_matmul` may be given a prologue, which needs x to reach the kernel as it is."""
-    if operands.rounds_x or operands.x_format or operands.options.weight_format:
-        return False
-    return bool(backend.takes_prologue(operands.problem(program, epilogue_operands)))
+    """Returns whether `lower_matmul` may be given a prologue."""
+    return operands.takes_x_as_it_is and backend.takes_prologue(operands.problem(program, epilogue_operands))
 
 
 def _unsupported_reason(backend: Backend, operands: MatmulOperands) -> str | None:

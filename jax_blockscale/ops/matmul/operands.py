@@ -96,6 +96,11 @@ class MatmulOperands:
         """Returns whether the precision asks for x in bfloat16, which it is not yet."""
         return self.options.precision is Precision.BFLOAT16 and self.x.dtype != jnp.bfloat16
 
+    @property
+    def takes_x_as_it_is(self) -> bool:
+        """Returns whether x is plain, and nothing rounds or quantizes an operand on its way to the kernel."""
+        return not (self.rounds_x or self.x_format or self.options.weight_format)
+
     def suits_plain_kernel(self, max_rows: int) -> bool:
         """Returns whether this is a dense matmul of few rows, whose plain 16-bit weight TMA can read as it lies."""
         if not self.is_dense_and_plain or self.batch_axes:

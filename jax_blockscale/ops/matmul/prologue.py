@@ -21,8 +21,9 @@ from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.matmul import lowering
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import OPERATIONS
+from jax_blockscale.ops.matmul.split_norms import split_norms
 from jax_blockscale.ops.overlap.api import run_overlapped
-from jax_blockscale.ops.overlap.fusers import FUSERS, Fused, Surroundings
+from jax_blockscale.ops.overlap.fusers import FUSERS, REWRITES, Fused, Surroundings
 
 PrologueFunction = Callable[[Any], jax.Array]
 Result = TypeVar("Result")
@@ -85,3 +86,4 @@ def _implement(
 
 
 FUSERS.update({operation.primitive: _fuse for operation in OPERATIONS.values()})
+REWRITES.append(split_norms)

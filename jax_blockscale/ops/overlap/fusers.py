@@ -12,6 +12,7 @@ from jax.extend.core import Primitive
 from jax_blockscale.backends.fusing import FusingBackend
 from jax_blockscale.fusion.graph import Value
 from jax_blockscale.fusion.prologue import Prologue
+from jax_blockscale.ops.overlap.region import Region
 from jax_blockscale.reference.attention.rotation import Rotation
 
 
@@ -60,3 +61,4 @@ class Surroundings(abc.ABC):
 
 
 FUSERS: dict[Primitive, Callable[..., Fused | None]] = {}  # each takes the surroundings, the operands and the options
+REWRITES: list[Callable[[Region, Surroundings], None]] = []  # each changes the equations before any fuser sees them

@@ -38,6 +38,16 @@ class Region:
         self.constants[value := Value(aval)] = array
         return value
 
+    def reshaped(self, value: Value, shape: tuple[int, ...]) -> Value:
+        if value.shape == shape:
+            return value
+        jaxpr = jax.make_jaxpr(lambda x: x.reshape(shape))(value.aval)
+        return inline(jaxpr, [value], self.constant, lambda source, inputs: Equation.of(source, 0, inputs).outputs)[0]
+
+    def between(self, first: int, last: int) -> Sequence[Equation]:
+        """Returns the equations from one position to another, both included."""
+        return self._equations[first : last + 1]
+
     def _inline(self, jaxpr: Any, inputs: Sequence[Value], caller: JaxprEqn | None, any_rows: bool) -> list[Value]:
         def add(source: JaxprEqn, inputs: list[Value]) -> list[Value]:
             return self._add(located_at(caller, source) if caller else source, inputs, any_rows)

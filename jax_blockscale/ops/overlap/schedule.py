@@ -25,7 +25,7 @@ from jax_blockscale.fusion.graph import Equation, Value, inline, located_at, ran
 from jax_blockscale.ops.core.call import known_p
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import KernelReport
-from jax_blockscale.ops.overlap.fusers import FUSERS, Fused, Known, Surroundings
+from jax_blockscale.ops.overlap.fusers import FUSERS, REWRITES, Fused, Known, Surroundings
 from jax_blockscale.ops.overlap.region import FEW_ROWS, Region, has_few_rows
 
 
@@ -50,6 +50,8 @@ class Schedule(Surroundings):
     def run(self, operands: Sequence[Any]) -> list[Any]:
         """Returns the region's results."""
         self._arrays.update(zip(self._region.inputs, operands, strict=True))
+        for rewrite in REWRITES:
+            rewrite(self._region, self)
         for equation in self._region.equations:
             if operation := Operation.by_primitive.get(equation.source.primitive):
                 self._plan(equation, operation)
@@ -64,7 +66,7 @@ class Schedule(Surroundings):
         is_few = has_few_rows(reader.source) if reader.name in FEW_ROWS else False
         if not is_few and reader not in region.of_any_rows:
             return None
-        return prologue.find(x, reader, region.users, region.constants, self._is_computed)
+        return prologue.find(x, [reader], region.users, region.constants, self._is_computed)
 
     def known(self, value: Value, meaning: type[Hashable]) -> Known | None:
         while not self._is_computed(value) and (equation := value.producer):
@@ -96,7 +98,7 @@ class Schedule(Surroundings):
         results = inline(jaxpr, inputs, self._region.constant, functools.partial(self._add, equation.source))
         for value, result in zip((*equation.outputs, *fused.stored), results, strict=True):
             if value not in self._arrays:
-                self._same[value] = self._reshaped(result, value)
+                self._same[value] = self._region.reshaped(result, value.shape)
         for report in reports:
             names = (*fused.names, *report.fused) if report is reports[-1] else report.fused
             call = {} if report.implementation == registry.REFERENCE else {"call": self._calls}
@@ -106,14 +108,6 @@ class Schedule(Surroundings):
         reports: list[KernelReport] = []
         site = dataclasses.replace(self._site, observe=self._site.observe and reports.append, is_joined=True)
         return jax.make_jaxpr(lambda *leaves: function(*tree.unflatten(leaves), site=site))(*types), reports
-
-    def _reshaped(self, value: Value, like: Value) -> Value:
-        if value.shape == like.shape:
-            return value
-        jaxpr = jax.make_jaxpr(lambda x: x.reshape(like.shape))(value.aval)
-        return inline(
-            jaxpr, [value], self._region.constant, lambda source, inputs: Equation.of(source, 0, inputs).outputs
-        )[0]
 
     def _add(self, caller: JaxprEqn, source: JaxprEqn, inputs: list[Value]) -> list[Value]:
         """Takes one equation of an operation's implementation."""

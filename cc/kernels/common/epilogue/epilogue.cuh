@@ -66,6 +66,7 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
 
   __forceinline__ void finish(auto& pipeline, Subtile<C> subtile, const Reduced<C>& reduced) {
     constexpr bool kChecksEdges = (Readers::kChecksEdges || ...) || (Writers::kChecksEdges || ...);
+    readers.for_each([](auto& reader) { reader.begin(); });
     // Each branch makes `is_inner` a constant, so inner tiles have no bounds checks.
     if (kChecksEdges && subtile.touches_edge()) {
       subtile.is_inner = false;

@@ -14,8 +14,9 @@ struct Reader {
   // The producer, where a kernel has one, calls these two hooks.
   void prefetch() const {}
   void stage(u8*, auto&, const Work&, int) const {}
-  // A consumer calls this hook before the mainloop.
+  // Every consumer calls these two: the first before the mainloop, and the second after it.
   void open(const auto&) {}
+  void begin() {}
 };
 
 // `kRoom<R>` is the space that reader R takes in a stage. It is rounded up because swizzles repeat every 1024 bytes.

@@ -104,9 +104,11 @@ struct Matmul {
   static constexpr bool kIsResident = C.resident_rows > 0;
   static constexpr int kEarlySteps = C.block_m <= 32 ? 2 : 1;  // more would delay the activations
 
+  // Returns the start of dynamic shared memory. The whole warp must call it. Without the shuffle, ptxas derives the
+  // address from a slow special register again in each step of the mainloop.
   static u8* memory() {
     extern __shared__ __align__(1024) u8 bytes[];
-    return bytes;
+    return static_cast<u8*>(__cvta_shared_to_generic(uniform(shared_address(bytes))));
   }
 
   __forceinline__ static void produce(Shared& shared, const Scheduler& scheduler, const Loader& loader,

@@ -33,7 +33,7 @@ struct Bf16Mainloop {
     for (int step = work.first_step; step < work.end_step; ++step) {
       // Wait for the stage.
       const auto& stage = pipeline.acquire();
-      const Descriptor activations(Loader::activations(stage, C.block_m, wg_k));
+      const u64 activations = Descriptor(Loader::activations(stage, C.block_m, wg_k)).swizzled(0);
       const auto load_packed = [&](int i) {
         return read_tile(stage, wg_n * C.wg_n_tiles + i % C.wg_n_tiles, wg_k * C.wg_k_tiles + i / C.wg_n_tiles);
       };
@@ -79,13 +79,13 @@ struct Bf16Mainloop {
   }
 
   // Issues one group of MMAs: `kGroupSlices` slices, for each term of the activations.
-  __forceinline__ static void start(Accumulator<C.block_m>& acc, const Fragments& weights, Descriptor activations,
+  __forceinline__ static void start(Accumulator<C.block_m>& acc, const Fragments& weights, u64 activations,
                                     int k_tile, int first_slice) {
     begin_mma_group();
     static_for<kGroupSlices * Loader::kTerms>([&](int i) {
       const int slice = i / Loader::kTerms, term = i % Loader::kTerms;
       mma<true>(acc, weights[slice],
-                activations.swizzled(Loader::activation_offset(C.block_m, k_tile, first_slice + slice, term)));
+                advanced(activations, Loader::activation_offset(C.block_m, k_tile, first_slice + slice, term)));
     });
     commit_mma_group();
   }

@@ -56,6 +56,10 @@ class Sm90(CudaBackend):
     def takes_prologue(self, problem: MatmulProblem) -> bool:
         return candidates.is_resident(problem)
 
+    def sums_rows(self, problem: MatmulProblem) -> bool:
+        is_simple = problem.batch == 1 and not problem.is_dgrad and not problem.epilogue.program.quantizes
+        return is_simple and problem.m <= epilogue.MAX_SUMMED_ROWS
+
     def _plan_matmul(self, problem: MatmulProblem) -> GpuMatmul | Unsupported:
         problem, gpu = dequant_to_fp8.after_dequantizing(quantize.after_quantizing(problem)), self.gpu
         if candidates.is_resident(problem):

@@ -24,6 +24,7 @@ class Input:
     view: View
     dtype: np.dtype
     operand: int | None  # the index among the epilogue's operands, or None for a coordinate
+    is_summed: bool = False  # as in the program's `Operand`; the view then has no axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Output:
     type: jax.ShapeDtypeStruct | Packed
     spec: Spec | None  # the result's format, if it is quantized
     tensor_scale: Input | None
+    is_summed: bool = False  # as in the program's `Result`; the view then has no axes
 
 
 def inputs(problem: EpilogueProblem) -> list[Input]:
@@ -56,16 +58,19 @@ def outputs(problem: EpilogueProblem) -> list[Output]:
         if isinstance(type, Packed):
             assert spec is not None
             view = views.of_result(problem, type.scales.shape, span * spec.block_length(problem.n))
+        elif result.is_summed:
+            view = View(span, ())
         else:
             view = views.of_result(problem, type.shape, span, result.transposed)
         tensor_scale = None if result.tensor_scale is None else _operand(problem, result.tensor_scale)
-        found.append(Output(view, span, type, spec, tensor_scale))
+        found.append(Output(view, span, type, spec, tensor_scale, result.is_summed))
     return found
 
 
 def _operand(problem: EpilogueProblem, index: int) -> Input:
-    array, (span, transposed) = problem.operands[index], problem.program.operands[index]
-    return Input(views.of_array(problem, array.shape, span, transposed), array.dtype, index)
+    array, (span, transposed, is_summed) = problem.operands[index], problem.program.operands[index]
+    view = View(span, ()) if is_summed else views.of_array(problem, array.shape, span, transposed)
+    return Input(view, array.dtype, index, is_summed)
 
 
 class Declarations:

@@ -29,6 +29,7 @@ class Reader(enum.StrEnum):
     HELD = "HeldReader"  # holds an operand that does not vary along M in registers
     DIRECT = "DirectReader"  # reads global memory at the point of use
     TMA = "TmaReader"  # stages the operand through the mainloop's pipeline; only on Hopper
+    SUMMING = "SummingReader"  # adds up what a `SummingWriter` stored; only on Hopper
 
 
 class Writer(enum.StrEnum):
@@ -38,6 +39,7 @@ class Writer(enum.StrEnum):
     TRANSPOSING = "TransposingWriter"  # stores two rows in one access, where M is the last axis in memory
     TMA = "TmaWriter"  # stores through shared memory and TMA; only on Hopper
     QUANTIZING = "QuantizingWriter"  # gathers each scale block through shared memory, and quantizes it
+    SUMMING = "SummingWriter"  # stores only the sum of each row of a weight tile; only on Hopper
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Plan(Generic[Config]):
 
 def unstaged_reader(input: Input) -> Reader:
     """Returns the reader for an input that TMA does not stage in shared memory."""
+    if input.is_summed:
+        return Reader.SUMMING
     return Reader.DIRECT if input.operand is None or input.view.varies_along_m else Reader.HELD
 
 
@@ -65,6 +69,8 @@ def unstaged_writer(tiling: Tiling, output: Output) -> Writer:
     """Returns the writer for an output that TMA does not store."""
     if output.spec:
         return Writer.QUANTIZING
+    if output.is_summed:
+        return Writer.SUMMING
     last = output.view.axes[-1]
     pairs_rows = last.source == M and last.divisor == 1 and last.size % 2 == 0 and not tiling.is_ragged
     return Writer.TRANSPOSING if pairs_rows else Writer.DIRECT

@@ -32,6 +32,7 @@ from jax_blockscale.problems.groups import Groups, Segments
 
 _HEADERS = (
     *codegen.EPILOGUE_HEADERS,
+    "common/epilogue/row_sums.cuh",
     "sm90/matmul/kernel.cuh",
     "sm90/matmul/mainloop_grouped.cuh",
     "sm90/matmul/scheduler_grouped.cuh",
@@ -266,16 +267,19 @@ def _declare_activations(parameters: Parameters, p: MatmulProblem, c: Config, x:
 
 
 class _EpilogueDeclarations(codegen.EpilogueDeclarations):
-    """`_EpilogueDeclarations` adds Hopper's TMA reader and writer to the common ones."""
+    """`_EpilogueDeclarations` adds the readers and writers that only Hopper has to the common ones."""
 
     def __init__(self, parameters: Parameters, operands: Sequence[jax.Array], config: Config) -> None:
         super().__init__(parameters, operands)
-        self._config = config
+        self._operands, self._config = operands, config
 
     def reader(self, kind: Reader, input: Input) -> Object:
-        if kind is not Reader.TMA:
+        if kind not in (Reader.TMA, Reader.SUMMING):
             return super().reader(kind, input)
         assert input.operand is not None
+        if kind is Reader.SUMMING:
+            tiles = self._parameters.integer(self._operands[input.operand].shape[0])
+            return Object(f"{kind}<C>", f"{{}}, {self._declare.operands[input.operand]}, {tiles}")
         is_batched = str(input.view.axes[0].source == BATCH).lower()
         rows = self._config.chunk_m(self._config.stage_chunks)
         map = self._parameters.tensor_map(
@@ -284,10 +288,12 @@ class _EpilogueDeclarations(codegen.EpilogueDeclarations):
         return Object(f"{kind}<C, {input.dtype.name}, {input.view.span}, {is_batched}>", f"{{}}, &{map}")
 
     def writer(self, kind: Writer, output: Output) -> Object:
-        if kind is not Writer.TMA:
+        if kind not in (Writer.TMA, Writer.SUMMING):
             return super().writer(kind, output)
         assert isinstance(output.type, jax.ShapeDtypeStruct)
         pointer, dtype, view = self._parameters.result(output.type), output.type.dtype, output.view
+        if kind is Writer.SUMMING:
+            return Object(f"{kind}<C>", f"{{}}, {pointer}")
         rows = self._config.chunk_m() if self._config.stores_chunks else self._config.block_m
         atoms = _by_atoms(pointer, view, dtype, rows)
         map = self._parameters.tensor_map(_by_windows(atoms, self._config.block_m) if self._config.is_ragged else atoms)

@@ -11,6 +11,7 @@ from jax_blockscale.backends.gpu.epilogue import operands
 from jax_blockscale.backends.gpu.epilogue.operands import Input, Output
 from jax_blockscale.backends.gpu.epilogue.views import View
 from jax_blockscale.backends.gpu.matmul import epilogue
+from jax_blockscale.backends.gpu.matmul.config import FRAGMENT_M
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, Reader, Writer
 from jax_blockscale.backends.gpu.sizes import divisors, round_up
 from jax_blockscale.backends.interface import MatmulProblem
@@ -20,6 +21,7 @@ from jax_blockscale.fusion import functor
 # and is one less where stages are larger: in a promoting kernel, or with a plain weight. The second is for a quantizing
 # writer, which is needed.
 _STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
+MAX_SUMMED_ROWS = 64  # as in cc/kernels/common/epilogue/row_sums.cuh
 
 
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:
@@ -28,6 +30,8 @@ def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Conf
     if not epilogue.holds_blocks(config, outputs):
         return None
     formats = OperandFormats.of(problem)
+    if any(input.is_summed for input in inputs):
+        shared_limit -= round_up(4 * MAX_SUMMED_ROWS, 1024)  # the totals are in static shared memory
     # A chunk's values are in registers beside all the accumulators, and four consumers have few to spare.
     if config.consumers == 4:
         most_fragments, most_instructions = 2, 0
@@ -67,7 +71,7 @@ def _fit(
         shallow = dataclasses.replace(config, stages=min(stages, config.stages))
         return shallow.shared_bytes(stage_bytes, writer_bytes) <= shared_limit
 
-    writer_bytes = epilogue.quantizing_bytes(config, outputs)
+    writer_bytes = epilogue.quantizing_bytes(config, outputs) + _summing_bytes(config, outputs)
     if not fits(writer_bytes, _STAGES_WITH_QUANTIZING):
         return None
     writers = []
@@ -85,6 +89,12 @@ def _fit(
     config = dataclasses.replace(config, stages=stages)
     readers = _readers(config, inputs, room=stage_bytes)
     return Plan(config, readers, tuple(writers), config.shared_bytes(stage_bytes, writer_bytes))
+
+
+def _summing_bytes(config: Config, outputs: list[Output]) -> int:
+    """Returns the sum of `SummingWriter::kSharedBytes`."""
+    floats = config.consumers * 2 * config.chunk_fragments * config.wg_n_tiles * FRAGMENT_M * 4
+    return sum(round_up(4 * floats, 1024) for output in outputs if output.is_summed)
 
 
 def _readers(config: Config, inputs: list[Input], room: int) -> tuple[tuple[Reader, Input], ...]:
