@@ -64,7 +64,9 @@ class RmsNorm:
         if x is None or not after_total.isdisjoint(prologue.results[1:]):
             return None
         factors.remove(x)
-        gains, row_factors = ([each for each in factors if (each.step in after_total) == late] for late in (False, True))
+        gains, row_factors = (
+            [each for each in factors if (each.step in after_total) == late] for late in (False, True)
+        )
         if any(steps[each.step].span != ALL_COLUMNS for each in row_factors):
             return None
         return cls(prologue, x.step, total, gains, row_factors)

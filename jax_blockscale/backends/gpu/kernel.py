@@ -71,8 +71,8 @@ Buffer = jax.Array | Result
 class Pdl(enum.Enum):
     """A kernel's `Pdl` says whether it can overlap those of other operations, by programmatic dependent launch.
 
-    One that can must wait for the kernel before it, in at least one CTA. Until then it writes nothing, and reads only
-    what `Parameters.is_complete` allows.
+    One that can must wait for the kernel before it, in at least one CTA. Until then it reads only what
+    `Parameters.is_complete` allows, and writes only what it updates in place.
     """
 
     NONE = enum.auto()

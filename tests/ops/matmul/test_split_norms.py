@@ -121,7 +121,7 @@ def in_jax(region, leaves):
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
-    ("norm", "rows", "dtype", "adds_in_epilogue"), covering_cases(NORMS, [(), (3, 1), (2, 5)], [F32, BF16], [1, 0])
+    ("norm", "rows", "dtype", "adds_in_epilogue"), covering_cases(NORMS, [(2,), (3, 1), (2, 5)], [F32, BF16], [1, 0])
 )
 def test_the_programs_give_the_products(rng, norm, rows, dtype, adds_in_epilogue):
     layer = Layer(rng, rows, 136, dtype=dtype)
@@ -138,7 +138,7 @@ def test_the_programs_give_the_products(rng, norm, rows, dtype, adds_in_epilogue
             (*case, NORMS[index % len(NORMS)])
             for index, case in enumerate(
                 covering_cases(
-                    [(), (3,), (5, 1), (16,), (3, 11), (64,)], [136, 4096, 9000], ["mxfp4", "fp8_128x128"], [None, 3]
+                    [(2,), (3,), (5, 1), (16,), (3, 11), (64,)], [136, 4096, 9000], ["mxfp4", "fp8_128x128"], [None, 3]
                 )
             )
         ),
@@ -163,7 +163,7 @@ def test_a_cta_with_several_tiles(rng, rows, width, n):
 
 
 @pytest.mark.nvrtc
-@pytest.mark.parametrize(("rows", "format"), [(1, "mxfp4"), (64, "fp8_128x128")])
+@pytest.mark.parametrize(("rows", "format"), [(2, "mxfp4"), (64, "fp8_128x128")])
 def test_the_norm_has_no_kernel(monkeypatch, rng, rows, format):
     sources, cubin = [], compiler.cubin
     monkeypatch.setattr(compiler, "cubin", lambda source, *rest: sources.append(source) or cubin(source, *rest))
@@ -182,6 +182,7 @@ def test_the_norm_has_no_kernel(monkeypatch, rng, rows, format):
     [
         *((norm, 2, {}) for norm in (prologues.layer_norm, prologues.after_a_roll)),
         *((norm, 2, {}) for norm in (by_the_largest, shifted, of_other_values)),
+        (rms_norm, 1, {}),
         (rms_norm, 65, {}),
         (rms_norm, 2, {"x_dtype": "float16"}),  # which could overflow before the row's factor
         (rms_norm, 2, {"input_format": "mxfp8"}),

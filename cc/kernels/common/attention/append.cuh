@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/attention/row_writers.cuh"
+#include "common/ptx/pdl.cuh"
 
 namespace jbs {
 
@@ -27,16 +28,25 @@ struct CacheState {
 // Appends each sequence's first `counts` tokens, or all of them if `counts` is null. If `table` is null, each sequence
 // has one page. The rules must stay those of `KVStore.after_append` in jax_blockscale/problems/kv_store.py, which
 // explains `held`.
+//
+// If it `starts_early`, the table and the counts are complete already, so it updates the state before it calls `wait`.
+// No earlier kernel of a call reads an array that a later one updates in place.
 template <int kLanes, int kThreads>
 __forceinline__ void append(CacheState state, const auto& keys, const auto& values, const int32* table,
-                            const int32* counts, const AppendSizes& a) {
+                            const int32* counts, const AppendSizes& a, bool starts_early, auto wait) {
   const u64 sequence = blockIdx.x;
   const int rows = a.tokens * a.heads;
   const auto load = [&](const auto& from, int row) { return from.load(sequence * rows + row, row < rows); };
 
-  // Start the first loads now, since they do not depend on the lengths.
-  auto next_key = load(keys, threadIdx.x / kLanes);
-  auto next_value = load(values, threadIdx.x / kLanes);
+  // Start the first loads as soon as they may be, since they do not depend on the lengths.
+  decltype(load(keys, 0)) next_key;
+  decltype(load(values, 0)) next_value;
+  const auto start_loads = [&] {
+    wait();
+    next_key = load(keys, threadIdx.x / kLanes);
+    next_value = load(values, threadIdx.x / kLanes);
+  };
+  starts_early ? keys.prefetch(sequence * rows + threadIdx.x / kLanes % rows) : start_loads();
 
   // Work out the positions from `first` to `end` that the sequence will hold.
   const auto slot_of = [&](int position) { return u32(position) % a.capacity; };
@@ -56,6 +66,15 @@ __forceinline__ void append(CacheState state, const auto& keys, const auto& valu
   }
   const int first = larger(oldest, end - a.capacity);
 
+  // Update the state. It is overwritten in place, so every thread must have read it first.
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    state.new_lengths[sequence] = length;
+    state.new_held[2 * sequence] = first;
+    state.new_held[2 * sequence + 1] = has_limit && end == length ? mark : end;
+  }
+  if (starts_early) start_loads();
+
   // Quantize and store the rows. Each pass starts the loads of the next.
   for (int pass = 0; pass < rows; pass += kThreads / kLanes) {
     const int row = pass + threadIdx.x / kLanes, position = start + row / a.heads;
@@ -69,14 +88,6 @@ __forceinline__ void append(CacheState state, const auto& keys, const auto& valu
     const u64 target = (page * a.heads + row % a.heads) * a.page_size + slot_of(position) % a.page_size;
     keys.store(key, target, is_stored);
     values.store(value, target, is_stored);
-  }
-
-  // Update the state. It is overwritten in place, so every thread must have read it first.
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    state.new_lengths[sequence] = length;
-    state.new_held[2 * sequence] = first;
-    state.new_held[2 * sequence + 1] = has_limit && end == length ? mark : end;
   }
 }
 

@@ -413,8 +413,8 @@ class DecodeAttention {
   Vector<float, 4> out_[D.query_tiles][kValueSlices];
 };
 
-// Brings a sequence's first keys and values into L2, while the kernels that write its new ones still run. With many
-// sequences that would only delay those kernels, so all the CTAs share a fixed number of rows.
+// Brings a sequence's first keys and values into L2, while the kernels that write its new ones still run. Too many
+// would only delay those kernels, so all the CTAs share a fixed number of rows.
 template <DecodeConfig D, Features F, class Bias>
 __forceinline__ void prefetch_first_keys(Problem<F, Bias> guess, const auto& keys, const auto& values, int index,
                                          int kv_head) {
@@ -434,7 +434,7 @@ __forceinline__ void prefetch_first_keys(Problem<F, Bias> guess, const auto& key
 // splits leave their results in `partials`, and `merge` must follow.
 template <DecodeConfig D, class T, Features F, class Bias, class Query, class Keys, class Values>
 __forceinline__ void decode(const Problem<F, Bias>& problem, Pitched<Query> query, const auto& rotation,
-                            const Keys& keys, const Values& values, int splits, bool starts_early, auto* out,
+                            const Keys& keys, const Values& values, int splits, bool prefetches, auto* out,
                             float* log_sum_exp, auto partials) {
   constexpr int kRows = 8 * D.query_tiles;
   constexpr bool kSplitsKv = !kSame<decltype(partials), decltype(nullptr)>;
@@ -455,8 +455,7 @@ __forceinline__ void decode(const Problem<F, Bias>& problem, Pitched<Query> quer
     });
   };
   if constexpr (D.cluster > 1) sm90::cluster_arrive();
-  if (!kSplitsKv && !F.is_ragged && starts_early)
-    prefetch_first_keys<D>(problem, keys, values, split, own / row_blocks);
+  if (!kSplitsKv && !F.is_ragged && prefetches) prefetch_first_keys<D>(problem, keys, values, split, own / row_blocks);
   // The merge kernel reads the lengths before it waits, so it may start only once they are written.
   if constexpr (!F.is_ragged) pdl_wait();
   pdl_launch_dependents();

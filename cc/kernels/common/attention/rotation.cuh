@@ -2,11 +2,13 @@
 // result: each channel is scaled by its gain, and then a row is multiplied by an orthogonal Hadamard matrix.
 #pragma once
 
+#include "common/ptx/pdl.cuh"
 #include "common/util/vector.cuh"
 
 namespace jbs {
 
 struct NoRotation {
+  static void prefetch(u32, int) {}
   template <int>
   static int load(u32, int) {
     return 0;
@@ -22,9 +24,11 @@ template <int kSize, bool kDivides>
 struct Rotation {
   const float* gains;  // [rows, kSize]
 
+  void prefetch(u32 row, int first_channel) const { prefetch_to_l2(at(row, first_channel)); }
+
   template <int kRun>
   Vector<float, kRun> load(u32 row, int first_channel) const {
-    return load_vector<Vector<float, kRun>>(gains + u64(row) * kSize + first_channel % kSize);
+    return load_vector<Vector<float, kRun>>(at(row, first_channel));
   }
 
   // Returns a lane's run of a row, rounded to T, given the gains that `load` returned. Neighbouring lanes hold the row
@@ -48,6 +52,7 @@ struct Rotation {
   }
 
  private:
+  const float* at(u32 row, int channel) const { return gains + u64(row) * kSize + channel % kSize; }
   static constexpr int levels(int size) { return size == 1 ? 0 : 1 + levels(size / 2); }
   static constexpr float inverse_root(int size) {
     return size == 1 ? 1 : size == 2 ? 0.70710678f : inverse_root(size / 4) / 2;

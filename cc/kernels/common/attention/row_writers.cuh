@@ -80,9 +80,11 @@ struct NewRows {
   Rotation rotation;
   int sequence_tokens;  // the new tokens of each sequence, which share their gains
 
+  // Prefetches a row's gains, which would come from memory when the row itself is in L2.
+  void prefetch(u32 row) const { rotation.prefetch(gains_of(row), channel()); }
+
   Run load(u32 row, bool exists) const {
-    const u32 gains = row / kHeads / sequence_tokens * kHeads + row % kHeads;
-    Run run{{}, rotation.template load<kRun>(exists ? gains : 0, channel())};
+    Run run{{}, rotation.template load<kRun>(exists ? gains_of(row) : 0, channel())};
     const T* from = tokens.row(row / kHeads) + row % kHeads * kStride + kFirst;
     if (exists && channel() < kLength) run.values = load_vector<Vector<T, kRun>>(from + channel());
     return run;
@@ -94,6 +96,7 @@ struct NewRows {
                                   rotation.template apply<T>(widen(run.values), run.gains, channel()));
   }
 
+  u32 gains_of(u32 row) const { return row / kHeads / sequence_tokens * kHeads + row % kHeads; }
   static int channel() { return threadIdx.x % kLanes * kRun; }
 };
 

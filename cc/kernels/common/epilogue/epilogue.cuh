@@ -34,7 +34,8 @@ struct Epilogue<C, Mainloop, Bias, Functor, Tuple<Readers...>, Tuple<Writers...>
   }
 
   // Fills the stages of staged operands, which follow those of the mainloop. The producer calls it.
-  void load(auto& pipeline, const Work& work) {
+  void load(auto& pipeline, const Problem& problem, const Work& work) {
+    readers.for_each([&](auto& reader) { reader.produce(problem); });
     if constexpr (kStagedBytes > 0) {
 #pragma unroll 1
       for (int chunk = 0; chunk < C.chunks(); chunk += C.stage_chunks) {

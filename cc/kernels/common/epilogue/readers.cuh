@@ -11,8 +11,9 @@ struct Reader {
   static constexpr bool kChecksEdges = false;
   static constexpr int kStagedBytes = 0;  // the bytes that it takes of a pipeline stage
 
-  // The producer, where a kernel has one, calls these two hooks.
+  // The producer, where a kernel has one, calls these three hooks.
   void prefetch() const {}
+  void produce(const Problem&) {}  // after the loads of each tile's mainloop
   void stage(u8*, auto&, const Work&, int) const {}
   // Every consumer calls these two: the first before the mainloop, and the second after it.
   void open(const auto&) {}

@@ -48,6 +48,19 @@ struct TmaPipeline {
     Stages& stages;
     Barriers& barriers;
     Cursor cursor{0, 1};  // a fresh barrier passes a wait for odd parity, so every stage starts empty
+    int preloaded = 0;    // how many of the next stages have had their first copies started
+
+    // Starts some of the copies of the first `count` stages, by `start_copies(stage's index, payload, barrier)` in one
+    // thread. `produce` starts the rest, and must count the bytes of both.
+    __forceinline__ void preload(int count, auto start_copies) {
+      if (elect_one()) {
+#pragma unroll 1
+        for (int stage = 0; stage < count; ++stage) start_copies(stage, stages.payloads[stage], barriers.full[stage]);
+      }
+      preloaded = count;
+    }
+    // Returns whether the next stage was preloaded. It must be called once for each stage.
+    bool take_preloaded() { return preloaded > 0 && preloaded--; }
 
     // Waits until the stage `count` before the next has landed, if it belongs to the same pass through the buffer.
     void limit_in_flight(int count) {

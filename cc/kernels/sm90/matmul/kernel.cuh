@@ -103,6 +103,8 @@ struct Matmul {
  private:
   static constexpr bool kIsResident = C.resident_rows > 0;
   static constexpr int kEarlySteps = C.block_m <= 32 ? 2 : 1;  // more would delay the activations
+  // With few rows the first stages' weights go all the way to shared memory before the wait, and not only to L2.
+  static constexpr bool kPreloads = C.block_m <= 64 && !C.is_ragged() && C.cluster_blocks == 1 && requires { &Loader::weight_copier; };
 
   // Returns the start of dynamic shared memory. The whole warp must call it. Without the shuffle, ptxas derives the
   // address from a slow special register again in each step of the mainloop.
@@ -119,15 +121,28 @@ struct Matmul {
     scheduler.for_each(shared.queue, problem, [&](const Work& work) {
       // Before the first load, wait for the cluster's barriers and for the activations.
       if (waits) {
-        if ((starts_early || C.cluster_blocks > 1) && elect_one()) loader.prefetch_weights(problem, work, kEarlySteps);
+        if (kPreloads && starts_early) {
+          preload_weights(pipeline, loader, problem, work);
+        } else if ((starts_early || C.cluster_blocks > 1) && elect_one()) {
+          loader.prefetch_weights(problem, work, kEarlySteps);
+        }
         if constexpr (C.cluster_blocks > 1) cluster_wait();
         pdl_wait();
         waits = false;
       }
       loader.load(pipeline, problem, work);
       if constexpr (kIsResident && Epilogue::kStagedBytes > 0) pdl_wait();
-      epilogue.load(pipeline, work);
+      epilogue.load(pipeline, problem, work);
     });
+  }
+
+  __forceinline__ static void preload_weights(typename Pipeline::Producer& pipeline, const Loader& loader,
+                                              const Problem& problem, const Work& work) {
+    if constexpr (kPreloads) {
+      const auto copy_weights = loader.weight_copier(problem, work);
+      pipeline.preload(min(kEarlySteps, work.end_step - work.first_step),
+                       [&](int i, auto& stage, Barrier& barrier) { copy_weights(stage, work.first_step + i, barrier); });
+    }
   }
 
   __forceinline__ static void consume(Shared& shared, const Scheduler& scheduler, const Loader& loader,

@@ -172,8 +172,9 @@ struct Loader {
     const FirstRow at = first_row_of<C>(problem, work, x_batch, tile_m_at<C>(tile_m_index));
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
+      const bool is_preloaded = pipeline.take_preloaded();
       const auto copy_tiles = [&](Stage& stage, Barrier& barrier) {
-        copy_weights(stage, step, barrier);
+        if (!is_preloaded) copy_weights(stage, step, barrier);
         x[tile_m_index].load(stage.activations, {0, at.row, step * kActivationTiles, at.matrix}, barrier);
         if (kPrefetches && leads) prefetch_step(rows, step + C.stages + 1, problem, work);
       };

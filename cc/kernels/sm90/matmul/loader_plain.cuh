@@ -102,8 +102,9 @@ struct PlainLoader {
     const int bytes = tile_m_at<C>(tile_m_index) * C.block_k_tiles() * kSwizzleBytes + sizeof(Stage::weights);
 #pragma unroll 1
     for (int step = work.first_step; step < work.end_step; ++step) {
+      const bool is_preloaded = pipeline.take_preloaded();
       pipeline.produce(bytes, [&](Stage& stage, Barrier& barrier) {
-        copy_weights(stage, step, barrier);
+        if (!is_preloaded) copy_weights(stage, step, barrier);
         static_for<C.block_k_tiles()>([&](int k_tile) {
           const int3 at{step * C.block_k() + k_tile * kTileK, work.first_m, x_batch};
           x[tile_m_index].load(&stage.activations[k_tile], at, barrier);

@@ -6,7 +6,7 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends.cuda.attention import merge
 from jax_blockscale.backends.cuda.device import Gpu
 from jax_blockscale.backends.gpu import cpp
-from jax_blockscale.backends.gpu.attention import rotation
+from jax_blockscale.backends.gpu.attention import append, rotation
 from jax_blockscale.backends.gpu.attention.codegen import Declarations, Problem
 from jax_blockscale.backends.gpu.kernel import Kernel, Pdl
 from jax_blockscale.backends.gpu.sizes import ceil_div
@@ -105,7 +105,7 @@ def _decode_kernel(problem: Problem, c: Config, earlier: list[Kernel]) -> Kernel
         str(d.reader(operands.key)),
         str(d.reader(operands.value, problem.value_size)),
         d.parameters.integer(c.splits),
-        d.parameters.is_complete(),
+        d.parameters.is_complete() if problem.batch * problem.kv_heads <= append.FEW_HEADS else d.parameters.integer(0),
         d.results(),
         merge.declare_partials(d, problem, c.splits),
     )

@@ -58,7 +58,7 @@ class Sm90(CudaBackend):
 
     def sums_rows(self, problem: MatmulProblem) -> bool:
         is_simple = problem.batch == 1 and not problem.is_dgrad and not problem.epilogue.program.quantizes
-        return is_simple and problem.m <= epilogue.MAX_SUMMED_ROWS
+        return is_simple and 1 < problem.m <= epilogue.MAX_SUMMED_ROWS  # one row is as fast in a prologue
 
     def _plan_matmul(self, problem: MatmulProblem) -> GpuMatmul | Unsupported:
         problem, gpu = dequant_to_fp8.after_dequantizing(quantize.after_quantizing(problem)), self.gpu

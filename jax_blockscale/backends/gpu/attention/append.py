@@ -17,7 +17,10 @@ from jax_blockscale.problems.attention import locate
 from jax_blockscale.problems.kv_pages import MAX_LENGTH
 from jax_blockscale.problems.kv_store import KVStore
 
-_THREADS, _FEW_HEADS = 256, 32
+_THREADS = 256
+# Attention follows an append. Up to this many heads in a batch, it starts early and prefetches. For more it must find
+# the SMs idle, or they keep a matmul's carve-out, whose L1 is too small for its loads in flight.
+FEW_HEADS = 32
 _MOST_PASSES = 8  # the most passes of one CTA over a sequence's tokens, past which they count as a prompt
 
 
@@ -97,10 +100,8 @@ def _few_tokens_kernel(
         page_size=page_size,
         table_columns=0 if store.page_table is None else store.page_table.shape[1],
     )
-    body = f"append<{lanes}, {_THREADS}>({', '.join(arguments)}, {sizes});"
-    kernel = Kernel("jbs_append", ["common/attention/append.cuh"], body, batch, _THREADS, parameters)
-    # Attention follows. For a few heads it starts early, to prefetch. For many it must find the SMs idle, or they keep
-    # a matmul's carve-out, whose L1 is too small for its loads in flight.
-    return kernel.overlapping(
-        Pdl.TRIGGERS_FIRST if batch * heads <= _FEW_HEADS else Pdl.WAITS_FIRST, max_carveout=False
-    )
+    pdl = Pdl.TRIGGERS_FIRST if batch * heads <= FEW_HEADS else Pdl.WAITS_FIRST
+    arguments += sizes, parameters.is_complete(store.page_table, counts), "[] { pdl_wait(); pdl_launch_dependents(); }"
+    trigger = "pdl_launch_dependents();\n  " if pdl is Pdl.TRIGGERS_FIRST else ""
+    body = f"{trigger}append<{lanes}, {_THREADS}>({', '.join(arguments)});"
+    return Kernel("jbs_append", ["common/attention/append.cuh"], body, batch, _THREADS, parameters, pdl=pdl)

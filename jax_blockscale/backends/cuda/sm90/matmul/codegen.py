@@ -32,11 +32,11 @@ from jax_blockscale.problems.groups import Groups, Segments
 
 _HEADERS = (
     *codegen.EPILOGUE_HEADERS,
-    "common/epilogue/row_sums.cuh",
     "sm90/matmul/kernel.cuh",
     "sm90/matmul/mainloop_grouped.cuh",
     "sm90/matmul/scheduler_grouped.cuh",
     "sm90/matmul/epilogue_direct.cuh",
+    "sm90/matmul/row_sums.cuh",
 )
 _TILING_FIELDS = (*codegen.TILING_FIELDS, "split_k", "stage_chunks")
 _OPTION_FIELDS = (

@@ -21,7 +21,7 @@ from jax_blockscale.fusion import functor
 # and is one less where stages are larger: in a promoting kernel, or with a plain weight. The second is for a quantizing
 # writer, which is needed.
 _STAGES_WITH_STAGING, _STAGES_WITH_QUANTIZING = 4, 3
-MAX_SUMMED_ROWS = 64  # as in cc/kernels/common/epilogue/row_sums.cuh
+MAX_SUMMED_ROWS = 64  # as in cc/kernels/sm90/matmul/row_sums.cuh
 
 
 def plan(problem: MatmulProblem, config: Config, shared_limit: int) -> Plan[Config] | None:

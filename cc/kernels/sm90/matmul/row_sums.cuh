@@ -7,13 +7,15 @@
 
 #include "common/epilogue/readers.cuh"
 #include "common/epilogue/writers.cuh"
+#include "common/ptx/mbarrier_cluster.cuh"
+#include "sm90/matmul/config.cuh"
 
-namespace jbs::matmul {
+namespace jbs::sm90 {
 
 constexpr int kMaxSummedRows = 64;
 
 // A `SummingWriter` adds up each warp's 16 columns by shuffles, and then the four warps' through shared memory.
-template <Tiling C>
+template <Config C>
 struct SummingWriter : Writer {
   using Buffer = float[C.chunk_fragments][C.wg_n_tiles][kFragmentM][4];
   static constexpr int kSharedBytes = round_up(C.consumers() * 2 * sizeof(Buffer), 1024);
@@ -51,40 +53,43 @@ struct SummingWriter : Writer {
   }
 };
 
-// A `SummingReader` gives each row's total. Before their first mainloop, the consumers' warps share out the rows.
-template <Tiling C>
+// A `SummingReader` gives each row's total. The producer's warp adds them up once it has started the loads of its first
+// tile, so the consumers seldom wait.
+template <Config C>
 struct SummingReader : Reader {
   const float* sums;
   int tiles;
-  bool has_added = false, has_waited = false;
+  bool is_done = false;
 
-  __forceinline__ void open(const Subtile<C>& subtile) {
-    if (has_added) return;
-    has_added = true;
-    constexpr int kLanes = 32 / kFragmentM, kLoads = 16;  // the lanes of a row, and each one's loads in flight
-    const int rows = round_up(subtile.problem.m, kFragmentM), lane = threadIdx.x % 32 / kFragmentM;
-    // The whole warp takes each loop alike, or the mainloop would lose its uniform registers.
+  __forceinline__ void produce(const Problem& problem) {
+    if (is_done) return;
+    is_done = true;
+    pdl_wait();
+    // A lane takes four rows of every eighth tile.
+    using Rows = Vector<float, 4>;
+    const int rows = round_up(problem.m, kFragmentM), lane = threadIdx.x % 32;
 #pragma unroll 1
-    for (int first_row = warp_index() * kFragmentM; first_row < rows; first_row += C.consumers() * 4 * kFragmentM) {
-      const int row = first_row + threadIdx.x % kFragmentM;
-      float total = 0;
+    for (int first_row = 0; first_row < rows; first_row += 16) {
+      const int row = first_row + lane % 4 * 4;
+      Rows total{};
 #pragma unroll 1
-      for (int first = 0; first < tiles; first += kLanes * kLoads) {
-        float parts[kLoads];
+      for (int first_tile = 0; first_tile < tiles; first_tile += 8 * kLoads) {
+        Rows parts[kLoads] = {};
         static_for<kLoads>([&](int i) {
-          const int tile = first + kLanes * i + lane;
-          parts[i] = tile < tiles ? sums[tile * rows + row] : 0;
+          const int tile = first_tile + 8 * i + lane / 4;
+          if (tile < tiles && row < rows) parts[i] = load_vector<Rows>(sums + tile * rows + row);
         });
-        static_for<kLoads>([&](int i) { total += parts[i]; });
+        static_for<4 * kLoads>([&](int i) { total[i % 4] += parts[i / 4][i % 4]; });
       }
-      static_for<2>([&](int level) { total += __shfl_xor_sync(~0u, total, kFragmentM << level); });
-      if (lane == 0) totals()[row] = total;
+      static_for<4 * 3>([&](int i) { total[i % 4] += __shfl_xor_sync(~0u, total[i % 4], 4 << i / 4); });
+      if (lane < 4) store_vector(&totals()[row], total);
     }
+    arrive_at(kRowSumsBarrier, kThreads);
   }
 
   void begin() {
-    if (!has_waited) sync_threads(kPrologueBarrier, C.consumers() * kWarpgroupThreads);
-    has_waited = true;
+    if (!is_done) sync_threads(kRowSumsBarrier, kThreads);
+    is_done = true;
   }
 
   Vector<float, 1> read(const Subtile<C>& subtile, Place place, u8*) const {
@@ -92,10 +97,13 @@ struct SummingReader : Reader {
   }
 
  private:
+  static constexpr int kThreads = C.consumers() * kWarpgroupThreads + 32;
+  static constexpr int kLoads = C.moves_registers ? 1 : 8;  // in flight, as far as the producer has registers
+
   static float* totals() {
-    __shared__ float by_row[kMaxSummedRows];
+    alignas(16) __shared__ float by_row[kMaxSummedRows];
     return by_row;
   }
 };
 
-}  // namespace jbs::matmul
+}  // namespace jbs::sm90
