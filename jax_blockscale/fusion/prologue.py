@@ -78,8 +78,8 @@ def constant_of(step: Step) -> np.ndarray:
     return np.asarray(step.parameter, np.int32).view(_word_dtype(step.dtype)).astype(step.dtype)
 
 
-def _word_dtype(dtype: np.dtype) -> type:
-    return np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32
+def _word_dtype(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else np.int32)
 
 
 class _Extent(NamedTuple):

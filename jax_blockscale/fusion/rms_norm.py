@@ -29,7 +29,7 @@ class _Factor(NamedTuple):
 
 
 class Extended(NamedTuple):
-    """An `Extended` program has further operands. They end with these, which are steps of the prologue."""
+    """An `Extended` program has further operands. The last are `leaves`: the prologue's operands and constants."""
 
     program: Program
     leaves: Sequence[Step]
@@ -64,9 +64,8 @@ class RmsNorm:
         if x is None or not after_total.isdisjoint(prologue.results[1:]):
             return None
         factors.remove(x)
-        gains, row_factors = (
-            [each for each in factors if (each.step in after_total) == late] for late in (False, True)
-        )
+        gains = [each for each in factors if each.step not in after_total]
+        row_factors = [each for each in factors if each.step in after_total]
         if any(steps[each.step].span != ALL_COLUMNS for each in row_factors):
             return None
         return cls(prologue, x.step, total, gains, row_factors)
@@ -105,7 +104,7 @@ def _squared_in(steps: Sequence[Step], total: Step) -> int | None:
 
 
 def _factors(steps: Sequence[Step], result: int, x: int | None) -> list[_Factor]:
-    """Returns the steps whose product `result` is, but for rounding. It divides neither x nor a value for a whole row."""
+    """Returns the steps whose product `result` is, but for rounding. `x` and the values for a whole row stay whole."""
     factors, pending = list[_Factor](), [_Factor(result)]
     while pending:
         factor = pending.pop()

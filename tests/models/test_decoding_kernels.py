@@ -25,29 +25,32 @@ SIZES = {
 
 @pytest.mark.nvrtc
 @pytest.mark.parametrize(
-    ("family", "format", "cache_format", "kernels"),
+    ("family", "format", "cache_format", "batch", "first", "kernels"),
     [
-        ({"model_type": "llama"}, "mxfp4", "nvfp4", "matmul append decode matmul matmul matmul"),
+        ({"model_type": "llama"}, "mxfp4", "nvfp4", 1, [], "matmul append decode matmul matmul matmul"),
+        ({"model_type": "llama"}, "mxfp4", None, 64, ["prologue"], "matmul append decode matmul matmul matmul"),
         (
             {"model_type": "gpt_oss", "num_local_experts": 8},
             {"*.experts.*": "mxfp4"},
             "mxfp8",
+            1,
+            [],
             "matmul append decode matmul matmul dispatch ragged ragged combine",
         ),
     ],
-    ids=["llama", "gpt_oss"],
+    ids=["llama", "llama in a batch", "gpt_oss"],
 )
-def test_one_token(monkeypatch, family, format, cache_format, kernels):
+def test_one_token(monkeypatch, family, format, cache_format, batch, first, kernels):
     calls, emit = [], Call.emit
     monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
     monkeypatch.setattr(jbs, "prepare", functools.partial(jbs.prepare, target="sm90"))
 
     def make():
         decoder = models.from_config(SIZES | family, format=format, scale_rule="rceil").decoder
-        return decoder, decoder.empty_caches(1, 2048, 1, cache_format)
+        return decoder, decoder.empty_caches(batch, 2048, 1, cache_format)
 
     step = jax.jit(jbs.overlap(lambda decoder, caches, tokens: decoder.hidden(tokens, caches)))
-    traced = step.trace(*jax.eval_shape(make), abstract(1, 1, dtype=jnp.int32))
+    traced = step.trace(*jax.eval_shape(make), abstract(batch, 1, dtype=jnp.int32))
     monkeypatch.setattr(Call, "emit", lambda call, *operands: calls.append(call) or emit(call, *operands))
     traced.lower(lowering_platforms=("cuda",))
-    assert [launch.binary.name.split("_")[1] for launch in calls[-1].launches] == kernels.split() * 2
+    assert [launch.binary.name.split("_")[1] for launch in calls[-1].launches] == first + kernels.split() * 2

@@ -59,6 +59,29 @@ def test_layers_with_caches(rng, batch, tokens, capacity, format):
         np.testing.assert_array_equal([cache.lengths for cache in got[1]], [cache.lengths for cache in caches])
 
 
+@pytest.mark.parametrize("counts_from_the_run", [False, True])
+@pytest.mark.parametrize("options", [{"window": 5}, {"page_size": 4}, {"page_size": 2, "window": 3}], ids=str)
+def test_an_append_that_starts_early(rng, options, counts_from_the_run):
+    """It updates the lengths while the product before it runs, unless that product gives the counts."""
+    batch, w = 6, jbs.prepare(jbs.quantize(normal(rng, 8192, 128), "mxfp4", axis=0))
+    tall = jbs.prepare(jbs.quantize(normal(rng, 8192, 1), "mxfp4", axis=0))
+
+    def step(cache, x, counts, w, tall):
+        if counts_from_the_run:
+            counts = jbs.matmul(x[:, 0], tall, epilogue=lambda y: (y > 0).astype(jnp.int32) + 1).reshape(batch)
+            rows = x[..., :128].reshape(batch, 2, 2, 64)
+        else:
+            rows = jbs.matmul(x, w).reshape(batch, 2, 2, 64)
+        return cache.append(rows, rows, counts)
+
+    joined, apart = jax.jit(jbs.overlap(step), donate_argnums=0), jax.jit(step, donate_argnums=0)
+    cache, expected = (jbs.KVCache.create(batch, 8, 2, 64, "mxfp8", **options) for _ in range(2))
+    for _ in range(10):
+        arguments = normal(rng, batch, 2, 8192), rng.integers(0, 3, batch, np.int32), w, tall
+        cache, expected = joined(cache, *arguments), apart(expected, *arguments)
+        jax.tree.map(np.testing.assert_array_equal, cache, expected)
+
+
 @pytest.mark.parametrize(
     ("size", "format", "dtype", "prompt"),
     [

@@ -40,7 +40,7 @@ enum NamedBarrier {
   kWriterBarriers = 5,        // 5 to 12, in any matmul: for the teams of an epilogue's writers
   kTransposeBarriers = 13,    // 13 to 15, in sm90's matmul: each consumer's, for transposing its accumulators
   kPrologueBarrier = 13,      // in a matmul with a prologue, which never transposes: all the consumers'
-  kRowSumsBarrier = 14,  // in one that reads a norm's sums, likewise: the consumers' and the producer's warp's
+  kRowSumsBarrier = 14,       // in one that reads a norm's sums, likewise: the consumers' and the producer's warp's
 };
 
 // Waits until `threads` threads have arrived at the named barrier with the id `barrier`.

@@ -12,7 +12,7 @@ using namespace matmul;
 // jax_blockscale/backends/cuda/sm90/matmul/config.py, which explains each of them.
 struct Options {
   int cluster_blocks, m_splits, resident_rows;
-  bool looks_ahead, swap_ab, holds_x_scales, moves_registers, direct_epilogue;
+  bool promotes, looks_ahead, swap_ab, holds_x_scales, moves_registers, direct_epilogue;
 };
 
 struct Config : Tiling, Options {

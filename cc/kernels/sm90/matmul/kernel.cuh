@@ -11,7 +11,7 @@
 //
 // Under PDL the kernel may start before the one that writes its activations has ended. Its consumers wait for that one
 // at once, and then let the next kernel start. If it `starts_early`, its weights and groups are complete already, so
-// the producer does not wait to fetch the weights.
+// the producer does not wait to fetch the first weights.
 #pragma once
 
 #include "common/epilogue/epilogue.cuh"
@@ -104,12 +104,14 @@ struct Matmul {
   static constexpr bool kIsResident = C.resident_rows > 0;
   static constexpr int kEarlySteps = C.block_m <= 32 ? 2 : 1;  // more would delay the activations
   // With few rows the first stages' weights go all the way to shared memory before the wait, and not only to L2.
-  static constexpr bool kPreloads = C.block_m <= 64 && !C.is_ragged() && C.cluster_blocks == 1 && requires { &Loader::weight_copier; };
+  static constexpr bool kPreloads =
+      C.block_m <= 64 && !C.is_ragged() && C.cluster_blocks == 1 && requires { &Loader::weight_copier; };
 
   // Returns the start of dynamic shared memory. The whole warp must call it. Without the shuffle, ptxas derives the
-  // address from a slow special register again in each step of the mainloop.
+  // address from a slow special register in each step of the mainloop, which shows where steps are short.
   static u8* memory() {
     extern __shared__ __align__(1024) u8 bytes[];
+    if constexpr (C.block_m > 64 || C.promotes) return bytes;
     return static_cast<u8*>(__cvta_shared_to_generic(uniform(shared_address(bytes))));
   }
 
@@ -140,8 +142,9 @@ struct Matmul {
                                               const Problem& problem, const Work& work) {
     if constexpr (kPreloads) {
       const auto copy_weights = loader.weight_copier(problem, work);
-      pipeline.preload(min(kEarlySteps, work.end_step - work.first_step),
-                       [&](int i, auto& stage, Barrier& barrier) { copy_weights(stage, work.first_step + i, barrier); });
+      pipeline.preload(min(kEarlySteps, work.end_step - work.first_step), [&](int i, auto& stage, Barrier& barrier) {
+        copy_weights(stage, work.first_step + i, barrier);
+      });
     }
   }
 

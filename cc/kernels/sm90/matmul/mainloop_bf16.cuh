@@ -79,8 +79,8 @@ struct Bf16Mainloop {
   }
 
   // Issues one group of MMAs: `kGroupSlices` slices, for each term of the activations.
-  __forceinline__ static void start(Accumulator<C.block_m>& acc, const Fragments& weights, u64 activations,
-                                    int k_tile, int first_slice) {
+  __forceinline__ static void start(Accumulator<C.block_m>& acc, const Fragments& weights, u64 activations, int k_tile,
+                                    int first_slice) {
     begin_mma_group();
     static_for<kGroupSlices * Loader::kTerms>([&](int i) {
       const int slice = i / Loader::kTerms, term = i % Loader::kTerms;

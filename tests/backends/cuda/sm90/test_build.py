@@ -156,6 +156,17 @@ def test_no_spills_with_a_norm_before_few_rows(faults, format, m, k, n):
     assert not faults(layer, abstract(m, k, dtype=jnp.float32), abstract(k), w)
 
 
+@pytest.mark.parametrize(("format", "m"), [("mxfp4", 16), pytest.param("fp8_128x128", 64, marks=slow)])
+def test_no_spills_with_a_norm_between_two_matmuls(faults, format, m):
+    @jbs.overlap
+    def layer(x, residual, gain, out, gate_up):
+        h = jbs.matmul(x, out, epilogue=lambda y: residual + y, out_dtype=jnp.float32)
+        return h, jbs.matmul(prologues.in_jax(prologues.rms_norm, gain, jnp.bfloat16)(h), gate_up, epilogue=jbs.swiglu)
+
+    weights = (abstract_weight(format, 4096, n, target="sm90") for n in (4096, 28672))
+    assert not faults(layer, abstract(m, 4096), abstract(m, 4096, dtype=jnp.float32), abstract(4096), *weights)
+
+
 @pytest.mark.slow
 def test_a_kernel_does_not_read_its_tiling_from_global_memory():
     """The addresses of global variables are in constant bank 4."""

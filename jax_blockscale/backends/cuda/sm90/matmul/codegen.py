@@ -43,6 +43,7 @@ _OPTION_FIELDS = (
     "cluster_blocks",
     "m_splits",
     "resident_rows",
+    "promotes",
     "looks_ahead",
     "swap_ab",
     "holds_x_scales",
