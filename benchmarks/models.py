@@ -1,6 +1,6 @@
 """Times prefill and decoding with `jax_blockscale.models`, on random weights of the real shapes.
 
-It writes models.json and models.md, or files of another `--name`.
+It writes models.json and models.md.
 """
 
 import concurrent.futures
@@ -183,13 +183,11 @@ at batch {BATCHES[-1]}. Its cache is mxfp8.
 
 
 def main() -> None:
-    parser = report.argument_parser(__doc__)
-    parser.add_argument("--name", default="models", help="the name of both files, for the figures of a second card")
-    arguments, device = parser.parse_args(), jax.devices()[0]
+    out, device = report.argument_parser(__doc__).parse_args().out, jax.devices()[0]
     results: dict[str, Any] = {"gpu": device.device_kind, "jax": jax.__version__, "bandwidth": read_bandwidth()}
     results |= gpt_oss_results()
     results["cells"] += llama_cells()
-    report.save(arguments.out, arguments.name, results, page(results))
+    report.save(out, "models", results, page(results))
 
 
 if __name__ == "__main__":

@@ -6,13 +6,13 @@ import collections
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 from jax import lax
 from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params
 
 from jax_blockscale._compat import NamedAxisEffect
 
@@ -106,7 +106,7 @@ class Equation:
 
     @property
     def has_effects(self) -> bool:
-        return any(not isinstance(effect, NamedAxisEffect) for effect in self.source.effects)
+        return has_effects(self.source)
 
     def location(self) -> contextlib.AbstractContextManager[Any]:
         """Makes errors and profiles refer to the equation's own line and named scopes."""
@@ -124,6 +124,20 @@ class Equation:
 
 def types_of(variables: Any) -> list[Any]:
     return [variable.aval for variable in variables]
+
+
+def has_effects(jaxpr_or_equation: Any) -> bool:
+    """Tells whether it has any effect but that of naming a mapped axis."""
+    return any(not isinstance(effect, NamedAxisEffect) for effect in jaxpr_or_equation.effects)
+
+
+def equations_named(names: Container[str], equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """Yields the equations of these primitives, in calls and loops too."""
+    for equation in equations:
+        if equation.primitive.name in names:
+            yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations_named(names, inner.eqns)
 
 
 def ranges_taken(equation: JaxprEqn) -> list[list[range]]:

@@ -1,13 +1,13 @@
 """A `Body` is a jaxpr as the interpreter runs it: with small calls of `jit` inlined, and without dead equations."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 from jax.sharding import Sharding
 
-from jax_blockscale.fusion.graph import Equation, Value, inline, live_equations, located_at, types_of
+from jax_blockscale.fusion.graph import Equation, Value, equations_named, inline, live_equations, located_at, types_of
 from jax_blockscale.transforms.equations import MOVES, PRODUCTS, open_jaxpr
 
 
@@ -50,13 +50,5 @@ def _is_small_jit(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "jit":
         return False
     shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
-    has_several = any(itertools.islice(_products(equation), 1, None))
+    has_several = any(itertools.islice(equations_named(PRODUCTS, [equation]), 1, None))
     return not has_several and not any(isinstance(each, Sharding) for each in shardings)
-
-
-def _products(equation: JaxprEqn) -> Iterator[JaxprEqn]:
-    if equation.primitive.name in PRODUCTS:
-        yield equation
-    for jaxpr in jaxprs_in_params(equation.params):
-        for each in jaxpr.eqns:
-            yield from _products(each)

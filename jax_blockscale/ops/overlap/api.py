@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 from jax_blockscale import _compat
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.fusing import FusingBackend
+from jax_blockscale.fusion.graph import has_effects
 from jax_blockscale.ops.core import call
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.overlap.region import Region, has_only_large_products, overlap_p
@@ -56,8 +57,7 @@ def run_overlapped(function: Callable[[], Result], any_rows: bool = False) -> Re
         return function()
     jaxpr, operands, tree = call.traced(function)
     is_sharded = operands and types.is_partitioned(types.mesh_of(jaxpr.in_avals))
-    has_effects = any(not isinstance(effect, _compat.NamedAxisEffect) for effect in jaxpr.effects)
-    if not operands or is_sharded or has_effects or (not any_rows and has_only_large_products(jaxpr)):
+    if not operands or is_sharded or has_effects(jaxpr) or (not any_rows and has_only_large_products(jaxpr)):
         results = call.run(*operands, jaxpr=jaxpr)
     else:
         results = overlap_p.bind(*operands, jaxpr=jaxpr, any_rows=any_rows)

@@ -2,16 +2,25 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 from jax.lax import convert_element_type_p
 from jax.sharding import Sharding
 
 from jax_blockscale import _compat
-from jax_blockscale.fusion.graph import CALLS, Equation, Value, inline, live_equations, located_at, types_of
+from jax_blockscale.fusion.graph import (
+    CALLS,
+    Equation,
+    Value,
+    equations_named,
+    inline,
+    live_equations,
+    located_at,
+    types_of,
+)
 from jax_blockscale.ops.core import call
 from jax_blockscale.ops.core.per_shard import jaxpr_of_whole
 
@@ -83,15 +92,7 @@ def has_few_rows(equation: JaxprEqn) -> bool:
 
 
 def has_only_large_products(jaxpr: Any) -> bool:
-    return {*map(has_few_rows, _products(jaxpr))} == {False}
-
-
-def _products(jaxpr: Any) -> Iterator[JaxprEqn]:
-    for equation in jaxpr.eqns:
-        if equation.primitive.name in FEW_ROWS:
-            yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from _products(inner)
+    return {*map(has_few_rows, equations_named(FEW_ROWS, jaxpr.eqns))} == {False}
 
 
 def _body(equation: JaxprEqn) -> Any:
@@ -114,7 +115,7 @@ def _with_overlapped_bodies(equation: JaxprEqn) -> JaxprEqn:
         return overlap_p.bind(*constants, *inputs, jaxpr=jaxpr, any_rows=False)
 
     def overlapped(body: Any) -> Any:
-        if not any(map(has_few_rows, _products(body))):
+        if not any(map(has_few_rows, equations_named(FEW_ROWS, body.eqns))):
             return body
         return jax.make_jaxpr(functools.partial(bind, body))(*body.in_avals)
 

@@ -236,7 +236,7 @@ def with_stages(config: Config, formats: OperandFormats, shared_bytes: int) -> C
     ):
         return None  # this tile has no registers left for adding split-K partials
     target_bytes = _RAGGED_WEIGHT_BYTES_IN_FLIGHT if config.is_ragged and config.persistent else _WEIGHT_BYTES_IN_FLIGHT
-    if formats.is_plain and config.block_m <= 16:
+    if formats.is_plain and config.streams_plain_weights:
         target_bytes = _DENSE_PLAIN_BYTES_IN_FLIGHT
     in_flight = ceil_div(target_bytes, config.block_n_tiles * config.block_k_tiles * formats.tile_bytes)
     staged = (dataclasses.replace(config, stages=stages) for stages in range(min(in_flight + 1, _MAX_STAGES), 2, -1))

@@ -61,6 +61,11 @@ class Config(Tiling):
         return self.wg_n_tiles * self.block_m + self.promotes * self.mma_columns > (64 if self.consumers == 4 else 128)
 
     @property
+    def streams_plain_weights(self) -> bool:
+        """Says whether, with a plain weight, the tile has so few rows that only memory limits it."""
+        return self.block_m <= 16 and not self.is_ragged
+
+    @property
     def resident_bytes(self) -> int:
         return self.resident_rows * self.resident_row_bytes
 

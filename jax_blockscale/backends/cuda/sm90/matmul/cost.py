@@ -169,7 +169,7 @@ def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
         _TENSOR_CORE_PER_ROW * config.block_m * formats.terms,
     )
     if formats.is_plain:
-        rate = _STREAMED_BYTES_PER_CYCLE if config.block_m <= 16 and not config.is_ragged else _PLAIN_BYTES_PER_CYCLE
+        rate = _STREAMED_BYTES_PER_CYCLE if config.streams_plain_weights else _PLAIN_BYTES_PER_CYCLE
         return _overlapped(mmas * max(issue, multiplying), formats.stage_bytes(config) / rate)
     return mmas * max(issue, multiplying) + _PER_SHARED_BYTE * formats.stage_bytes(config)
 
