@@ -127,9 +127,17 @@ def _before_repeats(steps: Sequence[Step], index: int) -> int:
 
 def _before_casts(steps: Sequence[Step], index: int) -> int:
     """Returns the step that this one only repeats, widens or rounds to bfloat16."""
-    while steps[index].op == "cast" and steps[index].dtype in _WIDE_RANGE:
-        (index,) = steps[index].inputs
+    while (step := steps[index]).dtype in _WIDE_RANGE and (step.op == "cast" or _subtracts_zero(steps, step)):
+        index = step.inputs[0]
     return index
+
+
+def _subtracts_zero(steps: Sequence[Step], step: Step) -> bool:
+    """Tells whether a step subtracts a constant zero, which is the mean in Flax's `RMSNorm`."""
+    if step.op != "sub":
+        return False
+    subtracted = steps[_before_repeats(steps, step.inputs[1])]
+    return (subtracted.op, subtracted.parameter) == ("constant", 0)
 
 
 class _Steps:

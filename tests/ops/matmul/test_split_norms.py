@@ -1,11 +1,14 @@
 """Under `overlap`, an RMS norm between two matmuls runs in their epilogues, and gives what a prologue would."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import linen
+from jax import P
 
 import jax_blockscale as jbs
 from jax_blockscale.backends.cuda import compiler
@@ -16,11 +19,12 @@ from jax_blockscale.ops.overlap.region import Region
 from jax_blockscale.ops.overlap.schedule import Schedule
 from support import prologues
 from support.cases import covering_cases
-from support.operands import normal
+from support.operands import abstract, abstract_weight, normal
 from support.oracles import oracle
 from support.prologues import rms_norm
 
 BF16, F32 = "bfloat16", "float32"
+MESH = jax.sharding.AbstractMesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
 
 
 def gain_first(xp, h, gain):
@@ -35,6 +39,14 @@ def of_a_product(xp, h, gain):
     return rms_norm(xp, h * gain, 2.0)
 
 
+def less_a_mean_of_zero(xp, h, gain):
+    return (h - 0.0) / xp.sqrt(xp.mean(h * h, axis=-1, keepdims=True)) * gain
+
+
+def less_a_constant(xp, h, gain):
+    return (h - 1.0) / xp.sqrt(xp.mean(h * h, axis=-1, keepdims=True)) * gain
+
+
 def by_the_largest(xp, h, gain):
     return h / xp.max(h * h, axis=-1, keepdims=True) * gain
 
@@ -47,7 +59,7 @@ def of_other_values(xp, h, gain):
     return h / xp.sum(xp.square(h * gain), axis=-1, keepdims=True)
 
 
-NORMS = rms_norm, gain_first, all_divided, of_a_product
+NORMS = rms_norm, gain_first, all_divided, of_a_product, less_a_mean_of_zero
 
 
 class Layer:
@@ -181,7 +193,7 @@ def test_the_norm_has_no_kernel(monkeypatch, rng, rows, format):
     ("norm", "rows", "options"),
     [
         *((norm, 2, {}) for norm in (prologues.layer_norm, prologues.after_a_roll)),
-        *((norm, 2, {}) for norm in (by_the_largest, shifted, of_other_values)),
+        *((norm, 2, {}) for norm in (by_the_largest, less_a_constant, shifted, of_other_values)),
         (rms_norm, 1, {}),
         (rms_norm, 65, {}),
         (rms_norm, 2, {"x_dtype": "float16"}),  # which could overflow before the row's factor
@@ -212,3 +224,37 @@ def test_the_first_matmul_must_have_all_that_the_norm_needs(after, splits):
         return after(product, lambda h, gain: prologues.in_jax(rms_norm, gain, BF16)(h), product(x))
 
     assert is_split(function, (jnp.ones((2, 64), BF16), jnp.ones((64, 64), BF16))) == splits
+
+
+def _in_flax(x, w):
+    norm = linen.RMSNorm(dtype=BF16)
+    return norm.apply({"params": {"scale": jnp.ones(64)}}, x + x @ w) @ w
+
+
+def _with_two_casts(x, w):
+    h = (x @ w).astype(F32)
+    return (jnp.full((1, 64), 2, BF16) * (h * jax.lax.rsqrt((h**2).mean(-1, keepdims=True))).astype(BF16)) @ w
+
+
+def _by_hand(x, w):
+    return jbs.matmul(jbs.matmul(x, w), w, prologue=prologues.in_jax(rms_norm, jnp.ones(64), BF16))
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    "function",
+    [
+        jbs.intercept(_in_flax),
+        jbs.intercept(_with_two_casts),
+        jax.vmap(jbs.overlap(_by_hand), (0, None)),
+        jbs.overlap(lambda x, w: jax.lax.scan(lambda x, _: (_by_hand(x, w), None), x, length=3)),
+        jax.shard_map(jbs.overlap(_by_hand), mesh=MESH, in_specs=(P("x"), P()), out_specs=P("x")),
+    ],
+    ids=["flax", "two casts", "vmap", "scan", "shard_map"],
+)
+def test_a_norm_is_split_in_users_code(monkeypatch, function):
+    sources = []
+    monkeypatch.setattr(compiler, "cubin", lambda source, _: sources.append(source) or b"")
+    w = abstract_weight("mxfp4", 64, 64, target="sm90")
+    jax.jit(function).trace(abstract(8, 64), w).lower(lowering_platforms=("cuda",))
+    assert [re.findall(r"Summing(Writer|Reader)", source)[:1] for source in sources] == [["Writer"], ["Reader"]]
