@@ -1,6 +1,7 @@
 """A *fuser* lets an operation under `overlap` compute one of its operands in its own kernel.
 
 Each operation's module registers its own. The operands that a fuser sees and returns have `Value`s as their leaves.
+A *rewrite* comes before the fusers, and may move work from one operation to another.
 """
 
 import abc
@@ -61,4 +62,4 @@ class Surroundings(abc.ABC):
 
 
 FUSERS: dict[Primitive, Callable[..., Fused | None]] = {}  # each takes the surroundings, the operands and the options
-REWRITES: list[Callable[[Region, Surroundings], None]] = []  # each changes the equations before any fuser sees them
+REWRITES: list[Callable[[Region, Surroundings], None]] = []
