@@ -66,10 +66,14 @@ class Prologue:
     @property
     def names(self) -> tuple[str, ...]:
         """Returns the operations that `explain` shows."""
-        return tuple(dict.fromkeys(step.op for step in self.steps if step.inputs and not self._only_repeats(step)))
+        return tuple(
+            dict.fromkeys(step.op for step in self.steps if step.inputs and not only_repeats(self.steps, step))
+        )
 
-    def _only_repeats(self, step: Step) -> bool:
-        return step.op == "cast" and self.steps[step.inputs[0]].dtype == step.dtype
+
+def only_repeats(steps: Sequence[Step], step: Step) -> bool:
+    """Tells whether one of a prologue's `steps` only repeats its input along K."""
+    return step.op == "cast" and steps[step.inputs[0]].dtype == step.dtype
 
 
 def constant_of(step: Step) -> np.ndarray:

@@ -16,7 +16,7 @@ import numpy as np
 
 from jax_blockscale.fusion.operations import REDUCTIONS
 from jax_blockscale.fusion.program import ALL_COLUMNS, FLOAT32, ONE_COLUMN, Operand, Program, Result, Step
-from jax_blockscale.fusion.prologue import Prologue
+from jax_blockscale.fusion.prologue import Prologue, only_repeats
 
 _BFLOAT16 = np.dtype(jnp.bfloat16)
 _WIDE_RANGE = (FLOAT32, _BFLOAT16)
@@ -120,7 +120,7 @@ def _factors(steps: Sequence[Step], result: int, x: int | None) -> list[_Factor]
 
 def _before_repeats(steps: Sequence[Step], index: int) -> int:
     """Returns the step that this one only repeats along K."""
-    while steps[index].op == "cast" and steps[steps[index].inputs[0]].dtype == steps[index].dtype:
+    while only_repeats(steps, steps[index]):
         (index,) = steps[index].inputs
     return index
 

@@ -71,8 +71,8 @@ Buffer = jax.Array | Result
 class Pdl(enum.Enum):
     """A kernel's `Pdl` says whether it can overlap those of other operations, by programmatic dependent launch.
 
-    One that can must wait for the kernel before it, in at least one CTA. Until then it reads only what
-    `Parameters.is_complete` allows, and writes only what it updates in place.
+    One that can must wait for the kernel before it, in at least one CTA. Until then it touches only the arrays
+    that it updates in place, and reads those that `Parameters.is_complete` allows.
     """
 
     NONE = enum.auto()
@@ -209,12 +209,11 @@ class Kernel:
         if self.blocks > MAX_SIZE:
             raise ValueError(f"{self.name} takes up to {MAX_SIZE} blocks, not {self.blocks}; split the array")
 
-    def overlapping(self, pdl: Pdl = Pdl.TRIGGERS_FIRST, max_carveout: bool = True) -> "Kernel":
+    def overlapping(self) -> "Kernel":
         """Returns a short kernel changed so that it can start while an earlier one runs, and waits before all else."""
-        steps = "pdl_launch_dependents();", "pdl_wait();"
-        body = "\n  ".join((*(steps if pdl is Pdl.TRIGGERS_FIRST else steps[::-1]), self.body))
+        body = f"pdl_launch_dependents();\n  pdl_wait();\n  {self.body}"
         headers = [*self.headers, "common/ptx/pdl.cuh"]
-        return dataclasses.replace(self, headers=headers, body=body, max_carveout=max_carveout, pdl=pdl)
+        return dataclasses.replace(self, headers=headers, body=body, max_carveout=True, pdl=Pdl.TRIGGERS_FIRST)
 
     @property
     def grid(self) -> tuple[int, int, int]:
