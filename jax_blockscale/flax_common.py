@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax_blockscale import checks
 from jax_blockscale.array import trees
 from jax_blockscale.array.quantized import Operand, QuantizedArray
-from jax_blockscale.formats import Format, as_format
+from jax_blockscale.formats import Format, as_activation_format, as_format
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
 from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe
@@ -36,7 +36,7 @@ class Formats(NamedTuple):
             raise ValueError("recipe trains plain weights and chooses every format; leave format and input_format out")
         return cls(
             None if format is None else as_format(format),
-            None if input_format is None else as_format(input_format, "input_format"),
+            None if input_format is None else as_activation_format(input_format, "input_format"),
             None if recipe is None else as_recipe(recipe),
         )
 

@@ -28,7 +28,7 @@ class Encoding:
 
     @property
     def is_integer(self) -> bool:
-        return self.dtype.kind == "i"
+        return "int" in self.dtype.name
 
     @property
     def max_exponent(self) -> int:
@@ -59,6 +59,10 @@ E3M2 = Encoding.floating(ml_dtypes.float6_e3m2fn)
 E4M3 = Encoding.floating(ml_dtypes.float8_e4m3fn)
 E5M2 = Encoding.floating(ml_dtypes.float8_e5m2)
 INT8 = Encoding(np.dtype(np.int8), bits=8, mantissa_bits=6, min_exponent=0, largest=127 / 64)
+# The integer formats' codes are whole numbers, where `mxint8`'s have six fraction bits.
+INT4 = Encoding(np.dtype(ml_dtypes.int4), bits=4, mantissa_bits=0, min_exponent=0, largest=7)
+UINT4 = Encoding(np.dtype(ml_dtypes.uint4), bits=4, mantissa_bits=0, min_exponent=0, largest=15)
+WHOLE_INT8 = Encoding(np.dtype(np.int8), bits=8, mantissa_bits=0, min_exponent=0, largest=127)
 
 E8M0_BIAS = 127
 E8M0_NAN = 0xFF
@@ -74,6 +78,8 @@ class Scale(enum.Enum):
     E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
     E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)  # multiplied by a float32 tensor scale
     FLOAT32 = np.dtype(np.float32)
+    FLOAT16 = np.dtype(np.float16)
+    BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
     @property
     def number(self) -> int:
@@ -85,7 +91,9 @@ class Scale(enum.Enum):
         """Returns the `scale_rule`s that can choose a scale of this type, with the default first."""
         if self is Scale.E8M0:
             return ("rceil", "floor", "even", "mse")
-        return ("nearest", "mse") if self is Scale.E4M3 else ("nearest",)
+        if self is Scale.E4M3:
+            return ("nearest", "mse")
+        return ("nearest",) if self is Scale.FLOAT32 else ("rceil", "mse")
 
     @property
     def best_rule(self) -> str:
@@ -104,7 +112,7 @@ class Spec:
 
     def __post_init__(self) -> None:
         # Kernels choose a decoder by bit width, so another encoding would compile, and be misread as one of these.
-        if self.element not in (E2M1, E2M3, E3M2, E4M3, E5M2, INT8):
+        if self.element not in ((INT4, UINT4, WHOLE_INT8) if self.is_integer else (E2M1, E2M3, E3M2, E4M3, E5M2, INT8)):
             raise NotImplementedError(f"the kernels have no decoder for {self.element.dtype}")
 
     @property
@@ -121,6 +129,25 @@ class Spec:
     def has_float_scales(self) -> bool:
         """Tells whether this is a block FP8 format, whose block scales are float32."""
         return self.scale is Scale.FLOAT32
+
+    @property
+    def is_integer(self) -> bool:
+        """Tells whether this is an integer format: whole numbers under 16-bit scales, for weights only."""
+        return self.scale in (Scale.FLOAT16, Scale.BFLOAT16)
+
+    @property
+    def has_zero_points(self) -> bool:
+        """Tells whether each block has a zero point, which is subtracted from its codes."""
+        return self.element == UINT4
+
+    def with_scales(self, dtype: Any) -> Spec:
+        """Returns the spec of an array whose scales, or the values that it is quantized from, have this dtype.
+
+        Only an integer format has a choice. Its scales are float16 for float16, and otherwise bfloat16.
+        """
+        if not self.is_integer:
+            return self
+        return dataclasses.replace(self, scale=Scale.FLOAT16 if dtype == np.float16 else Scale.BFLOAT16)
 
     @property
     def activation_tensor_scale(self) -> str | None:
@@ -163,6 +190,13 @@ class Format(enum.StrEnum):
     FP8_1X128 = "fp8_1x128"
     FP8_128X128 = "fp8_128x128"
     FP8_ROW = "fp8_row"
+    INT4_G32 = "int4_g32"
+    INT4_G64 = "int4_g64"
+    INT4_G128 = "int4_g128"
+    UINT4_G32 = "uint4_g32"
+    UINT4_G64 = "uint4_g64"
+    UINT4_G128 = "uint4_g128"
+    INT8_G32 = "int8_g32"
     MXFP6 = MXFP6_E2M3
     MXFP8 = MXFP8_E4M3
 
@@ -182,6 +216,13 @@ SPECS = {
     Format.FP8_1X128: Spec(E4M3, Scale.FLOAT32, 128),
     Format.FP8_128X128: Spec(E4M3, Scale.FLOAT32, 128, block_rows=128),
     Format.FP8_ROW: Spec(E4M3, Scale.FLOAT32, None),
+    Format.INT4_G32: Spec(INT4, Scale.BFLOAT16, 32),
+    Format.INT4_G64: Spec(INT4, Scale.BFLOAT16, 64),
+    Format.INT4_G128: Spec(INT4, Scale.BFLOAT16, 128),
+    Format.UINT4_G32: Spec(UINT4, Scale.BFLOAT16, 32),
+    Format.UINT4_G64: Spec(UINT4, Scale.BFLOAT16, 64),
+    Format.UINT4_G128: Spec(UINT4, Scale.BFLOAT16, 128),
+    Format.INT8_G32: Spec(WHOLE_INT8, Scale.BFLOAT16, 32),
 }
 
 
@@ -191,3 +232,10 @@ def as_format(format: object, argument: str = "format") -> Format:
     names = ", ".join(name.lower() for name in Format.__members__)
     error = ValueError if isinstance(format, str) else TypeError
     raise error(f"{argument}={format!r} is not a format; use one of {names}")
+
+
+def as_activation_format(format: object, argument: str = "format") -> Format:
+    """Returns the format for values that kernels quantize as they run: activations, gradients or a cache's tokens."""
+    if SPECS[format := as_format(format, argument)].is_integer:
+        raise ValueError(f'{argument}="{format}" is a format for weights only; use one such as mxfp8, mxint8 or nvfp4')
+    return format

@@ -26,7 +26,7 @@ def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
     """Returns the packed array that a state dict holds."""
     try:
         ((description, leaves),) = state.items()
-        q = storage.from_fields(Packed(**leaves), json.loads(description))
+        q = storage.from_fields(Packed.of(**leaves), json.loads(description))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         where = serialization.current_path() or "the kernel"
         raise ValueError(f"{where} is no QuantizedArray; restore it as it was stored, and then quantize it") from error

@@ -14,6 +14,8 @@ import functools
 import itertools
 from typing import NamedTuple
 
+from jax_blockscale.formats import Encoding
+
 TILE_N = 64
 TILE_K = 64
 VECTOR_WORDS = 4
@@ -65,11 +67,12 @@ class Shuffle(NamedTuple):
 
 
 @functools.cache
-def shuffle(bits: int, layout: Layout, to_prepared: bool) -> Shuffle:
-    """Returns the shuffle of `bits`-bit codes from the packed form to `layout`, or back if not `to_prepared`."""
+def shuffle(element: Encoding, layout: Layout, to_prepared: bool) -> Shuffle:
+    """Returns the shuffle of these codes from the packed form to `layout`, or back if not `to_prepared`."""
+    bits = element.bits
     masks: dict[tuple[int, int, int], int] = collections.defaultdict(int)
     for packed, (row, k, bit) in enumerate(itertools.product(range(2), range(TILE_K), range(bits))):
-        prepared = _position(bits, layout, row, k, bit)
+        prepared = _position(element, layout, row, k, bit)
         to, origin = (prepared, packed) if to_prepared else (packed, prepared)
         masks[to // 32, origin // 32, (to - origin) % 32] |= 1 << to % 32
     moves = tuple(Move(*key, mask) for key, mask in sorted(masks.items()))
@@ -77,8 +80,9 @@ def shuffle(bits: int, layout: Layout, to_prepared: bool) -> Shuffle:
     return Shuffle(2 * TILE_K * bits // 32, moves, interleaved)
 
 
-def _position(bits: int, layout: Layout, row: int, k: int, bit: int) -> int:
+def _position(element: Encoding, layout: Layout, row: int, k: int, bit: int) -> int:
     """Returns the bit offset, within a prepared row pair, of one `bit` of the code at (`row`, `k`)."""
+    bits = element.bits
     if layout is Layout.LANES:  # a 16-byte vector has one word of each lane
         lane, quartet, byte = 2 * row + k // 32, k // 4 % 8, k % 4
         by_width = {4: (quartet // 2, 4 * (quartet % 2) + bit), 6: _six_bits(quartet, bit), 8: (quartet, bit)}
@@ -89,6 +93,8 @@ def _position(bits: int, layout: Layout, row: int, k: int, bit: int) -> int:
     if layout is Layout.BF16:
         step, half, lane, i = k // 16, k // 8 % 2, k // 2 % 4, k % 2
         quartet, byte = 2 * step + half, 2 * row + i
+        if bits == 4 and element.is_integer:  # a byte is {even row, odd row}, as a byte of zero points is
+            return 32 * (4 * lane + step) + 16 * i + 8 * half + 4 * row + bit
         if bits == 4:
             return 32 * (4 * lane + step) + (_E2M1_BITS[half][row][bit] + 16 * i) % 32
     else:

@@ -23,19 +23,23 @@ def from_packed(
     format: Format | str,
     *,
     tensor_scale: ArrayLike | None = None,
+    zero_points: ArrayLike | None = None,
     length: int | None = None,
     dtype: DTypeLike = jnp.bfloat16,
 ) -> QuantizedArray:
     """Builds an array, blocked along its last axis, from element and scale bytes. They are kept as they are.
 
     Args:
-        data: `[..., rows, bytes]` uint8, or one element per entry in the format's own dtype. FP4 has the
-            even element in the low nibble; FP6 has four codes in three bytes, little-endian, and its own dtype only
-            in a NumPy array.
+        data: `[..., rows, bytes]` uint8, or one element per entry in the format's own dtype. 4-bit formats
+            have the even element in the low nibble; FP6 has four codes in three bytes, little-endian, and its own
+            dtype only in a NumPy array. Signed integers are in two's complement.
         scales: `[..., rows, blocks]`, or `[..., ceil(rows / 128), blocks]` for `fp8_128x128`. E8M0 and
-            E4M3 scales are uint8 or their own dtype; float scales are any float dtype, or E8M0.
+            E4M3 scales are uint8 or their own dtype; float32 scales are any float dtype, or E8M0. An integer format's
+            are float16 or bfloat16, and stay so.
         format: a `Format` or its name.
         tensor_scale: `nvfp4`'s multiplier: a scalar, one for each matrix or one for each row. Default 1.
+        zero_points: what the `uint4` formats subtract from each block's codes: integers from 0 to 15, in the shape of
+            `scales`. Traced ones outside that range make their block NaN.
         length: the length of the last axis, if it ends inside the last block of `data`.
         dtype: what `dequantize` returns by default.
 
@@ -52,8 +56,6 @@ def from_packed(
     length = held if length is None else checks.integer(length, "length")
     if not 0 <= length <= held <= spec.capacity(length):
         raise ValueError(f"length={length} must end in the last block of data, which holds {held} {format} elements")
-    if codes.shape[-1] * 8 != length * bits or length != spec.capacity(length):
-        codes = _fill_last_block(codes, spec, length)
 
     block_scales, rows_shape = _as_scales(scales, format), codes.shape[:-1]
     if block_scales.shape != (needed := spec.scales_shape((*rows_shape, length))):
@@ -62,7 +64,10 @@ def from_packed(
     per_row = None
     if spec.has_tensor_scale:
         per_row = tensor_scale_per_row(1.0 if tensor_scale is None else tensor_scale, rows_shape)
-    return storage.wrap(Packed(codes, block_scales, per_row), format, length=length, axis=-1, dtype=dtype)
+    packed = _with_zero_points(Packed(codes, block_scales, per_row), zero_points, format)
+    if codes.shape[-1] * 8 != length * bits or length != spec.capacity(length):
+        packed = _fill_last_block(packed, spec, length)
+    return storage.wrap(packed, format, length=length, axis=-1, dtype=dtype)
 
 
 def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:
@@ -77,7 +82,7 @@ def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:
         return jnp.asarray(data), data.shape[-1] * 8 // element.bits
 
     if isinstance(data, np.ndarray):
-        codes = jnp.asarray(data.view(np.uint8))
+        codes = jnp.asarray(data.view(np.uint8) & (1 << element.bits) - 1)
     elif element.bits == 6:
         raise TypeError(f"data for {format} must be uint8 or a NumPy array: XLA cannot read a JAX array of {dtype}")
     else:
@@ -86,8 +91,12 @@ def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:
 
 
 def _as_scales(scales: Any, format: Format) -> jax.Array:
-    """Returns `scales` as the packed form stores them: uint8 for E8M0 and E4M3 scales, and otherwise float32."""
+    """Returns `scales` as the packed form stores them: uint8 for E8M0 and E4M3 scales, and otherwise floats."""
     scales, scale = checks.array(scales, "scales"), SPECS[format].scale
+    if SPECS[format].is_integer:
+        if scales.dtype not in (jnp.float16, jnp.bfloat16):
+            raise TypeError(f"scales for {format} must be float16 or bfloat16, not {scales.dtype}")
+        return scales
     if scale is not Scale.FLOAT32:
         if scales.dtype not in (np.uint8, scale.value):
             raise TypeError(f"scales for {format} must be uint8 or {scale.value}, not {scales.dtype}")
@@ -97,9 +106,29 @@ def _as_scales(scales: Any, format: Format) -> jax.Array:
     return scales.astype(jnp.float32)
 
 
+def _with_zero_points(packed: Packed, zero_points: Any, format: Format) -> Packed:
+    """Returns `packed` with the caller's zero points, which it checks."""
+    if SPECS[format].has_zero_points != (zero_points is not None):
+        raise ValueError(f"{format} {'needs' if zero_points is None else 'has no'} zero_points")
+    if zero_points is None:
+        return packed
+    given = checks.array(zero_points, "zero_points")
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(f"zero_points must be integers, not {given.dtype}")
+    if given.shape != packed.scales.shape:
+        raise ValueError(f"zero_points has shape {given.shape}, but the scales have shape {packed.scales.shape}")
+    is_code = (whole := given.astype(jnp.int32)) & 0xF == whole
+    if not isinstance(is_code, jax.core.Tracer) and not is_code.all():
+        raise ValueError(f"zero_points for {format} must be from 0 to 15, but one is {whole[~is_code][0]}")
+    scales = jnp.where(is_code, packed.scales, jnp.nan)
+    return Packed.of(packed.data, scales, zero_points=(whole & 0xF).astype(jnp.uint8))
+
+
 @functools.partial(jax.jit, static_argnames=("spec", "length"))
-def _fill_last_block(data: jax.Array, spec: Spec, length: int) -> jax.Array:
-    """Pads `data` to whole blocks and zeroes it past `length`, where a stale NaN code would reach a matmul."""
+def _fill_last_block(packed: Packed, spec: Spec, length: int) -> Packed:
+    """Pads the codes to whole blocks, with zeros past `length`, where a stale NaN code would reach a matmul."""
     bits, capacity = spec.element.bits, spec.capacity(length)
-    codes = unpack_codes(pad_to(data, capacity * bits // 8), bits)
-    return pack_codes(pad_to(codes[..., :length], capacity), bits)
+    codes = unpack_codes(pad_to(packed.data, capacity * bits // 8), bits)
+    zero = np.uint8(0) if packed.zero_points is None else packed.zero_points[..., -1:]
+    is_padding = lax.broadcasted_iota(jnp.int32, codes.shape, codes.ndim - 1) >= length
+    return packed._replace(data=pack_codes(jnp.where(is_padding, zero, codes), bits))

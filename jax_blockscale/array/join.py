@@ -124,6 +124,8 @@ def _check_joinable(qs: Sequence[QuantizedArray], argument: str) -> Sequence[Qua
     formats = {check_quantized(q, f"each of {argument}").format for q in qs}
     if len(formats) > 1 and formats != _BLOCK_FP8:
         raise ValueError(f"{argument} must have one format, not {' and '.join(sorted(formats))}")
+    if len({storage.spec(q).scale for q in qs}) > 1:
+        raise ValueError(f"{argument} must have scales of one dtype, but some have float16 and some bfloat16")
     if len({q.axis for q in qs}) > 1:
         advice = "mT swaps it" if all(q.axis in (-1, -2) for q in qs) else "quantize them alike"
         raise ValueError(f"{argument} must be blocked along one axis, not {[q.axis for q in qs]}; {advice}")
@@ -160,7 +162,10 @@ def _concatenate_blocks(qs: Sequence[QuantizedArray]) -> QuantizedArray:
         scales = jnp.concatenate([packed.scales for packed in packed_arrays], axis=-1)
     tensor_scales = [packed.tensor_scale for packed in packed_arrays if packed.tensor_scale is not None]
     tensor_scale = _shared_row_scale(tensor_scales, "tensor_scale") if tensor_scales else None
-    return _wrap_joined(qs, Packed(data, scales, tensor_scale), format, sum(lengths))
+    zero_points = jax.tree.map(
+        lambda *leaves: jnp.concatenate(leaves, axis=-1), *(each.zero_points for each in packed_arrays)
+    )
+    return _wrap_joined(qs, Packed.of(data, scales, tensor_scale, zero_points), format, sum(lengths))
 
 
 def _shared_row_scale(row_scales: Sequence[jax.Array], name: str) -> jax.Array:

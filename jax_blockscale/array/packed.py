@@ -1,5 +1,6 @@
 """This module defines the packed form, which checkpoints hold: row-major codes and scales, blocked axis last."""
 
+import collections
 from typing import Any, NamedTuple
 
 import jax
@@ -12,19 +13,40 @@ class Packed(NamedTuple):
     """A `Packed` holds the leaves of a packed array."""
 
     data: jax.Array  # uint8 [..., rows, bytes]: the codes, padded to whole blocks
-    scales: jax.Array  # [..., rows, blocks]: uint8 for E8M0 and E4M3, else float32
+    scales: jax.Array  # [..., rows, blocks]: uint8 for E8M0 and E4M3, else their own dtype
     tensor_scale: jax.Array | None  # float32 [..., rows], for nvfp4
+
+    @staticmethod
+    def of(data: Any, scales: Any, tensor_scale: Any = None, zero_points: Any = None) -> "Packed":
+        return Packed(data, scales, tensor_scale) if zero_points is None else WithZeroPoints(data, scales, zero_points)
+
+    @property
+    def zero_points(self) -> jax.Array | None:
+        """Returns each block's uint8 zero point, in the shape of the scales, if the format has them."""
+        return None
+
+
+class WithZeroPoints(collections.namedtuple("WithZeroPoints", "data scales zero_points"), Packed):  # type: ignore[misc]
+    """A `WithZeroPoints` is a `Packed` whose third leaf is the zero points. Stored trees allow no fourth."""
+
+    __slots__ = ()
+    tensor_scale = None
 
 
 def packed_types(spec: Spec, shape: tuple[int, ...]) -> Packed:
     """Returns `ShapeDtypeStruct`s for the leaves of an array of `shape` that is blocked along its last axis."""
     *rows, length = shape
-    leaves: list[Any] = [
+    scale_dtype = jnp.uint8 if spec.scale.value.itemsize == 1 else spec.scale.value
+    return Packed.of(
         jax.ShapeDtypeStruct((*rows, spec.capacity(length) * spec.element.bits // 8), jnp.uint8),
-        jax.ShapeDtypeStruct(spec.scales_shape(shape), jnp.float32 if spec.has_float_scales else jnp.uint8),
+        jax.ShapeDtypeStruct(spec.scales_shape(shape), scale_dtype),
         jax.ShapeDtypeStruct(tuple(rows), jnp.float32) if spec.has_tensor_scale else None,
-    ]
-    return Packed(*leaves)
+        jax.ShapeDtypeStruct(spec.scales_shape(shape), jnp.uint8) if spec.has_zero_points else None,
+    )
+
+
+def packed_class(spec: Spec) -> type[Packed]:
+    return WithZeroPoints if spec.has_zero_points else Packed
 
 
 def split_last(x: jax.Array, *trailing: int) -> jax.Array:

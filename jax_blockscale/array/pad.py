@@ -30,11 +30,12 @@ def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
 
     spec, length = SPECS[q.format], shape[q.axis]
     rows_shape = shape[:-1] if q.axis == -1 else (*shape[:-2], shape[-1])
-    data, scales, tensor_scale = q.to_packed()
-    packed = Packed(
-        pad_to(data, *rows_shape, spec.capacity(length) * spec.element.bits // 8),
-        pad_to(scales, *spec.scales_shape((*rows_shape, length)), value=int(spec.has_float_scales)),
-        None if tensor_scale is None else pad_to(tensor_scale, *rows_shape, value=1),
+    old, scales_shape = q.to_packed(), spec.scales_shape((*rows_shape, length))
+    packed = Packed.of(
+        pad_to(old.data, *rows_shape, spec.capacity(length) * spec.element.bits // 8),
+        pad_to(old.scales, *scales_shape, value=int(spec.has_float_scales or spec.is_integer)),
+        None if old.tensor_scale is None else pad_to(old.tensor_scale, *rows_shape, value=1),
+        None if old.zero_points is None else pad_to(old.zero_points, *scales_shape),
     )
     padded = storage.wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
     return storage.in_layout(padded, storage.layout(q))

@@ -2,7 +2,7 @@
 
 Tiles are small, so that a shard or an expert needs little padding. A row of tiles is contiguous, so that a kernel
 fetches any number of them in one copy. Each tile holds its codes, as bit_layouts.py orders them, and then its scale
-bytes, as [row pair 32][block pair][row 2][block 2].
+bytes, as [row pair 32][block pair][row 2][block 2]. integer_tiles.py has what the integer formats put there.
 
 Each row also has a float32 *row scale* for what the tensor cores' operands cannot hold. It is NaN if any of the row's
 codes or scale bytes is not finite, so decoders need not handle those. For FP8 tensor cores it is negated if the row's
@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_blockscale.array import bit_layouts, exponents
+from jax_blockscale.array import bit_layouts, exponents, integer_tiles
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, VECTOR_WORDS, Layout, Move, Shuffle
 from jax_blockscale.array.exponents import exponent_of, power_of_two
 from jax_blockscale.array.packed import Packed, merge_last, split_last
@@ -60,11 +60,11 @@ RepackToPacked = Callable[[jax.Array, Shuffle], tuple[jax.Array, jax.Array]]
 
 def scales_per_tile(spec: Spec) -> int:
     """Returns the number of scale bytes in each row of a tile."""
-    return 0 if spec.has_float_scales else spec.blocks(TILE_K)
+    return 0 if spec.has_float_scales else spec.blocks(TILE_K) * spec.scale.value.itemsize
 
 
 def tile_bytes(spec: Spec) -> int:
-    return TILE_N * (TILE_K * spec.element.bits // 8 + scales_per_tile(spec))
+    return TILE_N * (TILE_K * spec.element.bits // 8 + scales_per_tile(spec)) + integer_tiles.zero_point_bytes(spec)
 
 
 def tiles_shape(data: jax.Array, scale_bytes: jax.Array, shuffle: Shuffle) -> tuple[int, ...]:
@@ -137,10 +137,12 @@ def prepare_leaves(
     `num_shards` counts the separately padded shards along the rows and along the blocked axis. Where `packed` is itself
     one shard, `length_mesh_axes` are the mesh axes across which its rows continue.
     """
-    data, scales, tensor_scale = packed
+    data, scales, tensor_scale = packed.data, packed.scales, packed.tensor_scale
     bits, row_scales = spec.element.bits, _row_scales(packed, spec, layout, length_mesh_axes)
     if spec.has_float_scales:
         scale_bytes = data[..., :0]
+    elif spec.is_integer:
+        scale_bytes = integer_tiles.scales_to_bytes(scales, spec)
     else:
         scale_bytes = _recode_e8m0(scales, row_scales, spec, layout, storing=True) if spec.is_mx else scales
     if spec.has_tensor_scale:
@@ -151,7 +153,12 @@ def prepare_leaves(
     data = _resized(data, num_shards, rows, k_tiles * TILE_K * bits // 8)
     scale_bytes = _resized(scale_bytes, num_shards, rows, k_tiles * scales_per_tile(spec))
     if data.size:
-        tiles = repack(data, scale_bytes, bit_layouts.shuffle(bits, layout, to_prepared=True))
+        tiles = repack(data, scale_bytes, bit_layouts.shuffle(spec.element, layout, to_prepared=True))
+        if packed.zero_points is not None:
+            by_tile = _resized(
+                integer_tiles.by_tile(packed.zero_points, spec), num_shards, rows, k_tiles * spec.blocks(TILE_K)
+            )
+            tiles = jnp.concatenate([tiles, integer_tiles.zero_points_to_tiles(by_tile, spec)], axis=-1)
     else:
         tiles = data.reshape(*data.shape[:-2], data.shape[-2] // TILE_N, num_shards[1] * k_tiles, tile_bytes(spec))
     float_scales = scales if spec.has_float_scales else tensor_scale
@@ -168,9 +175,11 @@ def unprepare_leaves(
     repack: RepackToPacked,
 ) -> Packed:
     """Inverts `prepare_leaves`. `shape` is the array's rows and length, without padding."""
-    shuffle = bit_layouts.shuffle(spec.element.bits, layout, to_prepared=False)
-    data, scale_bytes = (repack if leaves.tiles.size else repack_to_packed)(leaves.tiles, shuffle)
-    return _as_packed(data, scale_bytes, *leaves.floats(), spec, layout, shape, num_shards)
+    shuffle = bit_layouts.shuffle(spec.element, layout, to_prepared=False)
+    tiles, zero_bytes = jnp.split(leaves.tiles, [tile_bytes(spec) - integer_tiles.zero_point_bytes(spec)], axis=-1)
+    data, scale_bytes = (repack if tiles.size else repack_to_packed)(tiles, shuffle)
+    zero_points = integer_tiles.zero_points_from_tiles(zero_bytes, spec) if spec.has_zero_points else None
+    return _as_packed(data, scale_bytes, zero_points, *leaves.floats(), spec, layout, shape, num_shards)
 
 
 def unprepare_row(
@@ -198,7 +207,7 @@ def unprepare_row(
         even, odd = jnp.unstack(split_last(x, 2, width), axis=-2)
         return jnp.where(padded_row % 2 == 0, even, odd).reshape(1, x.size // 2)
 
-    shuffle = bit_layouts.shuffle(spec.element.bits, layout, to_prepared=False)
+    shuffle = bit_layouts.shuffle(spec.element, layout, to_prepared=False)
     count, (group, place) = shuffle.words // VECTOR_WORDS, jnp.divmod(pair, shuffle.interleaved)
     starts = ((group * count + lax.iota(jnp.int32, count)) * shuffle.interleaved + place) * _VECTOR_BYTES
     vectors = jax.vmap(lambda start: from_each_tile(start, _VECTOR_BYTES), out_axes=1)(starts)
@@ -206,12 +215,17 @@ def unprepare_row(
     data = own_row(merge_last(lax.bitcast_convert_type(words, jnp.uint8)), 2 * shuffle.words)
     size = 2 * scales_per_tile(spec)
     scale_bytes = own_row(from_each_tile(4 * _ROW_PAIRS * shuffle.words + pair * size, size), 2)
+    zero_points = None
+    if spec.has_zero_points:
+        blocks = spec.blocks(TILE_K)
+        zero_bytes = from_each_tile(tile_bytes(spec) - (_ROW_PAIRS - pair) * blocks, blocks)
+        zero_points = row_of(integer_tiles.zero_points_from_tiles(zero_bytes[None], spec), [padded_row % 2])
 
     own = leaves._replace(
         row_scales=row_of(leaves.row_scales, (*leading, padded_row)),
         float_scales=row_of(leaves.float_scales, (*leading, row // spec.block_rows)),
     )
-    return _as_packed(data, scale_bytes, *own.floats(), spec, layout, (1, shape[1]), (1, num_shards[1]))
+    return _as_packed(data, scale_bytes, zero_points, *own.floats(), spec, layout, (1, shape[1]), (1, num_shards[1]))
 
 
 def row_of(leaf: jax.Array | None, position: Sequence[jax.Array]) -> Any:
@@ -227,6 +241,7 @@ def row_of(leaf: jax.Array | None, position: Sequence[jax.Array]) -> Any:
 def _as_packed(
     data: jax.Array,
     scale_bytes: jax.Array,
+    zero_points: jax.Array | None,
     row_scales: jax.Array,
     float_scales: jax.Array | None,
     spec: Spec,
@@ -240,6 +255,14 @@ def _as_packed(
     if spec.has_float_scales:
         assert float_scales is not None
         return Packed(data, float_scales, None)
+
+    if spec.is_integer:
+        scales = integer_tiles.scales_from_bytes(scale_bytes, spec)
+        zero_points = None if zero_points is None else integer_tiles.by_block(zero_points, spec)
+        scales, zero_points = jax.tree.map(
+            lambda x: _resized(x, num_shards, rows, spec.blocks(length)), (scales, zero_points)
+        )
+        return Packed.of(data, scales, zero_points=zero_points)
 
     scale_bytes = _resized(scale_bytes, num_shards, rows, spec.blocks(length))
     if spec.is_mx:
@@ -258,7 +281,7 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, length_mesh_axes: tu
     def max_over_shards(x: jax.Array) -> jax.Array:
         return lax.pmax(x.astype(jnp.int32), length_mesh_axes).astype(x.dtype) if length_mesh_axes else x
 
-    data, scales, tensor_scale = packed
+    data, scales, tensor_scale = packed.data, packed.scales, packed.tensor_scale
     is_nan = jnp.zeros(data.shape[:-1], bool)
     if (not_finite := np.flatnonzero(~np.isfinite(spec.element.values))).size:
         is_nan = jnp.max(data & 0x7F, axis=-1, initial=0) >= int(not_finite[0])
@@ -268,6 +291,8 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, length_mesh_axes: tu
     elif spec.has_tensor_scale:
         assert tensor_scale is not None
         row_scale, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
+    elif spec.is_integer:
+        row_scale, is_nan = jnp.ones(is_nan.shape, jnp.float32), ~jnp.isfinite(scales).all(axis=-1)
     elif layout.keeps_scales:
         row_scale = jnp.ones(is_nan.shape, jnp.float32)
     elif layout is Layout.FP8:

@@ -14,11 +14,11 @@ import numpy as np
 
 from jax_blockscale.array import indexing, prepared, stored_view
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout
-from jax_blockscale.array.packed import Packed, packed_types, scales_by_row
+from jax_blockscale.array.packed import Packed, packed_class, packed_types, scales_by_row
 from jax_blockscale.array.padding import ShardPadding
 from jax_blockscale.array.prepared import Prepared
 from jax_blockscale.array.view import View
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import SPECS, Format, Spec
 
 WHAT_TO_CALL = (
     "To run code that was written for plain arrays, call it through jax_blockscale.intercept. Otherwise use that "
@@ -38,6 +38,11 @@ class Metadata:
     length_padding: ShardPadding
     layout: Layout | None = None  # the prepared layout; None if the array is packed
     view: View | None = None  # any other way in which the array views its matrices, as stored_view.py has it
+    has_float16_scales: bool = False  # an integer format's scales are otherwise bfloat16
+
+    @property
+    def spec(self) -> Spec:
+        return SPECS[self.format].with_scales(np.float16) if self.has_float16_scales else SPECS[self.format]
 
 
 class Operations:
@@ -73,7 +78,12 @@ class QuantizedArray:
     def _wrap(cls, packed: Packed, format: Format, *, length: int, axis: int, dtype: np.dtype) -> QuantizedArray:
         spec = SPECS[format]
         rows = ShardPadding(1) if spec.block_rows == 1 else ShardPadding.of(packed.data.shape[-2], spec.block_rows)
-        return cls(packed, Metadata(format, axis, dtype, rows, ShardPadding.of(length, spec.block or 1)))
+        assert type(packed) is packed_class(spec)
+        columns, is_float16 = (
+            ShardPadding.of(length, spec.block or 1),
+            spec.is_integer and packed.scales.dtype == np.float16,
+        )
+        return cls(packed, Metadata(format, axis, dtype, rows, columns, has_float16_scales=is_float16))
 
     @classmethod
     def _from_fields(cls, packed: Packed, fields: Mapping[str, Any]) -> QuantizedArray:
@@ -146,7 +156,8 @@ class QuantizedArray:
     def to_packed(self) -> Packed:
         """Returns `(data, scales, tensor_scale)` of the stored matrices, as `from_packed` takes them.
 
-        Those are `[..., rows, length]`, with the blocked axis last: `[heads * size, D]` for `[D, heads, size]`.
+        Those are `[..., rows, length]`, with the blocked axis last: `[heads * size, D]` for `[D, heads, size]`. The
+        `uint4` formats give `(data, scales, zero_points)`.
         """
         packed = self._in_layout(None)._storage
         assert isinstance(packed, Packed)
@@ -161,12 +172,15 @@ class QuantizedArray:
             return jax.tree.map(lambda leaf: leaf[leading], self)
 
         *_, rows, length = self._stored_shape
-        format, (data, scales, tensor_scale) = self.format, self.to_packed()
+        format, packed = self.format, self.to_packed()
+        scales = packed.scales
         scale_row = indexing.block_index(row, SPECS[format].block_rows, rows)
         if scale_row is None and SPECS[format].block_rows > 1:
             format, scales, scale_row = Format.FP8_1X128, scales_by_row(scales, SPECS[format].block_rows, rows), row
-        at = (*leading, row)
-        packed = Packed(data[at], scales[*leading, scale_row], None if tensor_scale is None else tensor_scale[at])
+        packed = jax.tree.map(
+            lambda leaf: leaf[*leading, row], Packed.of(packed.data, None, packed.tensor_scale, packed.zero_points)
+        )
+        packed = packed._replace(scales=scales[*leading, scale_row])
         axis = -1 if indexing.is_scalar(row) else self.axis
         return self._wrap(packed, format, length=length, axis=axis, dtype=self.dtype)
 
@@ -213,7 +227,7 @@ class QuantizedArray:
         return {**self.to_packed()._asdict(), **self._fields()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        q = self._from_fields(Packed(state["data"], state["scales"], state["tensor_scale"]), state)
+        q = self._from_fields(Packed.of(*map(state.get, (*Packed._fields, "zero_points"))), state)
         self._storage, self._metadata = q._storage, q._metadata
 
     def __copy__(self) -> QuantizedArray:
@@ -223,14 +237,16 @@ class QuantizedArray:
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Metadata]:
-        return list(zip(_leaf_keys(self._layout, self._metadata.view), self._storage, strict=True)), self._metadata
+        keys = _leaf_keys(self._metadata.spec, self._layout, self._metadata.view)
+        return list(zip(keys, self._storage, strict=True)), self._metadata
 
     def tree_flatten(self) -> tuple[Packed | Prepared, Metadata]:
         return self._storage, self._metadata
 
     @classmethod
     def tree_unflatten(cls, metadata: Metadata, leaves: Iterable[Any]) -> QuantizedArray:
-        return cls(Packed(*leaves) if metadata.layout is None else Prepared(*leaves), metadata)
+        kind = packed_class(SPECS[metadata.format]) if metadata.layout is None else Prepared
+        return cls(kind(*leaves), metadata)
 
     @property
     def _layout(self) -> Layout | None:
@@ -273,8 +289,8 @@ class QuantizedArray:
 
     def _check_dtypes(self) -> None:
         """Refuses leaves that were cast. Tangents, specs and whatever else holds no numbers may stand in for them."""
-        names = self._storage._fields
-        for name, leaf, dtype in zip(names, self._storage, _leaf_dtypes(self.format, self._is_prepared), strict=True):
+        dtypes = _leaf_dtypes(self._metadata.spec, self._is_prepared)
+        for name, leaf, dtype in zip(self._storage._fields, self._storage, dtypes, strict=True):
             found = getattr(leaf, "dtype", None)
             if isinstance(found, np.dtype) and found not in (dtype, jax.dtypes.float0):
                 raise TypeError(
@@ -313,18 +329,21 @@ Operand = jax.Array | QuantizedArray
 
 
 @functools.cache
-def _leaf_keys(layout: Layout | None, view: View | None) -> list[Any]:
-    """Names the leaves for the order of their bytes, so that a tool which restores by name refuses any other."""
-    names = Packed._fields if layout is None else [f"{name}_{layout}_v{prepared.VERSION}" for name in Prepared._fields]
+def _leaf_keys(spec: Spec, layout: Layout | None, view: View | None) -> list[Any]:
+    """Names the leaves for what their bytes mean, so that a tool which restores by name refuses any other."""
+    names = (
+        [f"{name}_{layout}_v{prepared.VERSION}" for name in Prepared._fields] if layout else packed_class(spec)._fields
+    )
+    types = [spec.element.dtype.name, spec.scale.value.name] if spec.is_integer else []
     order = [] if view is None else ["order", *map(str, view.order())]
-    return [jax.tree_util.GetAttrKey("_".join([name, *order])) for name in names]
+    return [jax.tree_util.GetAttrKey("_".join([name, *types, *order])) for name in names]
 
 
 @functools.cache
-def _leaf_dtypes(format: Format, is_prepared: bool) -> tuple[np.dtype | None, ...]:
+def _leaf_dtypes(spec: Spec, is_prepared: bool) -> tuple[np.dtype | None, ...]:
     if is_prepared:
         return np.dtype(np.uint8), np.dtype(np.uint32), np.dtype(np.uint32)
-    return tuple(None if leaf is None else leaf.dtype for leaf in packed_types(SPECS[format], (0, 0)))
+    return tuple(None if leaf is None else leaf.dtype for leaf in packed_types(spec, (0, 0)))
 
 
 def check_quantized(q: object, argument: str = "q") -> QuantizedArray:

@@ -25,7 +25,7 @@ from jax_blockscale.array.prepared import (
 )
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.view import View
-from jax_blockscale.formats import SPECS, Format, Scale
+from jax_blockscale.formats import Format, Spec
 
 Label = TypeVar("Label")
 
@@ -57,6 +57,11 @@ def with_leaves(q: QuantizedArray, leaves: Packed | Prepared) -> QuantizedArray:
 def with_dtype(q: QuantizedArray, dtype: np.dtype) -> QuantizedArray:
     """Returns `q` with another default dtype for `dequantize`. The leaves do not change."""
     return q._replace(q._storage, dtype=dtype)
+
+
+def spec(q: QuantizedArray) -> Spec:
+    """Returns the spec of the format of `q`, with the type of its own scales."""
+    return q._metadata.spec
 
 
 def layout(q: QuantizedArray) -> Layout | None:
@@ -142,12 +147,11 @@ def stored_labels(q: QuantizedArray, labels: Sequence[Label | None]) -> Sequence
 def labels_by_leaf(q: QuantizedArray, labels: Sequence[Label | None]) -> list[tuple[Label | None, ...]]:
     """Turns a label for each axis of `q`, such as its mesh axes, into a label for each axis of each leaf."""
     *rows, length = stored_labels(q, labels)
-    spec, whole = SPECS[q.format], (*rows, length)
-    scales = whole if spec.block else (*rows, None)
+    own, whole = spec(q), (*rows, length)
+    scales, tensor_scale = whole if own.block else (*rows, None), [tuple(rows)] * own.has_tensor_scale
     if not is_prepared(q):
-        return [whole, scales, tuple(rows)][: 2 + spec.has_tensor_scale]
-    float_scales = {Scale.E8M0: [], Scale.E4M3: [tuple(rows)], Scale.FLOAT32: [scales]}[spec.scale]
-    return [(*whole, None), tuple(rows), *float_scales]
+        return [whole, scales, *tensor_scale, *[scales] * own.has_zero_points]
+    return [(*whole, None), tuple(rows), *tensor_scale, *[scales] * own.has_float_scales]
 
 
 def in_layout(q: QuantizedArray, layout: Layout | None) -> QuantizedArray:
@@ -164,11 +168,11 @@ def prepare_local(
 ) -> QuantizedArray:
     """Prepares a packed array that lies on one device, or one shard of one. `prepare_leaves` explains the arguments."""
     assert isinstance(q._storage, Packed)
-    spec, (*_, rows, length) = SPECS[q.format], shape(q)
+    own, (*_, rows, length) = spec(q), shape(q)
     return q._replace(
-        prepare_leaves(q._storage, spec, layout, num_shards, repack, length_mesh_axes),
-        row_padding=ShardPadding.of(rows, math.lcm(spec.block_rows, TILE_N), num_shards[0]),
-        length_padding=ShardPadding.of(length, math.lcm(spec.block or 1, TILE_K), num_shards[1]),
+        prepare_leaves(q._storage, own, layout, num_shards, repack, length_mesh_axes),
+        row_padding=ShardPadding.of(rows, math.lcm(own.block_rows, TILE_N), num_shards[0]),
+        length_padding=ShardPadding.of(length, math.lcm(own.block or 1, TILE_K), num_shards[1]),
         layout=layout,
     )
 
@@ -178,5 +182,5 @@ def unprepare_local(q: QuantizedArray, repack: RepackToPacked = repack_to_packed
     if not is_prepared(q):
         return q
     *_, rows, length = shape(q)
-    packed = unprepare_leaves(q._storage, SPECS[q.format], layout(q), (rows, length), padded_shards(q), repack)
+    packed = unprepare_leaves(q._storage, spec(q), layout(q), (rows, length), padded_shards(q), repack)
     return viewed_as(wrap(packed, q.format, length=length, axis=-1, dtype=q.dtype), q)

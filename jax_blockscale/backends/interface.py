@@ -125,6 +125,7 @@ class MatmulProblem:
     group_counts: GroupCounts = dataclasses.field(default_factory=GroupCounts)
     dequantized_from: Format | None = None  # the weight's own format, where a back end has decoded it to `format`
     is_dgrad: bool = False  # the weight is blocked along N: its leaves are those of a `[N, K]` weight
+    has_float16_scales: bool = False  # an integer weight's scales are otherwise bfloat16
 
     @property
     def w_is_transposed(self) -> bool:
@@ -140,6 +141,11 @@ class MatmulProblem:
         """Returns the format of a weight that is quantized."""
         assert isinstance(self.w_type, Format)
         return self.w_type
+
+    @property
+    def spec(self) -> Spec:
+        """Returns the spec of a weight that is quantized, with the type of its own scales."""
+        return SPECS[self.format].with_scales(np.float16) if self.has_float16_scales else SPECS[self.format]
 
     @property
     def x_format(self) -> Format | None:
@@ -179,7 +185,7 @@ class MatmulProblem:
     @property
     def k_tiles(self) -> int:
         """Returns how many tiles of a prepared weight span K, with any padding to whole scale blocks."""
-        return -(-(self.k if self.is_dgrad or self.is_plain else SPECS[self.format].capacity(self.k)) // TILE_K)
+        return -(-(self.k if self.is_dgrad or self.is_plain else self.spec.capacity(self.k)) // TILE_K)
 
     @property
     def mean_k_tiles(self) -> int:
@@ -287,6 +293,7 @@ class Backend(Protocol):
     is_verified: bool  # it has been tested on its own hardware; if not, it runs only when named
     max_split_k: int | None  # the largest `split_k`, or None where the kernels never split K and so accept any
     has_plain_kernel: bool  # `plan_matmul` takes grouped matmuls of two bfloat16 operands
+    has_integer_kernel: bool  # it takes weights in the integer formats
     max_plain_rows: int  # it takes dense matmuls of two 16-bit operands too, with up to this many rows
 
     def unavailable(self, assume_hardware: bool) -> str | None:

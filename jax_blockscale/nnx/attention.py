@@ -10,7 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 
 from jax_blockscale import checks, flax_common
-from jax_blockscale.formats import Format, as_format
+from jax_blockscale.formats import Format, as_activation_format
 from jax_blockscale.nnx.convert import adopt
 from jax_blockscale.ops.attention.flax_fn import attend_as_flax
 from jax_blockscale.ops.epilogue.api import Epilogue, check_callable
@@ -73,7 +73,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         for projection in (self.query, self.key, self.value, self.out):
             adopt(projection, formats, rngs)
         self.epilogue, self.rotary = epilogue, rotary
-        self.cache_format = None if cache_format is None else as_format(cache_format, "cache_format")
+        self.cache_format = None if cache_format is None else as_activation_format(cache_format, "cache_format")
         self.window, self.logits_soft_cap, self.compute = window, logits_soft_cap, compute
         self.sinks = nnx.Param(jnp.zeros(num_heads, self.param_dtype)) if use_sinks else nnx.data(None)
         self.cache: nnx.Cache[KVCache] | None = nnx.data(None)

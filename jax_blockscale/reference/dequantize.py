@@ -47,15 +47,19 @@ def factor(q: QuantizedArray) -> tuple[jax.Array, jax.Array]:
 
 def factored_dtype(format: Format) -> np.dtype:
     """Returns the dtype of `factor`'s values. A code times a one-byte scale is exact in bfloat16."""
-    return np.dtype(jnp.float32 if SPECS[format].has_float_scales else jnp.bfloat16)
+    return np.dtype(jnp.bfloat16 if SPECS[format].scale.value.itemsize == 1 else jnp.float32)
 
 
 def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int = 0, fraction: float = 1) -> jax.Array:
     """Returns each element times `fraction`, its block's scale and, for MX, 2^lift, with the blocked axis last."""
     spec, length = SPECS[q.format], q.shape[q.axis]
     codes = unpack_codes(packed.data, spec.element.bits)
-    values = elements.decode(codes, spec.element) * fraction
-    values = values.reshape(*codes.shape[:-1], spec.blocks(length), spec.block_length(length))
+    values = elements.decode(codes, spec.element).reshape(
+        *codes.shape[:-1], spec.blocks(length), spec.block_length(length)
+    )
+    if packed.zero_points is not None:
+        values -= packed.zero_points[..., None].astype(jnp.float32)
+    values *= fraction
 
     if spec.is_mx:
         values = exact.times_two_to(values, (packed.scales.astype(jnp.int32) - E8M0_BIAS + lift)[..., None])
@@ -63,5 +67,6 @@ def _block_scaled(q: QuantizedArray, packed: Packed, lift: jax.Array | int = 0, 
     elif spec.has_tensor_scale:
         values *= elements.decode(packed.scales, E4M3)[..., None]
     else:
-        values *= scales_by_row(packed.scales, spec.block_rows, codes.shape[-2] if codes.ndim > 1 else 1)[..., None]
+        scales = exact.from_bits(exact.to_bits(packed.scales))
+        values *= scales_by_row(scales, spec.block_rows, codes.shape[-2] if codes.ndim > 1 else 1)[..., None]
     return merge_last(values)[..., :length]

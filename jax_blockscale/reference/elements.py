@@ -19,9 +19,15 @@ def round_magnitude(magnitude: jax.Array, encoding: Encoding, noise: jax.Array |
     magnitude = jnp.minimum(magnitude, encoding.largest)
     exponent = jnp.maximum(exponent_of(magnitude), encoding.min_exponent)
     steps = magnitude * power_of_two(encoding.mantissa_bits - exponent)
-    rounded = jnp.round(steps) if noise is None else jnp.floor(steps) + (steps - jnp.floor(steps) > noise)
     # A mantissa that rounds up to the next power of two carries into the exponent.
-    return ((exponent - encoding.min_exponent) << encoding.mantissa_bits) + rounded.astype(jnp.int32)
+    return ((exponent - encoding.min_exponent) << encoding.mantissa_bits) + round_to_whole(steps, noise).astype(
+        jnp.int32
+    )
+
+
+def round_to_whole(magnitude: jax.Array, noise: jax.Array | None) -> jax.Array:
+    """Rounds a non-negative float32 to the nearest even whole number, or stochastically by `noise`."""
+    return jnp.round(magnitude) if noise is None else jnp.floor(magnitude) + (magnitude - jnp.floor(magnitude) > noise)
 
 
 def noise(seeds: jax.Array, length: int) -> jax.Array:
@@ -50,8 +56,8 @@ def with_sign(code: jax.Array, negative: jax.Array, encoding: Encoding) -> jax.A
 def decode(codes: jax.Array, encoding: Encoding) -> jax.Array:
     """Returns the float32 values of `codes`. It uses arithmetic, since a table look-up is slow on accelerators."""
     if encoding.is_integer:
-        signed = lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.int8)
-        return signed.astype(jnp.float32) * 2.0**-encoding.mantissa_bits
+        sign_bit = int(-encoding.values.min()) << encoding.mantissa_bits  # zero where there is no sign
+        return ((codes.astype(jnp.int32) ^ sign_bit) - sign_bit).astype(jnp.float32) * 2.0**-encoding.mantissa_bits
     sign_bit, codes = 1 << (encoding.bits - 1), codes.astype(jnp.int32)
     magnitude = codes & (sign_bit - 1)
     binade = jnp.maximum((magnitude >> encoding.mantissa_bits) - 1, 0)

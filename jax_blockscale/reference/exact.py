@@ -86,6 +86,16 @@ def quotient(x: Magnitude, divisor: Magnitude, factor: jax.Array | float = 1.0) 
     return from_bits(bits & ~0xFF | (bits & 0xFF != 0))
 
 
+def sum_of_squares(errors: jax.Array, weight: jax.Array) -> jax.Array:
+    """Returns the sum of `(errors * weight)^2` over a last axis, which it keeps, whose size is a power of two."""
+    errors = jnp.where(jnp.abs(errors) < 2.0**-20, 0, errors) * weight  # so that no square is subnormal
+    # Clearing the last bit prevents an FMA, and adding halves fixes the order of the sum.
+    squares = from_bits(to_bits(errors * errors) & ~1)
+    while squares.shape[-1] > 1:
+        squares = jnp.add(*jnp.split(squares, 2, axis=-1))
+    return squares
+
+
 def divide_by_constant(x: Magnitude, constant: float) -> jax.Array:
     """Returns the bits of the correctly rounded `x / constant`. The constant's odd factor must be below 32."""
     twos = int(math.log2(int(constant) & -int(constant)))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_blockscale.array.packed import Packed, merge_last, pack_codes, pad_to, scales_by_row
 from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, E8M0_NAN, Encoding, Spec
-from jax_blockscale.reference import elements, exact
+from jax_blockscale.reference import elements, exact, integers
 from jax_blockscale.reference.exact import Magnitude
 
 # The rule "mse" tries these offsets from the nearest E4M3 scale byte. An offset of 7 puts a block's amax on 3, not 6.
@@ -26,8 +26,11 @@ def quantize(
     """
     check_shared_scales(spec, rule, tensor_scale)
     bits, amax = _blocks(x, spec)
-    blocks, row_scales = Magnitude.of(bits), None
+    noise = None if seeds is None else elements.noise(seeds, spec.capacity(x.shape[-1])).reshape(bits.shape)
+    if spec.is_integer:
+        return integers.quantize(bits, spec.with_scales(x.dtype), rule, noise)
 
+    blocks, row_scales = Magnitude.of(bits), None
     if spec.is_mx:
         scales, scaled, finite = _scale_e8m0(blocks, amax, spec.element, rule)
     elif spec.has_tensor_scale:
@@ -37,7 +40,6 @@ def quantize(
         scales, scaled, finite = _scale_float32(blocks, amax, spec.element)
     scales = scales[..., 0] if spec.block_rows == 1 else scales[..., :: spec.block_rows, :, 0]
 
-    noise = None if seeds is None else elements.noise(seeds, spec.capacity(x.shape[-1])).reshape(scaled.shape)
     codes = elements.with_sign(elements.round_magnitude(scaled, spec.element, noise), bits < 0, spec.element)
     return Packed(pack_codes(merge_last(jnp.where(finite, codes, 0)), spec.element.bits), scales, row_scales)
 
@@ -155,12 +157,7 @@ def _least_error(
     def error(candidate: jax.Array) -> jax.Array:
         scaled = divided_by(candidate)
         miss = scaled - elements.decode(elements.round_magnitude(scaled, element), element)
-        miss = jnp.where(jnp.abs(miss) < 2.0**-20, 0, miss) * scale_value(candidate)  # so that no square is subnormal
-        # Clearing the last bit prevents an FMA, and adding halves fixes the order of the sum.
-        squares = exact.from_bits(exact.to_bits(miss * miss) & ~1)
-        while squares.shape[-1] > 1:
-            squares = jnp.add(*jnp.split(squares, 2, axis=-1))
-        return squares
+        return exact.sum_of_squares(miss, scale_value(candidate))
 
     stacked = jnp.stack(candidates)
     return jnp.take_along_axis(stacked, jnp.argmin(jax.lax.map(error, stacked), axis=0, keepdims=True), axis=0)[0]

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import SPECS
 
 
 class Expected(NamedTuple):
@@ -32,14 +32,17 @@ def values(array: Any) -> np.ndarray:
     """Returns an array's values in float64. A quantized array is decoded from its bytes, with no kernel."""
     if not isinstance(array, QuantizedArray):
         return np.asarray(array).astype(np.float64)
-    spec, length, packed = SPECS[array.format], array.shape[array.axis], array.to_packed()
+    spec, length, packed = storage.spec(array), array.shape[array.axis], array.to_packed()
     bits = np.unpackbits(np.asarray(packed.data), axis=-1, bitorder="little")
     codes = np.packbits(bits.reshape(*bits.shape[:-1], -1, spec.element.bits), axis=-1, bitorder="little")[
         ..., :length, 0
     ]
     scales = np.asarray(packed.scales).view(spec.scale.value).astype(np.float64)
     scales = scales.repeat(spec.block_rows, -2)[..., : codes.shape[-2], :].repeat(spec.block_length(length), -1)
-    decoded = spec.element.values[codes] * scales[..., :length]
+    elements = spec.element.values[codes]
+    if packed.zero_points is not None:
+        elements -= np.asarray(packed.zero_points).repeat(spec.block_length(length), -1)[..., :length]
+    decoded = elements * scales[..., :length]
     if packed.tensor_scale is not None:
         decoded *= np.asarray(packed.tensor_scale)[..., None]
     return decoded if array.axis == -1 else decoded.swapaxes(-1, -2)
@@ -48,6 +51,8 @@ def values(array: Any) -> np.ndarray:
 def matmul(x: Any, w: Any) -> Expected:
     """Returns `x @ w`, with the bound for bfloat16 or quantized activations and a float32 result."""
     tolerance = 2.0**-7 if isinstance(x, QuantizedArray) else max(2.0**-14, x.shape[-1] * 2.0**-26)
+    if isinstance(w, QuantizedArray) and storage.spec(w).is_integer:  # a kernel may round it to bfloat16
+        tolerance += 2.0**-8
     x, w = values(x), values(w)
     return Expected(x @ w, tolerance * (np.abs(x) @ np.abs(w)))
 

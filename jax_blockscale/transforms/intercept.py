@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_blockscale.array import trees
 from jax_blockscale.array.quantized import Operand, QuantizedArray, check_quantized
-from jax_blockscale.formats import Format, as_format
+from jax_blockscale.formats import Format, as_activation_format
 from jax_blockscale.ops.matmul.recipe import Recipe, as_recipe
 from jax_blockscale.ops.overlap.api import run_overlapped
 from jax_blockscale.transforms import tracing
@@ -41,7 +41,7 @@ def intercept(
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
     formats = Formats(
-        None if input_format is None else as_format(input_format, "input_format"),
+        None if input_format is None else as_activation_format(input_format, "input_format"),
         None if recipe is None else as_recipe(recipe),
     )
 

@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.view import View
-from jax_blockscale.formats import RULES, SPECS, Format, as_format
+from jax_blockscale.formats import RULES, SPECS, Format, as_activation_format, as_format
 from jax_blockscale.ops.placement import device_put
 from jax_blockscale.ops.quantize.api import QuantizeOptions, checked_rule, quantize_matrices
 from jax_blockscale.ops.quantize.prepare import prepare
@@ -67,7 +67,7 @@ def quantize_params(
     if not callable(fn):
         raise TypeError(f"fn must be a function, not {type(fn).__name__}")
     named = None if callable(format) else as_format(format)
-    input_format = None if input_format is None else as_format(input_format, "input_format")
+    input_format = None if input_format is None else as_activation_format(input_format, "input_format")
     if scale_rule not in (None, *RULES):
         raise ValueError(f"scale_rule={scale_rule!r} must be None or one of {', '.join(RULES)}")
     if calibration is not None:

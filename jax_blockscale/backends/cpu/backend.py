@@ -42,6 +42,7 @@ class Cpu:
     is_verified = True
     max_split_k: int | None = None
     has_plain_kernel = False
+    has_integer_kernel = False
     max_plain_rows = 0
 
     def unavailable(self, assume_hardware: bool) -> None:

@@ -53,6 +53,7 @@ class CudaBackend(GpuBackend):
     is_verified = True
     max_split_k: int | None = MAX_SPLIT_K
     has_plain_kernel = True
+    has_integer_kernel = True
     nominal_gpu: Gpu  # what to plan for when compiling without the hardware
 
     @abc.abstractmethod

@@ -27,6 +27,7 @@ class Gfx950(GpuBackend):
     is_verified = False
     max_split_k: int | None = config.MAX_SPLIT_K
     has_plain_kernel = False
+    has_integer_kernel = False
 
     def unavailable(self, assume_hardware: bool) -> str | None:
         if not assume_hardware and (reason := _gpu_unsupported_reason()):

@@ -13,6 +13,7 @@ from jax_blockscale import checks
 from jax_blockscale.array import regroup
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
+from jax_blockscale.formats import as_activation_format
 from jax_blockscale.ops.attention.attend import attend
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import with_rank
@@ -170,6 +171,7 @@ def checked_lengths(lengths: Any, argument: str, batch: int) -> jax.Array | None
 def _kv_array(array: Any, argument: str) -> KVArray:
     if not isinstance(array, QuantizedArray):
         return checks.float_array(array, argument)
+    as_activation_format(array.format, f"{argument}.format")
     if (rows := regroup.as_matrices(array, -1)) is None:
         raise ValueError(
             f"{argument} of shape {array.shape} is blocked along axis {array.axis}; quantize it with axis=-1"

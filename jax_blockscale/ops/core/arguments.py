@@ -13,7 +13,7 @@ from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import Operand, QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import MatmulOptions
-from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.formats import SPECS, Format, as_activation_format
 from jax_blockscale.precision import Precision
 from jax_blockscale.sharding import types
 from jax_blockscale.sharding.axes import MeshAxesByDim, mesh_axes_of_spec
@@ -101,7 +101,7 @@ def as_constant(value: Operand) -> Operand:
 
 def _format_to_take(x: Operand, input_format: Format | str | None) -> Format | None:
     """Returns the format that `x` is still to be quantized to, if any."""
-    format = None if input_format is None else as_format(input_format, "input_format")
+    format = None if input_format is None else as_activation_format(input_format, "input_format")
     if not isinstance(x, QuantizedArray):
         return format
     if format not in (None, x.format):

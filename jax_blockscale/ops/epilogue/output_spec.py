@@ -17,7 +17,7 @@ from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.array.tensor_scale import check_tensor_scale, is_given, tensor_scale_per_row
 from jax_blockscale.array.view import size_of
-from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.formats import SPECS, Format, as_activation_format
 from jax_blockscale.fusion.labels import COLUMN, adjacent_columns, runs_along, with_adjacent_columns
 from jax_blockscale.fusion.moves import from_storage, to_storage
 from jax_blockscale.fusion.program import ALL_COLUMNS, Operand, Program
@@ -45,7 +45,7 @@ class OutputSpec:
     @classmethod
     def checked(cls, default_dtype: np.dtype, out_dtype: Any, out_format: Any, out_tensor_scale: Any) -> OutputSpec:
         dtype = default_dtype if out_dtype is None else checks.float_dtype(out_dtype, "out_dtype")
-        format = None if out_format is None else as_format(out_format, "out_format")
+        format = None if out_format is None else as_activation_format(out_format, "out_format")
         if out_tensor_scale is not None and (format is None or not SPECS[format].has_tensor_scale):
             raise ValueError(f'out_tensor_scale is for out_format="nvfp4" only, but out_format is {format}')
         check_tensor_scale(out_tensor_scale, "out_tensor_scale")

@@ -13,7 +13,7 @@ from jax_blockscale import checks
 from jax_blockscale.array import storage
 from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.trees import OwnsArrays
-from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.formats import SPECS, Format, as_activation_format
 from jax_blockscale.ops.attention import api
 from jax_blockscale.ops.kv_cache import paging
 from jax_blockscale.ops.kv_cache.conditioning import KeyConditioning
@@ -150,7 +150,7 @@ def empty_fields(
 ) -> dict[str, Any]:
     """Returns the fields of `KVArrays` that hold zeros. It checks all arguments but the first two."""
     kv_heads, head_dim = checked_size(kv_heads, "kv_heads"), checked_size(head_dim, "head_dim")
-    format, dtype = None if format is None else as_format(format), checks.float_dtype(dtype, "dtype")
+    format, dtype = None if format is None else as_activation_format(format), checks.float_dtype(dtype, "dtype")
     if not isinstance(latent, bool):
         raise TypeError(f"latent must be True or False, not {latent!r}")
     if latent and value_dim is None:

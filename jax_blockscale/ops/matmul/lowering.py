@@ -17,14 +17,14 @@ from jax_blockscale.array import storage, trees
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
 from jax_blockscale.backends.interface import Backend, MatmulKernel, MatmulKind, MatmulOptions, Unsupported
-from jax_blockscale.formats import Format
+from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.fusion.prologue import Prologue
 from jax_blockscale.ops.core.primitive import Site
 from jax_blockscale.ops.core.report import KernelReport, describe
 from jax_blockscale.ops.epilogue.lowering import run_epilogue, whole_shape
 from jax_blockscale.ops.matmul.operands import MatmulOperands
-from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize, run_quantize, run_repack
+from jax_blockscale.ops.quantize.lowering import choose_converter, run_dequantize, run_quantize, run_repack
 from jax_blockscale.precision import rounded
 from jax_blockscale.reference.dequantize import factor
 
@@ -148,6 +148,9 @@ def _choose_backend(operands: MatmulOperands, program: Program, site: Site) -> B
         _check_split_k(backend, options)
     if 0 in (*x.shape, *w.shape, *operands.shape):
         backend, reason = None, "an operand is empty"
+    weight_format = operands.w_format or operands.x_format
+    if backend is not None and weight_format and SPECS[weight_format].is_integer and not backend.has_integer_kernel:
+        backend, reason = None, "this GPU has no kernel for the integer formats"
     if backend is not None and operands.is_dgrad:
         reason = backend.dgrad_unsupported_reason(operands.problem(Program.cast(FLOAT32), ()))
         backend = None if reason else backend
@@ -223,9 +226,10 @@ def _run_reference(operands: MatmulOperands, epilogue: _Epilogue, site: Site) ->
 
 def _expanded_dgrad(operands: MatmulOperands, site: Site) -> jax.Array:
     """Returns a dgrad that no kernel takes, in float32. XLA multiplies by the weight once it has been dequantized."""
+    assert isinstance(operands.w, QuantizedArray)
     x, options = operands.x, operands.options
     dtype = x.dtype if x.dtype == jnp.bfloat16 and not options.is_highest else FLOAT32
-    backend = choose_backend("dequantize", operands.w, options.implementation, site)
+    backend = choose_converter("dequantize", operands.w, operands.w.format, options.implementation, site)
     return operands.reference_dgrad(lambda w: run_dequantize(backend, w, dtype))
 
 

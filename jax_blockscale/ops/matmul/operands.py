@@ -20,7 +20,7 @@ from jax_blockscale.backends.interface import (
     MatmulOptions,
     MatmulProblem,
 )
-from jax_blockscale.formats import Format
+from jax_blockscale.formats import Format, Scale
 from jax_blockscale.fusion.operations import HALVES
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.fusion.prologue import Prologue
@@ -195,6 +195,7 @@ class MatmulOperands:
             self.kind,
             self._group_counts,
             is_dgrad=self.is_dgrad,
+            has_float16_scales=isinstance(self.w, QuantizedArray) and storage.spec(self.w).scale is Scale.FLOAT16,
         )
 
     def run(self, kernel: MatmulKernel, epilogue_operands: Sequence[jax.Array], prologue: Prologue | None) -> Any:

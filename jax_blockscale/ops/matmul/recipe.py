@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from jax_blockscale import checks
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.formats import SPECS, Format, as_activation_format
 from jax_blockscale.ops.quantize.api import QuantizeOptions, bind_quantize, key_for_shard
 
 
@@ -47,7 +47,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for role in ("activations", "weights", "gradients"):
-            object.__setattr__(self, role, format := as_format(getattr(self, role), role))
+            object.__setattr__(self, role, format := as_activation_format(getattr(self, role), role))
             if self.scale_rule not in (None, *SPECS[format].scale.rules):
                 raise ValueError(f"scale_rule={self.scale_rule!r} does not apply to the {role}' format, {format}")
         for flag in ("stochastic_gradients", "hadamard", "square_weight_blocks"):

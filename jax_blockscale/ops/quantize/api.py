@@ -27,7 +27,7 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import Operation, Site, with_rank
-from jax_blockscale.ops.quantize.lowering import choose_backend, quantize_shard, run_dequantize
+from jax_blockscale.ops.quantize.lowering import choose_converter, quantize_shard, run_dequantize
 from jax_blockscale.reference import elements
 from jax_blockscale.sharding.axes import Axes, max_shards_for_blocks
 from jax_blockscale.sharding.types import sharded_as, varying_axes
@@ -54,7 +54,7 @@ def quantize(
         axis: the axis that a matmul will contract: 0 for a `[K, N]` weight. A tuple of neighbouring axes is blocked as
             one: `(0, 1)` for a `[heads, size, N]` weight.
         scale_rule: for MX formats "rceil" (default), "floor", "even" or "mse"; for `nvfp4` "nearest"
-            (default) or "mse".
+            (default) or "mse"; for the integer formats "rceil" (default) or "mse".
         tensor_scale: `nvfp4`'s multiplier. By default amax / 2688 of each matrix; "row" for one a row; or given.
         key: a PRNG key, to round stochastically and not to the nearest.
         implementation: as in `matmul`. All write the same bytes.
@@ -193,7 +193,7 @@ def _batch_shape(x: jax.Array, *others: jax.Array | None) -> tuple[int, ...]:
 
 def _quantized_type(x: jax.Array, given: jax.Array | None, seeds: jax.Array | None, options: QuantizeOptions) -> Any:
     shape = _blocked_last((*_batch_shape(x, given, seeds), *x.shape[-2:]), options.axis)
-    packed = packed_types(SPECS[options.format], shape)
+    packed = packed_types(SPECS[options.format].with_scales(x.dtype), shape)
     return storage.wrap(packed, options.format, length=shape[-1], axis=options.axis, dtype=x.dtype)
 
 
@@ -203,7 +203,7 @@ def _implement_quantize(
     format, axis, rule, scales_each_row, implementation, has_square_blocks = options
     batch = _batch_shape(x, *others)
     x, given, seeds = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, batch + leaf.shape[len(batch) :]), (x, *others))
-    backend = choose_backend("quantize", x, implementation, site, format=format, axis=axis, rule=rule)
+    backend = choose_converter("quantize", x, format, implementation, site, format=format, axis=axis, rule=rule)
     if seeds is not None and site.shards.axes("length"):
         seeds = elements.seeds_from_column(seeds, site.shards.index("length") * x.shape[axis])
     mesh_axes, tensor_scale = (
@@ -254,7 +254,7 @@ def _dequantized_type(q: QuantizedArray, dtype: np.dtype, **_: Any) -> jax.Shape
 def _implement_dequantize(
     q: QuantizedArray, dtype: np.dtype, implementation: str | None, notes: Notes, site: Site
 ) -> jax.Array:
-    return run_dequantize(choose_backend("dequantize", q, implementation, site, **dict(notes)), q, dtype)
+    return run_dequantize(choose_converter("dequantize", q, q.format, implementation, site, **dict(notes)), q, dtype)
 
 
 def matrix_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:

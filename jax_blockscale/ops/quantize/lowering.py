@@ -36,6 +36,16 @@ def choose_backend(op: str, operand: Any, implementation: str | None, site: Site
     return backend
 
 
+def choose_converter(
+    op: str, operand: Any, format: Format, /, implementation: str | None, site: Site, **config: Any
+) -> Backend | None:
+    """Returns the back end that quantizes to `format` or dequantizes from it, as `choose_backend` does."""
+    if not SPECS[format].is_integer:
+        return choose_backend(op, operand, implementation, site, **config)
+    registry.choose(implementation, site.platform, site.target)  # it refuses one that cannot run here
+    return choose_backend(op, operand, registry.REFERENCE, site, **config, reason="XLA converts the integer formats")
+
+
 def run_quantize(
     backend: Backend | None,
     x: jax.Array,

@@ -13,7 +13,7 @@ from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.packed import packed_types
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.backends import registry
-from jax_blockscale.formats import SPECS, Format, as_format
+from jax_blockscale.formats import SPECS, Format, as_activation_format
 from jax_blockscale.ops.core.primitive import Operation, Site, is_quantized
 from jax_blockscale.ops.quantize.api import matrix_axes
 from jax_blockscale.ops.quantize.lowering import choose_backend, run_repack
@@ -40,7 +40,7 @@ def prepare(q: Tree, *, input_format: Format | str | None = None, target: str | 
     >>> prepare(jbs.quantize(jnp.ones((64, 64)), "mxfp4", axis=0), target="sm90")
     QuantizedArray(mxfp4, shape=(64, 64), axis=-2, dtype=float32, nbytes=2432, prepared)
     """
-    input_format = None if input_format is None else as_format(input_format, "input_format")
+    input_format = None if input_format is None else as_activation_format(input_format, "input_format")
     registry.check_known(target, "target")
     if Precision.of(None) is Precision.HIGHEST:  # matmuls will then expand their activations
         input_format = None
@@ -73,7 +73,7 @@ def _packed(q: QuantizedArray) -> QuantizedArray:
     if not (storage.is_prepared(q) and isinstance(storage.leaves(q)[0], jax.ShapeDtypeStruct)):
         return storage.in_layout(q, None)
     shape, sharding = storage.shape(q), sharding_of(q)
-    packed = storage.wrap(packed_types(SPECS[q.format], shape), q.format, length=shape[-1], axis=q.axis, dtype=q.dtype)
+    packed = storage.wrap(packed_types(storage.spec(q), shape), q.format, length=shape[-1], axis=q.axis, dtype=q.dtype)
     if not isinstance(sharding, NamedSharding):
         return jax.tree.map(lambda leaf: leaf.update(sharding=sharding), packed)
     # Padding lets tiles divide where the blocks do not. Such an axis is gathered.

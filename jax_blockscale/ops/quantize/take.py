@@ -18,7 +18,7 @@ from jax_blockscale.array.view import View
 from jax_blockscale.formats import SPECS, Format
 from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import describe
-from jax_blockscale.ops.quantize.lowering import choose_backend, run_dequantize
+from jax_blockscale.ops.quantize.lowering import choose_converter, run_dequantize
 from jax_blockscale.sharding.axes import Axes, as_spec
 from jax_blockscale.sharding.types import mesh_axes_of, resharded
 
@@ -110,7 +110,7 @@ def _axes(rows: jax.ShapeDtypeStruct, table: QuantizedArray, indices: jax.Array,
 
 
 def _implement(table: QuantizedArray, indices: jax.Array, fill_bits: int, site: Site) -> jax.Array:
-    backend = choose_backend("take", table, None, site, indices=describe(indices))
+    backend = choose_converter("take", table, table.format, None, site, indices=describe(indices))
     result, (*batch, count, length) = _rows_type(table, indices, fill_bits), table.shape
     if not result.size:
         return jnp.zeros(result.shape, result.dtype)
@@ -132,16 +132,17 @@ def _implement(table: QuantizedArray, indices: jax.Array, fill_bits: int, site: 
 
 def _packed_row(table: QuantizedArray, position: list[jax.Array]) -> Packed:
     """Returns the leaves of a matrix of one row, given an index for each of the table's axes but the last."""
-    leaves, spec, layout = storage.leaves(table), SPECS[table.format], storage.layout(table)
+    leaves, spec, layout = storage.leaves(table), storage.spec(table), storage.layout(table)
     if isinstance(leaves, prepared.Prepared):
         assert layout is not None
         *_, rows, length = table.shape
         return prepared.unprepare_row(leaves, position, spec, layout, (rows, length), storage.padded_shards(table))
     *leading, row = position
-    return Packed(
+    return Packed.of(
         prepared.row_of(leaves.data, position),
         prepared.row_of(leaves.scales, (*leading, row // spec.block_rows)),
         prepared.row_of(leaves.tensor_scale, position),
+        prepared.row_of(leaves.zero_points, position),
     )
 
 

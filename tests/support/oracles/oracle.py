@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 import jax_blockscale as jbs
@@ -30,7 +31,7 @@ class Definition(NamedTuple):
 
     values: np.ndarray  # the value of each element code
     block: int | None  # the elements in a block, or None for a whole row
-    scale_values: np.ndarray | None  # the value of each scale byte, or None for float32 scales
+    scale_values: np.ndarray | None  # the value of each scale byte, or None for float scales
     block_rows: int = 1
 
     @property
@@ -56,6 +57,14 @@ FORMATS = {
     "fp8_128x128": Definition(E4M3, 128, None, block_rows=128),
     "fp8_row": Definition(E4M3, None, None),
 }
+_INT4, _INT8 = (np.concatenate([np.arange(half), np.arange(-half, 0)]).astype(float) for half in (8, 128))
+# These have 16-bit float scales. The `uint4` formats subtract a zero point from each code.
+INTEGER_FORMATS = {
+    **{f"int4_g{block}": Definition(_INT4, block, None) for block in (32, 64, 128)},
+    **{f"uint4_g{block}": Definition(np.arange(16.0), block, None) for block in (32, 64, 128)},
+    "int8_g32": Definition(_INT8, 32, None),
+}
+_DEFINITIONS = FORMATS | INTEGER_FORMATS
 MX = [name for name in FORMATS if name.startswith("mx")]
 FP4 = ["mxfp4", "nvfp4"]
 _SUB_BYTE, _MXFP8 = ["mxfp4", "mxfp6_e2m3", "mxfp6_e3m2"], ["mxfp8_e4m3", "mxfp8_e5m2"]
@@ -82,8 +91,8 @@ def unpack(data, bits):
 
 def element_scales(q):
     """Returns each element's block scale times its tensor scale, with the blocked axis last."""
-    definition, length = FORMATS[q.format], q.shape[q.axis]
-    data, scales, tensor_scale = (None if leaf is None else np.asarray(leaf) for leaf in q.to_packed())
+    definition, length, packed = _DEFINITIONS[q.format], q.shape[q.axis], jax.device_get(q.to_packed())
+    data, scales, tensor_scale = packed.data, packed.scales, packed.tensor_scale
     scales = scales.astype(np.float64) if definition.scale_values is None else definition.scale_values[scales]
     if definition.block_rows > 1:
         scales = scales.repeat(definition.block_rows, axis=-2)[..., : data.shape[-2], :]
@@ -97,10 +106,12 @@ def values(q):
         return np.asarray(q).astype(np.float64)
     if "view" in (fields := storage.fields(q)):
         return _viewed(values(storage.matrices(q)), fields["view"])
-    definition = FORMATS[q.format]
-    codes = unpack(q.to_packed().data, definition.bits)[..., : q.shape[q.axis]]
+    definition, packed = _DEFINITIONS[q.format], q.to_packed()
+    elements = definition.values[unpack(packed.data, definition.bits)]
+    if packed.zero_points is not None:
+        elements -= np.asarray(packed.zero_points).repeat(definition.block, axis=-1)
     with np.errstate(invalid="ignore"):
-        decoded = definition.values[codes] * element_scales(q)
+        decoded = elements[..., : q.shape[q.axis]] * element_scales(q)
     return decoded if q.axis == -1 else decoded.swapaxes(-1, -2)
 
 
@@ -122,23 +133,31 @@ def round_to_grid(x, grid):
     return np.copysign(grid[above - 1 + up], x)
 
 
-def random_quantized(rng, format, shape, axis=-1):
-    """Returns random finite codes under varied scales, which no quantizer would choose but a file may hold."""
-    definition = FORMATS[format]
+def random_quantized(rng, format, shape, axis=-1, scale_dtype=jax.numpy.bfloat16):
+    """Returns random finite codes under varied scales, which no quantizer would choose but a file may hold.
+
+    `scale_dtype` is for the integer formats.
+    """
+    definition = _DEFINITIONS[format]
     *rows, length = shape if axis == -1 else (*shape[:-2], shape[-1], shape[-2])
     blocks = 1 if definition.block is None else -(-length // definition.block)
     finite = np.flatnonzero(np.isfinite(definition.values)).astype(np.uint8)
     codes = rng.choice(finite, (*rows, blocks * (definition.block or length)))
     scale_shape = (*rows, blocks) if definition.block_rows == 1 else (*rows[:-1], -(-rows[-1] // 128), blocks)
     tensor_scale = None
-    if format == "nvfp4":
+    zero_points = rng.integers(0, 16, scale_shape) if format.startswith("uint4") else None
+    if format in INTEGER_FORMATS:
+        magnitudes = 2 ** rng.uniform(-3, 3, scale_shape) / len(definition.values)
+        scales = (rng.choice([-1, 1], scale_shape) * magnitudes).astype(scale_dtype)
+    elif format == "nvfp4":
         scales = (rng.integers(0x20, 0x50, scale_shape) | rng.integers(0, 2, scale_shape) << 7).astype(np.uint8)
         tensor_scale = rng.uniform(0.01, 0.1, rows).astype(np.float32)
     elif definition.scale_values is None:
         scales = rng.uniform(0.001, 0.01, scale_shape).astype(np.float32)
     else:
         scales = (rng.integers(124, 132, scale_shape) - int(np.log2(definition.grid[-1]))).astype(np.uint8)
-    q = jbs.from_packed(pack(codes, definition.bits), scales, format, tensor_scale=tensor_scale, length=length)
+    data = pack(codes, definition.bits)
+    q = jbs.from_packed(data, scales, format, tensor_scale=tensor_scale, zero_points=zero_points, length=length)
     return q if axis == -1 else q.mT
 
 
@@ -157,10 +176,10 @@ def _folding_error(x, row_max):
     return np.minimum(2.0**-7 * block_max, 2.0**-14 * row_max)
 
 
-def _bounded(x, w, bias, is_tight, both_quantized, maxima=None):
+def _bounded(x, w, bias, is_tight, both_quantized, maxima=None, rounding=0):
     """Returns `x @ w + bias` and the bound on its error. `maxima` stands in for the operands' own `row_tops`."""
     exact, x, w = x @ w + bias, np.abs(x), np.abs(w)
-    bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) if is_tight else 2.0**-7) * (x @ w)
+    bound = (max(2.0**-14, x.shape[-1] * 2.0**-26) + rounding if is_tight else 2.0**-7) * (x @ w)
     if both_quantized and not is_tight:
         # The test allows an eighth of the documented bound, since on a long K the whole would hide a missing tile.
         x_max, w_max = maxima or row_tops(x, w)
@@ -168,6 +187,14 @@ def _bounded(x, w, bias, is_tight, both_quantized, maxima=None):
         moved = (x + _folding_error(x, x_max)) @ (w + w_error)
         bound = bound / 8 + moved - x @ w
     return exact, bound + 2.0**-24 * np.abs(exact)
+
+
+def _weight_rounding(x, w):
+    """Returns the relative error with which a kernel may decode an integer weight, which is one rounding to 16 bits."""
+    if getattr(w, "format", None) not in INTEGER_FORMATS:
+        return _weight_rounding(w, x) if getattr(x, "format", None) in INTEGER_FORMATS else 0
+    dtype = "bfloat16" if isinstance(x, jbs.QuantizedArray) else x.dtype.name
+    return {"bfloat16": 2.0**-8, "float16": 2.0**-11}.get(dtype, 0)
 
 
 class Product:
@@ -179,7 +206,9 @@ class Product:
     def __init__(self, x, w, bias=None, *, is_tight=True):
         both_quantized = isinstance(x, jbs.QuantizedArray) and isinstance(w, jbs.QuantizedArray)
         bias = 0.0 if bias is None else values(bias)
-        self.exact, self.bound = _bounded(values(x), values(w), bias, is_tight, both_quantized)
+        self.exact, self.bound = _bounded(
+            values(x), values(w), bias, is_tight, both_quantized, rounding=_weight_rounding(x, w)
+        )
 
     def assert_is(self, result, note=""):
         exact, got = self.exact, values(result)
@@ -195,9 +224,9 @@ class Einsum(Product):
     """An `Einsum` is the `Product` of any subscripts, within the tight bound for a K of up to 4096."""
 
     def __init__(self, subscripts, a, b, bias=None):
-        a, b = values(a), values(b)
+        eps, a, b = 2.0**-14 + _weight_rounding(a, b), values(a), values(b)
         self.exact = np.einsum(subscripts, a, b) + (0.0 if bias is None else values(bias))
-        self.bound = 2.0**-14 * np.einsum(subscripts, np.abs(a), np.abs(b)) + 2.0**-24 * np.abs(self.exact)
+        self.bound = eps * np.einsum(subscripts, np.abs(a), np.abs(b)) + 2.0**-24 * np.abs(self.exact)
 
 
 def experts_of_rows(sizes, rows, experts, offset=0):
@@ -214,12 +243,14 @@ class RaggedProduct(Product):
     def __init__(self, x, w, sizes, bias=None, offset=0, *, is_tight=True):
         experts = experts_of_rows(sizes, x.shape[0], len(w), offset)
         both_quantized = isinstance(x, jbs.QuantizedArray) and isinstance(w, jbs.QuantizedArray)
-        x, w = values(x), values(w)
+        rounding, x, w = _weight_rounding(x, w), values(x), values(w)
         bias = np.broadcast_to(0.0 if bias is None else values(bias), (len(w), w.shape[-1]))
         self.exact, self.bound = np.zeros((2, len(x), w.shape[-1]))
         for expert in set(experts) - {-1}:
             rows = experts == expert
-            self.exact[rows], self.bound[rows] = _bounded(x[rows], w[expert], bias[expert], is_tight, both_quantized)
+            self.exact[rows], self.bound[rows] = _bounded(
+                x[rows], w[expert], bias[expert], is_tight, both_quantized, rounding=rounding
+            )
 
 
 # Each output dtype has its mantissa bits and its smallest subnormal.
