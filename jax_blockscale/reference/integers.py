@@ -53,7 +53,8 @@ def candidate_scales(bits: jax.Array, spec: Spec, rule: str) -> tuple[jax.Array,
         for side in (bits < 0, bits >= 0)
     )
     if spec.has_zero_points:
-        span = (below * 0.5 + above * 0.5) * (2 / highest)
+        below, above = (jnp.minimum(side, np.finfo(np.float32).max / 2) for side in (below, above))  # for a finite sum
+        span = (below + above) * (1 / highest)
     else:
         span = jnp.maximum(below * (1 / -lowest), above * (1 / highest))
 
