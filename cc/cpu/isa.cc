@@ -5,7 +5,9 @@
 
 #include "cc/cpu/amx.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -21,7 +23,9 @@ std::vector<const Isa*> Detect() {
   };
 #if defined(__x86_64__)
 #define JBS_HAS __builtin_cpu_supports
-  add(kAvx2, JBS_HAS("avx2") && JBS_HAS("fma") && JBS_HAS("bmi2")) &&
+  unsigned a, b, features, d;
+  const bool has_f16c = __get_cpuid(1, &a, &b, &features, &d) && features & bit_F16C;  // older Clangs cannot name it
+  add(kAvx2, JBS_HAS("avx2") && JBS_HAS("fma") && JBS_HAS("bmi2") && has_f16c) &&
       add(kAvx512, JBS_HAS("avx512f") && JBS_HAS("avx512bw") && JBS_HAS("avx512dq") && JBS_HAS("avx512vl")) &&
       add(kAvx512Vnni, JBS_HAS("avx512vnni")) && add(kAvx512Bf16, JBS_HAS("avx512bf16"));
 #ifdef JBS_HAS_AMX

@@ -44,6 +44,7 @@ void Matmul::Run(const RowBlock& block, int64_t n_tile) const {
   const PackedForm x_form = block.rows == 1 && row_info[x_row].has_digits ? PackedForm::kDigits : form();
   const MicrokernelArgs args{.format = format,
                              .tiles = tiles + tile_row * k_tiles * format.tile_bytes(),
+                             .tile_bytes = format.tile_bytes(),
                              .float_scales = float_scales + weight_row * format.float_scales_per_row,
                              .n = columns,
                              .first_k_tile = first_k_tile(block.batch),

@@ -4,11 +4,12 @@
 // A weight tile is 64 columns (N) by 64 of K. jax_blockscale/array/bit_layouts.py orders its bits. These terms describe
 // it:
 //
-// - A side is the first or last 32 of a tile's K, which is one MX block.
+// - A side is the first or last 32 of a tile's K, which is one MX block or one integer group of 32.
 // - A half is the first or last 16 of a side, which is one NVFP4 block.
 // - A lane is one column on one side: lane 2 c + s holds column c on side s. A SIMD vector takes consecutive lanes.
 // - A quartet is four consecutive codes of a lane. They fill a 32-bit word once each is widened to a byte.
-// - A plane is one 32-bit word from each of the 128 lanes. A tile is its planes, followed by its scale bytes.
+// - A plane is one 32-bit word from each of the 128 lanes. A tile is its planes, then its scales, and then any
+//   zero points.
 //
 // So each lane of a vector has its own scale, and the activations are broadcast in pairs, one for each side.
 #pragma once
@@ -27,17 +28,32 @@ constexpr int kMaxGemvM = 4;           // up to this M, decoding the weight into
 constexpr int kMaxBlockM = 96;         // the most rows of x in one call of a microkernel
 constexpr int kAmxTileM = 16;          // the rows of x that AMX loads at once, whether or not they exist
 
+constexpr int kE2m1Offset = 12, kInt4Offset = 8, kUint4Offset = 15;  // see `WeightFormat::code_offset`
+
 struct WeightFormat {
   Encoding element;
   ScaleType scale_type;
   int64_t float_scales_per_row, tiles_per_float_scale;
+  // These two describe an integer format. A column has one scale on each side of a tile, or one for both.
+  bool sides_share_scale = false, has_zero_points = false;
+
+  // Returns whether this is one of the integer formats: whole numbers under 16-bit scales. mxint8 is not.
+  bool is_integer() const { return scale_type == ScaleType::kFloat16 || scale_type == ScaleType::kBfloat16; }
+  // Returns whether the int8 kernels take this format.
+  bool has_int8_kernel() const { return element.bits == 4 && scale_type != ScaleType::kFloat32; }
+  // The int8 kernels decode a code to the unsigned byte `value / code_unit() + code_offset()`, because x86's
+  // dot-product instructions need one unsigned operand.
+  int code_offset() const { return is_integer() ? (has_zero_points ? kUint4Offset : kInt4Offset) : kE2m1Offset; }
+  float code_unit() const { return is_integer() ? 1 : 0.5f; }
 
   // Returns the bias that a prepared weight's E8M0 bytes carry: `decoding_bias` in jax_blockscale/array/exponents.py.
   int scale_bias() const { return element.is_integer ? 127 : 126 + element.min_exponent; }
   int code_bytes() const { return kTileN * kTileK * element.bits / 8; }
-  int tile_bytes() const {
-    return code_bytes() + kTileN * (scale_type == ScaleType::kE8m0 ? 2 : (scale_type == ScaleType::kE4m3 ? 4 : 0));
+  int scale_bytes() const {
+    if (is_integer()) return 2 * (kTileLanes >> sides_share_scale);
+    return kTileLanes * (scale_type == ScaleType::kE8m0 ? 1 : (scale_type == ScaleType::kE4m3 ? 2 : 0));
   }
+  int tile_bytes() const { return code_bytes() + scale_bytes() + (has_zero_points ? scale_bytes() / 4 : 0); }
 };
 
 // packing.cc packs x in one of these forms. Each has a struct below, which holds one row's 64 values for one K tile.
@@ -51,13 +67,10 @@ struct Bf16Tile {
   static constexpr PackedForm kForm = PackedForm::kBf16;
   uint16_t values[kSideK / 2][2][2];  // [k / 2][side][k % 2]
 };
-// An `Int8Half` holds one half of both sides as signed bytes. x86's dot-product instructions need one unsigned operand,
-// so E2M1 weights are decoded to twice their value plus `kCodeOffset`.
+// An `Int8Half` holds one half of both sides as signed bytes.
 struct Int8Half {
-  static constexpr int kCodeOffset = 12;
-
   int8_t codes[kQuartets / 2][2][4];  // [quartet][side][k % 4]
-  int32_t corrections[2];             // for each side, the term that cancels `kCodeOffset`
+  int32_t corrections[2];             // for each side, the term that cancels the weight's `code_offset`
   float scales[2];                    // one for each side
 };
 struct Int8Tile {
@@ -82,7 +95,8 @@ using RowAccumulators = float[kTileLanes + 16];
 // tiles.
 struct MicrokernelArgs {
   WeightFormat format;
-  const uint8_t* tiles;       // these columns' tiles, from K tile 0
+  const uint8_t* tiles;  // these columns' tiles, from K tile 0
+  int64_t tile_bytes;
   const float* float_scales;  // the float32 scales, from the first of these columns
   int n;                      // the columns that exist, at most `kTileN`
   int64_t first_k_tile, end_k_tile;
@@ -94,7 +108,7 @@ struct MicrokernelArgs {
 
   RowAccumulators* accumulators;  // [m]; the caller zeroes them
 
-  const uint8_t* Tile(int64_t k_tile) const { return tiles + k_tile * format.tile_bytes(); }
+  const uint8_t* Tile(int64_t k_tile) const { return tiles + k_tile * tile_bytes; }
   template <class Packed>
   const Packed* X(int64_t k_tile, int64_t row) const {
     return static_cast<const Packed*>(x) + k_tile * x_stride + row;

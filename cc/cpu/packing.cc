@@ -14,13 +14,16 @@ namespace {
 // A row's mxint8 scales are shifted so that the largest is 2 to this power. No accumulator can then overflow, and much
 // smaller blocks still contribute.
 constexpr int kMaxScaleExponent = 60;
+// An integer weight's scales may have any size, since no row scale evens them out. So the row's largest scale keeps its
+// own exponent within this range. Then an accumulator overflows or underflows only if the result does.
+constexpr int kLeastOwnExponent = -26, kGreatestOwnExponent = 100;
 constexpr int kHalfK = kSideK / 2;
 
 // Returns whether rows are also packed as digits, the faster form for a row that has its weight matrix to itself. Not
 // every row fits in digits, so they are stored in addition to the float32 form, after it.
 bool TriesDigits(const Matmul& matmul) {
   return matmul.form() == PackedForm::kF32 && matmul.dtype == Dtype::kBfloat16 && matmul.m <= matmul.groups &&
-         matmul.format.element.bits == 4 && matmul.format.scale_type != ScaleType::kFloat32;
+         matmul.format.has_int8_kernel();
 }
 
 int64_t TileBytes(PackedForm form) {
@@ -81,20 +84,21 @@ class BlockScales {
   BlockScales(const Matmul& matmul, int64_t row)
       : next_(matmul.x_scales + row * (matmul.k / kSideK)),
         end_(next_ + matmul.k / kSideK),
-        max_byte_(*std::max_element(next_, end_)) {}
+        max_byte_(*std::max_element(next_, end_)),
+        max_exponent_(matmul.format.is_integer()
+                          ? std::clamp(max_byte_ - 127 - 6, kLeastOwnExponent, kGreatestOwnExponent)
+                          : kMaxScaleExponent) {}
 
-  float Next() {
-    return next_ < end_ ? from_bits(std::max(*next_++ - max_byte_ + kMaxScaleExponent + 127, 0) << 23) : 0;
-  }
+  float Next() { return next_ < end_ ? from_bits(std::max(*next_++ - max_byte_ + max_exponent_ + 127, 0) << 23) : 0; }
   // Returns the factor that `Next` leaves out. It includes 2^-6, which is the unit of an mxint8 code.
   double RowScale() const {
     return max_byte_ == 0xff ? std::numeric_limits<double>::quiet_NaN()
-                             : std::ldexp(1., max_byte_ - 127 - kMaxScaleExponent - 6);
+                             : std::ldexp(1., max_byte_ - 127 - max_exponent_ - 6);
   }
 
  private:
   const u8 *next_, *end_;
-  int max_byte_;
+  int max_byte_, max_exponent_;
 };
 
 // Packs an mxint8 row for AMX. A code times its scale is exact in bfloat16.
@@ -111,9 +115,9 @@ RowInfo PackInt8AsBf16(const Matmul& matmul, int64_t row) {
   return {scales.RowScale(), false};
 }
 
-void SetSide(Int8Half& to, int side, const int8_t* codes, float scale) {
+void SetSide(Int8Half& to, int side, const int8_t* codes, float scale, const WeightFormat& weight) {
   for (int k = 0; k < kHalfK; k += 4) std::memcpy(to.codes[k / 4][side], codes + k, 4);
-  to.corrections[side] = -Int8Half::kCodeOffset * std::accumulate(codes, codes + kHalfK, 0);
+  to.corrections[side] = -weight.code_offset() * std::accumulate(codes, codes + kHalfK, 0);
   to.scales[side] = scale;
 }
 
@@ -122,10 +126,10 @@ RowInfo PackInt8(const Matmul& matmul, int64_t row) {
   ForEachTile<Int8Tile, int8_t>(matmul, row, matmul.k, [&](Int8Tile& to, const int8_t* codes) {
     for (int side = 0; side < 2; ++side, codes += kSideK) {
       const float scale = scales.Next();
-      for (int half = 0; half < 2; ++half) SetSide(to.halves[half], side, codes + half * kHalfK, scale);
+      for (int half = 0; half < 2; ++half) SetSide(to.halves[half], side, codes + half * kHalfK, scale, matmul.format);
     }
   });
-  return {scales.RowScale() / 2, false};  // weights are decoded to twice their value
+  return {scales.RowScale() * matmul.format.code_unit(), false};
 }
 
 // A `DigitPair` reports on the two digits that `TakeDigits` wrote.
@@ -135,7 +139,7 @@ struct DigitPair {
 };
 
 // Moves the top 16 bits of one half of a side from `rest` into the digits `to[0]` and `to[1]`, exactly.
-DigitPair TakeDigits(float* __restrict rest, Int8Half* to, int side) {
+DigitPair TakeDigits(float* __restrict rest, Int8Half* to, int side, const WeightFormat& weight) {
   int16_t exponent = 16;  // the largest value's exponent, but at least enough that `unit` is normal
   JBS_VECTORIZE
   for (int k = 0; k < kHalfK; ++k) exponent = std::max<int16_t>(exponent, to_bits(rest[k]) >> 23 & 0xff);
@@ -151,20 +155,20 @@ DigitPair TakeDigits(float* __restrict rest, Int8Half* to, int side) {
     rest[k] -= units * unit;
     left |= to_bits(rest[k]) << 1;
   }
-  // The digits' units are 256 and 1 times `unit`, halved because weights are decoded to twice their value.
-  SetSide(to[0], side, high, 128 * unit);
-  SetSide(to[1], side, low, unit / 2);
+  SetSide(to[0], side, high, 256 * unit * weight.code_unit(), weight);
+  SetSide(to[1], side, low, unit * weight.code_unit(), weight);
   return {any_low != 0, left == 0};
 }
 
 // Splits one half of both sides into digits. Returns how many it needs, or zero if that is more than `kMaxDigits`.
-int SplitHalf(const bfloat16* values, Int8Half* to) {
+int SplitHalf(const bfloat16* values, Int8Half* to, const WeightFormat& weight) {
   float rest[2][kHalfK];
   for (int side = 0; side < 2; ++side) {
     for (int k = 0; k < kHalfK; ++k) rest[side][k] = widen(values[side * kSideK + k]);
   }
   for (int count = 0; count < DigitTile::kMaxDigits; count += 2) {
-    const DigitPair first = TakeDigits(rest[0], to + count, 0), last = TakeDigits(rest[1], to + count, 1);
+    const DigitPair first = TakeDigits(rest[0], to + count, 0, weight);
+    const DigitPair last = TakeDigits(rest[1], to + count, 1, weight);
     if (first.is_exact && last.is_exact) return count + (count == 0 || first.needs_both || last.needs_both ? 2 : 1);
   }
   return 0;
@@ -175,7 +179,7 @@ bool PackDigits(const Matmul& matmul, int64_t row) {
   bool fits = true;
   ForEachTile<DigitTile, bfloat16>(matmul, row, matmul.k, [&](DigitTile& to, const bfloat16* values) {
     for (int half = 0; half < 2 && fits; ++half) {
-      fits = (to.counts[half] = SplitHalf(values + half * kHalfK, to.digits[half])) != 0;
+      fits = (to.counts[half] = SplitHalf(values + half * kHalfK, to.digits[half], matmul.format)) != 0;
     }
   });
   return fits;
@@ -184,12 +188,13 @@ bool PackDigits(const Matmul& matmul, int64_t row) {
 }  // namespace
 
 PackedForm Matmul::form() const {
+  const bool is_exact_in_bfloat16 = format.scale_type == ScaleType::kE8m0 || format.scale_type == ScaleType::kE4m3;
   if (x_scales != nullptr) {
-    return isa->has_amx && m > kAmxTileM * groups ? PackedForm::kBf16 : PackedForm::kInt8;
+    return is_exact_in_bfloat16 && isa->has_amx && m > kAmxTileM * groups ? PackedForm::kBf16 : PackedForm::kInt8;
   }
   const bool has_many = m > kMaxGemvM * groups;
-  const bool is_exact = dtype == Dtype::kBfloat16 && format.scale_type != ScaleType::kFloat32;
-  return is_exact && isa->matmul_bf16 && has_many ? PackedForm::kBf16 : PackedForm::kF32;
+  const bool suits_bfloat16 = dtype == Dtype::kBfloat16 && (is_exact_in_bfloat16 || may_round_weight);
+  return suits_bfloat16 && isa->matmul_bf16 && has_many ? PackedForm::kBf16 : PackedForm::kF32;
 }
 
 // AMX reads past the last row, so its rows are padded. The padding also keeps a power-of-two M from mapping every K

@@ -10,7 +10,7 @@ namespace jbs::cpu {
 
 enum class Dtype { kBfloat16, kFloat16, kFloat32 };
 // The enumerators follow the order of `Scale` in jax_blockscale/formats.py, whose number the FFI passes.
-enum class ScaleType { kE8m0, kE4m3, kFloat32 };
+enum class ScaleType { kE8m0, kE4m3, kFloat32, kFloat16, kBfloat16 };
 
 // A subblock is 16 consecutive values of a row. They share one scale in every format, and fill a whole number of
 // vectors on every ISA.

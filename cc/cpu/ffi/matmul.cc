@@ -22,16 +22,37 @@ using Bytes = ffi::Buffer<ffi::U8, kRank>;
 // Waking a thread for fewer multiplications than this costs more than it saves.
 constexpr int64_t kMultipliesPerThread = 1 << 17;
 
+// Returns an attribute, or `otherwise` if the call has none of this name and type.
+template <class T>
+T Attribute(const ffi::Dictionary& attributes, std::string_view name, T otherwise = {}) {
+  if (!attributes.contains(name)) return otherwise;  // which spares `get` the writing of an error message
+  const ffi::ErrorOr<T> found = attributes.get<T>(name);
+  return found.has_value() ? *found : otherwise;
+}
+
+// Only a call with an integer weight has the last two attributes. `CheckFormats` refuses one that lacks any other.
+WeightFormat FormatOf(const ffi::Dictionary& attributes, int64_t float_scales_per_row) {
+  return {.element = EncodingOf(Attribute<ffi::Span<const int32_t>>(attributes, "encoding")),
+          .scale_type = ScaleType(Attribute<int32_t>(attributes, "scale", -1)),
+          .float_scales_per_row = float_scales_per_row,
+          .tiles_per_float_scale = Attribute<int64_t>(attributes, "tiles_per_float_scale"),
+          .sides_share_scale = Attribute<bool>(attributes, "sides_share_scale"),
+          .has_zero_points = Attribute<bool>(attributes, "has_zero_points")};
+}
+
 ffi::Error CheckFormats(const Matmul& matmul, const ffi::AnyBuffer& x, const Bytes<3>& x_scales) {
   const WeightFormat& format = matmul.format;
-  if (format.element.bits == 0 || unsigned(format.scale_type) > 2 || format.tiles_per_float_scale < 1) {
+  const int bits = format.element.bits;
+  const bool has_decoder = format.is_integer()
+                               ? bits == 4 || (bits == 8 && !format.has_zero_points)
+                               : bits != 0 && unsigned(format.scale_type) <= 2 && !format.has_zero_points;
+  if (!has_decoder || format.tiles_per_float_scale < 1) {
     return ffi::Error::InvalidArgument("the attributes describe no format");
   }
   if (matmul.x_scales == nullptr) {
     return DtypeOf(x) ? ffi::Error::Success() : ffi::Error::InvalidArgument("x must be bfloat16, float16 or float32");
   }
-  if (x.element_type() != ffi::U8 || matmul.k % kSideK != 0 || format.element.bits != 4 ||
-      format.scale_type == ScaleType::kFloat32) {
+  if (x.element_type() != ffi::U8 || matmul.k % kSideK != 0 || !format.has_int8_kernel()) {
     return ffi::Error::InvalidArgument("x_scales go with whole blocks of mxint8 codes, and a weight of four bits");
   }
   return CheckShape("x_scales", x_scales.dimensions(), {x.dimensions()[0], matmul.m, matmul.k / kSideK});
@@ -119,31 +140,30 @@ struct Job {
 
 ffi::Future Execute(ffi::ThreadPool pool, ffi::AnyBuffer x, Bytes<3> x_scales, Bytes<4> tiles, Floats<3> float_scales,
                     Floats<2> row_scales, Floats<2> bias, Integers<2> bounds, Integers<1> first_matrices,
-                    Integers<2> spans, ffi::Result<Floats<3>> out, ffi::Span<const int32_t> encoding, int32_t scale,
-                    int64_t tiles_per_float_scale) {
+                    Integers<2> spans, ffi::Result<Floats<3>> out, ffi::Dictionary attributes) {
   if (x.dimensions().size() != 3) return FailedFuture(ffi::Error::InvalidArgument("x must have three axes"));
-  const Matmul matmul{
-      .isa = &ActiveIsa(),
-      .batch = out->dimensions()[0],
-      .matrices = tiles.dimensions()[0],
-      .groups = bounds.dimensions()[1] - 1,
-      .m = out->dimensions()[1],
-      .k = x.dimensions()[2],
-      .n = out->dimensions()[2],
-      .k_tiles = tiles.dimensions()[2],
-      .x_is_batched = x.dimensions()[0] != 1,
-      .format = {EncodingOf(encoding), ScaleType(scale), float_scales.dimensions()[2], tiles_per_float_scale},
-      .x = x.untyped_data(),
-      .dtype = DtypeOf(x).value_or(Dtype::kFloat32),
-      .x_scales = DataOrNull(x_scales),
-      .tiles = tiles.typed_data(),
-      .float_scales = float_scales.typed_data(),
-      .row_scales = row_scales.typed_data(),
-      .bias = DataOrNull(bias),
-      .bounds = bounds.typed_data(),
-      .first_matrices = first_matrices.typed_data(),
-      .spans = spans.typed_data(),
-      .out = out->typed_data()};
+  const Matmul matmul{.isa = &ActiveIsa(),
+                      .batch = out->dimensions()[0],
+                      .matrices = tiles.dimensions()[0],
+                      .groups = bounds.dimensions()[1] - 1,
+                      .m = out->dimensions()[1],
+                      .k = x.dimensions()[2],
+                      .n = out->dimensions()[2],
+                      .k_tiles = tiles.dimensions()[2],
+                      .x_is_batched = x.dimensions()[0] != 1,
+                      .format = FormatOf(attributes, float_scales.dimensions()[2]),
+                      .x = x.untyped_data(),
+                      .dtype = DtypeOf(x).value_or(Dtype::kFloat32),
+                      .x_scales = DataOrNull(x_scales),
+                      .tiles = tiles.typed_data(),
+                      .float_scales = float_scales.typed_data(),
+                      .row_scales = row_scales.typed_data(),
+                      .bias = DataOrNull(bias),
+                      .bounds = bounds.typed_data(),
+                      .first_matrices = first_matrices.typed_data(),
+                      .spans = spans.typed_data(),
+                      .out = out->typed_data(),
+                      .may_round_weight = Attribute<bool>(attributes, "may_round_weight")};
   const auto check = [&] {
     JBS_RETURN_IF_ERROR(CheckFormats(matmul, x, x_scales));
     JBS_RETURN_IF_ERROR(CheckShapes(matmul, x, tiles, float_scales, row_scales, bias));
@@ -174,9 +194,7 @@ auto Bind() {
       .Arg<Integers<1>>()
       .Arg<Integers<2>>()
       .Ret<Floats<3>>()
-      .Attr<ffi::Span<const int32_t>>("encoding")
-      .Attr<int32_t>("scale")
-      .Attr<int64_t>("tiles_per_float_scale");
+      .Attrs();
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// This file compiles the kernels for AVX2, with FMA and BMI2.
+// This file compiles the kernels for AVX2, with FMA, BMI2 and F16C.
 #ifdef __x86_64__
 #include <immintrin.h>
 
@@ -7,7 +7,7 @@
 namespace jbs::cpu {
 namespace {
 
-JBS_BEGIN_TARGET("avx2,fma,bmi2")
+JBS_BEGIN_TARGET("avx2,fma,bmi2,f16c")
 constexpr int kBytes = 32, kRegisters = 16;
 constexpr bool kLooksUpInOneStep = true;
 #include "cc/cpu/kernels/vectors.h"
@@ -17,8 +17,11 @@ Words LoadWidenedBytes(const uint8_t* from) { return Words(_mm256_cvtepu8_epi32(
 Words LoadWidenedHalves(const uint8_t* from) {
   return Words(_mm256_cvtepu16_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
+Floats LoadFloat16s(const uint8_t* from) {
+  return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
 
-// Each 16-bit sum takes eight products of a weight up to 24 and a signed byte, so it cannot overflow.
+// Each 16-bit sum takes eight products of a weight up to 30 and a signed byte, so it cannot overflow.
 JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   __m256i pairs{};
   JBS_UNROLL

@@ -19,8 +19,9 @@ Words LoadWidenedBytes(const uint8_t* from) { return Words(_mm512_maskz_cvtepu8_
 Words LoadWidenedHalves(const uint8_t* from) {
   return Words(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_epi8(from)));
 }
+Floats LoadFloat16s(const uint8_t* from) { return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_epi8(from)); }
 
-// Each 16-bit sum takes eight products of a weight up to 24 and a signed byte, so it cannot overflow.
+// Each 16-bit sum takes eight products of a weight up to 30 and a signed byte, so it cannot overflow.
 JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   __m512i pairs{};
   JBS_UNROLL
@@ -37,8 +38,9 @@ JBS_INLINE Ints FinishDots(Ints acc, Words pairs) {
 struct Fp4Decoder {
   static constexpr int kBits = 4;
   static constexpr float kGain = 1;
+  static constexpr bool kIsInteger = false;
 
-  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet, Words) const {
     return LoadWords(codes + quartet / 2 * kPlaneBytes) >> 4 * (quartet % 2);
   }
   JBS_INLINE Floats Value(Words quartet, int byte) const {
@@ -49,8 +51,8 @@ struct Fp4Decoder {
 
 #include "cc/cpu/kernels/all.h"
 
-// Packs `values[0]` and `values[1]` into the two halves of each word, as bfloat16. Truncation is enough, because a code
-// times its scale byte is exact in bfloat16 unless it is subnormal.
+// Packs `values[0]` and `values[1]` into the two halves of each word, as bfloat16. It truncates, which loses nothing of
+// what `ScaledValue` gives for bfloat16, unless that is subnormal.
 JBS_INLINE Words JoinBfloat16(const Floats* values) {
   const __m512i high_halves = __m512i(Repeated(0x0302, 0x0706, 0x0b0a, 0x0f0e));
   return Words(_mm512_mask_shuffle_epi8(__m512i(values[1]), 0x3333333333333333, __m512i(values[0]), high_halves));

@@ -18,8 +18,9 @@ Words LoadWidenedBytes(const uint8_t* from) {
   return Words(vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(word)))));
 }
 Words LoadWidenedHalves(const uint8_t* from) { return Words(vmovl_u16(vreinterpret_u16_u8(vld1_u8(from)))); }
+Floats LoadFloat16s(const uint8_t* from) { return Floats(vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from)))); }
 
-// Each 16-bit sum takes eight products of a weight up to 24 and a signed byte, so it cannot overflow.
+// Each 16-bit sum takes eight products of a weight up to 30 and a signed byte, so it cannot overflow.
 JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   int16x8_t low{}, high{};
   JBS_UNROLL

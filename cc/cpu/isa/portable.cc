@@ -22,6 +22,10 @@ Words LoadWidenedHalves(const uint8_t* from) {
   std::memcpy(halves, from, sizeof halves);
   return Words{halves[0], halves[1], halves[2], halves[3]};
 }
+Floats LoadFloat16s(const uint8_t* from) {
+  const Words halves = LoadWidenedHalves(from);
+  return ByLane<Floats>([&](int lane) { return widen_f16(halves[lane]); });
+}
 
 JBS_INLINE Words StartDots(Ints, const Words* weights, const Words* x) {
   using Shorts = int16_t __attribute__((vector_size(kBytes)));

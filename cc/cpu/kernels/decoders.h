@@ -1,4 +1,4 @@
-// This header decodes a weight tile's codes and scale bytes to floats. A vector takes `kLanes` consecutive lanes of the
+// This header decodes a weight tile's codes to floats. A vector takes `kLanes` consecutive lanes of the
 // tile. cc/cpu/microkernel.h defines the terms lane, side, half, quartet and plane.
 
 // A `Minifloat` decodes floating-point codes, each of which must be in the top bits of its word.
@@ -25,6 +25,8 @@ class Minifloat {
   float smallest_normal_;
 };
 
+constexpr uint32_t kEachByte = 0x01010101;
+
 // Returns one quartet of 4-bit codes from each lane, with each code in the low bits of a byte.
 JBS_INLINE Words Nibbles(const uint8_t* codes, int quartet) {
   return LoadWords(codes + quartet / 2 * kPlaneBytes) >> 4 * (quartet % 2) & 0x0f0f0f0f;
@@ -39,14 +41,16 @@ JBS_INLINE Floats ByteAtTop(Words bytes, int byte) {
   return __builtin_convertvector(Ints(top), Floats);
 }
 
-// Every decoder has the same interface. `Quartet` loads one quartet of each lane, as four bytes. `Value` decodes one of
-// those bytes to `kGain` times its value, and the caller divides the gain out.
+// Every decoder has the same interface. `Quartet` loads one quartet of each lane, as four bytes, given the lanes' zero
+// points. `Value` decodes one of those bytes to `kGain` times its value, and the caller divides the gain out.
+// `kIsInteger` marks the integer formats, whose scales may have any size and any mantissa.
 #ifndef JBS_HAS_OWN_FP4_DECODER
 struct Fp4Decoder {
   static constexpr int kBits = 4;
   static constexpr float kGain = 0x1p25f;
+  static constexpr bool kIsInteger = false;
 
-  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet, Words) const {
     // The table holds twice each E2M1 value, as a signed byte.
     return LookUp(Repeated(0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc), Nibbles(codes, quartet));
   }
@@ -54,21 +58,52 @@ struct Fp4Decoder {
 };
 #endif
 
-struct Int8Decoder {
+struct Mxint8Decoder {
   static constexpr int kBits = 8;
   static constexpr float kGain = 0x1p30f;
+  static constexpr bool kIsInteger = false;
 
-  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const { return LoadWords(codes + quartet * kPlaneBytes); }
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet, Words) const {
+    return LoadWords(codes + quartet * kPlaneBytes);
+  }
   JBS_INLINE Floats Value(Words quartet, int byte) const { return ByteAtTop(quartet, byte); }
+};
+
+// The integer formats' decoders give a quartet as signed bytes.
+template <int kBits_>
+struct IntegerDecoder {
+  static constexpr int kBits = kBits_;
+  static constexpr float kGain = 0x1p24f;
+  static constexpr bool kIsInteger = true;
+
+  JBS_INLINE Floats Value(Words quartet, int byte) const { return ByteAtTop(quartet, byte); }
+};
+struct Int8Decoder : IntegerDecoder<8> {
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet, Words) const {
+    return LoadWords(codes + quartet * kPlaneBytes);
+  }
+};
+struct Int4Decoder : IntegerDecoder<4> {
+  static constexpr float kGain = 0x1p28f;  // a code keeps its sign at the top of its byte
+
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet, Words) const {
+    return LoadWords(codes + quartet / 2 * kPlaneBytes) << (quartet % 2 ? 0 : 4) & 0xf0f0f0f0;
+  }
+};
+struct Uint4Decoder : IntegerDecoder<4> {
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet, Words zero_points) const {
+    return Words(Bytes(Nibbles(codes, quartet)) - Bytes(zero_points));
+  }
 };
 
 template <int kBits_>
 struct MinifloatDecoder {
   static constexpr int kBits = kBits_;
   static constexpr float kGain = 1;
+  static constexpr bool kIsInteger = false;
   Minifloat decode;
 
-  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet) const {
+  JBS_INLINE Words Quartet(const uint8_t* codes, int quartet, Words) const {
     if (kBits == 8) return LoadWords(codes + quartet * kPlaneBytes);
     // In FP6, three quartets take the top six bits of three planes' bytes, and a fourth takes the two bits that each
     // byte has left.
@@ -82,74 +117,23 @@ struct MinifloatDecoder {
   JBS_INLINE Floats Value(Words quartet, int byte) const { return decode(quartet << (24 - 8 * byte)); }
 };
 
-// Calls `visit` with the decoder for a run-time encoding.
+// Calls `visit` with the decoder for a run-time format.
 template <class Visit>
-JBS_INLINE void WithDecoder(Encoding e, Visit visit) {
+JBS_INLINE void WithDecoder(const WeightFormat& format, Visit visit) {
+  const Encoding e = format.element;
+  if (format.has_zero_points) return visit(Uint4Decoder{});
+  if (format.is_integer()) return e.bits == 4 ? visit(Int4Decoder{}) : visit(Int8Decoder{});
   if (e.bits == 4) return visit(Fp4Decoder{});
-  if (e.is_integer) return visit(Int8Decoder{});
+  if (e.is_integer) return visit(Mxint8Decoder{});
   if (e.bits == 6) return visit(MinifloatDecoder<6>{Minifloat(e)});
   visit(MinifloatDecoder<8>{Minifloat(e)});
 }
 
-// `Scales` holds a vector of block scales for each half of a side.
-struct Scales {
-  Floats halves[2];
-};
-
-// Neither of the two loaders below checks for a NaN scale byte: such a byte has already made its column's entry of
-// `row_scales` NaN.
-JBS_INLINE Scales LoadE8m0Scales(const uint8_t* bytes, int lane, int bias) {
-  const Ints exponent = Ints(LoadWidenedBytes(bytes + lane)) - bias;
-  const Floats scale = Floats((exponent > 0 ? exponent : 0) << 23);
-  return {scale, scale};
-}
-
-// Within a pair of columns, E4M3 scales are stored by side and then by column, so this permutes them into lane order.
-JBS_INLINE Scales LoadE4m3Scales(const uint8_t* bytes, int lane) {
-  const Words by_side = LoadWidenedHalves(bytes + 2 * lane);
-  const Words both = LookUp(by_side, Repeated(0x03020100, 0x0b0a0908, 0x07060504, 0x0f0e0d0c));
-  const Minifloat decode(kE4m3);
-  return {decode.Magnitude(both << 24), decode.Magnitude(both << 16)};
-}
-
-// `TileScales` holds one tile's block scales as floats, by half and lane, whatever their stored type.
-struct TileScales {
-  float halves[2][kTileLanes];
-
-  // Loads the scales of the lanes from `first` up to `end`.
-  void Load(const MicrokernelArgs& args, int64_t k_tile, int first, int end) {
-    const WeightFormat& format = args.format;
-    if (format.scale_type == ScaleType::kFloat32) {
-      const float* column = args.float_scales + k_tile / format.tiles_per_float_scale;
-      for (int lane = first; lane < end; lane += 2) {
-        const float scale = column[std::min(lane / 2, args.n - 1) * format.float_scales_per_row];
-        halves[0][lane] = halves[0][lane + 1] = halves[1][lane] = halves[1][lane + 1] = scale;
-      }
-      return;
-    }
-    const uint8_t* bytes = args.Tile(k_tile) + format.code_bytes();
-    const bool is_e8m0 = format.scale_type == ScaleType::kE8m0;
-    for (int lane = first, bias = format.scale_bias(); lane < end; lane += kLanes) {
-      const Scales scales = is_e8m0 ? LoadE8m0Scales(bytes, lane, bias) : LoadE4m3Scales(bytes, lane);
-      Store(halves[0] + lane, scales.halves[0]);
-      Store(halves[1] + lane, scales.halves[1]);
-    }
-  }
-};
-
-enum class Cache { kL2 = 2, kL1 = 3 };  // the locality argument of `__builtin_prefetch`
-
-template <int kLength, Cache kInto = Cache::kL1>
-JBS_INLINE void PrefetchBytes(const uint8_t* from) {
-  JBS_UNROLL
-  for (int offset = 0; offset < kLength; offset += 64) __builtin_prefetch(from + offset, 0, int(kInto));
-}
-
-// Prefetches a share of the tile at `later`. Microkernels stride across a tile's planes, which the hardware prefetcher
-// does not predict. So a caller that reads `kCount` lanes of one tile prefetches the same fraction of a later one,
-// sized for the format with the most scale bytes.
-template <int kBits, int kCount>
-JBS_INLINE void Prefetch(const uint8_t* later, int lane) {
-  constexpr int kLaneBytes = 4 * kBits + 2;
-  PrefetchBytes<kCount * kLaneBytes>(later + lane * kLaneBytes);
+// Returns one value of a quartet times its block scale, which is exact in float32. With `kForBfloat16` the result's top
+// 16 bits are the nearest bfloat16. Only an integer format's values need rounding for that.
+template <bool kForBfloat16, class Decoder>
+JBS_INLINE Floats ScaledValue(const Decoder& decoder, Words quartet, int byte, Floats scale) {
+  const Floats value = decoder.Value(quartet, byte) * (1 / Decoder::kGain) * scale;
+  if (!(kForBfloat16 && Decoder::kIsInteger)) return value;
+  return Floats(Words(value) + 0x7fff + (Words(value) >> 16 & 1));
 }

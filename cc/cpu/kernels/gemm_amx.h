@@ -42,22 +42,25 @@ struct AmxPanel {
         const int half = step / 2, n_half = step % 2, lane = 2 * (first_column + n_half * kLanes);
         const uint8_t* codes = args.Tile(first_k_tile + i) + half * Decoder::kBits / 2 * kPlaneBytes + 4 * lane;
         ahead.Step();
-        DecodeAmxTile(decoder, codes, scales.halves[half] + lane, weights[i][half][n_half]);
+        const Words zero_points[] = {scales.ZeroPoints<Decoder>(lane), scales.ZeroPoints<Decoder>(lane + kLanes)};
+        DecodeAmxTile(decoder, codes, scales.halves[half] + lane, zero_points, weights[i][half][n_half]);
       }
     }
   }
 
   JBS_INLINE static void DecodeAmxTile(const auto& decoder, const uint8_t* __restrict codes,
-                                       const float* __restrict scales, Words (*__restrict rows)[2]) {
+                                       const float* __restrict scales, const Words* zero_points,
+                                       Words (*__restrict rows)[2]) {
     JBS_UNROLL
     for (int side = 0; side < 2; ++side) {
       const Floats scale = Floats(OneSide(LoadWords(scales), LoadWords(scales + kLanes), side));
       JBS_UNROLL
       for (int q = 0; q < kQuartets / 2; ++q) {
-        const Words quartet = OneSide(decoder.Quartet(codes, q), decoder.Quartet(codes + kBytes, q), side);
+        const Words quartet = OneSide(decoder.Quartet(codes, q, zero_points[0]),
+                                      decoder.Quartet(codes + kBytes, q, zero_points[1]), side);
         Floats values[4];
         JBS_UNROLL
-        for (int byte = 0; byte < 4; ++byte) values[byte] = decoder.Value(quartet, byte) * (1 / decoder.kGain) * scale;
+        for (int byte = 0; byte < 4; ++byte) values[byte] = ScaledValue<true>(decoder, quartet, byte, scale);
         rows[2 * q][side] = JoinBfloat16(values);
         rows[2 * q + 1][side] = JoinBfloat16(values + 2);
       }
@@ -126,9 +129,9 @@ void GemmAmx(const MicrokernelArgs& args) {
        panel.first_k_tile += panel.kMaxKTiles) {
     panel.k_tiles = std::min<int64_t>(panel.kMaxKTiles, args.end_k_tile - panel.first_k_tile);
     const int64_t steps = panel.k_tiles * std::size(acc) * (4 + 2 * passes);
-    Lookahead ahead(args.Tile(panel.first_k_tile + panel.k_tiles), panel.k_tiles * args.format.tile_bytes(), steps);
+    Lookahead ahead(args.Tile(panel.first_k_tile + panel.k_tiles), panel.k_tiles * args.tile_bytes, steps);
     for (panel.first_column = 0; panel.first_column < args.n; panel.first_column += kPanelN) {
-      WithDecoder(args.format.element, [&](auto decoder) { panel.Decode(args, decoder, ahead); });
+      WithDecoder(args.format, [&](auto decoder) { panel.Decode(args, decoder, ahead); });
       for (int64_t row = 0; row < args.m; row += kPassM) {
         AmxPanel::AccumulatorRow* to = acc[panel.first_column / kPanelN] + row;
         row + kAmxTileM < args.m ? panel.Multiply<true>(amx, args, row, to, ahead)

@@ -33,14 +33,15 @@ struct Panel {
 
       // Decode and scale each quartet, and store it in the order in which `Multiply` reads.
       for (int vector = 0; vector < kPanelVectors; ++vector) {
+        const Words zero_points = scales.ZeroPoints<Decoder>(lane + vector * kLanes);
         JBS_UNROLL
         for (int q = 0; q < kQuartets; ++q) {
-          const Words quartet = decoder.Quartet(tile + 4 * lane + vector * kBytes, q);
+          const Words quartet = decoder.Quartet(tile + 4 * lane + vector * kBytes, q, zero_points);
+          const Floats scale = LoadFloats(scales.halves[q / 4] + lane + vector * kLanes);
           Floats values[4];
           JBS_UNROLL
           for (int byte = 0; byte < 4; ++byte) {
-            values[byte] = decoder.Value(quartet, byte) * (1 / Decoder::kGain) *
-                           LoadFloats(scales.halves[q / 4] + lane + vector * kLanes);
+            values[byte] = ScaledValue<kSame<typename Step::Tile, Bf16Tile>>(decoder, quartet, byte, scale);
           }
           JBS_UNROLL
           for (int k = 0; k < 4; k += Step::kStepK) {
@@ -91,7 +92,7 @@ void GemmPanels(const MicrokernelArgs& args) {
     panel.k_tiles = std::min<int64_t>(panel.kMaxKTiles, args.end_k_tile - panel.first_k_tile);
     for (panel.lane = 0; panel.lane < 2 * args.n; panel.lane += kPanelVectors * kLanes) {
       // Decode the panel.
-      WithDecoder(args.format.element, [&](auto decoder) { panel.Decode(args, decoder); });
+      WithDecoder(args.format, [&](auto decoder) { panel.Decode(args, decoder); });
 
       // Multiply it by `kMicrokernelM` rows at a time, and then by the rows that remain.
       int64_t first_row = 0;

@@ -15,6 +15,8 @@ struct F32Step {
 template <int kRows, class Decoder>
 void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_row) {
   constexpr int kVectors = 4 / kRows;  // enough independent accumulators to hide a multiply-add's latency
+  // The decoder's gain is divided out at the end, unless a large scale could overflow with it.
+  constexpr float kEarlyGain = Decoder::kIsInteger ? Decoder::kGain : 1;
   for (int64_t k_tile = args.first_k_tile; k_tile < args.end_k_tile; ++k_tile) {
     // Load the tile's scales.
     const uint8_t* tile = args.Tile(k_tile);
@@ -31,7 +33,9 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
         for (int k = 0; k < kSideK / 2; k += 4) {
           Words quartets[kVectors];
           JBS_UNROLL
-          for (int v = 0; v < kVectors; ++v) quartets[v] = decoder.Quartet(codes + v * kBytes, k / 4);
+          for (int v = 0; v < kVectors; ++v) {
+            quartets[v] = decoder.Quartet(codes + v * kBytes, k / 4, scales.ZeroPoints<Decoder>(lane + v * kLanes));
+          }
           JBS_UNROLL
           for (int byte = 0; byte < 4; ++byte) {
             JBS_UNROLL
@@ -52,7 +56,8 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
           JBS_UNROLL
           for (int v = 0; v < kVectors; ++v) {
             float* to = args.accumulators[first_row + row] + lane + v * kLanes;
-            Store(to, LoadFloats(to) + acc[row][v] * LoadFloats(scales.halves[half] + lane + v * kLanes));
+            Store(to, LoadFloats(to) +
+                          acc[row][v] * (1 / kEarlyGain) * LoadFloats(scales.halves[half] + lane + v * kLanes));
             acc[row][v] = Floats{};
           }
         }
@@ -60,15 +65,15 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
     }
   }
 
-  // Divide out the decoder's gain.
+  // Divide out the rest of the decoder's gain.
   for (int row = 0; row < kRows; ++row) {
-    for (float& total : args.accumulators[first_row + row]) total *= 1 / Decoder::kGain;
+    for (float& total : args.accumulators[first_row + row]) total *= kEarlyGain / Decoder::kGain;
   }
 }
 
 void MatmulF32(const MicrokernelArgs& args) {
   if (args.m > kMaxGemvM || args.is_extreme) return GemmPanels<F32Step>(args);
-  WithDecoder(args.format.element, [&](auto decoder) {
+  WithDecoder(args.format, [&](auto decoder) {
     for (int64_t first_row = 0; first_row + 2 <= args.m; first_row += 2) GemvF32<2>(args, decoder, first_row);
     if (args.m % 2) GemvF32<1>(args, decoder, args.m - 1);
   });

@@ -1,4 +1,4 @@
-// This header holds the GEMVs of one row of x by E2M1 weights, whose dot products are exact in int32. `GemvInt8` takes
+// This header holds the GEMVs of one row of x by 4-bit weights, whose dot products are exact in int32. `GemvInt8` takes
 // an mxint8 row, and `GemvDigits` a bfloat16 row that was split into digits (see `DigitTile`).
 //
 // Both work in two passes. The first reads the codes in memory order and starts their dot products, and the second
@@ -17,31 +17,32 @@ JBS_INLINE void ReadAhead(const uint8_t* from) {
 }
 
 // Decodes one vector of half a tile, and starts its dot product with each of `kDigits` digits.
-template <int kDigits, int kAhead>
-JBS_INLINE void StartVector(const uint8_t* codes, int vector, const Int8Half* x, StartedHalf* __restrict started) {
+template <class Decoder, int kDigits, int kAhead>
+JBS_INLINE void StartVector(const WeightFormat& format, const uint8_t* tile, int half, int vector, const Int8Half* x,
+                            StartedHalf* __restrict started) {
+  const uint8_t* codes = tile + half * kHalfBytes;
   ReadAhead<2 * kBytes, kAhead>(codes + 2 * kBytes * vector);
   Words weights[4];
-  JBS_UNROLL
-  for (int i = 0; i < 4; ++i) weights[i] = UnsignedQuartet(codes + kBytes * vector, i);
+  Decoder::template Decode<4>(format, codes, tile + 2 * kHalfBytes, vector * kLanes, weights);
   JBS_UNROLL
   for (int i = 0; i < kDigits; ++i) started[i][vector] = Start(weights, x[i]);
 }
 
 // Replaces each vector of the accumulators with `visit(vector, scales, accumulators)`, under one tile's scales.
-template <bool kHalvesShareScale, int kAhead>
+template <class Decoder, int kAhead>
 JBS_INLINE void ForEachScale(const MicrokernelArgs& args, int64_t k_tile, auto visit) {
   const uint8_t* bytes = args.Tile(k_tile) + 2 * kHalfBytes;
-  ReadAhead<kTileLanes*(kHalvesShareScale ? 1 : 2), kAhead>(bytes);
+  ReadAhead<Decoder::kMaxBytes, kAhead>(bytes);
   JBS_PRAGMA(GCC unroll 2)
   for (int vector = 0; vector < kTileVectors; ++vector) {
     float* to = args.accumulators[0] + vector * kLanes;
-    Store(to, visit(vector, LoadScales<kHalvesShareScale>(args, bytes, vector * kLanes), LoadFloats(to)));
+    Store(to, visit(vector, Decoder::LoadScales(args.format, bytes, vector * kLanes), LoadFloats(to)));
   }
 }
 
 // Multiplies one mxint8 row. Memory bandwidth is the limit, and a core gets the most from reading a few streams at
 // once. So the K tiles are cut into `kStreams` ranges, which advance together.
-template <bool kHalvesShareScale>
+template <class Decoder>
 void GemvInt8(const MicrokernelArgs args) {
   constexpr int kStreams = 3, kAhead = 2304;
   const int64_t length = (args.end_k_tile - args.first_k_tile + kStreams - 1) / kStreams;
@@ -57,8 +58,8 @@ void GemvInt8(const MicrokernelArgs args) {
         for (int stream = 0; stream < kStreams; ++stream) {
           if (stream >= streams) break;
           const int64_t k_tile = first + stream * length;
-          StartVector<1, kAhead>(args.Tile(k_tile) + half * kHalfBytes, vector,
-                                 args.X<Int8Tile>(k_tile, 0)->halves + half, started[stream] + half);
+          StartVector<Decoder, 1, kAhead>(args.format, args.Tile(k_tile), half, vector,
+                                          args.X<Int8Tile>(k_tile, 0)->halves + half, started[stream] + half);
         }
       }
     }
@@ -67,11 +68,10 @@ void GemvInt8(const MicrokernelArgs args) {
     JBS_PRAGMA(GCC unroll 1)
     for (int stream = 0; stream < streams; ++stream) {
       const Int8Tile x = *args.X<Int8Tile>(first + stream * length, 0);
-      ForEachScale<kHalvesShareScale, kAhead>(
-          args, first + stream * length, [&](int vector, Scales scales, Floats total) {
-            const Words halves[] = {started[stream][0][vector], started[stream][1][vector]};
-            return AddScaled<kHalvesShareScale>(total, halves, x, scales.halves);
-          });
+      ForEachScale<Decoder, kAhead>(args, first + stream * length, [&](int vector, Scales scales, Floats total) {
+        const Words halves[] = {started[stream][0][vector], started[stream][1][vector]};
+        return AddScaled<Decoder::kHalvesShareScale>(total, halves, x, scales.halves);
+      });
     }
   }
 }
@@ -80,12 +80,15 @@ constexpr int kDigitsAhead = 4608;  // the prefetch distance into L2, in bytes
 
 // Multiplies half a tile by `kDigits` digits, under their scales. The result replaces `acc`, or with `kAdds` is added
 // to it.
-template <int kDigits, bool kAdds = false>
-JBS_INLINE void MultiplyHalf(const uint8_t* codes, const Int8Half* x, Floats* __restrict acc) {
+template <class Decoder, int kDigits, bool kAdds = false>
+JBS_INLINE void MultiplyHalf(const WeightFormat& format, const uint8_t* tile, int half, const Int8Half* x,
+                             Floats* __restrict acc) {
   // First pass: decode, and start the dot products.
   StartedHalf started[kDigits];
   JBS_PRAGMA(GCC unroll 1)
-  for (int vector = 0; vector < kTileVectors; ++vector) StartVector<kDigits, kDigitsAhead>(codes, vector, x, started);
+  for (int vector = 0; vector < kTileVectors; ++vector) {
+    StartVector<Decoder, kDigits, kDigitsAhead>(format, tile, half, vector, x, started);
+  }
 
   // Second pass: finish them, and add up the digits.
   JBS_PRAGMA(GCC unroll 2)
@@ -101,26 +104,28 @@ JBS_INLINE void MultiplyHalf(const uint8_t* codes, const Int8Half* x, Floats* __
 
 // Multiplies one row of digits. Arithmetic is the limit. Most halves have two or three digits, which share one decoding
 // of the weights.
+template <class Decoder>
 void GemvDigits(const MicrokernelArgs args) {
   for (int64_t k_tile = args.first_k_tile; k_tile < args.end_k_tile; ++k_tile) {
+    const uint8_t* tile = args.Tile(k_tile);
     const DigitTile& x = *args.X<DigitTile>(k_tile, 0);
 
     // Multiply each half by its digits: two or three at first, and then two at a time.
     Floats acc[2][kTileVectors];
     JBS_PRAGMA(GCC unroll 1)
     for (int half = 0; half < 2; ++half) {
-      const uint8_t* codes = args.Tile(k_tile) + half * kHalfBytes;
       const Int8Half* digits = x.digits[half];
       int done = 2 + x.counts[half] % 2;
-      done == 2 ? MultiplyHalf<2>(codes, digits, acc[half]) : MultiplyHalf<3>(codes, digits, acc[half]);
-      for (; done < x.counts[half]; done += 2) MultiplyHalf<2, true>(codes, digits + done, acc[half]);
+      done == 2 ? MultiplyHalf<Decoder, 2>(args.format, tile, half, digits, acc[half])
+                : MultiplyHalf<Decoder, 3>(args.format, tile, half, digits, acc[half]);
+      for (; done < x.counts[half]; done += 2) {
+        MultiplyHalf<Decoder, 2, true>(args.format, tile, half, digits + done, acc[half]);
+      }
     }
 
     // Promote: apply the weight's scales, and add to the accumulators.
-    const auto add = [&](int vector, Scales scales, Floats total) {
+    ForEachScale<Decoder, kDigitsAhead>(args, k_tile, [&](int vector, Scales scales, Floats total) {
       return total + acc[0][vector] * scales.halves[0] + acc[1][vector] * scales.halves[1];
-    };
-    args.format.scale_type == ScaleType::kE8m0 ? ForEachScale<true, kDigitsAhead>(args, k_tile, add)
-                                               : ForEachScale<false, kDigitsAhead>(args, k_tile, add);
+    });
   }
 }

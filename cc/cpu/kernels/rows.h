@@ -59,7 +59,7 @@ void DecodeRow(const Rows& rows, RowSlice slice, float* to, uint8_t* scratch) {
     const bool may_saturate = e.may_exceed(rows.limit, scale * tensor_scale);
     for (const int64_t end = std::min((block + 1) * rows.block - slice.start, slice.length); i < end; i += kLanes) {
       const Words top = LoadWidenedBytes(scratch + i) << 24;
-      Floats values = e.is_integer ? ByteAtTop(top, 3) * (1 / Int8Decoder::kGain) : decode(top);
+      Floats values = e.is_integer ? ByteAtTop(top, 3) * (1 / Mxint8Decoder::kGain) : decode(top);
       // FP8 codes past the largest finite one are NaN, except E5M2's next power of two, which is infinity.
       if (e.is_fp8()) {
         const Floats size = decode.Magnitude(top);

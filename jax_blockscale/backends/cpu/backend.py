@@ -22,7 +22,7 @@ from jax_blockscale.backends.interface import (
     QuantizeProblem,
     Unsupported,
 )
-from jax_blockscale.formats import E2M1, RULES, SPECS, Format
+from jax_blockscale.formats import RULES, SPECS, Format
 from jax_blockscale.fusion.program import FLOAT32, Program
 from jax_blockscale.problems.attention import AttentionBackward, AttentionOperands, AttentionOptions
 from jax_blockscale.problems.groups import Groups, Segments, group_bounds
@@ -42,7 +42,7 @@ class Cpu:
     is_verified = True
     max_split_k: int | None = None
     has_plain_kernel = False
-    has_integer_kernel = False
+    has_integer_kernel = True
     max_plain_rows = 0
 
     def unavailable(self, assume_hardware: bool) -> None:
@@ -52,7 +52,7 @@ class Cpu:
         return Layout.LANES
 
     def takes_quantized(self, x_format: Format, format: Format) -> bool:
-        return x_format is Format.MXINT8 and SPECS[format].element is E2M1
+        return x_format is Format.MXINT8 and SPECS[format].element.bits == 4
 
     def quantizes_weight(self, x_format: Format, format: Format) -> bool:
         return False
@@ -154,7 +154,7 @@ class _Matmul:
     def __call__(self, arrays: MatmulArrays) -> Any:
         x, weight, bias, groups, *_ = arrays
         matrices, n = self.problem.matrices, self.problem.n
-        spec, k_tiles = SPECS[self.problem.format], weight.tiles.shape[-2]
+        spec, k_tiles = self.problem.spec, weight.tiles.shape[-2]
         row_scales, given_scales = weight.floats()
         float_scales = jnp.zeros((matrices, n, 0), jnp.float32)
         if spec.has_float_scales:
@@ -175,10 +175,22 @@ class _Matmul:
             encoding=np.array([*spec.element.fields.values()], np.int32),
             scale=np.int32(spec.scale.number),
             tiles_per_float_scale=np.int64(k_tiles if spec.block is None else -(-spec.block // TILE_K)),
+            **self._integer_attributes(),
         )
         epilogue = self.problem.epilogue
         order = (*epilogue.batch_axes, *epilogue.m_axes, len(epilogue.shape) - 1)
         return [out.reshape([epilogue.shape[axis] for axis in order]).transpose(np.argsort(order))]
+
+    def _integer_attributes(self) -> dict[str, bool]:
+        """Returns the attributes that only a call with an integer weight has."""
+        spec = self.problem.spec
+        if not spec.is_integer:
+            return {}
+        return {
+            "sides_share_scale": spec.blocks(TILE_K) == 1,
+            "has_zero_points": spec.has_zero_points,
+            "may_round_weight": not self.problem.options.is_highest,
+        }
 
     def _activations(self, x: jax.Array | QuantizedArray) -> tuple[jax.Array, jax.Array]:
         """Returns plain values with empty scales, or mxint8 codes with their scales."""

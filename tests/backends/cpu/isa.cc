@@ -18,6 +18,7 @@ struct Format {
   Encoding element;
   ScaleType scale;
   int block;
+  bool has_zero_points = false;
 };
 
 constexpr Encoding kE2m1{4, 1, 0, 2, 0x400000, false};
@@ -28,6 +29,13 @@ constexpr Format kFormats[] = {
     {"mxfp8_e5m2", {8, 2, -14, 15, 0x600000, false}, ScaleType::kE8m0, 32},
     {"mxint8", {8, 6, 0, 0, 0x7e0000, true}, ScaleType::kE8m0, 32},
     {"fp8_1x128", kE4m3, ScaleType::kFloat32, 128},
+};
+// The matmul reads only the width of these codes.
+constexpr Encoding kInt4{4, 0, 0, 2, 0x600000, true}, kInt8{8, 0, 0, 6, 0x7e0000, true};
+constexpr Format kIntegerFormats[] = {
+    {"int4_g32", kInt4, ScaleType::kFloat16, 32},         {"int4_g128", kInt4, ScaleType::kBfloat16, 128},
+    {"uint4_g32", kInt4, ScaleType::kBfloat16, 32, true}, {"uint4_g64", kInt4, ScaleType::kFloat16, 64, true},
+    {"int8_g32", kInt8, ScaleType::kFloat16, 32},
 };
 
 std::mt19937 random_bits;
@@ -42,6 +50,15 @@ std::vector<T> Drawn(int64_t count, auto distribution) {
 std::vector<float> Normal(int64_t count) { return Drawn<float>(count, std::normal_distribution<float>()); }
 std::vector<u8> Bytes(int64_t count, int least = 0, int most = 255) {
   return Drawn<u8>(count, std::uniform_int_distribution(least, most));
+}
+
+// Returns one tile's scales, which are finite and of similar sizes.
+std::vector<u8> ScaleBytes(const WeightFormat& weight) {
+  if (weight.scale_type == ScaleType::kE4m3) return Bytes(weight.scale_bytes(), 1, 126);
+  if (!weight.is_integer()) return Bytes(weight.scale_bytes(), 240, 243);
+  std::vector<u8> bytes = Bytes(weight.scale_bytes());
+  for (size_t high = 1; high < bytes.size(); high += 2) bytes[high] = (bytes[high] & 0x81) | 0x3e;
+  return bytes;
 }
 
 // ISAs may differ by `tolerance` of the largest result.
@@ -63,11 +80,12 @@ void CheckMatmul(const Format& format, int m, const std::string& x_type) {
   const bool is_integer = x_type == "mxint8", is_narrow = x_type == "bfloat16";
   constexpr int kN = 70, kKTiles = 11, kK = kKTiles * kTileK - 32;
   const bool has_floats = format.scale == ScaleType::kFloat32;
-  const WeightFormat weight{format.element, format.scale, has_floats ? 6 : 0, 2};
+  const WeightFormat weight{format.element,         format.scale,          has_floats ? 6 : 0, 2,
+                            format.block >= kTileK, format.has_zero_points};
   std::vector<u8> tiles;
   for (int tile = 0; tile < 2 * kKTiles; ++tile) {
-    const int scales = weight.tile_bytes() - weight.code_bytes(), least = format.scale == ScaleType::kE4m3 ? 1 : 240;
-    for (const auto& bytes : {Bytes(weight.code_bytes()), Bytes(scales, least, least == 1 ? 126 : 243)}) {
+    const int zero_points = weight.tile_bytes() - weight.code_bytes() - weight.scale_bytes();
+    for (const auto& bytes : {Bytes(weight.code_bytes()), ScaleBytes(weight), Bytes(zero_points)}) {
       tiles.insert(tiles.end(), bytes.begin(), bytes.end());
     }
   }
@@ -108,6 +126,14 @@ void CheckMatmul(const Format& format, int m, const std::string& x_type) {
     for (const RowBlock& block : matmul.Blocks()) matmul.Run(block, 0), matmul.Run(block, 1);
     return out;
   });
+}
+
+void CheckMatmuls(const Format& format) {
+  for (const int m : {1, 2, 17}) {
+    CheckMatmul(format, m, "float32");
+    CheckMatmul(format, m, "bfloat16");
+    if (format.element.bits == 4) CheckMatmul(format, m, "mxint8");
+  }
 }
 
 // Quantizes keys, and attends to them.
@@ -176,14 +202,8 @@ void CheckRows(const Format& format) {
 
 int main() {
   using namespace jbs::cpu;
-  for (const Format& format : kFormats) {
-    for (const int m : {1, 2, 17}) {
-      CheckMatmul(format, m, "float32");
-      CheckMatmul(format, m, "bfloat16");
-      if (format.element.bits == 4) CheckMatmul(format, m, "mxint8");
-    }
-    CheckRows(format);
-  }
+  for (const Format& format : kFormats) CheckMatmuls(format), CheckRows(format);
+  for (const Format& format : kIntegerFormats) CheckMatmuls(format);
   for (const Isa* isa : SupportedIsas()) std::printf("%s ", isa->name);
   std::printf("\n%d of %d cases failed\n", failures, cases);
   return failures != 0;

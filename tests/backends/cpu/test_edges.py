@@ -46,6 +46,13 @@ def test_matmul_of_four_bits(rng, implementation, format, input_format):
     check_matmuls(rng, implementation, format, [jnp.bfloat16], sizes, input_format)
 
 
+@pytest.mark.parametrize("format", ["int4_g64", "uint4_g32", "uint4_g128"])
+def test_matmul_of_integers(rng, implementation, format):
+    """A vector's scales or zero points are fewer bytes than one load, and the last of them end the weight."""
+    for input_format, counts in (None, (1, 3)), ("mxint8", (2,)):
+        check_matmuls(rng, implementation, format, [jnp.bfloat16], [(64, 65, counts)], input_format)
+
+
 @pytest.mark.parametrize("input_format", [None, "mxint8"])
 def test_ragged_dot(rng, implementation, input_format):
     x, w, bias = normal(rng, 40, 70, format=input_format), random_weight(rng, "mxfp4", 4, 70, 33), normal(rng, 4, 33)
