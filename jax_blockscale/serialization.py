@@ -16,6 +16,7 @@ from jax_blockscale.array import storage, trees
 from jax_blockscale.array.arrangement import stored_like
 from jax_blockscale.array.packed import Packed
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
+from jax_blockscale.array.reordered import ReorderedArray
 from jax_blockscale.ops.core.primitive import is_quantized
 from jax_blockscale.ops.kv_cache.cache import KVCache
 from jax_blockscale.ops.kv_cache.pool import KVPool
@@ -26,7 +27,8 @@ def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
     """Returns the packed array that a state dict holds."""
     try:
         ((description, leaves),) = state.items()
-        q = storage.from_fields(Packed.of(**leaves), json.loads(description))
+        order = (leaves := dict(leaves)).pop("order", None)
+        q = storage.with_order(storage.from_fields(Packed.of(**leaves), json.loads(description)), order)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         where = serialization.current_path() or "the kernel"
         raise ValueError(f"{where} is no QuantizedArray; restore it as it was stored, and then quantize it") from error
@@ -35,14 +37,15 @@ def array_from_state(state: Mapping[str, Any]) -> QuantizedArray:
 
 def _array_state(q: QuantizedArray) -> dict[str, Any]:
     q = trees.unboxed(q)
-    return {json.dumps(storage.fields(q)): q.to_packed()._asdict()}
+    order = {} if q.order is None else {"order": q.order}
+    return {json.dumps(storage.fields(storage.without_order(q))): q.to_packed()._asdict() | order}
 
 
 def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> QuantizedArray:
     """Returns the stored array, with the dtype, the view, the layout and the leaves' annotations of `target`."""
     like, stored = trees.unboxed(target), array_from_state(state)
     q = stored_like(stored, like) if (stored.shape, stored.axis) == (like.shape, like.axis) else None
-    if q is None or q.format != like.format:
+    if q is None or q.format != like.format or (q.order is None) != (like.order is None):
         raise ValueError(f"{serialization.current_path()} was stored as {stored}, so it cannot be restored into {like}")
     q = storage.with_dtype(q, like.dtype)
     return meta.replace_boxed(
@@ -65,7 +68,8 @@ def _restore_cache(target: KVCache | KVPool, state: dict[str, Any]) -> Any:
     return jax.tree.unflatten(jax.tree.structure(target, is_leaf=is_quantized), restored.values())
 
 
-serialization.register_serialization_state(QuantizedArray, _array_state, _restore_array)
+for _array_type in (QuantizedArray, ReorderedArray):
+    serialization.register_serialization_state(_array_type, _array_state, _restore_array)
 for _type in (KVCache, KVPool):
     serialization.register_serialization_state(
         _type, lambda cache: serialization.to_state_dict(_cache_fields(cache)), _restore_cache

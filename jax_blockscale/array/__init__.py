@@ -2,7 +2,8 @@
 
 An array is a view (view.py) of matrices that are stored as `[..., rows, length]`, with the blocks along the length. For
 a weight, the rows are N and the length is K. The *packed* form (packed.py) is what checkpoints hold. The *prepared*
-form (prepared.py, bit_layouts.py) is the same values, repacked into tiles that the kernels read.
+form (prepared.py, bit_layouts.py) is the same values, repacked into tiles that the kernels read. An array may also
+store its columns in another order (reordered.py), which no kernel sees.
 
 Start reading at quantized.py. storage.py is the interface that the rest of the package uses.
 """

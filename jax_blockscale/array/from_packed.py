@@ -24,6 +24,7 @@ def from_packed(
     *,
     tensor_scale: ArrayLike | None = None,
     zero_points: ArrayLike | None = None,
+    order: ArrayLike | None = None,
     length: int | None = None,
     dtype: DTypeLike = jnp.bfloat16,
 ) -> QuantizedArray:
@@ -40,6 +41,9 @@ def from_packed(
         tensor_scale: `nvfp4`'s multiplier: a scalar, one for each matrix or one for each row. Default 1.
         zero_points: what the `uint4` formats subtract from each block's codes: integers from 0 to 15, in the shape of
             `scales`. Traced ones outside that range make their block NaN.
+        order: for an integer format whose blocks group columns that are not neighbours, as with GPTQ's `desc_act`:
+            `[..., length]`, a permutation for each matrix. Stored column j is column `order[j]` of the array. A traced
+            one that is no permutation makes its matrix NaN.
         length: the length of the last axis, if it ends inside the last block of `data`.
         dtype: what `dequantize` returns by default.
 
@@ -67,7 +71,9 @@ def from_packed(
     packed = _with_zero_points(Packed(codes, block_scales, per_row), zero_points, format)
     if codes.shape[-1] * 8 != length * bits or length != spec.capacity(length):
         packed = _fill_last_block(packed, spec, length)
-    return storage.wrap(packed, format, length=length, axis=-1, dtype=dtype)
+    if order is not None:
+        packed, order = _checked_order(packed, order, format, length)
+    return storage.with_order(storage.wrap(packed, format, length=length, axis=-1, dtype=dtype), order)
 
 
 def _as_bytes(data: Any, format: Format) -> tuple[jax.Array, int]:
@@ -122,6 +128,23 @@ def _with_zero_points(packed: Packed, zero_points: Any, format: Format) -> Packe
         raise ValueError(f"zero_points for {format} must be from 0 to 15, but one is {whole[~is_code][0]}")
     scales = jnp.where(is_code, packed.scales, jnp.nan)
     return Packed.of(packed.data, scales, zero_points=(whole & 0xF).astype(jnp.uint8))
+
+
+def _checked_order(packed: Packed, order: Any, format: Format, length: int) -> tuple[Packed, jax.Array]:
+    """Returns the leaves and the caller's order as int32, after checking that it is a permutation for each matrix."""
+    if not SPECS[format].is_integer:
+        raise ValueError(f"order is for the integer formats only, but the format is {format}")
+    order = checks.index_array(order, "order")
+    if order.shape != (needed := (*packed.data.shape[:-2], length)):
+        raise ValueError(f"order has shape {order.shape}, but needs {needed}: a permutation for each matrix")
+    places = np.arange(length, dtype=np.int32).reshape(*[1] * (order.ndim - 1), length)
+    if isinstance(order, jax.core.Tracer):
+        is_permutation = (jnp.sort(order) == places).all(axis=-1)
+        is_permutation = jnp.expand_dims(is_permutation, range(order.ndim - 1, packed.scales.ndim))
+        return packed._replace(scales=jnp.where(is_permutation, packed.scales, jnp.nan)), order
+    if (np.sort(np.asarray(order)) != places).any():
+        raise ValueError(f"order must be a permutation: it must hold each of 0 to {length - 1} once for each matrix")
+    return packed, order
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "length"))

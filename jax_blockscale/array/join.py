@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_blockscale import checks
-from jax_blockscale.array import regroup, storage
+from jax_blockscale.array import orders, regroup, storage
 from jax_blockscale.array.arrangement import Arrangement
 from jax_blockscale.array.packed import Packed, scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
@@ -21,6 +21,7 @@ def concatenate(qs: Sequence[QuantizedArray], axis: int = 0) -> QuantizedArray:
 
     Along the blocked axis, all but the last must end on a whole block, and `nvfp4` rows must agree in their
     tensor scale: a traced one that does not gives NaN. Joining inside an `fp8_128x128` block gives `fp8_1x128`.
+    Along the rows, the arrays must agree in their `order`, and traced ones that do not give NaN too.
 
     >>> import jax_blockscale as jbs
     >>> q, k = (jbs.quantize(jnp.ones((32, n)), "mxfp4", axis=0) for n in (8, 2))
@@ -40,7 +41,7 @@ def concatenate(qs: Sequence[QuantizedArray], axis: int = 0) -> QuantizedArray:
         return _concatenate_blocks(qs)
     stored_axis = min(axis, -2)
     splits_blocks = stored_axis == -2 and any(q.shape[axis] % SPECS[q.format].block_rows for q in qs[:-1])
-    return _join(qs, lambda leaves: jnp.concatenate(leaves, first.ndim + stored_axis), splits_blocks)
+    return _join(qs, lambda leaves: jnp.concatenate(leaves, first.ndim + stored_axis), stored_axis == -2, splits_blocks)
 
 
 def stack(qs: Sequence[QuantizedArray]) -> QuantizedArray:
@@ -53,13 +54,14 @@ def stack(qs: Sequence[QuantizedArray]) -> QuantizedArray:
     """
     qs = _check_joinable(qs, "qs")
     _check_shapes(qs)
-    if len({(jax.tree.structure(q), storage.shape(q)) for q in qs}) == 1:
+    are_rows = len(storage.shape(qs[0])) == 1
+    if len({(jax.tree.structure(q), storage.shape(q)) for q in qs}) == 1 and (qs[0].order is None or not are_rows):
         return jax.tree.map(lambda *leaves: jnp.stack(leaves), *qs)
     if any(map(storage.has_view, qs)):
         own = Arrangement.of(qs[0])
         matrices = _matrices(qs, own)
         return _prepared_like(storage.viewed_as(stack(matrices), own.viewed(matrices[0])), qs)
-    return _join(qs, jnp.stack, splits_blocks=False)
+    return _join(qs, jnp.stack, are_rows, splits_blocks=False)
 
 
 def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
@@ -79,7 +81,11 @@ def interleave(a: QuantizedArray, b: QuantizedArray) -> QuantizedArray:
     if any(map(storage.has_view, qs)):
         return _interleave_views(qs)
     rows = a.ndim - 2
-    return _join(qs, lambda leaves: jax.lax.collapse(jnp.stack(leaves, rows + 1), rows, rows + 2), splits_blocks=True)
+
+    def alternated(leaves: Sequence[jax.Array]) -> jax.Array:
+        return jax.lax.collapse(jnp.stack(leaves, rows + 1), rows, rows + 2)
+
+    return _join(qs, alternated, along_rows=True, splits_blocks=True)
 
 
 def _concatenate_views(qs: Sequence[QuantizedArray], axis: int) -> QuantizedArray:
@@ -142,11 +148,20 @@ def _check_shapes(qs: Sequence[QuantizedArray], free_axis: int | None = None) ->
 
 
 def _join(
-    qs: Sequence[QuantizedArray], join: Callable[[Sequence[jax.Array]], jax.Array], splits_blocks: bool
+    qs: Sequence[QuantizedArray],
+    join: Callable[[Sequence[jax.Array]], jax.Array],
+    along_rows: bool,
+    splits_blocks: bool,
 ) -> QuantizedArray:
-    """Joins the arrays leaf by leaf, along an axis that every leaf has."""
+    """Joins the arrays leaf by leaf, along their rows or along an axis that stacks their matrices."""
     format, packed_arrays = _in_one_format(qs, splits_blocks)
-    return _wrap_joined(qs, jax.tree.map(lambda *leaves: join(leaves), *packed_arrays), format, qs[0].shape[qs[0].axis])
+    packed, order = jax.tree.map(lambda *leaves: join(leaves), *packed_arrays), None
+    if (own := orders.of_each(qs)) and along_rows:
+        scales = jnp.where(orders.agree(own)[..., None, None], packed.scales, jnp.nan)
+        packed, order = packed._replace(scales=scales), own[0]
+    elif own:
+        order = join(own)
+    return _wrap_joined(qs, packed, order, format, qs[0].shape[qs[0].axis])
 
 
 def _concatenate_blocks(qs: Sequence[QuantizedArray]) -> QuantizedArray:
@@ -165,7 +180,8 @@ def _concatenate_blocks(qs: Sequence[QuantizedArray]) -> QuantizedArray:
     zero_points = jax.tree.map(
         lambda *leaves: jnp.concatenate(leaves, axis=-1), *(each.zero_points for each in packed_arrays)
     )
-    return _wrap_joined(qs, Packed.of(data, scales, tensor_scale, zero_points), format, sum(lengths))
+    order = orders.end_to_end(own) if (own := orders.of_each(qs)) else None
+    return _wrap_joined(qs, Packed.of(data, scales, tensor_scale, zero_points), order, format, sum(lengths))
 
 
 def _shared_row_scale(row_scales: Sequence[jax.Array], name: str) -> jax.Array:
@@ -188,11 +204,13 @@ def _in_one_format(qs: Sequence[QuantizedArray], splits_blocks: bool) -> tuple[F
     ]
 
 
-def _wrap_joined(qs: Sequence[QuantizedArray], packed: Packed, format: Format, length: int) -> QuantizedArray:
+def _wrap_joined(
+    qs: Sequence[QuantizedArray], packed: Packed, order: jax.Array | None, format: Format, length: int
+) -> QuantizedArray:
     """Wraps the joined leaves with the axis and promoted dtype of `qs`, and prepares them if all of `qs` are."""
     dtype = np.dtype(jnp.result_type(*(q.dtype for q in qs)))
     joined = storage.wrap(packed, format, length=length, axis=qs[0].axis, dtype=dtype)
-    return _prepared_like(joined, qs)
+    return _prepared_like(storage.with_order(joined, order), qs)
 
 
 def _prepared_like(joined: QuantizedArray, qs: Sequence[QuantizedArray]) -> QuantizedArray:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jax_blockscale import checks
-from jax_blockscale.array import regroup, storage
+from jax_blockscale.array import orders, regroup, storage
 from jax_blockscale.array.arrangement import Arrangement
 from jax_blockscale.array.packed import Packed, pad_to
 from jax_blockscale.array.quantized import QuantizedArray, check_quantized
@@ -38,7 +38,8 @@ def pad(q: QuantizedArray, shape: Sequence[int]) -> QuantizedArray:
         None if old.zero_points is None else pad_to(old.zero_points, *scales_shape),
     )
     padded = storage.wrap(packed, q.format, length=length, axis=q.axis, dtype=q.dtype)
-    return storage.in_layout(padded, storage.layout(q))
+    order = None if q.order is None else orders.padded(q.order, (*rows_shape, length))
+    return storage.in_layout(storage.with_order(padded, order), storage.layout(q))
 
 
 def _pad_view(q: QuantizedArray, shape: tuple[int, ...]) -> QuantizedArray:

@@ -51,6 +51,7 @@ class Operations:
     index_view: ClassVar[Callable[..., QuantizedArray]]
     matmul: ClassVar[Callable[..., jax.Array]]
     repack: ClassVar[Callable[..., QuantizedArray]]
+    with_order: ClassVar[Callable[..., QuantizedArray]]
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -138,13 +139,18 @@ class QuantizedArray:
         return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in self._storage if leaf is not None)
 
     @property
+    def order(self) -> jax.Array | None:
+        """Returns the place along the blocked axis of each stored column, if `from_packed` was given that."""
+        return None
+
+    @property
     def mT(self) -> QuantizedArray:
         """Returns the array with its last two axes swapped. No data moves."""
         if self.ndim < 2:
             raise ValueError(f"mT needs at least two axes, but the shape is {self.shape}")
         if self._metadata.view is not None:
             return self._with_view(self._view.transpose([*range(self.ndim - 2), -1, -2]))
-        return self._replace(self._storage, axis=-3 - self.axis)
+        return self._with_metadata(axis=-3 - self.axis)
 
     @property
     def T(self) -> QuantizedArray:
@@ -219,7 +225,7 @@ class QuantizedArray:
         try:
             size = f"shape={self.shape}, axis={self.axis}, dtype={self.dtype}, nbytes={self.nbytes}"
         except (AttributeError, TypeError, ValueError):  # tree operations put anything in the leaves
-            size = repr(self._storage)
+            size = repr(self.tree_flatten()[0])
         return f"QuantizedArray({self.format}, {size}{', prepared' if self._is_prepared else ''})"
 
     def __getstate__(self) -> dict[str, Any]:
@@ -231,7 +237,7 @@ class QuantizedArray:
         self._storage, self._metadata = q._storage, q._metadata
 
     def __copy__(self) -> QuantizedArray:
-        return self._replace(self._storage)
+        return self._with_metadata()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedArray:
         return jax.tree.map(lambda leaf: copy.deepcopy(leaf, memo), self)
@@ -284,8 +290,8 @@ class QuantizedArray:
     def _with_view(self, view: View) -> QuantizedArray:
         stored = stored_view.stored(view)
         if stored == stored_view.TRANSPOSED:
-            return self._replace(self._storage, axis=-2, view=None)
-        return self._replace(self._storage, axis=-1, view=stored)
+            return self._with_metadata(axis=-2, view=None)
+        return self._with_metadata(axis=-1, view=stored)
 
     def _check_dtypes(self) -> None:
         """Refuses leaves that were cast. Tangents, specs and whatever else holds no numbers may stand in for them."""
@@ -323,6 +329,12 @@ class QuantizedArray:
 
     def _replace(self, storage: Packed | Prepared, **changes: Any) -> QuantizedArray:
         return QuantizedArray(storage, dataclasses.replace(self._metadata, **changes))
+
+    def _with_metadata(self, **changes: Any) -> QuantizedArray:
+        return self._replace(self._storage, **changes)
+
+    def _with_order(self, order: jax.Array) -> QuantizedArray:
+        return Operations.with_order(self, order)
 
 
 Operand = jax.Array | QuantizedArray

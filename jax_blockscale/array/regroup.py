@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 import jax
 from jax import lax
 
-from jax_blockscale.array import storage
+from jax_blockscale.array import orders, storage
 from jax_blockscale.array.packed import scales_by_row
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.reordered import OrderError
 from jax_blockscale.array.view import Factor, Factors, View, coalesced, size_of
 from jax_blockscale.formats import SPECS, Format
 
@@ -120,6 +121,8 @@ def mapped_along(
 
     `function(leaf, leaf_axis, scaled)` resizes one leaf. `scaled` turns a count of positions into the leaf's.
     """
+    if q.order is not None and axis in blocked_axes(q):
+        raise OrderError("it has an order, so no range of its blocked axis is a range of its blocks")
     view = storage.view(q)
     (factor,), (leaves, tree) = view.axes[axis], jax.tree.flatten(q)
 
@@ -170,7 +173,8 @@ def _row_by_row(matrices: QuantizedArray) -> QuantizedArray:
     packed, block_rows = matrices.to_packed(), SPECS[matrices.format].block_rows
     packed = packed._replace(scales=scales_by_row(packed.scales, block_rows, matrices.shape[ROWS]))
     format = matrices.format if block_rows == 1 else Format.FP8_1X128
-    return storage.wrap(packed, format, length=matrices.shape[LENGTH], axis=LENGTH, dtype=matrices.dtype)
+    columns = storage.wrap(packed, format, length=matrices.shape[LENGTH], axis=LENGTH, dtype=matrices.dtype)
+    return storage.with_order(columns, matrices.order)
 
 
 def _moved(matrices: QuantizedArray, move: Sequence[Factors]) -> QuantizedArray:
@@ -192,4 +196,5 @@ def _moved(matrices: QuantizedArray, move: Sequence[Factors]) -> QuantizedArray:
             axes[-1] = (Factor(ROWS + rank - leaf.ndim, 1, count),)
         return View((*axes, *View.identity(leaf.shape).axes[rank - 1 :]), leaf.ndim).apply(leaf)
 
-    return jax.tree.map(of_leaf, matrices)
+    order = None if matrices.order is None else orders.moved(matrices.order, move[:-1], move[-1])
+    return storage.with_order(jax.tree.map(of_leaf, storage.without_order(matrices)), order)

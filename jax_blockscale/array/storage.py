@@ -24,6 +24,7 @@ from jax_blockscale.array.prepared import (
     unprepare_leaves,
 )
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.reordered import ReorderedArray
 from jax_blockscale.array.view import View
 from jax_blockscale.formats import Format, Spec
 
@@ -37,6 +38,7 @@ def wrap(packed: Packed, format: Format, *, length: int, axis: int, dtype: np.dt
 
 def fields(q: QuantizedArray) -> dict[str, Any]:
     """Returns what `from_fields` needs beside the packed leaves, as plain values. Stored data holds these keys."""
+    leaves(q)  # refuses an order, which the fields would leave out
     return q._fields()
 
 
@@ -45,18 +47,33 @@ def from_fields(packed: Packed, fields: Mapping[str, Any]) -> QuantizedArray:
 
 
 def leaves(q: QuantizedArray) -> Packed | Prepared:
-    """Returns the leaves of `q` in the layout that it has. The first leaf holds the codes."""
+    """Returns the leaves of `q` in the layout that it has. It refuses an array that has an order."""
     return q._storage
+
+
+def codes(q: QuantizedArray) -> jax.Array:
+    """Returns the leaf that holds the codes, whose sharding is that of the matrices."""
+    return leaves(without_order(q))[0]
 
 
 def with_leaves(q: QuantizedArray, leaves: Packed | Prepared) -> QuantizedArray:
     """Returns `q` with other leaves, which must have its layout and its padding."""
-    return q._replace(leaves)
+    return with_order(q._replace(leaves), q.order)
+
+
+def without_order(q: QuantizedArray) -> QuantizedArray:
+    """Returns the stored columns of `q` as an ordinary array. The caller must account for `q.order`."""
+    return q._columns if isinstance(q, ReorderedArray) else q
+
+
+def with_order(columns: QuantizedArray, order: jax.Array | None) -> QuantizedArray:
+    """Undoes `without_order`. It does not check the order."""
+    return columns if order is None else columns._with_order(order)
 
 
 def with_dtype(q: QuantizedArray, dtype: np.dtype) -> QuantizedArray:
     """Returns `q` with another default dtype for `dequantize`. The leaves do not change."""
-    return q._replace(q._storage, dtype=dtype)
+    return q._with_metadata(dtype=dtype)
 
 
 def spec(q: QuantizedArray) -> Spec:
@@ -97,8 +114,10 @@ def shared_axes(q: QuantizedArray) -> int:
 
 def matrices(q: QuantizedArray) -> QuantizedArray:
     """Returns the matrices that `q` stores, `[..., rows, length]`. A vector has one row."""
-    stored = q._replace(q._storage, axis=-1, view=None)
-    return stored if len(shape(q)) > 1 else jax.tree.map(lambda leaf: leaf[None], stored)
+    stored = q._with_metadata(axis=-1, view=None)
+    if len(shape(q)) > 1:
+        return stored
+    return with_order(jax.tree.map(lambda leaf: leaf[None], without_order(stored)), q.order)
 
 
 def with_view(q: QuantizedArray, view: View) -> QuantizedArray:
@@ -108,12 +127,12 @@ def with_view(q: QuantizedArray, view: View) -> QuantizedArray:
 
 def viewed_as(stored: QuantizedArray, q: QuantizedArray) -> QuantizedArray:
     """Views an array of the stored shape of `q` as `q` views its own matrices."""
-    return stored._replace(stored._storage, axis=q._metadata.axis, view=q._metadata.view)
+    return stored._with_metadata(axis=q._metadata.axis, view=q._metadata.view)
 
 
 def on_matrices(function: Callable[[QuantizedArray], QuantizedArray], q: QuantizedArray) -> QuantizedArray:
-    """Applies a function that keeps the shape and takes no view, such as a repack, to an array that may have one."""
-    return viewed_as(function(q._replace(q._storage, view=None)), q)
+    """Applies a function that keeps the shape and takes no view or order, such as a repack, to any array."""
+    return with_order(viewed_as(function(without_order(q)._with_metadata(view=None)), q), q.order)
 
 
 def row_padding(q: QuantizedArray) -> ShardPadding:
@@ -147,6 +166,8 @@ def stored_labels(q: QuantizedArray, labels: Sequence[Label | None]) -> Sequence
 def labels_by_leaf(q: QuantizedArray, labels: Sequence[Label | None]) -> list[tuple[Label | None, ...]]:
     """Turns a label for each axis of `q`, such as its mesh axes, into a label for each axis of each leaf."""
     *rows, length = stored_labels(q, labels)
+    if q.order is not None:
+        return [*labels_by_leaf(without_order(q), labels), (*rows[:-1], None)]
     own, whole = spec(q), (*rows, length)
     scales, tensor_scale = whole if own.block else (*rows, None), [tuple(rows)] * own.has_tensor_scale
     if not is_prepared(q):
@@ -179,7 +200,7 @@ def prepare_local(
 
 def unprepare_local(q: QuantizedArray, repack: RepackToPacked = repack_to_packed) -> QuantizedArray:
     """Returns the packed form of an array that lies on one device, or of one shard of one."""
-    if not is_prepared(q):
+    if isinstance(leaves(q), Packed):
         return q
     *_, rows, length = shape(q)
     packed = unprepare_leaves(q._storage, spec(q), layout(q), (rows, length), padded_shards(q), repack)

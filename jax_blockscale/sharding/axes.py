@@ -150,6 +150,8 @@ def _labelled(node: Any, names: Names, max_shards: dict[str, int]) -> list[Names
     for name, most in zip(names, storage.max_shards(node) if is_quantized else node.shape, strict=True):
         if name is not None:
             max_shards[name] = math.gcd(max_shards.get(name, 0), most or 1)
+    if is_quantized and node.order is not None and (blocked := storage.stored_labels(node, names)[-1]) is not None:
+        max_shards[blocked] = 1  # the blocks of one shard would need the activations of all
     return storage.labels_by_leaf(node, names) if is_quantized else [names]
 
 

@@ -86,6 +86,18 @@ def gathered(x: jax.Array) -> jax.Array:
     return resharded(x, [()] * x.ndim)
 
 
+def take_along(x: jax.Array, indices: jax.Array, axis: int) -> jax.Array:
+    """Computes `jnp.take_along_axis` under any explicit sharding. The result is sharded as `x` is."""
+    own = mesh_axes_of(jax.typeof(x))
+    whole = [() if each == axis % x.ndim else entry for each, entry in enumerate(own)]
+    with jax.sharding.use_abstract_mesh(mesh_of([jax.typeof(x), jax.typeof(indices)])):
+        indices = jax.lax.broadcast_to_rank(indices, x.ndim)
+        indices = resharded(
+            indices, [entry if size != 1 else () for entry, size in zip(whole, indices.shape, strict=True)]
+        )
+        return resharded(jnp.take_along_axis(resharded(x, whole), indices, axis, mode="clip"), own)
+
+
 def broadcast_as(x: jax.Array, aval: Any) -> jax.Array:
     """Broadcasts `x` to the shape and the sharding of `aval`, whose rank it has already."""
     sizes = zip(x.shape, aval.shape, mesh_axes_of(aval), strict=True)

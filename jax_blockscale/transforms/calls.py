@@ -105,6 +105,10 @@ def _shard_map(context: Context, equation: Equation, inputs: Sequence[Any]) -> A
         """Returns an input, stored so that it divides into the shards, and its specs."""
         if not is_packed(value):
             return value, spec
+        if value.array.order is not None and any(
+            spec[axis] for axis in regroup.blocked_axes(value.array) if axis < len(spec)
+        ):
+            return context.plain(equation, [value], [aval], "it has an order, and its blocked axis is cut")[0], spec
         try:
             q = place(value.array, NamedSharding(params["mesh"], spec), lambda q, _: q)
         except ValueError:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_blockscale.array.reordered import OrderError
 from jax_blockscale.fusion.graph import Equation, Value
 from jax_blockscale.transforms import calls, derivatives, epilogues, equations, moves, operations, products
 from jax_blockscale.transforms.body import Body
@@ -53,7 +54,7 @@ class Interpreter(Context):
                 return self.bind(equation, inputs)
             try:
                 return moves.move(equation, inputs)
-            except MustExpand as reason:
+            except (MustExpand, OrderError) as reason:
                 return self.bind(equation, inputs, str(reason))
 
     def _multiply(self, product: Equation, chain: Chain, known: dict[Value, Any]) -> Any:
@@ -73,7 +74,7 @@ class Interpreter(Context):
         try:
             with product.source.ctx.manager:
                 return products.multiply(self, product, inputs, **options)
-        except MustExpand as reason:
+        except (MustExpand, OrderError) as reason:
             return epilogue(*self.bind(product, [known[value] for value in product.inputs], str(reason)))
 
 

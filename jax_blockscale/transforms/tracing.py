@@ -88,7 +88,7 @@ def _plain_type(leaf: Any) -> Any:
         array, dtype = trees.unboxed(leaf) if isinstance(leaf, QuantizedArray) else leaf, leaf.dtype
     if not isinstance(array, QuantizedArray):
         return jax.typeof(array)
-    return _values_type(jax.typeof(storage.leaves(array)[0]), storage.view(array), dtype)
+    return _values_type(jax.typeof(storage.codes(array)), storage.view(array), dtype)
 
 
 @functools.lru_cache(maxsize=256)  # a model's layers have the same few types

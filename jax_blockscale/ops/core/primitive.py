@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding
 
 from jax_blockscale import _compat
 from jax_blockscale.array.quantized import QuantizedArray
+from jax_blockscale.array.reordered import OrderError
 from jax_blockscale.backends import registry
 from jax_blockscale.ops.core.report import KernelReport
 from jax_blockscale.sharding import lowering, types
@@ -92,6 +93,8 @@ class Operation:
         return self._bind(*varying_alike(operands), **options)
 
     def _bind(self, *operands: Any, **options: Hashable) -> Any:
+        if any(is_quantized(node) and node.order is not None for node in jax.tree.leaves(operands, is_quantized)):
+            raise OrderError(f"{self._name} does not take an array that has an order; dequantize it first")
         leaves, tree = jax.tree.flatten(operands)
         results = self.primitive.bind(*leaves, tree=tree, **options)
         return jax.tree.unflatten(jax.tree.structure(self._result(*operands, **options)), results)

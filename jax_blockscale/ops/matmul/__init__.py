@@ -2,7 +2,7 @@
 
 A call goes from `api.py` or `ragged_dot.py` to the primitive in `primitive.py`. When JAX lowers that, `lowering.py`
 hands each shard to a back end. `autodiff.py` has the derivative rules, and `wgrad.py` the primitive for a weight's
-gradient.
+gradient. `reordered.py` gathers the activations for a weight that has an order.
 
 There are three kinds of matmul, and each has a class of operands:
 

@@ -175,6 +175,7 @@ def _bind_at_one_rank(
     if bias is not None:
         bias = jnp.expand_dims(with_rank(bias, result_rank), dropped_axes)
     w = w[None].mT if w.ndim == 1 else w
+    x = x[None] if x.ndim == 1 else x
     x, w, *epilogue_operands = (with_rank(operand, rank) for operand in (x, w, *epilogue_operands))
     operands = MatmulOperands(x, w, bias, operands.options)
 

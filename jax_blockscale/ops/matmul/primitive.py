@@ -28,6 +28,7 @@ from jax_blockscale.ops.epilogue.lowering import (
 from jax_blockscale.ops.matmul.lowering import lower_matmul
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.recipe import Training
+from jax_blockscale.ops.matmul.reordered import in_stored_order
 from jax_blockscale.ops.quantize.lowering import quantize_shard
 from jax_blockscale.sharding.axes import Axes, MeshAxesByDim, max_shards_for_blocks, with_batch
 
@@ -46,7 +47,7 @@ def bind_matmul(
     dgrad.
     """
     return OPERATIONS[operands.kind](
-        operands, training, *epilogue_operands, program=program, out_mesh_axes=tuple(out_mesh_axes)
+        in_stored_order(operands), training, *epilogue_operands, program=program, out_mesh_axes=tuple(out_mesh_axes)
     )
 
 

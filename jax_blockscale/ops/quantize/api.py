@@ -1,5 +1,6 @@
 """Defines `quantize`, `dequantize` and `fake_quantize`, and the primitives of the first two."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -27,10 +28,11 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import Operation, Site, with_rank
+from jax_blockscale.ops.core.report import KernelReport
 from jax_blockscale.ops.quantize.lowering import choose_converter, quantize_shard, run_dequantize
 from jax_blockscale.reference import elements
 from jax_blockscale.sharding.axes import Axes, max_shards_for_blocks
-from jax_blockscale.sharding.types import sharded_as, varying_axes
+from jax_blockscale.sharding.types import sharded_as, take_along, varying_axes
 
 
 def quantize(
@@ -244,7 +246,10 @@ def bind_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | No
     matrices, view = lax.stop_gradient(storage.matrices(q)), storage.view(q)
     if _ends_in_rows(view):
         matrices, view = matrices.mT, view.of_transposed_source()
-    return view.apply(_dequantize(matrices, dtype=dtype, implementation=implementation, notes=notes))
+    values = _dequantize(storage.without_order(matrices), dtype=dtype, implementation=implementation, notes=notes)
+    if matrices.order is not None:
+        values = take_along(values, jnp.expand_dims(jnp.argsort(matrices.order), -3 - matrices.axis), matrices.axis)
+    return view.apply(values)
 
 
 def _dequantized_type(q: QuantizedArray, dtype: np.dtype, **_: Any) -> jax.ShapeDtypeStruct:
@@ -254,7 +259,11 @@ def _dequantized_type(q: QuantizedArray, dtype: np.dtype, **_: Any) -> jax.Shape
 def _implement_dequantize(
     q: QuantizedArray, dtype: np.dtype, implementation: str | None, notes: Notes, site: Site
 ) -> jax.Array:
-    return run_dequantize(choose_converter("dequantize", q, q.format, implementation, site, **dict(notes)), q, dtype)
+    def report(own: KernelReport) -> None:
+        site.report(dataclasses.replace(own, config={**own.config, **dict(notes)}))
+
+    noting = dataclasses.replace(site, observe=site.observe and report)
+    return run_dequantize(choose_converter("dequantize", q, q.format, implementation, noting), q, dtype)
 
 
 def matrix_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:

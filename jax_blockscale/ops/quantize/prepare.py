@@ -88,7 +88,7 @@ def _packed(q: QuantizedArray) -> QuantizedArray:
 
 def sharding_of(q: QuantizedArray) -> Sharding | None:
     """Returns the sharding of the array's own axes, read from that of its codes."""
-    codes = storage.leaves(q)[0]
+    codes = storage.codes(q)
     sharding = getattr(codes, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return sharding
@@ -109,7 +109,7 @@ def repack(
     """
     if layout == storage.layout(q) and num_shards in (None, storage.padded_shards(q)):
         return q
-    if storage.has_view(q):
+    if storage.has_view(q) or q.order is not None:
         return storage.on_matrices(lambda matrices: repack(matrices, layout, implementation, num_shards), q)
     if layout is None and not may_be_sharded(q) and not any(mesh_axes_of(jax.typeof(storage.leaves(q)[0]))):
         return storage.unprepare_local(q)

@@ -20,7 +20,7 @@ from jax_blockscale.ops.core.primitive import Operation, Site
 from jax_blockscale.ops.core.report import describe
 from jax_blockscale.ops.quantize.lowering import choose_converter, run_dequantize
 from jax_blockscale.sharding.axes import Axes, as_spec
-from jax_blockscale.sharding.types import mesh_axes_of, resharded
+from jax_blockscale.sharding.types import mesh_axes_of, resharded, take_along
 
 
 def take(table: ArrayLike | QuantizedArray, indices: ArrayLike) -> jax.Array:
@@ -90,7 +90,10 @@ def _check_table(table: QuantizedArray) -> None:
 @functools.partial(jax.jit, static_argnames="fill_bits")
 def _bind(table: QuantizedArray, indices: jax.Array, fill_bits: int) -> jax.Array:
     table = regroup.regrouped(lax.stop_gradient(table), [], [0])
-    rows = _take(storage.matrices(table), indices, fill_bits=fill_bits)
+    matrix = storage.matrices(table)
+    rows = _take(storage.without_order(matrix), indices, fill_bits=fill_bits)
+    if matrix.order is not None:
+        rows = take_along(rows, jnp.argsort(matrix.order), -1)
     # Where the indices and the table are sharded over one mesh axis, the indices were gathered. Undo that.
     of_indices, of_length = mesh_axes_of(jax.typeof(indices)), mesh_axes_of(jax.typeof(rows))[-1]
     rows = resharded(rows, [*of_indices, tuple(axis for axis in of_length if axis not in sum(of_indices, ()))])
