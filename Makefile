@@ -33,6 +33,7 @@ train: $(VENV)/train.installed
 
 benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.matmul_fp4 $(ARGS)
+	$(BIN)/python -m benchmarks.matmul_int4 $(ARGS)
 	$(BIN)/python -m benchmarks.tuning.tiles $(ARGS)
 	$(BIN)/python -m benchmarks.matmul_fp6_fp8 $(ARGS)
 	$(BIN)/python -m benchmarks.matmul_sm80 $(ARGS)

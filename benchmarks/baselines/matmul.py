@@ -15,8 +15,9 @@ from benchmarks.harness import timing
 
 
 class Contender:
-    """A `Contender` multiplies bfloat16 activations by one weight. With an `input_format`, it quantizes them first."""
+    """A `Contender` multiplies 16-bit activations by one weight. With an `input_format`, it quantizes them first."""
 
+    dtype: Any = jnp.bfloat16  # the activations are cast to this before the timing
     input_format: str | None = None
     values: torch.Tensor  # the [N, K] weight that it really multiplies by
 
@@ -53,7 +54,7 @@ class _InJax(Contender):
 
     def before_timing(self, x: jax.Array) -> Any:
         """Returns the activations as the timed calls take them."""
-        return x if self.input_format is None else jbs.quantize(x, self.input_format)
+        return x.astype(self.dtype) if self.input_format is None else jbs.quantize(x, self.input_format)
 
     def matmul(self, x: Any, weight: Any) -> jax.Array:
         raise NotImplementedError
@@ -69,10 +70,17 @@ class Ours(_InJax):
     """`Ours` is `jbs.matmul` on a prepared weight. With an `input_format`, x is quantized before the timing."""
 
     def __init__(
-        self, weight: jax.Array, format: str, input_format: str | None = None, implementation: str = "sm90"
+        self,
+        weight: jax.Array,
+        format: str,
+        input_format: str | None = None,
+        implementation: str = "sm90",
+        dtype: Any = jnp.bfloat16,
+        scale_dtype: Any = None,
     ) -> None:
-        q = jbs.prepare(jbs.quantize(weight, format), input_format=input_format, target=implementation)
-        self._implementation = implementation
+        q = jbs.quantize(weight.astype(scale_dtype or dtype), format)
+        q = jbs.prepare(q, input_format=input_format, target=implementation)
+        self._implementation, self.dtype = implementation, dtype
         super().__init__(q.T, q.nbytes)
         self.input_format, self.values = input_format, _values(q)
 
@@ -157,6 +165,8 @@ HUMMING_FORMATS: dict[str | None, dict[str, Any] | None] = {
     "mxfp8": {"dtype": "float8e4m3", "group_size": 32, "scale_dtype": "float8e8m0"},
     "nvfp4": {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"},
     "fp8_1x128": {"dtype": "float8e4m3", "group_size": 128},
+    "int4_g128": {"dtype": "uint4", "group_size": 128},  # without zero points, its codes are offset by 8
+    "uint4_g128": {"dtype": "uint4", "group_size": 128, "has_zero_point": True},
     None: None,
 }
 
@@ -164,12 +174,15 @@ HUMMING_FORMATS: dict[str | None, dict[str, Any] | None] = {
 class Humming(Contender):
     """`Humming` is that library's GEMM. With an `input_format`, every timed call quantizes x."""
 
-    def __init__(self, weight: jax.Array, format: str, input_format: str | None = None) -> None:
+    def __init__(
+        self, weight: jax.Array, format: str, input_format: str | None = None, dtype: Any = jnp.bfloat16
+    ) -> None:
         from humming.layer import HummingLayer
 
+        self.dtype, plain = dtype, torch.from_dlpack(weight.astype(dtype))
         weights, inputs = (copy.copy(HUMMING_FORMATS[each]) for each in (format, input_format))
-        layer = HummingLayer(*weight.shape, weight_config=weights, input_config=inputs, torch_dtype=torch.bfloat16)
-        layer.cuda().load_from_unquantized(torch.from_dlpack(weight))
+        layer = HummingLayer(*weight.shape, weight_config=weights, input_config=inputs, torch_dtype=plain.dtype)
+        layer.cuda().load_from_unquantized(plain)
         self.input_format, self.values = input_format, layer.weight_schema.dequant_tensors(layer.state_dict())
         layer.transform()
         self._config = layer.humming_config
@@ -182,7 +195,7 @@ class Humming(Contender):
 
     def graph(self, x: jax.Array) -> timing.Graph:
         matmul = functools.partial(self._matmul, tuning=self._tuning(len(x)))
-        return timing.torch_graph(matmul, torch.from_dlpack(x), self._copies.cycled_with(x))
+        return timing.torch_graph(matmul, torch.from_dlpack(x.astype(self.dtype)), self._copies.cycled_with(x))
 
     def _tuning(self, m: int) -> dict[str, Any]:
         """Returns Humming's own choice of kernel for this M. By default it would first compile one for every M."""

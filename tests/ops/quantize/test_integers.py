@@ -9,7 +9,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.array import storage
-from tests.support.oracles import oracle
+from support.oracles import oracle
 
 RANGES = {"int4": (-8, 7), "uint4": (0, 15), "int8": (-128, 127)}
 CASES = [("int4_g32", jnp.float16), ("uint4_g128", jnp.bfloat16), ("uint4_g32", jnp.float16), ("int8_g32", jnp.float32)]

@@ -226,6 +226,8 @@ _EVERYWHERE = {
     "ragged": ragged("bfloat16", "mxfp4", split_k=1),
     "ragged_split": ragged("bfloat16", "nvfp4", split_k=2),
     "weight_gradient": weight_gradient,
+    "zero_points": matmul("float16", "uint4_g32", 19),
+    "ragged_integers": ragged("float32", "int8_g32"),
     "moe": moe,
     "lone_epilogue": lone_epilogue,
     "mxfp4_along": round_trip("mxfp4", -1),
@@ -252,6 +254,7 @@ _BLOCK_SCALED = {
 _GRADIENTS = {
     "dgrad": dgrad("nvfp4", 251),
     "dgrad_float_scales": dgrad("fp8_1x128", 19),
+    "dgrad_zero_points": dgrad("uint4_g128", 70),
     "ragged_dgrad": dgrad("mxfp4", int(_GROUPS.sum()) + 5, _GROUPS),
     "plain_experts": training(None),
 }

@@ -14,7 +14,7 @@ namespace jbs {
 // one MMA's 16 of K. The accumulators must then be multiplied by `kAccScale`.
 struct Bf16Decoder {
   using Activation = bfloat16;
-  static constexpr int kSlices = 4;
+  static constexpr int kSlices = 4, kTerms = 1;
   static constexpr float kAccScale = 1.f;
 };
 

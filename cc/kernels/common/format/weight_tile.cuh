@@ -17,6 +17,13 @@ constexpr int kTileK = 64;
 // half of the MMA's K, and then in the second half.
 using Fragment = Vector<u32, 4>;
 
+// Returns what a decoder gives as its *terms*, which add up to the weight. Most decoders need only one.
+inline Vector<Fragment, 1> as_terms(const Fragment& fragment) { return {fragment}; }
+template <int kTerms>
+inline Vector<Fragment, kTerms> as_terms(const Vector<Fragment, kTerms>& terms) {
+  return terms;
+}
+
 inline u32 shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Returns a word whose byte i is byte `(selector >> 4 i) & 7` of {low, high}. If that nibble also has 8 set, the byte
@@ -34,16 +41,18 @@ inline u32 select_bits(u32 mask, u32 ones, u32 zeros) {
   return bits;
 }
 
-// Each row pair has `kScaleWords` words of scale bytes. A word is {even row, even row, odd row, odd row} at two
-// adjacent blocks.
-template <int kBits, int kScaleWords>
+// Each row pair has `kScaleWords` words of scales, and `kZeroBytes` bytes of zero points. The lower half of a word is
+// the even row's: the scale bytes of two adjacent blocks, or one 16-bit scale.
+template <int kBits, int kScaleWords_, int kZeroBytes_ = 0>
 struct alignas(16) Tile {
+  static constexpr int kScaleWords = kScaleWords_, kZeroBytes = kZeroBytes_;
   using Codes = Vector<u32, kBits>;
   using Scales = Vector<u32, larger(kScaleWords, 1)>;
 
   struct PackedFragment {
     Codes codes;
     Scales scales;
+    u32 zero_points;
 
     // Returns four 6-bit or 8-bit codes, each at the top of a byte.
     u32 quartet(int index) const {
@@ -55,15 +64,19 @@ struct alignas(16) Tile {
     }
   };
 
-  u32 words[128 * kBits + kTileN / 2 * kScaleWords];
+  u32 words[128 * kBits + kTileN / 2 * kScaleWords + kTileN / 8 * kZeroBytes];
 
-  // A `FragmentOffset` is where a thread's codes and scales lie in a tile, in bytes.
+  const u8* zero_points() const { return reinterpret_cast<const u8*>(words + 128 * kBits + kTileN / 2 * kScaleWords); }
+
+  // A `FragmentOffset` is where a thread's codes and scales lie in a tile, and its zero points among
+  // theirs, in bytes.
   struct FragmentOffset {
-    u32 codes, scales;
+    u32 codes, scales, zero_points;
 
     FragmentOffset(u32 thread)
         : codes(kBits == 8 ? thread / 32 * 1024 + thread % 32 * 16 : 4 * kBits * thread),
-          scales(4 * (128 * kBits + thread / 4 * kScaleWords)) {}
+          scales(4 * (128 * kBits + thread / 4 * kScaleWords)),
+          zero_points(thread / 4 * kZeroBytes) {}
   };
 
   // Loads a thread's fragment from a tile in shared memory. The whole warp must call it.
@@ -82,6 +95,10 @@ struct alignas(16) Tile {
       packed.codes = load_vector<Codes>(bytes + offset.codes);
     }
     if constexpr (kScaleWords > 0) packed.scales = load_vector<Scales>(bytes + offset.scales);
+    if constexpr (kZeroBytes > 0) {
+      packed.zero_points =
+          *reinterpret_cast<const Conditional<kZeroBytes == 1, u8, u16>*>(zero_points() + offset.zero_points);
+    }
     return packed;
   }
 };

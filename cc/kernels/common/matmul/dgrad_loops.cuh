@@ -21,7 +21,7 @@ __forceinline__ void dispatch_dgrad(const DgradRows& rows, const Work& work,
                                     Accumulator<C.block_m> (&acc)[C.wg_n_tiles], auto multiply) {
   constexpr Tiling kIrregular = irregular_tiling(C, Regular::kIsMx);
   const int count = work.end_m - work.first_m;
-  if (rows.is_irregular[work.matrix]) {
+  if (!kSame<Regular, typename Regular::Irregular> && rows.is_irregular[work.matrix]) {
     dispatch_tile_m<kIrregular>(tile_m_index_for<kIrregular>(count), acc,
                                 [&](auto, auto& tile_acc) __attribute__((always_inline)) {
                                   multiply(typename Regular::Irregular(), tile_acc);

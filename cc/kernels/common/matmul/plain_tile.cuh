@@ -14,7 +14,7 @@ template <bool kIsKMajor_>
 struct PlainDecoder {
   using Tile = ActivationTile<kTileN>;
   static constexpr bool kIsKMajor = kIsKMajor_;
-  static constexpr int kSlices = 4;
+  static constexpr int kSlices = 4, kTerms = 1;
   static constexpr float kAccScale = 1.f;
 
   // `Words` holds what one thread has loaded of each slice of a tile.

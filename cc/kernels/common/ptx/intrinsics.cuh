@@ -86,6 +86,14 @@ inline u32 multiply_add_bf16x2(u32 a, u32 b, u32 c) {
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 }
+inline u32 multiply_add_f16x2(u32 a, u32 b, u32 c) {
+  asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
+}
+inline u32 multiply_f16x2(u32 a, u32 b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
 inline u32 multiply_bf16x2(u32 a, u32 b) {
 #if __CUDA_ARCH__ >= 900
   asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -1,4 +1,4 @@
-// This file copies bfloat16 activations into a team's pipeline stages. loader.cuh defines teams and their waits.
+// This file copies 16-bit activations into a team's pipeline stages. loader.cuh defines teams and their waits.
 #pragma once
 
 #include "common/epilogue/subtile.cuh"
@@ -20,20 +20,20 @@ inline u64 first_row_of(const Problem& problem, const Work& work) {
   return u64(work.batch * problem.x_is_batched) * problem.m + work.first_m;
 }
 
-// `Bfloat16Rows` is x in global memory. Each activation is the sum of `kTerms` bfloat16 *terms*, whose tiles alternate
+// `PlainRows` is x in global memory. Each activation is the sum of `kTerms` *terms* of type T, whose tiles alternate
 // along K.
-template <Tiling C, int kTerms_>
-struct Bfloat16Rows {
+template <Tiling C, class T, int kTerms_>
+struct PlainRows {
   static constexpr int kTerms = kTerms_;
   using Stage = ActivationTile<C.block_m>[C.wg_k_tiles * kTerms];
 
-  const bfloat16* data;
+  const T* data;
 
   // A `Stream` is one thread's position in x, which each `load` moves on by a step.
   class Stream {
    public:
     Stream() = default;
-    __forceinline__ Stream(const Bfloat16Rows& x, const Problem& problem, const Work& work, int k_tile, int k_tiles)
+    __forceinline__ Stream(const PlainRows& x, const Problem& problem, const Work& work, int k_tile, int k_tiles)
         : rows_(work.end_m - work.first_m), row_vectors_(k_tiles * kTerms * kRowVectors) {
       const u64 row = first_row_of(problem, work) + team_thread<C>() / kRowVectors % C.block_m;
       next_ = reinterpret_cast<const uint4*>(x.data) + row * row_vectors_ + k_tile * kTerms * kRowVectors +

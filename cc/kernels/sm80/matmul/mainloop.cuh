@@ -1,4 +1,4 @@
-// This mainloop multiplies bfloat16 activations by weights that each warp decodes to bfloat16 in its registers. The
+// This mainloop multiplies 16-bit activations by weights that each warp decodes to that type in its registers. The
 // MMA's 16 rows are along N (the weight), and its 8 columns are along M. A *slice* is the 16 of K that one MMA takes.
 //
 // The MMAs are synchronous, so the only waits are the pipeline's (loader.cuh).
@@ -14,6 +14,7 @@ template <Tiling C, class Loader>
 class Mainloop {
   using Decoder = typename Loader::Decoder;
   using Stage = typename Loader::Stage;
+  using T = typename Decoder::Activation;
   static constexpr int kTerms = Loader::Activations::kTerms;
 
  public:
@@ -56,10 +57,10 @@ class Mainloop {
   __forceinline__ static void add_slices(Accumulator<kTileM> (&acc)[C.wg_n_tiles], Stage& stage, const auto& packed,
                                          int first_tile, int k_tile, int first_slice) {
     // Decode the weights, and read any float32 scales.
-    Fragment weights[C.wg_n_tiles][kSlices];
+    Vector<Fragment, Decoder::kTerms> weights[C.wg_n_tiles][kSlices];
     Pair<float> scales[C.wg_n_tiles];
     static_for<C.wg_n_tiles>([&](int tile) {
-      static_for<kSlices>([&](int i) { weights[tile][i] = Decoder::decode(packed[tile], first_slice + i); });
+      static_for<kSlices>([&](int i) { weights[tile][i] = as_terms(Decoder::decode(packed[tile], first_slice + i)); });
       if constexpr (Loader::kHasScales) {
         const auto own = load_vector<Pair<float>>(&stage.scales[first_tile + tile][k_tile][even_n()]);
         scales[tile] = {own[0] * Decoder::kAccScale, own[1] * Decoder::kAccScale};
@@ -74,12 +75,13 @@ class Mainloop {
         const SmemAddress first = stage.activations[0].vector_at(lane() % 8, 2 * (first_slice + slice) + lane() / 8);
         const int row = (k_tile * kTerms + i % kTerms) * C.block_m + n8 * kFragmentM;
         const auto x = load_matrices(first + row * kSwizzleBytes);
-        static_for<2 * C.wg_n_tiles>([&](int j) {
-          const int tile = j % C.wg_n_tiles, half = j / C.wg_n_tiles;
+        static_for<2 * C.wg_n_tiles * Decoder::kTerms>([&](int j) {
+          const int tile = j % C.wg_n_tiles, half = j / C.wg_n_tiles % 2, term = j / C.wg_n_tiles / 2;
+          if (term == 1 && i % kTerms == 1) return;  // the product of two second terms is too small to need an MMA
           if constexpr (Loader::kHasScales) {
-            add_mma<bfloat16>(unscaled[tile], 0, weights[tile][slice + half], x, half);
+            add_mma<T>(unscaled[tile], 0, weights[tile][slice + half][term], x, half);
           } else {
-            add_mma<bfloat16>(acc[tile], n8, weights[tile][slice + half], x, half);
+            add_mma<T>(acc[tile], n8, weights[tile][slice + half][term], x, half);
           }
         });
       });

@@ -81,7 +81,7 @@ class DgradMainloop {
       for_each_term_pair<2, Decoder::kTerms, kXTerms>([&](int w_term, int x_term) {
         static_for<2 * C.wg_n_tiles>([&](int j) {
           const int tile = j % C.wg_n_tiles, half = j / C.wg_n_tiles;
-          add_mma<bfloat16>(acc[tile], n8, weights[tile][half][w_term], x[x_term], half);
+          add_mma<typename Decoder::Activation>(acc[tile], n8, weights[tile][half][w_term], x[x_term], half);
         });
       });
     });

@@ -1,10 +1,11 @@
-// `Bf16Mainloop` multiplies bfloat16 activations by weights whose block scales fit in bfloat16. The decoder applies
-// those scales, so one set of accumulators runs through all of K.
+// `Bf16Mainloop` multiplies 16-bit activations by weights whose decoder applies their block scales, so one set of
+// accumulators runs through all of K. The tensor cores take bfloat16, or float16 for a plain or an integer weight.
 //
 // A consumer waits for the producer to fill each stage, and decodes its next weights in registers while its previous
 // group of MMAs runs. It releases a stage once the MMAs that read it have retired, which is early in the next step.
 #pragma once
 
+#include "common/format/bf16_terms.cuh"
 #include "common/format/decode_bf16.cuh"
 #include "sm90/matmul/loader.cuh"
 
@@ -67,25 +68,27 @@ struct Bf16Mainloop {
  private:
   static constexpr int kWeightTiles = C.wg_n_tiles * C.wg_k_tiles;  // weight tiles that a warpgroup takes from a stage
   // Groups of MMAs alternate between two sets of operand registers, so a step needs an even number of groups.
-  static constexpr int kGroups = kWeightTiles % 2 == 0 ? 1 : 2, kGroupSlices = Decoder::kSlices / kGroups;
-  using Fragments = Fragment[kGroupSlices];
+  static constexpr int kGroups = (kWeightTiles % 2 == 0 ? 1 : 2) * Decoder::kTerms;
+  static constexpr int kGroupSlices = Decoder::kSlices / kGroups;
+  using Fragments = Vector<Fragment, Decoder::kTerms>[kGroupSlices];
 
   __forceinline__ static void decode(Fragments& weights, const auto& packed, int first_slice) {
 #pragma unroll
     for (int i = 0; i < kGroupSlices; ++i) {
-      weights[i] = Decoder::decode(packed, first_slice + i);
-      pin(weights[i]);
+      weights[i] = as_terms(Decoder::decode(packed, first_slice + i));
+      static_for<Decoder::kTerms>([&](int term) { pin(weights[i][term]); });
     }
   }
 
-  // Issues one group of MMAs: `kGroupSlices` slices, for each term of the activations.
+  // Issues one group of MMAs: `kGroupSlices` slices, for each pair of terms that matters.
   __forceinline__ static void start(Accumulator<C.block_m>& acc, const Fragments& weights, u64 activations, int k_tile,
                                     int first_slice) {
     begin_mma_group();
-    static_for<kGroupSlices * Loader::kTerms>([&](int i) {
-      const int slice = i / Loader::kTerms, term = i % Loader::kTerms;
-      mma<true>(acc, weights[slice],
-                advanced(activations, Loader::activation_offset(C.block_m, k_tile, first_slice + slice, term)));
+    static_for<kGroupSlices>([&](int i) {
+      for_each_term_pair<2, Decoder::kTerms, Loader::kTerms>([&](int w_term, int x_term) {
+        mma<true>(acc, weights[i][w_term],
+                  advanced(activations, Loader::activation_offset(C.block_m, k_tile, first_slice + i, x_term)));
+      });
     });
     commit_mma_group();
   }

@@ -6,6 +6,7 @@
 // of x be stored once.
 #pragma once
 
+#include "common/format/bf16_terms.cuh"
 #include "common/format/decode_bf16.cuh"
 #include "common/pipeline/tma_pipeline.cuh"
 #include "common/prologue.cuh"
@@ -118,10 +119,10 @@ struct ResidentMainloop {
       static_for<C.wg_k_tiles>([&](int k) {
         const auto packed = read_tile(stage, wg_n, wg_k * C.wg_k_tiles + k);
         static_for<Decoder::kSlices>([&](int slice) {
-          const Fragment rows = Decoder::decode(packed, slice);
-          static_for<Loader::kTerms>([&](int term) {
-            const Vector<u32, 4>& words = columns[k][term][slice / 2];
-            jbs::mma<typename Loader::Operand>(sums, rows, {words[slice % 2 * 2], words[slice % 2 * 2 + 1]});
+          const auto rows = as_terms(Decoder::decode(packed, slice));
+          for_each_term_pair<2, Decoder::kTerms, Loader::kTerms>([&](int w_term, int x_term) {
+            const Vector<u32, 4>& words = columns[k][x_term][slice / 2];
+            jbs::mma<typename Loader::Operand>(sums, rows[w_term], {words[slice % 2 * 2], words[slice % 2 * 2 + 1]});
           });
         });
       });

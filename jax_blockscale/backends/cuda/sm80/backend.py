@@ -10,14 +10,13 @@ from jax_blockscale.backends.cuda.sm80.matmul import codegen, cost, epilogue
 from jax_blockscale.backends.gpu.attention.codegen import Problem
 from jax_blockscale.backends.gpu.backend import CANNOT_QUANTIZE, GpuMatmul
 from jax_blockscale.backends.gpu.kernel import Kernel
-from jax_blockscale.backends.gpu.matmul.operands import as_bfloat16, with_whole_vectors
 from jax_blockscale.backends.interface import AttentionBackwardKernel, MatmulArrays, MatmulProblem, Unsupported
 from jax_blockscale.formats import Format
 from jax_blockscale.problems.attention import AttentionBackward
 
 
 class Sm80(CudaBackend):
-    """`Sm80` multiplies every weight format on bfloat16 tensor cores, after decoding it in registers."""
+    """`Sm80` multiplies every weight format on 16-bit tensor cores, after decoding it in registers."""
 
     name = "sm80"
     nominal_gpu = Gpu("A100", (8, 0), multiprocessors=108, shared_bytes=163 * 1024)
@@ -56,7 +55,7 @@ class Sm80(CudaBackend):
     def _mainloop(self, problem: MatmulProblem, arrays: MatmulArrays) -> codegen.Mainloop:
         """Returns the mainloop for this problem with its activations, which is all that `sm120` replaces."""
         assert not isinstance(arrays.x, QuantizedArray)
-        return codegen.bfloat16_mainloop(problem, (with_whole_vectors if problem.is_plain else as_bfloat16)(arrays.x))
+        return codegen.bfloat16_mainloop(problem, arrays.x)
 
     def _choose_flash(self, problem: Problem, gpu: Gpu) -> FlashConfig:
         return flash.choose(problem, gpu)

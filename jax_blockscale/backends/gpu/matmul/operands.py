@@ -1,4 +1,4 @@
-"""This module describes a matmul's pair of operands, and brings plain activations to bfloat16 tensor cores."""
+"""This module describes a matmul's pair of operands, and brings plain activations to 16-bit tensor cores."""
 
 import dataclasses
 from typing import Self
@@ -28,12 +28,17 @@ class OperandFormats:
     terms: int = 1  # bfloat16 values that add up to one activation. Two hold a float16, and 16 bits of a float32
     is_dgrad: bool = False  # the weight is blocked along N
     w_is_transposed: bool = dataclasses.field(default=False, kw_only=True)  # a plain weight's rows run along K
-    is_float16: bool = dataclasses.field(default=False, kw_only=True)  # both operands are plain, and float16
+    is_float16: bool = dataclasses.field(default=False, kw_only=True)  # the tensor cores take float16
     rounds_w: bool = dataclasses.field(default=False, kw_only=True)  # a dgrad may round the weight to bfloat16
+    has_float16_scales: bool = dataclasses.field(default=False, kw_only=True)  # as in `MatmulProblem`
+    w_terms: int = dataclasses.field(default=1, kw_only=True)  # bfloat16 values that add up to one integer weight
 
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
-        is_split = problem.x_format is None and problem.x_type != jnp.bfloat16 and not problem.is_plain
+        is_integer, is_highest = not problem.is_plain and problem.spec.is_integer, problem.options.is_highest
+        # Other formats have values beyond float16's range. An integer weight may be rounded to the type of x.
+        is_float16 = problem.x_type == jnp.float16 and (problem.is_plain or (is_integer and not is_highest))
+        is_split = problem.x_format is None and problem.x_type != jnp.bfloat16 and not (problem.is_plain or is_float16)
         format, terms = None if problem.is_plain else problem.format, 2 if is_split else 1
         w_is_transposed = problem.is_plain and problem.w_is_transposed
         rounds_w = problem.is_dgrad and problem.options.precision is Precision.BFLOAT16
@@ -44,7 +49,9 @@ class OperandFormats:
             problem.is_dgrad,
             w_is_transposed=w_is_transposed,
             rounds_w=rounds_w,
-            is_float16=problem.is_plain and problem.w_type == jnp.float16,
+            is_float16=is_float16,
+            has_float16_scales=problem.has_float16_scales,
+            w_terms=2 if is_integer and (is_split or is_highest) else 1,
         )
 
     @property
@@ -54,7 +61,7 @@ class OperandFormats:
     @property
     def w_spec(self) -> Spec:
         assert self.format is not None
-        return SPECS[self.format]
+        return SPECS[self.format].with_scales(jnp.float16) if self.has_float16_scales else SPECS[self.format]
 
     @property
     def x_spec(self) -> Spec:
@@ -62,12 +69,41 @@ class OperandFormats:
         return SPECS[self.x_format]
 
     @property
+    def is_integer(self) -> bool:
+        return not self.is_plain and self.w_spec.is_integer
+
+    @property
+    def operand_type(self) -> str:
+        """Returns the type in which 16-bit tensor cores take both operands."""
+        return "float16" if self.is_float16 else "bfloat16"
+
+    @property
+    def term_pairs(self) -> int:
+        """Returns the number of MMAs for each 16 of K. The product of two second terms needs none."""
+        return self.terms + self.w_terms - 1
+
+    @property
+    def decodes_like(self) -> Format | None:
+        """Returns the format whose decoding time the cost models take for this weight."""
+        is_short = self.is_integer and self.w_spec.element.bits == 4 and self.w_terms == 1
+        return Format.NVFP4 if is_short else self.format
+
+    @property
+    def decoder_headers(self) -> tuple[str, ...]:
+        """Returns the headers that the decoder needs beyond its mainloop's."""
+        return ("common/format/decode_integer.cuh",) * self.is_integer
+
+    @property
     def bfloat16_decoder(self) -> str:
-        """Returns the C++ type that decodes the weight for bfloat16 tensor cores."""
+        """Returns the C++ type that decodes a weight of the bfloat16 layout, or a plain one."""
         if self.is_plain:
             return f"PlainDecoder<{int(self.w_is_transposed)}>"
-        element = cpp.encoding(self.w_spec.element)
-        forward = f"{_BFLOAT16_DECODERS[self.w_spec.scale]}<{element}>"
+        spec, element = self.w_spec, cpp.encoding(self.w_spec.element)
+        if spec.is_integer:
+            blocks = f"{spec.blocks(TILE_K)}, {int(spec.has_zero_points)}, {spec.scale.value.name}"
+            forward = f"IntegerDecoder<{element}, {blocks}, {self.operand_type}, {self.w_terms}>"
+            return f"TransposedIntegerDecoder<{forward}, {element}>" if self.is_dgrad else forward
+        forward = f"{_BFLOAT16_DECODERS[spec.scale]}<{element}>"
         return f"TransposedDecoder<{forward}, {element}, {int(self.rounds_w)}>" if self.is_dgrad else forward
 
     @property
@@ -79,6 +115,11 @@ class OperandFormats:
 def with_whole_vectors(x: jax.Array) -> jax.Array:
     """Returns a bfloat16 array whose rows are padded to a multiple of 16 bytes, as asynchronous copies need."""
     return pad_to(x, round_up(x.shape[-1], 8))
+
+
+def as_terms(x: jax.Array, formats: OperandFormats) -> jax.Array:
+    """Returns `x` as the 16-bit tensor cores take it, padded to whole tiles of K."""
+    return pad_to(x, round_up(x.shape[-1], TILE_K)) if formats.is_float16 else as_bfloat16(x)
 
 
 def as_bfloat16(x: jax.Array) -> jax.Array:

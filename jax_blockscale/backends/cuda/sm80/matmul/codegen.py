@@ -14,7 +14,7 @@ from jax_blockscale.backends.gpu.kernel import Kernel, Parameters
 from jax_blockscale.backends.gpu.matmul import codegen
 from jax_blockscale.backends.gpu.matmul.epilogue import Plan, quantizing_bytes
 from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
-from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, with_whole_vectors
+from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, as_terms, with_whole_vectors
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulArrays, MatmulProblem
 from jax_blockscale.fusion import functor
@@ -34,9 +34,10 @@ class Mainloop(NamedTuple):
 
 
 def bfloat16_mainloop(problem: MatmulProblem, x: jax.Array) -> Mainloop:
-    """Returns the mainloop that decodes weights to bfloat16. `x` must be padded for its loader."""
+    """Returns the mainloop that decodes weights of the bfloat16 layout, or reads plain ones."""
     formats = OperandFormats.of(problem)
-    return Mainloop("sm80", formats.bfloat16_decoder, f"Bfloat16Rows<C, {formats.terms}>", [x])
+    rows = with_whole_vectors(x) if problem.is_plain else as_terms(x, formats)
+    return Mainloop("sm80", formats.bfloat16_decoder, f"PlainRows<C, {formats.operand_type}, {formats.terms}>", [rows])
 
 
 def kernels(problem: MatmulProblem, plan: Plan[Config], mainloop: Mainloop, arrays: MatmulArrays) -> list[Kernel]:
@@ -133,6 +134,7 @@ using Loop = {namespace}::{loop}<C, Load>;
 static_assert(sizeof(Decoder::Tile) == {formats.tile_bytes} && sizeof(Partial<C>) == {c.acc_bytes});"""
         body = f"Matmul<C, Loop, {shared_bytes}>::{call};"
         headers = [*codegen.EPILOGUE_HEADERS, f"{namespace}/matmul/{header}.cuh", "sm80/matmul/kernel.cuh"]
+        headers += formats.decoder_headers
         return Kernel(
             name, headers, body, blocks, c.threads, self.parameters, preamble, c.resident_blocks, shared_bytes
         )

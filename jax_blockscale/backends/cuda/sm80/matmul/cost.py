@@ -14,7 +14,7 @@ from jax_blockscale.backends.cuda.sm80.matmul.config import Config, OperandForma
 from jax_blockscale.backends.gpu.matmul.config import FRAGMENT_M
 from jax_blockscale.backends.gpu.sizes import ceil_div
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import Format
 from jax_blockscale.precision import Precision
 
 
@@ -45,9 +45,11 @@ _DGRAD_MAX_M = 512
 def is_dequantizing_faster(problem: MatmulProblem, gpu: Gpu) -> bool:
     """Says whether a dgrad takes longer in the kernel than in XLA, on a weight that is dequantized for it."""
     precision = problem.options.precision
-    # XLA is faster only in bfloat16, which holds MX values exactly, and would round any others.
-    is_exact = SPECS[problem.format].is_mx and problem.x_type == jnp.bfloat16 and precision is Precision.DEFAULT
-    may_use_bfloat16 = is_exact or precision is Precision.BFLOAT16
+    # XLA is faster only in bfloat16. That holds MX values exactly, and the kernel rounds integer weights to it too.
+    is_same = problem.spec.is_mx or problem.spec.is_integer
+    may_use_bfloat16 = (
+        is_same and problem.x_type == jnp.bfloat16 and precision is Precision.DEFAULT
+    ) or precision is Precision.BFLOAT16
     return may_use_bfloat16 and gpu.capability in _RATES and not problem.is_m_grouped and problem.m > _DGRAD_MAX_M
 
 
@@ -80,5 +82,5 @@ def _step_cycles(formats: OperandFormats, config: Config, fragments: float, rate
     """Returns one warp's cycles for one step of the mainloop, in a tile of `fragments` n8 fragments."""
     per_fragment = formats.x_bits / 16 * (4 * rates.mma_cycles + _LOAD_FRAGMENT / config.wg_n_tiles)
     per_fragment += _SCALE_FRAGMENT * formats.has_group_scales
-    tile = _DECODE.get(formats.format, _DECODE_OF_BYTES) + fragments * per_fragment
+    tile = _DECODE.get(formats.decodes_like, _DECODE_OF_BYTES) + fragments * per_fragment
     return _STEP + config.wg_k_tiles * config.wg_n_tiles * tile

@@ -155,7 +155,7 @@ def ragged_shapes(formats: OperandFormats) -> tuple[Config, ...]:
         return _RAGGED_DGRAD_SHAPES
     if formats.is_plain:
         return _RAGGED_PLAIN_SHAPES
-    is_light = formats.is_in_place or (formats.format in (Format.MXFP4, Format.NVFP4) and formats.terms == 1)
+    is_light = formats.is_in_place or (formats.w_spec.element.bits == 4 and formats.term_pairs == 1)
     if not formats.promotes:
         return (*_RAGGED_SHAPES, *(_LIGHT_RAGGED_SHAPES if is_light else _HEAVY_RAGGED_SHAPES))
     listed = (*_RAGGED_SHAPES, *(_LIGHT_PROMOTE_RAGGED_SHAPES if is_light else _HEAVY_RAGGED_SHAPES))

@@ -118,7 +118,7 @@ static_assert(sizeof(Kernel::Shared) == {plan.shared_bytes - c.resident_bytes});
     least_bytes = gpu.shared_bytes_among(2) + 1024 if math.prod(grid) <= gpu.multiprocessors else 0
     return Kernel(
         f"jbs_{p.kind}_{'dgrad' if p.is_dgrad else formats.layout}_{p.w_type}_{c.block_m}x{c.block_n}",
-        [*_HEADERS, loader.header, header],
+        [*_HEADERS, loader.header, header, *formats.decoder_headers],
         body,
         blocks=grid[0],
         threads=c.threads,
@@ -215,7 +215,7 @@ def _as_resident(weights: _Loader, p: MatmulProblem, c: Config) -> _Loader:
     runs = ceil_div(
         round_up(p.k_tiles, c.block_k_tiles) * TILE_K * c.resident_rows, RUN * c.consumers * WARPGROUP_THREADS
     )
-    type = f"ResidentLoader<C, {weights.object.type}, {'float16' if formats.is_float16 else 'bfloat16'}, {runs}>"
+    type = f"ResidentLoader<C, {weights.object.type}, {formats.operand_type}, {runs}>"
     return weights._replace(
         object=Object(type, f"{{{weights.object.members}}}, (decltype(Load::x))Kernel::spare_memory()")
     )

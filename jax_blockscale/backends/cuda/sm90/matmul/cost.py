@@ -157,7 +157,8 @@ def _step_cycles(formats: OperandFormats, config: Config, ctas: int) -> float:
 
 
 def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
-    issue = _ISSUE.get(formats.format, _ISSUE_OTHER_FORMATS) + _ISSUE_PER_ROW * config.block_m * formats.terms
+    issue = _ISSUE.get(formats.decodes_like, _ISSUE_OTHER_FORMATS)
+    issue += _ISSUE_PER_ROW * config.block_m * formats.term_pairs
     if config.resident_rows:
         issue -= _SAVED_BY_MMA_SYNC
     if formats.is_dgrad:
@@ -166,7 +167,7 @@ def _bf16_step_cycles(formats: OperandFormats, config: Config) -> float:
         issue += _ISSUE_WITH_TWO_WARPS
     mmas, multiplying = (
         4 * config.block_n_tiles * config.block_k_tiles,
-        _TENSOR_CORE_PER_ROW * config.block_m * formats.terms,
+        _TENSOR_CORE_PER_ROW * config.block_m * formats.term_pairs,
     )
     if formats.is_plain:
         rate = _STREAMED_BYTES_PER_CYCLE if config.streams_plain_weights else _PLAIN_BYTES_PER_CYCLE

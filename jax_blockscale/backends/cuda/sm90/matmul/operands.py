@@ -23,7 +23,7 @@ from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu import quantize as portable_quantize
 from jax_blockscale.backends.gpu.kernel import Buffer, Kernel, Parameters
 from jax_blockscale.backends.gpu.matmul.multipliers import DgradWeight
-from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, as_bfloat16
+from jax_blockscale.backends.gpu.matmul.operands import GROUP_K, as_terms
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
 from jax_blockscale.formats import SPECS, Spec
@@ -36,7 +36,7 @@ _TRANSPOSING_M, _TRANSPOSING_RESULTS = 2048, 1 << 23
 
 
 class Activations(NamedTuple):
-    values: Buffer | None  # bfloat16 terms, or E4M3 codes padded to whole groups of K; None if TMA loads none
+    values: Buffer | None  # 16-bit terms, or E4M3 codes padded to whole groups of K; None if TMA loads none
     scales: Buffer | None = None  # float32 scales, for each row or scale group
     block_scales: Buffer | None = None  # the MX scale bytes of rows that could not be folded
     scales_by_group: bool = False  # `scales` is [batch, groups, M], and not [batch, M, groups]
@@ -60,7 +60,7 @@ def activations(
     formats = OperandFormats.of(problem)
     if formats.layout is Layout.BF16:
         assert not isinstance(x, QuantizedArray)
-        return [], Activations(as_bfloat16(x))
+        return [], Activations(as_terms(x, formats))
 
     assert formats.x_format is not None
     spec, k = SPECS[formats.x_format], round_up(problem.k, GROUP_K)

@@ -1,0 +1,173 @@
+"""Checks the NVIDIA kernels' decoders for the integer formats, in every mainloop that has them."""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_blockscale as jbs
+from jax_blockscale.backends import registry
+from jax_blockscale.backends.cuda.sm80.matmul import candidates as sm80_candidates
+from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats as Sm80Formats
+from jax_blockscale.backends.cuda.sm90.matmul import candidates as sm90_candidates
+from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats as Sm90Formats
+from jax_blockscale.backends.interface import MatmulOptions
+from jax_blockscale.formats import Format
+from jax_blockscale.fusion.program import Program
+from jax_blockscale.ops.matmul.operands import MatmulOperands
+from jax_blockscale.ops.matmul.primitive import bind_matmul
+from support.gpu import kernel_variants
+from support.marks import on
+from support.operands import abstract, normal
+from support.oracles import oracle
+
+BACKENDS = "sm90", "sm80"
+SIZES = np.array([70, 1, 0, 17, 131, 40], np.int32)
+
+
+class Case(NamedTuple):
+    """A `Case` has what chooses a decoder."""
+
+    format: str
+    scale_dtype: str
+    x_dtype: str
+
+    def __str__(self):
+        return "-".join(self)
+
+    def weight(self, rng, backend, *shape):
+        return jbs.prepare(
+            oracle.random_quantized(rng, self.format, shape, -2, jnp.dtype(self.scale_dtype)), target=backend
+        )
+
+    def configs(self, backend, kind):
+        """Returns a config of each tile shape of a "dense", "ragged" or "dgrad" matmul. Every other one splits K."""
+        terms, gpu = 1 + (self.x_dtype == "float32"), registry.BACKENDS[backend].gpu
+        fields = {"terms": terms, "w_terms": terms, "is_dgrad": kind == "dgrad"}
+        if backend == "sm80":
+            shapes = sm80_candidates.shapes(Sm80Formats(Format(self.format), **fields), gpu, kind == "ragged")
+            return kernel_variants.rotating_splits(shapes)
+        formats = Sm90Formats(Format(self.format), **fields)
+        shapes = (sm90_candidates.ragged_shapes if kind == "ragged" else sm90_candidates.shapes)(formats)
+        split = (
+            next(sm90_candidates.ragged_schedules(shape, [shape.split_k]))  # it is persistent where it can be
+            for shape in kernel_variants.rotating_splits(shapes)
+        )
+        return list(filter(None, (sm90_candidates.with_stages(each, formats, gpu.shared_bytes) for each in split)))
+
+
+# These have every type of code, of block, and of scale under each type of activations.
+CASES = [
+    Case("uint4_g128", "bfloat16", "bfloat16"),
+    Case("uint4_g32", "float16", "bfloat16"),
+    Case("uint4_g64", "float16", "float16"),
+    Case("uint4_g32", "bfloat16", "float16"),
+    Case("uint4_g32", "float16", "float32"),
+    Case("int4_g32", "float16", "float16"),
+    Case("int4_g64", "bfloat16", "float32"),
+    Case("int4_g128", "float16", "bfloat16"),
+    Case("int4_g128", "bfloat16", "float16"),
+    Case("int8_g32", "bfloat16", "bfloat16"),
+    Case("int8_g32", "float16", "float16"),
+    Case("int8_g32", "float16", "float32"),
+    Case("int8_g32", "float16", "bfloat16"),
+]
+# The first is the commonest, and the others need the most registers.
+DEMANDING = [CASES[index] for index in (0, 1, 3, 4, 11)]
+
+
+def dgrad(config, cotangent, w, backend=None, out_dtype=jnp.float32):
+    """Multiplies by a weight that is blocked along N, which `matmul` would refuse."""
+    options = MatmulOptions(None, backend or kernel_variants.backend_of(config), config)
+    return bind_matmul(MatmulOperands(cotangent, w, None, options), (), Program.cast(np.dtype(out_dtype)))[0]
+
+
+RUNS = {
+    "dense": kernel_variants.forced,
+    "ragged": functools.partial(kernel_variants.forced_ragged, sizes=SIZES),
+    "dgrad": dgrad,
+}
+
+
+@pytest.mark.parametrize("backend", [*map(on, BACKENDS)])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_weight_is_rounded_once(rng, backend, case):
+    """The identity shows each decoded weight. The scales span float16's range, subnormals too, and go beyond it."""
+    codes = oracle.random_quantized(rng, case.format, (256, 256)).to_packed()
+    exponents = (-100, 100) if case.scale_dtype == "bfloat16" and case.x_dtype != "float16" else (-30, 8)
+    scales = (rng.choice([-1, 1], codes.scales.shape) * 2 ** rng.uniform(*exponents, codes.scales.shape)).astype(
+        jnp.dtype(case.scale_dtype)
+    )
+    q = jbs.prepare(jbs.from_packed(codes.data, scales, case.format, zero_points=codes.zero_points), target=backend)
+    exact, identity = oracle.values(q), jnp.eye(256, dtype=case.x_dtype)
+    multiply = functools.partial(jbs.matmul, w=q.T, out_dtype=jnp.float32, implementation=backend)
+    for decoded in (multiply(identity).T, multiply(identity[37:40]).T, dgrad(None, identity, q, backend)):
+        own = exact[:, 37:40] if decoded.shape[1] == 3 else exact
+        if case.x_dtype == "float32":
+            np.testing.assert_allclose(decoded, own, rtol=2.0**-16)
+        elif case == ("int8_g32", "float16", "bfloat16"):  # a code times the scale's last bits is rounded first
+            np.testing.assert_allclose(decoded, own, rtol=2.0**-8 + 2.0**-15)
+        else:
+            np.testing.assert_array_equal(decoded, own.astype(identity.dtype).astype(float))
+    np.testing.assert_allclose(multiply(identity, precision="highest").T, exact, rtol=2.0**-16)
+
+
+@pytest.mark.parametrize("backend", [*map(on, BACKENDS)])
+@pytest.mark.parametrize("kind", ["dense", "ragged", "dgrad"])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_every_tile_shape(rng, backend, kind, case):
+    """Each axis ends inside a tile, and K wraps every pipeline. The cases share out the shapes."""
+    x, experts = normal(rng, SIZES.sum() + 5, 2200, dtype=jnp.dtype(case.x_dtype)), (len(SIZES),) * (kind == "ragged")
+    w = case.weight(rng, backend, 328, 2200).mT if kind == "dgrad" else case.weight(rng, backend, *experts, 2200, 328)
+    expected = oracle.RaggedProduct(x, w, SIZES) if experts else oracle.Product(x, w)
+    for config in case.configs(backend, kind)[CASES.index(case) % 5 :: 5]:
+        expected.assert_is(
+            RUNS[kind](config, x, w, out_dtype=jnp.bfloat16 if config.tma_store else jnp.float32), config
+        )
+
+
+@pytest.mark.parametrize("rule", ["rceil", "mse"])
+@pytest.mark.parametrize("case", [CASES[index] for index in (0, 2, 6, 10)], ids=str)
+@pytest.mark.gpu
+def test_a_gpu_quantizes_to_the_bytes_that_a_cpu_does(rng, case, rule):
+    x = (rng.standard_normal((512, 1000)) * 2.0 ** rng.integers(-24, 12, (512, 1))).astype(jnp.dtype(case.x_dtype))
+    on_gpu, on_cpu = (
+        jbs.quantize(jax.device_put(x, jax.devices(each)[0]), case.format, scale_rule=rule) for each in ("gpu", "cpu")
+    )
+    oracle.assert_same_bytes(on_gpu, on_cpu)
+
+
+def kernels():
+    """Returns a sample of the kernels, or with JBS_TEST_EVERY_KERNEL=1 all those of the demanding cases."""
+    kinds = list(itertools.product(BACKENDS, ("dense", "ragged", "dgrad")))
+    if kernel_variants.EVERY_KERNEL:
+        every = itertools.product(kinds, DEMANDING)
+        return [
+            (backend, kind, case, config) for (backend, kind), case in every for config in case.configs(backend, kind)
+        ]
+    cases = [CASES[index] for index in (4, 1, 3, 11, 5, 0)]
+    return [
+        (*own, case, case.configs(*own)[0 if "ragged" in own else -1]) for own, case in zip(kinds, cases, strict=True)
+    ]
+
+
+@pytest.mark.nvrtc
+@pytest.mark.parametrize(
+    ("backend", "kind", "case", "config"),
+    [pytest.param(*each, id=f"{'-'.join(map(str, each[:3]))}-{kernel_variants.name(each[3])}") for each in kernels()],
+)
+def test_no_spills(backend, kind, case, config):
+    experts = (len(SIZES),) * (kind == "ragged")
+    packed = abstract(
+        *experts, 4096, 4096, dtype=jnp.dtype(case.scale_dtype), format=case.format, axis=-1 if kind == "dgrad" else -2
+    )
+    x, w = (
+        abstract(16, 4096, dtype=jnp.dtype(case.x_dtype)),
+        jax.eval_shape(functools.partial(jbs.prepare, target=backend), packed),
+    )
+    run = functools.partial(RUNS[kind], config, out_dtype=jnp.bfloat16)
+    assert kernel_variants.build(backend, run, x, w)[1] == 0
