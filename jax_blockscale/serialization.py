@@ -47,6 +47,11 @@ def _restore_array(target: QuantizedArray, state: Mapping[str, Any]) -> Quantize
     q = stored_like(stored, like) if (stored.shape, stored.axis) == (like.shape, like.axis) else None
     if q is None or q.format != like.format or (q.order is None) != (like.order is None):
         raise ValueError(f"{serialization.current_path()} was stored as {stored}, so it cannot be restored into {like}")
+    if storage.spec(q) != storage.spec(like):
+        own, wanted = (storage.spec(each).scale.value for each in (q, like))
+        raise ValueError(
+            f"{serialization.current_path()} was stored with {own} scales, but its target has {wanted} ones"
+        )
     q = storage.with_dtype(q, like.dtype)
     return meta.replace_boxed(
         target,

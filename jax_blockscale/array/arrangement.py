@@ -84,7 +84,7 @@ class Arrangement:
 
     def matrices(self, q: QuantizedArray) -> QuantizedArray:
         """Returns the matrices of `q` in this arrangement. It must have these blocks, but may have any sizes."""
-        return storage.matrices(regroup.regrouped(_split(q)[0], self.stacked, self.rows))
+        return storage.without_view(regroup.regrouped(_split(q)[0], self.stacked, self.rows))
 
     def viewed(self, matrices: QuantizedArray) -> QuantizedArray:
         """Returns the array that has these matrices. No data moves."""

@@ -55,7 +55,7 @@ def regrouped(q: QuantizedArray, stacked: Sequence[int], rows: Sequence[int]) ->
 
     Its other axes must be the blocked ones, or have size one.
     """
-    view, matrices = storage.view(q), storage.matrices(q)
+    view, matrices = storage.view(q), storage.without_view(q)
     others = [axis for axis in range(q.ndim) if axis not in (*stacked, *rows)]
     blocked = [axis for axis in view.along(LENGTH) if axis in others] or others
     groups = [*([axis] for axis in stacked), rows]
@@ -73,7 +73,7 @@ def as_matrices(q: QuantizedArray, axis: int) -> QuantizedArray | None:
         return None
     if storage.shape(q)[LENGTH] != q.shape[axis]:
         return None
-    matrices = storage.matrices(regrouped(q, range(q.ndim - 2), [q.ndim - 3 - axis]))
+    matrices = storage.without_view(regrouped(q, range(q.ndim - 2), [q.ndim - 3 - axis]))
     return matrices if axis == LENGTH else matrices.mT
 
 
@@ -150,7 +150,7 @@ def sliced(q: QuantizedArray, axis: int, start: int, stop: int) -> QuantizedArra
         return lax.slice_in_dim(leaf, scaled(start), scaled(stop), axis=leaf_axis)
 
     def row_by_row(q: QuantizedArray) -> QuantizedArray:
-        return storage.with_view(_row_by_row(storage.matrices(q)), storage.view(q))
+        return storage.with_view(_row_by_row(storage.without_view(q)), storage.view(q))
 
     # Types alone decide, so that a slice that cannot be taken leaves nothing in the trace.
     for stored in (lambda q: with_outermost(q, [axis]), lambda q: row_by_row(with_outermost(q, [axis]))):

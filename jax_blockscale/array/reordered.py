@@ -23,6 +23,7 @@ class OrderError(ValueError):
     """`OrderError` is raised by an operation that cannot respect an array's order."""
 
 
+NO_ORDER = "this operation does not take an array that has an order; dequantize it first"
 ONE_ORDER = "the rows of a matrix share one order, but these rows would come from matrices that each have their own"
 
 
@@ -78,7 +79,7 @@ class ReorderedArray(QuantizedArray):
 
     @property
     def _storage(self) -> NoReturn:  # type: ignore[override]
-        raise OrderError("this operation does not take an array that has an order; dequantize it first")
+        raise OrderError(NO_ORDER)
 
     @property
     def _metadata(self) -> Metadata:  # type: ignore[override]

@@ -24,7 +24,7 @@ from jax_blockscale.array.prepared import (
     unprepare_leaves,
 )
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.array.reordered import ReorderedArray
+from jax_blockscale.array.reordered import NO_ORDER, OrderError, ReorderedArray
 from jax_blockscale.array.view import View
 from jax_blockscale.formats import Format, Spec
 
@@ -38,7 +38,7 @@ def wrap(packed: Packed, format: Format, *, length: int, axis: int, dtype: np.dt
 
 def fields(q: QuantizedArray) -> dict[str, Any]:
     """Returns what `from_fields` needs beside the packed leaves, as plain values. Stored data holds these keys."""
-    leaves(q)  # refuses an order, which the fields would leave out
+    _refuse_order(q)
     return q._fields()
 
 
@@ -49,6 +49,12 @@ def from_fields(packed: Packed, fields: Mapping[str, Any]) -> QuantizedArray:
 def leaves(q: QuantizedArray) -> Packed | Prepared:
     """Returns the leaves of `q` in the layout that it has. It refuses an array that has an order."""
     return q._storage
+
+
+def _refuse_order(q: QuantizedArray) -> None:
+    """Guards the functions whose callers go on to read `to_packed`, which says nothing of an order."""
+    if q.order is not None:
+        raise OrderError(NO_ORDER)
 
 
 def codes(q: QuantizedArray) -> jax.Array:
@@ -113,7 +119,13 @@ def shared_axes(q: QuantizedArray) -> int:
 
 
 def matrices(q: QuantizedArray) -> QuantizedArray:
-    """Returns the matrices that `q` stores, `[..., rows, length]`. A vector has one row."""
+    """Returns the matrices that `q` stores, `[..., rows, length]`. A vector has one row. It refuses an order."""
+    _refuse_order(q)
+    return without_view(q)
+
+
+def without_view(q: QuantizedArray) -> QuantizedArray:
+    """Returns `matrices(q)`, also if `q` has an order, which they keep."""
     stored = q._with_metadata(axis=-1, view=None)
     if len(shape(q)) > 1:
         return stored
@@ -122,7 +134,7 @@ def matrices(q: QuantizedArray) -> QuantizedArray:
 
 def with_view(q: QuantizedArray, view: View) -> QuantizedArray:
     """Returns another view of `matrices(q)`. No data moves."""
-    return matrices(q)._with_view(view)
+    return without_view(q)._with_view(view)
 
 
 def viewed_as(stored: QuantizedArray, q: QuantizedArray) -> QuantizedArray:

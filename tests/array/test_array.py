@@ -25,7 +25,7 @@ def test_the_table_refuses_elements_that_no_kernel_decodes():
 def test_format_names():
     assert jbs.Format("MxFp8") is jbs.Format.MXFP8_E4M3
     assert jbs.Format("mxfp6") == "mxfp6_e2m3"
-    assert set(jbs.Format) == set(oracle.FORMATS)
+    assert set(jbs.Format) == {*oracle.FORMATS, *oracle.INTEGER_FORMATS}
 
 
 def test_attributes_and_views(rng):

@@ -243,7 +243,7 @@ Notes = tuple[tuple[str, str], ...]
 @functools.partial(jax.jit, static_argnames=("dtype", "implementation", "notes"))
 def bind_dequantize(q: QuantizedArray, dtype: np.dtype, implementation: str | None, notes: Notes = ()) -> jax.Array:
     """Binds the primitive on checked arguments. `explain` shows the `notes`, each a name and a value, in its config."""
-    matrices, view = lax.stop_gradient(storage.matrices(q)), storage.view(q)
+    matrices, view = lax.stop_gradient(storage.without_view(q)), storage.view(q)
     if _ends_in_rows(view):
         matrices, view = matrices.mT, view.of_transposed_source()
     values = _dequantize(storage.without_order(matrices), dtype=dtype, implementation=implementation, notes=notes)

@@ -90,7 +90,7 @@ def _check_table(table: QuantizedArray) -> None:
 @functools.partial(jax.jit, static_argnames="fill_bits")
 def _bind(table: QuantizedArray, indices: jax.Array, fill_bits: int) -> jax.Array:
     table = regroup.regrouped(lax.stop_gradient(table), [], [0])
-    matrix = storage.matrices(table)
+    matrix = storage.without_view(table)
     rows = _take(storage.without_order(matrix), indices, fill_bits=fill_bits)
     if matrix.order is not None:
         rows = take_along(rows, jnp.argsort(matrix.order), -1)
