@@ -14,12 +14,20 @@ from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints import shards
 from jax_blockscale.checkpoints.destination import Destination
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.files.folder import CONFIG, MODELOPT_CONFIG, WEIGHTS, is_index, json_bytes, read_json
+from jax_blockscale.checkpoints.files.folder import (
+    CONFIG,
+    MODELOPT_CONFIG,
+    WEIGHTS,
+    is_index,
+    json_bytes,
+    names_in,
+    read_json,
+)
 from jax_blockscale.checkpoints.files.safetensors_file import DTYPE_NAMES
 from jax_blockscale.checkpoints.files.staging import staged
-from jax_blockscale.checkpoints.layouts import conventions, layers
+from jax_blockscale.checkpoints.layouts import conventions, layers, schemes
 from jax_blockscale.checkpoints.layouts.conventions import Config, Description, Model
-from jax_blockscale.checkpoints.layouts.entries import Entry, type_like
+from jax_blockscale.checkpoints.layouts.entries import Entry, packed_type
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.quantize.prepare import unprepare
 from jax_blockscale.progress import progress_bar
@@ -87,7 +95,9 @@ def write(
         model = Model(entries, own_config if config is None else config)
         description = conventions.describe(model, is_private=is_private)
         new_config, others = _with_scheme(model.config, description.scheme), dict(companions or {})
-        if found.neighbour and not found.is_quantized and _has_scheme(folder, own_config):
+        other_configs = _other_configs(folder)
+        has_scheme = other_configs or own_config != _with_scheme(own_config, None)
+        if found.neighbour and not found.is_quantized and has_scheme:
             if description.scheme or config is not None:
                 raise FileExistsError(f"the config in {folder} describes {found.neighbour}; use another folder")
         elif new_config != own_config:
@@ -107,8 +117,8 @@ def write(
         shards.publish(stage, planned, found.replaced)
         for name in others:
             stage.publish(name)
-        if not found.neighbour:
-            (folder / MODELOPT_CONFIG).unlink(missing_ok=True)  # it described the weights that were replaced
+        for name in () if found.neighbour else other_configs:
+            (folder / name).unlink(missing_ok=True)  # it described the weights that were replaced
     return description
 
 
@@ -126,7 +136,7 @@ def entry_of(value: Any) -> tuple[Entry, int | None]:
             raise TypeError(f"safetensors cannot hold its dtype, {value.dtype}")
         return Entry(jax.ShapeDtypeStruct(value.shape, value.dtype), lambda: _on_host(value)), None
 
-    packed = type_like(value, value.format)
+    packed = packed_type(value)
     by_row = _scale_of_each_row(value) if value.format in (Format.NVFP4, Format.FP8_ROW) else None
     values = None if by_row is None else np.unique(_on_host(by_row).view(np.uint32))
     scale = int(values[0]) if values is not None and len(values) == 1 else None
@@ -166,8 +176,9 @@ def _warn_of_unshared(tensor_scales: Mapping[str, int | None]) -> None:
             return
 
 
-def _has_scheme(folder: Path, config: Config) -> bool:
-    return config != _with_scheme(config, None) or (folder / MODELOPT_CONFIG).exists()
+def _other_configs(folder: Path) -> list[str]:
+    """Names the files besides config.json in which another tool says how the folder's weights are quantized."""
+    return [*names_in(folder, MODELOPT_CONFIG), *schemes.integer_configs(folder)]
 
 
 def _with_scheme(config: Config, scheme: Config | None) -> Config:

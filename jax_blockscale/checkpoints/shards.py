@@ -15,7 +15,7 @@ from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.files import folder
 from jax_blockscale.checkpoints.files.safetensors_file import METADATA, Writer
 from jax_blockscale.checkpoints.files.staging import Stage
-from jax_blockscale.checkpoints.layouts import manifest
+from jax_blockscale.checkpoints.layouts import manifest, pack_quantized
 from jax_blockscale.checkpoints.layouts.entries import Entry, data_shape, total_nbytes
 from jax_blockscale.checkpoints.layouts.manifest import Alias, Record
 
@@ -123,6 +123,11 @@ def _remove(stage: Stage, names: Sequence[str], keep: str | None = None) -> None
 
 
 def _write_quantized(writer: Writer, record: Record, q: QuantizedArray) -> Record:
+    if record.stem is not None:
+        assert pack_quantized.types(record.stem, q) == record.types()  # two dtypes of scales have the same size
+        for name, tensor in pack_quantized.tensors(record.stem, q):
+            writer.write(name, tensor)
+        return record
     data, scales, tensor_scale = (np.asarray(leaf) for leaf in q.to_packed())
     writer.write(record.data, data[..., : data_shape(q)[-1]])
     writer.write(record.scales, scales[0] if record.is_per_tensor else scales)

@@ -21,7 +21,7 @@ from jax_blockscale.checkpoints.files.folder import CONFIG, folder_of, names_in,
 from jax_blockscale.checkpoints.files.hub import Source
 from jax_blockscale.checkpoints.layouts import layers
 from jax_blockscale.checkpoints.layouts.conventions import Model
-from jax_blockscale.checkpoints.layouts.entries import Entry
+from jax_blockscale.checkpoints.layouts.entries import Entry, packed_type
 from jax_blockscale.cli import text
 from jax_blockscale.cli.calibrated import Calibrated
 from jax_blockscale.cli.selection import Selection, names_of, select, with_types
@@ -70,6 +70,8 @@ def run(
 
     typed = with_types(selection.chosen, model).entries
     quantized = {name: typed[name]._replace(read=functools.partial(quantizer.read, name)) for name in selection.chosen}
+    for name, q in calibrated.tensors.items():  # the model that was calibrated chose the dtype of their scales
+        quantized[name] = quantized[name]._replace(type=storage.with_dtype(packed_type(q), typed[name].type.dtype))
     after = model._replace(entries=with_replaced(model.entries, quantized))
     is_private = write_copy(path, destination, after, quantized, max_shard_size, files=calibrated.files).is_private
     if calibrate is not None:

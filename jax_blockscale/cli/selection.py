@@ -1,6 +1,7 @@
 """Decides which tensors `jax-blockscale quantize` takes, and along which axis."""
 
 import fnmatch
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -110,11 +111,12 @@ def _choice(name: str, kind: Kind, model: Model, format: Format) -> Choice:
     if model.entries[name].is_quantized:
         return Choice(type_like(old, format))
     swapped = swap_last_two(old.shape)
+    typed = functools.partial(quantized_type, format, dtype=old.dtype, scale_dtype=old.dtype)
     if kind is Kind.CONV1D:
-        return Choice(quantized_type(format, swapped, old.dtype, axis=-2))
+        return Choice(typed(swapped, axis=-2))
     if old.ndim == 3 and _is_inputs_first(name, model):
-        return Choice(quantized_type(format, swapped, old.dtype), is_transposed=True)
-    return Choice(quantized_type(format, old.shape, old.dtype))
+        return Choice(typed(swapped), is_transposed=True)
+    return Choice(typed(old.shape))
 
 
 def _is_inputs_first(stack: str, model: Model) -> bool:

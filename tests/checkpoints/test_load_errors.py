@@ -70,7 +70,7 @@ def _group(**weights):
 @pytest.mark.parametrize(
     ("fixture", "changes", "message"),
     [
-        ("fp8_block", {"quant_method": "gptq"}, "quant_method gptq is an unknown scheme"),
+        ("fp8_block", {"quant_method": "quip"}, "quant_method quip is an unknown scheme"),
         ("fp8_block", {"weight_block_size": [64, 64]}, "unknown scheme; the config has .* 64 x 64"),
         ("fp8_block", {"weight_block_size": [96, 96]}, "each 96 x 96, in float32, are an unknown scheme"),
         ("fp8_block", {"weight_block_size": [0, 128]}, "malformed: a block has two positive sizes"),

@@ -234,6 +234,7 @@ def test_gguf_that_mixes_types(tmp_path, rng):
     loaded = jbs.load(checkpoint_files.write_gguf(tmp_path / "model.gguf", tensors, {"tokens": ["a", "bc"]}))
     expected = {f"{kind}.weight": gguf.dequantize(data, kinds[kind]) for kind, data in blocks.items()}
     expected["Q8_0.weight"] *= np.float32([[[2]], [[8]]])
-    assert loaded["MXFP4.weight"].format == "mxfp4"
-    np.testing.assert_array_equal(oracle.values(loaded.pop("MXFP4.weight")), expected.pop("MXFP4.weight"))
+    for name, format in ("MXFP4.weight", "mxfp4"), ("Q4_0.weight", "int4_g32"):
+        assert loaded[name].format == format
+        np.testing.assert_array_equal(oracle.values(loaded.pop(name)), expected.pop(name))
     checkpoint_files.assert_same(loaded, {name: x.astype(BF16) for name, x in expected.items()})

@@ -51,6 +51,27 @@ def test_quantize(run, source, tmp_path):
     assert written["tokenizer.json"] == b"tokenizer.json"
 
 
+@pytest.mark.parametrize(("format", "dtype"), [("uint4_g64", np.float16), ("int8_g32", np.float32)])
+def test_integer_formats(run, tmp_path, rng, format, dtype):
+    x, short = (rng.normal(size=(8, length)).astype(dtype) for length in (64, 48))
+    source = checkpoint_files.write(tmp_path / "source", {"up.weight": x, "down.weight": short})
+    rows = run("quantize", source, tmp_path / "out", "--format", format)
+    expected = jbs.quantize(x, format, scale_rule="mse")
+    checkpoint_files.assert_same(jbs.load(tmp_path / "out"), {"up.weight": expected, "down.weight": short})
+    assert rows["up.weight"][-1] == relative_error(expected, x)
+    assert checkpoint_files.config(tmp_path / "out")["quantization_config"]["format"] == "pack-quantized"
+
+
+def test_quantizing_reordered_gptq_again(run, tmp_path):
+    source = FIXTURES / "integers" / "autogptq_desc_act"
+    assert run("inspect", source)["up.weight"] == ["int4_g32", "32 x 128", "2.8 kB"]
+    run("quantize", source, tmp_path, "--format", "uint4_g64")
+    values = np.load(source.parent / "expected.npz")[source.name]
+    expected = jbs.quantize(values, "uint4_g64", scale_rule="mse")
+    np.testing.assert_array_equal(oracle.values(jbs.load(tmp_path)["up.weight"]), oracle.values(expected))
+    assert checkpoint_files.snapshot(tmp_path).keys() == {"config.json", "model.safetensors"}
+
+
 def test_patterns_and_quantizing_again(run, source, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     run("quantize", source, first, "-f", "mxfp8", "--include", "experts", "--include", "lm_*")

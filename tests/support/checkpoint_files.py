@@ -17,7 +17,9 @@ from support.oracles import oracle
 
 FIXTURES = paths.FIXTURES / "checkpoints"
 E4M3, E8M0, BF16 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16
-_DTYPES = {"U8": np.uint8, "F32": np.float32, "BF16": BF16, "F8_E4M3": E4M3}
+_DTYPES = {"U8": np.uint8, "I32": np.int32, "I64": np.int64, "F16": np.float16, "F32": np.float32}
+_DTYPES |= {"BF16": BF16, "F8_E4M3": E4M3}
+INTEGER_LAYOUTS = ("awq", "gptq", "gptq_v2", "compressed-tensors")
 
 
 def write(folder, tensors, scheme=None, file="model.safetensors", metadata=None, **config):
@@ -50,6 +52,59 @@ def write_gguf(path, tensors, metadata=None, **options):
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+def rewrite_as_integers(folder, layout, is_chosen=lambda name: name.endswith("_proj.weight"), **options):
+    """Quantizes a plain model's chosen weights in its folder, as `integer_weight` does, and returns their values."""
+    tensors, values, rng = read(folder), {}, np.random.default_rng(0)
+    for name in sorted(filter(is_chosen, tensors)):
+        stored, scheme, values[name] = integer_weight(rng, tensors.pop(name), layout, **options)
+        tensors |= {name.removesuffix("weight") + leaf: tensor for leaf, tensor in stored.items()}
+    write(folder, tensors, scheme, **config(folder))
+    return values
+
+
+def integer_weight(rng, x, layout, bits=4, group_size=32, symmetric=False, desc_act=False, scale_dtype=np.float16):
+    """Rounds `[..., N, K]` to integers in one of `INTEGER_LAYOUTS`. A `group_size` of -1 stands for whole channels.
+
+    It returns the tensors by the last parts of their names, the `quantization_config`, and the float64 values.
+    """
+    x, half, size = np.asarray(x, np.float64), 2 ** (bits - 1), x.shape[-1] if group_size == -1 else group_size
+    g_idx = np.broadcast_to(np.arange(x.shape[-1], dtype=np.int32) // size, x[..., 0, :].shape)
+    g_idx = rng.permuted(g_idx, axis=-1) if desc_act else g_idx
+    by_input = np.broadcast_to(g_idx[..., None, :], x.shape)
+    amax = np.stack([np.abs(x * (by_input == group)).max(-1) for group in range(g_idx.max() + 1)], -1)
+    scales = (np.maximum(amax, 2.0**-10) / (half - 1)).astype(scale_dtype)
+    zeros = np.full(scales.shape, half) if symmetric else half + rng.integers(-2, 3, scales.shape)
+    scale, zero = (np.take_along_axis(each.astype(np.float64), by_input, -1) for each in (scales, zeros))
+    codes = np.clip(np.rint(x / scale) + zero, 0, 2 * half - 1)
+
+    if layout == "compressed-tensors":
+        stored = {"weight_packed": words(codes, bits), "weight_scale": scales, "weight_shape": np.array(x.shape)}
+        stored |= {} if symmetric else {"weight_zero_point": words(zeros.mT, bits).mT}
+        stored |= {"weight_g_idx": g_idx} if desc_act else {}
+        weights = {"type": "int", "num_bits": bits, "symmetric": symmetric, "actorder": "group" if desc_act else None}
+        weights |= {"strategy": "channel"} if group_size == -1 else {"strategy": "group", "group_size": group_size}
+        groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+        scheme = {"quant_method": layout, "format": "pack-quantized", "config_groups": groups, "ignore": ["lm_head"]}
+    elif layout == "awq":
+        columns = np.arange(x.shape[-2]).reshape(-1, 4, 2).mT.ravel()  # each word has its even columns first
+        stored = {"qweight": words(codes.mT[..., columns], bits), "qzeros": words(zeros.mT[..., columns], bits)}
+        stored |= {"scales": scales.mT}
+        scheme = {"quant_method": "awq", "bits": bits, "group_size": group_size, "zero_point": True, "version": "gemm"}
+    else:
+        stored = {"qweight": words(codes, bits).mT, "qzeros": words(zeros.mT - (layout == "gptq"), bits)}
+        stored |= {"scales": scales.mT, "g_idx": g_idx}
+        scheme = {"quant_method": "gptq", "bits": bits, "group_size": group_size, "checkpoint_format": layout}
+        scheme |= {"sym": symmetric, "desc_act": desc_act}
+    return stored, scheme, (codes - zero) * scale
+
+
+def words(codes, bits):
+    """Packs unsigned codes along their last axis into int32 words, lowest bits first."""
+    stream = (np.asarray(codes, np.uint8)[..., None] >> np.arange(bits) & 1).reshape(*codes.shape[:-1], -1)
+    stream = np.pad(stream, [(0, 0)] * (codes.ndim - 1) + [(0, -stream.shape[-1] % 32)])
+    return np.ascontiguousarray(np.packbits(stream, axis=-1, bitorder="little")).view(np.int32)
 
 
 def read(folder):

@@ -22,7 +22,7 @@ KEY_STATISTICS = "key_conditioning.npz"
 # These are not copied: the weights for other runtimes or in other precisions, a trainer's state, and tools' own files.
 _LEFT_BEHIND = re.compile(
     r"((pytorch_|diffusion_pytorch_|tf_|flax_|rust_)?model|consolidated)([.-][^/]*)?\.(safetensors|bin|pth?|h5|msgpack|ot)"
-    r"(\.index[^/]*)?|[^/]*\.(gguf|onnx|onnx_data|tflite)|optimizer\.(pt|bin)|hf_quant_config\.json|config\.json"
+    r"(\.index[^/]*)?|[^/]*\.(gguf|onnx|onnx_data|tflite)|optimizer\.(pt|bin)|((hf_)?quant_|quantize_)?config\.json"
     r"|(original|onnx|openvino|coreml|metal|checkpoint-\d+)(/.*)?|(.*/)?(\.[^/]*|__pycache__)(/.*)?",
     re.DOTALL,
 )

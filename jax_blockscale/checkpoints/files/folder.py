@@ -15,7 +15,8 @@ INDEXES = "*.safetensors.index*.json"
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MISTRAL_CONFIG = "params.json"
-CONFIGS = (CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG)
+INTEGER_CONFIGS = ("quantize_config.json", "quant_config.json")  # GPTQ's, and AutoAWQ's early one
+CONFIGS = (CONFIG, MODELOPT_CONFIG, MISTRAL_CONFIG, *INTEGER_CONFIGS)
 # transformers and then diffusers look for a checkpoint in this order.
 _PREFERRED = (WEIGHTS, INDEX, "diffusion_pytorch_model.safetensors.index.json", "diffusion_pytorch_model.safetensors")
 _SHARD_NUMBER = re.compile(r"-\d{1,9}-of-(?P<count>\d{1,9})(?=\.)")

@@ -97,6 +97,13 @@ def by_name(tensors: Iterable[Stored]) -> dict[str, Stored]:
     return named
 
 
+def take(rest: dict[str, Stored], name: str) -> Stored:
+    """Removes a tensor from those that no entry has yet claimed, and returns it."""
+    if name not in rest:
+        raise ValueError(f"{name} is missing")
+    return rest.pop(name)
+
+
 def check_adjacent(tensors: Iterable[Stored], start: int, alignment: int = 1) -> int:
     """Checks that the tensors lie end to end in their file, but for padding. Returns where the last one ends."""
     end = start

@@ -13,7 +13,7 @@ from jax_blockscale.array import storage
 from jax_blockscale.checkpoints.layouts import activations, layers, targets
 from jax_blockscale.checkpoints.layouts.entries import Entry
 from jax_blockscale.checkpoints.layouts.manifest import UNREAD, Alias, Record
-from jax_blockscale.formats import SPECS, Format
+from jax_blockscale.formats import SPECS, Format, Scale
 
 Config = dict[str, Any]
 
@@ -24,6 +24,7 @@ COMPRESSED_FORMATS = {
     Format.MXFP6_E2M3: "mxfp6-pack-quantized",
     Format.MXFP8_E4M3: "mxfp8-quantized",
     **dict.fromkeys((Format.FP8_1X128, Format.FP8_128X128, Format.FP8_ROW), "float-quantized"),
+    **{format: "pack-quantized" for format, spec in SPECS.items() if spec.is_integer},
 }
 # These keys of a replaced `quantization_config` described only the tensors that were replaced.
 _OUTDATED = (
@@ -111,13 +112,15 @@ def _first_that_fits(name: str, model: Model) -> Record:
     """Returns a tensor's record in a private checkpoint: by any convention that holds it, or else by our own names."""
     fitting, entry = (record for each in _CONVENTIONS if (record := each.record(name, model))), model.entries[name]
     tensor_scale = f"{name}_tensor_scale" if entry.type.format is Format.NVFP4 else None
-    return next(fitting, _record(entry, f"{name}_data", f"{name}_scales", tensor_scale))
+    suffixes = ("packed", "scale") if SPECS[entry.type.format].is_integer else ("data", "scales")
+    return next(fitting, _record(entry, *(f"{name}_{suffix}" for suffix in suffixes), tensor_scale))
 
 
 def _record(entry: Entry, *names: Any) -> Record:
-    q, fields = entry.type, storage.fields(entry.type)
+    q, fields = entry.type, storage.fields(storage.without_order(entry.type))
     record = Record(q.format.value, storage.shape(q), fields.get("axis", -1), q.dtype.name, *names)
-    return record._replace(view=fields.get("view"))
+    is_float16 = storage.spec(q).scale is Scale.FLOAT16
+    return record._replace(view=fields.get("view"), has_order=q.order is not None, has_float16_scales=is_float16)
 
 
 def _is_linear(name: str, entry: Entry) -> bool:
@@ -181,6 +184,8 @@ def _compressed_tensors(name: str, model: Model) -> Record | None:
         return None
     if format is not Format.FP8_128X128 and not _has_whole_blocks(entry):
         return None
+    if SPECS[format].is_integer:
+        return _record(entry, f"{name}_packed", f"{name}_scale")
     names = name if SPECS[format].element.bits == 8 else f"{name}_packed", f"{name}_scale"
     if format is Format.NVFP4:
         return _record(entry, *names, f"{name}_global_scale", UNREAD) if entry.has_one_scale else None
@@ -194,7 +199,7 @@ def _describe_compressed_tensors(records: dict[str, Record], model: Model) -> De
     schemes: dict[str, Config] = {}
     for name, record in records.items():
         module, format = name.removesuffix(".weight"), Format(record.format)
-        weights = _compressed_weights(format, record.is_per_tensor)
+        weights = _compressed_weights(record)
         inputs = _dynamic_inputs(weights, earlier)
         if scale := activations.input_scale(name, model.entries):
             inputs = activations.declaration(format)
@@ -243,14 +248,18 @@ def _dynamic_inputs(weights: Config, earlier: Config) -> Config | None:
     return None
 
 
-def _compressed_weights(format: Format, is_per_tensor: bool) -> Config:
-    spec = SPECS[format]
+def _compressed_weights(record: Record) -> Config:
+    spec = SPECS[Format(record.format)]
     weights = {"type": "float", "num_bits": spec.element.bits, "symmetric": True, "dynamic": False}
     if spec.block is None:
-        return weights | {"strategy": "tensor" if is_per_tensor else "channel"}
+        return weights | {"strategy": "tensor" if record.is_per_tensor else "channel"}
     if spec.block_rows > 1:
         return weights | {"strategy": "block", "block_structure": [spec.block_rows, spec.block]}
     weights |= {"strategy": "group", "group_size": spec.block}
+    if spec.is_integer:
+        # A reader that does not apply `weight_g_idx` refuses this `actorder`, where it would misread the file.
+        actorder = {"actorder": "group"} if record.has_order else {}
+        return weights | {"type": "int", "symmetric": not spec.has_zero_points} | actorder
     if spec.has_tensor_scale:
         return weights | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
     return weights | ({"scale_dtype": "torch.uint8"} if spec.is_mx else {})

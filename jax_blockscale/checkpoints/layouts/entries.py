@@ -1,7 +1,7 @@
 """Builds entries: a checkpoint's tensors as `load` returns them, checked from the headers and not yet read."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax_blockscale.checkpoints.files.stored import Stored
 from jax_blockscale.formats import SPECS, Format, Scale
 
 UINT8, INT8 = np.dtype(np.uint8), np.dtype(np.int8)
-_MAX_BYTES_FOR_EMPTY = 2**22  # one stored scale may stand for any number of empty rows
+MAX_BYTES_FOR_EMPTY = 2**22  # one stored scale may stand for any number of empty rows
 _SCALE_DTYPES = {
     Scale.E8M0: (UINT8, Scale.E8M0.value),
     Scale.E4M3: (Scale.E4M3.value, UINT8),
@@ -72,14 +72,34 @@ def plain(tensor: Stored) -> Entry:
     return Entry(jax.ShapeDtypeStruct(tensor.shape, tensor.dtype), tensor.read)
 
 
-def quantized_type(format: Format, shape: tuple[int, ...], dtype: np.dtype, axis: int = -1) -> QuantizedArray:
-    """Returns a `QuantizedArray` of `ShapeDtypeStruct`s. `shape` has the blocked axis last."""
-    return storage.wrap(packed_types(SPECS[format], shape), format, length=shape[-1], axis=axis, dtype=dtype)
+def quantized_type(
+    format: Format, shape: tuple[int, ...], dtype: np.dtype, axis: int = -1, scale_dtype: Any = None
+) -> QuantizedArray:
+    """Returns a `QuantizedArray` of `ShapeDtypeStruct`s.
+
+    `shape` has the blocked axis last. `scale_dtype` matters only to an integer format, as in `Spec.with_scales`.
+    """
+    leaves = packed_types(SPECS[format].with_scales(scale_dtype), shape)
+    return storage.wrap(leaves, format, length=shape[-1], axis=axis, dtype=dtype)
+
+
+def reordered(type: QuantizedArray) -> QuantizedArray:
+    """Returns the type of such an array that has an order."""
+    shape = storage.shape(type)
+    order: Any = jax.ShapeDtypeStruct((*shape[:-2], shape[-1]), np.int32)
+    return storage.with_order(type, order)
 
 
 def type_like(q: QuantizedArray, format: Format) -> QuantizedArray:
     """Returns the type of a packed array in `format` that has the shape, the view and the dtype of `q`."""
     return storage.viewed_as(quantized_type(format, storage.shape(q), q.dtype), q)
+
+
+def packed_type(q: QuantizedArray) -> QuantizedArray:
+    """Returns the type that `q` has once it is unprepared."""
+    matrices = quantized_type(q.format, storage.shape(q), q.dtype, scale_dtype=storage.spec(q).scale.value)
+    type = storage.viewed_as(matrices, q)
+    return type if q.order is None else reordered(type)
 
 
 def quantized(
@@ -91,14 +111,14 @@ def quantized(
     """
     leaves = type.to_packed()
 
-    if type.size == 0 and type.nbytes > _MAX_BYTES_FOR_EMPTY:
+    if type.size == 0 and type.nbytes > MAX_BYTES_FOR_EMPTY:
         raise ValueError(f"it is empty, but its shape {type.shape} would take {type.nbytes} bytes of scales")
 
     def read_all() -> QuantizedArray:
         data, scales = read()
         if missing := leaves.data.shape[-1] - data.shape[-1]:
             data = np.pad(data.view(UINT8), [(0, 0)] * (data.ndim - 1) + [(0, missing)])
-        scales = scales.view(UINT8) if leaves.scales.dtype == UINT8 else scales.astype(np.float32)
+        scales = scales.view(UINT8) if leaves.scales.dtype == UINT8 else scales.astype(leaves.scales.dtype)
         by_row = None if tensor_scale is None else np.broadcast_to(tensor_scale.read(), data.shape[:-1])
         arrays: tuple[Any, ...] = data.view(UINT8), np.broadcast_to(scales, leaves.scales.shape), by_row
         return type._replace(Packed(*arrays))
@@ -142,6 +162,14 @@ def _over_rows(tensor: Stored, rows_shape: tuple[int, ...]) -> Stored:
         wanted = f"one value, one a matrix or one for each row {rows_shape}"
         raise ValueError(f"{tensor.name} has shape {tensor.shape}, which is not {wanted}")
     return tensor.reshaped(shape)
+
+
+def check_stored(tensor: Stored, dtypes: Sequence[np.dtype], shape: tuple[int, ...]) -> None:
+    """Checks that a tensor has one of these dtypes, and this shape."""
+    if tensor.dtype not in dtypes:
+        raise ValueError(f"{tensor.name} is {tensor.dtype}, but must be {' or '.join(map(str, dtypes))}")
+    if tensor.shape != shape:
+        raise ValueError(f"{tensor.name} has shape {tensor.shape}, but needs {shape}")
 
 
 def _check_dtype(tensor: Stored, dtypes: tuple[np.dtype, ...], format: Format) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.files.gguf_header import read_header
 from jax_blockscale.checkpoints.files.stored import Stored, by_name
-from jax_blockscale.checkpoints.layouts import entries
+from jax_blockscale.checkpoints.layouts import entries, integers
 from jax_blockscale.checkpoints.layouts.entries import UINT8, Entry, TensorScale
 from jax_blockscale.extras import require
 from jax_blockscale.formats import E4M3_NAN, SPECS, Format
@@ -20,6 +20,7 @@ from jax_blockscale.formats import E4M3_NAN, SPECS, Format
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # Each type has a format, and a count of that format's blocks in one of GGUF's. Their scales precede their elements.
 _PACKED = {"MXFP4": (Format.MXFP4, 1), "NVFP4": (Format.NVFP4, 4)}
+_INTEGERS = {"Q4_0": Format.INT4_G32, "Q8_0": Format.INT8_G32}  # each block begins with its float16 scale
 _STEP = 1 << 14  # blocks that are converted at once, which keeps the temporaries small
 
 
@@ -30,7 +31,10 @@ def read_entries(paths: Sequence[Path]) -> dict[str, Entry]:
         if kind is not None:
             multiplier = rest.pop(f"{tensor.name.removesuffix('.weight')}.scale", None)
             with about(tensor.name):
-                found[tensor.name] = (_packed if kind.name in _PACKED else _expanded)(tensor, kind, multiplier)
+                if kind.name in _INTEGERS and multiplier is None:  # an integer format has no tensor scale
+                    found[tensor.name] = _integers(tensor, _INTEGERS[kind.name])
+                else:
+                    found[tensor.name] = (_packed if kind.name in _PACKED else _expanded)(tensor, kind, multiplier)
     return found | {name: entries.plain(tensor) for name, tensor in rest.items() if name not in found}
 
 
@@ -54,6 +58,23 @@ def _packed(tensor: Stored, kind: Any, multiplier: Stored | None) -> Entry:
         raise ValueError(f"{multiplier.name} multiplies it, but mxfp4 has no tensor scale")
     tensor_scale = _tensor_scale(multiplier, tuple(rows)) if format is Format.NVFP4 else None
     return entries.quantized(entries.quantized_type(format, (*rows, blocks * block), _BFLOAT16), read, tensor_scale)
+
+
+def _integers(tensor: Stored, format: Format) -> Entry:
+    """Returns the entry of a Q4_0 or Q8_0 tensor, which stays quantized. Only Q4_0 offsets its codes."""
+    block, bits = SPECS[format].block_length(0), SPECS[format].element.bits
+    (*rows, nbytes), code_nbytes = tensor.shape, block * bits // 8
+    blocks = nbytes // (2 + code_nbytes)
+
+    def read() -> tuple[np.ndarray, np.ndarray]:
+        groups = tensor.read().reshape(-1, 2 + code_nbytes)
+        scales, data = groups[:, :2].copy().view(np.float16), groups[:, 2:]
+        if bits == 4:
+            data = integers.with_offset_toggled(_in_pair_order(data, block), bits)
+        return data.reshape(*rows, blocks * code_nbytes), scales.reshape(*rows, blocks)
+
+    type = entries.quantized_type(format, (*rows, blocks * block), _BFLOAT16, scale_dtype=np.float16)
+    return entries.quantized(type, read, None)
 
 
 def _expanded(tensor: Stored, kind: Any, multiplier: Stored | None) -> Entry:

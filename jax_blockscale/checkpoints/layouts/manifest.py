@@ -14,8 +14,8 @@ from jax_blockscale.array import storage
 from jax_blockscale.array.quantized import QuantizedArray
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.files.safetensors_file import Header
-from jax_blockscale.checkpoints.files.stored import Stored, by_name
-from jax_blockscale.checkpoints.layouts import entries
+from jax_blockscale.checkpoints.files.stored import Stored, by_name, take
+from jax_blockscale.checkpoints.layouts import entries, pack_quantized
 from jax_blockscale.checkpoints.layouts.entries import Entry, TensorScale
 from jax_blockscale.formats import SPECS, Format
 
@@ -28,7 +28,8 @@ _DTYPES = {dtype.name: dtype for dtype in checks.FLOAT_DTYPES}
 class Record(NamedTuple):
     """A `Record` says how one quantized array is stored.
 
-    Files hold its fields by name: a change needs a new version.
+    Files hold its fields by name. A release refuses a field or a format that it does not know, so only a change that it
+    would misread needs a new version.
     """
 
     format: str
@@ -43,6 +44,13 @@ class Record(NamedTuple):
     has_block_axis: bool = False  # `data` is [..., rows, blocks, bytes], as gpt-oss has it
     is_per_tensor: bool = False  # `scales` is one value for all rows; its shape shows that, so files leave this out
     view: list[list[list[int]]] | None = None  # the array as a `View` of matrices of `shape`, unless `axis` says all
+    has_order: bool = False
+    has_float16_scales: bool = False  # the dtype of `scales` shows that, so files leave this out
+
+    @property
+    def stem(self) -> str | None:
+        """Returns how the names of an integer array's tensors begin, or None for another format."""
+        return self.data.removesuffix("_packed") if SPECS[Format(self.format)].is_integer else None
 
     def array_type(self) -> QuantizedArray:
         shape, format = self.shape, Format(self.format)
@@ -50,15 +58,20 @@ class Record(NamedTuple):
             raise ValueError(f"axis {self.axis} is not one of the last two of {shape}")
         if SPECS[format].block_rows > 1 and len(shape) < 2:
             raise ValueError(f"{format} needs two axes, but the shape is {shape}")
-        type = entries.quantized_type(format, shape, _DTYPES[self.dtype], self.axis)
-        if self.view is None:
-            return type
-        if self.axis != -1:
-            raise ValueError(f"it has both a view and the axis {self.axis}")
-        return storage.from_fields(type.to_packed(), {**self._asdict(), "length": shape[-1]})
+        if self.has_order and not SPECS[format].is_integer:
+            raise ValueError(f"it has an order, but {format} is not an integer format")
+        scale_dtype = np.float16 if self.has_float16_scales else None
+        type = entries.quantized_type(format, shape, _DTYPES[self.dtype], self.axis, scale_dtype)
+        if self.view is not None:
+            if self.axis != -1:
+                raise ValueError(f"it has both a view and the axis {self.axis}")
+            type = storage.from_fields(type.to_packed(), {**self._asdict(), "length": shape[-1]})
+        return entries.reordered(type) if self.has_order else type
 
     def types(self) -> dict[str, jax.ShapeDtypeStruct]:
         """Returns the shape and dtype of each of its tensors in the file."""
+        if self.stem is not None:
+            return pack_quantized.types(self.stem, self.array_type())
         spec, (*rows, nbytes) = SPECS[Format(self.format)], entries.data_shape(self.array_type())
         data = (*rows, nbytes // 16, 16) if self.has_block_axis else (*rows, nbytes)
         scales = (1,) if self.is_per_tensor else spec.scales_shape(self.shape)
@@ -102,7 +115,8 @@ def metadata(described: Mapping[str, Record | Alias]) -> dict[str, str]:
             if isinstance(each, kind)
         }
         for each in fields.values():
-            each.pop("is_per_tensor", None)
+            for key in "is_per_tensor", "has_float16_scales":
+                each.pop(key, None)
         return json.dumps(fields, separators=(",", ":"))
 
     version = 2 if any(isinstance(each, Record) and each.view is not None for each in described.values()) else 1
@@ -153,25 +167,25 @@ def _checked(name: str, each: Kind) -> Kind:
     raise ValueError(f"{name} has a field of the wrong kind: {each}")
 
 
-def _take(rest: dict[str, Stored], name: str | None) -> Stored:
-    if name not in rest:
-        raise ValueError(f"{name or 'its tensor scale'} is missing")
-    return rest.pop(name)
-
-
 def _quantized(record: Record, rest: dict[str, Stored]) -> Entry:
-    type, data, tensor_scale = record.array_type(), _take(rest, record.data), None
+    if record.stem is not None:
+        is_float16 = record.scales in rest and rest[record.scales].dtype == np.float16
+        type = record._replace(has_float16_scales=is_float16).array_type()
+        return pack_quantized.saved_entry(record.stem, type, rest)
+    type, data, tensor_scale = record.array_type(), take(rest, record.data), None
     if record.has_block_axis:
         data = data.with_last_two_merged()
     if type.format is Format.NVFP4:
-        tensor_scale = _multiplier(_take(rest, record.tensor_scale), storage.shape(type)[:-1], record.multiplier)
-    return entries.from_stored(type, data, _take(rest, record.scales), tensor_scale)
+        if record.tensor_scale is None:
+            raise ValueError("its tensor scale is missing")
+        tensor_scale = _multiplier(take(rest, record.tensor_scale), storage.shape(type)[:-1], record.multiplier)
+    return entries.from_stored(type, data, take(rest, record.scales), tensor_scale)
 
 
 def _aliased(alias: Alias, rest: dict[str, Stored]) -> Entry:
     if math.prod(alias.shape) != 1:
         raise ValueError(f"its shape {alias.shape} is not that of one value")
-    value, dtype = _multiplier(_take(rest, alias.data), (), alias.multiplier), _DTYPES[alias.dtype]
+    value, dtype = _multiplier(take(rest, alias.data), (), alias.multiplier), _DTYPES[alias.dtype]
     return Entry(jax.ShapeDtypeStruct(alias.shape, dtype), lambda: np.asarray(value.read(), dtype).reshape(alias.shape))
 
 

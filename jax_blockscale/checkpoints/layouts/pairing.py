@@ -7,7 +7,7 @@ import numpy as np
 
 from jax_blockscale.checkpoints.errors import about
 from jax_blockscale.checkpoints.files.stored import Stored
-from jax_blockscale.checkpoints.layouts import entries, layers, readings
+from jax_blockscale.checkpoints.layouts import entries, layers, pack_quantized, qweight, readings
 from jax_blockscale.checkpoints.layouts.entries import UINT8, Entry, TensorScale
 from jax_blockscale.checkpoints.layouts.readings import Known, Reading
 from jax_blockscale.checkpoints.layouts.schemes import Scheme
@@ -20,7 +20,7 @@ _WEIGHT_SCALE = re.compile(r"(.*[._])?(weight_(scale|scale_2|scale_inv|global_sc
 _ANY_CODES = re.compile(r"weight|kernel|data|^w(_q)?$", re.IGNORECASE)
 _ANY_SCALE = re.compile(r"scal(e|ing)|absmax|^scb$", re.IGNORECASE)
 _OTHER_SCALE = re.compile(r"input|output|act(_|iv|$)|cache|^[qkv]_scale$", re.IGNORECASE)
-# These tensors change a layer's result, but have no place in a `QuantizedArray`.
+# These tensors change a layer's result, so a weight whose format has no place for them is refused.
 _UNAPPLIED = (
     "pre_quant_scale",
     "svdquant_lora_a",
@@ -41,9 +41,10 @@ def pair(tensors: dict[str, Stored], scheme: Scheme) -> dict[str, Entry]:
         if tensor.name not in rest:
             continue
         with about(tensor.name):
-            if found := _gpt_oss(tensor, rest, scheme) or _weight(tensor, rest, tensors, scheme):
+            found = _gpt_oss(tensor, rest, scheme) or _integers(tensor, rest, scheme)
+            if found := found or _weight(tensor, rest, tensors, scheme):
                 key, entry = found
-                del rest[tensor.name]
+                rest.pop(tensor.name, None)
                 if key in paired or key in rest:
                     raise ValueError(f"another tensor is also called {key}")
                 paired[key] = entry
@@ -68,7 +69,8 @@ def _check_unpaired(rest: dict[str, Stored], scheme: Scheme) -> None:
         is_block_scale = (
             scheme.method and name.endswith(("_scales", ".scales", ".scale")) and tensor.dtype.itemsize == 1
         )
-        if is_block_scale or _WEIGHT_SCALE.fullmatch(name):
+        is_group_scale = scheme.method in qweight.METHODS and name.endswith(".scales")
+        if is_block_scale or is_group_scale or _WEIGHT_SCALE.fullmatch(name):
             raise ValueError(f"{name} is a scale, but the checkpoint has no quantized weight that takes it")
 
 
@@ -86,6 +88,26 @@ def _gpt_oss(data: Stored, rest: dict[str, Stored], scheme: Scheme) -> tuple[str
     *rows, blocks, _ = data.shape
     type = entries.quantized_type(Format.MXFP4, (*rows, blocks * 32), scheme.dtype)
     return match["key"], entries.from_stored(type, data.with_last_two_merged(), rest.pop(scales_name))
+
+
+def _integers(data: Stored, rest: dict[str, Stored], scheme: Scheme) -> tuple[str, Entry] | None:
+    """Pairs integers that are packed in words: compressed-tensors', AWQ's or GPTQ's."""
+    leaf = data.name.rpartition(".")[2]
+    prefix = data.name.removesuffix(leaf)
+    if leaf == "weight_packed" and data.dtype == np.int32:
+        entry = pack_quantized.entry(f"{prefix}weight", rest, scheme)
+    elif leaf == "qweight" and (scheme.method in qweight.METHODS or f"{prefix}qzeros" in rest):
+        entry = qweight.entry(prefix, rest, scheme)
+    else:
+        return None
+    _check_all_applied(prefix, rest)
+    return f"{prefix}weight", entry
+
+
+def _check_all_applied(prefix: str, rest: dict[str, Stored]) -> None:
+    for suffix in _UNAPPLIED:
+        if prefix + suffix in rest:
+            raise ValueError(f"{prefix}{suffix} changes this layer's result, and is not applied here")
 
 
 def _weight(
@@ -111,9 +133,7 @@ def _weight(
         raise ValueError(f"its scales are missing: there is no {' or '.join(names[:2])}")
     if len(present) > 1:
         raise ValueError(f"it has two sets of scales, {present[0].name} and {present[1].name}")
-    for suffix in _UNAPPLIED:
-        if prefix + suffix in rest:
-            raise ValueError(f"{prefix}{suffix} changes this layer's result, and is not applied here")
+    _check_all_applied(prefix, rest)
     if len(data.shape) < 2:
         raise ValueError(f"its shape {data.shape} is not that of a matrix")
 

@@ -1,6 +1,5 @@
 """Finds a weight's format from the dtypes and shapes of its elements and scales."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -107,7 +106,7 @@ def _readings_for(blocks: Sequence[Block], data: Stored, scales: Stored, known: 
 
 def _fits(block: Block, data: Stored, scales: Stored, known: Known) -> Iterator[Reading]:
     """Yields the readings with this `block` that the tensors' dtypes and shapes allow."""
-    bits = int(digit[0]) if (digit := re.search("[1-8]", block.element)) else 8
+    bits = block.bits
     dtypes = (E4M3.dtype, E5M2.dtype) if block.element == "fp8" else (UINT8, INT8)
     if data.dtype not in dtypes or data.shape[-1] * 8 % bits:
         return

@@ -13,7 +13,7 @@ import numpy as np
 
 from jax_blockscale import checks
 from jax_blockscale.checkpoints.errors import about
-from jax_blockscale.checkpoints.files.folder import CONFIG, MISTRAL_CONFIG, MODELOPT_CONFIG, read_json
+from jax_blockscale.checkpoints.files.folder import CONFIG, INTEGER_CONFIGS, MISTRAL_CONFIG, MODELOPT_CONFIG, read_json
 
 Settings = dict[str, Any]
 
@@ -24,6 +24,25 @@ class Block(NamedTuple):
     element: str
     rows: int = 1
     columns: int | None = None  # None for a whole row, or for more: a whole matrix or stack
+
+    @classmethod
+    def of_integers(cls, bits: int, is_symmetric: bool, group_size: int) -> "Block":
+        """Returns the block of a group of integers. A size below 1 stands for a whole row."""
+        if not 0 < bits <= 32:
+            raise TypeError(f"an integer cannot have {bits} bits")
+        return cls(f"{'' if is_symmetric else 'u'}int{bits}", 1, group_size if group_size > 0 else None)
+
+    @property
+    def is_integer(self) -> bool:
+        return bool(re.fullmatch(r"u?int[1-9]\d?", self.element))
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.element.startswith("uint")
+
+    @property
+    def bits(self) -> int:
+        return int(digits[0]) if (digits := re.search(r"[1-9]\d*", self.element)) else 8
 
     def __str__(self) -> str:
         extent = "row" if self.columns is None else f"{self.rows} x {self.columns}"
@@ -72,6 +91,8 @@ class Scheme:
         modelopt = _section(read_json(folder / MODELOPT_CONFIG), "quantization")
         if method.startswith("modelopt") or (not method and (modelopt or "quant_algo" in settings)):
             method, settings = "modelopt", modelopt | _section(settings, "quantization") | settings
+        elif method in ("", "awq", "gptq") and (beside := next(iter(integer_configs(folder).values()), None)):
+            method, settings = method or beside["quant_method"], beside | settings
         elif settings and not method:
             signs = {"config_groups": "compressed-tensors", "qformat_weight": "mistral"}
             method = next((name for key, name in signs.items() if key in settings), "(missing)")
@@ -92,6 +113,24 @@ class Scheme:
             raise ValueError(f"the {self.method} quantization_config is malformed: {error}") from error
 
     @property
+    def has_gptq_v2_zero_points(self) -> bool:
+        """Says whether GPTQ's zero points are stored as they are, and not less one."""
+        return _layouts(self.settings) == {"gptq_v2"}
+
+    @property
+    def is_by_gptqmodel(self) -> bool:
+        return "gptqmodel" in _word(_section(self.settings, "meta"), "quantizer")
+
+    @property
+    def reorders_every_weight(self) -> bool:
+        """Says whether every weight in groups needs a `g_idx`. Call it only once `blocks` has checked the config."""
+        if self.method == "compressed-tensors":
+            groups = (_section(group, "weights") for group in _section(self.settings, "config_groups").values())
+            return all(_word(weights, "actorder") in ("true", "group", "dynamic") for weights in groups if weights)
+        has_exceptions = self.settings.get("static_groups") or self.settings.get("dynamic")
+        return self.method == "gptq" and _flag(self.settings, "desc_act", False) and not has_exceptions
+
+    @property
     def has_exported_header(self) -> bool:
         """Says whether the file is ModelOpt's export for ComfyUI, which does not record if it swizzled the scales."""
         return self.method == "modelopt" and "quantization_config" in self.metadata
@@ -99,6 +138,17 @@ class Scheme:
     @functools.cached_property  # the header lists every layer, and every layer asks
     def has_comfy_header(self) -> bool:
         return "layers" in _embedded(self.metadata, "_quantization_metadata")
+
+
+def integer_configs(folder: Path) -> dict[str, Settings]:
+    """Returns, by their names, the files in which AWQ or GPTQ describe a folder's weights, with `quant_method` set."""
+    found = {}
+    for name in INTEGER_CONFIGS:
+        settings = read_json(folder / name)
+        implied = "awq" if "w_bit" in settings else "gptq" if "bits" in settings else ""
+        if (method := _word(settings, "quant_method", implied)) in ("awq", "gptq"):
+            found[name] = settings | {"quant_method": method}
+    return found
 
 
 def _embedded(metadata: Mapping[str, Any], key: str) -> Settings:
@@ -115,6 +165,13 @@ def _section(settings: Settings, key: str) -> Settings:
 
 def _word(settings: Settings, key: str, default: str = "") -> str:
     return str(settings.get(key) or default).strip().lower()
+
+
+def _flag(settings: Settings, key: str, default: bool) -> bool:
+    word = str(default if settings.get(key) is None else settings[key]).strip().lower()
+    if word not in ("true", "false", "1", "0"):
+        raise ValueError(f"{key} in the config must be true or false, not {settings[key]!r}")
+    return word in ("true", "1")
 
 
 def _integer(value: Any) -> int:
@@ -137,6 +194,46 @@ def _fp8(settings: Settings, module: str) -> list[Block]:
     """
     sizes = settings.get("weight_block_size", (128, 128))
     return [_block("fp8", sizes) if sizes else _FP8_ROW]
+
+
+def _layouts(settings: Settings) -> set[str]:
+    """Returns what a config of AWQ or GPTQ calls its layout, under each of the keys that tools have used."""
+    named = {_word(settings, key) for key in ("checkpoint_format", "format", "version")} - {""}
+    return named | {"marlin"} if _flag(settings, "is_marlin_format", False) else named
+
+
+def _check_layout(settings: Settings, method: str, known: tuple[str, ...]) -> None:
+    if len(layouts := _layouts(settings)) > 1 or layouts.difference(known):
+        found = " and ".join(sorted(layouts))
+        raise ValueError(f"the config gives {method}'s layout as {found}, but only {' or '.join(known)} is read")
+    if settings.get("rotation"):
+        raise ValueError("the config's rotation needs the activations to be rotated too, which is not done here")
+
+
+def _awq(settings: Settings, module: str) -> list[Block]:
+    """Returns the blocks of an AWQ config. Its `gemm` layout stores zero points whatever `zero_point` says."""
+    _check_layout(settings, "AWQ", ("gemm",))
+    if _word(settings, "backend") == "llm-awq":
+        raise ValueError("the config gives AWQ's layout as llm-awq, but only gemm is read")
+    defaults = {"bits": settings.get("w_bit", 4), "group_size": settings.get("q_group_size", 128)}
+    return [
+        Block.of_integers(_integer(own["bits"]), False, _integer(own["group_size"]))
+        for own in _variants(defaults | settings)
+    ]
+
+
+def _gptq(settings: Settings, module: str) -> list[Block]:
+    """Returns the blocks of a GPTQ config. If it has no `sym`, 4 bits keep their zero points, which is always right."""
+    _check_layout(settings, "GPTQ", ("gptq", "gptq_v2"))
+    return [
+        Block.of_integers(bits := _integer(own["bits"]), _flag(own, "sym", bits != 4), _integer(own["group_size"]))
+        for own in _variants({"group_size": -1} | settings)
+    ]
+
+
+def _variants(settings: Settings) -> list[Settings]:
+    """Returns the settings, and each of GPTQModel's `dynamic` changes to them. A module's tensors show which it has."""
+    return [settings, *(settings | changes for changes in _section(settings, "dynamic").values() if changes)]
 
 
 def _mistral(settings: Settings, module: str) -> list[Block]:
@@ -181,12 +278,15 @@ def _compressed_tensors(settings: Settings, module: str) -> list[Block]:
 
 def _compressed_block(weights: Settings) -> Block:
     kind, bits = _word(weights, "type", "int"), _integer(weights.get("num_bits", 8))
-    if weights.get("symmetric") is False:
+    is_symmetric, size = _flag(weights, "symmetric", True), _integer(weights.get("group_size") or 0)
+    if kind == "int" and _word(weights, "strategy") != "block":
+        return Block.of_integers(bits, is_symmetric, size)
+    if not is_symmetric:
         raise ValueError(f"asymmetric {kind}{bits} weights are an unknown scheme")
     element = _COMPRESSED_ELEMENTS.get(bits, f"fp{bits}") if kind == "float" else f"{kind}{bits}"
     if _word(weights, "strategy") == "block":
         return _block(element, weights.get("block_structure"))
-    return _block(element, [1, size]) if (size := _integer(weights.get("group_size") or 0)) > 0 else Block(element)
+    return _block(element, [1, size]) if size > 0 else Block(element)
 
 
 def _quark(settings: Settings, module: str) -> list[Block]:
@@ -210,9 +310,11 @@ def _quark(settings: Settings, module: str) -> list[Block]:
 
 
 _READERS: dict[str, Callable[[Settings, str], list[Block]]] = {
+    "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fbgemm-fp8": lambda settings, module: [_FP8_ROW],
     "fp8": _fp8,
+    "gptq": _gptq,
     "jax-blockscale": lambda settings, module: [],  # beside another tool's file; ours describe themselves
     "mistral": _mistral,
     "modelopt": _modelopt,
