@@ -7,6 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
@@ -69,7 +70,7 @@ def load(
     ...     load(folder, format="nvfp4")([[1, 2, 3]]).shape
     (1, 3, 64)
     """
-    build, cache_format = _builder(format, dtype, input_format, scale_rule, mesh), _checked(cache_format)
+    build, cache_format = _builder(format, dtype, input_format, scale_rule, mesh), _checked_for_cache(cache_format)
     checkpoint, shows_progress = jbs.Checkpoint(source, revision=revision, progress=progress), bars.is_shown(progress)
     if not (path := checkpoint.folder / "config.json").exists():
         raise FileNotFoundError(f"{os.fspath(source)} has no config.json, which says what model its tensors are")
@@ -121,7 +122,7 @@ def from_config(
     >>> from_config({"model_type": "llama", **sizes}, format="mxfp4").context
     2048
     """
-    build, cache_format = _builder(format, dtype, input_format, scale_rule, mesh), _checked(cache_format)
+    build, cache_format = _builder(format, dtype, input_format, scale_rule, mesh), _checked_for_cache(cache_format)
     samples = None if calibration is None else Samples.of(calibration, None, TOKENS)
     decoder, weights = build(settings := Settings(config), Random(seed))
     origin, shows_progress = Origin(json.dumps(dict(config))), bars.is_shown(progress)
@@ -143,6 +144,7 @@ def _builder(
         raise ValueError(f"scale_rule={scale_rule!r} needs a format")
     patterns: Any = format if isinstance(format, Mapping) else {"*": format}
     formats = format if callable(format) else {pattern: _checked(each) for pattern, each in patterns.items()}
+    jbs.prepare([], input_format=input_format)  # it refuses a format that is for weights only, before any is read
     options = formats, scale_rule, _checked(input_format), np.dtype(dtype)
 
     def build(settings: Settings, source: Source) -> tuple[Decoder, Weights]:
@@ -159,6 +161,13 @@ def _builder(
 
 def _checked(format: FormatLike) -> jbs.Format | None:
     return None if format is None else jbs.Format(format)
+
+
+def _checked_for_cache(format: FormatLike) -> jbs.Format | None:
+    """Refuses a format that no cache takes, which would otherwise wait until the first token is generated."""
+    if (checked := _checked(format)) is not None:
+        jax.eval_shape(lambda: jbs.KVCache.create(1, 128, 1, 128, checked))
+    return checked
 
 
 def _end_tokens(*files: Settings) -> tuple[int, ...]:

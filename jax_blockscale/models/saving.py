@@ -17,7 +17,7 @@ from jax_blockscale.models.layers.experts import Experts
 from jax_blockscale.models.layers.linear import Linear
 from jax_blockscale.models.settings import Settings
 from jax_blockscale.models.sources import Tensor
-from jax_blockscale.models.weights import format_of
+from jax_blockscale.models.weights import format_of, have_one_order
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,8 +92,9 @@ def _is_as_stored(tensor: Tensor, stored: Tensor | None) -> bool:
     if not isinstance(stored, jbs.QuantizedArray):
         return np.array_equal(np.asarray(stored).astype(tensor.dtype), np.asarray(tensor))
     tensor = _with_square_blocks(tensor) if stored.format == "fp8_128x128" else tensor
-    pairs = zip(jax.tree.leaves(tensor), jax.tree.leaves(stored), strict=True)
-    return format_of(tensor) == stored.format and all(np.array_equal(*pair) for pair in pairs)
+    assert isinstance(tensor, jbs.QuantizedArray)
+    pairs = zip(tensor.to_packed(), stored.to_packed(), strict=True)
+    return tensor.format == stored.format and have_one_order(tensor, stored) and all(np.array_equal(*x) for x in pairs)
 
 
 def _with_square_blocks(tensor: Tensor) -> Tensor:

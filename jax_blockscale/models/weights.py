@@ -128,10 +128,26 @@ def plain(tensor: Tensor) -> jax.Array:
     return values_of(tensor) if isinstance(tensor, jbs.QuantizedArray) else tensor
 
 
-def can_join(tensors: Sequence[Tensor]) -> bool:
-    """Tells whether the tensors are all plain, or have formats that join exactly."""
+def can_stack(tensors: Sequence[Tensor]) -> bool:
+    """Tells whether the tensors are all plain, or have formats that join exactly, with scales of one dtype."""
     formats = set(map(format_of, tensors))
-    return len(formats) == 1 or formats == {"fp8_1x128", "fp8_128x128"}
+    scale_dtypes = {each.to_packed().scales.dtype for each in tensors if isinstance(each, jbs.QuantizedArray)}
+    return (len(formats) == 1 or formats == {"fp8_1x128", "fp8_128x128"}) and len(scale_dtypes) <= 1
+
+
+def can_join(tensors: Sequence[Tensor]) -> bool:
+    """Tells whether the rows of the tensors can be those of one."""
+    return can_stack(tensors) and all(have_one_order(tensors[0], other) for other in tensors[1:])
+
+
+def have_one_order(a: Tensor, b: Tensor) -> bool:
+    """Tells whether two tensors of as many inputs store them in the same order. Having none is having the identity."""
+    orders = [
+        np.asarray(each.order) for each in (a, b) if isinstance(each, jbs.QuantizedArray) and each.order is not None
+    ]
+    if len(orders) == 2:
+        return np.array_equal(*orders)
+    return all((np.diff(order) == 1).all() for order in orders)
 
 
 def _blocked_along_k(matrix: Tensor) -> Tensor:
@@ -151,5 +167,5 @@ def _tensor_scale(matrices: list[Tensor]) -> jax.Array:
 def _quantized(matrix: Tensor, tensor_scale: jax.Array | None, format: jbs.Format, rule: str | None) -> Tensor:
     if matrix.ndim > 2:  # a stack of experts is too large to expand at once
         return jax.lax.map(lambda each: _quantized(each, tensor_scale, format, rule), matrix)
-    data, scales, by_row = jbs.quantize(plain(matrix), format, scale_rule=rule, tensor_scale=tensor_scale).to_packed()
-    return jbs.from_packed(data, scales, format, tensor_scale=by_row, length=matrix.shape[-1], dtype=matrix.dtype)
+    packed = jbs.quantize(plain(matrix), format, scale_rule=rule, tensor_scale=tensor_scale).to_packed()
+    return jbs.from_packed(**packed._asdict(), format=format, length=matrix.shape[-1], dtype=matrix.dtype)

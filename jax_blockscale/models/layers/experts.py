@@ -15,7 +15,7 @@ from jax_blockscale.models.layers.linear import Epilogue
 from jax_blockscale.models.layers.mlp import MLP
 from jax_blockscale.models.layers.table import Table
 from jax_blockscale.models.sources import Tensor
-from jax_blockscale.models.weights import Original, Weights, can_join, format_of, values_of
+from jax_blockscale.models.weights import Original, Weights, can_stack, format_of, have_one_order, plain, values_of
 
 Router = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # gives each token's experts, and their weights
 
@@ -29,7 +29,10 @@ class Layout(enum.Enum):
 
 
 class Experts(nnx.Module):
-    """`Experts` holds a layer's experts as two stacks, which a mesh shards by expert."""
+    """`Experts` holds a layer's experts as two stacks, which a mesh shards by expert.
+
+    Where an expert's gate and up differ in their order, `gate_up` holds only the gates, and `up` is a third stack.
+    """
 
     def __init__(
         self, weights: Weights, count: int, width: int, hidden: int, activation: Epilogue, layout: Layout | None = None
@@ -40,9 +43,10 @@ class Experts(nnx.Module):
         self.gate_and_up, self.halves = Columns((hidden, hidden), interleaved=True), Columns((hidden, hidden))
         self.dtype, self.input_format, self.precision = weights.dtype, weights.input_format, weights.precision
 
-        gate_up, down = self._read(weights, count, width, hidden)
+        gate_up, *up, down = self._read(weights, count, width, hidden)
         axis = weights.shard_axis("*", down, 0)
         self.gate_up, self.down = weights.kernel(gate_up, axis), weights.kernel(down, axis)
+        self.up = nnx.data(weights.kernel(up[0], axis) if up else None)
         sizes = {"gate_up_proj_bias": 2 * hidden, "down_proj_bias": width} if self.layout is Layout.GPT_OSS else {}
         self.biases = nnx.List([weights.param(name, count, size, axis=axis) for name, size in sizes.items()])
 
@@ -50,7 +54,7 @@ class Experts(nnx.Module):
         gate_up_bias, down_bias = [bias[...] for bias in self.biases] or (None, None)
         return jbs.moe(
             x.astype(self.dtype),
-            self.gate_up.get_value(),
+            self.gate_up.get_value() if self.up is None else (self.gate_up.get_value(), self.up.get_value()),
             self.down.get_value(),
             ids,
             weights,
@@ -65,7 +69,8 @@ class Experts(nnx.Module):
         """Yields the weights as the checkpoint has them. `fetch` gives a variable's whole value."""
         gate_up, down = fetch(self.gate_up), fetch(self.down)
         if self.layout is Layout.APART:
-            for name, stack in zip(("gate", "up", "down"), (*self.gate_and_up.split(gate_up), down), strict=True):
+            pair = self.gate_and_up.split(gate_up) if self.up is None else [gate_up, fetch(self.up)]
+            for name, stack in zip(("gate", "up", "down"), (*pair, down), strict=True):
                 yield from ((f"{self.path}{index}.{name}_proj.weight", each.mT) for index, each in enumerate(stack))
             return
         if self.layout is Layout.STACKED:
@@ -77,19 +82,24 @@ class Experts(nnx.Module):
         """Yields both stacks as they were, if loading has quantized them. `weights` must quantize nothing."""
         if weights.has_quantized(self.path):
             count, hidden, width = self.down.shape
-            gate_up, down = self._read(weights.under(self.path.removesuffix(".")), count, width, hidden)
-            yield f"{weights.root}{self.path}gate_up_proj", self.gate_up, gate_up
-            yield f"{weights.root}{self.path}down_proj", self.down, down
+            *pair, down = self._read(weights.under(self.path.removesuffix(".")), count, width, hidden)
+            gate_up = pair[0] if len(pair) == 1 else self.gate_and_up.join([*map(plain, pair)])
+            for name, variable, original in ("gate_up_proj", self.gate_up, gate_up), ("down_proj", self.down, down):
+                # Only a stack that is still as it was stored has an order.
+                is_reordered = getattr(variable.get_value(), "order", None) is not None
+                if not is_reordered and variable.shape == original.shape:
+                    yield weights.root + self.path + name, variable, original
 
-    def _read(self, weights: Weights, count: int, width: int, hidden: int) -> tuple[Tensor, Tensor]:
-        """Returns `[E, K, 2H]` with gate and up interleaved, and `[E, H, K]`."""
+    def _read(self, weights: Weights, count: int, width: int, hidden: int) -> tuple[Tensor, ...]:
+        """Returns `[E, K, 2H]` with gate and up interleaved, or else both apart, and then `[E, H, K]`."""
         if self.layout is Layout.APART:
             gates_and_ups, downs = [], []
             for expert in map(weights.under, map(str, range(count))):
                 gates_and_ups += expert.matrices(dict.fromkeys(("gate_proj.weight", "up_proj.weight"), (hidden, width)))
                 downs += expert.matrices({"down_proj.weight": (width, hidden)})
             gates_and_ups, downs = _in_one_format(gates_and_ups, weights), _in_one_format(downs, weights)
-            return self.gate_and_up.join([_stack(gates_and_ups[0::2]), _stack(gates_and_ups[1::2])]), _stack(downs)
+            pair = [_stack(gates_and_ups[0::2]), _stack(gates_and_ups[1::2])]
+            return *([self.gate_and_up.join(pair)] if have_one_order(*pair) else pair), _stack(downs)
 
         is_gpt_oss = self.layout is Layout.GPT_OSS
         (gate_up,) = weights.matrices({"gate_up_proj": (count, 2 * hidden, width)}, is_transposed=is_gpt_oss)
@@ -122,7 +132,7 @@ class MixtureOfExperts(nnx.Module):
 
 def _in_one_format(matrices: list[Tensor], weights: Weights) -> list[Tensor]:
     """Expands experts that differ in format, since a stack has only one."""
-    if can_join(matrices):
+    if can_stack(matrices):
         return matrices
     message = (
         "the experts under %s differ in format, so they are expanded to %s; a format for all would keep them packed"

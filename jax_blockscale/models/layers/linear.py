@@ -148,7 +148,7 @@ def joined(
     interleaved: bool = False,
     paired_heads: int | None = None,
 ) -> Linear | Unjoined:
-    """Reads linear layers that take the same input, and joins them if their formats and the mesh allow it."""
+    """Reads linear layers that take the same input, and joins them if their formats, orders and the mesh allow it."""
     parts = _read(weights, inputs, outputs, has_bias)
     # Side by side, one device would get the queries, and another the keys.
     splits_parts = shard.axis == N and weights.placement.shards > 1 and not interleaved
