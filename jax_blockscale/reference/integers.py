@@ -15,8 +15,9 @@ from jax_blockscale.formats import Spec
 from jax_blockscale.reference import elements, exact
 from jax_blockscale.reference.exact import Magnitude
 
-# The rule "mse" tries the scales that put a block's extremes about this many codes beyond the last one.
-_OVERSHOOTS = (0, -0.4, -0.2, 0.2, 0.4, 0.6, 0.8, 1.0, 1.25, 1.5, 1.75, 2.0)
+# The rule "mse" tries the scales that put a block's extremes about this many codes beyond the last one. More would
+# lower a block's squared error, but raise a language model's perplexity, which depends most on its largest weights.
+_OVERSHOOTS = (0, -0.4, -0.2, 0.2, 0.4, 0.6)
 # A smaller bfloat16 scale would lose bits in the GPU's decoders, and in the CPU's arithmetic, which flushes subnormals.
 _SMALLEST_SCALE = 2.0**-112
 
@@ -27,7 +28,7 @@ def quantize(bits: jax.Array, spec: Spec, rule: str, noise: jax.Array | None) ->
     bits = jnp.where(finite, bits, 0)
     candidates, zero_points = candidate_scales(bits, spec, rule)
     scales = _least_error(bits, candidates, zero_points, spec) if rule == "mse" else candidates[0]
-    codes = _in_range(_rounded(_quotient(bits, scales), noise), zero_points, spec) + zero_points
+    codes = in_range(_rounded(_quotient(bits, scales), noise), zero_points, spec) + zero_points
     return Packed.of(
         pack_codes(merge_last(as_codes(codes, spec)), spec.element.bits),
         jnp.where(finite, scales, np.float32(np.nan))[..., 0].astype(spec.scale.value),
@@ -54,14 +55,16 @@ def candidate_scales(bits: jax.Array, spec: Spec, rule: str) -> tuple[jax.Array,
     )
     if spec.has_zero_points:
         below, above = (jnp.minimum(side, np.finfo(np.float32).max / 2) for side in (below, above))  # for a finite sum
-        span = (below + above) * (1 / highest)
+        span = searched = (below + above) * (1 / highest)
     else:
         span = jnp.maximum(below * (1 / -lowest), above * (1 / highest))
+        # The codes reach one further below zero than above. A negative scale gives that reach to the positive values.
+        mirrored = jnp.maximum(above * (1 / -lowest), below * (1 / highest))
+        searched = jnp.where(mirrored < span, -mirrored, span)
 
-    half_range = (highest - lowest) / 2
-    overshoots = _OVERSHOOTS if rule == "mse" else _OVERSHOOTS[:1]
-    spans = jnp.stack([span * (half_range / (half_range + overshoot)) for overshoot in overshoots])
-    scales = jnp.where(jnp.maximum(below, above) > 0, _rounded_up(spans, spec), np.float32(1))
+    half_range, overshoots = (highest - lowest) / 2, _OVERSHOOTS if rule == "mse" else ()
+    spans = jnp.stack([span, *(searched * (half_range / (half_range + overshoot)) for overshoot in overshoots)])
+    scales = jnp.where(jnp.maximum(below, above) > 0, jnp.copysign(_rounded_up(jnp.abs(spans), spec), spans), 1)
     if not spec.has_zero_points:
         return scales, jnp.zeros_like(span)
     # A scale falls short of its span only at the end of its dtype's range. Both signs then clip alike.
@@ -80,14 +83,14 @@ def _rounded_up(spans: jax.Array, spec: Spec) -> jax.Array:
 
 def _quotient(bits: jax.Array, scales: jax.Array) -> jax.Array:
     magnitudes = exact.quotient(Magnitude.of(bits), Magnitude.of(exact.to_bits(scales)))
-    return jnp.where(bits < 0, -magnitudes, magnitudes)
+    return jnp.where((bits < 0) != (scales < 0), -magnitudes, magnitudes)
 
 
 def _rounded(scaled: jax.Array, noise: jax.Array | None) -> jax.Array:
     return jnp.copysign(elements.round_to_whole(jnp.abs(scaled), noise), scaled)
 
 
-def _in_range(steps: jax.Array, zero_points: jax.Array, spec: Spec) -> jax.Array:
+def in_range(steps: jax.Array, zero_points: jax.Array, spec: Spec) -> jax.Array:
     """Clamps whole numbers of scales to those that a code can stand for."""
     return jnp.clip(steps, spec.element.values.min() - zero_points, spec.element.largest - zero_points)
 
@@ -100,7 +103,7 @@ def _least_error(bits: jax.Array, candidates: jax.Array, zero_points: jax.Array,
     def error(candidate: jax.Array) -> jax.Array:
         # One exact division of each value serves all candidates. Clearing the last bit prevents an FMA.
         scaled = exact.from_bits(exact.to_bits(by_first * _quotient(exact.to_bits(first), candidate)) & ~1)
-        miss = scaled - _in_range(jnp.round(scaled), zero_points, spec)
+        miss = scaled - in_range(jnp.round(scaled), zero_points, spec)
         return exact.sum_of_squares(miss, _quotient(exact.to_bits(candidate), first))
 
     return jnp.take_along_axis(candidates, jnp.argmin(jax.lax.map(error, candidates), axis=0, keepdims=True), axis=0)[0]

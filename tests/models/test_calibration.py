@@ -75,6 +75,20 @@ def test_the_command_writes_what_the_model_saves_and_reports_each_layer(folder, 
 
 
 @pytest.mark.slow
+def test_the_command_calibrates_an_integer_format(folder, tmp_path):
+    (sample := tmp_path / "sample.txt").write_text(TEXT)
+    assert main(["quantize", str(folder), str(tmp_path / "out"), "-f", "uint4_g32", "--calibrate", str(sample)]) == 0
+    original, nearest, model = (
+        models.load(folder),
+        models.load(folder, format="uint4_g32"),
+        models.load(tmp_path / "out"),
+    )
+    before, after = (each.score(TEXT[::-1], against=original)["kl_divergence"] for each in (nearest, model))
+    assert after < 0.75 * before
+    assert formats(model) == formats(nearest)
+
+
+@pytest.mark.slow
 def test_the_statistics_of_the_keys_go_with_the_weights(folder, calibrated, tmp_path):
     def conditioning(source, format="mxfp4"):
         return models.load(source).decoder.empty_caches(1, 64, 64, format)[1]._conditioning

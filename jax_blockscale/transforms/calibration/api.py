@@ -49,8 +49,8 @@ def calibrate(
 ) -> tuple[Params, list[LayerError]]:
     """Rounds the quantized weights in `params` again, so that each layer's result stays near the original's.
 
-    It returns the new tree, whose arrays differ only in their codes and block scales, and each layer's error, which it
-    also logs. The `calibration=` of `quantize_params` and its like calls this.
+    It returns the new tree, whose arrays differ only in their codes, block scales and zero points, and each layer's
+    error, which it also logs. The `calibration=` of `quantize_params` and its like calls this.
 
     Args:
         fn: the model, as `intercept` takes it. It runs eagerly, so call this outside `jit`.

@@ -16,11 +16,12 @@ from jax import lax
 
 from jax_blockscale.array.exponents import power_of_two
 from jax_blockscale.array.packed import Packed, pack_codes
-from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, Encoding, Spec
-from jax_blockscale.reference import elements
+from jax_blockscale.formats import E4M3, E4M3_NAN, E8M0_BIAS, Spec
+from jax_blockscale.reference import elements, exact, integers
 from jax_blockscale.reference.quantize import E4M3_CANDIDATES
 
 _STEP = 32  # the channels that are rounded together, where the scales stay as they are
+_RUN = 32  # the channels of a block that pass their errors on one at a time; a matmul passes them to the others
 
 
 class Factors(NamedTuple):
@@ -50,6 +51,23 @@ class Factors(NamedTuple):
         return lax.linalg.triangular_solve(self.upper, inputs[self.order], left_side=True, unit_diagonal=True)
 
 
+class _Candidates(NamedTuple):
+    """`_Candidates` holds the ways to scale one block. Each array is `[candidates, rows]`."""
+
+    stored: jax.Array  # the scales as `Packed` holds them
+    scales: jax.Array
+    zero_points: jax.Array | None = None
+
+    def nearest(self, targets: jax.Array, spec: Spec) -> tuple[jax.Array, jax.Array]:
+        """Returns the codes that are nearest to `targets`, and their values."""
+        if self.zero_points is not None:
+            steps = integers.in_range(jnp.round(targets / self.scales), self.zero_points, spec)
+            return integers.as_codes(steps + self.zero_points, spec), steps * self.scales
+        magnitudes = elements.round_magnitude(jnp.abs(targets) / self.scales, spec.element)
+        codes = elements.with_sign(magnitudes, targets < 0, spec.element)
+        return codes, elements.decode(codes, spec.element) * self.scales
+
+
 def step_of(spec: Spec) -> int:
     """Returns how many channels are rounded together. The Hessian's size must be a multiple of that."""
     return _STEP if spec.has_float_scales else spec.block_length(1)
@@ -67,52 +85,66 @@ def rounded(weights: jax.Array, factors: Factors, nearest: Packed, spec: Spec) -
         def own(x: jax.Array, axis: int = 0) -> jax.Array:
             return lax.dynamic_slice_in_dim(x, start, step, axis)
 
+        def best(x: jax.Array) -> jax.Array:
+            return jnp.take_along_axis(x, lax.expand_dims(cheapest, range(x.ndim - 1)), axis=-2)[..., 0, :]
+
         feedback = own(factors.upper, 1)
         targets = own(weights) + feedback.T @ errors  # the errors of this block and of later ones are still zero
-        stored, scales = _candidates(targets, factors.order[start], nearest, spec)
-        codes, costs = _under_each(scales, own(weights), targets, own(feedback), own(factors.diagonal), spec.element)
-        best = jnp.argmin(jnp.nan_to_num(costs, nan=jnp.inf), axis=0)[None]
-        codes = jnp.take_along_axis(codes, best[None], axis=1)[:, 0]
-        values = elements.decode(codes, spec.element) * jnp.take_along_axis(scales, best, axis=0)
-        errors = lax.dynamic_update_slice_in_dim(errors, own(weights) - values, start, 0)
-        return errors, (codes, jnp.take_along_axis(stored, best, axis=0)[0])
+        candidates = _candidates(targets, factors.order[start], nearest, spec)
+        codes, values, costs = _under_each(
+            candidates, own(weights), targets, own(feedback), own(factors.diagonal), spec
+        )
+        cheapest = jnp.argmin(jnp.nan_to_num(costs, nan=jnp.inf), axis=0)
+        errors = lax.dynamic_update_slice_in_dim(errors, own(weights) - best(values), start, 0)
+        return errors, jax.tree.map(best, (codes, candidates))
 
-    _, (codes, scales) = lax.scan(round_block, jnp.zeros_like(weights), jnp.arange(0, length, step))
+    _, (codes, chosen) = lax.scan(round_block, jnp.zeros_like(weights), jnp.arange(0, length, step))
     codes = codes.reshape(length, rows)[jnp.argsort(factors.order)].T
     data = pack_codes(codes, spec.element.bits)[:, : nearest.data.shape[1]]
     if spec.has_float_scales:
         return nearest._replace(data=data)
-    return nearest._replace(data=data, scales=scales[jnp.argsort(factors.order[::step])].T)
+    chosen = jax.tree.map(lambda x: x[jnp.argsort(factors.order[::step])].T, chosen)
+    zero_points = chosen.zero_points.astype(jnp.uint8) if spec.has_zero_points else None
+    return Packed.of(data, chosen.stored, nearest.tensor_scale, zero_points)
 
 
-def _candidates(targets: jax.Array, channel: jax.Array, nearest: Packed, spec: Spec) -> tuple[jax.Array, jax.Array]:
-    """Returns the scales to try for the block that has `channel`, `[candidates, rows]`, as stored and as numbers."""
+def _candidates(targets: jax.Array, channel: jax.Array, nearest: Packed, spec: Spec) -> _Candidates:
+    """Returns the scales to try for the block that has `channel`."""
     if spec.has_float_scales:
         scales = nearest.scales[None, :, channel // spec.block if spec.block else 0]
-        return scales, scales
+        return _Candidates(scales, scales)
+    if spec.is_integer:
+        scales, zero_points = (x[..., 0] for x in integers.candidate_scales(exact.to_bits(targets.T), spec, "mse"))
+        return _Candidates(scales.astype(spec.scale.value), scales, jnp.broadcast_to(zero_points, scales.shape))
     fitting = jnp.abs(targets).max(axis=0, keepdims=True) / spec.element.largest
     if nearest.tensor_scale is not None:
         offsets, tensor_scale = jnp.array(E4M3_CANDIDATES)[:, None], nearest.tensor_scale[None]
         codes = jnp.clip(elements.round_magnitude(fitting / tensor_scale, E4M3) + offsets, 1, E4M3_NAN - 1)
-        return codes.astype(jnp.uint8), elements.decode(codes, E4M3) * tensor_scale
+        return _Candidates(codes.astype(jnp.uint8), elements.decode(codes, E4M3) * tensor_scale)
     # No candidate is subnormal, and under none does a code overflow.
     exponents = jnp.frexp(fitting)[1] - jnp.arange(2)[:, None]
     exponents = jnp.clip(exponents, 1 - E8M0_BIAS, E8M0_BIAS - spec.element.max_exponent)
-    return (exponents + E8M0_BIAS).astype(jnp.uint8), power_of_two(exponents)
+    return _Candidates((exponents + E8M0_BIAS).astype(jnp.uint8), power_of_two(exponents))
 
 
 def _under_each(
-    scales: jax.Array, weights: jax.Array, targets: jax.Array, upper: jax.Array, diagonal: jax.Array, element: Encoding
-) -> tuple[jax.Array, jax.Array]:
-    """Rounds one block under each of `scales`. It returns `[channels, candidates, rows]` codes, and their costs."""
+    candidates: _Candidates, weights: jax.Array, targets: jax.Array, upper: jax.Array, diagonal: jax.Array, spec: Spec
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Rounds one block under each candidate. It returns `[channels, candidates, rows]` codes and values, and costs."""
 
-    def round_channel(targets: jax.Array, channel: jax.Array) -> tuple[jax.Array, Any]:
-        target = targets[channel]
-        codes = elements.with_sign(elements.round_magnitude(jnp.abs(target) / scales, element), target < 0, element)
-        value = elements.decode(codes, element) * scales
-        passed_on = upper[channel][:, None, None] * (weights[channel][None] - value)[None]
-        return targets + passed_on, (codes, diagonal[channel] * (target - value) ** 2)
+    def round_run(run: slice, targets: jax.Array) -> Any:
+        def round_channel(targets: jax.Array, channel: jax.Array) -> tuple[jax.Array, Any]:
+            codes, values = candidates.nearest(target := targets[channel], spec)
+            passed_on = upper[run, run][channel][:, None, None] * (weights[run][channel][None] - values)[None]
+            return targets + passed_on, (codes, values, diagonal[run][channel] * (target - values) ** 2)
 
-    each = jnp.broadcast_to(targets[:, None], (len(targets), *scales.shape))
-    _, (codes, costs) = lax.scan(round_channel, each, jnp.arange(len(targets)))
-    return codes, costs.sum(axis=0)
+        return lax.scan(round_channel, targets, jnp.arange(len(targets)))[1]
+
+    runs, each = [], jnp.broadcast_to(targets[:, None], (len(targets), *candidates.scales.shape))
+    for start in range(0, len(targets), _RUN):
+        run = slice(start, start + _RUN)
+        codes, values, costs = round_run(run, each[:_RUN])
+        runs.append((codes, values, costs))
+        each = each[_RUN:] + jnp.tensordot(upper[run, run.stop :].T, weights[run, None] - values, 1)
+    codes, values, costs = map(jnp.concatenate, zip(*runs, strict=True))
+    return codes, values, costs.sum(axis=0)

@@ -121,13 +121,13 @@ def _rounded(
     def errors(packed: Packed) -> jax.Array:
         return squares(pad_to(values_of(packed, format, length), len(weights)).T - weights)
 
-    spec = SPECS[format]
+    spec = SPECS[format].with_scales(nearest.scales.dtype)
     new = gptq.rounded(*_fitted(sums, weights, *held_out, step=gptq.step_of(spec)), nearest, spec)
     before, after = errors(nearest), errors(new)
     is_better = is_enough & (after < before)  # and not NaN
-    data, scales = jax.tree.map(functools.partial(jnp.where, is_better[:, None]), new[:2], nearest[:2])
+    packed = jax.tree.map(functools.partial(jax.vmap(jnp.where), is_better), new, nearest)
     totals = before.sum(), jnp.where(is_better, after, before).sum(), squares(-weights).sum()
-    return Rounded(nearest._replace(data=data, scales=scales), *totals)
+    return Rounded(packed, *totals)
 
 
 def _fitted(

@@ -33,7 +33,8 @@ class Rows:
         return packed
 
     def update(self, rows: np.ndarray, packed: Packed) -> None:
-        self._packed.data[rows], self._packed.scales[rows] = packed.data, packed.scales
+        for leaf, new in zip(jax.tree.leaves(self._packed), jax.tree.leaves(packed), strict=True):
+            leaf[rows] = new
 
     def values(self, rows: np.ndarray) -> jax.Array:
         return values_of(self.packed(rows), self.format, self.shape[-1])
@@ -61,9 +62,8 @@ class Rows:
         old = unprepare(self.array)
         leaves = storage.leaves(old)
         assert isinstance(leaves, Packed)
-        new = leaves._replace(data=_like(self._packed.data, leaves.data))
-        if not SPECS[self.format].has_float_scales:
-            new = new._replace(scales=_like(self._packed.scales, leaves.scales))
+        new = self._packed._replace(scales=leaves.scales) if SPECS[self.format].has_float_scales else self._packed
+        new = jax.tree.map(_like, new, leaves)
         q = repack(storage.with_leaves(old, new), storage.layout(self.array), None, storage.padded_shards(self.array))
         given, tree = jax.tree.flatten(self._given)
         result: QuantizedArray = jax.tree.unflatten(tree, map(_like, jax.tree.leaves(q), given))
@@ -71,10 +71,10 @@ class Rows:
 
     @functools.cached_property
     def _packed(self) -> Any:
-        data, scales, tensor_scale = storage.leaves(storage.matrices(unprepare(self.array)))
-        scales = scales_by_row(jax.device_get(scales), SPECS[self.array.format].block_rows, self.shape[-2])
+        packed = storage.matrices(unprepare(self.array)).to_packed()
+        scales = scales_by_row(jax.device_get(packed.scales), SPECS[self.array.format].block_rows, self.shape[-2])
         count, rank = len(self.is_done), len(self.shape) - 1
-        return jax.tree.map(lambda x: np.array(x).reshape(count, *x.shape[rank:]), Packed(data, scales, tensor_scale))
+        return jax.tree.map(lambda x: np.array(x).reshape(count, *x.shape[rank:]), packed._replace(scales=scales))
 
     @functools.cached_property
     def _by_factor(self) -> tuple[np.ndarray, tuple[int, ...]]:

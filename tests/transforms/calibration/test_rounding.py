@@ -27,7 +27,22 @@ def w(rng):
     return parameters(rng, w=(D, 16))["w"]
 
 
-@pytest.mark.parametrize("format", in_tier(sorted(oracle.FORMATS.keys() - {"fp8_128x128"}), oracle.FP4))
+def nearest_values(q, k, targets):
+    """Returns the values that are nearest to `targets` among those that column `k` of `q` can hold."""
+    definition, zero_points = (oracle.FORMATS | oracle.INTEGER_FORMATS)[q.format], q.to_packed().zero_points
+    elements = definition.values[np.isfinite(definition.values)]
+    if q.format == "mxint8":
+        elements = elements[elements > -2]  # quantizing leaves out the code that has no opposite
+    if zero_points is not None:
+        elements = elements - np.asarray(zero_points)[:, k // definition.block, None]
+    values = elements * oracle.element_scales(q)[:, k, None]
+    return values[np.arange(len(values)), abs(values - targets[:, None]).argmin(axis=1)]
+
+
+ROUNDED = sorted(oracle.FORMATS.keys() - {"fp8_128x128"} | oracle.INTEGER_FORMATS.keys())
+
+
+@pytest.mark.parametrize("format", in_tier(ROUNDED, [*oracle.FP4, "int4_g32", "uint4_g64"]))
 def test_each_code_is_that_of_the_papers_algorithm(rng, format):
     """The oracle updates the weights by the inverse Hessian, and takes the scales and the order as they were chosen."""
     x, w = correlated(rng, 512, 128), parameters(rng, w=(8, 128))["w"]
@@ -35,19 +50,19 @@ def test_each_code_is_that_of_the_papers_algorithm(rng, format):
     with jax.default_matmul_precision("highest"):
         factors = gptq.Factors.of(jnp.asarray(hessian), gptq.step_of(spec))
         packed = jax.jit(gptq.rounded, static_argnums=3)(w.T, factors, jbs.quantize(w, format).to_packed(), spec)
-    q = jbs.from_packed(packed.data, packed.scales, format, tensor_scale=packed.tensor_scale)
+    q = jbs.from_packed(**packed._asdict(), format=format)
     np.testing.assert_allclose(values_of(packed, q.format, 128), values := oracle.values(q), rtol=2**-23)
 
-    targets, inverse, scales = w.astype(np.float64), np.linalg.inv(hessian.astype(np.float64)), oracle.element_scales(q)
+    targets, inverse = w.astype(np.float64), np.linalg.inv(hessian.astype(np.float64))
     for k in np.asarray(factors.order):
-        nearest = oracle.round_to_grid(targets[:, k] / scales[:, k], oracle.FORMATS[format].grid) * scales[:, k]
+        nearest = nearest_values(q, k, targets[:, k])
         # A target that is within float32's error of a tie may go either way.
         np.testing.assert_allclose(abs(values[:, k] - targets[:, k]), abs(nearest - targets[:, k]), rtol=0, atol=2e-6)
         targets -= np.outer(targets[:, k] - values[:, k], inverse[k] / inverse[k, k])
         inverse -= np.outer(inverse[k], inverse[k] / inverse[k, k])
 
 
-@pytest.mark.parametrize("format", in_tier(oracle.FORMATS, ["mxfp4", "fp8_128x128"]))
+@pytest.mark.parametrize("format", in_tier(oracle.FORMATS | oracle.INTEGER_FORMATS, ["mxfp4", "fp8_128x128"]))
 def test_the_gain_holds_on_other_tokens_and_only_codes_and_block_scales_change(rng, format):
     w = parameters(rng, w=(144, 130))["w"]  # both axes end inside a block
     nearest, q, _ = calibrated(linear, w, correlated(rng, 512, 144), format=format)
@@ -56,6 +71,19 @@ def test_the_gain_holds_on_other_tokens_and_only_codes_and_block_scales_change(r
     assert jax.tree.structure(q) == jax.tree.structure(nearest)
     np.testing.assert_equal(*(np.asarray(each.to_packed().tensor_scale) for each in (q, nearest)))
     oracle.assert_product(jbs.matmul(x, q), x, q, is_tight=False)
+
+
+def test_float16_scales_and_zero_points_are_stored_as_they_were_chosen(rng):
+    w = parameters(rng, w=(144, 16))["w"].astype(np.float16)  # its rows end inside a block
+    w[:, 0], w[:, 1], w[:, 2] = 0, abs(w[:, 1]), w[:, 2] / 4096  # the last has subnormal scales
+    x = correlated(rng, 512, 144)
+    x /= np.linalg.norm(x, axis=1, keepdims=True)  # so that no token's weight is capped
+    nearest, q, (error,) = calibrated(linear, w, x, format="uint4_g128")
+    assert q.to_packed().scales.dtype == np.float16
+    assert (q.to_packed().zero_points != nearest.to_packed().zero_points).any()
+    after, before = (np.linalg.norm(x @ (oracle.values(each) - w), axis=0) for each in (q, nearest))
+    assert (after <= before / 2).all()
+    assert error.after == pytest.approx(np.linalg.norm(after) / np.linalg.norm(x @ oracle.values(w)), rel=1e-3)
 
 
 def test_the_errors_are_those_of_each_layers_result_after_the_layers_before_it(rng):
