@@ -39,6 +39,7 @@ struct WeightFormat {
 
   // Returns whether this is one of the integer formats: whole numbers under 16-bit scales. mxint8 is not.
   bool is_integer() const { return scale_type == ScaleType::kFloat16 || scale_type == ScaleType::kBfloat16; }
+  bool halves_share_scale() const { return scale_type != ScaleType::kE4m3; }
   // Returns whether the int8 kernels take this format.
   bool has_int8_kernel() const { return element.bits == 4 && scale_type != ScaleType::kFloat32; }
   // The int8 kernels decode a code to the unsigned byte `value / code_unit() + code_offset()`, because x86's
@@ -75,7 +76,8 @@ struct Int8Half {
 };
 struct Int8Tile {
   static constexpr PackedForm kForm = PackedForm::kInt8;
-  Int8Half halves[2];  // both halves have the same scales
+  // Both halves have the same scales. If they do in the weight too, the first has the corrections of both.
+  Int8Half halves[2];
 };
 // A `DigitTile` holds bfloat16 values exactly, as sums of scaled signed bytes (digits), so that the int8 kernels can
 // multiply them. Each pair of digits holds the top 16 bits of what the earlier pairs left over.

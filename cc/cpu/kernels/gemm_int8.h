@@ -19,7 +19,8 @@ JBS_INLINE Ints Finish(Words started, const Int8Half& x) {
 // Finishes the dot products of both halves, applies the scales of the weight and of x, and adds the result to `total`.
 template <bool kHalvesShareScale>
 JBS_INLINE Floats AddScaled(Floats total, const Words* started, const Int8Tile& x, const Floats* scales) {
-  const Ints first = Finish(started[0], x.halves[0]), last = Finish(started[1], x.halves[1]);
+  const Ints first = Finish(started[0], x.halves[0]);
+  const Ints last = kHalvesShareScale ? FinishDots(Ints{}, started[1]) : Finish(started[1], x.halves[1]);
   const Floats x_scales = Floats(BroadcastPair(x.halves[0].scales));
   // The scale of x comes first, since packing has bounded it, and an integer weight's may have any size.
   if (kHalvesShareScale) return total + __builtin_convertvector(first + last, Floats) * x_scales * scales[0];
@@ -30,10 +31,10 @@ JBS_INLINE Floats AddScaled(Floats total, const Words* started, const Int8Tile& 
 
 #include "cc/cpu/kernels/gemv_int8.h"
 
-// Multiplies several rows of x. A few vectors of a tile are decoded once, and stay in registers for all the rows.
+// Multiplies several rows of x. Two vectors of a tile are decoded once, and serve all the rows.
 template <class Decoder>
 void GemmInt8(const MicrokernelArgs args) {
-  constexpr int kVectors = kRegisters / 16;
+  constexpr int kVectors = 2;  // even if some spill: sharing each broadcast of x saves more loads than that costs
   for (int64_t k_tile = args.first_k_tile; k_tile < args.end_k_tile; ++k_tile) {
     const uint8_t *tile = args.Tile(k_tile), *bytes = tile + 4 * kPlaneBytes;
     for (int lane = 0; lane < kTileLanes; lane += kVectors * kLanes) {

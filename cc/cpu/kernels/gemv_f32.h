@@ -50,7 +50,7 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
         }
 
         // Promote: scale the partial sums, and add them to the accumulators. Only E4M3 scales differ between halves.
-        if (half == 0 && args.format.scale_type != ScaleType::kE4m3) continue;
+        if (half == 0 && args.format.halves_share_scale()) continue;
         JBS_UNROLL
         for (int row = 0; row < kRows; ++row) {
           JBS_UNROLL
