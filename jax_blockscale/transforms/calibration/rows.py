@@ -21,7 +21,10 @@ class Rows:
     """`Rows` holds a quantized array's matrices as one list of rows. Without an `original`, they never change."""
 
     def __init__(self, name: str, array: QuantizedArray, original: Any) -> None:
-        self.name, self.array, self._given, self._original = name, trees.unboxed(array), array, original
+        self.name, self._given, self._original = name, array, original
+        self.array, self._order = storage.without_order(unboxed := trees.unboxed(array)), unboxed.order
+        if self._order is not None and original is not None:
+            raise ValueError(f"cannot calibrate {name}, since it has an order; quantize its original again")
         self.shape = storage.matrices(self.array).shape  # [..., N, K]
         # Rows that share a square block's scale each get a copy, which calibration leaves as it is.
         self.format = Format.FP8_1X128 if array.format is Format.FP8_128X128 else array.format
@@ -37,7 +40,11 @@ class Rows:
             leaf[rows] = new
 
     def values(self, rows: np.ndarray) -> jax.Array:
-        return values_of(self.packed(rows), self.format, self.shape[-1])
+        stored = values_of(self.packed(rows), self.format, self.shape[-1])
+        if self._order is None:
+            return stored
+        places = np.argsort(self._order).reshape(-1, self.shape[-1])
+        return jnp.take_along_axis(stored, places[rows // self.shape[-2]], axis=1)
 
     def original_values(self, rows: np.ndarray) -> jax.Array:
         """Returns the rows as they were. The device gets the smallest box that holds them, and transposes it."""

@@ -112,6 +112,22 @@ def test_a_layer_cancels_the_error_of_the_one_before_it(rng):
     assert loss(model, q, params, x) < loss(model, lossy, params, x) / 2
 
 
+def test_a_weight_that_has_an_order_is_read_by_it_and_never_rounded(rng, w):
+    def model(params, x):
+        return x @ params["stack"][1].T @ params["w"]
+
+    packed = oracle.random_quantized(rng, "int4_g32", (2, D, D)).to_packed()
+    order = np.stack([rng.permutation(D), rng.permutation(D)])
+    params = {"stack": jbs.from_packed(packed.data, packed.scales, "int4_g32", order=order, dtype=np.float32), "w": w}
+    plain, batches = jbs.dequantize(params), [(correlated(rng, 256, D),)]
+    nearest = {"w": jbs.quantize(w, "nvfp4", axis=0)}
+    (q, _), (expected, _) = (jbs.calibrate(model, each | nearest, each, batches) for each in (params, plain))
+    assert q["stack"] is params["stack"]
+    assert_same_values(q["w"], expected["w"])
+    with pytest.raises(ValueError, match="cannot calibrate stack, since it has an order"):
+        jbs.calibrate(model, params, plain, batches)
+
+
 INPUTS = {
     "dead inputs": lambda rng: correlated(rng, 256, D) * (np.arange(D) % 4 == 0),
     "one live input": lambda rng: correlated(rng, 256, D) * (np.arange(D) == 5),
