@@ -142,7 +142,9 @@ def prepare_leaves(
     if spec.has_float_scales:
         scale_bytes = data[..., :0]
     elif spec.is_integer:
-        scale_bytes = integer_tiles.scales_to_bytes(scales, spec)
+        is_lifted = integer_tiles.is_lifted(spec, layout)
+        stored = integer_tiles.lifted(scales, row_scales, storing=True) if is_lifted else scales
+        scale_bytes = integer_tiles.scales_to_bytes(stored, spec)
     else:
         scale_bytes = _recode_e8m0(scales, row_scales, spec, layout, storing=True) if spec.is_mx else scales
     if spec.has_tensor_scale:
@@ -262,6 +264,8 @@ def _as_packed(
         scales, zero_points = jax.tree.map(
             lambda x: _resized(x, num_shards, rows, spec.blocks(length)), (scales, zero_points)
         )
+        if integer_tiles.is_lifted(spec, layout):
+            scales = integer_tiles.lifted(scales, resize_shards(row_scales, -1, num_shards[0], rows), storing=False)
         return Packed.of(data, scales, zero_points=zero_points)
 
     scale_bytes = _resized(scale_bytes, num_shards, rows, spec.blocks(length))
@@ -293,6 +297,8 @@ def _row_scales(packed: Packed, spec: Spec, layout: Layout, length_mesh_axes: tu
         row_scale, is_nan = tensor_scale, (scales & 0x7F == E4M3_NAN).any(axis=-1)
     elif spec.is_integer:
         row_scale, is_nan = jnp.ones(is_nan.shape, jnp.float32), ~jnp.isfinite(scales).all(axis=-1)
+        if integer_tiles.is_lifted(spec, layout):
+            row_scale = power_of_two(max_over_shards(integer_tiles.highest_binade(scales)))
     elif layout.keeps_scales:
         row_scale = jnp.ones(is_nan.shape, jnp.float32)
     elif layout is Layout.FP8:

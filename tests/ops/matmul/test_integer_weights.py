@@ -51,12 +51,17 @@ def test_either_operand_may_be_the_integers_and_the_other_quantized(rng, impleme
         oracle.assert_product(multiply(left, right), left, right)
 
 
-def test_a_scale_that_is_not_finite_spoils_only_its_column(rng, implementation):
-    data, scales, zero_points = weight(rng, "uint4_g32", 200, 70).to_packed()
+def test_a_scale_that_is_not_finite_spoils_only_its_column_and_its_block_of_the_gradient(rng, implementation):
+    data, scales, zero_points = oracle.random_quantized(rng, "uint4_g32", (70, 200)).to_packed()
     scales = scales.at[3, 6].set(jnp.nan).at[64, 0].set(jnp.inf)
     w = jbs.from_packed(data, scales, "uint4_g32", zero_points=zero_points, length=200).T
     y = np.asarray(jbs.matmul(normal(rng, 19, 200), w, out_dtype=jnp.float32, implementation=implementation))
     np.testing.assert_array_equal(~np.isfinite(y), np.isin(np.arange(70), [3, 64])[None].repeat(19, 0))
+    cotangent, is_spoilt = normal(rng, 19, 70), np.isin(np.arange(200) // 32, [0, 6])
+    (dx,) = jax.vjp(lambda x: jbs.matmul(x, w, implementation=implementation), normal(rng, 19, 200))[1](cotangent)
+    assert not np.isfinite(dx[:, is_spoilt]).any()
+    finite = jbs.from_packed(data[:, 16:96], scales[:, 1:6], "uint4_g32", zero_points=zero_points[:, 1:6])
+    oracle.assert_product(dx[:, ~is_spoilt], cotangent, finite)
 
 
 def test_a_mixture_of_experts(rng, implementation):

@@ -72,7 +72,12 @@ def test_stochastic_rounding_has_no_bias():
 
 @pytest.mark.parametrize(
     ("format", "scale_dtype", "target"),
-    [("uint4_g32", jnp.float16, "sm90"), ("uint4_g128", jnp.bfloat16, "cpu"), ("int8_g32", jnp.float16, "sm90")],
+    [
+        ("uint4_g32", jnp.float16, "sm90"),
+        ("uint4_g128", jnp.bfloat16, "sm90"),
+        ("int4_g64", jnp.bfloat16, "cpu"),
+        ("int8_g32", jnp.float16, "sm90"),
+    ],
 )
 def test_preparing_and_taking_rows_lose_nothing(rng, format, scale_dtype, target):
     q = oracle.random_quantized(rng, format, (70, 200), scale_dtype=scale_dtype)
@@ -82,6 +87,17 @@ def test_preparing_and_taking_rows_lose_nothing(rng, format, scale_dtype, target
     rows = np.array([69, 0, 1, 64, 33])
     for table in (q, prepared):
         np.testing.assert_array_equal(jbs.take(table, rows), oracle.values(q)[rows].astype(jnp.bfloat16))
+
+
+def test_preparing_keeps_every_bfloat16_scale():
+    """Each row has neighbouring scales, and one of another size, by which its lift varies."""
+    bits = np.arange(1 << 16, dtype=np.uint16).reshape(-1, 64)
+    bits = np.concatenate([bits, bits[::-1, :1] & 0x7F7F, np.zeros_like(bits[:, :1])], axis=1)
+    q = jbs.from_packed(np.zeros((1024, 66 * 16), np.uint8), bits.view(jnp.bfloat16), "int4_g32")
+    kept = np.asarray(jbs.prepare(q, target="sm90").to_packed().scales)
+    is_nan = np.isnan(bits.view(jnp.bfloat16).astype(np.float32))
+    np.testing.assert_array_equal(np.isnan(kept.astype(np.float32)), is_nan)
+    np.testing.assert_array_equal(kept.view(np.uint16)[~is_nan], bits[~is_nan])
 
 
 def test_zero_points_follow_their_blocks(rng):

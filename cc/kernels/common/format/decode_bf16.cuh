@@ -16,6 +16,7 @@ struct Bf16Decoder {
   using Activation = bfloat16;
   static constexpr int kSlices = 4, kTerms = 1;
   static constexpr float kAccScale = 1.f;
+  static constexpr bool kOffersCodes = false;  // whether it also gives codes and scales apart, at less cost
 };
 
 // These two functions copy one half of a word to both halves. Written like this, ptxas folds the copy into the

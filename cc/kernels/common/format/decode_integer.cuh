@@ -2,7 +2,8 @@
 // jax_blockscale/array/integer_tiles.py defines where its scales and zero points lie.
 //
 // A code is *placed* by masking it into the mantissa of a constant, and a block's zero point is placed likewise. One
-// packed FMA takes their difference, which is exact, and one multiplication by the scale rounds it once.
+// packed FMA takes their difference, which is exact, and one multiplication by the scale rounds it once. A
+// symmetric code under a lifted scale needs only the FMA.
 //
 // A byte of 4-bit codes holds an even row's and an odd row's. Neither is shifted: the rows have different constants.
 #pragma once
@@ -33,16 +34,12 @@ class IntegerBlock {
   static constexpr float kAccScale = kIsFloat16 ? 1.f : 64.f;
 
   // The lowest byte of `zero_points` is the row pair's.
-  IntegerBlock(u32 scales, u32 zero_points) : units_(kUnits) {
+  IntegerBlock(u32 scales, u32 zero_points) {
     const auto stored = __builtin_bit_cast(Pair<Scale>, scales);
     if constexpr (kSame<Scale, T>) {
       scales_ = {scales};
     } else if constexpr (kIsFloat16) {
-      // A small scale would lose bits as a float16, so its unit takes a part of its exponent.
-      const auto unit = [&](int row) { return fabsf(widen(stored[row])) < 0x1p-8f ? 0x1p-14f : 1.f; };
-      const auto rest = [&](int row) { return widen(stored[row]) * (unit(row) < 1 ? 0x1p14f : 1.f); };
-      units_ = round_to_f16x2(unit(0), unit(1));
-      scales_ = {round_to_f16x2(rest(0), rest(1))};
+      scales_ = {round_to_f16x2(widen(stored[0]), widen(stored[1]))};
     } else {
       scales_ = split_into_terms<2>(widen(stored[0]), widen(stored[1]));
     }
@@ -57,10 +54,8 @@ class IntegerBlock {
   // Returns another lane's block. The whole warp must call it.
   IntegerBlock of_lane(u32 lane) const {
     IntegerBlock other = mapped([&](u32 word) { return __shfl_sync(~0u, word, lane); });
-    if constexpr (kSame<Scale, T> || !kIsFloat16) {  // these are constants, which need no shuffle
-      other.units_ = units_;
-      if constexpr (!kHasZeroPoints) other.offsets_ = offsets_;
-    }
+    other.units_ = units_;  // constants need no shuffle
+    if constexpr (!kHasZeroPoints) other.offsets_ = offsets_;
     return other;
   }
 
@@ -76,9 +71,12 @@ class IntegerBlock {
     return permute_bytes(quartet ^ 0x80808080, kConstants, 0x5050 | low | high << 8);
   }
 
+  // Returns two placed codes less their zero points, over `kAccScale`.
+  u32 centred(u32 placed) const { return multiply_add(placed, units_, offsets_); }
+
   // Returns the terms of two placed codes' values, the larger first. Two terms are within 2^-16 of the value.
   Vector<u32, kTerms> decode(u32 placed) const {
-    const u32 whole = multiply_add(placed, units_, offsets_);
+    const u32 whole = centred(placed);
     Vector<u32, kTerms> terms{multiply(whole, scales_[kScaleTerms - 1])};
     if constexpr (kScaleTerms == 2) terms[0] = multiply_add(whole, scales_[0], terms[0]);
     if constexpr (kTerms == 2) {
@@ -111,40 +109,83 @@ class IntegerBlock {
     return block;
   }
 
-  u32 units_, offsets_;  // an offset is minus the placed zero point, times the unit
+  u32 units_ = kUnits, offsets_;  // an offset is minus the placed zero point, times the unit
   Vector<u32, kScaleTerms> scales_;
 };
 
 // An `IntegerDecoder` serves the forward matmul. A tile has `kBlocks` blocks in each row.
-template <Encoding E, int kBlocks, bool kHasZeroPoints, class Scale, class T, int kTerms_>
+template <Encoding E, int kBlocks_, bool kHasZeroPoints, class Scale, class T, int kTerms_>
 struct IntegerDecoder : Bf16Decoder {
   using Activation = T;
-  using Tile = jbs::Tile<E.bits, kBlocks, kHasZeroPoints * kBlocks>;
+  using Tile = jbs::Tile<E.bits, kBlocks_, kHasZeroPoints * kBlocks_>;
+  using Packed = typename Tile::PackedFragment;
   using Block = IntegerBlock<E, kHasZeroPoints, Scale, T, kTerms_>;
-  static constexpr int kTerms = kTerms_;
-  static constexpr float kAccScale = Block::kAccScale;
+  static constexpr int kBlocks = kBlocks_, kTerms = kTerms_;
+  static constexpr bool kIsLifted = kSame<Scale, bfloat16>;
+  // A row's largest lifted scale comes down to 2^7 for float16, whose range it then fills, and otherwise to one.
+  static constexpr int kTopExponent = kIsLifted && kSame<T, float16> ? 7 : 0;
+  static constexpr float kAccScale = Block::kAccScale / (1 << kTopExponent);
+  // The zero point of a symmetric code is a power of two, so its product with a scale is exact.
+  static constexpr bool kIsOneFma = kIsLifted && kSame<T, bfloat16> && !kHasZeroPoints && kTerms == 1;
+  static constexpr bool kOffersCodes = !kIsOneFma;
 
-  static Vector<Fragment, kTerms> decode(const typename Tile::PackedFragment& packed, int slice) {
-    const int index = slice * kBlocks / kSlices;
-    const Block block(packed.scales[index], packed.zero_points >> 8 * index);
+  static Vector<Fragment, kTerms> decode(const Packed& packed, int slice) {
     Vector<Fragment, kTerms> fragments;
     static_for<4>([&](int i) {
-      const int half = i / 2, row = i % 2;
-      const u32 placed = E.bits == 4
-                             ? Block::place_nibbles(packed.codes[slice] >> 8 * half, row)
-                             : Block::place_bytes(packed.codes[(2 * slice + half) % E.bits], 2 * row, 2 * row + 1);
-      const auto terms = block.of_row(row).decode(placed);
-      static_for<kTerms>([&](int term) { fragments[term][i] = terms[term]; });
+      if constexpr (kIsOneFma) {
+        // An odd row's 4-bit code is placed 2^4 too high, and the placed zero point is a subnormal.
+        const u32 lifted = packed.scales[slice * kBlocks / kSlices];
+        const u32 units = E.bits == 4 ? multiply_bf16x2(lifted, 0x3d803f80) : lifted;
+        const u32 offsets = multiply_bf16x2(lifted, 0x80008000 | 0x10001 << (E.bits - 1));
+        const auto own = i % 2 == 0 ? both_low : both_high;
+        fragments[0][i] = multiply_add_bf16x2(place(packed, slice, i), own(units), own(offsets));
+      } else {
+        const auto terms = block(packed, slice).of_row(i % 2).decode(place(packed, slice, i));
+        static_for<kTerms>([&](int term) { fragments[term][i] = terms[term]; });
+      }
     });
     return fragments;
   }
+
+  // These two return the factors of what `decode` gives, unrounded, for a mainloop that scales each block's sums.
+  static Fragment codes(const Packed& packed, int slice) {
+    Fragment fragment;
+    static_for<4>([&](int i) { fragment[i] = block(packed, slice).of_row(i % 2).centred(place(packed, slice, i)); });
+    return fragment;
+  }
+  static Vector<float, 2> scales(const Packed& packed, int slice) {
+    const auto pair = __builtin_bit_cast(Pair<Scale>, lowered_scales(packed, slice));
+    return {widen(pair[0]), widen(pair[1])};
+  }
+
+ private:
+  // Returns the placed codes for register `i` of a slice's fragment.
+  static u32 place(const Packed& packed, int slice, int i) {
+    const int half = i / 2, row = i % 2;
+    if constexpr (E.bits == 4) {
+      return Block::place_nibbles(packed.codes[slice] >> 8 * half, row);
+    } else {
+      return Block::place_bytes(packed.codes[2 * slice + half], 2 * row, 2 * row + 1);
+    }
+  }
+
+  static u32 lowered_scales(const Packed& packed, int slice) {
+    constexpr u32 kLowering = kTopExponent > 0 ? two_to_bf16x2(kTopExponent - 127) : 0x00400040;  // 2^-127 is subnormal
+    const u32 stored = packed.scales[slice * kBlocks / kSlices];
+    return kIsLifted ? multiply_bf16x2(stored, kLowering) : stored;
+  }
+
+  static Block block(const Packed& packed, int slice) {
+    return {lowered_scales(packed, slice), packed.zero_points >> 8 * (slice * kBlocks / kSlices)};
+  }
 };
 
-// A `TransposedIntegerDecoder` serves a dgrad, as `TransposedDecoder` does. Its scales are whole, so it needs no
-// multipliers, and every matrix is regular.
+// A `TransposedIntegerDecoder` serves a dgrad, as `TransposedDecoder` does. Only lifted scales need multipliers.
+// Those are powers of two, so every matrix is regular.
 template <class Base, Encoding E>
 class TransposedIntegerDecoder : public Base {
   using Block = typename Base::Block;
+  static_assert(Base::kTopExponent == 0, "float16 could not hold the scales of all rows");
 
  public:
   using Tile = typename Base::Tile;
@@ -162,8 +203,15 @@ class TransposedIntegerDecoder : public Base {
         block_(opaque((threadIdx.x % 32 * Base::kSlices + at.step) * Tile::kScaleWords / Base::kSlices)),
         selectors_{opaque(0x1111 * at.half), opaque(0x1111 * (2 + at.half))} {}
 
-  PackedFragment load_fragment(const Tile& tile, const Multipliers&) const {
+  PackedFragment load_fragment(const Tile& tile, const Multipliers& multipliers) const {
     PackedFragment packed{.scales = tile.words[128 * E.bits + block_]};
+    if constexpr (Base::kIsLifted) {
+      // A row that is not finite has a negated multiplier, and scales that are not lifted.
+      const auto stored = __builtin_bit_cast(Pair<bfloat16>, packed.scales);
+      const auto own = load_vector<Pair<float>>(&multipliers.by_row_pair[threadIdx.x % 32]);
+      const auto scale = [&](int row) { return widen(stored[row]) * (own[row] < 0 ? -1.f : 0x1p-127f) * own[row]; };
+      packed.scales = round_to_bf16x2(scale(0), scale(1));
+    }
     if constexpr (Tile::kZeroBytes > 0) packed.zero_points = tile.zero_points()[block_];
     static_for<2 * Base::kSlices>([&](int i) { packed.quartets[i] = reader_.load(tile.words, 4 * i); });
     return packed;

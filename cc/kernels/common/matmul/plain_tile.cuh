@@ -13,7 +13,7 @@ namespace jbs::matmul {
 template <bool kIsKMajor_>
 struct PlainDecoder {
   using Tile = ActivationTile<kTileN>;
-  static constexpr bool kIsKMajor = kIsKMajor_;
+  static constexpr bool kIsKMajor = kIsKMajor_, kOffersCodes = false;
   static constexpr int kSlices = 4, kTerms = 1;
   static constexpr float kAccScale = 1.f;
 

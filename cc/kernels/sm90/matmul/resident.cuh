@@ -3,10 +3,10 @@
 // while the kernel that writes x is still running.
 //
 // The mainloop uses `mma.sync`, which takes fewer issue slots than a `wgmma` of eight columns, and which lets each row
-// of x be stored once.
+// of x be stored once. A thread has so few accumulators that it is cheaper to scale each block's sums than an integer
+// weight's codes.
 #pragma once
 
-#include "common/format/bf16_terms.cuh"
 #include "common/format/decode_bf16.cuh"
 #include "common/pipeline/tma_pipeline.cuh"
 #include "common/prologue.cuh"
@@ -97,7 +97,7 @@ struct ResidentMainloop {
   using Decoder = typename Loader::Decoder;
   static constexpr float kAccScale = Decoder::kAccScale;
   static constexpr bool kScalesRows = false;
-  static_assert(C.block_m == kFragmentM && C.wg_n_tiles == 1);
+  static_assert(C.block_m == kFragmentM && C.wg_n_tiles == 1 && (Decoder::kTerms == 1 || Decoder::kOffersCodes));
 
   __forceinline__ static void multiply(const Loader& loader, typename Loader::Pipeline::Consumer& pipeline,
                                        Accumulator<C.block_m> (&acc)[1], const Problem&, const Work& work, int wg_n,
@@ -118,13 +118,12 @@ struct ResidentMainloop {
       const auto& stage = pipeline.acquire();
       static_for<C.wg_k_tiles>([&](int k) {
         const auto packed = read_tile(stage, wg_n, wg_k * C.wg_k_tiles + k);
-        static_for<Decoder::kSlices>([&](int slice) {
-          const auto rows = as_terms(Decoder::decode(packed, slice));
-          for_each_term_pair<2, Decoder::kTerms, Loader::kTerms>([&](int w_term, int x_term) {
-            const Vector<u32, 4>& words = columns[k][x_term][slice / 2];
-            jbs::mma<typename Loader::Operand>(sums, rows[w_term], {words[slice % 2 * 2], words[slice % 2 * 2 + 1]});
-          });
-        });
+        if constexpr (Decoder::kOffersCodes) {
+          add_scaled_blocks(sums, packed, columns[k]);
+        } else {
+          static_for<Decoder::kSlices>(
+              [&](int i) { add_slice(sums, as_terms(Decoder::decode(packed, i))[0], columns[k], i); });
+        }
       });
       pipeline.release_current();
     }
@@ -132,6 +131,31 @@ struct ResidentMainloop {
   }
 
  private:
+  using Columns = Vector<u32, 4>[Loader::kTerms][2];
+
+  __forceinline__ static void add_slice(Vector<float, 4>& sums, const Fragment& rows, const Columns& columns,
+                                        int slice) {
+    static_for<Loader::kTerms>([&](int term) {
+      const Vector<u32, 4>& words = columns[term][slice / 2];
+      jbs::mma<typename Loader::Operand>(sums, rows, {words[slice % 2 * 2], words[slice % 2 * 2 + 1]});
+    });
+  }
+
+  // Multiplies a tile's codes as they are, and then scales the sums of each block.
+  __forceinline__ static void add_scaled_blocks(Vector<float, 4>& sums, const auto& packed, const Columns& columns) {
+    constexpr int kBlockSlices = Decoder::kSlices / Decoder::kBlocks;
+    static_for<Decoder::kBlocks>([&](int block) {
+      const int first = block * kBlockSlices;
+      Vector<float, 4> unscaled{};
+      static_for<kBlockSlices>(
+          [&](int i) { add_slice(unscaled, Decoder::codes(packed, first + i), columns, first + i); });
+      const auto scales = Decoder::scales(packed, first);
+      static_for<4>([&](int i) {
+        if (i % 2 < C.resident_rows) sums[i] = fmaf(unscaled[i], scales[i / 2], sums[i]);
+      });
+    });
+  }
+
   static void load_shared_if(bool condition, Vector<u32, 4>& words, const void* from) {
     asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];}"
                  : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])

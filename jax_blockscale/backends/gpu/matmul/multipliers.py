@@ -63,7 +63,8 @@ def _scales(w: Prepared, spec: Spec, rows: int) -> jax.Array:
     """Returns the float32 scales, `[matrices, groups, rows in whole tiles]`, with zeros as padding.
 
     A row scale of NaN would spoil a whole gradient, in which only the columns that are not finite may be NaN. So other
-    formats take their own float32 scales. An MX row gets -1, which tells the decoder that its scale bytes are E8M0.
+    formats take their own float32 scales. An MX or integer row gets -1, which tells the decoder that its
+    scales are as they were packed.
     """
     row_scales, float_scales = w.floats()
     if float_scales is None:

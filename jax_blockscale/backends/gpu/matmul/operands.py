@@ -36,8 +36,10 @@ class OperandFormats:
     @classmethod
     def of(cls, problem: MatmulProblem) -> Self:
         is_integer, is_highest = not problem.is_plain and problem.spec.is_integer, problem.options.is_highest
-        # Other formats have values beyond float16's range. An integer weight may be rounded to the type of x.
-        is_float16 = problem.x_type == jnp.float16 and (problem.is_plain or (is_integer and not is_highest))
+        # Only an integer weight may be rounded to float16. A dgrad sums over rows, whose bfloat16 scales may lie too
+        # far apart for that.
+        may_round = is_integer and not is_highest and (problem.has_float16_scales or not problem.is_dgrad)
+        is_float16 = problem.x_type == jnp.float16 and (problem.is_plain or may_round)
         is_split = problem.x_format is None and problem.x_type != jnp.bfloat16 and not (problem.is_plain or is_float16)
         format, terms = None if problem.is_plain else problem.format, 2 if is_split else 1
         w_is_transposed = problem.is_plain and problem.w_is_transposed
