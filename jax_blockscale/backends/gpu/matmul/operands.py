@@ -87,8 +87,9 @@ class OperandFormats:
     @property
     def decodes_like(self) -> Format | None:
         """Returns the format whose decoding time the cost models take for this weight."""
-        is_short = self.is_integer and self.w_spec.element.bits == 4 and self.w_terms == 1
-        return Format.NVFP4 if is_short else self.format
+        if not self.is_integer or self.w_terms > 1 or self.has_float16_scales != self.is_float16:
+            return self.format
+        return Format.NVFP4 if self.is_float16 or self.w_spec.has_zero_points else Format.MXFP4
 
     @property
     def decoder_headers(self) -> tuple[str, ...]:
