@@ -93,7 +93,7 @@ def _is_as_stored(tensor: Tensor, stored: Tensor | None) -> bool:
         return np.array_equal(np.asarray(stored).astype(tensor.dtype), np.asarray(tensor))
     tensor = _with_square_blocks(tensor) if stored.format == "fp8_128x128" else tensor
     assert isinstance(tensor, jbs.QuantizedArray)
-    pairs = zip(tensor.to_packed(), stored.to_packed(), strict=True)
+    pairs = zip(jax.tree.leaves(tensor.to_packed()), jax.tree.leaves(stored.to_packed()), strict=True)
     return tensor.format == stored.format and have_one_order(tensor, stored) and all(np.array_equal(*x) for x in pairs)
 
 

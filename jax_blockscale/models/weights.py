@@ -146,7 +146,7 @@ def have_one_order(a: Tensor, b: Tensor) -> bool:
         np.asarray(each.order) for each in (a, b) if isinstance(each, jbs.QuantizedArray) and each.order is not None
     ]
     if len(orders) == 2:
-        return np.array_equal(*orders)
+        return np.array_equal(orders[0], orders[1])
     return all((np.diff(order) == 1).all() for order in orders)
 
 

@@ -107,7 +107,11 @@ def test_sharding_the_rows_moves_nothing_and_sharding_k_is_right(rng, mesh):
     assert_is(by_k.result, lambda x, w: (x @ w, jnp.ones((4, 8)) @ w.T, w, w.T[np.array([7, 1])]), x, w)
 
 
-@pytest.mark.parametrize("specs", [(P("model"), P("model")), (P(None, None, "model"), P(None, "model"))], ids=str)
+@pytest.mark.parametrize(
+    "specs",
+    [pytest.param([P("model")] * 2, marks=pytest.mark.thorough), (P(None, None, "model"), P(None, "model"))],
+    ids=["experts", "hidden"],
+)
 def test_sharded_experts(rng, specs, mesh):
     layer = experts(rng)
 
