@@ -33,7 +33,7 @@ def load(
 
     A quantized weight comes back with its scales as one `[..., N, K]` array, named `<module>.weight` (for gpt-oss,
     the name without `_blocks`; for GGUF, the tensor's name). Other tensors come back as stored, and GGUF's
-    other quantized types as bfloat16.
+    types other than MXFP4, NVFP4, Q4_0 and Q8_0 as bfloat16.
 
     Args:
         source: a folder, a `.safetensors` or `.gguf` file, an index, or a hub id such as "openai/gpt-oss-20b".

@@ -113,7 +113,7 @@ def _add_inspect(commands: Any) -> None:
     command = commands.add_parser(
         "inspect",
         help="list a checkpoint's tensors, formats and sizes",
-        description="List a checkpoint's tensors as load would return them. Only the headers are read and checked.",
+        description="List a checkpoint's tensors as load would return them. No weights are read, only headers.",
     )
     command.set_defaults(run=inspect.run)
     _add_source(command)

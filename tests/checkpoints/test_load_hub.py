@@ -1,5 +1,7 @@
 """`load` and the command take hub ids. The tests use the real client, and all but one use a hub on this machine."""
 
+import re
+
 import huggingface_hub.constants
 import huggingface_hub.hf_api
 import numpy as np
@@ -71,6 +73,18 @@ def test_inspecting_a_repository_downloads_no_weights(sharded, hub, capsys):
     assert main(["inspect", str(NVFP4)]) == 0
     assert from_hub == capsys.readouterr()
     assert hub.downloaded == {"config.json", "model.safetensors.index.json"}
+
+
+@pytest.mark.parametrize(("fixture", "size"), [("autogptq_desc_act", "32 x 128"), ("compressed_tensors", "12 x 256")])
+def test_integers_are_inspected_from_their_headers(hub, capsys, tmp_path, fixture, size):
+    folder = checkpoint_files.copy(f"integers/{fixture}", tmp_path)
+    if not (folder / "config.json").exists():
+        (folder / "config.json").write_text("{}")
+    hub.serve(folder)
+    assert main(["inspect", ID]) == 0
+    assert re.search(rf"up\.weight +int4_g\d+ +{size}", capsys.readouterr().out)
+    assert "model.safetensors" not in hub.downloaded
+    checkpoint_files.assert_same(jbs.load(ID), jbs.load(folder))
 
 
 def test_a_revision_and_a_subfolder(tmp_path, hub, capsys):

@@ -12,7 +12,7 @@ import pytest
 
 import jax_blockscale as jbs
 from jax_blockscale.cli.main import main
-from support import checkpoint_files
+from support import checkpoint_files, reordered
 from support.generators import mutations
 from support.oracles import oracle
 
@@ -61,7 +61,7 @@ def assert_survives(path, mutate, seed, capsys, check_values=None):
             loaded, refusals = {}, refusals + 1
         for name, tensor in loaded.items():
             if isinstance(tensor, jbs.QuantizedArray):
-                assert oracle.values(tensor).shape == tensor.shape
+                assert reordered.values(tensor).shape == tensor.shape
             if name in expected and (type(tensor), tensor.shape) == (type(expected[name]), expected[name].shape):
                 assert stored_bytes(tensor) == stored_bytes(expected[name]), (number, name)
             if check_values:
@@ -72,7 +72,7 @@ def assert_survives(path, mutate, seed, capsys, check_values=None):
 
 
 def assert_same_values(tensor, expected):
-    np.testing.assert_array_equal(oracle.values(tensor), oracle.values(expected), strict=True)
+    np.testing.assert_array_equal(reordered.values(tensor), reordered.values(expected), strict=True)
 
 
 def text_mutator(*within):
@@ -110,6 +110,17 @@ def test_a_config(tmp_path, capsys, fixture, seed):
 
 
 @SEEDS
+@pytest.mark.parametrize("fixture", ["autoawq", "autogptq_asymmetric", "compressed_tensors_asymmetric"])
+def test_the_header_and_the_config_of_integers(tmp_path, capsys, fixture, seed):
+    folder = checkpoint_files.copy(f"integers/{fixture}", tmp_path)
+    (config,) = folder.glob("*.json")
+    original = config.read_bytes()
+    assert_survives(config, text_mutator(), seed, capsys, assert_same_values)
+    config.write_bytes(original)
+    assert_survives(folder / "model.safetensors", header_mutator(mutations.mutate_json), seed, capsys)
+
+
+@SEEDS
 def test_modelopts_own_config(tmp_path, capsys, seed):
     (small("modelopt_nvfp4", tmp_path) / "config.json").unlink()
     assert_survives(
@@ -130,6 +141,7 @@ def test_our_manifest(rng, tmp_path, capsys, seed):
     shapes = {"nvfp4": (3, 32), "mxfp4": (2, 3, 32), "fp8_row": (2, 5), "fp8_128x128": (3, 7), "mxfp6_e2m3": (9,)}
     tensors = {f"{format}.weight": oracle.random_quantized(rng, format, shape) for format, shape in shapes.items()}
     tensors["single.weight"] = jbs.from_packed(*tensors["nvfp4.weight"].to_packed()[:2], "nvfp4", tensor_scale=0.3)
+    tensors["reordered.weight"] = reordered.random(rng, 3, 40)
     tensors["heads"] = jbs.quantize(np.ones((32, 2, 3), np.float32), "mxfp4", axis=0)
     jbs.save(tmp_path, jax.device_get(tensors) | {"plain": np.ones(3, np.float32)})
 

@@ -48,13 +48,14 @@ def test_prepared_arrays_are_saved_packed(tmp_path, rng):
     oracle.assert_same_bytes(jbs.load(tmp_path)["up.weight"], q)
 
 
-@pytest.mark.parametrize(("format", "shape"), [("uint4_g32", (2, 3, 77)), ("int8_g32", (3, 64))])
+@pytest.mark.parametrize(("format", "shape"), [("uint4_g32", (2, 3, 77)), ("int8_g32", (70, 64))])
 def test_any_order_keeps_its_values(tmp_path, rng, format, shape):
     q = reordered.random(rng, *shape, format=format)
-    jbs.save(tmp_path, {"up.weight": q, "swapped": q.mT})
+    jbs.save(tmp_path, {"up.weight": q, "swapped": q.mT, "row": (row := q[(0,) * (q.ndim - 1)])})
     loaded = jbs.load(tmp_path)
     np.testing.assert_array_equal(reordered.values(loaded["up.weight"]), reordered.values(q))
     np.testing.assert_array_equal(reordered.values(loaded["swapped"]), reordered.values(q).mT)
+    np.testing.assert_array_equal(reordered.values(loaded["row"]), reordered.values(row))
     round_trip(tmp_path, loaded)
 
 

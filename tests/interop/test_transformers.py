@@ -128,6 +128,8 @@ def assert_decompressed(exported):
         *((model, format) for model in ("llama", "llava") for format in FORMATS),
         *((model, format) for model in ("mixtral", "qwen_moe") for format in ("mxfp4", "fp8_row", "fp8_128x128")),
         *((model, "nvfp4") for model in ("tied", "gpt_oss", "vit")),
+        *(("llama", format) for format in ("int4_g128", "uint4_g32", "int8_g32")),
+        ("mixtral", "int4_g32"),
         ("t5", "mxfp8"),  # transformers' T5 cannot be built without a `weight` in each layer
     ],
 )
@@ -136,9 +138,18 @@ def test_a_default_export(original, tmp_path, model, format):
     assert_our_logits(kind, source, export(source, tmp_path / "out", format))
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "uint4_g64"])
 def test_experts_that_transformers_itself_misreads(original, tmp_path, format):
     assert_decompressed(export(original("mixtral")[1], tmp_path / "out", format))
+
+
+def test_reordered_groups_are_refused_and_not_misread(original, tmp_path):
+    kind, source = original("llama")
+    folder = shutil.copytree(source, tmp_path / "model")
+    checkpoint_files.rewrite_as_integers(folder, "gptq", desc_act=True)
+    jbs.save(folder, jbs.load(folder))
+    with pytest.raises(ValueError, match="actorder='group' has been removed"):
+        kind.from_pretrained(folder)
 
 
 def test_partial_blocks_that_transformers_itself_misreads(tmp_path, rng):

@@ -22,6 +22,7 @@ from jax_blockscale.formats import SPECS, Format, Scale
 
 INT32 = np.dtype(np.int32)
 _SCALE_DTYPES = (Scale.FLOAT16.value, Scale.BFLOAT16.value)
+_STEP = 64  # rows that are reordered at once, which keeps the temporaries small
 _FORMATS = {(spec.element.dtype.name, spec.block): format for format, spec in SPECS.items() if spec.is_integer}
 
 
@@ -132,7 +133,10 @@ def take_columns(data: np.ndarray, bits: int, columns: np.ndarray) -> np.ndarray
     """Reorders packed codes `[..., N, bytes]` by each matrix's own `columns`, `[..., K]`."""
     taken = np.empty((*data.shape[:-1], -(-columns.shape[-1] * bits // 8)), UINT8)
     for matrix in np.ndindex(columns.shape[:-1]):
-        taken[matrix] = pack(unpack(data[matrix], bits).take(columns[matrix], axis=-1), bits)
+        source, target = np.atleast_2d(data[matrix], taken[matrix])
+        for start in range(0, len(source), _STEP):
+            rows = slice(start, start + _STEP)
+            target[rows] = pack(unpack(source[rows], bits).take(columns[matrix], axis=-1), bits)
     return taken
 
 
