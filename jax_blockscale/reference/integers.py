@@ -1,7 +1,8 @@
 """This module quantizes to the integer formats, in arithmetic that gives the same bits on every platform.
 
-A block's *span* is the scale under which its values just fit the codes. Its scale is that span rounded up to 16 bits,
-so nothing clips, and no value moves by more than half a scale.
+A block's *span* is the scale under which its values just fit the codes. By the rule "rceil", its scale is that span
+rounded up to 16 bits, so nothing clips, and no value moves by more than half a scale. The rule "mse" also tries scales
+near that one, and negative ones where there are no zero points.
 """
 
 import jax
@@ -10,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from jax_blockscale.array.exponents import exponent_of, power_of_two
-from jax_blockscale.array.packed import Packed, merge_last, pack_codes
+from jax_blockscale.array.packed import Packed, merge_last, split_last
 from jax_blockscale.formats import Spec
 from jax_blockscale.reference import elements, exact
 from jax_blockscale.reference.exact import Magnitude
@@ -30,7 +31,7 @@ def quantize(bits: jax.Array, spec: Spec, rule: str, noise: jax.Array | None) ->
     scales = _least_error(bits, candidates, zero_points, spec) if rule == "mse" else candidates[0]
     codes = in_range(_rounded(_quotient(bits, scales), noise), zero_points, spec) + zero_points
     return Packed.of(
-        pack_codes(merge_last(as_codes(codes, spec)), spec.element.bits),
+        _packed(merge_last(as_codes(codes, spec)), spec.element.bits),
         jnp.where(finite, scales, np.float32(np.nan))[..., 0].astype(spec.scale.value),
         zero_points=zero_points[..., 0].astype(jnp.uint8) if spec.has_zero_points else None,
     )
@@ -44,7 +45,8 @@ def as_codes(whole_numbers: jax.Array, spec: Spec) -> jax.Array:
 def candidate_scales(bits: jax.Array, spec: Spec, rule: str) -> tuple[jax.Array, jax.Array]:
     """Returns the scales that `rule` chooses from, along a new first axis, and the zero point that goes with them.
 
-    `bits` are finite blocks. The results are float32, with a last axis of size one. The first scale clips nothing.
+    `bits` are finite blocks. The results are float32, with a last axis of size one. The first scale is positive
+    and clips nothing.
     """
     lowest, highest = spec.element.values.min().item(), spec.element.largest
     # A subnormal counts as zero, as it would on a CPU.
@@ -62,13 +64,21 @@ def candidate_scales(bits: jax.Array, spec: Spec, rule: str) -> tuple[jax.Array,
         mirrored = jnp.maximum(above * (1 / -lowest), below * (1 / highest))
         searched = jnp.where(mirrored < span, -mirrored, span)
 
-    half_range, overshoots = (highest - lowest) / 2, _OVERSHOOTS if rule == "mse" else ()
-    spans = jnp.stack([span, *(searched * (half_range / (half_range + overshoot)) for overshoot in overshoots)])
+    # XLA may merge scalar factors, which would round otherwise, but it leaves an array of them alone.
+    half_range, overshoots = (highest - lowest) / 2, np.array(_OVERSHOOTS if rule == "mse" else ())
+    factors = np.expand_dims(np.float32(half_range / (half_range + overshoots)), tuple(range(1, span.ndim + 1)))
+    spans = jnp.concatenate([span[None], searched[None] * factors])
     scales = jnp.where(jnp.maximum(below, above) > 0, jnp.copysign(_rounded_up(jnp.abs(spans), spec), spans), 1)
     if not spec.has_zero_points:
         return scales, jnp.zeros_like(span)
     # A scale falls short of its span only at the end of its dtype's range. Both signs then clip alike.
     return scales, jnp.round(_quotient(exact.to_bits(below), jnp.maximum(scales[0], span)))
+
+
+def _packed(codes: jax.Array, bits: int) -> jax.Array:
+    """Packs as `pack_codes` does. XLA would fuse that one's strided reads with the rounding, and not vectorize it."""
+    shifts = jax.lax.expand_dims(np.arange(0, 8, bits, dtype=np.uint8), range(codes.ndim))
+    return (split_last(codes, 8 // bits) << shifts).sum(axis=-1, dtype=jnp.uint8)
 
 
 def _rounded_up(spans: jax.Array, spec: Spec) -> jax.Array:
