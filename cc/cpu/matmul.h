@@ -46,8 +46,7 @@ struct Matmul {
   const int32_t* spans;           // [batch, 2]: the first and end K tiles. An empty span gives zeros.
   float* out;                     // [batch, m, n]
 
-  // Whether a kernel for bfloat16 activations may round each decoded weight to bfloat16. Only an integer format's need
-  // it.
+  // Whether a kernel for bfloat16 activations may round an integer format's decoded weights to bfloat16.
   bool may_round_weight = false;
 
   // The caller provides this scratch memory: `packed_bytes()` bytes, and a `RowInfo` for each of `x_rows()`.

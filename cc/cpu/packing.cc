@@ -128,8 +128,9 @@ RowInfo PackInt8(const Matmul& matmul, int64_t row) {
     for (int side = 0; side < 2; ++side, codes += kSideK) {
       const float scale = scales.Next();
       for (int half = 0; half < 2; ++half) SetSide(to.halves[half], side, codes + half * kHalfK, scale, matmul.format);
-      if (matmul.format.halves_share_scale())
+      if (matmul.format.halves_share_scale()) {
         to.halves[0].corrections[side] += std::exchange(to.halves[1].corrections[side], 0);
+      }
     }
   });
   return {scales.RowScale() * matmul.format.code_unit(), false};

@@ -1,5 +1,5 @@
-// This header decodes a weight tile's codes to floats. A vector takes `kLanes` consecutive lanes of the
-// tile. cc/cpu/microkernel.h defines the terms lane, side, half, quartet and plane.
+// This header decodes a weight tile's codes to floats. A vector takes `kLanes` consecutive lanes of the tile.
+// cc/cpu/microkernel.h defines the terms lane, side, half, quartet and plane.
 
 // A `Minifloat` decodes floating-point codes, each of which must be in the top bits of its word.
 class Minifloat {
@@ -129,8 +129,8 @@ JBS_INLINE void WithDecoder(const WeightFormat& format, Visit visit) {
   visit(MinifloatDecoder<8>{Minifloat(e)});
 }
 
-// Returns one value of a quartet times its block scale, which is exact in float32. With `kForBfloat16` the result's top
-// 16 bits are the nearest bfloat16. Only an integer format's values need rounding for that.
+// Returns one value of a quartet times its block scale. With `kForBfloat16` the result's top 16 bits are the nearest
+// bfloat16. Only an integer format's values need rounding for that.
 template <bool kForBfloat16, class Decoder>
 JBS_INLINE Floats ScaledValue(const Decoder& decoder, Words quartet, int byte, Floats scale) {
   const Floats value = decoder.Value(quartet, byte) * (1 / Decoder::kGain) * scale;

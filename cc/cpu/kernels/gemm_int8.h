@@ -24,9 +24,9 @@ JBS_INLINE Floats AddScaled(Floats total, const Words* started, const Int8Tile& 
   const Floats x_scales = Floats(BroadcastPair(x.halves[0].scales));
   // The scale of x comes first, since packing has bounded it, and an integer weight's may have any size.
   if (kHalvesShareScale) return total + __builtin_convertvector(first + last, Floats) * x_scales * scales[0];
-  return total +
-         (__builtin_convertvector(first, Floats) * scales[0] + __builtin_convertvector(last, Floats) * scales[1]) *
-             x_scales;
+  const Floats scaled =
+      __builtin_convertvector(first, Floats) * scales[0] + __builtin_convertvector(last, Floats) * scales[1];
+  return total + scaled * x_scales;
 }
 
 #include "cc/cpu/kernels/gemv_int8.h"
@@ -38,7 +38,7 @@ void GemmInt8(const MicrokernelArgs args) {
   for (int64_t k_tile = args.first_k_tile; k_tile < args.end_k_tile; ++k_tile) {
     const uint8_t *tile = args.Tile(k_tile), *bytes = tile + 4 * kPlaneBytes;
     for (int lane = 0; lane < kTileLanes; lane += kVectors * kLanes) {
-      // Decode the weights and their scales into registers.
+      // Decode the weights and their scales.
       Prefetch<4, kVectors * kLanes>(args.Tile(k_tile + 2), lane);
       Words weights[kVectors][kQuartets];
       Scales scales[kVectors];
