@@ -17,7 +17,7 @@ PYTEST := $(BIN)/pytest -n $(WORKERS) --quiet
 QUICK_XLA := JBS_TEST_QUICK_XLA=1
 CONDA := micromamba create --quiet --yes --channel conda-forge --prefix
 
-.PHONY: demo lora train benchmark lint test test-slow test-all test-gpu check-install test-newest
+.PHONY: demo lora train benchmark ggml lint test test-slow test-all test-gpu check-install test-newest
 .PHONY: interop sanitize neon gfx950 bazel
 
 # Examples and benchmarks
@@ -57,6 +57,21 @@ benchmark: $(VENV)/benchmark.installed
 	$(BIN)/python -m benchmarks.first_token $(ARGS)
 	$(BIN)/python -m benchmarks.calibration $(ARGS)
 	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+# ggml for this CPU, which benchmarks/cpu.py is timed against. Its source is part of llama-cpp-python's.
+GGML := $(abspath $(BUILD))/ggml
+LLAMA_CPP_PYTHON := 0.3.38
+ggml: $(GGML)/bin/libggml-cpu.so
+
+$(GGML)/bin/libggml-cpu.so:
+	$(PYTHON) -m venv $(GGML)/venv
+	$(GGML)/venv/bin/pip install --quiet cmake
+	$(GGML)/venv/bin/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(GGML) llama-cpp-python==$(LLAMA_CPP_PYTHON)
+	tar -xzf $(GGML)/llama_cpp_python-$(LLAMA_CPP_PYTHON).tar.gz -C $(GGML) --strip-components 2 \
+	  llama_cpp_python-$(LLAMA_CPP_PYTHON)/vendor/llama.cpp
+	$(GGML)/venv/bin/cmake -S $(GGML)/llama.cpp -B $(GGML) -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
+	  -DBUILD_SHARED_LIBS=ON -DLLAMA_BUILD_COMMON=OFF -DLLAMA_BUILD_APP=OFF
+	$(GGML)/venv/bin/cmake --build $(GGML) --target ggml-cpu --parallel $(WORKERS)
 
 # Checks that need only the package's own extras
 

@@ -1,4 +1,4 @@
-"""Checks and times the CPU's matmul beside XLA's unquantized one, with cold caches.
+"""Checks and times the CPU's matmul beside XLA's unquantized one and ggml's, with cold caches. Run `make ggml` first.
 
 It rewrites the entry of cpu.json and the section of cpu.md for this CPU's ISA level, and keeps the others.
 """
@@ -18,13 +18,18 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_blockscale as jbs
+from benchmarks.baselines import ggml
 from benchmarks.harness import report, timing
 from jax_blockscale.backends import native
 
 SIZE, M_VALUES = 8192, (1, 16, 512)
 LARGE_M = 100
 CYCLED_BYTES = 1e9  # several times the largest last-level cache
-OURS = (("mxint8", "mxfp4"), ("mxint8", "nvfp4"), (None, "mxfp4"), (None, "nvfp4"), (None, "mxfp8"))
+FOUR_BITS = ("mxfp4", "nvfp4", "int4_g32", "uint4_g128")
+OURS = (
+    *(("mxint8", format) for format in FOUR_BITS),
+    *((None, format) for format in (*FOUR_BITS, "mxfp8", "int8_g32")),
+)
 # XLA's reductions differ in speed, and the fastest counts.
 READS = (jnp.sum, lambda w: w @ jnp.ones(SIZE), lambda w: jax.lax.bitcast_convert_type(w, jnp.int32).max(axis=1))
 
@@ -60,12 +65,17 @@ def check(name: str, result: jax.Array, x: Any, w: jbs.QuantizedArray) -> None:
         raise SystemExit(f"{name} is wrong")
 
 
-def measure() -> dict[str, Any]:
+def ggml_name(format: str) -> str:
+    return f"ggml {ggml.TYPES[format].name}"
+
+
+def measure(library: ggml.Ggml) -> dict[str, Any]:
     weight = jnp.asarray(np.random.default_rng(0).standard_normal((SIZE, SIZE), np.float32)) * SIZE**-0.5
     plain = {"float32": copies(weight), "bfloat16": copies(weight.astype(jnp.bfloat16))}
-    packed = {
-        format: copies(jbs.prepare(jbs.quantize(weight, format)).T) for format in dict.fromkeys(f for _, f in OURS)
-    }
+    # Quantizing float16 gives an integer format float16 scales, as GGUF has.
+    formats, halves = dict.fromkeys(format for _, format in OURS), weight.astype(jnp.float16)
+    packed = {format: copies(jbs.prepare(jbs.quantize(halves, format)).T) for format in formats}
+    theirs = {format: ggml.Layers(library, packed[format][0], len(packed[format])) for format in ggml.TYPES}
     readers = {f"read {index}": reading(reduce, plain["float32"]) for index, reduce in enumerate(READS)}
     cells, bandwidth = [], 0.0
     for m in M_VALUES:
@@ -77,6 +87,10 @@ def measure() -> dict[str, Any]:
             graphs[name] = graph(functools.partial(jbs.matmul, input_format=input_format), x, weights)
             check(name, graphs[name].first_output(), jbs.quantize(x, input_format) if input_format else x, weights[0])
             sizes[name] = weights[0].nbytes
+        for format, layers in theirs.items():
+            name, rounded = ggml_name(format), ggml.rounded_activations(np.asarray(x))
+            graphs[name], sizes[name] = layers.graph(rounded, is_chain=m < LARGE_M), layers.nbytes
+            check(name, graphs[name].first_output(), rounded, packed[format][0])
         times = timing.microseconds(graphs | (readers if m == 1 else {}), rounds=5, warms_up=m < LARGE_M)
         bandwidth = bandwidth or weight.nbytes / min(times[name] for name in readers) * 1e6
         cells += [{"contender": name, "m": m, "us": times[name], "bytes": sizes[name]} for name in graphs]
@@ -84,6 +98,7 @@ def measure() -> dict[str, Any]:
         "cpu": cpu_name(),
         "level": native.cpu_isa(),
         "jax": jax.__version__,
+        "ggml": {"version": library.version, "buffers": sorted({layers.buffer_name for layers in theirs.values()})},
         "bandwidth": bandwidth,
         "cells": cells,
     }
@@ -115,6 +130,21 @@ def section(results: dict[str, Any]) -> str:
 {results["cpu"]}, jax {results["jax"]}. XLA reads at {results["bandwidth"] / 1e9:.1f} GB/s.
 
 {report.table(head, map(row, dict.fromkeys(name for name, _ in cells)))}
+{against_ggml(results["ggml"], cells) if "ggml" in results else ""}"""
+
+
+def against_ggml(library: dict[str, Any], cells: dict[tuple[str, int], Any]) -> str:
+    def row(format: str) -> list[str]:
+        ours, theirs = f"mxint8 x {format}", ggml_name(format)
+        return [
+            f"{ours} over {theirs}",
+            *(f"**{cells[theirs, m]['us'] / cells[ours, m]['us']:.2f}**" for m in M_VALUES),
+        ]
+
+    return f"""
+Speed-up over ggml {library["version"]}, whose weights are in its `{"` and `".join(library["buffers"])}` buffers:
+
+{report.table(["same codes and scales", *(f"M = {m}" for m in M_VALUES)], map(row, ggml.TYPES))}
 """
 
 
@@ -131,11 +161,16 @@ bytes over the time, as a share of the rate of XLA's fastest reduction in the sa
 
 
 def main() -> None:
-    out = report.argument_parser(__doc__).parse_args().out
+    parser = report.argument_parser(__doc__)
+    parser.add_argument(
+        "--ggml", type=pathlib.Path, default=ggml.DEFAULT_BUILD, help="the folder that ggml was built in"
+    )
+    options = parser.parse_args()
+    out, library = options.out, ggml.Ggml(options.ggml)
     saved = report.results_path(out, "cpu")
     by_isa = json.loads(saved.read_text()) if saved.exists() else {}
     with jax.default_device(jax.devices("cpu")[0]):
-        by_isa[native.cpu_isa()] = measure()
+        by_isa[native.cpu_isa()] = measure(library)
     report.save(out, "cpu", by_isa, page(by_isa))
 
 
