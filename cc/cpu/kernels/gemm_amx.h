@@ -35,14 +35,14 @@ struct AmxPanel {
   template <class Decoder>
   void Decode(const MicrokernelArgs args, const Decoder decoder, Lookahead& ahead) {
     for (int64_t i = 0; i < k_tiles; ++i) {
-      TileScales scales;
+      TileScales<Decoder> scales;
       scales.Load(args, first_k_tile + i, 2 * first_column, 2 * (first_column + kPanelN));
       JBS_PRAGMA(GCC unroll 1)
       for (int step = 0; step < 4; ++step) {
         const int half = step / 2, n_half = step % 2, lane = 2 * (first_column + n_half * kLanes);
         const uint8_t* codes = args.Tile(first_k_tile + i) + half * Decoder::kBits / 2 * kPlaneBytes + 4 * lane;
         ahead.Step();
-        const Words zero_points[] = {scales.ZeroPoints<Decoder>(lane), scales.ZeroPoints<Decoder>(lane + kLanes)};
+        const Words zero_points[] = {scales.ZeroPoints(lane), scales.ZeroPoints(lane + kLanes)};
         DecodeAmxTile(decoder, codes, scales.halves[half] + lane, zero_points, weights[i][half][n_half]);
       }
     }

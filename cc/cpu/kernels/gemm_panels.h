@@ -28,12 +28,12 @@ struct Panel {
       // Prefetch the next panel's tile, and load this tile's scales.
       const uint8_t* tile = args.Tile(first_k_tile + i);
       Prefetch<Decoder::kBits, kPanelVectors * kLanes>(args.Tile(first_k_tile + i + kMaxKTiles), lane);
-      TileScales scales;
+      TileScales<Decoder> scales;
       scales.Load(args, first_k_tile + i, lane, lane + kPanelVectors * kLanes);
 
       // Decode and scale each quartet, and store it in the order in which `Multiply` reads.
       for (int vector = 0; vector < kPanelVectors; ++vector) {
-        const Words zero_points = scales.ZeroPoints<Decoder>(lane + vector * kLanes);
+        const Words zero_points = scales.ZeroPoints(lane + vector * kLanes);
         JBS_UNROLL
         for (int q = 0; q < kQuartets; ++q) {
           const Words quartet = decoder.Quartet(tile + 4 * lane + vector * kBytes, q, zero_points);

@@ -21,7 +21,7 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
     // Load the tile's scales.
     const uint8_t* tile = args.Tile(k_tile);
     const F32Tile* x = args.X<F32Tile>(k_tile, first_row);
-    TileScales scales;
+    TileScales<Decoder> scales;
     scales.Load(args, k_tile, 0, kTileLanes);
     for (int lane = 0; lane < kTileLanes; lane += kVectors * kLanes) {
       Prefetch<Decoder::kBits, kVectors * kLanes>(args.Tile(k_tile + 2), lane);
@@ -34,7 +34,7 @@ void GemvF32(const MicrokernelArgs args, const Decoder decoder, int64_t first_ro
           Words quartets[kVectors];
           JBS_UNROLL
           for (int v = 0; v < kVectors; ++v) {
-            quartets[v] = decoder.Quartet(codes + v * kBytes, k / 4, scales.ZeroPoints<Decoder>(lane + v * kLanes));
+            quartets[v] = decoder.Quartet(codes + v * kBytes, k / 4, scales.ZeroPoints(lane + v * kLanes));
           }
           JBS_UNROLL
           for (int byte = 0; byte < 4; ++byte) {

@@ -56,22 +56,21 @@ JBS_INLINE Words LoadZeroPoints(const WeightFormat& format, const uint8_t* bytes
   return format.sides_share_scale ? LoadZeroPoints<true>(bytes, lane) : LoadZeroPoints<false>(bytes, lane);
 }
 
-// `TileScales` holds one tile's block scales as floats, by half and lane, whatever their stored type, and any zero
-// points.
+// `TileScales` holds what `Decoder` needs of one tile besides its codes: the block scales as floats, by half and lane,
+// whatever their stored type, and any zero points.
+template <class Decoder>
 struct TileScales {
+  static constexpr bool kHasZeroPoints = kSame<Decoder, Uint4Decoder>;
+
   float halves[2][kTileLanes];
   uint32_t zero_points[kTileLanes];
 
-  // Returns a vector of the zero points that `Decoder` takes.
-  template <class Decoder>
-  JBS_INLINE Words ZeroPoints(int lane) const {
-    return kSame<Decoder, Uint4Decoder> ? LoadWords(zero_points + lane) : Words{};
-  }
+  JBS_INLINE Words ZeroPoints(int lane) const { return kHasZeroPoints ? LoadWords(zero_points + lane) : Words{}; }
 
   // Loads the scales of the lanes from `first` up to `end`.
-  JBS_INLINE void Load(const MicrokernelArgs& args, int64_t k_tile, int first, int end) {
+  void Load(const MicrokernelArgs& args, int64_t k_tile, int first, int end) {
     const WeightFormat& format = args.format;
-    if (format.scale_type == ScaleType::kFloat32) {
+    if (!Decoder::kIsInteger && format.scale_type == ScaleType::kFloat32) {
       const float* column = args.float_scales + k_tile / format.tiles_per_float_scale;
       for (int lane = first; lane < end; lane += 2) {
         const float scale = column[std::min(lane / 2, args.n - 1) * format.float_scales_per_row];
@@ -80,22 +79,14 @@ struct TileScales {
       return;
     }
     const uint8_t* bytes = args.Tile(k_tile) + format.code_bytes();
-    if (format.is_integer()) {
-      for (int lane = first; lane < end; lane += kLanes) {
-        Set(lane, Load16BitScales(format, bytes, lane));
-        if (format.has_zero_points) Store(zero_points + lane, LoadZeroPoints(format, bytes, lane));
-      }
-      return;
-    }
     const bool is_e8m0 = format.scale_type == ScaleType::kE8m0;
     for (int lane = first, bias = format.scale_bias(); lane < end; lane += kLanes) {
-      Set(lane, is_e8m0 ? LoadE8m0Scales(bytes, lane, bias) : LoadE4m3Scales(bytes, lane));
+      const Scales scales = Decoder::kIsInteger
+                                ? Load16BitScales(format, bytes, lane)
+                                : (is_e8m0 ? LoadE8m0Scales(bytes, lane, bias) : LoadE4m3Scales(bytes, lane));
+      Store(halves[0] + lane, scales.halves[0]);
+      Store(halves[1] + lane, scales.halves[1]);
+      if (kHasZeroPoints) Store(zero_points + lane, LoadZeroPoints(format, bytes, lane));
     }
-  }
-
- private:
-  JBS_INLINE void Set(int lane, Scales scales) {
-    Store(halves[0] + lane, scales.halves[0]);
-    Store(halves[1] + lane, scales.halves[1]);
   }
 };
