@@ -11,12 +11,15 @@ from jax_blockscale.array import prepared
 from jax_blockscale.array.bit_layouts import Layout
 from jax_blockscale.array.padding import ShardPadding
 from jax_blockscale.array.quantized import Metadata, QuantizedArray
+from jax_blockscale.array.reordered import ReorderedArray
 from jax_blockscale.array.view import Factor, View
 from jax_blockscale.backends import native
 from jax_blockscale.formats import Format
 from jax_blockscale.ops.kv_cache.cache import KVCache
 from jax_blockscale.ops.kv_cache.conditioning import KeyConditioning
 from jax_blockscale.ops.kv_cache.pool import KVPool
+
+_FLOAT16_SCALES = "/float16"  # follows the name of an integer format that has such scales
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -37,7 +40,7 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 def _serialize_array(metadata: Metadata) -> bytes:
     layout = metadata.layout and [metadata.layout, prepared.VERSION]
     fields = [
-        metadata.format,
+        f"{metadata.format}{_FLOAT16_SCALES * metadata.has_float16_scales}",
         metadata.axis,
         metadata.dtype.name,
         metadata.row_padding,
@@ -49,13 +52,16 @@ def _serialize_array(metadata: Metadata) -> bytes:
 
 
 def _deserialize_array(data: bytes) -> Metadata:
-    format, axis, dtype, rows, length, layout, *view = json.loads(data)
+    name, axis, dtype, rows, length, layout, *view = json.loads(data)
     if layout and layout[1] != prepared.VERSION:
         raise ValueError(
             f"this program takes arrays prepared in layout {layout[1]}, not {prepared.VERSION}; export it again"
         )
     paddings, layout = (ShardPadding(*rows), ShardPadding(*length)), layout and Layout(layout[0])
-    return Metadata(Format(format), axis, np.dtype(dtype), *paddings, layout, _view(*view) if view else None)
+    format, has_float16_scales = Format(name.removesuffix(_FLOAT16_SCALES)), name.endswith(_FLOAT16_SCALES)
+    return Metadata(
+        format, axis, np.dtype(dtype), *paddings, layout, _view(*view) if view else None, has_float16_scales
+    )
 
 
 def _view(axes: list[list[list[int]]], source_rank: int) -> View:
@@ -89,6 +95,7 @@ jax.export.register_pytree_node_serialization(
     serialize_auxdata=_serialize_array,
     deserialize_auxdata=_deserialize_array,
 )
+_register(ReorderedArray, lambda _: ())
 _register(KVCache, _deserialize_cache)
 _register(KVPool, _deserialize_pool)
 _register(KeyConditioning, lambda _: ())

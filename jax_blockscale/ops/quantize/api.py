@@ -1,6 +1,5 @@
 """Defines `quantize`, `dequantize` and `fake_quantize`, and the primitives of the first two."""
 
-import dataclasses
 import functools
 import itertools
 from collections.abc import Sequence
@@ -28,7 +27,6 @@ from jax_blockscale.backends import registry
 from jax_blockscale.formats import SPECS, Format, as_format
 from jax_blockscale.ops.core import arguments
 from jax_blockscale.ops.core.primitive import Operation, Site, with_rank
-from jax_blockscale.ops.core.report import KernelReport
 from jax_blockscale.ops.quantize.lowering import choose_converter, quantize_shard, run_dequantize
 from jax_blockscale.reference import elements
 from jax_blockscale.sharding.axes import Axes, max_shards_for_blocks
@@ -259,11 +257,7 @@ def _dequantized_type(q: QuantizedArray, dtype: np.dtype, **_: Any) -> jax.Shape
 def _implement_dequantize(
     q: QuantizedArray, dtype: np.dtype, implementation: str | None, notes: Notes, site: Site
 ) -> jax.Array:
-    def report(own: KernelReport) -> None:
-        site.report(dataclasses.replace(own, config={**own.config, **dict(notes)}))
-
-    noting = dataclasses.replace(site, observe=site.observe and report)
-    return run_dequantize(choose_converter("dequantize", q, q.format, implementation, noting), q, dtype)
+    return run_dequantize(choose_converter("dequantize", q, q.format, implementation, site, **dict(notes)), q, dtype)
 
 
 def matrix_axes(result: Any, q: QuantizedArray, **_: Any) -> Axes:

@@ -43,7 +43,8 @@ def choose_converter(
     if not SPECS[format].is_integer:
         return choose_backend(op, operand, implementation, site, **config)
     registry.choose(implementation, site.platform, site.target)  # it refuses one that cannot run here
-    return choose_backend(op, operand, registry.REFERENCE, site, **config, reason="XLA converts the integer formats")
+    config.setdefault("reason", "XLA converts the integer formats")
+    return choose_backend(op, operand, registry.REFERENCE, site, **config)
 
 
 def run_quantize(

@@ -87,6 +87,14 @@ def test_a_weight_that_is_sharded_both_ways(rng, on_cpu):
     oracle.assert_same_bytes(jbs.unprepare(sharded), w)
 
 
+def test_an_exported_program_takes_float16_scales_and_an_order(rng):
+    x, stored, order = normal(rng, 5, 64), weight(rng, "uint4_g32", 64, 8), rng.permutation(64).astype(np.int32)
+    data, scales, zero_points = stored.to_packed()
+    w = jbs.from_packed(data, scales, stored.format, zero_points=zero_points, order=order).T
+    exported = jax.export.export(jax.jit(jbs.matmul), disabled_checks=jbs.export_checks())(x, w)
+    oracle.assert_product(jax.export.deserialize(exported.serialize()).call(x, w), x[:, order], stored)
+
+
 @pytest.mark.nvrtc
 def test_explain_says_who_runs_it(monkeypatch):
     monkeypatch.setattr(compiler, "cubin", lambda *_: b"")
