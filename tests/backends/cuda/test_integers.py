@@ -1,5 +1,6 @@
 """Checks the NVIDIA kernels' decoders for the integer formats, in every mainloop that has them."""
 
+import dataclasses
 import functools
 import itertools
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.primitive import bind_matmul
 from support.gpu import kernel_variants
-from support.marks import on
+from support.marks import NEEDS, on
 from support.operands import abstract, normal
 from support.oracles import oracle
 
@@ -133,6 +134,16 @@ def test_every_tile_shape(rng, backend, kind, case):
             RUNS[kind](config, x, w, out_dtype=jnp.bfloat16 if getattr(config, "tma_store", False) else jnp.float32),
             config,
         )
+
+
+@pytest.mark.parametrize("case", [pytest.param(case, marks=NEEDS["sm90"], id=str(case)) for case in DEMANDING])
+def test_pairs_of_ctas_share_a_weight(rng, case):
+    """Each CTA takes several tiles, whose residuals pass through the pipeline too."""
+    x, w = normal(rng, 1000, 1100, dtype=jnp.dtype(case.x_dtype)), case.weight(rng, "sm90", 1100, 8392)
+    residual = normal(rng, 1000, 8392)
+    config = dataclasses.replace(case.configs("sm90", "dense")[-1], split_k=1, persistent=True, tma_store=True)
+    y = kernel_variants.forced(dataclasses.replace(config, cluster_blocks=2), x, w, None, lambda y: y + residual)
+    oracle.Product(x, w, residual).assert_is(y)
 
 
 @pytest.mark.parametrize("rule", ["rceil", "mse"])

@@ -269,6 +269,7 @@ FAMILIES = {
         "transposed_result": hopper_tile(_FP4, lambda c: c.persistent, lambda y, _: y.mT),
         "folding": hopper_tile(Pair("fp8_1x128", "mxfp4"), lambda c: c.looks_ahead and c.tma_store),
         "multicast": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.cluster_blocks == 2),
+        "integer_multicast": hopper_tile(Pair("bfloat16", "int4_g128"), lambda c: c.cluster_blocks == 2),
         "transposed_accumulators": hopper_tile(_BLOCK_FP8, lambda c: not c.swap_ab and c.tma_store, _gelu_and_residual),
         **_SERVING,
         "prefill_gradient": prefill_gradient,

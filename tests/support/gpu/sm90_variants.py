@@ -46,7 +46,7 @@ class Pair(NamedTuple):
         options = [{"split_k": split_k} for split_k in (1, 2, 3 + self.shapes.index(shape) % (MAX_SPLIT_K - 2))]
         if shape.warpgroups_k == 1:
             options += [{"persistent": True}, {"persistent": True, "tma_store": True}]
-        if shape.wg_n_tiles == 2 and self.formats.is_in_place:
+        if shape.wg_n_tiles == 2 and (self.formats.is_in_place or self.formats.is_integer):
             options += [
                 {"persistent": True, "tma_store": True, "cluster_blocks": 2, "stores_chunks": chunks}
                 for chunks in (True, False)

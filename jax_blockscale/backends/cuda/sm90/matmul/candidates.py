@@ -106,6 +106,7 @@ _MAX_RESIDENT_ROWS, _MAX_RESIDENT_VALUES = 4, 16384
 _WEIGHT_BYTES_IN_FLIGHT, _RAGGED_WEIGHT_BYTES_IN_FLIGHT = 64 * 1024, 96 * 1024
 _DENSE_PLAIN_BYTES_IN_FLIGHT = 128 * 1024  # only memory limits such a kernel, so all that it loads early is gained
 _MAX_STAGES = 7
+_POWER_LIMITED_M_BLOCKS = 8
 _MAX_GRID_YZ = 65535
 
 
@@ -216,13 +217,21 @@ def _schedules(shape: Config, splits: Iterable[int], problem: MatmulProblem, gpu
     for split_k in splits:
         is_unsplit = shape.warpgroups_k * split_k == 1
         if is_unsplit and (problem.is_k_grouped or math.prod(tiles) > gpu.multiprocessors):
-            yield dataclasses.replace(shape, persistent=True, tma_store=True)
+            cluster_blocks = 2 if _pairs_save_power(shape, problem) else 1
+            yield dataclasses.replace(shape, persistent=True, tma_store=True, cluster_blocks=cluster_blocks)
         elif not problem.is_k_grouped and max(tiles[1:]) <= _MAX_GRID_YZ:
             yield dataclasses.replace(shape, split_k=split_k)
         # With no decoding, L2 limits the largest tiles, so a pair of CTAs may share its weights by multicast.
         if is_unsplit and formats.is_in_place and shape.wg_n_tiles == 2 and tiles[1] > 1:
             paired = dataclasses.replace(shape, persistent=True, tma_store=True, cluster_blocks=2)
             yield dataclasses.replace(paired, stores_chunks=math.prod(tiles) <= gpu.multiprocessors)
+
+
+def _pairs_save_power(shape: Config, problem: MatmulProblem) -> bool:
+    """Says whether pairs of CTAs are to share an integer weight. At the card's power limit, fewer loads are faster."""
+    m_blocks, is_widest = shape.m_blocks(problem), (shape.block_m, shape.wg_n_tiles) == (128, 2)
+    is_dense = problem.kind is MatmulKind.DENSE and OperandFormats.of(problem).is_integer
+    return is_widest and is_dense and m_blocks >= _POWER_LIMITED_M_BLOCKS and m_blocks % 2 == 0
 
 
 @functools.cache
