@@ -21,6 +21,8 @@ PAIRS = (
     ("fp8_1x128", "mxfp4"),
     ("nvfp4", "nvfp4"),
 )
+# The integer formats are for weights only.
+CACHE_FORMATS = [format for format in jbs.Format if not format.startswith(("int", "uint"))]
 
 
 def main() -> None:
@@ -30,7 +32,7 @@ def main() -> None:
         perplexity = load(format=format, input_format=input_format).perplexity(tokens)
         print(f"{input_format or 'bfloat16':<10} x {format or 'bfloat16':<12} {perplexity:.2f}", flush=True)
     model = load()
-    for format in jbs.Format:
+    for format in CACHE_FORMATS:
         model.cache_format = format
         print(f"{'cache':<12} {format:<12} {model.perplexity(tokens):.2f}", flush=True)
     model.set_attributes(compute="fp8")  # which only attention without a cache has

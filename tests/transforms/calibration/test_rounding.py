@@ -63,7 +63,7 @@ def test_each_code_is_that_of_the_papers_algorithm(rng, format):
 
 
 @pytest.mark.parametrize("format", in_tier(oracle.FORMATS | oracle.INTEGER_FORMATS, ["mxfp4", "fp8_128x128"]))
-def test_the_gain_holds_on_other_tokens_and_only_codes_and_block_scales_change(rng, format):
+def test_the_gain_holds_on_other_tokens_and_tensor_scales_stay(rng, format):
     w = parameters(rng, w=(144, 130))["w"]  # both axes end inside a block
     nearest, q, _ = calibrated(linear, w, correlated(rng, 512, 144), format=format)
     x = correlated(rng, 256, 144)
