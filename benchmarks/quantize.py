@@ -14,6 +14,7 @@ import torch
 import jax_blockscale as jbs
 from benchmarks.harness import report, timing
 from benchmarks.workloads.random_arrays import coarse_normal
+from jax_blockscale.formats import SPECS
 
 SIZE, COPIES = 8192, 8
 
@@ -55,7 +56,7 @@ in a graph, and in brackets the bytes of input and result over that time, as a s
 def main() -> None:
     out = report.argument_parser(__doc__).parse_args().out
     inputs = [coarse_normal(seed, (SIZE, SIZE)) for seed in range(COPIES)]
-    cases = [(format, axis) for format in jbs.Format for axis in (1, 0)]
+    cases = [(format, axis) for format, spec in SPECS.items() if not spec.is_integer for axis in (1, 0)]
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         graphs = dict(zip(cases, pool.map(lambda case: quantize_graph(case[0], case[1], inputs), cases), strict=True))
     large = jax.random.uniform(jax.random.key(0), (1 << 29,))

@@ -121,6 +121,7 @@ struct IntegerDecoder : Bf16Decoder {
   using Packed = typename Tile::PackedFragment;
   using Block = IntegerBlock<E, kHasZeroPoints, Scale, T, kTerms_>;
   static constexpr int kBlocks = kBlocks_, kTerms = kTerms_;
+  static_assert(kBlocks <= 2, "a thread loads at most two bytes of zero points");
   static constexpr bool kIsLifted = kSame<Scale, bfloat16>;
   // A row's largest lifted scale comes down to 2^7 for float16, whose range it then fills, and otherwise to one.
   static constexpr int kTopExponent = kIsLifted && kSame<T, float16> ? 7 : 0;
