@@ -85,9 +85,14 @@ class OperandFormats:
         return self.terms + self.w_terms - 1
 
     @property
+    def converts_scales(self) -> bool:
+        """Says whether the decoder must convert an integer weight's scales to the other 16-bit type."""
+        return self.is_integer and self.has_float16_scales != self.is_float16
+
+    @property
     def decodes_like(self) -> Format | None:
         """Returns the format whose decoding time the cost models take for this weight."""
-        if not self.is_integer or self.w_terms > 1 or self.has_float16_scales != self.is_float16:
+        if not self.is_integer or self.w_terms > 1 or self.converts_scales:
             return self.format
         return Format.NVFP4 if self.is_float16 or self.w_spec.has_zero_points else Format.MXFP4
 

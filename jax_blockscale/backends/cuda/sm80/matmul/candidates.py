@@ -75,7 +75,7 @@ def _has_registers(shape: Config, formats: OperandFormats) -> bool:
 def _register_limits(shape: Config, formats: OperandFormats, gpu: Gpu) -> tuple[int, int]:
     """Returns the most resident CTAs, and the largest `wg_k_tiles`, with which `shape` does not spill."""
     is_light = formats.term_pairs == 1 and not formats.has_group_scales and gpu.capability[0] != 10
-    if is_light or shape.block_m * shape.wg_n_tiles < 128:
+    if (is_light and not formats.converts_scales) or shape.block_m * shape.wg_n_tiles < 128:
         return shape.resident_blocks, shape.wg_k_tiles
     return min(shape.resident_blocks, 2), 1 if formats.has_group_scales else shape.wg_k_tiles
 

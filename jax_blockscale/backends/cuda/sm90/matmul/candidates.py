@@ -117,6 +117,8 @@ def shapes(formats: OperandFormats) -> tuple[Config, ...]:
         return _DGRAD_SHAPES
     if formats.is_plain:
         return _PLAIN_SHAPES
+    if formats.w_terms > 1:  # a second term of the weight takes registers that more consumers lack
+        return tuple(shape for shape in SHAPES if shape.consumers == 2)
     if not formats.promotes:
         return SHAPES
     return tuple(_promoting(shape, formats) for shape in _PROMOTE_SHAPES if _has_registers_for(shape, formats))
