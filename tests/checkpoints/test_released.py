@@ -139,6 +139,15 @@ def test_restored_caches_attend_and_take_more_tokens(restored, on_cpu, name):
     check(longer.replace(lengths=[9, 9]))
 
 
+def test_stored_integer_arrays_open_and_keep_the_names_that_orbax_restores_by():
+    stored = pickle.loads((FIXTURES / "integers.pickle").read_bytes())
+    assert stored.keys() == {"int4_g32", "uint4_g128", "int8_g32"}
+    for format, (array, values, leaf_names) in stored.items():
+        assert array.format == format
+        np.testing.assert_array_equal(jbs.dequantize(array, jnp.float32), values)
+        assert [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(array)] == leaf_names
+
+
 def test_other_pickled_objects():
     objects = from_pickle()
     assert objects["recipe"] == jbs.Recipe.named("nvfp4")
