@@ -50,6 +50,8 @@ class Case(NamedTuple):
         is_split = self.x_dtype == "float32" or (kind, *self[1:]) == ("dgrad", "bfloat16", "float16")
         terms, gpu = 1 + is_split, registry.BACKENDS[backend].gpu
         fields = {"terms": terms, "w_terms": terms, "is_dgrad": kind == "dgrad"}
+        fields |= {"is_float16": self.x_dtype == "float16" and not is_split}
+        fields |= {"has_float16_scales": self.scale_dtype == "float16"}
         if backend == "sm80":
             shapes = sm80_candidates.shapes(Sm80Formats(Format(self.format), **fields), gpu, kind == "ragged")
             return kernel_variants.rotating_splits(shapes)

@@ -74,10 +74,11 @@ def _has_registers(shape: Config, formats: OperandFormats) -> bool:
 
 def _register_limits(shape: Config, formats: OperandFormats, gpu: Gpu) -> tuple[int, int]:
     """Returns the most resident CTAs, and the largest `wg_k_tiles`, with which `shape` does not spill."""
-    is_light = formats.term_pairs == 1 and not formats.has_group_scales and gpu.capability[0] != 10
-    if (is_light and not formats.converts_scales) or shape.block_m * shape.wg_n_tiles < 128:
+    is_heavy = formats.has_group_scales or (formats.is_float16 and formats.converts_scales)
+    is_light = formats.term_pairs == 1 and not is_heavy and gpu.capability[0] != 10
+    if is_light or shape.block_m * shape.wg_n_tiles < 128:
         return shape.resident_blocks, shape.wg_k_tiles
-    return min(shape.resident_blocks, 2), 1 if formats.has_group_scales else shape.wg_k_tiles
+    return min(shape.resident_blocks, 2), 1 if is_heavy else shape.wg_k_tiles
 
 
 def candidates(problem: MatmulProblem, gpu: Gpu) -> Iterator[Config]:
