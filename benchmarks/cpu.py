@@ -91,7 +91,7 @@ def measure(library: ggml.Ggml) -> dict[str, Any]:
             name, rounded = ggml_name(format), ggml.rounded_activations(np.asarray(x))
             graphs[name], sizes[name] = layers.graph(rounded, is_chain=m < LARGE_M), layers.nbytes
             check(name, graphs[name].first_output(), rounded, packed[format][0])
-        times = timing.microseconds(graphs | (readers if m == 1 else {}), rounds=5, warms_up=m < LARGE_M)
+        times = timing.microseconds(graphs | (readers if m == 1 else {}), rounds=5, warms_up=m == 1)
         bandwidth = bandwidth or weight.nbytes / min(times[name] for name in readers) * 1e6
         cells += [{"contender": name, "m": m, "us": times[name], "bytes": sizes[name]} for name in graphs]
     return {
