@@ -40,12 +40,16 @@ def write(folder, family, layout, agree=True, **options):
     return packed, checkpoint_files.write(plain, jax.tree.map(np.float32, checkpoint_files.read(plain) | values))
 
 
+def tolerance(dtype, logits):
+    """Returns how far a logit may be from float32's. 16-bit activations round once or more in every layer."""
+    return 1e-4 if dtype == jnp.float32 else 4 * float(jnp.finfo(dtype).eps) * np.abs(logits).max()
+
+
 def assert_runs_as(model, plain):
-    """Checks the logits against those of float32 weights. 16-bit activations round once or more in every layer."""
+    """Checks the logits against those of float32 weights."""
     dtype = model.decoder.blocks[0].attention.dtype
     expected = np.asarray(models.load(plain, dtype=jnp.float32)(TOKENS))
-    tolerance = 1e-4 if dtype == jnp.float32 else 4 * float(jnp.finfo(dtype).eps) * np.abs(expected).max()
-    np.testing.assert_allclose(model(TOKENS), expected, rtol=0, atol=tolerance)
+    np.testing.assert_allclose(model(TOKENS), expected, rtol=0, atol=tolerance(dtype, expected))
 
 
 def assert_saves(model, folder, plain):
@@ -88,6 +92,30 @@ def test_checkpoints_run_packed_and_fused(family, layout, dtype, options, tmp_pa
     assert products(model) == 4
     assert_runs_as(model, plain)
     assert_saves(model, tmp_path / "saved", plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "layout", "dtype", "options"),
+    [
+        ("qwen2", "awq", jnp.float16, {"group_size": 128}),
+        ("llama", "awq", jnp.bfloat16, {}),
+        ("llama", "compressed-tensors", jnp.bfloat16, {"symmetric": True}),
+        ("llama", "gptq", jnp.bfloat16, {"desc_act": True, "symmetric": True}),
+        ("qwen3_moe", "gptq", jnp.float16, {"desc_act": True, "agree": False}),
+        ("qwen3", "compressed-tensors", jnp.float32, {"bits": 8, "symmetric": True}),
+    ],
+)
+def test_a_gpu_runs_checkpoints_and_decodes(family, layout, dtype, options, tmp_path):
+    packed, plain = write(tmp_path, family, layout, **options)
+    reference, prompts = models.load(plain, dtype=jnp.float32), tiny_models.prompts(20, 3, 9, 1, 5)
+    expected = np.asarray(reference(TOKENS))
+    with jax.default_device(jax.devices("gpu")[0]):
+        model = models.load(packed, dtype=dtype)
+        np.testing.assert_allclose(model(TOKENS), expected, rtol=0, atol=tolerance(dtype, expected))
+        answers = [*model.generate(prompts, max_tokens=6), *model.generate(prompts[:1], max_tokens=6)]
+    # Each of two logits may be off by the tolerance.
+    tiny_models.assert_is_greedy(reference, [*prompts, prompts[0]], answers, 2 * tolerance(dtype, expected))
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,25 @@ def test_pairs_of_ctas_share_a_weight(rng, case):
     oracle.Product(x, w, residual).assert_is(y)
 
 
+@pytest.mark.parametrize("backend", [*map(on, BACKENDS)])
+def test_experts_that_each_have_an_order(rng, backend):
+    x, stored = normal(rng, SIZES.sum(), 200), oracle.random_quantized(rng, "uint4_g32", (len(SIZES), 70, 200))
+    orders, (data, scales, zero_points) = np.argsort(rng.random((len(SIZES), 200))), stored.to_packed()
+    w = jbs.from_packed(data, scales, stored.format, zero_points=zero_points, order=orders, length=200)
+    y = jbs.ragged_dot(x, jbs.prepare(w, target=backend).mT, SIZES, out_dtype=jnp.float32, implementation=backend)
+    oracle.RaggedProduct(np.take_along_axis(np.asarray(x), orders.repeat(SIZES, 0), 1), stored.mT, SIZES).assert_is(y)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [CASES[index] for index in (0, 1, 9)], ids=str)
+def test_a_gpu_repacks_and_takes_rows_exactly(rng, case):
+    q = oracle.random_quantized(rng, case.format, (130, 330), scale_dtype=jnp.dtype(case.scale_dtype))
+    prepared, rows = jbs.prepare(q), np.array([129, 0, 65])
+    oracle.assert_same_bytes(jbs.unprepare(prepared), q)
+    np.testing.assert_array_equal(jbs.dequantize(prepared, jnp.float32), oracle.values(q))
+    np.testing.assert_array_equal(jbs.take(prepared, rows), oracle.values(q)[rows].astype(jnp.bfloat16))
+
+
 @pytest.mark.parametrize("rule", ["rceil", "mse"])
 @pytest.mark.parametrize("case", [CASES[index] for index in (0, 2, 6, 10)], ids=str)
 @pytest.mark.gpu
