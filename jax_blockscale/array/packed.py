@@ -74,9 +74,9 @@ def pack_codes(codes: jax.Array, bits: int) -> jax.Array:
     """Packs codes that take a uint8 each into a little-endian stream of `bits`-bit codes."""
     if bits == 8:
         return codes
-    if bits == 4:
-        even, odd = jnp.unstack(split_last(codes, 2), axis=-1)
-        return even | odd << 4
+    if bits == 4:  # XLA would not vectorize strided reads of the codes, once it had fused their rounding in
+        shifts = jax.lax.broadcast_to_rank(jnp.array([0, 4], jnp.uint8), codes.ndim + 1)
+        return (split_last(codes, 2) << shifts).sum(axis=-1, dtype=jnp.uint8)
     a, b, c, d = jnp.unstack(split_last(codes, 4), axis=-1)
     return merge_last(jnp.stack([a | b << 6, b >> 2 | c << 4, c >> 4 | d << 2], axis=-1))
 

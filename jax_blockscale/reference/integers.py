@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from jax_blockscale.array.exponents import exponent_of, power_of_two
-from jax_blockscale.array.packed import Packed, merge_last, split_last
+from jax_blockscale.array.packed import Packed, merge_last, pack_codes
 from jax_blockscale.formats import Spec
 from jax_blockscale.reference import elements, exact
 from jax_blockscale.reference.exact import Magnitude
@@ -31,7 +31,7 @@ def quantize(bits: jax.Array, spec: Spec, rule: str, noise: jax.Array | None) ->
     scales = _least_error(bits, candidates, zero_points, spec) if rule == "mse" else candidates[0]
     codes = in_range(_rounded(_quotient(bits, scales), noise), zero_points, spec) + zero_points
     return Packed.of(
-        _packed(merge_last(as_codes(codes, spec)), spec.element.bits),
+        pack_codes(merge_last(as_codes(codes, spec)), spec.element.bits),
         jnp.where(finite, scales, np.float32(np.nan))[..., 0].astype(spec.scale.value),
         zero_points=zero_points[..., 0].astype(jnp.uint8) if spec.has_zero_points else None,
     )
@@ -73,12 +73,6 @@ def candidate_scales(bits: jax.Array, spec: Spec, rule: str) -> tuple[jax.Array,
         return scales, jnp.zeros_like(span)
     # A scale falls short of its span only at the end of its dtype's range. Both signs then clip alike.
     return scales, jnp.round(_quotient(exact.to_bits(below), jnp.maximum(scales[0], span)))
-
-
-def _packed(codes: jax.Array, bits: int) -> jax.Array:
-    """Packs as `pack_codes` does. XLA would fuse that one's strided reads with the rounding, and not vectorize it."""
-    shifts = jax.lax.expand_dims(np.arange(0, 8, bits, dtype=np.uint8), range(codes.ndim))
-    return (split_last(codes, 8 // bits) << shifts).sum(axis=-1, dtype=jnp.uint8)
 
 
 def _rounded_up(spans: jax.Array, spec: Spec) -> jax.Array:
