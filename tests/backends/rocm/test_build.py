@@ -18,6 +18,7 @@ from jax_blockscale.fusion.operations import ELEMENTWISE
 from support.gpu import amd_tools
 from support.gpu.kernel_variants import forced, forced_ragged
 from support.operands import abstract, abstract_weight
+from support.oracles import oracle
 
 pytestmark = pytest.mark.gfx950(simulated=False)
 
@@ -47,7 +48,7 @@ SCALED = [
 ]
 DECODING = [
     (terms, w, shape)
-    for w in sorted(set(Format) - {Format.FP8_128X128, Format.FP8_ROW})  # those have the source of fp8_1x128
+    for w in map(Format, sorted(oracle.FORMATS.keys() - {"fp8_128x128", "fp8_row"}))  # those have fp8_1x128's source
     for terms in (1, 2)
     for shape in config.shapes(OperandFormats(w, terms=terms))
 ]
