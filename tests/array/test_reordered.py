@@ -6,7 +6,6 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from flax import serialization
 
@@ -73,7 +72,10 @@ def test_take(rng):
     np.testing.assert_array_equal(jbs.take(jbs.prepare(table), rows), values(table)[rows])
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # its own uses of jax
 def test_pickles_copies_and_checkpoints(stack, tmp_path):
+    import orbax.checkpoint as ocp  # slow to import
+
     q = jbs.prepare(stack.mT)
     blank = jax.tree.map(jnp.zeros_like, q)
     with ocp.StandardCheckpointer() as checkpointer:
