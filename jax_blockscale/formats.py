@@ -226,6 +226,11 @@ SPECS = {
 }
 
 
+def spec_of(format: Format, has_float16_scales: bool) -> Spec:
+    """Returns the spec of an array of `format`. `SPECS` gives an integer format bfloat16 scales."""
+    return SPECS[format].with_scales(np.float16) if has_float16_scales else SPECS[format]
+
+
 def as_format(format: object, argument: str = "format") -> Format:
     if isinstance(format, str) and format.upper() in Format.__members__:
         return Format[format.upper()]

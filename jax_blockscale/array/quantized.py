@@ -18,7 +18,7 @@ from jax_blockscale.array.packed import Packed, packed_class, packed_types, scal
 from jax_blockscale.array.padding import ShardPadding
 from jax_blockscale.array.prepared import Prepared
 from jax_blockscale.array.view import View
-from jax_blockscale.formats import SPECS, Format, Spec
+from jax_blockscale.formats import SPECS, Format, Spec, spec_of
 
 WHAT_TO_CALL = (
     "To run code that was written for plain arrays, call it through jax_blockscale.intercept. Otherwise use that "
@@ -42,7 +42,7 @@ class Metadata:
 
     @property
     def spec(self) -> Spec:
-        return SPECS[self.format].with_scales(np.float16) if self.has_float16_scales else SPECS[self.format]
+        return spec_of(self.format, self.has_float16_scales)
 
 
 class Operations:

@@ -17,7 +17,7 @@ import numpy as np
 from jax_blockscale.array.bit_layouts import TILE_K, TILE_N, Layout, Shuffle
 from jax_blockscale.array.packed import Packed, packed_types
 from jax_blockscale.array.quantized import QuantizedArray
-from jax_blockscale.formats import SPECS, Format, Spec
+from jax_blockscale.formats import Format, Spec, spec_of
 from jax_blockscale.fusion.program import Program
 from jax_blockscale.fusion.prologue import Prologue
 from jax_blockscale.precision import Precision
@@ -145,7 +145,7 @@ class MatmulProblem:
     @property
     def spec(self) -> Spec:
         """Returns the spec of a weight that is quantized, with the type of its own scales."""
-        return SPECS[self.format].with_scales(np.float16) if self.has_float16_scales else SPECS[self.format]
+        return spec_of(self.format, self.has_float16_scales)
 
     @property
     def x_format(self) -> Format | None:

@@ -12,7 +12,7 @@ from jax_blockscale.array.packed import merge_last, pad_to, split_last
 from jax_blockscale.backends.gpu import cpp
 from jax_blockscale.backends.gpu.sizes import round_up
 from jax_blockscale.backends.interface import MatmulProblem
-from jax_blockscale.formats import SPECS, Format, Scale, Spec
+from jax_blockscale.formats import SPECS, Format, Scale, Spec, spec_of
 from jax_blockscale.precision import Precision, nearest_bfloat16
 
 GROUP_K = 128  # the length of a scale group: the values along K that share a float32 scale
@@ -63,7 +63,7 @@ class OperandFormats:
     @property
     def w_spec(self) -> Spec:
         assert self.format is not None
-        return SPECS[self.format].with_scales(jnp.float16) if self.has_float16_scales else SPECS[self.format]
+        return spec_of(self.format, self.has_float16_scales)
 
     @property
     def x_spec(self) -> Spec:
