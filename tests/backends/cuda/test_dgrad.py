@@ -15,15 +15,11 @@ from jax_blockscale.backends.cuda.sm80.matmul import candidates as sm80_candidat
 from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats as Sm80Formats
 from jax_blockscale.backends.cuda.sm90.backend import Sm90
 from jax_blockscale.backends.cuda.sm90.matmul import cost
-from jax_blockscale.backends.interface import MatmulOptions
-from jax_blockscale.fusion.program import Program
-from jax_blockscale.ops.matmul.operands import MatmulOperands
-from jax_blockscale.ops.matmul.primitive import bind_matmul
 from jax_blockscale.precision import Precision
 from support.dgrad_weights import mixed_weight, nan_for_infinity
 from support.gpu import kernel_variants
 from support.gpu.cards import CARDS, RTX_3090
-from support.gpu.kernel_variants import forced_ragged
+from support.gpu.kernel_variants import forced_dgrad, forced_ragged
 from support.gpu.sm90_variants import DGRAD_PAIRS
 from support.marks import NEEDS, on
 from support.operands import abstract, abstract_weight, host_normal, normal, random_weight
@@ -37,12 +33,6 @@ ROWS, EXPERTS = int(SIZES.sum()) + 5, len(SIZES) - 2
 
 
 on_gpus = pytest.mark.parametrize("backend", [on("sm90"), on("sm80")])
-
-
-def forced(config, cotangent, w, out_dtype=jnp.bfloat16, backend=None, precision=Precision.DEFAULT):
-    """Runs a dense dgrad on the kernel of `config`. `matmul` would refuse a weight that is blocked along N."""
-    options = MatmulOptions(None, backend or kernel_variants.backend_of(config), config, precision=precision)
-    return bind_matmul(MatmulOperands(cotangent, w, None, options), (), Program.cast(np.dtype(out_dtype)))[0]
 
 
 def configs(backend, pair, is_ragged, card=RTX_3090):
@@ -90,7 +80,7 @@ def assert_no_spills(monkeypatch, backend, pair, shape, is_ragged):
     for card in cards if backend == "sm80" else [Sm90.nominal_gpu]:
         monkeypatch.setattr(cuda_backend, "local_gpu", lambda card=card: card)
         run = functools.partial(
-            forced_ragged if is_ragged else forced, configs(backend, pair, is_ragged, card)[shape][-1]
+            forced_ragged if is_ragged else forced_dgrad, configs(backend, pair, is_ragged, card)[shape][-1]
         )
         assert kernel_variants.build(backend, run, *arguments)[1] == 0, card
 
@@ -167,7 +157,7 @@ def test_every_tile_shape(rng, backend, pair, shape):
     cotangent, w = normal(rng, 2, rows, N, dtype=jnp.dtype(pair.x_type)), mixed_weight(rng, pair.format, 2, K, N)
     expected, w = oracle.Product(cotangent, nan_for_infinity(w).mT), transposed(w, backend)
     for config in dict.fromkeys(every):
-        expected.assert_is(forced(config, cotangent, w, out_dtype=jnp.float32), config)
+        expected.assert_is(forced_dgrad(config, cotangent, w, out_dtype=jnp.float32), config)
 
 
 @kernels(True, lambda backend, _: NEEDS[backend])
@@ -182,7 +172,7 @@ def as_decoded(w, backend, precision=Precision.DEFAULT):
     """Returns each value of a weight as the kernel decodes it, by taking the identity as the cotangent."""
     identity = np.broadcast_to(np.eye(w.shape[-1], dtype=jnp.bfloat16), (*w.shape[:-2], w.shape[-1], w.shape[-1]))
     return oracle.values(
-        forced(None, jnp.asarray(identity), transposed(w, backend), jnp.float32, backend, precision)
+        forced_dgrad(None, jnp.asarray(identity), transposed(w, backend), jnp.float32, backend, precision)
     ).mT
 
 
@@ -216,5 +206,5 @@ def test_nvfp4_under_one_tensor_scale_is_not_rounded(rng, backend):
 @pytest.mark.hopper
 def test_persistent_ctas_take_several_tiles(rng):
     cotangent, w = normal(rng, 3000, 200), random_weight(rng, "mxfp4", 4100, 200)
-    gradient = forced(None, cotangent, transposed(w, "sm90"), backend="sm90")
+    gradient = forced_dgrad(None, cotangent, transposed(w, "sm90"), backend="sm90")
     oracle.assert_product(gradient, cotangent, oracle.values(w).T)

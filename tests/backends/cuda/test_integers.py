@@ -16,11 +16,7 @@ from jax_blockscale.backends.cuda.sm80.matmul import candidates as sm80_candidat
 from jax_blockscale.backends.cuda.sm80.matmul.config import OperandFormats as Sm80Formats
 from jax_blockscale.backends.cuda.sm90.matmul import candidates as sm90_candidates
 from jax_blockscale.backends.cuda.sm90.matmul.formats import OperandFormats as Sm90Formats
-from jax_blockscale.backends.interface import MatmulOptions
 from jax_blockscale.formats import Format
-from jax_blockscale.fusion.program import Program
-from jax_blockscale.ops.matmul.operands import MatmulOperands
-from jax_blockscale.ops.matmul.primitive import bind_matmul
 from support.gpu import kernel_variants
 from support.marks import NEEDS, on
 from support.operands import abstract, normal
@@ -86,16 +82,10 @@ CASES = [
 DEMANDING = [CASES[index] for index in (0, 1, 3, 4, 11)]
 
 
-def dgrad(config, cotangent, w, backend=None, out_dtype=jnp.float32):
-    """Multiplies by a weight that is blocked along N, which `matmul` would refuse."""
-    options = MatmulOptions(None, backend or kernel_variants.backend_of(config), config)
-    return bind_matmul(MatmulOperands(cotangent, w, None, options), (), Program.cast(np.dtype(out_dtype)))[0]
-
-
 RUNS = {
     "dense": kernel_variants.forced,
     "ragged": functools.partial(kernel_variants.forced_ragged, sizes=SIZES),
-    "dgrad": dgrad,
+    "dgrad": kernel_variants.forced_dgrad,
 }
 
 
@@ -119,7 +109,9 @@ def test_a_weight_is_rounded_once(rng, backend, case):
     np.testing.assert_allclose(multiply(identity).T, exact, rtol=rounding)
     np.testing.assert_allclose(multiply(identity[37:40]).T, exact[:, 37:40], rtol=rounding)
     np.testing.assert_allclose(multiply(identity[99:100]).T, exact[:, 99:100], rtol=rounding)
-    np.testing.assert_allclose(dgrad(None, identity, q, backend), exact, rtol=rounding)
+    np.testing.assert_allclose(
+        kernel_variants.forced_dgrad(None, identity, q, jnp.float32, backend), exact, rtol=rounding
+    )
     np.testing.assert_allclose(multiply(identity, precision="highest").T, exact, rtol=2.0**-16)
 
 

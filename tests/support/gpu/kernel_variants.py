@@ -27,7 +27,10 @@ from jax_blockscale.fusion.program import Program
 from jax_blockscale.ops.epilogue.output_spec import OutputSpec
 from jax_blockscale.ops.matmul import ragged_dot
 from jax_blockscale.ops.matmul.api import multiply
+from jax_blockscale.ops.matmul.operands import MatmulOperands
 from jax_blockscale.ops.matmul.operands_m_grouped import MGroupedOperands
+from jax_blockscale.ops.matmul.primitive import bind_matmul
+from jax_blockscale.precision import Precision
 from jax_blockscale.problems.groups import Groups, Segments
 
 # Build tests take a sample of the kernels, unless this is set.
@@ -103,6 +106,12 @@ def forced_ragged(
     """Runs `ragged_dot` on the kernel of `config`."""
     operands = MGroupedOperands(x, w, bias, _options(config, backend), sizes, jnp.int32(offset))
     return ragged_dot.multiply(operands, epilogue, OutputSpec.checked(np.dtype(out_dtype), None, out_format, None))
+
+
+def forced_dgrad(config, cotangent, w, out_dtype=jnp.bfloat16, backend=None, precision=Precision.DEFAULT):
+    """Runs a dense dgrad on the kernel of `config`. `matmul` would refuse a weight that is blocked along N."""
+    options = MatmulOptions(None, backend or backend_of(config), config, precision=precision)
+    return bind_matmul(MatmulOperands(cotangent, w, None, options), (), Program.cast(np.dtype(out_dtype)))[0]
 
 
 def gelu_and_residual(config, x, w, bias, residual, **options):
